@@ -1,0 +1,85 @@
+# Every target sets up what it needs. Downloads and compiled objects are cached under ~/.cache.
+PYTHON ?= python3
+# The newest that all the tests' libraries run on: MONAI 1.6 does not import on 2.16. To try another:
+#   make test TORCH=torch==2.11.0 VENV=../old/venv BUILD=../old/build
+TORCH ?= torch==2.15.*
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+# uv reads neither pip's settings nor, unless told to, the system's certificates.
+INDEX := $(or $(PIP_INDEX_URL),$(shell $(PYTHON) -m pip config get global.index-url 2>/dev/null))
+CERTIFICATES := $(or $(SSL_CERT_FILE),$(PIP_CERT),$(wildcard /etc/ssl/certs/ca-certificates.crt))
+INSTALL := $(if $(CERTIFICATES),SSL_CERT_FILE=$(CERTIFICATES)) \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(if $(INDEX),--index-url $(INDEX))
+SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f)
+CXX_FILES := $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h')
+
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: setup demo test test-cpp test-python sanitize lint format bench clean
+.NOTPARALLEL:
+
+setup: $(VENV)/.installed
+
+$(VENV)/.dependencies: pyproject.toml Makefile
+	tools/system_packages.sh $(PYTHON)
+	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet uv; }
+	$(INSTALL) '$(TORCH)' scikit-build-core -r pyproject.toml --all-extras
+	@# Without bytecode, which uv does not write, importing torch takes twice as long.
+	@$(BIN)/python -m compileall -qq -j $(JOBS) $(VENV)/lib >/dev/null 2>&1 || true
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.dependencies $(SOURCES) $(BUILD)/.made
+	@echo "Building the engine; the first time takes a few minutes."
+	$(INSTALL) --no-build-isolation --no-deps --reinstall --editable . \
+		--config-setting build-dir=$(abspath $(BUILD))/engine
+	touch $@
+
+$(BUILD)/.made:
+	mkdir -p $(BUILD) && touch $@
+
+demo: setup
+	OMP_NUM_THREADS=$$(( ($(JOBS) + 1) / 2 )) $(BIN)/torchrun --standalone --nproc-per-node 2 \
+		examples/finetune.py $(ARGS)
+
+test: test-cpp test-python
+
+# $(1): the build folder, $(2): sanitizers.
+define cpp_tests
+	cmake -S . -B $(BUILD)/$(1) -G Ninja -DALIQUOT_ENGINE=OFF -DALIQUOT_TESTS=ON \
+		-DALIQUOT_SANITIZE=$(2) --log-level=WARNING
+	cmake --build $(BUILD)/$(1)
+	ctest --test-dir $(BUILD)/$(1) --output-on-failure --no-tests=error --parallel $(JOBS)
+endef
+
+test-cpp: $(VENV)/.dependencies
+	$(call cpp_tests,core,)
+
+test-python: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+comma := ,
+sanitize: $(VENV)/.dependencies
+	$(call cpp_tests,asan,address$(comma)undefined)
+	$(call cpp_tests,tsan,thread)
+
+lint: setup
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/python tools/check_folders.py
+	$(BIN)/python tools/tidy.py $(BUILD)
+
+format: $(VENV)/.dependencies
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format .
+
+bench: setup
+	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+clean:
+	rm -rf $(BUILD) $(VENV)

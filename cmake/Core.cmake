@@ -1,0 +1,33 @@
+# All that needs no torch. It builds in seconds, and so under sanitizers too.
+add_library(aliquot_core STATIC
+  src/base/error.cpp
+  src/base/launch.cpp
+  src/base/layout.cpp
+  src/base/policy.cpp
+  src/base/sizes.cpp
+  src/plan/memory.cpp
+  src/kernels/choose.cpp
+  src/comm/coordinator.cpp
+  src/comm/local_links.cpp
+  src/comm/local_mailbox.cpp
+  src/comm/outboxes.cpp
+  src/comm/segment.cpp
+  src/comm/sequencer.cpp
+  src/optim/settings.cpp)
+target_include_directories(aliquot_core PUBLIC include src)
+target_link_libraries(aliquot_core PUBLIC Threads::Threads)
+
+function(add_kernels isa)
+  add_library(aliquot_${isa} OBJECT src/kernels/loops.cpp)
+  target_include_directories(aliquot_${isa} PRIVATE include src)
+  target_compile_definitions(aliquot_${isa} PRIVATE ALIQUOT_ISA=${isa})
+  target_compile_options(aliquot_${isa} PRIVATE
+    -O3 -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math ${ARGN})
+  target_sources(aliquot_core PRIVATE $<TARGET_OBJECTS:aliquot_${isa}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()

@@ -1,0 +1,89 @@
+# libaliquot, its CMake package and the Python binding. All install into the Python package's folder.
+if(ALIQUOT_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT ALIQUOT_TORCH_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE ALIQUOT_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+include(cmake/FindAliquotTorch.cmake)
+if(ALIQUOT_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Aliquot needs torch 2.11 or later; this is ${ALIQUOT_TORCH_VERSION}.")
+endif()
+
+add_library(aliquot SHARED
+  src/comm/c10d_wire.cpp
+  src/comm/gloo.cpp
+  src/comm/gloo_mailbox.cpp
+  src/comm/group.cpp
+  src/comm/store.cpp
+  src/comm/wire.cpp
+  src/memory/buffer.cpp
+  src/shard/arithmetic.cpp
+  src/shard/gradient_queue.cpp
+  src/shard/reducer.cpp
+  src/shard/shards.cpp
+  src/shard/store.cpp
+  src/optim/native.cpp
+  src/graph/backward.cpp
+  src/graph/binding.cpp
+  src/graph/edits.cpp
+  src/graph/fetcher.cpp
+  src/graph/gradients.cpp
+  src/graph/intercept.cpp
+  src/graph/mixing.cpp
+  src/graph/operators.cpp
+  src/graph/scaled_backward.cpp
+  src/graph/storage.cpp
+  src/graph/weights.cpp
+  src/graph/writes.cpp
+  src/engine/access.cpp
+  src/engine/agreement.cpp
+  src/engine/cpp_interface.cpp
+  src/engine/foreign.cpp
+  src/engine/prepare.cpp
+  src/engine/spec.cpp
+  src/engine/step.cpp
+  src/engine/train_step.cpp)
+target_include_directories(aliquot INTERFACE $<INSTALL_INTERFACE:include>)
+target_include_directories(aliquot PRIVATE include src)
+if(NOT EXISTS "${ALIQUOT_TORCH_INCLUDE}/gloo/context.h")
+  target_include_directories(aliquot SYSTEM BEFORE PRIVATE cmake/gloo_declarations)
+endif()
+# Some of torch's classes have members that exist only without NDEBUG, and torch was built with it.
+set(torch_definitions NDEBUG USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS)
+target_compile_definitions(aliquot PRIVATE ${torch_definitions})
+target_link_libraries(aliquot PUBLIC Aliquot::torch PRIVATE Threads::Threads)
+# at::parallel_for is inline OpenMP. The runtime that is loaded is the one that torch ships.
+target_compile_options(aliquot PRIVATE -fopenmp)
+target_link_options(aliquot PRIVATE -fopenmp)
+# All of the core, since the binding calls parts that the library does not.
+target_link_libraries(aliquot PRIVATE -Wl,--whole-archive aliquot_core -Wl,--no-whole-archive)
+target_precompile_headers(aliquot PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorOperators.h>)
+set_source_files_properties(src/engine/cpp_interface.cpp PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -UAT_PER_OPERATOR_HEADERS)
+set_target_properties(aliquot PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${ALIQUOT_TORCH_LIB}")
+
+configure_file(cmake/AliquotConfig.cmake.in AliquotConfig.cmake @ONLY)
+install(TARGETS aliquot EXPORT AliquotTargets LIBRARY DESTINATION lib)
+install(EXPORT AliquotTargets NAMESPACE Aliquot:: DESTINATION lib/cmake/Aliquot)
+install(FILES "${PROJECT_BINARY_DIR}/AliquotConfig.cmake" cmake/FindAliquotTorch.cmake
+        DESTINATION lib/cmake/Aliquot)
+install(DIRECTORY include/ DESTINATION include)
+
+if(ALIQUOT_PYTHON)
+  # With the pybind11 that torch ships, as tensors and stores cross between the two.
+  Python_add_library(_engine MODULE WITH_SOABI python/binding/module.cpp)
+  find_library(ALIQUOT_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
+               PATHS "${ALIQUOT_TORCH_DIR}/lib" "${ALIQUOT_TORCH_LIB}")
+  target_include_directories(_engine PRIVATE include src)
+  target_compile_definitions(_engine PRIVATE ${torch_definitions})
+  target_link_libraries(_engine PRIVATE aliquot "${ALIQUOT_TORCH_PYTHON}")
+  set_target_properties(_engine PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
+  file(CONFIGURE OUTPUT _built_with.py CONTENT "TORCH = \"@ALIQUOT_TORCH_VERSION@\"\n" @ONLY)
+  install(TARGETS _engine LIBRARY DESTINATION .)
+  install(FILES "${PROJECT_BINARY_DIR}/_built_with.py" DESTINATION .)
+endif()

@@ -1,0 +1,46 @@
+"""Checks that a folder includes only folders before it, and that the first few need no torch."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+
+TORCH_FREE = ["base", "io", "schedule", "plan", "kernels"]
+ORDER = [*TORCH_FREE, "comm", "memory", "shard", "optim", "checkpoint", "graph", "engine"]
+# Plain data that the public interface shares with the engine.
+SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
+INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)
+
+
+def objection(folder: str, header: str, ours: bool) -> str | None:
+    first = header.split("/")[0]
+    if not ours:
+        if first in ("ATen", "c10", "torch") and folder in TORCH_FREE:
+            return f"src/{folder} must build without torch"
+        if "/c10d/" in header and folder != "comm":
+            return "only src/comm may use c10d"
+        return None
+    if first == "aliquot":
+        public = header not in SHARED_HEADERS and folder != ORDER[-1]
+        return "only src/engine may use the public interface" if public else None
+    if first not in ORDER or ORDER.index(first) > ORDER.index(folder):
+        return f"src/{folder} may include only {', '.join(ORDER[: ORDER.index(folder) + 1])}"
+    return None
+
+
+def problems(source: Path) -> list[str]:
+    found = []
+    for path in sorted(source.rglob("*.*")):
+        folder = path.relative_to(source).parts[0]
+        if folder not in ORDER:
+            found.append(f"{path}: src/{folder} has no place in the order")
+            continue
+        for quote, header in INCLUDE.findall(path.read_text()):
+            if why := objection(folder, header, quote == '"'):
+                found.append(f"{path}: includes {header}, but {why}")
+    return found
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(problems(Path(__file__).parent.parent / "src")) or 0)

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Installs the system packages that building, testing and linting need, if any is missing.
+set -euo pipefail
+
+python=${1:-python3}
+missing=()
+for pair in g++:g++ cmake:cmake ninja:ninja-build ccache:ccache \
+  clang-format:clang-format clang-tidy:clang-tidy "$python":python3; do
+  command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
+done
+"$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+"$python" -c 'import os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2>/dev/null ||
+  missing+=(python3-dev)
+g++ -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || missing+=(libgtest-dev)
+((${#missing[@]} > 0)) || exit 0
+
+if ! command -v apt-get >/dev/null; then
+  echo "Install these, by their names on your system, and run make again: ${missing[*]}" >&2
+  exit 1
+fi
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+echo "Installing ${missing[*]}"
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"

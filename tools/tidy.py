@@ -1,0 +1,79 @@
+"""Runs clang-tidy on all C++ code: `tidy.py BUILD_FOLDER`, after the engine has been built there.
+
+Checking torch's headers takes far longer than checking one of our files, so the files that need
+torch are joined and checked as one. Names in unnamed namespaces must therefore differ between them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDERS = ("src", "python", "examples", "tests")
+
+
+def engine_commands(build: Path) -> dict[Path, list[str]]:
+    """The compiler's arguments for each file of the engine and its binding."""
+    folder = build / "engine"
+    entries = json.loads((folder / "compile_commands.json").read_text())
+    return {(folder / each["file"]).resolve(): shlex.split(each["command"]) for each in entries}
+
+
+def search_paths(commands: dict[Path, list[str]]) -> list[str]:
+    system = {
+        arguments[i + 1]: None
+        for arguments in commands.values()
+        for i, argument in enumerate(arguments)
+        if argument == "-isystem"
+    }
+    return [f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}", *(f"-isystem{path}" for path in system)]
+
+
+def check(source: Path, flags: list[str]) -> bool:
+    config = f"--config-file={ROOT / '.clang-tidy'}"
+    folders = "|".join((*FOLDERS, "include"))
+    command = [
+        "clang-tidy",
+        "--quiet",
+        config,
+        f"--header-filter=^{ROOT}/({folders})/",
+        str(source),
+    ]
+    result = subprocess.run([*command, "--", *flags], capture_output=True, text=True)
+    if result.returncode != 0:
+        print(result.stdout, result.stderr)
+    return result.returncode == 0
+
+
+def main(build: Path) -> int:
+    commands = engine_commands(build)
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-DALIQUOT_ISA=portable", *search_paths(commands)]
+    flags += ["-DNDEBUG", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO"]
+    with_torch: list[Path] = []
+    core: list[Path] = []
+    core_tests: list[Path] = []
+    for source in sorted(path for name in FOLDERS for path in (ROOT / name).rglob("*.cpp")):
+        if source.parent == ROOT / "tests" / "cpp":
+            core_tests.append(source)
+        elif source in commands and not any("USE_C10D" in each for each in commands[source]):
+            core.append(source)
+        else:
+            with_torch.append(source)
+
+    joined = []
+    for name, sources in {"with_torch": with_torch, "core_tests": core_tests}.items():
+        joined.append(build / f"{name}.cpp")
+        joined[-1].write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        passed = list(pool.map(lambda source: check(source, flags), [*joined, *core]))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).resolve()))
