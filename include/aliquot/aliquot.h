@@ -1,0 +1,84 @@
+// Aliquot for C++: trains any torch::nn::Module with its state divided among ranks.
+//
+//   aliquot::Engine engine = aliquot::prepare(*model, optimizer, {.stage = 3, .precision =
+//   "bf16"}); for (auto& batch : loader) {
+//     loss_of(batch).backward();
+//     engine.step();
+//     engine.zero_grad();
+//   }
+//
+// Start the program with `torchrun --no-python`, srun or mpirun, or alone as one rank. A call
+// marked collective must be made by all ranks, in the same order; if it is not, all throw
+// aliquot::Error.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/adamw.h>
+
+#include <functional>
+#include <memory>
+
+#include "aliquot/error.h"
+#include "aliquot/loss.h"
+#include "aliquot/options.h"
+#include "aliquot/stats.h"
+
+namespace aliquot {
+
+/// LAMB, with an exact trust ratio for each tensor. It reads lr, betas, eps and weight_decay from
+/// AdamW's options, and steps only through an Engine.
+class Lamb : public torch::optim::AdamW {
+ public:
+  using AdamW::AdamW;
+  torch::Tensor step(LossClosure closure = nullptr) override;
+};
+
+/// A prepared model. Copies are handles on the same one, and the model's weights last only as long
+/// as some handle does. The model and the optimizer must outlive them all.
+class Engine {
+ public:
+  /// Collective. In place of the optimizer's own step, whose current options it reads.
+  void step();
+  void zero_grad();
+
+  /// Collective. One whole step; gives the mean loss over all ranks. `loss_fn(micro_batch)` returns
+  /// a mean, or `Loss(sum, count)`.
+  template <class LossFn, class MicroBatches>
+  double train_step(const LossFn& loss_fn, const MicroBatches& micro_batches) {
+    return train_on(std::size(micro_batches),
+                    [&](size_t i) -> Loss { return loss_fn(micro_batches[i]); });
+  }
+
+  /// Collective. The parameters and buffers: whole, in master precision, on the CPU.
+  torch::OrderedDict<std::string, torch::Tensor> full_state_dict();
+  /// Collective. The norm of the gradients made so far, before clipping.
+  double grad_norm();
+  /// Collective. Undefined if no rank has a gradient for that parameter.
+  torch::Tensor full_grad(const std::string& name);
+
+  /// Runs `body` with whole weights, for code that reads their memory. Writes are kept.
+  void gathered(const std::function<void()>& body);
+
+  RankLayout layout() const;
+  Stats stats() const;
+
+ private:
+  struct State;
+  Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options);
+  double train_on(size_t count, const std::function<Loss(size_t)>& loss_of);
+
+  friend Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+                        const Options& options);
+  friend Engine prepare(torch::nn::Module& model, const Options& options);
+
+  std::shared_ptr<State> state_;
+};
+
+/// Collective. Joins the job, starts every rank from rank 0's weights, and divides the model's
+/// state.
+[[nodiscard]] Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+                             const Options& options = {});
+/// The same, for a model that is not trained.
+[[nodiscard]] Engine prepare(torch::nn::Module& model, const Options& options = {});
+
+}  // namespace aliquot

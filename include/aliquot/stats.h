@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace aliquot {
+
+/// Where this rank stands among the ranks that train one model.
+struct RankLayout {
+  int data_rank = 0;
+  int data_size = 1;
+  int pipeline_rank = 0;
+  int pipeline_size = 1;
+  int tensor_rank = 0;
+  int tensor_size = 1;
+};
+
+/// Bytes by kind: "weights", "master", "gradients", "optimizer" and "buffers".
+using BytesByKind = std::map<std::string, int64_t>;
+
+/// What one rank's engine holds and has done since `prepare`. Activations are not counted.
+struct Stats {
+  /// "shared memory", "c10d", or "none" on a single rank.
+  std::string transport;
+
+  /// Bytes held now, by tier ("device" or "host") and kind.
+  std::map<std::string, BytesByKind> memory;
+  /// What a step with one backward pass needs, known from `prepare` on.
+  BytesByKind predicted;
+  int64_t predicted_peak_bytes = 0;
+  int64_t peak_bytes = 0;
+  /// What each rank needs for the same model under plain data parallelism.
+  BytesByKind data_parallel;
+
+  /// Weights fetched from other ranks and held now, and the most that were held at once.
+  int64_t gathered_bytes = 0;
+  int64_t peak_gathered_bytes = 0;
+
+  int64_t bytes_sent = 0;
+  int64_t bytes_received = 0;
+  /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update".
+  std::map<std::string, double> seconds;
+
+  int64_t steps = 0;
+  /// Steps that left the weights alone because a gradient was not finite.
+  int64_t skipped_steps = 0;
+  double loss_scale = 1;
+  /// The last step's global gradient norm, before and after clipping.
+  std::optional<double> grad_norm;
+  std::optional<double> clipped_grad_norm;
+};
+
+}  // namespace aliquot

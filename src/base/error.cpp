@@ -1,0 +1,79 @@
+#include "base/error.h"
+
+#include <algorithm>
+#include <cctype>
+#include <iostream>
+#include <numeric>
+
+namespace aliquot {
+namespace {
+
+bool same_letter(char a, char b) {
+  return std::tolower(static_cast<unsigned char>(a)) == std::tolower(static_cast<unsigned char>(b));
+}
+
+// Insertions and deletions only, so that "bfloat16" is nearer to "bf16" than to "fp16".
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= to.size(); ++j) {
+      const size_t above = row[j];
+      row[j] = same_letter(letter, to[j - 1]) ? diagonal : std::min(above, row[j - 1]) + 1;
+      diagonal = above;
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string join_words(const std::vector<std::string>& words, std::string_view conjunction) {
+  std::string text;
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (i > 0) text += i + 1 == words.size() ? concat(" ", conjunction, " ") : ", ";
+    text += words[i];
+  }
+  return text;
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr size_t kMostNamed = 8;
+  std::vector<std::string> names;
+  for (size_t i = 0; i < std::min(ranks.size(), kMostNamed); ++i) {
+    names.push_back(concat("rank ", ranks[i]));
+  }
+  if (ranks.size() > kMostNamed) names.push_back(concat(ranks.size() - kMostNamed, " more"));
+  return join_words(names, "and");
+}
+
+std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
+  constexpr size_t kLongestCompared = 256;
+  word = word.substr(0, kLongestCompared);
+  const auto unlikeness = [&](const std::string& candidate) {
+    const bool same_start =
+        !word.empty() && !candidate.empty() && same_letter(word[0], candidate[0]);
+    return (static_cast<double>(edit_distance(word, candidate)) + (same_start ? 0 : 0.5)) /
+           static_cast<double>(word.size() + candidate.size() + 1);
+  };
+  return *std::min_element(
+      candidates.begin(), candidates.end(),
+      [&](const std::string& a, const std::string& b) { return unlikeness(a) < unlikeness(b); });
+}
+
+void check_choice(std::string_view option, const std::string& value,
+                  const std::vector<std::string>& choices) {
+  if (std::find(choices.begin(), choices.end(), value) != choices.end()) return;
+  std::vector<std::string> quoted;
+  quoted.reserve(choices.size());
+  for (const auto& choice : choices) quoted.push_back(concat('"', choice, '"'));
+  fail<OptionError>(option, "=\"", value, "\" is not one of ", join_words(quoted, "or"),
+                    "; the nearest is \"", nearest(value, choices), '"');
+}
+
+void notice(const std::string& text) {
+  std::cerr << concat("aliquot: ", text, "\n") << std::flush;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,41 @@
+// Builds errors and messages from their parts.
+#pragma once
+
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "aliquot/error.h"
+
+namespace aliquot {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class Kind = Error, class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw Kind(concat(parts...));
+}
+
+/// "a", "a or b", "a, b or c".
+std::string join_words(const std::vector<std::string>& words, std::string_view conjunction);
+
+/// "rank 1", "rank 1 and rank 3". A long list is cut short.
+std::string name_ranks(const std::vector<int>& ranks);
+
+/// The candidate that the fewest edits turn `word` into. `candidates` must not be empty.
+std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
+
+/// Throws OptionError, naming the nearest choice, unless `value` is one of `choices`.
+void check_choice(std::string_view option, const std::string& value,
+                  const std::vector<std::string>& choices);
+
+/// One line on standard error.
+void notice(const std::string& text);
+
+}  // namespace aliquot

@@ -1,0 +1,78 @@
+#include "base/launch.h"
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+#include "base/error.h"
+
+namespace aliquot {
+namespace {
+
+struct Launcher {
+  const char* rank;
+  const char* size;
+  const char* local_size;
+};
+
+// In order of precedence: torchrun and mpirun are often themselves started by srun. A batch script
+// has SLURM_NTASKS too, but only srun's tasks have the step's count.
+constexpr std::array<Launcher, 4> kLaunchers{{
+    {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+}};
+
+std::optional<int> read_number(const Environment& environment, const char* name) {
+  const auto text = environment(name);
+  if (!text) return std::nullopt;
+  int number = 0;
+  const char* end = text->data() + text->size();
+  const auto [rest, error] = std::from_chars(text->data(), end, number);
+  if (error != std::errc{} || rest != end || number < 0) {
+    fail("the environment has ", name, "=\"", *text, "\", which is not a whole number");
+  }
+  return number;
+}
+
+}  // namespace
+
+std::optional<std::string> process_environment(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+int read_attempt(const Environment& environment) {
+  return read_number(environment, "TORCHELASTIC_RESTART_COUNT").value_or(0);
+}
+
+Launch read_launch(const Environment& environment) {
+  Launch launch;
+  for (const Launcher& launcher : kLaunchers) {
+    const auto size = read_number(environment, launcher.size);
+    if (!size) continue;
+    const auto rank = read_number(environment, launcher.rank);
+    if (*size == 1 && rank.value_or(0) == 0) break;
+    if (!rank || *rank >= *size) {
+      fail("the environment has ", launcher.size, "=", *size, ", so ", launcher.rank,
+           " must be set to a number below that");
+    }
+    launch.rank = *rank;
+    launch.size = *size;
+    if (const auto address = environment("MASTER_ADDR")) {
+      launch.master_address = *address;
+    } else if (environment(launcher.local_size) != environment(launcher.size)) {
+      fail("the ", *size, " ranks may be on several hosts; set MASTER_ADDR to rank 0's host");
+    }
+    launch.master_port = read_number(environment, "MASTER_PORT").value_or(launch.master_port);
+    if (launch.master_port > 65535) fail("MASTER_PORT=", launch.master_port, " is not a port");
+    launch.agent_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    launch.attempt = read_attempt(environment);
+    break;
+  }
+  return launch;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,107 @@
+// How parameters are packed and divided among ranks. The engine allocates from a Layout and the
+// planner predicts from it.
+//
+// A unit is a flat run of parameters that are gathered and reduced together. It is cut into
+// buckets, so that no exchange is larger than a fixed buffer, and each bucket into one slice a
+// rank. A rank's shard of a unit is its slices, end to end. All ranges count the unit's elements.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/sizes.h"
+
+namespace aliquot {
+
+struct ParameterSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  /// Tells element types apart; the engine passes ATen's number for the type.
+  int type = 0;
+  Format format = Format::kF32;
+  int64_t element_bytes = 4;
+  bool trainable = true;
+
+  int64_t numel() const;
+};
+
+enum class Cut : uint8_t {
+  kEven,
+  /// Each unit belongs to one rank, for optimizers that need whole tensors.
+  kWholeTensors,
+};
+
+class Layout {
+ public:
+  struct Parameter : ParameterSpec {
+    int unit = 0;
+    Range range = {};
+    std::vector<int> spans = {};
+  };
+
+  struct Unit {
+    int type = 0;
+    Format format = Format::kF32;
+    int64_t element_bytes = 4;
+    bool trainable = true;
+    int64_t size = 0;
+    /// The rank that holds all of it, or -1 if it is cut evenly.
+    int owner = -1;
+    std::vector<int> parameters = {};
+    std::vector<int> buckets = {};
+
+    int64_t bytes() const { return size * element_bytes; }
+  };
+
+  struct Bucket {
+    int unit = 0;
+    Range range = {};
+    std::vector<int> spans = {};
+  };
+
+  /// The part of one parameter that lies in one bucket.
+  struct Span {
+    int parameter = 0;
+    int bucket = 0;
+    Range range = {};
+  };
+
+  Layout(const std::vector<ParameterSpec>& specs, int ranks, int64_t unit_bytes, Cut cut);
+
+  int ranks() const { return ranks_; }
+  int64_t unit_bytes() const { return unit_bytes_; }
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const std::vector<Unit>& units() const { return units_; }
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  const std::vector<Span>& spans() const { return spans_; }
+  const Unit& unit_of(int parameter) const { return units_[parameters_[parameter].unit]; }
+
+  /// The elements of a bucket, or of a span, that `rank` owns.
+  Range slice(int bucket, int rank) const;
+  Range piece(int span, int rank) const;
+
+  int64_t shard_size(int unit, int rank) const;
+  /// Where `range`, which lies in `slice(bucket, rank)`, lies in that rank's shard.
+  Range in_shard(int bucket, int rank, Range range) const;
+
+  /// The most bytes that a rank sends, and receives, when one bucket is exchanged.
+  int64_t send_bytes() const;
+  int64_t receive_bytes() const;
+
+ private:
+  void pack(const std::vector<ParameterSpec>& specs);
+  void assign_owners();
+  void cut_buckets(int unit, int64_t bucket_bytes);
+
+  int ranks_;
+  int64_t unit_bytes_;
+  std::vector<Parameter> parameters_;
+  std::vector<Unit> units_;
+  std::vector<Bucket> buckets_;
+  std::vector<Span> spans_;
+};
+
+/// Large enough to hide the latency of an exchange, and small beside a rank's share of the model.
+int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, bool accelerator);
+
+}  // namespace aliquot

@@ -1,0 +1,54 @@
+// What the engine takes from c10d: a store to meet at, and back ends to send through.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <memory>
+
+#include "base/launch.h"
+#include "comm/mailbox.h"
+#include "comm/wire.h"
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace aliquot {
+
+// Holding these by shared_ptr keeps c10d's headers out of every file that only passes them on.
+using StorePtr = std::shared_ptr<c10d::Store>;
+using BackendPtr = std::shared_ptr<c10d::Backend>;
+
+template <class T>
+std::shared_ptr<T> to_shared(c10::intrusive_ptr<T> pointer) {
+  T* raw = pointer.get();
+  return {raw, [owner = std::move(pointer)](T*) {}};
+}
+
+/// Collective. Opens the launcher's store and waits for all ranks, naming those that do not come.
+StorePtr open_store(const Launch& launch, Seconds timeout);
+
+/// Collective. A part of `store` that nothing else uses, if all ranks call this in the same order.
+StorePtr fresh_corner(const StorePtr& store);
+
+/// An all-gather through a store that it alone uses. Errors say that it was for `what`.
+AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what);
+
+/// Collective. A Gloo back end with connections of its own.
+BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout);
+
+/// Takes `gloo` for itself.
+std::unique_ptr<Mailbox> make_gloo_mailbox(BackendPtr gloo);
+
+/// The buffers are bytes on the device of the tensors that will be sent.
+std::unique_ptr<Wire> make_c10d_wire(BackendPtr backend, at::Tensor send_buffer,
+                                     at::Tensor receive_buffer, Alarm& alarm);
+
+/// Of the process group that an operator of torch.distributed was given.
+int process_group_size(const c10::IValue& group);
+
+/// Gloo closes every connection when a wait times out, so the Sequencer keeps the time instead.
+inline constexpr std::chrono::hours kGlooForever{24 * 365};
+
+}  // namespace aliquot

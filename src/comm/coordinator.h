@@ -1,0 +1,93 @@
+// Turns what each rank does, in its own order, into one order that all ranks follow.
+//
+// Each rank has a queue of notes. Once every queue has one, the work at their heads makes a round,
+// while ranks with a mark at the head sit it out. When all heads are marks, the weakest are let
+// go. Rounds therefore depend on each rank's program alone, never on timing, and so do the sums.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace aliquot {
+
+/// Work, then the marks from weakest to strongest.
+enum class NoteKind : uint8_t {
+  /// An exchange in which every rank's worker takes part.
+  kWork,
+  /// Keeps this rank's later work behind the earlier work of the others.
+  kFence,
+  /// As kForeign, but the user's call involves only some ranks.
+  kPartial,
+  /// Something to do together if all ranks happen to offer the same, and otherwise not.
+  kOffer,
+  /// The rank is entering a collective of the user's, and has no work until it is through.
+  kForeign,
+  /// A call that all ranks must make.
+  kCall,
+  /// The process is ending.
+  kLeave,
+};
+
+struct Note {
+  NoteKind kind = NoteKind::kWork;
+  /// Who does the work, or which model a mark is about.
+  int service = 0;
+  /// A mark's name, as users know it: "optimizer.step()".
+  std::string label = {};
+  std::string payload = {};
+  int rank = 0;
+
+  auto fields() { return std::tie(kind, service, label, payload, rank); }
+};
+
+struct Order {
+  enum class Type : uint8_t {
+    kRound,
+    /// Work from outside the queues, which changes nothing and so need not wait its turn.
+    kRequests,
+    kMarks,
+    /// No rank needs the service of the one note any more.
+    kDrop,
+    /// The ranks cannot go on; the label of the one note says why.
+    kConflict,
+  };
+
+  Type type = Type::kRound;
+  /// By rank, and at most one of each.
+  std::vector<Note> notes = {};
+
+  auto fields() { return std::tie(type, notes); }
+};
+
+/// Runs on rank 0. Not thread-safe.
+class Coordinator {
+ public:
+  explicit Coordinator(int size) : queues_(size), requests_(size), last_marks_(size) {}
+
+  void enqueue(Note note);
+  void request(Note note);
+  void retire(int service);
+
+  std::optional<Order> next();
+
+  /// The ranks that the next round is waiting for.
+  std::vector<int> absent() const;
+  /// The label of the foreign collective that `rank` may be stuck in, if that came last.
+  const std::string& last_foreign(int rank) const { return last_marks_[rank]; }
+
+ private:
+  std::string describe_conflict() const;
+
+  std::vector<std::deque<Note>> queues_;
+  std::vector<std::deque<Note>> requests_;
+  std::vector<std::string> last_marks_;
+  std::map<int, size_t> retired_;
+};
+
+bool same_mark(const Note& a, const Note& b);
+
+}  // namespace aliquot

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "base/codec.h"
+#include "comm/c10d.h"
+#include "comm/sequencer.h"
+
+namespace aliquot {
+
+/// The ranks of a job. All its models share one Sequencer, so that work for one can never wait
+/// behind a call for another.
+///
+/// A group lives until the process ends: Gloo's threads do not survive static destruction. It
+/// does not keep the store, whose old keys would mislead a process group made later on that port.
+class Group {
+ public:
+  /// Collective. Control messages use Unix sockets if `local_allowed` and all ranks share a host.
+  static Group& connect(const StorePtr& store, int rank, int size, bool local_allowed,
+                        Seconds timeout);
+  /// Leaves every group; see Sequencer::leave. With a `cause`, ends the job at once instead.
+  static void leave_all(const std::optional<std::string>& cause);
+  /// This rank is entering a collective of the user's over `size` ranks; 0 is a send or receive.
+  static void announce_foreign(int size, const std::string& label);
+
+  int rank() const { return sequencer_.rank(); }
+  int size() const { return sequencer_.size(); }
+  bool one_host() const { return one_host_; }
+  Sequencer& sequencer() { return sequencer_; }
+
+  /// Collective the first time. The Gloo back end that carries CPU tensors.
+  const BackendPtr& gloo(const StorePtr& store, Seconds timeout);
+  /// The number of the next model, which waits `timeout` for other ranks.
+  int enrol(Seconds timeout);
+
+ private:
+  Group(int rank, int size, bool one_host, std::unique_ptr<Mailbox> mailbox, Seconds timeout);
+
+  bool one_host_;
+  Sequencer sequencer_;
+  BackendPtr gloo_;
+  Seconds timeout_;
+  int models_ = 0;
+};
+
+/// One model's handle on its group.
+struct Channel {
+  Group* group = nullptr;
+  int model = 0;
+  Seconds timeout{};
+
+  int rank() const { return group->rank(); }
+  int size() const { return group->size(); }
+  Sequencer& sequencer() const { return group->sequencer(); }
+
+  void wait(const Sequencer::Ticket& ticket, std::string_view what) const {
+    sequencer().wait(ticket, timeout, what);
+  }
+
+  /// Collective. Waits until all ranks have made `call` and all work posted before it is done, and
+  /// gives every rank's `value`.
+  template <class T = bool>
+  std::vector<T> meet(const std::string& call, const T& value = {}) const {
+    return mark(NoteKind::kCall, call, value);
+  }
+
+  /// As `meet`, but gives nothing if the other ranks turn out to be doing something else.
+  template <class T>
+  std::vector<T> offer(const std::string& call, const T& value) const {
+    return mark(NoteKind::kOffer, call, value);
+  }
+
+ private:
+  template <class T>
+  std::vector<T> mark(NoteKind kind, const std::string& call, const T& value) const {
+    const auto ticket = sequencer().post({kind, model, call, encode(value)});
+    wait(ticket, "the other ranks in " + call);
+    std::vector<T> values;
+    for (const std::string& payload : ticket->payloads) values.push_back(decode<T>(payload));
+    return values;
+  }
+};
+
+}  // namespace aliquot

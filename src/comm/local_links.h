@@ -1,0 +1,27 @@
+// Unix sockets from rank 0 to the other ranks of its host. They have no name in the file system,
+// so nothing is left behind, and both ends check that the other belongs to the same user.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/descriptor.h"
+#include "base/stopwatch.h"
+
+namespace aliquot {
+
+/// Collective: gives every rank's text, by rank.
+using AllGather = std::function<std::vector<std::string>(const std::string&)>;
+
+/// By rank. Rank 0 has a socket for every other rank, and those have one for rank 0.
+using LocalLinks = std::vector<Descriptor>;
+
+/// Collective. Gives nothing, on every rank, unless all share one host and network namespace.
+std::optional<LocalLinks> link_local_ranks(int rank, int size, const AllGather& all_gather);
+
+/// Collective. Hands rank 0's `file` to every rank.
+Descriptor share_file(const LocalLinks& links, int rank, Descriptor file, Seconds timeout);
+
+}  // namespace aliquot

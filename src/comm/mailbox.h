@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+namespace aliquot {
+
+/// Carries small messages, in order, between rank 0 and each other rank.
+class Mailbox {
+ public:
+  /// Called on the mailbox's own threads, which hold none of its locks.
+  class Listener {
+   public:
+    virtual void on_message(int from, const std::string& message) = 0;
+    virtual void on_closed(int from) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  virtual ~Mailbox() = default;
+
+  virtual void start(Listener& listener) = 0;
+  /// Any thread. Never blocks and never throws: a broken link is reported to the listener.
+  virtual void send(int to, const std::string& message) = 0;
+  /// Gives messages that are on their way a moment to leave, then ends the threads.
+  virtual void stop() = 0;
+};
+
+}  // namespace aliquot

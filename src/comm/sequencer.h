@@ -1,0 +1,121 @@
+// Lets ranks disagree. A rank posts what it wants done and goes on; rank 0's Coordinator puts it
+// all in one order; every rank's worker thread carries that order out, so a rank serves exchanges
+// that it has no use for itself, whatever its training thread is doing.
+#pragma once
+
+#include <any>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <thread>
+
+#include "base/stopwatch.h"
+#include "comm/alarm.h"
+#include "comm/coordinator.h"
+#include "comm/mailbox.h"
+
+namespace aliquot {
+
+/// Does one model's exchanges, on the worker thread.
+class Service {
+ public:
+  virtual ~Service() = default;
+  /// Every rank is given the same `notes`. `attachment` came with this rank's note, if it has one.
+  virtual void serve(std::span<const Note> notes, const std::any& attachment) = 0;
+};
+
+/// Called now and then by a thread that waits for other ranks. It may throw, which ends the job.
+void set_interrupt_check(void (*check)());
+void check_interrupt();
+
+/// All members may be called from any thread. After a failure, every wait throws.
+class Sequencer final : private Mailbox::Listener {
+ public:
+  struct Receipt {
+    std::any attachment;
+    bool done = false;
+    /// For a mark that all ranks posted: their payloads.
+    std::vector<std::string> payloads = {};
+  };
+  using Ticket = std::shared_ptr<Receipt>;
+
+  Sequencer(int rank, int size, std::unique_ptr<Mailbox> mailbox);
+  Sequencer(const Sequencer&) = delete;
+  Sequencer& operator=(const Sequencer&) = delete;
+  ~Sequencer();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Alarm& alarm() { return alarm_; }
+
+  /// The service lives until every rank has retired it, as the others may still read from it.
+  void add_service(int id, std::shared_ptr<Service> service);
+  void retire_service(int id);
+
+  /// Adds a note to this rank's queue. Does not wait.
+  Ticket post(Note note, std::any attachment = {});
+  /// Asks for work that changes nothing, ahead of the queues. Does not wait.
+  Ticket request(Note note, std::any attachment = {});
+
+  bool done(const Ticket& ticket);
+  /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
+  void wait(const Ticket& ticket, Seconds timeout, std::string_view what);
+
+  /// Ends the job on all ranks. The first cause stands.
+  void abandon(const std::string& cause);
+  bool failed();
+
+  /// Serves the other ranks until all are leaving, one needs this rank's training thread, or none
+  /// has asked for anything for `timeout`. Then stops the threads.
+  void leave(Seconds timeout);
+
+ private:
+  struct Message;
+  using Lock = std::unique_lock<std::mutex>;
+
+  void on_message(int from, const std::string& message) override;
+  void on_closed(int from) override;
+  Ticket submit(const Message& message, std::any attachment, std::deque<Ticket>& queue);
+  void stop();
+  void work();
+  void carry_out(const Order& order, Lock& lock);
+
+  // These need the lock.
+  void send(int to, const Message& message);
+  void handle(int from, Message message);
+  void report_suspects();
+  std::optional<Order> next_order();
+  void record_failure(const std::string& cause);
+  void await(const Ticket& ticket, Clock::time_point deadline, Lock& lock);
+
+  const int rank_;
+  const int size_;
+  const pid_t process_;
+  const std::unique_ptr<Mailbox> mailbox_;
+  Alarm alarm_;
+
+  std::mutex mutex_;
+  std::condition_variable work_ready_;
+  std::condition_variable progress_;
+  std::map<int, std::shared_ptr<Service>> services_;
+  std::deque<Ticket> posted_;
+  std::deque<Ticket> requested_;
+  std::deque<Order> orders_;
+  int64_t orders_done_ = 0;
+  std::optional<std::string> failure_;
+  /// Rank 0's latest answer to "who is holding us up?".
+  std::optional<std::string> suspects_;
+  bool working_ = true;
+
+  // Rank 0 only.
+  Coordinator coordinator_;
+  std::set<int> silent_;
+  std::set<int> inquirers_;
+
+  std::thread worker_;
+};
+
+}  // namespace aliquot

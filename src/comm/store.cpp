@@ -1,0 +1,86 @@
+#include <thread>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "comm/c10d.h"
+#include "comm/sequencer.h"
+
+namespace aliquot {
+namespace {
+
+StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
+  auto inner = c10::intrusive_ptr<c10d::Store>::reclaim_copy(store.get());
+  return to_shared<c10d::Store>(c10::make_intrusive<c10d::PrefixStore>(prefix, std::move(inner)));
+}
+
+/// The store's own wait neither says who is missing nor lets Ctrl-C through.
+void await_keys(c10d::Store& store, const std::vector<std::string>& keys, Seconds timeout,
+                const std::string& waiting) {
+  const auto start = Clock::now();
+  for (Seconds pause{1e-3}; !store.check(keys); pause = std::min(pause * 1.5, Seconds(0.05))) {
+    check_interrupt();
+    if (Clock::now() - start > timeout) {
+      std::vector<int> missing;
+      for (int rank = 0; rank < std::ssize(keys); ++rank) {
+        if (!store.check({keys[rank]})) missing.push_back(rank);
+      }
+      if (missing.empty()) return;
+      fail(name_ranks(missing), " had not arrived after timeout=", timeout.count(), " seconds",
+           waiting);
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace
+
+StorePtr open_store(const Launch& launch, Seconds timeout) {
+  if (launch.size == 1) return to_shared<c10d::Store>(c10::make_intrusive<c10d::HashStore>());
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<uint16_t>(launch.master_port);
+  options.isServer = launch.rank == 0 && !launch.agent_serves_store;
+  options.waitWorkers = false;
+  options.multiTenant = true;
+  options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(timeout);
+  StorePtr store;
+  try {
+    store =
+        to_shared<c10d::Store>(c10::make_intrusive<c10d::TCPStore>(launch.master_address, options));
+  } catch (const std::exception& error) {
+    fail("rank ", launch.rank, " could not meet rank 0 at ", launch.master_address, ":",
+         launch.master_port, " (MASTER_ADDR, MASTER_PORT): ", error.what());
+  }
+  store_all_gather(fresh_corner(store), launch.rank, launch.size, timeout, "the job to start")("");
+  return with_prefix(concat("attempt ", launch.attempt), store);
+}
+
+StorePtr fresh_corner(const StorePtr& store) {
+  static std::atomic<int> corners = 0;
+  return with_prefix(concat("aliquot/", read_attempt(), "/", corners++), store);
+}
+
+AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what) {
+  return [=, store = std::move(store), what = std::move(what),
+          turn = std::make_shared<int>(0)](const std::string& text) {
+    const std::string waiting = concat(" (rank ", rank, " was waiting for ", what, ")");
+    std::vector<std::string> keys;
+    keys.reserve(size);
+    for (int peer = 0; peer < size; ++peer) keys.push_back(concat(*turn, "/", peer));
+    ++*turn;
+    try {
+      store->set(keys[rank], "=" + text);
+      await_keys(*store, keys, timeout, waiting);
+      std::vector<std::string> texts;
+      for (const auto& value : store->multiGet(keys)) {
+        texts.emplace_back(value.begin() + 1, value.end());
+      }
+      return texts;
+    } catch (const c10::Error& error) {
+      fail("rank 0, or the launcher that serves the store, has gone", waiting, ": ",
+           error.what_without_backtrace());
+    }
+  };
+}
+
+}  // namespace aliquot

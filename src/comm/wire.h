@@ -1,0 +1,57 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "comm/alarm.h"
+#include "comm/segment.h"
+
+namespace aliquot {
+
+/// One exchange, as one rank sees it. Tensors are flat, contiguous and of `type`; lists are by
+/// rank.
+struct Transfer {
+  Transfer(int size, at::ScalarType type) : type(type), send(size), counts(size), into(size) {}
+
+  at::ScalarType type;
+  /// The pieces for each rank, which arrive joined.
+  std::vector<std::vector<at::Tensor>> send;
+  /// How many elements come from each rank.
+  std::vector<int64_t> counts;
+  /// Where they should go. Left undefined, they stay in the wire's buffers.
+  std::vector<at::Tensor> into;
+};
+
+/// Moves tensors between ranks through fixed buffers. Only the worker thread uses it.
+class Wire {
+ public:
+  virtual ~Wire() = default;
+
+  /// Collective. Gives what came from each rank, valid until the next exchange and ordered on the
+  /// current stream. A tensor that goes to several ranks takes room in the buffers once.
+  std::vector<at::Tensor> exchange(const Transfer& transfer);
+
+  int64_t bytes_sent() const { return sent_; }
+  int64_t bytes_received() const { return received_; }
+
+ protected:
+  /// Copies `pieces` end to end to `offset` bytes into `buffer`, moves `offset` past them, and
+  /// gives the copy.
+  static at::Tensor pack(const std::vector<at::Tensor>& pieces, const at::Tensor& buffer,
+                         int64_t& offset);
+
+ private:
+  virtual std::vector<at::Tensor> move(const Transfer& transfer) = 0;
+
+  std::atomic<int64_t> sent_ = 0;
+  std::atomic<int64_t> received_ = 0;
+};
+
+/// Uses the first `Outboxes::bytes_needed(size, capacity)` bytes of `segment`.
+std::unique_ptr<Wire> make_shared_wire(std::shared_ptr<Segment> segment, int rank, int size,
+                                       int64_t capacity, const Alarm& alarm);
+
+}  // namespace aliquot

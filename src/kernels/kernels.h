@@ -1,0 +1,57 @@
+// Arithmetic on raw ranges of CPU memory. A kernel runs on the calling thread and knows nothing of
+// ranks. Every instruction set gives the same bits.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/sizes.h"
+#include "kernels/rules.h"
+
+namespace aliquot {
+
+/// Numbers in `format`. With `rest` they are exact fp32 numbers whose rounding is in `narrow`:
+/// for bf16 `rest` holds the 16 bits that rounding dropped, and for fp16 the fp32 numbers.
+struct Numbers {
+  Format format = Format::kF32;
+  void* narrow = nullptr;
+  void* rest = nullptr;
+};
+
+struct Term {
+  Numbers numbers;
+  float factor = 1;
+};
+
+struct Moments {
+  float* first = nullptr;
+  float* second = nullptr;
+  float* largest = nullptr;
+};
+
+/// Sums of squares, which only Rule::kLambMeasure takes.
+struct Squares {
+  double weight = 0;
+  double direction = 0;
+};
+
+struct Kernels {
+  const char* name;
+
+  /// Sets `out` to the sum of the terms, taken in order and in fp32, and returns the sum of the
+  /// squares of what was stored. `out` may be one of the terms. No terms give -0.
+  double (*sum)(Numbers out, const Term* terms, int count, int64_t size);
+
+  /// One pass of an optimizer. Half-precision weights must have their `rest`.
+  Squares (*update)(const Update& update, Numbers weights, Numbers gradients, Moments moments,
+                    int64_t size);
+};
+
+/// The kernels that this CPU can run, fastest first.
+const std::vector<const Kernels*>& supported_kernels();
+
+/// The fastest, or those that ALIQUOT_KERNELS names. Null if it names "aten": ATen's operators
+/// then do the arithmetic, as they do on accelerators.
+const Kernels* chosen_kernels();
+
+}  // namespace aliquot

@@ -1,0 +1,59 @@
+#include "memory/buffer.h"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+#include <malloc.h>
+#include <sys/mman.h>
+
+#include "base/descriptor.h"
+#include "base/error.h"
+
+namespace aliquot {
+namespace {
+
+constexpr int64_t kSmallestMapping = 256 * kKiB;
+constexpr int64_t kHugePage = 2 * kMiB;
+
+/// Outside malloc's heap, so that long-lived state never pins the holes that activations leave,
+/// and on huge pages as far as it fills them.
+at::Tensor map_pages(Kind kind, int64_t size, at::ScalarType type, int64_t bytes) {
+  const size_t length = bytes + kHugePage;
+  void* base = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) fail(system_message());
+  void* data = base;
+  size_t room = length;
+  std::align(kHugePage, bytes, data, room);
+  ::madvise(data, bytes, MADV_HUGEPAGE);
+  // A DataLoader's forked workers would otherwise keep a copy of every page that a step rewrites.
+  if (kind != Kind::kWeights && kind != Kind::kBuffers) ::madvise(base, length, MADV_WIPEONFORK);
+  return at::from_blob(
+      data, {size}, [base, length](void*) { ::munmap(base, length); }, at::TensorOptions(type));
+}
+
+}  // namespace
+
+Buffer allocate(Ledger& ledger, Kind kind, int64_t size, at::ScalarType type, at::Device device) {
+  const int64_t bytes = size * static_cast<int64_t>(c10::elementSize(type));
+  try {
+    const c10::InferenceMode ordinary(false);
+    at::Tensor tensor = device.is_cpu() && bytes >= kSmallestMapping
+                            ? map_pages(kind, size, type, bytes)
+                            : at::zeros({size}, at::TensorOptions(type).device(device));
+    return {std::move(tensor), ledger.record(kind, bytes)};
+  } catch (const std::exception& error) {
+    std::vector<std::string> held;
+    for (const auto& [name, amount] : ledger.held().by_name()) {
+      held.push_back(concat(format_bytes(amount), " of ", name));
+    }
+    fail("could not allocate ", format_bytes(bytes), " on ", device, " beside ",
+         join_words(held, "and"), "; use a higher stage or more ranks: ", error.what());
+  }
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
+#endif
+}
+
+}  // namespace aliquot

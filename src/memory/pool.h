@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "memory/buffer.h"
+
+namespace aliquot {
+
+/// Blocks of bytes that are used again, so that a steady step allocates none. Not thread-safe.
+class Pool {
+ public:
+  /// Gives its block back on destruction, so it must not outlive the pool.
+  using Block = std::shared_ptr<const at::Tensor>;
+
+  Pool(std::shared_ptr<Ledger> ledger, at::Device device)
+      : ledger_(std::move(ledger)), device_(device) {}
+
+  /// At least `bytes` and under twice that.
+  Block take(int64_t bytes) {
+    Slot* best = nullptr;
+    for (const auto& slot : slots_) {
+      const int64_t size = slot->buffer.tensor.numel();
+      if (slot->taken || size < bytes || size >= 2 * bytes) continue;
+      if (best == nullptr || size < best->buffer.tensor.numel()) best = slot.get();
+    }
+    if (best == nullptr) {
+      slots_.push_back(std::make_unique<Slot>(
+          Slot{allocate(*ledger_, Kind::kBuffers, bytes, at::kByte, device_)}));
+      best = slots_.back().get();
+    }
+    best->taken = true;
+    return {&best->buffer.tensor, [best](const at::Tensor*) { best->taken = false; }};
+  }
+
+ private:
+  struct Slot {
+    Buffer buffer;
+    bool taken = false;
+  };
+
+  std::shared_ptr<Ledger> ledger_;
+  at::Device device_;
+  std::vector<std::unique_ptr<Slot>> slots_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,40 @@
+// Ordering between the training thread's stream and the worker's. On a CPU it does nothing.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <memory>
+
+namespace aliquot {
+
+inline c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+/// All that the current stream had been given when this was made.
+class StreamPoint {
+ public:
+  explicit StreamPoint(c10::Device device) : device_(device) {
+    if (device.is_cpu()) return;
+    event_ = std::make_shared<c10::Event>(device.type());
+    event_->record(current_stream(device));
+  }
+
+  /// Makes the calling thread's stream wait for it.
+  void order_before_current() const {
+    if (event_) event_->block(current_stream(device_));
+  }
+
+  bool reached() const { return !event_ || event_->query(); }
+
+ private:
+  c10::Device device_;
+  std::shared_ptr<c10::Event> event_;
+};
+
+inline void synchronize(c10::Device device) {
+  if (!device.is_cpu()) current_stream(device).synchronize();
+}
+
+}  // namespace aliquot

@@ -1,0 +1,86 @@
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "base/codec.h"
+#include "base/launch.h"
+#include "base/sizes.h"
+#include "comm/coordinator.h"
+#include "errors.h"
+#include "optim/loss_scale.h"
+
+namespace aliquot {
+namespace {
+
+Launch launch_with(const std::map<std::string, std::string>& variables) {
+  return read_launch([&](const std::string& name) -> std::optional<std::string> {
+    if (!variables.contains(name)) return std::nullopt;
+    return variables.at(name);
+  });
+}
+
+TEST(Sizes, ReadAsPeopleWriteThem) {
+  EXPECT_EQ(parse_bytes("x", "4096"), 4096);
+  EXPECT_EQ(parse_bytes("x", "1.5GiB"), 1536 * kMiB);
+  EXPECT_EQ(parse_bytes("x", " 16 mb "), 16'000'000);
+  EXPECT_EQ(parse_bytes("x", "5e8"), 500'000'000);
+  for (const char* bad : {"", "GiB", "-1", "3 apples", "nan", "inf", "1e30"}) {
+    EXPECT_THROW(parse_bytes("x", bad), OptionError) << bad;
+  }
+  EXPECT_EQ(format_bytes(1536 * kMiB), "1.5 GiB");
+  EXPECT_EQ(format_bytes(12), "12 B");
+}
+
+TEST(Messages, NameRanksAndChoices) {
+  EXPECT_EQ(name_ranks({1, 3, 4}), "rank 1, rank 3 and rank 4");
+  EXPECT_TRUE(name_ranks(std::vector<int>(20)).ends_with("and 12 more"));
+  EXPECT_EQ(error_of([] {
+              check_choice("colour", "gren", {"red", "green"});
+            }),
+            R"(colour="gren" is not one of "red" or "green"; the nearest is "green")");
+}
+
+TEST(Codec, RoundTripsAndRefusesEveryCutMessage) {
+  const Order order{Order::Type::kMarks, {{NoteKind::kCall, 7, "label", std::string("\0x", 2), 3}}};
+  const std::string text = encode(order);
+  EXPECT_EQ(decode<Order>(text).notes.at(0).payload, order.notes[0].payload);
+  EXPECT_EQ(encode(decode<Order>(text)), text);
+  for (size_t size = 0; size < text.size(); ++size) {
+    EXPECT_THROW(decode<Order>(std::string_view(text).substr(0, size)), Error);
+  }
+  EXPECT_THROW(decode<std::vector<int>>(encode(UINT64_MAX)), Error);
+}
+
+TEST(Launch, KnowsEachLauncher) {
+  EXPECT_EQ(launch_with({}).size, 1);
+  EXPECT_EQ(launch_with({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}).size, 1);
+  const Launch inside_slurm = launch_with({{"RANK", "5"},
+                                           {"WORLD_SIZE", "8"},
+                                           {"MASTER_ADDR", "first"},
+                                           {"SLURM_PROCID", "1"},
+                                           {"SLURM_STEP_NUM_TASKS", "2"}});
+  EXPECT_EQ(inside_slurm.rank, 5);
+  EXPECT_EQ(inside_slurm.master_address, "first");
+  EXPECT_EQ(launch_with({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "2"}}).rank, 1);
+}
+
+TEST(Launch, RefusesWhatCannotWork) {
+  EXPECT_THROW(launch_with({{"WORLD_SIZE", "2"}}), Error);
+  EXPECT_THROW(launch_with({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), Error);
+  EXPECT_THROW(launch_with({{"RANK", "one"}, {"WORLD_SIZE", "2"}}), Error);
+  EXPECT_TRUE(error_of([] {
+                launch_with({{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "4"}});
+              }).ends_with("set MASTER_ADDR to rank 0's host"));
+}
+
+TEST(LossScale, HalvesOnOverflowAndRestartsItsCount) {
+  LossScale scale(true);
+  const double first = scale.value();
+  for (int step = 0; step < 1999; ++step) scale.record(step == 999);
+  EXPECT_EQ(scale.value(), first / 2);
+  scale.record(false);
+  EXPECT_EQ(scale.value(), first);
+}
+
+}  // namespace
+}  // namespace aliquot

@@ -1,0 +1,196 @@
+// The sequencer, its mailbox and the shared-memory protocol, with threads for ranks. This is the
+// stress test that ThreadSanitizer watches, so the ranks share one mapping of the segment: it
+// cannot see a race between two mappings.
+#include <gtest/gtest.h>
+
+#include <barrier>
+#include <cstring>
+#include <random>
+
+#include "base/codec.h"
+#include "base/sizes.h"
+#include "comm/local_mailbox.h"
+#include "comm/outboxes.h"
+#include "comm/segment.h"
+#include "comm/sequencer.h"
+#include "errors.h"
+
+namespace aliquot {
+namespace {
+
+constexpr Seconds kPatience{60};
+constexpr int64_t kCapacity = 4096;
+
+struct Rank {
+  int rank;
+  int size;
+  AllGather all_gather;
+
+  std::unique_ptr<Mailbox> mailbox() const {
+    return make_local_mailbox(link_local_ranks(rank, size, all_gather).value_or(LocalLinks()));
+  }
+};
+
+void run_ranks(int size, const std::function<void(const Rank&)>& body) {
+  std::barrier barrier(size);
+  std::vector<std::string> board(size);
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      body({rank, size, [&](const std::string& text) {
+              board[rank] = text;
+              barrier.arrive_and_wait();
+              std::vector<std::string> all = board;
+              barrier.arrive_and_wait();
+              return all;
+            }});
+    });
+  }
+}
+
+Sequencer::Ticket call(Sequencer& sequencer, const std::string& label,
+                       const std::string& payload = "", Seconds timeout = kPatience) {
+  auto ticket = sequencer.post({NoteKind::kCall, 1, label, payload});
+  sequencer.wait(ticket, timeout, label);
+  return ticket;
+}
+
+/// For each note, its rank sends a block of one letter to every rank. The letters of posted notes
+/// are kept in the order in which they came.
+class Letters final : public Service {
+ public:
+  Letters(std::byte* memory, const Rank& place, const Alarm& alarm)
+      : place_(place), outboxes_(memory, place.rank, place.size, kCapacity, alarm) {}
+
+  void serve(std::span<const Note> notes, const std::any& attachment) override {
+    const int64_t share = kCapacity / place_.size;
+    for (int peer = 0; attachment.has_value() && peer < place_.size; ++peer) {
+      std::memset(outboxes_.outbox() + peer * share, std::any_cast<int>(attachment) + peer, share);
+      outboxes_.address(peer, peer * share);
+    }
+    outboxes_.publish();
+    for (const Note& note : notes) {
+      const std::byte* block = outboxes_.from(note.rank);
+      const int letter = decode<int>(note.payload);
+      EXPECT_EQ(std::count(block, block + share, static_cast<std::byte>(letter + place_.rank)),
+                share);
+      if (note.label == "posted") transcript += concat(note.rank, static_cast<char>(letter));
+    }
+  }
+
+  std::string transcript;
+
+ private:
+  Rank place_;
+  Outboxes outboxes_;
+};
+
+std::string stress(int size) {
+  std::shared_ptr<Segment> segment;
+  std::string result;
+  run_ranks(size, [&](const Rank& place) {
+    auto attempt = Segment::create(place.rank, size, Outboxes::bytes_needed(size, kCapacity),
+                                   place.all_gather, kPatience);
+    if (place.rank == 0) segment = attempt.segment;
+    Sequencer sequencer(place.rank, size, place.mailbox());
+    const auto letters = std::make_shared<Letters>(segment->data(), place, sequencer.alarm());
+    sequencer.add_service(1, letters);
+    call(sequencer, "start");
+
+    std::atomic<bool> training = true;
+    std::jthread reader([&] {
+      while (training) {
+        sequencer.wait(sequencer.request({NoteKind::kWork, 1, "read", encode(33)}, 33), kPatience,
+                       "a read");
+        std::this_thread::sleep_for(std::chrono::microseconds(300));
+      }
+    });
+    std::mt19937 random(place.rank);
+    for (int step = 0; step < 40; ++step) {
+      for (auto work = random() % 30; work > 0; --work) {
+        const int letter = 'a' + static_cast<int>(random() % 26);
+        const auto ticket = sequencer.post({NoteKind::kWork, 1, "posted", encode(letter)}, letter);
+        if (random() % 4 == 0) sequencer.wait(ticket, kPatience, "a sum");
+        if (random() % 9 == 0) sequencer.post({NoteKind::kFence});
+      }
+      // Larger than a socket's buffer.
+      const std::string payload(step == 7 ? kMiB : 8, static_cast<char>(step));
+      EXPECT_EQ(call(sequencer, "step", payload)->payloads, std::vector(size, payload));
+    }
+    training = false;
+    reader.join();
+    sequencer.retire_service(1);
+    sequencer.leave(kPatience);
+    EXPECT_EQ(letters.use_count(), 1);
+    EXPECT_EQ(place.all_gather(letters->transcript).front(), letters->transcript);
+    if (place.rank == 0) result = letters->transcript;
+  });
+  return result;
+}
+
+TEST(Threads, RanksThatDisagreeFollowOneReproducibleOrder) {
+  for (const int size : {1, 2, 5}) {
+    const std::string first = stress(size);
+    EXPECT_GT(first.size(), 400 * size);
+    EXPECT_EQ(stress(size), first);
+  }
+}
+
+TEST(Threads, AFailureAtAnyMomentReachesEveryRank) {
+  constexpr int kSize = 3;
+  for (int moment = 0; moment < 30; ++moment) {
+    std::vector<std::byte> memory(Outboxes::bytes_needed(kSize, kCapacity));
+    run_ranks(kSize, [&](const Rank& place) {
+      Sequencer sequencer(place.rank, kSize, place.mailbox());
+      sequencer.add_service(1, std::make_shared<Letters>(memory.data(), place, sequencer.alarm()));
+      place.all_gather("");
+      const std::string error = error_of([&] {
+        for (int turn = 0; turn < 1000; ++turn) {
+          const auto ticket = sequencer.post({NoteKind::kWork, 1, "posted", encode(70)}, 70);
+          if (turn == moment && place.rank == moment % kSize) sequencer.abandon("it broke");
+          sequencer.wait(ticket, kPatience, "a sum");
+        }
+      });
+      EXPECT_EQ(error, concat("it broke (rank ", place.rank, " was waiting for a sum)"));
+    });
+  }
+}
+
+TEST(Threads, ATimeoutNamesTheRankThatIsAbsentOrSilent) {
+  for (const bool silent : {false, true}) {
+    run_ranks(3, [&](const Rank& place) {
+      auto mailbox = place.mailbox();
+      std::optional<Sequencer> sequencer;
+      if (place.rank != 1 || !silent) sequencer.emplace(place.rank, 3, std::move(mailbox));
+      if (place.rank != 1) {
+        const std::string error = error_of([&] { call(*sequencer, "step", "", Seconds(2)); });
+        EXPECT_TRUE(
+            error.starts_with(silent ? "rank 1 stopped responding" : "rank 1 had not arrived"))
+            << error;
+      }
+      place.all_gather("");
+    });
+  }
+}
+
+TEST(Segment, AllRanksSeeOneAnothersWrites) {
+  run_ranks(3, [](const Rank& place) {
+    const auto attempt = Segment::create(place.rank, 3, 3, place.all_gather, kPatience);
+    ASSERT_EQ(attempt.obstacle, "");
+    attempt.segment->data()[place.rank] = static_cast<std::byte>(7 + place.rank);
+    place.all_gather("");
+    EXPECT_EQ(std::memcmp(attempt.segment->data(), "\7\10\11", 3), 0);
+  });
+}
+
+TEST(Segment, TooLittleRoomIsFoundAtOnceByAllRanks) {
+  run_ranks(2, [](const Rank& place) {
+    const auto attempt = Segment::create(place.rank, 2, kMiB << 30, place.all_gather, kPatience);
+    EXPECT_EQ(attempt.segment, nullptr);
+    EXPECT_TRUE(attempt.obstacle.starts_with("1024.0 TiB is needed and /dev/shm allows"));
+  });
+}
+
+}  // namespace
+}  // namespace aliquot
