@@ -1,0 +1,153 @@
+"""The calls on a prepared model."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _engine, _optimizer
+from ._engine import Error
+from ._model import find
+from ._prepare import as_list
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Batch = TypeVar("_Batch")
+
+cmake_prefix_path = str(Path(_engine.__file__).parent)
+"""For CMAKE_PREFIX_PATH, so that a C++ project can `find_package(Aliquot)`."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where this rank stands. Give it part `data_rank` of `data_size` of the data."""
+
+    data_rank: int
+    data_size: int
+    pipeline_rank: int
+    pipeline_size: int
+    tensor_rank: int
+    tensor_size: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What this rank's engine holds and has done. docs/reference.md describes each field."""
+
+    transport: str
+    memory: dict[str, dict[str, int]]
+    predicted: dict[str, int]
+    predicted_peak_bytes: int
+    peak_bytes: int
+    data_parallel: dict[str, int]
+    gathered_bytes: int
+    peak_gathered_bytes: int
+    bytes_sent: int
+    bytes_received: int
+    seconds: dict[str, float]
+    steps: int
+    skipped_steps: int
+    loss_scale: float
+    grad_norm: float | None
+    clipped_grad_norm: float | None
+
+
+def layout(model: nn.Module) -> Layout:
+    """This rank's coordinates among the ranks that train `model`."""
+    return Layout(*find(model).runtime.layout())
+
+
+def stats(model: nn.Module) -> Stats:
+    """Memory by kind and tier, predicted and real peak, traffic, time by phase, and steps."""
+    return Stats(**find(model).runtime.stats())
+
+
+def _read_loss(result: object) -> tuple[torch.Tensor, float | None]:
+    if isinstance(result, torch.Tensor):
+        return result, None
+    if isinstance(result, tuple | list) and len(result) == 2 and torch.is_tensor(result[0]):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return result[0], float(result[1])
+    raise Error(
+        f"loss_fn returned a {type(result).__name__}; it must return a mean loss as a tensor, or "
+        "(sum, count) with a number for the count"
+    )
+
+
+def train_step(
+    model: _Model,
+    optimizer: Optimizer | Sequence[Optimizer],
+    loss_fn: Callable[[_Model, _Batch], Any],
+    micro_batches: Iterable[_Batch],
+) -> float:
+    """Run one whole step, and return the mean loss over all ranks. All ranks call it.
+
+    `loss_fn(model, batch)` returns a mean loss, and then every micro-batch of every rank weighs
+    the same; or `(sum, count)`, and then the gradient is that of all sums over all counts. Ranks
+    may have different numbers of micro-batches, or none. Gradients are cleared before and after.
+    """
+    prepared, optimizers = find(model), as_list(optimizer)
+    if not optimizers or any(_optimizer.prepared_of(each) is not prepared for each in optimizers):
+        raise Error("train_step needs the optimizer that was prepared with this model")
+    if isinstance(micro_batches, torch.Tensor) or hasattr(micro_batches, "keys"):
+        raise Error(
+            f"micro_batches is a {type(micro_batches).__name__}; it must be a list of batches, "
+            "such as [batch]"
+        )
+    batches = list(micro_batches)
+
+    def step() -> None:
+        for each in optimizers:
+            each.step()
+
+    return prepared.runtime.train_step(
+        len(batches), lambda index: _read_loss(loss_fn(model, batches[index])), step
+    )
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """A copy of the plain model's `state_dict`: whole, in master precision, on the CPU.
+
+    All ranks call it, and all get the same. Tied names share one tensor.
+    """
+    runtime = find(model).runtime
+    entries = model.state_dict(keep_vars=True)
+    tensors = [(name, value) for name, value in entries.items() if torch.is_tensor(value)]
+    copies = dict(zip(dict(tensors), runtime.full_state_dict(tensors), strict=True))
+    for name, value in entries.items():
+        entries[name] = copies[name] if name in copies else copy.deepcopy(value)
+    return entries
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Whole weights, for code that reads their memory: NumPy, `save_pretrained`, own kernels.
+
+    Any ranks may enter it. Writes are kept, and if all ranks enter, a write by one reaches them all
+    when the block ends.
+    """
+    runtime = find(model).runtime
+    runtime.open()
+    try:
+        yield
+    except BaseException:
+        runtime.close(False)
+        raise
+    runtime.close(True)
+
+
+def grad_norm(model: nn.Module) -> float:
+    """The global norm of the gradients, as they are now. All ranks call it."""
+    return find(model).runtime.grad_norm()
+
+
+def full_grad(model: nn.Module, name: str) -> torch.Tensor | None:
+    """A copy of one parameter's whole gradient, or None if it has none. All ranks call it."""
+    return find(model).runtime.full_grad(name)

@@ -1,0 +1,85 @@
+"""Joins torch's process group, or makes one, and leaves the job in order when Python exits."""
+
+from __future__ import annotations
+
+import atexit
+import datetime
+import multiprocessing.util
+import sys
+import weakref
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from . import _engine
+
+
+@dataclass
+class Job:
+    world: weakref.ref[dist.ProcessGroup]
+    group: _engine.Group
+    _device_group: dist.ProcessGroup | None = None
+
+    @property
+    def store(self) -> Store:
+        return dist.distributed_c10d._get_default_store()
+
+    def device_group(self) -> dist.ProcessGroup:
+        """Collective. The engine's thread must not share a communicator with the user's."""
+        if self._device_group is None:
+            accelerator = torch.accelerator.current_accelerator()
+            assert accelerator is not None
+            group = dist.new_group(backend=dist.get_default_backend_for_device(accelerator))
+            assert isinstance(group, dist.ProcessGroup)
+            self._device_group = group
+        return self._device_group
+
+
+_current: Job | None = None
+
+
+def _leave() -> None:
+    # The interpreter sets this when an exception ends the program, but also at a prompt.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    summary = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": ")[:300]
+    _engine.Group.leave_all(None if error is None else f"raised {summary}")
+
+
+def _make_process_group(device: torch.device, timeout: float) -> None:
+    launch = _engine.Launch()
+    backend = "gloo"
+    if device.type != "cpu":
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    store = _engine.open_store(launch, timeout)
+    dist.init_process_group(
+        backend,
+        store=store,
+        rank=launch.rank,
+        world_size=launch.size,
+        timeout=datetime.timedelta(seconds=timeout),
+    )
+
+
+def join(device: torch.device, options: _engine.Options) -> Job:
+    """Collective."""
+    global _current
+    if not dist.is_initialized():
+        _make_process_group(device, options.timeout)
+    world = dist.group.WORLD
+    assert world is not None
+    if _current is None or _current.world() is not world:
+        group = _engine.Group.connect(
+            dist.distributed_c10d._get_default_store(),
+            world.rank(),
+            world.size(),
+            options.transport == "auto",
+            options.timeout,
+        )
+        if _current is None:
+            atexit.register(_leave)
+            # A rank that multiprocessing has forked runs these, and not atexit's.
+            multiprocessing.util.Finalize(None, _leave, exitpriority=0)
+        _current = Job(weakref.ref(world), group)
+    return _current

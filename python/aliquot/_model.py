@@ -1,0 +1,108 @@
+"""Walks modules, and remembers which engine each prepared one belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _engine
+from ._engine import Error, OptionError
+
+Named = list[tuple[str, torch.Tensor]]
+
+
+class Buffers:
+    """The buffers that a model saves, looked up afresh each time as modules may replace them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._holders = [
+            (f"{prefix}." if prefix else "", weakref.ref(module))
+            for prefix, module in model.named_modules()
+            if len(module._buffers) > 0
+        ]
+
+    def current(self) -> Named:
+        return [
+            (prefix + name, buffer)
+            for prefix, holder in self._holders
+            if (module := holder()) is not None
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+
+
+class Prepared:
+    """One model's engine. It lasts as long as any of the model's modules or optimizers."""
+
+    def __init__(self, runtime: _engine.Runtime, buffers: Buffers, optimizer_divided: bool) -> None:
+        self.runtime = runtime
+        self.buffers = buffers
+        self.optimizer_divided = optimizer_divided
+        self.buffers_may_differ = False
+        self.foreign_state_bytes: dict[int, int] = {}
+
+
+# By id, and beside the modules rather than on them: a copy of a prepared model is a plain model.
+_prepared: dict[int, Prepared] = {}
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise OptionError(
+                f"'{name or 'the model'}' is wrapped in {type(module).__name__}, whose work "
+                "Aliquot does; prepare the plain module"
+            )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise OptionError(f"'{name}' is lazy and has no shape yet; run the model once first")
+
+
+def _before_forward(model: nn.Module, _inputs: Any) -> None:
+    if torch.compiler.is_compiling() or (prepared := _prepared.get(id(model))) is None:
+        return
+    _engine.intercept_this_thread()
+    if model.training:
+        prepared.buffers_may_differ = True
+    elif prepared.buffers_may_differ:
+        prepared.buffers_may_differ = False
+        if buffers := prepared.buffers.current():
+            prepared.runtime.offer_to_share_buffers(buffers)
+
+
+def _cast_recurrent_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """These modules compare types in Python, before any operator could cast."""
+    dtype = next(module.parameters()).dtype
+    return (inputs[0].to(dtype=dtype), *inputs[1:]) if inputs else inputs
+
+
+def register(model: nn.Module, prepared: Prepared) -> None:
+    for module in model.modules():
+        if module is not model and next(module.parameters(), None) is None:
+            continue  # An activation may be shared with other models.
+        _prepared[id(module)] = prepared
+        weakref.finalize(module, _prepared.pop, id(module), None).atexit = False
+        if isinstance(module, nn.RNNBase) and next(module.parameters()).dtype.itemsize == 2:
+            module.register_forward_pre_hook(_cast_recurrent_input)
+    with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+        model.register_forward_pre_hook(_before_forward)
+
+
+def find(model: nn.Module) -> Prepared:
+    """The engine of a prepared model, of a part of one, or of a wrapper around one."""
+    if not isinstance(model, nn.Module):
+        raise Error(f"expected a prepared model, and was given a {type(model).__name__}")
+    if id(model) in _prepared:
+        return _prepared[id(model)]
+    found = {_prepared[id(module)] for module in model.modules() if id(module) in _prepared}
+    if not found:
+        raise Error(f"this {type(model).__name__} has not been through aliquot.prepare")
+    if len(found) > 1:
+        raise Error(f"this {type(model).__name__} holds several prepared models; pass one of them")
+    return found.pop()

@@ -1,0 +1,111 @@
+"""Turns the keyword arguments of `prepare` into the engine's options, which check the values."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from . import _engine
+from ._engine import OptionError
+
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+# Options of features that this release does not have, each with the value that asks for nothing.
+_UNAVAILABLE: dict[str, object] = {
+    "offload": None,
+    "activations": "keep",
+    "memory": None,
+    "pipeline": 1,
+    "schedule": "1f1b",
+    "tensor": 1,
+    "weights": None,
+}
+# These only serve the features above.
+_IDLE = ("example", "offload_dir")
+
+
+def _wrong_type(name: str, value: object, wanted: str) -> OptionError:
+    return OptionError(f"{name}={value!r} is a {type(value).__name__}; it must be {wanted}")
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise _wrong_type(name, value, "a number")
+    return float(value)
+
+
+def _whole_number(name: str, value: object, limit: int) -> int:
+    number = _number(name, value)
+    if not number.is_integer() or abs(number) > limit:
+        raise OptionError(f"{name}={value!r} is not a whole number up to {limit}")
+    return int(number)
+
+
+def _stage(name: str, value: object) -> int:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise _wrong_type(name, value, "the number 0, 1, 2 or 3")
+    return _whole_number(name, value, 2**31 - 1)
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type(name, value, "a string")
+    return value
+
+
+def _precision(name: str, value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return _PRECISIONS.get(value, str(value))
+    return _text(name, value)
+
+
+def _names(name: str, value: object) -> list[str]:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str) for each in names):
+        raise OptionError(f"{name} must be the names of modules or parameters, as strings")
+    return list(map(str, names))
+
+
+def _size(name: str, value: object) -> int:
+    if isinstance(value, str):
+        return _engine.parse_bytes(name, value)
+    return _whole_number(name, value, 2**62)
+
+
+def _seconds(name: str, value: object) -> float:
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else _number(name, value)
+
+
+_READERS: dict[str, Callable[[str, object], object]] = {
+    "stage": _stage,
+    "precision": _precision,
+    "keep_fp32": _names,
+    "max_grad_norm": _number,
+    "transport": _text,
+    "unit_bytes": _size,
+    "timeout": _seconds,
+}
+
+
+def read_options(given: Mapping[str, Any]) -> _engine.Options:
+    """An option that is None keeps its default."""
+    options = _engine.Options()
+    for name, value in given.items():
+        if name in _READERS:
+            if value is not None:
+                setattr(options, name, _READERS[name](name, value))
+        elif name in _UNAVAILABLE:
+            if value is not None and value != _UNAVAILABLE[name]:
+                raise OptionError(
+                    f"{name}={value!r} is not available in this release; "
+                    f"the only valid value is {_UNAVAILABLE[name]!r}"
+                )
+        elif name not in _IDLE:
+            nearest = _engine.nearest(name, [*_READERS, *_UNAVAILABLE, *_IDLE])
+            raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
+    options.check()
+    return options

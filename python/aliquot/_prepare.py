@@ -1,0 +1,88 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _engine, _job, _model, _optimizer, _probe
+from ._engine import OptionError
+from ._options import read_options
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+
+def as_list(optimizer: object) -> list[Optimizer]:
+    if optimizer is None:
+        return []
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise OptionError(
+                f"the optimizer is a {type(each).__name__}; it must be a torch.optim.Optimizer, "
+                "a list of them, or None"
+            )
+    return optimizers
+
+
+@overload
+def prepare(model: _Model, optimizer: None = None, **options: Any) -> tuple[_Model, None]: ...
+@overload
+def prepare(
+    model: _Model, optimizer: _Optimizers, **options: Any
+) -> tuple[_Model, _Optimizers]: ...
+def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple[nn.Module, object]:
+    """Divide a model's state among the ranks, and return the same model and optimizer.
+
+    All ranks call it. It joins torch's process group or makes one, and starts every rank from rank
+    0's weights. The training loop then stays as it is.
+
+    Args:
+        model: Any module, with all its parameters on this rank's device.
+        optimizer: A `torch.optim.Optimizer` of the model's parameters, a list of them, or None
+            for a model that is not trained.
+
+    Keyword Args:
+        stage: The ZeRO stage: 3 (the default), 0, 1 or 2.
+        precision: "fp32" (the default), "bf16" or "fp16". Master weights and moments are fp32.
+        keep_fp32: Names of modules or parameters that compute in fp32 whatever the precision.
+        max_grad_norm: The global norm to clip gradients to.
+        transport: "auto" (the default; shared memory on one CPU host) or "c10d".
+        unit_bytes: Target size of the pieces that are gathered and reduced.
+        timeout: Seconds to wait for another rank; 1800 by default.
+
+    Raises:
+        OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.
+        Error: The ranks differ, or one does not arrive.
+    """
+    settings = read_options(options)
+    _model.check_model(model)
+    optimizers = as_list(optimizer)
+    if any(map(_optimizer.prepared_of, optimizers)):
+        raise OptionError("the optimizer is already prepared; prepare each model only once")
+    parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
+    job = _job.join(parameters[0][1].device if parameters else torch.device("cpu"), settings)
+
+    divided = settings.stage > 0 and dist.get_world_size() > 1
+    algorithms = [_optimizer.native_algorithm(each) for each in optimizers]
+    habits = [
+        _probe.examine(each, divided) if algorithm is None else _probe.Habits()
+        for each, algorithm in zip(optimizers, algorithms, strict=True)
+    ]
+    specs = [
+        _optimizer.describe(each, algorithm, each.step)
+        for each, algorithm in zip(optimizers, algorithms, strict=True)
+    ]
+    buffers = _model.Buffers(model)
+    runtime = _engine.Runtime(
+        job.group, job.store, job.device_group, parameters, buffers.current(), specs, settings
+    )
+    prepared = _model.Prepared(runtime, buffers, divided)
+    _model.register(model, prepared)
+    for each, algorithm, habit in zip(optimizers, algorithms, habits, strict=True):
+        _optimizer.adopt(each, prepared, algorithm, habit)
+    return model, optimizer

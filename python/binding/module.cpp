@@ -1,0 +1,203 @@
+// aliquot._engine: hands the Runtime to the Python package. Every call that may wait for another
+// rank lets go of the GIL.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "engine/train_step.h"
+#include "graph/intercept.h"
+
+namespace py = pybind11;
+
+namespace aliquot {
+namespace {
+
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+using TorchStore = c10::intrusive_ptr<c10d::Store>;
+
+NamedTensors named(const Named& pairs) {
+  NamedTensors tensors;
+  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
+  return tensors;
+}
+
+void raise_pending_signals() {
+  const py::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void bind_settings(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init<>())
+      .def_readwrite("stage", &Options::stage)
+      .def_readwrite("precision", &Options::precision)
+      .def_readwrite("keep_fp32", &Options::keep_fp32)
+      .def_readwrite("max_grad_norm", &Options::max_grad_norm)
+      .def_readwrite("transport", &Options::transport)
+      .def_readwrite("unit_bytes", &Options::unit_bytes)
+      .def_readwrite("timeout", &Options::timeout)
+      .def("check", &check_options);
+  module.def("nearest", &nearest);
+  module.def("parse_bytes", &parse_bytes);
+
+  py::enum_<Algorithm>(module, "Algorithm")
+      .value("SGD", Algorithm::kSgd)
+      .value("ADAM", Algorithm::kAdam)
+      .value("LAMB", Algorithm::kLamb);
+  py::class_<ParameterGroup>(module, "Settings")
+      .def(py::init<>())
+      .def_readwrite("algorithm", &ParameterGroup::algorithm)
+      .def_readwrite("lr", &ParameterGroup::lr)
+      .def_readwrite("weight_decay", &ParameterGroup::weight_decay)
+      .def_readwrite("decoupled_weight_decay", &ParameterGroup::decoupled_weight_decay)
+      .def_readwrite("maximize", &ParameterGroup::maximize)
+      .def_readwrite("momentum", &ParameterGroup::momentum)
+      .def_readwrite("dampening", &ParameterGroup::dampening)
+      .def_readwrite("nesterov", &ParameterGroup::nesterov)
+      .def_readwrite("beta1", &ParameterGroup::beta1)
+      .def_readwrite("beta2", &ParameterGroup::beta2)
+      .def_readwrite("eps", &ParameterGroup::eps)
+      .def_readwrite("amsgrad", &ParameterGroup::amsgrad);
+  py::class_<GroupSpec>(module, "GroupSpec")
+      .def(py::init<ParameterGroup, std::vector<at::Tensor>>());
+  py::class_<OptimizerSpec>(module, "OptimizerSpec")
+      .def(py::init<std::string, std::vector<GroupSpec>, std::function<void()>>());
+}
+
+void bind_job(py::module_& module) {
+  py::class_<Launch>(module, "Launch")
+      .def(py::init([] { return read_launch(); }))
+      .def_readonly("rank", &Launch::rank)
+      .def_readonly("size", &Launch::size);
+  module.def(
+      "open_store",
+      [](const Launch& launch, double timeout) {
+        const StorePtr store = open_store(launch, Seconds(timeout));
+        return TorchStore::reclaim_copy(store.get());
+      },
+      Unlocked());
+  py::class_<Group, std::unique_ptr<Group, py::nodelete>>(module, "Group")
+      .def_static(
+          "connect",
+          [](TorchStore store, int rank, int size, bool local, double timeout) -> Group& {
+            return Group::connect(to_shared(std::move(store)), rank, size, local, Seconds(timeout));
+          },
+          py::return_value_policy::reference, Unlocked())
+      .def_static("leave_all", &Group::leave_all, Unlocked());
+}
+
+py::dict as_dict(const Stats& stats) {
+  using namespace py::literals;
+  return py::dict(
+      "transport"_a = stats.transport, "memory"_a = stats.memory, "predicted"_a = stats.predicted,
+      "predicted_peak_bytes"_a = stats.predicted_peak_bytes, "peak_bytes"_a = stats.peak_bytes,
+      "data_parallel"_a = stats.data_parallel, "gathered_bytes"_a = stats.gathered_bytes,
+      "peak_gathered_bytes"_a = stats.peak_gathered_bytes, "bytes_sent"_a = stats.bytes_sent,
+      "bytes_received"_a = stats.bytes_received, "seconds"_a = stats.seconds,
+      "steps"_a = stats.steps, "skipped_steps"_a = stats.skipped_steps,
+      "loss_scale"_a = stats.loss_scale, "grad_norm"_a = stats.grad_norm,
+      "clipped_grad_norm"_a = stats.clipped_grad_norm);
+}
+
+std::unique_ptr<Runtime> prepare(
+    Group& group, TorchStore store,
+    const std::function<c10::intrusive_ptr<c10d::ProcessGroup>()>& device_group,
+    const Named& parameters, const Named& buffers, std::vector<OptimizerSpec> optimizers,
+    const Options& options) {
+  const py::gil_scoped_release unlocked;
+  const Job job{
+      &group, to_shared(std::move(store)), [&] {
+        return to_shared(device_group()->getBackend(parameters.front().second.device().type()));
+      }};
+  return std::make_unique<Runtime>(
+      job, ModelSpec{named(parameters), named(buffers), std::move(optimizers)}, options);
+}
+
+void bind_runtime(py::module_& module) {
+  using State = std::pair<int64_t, std::vector<at::Tensor>>;
+  using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
+  py::class_<Runtime>(module, "Runtime")
+      .def(py::init(&prepare))
+      .def(
+          "step",
+          [](Runtime& self, const OptimizerSpec& optimizer, const Named& buffers) {
+            self.step(optimizer, named(buffers));
+          },
+          Unlocked())
+      .def(
+          "train_step",
+          [](Runtime& self, size_t count, const LossOf& loss_of,
+             const std::function<void()>& step) {
+            const auto loss = [&](size_t index) {
+              auto [value, terms] = loss_of(index);
+              return terms ? Loss(std::move(value), *terms) : Loss(std::move(value));
+            };
+            return train_step(self, count, loss, step);
+          },
+          Unlocked())
+      .def("gradients_cleared", &Runtime::gradients_cleared, Unlocked())
+      .def("grad_norm", &Runtime::grad_norm, Unlocked())
+      .def("full_grad", &Runtime::full_grad, Unlocked())
+      .def(
+          "full_state_dict",
+          [](Runtime& self, const Named& entries) { return self.full_state_dict(named(entries)); },
+          Unlocked())
+      .def("open", &Runtime::open, Unlocked())
+      .def("close", &Runtime::close, Unlocked())
+      .def(
+          "offer_to_share_buffers",
+          [](Runtime& self, const Named& buffers) { self.offer_to_share_buffers(named(buffers)); },
+          Unlocked())
+      .def(
+          "read_optimizer_state",
+          [](Runtime& self, const at::Tensor& parameter) {
+            auto [step, moments] = self.read_optimizer_state(parameter);
+            return State(step, std::move(moments));
+          },
+          Unlocked())
+      .def(
+          "write_optimizer_state",
+          [](Runtime& self, const std::vector<at::Tensor>& parameters,
+             const std::vector<State>& pairs) {
+            std::vector<NativeOptimizer::State> states;
+            states.reserve(pairs.size());
+            for (const auto& [step, moments] : pairs) states.push_back({step, moments});
+            self.write_optimizer_state(parameters, std::move(states));
+          },
+          Unlocked())
+      .def("all_gather",
+           [](Runtime& self, const std::string& call, const std::string& own) {
+             std::vector<std::string> all;
+             {
+               const py::gil_scoped_release unlocked;
+               all = self.binding().shards().meet(call, own);
+             }
+             return std::vector<py::bytes>(all.begin(), all.end());
+           })
+      .def("owns", &Runtime::owns)
+      .def("count_foreign_state", &Runtime::count_foreign_state)
+      .def("layout",
+           [](const Runtime& self) {
+             const RankLayout at = self.layout();
+             return py::make_tuple(at.data_rank, at.data_size, at.pipeline_rank, at.pipeline_size,
+                                   at.tensor_rank, at.tensor_size);
+           })
+      .def("stats", [](const Runtime& self) { return as_dict(self.stats()); });
+}
+
+}  // namespace
+}  // namespace aliquot
+
+PYBIND11_MODULE(_engine, module) {
+  const auto& error = py::register_exception<aliquot::Error>(module, "Error", PyExc_RuntimeError);
+  py::register_exception<aliquot::OptionError>(module, "OptionError",
+                                               py::make_tuple(error, py::handle(PyExc_ValueError)));
+  aliquot::set_interrupt_check(aliquot::raise_pending_signals);
+  module.def("intercept_this_thread", &aliquot::intercept_this_thread);
+  aliquot::bind_settings(module);
+  aliquot::bind_job(module);
+  aliquot::bind_runtime(module);
+}

@@ -1,0 +1,124 @@
+// Runtime's construction, and what it can say of itself.
+#include "engine/agreement.h"
+#include "engine/runtime.h"
+#include "engine/scope.h"
+#include "plan/memory.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kPrepare = "prepare()";
+
+/// Gives the name of the transport that it chose.
+std::string connect(Shards& shards, const Job& job, const Options& options) {
+  const Channel& channel = shards.channel();
+  if (channel.size() == 1) {
+    shards.use_c10d(nullptr);
+    return "none";
+  }
+  const bool cpu = shards.store().device().is_cpu();
+  if (cpu && options.transport == "auto" && job.group->one_host()) {
+    const auto obstacle = shards.use_shared_memory();
+    if (!obstacle) return "shared memory";
+    if (channel.rank() == 0)
+      notice(concat("too little shared memory (", *obstacle, "); using c10d"));
+  }
+  shards.use_c10d(cpu ? job.group->gloo(job.store, channel.timeout) : job.device_backend());
+  return "c10d";
+}
+
+}  // namespace
+
+Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
+    : options_(std::move(options)),
+      loss_scale_(options_.precision == "fp16" && !model.optimizers.empty()) {
+  const EngineScope scope;
+  Blueprint blueprint = make_blueprint(model, options_);
+  Channel channel{job.group, 0, Seconds(options_.timeout)};
+  require_agreement(channel, kPrepare, channel.meet(kPrepare, hash_facts(blueprint.facts)),
+                    blueprint.facts);
+  channel.model = job.group->enrol(channel.timeout);
+
+  const int64_t unit_bytes = options_.unit_bytes.value_or(
+      default_unit_bytes(blueprint.specs, channel.size(), !blueprint.device.is_cpu()));
+  auto shards = std::make_shared<Shards>(
+      channel,
+      Layout(blueprint.specs, channel.size(), std::min(unit_bytes, kMiB << 20), blueprint.cut),
+      zero_preset(options_.stage), blueprint.device);
+  transport_ = connect(*shards, job, options_);
+  channel.sequencer().add_service(channel.model, shards);
+  shards->meet(kPrepare);
+
+  for (const at::Tensor& tensor : blueprint.tensors) {
+    indices_.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(indices_.size()));
+  }
+  for (const auto& [name, tensor] : model.parameters) by_name_[name] = index_of(tensor);
+  optimized_.resize(indices_.size());
+  for (const OptimizerSpec& optimizer : model.optimizers) {
+    for (const GroupSpec& group : optimizer.groups) {
+      for (const at::Tensor& tensor : group.parameters) optimized_[index_of(tensor)] = true;
+    }
+  }
+  moments_ = blueprint.moments;
+  binding_ = Binding::create(shards, std::move(blueprint.tensors),
+                             {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()});
+  binding_->gradients().set_loss_scale(loss_scale_.value());
+  native_ = std::make_unique<NativeOptimizer>(*shards);
+  copy_buffers_from_rank_0(*shards, model.buffers);
+  shards->meet(kPrepare);
+}
+
+int Runtime::index_of(const at::Tensor& parameter) const {
+  const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+  if (found == indices_.end()) {
+    fail("a tensor of shape ", parameter.sizes(),
+         " was not a parameter of the model when it was prepared; add it before aliquot.prepare");
+  }
+  return found->second;
+}
+
+bool Runtime::owns(const at::Tensor& parameter) const {
+  const int owner = shards().layout().unit_of(index_of(parameter)).owner;
+  return owner < 0 || owner == shards().channel().rank();
+}
+
+void Runtime::count_foreign_state(int64_t bytes) {
+  foreign_state_ = {};
+  foreign_state_ = shards().store().ledger()->record(Kind::kOptimizer, bytes);
+}
+
+RankLayout Runtime::layout() const {
+  return {.data_rank = shards().channel().rank(), .data_size = shards().channel().size()};
+}
+
+Stats Runtime::stats() const {
+  const Store& store = shards().store();
+  const Fetcher* fetcher = binding_->weights().fetcher();
+  Stats stats = history_;
+  stats.transport = transport_;
+  stats.memory[store.device().is_cpu() ? "host" : "device"] = store.ledger()->held().by_name();
+  stats.peak_bytes = store.ledger()->peak();
+
+  Footprint predicted = predict_state(store.layout(), store.policy(), store.rank(), moments_);
+  predicted[Kind::kBuffers] =
+      shards().wire_bytes() + predict_transient(store.layout(), store.policy(), fetcher != nullptr);
+  stats.predicted = predicted.by_name();
+  stats.predicted_peak_bytes = predicted.total();
+  stats.data_parallel = predict_data_parallel(store.layout(), moments_).by_name();
+
+  if (fetcher != nullptr) {
+    stats.gathered_bytes = fetcher->bytes();
+    stats.peak_gathered_bytes = fetcher->peak_bytes();
+  }
+  stats.bytes_sent = shards().wire().bytes_sent();
+  stats.bytes_received = shards().wire().bytes_received();
+  const PhaseTimes& times = shards().times();
+  stats.seconds = {{"gather", times.gather},
+                   {"reduce", times.reduce},
+                   {"wait", times.wait},
+                   {"update", times.update}};
+  stats.loss_scale = loss_scale_.value();
+  return stats;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <ATen/core/grad_mode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "graph/intercept.h"
+
+namespace aliquot {
+
+/// Opens every call into the engine: whatever modes the caller has set, the engine's own operators
+/// are plain ones. The calling thread is intercepted from then on.
+class EngineScope {
+  struct Interception {
+    Interception() { intercept_this_thread(); }
+  } interception_;
+  c10::InferenceMode ordinary_{false};
+  at::NoGradGuard no_grad_;
+  Unintercepted plain_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,214 @@
+#include "engine/spec.h"
+
+#include <fnmatch.h>
+
+#include <cmath>
+#include <iomanip>
+#include <map>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "base/policy.h"
+#include "graph/storage.h"
+#include "shard/arithmetic.h"
+
+namespace aliquot {
+namespace {
+
+using Indices = std::unordered_map<const c10::TensorImpl*, int>;
+
+bool lies_under(const std::string& name, const std::string& pattern) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
+         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
+}
+
+void check_parameter(const NamedTensor& named, const NamedTensor& first) {
+  const at::Tensor& tensor = named.tensor;
+  const auto refuse = [&](const auto&... why) {
+    fail<OptionError>("parameter '", named.name, "' ", why...);
+  };
+  if (tensor.is_meta()) refuse("is on the meta device and has no values; load the model first");
+  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested() ||
+      tensor.key_set().has(c10::DispatchKey::Python) || tensor.is_conj() || tensor.is_neg()) {
+    refuse(
+        "is sparse, quantized, distributed or another special kind of tensor; only plain dense "
+        "tensors can be sharded");
+  }
+  if (tensor.is_inference()) refuse("was made under inference_mode; build the model outside it");
+  if (!tensor.is_leaf()) refuse("is computed from other tensors; only leaves can be trained");
+  if (tensor.device() != first.tensor.device()) {
+    refuse("is on ", tensor.device(), " but '", first.name, "' is on ", first.tensor.device(),
+           "; move the whole model to this rank's device");
+  }
+  if (const auto tag = find_tag(tensor); tag && !tag->owner.expired()) {
+    refuse(
+        "already belongs to a prepared model; prepare models that share parameters together, in "
+        "one ModuleList, and each model only once");
+  }
+}
+
+/// Two parameters over the same memory train as one in PyTorch, and would come apart here.
+void refuse_overlaps(const Blueprint& blueprint) {
+  std::multimap<const std::byte*, size_t> by_start;
+  for (size_t i = 0; i < blueprint.tensors.size(); ++i) {
+    const at::Tensor& tensor = blueprint.tensors[i];
+    if (tensor.numel() > 0)
+      by_start.emplace(static_cast<const std::byte*>(tensor.const_data_ptr()), i);
+  }
+  const std::byte* end = nullptr;
+  size_t previous = 0;
+  for (const auto& [start, index] : by_start) {
+    const at::Tensor& tensor = blueprint.tensors[index];
+    if (start < end) {
+      fail<OptionError>("parameters '", blueprint.specs[previous].name, "' and '",
+                        blueprint.specs[index].name,
+                        "' are two objects that share memory; tie them by using one Parameter in "
+                        "both places, or clone one");
+    }
+    // Strided tensors may interleave without touching.
+    end = start + (tensor.is_non_overlapping_and_dense() ? tensor.nbytes() : 1);
+    previous = index;
+  }
+}
+
+void check_kept_names(const ModelSpec& model, const Options& options) {
+  for (const std::string& kept : options.keep_fp32) {
+    std::vector<std::string> names{""};
+    bool found = false;
+    for (const auto& [name, tensor] : model.parameters) {
+      found = found || lies_under(name, kept);
+      names.push_back(name);
+      names.push_back(name.substr(0, name.rfind('.')));
+    }
+    if (found) continue;
+    fail<OptionError>("keep_fp32 names \"", kept,
+                      "\", which has no parameters in this model; the nearest is \"",
+                      nearest(kept, names), '"');
+  }
+}
+
+at::ScalarType compute_type(const at::Tensor& tensor, const std::string& precision) {
+  const at::ScalarType own = tensor.scalar_type();
+  if (own == at::kDouble && precision == "fp32") return own;
+  if (own != at::kDouble && format_of(own) == Format::kOther) return own;
+  if (precision == "fp32") return at::kFloat;
+  return precision == "bf16" ? at::kBFloat16 : at::kHalf;
+}
+
+void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& model,
+                    const Options& options) {
+  std::vector<std::string> precisions;
+  for (const NamedTensor& named : model.parameters) {
+    const auto [entry, fresh] =
+        indices.try_emplace(named.tensor.unsafeGetTensorImpl(), static_cast<int>(indices.size()));
+    if (fresh) {
+      check_parameter(named, model.parameters.front());
+      blueprint.tensors.push_back(named.tensor);
+      blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
+      precisions.push_back(options.precision);
+    } else {
+      blueprint.facts.push_back(concat("parameter '", named.name, "' is tied to '",
+                                       blueprint.specs[entry->second].name, "'"));
+    }
+    for (const std::string& kept : options.keep_fp32) {
+      if (lies_under(named.name, kept)) precisions[entry->second] = "fp32";
+    }
+  }
+  for (size_t i = 0; i < blueprint.specs.size(); ++i) {
+    const at::Tensor& tensor = blueprint.tensors[i];
+    const at::ScalarType type = compute_type(tensor, precisions[i]);
+    ParameterSpec& spec = blueprint.specs[i];
+    spec.type = static_cast<int>(type);
+    spec.format = format_of(type);
+    spec.element_bytes = static_cast<int64_t>(c10::elementSize(type));
+    spec.trainable = tensor.requires_grad() && !model.optimizers.empty();
+    blueprint.mixed = blueprint.mixed || is_half(spec.format) || type != tensor.scalar_type();
+    blueprint.device = tensor.device();
+    blueprint.facts.push_back(
+        concat(tensor.requires_grad() ? "" : "frozen ", "parameter '", spec.name, "' is ",
+               tensor.scalar_type(), tensor.sizes(),
+               tensor.is_contiguous() ? "" : concat(" with strides ", tensor.strides()), " on ",
+               tensor.device().type()));
+  }
+}
+
+void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpec& model) {
+  constexpr int kForeignMoments = 2;
+  std::vector<const OptimizerSpec*> trained_by(blueprint.specs.size());
+  for (const OptimizerSpec& optimizer : model.optimizers) {
+    blueprint.facts.push_back(concat("the optimizer is ", optimizer.name));
+    if (optimizer.foreign_step) blueprint.cut = Cut::kWholeTensors;
+    for (const GroupSpec& group : optimizer.groups) {
+      blueprint.moments =
+          std::max(blueprint.moments,
+                   optimizer.foreign_step ? kForeignMoments : moment_count(group.settings.rule()));
+      for (const at::Tensor& tensor : group.parameters) {
+        const auto found = indices.find(tensor.unsafeGetTensorImpl());
+        if (found == indices.end()) {
+          fail<OptionError>("the optimizer has a tensor of shape ", tensor.sizes(),
+                            " that is not a parameter of the model; make the optimizer from this "
+                            "model's parameters, or prepare a ModuleList that holds all it trains");
+        }
+        if (std::exchange(trained_by[found->second], &optimizer) != nullptr) {
+          fail<OptionError>("parameter '", blueprint.specs[found->second].name,
+                            "' is given to the optimizers more than once; give it once");
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void check_options(const Options& options) {
+  zero_preset(options.stage);
+  check_choice("precision", options.precision, {"fp32", "bf16", "fp16"});
+  check_choice("transport", options.transport, {"auto", "c10d"});
+  if (options.max_grad_norm && !(*options.max_grad_norm > 0)) {
+    fail<OptionError>("max_grad_norm=", *options.max_grad_norm,
+                      " is not above 0; leave it unset for no clipping");
+  }
+  if (options.unit_bytes && *options.unit_bytes < 1) {
+    fail<OptionError>("unit_bytes=", *options.unit_bytes,
+                      " is not above 0; leave it unset to have it chosen");
+  }
+  if (!(options.timeout > 0 && options.timeout <= 1e7)) {
+    fail<OptionError>("timeout=", options.timeout,
+                      " is not a number of seconds above 0 and up to 1e7");
+  }
+  chosen_kernels();
+}
+
+std::vector<std::string> describe_buffers(const NamedTensors& buffers) {
+  std::vector<std::string> facts;
+  facts.reserve(buffers.size());
+  for (const auto& [name, tensor] : buffers) {
+    facts.push_back(concat("buffer '", name, "' is ", tensor.scalar_type(), tensor.sizes()));
+  }
+  return facts;
+}
+
+Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
+  check_options(options);
+  check_kept_names(model, options);
+  const auto or_none = [](const auto& value) {
+    return value ? concat(std::setprecision(15), *value) : "None";
+  };
+  Blueprint blueprint;
+  blueprint.facts = {concat("stage=", options.stage),
+                     concat("precision=", options.precision),
+                     concat("keep_fp32=[", join_words(options.keep_fp32, "and"), "]"),
+                     concat("max_grad_norm=", or_none(options.max_grad_norm)),
+                     concat("transport=", options.transport),
+                     concat("unit_bytes=", or_none(options.unit_bytes))};
+  Indices indices;
+  add_parameters(blueprint, indices, model, options);
+  refuse_overlaps(blueprint);
+  add_optimizers(blueprint, indices, model);
+  for (std::string& fact : describe_buffers(model.buffers))
+    blueprint.facts.push_back(std::move(fact));
+  if (zero_preset(options.stage).optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;
+  return blueprint;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,68 @@
+// A model and its optimizers as the engine sees them, whichever language they were written in.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "aliquot/options.h"
+#include "base/layout.h"
+#include "optim/settings.h"
+
+namespace aliquot {
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+using NamedTensors = std::vector<NamedTensor>;
+
+struct GroupSpec {
+  ParameterGroup settings;
+  std::vector<at::Tensor> parameters;
+};
+
+/// An optimizer as it stands now.
+struct OptimizerSpec {
+  std::string name;
+  /// Of a foreign optimizer's settings only `lr` is read.
+  std::vector<GroupSpec> groups;
+  /// Empty if the engine has the algorithm itself. Otherwise the optimizer's own step, which is
+  /// given whole fp32 tensors at the rank that owns each.
+  std::function<void()> foreign_step = nullptr;
+};
+
+struct ModelSpec {
+  /// A tied parameter stands under each of its names.
+  NamedTensors parameters;
+  /// Those that are saved with the model.
+  NamedTensors buffers;
+  std::vector<OptimizerSpec> optimizers;
+};
+
+/// What `prepare` will do, worked out on one rank and before anything is changed.
+struct Blueprint {
+  /// Each once, in the order of the specs.
+  std::vector<at::Tensor> tensors;
+  std::vector<ParameterSpec> specs;
+  at::Device device = at::kCPU;
+  Cut cut = Cut::kEven;
+  /// fp32 numbers of optimizer state for each parameter; a guess for a foreign optimizer.
+  int moments = 0;
+  bool mixed = false;
+  /// All that the ranks must agree on, a fact to a line.
+  std::vector<std::string> facts;
+};
+
+/// Throws OptionError.
+void check_options(const Options& options);
+
+/// Throws OptionError.
+Blueprint make_blueprint(const ModelSpec& model, const Options& options);
+
+/// "buffer 'x' is Float[3]".
+std::vector<std::string> describe_buffers(const NamedTensors& buffers);
+
+}  // namespace aliquot

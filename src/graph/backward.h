@@ -1,0 +1,23 @@
+// What the engine needs to know of the backward pass that is running.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+namespace aliquot {
+
+bool in_backward();
+
+/// Runs something once at the end of a backward pass, however often it is asked to during the pass.
+class BackwardEnd {
+ public:
+  /// Inside a backward pass. True if this is the first call of the pass. A pass that throws does
+  /// not run `callback`. With reentrant checkpoints, "the pass" may be an inner one.
+  bool arm(std::function<void()> callback);
+  bool armed() const { return !token_.expired(); }
+
+ private:
+  std::weak_ptr<void> token_;
+};
+
+}  // namespace aliquot

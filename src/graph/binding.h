@@ -1,0 +1,50 @@
+#pragma once
+
+#include "graph/gradients.h"
+#include "graph/weights.h"
+
+namespace aliquot {
+
+/// Ties a model's parameters to their shards. Tags, hooks and the interceptor reach it weakly, so
+/// it goes with the engine.
+class Binding {
+ public:
+  struct Traits {
+    /// It has an optimizer.
+    bool trained = true;
+    /// Its type differs from that of its inputs or buffers, so operators' arguments may need casts.
+    bool mixed = false;
+    bool loss_scaled = false;
+  };
+
+  /// Collective. Starts every rank from rank 0's weights, and frees the parameters' own memory.
+  static std::shared_ptr<Binding> create(const std::shared_ptr<Shards>& shards,
+                                         std::vector<at::Tensor> parameters, Traits traits);
+  /// Those alive in this process.
+  static std::vector<std::shared_ptr<Binding>> all();
+  static bool any();
+  static bool any_mixed();
+
+  Binding(std::shared_ptr<Shards> shards, std::vector<at::Tensor> parameters, Traits traits);
+  Binding(const Binding&) = delete;
+  Binding& operator=(const Binding&) = delete;
+  ~Binding();
+
+  const Traits& traits() const { return traits_; }
+  Shards& shards() { return *shards_; }
+  Weights& weights() { return weights_; }
+  Gradients& gradients() { return gradients_; }
+
+  /// Before a write to `parameter`: keeps a loop that edits every weight from gathering the model.
+  void limit_drafts(int parameter);
+  void allow_merging_early(bool allowed) { merge_early_ = allowed; }
+
+ private:
+  std::shared_ptr<Shards> shards_;
+  Traits traits_;
+  Weights weights_;
+  Gradients gradients_;
+  bool merge_early_ = true;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,168 @@
+#include "graph/edits.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/where.h>
+
+#include <map>
+
+namespace aliquot {
+namespace {
+
+// Ranks that compute an edit with different kernels or thread counts differ by rounding.
+constexpr double kRelativeTolerance = 1e-5;
+constexpr double kAbsoluteTolerance = 1e-8;
+
+struct Editors {
+  std::vector<int> ranks;
+  uint64_t hash = 0;
+  bool alike = true;
+  bool only_rows = true;
+};
+
+uint64_t hash_of(const at::Tensor& flat) {
+  if (!flat.defined()) return 0;
+  const at::Tensor here = flat.cpu();
+  return std::hash<std::string_view>()({static_cast<const char*>(here.data_ptr()), here.nbytes()});
+}
+
+std::map<int, Editors> by_parameter(const std::vector<EditReports>& reports) {
+  std::map<int, Editors> edited;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    for (const EditReport& report : reports[rank]) {
+      Editors& editors = edited[report.parameter];
+      editors.alike = editors.alike && (editors.ranks.empty() || editors.hash == report.hash);
+      editors.only_rows = editors.only_rows && report.edit == Weights::Edit::kRows;
+      editors.hash = report.hash;
+      editors.ranks.push_back(rank);
+    }
+  }
+  return edited;
+}
+
+bool unanimous(const Editors& editors, const Shards& shards) {
+  return editors.alike && std::ssize(editors.ranks) == shards.channel().size();
+}
+
+/// As after swapping other weights in for an evaluation, and the old ones back.
+bool is_undone(Shards& shards, Weights& weights, int parameter) {
+  const Values base = shards.read_weights(parameter);
+  const Weights::Draft& own = *weights.find_draft(parameter);
+  if (own.exact && own.rest.tensor.defined()) return widen(own.values()).equal(widen(base));
+  return own.shown.tensor.equal(base.narrow);
+}
+
+/// For edits that not all ranks made alike: forgets those that changed nothing, and throws if a
+/// rank has made gradients from weights that another had changed.
+void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bool trained,
+            const std::string& call) {
+  struct Account {
+    std::vector<int> undone;
+    std::vector<int> stale;
+
+    auto fields() { return std::tie(undone, stale); }
+  } own;
+  const int me = shards.channel().rank();
+  for (const auto& [parameter, editors] : edited) {
+    if (unanimous(editors, shards)) continue;
+    bool mine = std::count(editors.ranks.begin(), editors.ranks.end(), me) > 0;
+    if (mine && is_undone(shards, weights, parameter)) {
+      own.undone.push_back(parameter);
+      mine = false;
+    }
+    if (!mine && !editors.only_rows && trained && weights.used(parameter))
+      own.stale.push_back(parameter);
+  }
+  const std::vector<Account> all = shards.meet(call, own);
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const int parameter : all[rank].undone) std::erase(edited.at(parameter).ranks, rank);
+  }
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const int parameter : all[rank].stale) {
+      if (edited.at(parameter).ranks.empty()) continue;
+      fail(name_ranks(edited.at(parameter).ranks), " changed parameter '",
+           shards.layout().parameters()[parameter].name, "' in place, but rank ", rank,
+           " trained on the old value; make the change on all ranks, or inside "
+           "`with aliquot.gathered(model):` entered by all ranks");
+    }
+  }
+}
+
+at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Editors& editors) {
+  const at::Tensor base = widen(shards.read_weights(parameter));
+  const at::Tensor own = exact_weights(shards, weights, parameter);
+  at::Tensor merged;
+  for (const int rank : editors.ranks) {
+    const at::Tensor theirs = own.clone();
+    shards.meet("the merging of edited weights");
+    shards.broadcast(theirs, rank);
+    if (!merged.defined()) {
+      merged = theirs;
+    } else if (editors.only_rows) {
+      merged = at::where(merged == base, theirs, merged);
+    } else if (!at::allclose(theirs, merged, kRelativeTolerance, kAbsoluteTolerance, true)) {
+      fail("rank ", editors.ranks.front(), " and rank ", rank,
+           " wrote different values to parameter '", shards.layout().parameters()[parameter].name,
+           "'; make the same change on all ranks (with the same seed, if it is random), or make it "
+           "on one rank inside `with aliquot.gathered(model):`");
+    }
+  }
+  return merged;
+}
+
+void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edited,
+            const std::string& call) {
+  if (edited.empty()) return;
+  std::vector<int> parameters;
+  for (const auto& [parameter, editors] : edited) {
+    if (unanimous(editors, shards)) {
+      shards.store().write_edit(parameter, weights.find_draft(parameter)->values());
+    } else if (!editors.ranks.empty()) {
+      shards.store().write_weights(parameter, reconcile(shards, weights, parameter, editors));
+    }
+    parameters.push_back(parameter);
+  }
+  shards.meet(call);
+  weights.refresh(parameters);
+}
+
+}  // namespace
+
+EditReports report_edits(Weights& weights) {
+  EditReports reports;
+  for (int parameter = 0; parameter < weights.count(); ++parameter) {
+    const Weights::Draft* draft = weights.find_draft(parameter);
+    if (draft == nullptr || draft->edit == Weights::Edit::kNone) continue;
+    reports.push_back(
+        {parameter, draft->edit, hash_of(draft->shown.tensor) + 31 * hash_of(draft->rest.tensor)});
+  }
+  return reports;
+}
+
+void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports>& reports,
+                 bool trained, const std::string& call) {
+  std::map<int, Editors> edited = by_parameter(reports);
+  if (edited.empty()) return;
+  review(shards, weights, edited, trained, call);
+  commit(shards, weights, edited, call);
+}
+
+bool offer_to_merge_edits(Shards& shards, Weights& weights) {
+  const std::string call = "an in-place change of the weights";
+  std::map<int, Editors> edited = by_parameter(shards.channel().offer(call, report_edits(weights)));
+  // A rank that has not made an edit may be just about to.
+  std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
+  commit(shards, weights, edited, call);
+  return !edited.empty();
+}
+
+at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter) {
+  Weights::Draft* draft = weights.find_draft(parameter);
+  if (draft == nullptr || draft->edit == Weights::Edit::kNone) {
+    return widen(shards.read_weights(parameter));
+  }
+  weights.widen_draft(parameter);
+  return widen(draft->values());
+}
+
+}  // namespace aliquot

@@ -1,0 +1,32 @@
+// Brings the ranks' drafts together. An edit that every rank makes takes effect once; one that only
+// some make takes effect too, unless another rank has meanwhile trained on the old value.
+#pragma once
+
+#include "graph/weights.h"
+
+namespace aliquot {
+
+/// What a rank tells the others of one draft.
+struct EditReport {
+  int parameter = 0;
+  Weights::Edit edit = Weights::Edit::kNone;
+  uint64_t hash = 0;
+
+  auto fields() { return std::tie(parameter, edit, hash); }
+};
+using EditReports = std::vector<EditReport>;
+
+EditReports report_edits(Weights& weights);
+
+/// Collective, straight after the meeting that gave every rank's `reports`. Throws on all ranks if
+/// the edits conflict. `trained` says that this rank has made gradients since the last step.
+void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports>& reports,
+                 bool trained, const std::string& call);
+
+/// Frees the drafts that all ranks have made alike, if all ranks offer to. False if they did not.
+bool offer_to_merge_edits(Shards& shards, Weights& weights);
+
+/// The value that this rank sees, whole, flat and at master precision.
+at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter);
+
+}  // namespace aliquot

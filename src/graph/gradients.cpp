@@ -1,0 +1,216 @@
+#include "graph/gradients.h"
+
+#include <ATen/TensorOperators.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "graph/binding.h"
+#include "graph/hooks.h"
+#include "graph/intercept.h"
+#include "graph/scaled_backward.h"
+
+namespace aliquot {
+namespace {
+
+/// Rows that the gradient does not have become -0, and its own zeros +0. Sums keep that difference,
+/// so an optimizer that wants a sparse gradient can be given exactly the rows that any rank had.
+at::Tensor densify(const at::Tensor& sparse) {
+  const at::Tensor merged = sparse.coalesce();
+  c10::List<std::optional<at::Tensor>> indices;
+  for (const at::Tensor& index : merged.indices().unbind()) indices.push_back(index);
+  return merged.values().new_full(merged.sizes(), -0.0).index_put_(indices, merged.values() + 0.0);
+}
+
+}  // namespace
+
+Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
+    : shards_(shards),
+      weights_(weights),
+      wanted_(wanted),
+      queue_(shards),
+      slots_(weights.count()) {}
+
+Gradients::~Gradients() {
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    at::Tensor& gradient = weights_.tensor(parameter).mutable_grad();
+    if (is_stand_in(parameter, gradient)) gradient.reset();
+  }
+}
+
+void Gradients::attach(const std::weak_ptr<Binding>& owner) {
+  owner_ = owner;
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    const at::Tensor& tensor = weights_.tensor(parameter);
+    if (!(tensor.is_floating_point() || tensor.is_complex()) || tensor.is_inference()) continue;
+    const bool trainable = tensor.requires_grad();
+    tensor.set_requires_grad(true);
+    auto node = torch::autograd::impl::grad_accumulator(tensor);
+    tensor.set_requires_grad(trainable);
+    // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
+    node->add_pre_hook(pre_hook([this, owner, parameter](const TensorList& gradients) {
+      if (const auto alive = owner.lock()) before_accumulation(parameter);
+      return gradients;
+    }));
+    node->add_post_hook(post_hook([this, owner, parameter] {
+      if (const auto alive = owner.lock()) after_accumulation(parameter);
+    }));
+    nodes_.insert(node.get());
+    // The tensor holds the node weakly, and the hooks would go with it.
+    slots_[parameter].accumulator = std::make_shared<decltype(node)>(std::move(node));
+  }
+}
+
+void Gradients::set_loss_scale(double scale) {
+  loss_scale_ = scale;
+  shards_.reducer().set_loss_scale(scale);
+}
+
+std::string Gradients::refusal(int parameter) const {
+  const std::string& name = shards_.layout().parameters()[parameter].name;
+  if (!wanted_) {
+    return concat(
+        "the gradient of '", name,
+        "' is not kept, as its model was prepared with no optimizer; pass the optimizer to "
+        "aliquot.prepare");
+  }
+  return concat(
+      "the gradient of '", name,
+      "' is divided among the ranks, so .grad cannot be read or changed. In place of "
+      "clip_grad_norm_, pass max_grad_norm= to aliquot.prepare; in place of a GradScaler, pass "
+      "precision=\"fp16\". aliquot.grad_norm(model) and aliquot.full_grad(model, name) read "
+      "gradients. "
+      "An optimizer must be passed to aliquot.prepare");
+}
+
+bool Gradients::is_stand_in(int parameter, const at::Tensor& gradient) const {
+  const c10::Storage& current = slots_[parameter].stand_in;
+  return gradient.defined() && current &&
+         gradient.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() ==
+             current.unsafeGetStorageImpl();
+}
+
+void Gradients::put_stand_in(int parameter) {
+  c10::Storage& storage = slots_[parameter].stand_in;
+  const at::Tensor& form = weights_.form(parameter);
+  if (!storage) {
+    storage = new_storage(static_cast<int64_t>(form.nbytes()), form.device());
+    tag_storage(storage, {owner_, parameter, true});
+    lock_storage(storage, refusal(parameter));
+  }
+  at::Tensor& gradient = weights_.tensor(parameter).mutable_grad();
+  if (!is_stand_in(parameter, gradient)) gradient = view_storage(storage, form.scalar_type(), form);
+}
+
+void Gradients::before_accumulation(int parameter) {
+  const std::lock_guard lock(mutex_);
+  const Unintercepted plain;
+  const bool first = backward_end_.arm([this, owner = owner_] {
+    if (const auto alive = owner.lock()) {
+      const std::lock_guard at_end(mutex_);
+      const Unintercepted plain_at_end;
+      queue_.flush();
+    }
+  });
+  if (first) take_assigned();
+  at::Tensor& gradient = weights_.tensor(parameter).mutable_grad();
+  if (is_stand_in(parameter, gradient)) gradient.reset();
+  slots_[parameter].accumulating = true;
+}
+
+void Gradients::after_accumulation(int parameter) {
+  const std::lock_guard lock(mutex_);
+  const Unintercepted plain;
+  slots_[parameter].accumulating = false;
+  const at::Tensor gradient = weights_.tensor(parameter).grad();
+  if (gradient.defined()) {
+    take(parameter, gradient, backward_scale());
+  } else if (slots_[parameter].stand_in) {
+    put_stand_in(parameter);
+  }
+}
+
+void Gradients::take(int parameter, const at::Tensor& gradient, double scale) {
+  const at::Tensor& form = weights_.form(parameter);
+  if (gradient.sizes() != form.sizes()) weights_.notice_raw_edits();
+  put_stand_in(parameter);
+  if (!wanted_) return;
+  any_taken_ = true;
+  const at::NoGradGuard no_grad;
+  const at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient.detach();
+  queue_.add(parameter, weights_.flatten(parameter, dense.to(form.scalar_type())),
+             loss_scale_ / scale,
+             gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0);
+}
+
+void Gradients::notice_clears() {
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    Slot& slot = slots_[parameter];
+    if (!slot.stand_in || slot.accumulating ||
+        is_stand_in(parameter, weights_.tensor(parameter).grad())) {
+      continue;
+    }
+    slot.stand_in = {};
+    slot.assigned.reset();
+    if (wanted_) queue_.clear(parameter, false);
+  }
+}
+
+void Gradients::take_assigned() {
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    // A user's hook threw, and left this one with a gradient that adds to the rest.
+    const at::Tensor gradient = weights_.tensor(parameter).grad();
+    if (std::exchange(slots_[parameter].accumulating, false) && gradient.defined()) {
+      take(parameter, gradient, loss_scale_);
+    }
+  }
+  notice_clears();
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    const at::Tensor gradient = weights_.tensor(parameter).grad();
+    auto& assigned = slots_[parameter].assigned;
+    if (assigned && assigned->first.current_version() != assigned->second) {
+      fail("the tensor that was assigned as the gradient of '",
+           shards_.layout().parameters()[parameter].name,
+           "' has changed since, but its value had already been summed; assign it to .grad again "
+           "after each change");
+    }
+    if (!gradient.defined() || is_stand_in(parameter, gradient)) continue;
+    take(parameter, gradient.detach().clone(), 1);
+    const c10::VariableVersion& version = gradient.unsafeGetTensorImpl()->version_counter();
+    if (version.enabled()) assigned.emplace(version, version.current_version());
+  }
+}
+
+void Gradients::zero(int parameter, const at::Tensor& stand_in) {
+  const std::lock_guard lock(mutex_);
+  if (wanted_ && is_stand_in(parameter, stand_in)) queue_.clear(parameter, true);
+}
+
+void Gradients::announce_clears() {
+  const std::lock_guard lock(mutex_);
+  if (backward_end_.armed()) return;
+  notice_clears();
+  queue_.flush();
+}
+
+void Gradients::flush() {
+  const std::lock_guard lock(mutex_);
+  take_assigned();
+  queue_.flush();
+}
+
+void Gradients::finish(const std::string& call) {
+  const std::lock_guard lock(mutex_);
+  queue_.finish(call);
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    if (shards_.reducer().has(parameter)) put_stand_in(parameter);
+  }
+}
+
+void Gradients::drop(int parameter) {
+  const std::lock_guard lock(mutex_);
+  shards_.reducer().drop(parameter);
+  weights_.tensor(parameter).mutable_grad().reset();
+  notice_clears();
+}
+
+}  // namespace aliquot

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <mutex>
+#include <unordered_set>
+
+#include "graph/weights.h"
+#include "shard/gradient_queue.h"
+
+namespace torch::autograd {
+struct Node;
+}
+
+namespace aliquot {
+
+/// Takes each gradient from autograd as soon as it is made.
+///
+/// In its place `parameter.grad` gets a stand-in without data. So `zero_grad()` in any of its forms
+/// is noticed, and code that would read the gradient raises where it would have found None and done
+/// nothing. Thread-safe, as autograd runs hooks on a thread for each device.
+class Gradients {
+ public:
+  /// If not `wanted`, there is no optimizer, and gradients are dropped as they come.
+  Gradients(Shards& shards, Weights& weights, bool wanted);
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+  ~Gradients();
+
+  /// Hooks all parameters, frozen ones too, so that they may thaw.
+  void attach(const std::weak_ptr<Binding>& owner);
+  bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }
+
+  /// The factor that the shards' gradients carry.
+  double loss_scale() const { return loss_scale_; }
+  void set_loss_scale(double scale);
+
+  bool any_taken() const { return any_taken_; }
+  void forget_taken() { any_taken_ = false; }
+
+  /// `parameter.grad.zero_()`.
+  void zero(int parameter, const at::Tensor& stand_in);
+  /// What to tell someone who reads the stand-in.
+  std::string refusal(int parameter) const;
+
+  /// Tells the other ranks of the gradients that were set to None. Does not wait.
+  void announce_clears();
+  /// Also takes gradients that were assigned by hand, and sends all that is waiting.
+  void flush();
+  /// Collective, straight after a meeting that followed a flush. The sum over ranks is then
+  /// complete, and on all ranks exactly the parameters that have a gradient have a stand-in.
+  void finish(const std::string& call);
+
+  /// Collective, after `finish`.
+  void drop(int parameter);
+
+ private:
+  struct Slot {
+    std::shared_ptr<void> accumulator;
+    /// Set while this rank has a part in the gradient. Each gradient has a new one, so that a
+    /// stand-in which was put aside cannot pass for a later gradient's.
+    c10::Storage stand_in;
+    /// The version counter of a tensor that the user assigned, and its count when it was taken.
+    std::optional<std::pair<c10::VariableVersion, uint32_t>> assigned;
+    /// Autograd is accumulating, so the stand-in is away.
+    bool accumulating = false;
+  };
+
+  bool is_stand_in(int parameter, const at::Tensor& gradient) const;
+  void put_stand_in(int parameter);
+  void before_accumulation(int parameter);
+  void after_accumulation(int parameter);
+  void notice_clears();
+  void take_assigned();
+  void take(int parameter, const at::Tensor& gradient, double scale);
+
+  Shards& shards_;
+  Weights& weights_;
+  const bool wanted_;
+  std::weak_ptr<Binding> owner_;
+  std::recursive_mutex mutex_;
+  GradientQueue queue_;
+  std::vector<Slot> slots_;
+  std::unordered_set<const torch::autograd::Node*> nodes_;
+  BackwardEnd backward_end_;
+  double loss_scale_ = 1;
+  bool any_taken_ = false;
+};
+
+}  // namespace aliquot

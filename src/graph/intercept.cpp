@@ -1,0 +1,194 @@
+#include "graph/intercept.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "graph/mixing.h"
+#include "graph/scaled_backward.h"
+#include "graph/writes.h"
+
+namespace aliquot {
+namespace {
+
+constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kInterceptKey);
+
+// Operators that have traits are never deregistered, so an address is a safe key. The cache is
+// plain data because operators still run after a thread's objects have been destroyed at exit.
+OperatorTraits cached_traits(const c10::OperatorHandle& op) {
+  struct Entry {
+    const c10::OperatorName* name = nullptr;
+    OperatorTraits traits;
+  };
+  thread_local std::array<Entry, 1021> cache;
+  Entry& entry = cache.at(reinterpret_cast<uintptr_t>(&op.operator_name()) % cache.size());
+  if (entry.name != &op.operator_name())
+    entry = {&op.operator_name(), traits_of(op.operator_name().name)};
+  return entry.traits;
+}
+
+/// A rank that blocks in a call of torch.distributed has no more gradients until its partners join
+/// it, and they must not wait for any.
+void announce_collective(const c10::OperatorHandle& op, Role role, Arguments arguments) {
+  int size = 0;
+  for (size_t i = 0; role == Role::kCollective && i < arguments.size(); ++i) {
+    if (op.schema().arguments()[i].name() != "process_group") continue;
+    size = process_group_size(arguments[i]);
+  }
+  const Unintercepted plain;
+  for (const auto& binding : Binding::all()) binding->gradients().announce_clears();
+  Group::announce_foreign(size, concat("torch.distributed's ", op.operator_name().name.substr(6)));
+}
+
+struct Survey {
+  std::vector<WeightUse> weights;
+  std::vector<WeightUse> gradients;
+  size_t written_tensors = 0;
+};
+
+/// Batch normalisation writes its statistics, and its schemas do not say so.
+bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  if (!schema.arguments()[position].name().starts_with("running_")) return false;
+  const auto flag = schema.argumentIndexWithName("training");
+  const auto other = flag ? flag : schema.argumentIndexWithName("use_input_stats");
+  return other && arguments[*other].isBool() && arguments[*other].toBool();
+}
+
+/// Finds the arguments whose data the operator needs. A view needs none.
+Survey survey(const c10::FunctionSchema& schema, Role role, Arguments arguments) {
+  Survey found;
+  for_each_tensor(arguments, [&](size_t position, const at::Tensor& tensor) {
+    const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
+    const bool written = alias != nullptr && alias->isWrite();
+    if (alias != nullptr && !written) return;
+    found.written_tensors += written ? 1 : 0;
+    const auto tag = find_tag(tensor);
+    if (auto binding = tag ? tag->owner.lock() : nullptr) {
+      const bool changes =
+          written || communicates(role) || is_updated_statistic(schema, arguments, position);
+      (tag->gradient ? found.gradients : found.weights)
+          .push_back({std::move(binding), tag->parameter, tensor, changes});
+    }
+  });
+  return found;
+}
+
+/// Zeroing is the one thing that can be done to a gradient's stand-in.
+void zero_gradients(const Survey& found, Role role, Arguments arguments) {
+  for (const WeightUse& use : found.gradients) {
+    if (role != Role::kZero ||
+        use.tensor.numel() != use.binding->weights().form(use.parameter).numel()) {
+      fail(use.binding->gradients().refusal(use.parameter));
+    }
+  }
+  for (const WeightUse& use : found.gradients) {
+    const Unintercepted plain;
+    use.binding->gradients().zero(use.parameter, use.tensor);
+  }
+  for_each_tensor(arguments, [](size_t, const at::Tensor& tensor) {
+    const auto tag = find_tag(tensor);
+    if (!tag || !tag->gradient) tensor.zero_();
+  });
+}
+
+class Pins {
+ public:
+  explicit Pins(const std::vector<WeightUse>& uses) : uses_(uses) {}
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
+  ~Pins() {
+    for (size_t i = 0; i < pinned_; ++i) uses_[i].binding->weights().unpin(uses_[i].parameter);
+  }
+
+  void take() {
+    for (; pinned_ < uses_.size(); ++pinned_) {
+      uses_[pinned_].binding->weights().pin(uses_[pinned_].parameter);
+    }
+  }
+
+ private:
+  const std::vector<WeightUse>& uses_;
+  size_t pinned_ = 0;
+};
+
+void open_drafts(const std::vector<WeightUse>& uses, Role role) {
+  const Unintercepted plain;
+  const at::NoGradGuard no_grad;
+  bool first = true;
+  for (const WeightUse& use : uses) {
+    if (!use.written) continue;
+    if (std::exchange(first, false) && !communicates(role))
+      use.binding->limit_drafts(use.parameter);
+    use.binding->weights().draft(
+        use.parameter, role == Role::kRenormRows ? Weights::Edit::kRows : Weights::Edit::kAny);
+    // Its own threads use the memory after the operator has returned.
+    if (communicates(role)) use.binding->weights().hold_draft(use.parameter);
+  }
+}
+
+void call_with_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                       torch::jit::Stack& stack, OperatorTraits traits, const Survey& found) {
+  const size_t base = stack.size() - op.schema().arguments().size();
+  const auto top = [&] { return Arguments(stack).subspan(base); };
+  const auto is_written = [](const WeightUse& use) { return use.written; };
+  const bool writes = std::any_of(found.weights.begin(), found.weights.end(), is_written);
+  if (writes) open_drafts(found.weights, traits.role);
+  Pins pins(found.weights);
+  pins.take();
+
+  if (writes && !communicates(traits.role) &&
+      ExactWrite::applies(found.weights, found.written_tensors)) {
+    ExactWrite exact(found.weights, top());
+    op.callBoxed(stack);
+    return exact.finish(top());
+  }
+  const bool may_cast = found.written_tensors == 0 || traits.mixing == Mixing::kFollowSelf;
+  if (traits.mixing != Mixing::kLeave && may_cast && Binding::any_mixed()) {
+    std::optional<at::ScalarType> weight;
+    if (!found.weights.empty()) weight = found.weights.front().tensor.scalar_type();
+    unify_types(traits.mixing, top(), weight);
+  }
+  // What the renormalisation does inside is not a second edit.
+  std::optional<Unintercepted> plain;
+  if (traits.role == Role::kRenormRows) plain.emplace();
+  op.redispatchBoxed(keys & kBelow, &stack);
+  for (const WeightUse& use : found.weights) {
+    if (use.written) use.binding->weights().find_draft(use.parameter)->rest = {};
+  }
+}
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const OperatorTraits traits = cached_traits(op);
+  const Arguments arguments = Arguments(*stack).last(op.schema().arguments().size());
+  if (communicates(traits.role)) announce_collective(op, traits.role, arguments);
+  if (traits.role == Role::kNoData || !Binding::any())
+    return op.redispatchBoxed(keys & kBelow, stack);
+  if (traits.role == Role::kSeed) {
+    const at::Tensor loss = arguments.front().toTensor();
+    op.redispatchBoxed(keys & kBelow, stack);
+    return watch_seed(loss, stack->back().toTensor());
+  }
+
+  const Survey found = survey(op.schema(), traits.role, arguments);
+  if (!found.gradients.empty()) {
+    zero_gradients(found, traits.role, arguments);
+    // zero_ returns its one argument, and _foreach_zero_ nothing.
+    if (op.schema().returns().empty()) stack->pop_back();
+    return;
+  }
+  call_with_weights(op, keys, *stack, traits, found);
+}
+
+}  // namespace
+
+void intercept_this_thread() {
+  static const torch::Library* const kLibrary = [] {
+    auto* library =
+        new torch::Library(torch::Library::IMPL, "_", kInterceptKey, __FILE__, __LINE__);
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+    return library;
+  }();
+  (void)kLibrary;
+  c10::impl::tls_set_dispatch_key_included(kInterceptKey, true);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,131 @@
+#include "graph/storage.h"
+
+#include <ATen/ops/empty.h>
+#include <pthread.h>
+#include <torch/version.h>
+
+#include <mutex>
+
+namespace aliquot {
+namespace {
+
+/// The context of a tagged storage's data pointer, known by its deleter.
+struct Context {
+  Tag tag;
+  at::Tensor memory = {};
+  std::vector<at::Tensor> exported = {};
+};
+
+void delete_context(void* context) {
+  delete static_cast<Context*>(context);
+}
+
+/// Keeps a thread that looks for a tag from seeing a data pointer half replaced.
+std::mutex& pointer_mutex() {
+  static std::mutex* const kMutex = [] {
+    ::pthread_atfork([] { pointer_mutex().lock(); }, [] { pointer_mutex().unlock(); },
+                     [] { pointer_mutex().unlock(); });
+    return new std::mutex();
+  }();
+  return *kMutex;
+}
+
+/// The old pointer is freed by the caller, outside the lock, as that may need Python.
+c10::DataPtr swap_pointer(const c10::Storage& storage, c10::DataPtr pointer) {
+  const std::lock_guard lock(pointer_mutex());
+  std::swap(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks(), pointer);
+  return pointer;
+}
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 12
+// Torch 2.11 can lock a storage and has no call to unlock it. An explicit instantiation may name a
+// private member.
+bool c10::StorageImpl::*locked_member();
+template <auto kMember>
+struct Expose {
+  friend bool c10::StorageImpl::*locked_member() { return kMember; }
+};
+template struct Expose<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void unlock(c10::StorageImpl& storage) {
+  storage.*locked_member() = false;
+}
+#else
+void unlock(c10::StorageImpl& storage) {
+  storage.clear_data_ptr_access_error_msg_();
+}
+#endif
+
+}  // namespace
+
+c10::Storage new_storage(int64_t bytes, at::Device device) {
+  c10::Storage storage = at::empty({0}, at::TensorOptions(at::kByte).device(device)).storage();
+  storage.set_nbytes(static_cast<size_t>(bytes));
+  return storage;
+}
+
+void tag_storage(const c10::Storage& storage, Tag tag) {
+  storage.unsafeGetStorageImpl()->set_data_ptr_noswap(
+      {nullptr, new Context{std::move(tag)}, delete_context, storage.device()});
+}
+
+std::optional<Tag> find_tag(const at::Tensor& tensor) {
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr) return std::nullopt;
+  const std::lock_guard lock(pointer_mutex());
+  const auto* context =
+      storage->_mutable_data_ptr_no_checks().cast_context<Context>(delete_context);
+  if (context == nullptr) return std::nullopt;
+  return context->tag;
+}
+
+void point_storage(const c10::Storage& storage, const at::Tensor& memory) {
+  at::Tensor previous = memory;
+  void* data = memory.defined() ? memory.data_ptr() : nullptr;
+  const std::lock_guard lock(pointer_mutex());
+  c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (pointer.get_deleter() != delete_context) return;
+  auto* context = static_cast<Context*>(pointer.release_context());
+  std::swap(context->memory, previous);
+  // Tensor.numpy() marks the storage as not resizable, and nothing else does.
+  if (!storage.resizable()) {
+    context->exported.push_back(previous);
+    storage.unsafeGetStorageImpl()->set_resizable(true);
+  }
+  pointer = {data, context, delete_context, pointer.device()};
+}
+
+void detach_storage(const c10::Storage& storage, const at::Tensor& memory) {
+  const at::Tensor copy = memory.clone();
+  swap_pointer(storage, swap_pointer(copy.storage(), {nullptr, storage.device()}));
+  unlock_storage(storage);
+}
+
+void lock_storage(const c10::Storage& storage, const std::string& message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+void unlock_storage(const c10::Storage& storage) {
+  unlock(*storage.unsafeGetStorageImpl());
+}
+
+void free_exported(const c10::Storage& storage) {
+  const c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (auto* context = pointer.cast_context<Context>(delete_context)) context->exported.clear();
+}
+
+at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const at::Tensor& like) {
+  const c10::InferenceMode ordinary(false);
+  at::Tensor tensor = at::empty({0}, at::TensorOptions(type).device(storage.device()));
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), 0);
+  return tensor;
+}
+
+void show_instead(const at::Tensor& tensor, const at::Tensor& other) {
+  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  impl->set_storage_and_dtype(other.storage(), other.dtype());
+  impl->set_sizes_and_strides(other.sizes(), other.strides(), other.storage_offset());
+}
+
+}  // namespace aliquot

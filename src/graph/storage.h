@@ -1,0 +1,50 @@
+// Marks, locks and repoints tensors' storages. With intercept.cpp, this is all that the engine does
+// to torch's internals.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+
+namespace aliquot {
+
+class Binding;
+
+/// Says whose a storage is. Every view of a tensor shares its storage, and so its tag.
+struct Tag {
+  std::weak_ptr<Binding> owner;
+  int parameter = 0;
+  /// It stands in for the parameter's gradient and has no data.
+  bool gradient = false;
+};
+
+/// A storage of `bytes` that has no memory yet.
+c10::Storage new_storage(int64_t bytes, at::Device device);
+
+/// Frees what `storage` held, and tags it.
+void tag_storage(const c10::Storage& storage, Tag tag);
+std::optional<Tag> find_tag(const at::Tensor& tensor);
+
+/// Makes a tagged storage show `memory`, and keep it alive. Views follow, and versions stay. Memory
+/// that it showed before stays alive too if a NumPy array was made of it.
+void point_storage(const c10::Storage& storage, const at::Tensor& memory);
+
+/// Untags a storage and gives it its own copy of `memory`.
+void detach_storage(const c10::Storage& storage, const at::Tensor& memory);
+
+/// While it is locked, anything that asks for its data pointer throws `message`.
+void lock_storage(const c10::Storage& storage, const std::string& message);
+void unlock_storage(const c10::Storage& storage);
+
+/// For when no NumPy array can be left: frees the memory that was kept for them.
+void free_exported(const c10::Storage& storage);
+
+/// A tensor on `storage` with the sizes and strides of `like`.
+at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const at::Tensor& like);
+
+/// Changes what `tensor` shows, and nothing that autograd knows of it. Sizes and strides must
+/// match.
+void show_instead(const at::Tensor& tensor, const at::Tensor& other);
+
+}  // namespace aliquot

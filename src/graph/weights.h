@@ -1,0 +1,115 @@
+#pragma once
+
+#include <mutex>
+
+#include "graph/backward.h"
+#include "graph/fetcher.h"
+#include "graph/storage.h"
+
+namespace aliquot {
+
+/// Decides what each parameter's storage shows: the whole weights, a gathered unit, or a draft.
+///
+/// Sharded weights are locked except while pinned, on either transport, so that code which bypasses
+/// the dispatcher fails loudly. No write goes straight to the weights: it goes to a draft, a
+/// private copy that the rank uses until the ranks next merge their edits (see edits.h).
+///
+/// `pin` and `unpin` are thread-safe; the rest is for the training thread.
+class Weights {
+ public:
+  /// How a draft came to differ from the shards. Later values take precedence.
+  enum class Edit : uint8_t {
+    kNone,
+    /// Only by an embedding's max_norm, which rightly changes other rows on each rank.
+    kRows,
+    kAny,
+  };
+
+  struct Draft {
+    Buffer shown;
+    /// The master weight's remainder, once an operator has written at full precision.
+    Buffer rest = {};
+    Edit edit = Edit::kNone;
+    /// Whether the last write had fp32 numbers to give, so that `rest` is what was meant.
+    bool exact = false;
+
+    Values values() const { return {shown.tensor, rest.tensor}; }
+  };
+
+  Weights(Shards& shards, std::vector<at::Tensor> parameters);
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
+  ~Weights();
+
+  /// Frees a parameter's own memory, once the shards hold its value.
+  void take_over(int parameter, const std::weak_ptr<Binding>& owner);
+
+  int count() const { return static_cast<int>(slots_.size()); }
+  const at::Tensor& tensor(int parameter) const { return slots_[parameter].tensor; }
+  /// A tensor's elements in the order that the shards keep this parameter's, and the reverse.
+  at::Tensor flatten(int parameter, const at::Tensor& shaped) const;
+  at::Tensor unflatten(int parameter, const at::Tensor& flat) const;
+  /// Has the parameter's type, sizes and strides, whatever is done to the parameter.
+  const at::Tensor& form(int parameter) const { return slots_[parameter].form; }
+
+  void pin(int parameter);
+  void unpin(int parameter);
+  bool any_pinned() const { return pinned_ > 0; }
+
+  /// Makes the draft if there is none.
+  Draft& draft(int parameter, Edit edit);
+  Draft* find_draft(int parameter) { return slots_[parameter].draft.get(); }
+  /// Gives the draft a rest, if the parameter has a master weight.
+  void widen_draft(int parameter);
+  /// Pins the parameter for as long as its draft lasts.
+  void hold_draft(int parameter);
+  void drop_draft(int parameter);
+  int64_t draft_bytes() const { return draft_bytes_; }
+
+  /// While open, every parameter is whole, unlocked and private. Nests.
+  void open();
+  void close();
+  bool is_open() const { return open_ > 0; }
+
+  /// Finds the edits that no operator made: raw writes while open, and `parameter.data = ...`.
+  void notice_raw_edits();
+  /// Whether the parameter has been read since the last step or merge.
+  bool used(int parameter) const { return slots_[parameter].used; }
+  void forget_uses();
+  /// The shards have changed, or are the truth again: `parameters` lose their drafts' contents.
+  void refresh(const std::vector<int>& parameters);
+
+  /// Null where weights are never fetched.
+  const Fetcher* fetcher() const { return fetcher_.get(); }
+
+ private:
+  struct Slot {
+    at::Tensor tensor;
+    at::Tensor form = {};
+    c10::Storage storage = {};
+    std::string refusal = {};
+    std::unique_ptr<Draft> draft = nullptr;
+    int pins = 0;
+    bool held = false;
+    bool fetched = false;
+    bool used = false;
+  };
+
+  at::Tensor read_shards(int parameter);
+  void show_shards(int parameter);
+  void adopt_replacement(int parameter);
+
+  Shards& shards_;
+  const Layout& layout_;
+  const bool locked_;
+  std::unique_ptr<Fetcher> fetcher_;
+  std::weak_ptr<Binding> owner_;
+  std::recursive_mutex mutex_;
+  std::vector<Slot> slots_;
+  BackwardEnd backward_end_;
+  int pinned_ = 0;
+  int open_ = 0;
+  int64_t draft_bytes_ = 0;
+};
+
+}  // namespace aliquot

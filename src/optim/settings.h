@@ -1,0 +1,39 @@
+#pragma once
+
+#include <tuple>
+#include <vector>
+
+#include "kernels/rules.h"
+
+namespace aliquot {
+
+enum class Algorithm : uint8_t { kSgd, kAdam, kLamb };
+
+/// One of an optimizer's parameter groups, as it stands at this step. Names are torch's.
+struct ParameterGroup {
+  std::vector<int> parameters = {};
+  Algorithm algorithm = Algorithm::kSgd;
+  double lr = 0;
+  double weight_decay = 0;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  bool amsgrad = false;
+
+  auto fields() {
+    return std::tie(parameters, algorithm, lr, weight_decay, decoupled_weight_decay, maximize,
+                    momentum, dampening, nesterov, beta1, beta2, eps, amsgrad);
+  }
+
+  /// For LAMB, the first of its two.
+  Rule rule() const;
+  /// For a parameter's update number `step`, from 1. The gradient factor is only its sign.
+  Update update(int64_t step) const;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,131 @@
+#include "shard/arithmetic.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/where.h>
+
+#include <limits>
+#include <numeric>
+
+namespace aliquot {
+namespace {
+
+// These two follow kernels/formats.h, bit for bit.
+at::Tensor load(const Values& values) {
+  at::Tensor rounded = values.narrow.to(exact_type(values.narrow.scalar_type()));
+  if (!values.rest.defined()) return rounded;
+  if (values.narrow.scalar_type() == at::kHalf) {
+    return at::where(values.rest.to(at::kHalf) == values.narrow, values.rest, rounded);
+  }
+  const at::Tensor exact = (rounded.view(at::kInt) + values.rest).view(at::kFloat);
+  return at::where(exact.signbit() == rounded.signbit(), exact, rounded);
+}
+
+void store(const Values& out, const at::Tensor& value) {
+  if (!out.rest.defined() || out.narrow.scalar_type() == at::kHalf) {
+    out.narrow.copy_(value);
+    if (out.rest.defined()) out.rest.copy_(value);
+    return;
+  }
+  const at::Tensor bits =
+      value.masked_fill(value.isnan(), std::numeric_limits<float>::quiet_NaN()).view(at::kInt);
+  out.narrow.view(at::kShort).copy_((bits + 0x8000).bitwise_right_shift(16));
+  out.rest.copy_(bits.bitwise_left_shift(16).bitwise_right_shift(16));
+}
+
+}  // namespace
+
+at::Tensor part(const at::Tensor& flat, Range range) {
+  if (range.size() == flat.numel()) return flat;
+  return flat.narrow(0, range.empty() ? 0 : range.begin, range.size());
+}
+
+Values Values::part(Range range) const {
+  return {aliquot::part(narrow, range), rest.defined() ? aliquot::part(rest, range) : rest};
+}
+
+Format format_of(at::ScalarType type) {
+  if (type == at::kFloat) return Format::kF32;
+  if (type == at::kBFloat16) return Format::kBf16;
+  return type == at::kHalf ? Format::kF16 : Format::kOther;
+}
+
+at::ScalarType rest_type(Format format) {
+  return format == Format::kBf16 ? at::kShort : at::kFloat;
+}
+
+at::ScalarType exact_type(at::ScalarType type) {
+  return is_half(format_of(type)) ? at::kFloat : type;
+}
+
+const Kernels* kernels_for(const at::Tensor& tensor) {
+  const bool known = tensor.is_cpu() && format_of(tensor.scalar_type()) != Format::kOther;
+  return known ? chosen_kernels() : nullptr;
+}
+
+Numbers numbers_at(const Values& values, int64_t offset) {
+  const auto address = [&](const at::Tensor& tensor) -> void* {
+    if (!tensor.defined()) return nullptr;
+    return static_cast<std::byte*>(tensor.data_ptr()) + offset * tensor.element_size();
+  };
+  return {format_of(values.narrow.scalar_type()), address(values.narrow), address(values.rest)};
+}
+
+std::optional<double> sum(const Values& out, const std::vector<Addend>& addends) {
+  const int64_t size = out.narrow.numel();
+  if (size == 0) return 0.0;
+  const Kernels* kernels = kernels_for(out.narrow);
+  if (kernels == nullptr) {
+    at::Tensor total = out.narrow.new_full({size}, -0.0, exact_type(out.narrow.scalar_type()));
+    for (const Addend& addend : addends) total.add_(load(addend.values) * addend.factor);
+    store(out, total);
+    return std::nullopt;
+  }
+  std::vector<double> squares((size + kChunk - 1) / kChunk);
+  at::parallel_for(0, std::ssize(squares), 1, [&](int64_t first, int64_t last) {
+    std::vector<Term> terms(addends.size());
+    for (int64_t chunk = first; chunk < last; ++chunk) {
+      const int64_t offset = chunk * kChunk;
+      for (size_t i = 0; i < terms.size(); ++i) {
+        terms[i] = {numbers_at(addends[i].values, offset), static_cast<float>(addends[i].factor)};
+      }
+      squares[chunk] =
+          kernels->sum(numbers_at(out, offset), terms.data(), static_cast<int>(terms.size()),
+                       std::min(kChunk, size - offset));
+    }
+  });
+  return std::accumulate(squares.begin(), squares.end(), 0.0);
+}
+
+at::Tensor sum_of_squares(const at::Tensor& tensor) {
+  const auto type = tensor.is_complex() ? at::kComplexDouble : at::kDouble;
+  return at::linalg_vector_norm(tensor, 2, std::nullopt, false, type).square();
+}
+
+at::Tensor widen(const Values& values) {
+  const auto type = exact_type(values.narrow.scalar_type());
+  if (!values.rest.defined()) return values.narrow.to(type, false, /*copy=*/true);
+  at::Tensor wide = values.narrow.new_empty({values.narrow.numel()}, type);
+  sum({wide}, {{values}});
+  return wide;
+}
+
+void assign(const Values& out, const at::Tensor& value) {
+  if (out.rest.defined()) {
+    sum(out, {{{value.to(at::kFloat)}}});
+  } else {
+    out.narrow.copy_(value);
+  }
+}
+
+void carry_rest(const Values& before, const at::Tensor& after) {
+  const at::Tensor changed = before.narrow != after;
+  if (after.scalar_type() == at::kBFloat16) {
+    before.rest.masked_fill_(changed, 0);
+  } else {
+    before.rest.copy_(at::where(changed, after.to(at::kFloat), before.rest));
+  }
+}
+
+}  // namespace aliquot

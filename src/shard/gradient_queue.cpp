@@ -1,0 +1,160 @@
+#include "shard/gradient_queue.h"
+
+#include "plan/memory.h"
+
+namespace aliquot {
+namespace {
+
+template <class Batches>
+int64_t total_bytes(const Batches& batches) {
+  int64_t bytes = 0;
+  for (const auto& batch : batches) bytes += batch.bytes;
+  return bytes;
+}
+
+}  // namespace
+
+GradientQueue::GradientQueue(Shards& shards)
+    : shards_(shards), layout_(shards.layout()), local_(layout_.parameters().size()) {}
+
+void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int sparse_dims) {
+  if (gradient.numel() == 0) return;
+  const Stopwatch watch(shards_.times().reduce);
+  if (shards_.store().policy().gradients == Placement::kWhole) {
+    return add_locally(parameter, gradient, factor, sparse_dims);
+  }
+  const int unit = layout_.parameters()[parameter].unit;
+  auto batch = std::find_if(open_.begin(), open_.end(), [&](auto& b) { return b.unit == unit; });
+  if (batch != open_.end() && (batch->gradients.contains(parameter) || batch->factor != factor)) {
+    send(batch);
+    batch = open_.end();
+  }
+  if (batch == open_.end()) batch = open_.insert(open_.end(), Batch{unit, factor});
+  const auto bytes = static_cast<int64_t>(gradient.nbytes());
+  batch->bytes += bytes;
+  batch->gradients[parameter] = {std::move(gradient), sparse_dims,
+                                 shards_.store().ledger()->record(Kind::kBuffers, bytes)};
+  if (batch->gradients.size() == layout_.units()[unit].parameters.size()) send(batch);
+
+  // A unit with an unused parameter is never complete.
+  while (total_bytes(open_) > layout_.unit_bytes()) {
+    send(std::max_element(open_.begin(), open_.end(),
+                          [](const Batch& a, const Batch& b) { return a.bytes < b.bytes; }));
+  }
+  release_sent(gradient_budget(layout_) - total_bytes(open_));
+}
+
+void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, double factor,
+                                int sparse_dims) {
+  Store& store = shards_.store();
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  Local& local = local_[parameter];
+  store.overlay_gradients(entry.unit);
+  if (local.summed) store.separate_gradients(entry.unit);
+
+  Values total{part(store.whole(Plane::kLocal, entry.unit), entry.range)};
+  std::vector<Addend> addends;
+  if (local.state != Reducer::State::kNone) {
+    if (is_half(entry.format)) {
+      store.ensure(Plane::kLocalRest, entry.unit);
+      total.rest = part(store.whole(Plane::kLocalRest, entry.unit), entry.range);
+    }
+    addends.push_back({local.state == Reducer::State::kWide ? total : Values{total.narrow}});
+  }
+  addends.push_back({{gradient}, factor});
+  sum(total, addends);
+  local.state = total.rest.defined() ? Reducer::State::kWide : Reducer::State::kNarrow;
+  local.sparse_dims = sparse_dims;
+}
+
+void GradientQueue::clear(int parameter, bool zero) {
+  // What came before the clearing must reach the reducer before it.
+  while (!open_.empty()) send(open_.begin());
+  local_[parameter] = {};
+  std::erase(clears_.zeroed, parameter);
+  clears_.cleared.push_back(parameter);
+  if (zero) clears_.zeroed.push_back(parameter);
+}
+
+void GradientQueue::announce_clears() {
+  if (!clears_.cleared.empty()) shards_.contribute(std::exchange(clears_, {}), {});
+}
+
+void GradientQueue::flush() {
+  announce_clears();
+  while (!open_.empty()) send(open_.begin());
+}
+
+void GradientQueue::send(const std::deque<Batch>::iterator& batch) {
+  announce_clears();
+  post(*batch, false);
+  sent_.push_back(std::move(*batch));
+  open_.erase(batch);
+}
+
+void GradientQueue::post(Batch& batch, bool every_bucket) {
+  for (const int bucket : layout_.units()[batch.unit].buckets) {
+    Contribution contribution{.factor = batch.factor};
+    std::vector<at::Tensor> pieces;
+    for (const int index : layout_.buckets()[bucket].spans) {
+      const Layout::Span& span = layout_.spans()[index];
+      const auto found = batch.gradients.find(span.parameter);
+      if (found == batch.gradients.end()) continue;
+      contribution.spans.push_back(index);
+      contribution.sparse_dims.push_back(found->second.sparse_dims);
+      const int64_t start = layout_.parameters()[span.parameter].range.begin;
+      pieces.push_back(part(found->second.values, span.range.shifted(-start)));
+    }
+    if (pieces.empty() && !every_bucket) continue;
+    batch.tickets.push_back(shards_.contribute(contribution, std::move(pieces)));
+  }
+}
+
+void GradientQueue::release_sent(int64_t bytes_allowed) {
+  for (; !sent_.empty(); sent_.pop_front()) {
+    const Batch& batch = sent_.front();
+    if (shards_.channel().sequencer().done(batch.tickets.back())) continue;
+    if (total_bytes(sent_) <= bytes_allowed) return;
+    const std::string& name = layout_.parameters()[batch.gradients.begin()->first].name;
+    shards_.channel().wait(batch.tickets.back(),
+                           concat("the gradient of '", name, "' to be summed"));
+  }
+}
+
+// Every rank posts the same buckets, so that a shard is written in the very round in which the
+// local sum that it overlays is read.
+void GradientQueue::send_local_sums(const std::string& call) {
+  Store& store = shards_.store();
+  std::string mine(layout_.units().size(), '0');
+  for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
+    if (local_[parameter].state == Reducer::State::kNone) continue;
+    mine[layout_.parameters()[parameter].unit] = '1';
+  }
+  const std::vector<std::string> all = shards_.meet(call, mine);
+  for (int unit = 0; unit < std::ssize(mine); ++unit) {
+    if (std::none_of(all.begin(), all.end(), [&](auto& has) { return has[unit] == '1'; })) continue;
+    store.overlay_gradients(unit);
+    Batch batch{unit};
+    for (const int parameter : layout_.units()[unit].parameters) {
+      Local& local = local_[parameter];
+      if (std::exchange(local.state, Reducer::State::kNone) == Reducer::State::kNone) continue;
+      batch.gradients[parameter] = {
+          part(store.whole(Plane::kLocal, unit), layout_.parameters()[parameter].range),
+          local.sparse_dims,
+          {}};
+    }
+    post(batch, true);
+  }
+  shards_.meet(call);
+}
+
+void GradientQueue::finish(const std::string& call) {
+  sent_.clear();
+  if (shards_.store().policy().gradients == Placement::kWhole) send_local_sums(call);
+  for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
+    local_[parameter].summed = shards_.reducer().has(parameter);
+  }
+  shards_.reducer().settle();
+}
+
+}  // namespace aliquot

@@ -1,0 +1,182 @@
+#include "shard/reducer.h"
+
+#include <ATen/ops/stack.h>
+
+#include <map>
+
+#include "base/codec.h"
+
+namespace aliquot {
+
+Reducer::Reducer(Store& store)
+    : store_(store),
+      layout_(store.layout()),
+      incoming_factor_(1.0 / layout_.ranks()),
+      claims_(layout_.parameters().size(),
+              {std::vector<bool>(layout_.ranks()), std::vector<bool>(layout_.ranks())}),
+      sums_(layout_.spans().size()) {}
+
+void Reducer::set_loss_scale(double loss_scale) {
+  incoming_factor_ = 1 / (loss_scale * layout_.ranks());
+}
+
+void Reducer::clear(int rank, int parameter) {
+  Claims& claims = claims_[parameter];
+  if (claims.holding[rank]) {
+    for (int other = 0; other < layout_.ranks(); ++other) {
+      if (claims.holding[other]) claims.must_drop[other] = true;
+    }
+    claims.dropped_by = rank;
+    drop(parameter);
+  }
+  claims.must_drop[rank] = false;
+}
+
+void Reducer::drop(int parameter) {
+  claims_[parameter].holding.assign(layout_.ranks(), false);
+  for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {};
+}
+
+void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own, Wire& wire) {
+  std::vector<Contribution> contributions(layout_.ranks());
+  for (const Note& note : notes) {
+    contributions[note.rank] = decode<Contribution>(note.payload);
+    for (const int parameter : contributions[note.rank].cleared) clear(note.rank, parameter);
+  }
+
+  std::map<int, Senders> by_bucket;
+  std::vector<double> factors;
+  std::vector<at::Tensor> kept;
+  for (int rank = 0; rank < layout_.ranks(); ++rank) {
+    const Contribution& contribution = contributions[rank];
+    factors.push_back(contribution.factor);
+    for (const int parameter : contribution.zeroed) {
+      claims_[parameter].holding[rank] = true;
+      for (const int span : layout_.parameters()[parameter].spans) {
+        if (sums_[span].state == State::kNone) sums_[span].state = State::kZero;
+      }
+    }
+    for (size_t i = 0; i < contribution.spans.size(); ++i) {
+      const Layout::Span& span = layout_.spans()[contribution.spans[i]];
+      Claims& claims = claims_[span.parameter];
+      if (claims.must_drop[rank]) continue;
+      claims.holding[rank] = true;
+      claims.sparse_dims = contribution.sparse_dims[i];
+      Senders& senders = by_bucket.try_emplace(span.bucket, layout_.ranks()).first->second;
+      senders[rank].push_back(contribution.spans[i]);
+      if (rank == store_.rank()) kept.push_back(own[i]);
+    }
+  }
+  for (const auto& [bucket, senders] : by_bucket)
+    reduce_bucket(bucket, senders, factors, kept, wire);
+}
+
+void Reducer::reduce_bucket(int bucket, const Senders& senders, const std::vector<double>& factors,
+                            const std::vector<at::Tensor>& own, Wire& wire) {
+  const int me = store_.rank();
+  const int unit = layout_.buckets()[bucket].unit;
+  const auto own_piece = [&](size_t index, int owner) {
+    const int span = senders[me][index];
+    return part(own[index], layout_.piece(span, owner).shifted(-layout_.spans()[span].range.begin));
+  };
+
+  Transfer transfer(layout_.ranks(), store_.type(Plane::kGradients, unit));
+  for (int peer = 0; peer < layout_.ranks(); ++peer) {
+    if (peer == me) continue;
+    for (size_t i = 0; i < senders[me].size(); ++i) {
+      if (layout_.piece(senders[me][i], peer).empty()) continue;
+      transfer.send[peer].push_back(own_piece(i, peer));
+    }
+    for (const int span : senders[peer]) transfer.counts[peer] += layout_.piece(span, me).size();
+  }
+  const std::vector<at::Tensor> received = wire.exchange(transfer);
+
+  std::map<int, std::vector<Addend>> by_span;
+  for (int rank = 0; rank < layout_.ranks(); ++rank) {
+    Range next;
+    for (size_t i = 0; i < senders[rank].size(); ++i) {
+      std::vector<Addend>& addends = by_span[senders[rank][i]];
+      next = {next.end, next.end + layout_.piece(senders[rank][i], me).size()};
+      if (next.empty()) continue;
+      addends.push_back(
+          {{rank == me ? own_piece(i, me) : part(received[rank], next)}, factors[rank]});
+    }
+  }
+  store_.ensure(Plane::kGradients, unit);
+  for (auto& [span, addends] : by_span) add(span, std::move(addends));
+}
+
+void Reducer::add(int span, std::vector<Addend> addends) {
+  const int bucket = layout_.spans()[span].bucket;
+  const int unit = layout_.buckets()[bucket].unit;
+  const Range piece = layout_.piece(span, store_.rank());
+  Sum& state = sums_[span];
+  bool wide = false;
+  if (state.state >= State::kNarrow) {
+    addends.insert(addends.begin(),
+                   {store_.values(Plane::kGradients, state.state == State::kWide, bucket, piece),
+                    state.factor / incoming_factor_});
+    wide = is_half(layout_.units()[unit].format);
+    if (wide) store_.ensure(Plane::kGradientsRest, unit);
+  }
+  state = {wide ? State::kWide : State::kNarrow, incoming_factor_,
+           sum(store_.values(Plane::kGradients, wide, bucket, piece), addends)};
+}
+
+void Reducer::settle() {
+  for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
+    Claims& claims = claims_[parameter];
+    const auto keeper = std::find(claims.must_drop.begin(), claims.must_drop.end(), true);
+    if (keeper != claims.must_drop.end()) {
+      fail("rank ", claims.dropped_by, " cleared the gradient of '",
+           layout_.parameters()[parameter].name, "' but rank ", keeper - claims.must_drop.begin(),
+           " kept it; gradients are summed as they are made, so all ranks must call "
+           "optimizer.zero_grad() at "
+           "the same points");
+    }
+    if (has(parameter)) claims.holding.assign(layout_.ranks(), true);
+  }
+  for (int span = 0; span < std::ssize(sums_); ++span) {
+    if (sums_[span].state != State::kZero) continue;
+    const int unit = layout_.buckets()[layout_.spans()[span].bucket].unit;
+    if (store_.policy().gradients == Placement::kWhole) store_.overlay_gradients(unit);
+    store_.ensure(Plane::kGradients, unit);
+    add(span, {});
+  }
+}
+
+bool Reducer::has(int parameter) const {
+  const auto& spans = layout_.parameters()[parameter].spans;
+  return !spans.empty() && sums_[spans.front()].state != State::kNone;
+}
+
+void Reducer::scale(double factor) {
+  for (Sum& state : sums_) state.factor *= factor;
+}
+
+std::vector<double> Reducer::squares() {
+  std::vector<Sum*> unknown;
+  std::vector<at::Tensor> results;
+  for (int span = 0; span < std::ssize(sums_); ++span) {
+    Sum& state = sums_[span];
+    if (state.state == State::kNone || state.squares) continue;
+    unknown.push_back(&state);
+    results.push_back(sum_of_squares(
+        widen(store_.values(Plane::kGradients, state.state == State::kWide,
+                            layout_.spans()[span].bucket, layout_.piece(span, store_.rank())))));
+  }
+  if (!results.empty()) {
+    const at::Tensor all = at::stack(results).cpu();
+    for (size_t i = 0; i < unknown.size(); ++i) unknown[i]->squares = all.data_ptr<double>()[i];
+  }
+
+  std::vector<double> by_parameter(claims_.size());
+  for (int span = 0; span < std::ssize(sums_); ++span) {
+    const Sum& state = sums_[span];
+    by_parameter[layout_.spans()[span].parameter] +=
+        state.squares.value_or(0) * state.factor * state.factor;
+  }
+  return by_parameter;
+}
+
+}  // namespace aliquot

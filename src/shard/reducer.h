@@ -1,0 +1,90 @@
+#pragma once
+
+#include <span>
+
+#include "comm/coordinator.h"
+#include "comm/wire.h"
+#include "shard/store.h"
+
+namespace aliquot {
+
+/// What a rank brings to one round.
+struct Contribution {
+  /// Parameters whose gradient it has dropped, and those of them whose gradient is now zero.
+  std::vector<int> cleared = {};
+  std::vector<int> zeroed = {};
+  /// The spans, all of one bucket, for which it has a gradient.
+  std::vector<int> spans = {};
+  /// For each span, the sparse dimensions that its gradient had.
+  std::vector<int> sparse_dims = {};
+  /// Brings its gradients to the scale that the reducer expects.
+  double factor = 1;
+
+  auto fields() { return std::tie(cleared, zeroed, spans, sparse_dims, factor); }
+};
+
+/// Sums gradients into their owners' shards, and knows which parameters have one. Every rank sees
+/// every round, so all but the numbers themselves is the same on all ranks.
+///
+/// `reduce` runs on the worker. The rest is for the training thread, between a meeting of the ranks
+/// and its next contribution: no round can run then.
+class Reducer {
+ public:
+  /// "No gradient" is not zero: an optimizer leaves such a parameter alone.
+  enum class State : uint8_t { kNone, kZero, kNarrow, kWide };
+
+  struct Sum {
+    State state = State::kNone;
+    /// The gradient is the stored numbers times this, so scaling and clipping touch no memory.
+    double factor = 1;
+    /// Of the numbers stored on this rank.
+    std::optional<double> squares = std::nullopt;
+  };
+
+  explicit Reducer(Store& store);
+
+  /// `own` has a tensor for each span of this rank's contribution.
+  void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own, Wire& wire);
+
+  /// The gradient is the mean over ranks of what they contribute, over `loss_scale`.
+  void set_loss_scale(double loss_scale);
+
+  /// Throws if some ranks dropped a gradient that others kept. Otherwise makes every rank
+  /// answerable for every gradient, and stores the zeros that were only noted.
+  void settle();
+
+  bool has(int parameter) const;
+  int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
+  const Sum& sum_of(int span) const { return sums_[span]; }
+  void scale(double factor);
+  /// For all ranks to call together.
+  void drop(int parameter);
+
+  /// By parameter: the sum of the gradient's squares over this rank's shard.
+  std::vector<double> squares();
+
+ private:
+  /// One rank's part cannot be taken back out of a sum. So the first rank to drop a gradient drops
+  /// it for all, and the others that had a part in it must follow before the next step.
+  struct Claims {
+    std::vector<bool> holding;
+    std::vector<bool> must_drop;
+    int dropped_by = 0;
+    int sparse_dims = 0;
+  };
+  /// By rank: the spans it sends, in order.
+  using Senders = std::vector<std::vector<int>>;
+
+  void clear(int rank, int parameter);
+  void reduce_bucket(int bucket, const Senders& senders, const std::vector<double>& factors,
+                     const std::vector<at::Tensor>& own, Wire& wire);
+  void add(int span, std::vector<Addend> addends);
+
+  Store& store_;
+  const Layout& layout_;
+  double incoming_factor_;
+  std::vector<Claims> claims_;
+  std::vector<Sum> sums_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,84 @@
+#pragma once
+
+#include "comm/group.h"
+#include "memory/streams.h"
+#include "shard/reducer.h"
+
+namespace aliquot {
+
+/// Seconds that the training thread spends in the engine.
+struct PhaseTimes {
+  std::atomic<double> gather = 0;
+  std::atomic<double> reduce = 0;
+  std::atomic<double> wait = 0;
+  std::atomic<double> update = 0;
+};
+
+/// One model's state across its ranks: this rank's Store, and the exchanges that reach the others'.
+/// `serve` runs on the worker; the rest is for the training thread.
+class Shards final : public Service {
+ public:
+  Shards(Channel channel, Layout layout, Policy policy, at::Device device);
+
+  /// Collective; one of the two must come first. The former gives the obstacle, if there is one.
+  std::optional<std::string> use_shared_memory();
+  void use_c10d(BackendPtr backend);
+
+  const Channel& channel() const { return channel_; }
+  const Layout& layout() const { return store_.layout(); }
+  Store& store() { return store_; }
+  Reducer& reducer() { return reducer_; }
+  const Wire& wire() const { return *wire_; }
+  int64_t wire_bytes() const { return wire_bytes_; }
+  PhaseTimes& times() { return times_; }
+
+  /// Hands over gradients, which must not change until the ticket is done.
+  Sequencer::Ticket contribute(const Contribution& contribution, std::vector<at::Tensor> gradients);
+
+  /// Starts to fill `into` with `range` of a unit's plane. The other ranks need not call anything.
+  Sequencer::Ticket start_read(Plane plane, int unit, Range range, at::Tensor into);
+  /// The same, waited for. Where the plane is whole this is a view of it.
+  at::Tensor read(Plane plane, int unit, Range range);
+  /// A parameter's whole, flat weights; with their rest if they have one.
+  Values read_weights(int parameter);
+
+  /// Collective, straight after a meeting. Fills the whole plane `to` with every rank's slices of
+  /// `from`, and is done by the next meeting.
+  void all_gather(Plane from, Plane to, int unit);
+  /// Collective, straight after a meeting. `tensor` is contiguous, on the device.
+  void broadcast(const at::Tensor& tensor, int root);
+
+  /// Collective. What this rank has written is then there for the others to read, and the reverse.
+  template <class T = bool>
+  std::vector<T> meet(const std::string& call, const T& value = {}) {
+    const Stopwatch watch(times_.wait);
+    synchronize(store_.device());
+    return channel_.meet(call, value);
+  }
+
+  void serve(std::span<const Note> notes, const std::any& attachment) override;
+
+ private:
+  struct Attachment {
+    StreamPoint ready;
+    std::vector<at::Tensor> tensors;
+  };
+
+  Note note(const char* label, std::string payload) const;
+  std::any attach(std::vector<at::Tensor> tensors) const;
+  void serve_read(const std::string& payload, const std::vector<int>& readers,
+                  const at::Tensor& into);
+  void serve_broadcast(int root, const at::Tensor& bytes);
+
+  Channel channel_;
+  Store store_;
+  Reducer reducer_{store_};
+  int64_t capacity_;
+  std::unique_ptr<Wire> wire_;
+  int64_t wire_bytes_ = 0;
+  Ledger::Entry wire_entry_;
+  std::optional<c10::Stream> stream_;
+  PhaseTimes times_;
+};
+
+}  // namespace aliquot
