@@ -1,0 +1,9 @@
+# Built against the installed package, as a user's project is; tests/python/test_cpp.py runs it.
+cmake_minimum_required(VERSION 3.22)
+project(AliquotInterfaceTest LANGUAGES CXX)
+
+find_package(Aliquot REQUIRED)
+find_package(GTest REQUIRED)
+
+add_executable(interface_test interface_test.cpp)
+target_link_libraries(interface_test PRIVATE Aliquot::aliquot GTest::gtest_main)

@@ -1,0 +1,122 @@
+// The C++ interface against plain libtorch. Every rank of a job runs all of these.
+#include <aliquot/aliquot.h>
+#include <gtest/gtest.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim.h>
+#include <torch/utils.h>
+
+namespace {
+
+namespace optim = torch::optim;
+using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(std::vector<torch::Tensor>)>;
+
+struct Experts : torch::nn::Module {
+  Experts() {
+    torch::manual_seed(0);
+    for (int i = 0; i < 4; ++i) {
+      layers.emplace_back(register_module(std::to_string(i), torch::nn::Linear(9, 9)));
+    }
+  }
+
+  /// Each rank takes its own expert, and the last layer's weight is used outside its module.
+  torch::Tensor loss(int rank, int step) {
+    const torch::Tensor x = torch::arange(45.0).add(7 * rank + step).sin().view({5, 9});
+    return layers[(rank + step) % 3](x).tanh().matmul(layers[3]->weight).square().mean();
+  }
+
+  std::vector<torch::nn::Linear> layers;
+};
+
+template <class Optimizer, class Options>
+MakeOptimizer making(Options options) {
+  return [=](const std::vector<torch::Tensor>& parameters) {
+    return std::make_unique<Optimizer>(parameters, options);
+  };
+}
+
+void expect_plain_weights(aliquot::Engine& engine, const MakeOptimizer& make) {
+  Experts plain;
+  const auto optimizer = make(plain.parameters());
+  const int ranks = engine.layout().data_size;
+  for (int step = 0; step < 4; ++step) {
+    for (int rank = 0; rank < ranks; ++rank) (plain.loss(rank, step) / ranks).backward();
+    optimizer->step();
+    optimizer->zero_grad();
+  }
+  const auto weights = engine.full_state_dict();
+  for (const auto& item : plain.named_parameters()) {
+    EXPECT_TRUE(weights[item.key()].allclose(item.value(), 1e-5, 5e-6)) << item.key();
+  }
+  EXPECT_FALSE(weights["3.weight"].allclose(Experts().layers[3]->weight, 1e-3, 1e-3));
+}
+
+TEST(Interface, EveryStageAndOptimizerGivesPlainWeights) {
+  const std::vector<MakeOptimizer> optimizers{
+      making<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9).dampening(0.2).weight_decay(0.1)),
+      making<optim::Adam>(optim::AdamOptions(0.01).eps(1e-3).weight_decay(0.1).amsgrad(true)),
+      making<optim::AdamW>(optim::AdamWOptions(0.01).eps(1e-3)),
+      making<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-3)),
+      making<optim::Adagrad>(optim::AdagradOptions(0.1).eps(1e-2))};
+  for (const MakeOptimizer& make : optimizers) {
+    for (int run = 0; run < 8; ++run) {
+      Experts model;
+      const auto optimizer = make(model.parameters());
+      aliquot::Engine engine = aliquot::prepare(
+          model, *optimizer,
+          {.stage = run / 2, .transport = run % 2 == 0 ? "auto" : "c10d", .unit_bytes = 400});
+      for (int step = 0; step < 4; ++step) {
+        model.loss(engine.layout().data_rank, step).backward();
+        engine.step();
+        engine.zero_grad();
+      }
+      expect_plain_weights(engine, make);
+    }
+  }
+}
+
+TEST(Interface, TrainStepTakesMeansAndSums) {
+  const MakeOptimizer make = making<optim::SGD>(optim::SGDOptions(0.1));
+  Experts model;
+  const auto optimizer = make(model.parameters());
+  aliquot::Engine engine = aliquot::prepare(model, *optimizer);
+  const auto mean = [&](int step) { return model.loss(engine.layout().data_rank, step); };
+  const auto sum = [&](int step) { return aliquot::Loss(mean(step) * 5, 5); };
+  for (int step = 0; step < 4; ++step) {
+    const std::vector<int> micro_batches{step, step};
+    EXPECT_GT(step % 2 == 0 ? engine.train_step(mean, micro_batches)
+                            : engine.train_step(sum, micro_batches),
+              0);
+  }
+  expect_plain_weights(engine, make);
+}
+
+TEST(Interface, GatheredGradientsAndLamb) {
+  Experts model;
+  aliquot::Lamb optimizer(model.parameters(), optim::AdamWOptions(0.1));
+  aliquot::Engine engine = aliquot::prepare(model, optimizer);
+  engine.gathered([&] { model.layers[3]->bias.data_ptr<float>()[8] = 7; });
+  EXPECT_EQ(model.layers[3]->bias[8].item<float>(), 7);
+
+  (2 * model.layers[3]->weight.sum()).backward();
+  EXPECT_NEAR(engine.grad_norm(), 18, 1e-6);
+  EXPECT_TRUE(engine.full_grad("3.weight").allclose(torch::full({9, 9}, 2.0)));
+  EXPECT_FALSE(engine.full_grad("3.bias").defined());
+  const torch::Tensor before = engine.full_state_dict()["3.weight"];
+  engine.step();
+  const torch::Tensor move = engine.full_state_dict()["3.weight"] - before;
+  EXPECT_NEAR((move.norm() / before.norm()).item<double>(), 0.1, 1e-5);
+}
+
+TEST(Interface, MistakesAreErrors) {
+  Experts model;
+  optim::SGD optimizer(model.parameters(), 0.1);
+  optim::LBFGS needs_closure(model.parameters());
+  EXPECT_THROW((void)aliquot::prepare(model, optimizer, {.precision = "bf61"}),
+               aliquot::OptionError);
+  EXPECT_THROW((void)aliquot::prepare(model, needs_closure), aliquot::OptionError);
+  const aliquot::Engine engine = aliquot::prepare(model, optimizer);
+  model.loss(0, 0).backward();
+  EXPECT_THROW(optimizer.step(), aliquot::Error);
+}
+
+}  // namespace

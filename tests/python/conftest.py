@@ -1,0 +1,51 @@
+"""A test marked `ranks(2, 3)` runs on every rank of a job, once for each of those sizes.
+
+Its `stage` and `transport` arguments, unless it sets them itself, take every value.
+"""
+
+import inspect
+
+import pytest
+from rank_pool import RankPool
+
+_pools = {}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*sizes, **environment): run on each rank of a job")
+
+
+@pytest.fixture(autouse=True)
+def job_size():
+    """Only here to be parametrized."""
+
+
+def pytest_generate_tests(metafunc):
+    given = ",".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        metafunc.parametrize("job_size", marker.args, ids=lambda size: f"{size}ranks")
+    for name, values in (("stage", [0, 1, 2, 3]), ("transport", ["auto", "c10d"])):
+        if name in metafunc.fixturenames and name not in given:
+            metafunc.parametrize(name, values)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    size = pyfuncitem.funcargs["job_size"]
+    key = (size, *marker.kwargs.items())
+    if key not in _pools:
+        _pools[key] = RankPool(size, marker.kwargs)
+    function = pyfuncitem.function
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
+    if problem := _pools[key].run(function.__module__, function.__name__, arguments):
+        _pools.pop(key).close()
+        pytest.fail(problem, pytrace=False)
+    return True
+
+
+def pytest_sessionfinish():
+    for pool in _pools.values():
+        pool.close()

@@ -1,0 +1,81 @@
+"""Starts ranks as a launcher would."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def base_environment():
+    return os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def torchrun_variables(rank, size):
+    return {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
+
+
+class Job:
+    """Ranks running `python *arguments`. Leaving the `with` block kills those that are left."""
+
+    def __init__(self, size, arguments, environment=None, variables=torchrun_variables, fds=None):
+        common = base_environment() | {"MASTER_PORT": str(free_port())} | (environment or {})
+        self._logs = [tempfile.TemporaryFile("a+") for _ in range(size)]  # noqa: SIM115
+        self.processes = [
+            subprocess.Popen(
+                [sys.executable, *map(str, arguments), *([str(fds[rank])] if fds else [])],
+                env=common | variables(rank, size),
+                stdout=log,
+                stderr=log,
+                pass_fds=[fds[rank]] if fds else [],
+            )
+            for rank, log in enumerate(self._logs)
+        ]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        for log in self._logs:
+            log.close()
+
+    def output(self, rank):
+        fd = self._logs[rank].fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
+    def wait(self, rank, seconds=120):
+        """The exit code."""
+        try:
+            return self.processes[rank].wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"rank {rank} hangs:\n{self.output(rank)}") from None
+
+    def succeed(self):
+        for rank in range(len(self.processes)):
+            assert self.wait(rank) == 0, self.output(rank)
+
+    def await_output(self, rank, text, seconds=120):
+        deadline = time.monotonic() + seconds
+        while text not in self.output(rank):
+            assert time.monotonic() < deadline, self.output(rank)
+            assert self.processes[rank].poll() is None, self.output(rank)
+            time.sleep(0.05)

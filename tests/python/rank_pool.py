@@ -1,0 +1,67 @@
+"""Long-lived ranks that run test functions, since importing torch takes seconds."""
+
+import gc
+import importlib
+import multiprocessing.connection
+import sys
+import traceback
+
+from processes import Job
+
+LIMIT_SECONDS = 180
+
+
+class RankPool:
+    def __init__(self, size, environment):
+        pipes = [multiprocessing.Pipe() for _ in range(size)]
+        self._links = [ours for ours, _ in pipes]
+        self._job = Job(size, [__file__], environment, fds=[theirs.fileno() for _, theirs in pipes])
+        for _, theirs in pipes:
+            theirs.close()
+
+    def close(self):
+        self._job.__exit__()
+
+    def run(self, module, function, arguments):
+        """Gives what went wrong, or None."""
+        for link in self._links:
+            link.send((module, function, arguments))
+        waiting = list(self._links)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, LIMIT_SECONDS)
+            link = (ready or waiting)[0]
+            rank = self._links.index(link)
+            try:
+                problem = link.recv() if ready else "it hangs"
+            except EOFError:
+                problem = "it died"
+            if problem:
+                return f"on rank {rank}: {problem}\n{self._job.output(rank)[-1000:]}"
+            waiting.remove(link)
+        return None
+
+
+def serve(link):
+    import os
+
+    import torch
+
+    import aliquot
+
+    # The first prepare of a process picks how control messages travel; let the pools differ.
+    transport = "c10d" if os.environ["WORLD_SIZE"] == "3" else "auto"
+    aliquot.prepare(torch.nn.Linear(1, 1), transport=transport)
+    while True:
+        module, function, arguments = link.recv()
+        try:
+            getattr(importlib.import_module(module), function)(**arguments)
+        except BaseException:
+            link.send(traceback.format_exc())
+        else:
+            gc.collect()
+            gc.freeze()  # or each collection would go through all of torch again
+            link.send(None)
+
+
+if __name__ == "__main__":
+    serve(multiprocessing.connection.Connection(int(sys.argv[1])))

@@ -1,0 +1,85 @@
+"""The examples and the C++ interface, built and started as the docs say."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+from processes import ROOT, base_environment
+
+import aliquot
+
+FINETUNE = ROOT / "examples" / "finetune.py"
+
+
+def run(*command):
+    result = subprocess.run(
+        list(map(str, command)), env=base_environment(), capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def torchrun(ranks, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    return run(*launcher, "--nproc-per-node", ranks, *arguments)
+
+
+def build(project, folder):
+    cache = ["-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"] if shutil.which("ccache") else []
+    run(
+        "cmake",
+        "-S",
+        project,
+        "-B",
+        folder,
+        f"-DCMAKE_PREFIX_PATH={aliquot.cmake_prefix_path}",
+        *cache,
+    )
+    run("cmake", "--build", folder)
+
+
+def test_the_cpp_example_learns_with_no_python_in_the_process(tmp_path):
+    build(ROOT / "examples" / "cpp", tmp_path)
+    output = torchrun(2, "--no-python", tmp_path / "train")
+    assert (
+        float(re.search(r"accuracy (\S+) on 2 ranks, transport: shared memory", output)[1]) > 0.95
+    )
+    assert "on 1 ranks" in run(tmp_path / "train")
+    libraries = [line.split()[0] for line in run("ldd", tmp_path / "train").splitlines()]
+    assert "libaliquot.so" in libraries
+    assert not [name for name in libraries if "python" in name]
+
+
+def test_the_cpp_interface_matches_plain_libtorch(tmp_path):
+    build(ROOT / "tests" / "interface", tmp_path)
+    assert torchrun(3, "--no-python", tmp_path / "interface_test").count("[  PASSED  ]") == 3
+
+
+def test_finetune_from_scratch():
+    output = torchrun(2, FINETUNE, "--from-scratch", "--steps", 30, "--length", 32)
+    losses = [float(loss) for loss in re.findall(r"held-out loss (\S+)", output)]
+    assert losses[-1] < 0.7 * losses[0]
+    for expected in ("tokens/s", "plain data parallelism", "Sample:"):
+        assert expected in output
+
+
+@pytest.fixture(scope="module")
+def read_text():
+    return runpy.run_path(str(FINETUNE))["read_text"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_finetune_reads_text_as_people_save_it(encoding, line_end, read_text, tmp_path):
+    (tmp_path / "text").write_bytes(f"café{line_end}“quoted”".encode(encoding))
+    assert read_text(tmp_path / "text") == "café\n“quoted”"
+
+
+def test_finetune_refuses_what_is_not_text(read_text, tmp_path):
+    (tmp_path / "binary").write_bytes(bytes(range(256)))
+    for name, message in [("binary", "is not a text file"), ("missing", "cannot read")]:
+        with pytest.raises(SystemExit, match=message):
+            read_text(tmp_path / name)
