@@ -1,0 +1,229 @@
+"""Fine-tune a causal language model on a text file, with its state divided among the ranks.
+
+torchrun --standalone --nproc-per-node 2 examples/finetune.py
+torchrun --standalone --nproc-per-node 2 examples/finetune.py --model gpt2 --text book.txt
+python examples/finetune.py --from-scratch
+"""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import io
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+import aliquot
+
+HELD_OUT_WINDOWS = 16
+REPORTS = 5
+
+
+@dataclass
+class Codec:
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    source.add_argument(
+        "--from-scratch", action="store_true", help="a small model of bytes; downloads nothing"
+    )
+    parser.add_argument("--text", type=Path, help="default: Python's own documentation")
+    parser.add_argument("--stage", type=int, choices=range(4), default=3)
+    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
+    parser.add_argument("--steps", type=positive, help="default: 80, or 400 from scratch")
+    parser.add_argument("--batch", type=positive, default=2, help="windows a rank and step")
+    parser.add_argument("--length", type=positive, default=128, help="tokens a window")
+    parser.add_argument("--lr", type=float, help="default: 1e-4, or 2e-3 from scratch")
+    parser.add_argument("--prompt", help="default: the start of the held-out text")
+    arguments = parser.parse_args()
+    if arguments.length < 2:
+        parser.error("--length must be at least 2")
+    arguments.steps = arguments.steps or (400 if arguments.from_scratch else 80)
+    if arguments.lr is None:
+        arguments.lr = 2e-3 if arguments.from_scratch else 1e-4
+    return arguments
+
+
+def python_documentation() -> str:
+    """The prose of the topics that `help()` shows, without tables, code or repeats."""
+    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
+    prose = (part for part in paragraphs if part[:1].isupper() and part.endswith("."))
+    return "\n".join(dict.fromkeys(" ".join(part.split()) for part in prose))
+
+
+def read_text(path: Path | None) -> str:
+    """Takes UTF-8, UTF-16 with its mark, or Windows-1252, and any kind of line end."""
+    if path is None:
+        return python_documentation()
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        sys.exit(f"{path} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_model(arguments: argparse.Namespace) -> tuple[Any, Codec]:
+    if arguments.from_scratch:
+        config = transformers.LlamaConfig(
+            vocab_size=256,
+            hidden_size=128,
+            intermediate_size=384,
+            num_hidden_layers=4,
+            num_attention_heads=4,
+            max_position_embeddings=max(arguments.length, 256),
+            eos_token_id=None,
+        )
+        codec = Codec(
+            lambda text: list(text.encode()), lambda ids: bytes(ids).decode(errors="replace")
+        )
+        return transformers.LlamaForCausalLM(config), codec
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot load {arguments.model}: {error}\n--from-scratch needs no download.")
+    codec = Codec(lambda text: tokenizer.encode(text, add_special_tokens=False), tokenizer.decode)
+    return model, codec
+
+
+def split_text(tokens: list[int], length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens to train on, and whole windows from the end that are held out."""
+    if len(tokens) < 2 * length:
+        sys.exit(f"the text has {len(tokens)} tokens; --length {length} needs {2 * length}")
+    held = length * max(1, min(HELD_OUT_WINDOWS, len(tokens) // length // 10))
+    return torch.tensor(tokens[:-held]), torch.tensor(tokens[-held:]).view(-1, length)
+
+
+@torch.no_grad()
+def held_out_loss(model: Any, windows: torch.Tensor) -> float:
+    place = aliquot.layout(model)
+    model.eval()
+    total = torch.zeros(())
+    for window in windows[place.data_rank :: place.data_size, None].to(model.device):
+        total += model(window, labels=window).loss.cpu()
+    model.train()
+    dist.all_reduce(total)
+    return total.item() / len(windows)
+
+
+def memory_table(stats: aliquot.Stats) -> str:
+    (held,) = stats.memory.values()
+    rows = [
+        (kind, held[kind], stats.data_parallel[kind])
+        for kind in ("weights", "master", "gradients", "optimizer", "buffers")
+    ]
+    rows.append(("total", sum(held.values()), sum(stats.data_parallel.values())))
+    lines = [f"{'MiB a rank':12}{'Aliquot':>9}{'plain data parallelism':>24}"]
+    lines += [f"{kind:12}{ours / 2**20:9.1f}{plain / 2**20:24.1f}" for kind, ours, plain in rows]
+    return "\n".join(lines)
+
+
+def generate(model: Any, prompt: list[int], positions: int) -> list[int]:
+    ids = torch.tensor([prompt[-positions // 2 :]], device=model.device)
+    output = model.eval().generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=min(80, positions // 2),
+        do_sample=True,
+        temperature=0.7,
+        no_repeat_ngram_size=6,
+    )
+    return list(output[0].tolist())
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A sample may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    text = read_text(arguments.text)
+    model, codec = load_model(arguments)
+    positions = getattr(model.config, "max_position_embeddings", None) or 2 * arguments.length
+    if arguments.length > positions:
+        sys.exit(f"--length {arguments.length} is more than the model's {positions} positions")
+    training, held_out = split_text(codec.encode(text), arguments.length)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(dist.get_node_local_rank(0))
+        model.cuda()
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
+    model, optimizer = aliquot.prepare(
+        model, optimizer, stage=arguments.stage, precision=arguments.precision, max_grad_norm=1.0
+    )
+    steps = arguments.steps
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (1 + steps // 10), 1 - 0.9 * step / steps)
+    )
+    place = aliquot.layout(model)
+    torch.manual_seed(1 + place.data_rank)
+
+    def say(line: str) -> None:
+        if place.data_rank == 0:
+            print(line, flush=True)
+
+    say(
+        f"{model.num_parameters() / 1e6:.1f}M parameters, {len(training):,} tokens; ranks: "
+        f"{place.data_size}, stage {arguments.stage}, {arguments.precision}, "
+        f"transport: {aliquot.stats(model).transport}"
+    )
+    say(f"step {0:4}/{steps}  held-out loss {held_out_loss(model, held_out):.3f}")
+    windows = training.unfold(0, arguments.length, 1)
+    seconds = 0.0
+    for step in range(1, steps + 1):
+        start = time.perf_counter()
+        batch = windows[torch.randint(len(windows), (arguments.batch,))].to(model.device)
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        seconds += time.perf_counter() - start
+
+        speed = f"{step * batch.numel() * place.data_size / seconds:,.0f} tokens/s"
+        if step % math.ceil(steps / REPORTS) == 0 or step == steps:
+            score = held_out_loss(model, held_out)
+            say(f"step {step:4}/{steps}  held-out loss {score:.3f}  {speed}")
+        elif step % math.ceil(steps / REPORTS / 3) == 0:
+            say(f"step {step:4}/{steps}  training loss {loss.item():.3f}  {speed}")
+
+    say("\n" + memory_table(aliquot.stats(model)))
+    if place.data_rank == 0:
+        prompt = codec.encode(arguments.prompt) if arguments.prompt else held_out[0, :12].tolist()
+        say("\nSample:\n" + codec.decode(generate(model, prompt, positions)))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
