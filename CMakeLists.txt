@@ -33,6 +33,7 @@ if(ALIQUOT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/Headers.cmake)
 include(cmake/Core.cmake)
 if(ALIQUOT_ENGINE)
   include(cmake/Engine.cmake)

@@ -19,7 +19,7 @@ CXX_FILES := $(shell find cmake examples include python src tests -name '*.cpp' 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-cpp test-python sanitize lint format bench clean
+.PHONY: setup demo test test-cpp test-python sanitize lint format bench bench-checkpoints clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -80,6 +80,10 @@ format: $(VENV)/.dependencies
 
 bench: setup
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+bench-checkpoints: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \
+		benchmarks/checkpoints.py --folder $(BUILD) $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(VENV)

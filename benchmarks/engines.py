@@ -41,7 +41,7 @@ def import_library(engine: str) -> None:
         importlib.import_module(library)
 
 
-def _adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
 
 
@@ -58,7 +58,7 @@ def _loop(model: Any, finish: Callable[[], object], autocast: bool = False) -> S
 
 
 def _clip_and_step(model: torch.nn.Module) -> Callable[[], None]:
-    optimizer = _adamw(model)
+    optimizer = adamw(model)
 
     def finish() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -83,7 +83,7 @@ def _deepspeed(model: torch.nn.Module, stage: int) -> Step:
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": zero,
     }
-    engine = deepspeed.initialize(model=model, optimizer=_adamw(model), config=config)[0]
+    engine = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = engine(input_ids=tokens, labels=tokens).loss
@@ -92,6 +92,13 @@ def _deepspeed(model: torch.nn.Module, stage: int) -> Step:
         return loss
 
     return step
+
+
+def shard_with_fsdp2(workload: Workload) -> Any:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in [*workload.blocks, workload.model]:
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    return workload.model
 
 
 def make_step(engine: str, workload: Workload) -> Step:
@@ -103,10 +110,7 @@ def make_step(engine: str, workload: Workload) -> Step:
         replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         return _loop(replica, _clip_and_step(model), autocast=True)
     if library == "fsdp2":
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        for module in [*workload.blocks, model]:
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        return _loop(model, _clip_and_step(model))
+        return _loop(shard_with_fsdp2(workload), _clip_and_step(model))
     if library == "deepspeed":
         return _deepspeed(model, int(details[0]))
 
@@ -114,7 +118,7 @@ def make_step(engine: str, workload: Workload) -> Step:
 
     _, optimizer = aliquot.prepare(
         model,
-        _adamw(model),
+        adamw(model),
         stage=int(details[0]),
         transport="c10d" if "c10d" in details else "auto",
         precision="bf16",

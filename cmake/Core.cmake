@@ -5,6 +5,11 @@ add_library(aliquot_core STATIC
   src/base/layout.cpp
   src/base/policy.cpp
   src/base/sizes.cpp
+  src/io/checksum.cpp
+  src/io/file.cpp
+  src/io/json.cpp
+  src/io/safetensors.cpp
+  src/io/weight_files.cpp
   src/plan/memory.cpp
   src/kernels/choose.cpp
   src/comm/coordinator.cpp
@@ -13,9 +18,15 @@ add_library(aliquot_core STATIC
   src/comm/outboxes.cpp
   src/comm/segment.cpp
   src/comm/sequencer.cpp
-  src/optim/settings.cpp)
+  src/optim/settings.cpp
+  src/checkpoint/folder.cpp
+  src/checkpoint/manifest.cpp
+  src/checkpoint/rank_file.cpp
+  src/checkpoint/reader.cpp
+  src/checkpoint/verify.cpp)
 target_include_directories(aliquot_core PUBLIC include src)
 target_link_libraries(aliquot_core PUBLIC Threads::Threads)
+target_include_directories(aliquot_core SYSTEM PUBLIC "${ALIQUOT_JSON_INCLUDE}" "${ALIQUOT_XXHASH_INCLUDE}")
 
 function(add_kernels isa)
   add_library(aliquot_${isa} OBJECT src/kernels/loops.cpp)

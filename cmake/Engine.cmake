@@ -28,8 +28,14 @@ add_library(aliquot SHARED
   src/shard/shards.cpp
   src/shard/store.cpp
   src/optim/native.cpp
+  src/checkpoint/contents.cpp
+  src/checkpoint/merge.cpp
+  src/checkpoint/restore.cpp
+  src/checkpoint/saving.cpp
+  src/checkpoint/tensors.cpp
   src/graph/backward.cpp
   src/graph/binding.cpp
+  src/graph/deferred.cpp
   src/graph/edits.cpp
   src/graph/fetcher.cpp
   src/graph/gradients.cpp
@@ -38,14 +44,22 @@ add_library(aliquot SHARED
   src/graph/operators.cpp
   src/graph/scaled_backward.cpp
   src/graph/storage.cpp
+  src/graph/tape.cpp
   src/graph/weights.cpp
   src/graph/writes.cpp
   src/engine/access.cpp
   src/engine/agreement.cpp
+  src/engine/cpp_document.cpp
   src/engine/cpp_interface.cpp
+  src/engine/cpp_optimizer.cpp
   src/engine/foreign.cpp
+  src/engine/initial_weights.cpp
+  src/engine/load.cpp
+  src/engine/matching.cpp
   src/engine/prepare.cpp
+  src/engine/save.cpp
   src/engine/spec.cpp
+  src/engine/state.cpp
   src/engine/step.cpp
   src/engine/train_step.cpp)
 target_include_directories(aliquot INTERFACE $<INSTALL_INTERFACE:include>)
@@ -63,7 +77,7 @@ target_link_options(aliquot PRIVATE -fopenmp)
 # All of the core, since the binding calls parts that the library does not.
 target_link_libraries(aliquot PRIVATE -Wl,--whole-archive aliquot_core -Wl,--no-whole-archive)
 target_precompile_headers(aliquot PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorOperators.h>)
-set_source_files_properties(src/engine/cpp_interface.cpp PROPERTIES
+set_source_files_properties(src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -UAT_PER_OPERATOR_HEADERS)
 set_target_properties(aliquot PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${ALIQUOT_TORCH_LIB}")
 
@@ -76,7 +90,7 @@ install(DIRECTORY include/ DESTINATION include)
 
 if(ALIQUOT_PYTHON)
   # With the pybind11 that torch ships, as tensors and stores cross between the two.
-  Python_add_library(_engine MODULE WITH_SOABI python/binding/module.cpp)
+  Python_add_library(_engine MODULE WITH_SOABI python/binding/checkpoints.cpp python/binding/module.cpp)
   find_library(ALIQUOT_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
                PATHS "${ALIQUOT_TORCH_DIR}/lib" "${ALIQUOT_TORCH_LIB}")
   target_include_directories(_engine PRIVATE include src)

@@ -3,6 +3,7 @@
 torchrun --standalone --nproc-per-node 2 examples/finetune.py
 torchrun --standalone --nproc-per-node 2 examples/finetune.py --model gpt2 --text book.txt
 python examples/finetune.py --from-scratch
+python examples/finetune.py --checkpoints runs/first  # run it again to resume
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import huggingface_hub
 import torch
 import torch.distributed as dist
 import transformers
@@ -58,6 +60,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=positive, default=128, help="tokens a window")
     parser.add_argument("--lr", type=float, help="default: 1e-4, or 2e-3 from scratch")
     parser.add_argument("--prompt", help="default: the start of the held-out text")
+    parser.add_argument(
+        "--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here"
+    )
+    parser.add_argument("--save-every", type=positive, default=20, metavar="STEPS")
     arguments = parser.parse_args()
     if arguments.length < 2:
         parser.error("--length must be at least 2")
@@ -92,7 +98,17 @@ def read_text(path: Path | None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def load_model(arguments: argparse.Namespace) -> tuple[Any, Codec]:
+def find_weights(name: str) -> Path | None:
+    """The folder that has the model's safetensors files, downloaded if need be."""
+    folder = Path(name)
+    if not folder.is_dir():
+        files = ["model*.safetensors", "model.safetensors.index.json"]
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    return folder if any(folder.glob("*.safetensors")) else None
+
+
+def load_model(arguments: argparse.Namespace) -> tuple[Any, Codec, Path | None]:
+    """A model without weights, its codec, and the folder that has the weights."""
     if arguments.from_scratch:
         config = transformers.LlamaConfig(
             vocab_size=256,
@@ -106,14 +122,20 @@ def load_model(arguments: argparse.Namespace) -> tuple[Any, Codec]:
         codec = Codec(
             lambda text: list(text.encode()), lambda ids: bytes(ids).decode(errors="replace")
         )
-        return transformers.LlamaForCausalLM(config), codec
+        with aliquot.empty_weights():
+            return transformers.LlamaForCausalLM(config), codec, None
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
+        config = transformers.AutoConfig.from_pretrained(arguments.model)
+        folder = find_weights(arguments.model)
+        with aliquot.empty_weights():
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if folder is None:  # Pickled weights have to be loaded whole.
+            model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load {arguments.model}: {error}\n--from-scratch needs no download.")
     codec = Codec(lambda text: tokenizer.encode(text, add_special_tokens=False), tokenizer.decode)
-    return model, codec
+    return model, codec, folder
 
 
 def split_text(tokens: list[int], length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -169,7 +191,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     text = read_text(arguments.text)
-    model, codec = load_model(arguments)
+    model, codec, weights = load_model(arguments)
     positions = getattr(model.config, "max_position_embeddings", None) or 2 * arguments.length
     if arguments.length > positions:
         sys.exit(f"--length {arguments.length} is more than the model's {positions} positions")
@@ -180,7 +202,12 @@ def main() -> None:
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
     model, optimizer = aliquot.prepare(
-        model, optimizer, stage=arguments.stage, precision=arguments.precision, max_grad_norm=1.0
+        model,
+        optimizer,
+        stage=arguments.stage,
+        precision=arguments.precision,
+        max_grad_norm=1.0,
+        weights=weights,
     )
     steps = arguments.steps
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -188,6 +215,12 @@ def main() -> None:
     )
     place = aliquot.layout(model)
     torch.manual_seed(1 + place.data_rank)
+    done = 0
+    if arguments.checkpoints and (
+        extra := aliquot.load(arguments.checkpoints, model, optimizer, missing_ok=True)
+    ):
+        done = extra["step"]
+        scheduler.load_state_dict(extra["scheduler"])
 
     def say(line: str) -> None:
         if place.data_rank == 0:
@@ -198,10 +231,12 @@ def main() -> None:
         f"{place.data_size}, stage {arguments.stage}, {arguments.precision}, "
         f"transport: {aliquot.stats(model).transport}"
     )
-    say(f"step {0:4}/{steps}  held-out loss {held_out_loss(model, held_out):.3f}")
+    if done:
+        say(f"resumed from {arguments.checkpoints}")
+    say(f"step {done:4}/{steps}  held-out loss {held_out_loss(model, held_out):.3f}")
     windows = training.unfold(0, arguments.length, 1)
     seconds = 0.0
-    for step in range(1, steps + 1):
+    for step in range(done + 1, steps + 1):
         start = time.perf_counter()
         batch = windows[torch.randint(len(windows), (arguments.batch,))].to(model.device)
         loss = model(batch, labels=batch).loss
@@ -211,13 +246,20 @@ def main() -> None:
         scheduler.step()
         seconds += time.perf_counter() - start
 
-        speed = f"{step * batch.numel() * place.data_size / seconds:,.0f} tokens/s"
+        speed = f"{(step - done) * batch.numel() * place.data_size / seconds:,.0f} tokens/s"
         if step % math.ceil(steps / REPORTS) == 0 or step == steps:
             score = held_out_loss(model, held_out)
             say(f"step {step:4}/{steps}  held-out loss {score:.3f}  {speed}")
         elif step % math.ceil(steps / REPORTS / 3) == 0:
             say(f"step {step:4}/{steps}  training loss {loss.item():.3f}  {speed}")
+        if arguments.checkpoints and (step % arguments.save_every == 0 or step == steps):
+            extra = {"step": step, "scheduler": scheduler.state_dict()}
+            path = aliquot.save(
+                arguments.checkpoints, model, optimizer, extra, keep=2, background=True
+            )
+            say(f"saving {path}")
 
+    aliquot.wait_for_save(model)
     say("\n" + memory_table(aliquot.stats(model)))
     if place.data_rank == 0:
         prompt = codec.encode(arguments.prompt) if arguments.prompt else held_out[0, :12].tolist()

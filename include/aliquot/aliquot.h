@@ -1,7 +1,7 @@
 // Aliquot for C++: trains any torch::nn::Module with its state divided among ranks.
 //
-//   aliquot::Engine engine = aliquot::prepare(*model, optimizer, {.stage = 3, .precision =
-//   "bf16"}); for (auto& batch : loader) {
+//   aliquot::Engine engine = aliquot::prepare(*model, optimizer, {.precision = "bf16"});
+//   for (auto& batch : loader) {
 //     loss_of(batch).backward();
 //     engine.step();
 //     engine.zero_grad();
@@ -15,7 +15,9 @@
 #include <torch/nn/module.h>
 #include <torch/optim/adamw.h>
 
+#include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "aliquot/error.h"
@@ -33,6 +35,20 @@ class Lamb : public torch::optim::AdamW {
   torch::Tensor step(LossClosure closure = nullptr) override;
 };
 
+/// While it lives, parameters that this thread makes give up their memory as they are initialised,
+/// and get their values in `prepare`.
+class EmptyWeights {
+ public:
+  EmptyWeights();
+  EmptyWeights(const EmptyWeights&) = delete;
+  EmptyWeights& operator=(const EmptyWeights&) = delete;
+  ~EmptyWeights();
+};
+
+/// The user's part of a checkpoint: None, bools, numbers, strings, tensors, and lists, tuples and
+/// dicts of them.
+using Extra = std::map<std::string, c10::IValue>;
+
 /// A prepared model. Copies are handles on the same one, and the model's weights last only as long
 /// as some handle does. The model and the optimizer must outlive them all.
 class Engine {
@@ -48,6 +64,16 @@ class Engine {
     return train_on(std::size(micro_batches),
                     [&](size_t i) -> Loss { return loss_fn(micro_batches[i]); });
   }
+
+  /// Collective. Adds a checkpoint to `folder`, and gives its path. If it throws, the earlier ones
+  /// are whole and training may go on.
+  std::filesystem::path save(const std::filesystem::path& folder, const Extra& extra = {},
+                             const SaveOptions& options = {});
+  /// Collective. Returns once a background save is on the disk, or throws why it is not.
+  void wait_for_save();
+  /// Collective. Resumes from the newest checkpoint in `folder`, and gives its `extra`; nothing
+  /// only under `missing_ok`. A checkpoint that is refused changes nothing.
+  std::optional<Extra> load(const std::filesystem::path& folder, const LoadOptions& options = {});
 
   /// Collective. The parameters and buffers: whole, in master precision, on the CPU.
   torch::OrderedDict<std::string, torch::Tensor> full_state_dict();

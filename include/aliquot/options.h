@@ -8,7 +8,7 @@
 namespace aliquot {
 
 /// The settings of `prepare`; docs/reference.md describes each. All ranks must pass the same,
-/// `timeout` aside.
+/// `timeout` and the path of `weights` aside.
 struct Options {
   /// The ZeRO stage: 0, 1, 2 or 3.
   int stage = 3;
@@ -24,6 +24,25 @@ struct Options {
   std::optional<int64_t> unit_bytes = std::nullopt;
   /// Seconds to wait for another rank.
   double timeout = 1800;
+  /// A safetensors file or Hugging Face folder to read the weights from.
+  std::optional<std::string> weights = std::nullopt;
+  /// Modules or tensors, by name in the model or in that file, that are not read from it.
+  std::vector<std::string> weights_ignore = {};
+};
+
+/// The settings of `save`. All ranks must pass the same.
+struct SaveOptions {
+  /// How many of the folder's checkpoints to keep, this one included. Unset, all are kept.
+  std::optional<int64_t> keep = std::nullopt;
+  /// Return once the state is copied, and write it while training goes on.
+  bool background = false;
+};
+
+struct LoadOptions {
+  /// A folder with no finished checkpoint is not an error.
+  bool missing_ok = false;
+  /// Leave the optimizer, the loss scale and the random state as they are.
+  bool weights_only = false;
 };
 
 }  // namespace aliquot

@@ -16,6 +16,8 @@ from ._api import (
     stats,
     train_step,
 )
+from ._checkpoint import load, save, wait_for_save
+from ._empty import empty_weights
 from ._engine import Error, OptionError
 from ._lamb import Lamb
 from ._prepare import prepare
@@ -27,12 +29,16 @@ __all__ = [
     "OptionError",
     "Stats",
     "cmake_prefix_path",
+    "empty_weights",
     "full_grad",
     "full_state_dict",
     "gathered",
     "grad_norm",
     "layout",
+    "load",
     "prepare",
+    "save",
     "stats",
     "train_step",
+    "wait_for_save",
 ]

@@ -93,8 +93,9 @@ def train_step(
     the same; or `(sum, count)`, and then the gradient is that of all sums over all counts. Ranks
     may have different numbers of micro-batches, or none. Gradients are cleared before and after.
     """
-    prepared, optimizers = find(model), as_list(optimizer)
-    if not optimizers or any(_optimizer.prepared_of(each) is not prepared for each in optimizers):
+    prepared = find(model)
+    optimizers = _optimizer.of(prepared, as_list(optimizer))
+    if not optimizers:
         raise Error("train_step needs the optimizer that was prepared with this model")
     if isinstance(micro_batches, torch.Tensor) or hasattr(micro_batches, "keys"):
         raise Error(

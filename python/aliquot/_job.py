@@ -45,6 +45,7 @@ def _leave() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     summary = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": ")[:300]
     _engine.Group.leave_all(None if error is None else f"raised {summary}")
+    _engine.wait_for_all_saves()
 
 
 def _make_process_group(device: torch.device, timeout: float) -> None:

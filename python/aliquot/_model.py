@@ -15,6 +15,11 @@ from ._engine import Error, OptionError
 Named = list[tuple[str, torch.Tensor]]
 
 
+def plain_name(name: str) -> str:
+    """A name in a state_dict, as it is when no module is wrapped by `torch.compile`."""
+    return name.replace("_orig_mod.", "")
+
+
 class Buffers:
     """The buffers that a model saves, looked up afresh each time as modules may replace them."""
 
@@ -38,8 +43,11 @@ class Buffers:
 class Prepared:
     """One model's engine. It lasts as long as any of the model's modules or optimizers."""
 
-    def __init__(self, runtime: _engine.Runtime, buffers: Buffers, optimizer_divided: bool) -> None:
+    def __init__(
+        self, runtime: _engine.Runtime, parameters: Named, buffers: Buffers, optimizer_divided: bool
+    ) -> None:
         self.runtime = runtime
+        self.parameter_ids = {id(parameter) for _, parameter in parameters}
         self.buffers = buffers
         self.optimizer_divided = optimizer_divided
         self.buffers_may_differ = False

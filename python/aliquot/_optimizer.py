@@ -103,9 +103,7 @@ class _Sharded(Optimizer):
                 loss = closure()
         self._take_changed_state()
         prepared = self._prepared
-        prepared.runtime.step(
-            describe(self, self._algorithm, self._own_step), prepared.buffers.current()
-        )
+        prepared.runtime.step(self._describe(), prepared.buffers.current())
         prepared.buffers_may_differ = False
         if self._algorithm is None:
             self._count_state()
@@ -115,6 +113,9 @@ class _Sharded(Optimizer):
 
     step = Optimizer.profile_hook_step(step)
     step.hooked = True  # type: ignore[attr-defined]
+
+    def _describe(self) -> _engine.OptimizerSpec:
+        return describe(self, self._algorithm, self._own_step)
 
     def _own_step(self) -> None:
         # The hooks run around the whole step, where they see the whole model.
@@ -133,8 +134,12 @@ class _Sharded(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The plain optimizer's: whole, and in fp32."""
         self._take_changed_state()
-        own = self.state
-        self.state = self._gather_state() if self._algorithm is None else self._read_state()
+        return self._plain_state_dict(
+            self._gather_state() if self._algorithm is None else self._read_state()
+        )
+
+    def _plain_state_dict(self, state: Any) -> dict[str, Any]:
+        own, self.state = self.state, state
         try:
             return super().state_dict()
         finally:
@@ -142,19 +147,21 @@ class _Sharded(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Takes the plain optimizer's, and keeps this rank's share."""
-        # Torch would round the state to the parameters' half precision.
-        super().load_state_dict({**state_dict, "state": {}})
+        self._load_settings(state_dict)
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         by_key = dict(zip(keys, _parameters(self), strict=True))
         self._take_state({by_key.get(key, key): v for key, v in state_dict["state"].items()})
 
+    def _load_settings(self, state_dict: dict[str, Any]) -> None:
+        # Torch would round the state to the parameters' half precision.
+        super().load_state_dict({**state_dict, "state": {}})
+
     def __reduce_ex__(self, _protocol: Any) -> NoReturn:
         raise Error("a prepared optimizer cannot be copied or pickled; use its state_dict()")
 
-    def _moment_names(self) -> tuple[str, ...]:
-        if self._algorithm == Algorithm.SGD:
-            return ("momentum_buffer",)
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    def _moment_names(self) -> list[str]:
+        assert self._algorithm is not None
+        return _engine.moment_names(self._algorithm)
 
     def _read_state(self) -> Any:
         state: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
@@ -269,3 +276,11 @@ def adopt(
 
 def prepared_of(optimizer: object) -> Prepared | None:
     return optimizer._prepared if isinstance(optimizer, _Sharded) else None
+
+
+def of(prepared: Prepared, optimizers: list[Optimizer]) -> list[_Sharded]:
+    """The same optimizers, once they are known to be this model's."""
+    own = [each for each in optimizers if isinstance(each, _Sharded) and each._prepared is prepared]
+    if len(own) < len(optimizers):
+        raise Error("this call needs the optimizer that was prepared with this model")
+    return own

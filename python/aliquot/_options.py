@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,7 +23,6 @@ _UNAVAILABLE: dict[str, object] = {
     "pipeline": 1,
     "schedule": "1f1b",
     "tensor": 1,
-    "weights": None,
 }
 # These only serve the features above.
 _IDLE = ("example", "offload_dir")
@@ -76,6 +76,16 @@ def _size(name: str, value: object) -> int:
     return _whole_number(name, value, 2**62)
 
 
+def read_path(name: str, value: object) -> bytes:
+    """As the system names it."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise OptionError(f"{name} is a {type(value).__name__}; it must be a path")
+    path = os.fsencode(os.path.expanduser(value))
+    if not path or b"\0" in path:
+        raise OptionError(f"{name}={value!r} is not a path")
+    return path
+
+
 def _seconds(name: str, value: object) -> float:
     return value.total_seconds() if isinstance(value, datetime.timedelta) else _number(name, value)
 
@@ -88,6 +98,8 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "transport": _text,
     "unit_bytes": _size,
     "timeout": _seconds,
+    "weights": read_path,
+    "weights_ignore": _names,
 }
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _engine, _job, _model, _optimizer, _probe
+from . import _engine, _hub, _job, _model, _optimizer, _probe
 from ._engine import OptionError
 from ._options import read_options
 
@@ -54,6 +54,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         transport: "auto" (the default; shared memory on one CPU host) or "c10d".
         unit_bytes: Target size of the pieces that are gathered and reduced.
         timeout: Seconds to wait for another rank; 1800 by default.
+        weights: A safetensors file or Hugging Face folder, read straight into the shards.
+        weights_ignore: Names of modules or tensors, in the model or that file, not to read from it.
 
     Raises:
         OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.
@@ -65,6 +67,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     if any(map(_optimizer.prepared_of, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
     parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
+    hints = _hub.weight_hints(model, settings.weights)
     job = _job.join(parameters[0][1].device if parameters else torch.device("cpu"), settings)
 
     divided = settings.stage > 0 and dist.get_world_size() > 1
@@ -79,9 +82,16 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     ]
     buffers = _model.Buffers(model)
     runtime = _engine.Runtime(
-        job.group, job.store, job.device_group, parameters, buffers.current(), specs, settings
+        job.group,
+        job.store,
+        job.device_group,
+        parameters,
+        buffers.current(),
+        specs,
+        hints,
+        settings,
     )
-    prepared = _model.Prepared(runtime, buffers, divided)
+    prepared = _model.Prepared(runtime, parameters, buffers, divided)
     _model.register(model, prepared)
     for each, algorithm, habit in zip(optimizers, algorithms, habits, strict=True):
         _optimizer.adopt(each, prepared, algorithm, habit)

@@ -1,32 +1,38 @@
 // aliquot._engine: hands the Runtime to the Python package. Every call that may wait for another
 // rank lets go of the GIL.
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/utils/pybind.h>
-
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "binding.h"
 #include "engine/train_step.h"
 #include "graph/intercept.h"
-
-namespace py = pybind11;
 
 namespace aliquot {
 namespace {
 
-using Unlocked = py::call_guard<py::gil_scoped_release>;
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
 using TorchStore = c10::intrusive_ptr<c10d::Store>;
-
-NamedTensors named(const Named& pairs) {
-  NamedTensors tensors;
-  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
-  return tensors;
-}
 
 void raise_pending_signals() {
   const py::gil_scoped_acquire locked;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void bind_errors(py::module_& module) {
+  static const py::handle kError =
+      py::exception<Error>(module, "Error", PyExc_RuntimeError).release();
+  static const py::handle kOptionError =
+      py::exception<OptionError>(module, "OptionError",
+                                 py::make_tuple(kError, py::handle(PyExc_ValueError)))
+          .release();
+  py::register_exception_translator([](std::exception_ptr thrown) {  // NOLINT: pybind11's signature
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      // A message may name a file, and a file's name need not be text.
+      const py::object text = py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+      const bool option = dynamic_cast<const OptionError*>(&error) != nullptr;
+      PyErr_SetObject((option ? kOptionError : kError).ptr(), text.ptr());
+    }
+  });
 }
 
 void bind_settings(py::module_& module) {
@@ -39,14 +45,23 @@ void bind_settings(py::module_& module) {
       .def_readwrite("transport", &Options::transport)
       .def_readwrite("unit_bytes", &Options::unit_bytes)
       .def_readwrite("timeout", &Options::timeout)
+      .def_property(
+          "weights",
+          [](const Options& self) {
+            return self.weights ? py::bytes(*self.weights) : py::object(py::none());
+          },
+          [](Options& self, const std::string& path) { self.weights = path; })
+      .def_readwrite("weights_ignore", &Options::weights_ignore)
       .def("check", &check_options);
   module.def("nearest", &nearest);
   module.def("parse_bytes", &parse_bytes);
+  module.def("format_bytes", &format_bytes);
 
   py::enum_<Algorithm>(module, "Algorithm")
       .value("SGD", Algorithm::kSgd)
       .value("ADAM", Algorithm::kAdam)
       .value("LAMB", Algorithm::kLamb);
+  module.def("moment_names", &moment_names);
   py::class_<ParameterGroup>(module, "Settings")
       .def(py::init<>())
       .def_readwrite("algorithm", &ParameterGroup::algorithm)
@@ -106,20 +121,20 @@ std::unique_ptr<Runtime> prepare(
     Group& group, TorchStore store,
     const std::function<c10::intrusive_ptr<c10d::ProcessGroup>()>& device_group,
     const Named& parameters, const Named& buffers, std::vector<OptimizerSpec> optimizers,
-    const Options& options) {
+    const WeightHints& hints, const Options& options) {
   const py::gil_scoped_release unlocked;
   const Job job{
       &group, to_shared(std::move(store)), [&] {
         return to_shared(device_group()->getBackend(parameters.front().second.device().type()));
       }};
   return std::make_unique<Runtime>(
-      job, ModelSpec{named(parameters), named(buffers), std::move(optimizers)}, options);
+      job, ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints}, options);
 }
 
-void bind_runtime(py::module_& module) {
+py::class_<Runtime> bind_runtime(py::module_& module) {
   using State = std::pair<int64_t, std::vector<at::Tensor>>;
   using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
-  py::class_<Runtime>(module, "Runtime")
+  return py::class_<Runtime>(module, "Runtime")
       .def(py::init(&prepare))
       .def(
           "step",
@@ -192,12 +207,10 @@ void bind_runtime(py::module_& module) {
 }  // namespace aliquot
 
 PYBIND11_MODULE(_engine, module) {
-  const auto& error = py::register_exception<aliquot::Error>(module, "Error", PyExc_RuntimeError);
-  py::register_exception<aliquot::OptionError>(module, "OptionError",
-                                               py::make_tuple(error, py::handle(PyExc_ValueError)));
+  aliquot::bind_errors(module);
   aliquot::set_interrupt_check(aliquot::raise_pending_signals);
   module.def("intercept_this_thread", &aliquot::intercept_this_thread);
   aliquot::bind_settings(module);
   aliquot::bind_job(module);
-  aliquot::bind_runtime(module);
+  aliquot::bind_checkpoints(module, aliquot::bind_runtime(module));
 }

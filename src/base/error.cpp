@@ -38,14 +38,19 @@ std::string join_words(const std::vector<std::string>& words, std::string_view c
   return text;
 }
 
-std::string name_ranks(const std::vector<int>& ranks) {
-  constexpr size_t kMostNamed = 8;
-  std::vector<std::string> names;
-  for (size_t i = 0; i < std::min(ranks.size(), kMostNamed); ++i) {
-    names.push_back(concat("rank ", ranks[i]));
+std::string list_some(std::vector<std::string> words, size_t most) {
+  if (words.size() > most) {
+    words[most] = concat(words.size() - most, " more");
+    words.resize(most + 1);
   }
-  if (ranks.size() > kMostNamed) names.push_back(concat(ranks.size() - kMostNamed, " more"));
-  return join_words(names, "and");
+  return join_words(words, "and");
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  std::vector<std::string> names;
+  names.reserve(ranks.size());
+  for (const int rank : ranks) names.push_back(concat("rank ", rank));
+  return list_some(std::move(names));
 }
 
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {

@@ -25,6 +25,9 @@ template <class Kind = Error, class... Parts>
 /// "a", "a or b", "a, b or c".
 std::string join_words(const std::vector<std::string>& words, std::string_view conjunction);
 
+/// "a, b and c", or past `most`, "a, b and 7 more".
+std::string list_some(std::vector<std::string> words, size_t most = 8);
+
 /// "rank 1", "rank 1 and rank 3". A long list is cut short.
 std::string name_ranks(const std::vector<int>& ranks);
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace aliquot {
 
@@ -25,6 +26,15 @@ struct Range {
 inline Range intersect(Range a, Range b) {
   const int64_t begin = std::max(a.begin, b.begin);
   return {begin, std::max(begin, std::min(a.end, b.end))};
+}
+
+/// Into parts of `most` elements, and a last that may have fewer.
+inline std::vector<Range> split(Range range, int64_t most) {
+  std::vector<Range> parts;
+  for (int64_t begin = range.begin; begin < range.end; begin += most) {
+    parts.push_back({begin, std::min(begin + most, range.end)});
+  }
+  return parts;
 }
 
 inline int64_t round_up(int64_t value, int64_t multiple) {

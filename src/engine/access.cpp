@@ -51,11 +51,7 @@ std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
   NamedTensors buffers;
   for (const NamedTensor& entry : entries) {
     if (!indices_.contains(entry.tensor.unsafeGetTensorImpl()) && !find_tag(entry.tensor)) {
-      if (entry.tensor.is_leaf() && entry.tensor.requires_grad()) {
-        fail("parameter '", entry.name,
-             "' was added or replaced after aliquot.prepare, so the ranks have not trained it "
-             "together; change the model before aliquot.prepare");
-      }
+      refuse_late_parameter(entry.name, entry.tensor);
       buffers.push_back(entry);
     }
   }

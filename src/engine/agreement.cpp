@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "engine/state.h"
 #include "graph/storage.h"
 
 namespace aliquot {
@@ -26,6 +27,24 @@ void require_agreement(const Channel& channel, const std::string& call,
        "; all ranks must have the same model, options and optimizer settings");
 }
 
+std::optional<std::string> first_problem(Shards& shards, const std::string& call,
+                                         const std::function<void()>& body) {
+  std::string own;
+  try {
+    body();
+  } catch (const c10::Error& error) {
+    own = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    own = error.what();
+  }
+  const std::vector<std::string> all = shards.meet(call, own);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank].empty()) continue;
+    return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
+  }
+  return std::nullopt;
+}
+
 void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers) {
   constexpr int64_t kAlignment = 16;
   if (shards.channel().size() == 1) return;
@@ -34,11 +53,7 @@ void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers) {
   for (const auto& [name, tensor] : buffers) {
     if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.numel() == 0) continue;
     if (find_tag(tensor)) continue;  // a view of a weight
-    // With a version counter of its own: a graph that has saved the buffer stays usable.
-    at::Tensor target = tensor.variable_data();
-    for (int64_t dim = 0; dim < target.dim(); ++dim) {
-      if (target.stride(dim) == 0) target = target.narrow(dim, 0, 1);
-    }
+    at::Tensor target = distinct_elements(tensor, tensor);
     const Range range{bytes, bytes + static_cast<int64_t>(target.nbytes())};
     places.emplace_back(std::move(target), range);
     bytes = round_up(range.end, kAlignment);
@@ -53,10 +68,8 @@ void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers) {
     if (source) place(target, range).copy_(target);
   }
   shards.broadcast(packed, 0);
-  // A buffer may have been made under inference_mode, and could not be written outside it.
-  const c10::InferenceMode any_tensor;
   for (const auto& [target, range] : places) {
-    if (!source) target.copy_(place(target, range));
+    if (!source) write_buffer(target, place(target, range));
   }
 }
 

@@ -1,17 +1,14 @@
-// include/aliquot/aliquot.h: describes torch::nn modules and torch::optim optimizers to a Runtime.
-#include <torch/optim/adam.h>
-#include <torch/optim/lbfgs.h>
-#include <torch/optim/sgd.h>
-
+// include/aliquot/aliquot.h: describes torch::nn modules to a Runtime.
 #include <cstdlib>
 
 #include "aliquot/aliquot.h"
+#include "engine/cpp_document.h"
+#include "engine/cpp_optimizer.h"
 #include "engine/train_step.h"
+#include "graph/deferred.h"
 
 namespace aliquot {
 namespace {
-
-namespace optim = torch::optim;
 
 NamedTensors listed(const torch::OrderedDict<std::string, torch::Tensor>& dictionary) {
   NamedTensors tensors;
@@ -21,60 +18,10 @@ NamedTensors listed(const torch::OrderedDict<std::string, torch::Tensor>& dictio
   return tensors;
 }
 
-template <class AdamOptions>
-ParameterGroup adam_settings(const optim::OptimizerOptions& options, Algorithm algorithm,
-                             bool decoupled) {
-  const auto& adam = dynamic_cast<const AdamOptions&>(options);
-  return {.algorithm = algorithm,
-          .lr = adam.lr(),
-          .weight_decay = adam.weight_decay(),
-          .decoupled_weight_decay = decoupled,
-          .beta1 = std::get<0>(adam.betas()),
-          .beta2 = std::get<1>(adam.betas()),
-          .eps = adam.eps(),
-          .amsgrad = adam.amsgrad()};
-}
-
-/// Only for these very classes: a subclass may step in its own way.
-std::optional<ParameterGroup> native_settings(const optim::Optimizer& optimizer,
-                                              const optim::OptimizerOptions& options) {
-  const std::type_info& type = typeid(optimizer);
-  if (type == typeid(optim::Adam))
-    return adam_settings<optim::AdamOptions>(options, Algorithm::kAdam, false);
-  if (type == typeid(optim::AdamW))
-    return adam_settings<optim::AdamWOptions>(options, Algorithm::kAdam, true);
-  if (type == typeid(Lamb))
-    return adam_settings<optim::AdamWOptions>(options, Algorithm::kLamb, false);
-  if (type != typeid(optim::SGD)) return std::nullopt;
-  const auto& sgd = dynamic_cast<const optim::SGDOptions&>(options);
-  return ParameterGroup{.lr = sgd.lr(),
-                        .weight_decay = sgd.weight_decay(),
-                        .momentum = sgd.momentum(),
-                        .dampening = sgd.dampening(),
-                        .nesterov = sgd.nesterov()};
-}
-
-bool can_be_native(const optim::Optimizer& optimizer) {
-  for (const auto& group : optimizer.param_groups()) {
-    if (!native_settings(optimizer, group.options())) return false;
-    for (const at::Tensor& tensor : group.params()) {
-      const bool other =
-          tensor.requires_grad() && format_of(tensor.scalar_type()) == Format::kOther;
-      if (other && typeid(optimizer) != typeid(Lamb)) return false;
-    }
-  }
-  // State from earlier steps lives in the optimizer, so it goes on stepping itself.
-  return optimizer.state().empty();
-}
-
-OptimizerSpec describe(optim::Optimizer& optimizer, bool native) {
-  OptimizerSpec spec{c10::demangle(typeid(optimizer).name()), {}};
-  for (const auto& group : optimizer.param_groups()) {
-    const auto settings = native ? native_settings(optimizer, group.options()) : std::nullopt;
-    spec.groups.push_back({settings.value_or(ParameterGroup()), group.params()});
-  }
-  if (!native) spec.foreign_step = [&optimizer] { optimizer.step(); };
-  return spec;
+NamedTensors entries_of(const torch::nn::Module& model) {
+  NamedTensors entries = listed(model.named_parameters());
+  for (NamedTensor& buffer : listed(model.named_buffers())) entries.push_back(std::move(buffer));
+  return entries;
 }
 
 const Job& join_job(const Options& options) {
@@ -87,7 +34,10 @@ const Job& join_job(const Options& options) {
                 }};
     job->group =
         &Group::connect(job->store, launch.rank, launch.size, options.transport == "auto", timeout);
-    std::atexit([] { Group::leave_all(std::nullopt); });
+    std::atexit([] {
+      Group::leave_all(std::nullopt);
+      Saving::wait_for_all();
+    });
     return job;
   }();
   return *kJob;
@@ -99,27 +49,33 @@ torch::Tensor Lamb::step(LossClosure /*closure*/) {
   fail("aliquot::Lamb steps through the Engine that aliquot::prepare returns");
 }
 
+EmptyWeights::EmptyWeights() {
+  begin_empty_weights();
+}
+
+EmptyWeights::~EmptyWeights() {
+  end_empty_weights();
+}
+
 struct Engine::State {
   torch::nn::Module& model;
-  optim::Optimizer* optimizer;
-  bool native;
+  std::optional<CppOptimizer> optimizer;
   Runtime runtime;
 
-  optim::Optimizer& trained_by() const {
-    if (optimizer == nullptr) fail("this model was prepared with no optimizer, so it cannot step");
+  const CppOptimizer& trained_by() const {
+    if (!optimizer) fail("this model was prepared with no optimizer, so it cannot step");
     return *optimizer;
   }
 };
 
-Engine::Engine(torch::nn::Module& model, optim::Optimizer* optimizer, const Options& options) {
+Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer,
+               const Options& options) {
   check_options(options);
-  if (dynamic_cast<optim::LBFGS*>(optimizer) != nullptr) {
-    fail<OptionError>("LBFGS needs a closure and all parameters at once, so it cannot be sharded");
-  }
-  const bool native = optimizer != nullptr && can_be_native(*optimizer);
-  ModelSpec spec{listed(model.named_parameters()), listed(model.named_buffers()), {}};
-  if (optimizer != nullptr) spec.optimizers.push_back(describe(*optimizer, native));
-  state_.reset(new State{model, optimizer, native, Runtime(join_job(options), spec, options)});
+  std::optional<CppOptimizer> adapted;
+  ModelSpec spec{
+      listed(model.named_parameters()), listed(model.named_buffers()), {}, {entries_of(model)}};
+  if (optimizer != nullptr) spec.optimizers.push_back(adapted.emplace(*optimizer).describe());
+  state_.reset(new State{model, adapted, Runtime(join_job(options), spec, options)});
   for (const auto& [name, tensor] : spec.parameters) {
     if (optimizer != nullptr && !state_->runtime.owns(tensor)) {
       optimizer->state().erase(tensor.unsafeGetTensorImpl());
@@ -127,7 +83,8 @@ Engine::Engine(torch::nn::Module& model, optim::Optimizer* optimizer, const Opti
   }
 }
 
-Engine prepare(torch::nn::Module& model, optim::Optimizer& optimizer, const Options& options) {
+Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+               const Options& options) {
   return {model, &optimizer, options};
 }
 
@@ -136,12 +93,11 @@ Engine prepare(torch::nn::Module& model, const Options& options) {
 }
 
 void Engine::step() {
-  state_->runtime.step(describe(state_->trained_by(), state_->native),
-                       listed(state_->model.named_buffers()));
+  state_->runtime.step(state_->trained_by().describe(), listed(state_->model.named_buffers()));
 }
 
 void Engine::zero_grad() {
-  state_->trained_by().zero_grad();
+  state_->trained_by().get().zero_grad();
   state_->runtime.gradients_cleared();
 }
 
@@ -151,13 +107,42 @@ double Engine::train_on(size_t count, const std::function<Loss(size_t)>& loss_of
 }
 
 torch::OrderedDict<std::string, torch::Tensor> Engine::full_state_dict() {
-  NamedTensors entries = listed(state_->model.named_parameters());
-  for (NamedTensor& buffer : listed(state_->model.named_buffers()))
-    entries.push_back(std::move(buffer));
+  const NamedTensors entries = entries_of(state_->model);
   const std::vector<at::Tensor> copies = state_->runtime.full_state_dict(entries);
   torch::OrderedDict<std::string, torch::Tensor> dictionary;
   for (size_t i = 0; i < entries.size(); ++i) dictionary.insert(entries[i].name, copies[i]);
   return dictionary;
+}
+
+std::filesystem::path Engine::save(const std::filesystem::path& folder, const Extra& extra,
+                                   const SaveOptions& options) {
+  TrainingState state{entries_of(state_->model)};
+  if (state_->optimizer) state.optimizers.push_back(state_->optimizer->state());
+  state.extra = to_document(extra, "extra");
+  return state_->runtime.save(folder, state, options);
+}
+
+void Engine::wait_for_save() {
+  state_->runtime.wait_for_save();
+}
+
+std::optional<Extra> Engine::load(const std::filesystem::path& folder, const LoadOptions& options) {
+  Runtime& runtime = state_->runtime;
+  TrainingState state{entries_of(state_->model)};
+  const bool resuming = state_->optimizer && !options.weights_only;
+  if (resuming) state.optimizers.push_back(state_->optimizer->state());
+  const std::optional<TrainingState> loaded = runtime.load(folder, state, options.missing_ok);
+  if (!loaded) return std::nullopt;
+  const auto buffers = state_->model.named_buffers();
+  for (const auto& [name, value] : loaded->entries) {
+    const at::Tensor& buffer = buffers[name];
+    if (buffer.sizes() != value.sizes()) buffer.set_data(value.to(buffer.options()));
+  }
+  if (resuming) {
+    state_->optimizer->restore(loaded->optimizers.front(),
+                               [&](const at::Tensor& tensor) { return runtime.owns(tensor); });
+  }
+  return from_document(loaded->extra);
 }
 
 double Engine::grad_norm() {

@@ -1,7 +1,10 @@
 // Runtime's construction, and what it can say of itself.
+#include "checkpoint/restore.h"
 #include "engine/agreement.h"
+#include "engine/initial_weights.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
+#include "graph/deferred.h"
 #include "plan/memory.h"
 
 namespace aliquot {
@@ -34,6 +37,13 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
       loss_scale_(options_.precision == "fp16" && !model.optimizers.empty()) {
   const EngineScope scope;
   Blueprint blueprint = make_blueprint(model, options_);
+  std::optional<InitialWeights> initial;
+  if (options_.weights) initial.emplace(model.hints, blueprint, options_);
+  const std::vector<bool> loaded = initial ? initial->provided() : std::vector<bool>();
+  for (size_t i = 0; i < loaded.size(); ++i) {
+    if (!loaded[i])
+      blueprint.facts.push_back(concat("the file lacks '", blueprint.specs[i].name, "'"));
+  }
   Channel channel{job.group, 0, Seconds(options_.timeout)};
   require_agreement(channel, kPrepare, channel.meet(kPrepare, hash_facts(blueprint.facts)),
                     blueprint.facts);
@@ -46,8 +56,17 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
       Layout(blueprint.specs, channel.size(), std::min(unit_bytes, kMiB << 20), blueprint.cut),
       zero_preset(options_.stage), blueprint.device);
   transport_ = connect(*shards, job, options_);
+  shards->store().ensure_weights();
+  if (initial) {
+    const auto problem = first_problem(*shards, kPrepare, [&] { initial->read(shards->store()); });
+    if (problem) fail<OptionError>("weights: ", *problem);
+  }
   channel.sequencer().add_service(channel.model, shards);
   shards->meet(kPrepare);
+  if (initial) {
+    share_restored_weights(*shards);
+    shards->meet(kPrepare);
+  }
 
   for (const at::Tensor& tensor : blueprint.tensors) {
     indices_.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(indices_.size()));
@@ -59,11 +78,16 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
       for (const at::Tensor& tensor : group.parameters) optimized_[index_of(tensor)] = true;
     }
   }
+  stepped_.resize(indices_.size());
+  kept_fp32_ = blueprint.kept_fp32;
   moments_ = blueprint.moments;
-  binding_ = Binding::create(shards, std::move(blueprint.tensors),
-                             {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()});
+  binding_ =
+      Binding::create(shards, std::move(blueprint.tensors),
+                      {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()}, loaded);
   binding_->gradients().set_loss_scale(loss_scale_.value());
   native_ = std::make_unique<NativeOptimizer>(*shards);
+  for (const NamedTensor& buffer : model.buffers) make_real(buffer.tensor);
+  if (initial) initial->write_buffers();
   copy_buffers_from_rank_0(*shards, model.buffers);
   shards->meet(kPrepare);
 }

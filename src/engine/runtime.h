@@ -1,7 +1,8 @@
 #pragma once
 
 #include "aliquot/stats.h"
-#include "engine/spec.h"
+#include "checkpoint/saving.h"
+#include "engine/state.h"
 #include "graph/binding.h"
 #include "optim/loss_scale.h"
 #include "optim/native.h"
@@ -53,6 +54,15 @@ class Runtime {
   /// Tells the ledger how much state the foreign optimizers hold.
   void count_foreign_state(int64_t bytes);
 
+  /// Collective. Gives the new checkpoint's folder. If it throws, training may go on.
+  Path save(const Path& folder, const TrainingState& state, const SaveOptions& options);
+  /// Collective. Returns once a background save is on the disk, or throws why it is not.
+  void wait_for_save();
+  /// Collective. Restores what the engine holds, and the buffers, and gives the rest. Of `state` it
+  /// reads the entries and the optimizers' specs; with no optimizers it restores the model alone.
+  std::optional<TrainingState> load(const Path& folder, const TrainingState& state,
+                                    bool missing_ok);
+
   RankLayout layout() const;
   Stats stats() const;
   Binding& binding() const { return *binding_; }
@@ -67,6 +77,20 @@ class Runtime {
   bool admit_gradients();
   void update(const std::vector<ParameterGroup>& groups, const std::function<void()>& foreign_step);
 
+  /// Parameters first, in their own order, those that `named` lacks included.
+  std::vector<StateEntry> state_entries(const NamedTensors& named) const;
+  /// Torch's, by their keys in a checkpoint.
+  std::vector<std::pair<std::string, at::Generator>> generators() const;
+  Manifest describe(const TrainingState& state, const std::vector<StateEntry>& entries) const;
+  Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries);
+  void finish_saving(const std::string& call);
+
+  struct Loading;
+  void read_and_check(Loading& loading, const TrainingState& state);
+  void read_optimizers(Loading& loading, const TrainingState& state);
+  void apply(Loading& loading, bool resuming);
+  void resume_progress(const Loading& loading);
+
   Options options_;
   std::string transport_;
   int moments_ = 0;
@@ -74,11 +98,15 @@ class Runtime {
   std::unordered_map<const c10::TensorImpl*, int> indices_;
   std::map<std::string, int> by_name_;
   std::vector<bool> optimized_;
+  /// A step has changed it, in this job or the one that it resumes.
+  std::vector<bool> stepped_;
+  std::vector<bool> kept_fp32_;
   std::unique_ptr<NativeOptimizer> native_;
   Ledger::Entry foreign_state_;
   LossScale loss_scale_;
   Stats history_;
-  int skipped_in_a_row_ = 0;
+  int64_t skipped_in_a_row_ = 0;
+  std::unique_ptr<Saving> saving_;
 };
 
 }  // namespace aliquot

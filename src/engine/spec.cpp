@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/policy.h"
+#include "graph/deferred.h"
 #include "graph/storage.h"
 #include "shard/arithmetic.h"
 
@@ -17,17 +18,16 @@ namespace {
 
 using Indices = std::unordered_map<const c10::TensorImpl*, int>;
 
-bool lies_under(const std::string& name, const std::string& pattern) {
-  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
-         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
-}
-
 void check_parameter(const NamedTensor& named, const NamedTensor& first) {
   const at::Tensor& tensor = named.tensor;
   const auto refuse = [&](const auto&... why) {
     fail<OptionError>("parameter '", named.name, "' ", why...);
   };
-  if (tensor.is_meta()) refuse("is on the meta device and has no values; load the model first");
+  if (tensor.is_meta()) {
+    refuse(
+        "is on the meta device and has no values; build the model under "
+        "aliquot.empty_weights() instead");
+  }
   if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested() ||
       tensor.key_set().has(c10::DispatchKey::Python) || tensor.is_conj() || tensor.is_neg()) {
     refuse(
@@ -49,13 +49,19 @@ void check_parameter(const NamedTensor& named, const NamedTensor& first) {
 
 /// Two parameters over the same memory train as one in PyTorch, and would come apart here.
 void refuse_overlaps(const Blueprint& blueprint) {
-  std::multimap<const std::byte*, size_t> by_start;
+  // A deferred tensor has no address, so its place is counted within its storage.
+  using Place = std::pair<const c10::StorageImpl*, uintptr_t>;
+  std::multimap<Place, size_t> by_start;
   for (size_t i = 0; i < blueprint.tensors.size(); ++i) {
     const at::Tensor& tensor = blueprint.tensors[i];
-    if (tensor.numel() > 0)
-      by_start.emplace(static_cast<const std::byte*>(tensor.const_data_ptr()), i);
+    if (tensor.numel() == 0) continue;
+    by_start.emplace(is_deferred(tensor)
+                         ? Place(tensor.storage().unsafeGetStorageImpl(),
+                                 tensor.storage_offset() * tensor.itemsize())
+                         : Place(nullptr, reinterpret_cast<uintptr_t>(tensor.const_data_ptr())),
+                     i);
   }
-  const std::byte* end = nullptr;
+  Place end;
   size_t previous = 0;
   for (const auto& [start, index] : by_start) {
     const at::Tensor& tensor = blueprint.tensors[index];
@@ -66,7 +72,8 @@ void refuse_overlaps(const Blueprint& blueprint) {
                         "both places, or clone one");
     }
     // Strided tensors may interleave without touching.
-    end = start + (tensor.is_non_overlapping_and_dense() ? tensor.nbytes() : 1);
+    end = {start.first,
+           start.second + (tensor.is_non_overlapping_and_dense() ? tensor.nbytes() : 1)};
     previous = index;
   }
 }
@@ -97,7 +104,6 @@ at::ScalarType compute_type(const at::Tensor& tensor, const std::string& precisi
 
 void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& model,
                     const Options& options) {
-  std::vector<std::string> precisions;
   for (const NamedTensor& named : model.parameters) {
     const auto [entry, fresh] =
         indices.try_emplace(named.tensor.unsafeGetTensorImpl(), static_cast<int>(indices.size()));
@@ -105,18 +111,19 @@ void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& mod
       check_parameter(named, model.parameters.front());
       blueprint.tensors.push_back(named.tensor);
       blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
-      precisions.push_back(options.precision);
+      blueprint.kept_fp32.push_back(false);
     } else {
       blueprint.facts.push_back(concat("parameter '", named.name, "' is tied to '",
                                        blueprint.specs[entry->second].name, "'"));
     }
     for (const std::string& kept : options.keep_fp32) {
-      if (lies_under(named.name, kept)) precisions[entry->second] = "fp32";
+      if (lies_under(named.name, kept)) blueprint.kept_fp32[entry->second] = true;
     }
   }
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const at::Tensor& tensor = blueprint.tensors[i];
-    const at::ScalarType type = compute_type(tensor, precisions[i]);
+    const at::ScalarType type =
+        compute_type(tensor, blueprint.kept_fp32[i] ? "fp32" : options.precision);
     ParameterSpec& spec = blueprint.specs[i];
     spec.type = static_cast<int>(type);
     spec.format = format_of(type);
@@ -160,6 +167,11 @@ void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpe
 
 }  // namespace
 
+bool lies_under(const std::string& name, const std::string& pattern) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
+         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
+}
+
 void check_options(const Options& options) {
   zero_preset(options.stage);
   check_choice("precision", options.precision, {"fp32", "bf16", "fp16"});
@@ -175,6 +187,9 @@ void check_options(const Options& options) {
   if (!(options.timeout > 0 && options.timeout <= 1e7)) {
     fail<OptionError>("timeout=", options.timeout,
                       " is not a number of seconds above 0 and up to 1e7");
+  }
+  if (!options.weights && !options.weights_ignore.empty()) {
+    fail<OptionError>("weights_ignore is set, but weights is not");
   }
   chosen_kernels();
 }
@@ -200,7 +215,9 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
                      concat("keep_fp32=[", join_words(options.keep_fp32, "and"), "]"),
                      concat("max_grad_norm=", or_none(options.max_grad_norm)),
                      concat("transport=", options.transport),
-                     concat("unit_bytes=", or_none(options.unit_bytes))};
+                     concat("unit_bytes=", or_none(options.unit_bytes)),
+                     options.weights ? "weights is set" : "weights=None",
+                     concat("weights_ignore=[", join_words(options.weights_ignore, "and"), "]")};
   Indices indices;
   add_parameters(blueprint, indices, model, options);
   refuse_overlaps(blueprint);

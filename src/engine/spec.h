@@ -9,15 +9,10 @@
 
 #include "aliquot/options.h"
 #include "base/layout.h"
+#include "checkpoint/tensors.h"
 #include "optim/settings.h"
 
 namespace aliquot {
-
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
-};
-using NamedTensors = std::vector<NamedTensor>;
 
 struct GroupSpec {
   ParameterGroup settings;
@@ -34,12 +29,32 @@ struct OptimizerSpec {
   std::function<void()> foreign_step = nullptr;
 };
 
+/// What the model's language knows of how it lies in the file of the `weights` option.
+struct WeightHints {
+  /// A tensor that is computed from the file's, as experts are stacked.
+  struct Made {
+    /// Has its type and shape.
+    at::Tensor like;
+    std::function<at::Tensor()> make;
+  };
+
+  /// The parameters and buffers, under their names in the state_dict.
+  NamedTensors entries;
+  /// By those names: the file's name, where that is another; and those that are computed.
+  std::map<std::string, std::string> renamed = {};
+  std::map<std::string, Made> made = {};
+  /// The model's names that may be missing, and the file's that need no further use.
+  std::set<std::string> optional = {};
+  std::set<std::string> spent = {};
+};
+
 struct ModelSpec {
   /// A tied parameter stands under each of its names.
   NamedTensors parameters;
   /// Those that are saved with the model.
   NamedTensors buffers;
   std::vector<OptimizerSpec> optimizers;
+  WeightHints hints = {};
 };
 
 /// What `prepare` will do, worked out on one rank and before anything is changed.
@@ -47,6 +62,8 @@ struct Blueprint {
   /// Each once, in the order of the specs.
   std::vector<at::Tensor> tensors;
   std::vector<ParameterSpec> specs;
+  /// Those that `keep_fp32` names.
+  std::vector<bool> kept_fp32;
   at::Device device = at::kCPU;
   Cut cut = Cut::kEven;
   /// fp32 numbers of optimizer state for each parameter; a guess for a foreign optimizer.
@@ -55,6 +72,9 @@ struct Blueprint {
   /// All that the ranks must agree on, a fact to a line.
   std::vector<std::string> facts;
 };
+
+/// Whether `pattern`, in which `*` is a wildcard, names it or a module that it is in.
+bool lies_under(const std::string& name, const std::string& pattern);
 
 /// Throws OptionError.
 void check_options(const Options& options);

@@ -110,6 +110,7 @@ void Runtime::update(const std::vector<ParameterGroup>& groups,
       parameters.push_back(parameter);
       if (!shards().reducer().has(parameter)) continue;
       changed.push_back(parameter);
+      stepped_[parameter] = true;
       // As in PyTorch, a graph from before the step now refuses to run backward.
       weights.tensor(parameter).unsafeGetTensorImpl()->bump_version();
     }

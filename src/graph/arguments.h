@@ -27,12 +27,15 @@ template <class Change>
 void replace_tensors(Arguments arguments, const Change& change) {
   for (size_t position = 0; position < arguments.size(); ++position) {
     c10::IValue& argument = arguments[position];
-    if (argument.isTensorList()) {
-      std::vector<at::Tensor> tensors = argument.toTensorVector();
-      for (at::Tensor& tensor : tensors) {
-        if (tensor.defined()) tensor = change(position, tensor);
+    if (argument.isTensorList() || argument.isOptionalTensorList()) {
+      const c10::impl::GenericList items = argument.toList().copy();
+      for (size_t i = 0; i < items.size(); ++i) {
+        const c10::IValue item = items.get(i);
+        if (item.isTensor() && item.toTensor().defined()) {
+          items.set(i, change(position, item.toTensor()));
+        }
       }
-      argument = std::move(tensors);
+      argument = items;
     } else if (argument.isTensor() && argument.toTensor().defined()) {
       argument = change(position, argument.toTensor());
     }

@@ -1,5 +1,6 @@
 #include "graph/binding.h"
 
+#include "graph/deferred.h"
 #include "graph/edits.h"
 #include "plan/memory.h"
 
@@ -36,33 +37,29 @@ Binding::~Binding() {
 }
 
 std::shared_ptr<Binding> Binding::create(const std::shared_ptr<Shards>& shards,
-                                         std::vector<at::Tensor> parameters, Traits traits) {
+                                         std::vector<at::Tensor> parameters, Traits traits,
+                                         const std::vector<bool>& loaded) {
   Store& store = shards->store();
-  const Layout& layout = store.layout();
-  for (int unit = 0; unit < std::ssize(layout.units()); ++unit) {
-    // On a CPU these take no memory until they are written, by when the original is about to go.
-    store.ensure(Plane::kWeights, unit);
-    if (layout.units()[unit].trainable && is_half(layout.units()[unit].format)) {
-      store.ensure(Plane::kWeightsRest, unit);
-    }
-  }
   auto binding = std::make_shared<Binding>(shards, std::move(parameters), traits);
   Weights& weights = binding->weights_;
-  int64_t freed = 0;
+  // A new head on a model from a file must not wait for the whole model's random numbers.
+  const auto fidelity = loaded.empty() ? Tape::Fidelity::kExact : Tape::Fidelity::kQuick;
+
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
-    at::Tensor value = weights.flatten(parameter, weights.tensor(parameter).detach());
-    // The original may be a mapped file, or shared with a model that is not being prepared.
-    if (store.rank() != 0) value = value.new_empty(value.sizes());
-    shards->broadcast(value, 0);
-    store.write_weights(parameter, value);
-    freed += static_cast<int64_t>(value.nbytes());
-    value.reset();
-    weights.take_over(parameter, binding);
-    if (freed > 8 * layout.unit_bytes() + 64 * kMiB) {
-      trim_heap();
-      freed = 0;
+    const at::Tensor& tensor = weights.tensor(parameter);
+    if (loaded.empty() || !loaded[parameter]) {
+      // Every rank replays a deferred one, so that their generators move alike.
+      at::Tensor value = weights.flatten(parameter, value_of(tensor, fidelity));
+      // The original may be a mapped file, or shared with a model that is not being prepared.
+      if (store.rank() != 0 && !is_deferred(tensor)) value = value.new_empty(value.sizes());
+      shards->broadcast(value, 0);
+      store.write_weights(parameter, value);
     }
+    const auto bytes = static_cast<int64_t>(tensor.nbytes());
+    weights.take_over(parameter, binding);
+    trim_heap_after(bytes);
   }
+  finish_deferred(fidelity);
   trim_heap();
   binding->gradients_.attach(binding);
 

@@ -83,10 +83,7 @@ std::string Gradients::refusal(int parameter) const {
 }
 
 bool Gradients::is_stand_in(int parameter, const at::Tensor& gradient) const {
-  const c10::Storage& current = slots_[parameter].stand_in;
-  return gradient.defined() && current &&
-         gradient.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() ==
-             current.unsafeGetStorageImpl();
+  return lies_in(gradient, slots_[parameter].stand_in);
 }
 
 void Gradients::put_stand_in(int parameter) {

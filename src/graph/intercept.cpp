@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "graph/deferred.h"
 #include "graph/mixing.h"
 #include "graph/scaled_backward.h"
 #include "graph/writes.h"
@@ -159,6 +160,7 @@ void call_with_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OperatorTraits traits = cached_traits(op);
   const Arguments arguments = Arguments(*stack).last(op.schema().arguments().size());
+  if (intercept_deferred(op, traits.role, *stack)) return;
   if (communicates(traits.role)) announce_collective(op, traits.role, arguments);
   if (traits.role == Role::kNoData || !Binding::any())
     return op.redispatchBoxed(keys & kBelow, stack);

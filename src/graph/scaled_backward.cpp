@@ -99,10 +99,7 @@ void watch_seed(const at::Tensor& loss, const at::Tensor& seed) {
   root->add_pre_hook(pre_hook([root, seed, index = loss.output_nr()](TensorList gradients) {
     // By storage, as torch's factories hand out a new tensor over the one that was made.
     const at::Tensor& given = gradients[index];
-    if (!given.defined() || !given.has_storage() ||
-        given.storage().unsafeGetStorageImpl() != seed.storage().unsafeGetStorageImpl()) {
-      return gradients;
-    }
+    if (!lies_in(given, seed.storage())) return gradients;
     if (const double scale = begin_scaling(root); scale != 1) gradients[index] = given * scale;
     return gradients;
   }));

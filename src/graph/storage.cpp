@@ -6,6 +6,8 @@
 
 #include <mutex>
 
+#include "graph/intercept.h"
+
 namespace aliquot {
 namespace {
 
@@ -96,9 +98,12 @@ void point_storage(const c10::Storage& storage, const at::Tensor& memory) {
 }
 
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory) {
-  const at::Tensor copy = memory.clone();
-  swap_pointer(storage, swap_pointer(copy.storage(), {nullptr, storage.device()}));
+  move_memory(memory.clone().storage(), storage);
   unlock_storage(storage);
+}
+
+void move_memory(const c10::Storage& from, const c10::Storage& to) {
+  swap_pointer(to, swap_pointer(from, {nullptr, to.device()}));
 }
 
 void lock_storage(const c10::Storage& storage, const std::string& message) {
@@ -120,6 +125,21 @@ at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const 
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), 0);
   return tensor;
+}
+
+at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage) {
+  const Unintercepted plain;
+  at::Tensor twin = tensor.variable_data();
+  twin.unsafeGetTensorImpl()->set_allow_tensor_metadata_change(true);
+  twin.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  return twin;
+}
+
+bool lies_in(const at::Tensor& tensor, const c10::Storage& storage) {
+  // Not is_alias_of, which asks a locked storage for its data.
+  return storage && tensor.defined() &&
+         tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() ==
+             storage.unsafeGetStorageImpl();
 }
 
 void show_instead(const at::Tensor& tensor, const at::Tensor& other) {

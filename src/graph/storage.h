@@ -33,6 +33,9 @@ void point_storage(const c10::Storage& storage, const at::Tensor& memory);
 /// Untags a storage and gives it its own copy of `memory`.
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory);
 
+/// Gives `to` the memory of `from`, which is left with none. Sizes stay.
+void move_memory(const c10::Storage& from, const c10::Storage& to);
+
 /// While it is locked, anything that asks for its data pointer throws `message`.
 void lock_storage(const c10::Storage& storage, const std::string& message);
 void unlock_storage(const c10::Storage& storage);
@@ -42,6 +45,11 @@ void free_exported(const c10::Storage& storage);
 
 /// A tensor on `storage` with the sizes and strides of `like`.
 at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const at::Tensor& like);
+
+/// A tensor like `tensor` in every way but its storage, and unknown to autograd.
+at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage);
+
+bool lies_in(const at::Tensor& tensor, const c10::Storage& storage);
 
 /// Changes what `tensor` shows, and nothing that autograd knows of it. Sizes and strides must
 /// match.

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include "graph/deferred.h"
 #include "graph/intercept.h"
 
 namespace aliquot {
@@ -13,6 +14,14 @@ bool same_bits(const at::Tensor& a, const at::Tensor& b) {
 
 }  // namespace
 
+at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type) {
+  at::Tensor form = view_storage(new_storage(0, parameter.device()), type, parameter);
+  if (!parameter.is_non_overlapping_and_dense()) {
+    form.unsafeGetTensorImpl()->empty_tensor_restride(at::MemoryFormat::Contiguous);
+  }
+  return form;
+}
+
 Weights::Weights(Shards& shards, std::vector<at::Tensor> parameters)
     : shards_(shards),
       layout_(shards.layout()),
@@ -22,12 +31,7 @@ Weights::Weights(Shards& shards, std::vector<at::Tensor> parameters)
   }
   for (at::Tensor& tensor : parameters) {
     const Layout::Parameter& entry = layout_.parameters()[slots_.size()];
-    // Dense strides stay, so a channels-last model remains one.
-    const at::Tensor form = view_storage(new_storage(0, tensor.device()),
-                                         static_cast<at::ScalarType>(entry.type), tensor);
-    if (!tensor.is_non_overlapping_and_dense()) {
-      form.unsafeGetTensorImpl()->empty_tensor_restride(at::MemoryFormat::Contiguous);
-    }
+    const at::Tensor form = form_of(tensor, static_cast<at::ScalarType>(entry.type));
     slots_.push_back({std::move(tensor), form});
   }
 }
@@ -51,6 +55,10 @@ void Weights::take_over(int parameter, const std::weak_ptr<Binding>& owner) {
   const bool keep = slot.tensor.dtype() == slot.form.dtype() && own.resizable() &&
                     slot.tensor.is_non_overlapping_and_dense() &&
                     static_cast<int64_t>(own.nbytes()) == bytes && bytes > 0;
+  if (keep) {
+    forget_deferred(own);
+    unlock_storage(own);
+  }
   slot.storage = keep ? own : new_storage(bytes, slot.tensor.device());
   if (!keep) slot.tensor.set_data(view_storage(slot.storage, slot.form.scalar_type(), slot.form));
   slot.refusal = concat(
@@ -226,10 +234,8 @@ void Weights::notice_raw_edits() {
     // The parameter and this slot are the only users of the storage once NumPy has let go.
     if (slot.storage.use_count() <= 2) free_exported(slot.storage);
     const auto tag = find_tag(slot.tensor);
-    if (!tag ||
-        slot.tensor.storage().unsafeGetStorageImpl() != slot.storage.unsafeGetStorageImpl() ||
-        slot.tensor.sizes() != slot.form.sizes() || slot.tensor.strides() != slot.form.strides() ||
-        slot.tensor.dtype() != slot.form.dtype()) {
+    if (!tag || !lies_in(slot.tensor, slot.storage) || slot.tensor.sizes() != slot.form.sizes() ||
+        slot.tensor.strides() != slot.form.strides() || slot.tensor.dtype() != slot.form.dtype()) {
       adopt_replacement(parameter);
     } else if (slot.draft && slot.draft->edit == Edit::kNone) {
       if (!same_bits(slot.draft->shown.tensor, read_shards(parameter))) {

@@ -8,6 +8,10 @@
 
 namespace aliquot {
 
+/// A tensor without memory that has the sizes and strides that `parameter` has once it is prepared.
+/// Dense strides stay, so a channels-last model remains one.
+at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type);
+
 /// Decides what each parameter's storage shows: the whole weights, a gathered unit, or a draft.
 ///
 /// Sharded weights are locked except while pinned, on either transport, so that code which bypasses

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kSmallestMapping = 256 * kKiB;
 constexpr int64_t kHugePage = 2 * kMiB;
+constexpr int64_t kTrimPeriod = 32 * kMiB;
 
 /// Outside malloc's heap, so that long-lived state never pins the holes that activations leave,
 /// and on huge pages as far as it fills them.
@@ -54,6 +55,13 @@ void trim_heap() {
 #ifdef __GLIBC__
   ::malloc_trim(0);
 #endif
+}
+
+void trim_heap_after(int64_t bytes) {
+  static std::atomic<int64_t> passed = 0;
+  if ((passed += bytes) < kTrimPeriod) return;
+  passed = 0;
+  trim_heap();
 }
 
 }  // namespace aliquot

@@ -17,5 +17,8 @@ Buffer allocate(Ledger& ledger, Kind kind, int64_t size, at::ScalarType type, at
 
 /// Hands memory that malloc is keeping for later back to the system.
 void trim_heap();
+/// The same, once enough has passed through the heap since the last time. glibc seldom reuses the
+/// hole that an aligned block leaves, so making and freeing many tensors can take all their memory.
+void trim_heap_after(int64_t bytes);
 
 }  // namespace aliquot

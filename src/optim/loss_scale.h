@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 namespace aliquot {
 
@@ -13,6 +14,14 @@ class LossScale {
 
   bool dynamic() const { return dynamic_; }
   double value() const { return value_; }
+
+  int64_t clean_steps() const { return clean_steps_; }
+
+  void resume(double value, int64_t clean_steps) {
+    if (!dynamic_) return;
+    value_ = std::clamp(value, kSmallest, kLargest);
+    clean_steps_ = std::clamp<int64_t>(clean_steps, 0, kGrowthInterval - 1);
+  }
 
   void record(bool overflowed) {
     if (!dynamic_) return;
@@ -34,7 +43,7 @@ class LossScale {
 
   bool dynamic_;
   double value_;
-  int clean_steps_ = 0;
+  int64_t clean_steps_ = 0;
 };
 
 }  // namespace aliquot

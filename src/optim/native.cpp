@@ -146,15 +146,20 @@ NativeOptimizer::State NativeOptimizer::read_state(int parameter) {
 }
 
 void NativeOptimizer::write_state(int parameter, const State& state) {
-  Store& store = shards_.store();
   const int given = static_cast<int>(state.moments.size());
-  for (int i = 0; i < given; ++i) store.write_moment(parameter, i, state.moments[i]);
-  for (int i = given; i < progress_[parameter].moments; ++i) {
-    const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+  resume(parameter, {state.step, given});
+  for (int i = 0; i < given; ++i) shards_.store().write_moment(parameter, i, state.moments[i]);
+}
+
+void NativeOptimizer::resume(int parameter, Progress progress) {
+  Store& store = shards_.store();
+  const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+  for (int i = 0; i < progress.moments; ++i) store.ensure(moment_plane(i), entry.unit);
+  for (int i = progress.moments; i < progress_[parameter].moments; ++i) {
     const at::Tensor zero = store.whole(moment_plane(i), entry.unit).new_zeros({1});
     store.write_moment(parameter, i, zero.expand({entry.numel()}));
   }
-  progress_[parameter] = {state.step, given};
+  progress_[parameter] = progress;
 }
 
 }  // namespace aliquot

@@ -14,6 +14,12 @@ class NativeOptimizer {
     std::vector<at::Tensor> moments = {};
   };
 
+  struct Progress {
+    int64_t step = 0;
+    /// How many of the moment planes it has used.
+    int moments = 0;
+  };
+
   explicit NativeOptimizer(Shards& shards);
 
   /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
@@ -24,12 +30,11 @@ class NativeOptimizer {
   /// For all ranks to call together, between two meetings.
   void write_state(int parameter, const State& state);
 
- private:
-  struct Progress {
-    int64_t step = 0;
-    int moments = 0;
-  };
+  Progress progress(int parameter) const { return progress_[parameter]; }
+  /// As `write_state`, but the caller fills the moments that `progress` has.
+  void resume(int parameter, Progress progress);
 
+ private:
   Shards& shards_;
   std::vector<Progress> progress_;
 };

@@ -2,6 +2,11 @@
 
 namespace aliquot {
 
+std::vector<std::string> moment_names(Algorithm algorithm) {
+  if (algorithm == Algorithm::kSgd) return {"momentum_buffer"};
+  return {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+}
+
 Rule ParameterGroup::rule() const {
   if (algorithm == Algorithm::kSgd) return momentum == 0 ? Rule::kSgd : Rule::kMomentum;
   if (algorithm == Algorithm::kLamb) return Rule::kLambMeasure;

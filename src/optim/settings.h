@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -8,6 +9,9 @@
 namespace aliquot {
 
 enum class Algorithm : uint8_t { kSgd, kAdam, kLamb };
+
+/// What torch calls the moments, in the order of their planes.
+std::vector<std::string> moment_names(Algorithm algorithm);
 
 /// One of an optimizer's parameter groups, as it stands at this step. Names are torch's.
 struct ParameterGroup {

@@ -163,8 +163,7 @@ void Shards::serve_read(const std::string& payload, const std::vector<int>& read
   const int64_t most = capacity_ / static_cast<int64_t>(c10::elementSize(type));
   for (const int bucket : layout().units()[read.unit].buckets) {
     const Range wanted = intersect(layout().buckets()[bucket].range, {read.begin, read.end});
-    for (int64_t begin = wanted.begin; begin < wanted.end; begin += most) {
-      const Range pass = intersect(wanted, {begin, begin + most});
+    for (const Range pass : split(wanted, most)) {
       Transfer transfer(channel_.size(), type);
       for (int owner = 0; owner < channel_.size(); ++owner) {
         const Range piece = intersect(pass, layout().slice(bucket, owner));
@@ -187,8 +186,8 @@ void Shards::serve_read(const std::string& payload, const std::vector<int>& read
 }
 
 void Shards::serve_broadcast(int root, const at::Tensor& bytes) {
-  for (int64_t begin = 0; begin < bytes.numel(); begin += capacity_) {
-    const at::Tensor piece = part(bytes, {begin, std::min(begin + capacity_, bytes.numel())});
+  for (const Range range : split({0, bytes.numel()}, capacity_)) {
+    const at::Tensor piece = part(bytes, range);
     Transfer transfer(channel_.size(), at::kByte);
     if (channel_.rank() == root) {
       transfer.send.assign(channel_.size(), {piece});

@@ -65,6 +65,15 @@ void Store::ensure(Plane plane, int unit) {
   slot(plane, unit) = {allocate(*ledger_, kind_of(plane), size, type(plane, unit), device_), whole};
 }
 
+void Store::ensure_weights() {
+  for (int unit = 0; unit < std::ssize(slots_); ++unit) {
+    ensure(Plane::kWeights, unit);
+    if (layout_.units()[unit].trainable && is_half(layout_.units()[unit].format)) {
+      ensure(Plane::kWeightsRest, unit);
+    }
+  }
+}
+
 void Store::overlay_gradients(int unit) {
   ensure(Plane::kLocal, unit);
   if (has(Plane::kGradients, unit)) return;
@@ -120,7 +129,6 @@ void Store::write_weights(int parameter, const at::Tensor& value) {
 
 void Store::write_moment(int parameter, int moment, const at::Tensor& value) {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
-  ensure(moment_plane(moment), entry.unit);
   for (const int span : entry.spans) {
     const Range own = held(policy_.optimizer, span);
     view(moment_plane(moment), layout_.spans()[span].bucket, own)

@@ -53,6 +53,10 @@ class Store {
   /// Makes the plane, zeroed, if it is not there. A new kWeightsRest leaves the weights' values be.
   void ensure(Plane plane, int unit);
 
+  /// For every unit, with the rest where it is trainable. On a CPU they take no memory until they
+  /// are written.
+  void ensure_weights();
+
   /// Makes the gradient shard the local plane's own slices, which saves its memory. That holds
   /// until `separate_gradients`, which must come before the two are to hold different numbers.
   void overlay_gradients(int unit);

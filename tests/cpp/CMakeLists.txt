@@ -7,9 +7,11 @@ endif()
 
 add_executable(core_tests
   base_test.cpp
+  checkpoint_test.cpp
   coordinator_test.cpp
   kernels_test.cpp
   layout_test.cpp
+  safetensors_test.cpp
   threads_test.cpp)
 target_link_libraries(core_tests PRIVATE aliquot_core GTest::gtest_main)
 

@@ -1,4 +1,4 @@
-# Built against the installed package, as a user's project is; tests/python/test_cpp.py runs it.
+# Built against the installed package, as a user's project is; tests/python/test_programs.py runs it.
 cmake_minimum_required(VERSION 3.22)
 project(AliquotInterfaceTest LANGUAGES CXX)
 

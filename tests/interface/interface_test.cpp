@@ -50,14 +50,16 @@ void expect_plain_weights(aliquot::Engine& engine, const MakeOptimizer& make) {
   EXPECT_FALSE(weights["3.weight"].allclose(Experts().layers[3]->weight, 1e-3, 1e-3));
 }
 
+std::vector<MakeOptimizer> optimizers() {
+  return {making<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9).dampening(0.2).weight_decay(0.1)),
+          making<optim::Adam>(optim::AdamOptions(0.01).eps(1e-3).weight_decay(0.1).amsgrad(true)),
+          making<optim::AdamW>(optim::AdamWOptions(0.01).eps(1e-3)),
+          making<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-3)),
+          making<optim::Adagrad>(optim::AdagradOptions(0.1).eps(1e-2))};
+}
+
 TEST(Interface, EveryStageAndOptimizerGivesPlainWeights) {
-  const std::vector<MakeOptimizer> optimizers{
-      making<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9).dampening(0.2).weight_decay(0.1)),
-      making<optim::Adam>(optim::AdamOptions(0.01).eps(1e-3).weight_decay(0.1).amsgrad(true)),
-      making<optim::AdamW>(optim::AdamWOptions(0.01).eps(1e-3)),
-      making<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-3)),
-      making<optim::Adagrad>(optim::AdagradOptions(0.1).eps(1e-2))};
-  for (const MakeOptimizer& make : optimizers) {
+  for (const MakeOptimizer& make : optimizers()) {
     for (int run = 0; run < 8; ++run) {
       Experts model;
       const auto optimizer = make(model.parameters());
@@ -105,6 +107,66 @@ TEST(Interface, GatheredGradientsAndLamb) {
   engine.step();
   const torch::Tensor move = engine.full_state_dict()["3.weight"] - before;
   EXPECT_NEAR((move.norm() / before.norm()).item<double>(), 0.1, 1e-5);
+}
+
+std::filesystem::path folder(const std::string& name) {
+  return std::filesystem::path(std::getenv("SCRATCH")) / name;
+}
+
+TEST(Interface, ResumesAtAnotherStageWithEveryOptimizer) {
+  for (size_t i = 0; i < optimizers().size(); ++i) {
+    for (const int first_step : {0, 2}) {
+      Experts model;
+      const auto optimizer = optimizers()[i](model.parameters());
+      aliquot::Engine engine = aliquot::prepare(
+          model, *optimizer,
+          {.stage = first_step == 0 ? 3 : static_cast<int>(i % 4), .unit_bytes = 400});
+      const auto extra = engine.load(folder(std::to_string(i)), {.missing_ok = true});
+      ASSERT_EQ(extra ? extra->at("step").toInt() : 0, first_step);
+      for (int step = first_step; step < first_step + 2; ++step) {
+        model.loss(engine.layout().data_rank, step).backward();
+        engine.step();
+        engine.zero_grad();
+      }
+      engine.save(folder(std::to_string(i)), {{"step", first_step + 2}},
+                  {.keep = 1, .background = i == 1});
+      engine.wait_for_save();
+      if (first_step > 0) expect_plain_weights(engine, optimizers()[i]);
+    }
+  }
+}
+
+TEST(Interface, LoadRestoresOptionsAndExtra) {
+  Experts model;
+  optim::AdamW optimizer(model.parameters(), optim::AdamWOptions(0.5).betas({0.25, 0.75}));
+  aliquot::Engine engine = aliquot::prepare(model, optimizer);
+  engine.save(folder("options"), {{"best", INFINITY},
+                                  {"order", torch::arange(5)},
+                                  {"pair", std::tuple<std::string, bool>("a", true)}});
+  auto& options = static_cast<optim::AdamWOptions&>(optimizer.param_groups()[0].options());
+  options.lr(1).betas({0, 0});
+  engine.load(folder("options"), {.weights_only = true});
+  EXPECT_EQ(options.lr(), 1);
+  const aliquot::Extra extra = engine.load(folder("options")).value();
+  EXPECT_EQ(options.lr(), 0.5);
+  EXPECT_EQ(options.betas(), std::tuple(0.25, 0.75));
+  EXPECT_EQ(extra.at("best").toDouble(), INFINITY);
+  EXPECT_TRUE(extra.at("order").toTensor().equal(torch::arange(5)));
+  EXPECT_EQ(extra.at("pair").toTupleRef().elements()[0].toStringRef(), "a");
+  EXPECT_THROW(engine.load(folder("nothing")), aliquot::Error);
+}
+
+TEST(Interface, EmptyWeightsGetTheirOwnInitialisation) {
+  const auto model = [] {
+    const aliquot::EmptyWeights empty;
+    return std::make_unique<Experts>();
+  }();
+  EXPECT_THROW(model->layers[0]->weight.data_ptr(), c10::Error);
+  const auto weights = aliquot::prepare(*model).full_state_dict();
+  const Experts plain;
+  for (const auto& item : plain.named_parameters()) {
+    EXPECT_TRUE(weights[item.key()].equal(item.value())) << item.key();
+  }
 }
 
 TEST(Interface, MistakesAreErrors) {

@@ -29,20 +29,29 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, values)
 
 
+def run_on_ranks(size, function, arguments, environment):
+    key = (size, *environment.items())
+    if key not in _pools:
+        _pools[key] = RankPool(size, environment)
+    if problem := _pools[key].run(function.__module__, function.__name__, arguments):
+        _pools.pop(key).close()
+        pytest.fail(problem, pytrace=False)
+
+
+@pytest.fixture
+def on_ranks():
+    """For a test of several jobs: `on_ranks(3, function, **arguments)`."""
+    return lambda size, function, **arguments: run_on_ranks(size, function, arguments, {})
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
-    size = pyfuncitem.funcargs["job_size"]
-    key = (size, *marker.kwargs.items())
-    if key not in _pools:
-        _pools[key] = RankPool(size, marker.kwargs)
     function = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
-    if problem := _pools[key].run(function.__module__, function.__name__, arguments):
-        _pools.pop(key).close()
-        pytest.fail(problem, pytrace=False)
+    run_on_ranks(pyfuncitem.funcargs["job_size"], function, arguments, marker.kwargs)
     return True
 
 

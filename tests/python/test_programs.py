@@ -53,17 +53,34 @@ def test_the_cpp_example_learns_with_no_python_in_the_process(tmp_path):
     assert not [name for name in libraries if "python" in name]
 
 
-def test_the_cpp_interface_matches_plain_libtorch(tmp_path):
+def test_the_cpp_interface_matches_plain_libtorch(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
     build(ROOT / "tests" / "interface", tmp_path)
     assert torchrun(3, "--no-python", tmp_path / "interface_test").count("[  PASSED  ]") == 3
 
 
-def test_finetune_from_scratch():
-    output = torchrun(2, FINETUNE, "--from-scratch", "--steps", 30, "--length", 32)
+def test_finetune_from_scratch_saves_and_resumes(tmp_path):
+    arguments = [
+        FINETUNE,
+        "--from-scratch",
+        "--steps",
+        30,
+        "--length",
+        32,
+        "--checkpoints",
+        tmp_path,
+    ]
+    output = torchrun(2, *arguments)
     losses = [float(loss) for loss in re.findall(r"held-out loss (\S+)", output)]
     assert losses[-1] < 0.7 * losses[0]
     for expected in ("tokens/s", "plain data parallelism", "Sample:"):
         assert expected in output
+
+    shutil.rmtree(tmp_path / "save-000002")
+    again = torchrun(2, *arguments)
+    assert f"resumed from {tmp_path}\nstep   20/30" in again
+    assert re.findall(r"held-out loss (\S+)", again)[-1] == f"{losses[-1]:.3f}"
+    assert again.split("Sample:")[1] == output.split("Sample:")[1]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,25 @@
+// What the parts of aliquot._engine share.
+#pragma once
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "engine/runtime.h"
+
+namespace aliquot {
+
+namespace py = pybind11;
+
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+
+inline NamedTensors named(const Named& pairs) {
+  NamedTensors tensors;
+  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
+  return tensors;
+}
+
+void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime);
+
+}  // namespace aliquot

@@ -1,0 +1,111 @@
+// The part of aliquot._engine that saves, loads and merges, and builds models without memory.
+#include <ATen/ops/empty.h>
+
+#include "binding.h"
+#include "checkpoint/merge.h"
+#include "checkpoint/verify.h"
+#include "engine/initial_weights.h"
+#include "graph/deferred.h"
+
+namespace aliquot {
+namespace {
+
+Named pairs_of(const NamedTensors& tensors) {
+  Named pairs;
+  for (const auto& [name, tensor] : tensors) pairs.emplace_back(name, tensor);
+  return pairs;
+}
+
+void bind_state(py::module_& module) {
+  py::class_<Document>(module, "Document")
+      .def(py::init([](const std::string& json, const Named& tensors) {
+        return Document{json, named(tensors)};
+      }))
+      .def_readonly("json", &Document::json)
+      .def_property_readonly("tensors",
+                             [](const Document& self) { return pairs_of(self.tensors); });
+  py::class_<OptimizerState>(module, "OptimizerState")
+      .def(py::init<OptimizerSpec>())
+      .def_readwrite("settings", &OptimizerState::settings)
+      .def_readwrite("states", &OptimizerState::states);
+  py::class_<TrainingState>(module, "TrainingState")
+      .def(py::init([](const Named& entries) { return TrainingState{named(entries)}; }))
+      .def_property_readonly("entries",
+                             [](const TrainingState& self) { return pairs_of(self.entries); })
+      .def_readwrite("modules", &TrainingState::modules)
+      .def_readwrite("hub", &TrainingState::hub)
+      .def_readwrite("optimizers", &TrainingState::optimizers)
+      .def_readwrite("extra", &TrainingState::extra)
+      .def_readwrite("random", &TrainingState::random);
+}
+
+void bind_weights(py::module_& module) {
+  py::class_<WeightFiles>(module, "WeightFiles")
+      .def(py::init<std::string>())
+      .def("names",
+           [](const WeightFiles& self) {
+             std::vector<std::string> names;
+             for (const auto& entry : self.tensors()) names.push_back(entry.first);
+             return names;
+           })
+      .def("outline",
+           [](const WeightFiles& self, const std::string& name) {
+             const WeightFiles::Tensor& tensor = self.tensors().at(name);
+             return at::empty(tensor.shape,
+                              at::TensorOptions(scalar_type(tensor.dtype, name)).device(at::kMeta));
+           })
+      .def(
+          "read",
+          [](const WeightFiles& self, const std::string& name) {
+            return source_of(self.tensors().at(name)).whole();
+          },
+          Unlocked());
+  module.def("is_checkpoint", [](const std::string& path) { return is_checkpoint(path); });
+  py::class_<WeightHints::Made>(module, "Made")
+      .def(py::init<at::Tensor, std::function<at::Tensor()>>());
+  py::class_<WeightHints>(module, "WeightHints")
+      .def(py::init([](const Named& entries) { return WeightHints{named(entries)}; }))
+      .def_readwrite("renamed", &WeightHints::renamed)
+      .def_readwrite("made", &WeightHints::made)
+      .def_readwrite("optional", &WeightHints::optional)
+      .def_readwrite("spent", &WeightHints::spent);
+  module.def("begin_empty_weights", &begin_empty_weights, Unlocked());
+  module.def("end_empty_weights", &end_empty_weights, Unlocked());
+  module.def("defer", &defer, Unlocked());
+  module.def("make_real", &make_real, Unlocked());
+}
+
+}  // namespace
+
+// Paths cross as bytes, since a name need not be text.
+void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime) {
+  bind_state(module);
+  bind_weights(module);
+  runtime
+      .def("save",
+           [](Runtime& self, const std::string& folder, const TrainingState& state,
+              std::optional<int64_t> keep, bool background) {
+             const Path saved = [&] {
+               const py::gil_scoped_release unlocked;
+               return self.save(folder, state, {keep, background});
+             }();
+             return py::bytes(saved.string());
+           })
+      .def("wait_for_save", &Runtime::wait_for_save, Unlocked())
+      .def(
+          "load",
+          [](Runtime& self, const std::string& folder, const TrainingState& state,
+             bool missing_ok) { return self.load(folder, state, missing_ok); },
+          Unlocked());
+  module.def("wait_for_all_saves", &Saving::wait_for_all, Unlocked());
+  module.def("merge", [](const std::string& folder, const std::string& out,
+                         const std::optional<std::string>& dtype, bool trainable_only,
+                         const OnProgress& progress) {
+    return py::bytes(merge(folder, out, {dtype, trainable_only}, progress));
+  });
+  module.def("verify", [](const std::string& folder, const OnProgress& progress) {
+    return py::bytes(verify(folder, progress));
+  });
+}
+
+}  // namespace aliquot

@@ -1,0 +1,119 @@
+#include "checkpoint/manifest.h"
+
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+#include "io/checksum.h"
+#include "io/json.h"
+
+namespace aliquot {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorType, dtype, shape, order)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::RankFile, bytes, header_checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, names, parameter, trainable, keep_fp32, hidden)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Optimizer, name, groups)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Progress, steps, skipped_steps, skipped_in_a_row,
+                                   loss_scale_log2, clean_steps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, id, unix_time, stage, precision, progress, files,
+                                   model, optimizers, tensors)
+
+namespace {
+
+constexpr int64_t kLargestManifest = 100 * kMiB;
+constexpr int64_t kLargestNumber = int64_t{1} << 56;
+
+/// The checksum is of the values, so it needs numbers that have only one spelling.
+bool has_only_whole_numbers(const Json& json) {
+  if (json.is_structured()) return std::all_of(json.begin(), json.end(), has_only_whole_numbers);
+  if (!json.is_number()) return true;
+  return json.is_number_integer() && std::abs(json.get<double>()) < kLargestNumber;
+}
+
+bool is_possible(const TensorType& type) {
+  Shape dimensions(type.shape.size());
+  std::iota(dimensions.begin(), dimensions.end(), 0);
+  return type.element_bytes() > 0 && count_elements(type.shape) &&
+         (type.order.empty() || std::is_permutation(type.order.begin(), type.order.end(),
+                                                    dimensions.begin(), dimensions.end()));
+}
+
+/// Empty if there is none.
+std::string find_contradiction(const Manifest& manifest) {
+  constexpr size_t kMostDimensions = 64;
+  if (manifest.files.empty()) return "it lists no files";
+  int64_t room = 0;
+  for (const Manifest::RankFile& file : manifest.files) {
+    if (file.bytes < 0 || (room += file.bytes) > kLargestNumber) return "a file's size is wrong";
+  }
+  for (const auto& [key, type] : manifest.tensors) {
+    if (type.shape.size() > kMostDimensions || !is_possible(type)) {
+      return concat("'", key, "' has an impossible type or shape");
+    }
+    if ((room -= type.bytes()) < 0) return concat("its files are too small to hold '", key, "'");
+  }
+  std::set<std::string> names;
+  for (const Manifest::Entry& entry : manifest.model) {
+    if (entry.names.empty() || !manifest.tensors.contains(entry.key())) {
+      return "the model has an entry with no tensor";
+    }
+    for (const std::string& name : entry.names) {
+      if (!names.insert(name).second) return concat("the model has '", name, "' twice");
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string format_manifest(const Manifest& manifest) {
+  Json json = manifest;
+  json["aliquot_format"] = kFormat;
+  json["checksum"] = to_hex(checksum(json.dump()));
+  // A line for each member of the long lists, which is as readable as indenting and far smaller.
+  std::string text;
+  for (const auto& [name, value] : json.items()) {
+    std::string lines;
+    const bool spread = value.is_structured() && !value.empty();
+    for (const auto& [key, item] : value.items()) {
+      if (!spread) break;
+      lines += concat(lines.empty() ? "\n  " : ",\n  ",
+                      value.is_object() ? Json(key).dump() + ": " : "", item);
+    }
+    const char* brackets = value.is_object() ? "{}" : "[]";
+    text += concat(text.empty() ? "{\n " : ",\n ", Json(name), ": ",
+                   spread ? concat(brackets[0], lines, "\n ", brackets[1]) : value.dump());
+  }
+  return text + "\n}\n";
+}
+
+Manifest parse_manifest(std::string_view text, const Path& path) {
+  Json json = parse_json(text, path.string());
+  if (!json.contains("aliquot_format") || !json["aliquot_format"].is_number_unsigned()) {
+    fail(path.string(), " is not the manifest of an Aliquot checkpoint");
+  }
+  if (json["aliquot_format"] != kFormat) {
+    fail(path.string(), " is in checkpoint format ", json["aliquot_format"],
+         ", and this version of Aliquot reads format ", kFormat, "; upgrade Aliquot");
+  }
+  const Json declared = json["checksum"];
+  json.erase("checksum");
+  if (!has_only_whole_numbers(json) || declared != to_hex(checksum(json.dump()))) {
+    fail(path.string(), " is damaged: it does not match its checksum");
+  }
+  try {
+    auto manifest = json.get<Manifest>();
+    const std::string contradiction = find_contradiction(manifest);
+    if (!contradiction.empty()) fail(path.string(), " is damaged: ", contradiction);
+    return manifest;
+  } catch (const Json::exception& error) {
+    fail(path.string(), " is damaged: ", error.what());
+  }
+}
+
+Manifest read_manifest(const Path& checkpoint) {
+  const Path path = checkpoint / kManifestName;
+  return parse_manifest(read_file(path, kLargestManifest), path);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,97 @@
+// What a checkpoint holds. docs/checkpoint-format.md gives the format.
+#pragma once
+
+#include <tuple>
+
+#include "io/safetensors.h"
+
+namespace aliquot {
+
+inline constexpr int kFormat = 1;
+inline constexpr const char* kManifestName = "manifest.json";
+
+/// A whole tensor, whose slices may lie in any of the files.
+struct TensorType {
+  /// A safetensors type, or "C128".
+  std::string dtype;
+  Shape shape;
+  /// Positions count through the dimensions in this order, the last fastest. Empty for 0, 1, 2...
+  Shape order = {};
+
+  auto fields() { return std::tie(dtype, shape, order); }
+  int64_t count() const { return count_elements(shape).value(); }
+  int64_t element_bytes() const { return dtype == "C128" ? 16 : bits_of_dtype(dtype) / 8; }
+  int64_t bytes() const { return count() * element_bytes(); }
+};
+
+struct Manifest {
+  struct RankFile {
+    int64_t bytes = 0;
+    std::string header_checksum;
+  };
+
+  /// A tensor of the model's state_dict.
+  struct Entry {
+    /// Several if it is tied.
+    std::vector<std::string> names;
+    bool parameter = false;
+    /// It wants gradients, or a step has changed it.
+    bool trainable = false;
+    bool keep_fp32 = false;
+    /// A parameter that the model leaves out of its state_dict.
+    bool hidden = false;
+
+    std::string key() const { return "model/" + names.front(); }
+  };
+
+  struct Optimizer {
+    std::string name;
+    /// Each parameter by its first name.
+    std::vector<std::vector<std::string>> groups;
+  };
+
+  struct Progress {
+    int64_t steps = 0;
+    int64_t skipped_steps = 0;
+    int64_t skipped_in_a_row = 0;
+    int64_t loss_scale_log2 = 0;
+    int64_t clean_steps = 0;
+  };
+
+  /// Drawn anew for each save, and repeated in its files.
+  std::string id;
+  int64_t unix_time = 0;
+  int64_t stage = 0;
+  std::string precision;
+  Progress progress = {};
+  /// By rank.
+  std::vector<RankFile> files = {};
+  std::vector<Entry> model = {};
+  std::vector<Optimizer> optimizers = {};
+  std::map<std::string, TensorType> tensors = {};
+};
+
+/// The keys of the documents that a checkpoint may have beside the model's tensors.
+namespace keys {
+
+inline constexpr const char* kModules = "modules";
+inline constexpr const char* kHub = "hub";
+inline std::string settings(size_t optimizer) {
+  return "settings/" + std::to_string(optimizer);
+}
+inline std::string state(const std::string& parameter) {
+  return "state/" + parameter;
+}
+inline std::string of_rank(int rank, const char* what) {
+  return "rank/" + std::to_string(rank) + "/" + what;
+}
+
+}  // namespace keys
+
+std::string format_manifest(const Manifest& manifest);
+
+/// Throws, naming `path`, if the text is damaged, inconsistent or of a later format.
+Manifest parse_manifest(std::string_view text, const Path& path);
+Manifest read_manifest(const Path& checkpoint);
+
+}  // namespace aliquot

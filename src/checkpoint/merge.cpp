@@ -1,0 +1,233 @@
+#include "checkpoint/merge.h"
+
+#include <ATen/ops/isinf.h>
+
+#include "base/error.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/tensors.h"
+#include "io/json.h"
+#include "shard/arithmetic.h"
+
+namespace aliquot {
+namespace {
+
+/// What `save` noted for a folder that Transformers or PEFT opens.
+struct Hub {
+  std::string weights_file = "model.safetensors";
+  std::map<std::string, std::string> configs = {};
+  /// From the name in that file to the model's. Empty if the model is not theirs.
+  std::map<std::string, std::string> names = {};
+  bool adapter = false;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hub, weights_file, configs, names, adapter)
+
+/// The checkpoint is at fault, and not the request or the place to write.
+struct Damage : Error {
+  using Error::Error;
+};
+
+template <class Body>
+auto reading(const Body& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    throw Damage(error.what());
+  }
+}
+
+struct Output {
+  std::string key;
+  std::vector<std::string> names;
+  at::ScalarType type;
+};
+
+Hub read_hub(Reader& reader) {
+  const std::string text = reader.read_text(keys::kHub);
+  if (text.empty()) return {};
+  const std::string what = concat("the Hugging Face settings in ", reader.path().string());
+  try {
+    Hub hub = parse_json(text, what).get<Hub>();
+    const auto require_name = [&](const Path& name, const char* ending) {
+      if (name != name.filename() || name.extension() != ending) fail(what, " name a wrong file");
+    };
+    require_name(hub.weights_file, ".safetensors");
+    for (const auto& [name, config] : hub.configs) require_name(name, ".json");
+    return hub;
+  } catch (const Json::exception&) {
+    fail(what, " are damaged");
+  }
+}
+
+at::ScalarType merged_type(const Manifest::Entry& entry, at::ScalarType saved,
+                           const MergeOptions& options) {
+  if (!entry.parameter) return saved;
+  const bool ordinary = format_of(saved) != Format::kOther || saved == at::kDouble;
+  if (!options.dtype || !ordinary || entry.keep_fp32) return exact_type(saved);
+  if (options.dtype == "fp32") return at::kFloat;
+  return options.dtype == "bf16" ? at::kBFloat16 : at::kHalf;
+}
+
+std::vector<Output> choose_outputs(const Reader& reader, const Hub& hub,
+                                   const MergeOptions& options) {
+  std::multimap<std::string, std::string> renamed;
+  for (const auto& [theirs, ours] : hub.names) renamed.emplace(ours, theirs);
+  std::vector<Output> outputs;
+  for (const Manifest::Entry& entry : reader.manifest().model) {
+    if (entry.hidden || (options.trainable_only && !hub.adapter && !entry.trainable)) continue;
+    const at::ScalarType saved = scalar_type(reader.type(entry.key()).dtype, entry.key());
+    Output output{entry.key(), {}, merged_type(entry, saved, options)};
+    for (const std::string& name : entry.names) {
+      if (hub.names.empty()) output.names.push_back(name);
+      for (auto [at, end] = renamed.equal_range(name); at != end; ++at) {
+        output.names.push_back(at->second);
+      }
+    }
+    // Such as a base model's norms that were trained beside an adapter; PEFT loads them by name.
+    if (output.names.empty() && entry.trainable) output.names = {entry.names.front()};
+    if (output.names.empty()) continue;
+    if (output.type == at::kComplexDouble) {
+      fail("'", entry.names.front(), "' is complex128, which a safetensors file cannot hold");
+    }
+    outputs.push_back(std::move(output));
+  }
+  if (outputs.empty()) {
+    fail(reader.path().string(), " has no ", options.trainable_only ? "trainable " : "", "tensors");
+  }
+  // The format allows no padding, so this is what keeps every tensor aligned.
+  std::stable_sort(outputs.begin(), outputs.end(), [](const Output& a, const Output& b) {
+    return c10::elementSize(a.type) > c10::elementSize(b.type);
+  });
+  return outputs;
+}
+
+at::Tensor convert(const at::Tensor& saved, const Output& output) {
+  at::Tensor converted = saved.to(output.type);
+  const bool may_overflow = output.type == at::kHalf && saved.scalar_type() != at::kHalf;
+  if (may_overflow && !at::isinf(converted).equal(at::isinf(saved))) {
+    fail("'", output.names.front(), "' has numbers too large for fp16; use bf16 or fp32");
+  }
+  return converted;
+}
+
+/// Gives the header that it wrote.
+SafetensorsHeader write_weights(Reader& reader, const std::vector<Output>& outputs,
+                                const Path& path, const OnProgress& progress) {
+  SafetensorsHeader header{{}, {{"format", "pt"}}};
+  for (const Output& output : outputs) {
+    for (const std::string& name : output.names) {
+      header.tensors.push_back(
+          {name, dtype_name(output.type, name), reader.type(output.key).shape});
+    }
+  }
+  const std::string start = header.lay_out();
+  const int64_t total = header.tensors.back().bytes.end;
+  NewFile file(path, total);
+  int64_t done = std::ssize(start);
+  file.write(0, start.data(), done);
+  auto first = header.tensors.begin();
+  for (const Output& output : outputs) {
+    const auto last = first + std::ssize(output.names);
+    const Source source = reading([&] { return source_of(reader, output.key).in_order({}); });
+    for (const Range range : source.chunks({0, source.type.count()})) {
+      const at::Tensor chunk = convert(reading([&] { return source.flat(range); }), output);
+      const int64_t bytes = range.size() * chunk.element_size();
+      for (auto each = first; each != last; ++each, done += bytes) {
+        file.write(each->bytes.begin + range.begin * chunk.element_size(), chunk.data_ptr(), bytes);
+      }
+      if (progress) progress(done, total);
+    }
+    first = last;
+  }
+  file.finish();
+  return header;
+}
+
+/// Transformers takes the type to load in from the config, and from each config inside it.
+void set_dtype(Json& config, const std::string& dtype, bool top) {
+  if (!config.is_object()) return;
+  if (top || config.contains("dtype")) config["dtype"] = dtype;
+  if (config.contains("torch_dtype")) config["torch_dtype"] = dtype;
+  for (const auto& [name, value] : config.items()) {
+    if (name.ends_with("config") || name.ends_with("coder")) set_dtype(value, dtype, false);
+  }
+}
+
+void write_configs(const Hub& hub, const Path& folder, const MergeOptions& options) {
+  const std::map<std::string, std::string> names{
+      {"fp32", "float32"}, {"bf16", "bfloat16"}, {"fp16", "float16"}};
+  for (auto [name, text] : hub.configs) {
+    if (name == "config.json") {
+      Json config = parse_json(text, name);
+      set_dtype(config, names.at(options.dtype.value_or("fp32")), true);
+      text = config.dump(2) + "\n";
+    }
+    write_file(folder / name, text);
+  }
+}
+
+/// Whether `out` is to be a folder.
+bool check_target(const Path& checkpoint, const Path& out) {
+  namespace fs = std::filesystem;
+  const bool folder = out.extension() != ".safetensors";
+  for (const char* ending : {".pt", ".pth", ".bin", ".ckpt", ".safetensor", ".gguf", ".onnx"}) {
+    if (out.extension() != ending || fs::is_directory(out)) continue;
+    fail("cannot write ", out.string(), ": name a file that ends in .safetensors, or a folder");
+  }
+  if (fs::exists(out) && fs::is_directory(out) != folder) {
+    fail("cannot write ", out.string(), ": it is ",
+         folder ? "a file, and its name does not end in .safetensors" : "a folder");
+  }
+  if (!folder && out.filename().string().starts_with("rank-") &&
+      !find_checkpoints(fs::absolute(out).parent_path()).empty()) {
+    fail("cannot write ", out.string(), ": that name belongs to a checkpoint such as ",
+         checkpoint.string());
+  }
+  return folder;
+}
+
+std::string merge_checkpoint(const Path& checkpoint, const Path& out, const MergeOptions& options,
+                             const OnProgress& progress) {
+  const bool folder = check_target(checkpoint, out);
+  Reader reader = reading([&] { return Reader(checkpoint); });
+  const Hub hub = reading([&] {
+    reader.check_headers();
+    return folder ? read_hub(reader) : Hub();
+  });
+  if (folder && options.trainable_only && !hub.adapter) {
+    fail(
+        "a folder of the trainable parameters alone would load with the others random; name a "
+        "file that ends in .safetensors");
+  }
+  const std::vector<Output> outputs = choose_outputs(reader, hub, options);
+  const Path path = folder ? out / hub.weights_file : out;
+  if (path.has_parent_path()) make_folder(path.parent_path());
+  const SafetensorsHeader header = write_weights(reader, outputs, path, progress);
+  write_configs(hub, out, options);
+
+  std::string report =
+      concat("Merged ", checkpoint.string(), " into ", path.string(), ": ", header.tensors.size(),
+             " tensors, ", format_bytes(header.tensors.back().bytes.end), ".");
+  if (hub.adapter) report += "\nThe folder is a PEFT adapter, to be loaded on its base model.";
+  if (folder && hub.configs.empty()) {
+    report += "\nThe model is not one of Transformers', so the folder has no config.json.";
+  }
+  if (reader.has(keys::kModules)) {
+    report += "\nEntries of the state_dict that are not dense tensors were left out.";
+  }
+  return report;
+}
+
+}  // namespace
+
+std::string merge(const Path& folder, const Path& out, const MergeOptions& options,
+                  const OnProgress& progress) {
+  if (options.dtype) check_choice("dtype", *options.dtype, {"fp32", "bf16", "fp16"});
+  const Path checkpoint = newest_checkpoint(folder);
+  try {
+    return merge_checkpoint(checkpoint, out, options, progress);
+  } catch (const Damage& damage) {
+    fail(damage.what(), advise_on_damage(checkpoint));
+  }
+}
+
+}  // namespace aliquot

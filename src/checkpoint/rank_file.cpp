@@ -1,0 +1,113 @@
+#include "checkpoint/rank_file.h"
+
+#include <charconv>
+#include <iomanip>
+
+#include "base/error.h"
+#include "io/checksum.h"
+
+namespace aliquot {
+namespace {
+
+SafetensorsHeader::Tensor describe_slice(const Slice& slice, const TensorType& type) {
+  const bool pairs = type.dtype == "C128";
+  return {concat(slice.key, "[", slice.range.begin, ":", slice.range.end, "]"),
+          pairs ? "F64" : type.dtype,
+          {slice.range.size() * (pairs ? 2 : 1)}};
+}
+
+/// Nothing unless `tensor` is a slice of one of the manifest's.
+std::optional<Slice> identify(const SafetensorsHeader::Tensor& tensor, const Manifest& manifest) {
+  const std::string& name = tensor.name;
+  const size_t bracket = name.rfind('[');
+  const size_t colon = name.find(':', bracket);
+  if (colon == std::string::npos) return std::nullopt;
+  Slice slice{name.substr(0, bracket), {}};
+  std::from_chars(name.data() + bracket + 1, name.data() + colon, slice.range.begin);
+  std::from_chars(name.data() + colon + 1, name.data() + name.size(), slice.range.end);
+  const auto type = manifest.tensors.find(slice.key);
+  if (type == manifest.tensors.end() || slice.range.begin < 0 || slice.range.empty() ||
+      slice.range.end > type->second.count() || tensor.bytes.size() > kSliceBytes) {
+    return std::nullopt;
+  }
+  const SafetensorsHeader::Tensor expected = describe_slice(slice, type->second);
+  if (expected.name != name || expected.dtype != tensor.dtype || expected.shape != tensor.shape) {
+    return std::nullopt;
+  }
+  return slice;
+}
+
+void require_origin(SafetensorsHeader& header, const Path& path, int rank, const std::string& id) {
+  if (header.metadata["checkpoint"] != id) {
+    fail(path.string(), " is damaged, or belongs to another save than the rest of its folder");
+  }
+  if (header.metadata["rank"] != std::to_string(rank)) {
+    fail(path.string(), " is damaged, or is another rank's file under this name");
+  }
+}
+
+}  // namespace
+
+Path rank_file_path(const Path& checkpoint, int rank) {
+  return checkpoint / concat("rank-", std::setfill('0'), std::setw(5), rank, ".safetensors");
+}
+
+void write_rank_file(const Path& checkpoint, int rank, const Manifest& manifest,
+                     std::vector<OutgoingSlice> slices) {
+  const auto type_of = [&](const Slice& slice) -> auto& {
+    return manifest.tensors.at(slice.key);
+  };
+  // The format allows no padding, so this is what keeps every slice aligned.
+  std::stable_sort(slices.begin(), slices.end(), [&](const Slice& a, const Slice& b) {
+    return type_of(a).element_bytes() > type_of(b).element_bytes();
+  });
+  SafetensorsHeader header{{}, {{"checkpoint", manifest.id}, {"rank", std::to_string(rank)}}};
+  for (const Slice& slice : slices) header.tensors.push_back(describe_slice(slice, type_of(slice)));
+  std::string& checksums = header.metadata["checksums"];
+  checksums.assign(kHexDigits * slices.size(), '0');
+  const int64_t start = std::ssize(header.lay_out());
+
+  NewFile file(rank_file_path(checkpoint, rank),
+               slices.empty() ? start : header.tensors.back().bytes.end);
+  std::vector<std::byte> scratch(kSliceBytes);
+  checksums.clear();
+  for (size_t i = 0; i < slices.size(); ++i) {
+    const Range bytes = header.tensors[i].bytes;
+    const void* data = slices[i].bytes(scratch.data());
+    checksums += to_hex(checksum(data, bytes.size()));
+    file.write(bytes.begin, data, bytes.size());
+  }
+  file.write(0, header.lay_out().data(), start);
+  file.finish();
+}
+
+Manifest::RankFile measure_rank_file(const Path& checkpoint, int rank, const std::string& id) {
+  const File file = File::open(rank_file_path(checkpoint, rank));
+  const std::string bytes = read_header_bytes(file);
+  SafetensorsHeader header = parse_header(bytes, file.size(), file.path());
+  require_origin(header, file.path(), rank, id);
+  return {file.size(), to_hex(checksum(bytes))};
+}
+
+std::vector<StoredSlice> list_slices(const File& file, int rank, const Manifest& manifest) {
+  const std::string name = file.path().string();
+  const std::string bytes = read_header_bytes(file);
+  SafetensorsHeader header = parse_header(bytes, file.size(), file.path());
+  require_origin(header, file.path(), rank, manifest.id);
+  const std::string& checksums = header.metadata["checksums"];
+  if (file.size() != manifest.files[rank].bytes ||
+      to_hex(checksum(bytes)) != manifest.files[rank].header_checksum ||
+      checksums.size() != kHexDigits * header.tensors.size()) {
+    fail(name, " is damaged: its header does not match the manifest");
+  }
+  std::vector<StoredSlice> slices;
+  for (const SafetensorsHeader::Tensor& tensor : header.tensors) {
+    const auto slice = identify(tensor, manifest);
+    if (!slice) fail(name, " is damaged: '", tensor.name, "' is no slice of the checkpoint's");
+    slices.push_back(
+        {*slice, rank, tensor.bytes, checksums.substr(kHexDigits * slices.size(), kHexDigits)});
+  }
+  return slices;
+}
+
+}  // namespace aliquot

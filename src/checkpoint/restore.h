@@ -1,0 +1,20 @@
+// Fills the shards from files. Each rank reads only what it updates.
+#pragma once
+
+#include "checkpoint/tensors.h"
+#include "shard/shards.h"
+
+namespace aliquot {
+
+/// The ranges of `source` that `restore` will read.
+std::vector<Range> ranges_to_restore(const Store& store, int parameter, const Shape& order,
+                                     const Source& source);
+
+/// Sets this rank's part of a parameter's master weights, or of a moment. `order` is the shards'.
+void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source);
+
+/// Collective, straight after a meeting that followed restoring. Gives a rank that keeps whole
+/// weights the parts that the others have read; that is done by the next meeting.
+void share_restored_weights(Shards& shards);
+
+}  // namespace aliquot

@@ -1,0 +1,127 @@
+#include "checkpoint/tensors.h"
+
+#include <ATen/ops/empty.h>
+
+#include <cstring>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace aliquot {
+namespace {
+
+constexpr auto kDtypes = std::to_array<std::pair<at::ScalarType, std::string_view>>(
+    {{at::kBool, "BOOL"},
+     {at::kByte, "U8"},
+     {at::kChar, "I8"},
+     {at::kShort, "I16"},
+     {at::kUInt16, "U16"},
+     {at::kInt, "I32"},
+     {at::kUInt32, "U32"},
+     {at::kLong, "I64"},
+     {at::kUInt64, "U64"},
+     {at::kFloat8_e4m3fn, "F8_E4M3"},
+     {at::kFloat8_e4m3fnuz, "F8_E4M3FNUZ"},
+     {at::kFloat8_e5m2, "F8_E5M2"},
+     {at::kFloat8_e5m2fnuz, "F8_E5M2FNUZ"},
+     {at::kFloat8_e8m0fnu, "F8_E8M0"},
+     {at::kHalf, "F16"},
+     {at::kBFloat16, "BF16"},
+     {at::kFloat, "F32"},
+     {at::kDouble, "F64"},
+     {at::kComplexFloat, "C64"},
+     {at::kComplexDouble, "C128"}});
+
+}  // namespace
+
+std::string dtype_name(at::ScalarType type, const std::string& what) {
+  for (const auto& [known, name] : kDtypes) {
+    if (known == type) return std::string(name);
+  }
+  fail("'", what, "' is of type ", type, ", which a safetensors file cannot hold");
+}
+
+at::ScalarType scalar_type(const std::string& dtype, const std::string& what) {
+  for (const auto& [type, name] : kDtypes) {
+    if (name == dtype) return type;
+  }
+  fail("'", what, "' is of type ", dtype, ", which Aliquot cannot read");
+}
+
+Shape memory_order(const at::Tensor& tensor) {
+  if (tensor.is_contiguous()) return {};
+  Shape order(tensor.dim());
+  std::iota(order.begin(), order.end(), 0);
+  // The stride of a dimension of one element means nothing.
+  const auto weight = [&](int64_t dim) {
+    return tensor.size(dim) == 1 ? INT64_MAX : tensor.stride(dim);
+  };
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return weight(a) > weight(b); });
+  return order;
+}
+
+at::Tensor Source::flat(Range range) const {
+  at::Tensor out = at::empty({range.size()}, scalar_type(type.dtype, name));
+  if (!range.empty()) read(range, out.data_ptr());
+  return out;
+}
+
+at::Tensor Source::whole() const {
+  const at::Tensor all = flat({0, type.count()});
+  if (type.order.empty()) return all.view(type.shape);
+  Shape strides(type.shape.size());
+  int64_t stride = 1;
+  for (auto dim = type.order.rbegin(); dim != type.order.rend(); ++dim) {
+    strides[*dim] = std::exchange(stride, stride * type.shape[*dim]);
+  }
+  return all.as_strided(type.shape, strides);
+}
+
+Source Source::in_order(const Shape& order) const {
+  return order == type.order ? *this : source_of(name, whole(), order);
+}
+
+std::vector<Range> Source::chunks(Range range) const {
+  return split(range, kSliceBytes / type.element_bytes());
+}
+
+Source source_of(Reader& reader, const std::string& key) {
+  return {key, reader.type(key), [&reader, key](Range range, void* out) {
+            reader.read({key, range}, out);
+          }};
+}
+
+Source source_of(const WeightFiles::Tensor& tensor) {
+  const TensorType type{tensor.dtype, tensor.shape};
+  return {tensor.name, type, [tensor, width = type.element_bytes()](Range range, void* out) {
+            File::open(tensor.file)
+                .read(Range{range.begin * width, range.end * width}.shifted(tensor.bytes.begin),
+                      out);
+          }};
+}
+
+Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order) {
+  const at::Tensor flat = (order.empty() ? tensor : tensor.permute(order)).contiguous().cpu();
+  return {name,
+          {dtype_name(tensor.scalar_type(), name), tensor.sizes().vec(), order},
+          [flat](Range range, void* out) {
+            const auto* data = static_cast<const std::byte*>(flat.const_data_ptr());
+            std::memcpy(out, data + range.begin * flat.itemsize(), range.size() * flat.itemsize());
+          }};
+}
+
+Document read_document(Reader& reader, const std::string& key, bool large) {
+  Document document{reader.read_text(key)};
+  const std::string prefix = key + "/";
+  const auto& tensors = reader.manifest().tensors;
+  for (auto each = tensors.lower_bound(prefix);
+       each != tensors.end() && each->first.starts_with(prefix); ++each) {
+    if (!large && !each->second.shape.empty()) continue;
+    document.tensors.push_back(
+        {each->first.substr(prefix.size()), source_of(reader, each->first).whole().contiguous()});
+  }
+  return document;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,54 @@
+// Between torch's tensors and those of files.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "checkpoint/reader.h"
+#include "io/weight_files.h"
+
+namespace aliquot {
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+using NamedTensors = std::vector<NamedTensor>;
+
+/// Plain data as JSON, in which `{"$tensor": name}` stands for one of `tensors`. Each language
+/// turns its own objects into these. An empty `json` means that there is none.
+struct Document {
+  std::string json;
+  NamedTensors tensors = {};
+};
+
+/// Both throw, naming `what`, for a type that the other side lacks.
+std::string dtype_name(at::ScalarType type, const std::string& what);
+at::ScalarType scalar_type(const std::string& dtype, const std::string& what);
+
+/// The `TensorType::order` in which a dense tensor lies in memory.
+Shape memory_order(const at::Tensor& tensor);
+
+/// A tensor that is read a range at a time.
+struct Source {
+  /// For errors.
+  std::string name;
+  TensorType type;
+  std::function<void(Range, void* out)> read;
+
+  /// These two give new tensors on the CPU.
+  at::Tensor flat(Range range) const;
+  at::Tensor whole() const;
+  /// The same numbers, counted in `order`. Holds all of them if that is another.
+  Source in_order(const Shape& order) const;
+  /// `range` in parts of at most `kSliceBytes`.
+  std::vector<Range> chunks(Range range) const;
+};
+
+Source source_of(Reader& reader, const std::string& key);
+Source source_of(const WeightFiles::Tensor& tensor);
+Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order = {});
+
+/// Without `large`, it lacks the tensors that have dimensions.
+Document read_document(Reader& reader, const std::string& key, bool large = true);
+
+}  // namespace aliquot

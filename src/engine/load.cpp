@@ -1,0 +1,248 @@
+// Runtime's part in reading checkpoints. All that the ranks will read is checked before any of them
+// changes anything, so a checkpoint that is refused costs nothing.
+#include <cmath>
+
+#include "checkpoint/restore.h"
+#include "engine/agreement.h"
+#include "engine/matching.h"
+#include "engine/runtime.h"
+#include "engine/scope.h"
+#include "io/json.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kLoad = "aliquot.load()";
+
+/// Which checkpoint rank 0 has found.
+struct Choice {
+  bool found = false;
+  /// Inside the folder that was given; empty for that folder itself.
+  std::string name;
+
+  auto fields() { return std::tie(found, name); }
+};
+
+/// Collective. Throws `problem` with the name of a checkpoint that all ranks find sound.
+[[noreturn]] void refuse_damaged(Shards& shards, const Path& checkpoint,
+                                 const std::string& problem) {
+  const Channel& channel = shards.channel();
+  std::vector<std::string> names;
+  for (const Path& path : older_checkpoints(checkpoint)) names.push_back(path.filename());
+  const auto agreed = shards.meet(kLoad, names);
+  std::optional<Path> sound;
+  for (const std::string& name : agreed.front()) {
+    const Path older = checkpoint.parent_path() / name;
+    if (first_problem(shards, kLoad,
+                      [&] { Reader(older).check_files(channel.rank(), channel.size()); })) {
+      continue;
+    }
+    sound = older;
+    break;
+  }
+  fail(problem, name_sound_checkpoint(sound));
+}
+
+NativeOptimizer::Progress read_progress(Reader& reader, const std::string& key, Algorithm algorithm,
+                                        const Shape& shape) {
+  NativeOptimizer::Progress progress;
+  for (const std::string& name : moment_names(algorithm)) {
+    if (!reader.has(concat(key, "/", name))) break;
+    if (reader.type(concat(key, "/", name)).shape != shape) {
+      fail("'", key, "/", name, "' in ", reader.path().string(), " lacks its parameter's shape");
+    }
+    ++progress.moments;
+  }
+  if (progress.moments == 0) return progress;
+  // An optimizer that ran its own step may have kept the count in a tensor, or not at all.
+  const Json state = parse_json(reader.read_text(key), key);
+  progress.step =
+      state.contains("step") && state["step"].is_number() ? state["step"].get<int64_t>() : 1;
+  if (reader.has(key + "/step")) {
+    progress.step = source_of(reader, key + "/step").whole().item<int64_t>();
+  }
+  return progress;
+}
+
+}  // namespace
+
+struct Runtime::Loading {
+  struct Fill {
+    int parameter;
+    Plane plane;
+    std::string key;
+  };
+
+  Reader reader;
+  std::vector<StateEntry> entries;
+  std::vector<const Manifest::Entry*> saved = {};
+  std::vector<Fill> fills = {};
+  std::map<int, NativeOptimizer::Progress> progress = {};
+  std::map<std::string, at::Tensor> generator_states = {};
+  TrainingState result = {};
+};
+
+void Runtime::read_optimizers(Loading& loading, const TrainingState& state) {
+  Reader& reader = loading.reader;
+  for (const OptimizerState& optimizer : state.optimizers) {
+    const std::string settings = keys::settings(loading.result.optimizers.size());
+    OptimizerState& result = loading.result.optimizers.emplace_back();
+    result.settings = read_document(reader, settings);
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      for (const at::Tensor& tensor : group.parameters) {
+        const int index = index_of(tensor);
+        const std::string key = keys::state(loading.saved[index]->names.front());
+        if (optimizer.spec.foreign_step) {
+          result.states.push_back(read_document(reader, key, owns(tensor)));
+          continue;
+        }
+        const Algorithm algorithm = group.settings.algorithm;
+        loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes().vec());
+        for (int i = 0; i < loading.progress[index].moments; ++i) {
+          loading.fills.push_back(
+              {index, moment_plane(i), concat(key, "/", moment_names(algorithm).at(i))});
+        }
+      }
+    }
+  }
+  loading.result.random = read_document(reader, keys::of_rank(shards().channel().rank(), "random"));
+  for (const auto& [key, generator] : generators()) {
+    if (reader.has(key)) loading.generator_states[key] = source_of(reader, key).whole();
+  }
+}
+
+void Runtime::read_and_check(Loading& loading, const TrainingState& state) {
+  Reader& reader = loading.reader;
+  const Store& store = shards().store();
+  for (size_t i = 0; i < loading.entries.size(); ++i) {
+    const StateEntry& entry = loading.entries[i];
+    const std::string key = loading.saved[i]->key();
+    if (entry.parameter) {
+      loading.fills.push_back({entry.index, Plane::kWeights, key});
+      continue;
+    }
+    const at::Tensor value = source_of(reader, key).whole();
+    for (const std::string& name : entry.names) loading.result.entries.push_back({name, value});
+  }
+  if (!state.optimizers.empty()) read_optimizers(loading, state);
+  loading.result.modules = read_document(reader, keys::kModules);
+  const std::string own_extra = keys::of_rank(store.rank(), "extra");
+  const bool same_ranks = std::ssize(reader.manifest().files) == store.layout().ranks();
+  loading.result.extra = read_document(
+      reader, same_ranks && reader.has(own_extra) ? own_extra : keys::of_rank(0, "extra"));
+
+  std::vector<Slice> wanted;
+  for (const auto& [parameter, plane, key] : loading.fills) {
+    const Shape order = memory_order(binding_->weights().form(parameter));
+    for (const Range range : ranges_to_restore(store, parameter, order, source_of(reader, key))) {
+      wanted.push_back({key, range});
+    }
+  }
+  reader.check(wanted);
+}
+
+void Runtime::resume_progress(const Loading& loading) {
+  const Manifest& manifest = loading.reader.manifest();
+  history_.steps = manifest.progress.steps;
+  history_.skipped_steps = manifest.progress.skipped_steps;
+  skipped_in_a_row_ = manifest.progress.skipped_in_a_row;
+  if (manifest.precision == "fp16") {
+    loss_scale_.resume(std::exp2(manifest.progress.loss_scale_log2), manifest.progress.clean_steps);
+    binding_->gradients().set_loss_scale(loss_scale_.value());
+  }
+  for (auto& [key, generator] : generators()) {
+    if (!loading.generator_states.contains(key)) continue;
+    try {
+      generator.set_state(loading.generator_states.at(key));
+    } catch (const c10::Error& error) {
+      notice(
+          concat("this torch cannot take the saved random state, so random numbers will differ: ",
+                 error.what_without_backtrace()));
+    }
+  }
+}
+
+void Runtime::apply(Loading& loading, bool resuming) {
+  Store& store = shards().store();
+  auto value = loading.result.entries.begin();
+  for (size_t i = 0; i < loading.entries.size(); ++i) {
+    const StateEntry& entry = loading.entries[i];
+    if (!entry.parameter) {
+      const bool fits = entry.tensor.sizes() == value->tensor.sizes();
+      if (fits) write_buffer(entry.tensor, value->tensor);
+      value += std::ssize(entry.names);
+      continue;
+    }
+    entry.tensor.unsafeGetTensorImpl()->bump_version();
+    stepped_[i] = loading.saved[i]->trainable;
+    // It may have been frozen when this job began, and trained when the last one ended.
+    const int unit = store.layout().parameters()[i].unit;
+    if (resuming && stepped_[i] && is_half(store.layout().units()[unit].format) &&
+        loading.reader.type(loading.saved[i]->key()).element_bytes() > 2) {
+      store.ensure(Plane::kWeightsRest, unit);
+    }
+  }
+  for (const auto& [parameter, progress] : loading.progress) native_->resume(parameter, progress);
+  for (const auto& [parameter, plane, key] : loading.fills) {
+    restore(store, plane, parameter, memory_order(binding_->weights().form(parameter)),
+            source_of(loading.reader, key));
+  }
+  if (resuming) resume_progress(loading);
+}
+
+std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingState& state,
+                                           bool missing_ok) {
+  const EngineScope scope;
+  wait_for_save();
+  std::vector<StateEntry> entries = state_entries(state.entries);
+  meet(kLoad, {concat("missing_ok=", std::boolalpha, missing_ok),
+               concat("there are ", state.optimizers.size(), " optimizers")});
+  const Channel& channel = shards().channel();
+  const auto together = [&](const std::function<void()>& body) {
+    if (const auto problem = first_problem(shards(), kLoad, body)) fail(*problem);
+  };
+
+  Choice choice;
+  const Path given = folder.has_filename() ? folder : folder.parent_path();
+  together([&] {
+    if (channel.rank() != 0 || (missing_ok && find_checkpoints(given).empty())) return;
+    const Path newest = newest_checkpoint(given);
+    choice = {true, newest == given ? "" : newest.filename()};
+  });
+  choice = shards().meet(kLoad, choice).front();
+  if (!choice.found) return std::nullopt;
+  const Path checkpoint = choice.name.empty() ? given : given / choice.name;
+  const auto checking = [&](const std::function<void()>& body) {
+    if (const auto problem = first_problem(shards(), kLoad, body)) {
+      refuse_damaged(shards(), checkpoint, *problem);
+    }
+  };
+
+  std::optional<Loading> loading;
+  checking([&] {
+    loading.emplace(Loading{Reader(checkpoint, channel.rank()), std::move(entries)});
+    loading->reader.check_headers(channel.rank(), channel.size());
+  });
+  meet(kLoad, {concat("the checkpoint has the id ", loading->reader.manifest().id)});
+  together([&] {
+    loading->saved = match_model(loading->reader, loading->entries);
+    // Under the names that they were saved by, which differ if ties do.
+    std::vector<StateEntry> renamed = loading->entries;
+    for (size_t i = 0; i < renamed.size(); ++i) renamed[i].names = loading->saved[i]->names;
+    if (state.optimizers.empty()) return;
+    match_optimizers(loading->reader, describe(state, renamed).optimizers);
+  });
+  checking([&] { read_and_check(*loading, state); });
+
+  const auto problem =
+      first_problem(shards(), kLoad, [&] { apply(*loading, !state.optimizers.empty()); });
+  share_restored_weights(shards());
+  shards().meet(kLoad);
+  std::vector<int> all(binding_->weights().count());
+  std::iota(all.begin(), all.end(), 0);
+  binding_->weights().refresh(all);
+  if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
+  return std::move(loading->result);
+}
+
+}  // namespace aliquot

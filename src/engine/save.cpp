@@ -1,0 +1,223 @@
+// Runtime's part in writing checkpoints.
+#include <ATen/Context.h>
+
+#include <cmath>
+
+#include "engine/agreement.h"
+#include "engine/runtime.h"
+#include "engine/scope.h"
+#include "graph/deferred.h"
+#include "io/json.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kSave = "aliquot.save()";
+
+struct Destination {
+  std::string name;
+  std::string id;
+  int64_t unix_time = 0;
+
+  auto fields() { return std::tie(name, id, unix_time); }
+};
+
+struct KeyedType {
+  std::string key;
+  TensorType type;
+
+  auto fields() { return std::tie(key, type); }
+};
+
+/// A copy, if the tensor's memory is not there to be read.
+at::Tensor readable(const at::Tensor& tensor) {
+  if (!find_tag(tensor) && !is_deferred(tensor)) return tensor;
+  const Intercepted by_operators;
+  at::Tensor copy = tensor.detach().clone();
+  make_real(copy);
+  return copy;
+}
+
+Document readable(Document document) {
+  for (NamedTensor& named : document.tensors) named.tensor = readable(named.tensor);
+  return document;
+}
+
+/// In the form that torch's own optimizers give it.
+void add_native_state(Contents& contents, const Store& store, const StateEntry& entry,
+                      const Shape& order, NativeOptimizer::Progress progress, Algorithm algorithm) {
+  if (progress.moments == 0) return;
+  const std::string key = keys::state(entry.names.front());
+  Json state{{"step", progress.step}};
+  for (int i = 0; i < progress.moments; ++i) {
+    const std::string name = moment_names(algorithm).at(i);
+    state[name] = {{"$tensor", name}};
+    contents.add_shards(concat(key, "/", name), store, moment_plane(i), entry.index, order);
+  }
+  if (store.rank() == 0) contents.add_document(key, {state.dump()});
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, at::Generator>> Runtime::generators() const {
+  std::vector<std::pair<std::string, at::Generator>> found;
+  for (const at::Device device : {at::Device(at::kCPU), shards().store().device()}) {
+    if (!found.empty() && device.is_cpu()) break;
+    const std::string name = "generator_" + c10::DeviceTypeName(device.type(), true);
+    found.emplace_back(keys::of_rank(shards().channel().rank(), name.c_str()),
+                       at::globalContext().defaultGenerator(device));
+  }
+  return found;
+}
+
+std::vector<StateEntry> Runtime::state_entries(const NamedTensors& named) const {
+  const Weights& weights = binding_->weights();
+  std::vector<at::Tensor> parameters(weights.count());
+  for (int i = 0; i < weights.count(); ++i) parameters[i] = weights.tensor(i);
+  std::vector<StateEntry> entries = group_entries(named, parameters);
+  // Parameters come first, so that each one's place is its number.
+  std::vector<StateEntry> ordered(parameters.size());
+  for (StateEntry& entry : entries) {
+    (entry.parameter ? ordered[entry.index] : ordered.emplace_back()) = std::move(entry);
+  }
+  for (int i = 0; i < weights.count(); ++i) {
+    StateEntry& entry = ordered[i];
+    if (entry.names.empty()) {
+      entry = {{{shards().layout().parameters()[i].name}, true}, parameters[i], i};
+      entry.hidden = true;
+    }
+    entry.trainable = entry.tensor.requires_grad() || stepped_[i];
+    entry.keep_fp32 = kept_fp32_[i];
+  }
+  return ordered;
+}
+
+Manifest Runtime::describe(const TrainingState& state,
+                           const std::vector<StateEntry>& entries) const {
+  Manifest manifest{"", 0, options_.stage, options_.precision};
+  manifest.progress = {history_.steps, history_.skipped_steps, skipped_in_a_row_,
+                       std::ilogb(loss_scale_.value()), loss_scale_.clean_steps()};
+  manifest.files.resize(shards().channel().size());
+  manifest.model.assign(entries.begin(), entries.end());
+  for (const OptimizerState& optimizer : state.optimizers) {
+    auto& groups =
+        manifest.optimizers.emplace_back(Manifest::Optimizer{optimizer.spec.name, {}}).groups;
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      groups.emplace_back();
+      for (const at::Tensor& tensor : group.parameters) {
+        groups.back().push_back(entries[index_of(tensor)].names.front());
+      }
+    }
+  }
+  return manifest;
+}
+
+Contents Runtime::collect(const TrainingState& state, const std::vector<StateEntry>& entries) {
+  const Store& store = shards().store();
+  const int rank = store.rank();
+  const auto order = [&](int index) { return memory_order(binding_->weights().form(index)); };
+  Contents contents;
+  for (const StateEntry& entry : entries) {
+    if (entry.parameter) {
+      contents.add_shards(entry.key(), store, Plane::kWeights, entry.index, order(entry.index));
+    } else if (rank == 0) {
+      contents.add_tensor(entry.key(), readable(entry.tensor));
+    }
+  }
+  for (size_t number = 0; number < state.optimizers.size(); ++number) {
+    const OptimizerState& optimizer = state.optimizers[number];
+    if (rank == 0) contents.add_document(keys::settings(number), readable(optimizer.settings));
+    size_t place = 0;
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      for (const at::Tensor& tensor : group.parameters) {
+        const int index = index_of(tensor);
+        const int owner = store.layout().unit_of(index).owner;
+        if (!optimizer.spec.foreign_step) {
+          add_native_state(contents, store, entries[index], order(index), native_->progress(index),
+                           group.settings.algorithm);
+        } else if (rank == (owner >= 0 ? owner : index % store.layout().ranks())) {
+          contents.add_document(keys::state(entries[index].names.front()),
+                                readable(optimizer.states.at(place)));
+        }
+        ++place;
+      }
+    }
+  }
+  if (rank == 0) contents.add_document(keys::kModules, readable(state.modules));
+  if (rank == 0) contents.add_document(keys::kHub, state.hub);
+  contents.add_document(keys::of_rank(rank, "extra"), readable(state.extra));
+  contents.add_document(keys::of_rank(rank, "random"), state.random);
+  for (auto& [key, generator] : generators()) contents.add_tensor(key, generator.get_state());
+  return contents;
+}
+
+Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOptions& options) {
+  const EngineScope scope;
+  if (options.keep && *options.keep < 1) {
+    fail<OptionError>("keep=", *options.keep, " is not at least 1; leave it unset to keep all");
+  }
+  if (folder.empty()) fail<OptionError>("the folder to save in is an empty string");
+  wait_for_save();
+  const std::vector<StateEntry> entries = state_entries(state.entries);
+  Manifest manifest = describe(state, entries);
+  meet(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
+               concat("background=", std::boolalpha, options.background),
+               concat("the model has ", entries.size(), " tensors"),
+               concat("there are ", state.optimizers.size(), " optimizers")});
+
+  const int rank = shards().channel().rank();
+  const auto together = [&](const std::function<void()>& body) {
+    if (const auto problem = first_problem(shards(), kSave, body)) {
+      fail("nothing was saved: ", *problem);
+    }
+  };
+  // The process may change its directory while a background save runs.
+  const Path absolute = std::filesystem::absolute(folder);
+  Contents contents;
+  std::optional<Claim> claim;
+  together([&] {
+    contents = collect(state, entries);
+    if (options.background) contents.copy_aside(shards().store());
+    if (rank == 0) claim.emplace(Claim::start(absolute));
+  });
+  const Destination own{claim ? claim->path().filename() : "", random_name(), std::time(nullptr)};
+  const Destination destination = shards().meet(kSave, own).front();
+  together([&] {
+    if (rank != 0) claim.emplace(absolute / destination.name);
+  });
+
+  manifest.id = destination.id;
+  manifest.unix_time = destination.unix_time;
+  manifest.tensors = contents.divided();
+  std::vector<KeyedType> types;
+  for (const auto& [key, type] : contents.own()) types.push_back({key, type});
+  for (const auto& of_rank : shards().meet(kSave, types)) {
+    for (const auto& [key, type] : of_rank) {
+      if (!manifest.tensors.emplace(key, type).second) {
+        fail("two tensors would be saved as '", key, "'");
+      }
+    }
+  }
+  saving_ = std::make_unique<Saving>(std::move(*claim), std::move(manifest), rank, options.keep);
+  saving_->write(std::move(contents), options.background);
+  if (!options.background) finish_saving(kSave);
+  return folder / destination.name;
+}
+
+void Runtime::wait_for_save() {
+  const EngineScope scope;
+  if (saving_) finish_saving("the wait for a background save");
+}
+
+void Runtime::finish_saving(const std::string& call) {
+  const std::unique_ptr<Saving> saving = std::move(saving_);
+  const bool first = shards().channel().rank() == 0;
+  auto problem = first_problem(shards(), call, [&] { saving->wait(); });
+  if (!problem) problem = first_problem(shards(), call, [&] { first ? saving->finish() : void(); });
+  if (!problem) return;
+  first_problem(shards(), call, [&] { first ? saving->claim().abandon() : void(); });
+  fail(saving->claim().path().string(),
+       " was not saved, and earlier checkpoints are as they were: ", *problem);
+}
+
+}  // namespace aliquot

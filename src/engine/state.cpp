@@ -1,0 +1,85 @@
+#include "engine/state.h"
+
+#include <unordered_map>
+
+#include "base/error.h"
+#include "graph/storage.h"
+
+namespace aliquot {
+
+std::vector<StateEntry> group_entries(const NamedTensors& entries,
+                                      const std::vector<at::Tensor>& parameters) {
+  std::unordered_map<const c10::TensorImpl*, int> indices;
+  for (const at::Tensor& tensor : parameters) {
+    indices.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(indices.size()));
+  }
+  std::vector<StateEntry> grouped;
+  std::unordered_map<const c10::TensorImpl*, size_t> places;
+  for (const auto& [name, tensor] : entries) {
+    const auto [place, fresh] = places.try_emplace(tensor.unsafeGetTensorImpl(), grouped.size());
+    if (fresh) {
+      const auto found = indices.find(place->first);
+      const bool parameter = found != indices.end();
+      if (!parameter) refuse_late_parameter(name, tensor);
+      grouped.push_back({{{}, parameter}, tensor, parameter ? found->second : -1});
+    }
+    grouped[place->second].names.push_back(name);
+  }
+  return grouped;
+}
+
+void refuse_late_parameter(const std::string& name, const at::Tensor& tensor) {
+  if (!tensor.is_leaf() || !tensor.requires_grad() || find_tag(tensor)) return;
+  fail("parameter '", name,
+       "' was added or replaced after aliquot.prepare, so the ranks have not trained it together; "
+       "change the model before aliquot.prepare");
+}
+
+void Misfits::compare(const StateEntry& entry, const TensorType& saved) {
+  const std::string& name = entry.names.front();
+  const Shape shape = entry.tensor.sizes().vec();
+  if (shape != saved.shape) {
+    misshapen.push_back(concat(name, " (", format_shape(saved.shape), " in the file, ",
+                               format_shape(shape), " in the model)"));
+    return;
+  }
+  // A cast between these kinds would take quantised numbers for plain ones, or drop a part.
+  const auto kind = [](at::ScalarType type) {
+    if (c10::isFloat8Type(type)) return 3;
+    return c10::isComplexType(type) ? 2 : static_cast<int>(c10::isFloatingType(type));
+  };
+  const at::ScalarType type = scalar_type(saved.dtype, name);
+  if (entry.parameter && kind(type) != kind(entry.tensor.scalar_type())) {
+    misshapen.push_back(
+        concat(name, " (", type, " in the file, ", entry.tensor.scalar_type(), " in the model)"));
+  }
+}
+
+std::string Misfits::lines() const {
+  constexpr size_t kMostListed = 40;
+  const auto line = [](const char* label, const std::vector<std::string>& names) {
+    return names.empty() ? "" : concat("\n  ", label, ": ", list_some(names, kMostListed));
+  };
+  return line("missing from the file", missing) + line("extra in the file", extra) +
+         line("misshapen", misshapen);
+}
+
+at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& buffer) {
+  // With a version counter of its own: a graph that has saved the buffer stays usable.
+  at::Tensor distinct = tensor.variable_data();
+  for (int64_t dim = 0; dim < buffer.dim(); ++dim) {
+    if (buffer.stride(dim) == 0 && buffer.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  return distinct;
+}
+
+void write_buffer(const at::Tensor& buffer, const at::Tensor& value) {
+  if (find_tag(buffer)) return;
+  const at::Tensor target = distinct_elements(buffer, buffer);
+  const at::Tensor source = distinct_elements(value, buffer);
+  // It may have been made under inference_mode, and could not be written outside it.
+  const c10::InferenceMode any_tensor;
+  target.copy_(source);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,63 @@
+// What `save` and `load` exchange with the language that the model is written in.
+#pragma once
+
+#include "engine/spec.h"
+
+namespace aliquot {
+
+struct OptimizerState {
+  OptimizerSpec spec;
+  /// Its groups' settings, and whatever else belongs to no parameter.
+  Document settings = {};
+  /// A foreign optimizer's, for each parameter of its groups in turn. Whole at the rank that owns
+  /// the parameter; elsewhere it is not saved, and is loaded without the tensors that have
+  /// dimensions.
+  std::vector<Document> states = {};
+};
+
+struct TrainingState {
+  /// The dense tensors of the model's state_dict, parameters as themselves.
+  NamedTensors entries;
+  /// The rest of it.
+  Document modules = {};
+  /// What `merge` needs for a Hugging Face folder.
+  Document hub = {};
+  std::vector<OptimizerState> optimizers = {};
+  /// These two are each rank's own. `random` is for generators other than torch's.
+  Document extra = {};
+  Document random = {};
+};
+
+/// One tensor of a state_dict.
+struct StateEntry : Manifest::Entry {
+  at::Tensor tensor;
+  /// Its number among the parameters, or -1.
+  int index = -1;
+};
+
+/// Each tensor of `entries` once, under all its names. `parameters` are the prepared ones.
+std::vector<StateEntry> group_entries(const NamedTensors& entries,
+                                      const std::vector<at::Tensor>& parameters);
+
+/// Throws if `tensor`, which is not a prepared parameter, is a parameter all the same.
+void refuse_late_parameter(const std::string& name, const at::Tensor& tensor);
+
+/// Names what does not fit between a model and a file.
+struct Misfits {
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
+  std::vector<std::string> misshapen;
+
+  /// Notes it if numbers of type `saved` cannot be those of `entry`.
+  void compare(const StateEntry& entry, const TensorType& saved);
+  /// A line for each kind; empty if all fits.
+  std::string lines() const;
+};
+
+/// The part of `tensor` that is left where `buffer`, of the same shape, is expanded.
+at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& buffer);
+
+/// Also where plain in-place operators would refuse. A view of a weight is left to follow that.
+void write_buffer(const at::Tensor& buffer, const at::Tensor& value);
+
+}  // namespace aliquot

@@ -1,0 +1,76 @@
+// Files, with errors that name them.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "base/descriptor.h"
+#include "base/sizes.h"
+
+namespace aliquot {
+
+using Path = std::filesystem::path;
+
+class File {
+ public:
+  /// Refuses anything but a regular file, as a pipe would block.
+  static File open(const Path& path);
+
+  const Path& path() const { return path_; }
+  int64_t size() const { return size_; }
+
+  void read(Range bytes, void* out) const;
+  std::string read(Range bytes) const;
+  /// Asks the system to start reading. Does not wait.
+  void prefetch(Range bytes) const;
+
+ private:
+  File(Path path, Descriptor descriptor, int64_t size)
+      : path_(std::move(path)), descriptor_(std::move(descriptor)), size_(size) {}
+
+  Path path_;
+  Descriptor descriptor_;
+  int64_t size_;
+};
+
+/// All of a file that may have up to `limit` bytes.
+std::string read_file(const Path& path, int64_t limit);
+
+/// A file that appears under its name whole and on the disk, or not at all.
+class NewFile {
+ public:
+  /// Until `finish` it is called `<path>.<16 hex digits>.partial`.
+  static constexpr std::string_view kSuffix = ".partial";
+
+  /// Takes the room at once, so that a full disk shows early.
+  NewFile(Path path, int64_t bytes);
+  NewFile(const NewFile&) = delete;
+  NewFile& operator=(const NewFile&) = delete;
+  ~NewFile();
+
+  void write(int64_t offset, const void* data, int64_t bytes);
+  /// Replaces any file of that name.
+  void finish();
+
+ private:
+  [[noreturn]] void refuse(int code);
+
+  Path path_;
+  Path partial_;
+  int64_t bytes_;
+  Descriptor descriptor_;
+  int64_t unsent_ = 0;
+};
+
+void write_file(const Path& path, std::string_view text);
+
+/// With its parents. It is on the disk when this returns.
+void make_folder(const Path& path);
+/// Makes the names in a folder as durable as its files.
+void sync_folder(const Path& path);
+
+/// 16 hex digits that no other process will draw.
+std::string random_name();
+
+}  // namespace aliquot
