@@ -66,7 +66,7 @@ class Torch:
     def __init__(self) -> None:
         self.model = engines.shard_with_fsdp2(engines.build("llama"))
         self.optimizer = engines.adamw(self.model)
-        self.group = dist.new_group()  # for its background thread
+        self.group: Any = dist.new_group()  # for its background thread
 
     def _state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)

@@ -44,7 +44,9 @@ def _describe_pretrained(model: Any, entries: Mapping[str, Any]) -> dict[str, An
     # from_pretrained ties a name again only if the file lacks it.
     tied = getattr(model, "all_tied_weights_keys", {})
     names = {
-        name: name for name, value in tensors.items() if tensors.get(tied.get(name)) is not value
+        name: name
+        for name, value in tensors.items()
+        if tensors.get(tied.get(name, "")) is not value
     }
     return {"weights_file": "model.safetensors", "configs": configs, "names": names}
 

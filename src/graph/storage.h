@@ -1,5 +1,4 @@
-// Marks, locks and repoints tensors' storages. With intercept.cpp, this is all that the engine does
-// to torch's internals.
+// Marks, locks and repoints tensors' storages.
 #pragma once
 
 #include <ATen/core/Tensor.h>
