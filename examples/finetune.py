@@ -43,6 +43,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def has_fast_bf16() -> bool:
+    """On a CPU with only AVX2, torch's bf16 products are many times slower than its fp32 ones."""
+    return torch.cuda.is_available() or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -54,8 +59,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--text", type=Path, help="default: Python's own documentation")
     parser.add_argument("--stage", type=int, choices=range(4), default=3)
-    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
-    parser.add_argument("--steps", type=positive, help="default: 80, or 400 from scratch")
+    parser.add_argument(
+        "--precision", choices=["bf16", "fp16", "fp32"], help="default: bf16, if the device has it"
+    )
+    parser.add_argument("--steps", type=positive, help="default: what takes about two minutes")
     parser.add_argument("--batch", type=positive, default=2, help="windows a rank and step")
     parser.add_argument("--length", type=positive, default=128, help="tokens a window")
     parser.add_argument("--lr", type=float, help="default: 1e-4, or 2e-3 from scratch")
@@ -67,7 +74,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.length < 2:
         parser.error("--length must be at least 2")
-    arguments.steps = arguments.steps or (400 if arguments.from_scratch else 80)
+    arguments.precision = arguments.precision or ("bf16" if has_fast_bf16() else "fp32")
+    pretrained_steps = 80 if has_fast_bf16() else 20
+    arguments.steps = arguments.steps or (400 if arguments.from_scratch else pretrained_steps)
     if arguments.lr is None:
         arguments.lr = 2e-3 if arguments.from_scratch else 1e-4
     return arguments
@@ -231,6 +240,8 @@ def main() -> None:
         f"{place.data_size}, stage {arguments.stage}, {arguments.precision}, "
         f"transport: {aliquot.stats(model).transport}"
     )
+    if not has_fast_bf16():
+        say("This CPU has no instructions for bf16, which is slow on it; the default is fp32.")
     if done:
         say(f"resumed from {arguments.checkpoints}")
     say(f"step {done:4}/{steps}  held-out loss {held_out_loss(model, held_out):.3f}")
