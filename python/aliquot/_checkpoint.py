@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import numbers
 import os
 import random
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _document, _engine, _hub, _model, _optimizer, _optimizer_state
+from . import _document, _engine, _hub, _model, _module_state, _optimizer, _optimizer_state
 from ._engine import Error, OptionError
 from ._options import read_path
 from ._prepare import as_list
@@ -32,15 +30,6 @@ def _find_whole(model: nn.Module) -> _model.Prepared:
             "save and load the whole model, as it was given to aliquot.prepare"
         )
     return prepared
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided
-
-
-def _state_of(entries: Mapping[str, Any]) -> _engine.TrainingState:
-    dense = [(_model.plain_name(name), each) for name, each in entries.items() if _is_dense(each)]
-    return _engine.TrainingState(dense)
 
 
 def _random_state() -> dict[str, Any]:
@@ -85,15 +74,18 @@ def save(
         raise Error(f"extra is a {type(extra).__name__}; it must be a dict")
     prepared = _find_whole(model)
     entries = model.state_dict(keep_vars=True)
-    state = _state_of(entries)
-    others = {_model.plain_name(name): v for name, v in entries.items() if not _is_dense(v)}
-    state.modules = _document.encode(others, "state_dict()")
-    state.hub = _document.encode(_hub.describe(model, entries), "the model's config")
-    state.optimizers = [
-        _optimizer_state.export(each) for each in _optimizer.of(prepared, as_list(optimizer))
-    ]
-    state.extra = _document.encode(extra or {}, "extra")
-    state.random = _document.encode(_random_state(), "the random state")
+    state = _engine.TrainingState(_module_state.dense(entries))
+    optimizers = _optimizer.of(prepared, as_list(optimizer))
+    for each in optimizers:
+        each._take_changed_state()
+    try:
+        state.modules = _module_state.export(entries)
+        state.hub = _document.encode(_hub.describe(model, entries), "the model's config")
+        state.optimizers = [_optimizer_state.export(each) for each in optimizers]
+        state.extra = _document.encode(extra or {}, "extra")
+        state.random = _document.encode(_random_state(), "the random state")
+    except Error as error:  # Perhaps on this rank alone.
+        state.problem = str(error)
     keep = None if keep is None else max(-1 << 62, min(int(keep), 1 << 62))
     return Path(os.fsdecode(prepared.runtime.save(path, state, keep, bool(background))))
 
@@ -106,24 +98,21 @@ def wait_for_save(model: nn.Module) -> None:
     _model.find(model).runtime.wait_for_save()
 
 
-def _restore_modules(model: nn.Module, entries: Any, loaded: _engine.TrainingState) -> None:
-    """What is not a parameter or a buffer of the right shape is for its module to take."""
-    values = dict(loaded.entries) | _document.decode(loaded.modules)
-    buffers = set(map(id, model.buffers()))
-    left: Any = collections.OrderedDict()
-    for name, own in entries.items():
-        value = values.get(_model.plain_name(name), _document.ABSENT)
-        written = id(own) in buffers and _is_dense(value) and own.shape == value.shape
-        if value is not _document.ABSENT and not written:
-            left[name] = value
-    if left:
-        left._metadata = getattr(entries, "_metadata", None)
-        model.load_state_dict(left, strict=False)
-
-
+@overload
+def load(
+    folder: _Folder,
+    model: nn.Module,
+    optimizer: _Optimizers = None,
+    *,
+    missing_ok: Literal[False] = False,
+) -> dict[Any, Any]: ...
+@overload
+def load(
+    folder: _Folder, model: nn.Module, optimizer: _Optimizers = None, *, missing_ok: bool
+) -> dict[Any, Any] | None: ...
 def load(
     folder: _Folder, model: nn.Module, optimizer: _Optimizers = None, *, missing_ok: bool = False
-) -> dict[Any, Any]:
+) -> dict[Any, Any] | None:
     """Resume from the newest finished checkpoint in `folder`, and return its `extra`.
 
     All ranks call it, on any number of ranks, stage and precision. A checkpoint that is damaged or
@@ -133,19 +122,34 @@ def load(
         folder: One that `save` was given, or a single checkpoint that it returned.
         model: A prepared model.
         optimizer: As it was saved. None loads the weights and buffers alone.
-        missing_ok: If there is no checkpoint, return `{}` instead of raising.
+        missing_ok: If there is no checkpoint, return None instead of raising.
     """
     path = read_path("folder", folder)
     prepared = _find_whole(model)
     optimizers = _optimizer.of(prepared, as_list(optimizer))
-    entries = model.state_dict(keep_vars=True)
-    state = _state_of(entries)
+    modules = _module_state.Restoration(model)
+    state = _engine.TrainingState(modules.entries)
+    state.open = modules.open
     state.optimizers = [_engine.OptimizerState(each._describe()) for each in optimizers]
-    loaded = prepared.runtime.load(path, state, bool(missing_ok))
-    if loaded is None:
-        return {}
-    _restore_modules(model, entries, loaded)
-    for each, saved in zip(optimizers, loaded.optimizers, strict=True):
-        _optimizer_state.restore(each, saved)
-    _set_random_state(_document.decode(loaded.random))
-    return _document.decode(loaded.extra)
+    read: dict[str, Any] = {}
+
+    def objection(loaded: _engine.TrainingState) -> str:
+        try:
+            modules.take(loaded)
+            read["optimizers"] = list(map(_optimizer_state.decode, loaded.optimizers))
+            read["random"], read["extra"] = map(_document.decode, (loaded.random, loaded.extra))
+        except Error as error:
+            return f"cannot load {folder}: {error}"
+        return ""
+
+    if not prepared.runtime.load(path, state, bool(missing_ok), objection):
+        return None
+    try:
+        modules.finish()
+        for each, saved in zip(optimizers, read["optimizers"], strict=True):
+            _optimizer_state.restore(each, *saved)
+            each.zero_grad()
+    except Exception as error:
+        raise Error(f"the model is now partly loaded, and must be loaded again: {error}") from error
+    _set_random_state(read["random"])
+    return dict(read["extra"])

@@ -81,9 +81,12 @@ class _Encoder:
         for tag, known in (("$dtype", torch.dtype), ("$device", torch.device), ("$path", PurePath)):
             if isinstance(value, known):
                 return {tag: str(value).removeprefix("torch." if tag == "$dtype" else "")}
+        called = f"{type(value).__name__} {getattr(value, 'dtype', '')}".strip().replace(
+            " ", " of "
+        )
         remedy = "its state_dict()" if hasattr(value, "state_dict") else "what it is made from"
         raise Error(
-            f"{self._place(path)} is a {type(value).__name__}, and a checkpoint holds only plain "
+            f"{self._place(path)} is a {called}, and a checkpoint holds only plain "
             f"data and tensors; save {remedy}"
         )
 

@@ -9,10 +9,12 @@ import copy
 import functools
 import importlib
 import json
+import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,12 +53,24 @@ def _describe_pretrained(model: Any, entries: Mapping[str, Any]) -> dict[str, An
     return {"weights_file": "model.safetensors", "configs": configs, "names": names}
 
 
+def _was_resized(model: Any) -> bool:
+    """Whether its vocabulary is not its base model's, as far as this machine's files tell."""
+    name = model.active_peft_config.base_model_name_or_path
+    if not name or not hasattr(getattr(model, "config", None), "vocab_size"):
+        return False
+    try:
+        original = type(model.config).from_pretrained(name, local_files_only=True)
+    except OSError:
+        return False
+    return bool(original.vocab_size != model.config.vocab_size)
+
+
 def _describe_adapter(model: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
     config = model.active_peft_config
     if config.is_prompt_learning:  # Its file holds what its encoder computes.
         return {}
     saved = sys.modules["peft"].get_peft_model_state_dict(
-        model, dict(entries), model.active_adapter, save_embedding_layers=False
+        model, dict(entries), model.active_adapter, save_embedding_layers=_was_resized(model)
     )
     ours = {id(value): _model.plain_name(name) for name, value in entries.items()}
     settings = config.to_dict() | {"inference_mode": True}
@@ -144,6 +158,22 @@ def _follow_conversions(
     return renamed, made, {key for sources in recipes.values() for _, key in sources}
 
 
+def _refuse_derived_adapters(model: nn.Module) -> None:
+    """They would have been computed from the base model's random weights, and not the file's."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        if (
+            config.peft_type not in ("LORA", "ADALORA", "IA3", "LOHA", "LOKR")
+            or getattr(config, "init_lora_weights", True) not in (True, False, "gaussian")
+            or getattr(config, "use_dora", False)
+            or getattr(config, "trainable_token_indices", None)
+        ):
+            raise _engine.OptionError(
+                f"weights: the adapter '{name}' may start from the base model's weights, as DoRA "
+                "and PiSSA do, and was made before they were read; load the base model with "
+                "from_pretrained instead, or give a file that has the adapter too"
+            )
+
+
 def _matching(patterns: Any, names: Any) -> set[str]:
     return {name for name in names if any(re.search(each, name) for each in patterns or ())}
 
@@ -169,6 +199,7 @@ def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
         raise _engine.OptionError(f"weights: {error}") from None
     if inner is not model and not entries.keys().isdisjoint(files.names()):
         return hints  # The file is of the wrapper.
+    _refuse_derived_adapters(model)
 
     start = next(name for name, module in model.named_modules() if module is inner)
     start = _model.plain_name(f"{start}.") if start else ""
@@ -190,3 +221,14 @@ def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
         optional |= _matching([rf"\.{re.escape(adapter)}(\.|$)"], entries)
     hints.optional = optional
     return hints
+
+
+def adopt_generation_config(model: nn.Module, path: bytes | None) -> None:
+    """As `from_pretrained` does, so that a merged folder stops on the tokens that the first did."""
+    inner: Any = None if path is None else _only_pretrained(model)
+    own = getattr(inner, "generation_config", None)
+    if path is None or own is None or own != type(own).from_model_config(inner.config):
+        return
+    folder = Path(os.fsdecode(path))
+    if (folder / "generation_config.json").is_file():
+        inner.generation_config = type(own).from_pretrained(folder)

@@ -26,8 +26,6 @@ def _settings(optimizer: _Sharded, unowned: dict[Any, Any]) -> dict[str, Any]:
 
 
 def export(optimizer: _Sharded) -> _engine.OptimizerState:
-    """Collective."""
-    optimizer._take_changed_state()
     prepared, name = optimizer._prepared, type(optimizer).__name__
     result = _engine.OptimizerState(optimizer._describe())
     state = optimizer.state if optimizer._algorithm is None else {}
@@ -51,11 +49,9 @@ def export(optimizer: _Sharded) -> _engine.OptimizerState:
 
 
 def _beside(parameter: torch.Tensor, value: Any) -> Any:
-    """Counters stay on the CPU, as torch's optimizers keep them."""
     if isinstance(value, torch.Tensor):
         wide = parameter.dtype == torch.float64 and value.is_floating_point()
-        counter = value.dim() == 0 and parameter.dim() > 0
-        return value if counter else value.to(parameter.device, torch.float64 if wide else None)
+        return value.to(parameter.device, torch.float64 if wide else None)
     if isinstance(value, dict):
         value.update({key: _beside(parameter, item) for key, item in value.items()})
     elif isinstance(value, list | tuple):
@@ -63,8 +59,28 @@ def _beside(parameter: torch.Tensor, value: Any) -> Any:
     return value
 
 
-def restore(optimizer: _Sharded, saved: _engine.OptimizerState) -> None:
-    settings = _document.decode(saved.settings)
+def _place(entry: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any]) -> Any:
+    """As torch's optimizers keep it: single numbers on the CPU, unless a kernel reads them."""
+    on_device = group.get("fused") or group.get("capturable")
+    placed = {}
+    for name, value in entry.items():
+        if (
+            isinstance(value, torch.Tensor)
+            and value.dim() == 0
+            and (parameter.dim() > 0 or name == "step")
+        ):
+            placed[name] = value.to(parameter.device) if on_device else value
+        elif value is not _document.ABSENT:
+            placed[name] = _beside(parameter, value)
+    return placed
+
+
+def decode(saved: _engine.OptimizerState) -> tuple[dict[Any, Any], list[dict[Any, Any]]]:
+    """The arguments of `restore`."""
+    return _document.decode(saved.settings), list(map(_document.decode, saved.states))
+
+
+def restore(optimizer: _Sharded, settings: dict[Any, Any], states: list[dict[Any, Any]]) -> None:
     current = optimizer._plain_state_dict({})
     groups = zip(current["param_groups"], settings["param_groups"], strict=True)
     optimizer._load_settings(current | settings | {"param_groups": [a | b for a, b in groups]})
@@ -72,10 +88,10 @@ def restore(optimizer: _Sharded, saved: _engine.OptimizerState) -> None:
         optimizer.state = _StateInEngine()  # type: ignore[assignment]
         return
     optimizer.state.update(settings.get("state", {}))
-    for parameter, document in zip(_parameters(optimizer), saved.states, strict=True):
-        entry = {k: v for k, v in _document.decode(document).items() if v is not _document.ABSENT}
+    members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    for (parameter, group), entry in zip(members, states, strict=True):
         if type(entry.get("step")) is int and type(optimizer).__module__.startswith("torch.optim"):
             entry["step"] = torch.tensor(float(entry["step"]))  # The engine's kernels counted it.
-        if entry:
-            optimizer.state[parameter] = _beside(parameter, entry)
+        if placed := _place(entry, parameter, group):
+            optimizer.state[parameter] = placed
     optimizer._count_state()

@@ -68,6 +68,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         raise OptionError("the optimizer is already prepared; prepare each model only once")
     parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
     hints = _hub.weight_hints(model, settings.weights)
+    _hub.adopt_generation_config(model, settings.weights)
     job = _job.join(parameters[0][1].device if parameters else torch.device("cpu"), settings)
 
     divided = settings.stage > 0 and dist.get_world_size() > 1

@@ -16,7 +16,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._engine import OptionError
+from ._engine import OptionError, is_deferred
 
 _STEPS = 3
 _SIDE = 4
@@ -46,7 +46,11 @@ def _shrink_tensors(value: object, memo: dict[int, Any], seen: set[int]) -> None
         return
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
-        corner = value.detach()[(slice(_SIDE),) * value.dim()].cpu().clone()
+        corner = value.detach()[(slice(_SIDE),) * value.dim()]
+        # Its real values would cost its whole initialisation.
+        corner = (
+            torch.ones_like(corner, device="cpu") if is_deferred(value) else corner.cpu().clone()
+        )
         small = corner.float() if corner.dtype in (torch.bfloat16, torch.float16) else corner
         if isinstance(value, torch.nn.Parameter):
             small = torch.nn.Parameter(small, value.requires_grad)

@@ -36,7 +36,9 @@ void bind_state(py::module_& module) {
       .def_readwrite("hub", &TrainingState::hub)
       .def_readwrite("optimizers", &TrainingState::optimizers)
       .def_readwrite("extra", &TrainingState::extra)
-      .def_readwrite("random", &TrainingState::random);
+      .def_readwrite("random", &TrainingState::random)
+      .def_readwrite("problem", &TrainingState::problem)
+      .def_readwrite("open", &TrainingState::open);
 }
 
 void bind_weights(py::module_& module) {
@@ -71,6 +73,7 @@ void bind_weights(py::module_& module) {
       .def_readwrite("spent", &WeightHints::spent);
   module.def("begin_empty_weights", &begin_empty_weights, Unlocked());
   module.def("end_empty_weights", &end_empty_weights, Unlocked());
+  module.def("is_deferred", &is_deferred, Unlocked());
   module.def("defer", &defer, Unlocked());
   module.def("make_real", &make_real, Unlocked());
 }
@@ -94,8 +97,13 @@ void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime) {
       .def("wait_for_save", &Runtime::wait_for_save, Unlocked())
       .def(
           "load",
-          [](Runtime& self, const std::string& folder, const TrainingState& state,
-             bool missing_ok) { return self.load(folder, state, missing_ok); },
+          [](Runtime& self, const std::string& folder, TrainingState state, bool missing_ok,
+             const std::function<std::string(const TrainingState&)>& objection) {
+            state.review = [&](const TrainingState& read) {
+              if (const std::string why = objection(read); !why.empty()) fail(why);
+            };
+            return self.load(folder, state, missing_ok).has_value();
+          },
           Unlocked());
   module.def("wait_for_all_saves", &Saving::wait_for_all, Unlocked());
   module.def("merge", [](const std::string& folder, const std::string& out,

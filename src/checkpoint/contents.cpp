@@ -40,14 +40,14 @@ void Contents::add_shards(const std::string& key, const Store& store, Plane plan
   }
 }
 
-void Contents::add_tensor(const std::string& key, const at::Tensor& tensor) {
+void Contents::add_tensor(const std::string& key, const at::Tensor& tensor, const Shape& order) {
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_meta() ||
       tensor.key_set().has(c10::DispatchKey::Python)) {
     fail("'", key, "' is not a plain dense tensor with values, so it cannot be saved");
   }
-  const TensorType type{dtype_name(tensor.scalar_type(), key), tensor.sizes().vec()};
+  const TensorType type{dtype_name(tensor.scalar_type(), key), tensor.sizes().vec(), order};
   if (!own_.emplace(key, type).second) fail("two tensors would be saved as '", key, "'");
-  add_parts(key, 0, {tensor.detach().resolve_conj().resolve_neg().contiguous().view({-1})});
+  add_parts(key, 0, {flat_in_order(tensor.detach().resolve_conj().resolve_neg(), order)});
 }
 
 void Contents::add_document(const std::string& key, const Document& document) {
@@ -55,7 +55,11 @@ void Contents::add_document(const std::string& key, const Document& document) {
   const at::Tensor text = at::empty({std::ssize(document.json)}, at::kByte);
   std::memcpy(text.data_ptr(), document.json.data(), document.json.size());
   add_tensor(key, text);
-  for (const auto& [name, tensor] : document.tensors) add_tensor(concat(key, "/", name), tensor);
+  for (const auto& [name, tensor] : document.tensors) {
+    const bool dense = tensor.layout() == at::kStrided && !tensor.is_nested() &&
+                       tensor.is_non_overlapping_and_dense();
+    add_tensor(concat(key, "/", name), tensor, dense ? memory_order(tensor) : Shape());
+  }
 }
 
 void Contents::copy_aside(const Store& store) {

@@ -12,7 +12,8 @@ class Contents {
   void add_shards(const std::string& key, const Store& store, Plane plane, int parameter,
                   const Shape& order);
   /// These are written by this rank alone.
-  void add_tensor(const std::string& key, const at::Tensor& tensor);
+  void add_tensor(const std::string& key, const at::Tensor& tensor, const Shape& order = {});
+  /// Its tensors keep their memory order, on which fused optimizers rely.
   void add_document(const std::string& key, const Document& document);
 
   /// Of the tensors that all ranks have a part of, and of those that this one writes alone.

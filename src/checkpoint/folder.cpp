@@ -82,10 +82,20 @@ void clear_debris(const Path& folder) {
   }
 }
 
-void prune(const Path& newest, int64_t keep) {
+std::map<std::string, Shape> parameter_shapes(const Manifest& manifest) {
+  std::map<std::string, Shape> shapes;
+  for (const Manifest::Entry& entry : manifest.model) {
+    if (entry.parameter) shapes[entry.key()] = manifest.tensors.at(entry.key()).shape;
+  }
+  return shapes;
+}
+
+/// Only checkpoints of the same model count.
+void prune(const Path& newest, const Manifest& manifest, int64_t keep) {
+  const auto shapes = parameter_shapes(manifest);
   for (const Path& checkpoint : older_checkpoints(newest)) {
     try {
-      read_manifest(checkpoint);
+      if (parameter_shapes(read_manifest(checkpoint)) != shapes) continue;
     } catch (const Error&) {
       continue;  // Not known to be ours.
     }
@@ -107,7 +117,14 @@ std::vector<Path> find_checkpoints(const Path& folder) {
 
 Path newest_checkpoint(const Path& folder) {
   const std::vector<Path> found = find_checkpoints(folder);
-  if (!found.empty()) return found.front();
+  if (!found.empty()) {
+    const std::vector<Path> all = numbered_folders(folder);
+    if (!all.empty() && number_of(all.front()) > number_of(found.front())) {
+      notice(concat(all.front().string(), " is unfinished (it has no ", kManifestName, "); taking ",
+                    found.front().string()));
+    }
+    return found.front();
+  }
   if (!fs::exists(folder)) fail("there is no checkpoint in ", folder.string(), ": no such folder");
   fail("there is no finished checkpoint in ", folder.string(), ": no ", kPrefix, "NUMBER/",
        kManifestName);
@@ -170,7 +187,7 @@ void Claim::finish(Manifest manifest, std::optional<int64_t> keep) const {
   parse_manifest(text, path_ / kManifestName);
   write_file(path_ / kManifestName, text);
   try {
-    if (keep) prune(path_, *keep);
+    if (keep) prune(path_, manifest, *keep);
   } catch (const std::exception& error) {
     notice(concat(path_.string(), " is saved, but older checkpoints remain: ", error.what()));
   }

@@ -11,7 +11,8 @@ namespace aliquot {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorType, dtype, shape, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::RankFile, bytes, header_checksum)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, names, parameter, trainable, keep_fp32, hidden)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, names, parameter, requires_grad, stepped,
+                                   keep_fp32, hidden)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Optimizer, name, groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Progress, steps, skipped_steps, skipped_in_a_row,
                                    loss_scale_log2, clean_steps)

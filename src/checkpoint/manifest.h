@@ -35,12 +35,14 @@ struct Manifest {
     /// Several if it is tied.
     std::vector<std::string> names;
     bool parameter = false;
-    /// It wants gradients, or a step has changed it.
-    bool trainable = false;
+    bool requires_grad = false;
+    /// A step has changed it, in this job or one that it resumes.
+    bool stepped = false;
     bool keep_fp32 = false;
     /// A parameter that the model leaves out of its state_dict.
     bool hidden = false;
 
+    bool trainable() const { return requires_grad || stepped; }
     std::string key() const { return "model/" + names.front(); }
   };
 

@@ -73,7 +73,7 @@ std::vector<Output> choose_outputs(const Reader& reader, const Hub& hub,
   for (const auto& [theirs, ours] : hub.names) renamed.emplace(ours, theirs);
   std::vector<Output> outputs;
   for (const Manifest::Entry& entry : reader.manifest().model) {
-    if (entry.hidden || (options.trainable_only && !hub.adapter && !entry.trainable)) continue;
+    if (entry.hidden || (options.trainable_only && !hub.adapter && !entry.trainable())) continue;
     const at::ScalarType saved = scalar_type(reader.type(entry.key()).dtype, entry.key());
     Output output{entry.key(), {}, merged_type(entry, saved, options)};
     for (const std::string& name : entry.names) {
@@ -83,7 +83,7 @@ std::vector<Output> choose_outputs(const Reader& reader, const Hub& hub,
       }
     }
     // Such as a base model's norms that were trained beside an adapter; PEFT loads them by name.
-    if (output.names.empty() && entry.trainable) output.names = {entry.names.front()};
+    if (output.names.empty() && entry.trainable()) output.names = {entry.names.front()};
     if (output.names.empty()) continue;
     if (output.type == at::kComplexDouble) {
       fail("'", entry.names.front(), "' is complex128, which a safetensors file cannot hold");
@@ -100,9 +100,12 @@ std::vector<Output> choose_outputs(const Reader& reader, const Hub& hub,
   return outputs;
 }
 
-at::Tensor convert(const at::Tensor& saved, const Output& output) {
-  at::Tensor converted = saved.to(output.type);
-  const bool may_overflow = output.type == at::kHalf && saved.scalar_type() != at::kHalf;
+at::Tensor convert(const at::Tensor& saved, const Output& output, const Scratch& scratch) {
+  if (saved.scalar_type() == output.type) return saved;
+  at::Tensor converted = scratch.view(saved.numel(), output.type).copy_(saved);
+  const bool may_overflow =
+      output.type == at::kHalf &&
+      !std::isfinite(converted.max().item<double>() - converted.min().item<double>());
   if (may_overflow && !at::isinf(converted).equal(at::isinf(saved))) {
     fail("'", output.names.front(), "' has numbers too large for fp16; use bf16 or fp32");
   }
@@ -124,12 +127,14 @@ SafetensorsHeader write_weights(Reader& reader, const std::vector<Output>& outpu
   NewFile file(path, total);
   int64_t done = std::ssize(start);
   file.write(0, start.data(), done);
+  const std::array<Scratch, 2> scratch;
   auto first = header.tensors.begin();
   for (const Output& output : outputs) {
     const auto last = first + std::ssize(output.names);
     const Source source = reading([&] { return source_of(reader, output.key).in_order({}); });
     for (const Range range : source.chunks({0, source.type.count()})) {
-      const at::Tensor chunk = convert(reading([&] { return source.flat(range); }), output);
+      const at::Tensor chunk =
+          convert(reading([&] { return source.chunk(range, scratch[0]); }), output, scratch[1]);
       const int64_t bytes = range.size() * chunk.element_size();
       for (auto each = first; each != last; ++each, done += bytes) {
         file.write(each->bytes.begin + range.begin * chunk.element_size(), chunk.data_ptr(), bytes);
@@ -197,6 +202,11 @@ std::string merge_checkpoint(const Path& checkpoint, const Path& out, const Merg
     fail(
         "a folder of the trainable parameters alone would load with the others random; name a "
         "file that ends in .safetensors");
+  }
+  const Path other = out / (hub.adapter ? "config.json" : "adapter_config.json");
+  if (folder && std::filesystem::exists(other)) {
+    fail(other.string(),
+         " would make from_pretrained mix a model and an adapter; use another folder");
   }
   const std::vector<Output> outputs = choose_outputs(reader, hub, options);
   const Path path = folder ? out / hub.weights_file : out;

@@ -14,12 +14,14 @@ std::vector<Range> ranges_to_restore(const Store& store, int parameter, const Sh
   return ranges;
 }
 
-void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source) {
+void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source,
+             const Scratch& scratch) {
   const Layout::Parameter& entry = store.layout().parameters()[parameter];
   const bool wide = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
   const at::ScalarType type = scalar_type(source.type.dtype, source.name);
   const bool direct = !wide && store.device().is_cpu() && type == store.type(plane, entry.unit);
   std::optional<Source> ordered;
+
   for (const int span : entry.spans) {
     const Range held = store.held(store.policy().optimizer, span);
     for (const Range range : source.chunks(held)) {
@@ -29,7 +31,8 @@ void restore(Store& store, Plane plane, int parameter, const Shape& order, const
       if (direct) {
         ordered->read(position, target.narrow.data_ptr());
       } else {
-        assign(target, ordered->flat(position).to(store.device()));
+        assign(target, ordered->chunk(position, scratch).to(store.device()));
+        if (wide && type != at::kFloat) trim_heap_after(range.size() * 4);  // It was widened.
       }
     }
   }

@@ -11,7 +11,8 @@ std::vector<Range> ranges_to_restore(const Store& store, int parameter, const Sh
                                      const Source& source);
 
 /// Sets this rank's part of a parameter's master weights, or of a moment. `order` is the shards'.
-void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source);
+void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source,
+             const Scratch& scratch);
 
 /// Collective, straight after a meeting that followed restoring. Gives a rank that keeps whole
 /// weights the parts that the others have read; that is done by the next meeting.

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "memory/buffer.h"
 
 namespace aliquot {
 namespace {
@@ -61,19 +62,32 @@ Shape memory_order(const at::Tensor& tensor) {
   return order;
 }
 
-at::Tensor Source::flat(Range range) const {
-  at::Tensor out = at::empty({range.size()}, scalar_type(type.dtype, name));
-  if (!range.empty()) read(range, out.data_ptr());
+at::Tensor flat_in_order(const at::Tensor& tensor, const Shape& order) {
+  return (order.empty() ? tensor : tensor.permute(order)).contiguous().view({-1});
+}
+
+Scratch::Scratch() : bytes_(at::empty({2 * kSliceBytes}, at::kByte)) {}
+
+at::Tensor Scratch::view(int64_t count, at::ScalarType type) const {
+  return bytes_.view(type).narrow(0, 0, count);
+}
+
+at::Tensor Source::chunk(Range range, const Scratch& scratch) const {
+  at::Tensor out = scratch.view(range.size(), scalar_type(type.dtype, name));
+  read(range, out.data_ptr());
   return out;
 }
 
 at::Tensor Source::whole() const {
-  const at::Tensor all = flat({0, type.count()});
+  const at::Tensor all = at::empty({type.count()}, scalar_type(type.dtype, name));
+  if (type.count() > 0) read({0, type.count()}, all.data_ptr());
+  trim_heap_after(type.bytes());
   if (type.order.empty()) return all.view(type.shape);
   Shape strides(type.shape.size());
   int64_t stride = 1;
-  for (auto dim = type.order.rbegin(); dim != type.order.rend(); ++dim) {
-    strides[*dim] = std::exchange(stride, stride * type.shape[*dim]);
+  for (size_t place = strides.size(); place-- > 0;) {
+    const int64_t dim = type.order[place];
+    strides[dim] = std::exchange(stride, stride * type.shape[dim]);
   }
   return all.as_strided(type.shape, strides);
 }
@@ -102,7 +116,7 @@ Source source_of(const WeightFiles::Tensor& tensor) {
 }
 
 Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order) {
-  const at::Tensor flat = (order.empty() ? tensor : tensor.permute(order)).contiguous().cpu();
+  const at::Tensor flat = flat_in_order(tensor, order).cpu();
   return {name,
           {dtype_name(tensor.scalar_type(), name), tensor.sizes().vec(), order},
           [flat](Range range, void* out) {
@@ -119,7 +133,7 @@ Document read_document(Reader& reader, const std::string& key, bool large) {
        each != tensors.end() && each->first.starts_with(prefix); ++each) {
     if (!large && !each->second.shape.empty()) continue;
     document.tensors.push_back(
-        {each->first.substr(prefix.size()), source_of(reader, each->first).whole().contiguous()});
+        {each->first.substr(prefix.size()), source_of(reader, each->first).whole()});
   }
   return document;
 }

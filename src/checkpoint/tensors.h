@@ -28,6 +28,20 @@ at::ScalarType scalar_type(const std::string& dtype, const std::string& what);
 /// The `TensorType::order` in which a dense tensor lies in memory.
 Shape memory_order(const at::Tensor& tensor);
 
+/// A view, if it lies in that order already.
+at::Tensor flat_in_order(const at::Tensor& tensor, const Shape& order);
+
+/// Room for one chunk after another, as it is or widened to twice the size. The heap
+/// would not reuse the memory of a new tensor for each.
+class Scratch {
+ public:
+  Scratch();
+  at::Tensor view(int64_t count, at::ScalarType type) const;
+
+ private:
+  at::Tensor bytes_;
+};
+
 /// A tensor that is read a range at a time.
 struct Source {
   /// For errors.
@@ -35,8 +49,9 @@ struct Source {
   TensorType type;
   std::function<void(Range, void* out)> read;
 
-  /// These two give new tensors on the CPU.
-  at::Tensor flat(Range range) const;
+  /// One of `chunks`, as a view of `scratch`.
+  at::Tensor chunk(Range range, const Scratch& scratch) const;
+  /// A new tensor on the CPU.
   at::Tensor whole() const;
   /// The same numbers, counted in `order`. Holds all of them if that is another.
   Source in_order(const Shape& order) const;

@@ -19,7 +19,7 @@ std::string describe_model(const Manifest& manifest) {
     if (!entry.parameter) continue;
     const int64_t count = manifest.tensors.at(entry.key()).count();
     elements += count;
-    trainable += entry.trainable ? count : 0;
+    trainable += entry.trainable() ? count : 0;
     tied += entry.names.size() > 1 ? 1 : 0;
     ++parameters;
   }

@@ -131,9 +131,13 @@ std::optional<Extra> Engine::load(const std::filesystem::path& folder, const Loa
   TrainingState state{entries_of(state_->model)};
   const bool resuming = state_->optimizer && !options.weights_only;
   if (resuming) state.optimizers.push_back(state_->optimizer->state());
+  const auto buffers = state_->model.named_buffers();
+  for (const auto& buffer : buffers) {
+    if (buffer.value().defined() && buffer.value().numel() == 0) state.open.insert(buffer.key());
+  }
   const std::optional<TrainingState> loaded = runtime.load(folder, state, options.missing_ok);
   if (!loaded) return std::nullopt;
-  const auto buffers = state_->model.named_buffers();
+
   for (const auto& [name, value] : loaded->entries) {
     const at::Tensor& buffer = buffers[name];
     if (buffer.sizes() != value.sizes()) buffer.set_data(value.to(buffer.options()));
@@ -141,6 +145,7 @@ std::optional<Extra> Engine::load(const std::filesystem::path& folder, const Loa
   if (resuming) {
     state_->optimizer->restore(loaded->optimizers.front(),
                                [&](const at::Tensor& tensor) { return runtime.owns(tensor); });
+    zero_grad();
   }
   return from_document(loaded->extra);
 }

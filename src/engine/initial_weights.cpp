@@ -55,9 +55,12 @@ std::map<std::string, std::string> match_names(const WeightHints& hints, const S
 }
 
 void require_equal(const Source& first, const Source& other, Range range) {
-  for (const Range chunk : first.chunks(range)) {
-    const at::Tensor ours = first.flat(chunk);
-    if (ours.view(at::kByte).equal(other.flat(chunk).to(ours.dtype()).view(at::kByte))) continue;
+  const std::array<Scratch, 2> scratch;
+  for (const Range chunk :
+       (first.type.bytes() < other.type.bytes() ? other : first).chunks(range)) {
+    const at::Tensor ours = first.chunk(chunk, scratch[0]);
+    const at::Tensor theirs = other.chunk(chunk, scratch[1]).to(ours.dtype());
+    if (ours.view(at::kByte).equal(theirs.view(at::kByte))) continue;
     fail("'", first.name, "' and '", other.name,
          "' are tied in the model, but differ in the file; untie them");
   }
@@ -67,9 +70,14 @@ void require_equal(const Source& first, const Source& other, Range range) {
 
 bool is_checkpoint(const Path& weights) {
   std::error_code error;
-  return std::filesystem::is_directory(weights, error) && !find_checkpoints(weights).empty() &&
-         !std::filesystem::exists(weights / "model.safetensors", error) &&
-         !std::filesystem::exists(weights / "model.safetensors.index.json", error);
+  if (!std::filesystem::is_directory(weights, error) || find_checkpoints(weights).empty())
+    return false;
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (!std::filesystem::exists(weights / name, error)) continue;
+    fail<OptionError>(weights.string(), " has both checkpoints and ", name,
+                      "; name that file, or one checkpoint");
+  }
+  return true;
 }
 
 InitialWeights::InitialWeights(const WeightHints& hints, const Blueprint& blueprint,
@@ -89,13 +97,17 @@ InitialWeights::InitialWeights(const WeightHints& hints, const Blueprint& bluepr
     for (const auto& [name, tensor] : opened.tensors()) files[name] = source_of(tensor);
   }
   const auto matches = match_names(hints, files);
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : hints.entries) names.push_back(name);
+  for (const auto& [key, source] : files) names.push_back(key);
+  require_matches("weights_ignore", options.weights_ignore, names);
   const auto ignored = [&](const std::string& name) {
     return std::any_of(options.weights_ignore.begin(), options.weights_ignore.end(),
                        [&](const std::string& pattern) { return lies_under(name, pattern); });
   };
   Misfits misfits;
   for (StateEntry& entry : group_entries(hints.entries, blueprint.tensors)) {
-    if (std::any_of(entry.names.begin(), entry.names.end(), ignored)) continue;
+    std::erase_if(entry.names, ignored);
     Found found{std::move(entry), {}};
     bool needed = false;
     for (const std::string& name : found.entry.names) {
@@ -138,7 +150,18 @@ std::vector<bool> InitialWeights::provided() const {
   return provided;
 }
 
+std::vector<std::string> InitialWeights::facts(const Blueprint& blueprint) const {
+  std::vector<std::string> facts;
+  if (reader_) facts.push_back("weights is the checkpoint with the id " + reader_->manifest().id);
+  const std::vector<bool> has = provided();
+  for (size_t i = 0; i < has.size(); ++i) {
+    if (!has[i]) facts.push_back(concat("weights lacks '", blueprint.specs[i].name, "'"));
+  }
+  return facts;
+}
+
 void InitialWeights::read(Store& store) {
+  const Scratch scratch;
   for (Found& found : found_) {
     const Source source = found.sources.front()();
     const int index = found.entry.index;
@@ -155,7 +178,7 @@ void InitialWeights::read(Store& store) {
     }
     const at::Tensor& tensor = found.entry.tensor;
     restore(store, Plane::kWeights, index, memory_order(form_of(tensor, tensor.scalar_type())),
-            source);
+            source, scratch);
   }
 }
 

@@ -20,6 +20,9 @@ class InitialWeights {
   /// By parameter: whether the files have it.
   std::vector<bool> provided() const;
 
+  /// What the ranks must agree on: which checkpoint it is, and what the files lack.
+  std::vector<std::string> facts(const Blueprint& blueprint) const;
+
   /// Reads this rank's part of the parameters into the shards, and the buffers aside.
   void read(Store& store);
   void write_buffers() const;

@@ -43,6 +43,17 @@ struct Choice {
   fail(problem, name_sound_checkpoint(sound));
 }
 
+/// State that lay in memory as its parameter did goes on doing so; fused kernels take that for
+/// granted.
+void follow_memory_order(Document& state, const TensorType& saved, const Shape& order) {
+  for (auto& [name, tensor] : state.tensors) {
+    if (order != saved.order && tensor.sizes() == saved.shape &&
+        memory_order(tensor) == saved.order) {
+      tensor = source_of(name, tensor, order).whole();
+    }
+  }
+}
+
 NativeOptimizer::Progress read_progress(Reader& reader, const std::string& key, Algorithm algorithm,
                                         const Shape& shape) {
   NativeOptimizer::Progress progress;
@@ -94,6 +105,8 @@ void Runtime::read_optimizers(Loading& loading, const TrainingState& state) {
         const std::string key = keys::state(loading.saved[index]->names.front());
         if (optimizer.spec.foreign_step) {
           result.states.push_back(read_document(reader, key, owns(tensor)));
+          follow_memory_order(result.states.back(), reader.type(loading.saved[index]->key()),
+                              memory_order(binding_->weights().form(index)));
           continue;
         }
         const Algorithm algorithm = group.settings.algorithm;
@@ -114,15 +127,17 @@ void Runtime::read_optimizers(Loading& loading, const TrainingState& state) {
 void Runtime::read_and_check(Loading& loading, const TrainingState& state) {
   Reader& reader = loading.reader;
   const Store& store = shards().store();
-  for (size_t i = 0; i < loading.entries.size(); ++i) {
-    const StateEntry& entry = loading.entries[i];
-    const std::string key = loading.saved[i]->key();
-    if (entry.parameter) {
-      loading.fills.push_back({entry.index, Plane::kWeights, key});
-      continue;
-    }
-    const at::Tensor value = source_of(reader, key).whole();
-    for (const std::string& name : entry.names) loading.result.entries.push_back({name, value});
+  for (const StateEntry& entry : loading.entries) {
+    if (!entry.parameter) continue;
+    loading.fills.push_back({entry.index, Plane::kWeights, loading.saved[entry.index]->key()});
+  }
+  // What is a buffer now may have been a parameter then.
+  const std::set<const Manifest::Entry*> buffers(loading.saved.begin() + std::ssize(loading.fills),
+                                                 loading.saved.end());
+  for (const Manifest::Entry& saved : reader.manifest().model) {
+    if (saved.parameter && !buffers.contains(&saved)) continue;
+    const at::Tensor value = source_of(reader, saved.key()).whole();
+    for (const std::string& name : saved.names) loading.result.entries.push_back({name, value});
   }
   if (!state.optimizers.empty()) read_optimizers(loading, state);
   loading.result.modules = read_document(reader, keys::kModules);
@@ -164,28 +179,29 @@ void Runtime::resume_progress(const Loading& loading) {
 
 void Runtime::apply(Loading& loading, bool resuming) {
   Store& store = shards().store();
-  auto value = loading.result.entries.begin();
+  std::map<std::string, at::Tensor> values;
+  for (const auto& [name, value] : loading.result.entries) values[name] = value;
   for (size_t i = 0; i < loading.entries.size(); ++i) {
     const StateEntry& entry = loading.entries[i];
     if (!entry.parameter) {
-      const bool fits = entry.tensor.sizes() == value->tensor.sizes();
-      if (fits) write_buffer(entry.tensor, value->tensor);
-      value += std::ssize(entry.names);
+      const at::Tensor& value = values.at(entry.names.front());
+      if (entry.tensor.sizes() == value.sizes()) write_buffer(entry.tensor, value);
       continue;
     }
     entry.tensor.unsafeGetTensorImpl()->bump_version();
-    stepped_[i] = loading.saved[i]->trainable;
+    stepped_[i] = resuming && loading.saved[i]->stepped;
     // It may have been frozen when this job began, and trained when the last one ended.
     const int unit = store.layout().parameters()[i].unit;
-    if (resuming && stepped_[i] && is_half(store.layout().units()[unit].format) &&
+    if (resuming && loading.saved[i]->trainable() && is_half(store.layout().units()[unit].format) &&
         loading.reader.type(loading.saved[i]->key()).element_bytes() > 2) {
       store.ensure(Plane::kWeightsRest, unit);
     }
   }
+  const Scratch scratch;
   for (const auto& [parameter, progress] : loading.progress) native_->resume(parameter, progress);
   for (const auto& [parameter, plane, key] : loading.fills) {
     restore(store, plane, parameter, memory_order(binding_->weights().form(parameter)),
-            source_of(loading.reader, key));
+            source_of(loading.reader, key), scratch);
   }
   if (resuming) resume_progress(loading);
 }
@@ -225,7 +241,7 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
   });
   meet(kLoad, {concat("the checkpoint has the id ", loading->reader.manifest().id)});
   together([&] {
-    loading->saved = match_model(loading->reader, loading->entries);
+    loading->saved = match_model(loading->reader, loading->entries, state.open);
     // Under the names that they were saved by, which differ if ties do.
     std::vector<StateEntry> renamed = loading->entries;
     for (size_t i = 0; i < renamed.size(); ++i) renamed[i].names = loading->saved[i]->names;
@@ -233,6 +249,7 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
     match_optimizers(loading->reader, describe(state, renamed).optimizers);
   });
   checking([&] { read_and_check(*loading, state); });
+  if (state.review) together([&] { state.review(loading->result); });
 
   const auto problem =
       first_problem(shards(), kLoad, [&] { apply(*loading, !state.optimizers.empty()); });

@@ -29,7 +29,8 @@ std::vector<std::string> difference(std::vector<std::string> names,
 }  // namespace
 
 std::vector<const Manifest::Entry*> match_model(const Reader& reader,
-                                                const std::vector<StateEntry>& entries) {
+                                                const std::vector<StateEntry>& entries,
+                                                const std::set<std::string>& open) {
   std::map<std::string, const Manifest::Entry*> by_name;
   for (const Manifest::Entry& saved : reader.manifest().model) {
     for (const std::string& name : saved.names) by_name[name] = &saved;
@@ -49,11 +50,12 @@ std::vector<const Manifest::Entry*> match_model(const Reader& reader,
         match = found.mapped();
       }
     }
-    // Modules such as quantisation's observers start with empty buffers, and resize them to load.
-    const bool grows = !entry.parameter && entry.tensor.numel() == 0;
-    if (match != nullptr && !grows) misfits.compare(entry, reader.type(match->key()));
+    if (match != nullptr && !open.contains(entry.names.front()))
+      misfits.compare(entry, reader.type(match->key()));
   }
-  for (const auto& [name, saved] : by_name) misfits.extra.push_back(name);
+  for (const auto& [name, saved] : by_name) {
+    if (saved->parameter || !open.contains(name)) misfits.extra.push_back(name);
+  }
   if (const std::string lines = misfits.lines(); !lines.empty()) {
     fail(reader.path().string(), " is of another model:", lines);
   }

@@ -38,11 +38,9 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   const EngineScope scope;
   Blueprint blueprint = make_blueprint(model, options_);
   std::optional<InitialWeights> initial;
-  if (options_.weights) initial.emplace(model.hints, blueprint, options_);
-  const std::vector<bool> loaded = initial ? initial->provided() : std::vector<bool>();
-  for (size_t i = 0; i < loaded.size(); ++i) {
-    if (!loaded[i])
-      blueprint.facts.push_back(concat("the file lacks '", blueprint.specs[i].name, "'"));
+  if (options_.weights) {
+    initial.emplace(model.hints, blueprint, options_);
+    for (std::string& fact : initial->facts(blueprint)) blueprint.facts.push_back(std::move(fact));
   }
   Channel channel{job.group, 0, Seconds(options_.timeout)};
   require_agreement(channel, kPrepare, channel.meet(kPrepare, hash_facts(blueprint.facts)),
@@ -81,9 +79,9 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   stepped_.resize(indices_.size());
   kept_fp32_ = blueprint.kept_fp32;
   moments_ = blueprint.moments;
-  binding_ =
-      Binding::create(shards, std::move(blueprint.tensors),
-                      {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()}, loaded);
+  binding_ = Binding::create(shards, std::move(blueprint.tensors),
+                             {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()},
+                             initial ? initial->provided() : std::vector<bool>());
   binding_->gradients().set_loss_scale(loss_scale_.value());
   native_ = std::make_unique<NativeOptimizer>(*shards);
   for (const NamedTensor& buffer : model.buffers) make_real(buffer.tensor);

@@ -86,7 +86,8 @@ std::vector<StateEntry> Runtime::state_entries(const NamedTensors& named) const 
       entry = {{{shards().layout().parameters()[i].name}, true}, parameters[i], i};
       entry.hidden = true;
     }
-    entry.trainable = entry.tensor.requires_grad() || stepped_[i];
+    entry.requires_grad = entry.tensor.requires_grad();
+    entry.stepped = stepped_[i];
     entry.keep_fp32 = kept_fp32_[i];
   }
   return ordered;
@@ -176,6 +177,7 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
   Contents contents;
   std::optional<Claim> claim;
   together([&] {
+    if (!state.problem.empty()) fail(state.problem);
     contents = collect(state, entries);
     if (options.background) contents.copy_aside(shards().store());
     if (rank == 0) claim.emplace(Claim::start(absolute));

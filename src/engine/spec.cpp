@@ -78,22 +78,6 @@ void refuse_overlaps(const Blueprint& blueprint) {
   }
 }
 
-void check_kept_names(const ModelSpec& model, const Options& options) {
-  for (const std::string& kept : options.keep_fp32) {
-    std::vector<std::string> names{""};
-    bool found = false;
-    for (const auto& [name, tensor] : model.parameters) {
-      found = found || lies_under(name, kept);
-      names.push_back(name);
-      names.push_back(name.substr(0, name.rfind('.')));
-    }
-    if (found) continue;
-    fail<OptionError>("keep_fp32 names \"", kept,
-                      "\", which has no parameters in this model; the nearest is \"",
-                      nearest(kept, names), '"');
-  }
-}
-
 at::ScalarType compute_type(const at::Tensor& tensor, const std::string& precision) {
   const at::ScalarType own = tensor.scalar_type();
   if (own == at::kDouble && precision == "fp32") return own;
@@ -172,6 +156,22 @@ bool lies_under(const std::string& name, const std::string& pattern) {
          ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
 }
 
+void require_matches(std::string_view option, const std::vector<std::string>& patterns,
+                     const std::vector<std::string>& names) {
+  for (const std::string& pattern : patterns) {
+    const auto matches = [&](const std::string& name) { return lies_under(name, pattern); };
+    if (std::any_of(names.begin(), names.end(), matches)) continue;
+    std::vector<std::string> candidates{""};
+    for (const std::string& name : names) {
+      candidates.push_back(name);
+      candidates.push_back(name.substr(0, name.rfind('.')));
+    }
+    fail<OptionError>(option, " names \"", pattern,
+                      "\", which has no parameters; the nearest is \"",
+                      nearest(pattern, candidates), '"');
+  }
+}
+
 void check_options(const Options& options) {
   zero_preset(options.stage);
   check_choice("precision", options.precision, {"fp32", "bf16", "fp16"});
@@ -205,7 +205,9 @@ std::vector<std::string> describe_buffers(const NamedTensors& buffers) {
 
 Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   check_options(options);
-  check_kept_names(model, options);
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : model.parameters) names.push_back(name);
+  require_matches("keep_fp32", options.keep_fp32, names);
   const auto or_none = [](const auto& value) {
     return value ? concat(std::setprecision(15), *value) : "None";
   };

@@ -50,8 +50,8 @@ void Misfits::compare(const StateEntry& entry, const TensorType& saved) {
   };
   const at::ScalarType type = scalar_type(saved.dtype, name);
   if (entry.parameter && kind(type) != kind(entry.tensor.scalar_type())) {
-    misshapen.push_back(
-        concat(name, " (", type, " in the file, ", entry.tensor.scalar_type(), " in the model)"));
+    misshapen.push_back(concat(name, " (", saved.dtype, " in the file, ",
+                               dtype_name(entry.tensor.scalar_type(), name), " in the model)"));
   }
 }
 

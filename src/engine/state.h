@@ -26,6 +26,13 @@ struct TrainingState {
   /// These two are each rank's own. `random` is for generators other than torch's.
   Document extra = {};
   Document random = {};
+
+  /// For saving: why this rank's state could not be put in this form, so that all ranks raise it.
+  std::string problem = {};
+  /// For loading: names whose module may take a tensor of any shape, or one where it now has none.
+  std::set<std::string> open = {};
+  /// For loading: is shown what was read before anything changes, and may throw to refuse it.
+  std::function<void(const TrainingState&)> review = nullptr;
 };
 
 /// One tensor of a state_dict.

@@ -30,7 +30,7 @@ void replace_tensors(Arguments arguments, const Change& change) {
     if (argument.isTensorList() || argument.isOptionalTensorList()) {
       const c10::impl::GenericList items = argument.toList().copy();
       for (size_t i = 0; i < items.size(); ++i) {
-        const c10::IValue item = items.get(i);
+        const c10::IValue& item = items.get(i);
         if (item.isTensor() && item.toTensor().defined()) {
           items.set(i, change(position, item.toTensor()));
         }

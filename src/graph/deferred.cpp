@@ -1,5 +1,7 @@
 #include "graph/deferred.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
@@ -17,12 +19,12 @@ namespace {
 
 /// An argument that the tape cannot make is copied onto it up to this size; past it, the result
 /// stays real instead.
-constexpr size_t kLargestConstant = 64 * 1024;
+constexpr size_t kLargestConstant = 64 * kKiB;
 
 constexpr const char* kNoMemory =
     "this tensor is a parameter made under aliquot.empty_weights(), or a copy of one, and has no "
     "memory until aliquot.prepare. Torch's operators work on it; printing, NumPy, tolist(), "
-    "torch.save and other threads do not";
+    "torch.save, deepcopy of .data and other threads do not";
 
 /// A storage whose contents the tape can make.
 struct Tracked {
@@ -62,8 +64,14 @@ bool is_plain(const at::Tensor& tensor) {
 }
 
 uint64_t fingerprint_of(const c10::Storage& storage) {
-  if (!storage.device().is_cpu()) return storage.nbytes();
-  return checksum_of_touched(storage.data(), storage.nbytes());
+  if (storage.device().is_cpu()) return checksum_of_touched(storage.data(), storage.nbytes());
+  const Unintercepted plain;
+  const auto bytes = static_cast<int64_t>(storage.nbytes());
+  const at::Tensor all = at::empty({0}, at::TensorOptions(at::kByte).device(storage.device()))
+                             .set_(storage, 0, {bytes}, {1});
+  const int64_t words = bytes / 8 * 8;
+  return bytes +
+         (all.slice(0, 0, words).view(at::kLong).sum() + all.slice(0, words).sum()).item<int64_t>();
 }
 
 Tracked* find_tracked(const at::Tensor& tensor) {
@@ -155,7 +163,12 @@ class Call {
     if (building == 0 && !any_deferred) return false;
 
     const auto [some, all] = writes_deferred();
-    if (!name().starts_with("aten::") || (some && !all)) {
+    // Recording would keep a copy of it, at every step of a loop that keeps an average.
+    const auto is_outside_data = [](const Use& use) {
+      return building == 0 && use.tensor.dim() > 0 && !is_deferred(use.tensor);
+    };
+    if (!name().starts_with("aten::") || name() == "aten::set_" ||
+        (some && (!all || std::any_of(uses_.begin(), uses_.end(), is_outside_data)))) {
       for (const Use& use : uses_) make_real(use.tensor);
       return false;
     }
@@ -395,7 +408,7 @@ bool intercept_deferred(const c10::OperatorHandle& op, Role role, torch::jit::St
       is_deferred(stack[stack.size() - 2].toTensor())) {
     defer(stack.back().toTensor());
   }
-  if (role == Role::kNoData || role == Role::kSeed || name == "aten::set_") return false;
+  if (role == Role::kNoData || role == Role::kSeed) return false;
   const DeferralLock lock(deferral().mutex);
   return Call(op, stack).handle();
 }

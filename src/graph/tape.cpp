@@ -36,11 +36,24 @@ uint64_t checksum_of(const at::Tensor& state) {
   return checksum(state.const_data_ptr(), static_cast<int64_t>(state.nbytes()));
 }
 
-/// To a stream of its own, as the user may draw from it. `initial_seed()` stays what it was.
-void move_aside(at::Generator generator) {
-  if (!generator.device().is_cpu())
-    return generator.set_offset(generator.get_offset() + (1UL << 40));
-  at::mt19937 engine(checksum_of(generator.get_state()));
+/// All that decides how many numbers a call draws.
+std::string signature_of(const c10::OperatorHandle& op, Arguments arguments) {
+  std::string text = concat(op.operator_name());
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isScalar()) text += concat(" ", argument);
+  }
+  for_each_tensor(arguments, [&](size_t, const at::Tensor& tensor) {
+    text += concat(" ", tensor.scalar_type(), tensor.sizes(), tensor.strides());
+  });
+  return text;
+}
+
+/// To a stream of its own, as the user may draw from it, and one that another `signature` would not
+/// lead to. `initial_seed()` stays what it was.
+void move_aside(at::Generator generator, const std::string& signature) {
+  const uint64_t seed = checksum(concat(checksum_of(generator.get_state()), signature));
+  if (!generator.device().is_cpu()) return generator.set_offset(seed << 8 >> 4);
+  at::mt19937 engine(seed);
   at::mt19937_data_pod data = engine.data();
   data.seed_ = generator.current_seed();
   engine.set_data(data);
@@ -88,7 +101,7 @@ int Tape::record(const c10::OperatorHandle& op, Arguments arguments, std::vector
     const at::Tensor seen = generator->get_state();
     step.draw = {*generator, seen, marked_step(seen)};
     if (skipped) {
-      move_aside(*generator);
+      move_aside(*generator, signature_of(op, arguments));
       markers_[checksum_of(generator->get_state())] = number;
       if (std::find(marked_.begin(), marked_.end(), *generator) == marked_.end()) {
         marked_.push_back(*generator);

@@ -44,7 +44,7 @@ void expect_numbers(Reader& reader, Range range) {
 }
 
 TEST(Checkpoint, AnyRangeReadsFromAnyDivision) {
-  const Scratch scratch;
+  const TempFolder scratch;
   for (const int ranks : {1, 3, 12}) {
     Reader reader(save_numbers(scratch.path, ranks), 2);
     for (int begin = 0; begin < kCount; ++begin) {
@@ -54,7 +54,7 @@ TEST(Checkpoint, AnyRangeReadsFromAnyDivision) {
 }
 
 TEST(Checkpoint, EveryFlippedBitAndEveryCutIsRefusedByName) {
-  const Scratch scratch;
+  const TempFolder scratch;
   const Path checkpoint = save_numbers(scratch.path, 2);
   for (const Path& path : {rank_file_path(checkpoint, 1), checkpoint / kManifestName}) {
     const std::string sound = contents_of(path);
@@ -73,7 +73,7 @@ TEST(Checkpoint, EveryFlippedBitAndEveryCutIsRefusedByName) {
 }
 
 TEST(Checkpoint, FuzzedManifestsWithRightChecksumsAreRefusedOrRead) {
-  const Scratch scratch;
+  const TempFolder scratch;
   const Path checkpoint = save_numbers(scratch.path, 2);
   const std::string sound = contents_of(checkpoint / kManifestName);
   std::mt19937 random(2);
@@ -101,7 +101,7 @@ TEST(Checkpoint, FuzzedManifestsWithRightChecksumsAreRefusedOrRead) {
 }
 
 TEST(Checkpoint, AManifestMayBeReformattedButNotFromTheFuture) {
-  const Scratch scratch;
+  const TempFolder scratch;
   Json json = Json::parse(contents_of(save_numbers(scratch.path, 1) / kManifestName));
   EXPECT_EQ(parse_manifest("\xef\xbb\xbf" + json.dump(1, '\t') + "\r\n", "m").stage, 3);
   json["aliquot_format"] = 2;
@@ -111,7 +111,7 @@ TEST(Checkpoint, AManifestMayBeReformattedButNotFromTheFuture) {
 }
 
 TEST(Checkpoint, DebrisGoesUnlessASaveIsStillAtWork) {
-  const Scratch scratch;
+  const TempFolder scratch;
   std::optional<Claim> running = Claim::start(scratch.path);
   const Path unfinished = running->path();
   overwrite(rank_file_path(unfinished, 0), "half");

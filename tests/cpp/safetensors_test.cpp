@@ -64,7 +64,7 @@ TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
 }
 
 TEST(Safetensors, ADeclaredLengthTakesNoMemory) {
-  const Scratch scratch;
+  const TempFolder scratch;
   const Path path = scratch.path / "f";
   for (const uint64_t length : {uint64_t{3}, uint64_t{1} << 40, ~uint64_t{0}, ~uint64_t{7}}) {
     overwrite(path, with_length("{}", length));

@@ -6,11 +6,11 @@
 #include "io/file.h"
 
 /// A folder that goes when the test ends.
-struct Scratch {
-  Scratch() { aliquot::make_folder(path); }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { std::filesystem::remove_all(path); }
+struct TempFolder {
+  TempFolder() { aliquot::make_folder(path); }
+  TempFolder(const TempFolder&) = delete;
+  TempFolder& operator=(const TempFolder&) = delete;
+  ~TempFolder() { std::filesystem::remove_all(path); }
 
   aliquot::Path path = std::filesystem::temp_directory_path() / aliquot::random_name();
 };

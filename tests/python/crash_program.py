@@ -28,7 +28,7 @@ def train(rank, size, port, background, started, steps):
     model = torch.nn.ParameterList(torch.zeros(100_000) for _ in range(8))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     aliquot.prepare(model, optimizer, timeout=30)
-    step = first = aliquot.load(folder, model, optimizer, missing_ok=True).get("step", 0)
+    step = first = (aliquot.load(folder, model, optimizer, missing_ok=True) or {"step": 0})["step"]
     assert step >= finished.value, f"step {finished.value} was lost"
     assert all(value.eq(step).all() for value in aliquot.full_state_dict(model).values())
     started.release()

@@ -94,14 +94,17 @@ def reads_its_weights():
     model.append(nn.Linear(model(torch.zeros(1, 2, 9)).shape[1], 2))
     model.register_buffer("start", model[3].weight.detach().clone())
     assert model.start.numpy().any()
+    model.append(parametrizations.orthogonal(nn.Linear(4, 6)))
     return model
 
 
 def reseeds():
     first = nn.Linear(5, 5)
     with torch.random.fork_rng():
-        torch.manual_seed(7)
-        second = nn.Linear(5, 5)
+        torch.manual_seed(0)
+        second = nn.Linear(7, 7)
+    second.weight.data.uniform_(generator=torch.Generator().manual_seed(0))
+    second.bias.data.set_(torch.ones(7))
     assert torch.initial_seed() == 0
     torch.set_default_dtype(torch.float64)
     wide = nn.Linear(5, 5)
@@ -198,12 +201,24 @@ def test_raw_reads_and_failed_initialisation_are_errors():
     model = empty(mlp)
     with pytest.raises(RuntimeError, match=r"made under aliquot\.empty_weights"):
         model[0].weight.tolist()
-    model[0].bias.data.copy_(torch.ones(2))
-    with pytest.raises(aliquot.Error, match="aten::copy_, put off by"):
+    model[0].bias.data.uniform_(1, 0)
+    with pytest.raises(aliquot.Error, match="aten::uniform_, put off by"):
         aliquot.prepare(model)
     with pytest.raises(ZeroDivisionError):
         empty(lambda: 1 / 0)
     assert mlp()[0].weight.tolist()
+
+
+@pytest.mark.ranks(2)
+def test_a_copy_that_is_never_prepared_serves_as_an_average():
+    model = empty(lambda: nn.Linear(1024, 1024))
+    average = copy.deepcopy(model).requires_grad_(False)
+    aliquot.prepare(model)
+    with peak_growth() as growth, torch.no_grad():
+        for _ in range(30):
+            average.weight.lerp_(model.weight, 0.5)
+    assert growth.bytes < 32 * MIB
+    assert torch.equal(average.weight, model.weight)
 
 
 def large():

@@ -52,9 +52,16 @@ def test_trainable_only_keeps_what_was_trained_and_then_frozen(tmp_path):
     run.model.wide.requires_grad_(False)
     run.model.unused.requires_grad_(False)
     run.save(tmp_path)
-    Run(1).load(tmp_path)
-    names = {name.split(".")[0] for name in merged(tmp_path, "--trainable-only")}
-    assert names == {"gain", "nothing", "first", "second", "third", "fourth", "wide", "head"}
+
+    def trainable():
+        return {name.split(".")[0] for name in merged(tmp_path, "--trainable-only")}
+
+    assert trainable() == {"gain", "nothing", "first", "second", "third", "fourth", "wide", "head"}
+    run.load(tmp_path).save(tmp_path)
+    assert "wide" in trainable()
+    aliquot.load(tmp_path, run.model)  # Its weights are now a base to start from.
+    run.save(tmp_path)
+    assert "wide" not in trainable()
 
 
 @pytest.mark.ranks(2)
@@ -109,6 +116,23 @@ def test_a_peft_model_becomes_an_adapter_folder(tmp_path):
         peft.PeftModel.from_pretrained(base(), folder)(tokens).logits, expected
     )
     assert not torch.allclose(base()(tokens).logits, expected, atol=1e-2)
+
+
+@pytest.mark.ranks(1)
+def test_an_adapter_folder_keeps_resized_embeddings(tmp_path):
+    import peft
+
+    source = transformer("LlamaForCausalLM")
+    source.save_pretrained(tmp_path / "base")
+    base = type(source).from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(40, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    aliquot.save(tmp_path, aliquot.prepare(model)[0])
+    saved = safetensors.torch.load_file(
+        merge(tmp_path, tmp_path / "out") / "adapter_model.safetensors"
+    )
+    assert len(saved["base_model.model.model.embed_tokens.weight"]) == 40
+    assert "mix a model and an adapter" in command("merge", tmp_path, tmp_path / "base")[2]
 
 
 @pytest.mark.ranks(1)

@@ -83,6 +83,31 @@ def test_finetune_from_scratch_saves_and_resumes(tmp_path):
     assert again.split("Sample:")[1] == output.split("Sample:")[1]
 
 
+GENERATE = """
+import sys, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+original = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+text = "The expression list is evaluated once; it should yield an iterable object."
+ids = tokenizer(text, return_tensors="pt").input_ids
+assert model(ids, labels=ids).loss < original(ids, labels=ids).loss
+assert model.generate(ids, min_new_tokens=9, max_new_tokens=9).shape[1] == ids.shape[1] + 9
+assert "aliquot" not in sys.modules
+"""
+
+
+@pytest.mark.download
+def test_distilgpt2_on_three_ranks_then_two_then_plain_transformers(tmp_path):
+    arguments = [FINETUNE, "--length", 32, "--batch", 1, "--checkpoints", tmp_path, "--steps"]
+    first, second = (
+        re.findall(r"held-out loss (\S+)", torchrun(ranks, *arguments, steps))
+        for ranks, steps in [(3, 4), (2, 8)]
+    )
+    assert float(second[-1]) < float(second[0]) == float(first[-1]) < float(first[0])
+    run(sys.executable, "-m", "aliquot", "merge", tmp_path, tmp_path / "merged")
+    run(sys.executable, "-c", GENERATE, tmp_path / "merged")
+
+
 @pytest.fixture(scope="module")
 def read_text():
     return runpy.run_path(str(FINETUNE))["read_text"]

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from reference import assert_identical, assert_same_weights, mlp, rank, size
+from reference import Turn, assert_identical, assert_same_weights, mlp, rank, size
 from saved import Run, Varied, adam, two_groups
 from torch import nn
 
@@ -50,6 +50,7 @@ def assert_resumes_exactly(folder, background=False, **options):
     unbroken.train(6, noise=0.1)
     aliquot.wait_for_save(unbroken.model)
     for resumed in (Run(seed=1, **options), Run(seed=2, **options).train(5)):
+        resumed.model(torch.ones(9)).sum().backward()  # A bad batch that is rolled back.
         resumed.load(folder).train(6, noise=0.1)
         assert_identical(resumed.weights(), unbroken.weights())
         assert aliquot.stats(resumed.model).steps == 6
@@ -173,21 +174,28 @@ def test_edits_are_saved_and_loading_replaces_them(stage, transport, tmp_path):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("formats", [(0, 1), (1, 0), (1, 1)])
-def test_memory_formats_may_differ(formats, tmp_path):
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+def test_memory_formats_may_differ(formats, kind, tmp_path):
+    def step(model, optimizer):
+        model(Turn(rank(), 0).numbers(2, 3, 4, 4, 4)).pow(3).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return model[0].weight
+
     def start(last):
         model = nn.Sequential(nn.Conv3d(3, 5, (2, 1, 3)), nn.BatchNorm3d(5))
         model.to(memory_format=torch.channels_last_3d if last else torch.contiguous_format)
-        return aliquot.prepare(model, torch.optim.Adam(model.parameters()))
+        return aliquot.prepare(model, kind(model.parameters(), lr=0.1, eps=0.1, fused=True))
 
     model, optimizer = start(formats[0])
-    model(torch.randn(2, 3, 4, 4, 4) + rank()).pow(3).sum().backward()
-    optimizer.step()
+    step(model, optimizer)
     aliquot.save(tmp_path, model, optimizer)
     other, other_optimizer = start(formats[1])
     aliquot.load(tmp_path, other, other_optimizer)
     assert_identical(aliquot.full_state_dict(other), aliquot.full_state_dict(model))
     states = (each.state_dict()["state"] for each in (optimizer, other_optimizer))
     torch.testing.assert_close(*states, rtol=0, atol=0)
+    torch.testing.assert_close(step(other, other_optimizer), step(model, optimizer))
 
 
 @pytest.mark.ranks(2)
@@ -288,6 +296,36 @@ def test_modules_with_their_own_idea_of_state(tmp_path):
     assert other.notes == model.notes
     for name in ("weight", "bias", "seen", "spread"):
         assert torch.equal(getattr(other, name), getattr(model, name)), name
+
+
+@pytest.mark.ranks(2)
+def test_extra_state_may_change_its_kind_but_not_go_missing(tmp_path):
+    model, other = (aliquot.prepare(Peculiar())[0] for _ in range(2))
+    for saved, fresh in [
+        (torch.ones(3), None),
+        (None, torch.ones(1)),
+        (torch.ones(3), torch.ones(1)),
+    ]:
+        model.notes, other.notes = saved, fresh
+        aliquot.load(aliquot.save(tmp_path, model), other)
+        assert repr(other.notes) == repr(saved)
+    model.notes = None
+    other.register_state_dict_post_hook(lambda _, state, *__: state.__delitem__("_extra_state"))
+    nn.init.zeros_(other.weight)
+    with pytest.raises(aliquot.Error, match="extra in the file: _extra_state"):
+        aliquot.load(aliquot.save(tmp_path, model), other)
+    assert not other.weight.any()
+
+
+@pytest.mark.ranks(2)
+def test_only_a_module_that_resizes_buffers_takes_other_shapes(tmp_path):
+    model, other = (aliquot.prepare(Peculiar())[0] for _ in range(2))
+    model.seen, other.seen = torch.ones(4), torch.zeros(1)
+    aliquot.load(aliquot.save(tmp_path, model), other)
+    assert other.seen.tolist() == [1] * 4
+    norms = [aliquot.prepare(nn.BatchNorm1d(width, affine=False))[0] for width in (2, 3)]
+    with pytest.raises(aliquot.Error, match="misshapen: running_mean"):
+        aliquot.load(aliquot.save(tmp_path, norms[0]), norms[1])
 
 
 @pytest.mark.ranks(2)

@@ -134,10 +134,17 @@ def test_keep_removes_only_what_save_wrote(background, tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_keep_leaves_another_models_checkpoints(tmp_path):
+    theirs = aliquot.save(tmp_path, aliquot.prepare(mlp())[0])
+    Run().save(tmp_path, keep=1)
+    assert command("verify", theirs)[0] == 0
+
+
+@pytest.mark.ranks(2)
 def test_a_folder_with_no_checkpoint(tmp_path):
     run = Run()
     for folder in (tmp_path, tmp_path / "missing"):
-        assert aliquot.load(folder, run.model, run.optimizer, missing_ok=True) == {}
+        assert aliquot.load(folder, run.model, run.optimizer, missing_ok=True) is None
         with pytest.raises(aliquot.Error, match=f"there is no .*checkpoint in {folder}"):
             run.load(folder)
     assert names_in(tmp_path) == []
@@ -205,7 +212,7 @@ def test_mistakes_are_named_and_write_nothing(tmp_path):
         ({"keep": 1 + rank()}, "on rank 0 keep=1, but on rank 1 keep=2"),
         ({"extra": [1]}, "must be a dict"),
         ({"extra": {"a": [run.schedule]}}, r"extra\['a'\]\[0\] is a MultiStepLR.*its state_dict"),
-        ({"extra": {"a": cycle}}, "holds itself"),
+        ({"extra": {"a": cycle if rank() else 0}}, "on rank 1.*holds itself"),
         ({"extra": {"a": torch.ones(1, device="meta" if rank() else "cpu")}}, "on rank 1.*extra/a"),
     ]:
         with pytest.raises(aliquot.Error, match=message):

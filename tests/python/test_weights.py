@@ -1,5 +1,6 @@
 """`prepare(weights=...)` reads safetensors files and Hugging Face folders into the shards."""
 
+import functools
 import json
 import random
 
@@ -62,6 +63,12 @@ def test_a_checkpoint_serves_as_weights(tmp_path):
     run = Run().train(1)
     for path in (run.save(tmp_path), tmp_path):
         assert_identical(loaded(Varied, path, stage=1), run.weights())
+    paths = [run.save(tmp_path), run.train(2).save(tmp_path)]
+    with pytest.raises(aliquot.Error, match="weights is the checkpoint with the id"):
+        loaded(Varied, paths[rank()])
+    on_rank_0(lambda: merge(tmp_path, tmp_path))
+    with pytest.raises(aliquot.OptionError, match="has both checkpoints and model"):
+        loaded(Varied, tmp_path)
 
 
 @pytest.mark.ranks(2)
@@ -106,14 +113,21 @@ def test_a_base_model_prefix_may_be_on_either_side(tmp_path):
 def test_lora_on_a_base_model_from_a_folder(tmp_path):
     import peft
 
-    def adapted():
-        config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"])
+    def adapted(**settings):
+        config = peft.LoraConfig(
+            r=2, target_modules=["q_proj"], modules_to_save=["norm"], **settings
+        )
         return peft.get_peft_model(transformer("LlamaForCausalLM"), config)
 
     source = seeded(transformer, "LlamaForCausalLM")
     nn.init.normal_(source.model.norm.weight)
+    source.generation_config.eos_token_id = [2, 7]
     base = save_pretrained(source, tmp_path / "base")
+    for settings in ({"use_dora": True}, {"init_lora_weights": "pissa"}):
+        with pytest.raises(aliquot.OptionError, match="may start from the base model's weights"):
+            aliquot.prepare(empty(functools.partial(adapted, **settings)), weights=base)
     model, _ = aliquot.prepare(empty(adapted), weights=base)
+    assert model.generation_config.eos_token_id == [2, 7]
     tokens = Turn(0, 0).tokens(2, 5)
     torch.testing.assert_close(model(tokens).logits, source(tokens).logits)
     first, second = (p for name, p in model.named_parameters() if "lora_A" in name)
@@ -141,8 +155,10 @@ def test_what_does_not_fit_is_listed_and_may_be_left_out(tmp_path):
         "  missing from the file: 0.bias and 2.weight",
         "  extra in the file: ema.0.bias",
         "  misshapen: 5.weight ([3, 11] in the file, [2, 11] in the model) and "
-        "5.bias (Char in the file, Float in the model)",
+        "5.bias (I8 in the file, F32 in the model)",
     ]
+    with pytest.raises(aliquot.OptionError, match=r'names "eme.0".* the nearest is "ema.0"'):
+        aliquot.prepare(model, weights=path, weights_ignore="eme.0")
     aliquot.prepare(model, weights=path, weights_ignore=["0.bias", "2", "5.*", "ema"])
     assert torch.equal(model[3].weight, tensors["3.weight"])
     assert model[2].weight.eq(1).all() and 0.05 < model[5].weight.std() < 0.3
@@ -156,6 +172,8 @@ def test_tied_names_that_differ_in_the_file_are_refused(tmp_path):
     with pytest.raises(aliquot.OptionError, match=r"'first.weight' and 'third.weight' are tied"):
         aliquot.prepare(model, weights=write(tensors, tmp_path / "w.safetensors"))
     assert model.first.weight.tolist() == tensors["first.weight"].tolist()
+    weights = loaded(Varied, tmp_path, weights_ignore="first.weight")
+    assert torch.equal(weights["first.weight"], tensors["third.weight"])
 
 
 @pytest.mark.ranks(1)
