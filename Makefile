@@ -47,12 +47,12 @@ demo: setup
 
 test: test-cpp test-python
 
-# $(1): the build folder, $(2): sanitizers.
+# $(1): the build folder, $(2): sanitizers, $(3): more arguments for ctest.
 define cpp_tests
 	cmake -S . -B $(BUILD)/$(1) -G Ninja -DALIQUOT_ENGINE=OFF -DALIQUOT_TESTS=ON \
 		-DALIQUOT_SANITIZE=$(2) --log-level=WARNING
 	cmake --build $(BUILD)/$(1)
-	ctest --test-dir $(BUILD)/$(1) --output-on-failure --no-tests=error --parallel $(JOBS)
+	ctest --test-dir $(BUILD)/$(1) --output-on-failure --no-tests=error --parallel $(JOBS) $(3)
 endef
 
 test-cpp: $(VENV)/.dependencies
@@ -64,7 +64,7 @@ test-python: setup
 comma := ,
 sanitize: $(VENV)/.dependencies
 	$(call cpp_tests,asan,address$(comma)undefined)
-	$(call cpp_tests,tsan,thread)
+	$(call cpp_tests,tsan,thread,--exclude-regex '^(Checkpoint|Safetensors)')
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -1,7 +1,8 @@
 """Runs clang-tidy on all C++ code: `tidy.py BUILD_FOLDER`, after the engine has been built there.
 
 Checking torch's headers takes far longer than checking one of our files, so the files that need
-torch are joined and checked as one. Names in unnamed namespaces must therefore differ between them.
+torch are joined and checked as one, as are those that need GoogleTest or JSON. Names in unnamed
+namespaces must therefore differ between them.
 """
 
 from __future__ import annotations
@@ -58,16 +59,18 @@ def main(build: Path) -> int:
     with_torch: list[Path] = []
     core: list[Path] = []
     core_tests: list[Path] = []
+    with_json: list[Path] = []
     for source in sorted(path for name in FOLDERS for path in (ROOT / name).rglob("*.cpp")):
         if source.parent == ROOT / "tests" / "cpp":
             core_tests.append(source)
         elif source in commands and not any("USE_C10D" in each for each in commands[source]):
-            core.append(source)
+            (with_json if source.parent.name in ("io", "checkpoint") else core).append(source)
         else:
             with_torch.append(source)
 
     joined = []
-    for name, sources in {"with_torch": with_torch, "core_tests": core_tests}.items():
+    groups = {"with_torch": with_torch, "core_tests": core_tests, "with_json": with_json}
+    for name, sources in groups.items():
         joined.append(build / f"{name}.cpp")
         joined[-1].write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
     with ThreadPoolExecutor(os.cpu_count()) as pool:

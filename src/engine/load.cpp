@@ -1,6 +1,7 @@
 // Runtime's part in reading checkpoints. All that the ranks will read is checked before any of them
 // changes anything, so a checkpoint that is refused costs nothing.
 #include <cmath>
+#include <numeric>
 
 #include "checkpoint/restore.h"
 #include "engine/agreement.h"
@@ -152,6 +153,14 @@ void Runtime::read_and_check(Loading& loading, const TrainingState& state) {
     for (const Range range : ranges_to_restore(store, parameter, order, source_of(reader, key))) {
       wanted.push_back({key, range});
     }
+  }
+  // What resuming does not read is checked too, so that a checkpoint that resumes is sound.
+  for (const auto& [key, type] : reader.manifest().tensors) {
+    const bool divided = key.starts_with("model/") || key.starts_with("state/");
+    const int writer = key.starts_with("rank/") ? std::atoi(key.c_str() + 5) : 0;
+    if (state.optimizers.empty() || divided || writer % store.layout().ranks() != store.rank())
+      continue;
+    wanted.push_back({key, {0, type.count()}});
   }
   reader.check(wanted);
 }

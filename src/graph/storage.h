@@ -1,4 +1,4 @@
-// Marks, locks and repoints tensors' storages.
+// Marks, locks and repoints tensors' storages, through torch's internals.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -15,6 +15,10 @@ TIMEOUT = 4
 fault, culprit, transport = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 
 
+# A test run that a shell put in the background has inherited an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def out_of_memory(_gradient):
     raise MemoryError("no room")
 

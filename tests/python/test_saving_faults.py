@@ -1,6 +1,7 @@
 """Crashes, full disks, damaged files and mistakes cost no finished checkpoint."""
 
 import contextlib
+import functools
 import pickle
 import resource
 import shutil
@@ -52,6 +53,24 @@ def test_a_damaged_file_is_refused_by_name_and_changes_nothing(damage, tmp_path)
 
     other.load(sound).train(3).save(tmp_path)
     assert Run(2).load(tmp_path).step == 3
+
+
+def save_a_step(folder):
+    Run().train(1).save(folder)
+
+
+def refuse_damage_anywhere(folder):
+    run, file = Run(), folder / "save-000001" / "rank-00002.safetensors"
+    for at in range(0, file.stat().st_size, 500):
+        on_rank_0(functools.partial(flip_a_byte, file, at))
+        with pytest.raises(aliquot.Error, match=file.name):
+            run.load(folder)
+        on_rank_0(functools.partial(flip_a_byte, file, at))
+
+
+def test_fewer_ranks_find_damage_in_what_they_do_not_need(on_ranks, tmp_path):
+    on_ranks(3, save_a_step, folder=tmp_path)
+    on_ranks(2, refuse_damage_anywhere, folder=tmp_path)
 
 
 @pytest.mark.ranks(2)
