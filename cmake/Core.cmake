@@ -6,9 +6,11 @@ add_library(aliquot_core STATIC
   src/base/policy.cpp
   src/base/sizes.cpp
   src/io/checksum.cpp
+  src/io/direct_file.cpp
   src/io/file.cpp
   src/io/json.cpp
   src/io/safetensors.cpp
+  src/io/swap_file.cpp
   src/io/weight_files.cpp
   src/plan/memory.cpp
   src/kernels/choose.cpp

@@ -22,8 +22,14 @@ add_library(aliquot SHARED
   src/comm/store.cpp
   src/comm/wire.cpp
   src/memory/buffer.cpp
+  src/memory/delayed_tier.cpp
+  src/memory/disk_tier.cpp
+  src/memory/pinned_tier.cpp
+  src/memory/staging.cpp
+  src/memory/tiers.cpp
   src/shard/arithmetic.cpp
   src/shard/gradient_queue.cpp
+  src/shard/lease.cpp
   src/shard/reducer.cpp
   src/shard/shards.cpp
   src/shard/store.cpp
@@ -56,6 +62,7 @@ add_library(aliquot SHARED
   src/engine/initial_weights.cpp
   src/engine/load.cpp
   src/engine/matching.cpp
+  src/engine/offload.cpp
   src/engine/prepare.cpp
   src/engine/save.cpp
   src/engine/spec.cpp

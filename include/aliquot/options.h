@@ -8,7 +8,7 @@
 namespace aliquot {
 
 /// The settings of `prepare`; docs/reference.md describes each. All ranks must pass the same,
-/// `timeout` and the path of `weights` aside.
+/// `timeout` and the paths of `weights` and `offload_dir` aside.
 struct Options {
   /// The ZeRO stage: 0, 1, 2 or 3.
   int stage = 3;
@@ -28,6 +28,16 @@ struct Options {
   std::optional<std::string> weights = std::nullopt;
   /// Modules or tensors, by name in the model or in that file, that are not read from it.
   std::vector<std::string> weights_ignore = {};
+  /// "host" or "disk": where weights, gradients and optimizer state live.
+  std::optional<std::string> offload = std::nullopt;
+  /// The same for the master weights' remainder and the moments alone. It overrides `offload`.
+  std::optional<std::string> offload_optimizer = std::nullopt;
+  /// The folder for all that goes to a disk. It is made if it is missing.
+  std::optional<std::string> offload_dir = std::nullopt;
+  /// "keep", "recompute" or "swap".
+  std::optional<std::string> activations = std::nullopt;
+  /// Bytes that a rank may add to what it held before the model was built.
+  std::optional<int64_t> memory = std::nullopt;
 };
 
 /// The settings of `save`. All ranks must pass the same.

@@ -17,7 +17,7 @@ struct RankLayout {
   int tensor_size = 1;
 };
 
-/// Bytes by kind: "weights", "master", "gradients", "optimizer" and "buffers".
+/// Bytes by kind: "weights", "master", "gradients", "optimizer", "buffers" and "activations".
 using BytesByKind = std::map<std::string, int64_t>;
 
 /// What one rank's engine holds and has done since `prepare`. Activations are not counted.
@@ -25,22 +25,25 @@ struct Stats {
   /// "shared memory", "c10d", or "none" on a single rank.
   std::string transport;
 
-  /// Bytes held now, by tier ("device" or "host") and kind.
+  /// Bytes held now, by tier ("device", "host" or "disk") and kind.
   std::map<std::string, BytesByKind> memory;
-  /// What a step with one backward pass needs, known from `prepare` on.
+  /// What a step with one backward pass needs on the device, known from `prepare` on.
   BytesByKind predicted;
   int64_t predicted_peak_bytes = 0;
   int64_t peak_bytes = 0;
   /// What each rank needs for the same model under plain data parallelism.
   BytesByKind data_parallel;
 
-  /// Weights fetched from other ranks and held now, and the most that were held at once.
+  /// Weights fetched from other ranks or a tier and held now, and the most that were held at once.
   int64_t gathered_bytes = 0;
   int64_t peak_gathered_bytes = 0;
 
   int64_t bytes_sent = 0;
   int64_t bytes_received = 0;
-  /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update".
+  int64_t disk_bytes_read = 0;
+  int64_t disk_bytes_written = 0;
+  /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update". And
+  /// "offload", which overlaps these: the time that any thread waited for the host or the disk.
   std::map<std::string, double> seconds;
 
   int64_t steps = 0;

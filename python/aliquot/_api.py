@@ -51,6 +51,8 @@ class Stats:
     peak_gathered_bytes: int
     bytes_sent: int
     bytes_received: int
+    disk_bytes_read: int
+    disk_bytes_written: int
     seconds: dict[str, float]
     steps: int
     skipped_steps: int

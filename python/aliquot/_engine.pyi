@@ -19,6 +19,11 @@ class Options:
     transport: str
     timeout: float
     weights: bytes | None
+    offload: str | None
+    offload_optimizer: str | None
+    offload_dir: bytes | None
+    activations: str | None
+    memory: int | None
     def check(self) -> None: ...
 
 class Algorithm(enum.Enum):

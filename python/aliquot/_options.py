@@ -17,15 +17,12 @@ _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 
 # Options of features that this release does not have, each with the value that asks for nothing.
 _UNAVAILABLE: dict[str, object] = {
-    "offload": None,
-    "activations": "keep",
-    "memory": None,
     "pipeline": 1,
     "schedule": "1f1b",
     "tensor": 1,
 }
 # These only serve the features above.
-_IDLE = ("example", "offload_dir")
+_IDLE = ("example",)
 
 
 def _wrong_type(name: str, value: object, wanted: str) -> OptionError:
@@ -100,6 +97,11 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "timeout": _seconds,
     "weights": read_path,
     "weights_ignore": _names,
+    "offload": _text,
+    "offload_optimizer": _text,
+    "offload_dir": read_path,
+    "activations": _text,
+    "memory": _size,
 }
 
 

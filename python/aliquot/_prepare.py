@@ -56,6 +56,12 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         timeout: Seconds to wait for another rank; 1800 by default.
         weights: A safetensors file or Hugging Face folder, read straight into the shards.
         weights_ignore: Names of modules or tensors, in the model or that file, not to read from it.
+        offload: "host" or "disk": where weights, gradients and optimizer state live.
+        offload_optimizer: The same for optimizer state alone. It overrides `offload`.
+        offload_dir: The folder for all that goes to a disk. It may differ by rank.
+        activations: "keep", "recompute" or "swap".
+        memory: Bytes that a rank may add to what it held before the model was built, as "6GiB" or
+            a number.
 
     Raises:
         OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.

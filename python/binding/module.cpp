@@ -52,6 +52,16 @@ void bind_settings(py::module_& module) {
           },
           [](Options& self, const std::string& path) { self.weights = path; })
       .def_readwrite("weights_ignore", &Options::weights_ignore)
+      .def_readwrite("offload", &Options::offload)
+      .def_readwrite("offload_optimizer", &Options::offload_optimizer)
+      .def_property(
+          "offload_dir",
+          [](const Options& self) {
+            return self.offload_dir ? py::bytes(*self.offload_dir) : py::object(py::none());
+          },
+          [](Options& self, const std::string& path) { self.offload_dir = path; })
+      .def_readwrite("activations", &Options::activations)
+      .def_readwrite("memory", &Options::memory)
       .def("check", &check_options);
   module.def("nearest", &nearest);
   module.def("parse_bytes", &parse_bytes);
@@ -111,7 +121,8 @@ py::dict as_dict(const Stats& stats) {
       "predicted_peak_bytes"_a = stats.predicted_peak_bytes, "peak_bytes"_a = stats.peak_bytes,
       "data_parallel"_a = stats.data_parallel, "gathered_bytes"_a = stats.gathered_bytes,
       "peak_gathered_bytes"_a = stats.peak_gathered_bytes, "bytes_sent"_a = stats.bytes_sent,
-      "bytes_received"_a = stats.bytes_received, "seconds"_a = stats.seconds,
+      "bytes_received"_a = stats.bytes_received, "disk_bytes_read"_a = stats.disk_bytes_read,
+      "disk_bytes_written"_a = stats.disk_bytes_written, "seconds"_a = stats.seconds,
       "steps"_a = stats.steps, "skipped_steps"_a = stats.skipped_steps,
       "loss_scale"_a = stats.loss_scale, "grad_norm"_a = stats.grad_norm,
       "clipped_grad_norm"_a = stats.clipped_grad_norm);

@@ -10,7 +10,7 @@
 
 namespace aliquot {
 
-enum class Kind : uint8_t { kWeights, kMaster, kGradients, kOptimizer, kBuffers };
+enum class Kind : uint8_t { kWeights, kMaster, kGradients, kOptimizer, kBuffers, kActivations };
 
 class Footprint {
  public:
@@ -25,7 +25,8 @@ class Footprint {
   }
 
  private:
-  static constexpr std::array kNames{"weights", "master", "gradients", "optimizer", "buffers"};
+  static constexpr std::array kNames{"weights",   "master",  "gradients",
+                                     "optimizer", "buffers", "activations"};
   std::array<int64_t, kNames.size()> bytes_{};
 };
 

@@ -1,17 +1,39 @@
 // Where each kind of model state lives. Nothing below the options sees a stage number.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+
+#include "base/kinds.h"
 
 namespace aliquot {
 
 enum class Placement : uint8_t { kWhole, kSharded };
+
+/// From near to far. For a CPU model the device is the host's memory.
+enum class Location : uint8_t { kDevice, kHost, kDisk };
+
+struct Locations {
+  Location weights = Location::kDevice;
+  Location gradients = Location::kDevice;
+  /// The master weights' remainder, and moments.
+  Location optimizer = Location::kDevice;
+
+  Location of(Kind kind) const {
+    if (kind == Kind::kWeights) return weights;
+    if (kind == Kind::kGradients) return gradients;
+    return kind == Kind::kMaster || kind == Kind::kOptimizer ? optimizer : Location::kDevice;
+  }
+  Location farthest() const { return std::max({weights, gradients, optimizer}); }
+  bool operator==(const Locations&) const = default;
+};
 
 struct Policy {
   Placement weights = Placement::kWhole;
   Placement gradients = Placement::kWhole;
   /// Master weights and moments.
   Placement optimizer = Placement::kWhole;
+  Locations locations = {};
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.

@@ -6,23 +6,29 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "io/direct_file.h"
 
 namespace aliquot {
+namespace {
 
-at::Tensor Contents::Part::copy_to(void* out) const {
-  at::Tensor target = at::from_blob(out, {range.size()}, at::TensorOptions(type()));
-  if (!values.rest.defined()) return target.copy_(values.narrow);
-  if (!values.narrow.is_cpu()) return target.copy_(widen(values));
-  sum({target}, {{values}});
-  return target;
+std::vector<Range> into_slices(Range range, at::ScalarType type) {
+  return split(range, kSliceBytes / static_cast<int64_t>(c10::elementSize(type)));
 }
 
-void Contents::add_parts(const std::string& key, int64_t begin, const Values& values) {
-  const Part all{{key, {0, values.narrow.numel()}}, values};
-  const int64_t most = kSliceBytes / static_cast<int64_t>(c10::elementSize(all.type()));
-  for (const Range range : split(all.range, most)) {
-    parts_.push_back({{key, range.shifted(begin)}, values.part(range)});
+void copy_exactly(const at::Tensor& target, const Values& values) {
+  if (values.rest.defined() && values.narrow.is_cpu()) {
+    sum({target}, {{values}});
+  } else {
+    target.copy_(values.rest.defined() ? widen(values) : values.narrow);
   }
+}
+
+}  // namespace
+
+at::Tensor Contents::Part::copy_to(void* out) const {
+  at::Tensor target = at::from_blob(out, {range.size()}, at::TensorOptions(type));
+  fill(target);
+  return target;
 }
 
 void Contents::add_shards(const std::string& key, const Store& store, Plane plane, int parameter,
@@ -30,13 +36,20 @@ void Contents::add_shards(const std::string& key, const Store& store, Plane plan
   const Layout& layout = store.layout();
   const Layout::Parameter& entry = layout.parameters()[parameter];
   const bool wide = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
-  divided_[key] = {dtype_name(wide ? at::kFloat : store.type(plane, entry.unit), key), entry.shape,
-                   order};
+  const at::ScalarType type = wide ? at::kFloat : store.type(plane, entry.unit);
+  const bool ready = !wide && store.device().is_cpu() && !store.is_offloaded(plane);
+  divided_[key] = {dtype_name(type, key), entry.shape, order};
   for (const int span : entry.spans) {
-    const Range piece = layout.piece(span, store.rank());
-    if (piece.empty()) continue;
-    add_parts(key, piece.begin - entry.range.begin,
-              store.values(plane, wide, layout.spans()[span].bucket, piece));
+    for (const Range range : into_slices(layout.piece(span, store.rank()), type)) {
+      const auto lease = [=, &store, bucket = layout.spans()[span].bucket] {
+        return store.lease(plane, wide, bucket, range, Access::kRead);
+      };
+      parts_.push_back(
+          {{key, range.shifted(-entry.range.begin)},
+           type,
+           [lease](const at::Tensor& target) { copy_exactly(target, lease().values()); },
+           ready ? lease().tensor() : at::Tensor()});
+    }
   }
 }
 
@@ -47,7 +60,14 @@ void Contents::add_tensor(const std::string& key, const at::Tensor& tensor, cons
   }
   const TensorType type{dtype_name(tensor.scalar_type(), key), tensor.sizes().vec(), order};
   if (!own_.emplace(key, type).second) fail("two tensors would be saved as '", key, "'");
-  add_parts(key, 0, {flat_in_order(tensor.detach().resolve_conj().resolve_neg(), order)});
+  const at::Tensor flat = flat_in_order(tensor.detach().resolve_conj().resolve_neg(), order);
+  for (const Range range : into_slices({0, flat.numel()}, flat.scalar_type())) {
+    const at::Tensor numbers = part(flat, range);
+    parts_.push_back({{key, range},
+                      flat.scalar_type(),
+                      [numbers](const at::Tensor& target) { target.copy_(numbers); },
+                      numbers.is_cpu() ? numbers : at::Tensor()});
+  }
 }
 
 void Contents::add_document(const std::string& key, const Document& document) {
@@ -63,15 +83,44 @@ void Contents::add_document(const std::string& key, const Document& document) {
 }
 
 void Contents::copy_aside(const Store& store) {
+  Ledger& ledger = *store.tiers().cpu_ledger();
+  Tier* const tier = store.tier(store.policy().locations.farthest());
+  tier != nullptr ? copy_to_tier(*tier, ledger) : copy_to_memory(ledger);
+}
+
+void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
+  int64_t bytes = 0;
+  for (const Part& part : parts_) bytes += round_up(part.bytes(), kBlockBytes);
+  const std::shared_ptr<Room> room = tier.reserve(Kind::kBuffers, bytes);
+  // One half is filled while the other is written.
+  const Buffer scratch = allocate(ledger, Kind::kBuffers, 2 * kSliceBytes, at::kByte, at::kCPU);
+  std::array<std::unique_ptr<Copy>, 2> writes;
+  int64_t offset = 0;
+  size_t half = 0;
+  for (Part& part : parts_) {
+    if (writes.at(half)) writes.at(half)->wait();
+    writes.at(half) = room->write(
+        offset,
+        part.copy_to(static_cast<std::byte*>(scratch.tensor.data_ptr()) + half * kSliceBytes));
+    part.fill = [room, offset](const at::Tensor& target) { room->read(offset, target)->wait(); };
+    part.ready.reset();
+    offset += round_up(part.bytes(), kBlockBytes);
+    half = 1 - half;
+  }
+  for (const auto& write : writes) {
+    if (write) write->wait();
+  }
+}
+
+void Contents::copy_to_memory(Ledger& ledger) {
   constexpr int64_t kAlignment = 64;
   int64_t bytes = 0;
   for (const Part& part : parts_) bytes += round_up(part.bytes(), kAlignment);
-  // A model's ledger counts the memory of its own device.
-  const auto ledger = store.device().is_cpu() ? store.ledger() : std::make_shared<Ledger>();
-  copy_ = allocate(*ledger, Kind::kBuffers, bytes, at::kByte, at::kCPU);
+  copy_ = allocate(ledger, Kind::kBuffers, bytes, at::kByte, at::kCPU);
   auto* next = static_cast<std::byte*>(copy_.tensor.data_ptr());
   for (Part& part : parts_) {
-    part.values = {part.copy_to(next)};
+    part.ready = part.copy_to(next);
+    part.fill = nullptr;
     next += round_up(part.bytes(), kAlignment);
   }
 }
@@ -82,8 +131,7 @@ std::vector<OutgoingSlice> Contents::slices() const {
   for (const Part& part : parts_) {
     slices.push_back(
         {{part.key, part.range}, [&part](void* scratch) {
-           const bool ready = part.values.narrow.is_cpu() && !part.values.rest.defined();
-           return (ready ? part.values.narrow : part.copy_to(scratch)).const_data_ptr();
+           return (part.ready.defined() ? part.ready : part.copy_to(scratch)).const_data_ptr();
          }});
   }
   return slices;

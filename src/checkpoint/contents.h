@@ -20,7 +20,8 @@ class Contents {
   const std::map<std::string, TensorType>& divided() const { return divided_; }
   const std::map<std::string, TensorType>& own() const { return own_; }
 
-  /// Copies everything to host memory, so that training may go on.
+  /// Copies everything to host memory, or to the farthest tier that has any of the state, so that
+  /// training may go on.
   void copy_aside(const Store& store);
 
   /// Valid while this lives.
@@ -28,17 +29,19 @@ class Contents {
 
  private:
   struct Part : Slice {
-    Values values;
+    at::ScalarType type;
+    /// Writes the numbers to a tensor on the CPU.
+    std::function<void(const at::Tensor&)> fill;
+    /// The numbers themselves, if they lie in the host's memory as they are to be saved.
+    at::Tensor ready = {};
 
-    at::ScalarType type() const {
-      return values.rest.defined() ? at::kFloat : values.narrow.scalar_type();
-    }
-    int64_t bytes() const { return range.size() * static_cast<int64_t>(c10::elementSize(type())); }
+    int64_t bytes() const { return range.size() * static_cast<int64_t>(c10::elementSize(type)); }
     /// Gives a tensor on `out`.
     at::Tensor copy_to(void* out) const;
   };
 
-  void add_parts(const std::string& key, int64_t begin, const Values& values);
+  void copy_to_memory(Ledger& ledger);
+  void copy_to_tier(Tier& tier, Ledger& ledger);
 
   std::map<std::string, TensorType> divided_;
   std::map<std::string, TensorType> own_;

@@ -26,7 +26,9 @@ void restore(Store& store, Plane plane, int parameter, const Shape& order, const
     const Range held = store.held(store.policy().optimizer, span);
     for (const Range range : source.chunks(held)) {
       if (!ordered) ordered = source.in_order(order);
-      const Values target = store.values(plane, wide, store.layout().spans()[span].bucket, range);
+      Lease lease =
+          store.lease(plane, wide, store.layout().spans()[span].bucket, range, Access::kWrite);
+      const Values target = lease.values();
       const Range position = range.shifted(-entry.range.begin);
       if (direct) {
         ordered->read(position, target.narrow.data_ptr());

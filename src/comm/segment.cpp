@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "io/file.h"
 
 namespace aliquot {
 namespace {
@@ -28,16 +29,6 @@ std::string check_room(const std::string& folder, int64_t bytes) {
   if (room >= static_cast<uint64_t>(bytes)) return {};
   return concat(format_bytes(bytes), " is needed and ", folder, " allows ",
                 format_bytes(static_cast<int64_t>(room)));
-}
-
-/// For systems without O_TMPFILE the file has a name, for a moment in which it is empty.
-Descriptor open_nameless(const std::string& folder) {
-  Descriptor file(::open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600));
-  if (file) return file;
-  std::string path = folder + "/aliquot-XXXXXX";
-  file = Descriptor(::mkostemp(path.data(), O_CLOEXEC));
-  if (file) ::unlink(path.c_str());
-  return file;
 }
 
 }  // namespace

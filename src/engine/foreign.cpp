@@ -1,6 +1,7 @@
 #include "engine/foreign.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/sparse_coo_tensor.h>
 
 #include <deque>
@@ -28,18 +29,21 @@ class Loan {
         shown_(tensor_.variable_data()),
         gradient_(std::exchange(tensor_.mutable_grad(), {})) {
     Shards& shards = binding.shards();
-    const std::vector<Piece> pieces = own_pieces(shards, parameter);
+    const std::vector<Piece> pieces = own_pieces(shards, parameter, INT64_MAX);
     if (pieces.empty()) return;
     const Layout::Parameter& entry = shards.layout().parameters()[parameter];
     const auto fresh = [&] {
-      return pieces[0].weights.narrow.new_empty({entry.numel()}, exact_type(shown_.scalar_type()));
+      return at::empty({entry.numel()}, shown_.options().dtype(exact_type(shown_.scalar_type())));
     };
     const at::Tensor master = fresh();
     const at::Tensor gradient = shards.reducer().has(parameter) ? fresh() : at::Tensor();
     for (const Piece& piece : pieces) {
       const Range range = piece.range.shifted(-entry.range.begin);
-      sum({part(master, range)}, {{piece.weights}});
-      if (gradient.defined()) sum({part(gradient, range)}, {{piece.gradients, piece.factor}});
+      Lease weights = lease_weights(shards.store(), piece, Access::kRead, master.device());
+      sum({part(master, range)}, {{weights.values()}});
+      if (!gradient.defined()) continue;
+      Lease gradients = lease_gradients(shards, piece, master.device());
+      sum({part(gradient, range)}, {{gradients.values(), piece.factor}});
     }
     entry_ = shards.store().ledger()->record(
         Kind::kBuffers, static_cast<int64_t>(master.nbytes()) * (gradient.defined() ? 2 : 1));

@@ -2,6 +2,7 @@
 #include "checkpoint/restore.h"
 #include "engine/agreement.h"
 #include "engine/initial_weights.h"
+#include "engine/offload.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
 #include "graph/deferred.h"
@@ -49,11 +50,14 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
 
   const int64_t unit_bytes = options_.unit_bytes.value_or(
       default_unit_bytes(blueprint.specs, channel.size(), !blueprint.device.is_cpu()));
+  Policy policy = zero_preset(options_.stage);
+  policy.locations = locations_of(options_, blueprint.device);
   auto shards = std::make_shared<Shards>(
       channel,
       Layout(blueprint.specs, channel.size(), std::min(unit_bytes, kMiB << 20), blueprint.cut),
-      zero_preset(options_.stage), blueprint.device);
+      policy, blueprint.device, options_.offload_dir);
   transport_ = connect(*shards, job, options_);
+  set_disk_aside(*shards, policy.locations, blueprint.moments, kPrepare);
   shards->store().ensure_weights();
   if (initial) {
     const auto problem = first_problem(*shards, kPrepare, [&] { initial->read(shards->store()); });
@@ -118,12 +122,11 @@ Stats Runtime::stats() const {
   const Fetcher* fetcher = binding_->weights().fetcher();
   Stats stats = history_;
   stats.transport = transport_;
-  stats.memory[store.device().is_cpu() ? "host" : "device"] = store.ledger()->held().by_name();
   stats.peak_bytes = store.ledger()->peak();
 
-  Footprint predicted = predict_state(store.layout(), store.policy(), store.rank(), moments_);
-  predicted[Kind::kBuffers] =
-      shards().wire_bytes() + predict_transient(store.layout(), store.policy(), fetcher != nullptr);
+  const Footprint predicted =
+      predict_step(store.layout(), store.policy(), store.rank(), moments_, shards().setting())
+          .device;
   stats.predicted = predicted.by_name();
   stats.predicted_peak_bytes = predicted.total();
   stats.data_parallel = predict_data_parallel(store.layout(), moments_).by_name();
@@ -139,6 +142,7 @@ Stats Runtime::stats() const {
                    {"reduce", times.reduce},
                    {"wait", times.wait},
                    {"update", times.update}};
+  report_tiers(store, stats);
   stats.loss_scale = loss_scale_.value();
   return stats;
 }

@@ -11,6 +11,7 @@
 #include "base/policy.h"
 #include "graph/deferred.h"
 #include "graph/storage.h"
+#include "memory/tiers.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
@@ -149,6 +150,33 @@ void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpe
   }
 }
 
+void check_tier_option(std::string_view option, const std::optional<std::string>& value,
+                       const Options& options) {
+  if (!value) return;
+  check_choice(option, *value, {"host", "disk"});
+  if (*value == "disk" && !options.offload_dir) {
+    fail<OptionError>(option, "=\"disk\" needs offload_dir, a folder on a fast local disk");
+  }
+}
+
+/// What depends on the model and its optimizers too.
+void check_offloading(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
+  const bool host = has_host_tier(blueprint.device);
+  blueprint.facts.emplace_back(host ? "there is a host tier" : "there is no host tier");
+  if (options.activations == "swap" && !host && !options.offload_dir) {
+    fail<OptionError>(
+        "activations=\"swap\" on a CPU needs offload_dir, a folder on a fast local disk");
+  }
+  const auto& tier = options.offload ? options.offload : options.offload_optimizer;
+  for (const OptimizerSpec& optimizer : model.optimizers) {
+    if (!tier || !optimizer.foreign_step) continue;
+    fail<OptionError>(options.offload ? "offload" : "offload_optimizer", "=\"", *tier,
+                      "\" cannot be used with ", optimizer.name,
+                      ", which runs its own step on whole tensors and keeps its own state in "
+                      "memory; use torch's SGD, Adam or AdamW, or aliquot.Lamb");
+  }
+}
+
 }  // namespace
 
 bool lies_under(const std::string& name, const std::string& pattern) {
@@ -191,6 +219,17 @@ void check_options(const Options& options) {
   if (!options.weights && !options.weights_ignore.empty()) {
     fail<OptionError>("weights_ignore is set, but weights is not");
   }
+  check_tier_option("offload", options.offload, options);
+  check_tier_option("offload_optimizer", options.offload_optimizer, options);
+  if (options.offload_dir && options.offload_dir->empty()) {
+    fail<OptionError>("offload_dir is an empty string; name a folder, or leave it unset");
+  }
+  if (options.activations) {
+    check_choice("activations", *options.activations, {"keep", "recompute", "swap"});
+  }
+  if (options.memory && *options.memory < 1) {
+    fail<OptionError>("memory=", *options.memory, " is not above 0; leave it unset for no budget");
+  }
   chosen_kernels();
 }
 
@@ -218,12 +257,18 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
                      concat("max_grad_norm=", or_none(options.max_grad_norm)),
                      concat("transport=", options.transport),
                      concat("unit_bytes=", or_none(options.unit_bytes)),
+                     concat("offload=", or_none(options.offload)),
+                     concat("offload_optimizer=", or_none(options.offload_optimizer)),
+                     options.offload_dir ? "offload_dir is set" : "offload_dir=None",
+                     concat("activations=", or_none(options.activations)),
+                     concat("memory=", or_none(options.memory)),
                      options.weights ? "weights is set" : "weights=None",
                      concat("weights_ignore=[", join_words(options.weights_ignore, "and"), "]")};
   Indices indices;
   add_parameters(blueprint, indices, model, options);
   refuse_overlaps(blueprint);
   add_optimizers(blueprint, indices, model);
+  check_offloading(blueprint, model, options);
   for (std::string& fact : describe_buffers(model.buffers))
     blueprint.facts.push_back(std::move(fact));
   if (zero_preset(options.stage).optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;

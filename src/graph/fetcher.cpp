@@ -72,7 +72,12 @@ void Fetcher::start(int unit) {
   Gathered gathered{pool_.take(entry.bytes())};
   gathered.values =
       gathered.block->narrow(0, 0, entry.bytes()).view(shards_.store().type(Plane::kWeights, unit));
-  gathered.ticket = shards_.start_read(Plane::kWeights, unit, {0, entry.size}, gathered.values);
+  const Range all{0, entry.size};
+  if (shards_.store().is_whole(Plane::kWeights, unit)) {
+    gathered.copy = shards_.store().start_copy(Plane::kWeights, unit, all, gathered.values);
+  } else {
+    gathered.ticket = shards_.start_read(Plane::kWeights, unit, all, gathered.values);
+  }
   gathered.last_used = clock_;
   units_.emplace(unit, std::move(gathered));
   bytes_ += entry.bytes();
@@ -80,7 +85,8 @@ void Fetcher::start(int unit) {
 }
 
 // A read that is still on its way may be left to it: reads are served in the order they were asked
-// for, so it is over before the block's next one begins.
+// for, so it is over before the block's next one begins. A copy from a tier waits when it is
+// destroyed.
 void Fetcher::evict(int unit) {
   units_.erase(unit);
   bytes_ -= layout_.units()[unit].bytes();
@@ -103,6 +109,11 @@ at::Tensor Fetcher::acquire(int parameter, bool backward) {
     shards_.channel().wait(gathered.ticket,
                            concat("the other ranks' shards of '", entry.name, "'"));
     gathered.ticket = nullptr;
+  }
+  if (gathered.copy) {
+    const Stopwatch watch(shards_.times().gather);
+    gathered.copy->wait();
+    gathered.copy = nullptr;
   }
   gathered.last_used = ++clock_;
   ++gathered.users;

@@ -8,7 +8,7 @@
 
 namespace aliquot {
 
-/// Gathers units whose shards are on other ranks, and keeps a few.
+/// Gathers units whose shards are on other ranks or offloaded, and keeps a few.
 ///
 /// It learns which parameter follows which, and fetches ahead along that chain. A wrong guess costs
 /// traffic and never a result. Not thread-safe.
@@ -30,7 +30,9 @@ class Fetcher {
   struct Gathered {
     Pool::Block block;
     at::Tensor values = {};
+    /// From the other ranks, or from a tier if it is all on this one.
     Sequencer::Ticket ticket = nullptr;
+    std::unique_ptr<Copy> copy = nullptr;
     int users = 0;
     int64_t last_used = 0;
   };

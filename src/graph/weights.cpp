@@ -23,12 +23,8 @@ at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type) {
 }
 
 Weights::Weights(Shards& shards, std::vector<at::Tensor> parameters)
-    : shards_(shards),
-      layout_(shards.layout()),
-      locked_(shards.store().policy().weights == Placement::kSharded && layout_.ranks() > 1) {
-  if (!layout_.units().empty() && !shards.store().is_whole(Plane::kWeights, 0)) {
-    fetcher_ = std::make_unique<Fetcher>(shards);
-  }
+    : shards_(shards), layout_(shards.layout()) {
+  follow_store();
   for (at::Tensor& tensor : parameters) {
     const Layout::Parameter& entry = layout_.parameters()[slots_.size()];
     const at::Tensor form = form_of(tensor, static_cast<at::ScalarType>(entry.type));
@@ -40,9 +36,50 @@ Weights::~Weights() {
   for (int parameter = 0; locked_ && parameter < count(); ++parameter) {
     if (!slots_[parameter].storage) continue;
     lock_storage(slots_[parameter].storage,
-                 concat("parameter '", layout_.parameters()[parameter].name,
-                        "' is sharded and its model has been freed; aliquot.full_state_dict(model) "
-                        "makes copies that outlive it"));
+                 concat(absence(parameter),
+                        " and its model has been freed; "
+                        "aliquot.full_state_dict(model) makes copies that outlive it"));
+  }
+}
+
+void Weights::follow_store() {
+  const Store& store = shards_.store();
+  offloaded_ = store.is_offloaded(Plane::kWeights);
+  locked_ = offloaded_ || (store.policy().weights == Placement::kSharded && layout_.ranks() > 1);
+  if (layout_.units().empty() || (!offloaded_ && store.is_whole(Plane::kWeights, 0))) {
+    fetcher_ = nullptr;
+  } else if (!fetcher_) {
+    fetcher_ = std::make_unique<Fetcher>(shards_);
+  }
+}
+
+std::string Weights::absence(int parameter) const {
+  return concat("parameter '", layout_.parameters()[parameter].name, "' is ",
+                offloaded_ ? "offloaded" : "sharded");
+}
+
+std::string Weights::refusal(int parameter) const {
+  return concat(absence(parameter),
+                ", and this code reads its memory directly, as printing, NumPy, torch.save, "
+                "deepcopy of a state_dict, save_pretrained and torch.compile do, or runs on a "
+                "thread that has not called the model. Run it inside "
+                "`with aliquot.gathered(model):`, save aliquot.full_state_dict(model), or use ",
+                offloaded_ ? "offload_optimizer= in place of offload=" : "stage=2");
+}
+
+void Weights::relocate(Locations locations, const std::string& call) {
+  const std::lock_guard lock(mutex_);
+  if (any_pinned()) fail("weights cannot change their tier while they are in use or gathered");
+  if (fetcher_) fetcher_->clear();
+  shards_.relocate(locations, call);
+  follow_store();
+  for (int parameter = 0; parameter < count(); ++parameter) {
+    if (form(parameter).numel() == 0) continue;
+    Slot& slot = slots_[parameter];
+    slot.refusal = refusal(parameter);
+    unlock_storage(slot.storage);
+    if (!slot.draft) show_shards(parameter);
+    if (locked_) lock_storage(slot.storage, slot.refusal);
   }
 }
 
@@ -61,14 +98,7 @@ void Weights::take_over(int parameter, const std::weak_ptr<Binding>& owner) {
   }
   slot.storage = keep ? own : new_storage(bytes, slot.tensor.device());
   if (!keep) slot.tensor.set_data(view_storage(slot.storage, slot.form.scalar_type(), slot.form));
-  slot.refusal = concat(
-      "parameter '", entry.name,
-      "' is sharded, and this code reads its memory directly, as printing, NumPy, torch.save, "
-      "deepcopy of a state_dict, "
-      "save_pretrained and torch.compile do, or runs on a thread that has not called the model. "
-      "Run "
-      "it inside `with aliquot.gathered(model):`, save aliquot.full_state_dict(model), or use "
-      "stage=2");
+  slot.refusal = refusal(parameter);
   owner_ = owner;
   if (bytes == 0) return;
   tag_storage(slot.storage, {owner, parameter});

@@ -14,9 +14,9 @@ at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type);
 
 /// Decides what each parameter's storage shows: the whole weights, a gathered unit, or a draft.
 ///
-/// Sharded weights are locked except while pinned, on either transport, so that code which bypasses
-/// the dispatcher fails loudly. No write goes straight to the weights: it goes to a draft, a
-/// private copy that the rank uses until the ranks next merge their edits (see edits.h).
+/// Sharded or offloaded weights are locked except while pinned, on either transport, so that code
+/// which bypasses the dispatcher fails loudly. No write goes straight to the weights: it goes to a
+/// draft, a private copy that the rank uses until the ranks next merge their edits (see edits.h).
 ///
 /// `pin` and `unpin` are thread-safe; the rest is for the training thread.
 class Weights {
@@ -83,6 +83,9 @@ class Weights {
   /// The shards have changed, or are the truth again: `parameters` lose their drafts' contents.
   void refresh(const std::vector<int>& parameters);
 
+  /// Collective; see Binding::relocate.
+  void relocate(Locations locations, const std::string& call);
+
   /// Null where weights are never fetched.
   const Fetcher* fetcher() const { return fetcher_.get(); }
 
@@ -100,12 +103,18 @@ class Weights {
   };
 
   at::Tensor read_shards(int parameter);
+  /// Decides whether weights are locked and fetched.
+  void follow_store();
+  /// "parameter 'x' is sharded".
+  std::string absence(int parameter) const;
+  std::string refusal(int parameter) const;
   void show_shards(int parameter);
   void adopt_replacement(int parameter);
 
   Shards& shards_;
   const Layout& layout_;
-  const bool locked_;
+  bool locked_ = false;
+  bool offloaded_ = false;
   std::unique_ptr<Fetcher> fetcher_;
   std::weak_ptr<Binding> owner_;
   std::recursive_mutex mutex_;

@@ -129,6 +129,16 @@ void sync_folder(const Path& path) {
   }
 }
 
+// For systems without O_TMPFILE the file has a name, for a moment in which it is empty.
+Descriptor open_nameless(const Path& folder) {
+  Descriptor file(::open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600));
+  if (file) return file;
+  std::string path = folder / "aliquot-XXXXXX";
+  file = Descriptor(::mkostemp(path.data(), O_CLOEXEC));
+  if (file) ::unlink(path.c_str());
+  return file;
+}
+
 std::string random_name() {
   std::random_device source;
   return to_hex(uint64_t{source()} << 32 | source());

@@ -70,6 +70,9 @@ void make_folder(const Path& path);
 /// Makes the names in a folder as durable as its files.
 void sync_folder(const Path& path);
 
+/// A private file that is gone once it is closed. If that fails, errno says why.
+Descriptor open_nameless(const Path& folder);
+
 /// 16 hex digits that no other process will draw.
 std::string random_name();
 

@@ -1,5 +1,6 @@
 #include "memory/buffer.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 #include <malloc.h>
@@ -47,8 +48,24 @@ Buffer allocate(Ledger& ledger, Kind kind, int64_t size, at::ScalarType type, at
       held.push_back(concat(format_bytes(amount), " of ", name));
     }
     fail("could not allocate ", format_bytes(bytes), " on ", device, " beside ",
-         join_words(held, "and"), "; use a higher stage or more ranks: ", error.what());
+         join_words(held, "and"), "; use a higher stage, more ranks or offload=: ", error.what());
   }
+}
+
+Buffer allocate_pinned(Ledger& ledger, Kind kind, int64_t bytes) {
+  try {
+    const c10::InferenceMode ordinary(false);
+    return {at::empty({bytes}, at::TensorOptions(at::kByte).pinned_memory(true)),
+            ledger.record(kind, bytes)};
+  } catch (const c10::Error& error) {
+    fail("could not pin ", format_bytes(bytes), " of the host's memory beside ",
+         format_bytes(ledger.held().total()),
+         "; use offload=\"disk\" or more hosts: ", error.what_without_backtrace());
+  }
+}
+
+at::Tensor bytes_of(const at::Tensor& tensor) {
+  return tensor.detach().as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
 void trim_heap() {

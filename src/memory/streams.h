@@ -27,6 +27,9 @@ class StreamPoint {
   }
 
   bool reached() const { return !event_ || event_->query(); }
+  void wait() const {
+    if (event_) event_->synchronize();
+  }
 
  private:
   c10::Device device_;

@@ -4,6 +4,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/sqrt.h>
+#include <ATen/ops/zeros.h>
 
 #include "optim/pieces.h"
 
@@ -13,42 +14,50 @@ namespace {
 struct Task {
   int parameter = 0;
   Update update;
-  Values weights;
-  Values gradients;
-  std::array<at::Tensor, 3> moments = {};
+  Piece piece;
+  int moments = 0;
   Squares squares = {};
 };
 
-void run_with_aten(Task& task) {
+/// A task's numbers, while its leases last.
+struct Operands {
+  Task* task;
+  Values weights;
+  Values gradients;
+  std::array<at::Tensor, 3> moments = {};
+};
+
+void run_with_aten(const Operands& operands) {
+  Task& task = *operands.task;
   with_rule(task.update.rule, [&]<Rule kRule>() {
-    const at::Tensor weight = widen(task.weights);
-    auto moments = task.moments;
-    const at::Tensor direction = advance<kRule>(task.update, weight, widen(task.gradients),
+    const at::Tensor weight = widen(operands.weights);
+    auto moments = operands.moments;
+    const at::Tensor direction = advance<kRule>(task.update, weight, widen(operands.gradients),
                                                 moments[0], moments[1], moments[2]);
-    for (int i = 0; i < moment_count(kRule); ++i) task.moments.at(i).copy_(moments.at(i));
+    for (int i = 0; i < moment_count(kRule); ++i) operands.moments.at(i).copy_(moments.at(i));
     if constexpr (kRule == Rule::kLambMeasure) {
       task.squares = {sum_of_squares(weight).item<double>(),
                       sum_of_squares(direction).item<double>()};
     } else {
-      assign(task.weights, descend(task.update, weight, direction));
+      assign(operands.weights, descend(task.update, weight, direction));
     }
   });
 }
 
-void run(std::vector<Task>& tasks) {
+void compute(const std::vector<Operands>& all) {
   struct Chunk {
-    Task* task;
+    const Operands* operands;
     int64_t offset;
     Squares squares = {};
   };
   std::vector<Chunk> chunks;
-  for (Task& task : tasks) {
-    if (kernels_for(task.weights.narrow) == nullptr) {
-      run_with_aten(task);
+  for (const Operands& operands : all) {
+    if (kernels_for(operands.weights.narrow) == nullptr) {
+      run_with_aten(operands);
       continue;
     }
-    for (int64_t offset = 0; offset < task.weights.narrow.numel(); offset += kChunk) {
-      chunks.push_back({&task, offset});
+    for (int64_t offset = 0; offset < operands.weights.narrow.numel(); offset += kChunk) {
+      chunks.push_back({&operands, offset});
     }
   }
   // Chunks differ in size, so threads take the next one rather than a fixed share.
@@ -56,21 +65,51 @@ void run(std::vector<Task>& tasks) {
   at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t, int64_t) {
     for (size_t index = next++; index < chunks.size(); index = next++) {
       Chunk& chunk = chunks[index];
-      const Task& task = *chunk.task;
+      const Operands& of = *chunk.operands;
       const auto moment = [&](int i) {
-        return static_cast<float*>(numbers_at({task.moments.at(i)}, chunk.offset).narrow);
+        return static_cast<float*>(numbers_at({of.moments.at(i)}, chunk.offset).narrow);
       };
       chunk.squares =
-          kernels_for(task.weights.narrow)
-              ->update(task.update, numbers_at(task.weights, chunk.offset),
-                       numbers_at(task.gradients, chunk.offset), {moment(0), moment(1), moment(2)},
-                       std::min(kChunk, task.weights.narrow.numel() - chunk.offset));
+          kernels_for(of.weights.narrow)
+              ->update(of.task->update, numbers_at(of.weights, chunk.offset),
+                       numbers_at(of.gradients, chunk.offset), {moment(0), moment(1), moment(2)},
+                       std::min(kChunk, of.weights.narrow.numel() - chunk.offset));
     }
   });
   for (const Chunk& chunk : chunks) {
-    chunk.task->squares.weight += chunk.squares.weight;
-    chunk.task->squares.direction += chunk.squares.direction;
+    chunk.operands->task->squares.weight += chunk.squares.weight;
+    chunk.operands->task->squares.direction += chunk.squares.direction;
   }
+}
+
+void run(Shards& shards, std::vector<Task>& tasks) {
+  Store& store = shards.store();
+  // Weights and gradients are fewer bytes to bring to the moments than the reverse.
+  const at::Device where = store.is_offloaded(Plane::kFirstMoment) ? at::kCPU : store.device();
+  const auto start = [&](size_t index) {
+    const Task& task = tasks[index];
+    const auto read_under = [&](Rule rule) {
+      return task.update.rule == rule ? Access::kRead : Access::kUpdate;
+    };
+    Leases leases;
+    leases.reserve(2 + task.moments);
+    leases.push_back(lease_weights(store, task.piece, read_under(Rule::kLambMeasure), where));
+    leases.push_back(lease_gradients(shards, task.piece, where));
+    for (int i = 0; i < task.moments; ++i) {
+      leases.push_back(store.lease(moment_plane(i), false, task.piece.bucket, task.piece.range,
+                                   read_under(Rule::kLambApply), where));
+    }
+    return leases;
+  };
+  stream_leases(tasks.size(), store.bytes_ahead(), start, [&](size_t index, std::span<Leases> run) {
+    std::vector<Operands> all;
+    for (Leases& leases : run) {
+      all.push_back({&tasks[index++], leases[0].values(), leases[1].values()});
+      for (size_t i = 2; i < leases.size(); ++i) all.back().moments.at(i - 2) = leases[i].tensor();
+    }
+    compute(all);
+  });
+  store.finish_writes();
 }
 
 /// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is
@@ -96,7 +135,7 @@ void finish_lamb(Shards& shards, std::vector<Task>& tasks, const std::string& ca
       task.update.rate *= static_cast<float>(std::sqrt(total.weight / total.direction));
     }
   }
-  run(tasks);
+  run(shards, tasks);
 }
 
 }  // namespace
@@ -108,6 +147,10 @@ void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const std:
   Store& store = shards_.store();
   std::vector<Task> tasks;
   bool lamb = false;
+  // A CPU cuts alike in every tier, so that LAMB's sums have one order.
+  const bool at_hand =
+      !store.device().is_cpu() && store.policy().locations.farthest() == Location::kDevice;
+  const int64_t most = at_hand ? INT64_MAX : update_elements(store.layout());
   for (const ParameterGroup& group : groups) {
     lamb = lamb || group.algorithm == Algorithm::kLamb;
     const int moments = moment_count(group.rule());
@@ -118,20 +161,15 @@ void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const std:
       for (int i = 0; i < moments; ++i) {
         store.ensure(moment_plane(i), shards_.layout().parameters()[parameter].unit);
       }
-      for (Piece& piece : own_pieces(shards_, parameter)) {
-        Task task{parameter, group.update(progress.step), std::move(piece.weights),
-                  std::move(piece.gradients)};
-        task.update.gradient_factor *= static_cast<float>(piece.factor);
-        for (int i = 0; i < moments; ++i) {
-          task.moments.at(i) = store.view(moment_plane(i), piece.bucket, piece.range);
-        }
-        tasks.push_back(std::move(task));
+      for (const Piece& piece : own_pieces(shards_, parameter, most)) {
+        tasks.push_back({parameter, group.update(progress.step), piece, moments});
+        tasks.back().update.gradient_factor *= static_cast<float>(piece.factor);
       }
     }
   }
   {
     const Stopwatch watch(shards_.times().update);
-    run(tasks);
+    run(shards_, tasks);
   }
   if (lamb) finish_lamb(shards_, tasks, call);
 }
@@ -156,7 +194,8 @@ void NativeOptimizer::resume(int parameter, Progress progress) {
   const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
   for (int i = 0; i < progress.moments; ++i) store.ensure(moment_plane(i), entry.unit);
   for (int i = progress.moments; i < progress_[parameter].moments; ++i) {
-    const at::Tensor zero = store.whole(moment_plane(i), entry.unit).new_zeros({1});
+    const at::Tensor zero = at::zeros(
+        {1}, at::TensorOptions(store.type(moment_plane(i), entry.unit)).device(store.device()));
     store.write_moment(parameter, i, zero.expand({entry.numel()}));
   }
   progress_[parameter] = progress;

@@ -6,37 +6,41 @@ namespace aliquot {
 
 /// A run of one parameter that this rank updates.
 struct Piece {
+  int span = 0;
   int bucket = 0;
   Range range;
-  Values weights;
-  /// The gradient is these numbers times `factor`. Undefined if the parameter has none.
-  Values gradients;
+  /// The gradient is the stored numbers times this.
   double factor = 1;
 };
 
-/// Inside a step, once the gradients are summed and, for a whole optimizer, gathered.
-inline std::vector<Piece> own_pieces(Shards& shards, int parameter) {
+/// Inside a step, once the gradients are summed and, for a whole optimizer, gathered. None has more
+/// than `most` elements.
+inline std::vector<Piece> own_pieces(Shards& shards, int parameter, int64_t most) {
   const Store& store = shards.store();
-  const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-  const Placement placement = store.policy().optimizer;
   std::vector<Piece> pieces;
-  for (const int span : entry.spans) {
-    const Range range = store.held(placement, span);
-    if (range.empty()) continue;
-    const int bucket = shards.layout().spans()[span].bucket;
-    const Reducer::Sum& sum = shards.reducer().sum_of(span);
-    Values gradients;
-    if (sum.state != Reducer::State::kNone) {
-      gradients =
-          placement == Placement::kWhole
-              ? store.values(Plane::kLocal, false, bucket, range)
-              : store.values(Plane::kGradients, sum.state == Reducer::State::kWide, bucket, range);
+  for (const int span : shards.layout().parameters()[parameter].spans) {
+    const Range held = store.held(store.policy().optimizer, span);
+    for (const Range range : split(held, std::min(most, held.size()))) {
+      pieces.push_back({span, shards.layout().spans()[span].bucket, range,
+                        shards.reducer().sum_of(span).factor});
     }
-    const bool wide = store.has(Plane::kWeightsRest, entry.unit);
-    pieces.push_back({bucket, range, store.values(Plane::kWeights, wide, bucket, range),
-                      std::move(gradients), sum.factor});
   }
   return pieces;
+}
+
+/// With their rest, if they have one.
+inline Lease lease_weights(const Store& store, const Piece& piece, Access access,
+                           at::Device where) {
+  const bool wide = store.has(Plane::kWeightsRest, store.layout().buckets()[piece.bucket].unit);
+  return store.lease(Plane::kWeights, wide, piece.bucket, piece.range, access, where);
+}
+
+/// The parameter must have a gradient.
+inline Lease lease_gradients(Shards& shards, const Piece& piece, at::Device where) {
+  const bool gathered = shards.store().policy().optimizer == Placement::kWhole;
+  const bool wide = !gathered && shards.reducer().sum_of(piece.span).state == Reducer::State::kWide;
+  return shards.store().lease(gathered ? Plane::kLocal : Plane::kGradients, wide, piece.bucket,
+                              piece.range, Access::kRead, where);
 }
 
 }  // namespace aliquot

@@ -3,6 +3,8 @@
 #include <bit>
 #include <map>
 
+#include "io/swap_file.h"
+
 namespace aliquot {
 namespace {
 
@@ -21,6 +23,59 @@ int64_t predict_pool(const Layout& layout) {
              std::min(std::ssize(sizes), std::max<int64_t>(2, gather_budget(layout) / *smallest));
   }
   return bytes;
+}
+
+/// Bytes that pass through a rank beside its state: gradients on their way to their owners and,
+/// if weights are `fetched`, gathered units.
+int64_t predict_transient(const Layout& layout, const Policy& policy, bool fetched) {
+  int64_t largest_trainable = 0;
+  int64_t all_trainable = 0;
+  for (const Layout::Unit& unit : layout.units()) {
+    if (!unit.trainable) continue;
+    largest_trainable = std::max(largest_trainable, unit.bytes());
+    all_trainable += unit.bytes();
+  }
+  int64_t bytes = fetched ? predict_pool(layout) : 0;
+  if (policy.gradients == Placement::kSharded) {
+    bytes += std::min(all_trainable, gradient_budget(layout) + largest_trainable);
+  }
+  return bytes;
+}
+
+void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy& policy, int rank,
+                 const Footprint& state, bool update_on_cpu) {
+  const auto move = [&](Location location, int64_t read, int64_t written) {
+    if (location == Location::kDevice) return;
+    TierTraffic& traffic =
+        location == Location::kHost ? prediction.host_traffic : prediction.disk_traffic;
+    traffic = {traffic.read + read, traffic.written + written};
+  };
+  // The CPU works on the host tier in place, and must be sent what is on the device.
+  const auto update = [&](Location location, int64_t read, int64_t written) {
+    if (!update_on_cpu || location == Location::kDisk) return move(location, read, written);
+    if (location == Location::kDevice) move(Location::kHost, written, read);
+  };
+  int64_t whole = 0;
+  int64_t shard = 0;
+  for (int index = 0; index < std::ssize(layout.units()); ++index) {
+    const Layout::Unit& unit = layout.units()[index];
+    whole += unit.trainable ? unit.bytes() : 0;
+    shard += unit.trainable ? layout.shard_size(index, rank) * unit.element_bytes : 0;
+  }
+  const Locations& at = policy.locations;
+  move(at.weights, 2 * state[Kind::kWeights], 0);
+  move(at.gradients, 0, shard);
+  if (policy.gradients == Placement::kWhole) move(at.gradients, whole, whole);
+
+  const bool whole_optimizer = policy.optimizer == Placement::kWhole;
+  const int64_t updated = whole_optimizer ? whole : shard;
+  const int64_t optimizer = state[Kind::kMaster] + state[Kind::kOptimizer];
+  update(at.weights, updated, updated);
+  update(at.gradients, updated, 0);
+  update(at.optimizer, optimizer, optimizer);
+  if (layout.ranks() > 1 && policy.weights == Placement::kWhole) {
+    move(whole_optimizer ? at.gradients : at.weights, shard, whole - shard);
+  }
 }
 
 }  // namespace
@@ -63,19 +118,48 @@ int64_t gradient_budget(const Layout& layout) {
   return 2 * layout.unit_bytes();
 }
 
-int64_t predict_transient(const Layout& layout, const Policy& policy, bool fetched) {
-  int64_t largest_trainable = 0;
-  int64_t all_trainable = 0;
-  for (const Layout::Unit& unit : layout.units()) {
-    if (!unit.trainable) continue;
-    largest_trainable = std::max(largest_trainable, unit.bytes());
-    all_trainable += unit.bytes();
+int64_t update_elements(const Layout& layout) {
+  // A multiple of the kernels' chunks.
+  return round_up(std::max<int64_t>(layout.unit_bytes() / 16, 1), 64 * kKiB);
+}
+
+// Five buckets, or about six pieces of the update: three ahead, and three being written back.
+int64_t staging_bytes(const Layout& layout) {
+  constexpr int64_t kBytesPerElement = 80;
+  constexpr int64_t kRoundingBytes = 64 * kBlockBytes;
+  int64_t bytes = 0;
+  for (const Layout::Bucket& bucket : layout.buckets()) {
+    const int64_t width = layout.units()[bucket.unit].element_bytes;
+    bytes = std::max(bytes, std::min(bucket.range.size(), update_elements(layout)) *
+                                kBytesPerElement * std::max<int64_t>(1, width / 4));
   }
-  int64_t bytes = fetched ? predict_pool(layout) : 0;
-  if (policy.gradients == Placement::kSharded) {
-    bytes += std::min(all_trainable, gradient_budget(layout) + largest_trainable);
+  return round_up(bytes, kBlockBytes) + kRoundingBytes;
+}
+
+StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank, int moments,
+                            const RankSetting& setting) {
+  const Locations& at = policy.locations;
+  StepPrediction prediction;
+  const Footprint state = predict_state(layout, policy, rank, moments);
+  const std::array places{&prediction.device, &prediction.host, &prediction.disk};
+  for (const Kind kind : {Kind::kWeights, Kind::kMaster, Kind::kGradients, Kind::kOptimizer}) {
+    (*places.at(static_cast<size_t>(at.of(kind))))[kind] = state[kind];
   }
-  return bytes;
+
+  const bool fetched =
+      at.weights != Location::kDevice ||
+      (policy.weights == Placement::kSharded && layout.ranks() > 1 && !setting.shared_memory);
+  int64_t& buffers = prediction.device[Kind::kBuffers];
+  int64_t& on_cpu = setting.accelerator ? prediction.host[Kind::kBuffers] : buffers;
+  buffers = setting.wire_bytes + predict_transient(layout, policy, fetched);
+  if (at.farthest() != Location::kDevice) buffers += staging_bytes(layout);
+  if (at.farthest() == Location::kDisk) on_cpu += SwapFile::kMemoryBytes;
+  const bool update_on_cpu = setting.accelerator && at.optimizer != Location::kDevice;
+  if (update_on_cpu && at != Locations{Location::kHost, Location::kHost, Location::kHost}) {
+    on_cpu += staging_bytes(layout);
+  }
+  add_traffic(prediction, layout, policy, rank, state, update_on_cpu);
+  return prediction;
 }
 
 }  // namespace aliquot

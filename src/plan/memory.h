@@ -20,8 +20,37 @@ int64_t gather_budget(const Layout& layout);
 /// The most bytes of gradients that wait to be summed, beyond the one that backward just made.
 int64_t gradient_budget(const Layout& layout);
 
-/// Bytes that pass through a rank beside its state: gradients on their way to their owners and,
-/// if weights are `fetched` from other ranks, gathered units.
-int64_t predict_transient(const Layout& layout, const Policy& policy, bool fetched);
+/// How many elements of a parameter the update takes at a time. The same in every tier.
+int64_t update_elements(const Layout& layout);
+
+/// The size of the buffer through which offloaded state is leased.
+int64_t staging_bytes(const Layout& layout);
+
+/// What a prediction must know of how a rank is connected.
+struct RankSetting {
+  bool accelerator = false;
+  /// Sharded weights that are not offloaded exist once, and need no fetching.
+  bool shared_memory = false;
+  int64_t wire_bytes = 0;
+};
+
+struct TierTraffic {
+  int64_t read = 0;
+  int64_t written = 0;
+};
+
+struct StepPrediction {
+  /// With the buffers for exchanges, gathered units, waiting gradients and leases.
+  Footprint device;
+  Footprint host;
+  Footprint disk;
+  TierTraffic host_traffic;
+  TierTraffic disk_traffic;
+};
+
+/// The peak bytes in each place, and those moved, in a step in which one forward and one backward
+/// pass each use every weight once.
+StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank, int moments,
+                            const RankSetting& setting);
 
 }  // namespace aliquot

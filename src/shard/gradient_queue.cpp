@@ -52,18 +52,31 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
   store.overlay_gradients(entry.unit);
   if (local.summed) store.separate_gradients(entry.unit);
 
-  Values total{part(store.whole(Plane::kLocal, entry.unit), entry.range)};
-  std::vector<Addend> addends;
-  if (local.state != Reducer::State::kNone) {
-    if (is_half(entry.format)) {
-      store.ensure(Plane::kLocalRest, entry.unit);
-      total.rest = part(store.whole(Plane::kLocalRest, entry.unit), entry.range);
+  const bool adding = local.state != Reducer::State::kNone;
+  const bool wide = adding && is_half(entry.format);
+  if (wide) store.ensure(Plane::kLocalRest, entry.unit);
+  const auto span_at = [&](size_t index) -> auto& {
+    return layout_.spans()[entry.spans[index]];
+  };
+  const auto start = [&](size_t index) {
+    Leases leases;
+    leases.push_back(store.lease(Plane::kLocal, wide, span_at(index).bucket, span_at(index).range,
+                                 Reducer::access_to_add(local.state)));
+    return leases;
+  };
+  const auto use = [&](size_t index, std::span<Leases> run) {
+    for (Leases& leases : run) {
+      const Values total = leases.front().values();
+      std::vector<Addend> addends;
+      if (adding)
+        addends.push_back({local.state == Reducer::State::kWide ? total : Values{total.narrow}});
+      addends.push_back(
+          {{part(gradient, span_at(index++).range.shifted(-entry.range.begin))}, factor});
+      sum(total, addends);
     }
-    addends.push_back({local.state == Reducer::State::kWide ? total : Values{total.narrow}});
-  }
-  addends.push_back({{gradient}, factor});
-  sum(total, addends);
-  local.state = total.rest.defined() ? Reducer::State::kWide : Reducer::State::kNarrow;
+  };
+  stream_leases(entry.spans.size(), store.bytes_ahead(), start, use);
+  local.state = wide ? Reducer::State::kWide : Reducer::State::kNarrow;
   local.sparse_dims = sparse_dims;
 }
 
@@ -102,10 +115,11 @@ void GradientQueue::post(Batch& batch, bool every_bucket) {
       if (found == batch.gradients.end()) continue;
       contribution.spans.push_back(index);
       contribution.sparse_dims.push_back(found->second.sparse_dims);
+      if (!found->second.values.defined()) continue;
       const int64_t start = layout_.parameters()[span.parameter].range.begin;
       pieces.push_back(part(found->second.values, span.range.shifted(-start)));
     }
-    if (pieces.empty() && !every_bucket) continue;
+    if (contribution.spans.empty() && !every_bucket) continue;
     batch.tickets.push_back(shards_.contribute(contribution, std::move(pieces)));
   }
 }
@@ -138,10 +152,7 @@ void GradientQueue::send_local_sums(const std::string& call) {
     for (const int parameter : layout_.units()[unit].parameters) {
       Local& local = local_[parameter];
       if (std::exchange(local.state, Reducer::State::kNone) == Reducer::State::kNone) continue;
-      batch.gradients[parameter] = {
-          part(store.whole(Plane::kLocal, unit), layout_.parameters()[parameter].range),
-          local.sparse_dims,
-          {}};
+      batch.gradients[parameter].sparse_dims = local.sparse_dims;
     }
     post(batch, true);
   }

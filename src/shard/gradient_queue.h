@@ -26,6 +26,7 @@ class GradientQueue {
 
  private:
   struct Gradient {
+    /// Undefined if it is in the local plane.
     at::Tensor values;
     int sparse_dims = 0;
     Ledger::Entry entry;

@@ -2,8 +2,6 @@
 
 #include <ATen/ops/stack.h>
 
-#include <map>
-
 #include "base/codec.h"
 
 namespace aliquot {
@@ -64,7 +62,7 @@ void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>&
       claims.sparse_dims = contribution.sparse_dims[i];
       Senders& senders = by_bucket.try_emplace(span.bucket, layout_.ranks()).first->second;
       senders[rank].push_back(contribution.spans[i]);
-      if (rank == store_.rank()) kept.push_back(own[i]);
+      if (rank == store_.rank() && !own.empty()) kept.push_back(own[i]);
     }
   }
   for (const auto& [bucket, senders] : by_bucket)
@@ -72,9 +70,17 @@ void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>&
 }
 
 void Reducer::reduce_bucket(int bucket, const Senders& senders, const std::vector<double>& factors,
-                            const std::vector<at::Tensor>& own, Wire& wire) {
+                            std::vector<at::Tensor> own, Wire& wire) {
   const int me = store_.rank();
   const int unit = layout_.buckets()[bucket].unit;
+  Lease local;
+  if (store_.policy().gradients == Placement::kWhole && !senders[me].empty()) {
+    const Range all = layout_.buckets()[bucket].range;
+    local = store_.lease(Plane::kLocal, false, bucket, all, Access::kRead);
+    for (const int span : senders[me]) {
+      own.push_back(part(local.tensor(), layout_.spans()[span].range.shifted(-all.begin)));
+    }
+  }
   const auto own_piece = [&](size_t index, int owner) {
     const int span = senders[me][index];
     return part(own[index], layout_.piece(span, owner).shifted(-layout_.spans()[span].range.begin));
@@ -103,24 +109,43 @@ void Reducer::reduce_bucket(int bucket, const Senders& senders, const std::vecto
     }
   }
   store_.ensure(Plane::kGradients, unit);
-  for (auto& [span, addends] : by_span) add(span, std::move(addends));
+  add(std::move(by_span));
 }
 
-void Reducer::add(int span, std::vector<Addend> addends) {
-  const int bucket = layout_.spans()[span].bucket;
-  const int unit = layout_.buckets()[bucket].unit;
-  const Range piece = layout_.piece(span, store_.rank());
-  Sum& state = sums_[span];
-  bool wide = false;
-  if (state.state >= State::kNarrow) {
-    addends.insert(addends.begin(),
-                   {store_.values(Plane::kGradients, state.state == State::kWide, bucket, piece),
-                    state.factor / incoming_factor_});
-    wide = is_half(layout_.units()[unit].format);
+void Reducer::add(std::map<int, std::vector<Addend>> by_span) {
+  auto fetched = by_span.begin();
+  auto summed = by_span.begin();
+  const auto start = [&](size_t) {
+    const int span = fetched++->first;
+    const int bucket = layout_.spans()[span].bucket;
+    const int unit = layout_.buckets()[bucket].unit;
+    const State state = sums_[span].state;
+    const bool wide = state >= State::kNarrow && is_half(layout_.units()[unit].format);
     if (wide) store_.ensure(Plane::kGradientsRest, unit);
+    Leases leases;
+    leases.push_back(store_.lease(Plane::kGradients, wide, bucket,
+                                  layout_.piece(span, store_.rank()), access_to_add(state)));
+    return leases;
+  };
+  stream_leases(by_span.size(), store_.bytes_ahead(), start, [&](size_t, std::span<Leases> run) {
+    for (Leases& leases : run) {
+      auto& [span, addends] = *summed++;
+      add_to(span, leases.front().values(), addends);
+    }
+  });
+}
+
+void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends) {
+  Sum& state = sums_[span];
+  if (state.state >= State::kNarrow) {
+    addends.insert(addends.begin(), {state.state == State::kWide ? total : Values{total.narrow},
+                                     state.factor / incoming_factor_});
   }
-  state = {wide ? State::kWide : State::kNarrow, incoming_factor_,
-           sum(store_.values(Plane::kGradients, wide, bucket, piece), addends)};
+  state = {total.rest.defined() ? State::kWide : State::kNarrow, incoming_factor_,
+           sum(total, addends)};
+  if (!state.squares && store_.is_offloaded(Plane::kGradients)) {
+    state.squares_there = sum_of_squares(widen(total));
+  }
 }
 
 void Reducer::settle() {
@@ -141,7 +166,7 @@ void Reducer::settle() {
     const int unit = layout_.buckets()[layout_.spans()[span].bucket].unit;
     if (store_.policy().gradients == Placement::kWhole) store_.overlay_gradients(unit);
     store_.ensure(Plane::kGradients, unit);
-    add(span, {});
+    add({{span, {}}});
   }
 }
 
@@ -161,9 +186,12 @@ std::vector<double> Reducer::squares() {
     Sum& state = sums_[span];
     if (state.state == State::kNone || state.squares) continue;
     unknown.push_back(&state);
-    results.push_back(sum_of_squares(
-        widen(store_.values(Plane::kGradients, state.state == State::kWide,
-                            layout_.spans()[span].bucket, layout_.piece(span, store_.rank())))));
+    results.push_back(std::exchange(state.squares_there, {}));
+    if (results.back().defined()) continue;
+    Lease lease =
+        store_.lease(Plane::kGradients, state.state == State::kWide, layout_.spans()[span].bucket,
+                     layout_.piece(span, store_.rank()), Access::kRead);
+    results.back() = sum_of_squares(widen(lease.values()));
   }
   if (!results.empty()) {
     const at::Tensor all = at::stack(results).cpu();

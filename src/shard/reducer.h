@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 
 #include "comm/coordinator.h"
@@ -39,11 +40,20 @@ class Reducer {
     double factor = 1;
     /// Of the numbers stored on this rank.
     std::optional<double> squares = std::nullopt;
+    /// The same, on the device, where taking it later would mean fetching them again.
+    at::Tensor squares_there = {};
   };
 
   explicit Reducer(Store& store);
 
-  /// `own` has a tensor for each span of this rank's contribution.
+  /// For adding to a sum that is in `state`.
+  static Access access_to_add(State state) {
+    if (state < State::kNarrow) return Access::kWrite;
+    return state == State::kWide ? Access::kUpdate : Access::kWiden;
+  }
+
+  /// `own` has a tensor for each span of this rank's contribution. Where gradients are whole it is
+  /// empty, and they are in the local plane.
   void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own, Wire& wire);
 
   /// The gradient is the mean over ranks of what they contribute, over `loss_scale`.
@@ -77,8 +87,9 @@ class Reducer {
 
   void clear(int rank, int parameter);
   void reduce_bucket(int bucket, const Senders& senders, const std::vector<double>& factors,
-                     const std::vector<at::Tensor>& own, Wire& wire);
-  void add(int span, std::vector<Addend> addends);
+                     std::vector<at::Tensor> own, Wire& wire);
+  void add(std::map<int, std::vector<Addend>> by_span);
+  void add_to(int span, const Values& total, std::vector<Addend>& addends);
 
   Store& store_;
   const Layout& layout_;

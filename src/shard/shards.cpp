@@ -23,8 +23,11 @@ struct Read {
   int unit = 0;
   int64_t begin = 0;
   int64_t end = 0;
+  /// Whether every rank puts it in its whole plane `to`, and not in a tensor.
+  bool to_plane = false;
+  Plane to = Plane::kWeights;
 
-  auto fields() { return std::tie(plane, unit, begin, end); }
+  auto fields() { return std::tie(plane, unit, begin, end, to_plane, to); }
 };
 
 /// A second team of threads would compete with the one that is running backward.
@@ -35,26 +38,46 @@ void keep_to_this_thread() {
 #endif
 }
 
+void end_job(const Channel& channel, const std::string& cause) {
+  channel.sequencer().abandon(concat("rank ", channel.rank(), " failed: ", cause));
+}
+
 }  // namespace
 
-Shards::Shards(Channel channel, Layout layout, Policy policy, at::Device device)
+Shards::Shards(Channel channel, Layout layout, Policy policy, at::Device device,
+               const std::optional<std::filesystem::path>& folder)
     : channel_(channel),
-      store_(std::move(layout), policy, channel.rank(), device),
+      store_(std::move(layout), policy, channel.rank(), device, folder,
+             [channel](const std::string& cause) { end_job(channel, cause); }),
       capacity_(std::max(store_.layout().send_bytes(), kSmallestWire)) {
   if (!device.is_cpu()) {
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
   }
 }
 
+Segment::Attempt Shards::make_segment(int64_t bytes, const std::string& call) const {
+  return Segment::create(
+      channel_.rank(), channel_.size(), bytes,
+      [&](const std::string& text) { return channel_.meet(call, text); }, channel_.timeout);
+}
+
+Segment::Attempt Shards::make_weight_segment(Location location, const std::string& call) const {
+  const int64_t bytes = Store::shared_weight_bytes(layout());
+  const bool wanted =
+      store_.policy().weights == Placement::kSharded && location == Location::kDevice;
+  return wanted && bytes > 0 ? make_segment(bytes, call) : Segment::Attempt();
+}
+
 std::optional<std::string> Shards::use_shared_memory() {
+  const std::string call = "prepare()";
   const int size = channel_.size();
-  const bool with_weights = store_.policy().weights == Placement::kSharded;
   const int64_t outboxes = Outboxes::bytes_needed(size, capacity_);
-  const Segment::Attempt attempt = Segment::create(
-      channel_.rank(), size, outboxes + (with_weights ? Store::shared_weight_bytes(layout()) : 0),
-      [&](const std::string& text) { return channel_.meet("prepare()", text); }, channel_.timeout);
+  const Segment::Attempt attempt = make_segment(outboxes, call);
   if (!attempt.segment) return attempt.obstacle;
-  if (with_weights) store_.share_weights(attempt.segment, outboxes);
+  const Segment::Attempt weights = make_weight_segment(store_.policy().locations.weights, call);
+  if (!weights.obstacle.empty()) return weights.obstacle;
+  if (weights.segment) store_.share_weights(weights.segment);
+  shared_memory_ = true;
   wire_ = make_shared_wire(attempt.segment, channel_.rank(), size, capacity_,
                            channel_.sequencer().alarm());
   wire_bytes_ = outboxes / size;
@@ -70,6 +93,31 @@ void Shards::use_c10d(BackendPtr backend) {
   wire_ = make_c10d_wire(std::move(backend), both.tensor.narrow(0, 0, send),
                          both.tensor.narrow(0, send, receive), channel_.sequencer().alarm());
   wire_entry_ = std::move(both.entry);
+}
+
+void Shards::relocate(Locations locations, const std::string& call) {
+  meet(call);
+  // Only now is every round over.
+  for (const bool alone : meet(call, store_.has_weights_alone())) {
+    if (!alone) fail("model state cannot change its tier once there are gradients or moments");
+  }
+  Segment::Attempt weights;
+  if (shared_memory_ && locations.weights != store_.policy().locations.weights) {
+    weights = make_weight_segment(locations.weights, call);
+  }
+  if (!weights.obstacle.empty()) {
+    shared_memory_ = false;
+    if (channel_.rank() == 0) {
+      notice(concat("too little shared memory (", weights.obstacle, "); weights will be fetched"));
+    }
+  }
+  try {
+    store_.relocate(locations, weights.segment);
+  } catch (const std::exception& error) {
+    end_job(channel_, error.what());
+    throw;
+  }
+  meet(call);
 }
 
 Note Shards::note(const char* label, std::string payload) const {
@@ -95,7 +143,7 @@ at::Tensor Shards::read(Plane plane, int unit, Range range) {
   // An overlaid gradient plane is whole, but only this rank's slices of it hold the sum.
   const bool here =
       plane == Plane::kGradients ? channel_.size() == 1 : store_.is_whole(plane, unit);
-  if (here) return part(store_.whole(plane, unit), range);
+  if (here) return store_.read(plane, unit, range);
   const c10::InferenceMode ordinary(false);
   at::Tensor into = at::empty({range.size()},
                               at::TensorOptions(store_.type(plane, unit)).device(store_.device()));
@@ -114,8 +162,8 @@ Values Shards::read_weights(int parameter) {
 }
 
 void Shards::all_gather(Plane from, Plane to, int unit) {
-  channel_.sequencer().post(note(kRead, encode(Read{from, unit, 0, layout().units()[unit].size})),
-                            attach({store_.whole(to, unit)}));
+  const Read read{from, unit, 0, layout().units()[unit].size, true, to};
+  channel_.sequencer().post(note(kRead, encode(read)), attach({}));
 }
 
 void Shards::broadcast(const at::Tensor& tensor, int root) {
@@ -143,7 +191,7 @@ void Shards::serve(std::span<const Note> notes, const std::any& attachment) try 
     for (const Note& note : notes) readers[note.payload].push_back(note.rank);
     for (const auto& [payload, ranks] : readers) {
       const bool mine = std::find(ranks.begin(), ranks.end(), channel_.rank()) != ranks.end();
-      serve_read(payload, ranks, mine ? tensors.at(0) : at::Tensor());
+      serve_read(payload, ranks, mine && !tensors.empty() ? tensors.front() : at::Tensor());
     }
   }
 
@@ -159,23 +207,32 @@ void Shards::serve_read(const std::string& payload, const std::vector<int>& read
                         const at::Tensor& into) {
   const auto read = decode<Read>(payload);
   const int me = channel_.rank();
+  const bool in_place = read.to_plane && store_.coincide(read.plane, read.to, read.unit);
+  if (in_place && channel_.size() == 1) return;
   const at::ScalarType type = store_.type(read.plane, read.unit);
   const int64_t most = capacity_ / static_cast<int64_t>(c10::elementSize(type));
   for (const int bucket : layout().units()[read.unit].buckets) {
     const Range wanted = intersect(layout().buckets()[bucket].range, {read.begin, read.end});
     for (const Range pass : split(wanted, most)) {
       Transfer transfer(channel_.size(), type);
+      Leases leases;
+      const auto lease = [&](Plane plane, Range piece, Access access) {
+        return leases.emplace_back(store_.lease(plane, false, bucket, piece, access)).tensor();
+      };
       for (int owner = 0; owner < channel_.size(); ++owner) {
         const Range piece = intersect(pass, layout().slice(bucket, owner));
         if (piece.empty()) continue;
-        const at::Tensor target = into.defined() ? part(into, piece.shifted(-read.begin)) : into;
+        at::Tensor target = into.defined() ? part(into, piece.shifted(-read.begin)) : into;
+        if (read.to_plane && !(owner == me && in_place)) {
+          target = lease(read.to, piece, Access::kWrite);
+        }
         if (owner != me) {
           transfer.into[owner] = target;
           transfer.counts[owner] = target.defined() ? piece.size() : 0;
           continue;
         }
-        const at::Tensor source = store_.view(read.plane, bucket, piece);
-        if (target.defined() && target.data_ptr() != source.data_ptr()) target.copy_(source);
+        const at::Tensor source = lease(read.plane, piece, Access::kRead);
+        if (target.defined()) target.copy_(source);
         for (const int reader : readers) {
           if (reader != me) transfer.send[reader] = {source};
         }

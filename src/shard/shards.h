@@ -2,6 +2,7 @@
 
 #include "comm/group.h"
 #include "memory/streams.h"
+#include "plan/memory.h"
 #include "shard/reducer.h"
 
 namespace aliquot {
@@ -18,18 +19,24 @@ struct PhaseTimes {
 /// `serve` runs on the worker; the rest is for the training thread.
 class Shards final : public Service {
  public:
-  Shards(Channel channel, Layout layout, Policy policy, at::Device device);
+  /// `folder` is the disk tier's.
+  Shards(Channel channel, Layout layout, Policy policy, at::Device device,
+         const std::optional<std::filesystem::path>& folder);
 
   /// Collective; one of the two must come first. The former gives the obstacle, if there is one.
   std::optional<std::string> use_shared_memory();
   void use_c10d(BackendPtr backend);
+
+  /// Collective; see Store::relocate. Sharded weights that come into memory exist once if the ranks
+  /// share memory. A failure on the way ends the job.
+  void relocate(Locations locations, const std::string& call);
 
   const Channel& channel() const { return channel_; }
   const Layout& layout() const { return store_.layout(); }
   Store& store() { return store_; }
   Reducer& reducer() { return reducer_; }
   const Wire& wire() const { return *wire_; }
-  int64_t wire_bytes() const { return wire_bytes_; }
+  RankSetting setting() const { return {!store_.device().is_cpu(), shared_memory_, wire_bytes_}; }
   PhaseTimes& times() { return times_; }
 
   /// Hands over gradients, which must not change until the ticket is done.
@@ -37,7 +44,7 @@ class Shards final : public Service {
 
   /// Starts to fill `into` with `range` of a unit's plane. The other ranks need not call anything.
   Sequencer::Ticket start_read(Plane plane, int unit, Range range, at::Tensor into);
-  /// The same, waited for. Where the plane is whole this is a view of it.
+  /// The same, waited for. Where the plane is whole and not offloaded this is a view of it.
   at::Tensor read(Plane plane, int unit, Range range);
   /// A parameter's whole, flat weights; with their rest if they have one.
   Values read_weights(int parameter);
@@ -66,6 +73,9 @@ class Shards final : public Service {
 
   Note note(const char* label, std::string payload) const;
   std::any attach(std::vector<at::Tensor> tensors) const;
+  Segment::Attempt make_segment(int64_t bytes, const std::string& call) const;
+  /// Null, with no obstacle, unless weights at `location` should exist once.
+  Segment::Attempt make_weight_segment(Location location, const std::string& call) const;
   void serve_read(const std::string& payload, const std::vector<int>& readers,
                   const at::Tensor& into);
   void serve_broadcast(int root, const at::Tensor& bytes);
@@ -76,6 +86,7 @@ class Shards final : public Service {
   int64_t capacity_;
   std::unique_ptr<Wire> wire_;
   int64_t wire_bytes_ = 0;
+  bool shared_memory_ = false;
   Ledger::Entry wire_entry_;
   std::optional<c10::Stream> stream_;
   PhaseTimes times_;

@@ -32,7 +32,11 @@ import aliquot
         ({"unit_bytes": "lots"}, 'unit_bytes="lots" is not a size'),
         ({"timeout": -1}, "timeout=-1"),
         ({"pipeline": 2}, "pipeline=2 is not available"),
-        ({"offload": "disk"}, "offload='disk' is not available"),
+        ({"offload": "disk"}, 'offload="disk" needs offload_dir'),
+        ({"offload_optimizer": "disc"}, 'offload_optimizer="disc" is not one of'),
+        ({"activations": "swap"}, 'activations="swap" on a CPU needs offload_dir'),
+        ({"activations": "recomputed"}, 'the nearest is "recompute"'),
+        ({"memory": 0}, "memory=0 is not above 0"),
     ],
 )
 def test_a_bad_option_is_named_with_the_nearest_good_one(options, message):

@@ -1,0 +1,46 @@
+#include "engine/offload.h"
+
+#include "engine/agreement.h"
+#include "io/direct_file.h"
+
+namespace aliquot {
+
+Locations locations_of(const Options& options, at::Device device) {
+  const auto named = [&](const std::optional<std::string>& name) {
+    if (name == "disk") return Location::kDisk;
+    return name == "host" && has_host_tier(device) ? Location::kHost : Location::kDevice;
+  };
+  return {named(options.offload), named(options.offload),
+          named(options.offload_optimizer ? options.offload_optimizer : options.offload)};
+}
+
+void set_disk_aside(Shards& shards, Locations locations, int moments, const std::string& call) {
+  if (locations.farthest() != Location::kDisk) return;
+  Store& store = shards.store();
+  Policy policy = store.policy();
+  policy.locations = locations;
+  // Each plane of each unit is rounded up to whole blocks.
+  const int64_t bytes =
+      predict_step(store.layout(), policy, store.rank(), moments, shards.setting()).disk.total() +
+      std::ssize(store.layout().units()) * (3 + moments) * kBlockBytes;
+  const auto problem = first_problem(shards, call, [&] {
+    Tier* const disk = store.tier(Location::kDisk);
+    if (disk == nullptr) fail("offloading to a disk needs offload_dir");
+    disk->set_aside(bytes);
+  });
+  if (problem) fail<OptionError>(*problem);
+}
+
+void report_tiers(const Store& store, Stats& stats) {
+  const Tiers& tiers = store.tiers();
+  const TierAccount& host = *tiers.account(Location::kHost);
+  const TierAccount& disk = *tiers.account(Location::kDisk);
+  stats.memory[tiers.has(Location::kHost) ? "device" : "host"] = store.ledger()->held().by_name();
+  if (host.ledger->peak() > 0) stats.memory["host"] = host.ledger->held().by_name();
+  if (disk.ledger->peak() > 0) stats.memory["disk"] = disk.ledger->held().by_name();
+  stats.disk_bytes_read = disk.bytes_read;
+  stats.disk_bytes_written = disk.bytes_written;
+  stats.seconds["offload"] = host.waited + disk.waited;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,108 @@
+#include "io/direct_file.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <pthread.h>
+#include <sys/resource.h>
+#include <sys/vfs.h>
+
+#include "base/error.h"
+
+namespace aliquot {
+namespace {
+
+/// Holds fork() off while it lives. Before Linux 6.5, a direct read that is under way during a fork
+/// can land in the child's pages and not the parent's.
+class ForkBarrier {
+ public:
+  ForkBarrier() {
+    [[maybe_unused]] static const int kRegistered =
+        ::pthread_atfork([] { ::pthread_rwlock_wrlock(&lock_); },
+                         [] { ::pthread_rwlock_unlock(&lock_); }, [] { lock_ = kUnlocked; });
+    ::pthread_rwlock_rdlock(&lock_);
+  }
+  ForkBarrier(const ForkBarrier&) = delete;
+  ForkBarrier& operator=(const ForkBarrier&) = delete;
+  ~ForkBarrier() { ::pthread_rwlock_unlock(&lock_); }
+
+ private:
+  static constexpr pthread_rwlock_t kUnlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+  static inline pthread_rwlock_t lock_ = kUnlocked;
+};
+
+}  // namespace
+
+DirectFile::DirectFile(const Path& folder, bool direct) {
+  make_folder(folder);
+  descriptor_ = open_nameless(folder);
+  if (!descriptor_) {
+    const std::string cause = system_message();
+    fail("cannot make a file in ", folder.string(), ": ", cause);
+  }
+  if (!direct || ::fcntl(descriptor_.get(), F_SETFL, O_DIRECT) != 0) use_cache();
+}
+
+void DirectFile::use_cache() {
+  direct_ = false;
+  ::fcntl(descriptor_.get(), F_SETFL, 0);
+  ::posix_fadvise(descriptor_.get(), 0, 0, POSIX_FADV_RANDOM);
+}
+
+int64_t DirectFile::free_bytes() const {
+  struct statfs system {};
+  if (::fstatfs(descriptor_.get(), &system) != 0 || system.f_blocks == 0) return INT64_MAX;
+  return static_cast<int64_t>(system.f_bavail * system.f_frsize);
+}
+
+bool DirectFile::in_memory() const {
+  struct statfs system {};
+  return ::fstatfs(descriptor_.get(), &system) == 0 &&
+         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+}
+
+// Asking first spares the disk from being filled by a request that must fail, and the process from
+// SIGXFSZ.
+int DirectFile::grow(int64_t size) {
+  if (size <= size_) return 0;
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<uint64_t>(size) > limit.rlim_cur) {
+    return EFBIG;
+  }
+  if (size - size_ > free_bytes()) return ENOSPC;
+  int code = EINTR;
+  while (code == EINTR) {
+    code = ::fallocate(descriptor_.get(), 0, size_, size - size_) == 0 ? 0 : errno;
+  }
+  if (code == 0 || code == EOPNOTSUPP) code = ::ftruncate(descriptor_.get(), size) == 0 ? 0 : errno;
+  if (code == 0) size_ = size;
+  // A request that failed may have taken part of the space.
+  if (code != 0 && ::ftruncate(descriptor_.get(), size_) != 0) return errno;
+  return code;
+}
+
+int DirectFile::transfer(bool writing, Range blocks, std::byte* memory) {
+  const ForkBarrier barrier;
+  const int file = descriptor_.get();
+  for (int64_t done = 0; done < blocks.size();) {
+    const bool direct = direct_;
+    const size_t rest = blocks.size() - done;
+    const ssize_t count = writing ? ::pwrite(file, memory + done, rest, blocks.begin + done)
+                                  : ::pread(file, memory + done, rest, blocks.begin + done);
+    if (count > 0) {
+      done += count;
+    } else if (count == 0) {
+      return EIO;
+    } else if (errno == EINVAL && direct) {
+      use_cache();  // Some file systems take the flag and refuse the call.
+    } else if (errno != EINTR) {
+      return errno;
+    }
+  }
+  if (direct_) return 0;
+  if (writing && ::fdatasync(file) != 0) return errno;
+  // All of the file, as the cache keeps a large page that is only partly in a range.
+  ::posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+  return 0;
+}
+
+}  // namespace aliquot

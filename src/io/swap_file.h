@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "base/home_process.h"
+#include "io/direct_file.h"
+
+namespace aliquot {
+
+/// Space on a disk that a few threads read and write while the caller goes on. Thread-safe.
+///
+/// Requests that touch the same bytes take effect in the order they were made. Data goes straight
+/// to or from memory whose address equals its offset modulo `kBlockBytes`, and otherwise through
+/// fixed buffers. After one request has failed, every wait throws. In a forked process requests
+/// throw, and nothing waits.
+class SwapFile {
+ public:
+  struct Request;
+  using Ticket = std::shared_ptr<Request>;
+  /// Told of the first failure, on one of the file's threads, since nobody may be waiting for it.
+  using OnFailure = std::function<void(const std::string&)>;
+
+  static constexpr int kThreads = 4;
+  static constexpr int64_t kBounceBytes = 128 * kKiB;
+  /// All the memory that it holds.
+  static constexpr int64_t kMemoryBytes = kThreads * kBounceBytes;
+
+  explicit SwapFile(const Path& folder, OnFailure on_failure = nullptr, bool direct = true);
+  SwapFile(const SwapFile&) = delete;
+  SwapFile& operator=(const SwapFile&) = delete;
+  /// Finishes what was asked for.
+  ~SwapFile();
+
+  /// Whole blocks that read as zeros until they are written. These two throw, naming the folder and
+  /// the bytes, if the disk has no room, and the file is then as it was.
+  Range reserve(int64_t bytes);
+  /// Grows the file to `bytes`, for later reservations.
+  void set_aside(int64_t bytes);
+  /// Requests on it may still be under way.
+  void release(Range reserved);
+  int64_t size() const;
+
+  /// The memory is in use until the ticket is done.
+  [[nodiscard]] Ticket read(Range bytes, void* out);
+  [[nodiscard]] Ticket write(Range bytes, const void* data);
+  bool done(const Ticket& ticket) const;
+  /// Until the memory is free again, whether or not the request succeeded.
+  void finish(const Ticket& ticket) const noexcept;
+  /// The same, and throws if anything has failed.
+  void wait(const Ticket& ticket) const;
+
+ private:
+  struct State;
+
+  HomeProcess home_;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,123 @@
+// The host tier of an accelerator: pinned memory, copied on a stream of its own.
+#include <ATen/ops/empty.h>
+#include <c10/core/StreamGuard.h>
+
+#include "base/stopwatch.h"
+#include "memory/buffer.h"
+#include "memory/streams.h"
+#include "memory/tiers.h"
+
+namespace aliquot {
+namespace {
+
+/// Waiting blocks the thread and not only its stream, since the CPU may be the next to use either
+/// end.
+class StreamedCopy final : public Copy {
+ public:
+  StreamedCopy(at::Tensor to, at::Tensor from, c10::Stream stream, TierAccountPtr account)
+      : to_(std::move(to)), from_(std::move(from)), account_(std::move(account)) {
+    const StreamPoint ready(stream.device());
+    // No stream orders a copy from one part of the host to another.
+    if (to_.is_cpu() && from_.is_cpu()) stream.synchronize();
+    const c10::StreamGuard guard(stream);
+    ready.order_before_current();
+    to_.copy_(from_, /*non_blocking=*/true);
+    end_ = StreamPoint(stream.device());
+  }
+  StreamedCopy(const StreamedCopy&) = delete;
+  StreamedCopy& operator=(const StreamedCopy&) = delete;
+  ~StreamedCopy() override {
+    try {
+      end_.wait();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call says it
+    }
+  }
+
+  bool done() const override { return end_.reached(); }
+  void wait() override {
+    const Stopwatch watch(account_->waited);
+    end_.wait();
+  }
+
+ private:
+  at::Tensor to_;
+  at::Tensor from_;
+  TierAccountPtr account_;
+  StreamPoint end_{at::kCPU};
+};
+
+class StreamedRoom final : public Room {
+ public:
+  /// Memory that is `unset` is zeroed only if the first copy does not fill it.
+  StreamedRoom(Buffer memory, bool unset, c10::Stream stream, TierAccountPtr account)
+      : memory_(std::move(memory)), unset_(unset), stream_(stream), account_(std::move(account)) {}
+
+  std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
+    const at::Tensor to = bytes_at(place_in_room(memory_.tensor.numel(), offset, from), true);
+    return std::make_unique<StreamedCopy>(to, bytes_of(from), stream_, account_);
+  }
+  std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) override {
+    const at::Tensor from = bytes_at(place_in_room(memory_.tensor.numel(), offset, into), false);
+    return std::make_unique<StreamedCopy>(bytes_of(into), from, stream_, account_);
+  }
+  at::Tensor on_cpu(Range bytes) override {
+    if (!memory_.tensor.is_cpu()) return {};
+    const Stopwatch watch(account_->waited);
+    stream_.synchronize();
+    return bytes_at(bytes, false);
+  }
+
+ private:
+  at::Tensor bytes_at(Range bytes, bool writing) {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(unset_, false) && !(writing && bytes.size() == memory_.tensor.numel())) {
+      memory_.tensor.zero_();
+    }
+    return memory_.tensor.narrow(0, bytes.begin, bytes.size());
+  }
+
+  Buffer memory_;
+  std::mutex mutex_;
+  bool unset_;
+  c10::Stream stream_;
+  TierAccountPtr account_;
+};
+
+class PinnedTier final : public Tier {
+ public:
+  PinnedTier(at::Device device, TierAccountPtr account)
+      : stream_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, false)),
+        account_(std::move(account)) {}
+
+  std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
+    return std::make_unique<StreamedRoom>(allocate_pinned(*account_->ledger, kind, bytes), true,
+                                          stream_, account_);
+  }
+
+  double bandwidth() override {
+    std::call_once(measured_, [&] {
+      bandwidth_ = measure_bandwidth(
+          *this, at::empty({4 * kMiB}, at::TensorOptions(at::kByte).device(stream_.device())));
+    });
+    return bandwidth_;
+  }
+
+ private:
+  c10::Stream stream_;
+  TierAccountPtr account_;
+  std::once_flag measured_;
+  double bandwidth_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account) {
+  return std::make_unique<PinnedTier>(device, std::move(account));
+}
+
+std::unique_ptr<Room> room_over(const at::Tensor& memory, TierAccountPtr account) {
+  return std::make_unique<StreamedRoom>(Buffer{bytes_of(memory), {}}, false,
+                                        current_stream(memory.device()), std::move(account));
+}
+
+}  // namespace aliquot

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <list>
+
+#include "base/extents.h"
+#include "base/home_process.h"
+#include "memory/buffer.h"
+#include "memory/streams.h"
+#include "memory/tier.h"
+
+namespace aliquot {
+
+/// One fixed buffer, made at its first use, through which offloaded bytes pass. A block that is
+/// being written back is free once that is done, which is what limits writing behind. Thread-safe.
+class Staging {
+ public:
+  struct Block {
+    at::Tensor bytes;
+    Range place = {};
+    /// Its own memory, if all of the buffer was in use. Waiting for another thread could deadlock.
+    Buffer overflow = {};
+  };
+
+  Staging(std::shared_ptr<Ledger> ledger, at::Device device, bool pinned, int64_t capacity)
+      : ledger_(std::move(ledger)), device_(device), pinned_(pinned), capacity_(capacity) {}
+
+  int64_t capacity() const { return capacity_; }
+
+  /// For these bytes of a room, and placed so that a disk can reach it directly.
+  Block take(Range bytes);
+  /// `write` may be null.
+  void give_back(Block block, std::unique_ptr<Copy> write);
+  /// Waits for all that is being written back, and throws what went wrong.
+  void drain();
+  /// Frees the buffer until it is next needed. No block may be out.
+  void shrink();
+
+ private:
+  struct Returned {
+    Block block;
+    StreamPoint last_use;
+    std::unique_ptr<Copy> write;
+  };
+
+  Buffer make_buffer(int64_t bytes) const;
+  void reclaim(std::list<Returned>::iterator returned);
+
+  HomeProcess home_;
+  std::shared_ptr<Ledger> ledger_;
+  at::Device device_;
+  bool pinned_;
+  int64_t capacity_;
+  std::mutex mutex_;
+  Buffer buffer_;
+  Extents unused_;
+  std::list<Returned> returned_;
+};
+
+}  // namespace aliquot
