@@ -6,6 +6,7 @@ Its `stage` and `transport` arguments, unless it sets them itself, take every va
 import inspect
 
 import pytest
+from processes import stop_servers
 from rank_pool import RankPool
 
 _pools = {}
@@ -58,3 +59,4 @@ def pytest_pyfunc_call(pyfuncitem):
 def pytest_sessionfinish():
     for pool in _pools.values():
         pool.close()
+    stop_servers()

@@ -1,4 +1,7 @@
-"""A training job in which one rank goes wrong: `fault_program.py FAULT CULPRIT TRANSPORT`."""
+"""A training job in which one rank goes wrong: `fault_program.py FAULT CULPRIT TRANSPORT`.
+
+A fourth argument is the timeout in seconds.
+"""
 
 import os
 import resource
@@ -11,8 +14,8 @@ import torch.distributed as dist
 
 import aliquot
 
-TIMEOUT = 4
 fault, culprit, transport = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+timeout = int(sys.argv[4]) if len(sys.argv) > 4 else 4
 
 
 # A test run that a shell put in the background has inherited an ignored SIGINT.
@@ -24,6 +27,7 @@ def out_of_memory(_gradient):
 
 
 def misbehave():
+    print("misbehaving")
     if fault == "dies":
         model[2].weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
     elif fault == "raises":
@@ -50,9 +54,9 @@ if fault != "never_prepares":
     # However unevenly the ranks start, the timeout must be what the fault runs into.
     aliquot.prepare(torch.nn.Linear(1, 1), transport=transport)
 elif int(os.environ["RANK"]) == culprit:
+    print("misbehaving")
     time.sleep(600)
-patience = 600 if os.environ.get("PATIENT") else TIMEOUT
-aliquot.prepare(model, optimizer, transport=transport, unit_bytes=400, timeout=patience)
+aliquot.prepare(model, optimizer, transport=transport, unit_bytes=400, timeout=timeout)
 rank = aliquot.layout(model).data_rank
 
 try:

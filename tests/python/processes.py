@@ -8,8 +8,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from fork_server import ForkServer
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+
+# One for each rank, so that a job's ranks differ in hash seed, addresses and random state.
+_servers = []
 
 
 def free_port():
@@ -31,22 +36,42 @@ def torchrun_variables(rank, size):
     return {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
 
 
-class Job:
-    """Ranks running `python *arguments`. Leaving the `with` block kills those that are left."""
+def _start_fresh(arguments, environment, log, fds):
+    command = [sys.executable, *arguments, *map(str, fds)]
+    return subprocess.Popen(command, env=environment, stdout=log, stderr=log, pass_fds=fds)
 
-    def __init__(self, size, arguments, environment=None, variables=torchrun_variables, fds=None):
-        common = base_environment() | {"MASTER_PORT": str(free_port())} | (environment or {})
+
+def start_servers(count):
+    """Returns at once; they import torch side by side."""
+    while len(_servers) < count:
+        _servers.append(ForkServer(base_environment() | {"PYTHONHASHSEED": "random"}))
+
+
+def stop_servers():
+    while _servers:
+        _servers.pop().close()
+
+
+class Job:
+    """Ranks running `python *arguments`. Leaving the `with` block kills those that are left.
+
+    They are forked from processes that have imported torch, unless `fresh` is set or `environment`
+    has a variable other than Aliquot's own, which a library might read only as it loads.
+    """
+
+    def __init__(
+        self, size, arguments, environment=None, variables=torchrun_variables, fds=None, fresh=False
+    ):
+        environment, arguments = environment or {}, list(map(str, arguments))
+        fresh = fresh or not all(name.startswith("ALIQUOT_") for name in environment)
+        start_servers(0 if fresh else size)
+        common = base_environment() | {"MASTER_PORT": str(free_port())} | environment
         self._logs = [tempfile.TemporaryFile("a+") for _ in range(size)]  # noqa: SIM115
-        self.processes = [
-            subprocess.Popen(
-                [sys.executable, *map(str, arguments), *([str(fds[rank])] if fds else [])],
-                env=common | variables(rank, size),
-                stdout=log,
-                stderr=log,
-                pass_fds=[fds[rank]] if fds else [],
-            )
-            for rank, log in enumerate(self._logs)
-        ]
+        self.processes = []
+        for rank, log in enumerate(self._logs):
+            start = _start_fresh if fresh else _servers[rank].start
+            own = common | variables(rank, size)
+            self.processes.append(start(arguments, own, log, [fds[rank]] if fds else []))
 
     def __enter__(self):
         return self
@@ -78,4 +103,4 @@ class Job:
         while text not in self.output(rank):
             assert time.monotonic() < deadline, self.output(rank)
             assert self.processes[rank].poll() is None, self.output(rank)
-            time.sleep(0.05)
+            time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""Long-lived ranks that run test functions, since importing torch takes seconds."""
+"""Long-lived ranks that run test functions, so that many tests share a job and its imports."""
 
 import gc
 import importlib

@@ -1,5 +1,6 @@
 """When a rank goes wrong, every other rank raises, says which, and leaves nothing behind."""
 
+import contextlib
 import os
 import re
 import signal
@@ -11,6 +12,14 @@ from processes import HERE, Job
 
 PROGRAM = HERE / "fault_program.py"
 TIMEOUT = 4
+PATIENT = 600
+
+# Size, fault, culprit and transport of the jobs that do nothing but wait for the timeout.
+WAITING = [
+    (3, fault, culprit, transport)
+    for fault, culprit in [("freezes", 1), ("freezes", 0), ("sleeps", 1), ("waits_elsewhere", 1)]
+    for transport in ("auto", "c10d")
+] + [(2, "never_prepares", 1, "auto")]
 
 
 def shared_files():
@@ -21,6 +30,28 @@ def shared_files():
 def nothing_is_left_behind():
     before = shared_files()
     yield
+    assert shared_files() <= before
+
+
+@pytest.fixture(scope="module")
+def start():
+    """Gives a job. The first that is asked for among `WAITING` starts them all, to wait at once."""
+    waiting = {}
+
+    def launch(size, *arguments):
+        return jobs.enter_context(Job(size, [PROGRAM, *arguments, TIMEOUT]))
+
+    def start(*case):
+        if case in WAITING and not waiting:
+            for each in WAITING:
+                waiting[each] = launch(*each)
+                # One at a time, or the crowd itself might make a rank late.
+                waiting[each].await_output(each[2], "misbehaving")
+        return waiting.get(case) or launch(*case)
+
+    before = shared_files()
+    with contextlib.ExitStack() as jobs:
+        yield start
     assert shared_files() <= before
 
 
@@ -38,8 +69,8 @@ def nothing_is_left_behind():
         ("waits_elsewhere", 1, "rank 1, last seen in torch.distributed's barrier, had not arrived"),
     ],
 )
-def test_the_others_name_the_rank_at_fault(fault, culprit, message, transport):
-    with Job(3, [PROGRAM, fault, culprit, transport]) as job:
+def test_the_others_name_the_rank_at_fault(fault, culprit, message, transport, start):
+    with start(3, fault, culprit, transport) as job:
         for rank in {0, 1, 2} - {culprit}:
             code, output = job.wait(rank), job.output(rank)
             assert code == 1, output
@@ -51,14 +82,14 @@ def test_the_others_name_the_rank_at_fault(fault, culprit, message, transport):
             assert job.wait(culprit) == {"dies": -signal.SIGKILL, "exits": 0}.get(fault, 1)
 
 
-def test_a_rank_that_never_prepares_is_named():
-    with Job(2, [PROGRAM, "never_prepares", 1, "auto"]) as job:
+def test_a_rank_that_never_prepares_is_named(start):
+    with start(2, "never_prepares", 1, "auto") as job:
         assert job.wait(0) == 1
         assert "rank 1 had not arrived" in job.output(0)
 
 
 def test_ctrl_c_on_a_waiting_rank_stops_the_others(transport):
-    with Job(3, [PROGRAM, "sleeps", 1, transport], {"PATIENT": "1"}) as job:
+    with Job(3, [PROGRAM, "sleeps", 1, transport, PATIENT]) as job:
         job.await_output(1, "asleep")
         time.sleep(0.5)
         job.processes[2].send_signal(signal.SIGINT)
@@ -72,7 +103,7 @@ def test_ctrl_c_on_a_waiting_rank_stops_the_others(transport):
 
 def test_segments_are_private_and_nameless_while_the_job_runs():
     before = shared_files()
-    with Job(2, [PROGRAM, "sleeps", 1, "auto"], {"PATIENT": "1"}) as job:
+    with Job(2, [PROGRAM, "sleeps", 1, "auto", PATIENT]) as job:
         job.await_output(1, "asleep")
         maps = Path(f"/proc/{job.processes[0].pid}/maps").read_text().splitlines()
         segments = [line for line in maps if "/dev/shm/" in line and "KMP" not in line]
@@ -111,13 +142,13 @@ def test_other_launchers_variables(launcher):
 
 
 def test_plain_python_is_one_rank():
-    with Job(1, [PROGRAM, "none", 0, "auto"], variables=lambda rank, size: {}) as job:
+    with Job(1, [PROGRAM, "none", 0, "auto"], variables=lambda rank, size: {}, fresh=True) as job:
         job.succeed()
         assert "finished 1 none" in job.output(0)
 
 
 def test_another_torch_is_refused_at_import():
     program = "import torch; torch.__version__ = '2.3.0+cpu'; import aliquot"
-    with Job(1, ["-c", program]) as job:
+    with Job(1, ["-c", program], fresh=True) as job:
         assert job.wait(0) == 1
         assert re.search(r"built against torch .* 2\.3\.0\+cpu is installed", job.output(0))
