@@ -39,11 +39,16 @@ def _random_state() -> dict[str, Any]:
     return state
 
 
+def _decode_random_state(document: _engine.Document) -> dict[str, Any]:
+    # Torch imports NumPy wherever it is installed.
+    return _document.decode(document, arrays=sys.modules.get("numpy") is not None)
+
+
 def _set_random_state(state: dict[str, Any]) -> None:
     if "python" in state:
         random.setstate(state["python"])
-    if "numpy" in state:
-        sys.modules["numpy"].random.set_state(state["numpy"])
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
 
 
 def save(
@@ -137,7 +142,8 @@ def load(
         try:
             modules.take(loaded)
             read["optimizers"] = list(map(_optimizer_state.decode, loaded.optimizers))
-            read["random"], read["extra"] = map(_document.decode, (loaded.random, loaded.extra))
+            read["random"] = _decode_random_state(loaded.random)
+            read["extra"] = _document.decode(loaded.extra)
         except Error as error:
             return f"cannot load {folder}: {error}"
         return ""

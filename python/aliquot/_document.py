@@ -139,9 +139,12 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def decode(document: _engine.Document) -> dict[Any, Any]:
+def decode(document: _engine.Document, *, arrays: bool = True) -> dict[Any, Any]:
+    """Without `arrays`, NumPy's arrays stay tensors, and NumPy is not needed."""
     tensors = dict(document.tensors)
     decoders = _DECODERS | {"$tensor": lambda name: tensors.get(name, ABSENT)}
+    if not arrays:
+        decoders["$numpy"] = lambda tensor: tensor
 
     def revive(found: dict[str, Any]) -> object:
         tag = next(iter(found), "")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import random
 import resource
 import shutil
 
@@ -20,6 +21,33 @@ def test_jobs_killed_at_random_moments_lose_no_finished_save(tmp_path):
     with Job(1, [HERE / "crash_program.py", tmp_path]) as job:
         job.succeed()
         assert "every finished save survived" in job.output(0)
+
+
+WITHOUT_NUMPY = """
+import sys
+sys.modules["numpy"] = None  # Importing it now fails, as where it is not installed.
+import random, torch, aliquot
+model = torch.nn.Linear(2, 2)
+extra = aliquot.load(sys.argv[1], *aliquot.prepare(model, torch.optim.SGD(model.parameters())))
+assert torch.equal(aliquot.full_state_dict(model)["weight"], extra["weight"])
+assert (random.random(), torch.rand(1).item()) == extra["next"]
+"""
+
+
+def save_with_numpy(folder):
+    model = nn.Linear(2, 2)
+    model, optimizer = aliquot.prepare(model, torch.optim.SGD(model.parameters()))
+    states = random.getstate(), torch.get_rng_state()
+    extra = aliquot.full_state_dict(model) | {"next": (random.random(), torch.rand(1).item())}
+    random.setstate(states[0]), torch.set_rng_state(states[1])
+    manifest = aliquot.save(folder, model, optimizer, extra) / "manifest.json"
+    assert "random/numpy" in manifest.read_text()
+
+
+def test_numpys_random_state_is_skipped_where_there_is_no_numpy(on_ranks, tmp_path):
+    on_ranks(1, save_with_numpy, folder=tmp_path)
+    with Job(1, ["-c", WITHOUT_NUMPY, tmp_path], fresh=True) as job:
+        job.succeed()
 
 
 DAMAGE = {
