@@ -1,12 +1,14 @@
 """A test marked `ranks(2, 3)` runs on every rank of a job, once for each of those sizes.
 
 Its `stage` and `transport` arguments, unless it sets them itself, take every value.
+A test marked `cmake("examples/cpp")` gets the folder of that project's build as `built`.
 """
 
+import contextlib
 import inspect
 
 import pytest
-from processes import stop_servers
+from processes import ROOT, Build, start_servers, stop_servers
 from rank_pool import RankPool
 
 _pools = {}
@@ -14,6 +16,7 @@ _pools = {}
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **environment): run on each rank of a job")
+    config.addinivalue_line("markers", "cmake(project): build it against the installed package")
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +31,31 @@ def pytest_generate_tests(metafunc):
     for name, values in (("stage", [0, 1, 2, 3]), ("transport", ["auto", "c10d"])):
         if name in metafunc.fixturenames and name not in given:
             metafunc.parametrize(name, values)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers(request):
+    """Those that the marked tests will need import torch side by side, not each in its turn."""
+    marks = (mark for item in request.session.items for mark in item.iter_markers("ranks"))
+    start_servers(max((max(mark.args) for mark in marks), default=0))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def builds(request, tmp_path_factory):
+    """They start with the first test, to use the time in which ranks wait for each other."""
+    projects = {
+        mark.args[0] for item in request.session.items for mark in item.iter_markers("cmake")
+    }
+    with contextlib.ExitStack() as stack:
+        yield {
+            project: stack.enter_context(Build(ROOT / project, tmp_path_factory.mktemp("build")))
+            for project in projects
+        }
+
+
+@pytest.fixture
+def built(request, builds):
+    return builds[request.node.get_closest_marker("cmake").args[0]].finish()
 
 
 def run_on_ranks(size, function, arguments, environment):

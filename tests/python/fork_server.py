@@ -4,6 +4,7 @@ A program runs as `__main__` and ends through the interpreter's own exit, so exi
 `atexit` and signals are those of `python program.py`. It imports Aliquot itself.
 """
 
+import atexit
 import gc
 import multiprocessing.connection
 import multiprocessing.reduction
@@ -114,6 +115,7 @@ def become(arguments, environment, folder, log, *fds):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # An interrupted test run still has ranks to reap.
+    atexit.register(gc.unfreeze)  # It runs last; the exit then frees what it usually does.
     gc.disable()
     import torch
 

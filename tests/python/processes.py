@@ -1,6 +1,9 @@
-"""Starts ranks as a launcher would."""
+"""Starts ranks as a launcher would, and builds as a user would."""
 
 import os
+import shlex
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -104,3 +107,40 @@ class Job:
             assert time.monotonic() < deadline, self.output(rank)
             assert self.processes[rank].poll() is None, self.output(rank)
             time.sleep(0.02)
+
+
+class Build:
+    """A CMake project, built in the background. Leaving the `with` block stops it."""
+
+    def __init__(self, project, folder):
+        import aliquot  # Not for every program that imports this module.
+
+        configure = ["cmake", "-S", str(project), "-B", "."]
+        configure.append(f"-DCMAKE_PREFIX_PATH={aliquot.cmake_prefix_path}")
+        if shutil.which("ccache"):
+            configure.append("-DCMAKE_CXX_COMPILER_LAUNCHER=ccache")
+        self._folder, self._log = folder, folder / "build.log"
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                ["nice", "sh", "-c", f"{shlex.join(configure)} && cmake --build ."],
+                cwd=folder,
+                env=base_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # A new session might be scheduled as an equal of the tests, despite `nice`.
+                preexec_fn=os.setpgrp,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def finish(self):
+        """Waits, and gives the folder."""
+        assert self._process.wait(600) == 0, self._log.read_text()
+        return self._folder

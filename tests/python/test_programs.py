@@ -7,9 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import ROOT, base_environment
-
-import aliquot
+from processes import ROOT, Job, base_environment
 
 FINETUNE = ROOT / "examples" / "finetune.py"
 
@@ -27,36 +25,29 @@ def torchrun(ranks, *arguments):
     return run(*launcher, "--nproc-per-node", ranks, *arguments)
 
 
-def build(project, folder):
-    cache = ["-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"] if shutil.which("ccache") else []
-    run(
-        "cmake",
-        "-S",
-        project,
-        "-B",
-        folder,
-        f"-DCMAKE_PREFIX_PATH={aliquot.cmake_prefix_path}",
-        *cache,
-    )
-    run("cmake", "--build", folder)
+def forked(ranks, *arguments):
+    """Rank 0's output. Far quicker to start than `torchrun`."""
+    with Job(ranks, arguments) as job:
+        job.succeed()
+        return job.output(0)
 
 
-def test_the_cpp_example_learns_with_no_python_in_the_process(tmp_path):
-    build(ROOT / "examples" / "cpp", tmp_path)
-    output = torchrun(2, "--no-python", tmp_path / "train")
+@pytest.mark.cmake("examples/cpp")
+def test_the_cpp_example_learns_with_no_python_in_the_process(built):
+    output = torchrun(2, "--no-python", built / "train")
     assert (
         float(re.search(r"accuracy (\S+) on 2 ranks, transport: shared memory", output)[1]) > 0.95
     )
-    assert "on 1 ranks" in run(tmp_path / "train")
-    libraries = [line.split()[0] for line in run("ldd", tmp_path / "train").splitlines()]
+    assert "on 1 ranks" in run(built / "train")
+    libraries = [line.split()[0] for line in run("ldd", built / "train").splitlines()]
     assert "libaliquot.so" in libraries
     assert not [name for name in libraries if "python" in name]
 
 
-def test_the_cpp_interface_matches_plain_libtorch(tmp_path, monkeypatch):
+@pytest.mark.cmake("tests/interface")
+def test_the_cpp_interface_matches_plain_libtorch(built, tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", str(tmp_path))
-    build(ROOT / "tests" / "interface", tmp_path)
-    assert torchrun(3, "--no-python", tmp_path / "interface_test").count("[  PASSED  ]") == 3
+    assert torchrun(3, "--no-python", built / "interface_test").count("[  PASSED  ]") == 3
 
 
 def test_finetune_from_scratch_saves_and_resumes(tmp_path):
@@ -77,7 +68,7 @@ def test_finetune_from_scratch_saves_and_resumes(tmp_path):
         assert expected in output
 
     shutil.rmtree(tmp_path / "save-000002")
-    again = torchrun(2, *arguments)
+    again = forked(2, *arguments)
     assert f"resumed from {tmp_path}\nstep   20/30" in again
     assert re.findall(r"held-out loss (\S+)", again)[-1] == f"{losses[-1]:.3f}"
     assert again.split("Sample:")[1] == output.split("Sample:")[1]
