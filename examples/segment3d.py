@@ -217,14 +217,16 @@ def scores(model: nn.Module, batch: Batch) -> torch.Tensor:
 
 
 def loss_fn(model: nn.Module, batch: Batch) -> torch.Tensor:
-    """Cross-entropy, plus a Dice loss so that small organs count, with no one-hot volume."""
+    """Weighted cross-entropy and Dice, so that small organs count, with no one-hot volume."""
     logs = scores(model, batch).log_softmax(1).flatten(2)[0]
     labels = batch[1].to(logs.device).flatten().long()
     right = logs.gather(0, labels[None])[0]
     zeros = logs.new_zeros(len(logs))
     overlap = zeros.scatter_add(0, labels, right.exp())
-    sizes = zeros.scatter_add(0, labels, torch.ones_like(right)) + logs.exp().sum(1)
-    return 1 - ((2 * overlap + 1) / (sizes + 1)).mean() - right.mean()
+    sizes = zeros.scatter_add(0, labels, torch.ones_like(right))
+    dice = (2 * overlap + 1) / (sizes + logs.exp().sum(1) + 1)
+    weights = (sizes + 1).rsqrt()[labels]
+    return 1 - dice.mean() - (weights * right).sum() / weights.sum()
 
 
 @torch.no_grad()
