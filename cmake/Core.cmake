@@ -12,7 +12,12 @@ add_library(aliquot_core STATIC
   src/io/safetensors.cpp
   src/io/swap_file.cpp
   src/io/weight_files.cpp
+  src/plan/budget.cpp
+  src/plan/chain.cpp
+  src/plan/follower.cpp
   src/plan/memory.cpp
+  src/plan/planner.cpp
+  src/plan/simulator.cpp
   src/kernels/choose.cpp
   src/comm/coordinator.cpp
   src/comm/local_links.cpp

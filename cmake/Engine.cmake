@@ -22,6 +22,8 @@ add_library(aliquot SHARED
   src/comm/store.cpp
   src/comm/wire.cpp
   src/memory/buffer.cpp
+  src/memory/meter.cpp
+  src/memory/resident.cpp
   src/memory/delayed_tier.cpp
   src/memory/disk_tier.cpp
   src/memory/pinned_tier.cpp
@@ -43,21 +45,34 @@ add_library(aliquot SHARED
   src/graph/binding.cpp
   src/graph/deferred.cpp
   src/graph/edits.cpp
+  src/graph/effects.cpp
   src/graph/fetcher.cpp
   src/graph/gradients.cpp
+  src/graph/half_products.cpp
   src/graph/intercept.cpp
   src/graph/mixing.cpp
   src/graph/operators.cpp
   src/graph/scaled_backward.cpp
   src/graph/storage.cpp
   src/graph/tape.cpp
+  src/graph/watcher.cpp
   src/graph/weights.cpp
   src/graph/writes.cpp
+  src/activations/calls.cpp
+  src/activations/keeper.cpp
+  src/activations/pass.cpp
+  src/activations/probe.cpp
+  src/activations/replay.cpp
+  src/activations/saved.cpp
+  src/activations/swapper.cpp
+  src/activations/undo.cpp
+  src/activations/value.cpp
   src/engine/access.cpp
   src/engine/agreement.cpp
   src/engine/cpp_document.cpp
   src/engine/cpp_interface.cpp
   src/engine/cpp_optimizer.cpp
+  src/engine/fit.cpp
   src/engine/foreign.cpp
   src/engine/initial_weights.cpp
   src/engine/load.cpp

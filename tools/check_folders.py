@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 TORCH_FREE = ["base", "io", "schedule", "plan", "kernels"]
-ORDER = [*TORCH_FREE, "comm", "memory", "shard", "optim", "checkpoint", "graph", "engine"]
+WITH_TORCH = ["comm", "memory", "shard", "optim", "checkpoint", "graph", "activations", "engine"]
+ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)

@@ -49,6 +49,9 @@ class EmptyWeights {
 /// dicts of them.
 using Extra = std::map<std::string, c10::IValue>;
 
+/// The loss of the largest micro-batch, which `Options::memory` runs once to measure the model.
+using Example = std::function<Loss()>;
+
 /// A prepared model. Copies are handles on the same one, and the model's weights last only as long
 /// as some handle does. The model and the optimizer must outlive them all.
 class Engine {
@@ -90,12 +93,13 @@ class Engine {
 
  private:
   struct State;
-  Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options);
+  Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options,
+         const Example& example);
   double train_on(size_t count, const std::function<Loss(size_t)>& loss_of);
 
   friend Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
-                        const Options& options);
-  friend Engine prepare(torch::nn::Module& model, const Options& options);
+                        const Options& options, const Example& example);
+  friend Engine prepare(torch::nn::Module& model, const Options& options, const Example& example);
 
   std::shared_ptr<State> state_;
 };
@@ -103,8 +107,9 @@ class Engine {
 /// Collective. Joins the job, starts every rank from rank 0's weights, and divides the model's
 /// state.
 [[nodiscard]] Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
-                             const Options& options = {});
+                             const Options& options = {}, const Example& example = nullptr);
 /// The same, for a model that is not trained.
-[[nodiscard]] Engine prepare(torch::nn::Module& model, const Options& options = {});
+[[nodiscard]] Engine prepare(torch::nn::Module& model, const Options& options = {},
+                             const Example& example = nullptr);
 
 }  // namespace aliquot

@@ -20,7 +20,8 @@ struct RankLayout {
 /// Bytes by kind: "weights", "master", "gradients", "optimizer", "buffers" and "activations".
 using BytesByKind = std::map<std::string, int64_t>;
 
-/// What one rank's engine holds and has done since `prepare`. Activations are not counted.
+/// What one rank's engine holds and has done since `prepare`. Activations are counted only where
+/// they are recomputed or swapped, and are part of the peaks only under a `memory` budget.
 struct Stats {
   /// "shared memory", "c10d", or "none" on a single rank.
   std::string transport;
@@ -31,6 +32,10 @@ struct Stats {
   BytesByKind predicted;
   int64_t predicted_peak_bytes = 0;
   int64_t peak_bytes = 0;
+  /// The most that was in memory at once of the tensors saved for backward.
+  int64_t peak_activation_bytes = 0;
+  /// Under a budget: what was chosen, and why.
+  std::string plan;
   /// What each rank needs for the same model under plain data parallelism.
   BytesByKind data_parallel;
 
@@ -42,7 +47,8 @@ struct Stats {
   int64_t bytes_received = 0;
   int64_t disk_bytes_read = 0;
   int64_t disk_bytes_written = 0;
-  /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update". And
+  /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update",
+  /// "recompute". And
   /// "offload", which overlaps these: the time that any thread waited for the host or the disk.
   std::map<std::string, double> seconds;
 

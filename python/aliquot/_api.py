@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from . import _engine, _optimizer
 from ._engine import Error
+from ._example import read_loss
 from ._model import find
 from ._prepare import as_list
 
@@ -46,6 +47,8 @@ class Stats:
     predicted: dict[str, int]
     predicted_peak_bytes: int
     peak_bytes: int
+    peak_activation_bytes: int
+    plan: str
     data_parallel: dict[str, int]
     gathered_bytes: int
     peak_gathered_bytes: int
@@ -69,18 +72,6 @@ def layout(model: nn.Module) -> Layout:
 def stats(model: nn.Module) -> Stats:
     """Memory by kind and tier, predicted and real peak, traffic, time by phase, and steps."""
     return Stats(**find(model).runtime.stats())
-
-
-def _read_loss(result: object) -> tuple[torch.Tensor, float | None]:
-    if isinstance(result, torch.Tensor):
-        return result, None
-    if isinstance(result, tuple | list) and len(result) == 2 and torch.is_tensor(result[0]):
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            return result[0], float(result[1])
-    raise Error(
-        f"loss_fn returned a {type(result).__name__}; it must return a mean loss as a tensor, or "
-        "(sum, count) with a number for the count"
-    )
 
 
 def train_step(
@@ -111,7 +102,7 @@ def train_step(
             each.step()
 
     return prepared.runtime.train_step(
-        len(batches), lambda index: _read_loss(loss_fn(model, batches[index])), step
+        len(batches), lambda index: read_loss(loss_fn(model, batches[index])), step
     )
 
 

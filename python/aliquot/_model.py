@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -90,16 +91,21 @@ def _cast_recurrent_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[A
     return (inputs[0].to(dtype=dtype), *inputs[1:]) if inputs else inputs
 
 
-def register(model: nn.Module, prepared: Prepared) -> None:
+def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
+    """Gives what undoes it."""
+    undo = contextlib.ExitStack()
     for module in model.modules():
         if module is not model and next(module.parameters(), None) is None:
             continue  # An activation may be shared with other models.
         _prepared[id(module)] = prepared
-        weakref.finalize(module, _prepared.pop, id(module), None).atexit = False
+        forget = weakref.finalize(module, _prepared.pop, id(module), None)
+        forget.atexit = False
+        undo.callback(forget)
         if isinstance(module, nn.RNNBase) and next(module.parameters()).dtype.itemsize == 2:
-            module.register_forward_pre_hook(_cast_recurrent_input)
+            undo.callback(module.register_forward_pre_hook(_cast_recurrent_input).remove)
     with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
-        model.register_forward_pre_hook(_before_forward)
+        undo.callback(model.register_forward_pre_hook(_before_forward).remove)
+    return undo.close
 
 
 def find(model: nn.Module) -> Prepared:

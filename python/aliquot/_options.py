@@ -21,8 +21,8 @@ _UNAVAILABLE: dict[str, object] = {
     "schedule": "1f1b",
     "tensor": 1,
 }
-# These only serve the features above.
-_IDLE = ("example",)
+# Not the engine's to read.
+_OWN = ("example",)
 
 
 def _wrong_type(name: str, value: object, wanted: str) -> OptionError:
@@ -118,8 +118,8 @@ def read_options(given: Mapping[str, Any]) -> _engine.Options:
                     f"{name}={value!r} is not available in this release; "
                     f"the only valid value is {_UNAVAILABLE[name]!r}"
                 )
-        elif name not in _IDLE:
-            nearest = _engine.nearest(name, [*_READERS, *_UNAVAILABLE, *_IDLE])
+        elif name not in _OWN:
+            nearest = _engine.nearest(name, [*_READERS, *_UNAVAILABLE, *_OWN])
             raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
     options.check()
     return options

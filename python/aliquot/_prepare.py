@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _engine, _hub, _job, _model, _optimizer, _probe
+from . import _engine, _example, _hub, _job, _model, _optimizer, _probe
 from ._engine import OptionError
 from ._options import read_options
 
@@ -59,9 +59,10 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         offload: "host" or "disk": where weights, gradients and optimizer state live.
         offload_optimizer: The same for optimizer state alone. It overrides `offload`.
         offload_dir: The folder for all that goes to a disk. It may differ by rank.
-        activations: "keep", "recompute" or "swap".
+        activations: "keep", "recompute" or "swap". With `memory`, the only means to use.
         memory: Bytes that a rank may add to what it held before the model was built, as "6GiB" or
-            a number.
+            a number. The quickest way to fit is chosen for what is left unset above.
+        example: `(loss_fn, micro_batch)`, which `memory` runs once to measure the model.
 
     Raises:
         OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.
@@ -69,6 +70,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     """
     settings = read_options(options)
     _model.check_model(model)
+    example = _example.read_example(options.get("example"), settings)
+    held = 0 if example is None else _example.held_before(model, example)
     optimizers = as_list(optimizer)
     if any(map(_optimizer.prepared_of, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
@@ -99,7 +102,13 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         settings,
     )
     prepared = _model.Prepared(runtime, parameters, buffers, divided)
-    _model.register(model, prepared)
+    unregister = _model.register(model, prepared)
+    if example is not None:
+        try:
+            _example.fit(runtime, model, example, held)
+        except BaseException:
+            unregister()
+            raise
     for each, algorithm, habit in zip(optimizers, algorithms, habits, strict=True):
         _optimizer.adopt(each, prepared, algorithm, habit)
     return model, optimizer

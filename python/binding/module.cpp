@@ -119,6 +119,7 @@ py::dict as_dict(const Stats& stats) {
   return py::dict(
       "transport"_a = stats.transport, "memory"_a = stats.memory, "predicted"_a = stats.predicted,
       "predicted_peak_bytes"_a = stats.predicted_peak_bytes, "peak_bytes"_a = stats.peak_bytes,
+      "peak_activation_bytes"_a = stats.peak_activation_bytes, "plan"_a = stats.plan,
       "data_parallel"_a = stats.data_parallel, "gathered_bytes"_a = stats.gathered_bytes,
       "peak_gathered_bytes"_a = stats.peak_gathered_bytes, "bytes_sent"_a = stats.bytes_sent,
       "bytes_received"_a = stats.bytes_received, "disk_bytes_read"_a = stats.disk_bytes_read,
@@ -147,6 +148,13 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
   using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
   return py::class_<Runtime>(module, "Runtime")
       .def(py::init(&prepare))
+      .def(
+          "fit",
+          [](Runtime& self, const std::function<at::Tensor()>& loss,
+             const std::function<int64_t()>& output_bytes, int64_t held) {
+            self.fit({loss, output_bytes, held});
+          },
+          Unlocked())
       .def(
           "step",
           [](Runtime& self, const OptimizerSpec& optimizer, const Named& buffers) {
@@ -221,6 +229,7 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_errors(module);
   aliquot::set_interrupt_check(aliquot::raise_pending_signals);
   module.def("intercept_this_thread", &aliquot::intercept_this_thread);
+  module.def("held_before", &aliquot::held_before);
   aliquot::bind_settings(module);
   aliquot::bind_job(module);
   aliquot::bind_checkpoints(module, aliquot::bind_runtime(module));

@@ -68,14 +68,25 @@ struct Engine::State {
   }
 };
 
-Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer,
-               const Options& options) {
+Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options,
+               const Example& example) {
   check_options(options);
+  if (options.memory && !example) {
+    fail<OptionError>(
+        "memory needs an example to measure the model by; pass prepare a function that gives the "
+        "loss of the largest micro-batch");
+  }
+  std::vector<at::Tensor> tensors = model.parameters();
+  for (const at::Tensor& buffer : model.buffers()) tensors.push_back(buffer);
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  const int64_t held = options.memory ? held_before(tensors) : 0;
   std::optional<CppOptimizer> adapted;
   ModelSpec spec{
       listed(model.named_parameters()), listed(model.named_buffers()), {}, {entries_of(model)}};
   if (optimizer != nullptr) spec.optimizers.push_back(adapted.emplace(*optimizer).describe());
   state_.reset(new State{model, adapted, Runtime(join_job(options), spec, options)});
+  if (options.memory)
+    state_->runtime.fit({[&] { return example().value; }, [] { return 0; }, held});
   for (const auto& [name, tensor] : spec.parameters) {
     if (optimizer != nullptr && !state_->runtime.owns(tensor)) {
       optimizer->state().erase(tensor.unsafeGetTensorImpl());
@@ -83,13 +94,13 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer,
   }
 }
 
-Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
-               const Options& options) {
-  return {model, &optimizer, options};
+Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options,
+               const Example& example) {
+  return {model, &optimizer, options, example};
 }
 
-Engine prepare(torch::nn::Module& model, const Options& options) {
-  return {model, nullptr, options};
+Engine prepare(torch::nn::Module& model, const Options& options, const Example& example) {
+  return {model, nullptr, options, example};
 }
 
 void Engine::step() {

@@ -6,6 +6,8 @@
 #include "engine/runtime.h"
 #include "engine/scope.h"
 #include "graph/deferred.h"
+#include "graph/edits.h"
+#include "graph/half_products.h"
 #include "plan/memory.h"
 
 namespace aliquot {
@@ -31,6 +33,19 @@ std::string connect(Shards& shards, const Job& job, const Options& options) {
   return "c10d";
 }
 
+/// Collective. Null if activations are not to be swapped, or have nowhere to go.
+std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards,
+                                     const Options& options) {
+  if (!treatment_of(options).swap) return nullptr;
+  const Store& store = shards->store();
+  Tier* tier = nullptr;
+  const auto problem = first_problem(*shards, kPrepare, [&] {
+    tier = store.tier(store.tiers().has(Location::kHost) ? Location::kHost : Location::kDisk);
+  });
+  if (problem) fail<OptionError>(*problem);
+  return {shards, tier};
+}
+
 }  // namespace
 
 Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
@@ -50,14 +65,14 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
 
   const int64_t unit_bytes = options_.unit_bytes.value_or(
       default_unit_bytes(blueprint.specs, channel.size(), !blueprint.device.is_cpu()));
+  Layout layout(blueprint.specs, channel.size(), std::min(unit_bytes, kMiB << 20), blueprint.cut);
   Policy policy = zero_preset(options_.stage);
-  policy.locations = locations_of(options_, blueprint.device);
-  auto shards = std::make_shared<Shards>(
-      channel,
-      Layout(blueprint.specs, channel.size(), std::min(unit_bytes, kMiB << 20), blueprint.cut),
-      policy, blueprint.device, options_.offload_dir);
+  policy.locations = locations_to_measure_in(options_, blueprint, layout);
+  auto shards = std::make_shared<Shards>(channel, std::move(layout), policy, blueprint.device,
+                                         options_.offload_dir);
   transport_ = connect(*shards, job, options_);
-  set_disk_aside(*shards, policy.locations, blueprint.moments, kPrepare);
+  set_disk_aside(*shards, policy.locations, options_.memory ? 0 : blueprint.moments, kPrepare);
+  const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, options_);
   shards->store().ensure_weights();
   if (initial) {
     const auto problem = first_problem(*shards, kPrepare, [&] { initial->read(shards->store()); });
@@ -83,6 +98,11 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   stepped_.resize(indices_.size());
   kept_fp32_ = blueprint.kept_fp32;
   moments_ = blueprint.moments;
+  foreign_ = blueprint.foreign;
+  if (blueprint.mixed) speed_up_half_products();
+  if (std::none_of(blueprint.tensors.begin(), blueprint.tensors.end(), is_deferred)) {
+    for (const at::Tensor& tensor : blueprint.tensors) own_types_.push_back(tensor.scalar_type());
+  }
   binding_ = Binding::create(shards, std::move(blueprint.tensors),
                              {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()},
                              initial ? initial->provided() : std::vector<bool>());
@@ -91,7 +111,31 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   for (const NamedTensor& buffer : model.buffers) make_real(buffer.tensor);
   if (initial) initial->write_buffers();
   copy_buffers_from_rank_0(*shards, model.buffers);
+  if (options_.memory || treatment_of(options_) != Treatment{}) {
+    keeper_ = Keeper::create(*binding_, blueprint.device, treatment_of(options_), swap_tier);
+  }
   shards->meet(kPrepare);
+}
+
+void Runtime::fit(const ExampleSpec& example) {
+  const EngineScope scope;
+  try {
+    fit_ = fit_budget(*binding_, *keeper_, options_, example, moments_, foreign_);
+  } catch (...) {
+    if (!shards().channel().sequencer().failed()) give_weights_back();
+    throw;
+  }
+  if (shards().channel().rank() == 0) notice(fit_->explanation);
+}
+
+void Runtime::give_weights_back() {
+  Weights& weights = binding_->weights();
+  for (int parameter = 0; parameter < std::ssize(own_types_); ++parameter) {
+    weights.give_back(parameter,
+                      exact_weights(shards(), weights, parameter).to(own_types_[parameter]));
+  }
+  shards().meet(kPrepare);
+  keeper_ = nullptr;
 }
 
 int Runtime::index_of(const at::Tensor& parameter) const {
@@ -143,6 +187,20 @@ Stats Runtime::stats() const {
                    {"wait", times.wait},
                    {"update", times.update}};
   report_tiers(store, stats);
+  stats.seconds["recompute"] = keeper_ ? keeper_->seconds_recomputing.load() : 0;
+  if (keeper_) {
+    stats.memory[store.tiers().has(Location::kHost) ? "device" : "host"]["activations"] =
+        keeper_->account->held().total();
+    stats.peak_activation_bytes = keeper_->account->peak();
+  }
+  if (fit_) {
+    stats.plan = fit_->explanation;
+    stats.predicted = fit_->predicted;
+    stats.predicted_peak_bytes = 0;
+    for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;
+    stats.peak_bytes =
+        fit_->other + store.ledger()->peak() + keeper_->meter.peak() - fit_->counted_twice;
+  }
   stats.loss_scale = loss_scale_.value();
   return stats;
 }

@@ -2,6 +2,7 @@
 
 #include "aliquot/stats.h"
 #include "checkpoint/saving.h"
+#include "engine/fit.h"
 #include "engine/state.h"
 #include "graph/binding.h"
 #include "optim/loss_scale.h"
@@ -24,6 +25,10 @@ class Runtime {
  public:
   /// Collective. If it throws an OptionError, or the ranks differ, the model is as it was.
   Runtime(const Job& job, const ModelSpec& model, Options options);
+
+  /// Collective, straight after that if there is a budget. If it throws, the runtime is of no more
+  /// use, and a model that was built with its weights has them back.
+  void fit(const ExampleSpec& example);
 
   /// Collective. `buffers` then hold rank 0's values.
   void step(const OptimizerSpec& optimizer, const NamedTensors& buffers);
@@ -70,6 +75,7 @@ class Runtime {
  private:
   Shards& shards() const { return binding_->shards(); }
   int index_of(const at::Tensor& parameter) const;
+  void give_weights_back();
   /// Collective. Checks that the ranks agree on `facts`, and merges their edits.
   void meet(const std::string& call, const std::vector<std::string>& facts);
   /// The same, and completes the sum of the gradients.
@@ -107,6 +113,12 @@ class Runtime {
   Stats history_;
   int64_t skipped_in_a_row_ = 0;
   std::unique_ptr<Saving> saving_;
+  bool foreign_ = false;
+  /// As they were given; empty if some parameter had no memory.
+  std::vector<at::ScalarType> own_types_;
+  /// Null if activations are left to autograd.
+  std::shared_ptr<Keeper> keeper_;
+  std::optional<Fit> fit_;
 };
 
 }  // namespace aliquot

@@ -130,6 +130,7 @@ void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpe
   for (const OptimizerSpec& optimizer : model.optimizers) {
     blueprint.facts.push_back(concat("the optimizer is ", optimizer.name));
     if (optimizer.foreign_step) blueprint.cut = Cut::kWholeTensors;
+    blueprint.foreign = blueprint.foreign || optimizer.foreign_step;
     for (const GroupSpec& group : optimizer.groups) {
       blueprint.moments =
           std::max(blueprint.moments,

@@ -69,6 +69,8 @@ struct Blueprint {
   /// fp32 numbers of optimizer state for each parameter; a guess for a foreign optimizer.
   int moments = 0;
   bool mixed = false;
+  /// Some optimizer runs its own step.
+  bool foreign = false;
   /// All that the ranks must agree on, a fact to a line.
   std::vector<std::string> facts;
 };

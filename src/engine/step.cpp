@@ -31,6 +31,7 @@ std::set<int> units_of(const Layout& layout, const std::vector<int>& parameters)
 }  // namespace
 
 void Runtime::meet(const std::string& call, const std::vector<std::string>& facts) {
+  end_pass();
   Weights& weights = binding_->weights();
   weights.notice_raw_edits();
   std::vector<uint64_t> hashes;

@@ -30,10 +30,7 @@ void clear_gradients(Runtime& runtime) {
 }
 
 void check(const Loss& loss) {
-  if (!loss.value.defined() || loss.value.numel() != 1) {
-    fail("loss_fn must return one number, or (sum, count); it returned ",
-         loss.value.defined() ? concat("a tensor of shape ", loss.value.sizes()) : "no tensor");
-  }
+  check_loss(loss.value);
   if (loss.count && !(*loss.count >= 0 && std::isfinite(*loss.count))) {
     fail("loss_fn returned a count of ", *loss.count, "; it must be 0 or more");
   }
@@ -49,6 +46,12 @@ double agree_on_divisor(Runtime& runtime, double own_count) {
 }
 
 }  // namespace
+
+void check_loss(const at::Tensor& loss) {
+  if (loss.defined() && loss.numel() == 1) return;
+  fail("loss_fn must return one number, or (sum, count); it returned ",
+       loss.defined() ? concat("a tensor of shape ", loss.sizes()) : "no tensor");
+}
 
 double train_step(Runtime& runtime, size_t micro_batches,
                   const std::function<Loss(size_t)>& loss_of, const std::function<void()>& step) {

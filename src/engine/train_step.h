@@ -5,6 +5,9 @@
 
 namespace aliquot {
 
+/// Throws unless it is one number.
+void check_loss(const at::Tensor& loss);
+
 /// Collective. One whole step over this rank's `micro_batches`, which may be none: clears the
 /// gradients, runs forward and backward for each, calls `step`, and clears them again. Gives the
 /// mean loss over all ranks.

@@ -12,6 +12,8 @@
 namespace aliquot {
 namespace {
 
+std::atomic<int> rehearsals = 0;
+
 /// Rows that the gradient does not have become -0, and its own zeros +0. Sums keep that difference,
 /// so an optimizer that wants a sparse gradient can be given exactly the rows that any rank had.
 at::Tensor densify(const at::Tensor& sparse) {
@@ -29,6 +31,14 @@ Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
       wanted_(wanted),
       queue_(shards),
       slots_(weights.count()) {}
+
+Gradients::Rehearsal::Rehearsal() {
+  ++rehearsals;
+}
+
+Gradients::Rehearsal::~Rehearsal() {
+  --rehearsals;
+}
 
 Gradients::~Gradients() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
@@ -48,11 +58,12 @@ void Gradients::attach(const std::weak_ptr<Binding>& owner) {
     tensor.set_requires_grad(trainable);
     // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
     node->add_pre_hook(pre_hook([this, owner, parameter](const TensorList& gradients) {
+      if (rehearsals > 0) return TensorList(1);
       if (const auto alive = owner.lock()) before_accumulation(parameter);
       return gradients;
     }));
     node->add_post_hook(post_hook([this, owner, parameter] {
-      if (const auto alive = owner.lock()) after_accumulation(parameter);
+      if (const auto alive = owner.lock(); alive && rehearsals == 0) after_accumulation(parameter);
     }));
     nodes_.insert(node.get());
     // The tensor holds the node weakly, and the hooks would go with it.

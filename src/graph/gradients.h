@@ -25,6 +25,15 @@ class Gradients {
   Gradients& operator=(const Gradients&) = delete;
   ~Gradients();
 
+  /// While one lives, no prepared model takes a gradient from any backward pass.
+  class Rehearsal {
+   public:
+    Rehearsal();
+    Rehearsal(const Rehearsal&) = delete;
+    Rehearsal& operator=(const Rehearsal&) = delete;
+    ~Rehearsal();
+  };
+
   /// Hooks all parameters, frozen ones too, so that they may thaw.
   void attach(const std::weak_ptr<Binding>& owner);
   bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }

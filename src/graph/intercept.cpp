@@ -4,8 +4,10 @@
 #include <torch/library.h>
 
 #include "graph/deferred.h"
+#include "graph/effects.h"
 #include "graph/mixing.h"
 #include "graph/scaled_backward.h"
+#include "graph/watcher.h"
 #include "graph/writes.h"
 
 namespace aliquot {
@@ -45,14 +47,6 @@ struct Survey {
   std::vector<WeightUse> gradients;
   size_t written_tensors = 0;
 };
-
-/// Batch normalisation writes its statistics, and its schemas do not say so.
-bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  if (!schema.arguments()[position].name().starts_with("running_")) return false;
-  const auto flag = schema.argumentIndexWithName("training");
-  const auto other = flag ? flag : schema.argumentIndexWithName("use_input_stats");
-  return other && arguments[*other].isBool() && arguments[*other].toBool();
-}
 
 /// Finds the arguments whose data the operator needs. A view needs none.
 Survey survey(const c10::FunctionSchema& schema, Role role, Arguments arguments) {
@@ -126,12 +120,20 @@ void open_drafts(const std::vector<WeightUse>& uses, Role role) {
   }
 }
 
+void pass_on(const OperatorCall& call) {
+  Watcher* watcher = current_watcher();
+  watcher != nullptr ? watcher->run(call) : call.run();
+}
+
 void call_with_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack& stack, OperatorTraits traits, const Survey& found) {
   const size_t base = stack.size() - op.schema().arguments().size();
   const auto top = [&] { return Arguments(stack).subspan(base); };
   const auto is_written = [](const WeightUse& use) { return use.written; };
   const bool writes = std::any_of(found.weights.begin(), found.weights.end(), is_written);
+  for (const WeightUse& use : found.weights) {
+    if (use.written && current_watcher() != nullptr) current_watcher()->before_write(use.tensor);
+  }
   if (writes) open_drafts(found.weights, traits.role);
   Pins pins(found.weights);
   pins.take();
@@ -151,7 +153,12 @@ void call_with_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   // What the renormalisation does inside is not a second edit.
   std::optional<Unintercepted> plain;
   if (traits.role == Role::kRenormRows) plain.emplace();
-  op.redispatchBoxed(keys & kBelow, &stack);
+  OperatorCall call{op, keys & kBelow, stack, traits.role};
+  if (!found.weights.empty()) {
+    call.binding = found.weights.front().binding.get();
+    call.parameter = found.weights.front().parameter;
+  }
+  pass_on(call);
   for (const WeightUse& use : found.weights) {
     if (use.written) use.binding->weights().find_draft(use.parameter)->rest = {};
   }
@@ -162,8 +169,8 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   const Arguments arguments = Arguments(*stack).last(op.schema().arguments().size());
   if (intercept_deferred(op, traits.role, *stack)) return;
   if (communicates(traits.role)) announce_collective(op, traits.role, arguments);
-  if (traits.role == Role::kNoData || !Binding::any())
-    return op.redispatchBoxed(keys & kBelow, stack);
+  if (!Binding::any()) return op.redispatchBoxed(keys & kBelow, stack);
+  if (traits.role == Role::kNoData) return pass_on({op, keys & kBelow, *stack, traits.role});
   if (traits.role == Role::kSeed) {
     const at::Tensor loss = arguments.front().toTensor();
     op.redispatchBoxed(keys & kBelow, stack);

@@ -1,16 +1,13 @@
 #include "graph/scaled_backward.h"
 
 #include <ATen/TensorOperators.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "graph/binding.h"
-#include "graph/hooks.h"
+#include "graph/nodes.h"
 
 namespace aliquot {
 namespace {
-
-using torch::autograd::Node;
 
 // Not per thread: on an accelerator the pass runs on autograd's threads.
 struct Running {
@@ -29,30 +26,11 @@ bool returns_gradients() {
                      [](const auto& entry) { return entry.second.captures_ != nullptr; });
 }
 
-std::unordered_set<Node*> reachable_from(Node* root) {
-  std::unordered_set<Node*> seen{root};
-  for (std::vector<Node*> todo{root}; !todo.empty();) {
-    Node* node = todo.back();
-    todo.pop_back();
-    for (const auto& edge : node->next_edges()) {
-      if (edge.function && seen.insert(edge.function.get()).second)
-        todo.push_back(edge.function.get());
-    }
-  }
-  return seen;
-}
-
-/// Removes the hook when the pass ends, however it ends.
 std::shared_ptr<void> unscale_at(Node* leaf, double scale) {
-  leaf->add_pre_hook(pre_hook([scale](TensorList gradients) {
+  return add_passing_hook(leaf, [scale](TensorList gradients) {
     if (gradients[0].defined()) gradients[0] = gradients[0] / scale;
     return gradients;
-  }));
-  const void* hook = leaf->pre_hooks().back().get();
-  return {nullptr, [node = leaf->getptr(), hook](void*) {
-            std::erase_if(node->pre_hooks(),
-                          [&](const auto& other) { return other.get() == hook; });
-          }};
+  });
 }
 
 /// Gives the factor for the pass that is starting at `root`.
@@ -67,7 +45,7 @@ double begin_scaling(Node* root) {
   std::optional<double> scale;
   std::vector<Node*> other_leaves;
   for (Node* node : nodes) {
-    if (dynamic_cast<torch::autograd::AccumulateGrad*>(node) == nullptr) continue;
+    if (!is_accumulator(node)) continue;
     const auto owner = std::find_if(bindings.begin(), bindings.end(),
                                     [&](const auto& each) { return each->gradients().owns(node); });
     if (owner == bindings.end()) {

@@ -1,7 +1,6 @@
 #include "graph/tape.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/util/ScopeExit.h>
@@ -10,6 +9,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "graph/effects.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"
 #include "io/checksum.h"
@@ -17,20 +17,6 @@
 
 namespace aliquot {
 namespace {
-
-std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, Arguments arguments) {
-  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return std::nullopt;
-  std::optional<at::Device> device;
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isGenerator()) return argument.toGenerator();
-    if (argument.isDevice()) device = argument.toDevice();
-    if (argument.isTensor() && !device && argument.toTensor().defined()) {
-      device = argument.toTensor().device();
-    }
-  }
-  if (device && device->is_meta()) return std::nullopt;
-  return at::globalContext().defaultGenerator(device.value_or(at::kCPU));
-}
 
 uint64_t checksum_of(const at::Tensor& state) {
   return checksum(state.const_data_ptr(), static_cast<int64_t>(state.nbytes()));

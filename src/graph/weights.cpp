@@ -105,6 +105,16 @@ void Weights::take_over(int parameter, const std::weak_ptr<Binding>& owner) {
   show_shards(parameter);
 }
 
+void Weights::give_back(int parameter, const at::Tensor& value) {
+  Slot& slot = slots_[parameter];
+  if (value.numel() > 0 && value.dtype() == slot.form.dtype()) {
+    detach_storage(slot.storage, value);
+  } else {
+    slot.tensor.set_data(unflatten(parameter, value));
+  }
+  slot.storage = {};
+}
+
 at::Tensor Weights::flatten(int parameter, const at::Tensor& shaped) const {
   const at::Tensor& like = form(parameter);
   at::Tensor dense = shaped;

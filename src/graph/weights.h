@@ -48,6 +48,9 @@ class Weights {
   /// Frees a parameter's own memory, once the shards hold its value.
   void take_over(int parameter, const std::weak_ptr<Binding>& owner);
 
+  /// The reverse, with `value` as that memory, flat and in the type that it had.
+  void give_back(int parameter, const at::Tensor& value);
+
   int count() const { return static_cast<int>(slots_.size()); }
   const at::Tensor& tensor(int parameter) const { return slots_[parameter].tensor; }
   /// A tensor's elements in the order that the shards keep this parameter's, and the reverse.

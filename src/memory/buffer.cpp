@@ -6,6 +6,8 @@
 #include <malloc.h>
 #include <sys/mman.h>
 
+#include <cstring>
+
 #include "base/descriptor.h"
 #include "base/error.h"
 
@@ -28,6 +30,8 @@ at::Tensor map_pages(Kind kind, int64_t size, at::ScalarType type, int64_t bytes
   ::madvise(data, bytes, MADV_HUGEPAGE);
   // A DataLoader's forked workers would otherwise keep a copy of every page that a step rewrites.
   if (kind != Kind::kWeights && kind != Kind::kBuffers) ::madvise(base, length, MADV_WIPEONFORK);
+  // So that the process holds what the ledger says, however little of a buffer has been used yet.
+  if (kind == Kind::kBuffers) std::memset(data, 0, bytes);
   return at::from_blob(
       data, {size}, [base, length](void*) { ::munmap(base, length); }, at::TensorOptions(type));
 }

@@ -25,23 +25,6 @@ int64_t predict_pool(const Layout& layout) {
   return bytes;
 }
 
-/// Bytes that pass through a rank beside its state: gradients on their way to their owners and,
-/// if weights are `fetched`, gathered units.
-int64_t predict_transient(const Layout& layout, const Policy& policy, bool fetched) {
-  int64_t largest_trainable = 0;
-  int64_t all_trainable = 0;
-  for (const Layout::Unit& unit : layout.units()) {
-    if (!unit.trainable) continue;
-    largest_trainable = std::max(largest_trainable, unit.bytes());
-    all_trainable += unit.bytes();
-  }
-  int64_t bytes = fetched ? predict_pool(layout) : 0;
-  if (policy.gradients == Placement::kSharded) {
-    bytes += std::min(all_trainable, gradient_budget(layout) + largest_trainable);
-  }
-  return bytes;
-}
-
 void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy& policy, int rank,
                  const Footprint& state, bool update_on_cpu) {
   const auto move = [&](Location location, int64_t read, int64_t written) {
@@ -118,6 +101,18 @@ int64_t gradient_budget(const Layout& layout) {
   return 2 * layout.unit_bytes();
 }
 
+int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy) {
+  if (policy.gradients == Placement::kWhole) return 0;
+  int64_t largest = 0;
+  int64_t all = 0;
+  for (const Layout::Unit& unit : layout.units()) {
+    if (!unit.trainable) continue;
+    largest = std::max(largest, unit.bytes());
+    all += unit.bytes();
+  }
+  return std::min(all, gradient_budget(layout) + largest);
+}
+
 int64_t update_elements(const Layout& layout) {
   // A multiple of the kernels' chunks.
   return round_up(std::max<int64_t>(layout.unit_bytes() / 16, 1), 64 * kKiB);
@@ -151,7 +146,8 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
       (policy.weights == Placement::kSharded && layout.ranks() > 1 && !setting.shared_memory);
   int64_t& buffers = prediction.device[Kind::kBuffers];
   int64_t& on_cpu = setting.accelerator ? prediction.host[Kind::kBuffers] : buffers;
-  buffers = setting.wire_bytes + predict_transient(layout, policy, fetched);
+  buffers = setting.wire_bytes + predict_waiting_gradients(layout, policy) +
+            (fetched ? predict_pool(layout) : 0);
   if (at.farthest() != Location::kDevice) buffers += staging_bytes(layout);
   if (at.farthest() == Location::kDisk) on_cpu += SwapFile::kMemoryBytes;
   const bool update_on_cpu = setting.accelerator && at.optimizer != Location::kDevice;

@@ -20,6 +20,9 @@ int64_t gather_budget(const Layout& layout);
 /// The most bytes of gradients that wait to be summed, beyond the one that backward just made.
 int64_t gradient_budget(const Layout& layout);
 
+/// The same with that one.
+int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy);
+
 /// How many elements of a parameter the update takes at a time. The same in every tier.
 int64_t update_elements(const Layout& layout);
 

@@ -20,6 +20,10 @@ GradientQueue::GradientQueue(Shards& shards)
 void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int sparse_dims) {
   if (gradient.numel() == 0) return;
   const Stopwatch watch(shards_.times().reduce);
+  // The holes that they leave in the heap would add up to the memory that offloading is to save.
+  if (gradient.is_cpu() && shards_.store().is_offloaded(Plane::kGradients)) {
+    trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
+  }
   if (shards_.store().policy().gradients == Placement::kWhole) {
     return add_locally(parameter, gradient, factor, sparse_dims);
   }

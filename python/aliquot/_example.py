@@ -1,0 +1,114 @@
+"""Runs `example=` for the engine to measure, and leaves no trace of that in Python's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from . import _engine
+from ._engine import Error, OptionError
+
+
+class Example(NamedTuple):
+    loss_fn: Callable[[Any, Any], Any]
+    micro_batch: Any
+
+
+def read_example(value: object, settings: _engine.Options) -> Example | None:
+    """None if nothing needs it."""
+    if value is not None and not (
+        isinstance(value, tuple | list) and len(value) == 2 and callable(value[0])
+    ):
+        raise OptionError(
+            f"example is a {type(value).__name__}; it must be a pair (loss_fn, micro_batch), where "
+            "loss_fn(model, micro_batch) gives the loss"
+        )
+    if settings.memory is None:
+        return None
+    if value is None:
+        raise OptionError(
+            "memory= needs example=(loss_fn, micro_batch) to measure the model by; give the "
+            "largest micro-batch"
+        )
+    return Example(*value)
+
+
+def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
+    if isinstance(result, torch.Tensor):
+        return result, None
+    if isinstance(result, tuple | list) and len(result) == 2 and torch.is_tensor(result[0]):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return result[0], float(result[1])
+    raise Error(
+        f"loss_fn returned a {type(result).__name__}; it must return a mean loss as a tensor, or "
+        "(sum, count) with a number for the count"
+    )
+
+
+def _tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth > 0 and not isinstance(value, nn.Module | type):
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        for item in value if isinstance(value, list | tuple) else _fields(value):
+            yield from _tensors_in(item, depth - 1)
+
+
+def _fields(value: object) -> list[object]:
+    return [] if callable(value) else list(getattr(value, "__dict__", {}).values())
+
+
+def held_before(model: nn.Module, example: Example) -> int:
+    tensors = [*model.parameters(), *model.buffers(), *_tensors_in(example.micro_batch)]
+    return _engine.held_before(tensors)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """The engine puts back what is in tensors, and torch's random state."""
+    numpy_random: Any = sys.modules.get("numpy.random")
+    states = [(random.setstate, random.getstate())]
+    if numpy_random is not None:
+        states.append((numpy_random.set_state, numpy_random.get_state()))
+    tables = [
+        (table, dict(table))
+        for module in model.modules()
+        for table in (vars(module), module._buffers)
+        if isinstance(table, dict)
+    ]
+    try:
+        yield
+    finally:
+        for put_back, state in states:
+            put_back(state)
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+
+
+def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int) -> None:
+    """Collective."""
+    output_bytes = [0]
+
+    def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:
+        unique = {id(tensor): tensor for tensor in _tensors_in(outputs)}.values()
+        output_bytes.append(sum(each.numel() * each.element_size() for each in unique))
+
+    def loss() -> torch.Tensor:
+        return read_loss(example.loss_fn(model, example.micro_batch))[0]
+
+    with _leaving_no_trace(model), contextlib.ExitStack() as hooks:
+        with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+            hooks.enter_context(model.register_forward_hook(count_outputs))
+        # from_pretrained gives a model in eval mode, whose dropout would go unmeasured.
+        for module in [] if model.training else model.modules():
+            if not isinstance(module, nn.modules.batchnorm._NormBase):
+                vars(module)["training"] = True
+        runtime.fit(loss, lambda: max(output_bytes), held)

@@ -1,0 +1,155 @@
+// Hands each operator and saved tensor to the pass or the probe that it belongs to.
+#include "activations/keeper.h"
+
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+
+#include "activations/pass.h"
+#include "activations/probe.h"
+#include "base/error.h"
+#include "graph/backward.h"
+
+namespace aliquot {
+namespace {
+
+/// Never freed, as operators still run after a thread's objects have been destroyed at exit.
+struct ThreadState {
+  /// From a use of a weight until backward.
+  std::shared_ptr<Pass> forward;
+  /// From then until the first operator after it.
+  std::weak_ptr<Keeper> backward;
+};
+
+thread_local ThreadState* thread_state = nullptr;
+
+class Router final : public Watcher {
+ public:
+  static Router& get() {
+    static Router* const kRouter = [] {
+      auto* router = new Router();
+      // A forked process has none of the threads that copy.
+      ::pthread_atfork(nullptr, nullptr, [] { get().forked_ = true; });
+      set_watcher(*router);
+      return router;
+    }();
+    return *kRouter;
+  }
+
+  void add(const std::shared_ptr<Keeper>& keeper) {
+    const std::lock_guard lock(values_mutex());
+    if (forked_.exchange(false)) keepers_.clear();
+    std::erase_if(keepers_, [](const auto& weak) { return weak.expired(); });
+    keepers_.push_back(keeper);
+  }
+
+  void run(const OperatorCall& call) override {
+    if (forked_ || InsideOperator::is_set()) return call.run();
+    if (call.op.operator_name().name == "aten::_has_compatible_shallow_copy_type") {
+      with_plain(call.arguments().front().toTensor(), follow_object);
+    }
+    if (!is_primitive(call)) return call.run();
+    const InsideOperator inside;
+    if (Probe* probing = probe) return probing->run(call);
+
+    if (thread_state == nullptr) thread_state = new ThreadState();
+    const std::shared_ptr<Keeper> in_backward_of = follow_passes(call);
+    if (const std::shared_ptr<Pass> pass = thread_state->forward) return pass->run(call);
+    if (any_values() && may_write(call)) {
+      for (const auto& [tensor, use] : Operands(call).tensors) {
+        if (use != Operands::Use::kRead) with_plain(tensor, part_with_value);
+      }
+    }
+    const Meter::Enforced enforced(
+        in_backward_of && in_backward_of->ceiling ? &*in_backward_of->ceiling : nullptr);
+    call.run();
+  }
+
+  void before_write(const at::Tensor& tensor) override {
+    const InsideOperator inside;
+    if (!forked_) with_plain(tensor, part_with_value);
+  }
+
+  SavedHooks hooks() override {
+    if (forked_ || in_backward()) return nullptr;
+    if (Probe* probing = probe) return probing->hooks();
+    return thread_state != nullptr && thread_state->forward ? thread_state->forward->hooks()
+                                                            : nullptr;
+  }
+
+  std::atomic<Probe*> probe = nullptr;
+
+ private:
+  static bool may_write(const OperatorCall& call) {
+    return call.op.schema().is_mutable() || communicates(call.role) ||
+           call.op.operator_name().name.find("batch_norm") != std::string::npos;
+  }
+
+  static void with_plain(const at::Tensor& tensor, void (*action)(const at::Tensor&)) {
+    if (!any_values() || !is_plain(tensor)) return;
+    const std::lock_guard lock(values_mutex());
+    action(tensor);
+  }
+
+  /// Begins and ends this thread's pass. Gives the keeper whose backward pass is running, if any.
+  std::shared_ptr<Keeper> follow_passes(const OperatorCall& call) {
+    auto& [forward, backward] = *thread_state;
+    if (in_backward()) {
+      // One that builds a graph, as for a gradient penalty, is part of the forward pass.
+      if (forward && !c10::GradMode::is_enabled()) {
+        backward = forward->keeper();
+        std::exchange(forward, nullptr)->end_forward();
+      }
+      return backward.lock();
+    }
+    if (forward ? forward->has_saved() && forward.use_count() == 1 : !backward.expired())
+      end_pass();
+    if (forward || call.binding == nullptr || !c10::GradMode::is_enabled()) return nullptr;
+    const std::lock_guard lock(values_mutex());
+    for (const auto& weak : keepers_) {
+      std::shared_ptr<Keeper> keeper = weak.lock();
+      if (keeper && keeper->binding == call.binding) forward = std::make_shared<Pass>(keeper);
+    }
+    return nullptr;
+  }
+
+  std::atomic<bool> forked_ = false;
+  std::vector<std::weak_ptr<Keeper>> keepers_;
+};
+
+}  // namespace
+
+std::shared_ptr<Keeper> Keeper::create(const Binding& binding, at::Device device,
+                                       Treatment treatment, std::shared_ptr<Tier> tier) {
+  auto keeper = std::make_shared<Keeper>(binding, device, treatment, std::move(tier));
+  Router::get().add(keeper);
+  // Its passes may outlive the model, and another model may come to have that address.
+  return {keeper.get(),
+          [keeper](Keeper*) mutable { std::exchange(keeper, nullptr)->binding = nullptr; }};
+}
+
+void Keeper::enforce(Follower plan, int64_t limit, const std::string& refusal) {
+  follower = std::move(plan);
+  ceiling = {limit,
+             [this](int64_t bytes) {
+               const std::lock_guard lock(values_mutex());
+               swapper.relieve(bytes);
+             },
+             [refusal] { fail(refusal); }};
+}
+
+void end_pass() {
+  if (thread_state == nullptr) return;
+  if (const std::shared_ptr<Pass> pass = std::exchange(thread_state->forward, nullptr)) {
+    pass->end_forward();
+    pass->keeper()->meter.stop();
+  }
+  if (const auto keeper = std::exchange(thread_state->backward, {}).lock()) keeper->meter.stop();
+}
+
+std::shared_ptr<void> watch_with(Probe& probe) {
+  end_pass();
+  Router::get().probe = &probe;
+  return {nullptr, [](void*) { Router::get().probe = nullptr; }};
+}
+
+}  // namespace aliquot

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "activations/swapper.h"
+#include "memory/meter.h"
+#include "plan/follower.h"
+
+namespace aliquot {
+
+/// How one prepared model's activations are kept, and what its passes share.
+struct Keeper {
+  /// Manages the model's passes for as long as it lives, treating them all in one way until it is
+  /// given a plan. `tier` is where it may swap to, if anywhere.
+  static std::shared_ptr<Keeper> create(const Binding& binding, at::Device device,
+                                        Treatment treatment, std::shared_ptr<Tier> tier);
+
+  Keeper(const Binding& binding, at::Device device, Treatment treatment, std::shared_ptr<Tier> tier)
+      : binding(&binding),
+        treatment(treatment),
+        meter(device),
+        swapper(std::move(tier), device, account) {}
+
+  /// From now on passes follow `plan`, and one whose tensors would take more than `limit` bytes
+  /// throws `refusal`.
+  void enforce(Follower plan, int64_t limit, const std::string& refusal);
+
+  /// Only to be compared.
+  std::atomic<const Binding*> binding;
+  Treatment treatment;
+  std::optional<Follower> follower;
+  std::optional<Meter::Ceiling> ceiling;
+
+  /// Counts the saved tensors that are in memory.
+  std::shared_ptr<Ledger> account = std::make_shared<Ledger>();
+  Meter meter;
+  Swapper swapper;
+  /// How many operators its passes have run.
+  int64_t position = 0;
+  std::atomic<double> seconds_recomputing = 0;
+};
+
+/// Ends this thread's pass, if it has one: what the program does next is not part of it.
+void end_pass();
+
+class Probe;
+/// While it lives, `probe` sees all that a keeper would.
+std::shared_ptr<void> watch_with(Probe& probe);
+
+}  // namespace aliquot

@@ -1,0 +1,249 @@
+#include "activations/pass.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "activations/replay.h"
+#include "activations/saved.h"
+#include "base/stopwatch.h"
+#include "graph/storage.h"
+
+namespace aliquot {
+namespace {
+
+/// With no plan to go by: the bytes that may be on their way to or from the tier.
+constexpr int64_t kUnplannedRoom = 32 * kMiB;
+constexpr int64_t kCutPrice = 3;
+constexpr size_t kLongestSegment = 1024;
+constexpr int kFurthestPrefetch = 64;
+
+class PassHooks final : public torch::autograd::SavedVariableHooks {
+ public:
+  explicit PassHooks(std::shared_ptr<Pass> pass)
+      : saved_(std::make_shared<Saved>(Saved{std::move(pass)})) {}
+
+  void call_pack_hook(const at::Tensor& tensor) override { saved_->pass->pack(saved_, tensor); }
+  at::Tensor call_unpack_hook() override { return saved_->pass->unpack(*saved_); }
+
+ private:
+  std::shared_ptr<Saved> saved_;
+};
+
+}  // namespace
+
+Pass::Pass(std::shared_ptr<Keeper> keeper) : keeper_(std::move(keeper)) {
+  if (keeper_->follower) keeper_->follower->restart();
+  keeper_->meter.start();
+  begin_segment(keeper_->treatment);
+}
+
+SavedHooks Pass::hooks() {
+  return std::make_unique<PassHooks>(shared_from_this());
+}
+
+void Pass::begin_segment(Treatment treatment) {
+  static int64_t segments = 0;
+  segment_ = segments++;
+  treatment_ = treatment;
+  born_.clear();
+}
+
+void Pass::end_forward() {
+  const std::lock_guard lock(values_mutex());
+  begin_segment({});
+}
+
+/// With no plan: when the segment has dropped more than all the earlier ones have kept, and a few
+/// times what cutting here would add to that. A chain of n layers then takes about sqrt(n) of them.
+bool Pass::is_time_to_cut() const {
+  int64_t dropped = 0;
+  int64_t crossing = 0;
+  for (const ValuePtr& value : born_) {
+    if (!value->known_as.expired()) {
+      crossing += value->bytes;
+    } else if (!value->block.expired()) {
+      dropped += value->bytes;
+    }
+  }
+  return born_.size() >= kLongestSegment ||
+         dropped > keeper_->account->held().total() + kCutPrice * crossing;
+}
+
+void Pass::enter(const OperatorCall& call) {
+  ++keeper_->position;
+  std::optional<Follower>& follower = keeper_->follower;
+  if (!follower) {
+    if (treatment_.recompute && is_time_to_cut()) begin_segment(treatment_);
+    return keeper_->swapper.send(kUnplannedRoom);
+  }
+  const int before = follower->place();
+  follower->advance(call.op.operator_name().name,
+                    call.binding == keeper_->binding ? call.parameter : -1);
+  const PassSegment& planned = follower->segment();
+  if (std::exchange(planned_begin_, planned.begin) != planned.begin || follower->place() < before ||
+      planned.treatment != treatment_) {
+    begin_segment(planned.treatment);
+  }
+  keeper_->swapper.send(follower->forward_room(follower->place()));
+}
+
+bool Pass::is_dropped_here(const Value& value) const {
+  return value.step && value.segment == segment_;
+}
+
+/// Null if none of the call's results could be dropped.
+std::shared_ptr<Step> Pass::plan_step(const OperatorCall& call, const Operands& operands) {
+  if (!treatment_.recompute || !operands.repeatable) return nullptr;
+  bool of_the_model = operands.of_the_model;
+  std::vector<ValuePtr> values;
+  for (const auto& [tensor, use] : operands.tensors) {
+    const ValuePtr& value = values.emplace_back(value_for(tensor));
+    of_the_model = of_the_model || value->step;
+    if (use == Operands::Use::kRead || use == Operands::Use::kStatistic) continue;
+    if (!value->block.expired() || find_tag(tensor)) return nullptr;
+    if (use == Operands::Use::kUpdated && !is_dropped_here(*value)) return nullptr;
+    if (use == Operands::Use::kOverwritten) values.back() = nullptr;
+  }
+  if (!of_the_model) return nullptr;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (operands.tensors[i].use != Operands::Use::kStatistic) continue;
+    claim(values[i], operands.tensors[i].tensor, false);
+  }
+  return record_step(call, operands, values);
+}
+
+void Pass::claim(const ValuePtr& value, const at::Tensor& tensor, bool saving) {
+  value->read_by_a_step = value->read_by_a_step || !saving;
+  const bool dropped = is_dropped_here(*value) && tensor.storage().resizable();
+  if (!value->swap && (saving || !dropped)) value->swap = treatment_.swap;
+  if (dropped || value->held || value->room) return;
+  const bool activation = is_activation(tensor);
+  value->hold(tensor.storage(), activation ? keeper_->account.get() : nullptr);
+  if (activation) keeper_->swapper.add(value);
+}
+
+void Pass::adopt_results(const OperatorCall& call, const Operands& operands,
+                         const std::shared_ptr<Step>& step) {
+  int64_t new_bytes = 0;
+  const size_t born_before = born_.size();
+  const bool in_place = call.op.schema().returns().size() == 1 &&
+                        call.op.schema().returns().front().alias_info() != nullptr;
+  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+    const bool fresh = operands.is_new(result);
+    if (fresh) new_bytes += static_cast<int64_t>(result.storage().nbytes());
+    if (!step) return;
+    Step::Result& entry = step->results.emplace_back();
+    if (!(in_place || (fresh && operands.is_worth_dropping(result))) || find_value(result)) return;
+    const ValuePtr& value = born_.emplace_back(value_for(result));
+    value->step = step;
+    value->segment = segment_;
+    entry = {value, c10::DimVector(result.strides())};
+  });
+  for (size_t i = 0; born_.size() > born_before && i < step->inputs.size(); ++i) {
+    const ValuePtr& input = step->inputs[i].value;
+    if (input) claim(input, operands.tensors[i].tensor, false);
+  }
+  if (keeper_->follower) keeper_->follower->count_results(new_bytes);
+}
+
+void Pass::run(const OperatorCall& call) {
+  const Meter::Enforced enforced(ceiling());
+  const Operands operands(call);
+  std::unique_lock lock(values_mutex());
+  enter(call);
+  const std::shared_ptr<Step> step = plan_step(call, operands);
+  for (const auto& [tensor, use] : operands.tensors) {
+    if (use != Operands::Use::kRead) part_with_value(tensor);
+  }
+  lock.unlock();
+
+  waiting_.emplace();
+  const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
+  call.run();
+
+  lock.lock();
+  adopt_results(call, operands, step);
+  for (const std::shared_ptr<Saved>& saved : *waiting_) file(saved);
+}
+
+void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
+  has_saved_ = true;
+  saved->stamp = Stamp(tensor);
+  saved->tensor = as_autograd_keeps(tensor);
+  if (!is_activation(tensor)) return;
+  if (!is_own_result(tensor)) {
+    saved->object = c10::weak_intrusive_ptr<c10::TensorImpl>(
+        c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(tensor.unsafeGetTensorImpl()));
+  }
+  if (waiting_) return waiting_->push_back(saved);
+  const InsideOperator inside;
+  const std::lock_guard lock(values_mutex());
+  file(saved);
+}
+
+/// Swaps the saved tensor for an outline, and a claim on its storage.
+void Pass::file(const std::shared_ptr<Saved>& saved) {
+  const ValuePtr value = value_for(saved->tensor);
+  saved->block = value->block.lock();
+  if (!saved->block) value->block = saved->block = std::make_shared<Block>(Block{value});
+  // A buffer may be saved by every pass.
+  if (std::has_single_bit(saved->block->saves.size())) {
+    std::erase_if(saved->block->saves, [](const auto& weak) { return weak.expired(); });
+  }
+  saved->block->saves.push_back(saved);
+  claim(value, saved->tensor, true);
+  saved->tensor = outline_of(saved->tensor);
+  saved->position = keeper_->position;
+  saved->place = keeper_->follower ? keeper_->follower->place() : 0;
+
+  if (saves_.size() >= next_sweep_) {
+    std::erase_if(saves_, [](const auto& entry) { return entry.second.expired(); });
+    next_sweep_ = 2 * saves_.size() + kLongestSegment;
+  }
+  saves_.emplace_back(saved->position, saved);
+}
+
+/// Backward goes through the operators in reverse, so what was saved just before is wanted next.
+void Pass::prefetch(const Saved& current) {
+  Swapper& swapper = keeper_->swapper;
+  auto at = std::lower_bound(saves_.begin(), saves_.end(), current.position,
+                             [](const auto& entry, int64_t limit) { return entry.first < limit; });
+  for (int seen = 0; at != saves_.begin() && seen < kFurthestPrefetch; ++seen) {
+    const std::shared_ptr<Saved> next = (--at)->second.lock();
+    if (!next || !next->block) continue;
+    for (const ValuePtr& value : swapped_sources(next->block->value)) {
+      if (value->held) continue;
+      int64_t room = swapper.any_prefetched() ? kUnplannedRoom : INT64_MAX;
+      if (keeper_->follower) room = keeper_->follower->backward_room(current.place, next->place);
+      const bool may_pass_ceiling = ceiling() != nullptr && value->device.is_cpu() &&
+                                    keeper_->meter.live() + value->bytes + kMiB > ceiling()->limit;
+      if (may_pass_ceiling || !swapper.prefetch(value, room)) return;
+    }
+    // What one replay makes serves many saves.
+    if (next->block->value->step) return;
+  }
+}
+
+at::Tensor Pass::unpack(const Saved& saved) {
+  check_unchanged(saved.stamp, saved.tensor);
+  if (!saved.block) return saved.tensor;
+  const InsideOperator inside;
+  const Meter::Enforced enforced(ceiling());
+  const std::lock_guard lock(values_mutex());
+  Swapper& swapper = keeper_->swapper;
+  const std::optional<Follower>& follower = keeper_->follower;
+  swapper.send(follower ? follower->backward_room(saved.place, saved.place) : kUnplannedRoom,
+               saved.position);
+  swapper.drop_far(saved.position);
+
+  const ValuePtr value = saved.block->value;
+  std::optional<Stopwatch> watch;
+  if (value->step) watch.emplace(keeper_->seconds_recomputing);
+  at::Tensor tensor = on_storage(saved.tensor, recall(value, swapper, *keeper_->account));
+  watch.reset();
+  tensor.unsafeGetTensorImpl()->set_version_counter(saved.stamp.counter());
+  swapper.drop_far(saved.position);
+  if (swapper.has_tier()) prefetch(saved);
+  return tensor;
+}
+
+}  // namespace aliquot

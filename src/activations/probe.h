@@ -1,0 +1,88 @@
+#pragma once
+
+#include <list>
+#include <thread>
+
+#include "activations/saved.h"
+#include "activations/undo.h"
+#include "base/stopwatch.h"
+#include "memory/meter.h"
+#include "plan/trace.h"
+
+namespace aliquot {
+
+/// Measures a forward and backward pass in less memory than any plan would take.
+///
+/// The operators really run, so any model can be measured and scratch space is counted. But what
+/// they save is thrown away, and backward is given zeros in its place: its gradients mean nothing,
+/// and are dropped.
+class Probe : public std::enable_shared_from_this<Probe> {
+ public:
+  struct Findings {
+    Trace trace;
+    /// The most that the process held beside the pass's tensors and what `engine_bytes` gave.
+    int64_t other_bytes = 0;
+  };
+
+  /// `loss_of` runs the model's forward pass. Leaves all tensors but the weights, and the random
+  /// state, as they were. Throws if the machine has no room even for this.
+  static Findings measure(const Binding& binding, at::Device device,
+                          const std::function<at::Tensor()>& loss_of,
+                          const std::function<int64_t()>& engine_bytes);
+
+  /// For the router.
+  void run(const OperatorCall& call);
+  SavedHooks hooks();
+
+  struct Kept;
+  void pack(Kept& kept, const at::Tensor& tensor);
+  c10::Storage stand_in(const Kept& kept);
+
+ private:
+  struct Known {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    int value = 0;
+  };
+  struct StandIn {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    StorageAddress of = nullptr;
+    int64_t bytes = 0;
+  };
+
+  Probe(const Binding& binding, at::Device device, std::function<int64_t()> engine_bytes);
+
+  void run_forward(const OperatorCall& call, const Operands& operands);
+  int new_value(const at::Tensor& tensor);
+  int number_of(const at::Tensor& tensor);
+  void notice_frees();
+  /// Gives the peak since the last time to the operator that was running, forward or backward.
+  void settle();
+  void move_backward(int op);
+  void follow_backward();
+
+  const Binding& binding_;
+  at::Device device_;
+  std::function<int64_t()> engine_bytes_;
+  Meter meter_;
+  Meter::Ceiling ceiling_;
+  Undo undo_;
+  std::recursive_mutex mutex_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  Findings findings_;
+
+  std::unordered_map<StorageAddress, Known> live_;
+  /// By value: the one that was written over it, or -1.
+  std::vector<int> successors_;
+  /// By operator: the number that the next node after it will have.
+  std::vector<uint64_t> next_nodes_;
+  std::optional<std::vector<at::Tensor>> waiting_;
+  int64_t early_peak_ = 0;
+
+  /// The operator whose backward is running; -1 until the loss's backward pass.
+  int backward_at_ = -1;
+  uint64_t node_ = UINT64_MAX;
+  std::list<StandIn> stand_ins_;
+  int64_t stand_in_bytes_ = 0;
+};
+
+}  // namespace aliquot

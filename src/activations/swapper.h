@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+
+#include "activations/value.h"
+
+namespace aliquot {
+
+/// Moves one model's values to a tier and back. For use under `values_mutex`.
+///
+/// A value leaves only once the program has let go of it, so nothing can write it on the way.
+class Swapper {
+ public:
+  /// With no tier, nothing moves. `account` counts what is in memory.
+  Swapper(std::shared_ptr<Tier> tier, at::Device device, std::shared_ptr<Ledger> account);
+
+  /// `value` has just been held.
+  void add(const ValuePtr& value);
+
+  /// Starts to write the values that are to be swapped and can be, but for those that the operator
+  /// at `position` has saved. Then waits until at most `room` bytes are still on their way.
+  void send(int64_t room, int64_t position = -1);
+
+  /// `value` has a room. Waits for it, and holds it until `drop_far`.
+  c10::Storage fetch(const ValuePtr& value);
+  /// Starts to read it, if `room` has space for it beside those that are on their way already.
+  bool prefetch(const ValuePtr& value, int64_t room);
+  bool any_prefetched();
+  /// Lets go of the fetched values that no operator at or shortly before `position` has saved.
+  void drop_far(int64_t position);
+
+  /// Frees `bytes` if it can, whatever the plan was.
+  void relieve(int64_t bytes);
+
+  bool has_tier() const { return tier_ != nullptr; }
+  double bandwidth() const { return tier_->bandwidth(); }
+
+ private:
+  using Queue = std::deque<std::weak_ptr<Value>>;
+
+  void start_writing(const ValuePtr& value);
+  void start_reading(const ValuePtr& value);
+  static void finish(Value& value);
+  void finish_writes(int64_t room);
+
+  std::shared_ptr<Tier> tier_;
+  at::Device device_;
+  std::shared_ptr<Ledger> account_;
+  /// Each value is in one of these at a time, oldest first.
+  Queue kept_;
+  Queue leaving_;
+  Queue writing_;
+  Queue prefetched_;
+  Queue fetched_;
+  size_t next_sweep_ = 0;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "activations/value.h"
+
+namespace aliquot {
+
+/// When it ends, puts back what the calls that it was shown have changed of the tensors that were
+/// there before it, and of the generators. Weights are left to their drafts.
+class Undo {
+ public:
+  Undo() = default;
+  Undo(const Undo&) = delete;
+  Undo& operator=(const Undo&) = delete;
+  ~Undo();
+
+  /// Around each primitive.
+  void before(const OperatorCall& call, const Operands& operands);
+  void after(const OperatorCall& call, const Operands& operands);
+
+ private:
+  struct Seen {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    /// Undefined if it is new.
+    at::Tensor contents = {};
+  };
+
+  std::unordered_map<StorageAddress, Seen> seen_;
+  std::vector<std::pair<at::Generator, at::Tensor>> generators_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,152 @@
+#include "activations/value.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+
+#include "graph/intercept.h"
+#include "graph/storage.h"
+
+namespace aliquot {
+namespace {
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+/// A value's weak pointer keeps its storage's address from being used again.
+struct KnownValues {
+  std::unordered_map<StorageAddress, std::weak_ptr<Value>> by_address;
+  size_t next_sweep = 0;
+  std::atomic<bool> any = false;
+};
+
+KnownValues& known_values() {
+  static auto* const kKnown = new KnownValues();
+  return *kKnown;
+}
+
+WeakStorage no_storage() {
+  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>());
+}
+
+/// Saved tensors go on to the new value of `old`'s storage, which is given if there are any.
+ValuePtr succeed(Value& old, const at::Tensor& tensor) {
+  old.known_as = no_storage();
+  const std::shared_ptr<Block> block = std::exchange(old.block, {}).lock();
+  if (!block) return nullptr;
+  auto next = std::make_shared<Value>(tensor);
+  know_as(next, tensor.storage());
+  next->hold(tensor.storage(), nullptr);
+  next->swap = false;
+  next->block = block;
+  return block->value = next;
+}
+
+}  // namespace
+
+Stamp::Stamp(const at::Tensor& tensor)
+    : counter_(tensor.unsafeGetTensorImpl()->version_counter()), then_(now()) {}
+
+Value::Value(const at::Tensor& tensor)
+    : bytes(static_cast<int64_t>(tensor.storage().nbytes())),
+      device(tensor.device()),
+      known_as(no_storage()),
+      stamp(tensor) {}
+
+c10::Storage Value::in_memory() const {
+  if (held) return arriving ? c10::Storage() : held;
+  return stamp.is_current() ? c10::Storage(known_as.lock()) : c10::Storage();
+}
+
+void Value::hold(c10::Storage storage, Ledger* account) {
+  held = std::move(storage);
+  if (account != nullptr) entry = account->record(Kind::kActivations, bytes);
+  step = nullptr;
+}
+
+void Value::let_go() {
+  copy = nullptr;
+  arriving = false;
+  held = {};
+  entry = {};
+}
+
+std::recursive_mutex& values_mutex() {
+  static auto* const kMutex = new std::recursive_mutex();
+  return *kMutex;
+}
+
+bool any_values() {
+  return known_values().any;
+}
+
+void know_as(const ValuePtr& value, const c10::Storage& storage) {
+  KnownValues& known = known_values();
+  if (known.by_address.size() >= known.next_sweep) {
+    std::erase_if(known.by_address, [](const auto& entry) { return entry.second.expired(); });
+    known.next_sweep = 2 * known.by_address.size() + 1024;
+  }
+  value->known_as = storage.getWeakStorageImpl();
+  known.by_address[storage.unsafeGetStorageImpl()] = value;
+  known.any = true;
+}
+
+ValuePtr find_value(const at::Tensor& tensor) {
+  const auto found = known_values().by_address.find(address_of(tensor));
+  if (found == known_values().by_address.end()) return nullptr;
+  ValuePtr value = found->second.lock();
+  if (!value || value->known_as._unsafe_get_target() != address_of(tensor)) return nullptr;
+  return value->stamp.is_current() ? value : succeed(*value, tensor);
+}
+
+ValuePtr value_for(const at::Tensor& tensor) {
+  if (ValuePtr found = find_value(tensor)) return found;
+  auto value = std::make_shared<Value>(tensor);
+  know_as(value, tensor.storage());
+  return value;
+}
+
+void part_with_value(const at::Tensor& tensor) {
+  const ValuePtr old = find_value(tensor);
+  if (!old) return;
+  if (old->room) {
+    if (old->copy) old->copy->wait();
+    old->let_go();
+  } else if (old->read_by_a_step && !old->step) {
+    // By an operator, so that a weight is gathered for it.
+    const at::NoGradGuard no_grad;
+    old->held = whole_storage(tensor.storage()).clone().storage();
+  }
+  old->stamp = {};
+  succeed(*old, tensor);
+}
+
+void follow_object(const at::Tensor& tensor) {
+  const ValuePtr value = find_value(tensor);
+  const std::shared_ptr<Block> block = value ? value->block.lock() : nullptr;
+  if (!block) return;
+  for (const auto& weak : block->saves) {
+    const std::shared_ptr<Saved> saved = weak.lock();
+    if (!saved || saved->object._unsafe_get_target() != tensor.unsafeGetTensorImpl()) continue;
+    saved->tensor = tensor;
+    saved->block = nullptr;
+  }
+}
+
+at::Tensor outline_of(const at::Tensor& tensor) {
+  return on_storage(tensor, c10::Storage::create_legacy(tensor.device()));
+}
+
+at::Tensor whole_storage(const c10::Storage& storage) {
+  const Unintercepted plain;
+  const c10::InferenceMode ordinary(false);
+  at::Tensor tensor = at::empty({0}, at::TensorOptions(at::kByte).device(storage.device()));
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(storage.nbytes())});
+  return tensor;
+}
+
+c10::Storage allocate_storage(int64_t bytes, at::Device device) {
+  const Unintercepted plain;
+  return at::empty({bytes}, at::TensorOptions(at::kByte).device(device)).storage();
+}
+
+}  // namespace aliquot

@@ -1,0 +1,244 @@
+#include "engine/fit.h"
+
+#include <cmath>
+#include <set>
+
+#include "activations/probe.h"
+#include "engine/agreement.h"
+#include "engine/offload.h"
+#include "engine/train_step.h"
+#include "graph/binding.h"
+#include "graph/deferred.h"
+#include "graph/intercept.h"
+#include "io/swap_file.h"
+#include "memory/resident.h"
+#include "plan/budget.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kFit = "prepare()";
+
+// What building a model adds beside its tensors: code that is paged in, and each module's objects.
+constexpr int64_t kBuildingBytes = 3 * kMiB;
+constexpr int64_t kBuildingBytesPerTensor = 3 * kKiB;
+
+bool may_choose_locations(const Options& options, bool foreign) {
+  return options.memory && !options.offload && !options.offload_optimizer && !foreign;
+}
+
+/// From near to far.
+std::vector<Locations> candidate_locations(const Options& options, at::Device device,
+                                           bool foreign) {
+  std::vector<Locations> candidates{locations_of(options, device)};
+  if (!may_choose_locations(options, foreign)) return candidates;
+  constexpr Location kHere = Location::kDevice;
+  for (const Location far : {Location::kHost, Location::kDisk}) {
+    if (far == Location::kHost ? !has_host_tier(device) : !options.offload_dir) continue;
+    candidates.insert(candidates.end(), {{kHere, kHere, far}, {kHere, far, far}, {far, far, far}});
+  }
+  return candidates;
+}
+
+StateOption state_option(Shards& shards, const Keeper& keeper, Locations locations, int moments,
+                         bool foreign) {
+  const Store& store = shards.store();
+  const Layout& layout = store.layout();
+  Policy policy = store.policy();
+  policy.locations = locations;
+  const StepPrediction step = predict_step(layout, policy, store.rank(), moments, shards.setting());
+  StateOption option{.locations = locations, .bytes = step.device};
+  option.offloaded = step.host.total() + step.disk.total();
+
+  // The measured pass had each gradient for as long as it takes to make it.
+  const int64_t waiting = predict_waiting_gradients(layout, policy);
+  option.passing = std::min(waiting, gradient_budget(layout));
+  option.bytes[Kind::kBuffers] += option.passing - waiting;
+  if (keeper.swapper.has_tier() && !has_host_tier(store.device()) &&
+      locations.farthest() != Location::kDisk) {
+    option.bytes[Kind::kBuffers] += SwapFile::kMemoryBytes;
+  }
+  for (int index = 0; index < std::ssize(layout.units()); ++index) {
+    const Layout::Unit& unit = layout.units()[index];
+    if (!unit.trainable) continue;
+    const auto held = [&](Placement placement) {
+      return placement == Placement::kWhole ? unit.size : layout.shard_size(index, store.rank());
+    };
+    if (locations.gradients == Location::kDevice) {
+      option.widening += held(policy.gradients) * widening_bytes(unit.format);
+    }
+    // Whole copies of the weights and gradients, and as much again as one for its own use.
+    if (foreign) {
+      option.bytes[Kind::kBuffers] +=
+          3 * held(policy.optimizer) * std::max<int64_t>(unit.element_bytes, sizeof(float));
+    }
+  }
+  for (const auto& [location, traffic] : {std::pair(Location::kHost, step.host_traffic),
+                                          std::pair(Location::kDisk, step.disk_traffic)}) {
+    const auto moved = static_cast<double>(traffic.read + traffic.written);
+    if (moved > 0) option.seconds += moved / store.tier(location)->bandwidth();
+  }
+  if (!store.device().is_cpu() && step.host.total() > available_bytes()) option.seconds = HUGE_VAL;
+  return option;
+}
+
+/// Collective. An error in the example comes out as it is on its own rank.
+Probe::Findings measure_example(Binding& binding, const ExampleSpec& example) {
+  Shards& shards = binding.shards();
+  const Store& store = shards.store();
+  const auto private_bytes = [&] {
+    const Footprint held = store.ledger()->held();
+    if (!shards.setting().shared_memory) return held.total();
+    const bool shared =
+        store.policy().weights == Placement::kSharded && !store.is_offloaded(Plane::kWeights);
+    return held.total() - shards.setting().wire_bytes - (shared ? held[Kind::kWeights] : 0);
+  };
+  Probe::Findings findings;
+  std::exception_ptr own;
+  binding.allow_merging_early(false);
+  const auto problem = first_problem(shards, kFit, [&] {
+    try {
+      trim_heap();
+      const Intercepted users_code;
+      const auto loss = [&] {
+        at::Tensor value = example.loss();
+        check_loss(value);
+        return value;
+      };
+      findings = Probe::measure(binding, store.device(), loss, private_bytes);
+    } catch (...) {
+      own = std::current_exception();
+      throw;
+    }
+  });
+  binding.allow_merging_early(true);
+  std::vector<int> all(binding.weights().count());
+  std::iota(all.begin(), all.end(), 0);
+  binding.weights().notice_raw_edits();
+  binding.weights().refresh(all);
+  if (own) std::rethrow_exception(own);
+  if (problem) fail("example= failed ", *problem);
+  return findings;
+}
+
+std::string remedies(const Options& options, const Store& store, bool foreign) {
+  std::vector<std::string> ways{"a smaller micro-batch"};
+  if (!options.offload_dir && store.device().is_cpu()) ways.emplace_back("offload_dir=");
+  if (options.activations) ways.emplace_back("leaving activations= unset");
+  if (foreign) ways.emplace_back("an optimizer that can be offloaded");
+  if (options.stage < 3 && store.layout().ranks() > 1) ways.emplace_back("a higher stage");
+  if (options.stage > 0) ways.emplace_back("more ranks");
+  return ". To need less, try " + join_words(ways, "or");
+}
+
+}  // namespace
+
+int64_t held_before(const std::vector<at::Tensor>& tensors) {
+  const at::Device device = tensors.empty() ? at::kCPU : tensors.front().device();
+  if (device.is_cpu() && std::any_of(tensors.begin(), tensors.end(), is_deferred)) {
+    return resident_before_deferring();
+  }
+  trim_heap();
+  int64_t bytes = resident_bytes(device);
+  if (device.is_cpu()) bytes -= kBuildingBytes + kBuildingBytesPerTensor * std::ssize(tensors);
+  std::set<StorageAddress> seen;
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_plain(tensor) || tensor.device() != device || find_tag(tensor) || is_deferred(tensor) ||
+        !seen.insert(address_of(tensor)).second) {
+      continue;
+    }
+    // A micro-batch may be a slice of a whole data set.
+    const auto size = static_cast<int64_t>(std::min(tensor.nbytes(), tensor.storage().nbytes()));
+    if (size < static_cast<int64_t>(tensor.storage().nbytes())) seen.erase(address_of(tensor));
+    bytes -= device.is_cpu() && size > 0 ? resident_part(tensor.const_data_ptr(), size) : size;
+  }
+  return bytes;
+}
+
+Locations locations_to_measure_in(const Options& options, const Blueprint& blueprint,
+                                  const Layout& layout) {
+  const std::vector<Locations> candidates =
+      candidate_locations(options, blueprint.device, blueprint.foreign);
+  const auto bytes = [&](Locations locations) {
+    Policy policy = zero_preset(options.stage);
+    policy.locations = locations;
+    Footprint device =
+        predict_step(layout, policy, 0, 0, {!blueprint.device.is_cpu(), true}).device;
+    return device.total() - device[Kind::kGradients];
+  };
+  // The nearest of those that take the least.
+  return *std::min_element(candidates.begin(), candidates.end(),
+                           [&](Locations a, Locations b) { return bytes(a) < bytes(b); });
+}
+
+Treatment treatment_of(const Options& options) {
+  if (options.memory && !options.activations) return {true, true};
+  return {options.activations == "recompute", options.activations == "swap"};
+}
+
+Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const ExampleSpec& example,
+               int moments, bool foreign) {
+  Shards& shards = binding.shards();
+  const Store& store = shards.store();
+  Probe::Findings findings = measure_example(binding, example);
+  const int64_t other = std::max<int64_t>(0, findings.other_bytes - example.held_before);
+
+  std::vector<StateOption> states;
+  std::shared_ptr<Planner> planner;
+  std::optional<Budget> budget;
+  std::vector<Budget::Choice> choices;
+  const auto problem = first_problem(shards, kFit, [&] {
+    const bool may_swap = keeper.treatment.swap && keeper.swapper.has_tier();
+    planner = std::make_shared<Planner>(std::move(findings.trace),
+                                        Treatment{keeper.treatment.recompute, may_swap},
+                                        may_swap ? keeper.swapper.bandwidth() : 1);
+    budget.emplace(*options.memory, other, example.output_bytes(), *planner);
+    for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
+      // Weights that were not worth moving away to be measured never are.
+      if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
+      states.push_back(state_option(shards, keeper, locations, moments, foreign));
+      choices.push_back(budget->choose(states.back()));
+    }
+  });
+  if (problem) fail<OptionError>(*problem);
+
+  // The slowest rank sets the pace.
+  std::vector<double> seconds;
+  for (const Budget::Choice& choice : choices) seconds.push_back(choice.seconds);
+  for (const std::vector<double>& of_rank : shards.meet(kFit, seconds)) {
+    for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = std::max(seconds[i], of_rank[i]);
+  }
+  const size_t best = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
+  if (std::isinf(seconds[best])) {
+    const StateOption& least =
+        *std::min_element(states.begin(), states.end(), [](auto& a, auto& b) {
+          return a.bytes.total() + a.widening < b.bytes.total() + b.widening;
+        });
+    const std::vector<int64_t> needs = shards.meet(kFit, budget->smallest(least));
+    const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
+    fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
+                      shards.meet(kFit, budget->explain_refusal(least))[neediest],
+                      remedies(options, store, foreign));
+  }
+
+  const StateOption& state = states[best];
+  Budget::Choice& choice = choices[best];
+  set_disk_aside(shards, state.locations, moments, kFit);
+  if (state.locations != store.policy().locations) binding.relocate(state.locations);
+  Fit fit{budget->explain(state, choice.plan, states.front()), state.bytes.by_name(), other,
+          predict_waiting_gradients(store.layout(), store.policy()) - state.passing};
+  fit.predicted["activations"] = choice.plan.outcome.peak;
+  fit.predicted["other"] = other;
+  keeper.enforce(
+      Follower(planner, choice.limit, std::move(choice.plan)), choice.ceiling,
+      concat(
+          "this batch does not fit memory=", format_bytes(*options.memory), ", which leaves ",
+          format_bytes(choice.ceiling),
+          " for a pass's tensors; use a smaller batch, or keep fewer results of earlier ones. To "
+          "learn the budget that it needs, pass it as example=. The gradients may be incomplete, "
+          "so call zero_grad() before going on"));
+  trim_heap();
+  return fit;
+}
+
+}  // namespace aliquot

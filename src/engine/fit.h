@@ -1,0 +1,46 @@
+// The `memory` option.
+#pragma once
+
+#include "activations/keeper.h"
+#include "engine/spec.h"
+#include "shard/shards.h"
+
+namespace aliquot {
+
+/// One micro-batch's forward pass.
+struct ExampleSpec {
+  std::function<at::Tensor()> loss;
+  /// After `loss`: the bytes of what the model returned.
+  std::function<int64_t()> output_bytes;
+  /// What the process held before the model was built; see `held_before`.
+  int64_t held_before = 0;
+};
+
+/// Estimates that from what the process holds now, less `tensors`, which are the model's and the
+/// example's. For a model that was built under `empty_weights` it is known.
+int64_t held_before(const std::vector<at::Tensor>& tensors);
+
+/// What the ranks have agreed on.
+struct Fit {
+  std::string explanation;
+  /// Those on the device by kind, "other" included.
+  BytesByKind predicted;
+  /// What neither the ledger nor the meter counts, and the gradients that both do.
+  int64_t other = 0;
+  int64_t counted_twice = 0;
+};
+
+/// Where model state is while the example runs: as far away as might be chosen, if that saves
+/// anything, so that looking takes no more memory than training will.
+Locations locations_to_measure_in(const Options& options, const Blueprint& blueprint,
+                                  const Layout& layout);
+
+/// The means that the options ask for; or, with a budget, allow.
+Treatment treatment_of(const Options& options);
+
+/// Collective. Runs the example, moves the state, and gives `keeper` its plan. Throws OptionError
+/// on all ranks if the budget cannot be met. `foreign` is whether an optimizer runs its own step.
+Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const ExampleSpec& example,
+               int moments, bool foreign);
+
+}  // namespace aliquot

@@ -1,0 +1,29 @@
+#include "graph/effects.h"
+
+#include <ATen/Context.h>
+
+namespace aliquot {
+
+bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
+  if (!schema.arguments()[position].name().starts_with("running_")) return false;
+  const auto flag = schema.argumentIndexWithName("training");
+  const auto other = flag ? flag : schema.argumentIndexWithName("use_input_stats");
+  if (!other) return schema.name().find("_stats") != std::string::npos;
+  return arguments[*other].isBool() && arguments[*other].toBool();
+}
+
+std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, Arguments arguments) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return std::nullopt;
+  std::optional<at::Device> device;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isGenerator()) return argument.toGenerator();
+    if (argument.isDevice()) device = argument.toDevice();
+    if (argument.isTensor() && !device && argument.toTensor().defined()) {
+      device = argument.toTensor().device();
+    }
+  }
+  if (device && device->is_meta()) return std::nullopt;
+  return at::globalContext().defaultGenerator(device.value_or(at::kCPU));
+}
+
+}  // namespace aliquot

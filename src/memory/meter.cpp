@@ -1,0 +1,242 @@
+#include "memory/meter.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <map>
+#include <mutex>
+
+#include "base/sizes.h"
+#include "memory/resident.h"
+
+namespace aliquot {
+
+struct Meter::Count {
+  int64_t live = 0;
+  int64_t peak = 0;
+};
+
+namespace {
+
+constexpr int64_t kSmallestPaged = 16 * kKiB;
+constexpr int64_t kHugePageBytes = 2 * kMiB;
+
+thread_local const Meter::Ceiling* this_threads_ceiling = nullptr;
+
+void unmap(void* data, int64_t bytes) {
+  // At the system's limit on mappings, one cannot be split.
+  if (bytes > 0 && ::munmap(data, bytes) != 0) ::madvise(data, bytes, MADV_DONTNEED);
+}
+
+/// Null if the system refuses.
+void* map(int64_t bytes) {
+  const int64_t slack = bytes >= kHugePageBytes ? kHugePageBytes : 0;
+  auto* base = static_cast<char*>(
+      ::mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (base == MAP_FAILED) return nullptr;
+  if (slack == 0) return base;
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(base));
+  const int64_t lead = round_up(address, slack) - address;
+  unmap(base, lead);
+  unmap(base + lead + bytes, slack - lead);
+  ::madvise(base + lead, bytes, MADV_HUGEPAGE);
+  return base + lead;
+}
+
+/// Torch's CPU allocator from the first Meter on. oneDNN takes its scratch space from it too.
+class PageAllocator final : public c10::Allocator {
+ public:
+  static PageAllocator& get() {
+    static PageAllocator* const kAllocator = [] {
+      auto* allocator = new PageAllocator();
+      ::pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                       [] {
+                         get().meters = 0;
+                         get().mutex.unlock();
+                       });
+      c10::SetCPUAllocator(allocator);
+      return allocator;
+    }();
+    return *kAllocator;
+  }
+
+  c10::DataPtr allocate(size_t size) override {
+    const auto wanted = static_cast<int64_t>(size);
+    void* data =
+        wanted >= kSmallestPaged && meters > 0 ? take(round_up(wanted, page_bytes())) : nullptr;
+    if (data == nullptr) return before_->allocate(size);
+    c10::profiledCPUMemoryReporter().New(data, size);
+    return {data, data, &free, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &free; }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+
+  /// Under `mutex`. Leaves room for `coming` more bytes below the high-water mark, if it can.
+  void trim_spare(int64_t coming) {
+    while (!spare_.empty() && counted + spare_bytes + coming > most_counted) {
+      auto block = spare_.lower_bound(counted + spare_bytes + coming - most_counted);
+      if (block == spare_.end()) --block;
+      unmap(block->second, block->first);
+      spare_bytes -= block->first;
+      spare_.erase(block);
+    }
+  }
+
+  std::mutex mutex;
+  std::atomic<int> meters = 0;
+  std::shared_ptr<Meter::Count> counting;
+  /// Over all meters.
+  int64_t counted = 0;
+  int64_t most_counted = 0;
+  int64_t spare_bytes = 0;
+
+ private:
+  struct Block {
+    int64_t bytes;
+    std::shared_ptr<Meter::Count> count;
+  };
+
+  int64_t excess(int64_t bytes, int64_t limit) {
+    const std::lock_guard lock(mutex);
+    return (counting ? counting->live : 0) + bytes - limit;
+  }
+
+  void* take(int64_t bytes) {
+    if (const Meter::Ceiling* ceiling = this_threads_ceiling) {
+      const Meter::Enforced none(nullptr);
+      if (const int64_t over = excess(bytes, ceiling->limit); over > 0) {
+        ceiling->relieve(over);
+        if (excess(bytes, ceiling->limit) > 0) ceiling->refuse();
+      }
+    }
+    const std::lock_guard lock(mutex);
+    void* data = nullptr;
+    if (const auto found = spare_.find(bytes); found != spare_.end()) {
+      data = found->second;
+      spare_bytes -= bytes;
+      spare_.erase(found);
+    } else {
+      trim_spare(bytes);
+      data = map(bytes);
+      if (data == nullptr) return nullptr;
+    }
+    blocks_.emplace(data, Block{bytes, counting});
+    if (counting) {
+      counting->peak = std::max(counting->peak, counting->live += bytes);
+      most_counted = std::max(most_counted, counted += bytes);
+    }
+    return data;
+  }
+
+  bool give_back(void* data) {
+    const std::lock_guard lock(mutex);
+    const auto found = blocks_.find(data);
+    if (found == blocks_.end()) return false;
+    const auto [bytes, count] = std::move(found->second);
+    blocks_.erase(found);
+    if (count) {
+      count->live -= bytes;
+      counted -= bytes;
+    }
+    c10::profiledCPUMemoryReporter().Delete(data);
+    if (meters > 0 && counted + spare_bytes + bytes <= most_counted) {
+      spare_.emplace(bytes, data);
+      spare_bytes += bytes;
+    } else {
+      unmap(data, bytes);
+    }
+    return true;
+  }
+
+  static void free(void* data) {
+    if (!get().give_back(data)) get().before_->raw_deallocate(data);
+  }
+
+  c10::Allocator* before_ = c10::GetCPUAllocator();
+  std::unordered_map<void*, Block> blocks_;
+  std::multimap<int64_t, void*> spare_;
+};
+
+c10::CachingAllocator::Stat allocated_on(c10::Device device) {
+  return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0];
+}
+
+}  // namespace
+
+Meter::Meter(c10::Device device) : device_(device), count_(std::make_shared<Count>()) {
+  if (device.is_cpu()) ++PageAllocator::get().meters;
+}
+
+Meter::~Meter() {
+  if (!device_.is_cpu()) return;
+  stop();
+  if (--PageAllocator::get().meters == 0) release_spare_pages();
+}
+
+void Meter::start() {
+  if (!device_.is_cpu()) {
+    before_start_ = allocated_on(device_).current;
+    return;
+  }
+  const std::lock_guard lock(PageAllocator::get().mutex);
+  PageAllocator::get().counting = count_;
+}
+
+void Meter::stop() {
+  if (!device_.is_cpu()) return;
+  const std::lock_guard lock(PageAllocator::get().mutex);
+  if (PageAllocator::get().counting == count_) PageAllocator::get().counting = nullptr;
+}
+
+int64_t Meter::live() const {
+  if (!device_.is_cpu()) return allocated_on(device_).current - before_start_;
+  const std::lock_guard lock(PageAllocator::get().mutex);
+  return count_->live;
+}
+
+int64_t Meter::peak() const {
+  if (!device_.is_cpu()) return allocated_on(device_).peak - before_start_;
+  const std::lock_guard lock(PageAllocator::get().mutex);
+  return count_->peak;
+}
+
+int64_t Meter::take_peak() {
+  if (!device_.is_cpu()) {
+    const int64_t bytes = peak();
+    c10::getDeviceAllocator(device_.type())->resetPeakStats(device_.index());
+    return bytes;
+  }
+  const std::lock_guard lock(PageAllocator::get().mutex);
+  return std::exchange(count_->peak, count_->live);
+}
+
+int64_t Meter::counted_size(int64_t bytes) const {
+  if (!device_.is_cpu()) return bytes;
+  return bytes < kSmallestPaged ? 0 : round_up(bytes, page_bytes());
+}
+
+int64_t Meter::uncounted() const {
+  if (!device_.is_cpu()) return before_start_;
+  const std::lock_guard lock(PageAllocator::get().mutex);
+  return resident_bytes(device_) - count_->live - PageAllocator::get().spare_bytes;
+}
+
+void Meter::release_spare_pages() {
+  PageAllocator& allocator = PageAllocator::get();
+  const std::lock_guard lock(allocator.mutex);
+  allocator.most_counted = allocator.counted;
+  allocator.trim_spare(0);
+}
+
+Meter::Enforced::Enforced(const Ceiling* ceiling)
+    : outer_(std::exchange(this_threads_ceiling, ceiling)) {}
+
+Meter::Enforced::~Enforced() {
+  this_threads_ceiling = outer_;
+}
+
+}  // namespace aliquot

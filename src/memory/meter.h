@@ -1,0 +1,67 @@
+// Counts, and on a CPU bounds, the memory of the tensors that a pass makes.
+//
+// While any Meter lives, CPU tensors of some size get pages of their own instead of a piece of
+// malloc's heap. Freed pages are kept for the next tensor of that size, but only below the most
+// that was ever in use. So what the system sees is the peak of the live tensors, and no more.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <functional>
+#include <memory>
+
+namespace aliquot {
+
+/// Thread-safe.
+class Meter {
+ public:
+  explicit Meter(c10::Device device);
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter();
+
+  /// It counts the tensors that any thread makes from `start` until `stop`, or another's `start`.
+  void start();
+  void stop();
+
+  int64_t live() const;
+  int64_t peak() const;
+  /// Gives the peak, and begins a new one.
+  int64_t take_peak();
+
+  /// What it would count for a tensor of `bytes`.
+  int64_t counted_size(int64_t bytes) const;
+
+  /// While it lives, a CPU tensor of this thread's that would take the count over `limit` first
+  /// calls `relieve` with the excess, and then, if that was not enough, `refuse`, which must throw.
+  struct Ceiling {
+    int64_t limit = 0;
+    std::function<void(int64_t)> relieve;
+    std::function<void()> refuse;
+  };
+  class Enforced {
+   public:
+    /// Null is no ceiling.
+    explicit Enforced(const Ceiling* ceiling);
+    Enforced(const Enforced&) = delete;
+    Enforced& operator=(const Enforced&) = delete;
+    ~Enforced();
+
+   private:
+    const Ceiling* outer_;
+  };
+
+  /// Bytes that the process has on the device for anything but counted tensors.
+  int64_t uncounted() const;
+  /// Hands back the pages that are kept for later, and forgets how many were ever in use.
+  static void release_spare_pages();
+
+  struct Count;
+
+ private:
+  c10::Device device_;
+  std::shared_ptr<Count> count_;
+  int64_t before_start_ = 0;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,60 @@
+// Divides a rank's byte budget between model state and activations, and says how.
+#pragma once
+
+#include "base/policy.h"
+#include "plan/planner.h"
+
+namespace aliquot {
+
+/// One way to place the model's state.
+struct StateOption {
+  Locations locations;
+  /// On the device, with the buffers that go with it.
+  Footprint bytes;
+  /// What gradients add to that if a step has several backward passes.
+  int64_t widening = 0;
+  /// Of `bytes`: gradients on their way to be summed, which are tensors of the pass.
+  int64_t passing = 0;
+  int64_t offloaded = 0;
+  /// What moving it adds to a step.
+  double seconds = 0;
+};
+
+class Budget {
+ public:
+  struct Choice {
+    ActivationPlan plan = {};
+    /// The plan was made for this many bytes of tensors, and a pass may not go beyond `ceiling`.
+    int64_t limit = 0;
+    int64_t ceiling = 0;
+    /// Infinite if it does not fit.
+    double seconds = 0;
+  };
+
+  /// `other` is what the process holds beside state and tensors. `outputs` is the size of what the
+  /// model returns: a loop may keep that through backward and the next forward pass, so room is
+  /// left for it where there is any.
+  Budget(int64_t bytes, int64_t other, int64_t outputs, Planner& planner)
+      : bytes_(bytes), other_(other), outputs_(outputs), planner_(planner) {}
+
+  Choice choose(const StateOption& state) const;
+  int64_t predicted_peak(const StateOption& state, const ActivationPlan& plan) const;
+  /// With enough to spare that measuring again will not make it too little.
+  int64_t smallest(const StateOption& state) const;
+
+  /// A few lines on what was chosen, and why. `nearest` has no state offloaded that could be kept.
+  std::string explain(const StateOption& state, const ActivationPlan& plan,
+                      const StateOption& nearest) const;
+  /// Why the budget cannot be met even with `state`, the smallest.
+  std::string explain_refusal(const StateOption& state) const;
+
+ private:
+  int64_t room(const StateOption& state) const;
+
+  int64_t bytes_;
+  int64_t other_;
+  int64_t outputs_;
+  Planner& planner_;
+};
+
+}  // namespace aliquot

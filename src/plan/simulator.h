@@ -1,0 +1,85 @@
+#pragma once
+
+#include <span>
+
+#include "plan/trace.h"
+
+namespace aliquot {
+
+/// Works out the memory and the extra time of a traced pass whose segments are treated in given
+/// ways. It follows the rules of src/activations, with copies that take no time to finish.
+class Simulator {
+ public:
+  struct Outcome {
+    int64_t peak = 0;
+    /// What stays in memory for these operators while later ones run.
+    int64_t carried = 0;
+    double seconds = 0;
+    /// Of the saved bytes: all, those made again, and those that go to the tier.
+    int64_t saved = 0;
+    int64_t recomputed = 0;
+    int64_t swapped = 0;
+    /// The peak at each operator, from the first that was simulated.
+    std::vector<int64_t> forward = {};
+    std::vector<int64_t> backward = {};
+  };
+
+  /// `trace` must outlive it. `bandwidth` is the tier's, in bytes a second.
+  Simulator(const Trace& trace, double bandwidth);
+
+  /// From the first segment's beginning to `end`. For a part of the trace, it leaves out what the
+  /// other parts carry, and must guess whether those that read one of its values will recompute
+  /// from it, and so have it kept.
+  Outcome run(std::span<const PassSegment> segments, int end, bool readers_keep = true);
+
+ private:
+  struct State {
+    /// Saves, and operators that may run again and read it; and its segment, until that ends.
+    int holders = 0;
+    int saves = 0;
+    /// The operator that would make it again, or -1.
+    int maker = -1;
+    int segment = -1;
+    bool claimed = false;
+    bool swap = false;
+    bool in_tier = false;
+    bool held = false;
+    /// Its bytes are part of `extra_`.
+    bool counted = false;
+  };
+
+  State& state(int value);
+  void forward(int op, int segment, Treatment treatment);
+  void end_segment(int end_of_part, bool readers_keep);
+  void claim(int value, int segment, Treatment treatment, bool saving);
+  void hold(int value, bool held);
+  void forget_maker(int value);
+  void release(int value);
+  void backward(int op);
+  void fetch(int value);
+  void replay(int value, int op);
+  void drop_far(int op);
+
+  const Trace& trace_;
+  double bandwidth_;
+  /// By operator: the values that the program frees before it.
+  std::vector<std::vector<int>> frees_;
+  /// By value.
+  std::vector<std::vector<int>> savers_;
+  std::vector<int> last_read_;
+
+  std::vector<State> states_;
+  std::vector<bool> is_touched_;
+  std::vector<int> touched_;
+  /// By operator: how many values it would make again.
+  std::vector<int> dependents_;
+  std::vector<int> born_;
+  std::vector<int> fetched_;
+  int begin_ = 0;
+  int now_ = 0;
+  /// Bytes in memory that the program has let go of.
+  int64_t extra_ = 0;
+  Outcome outcome_;
+};
+
+}  // namespace aliquot

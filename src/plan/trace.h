@@ -1,0 +1,70 @@
+// One forward and backward pass of a model as it was measured, and ways to run it in less memory.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace aliquot {
+
+struct Trace {
+  static constexpr int kNever = INT_MAX;
+
+  /// What a tensor's storage holds between two writes.
+  struct Value {
+    int64_t bytes = 0;
+    /// The program has let go of it before this operator.
+    int freed = kNever;
+    /// Running its operator again would make it, and is worth what that saves.
+    bool droppable = false;
+    /// The value that it was written over, if its operator read that.
+    int previous = -1;
+  };
+
+  /// Its byte counts are of all tensors but those that were saved for backward.
+  struct Operator {
+    std::string name;
+    /// The first of the model's parameters that it uses, or -1.
+    int parameter = -1;
+    /// Values, by number.
+    std::vector<int> reads = {};
+    std::vector<int> makes = {};
+    std::vector<int> saves = {};
+    double seconds = 0;
+    /// What its new results take, before they are rounded up to pages.
+    int64_t result_bytes = 0;
+    /// The most that it adds while it runs: results and scratch space.
+    int64_t working_bytes = 0;
+    int64_t forward_peak = 0;
+    int64_t backward_start = 0;
+    int64_t backward_peak = 0;
+  };
+
+  std::vector<Value> values;
+  std::vector<Operator> operators;
+  /// Of the whole pass, forward and backward.
+  double seconds = 0;
+};
+
+/// What becomes of the tensors that a run of operators saves for backward.
+struct Treatment {
+  /// Those that the run itself makes are dropped, and made again from what it read.
+  bool recompute = false;
+  /// Those that are not dropped wait in another tier.
+  bool swap = false;
+
+  bool operator==(const Treatment&) const = default;
+};
+
+/// The operators from `begin` to the next segment's.
+struct PassSegment {
+  int begin = 0;
+  Treatment treatment = {};
+};
+
+/// A value that has come back from its tier stays if one of this many operators, from the one whose
+/// backward is running down, has saved it.
+inline constexpr int kNearOperators = 4;
+
+}  // namespace aliquot
