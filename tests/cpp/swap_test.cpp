@@ -125,7 +125,7 @@ TEST(SwapFile, ThreadsShareItAndNeverSeeEachOthersBytes) {
   for (unsigned seed = 0; seed < 3; ++seed) {
     threads.emplace_back([&file, seed] {
       for (unsigned round = 0; round < 10; ++round) {
-        compare_with_memory(file, 9000 * (1 + (seed + round) % 4), 12, 10 * seed + round);
+        compare_with_memory(file, 9 * kKiB * (1 + (seed + round) % 4), 12, 10 * seed + round);
       }
     });
   }
