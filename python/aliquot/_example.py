@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -65,9 +66,31 @@ def _fields(value: object) -> list[object]:
     return [] if callable(value) else list(getattr(value, "__dict__", {}).values())
 
 
+# What the process held when each module was given its first parameter.
+_held_when_built: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def _is_key(module: nn.Module) -> bool:
+    return type(module).__hash__ is object.__hash__
+
+
+def _note_building(module: nn.Module, _name: str, _parameter: object) -> None:
+    if not torch.compiler.is_compiling() and _is_key(module) and module not in _held_when_built:
+        _held_when_built[module] = _engine.resident_bytes()
+
+
+nn.modules.module.register_module_parameter_registration_hook(_note_building)
+
+
 def held_before(model: nn.Module, example: Example) -> int:
+    """What the process held before the model was built, or else an estimate of that."""
     tensors = [*model.parameters(), *model.buffers(), *_tensors_in(example.micro_batch)]
-    return _engine.held_before(tensors)
+    owners = [each for each in model.modules() if next(each.parameters(False), None) is not None]
+    seen = [_held_when_built[each] for each in owners if _is_key(each) and each in _held_when_built]
+    if not seen or not tensors[0].is_cpu:
+        return _engine.held_before(tensors)
+    # The others are copies, or were built before this package was imported.
+    return min(seen) if len(seen) == len(owners) else min(*seen, _engine.held_before(tensors))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@
 #include "binding.h"
 #include "engine/train_step.h"
 #include "graph/intercept.h"
+#include "memory/resident.h"
 
 namespace aliquot {
 namespace {
@@ -230,6 +231,7 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::set_interrupt_check(aliquot::raise_pending_signals);
   module.def("intercept_this_thread", &aliquot::intercept_this_thread);
   module.def("held_before", &aliquot::held_before);
+  module.def("resident_bytes", [] { return aliquot::resident_bytes(at::kCPU); });
   aliquot::bind_settings(module);
   aliquot::bind_job(module);
   aliquot::bind_checkpoints(module, aliquot::bind_runtime(module));

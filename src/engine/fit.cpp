@@ -23,6 +23,9 @@ constexpr const char* kFit = "prepare()";
 constexpr int64_t kBuildingBytes = 3 * kMiB;
 constexpr int64_t kBuildingBytesPerTensor = 3 * kKiB;
 
+// What training adds that the example does not: the update's code, and Python's for the optimizer.
+constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
+
 bool may_choose_locations(const Options& options, bool foreign) {
   return options.memory && !options.offload && !options.offload_optimizer && !foreign;
 }
@@ -135,9 +138,6 @@ std::string remedies(const Options& options, const Store& store, bool foreign) {
 
 int64_t held_before(const std::vector<at::Tensor>& tensors) {
   const at::Device device = tensors.empty() ? at::kCPU : tensors.front().device();
-  if (device.is_cpu() && std::any_of(tensors.begin(), tensors.end(), is_deferred)) {
-    return resident_before_deferring();
-  }
   trim_heap();
   int64_t bytes = resident_bytes(device);
   if (device.is_cpu()) bytes -= kBuildingBytes + kBuildingBytesPerTensor * std::ssize(tensors);
@@ -181,7 +181,8 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
   Shards& shards = binding.shards();
   const Store& store = shards.store();
   Probe::Findings findings = measure_example(binding, example);
-  const int64_t other = std::max<int64_t>(0, findings.other_bytes - example.held_before);
+  const int64_t other =
+      std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 
   std::vector<StateOption> states;
   std::shared_ptr<Planner> planner;

@@ -17,7 +17,7 @@ struct ExampleSpec {
 };
 
 /// Estimates that from what the process holds now, less `tensors`, which are the model's and the
-/// example's. For a model that was built under `empty_weights` it is known.
+/// example's.
 int64_t held_before(const std::vector<at::Tensor>& tensors);
 
 /// What the ranks have agreed on.

@@ -123,6 +123,10 @@ void Runtime::fit(const ExampleSpec& example) {
     fit_ = fit_budget(*binding_, *keeper_, options_, example, moments_, foreign_);
   } catch (...) {
     if (!shards().channel().sequencer().failed()) give_weights_back();
+    // The error may keep this object alive, and the model must be free of its hooks.
+    keeper_ = nullptr;
+    native_ = nullptr;
+    binding_ = nullptr;
     throw;
   }
   if (shards().channel().rank() == 0) notice(fit_->explanation);
@@ -135,7 +139,6 @@ void Runtime::give_weights_back() {
                       exact_weights(shards(), weights, parameter).to(own_types_[parameter]));
   }
   shards().meet(kPrepare);
-  keeper_ = nullptr;
 }
 
 int Runtime::index_of(const at::Tensor& parameter) const {

@@ -13,7 +13,6 @@
 #include "graph/storage.h"
 #include "memory/buffer.h"
 #include "memory/pages.h"
-#include "memory/resident.h"
 
 namespace aliquot {
 namespace {
@@ -45,7 +44,6 @@ struct Deferral {
   std::vector<const c10::StorageImpl*> lent;
   int builders = 0;
   std::atomic<bool> active = false;
-  std::atomic<int64_t> resident_before = 0;
 };
 
 Deferral& deferral() {
@@ -348,17 +346,9 @@ void begin_empty_weights() {
   intercept_this_thread();
   const DeferralLock lock(deferral().mutex);
   tidy_up();
-  if (deferral().builders == 0) {
-    trim_heap();
-    deferral().resident_before = resident_bytes(at::kCPU);
-  }
   ++building;
   ++deferral().builders;
   deferral().active = true;
-}
-
-int64_t resident_before_deferring() {
-  return deferral().resident_before;
 }
 
 void end_empty_weights() {

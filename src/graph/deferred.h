@@ -17,9 +17,6 @@ namespace aliquot {
 void begin_empty_weights();
 void end_empty_weights();
 
-/// What the process held on the host when it last began to build under them.
-int64_t resident_before_deferring();
-
 /// Drops a tensor's memory, if the tape can make it again.
 void defer(const at::Tensor& tensor);
 bool is_deferred(const at::Tensor& tensor);

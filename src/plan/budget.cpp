@@ -8,7 +8,7 @@
 namespace aliquot {
 namespace {
 
-/// For what one measured pass does not show: the update's code, and malloc's ways.
+/// For what differs from one pass to the next, such as the holes in malloc's heap.
 int64_t margin_of(int64_t bytes) {
   return bytes / 64 + 3 * kMiB;
 }
@@ -100,12 +100,12 @@ std::string Budget::explain_refusal(const StateOption& state) const {
   std::vector<std::pair<int64_t, std::string>> parts{
       {outcome.peak, "activations (in " + where_peak_is(planner_.trace(), outcome) + ")"},
       {state.bytes.total() + state.widening, "model state"},
-      {other_, "libraries"}};
+      {other_, "libraries and the rest"}};
   std::sort(parts.rbegin(), parts.rend());
   return concat("this model and example do not fit the budget; the smallest that would do is ",
                 smallest(state) / kMiB, " MiB, and memory is ", format_bytes(bytes_),
                 ". The main cost is ", parts[0].second, " at ", format_bytes(parts[0].first),
-                ", then ", parts[1].second, " at ", format_bytes(parts[1].first), " and ",
+                "; then ", parts[1].second, " at ", format_bytes(parts[1].first), ", and ",
                 parts[2].second, " at ", format_bytes(parts[2].first));
 }
 

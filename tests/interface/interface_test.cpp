@@ -169,6 +169,41 @@ TEST(Interface, EmptyWeightsGetTheirOwnInitialisation) {
   }
 }
 
+/// Saves 35 MiB for backward.
+torch::Tensor deep_loss(Experts& model, int seed) {
+  torch::Tensor x = torch::arange(9.0 * 14000).add(seed).sin().view({-1, 9});
+  for (int i = 0; i < 24; ++i) x = torch::dropout(model.layers[i % 4](x).tanh(), 0.1, true);
+  return x.square().mean();
+}
+
+TEST(Interface, RecomputingSwappingOffloadingAndBudgetsChangeNoBit) {
+  const std::string scratch = folder("scratch");
+  const auto train = [&](const aliquot::Options& options) {
+    Experts model;
+    optim::AdamW optimizer(model.parameters());
+    aliquot::Engine engine =
+        aliquot::prepare(model, optimizer, options, [&] { return deep_loss(model, 0); });
+    for (int step = 0; step < 2; ++step) {
+      deep_loss(model, step + engine.layout().data_rank).backward();
+      engine.step();
+      engine.zero_grad();
+    }
+    return std::pair(engine.full_state_dict()["0.weight"], engine.stats());
+  };
+  const torch::Tensor expected = train({}).first;
+  const auto [recomputed, recomputing] = train({.activations = "recompute"});
+  EXPECT_TRUE(recomputed.equal(expected));
+  EXPECT_GT(recomputing.seconds.at("recompute"), 0);
+  const auto [swapped, swapping] =
+      train({.offload = "disk", .offload_dir = scratch, .activations = "swap"});
+  EXPECT_TRUE(swapped.equal(expected));
+  EXPECT_GT(swapping.disk_bytes_read, 20 << 20);
+  const auto [fitted, fitting] = train({.memory = 30 << 20});
+  EXPECT_TRUE(fitted.equal(expected));
+  EXPECT_GT(fitting.seconds.at("recompute"), 0);
+  EXPECT_THROW(train({.memory = 1 << 20}), aliquot::OptionError);
+}
+
 TEST(Interface, MistakesAreErrors) {
   Experts model;
   optim::SGD optimizer(model.parameters(), 0.1);

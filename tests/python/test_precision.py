@@ -244,3 +244,22 @@ def test_evaluating_changes_nothing_that_is_saved(stage, transport):
     with_it, _ = Scenario(normalising, after_step=evaluate).sharded(**options)
     without, _ = Scenario(normalising).sharded(**options)
     assert_identical(aliquot.full_state_dict(with_it), aliquot.full_state_dict(without))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_large_half_precision_products_are_summed_in_fp32_and_rounded_once(precision):
+    """Whole numbers make the sums exact in any order."""
+    layer = nn.Linear(700, 530)
+    generator = torch.Generator().manual_seed(0)
+    x, upstream, weight, bias = (
+        torch.randint(-8, 9, shape, generator=generator).float()
+        for shape in [(520, 700), (520, 530), (530, 700), (530,)]
+    )
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    aliquot.prepare(layer, sgd(layer), precision=precision)
+    dtype = layer.weight.dtype
+    out = layer(x.requires_grad_())
+    out.backward(upstream.to(dtype))
+    assert torch.equal(out, (x @ weight.t() + bias).to(dtype))
+    assert torch.equal(x.grad, (upstream @ weight).to(dtype).float())
