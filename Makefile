@@ -19,7 +19,8 @@ CXX_FILES := $(shell find cmake examples include python src tests -name '*.cpp' 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-cpp test-python sanitize lint format bench bench-checkpoints clean
+.PHONY: setup demo test test-cpp test-python sanitize lint format bench bench-checkpoints \
+	bench-largest clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -84,6 +85,9 @@ bench: setup
 bench-checkpoints: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \
 		benchmarks/checkpoints.py --folder $(BUILD) $(ARGS)
+
+bench-largest: setup
+	$(BIN)/python benchmarks/largest.py --folder $(BUILD) $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(VENV)

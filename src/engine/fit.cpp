@@ -56,7 +56,8 @@ StateOption state_option(Shards& shards, const Keeper& keeper, Locations locatio
   // The measured pass had each gradient for as long as it takes to make it.
   const int64_t waiting = predict_waiting_gradients(layout, policy);
   option.passing = std::min(waiting, gradient_budget(layout));
-  option.bytes[Kind::kBuffers] += option.passing - waiting;
+  option.reserve = option.passing / 2;
+  option.bytes[Kind::kBuffers] += option.passing - option.reserve - waiting;
   if (keeper.swapper.has_tier() && !has_host_tier(store.device()) &&
       locations.farthest() != Location::kDisk) {
     option.bytes[Kind::kBuffers] += SwapFile::kMemoryBytes;
@@ -68,7 +69,7 @@ StateOption state_option(Shards& shards, const Keeper& keeper, Locations locatio
       return placement == Placement::kWhole ? unit.size : layout.shard_size(index, store.rank());
     };
     if (locations.gradients == Location::kDevice) {
-      option.widening += held(policy.gradients) * widening_bytes(unit.format);
+      option.reserve += held(policy.gradients) * widening_bytes(unit.format);
     }
     // Whole copies of the weights and gradients, and as much again as one for its own use.
     if (foreign) {
@@ -211,10 +212,9 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
   }
   const size_t best = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
   if (std::isinf(seconds[best])) {
-    const StateOption& least =
-        *std::min_element(states.begin(), states.end(), [](auto& a, auto& b) {
-          return a.bytes.total() + a.widening < b.bytes.total() + b.widening;
-        });
+    const StateOption& least = *std::min_element(
+        states.begin(), states.end(),
+        [](auto& a, auto& b) { return a.bytes.total() + a.reserve < b.bytes.total() + b.reserve; });
     const std::vector<int64_t> needs = shards.meet(kFit, budget->smallest(least));
     const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
     fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
@@ -227,7 +227,7 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
   set_disk_aside(shards, state.locations, moments, kFit);
   if (state.locations != store.policy().locations) binding.relocate(state.locations);
   Fit fit{budget->explain(state, choice.plan, states.front()), state.bytes.by_name(), other,
-          predict_waiting_gradients(store.layout(), store.policy()) - state.passing};
+          predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
   keeper.enforce(

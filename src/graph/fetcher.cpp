@@ -17,6 +17,7 @@ Fetcher::Fetcher(Shards& shards)
     : shards_(shards),
       layout_(shards.layout()),
       budget_(gather_budget(layout_)),
+      block_bytes_(gather_block_bytes(layout_)),
       pool_(shards.store().ledger(), shards.store().device()) {}
 
 // Two uses make the key, since a tied weight has a different successor in each of its places.
@@ -69,7 +70,7 @@ void Fetcher::make_room(const std::vector<int>& wanted) {
 void Fetcher::start(int unit) {
   const c10::InferenceMode ordinary(false);
   const Layout::Unit& entry = layout_.units()[unit];
-  Gathered gathered{pool_.take(entry.bytes())};
+  Gathered gathered{pool_.take(block_bytes_[unit])};
   gathered.values =
       gathered.block->narrow(0, 0, entry.bytes()).view(shards_.store().type(Plane::kWeights, unit));
   const Range all{0, entry.size};

@@ -49,6 +49,7 @@ class Fetcher {
   Shards& shards_;
   const Layout& layout_;
   const int64_t budget_;
+  const std::vector<int64_t> block_bytes_;
   Pool pool_;
   std::map<int, Gathered> units_;
   int64_t bytes_ = 0;

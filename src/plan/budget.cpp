@@ -40,7 +40,7 @@ std::string where_peak_is(const Trace& trace, const Simulator::Outcome& outcome)
 }  // namespace
 
 int64_t Budget::room(const StateOption& state) const {
-  return bytes_ - margin_of(bytes_) - other_ - state.bytes.total() - state.widening;
+  return bytes_ - margin_of(bytes_) - other_ - state.bytes.total() - state.reserve;
 }
 
 Budget::Choice Budget::choose(const StateOption& state) const {
@@ -57,7 +57,7 @@ int64_t Budget::predicted_peak(const StateOption& state, const ActivationPlan& p
 }
 
 int64_t Budget::smallest(const StateOption& state) const {
-  const int64_t needed = predicted_peak(state, planner_.smallest()) + state.widening;
+  const int64_t needed = predicted_peak(state, planner_.smallest()) + state.reserve;
   return round_up(needed + margin_of(needed) * 3 / 2, kMiB);
 }
 
@@ -99,7 +99,7 @@ std::string Budget::explain_refusal(const StateOption& state) const {
   const Simulator::Outcome& outcome = planner_.smallest().outcome;
   std::vector<std::pair<int64_t, std::string>> parts{
       {outcome.peak, "activations (in " + where_peak_is(planner_.trace(), outcome) + ")"},
-      {state.bytes.total() + state.widening, "model state"},
+      {state.bytes.total() + state.reserve, "model state"},
       {other_, "libraries and the rest"}};
   std::sort(parts.rbegin(), parts.rend());
   return concat("this model and example do not fit the budget; the smallest that would do is ",

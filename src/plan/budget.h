@@ -11,9 +11,10 @@ struct StateOption {
   Locations locations;
   /// On the device, with the buffers that go with it.
   Footprint bytes;
-  /// What gradients add to that if a step has several backward passes.
-  int64_t widening = 0;
-  /// Of `bytes`: gradients on their way to be summed, which are tensors of the pass.
+  /// What it may add to that: gradients that widen if a step has several backward passes, and more
+  /// than usual waiting to be summed.
+  int64_t reserve = 0;
+  /// Of those two: gradients that wait to be summed, which are tensors of the pass.
   int64_t passing = 0;
   int64_t offloaded = 0;
   /// What moving it adds to a step.

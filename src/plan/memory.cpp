@@ -8,19 +8,19 @@
 namespace aliquot {
 namespace {
 
-/// The pool keeps its blocks, and a block serves only units of about its size. Each size needs as
-/// many as fit the budget, and two at least: one in use and one on its way.
+/// The pool keeps its blocks. Each size needs as many as fit the budget, and two at least: one in
+/// use and one on its way.
 int64_t predict_pool(const Layout& layout) {
-  std::map<int, std::vector<int64_t>> by_size;
-  for (const Layout::Unit& unit : layout.units()) {
-    if (unit.size > 0)
-      by_size[std::bit_width(static_cast<uint64_t>(unit.bytes()))].push_back(unit.bytes());
+  const std::vector<int64_t> blocks = gather_block_bytes(layout);
+  std::map<int64_t, std::vector<int64_t>> by_block;
+  for (size_t unit = 0; unit < blocks.size(); ++unit) {
+    if (blocks[unit] > 0) by_block[blocks[unit]].push_back(layout.units()[unit].bytes());
   }
   int64_t bytes = 0;
-  for (const auto& [width, sizes] : by_size) {
-    const auto [smallest, largest] = std::minmax_element(sizes.begin(), sizes.end());
-    bytes += *largest *
-             std::min(std::ssize(sizes), std::max<int64_t>(2, gather_budget(layout) / *smallest));
+  for (const auto& [block, sizes] : by_block) {
+    const int64_t smallest = *std::min_element(sizes.begin(), sizes.end());
+    bytes +=
+        block * std::min(std::ssize(sizes), std::max<int64_t>(2, gather_budget(layout) / smallest));
   }
   return bytes;
 }
@@ -95,6 +95,20 @@ Footprint predict_data_parallel(const Layout& layout, int moments) {
 
 int64_t gather_budget(const Layout& layout) {
   return 3 * layout.unit_bytes();
+}
+
+std::vector<int64_t> gather_block_bytes(const Layout& layout) {
+  const auto size_class = [](const Layout::Unit& unit) {
+    return std::bit_width(static_cast<uint64_t>(unit.bytes() - 1));
+  };
+  std::map<uint64_t, int64_t> largest;
+  for (const Layout::Unit& unit : layout.units()) {
+    largest[size_class(unit)] = std::max(largest[size_class(unit)], unit.bytes());
+  }
+  std::vector<int64_t> bytes;
+  bytes.reserve(layout.units().size());
+  for (const Layout::Unit& unit : layout.units()) bytes.push_back(largest[size_class(unit)]);
+  return bytes;
 }
 
 int64_t gradient_budget(const Layout& layout) {

@@ -17,6 +17,10 @@ Footprint predict_data_parallel(const Layout& layout, int moments);
 /// The most bytes of gathered weights that are kept, beyond those that an operator is using.
 int64_t gather_budget(const Layout& layout);
 
+/// By unit: the size of the block that it is gathered into. Units of about one size take the same,
+/// so that any can follow another in a block.
+std::vector<int64_t> gather_block_bytes(const Layout& layout);
+
 /// The most bytes of gradients that wait to be summed, beyond the one that backward just made.
 int64_t gradient_budget(const Layout& layout);
 
