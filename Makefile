@@ -19,7 +19,7 @@ CXX_FILES := $(shell find cmake examples include python src tests -name '*.cpp' 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test test-cpp test-python sanitize lint format bench bench-checkpoints \
+.PHONY: setup demo demo-3d test test-cpp test-python sanitize lint format bench bench-checkpoints \
 	bench-largest clean
 .NOTPARALLEL:
 
@@ -45,6 +45,9 @@ $(BUILD)/.made:
 demo: setup
 	OMP_NUM_THREADS=$$(( ($(JOBS) + 1) / 2 )) $(BIN)/torchrun --standalone --nproc-per-node 2 \
 		examples/finetune.py $(ARGS)
+
+demo-3d: setup
+	$(BIN)/python examples/segment3d.py $(ARGS)
 
 test: test-cpp test-python
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
 import sys
 import weakref
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -93,6 +95,15 @@ def held_before(model: nn.Module, example: Example) -> int:
     return min(seen) if len(seen) == len(owners) else min(*seen, _engine.held_before(tensors))
 
 
+def _containers_in(value: object, depth: int = 3) -> Iterator[Any]:
+    if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
+        container: Any = value
+        yield container
+        if depth > 1:
+            for item in container.values() if isinstance(container, dict) else container:
+                yield from _containers_in(item, depth - 1)
+
+
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """The engine puts back what is in tensors, and torch's random state."""
@@ -100,20 +111,19 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     states = [(random.setstate, random.getstate())]
     if numpy_random is not None:
         states.append((numpy_random.set_state, numpy_random.get_state()))
-    tables = [
-        (table, dict(table))
+    containers = [
+        (each, copy.copy(each))
         for module in model.modules()
-        for table in (vars(module), module._buffers)
-        if isinstance(table, dict)
+        for each in _containers_in(vars(module))
     ]
     try:
         yield
     finally:
         for put_back, state in states:
             put_back(state)
-        for table, before in tables:
-            table.clear()
-            table.update(before)
+        for container, before in containers:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(before)
 
 
 def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int) -> None:

@@ -17,6 +17,13 @@ void raise_pending_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+/// Autograd leaves a Python exception set even if its caller goes on to try again.
+void forget_last_attempt() {
+  const py::gil_scoped_acquire locked;
+  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) throw py::error_already_set();
+  PyErr_Clear();
+}
+
 void bind_errors(py::module_& module) {
   static const py::handle kError =
       py::exception<Error>(module, "Error", PyExc_RuntimeError).release();
@@ -153,7 +160,11 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
           "fit",
           [](Runtime& self, const std::function<at::Tensor()>& loss,
              const std::function<int64_t()>& output_bytes, int64_t held) {
-            self.fit({loss, output_bytes, held});
+            self.fit({[&] {
+                        forget_last_attempt();
+                        return loss();
+                      },
+                      output_bytes, held});
           },
           Unlocked())
       .def(

@@ -71,7 +71,12 @@ bool is_plain(const at::Tensor& tensor) {
 
 Operands::Operands(const OperatorCall& call) : repeatable(may_be_repeated(call)) {
   const c10::FunctionSchema& schema = call.op.schema();
-  of_the_model = call.binding != nullptr || call.op.hasTag(at::Tag::nondeterministic_seeded);
+  const std::optional<at::Generator> generator = generator_of(call.op, call.arguments());
+  of_the_model = call.binding != nullptr || generator;
+  // Threads share a CPU's generator, so a call must take a copy. Attention has no dropout there.
+  if (generator && generator->device().is_cpu() && !schema.argumentIndexWithName("generator")) {
+    repeatable = repeatable && schema.name().find("attention") != std::string::npos;
+  }
   for_each_tensor(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
     if (!is_plain(tensor)) {
       repeatable = false;

@@ -21,6 +21,15 @@ struct ThreadState {
 };
 
 thread_local ThreadState* thread_state = nullptr;
+thread_local Probe* probe_of_this_thread = nullptr;
+/// An accelerator's backward pass runs on autograd's threads.
+std::atomic<Probe*> accelerators_probe = nullptr;
+
+/// Each model's operators are treated as it asks, but a budget holds for all that follow it in a
+/// pass, until a model with a budget as tight is used.
+bool takes_over(const Keeper& next, const Keeper& current) {
+  return &next != &current && next.limits.budget <= current.limits.budget;
+}
 
 class Router final : public Watcher {
  public:
@@ -45,11 +54,14 @@ class Router final : public Watcher {
   void run(const OperatorCall& call) override {
     if (forked_ || InsideOperator::is_set()) return call.run();
     if (call.op.operator_name().name == "aten::_has_compatible_shallow_copy_type") {
-      with_plain(call.arguments().front().toTensor(), follow_object);
+      const at::Tensor& tensor = call.arguments().front().toTensor();
+      const InsideOperator inside;
+      if (Probe* probe = this_threads_probe()) probe->before_replacing(tensor);
+      with_plain(tensor, follow_object);
     }
     if (!is_primitive(call)) return call.run();
     const InsideOperator inside;
-    if (Probe* probing = probe) return probing->run(call);
+    if (Probe* probe = this_threads_probe()) return probe->run(call);
 
     if (thread_state == nullptr) thread_state = new ThreadState();
     const std::shared_ptr<Keeper> in_backward_of = follow_passes(call);
@@ -71,14 +83,17 @@ class Router final : public Watcher {
 
   SavedHooks hooks() override {
     if (forked_ || in_backward()) return nullptr;
-    if (Probe* probing = probe) return probing->hooks();
+    if (Probe* probe = this_threads_probe()) return probe->hooks();
     return thread_state != nullptr && thread_state->forward ? thread_state->forward->hooks()
                                                             : nullptr;
   }
 
-  std::atomic<Probe*> probe = nullptr;
-
  private:
+  static Probe* this_threads_probe() {
+    return probe_of_this_thread != nullptr || !in_backward() ? probe_of_this_thread
+                                                             : accelerators_probe.load();
+  }
+
   static bool may_write(const OperatorCall& call) {
     return call.op.schema().is_mutable() || communicates(call.role) ||
            call.op.operator_name().name.find("batch_norm") != std::string::npos;
@@ -103,11 +118,14 @@ class Router final : public Watcher {
     }
     if (forward ? forward->has_saved() && forward.use_count() == 1 : !backward.expired())
       end_pass();
-    if (forward || call.binding == nullptr || !c10::GradMode::is_enabled()) return nullptr;
+    if (call.binding == nullptr || !c10::GradMode::is_enabled()) return nullptr;
     const std::lock_guard lock(values_mutex());
     for (const auto& weak : keepers_) {
       std::shared_ptr<Keeper> keeper = weak.lock();
-      if (keeper && keeper->binding == call.binding) forward = std::make_shared<Pass>(keeper);
+      if (!keeper || keeper->binding != call.binding) continue;
+      if (forward && !takes_over(*keeper, *forward->keeper())) break;
+      end_pass();
+      forward = std::make_shared<Pass>(keeper);
     }
     return nullptr;
   }
@@ -123,13 +141,18 @@ std::shared_ptr<Keeper> Keeper::create(const Binding& binding, at::Device device
   auto keeper = std::make_shared<Keeper>(binding, device, treatment, std::move(tier));
   Router::get().add(keeper);
   // Its passes may outlive the model, and another model may come to have that address.
-  return {keeper.get(),
-          [keeper](Keeper*) mutable { std::exchange(keeper, nullptr)->binding = nullptr; }};
+  return {keeper.get(), [keeper](Keeper*) mutable {
+            if (thread_state != nullptr && thread_state->forward &&
+                thread_state->forward->keeper() == keeper)
+              end_pass();
+            std::exchange(keeper, nullptr)->binding = nullptr;
+          }};
 }
 
-void Keeper::enforce(Follower plan, int64_t limit, const std::string& refusal) {
+void Keeper::enforce(Follower plan, Limits given, const std::string& refusal) {
   follower = std::move(plan);
-  ceiling = {limit,
+  limits = given;
+  ceiling = {limits.tensors,
              [this](int64_t bytes) {
                const std::lock_guard lock(values_mutex());
                swapper.relieve(bytes);
@@ -146,10 +169,12 @@ void end_pass() {
   if (const auto keeper = std::exchange(thread_state->backward, {}).lock()) keeper->meter.stop();
 }
 
-std::shared_ptr<void> watch_with(Probe& probe) {
+std::shared_ptr<void> watch_with(Probe& probe, at::Device device) {
   end_pass();
-  Router::get().probe = &probe;
-  return {nullptr, [](void*) { Router::get().probe = nullptr; }};
+  Router::get();
+  probe_of_this_thread = &probe;
+  if (!device.is_cpu()) accelerators_probe = &probe;
+  return {nullptr, [](void*) { accelerators_probe = probe_of_this_thread = nullptr; }};
 }
 
 }  // namespace aliquot

@@ -19,14 +19,21 @@ struct Keeper {
         meter(device),
         swapper(std::move(tier), device, account) {}
 
-  /// From now on passes follow `plan`, and one whose tensors would take more than `limit` bytes
-  /// throws `refusal`.
-  void enforce(Follower plan, int64_t limit, const std::string& refusal);
+  struct Limits {
+    int64_t budget = INT64_MAX;
+    /// What that comes to for a pass's tensors, and for the process's resident memory.
+    int64_t tensors = INT64_MAX;
+    int64_t process = INT64_MAX;
+  };
+
+  /// From now on passes follow `plan`, and one that would go beyond the limits throws `refusal`.
+  void enforce(Follower plan, Limits given, const std::string& refusal);
 
   /// Only to be compared.
   std::atomic<const Binding*> binding;
   Treatment treatment;
   std::optional<Follower> follower;
+  Limits limits;
   std::optional<Meter::Ceiling> ceiling;
 
   /// Counts the saved tensors that are in memory.
@@ -42,7 +49,7 @@ struct Keeper {
 void end_pass();
 
 class Probe;
-/// While it lives, `probe` sees all that a keeper would.
-std::shared_ptr<void> watch_with(Probe& probe);
+/// While it lives, `probe` sees all of this thread's work that a keeper would.
+std::shared_ptr<void> watch_with(Probe& probe, at::Device device);
 
 }  // namespace aliquot

@@ -6,6 +6,8 @@
 #include "activations/saved.h"
 #include "base/stopwatch.h"
 #include "graph/storage.h"
+#include "memory/buffer.h"
+#include "memory/resident.h"
 
 namespace aliquot {
 namespace {
@@ -15,6 +17,7 @@ constexpr int64_t kUnplannedRoom = 32 * kMiB;
 constexpr int64_t kCutPrice = 3;
 constexpr size_t kLongestSegment = 1024;
 constexpr int kFurthestPrefetch = 64;
+constexpr int kOperatorsBetweenChecks = 32;
 
 class PassHooks final : public torch::autograd::SavedVariableHooks {
  public:
@@ -32,7 +35,6 @@ class PassHooks final : public torch::autograd::SavedVariableHooks {
 
 Pass::Pass(std::shared_ptr<Keeper> keeper) : keeper_(std::move(keeper)) {
   if (keeper_->follower) keeper_->follower->restart();
-  keeper_->meter.start();
   begin_segment(keeper_->treatment);
 }
 
@@ -84,6 +86,17 @@ void Pass::enter(const OperatorCall& call) {
     begin_segment(planned.treatment);
   }
   keeper_->swapper.send(follower->forward_room(follower->place()));
+  if (keeper_->position % kOperatorsBetweenChecks == 0 && has_saved_ && follower->has_outgrown())
+    check_process();
+}
+
+/// The ceiling does not see small tensors, nor autograd's graph.
+void Pass::check_process() const {
+  if (resident_bytes(at::kCPU) <= keeper_->limits.process) return;
+  Meter::release_spare_pages();
+  trim_heap();
+  keeper_->swapper.relieve(resident_bytes(at::kCPU) - keeper_->limits.process);
+  if (resident_bytes(at::kCPU) > keeper_->limits.process) keeper_->ceiling->refuse();
 }
 
 bool Pass::is_dropped_here(const Value& value) const {
@@ -158,7 +171,7 @@ void Pass::run(const OperatorCall& call) {
 
   waiting_.emplace();
   const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
-  call.run();
+  step ? run_recorded(call, *step) : call.run();
 
   lock.lock();
   adopt_results(call, operands, step);
@@ -166,7 +179,8 @@ void Pass::run(const OperatorCall& call) {
 }
 
 void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
-  has_saved_ = true;
+  // Until then it may be only a look at a weight.
+  if (!std::exchange(has_saved_, true)) keeper_->meter.start();
   saved->stamp = Stamp(tensor);
   saved->tensor = as_autograd_keeps(tensor);
   if (!is_activation(tensor)) return;
@@ -242,7 +256,7 @@ at::Tensor Pass::unpack(const Saved& saved) {
   watch.reset();
   tensor.unsafeGetTensorImpl()->set_version_counter(saved.stamp.counter());
   swapper.drop_far(saved.position);
-  if (swapper.has_tier()) prefetch(saved);
+  if (swapper.tier() != nullptr) prefetch(saved);
   return tensor;
 }
 

@@ -34,7 +34,10 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void claim(const ValuePtr& value, const at::Tensor& tensor, bool saving);
   void file(const std::shared_ptr<Saved>& saved);
   void prefetch(const Saved& current);
-  const Meter::Ceiling* ceiling() const { return keeper_->ceiling ? &*keeper_->ceiling : nullptr; }
+  void check_process() const;
+  const Meter::Ceiling* ceiling() const {
+    return has_saved_ && keeper_->ceiling ? &*keeper_->ceiling : nullptr;
+  }
 
   std::shared_ptr<Keeper> keeper_;
   Treatment treatment_;

@@ -11,6 +11,7 @@
 #include "graph/binding.h"
 #include "graph/intercept.h"
 #include "graph/nodes.h"
+#include "memory/buffer.h"
 #include "memory/resident.h"
 #include "memory/streams.h"
 
@@ -22,6 +23,9 @@ struct Probe::Kept {
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage = std::nullopt;
   int64_t bytes = 0;
   int saver = 0;
+  /// The real numbers, if the probe is truthful: in one of these.
+  std::unique_ptr<Room> room = nullptr;
+  Buffer copy = {};
 };
 
 namespace {
@@ -44,11 +48,22 @@ class ProbeHooks final : public torch::autograd::SavedVariableHooks {
   Probe::Kept kept_;
 };
 
+/// For as long as the result lasts.
+std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
+  auto& hooks = torch::autograd::impl::post_acc_grad_hooks(leaf);
+  if (!hooks) return nullptr;
+  return {nullptr, [leaf, &hooks, users = hooks.release()](void*) { hooks.reset(users); }};
+}
+
 /// No leaf gets a gradient from it.
-void rehearse_backward(const at::Tensor& loss) {
+void rehearse_backward(const at::Tensor& loss, const Weights& weights) {
   std::vector<std::shared_ptr<void>> hooks;
+  for (int i = 0; i < weights.count(); ++i)
+    hooks.push_back(without_post_accumulate_hooks(weights.tensor(i)));
   for (Node* node : reachable_from(torch::autograd::impl::gradient_edge(loss).function.get())) {
     if (!is_accumulator(node)) continue;
+    hooks.push_back(without_post_accumulate_hooks(
+        static_cast<torch::autograd::AccumulateGrad*>(node)->variable));
     hooks.push_back(add_passing_hook(node, [](const TensorList&) { return TensorList(1); }));
   }
   using torch::autograd::AnomalyMode;
@@ -62,8 +77,11 @@ void rehearse_backward(const at::Tensor& loss) {
 
 }  // namespace
 
-Probe::Probe(const Binding& binding, at::Device device, std::function<int64_t()> engine_bytes)
-    : binding_(binding), device_(device), engine_bytes_(std::move(engine_bytes)), meter_(device) {
+Probe::Probe(const Subject& subject, bool truthful)
+    : subject_(subject),
+      device_(subject.binding.shards().store().device()),
+      truthful_(truthful),
+      meter_(device_) {
   const int64_t room = available_bytes() * 9 / 10;
   ceiling_ = {room, [](int64_t) {},
               [room] {
@@ -73,45 +91,60 @@ Probe::Probe(const Binding& binding, at::Device device, std::function<int64_t()>
               }};
 }
 
-Probe::Findings Probe::measure(const Binding& binding, at::Device device,
-                               const std::function<at::Tensor()>& loss_of,
-                               const std::function<int64_t()>& engine_bytes) {
-  const std::shared_ptr<Probe> probe(new Probe(binding, device, engine_bytes));
-  Trace& trace = probe->findings_.trace;
+Probe::Findings Probe::measure(const Subject& subject) {
+  {
+    const std::shared_ptr<Probe> probe(new Probe(subject, false));
+    try {
+      return probe->take();
+    } catch (const std::exception& error) {
+      if (!probe->gave_zeros_ || std::string_view(error.what()).starts_with("KeyboardInterrupt"))
+        throw;
+    }
+  }
+  if (subject.tier == nullptr) {
+    notice(
+        "this model's backward pass needs its real activations, so measuring it takes the memory "
+        "of keeping them all; offload_dir= would avoid that");
+  }
+  return std::shared_ptr<Probe>(new Probe(subject, true))->take();
+}
+
+Probe::Findings Probe::take() {
+  Trace& trace = findings_.trace;
   Meter::release_spare_pages();
   {
-    const auto watching = watch_with(*probe);
+    const auto watching = watch_with(*this, device_);
     const Gradients::Rehearsal rehearsal;
     const c10::AutoGradMode with_gradients(true);
-    probe->meter_.start();
-    probe->meter_.take_peak();
+    meter_.start();
+    meter_.take_peak();
     const auto start = Clock::now();
-    const at::Tensor loss = loss_of();
-    probe->settle();
-    probe->notice_frees();
+    const at::Tensor loss = subject_.loss();
+    settle();
+    notice_frees();
     if (loss.requires_grad() && !trace.operators.empty()) {
-      probe->backward_at_ = static_cast<int>(trace.operators.size()) - 1;
-      rehearse_backward(loss);
-      probe->settle();
+      backward_at_ = static_cast<int>(trace.operators.size()) - 1;
+      rehearse_backward(loss, subject_.binding.weights());
+      settle();
     }
     trace.seconds = Seconds(Clock::now() - start).count();
   }
-  probe->meter_.stop();
+  meter_.stop();
   Meter::release_spare_pages();
 
   if (trace.operators.empty()) trace.operators.push_back({"the forward pass"});
   trace.operators.front().forward_peak =
-      std::max(trace.operators.front().forward_peak, probe->early_peak_);
+      std::max(trace.operators.front().forward_peak, early_peak_);
   for (Trace::Operator& op : trace.operators) {
     for (int& value : op.saves) {
-      while (probe->successors_[value] >= 0) value = probe->successors_[value];
+      while (successors_[value] >= 0) value = successors_[value];
     }
   }
-  return std::move(probe->findings_);
+  return std::move(findings_);
 }
 
 SavedHooks Probe::hooks() {
-  if (std::this_thread::get_id() != thread_ || findings_.trace.operators.empty()) return nullptr;
+  if (findings_.trace.operators.empty()) return nullptr;
   return std::make_unique<ProbeHooks>(weak_from_this());
 }
 
@@ -179,7 +212,7 @@ void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
   notice_frees();
   const int index = static_cast<int>(trace.operators.size());
   trace.operators.push_back(
-      {call.op.operator_name().name, call.binding == &binding_ ? call.parameter : -1});
+      {call.op.operator_name().name, call.binding == &subject_.binding ? call.parameter : -1});
   bool of_the_model = operands.of_the_model;
   for (const auto& [tensor, use] : operands.tensors) {
     if (use == Operands::Use::kOverwritten || find_tag(tensor)) continue;
@@ -220,13 +253,12 @@ void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
 }
 
 void Probe::run(const OperatorCall& call) {
-  if (std::this_thread::get_id() != thread_ && !in_backward()) return call.run();
   const std::lock_guard lock(mutex_);
   const Operands operands(call);
   undo_.before(call, operands);
   follow_backward();
   const bool started = !findings_.trace.operators.empty() ||
-                       (call.binding == &binding_ && c10::GradMode::is_enabled());
+                       (call.binding == &subject_.binding && c10::GradMode::is_enabled());
   {
     const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
     if (backward_at_ < 0 && started) {
@@ -237,7 +269,8 @@ void Probe::run(const OperatorCall& call) {
   }
   undo_.after(call, operands);
   settle();
-  findings_.other_bytes = std::max(findings_.other_bytes, meter_.uncounted() - engine_bytes_());
+  findings_.other_bytes = std::max(
+      findings_.other_bytes, meter_.uncounted() - subject_.engine_bytes() - aside_->held().total());
 }
 
 void Probe::pack(Kept& kept, const at::Tensor& tensor) {
@@ -258,6 +291,19 @@ void Probe::pack(Kept& kept, const at::Tensor& tensor) {
   if (!any_will_do || tensor.device() != device_ || meter_.counted_size(kept.bytes) == 0) return;
   kept.storage = tensor.storage().getWeakStorageImpl();
   kept.tensor = outline_of(tensor);
+  if (truthful_) put_aside(kept, tensor.storage());
+}
+
+void Probe::put_aside(Kept& kept, const c10::Storage& storage) {
+  const Unintercepted plain;
+  if (subject_.tier != nullptr) {
+    kept.room = subject_.tier->reserve(Kind::kActivations, kept.bytes);
+    return kept.room->write(0, whole_storage(storage))->wait();
+  }
+  meter_.stop();
+  kept.copy = allocate(*aside_, Kind::kBuffers, kept.bytes, at::kByte, at::kCPU);
+  meter_.start();
+  kept.copy.tensor.copy_(whole_storage(storage));
 }
 
 c10::Storage Probe::stand_in(const Kept& kept) {
@@ -272,11 +318,21 @@ c10::Storage Probe::stand_in(const Kept& kept) {
     if (each.of == address) return {each.storage.lock()};
   }
   const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
-  c10::Storage zeros = allocate_storage(kept.bytes, device_);
-  whole_storage(zeros).zero_();
-  stand_ins_.push_back({zeros.getWeakStorageImpl(), address, meter_.counted_size(kept.bytes)});
-  stand_in_bytes_ += stand_ins_.back().bytes;
-  return zeros;
+  const Unintercepted plain;
+  c10::Storage storage = allocate_storage(kept.bytes, device_);
+  if (kept.room) {
+    kept.room->read(0, whole_storage(storage))->wait();
+  } else if (truthful_) {
+    whole_storage(storage).copy_(kept.copy.tensor);
+  } else {
+    whole_storage(storage).zero_();
+    gave_zeros_ = true;
+  }
+  if (backward_at_ < 0) early_stand_ins_.push_back(storage);
+  const int64_t bytes = backward_at_ < 0 ? 0 : meter_.counted_size(kept.bytes);
+  stand_ins_.push_back({storage.getWeakStorageImpl(), address, bytes});
+  stand_in_bytes_ += bytes;
+  return storage;
 }
 
 }  // namespace aliquot

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <list>
-#include <thread>
 
 #include "activations/saved.h"
 #include "activations/undo.h"
@@ -15,7 +14,7 @@ namespace aliquot {
 ///
 /// The operators really run, so any model can be measured and scratch space is counted. But what
 /// they save is thrown away, and backward is given zeros in its place: its gradients mean nothing,
-/// and are dropped.
+/// and are dropped. If backward cannot do with zeros, it is measured again with the real numbers.
 class Probe : public std::enable_shared_from_this<Probe> {
  public:
   struct Findings {
@@ -24,14 +23,22 @@ class Probe : public std::enable_shared_from_this<Probe> {
     int64_t other_bytes = 0;
   };
 
-  /// `loss_of` runs the model's forward pass. Leaves all tensors but the weights, and the random
-  /// state, as they were. Throws if the machine has no room even for this.
-  static Findings measure(const Binding& binding, at::Device device,
-                          const std::function<at::Tensor()>& loss_of,
-                          const std::function<int64_t()>& engine_bytes);
+  struct Subject {
+    Binding& binding;
+    /// Runs the model's forward pass.
+    std::function<at::Tensor()> loss;
+    std::function<int64_t()> engine_bytes;
+    /// Where saved tensors may wait. May be null.
+    Tier* tier = nullptr;
+  };
+
+  /// Leaves all tensors but the weights, and the random state, as they were. Throws if the machine
+  /// has no room even for this.
+  static Findings measure(const Subject& subject);
 
   /// For the router.
   void run(const OperatorCall& call);
+  void before_replacing(const at::Tensor& tensor) { undo_.note_object(tensor); }
   SavedHooks hooks();
 
   struct Kept;
@@ -49,8 +56,10 @@ class Probe : public std::enable_shared_from_this<Probe> {
     int64_t bytes = 0;
   };
 
-  Probe(const Binding& binding, at::Device device, std::function<int64_t()> engine_bytes);
+  Probe(const Subject& subject, bool truthful);
 
+  Findings take();
+  void put_aside(Kept& kept, const c10::Storage& storage);
   void run_forward(const OperatorCall& call, const Operands& operands);
   int new_value(const at::Tensor& tensor);
   int number_of(const at::Tensor& tensor);
@@ -60,14 +69,16 @@ class Probe : public std::enable_shared_from_this<Probe> {
   void move_backward(int op);
   void follow_backward();
 
-  const Binding& binding_;
+  const Subject& subject_;
   at::Device device_;
-  std::function<int64_t()> engine_bytes_;
+  /// Backward gets the real numbers. Without a tier, `aside_` counts the memory that they wait in.
+  bool truthful_;
+  bool gave_zeros_ = false;
+  std::shared_ptr<Ledger> aside_ = std::make_shared<Ledger>();
   Meter meter_;
   Meter::Ceiling ceiling_;
   Undo undo_;
   std::recursive_mutex mutex_;
-  std::thread::id thread_ = std::this_thread::get_id();
   Findings findings_;
 
   std::unordered_map<StorageAddress, Known> live_;
@@ -83,6 +94,8 @@ class Probe : public std::enable_shared_from_this<Probe> {
   uint64_t node_ = UINT64_MAX;
   std::list<StandIn> stand_ins_;
   int64_t stand_in_bytes_ = 0;
+  /// Those of a backward pass inside the forward one, which the graph that it builds may keep.
+  std::vector<c10::Storage> early_stand_ins_;
 };
 
 }  // namespace aliquot

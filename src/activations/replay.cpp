@@ -10,6 +10,7 @@
 #include "graph/effects.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"
+#include "io/checksum.h"
 
 namespace aliquot {
 namespace {
@@ -34,19 +35,54 @@ Steps steps_for(const ValuePtr& value, const Visit& visit) {
   return steps;
 }
 
+/// Null unless the call can be given a CPU generator.
+c10::IValue* generator_argument(const Step& step, Arguments arguments) {
+  const auto index = step.op.schema().argumentIndexWithName("generator");
+  return index && step.generator && step.generator->device().is_cpu() ? &arguments[*index]
+                                                                      : nullptr;
+}
+
+at::Generator copy_of(at::Generator generator) {
+  const std::lock_guard lock(generator.mutex());
+  return generator.clone();
+}
+
+std::optional<uint64_t> checksum_of_data(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense() || find_tag(tensor))
+    return std::nullopt;
+  return checksum(tensor.const_data_ptr(), static_cast<int64_t>(tensor.nbytes()));
+}
+
+[[noreturn]] void refuse_changed_input(const Step& step) {
+  fail("a tensor that ", step.op.operator_name().name,
+       " read in the forward pass has been modified by an inplace operation since, as "
+       "optimizer.step() does to weights, so its result cannot be recomputed; call backward "
+       "before changing it, or use activations=\"swap\"");
+}
+
 /// Runs it as its kernel was run the first time: below autograd, which some kernels ask about.
 void call_again(const Step& step, torch::jit::Stack& stack) {
   const c10::AutoGradMode as_in_forward(true);
   const at::AutoDispatchBelowADInplaceOrView no_graph;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  std::optional<at::Generator> generator = step.generator;
-  const at::Tensor users_state = generator ? generator->get_state() : at::Tensor();
-  const auto put_back = c10::make_scope_exit([&, dtype = c10::get_default_dtype()] {
-    c10::set_default_dtype(dtype);
-    if (generator) generator->set_state(users_state);
-  });
-  c10::set_default_dtype(step.default_dtype);
-  if (generator) generator->set_state(step.random_state);
+  std::optional<at::Generator> shared;
+  if (c10::IValue* argument = generator_argument(step, stack)) {
+    *argument = step.start->clone();
+  } else if (step.generator && !step.generator->device().is_cpu()) {
+    shared = step.generator;
+  }
+  const auto set = [](const Step& from) {
+    c10::set_default_dtype(from.default_dtype);
+    at::globalContext().setUserEnabledMkldnn(from.mkldnn);
+    at::globalContext().setUserEnabledCuDNN(from.cudnn);
+  };
+  const auto put_back = c10::make_scope_exit(
+      [&, now = Step{step.op}, state = shared ? shared->get_state() : at::Tensor()] {
+        set(now);
+        if (shared) shared->set_state(state);
+      });
+  set(step);
+  if (shared) shared->set_state(step.start->get_state());
   step.op.callBoxed(stack);
 }
 
@@ -75,13 +111,10 @@ class Replay {
   c10::Storage take(const Step& step, const ValuePtr& value) {
     const auto found = passing_.find(value.get());
     if (found == passing_.end()) {
-      if (!value->stamp.is_current()) {
-        fail("a tensor that ", step.op.operator_name().name,
-             " read in the forward pass has been modified by an inplace operation since, as "
-             "optimizer.step() does to weights, so its result cannot be recomputed; call backward "
-             "before changing it, or use activations=\"swap\"");
-      }
-      return swapper_.fetch(value);
+      c10::Storage storage = swapper_.fetch(value);
+      if (!value->stamp.is_current() || std::cmp_less(storage.nbytes(), value->bytes))
+        refuse_changed_input(step);
+      return storage;
     }
     c10::Storage storage = found->second.storage;
     if (--found->second.readers == 0) passing_.erase(found);
@@ -106,6 +139,7 @@ class Replay {
       at::Tensor tensor =
           on_storage(outline, input.value ? storages.at(input.value.get())
                                           : allocate_storage(input.bytes, outline.device()));
+      if (input.checksum && input.checksum != checksum_of_data(tensor)) refuse_changed_input(step);
       if (input.requires_grad) tensor.set_requires_grad(true);
       return tensor;
     });
@@ -157,10 +191,30 @@ std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& oper
     step->inputs.push_back({is_number(tensor) ? nullptr : values[i],
                             static_cast<int64_t>(tensor.storage().nbytes()),
                             use != Operands::Use::kRead, tensor.requires_grad()});
+    const ValuePtr& value = step->inputs.back().value;
+    if (value && !value->step && !tensor.requires_grad())
+      step->inputs.back().checksum = checksum_of_data(tensor);
   }
   step->generator = generator_of(call.op, arguments);
-  if (step->generator) step->random_state = step->generator->get_state();
+  if (step->generator) step->start = copy_of(*step->generator);
   return step;
+}
+
+// Another thread may draw from a CPU's generator at any time, so the call draws from the step's
+// copy.
+void run_recorded(const OperatorCall& call, const Step& step) {
+  c10::IValue* argument = generator_argument(step, call.arguments());
+  if (argument == nullptr) return call.run();
+  const at::Generator own = step.start->clone();
+  *argument = own;
+  call.run();
+  const Unintercepted plain;
+  at::Generator shared = *step.generator;
+  const std::lock_guard lock(shared.mutex());
+  const at::Tensor now = shared.get_state();
+  if (now.equal(step.start->get_state())) return shared.set_state(own.get_state());
+  // The two have drawn the same numbers, and nothing later may draw them again.
+  move_aside(shared, concat(step.number));
 }
 
 c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account) {

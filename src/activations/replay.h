@@ -10,6 +10,9 @@ namespace aliquot {
 std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& operands,
                                   const std::vector<ValuePtr>& values);
 
+/// In place of `call.run()`.
+void run_recorded(const OperatorCall& call, const Step& step);
+
 /// A storage that holds `value`: from memory, from its tier, or made again. What is made on the way
 /// and has been saved too is held from then on, and counted in `account`.
 c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account);

@@ -32,8 +32,8 @@ class Swapper {
   /// Frees `bytes` if it can, whatever the plan was.
   void relieve(int64_t bytes);
 
-  bool has_tier() const { return tier_ != nullptr; }
-  double bandwidth() const { return tier_->bandwidth(); }
+  /// May be null.
+  Tier* tier() const { return tier_.get(); }
 
  private:
   using Queue = std::deque<std::weak_ptr<Value>>;

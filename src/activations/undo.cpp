@@ -6,6 +6,15 @@
 
 namespace aliquot {
 
+void Undo::note_object(const at::Tensor& tensor) {
+  if (!is_plain(tensor) || !tensor.is_leaf() || tensor.is_inference() || find_tag(tensor)) return;
+  const auto seen = seen_.find(address_of(tensor));
+  if (seen != seen_.end() && !seen->second.contents.defined()) return;
+  const Unintercepted plain;
+  objects_.try_emplace(tensor.unsafeGetTensorImpl(),
+                       Object{tensor, tensor.variable_data(), tensor.grad()});
+}
+
 void Undo::before(const OperatorCall& call, const Operands& operands) {
   if (const auto generator = generator_of(call.op, call.arguments())) {
     const auto is_it = [&](const auto& entry) { return entry.first == *generator; };
@@ -14,6 +23,8 @@ void Undo::before(const OperatorCall& call, const Operands& operands) {
     }
   }
   for (const auto& [tensor, use] : operands.tensors) {
+    if (use != Operands::Use::kRead) note_object(tensor);
+    if (tensor.requires_grad()) note_object(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
     if (use == Operands::Use::kRead || seen_.contains(address_of(tensor)) || find_tag(tensor))
       continue;
     seen_.emplace(address_of(tensor), Seen{tensor.storage().getWeakStorageImpl(),
@@ -31,6 +42,10 @@ void Undo::after(const OperatorCall& call, const Operands& operands) {
 Undo::~Undo() {
   const Unintercepted plain;
   for (auto& [generator, state] : generators_) generator.set_state(state);
+  for (const auto& [impl, object] : objects_) {
+    if (!object.tensor.is_set_to(object.data)) object.tensor.set_data(object.data);
+    if (object.tensor.requires_grad()) object.tensor.mutable_grad() = object.gradient;
+  }
   for (const auto& [address, seen] : seen_) {
     const c10::Storage storage(seen.storage.lock());
     if (!storage || !seen.contents.defined() || storage.nbytes() < seen.contents.nbytes()) continue;

@@ -18,6 +18,8 @@ class Undo {
   /// Around each primitive.
   void before(const OperatorCall& call, const Operands& operands);
   void after(const OperatorCall& call, const Operands& operands);
+  /// Before it is given other data, another shape or a gradient.
+  void note_object(const at::Tensor& tensor);
 
  private:
   struct Seen {
@@ -26,6 +28,13 @@ class Undo {
     at::Tensor contents = {};
   };
 
+  struct Object {
+    at::Tensor tensor;
+    at::Tensor data;
+    at::Tensor gradient;
+  };
+
+  std::unordered_map<const c10::TensorImpl*, Object> objects_;
   std::unordered_map<StorageAddress, Seen> seen_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
 };

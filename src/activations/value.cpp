@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
+#include "graph/binding.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"
 
@@ -27,6 +28,13 @@ WeakStorage no_storage() {
   return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>());
 }
 
+/// `weight.data` has a version counter of its own, which a step does not move.
+at::Tensor versioned(const at::Tensor& tensor) {
+  const auto tag = find_tag(tensor);
+  const auto binding = tag ? tag->owner.lock() : nullptr;
+  return binding ? binding->weights().tensor(tag->parameter) : tensor;
+}
+
 /// Saved tensors go on to the new value of `old`'s storage, which is given if there are any.
 ValuePtr succeed(Value& old, const at::Tensor& tensor) {
   old.known_as = no_storage();
@@ -49,7 +57,7 @@ Value::Value(const at::Tensor& tensor)
     : bytes(static_cast<int64_t>(tensor.storage().nbytes())),
       device(tensor.device()),
       known_as(no_storage()),
-      stamp(tensor) {}
+      stamp(versioned(tensor)) {}
 
 c10::Storage Value::in_memory() const {
   if (held) return arriving ? c10::Storage() : held;
@@ -121,7 +129,10 @@ void part_with_value(const at::Tensor& tensor) {
 
 void follow_object(const at::Tensor& tensor) {
   const ValuePtr value = find_value(tensor);
-  const std::shared_ptr<Block> block = value ? value->block.lock() : nullptr;
+  if (!value) return;
+  // The counter goes with the object, to another storage.
+  value->stamp = {};
+  const std::shared_ptr<Block> block = value->block.lock();
   if (!block) return;
   for (const auto& weak : block->saves) {
     const std::shared_ptr<Saved> saved = weak.lock();

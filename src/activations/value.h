@@ -5,6 +5,7 @@
 // destroyed anywhere.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/Generator.h>
 
 #include <mutex>
@@ -43,6 +44,8 @@ struct Step {
     int64_t bytes = 0;
     bool written = false;
     bool requires_grad = false;
+    /// Of data that the program gave, which NumPy or another thread could change unseen.
+    std::optional<uint64_t> checksum = std::nullopt;
   };
   struct Result {
     std::weak_ptr<Value> value;
@@ -58,8 +61,11 @@ struct Step {
   /// One for each tensor that it returns.
   std::vector<Result> results = {};
   caffe2::TypeMeta default_dtype = c10::get_default_dtype();
+  bool mkldnn = at::globalContext().userEnabledMkldnn();
+  bool cudnn = at::globalContext().userEnabledCuDNN();
+  /// The one that it drew from, and a copy of that from before it did.
   std::optional<at::Generator> generator = std::nullopt;
-  at::Tensor random_state = {};
+  std::optional<at::Generator> start = std::nullopt;
 };
 
 /// A storage that autograd has saved tensors of. Like them, it follows later writes.

@@ -26,6 +26,9 @@ constexpr int64_t kBuildingBytesPerTensor = 3 * kKiB;
 // What training adds that the example does not: the update's code, and Python's for the optimizer.
 constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
 
+// Raising an error takes memory too.
+constexpr int64_t kRefusingBytes = 4 * kMiB;
+
 bool may_choose_locations(const Options& options, bool foreign) {
   return options.memory && !options.offload && !options.offload_optimizer && !foreign;
 }
@@ -58,7 +61,7 @@ StateOption state_option(Shards& shards, const Keeper& keeper, Locations locatio
   option.passing = std::min(waiting, gradient_budget(layout));
   option.reserve = option.passing / 2;
   option.bytes[Kind::kBuffers] += option.passing - option.reserve - waiting;
-  if (keeper.swapper.has_tier() && !has_host_tier(store.device()) &&
+  if (keeper.swapper.tier() != nullptr && !has_host_tier(store.device()) &&
       locations.farthest() != Location::kDisk) {
     option.bytes[Kind::kBuffers] += SwapFile::kMemoryBytes;
   }
@@ -87,7 +90,7 @@ StateOption state_option(Shards& shards, const Keeper& keeper, Locations locatio
 }
 
 /// Collective. An error in the example comes out as it is on its own rank.
-Probe::Findings measure_example(Binding& binding, const ExampleSpec& example) {
+Probe::Findings measure_example(Binding& binding, const ExampleSpec& example, Tier* tier) {
   Shards& shards = binding.shards();
   const Store& store = shards.store();
   const auto private_bytes = [&] {
@@ -99,7 +102,16 @@ Probe::Findings measure_example(Binding& binding, const ExampleSpec& example) {
   };
   Probe::Findings findings;
   std::exception_ptr own;
-  binding.allow_merging_early(false);
+  // By model: the parameters that have no edit waiting, and must have none afterwards.
+  std::vector<std::pair<std::shared_ptr<Binding>, std::vector<int>>> unedited;
+  for (const std::shared_ptr<Binding>& each : Binding::all()) {
+    each->allow_merging_early(false);
+    each->weights().notice_raw_edits();
+    std::vector<int>& parameters = unedited.emplace_back(each, std::vector<int>()).second;
+    for (int parameter = 0; parameter < each->weights().count(); ++parameter) {
+      if (each->weights().find_draft(parameter) == nullptr) parameters.push_back(parameter);
+    }
+  }
   const auto problem = first_problem(shards, kFit, [&] {
     try {
       trim_heap();
@@ -109,17 +121,17 @@ Probe::Findings measure_example(Binding& binding, const ExampleSpec& example) {
         check_loss(value);
         return value;
       };
-      findings = Probe::measure(binding, store.device(), loss, private_bytes);
+      findings = Probe::measure({binding, loss, private_bytes, tier});
     } catch (...) {
       own = std::current_exception();
       throw;
     }
   });
-  binding.allow_merging_early(true);
-  std::vector<int> all(binding.weights().count());
-  std::iota(all.begin(), all.end(), 0);
-  binding.weights().notice_raw_edits();
-  binding.weights().refresh(all);
+  for (const auto& [each, parameters] : unedited) {
+    each->allow_merging_early(true);
+    each->weights().notice_raw_edits();
+    each->weights().refresh(parameters);
+  }
   if (own) std::rethrow_exception(own);
   if (problem) fail("example= failed ", *problem);
   return findings;
@@ -181,7 +193,7 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
                int moments, bool foreign) {
   Shards& shards = binding.shards();
   const Store& store = shards.store();
-  Probe::Findings findings = measure_example(binding, example);
+  Probe::Findings findings = measure_example(binding, example, keeper.swapper.tier());
   const int64_t other =
       std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 
@@ -190,10 +202,10 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
   std::optional<Budget> budget;
   std::vector<Budget::Choice> choices;
   const auto problem = first_problem(shards, kFit, [&] {
-    const bool may_swap = keeper.treatment.swap && keeper.swapper.has_tier();
+    const bool may_swap = keeper.treatment.swap && keeper.swapper.tier() != nullptr;
     planner = std::make_shared<Planner>(std::move(findings.trace),
                                         Treatment{keeper.treatment.recompute, may_swap},
-                                        may_swap ? keeper.swapper.bandwidth() : 1);
+                                        may_swap ? keeper.swapper.tier()->bandwidth() : 1);
     budget.emplace(*options.memory, other, example.output_bytes(), *planner);
     for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
       // Weights that were not worth moving away to be measured never are.
@@ -231,7 +243,10 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
   keeper.enforce(
-      Follower(planner, choice.limit, std::move(choice.plan)), choice.ceiling,
+      Follower(planner, choice.limit, std::move(choice.plan)),
+      {*options.memory, choice.ceiling,
+       store.device().is_cpu() ? example.held_before + *options.memory - kRefusingBytes
+                               : INT64_MAX},
       concat(
           "this batch does not fit memory=", format_bytes(*options.memory), ", which leaves ",
           format_bytes(choice.ceiling),

@@ -1,6 +1,10 @@
 #include "graph/effects.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+
+#include "base/error.h"
+#include "io/checksum.h"
 
 namespace aliquot {
 
@@ -24,6 +28,18 @@ std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, Argumen
   }
   if (device && device->is_meta()) return std::nullopt;
   return at::globalContext().defaultGenerator(device.value_or(at::kCPU));
+}
+
+void move_aside(at::Generator generator, const std::string& signature) {
+  const at::Tensor state = generator.get_state();
+  const uint64_t seed = checksum(
+      concat(checksum(state.const_data_ptr(), static_cast<int64_t>(state.nbytes())), signature));
+  if (!generator.device().is_cpu()) return generator.set_offset(seed << 8 >> 4);
+  at::mt19937 engine(seed);
+  at::mt19937_data_pod data = engine.data();
+  data.seed_ = generator.current_seed();
+  engine.set_data(data);
+  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
 }
 
 }  // namespace aliquot

@@ -14,4 +14,8 @@ bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments
 /// The one that it draws from, if it is a random operator.
 std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, Arguments arguments);
 
+/// To a stream of its own, and one that another `signature` would not lead to. `initial_seed()`
+/// stays what it was.
+void move_aside(at::Generator generator, const std::string& signature);
+
 }  // namespace aliquot

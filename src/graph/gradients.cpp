@@ -12,7 +12,13 @@
 namespace aliquot {
 namespace {
 
+thread_local int rehearsals_here = 0;
 std::atomic<int> rehearsals = 0;
+
+/// An accelerator's backward pass runs on autograd's threads.
+bool is_rehearsal(bool on_cpu) {
+  return (on_cpu ? rehearsals_here : rehearsals.load()) > 0;
+}
 
 /// Rows that the gradient does not have become -0, and its own zeros +0. Sums keep that difference,
 /// so an optimizer that wants a sparse gradient can be given exactly the rows that any rank had.
@@ -34,10 +40,12 @@ Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
 
 Gradients::Rehearsal::Rehearsal() {
   ++rehearsals;
+  ++rehearsals_here;
 }
 
 Gradients::Rehearsal::~Rehearsal() {
   --rehearsals;
+  --rehearsals_here;
 }
 
 Gradients::~Gradients() {
@@ -52,18 +60,20 @@ void Gradients::attach(const std::weak_ptr<Binding>& owner) {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     const at::Tensor& tensor = weights_.tensor(parameter);
     if (!(tensor.is_floating_point() || tensor.is_complex()) || tensor.is_inference()) continue;
+    const bool on_cpu = tensor.is_cpu();
     const bool trainable = tensor.requires_grad();
     tensor.set_requires_grad(true);
     auto node = torch::autograd::impl::grad_accumulator(tensor);
     tensor.set_requires_grad(trainable);
     // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
-    node->add_pre_hook(pre_hook([this, owner, parameter](const TensorList& gradients) {
-      if (rehearsals > 0) return TensorList(1);
+    node->add_pre_hook(pre_hook([this, owner, parameter, on_cpu](const TensorList& gradients) {
+      if (is_rehearsal(on_cpu)) return TensorList(1);
       if (const auto alive = owner.lock()) before_accumulation(parameter);
       return gradients;
     }));
-    node->add_post_hook(post_hook([this, owner, parameter] {
-      if (const auto alive = owner.lock(); alive && rehearsals == 0) after_accumulation(parameter);
+    node->add_post_hook(post_hook([this, owner, parameter, on_cpu] {
+      if (const auto alive = owner.lock(); alive && !is_rehearsal(on_cpu))
+        after_accumulation(parameter);
     }));
     nodes_.insert(node.get());
     // The tensor holds the node weakly, and the hooks would go with it.

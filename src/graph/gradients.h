@@ -25,7 +25,7 @@ class Gradients {
   Gradients& operator=(const Gradients&) = delete;
   ~Gradients();
 
-  /// While one lives, no prepared model takes a gradient from any backward pass.
+  /// While one lives, no prepared model takes a gradient from this thread's backward passes.
   class Rehearsal {
    public:
     Rehearsal();

@@ -1,6 +1,5 @@
 #include "graph/tape.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/util/ScopeExit.h>
@@ -32,18 +31,6 @@ std::string signature_of(const c10::OperatorHandle& op, Arguments arguments) {
     text += concat(" ", tensor.scalar_type(), tensor.sizes(), tensor.strides());
   });
   return text;
-}
-
-/// To a stream of its own, as the user may draw from it, and one that another `signature` would not
-/// lead to. `initial_seed()` stays what it was.
-void move_aside(at::Generator generator, const std::string& signature) {
-  const uint64_t seed = checksum(concat(checksum_of(generator.get_state()), signature));
-  if (!generator.device().is_cpu()) return generator.set_offset(seed << 8 >> 4);
-  at::mt19937 engine(seed);
-  at::mt19937_data_pod data = engine.data();
-  data.seed_ = generator.current_seed();
-  engine.set_data(data);
-  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
 }
 
 c10::Storage allocate_like(const c10::Storage& like, bool zeroed) {

@@ -75,10 +75,15 @@ class PageAllocator final : public c10::Allocator {
     default_copy_data(to, from, count);
   }
 
-  /// Under `mutex`. Leaves room for `coming` more bytes below the high-water mark, if it can.
+  /// Under `mutex`. How far `coming` more bytes would take the pages beyond a high-water mark.
+  int64_t overshoot(int64_t coming) const {
+    return spare_bytes + coming + std::max(counted - most_counted, in_use - most_in_use);
+  }
+
+  /// Under `mutex`. Leaves room for `coming` more bytes, if it can.
   void trim_spare(int64_t coming) {
-    while (!spare_.empty() && counted + spare_bytes + coming > most_counted) {
-      auto block = spare_.lower_bound(counted + spare_bytes + coming - most_counted);
+    while (!spare_.empty() && overshoot(coming) > 0) {
+      auto block = spare_.lower_bound(overshoot(coming));
       if (block == spare_.end()) --block;
       unmap(block->second, block->first);
       spare_bytes -= block->first;
@@ -92,6 +97,9 @@ class PageAllocator final : public c10::Allocator {
   /// Over all meters.
   int64_t counted = 0;
   int64_t most_counted = 0;
+  /// With the tensors that no meter counts; the most is of while one does.
+  int64_t in_use = 0;
+  int64_t most_in_use = 0;
   int64_t spare_bytes = 0;
 
  private:
@@ -125,7 +133,9 @@ class PageAllocator final : public c10::Allocator {
       if (data == nullptr) return nullptr;
     }
     blocks_.emplace(data, Block{bytes, counting});
+    in_use += bytes;
     if (counting) {
+      most_in_use = std::max(most_in_use, in_use);
       counting->peak = std::max(counting->peak, counting->live += bytes);
       most_counted = std::max(most_counted, counted += bytes);
     }
@@ -138,12 +148,13 @@ class PageAllocator final : public c10::Allocator {
     if (found == blocks_.end()) return false;
     const auto [bytes, count] = std::move(found->second);
     blocks_.erase(found);
+    in_use -= bytes;
     if (count) {
       count->live -= bytes;
       counted -= bytes;
     }
     c10::profiledCPUMemoryReporter().Delete(data);
-    if (meters > 0 && counted + spare_bytes + bytes <= most_counted) {
+    if (meters > 0 && overshoot(bytes) <= 0) {
       spare_.emplace(bytes, data);
       spare_bytes += bytes;
     } else {
@@ -229,6 +240,7 @@ void Meter::release_spare_pages() {
   PageAllocator& allocator = PageAllocator::get();
   const std::lock_guard lock(allocator.mutex);
   allocator.most_counted = allocator.counted;
+  allocator.most_in_use = allocator.in_use;
   allocator.trim_spare(0);
 }
 

@@ -21,11 +21,12 @@ Follower::Follower(std::shared_ptr<Planner> planner, int64_t limit, ActivationPl
 
 void Follower::restart() {
   growths_ = place_ = next_ = 0;
-  seen_bytes_ = traced_bytes_ = 0;
+  operators_ = seen_bytes_ = traced_bytes_ = 0;
 }
 
 void Follower::advance(std::string_view name, int parameter) {
   const auto& operators = planner_->trace().operators;
+  ++operators_;
   int found = -1;
   if (const auto uses = uses_.find(parameter); uses != uses_.end()) {
     // Past its last use, this is another forward pass.
@@ -53,6 +54,11 @@ void Follower::count_results(int64_t bytes) {
       std::ceil(std::log(static_cast<double>(seen_bytes_) / traced_bytes_) / std::log(kGrowth)));
   if (plans_.contains(growths_)) return;
   plans_[growths_] = planner_->within(std::llround(limit_ / std::pow(kGrowth, growths_)));
+}
+
+bool Follower::has_outgrown() const {
+  return growths_ > 0 ||
+         operators_ > std::ssize(planner_->trace().operators) * 11 / 10 + kLookahead;
 }
 
 int64_t Follower::scaled(int64_t bytes) const {

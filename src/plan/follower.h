@@ -22,6 +22,9 @@ class Follower {
   void advance(std::string_view name, int parameter);
   void count_results(int64_t bytes);
 
+  /// Whether the running pass has more operators than the traced one, or larger results.
+  bool has_outgrown() const;
+
   /// The traced operator that the last one is taken for, and its segment.
   int place() const { return place_; }
   const PassSegment& segment() const;
@@ -43,6 +46,7 @@ class Follower {
   int place_ = 0;
   int next_ = 0;
   bool matched_ = false;
+  int64_t operators_ = 0;
   int64_t seen_bytes_ = 0;
   int64_t traced_bytes_ = 0;
 };

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -171,6 +172,21 @@ def own_generator(_model, x):
     return x * torch.rand(x.shape, generator=generator) * torch.randn(x.shape, generator=generator)
 
 
+def without_mkldnn(_model, x):
+    with torch.backends.mkldnn.flags(enabled=False):
+        return nn.functional.conv1d(x.view(8, 8, -1), x[:8, :24].view(8, 8, 3), padding=1).view_as(
+            x
+        )
+
+
+def replaced_then_changed(_model, x):
+    shift = torch.ones(x.shape)
+    x = (x + shift).sin()
+    shift.data = torch.ones(x.shape) * 2
+    shift.mul_(3)
+    return x
+
+
 TRICKS = {
     "raw_kernel": lambda _model, x: Doubled.apply(x.sin()),
     "raw_write": lambda _model, x: Clipped.apply(x.sin() * 2),
@@ -183,7 +199,7 @@ TRICKS = {
     each.__name__: each
     for each in (
         *(filled_unseen, reused_buffer, changed_through_data, given_other_data, changed_weight),
-        *(written_in_parts, under_autocast, own_generator),
+        *(written_in_parts, under_autocast, own_generator, without_mkldnn, replaced_then_changed),
     )
 }
 
@@ -233,6 +249,58 @@ def test_a_saved_tensor_that_was_changed_is_refused_as_in_pytorch(policy):
         optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             stale.backward()
+
+
+UNSEEN_CHANGES = {
+    "numpy": lambda shift, _optimizer: shift.numpy().fill(2),
+    "apply": lambda shift, _optimizer: shift.apply_(lambda _: 2),
+    "freed": lambda shift, _optimizer: shift.untyped_storage().resize_(0),
+    "step": lambda _shift, optimizer: optimizer.step(),
+}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("change", UNSEEN_CHANGES)
+def test_recomputing_from_what_has_changed_unseen_is_refused(change):
+    model, optimizer = prepared(None, "recompute", lambda: nn.Linear(32, 32))
+    model(torch.ones(64, 32)).sum().backward()
+    shift = torch.ones(64, 32)
+    loss = (shift.clone().requires_grad_() + model.bias.data + shift).sin().sum()
+    UNSEEN_CHANGES[change](shift, optimizer)
+    with pytest.raises(RuntimeError, match="cannot be recomputed"):
+        loss.backward()
+
+
+@pytest.mark.ranks(1)
+def test_dropout_repeats_while_another_thread_draws_random_numbers():
+    model, _ = prepared(None, "recompute", lambda: nn.Linear(64, 64))
+    done = threading.Event()
+
+    def draw():
+        while not done.is_set():
+            torch.rand(100)
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        for _ in range(100):
+            hidden = model(torch.ones(64, 64)).sigmoid()
+            dropped = nn.functional.dropout(hidden)
+            (gradient,) = torch.autograd.grad(dropped.sum(), hidden)
+            assert torch.equal(gradient != 0, dropped != 0)
+    finally:
+        done.set()
+        thread.join()
+    assert aliquot.stats(model).seconds["recompute"] > 0
+
+
+@pytest.mark.ranks(1)
+def test_two_models_in_one_pass_are_each_treated_as_they_ask():
+    with tempfile.TemporaryDirectory() as folder:
+        (first, _), (second, _) = prepared(None, "recompute"), prepared(folder, "swap")
+        second(first(torch.ones(2, 1, 12, 12, 12))).mean().backward()
+        assert aliquot.stats(first).seconds["recompute"] > 0
+        assert aliquot.stats(second).disk_bytes_read > 0
 
 
 def held(model):

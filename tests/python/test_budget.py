@@ -12,7 +12,8 @@ from footprint import measure
 from reference import Scenario, Turn, adamw, assert_identical, rank
 from test_activations import UNet, denoise
 from torch import nn
-from workloads import MIB, WORKLOADS, language_model, next_word, smallest_in, train
+from torch.utils.checkpoint import checkpoint
+from workloads import MIB, language_model, next_word, smallest_in, train
 
 import aliquot
 
@@ -32,7 +33,7 @@ def smallest(name, disk):
 
 
 @pytest.mark.parametrize(("disk", "share"), [(False, 0), (True, 0), (True, 0.5)])
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", ["unet", "long", "wide"])
 def test_the_peak_is_within_the_budget_and_near_the_prediction(name, disk, share):
     expected, top = with_plenty(name)
     least = smallest(name, disk)
@@ -70,6 +71,19 @@ def test_a_larger_batch_is_planned_again(disk):
 def test_a_batch_that_cannot_fit_is_refused_within_the_budget():
     budget = smallest("long", False)
     refusal, peak = measure(train, name="long", memory=budget, disk=False, scale=3)
+    assert "this batch does not fit memory=" in refusal
+    assert peak <= budget
+
+
+def test_work_before_the_model_is_within_the_budget():
+    budget = smallest("augmented", False)
+    (stats, _), peak = measure(train, name="augmented", memory=budget, disk=False)
+    assert 0.85 * stats.predicted_peak_bytes < peak <= budget
+
+
+def test_a_long_run_of_small_tensors_is_refused_within_the_budget():
+    budget = smallest("recurrent", False)
+    refusal, peak = measure(train, name="recurrent", memory=budget, disk=False, scale=8)
     assert "this batch does not fit memory=" in refusal
     assert peak <= budget
 
@@ -151,12 +165,18 @@ class Restless(nn.Module):
         self.norm = nn.BatchNorm1d(8)
         self.register_buffer("replaced", torch.zeros(()))
         self.register_buffer("unsaved", torch.zeros(()), persistent=False)
+        self.register_buffer("average", torch.zeros(2))
+        self.register_buffer("grown", torch.zeros(0))
+        self.cache = {"seen": []}
         self.calls, self.tally, self.generator = 0, torch.zeros(()), torch.Generator()
 
     def forward(self, x):
         self.calls += 1
         self.replaced = self.replaced + 1
         self.unsaved += 1
+        self.average.data = self.average + 1
+        self.grown.resize_(3).fill_(1)
+        self.cache["seen"].append(1)
         self.tally.add_(
             random.random() + np.random.rand() + torch.rand((), generator=self.generator)
         )
@@ -168,14 +188,22 @@ def test_looking_leaves_everything_as_it_was(stage):
     def state(model, batch):
         plain = {"unsaved": model.unsaved, "tally": model.tally, "batch": batch}
         plain["generators"] = torch.cat([model.generator.get_state(), torch.get_rng_state()])
-        plain["others"] = torch.tensor([model.calls, model.training])
+        plain["others"] = torch.tensor([model.calls, model.training, len(model.cache["seen"])])
         return copy.deepcopy(plain), random.getstate(), np.random.get_state()[2]
 
     torch.manual_seed(0)
     model, batch, scale = Restless().eval(), torch.ones(9, 8), torch.ones((), requires_grad=True)
+    teacher, _ = aliquot.prepare(nn.Linear(2, 2), stage=stage)
     weights, before = copy.deepcopy(model.state_dict()), state(model, batch)
-    example = (lambda model, x: model.train()(x).sum() * scale, batch)
-    aliquot.prepare(model, adamw(model), stage=stage, memory=PLENTY, example=example)
+    teachers = aliquot.full_state_dict(teacher)
+    model.norm.weight.register_post_accumulate_grad_hook(lambda weight: weight.grad.mul_(2))
+
+    def loss_fn(model, x):
+        teacher.weight.data.mul_(2)
+        return checkpoint(lambda out: out * scale, model.train()(x), use_reentrant=True).sum()
+
+    aliquot.prepare(model, adamw(model), stage=stage, memory=PLENTY, example=(loss_fn, batch))
+    assert_identical(aliquot.full_state_dict(teacher), teachers)
 
     after = state(model, batch)
     assert_identical(after[0], before[0])
@@ -199,6 +227,47 @@ def test_an_example_that_fails_on_one_rank_loses_nothing(stage):
     next_word(model, words(Turn(0, 0), 2)).backward()
     optimizer.step()
     assert not torch.equal(model[0].weight, weights["0.weight"])
+
+
+def solved(model, ids):
+    hidden = model(ids)[:, :, :48]
+    return torch.linalg.solve(hidden + 9 * torch.eye(48), hidden).square().mean()
+
+
+def validated(model, ids):
+    def log_prob(scale):
+        return torch.distributions.Normal(0, scale).log_prob(scale).mean()
+
+    return checkpoint(log_prob, model(ids).exp(), use_reentrant=False)
+
+
+def penalised(model, ids):
+    x = model[0](ids)
+    for block in model[1:-1]:
+        x = x + block.mix(x)
+    (slope,) = torch.autograd.grad(x.square().mean(), model[1].mix[1].bias, create_graph=True)
+    return slope.square().sum()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("disk", [False, True])
+@pytest.mark.parametrize("loss_fn", [solved, validated, penalised])
+def test_backward_passes_that_need_real_numbers_or_build_graphs_fit(loss_fn, disk):
+    scenario = Scenario(deep, lambda model, turn: loss_fn(model, words(turn, 96)), steps=2)
+    expected = aliquot.full_state_dict(scenario.sharded(unit_bytes=MIB)[0])
+    with tempfile.TemporaryDirectory() as folder:
+        example = (loss_fn, words(Turn(0, 0), 96))
+        options = {"offload_dir": folder if disk else None, "unit_bytes": MIB}
+        model, optimizer = prepare_at_the_smallest(scenario, example, **options)
+        scenario.run(model, optimizer, [0], None)
+        assert_identical(aliquot.full_state_dict(model), expected)
+
+
+@pytest.mark.ranks(1)
+def test_a_look_at_a_weight_puts_no_ceiling_on_the_rest_of_the_program():
+    model, _ = prepare_at_the_smallest(TEXT, (next_word, words(Turn(0, 0))))
+    model[0].weight.mean().item()
+    assert torch.ones(32 * MIB).sum() == 32 * MIB
 
 
 @pytest.mark.ranks(1)

@@ -41,6 +41,19 @@ def reconstruct(model, x):
     return (model(x) - x).square().mean()
 
 
+def after_augmenting(model, tokens):
+    with torch.no_grad():
+        noise = torch.rand(*tokens.shape, 1500).sqrt().mean(-1)
+    return next_word(model, tokens * (noise > 0))
+
+
+def unrolled(cell, steps):
+    state = torch.zeros(32, 64)
+    for step in steps:
+        state = cell(step, state)
+    return state.square().mean()
+
+
 # Each: the model, its loss, a batch of a given scale, and options.
 WORKLOADS = {
     "unet": (UNet, reconstruct, lambda scale: torch.randn(1, 1, 48 * scale, 64, 64), {}),
@@ -48,6 +61,18 @@ WORKLOADS = {
         lambda: language_model(32, 12),
         next_word,
         lambda scale: torch.randint(256, (96 * scale, 48)),
+        {},
+    ),
+    "augmented": (
+        lambda: language_model(32, 4),
+        after_augmenting,
+        lambda scale: torch.randint(256, (96 * scale, 48)),
+        {},
+    ),
+    "recurrent": (
+        lambda: nn.RNNCell(1, 64),
+        unrolled,
+        lambda scale: torch.randn(300 * scale, 32, 1),
         {},
     ),
     "wide": (
