@@ -58,6 +58,7 @@ std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
 /// No leaf gets a gradient from it.
 void rehearse_backward(const at::Tensor& loss, const Weights& weights) {
   std::vector<std::shared_ptr<void>> hooks;
+  hooks.reserve(weights.count());
   for (int i = 0; i < weights.count(); ++i)
     hooks.push_back(without_post_accumulate_hooks(weights.tensor(i)));
   for (Node* node : reachable_from(torch::autograd::impl::gradient_edge(loss).function.get())) {

@@ -218,6 +218,7 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
 
   // The slowest rank sets the pace.
   std::vector<double> seconds;
+  seconds.reserve(choices.size());
   for (const Budget::Choice& choice : choices) seconds.push_back(choice.seconds);
   for (const std::vector<double>& of_rank : shards.meet(kFit, seconds)) {
     for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = std::max(seconds[i], of_rank[i]);

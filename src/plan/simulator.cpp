@@ -209,8 +209,7 @@ Simulator::Outcome Simulator::run(std::span<const PassSegment> segments, int end
   }
 
   now_ = all;
-  for (size_t i = 0; i < touched_.size(); ++i) {
-    const int value = touched_[i];
+  for (const int value : touched_) {
     if (!states_[value].held) continue;
     hold(value, true);
     const bool inherited = !savers_[value].empty() && savers_[value].front() < begin_;
