@@ -25,13 +25,15 @@ class Example(NamedTuple):
 
 def read_example(value: object, settings: _engine.Options) -> Example | None:
     """None if nothing needs it."""
-    if value is not None and not (
-        isinstance(value, tuple | list) and len(value) == 2 and callable(value[0])
-    ):
-        raise OptionError(
-            f"example is a {type(value).__name__}; it must be a pair (loss_fn, micro_batch), where "
-            "loss_fn(model, micro_batch) gives the loss"
-        )
+    wanted = (
+        "it must be a pair (loss_fn, micro_batch), where loss_fn(model, micro_batch) is the loss"
+    )
+    if value is not None and not isinstance(value, tuple | list):
+        raise OptionError(f"example is a {type(value).__name__}; {wanted}")
+    if value is not None and len(value) != 2:
+        raise OptionError(f"example has {len(value)} items; {wanted}")
+    if value is not None and not callable(value[0]):
+        raise OptionError(f"example begins with a {type(value[0]).__name__}; {wanted}")
     if settings.memory is None:
         return None
     if value is None:
@@ -47,7 +49,8 @@ def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
         return result, None
     if isinstance(result, tuple | list) and len(result) == 2 and torch.is_tensor(result[0]):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            return result[0], float(result[1])
+            count = result[1]
+            return result[0], float(count.detach() if torch.is_tensor(count) else count)
     raise Error(
         f"loss_fn returned a {type(result).__name__}; it must return a mean loss as a tensor, or "
         "(sum, count) with a number for the count"
@@ -135,7 +138,14 @@ def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int)
         output_bytes.append(sum(each.numel() * each.element_size() for each in unique))
 
     def loss() -> torch.Tensor:
-        return read_loss(example.loss_fn(model, example.micro_batch))[0]
+        try:
+            return read_loss(example.loss_fn(model, example.micro_batch))[0]
+        except Exception as error:
+            if sys.version_info >= (3, 11):
+                error.add_note(
+                    "aliquot.prepare was running example= as loss_fn(model, micro_batch)"
+                )
+            raise
 
     with _leaving_no_trace(model), contextlib.ExitStack() as hooks:
         with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.

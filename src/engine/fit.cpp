@@ -119,6 +119,11 @@ Probe::Findings measure_example(Binding& binding, const ExampleSpec& example, Ti
       const auto loss = [&] {
         at::Tensor value = example.loss();
         check_loss(value);
+        if (binding.traits().trained && !value.requires_grad()) {
+          fail<OptionError>(
+              "the loss of example= has no gradient, so its backward pass cannot be measured; do "
+              "not detach it");
+        }
         return value;
       };
       findings = Probe::measure({binding, loss, private_bytes, tier});
@@ -175,9 +180,8 @@ Locations locations_to_measure_in(const Options& options, const Blueprint& bluep
   const auto bytes = [&](Locations locations) {
     Policy policy = zero_preset(options.stage);
     policy.locations = locations;
-    Footprint device =
-        predict_step(layout, policy, 0, 0, {!blueprint.device.is_cpu(), true}).device;
-    return device.total() - device[Kind::kGradients];
+    return predict_step(layout, policy, 0, blueprint.moments, {!blueprint.device.is_cpu(), true})
+        .device.total();
   };
   // The nearest of those that take the least.
   return *std::min_element(candidates.begin(), candidates.end(),
@@ -243,17 +247,16 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
           predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
-  keeper.enforce(
-      Follower(planner, choice.limit, std::move(choice.plan)),
-      {*options.memory, choice.ceiling,
-       store.device().is_cpu() ? example.held_before + *options.memory - kRefusingBytes
-                               : INT64_MAX},
-      concat(
-          "this batch does not fit memory=", format_bytes(*options.memory), ", which leaves ",
-          format_bytes(choice.ceiling),
-          " for a pass's tensors; use a smaller batch, or keep fewer results of earlier ones. To "
-          "learn the budget that it needs, pass it as example=. The gradients may be incomplete, "
-          "so call zero_grad() before going on"));
+  keeper.enforce(Follower(planner, choice.limit, std::move(choice.plan)),
+                 {*options.memory, choice.ceiling,
+                  store.device().is_cpu() ? example.held_before + *options.memory - kRefusingBytes
+                                          : INT64_MAX},
+                 concat("this batch does not fit memory=", format_bytes(*options.memory),
+                        ", which leaves ", format_bytes(choice.ceiling),
+                        " for a pass's tensors. Use a smaller batch, or pass this one as example= "
+                        "to learn the budget that it needs. If it is no larger than the example, "
+                        "the loop holds results that loss_fn does not; let go of them sooner. The "
+                        "gradients may be incomplete, so call zero_grad() before going on"));
   trim_heap();
   return fit;
 }

@@ -30,8 +30,8 @@ struct Fit {
   int64_t counted_twice = 0;
 };
 
-/// Where model state is while the example runs: as far away as might be chosen, if that saves
-/// anything, so that looking takes no more memory than training will.
+/// Where model state is while the example runs: where training would take the least memory, so that
+/// looking takes no more than training will.
 Locations locations_to_measure_in(const Options& options, const Blueprint& blueprint,
                                   const Layout& layout);
 

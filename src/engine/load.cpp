@@ -219,6 +219,7 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
                                            bool missing_ok) {
   const EngineScope scope;
   wait_for_save();
+  if (keeper_) Meter::release_spare_pages();
   std::vector<StateEntry> entries = state_entries(state.entries);
   meet(kLoad, {concat("missing_ok=", std::boolalpha, missing_ok),
                concat("there are ", state.optimizers.size(), " optimizers")});

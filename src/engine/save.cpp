@@ -159,6 +159,7 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
   }
   if (folder.empty()) fail<OptionError>("the folder to save in is an empty string");
   wait_for_save();
+  if (keeper_) Meter::release_spare_pages();
   const std::vector<StateEntry> entries = state_entries(state.entries);
   Manifest manifest = describe(state, entries);
   meet(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
@@ -203,6 +204,7 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
   saving_ = std::make_unique<Saving>(std::move(*claim), std::move(manifest), rank, options.keep);
   saving_->write(std::move(contents), options.background);
   if (!options.background) finish_saving(kSave);
+  if (keeper_) trim_heap();
   return folder / destination.name;
 }
 

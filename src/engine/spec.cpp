@@ -170,7 +170,9 @@ void check_offloading(Blueprint& blueprint, const ModelSpec& model, const Option
   }
   const auto& tier = options.offload ? options.offload : options.offload_optimizer;
   for (const OptimizerSpec& optimizer : model.optimizers) {
-    if (!tier || !optimizer.foreign_step) continue;
+    if (!tier || !optimizer.foreign_step ||
+        (!host && options.offload != "disk" && options.offload_optimizer != "disk"))
+      continue;
     fail<OptionError>(options.offload ? "offload" : "offload_optimizer", "=\"", *tier,
                       "\" cannot be used with ", optimizer.name,
                       ", which runs its own step on whole tensors and keeps its own state in "

@@ -10,21 +10,30 @@ namespace autograd = torch::autograd;
 
 std::atomic<Watcher*> the_watcher = nullptr;
 
+/// A template, as torch's releases differ in what `execute` takes.
+template <class Execute>
+class PassingEngine;
+
+template <class... Parameters>
+class PassingEngine<autograd::variable_list (autograd::Engine::*)(Parameters...)>
+    : public autograd::Engine {
+ public:
+  autograd::variable_list execute(Parameters... arguments) override {
+    return real_.execute(std::forward<Parameters>(arguments)...);
+  }
+
+ protected:
+  Engine& real_ = get_default_engine();
+};
+
 /// Torch's stack of saved-tensor hooks takes only Python functions, and torch.func refuses to run
 /// while it has any. But autograd asks its default engine for the hooks, so this stands in front of
 /// that engine and passes all else on.
-class HookedEngine final : public autograd::Engine {
+class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::execute)> {
  public:
   static Engine& get() {
     static auto* const kEngine = new HookedEngine();
     return *kEngine;
-  }
-
-  autograd::variable_list execute(const autograd::edge_list& roots,
-                                  const autograd::variable_list& inputs, bool keep_graph,
-                                  bool create_graph, bool accumulate_grad,
-                                  const autograd::edge_list& outputs) override {
-    return real_.execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
   }
 
   std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
@@ -41,9 +50,6 @@ class HookedEngine final : public autograd::Engine {
     SavedHooks users = real_.get_default_saved_variable_hooks();
     return users ? std::move(users) : current_watcher()->hooks();
   }
-
- private:
-  Engine& real_ = get_default_engine();
 };
 
 }  // namespace

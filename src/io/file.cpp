@@ -116,7 +116,9 @@ void make_folder(const Path& path) {
   const Path parent = folder_of(path);
   if (!std::filesystem::exists(parent, error) && !error && parent != path) make_folder(parent);
   std::filesystem::create_directory(path, error);
-  if (error) fail("cannot make the folder ", path.string(), ": ", error.message());
+  if (error)
+    fail("cannot make the folder ", path.string(), ": ",
+         error == std::errc::file_exists ? "a file has that name" : error.message());
   sync_folder(parent);
 }
 

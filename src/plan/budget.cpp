@@ -8,9 +8,12 @@
 namespace aliquot {
 namespace {
 
-/// For what differs from one pass to the next, such as the holes in malloc's heap.
+constexpr double kLastResortSeconds = 1e6;
+
+/// For what differs from one pass to the next, such as the holes in malloc's heap, and for the code
+/// that a save pages in.
 int64_t margin_of(int64_t bytes) {
-  return bytes / 64 + 3 * kMiB;
+  return bytes / 64 + 5 * kMiB;
 }
 
 std::string where_state_is(const Locations& at) {
@@ -43,12 +46,17 @@ int64_t Budget::room(const StateOption& state) const {
   return bytes_ - margin_of(bytes_) - other_ - state.bytes.total() - state.reserve;
 }
 
+bool Budget::has_room_for_outputs(const StateOption& state, const ActivationPlan& plan) const {
+  return plan.outcome.peak + outputs_ <= room(state);
+}
+
 Budget::Choice Budget::choose(const StateOption& state) const {
   Choice choice{.limit = room(state) - 2 * outputs_,
                 .ceiling = room(state) + state.passing + margin_of(bytes_) / 2};
   choice.plan = planner_.within(choice.limit);
   const Simulator::Outcome& outcome = choice.plan.outcome;
   choice.seconds = outcome.peak <= room(state) ? state.seconds + outcome.seconds : HUGE_VAL;
+  if (!has_room_for_outputs(state, choice.plan)) choice.seconds += kLastResortSeconds;
   return choice;
 }
 
@@ -57,8 +65,8 @@ int64_t Budget::predicted_peak(const StateOption& state, const ActivationPlan& p
 }
 
 int64_t Budget::smallest(const StateOption& state) const {
-  const int64_t needed = predicted_peak(state, planner_.smallest()) + state.reserve;
-  return round_up(needed + margin_of(needed) * 3 / 2, kMiB);
+  const int64_t needed = predicted_peak(state, planner_.smallest()) + state.reserve + outputs_;
+  return round_up(needed + margin_of(needed) + needed / 128 + 2 * kMiB, kMiB);
 }
 
 std::string Budget::explain(const StateOption& state, const ActivationPlan& plan,
@@ -83,14 +91,20 @@ std::string Budget::explain(const StateOption& state, const ActivationPlan& plan
   if (state.offloaded > 0) {
     text +=
         concat("; ", format_bytes(state.offloaded), " more is ", where_state_is(state.locations));
-    text += state.locations == nearest.locations  ? ", as asked"
-            : std::isinf(choose(nearest).seconds) ? ", as it would not fit"
-                                                  : ", which is quicker than making room for it";
+    text += state.locations == nearest.locations ? ", as asked"
+            : choose(nearest).seconds >= kLastResortSeconds
+                ? ", as it would not fit"
+                : ", which is quicker than making room for it";
   }
   text += concat("\n  libraries and the rest: ", format_bytes(other_));
   if (const double added = state.seconds + outcome.seconds; added > 0) {
     text += concat("\n  This adds about ", std::fixed, std::setprecision(2), added,
                    " s to a step; the example took ", planner_.trace().seconds, " s.");
+  }
+  if (!has_room_for_outputs(state, plan)) {
+    text +=
+        concat("\n  There is no room to hold the model's outputs (", format_bytes(outputs_),
+               ") through backward: keep only the loss, or give ", smallest(state) / kMiB, " MiB.");
   }
   return text;
 }
@@ -98,7 +112,8 @@ std::string Budget::explain(const StateOption& state, const ActivationPlan& plan
 std::string Budget::explain_refusal(const StateOption& state) const {
   const Simulator::Outcome& outcome = planner_.smallest().outcome;
   std::vector<std::pair<int64_t, std::string>> parts{
-      {outcome.peak, "activations (in " + where_peak_is(planner_.trace(), outcome) + ")"},
+      {outcome.peak + outputs_,
+       "activations (in " + where_peak_is(planner_.trace(), outcome) + ")"},
       {state.bytes.total() + state.reserve, "model state"},
       {other_, "libraries and the rest"}};
   std::sort(parts.rbegin(), parts.rend());

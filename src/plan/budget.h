@@ -33,8 +33,8 @@ class Budget {
   };
 
   /// `other` is what the process holds beside state and tensors. `outputs` is the size of what the
-  /// model returns: a loop may keep that through backward and the next forward pass, so room is
-  /// left for it where there is any.
+  /// model returns: a loop may keep that through backward and the next forward pass, so a plan with
+  /// no room for it is the last resort.
   Budget(int64_t bytes, int64_t other, int64_t outputs, Planner& planner)
       : bytes_(bytes), other_(other), outputs_(outputs), planner_(planner) {}
 
@@ -51,6 +51,7 @@ class Budget {
 
  private:
   int64_t room(const StateOption& state) const;
+  bool has_room_for_outputs(const StateOption& state, const ActivationPlan& plan) const;
 
   int64_t bytes_;
   int64_t other_;

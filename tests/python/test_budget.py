@@ -48,7 +48,7 @@ def test_the_peak_is_within_the_budget_and_near_the_prediction(name, disk, share
 
 
 def test_the_smallest_budget_is_not_much_more_than_is_needed():
-    refusal, _ = measure(train, name="long", memory=int(0.85 * smallest("long", False)), disk=False)
+    refusal, _ = measure(train, name="long", memory=int(0.8 * smallest("long", False)), disk=False)
     assert "do not fit the budget" in refusal
 
 
@@ -73,6 +73,12 @@ def test_a_batch_that_cannot_fit_is_refused_within_the_budget():
     refusal, peak = measure(train, name="long", memory=budget, disk=False, scale=3)
     assert "this batch does not fit memory=" in refusal
     assert peak <= budget
+
+
+def test_the_smallest_budget_has_room_for_a_loop_that_holds_the_outputs():
+    budget = smallest("wordy", True)
+    (stats, _), peak = measure(train, name="wordy", memory=budget, disk=True, hold_outputs=True)
+    assert stats.predicted_peak_bytes + 10 * MIB < peak <= budget
 
 
 def test_work_before_the_model_is_within_the_budget():
@@ -283,6 +289,10 @@ def test_training_goes_on_after_a_batch_was_refused():
     assert_identical(aliquot.full_state_dict(model), expected)
 
 
+def detached(model, rows):
+    return predict(model, rows).sum().detach()
+
+
 def predict(model, rows):
     return model(torch.zeros(rows, 9))
 
@@ -294,6 +304,8 @@ def predict(model, rows):
         (None, "memory= needs example="),
         ("batch", "must be a pair"),
         ((1, 2), "must be a pair"),
+        ((len, 1, 2), "has 3 items"),
+        ((detached, 2), "has no gradient"),
         ((predict, 2), r"a tensor of shape \[2, 2\]"),
     ],
 )

@@ -69,6 +69,12 @@ WORKLOADS = {
         lambda scale: torch.randint(256, (96 * scale, 48)),
         {},
     ),
+    "wordy": (
+        lambda: language_model(32, 2, words=4096),
+        next_word,
+        lambda scale: torch.randint(256, (16 * scale, 48)),
+        {},
+    ),
     "recurrent": (
         lambda: nn.RNNCell(1, 64),
         unrolled,
@@ -98,7 +104,7 @@ def smallest_in(error):
     return int(re.search(r"smallest that would do is (\d+) MiB", str(error))[1]) * MIB
 
 
-def train(name, memory, disk, scale=1, steps=2, passes=1):
+def train(name, memory, disk, scale=1, steps=2, passes=1, hold_outputs=False):
     """Gives the stats and the last loss, or the error's text."""
     torch.manual_seed(0)
     nn.Linear(1, 1)  # A forked process has none of the libraries' pages yet.
@@ -114,6 +120,9 @@ def train(name, memory, disk, scale=1, steps=2, passes=1):
                 offload_dir=folder if disk else None,
                 **options,
             )
+            held = {}
+            if hold_outputs:
+                model.register_forward_hook(lambda _, __, outputs: held.update(last=outputs))
             for _ in range(steps):
                 for _ in range(passes):
                     loss = loss_fn(model, make_batch(scale))
