@@ -58,9 +58,11 @@ def test_a_unet_learns_volumes_of_odd_sizes_with_sparse_ids(tmp_path):
     assert (labels == prediction).mean() > 0.9
 
 
-def test_the_dilated_network_learns_the_phantom(tmp_path):
-    arguments = ["--memory", "none", "--network", "dilated", "--size", 14, "--width", 8]
-    _, first, last, (dice,) = train(tmp_path, *arguments, "--steps", 120, "--lr", 0.02)
+def test_the_dilated_network_learns_the_phantom_under_a_budget(tmp_path):
+    arguments = ["--memory", "200MiB", "--offload-dir", tmp_path]
+    arguments += ["--network", "dilated", "--size", 14, "--width", 8]
+    output, first, last, (dice,) = train(tmp_path, *arguments, "--steps", 120, "--lr", 0.02)
+    assert "memory=200.0 MiB: the peak should be" in output
     assert last < first / 2 and dice > 0.5
 
 
