@@ -43,6 +43,17 @@ void bind_errors(py::module_& module) {
   });
 }
 
+/// A path need not be text, so Python sees it as bytes.
+template <auto kMember>
+py::object path_of(const Options& options) {
+  return options.*kMember ? py::bytes(*(options.*kMember)) : py::object(py::none());
+}
+
+template <auto kMember>
+void set_path(Options& options, const std::string& path) {
+  options.*kMember = path;
+}
+
 void bind_settings(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init<>())
@@ -53,21 +64,12 @@ void bind_settings(py::module_& module) {
       .def_readwrite("transport", &Options::transport)
       .def_readwrite("unit_bytes", &Options::unit_bytes)
       .def_readwrite("timeout", &Options::timeout)
-      .def_property(
-          "weights",
-          [](const Options& self) {
-            return self.weights ? py::bytes(*self.weights) : py::object(py::none());
-          },
-          [](Options& self, const std::string& path) { self.weights = path; })
+      .def_property("weights", &path_of<&Options::weights>, &set_path<&Options::weights>)
       .def_readwrite("weights_ignore", &Options::weights_ignore)
       .def_readwrite("offload", &Options::offload)
       .def_readwrite("offload_optimizer", &Options::offload_optimizer)
-      .def_property(
-          "offload_dir",
-          [](const Options& self) {
-            return self.offload_dir ? py::bytes(*self.offload_dir) : py::object(py::none());
-          },
-          [](Options& self, const std::string& path) { self.offload_dir = path; })
+      .def_property("offload_dir", &path_of<&Options::offload_dir>,
+                    &set_path<&Options::offload_dir>)
       .def_readwrite("activations", &Options::activations)
       .def_readwrite("memory", &Options::memory)
       .def("check", &check_options);

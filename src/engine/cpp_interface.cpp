@@ -24,6 +24,14 @@ NamedTensors entries_of(const torch::nn::Module& model) {
   return entries;
 }
 
+std::vector<at::Tensor> tensors_of(const torch::nn::Module& model) {
+  NamedTensors entries = entries_of(model);
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(entries.size());
+  for (NamedTensor& entry : entries) tensors.push_back(std::move(entry.tensor));
+  return tensors;
+}
+
 const Job& join_job(const Options& options) {
   static const Job* const kJob = [&] {
     const Launch launch = read_launch();
@@ -76,10 +84,7 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
         "memory needs an example to measure the model by; pass prepare a function that gives the "
         "loss of the largest micro-batch");
   }
-  std::vector<at::Tensor> tensors = model.parameters();
-  for (const at::Tensor& buffer : model.buffers()) tensors.push_back(buffer);
-  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
-  const int64_t held = options.memory ? held_before(tensors) : 0;
+  const int64_t held = options.memory ? held_before(tensors_of(model)) : 0;
   std::optional<CppOptimizer> adapted;
   ModelSpec spec{
       listed(model.named_parameters()), listed(model.named_buffers()), {}, {entries_of(model)}};
