@@ -1,6 +1,7 @@
 # All that needs no torch. It builds in seconds, and so under sanitizers too.
 add_library(aliquot_core STATIC
   src/base/error.cpp
+  src/base/grid.cpp
   src/base/launch.cpp
   src/base/layout.cpp
   src/base/policy.cpp

@@ -44,6 +44,7 @@ add_library(aliquot SHARED
   src/graph/backward.cpp
   src/graph/binding.cpp
   src/graph/deferred.cpp
+  src/graph/diversion.cpp
   src/graph/edits.cpp
   src/graph/effects.cpp
   src/graph/fetcher.cpp

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 TORCH_FREE = ["base", "io", "schedule", "plan", "kernels"]
-WITH_TORCH = ["comm", "memory", "shard", "optim", "checkpoint", "graph", "activations", "engine"]
+STATE = ["comm", "memory", "shard", "optim", "checkpoint"]
+WITH_TORCH = [*STATE, "graph", "activations", "tensor", "pipeline", "engine"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}

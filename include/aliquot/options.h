@@ -38,6 +38,20 @@ struct Options {
   std::optional<std::string> activations = std::nullopt;
   /// Bytes that a rank may add to what it held before the model was built.
   std::optional<int64_t> memory = std::nullopt;
+  /// How many ranks one pass goes through in turn.
+  int pipeline = 1;
+  /// "1f1b", "gpipe", "interleaved", "zero-bubble", "pipedream" or "pipedream-2bw".
+  std::string schedule = "1f1b";
+  /// The modules, by name, with which the stages after the first begin. Chosen if there are none.
+  std::vector<std::string> cuts = {};
+  /// How many ranks share each stage's micro-batches. Chosen if it is set and empty.
+  std::optional<std::vector<int>> replicas = std::nullopt;
+  /// For "pipedream": all stages use the same version of the weights for a micro-batch.
+  bool vertical_sync = false;
+  /// How many ranks divide each large layer.
+  int tensor = 1;
+  /// Patterns of modules' names, each with how to split them. The first that fits decides.
+  std::vector<std::pair<std::string, std::string>> tensor_plan = {};
 };
 
 /// The settings of `save`. All ranks must pass the same.

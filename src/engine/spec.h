@@ -11,6 +11,7 @@
 #include "base/layout.h"
 #include "checkpoint/tensors.h"
 #include "optim/settings.h"
+#include "tensor/plan.h"
 
 namespace aliquot {
 
@@ -55,6 +56,9 @@ struct ModelSpec {
   NamedTensors buffers;
   std::vector<OptimizerSpec> optimizers;
   WeightHints hints = {};
+  TensorHints tensor_hints = {};
+  /// One micro-batch's forward pass, to choose a pipeline's cuts by. May be empty.
+  std::function<at::Tensor()> example = nullptr;
 };
 
 /// What `prepare` will do, worked out on one rank and before anything is changed.

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "graph/deferred.h"
+#include "graph/diversion.h"
 #include "graph/effects.h"
 #include "graph/mixing.h"
 #include "graph/scaled_backward.h"
@@ -167,6 +168,7 @@ void call_with_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OperatorTraits traits = cached_traits(op);
   const Arguments arguments = Arguments(*stack).last(op.schema().arguments().size());
+  if (is_diverted({op, keys & kBelow, *stack, traits.role})) return;
   if (intercept_deferred(op, traits.role, *stack)) return;
   if (communicates(traits.role)) announce_collective(op, traits.role, arguments);
   if (!Binding::any()) return op.redispatchBoxed(keys & kBelow, stack);

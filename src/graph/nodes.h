@@ -11,6 +11,38 @@ namespace aliquot {
 
 using torch::autograd::Node;
 
+using torch::autograd::Edge;
+/// Torch's releases differ in which kind of pointer this is.
+using NodePtr = decltype(Edge::function);
+
+/// A node whose backward is `body`, which gives a gradient for each of `next`.
+inline NodePtr make_node(const char* name, torch::autograd::edge_list next,
+                         std::function<TensorList(TensorList)> body) {
+  struct Lambda final : Node {
+    using Node::Node;
+    std::string name() const override { return label; }
+    TensorList apply(TensorList&& gradients) override { return body(std::move(gradients)); }
+    const char* label = nullptr;
+    std::function<TensorList(TensorList)> body;
+  };
+  const auto node = []<class Pointer>(Pointer*) {
+    if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
+      return std::make_shared<Lambda>();
+    } else {
+      return c10::make_intrusive<std::conditional_t<true, Lambda, Pointer>>();
+    }
+  }(static_cast<NodePtr*>(nullptr));
+  node->label = name;
+  node->body = std::move(body);
+  node->set_next_edges(std::move(next));
+  return node;
+}
+
+/// Makes `tensor` the next result of `node`, whatever history it had.
+inline void give_history(const at::Tensor& tensor, const NodePtr& node) {
+  torch::autograd::impl::set_gradient_edge(tensor, {node, node->add_input_metadata(tensor)});
+}
+
 inline std::unordered_set<Node*> reachable_from(Node* root) {
   std::unordered_set<Node*> seen{root};
   for (std::vector<Node*> todo{root}; !todo.empty();) {

@@ -16,6 +16,8 @@ struct Tag {
   int parameter = 0;
   /// It stands in for the parameter's gradient and has no data.
   bool gradient = false;
+  /// The parameter is on other ranks of a pipeline, or split, and this storage has no data.
+  bool hollow = false;
 };
 
 /// A storage of `bytes` that has no memory yet.

@@ -1,0 +1,66 @@
+// Which ranks hold which part of each parameter, before ZeRO shards that part.
+#pragma once
+
+#include <algorithm>
+
+#include "base/grid.h"
+#include "base/sizes.h"
+
+namespace aliquot {
+
+/// How one dimension of a tensor is divided among the tensor-parallel ranks. A rank's part is its
+/// runs, end to end.
+struct Split {
+  struct Run {
+    int64_t length = 0;
+    int rank = 0;
+
+    bool operator==(const Run&) const = default;
+  };
+
+  int dim = 0;
+  /// They cover the dimension, in order. None, if every rank has the whole tensor.
+  std::vector<Run> runs = {};
+
+  auto fields() { return std::tie(dim, runs); }
+  bool operator==(const Split&) const = default;
+  bool is_whole() const { return runs.empty(); }
+
+  std::vector<Range> ranges(int rank) const {
+    std::vector<Range> found;
+    int64_t begin = 0;
+    for (const Run& run : runs) {
+      if (run.rank == rank) found.push_back({begin, begin + run.length});
+      begin += run.length;
+    }
+    return found;
+  }
+
+  int64_t length(int rank) const {
+    int64_t total = 0;
+    for (const Run& run : runs) total += run.rank == rank ? run.length : 0;
+    return total;
+  }
+};
+
+struct Holding {
+  /// The pipeline positions that keep it, in order. Several keep it tied.
+  std::vector<int> positions = {0};
+  Split split = {};
+
+  auto fields() { return std::tie(positions, split); }
+  bool is_at(int position) const {
+    return std::binary_search(positions.begin(), positions.end(), position);
+  }
+};
+
+/// The same on all ranks.
+struct Arrangement {
+  Grid grid;
+  /// By parameter.
+  std::vector<Holding> holdings;
+
+  auto fields() { return std::tie(grid, holdings); }
+};
+
+}  // namespace aliquot

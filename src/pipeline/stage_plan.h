@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace aliquot {
+
+/// Where a program's run is cut into stages. The same on all ranks.
+struct StagePlan {
+  /// A stage ends at the latest before an operator whose weights only later stages have. It ends
+  /// sooner, where less has to be sent, once `after` operators have followed use number `use` of
+  /// `parameter` in that stage.
+  struct End {
+    int parameter = -1;
+    int use = 0;
+    int after = 0;
+    /// A tensor that tensor parallelism may have split is wanted beyond it.
+    bool gathers = true;
+  };
+
+  /// For each stage but the last.
+  std::vector<End> ends;
+  /// By parameter: the stages that use it, in order.
+  std::vector<std::vector<int>> users;
+  /// The buffers, by name, that a pass writes.
+  std::vector<std::string> written_buffers;
+  std::string explanation;
+
+  auto fields() { return std::tie(ends, users, written_buffers, explanation); }
+  int stages() const { return static_cast<int>(ends.size()) + 1; }
+};
+
+}  // namespace aliquot

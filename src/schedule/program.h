@@ -1,0 +1,85 @@
+// A schedule is data: for each worker of one pipeline, the list of what it does.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace aliquot {
+
+enum class Schedule : uint8_t {
+  kGPipe,
+  k1F1B,
+  kInterleaved,
+  kZeroBubble,
+  kPipeDream,
+  kPipeDream2BW,
+};
+
+/// As the `schedule` option has it. Throws OptionError.
+Schedule schedule_named(const std::string& name);
+/// Whether it never flushes, and so trains on delayed weights.
+bool is_asynchronous(Schedule schedule);
+
+/// A worker is one replica of one position; they are numbered position by position.
+struct PipelineShape {
+  /// By position.
+  std::vector<int> replicas = {1};
+  /// How many stages each position runs. Stage s is at position s % positions().
+  int chunks = 1;
+
+  int positions() const { return static_cast<int>(replicas.size()); }
+  int stages() const { return positions() * chunks; }
+  int position_of(int stage) const { return stage % positions(); }
+  /// A position's replicas take the micro-batches in turn.
+  int replica_of(int stage, int64_t micro_batch) const {
+    return static_cast<int>(micro_batch % replicas[position_of(stage)]);
+  }
+
+  int workers() const;
+  int worker(int position, int replica) const;
+};
+
+struct Action {
+  enum class Kind : uint8_t {
+    kForward,
+    kBackward,
+    /// The two halves of a backward pass.
+    kBackwardInput,
+    kBackwardWeight,
+    /// Between `stage` and the next or the one before, for the pass of `micro_batch` at `stage`.
+    kSendActivations,
+    kReceiveActivations,
+    kSendGradients,
+    kReceiveGradients,
+    /// In place of a kBackward or kBackwardWeight, for a replica with no micro-batch in that turn.
+    /// A position's replicas sum their gradients as they make them, so each of their turns is joint.
+    kSitOut,
+    /// Of an asynchronous schedule: a step on the gradients that the position has. Joint too.
+    kUpdate,
+  };
+
+  Kind kind = Kind::kForward;
+  int stage = 0;
+  int64_t micro_batch = 0;
+  /// Of a forward pass: it uses the weights that this many of the position's updates had made.
+  int64_t version = 0;
+
+  bool operator==(const Action&) const = default;
+};
+
+using Program = std::vector<Action>;
+
+/// By worker: one step of a synchronous schedule. Any count will do, 0 too.
+std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape,
+                                   int64_t micro_batches);
+
+/// Forward passes alone.
+std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_batches);
+
+/// By position: the most stage passes whose activations a worker holds at once, however many
+/// micro-batches there are. For GPipe, which has no such bound, it is for `micro_batches`.
+std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& shape,
+                                      int64_t micro_batches);
+
+}  // namespace aliquot
