@@ -13,12 +13,20 @@ add_library(aliquot_core STATIC
   src/io/safetensors.cpp
   src/io/swap_file.cpp
   src/io/weight_files.cpp
+  src/schedule/lower.cpp
+  src/schedule/program.cpp
+  src/schedule/simulate.cpp
+  src/schedule/stream.cpp
+  src/schedule/verify.cpp
+  src/schedule/warm_up.cpp
   src/plan/budget.cpp
   src/plan/chain.cpp
   src/plan/follower.cpp
   src/plan/memory.cpp
+  src/plan/partition.cpp
   src/plan/planner.cpp
   src/plan/simulator.cpp
+  src/plan/spans.cpp
   src/kernels/choose.cpp
   src/comm/coordinator.cpp
   src/comm/local_links.cpp

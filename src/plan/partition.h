@@ -66,7 +66,14 @@ struct Partition {
 };
 
 /// Exact. There must be a layer for every stage. If no partition is within the memory, it gives the
-/// one whose largest stage takes the least.
+/// one whose largest stage takes the least. Of those that are as quick, it gives the one with the
+/// least sum over workers of their time squared, which favours balance and little traffic.
+///
+/// With r replicas, a stage's time is
+///   (seconds + (2 (received + sent) + 4 gradient_bytes (r - 1) / r) / bandwidth) / r,
+/// where a tensor is sent once, however many stages read it. Its memory is
+///   state_bytes + passes_in_flight (saved_bytes + received) / chunks,
+/// and may be `memory / chunks`. A schedule that cannot have uneven replicas gets even ones.
 Partition partition(const LayerChain& chain, const PartitionRequest& request);
 
 }  // namespace aliquot

@@ -38,7 +38,14 @@ struct PipelineShape {
 
   int workers() const;
   int worker(int position, int replica) const;
+  /// The worker that runs that pass.
+  int worker_of(int stage, int64_t micro_batch) const;
 };
+
+/// Whether its positions may have different numbers of replicas.
+bool allows_uneven_replicas(Schedule schedule, int chunks);
+/// Throws OptionError unless the schedule can run on that shape.
+void check_shape(Schedule schedule, const PipelineShape& shape);
 
 struct Action {
   enum class Kind : uint8_t {
@@ -53,7 +60,8 @@ struct Action {
     kSendGradients,
     kReceiveGradients,
     /// In place of a kBackward or kBackwardWeight, for a replica with no micro-batch in that turn.
-    /// A position's replicas sum their gradients as they make them, so each of their turns is joint.
+    /// A position's replicas sum their gradients as they make them, so each of their turns is
+    /// joint.
     kSitOut,
     /// Of an asynchronous schedule: a step on the gradients that the position has. Joint too.
     kUpdate,
@@ -61,16 +69,26 @@ struct Action {
 
   Kind kind = Kind::kForward;
   int stage = 0;
+  /// Of kSitOut and kUpdate: the last of the turn that it sits out or follows.
   int64_t micro_batch = 0;
   /// Of a forward pass: it uses the weights that this many of the position's updates had made.
   int64_t version = 0;
 
   bool operator==(const Action&) const = default;
+  /// Whether the replicas of a position all do one such at once.
+  bool is_joint() const {
+    return kind == Kind::kBackward || kind == Kind::kBackwardWeight || kind == Kind::kSitOut ||
+           kind == Kind::kUpdate;
+  }
 };
 
+/// Each send directly follows the pass that makes what it sends. A receive may come well before the
+/// pass that wants it, so that two workers meet their transfers in the same order.
 using Program = std::vector<Action>;
 
-/// By worker: one step of a synchronous schedule. Any count will do, 0 too.
+/// By worker: one step of a synchronous schedule. Any count will do, 0 too. A stage takes its
+/// micro-batches in order, both ways. Zero-bubble does not split the first stage's backward passes,
+/// as no one waits for their input halves. On one position all schedules are plain accumulation.
 std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape,
                                    int64_t micro_batches);
 

@@ -1,0 +1,183 @@
+#include "schedule/program.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "base/error.h"
+#include "schedule/lower.h"
+#include "schedule/warm_up.h"
+
+namespace aliquot {
+namespace {
+
+/// In the order of the enumeration.
+std::vector<std::string> schedule_names() {
+  return {"gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "pipedream-2bw"};
+}
+
+/// One position's order, as it is written. Turns with no micro-batch are left out.
+class OrderWriter {
+ public:
+  OrderWriter(const PipelineShape& shape, int position, int64_t micro_batches)
+      : positions_(shape.positions()),
+        position_(position),
+        replicas_(shape.replicas[position]),
+        micro_batches_(micro_batches) {}
+
+  int64_t turns() const { return (micro_batches_ + replicas_ - 1) / replicas_; }
+
+  void add(Action::Kind kind, int64_t turn, int64_t chunk = 0) {
+    if (turn < 0 || turn >= turns()) return;
+    order_.push_back({kind, static_cast<int>(chunk) * positions_ + position_, turn * replicas_,
+                      std::min((turn + 1) * replicas_, micro_batches_)});
+  }
+
+  std::vector<Turn> take() { return std::move(order_); }
+
+ private:
+  int positions_;
+  int position_;
+  int replicas_;
+  int64_t micro_batches_;
+  std::vector<Turn> order_;
+};
+
+void write_accumulation(OrderWriter& order, int chunks) {
+  for (int64_t turn = 0; turn < order.turns(); ++turn) {
+    for (int chunk = 0; chunk < chunks; ++chunk) order.add(Action::Kind::kForward, turn, chunk);
+    for (int chunk = chunks; chunk-- > 0;) order.add(Action::Kind::kBackward, turn, chunk);
+  }
+}
+
+/// GPipe is 1F1B with a warm-up as long as the step.
+void write_alternation(OrderWriter& order, int64_t held) {
+  for (int64_t turn = 0; turn < order.turns() + held; ++turn) {
+    order.add(Action::Kind::kBackward, turn - held);
+    order.add(Action::Kind::kForward, turn);
+  }
+}
+
+/// ZB-H1: 1F1B with each weight half put off for as long as the memory allows.
+void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
+  for (int64_t turn = 0; turn < order.turns() + held; ++turn) {
+    order.add(Action::Kind::kBackwardWeight, turn - held);
+    order.add(Action::Kind::kForward, turn);
+    order.add(Action::Kind::kBackwardInput, turn - warm_up);
+  }
+}
+
+/// Megatron's order takes `positions` turns through each chunk at a time. A last group that is not
+/// full keeps the places of those it lacks, as closing the gaps can deadlock.
+void write_interleaving(OrderWriter& order, int positions, int chunks, int64_t held) {
+  const int group = positions * chunks;
+  const auto turn = [&](int64_t step) { return step / group * positions + step % positions; };
+  const auto chunk = [&](int64_t step) { return step % group / positions; };
+  const int64_t steps = (order.turns() + positions - 1) / positions * group;
+  for (int64_t step = 0; step < steps + held; ++step) {
+    if (step >= held) {
+      order.add(Action::Kind::kBackward, turn(step - held), chunks - 1 - chunk(step - held));
+    }
+    order.add(Action::Kind::kForward, turn(step), chunk(step));
+  }
+}
+
+}  // namespace
+
+Schedule schedule_named(const std::string& name) {
+  const std::vector<std::string> names = schedule_names();
+  check_choice("schedule", name, names);
+  return static_cast<Schedule>(std::ranges::find(names, name) - names.begin());
+}
+
+bool is_asynchronous(Schedule schedule) {
+  return schedule == Schedule::kPipeDream || schedule == Schedule::kPipeDream2BW;
+}
+
+int PipelineShape::workers() const {
+  return worker(positions(), 0);
+}
+
+int PipelineShape::worker(int position, int replica) const {
+  return std::accumulate(replicas.begin(), replicas.begin() + position, replica);
+}
+
+int PipelineShape::worker_of(int stage, int64_t micro_batch) const {
+  return worker(position_of(stage), replica_of(stage, micro_batch));
+}
+
+bool allows_uneven_replicas(Schedule schedule, int chunks) {
+  return chunks == 1 && schedule != Schedule::kPipeDream2BW;
+}
+
+void check_shape(Schedule schedule, const PipelineShape& shape) {
+  const std::string name = schedule_names()[static_cast<size_t>(schedule)];
+  if (shape.replicas.empty() || std::ranges::min(shape.replicas) < 1 || shape.chunks < 1) {
+    fail<OptionError>("a pipeline needs at least one stage, and a rank for each");
+  }
+  if (shape.chunks > 1 && schedule != Schedule::kInterleaved) {
+    fail<OptionError>("schedule='", name, "' runs one stage on a rank, not ", shape.chunks,
+                      "; use schedule='interleaved'");
+  }
+  if (!allows_uneven_replicas(schedule, shape.chunks) &&
+      std::ranges::adjacent_find(shape.replicas, std::not_equal_to()) != shape.replicas.end()) {
+    fail<OptionError>("schedule='", name, "' needs as many replicas of one stage as of another; ",
+                      "make them equal, or use schedule='",
+                      is_asynchronous(schedule) ? "pipedream" : "1f1b", "'");
+  }
+}
+
+std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape,
+                                   int64_t micro_batches) {
+  if (is_asynchronous(schedule)) fail("an asynchronous schedule has no steps; use a Stream");
+  const std::vector<int64_t> held = passes_in_flight(schedule, shape, micro_batches);
+  const std::vector<int64_t> warm_up = warm_ups(shape);
+  Orders orders(shape.positions());
+  for (int position = 0; position < shape.positions(); ++position) {
+    OrderWriter order(shape, position, micro_batches);
+    if (shape.positions() == 1) {
+      write_accumulation(order, shape.chunks);
+    } else if (shape.chunks > 1) {
+      write_interleaving(order, shape.positions(), shape.chunks, held[position]);
+    } else if (schedule == Schedule::kZeroBubble && position > 0) {
+      write_zero_bubble(order, warm_up[position], held[position]);
+    } else {
+      write_alternation(order, held[position]);
+    }
+    orders[position] = order.take();
+  }
+  std::vector<Program> programs(shape.workers());
+  lower(shape, orders, programs);
+  return programs;
+}
+
+std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_batches) {
+  // Enough to keep every worker busy until the first comes round to its next chunk.
+  const int group = shape.workers();
+  Orders orders(shape.positions());
+  for (int64_t first = 0; first < micro_batches; first += group) {
+    for (int stage = 0; stage < shape.stages(); ++stage) {
+      for (int64_t batch = first; batch < std::min(first + group, micro_batches); ++batch) {
+        orders[shape.position_of(stage)].push_back(
+            {Action::Kind::kForward, stage, batch, batch + 1});
+      }
+    }
+  }
+  std::vector<Program> programs(shape.workers());
+  lower(shape, orders, programs);
+  return programs;
+}
+
+std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& shape,
+                                      int64_t micro_batches) {
+  check_shape(schedule, shape);
+  const std::vector<int64_t> warm_up = warm_ups(shape);
+  std::vector<int64_t> passes(shape.positions());
+  for (int position = 0; position < shape.positions(); ++position) {
+    passes[position] = passes_held(schedule, shape.positions(), shape.chunks, position,
+                                   {shape.replicas[position], warm_up[position]}, micro_batches);
+  }
+  return passes;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,28 @@
+// Times programs as the executor runs them: transfers take no time and hold no one up, a pass waits
+// for its data, and a position's replicas begin and end a joint action together.
+#pragma once
+
+#include "schedule/program.h"
+
+namespace aliquot {
+
+/// Of one micro-batch at one stage. A whole backward pass takes as long as its halves.
+struct PassTimes {
+  double forward = 1;
+  double backward_input = 1;
+  double backward_weight = 1;
+};
+
+struct ProgramTimes {
+  double makespan = 0;
+  /// By worker: the part of the makespan in which it runs no pass.
+  std::vector<double> idle;
+  /// By worker: the most passes that are past their forward and not past all of their backward.
+  std::vector<int64_t> peak_in_flight;
+};
+
+/// `times` is by stage. The programs must be ones that `verify_programs` accepts.
+ProgramTimes time_programs(const PipelineShape& shape, const std::vector<Program>& programs,
+                           const std::vector<PassTimes>& times);
+
+}  // namespace aliquot

@@ -1,0 +1,37 @@
+#include "schedule/warm_up.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace aliquot {
+
+Lead Lead::before(int earlier_replicas) const {
+  // Where the two positions' turns do not end together, a micro-batch waits for the rest of its
+  // turn on the way out and again on the way back. PipeDream's count has no such term.
+  const int64_t waiting = replicas - std::gcd(replicas, earlier_replicas);
+  const int64_t ahead = warm_up * replicas + 2 * waiting;
+  return {earlier_replicas, 1 + (ahead + earlier_replicas - 1) / earlier_replicas};
+}
+
+std::vector<int64_t> warm_ups(const PipelineShape& shape) {
+  std::vector<int64_t> turns(shape.positions());
+  Lead lead{shape.replicas.back()};
+  for (int position = shape.positions() - 2; position >= 0; --position) {
+    lead = lead.before(shape.replicas[position]);
+    turns[position] = lead.warm_up;
+  }
+  return turns;
+}
+
+int64_t passes_held(Schedule schedule, int positions, int chunks, int position, Lead lead,
+                    int64_t micro_batches) {
+  if (positions == 1) return chunks;
+  if (chunks > 1) return 2 * (positions - 1 - position) + (chunks - 1) * positions + 1;
+  if (schedule == Schedule::kGPipe) return (micro_batches + lead.replicas - 1) / lead.replicas;
+  if (schedule == Schedule::kZeroBubble && position > 0) {
+    return std::max<int64_t>(lead.warm_up + 1, positions);
+  }
+  return lead.warm_up + 1;
+}
+
+}  // namespace aliquot

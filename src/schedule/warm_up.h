@@ -1,0 +1,26 @@
+// How far a position's forward passes run ahead of its backward passes. It follows from the next
+// position's alone, so a search for replicas can work it out as it goes.
+#pragma once
+
+#include "schedule/program.h"
+
+namespace aliquot {
+
+struct Lead {
+  int replicas = 1;
+  /// The turns of forward passes that 1F1B runs before it begins to alternate.
+  int64_t warm_up = 0;
+
+  /// The least that keeps the position before this one busy, if a position's time for a pass is in
+  /// proportion to its replicas.
+  Lead before(int earlier_replicas) const;
+};
+
+/// By position.
+std::vector<int64_t> warm_ups(const PipelineShape& shape);
+
+/// The most stage passes that a worker at `position` holds at once.
+int64_t passes_held(Schedule schedule, int positions, int chunks, int position, Lead lead,
+                    int64_t micro_batches);
+
+}  // namespace aliquot
