@@ -11,8 +11,10 @@ add_executable(core_tests
   coordinator_test.cpp
   kernels_test.cpp
   layout_test.cpp
+  partition_test.cpp
   planner_test.cpp
   safetensors_test.cpp
+  schedule_test.cpp
   swap_test.cpp
   threads_test.cpp)
 target_link_libraries(core_tests PRIVATE aliquot_core GTest::gtest_main)
