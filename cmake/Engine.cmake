@@ -16,10 +16,14 @@ endif()
 
 add_library(aliquot SHARED
   src/comm/c10d_wire.cpp
+  src/comm/carrier.cpp
+  src/comm/courier.cpp
   src/comm/gloo.cpp
   src/comm/gloo_mailbox.cpp
   src/comm/group.cpp
+  src/comm/mesh.cpp
   src/comm/store.cpp
+  src/comm/tensor_group.cpp
   src/comm/wire.cpp
   src/memory/buffer.cpp
   src/memory/meter.cpp
@@ -30,19 +34,23 @@ add_library(aliquot SHARED
   src/memory/staging.cpp
   src/memory/tiers.cpp
   src/shard/arithmetic.cpp
+  src/shard/copies.cpp
   src/shard/gradient_queue.cpp
   src/shard/lease.cpp
+  src/shard/portion.cpp
   src/shard/reducer.cpp
   src/shard/shards.cpp
   src/shard/store.cpp
   src/optim/native.cpp
   src/checkpoint/contents.cpp
   src/checkpoint/merge.cpp
+  src/checkpoint/parts.cpp
   src/checkpoint/restore.cpp
   src/checkpoint/saving.cpp
   src/checkpoint/tensors.cpp
   src/graph/backward.cpp
   src/graph/binding.cpp
+  src/graph/copy_edits.cpp
   src/graph/deferred.cpp
   src/graph/diversion.cpp
   src/graph/edits.cpp
@@ -68,13 +76,42 @@ add_library(aliquot SHARED
   src/activations/swapper.cpp
   src/activations/undo.cpp
   src/activations/value.cpp
+  src/tensor/elementwise.cpp
+  src/tensor/facade.cpp
+  src/tensor/geometry.cpp
+  src/tensor/in_step.cpp
+  src/tensor/parallel.cpp
+  src/tensor/plan.cpp
+  src/tensor/products.cpp
+  src/tensor/rules.cpp
+  src/tensor/scattered.cpp
+  src/tensor/slices.cpp
+  src/tensor/split_weights.cpp
+  src/tensor/styles.cpp
+  src/tensor/team.cpp
+  src/tensor/vocabulary.cpp
+  src/pipeline/batch_norm.cpp
+  src/pipeline/costs.cpp
+  src/pipeline/cutting.cpp
+  src/pipeline/executor.cpp
+  src/pipeline/executor_backward.cpp
+  src/pipeline/halves.cpp
+  src/pipeline/outline.cpp
+  src/pipeline/program_call.cpp
+  src/pipeline/roots.cpp
+  src/pipeline/shared_state.cpp
+  src/pipeline/stage_run.cpp
+  src/pipeline/stash.cpp
+  src/pipeline/transcript.cpp
   src/engine/access.cpp
+  src/engine/arrange.cpp
   src/engine/agreement.cpp
   src/engine/cpp_document.cpp
   src/engine/cpp_interface.cpp
   src/engine/cpp_optimizer.cpp
   src/engine/fit.cpp
   src/engine/foreign.cpp
+  src/engine/gathering.cpp
   src/engine/initial_weights.cpp
   src/engine/load.cpp
   src/engine/matching.cpp
@@ -113,7 +150,8 @@ install(DIRECTORY include/ DESTINATION include)
 
 if(ALIQUOT_PYTHON)
   # With the pybind11 that torch ships, as tensors and stores cross between the two.
-  Python_add_library(_engine MODULE WITH_SOABI python/binding/checkpoints.cpp python/binding/module.cpp)
+  Python_add_library(_engine MODULE WITH_SOABI python/binding/checkpoints.cpp python/binding/module.cpp
+    python/binding/passes.cpp python/binding/tensor.cpp)
   find_library(ALIQUOT_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
                PATHS "${ALIQUOT_TORCH_DIR}/lib" "${ALIQUOT_TORCH_LIB}")
   target_include_directories(_engine PRIVATE include src)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 TORCH_FREE = ["base", "io", "schedule", "plan", "kernels"]
-STATE = ["comm", "memory", "shard", "optim", "checkpoint"]
+STATE = ["memory", "comm", "shard", "optim", "checkpoint"]
 WITH_TORCH = [*STATE, "graph", "activations", "tensor", "pipeline", "engine"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.

@@ -7,7 +7,7 @@ import datetime
 import multiprocessing.util
 import sys
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -20,21 +20,24 @@ from . import _engine
 class Job:
     world: weakref.ref[dist.ProcessGroup]
     group: _engine.Group
-    _device_group: dist.ProcessGroup | None = None
+    _device_groups: dict[tuple[int, ...], dist.ProcessGroup | None] = field(default_factory=dict)
 
     @property
     def store(self) -> Store:
         return dist.distributed_c10d._get_default_store()
 
-    def device_group(self) -> dist.ProcessGroup:
-        """Collective. The engine's thread must not share a communicator with the user's."""
-        if self._device_group is None:
+    def device_group(self, ranks: list[int]) -> dist.ProcessGroup | None:
+        """Collective over the job; None on other ranks than these.
+
+        The engine's threads must not share a communicator with the user's, or with each other.
+        """
+        key = tuple(ranks)
+        if key not in self._device_groups:
             accelerator = torch.accelerator.current_accelerator()
             assert accelerator is not None
-            group = dist.new_group(backend=dist.get_default_backend_for_device(accelerator))
-            assert isinstance(group, dist.ProcessGroup)
-            self._device_group = group
-        return self._device_group
+            group = dist.new_group(ranks, backend=dist.get_default_backend_for_device(accelerator))
+            self._device_groups[key] = group if isinstance(group, dist.ProcessGroup) else None
+        return self._device_groups[key]
 
 
 _current: Job | None = None

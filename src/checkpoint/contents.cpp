@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "checkpoint/parts.h"
 #include "io/direct_file.h"
 
 namespace aliquot {
@@ -13,6 +14,18 @@ namespace {
 
 std::vector<Range> into_slices(Range range, at::ScalarType type) {
   return split(range, kSliceBytes / static_cast<int64_t>(c10::elementSize(type)));
+}
+
+/// Cuts `range` of a rank's part into slices, and gives where each lies in the part and the whole.
+void for_each_slice(const Portion& portion, const Shape& order, Range range, at::ScalarType type,
+                    const std::function<void(Range own, Range whole)>& use) {
+  Range own{0, range.begin};
+  for (const Range piece : ranges_in_whole(portion, order, range)) {
+    for (const Range whole : into_slices(piece, type)) {
+      own = {own.end, own.end + whole.size()};
+      use(own, whole);
+    }
+  }
 }
 
 void copy_exactly(const at::Tensor& target, const Values& values) {
@@ -31,26 +44,68 @@ at::Tensor Contents::Part::copy_to(void* out) const {
   return target;
 }
 
-void Contents::add_shards(const std::string& key, const Store& store, Plane plane, int parameter,
-                          const Shape& order) {
+void Contents::add_shards(const std::string& key, Shards& shards, Plane plane, int parameter,
+                          const Shape& order, bool trained) {
+  const Store& store = shards.store();
   const Layout& layout = store.layout();
   const Layout::Parameter& entry = layout.parameters()[parameter];
-  const bool wide = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
-  const at::ScalarType type = wide ? at::kFloat : store.type(plane, entry.unit);
-  const bool ready = !wide && store.device().is_cpu() && !store.is_offloaded(plane);
-  divided_[key] = {dtype_name(type, key), entry.shape, order};
+  const Portion& portion = shards.portion(parameter);
+  if (!portion.first) return;
+  const bool rest = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
+  const bool wide = rest && (portion.is_whole() || trained);
+  const at::ScalarType kept = store.type(plane, entry.unit);
+  const at::ScalarType type = (portion.is_whole() ? wide : trained) ? exact_type(kept) : kept;
+  const bool ready = type == kept && store.device().is_cpu() && !store.is_offloaded(plane);
+  const Shape saved_order = portion.is_whole() ? order : split_outermost(portion);
+  divided_[key] = {dtype_name(type, key), portion.whole_shape, saved_order};
+  if (saved_order != order) return add_regrouped(key, shards, plane, parameter, type);
   for (const int span : entry.spans) {
-    for (const Range range : into_slices(layout.piece(span, store.rank()), type)) {
-      const auto lease = [=, &store, bucket = layout.spans()[span].bucket] {
-        return store.lease(plane, wide, bucket, range, Access::kRead);
-      };
-      parts_.push_back(
-          {{key, range.shifted(-entry.range.begin)},
-           type,
-           [lease](const at::Tensor& target) { copy_exactly(target, lease().values()); },
-           ready ? lease().tensor() : at::Tensor()});
-    }
+    const Range piece = layout.piece(span, store.rank());
+    for_each_slice(
+        portion, order, piece.shifted(-entry.range.begin), type, [&](Range own, Range whole) {
+          const auto lease = [=, &store, bucket = layout.spans()[span].bucket,
+                              range = own.shifted(entry.range.begin)] {
+            return store.lease(plane, wide, bucket, range, Access::kRead);
+          };
+          parts_.push_back(
+              {{key, whole},
+               type,
+               [lease](const at::Tensor& target) { copy_exactly(target, lease().values()); },
+               ready ? lease().tensor() : at::Tensor()});
+        });
   }
+}
+
+// A rank's own pieces would be a short range of every row. So the data group's ranks take such
+// parts in turn, and read the whole part when its first slice is asked for.
+void Contents::add_regrouped(const std::string& key, Shards& shards, Plane plane, int parameter,
+                             at::ScalarType type) {
+  if (regrouped_++ % shards.channel().size() != shards.channel().rank()) return;
+  const Layout::Parameter& entry = shards.layout().parameters()[parameter];
+  const Portion& portion = shards.portion(parameter);
+  const Shape order = split_outermost(portion);
+  const auto read = [=, &shards, &entry] {
+    Values values{shards.read(plane, entry.unit, entry.range)};
+    if (values.narrow.scalar_type() != type) {
+      if (shards.store().has(Plane::kWeightsRest, entry.unit)) {
+        values.rest = shards.read(Plane::kWeightsRest, entry.unit, entry.range);
+      }
+      values = {widen(values)};
+    }
+    return flat_in_order(values.narrow.view(entry.shape), order);
+  };
+  const auto held = std::make_shared<at::Tensor>();
+  for_each_slice(portion, order, {0, entry.numel()}, type, [&](Range own, Range whole) {
+    const auto fill = [=](const at::Tensor& target) {
+      if (!held->defined()) *held = read();
+      target.copy_(part(*held, own));
+      if (own.end < held->numel()) return;
+      const auto bytes = static_cast<int64_t>(held->nbytes());
+      held->reset();
+      trim_heap_after(bytes);
+    };
+    parts_.push_back({{key, whole}, type, fill});
+  });
 }
 
 void Contents::add_tensor(const std::string& key, const at::Tensor& tensor, const Shape& order) {

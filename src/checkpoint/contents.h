@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/tensors.h"
-#include "shard/store.h"
+#include "shard/shards.h"
 
 namespace aliquot {
 
@@ -9,14 +9,17 @@ namespace aliquot {
 class Contents {
  public:
   /// This rank's pieces of a parameter's master weights, or of a moment. `order` is the shards'.
-  void add_shards(const std::string& key, const Store& store, Plane plane, int parameter,
-                  const Shape& order);
+  /// All ranks of a data group make the same calls. A tensor-parallel part of half-precision
+  /// weights is saved in fp32 if they are `trained`, which its ranks, unlike their planes, have in
+  /// common.
+  void add_shards(const std::string& key, Shards& shards, Plane plane, int parameter,
+                  const Shape& order, bool trained = true);
   /// These are written by this rank alone.
   void add_tensor(const std::string& key, const at::Tensor& tensor, const Shape& order = {});
   /// Its tensors keep their memory order, on which fused optimizers rely.
   void add_document(const std::string& key, const Document& document);
 
-  /// Of the tensors that all ranks have a part of, and of those that this one writes alone.
+  /// Of the tensors that several ranks have a part of, and of those that this one writes alone.
   const std::map<std::string, TensorType>& divided() const { return divided_; }
   const std::map<std::string, TensorType>& own() const { return own_; }
 
@@ -40,6 +43,8 @@ class Contents {
     at::Tensor copy_to(void* out) const;
   };
 
+  void add_regrouped(const std::string& key, Shards& shards, Plane plane, int parameter,
+                     at::ScalarType type);
   void copy_to_memory(Ledger& ledger);
   void copy_to_tier(Tier& tier, Ledger& ledger);
 
@@ -47,6 +52,7 @@ class Contents {
   std::map<std::string, TensorType> own_;
   std::vector<Part> parts_;
   Buffer copy_;
+  int regrouped_ = 0;
 };
 
 }  // namespace aliquot

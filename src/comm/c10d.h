@@ -31,9 +31,13 @@ StorePtr open_store(const Launch& launch, Seconds timeout);
 
 /// Collective. A part of `store` that nothing else uses, if all ranks call this in the same order.
 StorePtr fresh_corner(const StorePtr& store);
+/// A part of such a corner, for some of the ranks.
+StorePtr named_corner(const StorePtr& corner, const std::string& name);
 
-/// An all-gather through a store that it alone uses. Errors say that it was for `what`.
-AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what);
+/// An all-gather through a store that it alone uses. Errors say that it was for `what`, and call
+/// the ranks by `job_ranks` if they are not the whole job.
+AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what,
+                           std::vector<int> job_ranks = {});
 
 /// Collective. A Gloo back end with connections of its own.
 BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout);
@@ -41,9 +45,11 @@ BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeo
 /// Takes `gloo` for itself.
 std::unique_ptr<Mailbox> make_gloo_mailbox(BackendPtr gloo);
 
-/// The buffers are bytes on the device of the tensors that will be sent.
+/// The buffers are bytes on the device of the tensors that will be sent. Errors call the ranks
+/// by `job_ranks`.
 std::unique_ptr<Wire> make_c10d_wire(BackendPtr backend, at::Tensor send_buffer,
-                                     at::Tensor receive_buffer, Alarm& alarm);
+                                     at::Tensor receive_buffer, Alarm& alarm,
+                                     std::vector<int> job_ranks);
 
 /// Of the process group that an operator of torch.distributed was given.
 int process_group_size(const c10::IValue& group);

@@ -11,11 +11,13 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 /// as much, and no library's sums in fp32 and in rank order.
 class C10dWire final : public Wire {
  public:
-  C10dWire(BackendPtr backend, at::Tensor send_buffer, at::Tensor receive_buffer, Alarm& alarm)
+  C10dWire(BackendPtr backend, at::Tensor send_buffer, at::Tensor receive_buffer, Alarm& alarm,
+           std::vector<int> job_ranks)
       : backend_(std::move(backend)),
         send_buffer_(std::move(send_buffer)),
         receive_buffer_(std::move(receive_buffer)),
-        alarm_(alarm) {}
+        alarm_(alarm),
+        job_ranks_(std::move(job_ranks)) {}
 
  private:
   std::vector<at::Tensor> move(const Transfer& transfer) override {
@@ -69,7 +71,7 @@ class C10dWire final : public Wire {
         if (!pending.second->wait(kGlooForever)) fail("the transfer was given up");
       }
     } catch (const std::exception& error) {
-      fail<LinkError>("rank ", peer, " died, or the link to it broke: ", error.what());
+      fail<LinkError>("rank ", job_ranks_[peer], " died, or the link to it broke: ", error.what());
     }
     pending_.clear();
   }
@@ -78,6 +80,7 @@ class C10dWire final : public Wire {
   at::Tensor send_buffer_;
   at::Tensor receive_buffer_;
   Alarm& alarm_;
+  std::vector<int> job_ranks_;
   /// Kept after a failure, since Gloo's own thread may still use their buffers.
   std::vector<std::pair<int, WorkPtr>> pending_;
 };
@@ -89,9 +92,10 @@ int process_group_size(const c10::IValue& group) {
 }
 
 std::unique_ptr<Wire> make_c10d_wire(BackendPtr backend, at::Tensor send_buffer,
-                                     at::Tensor receive_buffer, Alarm& alarm) {
+                                     at::Tensor receive_buffer, Alarm& alarm,
+                                     std::vector<int> job_ranks) {
   return std::make_unique<C10dWire>(std::move(backend), std::move(send_buffer),
-                                    std::move(receive_buffer), alarm);
+                                    std::move(receive_buffer), alarm, std::move(job_ranks));
 }
 
 }  // namespace aliquot

@@ -1,6 +1,7 @@
 #include "comm/coordinator.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -18,6 +19,12 @@ Order take_heads(std::vector<std::deque<Note>>& queues, NoteKind kind, Order::Ty
 }
 
 }  // namespace
+
+std::vector<int> first_ranks(int count) {
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
 
 bool same_mark(const Note& a, const Note& b) {
   return a.kind == b.kind && a.service == b.service && a.label == b.label;
@@ -56,11 +63,11 @@ std::optional<Order> Coordinator::next() {
     leaving = leaving || queue.front().kind == NoteKind::kLeave;
     unanimous = unanimous && same_mark(queue.front(), queues_[0].front());
   }
-  if (!unanimous && (weakest == NoteKind::kCall || (weakest == NoteKind::kForeign && leaving))) {
+  if (!unanimous && (weakest >= NoteKind::kCall || (weakest == NoteKind::kForeign && leaving))) {
     return Order{Order::Type::kConflict, {Note{.label = describe_conflict(), .rank = -1}}};
   }
-  return take_heads(queues_, weakest,
-                    weakest == NoteKind::kWork ? Order::Type::kRound : Order::Type::kMarks);
+  const bool work = weakest == NoteKind::kWork || weakest == NoteKind::kJoint;
+  return take_heads(queues_, weakest, work ? Order::Type::kRound : Order::Type::kMarks);
 }
 
 std::vector<int> Coordinator::absent() const {
@@ -80,7 +87,7 @@ std::string Coordinator::describe_conflict() const {
       return other.front().label == note.label && other.front().service != note.service;
     });
     if (several_models) deed += concat(" for prepared model number ", note.service);
-    ranks_by_deed[deed].push_back(note.rank);
+    ranks_by_deed[deed].push_back(job_ranks_[note.rank]);
   }
   std::vector<std::string> parts;
   parts.reserve(ranks_by_deed.size());

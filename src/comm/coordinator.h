@@ -28,6 +28,8 @@ enum class NoteKind : uint8_t {
   kForeign,
   /// A call that all ranks must make.
   kCall,
+  /// Work that all ranks must post alike. Until they have, it waits as a call does.
+  kJoint,
   /// The process is ending.
   kLeave,
 };
@@ -63,10 +65,19 @@ struct Order {
   auto fields() { return std::tie(type, notes); }
 };
 
+/// From 0 up.
+std::vector<int> first_ranks(int count);
+
 /// Runs on rank 0. Not thread-safe.
 class Coordinator {
  public:
-  explicit Coordinator(int size) : queues_(size), requests_(size), last_marks_(size) {}
+  explicit Coordinator(int size) : Coordinator(first_ranks(size)) {}
+  /// For a part of the job. A conflict calls the ranks by `job_ranks`.
+  explicit Coordinator(std::vector<int> job_ranks)
+      : job_ranks_(std::move(job_ranks)),
+        queues_(job_ranks_.size()),
+        requests_(job_ranks_.size()),
+        last_marks_(job_ranks_.size()) {}
 
   void enqueue(Note note);
   void request(Note note);
@@ -82,6 +93,7 @@ class Coordinator {
  private:
   std::string describe_conflict() const;
 
+  std::vector<int> job_ranks_;
   std::vector<std::deque<Note>> queues_;
   std::vector<std::deque<Note>> requests_;
   std::vector<std::string> last_marks_;

@@ -25,6 +25,8 @@ class Courier {
   virtual Parcel receive(const std::string& key, std::string_view what) = 0;
   /// Nothing, if it has not come yet.
   virtual std::optional<Parcel> poll(const std::string& key) = 0;
+  /// Waits until all that this rank has sent has arrived, and lets go of those tensors.
+  virtual void flush(std::string_view what) = 0;
 
   /// Other ranks may fetch `bytes`, a flat tensor of bytes, for as long as the result lives. It may
   /// outlive the courier.

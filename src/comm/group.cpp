@@ -12,23 +12,60 @@ std::vector<Group*>& all_groups() {
   return *kGroups;
 }
 
+/// A group's ranks are evenly spaced, so three numbers name it.
+StorePtr corner_of(const StorePtr& corner, const char* use, const std::vector<int>& ranks) {
+  return named_corner(corner,
+                      concat(use, "/", ranks.front(), "/", ranks.back(), "/", ranks.size()));
+}
+
 }  // namespace
 
-Group::Group(int rank, int size, bool one_host, std::unique_ptr<Mailbox> mailbox, Seconds timeout)
-    : one_host_(one_host), sequencer_(rank, size, std::move(mailbox)), timeout_(timeout) {}
+struct Group::Links {
+  bool one_host = false;
+  bool local = false;
+  std::unique_ptr<Mailbox> mailbox;
+};
+
+Group::Group(int rank, int size, Links links, Seconds timeout)
+    : one_host_(links.one_host),
+      local_(links.local),
+      sequencer_(rank, size, std::move(links.mailbox)),
+      timeout_(timeout) {}
+
+Group::Group(Group& job, const std::vector<int>& ranks, Links links)
+    : one_host_(links.one_host),
+      local_(links.local),
+      sequencer_(job.sequencer_, ranks, std::move(links.mailbox)),
+      timeout_(job.timeout_) {}
+
+Group::Links Group::link(const StorePtr& corner, int rank, const std::vector<int>& job_ranks,
+                         bool local_allowed, Seconds timeout) {
+  const int size = static_cast<int>(job_ranks.size());
+  const AllGather all_gather = store_all_gather(corner_of(corner, "meeting", job_ranks), rank, size,
+                                                timeout, "the other ranks in prepare()", job_ranks);
+  const auto votes = all_gather(local_allowed ? "local" : "gloo");
+  auto links = size == 1 ? LocalLinks(1) : link_local_ranks(rank, size, all_gather);
+  const bool local = size == 1 || std::find(votes.begin(), votes.end(), "gloo") == votes.end();
+  return {links.has_value(), local,
+          links && local ? make_local_mailbox(std::move(*links))
+                         : make_gloo_mailbox(connect_gloo(corner_of(corner, "notes", job_ranks),
+                                                          rank, size, timeout))};
+}
 
 Group& Group::connect(const StorePtr& store, int rank, int size, bool local_allowed,
                       Seconds timeout) {
-  const AllGather all_gather =
-      store_all_gather(fresh_corner(store), rank, size, timeout, "the other ranks in prepare()");
-  const auto votes = all_gather(local_allowed ? "local" : "gloo");
-  auto links = size == 1 ? LocalLinks(1) : link_local_ranks(rank, size, all_gather);
-  const bool one_host = links.has_value();
-  const bool local = size == 1 || std::find(votes.begin(), votes.end(), "gloo") == votes.end();
-  auto mailbox = links && local
-                     ? make_local_mailbox(std::move(*links))
-                     : make_gloo_mailbox(connect_gloo(fresh_corner(store), rank, size, timeout));
-  return *all_groups().emplace_back(new Group(rank, size, one_host, std::move(mailbox), timeout));
+  Links links = link(fresh_corner(store), rank, first_ranks(size), local_allowed, timeout);
+  return *all_groups().emplace_back(new Group(rank, size, std::move(links), timeout));
+}
+
+Group& Group::part(const StorePtr& corner, const std::vector<int>& ranks, Seconds timeout) {
+  if (std::ssize(ranks) == size()) return *this;
+  // Only this thread adds any.
+  if (parts_.contains(ranks)) return *parts_.at(ranks);
+  const auto place = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+  auto* made = new Group(*this, ranks, link(corner, place, ranks, local_, timeout));
+  const std::lock_guard lock(parts_mutex_);
+  return *(parts_[ranks] = made);
 }
 
 void Group::leave_all(const std::optional<std::string>& cause) {
@@ -43,11 +80,19 @@ void Group::leave_all(const std::optional<std::string>& cause) {
 void Group::announce_foreign(int size, const std::string& label) {
   if (all_groups().empty() || size == 1) return;
   Group& group = *all_groups().back();
-  group.sequencer_.post({size == group.size() ? NoteKind::kForeign : NoteKind::kPartial, 0, label});
+  const Note note{size == group.size() ? NoteKind::kForeign : NoteKind::kPartial, 0, label};
+  group.sequencer_.post(note);
+  const std::lock_guard lock(group.parts_mutex_);
+  for (const auto& [ranks, part] : group.parts_) {
+    if (ranks.size() > 1) part->sequencer_.post(note);
+  }
 }
 
-const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
-  if (!gloo_) gloo_ = connect_gloo(fresh_corner(store), rank(), size(), timeout);
+const BackendPtr& Group::gloo(const StorePtr& corner, Seconds timeout) {
+  if (!gloo_) {
+    gloo_ =
+        connect_gloo(corner_of(corner, "tensors", sequencer_.job_ranks()), rank(), size(), timeout);
+  }
   return gloo_;
 }
 

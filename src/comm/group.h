@@ -6,8 +6,8 @@
 
 namespace aliquot {
 
-/// The ranks of a job. All its models share one Sequencer, so that work for one can never wait
-/// behind a call for another.
+/// The ranks of a job, or a part of them. All models on the same ranks share one Sequencer, so that
+/// work for one can never wait behind a call for another.
 ///
 /// A group lives until the process ends: Gloo's threads do not survive static destruction. It
 /// does not keep the store, whose old keys would mislead a process group made later on that port.
@@ -26,19 +26,31 @@ class Group {
   bool one_host() const { return one_host_; }
   Sequencer& sequencer() { return sequencer_; }
 
+  /// Of a job's group. Collective among `ranks` the first time. All ranks have made `corner`, a
+  /// fresh one, together.
+  Group& part(const StorePtr& corner, const std::vector<int>& ranks, Seconds timeout);
+
   /// Collective the first time. The Gloo back end that carries CPU tensors.
-  const BackendPtr& gloo(const StorePtr& store, Seconds timeout);
+  const BackendPtr& gloo(const StorePtr& corner, Seconds timeout);
   /// The number of the next model, which waits `timeout` for other ranks.
   int enrol(Seconds timeout);
 
  private:
-  Group(int rank, int size, bool one_host, std::unique_ptr<Mailbox> mailbox, Seconds timeout);
+  struct Links;
+
+  static Links link(const StorePtr& corner, int rank, const std::vector<int>& job_ranks,
+                    bool local_allowed, Seconds timeout);
+  Group(int rank, int size, Links links, Seconds timeout);
+  Group(Group& job, const std::vector<int>& ranks, Links links);
 
   bool one_host_;
+  bool local_;
   Sequencer sequencer_;
   BackendPtr gloo_;
   Seconds timeout_;
   int models_ = 0;
+  std::mutex parts_mutex_;
+  std::map<std::vector<int>, Group*> parts_;
 };
 
 /// One model's handle on its group.
@@ -50,6 +62,8 @@ struct Channel {
   int rank() const { return group->rank(); }
   int size() const { return group->size(); }
   Sequencer& sequencer() const { return group->sequencer(); }
+  const std::vector<int>& job_ranks() const { return sequencer().job_ranks(); }
+  int job_rank() const { return job_ranks()[rank()]; }
 
   void wait(const Sequencer::Ticket& ticket, std::string_view what) const {
     sequencer().wait(ticket, timeout, what);
@@ -66,6 +80,12 @@ struct Channel {
   template <class T>
   std::vector<T> offer(const std::string& call, const T& value) const {
     return mark(NoteKind::kOffer, call, value);
+  }
+
+  /// Collective; see Segment::create.
+  Segment::Attempt share_memory(int64_t bytes, const std::string& call) const {
+    return Segment::create(
+        rank(), size(), bytes, [&](const std::string& text) { return meet(call, text); }, timeout);
   }
 
  private:

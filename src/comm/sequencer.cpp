@@ -39,10 +39,13 @@ struct Sequencer::Message {
     kRetire,
     kInquire,
     kPong,
+    kIdle,
+    kBusy,
     // From rank 0.
     kOrder,
     kPing,
     kSuspects,
+    kStandstill,
     // Either way.
     kFailure,
   };
@@ -54,14 +57,57 @@ struct Sequencer::Message {
   auto fields() { return std::tie(type, note, order); }
 };
 
-Sequencer::Sequencer(int rank, int size, std::unique_ptr<Mailbox> mailbox)
-    : rank_(rank),
-      size_(size),
+/// One wait. Where ranks wait in different groups, no one queue shows who is holding up the job, so
+/// each tells the job's rank 0 when it is idle. It is used without any lock.
+class Sequencer::Vigil {
+ public:
+  Vigil(Sequencer& job, bool may_give_up) : job_(job), may_give_up_(may_give_up) {}
+  Vigil(const Vigil&) = delete;
+  Vigil& operator=(const Vigil&) = delete;
+  ~Vigil() { report(false); }
+
+  void report(bool idle) {
+    if (idle == idle_ || !job_.has_parts_) return;
+    idle_ = idle;
+    standstills_ = job_.standstills_;
+    job_.tell_rank_0({idle ? Message::Type::kIdle : Message::Type::kBusy});
+  }
+  bool gives_up() const { return may_give_up_ && idle_ && job_.standstills_ != standstills_; }
+
+ private:
+  Sequencer& job_;
+  bool may_give_up_;
+  bool idle_ = false;
+  int64_t standstills_ = 0;
+};
+
+Sequencer::Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
+                     std::unique_ptr<Mailbox> mailbox)
+    : job_(job != nullptr ? *job : *this),
+      job_ranks_(std::move(job_ranks)),
+      rank_(rank),
+      size_(static_cast<int>(job_ranks_.size())),
       process_(::getpid()),
       mailbox_(std::move(mailbox)),
-      coordinator_(rank == 0 ? size : 0) {
+      coordinator_(rank == 0 ? job_ranks_ : std::vector<int>()),
+      idle_(rank == 0 ? size_ : 0) {
   mailbox_->start(*this);
   worker_ = std::thread([this] { work(); });
+}
+
+Sequencer::Sequencer(int rank, int size, std::unique_ptr<Mailbox> mailbox)
+    : Sequencer(nullptr, rank, first_ranks(size), std::move(mailbox)) {}
+
+Sequencer::Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
+                     std::unique_ptr<Mailbox> mailbox)
+    : Sequencer(&job, static_cast<int>(std::ranges::find(job_ranks, job.rank_) - job_ranks.begin()),
+                job_ranks, std::move(mailbox)) {
+  Lock lock(job.mutex_);
+  job.parts_.push_back(this);
+  job.has_parts_ = true;
+  const std::optional<std::string> failure = job.failure_;
+  lock.unlock();
+  if (failure) abandon(*failure);
 }
 
 Sequencer::~Sequencer() {
@@ -103,15 +149,35 @@ bool Sequencer::done(const Ticket& ticket) {
   return ticket->done;
 }
 
-void Sequencer::await(const Ticket& ticket, Clock::time_point deadline, Lock& lock) {
+void Sequencer::complete(const Ticket& ticket) {
+  const Lock lock(mutex_);
+  ticket->done = true;
+  progress_.notify_all();
+}
+
+void Sequencer::tell_rank_0(const Message& message) {
+  const Lock lock(mutex_);
+  if (message.type == Message::Type::kInquire) suspects_.reset();
+  if (!failure_) send(0, message);
+}
+
+std::vector<Sequencer*> Sequencer::parts() {
+  const Lock lock(mutex_);
+  return parts_;
+}
+
+void Sequencer::await(const Ticket& ticket, Clock::time_point deadline, Vigil& vigil, Lock& lock) {
   const auto over = [&] { return ticket->done || failure_.has_value(); };
+  int64_t seen = orders_done_;
   while (!progress_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod), over) &&
-         Clock::now() < deadline) {
+         Clock::now() < deadline && !vigil.gives_up()) {
+    const bool idle = std::exchange(seen, orders_done_) == orders_done_ && !serving_;
     lock.unlock();
+    vigil.report(idle);
     try {
       check_interrupt();
     } catch (...) {
-      abandon(concat("rank ", rank_, " was interrupted"));
+      abandon(concat("rank ", job_.rank_, " was interrupted"));
       throw;
     }
     lock.lock();
@@ -119,27 +185,45 @@ void Sequencer::await(const Ticket& ticket, Clock::time_point deadline, Lock& lo
 }
 
 void Sequencer::wait(const Ticket& ticket, Seconds timeout, std::string_view what) {
+  wait(ticket, timeout, what, false);
+}
+
+bool Sequencer::wait_unless_stuck(const Ticket& ticket, Seconds timeout, std::string_view what) {
+  return wait(ticket, timeout, what, true);
+}
+
+bool Sequencer::wait(const Ticket& ticket, Seconds timeout, std::string_view what,
+                     bool may_give_up) {
   if (::getpid() != process_) {
     fail("a forked process, such as a DataLoader's worker, cannot wait for ", what,
          "; give it a copy of the model made with aliquot.full_state_dict");
   }
   const auto start = Clock::now();
+  Vigil vigil(job_, may_give_up);
   Lock lock(mutex_);
+  const auto pending = [&] { return !ticket->done && !failure_; };
   // Ask who is at fault a little early, so that the error comes within the timeout.
   const Seconds inquiry = std::min(timeout / 4, kLongestInquiry);
-  await(ticket, after(start, timeout - inquiry), lock);
-  if (!ticket->done && !failure_) {
-    suspects_.reset();
-    send(0, {Message::Type::kInquire});
-    await(ticket, after(start, timeout - inquiry / 10), lock);
+  await(ticket, after(start, timeout - inquiry), vigil, lock);
+  if (pending() && !vigil.gives_up()) {
+    lock.unlock();
+    job_.tell_rank_0({Message::Type::kInquire});
+    lock.lock();
+    await(ticket, after(start, timeout - inquiry / 10), vigil, lock);
   }
-  if (!ticket->done && !failure_) {
-    record_failure(concat(suspects_.value_or("rank 0 has stopped responding"),
-                          " after timeout=", timeout.count(), " seconds"));
+  if (pending() && vigil.gives_up()) return false;
+  if (pending()) {
+    lock.unlock();
+    Lock of_job(job_.mutex_);
+    const std::string suspects = job_.suspects_.value_or("rank 0 has stopped responding");
+    of_job.unlock();
+    lock.lock();
+    record_failure(concat(suspects, " after timeout=", timeout.count(), " seconds"));
   }
   // An order that came before the failure may still be carried out.
   progress_.wait_for(lock, kGrace, [&] { return ticket->done || !working_; });
-  if (!ticket->done) fail(failure_.value_or(""), " (rank ", rank_, " was waiting for ", what, ")");
+  if (ticket->done) return true;
+  fail(failure_.value_or(""), " (rank ", job_.rank_, " was waiting for ", what, ")");
 }
 
 void Sequencer::abandon(const std::string& cause) {
@@ -155,20 +239,29 @@ bool Sequencer::failed() {
 
 void Sequencer::leave(Seconds timeout) {
   if (::getpid() != process_) return;
-  const Ticket ticket = post({NoteKind::kLeave});
-  {
-    Lock lock(mutex_);
-    for (int64_t seen = -1; seen != orders_done_ && !ticket->done && !failure_;) {
-      seen = orders_done_;
-      await(ticket, after(Clock::now(), timeout), lock);
+  std::vector<Sequencer*> all = parts();
+  all.push_back(this);
+  std::vector<Ticket> tickets;
+  tickets.reserve(all.size());
+  for (Sequencer* each : all) tickets.push_back(each->post({NoteKind::kLeave}));
+  for (size_t i = 0; i < all.size(); ++i) {
+    Sequencer& each = *all[i];
+    Vigil vigil(*this, false);
+    Lock lock(each.mutex_);
+    for (int64_t seen = -1; seen != each.orders_done_ && !tickets[i]->done && !each.failure_;) {
+      seen = each.orders_done_;
+      each.await(tickets[i], after(Clock::now(), timeout), vigil, lock);
     }
+    if (!tickets[i]->done) break;
   }
-  stop();
+  // A failure that has come first reaches the others as their workers end.
+  std::stable_partition(all.begin(), all.end(), [](Sequencer* each) { return each->failed(); });
+  for (Sequencer* each : all) each->stop();
 }
 
 void Sequencer::stop() {
   if (!worker_.joinable()) return;
-  abandon(concat("rank ", rank_, " exited"));
+  abandon(concat("rank ", job_.rank_, " exited"));
   worker_.join();
   mailbox_->stop();
 }
@@ -197,13 +290,13 @@ void Sequencer::on_message(int from, const std::string& message) {
   try {
     handle(from, decode<Message>(message));
   } catch (const Error& error) {
-    record_failure(concat("rank ", from, ": ", error.what()));
+    record_failure(concat("rank ", job_ranks_[from], ": ", error.what()));
   }
 }
 
 void Sequencer::on_closed(int from) {
   const Lock lock(mutex_);
-  record_failure(concat("rank ", from, " died, or the link to it broke"));
+  record_failure(concat("rank ", job_ranks_[from], " died, or the link to it broke"));
 }
 
 void Sequencer::handle(int from, Message message) {
@@ -233,6 +326,17 @@ void Sequencer::handle(int from, Message message) {
     case Message::Type::kPong:
       silent_.erase(from);
       return report_suspects();
+    case Message::Type::kIdle:
+      ++idle_[from];
+      if (std::ranges::count(idle_, 0) > 0) return;
+      for (int peer = 0; peer < size_; ++peer) send(peer, {Message::Type::kStandstill});
+      return;
+    case Message::Type::kBusy:
+      --idle_[from];
+      return;
+    case Message::Type::kStandstill:
+      ++standstills_;
+      return;
     case Message::Type::kSuspects:
       suspects_ = message.note.label;
       return;
@@ -243,9 +347,14 @@ void Sequencer::handle(int from, Message message) {
 
 void Sequencer::report_suspects() {
   std::string text = "an exchange between the ranks has not finished";
+  std::vector<int> absent;
+  for (int rank = 0; has_parts_ && rank < size_; ++rank) {
+    if (idle_[rank] == 0 && !inquirers_.contains(rank)) absent.push_back(rank);
+  }
+  if (absent.empty()) absent = coordinator_.absent();
   if (!silent_.empty()) {
     text = concat(name_ranks({silent_.begin(), silent_.end()}), " stopped responding");
-  } else if (const std::vector<int> absent = coordinator_.absent(); !absent.empty()) {
+  } else if (!absent.empty()) {
     const std::string& foreign = coordinator_.last_foreign(absent.front());
     text =
         concat(name_ranks(absent), foreign.empty() ? "" : concat(", last seen in ", foreign, ","),
@@ -274,15 +383,22 @@ void Sequencer::work() {
       std::optional<Order> order;
       work_ready_.wait(lock, [&] { return (order = next_order()) || failure_; });
       if (!order) break;
+      serving_ = true;
       carry_out(*order, lock);
+      serving_ = false;
     }
   } catch (const std::exception& error) {
     if (!lock) lock.lock();
     // A rank that broke off may only have been leaving a job that had already failed.
     const bool link = dynamic_cast<const LinkError*>(&error) != nullptr;
     if (link) work_ready_.wait_for(lock, kGrace, [&] { return failure_.has_value(); });
-    record_failure(link ? error.what() : concat("rank ", rank_, " failed: ", error.what()));
+    record_failure(link ? error.what() : concat("rank ", job_.rank_, " failed: ", error.what()));
   }
+  const std::string cause = failure_.value_or("");
+  lock.unlock();
+  job_.abandon(cause);
+  for (Sequencer* part : job_.parts()) part->abandon(cause);
+  lock.lock();
   working_ = false;
   progress_.notify_all();
 }

@@ -31,7 +31,8 @@ class Service {
 void set_interrupt_check(void (*check)());
 void check_interrupt();
 
-/// All members may be called from any thread. After a failure, every wait throws.
+/// All members may be called from any thread. After a failure, every wait throws. The sequencers of
+/// a job and of its parts fail together.
 class Sequencer final : private Mailbox::Listener {
  public:
   struct Receipt {
@@ -43,12 +44,16 @@ class Sequencer final : private Mailbox::Listener {
   using Ticket = std::shared_ptr<Receipt>;
 
   Sequencer(int rank, int size, std::unique_ptr<Mailbox> mailbox);
+  /// For those of `job`'s ranks that have the numbers `job_ranks`. It must last as long as `job`.
+  Sequencer(Sequencer& job, const std::vector<int>& job_ranks, std::unique_ptr<Mailbox> mailbox);
   Sequencer(const Sequencer&) = delete;
   Sequencer& operator=(const Sequencer&) = delete;
   ~Sequencer();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  /// Each rank's number in the job, by which errors call it.
+  const std::vector<int>& job_ranks() const { return job_ranks_; }
   Alarm& alarm() { return alarm_; }
 
   /// The service lives until every rank has retired it, as the others may still read from it.
@@ -60,22 +65,31 @@ class Sequencer final : private Mailbox::Listener {
   /// Asks for work that changes nothing, ahead of the queues. Does not wait.
   Ticket request(Note note, std::any attachment = {});
 
+  /// For a ticket that a service made itself, for a thread to wait on.
+  void complete(const Ticket& ticket);
   bool done(const Ticket& ticket);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
   void wait(const Ticket& ticket, Seconds timeout, std::string_view what);
+  /// The same, but gives false if the job has parts and all its ranks are waiting for each other.
+  bool wait_unless_stuck(const Ticket& ticket, Seconds timeout, std::string_view what);
 
   /// Ends the job on all ranks. The first cause stands.
   void abandon(const std::string& cause);
   bool failed();
 
   /// Serves the other ranks until all are leaving, one needs this rank's training thread, or none
-  /// has asked for anything for `timeout`. Then stops the threads.
+  /// has asked for anything for `timeout`. Then stops the threads. It covers the job's parts.
   void leave(Seconds timeout);
 
  private:
   struct Message;
+  class Vigil;
   using Lock = std::unique_lock<std::mutex>;
 
+  Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks, std::unique_ptr<Mailbox> mailbox);
+  bool wait(const Ticket& ticket, Seconds timeout, std::string_view what, bool may_give_up);
+  void tell_rank_0(const Message& message);
+  std::vector<Sequencer*> parts();
   void on_message(int from, const std::string& message) override;
   void on_closed(int from) override;
   Ticket submit(const Message& message, std::any attachment, std::deque<Ticket>& queue);
@@ -89,8 +103,11 @@ class Sequencer final : private Mailbox::Listener {
   void report_suspects();
   std::optional<Order> next_order();
   void record_failure(const std::string& cause);
-  void await(const Ticket& ticket, Clock::time_point deadline, Lock& lock);
+  void await(const Ticket& ticket, Clock::time_point deadline, Vigil& vigil, Lock& lock);
 
+  /// This one, unless it is a part. No thread holds the locks of two sequencers.
+  Sequencer& job_;
+  const std::vector<int> job_ranks_;
   const int rank_;
   const int size_;
   const pid_t process_;
@@ -109,11 +126,20 @@ class Sequencer final : private Mailbox::Listener {
   /// Rank 0's latest answer to "who is holding us up?".
   std::optional<std::string> suspects_;
   bool working_ = true;
+  bool serving_ = false;
+
+  // The job's only.
+  std::vector<Sequencer*> parts_;
+  std::atomic<bool> has_parts_ = false;
+  /// How often all ranks have been found waiting at once.
+  std::atomic<int64_t> standstills_ = 0;
 
   // Rank 0 only.
   Coordinator coordinator_;
   std::set<int> silent_;
   std::set<int> inquirers_;
+  /// By rank: its threads that are waiting, in any part, while nothing happens there.
+  std::vector<int> idle_;
 
   std::thread worker_;
 };

@@ -16,14 +16,14 @@ StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
 
 /// The store's own wait neither says who is missing nor lets Ctrl-C through.
 void await_keys(c10d::Store& store, const std::vector<std::string>& keys, Seconds timeout,
-                const std::string& waiting) {
+                const std::string& waiting, const std::vector<int>& job_ranks) {
   const auto start = Clock::now();
   for (Seconds pause{1e-3}; !store.check(keys); pause = std::min(pause * 1.5, Seconds(0.05))) {
     check_interrupt();
     if (Clock::now() - start > timeout) {
       std::vector<int> missing;
       for (int rank = 0; rank < std::ssize(keys); ++rank) {
-        if (!store.check({keys[rank]})) missing.push_back(rank);
+        if (!store.check({keys[rank]})) missing.push_back(job_ranks[rank]);
       }
       if (missing.empty()) return;
       fail(name_ranks(missing), " had not arrived after timeout=", timeout.count(), " seconds",
@@ -60,17 +60,23 @@ StorePtr fresh_corner(const StorePtr& store) {
   return with_prefix(concat("aliquot/", read_attempt(), "/", corners++), store);
 }
 
-AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what) {
+StorePtr named_corner(const StorePtr& corner, const std::string& name) {
+  return with_prefix(name, corner);
+}
+
+AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what,
+                           std::vector<int> job_ranks) {
+  if (job_ranks.empty()) job_ranks = first_ranks(size);
   return [=, store = std::move(store), what = std::move(what),
           turn = std::make_shared<int>(0)](const std::string& text) {
-    const std::string waiting = concat(" (rank ", rank, " was waiting for ", what, ")");
+    const std::string waiting = concat(" (rank ", job_ranks[rank], " was waiting for ", what, ")");
     std::vector<std::string> keys;
     keys.reserve(size);
     for (int peer = 0; peer < size; ++peer) keys.push_back(concat(*turn, "/", peer));
     ++*turn;
     try {
       store->set(keys[rank], "=" + text);
-      await_keys(*store, keys, timeout, waiting);
+      await_keys(*store, keys, timeout, waiting, job_ranks);
       std::vector<std::string> texts;
       for (const auto& value : store->multiGet(keys)) {
         texts.emplace_back(value.begin() + 1, value.end());

@@ -13,8 +13,10 @@ namespace aliquot {
 double Runtime::grad_norm() {
   const EngineScope scope;
   const std::string call = "aliquot.grad_norm()";
-  settle(call);
-  return gradient_norm(shards(), call).value;
+  const Assembly job = mesh_->job();
+  settle(job, call);
+  combine_copies(job, call);
+  return gradient_norm(shards(), job, call).value;
 }
 
 at::Tensor Runtime::full_grad(const std::string& name) {
@@ -27,12 +29,22 @@ at::Tensor Runtime::full_grad(const std::string& name) {
   }
   const int index = by_name_.at(name);
   const Layout::Parameter& entry = shards().layout().parameters()[index];
-  settle(call, {concat("the parameter is '", entry.name, "'")});
-  if (!shards().reducer().has(index)) return {};
-  shards().meet(call);
-  const at::Tensor& form = binding_->weights().form(index);
-  const at::Tensor flat =
+  settle(mesh_->job(), call, {concat("the parameter is '", entry.name, "'")});
+  combine_copies(mesh_->job(), call);
+  const std::vector<bool> has = shards().meet_all(call, shards().reducer().has(index));
+  if (!has[shards().portion(index).sources.front()]) return {};
+  at::Tensor whole = gather_whole(
+      index, [&] { return own_gradient(index); }, call);
+  shards().meet_all(call);
+  return whole;
+}
+
+at::Tensor Runtime::own_gradient(int parameter) {
+  const Layout::Parameter& entry = shards().layout().parameters()[parameter];
+  const at::Tensor& form = binding_->weights().form(parameter);
+  at::Tensor flat =
       at::empty({entry.numel()}, form.options().dtype(exact_type(form.scalar_type())));
+  if (!shards().reducer().has(parameter)) return flat.zero_();
   for (const int span : entry.spans) {
     const Range range = shards().layout().spans()[span].range;
     const Reducer::Sum& state = shards().reducer().sum_of(span);
@@ -42,8 +54,12 @@ at::Tensor Runtime::full_grad(const std::string& name) {
     }
     sum({part(flat, range.shifted(-entry.range.begin))}, {{values, state.factor}});
   }
-  shards().meet(call);
-  return binding_->weights().unflatten(index, flat);
+  return flat;
+}
+
+at::Tensor Runtime::whole_weights(int parameter, const std::string& call) {
+  const auto own = [&] { return exact_weights(shards(), binding_->weights(), parameter); };
+  return gather_whole(parameter, own, call);
 }
 
 std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
@@ -56,8 +72,13 @@ std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
     }
   }
   const std::string call = "aliquot.full_state_dict()";
-  meet(call, describe_buffers(buffers));
-  copy_buffers_from_rank_0(shards(), buffers);
+  std::vector<std::string> facts = describe_buffers(buffers);
+  // Only where reading is one-sided may ranks ask for different parts of the model.
+  for (const auto& [name, tensor] : entries) {
+    if (!mesh_->is_flat()) facts.push_back(concat("there is an entry '", name, "'"));
+  }
+  meet(call, facts);
+  copy_buffers_from_rank_0(shards(), buffers, call);
 
   std::vector<at::Tensor> copies;
   std::map<int, at::Tensor> by_parameter;
@@ -69,34 +90,12 @@ std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
       continue;
     }
     at::Tensor& copy = by_parameter[found->second];
-    if (!copy.defined()) {
-      const at::Tensor flat = exact_weights(shards(), binding_->weights(), found->second).cpu();
-      copy = binding_->weights().unflatten(found->second, flat).contiguous().detach();
-    }
+    if (!copy.defined()) copy = whole_weights(found->second, call).cpu().contiguous().detach();
     copies.push_back(copy);
   }
   // This is often a program's last call, and not every way of ending waits for the others.
-  shards().meet(call);
+  shards().meet_all(call);
   return copies;
-}
-
-void Runtime::open() {
-  const EngineScope scope;
-  binding_->weights().open();
-}
-
-void Runtime::close(bool share) {
-  const EngineScope scope;
-  Weights& weights = binding_->weights();
-  weights.close();
-  if (weights.is_open() || !share) return;
-  weights.notice_raw_edits();
-  const std::string call = "the end of aliquot.gathered()";
-  // A rank that only looked needs nothing from the others, who may have gone.
-  const EditReports own = report_edits(weights);
-  if (own.empty() && shards().channel().sequencer().failed()) return;
-  merge_edits(shards(), weights, shards().channel().offer(call, own),
-              binding_->gradients().any_taken(), call);
 }
 
 void Runtime::offer_to_share_buffers(const NamedTensors& buffers) {
@@ -105,16 +104,26 @@ void Runtime::offer_to_share_buffers(const NamedTensors& buffers) {
   const std::vector<std::string> facts = describe_buffers(buffers);
   const auto hashes = shards().channel().offer(call, hash_facts(facts));
   if (hashes.empty()) return;
-  require_agreement(shards().channel(), call, hashes, facts);
-  copy_buffers_from_rank_0(shards(), buffers);
+  require_agreement(Assembly(shards().channel()), call, hashes, facts);
+  copy_buffers_from_leader(shards(), buffers);
 }
 
 NativeOptimizer::State Runtime::read_optimizer_state(const at::Tensor& parameter) {
   const EngineScope scope;
   const int index = index_of(parameter);
-  NativeOptimizer::State state = native_->read_state(index);
-  for (at::Tensor& moment : state.moments)
-    moment = binding_->weights().unflatten(index, moment.cpu());
+  const std::string call = "optimizer.state_dict()";
+  const Layout::Parameter& entry = shards().layout().parameters()[index];
+  NativeOptimizer::Progress progress = native_->progress(index);
+  if (!mesh_->is_flat()) {
+    progress = shards().meet_all(concat(call, " for '", entry.name, "'"),
+                                 progress)[shards().portion(index).sources.front()];
+  }
+  NativeOptimizer::State state{progress.step};
+  state.moments.reserve(progress.moments);
+  for (int i = 0; i < progress.moments; ++i) {
+    const auto own = [&] { return native_->read_moment(index, i); };
+    state.moments.push_back(gather_whole(index, own, call).cpu());
+  }
   return state;
 }
 
@@ -136,10 +145,10 @@ void Runtime::write_optimizer_state(const std::vector<at::Tensor>& parameters,
   meet(call, facts);
   for (size_t i = 0; i < parameters.size(); ++i) {
     const int index = index_of(parameters[i]);
-    for (at::Tensor& moment : states[i].moments)
-      moment = binding_->weights().flatten(index, moment);
-    native_->write_state(index, states[i]);
-    states[i] = {};
+    NativeOptimizer::State state = std::exchange(states[i], {});
+    if (!shards().portion(index).held) continue;
+    for (at::Tensor& moment : state.moments) moment = binding_->weights().own_part(index, moment);
+    native_->write_state(index, state);
   }
   shards().meet(call);
 }

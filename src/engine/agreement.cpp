@@ -6,24 +6,57 @@
 #include "graph/storage.h"
 
 namespace aliquot {
+namespace {
+
+/// `broadcast` is given the buffers' bytes, and gives those of the `source`.
+void copy_buffers(const NamedTensors& buffers, at::Device device, bool source,
+                  const std::function<at::Tensor(const at::Tensor&)>& broadcast) {
+  constexpr int64_t kAlignment = 16;
+  std::vector<std::pair<at::Tensor, Range>> places;
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : buffers) {
+    if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.numel() == 0) continue;
+    if (find_tag(tensor)) continue;  // a view of a weight
+    at::Tensor target = distinct_elements(tensor, tensor);
+    const Range range{bytes, bytes + static_cast<int64_t>(target.nbytes())};
+    places.emplace_back(std::move(target), range);
+    bytes = round_up(range.end, kAlignment);
+  }
+  if (bytes == 0) return;
+  at::Tensor packed = at::empty({bytes}, at::TensorOptions(at::kByte).device(device));
+  const auto place = [&](const at::Tensor& target, Range range) {
+    return part(packed, range).view(target.scalar_type()).view(target.sizes());
+  };
+  for (const auto& [target, range] : places) {
+    if (source) place(target, range).copy_(target);
+  }
+  packed = broadcast(packed);
+  for (const auto& [target, range] : places) {
+    if (!source) write_buffer(target, place(target, range));
+  }
+}
+
+}  // namespace
 
 uint64_t hash_facts(const std::vector<std::string>& facts) {
   return std::hash<std::string>()(encode(facts));
 }
 
-void require_agreement(const Channel& channel, const std::string& call,
+void require_agreement(const Assembly& assembly, const std::string& call,
                        const std::vector<uint64_t>& hashes, const std::vector<std::string>& facts) {
   const int other = static_cast<int>(
       std::find_if(hashes.begin(), hashes.end(), [&](uint64_t hash) { return hash != hashes[0]; }) -
       hashes.begin());
   if (other == std::ssize(hashes)) return;
-  const bool asked = channel.rank() == 0 || channel.rank() == other;
-  const auto all = channel.meet(call, asked ? facts : std::vector<std::string>());
+  const std::vector<int>& ranks = assembly.ranks();
+  const bool asked = assembly.rank() == ranks[0] || assembly.rank() == ranks[other];
+  const auto all = assembly.meet(call, asked ? facts : std::vector<std::string>());
   const auto [first, second] =
       std::mismatch(all[0].begin(), all[0].end(), all[other].begin(), all[other].end());
   const std::string nothing = "there is nothing more";
-  fail("the ranks differ in ", call, ": on rank 0 ", first == all[0].end() ? nothing : *first,
-       ", but on rank ", other, " ", second == all[other].end() ? nothing : *second,
+  fail("the ranks differ in ", call, ": on rank ", ranks[0], " ",
+       first == all[0].end() ? nothing : *first, ", but on rank ", ranks[other], " ",
+       second == all[other].end() ? nothing : *second,
        "; all ranks must have the same model, options and optimizer settings");
 }
 
@@ -37,7 +70,7 @@ std::optional<std::string> first_problem(Shards& shards, const std::string& call
   } catch (const std::exception& error) {
     own = error.what();
   }
-  const std::vector<std::string> all = shards.meet(call, own);
+  const std::vector<std::string> all = shards.meet_all(call, own);
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank].empty()) continue;
     return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
@@ -45,32 +78,23 @@ std::optional<std::string> first_problem(Shards& shards, const std::string& call
   return std::nullopt;
 }
 
-void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers) {
-  constexpr int64_t kAlignment = 16;
+void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers) {
   if (shards.channel().size() == 1) return;
-  std::vector<std::pair<at::Tensor, Range>> places;
-  int64_t bytes = 0;
-  for (const auto& [name, tensor] : buffers) {
-    if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.numel() == 0) continue;
-    if (find_tag(tensor)) continue;  // a view of a weight
-    at::Tensor target = distinct_elements(tensor, tensor);
-    const Range range{bytes, bytes + static_cast<int64_t>(target.nbytes())};
-    places.emplace_back(std::move(target), range);
-    bytes = round_up(range.end, kAlignment);
-  }
-  const at::Tensor packed =
-      at::empty({bytes}, at::TensorOptions(at::kByte).device(shards.store().device()));
-  const auto place = [&](const at::Tensor& target, Range range) {
-    return part(packed, range).view(target.scalar_type()).view(target.sizes());
-  };
-  const bool source = shards.channel().rank() == 0;
-  for (const auto& [target, range] : places) {
-    if (source) place(target, range).copy_(target);
-  }
-  shards.broadcast(packed, 0);
-  for (const auto& [target, range] : places) {
-    if (!source) write_buffer(target, place(target, range));
-  }
+  copy_buffers(buffers, shards.store().device(), shards.channel().rank() == 0,
+               [&](const at::Tensor& packed) {
+                 shards.broadcast(packed, 0);
+                 return packed;
+               });
+}
+
+void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers,
+                              const std::string& call) {
+  const Mesh& mesh = shards.mesh();
+  if (mesh.is_flat()) return copy_buffers_from_leader(shards, buffers);
+  const bool source = mesh.world().rank() == 0;
+  copy_buffers(buffers, shards.store().device(), source, [&](const at::Tensor& packed) {
+    return mesh.everyone().all_gather(source ? packed : packed.narrow(0, 0, 0), call).front();
+  });
 }
 
 }  // namespace aliquot

@@ -10,15 +10,24 @@ uint64_t hash_facts(const std::vector<std::string>& facts);
 
 /// Collective. `hashes` has each rank's `hash_facts`. If they differ, throws on all ranks with the
 /// first fact that does.
-void require_agreement(const Channel& channel, const std::string& call,
+void require_agreement(const Assembly& assembly, const std::string& call,
                        const std::vector<uint64_t>& hashes, const std::vector<std::string>& facts);
 
-/// Collective. Runs `body`, and gives on all ranks what it threw on the first rank where it did.
+/// Collective over the job. Runs `body`, and gives on all ranks what it threw on the first rank
+/// where it did.
 std::optional<std::string> first_problem(Shards& shards, const std::string& call,
                                          const std::function<void()>& body);
 
-/// Collective, straight after a meeting at which the ranks agreed on the buffers' descriptions.
-/// Gives every rank rank 0's buffers.
-void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers);
+/// The same, but throws that as a `Kind`, after `preface`.
+template <class Kind = Error>
+void together(Shards& shards, const std::string& call, const std::function<void()>& body,
+              std::string_view preface = "") {
+  if (const auto problem = first_problem(shards, call, body)) fail<Kind>(preface, *problem);
+}
+
+/// Collective, straight after a meeting at which the ranks agreed on the buffers' descriptions. The
+/// first is among a data group, and gives all its ranks its first one's buffers.
+void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers);
+void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const std::string& call);
 
 }  // namespace aliquot

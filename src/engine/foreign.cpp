@@ -81,6 +81,7 @@ std::vector<int> run_foreign_optimizer(Binding& binding, const std::vector<int>&
   {
     const Stopwatch watch(shards.times().update);
     for (const int parameter : parameters) {
+      if (!shards.portion(parameter).held) continue;
       if (!shards.reducer().has(parameter) && !shards.layout().parameters()[parameter].trainable)
         continue;
       lent.push_back(parameter);

@@ -1,6 +1,7 @@
 #include "engine/initial_weights.h"
 
 #include "checkpoint/folder.h"
+#include "checkpoint/parts.h"
 #include "checkpoint/restore.h"
 #include "graph/weights.h"
 
@@ -160,25 +161,29 @@ std::vector<std::string> InitialWeights::facts(const Blueprint& blueprint) const
   return facts;
 }
 
-void InitialWeights::read(Store& store) {
+void InitialWeights::read(Shards& shards) {
+  Store& store = shards.store();
   const Scratch scratch;
   for (Found& found : found_) {
-    const Source source = found.sources.front()();
-    const int index = found.entry.index;
     if (!found.entry.parameter) {
-      found.value = source.whole();
+      found.value = found.sources.front()().whole();
       continue;
     }
+    const int index = found.entry.index;
+    const Portion& portion = shards.portion(index);
+    if (!portion.held) continue;
+    const Source source = part_of(found.sources.front()(), portion);
     for (size_t i = 1; i < found.sources.size(); ++i) {
-      const Source other = found.sources[i]();
+      const Source other = part_of(found.sources[i](), portion);
       if (other.name == source.name) continue;
       for (const Range range : ranges_to_restore(store, index, {}, source)) {
         require_equal(source, other, range);
       }
     }
     const at::Tensor& tensor = found.entry.tensor;
-    restore(store, Plane::kWeights, index, memory_order(form_of(tensor, tensor.scalar_type())),
-            source, scratch);
+    const Shape order =
+        portion.is_whole() ? memory_order(form_of(tensor, tensor.scalar_type())) : Shape();
+    restore(store, Plane::kWeights, index, order, source, scratch);
   }
 }
 

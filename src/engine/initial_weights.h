@@ -24,7 +24,7 @@ class InitialWeights {
   std::vector<std::string> facts(const Blueprint& blueprint) const;
 
   /// Reads this rank's part of the parameters into the shards, and the buffers aside.
-  void read(Store& store);
+  void read(Shards& shards);
   void write_buffers() const;
 
  private:

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "checkpoint/parts.h"
 #include "checkpoint/restore.h"
 #include "engine/agreement.h"
 #include "engine/matching.h"
@@ -27,10 +28,10 @@ struct Choice {
 /// Collective. Throws `problem` with the name of a checkpoint that all ranks find sound.
 [[noreturn]] void refuse_damaged(Shards& shards, const Path& checkpoint,
                                  const std::string& problem) {
-  const Channel& channel = shards.channel();
+  const Channel& channel = shards.mesh().world();
   std::vector<std::string> names;
   for (const Path& path : older_checkpoints(checkpoint)) names.push_back(path.filename());
-  const auto agreed = shards.meet(kLoad, names);
+  const auto agreed = shards.meet_all(kLoad, names);
   std::optional<Path> sound;
   for (const std::string& name : agreed.front()) {
     const Path older = checkpoint.parent_path() / name;
@@ -107,9 +108,10 @@ void Runtime::read_optimizers(Loading& loading, const TrainingState& state) {
         if (optimizer.spec.foreign_step) {
           result.states.push_back(read_document(reader, key, owns(tensor)));
           follow_memory_order(result.states.back(), reader.type(loading.saved[index]->key()),
-                              memory_order(binding_->weights().form(index)));
+                              order_of(index));
           continue;
         }
+        if (!shards().portion(index).held) continue;
         const Algorithm algorithm = group.settings.algorithm;
         loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes().vec());
         for (int i = 0; i < loading.progress[index].moments; ++i) {
@@ -119,7 +121,7 @@ void Runtime::read_optimizers(Loading& loading, const TrainingState& state) {
       }
     }
   }
-  loading.result.random = read_document(reader, keys::of_rank(shards().channel().rank(), "random"));
+  loading.result.random = read_document(reader, keys::of_rank(mesh_->world().rank(), "random"));
   for (const auto& [key, generator] : generators()) {
     if (reader.has(key)) loading.generator_states[key] = source_of(reader, key).whole();
   }
@@ -128,13 +130,14 @@ void Runtime::read_optimizers(Loading& loading, const TrainingState& state) {
 void Runtime::read_and_check(Loading& loading, const TrainingState& state) {
   Reader& reader = loading.reader;
   const Store& store = shards().store();
+  const Channel& world = mesh_->world();
   for (const StateEntry& entry : loading.entries) {
-    if (!entry.parameter) continue;
+    if (!entry.parameter || !shards().portion(entry.index).held) continue;
     loading.fills.push_back({entry.index, Plane::kWeights, loading.saved[entry.index]->key()});
   }
   // What is a buffer now may have been a parameter then.
-  const std::set<const Manifest::Entry*> buffers(loading.saved.begin() + std::ssize(loading.fills),
-                                                 loading.saved.end());
+  const std::set<const Manifest::Entry*> buffers(
+      loading.saved.begin() + binding_->weights().count(), loading.saved.end());
   for (const Manifest::Entry& saved : reader.manifest().model) {
     if (saved.parameter && !buffers.contains(&saved)) continue;
     const at::Tensor value = source_of(reader, saved.key()).whole();
@@ -142,24 +145,25 @@ void Runtime::read_and_check(Loading& loading, const TrainingState& state) {
   }
   if (!state.optimizers.empty()) read_optimizers(loading, state);
   loading.result.modules = read_document(reader, keys::kModules);
-  const std::string own_extra = keys::of_rank(store.rank(), "extra");
-  const bool same_ranks = std::ssize(reader.manifest().files) == store.layout().ranks();
+  const std::string own_extra = keys::of_rank(world.rank(), "extra");
+  const bool same_ranks = std::ssize(reader.manifest().files) == world.size();
   loading.result.extra = read_document(
       reader, same_ranks && reader.has(own_extra) ? own_extra : keys::of_rank(0, "extra"));
 
   std::vector<Slice> wanted;
   for (const auto& [parameter, plane, key] : loading.fills) {
-    const Shape order = memory_order(binding_->weights().form(parameter));
-    for (const Range range : ranges_to_restore(store, parameter, order, source_of(reader, key))) {
-      wanted.push_back({key, range});
+    const Portion& portion = shards().portion(parameter);
+    const Source source = part_of(source_of(reader, key), portion);
+    for (const Range range : ranges_to_restore(store, parameter, order_of(parameter), source)) {
+      const std::vector<Range> pieces = ranges_in_whole(portion, source.type.order, range);
+      if (!pieces.empty()) wanted.push_back({key, {pieces.front().begin, pieces.back().end}});
     }
   }
   // What resuming does not read is checked too, so that a checkpoint that resumes is sound.
   for (const auto& [key, type] : reader.manifest().tensors) {
     const bool divided = key.starts_with("model/") || key.starts_with("state/");
     const int writer = key.starts_with("rank/") ? std::atoi(key.c_str() + 5) : 0;
-    if (state.optimizers.empty() || divided || writer % store.layout().ranks() != store.rank())
-      continue;
+    if (state.optimizers.empty() || divided || writer % world.size() != world.rank()) continue;
     wanted.push_back({key, {0, type.count()}});
   }
   reader.check(wanted);
@@ -197,8 +201,9 @@ void Runtime::apply(Loading& loading, bool resuming) {
       if (entry.tensor.sizes() == value.sizes()) write_buffer(entry.tensor, value);
       continue;
     }
-    entry.tensor.unsafeGetTensorImpl()->bump_version();
+    binding_->weights().bump_version(entry.index);
     stepped_[i] = resuming && loading.saved[i]->stepped;
+    if (!shards().portion(entry.index).held) continue;
     // It may have been frozen when this job began, and trained when the last one ended.
     const int unit = store.layout().parameters()[i].unit;
     if (resuming && loading.saved[i]->trainable() && is_half(store.layout().units()[unit].format) &&
@@ -209,8 +214,8 @@ void Runtime::apply(Loading& loading, bool resuming) {
   const Scratch scratch;
   for (const auto& [parameter, progress] : loading.progress) native_->resume(parameter, progress);
   for (const auto& [parameter, plane, key] : loading.fills) {
-    restore(store, plane, parameter, memory_order(binding_->weights().form(parameter)),
-            source_of(loading.reader, key), scratch);
+    restore(store, plane, parameter, order_of(parameter),
+            part_of(source_of(loading.reader, key), shards().portion(parameter)), scratch);
   }
   if (resuming) resume_progress(loading);
 }
@@ -223,19 +228,16 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
   std::vector<StateEntry> entries = state_entries(state.entries);
   meet(kLoad, {concat("missing_ok=", std::boolalpha, missing_ok),
                concat("there are ", state.optimizers.size(), " optimizers")});
-  const Channel& channel = shards().channel();
-  const auto together = [&](const std::function<void()>& body) {
-    if (const auto problem = first_problem(shards(), kLoad, body)) fail(*problem);
-  };
+  const Channel& channel = mesh_->world();
 
   Choice choice;
   const Path given = folder.has_filename() ? folder : folder.parent_path();
-  together([&] {
+  together(shards(), kLoad, [&] {
     if (channel.rank() != 0 || (missing_ok && find_checkpoints(given).empty())) return;
     const Path newest = newest_checkpoint(given);
     choice = {true, newest == given ? "" : newest.filename()};
   });
-  choice = shards().meet(kLoad, choice).front();
+  choice = shards().meet_all(kLoad, choice).front();
   if (!choice.found) return std::nullopt;
   const Path checkpoint = choice.name.empty() ? given : given / choice.name;
   const auto checking = [&](const std::function<void()>& body) {
@@ -250,7 +252,7 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
     loading->reader.check_headers(channel.rank(), channel.size());
   });
   meet(kLoad, {concat("the checkpoint has the id ", loading->reader.manifest().id)});
-  together([&] {
+  together(shards(), kLoad, [&] {
     loading->saved = match_model(loading->reader, loading->entries, state.open);
     // Under the names that they were saved by, which differ if ties do.
     std::vector<StateEntry> renamed = loading->entries;
@@ -259,7 +261,7 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
     match_optimizers(loading->reader, describe(state, renamed).optimizers);
   });
   checking([&] { read_and_check(*loading, state); });
-  if (state.review) together([&] { state.review(loading->result); });
+  if (state.review) together(shards(), kLoad, [&] { state.review(loading->result); });
 
   const auto problem =
       first_problem(shards(), kLoad, [&] { apply(*loading, !state.optimizers.empty()); });

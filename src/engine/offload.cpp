@@ -15,7 +15,11 @@ Locations locations_of(const Options& options, at::Device device) {
 }
 
 void set_disk_aside(Shards& shards, Locations locations, int moments, const std::string& call) {
-  if (locations.farthest() != Location::kDisk) return;
+  // Ranks with other parts of the model may have chosen other locations.
+  if (locations.farthest() != Location::kDisk) {
+    if (!shards.mesh().is_flat()) together<OptionError>(shards, call, [] {});
+    return;
+  }
   Store& store = shards.store();
   Policy policy = store.policy();
   policy.locations = locations;
@@ -23,12 +27,11 @@ void set_disk_aside(Shards& shards, Locations locations, int moments, const std:
   const int64_t bytes =
       predict_step(store.layout(), policy, store.rank(), moments, shards.setting()).disk.total() +
       std::ssize(store.layout().units()) * (3 + moments) * kBlockBytes;
-  const auto problem = first_problem(shards, call, [&] {
+  together<OptionError>(shards, call, [&] {
     Tier* const disk = store.tier(Location::kDisk);
     if (disk == nullptr) fail("offloading to a disk needs offload_dir");
     disk->set_aside(bytes);
   });
-  if (problem) fail<OptionError>(*problem);
 }
 
 void report_tiers(const Store& store, Stats& stats) {

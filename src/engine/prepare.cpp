@@ -6,9 +6,9 @@
 #include "engine/runtime.h"
 #include "engine/scope.h"
 #include "graph/deferred.h"
-#include "graph/edits.h"
 #include "graph/half_products.h"
 #include "plan/memory.h"
+#include "tensor/parallel.h"
 
 namespace aliquot {
 namespace {
@@ -16,20 +16,20 @@ namespace {
 constexpr const char* kPrepare = "prepare()";
 
 /// Gives the name of the transport that it chose.
-std::string connect(Shards& shards, const Job& job, const Options& options) {
+std::string connect(Shards& shards, Mesh& mesh, const Job& job) {
   const Channel& channel = shards.channel();
   if (channel.size() == 1) {
     shards.use_c10d(nullptr);
-    return "none";
+    if (mesh.is_flat()) return "none";
+    return mesh.usage().shared_memory ? "shared memory" : "c10d";
   }
-  const bool cpu = shards.store().device().is_cpu();
-  if (cpu && options.transport == "auto" && job.group->one_host()) {
+  if (mesh.may_share_memory(channel)) {
     const auto obstacle = shards.use_shared_memory();
     if (!obstacle) return "shared memory";
     if (channel.rank() == 0)
       notice(concat("too little shared memory (", *obstacle, "); using c10d"));
   }
-  shards.use_c10d(cpu ? job.group->gloo(job.store, channel.timeout) : job.device_backend());
+  shards.use_c10d(mesh.backend(job, channel));
   return "c10d";
 }
 
@@ -39,10 +39,9 @@ std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards,
   if (!treatment_of(options).swap) return nullptr;
   const Store& store = shards->store();
   Tier* tier = nullptr;
-  const auto problem = first_problem(*shards, kPrepare, [&] {
+  together<OptionError>(*shards, kPrepare, [&] {
     tier = store.tier(store.tiers().has(Location::kHost) ? Location::kHost : Location::kDisk);
   });
-  if (problem) fail<OptionError>(*problem);
   return {shards, tier};
 }
 
@@ -58,27 +57,36 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
     initial.emplace(model.hints, blueprint, options_);
     for (std::string& fact : initial->facts(blueprint)) blueprint.facts.push_back(std::move(fact));
   }
-  Channel channel{job.group, 0, Seconds(options_.timeout)};
-  require_agreement(channel, kPrepare, channel.meet(kPrepare, hash_facts(blueprint.facts)),
+  Channel world{job.group, 0, Seconds(options_.timeout)};
+  require_agreement(Assembly(world), kPrepare, world.meet(kPrepare, hash_facts(blueprint.facts)),
                     blueprint.facts);
-  channel.model = job.group->enrol(channel.timeout);
+  arranged_ = arrange(world, model, blueprint, options_);
+  const Arrangement& arrangement = arranged_.arrangement;
+  world.model = job.group->enrol(world.timeout);
+  mesh_ = std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device,
+                                 options_.transport == "auto");
 
-  const int64_t unit_bytes = options_.unit_bytes.value_or(
-      default_unit_bytes(blueprint.specs, channel.size(), !blueprint.device.is_cpu()));
-  Layout layout(blueprint.specs, channel.size(), std::min(unit_bytes, kMiB << 20), blueprint.cut);
+  const auto layout_of = [&](int rank) {
+    return layout_at(arrangement, blueprint.specs, rank, options_.unit_bytes, blueprint.cut,
+                     !blueprint.device.is_cpu());
+  };
+  Layout layout = layout_of(world.rank());
+  data_parallel_ =
+      predict_data_parallel(Layout(blueprint.specs, 1, kMiB << 20, Cut::kEven), blueprint.moments);
   Policy policy = zero_preset(options_.stage);
   policy.locations = locations_to_measure_in(options_, blueprint, layout);
-  auto shards = std::make_shared<Shards>(channel, std::move(layout), policy, blueprint.device,
-                                         options_.offload_dir);
-  transport_ = connect(*shards, job, options_);
+  auto shards =
+      std::make_shared<Shards>(mesh_, portions_at(arrangement, blueprint.specs, world.rank()),
+                               std::move(layout), policy, blueprint.device, options_.offload_dir);
+  transport_ = connect(*shards, *mesh_, job);
+  mesh_->end_preparing();
   set_disk_aside(*shards, policy.locations, options_.memory ? 0 : blueprint.moments, kPrepare);
   const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, options_);
   shards->store().ensure_weights();
-  if (initial) {
-    const auto problem = first_problem(*shards, kPrepare, [&] { initial->read(shards->store()); });
-    if (problem) fail<OptionError>("weights: ", *problem);
-  }
-  channel.sequencer().add_service(channel.model, shards);
+  if (initial)
+    together<OptionError>(
+        *shards, kPrepare, [&] { initial->read(*shards); }, "weights: ");
+  shards->channel().sequencer().add_service(world.model, shards);
   shards->meet(kPrepare);
   if (initial) {
     share_restored_weights(*shards);
@@ -103,42 +111,49 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   if (std::none_of(blueprint.tensors.begin(), blueprint.tensors.end(), is_deferred)) {
     for (const at::Tensor& tensor : blueprint.tensors) own_types_.push_back(tensor.scalar_type());
   }
-  binding_ = Binding::create(shards, std::move(blueprint.tensors),
+  binding_ = Binding::create(shards, blueprint.tensors,
                              {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()},
                              initial ? initial->provided() : std::vector<bool>());
   binding_->gradients().set_loss_scale(loss_scale_.value());
   native_ = std::make_unique<NativeOptimizer>(*shards);
+  if (!mesh_->is_flat()) copies_ = std::make_unique<Copies>(*shards, layout_of);
   for (const NamedTensor& buffer : model.buffers) make_real(buffer.tensor);
   if (initial) initial->write_buffers();
-  copy_buffers_from_rank_0(*shards, model.buffers);
+  copy_buffers_from_rank_0(*shards, model.buffers, kPrepare);
   if (options_.memory || treatment_of(options_) != Treatment{}) {
     keeper_ = Keeper::create(*binding_, blueprint.device, treatment_of(options_), swap_tier);
   }
-  shards->meet(kPrepare);
+  if (arrangement.grid.tensor > 1) {
+    tensor_parallel_ = run_tensor_parallel(binding_, mesh_, arrangement.holdings,
+                                           treatment_of(options_).recompute);
+  }
+  shards->meet_all(kPrepare);
 }
 
 void Runtime::fit(const ExampleSpec& example) {
   const EngineScope scope;
   try {
-    fit_ = fit_budget(*binding_, *keeper_, options_, example, moments_, foreign_);
+    fit_ = fit_budget(executor(), options_, example, moments_, foreign_);
   } catch (...) {
     if (!shards().channel().sequencer().failed()) give_weights_back();
     // The error may keep this object alive, and the model must be free of its hooks.
+    executor_ = nullptr;
+    tensor_parallel_ = nullptr;
     keeper_ = nullptr;
+    copies_ = nullptr;
     native_ = nullptr;
     binding_ = nullptr;
     throw;
   }
-  if (shards().channel().rank() == 0) notice(fit_->explanation);
+  if (mesh_->world().rank() == 0) notice(fit_->explanation);
 }
 
 void Runtime::give_weights_back() {
   Weights& weights = binding_->weights();
   for (int parameter = 0; parameter < std::ssize(own_types_); ++parameter) {
-    weights.give_back(parameter,
-                      exact_weights(shards(), weights, parameter).to(own_types_[parameter]));
+    weights.give_back(parameter, whole_weights(parameter, kPrepare).to(own_types_[parameter]));
   }
-  shards().meet(kPrepare);
+  shards().meet_all(kPrepare);
 }
 
 int Runtime::index_of(const at::Tensor& parameter) const {
@@ -151,8 +166,9 @@ int Runtime::index_of(const at::Tensor& parameter) const {
 }
 
 bool Runtime::owns(const at::Tensor& parameter) const {
-  const int owner = shards().layout().unit_of(index_of(parameter)).owner;
-  return owner < 0 || owner == shards().channel().rank();
+  const int index = index_of(parameter);
+  const int owner = shards().layout().unit_of(index).owner;
+  return shards().portion(index).held && (owner < 0 || owner == shards().channel().rank());
 }
 
 void Runtime::count_foreign_state(int64_t bytes) {
@@ -161,7 +177,14 @@ void Runtime::count_foreign_state(int64_t bytes) {
 }
 
 RankLayout Runtime::layout() const {
-  return {.data_rank = shards().channel().rank(), .data_size = shards().channel().size()};
+  const Grid& grid = mesh_->grid();
+  const Grid::Place place = mesh_->place();
+  return {.data_rank = place.data,
+          .data_size = grid.data,
+          .pipeline_rank = place.position,
+          .pipeline_size = grid.positions(),
+          .tensor_rank = place.tensor,
+          .tensor_size = grid.tensor};
 }
 
 Stats Runtime::stats() const {
@@ -176,14 +199,15 @@ Stats Runtime::stats() const {
           .device;
   stats.predicted = predicted.by_name();
   stats.predicted_peak_bytes = predicted.total();
-  stats.data_parallel = predict_data_parallel(store.layout(), moments_).by_name();
+  stats.data_parallel = data_parallel_.by_name();
+  stats.plan = arranged_.stages.explanation;
 
   if (fetcher != nullptr) {
     stats.gathered_bytes = fetcher->bytes();
     stats.peak_gathered_bytes = fetcher->peak_bytes();
   }
-  stats.bytes_sent = shards().wire().bytes_sent();
-  stats.bytes_received = shards().wire().bytes_received();
+  stats.bytes_sent = shards().wire().bytes_sent() + mesh_->usage().bytes_sent;
+  stats.bytes_received = shards().wire().bytes_received() + mesh_->usage().bytes_received;
   const PhaseTimes& times = shards().times();
   stats.seconds = {{"gather", times.gather},
                    {"reduce", times.reduce},
@@ -197,7 +221,7 @@ Stats Runtime::stats() const {
     stats.peak_activation_bytes = keeper_->account->peak();
   }
   if (fit_) {
-    stats.plan = fit_->explanation;
+    stats.plan += (stats.plan.empty() ? "" : "\n") + fit_->explanation;
     stats.predicted = fit_->predicted;
     stats.predicted_peak_bytes = 0;
     for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;

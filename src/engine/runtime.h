@@ -2,21 +2,15 @@
 
 #include "aliquot/stats.h"
 #include "checkpoint/saving.h"
+#include "engine/arrange.h"
 #include "engine/fit.h"
 #include "engine/state.h"
 #include "graph/binding.h"
 #include "optim/loss_scale.h"
 #include "optim/native.h"
+#include "shard/copies.h"
 
 namespace aliquot {
-
-/// The ranks that a model is prepared on.
-struct Job {
-  Group* group = nullptr;
-  StorePtr store;
-  /// Collective. Gives the back end for a model that is not on a CPU.
-  std::function<BackendPtr()> device_backend;
-};
 
 /// One prepared model: what the Python package and the C++ interface both drive.
 ///
@@ -30,7 +24,8 @@ class Runtime {
   /// use, and a model that was built with its weights has them back.
   void fit(const ExampleSpec& example);
 
-  /// Collective. `buffers` then hold rank 0's values.
+  /// Collective. `buffers` then hold the values of the data group's first rank. Under an
+  /// asynchronous schedule, this and the next two involve only the ranks of this position.
   void step(const OptimizerSpec& optimizer, const NamedTensors& buffers);
   /// After gradients were cleared: keeps the next ones apart from other ranks' earlier ones.
   void gradients_cleared();
@@ -44,13 +39,15 @@ class Runtime {
   /// Collective. Whole CPU copies of `entries`, in which a tied parameter is still one tensor.
   std::vector<at::Tensor> full_state_dict(const NamedTensors& entries);
 
-  /// These two need not be called by the other ranks. Those that `share` merge their writes now.
+  /// Where the mesh is flat, these two need not be called by the other ranks. Those that `share`
+  /// merge their writes now.
   void open();
   void close(bool share);
   /// Takes rank 0's buffers, if all ranks offer to.
   void offer_to_share_buffers(const NamedTensors& buffers);
 
-  /// Moments have the parameter's shape. Reading is not collective; writing is.
+  /// Moments have the parameter's shape. Writing is collective; so is reading, unless the mesh is
+  /// flat.
   NativeOptimizer::State read_optimizer_state(const at::Tensor& parameter);
   void write_optimizer_state(const std::vector<at::Tensor>& parameters,
                              std::vector<NativeOptimizer::State> states);
@@ -71,23 +68,49 @@ class Runtime {
   RankLayout layout() const;
   Stats stats() const;
   Binding& binding() const { return *binding_; }
+  const std::shared_ptr<Mesh>& mesh() const { return mesh_; }
+  const Arranged& arranged() const { return arranged_; }
+  const Options& options() const { return options_; }
+  /// Null if activations are left to autograd.
+  Keeper* keeper() const { return keeper_.get(); }
+  /// Made at the first call.
+  Executor& executor();
 
  private:
   Shards& shards() const { return binding_->shards(); }
   int index_of(const at::Tensor& parameter) const;
   void give_weights_back();
+  /// The order in which the shards keep a parameter's elements.
+  Shape order_of(int parameter) const { return memory_order(binding_->weights().form(parameter)); }
+  /// The ranks that take a step together.
+  Assembly steppers() const;
   /// Collective. Checks that the ranks agree on `facts`, and merges their edits.
-  void meet(const std::string& call, const std::vector<std::string>& facts);
-  /// The same, and completes the sum of the gradients.
-  void settle(const std::string& call, const std::vector<std::string>& facts = {});
-  bool admit_gradients();
-  void update(const std::vector<ParameterGroup>& groups, const std::function<void()>& foreign_step);
+  void meet(const Assembly& assembly, const std::string& call,
+            const std::vector<std::string>& facts);
+  void meet(const std::string& call, const std::vector<std::string>& facts) {
+    meet(mesh_->job(), call, facts);
+  }
+  /// The same, and completes the sum of the gradients over the data group.
+  void settle(const Assembly& assembly, const std::string& call,
+              const std::vector<std::string>& facts = {});
+  /// Collective, straight after that. Gives all copies of a parameter the same, total gradient.
+  void combine_copies(const Assembly& assembly, const std::string& call);
+  bool admit_gradients(const Assembly& assembly);
+  void update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
+              const std::function<void()>& foreign_step);
+  /// Collective, after a meeting, unless the mesh is flat. A whole tensor of the parameter's shape.
+  /// `own` gives the flat part that this rank's data group holds, and is not called on every rank.
+  at::Tensor gather_whole(int parameter, const std::function<at::Tensor()>& own,
+                          const std::string& call);
+  at::Tensor whole_weights(int parameter, const std::string& call);
+  at::Tensor own_gradient(int parameter);
 
   /// Parameters first, in their own order, those that `named` lacks included.
   std::vector<StateEntry> state_entries(const NamedTensors& named) const;
   /// Torch's, by their keys in a checkpoint.
   std::vector<std::pair<std::string, at::Generator>> generators() const;
   Manifest describe(const TrainingState& state, const std::vector<StateEntry>& entries) const;
+  void agree_on_stepped(std::vector<StateEntry>& entries);
   Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries);
   void finish_saving(const std::string& call);
 
@@ -98,9 +121,19 @@ class Runtime {
   void resume_progress(const Loading& loading);
 
   Options options_;
+  Arranged arranged_;
+  std::shared_ptr<Mesh> mesh_;
+  Footprint data_parallel_;
   std::string transport_;
   int moments_ = 0;
   std::shared_ptr<Binding> binding_;
+  std::shared_ptr<void> tensor_parallel_;
+  /// Null if the mesh is flat.
+  std::unique_ptr<Copies> copies_;
+  /// The gradients' count of changes when their copies were last combined, or -1.
+  int64_t combined_at_ = 0;
+  /// While it is gathered, for each hollow parameter: a hash of what it was given.
+  std::map<int, uint64_t> filled_;
   std::unordered_map<const c10::TensorImpl*, int> indices_;
   std::map<std::string, int> by_name_;
   std::vector<bool> optimized_;
@@ -116,9 +149,9 @@ class Runtime {
   bool foreign_ = false;
   /// As they were given; empty if some parameter had no memory.
   std::vector<at::ScalarType> own_types_;
-  /// Null if activations are left to autograd.
   std::shared_ptr<Keeper> keeper_;
   std::optional<Fit> fit_;
+  std::unique_ptr<Executor> executor_;
 };
 
 }  // namespace aliquot

@@ -13,6 +13,7 @@ namespace aliquot {
 namespace {
 
 constexpr const char* kSave = "aliquot.save()";
+constexpr const char* kNothingSaved = "nothing was saved: ";
 
 struct Destination {
   std::string name;
@@ -29,6 +30,13 @@ struct KeyedType {
   auto fields() { return std::tie(key, type); }
 };
 
+std::vector<KeyedType> keyed(const std::map<std::string, TensorType>& types) {
+  std::vector<KeyedType> list;
+  list.reserve(types.size());
+  for (const auto& [key, type] : types) list.push_back({key, type});
+  return list;
+}
+
 /// A copy, if the tensor's memory is not there to be read.
 at::Tensor readable(const at::Tensor& tensor) {
   if (!find_tag(tensor) && !is_deferred(tensor)) return tensor;
@@ -44,7 +52,7 @@ Document readable(Document document) {
 }
 
 /// In the form that torch's own optimizers give it.
-void add_native_state(Contents& contents, const Store& store, const StateEntry& entry,
+void add_native_state(Contents& contents, Shards& shards, const StateEntry& entry,
                       const Shape& order, NativeOptimizer::Progress progress, Algorithm algorithm) {
   if (progress.moments == 0) return;
   const std::string key = keys::state(entry.names.front());
@@ -52,9 +60,11 @@ void add_native_state(Contents& contents, const Store& store, const StateEntry& 
   for (int i = 0; i < progress.moments; ++i) {
     const std::string name = moment_names(algorithm).at(i);
     state[name] = {{"$tensor", name}};
-    contents.add_shards(concat(key, "/", name), store, moment_plane(i), entry.index, order);
+    contents.add_shards(concat(key, "/", name), shards, moment_plane(i), entry.index, order);
   }
-  if (store.rank() == 0) contents.add_document(key, {state.dump()});
+  if (shards.mesh().world().rank() == shards.portion(entry.index).sources.front()) {
+    contents.add_document(key, {state.dump()});
+  }
 }
 
 }  // namespace
@@ -64,7 +74,7 @@ std::vector<std::pair<std::string, at::Generator>> Runtime::generators() const {
   for (const at::Device device : {at::Device(at::kCPU), shards().store().device()}) {
     if (!found.empty() && device.is_cpu()) break;
     const std::string name = "generator_" + c10::DeviceTypeName(device.type(), true);
-    found.emplace_back(keys::of_rank(shards().channel().rank(), name.c_str()),
+    found.emplace_back(keys::of_rank(mesh_->world().rank(), name.c_str()),
                        at::globalContext().defaultGenerator(device));
   }
   return found;
@@ -73,7 +83,7 @@ std::vector<std::pair<std::string, at::Generator>> Runtime::generators() const {
 std::vector<StateEntry> Runtime::state_entries(const NamedTensors& named) const {
   const Weights& weights = binding_->weights();
   std::vector<at::Tensor> parameters(weights.count());
-  for (int i = 0; i < weights.count(); ++i) parameters[i] = weights.tensor(i);
+  for (int i = 0; i < weights.count(); ++i) parameters[i] = weights.shown(i);
   std::vector<StateEntry> entries = group_entries(named, parameters);
   // Parameters come first, so that each one's place is its number.
   std::vector<StateEntry> ordered(parameters.size());
@@ -98,7 +108,7 @@ Manifest Runtime::describe(const TrainingState& state,
   Manifest manifest{"", 0, options_.stage, options_.precision};
   manifest.progress = {history_.steps, history_.skipped_steps, skipped_in_a_row_,
                        std::ilogb(loss_scale_.value()), loss_scale_.clean_steps()};
-  manifest.files.resize(shards().channel().size());
+  manifest.files.resize(mesh_->world().size());
   manifest.model.assign(entries.begin(), entries.end());
   for (const OptimizerState& optimizer : state.optimizers) {
     auto& groups =
@@ -113,14 +123,22 @@ Manifest Runtime::describe(const TrainingState& state,
   return manifest;
 }
 
+void Runtime::agree_on_stepped(std::vector<StateEntry>& entries) {
+  const std::string own(stepped_.begin(), stepped_.end());
+  for (const std::string& of_rank : shards().meet_all(kSave, own)) {
+    for (size_t i = 0; i < of_rank.size(); ++i) entries[i].stepped |= of_rank[i] != 0;
+  }
+}
+
 Contents Runtime::collect(const TrainingState& state, const std::vector<StateEntry>& entries) {
   const Store& store = shards().store();
-  const int rank = store.rank();
-  const auto order = [&](int index) { return memory_order(binding_->weights().form(index)); };
+  const int rank = mesh_->world().rank();
   Contents contents;
   for (const StateEntry& entry : entries) {
     if (entry.parameter) {
-      contents.add_shards(entry.key(), store, Plane::kWeights, entry.index, order(entry.index));
+      contents.add_shards(entry.key(), shards(), Plane::kWeights, entry.index,
+                          order_of(entry.index),
+                          entry.trainable() || store.layout().parameters()[entry.index].trainable);
     } else if (rank == 0) {
       contents.add_tensor(entry.key(), readable(entry.tensor));
     }
@@ -134,9 +152,10 @@ Contents Runtime::collect(const TrainingState& state, const std::vector<StateEnt
         const int index = index_of(tensor);
         const int owner = store.layout().unit_of(index).owner;
         if (!optimizer.spec.foreign_step) {
-          add_native_state(contents, store, entries[index], order(index), native_->progress(index),
-                           group.settings.algorithm);
-        } else if (rank == (owner >= 0 ? owner : index % store.layout().ranks())) {
+          add_native_state(contents, shards(), entries[index], order_of(index),
+                           native_->progress(index), group.settings.algorithm);
+        } else if (shards().portion(index).first &&
+                   store.rank() == (owner >= 0 ? owner : index % store.layout().ranks())) {
           contents.add_document(keys::state(entries[index].names.front()),
                                 readable(optimizer.states.at(place)));
         }
@@ -160,41 +179,44 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
   if (folder.empty()) fail<OptionError>("the folder to save in is an empty string");
   wait_for_save();
   if (keeper_) Meter::release_spare_pages();
-  const std::vector<StateEntry> entries = state_entries(state.entries);
-  Manifest manifest = describe(state, entries);
+  std::vector<StateEntry> entries = state_entries(state.entries);
   meet(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
                concat("background=", std::boolalpha, options.background),
                concat("the model has ", entries.size(), " tensors"),
                concat("there are ", state.optimizers.size(), " optimizers")});
+  if (!mesh_->is_flat()) agree_on_stepped(entries);
+  Manifest manifest = describe(state, entries);
 
-  const int rank = shards().channel().rank();
-  const auto together = [&](const std::function<void()>& body) {
-    if (const auto problem = first_problem(shards(), kSave, body)) {
-      fail("nothing was saved: ", *problem);
-    }
-  };
+  const int rank = mesh_->world().rank();
   // The process may change its directory while a background save runs.
   const Path absolute = std::filesystem::absolute(folder);
   Contents contents;
   std::optional<Claim> claim;
-  together([&] {
+  const auto begin = [&] {
     if (!state.problem.empty()) fail(state.problem);
     contents = collect(state, entries);
     if (options.background) contents.copy_aside(shards().store());
     if (rank == 0) claim.emplace(Claim::start(absolute));
-  });
+  };
+  together(shards(), kSave, begin, kNothingSaved);
   const Destination own{claim ? claim->path().filename() : "", random_name(), std::time(nullptr)};
-  const Destination destination = shards().meet(kSave, own).front();
-  together([&] {
+  const Destination destination = shards().meet_all(kSave, own).front();
+  const auto join = [&] {
     if (rank != 0) claim.emplace(absolute / destination.name);
-  });
+  };
+  together(shards(), kSave, join, kNothingSaved);
 
   manifest.id = destination.id;
   manifest.unix_time = destination.unix_time;
   manifest.tensors = contents.divided();
-  std::vector<KeyedType> types;
-  for (const auto& [key, type] : contents.own()) types.push_back({key, type});
-  for (const auto& of_rank : shards().meet(kSave, types)) {
+  if (!mesh_->is_flat()) {
+    const bool leader = shards().channel().rank() == 0;
+    const auto types = leader ? keyed(contents.divided()) : std::vector<KeyedType>();
+    for (const auto& of_rank : shards().meet_all(kSave, types)) {
+      for (const auto& [key, type] : of_rank) manifest.tensors.emplace(key, type);
+    }
+  }
+  for (const auto& of_rank : shards().meet_all(kSave, keyed(contents.own()))) {
     for (const auto& [key, type] : of_rank) {
       if (!manifest.tensors.emplace(key, type).second) {
         fail("two tensors would be saved as '", key, "'");
@@ -215,7 +237,7 @@ void Runtime::wait_for_save() {
 
 void Runtime::finish_saving(const std::string& call) {
   const std::unique_ptr<Saving> saving = std::move(saving_);
-  const bool first = shards().channel().rank() == 0;
+  const bool first = mesh_->world().rank() == 0;
   auto problem = first_problem(shards(), call, [&] { saving->wait(); });
   if (!problem) problem = first_problem(shards(), call, [&] { first ? saving->finish() : void(); });
   if (!problem) return;

@@ -6,8 +6,9 @@
 #include "engine/foreign.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
-#include "graph/edits.h"
+#include "graph/copy_edits.h"
 #include "optim/norm.h"
+#include "schedule/program.h"
 
 namespace aliquot {
 namespace {
@@ -17,7 +18,7 @@ constexpr int kMostSkipsInARow = 20;
 
 struct Greeting {
   uint64_t facts = 0;
-  EditReports edits;
+  RankEdits edits;
 
   auto fields() { return std::tie(facts, edits); }
 };
@@ -28,28 +29,70 @@ std::set<int> units_of(const Layout& layout, const std::vector<int>& parameters)
   return units;
 }
 
+/// For work that throws on a data group's ranks, while the other groups would wait for them.
+void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    if (!mesh.is_flat()) mesh.world().sequencer().abandon(error.what());
+    throw;
+  }
+}
+
 }  // namespace
 
-void Runtime::meet(const std::string& call, const std::vector<std::string>& facts) {
+Assembly Runtime::steppers() const {
+  const bool apart =
+      mesh_->grid().positions() > 1 && is_asynchronous(schedule_named(options_.schedule));
+  return apart ? mesh_->position() : mesh_->job();
+}
+
+void Runtime::meet(const Assembly& assembly, const std::string& call,
+                   const std::vector<std::string>& facts) {
   end_pass();
   Weights& weights = binding_->weights();
+  if (weights.is_open() && !mesh_->is_flat()) {
+    fail(call,
+         " was called inside aliquot.gathered(), where a model with pipeline= or tensor= has only "
+         "copies of its weights; call it after the block");
+  }
   weights.notice_raw_edits();
+  const std::set<int> merged = weights.take_merged();
+  const Greeting own{hash_facts(facts), {report_edits(weights), {merged.begin(), merged.end()}}};
   std::vector<uint64_t> hashes;
-  std::vector<EditReports> edits;
-  for (Greeting& greeting :
-       shards().meet(call, Greeting{hash_facts(facts), report_edits(weights)})) {
+  std::vector<RankEdits> edits;
+  hashes.reserve(assembly.ranks().size());
+  edits.reserve(assembly.ranks().size());
+  for (Greeting& greeting : shards().meet(assembly, call, own)) {
     hashes.push_back(greeting.facts);
     edits.push_back(std::move(greeting.edits));
   }
-  require_agreement(shards().channel(), call, hashes, facts);
-  merge_edits(shards(), weights, edits, binding_->gradients().any_taken(), call);
+  require_agreement(assembly, call, hashes, facts);
+  std::vector<EditReports> of_group;
+  of_group.reserve(shards().channel().size());
+  for (const int rank : shards().channel().job_ranks()) {
+    of_group.push_back(edits[assembly.place_of(rank)].drafts);
+  }
+  const bool trained = binding_->gradients().any_taken();
+  ending_job_on_error(*mesh_, [&] {
+    merge_edits(shards(), weights, of_group, trained, call);
+    spread_edits(shards(), weights, assembly, edits, trained, call);
+  });
   binding_->allow_merging_early(true);
 }
 
-void Runtime::settle(const std::string& call, const std::vector<std::string>& facts) {
+void Runtime::settle(const Assembly& assembly, const std::string& call,
+                     const std::vector<std::string>& facts) {
   binding_->gradients().flush();
-  meet(call, facts);
-  binding_->gradients().finish(call);
+  meet(assembly, call, facts);
+  ending_job_on_error(*mesh_, [&] { binding_->gradients().finish(call); });
+}
+
+void Runtime::combine_copies(const Assembly& assembly, const std::string& call) {
+  if (!copies_) return;
+  Gradients& gradients = binding_->gradients();
+  const bool changed = std::exchange(combined_at_, gradients.changes()) != gradients.changes();
+  copies_->combine(assembly, changed, call, [&] { gradients.finish(call); });
 }
 
 void Runtime::gradients_cleared() {
@@ -60,13 +103,15 @@ void Runtime::gradients_cleared() {
 
 void Runtime::scale_gradients(double factor, const std::string& call) {
   const EngineScope scope;
-  settle(call);
+  settle(steppers(), call);
   shards().reducer().scale(factor);
+  // Other positions may have had other factors.
+  combined_at_ = -1;
 }
 
 /// Clips the gradients, or gives false if the step must be skipped.
-bool Runtime::admit_gradients() {
-  const GradientNorm norm = gradient_norm(shards(), kStep);
+bool Runtime::admit_gradients(const Assembly& assembly) {
+  const GradientNorm norm = gradient_norm(shards(), assembly, kStep);
   const bool finite = norm.first_not_finite < 0;
   const double factor =
       finite && options_.max_grad_norm ? clip_factor(norm.value, *options_.max_grad_norm) : 1;
@@ -91,7 +136,7 @@ bool Runtime::admit_gradients() {
     fail(skipped_in_a_row_, " steps in a row were skipped, and ", cause,
          "; check the data and the loss for inf and NaN, or lower the learning rate");
   }
-  if (shards().channel().rank() == 0) {
+  if (assembly.rank() == assembly.ranks().front()) {
     notice(concat(
         "step ", history_.steps, " skipped: ", cause,
         loss_scale_.dynamic() ? concat("; the loss scale is now ", loss_scale_.value()) : ""));
@@ -99,7 +144,7 @@ bool Runtime::admit_gradients() {
   return false;
 }
 
-void Runtime::update(const std::vector<ParameterGroup>& groups,
+void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
                      const std::function<void()>& foreign_step) {
   Store& store = shards().store();
   const Layout& layout = store.layout();
@@ -112,8 +157,7 @@ void Runtime::update(const std::vector<ParameterGroup>& groups,
       if (!shards().reducer().has(parameter)) continue;
       changed.push_back(parameter);
       stepped_[parameter] = true;
-      // As in PyTorch, a graph from before the step now refuses to run backward.
-      weights.tensor(parameter).unsafeGetTensorImpl()->bump_version();
+      weights.bump_version(parameter);
     }
   }
   const bool whole_optimizer = store.policy().optimizer == Placement::kWhole;
@@ -128,7 +172,7 @@ void Runtime::update(const std::vector<ParameterGroup>& groups,
     changed = run_foreign_optimizer(*binding_, parameters, foreign_step, kStep);
     binding_->allow_merging_early(true);
   } else {
-    native_->step(groups, kStep);
+    native_->step(groups, assembly, kStep);
   }
 
   if (!whole_optimizer && store.policy().weights == Placement::kWhole) {
@@ -157,9 +201,11 @@ void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) 
                            " parameters and settings with hash ", std::hex,
                            hash_facts({encode(group)})));
   }
-  settle(kStep, facts);
-  copy_buffers_from_rank_0(shards(), buffers);
-  if (admit_gradients()) update(groups, optimizer.foreign_step);
+  const Assembly assembly = steppers();
+  settle(assembly, kStep, facts);
+  copy_buffers_from_leader(shards(), buffers);
+  combine_copies(assembly, kStep);
+  if (admit_gradients(assembly)) update(assembly, groups, optimizer.foreign_step);
   binding_->weights().forget_uses();
   binding_->gradients().forget_taken();
 }

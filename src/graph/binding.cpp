@@ -19,12 +19,32 @@ Registry& registry() {
   return *kRegistry;
 }
 
+/// Collective over the job. This rank's part of rank 0's value, flat; undefined if it holds none.
+at::Tensor first_value(Shards& shards, const Weights& weights, int parameter,
+                       Tape::Fidelity fidelity) {
+  const at::Tensor& tensor = weights.shown(parameter);
+  const Mesh& mesh = shards.mesh();
+  // Every rank replays a deferred one, so that their generators move alike.
+  at::Tensor value = value_of(tensor, fidelity);
+  if (mesh.is_flat()) {
+    value = weights.flatten(parameter, value);
+    // The original may be a mapped file, or shared with a model that is not being prepared.
+    if (mesh.world().rank() != 0 && !is_deferred(tensor)) value = value.new_empty(value.sizes());
+    shards.broadcast(value, 0);
+    return value;
+  }
+  if (mesh.world().rank() != 0) value = value.new_empty({0});
+  value = mesh.everyone().all_gather(value, "prepare()").front();
+  return shards.portion(parameter).held ? weights.own_part(parameter, value) : at::Tensor();
+}
+
 }  // namespace
 
-Binding::Binding(std::shared_ptr<Shards> shards, std::vector<at::Tensor> parameters, Traits traits)
+Binding::Binding(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters,
+                 Traits traits)
     : shards_(std::move(shards)),
       traits_(traits),
-      weights_(*shards_, std::move(parameters)),
+      weights_(*shards_, parameters),
       gradients_(*shards_, weights_, traits.trained) {
   ++registry().alive;
   registry().mixed += traits_.mixed ? 1 : 0;
@@ -37,23 +57,18 @@ Binding::~Binding() {
 }
 
 std::shared_ptr<Binding> Binding::create(const std::shared_ptr<Shards>& shards,
-                                         std::vector<at::Tensor> parameters, Traits traits,
+                                         const std::vector<at::Tensor>& parameters, Traits traits,
                                          const std::vector<bool>& loaded) {
-  Store& store = shards->store();
-  auto binding = std::make_shared<Binding>(shards, std::move(parameters), traits);
+  auto binding = std::make_shared<Binding>(shards, parameters, traits);
   Weights& weights = binding->weights_;
   // A new head on a model from a file must not wait for the whole model's random numbers.
   const auto fidelity = loaded.empty() ? Tape::Fidelity::kExact : Tape::Fidelity::kQuick;
 
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
-    const at::Tensor& tensor = weights.tensor(parameter);
+    const at::Tensor& tensor = weights.shown(parameter);
     if (loaded.empty() || !loaded[parameter]) {
-      // Every rank replays a deferred one, so that their generators move alike.
-      at::Tensor value = weights.flatten(parameter, value_of(tensor, fidelity));
-      // The original may be a mapped file, or shared with a model that is not being prepared.
-      if (store.rank() != 0 && !is_deferred(tensor)) value = value.new_empty(value.sizes());
-      shards->broadcast(value, 0);
-      store.write_weights(parameter, value);
+      const at::Tensor value = first_value(*shards, weights, parameter, fidelity);
+      if (value.defined()) shards->store().write_weights(parameter, value);
     }
     const auto bytes = static_cast<int64_t>(tensor.nbytes());
     weights.take_over(parameter, binding);

@@ -20,14 +20,14 @@ class Binding {
   /// Collective. Starts every rank from rank 0's weights, and frees the parameters' own memory.
   /// `loaded` marks those that are in the shards already; it is empty if no file was read.
   static std::shared_ptr<Binding> create(const std::shared_ptr<Shards>& shards,
-                                         std::vector<at::Tensor> parameters, Traits traits,
+                                         const std::vector<at::Tensor>& parameters, Traits traits,
                                          const std::vector<bool>& loaded);
   /// Those alive in this process.
   static std::vector<std::shared_ptr<Binding>> all();
   static bool any();
   static bool any_mixed();
 
-  Binding(std::shared_ptr<Shards> shards, std::vector<at::Tensor> parameters, Traits traits);
+  Binding(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters, Traits traits);
   Binding(const Binding&) = delete;
   Binding& operator=(const Binding&) = delete;
   ~Binding();

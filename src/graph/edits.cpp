@@ -11,6 +11,7 @@ namespace {
 
 // Ranks that compute an edit with different kernels or thread counts differ by rounding.
 constexpr double kRelativeTolerance = 1e-5;
+constexpr double kHalfTolerance = 0x1p-7;
 constexpr double kAbsoluteTolerance = 1e-8;
 
 struct Editors {
@@ -19,12 +20,6 @@ struct Editors {
   bool alike = true;
   bool only_rows = true;
 };
-
-uint64_t hash_of(const at::Tensor& flat) {
-  if (!flat.defined()) return 0;
-  const at::Tensor here = flat.cpu();
-  return std::hash<std::string_view>()({static_cast<const char*>(here.data_ptr()), here.nbytes()});
-}
 
 std::map<int, Editors> by_parameter(const std::vector<EditReports>& reports) {
   std::map<int, Editors> edited;
@@ -80,10 +75,10 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const int parameter : all[rank].stale) {
       if (edited.at(parameter).ranks.empty()) continue;
-      fail(name_ranks(edited.at(parameter).ranks), " changed parameter '",
-           shards.layout().parameters()[parameter].name, "' in place, but rank ", rank,
-           " trained on the old value; make the change on all ranks, or inside "
-           "`with aliquot.gathered(model):` entered by all ranks");
+      const std::vector<int>& names = shards.channel().job_ranks();
+      std::vector<int> editors = edited.at(parameter).ranks;
+      for (int& editor : editors) editor = names[editor];
+      fail(stale_weights(editors, names[rank], shards.layout().parameters()[parameter].name));
     }
   }
 }
@@ -100,11 +95,10 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
       merged = theirs;
     } else if (editors.only_rows) {
       merged = at::where(merged == base, theirs, merged);
-    } else if (!at::allclose(theirs, merged, kRelativeTolerance, kAbsoluteTolerance, true)) {
-      fail("rank ", editors.ranks.front(), " and rank ", rank,
-           " wrote different values to parameter '", shards.layout().parameters()[parameter].name,
-           "'; make the same change on all ranks (with the same seed, if it is random), or make it "
-           "on one rank inside `with aliquot.gathered(model):`");
+    } else if (!are_same_edit(theirs, merged, merged.scalar_type())) {
+      const std::vector<int>& names = shards.channel().job_ranks();
+      fail(different_edits(names[editors.ranks.front()], names[rank],
+                           shards.layout().parameters()[parameter].name));
     }
   }
   return merged;
@@ -127,6 +121,30 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
 }
 
 }  // namespace
+
+uint64_t hash_of(const at::Tensor& flat) {
+  if (!flat.defined()) return 0;
+  const at::Tensor here = flat.cpu();
+  return std::hash<std::string_view>()({static_cast<const char*>(here.data_ptr()), here.nbytes()});
+}
+
+bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type) {
+  const double relative = is_half(format_of(type)) ? kHalfTolerance : kRelativeTolerance;
+  return at::allclose(one, other, relative, kAbsoluteTolerance, true);
+}
+
+std::string stale_weights(const std::vector<int>& editors, int rank, const std::string& name) {
+  return concat(name_ranks(editors), " changed parameter '", name, "' in place, but rank ", rank,
+                " trained on the old value; make the change on all ranks, or inside "
+                "`with aliquot.gathered(model):` entered by all ranks");
+}
+
+std::string different_edits(int rank, int other_rank, const std::string& name) {
+  return concat(
+      "rank ", rank, " and rank ", other_rank, " wrote different values to parameter '", name,
+      "'; make the same change on all ranks (with the same seed, if it is random), or make it "
+      "on one rank inside `with aliquot.gathered(model):`");
+}
 
 EditReports report_edits(Weights& weights) {
   EditReports reports;
@@ -153,6 +171,7 @@ bool offer_to_merge_edits(Shards& shards, Weights& weights) {
   // A rank that has not made an edit may be just about to.
   std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
   commit(shards, weights, edited, call);
+  for (const auto& [parameter, editors] : edited) weights.note_merged(parameter);
   return !edited.empty();
 }
 

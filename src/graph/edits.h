@@ -16,6 +16,9 @@ struct EditReport {
 };
 using EditReports = std::vector<EditReport>;
 
+/// Of a contiguous tensor's bytes.
+uint64_t hash_of(const at::Tensor& flat);
+
 EditReports report_edits(Weights& weights);
 
 /// Collective, straight after the meeting that gave every rank's `reports`. Throws on all ranks if
@@ -26,7 +29,13 @@ void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports
 /// Frees the drafts that all ranks have made alike, if all ranks offer to. False if they did not.
 bool offer_to_merge_edits(Shards& shards, Weights& weights);
 
-/// The value that this rank sees, whole, flat and at master precision.
+/// Whether two values of a parameter that ranks computed in `type` differ by no more than rounding.
+bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type);
+/// The errors, for ranks by their numbers in the job.
+std::string stale_weights(const std::vector<int>& editors, int rank, const std::string& name);
+std::string different_edits(int rank, int other_rank, const std::string& name);
+
+/// The value that this rank sees of all that its data group holds, flat and at master precision.
 at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter);
 
 }  // namespace aliquot

@@ -50,7 +50,7 @@ Gradients::Rehearsal::~Rehearsal() {
 
 Gradients::~Gradients() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    at::Tensor& gradient = weights_.tensor(parameter).mutable_grad();
+    at::Tensor& gradient = weights_.shown(parameter).mutable_grad();
     if (is_stand_in(parameter, gradient)) gradient.reset();
   }
 }
@@ -58,27 +58,33 @@ Gradients::~Gradients() {
 void Gradients::attach(const std::weak_ptr<Binding>& owner) {
   owner_ = owner;
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    const at::Tensor& tensor = weights_.tensor(parameter);
-    if (!(tensor.is_floating_point() || tensor.is_complex()) || tensor.is_inference()) continue;
-    const bool on_cpu = tensor.is_cpu();
-    const bool trainable = tensor.requires_grad();
-    tensor.set_requires_grad(true);
-    auto node = torch::autograd::impl::grad_accumulator(tensor);
-    tensor.set_requires_grad(trainable);
-    // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
-    node->add_pre_hook(pre_hook([this, owner, parameter, on_cpu](const TensorList& gradients) {
-      if (is_rehearsal(on_cpu)) return TensorList(1);
-      if (const auto alive = owner.lock()) before_accumulation(parameter);
-      return gradients;
-    }));
-    node->add_post_hook(post_hook([this, owner, parameter, on_cpu] {
-      if (const auto alive = owner.lock(); alive && !is_rehearsal(on_cpu))
-        after_accumulation(parameter);
-    }));
-    nodes_.insert(node.get());
-    // The tensor holds the node weakly, and the hooks would go with it.
-    slots_[parameter].accumulator = std::make_shared<decltype(node)>(std::move(node));
+    hook(parameter, true);
+    if (weights_.is_hollow(parameter)) hook(parameter, false);
   }
+}
+
+void Gradients::hook(int parameter, bool shown) {
+  const at::Tensor& tensor = shown ? weights_.shown(parameter) : weights_.tensor(parameter);
+  if (!(tensor.is_floating_point() || tensor.is_complex()) || tensor.is_inference()) return;
+  const bool on_cpu = tensor.is_cpu();
+  const bool trainable = tensor.requires_grad();
+  tensor.set_requires_grad(true);
+  auto node = torch::autograd::impl::grad_accumulator(tensor);
+  tensor.set_requires_grad(trainable);
+  // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
+  node->add_pre_hook(
+      pre_hook([this, owner = owner_, parameter, shown, on_cpu](const TensorList& gradients) {
+        if (is_rehearsal(on_cpu)) return TensorList(1);
+        if (const auto alive = owner.lock()) before_accumulation(parameter, shown);
+        return gradients;
+      }));
+  node->add_post_hook(post_hook([this, owner = owner_, parameter, shown, on_cpu] {
+    if (const auto alive = owner.lock(); alive && !is_rehearsal(on_cpu))
+      after_accumulation(parameter, shown);
+  }));
+  nodes_.insert(node.get());
+  // The tensor holds the node weakly, and the hooks would go with it.
+  slots_[parameter].accumulators.push_back(std::make_shared<decltype(node)>(std::move(node)));
 }
 
 void Gradients::set_loss_scale(double scale) {
@@ -109,17 +115,17 @@ bool Gradients::is_stand_in(int parameter, const at::Tensor& gradient) const {
 
 void Gradients::put_stand_in(int parameter) {
   c10::Storage& storage = slots_[parameter].stand_in;
-  const at::Tensor& form = weights_.form(parameter);
+  const at::Tensor& form = weights_.shown_form(parameter);
   if (!storage) {
     storage = new_storage(static_cast<int64_t>(form.nbytes()), form.device());
     tag_storage(storage, {owner_, parameter, true});
     lock_storage(storage, refusal(parameter));
   }
-  at::Tensor& gradient = weights_.tensor(parameter).mutable_grad();
+  at::Tensor& gradient = weights_.shown(parameter).mutable_grad();
   if (!is_stand_in(parameter, gradient)) gradient = view_storage(storage, form.scalar_type(), form);
 }
 
-void Gradients::before_accumulation(int parameter) {
+void Gradients::before_accumulation(int parameter, bool shown) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   const bool first = backward_end_.arm([this, owner = owner_] {
@@ -130,16 +136,22 @@ void Gradients::before_accumulation(int parameter) {
     }
   });
   if (first) take_assigned();
-  at::Tensor& gradient = weights_.tensor(parameter).mutable_grad();
+  if (!shown) return;
+  at::Tensor& gradient = weights_.shown(parameter).mutable_grad();
   if (is_stand_in(parameter, gradient)) gradient.reset();
   slots_[parameter].accumulating = true;
 }
 
-void Gradients::after_accumulation(int parameter) {
+void Gradients::after_accumulation(int parameter, bool shown) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
+  if (!shown) {
+    const at::Tensor own = std::exchange(weights_.tensor(parameter).mutable_grad(), {});
+    if (own.defined()) take(parameter, own, backward_scale(), false);
+    return;
+  }
   slots_[parameter].accumulating = false;
-  const at::Tensor gradient = weights_.tensor(parameter).grad();
+  const at::Tensor gradient = weights_.shown(parameter).grad();
   if (gradient.defined()) {
     take(parameter, gradient, backward_scale());
   } else if (slots_[parameter].stand_in) {
@@ -147,14 +159,22 @@ void Gradients::after_accumulation(int parameter) {
   }
 }
 
-void Gradients::take(int parameter, const at::Tensor& gradient, double scale) {
-  const at::Tensor& form = weights_.form(parameter);
+void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bool shown) {
+  const at::Tensor& form = shown ? weights_.shown_form(parameter) : weights_.form(parameter);
   if (gradient.sizes() != form.sizes()) weights_.notice_raw_edits();
+  const Portion& portion = shards_.portion(parameter);
+  if (!portion.held) {
+    weights_.shown(parameter).mutable_grad().reset();
+    fail("a gradient cannot be taken, as ", weights_.refusal(parameter));
+  }
   put_stand_in(parameter);
   if (!wanted_) return;
   any_taken_ = true;
+  ++changes_;
   const at::NoGradGuard no_grad;
-  const at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient.detach();
+  at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient.detach();
+  // A copy, so that the whole is not kept while the part waits.
+  if (shown && !portion.is_whole()) dense = portion.take(dense).clone(at::MemoryFormat::Contiguous);
   queue_.add(parameter, weights_.flatten(parameter, dense.to(form.scalar_type())),
              loss_scale_ / scale,
              gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0);
@@ -164,11 +184,12 @@ void Gradients::notice_clears() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     Slot& slot = slots_[parameter];
     if (!slot.stand_in || slot.accumulating ||
-        is_stand_in(parameter, weights_.tensor(parameter).grad())) {
+        is_stand_in(parameter, weights_.shown(parameter).grad())) {
       continue;
     }
     slot.stand_in = {};
     slot.assigned.reset();
+    ++changes_;
     if (wanted_) queue_.clear(parameter, false);
   }
 }
@@ -176,14 +197,14 @@ void Gradients::notice_clears() {
 void Gradients::take_assigned() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     // A user's hook threw, and left this one with a gradient that adds to the rest.
-    const at::Tensor gradient = weights_.tensor(parameter).grad();
+    const at::Tensor gradient = weights_.shown(parameter).grad();
     if (std::exchange(slots_[parameter].accumulating, false) && gradient.defined()) {
       take(parameter, gradient, loss_scale_);
     }
   }
   notice_clears();
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    const at::Tensor gradient = weights_.tensor(parameter).grad();
+    const at::Tensor gradient = weights_.shown(parameter).grad();
     auto& assigned = slots_[parameter].assigned;
     if (assigned && assigned->first.current_version() != assigned->second) {
       fail("the tensor that was assigned as the gradient of '",
@@ -200,7 +221,9 @@ void Gradients::take_assigned() {
 
 void Gradients::zero(int parameter, const at::Tensor& stand_in) {
   const std::lock_guard lock(mutex_);
-  if (wanted_ && is_stand_in(parameter, stand_in)) queue_.clear(parameter, true);
+  if (!wanted_ || !is_stand_in(parameter, stand_in)) return;
+  ++changes_;
+  queue_.clear(parameter, true);
 }
 
 void Gradients::announce_clears() {
@@ -227,7 +250,7 @@ void Gradients::finish(const std::string& call) {
 void Gradients::drop(int parameter) {
   const std::lock_guard lock(mutex_);
   shards_.reducer().drop(parameter);
-  weights_.tensor(parameter).mutable_grad().reset();
+  weights_.shown(parameter).mutable_grad().reset();
   notice_clears();
 }
 

@@ -14,9 +14,9 @@ namespace aliquot {
 
 /// Takes each gradient from autograd as soon as it is made.
 ///
-/// In its place `parameter.grad` gets a stand-in without data. So `zero_grad()` in any of its forms
-/// is noticed, and code that would read the gradient raises where it would have found None and done
-/// nothing. Thread-safe, as autograd runs hooks on a thread for each device.
+/// In its place the user's `parameter.grad` gets a stand-in without data. So `zero_grad()` in any
+/// of its forms is noticed, and code that would read the gradient raises where it would have found
+/// None and done nothing. Thread-safe, as autograd runs hooks on a thread for each device.
 class Gradients {
  public:
   /// If not `wanted`, there is no optimizer, and gradients are dropped as they come.
@@ -44,6 +44,8 @@ class Gradients {
 
   bool any_taken() const { return any_taken_; }
   void forget_taken() { any_taken_ = false; }
+  /// Grows whenever this rank adds to a gradient or clears one.
+  int64_t changes() const { return changes_; }
 
   /// `parameter.grad.zero_()`.
   void zero(int parameter, const at::Tensor& stand_in);
@@ -63,7 +65,8 @@ class Gradients {
 
  private:
   struct Slot {
-    std::shared_ptr<void> accumulator;
+    /// The user's object's, and that of the private tensor behind a hollow one.
+    std::vector<std::shared_ptr<void>> accumulators;
     /// Set while this rank has a part in the gradient. Each gradient has a new one, so that a
     /// stand-in which was put aside cannot pass for a later gradient's.
     c10::Storage stand_in;
@@ -75,11 +78,13 @@ class Gradients {
 
   bool is_stand_in(int parameter, const at::Tensor& gradient) const;
   void put_stand_in(int parameter);
-  void before_accumulation(int parameter);
-  void after_accumulation(int parameter);
+  void hook(int parameter, bool shown);
+  void before_accumulation(int parameter, bool shown);
+  void after_accumulation(int parameter, bool shown);
   void notice_clears();
   void take_assigned();
-  void take(int parameter, const at::Tensor& gradient, double scale);
+  /// `shown` says that it has the shape of the user's object.
+  void take(int parameter, const at::Tensor& gradient, double scale, bool shown = true);
 
   Shards& shards_;
   Weights& weights_;
@@ -92,6 +97,7 @@ class Gradients {
   BackwardEnd backward_end_;
   double loss_scale_ = 1;
   bool any_taken_ = false;
+  int64_t changes_ = 0;
 };
 
 }  // namespace aliquot

@@ -1,5 +1,6 @@
 #include "graph/weights.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "graph/deferred.h"
@@ -12,6 +13,28 @@ bool same_bits(const at::Tensor& a, const at::Tensor& b) {
   return a.view(at::kByte).equal(b.view(at::kByte));
 }
 
+/// `shaped`, lying in memory as `form` does.
+at::Tensor laid_out_as(const at::Tensor& form, const at::Tensor& shaped) {
+  if (shaped.strides() == form.strides()) return shaped;
+  return at::empty_strided(form.sizes(), form.strides(), shaped.options()).copy_(shaped);
+}
+
+/// Keeping a parameter's storage lets views that were taken earlier follow it.
+c10::Storage storage_for(const at::Tensor& tensor, const at::Tensor& form) {
+  const c10::Storage& own = tensor.storage();
+  if (tensor.dtype() != form.dtype() || !own.resizable() || form.numel() == 0 ||
+      !tensor.is_non_overlapping_and_dense() || own.nbytes() != form.nbytes()) {
+    return new_storage(static_cast<int64_t>(form.nbytes()), form.device());
+  }
+  forget_deferred(own);
+  unlock_storage(own);
+  return own;
+}
+
+void move_onto(const at::Tensor& tensor, const c10::Storage& storage, const at::Tensor& form) {
+  if (!lies_in(tensor, storage)) tensor.set_data(view_storage(storage, form.scalar_type(), form));
+}
+
 }  // namespace
 
 at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type) {
@@ -22,13 +45,22 @@ at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type) {
   return form;
 }
 
-Weights::Weights(Shards& shards, std::vector<at::Tensor> parameters)
+Weights::Weights(Shards& shards, const std::vector<at::Tensor>& parameters)
     : shards_(shards), layout_(shards.layout()) {
   follow_store();
-  for (at::Tensor& tensor : parameters) {
+  slots_.reserve(parameters.size());
+  for (const at::Tensor& tensor : parameters) {
     const Layout::Parameter& entry = layout_.parameters()[slots_.size()];
-    const at::Tensor form = form_of(tensor, static_cast<at::ScalarType>(entry.type));
-    slots_.push_back({std::move(tensor), form});
+    const auto type = static_cast<at::ScalarType>(entry.type);
+    const at::Tensor form = form_of(tensor, type);
+    Slot slot{tensor, form, tensor, form};
+    if (is_hollow(count())) {
+      const at::Tensor local = at::empty(entry.shape, at::TensorOptions(type).device(at::kMeta));
+      slot.form = view_storage(new_storage(0, tensor.device()), type, local);
+      slot.tensor = view_storage(new_storage(0, tensor.device()), type, local);
+      slot.tensor.set_requires_grad(tensor.requires_grad());
+    }
+    slots_.push_back(std::move(slot));
   }
 }
 
@@ -59,6 +91,22 @@ std::string Weights::absence(int parameter) const {
 }
 
 std::string Weights::refusal(int parameter) const {
+  if (!is_hollow(parameter)) return refuse_raw_read(parameter);
+  const std::string& name = layout_.parameters()[parameter].name;
+  const Mesh& mesh = shards_.mesh();
+  if (!shards_.portion(parameter).held) {
+    return concat("parameter '", name, "' is at another pipeline stage, so rank ",
+                  mesh.world().rank(),
+                  " has none of it. Run the model through aliquot.train_step or aliquot.eval_step, "
+                  "or have all ranks enter `with aliquot.gathered(model):`");
+  }
+  return concat(
+      "parameter '", name, "' is split among tensor=", mesh.grid().tensor,
+      " ranks, and this code needs all of it or reads its memory directly. Have all "
+      "ranks enter `with aliquot.gathered(model):`, or use aliquot.full_state_dict(model)");
+}
+
+std::string Weights::refuse_raw_read(int parameter) const {
   return concat(absence(parameter),
                 ", and this code reads its memory directly, as printing, NumPy, torch.save, "
                 "deepcopy of a state_dict, save_pretrained and torch.compile do, or runs on a "
@@ -76,7 +124,7 @@ void Weights::relocate(Locations locations, const std::string& call) {
   for (int parameter = 0; parameter < count(); ++parameter) {
     if (form(parameter).numel() == 0) continue;
     Slot& slot = slots_[parameter];
-    slot.refusal = refusal(parameter);
+    slot.refusal = refuse_raw_read(parameter);
     unlock_storage(slot.storage);
     if (!slot.draft) show_shards(parameter);
     if (locked_) lock_storage(slot.storage, slot.refusal);
@@ -85,43 +133,66 @@ void Weights::relocate(Locations locations, const std::string& call) {
 
 void Weights::take_over(int parameter, const std::weak_ptr<Binding>& owner) {
   Slot& slot = slots_[parameter];
-  const Layout::Parameter& entry = layout_.parameters()[parameter];
-  const int64_t bytes = entry.numel() * entry.element_bytes;
-  const c10::Storage& own = slot.tensor.storage();
-  // Keeping the storage lets views that were taken earlier follow the weights.
-  const bool keep = slot.tensor.dtype() == slot.form.dtype() && own.resizable() &&
-                    slot.tensor.is_non_overlapping_and_dense() &&
-                    static_cast<int64_t>(own.nbytes()) == bytes && bytes > 0;
-  if (keep) {
-    forget_deferred(own);
-    unlock_storage(own);
-  }
-  slot.storage = keep ? own : new_storage(bytes, slot.tensor.device());
-  if (!keep) slot.tensor.set_data(view_storage(slot.storage, slot.form.scalar_type(), slot.form));
-  slot.refusal = refusal(parameter);
   owner_ = owner;
-  if (bytes == 0) return;
+  if (is_hollow(parameter)) make_hollow(parameter, storage_for(slot.shown, slot.shown_form));
+  slot.storage = storage_for(slot.tensor, slot.form);
+  move_onto(slot.tensor, slot.storage, slot.form);
+  slot.refusal = refuse_raw_read(parameter);
+  if (slot.form.numel() == 0) return;
   tag_storage(slot.storage, {owner, parameter});
   show_shards(parameter);
 }
 
+void Weights::make_hollow(int parameter, const c10::Storage& storage) {
+  Slot& slot = slots_[parameter];
+  slot.hollow = storage;
+  move_onto(slot.shown, storage, slot.shown_form);
+  tag_storage(storage, {owner_, parameter, false, true});
+  lock_storage(storage, refusal(parameter));
+}
+
 void Weights::give_back(int parameter, const at::Tensor& value) {
   Slot& slot = slots_[parameter];
+  const at::Tensor dense = laid_out_as(slot.shown_form, value);
   if (value.numel() > 0 && value.dtype() == slot.form.dtype()) {
-    detach_storage(slot.storage, value);
+    detach_storage(is_hollow(parameter) ? slot.hollow : slot.storage, dense);
   } else {
-    slot.tensor.set_data(unflatten(parameter, value));
+    slot.shown.set_data(dense);
   }
   slot.storage = {};
 }
 
+void Weights::fill_hollow(int parameter, const at::Tensor& whole) {
+  slots_[parameter].shown.set_data(laid_out_as(shown_form(parameter), whole));
+}
+
+at::Tensor Weights::empty_hollow(int parameter) {
+  Slot& slot = slots_[parameter];
+  require_form(parameter);
+  at::Tensor whole = slot.shown.variable_data();
+  move_onto(slot.shown, slot.hollow, slot.shown_form);
+  return whole;
+}
+
+void Weights::write_part(int parameter, const at::Tensor& whole) {
+  if (form(parameter).numel() == 0) return;
+  const at::Tensor own = own_part(parameter, whole);
+  Draft& written = draft(parameter, Edit::kAny);
+  written.shown.tensor.copy_(own);
+  written.rest = {};
+}
+
+void Weights::bump_version(int parameter) {
+  tensor(parameter).unsafeGetTensorImpl()->bump_version();
+  if (is_hollow(parameter)) shown(parameter).unsafeGetTensorImpl()->bump_version();
+}
+
+at::Tensor Weights::own_part(int parameter, const at::Tensor& whole) const {
+  return flatten(parameter, shards_.portion(parameter).take(whole));
+}
+
 at::Tensor Weights::flatten(int parameter, const at::Tensor& shaped) const {
-  const at::Tensor& like = form(parameter);
-  at::Tensor dense = shaped;
-  if (shaped.strides() != like.strides()) {
-    dense = at::empty_strided(like.sizes(), like.strides(), shaped.options()).copy_(shaped);
-  }
-  return dense.as_strided({dense.numel()}, {1});
+  return laid_out_as(form(parameter), shaped).as_strided({shaped.numel()}, {1});
 }
 
 at::Tensor Weights::unflatten(int parameter, const at::Tensor& flat) const {
@@ -238,22 +309,33 @@ void Weights::close() {
   --open_;
 }
 
-void Weights::adopt_replacement(int parameter) {
-  Slot& slot = slots_[parameter];
+void Weights::require_form(int parameter) const {
+  const at::Tensor& now = shown(parameter);
+  const at::Tensor& was = shown_form(parameter);
   const std::string& name = layout_.parameters()[parameter].name;
-  if (slot.tensor.sizes() != slot.form.sizes() || slot.tensor.dtype() != slot.form.dtype() ||
-      slot.tensor.device() != slot.form.device()) {
-    fail("parameter '", name, "' was ", slot.form.scalar_type(), slot.form.sizes(), " on ",
-         slot.form.device(), " and is now ", slot.tensor.scalar_type(), slot.tensor.sizes(), " on ",
-         slot.tensor.device(),
+  if (now.sizes() != was.sizes() || now.dtype() != was.dtype() || now.device() != was.device()) {
+    fail("parameter '", name, "' was ", was.scalar_type(), was.sizes(), " on ", was.device(),
+         " and is now ", now.scalar_type(), now.sizes(), " on ", now.device(),
          "; cast, move or resize the model before aliquot.prepare, and name layers that must be "
          "fp32 in keep_fp32=");
   }
-  if (find_tag(slot.tensor)) {
+  if (find_tag(now)) {
     fail("parameter '", name,
          "' now shows the memory of another parameter, or its own in another order; tie or "
          "transpose "
          "weights before aliquot.prepare, or assign a clone");
+  }
+}
+
+void Weights::adopt_replacement(int parameter) {
+  Slot& slot = slots_[parameter];
+  require_form(parameter);
+  if (is_hollow(parameter)) {
+    write_part(parameter, slot.shown.detach());
+    // Whoever kept the old `parameter.data` has no values to put back, and must not seem to.
+    move_memory(new_storage(0, slot.form.device()), slot.hollow);
+    return make_hollow(parameter,
+                       new_storage(static_cast<int64_t>(slot.hollow.nbytes()), slot.form.device()));
   }
   const at::Tensor value = flatten(parameter, slot.tensor.detach());
   Draft& adopted = draft(parameter, Edit::kAny);
@@ -270,12 +352,18 @@ void Weights::adopt_replacement(int parameter) {
 void Weights::notice_raw_edits() {
   for (int parameter = 0; parameter < count(); ++parameter) {
     Slot& slot = slots_[parameter];
+    const auto is_replaced = [&](const c10::Storage& storage) {
+      const at::Tensor& now = slot.shown;
+      const at::Tensor& was = slot.shown_form;
+      return !find_tag(now) || !lies_in(now, storage) || now.sizes() != was.sizes() ||
+             now.strides() != was.strides() || now.dtype() != was.dtype();
+    };
+    if (is_hollow(parameter) && !is_open() && is_replaced(slot.hollow))
+      adopt_replacement(parameter);
     if (slot.form.numel() == 0) continue;
     // The parameter and this slot are the only users of the storage once NumPy has let go.
     if (slot.storage.use_count() <= 2) free_exported(slot.storage);
-    const auto tag = find_tag(slot.tensor);
-    if (!tag || !lies_in(slot.tensor, slot.storage) || slot.tensor.sizes() != slot.form.sizes() ||
-        slot.tensor.strides() != slot.form.strides() || slot.tensor.dtype() != slot.form.dtype()) {
+    if (!is_hollow(parameter) && is_replaced(slot.storage)) {
       adopt_replacement(parameter);
     } else if (slot.draft && slot.draft->edit == Edit::kNone) {
       if (!same_bits(slot.draft->shown.tensor, read_shards(parameter))) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
 #include "graph/backward.h"
 #include "graph/fetcher.h"
@@ -17,6 +18,9 @@ at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type);
 /// Sharded or offloaded weights are locked except while pinned, on either transport, so that code
 /// which bypasses the dispatcher fails loudly. No write goes straight to the weights: it goes to a
 /// draft, a private copy that the rank uses until the ranks next merge their edits (see edits.h).
+///
+/// A parameter that this rank's data group does not hold whole is hollow: the user's object has its
+/// shape and no data, and the shards back a private tensor in its place.
 ///
 /// `pin` and `unpin` are thread-safe; the rest is for the training thread.
 class Weights {
@@ -40,7 +44,7 @@ class Weights {
     Values values() const { return {shown.tensor, rest.tensor}; }
   };
 
-  Weights(Shards& shards, std::vector<at::Tensor> parameters);
+  Weights(Shards& shards, const std::vector<at::Tensor>& parameters);
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
   ~Weights();
@@ -48,16 +52,28 @@ class Weights {
   /// Frees a parameter's own memory, once the shards hold its value.
   void take_over(int parameter, const std::weak_ptr<Binding>& owner);
 
-  /// The reverse, with `value` as that memory, flat and in the type that it had.
+  /// The reverse, with `value` as that memory, whole and in the type that it had.
   void give_back(int parameter, const at::Tensor& value);
 
   int count() const { return static_cast<int>(slots_.size()); }
+  /// The tensor that the shards back: the user's object, unless that is hollow.
   const at::Tensor& tensor(int parameter) const { return slots_[parameter].tensor; }
+  /// The user's object.
+  const at::Tensor& shown(int parameter) const { return slots_[parameter].shown; }
+  bool is_hollow(int parameter) const { return !shards_.portion(parameter).is_whole(); }
+  /// What to tell someone who reads the user's object while it has no data.
+  std::string refusal(int parameter) const;
   /// A tensor's elements in the order that the shards keep this parameter's, and the reverse.
   at::Tensor flatten(int parameter, const at::Tensor& shaped) const;
   at::Tensor unflatten(int parameter, const at::Tensor& flat) const;
   /// Has the parameter's type, sizes and strides, whatever is done to the parameter.
   const at::Tensor& form(int parameter) const { return slots_[parameter].form; }
+  /// The same for the user's object.
+  const at::Tensor& shown_form(int parameter) const { return slots_[parameter].shown_form; }
+  /// This rank's part of a whole tensor, flattened. The parameter must be held here.
+  at::Tensor own_part(int parameter, const at::Tensor& whole) const;
+  /// As in PyTorch after a change: a graph that has saved it then refuses to run backward.
+  void bump_version(int parameter);
 
   void pin(int parameter);
   void unpin(int parameter);
@@ -78,6 +94,13 @@ class Weights {
   void close();
   bool is_open() const { return open_ > 0; }
 
+  /// Makes a hollow parameter an ordinary tensor with the values of `whole`, and the reverse, which
+  /// gives the values that it has by then.
+  void fill_hollow(int parameter, const at::Tensor& whole);
+  at::Tensor empty_hollow(int parameter);
+  /// Drafts this rank's part of `whole`, if it holds one.
+  void write_part(int parameter, const at::Tensor& whole);
+
   /// Finds the edits that no operator made: raw writes while open, and `parameter.data = ...`.
   void notice_raw_edits();
   /// Whether the parameter has been read since the last step or merge.
@@ -85,6 +108,10 @@ class Weights {
   void forget_uses();
   /// The shards have changed, or are the truth again: `parameters` lose their drafts' contents.
   void refresh(const std::vector<int>& parameters);
+
+  /// Parameters whose edits the data group has merged between meetings, until they are taken.
+  void note_merged(int parameter) { merged_.insert(parameter); }
+  std::set<int> take_merged() { return std::exchange(merged_, {}); }
 
   /// Collective; see Binding::relocate.
   void relocate(Locations locations, const std::string& call);
@@ -96,7 +123,11 @@ class Weights {
   struct Slot {
     at::Tensor tensor;
     at::Tensor form = {};
+    at::Tensor shown = {};
+    at::Tensor shown_form = {};
     c10::Storage storage = {};
+    /// The user's object's, while that is hollow.
+    c10::Storage hollow = {};
     std::string refusal = {};
     std::unique_ptr<Draft> draft = nullptr;
     int pins = 0;
@@ -110,7 +141,9 @@ class Weights {
   void follow_store();
   /// "parameter 'x' is sharded".
   std::string absence(int parameter) const;
-  std::string refusal(int parameter) const;
+  std::string refuse_raw_read(int parameter) const;
+  void make_hollow(int parameter, const c10::Storage& storage);
+  void require_form(int parameter) const;
   void show_shards(int parameter);
   void adopt_replacement(int parameter);
 
@@ -122,6 +155,7 @@ class Weights {
   std::weak_ptr<Binding> owner_;
   std::recursive_mutex mutex_;
   std::vector<Slot> slots_;
+  std::set<int> merged_;
   BackwardEnd backward_end_;
   int pinned_ = 0;
   int open_ = 0;

@@ -114,16 +114,21 @@ void run(Shards& shards, std::vector<Task>& tasks) {
 
 /// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is
 /// zero.
-void finish_lamb(Shards& shards, std::vector<Task>& tasks, const std::string& call) {
+void finish_lamb(Shards& shards, std::vector<Task>& tasks, const Assembly& assembly,
+                 const std::string& call) {
   std::erase_if(tasks, [](const Task& task) { return task.update.rule != Rule::kLambMeasure; });
   std::vector<Squares> own(shards.layout().parameters().size());
+  const bool whole = shards.store().policy().optimizer == Placement::kWhole;
+  const bool alone = whole && shards.mesh().is_flat();
   for (const Task& task : tasks) {
+    // Copies take one group's sums, as their own would differ by rounding.
+    if (!shards.portion(task.parameter).first) continue;
+    if (whole && !alone && shards.channel().rank() != 0) continue;
     own[task.parameter].weight += task.squares.weight;
     own[task.parameter].direction += task.squares.direction;
   }
-  const auto all = shards.store().policy().optimizer == Placement::kWhole
-                       ? std::vector<std::vector<Squares>>{own}
-                       : shards.meet(call, own);
+  const auto all =
+      alone ? std::vector<std::vector<Squares>>{own} : shards.meet(assembly, call, own);
   for (Task& task : tasks) {
     Squares total;
     for (const auto& of_rank : all) {
@@ -143,7 +148,8 @@ void finish_lamb(Shards& shards, std::vector<Task>& tasks, const std::string& ca
 NativeOptimizer::NativeOptimizer(Shards& shards)
     : shards_(shards), progress_(shards.layout().parameters().size()) {}
 
-void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const std::string& call) {
+void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Assembly& assembly,
+                           const std::string& call) {
   Store& store = shards_.store();
   std::vector<Task> tasks;
   bool lamb = false;
@@ -171,16 +177,18 @@ void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const std:
     const Stopwatch watch(shards_.times().update);
     run(shards_, tasks);
   }
-  if (lamb) finish_lamb(shards_, tasks, call);
+  if (lamb) finish_lamb(shards_, tasks, assembly, call);
 }
 
-NativeOptimizer::State NativeOptimizer::read_state(int parameter) {
+at::Tensor NativeOptimizer::read_moment(int parameter, int moment) {
   const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
-  State state{progress_[parameter].step};
-  for (int i = 0; i < progress_[parameter].moments; ++i) {
-    state.moments.push_back(shards_.read(moment_plane(i), entry.unit, entry.range).clone());
+  const Store& store = shards_.store();
+  if (entry.range.empty()) {
+    return at::zeros(
+        {0},
+        at::TensorOptions(store.type(moment_plane(moment), entry.unit)).device(store.device()));
   }
-  return state;
+  return shards_.read(moment_plane(moment), entry.unit, entry.range).clone();
 }
 
 void NativeOptimizer::write_state(int parameter, const State& state) {

@@ -23,10 +23,11 @@ class NativeOptimizer {
   explicit NativeOptimizer(Shards& shards);
 
   /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
-  void step(const std::vector<ParameterGroup>& groups, const std::string& call);
+  void step(const std::vector<ParameterGroup>& groups, const Assembly& assembly,
+            const std::string& call);
 
-  /// The other ranks need not call it.
-  State read_state(int parameter);
+  /// A flat copy. The other ranks need not call it.
+  at::Tensor read_moment(int parameter, int moment);
   /// For all ranks to call together, between two meetings.
   void write_state(int parameter, const State& state);
 

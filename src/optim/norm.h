@@ -14,16 +14,19 @@ struct GradientNorm {
   auto fields() { return std::tie(value, first_not_finite); }
 };
 
-/// Collective, once the gradients are summed. The same bits on every rank.
-inline GradientNorm gradient_norm(Shards& shards, const std::string& call) {
+/// Collective, once the gradients are summed. The same bits on every rank, with each element
+/// counted once however many ranks hold it.
+inline GradientNorm gradient_norm(Shards& shards, const Assembly& assembly,
+                                  const std::string& call) {
   GradientNorm own;
   const std::vector<double> squares = shards.reducer().squares();
   for (int parameter = 0; parameter < std::ssize(squares); ++parameter) {
+    if (!shards.portion(parameter).first) continue;
     own.value += squares[parameter];
     if (own.first_not_finite < 0 && !std::isfinite(own.value)) own.first_not_finite = parameter;
   }
   GradientNorm total;
-  for (const GradientNorm& of_rank : shards.meet(call, own)) {
+  for (const GradientNorm& of_rank : shards.meet(assembly, call, own)) {
     total.value += of_rank.value;
     if (total.first_not_finite < 0 ||
         (of_rank.first_not_finite >= 0 && of_rank.first_not_finite < total.first_not_finite)) {

@@ -15,7 +15,15 @@ int64_t total_bytes(const Batches& batches) {
 }  // namespace
 
 GradientQueue::GradientQueue(Shards& shards)
-    : shards_(shards), layout_(shards.layout()), local_(layout_.parameters().size()) {}
+    : shards_(shards),
+      layout_(shards.layout()),
+      local_(layout_.parameters().size()),
+      expected_(layout_.units().size()),
+      budget_(gradient_budget(layout_)) {
+  for (const Layout::Parameter& entry : layout_.parameters()) {
+    expected_[entry.unit] += entry.range.empty() ? 0 : 1;
+  }
+}
 
 void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int sparse_dims) {
   if (gradient.numel() == 0) return;
@@ -38,14 +46,14 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   batch->bytes += bytes;
   batch->gradients[parameter] = {std::move(gradient), sparse_dims,
                                  shards_.store().ledger()->record(Kind::kBuffers, bytes)};
-  if (batch->gradients.size() == layout_.units()[unit].parameters.size()) send(batch);
+  if (batch->gradients.size() == expected_[unit]) send(batch);
 
   // A unit with an unused parameter is never complete.
   while (total_bytes(open_) > layout_.unit_bytes()) {
     send(std::max_element(open_.begin(), open_.end(),
                           [](const Batch& a, const Batch& b) { return a.bytes < b.bytes; }));
   }
-  release_sent(gradient_budget(layout_) - total_bytes(open_));
+  release_sent(budget_ - total_bytes(open_));
 }
 
 void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, double factor,
@@ -134,8 +142,16 @@ void GradientQueue::release_sent(int64_t bytes_allowed) {
     if (shards_.channel().sequencer().done(batch.tickets.back())) continue;
     if (total_bytes(sent_) <= bytes_allowed) return;
     const std::string& name = layout_.parameters()[batch.gradients.begin()->first].name;
-    shards_.channel().wait(batch.tickets.back(),
-                           concat("the gradient of '", name, "' to be summed"));
+    const Channel& channel = shards_.channel();
+    if (channel.sequencer().wait_unless_stuck(
+            batch.tickets.back(), channel.timeout,
+            concat("the gradient of '", name, "' to be summed"))) {
+      continue;
+    }
+    // The ranks that the round lacks are waiting, in another group, for this one to go on. Holding
+    // more gradients costs memory, whereas a round without them would make sums depend on timing.
+    budget_ = 2 * std::max(budget_, total_bytes(sent_));
+    return;
   }
 }
 
@@ -169,7 +185,7 @@ void GradientQueue::finish(const std::string& call) {
   for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
     local_[parameter].summed = shards_.reducer().has(parameter);
   }
-  shards_.reducer().settle();
+  shards_.reducer().settle(shards_.channel().job_ranks());
 }
 
 }  // namespace aliquot

@@ -61,6 +61,9 @@ class GradientQueue {
   std::deque<Batch> open_;
   std::deque<Batch> sent_;
   std::vector<Local> local_;
+  /// By unit: its parameters that have elements.
+  std::vector<size_t> expected_;
+  int64_t budget_;
 };
 
 }  // namespace aliquot

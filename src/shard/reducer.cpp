@@ -137,7 +137,7 @@ void Reducer::add(std::map<int, std::vector<Addend>> by_span) {
 
 void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends) {
   Sum& state = sums_[span];
-  if (state.state >= State::kNarrow) {
+  if (state.state >= State::kNarrow && !state.borrowed) {
     addends.insert(addends.begin(), {state.state == State::kWide ? total : Values{total.narrow},
                                      state.factor / incoming_factor_});
   }
@@ -148,13 +148,20 @@ void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends
   }
 }
 
-void Reducer::settle() {
+void Reducer::expect(int parameter, int sparse_dims) {
+  claims_[parameter].sparse_dims = sparse_dims;
+  if (has(parameter)) return;
+  for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {State::kZero};
+}
+
+void Reducer::settle(const std::vector<int>& job_ranks) {
   for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
     Claims& claims = claims_[parameter];
     const auto keeper = std::find(claims.must_drop.begin(), claims.must_drop.end(), true);
     if (keeper != claims.must_drop.end()) {
-      fail("rank ", claims.dropped_by, " cleared the gradient of '",
-           layout_.parameters()[parameter].name, "' but rank ", keeper - claims.must_drop.begin(),
+      fail("rank ", job_ranks[claims.dropped_by], " cleared the gradient of '",
+           layout_.parameters()[parameter].name, "' but rank ",
+           job_ranks[keeper - claims.must_drop.begin()],
            " kept it; gradients are summed as they are made, so all ranks must call "
            "optimizer.zero_grad() at "
            "the same points");

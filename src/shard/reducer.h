@@ -42,6 +42,8 @@ class Reducer {
     std::optional<double> squares = std::nullopt;
     /// The same, on the device, where taking it later would mean fetching them again.
     at::Tensor squares_there = {};
+    /// Other pipeline positions' gradients are in it, and the first of them accounts for all.
+    bool borrowed = false;
   };
 
   explicit Reducer(Store& store);
@@ -61,7 +63,8 @@ class Reducer {
 
   /// Throws if some ranks dropped a gradient that others kept. Otherwise makes every rank
   /// answerable for every gradient, and stores the zeros that were only noted.
-  void settle();
+  /// The error calls the ranks by `job_ranks`.
+  void settle(const std::vector<int>& job_ranks);
 
   bool has(int parameter) const;
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
@@ -69,6 +72,12 @@ class Reducer {
   void scale(double factor);
   /// For all ranks to call together.
   void drop(int parameter);
+
+  /// These two are for all ranks to call together, where other groups hold the parameter too. The
+  /// first notes a zero if there is no gradient, which the next `settle` stores.
+  void expect(int parameter, int sparse_dims);
+  /// The caller has put other numbers in the span's shard.
+  void replace(int span, Sum sum) { sums_[span] = std::move(sum); }
 
   /// By parameter: the sum of the gradient's squares over this rank's shard.
   std::vector<double> squares();

@@ -1,13 +1,9 @@
 #include "shard/shards.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
+#include "comm/carrier.h"
 #include "comm/outboxes.h"
 
 namespace aliquot {
@@ -30,49 +26,42 @@ struct Read {
   auto fields() { return std::tie(plane, unit, begin, end, to_plane, to); }
 };
 
-/// A second team of threads would compete with the one that is running backward.
-void keep_to_this_thread() {
-#ifdef _OPENMP
-  at::internal::lazy_init_num_threads();
-  omp_set_num_threads(1);
-#endif
-}
-
 void end_job(const Channel& channel, const std::string& cause) {
-  channel.sequencer().abandon(concat("rank ", channel.rank(), " failed: ", cause));
+  channel.sequencer().abandon(concat("rank ", channel.job_rank(), " failed: ", cause));
 }
 
 }  // namespace
 
-Shards::Shards(Channel channel, Layout layout, Policy policy, at::Device device,
-               const std::optional<std::filesystem::path>& folder)
-    : channel_(channel),
-      store_(std::move(layout), policy, channel.rank(), device, folder,
-             [channel](const std::string& cause) { end_job(channel, cause); }),
-      capacity_(std::max(store_.layout().send_bytes(), kSmallestWire)) {
+Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout layout,
+               Policy policy, at::Device device, const std::optional<std::filesystem::path>& folder)
+    : mesh_(std::move(mesh)),
+      channel_(mesh_->data()),
+      portions_(std::move(portions)),
+      store_(std::move(layout), policy, channel_.rank(), device, folder,
+             [channel = channel_](const std::string& cause) { end_job(channel, cause); }),
+      capacity_(std::max(store_.layout().send_bytes(), kSmallestWire)),
+      mesh_entry_(store_.ledger()->record(Kind::kBuffers, mesh_->usage().buffer_bytes)) {
   if (!device.is_cpu()) {
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
   }
 }
 
-Segment::Attempt Shards::make_segment(int64_t bytes, const std::string& call) const {
-  return Segment::create(
-      channel_.rank(), channel_.size(), bytes,
-      [&](const std::string& text) { return channel_.meet(call, text); }, channel_.timeout);
+RankSetting Shards::setting() const {
+  return {!store_.device().is_cpu(), shared_memory_, wire_bytes_ + mesh_->usage().buffer_bytes};
 }
 
 Segment::Attempt Shards::make_weight_segment(Location location, const std::string& call) const {
   const int64_t bytes = Store::shared_weight_bytes(layout());
   const bool wanted =
       store_.policy().weights == Placement::kSharded && location == Location::kDevice;
-  return wanted && bytes > 0 ? make_segment(bytes, call) : Segment::Attempt();
+  return wanted && bytes > 0 ? channel_.share_memory(bytes, call) : Segment::Attempt();
 }
 
 std::optional<std::string> Shards::use_shared_memory() {
   const std::string call = "prepare()";
   const int size = channel_.size();
   const int64_t outboxes = Outboxes::bytes_needed(size, capacity_);
-  const Segment::Attempt attempt = make_segment(outboxes, call);
+  const Segment::Attempt attempt = channel_.share_memory(outboxes, call);
   if (!attempt.segment) return attempt.obstacle;
   const Segment::Attempt weights = make_weight_segment(store_.policy().locations.weights, call);
   if (!weights.obstacle.empty()) return weights.obstacle;
@@ -91,7 +80,8 @@ void Shards::use_c10d(BackendPtr backend) {
   wire_bytes_ = send + receive;
   Buffer both = allocate(*store_.ledger(), Kind::kBuffers, wire_bytes_, at::kByte, store_.device());
   wire_ = make_c10d_wire(std::move(backend), both.tensor.narrow(0, 0, send),
-                         both.tensor.narrow(0, send, receive), channel_.sequencer().alarm());
+                         both.tensor.narrow(0, send, receive), channel_.sequencer().alarm(),
+                         channel_.job_ranks());
   wire_entry_ = std::move(both.entry);
 }
 
@@ -171,7 +161,7 @@ void Shards::broadcast(const at::Tensor& tensor, int root) {
   const Stopwatch watch(times_.wait);
   channel_.wait(channel_.sequencer().post(note(kBroadcast, encode(root)),
                                           attach({tensor.view({-1}).view(at::kByte)})),
-                concat("tensors from rank ", root));
+                concat("tensors from rank ", channel_.job_ranks()[root]));
 }
 
 void Shards::serve(std::span<const Note> notes, const std::any& attachment) try {

@@ -1,8 +1,9 @@
 #pragma once
 
-#include "comm/group.h"
+#include "comm/mesh.h"
 #include "memory/streams.h"
 #include "plan/memory.h"
+#include "shard/portion.h"
 #include "shard/reducer.h"
 
 namespace aliquot {
@@ -15,13 +16,13 @@ struct PhaseTimes {
   std::atomic<double> update = 0;
 };
 
-/// One model's state across its ranks: this rank's Store, and the exchanges that reach the others'.
-/// `serve` runs on the worker; the rest is for the training thread.
+/// One model's state across a data group: this rank's Store, and the exchanges that reach the
+/// others'. `serve` runs on the worker; the rest is for the training thread.
 class Shards final : public Service {
  public:
   /// `folder` is the disk tier's.
-  Shards(Channel channel, Layout layout, Policy policy, at::Device device,
-         const std::optional<std::filesystem::path>& folder);
+  Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout layout, Policy policy,
+         at::Device device, const std::optional<std::filesystem::path>& folder);
 
   /// Collective; one of the two must come first. The former gives the obstacle, if there is one.
   std::optional<std::string> use_shared_memory();
@@ -31,12 +32,15 @@ class Shards final : public Service {
   /// share memory. A failure on the way ends the job.
   void relocate(Locations locations, const std::string& call);
 
+  const Mesh& mesh() const { return *mesh_; }
+  /// The data group's, which is the one that "collective" means here.
   const Channel& channel() const { return channel_; }
+  const Portion& portion(int parameter) const { return portions_[parameter]; }
   const Layout& layout() const { return store_.layout(); }
   Store& store() { return store_; }
   Reducer& reducer() { return reducer_; }
   const Wire& wire() const { return *wire_; }
-  RankSetting setting() const { return {!store_.device().is_cpu(), shared_memory_, wire_bytes_}; }
+  RankSetting setting() const;
   PhaseTimes& times() { return times_; }
 
   /// Hands over gradients, which must not change until the ticket is done.
@@ -63,6 +67,18 @@ class Shards final : public Service {
     return channel_.meet(call, value);
   }
 
+  /// The same among more ranks than the data group's, and among all of the job's.
+  template <class T = bool>
+  std::vector<T> meet(const Assembly& assembly, const std::string& call, const T& value = {}) {
+    const Stopwatch watch(times_.wait);
+    synchronize(store_.device());
+    return assembly.meet(call, value);
+  }
+  template <class T = bool>
+  std::vector<T> meet_all(const std::string& call, const T& value = {}) {
+    return meet(mesh_->job(), call, value);
+  }
+
   void serve(std::span<const Note> notes, const std::any& attachment) override;
 
  private:
@@ -73,14 +89,16 @@ class Shards final : public Service {
 
   Note note(const char* label, std::string payload) const;
   std::any attach(std::vector<at::Tensor> tensors) const;
-  Segment::Attempt make_segment(int64_t bytes, const std::string& call) const;
+
   /// Null, with no obstacle, unless weights at `location` should exist once.
   Segment::Attempt make_weight_segment(Location location, const std::string& call) const;
   void serve_read(const std::string& payload, const std::vector<int>& readers,
                   const at::Tensor& into);
   void serve_broadcast(int root, const at::Tensor& bytes);
 
+  std::shared_ptr<Mesh> mesh_;
   Channel channel_;
+  std::vector<Portion> portions_;
   Store store_;
   Reducer reducer_{store_};
   int64_t capacity_;
@@ -88,6 +106,7 @@ class Shards final : public Service {
   int64_t wire_bytes_ = 0;
   bool shared_memory_ = false;
   Ledger::Entry wire_entry_;
+  Ledger::Entry mesh_entry_;
   std::optional<c10::Stream> stream_;
   PhaseTimes times_;
 };

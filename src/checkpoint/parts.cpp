@@ -1,0 +1,78 @@
+#include "checkpoint/parts.h"
+
+#include <cstring>
+#include <numeric>
+
+namespace aliquot {
+namespace {
+
+Shape spelled_out(Shape order, size_t dimensions) {
+  if (!order.empty()) return order;
+  order.resize(dimensions);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+}  // namespace
+
+Shape split_outermost(const Portion& portion) {
+  if (portion.split.dim == 0) return {};
+  Shape order = spelled_out({}, portion.whole_shape.size());
+  std::rotate(order.begin(), order.begin() + portion.split.dim,
+              order.begin() + portion.split.dim + 1);
+  return order;
+}
+
+std::vector<Range> ranges_in_whole(const Portion& portion, const Shape& order, Range range) {
+  if (range.empty()) return {};
+  if (portion.split.is_whole()) return {range};
+  const Shape dimensions = spelled_out(order, portion.whole_shape.size());
+  int64_t inner = 1;
+  for (auto dim = dimensions.rbegin(); *dim != portion.split.dim; ++dim) {
+    inner *= portion.whole_shape[*dim];
+  }
+  const int64_t whole_row = portion.whole_shape[portion.split.dim] * inner;
+  const int64_t own_row = portion.split.length(portion.tensor_rank) * inner;
+  const std::vector<Range> runs = portion.split.ranges(portion.tensor_rank);
+  std::vector<Range> pieces;
+  for (int64_t row = range.begin / own_row; row * own_row < range.end; ++row) {
+    Range own{0, row * own_row};
+    for (const Range run : runs) {
+      own = {own.end, own.end + run.size() * inner};
+      const Range piece = intersect(own, range);
+      if (piece.empty()) continue;
+      pieces.push_back(piece.shifted(row * whole_row + run.begin * inner - own.begin));
+    }
+  }
+  return pieces;
+}
+
+Source part_of(const Source& whole, const Portion& portion) {
+  if (portion.split.is_whole()) return whole;
+  const auto read = [whole, portion](Range range, void* out) {
+    const int64_t width = whole.type.element_bytes();
+    const std::vector<Range> pieces = ranges_in_whole(portion, whole.type.order, range);
+    auto* next = static_cast<std::byte*>(out);
+    std::vector<std::byte> block;
+    // Short pieces are read together, with what lies between them.
+    for (auto first = pieces.begin(); first != pieces.end();) {
+      const int64_t start = first->begin;
+      const auto last = std::find_if(first + 1, pieces.end(), [&](Range piece) {
+        return (piece.end - start) * width > kSliceBytes;
+      });
+      if (last == first + 1) {
+        whole.read(*first, std::exchange(next, next + first->size() * width));
+        first = last;
+        continue;
+      }
+      block.resize(((last - 1)->end - start) * width);
+      whole.read({start, (last - 1)->end}, block.data());
+      for (; first != last; next += first++->size() * width) {
+        std::memcpy(next, block.data() + (first->begin - start) * width, first->size() * width);
+      }
+    }
+  };
+  return {whole.name, {whole.type.dtype, portion.shape(), whole.type.order}, read};
+}
+
+}  // namespace aliquot

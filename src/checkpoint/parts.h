@@ -1,0 +1,19 @@
+// Between a whole tensor in a file and a tensor-parallel rank's part of it. Both count their
+// elements in the same `TensorType::order`.
+#pragma once
+
+#include "checkpoint/tensors.h"
+#include "shard/portion.h"
+
+namespace aliquot {
+
+/// The order with the split dimension outermost, in which a part is a few long ranges of the whole.
+Shape split_outermost(const Portion& portion);
+
+/// Where `range` of the part lies in the whole, piece by piece.
+std::vector<Range> ranges_in_whole(const Portion& portion, const Shape& order, Range range);
+
+/// Reads the part from `whole`, with at most `kSliceBytes` beside it.
+Source part_of(const Source& whole, const Portion& portion);
+
+}  // namespace aliquot

@@ -1,0 +1,81 @@
+#include "comm/carrier.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "base/sizes.h"
+#include "comm/outboxes.h"
+
+namespace aliquot {
+
+void keep_to_this_thread() {
+#ifdef _OPENMP
+  at::internal::lazy_init_num_threads();
+  omp_set_num_threads(1);
+#endif
+}
+
+int64_t Outline::bytes() const {
+  return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(type));
+}
+
+// On a CPU, a piece should still be in the cache when the other rank reads it.
+Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
+                 const std::function<BackendPtr()>& backend)
+    : alarm_(channel.sequencer().alarm()),
+      device_(device),
+      capacity_(device.is_cpu() ? 512 * kKiB : 32 * kMiB) {
+  const int size = channel.size();
+  const int64_t room = capacity_ + kSpareBytes;
+  if (may_share) {
+    const int64_t bytes = Outboxes::bytes_needed(size, room);
+    const Segment::Attempt attempt = channel.share_memory(bytes, "prepare()");
+    if (attempt.segment) {
+      wire_ = make_shared_wire(attempt.segment, channel.rank(), size, room, alarm_);
+      shares_memory_ = true;
+      buffer_bytes_ = bytes / size;
+      return;
+    }
+    if (channel.rank() == 0) {
+      notice(concat("too little shared memory (", attempt.obstacle, "); using c10d"));
+    }
+  }
+  buffer_bytes_ = 2 * room;
+  const at::Tensor both = allocate({at::kByte, {buffer_bytes_}});
+  wire_ = make_c10d_wire(backend(), both.narrow(0, 0, room), both.narrow(0, room, room), alarm_,
+                         channel.job_ranks());
+  if (!device.is_cpu()) {
+    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+  }
+}
+
+void Carrier::run(const std::function<void()>& body) const try {
+  keep_to_this_thread();
+  const c10::OptionalStreamGuard stream(stream_);
+  const at::AutoDispatchBelowADInplaceOrView plain;
+  body();
+  for (const StreamPoint end(device_); !end.reached(); std::this_thread::yield()) alarm_.check();
+} catch (const c10::Error& error) {
+  fail(error.what_without_backtrace());
+}
+
+at::Tensor Carrier::allocate(const Outline& outline) const {
+  return at::empty(outline.sizes, at::TensorOptions(outline.type).device(device_));
+}
+
+void Carrier::hand_over(const at::Tensor& tensor) const {
+  if (device_.is_cpu() || tensor.numel() == 0) return;
+  c10::impl::VirtualGuardImpl(device_.type())
+      .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(device_));
+}
+
+at::Tensor Carrier::bytes(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.resolve_conj().resolve_neg().contiguous();
+  return dense.as_strided({dense.numel()}, {1}).view(at::kByte);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,209 @@
+#include <ATen/ops/add.h>
+#include <ATen/ops/empty.h>
+
+#include "base/sizes.h"
+#include "comm/services.h"
+
+namespace aliquot {
+namespace {
+
+/// The caller's dispatch modes and autograd see nothing while this lives.
+class AsOnNewThread {
+  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
+};
+
+struct Collective {
+  bool summed = false;
+  Outline outline;
+
+  auto fields() { return std::tie(summed, outline); }
+};
+
+struct CollectiveTensors {
+  StreamPoint ready;
+  at::Tensor own;
+  std::vector<at::Tensor> results = {};
+  /// Why the ranks' tensors do not fit together. The same on all.
+  std::string misfit = {};
+};
+
+void add_in_order(at::Tensor out, const std::vector<at::Tensor>& terms) {
+  // Torch adds two half-precision numbers in fp32 itself.
+  if (terms.size() == 2 || !c10::isReducedFloatingType(out.scalar_type())) {
+    at::add_out(out, terms[0], terms[1]);
+    for (size_t i = 2; i < terms.size(); ++i) out.add_(terms[i]);
+    return;
+  }
+  const at::Tensor total = terms[0].to(at::kFloat);
+  for (size_t i = 1; i < terms.size(); ++i) total.add_(terms[i]);
+  out.copy_(total);
+}
+
+class LoneTensorGroup final : public TensorGroup {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+
+  at::Tensor all_reduce(const at::Tensor& tensor, const std::string& /*call*/) override {
+    const AsOnNewThread plain;
+    return tensor.clone(at::MemoryFormat::Contiguous);
+  }
+  std::vector<at::Tensor> all_gather(const at::Tensor& tensor,
+                                     const std::string& /*call*/) override {
+    const AsOnNewThread plain;
+    return {tensor.variable_data().contiguous()};
+  }
+  std::vector<std::string> all_gather(const std::string& text,
+                                      const std::string& /*call*/) override {
+    return {text};
+  }
+};
+
+class WiredTensorGroup final : public TensorGroup, public Service {
+ public:
+  WiredTensorGroup(const Channel& channel, std::shared_ptr<Carrier> carrier)
+      : channel_(channel), carrier_(std::move(carrier)) {}
+
+  int rank() const override { return channel_.rank(); }
+  int size() const override { return channel_.size(); }
+
+  at::Tensor all_reduce(const at::Tensor& tensor, const std::string& call) override {
+    return join(tensor, true, call).front();
+  }
+  std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const std::string& call) override {
+    std::vector<at::Tensor> results = join(tensor, false, call);
+    for (const at::Tensor& result : results) carrier_->hand_over(result);
+    return results;
+  }
+  std::vector<std::string> all_gather(const std::string& text, const std::string& call) override {
+    return channel_.meet(call, text);
+  }
+
+  void serve(std::span<const Note> notes, const std::any& attachment) override {
+    auto& tensors = *std::any_cast<const std::shared_ptr<CollectiveTensors>&>(attachment);
+    std::vector<Collective> all;
+    all.reserve(notes.size());
+    for (const Note& note : notes) all.push_back(decode<Collective>(note.payload));
+    tensors.misfit = find_misfit(all);
+    if (!tensors.misfit.empty()) return;
+    carrier_->run([&] {
+      tensors.ready.order_before_current();
+      all.front().summed ? sum(tensors) : gather(all, tensors);
+    });
+  }
+
+ private:
+  std::vector<at::Tensor> join(const at::Tensor& tensor, bool summed, const std::string& call) {
+    std::shared_ptr<CollectiveTensors> tensors;
+    {
+      const AsOnNewThread plain;
+      const at::Tensor own = tensor.variable_data().resolve_conj().resolve_neg().contiguous();
+      std::vector<at::Tensor> results;
+      if (summed) results = {at::empty(own.sizes(), own.options())};
+      tensors = std::make_shared<CollectiveTensors>(
+          CollectiveTensors{StreamPoint(carrier_->device()), own, std::move(results)});
+    }
+    const std::string payload = encode(Collective{summed, outline_of(tensor)});
+    channel_.wait(
+        channel_.sequencer().post({NoteKind::kJoint, channel_.model, call, payload}, tensors),
+        "the other ranks in " + call);
+    if (!tensors->misfit.empty()) {
+      fail("the ranks differ in ", call, ": ", tensors->misfit,
+           "; tensor-parallel ranks must run the same code on the same batch");
+    }
+    return std::move(tensors->results);
+  }
+
+  std::string find_misfit(const std::vector<Collective>& all) const {
+    const auto describe = [&](size_t rank) {
+      return concat("rank ", channel_.job_ranks()[rank], all[rank].summed ? " sums " : " gathers ",
+                    all[rank].outline.type, at::IntArrayRef(all[rank].outline.sizes));
+    };
+    for (size_t rank = 1; rank < all.size(); ++rank) {
+      const Outline& first = all[0].outline;
+      const Outline& other = all[rank].outline;
+      const bool fits = all[0].summed
+                            ? other == first
+                            : other.type == first.type || other.bytes() == 0 || first.bytes() == 0;
+      if (!fits || all[rank].summed != all[0].summed) {
+        return concat(describe(0), ", but ", describe(rank));
+      }
+    }
+    return "";
+  }
+
+  void gather(const std::vector<Collective>& all, CollectiveTensors& tensors) {
+    std::vector<at::Tensor> bytes(size());
+    int64_t most = 0;
+    tensors.results.reserve(size());
+    for (int peer = 0; peer < size(); ++peer) {
+      const Outline& outline = all[peer].outline;
+      tensors.results.push_back(peer == rank() ? tensors.own : carrier_->allocate(outline));
+      if (outline.bytes() > 0) bytes[peer] = Carrier::bytes(tensors.results.back());
+      most = std::max(most, outline.bytes());
+    }
+    for (const Range range : split({0, most}, carrier_->capacity())) {
+      std::vector<at::Tensor> pieces(size());
+      for (int peer = 0; peer < size(); ++peer) {
+        if (all[peer].outline.bytes() <= range.begin) continue;
+        pieces[peer] = bytes[peer].slice(0, range.begin, range.end);
+      }
+      spread(pieces, at::kByte);
+    }
+  }
+
+  /// Fills every other rank's piece with that rank's own. Those without elements are undefined.
+  void spread(const std::vector<at::Tensor>& pieces, at::ScalarType type) {
+    Transfer transfer(size(), type);
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      if (pieces[rank()].defined()) transfer.send[peer] = {pieces[rank()]};
+      transfer.into[peer] = pieces[peer];
+      transfer.counts[peer] = pieces[peer].defined() ? pieces[peer].numel() : 0;
+    }
+    carrier_->wire().exchange(transfer);
+  }
+
+  // Two ranks both sum everything, which sends no more than halves would and takes one exchange.
+  // More ranks sum a part each, and pass it round.
+  void sum(const CollectiveTensors& tensors) {
+    const at::Tensor own = tensors.own.view({-1});
+    const at::Tensor out = tensors.results.front().view({-1});
+    const int64_t most = carrier_->capacity() / own.element_size() / size() * size();
+    for (const Range range : split({0, own.numel()}, most)) {
+      const auto part_of = [&](const at::Tensor& flat, int owner) {
+        if (size() == 2) return flat.slice(0, range.begin, range.end);
+        const auto bound = [&](int at) { return range.begin + range.size() * at / size(); };
+        return bound(owner) == bound(owner + 1) ? at::Tensor()
+                                                : flat.slice(0, bound(owner), bound(owner + 1));
+      };
+      const at::Tensor mine = part_of(own, rank());
+      Transfer transfer(size(), own.scalar_type());
+      std::vector<at::Tensor> totals(size());
+      for (int peer = 0; peer < size(); ++peer) {
+        totals[peer] = part_of(out, peer);
+        if (peer == rank()) continue;
+        if (totals[peer].defined()) transfer.send[peer] = {part_of(own, peer)};
+        transfer.counts[peer] = mine.defined() ? mine.numel() : 0;
+      }
+      std::vector<at::Tensor> terms = carrier_->wire().exchange(transfer);
+      terms[rank()] = mine;
+      if (mine.defined()) add_in_order(totals[rank()], terms);
+      if (size() > 2) spread(totals, own.scalar_type());
+    }
+  }
+
+  Channel channel_;
+  std::shared_ptr<Carrier> carrier_;
+};
+
+}  // namespace
+
+std::shared_ptr<TensorGroup> make_tensor_group(const Channel& channel,
+                                               std::shared_ptr<Carrier> carrier) {
+  if (!carrier) return std::make_shared<LoneTensorGroup>();
+  return enlist(channel, std::make_shared<WiredTensorGroup>(channel, std::move(carrier)));
+}
+
+}  // namespace aliquot

@@ -1,0 +1,76 @@
+#include "shard/portion.h"
+
+#include <ATen/ops/cat.h>
+
+namespace aliquot {
+
+std::vector<int64_t> Portion::shape() const {
+  if (!held) return {0};
+  std::vector<int64_t> local = whole_shape;
+  if (!split.is_whole()) local[split.dim] = split.length(tensor_rank);
+  return local;
+}
+
+at::Tensor Portion::take(const at::Tensor& whole) const {
+  if (split.is_whole()) return whole;
+  const std::vector<Range> ranges = split.ranges(tensor_rank);
+  std::vector<at::Tensor> runs;
+  runs.reserve(ranges.size());
+  for (const Range range : ranges)
+    runs.push_back(whole.narrow(split.dim, range.begin, range.size()));
+  if (runs.empty()) return whole.narrow(split.dim, 0, 0);
+  return runs.size() == 1 ? runs.front() : at::cat(runs, split.dim);
+}
+
+at::Tensor Portion::join(const std::vector<at::Tensor>& parts) const {
+  std::vector<int64_t> used(parts.size());
+  std::vector<int64_t> local = whole_shape;
+  std::vector<at::Tensor> runs;
+  runs.reserve(split.runs.size());
+  for (const auto& [length, rank] : split.runs) {
+    if (length == 0) continue;
+    local[split.dim] = split.length(rank);
+    runs.push_back(parts[rank].view(local).narrow(split.dim, used[rank], length));
+    used[rank] += length;
+  }
+  return at::cat(runs, split.dim);
+}
+
+std::vector<Portion> portions_at(const Arrangement& arrangement,
+                                 const std::vector<ParameterSpec>& specs, int rank) {
+  const Grid& grid = arrangement.grid;
+  const Grid::Place own = grid.place(rank);
+  const auto leader = [&](int position, int tensor) { return grid.rank({0, position, 0, tensor}); };
+  std::vector<Portion> portions;
+  portions.reserve(specs.size());
+  for (const ParameterSpec& spec : specs) {
+    Holding holding = arrangement.holdings.at(portions.size());
+    // One without elements is the user's own object everywhere.
+    if (spec.numel() == 0) holding = Holding{{own.position}};
+    Portion portion{spec.shape, holding.is_at(own.position), false, holding.split, own.tensor, {},
+                    {}};
+    for (int tensor = 0; tensor < (holding.split.is_whole() ? 1 : grid.tensor); ++tensor) {
+      portion.sources.push_back(leader(spec.numel() == 0 ? 0 : holding.positions.at(0), tensor));
+    }
+    for (const int position : holding.positions) {
+      for (int tensor = 0; tensor < grid.tensor && spec.numel() > 0; ++tensor) {
+        if (!holding.split.is_whole() && tensor != own.tensor) continue;
+        portion.copies.push_back(leader(position, tensor));
+      }
+    }
+    portion.first = std::ranges::count(portion.sources, leader(own.position, own.tensor)) > 0;
+    portions.push_back(std::move(portion));
+  }
+  return portions;
+}
+
+Layout layout_at(const Arrangement& arrangement, std::vector<ParameterSpec> specs, int rank,
+                 std::optional<int64_t> unit_bytes, Cut cut, bool accelerator) {
+  const std::vector<Portion> portions = portions_at(arrangement, specs, rank);
+  for (size_t i = 0; i < specs.size(); ++i) specs[i].shape = portions[i].shape();
+  const int ranks = static_cast<int>(arrangement.grid.data_group(rank).size());
+  const int64_t bytes = unit_bytes.value_or(default_unit_bytes(specs, ranks, accelerator));
+  return {specs, ranks, std::min(bytes, kMiB << 20), cut};
+}
+
+}  // namespace aliquot
