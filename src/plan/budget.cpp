@@ -11,9 +11,9 @@ namespace {
 constexpr double kLastResortSeconds = 1e6;
 
 /// For what differs from one pass to the next, such as the holes in malloc's heap, and for the code
-/// that a save pages in.
+/// that a save or an error pages in.
 int64_t margin_of(int64_t bytes) {
-  return bytes / 64 + 5 * kMiB;
+  return bytes / 64 + 6 * kMiB;
 }
 
 std::string where_state_is(const Locations& at) {
