@@ -49,7 +49,8 @@ class EmptyWeights {
 /// dicts of them.
 using Extra = std::map<std::string, c10::IValue>;
 
-/// The loss of the largest micro-batch, which `Options::memory` runs once to measure the model.
+/// The loss of the largest micro-batch, which `Options::memory` and `Options::pipeline` run to see
+/// the model.
 using Example = std::function<Loss()>;
 
 /// A prepared model. Copies are handles on the same one, and the model's weights last only as long
@@ -64,8 +65,13 @@ class Engine {
   /// a mean, or `Loss(sum, count)`.
   template <class LossFn, class MicroBatches>
   double train_step(const LossFn& loss_fn, const MicroBatches& micro_batches) {
-    return train_on(std::size(micro_batches),
-                    [&](size_t i) -> Loss { return loss_fn(micro_batches[i]); });
+    return run_batches(true, list_batches(loss_fn, micro_batches));
+  }
+
+  /// Collective. The same with forward passes alone, and no gradients.
+  template <class LossFn, class MicroBatches>
+  double eval_step(const LossFn& loss_fn, const MicroBatches& micro_batches) {
+    return run_batches(false, list_batches(loss_fn, micro_batches));
   }
 
   /// Collective. Adds a checkpoint to `folder`, and gives its path. If it throws, the earlier ones
@@ -95,7 +101,26 @@ class Engine {
   struct State;
   Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options,
          const Example& example);
-  double train_on(size_t count, const std::function<Loss(size_t)>& loss_of);
+  
+  struct Batches {
+    size_t count;
+    std::function<Loss(size_t)> loss_of;
+    std::vector<torch::Tensor> tensors = {};
+  };
+
+  template <class LossFn, class MicroBatches>
+  static Batches list_batches(const LossFn& loss_fn, const MicroBatches& micro_batches) {
+    Batches batches{std::size(micro_batches), [&](size_t i) -> Loss { return loss_fn(micro_batches[i]); }};
+    if constexpr (std::is_convertible_v<decltype(micro_batches[0]), const torch::Tensor&>) {
+      batches.tensors.assign(std::begin(micro_batches), std::end(micro_batches));
+    }
+    return batches;
+  }
+
+  double run_batches(bool training, const Batches& batches);
+  /// Finishes the passes that an asynchronous schedule has in flight.
+  void drain(const std::string& call);
+
 
   friend Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                         const Options& options, const Example& example);

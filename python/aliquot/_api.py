@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,10 @@ from torch.optim import Optimizer
 
 from . import _engine, _optimizer
 from ._engine import Error
-from ._example import read_loss
-from ._model import find
+from ._example import read_loss, tensors_in
+from ._model import Prepared, find
 from ._prepare import as_list
+from ._stages import leave, naming_the_line
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Batch = TypeVar("_Batch")
@@ -90,6 +92,31 @@ def train_step(
     optimizers = _optimizer.of(prepared, as_list(optimizer))
     if not optimizers:
         raise Error("train_step needs the optimizer that was prepared with this model")
+    prepared.stepped_by = [weakref.ref(each) for each in optimizers]
+    work = _work(prepared, model, loss_fn, micro_batches)
+    return prepared.runtime.train_step(work, prepared.step)
+
+
+def eval_step(
+    model: _Model, loss_fn: Callable[[_Model, _Batch], Any], micro_batches: Iterable[_Batch]
+) -> float:
+    """As `train_step`, with forward passes alone and no gradients. All ranks call it.
+
+    It leaves `model.training` as it is. In a pipeline `loss_fn` runs to its end only on the last
+    stage, which is where it can collect predictions.
+    """
+    prepared = find(model)
+    work = _work(prepared, model, loss_fn, micro_batches)
+    prepared.drain("aliquot.eval_step()")
+    return prepared.runtime.eval_step(work)
+
+
+def _work(
+    prepared: Prepared,
+    model: _Model,
+    loss_fn: Callable[[_Model, _Batch], Any],
+    micro_batches: Iterable[_Batch],
+) -> _engine.Work:
     if isinstance(micro_batches, torch.Tensor) or hasattr(micro_batches, "keys"):
         raise Error(
             f"micro_batches is a {type(micro_batches).__name__}; it must be a list of batches, "
@@ -97,13 +124,12 @@ def train_step(
         )
     batches = list(micro_batches)
 
-    def step() -> None:
-        for each in optimizers:
-            each.step()
+    def loss_of(index: int) -> tuple[torch.Tensor, float | None]:
+        with naming_the_line(Error):
+            return read_loss(loss_fn(model, batches[index]))
 
-    return prepared.runtime.train_step(
-        len(batches), lambda index: read_loss(loss_fn(model, batches[index])), step
-    )
+    data = list(tensors_in(batches)) if layout(model).pipeline_size > 1 else []
+    return _engine.Work(len(batches), loss_of, leave, data, prepared.buffers.current)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -111,7 +137,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     All ranks call it, and all get the same. Tied names share one tensor.
     """
-    runtime = find(model).runtime
+    runtime = find(model).drain("aliquot.full_state_dict()")
     entries = model.state_dict(keep_vars=True)
     tensors = [(name, value) for name, value in entries.items() if torch.is_tensor(value)]
     copies = dict(zip(dict(tensors), runtime.full_state_dict(tensors), strict=True))
@@ -127,7 +153,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     Any ranks may enter it. Writes are kept, and if all ranks enter, a write by one reaches them all
     when the block ends.
     """
-    runtime = find(model).runtime
+    runtime = find(model).drain("aliquot.gathered()")
     runtime.open()
     try:
         yield

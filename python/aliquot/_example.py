@@ -16,6 +16,8 @@ from torch import nn
 
 from . import _engine
 from ._engine import Error, OptionError
+from ._model import Buffers
+from ._stages import leave, naming_the_line
 
 
 class Example(NamedTuple):
@@ -34,7 +36,7 @@ def read_example(value: object, settings: _engine.Options) -> Example | None:
         raise OptionError(f"example has {len(value)} items; {wanted}")
     if value is not None and not callable(value[0]):
         raise OptionError(f"example begins with a {type(value[0]).__name__}; {wanted}")
-    if settings.memory is None:
+    if settings.memory is None and (settings.pipeline == 1 or value is None):
         return None
     if value is None:
         raise OptionError(
@@ -57,14 +59,14 @@ def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
     )
 
 
-def _tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
+def tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth > 0 and not isinstance(value, nn.Module | type):
         if isinstance(value, Mapping):
             value = list(value.values())
         for item in value if isinstance(value, list | tuple) else _fields(value):
-            yield from _tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1)
 
 
 def _fields(value: object) -> list[object]:
@@ -89,7 +91,7 @@ nn.modules.module.register_module_parameter_registration_hook(_note_building)
 
 def held_before(model: nn.Module, example: Example) -> int:
     """What the process held before the model was built, or else an estimate of that."""
-    tensors = [*model.parameters(), *model.buffers(), *_tensors_in(example.micro_batch)]
+    tensors = [*model.parameters(), *model.buffers(), *tensors_in(example.micro_batch)]
     owners = [each for each in model.modules() if next(each.parameters(False), None) is not None]
     seen = [_held_when_built[each] for each in owners if _is_key(each) and each in _held_when_built]
     if not seen or not tensors[0].is_cpu:
@@ -129,29 +131,37 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
             (container.update if isinstance(container, dict | set) else container.extend)(before)
 
 
+def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
+    """What gives the example's loss, for the engine to call as often as it must."""
+
+    def loss() -> torch.Tensor:
+        with _leaving_no_trace(model), naming_the_line(OptionError):
+            # from_pretrained gives a model in eval mode, whose dropout would go unmeasured.
+            for module in [] if model.training else model.modules():
+                if not isinstance(module, nn.modules.batchnorm._NormBase):
+                    vars(module)["training"] = True
+            try:
+                return read_loss(example.loss_fn(model, example.micro_batch))[0]
+            except Exception as error:
+                if sys.version_info >= (3, 11):
+                    error.add_note(
+                        "aliquot.prepare was running example= as loss_fn(model, micro_batch)"
+                    )
+                raise
+
+    return loss
+
+
 def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int) -> None:
     """Collective."""
     output_bytes = [0]
 
     def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:
-        unique = {id(tensor): tensor for tensor in _tensors_in(outputs)}.values()
+        unique = {id(tensor): tensor for tensor in tensors_in(outputs)}.values()
         output_bytes.append(sum(each.numel() * each.element_size() for each in unique))
 
-    def loss() -> torch.Tensor:
-        try:
-            return read_loss(example.loss_fn(model, example.micro_batch))[0]
-        except Exception as error:
-            if sys.version_info >= (3, 11):
-                error.add_note(
-                    "aliquot.prepare was running example= as loss_fn(model, micro_batch)"
-                )
-            raise
-
-    with _leaving_no_trace(model), contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks:
         with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
             hooks.enter_context(model.register_forward_hook(count_outputs))
-        # from_pretrained gives a model in eval mode, whose dropout would go unmeasured.
-        for module in [] if model.training else model.modules():
-            if not isinstance(module, nn.modules.batchnorm._NormBase):
-                vars(module)["training"] = True
-        runtime.fit(loss, lambda: max(output_bytes), held)
+        buffers = Buffers(model).current()
+        runtime.fit(runner(model, example), leave, buffers, lambda: max(output_bytes), held)

@@ -51,8 +51,22 @@ class Prepared:
         self.parameter_ids = {id(parameter) for _, parameter in parameters}
         self.buffers = buffers
         self.optimizer_divided = optimizer_divided
+        self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.foreign_state_bytes: dict[int, int] = {}
+        self.stepped_by: list[weakref.ref[Any]] = []
+
+    def step(self) -> None:
+        """With the optimizers that `train_step` was last given."""
+        for reference in self.stepped_by:
+            if (optimizer := reference()) is None:
+                raise Error("steps are still under way, and their optimizer has been freed; keep it")
+            optimizer.step()
+
+    def drain(self, call: str) -> _engine.Runtime:
+        """Finishes the passes that an asynchronous schedule has in flight."""
+        self.runtime.drain(self.step, call)
+        return self.runtime
 
 
 # By id, and beside the modules rather than on them: a copy of a prepared model is a plain model.
@@ -77,6 +91,8 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
     if torch.compiler.is_compiling() or (prepared := _prepared.get(id(model))) is None:
         return
     _engine.intercept_this_thread()
+    if prepared.pipelined:
+        return  # Its ranks are at different places, and share buffers when a call ends.
     if model.training:
         prepared.buffers_may_differ = True
     elif prepared.buffers_may_differ:

@@ -15,12 +15,6 @@ from ._engine import OptionError
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
-# Options of features that this release does not have, each with the value that asks for nothing.
-_UNAVAILABLE: dict[str, object] = {
-    "pipeline": 1,
-    "schedule": "1f1b",
-    "tensor": 1,
-}
 # Not the engine's to read.
 _OWN = ("example",)
 
@@ -87,6 +81,32 @@ def _seconds(name: str, value: object) -> float:
     return value.total_seconds() if isinstance(value, datetime.timedelta) else _number(name, value)
 
 
+def _count(name: str, value: object) -> int:
+    return _whole_number(name, value, 2**20)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong_type(name, value, "True or False")
+    return value
+
+
+def _replicas(name: str, value: object) -> list[int]:
+    if isinstance(value, str) and value == "auto":
+        return []
+    if not isinstance(value, list | tuple) or not value:
+        raise OptionError(f'{name}={value!r} must be "auto", or a number for each stage')
+    return [_count(name, each) for each in value]
+
+
+def _plan(name: str, value: object) -> list[tuple[str, str]]:
+    if not isinstance(value, Mapping) or not all(
+        isinstance(each, str) for pair in value.items() for each in pair
+    ):
+        raise OptionError(f'{name} must be a dict of strings, such as {{"*.fc1": "column"}}')
+    return list(value.items())
+
+
 _READERS: dict[str, Callable[[str, object], object]] = {
     "stage": _stage,
     "precision": _precision,
@@ -102,6 +122,13 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "offload_dir": read_path,
     "activations": _text,
     "memory": _size,
+    "pipeline": _count,
+    "schedule": _text,
+    "cuts": _names,
+    "replicas": _replicas,
+    "vertical_sync": _flag,
+    "tensor": _count,
+    "tensor_plan": _plan,
 }
 
 
@@ -112,14 +139,8 @@ def read_options(given: Mapping[str, Any]) -> _engine.Options:
         if name in _READERS:
             if value is not None:
                 setattr(options, name, _READERS[name](name, value))
-        elif name in _UNAVAILABLE:
-            if value is not None and value != _UNAVAILABLE[name]:
-                raise OptionError(
-                    f"{name}={value!r} is not available in this release; "
-                    f"the only valid value is {_UNAVAILABLE[name]!r}"
-                )
         elif name not in _OWN:
-            nearest = _engine.nearest(name, [*_READERS, *_UNAVAILABLE, *_OWN])
+            nearest = _engine.nearest(name, [*_READERS, *_OWN])
             raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
     options.check()
     return options

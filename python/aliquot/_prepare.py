@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _engine, _example, _hub, _job, _model, _optimizer, _probe
+from . import _engine, _example, _hub, _job, _model, _optimizer, _probe, _tensor
 from ._engine import OptionError
 from ._options import read_options
 
@@ -62,7 +62,15 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         activations: "keep", "recompute" or "swap". With `memory`, the only means to use.
         memory: Bytes that a rank may add to what it held before the model was built, as "6GiB" or
             a number. The quickest way to fit is chosen for what is left unset above.
-        example: `(loss_fn, micro_batch)`, which `memory` runs once to measure the model.
+        pipeline: How many ranks one pass goes through in turn. It needs `train_step`.
+        schedule: "1f1b" (the default), "gpipe", "interleaved" or "zero-bubble"; or "pipedream" or
+            "pipedream-2bw", which train on delayed weights.
+        cuts: Names of the modules with which the stages after the first begin. Chosen by default.
+        replicas: How many ranks share each stage's micro-batches, or "auto".
+        vertical_sync: For "pipedream": all stages use one version of the weights for a micro-batch.
+        tensor: How many ranks divide each large layer.
+        tensor_plan: How to split modules, by name pattern. Transformers models need none.
+        example: `(loss_fn, micro_batch)`, which `memory` and `pipeline` run to see the model.
 
     Raises:
         OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.
@@ -71,7 +79,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     settings = read_options(options)
     _model.check_model(model)
     example = _example.read_example(options.get("example"), settings)
-    held = 0 if example is None else _example.held_before(model, example)
+    held = _example.held_before(model, example) if example and settings.memory else 0
     optimizers = as_list(optimizer)
     if any(map(_optimizer.prepared_of, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
@@ -80,7 +88,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     _hub.adopt_generation_config(model, settings.weights)
     job = _job.join(parameters[0][1].device if parameters else torch.device("cpu"), settings)
 
-    divided = settings.stage > 0 and dist.get_world_size() > 1
+    divided = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
     algorithms = [_optimizer.native_algorithm(each) for each in optimizers]
     habits = [
         _probe.examine(each, divided) if algorithm is None else _probe.Habits()
@@ -99,11 +107,13 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         buffers.current(),
         specs,
         hints,
+        _tensor.hints(model) if settings.tensor > 1 else None,
+        None if example is None else _example.runner(model, example),
         settings,
     )
     prepared = _model.Prepared(runtime, parameters, buffers, divided)
     unregister = _model.register(model, prepared)
-    if example is not None:
+    if example is not None and settings.memory is not None:
         try:
             _example.fit(runtime, model, example, held)
         except BaseException:

@@ -20,6 +20,8 @@ inline NamedTensors named(const Named& pairs) {
   return tensors;
 }
 
+void bind_tensor(py::module_& module);
+void bind_passes(py::module_& module, py::class_<Runtime> runtime);
 void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime);
 
 }  // namespace aliquot

@@ -3,7 +3,6 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "binding.h"
-#include "engine/train_step.h"
 #include "graph/intercept.h"
 #include "memory/resident.h"
 
@@ -15,13 +14,6 @@ using TorchStore = c10::intrusive_ptr<c10d::Store>;
 void raise_pending_signals() {
   const py::gil_scoped_acquire locked;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
-/// Autograd leaves a Python exception set even if its caller goes on to try again.
-void forget_last_attempt() {
-  const py::gil_scoped_acquire locked;
-  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) throw py::error_already_set();
-  PyErr_Clear();
 }
 
 void bind_errors(py::module_& module) {
@@ -72,6 +64,13 @@ void bind_settings(py::module_& module) {
                     &set_path<&Options::offload_dir>)
       .def_readwrite("activations", &Options::activations)
       .def_readwrite("memory", &Options::memory)
+      .def_readwrite("pipeline", &Options::pipeline)
+      .def_readwrite("schedule", &Options::schedule)
+      .def_readwrite("cuts", &Options::cuts)
+      .def_readwrite("replicas", &Options::replicas)
+      .def_readwrite("vertical_sync", &Options::vertical_sync)
+      .def_readwrite("tensor", &Options::tensor)
+      .def_readwrite("tensor_plan", &Options::tensor_plan)
       .def("check", &check_options);
   module.def("nearest", &nearest);
   module.def("parse_bytes", &parse_bytes);
@@ -141,49 +140,30 @@ py::dict as_dict(const Stats& stats) {
 
 std::unique_ptr<Runtime> prepare(
     Group& group, TorchStore store,
-    const std::function<c10::intrusive_ptr<c10d::ProcessGroup>()>& device_group,
+    const std::function<std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>(const std::vector<int>&)>& device_group,
     const Named& parameters, const Named& buffers, std::vector<OptimizerSpec> optimizers,
-    const WeightHints& hints, const Options& options) {
+    const WeightHints& hints, const std::optional<TensorHints>& tensor_hints,
+    const std::function<at::Tensor()>& example, const Options& options) {
   const py::gil_scoped_release unlocked;
   const Job job{
-      &group, to_shared(std::move(store)), [&] {
-        return to_shared(device_group()->getBackend(parameters.front().second.device().type()));
+      &group, to_shared(std::move(store)), [&](const std::vector<int>& ranks) -> BackendPtr {
+        const auto group = device_group(ranks);
+        if (!group) return nullptr;
+        return to_shared((*group)->getBackend(parameters.front().second.device().type()));
       }};
   return std::make_unique<Runtime>(
-      job, ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints}, options);
+      job, ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints,
+      tensor_hints.value_or(TensorHints()), example}, options);
 }
 
 py::class_<Runtime> bind_runtime(py::module_& module) {
   using State = std::pair<int64_t, std::vector<at::Tensor>>;
-  using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
   return py::class_<Runtime>(module, "Runtime")
       .def(py::init(&prepare))
-      .def(
-          "fit",
-          [](Runtime& self, const std::function<at::Tensor()>& loss,
-             const std::function<int64_t()>& output_bytes, int64_t held) {
-            self.fit({[&] {
-                        forget_last_attempt();
-                        return loss();
-                      },
-                      output_bytes, held});
-          },
-          Unlocked())
       .def(
           "step",
           [](Runtime& self, const OptimizerSpec& optimizer, const Named& buffers) {
             self.step(optimizer, named(buffers));
-          },
-          Unlocked())
-      .def(
-          "train_step",
-          [](Runtime& self, size_t count, const LossOf& loss_of,
-             const std::function<void()>& step) {
-            const auto loss = [&](size_t index) {
-              auto [value, terms] = loss_of(index);
-              return terms ? Loss(std::move(value), *terms) : Loss(std::move(value));
-            };
-            return train_step(self, count, loss, step);
           },
           Unlocked())
       .def("gradients_cleared", &Runtime::gradients_cleared, Unlocked())
@@ -221,7 +201,7 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
              std::vector<std::string> all;
              {
                const py::gil_scoped_release unlocked;
-               all = self.binding().shards().meet(call, own);
+               all = self.binding().shards().meet_all(call, own);
              }
              return std::vector<py::bytes>(all.begin(), all.end());
            })
@@ -247,5 +227,8 @@ PYBIND11_MODULE(_engine, module) {
   module.def("resident_bytes", [] { return aliquot::resident_bytes(at::kCPU); });
   aliquot::bind_settings(module);
   aliquot::bind_job(module);
-  aliquot::bind_checkpoints(module, aliquot::bind_runtime(module));
+  aliquot::bind_tensor(module);
+  const auto runtime = aliquot::bind_runtime(module);
+  aliquot::bind_passes(module, runtime);
+  aliquot::bind_checkpoints(module, runtime);
 }

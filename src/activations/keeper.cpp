@@ -169,6 +169,19 @@ void end_pass() {
   if (const auto keeper = std::exchange(thread_state->backward, {}).lock()) keeper->meter.stop();
 }
 
+std::shared_ptr<Keeper> suspend_pass() {
+  if (thread_state == nullptr || !thread_state->forward) return nullptr;
+  std::shared_ptr<Keeper> keeper = thread_state->forward->keeper();
+  end_pass();
+  return keeper;
+}
+
+void resume_backward(const std::shared_ptr<Keeper>& keeper) {
+  end_pass();
+  thread_state->backward = keeper;
+  keeper->meter.start();
+}
+
 std::shared_ptr<void> watch_with(Probe& probe, at::Device device) {
   end_pass();
   Router::get();

@@ -32,6 +32,8 @@ struct Keeper {
   /// Only to be compared.
   std::atomic<const Binding*> binding;
   Treatment treatment;
+  /// With no plan: recompute each pass as a whole, from its inputs alone.
+  bool whole_passes = false;
   std::optional<Follower> follower;
   Limits limits;
   std::optional<Meter::Ceiling> ceiling;
@@ -47,6 +49,10 @@ struct Keeper {
 
 /// Ends this thread's pass, if it has one: what the program does next is not part of it.
 void end_pass();
+/// Ends a forward pass whose backward pass comes after other work. Gives its keeper, if it has one.
+std::shared_ptr<Keeper> suspend_pass();
+/// Just before that backward pass.
+void resume_backward(const std::shared_ptr<Keeper>& keeper);
 
 class Probe;
 /// While it lives, `probe` sees all of this thread's work that a keeper would.

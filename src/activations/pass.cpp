@@ -57,6 +57,7 @@ void Pass::end_forward() {
 /// With no plan: when the segment has dropped more than all the earlier ones have kept, and a few
 /// times what cutting here would add to that. A chain of n layers then takes about sqrt(n) of them.
 bool Pass::is_time_to_cut() const {
+  if (keeper_->whole_passes) return born_.size() >= kLongestSegment;
   int64_t dropped = 0;
   int64_t crossing = 0;
   for (const ValuePtr& value : born_) {

@@ -1,5 +1,6 @@
 #include "base/grid.h"
 
+#include <cstddef>
 #include <numeric>
 #include <utility>
 
@@ -23,7 +24,7 @@ int Grid::rank(Place place) const {
 
 std::vector<int> Grid::data_group(int rank) const {
   const Place own = place(rank);
-  std::vector<int> ranks(static_cast<size_t>(data) * replicas[own.position]);
+  std::vector<int> ranks(static_cast<std::size_t>(data) * replicas[own.position]);
   int next = this->rank({0, own.position, 0, own.tensor});
   for (int& each : ranks) each = std::exchange(next, next + tensor);
   return ranks;

@@ -32,12 +32,18 @@ std::vector<at::Tensor> tensors_of(const torch::nn::Module& model) {
   return tensors;
 }
 
+/// Not a std::exception, so that the handlers in the user's loss function let it by.
+[[noreturn]] void leave_stage() {
+  struct StageEnd {};
+  throw StageEnd();  // NOLINT(hicpp-exception-baseclass)
+}
+
 const Job& join_job(const Options& options) {
   static const Job* const kJob = [&] {
     const Launch launch = read_launch();
     const Seconds timeout(options.timeout);
     auto* job =
-        new Job{nullptr, open_store(launch, timeout), []() -> BackendPtr {
+        new Job{nullptr, open_store(launch, timeout), [](const std::vector<int>&) -> BackendPtr {
                   fail<OptionError>("from C++, several ranks can train only a model on the CPU");
                 }};
     job->group =
@@ -89,9 +95,10 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
   ModelSpec spec{
       listed(model.named_parameters()), listed(model.named_buffers()), {}, {entries_of(model)}};
   if (optimizer != nullptr) spec.optimizers.push_back(adapted.emplace(*optimizer).describe());
+  if (example) spec.example = [&] { return example().value; };
   state_.reset(new State{model, adapted, Runtime(join_job(options), spec, options)});
   if (options.memory)
-    state_->runtime.fit({[&] { return example().value; }, [] { return 0; }, held});
+    state_->runtime.fit({{example, leave_stage}, spec.buffers, [] { return 0; }, held});
   for (const auto& [name, tensor] : spec.parameters) {
     if (optimizer != nullptr && !state_->runtime.owns(tensor)) {
       optimizer->state().erase(tensor.unsafeGetTensorImpl());
@@ -117,12 +124,23 @@ void Engine::zero_grad() {
   state_->runtime.gradients_cleared();
 }
 
-double Engine::train_on(size_t count, const std::function<Loss(size_t)>& loss_of) {
+double Engine::run_batches(bool training, const Batches& batches) {
+  const Work work{batches.count, batches.loss_of, leave_stage, batches.tensors,
+                  [this] { return listed(state_->model.named_buffers()); }};
+  if (!training) {
+    drain("eval_step()");
+    return aliquot::eval_step(state_->runtime, work);
+  }
   state_->trained_by();
-  return aliquot::train_step(state_->runtime, count, loss_of, [this] { step(); });
+  return aliquot::train_step(state_->runtime, work, [this] { step(); });
+}
+
+void Engine::drain(const std::string& call) {
+  aliquot::drain(state_->runtime, [this] { step(); }, call);
 }
 
 torch::OrderedDict<std::string, torch::Tensor> Engine::full_state_dict() {
+  drain("full_state_dict()");
   const NamedTensors entries = entries_of(state_->model);
   const std::vector<at::Tensor> copies = state_->runtime.full_state_dict(entries);
   torch::OrderedDict<std::string, torch::Tensor> dictionary;
@@ -132,6 +150,7 @@ torch::OrderedDict<std::string, torch::Tensor> Engine::full_state_dict() {
 
 std::filesystem::path Engine::save(const std::filesystem::path& folder, const Extra& extra,
                                    const SaveOptions& options) {
+  drain("save()");
   TrainingState state{entries_of(state_->model)};
   if (state_->optimizer) state.optimizers.push_back(state_->optimizer->state());
   state.extra = to_document(extra, "extra");
@@ -143,6 +162,7 @@ void Engine::wait_for_save() {
 }
 
 std::optional<Extra> Engine::load(const std::filesystem::path& folder, const LoadOptions& options) {
+  drain("load()");
   Runtime& runtime = state_->runtime;
   TrainingState state{entries_of(state_->model)};
   const bool resuming = state_->optimizer && !options.weights_only;
@@ -175,6 +195,7 @@ torch::Tensor Engine::full_grad(const std::string& name) {
 }
 
 void Engine::gathered(const std::function<void()>& body) {
+  drain("gathered()");
   state_->runtime.open();
   try {
     body();

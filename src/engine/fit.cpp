@@ -26,8 +26,9 @@ constexpr int64_t kBuildingBytesPerTensor = 3 * kKiB;
 // What training adds that the example does not: the update's code, and Python's for the optimizer.
 constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
 
-// Raising an error takes memory too.
-constexpr int64_t kRefusingBytes = 4 * kMiB;
+// The first error to pass through torch pages in 3 to 4 MiB of unwind tables and code, and a pass
+// grows between two checks. A budget's margin is at least this, so no plan reaches into it.
+constexpr int64_t kRefusingBytes = 6 * kMiB;
 
 bool may_choose_locations(const Options& options, bool foreign) {
   return options.memory && !options.offload && !options.offload_optimizer && !foreign;
@@ -90,7 +91,8 @@ StateOption state_option(Shards& shards, const Keeper& keeper, Locations locatio
 }
 
 /// Collective. An error in the example comes out as it is on its own rank.
-Probe::Findings measure_example(Binding& binding, const ExampleSpec& example, Tier* tier) {
+Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, Tier* tier) {
+  Binding& binding = executor.setting().binding;
   Shards& shards = binding.shards();
   const Store& store = shards.store();
   const auto private_bytes = [&] {
@@ -117,9 +119,10 @@ Probe::Findings measure_example(Binding& binding, const ExampleSpec& example, Ti
       trim_heap();
       const Intercepted users_code;
       const auto loss = [&] {
-        at::Tensor value = example.loss();
+        at::Tensor value = executor.rehearse(example.program, example.buffers);
         check_loss(value);
-        if (binding.traits().trained && !value.requires_grad()) {
+        // A pipeline's first stages may be frozen.
+        if (binding.traits().trained && !value.requires_grad() && executor.setting().plan.stages() == 1) {
           fail<OptionError>(
               "the loss of example= has no gradient, so its backward pass cannot be measured; do "
               "not detach it");
@@ -129,9 +132,11 @@ Probe::Findings measure_example(Binding& binding, const ExampleSpec& example, Ti
       findings = Probe::measure({binding, loss, private_bytes, tier});
     } catch (...) {
       own = std::current_exception();
+      executor.abandon_stages("example= failed");
       throw;
     }
   });
+  executor.end_rehearsal();
   for (const auto& [each, parameters] : unedited) {
     each->allow_merging_early(true);
     each->weights().notice_raw_edits();
@@ -190,14 +195,18 @@ Locations locations_to_measure_in(const Options& options, const Blueprint& bluep
 
 Treatment treatment_of(const Options& options) {
   if (options.memory && !options.activations) return {true, true};
-  return {options.activations == "recompute", options.activations == "swap"};
+  const bool gpipe = options.schedule == "gpipe" && options.pipeline > 1;
+  return {options.activations.value_or(gpipe ? "recompute" : "keep") == "recompute", options.activations == "swap"};
 }
 
-Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const ExampleSpec& example,
+Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example,
                int moments, bool foreign) {
+  Binding& binding = executor.setting().binding;
+  Keeper& keeper = *executor.setting().keeper;
+  const Mesh& mesh = executor.setting().mesh;
   Shards& shards = binding.shards();
   const Store& store = shards.store();
-  Probe::Findings findings = measure_example(binding, example, keeper.swapper.tier());
+  Probe::Findings findings = measure_example(executor, example, keeper.swapper.tier());
   const int64_t other =
       std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 
@@ -209,12 +218,14 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
     const bool may_swap = keeper.treatment.swap && keeper.swapper.tier() != nullptr;
     planner = std::make_shared<Planner>(std::move(findings.trace),
                                         Treatment{keeper.treatment.recompute, may_swap},
-                                        may_swap ? keeper.swapper.tier()->bandwidth() : 1);
+                                        may_swap ? keeper.swapper.tier()->bandwidth() : 1,
+ executor.passes_in_flight(usual_micro_batches(options)) - 1);
     budget.emplace(*options.memory, other, example.output_bytes(), *planner);
     for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
       states.push_back(state_option(shards, keeper, locations, moments, foreign));
+      states.back().bytes[Kind::kWeights] += executor.stash_bytes();
       choices.push_back(budget->choose(states.back()));
     }
   });
@@ -228,14 +239,14 @@ Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const E
     for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = std::max(seconds[i], of_rank[i]);
   }
   const size_t best = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
-  if (std::isinf(seconds[best])) {
+  if (std::ranges::max(mesh.meet(kFit, std::isinf(seconds[best]) ? 1 : 0)) > 0) {
     const StateOption& least = *std::min_element(
         states.begin(), states.end(),
         [](auto& a, auto& b) { return a.bytes.total() + a.reserve < b.bytes.total() + b.reserve; });
-    const std::vector<int64_t> needs = shards.meet(kFit, budget->smallest(least));
+    const std::vector<int64_t> needs = mesh.meet(kFit, budget->smallest(least));
     const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
     fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
-                      shards.meet(kFit, budget->explain_refusal(least))[neediest],
+                      mesh.meet(kFit, budget->explain_refusal(least))[neediest],
                       remedies(options, store, foreign));
   }
 

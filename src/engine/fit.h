@@ -4,13 +4,17 @@
 #include "activations/keeper.h"
 #include "engine/spec.h"
 #include "shard/shards.h"
+#include "pipeline/loss_program.h"
 
 namespace aliquot {
 
+class Executor;
+
 /// One micro-batch's forward pass.
 struct ExampleSpec {
-  std::function<at::Tensor()> loss;
-  /// After `loss`: the bytes of what the model returned.
+  LossProgram program;
+  NamedTensors buffers;
+  /// After `program`: the bytes of what the model returned.
   std::function<int64_t()> output_bytes;
   /// What the process held before the model was built; see `held_before`.
   int64_t held_before = 0;
@@ -40,7 +44,7 @@ Treatment treatment_of(const Options& options);
 
 /// Collective. Runs the example, moves the state, and gives `keeper` its plan. Throws OptionError
 /// on all ranks if the budget cannot be met. `foreign` is whether an optimizer runs its own step.
-Fit fit_budget(Binding& binding, Keeper& keeper, const Options& options, const ExampleSpec& example,
+Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example,
                int moments, bool foreign);
 
 }  // namespace aliquot

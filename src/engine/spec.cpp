@@ -13,6 +13,7 @@
 #include "graph/storage.h"
 #include "memory/tiers.h"
 #include "shard/arithmetic.h"
+#include "schedule/program.h"
 
 namespace aliquot {
 namespace {
@@ -160,6 +161,73 @@ void check_tier_option(std::string_view option, const std::optional<std::string>
   }
 }
 
+void check_schedule(const Options& options) {
+  const Schedule schedule = schedule_named(options.schedule);
+  if (options.vertical_sync && schedule != Schedule::kPipeDream) {
+    fail<OptionError>("vertical_sync is set, but schedule is \"", options.schedule,
+                      "\"; only \"pipedream\" has it");
+  }
+  if (is_asynchronous(schedule) && (options.max_grad_norm || options.precision == "fp16")) {
+    fail<OptionError>(options.max_grad_norm ? "max_grad_norm" : "precision=\"fp16\"",
+                      " needs all of a batch's gradients before any update, and under schedule=\"",
+                      options.schedule,
+                      "\" each stage updates as soon as it has its own; use a synchronous schedule",
+                      options.max_grad_norm ? "" : ", or bf16");
+  }
+}
+
+void check_axes(const Options& options) {
+  for (const auto& [name, count] :
+       {std::pair("pipeline", options.pipeline), std::pair("tensor", options.tensor)}) {
+    if (count < 1) fail<OptionError>(name, "=", count, " is not at least 1");
+  }
+  check_schedule(options);
+  const int64_t stages = std::ssize(options.cuts) + 1;
+  const bool interleaved = options.schedule == "interleaved" && options.pipeline > 1;
+  if (stages > 1 && (interleaved ? stages % options.pipeline != 0 : stages != options.pipeline)) {
+    fail<OptionError>("cuts makes ", stages, " stages, but pipeline=", options.pipeline, " needs ",
+                      interleaved ? "a multiple of " : "", options.pipeline,
+                      "; name the first module of each stage but the first");
+  }
+  if (options.replicas && options.pipeline == 1) {
+    fail<OptionError>("replicas is set, but pipeline is not");
+  }
+  if (options.replicas && !options.replicas->empty() &&
+      (std::ssize(*options.replicas) != options.pipeline || std::ranges::min(*options.replicas) < 1)) {
+    fail<OptionError>("replicas must have a number of at least 1 for each of the ",
+                      options.pipeline, " stages");
+  }
+  if (!options.tensor_plan.empty() && options.tensor == 1) {
+    fail<OptionError>("tensor_plan is set, but tensor is not");
+  }
+}
+
+/// What depends on the model, its example and its optimizers too.
+void check_splitting(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
+  const bool choosing = options.cuts.empty() || (options.replicas && options.replicas->empty());
+  if (options.pipeline > 1 && choosing && !model.example) {
+    fail<OptionError>("pipeline=", options.pipeline, " needs example=(loss_fn, micro_batch) to choose the ",
+                      options.cuts.empty() ? "cuts by, or else cuts=" : "replicas by");
+  }
+  for (const OptimizerSpec& optimizer : model.optimizers) {
+    if (options.tensor == 1 || !optimizer.foreign_step) continue;
+    fail<OptionError>("tensor=", options.tensor, " cannot be used with ", optimizer.name,
+                      ", which runs its own step on whole tensors; use torch's SGD, Adam or AdamW, "
+                      "or aliquot.Lamb");
+  }
+  std::string replicas = options.replicas ? "replicas=[" : "replicas=None";
+  for (const int count : options.replicas.value_or(std::vector<int>())) replicas += concat(count, ",");
+  std::vector<std::string>& facts = blueprint.facts;
+  facts.insert(facts.end(), {concat("pipeline=", options.pipeline), "schedule=" + options.schedule,
+                             concat("cuts=[", join_words(options.cuts, "and"), "]"),
+                             options.replicas ? replicas + "]" : replicas,
+                             concat("vertical_sync=", std::boolalpha, options.vertical_sync),
+                             concat("tensor=", options.tensor)});
+  for (const auto& [pattern, style] : options.tensor_plan) {
+    facts.push_back(concat("tensor_plan has ", pattern, ": ", style));
+  }
+}
+
 /// What depends on the model and its optimizers too.
 void check_offloading(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
   const bool host = has_host_tier(blueprint.device);
@@ -233,7 +301,18 @@ void check_options(const Options& options) {
   if (options.memory && *options.memory < 1) {
     fail<OptionError>("memory=", *options.memory, " is not above 0; leave it unset for no budget");
   }
+  check_axes(options);
   chosen_kernels();
+}
+
+int chunks_of(const Options& options) {
+  if (options.schedule != "interleaved" || options.pipeline == 1) return 1;
+  return options.cuts.empty() ? 2 : static_cast<int>(options.cuts.size() + 1) / options.pipeline;
+}
+
+int64_t usual_micro_batches(const Options& options) {
+  // GPipe's paper finds the bubble small enough from here on.
+  return int64_t{4} * options.pipeline;
 }
 
 std::vector<std::string> describe_buffers(const NamedTensors& buffers) {
@@ -250,6 +329,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   std::vector<std::string> names;
   for (const auto& [name, tensor] : model.parameters) names.push_back(name);
   require_matches("keep_fp32", options.keep_fp32, names);
+  require_matches("cuts", options.cuts, names);
   const auto or_none = [](const auto& value) {
     return value ? concat(std::setprecision(15), *value) : "None";
   };
@@ -267,6 +347,8 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
                      concat("memory=", or_none(options.memory)),
                      options.weights ? "weights is set" : "weights=None",
                      concat("weights_ignore=[", join_words(options.weights_ignore, "and"), "]")};
+  
+  check_splitting(blueprint, model, options);
   Indices indices;
   add_parameters(blueprint, indices, model, options);
   refuse_overlaps(blueprint);

@@ -89,6 +89,11 @@ void require_matches(std::string_view option, const std::vector<std::string>& pa
 /// Throws OptionError.
 void check_options(const Options& options);
 
+/// How many stages each position of the pipeline runs.
+int chunks_of(const Options& options);
+/// What memory is planned for under GPipe, which keeps something of every micro-batch.
+int64_t usual_micro_batches(const Options& options);
+
 /// Throws OptionError.
 Blueprint make_blueprint(const ModelSpec& model, const Options& options);
 

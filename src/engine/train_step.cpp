@@ -1,99 +1,96 @@
 #include "engine/train_step.h"
 
-#include <ATen/ops/full_like.h>
-#include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/autograd.h>
-
 #include <cmath>
+#include <numeric>
 
 #include "graph/intercept.h"
-#include "graph/scaled_backward.h"
 
 namespace aliquot {
 namespace {
 
-constexpr const char* kCall = "aliquot.train_step()";
-
-struct Tally {
-  double loss = 0;
-  double count = 0;
-  int64_t means = 0;
-  int64_t sums = 0;
-};
+constexpr const char* kTrainStep = "aliquot.train_step()";
 
 void clear_gradients(Runtime& runtime) {
   const Weights& weights = runtime.binding().weights();
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
-    weights.tensor(parameter).mutable_grad().reset();
+    weights.shown(parameter).mutable_grad().reset();
   }
   runtime.gradients_cleared();
 }
 
-void check(const Loss& loss) {
-  check_loss(loss.value);
-  if (loss.count && !(*loss.count >= 0 && std::isfinite(*loss.count))) {
-    fail("loss_fn returned a count of ", *loss.count, "; it must be 0 or more");
+/// Collective.
+Tally add_up(Runtime& runtime, const Tally& own, const std::string& call) {
+  const Stopwatch watch(runtime.binding().shards().times().wait);
+  const std::vector<Tally> tallies = runtime.mesh()->meet(call, own);
+  Tally all;
+  for (int rank = 0; rank < std::ssize(tallies); ++rank) {
+    if (runtime.mesh()->grid().place(rank).tensor > 0) continue;
+    const Tally& tally = tallies[rank];
+    all = {all.loss + tally.loss, all.count + tally.count, all.means + tally.means,
+           all.sums + tally.sums, std::max(all.divisor, tally.divisor)};
   }
+  if (all.means > 0 && all.sums > 0) {
+    fail("loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");
+  }
+  return all;
 }
 
-/// The total count is not known until the end, and a sum's gradient may overflow fp16. So backward
-/// runs on the sum over a typical count, which the ranks agree on.
-double agree_on_divisor(Runtime& runtime, double own_count) {
-  if (!runtime.binding().traits().loss_scaled) return 1;
-  const std::vector<double> counts = runtime.binding().shards().meet(kCall, own_count);
-  // A power of two, so that dividing by it rounds nothing.
-  return std::exp2(std::ilogb(std::max(1.0, *std::max_element(counts.begin(), counts.end()))));
+double mean_of(const Tally& all) {
+  return all.count > 0 ? all.loss / all.count : std::nan("");
+}
+
+/// The shards hold the mean over their ranks of gradients that have `count` terms in all.
+void step_on(Runtime& runtime, double count, const std::function<void()>& step) {
+  if (count > 0) {
+    runtime.scale_gradients(runtime.mesh()->data().size() / count, kTrainStep);
+    step();
+  }
+  clear_gradients(runtime);
+}
+
+std::function<void(double)> position_update(Runtime& runtime, const std::function<void()>& step) {
+  return [&runtime, &step](double own) {
+    const std::vector<double> counts = runtime.binding().shards().meet(kTrainStep, own);
+    step_on(runtime, std::accumulate(counts.begin(), counts.end(), 0.0), step);
+  };
 }
 
 }  // namespace
 
-void check_loss(const at::Tensor& loss) {
-  if (loss.defined() && loss.numel() == 1) return;
-  fail("loss_fn must return one number, or (sum, count); it returned ",
-       loss.defined() ? concat("a tensor of shape ", loss.sizes()) : "no tensor");
+Executor& Runtime::executor() {
+  if (executor_) return *executor_;
+  const Schedule schedule = schedule_named(options_.schedule);
+  if (keeper_) keeper_->whole_passes = schedule == Schedule::kGPipe && options_.pipeline > 1;
+  executor_ = std::make_shared<Executor>(Executor::Setting{
+      *binding_, *mesh_, arranged_.arrangement, arranged_.stages, schedule, options_.vertical_sync, keeper_.get()});
+  return *executor_;
 }
 
-double train_step(Runtime& runtime, size_t micro_batches,
-                  const std::function<Loss(size_t)>& loss_of, const std::function<void()>& step) {
+double train_step(Runtime& runtime, Work work, const std::function<void()>& step) {
   intercept_this_thread();
   const c10::AutoGradMode with_gradients(true);
-  clear_gradients(runtime);
-  Tally own;
-  at::Tensor total;
-  double divisor = micro_batches == 0 ? agree_on_divisor(runtime, 0) : 1;
-  for (size_t index = 0; index < micro_batches; ++index) {
-    const Loss loss = loss_of(index);
-    check(loss);
-    const double count = loss.count.value_or(1);
-    ++(loss.count ? own.sums : own.means);
-    if (index == 0) divisor = agree_on_divisor(runtime, count);
-    // A mean over nothing, multiplied back into a sum, is NaN.
-    if (count == 0 && !(loss.value.requires_grad() && loss.value.isfinite().item<bool>())) continue;
-    own.count += count;
-    const at::Tensor value = loss.value.detach().to(at::kDouble).reshape({});
-    total = total.defined() ? total.add(value) : value;
-    const at::Tensor seed = at::full_like(loss.value, 1 / divisor);
-    watch_seed(loss.value, seed);
-    torch::autograd::backward({loss.value}, {seed});
+  Executor& executor = runtime.executor();
+  if (!executor.is_streaming()) clear_gradients(runtime);
+  work.update = position_update(runtime, step);
+  const Tally all = add_up(runtime, executor.train(work, kTrainStep), kTrainStep);
+  if (!is_asynchronous(schedule_named(runtime.options().schedule))) {
+    step_on(runtime, all.count / all.divisor, step);
   }
-  if (total.defined()) own.loss = total.item<double>();
+  return mean_of(all);
+}
 
-  Tally all;
-  const std::vector<Tally> tallies = runtime.binding().shards().meet(kCall, own);
-  for (const Tally& tally : tallies) {
-    all = {all.loss + tally.loss, all.count + tally.count, all.means + tally.means,
-           all.sums + tally.sums};
-  }
-  if (all.means > 0 && all.sums > 0) {
-    fail(
-        "loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");
-  }
-  if (all.count > 0) {
-    runtime.scale_gradients(static_cast<double>(tallies.size()) * divisor / all.count, kCall);
-    step();
-  }
-  clear_gradients(runtime);
-  return all.count > 0 ? all.loss / all.count : std::nan("");
+double eval_step(Runtime& runtime, const Work& work) {
+  intercept_this_thread();
+  const at::NoGradGuard no_grad;
+  const std::string call = "aliquot.eval_step()";
+  return mean_of(add_up(runtime, runtime.executor().evaluate(work, call), call));
+}
+
+void drain(Runtime& runtime, const std::function<void()>& step, const std::string& call) {
+  intercept_this_thread();
+  const c10::InferenceMode ordinary(false);
+  const c10::AutoGradMode with_gradients(true);
+  runtime.executor().drain({.update = position_update(runtime, step)}, call);
 }
 
 }  // namespace aliquot

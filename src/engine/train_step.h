@@ -1,17 +1,21 @@
+// The calls that run whole batches through a model.
 #pragma once
 
-#include "aliquot/loss.h"
 #include "engine/runtime.h"
+#include "pipeline/executor.h"
 
 namespace aliquot {
 
-/// Throws unless it is one number.
-void check_loss(const at::Tensor& loss);
-
-/// Collective. One whole step over this rank's `micro_batches`, which may be none: clears the
+/// Collective. One whole step over this rank's micro-batches, which may be none: clears the
 /// gradients, runs forward and backward for each, calls `step`, and clears them again. Gives the
-/// mean loss over all ranks.
-double train_step(Runtime& runtime, size_t micro_batches,
-                  const std::function<Loss(size_t)>& loss_of, const std::function<void()>& step);
+/// mean loss over all ranks. Under an asynchronous schedule it calls `step` as that says.
+double train_step(Runtime& runtime, Work work, const std::function<void()>& step);
+
+/// Collective. Forward passes alone, with no gradients.
+double eval_step(Runtime& runtime, const Work& work);
+
+/// Collective if an asynchronous schedule has passes in flight, which it finishes. It must come
+/// before anything looks at the model's state.
+void drain(Runtime& runtime, const std::function<void()>& step, const std::string& call);
 
 }  // namespace aliquot

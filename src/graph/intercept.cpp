@@ -59,6 +59,7 @@ Survey survey(const c10::FunctionSchema& schema, Role role, Arguments arguments)
     found.written_tensors += written ? 1 : 0;
     const auto tag = find_tag(tensor);
     if (auto binding = tag ? tag->owner.lock() : nullptr) {
+      if (tag->hollow && !tag->gradient) fail(binding->weights().refusal(tag->parameter));
       const bool changes =
           written || communicates(role) || is_updated_statistic(schema, arguments, position);
       (tag->gradient ? found.gradients : found.weights)
@@ -72,7 +73,7 @@ Survey survey(const c10::FunctionSchema& schema, Role role, Arguments arguments)
 void zero_gradients(const Survey& found, Role role, Arguments arguments) {
   for (const WeightUse& use : found.gradients) {
     if (role != Role::kZero ||
-        use.tensor.numel() != use.binding->weights().form(use.parameter).numel()) {
+        use.tensor.numel() != use.binding->weights().shown_form(use.parameter).numel()) {
       fail(use.binding->gradients().refusal(use.parameter));
     }
   }

@@ -13,6 +13,7 @@ namespace {
 struct Running {
   BackwardEnd end;
   double scale = 1;
+  double given_scale = 1;
 };
 
 Running& running() {
@@ -83,8 +84,16 @@ void watch_seed(const at::Tensor& loss, const at::Tensor& seed) {
   }));
 }
 
+ScaledAlready::ScaledAlready(double scale) {
+  running().given_scale = scale;
+}
+
+ScaledAlready::~ScaledAlready() {
+  running().given_scale = 1;
+}
+
 double backward_scale() {
-  return running().end.armed() ? running().scale : 1;
+  return running().end.armed() ? running().scale : running().given_scale;
 }
 
 }  // namespace aliquot

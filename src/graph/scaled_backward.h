@@ -10,6 +10,15 @@ namespace aliquot {
 /// gradients unscaled, and torch.autograd.grad is left alone.
 void watch_seed(const at::Tensor& loss, const at::Tensor& seed);
 
+/// While it lives, backward passes start from gradients that carry `scale` already.
+class ScaledAlready {
+ public:
+  explicit ScaledAlready(double scale);
+  ScaledAlready(const ScaledAlready&) = delete;
+  ScaledAlready& operator=(const ScaledAlready&) = delete;
+  ~ScaledAlready();
+};
+
 /// The factor on the gradients of the backward pass that is running.
 double backward_scale();
 

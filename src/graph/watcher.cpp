@@ -3,6 +3,8 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "graph/diversion.h"
+
 namespace aliquot {
 namespace {
 
@@ -48,7 +50,11 @@ class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::exec
 
   SavedHooks get_default_saved_variable_hooks() override {
     SavedHooks users = real_.get_default_saved_variable_hooks();
-    return users ? std::move(users) : current_watcher()->hooks();
+    if (users) return users;
+    if (Diversion* diversion = Diverted::current()) {
+      if (SavedHooks own = diversion->hooks()) return own;
+    }
+    return current_watcher() != nullptr ? current_watcher()->hooks() : nullptr;
   }
 };
 
@@ -56,6 +62,10 @@ class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::exec
 
 void set_watcher(Watcher& watcher) {
   the_watcher = &watcher;
+  watch_saved_tensors();
+}
+
+void watch_saved_tensors() {
   HookedEngine::get();
   at::SavedTensorDefaultHooks::lazy_initialize();
   autograd::set_default_engine_stub(&HookedEngine::get);

@@ -44,7 +44,9 @@ class Watcher {
 
 /// Once, for good.
 void set_watcher(Watcher& watcher);
-/// Null until then.
+/// The part of that which a Diversion needs for its `hooks`.
+void watch_saved_tensors();
+/// Null until there is one.
 Watcher* current_watcher();
 
 }  // namespace aliquot

@@ -23,11 +23,12 @@ struct StagePlan {
   std::vector<End> ends;
   /// By parameter: the stages that use it, in order.
   std::vector<std::vector<int>> users;
-  /// The buffers, by name, that a pass writes.
-  std::vector<std::string> written_buffers;
+  /// Parameters that the first stage alone keeps, and hands on with each micro-batch. Stages that
+  /// update at different times could not keep copies equal.
+  std::vector<int> lent;
   std::string explanation;
 
-  auto fields() { return std::tie(ends, users, written_buffers, explanation); }
+  auto fields() { return std::tie(ends, users, lent, explanation); }
   int stages() const { return static_cast<int>(ends.size()) + 1; }
 };
 

@@ -50,11 +50,20 @@ std::vector<int> choose_cuts(const Trace& trace) {
 
 }  // namespace
 
-Planner::Planner(Trace trace, Treatment allowed, double bandwidth)
-    : trace_(std::move(trace)), allowed_(allowed), simulator_(trace_, bandwidth) {
+Planner::Planner(Trace trace, Treatment allowed, double bandwidth, int64_t waiting) : trace_(std::move(trace)), allowed_(allowed), waiting_(waiting), simulator_(trace_, bandwidth) {
   keeping_all_.segments = {{}};
   keeping_all_.outcome =
-      simulator_.run(keeping_all_.segments, static_cast<int>(trace_.operators.size()));
+      simulate(keeping_all_.segments);
+}
+
+Simulator::Outcome Planner::simulate(std::span<const PassSegment> segments) {
+  Simulator::Outcome outcome = simulator_.run(segments, static_cast<int>(trace_.operators.size()));
+  const int64_t others = waiting_ * outcome.carried;
+  outcome.peak += others;
+  for (std::vector<int64_t>* peaks : {&outcome.forward, &outcome.backward}) {
+    for (int64_t& bytes : *peaks) bytes += others;
+  }
+  return outcome;
 }
 
 std::vector<Link> Planner::make_links(bool readers_keep) {
@@ -72,7 +81,7 @@ std::vector<Link> Planner::make_links(bool readers_keep) {
         const Simulator::Outcome outcome = simulator_.run(alone, cuts_[to], readers_keep);
         if (treatment.recompute && outcome.recomputed == 0) continue;
         if (treatment.swap && outcome.swapped == 0) continue;
-        links.push_back({from, to, treatment, outcome.peak, outcome.carried, outcome.seconds});
+        links.push_back({from, to, treatment, outcome.peak + waiting_ * outcome.carried, (1 + waiting_) * outcome.carried, outcome.seconds});
       }
     }
   }
@@ -90,7 +99,7 @@ std::optional<ActivationPlan> Planner::solve(const Table& table, int64_t limit) 
       plan.segments.push_back({cuts_[link.from], link.treatment});
     }
   }
-  plan.outcome = simulator_.run(plan.segments, cuts_.back());
+  plan.outcome = simulate(plan.segments);
   return plan;
 }
 

@@ -13,8 +13,9 @@ struct ActivationPlan {
 /// Chooses, piece by piece of a traced pass, whether to keep, recompute or swap what it saves.
 class Planner {
  public:
-  /// `allowed` says which means it may use; `bandwidth` is that of the tier to swap to.
-  Planner(Trace trace, Treatment allowed, double bandwidth);
+  /// `allowed` says which means it may use; `bandwidth` is that of the tier to swap to. A peak
+  /// includes what `waiting` earlier passes hold until their backward, as in a pipeline.
+  Planner(Trace trace, Treatment allowed, double bandwidth, int64_t waiting = 0);
   Planner(const Planner&) = delete;
   Planner& operator=(const Planner&) = delete;
 
@@ -32,11 +33,13 @@ class Planner {
     int64_t least_limit = 0;
   };
 
+  Simulator::Outcome simulate(std::span<const PassSegment> segments);
   std::vector<Link> make_links(bool readers_keep);
   std::optional<ActivationPlan> solve(const Table& table, int64_t limit);
 
   Trace trace_;
   Treatment allowed_;
+  int64_t waiting_;
   Simulator simulator_;
   ActivationPlan keeping_all_;
   /// The first operator of each piece, and then the end.

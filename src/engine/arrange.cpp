@@ -1,0 +1,208 @@
+#include "engine/arrange.h"
+
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+#include "base/kinds.h"
+#include "engine/train_step.h"
+#include "pipeline/costs.h"
+#include "pipeline/cutting.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kArranging = "prepare()";
+/// About what recomputing leaves of a stage's activations.
+constexpr double kRecomputedShare = 0.15;
+
+using Numbers = std::unordered_map<const c10::TensorImpl*, int>;
+
+std::string divisors_of(int count) {
+  std::vector<std::string> divisors;
+  for (int each = 1; each <= count; ++each) {
+    if (count % each == 0) divisors.push_back(concat(each));
+  }
+  return join_words(divisors, "or");
+}
+
+/// Replicas that are still to be chosen are left empty.
+Grid make_grid(const Options& options, int ranks) {
+  if (ranks % options.tensor != 0) {
+    fail<OptionError>("tensor=", options.tensor, " does not divide ", ranks,
+                      ranks == 1 ? " rank" : " ranks", "; use ", divisors_of(ranks));
+  }
+  const int left = ranks / options.tensor;
+  const std::string those =
+      options.tensor > 1 ? concat("the ", left, " that tensor=", options.tensor, " leaves of ", ranks, " ranks")
+                         : concat(ranks, ranks == 1 ? " rank" : " ranks");
+  Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
+  if (grid.replicas.empty()) {
+    if (options.pipeline > left) fail<OptionError>("pipeline=", options.pipeline, " is more than ", those);
+    return grid;
+  }
+  const int64_t workers = std::accumulate(grid.replicas.begin(), grid.replicas.end(), int64_t{0});
+  if (left % workers != 0) {
+    fail<OptionError>(options.replicas ? "the sum of replicas, " : "pipeline=", workers,
+                      options.replicas ? "," : "", " does not divide ", those, "; use ",
+                      divisors_of(left));
+  }
+  grid.data = static_cast<int>(left / workers);
+  return grid;
+}
+
+std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& blueprint,
+                                const Numbers& numbers, const Options& options) {
+  std::vector<NamedCut> cuts;
+  cuts.reserve(options.cuts.size());
+  for (const std::string& pattern : options.cuts) {
+    NamedCut& cut = cuts.emplace_back(NamedCut{pattern, {}, {}});
+    for (const auto& [name, tensor] : model.parameters) {
+      if (!lies_under(name, pattern)) continue;
+      const int parameter = numbers.at(tensor.unsafeGetTensorImpl());
+      (blueprint.specs[parameter].name == name ? cut.parameters : cut.tied).push_back(parameter);
+    }
+  }
+  return cuts;
+}
+
+/// With no example, modules are taken to run in the order in which they were added.
+StagePlan cut_in_order(const ModelSpec& model, const Numbers& numbers, const Options& options) {
+  StagePlan plan;
+  plan.ends.resize(options.cuts.size());
+  plan.users.resize(numbers.size());
+  int stage = 0;
+  bool has_weights = false;
+  for (const auto& [name, tensor] : model.parameters) {
+    if (has_weights && stage + 1 < plan.stages() && lies_under(name, options.cuts[stage])) ++stage;
+    has_weights = stage + 1 == plan.stages() || !lies_under(name, options.cuts[stage]);
+    std::vector<int>& users = plan.users[numbers.at(tensor.unsafeGetTensorImpl())];
+    if (users.empty() || users.back() != stage) users.push_back(stage);
+  }
+  if (stage + 1 < plan.stages()) {
+    fail<OptionError>("cuts names \"", options.cuts[stage],
+                      "\", which leaves the stage before it with no weights; name the first module "
+                      "of each stage but the first, in order. If modules do not run in the order in "
+                      "which they were added, pass example=");
+  }
+  return plan;
+}
+
+CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
+                            const Grid& grid, int ranks, const Options& options) {
+  const Schedule schedule = schedule_named(options.schedule);
+  CuttingRequest request;
+  request.partition = {.schedule = schedule,
+                       .positions = options.pipeline,
+                       .chunks = chunks_of(options),
+                       .replicas = grid.replicas,
+                       .workers = ranks / grid.tensor / grid.data,
+                       .bandwidth = speeds_of(blueprint.device).link_bytes,
+                       .memory = options.memory,
+                       .sharded = options.stage > 0,
+                       .micro_batches = usual_micro_batches(options)};
+  const Policy policy = zero_preset(options.stage);
+  const auto share = [&](Placement placement) { return placement == Placement::kWhole ? 1 : grid.data; };
+  for (size_t i = 0; i < blueprint.specs.size(); ++i) {
+    const ParameterSpec& spec = blueprint.specs[i];
+    const int64_t elements = spec.numel() / (splits[i].is_whole() ? 1 : grid.tensor);
+    const int64_t bytes = elements * spec.element_bytes;
+    int64_t state = options.offload ? 0 : bytes / share(policy.weights);
+    if (spec.trainable && !options.offload) {
+      state += bytes / share(policy.gradients);
+      const int64_t each = widening_bytes(spec.format) + blueprint.moments * int64_t{sizeof(float)};
+      state += options.offload_optimizer ? 0 : elements * each / share(policy.optimizer);
+    }
+    request.names.push_back(spec.name);
+    request.parameters.push_back({state, spec.trainable ? bytes : 0});
+    if (blueprint.tensors[i].element_size() > spec.element_bytes) request.activation_share = 0.5;
+  }
+  if (options.activations != "keep") request.kept_share = kRecomputedShare;
+  return request;
+}
+
+/// Stages that update at different times cannot keep copies of a parameter.
+void lend_tied(StagePlan& plan, int positions) {
+  for (int parameter = 0; parameter < std::ssize(plan.users); ++parameter) {
+    std::vector<int>& users = plan.users[parameter];
+    if (users.size() < 2 || positions == 1) continue;
+    users = {0};
+    plan.lent.push_back(parameter);
+    for (StagePlan::End& end : plan.ends) {
+      if (end.parameter == parameter) end = {};
+    }
+  }
+}
+
+Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Options& options,
+                int ranks) {
+  Grid grid = make_grid(options, ranks);
+  Numbers numbers;
+  for (const at::Tensor& tensor : blueprint.tensors) {
+    numbers.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(numbers.size()));
+  }
+  std::vector<Split> splits(numbers.size());
+  const std::vector<Split> by_name =
+      plan_splits(model.parameters, options.tensor, options.tensor_plan, model.tensor_hints);
+  for (size_t i = 0; i < by_name.size(); ++i) {
+    splits[numbers.at(model.parameters[i].tensor.unsafeGetTensorImpl())] = by_name[i];
+  }
+
+  StagePlan plan;
+  if (options.pipeline > 1 && model.example) {
+    const auto loss = [&] {
+      at::Tensor value = model.example();
+      check_loss(value);
+      return value;
+    };
+    CuttingRequest request = request_cuts(blueprint, splits, grid, ranks, options);
+    request.named = name_cuts(model, blueprint, numbers, options);
+    Cutting cutting = choose_cuts(
+        outline_program({loss, blueprint.tensors, splits, model.buffers,
+                         blueprint.mixed || options.precision != "fp32"}),
+        request);
+    plan = std::move(cutting.plan);
+    grid.replicas = std::move(cutting.replicas);
+  } else {
+    plan = cut_in_order(model, numbers, options);
+  }
+  const Schedule schedule = schedule_named(options.schedule);
+  check_shape(schedule, {grid.replicas, chunks_of(options)});
+  if (is_asynchronous(schedule)) lend_tied(plan, grid.positions());
+
+  std::vector<Holding> holdings(numbers.size());
+  for (size_t parameter = 0; parameter < holdings.size(); ++parameter) {
+    std::set<int> positions;
+    for (const int stage : plan.users[parameter]) positions.insert(stage % grid.positions());
+    holdings[parameter] = {{positions.begin(), positions.end()}, splits[parameter]};
+  }
+  return {{std::move(grid), std::move(holdings)}, std::move(plan)};
+}
+
+}  // namespace
+
+Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint,
+                 const Options& options) {
+  if (options.pipeline == 1 && options.tensor == 1) {
+    return decide(model, blueprint, options, world.size());
+  }
+  std::string decision;
+  std::string problem;
+  std::exception_ptr thrown;
+  try {
+    if (world.rank() == 0) decision = encode(decide(model, blueprint, options, world.size()));
+  } catch (const c10::Error& error) {
+    problem = error.what_without_backtrace();
+    thrown = std::current_exception();
+  } catch (const std::exception& error) {
+    problem = error.what();
+    thrown = std::current_exception();
+  }
+  const std::vector<std::string> decided =
+      world.meet(kArranging, std::vector{decision, problem}).front();
+  if (thrown) std::rethrow_exception(thrown);
+  if (!decided.back().empty()) fail<OptionError>(decided.back());
+  return decode<Arranged>(decided.front());
+}
+
+}  // namespace aliquot

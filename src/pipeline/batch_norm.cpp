@@ -1,0 +1,75 @@
+#include "pipeline/batch_norm.h"
+
+#include <ATen/ops/zeros_like.h>
+
+#include "graph/intercept.h"
+#include "pipeline/program_call.h"
+
+namespace aliquot {
+
+WholeBatchStatistics::WholeBatchStatistics(const NamedTensors& buffers) {
+  for (const auto& [name, buffer] : buffers) {
+    if (name.ends_with("num_batches_tracked")) counters_[address_of(buffer)] = false;
+  }
+}
+
+bool WholeBatchStatistics::take(const OperatorCall& call) {
+  const std::string& name = call.op.operator_name().name;
+  const Arguments arguments = call.arguments();
+  if (name == "aten::add_") {
+    const auto counter = counters_.find(address_of(arguments.front().toTensor()));
+    if (counter == counters_.end() || !std::exchange(counter->second, true)) return false;
+    call.stack.resize(call.stack.size() - arguments.size() + 1);
+    return true;
+  }
+  const auto is_given = [&](size_t i) { return arguments[i].isTensor() && arguments[i].toTensor().defined(); };
+  if (name != "aten::batch_norm" || !is_given(3) || !is_given(4) || !arguments[5].toBool()) return false;
+  normalise(call);
+  return true;
+}
+
+// batch_norm(input, weight, bias, running_mean, running_var, training, momentum, ...)
+void WholeBatchStatistics::normalise(const OperatorCall& call) {
+  const Arguments arguments = call.arguments();
+  const at::Tensor input = arguments[0].toTensor();
+  if (input.numel() == 0) return run_below(call, nullptr);
+  const at::Tensor running = arguments[3].toTensor();
+  Tally& tally = tallies_.try_emplace(running.unsafeGetTensorImpl(),
+                                      Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
+                     .first->second;
+  // With a momentum of 1 the kernel leaves this micro-batch's own statistics in these.
+  const Diverted unseen(nullptr);
+  const at::Tensor mean = at::zeros_like(running);
+  const at::Tensor variance = at::zeros_like(running);
+  arguments[3] = mean;
+  arguments[4] = variance;
+  arguments[6] = 1.0;
+  run_below(call, nullptr);
+
+  const Unintercepted plain;
+  const auto count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
+  const at::Tensor squares = variance.to(at::kDouble) * (count - 1);
+  if (tally.count == 0) {
+    tally.mean = mean.to(at::kDouble);
+    tally.squares = squares;
+  } else {
+    const at::Tensor shift = mean.to(at::kDouble) - tally.mean;
+    const double share = count / (tally.count + count);
+    tally.mean = tally.mean + shift * share;
+    tally.squares = tally.squares + squares + shift.square() * (tally.count * share);
+  }
+  tally.count += count;
+}
+
+void WholeBatchStatistics::commit() {
+  const at::NoGradGuard no_grad;
+  for (const auto& [key, tally] : std::exchange(tallies_, {})) {
+    const auto move = [momentum = tally.momentum](const at::Tensor& running, const at::Tensor& to) {
+      running.copy_(running * (1 - momentum) + to * momentum);
+    };
+    move(tally.running_mean, tally.mean);
+    move(tally.running_variance, tally.squares / (tally.count - 1));
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "activations/calls.h"
+#include "checkpoint/tensors.h"
+#include "graph/diversion.h"
+
+namespace aliquot {
+
+/// GPipe's rule for batch normalisation, for one step. Each micro-batch is normalised by its own
+/// statistics, and the running ones move once, towards those of all the micro-batches together.
+class WholeBatchStatistics final : public Diversion {
+ public:
+  explicit WholeBatchStatistics(const NamedTensors& buffers);
+
+  bool take(const OperatorCall& call) override;
+  void commit();
+
+ private:
+  struct Tally {
+    at::Tensor running_mean;
+    at::Tensor running_variance;
+    double momentum = 0;
+    double count = 0;
+    at::Tensor mean = {};
+    /// Of the differences from that.
+    at::Tensor squares = {};
+  };
+
+  void normalise(const OperatorCall& call);
+
+  /// Whether each `num_batches_tracked` has been counted up.
+  std::unordered_map<StorageAddress, bool> counters_;
+  std::unordered_map<const c10::TensorImpl*, Tally> tallies_;
+};
+
+}  // namespace aliquot

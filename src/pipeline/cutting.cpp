@@ -1,0 +1,198 @@
+#include "pipeline/cutting.h"
+
+#include <iomanip>
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+
+namespace aliquot {
+namespace {
+
+/// Copies of a tied parameter exchange gradients once in a step of some micro-batches.
+constexpr int64_t kMicroBatchesAStep = 8;
+
+/// A place between two operators that use weights.
+struct Gap {
+  /// The former of them, and the operator that a stage would begin with.
+  int anchor = 0;
+  int begin = 0;
+};
+
+/// By operator: the bytes that a cut before it would send.
+std::vector<int64_t> crossing_bytes(const ProgramOutline& outline) {
+  std::vector<int64_t> bytes(outline.operators.size() + 1);
+  for (const ProgramOutline::Value& value : outline.values) {
+    if (value.readers.empty()) continue;
+    bytes[value.maker + 1] += value.bytes;
+    bytes[value.readers.back() + 1] -= value.bytes;
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  return bytes;
+}
+
+/// The narrowest place in each gap that has one.
+std::vector<Gap> find_gaps(const ProgramOutline& outline) {
+  const std::vector<int64_t> crossing = crossing_bytes(outline);
+  std::vector<Gap> gaps;
+  Gap best{-1, -1};
+  for (int op = 0; op < std::ssize(outline.operators); ++op) {
+    if (outline.operators[op].may_begin && (best.begin < 0 || crossing[op] < crossing[best.begin]))
+      best.begin = op;
+    if (outline.operators[op].parameters.empty()) continue;
+    if (best.anchor >= 0 && best.begin >= 0) gaps.push_back(best);
+    best = {op, -1};
+  }
+  return gaps;
+}
+
+/// How many of `gaps` begin at or before `op`.
+int gaps_before(const std::vector<Gap>& gaps, int op) {
+  return static_cast<int>(std::ranges::upper_bound(gaps, op, {}, &Gap::begin) - gaps.begin());
+}
+
+LayerChain make_chain(const ProgramOutline& outline, const std::vector<Gap>& gaps,
+                      const CuttingRequest& request) {
+  const auto scaled = [](int64_t bytes, double share) {
+    return static_cast<int64_t>(static_cast<double>(bytes) * share);
+  };
+  LayerChain chain{std::vector<LayerChain::Layer>(gaps.size() + 1), request.parameters, {}};
+  std::vector<std::set<int>> layers_using(request.parameters.size());
+  for (int op = 0; op < std::ssize(outline.operators); ++op) {
+    const ProgramOutline::Operator& each = outline.operators[op];
+    const int index = gaps_before(gaps, op);
+    LayerChain::Layer& layer = chain.layers[index];
+    layer.seconds += each.seconds;
+    layer.saved_bytes += scaled(each.saved_bytes, request.activation_share * request.kept_share);
+    for (const int parameter : each.parameters) {
+      if (layers_using[parameter].insert(index).second) layer.parameters.push_back(parameter);
+    }
+  }
+  const auto add = [&](int64_t bytes, const std::set<int>& layers) {
+    if (layers.size() < 2) return;
+    chain.tensors.push_back({bytes, *layers.begin(), {std::next(layers.begin()), layers.end()}});
+  };
+  for (const ProgramOutline::Value& value : outline.values) {
+    std::set<int> layers{gaps_before(gaps, value.maker)};
+    for (const int reader : value.readers) layers.insert(gaps_before(gaps, reader));
+    add(scaled(value.bytes, request.activation_share), layers);
+  }
+  for (size_t parameter = 0; parameter < layers_using.size(); ++parameter) {
+    add(request.parameters[parameter].gradient_bytes / kMicroBatchesAStep, layers_using[parameter]);
+  }
+  return chain;
+}
+
+std::vector<int> locate(const ProgramOutline& outline, const std::vector<Gap>& gaps,
+                        const std::vector<NamedCut>& named) {
+  std::vector<int> cuts;
+  cuts.reserve(named.size());
+  for (const NamedCut& cut : named) {
+    int first = -1;
+    int last_tied = -1;
+    for (int op = 0; op < std::ssize(outline.operators); ++op) {
+      for (const int parameter : outline.operators[op].parameters) {
+        if (first < 0 && std::ranges::count(cut.parameters, parameter) > 0) first = op;
+        if (std::ranges::count(cut.tied, parameter) > 0) last_tied = op;
+      }
+    }
+    const auto refuse = [&](const char* why) {
+      fail<OptionError>("cuts names \"", cut.name, "\", ", why);
+    };
+    const int op = first >= 0 ? first : last_tied;
+    if (op < 0) refuse("whose parameters the example does not use");
+    const int layer = gaps_before(gaps, op);
+    if (layer <= (cuts.empty() ? 0 : cuts.back())) {
+      refuse(
+          "which leaves the stage before it with no weights; name the first module of each stage "
+          "but the first, in the order in which they run");
+    }
+    for (int between = gaps[layer - 1].begin; between < op; ++between) {
+      if (outline.operators[between].parameters.empty()) continue;
+      refuse("which lies inside a checkpointed function, or between two uses of a buffer");
+    }
+    cuts.push_back(layer);
+  }
+  return cuts;
+}
+
+StagePlan::End end_at(const ProgramOutline& outline, int stage_begin, Gap gap) {
+  StagePlan::End end{outline.operators[gap.anchor].parameters.front()};
+  for (int op = stage_begin; op < gap.begin; ++op) {
+    const ProgramOutline::Operator& each = outline.operators[op];
+    end.use += std::ranges::count(each.parameters, end.parameter) > 0 ? 1 : 0;
+    end.after += op > gap.anchor && each.counted ? 1 : 0;
+  }
+  end.gathers = std::ranges::any_of(outline.values, [&](const ProgramOutline::Value& value) {
+    return value.may_be_split && value.maker >= stage_begin && value.maker < gap.begin &&
+           !value.readers.empty() && value.readers.back() >= gap.begin;
+  });
+  return end;
+}
+
+/// Another batch may use what the example did not. That is likeliest beside its neighbours.
+void place_unused(std::vector<std::vector<int>>& users) {
+  const auto is_used = [](const std::vector<int>& stages) { return !stages.empty(); };
+  for (auto first = users.begin(); first != users.end();) {
+    const auto last = std::find_if(first, users.end(), is_used);
+    std::set<int> stages;
+    if (first != users.begin()) stages.insert(std::prev(first)->front());
+    if (last != users.end()) stages.insert(last->front());
+    std::fill(first, last, std::vector<int>(stages.begin(), stages.end()));
+    first = std::find_if_not(last, users.end(), is_used);
+  }
+}
+
+std::string describe_stages(const ProgramOutline& outline, const std::vector<Gap>& chosen,
+                            const Partition& found, const CuttingRequest& request) {
+  const double slowest = std::ranges::max(found.seconds);
+  std::string text = concat("pipeline=", request.partition.positions, ":");
+  for (size_t stage = 0; stage <= chosen.size(); ++stage) {
+    auto op = outline.operators.begin() + (stage == 0 ? 0 : chosen[stage - 1].begin);
+    while (op->parameters.empty()) ++op;
+    const std::string& name = request.names[op->parameters.front()];
+    const int replicas = found.replicas[stage % found.replicas.size()];
+    text += concat("\n  stage ", stage, " begins at ", name.substr(0, name.rfind('.')),
+                   replicas > 1 ? concat(", on ", replicas, " replicas") : "", ": ", std::fixed,
+                   std::setprecision(0), 100 * found.seconds[stage] / slowest,
+                   "% of the slowest's time");
+  }
+  return text;
+}
+
+}  // namespace
+
+Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request) {
+  const std::vector<Gap> gaps = find_gaps(outline);
+  PartitionRequest wanted = request.partition;
+  const int stages = wanted.positions * wanted.chunks;
+  if (std::ssize(gaps) + 1 < stages) {
+    fail<OptionError>("pipeline=", wanted.positions, wanted.chunks > 1 ? ", interleaved," : "",
+                      " needs ", stages, " stages, but the example can be cut into at most ",
+                      gaps.size() + 1,
+                      ": each stage needs weights, and no cut may lie inside a checkpointed "
+                      "function or between two uses of a buffer that is written");
+  }
+  wanted.cuts = locate(outline, gaps, request.named);
+  const Partition found = partition(make_chain(outline, gaps, request), wanted);
+
+  StagePlan plan;
+  std::vector<Gap> chosen;
+  for (const int cut : found.cuts) {
+    plan.ends.push_back(end_at(outline, chosen.empty() ? 0 : chosen.back().begin, gaps[cut - 1]));
+    chosen.push_back(gaps[cut - 1]);
+  }
+  plan.users.resize(request.parameters.size());
+  for (int op = 0; op < std::ssize(outline.operators); ++op) {
+    const int stage = gaps_before(chosen, op);
+    for (const int parameter : outline.operators[op].parameters) {
+      std::vector<int>& users = plan.users[parameter];
+      if (users.empty() || users.back() != stage) users.push_back(stage);
+    }
+  }
+  place_unused(plan.users);
+  plan.explanation = describe_stages(outline, chosen, found, request);
+  return {std::move(plan), found.replicas};
+}
+
+}  // namespace aliquot

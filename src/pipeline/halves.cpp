@@ -1,0 +1,98 @@
+#include "pipeline/halves.h"
+
+#include <torch/csrc/autograd/engine.h>
+
+namespace aliquot {
+namespace {
+
+/// Torch's own nodes compute only the gradients whose edges lead somewhere. Others, such as a custom
+/// Function's, would do all their work in both halves.
+bool has_separable_product(const Node& node) {
+  const std::string name = node.name();
+  return name == "AddmmBackward0" || name == "MmBackward0" || name == "ConvolutionBackward0" ||
+         name == "BmmBackward0" || name == "LinearBackward0";
+}
+
+/// Each node under `edges`, and whether an input lies under it.
+std::unordered_map<Node*, bool> find_input_paths(const torch::autograd::edge_list& edges,
+                                                 const std::function<bool(const Node&)>& is_input) {
+  std::unordered_map<Node*, bool> leads;
+  std::vector<std::pair<Node*, size_t>> path;
+  const auto enter = [&](Node* node) {
+    if (node != nullptr && leads.try_emplace(node, false).second) path.emplace_back(node, 0);
+  };
+  for (const Edge& edge : edges) {
+    for (enter(edge.function.get()); !path.empty();) {
+      const auto [node, next] = path.back();
+      if (next < node->num_outputs()) {
+        ++path.back().second;
+        enter(node->next_edge(next).function.get());
+        continue;
+      }
+      path.pop_back();
+      leads[node] = node->num_outputs() == 0
+                        ? is_input(*node)
+                        : std::ranges::any_of(node->next_edges(), [&](const Edge& each) {
+                            return each.is_valid() && leads[each.function.get()];
+                          });
+    }
+  }
+  return leads;
+}
+
+/// A node with both inputs and weights under it.
+struct Fork {
+  NodePtr node;
+  torch::autograd::edge_list to_weights;
+  TensorList gradients = {};
+};
+
+void execute(const Seeds& seeds, bool keep_graph) {
+  if (seeds.edges.empty()) return;
+  torch::autograd::Engine::get_default_engine().execute(seeds.edges, seeds.gradients, keep_graph, false, true);
+}
+
+}  // namespace
+
+void run_backward(const Seeds& seeds) {
+  execute(seeds, false);
+}
+
+// Each half runs with the forks' edges to the other cut.
+Seeds run_input_half(Seeds seeds, const std::function<bool(const Node&)>& is_input) {
+  const std::unordered_map<Node*, bool> leads = find_input_paths(seeds.edges, is_input);
+  const auto is_input_path = [&](const Edge& edge) { return edge.is_valid() && leads.at(edge.function.get()); };
+  if (std::ranges::none_of(seeds.edges, is_input_path)) return seeds;
+
+  std::deque<Fork> forks;
+  for (const auto& [node, on_path] : leads) {
+    if (!on_path || !has_separable_product(*node)) continue;
+    torch::autograd::edge_list to_weights(node->num_outputs());
+    for (size_t i = 0; i < to_weights.size(); ++i) {
+      if (!is_input_path(node->next_edge(i))) std::swap(to_weights[i], node->next_edges()[i]);
+    }
+    if (std::ranges::none_of(to_weights, &Edge::is_valid)) continue;
+    Fork& fork = forks.emplace_back(Fork{node->getptr(), std::move(to_weights)});
+    node->add_pre_hook(pre_hook([&fork](const TensorList& gradients) { return fork.gradients = gradients; }));
+  }
+  execute(seeds, true);
+
+  // In the order of a whole pass, which is what the prefetching and the sums go by.
+  std::ranges::sort(forks, std::greater(), [](const Fork& fork) { return fork.node->sequence_nr(); });
+  Seeds rest;
+  for (Fork& fork : forks) {
+    fork.node->next_edges() = std::move(fork.to_weights);
+    // The gradients that were kept have been through these.
+    fork.node->pre_hooks().clear();
+    fork.node->tensor_pre_hooks().clear();
+    fork.node->retains_grad_hooks().clear();
+    for (uint32_t i = 0; i < fork.gradients.size(); ++i) {
+      if (!fork.gradients[i].defined()) continue;
+      rest.edges.emplace_back(fork.node, i);
+      rest.gradients.push_back(std::move(fork.gradients[i]));
+    }
+  }
+  return rest;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,46 @@
+// Runs the example once, before any weight has moved, to see where the program may be cut.
+#pragma once
+
+#include "base/holding.h"
+#include "checkpoint/tensors.h"
+
+namespace aliquot {
+
+/// The staged operators of one forward pass. Costs are worked out from shapes and not timed, so the
+/// same example always gives the same cuts.
+struct ProgramOutline {
+  struct Operator {
+    std::vector<int> parameters = {};
+    double seconds = 0;
+    int64_t saved_bytes = 0;
+    /// Whether `StagePlan::End::after` counts it.
+    bool counted = true;
+    /// Whether a stage may begin with it.
+    bool may_begin = true;
+  };
+
+  struct Value {
+    int64_t bytes = 0;
+    int maker = 0;
+    std::vector<int> readers = {};
+    bool may_be_split = false;
+  };
+
+  std::vector<Operator> operators;
+  std::vector<Value> values;
+};
+
+struct OutlineSubject {
+  std::function<at::Tensor()> loss;
+  const std::vector<at::Tensor>& parameters;
+  const std::vector<Split>& splits;
+  const NamedTensors& buffers;
+  /// Operators' arguments may need the casts that the prepared model would get.
+  bool mixed = false;
+};
+
+/// Takes the memory of one operator's weights and of the tensors that the program holds, and leaves
+/// all tensors and the random state as they were. Throws if the program cannot be split.
+ProgramOutline outline_program(const OutlineSubject& subject);
+
+}  // namespace aliquot

@@ -1,0 +1,105 @@
+#include "pipeline/roots.h"
+
+#include "pipeline/program_call.h"
+
+namespace aliquot {
+
+int Roots::add(const at::Tensor& tensor) {
+  const auto [entry, fresh] = numbers_.try_emplace(tensor.unsafeGetTensorImpl(), count());
+  if (fresh) {
+    roots_.push_back({decltype(Root::tensor)(tensor.getIntrusivePtr()), address_of(tensor), tensor.device()});
+  }
+  return entry->second;
+}
+
+void Roots::remember_history(const at::Tensor& tensor) {
+  if (!tensor.is_view() || !tensor.requires_grad()) return;
+  if (const auto found = numbers_.find(tensor.unsafeGetTensorImpl()); found != numbers_.end()) {
+    roots_[found->second].remembered = history(roots_[found->second]);
+  }
+}
+
+Edge Roots::history(const Root& root) {
+  const auto alive = root.tensor.lock();
+  if (!alive) return root.remembered;
+  const at::Tensor tensor(alive);
+  return tensor.requires_grad() ? torch::autograd::impl::gradient_edge(tensor) : Edge();
+}
+
+NodePtr Roots::make_inlet(int number) const {
+  return make_node(kInlet, {}, [number, arrivals = arrivals_](TensorList gradients) {
+    if (!gradients[0].defined()) return TensorList();
+    const auto found = arrivals->find(number);
+    if (found == arrivals->end()) {
+      refuse_to_split("a gradient has reached a tensor that its stage no longer has");
+    }
+    at::Tensor& sum = found->second.gradient;
+    const at::Tensor dense = gradients[0].is_sparse() ? gradients[0].to_dense() : gradients[0];
+    sum = sum.defined() ? sum + dense : dense;
+    return TensorList();
+  });
+}
+
+void Roots::adopt(const at::Tensor& tensor) {
+  const int number = add(tensor);
+  const NodePtr inlet = make_inlet(number);
+  give_history(tensor, inlet);
+  roots_[number].inlet = inlet.get();
+}
+
+void Roots::begin_stage(const std::function<int(int, const c10::StorageImpl*)>& owner) {
+  for (int number = 0; number < count(); ++number) {
+    const Edge edge = history(roots_[number]);
+    // A leaf that the program made is one on every stage, and needs nothing sent.
+    if (!edge.is_valid() || is_accumulator(edge.function.get())) continue;
+    (*arrivals_)[number].stage = owner(number, roots_[number].storage);
+    if (edge.function.get() != roots_[number].inlet || !is_inlet(*edge.function)) {
+      foreign_.emplace(edge, number);
+      continue;
+    }
+    // The stage that made the tensor has these hooks too, and runs them.
+    edge.function->tensor_pre_hooks().clear();
+    edge.function->pre_hooks().clear();
+    edge.function->post_hooks().clear();
+  }
+}
+
+std::map<int, Roots::Outlet> Roots::outlets(
+    int stage, const std::function<int(int, const c10::StorageImpl*)>& owner) {
+  std::map<int, Outlet> found;
+  for (int number = 0; number < count(); ++number) {
+    Edge edge = history(roots_[number]);
+    if (!edge.is_valid() || owner(number, roots_[number].storage) != stage) continue;
+    found.emplace(number, Outlet{std::move(edge), roots_[number].device});
+  }
+  return found;
+}
+
+void Roots::seal(const std::vector<Edge*>& edges) {
+  if (foreign_.empty()) return;
+  std::unordered_map<int, NodePtr> inlets;
+  std::unordered_set<Node*> seen;
+  for (std::vector<Edge*> todo = edges; !todo.empty();) {
+    Edge& edge = *todo.back();
+    todo.pop_back();
+    if (const auto found = foreign_.find(edge); found != foreign_.end()) {
+      NodePtr& inlet = inlets[found->second];
+      if (!inlet) {
+        inlet = make_inlet(found->second);
+        const auto& like = edge.function->input_metadata(edge.input_nr);
+        inlet->add_input_metadata(like.options(), like.shape_as_dim_vector(), false, false, like.grad_dtype());
+      }
+      edge = {inlet, 0};
+    } else if (edge.is_valid() && seen.insert(edge.function.get()).second) {
+      for (Edge& next : edge.function->next_edges()) todo.push_back(&next);
+    }
+  }
+}
+
+void Roots::for_each_alive(const std::function<void(const at::Tensor&)>& visit) const {
+  for (const Root& root : roots_) {
+    if (const auto alive = root.tensor.lock()) visit(at::Tensor(alive));
+  }
+}
+
+}  // namespace aliquot

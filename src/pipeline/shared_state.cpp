@@ -1,0 +1,167 @@
+#include "pipeline/shared_state.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/randint.h>
+
+#include "graph/intercept.h"
+#include "graph/storage.h"
+#include "io/checksum.h"
+#include "pipeline/transcript.h"
+
+namespace aliquot {
+namespace {
+
+constexpr int64_t kSampledElements = 4096;
+
+struct Declaration {
+  int64_t micro_batches = 0;
+  uint64_t data = 0;
+  int64_t draw = 0;
+};
+
+struct BufferUse {
+  std::string name;
+  bool written = false;
+
+  auto fields() { return std::tie(name, written); }
+};
+
+uint64_t fingerprint(const std::vector<at::Tensor>& data) {
+  uint64_t sum = 0;
+  for (const at::Tensor& tensor : data) {
+    if (!is_plain(tensor) || find_tag(tensor)) continue;
+    const int64_t step = (tensor.numel() / kSampledElements) | 1;
+    const at::Tensor sample = tensor.detach().flatten().slice(0, 0, {}, step).cpu().contiguous();
+    sum = checksum(concat(sum, tensor.sizes(), bytes_as_text(sample)));
+  }
+  return sum;
+}
+
+/// By name: the position that wrote it, among the ranks of pipeline `data`.
+std::map<std::string, int> find_writers(const Grid& grid, const std::vector<std::vector<BufferUse>>& uses, int data) {
+  std::map<std::string, int> writers;
+  for (const bool checking : {false, true}) {
+    for (int rank = 0; rank < grid.size(); ++rank) {
+      const Grid::Place place = grid.place(rank);
+      if (place.data != data) continue;
+      for (const auto& [name, written] : uses[rank]) {
+        if (!checking && written) writers.emplace(name, place.position);
+        const auto writer = writers.find(name);
+        if (!checking || writer == writers.end() || writer->second == place.position) continue;
+        refuse_to_split("pipeline rank ", writer->second, " writes the buffer '", name, "', and ",
+                        place.position, " uses it too; choose cuts= that leave both in one stage");
+      }
+    }
+  }
+  return writers;
+}
+
+void overwrite(Marks& marks, const at::Tensor& buffer, const at::Tensor& value) {
+  const Marks::Mark* mark = marks.find(address_of(buffer));
+  const c10::InferenceMode any_tensor(buffer.is_inference());
+  // A module that assigned it anew has left a phantom there.
+  if ((mark != nullptr && mark->made_in >= 0) || buffer.sizes() != value.sizes() ||
+      buffer.dtype() != value.dtype() || !buffer.is_non_overlapping_and_dense()) {
+    buffer.set_data(value.to(buffer.device()));
+  } else {
+    buffer.variable_data().copy_(value);
+  }
+}
+
+}  // namespace
+
+Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
+                  const std::string& call) {
+  const Unintercepted plain;
+  const Declaration own{static_cast<int64_t>(micro_batches), fingerprint(data),
+                        at::randint(INT64_MAX, {}, at::kLong).item<int64_t>()};
+  const std::vector<Declaration> all = mesh.meet(call, own);
+  const Grid& grid = mesh.grid();
+  Opening opening;
+  for (int rank = 0; rank < grid.size(); ++rank) {
+    const int first = grid.rank({.data = grid.place(rank).data});
+    const bool as_many = all[rank].micro_batches == all[first].micro_batches;
+    if (!as_many || all[rank].data != all[first].data) {
+      fail(name_ranks({first, rank}), " are in one pipeline, but ", call, " was given ",
+           as_many ? "different data" : "different numbers of micro-batches",
+           " on them; divide the data by aliquot.layout(model).data_rank, and shuffle it alike");
+    }
+    opening.micro_batches = std::max(opening.micro_batches, all[rank].micro_batches);
+  }
+  const int data_rank = mesh.place().data;
+  opening.seed = checksum(concat(all[grid.rank({.data = data_rank})].draw, " ", data_rank));
+  return opening;
+}
+
+OwnRandomNumbers::OwnRandomNumbers(uint64_t seed, at::Device device) {
+  const Unintercepted plain;
+  for (const at::Device each : {at::Device(at::kCPU), device}) {
+    if (!states_.empty() && each.is_cpu()) break;
+    at::Generator generator = at::globalContext().defaultGenerator(each);
+    const std::lock_guard lock(generator.mutex());
+    states_.emplace_back(generator, generator.get_state());
+    generator.set_current_seed(seed);
+  }
+}
+
+OwnRandomNumbers::~OwnRandomNumbers() {
+  const Unintercepted plain;
+  for (auto& [generator, state] : states_) {
+    const std::lock_guard lock(generator.mutex());
+    generator.set_state(state);
+  }
+}
+
+void mark_buffers(Marks& marks, const NamedTensors& buffers) {
+  for (const auto& [name, buffer] : buffers) {
+    if (is_plain(buffer) && !find_tag(buffer)) marks.add(buffer.storage()).buffer = true;
+  }
+}
+
+void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, at::Device device,
+                   const std::string& call) {
+  const Unintercepted plain;
+  const at::NoGradGuard no_grad;
+  std::vector<BufferUse> own;
+  std::map<std::string, at::Tensor> by_name;
+  for (const auto& [name, buffer] : buffers) {
+    by_name[name] = buffer;
+    Marks::Mark* mark = marks.find(address_of(buffer));
+    if (mark != nullptr && (mark->read_here || mark->written_here)) own.push_back({name, mark->written_here});
+  }
+  const Grid& grid = mesh.grid();
+  const Grid::Place place = mesh.place();
+  const auto uses = mesh.meet(call, own);
+  std::map<std::string, int> writers;
+  for (int data = 0; data < grid.data; ++data) {
+    auto found = find_writers(grid, uses, data);
+    if (data == place.data) writers = std::move(found);
+  }
+
+  std::map<int, std::vector<std::string>> by_writer;
+  for (const auto& [name, position] : writers) by_writer[position].push_back(name);
+  for (const auto& [position, names] : by_writer) {
+    const std::string key = concat("buffers/", position);
+    const int source = grid.rank({place.data, position, 0, place.tensor});
+    if (source != mesh.world().rank()) {
+      const Parcel parcel = mesh.courier().receive(key, "the other stages' buffers");
+      for (size_t i = 0; i < names.size(); ++i) {
+        if (!by_name.contains(names[i])) refuse_to_split("it adds the buffer '", names[i], "' while it runs; run it once before prepare");
+        overwrite(marks, by_name.at(names[i]), parcel.tensors[i]);
+      }
+      continue;
+    }
+    Parcel parcel;
+    parcel.tensors.reserve(names.size());
+    for (const std::string& name : names) parcel.tensors.push_back(by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true));
+    for (int rank = 0; rank < grid.size(); ++rank) {
+      const Grid::Place other = grid.place(rank);
+      if (rank != source && other.data == place.data && other.tensor == place.tensor) mesh.courier().send(rank, key, parcel);
+    }
+  }
+  for (const auto& [name, buffer] : buffers) {
+    if (Marks::Mark* mark = marks.find(address_of(buffer))) *mark = {.storage = mark->storage, .buffer = true};
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,43 @@
+// What the ranks of one pipeline must have alike: the batches, the random numbers and the buffers.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include "checkpoint/tensors.h"
+#include "comm/mesh.h"
+#include "pipeline/marks.h"
+
+namespace aliquot {
+
+struct Opening {
+  /// The most that any pipeline has.
+  int64_t micro_batches = 0;
+  /// This pipeline's own.
+  uint64_t seed = 0;
+};
+
+/// Collective. Takes one number from torch's generator, and throws on all ranks if those of some
+/// pipeline were given different batches.
+Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
+                  const std::string& call);
+
+/// While it lives, torch's generators start from `seed`. They are then put back: stages draw unequal
+/// amounts, and ranks that shuffle their data alike must go on doing so.
+class OwnRandomNumbers {
+ public:
+  OwnRandomNumbers(uint64_t seed, at::Device device);
+  OwnRandomNumbers(const OwnRandomNumbers&) = delete;
+  OwnRandomNumbers& operator=(const OwnRandomNumbers&) = delete;
+  ~OwnRandomNumbers();
+
+ private:
+  std::vector<std::pair<at::Generator, at::Tensor>> states_;
+};
+
+void mark_buffers(Marks& marks, const NamedTensors& buffers);
+
+/// Collective, with no forward pass running. Gives each position the buffers that the others wrote.
+void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, at::Device device,
+                   const std::string& call);
+
+}  // namespace aliquot

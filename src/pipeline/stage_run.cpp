@@ -1,0 +1,342 @@
+#include "pipeline/stage_run.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "activations/value.h"
+#include "graph/backward.h"
+#include "graph/intercept.h"
+#include "graph/storage.h"
+#include "tensor/parallel.h"
+
+namespace aliquot {
+namespace {
+
+[[noreturn]] void refuse_other_way(int stage, const std::string& instead) {
+  refuse_to_split("here it ", instead, " as it did not on the rank of stage ", stage,
+                  ". Every stage runs loss_fn from its start, so that must do the same each time for "
+                  "one micro-batch: it may not draw Python's or NumPy's random numbers, or count "
+                  "its own calls");
+}
+
+}  // namespace
+
+StageRun::StageRun(const Setting& setting, Transcript transcript, const LossProgram& program)
+    : setting_(setting),
+      program_(program),
+      run_(setting.marks.begin_run()),
+      last_(setting.stage + 1 == setting.plan.stages()) {
+  result_.transcript = std::move(transcript);
+  result_.transcript.emplace_back();
+  result_.arrivals = roots_.arrivals();
+}
+
+StageResult StageRun::run(const Setting& setting, Transcript transcript, const LossProgram& program) {
+  // A cast that autocast has kept would have the history of another micro-batch.
+  at::autocast::clear_cache();
+  StageRun run(setting, std::move(transcript), program);
+  try {
+    const Loss loss = [&] {
+      const Diverted diverted(&run);
+      run.lend_weights();
+      return program.run();
+    }();
+    if (run.phase_ != Phase::kEnded) run.finish(loss);
+  } catch (...) {
+    if (run.phase_ != Phase::kEnded) throw;
+  }
+  return std::move(run.result_);
+}
+
+bool StageRun::take(const OperatorCall& call) {
+  if (in_backward()) {
+    refuse_to_split("it runs a backward pass inside loss_fn, which would have to cross the cuts");
+  }
+  const Diverted engines_own(nullptr);
+  std::optional<ProgramCall> called(call);
+  if (!called->dataless && !loans_.empty()) {
+    use_loans(call);
+    called.emplace(call);
+  }
+  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) { roots_.remember_history(tensor); });
+  if (!is_staged(*called)) {
+    run_everywhere(call, *called);
+  } else if (const Utterance* utterance = next_utterance()) {
+    pass_over(call, *called, *utterance);
+  } else if (phase_ == Phase::kEnded || ends_before(*called)) {
+    if (phase_ != Phase::kEnded) end_stage();
+    program_.leave();
+  } else {
+    run_own(call, *called);
+  }
+  number_views(call);
+  return true;
+}
+
+void StageRun::lend_weights() {
+  std::map<int, at::Tensor> loans;
+  for (const int parameter : setting_.plan.lent) {
+    loans[parameter] = setting_.binding.weights().shown(parameter).clone();
+    const Diverted engines_own(nullptr);
+    make_whole(loans[parameter]);
+  }
+  loans_ = std::move(loans);
+}
+
+void StageRun::use_loans(const OperatorCall& call) {
+  replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
+    const auto found = loans_.find(parameter_of(tensor));
+    if (found == loans_.end()) return tensor;
+    const c10::AliasInfo* alias = call.op.schema().arguments()[position].alias_info();
+    if (alias != nullptr && alias->isWrite()) refuse_to_split("it writes a weight that several stages use");
+    const at::Tensor loan = tensor.requires_grad() ? found->second : found->second.detach();
+    if (geometry_of(loan) == geometry_of(tensor)) return loan;
+    return loan.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  });
+}
+
+int StageRun::parameter_of(const at::Tensor& tensor) const {
+  const std::optional<Tag> tag = find_tag(tensor);
+  const std::shared_ptr<Binding> owner = tag && !tag->gradient ? tag->owner.lock() : nullptr;
+  if (owner.get() == &setting_.binding) return tag->parameter;
+  if (owner && owner->traits().trained && tensor.requires_grad() && c10::GradMode::is_enabled()) {
+    refuse_to_split("it uses the weights of another prepared model, whose gradients only some "
+                    "stages would make; prepare both in one ModuleList, or use that one under no_grad");
+  }
+  return -1;
+}
+
+bool StageRun::is_staged(const ProgramCall& called) {
+  const bool reruns = setting_.plan.stages() > setting_.arrangement.grid.positions();
+  bool staged = called.generator.has_value();
+  for (const auto& [tensor, written] : called.operands) {
+    // A rank that runs the program once for each of its stages must write the batch only once.
+    staged = parameter_of(tensor) >= 0 || staged || setting_.marks.find(address_of(tensor)) != nullptr ||
+             (written && reruns && !common_.contains(address_of(tensor)));
+  }
+  return staged;
+}
+
+void StageRun::run_everywhere(const OperatorCall& call, const ProgramCall& called) {
+  std::vector<StorageAddress> given;
+  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) { given.push_back(address_of(tensor)); });
+  run_below(call, called.dataless ? nullptr : setting_.below);
+  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+    if (std::ranges::count(given, address_of(result)) == 0) common_.insert(address_of(result));
+  });
+}
+
+const Utterance* StageRun::next_utterance() {
+  if (phase_ != Phase::kPassingOver) return nullptr;
+  for (; std::cmp_less(chapter_, setting_.stage); ++chapter_, place_ = 0) {
+    const Chapter& chapter = result_.transcript[chapter_];
+    if (place_ < chapter.operators.size()) return &chapter.operators[place_++];
+    if (roots_.count() != chapter.roots) refuse_other_way(static_cast<int>(chapter_), "makes views");
+  }
+  phase_ = Phase::kRunning;
+  roots_.begin_stage([&](int root, StorageAddress storage) { return owner_of(root, storage); });
+  return nullptr;
+}
+
+uint64_t StageRun::sign(const OperatorCall& call, const ProgramCall& called) {
+  return signature_of(call, called, [&](const at::Tensor& tensor) -> int64_t {
+    const Marks::Mark* mark = setting_.marks.find(address_of(tensor));
+    if (mark == nullptr) return -1;
+    return mark->run == run_ ? mark->number + 1 : 0;
+  });
+}
+
+void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called, const Utterance& utterance) {
+  const int stage = static_cast<int>(chapter_);
+  if (sign(call, called) != utterance.signature) refuse_other_way(stage, "calls " + called.name);
+  for (const auto& [tensor, written] : called.operands) {
+    if (!written || parameter_of(tensor) >= 0) continue;
+    const Marks::Mark* before = setting_.marks.find(address_of(tensor));
+    const bool this_runs = common_.contains(address_of(tensor)) || (before != nullptr && before->made_in == run_);
+    Marks::Mark& mark = claim(tensor, stage);
+    roots_.add(root_of(tensor));
+    // What outlasts a run, this rank may have written itself, in an earlier stage of its own.
+    mark.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
+    if (this_runs && tensor.storage().resizable()) make_phantom(tensor.storage());
+  }
+  const std::vector<at::Tensor> made =
+      imitate_results(call, called, utterance, setting_.binding.shards().store().device(),
+                      [&](const at::Tensor& root, bool needs_gradient) {
+        needs_gradient ? roots_.adopt(root) : void(roots_.add(root));
+      });
+  for (size_t i = 0; i < made.size(); ++i) {
+    const Utterance::Form& form = utterance.made[i];
+    if (form.on >= 0) continue;
+    Marks::Mark& mark = claim(made[i], stage);
+    mark.absent = std::ssize(form.contents) < form.bytes;
+    mark.made_in = run_;
+  }
+  if (!utterance.random.empty()) at::Generator(*called.generator).set_state(tensor_of(utterance.random));
+}
+
+bool StageRun::ends_before(const ProgramCall& called) {
+  const int stage = setting_.stage;
+  const uint64_t region = current_region();
+  const bool inside_region = region != 0 && region == region_;
+  bool needs_later = false;
+  bool needs_this = false;
+  for (const auto& [tensor, written] : called.operands) {
+    const int parameter = parameter_of(tensor);
+    if (parameter < 0) continue;
+    const std::vector<int>& users = setting_.plan.users[parameter];
+    const std::string& name = setting_.binding.shards().layout().parameters()[parameter].name;
+    if (written && users.size() > 1) refuse_to_split("it writes '", name, "', which several stages use");
+    needs_this = needs_this || users.back() <= stage;
+    needs_later = needs_later || (users.back() > stage && !std::ranges::binary_search(users, stage));
+    const int position = stage % setting_.arrangement.grid.positions();
+    if (users.back() < stage && !setting_.arrangement.holdings[parameter].is_at(position)) {
+      refuse_to_split("it uses '", name, "' in stage ", stage, ", and only stage ", users.back(),
+                      " has that. Pass an example= that takes this way through the model");
+    }
+  }
+  if (needs_later && inside_region) {
+    refuse_to_split("stage ", stage, " would end inside a checkpointed function; cut outside it");
+  }
+  if (needs_later || last_) return needs_later;
+  const StagePlan::End& end = setting_.plan.ends[stage];
+  return end.parameter >= 0 && anchor_uses_ >= end.use && since_anchor_ >= end.after &&
+         !inside_region && !needs_this;
+}
+
+void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
+  Marks::Mark* mark = setting_.marks.find(address_of(tensor));
+  if (mark == nullptr) return;
+  mark->read_here = true;
+  if (!mark->absent) return;
+  if (mark->buffer || mark->run != run_) {
+    refuse_to_split(reader, " in stage ", setting_.stage, " reads ",
+                    mark->buffer ? "a buffer that stage " : "a tensor kept from an earlier pass, which stage ",
+                    mark->writer, " wrote; choose cuts= that leave both in one stage");
+  }
+  const Unintercepted plain;
+  const InsideOperator not_the_programs;
+  const c10::Storage& storage = tensor.storage();
+  const at::Tensor bytes = whole_storage(allocate_storage(static_cast<int64_t>(storage.nbytes()),
+                                                          setting_.binding.shards().store().device()));
+  const Stopwatch watch(setting_.binding.shards().times().wait);
+  if (!setting_.courier.fetch(setting_.ranks[mark->writer], concat(setting_.key, "/", mark->writer, "/", mark->number),
+                              bytes, concat("a tensor of stage ", mark->writer))) {
+    refuse_to_split(reader, " in stage ", setting_.stage, " reads a tensor that stage ", mark->writer,
+                    " has split among its tensor-parallel ranks, and the example's did not; pass an "
+                    "example= that takes this way through the model");
+  }
+  unlock_storage(storage);
+  if (storage.data() == nullptr) {
+    move_memory(bytes.to(storage.device()).storage(), storage);
+  } else {
+    whole_storage(storage).copy_(bytes);
+  }
+  mark->absent = false;
+}
+
+void StageRun::run_own(const OperatorCall& call, const ProgramCall& called) {
+  region_ = current_region();
+  std::vector<Utterance>& operators = result_.transcript.back().operators;
+  Utterance utterance{last_ ? 0 : sign(call, called)};
+  bool anchor = false;
+  for (const auto& [tensor, written] : called.operands) {
+    fetch(tensor, called.name);
+    const int parameter = parameter_of(tensor);
+    anchor = anchor || (!last_ && parameter >= 0 && parameter == setting_.plan.ends[setting_.stage].parameter);
+    if (!written || parameter >= 0) continue;
+    claim(tensor, setting_.stage).written_here = true;
+    roots_.add(root_of(tensor));
+  }
+  anchor_uses_ += anchor ? 1 : 0;
+  since_anchor_ = anchor ? 0 : since_anchor_ + (called.converts ? 0 : 1);
+
+  run_below(call, setting_.below);
+  const std::vector<at::Tensor> made = describe_results(call, called, utterance);
+  for (const at::Tensor& root : made) roots_.add(root);
+  for (size_t i = 0; i < made.size(); ++i) {
+    if (utterance.made[i].on < 0) claim(made[i], setting_.stage).written_here = true;
+  }
+  if (last_) return;
+  if (called.generator) {
+    const auto [draw, first] = last_draws_.try_emplace(called.generator->unsafeGetGeneratorImpl());
+    if (!first) operators[draw->second].random = {};
+    draw->second = operators.size();
+    const Unintercepted plain;
+    utterance.random = bytes_as_text(called.generator->get_state());
+  }
+  operators.push_back(std::move(utterance));
+}
+
+Marks::Mark& StageRun::claim(const at::Tensor& tensor, int stage) {
+  Marks::Mark& mark = setting_.marks.add(tensor.storage());
+  if (mark.run != run_) {
+    mark.run = run_;
+    mark.number = static_cast<int>(storages_.size());
+    storages_.push_back(address_of(tensor));
+  }
+  mark.writer = stage;
+  return mark;
+}
+
+/// A view that autograd does not follow may yet be given a history, as a custom Function's is.
+void StageRun::number_views(const OperatorCall& call) {
+  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+    const Marks::Mark* mark = setting_.marks.find(address_of(result));
+    if (mark == nullptr || mark->run != run_) return;
+    if (!result.is_view() || !c10::GradMode::is_enabled()) roots_.add(result);
+  });
+}
+
+int StageRun::owner_of(int root, StorageAddress storage) {
+  int stage = 0;
+  while (stage < setting_.stage && root >= result_.transcript[stage].roots) ++stage;
+  const Marks::Mark* mark = setting_.marks.find(storage);
+  return mark != nullptr && mark->run == run_ ? std::max(stage, mark->writer) : stage;
+}
+
+void StageRun::end_stage() {
+  const int stage = setting_.stage;
+  const auto is_own = [&](StorageAddress address) {
+    const Marks::Mark* mark = setting_.marks.find(address);
+    return mark != nullptr && mark->run == run_ && mark->writer == stage && !mark->buffer;
+  };
+  if (setting_.plan.ends[stage].gathers && setting_.arrangement.grid.tensor > 1) {
+    roots_.for_each_alive([&](const at::Tensor& root) {
+      if (is_own(address_of(root))) make_whole(root);
+    });
+  }
+  if (setting_.purpose != Purpose::kWorking) {
+    roots_.for_each_alive([&](const at::Tensor& root) {
+      if (is_own(address_of(root)) && root.requires_grad()) result_.outputs.push_back(root);
+    });
+  }
+  const Unintercepted plain;
+  const at::Device device = setting_.binding.shards().store().device();
+  for (const StorageAddress address : storages_) {
+    const Marks::Mark& mark = *setting_.marks.find(address);
+    const c10::Storage storage(mark.storage.lock());
+    if (!storage || !is_own(address) || setting_.purpose == Purpose::kRehearsingAgain) continue;
+    const at::Tensor bytes = whole_storage(storage);
+    if (is_split(bytes)) continue;
+    result_.offers.push_back(setting_.courier.offer(concat(setting_.key, "/", stage, "/", mark.number), bytes.to(device)));
+  }
+  result_.transcript.back().roots = roots_.count();
+  result_.outlets = roots_.outlets(stage, [&](int root, StorageAddress storage) { return owner_of(root, storage); });
+  std::vector<Edge*> edges;
+  edges.reserve(result_.outlets.size());
+  for (auto& [root, outlet] : result_.outlets) edges.push_back(&outlet.edge);
+  roots_.seal(edges);
+  phase_ = Phase::kEnded;
+}
+
+void StageRun::finish(const Loss& loss) {
+  if (next_utterance() != nullptr) refuse_other_way(static_cast<int>(chapter_), "ends");
+  if (!last_) return end_stage();
+  result_.loss = loss;
+  if (!loss.value.defined()) return;
+  fetch(loss.value, "the loss");
+  if (!loss.value.requires_grad()) return;
+  result_.loss_edge = torch::autograd::impl::gradient_edge(loss.value);
+  roots_.seal({&result_.loss_edge});
+}
+
+}  // namespace aliquot

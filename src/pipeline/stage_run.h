@@ -1,0 +1,107 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "base/holding.h"
+#include "comm/courier.h"
+#include "graph/binding.h"
+#include "pipeline/loss_program.h"
+#include "pipeline/marks.h"
+#include "pipeline/roots.h"
+#include "pipeline/stage_plan.h"
+#include "pipeline/transcript.h"
+
+namespace aliquot {
+
+/// What one stage's forward pass leaves behind.
+struct StageResult {
+  Transcript transcript;
+  /// Of the last stage.
+  std::optional<Loss> loss;
+  Edge loss_edge;
+  /// Of the others: the later stages can fetch its tensors while these live.
+  std::vector<std::shared_ptr<void>> offers;
+  std::map<int, Roots::Outlet> outlets;
+  std::shared_ptr<Roots::Arrivals> arrivals;
+  /// Of a rehearsal: the tensors that later stages might send gradients for.
+  std::vector<at::Tensor> outputs;
+};
+
+/// One run of the program for one stage: passes over the earlier stages' operators, runs its own,
+/// and leaves the program where they end. A tensor is fetched, from the stage that made it, only if
+/// an operator here reads it.
+class StageRun final : private Diversion {
+ public:
+  enum class Purpose : uint8_t {
+    kWorking,
+    kRehearsing,
+    /// Later stages fetch from another run.
+    kRehearsingAgain,
+  };
+
+  struct Setting {
+    Binding& binding;
+    Courier& courier;
+    Marks& marks;
+    const StagePlan& plan;
+    const Arrangement& arrangement;
+    int stage = 0;
+    /// By stage: the rank that runs it for this micro-batch.
+    std::vector<int> ranks;
+    /// Names the micro-batch to the courier.
+    std::string key;
+    /// Sees the operators that this stage runs. May be null.
+    Diversion* below = nullptr;
+    Purpose purpose = Purpose::kWorking;
+  };
+
+  /// `transcript` is that of the earlier stages.
+  static StageResult run(const Setting& setting, Transcript transcript, const LossProgram& program);
+
+ private:
+  enum class Phase : uint8_t { kPassingOver, kRunning, kEnded };
+
+  StageRun(const Setting& setting, Transcript transcript, const LossProgram& program);
+
+  bool take(const OperatorCall& call) override;
+  void lend_weights();
+  void use_loans(const OperatorCall& call);
+  /// Its number among this model's parameters, or -1.
+  int parameter_of(const at::Tensor& tensor) const;
+  bool is_staged(const ProgramCall& called);
+  void run_everywhere(const OperatorCall& call, const ProgramCall& called);
+  /// Moves on to the next utterance, and gives null once the earlier stages are over.
+  const Utterance* next_utterance();
+  uint64_t sign(const OperatorCall& call, const ProgramCall& called);
+  void pass_over(const OperatorCall& call, const ProgramCall& called, const Utterance& utterance);
+  bool ends_before(const ProgramCall& called);
+  void run_own(const OperatorCall& call, const ProgramCall& called);
+  void fetch(const at::Tensor& tensor, const std::string& reader);
+  Marks::Mark& claim(const at::Tensor& tensor, int stage);
+  void number_views(const OperatorCall& call);
+  int owner_of(int root, StorageAddress storage);
+  void end_stage();
+  void finish(const Loss& loss);
+
+  const Setting& setting_;
+  const LossProgram& program_;
+  const int64_t run_;
+  const bool last_;
+  StageResult result_;
+  Phase phase_ = Phase::kPassingOver;
+  /// The next utterance to pass over.
+  size_t chapter_ = 0;
+  size_t place_ = 0;
+  Roots roots_;
+  std::vector<StorageAddress> storages_;
+  /// Storages that operators of all stages have made in this run.
+  std::unordered_set<StorageAddress> common_;
+  std::map<int, at::Tensor> loans_;
+  /// For each generator, the last of this stage's operators that drew from it.
+  std::map<const c10::GeneratorImpl*, size_t> last_draws_;
+  uint64_t region_ = 0;
+  int anchor_uses_ = 0;
+  int since_anchor_ = 0;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,255 @@
+#include "pipeline/transcript.h"
+
+#include <ATen/ops/empty.h>
+
+#include "activations/value.h"
+#include "base/codec.h"
+#include "graph/intercept.h"
+#include "graph/storage.h"
+#include "io/checksum.h"
+#include "tensor/parallel.h"
+
+namespace aliquot {
+namespace {
+
+using Form = Utterance::Form;
+using ResultKind = Utterance::Result::Kind;
+
+constexpr size_t kMostSignedBytes = 256;
+
+void sign(std::string& text, const c10::IValue& value) {
+  if (value.isInt() || value.isBool()) {
+    codec::write(text, value.isInt() ? value.toInt() : int64_t{value.toBool()});
+  } else if (value.isDouble()) {
+    codec::write(text, value.toDouble());
+  } else if (value.isString()) {
+    text += value.toStringRef();
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) sign(text, item);
+  }
+}
+
+Form form_like(const at::Tensor& tensor) {
+  return {geometry_of(tensor), tensor.scalar_type(), tensor.is_cpu(), tensor.requires_grad(),
+          tensor.is_conj(),    -1,                   static_cast<int64_t>(tensor.storage().nbytes())};
+}
+
+void give_geometry(const at::Tensor& tensor, const Geometry& geometry) {
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset);
+}
+
+std::vector<at::Tensor> operand_tensors(const ProgramCall& called) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(called.operands.size() + 1);
+  for (const ProgramCall::Operand& operand : called.operands) tensors.push_back(operand.tensor);
+  return tensors;
+}
+
+class Describer {
+ public:
+  Describer(const ProgramCall& called, Utterance& utterance)
+      : called_(called), utterance_(utterance), tensors_(operand_tensors(called)) {}
+
+  void add(const c10::IValue& value) {
+    auto& results = utterance_.results;
+    if (value.isTensor()) {
+      results.push_back(describe(value.toTensor()));
+    } else if (value.isTensorList()) {
+      results.push_back({ResultKind::kList, std::ssize(value.toListRef())});
+      for (const c10::IValue& item : value.toListRef()) add(item);
+    } else if (value.isInt()) {
+      results.push_back({ResultKind::kInt, value.toInt()});
+    } else if (value.isBool()) {
+      results.push_back({ResultKind::kBool, value.toBool() ? 1 : 0});
+    } else if (value.isDouble()) {
+      results.push_back({ResultKind::kDouble, 0, value.toDouble()});
+    } else if (value.isComplexDouble()) {
+      results.push_back({ResultKind::kComplex, 0, value.toComplexDouble().real(), value.toComplexDouble().imag()});
+    } else if (value.isNone()) {
+      results.emplace_back();
+    } else {
+      refuse_to_split(called_.name, " gives a ", value.tagKind(), ", which cannot cross a cut");
+    }
+  }
+
+  std::vector<at::Tensor> made() const {
+    return {tensors_.begin() + std::ssize(called_.operands), tensors_.end()};
+  }
+
+ private:
+  template <class Fits>
+  int find(const Fits& fits) const {
+    const auto found = std::ranges::find_if(tensors_, fits);
+    return found == tensors_.end() ? -1 : static_cast<int>(found - tensors_.begin());
+  }
+
+  Utterance::Result describe(const at::Tensor& tensor) {
+    if (!tensor.defined()) return {ResultKind::kUndefined};
+    if (const int same = find([&](auto& each) { return each.is_same(tensor); }); same >= 0) {
+      return {ResultKind::kTensor, same};
+    }
+    if (!is_plain(tensor) || tensor.is_neg()) {
+      refuse_to_split(called_.name, " gives a sparse, nested or other special tensor");
+    }
+    const auto is_alike = [&](const at::Tensor& other) {
+      return other.dtype() == tensor.dtype() && other.is_conj() == tensor.is_conj();
+    };
+    const at::Tensor root = is_alike(root_of(tensor)) ? root_of(tensor) : tensor;
+    int viewed = find([&](auto& each) { return root_of(each).is_same(root) && is_alike(each); });
+    if (viewed < 0) {
+      viewed = static_cast<int>(tensors_.size());
+      make(root);
+    }
+    if (root.is_same(tensor)) return {ResultKind::kTensor, viewed};
+    return {.kind = ResultKind::kView, .number = viewed, .view = geometry_of(tensor)};
+  }
+
+  void make(const at::Tensor& root) {
+    Form& form = utterance_.made.emplace_back(form_like(root));
+    form.on = find([&](auto& each) { return address_of(each) == address_of(root); });
+    if (form.on < 0 && travels_inline(root) && !is_split(root)) {
+      form.contents = bytes_as_text(whole_storage(root.storage()));
+    }
+    tensors_.push_back(root);
+  }
+
+  const ProgramCall& called_;
+  Utterance& utterance_;
+  std::vector<at::Tensor> tensors_;
+};
+
+at::Tensor imitate(const Form& form, const std::vector<at::Tensor>& tensors, at::Device device) {
+  const Unintercepted plain;
+  c10::Storage storage;
+  if (form.on >= 0) {
+    storage = tensors.at(form.on).storage();
+  } else if (std::ssize(form.contents) == form.bytes && form.on_cpu) {
+    storage = tensor_of(form.contents).storage();
+  } else {
+    storage = new_storage(form.bytes, form.on_cpu ? at::kCPU : device);
+    make_phantom(storage);
+  }
+  const c10::InferenceMode ordinary(false);
+  at::Tensor tensor = at::empty({0}, at::TensorOptions(form.type).device(storage.device()));
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  give_geometry(tensor, form.geometry);
+  tensor._set_conj(form.conjugated);
+  return tensor;
+}
+
+c10::IValue imitate(std::span<const Utterance::Result>& results, const std::vector<at::Tensor>& tensors) {
+  const Utterance::Result& result = results.front();
+  results = results.subspan(1);
+  switch (result.kind) {
+    case ResultKind::kNone:
+      return {};
+    case ResultKind::kUndefined:
+      return at::Tensor();
+    case ResultKind::kTensor:
+      return tensors.at(result.number);
+    case ResultKind::kView:
+      return tensors.at(result.number).as_strided(result.view.sizes, result.view.strides, result.view.offset);
+    case ResultKind::kInt:
+      return result.number;
+    case ResultKind::kBool:
+      return result.number != 0;
+    case ResultKind::kDouble:
+      return result.real;
+    case ResultKind::kComplex:
+      return c10::complex<double>(result.real, result.imaginary);
+    case ResultKind::kList:
+      break;
+  }
+  c10::List<at::Tensor> list;
+  list.reserve(result.number);
+  for (int64_t i = 0; i < result.number; ++i) list.push_back(imitate(results, tensors).toTensor());
+  return list;
+}
+
+}  // namespace
+
+Geometry geometry_of(const at::Tensor& tensor) {
+  return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
+}
+
+std::string bytes_as_text(const at::Tensor& contiguous) {
+  return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
+}
+
+at::Tensor tensor_of(const std::string& bytes) {
+  const Unintercepted plain;
+  at::Tensor tensor = at::empty({std::ssize(bytes)}, at::kByte);
+  bytes.copy(static_cast<char*>(tensor.data_ptr()), bytes.size());
+  return tensor;
+}
+
+void make_phantom(const c10::Storage& storage) {
+  static const std::string* const kWhy = new std::string(concat(
+      kCannotSplit,
+      "it reads the memory of a tensor that an earlier stage made, as tolist(), NumPy, printing and "
+      "kernels that are not registered with torch.library do; use item() or torch's operators"));
+  move_memory(new_storage(0, storage.device()), storage);
+  lock_storage(storage, *kWhy);
+}
+
+uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
+                      const std::function<int64_t(const at::Tensor&)>& place) {
+  std::string text = called.name;
+  for (const c10::IValue& argument : call.arguments()) sign(text, argument);
+  for (const auto& [tensor, written] : called.operands) {
+    const int64_t number = place(tensor);
+    codec::write(text, number);
+    codec::write(text, tensor.scalar_type());
+    if (!is_plain(tensor)) continue;
+    for (const int64_t size : tensor.sizes()) codec::write(text, size);
+    // Hosts may round differently, which must not count for a table that each has computed.
+    const bool exact = tensor.numel() == 1 || c10::isIntegralType(tensor.scalar_type(), true);
+    if (number < 0 && !written && exact && tensor.is_cpu() && tensor.is_contiguous() &&
+        !find_tag(tensor) && !is_split(tensor)) {
+      text.append(static_cast<const char*>(tensor.const_data_ptr()), std::min(tensor.nbytes(), kMostSignedBytes));
+    }
+  }
+  return checksum(text);
+}
+
+std::vector<at::Tensor> describe_results(const OperatorCall& call, const ProgramCall& called,
+                                         Utterance& utterance) {
+  for (const auto& [tensor, written] : called.operands) {
+    if (written) utterance.written.push_back(form_like(tensor));
+  }
+  Describer describer(called, utterance);
+  for (const c10::IValue& result : call.results()) describer.add(result);
+  return describer.made();
+}
+
+std::vector<at::Tensor> imitate_results(const OperatorCall& call, const ProgramCall& called,
+                                        const Utterance& utterance, at::Device device,
+                                        const std::function<void(const at::Tensor&, bool)>& adopt) {
+  auto after = utterance.written.begin();
+  for (const auto& [tensor, written] : called.operands) {
+    if (!written) continue;
+    const Form& form = *after++;
+    if (form.geometry.sizes != tensor.sizes()) {  // As `out=` resizes.
+      make_phantom(tensor.storage());
+      tensor.storage().set_nbytes(form.bytes);
+      give_geometry(tensor, form.geometry);
+    }
+    if (form.requires_grad && !tensor.requires_grad()) {
+      adopt(root_of(tensor), true);
+      // Its views then take up that history.
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+  std::vector<at::Tensor> tensors = operand_tensors(called);
+  for (const Form& form : utterance.made) {
+    tensors.push_back(imitate(form, tensors, device));
+    adopt(tensors.back(), form.requires_grad);
+  }
+  call.stack.resize(call.stack.size() - call.arguments().size());
+  for (std::span results(utterance.results); !results.empty();) {
+    call.stack.push_back(imitate(results, tensors));
+  }
+  return {tensors.begin() + std::ssize(called.operands), tensors.end()};
+}
+
+}  // namespace aliquot
