@@ -10,6 +10,16 @@ constexpr int64_t kSmallestSwapped = 4 * kKiB;
 // A program may keep thousands of tensors, and each operator looks for those that it has let go of.
 constexpr size_t kMostLookedAt = 256;
 
+std::weak_ptr<Ledger>& running_account() {
+  static auto* const kAccount = new std::weak_ptr<Ledger>();
+  return *kAccount;
+}
+
+/// A split activation of a tensor-parallel model has none.
+bool has_data(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != nullptr;
+}
+
 bool is_ours_alone(const Value& value) {
   return value.held && value.held.use_count() == 1;
 }
@@ -38,6 +48,7 @@ Swapper::Swapper(std::shared_ptr<Tier> tier, at::Device device, std::shared_ptr<
 
 void Swapper::add(const ValuePtr& value) {
   if (!tier_ || value->bytes < kSmallestSwapped || value->device != device_) return;
+  if (!has_data(value->held)) return;
   (value->swap.value_or(false) ? leaving_ : kept_).push_back(value);
   if (kept_.size() < next_sweep_) return;
   go_through(kept_, [](const ValuePtr&) { return false; });
@@ -94,7 +105,13 @@ void Swapper::finish_writes(int64_t room) {
   }
 }
 
+Ledger::Entry Swapper::count_for_running_pass(int64_t bytes) {
+  const std::shared_ptr<Ledger> account = running_account().lock();
+  return account ? account->record(Kind::kActivations, bytes) : Ledger::Entry();
+}
+
 void Swapper::send(int64_t room, int64_t position) {
+  running_account() = account_;
   for (size_t left = std::min(leaving_.size(), kMostLookedAt); left > 0; --left) {
     const ValuePtr value = leaving_.front().lock();
     leaving_.pop_front();

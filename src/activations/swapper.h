@@ -32,6 +32,9 @@ class Swapper {
   /// Frees `bytes` if it can, whatever the plan was.
   void relieve(int64_t bytes);
 
+  /// Counts `bytes` among the activations of the model whose pass ran an operator last.
+  static Ledger::Entry count_for_running_pass(int64_t bytes);
+
   /// May be null.
   Tier* tier() const { return tier_.get(); }
 

@@ -1,0 +1,197 @@
+// Rules for operators that treat the elements along the split dimension each by itself.
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/native_dropout.h>
+#include <ATen/ops/ones_like.h>
+
+#include "tensor/facade.h"
+#include "tensor/rules.h"
+#include "tensor/split_weights.h"
+
+namespace aliquot {
+namespace {
+
+/// The positions of the arguments that are tensors. Nothing if there is a list of them, or one that
+/// is not strided.
+std::optional<std::vector<size_t>> tensor_positions(const SplitCall& call) {
+  std::vector<size_t> positions;
+  bool simple = true;
+  for_each_tensor(call.original().arguments(), [&](size_t position, const at::Tensor& tensor) {
+    positions.push_back(position);
+    simple = simple && call.given(position).isTensor() && tensor.layout() == at::kStrided &&
+             !tensor.is_nested();
+  });
+  return simple ? std::optional(positions) : std::nullopt;
+}
+
+/// Nothing if the result is not a strided tensor on the same device, in a plain format.
+std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef sizes,
+                                     const std::vector<at::Tensor>& operands) {
+  const c10::IValue device = call.given("device");
+  const c10::IValue layout = call.given("layout");
+  const c10::IValue format = call.given("memory_format");
+  if ((!device.isNone() && device.toDevice() != operands.front().device()) ||
+      (!layout.isNone() && layout.toLayout() != at::kStrided)) {
+    return std::nullopt;
+  }
+  if (call.name() == "masked_fill" ||
+      (!format.isNone() && format.toMemoryFormat() == at::MemoryFormat::Contiguous)) {
+    return contiguous_order(std::ssize(sizes));
+  }
+  if (!format.isNone() && format.toMemoryFormat() != at::MemoryFormat::Preserve) {
+    return std::nullopt;
+  }
+  return pointwise_order(sizes, operands);
+}
+
+/// Those that the call works along; all of them if it names none.
+std::vector<int64_t> dims_of_call(const SplitCall& call, int64_t dims) {
+  const c10::IValue given = call.given("dim");
+  std::vector<int64_t> named;
+  if (given.isInt()) named = {given.toInt()};
+  if (given.isIntList()) named = given.toIntVector();
+  for (int64_t& dim : named) dim = c10::maybe_wrap_dim(dim, dims);
+  const DimOrder all = contiguous_order(dims);
+  return named.empty() ? std::vector(all.begin(), all.end()) : named;
+}
+
+bool sum_across_ranks(SplitCall& call, const Split& split) {
+  const at::Tensor input = call.tensor(0);
+  // A half-precision term would be rounded once more than in torch.
+  if ((call.name() != "sum" && call.name() != "mean") || !call.given("dtype").isNone() ||
+      (input.scalar_type() != at::kFloat && input.scalar_type() != at::kDouble) ||
+      !call.fit(0, split)) {
+    return false;
+  }
+  at::Tensor term = call.run().front().toTensor();
+  if (call.name() == "mean") {
+    term = term * (static_cast<double>(split.length(call.team().rank())) /
+                   static_cast<double>(total_length(split)));
+  }
+  return call.finish({call.team().sum(term)});
+}
+
+}  // namespace
+
+bool split_pointwise(SplitCall& call) {
+  const auto positions = tensor_positions(call);
+  const c10::FunctionSchema& schema = call.original().op.schema();
+  if (!positions || schema.returns().size() != 1 ||
+      schema.returns().front().type()->kind() != c10::TypeKind::TensorType) {
+    return false;
+  }
+  std::vector<at::Tensor> operands;
+  operands.reserve(positions->size());
+  c10::DimVector sizes;
+  std::optional<Split> split;
+  for (const size_t position : *positions) {
+    const at::Tensor& operand = operands.emplace_back(call.tensor(position));
+    sizes = at::infer_size_dimvector(sizes, operand.sizes());
+    if (split) continue;
+    split = call.split_of(operand);
+    if (split) split->dim -= static_cast<int>(operand.dim());
+  }
+  const at::Tensor& self = operands.front();
+  const std::optional<SplitWeight> weight = SplitWeight::find(self);
+  const auto is_writable = [&] {
+    return call.split_of(self) && self.sizes() == c10::IntArrayRef(sizes) &&
+           (weight ? !is_recorded(self) : can_write_part(self));
+  };
+  const std::optional<DimOrder> order = result_order(call, sizes, operands);
+  if (!split || !order || (schema.is_mutable() && !is_writable())) return false;
+
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const at::Tensor& operand = operands[i];
+    // Such as dropout's noise, all of which a saved view would keep in memory.
+    const bool copy = c10::GradMode::is_enabled() && !operand.requires_grad() &&
+                      operand.sizes() == c10::IntArrayRef(sizes) &&
+                      operand.is_non_overlapping_and_dense() && !call.split_of(operand);
+    const at::Tensor fitted = call.fit(operand, stretched(*split, split->dim + operand.dim()));
+    call.set((*positions)[i], copy ? fitted.clone() : fitted);
+  }
+  if (!schema.is_mutable()) {
+    const at::Tensor result = call.run().front().toTensor();
+    return call.finish({call.present(result, stretched(*split, split->dim + result.dim()), order)});
+  }
+  // Another operand may share its storage, and have made it whole.
+  if (!is_writable()) return false;
+  call.run();
+  weight ? weight->note_write() : note_write(self);
+  return call.finish({self});
+}
+
+/// Draws the whole mask, so that the numbers are those of a model that is not split.
+bool split_native_dropout(SplitCall& call) {
+  const at::Tensor input = call.tensor(0);
+  const std::optional<Split> split = call.split_of(input);
+  if (!split) return false;
+  const auto [noise, mask] = at::native_dropout(at::ones_like(input), call.given(1).toDouble(),
+                                                call.given(2).toOptional<bool>());
+  const at::Tensor result = call.fit(input, *split) * call.fit(noise, *split).clone();
+  return call.finish({call.present(result, *split, order_of(noise.strides())), mask});
+}
+
+bool split_along(SplitCall& call) {
+  const at::Tensor input = call.tensor(0);
+  const std::optional<Split> split = call.split_of(input);
+  const auto positions = tensor_positions(call);
+  const bool indexes = call.name() == "index_select";
+  if (!split || !positions || positions->size() != (indexes ? 2 : 1)) return false;
+  const std::vector<int64_t> dims = dims_of_call(call, input.dim());
+  if (std::find(dims.begin(), dims.end(), split->dim) != dims.end()) {
+    return sum_across_ranks(call, *split);
+  }
+  if (!call.fit(0, *split) || (indexes && !call.fit(2, {-1}))) return false;
+  torch::jit::Stack results = call.run();
+  const auto before =
+      std::count_if(dims.begin(), dims.end(), [&](auto d) { return d < split->dim; });
+  replace_tensors(results, [&](size_t, const at::Tensor& result) {
+    const int64_t dim = split->dim - (result.dim() < input.dim() ? before : 0);
+    return call.present(result, stretched(*split, dim));
+  });
+  return call.finish(std::move(results));
+}
+
+bool split_norm(SplitCall& call) {
+  const at::Tensor input = call.tensor(0);
+  const std::optional<Split> split = call.split_of(input);
+  const auto positions = tensor_positions(call);
+  if (!split || !positions || split->dim >= input.dim() - std::ssize(call.given(1).toListRef())) {
+    return false;
+  }
+  for (const size_t position : *positions) {
+    if (!call.fit(position, position == 0 ? *split : Split{-1})) return false;
+  }
+  return call.finish({call.present(call.run().front().toTensor(), *split)});
+}
+
+bool split_concatenation(SplitCall& call) {
+  const bool stacks = call.name() == "stack";
+  std::vector<at::Tensor> tensors = call.given(0).toTensorVector();
+  std::optional<Split> lead;
+  int64_t dims = 0;
+  for (size_t i = 0; i < tensors.size() && !lead; ++i) {
+    lead = call.split_of(tensors[i]);
+    dims = tensors[i].dim();
+  }
+  if (!lead || !call.given(1).isInt()) return false;
+  const int64_t along = c10::maybe_wrap_dim(call.given(1).toInt(), dims + (stacks ? 1 : 0));
+  const bool lengthens = !stacks && along == lead->dim;
+  Split joined = lengthens ? Split{lead->dim}
+                           : stretched(*lead, lead->dim + (stacks && along <= lead->dim ? 1 : 0));
+  for (at::Tensor& tensor : tensors) {
+    // Torch passes over these, and an empty key/value cache is one.
+    if (!stacks && tensor.dim() == 1 && tensor.numel() == 0) continue;
+    const std::optional<Split> own = lengthens ? call.split_of(tensor) : lead;
+    if (!own || own->dim != lead->dim || tensor.dim() != dims ||
+        tensor.size(own->dim) != total_length(*own)) {
+      return false;
+    }
+    tensor = call.fit(tensor, *own);
+    if (!lengthens) continue;
+    for (const Split::Run& run : own->runs) append_run(joined, run);
+  }
+  call.set(0, tensors);
+  return call.finish({call.present(call.run().front().toTensor(), joined)});
+}
+
+}  // namespace aliquot

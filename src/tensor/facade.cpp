@@ -1,0 +1,163 @@
+#include "tensor/facade.h"
+
+#include <c10/util/accumulate.h>
+
+#include "base/error.h"
+#include "graph/intercept.h"
+#include "graph/storage.h"
+#include "tensor/parallel.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kFacadeRefusal =
+    "this tensor is split among the tensor-parallel ranks, and this code reads its memory "
+    "directly, as torch.save, deepcopy and custom kernels do, or runs on a thread that has not "
+    "called the model. Call its .detach() first, on all of those ranks, which makes it whole; or "
+    "give the layer that made it the style \"whole\" in tensor_plan=";
+
+/// The nodes that gradients will go around. A hook that is put on one later would miss them.
+struct Bypassed {
+  std::vector<NodePtr> nodes;
+  bool hooked = false;
+
+  bool any_hooked() const {
+    return hooked || std::any_of(nodes.begin(), nodes.end(),
+                                 [](const NodePtr& node) { return has_tensor_hooks(*node); });
+  }
+};
+
+/// The context of a facade's data pointer, known by its deleter.
+struct FacadeContext {
+  Scattered scattered;
+  NodePtr bridge = {};
+  std::shared_ptr<Bypassed> bypassed = nullptr;
+  /// Once it is whole.
+  at::Tensor memory = {};
+};
+
+void delete_facade_context(void* pointer) {
+  const std::unique_ptr<FacadeContext> context(static_cast<FacadeContext*>(pointer));
+  if (!context->bypassed) return;
+  // The part's node holds the list, and the nodes in the list hold the part's.
+  context->bypassed->hooked = context->bypassed->any_hooked();
+  context->bypassed->nodes.clear();
+}
+
+FacadeContext* facade_context(const at::Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr) return nullptr;
+  auto* context =
+      storage->_mutable_data_ptr_no_checks().cast_context<FacadeContext>(delete_facade_context);
+  return context != nullptr && !context->memory.defined() ? context : nullptr;
+}
+
+/// Autograd's views of `root` follow its history.
+at::Tensor base_of_views(const at::Tensor& tensor) {
+  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+}
+
+void build_bridge(FacadeContext& context, const at::Tensor& root) {
+  const Scattered& scattered = context.scattered;
+  const std::optional<Window> window = scattered.window(root);
+  TORCH_INTERNAL_ASSERT(window.has_value());
+  context.bridge = scattered.team->node_before(
+      "SplitActivationBackward", scattered.part(root),
+      [split = window->split](Team& team, auto& gradient) { return team.take(gradient, split); });
+  give_history(root, context.bridge);
+}
+
+}  // namespace
+
+at::Tensor make_facade(const std::shared_ptr<Team>& team, const at::Tensor& local,
+                       const Split& split, const DimOrder& order) {
+  if (local.numel() == 0) return team->join(local, split);
+  c10::DimVector sizes(local.sizes());
+  sizes[split.dim] = total_length(split);
+  auto context = std::make_unique<FacadeContext>(
+      FacadeContext{{team, Strided::dense(sizes, order), split, local}});
+  // A write to a view of the part must reach the part, so that no view may need a copy.
+  if (const at::Tensor inside = without_history(local).permute(order); !inside.is_contiguous()) {
+    DimOrder back = order_of(order);
+    std::reverse(back.begin(), back.end());
+    context->scattered.local = local.permute(order).contiguous().permute(back);
+  }
+
+  const Unintercepted plain;
+  const c10::Storage storage =
+      new_storage(c10::multiply_integers(sizes) * local.element_size(), local.device());
+  at::Tensor facade = view_storage(storage, local.scalar_type(), local);
+  facade.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, context->scattered.whole.strides);
+  if (local.requires_grad()) build_bridge(*context, facade);
+  storage.unsafeGetStorageImpl()->set_data_ptr_noswap(
+      {nullptr, context.release(), delete_facade_context, local.device()});
+  lock_storage(storage, kFacadeRefusal);
+  return facade;
+}
+
+bool is_split(const at::Tensor& tensor) {
+  return facade_context(tensor) != nullptr;
+}
+
+void make_whole(const at::Tensor& tensor) {
+  FacadeContext* context = facade_context(tensor);
+  if (context == nullptr) return;
+  const Unintercepted plain;
+  Scattered data = context->scattered;
+  data.local = without_history(data.local);
+  context->memory = data.collect();
+  context->scattered = {};
+  context->bridge = {};
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  pointer = {context->memory.data_ptr(), pointer.release_context(), delete_facade_context,
+             tensor.device()};
+  unlock_storage(storage);
+}
+
+const Scattered* behind_facade(const at::Tensor& tensor) {
+  const FacadeContext* context = facade_context(tensor);
+  if (context == nullptr) return nullptr;
+  if (!c10::GradMode::is_enabled()) return &context->scattered;
+  if (tensor.requires_grad() != context->scattered.local.requires_grad()) return nullptr;
+  if (tensor.requires_grad() &&
+      (behind_views(tensor) != context->bridge || has_any_hooks(*context->bridge))) {
+    return nullptr;
+  }
+  return &context->scattered;
+}
+
+void note_bypass(const at::Tensor& tensor) {
+  FacadeContext* context = facade_context(tensor);
+  if (context == nullptr || !is_recorded(tensor) || context->scattered.local.is_leaf()) return;
+  if (!context->bypassed) {
+    context->bypassed = std::make_shared<Bypassed>();
+    context->scattered.local.grad_fn()->add_pre_hook(
+        pre_hook([bypassed = context->bypassed](const TensorList& gradients) {
+          if (!bypassed->any_hooked()) return gradients;
+          fail(
+              "register_hook or retain_grad was called on a tensor that is split among the "
+              "tensor-parallel ranks after it had been used, and would miss its gradient; call "
+              "it before the tensor is used, as from a forward hook of the layer that makes it");
+        }));
+  }
+  std::vector<NodePtr>& nodes = context->bypassed->nodes;
+  NodePtr bridge = behind_views(tensor, &nodes);
+  nodes.push_back(std::move(bridge));
+}
+
+bool can_write_part(const at::Tensor& tensor) {
+  const Scattered* scattered = behind_facade(tensor);
+  if (scattered == nullptr || !scattered->window(base_of_views(tensor))) return false;
+  // Autograd does not see such a write, and the part's views would not know that.
+  return c10::GradMode::is_enabled() || !scattered->local.requires_grad();
+}
+
+void note_write(const at::Tensor& tensor) {
+  FacadeContext& context = *facade_context(tensor);
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  if (is_recorded(context.scattered.local)) build_bridge(context, base_of_views(tensor));
+}
+
+}  // namespace aliquot

@@ -1,0 +1,209 @@
+#include "tensor/geometry.h"
+
+#include <numeric>
+#include <span>
+
+namespace aliquot {
+namespace {
+
+/// A view that changes ranks more often is cheaper to gather than to describe.
+constexpr size_t kMostRuns = 1 << 14;
+
+/// The ranks of a storage's elements, which repeat with a period.
+class Ownership {
+ public:
+  Ownership(const Strided& whole, const Split& split, int ranks) : shares_(ranks) {
+    const std::vector<Split::Run>& runs = split.runs;
+    size_t count = 1;
+    while (runs.size() % count != 0 ||
+           !std::equal(runs.begin() + static_cast<int64_t>(count), runs.end(), runs.begin())) {
+      ++count;
+    }
+    spans_.reserve(count);
+    for (const Split::Run& run : std::span(runs).first(count)) {
+      const int64_t length = run.length * whole.strides[split.dim];
+      spans_.push_back({{period_, period_ + length}, run.rank, shares_[run.rank]});
+      period_ += length;
+      shares_[run.rank] += length;
+    }
+  }
+
+  struct Place {
+    int rank;
+    /// In that rank's part.
+    int64_t offset;
+    /// How many elements from there on are the same rank's.
+    int64_t room;
+  };
+
+  Place find(int64_t offset) const {
+    const int64_t within = offset % period_;
+    const Span& span = *std::partition_point(
+        spans_.begin(), spans_.end(), [&](const Span& each) { return each.range.end <= within; });
+    return {span.rank,
+            offset / period_ * shares_[span.rank] + span.local + within - span.range.begin,
+            span.range.end - within};
+  }
+
+  int64_t period() const { return period_; }
+  int64_t share(int rank) const { return shares_[rank]; }
+
+ private:
+  struct Span {
+    Range range;
+    int rank;
+    int64_t local;
+  };
+
+  std::vector<Span> spans_;
+  std::vector<int64_t> shares_;
+  int64_t period_ = 0;
+};
+
+}  // namespace
+
+DimOrder contiguous_order(int64_t dims) {
+  DimOrder order(dims);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+DimOrder order_of(c10::IntArrayRef strides) {
+  DimOrder order = contiguous_order(std::ssize(strides));
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+  return order;
+}
+
+DimOrder pointwise_order(c10::IntArrayRef sizes, const std::vector<at::Tensor>& operands) {
+  const int64_t dims = std::ssize(sizes);
+  // The first operand that moves along both dimensions says which is outside.
+  const auto compare = [&](int64_t a, int64_t b) -> int64_t {
+    for (const at::Tensor& operand : operands) {
+      const auto stride = [&](int64_t dim) {
+        dim -= dims - operand.dim();
+        return dim < 0 || operand.size(dim) == 1 ? 0 : operand.stride(dim);
+      };
+      if (stride(a) != 0 && stride(b) != 0 && stride(a) != stride(b)) return stride(a) - stride(b);
+    }
+    return 0;
+  };
+  DimOrder order = contiguous_order(dims);
+  for (int64_t next = dims - 2; next >= 0; --next) {
+    for (int64_t moving = next, inner = next + 1; inner < dims; ++inner) {
+      const int64_t sign = compare(order[moving], order[inner]);
+      if (sign > 0) break;
+      if (sign < 0) std::swap(order[std::exchange(moving, inner)], order[inner]);
+    }
+  }
+  return order;
+}
+
+Strided Strided::of(const at::Tensor& tensor) {
+  return {c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
+          tensor.storage_offset()};
+}
+
+Strided Strided::dense(c10::IntArrayRef sizes, const DimOrder& order) {
+  Strided dense{c10::DimVector(sizes), c10::DimVector(sizes.size())};
+  int64_t stride = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    dense.strides[*dim] = std::exchange(stride, stride * sizes[*dim]);
+  }
+  return dense;
+}
+
+std::optional<Window> locate(const Strided& whole, const Split& split, const Strided& view,
+                             int rank, int ranks) {
+  const Ownership owners(whole, split, ranks);
+  Window window{{-1}, view};
+  // A step of whole periods stays on a rank. Of the other dimensions only the outermost may leave.
+  int64_t extent = 1;
+  for (const int64_t dim : order_of(view.strides)) {
+    if (view.sizes[dim] == 0) return std::nullopt;
+    if (view.sizes[dim] == 1) continue;
+    if (view.strides[dim] % owners.period() == 0) {
+      window.local.strides[dim] = view.strides[dim] / owners.period() * owners.share(rank);
+    } else if (window.split.dim < 0) {
+      window.split.dim = static_cast<int>(dim);
+    } else {
+      extent += (view.sizes[dim] - 1) * view.strides[dim];
+    }
+  }
+  if (window.split.dim < 0) return std::nullopt;
+
+  const int64_t size = view.sizes[window.split.dim];
+  const int64_t stride = view.strides[window.split.dim];
+  std::vector<int64_t> next(ranks, -1);
+  for (int64_t index = 0; index < size;) {
+    const Ownership::Place place = owners.find(view.offset + index * stride);
+    const bool first = next[place.rank] < 0;
+    if (place.room < extent || (!first && next[place.rank] != place.offset) ||
+        window.split.runs.size() > kMostRuns) {
+      return std::nullopt;
+    }
+    const int64_t count = std::min(size - index, (place.room - extent) / stride + 1);
+    if (first && place.rank == rank) window.local.offset = place.offset;
+    next[place.rank] = place.offset + count * stride;
+    append_run(window.split, {count, place.rank});
+    index += count;
+  }
+  if (std::find(next.begin(), next.end(), -1) != next.end()) return std::nullopt;
+  window.local.sizes[window.split.dim] = window.split.length(rank);
+  return window;
+}
+
+at::Tensor restride(const at::Tensor& contiguous, const Strided& view) {
+  const auto& [sizes, strides, offset] = view;
+  DimOrder moving;
+  c10::DimVector nested;
+  c10::DimVector unexpanded = sizes;
+  int64_t span = contiguous.numel();
+  for (const int64_t dim : order_of(strides)) {
+    if (strides[dim] == 0) unexpanded[dim] = 1;
+    if (unexpanded[dim] == 1) continue;
+    if (span % strides[dim] != 0 ||
+        offset % span / strides[dim] + sizes[dim] > span / strides[dim] || sizes[dim] == 0) {
+      return contiguous.as_strided(sizes, strides, contiguous.storage_offset() + offset);
+    }
+    moving.push_back(dim);
+    nested.push_back(std::exchange(span, strides[dim]) / strides[dim]);
+  }
+  if (span > 1) nested.push_back(span);
+  at::Tensor tensor = contiguous;
+  if (tensor.sizes() != c10::IntArrayRef(nested)) tensor = tensor.view(nested);
+  if (span > 1) tensor = tensor.select(-1, offset % span);
+  for (int64_t i = 0; i < std::ssize(moving); ++i) {
+    if (sizes[moving[i]] == nested[i]) continue;
+    tensor = tensor.narrow(i, offset / strides[moving[i]] % nested[i], sizes[moving[i]]);
+  }
+  if (!std::is_sorted(moving.begin(), moving.end())) {
+    DimOrder back = order_of(moving);
+    std::reverse(back.begin(), back.end());
+    tensor = tensor.permute(back);
+  }
+  if (tensor.dim() != std::ssize(sizes)) tensor = tensor.view(unexpanded);
+  return unexpanded == sizes ? tensor : tensor.expand(sizes);
+}
+
+int64_t total_length(const Split& split) {
+  int64_t total = 0;
+  for (const Split::Run& run : split.runs) total += run.length;
+  return total;
+}
+
+Split stretched(const Split& split, int64_t dim, int64_t factor) {
+  Split result{static_cast<int>(dim), split.runs};
+  for (Split::Run& run : result.runs) run.length *= factor;
+  return result;
+}
+
+void append_run(Split& split, Split::Run run) {
+  if (!split.runs.empty() && split.runs.back().rank == run.rank) {
+    split.runs.back().length += run.length;
+  } else {
+    split.runs.push_back(run);
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,125 @@
+#include "tensor/in_step.h"
+
+#include <ATen/Context.h>
+
+#include "activations/calls.h"
+#include "base/error.h"
+#include "graph/backward.h"
+#include "graph/intercept.h"
+#include "io/checksum.h"
+#include "tensor/parallel.h"
+
+namespace aliquot {
+namespace {
+
+constexpr size_t kMostReplacements = 64;
+
+thread_local int known_in_step = 0;
+
+std::vector<at::Generator> generators_for(at::Device device) {
+  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
+  if (!device.is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device));
+  return generators;
+}
+
+std::string random_states(at::Device device) {
+  std::string states;
+  for (at::Generator& generator : generators_for(device)) {
+    const std::lock_guard lock(generator.mutex());
+    const at::Tensor state = generator.get_state();
+    states.append(static_cast<const char*>(state.const_data_ptr()), state.nbytes());
+  }
+  return states;
+}
+
+void set_random_states(at::Device device, std::string_view states) {
+  for (at::Generator& generator : generators_for(device)) {
+    const std::lock_guard lock(generator.mutex());
+    const at::Tensor state = generator.get_state();
+    states.remove_prefix(states.copy(static_cast<char*>(state.data_ptr()), state.nbytes()));
+    generator.set_state(state);
+  }
+}
+
+std::string digest_of(const std::vector<at::Tensor>& tensors) {
+  std::string text;
+  for (const at::Tensor& tensor : tensors) {
+    const at::Tensor data = tensor.detach().cpu().contiguous();
+    text +=
+        concat(data.sizes(), checksum(data.const_data_ptr(), static_cast<int64_t>(data.nbytes())));
+  }
+  return to_hex(checksum(text));
+}
+
+/// Products, norms and look-ups. Code that only inspects weights may run on one rank alone.
+bool is_layer(const OperatorCall& call) {
+  const std::string& name = call.op.operator_name().name;
+  const Mixing mixing = traits_of(name).mixing;
+  return mixing == Mixing::kFollowWeight || mixing == Mixing::kNorm || name == "aten::embedding";
+}
+
+}  // namespace
+
+KnownInStep::KnownInStep() {
+  ++known_in_step;
+}
+
+KnownInStep::~KnownInStep() {
+  --known_in_step;
+}
+
+void InStep::before(const OperatorCall& call, int parameter) {
+  const bool again = first_operator_ == &call.op.operator_name() && first_parameter_ == parameter;
+  if (known_in_step > 0 || !(due_ || again) || !is_layer(call)) return;
+  std::vector<at::Tensor> inputs;
+  at::Device device = at::kCPU;
+  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
+    if (find_tag(tensor)) {
+      device = tensor.device();
+    } else if (is_plain(tensor) && !is_split(tensor)) {
+      inputs.push_back(tensor);
+    }
+  });
+  if (inputs.empty()) return;
+  const Unintercepted plain;
+  if (in_backward()) return repeat_replacement(device);
+  // Later ones may be running statistics, which a checkpoint or the user may have set apart.
+  if (traits_of(call.op.operator_name().name).mixing == Mixing::kNorm) inputs.resize(1);
+  first_operator_ = &call.op.operator_name();
+  first_parameter_ = parameter;
+  due_ = false;
+  begin_pass(inputs, device);
+}
+
+void InStep::begin_pass(const std::vector<at::Tensor>& inputs, at::Device device) {
+  const std::string call = "the start of a tensor-parallel pass";
+  const std::string own = random_states(device);
+  const std::vector<std::string> digests =
+      group_.all_gather(digest_of(inputs) + to_hex(checksum(own)), call);
+  bool same_states = true;
+  for (const std::string& digest : digests) {
+    if (digest.compare(0, kHexDigits, digests.front(), 0, kHexDigits) != 0) {
+      fail("the ", group_.size(),
+           " tensor-parallel ranks compute one pass together, but were given different inputs; "
+           "choose and shuffle data by aliquot.layout(model).data_rank and .data_size, not by "
+           "the rank in the job");
+    }
+    same_states = same_states && digest == digests.front();
+  }
+  if (same_states) return;
+  const std::string common = group_.all_gather(group_.rank() == 0 ? own : "", call).front();
+  set_random_states(device, common);
+  if (replacements_.size() == kMostReplacements) replacements_.pop_front();
+  replacements_.push_back({own, common});
+}
+
+/// torch.utils.checkpoint runs a pass again from the state that it saw before the first layer.
+void InStep::repeat_replacement(at::Device device) const {
+  if (replacements_.empty()) return;
+  const std::string now = random_states(device);
+  const auto found = std::find_if(replacements_.rbegin(), replacements_.rend(),
+                                  [&](const Replacement& each) { return each.own == now; });
+  if (found != replacements_.rend()) set_random_states(device, found->common);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,39 @@
+// Tensor-parallel ranks compute one pass together, so they need the same data and random numbers.
+#pragma once
+
+#include <deque>
+
+#include "comm/mesh.h"
+#include "graph/watcher.h"
+
+namespace aliquot {
+
+/// For one model. A pass begins at the first layer after a backward pass, and whenever that layer
+/// runs again.
+class InStep {
+ public:
+  explicit InStep(TensorGroup& group) : group_(group) {}
+
+  /// Before `call`, which uses `parameter`. Collective if it begins a pass: all ranks get the first
+  /// one's random state, and all throw if their inputs differ.
+  void before(const OperatorCall& call, int parameter);
+  void note_backward() { due_ = true; }
+
+ private:
+  struct Replacement {
+    std::string own;
+    std::string common;
+  };
+
+  void begin_pass(const std::vector<at::Tensor>& inputs, at::Device device);
+  void repeat_replacement(at::Device device) const;
+
+  TensorGroup& group_;
+  std::atomic<bool> due_ = true;
+  const c10::OperatorName* first_operator_ = nullptr;
+  int first_parameter_ = -1;
+  /// The latest random states that were replaced.
+  std::deque<Replacement> replacements_;
+};
+
+}  // namespace aliquot

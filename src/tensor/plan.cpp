@@ -1,0 +1,181 @@
+#include "tensor/plan.h"
+
+#include <fnmatch.h>
+
+#include <numeric>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "tensor/styles.h"
+
+namespace aliquot {
+namespace {
+
+bool is_covered(const std::string& name, const std::string& pattern) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
+         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
+}
+
+/// The module's name with its dot, or nothing for the model itself.
+std::string prefix_of(const std::string& name) {
+  return name.substr(0, name.rfind('.') + 1);
+}
+
+void require_covered(const std::string& pattern, const NamedTensors& parameters) {
+  std::vector<std::string> candidates{""};
+  for (const auto& [name, tensor] : parameters) {
+    if (is_covered(name, pattern)) return;
+    candidates.push_back(name);
+    candidates.push_back(name.substr(0, name.rfind('.')));
+  }
+  fail<OptionError>("tensor_plan names \"", pattern,
+                    "\", which has no parameters; the nearest is \"", nearest(pattern, candidates),
+                    '"');
+}
+
+/// A split, or why there can be none.
+struct Attempt {
+  Split split = {};
+  std::string obstacle = {};
+};
+
+Attempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
+  const int64_t shares = std::accumulate(style.parts.begin(), style.parts.end(), int64_t{0});
+  Split split{dim};
+  for (const int64_t share : style.parts) {
+    const int64_t part = length * share / shares;
+    const int64_t blocks = style.heads > 0 ? style.heads : part;
+    if (length * share % shares != 0) {
+      return {{}, concat("its ", length, " features do not divide into those parts")};
+    }
+    if (blocks < ranks) {
+      return {{},
+              concat("it has ", blocks, style.heads > 0 ? " heads" : " features",
+                     ", fewer than tensor=", ranks)};
+    }
+    if (part % blocks != 0) {
+      return {{}, concat(part, " features do not divide into ", blocks, " heads")};
+    }
+    for (int rank = 0; rank < ranks; ++rank) {
+      const int64_t count = blocks / ranks + (rank < blocks % ranks ? 1 : 0);
+      split.runs.push_back({count * (part / blocks), rank});
+    }
+  }
+  return {split};
+}
+
+class SplitChooser {
+ public:
+  struct Choice {
+    /// A name of a tied parameter gives way to one with more.
+    enum class Authority : uint8_t { kNone, kKnown, kUser };
+
+    Authority authority = Authority::kNone;
+    Split split = {};
+  };
+
+  SplitChooser(const NamedTensors& parameters, int ranks,
+               const std::vector<std::pair<std::string, std::string>>& plan,
+               const TensorHints& hints)
+      : ranks_(ranks), hints_(hints) {
+    for (const auto& [name, tensor] : parameters) tensors_[name] = tensor;
+    for (const TensorHints::Layer& layer : hints.layers) {
+      layers_[layer.name.empty() ? "" : layer.name + '.'] = &layer;
+    }
+    entries_.reserve(plan.size());
+    for (const auto& [pattern, text] : plan) {
+      entries_.push_back({pattern, text, parse_style(pattern, text)});
+      require_covered(pattern, parameters);
+    }
+  }
+
+  Choice choose(const std::string& name) const {
+    const auto found = layers_.find(prefix_of(name));
+    const TensorHints::Layer* layer = found == layers_.end() ? nullptr : found->second;
+    for (const Entry& entry : entries_) {
+      if (!is_covered(name, entry.pattern)) continue;
+      const Attempt made = attempt(name, entry.style, layer);
+      if (!made.obstacle.empty()) {
+        fail<OptionError>("tensor_plan[\"", entry.pattern, "\"]=\"", entry.text,
+                          "\" cannot split '", name, "': ", made.obstacle,
+                          "; change the style, or name it first with \"whole\"");
+      }
+      return {Choice::Authority::kUser, made.split};
+    }
+    const auto style = layer != nullptr ? known_style(*layer, hints_, ranks_) : std::nullopt;
+    if (!style || (name != found->first + "weight" && name != found->first + "bias")) return {};
+    return {Choice::Authority::kKnown, attempt(name, *style, layer).split};
+  }
+
+ private:
+  struct Entry {
+    std::string pattern;
+    std::string text;
+    Style style;
+  };
+
+  Attempt attempt(const std::string& name, const Style& style,
+                  const TensorHints::Layer* layer) const {
+    if (style.axis == Style::Axis::kWhole || ranks_ == 1) return {};
+    const at::Tensor& tensor = tensors_.at(name);
+    const bool of_inputs = style.axis == Style::Axis::kRow ||
+                           (style.axis == Style::Axis::kVocabulary && layer && layer->embedding);
+    if (tensor.dim() == 2) {
+      const bool transposed = style.transposed || (layer != nullptr && layer->transposed);
+      const int dim = of_inputs == transposed ? 0 : 1;
+      return deal_out(dim, tensor.size(dim), style, ranks_);
+    }
+    const auto weight = tensors_.find(prefix_of(name) + "weight");
+    if (tensor.dim() != 1 || weight == tensors_.end() || weight->second.dim() != 2) {
+      return {
+          {},
+          concat("its shape is ", tensor.sizes(), ", and only a matrix and its bias can be split")};
+    }
+    return of_inputs ? Attempt{} : deal_out(0, tensor.size(0), style, ranks_);
+  }
+
+  int ranks_;
+  const TensorHints& hints_;
+  std::vector<Entry> entries_;
+  std::unordered_map<std::string, at::Tensor> tensors_;
+  /// By prefix.
+  std::unordered_map<std::string, const TensorHints::Layer*> layers_;
+};
+
+}  // namespace
+
+std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
+                               const std::vector<std::pair<std::string, std::string>>& plan,
+                               const TensorHints& hints) {
+  using Choice = SplitChooser::Choice;
+  const SplitChooser chooser(parameters, ranks, plan, hints);
+  std::unordered_map<const c10::TensorImpl*, std::pair<std::string, Choice>> chosen;
+  for (const auto& [name, tensor] : parameters) {
+    const Choice choice = chooser.choose(name);
+    auto& [first, held] = chosen[tensor.unsafeGetTensorImpl()];
+    if (choice.authority > held.authority) {
+      first = name;
+      held = choice;
+    } else if (choice.authority == held.authority && choice.split != held.split) {
+      if (choice.authority == Choice::Authority::kUser) {
+        fail<OptionError>("tensor_plan splits '", first, "' and '", name,
+                          "' in different ways, but they are tied; give them one style, or name "
+                          "only one of them");
+      }
+      held.split = {};
+    }
+  }
+  std::vector<Split> splits;
+  splits.reserve(parameters.size());
+  for (const NamedTensor& each : parameters) {
+    splits.push_back(chosen.at(each.tensor.unsafeGetTensorImpl()).second.split);
+  }
+  if (ranks > 1 && std::all_of(splits.begin(), splits.end(), std::mem_fn(&Split::is_whole))) {
+    fail<OptionError>("tensor=", ranks,
+                      " would split nothing, as no plan covers this model's layers; name them, "
+                      R"(like tensor_plan={"*.fc1": "column", "*.fc2": "row"})");
+  }
+  return splits;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,65 @@
+#include "tensor/scattered.h"
+
+#include <c10/core/AutogradState.h>
+#include <c10/core/InferenceMode.h>
+
+#include "graph/backward.h"
+
+namespace aliquot {
+namespace {
+
+at::Tensor in_memory_order(const at::Tensor& tensor, const DimOrder& order) {
+  return std::is_sorted(order.begin(), order.end()) ? tensor : tensor.permute(order);
+}
+
+}  // namespace
+
+std::optional<Window> Scattered::window(const at::Tensor& view) const {
+  if (view.dtype() != local.dtype() || view.is_conj() || view.is_neg()) return std::nullopt;
+  const Strided place = Strided::of(view);
+  if (place == whole) return Window{split, {}};
+  return locate(whole, split, place, team->rank(), team->size());
+}
+
+at::Tensor Scattered::part(const at::Tensor& view) const {
+  const Strided place = Strided::of(view);
+  if (place == whole) return local;
+  const std::optional<Window> found = locate(whole, split, place, team->rank(), team->size());
+  TORCH_INTERNAL_ASSERT(found.has_value());
+  return restride(in_memory_order(local, order_of(whole.strides)).contiguous(), found->local);
+}
+
+at::Tensor Scattered::collect() const {
+  const DimOrder order = order_of(whole.strides);
+  const auto dim = std::find(order.begin(), order.end(), split.dim) - order.begin();
+  return team->join(in_memory_order(local, order), stretched(split, dim));
+}
+
+bool in_custom_function() {
+  if (c10::GradMode::is_enabled() || c10::InferenceMode::is_enabled()) return false;
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() || in_backward();
+}
+
+bool has_tensor_hooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
+}
+
+bool has_any_hooks(Node& node) {
+  return has_tensor_hooks(node) || !node.pre_hooks().empty() || !node.post_hooks().empty();
+}
+
+NodePtr behind_views(const at::Tensor& tensor, std::vector<NodePtr>* passed) {
+  // Any other of torch's own operators would have made a new storage.
+  const auto is_view = [](Node& node) {
+    return node.num_outputs() == 1 &&
+           std::string_view(typeid(node).name()).find("generated") != std::string_view::npos;
+  };
+  NodePtr node = torch::autograd::impl::gradient_edge(tensor).function;
+  while (node && is_view(*node) && !has_any_hooks(*node)) {
+    if (passed != nullptr) passed->push_back(node);
+    node = NodePtr(node->next_edge(0).function);
+  }
+  return node;
+}
+
+}  // namespace aliquot

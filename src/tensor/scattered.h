@@ -1,0 +1,34 @@
+// What split weights and split activations have in common.
+#pragma once
+
+#include "tensor/geometry.h"
+#include "tensor/team.h"
+
+namespace aliquot {
+
+/// A dense tensor of which this rank has a part.
+struct Scattered {
+  std::shared_ptr<Team> team;
+  Strided whole;
+  Split split;
+  at::Tensor local;
+
+  /// Nothing if `view`, which lies in the whole's storage, cannot stay split.
+  std::optional<Window> window(const at::Tensor& view) const;
+  /// This rank's part of a view that has a window.
+  at::Tensor part(const at::Tensor& view) const;
+  /// Collective. The whole's storage as a contiguous tensor, with autograd to `local`.
+  at::Tensor collect() const;
+};
+
+/// Whether it is the code of a torch.autograd.Function that is running, forward or backward. That
+/// may hand any tensor to a kernel that reads its memory.
+bool in_custom_function();
+
+/// Follows `tensor`'s history back through views that nothing has hooked, which a part can do
+/// without. Gives the first other node, and adds those on the way to `passed`.
+NodePtr behind_views(const at::Tensor& tensor, std::vector<NodePtr>* passed = nullptr);
+bool has_tensor_hooks(Node& node);
+bool has_any_hooks(Node& node);
+
+}  // namespace aliquot

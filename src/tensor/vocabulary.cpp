@@ -1,0 +1,141 @@
+// Rules for a split vocabulary: looking tokens up, and the loss, which never sees whole logits.
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
+
+#include "tensor/rules.h"
+#include "tensor/split_weights.h"
+
+namespace aliquot {
+namespace {
+
+/// This rank's ids, if every rank's are one range.
+std::optional<Range> own_ids(const Split& split, const Team& team) {
+  if (std::ssize(split.runs) != team.size()) return std::nullopt;
+  return split.ranges(team.rank()).front();
+}
+
+at::Tensor is_among(const at::Tensor& ids, Range range) {
+  return (ids >= range.begin).logical_and(ids < range.end);
+}
+
+/// Other ranks' ids become 0. One that is in no rank's range stays out of range, so that torch
+/// refuses it on every rank.
+at::Tensor local_ids(const at::Tensor& ids, Range own, const at::Tensor& mine, int64_t total) {
+  return (ids - own.begin)
+      .masked_fill(mine.logical_not(), 0)
+      .masked_fill(is_among(ids, {0, total}).logical_not(), total);
+}
+
+bool holds_ids(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt;
+}
+
+/// By row: the negative log of the target's probability, and the mean of that over all classes.
+struct RowLosses {
+  at::Tensor of_target;
+  at::Tensor of_all;
+};
+
+/// One gather of a few numbers a row, and no exchange in backward.
+RowLosses row_losses(Team& team, const at::Tensor& logits, const at::Tensor& targets, Range own,
+                     int64_t classes, bool smoothing) {
+  const at::Tensor mine = is_among(targets, own);
+  const at::Tensor rows = at::arange(logits.size(0), targets.options());
+  const at::Tensor picked = logits.index({rows, local_ids(targets, own, mine, classes)});
+  // All of a rank's logits may be masked with minus infinity.
+  const at::Tensor most = logits.detach().amax(1).clamp_min(std::numeric_limits<float>::lowest());
+  std::vector<at::Tensor> numbers{most, (logits - most.unsqueeze(1)).exp_().sum(1),
+                                  picked.masked_fill(mine.logical_not(), 0)};
+  if (smoothing) numbers.push_back(logits.sum(1));
+
+  Split by_rank;
+  for (int rank = 0; rank < team.size(); ++rank) append_run(by_rank, {1, rank});
+  const std::vector<at::Tensor> all = team.join(at::stack(numbers).unsqueeze(0), by_rank).unbind(1);
+  const at::Tensor each_most = all[0].detach();
+  const at::Tensor top = each_most.amax(0);
+  const at::Tensor log_sum = (all[1] * (each_most - top).exp()).sum(0).log();
+  RowLosses losses{log_sum + (top - all[2].sum(0)), {}};
+  if (smoothing) losses.of_all = log_sum + (top - all[3].sum(0) / classes);
+  return losses;
+}
+
+}  // namespace
+
+bool split_embedding(SplitCall& call) {
+  const at::Tensor weight = call.tensor(0);
+  const std::optional<Split> split = call.split_of(weight);
+  if (!split || weight.dim() != 2 || !holds_ids(call.tensor(1))) return false;
+  if (call.given("sparse").toBool()) return false;
+  const at::Tensor ids = whole_of(call.tensor(1));
+  call.set(1, ids);
+  if (split->dim == 1) {
+    return call.fit(0, *split) &&
+           call.finish({call.present(call.run().front().toTensor(), stretched(*split, ids.dim()))});
+  }
+  const std::optional<Range> own = own_ids(*split, call.team());
+  if (!own || call.given("scale_grad_by_freq").toBool() || !call.fit(0, *split)) return false;
+  if (const auto found = SplitWeight::find(weight)) call.team().mark_head(found->parameter);
+  const at::Tensor mine = is_among(ids, *own);
+  const int64_t padding = call.given("padding_idx").toInt();
+  call.set(1, local_ids(ids, *own, mine, weight.size(0)));
+  call.set(2, padding >= own->begin && padding < own->end ? padding - own->begin : -1);
+  const at::Tensor rows = call.run().front().toTensor();
+  return call.finish({call.team().sum(rows.masked_fill(mine.logical_not().unsqueeze(-1), 0))});
+}
+
+bool split_renorm(SplitCall& call) {
+  const at::Tensor weight = call.tensor(0);
+  const std::optional<Split> split = call.split_of(weight);
+  const std::optional<SplitWeight> found = SplitWeight::find(weight);
+  if (!split || split->dim != 0 || !found || !holds_ids(call.tensor(1))) return false;
+  const std::optional<Range> own = own_ids(*split, call.team());
+  if (!own || !call.fit(0, *split)) return false;
+  const at::Tensor ids = whole_of(call.tensor(1));
+  call.set(1, ids.masked_select(is_among(ids, *own)) - own->begin);
+  call.run();
+  found->note_write();
+  return call.finish({weight});
+}
+
+bool split_cross_entropy(SplitCall& call) {
+  const at::Tensor input = call.tensor(0);
+  const std::optional<Split> split = call.split_of(input);
+  if (!split || split->dim != 1 || !input.is_floating_point()) return false;
+  const std::optional<Range> own = own_ids(*split, call.team());
+  const int64_t classes = input.size(1);
+  const double smoothing = call.given("label_smoothing").toDouble();
+  c10::DimVector shape(input.sizes());
+  shape.erase(shape.begin() + 1);
+  const at::Tensor weights = whole_of(call.tensor(2));
+  if (!own || call.tensor(1).scalar_type() != at::kLong ||
+      call.tensor(1).sizes() != c10::IntArrayRef(shape) || smoothing < 0 || smoothing > 1 ||
+      (weights.defined() && (smoothing > 0 || weights.requires_grad() ||
+                             weights.sizes() != c10::IntArrayRef(classes)))) {
+    return false;
+  }
+  const at::ScalarType exact = at::promote_types(input.scalar_type(), at::kFloat);
+  const bool stays_exact = call.original().keys.has_any(c10::autocast_dispatch_keyset) ||
+                           (weights.defined() && weights.dtype() != input.dtype());
+  const at::Tensor logits = call.fit(input, *split).movedim(1, -1).reshape({-1, own->size()});
+  at::Tensor targets = whole_of(call.tensor(1)).reshape(-1);
+  const at::Tensor ignored = targets == call.given("ignore_index").toInt();
+  targets = targets.masked_fill(ignored, 0);
+
+  const RowLosses rows =
+      row_losses(call.team(), logits.to(exact), targets, *own, classes, smoothing > 0);
+  at::Tensor loss = rows.of_target;
+  if (smoothing > 0) loss = loss * (1 - smoothing) + rows.of_all * smoothing;
+  at::Tensor shares = ignored.logical_not().to(exact);
+  if (weights.defined()) {
+    shares = shares * weights.index_select(0, targets).to(exact);
+    loss = loss * shares;
+  }
+  const int64_t reduction = call.given("reduction").toInt();
+  loss = loss.masked_fill(ignored, 0);
+  loss = reduction == at::Reduction::None ? loss.view(shape) : loss.sum();
+  if (reduction == at::Reduction::Mean) loss = loss / shares.sum();
+  return call.finish({stays_exact ? loss : loss.to(input.scalar_type())});
+}
+
+}  // namespace aliquot
