@@ -20,7 +20,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-cpp test-python sanitize lint format bench bench-checkpoints \
-	bench-largest clean
+	bench-largest bench-stages bench-pipeline clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -91,6 +91,12 @@ bench-checkpoints: setup
 
 bench-largest: setup
 	$(BIN)/python benchmarks/largest.py --folder $(BUILD) $(ARGS)
+
+bench-stages: setup
+	$(BIN)/python benchmarks/stages.py $(ARGS)
+
+bench-pipeline: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/pipelines.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(VENV)

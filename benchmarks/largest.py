@@ -13,7 +13,9 @@ import contextlib
 import multiprocessing
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,10 +61,15 @@ def status(field: str) -> int:
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
 
 
+def reset_peak() -> int:
+    """Gives what the process holds now, which its high-water mark then starts from."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return status("VmRSS")
+
+
 def train(engine: str, blocks: int, cap: int, folder: str) -> Trial | None:
     torch.optim.AdamW(Block().parameters())  # This imports much more of torch.
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
-    before = status("VmRSS")
+    before = reset_peak()
     with aliquot.empty_weights() if engine == "disk" else contextlib.nullcontext():
         model = nn.Sequential(*(Block() for _ in range(blocks)))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -84,12 +91,16 @@ def train(engine: str, blocks: int, cap: int, folder: str) -> Trial | None:
     return Trial(blocks, count, peak, seconds) if peak <= cap else None
 
 
-def largest(engine: str, start: int, most: int, cap: int, folder: str) -> Trial | None:
+def train_apart(engine: str, cap: int, folder: str, blocks: int) -> Trial | None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(train, engine, blocks, cap, folder).result()
+
+
+def search(attempt: Callable[[int], Trial | None], start: int, most: int) -> Trial | None:
     """To within about 6%: by doubling the depth from `start`, and then halving the gap."""
     best, too_many, blocks = None, None, start
     while blocks > (best.blocks * 1.03 if best else 0):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            trial = process.submit(train, engine, blocks, cap, folder).result()
+        trial = attempt(blocks)
         best, too_many = trial or best, too_many if trial else blocks
         fitting = best.blocks if best else 0
         blocks = min(2 * fitting, most) if too_many is None else (fitting + too_many) // 2
@@ -107,7 +118,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         for engine in ENGINES:
             most = arguments.most * plain.blocks if plain else 2**30
-            best = largest(engine, start, most, arguments.cap * MIB, folder)
+            best = search(partial(train_apart, engine, arguments.cap * MIB, folder), start, most)
             if best is None:
                 raise SystemExit(f"{engine}: not even one block fits in {arguments.cap} MiB")
             plain, start = plain or best, min(2 * best.blocks, most)

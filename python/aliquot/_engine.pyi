@@ -24,6 +24,8 @@ class Options:
     offload_dir: bytes | None
     activations: str | None
     memory: int | None
+    pipeline: int
+    tensor: int
     def check(self) -> None: ...
 
 class Algorithm(enum.Enum):
@@ -92,30 +94,41 @@ class Group:
     @staticmethod
     def leave_all(cause: str | None, /) -> None: ...
 
+CANNOT_SPLIT: str
+
+class Work:
+    def __init__(
+        self,
+        count: int,
+        loss_of: Callable[[int], tuple[torch.Tensor, float | None]],
+        leave: Callable[[], None],
+        data: list[torch.Tensor],
+        buffers: Callable[[], _Named],
+        /,
+    ) -> None: ...
+
 class Runtime:
     def __init__(
         self,
         group: Group,
         store: Store,
-        device_group: Callable[[], dist.ProcessGroup],
+        device_group: Callable[[list[int]], dist.ProcessGroup | None],
         parameters: _Named,
         buffers: _Named,
         optimizers: list[OptimizerSpec],
         hints: WeightHints,
+        tensor_hints: TensorHints | None,
+        example: Callable[[], torch.Tensor] | None,
         options: Options,
         /,
     ) -> None: ...
     def fit(
-        self, loss: Callable[[], torch.Tensor], output_bytes: Callable[[], int], held: int, /
+        self, loss: Callable[[], torch.Tensor], leave: Callable[[], None], buffers: _Named, output_bytes: Callable[[], int], held: int, /
     ) -> None: ...
     def step(self, optimizer: OptimizerSpec, buffers: _Named, /) -> None: ...
-    def train_step(
-        self,
-        count: int,
-        loss_of: Callable[[int], tuple[torch.Tensor, float | None]],
-        step: Callable[[], None],
-        /,
-    ) -> float: ...
+    def train_step(self, work: Work, step: Callable[[], None], /) -> float: ...
+    def eval_step(self, work: Work, /) -> float: ...
+    def drain(self, step: Callable[[], None], call: str, /) -> None: ...
     def gradients_cleared(self) -> None: ...
     def grad_norm(self) -> float: ...
     def full_grad(self, name: str, /) -> torch.Tensor | None: ...

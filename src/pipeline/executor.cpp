@@ -75,6 +75,7 @@ void Executor::abandon_stages(const std::string& cause) const {
 
 int64_t Executor::open(Turn& turn) {
   if (!is_streaming()) ++round_;
+  missing_.erase(missing_.lower_bound(turn.first), missing_.end());
   const auto own = static_cast<int64_t>(turn.work.count);
   // Ranks that only accumulate need not wait for each other to begin.
   if (shape_.stages() == 1 && !stream_) return own;
@@ -98,7 +99,7 @@ void Executor::require_gradients_kept() {
 
 Tally Executor::train(const Work& work, const std::string& call) {
   Turn turn{work, call, stream_ ? stream_->fed() : 0};
-  if (!is_streaming()) missing_.clear();
+  
   const int64_t count = open(turn);
   std::optional<WholeBatchStatistics> statistics;
   if (setting_.schedule == Schedule::kGPipe) turn.statistics = &statistics.emplace(work.buffers());
@@ -113,7 +114,6 @@ Tally Executor::train(const Work& work, const std::string& call) {
 
 Tally Executor::evaluate(const Work& work, const std::string& call) {
   Turn turn{.work = work, .call = call, .training = false};
-  missing_.clear();
   run(make_evaluation(shape_, open(turn)), turn);
   if (shape_.stages() > 1) {
     share_buffers(setting_.mesh, marks_, work.buffers(), setting_.binding.shards().store().device(), call);
@@ -196,7 +196,9 @@ void Executor::forward(const Action& action, Turn& turn) {
     const KnownInStep in_step;
     const OwnRandomNumbers numbers(checksum(concat(turn.seed, " ", micro_batch - turn.first)),
                                    setting_.binding.shards().store().device());
-    flight.result = StageRun::run(setting_for(stage, micro_batch, below), std::move(transcript), program);
+    StageRun::Setting setting = setting_for(stage, micro_batch, below);
+ setting.data = turn.work.data;
+ flight.result = StageRun::run(setting, std::move(transcript), program);
   }
   if (shape_.stages() > 1 || stream_) flight.suspended = suspend_pass();
 

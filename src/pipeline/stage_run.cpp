@@ -14,8 +14,8 @@ namespace {
 [[noreturn]] void refuse_other_way(int stage, const std::string& instead) {
   refuse_to_split("here it ", instead, " as it did not on the rank of stage ", stage,
                   ". Every stage runs loss_fn from its start, so that must do the same each time for "
-                  "one micro-batch: it may not draw Python's or NumPy's random numbers, or count "
-                  "its own calls");
+                  "one micro-batch: it may not draw Python's or NumPy's random numbers, count its own "
+                  "calls, or read what a later stage writes");
 }
 
 }  // namespace
@@ -109,9 +109,12 @@ bool StageRun::is_staged(const ProgramCall& called) {
   const bool reruns = setting_.plan.stages() > setting_.arrangement.grid.positions();
   bool staged = called.generator.has_value();
   for (const auto& [tensor, written] : called.operands) {
-    // A rank that runs the program once for each of its stages must write the batch only once.
+    // State that outlasts the run must have one owner. Each rank may write its own batch, unless it
+    // runs the program once for each of several stages.
+    const bool lasting = written && !common_.contains(address_of(tensor)) &&
+        (reruns || std::ranges::count(setting_.data, address_of(tensor), address_of) == 0);
     staged = parameter_of(tensor) >= 0 || staged || setting_.marks.find(address_of(tensor)) != nullptr ||
-             (written && reruns && !common_.contains(address_of(tensor)));
+             lasting;
   }
   return staged;
 }
@@ -138,10 +141,10 @@ const Utterance* StageRun::next_utterance() {
 }
 
 uint64_t StageRun::sign(const OperatorCall& call, const ProgramCall& called) {
-  return signature_of(call, called, [&](const at::Tensor& tensor) -> int64_t {
-    const Marks::Mark* mark = setting_.marks.find(address_of(tensor));
-    if (mark == nullptr) return -1;
-    return mark->run == run_ ? mark->number + 1 : 0;
+  return signature_of(call, called, [&](const ProgramCall::Operand& operand) -> int64_t {
+    const Marks::Mark* mark = setting_.marks.find(address_of(operand.tensor));
+    if (mark != nullptr && mark->run == run_) return mark->number + 1;
+    return mark != nullptr || operand.written ? 0 : -1;
   });
 }
 
@@ -194,7 +197,7 @@ bool StageRun::ends_before(const ProgramCall& called) {
     }
   }
   if (needs_later && inside_region) {
-    refuse_to_split("stage ", stage, " would end inside a checkpointed function; cut outside it");
+    refuse_to_split("stage ", stage, " would end inside a checkpointed function; cut outside it, and pass example=");
   }
   if (needs_later || last_) return needs_later;
   const StagePlan::End& end = setting_.plan.ends[stage];

@@ -52,6 +52,8 @@ class StageRun final : private Diversion {
     std::string key;
     /// Sees the operators that this stage runs. May be null.
     Diversion* below = nullptr;
+    /// The batches' tensors, as far as they are known.
+    std::span<const at::Tensor> data = {};
     Purpose purpose = Purpose::kWorking;
   };
 

@@ -193,18 +193,19 @@ void make_phantom(const c10::Storage& storage) {
 }
 
 uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
-                      const std::function<int64_t(const at::Tensor&)>& place) {
+                      const std::function<int64_t(const ProgramCall::Operand&)>& place) {
   std::string text = called.name;
   for (const c10::IValue& argument : call.arguments()) sign(text, argument);
-  for (const auto& [tensor, written] : called.operands) {
-    const int64_t number = place(tensor);
+  for (const ProgramCall::Operand& operand : called.operands) {
+    const at::Tensor& tensor = operand.tensor;
+    const int64_t number = place(operand);
     codec::write(text, number);
     codec::write(text, tensor.scalar_type());
     if (!is_plain(tensor)) continue;
     for (const int64_t size : tensor.sizes()) codec::write(text, size);
     // Hosts may round differently, which must not count for a table that each has computed.
     const bool exact = tensor.numel() == 1 || c10::isIntegralType(tensor.scalar_type(), true);
-    if (number < 0 && !written && exact && tensor.is_cpu() && tensor.is_contiguous() &&
+    if (number < 0 && exact && tensor.is_cpu() && tensor.is_contiguous() &&
         !find_tag(tensor) && !is_split(tensor)) {
       text.append(static_cast<const char*>(tensor.const_data_ptr()), std::min(tensor.nbytes(), kMostSignedBytes));
     }

@@ -76,7 +76,7 @@ using Transcript = std::vector<Chapter>;
 /// Of the call's name, its settings and its operands' shapes. `place` gives an operand's number in
 /// this run, or -1 if it is not staged; numbers and indices that are not are part of it.
 uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
-                      const std::function<int64_t(const at::Tensor&)>& place);
+                      const std::function<int64_t(const ProgramCall::Operand&)>& place);
 
 /// After the call has run. Gives the tensors that it made, but for views.
 std::vector<at::Tensor> describe_results(const OperatorCall& call, const ProgramCall& called,

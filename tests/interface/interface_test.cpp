@@ -1,6 +1,8 @@
 // The C++ interface against plain libtorch. Every rank of a job runs all of these.
 #include <aliquot/aliquot.h>
 #include <gtest/gtest.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim.h>
 #include <torch/utils.h>
@@ -202,6 +204,50 @@ TEST(Interface, RecomputingSwappingOffloadingAndBudgetsChangeNoBit) {
   EXPECT_TRUE(fitted.equal(expected));
   EXPECT_GT(fitting.seconds.at("recompute"), 0);
   EXPECT_THROW(train({.memory = 1 << 20}), aliquot::OptionError);
+}
+
+torch::nn::Sequential tower() {
+  torch::manual_seed(0);
+  torch::nn::Sequential layers;
+  for (int i = 0; i < 6; ++i) {
+    layers->push_back(torch::nn::Linear(9, 9));
+    layers->push_back(torch::nn::Tanh());
+  }
+  return layers;
+}
+
+TEST(Interface, PipelinesAndTensorSplitsGivePlainWeights) {
+  std::vector<torch::Tensor> batches;
+  batches.reserve(4);
+  for (int rows = 2; rows < 6; ++rows) batches.push_back(torch::arange(9.0 * rows).sin().view({rows, 9}));
+  const auto loss_of = [](torch::nn::Sequential& model) {
+    return [&model](const torch::Tensor& x) { return (model->forward(x) - x).square().mean(); };
+  };
+  torch::nn::Sequential plain = tower();
+  optim::SGD plain_optimizer(plain->parameters(), 0.5);
+  double expected_loss = 0;
+  for (const torch::Tensor& x : batches) (loss_of(plain)(x) / 4).backward();
+  plain_optimizer.step();
+  for (const torch::Tensor& x : batches) expected_loss += loss_of(plain)(x).item<double>() / 4;
+
+  for (const aliquot::Options& options : std::vector<aliquot::Options>{
+           {.pipeline = 3, .schedule = "zero-bubble", .cuts = {"4", "8"}},
+           {.pipeline = 3, .schedule = "interleaved"},
+           {.memory = 1 << 30, .pipeline = 2, .schedule = "gpipe", .replicas = {{2, 1}}},
+           {.pipeline = 3, .schedule = "pipedream-2bw"},
+           {.tensor = 3, .tensor_plan = {{"0", "column"}, {"2", "row"}}}}) {
+    torch::nn::Sequential model = tower();
+    optim::SGD optimizer(model->parameters(), 0.5);
+    const aliquot::Example example = [&] { return loss_of(model)(batches.back()); };
+    aliquot::Engine engine = aliquot::prepare(*model, optimizer, options, options.cuts.empty() ? example : nullptr);
+    engine.train_step(loss_of(model), batches);
+    EXPECT_NEAR(engine.eval_step(loss_of(model), batches), expected_loss, 1e-6);
+    const auto weights = engine.full_state_dict();
+    for (const auto& item : plain->named_parameters()) {
+      EXPECT_TRUE(weights[item.key()].allclose(item.value(), 1e-5, 1e-6)) << options.schedule << item.key();
+    }
+    EXPECT_FALSE(weights["0.weight"].allclose(tower()->parameters().front(), 1e-5, 1e-6));
+  }
 }
 
 TEST(Interface, MistakesAreErrors) {

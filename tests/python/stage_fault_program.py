@@ -1,0 +1,48 @@
+"""A pipeline whose loss function goes wrong in the second step: `stage_fault_program.py FAULT`."""
+
+import os
+import random
+import sys
+
+import torch
+
+import aliquot
+
+fault = sys.argv[1]
+random.seed(os.environ["RANK"])
+model = torch.nn.Sequential(*(torch.nn.Linear(9, 9) for _ in range(3)))
+model.register_buffer("count", torch.zeros(9))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+kept = {}
+
+
+def loss_fn(model, batch):
+    x, wrong = batch
+    first = model[0](x)
+    unread = first.detach().sin()
+    if wrong and fault == "draws":
+        first = first * random.random()  # at fault
+    if wrong and fault == "reads":
+        first.tolist()  # at fault
+    if wrong and fault == "shares_a_buffer":
+        first = first + model.count
+    second = model[1](first)
+    if wrong and fault == "goes_back":
+        second = model[0](second)  # at fault
+    if wrong and fault == "remembers":
+        second = second + kept["unread"]  # at fault
+    kept["unread"] = unread
+    out = model[2](second)
+    if wrong and fault == "shares_a_buffer":
+        model.count += out.detach()
+    if wrong and fault == "raises":
+        raise KeyError("labels")
+    return out.square().mean()
+
+
+schedule = "pipedream-2bw" if fault == "clears" else "1f1b"
+aliquot.prepare(model, optimizer, pipeline=3, cuts=["1", "2"], schedule=schedule, timeout=600)
+aliquot.train_step(model, optimizer, loss_fn, [(torch.ones(9), False)] * 3)
+if fault == "clears":
+    optimizer.zero_grad()
+aliquot.train_step(model, optimizer, loss_fn, [(torch.ones(9), True)] * 3)
