@@ -78,6 +78,7 @@ def save(
     if extra is not None and not isinstance(extra, Mapping):
         raise Error(f"extra is a {type(extra).__name__}; it must be a dict")
     prepared = _find_whole(model)
+    prepared.drain("aliquot.save()")
     entries = model.state_dict(keep_vars=True)
     state = _engine.TrainingState(_module_state.dense(entries))
     optimizers = _optimizer.of(prepared, as_list(optimizer))
@@ -131,6 +132,7 @@ def load(
     """
     path = read_path("folder", folder)
     prepared = _find_whole(model)
+    prepared.drain("aliquot.load()")
     optimizers = _optimizer.of(prepared, as_list(optimizer))
     modules = _module_state.Restoration(model)
     state = _engine.TrainingState(modules.entries)

@@ -132,7 +132,8 @@ class _Sharded(Optimizer):
             self._prepared.runtime.gradients_cleared()
 
     def state_dict(self) -> dict[str, Any]:
-        """The plain optimizer's: whole, and in fp32."""
+        """The plain optimizer's: whole, and in fp32. Collective with a pipeline or tensor split."""
+        self._prepared.drain("optimizer.state_dict()")
         self._take_changed_state()
         return self._plain_state_dict(
             self._gather_state() if self._algorithm is None else self._read_state()
@@ -147,6 +148,7 @@ class _Sharded(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Takes the plain optimizer's, and keeps this rank's share."""
+        self._prepared.drain("optimizer.load_state_dict()")
         self._load_settings(state_dict)
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         by_key = dict(zip(keys, _parameters(self), strict=True))

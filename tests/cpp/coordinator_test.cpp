@@ -46,6 +46,18 @@ TEST(Coordinator, TheWeakestGoFirst) {
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
+TEST(Coordinator, JointWorkNeedsEveryRankAtTheSamePlace) {
+  Coordinator coordinator(std::vector{4, 6});
+  coordinator.enqueue(note(0, NoteKind::kJoint, "a sum"));
+  coordinator.enqueue(note(1, NoteKind::kWork));
+  EXPECT_EQ(next_ranks(coordinator), "1");
+  coordinator.enqueue(note(1, NoteKind::kJoint, "a sum"));
+  EXPECT_EQ(coordinator.next().value_or(Order{Order::Type::kDrop}).type, Order::Type::kRound);
+  coordinator.enqueue(note(0, NoteKind::kJoint, "a sum"));
+  coordinator.enqueue(note(1, NoteKind::kCall, "step"));
+  EXPECT_TRUE(next_ranks(coordinator).starts_with("rank 4 called a sum while rank 6 called step"));
+}
+
 TEST(Coordinator, ConflictsSayWhoDidWhat) {
   const auto conflict = [](const Note& first, const Note& second) {
     Coordinator coordinator(2);

@@ -174,6 +174,55 @@ TEST(Threads, ATimeoutNamesTheRankThatIsAbsentOrSilent) {
   }
 }
 
+/// Four ranks, in the parts {0, 1} and {2, 3}.
+void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& body) {
+  run_ranks(4, [&](const Rank& place) {
+    const int first = place.rank / 2 * 2;
+    const Rank in_pair{place.rank % 2, 2, [&](const std::string& text) {
+                         const std::vector<std::string> all = place.all_gather(text);
+                         return std::vector{all[first], all[first + 1]};
+                       }};
+    Sequencer job(place.rank, 4, place.mailbox());
+    Sequencer pair(job, {first, first + 1}, in_pair.mailbox());
+    call(job, "start");
+    body(job, pair);
+    place.all_gather("");
+    job.leave(kPatience);
+  });
+}
+
+TEST(Threads, AConflictInOnePartEndsTheOthersAndNamesRanksOfTheJob) {
+  run_in_pairs([](Sequencer& job, Sequencer& pair) {
+    if (job.rank() == 0) return;
+    const std::string error = error_of([&] { call(pair, job.rank() == 3 ? "save" : "step"); });
+    EXPECT_TRUE(error.starts_with("rank 3 called save while rank 2 called step")) << error;
+    EXPECT_TRUE(error.find(concat("(rank ", job.rank(), " was waiting")) != std::string::npos);
+  });
+}
+
+TEST(Threads, ATimeoutPassesOverRanksThatWaitInAnotherPart) {
+  run_in_pairs([](Sequencer& job, Sequencer& pair) {
+    if (job.rank() == 3) return;
+    const std::string error =
+        error_of([&] { job.rank() == 2 ? call(pair, "sum") : call(job, "step", "", Seconds(2)); });
+    EXPECT_TRUE(error.starts_with("rank 3 had not arrived")) << error;
+  });
+}
+
+TEST(Threads, AWaitThatMayGiveUpDoesSoOnlyOnceAllRanksWait) {
+  std::atomic<bool> last_is_waiting = false;
+  run_in_pairs([&](Sequencer& job, Sequencer& pair) {
+    if (job.rank() == 3) {
+      EXPECT_FALSE(pair.wait_unless_stuck(pair.post({}), kPatience, "a sum"));
+      EXPECT_TRUE(last_is_waiting);
+    } else if (job.rank() == 0) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      last_is_waiting = true;
+    }
+    call(job, "step");
+  });
+}
+
 TEST(Segment, AllRanksSeeOneAnothersWrites) {
   run_ranks(3, [](const Rank& place) {
     const auto attempt = Segment::create(place.rank, 3, 3, place.all_gather, kPatience);
