@@ -19,7 +19,7 @@ void keep_to_this_thread() {
 #endif
 }
 
-int64_t Outline::bytes() const {
+int64_t Cargo::bytes() const {
   return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(type));
 }
 
@@ -63,8 +63,8 @@ void Carrier::run(const std::function<void()>& body) const try {
   fail(error.what_without_backtrace());
 }
 
-at::Tensor Carrier::allocate(const Outline& outline) const {
-  return at::empty(outline.sizes, at::TensorOptions(outline.type).device(device_));
+at::Tensor Carrier::allocate(const Cargo& cargo) const {
+  return at::empty(cargo.sizes, at::TensorOptions(cargo.type).device(device_));
 }
 
 void Carrier::hand_over(const at::Tensor& tensor) const {

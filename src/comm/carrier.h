@@ -13,16 +13,16 @@ namespace aliquot {
 void keep_to_this_thread();
 
 /// A tensor without its numbers.
-struct Outline {
+struct Cargo {
   at::ScalarType type = at::kByte;
   std::vector<int64_t> sizes = {};
 
   auto fields() { return std::tie(type, sizes); }
-  bool operator==(const Outline&) const = default;
+  bool operator==(const Cargo&) const = default;
   int64_t bytes() const;
 };
 
-inline Outline outline_of(const at::Tensor& tensor) {
+inline Cargo cargo_of(const at::Tensor& tensor) {
   return {tensor.scalar_type(), tensor.sizes().vec()};
 }
 
@@ -45,7 +45,7 @@ class Carrier {
 
   /// On the worker. Runs `body` unseen by autograd, and returns once the device is done too.
   void run(const std::function<void()>& body) const;
-  at::Tensor allocate(const Outline& outline) const;
+  at::Tensor allocate(const Cargo& cargo) const;
   /// On the thread that takes a tensor which the worker allocated.
   void hand_over(const at::Tensor& tensor) const;
 

@@ -12,14 +12,14 @@ constexpr const char* kFetchOffer = "fetch";
 /// A text up to this size goes in the note, which saves an exchange. All ranks see notes.
 constexpr int64_t kLargestTextInNote = 8 * kKiB;
 
-struct Waybill {
+struct Docket {
   /// The receiver of a parcel, or the holder of an offer.
   int peer = 0;
   std::string key;
   /// Of the text, or of the offer.
   int64_t bytes = 0;
   std::string text = {};
-  std::vector<Outline> tensors = {};
+  std::vector<Cargo> tensors = {};
 
   auto fields() { return std::tie(peer, key, bytes, text, tensors); }
 };
@@ -49,11 +49,11 @@ class WiredCourier final : public Courier, public Service {
 
   void send(int to, const std::string& key, Parcel parcel) override {
     release_sent();
-    Waybill waybill{to, key, std::ssize(parcel.text)};
-    if (waybill.bytes <= kLargestTextInNote) waybill.text = std::move(parcel.text);
-    waybill.tensors.reserve(parcel.tensors.size());
-    for (const at::Tensor& tensor : parcel.tensors) waybill.tensors.push_back(outline_of(tensor));
-    const auto ticket = request(kSendParcel, waybill, std::move(parcel));
+    Docket docket{to, key, std::ssize(parcel.text)};
+    if (docket.bytes <= kLargestTextInNote) docket.text = std::move(parcel.text);
+    docket.tensors.reserve(parcel.tensors.size());
+    for (const at::Tensor& tensor : parcel.tensors) docket.tensors.push_back(cargo_of(tensor));
+    const auto ticket = request(kSendParcel, docket, std::move(parcel));
     const std::lock_guard lock(mutex_);
     sent_.push_back(ticket);
   }
@@ -122,15 +122,15 @@ class WiredCourier final : public Courier, public Service {
   void serve(std::span<const Note> notes, const std::any& attachment) override {
     for (const Note& note : notes) {
       Errand* own = note.rank == world_.rank() ? errand_of(attachment) : nullptr;
-      auto waybill = decode<Waybill>(note.payload);
+      auto docket = decode<Docket>(note.payload);
       Parcel parcel;
       carrier_->run([&] {
         if (own != nullptr) own->ready.order_before_current();
-        if (note.label == kFetchOffer) return serve_fetch(note.rank, waybill, own);
-        parcel = serve_send(note.rank, waybill, own);
+        if (note.label == kFetchOffer) return serve_fetch(note.rank, docket, own);
+        parcel = serve_send(note.rank, docket, own);
       });
-      if (note.label == kSendParcel && waybill.peer == world_.rank()) {
-        deliver(waybill.key, std::move(parcel));
+      if (note.label == kSendParcel && docket.peer == world_.rank()) {
+        deliver(docket.key, std::move(parcel));
       }
     }
   }
@@ -140,12 +140,12 @@ class WiredCourier final : public Courier, public Service {
     return std::any_cast<const std::shared_ptr<Errand>&>(attachment).get();
   }
 
-  Sequencer::Ticket request(const char* label, const Waybill& waybill, Parcel parcel) {
-    if (waybill.peer < 0 || waybill.peer >= world_.size()) {
-      fail("there is no rank ", waybill.peer, " to exchange '", waybill.key, "' with");
+  Sequencer::Ticket request(const char* label, const Docket& docket, Parcel parcel) {
+    if (docket.peer < 0 || docket.peer >= world_.size()) {
+      fail("there is no rank ", docket.peer, " to exchange '", docket.key, "' with");
     }
     return world_.sequencer().request(
-        {NoteKind::kWork, world_.model, label, encode(waybill)},
+        {NoteKind::kWork, world_.model, label, encode(docket)},
         std::make_shared<Errand>(Errand{StreamPoint(carrier_->device()), std::move(parcel)}));
   }
 
@@ -182,24 +182,24 @@ class WiredCourier final : public Courier, public Service {
     }
   }
 
-  Parcel serve_send(int from, Waybill& waybill, Errand* own) {
-    const bool receiving = waybill.peer == world_.rank();
-    Parcel parcel{std::move(waybill.text)};
-    if (waybill.bytes > kLargestTextInNote) {
+  Parcel serve_send(int from, Docket& docket, Errand* own) {
+    const bool receiving = docket.peer == world_.rank();
+    Parcel parcel{std::move(docket.text)};
+    if (docket.bytes > kLargestTextInNote) {
       const auto over = [&](std::string& text) {
-        return at::from_blob(text.data(), {waybill.bytes}, at::kByte);
+        return at::from_blob(text.data(), {docket.bytes}, at::kByte);
       };
       const at::Device device = carrier_->device();
-      parcel.text.resize(receiving ? waybill.bytes : 0);
+      parcel.text.resize(receiving ? docket.bytes : 0);
       const at::Tensor target = receiving ? over(parcel.text).to(device) : at::Tensor();
-      move(from, waybill.peer, waybill.bytes,
+      move(from, docket.peer, docket.bytes,
            own != nullptr ? over(own->parcel.text).to(device) : at::Tensor(), target);
       if (receiving && !device.is_cpu()) over(parcel.text).copy_(target);
     }
-    for (size_t i = 0; i < waybill.tensors.size(); ++i) {
-      if (receiving) parcel.tensors.push_back(carrier_->allocate(waybill.tensors[i]));
-      if (waybill.tensors[i].bytes() == 0) continue;
-      move(from, waybill.peer, waybill.tensors[i].bytes(),
+    for (size_t i = 0; i < docket.tensors.size(); ++i) {
+      if (receiving) parcel.tensors.push_back(carrier_->allocate(docket.tensors[i]));
+      if (docket.tensors[i].bytes() == 0) continue;
+      move(from, docket.peer, docket.tensors[i].bytes(),
            own != nullptr ? Carrier::bytes(own->parcel.tensors[i]) : at::Tensor(),
            receiving ? Carrier::bytes(parcel.tensors[i]) : at::Tensor());
     }
@@ -207,15 +207,15 @@ class WiredCourier final : public Courier, public Service {
   }
 
   /// Undefined unless it is there.
-  at::Tensor find_offer(const Waybill& waybill, Availability& found) {
+  at::Tensor find_offer(const Docket& docket, Availability& found) {
     std::shared_ptr<Offers::Entry> entry;
     {
       const std::lock_guard lock(offers_->mutex);
-      const auto place = offers_->entries.find(waybill.key);
+      const auto place = offers_->entries.find(docket.key);
       if (place != offers_->entries.end()) entry = place->second.lock();
     }
     if (!entry) return {};
-    const bool fits = static_cast<int64_t>(entry->bytes.nbytes()) == waybill.bytes;
+    const bool fits = static_cast<int64_t>(entry->bytes.nbytes()) == docket.bytes;
     found = fits ? Availability::kThere : Availability::kOtherSize;
     entry->ready.order_before_current();
     return fits ? Carrier::bytes(entry->bytes) : at::Tensor();
@@ -223,12 +223,12 @@ class WiredCourier final : public Courier, public Service {
 
   // Only the holder knows whether there is an offer. Saying so with every piece, and sending
   // padding if there is none, spares the usual case an exchange.
-  void serve_fetch(int asker, const Waybill& waybill, Errand* own) {
+  void serve_fetch(int asker, const Docket& docket, Errand* own) {
     constexpr int64_t kHead = Carrier::kSpareBytes;
-    const int holder = waybill.peer;
+    const int holder = docket.peer;
     const bool holding = holder == world_.rank();
     Availability found = Availability::kMissing;
-    const at::Tensor source = holding ? find_offer(waybill, found) : at::Tensor();
+    const at::Tensor source = holding ? find_offer(docket, found) : at::Tensor();
     const at::Tensor target =
         own != nullptr ? Carrier::bytes(own->parcel.tensors.front()) : at::Tensor();
     if (holder == asker) {
@@ -236,7 +236,7 @@ class WiredCourier final : public Courier, public Service {
       if (own != nullptr) own->found = found;
       return;
     }
-    std::vector<Range> ranges = split({0, waybill.bytes}, carrier_->capacity());
+    std::vector<Range> ranges = split({0, docket.bytes}, carrier_->capacity());
     if (ranges.empty()) ranges.emplace_back();
     for (const Range range : ranges) {
       Transfer transfer(world_.size(), at::kByte);

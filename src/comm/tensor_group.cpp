@@ -15,9 +15,9 @@ class AsOnNewThread {
 
 struct Collective {
   bool summed = false;
-  Outline outline;
+  Cargo cargo;
 
-  auto fields() { return std::tie(summed, outline); }
+  auto fields() { return std::tie(summed, cargo); }
 };
 
 struct CollectiveTensors {
@@ -104,7 +104,7 @@ class WiredTensorGroup final : public TensorGroup, public Service {
       tensors = std::make_shared<CollectiveTensors>(
           CollectiveTensors{StreamPoint(carrier_->device()), own, std::move(results)});
     }
-    const std::string payload = encode(Collective{summed, outline_of(tensor)});
+    const std::string payload = encode(Collective{summed, cargo_of(tensor)});
     channel_.wait(
         channel_.sequencer().post({NoteKind::kJoint, channel_.model, call, payload}, tensors),
         "the other ranks in " + call);
@@ -118,11 +118,11 @@ class WiredTensorGroup final : public TensorGroup, public Service {
   std::string find_misfit(const std::vector<Collective>& all) const {
     const auto describe = [&](size_t rank) {
       return concat("rank ", channel_.job_ranks()[rank], all[rank].summed ? " sums " : " gathers ",
-                    all[rank].outline.type, at::IntArrayRef(all[rank].outline.sizes));
+                    all[rank].cargo.type, at::IntArrayRef(all[rank].cargo.sizes));
     };
     for (size_t rank = 1; rank < all.size(); ++rank) {
-      const Outline& first = all[0].outline;
-      const Outline& other = all[rank].outline;
+      const Cargo& first = all[0].cargo;
+      const Cargo& other = all[rank].cargo;
       const bool fits = all[0].summed
                             ? other == first
                             : other.type == first.type || other.bytes() == 0 || first.bytes() == 0;
@@ -138,15 +138,15 @@ class WiredTensorGroup final : public TensorGroup, public Service {
     int64_t most = 0;
     tensors.results.reserve(size());
     for (int peer = 0; peer < size(); ++peer) {
-      const Outline& outline = all[peer].outline;
-      tensors.results.push_back(peer == rank() ? tensors.own : carrier_->allocate(outline));
-      if (outline.bytes() > 0) bytes[peer] = Carrier::bytes(tensors.results.back());
-      most = std::max(most, outline.bytes());
+      const Cargo& cargo = all[peer].cargo;
+      tensors.results.push_back(peer == rank() ? tensors.own : carrier_->allocate(cargo));
+      if (cargo.bytes() > 0) bytes[peer] = Carrier::bytes(tensors.results.back());
+      most = std::max(most, cargo.bytes());
     }
     for (const Range range : split({0, most}, carrier_->capacity())) {
       std::vector<at::Tensor> pieces(size());
       for (int peer = 0; peer < size(); ++peer) {
-        if (all[peer].outline.bytes() <= range.begin) continue;
+        if (all[peer].cargo.bytes() <= range.begin) continue;
         pieces[peer] = bytes[peer].slice(0, range.begin, range.end);
       }
       spread(pieces, at::kByte);
