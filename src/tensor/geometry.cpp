@@ -107,8 +107,8 @@ Strided Strided::of(const at::Tensor& tensor) {
 Strided Strided::dense(c10::IntArrayRef sizes, const DimOrder& order) {
   Strided dense{c10::DimVector(sizes), c10::DimVector(sizes.size())};
   int64_t stride = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    dense.strides[*dim] = std::exchange(stride, stride * sizes[*dim]);
+  for (size_t place = order.size(); place-- > 0;) {
+    dense.strides[order[place]] = std::exchange(stride, stride * sizes[order[place]]);
   }
   return dense;
 }

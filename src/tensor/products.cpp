@@ -110,7 +110,7 @@ bool split_product(SplitCall& call) {
   if (!split) return false;
   const int64_t label = lead.labels[split->dim];
   const auto fit = [&](const Factor& factor) {
-    const at::Tensor fitted = call.fit(factor.tensor, stretched(*split, factor.dim_of(label)));
+    at::Tensor fitted = call.fit(factor.tensor, stretched(*split, factor.dim_of(label)));
     call.set(factor.position, fitted);
     return fitted;
   };

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <array>
 #include <charconv>
 
 #include "base/error.h"
@@ -23,7 +24,7 @@ enum class Duty : uint8_t {
 };
 
 /// By the end of a layer's name. The first that matches counts.
-constexpr std::pair<const char*, Duty> kDuties[] = {
+constexpr auto kDuties = std::to_array<std::pair<const char*, Duty>>({
     // GPT-2
     {"crossattention.q_attn", Duty::kQuery},
     {"crossattention.c_attn", Duty::kKeyAndValue},
@@ -52,9 +53,9 @@ constexpr std::pair<const char*, Duty> kDuties[] = {
     {"crossattention.output.dense", Duty::kAttentionOutput},
     {"intermediate.dense", Duty::kUp},
     {"output.dense", Duty::kDown},
-};
+});
 
-constexpr std::pair<const char*, Axis> kTransformersStyles[] = {
+constexpr auto kTransformersStyles = std::to_array<std::pair<const char*, Axis>>({
     {"colwise", Axis::kColumn},
     {"colwise_rep", Axis::kColumn},
     {"colwise_gather_output", Axis::kColumn},
@@ -62,7 +63,7 @@ constexpr std::pair<const char*, Axis> kTransformersStyles[] = {
     {"rowwise_rep", Axis::kRow},
     {"rowwise_split_input", Axis::kRow},
     {"embedding_rowwise", Axis::kVocabulary},
-};
+});
 
 std::optional<Duty> duty_of(const std::string& name) {
   for (const auto& [ending, duty] : kDuties) {

@@ -1,6 +1,7 @@
 """Unedited Transformers models are split by their own plans, or by the ones that are built in."""
 
 import pytest
+import test_libraries
 import torch
 from reference import Turn, assert_identical, size
 from test_tensor import SplitScenario
@@ -65,6 +66,15 @@ def test_the_best_known_models_gather_nothing(name, attention):
 @pytest.mark.parametrize("name", list(FAMILIES)[3:])
 def test_other_families(name):
     language_model(name).check()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "start", ["Mamba", "Albert", "T5", "Bart", "ViT", "CLIP", "Whisper", "Wav"]
+)
+def test_families_that_the_tables_cover_only_in_part(start):
+    whole = test_libraries.family(next(n for n in test_libraries.FAMILIES if n.startswith(start)))
+    SplitScenario(**vars(whole) | {"steps": 2}).check()
 
 
 @pytest.mark.ranks(3)
