@@ -1,8 +1,8 @@
 """The largest model that trains as a pipeline of 1, 2, 4 and 8 stages, under one cap a rank.
 
 The model is a stack of residual MLP blocks under AdamW, built with `empty_weights`. A trial trains
-it for two steps. It passes if, on every rank, the kernel's high-water mark of resident memory, above
-what the process held before, is within the cap. The ranks of all trials are forked from this process.
+it for two steps. It passes if, on every rank, the kernel's high-water mark of resident memory,
+above what the process held before, is within the cap. All ranks are forked from this process.
 """
 
 from __future__ import annotations

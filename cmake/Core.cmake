@@ -13,6 +13,7 @@ add_library(aliquot_core STATIC
   src/io/safetensors.cpp
   src/io/swap_file.cpp
   src/io/weight_files.cpp
+  src/schedule/hasten.cpp
   src/schedule/lower.cpp
   src/schedule/program.cpp
   src/schedule/simulate.cpp

@@ -101,7 +101,7 @@ class Engine {
   struct State;
   Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options,
          const Example& example);
-  
+
   struct Batches {
     size_t count;
     std::function<Loss(size_t)> loss_of;
@@ -110,7 +110,8 @@ class Engine {
 
   template <class LossFn, class MicroBatches>
   static Batches list_batches(const LossFn& loss_fn, const MicroBatches& micro_batches) {
-    Batches batches{std::size(micro_batches), [&](size_t i) -> Loss { return loss_fn(micro_batches[i]); }};
+    Batches batches{std::size(micro_batches),
+                    [&](size_t i) -> Loss { return loss_fn(micro_batches[i]); }};
     if constexpr (std::is_convertible_v<decltype(micro_batches[0]), const torch::Tensor&>) {
       batches.tensors.assign(std::begin(micro_batches), std::end(micro_batches));
     }
@@ -120,7 +121,6 @@ class Engine {
   double run_batches(bool training, const Batches& batches);
   /// Finishes the passes that an asynchronous schedule has in flight.
   void drain(const std::string& call);
-
 
   friend Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                         const Options& options, const Example& example);

@@ -94,6 +94,18 @@ class Group:
     @staticmethod
     def leave_all(cause: str | None, /) -> None: ...
 
+class TensorHints:
+    own_plan: list[tuple[str, str]]
+    def add_layer(
+        self,
+        name: str,
+        transposed: bool,
+        embedding: bool,
+        vocabulary: bool,
+        heads: int,
+        key_value_heads: int,
+    ) -> None: ...
+
 CANNOT_SPLIT: str
 
 class Work:
@@ -123,7 +135,13 @@ class Runtime:
         /,
     ) -> None: ...
     def fit(
-        self, loss: Callable[[], torch.Tensor], leave: Callable[[], None], buffers: _Named, output_bytes: Callable[[], int], held: int, /
+        self,
+        loss: Callable[[], torch.Tensor],
+        leave: Callable[[], None],
+        buffers: _Named,
+        output_bytes: Callable[[], int],
+        held: int,
+        /,
     ) -> None: ...
     def step(self, optimizer: OptimizerSpec, buffers: _Named, /) -> None: ...
     def train_step(self, work: Work, step: Callable[[], None], /) -> float: ...

@@ -60,7 +60,9 @@ class Prepared:
         """With the optimizers that `train_step` was last given."""
         for reference in self.stepped_by:
             if (optimizer := reference()) is None:
-                raise Error("steps are still under way, and their optimizer has been freed; keep it")
+                raise Error(
+                    "steps are still under way, and their optimizer has been freed; keep it"
+                )
             optimizer.step()
 
     def drain(self, call: str) -> _engine.Runtime:

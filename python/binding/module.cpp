@@ -140,20 +140,23 @@ py::dict as_dict(const Stats& stats) {
 
 std::unique_ptr<Runtime> prepare(
     Group& group, TorchStore store,
-    const std::function<std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>(const std::vector<int>&)>& device_group,
+    const std::function<std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>(
+        const std::vector<int>&)>& device_group,
     const Named& parameters, const Named& buffers, std::vector<OptimizerSpec> optimizers,
     const WeightHints& hints, const std::optional<TensorHints>& tensor_hints,
     const std::function<at::Tensor()>& example, const Options& options) {
   const py::gil_scoped_release unlocked;
-  const Job job{
-      &group, to_shared(std::move(store)), [&](const std::vector<int>& ranks) -> BackendPtr {
-        const auto group = device_group(ranks);
-        if (!group) return nullptr;
-        return to_shared((*group)->getBackend(parameters.front().second.device().type()));
-      }};
+  const Job job{&group, to_shared(std::move(store)),
+                [&](const std::vector<int>& ranks) -> BackendPtr {
+                  const auto group = device_group(ranks);
+                  if (!group) return nullptr;
+                  return to_shared((*group)->getBackend(parameters.front().second.device().type()));
+                }};
   return std::make_unique<Runtime>(
-      job, ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints,
-      tensor_hints.value_or(TensorHints()), example}, options);
+      job,
+      ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints,
+                tensor_hints.value_or(TensorHints()), example},
+      options);
 }
 
 py::class_<Runtime> bind_runtime(py::module_& module) {

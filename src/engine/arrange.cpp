@@ -34,11 +34,13 @@ Grid make_grid(const Options& options, int ranks) {
   }
   const int left = ranks / options.tensor;
   const std::string those =
-      options.tensor > 1 ? concat("the ", left, " that tensor=", options.tensor, " leaves of ", ranks, " ranks")
-                         : concat(ranks, ranks == 1 ? " rank" : " ranks");
+      options.tensor > 1
+          ? concat("the ", left, " that tensor=", options.tensor, " leaves of ", ranks, " ranks")
+          : concat(ranks, ranks == 1 ? " rank" : " ranks");
   Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
   if (grid.replicas.empty()) {
-    if (options.pipeline > left) fail<OptionError>("pipeline=", options.pipeline, " is more than ", those);
+    if (options.pipeline > left)
+      fail<OptionError>("pipeline=", options.pipeline, " is more than ", those);
     return grid;
   }
   const int64_t workers = std::accumulate(grid.replicas.begin(), grid.replicas.end(), int64_t{0});
@@ -80,10 +82,11 @@ StagePlan cut_in_order(const ModelSpec& model, const Numbers& numbers, const Opt
     if (users.empty() || users.back() != stage) users.push_back(stage);
   }
   if (stage + 1 < plan.stages()) {
-    fail<OptionError>("cuts names \"", options.cuts[stage],
-                      "\", which leaves the stage before it with no weights; name the first module "
-                      "of each stage but the first, in order. If modules do not run in the order in "
-                      "which they were added, pass example=");
+    fail<OptionError>(
+        "cuts names \"", options.cuts[stage],
+        "\", which leaves the stage before it with no weights; name the first module "
+        "of each stage but the first, in order. If modules do not run in the order in "
+        "which they were added, pass example=");
   }
   return plan;
 }
@@ -102,7 +105,9 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
                        .sharded = options.stage > 0,
                        .micro_batches = usual_micro_batches(options)};
   const Policy policy = zero_preset(options.stage);
-  const auto share = [&](Placement placement) { return placement == Placement::kWhole ? 1 : grid.data; };
+  const auto share = [&](Placement placement) {
+    return placement == Placement::kWhole ? 1 : grid.data;
+  };
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const ParameterSpec& spec = blueprint.specs[i];
     const int64_t elements = spec.numel() / (splits[i].is_whole() ? 1 : grid.tensor);
@@ -157,10 +162,9 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
     };
     CuttingRequest request = request_cuts(blueprint, splits, grid, ranks, options);
     request.named = name_cuts(model, blueprint, numbers, options);
-    Cutting cutting = choose_cuts(
-        outline_program({loss, blueprint.tensors, splits, model.buffers,
-                         blueprint.mixed || options.precision != "fp32"}),
-        request);
+    Cutting cutting = choose_cuts(outline_program({loss, blueprint.tensors, splits, model.buffers,
+                                                   blueprint.mixed || options.precision != "fp32"}),
+                                  request);
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {

@@ -136,7 +136,8 @@ double Engine::run_batches(bool training, const Batches& batches) {
 }
 
 void Engine::drain(const std::string& call) {
-  aliquot::drain(state_->runtime, [this] { step(); }, call);
+  aliquot::drain(
+      state_->runtime, [this] { step(); }, call);
 }
 
 torch::OrderedDict<std::string, torch::Tensor> Engine::full_state_dict() {

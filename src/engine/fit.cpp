@@ -122,7 +122,8 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
         at::Tensor value = executor.rehearse(example.program, example.buffers);
         check_loss(value);
         // A pipeline's first stages may be frozen.
-        if (binding.traits().trained && !value.requires_grad() && executor.setting().plan.stages() == 1) {
+        if (binding.traits().trained && !value.requires_grad() &&
+            executor.setting().plan.stages() == 1) {
           fail<OptionError>(
               "the loss of example= has no gradient, so its backward pass cannot be measured; do "
               "not detach it");
@@ -196,11 +197,12 @@ Locations locations_to_measure_in(const Options& options, const Blueprint& bluep
 Treatment treatment_of(const Options& options) {
   if (options.memory && !options.activations) return {true, true};
   const bool gpipe = options.schedule == "gpipe" && options.pipeline > 1;
-  return {options.activations.value_or(gpipe ? "recompute" : "keep") == "recompute", options.activations == "swap"};
+  return {options.activations.value_or(gpipe ? "recompute" : "keep") == "recompute",
+          options.activations == "swap"};
 }
 
-Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example,
-               int moments, bool foreign) {
+Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example, int moments,
+               bool foreign) {
   Binding& binding = executor.setting().binding;
   Keeper& keeper = *executor.setting().keeper;
   const Mesh& mesh = executor.setting().mesh;
@@ -216,10 +218,10 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
   std::vector<Budget::Choice> choices;
   const auto problem = first_problem(shards, kFit, [&] {
     const bool may_swap = keeper.treatment.swap && keeper.swapper.tier() != nullptr;
-    planner = std::make_shared<Planner>(std::move(findings.trace),
-                                        Treatment{keeper.treatment.recompute, may_swap},
-                                        may_swap ? keeper.swapper.tier()->bandwidth() : 1,
- executor.passes_in_flight(usual_micro_batches(options)) - 1);
+    planner = std::make_shared<Planner>(
+        std::move(findings.trace), Treatment{keeper.treatment.recompute, may_swap},
+        may_swap ? keeper.swapper.tier()->bandwidth() : 1,
+        executor.passes_in_flight(usual_micro_batches(options)) - 1);
     budget.emplace(*options.memory, other, example.output_bytes(), *planner);
     for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
       // Weights that were not worth moving away to be measured never are.
@@ -252,12 +254,19 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
 
   const StateOption& state = states[best];
   Budget::Choice& choice = choices[best];
+  // Between its halves a pass would hold on to much of what the plan drops.
+  const int64_t dropped = choice.plan.outcome.recomputed + choice.plan.outcome.swapped;
+  const bool whole_passes =
+      options.schedule == "zero-bubble" && std::ranges::max(mesh.meet(kFit, dropped)) > 0;
+  if (whole_passes) executor.stop_halving();
   set_disk_aside(shards, state.locations, moments, kFit);
   if (state.locations != store.policy().locations) binding.relocate(state.locations);
   Fit fit{budget->explain(state, choice.plan, states.front()), state.bytes.by_name(), other,
           predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
+  if (whole_passes)
+    fit.explanation += "\n  There is no room to halve backward passes, so expect 1F1B's speed.";
   keeper.enforce(Follower(planner, choice.limit, std::move(choice.plan)),
                  {*options.memory, choice.ceiling,
                   store.device().is_cpu() ? example.held_before + *options.memory - kRefusingBytes

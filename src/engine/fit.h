@@ -3,8 +3,8 @@
 
 #include "activations/keeper.h"
 #include "engine/spec.h"
-#include "shard/shards.h"
 #include "pipeline/loss_program.h"
+#include "shard/shards.h"
 
 namespace aliquot {
 
@@ -44,7 +44,7 @@ Treatment treatment_of(const Options& options);
 
 /// Collective. Runs the example, moves the state, and gives `keeper` its plan. Throws OptionError
 /// on all ranks if the budget cannot be met. `foreign` is whether an optimizer runs its own step.
-Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example,
-               int moments, bool foreign);
+Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example, int moments,
+               bool foreign);
 
 }  // namespace aliquot

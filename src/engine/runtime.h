@@ -151,7 +151,7 @@ class Runtime {
   std::vector<at::ScalarType> own_types_;
   std::shared_ptr<Keeper> keeper_;
   std::optional<Fit> fit_;
-  std::unique_ptr<Executor> executor_;
+  std::shared_ptr<Executor> executor_;
 };
 
 }  // namespace aliquot

@@ -12,8 +12,8 @@
 #include "graph/deferred.h"
 #include "graph/storage.h"
 #include "memory/tiers.h"
-#include "shard/arithmetic.h"
 #include "schedule/program.h"
+#include "shard/arithmetic.h"
 
 namespace aliquot {
 namespace {
@@ -193,7 +193,8 @@ void check_axes(const Options& options) {
     fail<OptionError>("replicas is set, but pipeline is not");
   }
   if (options.replicas && !options.replicas->empty() &&
-      (std::ssize(*options.replicas) != options.pipeline || std::ranges::min(*options.replicas) < 1)) {
+      (std::ssize(*options.replicas) != options.pipeline ||
+       std::ranges::min(*options.replicas) < 1)) {
     fail<OptionError>("replicas must have a number of at least 1 for each of the ",
                       options.pipeline, " stages");
   }
@@ -206,7 +207,8 @@ void check_axes(const Options& options) {
 void check_splitting(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
   const bool choosing = options.cuts.empty() || (options.replicas && options.replicas->empty());
   if (options.pipeline > 1 && choosing && !model.example) {
-    fail<OptionError>("pipeline=", options.pipeline, " needs example=(loss_fn, micro_batch) to choose the ",
+    fail<OptionError>("pipeline=", options.pipeline,
+                      " needs example=(loss_fn, micro_batch) to choose the ",
                       options.cuts.empty() ? "cuts by, or else cuts=" : "replicas by");
   }
   for (const OptimizerSpec& optimizer : model.optimizers) {
@@ -216,7 +218,8 @@ void check_splitting(Blueprint& blueprint, const ModelSpec& model, const Options
                       "or aliquot.Lamb");
   }
   std::string replicas = options.replicas ? "replicas=[" : "replicas=None";
-  for (const int count : options.replicas.value_or(std::vector<int>())) replicas += concat(count, ",");
+  for (const int count : options.replicas.value_or(std::vector<int>()))
+    replicas += concat(count, ",");
   std::vector<std::string>& facts = blueprint.facts;
   facts.insert(facts.end(), {concat("pipeline=", options.pipeline), "schedule=" + options.schedule,
                              concat("cuts=[", join_words(options.cuts, "and"), "]"),
@@ -347,7 +350,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
                      concat("memory=", or_none(options.memory)),
                      options.weights ? "weights is set" : "weights=None",
                      concat("weights_ignore=[", join_words(options.weights_ignore, "and"), "]")};
-  
+
   check_splitting(blueprint, model, options);
   Indices indices;
   add_parameters(blueprint, indices, model, options);

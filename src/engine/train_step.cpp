@@ -30,7 +30,8 @@ Tally add_up(Runtime& runtime, const Tally& own, const std::string& call) {
            all.sums + tally.sums, std::max(all.divisor, tally.divisor)};
   }
   if (all.means > 0 && all.sums > 0) {
-    fail("loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");
+    fail(
+        "loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");
   }
   return all;
 }
@@ -61,8 +62,9 @@ Executor& Runtime::executor() {
   if (executor_) return *executor_;
   const Schedule schedule = schedule_named(options_.schedule);
   if (keeper_) keeper_->whole_passes = schedule == Schedule::kGPipe && options_.pipeline > 1;
-  executor_ = std::make_shared<Executor>(Executor::Setting{
-      *binding_, *mesh_, arranged_.arrangement, arranged_.stages, schedule, options_.vertical_sync, keeper_.get()});
+  executor_ = std::make_shared<Executor>(Executor::Setting{*binding_, *mesh_, arranged_.arrangement,
+                                                           arranged_.stages, schedule,
+                                                           options_.vertical_sync, keeper_.get()});
   return *executor_;
 }
 

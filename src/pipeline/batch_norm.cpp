@@ -22,8 +22,11 @@ bool WholeBatchStatistics::take(const OperatorCall& call) {
     call.stack.resize(call.stack.size() - arguments.size() + 1);
     return true;
   }
-  const auto is_given = [&](size_t i) { return arguments[i].isTensor() && arguments[i].toTensor().defined(); };
-  if (name != "aten::batch_norm" || !is_given(3) || !is_given(4) || !arguments[5].toBool()) return false;
+  const auto is_given = [&](size_t i) {
+    return arguments[i].isTensor() && arguments[i].toTensor().defined();
+  };
+  if (name != "aten::batch_norm" || !is_given(3) || !is_given(4) || !arguments[5].toBool())
+    return false;
   normalise(call);
   return true;
 }
@@ -34,8 +37,9 @@ void WholeBatchStatistics::normalise(const OperatorCall& call) {
   const at::Tensor input = arguments[0].toTensor();
   if (input.numel() == 0) return run_below(call, nullptr);
   const at::Tensor running = arguments[3].toTensor();
-  Tally& tally = tallies_.try_emplace(running.unsafeGetTensorImpl(),
-                                      Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
+  Tally& tally = tallies_
+                     .try_emplace(running.unsafeGetTensorImpl(),
+                                  Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
                      .first->second;
   // With a momentum of 1 the kernel leaves this micro-batch's own statistics in these.
   const Diverted unseen(nullptr);

@@ -11,7 +11,9 @@ double elements_of(const at::Tensor& tensor) {
 double count_products(const ProgramCall& call, const std::vector<at::Tensor>& weights,
                       const at::Tensor& result) {
   const std::string_view name = std::string_view(call.name).substr(call.name.find("::") + 2);
-  const auto operand = [&](size_t i) -> auto& { return call.operands.at(i).tensor; };
+  const auto operand = [&](size_t i) -> auto& {
+    return call.operands.at(i).tensor;
+  };
   const auto last = [&](size_t i, int64_t dim = -1) {
     return operand(i).dim() >= -dim ? static_cast<double>(operand(i).size(dim)) : 1;
   };

@@ -7,6 +7,7 @@
 #include "graph/scaled_backward.h"
 #include "io/checksum.h"
 #include "pipeline/shared_state.h"
+#include "schedule/hasten.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -30,30 +31,35 @@ void check_loss(const at::Tensor& loss) {
 
 Executor::Executor(const Setting& setting)
     : setting_(setting),
-      shape_{setting.arrangement.grid.replicas, setting.plan.stages() / setting.arrangement.grid.positions()},
+      shape_{setting.arrangement.grid.replicas,
+             setting.plan.stages() / setting.arrangement.grid.positions()},
       place_(setting.mesh.place()) {
-  if (is_asynchronous(setting.schedule)) stream_.emplace(setting.schedule, shape_, setting.vertical_sync);
+  if (is_asynchronous(setting.schedule))
+    stream_.emplace(setting.schedule, shape_, setting.vertical_sync);
 }
 
 int Executor::rank_of(int stage, int64_t micro_batch) const {
-  return setting_.arrangement.grid.rank(
-      {place_.data, shape_.position_of(stage), shape_.replica_of(stage, micro_batch), place_.tensor});
+  return setting_.arrangement.grid.rank({place_.data, shape_.position_of(stage),
+                                         shape_.replica_of(stage, micro_batch), place_.tensor});
 }
 
 std::string Executor::key_of(int64_t micro_batch, const std::string& what, int stage) const {
-  return what.empty() ? concat(round_, "/", micro_batch) : concat(round_, "/", micro_batch, "/", what, stage);
+  return what.empty() ? concat(round_, "/", micro_batch)
+                      : concat(round_, "/", micro_batch, "/", what, stage);
 }
 
 StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch, Diversion* below) {
   std::vector<int> ranks(shape_.stages());
   for (int each = 0; each < shape_.stages(); ++each) ranks[each] = rank_of(each, micro_batch);
   ranks[stage] = setting_.mesh.world().rank();
-  return {setting_.binding, setting_.mesh.courier(), marks_, setting_.plan, setting_.arrangement,
-          stage, std::move(ranks), key_of(micro_batch), below};
+  return {setting_.binding, setting_.mesh.courier(), marks_,
+          setting_.plan,    setting_.arrangement,    stage,
+          std::move(ranks), key_of(micro_batch),     below};
 }
 
 int64_t Executor::passes_in_flight(int64_t micro_batches) const {
-  const int64_t passes = aliquot::passes_in_flight(setting_.schedule, shape_, micro_batches)[place_.position];
+  const int64_t passes =
+      aliquot::passes_in_flight(setting_.schedule, shape_, micro_batches)[place_.position];
   // A pass between its halves has the gradients of its products too.
   const bool halves = setting_.schedule == Schedule::kZeroBubble && place_.position > 0;
   return ((halves ? 2 * passes - 1 : passes) + shape_.chunks - 1) / shape_.chunks;
@@ -62,7 +68,8 @@ int64_t Executor::passes_in_flight(int64_t micro_batches) const {
 int64_t Executor::stash_bytes() const {
   if (!stream_) return 0;
   int64_t bytes = 0;
-  for (const Layout::Unit& unit : setting_.binding.shards().layout().units()) bytes += unit.trainable ? unit.bytes() : 0;
+  for (const Layout::Unit& unit : setting_.binding.shards().layout().units())
+    bytes += unit.trainable ? unit.bytes() : 0;
   if (setting_.schedule == Schedule::kPipeDream2BW) return 2 * bytes;
   const std::vector<int64_t> passes = aliquot::passes_in_flight(setting_.schedule, shape_, 1);
   return bytes * passes[setting_.vertical_sync ? 0 : place_.position];
@@ -83,7 +90,8 @@ int64_t Executor::open(Turn& turn) {
   turn.seed = opening.seed;
   mark_buffers(marks_, turn.work.buffers());
   // All pipelines run the same programs, so that their gradients are summed in the same turns.
-  for (int64_t index = own; index < opening.micro_batches; ++index) missing_.insert(turn.first + index);
+  for (int64_t index = own; index < opening.micro_batches; ++index)
+    missing_.insert(turn.first + index);
   return opening.micro_batches;
 }
 
@@ -93,13 +101,14 @@ void Executor::require_gradients_kept() {
   if (!stream_ || terms_since_update_ == 0) return;
   gradients.announce_clears();
   if (gradients.changes() == changes_when_left_) return;
-  fail("gradients were cleared or changed between two calls of train_step, and under this schedule "
-       "they belong to a step that is under way; leave zero_grad() and step() to train_step");
+  fail(
+      "gradients were cleared or changed between two calls of train_step, and under this schedule "
+      "they belong to a step that is under way; leave zero_grad() and step() to train_step");
 }
 
 Tally Executor::train(const Work& work, const std::string& call) {
   Turn turn{work, call, stream_ ? stream_->fed() : 0};
-  
+
   const int64_t count = open(turn);
   std::optional<WholeBatchStatistics> statistics;
   if (setting_.schedule == Schedule::kGPipe) turn.statistics = &statistics.emplace(work.buffers());
@@ -107,7 +116,8 @@ Tally Executor::train(const Work& work, const std::string& call) {
   if (place_.position + 1 == shape_.positions()) agree_on_divisor(0, turn);
   if (statistics) statistics->commit();
   if (shape_.stages() > 1) {
-    share_buffers(setting_.mesh, marks_, work.buffers(), setting_.binding.shards().store().device(), call);
+    share_buffers(setting_.mesh, marks_, work.buffers(), setting_.binding.shards().store().device(),
+                  call);
   }
   return turn.tally;
 }
@@ -116,7 +126,8 @@ Tally Executor::evaluate(const Work& work, const std::string& call) {
   Turn turn{.work = work, .call = call, .training = false};
   run(make_evaluation(shape_, open(turn)), turn);
   if (shape_.stages() > 1) {
-    share_buffers(setting_.mesh, marks_, work.buffers(), setting_.binding.shards().store().device(), call);
+    share_buffers(setting_.mesh, marks_, work.buffers(), setting_.binding.shards().store().device(),
+                  call);
   }
   return turn.tally;
 }
@@ -132,7 +143,10 @@ void Executor::drain(const Work& work, const std::string& call) {
 
 void Executor::run(const std::vector<Program>& programs, Turn& turn) try {
   require_gradients_kept();
-  const Program& program = programs[shape_.worker(place_.position, place_.replica)];
+  Program program = programs[shape_.worker(place_.position, place_.replica)];
+  // A budget has no room for what a pass keeps between its halves, unless the schedule has those.
+  if (!stream_ && !(setting_.keeper != nullptr && setting_.keeper->follower))
+    program = hasten_last_gradients(std::move(program));
   for (size_t i = 0; i < program.size(); ++i) {
     perform(program[i], std::span(program).subspan(i + 1), turn);
     // Forward passes alone would run ahead without bound. An interleaved one waits for this rank.
@@ -159,7 +173,8 @@ void Executor::perform(const Action& action, std::span<const Action> later, Turn
   const bool missing = action.kind == Deed::kSitOut || missing_.contains(action.micro_batch);
   const FlightKey key{action.micro_batch, action.stage};
   if (missing) {
-    if (is_last(action.stage) && (action.is_joint() || action.kind == Deed::kBackwardInput)) agree_on_divisor(0, turn);
+    if (is_last(action.stage) && (action.is_joint() || action.kind == Deed::kBackwardInput))
+      agree_on_divisor(0, turn);
   } else if (action.kind == Deed::kForward) {
     forward(action, turn);
   } else if (action.kind == Deed::kSendActivations) {
@@ -177,7 +192,8 @@ void Executor::perform(const Action& action, std::span<const Action> later, Turn
 
 void Executor::forward(const Action& action, Turn& turn) {
   const auto [kind, stage, micro_batch, version] = action;
-  const LossProgram program{[&] { return turn.work.loss_of(action.micro_batch - turn.first); }, turn.work.leave};
+  const LossProgram program{[&] { return turn.work.loss_of(action.micro_batch - turn.first); },
+                            turn.work.leave};
   Flight flight{.result = {}, .stash = turn.training ? stash_of(version) : nullptr};
   Diversion* below = flight.stash ? flight.stash.get() : turn.statistics;
 
@@ -188,17 +204,17 @@ void Executor::forward(const Action& action, Turn& turn) {
     Transcript transcript;
     if (stage > 0) {
       const Stopwatch watch(setting_.binding.shards().times().wait);
-      transcript = decode<Transcript>(
-          setting_.mesh.courier()
-              .receive(key_of(micro_batch, "transcript", stage - 1), concat("the forward pass of stage ", stage - 1))
-              .text);
+      transcript = decode<Transcript>(setting_.mesh.courier()
+                                          .receive(key_of(micro_batch, "transcript", stage - 1),
+                                                   concat("the forward pass of stage ", stage - 1))
+                                          .text);
     }
     const KnownInStep in_step;
     const OwnRandomNumbers numbers(checksum(concat(turn.seed, " ", micro_batch - turn.first)),
                                    setting_.binding.shards().store().device());
     StageRun::Setting setting = setting_for(stage, micro_batch, below);
- setting.data = turn.work.data;
- flight.result = StageRun::run(setting, std::move(transcript), program);
+    setting.data = turn.work.data;
+    flight.result = StageRun::run(setting, std::move(transcript), program);
   }
   if (shape_.stages() > 1 || stream_) flight.suspended = suspend_pass();
 
@@ -206,10 +222,12 @@ void Executor::forward(const Action& action, Turn& turn) {
   const bool releasing = setting_.keeper != nullptr || !turn.training;
   flight.awaits_release = releasing && !is_last(stage);
   for (int earlier = 0; releasing && is_last(stage) && earlier < stage; ++earlier) {
-    setting_.mesh.courier().send(rank_of(earlier, micro_batch), key_of(micro_batch, "release", earlier), {});
+    setting_.mesh.courier().send(rank_of(earlier, micro_batch),
+                                 key_of(micro_batch, "release", earlier), {});
   }
   if (is_last(stage)) count_loss(flight, turn);
-  if (turn.training || !is_last(stage)) flights_.emplace(FlightKey(micro_batch, stage), std::move(flight));
+  if (turn.training || !is_last(stage))
+    flights_.emplace(FlightKey(micro_batch, stage), std::move(flight));
 }
 
 void Executor::count_loss(Flight& flight, Turn& turn) {
@@ -230,7 +248,8 @@ void Executor::count_loss(Flight& flight, Turn& turn) {
 }
 
 void Executor::release(size_t most) {
-  auto held = static_cast<size_t>(std::ranges::count_if(flights_, [](auto& each) { return each.second.awaits_release; }));
+  auto held = static_cast<size_t>(
+      std::ranges::count_if(flights_, [](auto& each) { return each.second.awaits_release; }));
   for (auto& [key, flight] : flights_) {
     if (!flight.awaits_release) continue;
     const std::string name = key_of(key.first, "release", key.second);
@@ -247,10 +266,12 @@ void Executor::release(size_t most) {
 
 std::shared_ptr<Stash> Executor::stash_of(int64_t version) {
   // PipeDream's last stage runs backward before it next updates.
-  const bool immediate = setting_.schedule == Schedule::kPipeDream && place_.position + 1 == shape_.positions() &&
-                         version == version_ && shape_.replicas.back() == 1;
+  const bool immediate = setting_.schedule == Schedule::kPipeDream &&
+                         place_.position + 1 == shape_.positions() && version == version_ &&
+                         shape_.replicas.back() == 1;
   if (!stream_ || immediate) return nullptr;
-  if (version == version_ && !stashes_.contains(version)) stashes_[version] = std::make_shared<Stash>(setting_.binding);
+  if (version == version_ && !stashes_.contains(version))
+    stashes_[version] = std::make_shared<Stash>(setting_.binding);
   return stashes_.at(version);
 }
 
@@ -260,7 +281,8 @@ void Executor::update(std::span<const Action> later, Turn& turn) {
     if (action.kind == Deed::kForward) oldest = std::min(oldest, action.version);
   }
   stashes_.erase(stashes_.begin(), stashes_.lower_bound(oldest));
-  if (oldest <= version_ && !stashes_.contains(version_)) stashes_[version_] = std::make_shared<Stash>(setting_.binding);
+  if (oldest <= version_ && !stashes_.contains(version_))
+    stashes_[version_] = std::make_shared<Stash>(setting_.binding);
   turn.work.update(std::exchange(terms_since_update_, 0));
   ++version_;
 }
@@ -276,19 +298,23 @@ at::Tensor Executor::rehearse(const LossProgram& program, const NamedTensors& bu
   for (int stage = place_.position; stage < shape_.stages(); stage += shape_.positions()) {
     const bool again = rehearsed_.contains(stage);
     if (!again) {
-      rehearsed_[stage] = stage == 0 ? Transcript()
-                                     : decode<Transcript>(courier.receive(key_of(0, "transcript", stage - 1), "the example").text);
+      rehearsed_[stage] =
+          stage == 0 ? Transcript()
+                     : decode<Transcript>(
+                           courier.receive(key_of(0, "transcript", stage - 1), "the example").text);
     }
     StageRun::Setting setting = setting_for(stage, 0, nullptr);
     const bool offering = !again && place_.replica == 0;
- setting.purpose = offering ? StageRun::Purpose::kRehearsing : StageRun::Purpose::kRehearsingAgain;
+    setting.purpose =
+        offering ? StageRun::Purpose::kRehearsing : StageRun::Purpose::kRehearsingAgain;
     StageResult result = StageRun::run(setting, rehearsed_.at(stage), program);
     if (result.loss) add(result.loss->value.to(at::kFloat).sum());
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));
     if (!offering || is_last(stage)) continue;
     const int position = shape_.position_of(stage + 1);
     for (int replica = 0; replica < shape_.replicas[position]; ++replica) {
-      courier.send(rank_of(stage + 1, replica), key_of(0, "transcript", stage), {encode(result.transcript)});
+      courier.send(rank_of(stage + 1, replica), key_of(0, "transcript", stage),
+                   {encode(result.transcript)});
     }
     flights_[{0, stage}].result.offers = std::move(result.offers);
   }

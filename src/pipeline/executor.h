@@ -73,9 +73,14 @@ class Executor {
   /// The forward passes of this rank's stages, which may be run again. Gives a loss that stands for
   /// what the later stages would make of them. `end_rehearsal` follows a meeting.
   at::Tensor rehearse(const LossProgram& program, const NamedTensors& buffers);
-  void end_rehearsal() { flights_.clear(); rehearsed_.clear(); }
+  void end_rehearsal() {
+    flights_.clear();
+    rehearsed_.clear();
+  }
   /// The most passes of each of its stages that this rank holds at once.
   int64_t passes_in_flight(int64_t micro_batches) const;
+  /// The first half of a backward pass then does all of it, and keeps nothing for the second.
+  void stop_halving() { may_halve_ = false; }
   /// The most that it holds of earlier versions of the weights.
   int64_t stash_bytes() const;
   /// Ends the job if there are other stages, which would wait for this one.
@@ -139,6 +144,7 @@ class Executor {
   PipelineShape shape_;
   Grid::Place place_;
   Marks marks_;
+  bool may_halve_ = true;
   std::map<FlightKey, Flight> flights_;
   std::map<int, Transcript> rehearsed_;
   /// Tells one call's parcels from another's; a stream's calls share one.

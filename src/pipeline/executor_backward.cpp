@@ -37,7 +37,8 @@ Seeds Executor::seed_from_loss(Flight& flight, Turn& turn) {
   agree_on_divisor(flight.count, turn);
   const std::optional<Loss> loss = std::exchange(flight.result.loss, {});
   if (!loss) return {};
-  if (!loss->value.requires_grad()) fail("the loss has no gradient; do not detach it, and train some parameter");
+  if (!loss->value.requires_grad())
+    fail("the loss has no gradient; do not detach it, and train some parameter");
   if (shape_.stages() == 1) {
     const at::Tensor seed = at::full_like(loss->value, 1 / turn.tally.divisor);
     watch_seed(loss->value, seed);
@@ -52,13 +53,15 @@ Seeds Executor::receive_gradients(const Action& action, Flight& flight) {
   Courier& courier = setting_.mesh.courier();
   Seeds seeds;
   const auto receive = [&](int from) {
-    const Parcel parcel = courier.receive(key_of(action.micro_batch, concat("gradients", from, "/"), action.stage),
-                                          concat("the backward pass of stage ", from));
+    const Parcel parcel =
+        courier.receive(key_of(action.micro_batch, concat("gradients", from, "/"), action.stage),
+                        concat("the backward pass of stage ", from));
     auto waybill = decode<Waybill>(parcel.text);
     for (size_t i = 0; i < waybill.roots.size(); ++i) {
       const auto outlet = flight.result.outlets.find(waybill.roots[i]);
       if (outlet == flight.result.outlets.end()) {
-        refuse_to_split("stage ", from, " has a gradient for a tensor that stage ", action.stage, " did not keep");
+        refuse_to_split("stage ", from, " has a gradient for a tensor that stage ", action.stage,
+                        " did not keep");
       }
       seeds.edges.push_back(outlet->second.edge);
       seeds.gradients.push_back(parcel.tensors[i].to(outlet->second.device));
@@ -77,7 +80,8 @@ Seeds Executor::receive_gradients(const Action& action, Flight& flight) {
     }
   }
   if (std::exchange(flight.awaits_release, false)) {
-    courier.receive(key_of(action.micro_batch, "release", action.stage), "the last stage's forward pass");
+    courier.receive(key_of(action.micro_batch, "release", action.stage),
+                    "the last stage's forward pass");
   }
   flight.result.offers.clear();
   flight.result.outlets.clear();
@@ -99,9 +103,10 @@ void Executor::send_gradients(const Action& action, Flight& flight) {
     std::vector<int>& shortcuts = by_stage.at(action.stage - 1).first.shortcuts;
     if (stage + 1 < action.stage) shortcuts.insert(shortcuts.end(), {action.stage, stage});
     load.second.text = encode(load.first);
-    setting_.mesh.courier().send(rank_of(stage, action.micro_batch),
-                                 key_of(action.micro_batch, concat("gradients", action.stage, "/"), stage),
-                                 std::move(load.second));
+    setting_.mesh.courier().send(
+        rank_of(stage, action.micro_batch),
+        key_of(action.micro_batch, concat("gradients", action.stage, "/"), stage),
+        std::move(load.second));
   }
   if (!flight.halved) flights_.erase({action.micro_batch, action.stage});
 }
@@ -110,7 +115,7 @@ void Executor::backward(const Action& action, Turn& turn) {
   const FlightKey key{action.micro_batch, action.stage};
   Flight& flight = flights_.at(key);
   const bool second_half = action.kind == Action::Kind::kBackwardWeight;
-  Seeds seeds = second_half            ? std::move(flight.rest)
+  Seeds seeds = second_half             ? std::move(flight.rest)
                 : is_last(action.stage) ? seed_from_loss(flight, turn)
                                         : receive_gradients(action, flight);
   if (!second_half) terms_since_update_ += flight.count;
@@ -121,7 +126,7 @@ void Executor::backward(const Action& action, Turn& turn) {
     // A checkpointed function runs again in backward, and must find the same weights.
     const Diverted diverted(flight.stash.get());
     flight.halved = action.kind == Action::Kind::kBackwardInput;
-    if (flight.halved) {
+    if (flight.halved && may_halve_) {
       flight.rest = run_input_half(std::move(seeds), Roots::is_inlet);
     } else {
       run_backward(seeds);
@@ -134,7 +139,8 @@ void Executor::backward(const Action& action, Turn& turn) {
 /// to a later turn, which might be waiting for this one.
 void Executor::end_joint_turn() {
   const Channel& peers = setting_.mesh.data();
-  if (shape_.stages() > 1 && peers.size() > 1) peers.sequencer().post({NoteKind::kFence, 0, "a backward pass"});
+  if (shape_.stages() > 1 && peers.size() > 1)
+    peers.sequencer().post({NoteKind::kFence, 0, "a backward pass"});
 }
 
 }  // namespace aliquot

@@ -5,8 +5,8 @@
 namespace aliquot {
 namespace {
 
-/// Torch's own nodes compute only the gradients whose edges lead somewhere. Others, such as a custom
-/// Function's, would do all their work in both halves.
+/// Torch's own nodes compute only the gradients whose edges lead somewhere. Others, such as a
+/// custom Function's, would do all their work in both halves.
 bool has_separable_product(const Node& node) {
   const std::string name = node.name();
   return name == "AddmmBackward0" || name == "MmBackward0" || name == "ConvolutionBackward0" ||
@@ -47,9 +47,36 @@ struct Fork {
   TensorList gradients = {};
 };
 
+/// A weight that the first half reaches by another way gets all of its gradient there, so that its
+/// hooks and its sum are those of a whole pass. Gives the nodes of that half.
+std::unordered_set<Node*> rejoin_shared(const Seeds& seeds, std::vector<Fork>& forks) {
+  std::unordered_set<Node*> early;
+  const auto add = [&](const Edge& edge) {
+    if (!early.contains(edge.function.get())) early.merge(reachable_from(edge.function.get()));
+  };
+  for (const Edge& edge : seeds.edges) add(edge);
+  for (size_t before = 0; std::exchange(before, early.size()) != early.size();) {
+    for (Fork& fork : forks) {
+      for (size_t i = 0; i < fork.to_weights.size(); ++i) {
+        Edge& edge = fork.to_weights[i];
+        const auto is_early = [&](Node* node) { return early.contains(node); };
+        if (!edge.is_valid() || std::ranges::none_of(reachable_from(edge.function.get()), is_early))
+          continue;
+        add(edge);
+        std::swap(edge, fork.node->next_edges()[i]);
+      }
+    }
+  }
+  std::erase_if(forks, [](const Fork& fork) {
+    return std::ranges::none_of(fork.to_weights, &Edge::is_valid);
+  });
+  return early;
+}
+
 void execute(const Seeds& seeds, bool keep_graph) {
   if (seeds.edges.empty()) return;
-  torch::autograd::Engine::get_default_engine().execute(seeds.edges, seeds.gradients, keep_graph, false, true);
+  torch::autograd::Engine::get_default_engine().execute(seeds.edges, seeds.gradients, keep_graph,
+                                                        false, true);
 }
 
 }  // namespace
@@ -61,24 +88,36 @@ void run_backward(const Seeds& seeds) {
 // Each half runs with the forks' edges to the other cut.
 Seeds run_input_half(Seeds seeds, const std::function<bool(const Node&)>& is_input) {
   const std::unordered_map<Node*, bool> leads = find_input_paths(seeds.edges, is_input);
-  const auto is_input_path = [&](const Edge& edge) { return edge.is_valid() && leads.at(edge.function.get()); };
+  const auto is_input_path = [&](const Edge& edge) {
+    return edge.is_valid() && leads.at(edge.function.get());
+  };
   if (std::ranges::none_of(seeds.edges, is_input_path)) return seeds;
 
-  std::deque<Fork> forks;
+  std::vector<Fork> forks;
   for (const auto& [node, on_path] : leads) {
     if (!on_path || !has_separable_product(*node)) continue;
     torch::autograd::edge_list to_weights(node->num_outputs());
     for (size_t i = 0; i < to_weights.size(); ++i) {
       if (!is_input_path(node->next_edge(i))) std::swap(to_weights[i], node->next_edges()[i]);
     }
-    if (std::ranges::none_of(to_weights, &Edge::is_valid)) continue;
-    Fork& fork = forks.emplace_back(Fork{node->getptr(), std::move(to_weights)});
-    node->add_pre_hook(pre_hook([&fork](const TensorList& gradients) { return fork.gradients = gradients; }));
+    forks.push_back({node->getptr(), std::move(to_weights)});
+  }
+  std::unordered_set<Node*> early = rejoin_shared(seeds, forks);
+  for (Fork& fork : forks) {
+    early.erase(fork.node.get());
+    fork.node->add_pre_hook(
+        pre_hook([&fork](const TensorList& gradients) { return fork.gradients = gradients; }));
+  }
+  // Only the forks need what they have saved for the second half.
+  for (Node* node : early) {
+    if (node->num_outputs() > 0)
+      node->add_post_hook(post_hook([node] { node->release_variables(); }));
   }
   execute(seeds, true);
 
   // In the order of a whole pass, which is what the prefetching and the sums go by.
-  std::ranges::sort(forks, std::greater(), [](const Fork& fork) { return fork.node->sequence_nr(); });
+  std::ranges::sort(forks, std::greater(),
+                    [](const Fork& fork) { return fork.node->sequence_nr(); });
   Seeds rest;
   for (Fork& fork : forks) {
     fork.node->next_edges() = std::move(fork.to_weights);

@@ -82,7 +82,8 @@ class Outliner final : public Diversion {
 
   SavedHooks hooks() override {
     return std::make_unique<NothingSaved>([this](const at::Tensor& tensor) {
-      if (outline_.operators.empty() || !is_plain(tensor) || (tensor.is_leaf() && tensor.requires_grad()) ||
+      if (outline_.operators.empty() || !is_plain(tensor) ||
+          (tensor.is_leaf() && tensor.requires_grad()) ||
           parameters_.contains(address_of(tensor)) || stand_ins_.contains(address_of(tensor)) ||
           !saved_.try_emplace(address_of(tensor), weak(tensor)).second) {
         return;
@@ -141,7 +142,8 @@ class Outliner final : public Diversion {
       stand_ins_.insert(address_of(numbers));
       if (!tensor.requires_grad()) return numbers;
       // A leaf would live as long as the graph.
-      give_history(numbers, make_node("StandIn", {}, [](const TensorList&) { return TensorList(); }));
+      give_history(numbers,
+                   make_node("StandIn", {}, [](const TensorList&) { return TensorList(); }));
       return numbers;
     });
   }
@@ -187,7 +189,8 @@ class Outliner final : public Diversion {
     std::vector<c10::Storage> opened;
     for (const auto& [tensor, written] : called.operands) {
       const auto known = known_.find(address_of(tensor));
-      if (known != known_.end() && known->second.locked) unlock_storage(opened.emplace_back(tensor.storage()));
+      if (known != known_.end() && known->second.locked)
+        unlock_storage(opened.emplace_back(tensor.storage()));
     }
     if (subject_.mixed && mixing != Mixing::kLeave) {
       unify_types(mixing, call.arguments(),
@@ -204,7 +207,9 @@ class Outliner final : public Diversion {
       }
       Known& known = known_.try_emplace(address_of(tensor), Known{weak(tensor)}).first->second;
       known.value = static_cast<int>(outline_.values.size());
-      outline_.values.push_back({static_cast<int64_t>(tensor.storage().nbytes()), index, {},
+      outline_.values.push_back({static_cast<int64_t>(tensor.storage().nbytes()),
+                                 index,
+                                 {},
                                  by_weight.value_or(by_operand)});
       if (!fresh || std::cmp_greater_equal(index, locked_until_) || travels_inline(tensor)) return;
       known.locked = true;

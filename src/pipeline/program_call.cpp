@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kInlineBytes = 4 * kKiB;
 
 bool gives_view(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  const c10::AliasInfo* alias =
+      schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   return alias != nullptr && !alias->isWrite();
 }
 
@@ -27,7 +28,8 @@ ProgramCall::ProgramCall(const OperatorCall& call)
   }
   const c10::FunctionSchema& schema = call.op.schema();
   // The other tensor only says what to convert to.
-  const bool first_alone = name == "aten::to" || (call.role == Role::kNoData && name.ends_with("_as"));
+  const bool first_alone =
+      name == "aten::to" || (call.role == Role::kNoData && name.ends_with("_as"));
   const bool composite =
       call.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
   converts = first_alone || (gives_view(schema) && composite && call.role != Role::kNoData);

@@ -7,7 +7,8 @@ namespace aliquot {
 int Roots::add(const at::Tensor& tensor) {
   const auto [entry, fresh] = numbers_.try_emplace(tensor.unsafeGetTensorImpl(), count());
   if (fresh) {
-    roots_.push_back({decltype(Root::tensor)(tensor.getIntrusivePtr()), address_of(tensor), tensor.device()});
+    roots_.push_back(
+        {decltype(Root::tensor)(tensor.getIntrusivePtr()), address_of(tensor), tensor.device()});
   }
   return entry->second;
 }
@@ -87,7 +88,8 @@ void Roots::seal(const std::vector<Edge*>& edges) {
       if (!inlet) {
         inlet = make_inlet(found->second);
         const auto& like = edge.function->input_metadata(edge.input_nr);
-        inlet->add_input_metadata(like.options(), like.shape_as_dim_vector(), false, false, like.grad_dtype());
+        inlet->add_input_metadata(like.options(), like.shape_as_dim_vector(), false, false,
+                                  like.grad_dtype());
       }
       edge = {inlet, 0};
     } else if (edge.is_valid() && seen.insert(edge.function.get()).second) {

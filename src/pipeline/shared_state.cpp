@@ -38,7 +38,8 @@ uint64_t fingerprint(const std::vector<at::Tensor>& data) {
 }
 
 /// By name: the position that wrote it, among the ranks of pipeline `data`.
-std::map<std::string, int> find_writers(const Grid& grid, const std::vector<std::vector<BufferUse>>& uses, int data) {
+std::map<std::string, int> find_writers(const Grid& grid,
+                                        const std::vector<std::vector<BufferUse>>& uses, int data) {
   std::map<std::string, int> writers;
   for (const bool checking : {false, true}) {
     for (int rank = 0; rank < grid.size(); ++rank) {
@@ -127,7 +128,8 @@ void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, 
   for (const auto& [name, buffer] : buffers) {
     by_name[name] = buffer;
     Marks::Mark* mark = marks.find(address_of(buffer));
-    if (mark != nullptr && (mark->read_here || mark->written_here)) own.push_back({name, mark->written_here});
+    if (mark != nullptr && (mark->read_here || mark->written_here))
+      own.push_back({name, mark->written_here});
   }
   const Grid& grid = mesh.grid();
   const Grid::Place place = mesh.place();
@@ -146,21 +148,27 @@ void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, 
     if (source != mesh.world().rank()) {
       const Parcel parcel = mesh.courier().receive(key, "the other stages' buffers");
       for (size_t i = 0; i < names.size(); ++i) {
-        if (!by_name.contains(names[i])) refuse_to_split("it adds the buffer '", names[i], "' while it runs; run it once before prepare");
+        if (!by_name.contains(names[i]))
+          refuse_to_split("it adds the buffer '", names[i],
+                          "' while it runs; run it once before prepare");
         overwrite(marks, by_name.at(names[i]), parcel.tensors[i]);
       }
       continue;
     }
     Parcel parcel;
     parcel.tensors.reserve(names.size());
-    for (const std::string& name : names) parcel.tensors.push_back(by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true));
+    for (const std::string& name : names)
+      parcel.tensors.push_back(
+          by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true));
     for (int rank = 0; rank < grid.size(); ++rank) {
       const Grid::Place other = grid.place(rank);
-      if (rank != source && other.data == place.data && other.tensor == place.tensor) mesh.courier().send(rank, key, parcel);
+      if (rank != source && other.data == place.data && other.tensor == place.tensor)
+        mesh.courier().send(rank, key, parcel);
     }
   }
   for (const auto& [name, buffer] : buffers) {
-    if (Marks::Mark* mark = marks.find(address_of(buffer))) *mark = {.storage = mark->storage, .buffer = true};
+    if (Marks::Mark* mark = marks.find(address_of(buffer)))
+      *mark = {.storage = mark->storage, .buffer = true};
   }
 }
 

@@ -21,8 +21,8 @@ struct Opening {
 Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
                   const std::string& call);
 
-/// While it lives, torch's generators start from `seed`. They are then put back: stages draw unequal
-/// amounts, and ranks that shuffle their data alike must go on doing so.
+/// While it lives, torch's generators start from `seed`. They are then put back: stages draw
+/// unequal amounts, and ranks that shuffle their data alike must go on doing so.
 class OwnRandomNumbers {
  public:
   OwnRandomNumbers(uint64_t seed, at::Device device);

@@ -12,10 +12,11 @@ namespace aliquot {
 namespace {
 
 [[noreturn]] void refuse_other_way(int stage, const std::string& instead) {
-  refuse_to_split("here it ", instead, " as it did not on the rank of stage ", stage,
-                  ". Every stage runs loss_fn from its start, so that must do the same each time for "
-                  "one micro-batch: it may not draw Python's or NumPy's random numbers, count its own "
-                  "calls, or read what a later stage writes");
+  refuse_to_split(
+      "here it ", instead, " as it did not on the rank of stage ", stage,
+      ". Every stage runs loss_fn from its start, so that must do the same each time for "
+      "one micro-batch: it may not draw Python's or NumPy's random numbers, count its own "
+      "calls, or read what a later stage writes");
 }
 
 }  // namespace
@@ -30,7 +31,8 @@ StageRun::StageRun(const Setting& setting, Transcript transcript, const LossProg
   result_.arrivals = roots_.arrivals();
 }
 
-StageResult StageRun::run(const Setting& setting, Transcript transcript, const LossProgram& program) {
+StageResult StageRun::run(const Setting& setting, Transcript transcript,
+                          const LossProgram& program) {
   // A cast that autocast has kept would have the history of another micro-batch.
   at::autocast::clear_cache();
   StageRun run(setting, std::move(transcript), program);
@@ -57,7 +59,8 @@ bool StageRun::take(const OperatorCall& call) {
     use_loans(call);
     called.emplace(call);
   }
-  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) { roots_.remember_history(tensor); });
+  for_each_tensor(call.arguments(),
+                  [&](size_t, const at::Tensor& tensor) { roots_.remember_history(tensor); });
   if (!is_staged(*called)) {
     run_everywhere(call, *called);
   } else if (const Utterance* utterance = next_utterance()) {
@@ -87,7 +90,8 @@ void StageRun::use_loans(const OperatorCall& call) {
     const auto found = loans_.find(parameter_of(tensor));
     if (found == loans_.end()) return tensor;
     const c10::AliasInfo* alias = call.op.schema().arguments()[position].alias_info();
-    if (alias != nullptr && alias->isWrite()) refuse_to_split("it writes a weight that several stages use");
+    if (alias != nullptr && alias->isWrite())
+      refuse_to_split("it writes a weight that several stages use");
     const at::Tensor loan = tensor.requires_grad() ? found->second : found->second.detach();
     if (geometry_of(loan) == geometry_of(tensor)) return loan;
     return loan.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
@@ -99,8 +103,9 @@ int StageRun::parameter_of(const at::Tensor& tensor) const {
   const std::shared_ptr<Binding> owner = tag && !tag->gradient ? tag->owner.lock() : nullptr;
   if (owner.get() == &setting_.binding) return tag->parameter;
   if (owner && owner->traits().trained && tensor.requires_grad() && c10::GradMode::is_enabled()) {
-    refuse_to_split("it uses the weights of another prepared model, whose gradients only some "
-                    "stages would make; prepare both in one ModuleList, or use that one under no_grad");
+    refuse_to_split(
+        "it uses the weights of another prepared model, whose gradients only some "
+        "stages would make; prepare both in one ModuleList, or use that one under no_grad");
   }
   return -1;
 }
@@ -111,17 +116,19 @@ bool StageRun::is_staged(const ProgramCall& called) {
   for (const auto& [tensor, written] : called.operands) {
     // State that outlasts the run must have one owner. Each rank may write its own batch, unless it
     // runs the program once for each of several stages.
-    const bool lasting = written && !common_.contains(address_of(tensor)) &&
+    const bool lasting =
+        written && !common_.contains(address_of(tensor)) &&
         (reruns || std::ranges::count(setting_.data, address_of(tensor), address_of) == 0);
-    staged = parameter_of(tensor) >= 0 || staged || setting_.marks.find(address_of(tensor)) != nullptr ||
-             lasting;
+    staged = parameter_of(tensor) >= 0 || staged ||
+             setting_.marks.find(address_of(tensor)) != nullptr || lasting;
   }
   return staged;
 }
 
 void StageRun::run_everywhere(const OperatorCall& call, const ProgramCall& called) {
   std::vector<StorageAddress> given;
-  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) { given.push_back(address_of(tensor)); });
+  for_each_tensor(call.arguments(),
+                  [&](size_t, const at::Tensor& tensor) { given.push_back(address_of(tensor)); });
   run_below(call, called.dataless ? nullptr : setting_.below);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (std::ranges::count(given, address_of(result)) == 0) common_.insert(address_of(result));
@@ -133,7 +140,8 @@ const Utterance* StageRun::next_utterance() {
   for (; std::cmp_less(chapter_, setting_.stage); ++chapter_, place_ = 0) {
     const Chapter& chapter = result_.transcript[chapter_];
     if (place_ < chapter.operators.size()) return &chapter.operators[place_++];
-    if (roots_.count() != chapter.roots) refuse_other_way(static_cast<int>(chapter_), "makes views");
+    if (roots_.count() != chapter.roots)
+      refuse_other_way(static_cast<int>(chapter_), "makes views");
   }
   phase_ = Phase::kRunning;
   roots_.begin_stage([&](int root, StorageAddress storage) { return owner_of(root, storage); });
@@ -148,13 +156,15 @@ uint64_t StageRun::sign(const OperatorCall& call, const ProgramCall& called) {
   });
 }
 
-void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called, const Utterance& utterance) {
+void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called,
+                         const Utterance& utterance) {
   const int stage = static_cast<int>(chapter_);
   if (sign(call, called) != utterance.signature) refuse_other_way(stage, "calls " + called.name);
   for (const auto& [tensor, written] : called.operands) {
     if (!written || parameter_of(tensor) >= 0) continue;
     const Marks::Mark* before = setting_.marks.find(address_of(tensor));
-    const bool this_runs = common_.contains(address_of(tensor)) || (before != nullptr && before->made_in == run_);
+    const bool this_runs =
+        common_.contains(address_of(tensor)) || (before != nullptr && before->made_in == run_);
     Marks::Mark& mark = claim(tensor, stage);
     roots_.add(root_of(tensor));
     // What outlasts a run, this rank may have written itself, in an earlier stage of its own.
@@ -164,8 +174,8 @@ void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called, co
   const std::vector<at::Tensor> made =
       imitate_results(call, called, utterance, setting_.binding.shards().store().device(),
                       [&](const at::Tensor& root, bool needs_gradient) {
-        needs_gradient ? roots_.adopt(root) : void(roots_.add(root));
-      });
+                        needs_gradient ? roots_.adopt(root) : void(roots_.add(root));
+                      });
   for (size_t i = 0; i < made.size(); ++i) {
     const Utterance::Form& form = utterance.made[i];
     if (form.on >= 0) continue;
@@ -173,7 +183,8 @@ void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called, co
     mark.absent = std::ssize(form.contents) < form.bytes;
     mark.made_in = run_;
   }
-  if (!utterance.random.empty()) at::Generator(*called.generator).set_state(tensor_of(utterance.random));
+  if (!utterance.random.empty())
+    at::Generator(*called.generator).set_state(tensor_of(utterance.random));
 }
 
 bool StageRun::ends_before(const ProgramCall& called) {
@@ -187,9 +198,11 @@ bool StageRun::ends_before(const ProgramCall& called) {
     if (parameter < 0) continue;
     const std::vector<int>& users = setting_.plan.users[parameter];
     const std::string& name = setting_.binding.shards().layout().parameters()[parameter].name;
-    if (written && users.size() > 1) refuse_to_split("it writes '", name, "', which several stages use");
+    if (written && users.size() > 1)
+      refuse_to_split("it writes '", name, "', which several stages use");
     needs_this = needs_this || users.back() <= stage;
-    needs_later = needs_later || (users.back() > stage && !std::ranges::binary_search(users, stage));
+    needs_later =
+        needs_later || (users.back() > stage && !std::ranges::binary_search(users, stage));
     const int position = stage % setting_.arrangement.grid.positions();
     if (users.back() < stage && !setting_.arrangement.holdings[parameter].is_at(position)) {
       refuse_to_split("it uses '", name, "' in stage ", stage, ", and only stage ", users.back(),
@@ -197,7 +210,8 @@ bool StageRun::ends_before(const ProgramCall& called) {
     }
   }
   if (needs_later && inside_region) {
-    refuse_to_split("stage ", stage, " would end inside a checkpointed function; cut outside it, and pass example=");
+    refuse_to_split("stage ", stage,
+                    " would end inside a checkpointed function; cut outside it, and pass example=");
   }
   if (needs_later || last_) return needs_later;
   const StagePlan::End& end = setting_.plan.ends[stage];
@@ -211,21 +225,24 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
   mark->read_here = true;
   if (!mark->absent) return;
   if (mark->buffer || mark->run != run_) {
-    refuse_to_split(reader, " in stage ", setting_.stage, " reads ",
-                    mark->buffer ? "a buffer that stage " : "a tensor kept from an earlier pass, which stage ",
-                    mark->writer, " wrote; choose cuts= that leave both in one stage");
+    refuse_to_split(
+        reader, " in stage ", setting_.stage, " reads ",
+        mark->buffer ? "a buffer that stage " : "a tensor kept from an earlier pass, which stage ",
+        mark->writer, " wrote; choose cuts= that leave both in one stage");
   }
   const Unintercepted plain;
   const InsideOperator not_the_programs;
   const c10::Storage& storage = tensor.storage();
-  const at::Tensor bytes = whole_storage(allocate_storage(static_cast<int64_t>(storage.nbytes()),
-                                                          setting_.binding.shards().store().device()));
+  const at::Tensor bytes = whole_storage(allocate_storage(
+      static_cast<int64_t>(storage.nbytes()), setting_.binding.shards().store().device()));
   const Stopwatch watch(setting_.binding.shards().times().wait);
-  if (!setting_.courier.fetch(setting_.ranks[mark->writer], concat(setting_.key, "/", mark->writer, "/", mark->number),
-                              bytes, concat("a tensor of stage ", mark->writer))) {
-    refuse_to_split(reader, " in stage ", setting_.stage, " reads a tensor that stage ", mark->writer,
-                    " has split among its tensor-parallel ranks, and the example's did not; pass an "
-                    "example= that takes this way through the model");
+  if (!setting_.courier.fetch(setting_.ranks[mark->writer],
+                              concat(setting_.key, "/", mark->writer, "/", mark->number), bytes,
+                              concat("a tensor of stage ", mark->writer))) {
+    refuse_to_split(
+        reader, " in stage ", setting_.stage, " reads a tensor that stage ", mark->writer,
+        " has split among its tensor-parallel ranks, and the example's did not; pass an "
+        "example= that takes this way through the model");
   }
   unlock_storage(storage);
   if (storage.data() == nullptr) {
@@ -244,7 +261,8 @@ void StageRun::run_own(const OperatorCall& call, const ProgramCall& called) {
   for (const auto& [tensor, written] : called.operands) {
     fetch(tensor, called.name);
     const int parameter = parameter_of(tensor);
-    anchor = anchor || (!last_ && parameter >= 0 && parameter == setting_.plan.ends[setting_.stage].parameter);
+    anchor = anchor || (!last_ && parameter >= 0 &&
+                        parameter == setting_.plan.ends[setting_.stage].parameter);
     if (!written || parameter >= 0) continue;
     claim(tensor, setting_.stage).written_here = true;
     roots_.add(root_of(tensor));
@@ -320,10 +338,12 @@ void StageRun::end_stage() {
     if (!storage || !is_own(address) || setting_.purpose == Purpose::kRehearsingAgain) continue;
     const at::Tensor bytes = whole_storage(storage);
     if (is_split(bytes)) continue;
-    result_.offers.push_back(setting_.courier.offer(concat(setting_.key, "/", stage, "/", mark.number), bytes.to(device)));
+    result_.offers.push_back(setting_.courier.offer(
+        concat(setting_.key, "/", stage, "/", mark.number), bytes.to(device)));
   }
   result_.transcript.back().roots = roots_.count();
-  result_.outlets = roots_.outlets(stage, [&](int root, StorageAddress storage) { return owner_of(root, storage); });
+  result_.outlets = roots_.outlets(
+      stage, [&](int root, StorageAddress storage) { return owner_of(root, storage); });
   std::vector<Edge*> edges;
   edges.reserve(result_.outlets.size());
   for (auto& [root, outlet] : result_.outlets) edges.push_back(&outlet.edge);

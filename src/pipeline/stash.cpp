@@ -26,8 +26,9 @@ at::Tensor Stash::stand_in_for(const at::Tensor& tensor) const {
     return tensor;
   }
   if (!tensor.is_cpu() && current_region() != 0) {
-    refuse_to_split("on an accelerator, a checkpointed function would be run again on newer weights "
-                    "than its forward pass had; use activations=\"recompute\" in its place");
+    refuse_to_split(
+        "on an accelerator, a checkpointed function would be run again on newer weights "
+        "than its forward pass had; use activations=\"recompute\" in its place");
   }
   at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());
   if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
@@ -41,7 +42,8 @@ bool Stash::take(const OperatorCall& call) {
   if (call.role != Role::kOrdinary) return false;
   replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
     // What is viewed or written stays the parameter itself.
-    return call.op.schema().arguments()[position].alias_info() != nullptr ? tensor : stand_in_for(tensor);
+    return call.op.schema().arguments()[position].alias_info() != nullptr ? tensor
+                                                                          : stand_in_for(tensor);
   });
   return false;
 }

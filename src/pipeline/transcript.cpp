@@ -30,12 +30,18 @@ void sign(std::string& text, const c10::IValue& value) {
 }
 
 Form form_like(const at::Tensor& tensor) {
-  return {geometry_of(tensor), tensor.scalar_type(), tensor.is_cpu(), tensor.requires_grad(),
-          tensor.is_conj(),    -1,                   static_cast<int64_t>(tensor.storage().nbytes())};
+  return {geometry_of(tensor),
+          tensor.scalar_type(),
+          tensor.is_cpu(),
+          tensor.requires_grad(),
+          tensor.is_conj(),
+          -1,
+          static_cast<int64_t>(tensor.storage().nbytes())};
 }
 
 void give_geometry(const at::Tensor& tensor, const Geometry& geometry) {
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides,
+                                                      geometry.offset);
 }
 
 std::vector<at::Tensor> operand_tensors(const ProgramCall& called) {
@@ -64,7 +70,8 @@ class Describer {
     } else if (value.isDouble()) {
       results.push_back({ResultKind::kDouble, 0, value.toDouble()});
     } else if (value.isComplexDouble()) {
-      results.push_back({ResultKind::kComplex, 0, value.toComplexDouble().real(), value.toComplexDouble().imag()});
+      results.push_back({ResultKind::kComplex, 0, value.toComplexDouble().real(),
+                         value.toComplexDouble().imag()});
     } else if (value.isNone()) {
       results.emplace_back();
     } else {
@@ -137,7 +144,8 @@ at::Tensor imitate(const Form& form, const std::vector<at::Tensor>& tensors, at:
   return tensor;
 }
 
-c10::IValue imitate(std::span<const Utterance::Result>& results, const std::vector<at::Tensor>& tensors) {
+c10::IValue imitate(std::span<const Utterance::Result>& results,
+                    const std::vector<at::Tensor>& tensors) {
   const Utterance::Result& result = results.front();
   results = results.subspan(1);
   switch (result.kind) {
@@ -148,7 +156,8 @@ c10::IValue imitate(std::span<const Utterance::Result>& results, const std::vect
     case ResultKind::kTensor:
       return tensors.at(result.number);
     case ResultKind::kView:
-      return tensors.at(result.number).as_strided(result.view.sizes, result.view.strides, result.view.offset);
+      return tensors.at(result.number)
+          .as_strided(result.view.sizes, result.view.strides, result.view.offset);
     case ResultKind::kInt:
       return result.number;
     case ResultKind::kBool:
@@ -186,7 +195,8 @@ at::Tensor tensor_of(const std::string& bytes) {
 void make_phantom(const c10::Storage& storage) {
   static const std::string* const kWhy = new std::string(concat(
       kCannotSplit,
-      "it reads the memory of a tensor that an earlier stage made, as tolist(), NumPy, printing and "
+      "it reads the memory of a tensor that an earlier stage made, as tolist(), NumPy, printing "
+      "and "
       "kernels that are not registered with torch.library do; use item() or torch's operators"));
   move_memory(new_storage(0, storage.device()), storage);
   lock_storage(storage, *kWhy);
@@ -205,9 +215,10 @@ uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
     for (const int64_t size : tensor.sizes()) codec::write(text, size);
     // Hosts may round differently, which must not count for a table that each has computed.
     const bool exact = tensor.numel() == 1 || c10::isIntegralType(tensor.scalar_type(), true);
-    if (number < 0 && exact && tensor.is_cpu() && tensor.is_contiguous() &&
-        !find_tag(tensor) && !is_split(tensor)) {
-      text.append(static_cast<const char*>(tensor.const_data_ptr()), std::min(tensor.nbytes(), kMostSignedBytes));
+    if (number < 0 && exact && tensor.is_cpu() && tensor.is_contiguous() && !find_tag(tensor) &&
+        !is_split(tensor)) {
+      text.append(static_cast<const char*>(tensor.const_data_ptr()),
+                  std::min(tensor.nbytes(), kMostSignedBytes));
     }
   }
   return checksum(text);

@@ -1,8 +1,8 @@
 // What a stage tells the later ones of each operator that it ran, so that they can pass over it.
 //
 // They give the program *phantoms*: tensors with the right type, shape and strides, and no memory.
-// Numbers that the program read, as with `item()`, are told as they were. So shapes and branches may
-// change with every micro-batch and depend on the data, and no operator needs a meta kernel.
+// Numbers that the program read, as with `item()`, are told as they were. So shapes and branches
+// may change with every micro-batch and depend on the data, and no operator needs a meta kernel.
 #pragma once
 
 #include "pipeline/program_call.h"
@@ -35,11 +35,23 @@ struct Utterance {
     /// Those bytes, if they travel inline.
     std::string contents = {};
 
-    auto fields() { return std::tie(geometry, type, on_cpu, requires_grad, conjugated, on, bytes, contents); }
+    auto fields() {
+      return std::tie(geometry, type, on_cpu, requires_grad, conjugated, on, bytes, contents);
+    }
   };
 
   struct Result {
-    enum class Kind : uint8_t { kNone, kUndefined, kTensor, kView, kList, kInt, kBool, kDouble, kComplex };
+    enum class Kind : uint8_t {
+      kNone,
+      kUndefined,
+      kTensor,
+      kView,
+      kList,
+      kInt,
+      kBool,
+      kDouble,
+      kComplex
+    };
 
     Kind kind = Kind::kNone;
     /// The tensor, how many results that follow make up the list, or the value.

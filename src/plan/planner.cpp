@@ -50,10 +50,13 @@ std::vector<int> choose_cuts(const Trace& trace) {
 
 }  // namespace
 
-Planner::Planner(Trace trace, Treatment allowed, double bandwidth, int64_t waiting) : trace_(std::move(trace)), allowed_(allowed), waiting_(waiting), simulator_(trace_, bandwidth) {
+Planner::Planner(Trace trace, Treatment allowed, double bandwidth, int64_t waiting)
+    : trace_(std::move(trace)),
+      allowed_(allowed),
+      waiting_(waiting),
+      simulator_(trace_, bandwidth) {
   keeping_all_.segments = {{}};
-  keeping_all_.outcome =
-      simulate(keeping_all_.segments);
+  keeping_all_.outcome = simulate(keeping_all_.segments);
 }
 
 Simulator::Outcome Planner::simulate(std::span<const PassSegment> segments) {
@@ -81,7 +84,8 @@ std::vector<Link> Planner::make_links(bool readers_keep) {
         const Simulator::Outcome outcome = simulator_.run(alone, cuts_[to], readers_keep);
         if (treatment.recompute && outcome.recomputed == 0) continue;
         if (treatment.swap && outcome.swapped == 0) continue;
-        links.push_back({from, to, treatment, outcome.peak + waiting_ * outcome.carried, (1 + waiting_) * outcome.carried, outcome.seconds});
+        links.push_back({from, to, treatment, outcome.peak + waiting_ * outcome.carried,
+                         (1 + waiting_) * outcome.carried, outcome.seconds});
       }
     }
   }

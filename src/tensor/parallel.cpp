@@ -1,9 +1,12 @@
 // Takes the operators that meet split tensors, and chooses how each of them runs.
 #include "tensor/parallel.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <sstream>
 #include <unordered_map>
 
+#include "base/error.h"
 #include "graph/diversion.h"
 #include "tensor/rules.h"
 #include "tensor/split_weights.h"
@@ -107,10 +110,29 @@ void make_all_whole(Arguments values) {
   for_each_tensor(values, [](size_t, const at::Tensor& tensor) { make_whole(tensor); });
 }
 
+/// The graph leads to a split weight's parts and not to the weight, which autograd would take for
+/// unused.
+void refuse_chosen_split_weights() {
+  thread_local int checked = -1;
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task < 0 || task == checked) return;
+  for (const auto& [node, info] : *torch::autograd::get_current_graph_task_exec_info()) {
+    if (!(info.needed_ || info.captures_) || !is_accumulator(node)) continue;
+    const auto weight =
+        SplitWeight::find(static_cast<torch::autograd::AccumulateGrad*>(node)->variable);
+    if (!weight) continue;
+    fail("parameter '", weight->binding->shards().layout().parameters()[weight->parameter].name,
+         "' is split among the tensor-parallel ranks, so it cannot be among the inputs of "
+         "autograd.grad or backward; call loss.backward(), and read aliquot.full_grad");
+  }
+  checked = task;
+}
+
 class TensorDiversion final : public Diversion {
  public:
   bool take(const OperatorCall& call) override {
     if (!Team::any()) return false;
+    refuse_chosen_split_weights();
     const SplitSurvey found(call.arguments());
     if (found.foreign) return false;
     if (found.team) found.team->in_step().before(call, found.parameter);

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "errors.h"
+#include "schedule/hasten.h"
 #include "schedule/simulate.h"
 #include "schedule/stream.h"
 #include "schedule/verify.h"
@@ -377,6 +378,25 @@ TEST(Stream, TwoBWKeepsTwoVersions) {
     if (shape.replicas[0] > 1) continue;
     EXPECT_EQ(time_evenly(shape, join_pieces(pieces)).idle[0], (shape.positions() - 1) * 3);
   }
+}
+
+TEST(Schedule, HastenedProgramsCannotDeadlockAndEndSooner) {
+  const auto hastened = [](Schedule schedule, const PipelineShape& shape, int64_t micro_batches) {
+    Programs programs = make_programs(schedule, shape, micro_batches);
+    for (Program& program : programs) program = hasten_last_gradients(program);
+    return programs;
+  };
+  for (const Schedule schedule : {kGPipe, k1F1B, kInterleaved, kZeroBubble}) {
+    for (const PipelineShape& shape : shapes_for(schedule)) {
+      for (const int64_t count : {0, 1, 2, 5, 12}) {
+        ASSERT_EQ(fault_in(shape, {hastened(schedule, shape, count)}, count), "")
+            << name_case(schedule, shape, count);
+      }
+    }
+  }
+  const PipelineShape two = even_shape(2);
+  EXPECT_EQ(spell_passes(hastened(k1F1B, two, 2)[1]), "F0 B0 F1 I1 W1");
+  EXPECT_EQ(time_evenly(two, hastened(k1F1B, two, 8)).makespan, time_step(k1F1B, two, 8).makespan - 1);
 }
 
 }  // namespace

@@ -219,7 +219,8 @@ torch::nn::Sequential tower() {
 TEST(Interface, PipelinesAndTensorSplitsGivePlainWeights) {
   std::vector<torch::Tensor> batches;
   batches.reserve(4);
-  for (int rows = 2; rows < 6; ++rows) batches.push_back(torch::arange(9.0 * rows).sin().view({rows, 9}));
+  for (int rows = 2; rows < 6; ++rows)
+    batches.push_back(torch::arange(9.0 * rows).sin().view({rows, 9}));
   const auto loss_of = [](torch::nn::Sequential& model) {
     return [&model](const torch::Tensor& x) { return (model->forward(x) - x).square().mean(); };
   };
@@ -239,12 +240,14 @@ TEST(Interface, PipelinesAndTensorSplitsGivePlainWeights) {
     torch::nn::Sequential model = tower();
     optim::SGD optimizer(model->parameters(), 0.5);
     const aliquot::Example example = [&] { return loss_of(model)(batches.back()); };
-    aliquot::Engine engine = aliquot::prepare(*model, optimizer, options, options.cuts.empty() ? example : nullptr);
+    aliquot::Engine engine =
+        aliquot::prepare(*model, optimizer, options, options.cuts.empty() ? example : nullptr);
     engine.train_step(loss_of(model), batches);
     EXPECT_NEAR(engine.eval_step(loss_of(model), batches), expected_loss, 1e-6);
     const auto weights = engine.full_state_dict();
     for (const auto& item : plain->named_parameters()) {
-      EXPECT_TRUE(weights[item.key()].allclose(item.value(), 1e-5, 1e-6)) << options.schedule << item.key();
+      EXPECT_TRUE(weights[item.key()].allclose(item.value(), 1e-5, 1e-6))
+          << options.schedule << item.key();
     }
     EXPECT_FALSE(weights["0.weight"].allclose(tower()->parameters().front(), 1e-5, 1e-6));
   }

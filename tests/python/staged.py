@@ -84,7 +84,12 @@ class Staged:
 
     def prepared(self, **options):
         example = (self.loss, self.batch(Turn(0, 0)))
-        defaults = {"unit_bytes": 400, "timeout": 30, "max_grad_norm": self.clip, "example": example}
+        defaults = {
+            "unit_bytes": 400,
+            "timeout": 30,
+            "max_grad_norm": self.clip,
+            "example": example,
+        }
         return aliquot.prepare(*self.fresh(), **(defaults | options))
 
     def train(self, model, optimizer):

@@ -25,7 +25,9 @@ def test_any_number_of_micro_batches_gives_plain_weights(schedule):
 @pytest.mark.parametrize("schedule", SYNCHRONOUS)
 def test_pipelines_side_by_side_with_unequal_batches(schedule, stage, transport):
     counts = [(3, 5), (4, 0), (1, 2)]
-    scenario = Staged(optimizer=adamw, count=lambda pipeline, step: counts[step][pipeline], clip=0.3)
+    scenario = Staged(
+        optimizer=adamw, count=lambda pipeline, step: counts[step][pipeline], clip=0.3
+    )
     scenario.check(pipeline=2, schedule=schedule, stage=stage, transport=transport)
 
 
@@ -34,7 +36,9 @@ def test_pipelines_side_by_side_with_unequal_batches(schedule, stage, transport)
 @pytest.mark.parametrize(("replicas", "stage"), [([3, 1], 3), ([1, 3], 2), ([1, 2, 1], 1)])
 def test_stages_with_unequal_replicas(schedule, replicas, stage):
     scenario = Staged(Tied, tied_loss, words, count=lambda _, step: [7, 1, 3][step], clip=0.3)
-    model, *_ = scenario.check(pipeline=len(replicas), replicas=replicas, schedule=schedule, stage=stage)
+    model, *_ = scenario.check(
+        pipeline=len(replicas), replicas=replicas, schedule=schedule, stage=stage
+    )
     positions = [position for position, count in enumerate(replicas) for _ in range(count)]
     assert aliquot.layout(model).pipeline_rank == positions[rank()]
     assert aliquot.layout(model).data_size == 1
@@ -58,7 +62,9 @@ def test_convolutions_are_replicated_and_a_large_classifier_is_not():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("schedule", SYNCHRONOUS)
 def test_tiers_and_recomputing_change_no_bit(schedule):
-    scenario = Staged(lambda: tower(4, 64), batch=lambda turn: turn.numbers(24, 64), optimizer=adamw)
+    scenario = Staged(
+        lambda: tower(4, 64), batch=lambda turn: turn.numbers(24, 64), optimizer=adamw
+    )
     options = {"pipeline": 2, "schedule": schedule, "unit_bytes": 8192}
     expected = scenario.weights(activations="keep", **options)
     with tempfile.TemporaryDirectory() as folder:
@@ -121,7 +127,9 @@ def test_an_overflow_in_one_stage_skips_the_step_on_all(overflowing):
 
 
 def normalised():
-    layers = [(nn.Linear(9, 9), nn.BatchNorm1d(9, momentum=m), nn.Tanh()) for m in (0.1, None, 0.3, 0.1)]
+    layers = [
+        (nn.Linear(9, 9), nn.BatchNorm1d(9, momentum=m), nn.Tanh()) for m in (0.1, None, 0.3, 0.1)
+    ]
     return nn.Sequential(*(layer for each in layers for layer in each))
 
 
@@ -142,13 +150,17 @@ def test_gpipe_moves_running_statistics_once_towards_the_whole_batch():
         inputs = [copy.deepcopy(plain)[:index](batch) for batch in scenario.batches(0, 0)]
         expected = copy.deepcopy(plain[index])
         expected(torch.cat(inputs))
-        torch.testing.assert_close(dict(model[index].named_buffers()), dict(expected.named_buffers()))
+        torch.testing.assert_close(
+            dict(model[index].named_buffers()), dict(expected.named_buffers())
+        )
 
 
 @pytest.mark.ranks(1, 2, 4)
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
 def test_evaluation(schedule):
-    scenario = Staged(normalised, batch=lambda turn: turn.numbers(8, 9), count=lambda *_: 9, steps=1)
+    scenario = Staged(
+        normalised, batch=lambda turn: turn.numbers(8, 9), count=lambda *_: 9, steps=1
+    )
     options = {"pipeline": min(2, size()), "schedule": schedule}
     model, *_ = scenario.check(**options)
     plain, _ = scenario.fresh()
@@ -163,7 +175,9 @@ def test_evaluation(schedule):
 
     got = aliquot.eval_step(model.eval(), loss, scenario.batches(at.data_rank, 5))
     batches = [x for each in range(at.data_size) for x in scenario.batches(each, 5)]
-    assert got == pytest.approx(sum(squares(plain.eval(), x)[0].item() for x in batches) / (72 * len(batches)))
+    assert got == pytest.approx(
+        sum(squares(plain.eval(), x)[0].item() for x in batches) / (72 * len(batches))
+    )
     assert len(finished) == (9 if at.pipeline_rank + 1 == at.pipeline_size else 0)
 
 
@@ -198,7 +212,11 @@ def assert_delayed(model, expected, scenario, batches):
 def test_pipedream_equals_its_simulation(vertical_sync, activations, calls):
     scenario = Staged()
     model, optimizer = scenario.prepared(
-        pipeline=3, cuts=["2", "4"], schedule="pipedream", vertical_sync=vertical_sync, activations=activations
+        pipeline=3,
+        cuts=["2", "4"],
+        schedule="pipedream",
+        vertical_sync=vertical_sync,
+        activations=activations,
     )
     batches = [rows(Turn(0, t)) for t in range(12)]
     left = iter(batches)
@@ -206,7 +224,9 @@ def test_pipedream_equals_its_simulation(vertical_sync, activations, calls):
         aliquot.train_step(model, optimizer, squares, [next(left) for _ in range(count)])
     assert aliquot.stats(model).steps == 12 - (2 - rank()), "it must not flush"
     groups = [[batch] for batch in batches]
-    expected = simulate(scenario, groups, lambda name: int(name[0]) // 2, lambda s: 2 if vertical_sync else 2 - s)
+    expected = simulate(
+        scenario, groups, lambda name: int(name[0]) // 2, lambda s: 2 if vertical_sync else 2 - s
+    )
     assert_delayed(model, expected, scenario, groups)
     assert aliquot.stats(model).steps == 12
 
@@ -216,7 +236,9 @@ def test_pipedream_equals_its_simulation(vertical_sync, activations, calls):
 @pytest.mark.parametrize(("stage", "transport"), [(0, "auto"), (2, "auto"), (3, "c10d")])
 def test_delayed_schedules_with_zero_and_tied_weights(schedule, stage, transport):
     scenario = Staged(Tied, tied_loss, words, adamw, count=lambda *_: 3, steps=4)
-    model, optimizer = scenario.prepared(pipeline=2, cuts="body.2", schedule=schedule, stage=stage, transport=transport)
+    model, optimizer = scenario.prepared(
+        pipeline=2, cuts="body.2", schedule=schedule, stage=stage, transport=transport
+    )
     scenario.train(model, optimizer)
     pairs = [zip(scenario.batches(0, s), scenario.batches(1, s), strict=True) for s in range(4)]
     if schedule == "pipedream":

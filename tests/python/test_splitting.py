@@ -34,7 +34,9 @@ def test_tied_copies_stay_equal_and_count_once_in_the_norm(schedule):
     model, *_ = scenario.check(pipeline=3, schedule=schedule)
     assert aliquot.stats(model).grad_norm > 0.2
     copies = [None] * 3
-    torch.distributed.all_gather_object(copies, None if rank() == 1 else model.head.weight.detach().clone())
+    torch.distributed.all_gather_object(
+        copies, None if rank() == 1 else model.head.weight.detach().clone()
+    )
     assert torch.equal(copies[0], copies[2])
 
 
@@ -129,7 +131,11 @@ def checkpointed(reentrant):
     def forward(m, x):
         x = x.clone().requires_grad_()
         for first, second in ("ab", "cd", "ef"):
-            x = checkpoint(lambda x, a=m[first], b=m[second]: x + b(a(x.sin())).tanh(), x, use_reentrant=reentrant)
+            x = checkpoint(
+                lambda x, a=m[first], b=m[second]: x + b(a(x.sin())).tanh(),
+                x,
+                use_reentrant=reentrant,
+            )
         return x
 
     return forward
@@ -152,6 +158,11 @@ def one_layer_everywhere(m, x):
     return x
 
 
+def a_weight_in_a_product_and_outside_it(m, x):
+    h = m["d"](m["c"](m["b"](m["a"](x)))) * m["d"].weight[0]
+    return m["f"](m["e"](h).tanh()) + m["f"].bias.square()
+
+
 PROGRAMS = {
     each.__name__: each
     for each in (
@@ -167,12 +178,15 @@ PROGRAMS = {
         under_autocast,
         a_frozen_start,
         one_layer_everywhere,
+        a_weight_in_a_product_and_outside_it,
     )
 } | {"reentrant": checkpointed(True), "non_reentrant": checkpointed(False)}
 
 
 def of_program(forward, **fields):
-    return Staged(lambda: linears("abcdef"), lambda m, x: squares(lambda x: forward(m, x), x), **fields)
+    return Staged(
+        lambda: linears("abcdef"), lambda m, x: squares(lambda x: forward(m, x), x), **fields
+    )
 
 
 @pytest.mark.ranks(3)
@@ -211,13 +225,16 @@ def test_a_u_net(schedule):
         return (model(x) - x).square().sum(), x.numel()
 
     volumes = lambda turn: turn.numbers(1, 1, 8, 8, 8 + 4 * (turn.index % 2))  # noqa: E731
+
     def build():
         model = UNet(4)
         for block in (*model.down, *model.up):
             block[-1].p = 0
         return model
 
-    Staged(build, loss, volumes, count=lambda *_: 2, steps=2).check(pipeline=size(), schedule=schedule)
+    Staged(build, loss, volumes, count=lambda *_: 2, steps=2).check(
+        pipeline=size(), schedule=schedule
+    )
 
 
 @pytest.mark.ranks(2)
@@ -227,7 +244,9 @@ def test_recurrent_layers_and_torchs_transformer():
             super().__init__()
             self.lstm = nn.LSTM(9, 9, batch_first=True)
             self.layers = nn.TransformerEncoder(
-                nn.TransformerEncoderLayer(9, 3, 12, 0.0, batch_first=True), 2, enable_nested_tensor=False
+                nn.TransformerEncoderLayer(9, 3, 12, 0.0, batch_first=True),
+                2,
+                enable_nested_tensor=False,
             )
             self.cell = nn.GRUCell(9, 9)
 
@@ -235,7 +254,9 @@ def test_recurrent_layers_and_torchs_transformer():
             x, (hidden, _) = self.lstm(x)
             return self.cell(self.layers(x).mean(1), hidden[0])[:, None]
 
-    Staged(Mixed, batch=lambda turn: turn.numbers(2, 3 + turn.index, 9)).check(pipeline=2, schedule="interleaved")
+    Staged(Mixed, batch=lambda turn: turn.numbers(2, 3 + turn.index, 9)).check(
+        pipeline=2, schedule="interleaved"
+    )
 
 
 @pytest.mark.ranks(2)
@@ -280,7 +301,9 @@ def test_equal_blocks_are_divided_equally_and_a_rank_holds_only_its_own():
     with aliquot.empty_weights():
         model = scenario.build()
     example = (squares, scenario.batch(Turn(0, 0)))
-    model, optimizer = aliquot.prepare(model, scenario.optimizer(model), pipeline=size(), example=example)
+    model, optimizer = aliquot.prepare(
+        model, scenario.optimizer(model), pipeline=size(), example=example
+    )
     scenario.train(model, optimizer)
     assert_identical(aliquot.full_state_dict(model), expected)
     stats = aliquot.stats(model)
@@ -336,7 +359,9 @@ def test_transformers_own_loss_masks_and_checkpointing(reentrant):
         mask = (torch.arange(ids.shape[1]) < torch.tensor([[3], [99]])).long()
         return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
 
-    Staged(build, lambda model, batch: model(**batch).loss, batch).check(pipeline=2, schedule="zero-bubble")
+    Staged(build, lambda model, batch: model(**batch).loss, batch).check(
+        pipeline=2, schedule="zero-bubble"
+    )
 
 
 @pytest.mark.ranks(4)
@@ -345,11 +370,20 @@ def test_an_encoder_and_a_decoder():
         import transformers
 
         config = transformers.T5Config(
-            vocab_size=37, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0
+            vocab_size=37,
+            d_model=16,
+            d_kv=8,
+            d_ff=24,
+            num_layers=2,
+            num_heads=2,
+            dropout_rate=0.0,
+            decoder_start_token_id=0,
         )
         return transformers.T5ForConditionalGeneration(config)
 
-    Staged(build, lambda model, ids: model(ids, labels=ids[:, 1:].contiguous()).loss, words).check(pipeline=4)
+    Staged(build, lambda model, ids: model(ids, labels=ids[:, 1:].contiguous()).loss, words).check(
+        pipeline=4
+    )
 
 
 @pytest.mark.ranks(2)
@@ -384,13 +418,19 @@ def communicates(m, x):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("reads_memory", "NumPy"), ("differentiates", "backward pass inside"), ("communicates", "allreduce")],
+    [
+        ("reads_memory", "NumPy"),
+        ("differentiates", "backward pass inside"),
+        ("communicates", "allreduce"),
+    ],
 )
 def test_a_model_that_cannot_be_split_is_refused_by_its_line(name, cause):
     scenario = of_program(globals()[name])
     model, optimizer = scenario.fresh()
     example = (scenario.loss, rows(Turn(0, 0)))
-    with pytest.raises(aliquot.OptionError, match=rf"(?s){cause}.*test_splitting.py:\d+: .*# at fault"):
+    with pytest.raises(
+        aliquot.OptionError, match=rf"(?s){cause}.*test_splitting.py:\d+: .*# at fault"
+    ):
         aliquot.prepare(model, optimizer, pipeline=2, example=example)
     assert_identical(model.state_dict(), scenario.fresh()[0].state_dict())
 

@@ -15,6 +15,7 @@ from reference import (
     assert_same_on_all_ranks,
     assert_same_weights,
     rank,
+    sgd,
     size,
 )
 from torch import nn
@@ -323,3 +324,12 @@ def test_plans_that_cannot_be_followed_are_refused():
     ]:
         with pytest.raises(aliquot.OptionError, match=message):
             SplitScenario(build, plan=plan).prepared()
+
+
+@pytest.mark.ranks(2)
+def test_asking_autograd_for_a_split_weights_gradient_is_refused():
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4))
+    aliquot.prepare(model, sgd(model), tensor=2, tensor_plan={"1": "column", "2": "row"})
+    parameters = list(model.parameters())
+    with pytest.raises(RuntimeError, match="cannot be among the inputs"):
+        torch.autograd.grad(model(torch.ones(4)).sum(), parameters, allow_unused=True)

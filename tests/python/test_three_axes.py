@@ -12,8 +12,12 @@ import aliquot
 @pytest.mark.ranks(8)
 def test_two_by_two_by_two():
     scenario = Staged(lambda: language_model("gpt2"), next_word, words, adamw, clip=0.5, steps=2)
-    model, *_ = scenario.check(pipeline=2, tensor=2, stage=3, schedule="zero-bubble", unit_bytes=4096, timeout=120)
-    assert aliquot.layout(model) == aliquot.Layout(rank() // 2 % 2, 2, rank() // 4, 2, rank() % 2, 2)
+    model, *_ = scenario.check(
+        pipeline=2, tensor=2, stage=3, schedule="zero-bubble", unit_bytes=4096, timeout=120
+    )
+    assert aliquot.layout(model) == aliquot.Layout(
+        rank() // 2 % 2, 2, rank() // 4, 2, rank() % 2, 2
+    )
 
 
 @pytest.mark.ranks(4)
@@ -29,7 +33,9 @@ def test_two_by_two_by_two():
     ids=str,
 )
 def test_a_pipeline_of_split_layers(options):
-    scenario = Staged(lambda: language_model("llama", num_key_value_heads=2), next_word, words, steps=2)
+    scenario = Staged(
+        lambda: language_model("llama", num_key_value_heads=2), next_word, words, steps=2
+    )
     scenario.check(pipeline=2, tensor=2, **options)
 
 
