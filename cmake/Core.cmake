@@ -4,6 +4,7 @@ add_library(aliquot_core STATIC
   src/base/grid.cpp
   src/base/launch.cpp
   src/base/layout.cpp
+  src/base/patterns.cpp
   src/base/policy.cpp
   src/base/sizes.cpp
   src/io/checksum.cpp

@@ -93,6 +93,7 @@ add_library(aliquot SHARED
   src/pipeline/batch_norm.cpp
   src/pipeline/costs.cpp
   src/pipeline/cutting.cpp
+  src/pipeline/draws.cpp
   src/pipeline/executor.cpp
   src/pipeline/executor_backward.cpp
   src/pipeline/halves.cpp

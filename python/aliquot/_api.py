@@ -15,8 +15,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _engine, _optimizer
+from ._batches import data_in
 from ._engine import Error
-from ._example import read_loss, tensors_in
+from ._example import read_loss
 from ._model import Prepared, find
 from ._prepare import as_list
 from ._stages import leave, naming_the_line
@@ -128,7 +129,8 @@ def _work(
         with naming_the_line(Error):
             return read_loss(loss_fn(model, batches[index]))
 
-    data = list(tensors_in(batches)) if layout(model).pipeline_size > 1 else []
+    at = layout(model)
+    data = data_in(batches) if at.pipeline_size * at.tensor_size > 1 else []
     return _engine.Work(len(batches), loss_of, leave, data, prepared.buffers.current)
 
 

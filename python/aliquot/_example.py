@@ -8,13 +8,14 @@ import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from . import _engine
+from ._batches import tensors_in
 from ._engine import Error, OptionError
 from ._model import Buffers
 from ._stages import leave, naming_the_line
@@ -57,20 +58,6 @@ def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
         f"loss_fn returned a {type(result).__name__}; it must return a mean loss as a tensor, or "
         "(sum, count) with a number for the count"
     )
-
-
-def tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth > 0 and not isinstance(value, nn.Module | type):
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        for item in value if isinstance(value, list | tuple) else _fields(value):
-            yield from tensors_in(item, depth - 1)
-
-
-def _fields(value: object) -> list[object]:
-    return [] if callable(value) else list(getattr(value, "__dict__", {}).values())
 
 
 # What the process held when each module was given its first parameter.

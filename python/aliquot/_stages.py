@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 import torch
+from torch import nn
 
 from . import _engine
 
@@ -20,6 +22,13 @@ class StageEnd(BaseException):
 
 
 def leave() -> NoReturn:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+        if module is not None and module._backward_hooks:
+            raise RuntimeError(
+                f"{_engine.CANNOT_SPLIT}a stage ends in a {type(module).__name__} that has a "
+                "backward hook, which needs the whole module; remove it, or choose other cuts="
+            )
     raise StageEnd
 
 

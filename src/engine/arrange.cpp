@@ -33,20 +33,18 @@ Grid make_grid(const Options& options, int ranks) {
                       ranks == 1 ? " rank" : " ranks", "; use ", divisors_of(ranks));
   }
   const int left = ranks / options.tensor;
-  const std::string those =
-      options.tensor > 1
-          ? concat("the ", left, " that tensor=", options.tensor, " leaves of ", ranks, " ranks")
-          : concat(ranks, ranks == 1 ? " rank" : " ranks");
+  const std::string those = concat(ranks, ranks == 1 ? " rank" : " ranks");
+  const std::string times = options.tensor > 1 ? concat(" times tensor=", options.tensor) : "";
   Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
   if (grid.replicas.empty()) {
     if (options.pipeline > left)
-      fail<OptionError>("pipeline=", options.pipeline, " is more than ", those);
+      fail<OptionError>("pipeline=", options.pipeline, times, " is more than ", those);
     return grid;
   }
   const int64_t workers = std::accumulate(grid.replicas.begin(), grid.replicas.end(), int64_t{0});
   if (left % workers != 0) {
     fail<OptionError>(options.replicas ? "the sum of replicas, " : "pipeline=", workers,
-                      options.replicas ? "," : "", " does not divide ", those, "; use ",
+                      options.replicas ? "," : "", times, " does not divide ", those, "; use ",
                       divisors_of(left));
   }
   grid.data = static_cast<int>(left / workers);
@@ -139,6 +137,25 @@ void lend_tied(StagePlan& plan, int positions) {
   }
 }
 
+std::string describe_splits(const Blueprint& blueprint, const std::vector<Split>& splits,
+                            int ranks) {
+  int64_t all = 0;
+  int64_t whole = 0;
+  size_t largest = splits.size();
+  for (size_t i = 0; i < splits.size(); ++i) {
+    const int64_t elements = blueprint.specs[i].numel();
+    all += elements;
+    if (!splits[i].is_whole()) continue;
+    whole += elements;
+    if (largest == splits.size() || elements > blueprint.specs[largest].numel()) largest = i;
+  }
+  std::string text =
+      concat("tensor=", ranks, ": ", 100 * (all - whole) / all, "% of the weights are split");
+  if (whole > 0) text += concat("; the largest that is whole is ", blueprint.specs[largest].name);
+  if (2 * whole > all) notice(text + ". tensor_plan= can split more");
+  return text;
+}
+
 Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Options& options,
                 int ranks) {
   Grid grid = make_grid(options, ranks);
@@ -173,6 +190,11 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
   const Schedule schedule = schedule_named(options.schedule);
   check_shape(schedule, {grid.replicas, chunks_of(options)});
   if (is_asynchronous(schedule)) lend_tied(plan, grid.positions());
+
+  if (options.tensor > 1) {
+    plan.explanation +=
+        (plan.explanation.empty() ? "" : "\n") + describe_splits(blueprint, splits, options.tensor);
+  }
 
   std::vector<Holding> holdings(numbers.size());
   for (size_t parameter = 0; parameter < holdings.size(); ++parameter) {

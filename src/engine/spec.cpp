@@ -1,7 +1,5 @@
 #include "engine/spec.h"
 
-#include <fnmatch.h>
-
 #include <cmath>
 #include <iomanip>
 #include <map>
@@ -252,27 +250,6 @@ void check_offloading(Blueprint& blueprint, const ModelSpec& model, const Option
 }
 
 }  // namespace
-
-bool lies_under(const std::string& name, const std::string& pattern) {
-  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
-         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
-}
-
-void require_matches(std::string_view option, const std::vector<std::string>& patterns,
-                     const std::vector<std::string>& names) {
-  for (const std::string& pattern : patterns) {
-    const auto matches = [&](const std::string& name) { return lies_under(name, pattern); };
-    if (std::any_of(names.begin(), names.end(), matches)) continue;
-    std::vector<std::string> candidates{""};
-    for (const std::string& name : names) {
-      candidates.push_back(name);
-      candidates.push_back(name.substr(0, name.rfind('.')));
-    }
-    fail<OptionError>(option, " names \"", pattern,
-                      "\", which has no parameters; the nearest is \"",
-                      nearest(pattern, candidates), '"');
-  }
-}
 
 void check_options(const Options& options) {
   zero_preset(options.stage);

@@ -9,6 +9,7 @@
 
 #include "aliquot/options.h"
 #include "base/layout.h"
+#include "base/patterns.h"
 #include "checkpoint/tensors.h"
 #include "optim/settings.h"
 #include "tensor/plan.h"
@@ -78,13 +79,6 @@ struct Blueprint {
   /// All that the ranks must agree on, a fact to a line.
   std::vector<std::string> facts;
 };
-
-/// Whether `pattern`, in which `*` is a wildcard, names it or a module that it is in.
-bool lies_under(const std::string& name, const std::string& pattern);
-
-/// Throws OptionError, with the nearest name, for a pattern that none of `names` lies under.
-void require_matches(std::string_view option, const std::vector<std::string>& patterns,
-                     const std::vector<std::string>& names);
 
 /// Throws OptionError.
 void check_options(const Options& options);

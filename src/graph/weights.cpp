@@ -98,7 +98,8 @@ std::string Weights::refusal(int parameter) const {
     return concat("parameter '", name, "' is at another pipeline stage, so rank ",
                   mesh.world().rank(),
                   " has none of it. Run the model through aliquot.train_step or aliquot.eval_step, "
-                  "or have all ranks enter `with aliquot.gathered(model):`");
+                  "and save aliquot.full_state_dict(model). For anything else, have all ranks "
+                  "enter `with aliquot.gathered(model):`");
   }
   return concat(
       "parameter '", name, "' is split among tensor=", mesh.grid().tensor,

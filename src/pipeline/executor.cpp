@@ -85,10 +85,15 @@ int64_t Executor::open(Turn& turn) {
   missing_.erase(missing_.lower_bound(turn.first), missing_.end());
   const auto own = static_cast<int64_t>(turn.work.count);
   // Ranks that only accumulate need not wait for each other to begin.
-  if (shape_.stages() == 1 && !stream_) return own;
+  if (setting_.mesh.is_flat() && !stream_) return own;
   const Opening opening = open_call(setting_.mesh, turn.work.count, turn.work.data, turn.call);
   turn.seed = opening.seed;
-  mark_buffers(marks_, turn.work.buffers());
+  if (shape_.stages() > 1) {
+    mark_buffers(marks_, turn.work.buffers());
+  } else if (setting_.mesh.grid().tensor > 1) {
+    align_generators(setting_.mesh.tensor(), setting_.binding.shards().store().device(), turn.call);
+  }
+  if (shape_.stages() == 1 && !stream_) return own;
   // All pipelines run the same programs, so that their gradients are summed in the same turns.
   for (int64_t index = own; index < opening.micro_batches; ++index)
     missing_.insert(turn.first + index);
@@ -283,7 +288,16 @@ void Executor::update(std::span<const Action> later, Turn& turn) {
   stashes_.erase(stashes_.begin(), stashes_.lower_bound(oldest));
   if (oldest <= version_ && !stashes_.contains(version_))
     stashes_[version_] = std::make_shared<Stash>(setting_.binding);
+  // A custom Function that has saved a parameter reads it from the stash, so to it nothing changes.
+  std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
+  versions.reserve(setting_.binding.weights().count());
+  for (int i = 0; i < setting_.binding.weights().count(); ++i) {
+    const c10::VariableVersion& counter =
+        setting_.binding.weights().shown(i).unsafeGetTensorImpl()->version_counter();
+    versions.emplace_back(counter, counter.current_version());
+  }
   turn.work.update(std::exchange(terms_since_update_, 0));
+  for (auto& [counter, version] : versions) counter.set_version(version);
   ++version_;
 }
 

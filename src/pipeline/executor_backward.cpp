@@ -126,7 +126,7 @@ void Executor::backward(const Action& action, Turn& turn) {
     // A checkpointed function runs again in backward, and must find the same weights.
     const Diverted diverted(flight.stash.get());
     flight.halved = action.kind == Action::Kind::kBackwardInput;
-    if (flight.halved && may_halve_) {
+    if (flight.halved && may_halve_ && !flight.result.checkpointed) {
       flight.rest = run_input_half(std::move(seeds), Roots::is_inlet);
     } else {
       run_backward(seeds);

@@ -19,6 +19,7 @@ class Marks {
     int64_t made_in = -1;
     /// This rank does not have the numbers that it should.
     bool absent = false;
+    /// One of the model's, or other state that outlasts runs. Only its writer may read it.
     bool buffer = false;
     /// By an operator that this rank ran, since the buffers were last shared.
     bool read_here = false;

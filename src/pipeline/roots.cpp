@@ -49,6 +49,7 @@ void Roots::adopt(const at::Tensor& tensor) {
 }
 
 void Roots::begin_stage(const std::function<int(int, const c10::StorageImpl*)>& owner) {
+  first_own_node_ = at::sequence_number::peek();
   for (int number = 0; number < count(); ++number) {
     const Edge edge = history(roots_[number]);
     // A leaf that the program made is one on every stage, and needs nothing sent.
@@ -56,10 +57,10 @@ void Roots::begin_stage(const std::function<int(int, const c10::StorageImpl*)>& 
     (*arrivals_)[number].stage = owner(number, roots_[number].storage);
     if (edge.function.get() != roots_[number].inlet || !is_inlet(*edge.function)) {
       foreign_.emplace(edge, number);
-      continue;
     }
     // The stage that made the tensor has these hooks too, and runs them.
     edge.function->tensor_pre_hooks().clear();
+    if (!is_inlet(*edge.function)) continue;
     edge.function->pre_hooks().clear();
     edge.function->post_hooks().clear();
   }
@@ -77,12 +78,18 @@ std::map<int, Roots::Outlet> Roots::outlets(
 }
 
 void Roots::seal(const std::vector<Edge*>& edges) {
-  if (foreign_.empty()) return;
+  if (arrivals_->empty()) return;
   std::unordered_map<int, NodePtr> inlets;
   std::unordered_set<Node*> seen;
   for (std::vector<Edge*> todo = edges; !todo.empty();) {
     Edge& edge = *todo.back();
     todo.pop_back();
+    if (edge.is_valid() && edge.function->sequence_nr() < first_own_node_ &&
+        !edge.function->tensor_pre_hooks().empty()) {
+      refuse_to_split(
+          "a tensor that crosses a cut has a gradient hook that would see only one stage's "
+          "share; put the hook on a clone(), straight after making that");
+    }
     if (const auto found = foreign_.find(edge); found != foreign_.end()) {
       NodePtr& inlet = inlets[found->second];
       if (!inlet) {

@@ -61,6 +61,7 @@ class Roots {
   std::unordered_map<const c10::TensorImpl*, int> numbers_;
   /// From the histories that are not inlets, such as a custom Function's, to their roots.
   std::unordered_map<Edge, int> foreign_;
+  uint64_t first_own_node_ = 0;
   std::shared_ptr<Arrivals> arrivals_ = std::make_shared<Arrivals>();
 };
 

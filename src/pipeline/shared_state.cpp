@@ -11,7 +11,8 @@
 namespace aliquot {
 namespace {
 
-constexpr int64_t kSampledElements = 4096;
+/// Of a tensor that would have to be copied from its device.
+constexpr int64_t kSampledElements = 65536;
 
 struct Declaration {
   int64_t micro_batches = 0;
@@ -30,9 +31,11 @@ uint64_t fingerprint(const std::vector<at::Tensor>& data) {
   uint64_t sum = 0;
   for (const at::Tensor& tensor : data) {
     if (!is_plain(tensor) || find_tag(tensor)) continue;
-    const int64_t step = (tensor.numel() / kSampledElements) | 1;
+    const int64_t step = tensor.is_cpu() ? 1 : (tensor.numel() / kSampledElements) | 1;
     const at::Tensor sample = tensor.detach().flatten().slice(0, 0, {}, step).cpu().contiguous();
-    sum = checksum(concat(sum, tensor.sizes(), bytes_as_text(sample)));
+    sum =
+        checksum(concat(sum, tensor.sizes(),
+                        checksum(sample.const_data_ptr(), static_cast<int64_t>(sample.nbytes()))));
   }
   return sum;
 }
@@ -74,8 +77,9 @@ void overwrite(Marks& marks, const at::Tensor& buffer, const at::Tensor& value) 
 Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
                   const std::string& call) {
   const Unintercepted plain;
+  const bool staged = mesh.grid().positions() > 1;
   const Declaration own{static_cast<int64_t>(micro_batches), fingerprint(data),
-                        at::randint(INT64_MAX, {}, at::kLong).item<int64_t>()};
+                        staged ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>() : 0};
   const std::vector<Declaration> all = mesh.meet(call, own);
   const Grid& grid = mesh.grid();
   Opening opening;
@@ -83,9 +87,10 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::
     const int first = grid.rank({.data = grid.place(rank).data});
     const bool as_many = all[rank].micro_batches == all[first].micro_batches;
     if (!as_many || all[rank].data != all[first].data) {
-      fail(name_ranks({first, rank}), " are in one pipeline, but ", call, " was given ",
+      fail(name_ranks({first, rank}), " have one data_rank, but ", call, " was given ",
            as_many ? "different data" : "different numbers of micro-batches",
-           " on them; divide the data by aliquot.layout(model).data_rank, and shuffle it alike");
+           " on them; divide the data by aliquot.layout(model).data_rank, shuffle it alike, and do "
+           "not change it in loss_fn");
     }
     opening.micro_batches = std::max(opening.micro_batches, all[rank].micro_batches);
   }
@@ -110,6 +115,16 @@ OwnRandomNumbers::~OwnRandomNumbers() {
   for (auto& [generator, state] : states_) {
     const std::lock_guard lock(generator.mutex());
     generator.set_state(state);
+  }
+}
+
+void align_generators(TensorGroup& group, at::Device device, const std::string& call) {
+  const Unintercepted plain;
+  for (const at::Device each : {at::Device(at::kCPU), device}) {
+    at::Generator generator = at::globalContext().defaultGenerator(each);
+    const std::string own = group.rank() == 0 ? bytes_as_text(generator.get_state()) : "";
+    generator.set_state(tensor_of(group.all_gather(own, call).front()));
+    if (device.is_cpu()) break;
   }
 }
 

@@ -16,8 +16,8 @@ struct Opening {
   uint64_t seed = 0;
 };
 
-/// Collective. Takes one number from torch's generator, and throws on all ranks if those of some
-/// pipeline were given different batches.
+/// Collective. With several stages, takes one number from torch's generator. Throws on all ranks if
+/// those of some pipeline were given different batches.
 Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
                   const std::string& call);
 
@@ -33,6 +33,9 @@ class OwnRandomNumbers {
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> states_;
 };
+
+/// Collective among `group`, whose ranks take the first one's state of torch's generators.
+void align_generators(TensorGroup& group, at::Device device, const std::string& call);
 
 void mark_buffers(Marks& marks, const NamedTensors& buffers);
 

@@ -16,8 +16,32 @@ namespace {
       "here it ", instead, " as it did not on the rank of stage ", stage,
       ". Every stage runs loss_fn from its start, so that must do the same each time for "
       "one micro-batch: it may not draw Python's or NumPy's random numbers, count its own "
-      "calls, or read what a later stage writes");
+      "calls, or read what a later stage writes. One seed on all ranks may mend the first");
 }
+
+/// What a program may set for a while with no `with` block. One that is left early does not get to
+/// set it back.
+class ProgramModes {
+ public:
+  explicit ProgramModes(const Weights& weights) : weights_(weights), trained_(weights.count()) {
+    for (int i = 0; i < weights.count(); ++i) trained_[i] = weights.shown(i).requires_grad();
+  }
+
+  void put_back() const {
+    c10::AutogradState::set_tls_state(autograd_);
+    c10::impl::_force_tls_local_dispatch_key_set(keys_);
+    for (int i = 0; i < weights_.count(); ++i) {
+      if (weights_.shown(i).requires_grad() != trained_[i])
+        weights_.shown(i).set_requires_grad(trained_[i]);
+    }
+  }
+
+ private:
+  const Weights& weights_;
+  std::vector<bool> trained_;
+  c10::AutogradState autograd_ = c10::AutogradState::get_tls_state();
+  c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();
+};
 
 }  // namespace
 
@@ -35,6 +59,7 @@ StageResult StageRun::run(const Setting& setting, Transcript transcript,
                           const LossProgram& program) {
   // A cast that autocast has kept would have the history of another micro-batch.
   at::autocast::clear_cache();
+  const ProgramModes modes(setting.binding.weights());
   StageRun run(setting, std::move(transcript), program);
   try {
     const Loss loss = [&] {
@@ -43,9 +68,14 @@ StageResult StageRun::run(const Setting& setting, Transcript transcript,
       return program.run();
     }();
     if (run.phase_ != Phase::kEnded) run.finish(loss);
+  } catch (const std::exception& error) {
+    if (run.phase_ != Phase::kEnded ||
+        std::string_view(error.what()).find(kCannotSplit) != std::string_view::npos)
+      throw;
   } catch (...) {
     if (run.phase_ != Phase::kEnded) throw;
   }
+  if (!run.last_) modes.put_back();
   return std::move(run.result_);
 }
 
@@ -55,10 +85,8 @@ bool StageRun::take(const OperatorCall& call) {
   }
   const Diverted engines_own(nullptr);
   std::optional<ProgramCall> called(call);
-  if (!called->dataless && !loans_.empty()) {
-    use_loans(call);
-    called.emplace(call);
-  }
+  const bool borrows = !called->dataless && !loans_.empty() && use_loans(call);
+  if (borrows) called.emplace(call);
   for_each_tensor(call.arguments(),
                   [&](size_t, const at::Tensor& tensor) { roots_.remember_history(tensor); });
   if (!is_staged(*called)) {
@@ -68,6 +96,10 @@ bool StageRun::take(const OperatorCall& call) {
   } else if (phase_ == Phase::kEnded || ends_before(*called)) {
     if (phase_ != Phase::kEnded) end_stage();
     program_.leave();
+  } else if (borrows && setting_.stage > 0 && current_region() != 0) {
+    refuse_to_split(
+        "under an asynchronous schedule, a later stage cannot use a tied weight inside a "
+        "checkpointed function or a custom Function");
   } else {
     run_own(call, *called);
   }
@@ -85,10 +117,12 @@ void StageRun::lend_weights() {
   loans_ = std::move(loans);
 }
 
-void StageRun::use_loans(const OperatorCall& call) {
+bool StageRun::use_loans(const OperatorCall& call) {
+  bool used = false;
   replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
     const auto found = loans_.find(parameter_of(tensor));
     if (found == loans_.end()) return tensor;
+    used = true;
     const c10::AliasInfo* alias = call.op.schema().arguments()[position].alias_info();
     if (alias != nullptr && alias->isWrite())
       refuse_to_split("it writes a weight that several stages use");
@@ -96,6 +130,7 @@ void StageRun::use_loans(const OperatorCall& call) {
     if (geometry_of(loan) == geometry_of(tensor)) return loan;
     return loan.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   });
+  return used;
 }
 
 int StageRun::parameter_of(const at::Tensor& tensor) const {
@@ -110,15 +145,17 @@ int StageRun::parameter_of(const at::Tensor& tensor) const {
   return -1;
 }
 
+bool StageRun::is_in_batch(const at::Tensor& tensor) const {
+  return std::ranges::count(setting_.data, address_of(tensor), address_of) > 0;
+}
+
 bool StageRun::is_staged(const ProgramCall& called) {
-  const bool reruns = setting_.plan.stages() > setting_.arrangement.grid.positions();
   bool staged = called.generator.has_value();
   for (const auto& [tensor, written] : called.operands) {
     // State that outlasts the run must have one owner. Each rank may write its own batch, unless it
     // runs the program once for each of several stages.
     const bool lasting =
-        written && !common_.contains(address_of(tensor)) &&
-        (reruns || std::ranges::count(setting_.data, address_of(tensor), address_of) == 0);
+        written && !common_.contains(address_of(tensor)) && (reruns() || !is_in_batch(tensor));
     staged = parameter_of(tensor) >= 0 || staged ||
              setting_.marks.find(address_of(tensor)) != nullptr || lasting;
   }
@@ -131,7 +168,12 @@ void StageRun::run_everywhere(const OperatorCall& call, const ProgramCall& calle
                   [&](size_t, const at::Tensor& tensor) { given.push_back(address_of(tensor)); });
   run_below(call, called.dataless ? nullptr : setting_.below);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    if (std::ranges::count(given, address_of(result)) == 0) common_.insert(address_of(result));
+    if (!is_plain(result)) return;
+    // That is all that is seen of torch.tensor(), and of from_numpy(), whose memory may be older.
+    const bool lifted =
+        called.name == "aten::lift_fresh" && (result.storage().resizable() || !reruns());
+    if (!lifted && std::ranges::count(given, address_of(result)) > 0) return;
+    common_.try_emplace(address_of(result), result.storage().getWeakStorageImpl());
   });
 }
 
@@ -165,8 +207,7 @@ void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called,
     const Marks::Mark* before = setting_.marks.find(address_of(tensor));
     const bool this_runs =
         common_.contains(address_of(tensor)) || (before != nullptr && before->made_in == run_);
-    Marks::Mark& mark = claim(tensor, stage);
-    roots_.add(root_of(tensor));
+    Marks::Mark& mark = claim_written(tensor, stage);
     // What outlasts a run, this rank may have written itself, in an earlier stage of its own.
     mark.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
     if (this_runs && tensor.storage().resizable()) make_phantom(tensor.storage());
@@ -183,8 +224,7 @@ void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called,
     mark.absent = std::ssize(form.contents) < form.bytes;
     mark.made_in = run_;
   }
-  if (!utterance.random.empty())
-    at::Generator(*called.generator).set_state(tensor_of(utterance.random));
+  if (called.generator) draws_.pass_over(*called.generator, utterance);
 }
 
 bool StageRun::ends_before(const ProgramCall& called) {
@@ -206,7 +246,8 @@ bool StageRun::ends_before(const ProgramCall& called) {
     const int position = stage % setting_.arrangement.grid.positions();
     if (users.back() < stage && !setting_.arrangement.holdings[parameter].is_at(position)) {
       refuse_to_split("it uses '", name, "' in stage ", stage, ", and only stage ", users.back(),
-                      " has that. Pass an example= that takes this way through the model");
+                      " has that. Pass an example= that takes this way through the model; to call "
+                      "it several times in evaluation, use `with aliquot.gathered(model):`");
     }
   }
   if (needs_later && inside_region) {
@@ -223,12 +264,12 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
   Marks::Mark* mark = setting_.marks.find(address_of(tensor));
   if (mark == nullptr) return;
   mark->read_here = true;
-  if (!mark->absent) return;
+  if (mark->buffer ? mark->writer < 0 || mark->writer == setting_.stage : !mark->absent) return;
   if (mark->buffer || mark->run != run_) {
-    refuse_to_split(
-        reader, " in stage ", setting_.stage, " reads ",
-        mark->buffer ? "a buffer that stage " : "a tensor kept from an earlier pass, which stage ",
-        mark->writer, " wrote; choose cuts= that leave both in one stage");
+    refuse_to_split(reader, " in stage ", setting_.stage, " reads ",
+                    mark->buffer ? "a buffer or other lasting tensor that stage "
+                                 : "a tensor kept from an earlier pass, which stage ",
+                    mark->writer, " wrote; choose cuts= that leave both in one stage");
   }
   const Unintercepted plain;
   const InsideOperator not_the_programs;
@@ -264,12 +305,13 @@ void StageRun::run_own(const OperatorCall& call, const ProgramCall& called) {
     anchor = anchor || (!last_ && parameter >= 0 &&
                         parameter == setting_.plan.ends[setting_.stage].parameter);
     if (!written || parameter >= 0) continue;
-    claim(tensor, setting_.stage).written_here = true;
-    roots_.add(root_of(tensor));
+    claim_written(tensor, setting_.stage).written_here = true;
   }
   anchor_uses_ += anchor ? 1 : 0;
   since_anchor_ = anchor ? 0 : since_anchor_ + (called.converts ? 0 : 1);
 
+  if (called.generator) draws_.before(*called.generator, utterance);
+  result_.checkpointed = result_.checkpointed || (region_ != 0 && c10::GradMode::is_enabled());
   run_below(call, setting_.below);
   const std::vector<at::Tensor> made = describe_results(call, called, utterance);
   for (const at::Tensor& root : made) roots_.add(root);
@@ -277,13 +319,7 @@ void StageRun::run_own(const OperatorCall& call, const ProgramCall& called) {
     if (utterance.made[i].on < 0) claim(made[i], setting_.stage).written_here = true;
   }
   if (last_) return;
-  if (called.generator) {
-    const auto [draw, first] = last_draws_.try_emplace(called.generator->unsafeGetGeneratorImpl());
-    if (!first) operators[draw->second].random = {};
-    draw->second = operators.size();
-    const Unintercepted plain;
-    utterance.random = bytes_as_text(called.generator->get_state());
-  }
+  if (called.generator) draws_.after(*called.generator, utterance, operators);
   operators.push_back(std::move(utterance));
 }
 
@@ -295,6 +331,15 @@ Marks::Mark& StageRun::claim(const at::Tensor& tensor, int stage) {
     storages_.push_back(address_of(tensor));
   }
   mark.writer = stage;
+  return mark;
+}
+
+Marks::Mark& StageRun::claim_written(const at::Tensor& tensor, int stage) {
+  const bool state = setting_.marks.find(address_of(tensor)) == nullptr &&
+                     !common_.contains(address_of(tensor)) && !is_in_batch(tensor);
+  Marks::Mark& mark = claim(tensor, stage);
+  mark.buffer = mark.buffer || state;
+  roots_.add(root_of(tensor));
   return mark;
 }
 

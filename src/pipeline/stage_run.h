@@ -1,10 +1,11 @@
 #pragma once
 
-#include <unordered_set>
+#include <unordered_map>
 
 #include "base/holding.h"
 #include "comm/courier.h"
 #include "graph/binding.h"
+#include "pipeline/draws.h"
 #include "pipeline/loss_program.h"
 #include "pipeline/marks.h"
 #include "pipeline/roots.h"
@@ -25,6 +26,8 @@ struct StageResult {
   std::shared_ptr<Roots::Arrivals> arrivals;
   /// Of a rehearsal: the tensors that later stages might send gradients for.
   std::vector<at::Tensor> outputs;
+  /// Each backward pass through it runs a checkpointed function again.
+  bool checkpointed = false;
 };
 
 /// One run of the program for one stage: passes over the earlier stages' operators, runs its own,
@@ -67,9 +70,12 @@ class StageRun final : private Diversion {
 
   bool take(const OperatorCall& call) override;
   void lend_weights();
-  void use_loans(const OperatorCall& call);
+  /// Whether it has used any.
+  bool use_loans(const OperatorCall& call);
   /// Its number among this model's parameters, or -1.
   int parameter_of(const at::Tensor& tensor) const;
+  bool reruns() const { return setting_.plan.stages() > setting_.arrangement.grid.positions(); }
+  bool is_in_batch(const at::Tensor& tensor) const;
   bool is_staged(const ProgramCall& called);
   void run_everywhere(const OperatorCall& call, const ProgramCall& called);
   /// Moves on to the next utterance, and gives null once the earlier stages are over.
@@ -80,6 +86,7 @@ class StageRun final : private Diversion {
   void run_own(const OperatorCall& call, const ProgramCall& called);
   void fetch(const at::Tensor& tensor, const std::string& reader);
   Marks::Mark& claim(const at::Tensor& tensor, int stage);
+  Marks::Mark& claim_written(const at::Tensor& tensor, int stage);
   void number_views(const OperatorCall& call);
   int owner_of(int root, StorageAddress storage);
   void end_stage();
@@ -97,10 +104,9 @@ class StageRun final : private Diversion {
   Roots roots_;
   std::vector<StorageAddress> storages_;
   /// Storages that operators of all stages have made in this run.
-  std::unordered_set<StorageAddress> common_;
+  std::unordered_map<StorageAddress, c10::weak_intrusive_ptr<c10::StorageImpl>> common_;
   std::map<int, at::Tensor> loans_;
-  /// For each generator, the last of this stage's operators that drew from it.
-  std::map<const c10::GeneratorImpl*, size_t> last_draws_;
+  Draws draws_;
   uint64_t region_ = 0;
   int anchor_uses_ = 0;
   int since_anchor_ = 0;

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <set>
+
 #include "activations/value.h"
 #include "base/codec.h"
 #include "graph/intercept.h"
@@ -49,6 +51,17 @@ std::vector<at::Tensor> operand_tensors(const ProgramCall& called) {
   tensors.reserve(called.operands.size() + 1);
   for (const ProgramCall::Operand& operand : called.operands) tensors.push_back(operand.tensor);
   return tensors;
+}
+
+/// Equal for views that show the same elements by the same strides, however they are expanded.
+std::pair<int64_t, std::set<std::pair<int64_t, int64_t>>> elements_of_view(
+    const at::Tensor& tensor) {
+  std::set<std::pair<int64_t, int64_t>> dims;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) != 1 && tensor.stride(dim) != 0)
+      dims.emplace(tensor.size(dim), tensor.stride(dim));
+  }
+  return {tensor.storage_offset(), std::move(dims)};
 }
 
 class Describer {
@@ -102,7 +115,20 @@ class Describer {
       return other.dtype() == tensor.dtype() && other.is_conj() == tensor.is_conj();
     };
     const at::Tensor root = is_alike(root_of(tensor)) ? root_of(tensor) : tensor;
-    int viewed = find([&](auto& each) { return root_of(each).is_same(root) && is_alike(each); });
+    const auto is_kin = [&](const at::Tensor& each) {
+      return root_of(each).is_same(root) && is_alike(each);
+    };
+    int viewed = find(is_kin);
+    if (std::ranges::count_if(tensors_, is_kin) > 1) {
+      // As with broadcast_tensors. The gradient must pass through the one that it was made from.
+      viewed = find([&](auto& each) {
+        return is_kin(each) && elements_of_view(each) == elements_of_view(tensor);
+      });
+      if (viewed < 0) viewed = find([&](auto& each) { return each.is_same(root); });
+      if (viewed < 0)
+        refuse_to_split(called_.name,
+                        " gives a view of one of several views of a tensor; clone them");
+    }
     if (viewed < 0) {
       viewed = static_cast<int>(tensors_.size());
       make(root);
@@ -205,12 +231,14 @@ void make_phantom(const c10::Storage& storage) {
 uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
                       const std::function<int64_t(const ProgramCall::Operand&)>& place) {
   std::string text = called.name;
+  codec::write(text, c10::GradMode::is_enabled());
   for (const c10::IValue& argument : call.arguments()) sign(text, argument);
   for (const ProgramCall::Operand& operand : called.operands) {
     const at::Tensor& tensor = operand.tensor;
     const int64_t number = place(operand);
     codec::write(text, number);
     codec::write(text, tensor.scalar_type());
+    codec::write(text, tensor.requires_grad() && c10::GradMode::is_enabled());
     if (!is_plain(tensor)) continue;
     for (const int64_t size : tensor.sizes()) codec::write(text, size);
     // Hosts may round differently, which must not count for a table that each has computed.

@@ -70,8 +70,10 @@ struct Utterance {
   std::vector<Result> results = {};
   /// The generator's state after it, if it was the stage's last to draw from that.
   std::string random = {};
+  /// If it was the first to, and that is the program's own: a checksum of the state before it.
+  uint64_t random_start = 0;
 
-  auto fields() { return std::tie(signature, written, made, results, random); }
+  auto fields() { return std::tie(signature, written, made, results, random, random_start); }
 };
 
 /// One stage's part.

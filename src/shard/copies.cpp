@@ -1,6 +1,7 @@
 #include "shard/copies.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 
 namespace aliquot {
 namespace {
@@ -156,6 +157,13 @@ void Copies::exchange(const Batch& batch, const std::map<int, Stored>& totals,
     terms.push_back(
         rank == me ? own : courier.receive(concat(batch.key, " at ", rank), what).tensors.at(0));
   }
+  const Grid& grid = shards_.mesh().grid();
+  for (size_t i = 1; i < terms.size(); ++i) {
+    if (grid.place(batch.ranks[i]).position != grid.place(batch.ranks[i - 1]).position) continue;
+    const at::Tensor norms =
+        at::stack({(terms[i] - terms[i - 1]).norm(), terms[i].norm()}).to(at::kDouble).square();
+    drift_ = drift_.defined() ? drift_ + norms : norms;
+  }
   Range place;
   std::vector<Addend> addends(terms.size());
   for (const Run& run : runs) {
@@ -167,6 +175,23 @@ void Copies::exchange(const Batch& batch, const std::map<int, Stored>& totals,
     std::optional<double>& of_span = squares.at(run.span);
     of_span = of_span && of_run ? std::optional(*of_span + *of_run) : std::nullopt;
   }
+}
+
+/// Kernels need not be deterministic, but tensor-parallel ranks that made the same pass have nearly
+/// the same gradients for what they all hold.
+void Copies::require_little_drift() {
+  constexpr double kMostDrift = 0.02;
+  const at::Tensor drift = std::exchange(drift_, {});
+  if (!drift.defined() || !((drift[0] / drift[1]).item<double>() > kMostDrift * kMostDrift) ||
+      !drift.isfinite().all().item<bool>()) {
+    return;
+  }
+  const std::string cause =
+      "the tensor-parallel ranks have not made the same pass, as their gradients differ. Give the "
+      "ranks of one aliquot.layout(model).data_rank the same batches, and the same seeds for "
+      "Python's and NumPy's random numbers";
+  shards_.mesh().world().sequencer().abandon(cause);
+  fail(cause);
 }
 
 void Copies::combine(const Assembly& assembly, bool changed, const std::string& call,
@@ -187,6 +212,7 @@ void Copies::combine(const Assembly& assembly, bool changed, const std::string& 
 
   const Stopwatch watch(shards_.times().reduce);
   for (const Batch& batch : batches_) exchange(batch, totals, squares);
+  require_little_drift();
   const Mesh& mesh = shards_.mesh();
   for (const auto& [parameter, total] : totals) {
     const int first_position =

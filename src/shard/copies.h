@@ -48,7 +48,11 @@ class Copies {
   void exchange(const Batch& batch, const std::map<int, Stored>& totals,
                 std::map<int, std::optional<double>>& squares);
 
+  void require_little_drift();
+
   Shards& shards_;
+  /// The squares of the differences between tensor ranks' terms, and of the terms.
+  at::Tensor drift_;
   /// Whether any rank has a copy.
   bool any_ = false;
   std::vector<Batch> batches_;

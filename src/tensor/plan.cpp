@@ -1,36 +1,18 @@
 #include "tensor/plan.h"
 
-#include <fnmatch.h>
-
 #include <numeric>
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/patterns.h"
 #include "tensor/styles.h"
 
 namespace aliquot {
 namespace {
 
-bool is_covered(const std::string& name, const std::string& pattern) {
-  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
-         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
-}
-
 /// The module's name with its dot, or nothing for the model itself.
 std::string prefix_of(const std::string& name) {
   return name.substr(0, name.rfind('.') + 1);
-}
-
-void require_covered(const std::string& pattern, const NamedTensors& parameters) {
-  std::vector<std::string> candidates{""};
-  for (const auto& [name, tensor] : parameters) {
-    if (is_covered(name, pattern)) return;
-    candidates.push_back(name);
-    candidates.push_back(name.substr(0, name.rfind('.')));
-  }
-  fail<OptionError>("tensor_plan names \"", pattern,
-                    "\", which has no parameters; the nearest is \"", nearest(pattern, candidates),
-                    '"');
 }
 
 /// A split, or why there can be none.
@@ -78,14 +60,16 @@ class SplitChooser {
                const std::vector<std::pair<std::string, std::string>>& plan,
                const TensorHints& hints)
       : ranks_(ranks), hints_(hints) {
-    for (const auto& [name, tensor] : parameters) tensors_[name] = tensor;
+    std::vector<std::string> names;
+    names.reserve(parameters.size());
+    for (const auto& [name, tensor] : parameters) tensors_[names.emplace_back(name)] = tensor;
     for (const TensorHints::Layer& layer : hints.layers) {
       layers_[layer.name.empty() ? "" : layer.name + '.'] = &layer;
     }
     entries_.reserve(plan.size());
     for (const auto& [pattern, text] : plan) {
       entries_.push_back({pattern, text, parse_style(pattern, text)});
-      require_covered(pattern, parameters);
+      require_matches("tensor_plan", {pattern}, names);
     }
   }
 
@@ -93,7 +77,7 @@ class SplitChooser {
     const auto found = layers_.find(prefix_of(name));
     const TensorHints::Layer* layer = found == layers_.end() ? nullptr : found->second;
     for (const Entry& entry : entries_) {
-      if (!is_covered(name, entry.pattern)) continue;
+      if (!lies_under(name, entry.pattern)) continue;
       const Attempt made = attempt(name, entry.style, layer);
       if (!made.obstacle.empty()) {
         fail<OptionError>("tensor_plan[\"", entry.pattern, "\"]=\"", entry.text,
@@ -125,7 +109,10 @@ class SplitChooser {
       const int dim = of_inputs == transposed ? 0 : 1;
       return deal_out(dim, tensor.size(dim), style, ranks_);
     }
-    const auto weight = tensors_.find(prefix_of(name) + "weight");
+    // As "in_proj_bias" goes with "in_proj_weight".
+    const auto weight = tensors_.find(
+        (name.ends_with("_bias") ? name.substr(0, name.rfind('_') + 1) : prefix_of(name)) +
+        "weight");
     if (tensor.dim() != 1 || weight == tensors_.end() || weight->second.dim() != 2) {
       return {
           {},

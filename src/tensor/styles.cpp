@@ -53,6 +53,26 @@ constexpr auto kDuties = std::to_array<std::pair<const char*, Duty>>({
     {"crossattention.output.dense", Duty::kAttentionOutput},
     {"intermediate.dense", Duty::kUp},
     {"output.dense", Duty::kDown},
+    // ViT
+    {"attention.query", Duty::kQuery},
+    {"attention.key", Duty::kKeyOrValue},
+    {"attention.value", Duty::kKeyOrValue},
+    // T5
+    {"SelfAttention.q", Duty::kQuery},
+    {"SelfAttention.k", Duty::kKeyOrValue},
+    {"SelfAttention.v", Duty::kKeyOrValue},
+    {"SelfAttention.o", Duty::kAttentionOutput},
+    {"EncDecAttention.q", Duty::kQuery},
+    {"EncDecAttention.k", Duty::kKeyOrValue},
+    {"EncDecAttention.v", Duty::kKeyOrValue},
+    {"EncDecAttention.o", Duty::kAttentionOutput},
+    {"DenseReluDense.wi", Duty::kUp},
+    {"DenseReluDense.wi_0", Duty::kUp},
+    {"DenseReluDense.wi_1", Duty::kUp},
+    {"DenseReluDense.wo", Duty::kDown},
+    // The MLPs of Bloom and Falcon
+    {"dense_h_to_4h", Duty::kUp},
+    {"dense_4h_to_h", Duty::kDown},
 });
 
 constexpr auto kTransformersStyles = std::to_array<std::pair<const char*, Axis>>({
@@ -136,6 +156,11 @@ Style parse_style(const std::string& pattern, const std::string& text) {
   std::istringstream words(text);
   std::string word;
   words >> word;
+  for (const auto& [theirs, axis] : kTransformersStyles) {
+    if (word != theirs) continue;
+    fail<OptionError>(option, "=\"", word, "\" is Transformers' name; use \"",
+                      axes.at(static_cast<size_t>(axis)), '"');
+  }
   check_choice(option, word, axes);
   Style style{static_cast<Axis>(std::find(axes.begin(), axes.end(), word) - axes.begin())};
   while (words >> word) {

@@ -14,19 +14,31 @@ model = torch.nn.Sequential(*(torch.nn.Linear(9, 9) for _ in range(3)))
 model.register_buffer("count", torch.zeros(9))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 kept = {}
+lasting = torch.zeros(9)
+generator = torch.Generator().manual_seed(0)
 
 
 def loss_fn(model, batch):
     x, wrong = batch
     first = model[0](x)
     unread = first.detach().sin()
-    if wrong and fault == "draws":
+    if wrong and fault in ("draws", "drifts"):
         first = first * random.random()  # at fault
     if wrong and fault == "reads":
         first.tolist()  # at fault
     if wrong and fault == "shares_a_buffer":
         first = first + model.count
+    if wrong and fault == "shares_state":
+        lasting.add_(x)
+    if wrong and fault == "shares_a_generator":
+        first = first + torch.randn(9, generator=generator)
     second = model[1](first)
+    if wrong and fault == "shares_state":
+        second = second + lasting  # at fault
+    if wrong and fault == "shares_a_generator":
+        second = second + torch.randn(9, generator=generator)  # at fault
+    if wrong and fault == "hooks_late":
+        first.register_hook(torch.sign)
     if wrong and fault == "goes_back":
         second = model[0](second)  # at fault
     if wrong and fault == "remembers":
@@ -41,8 +53,13 @@ def loss_fn(model, batch):
 
 
 schedule = "pipedream-2bw" if fault == "clears" else "1f1b"
-aliquot.prepare(model, optimizer, pipeline=3, cuts=["1", "2"], schedule=schedule, timeout=600)
+options = {"pipeline": 3, "cuts": ["1", "2"], "schedule": schedule}
+if fault == "drifts":
+    options = {"tensor": 3, "tensor_plan": {"1": "column", "2": "row"}}
+aliquot.prepare(model, optimizer, timeout=600, **options)
 aliquot.train_step(model, optimizer, loss_fn, [(torch.ones(9), False)] * 3)
+if fault == "hooks_a_module":
+    model[1].register_full_backward_hook(lambda *_: None)
 if fault == "clears":
     optimizer.zero_grad()
 aliquot.train_step(model, optimizer, loss_fn, [(torch.ones(9), True)] * 3)

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 import torch
-from reference import Turn, adamw, assert_identical, assert_same_weights, rank, size
+from reference import Turn, adamw, assert_identical, assert_same_weights, linears, rank, size
 from staged import SYNCHRONOUS, Staged, as_sum, rows, squares, tower
 from test_splitting import Tied, tied_loss, words
 from torch import nn
@@ -229,6 +229,34 @@ def test_pipedream_equals_its_simulation(vertical_sync, activations, calls):
     )
     assert_delayed(model, expected, scenario, groups)
     assert aliquot.stats(model).steps == 12
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.t(), x.t() @ gradient
+
+
+@pytest.mark.ranks(2)
+def test_a_custom_function_gets_the_stashed_weights_in_backward():
+    def forward(m, x):
+        return m["c"](Product.apply(m["a"](x), m["b"].weight))
+
+    scenario = Staged(
+        lambda: linears("abc"), lambda m, x: squares(lambda x: forward(m, x), x), steps=2
+    )
+    model, optimizer = scenario.prepared(pipeline=2, cuts="c", schedule="pipedream")
+    scenario.train(model, optimizer)
+    groups = [[batch] for step in range(2) for batch in scenario.batches(0, step)]
+    assert_delayed(
+        model, simulate(scenario, groups, lambda name: name[0] != "c", int), scenario, groups
+    )
 
 
 @pytest.mark.ranks(4)

@@ -163,6 +163,35 @@ def a_weight_in_a_product_and_outside_it(m, x):
     return m["f"](m["e"](h).tanh()) + m["f"].bias.square()
 
 
+def views_of_one_tensor_are_broadcast(m, x):
+    h = m["b"](m["a"](x)).exp()
+    normal = torch.distributions.Normal(h[:, :8], h[:, 8:])
+    out = m["f"](m["e"](m["d"](m["c"](x))))
+    return out + normal.log_prob(out[:, 1:]).mean()
+
+
+def modes_are_set_around_the_cuts(m, x):
+    m["a"].requires_grad_(False)
+    frozen = m["a"](x)
+    m["a"].requires_grad_(True)
+    h = m["a"](x)
+    m["a"].requires_grad_(False)
+    torch.set_grad_enabled(False)
+    target = m["c"](m["b"](x))
+    torch.set_grad_enabled(True)
+    out = m["f"](m["e"](m["d"](h + frozen))) + target
+    m["a"].requires_grad_(True)
+    return out
+
+
+def tensors_that_no_operator_made(m, x):
+    for _ in range(8):
+        x.sin()
+        scale = torch.tensor([1.0] * 9)
+        scale *= 0.5
+    return m["f"](m["e"](m["d"](m["c"](m["b"](m["a"](x)) * scale)))) * scale
+
+
 PROGRAMS = {
     each.__name__: each
     for each in (
@@ -179,6 +208,9 @@ PROGRAMS = {
         a_frozen_start,
         one_layer_everywhere,
         a_weight_in_a_product_and_outside_it,
+        views_of_one_tensor_are_broadcast,
+        modes_are_set_around_the_cuts,
+        tensors_that_no_operator_made,
     )
 } | {"reentrant": checkpointed(True), "non_reentrant": checkpointed(False)}
 
@@ -467,11 +499,32 @@ def test_too_few_layers():
 
 
 @pytest.mark.ranks(2)
-def test_ranks_of_one_pipeline_must_be_given_the_same_batches():
-    model, optimizer = Staged().prepared(pipeline=2)
-    with pytest.raises(aliquot.Error, match=r"different data.*data_rank"):
-        aliquot.train_step(model, optimizer, squares, [rows(Turn(rank(), 0))])
+@pytest.mark.parametrize("axis", ["pipeline", "tensor"])
+def test_ranks_with_one_data_rank_must_be_given_the_same_batches(axis):
+    plan = {"tensor_plan": {"*.up": "column", "*.down": "row"}} if axis == "tensor" else {}
+    model, optimizer = Staged().prepared(**{axis: 2}, **plan)
+    nearly = torch.zeros(2000, 9)
+    nearly[1001, 4] = rank()
+    for batch in (nearly, {"labels": nearly.numpy()}, (rows(Turn(0, 0)), rank())):
+        with pytest.raises(aliquot.Error, match=r"different data.*data_rank"):
+            aliquot.train_step(model, optimizer, squares, [batch])
     with pytest.raises(aliquot.Error, match="different numbers"):
         aliquot.train_step(model, optimizer, squares, [rows(Turn(0, 0))] * (1 + rank()))
     aliquot.train_step(model, optimizer, squares, [rows(Turn(0, 0))])
     assert aliquot.stats(model).steps == 1
+
+
+@pytest.mark.ranks(2)
+def test_zero_bubble_runs_a_checkpointed_function_again_only_once():
+    def build():
+        return nn.Sequential(nn.Linear(9, 9), nn.Sequential(nn.Linear(9, 9), nn.BatchNorm1d(9)))
+
+    def loss(model, x):
+        return squares(
+            lambda x: checkpoint(lambda h: model[1](h).sin(), model[0](x), use_reentrant=False), x
+        )
+
+    model, _, expected = Staged(build, loss, lambda turn: turn.numbers(8, 9)).check(
+        pipeline=2, schedule="zero-bubble"
+    )
+    assert model[1][1].num_batches_tracked == expected[1][1].num_batches_tracked

@@ -18,6 +18,7 @@ from reference import (
     sgd,
     size,
 )
+from staged import Staged
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -333,3 +334,19 @@ def test_asking_autograd_for_a_split_weights_gradient_is_refused():
     parameters = list(model.parameters())
     with pytest.raises(RuntimeError, match="cannot be among the inputs"):
         torch.autograd.grad(model(torch.ones(4)).sum(), parameters, allow_unused=True)
+
+
+@pytest.mark.ranks(2)
+def test_torchs_own_attention_and_the_account_of_what_was_split():
+    def build():
+        return nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, 0.0))
+
+    scenario = Staged(build, batch=lambda turn: turn.numbers(3, 2, 8))
+    plan = {"*.in_proj_*": "column parts=3 heads=2", "*.out_proj": "row heads=2"}
+    model, *_ = scenario.check(tensor=2, tensor_plan=plan)
+    account = "46% of the weights are split; the largest that is whole is 0.linear1.weight"
+    assert account in aliquot.stats(model).plan
+    with pytest.raises(aliquot.OptionError, match='use "column"'):
+        scenario.prepared(tensor=2, tensor_plan={"*.linear1": "colwise"})
+    with pytest.raises(aliquot.OptionError, match=r'the nearest is "0\.self_attn"'):
+        scenario.prepared(tensor=2, tensor_plan={"self_attn": "column"})
