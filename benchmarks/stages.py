@@ -1,7 +1,8 @@
 """The largest model that trains as a pipeline of 1, 2, 4 and 8 stages, under one cap a rank.
 
 The model is a stack of residual MLP blocks under AdamW, built with `empty_weights`. A trial trains
-it for two steps. It passes if, on every rank, the kernel's high-water mark of resident memory,
+it for two steps, with the cap as its `memory` and no disk.
+It passes if, on every rank, the kernel's high-water mark of resident memory,
 above what the process held before, is within the cap. All ranks are forked from this process.
 """
 
@@ -37,7 +38,7 @@ def loss_fn(model: nn.Module, rows: torch.Tensor) -> torch.Tensor:
     return nn.functional.mse_loss(model(rows), rows)
 
 
-def run_rank(rank: int, stages: int, port: int, blocks: int, results: Connection) -> None:
+def run_rank(rank: int, stages: int, port: int, cap: int, blocks: int, results: Connection) -> None:
     os.environ.update(
         RANK=str(rank), WORLD_SIZE=str(stages), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )
@@ -47,7 +48,13 @@ def run_rank(rank: int, stages: int, port: int, blocks: int, results: Connection
     with aliquot.empty_weights():
         model = nn.Sequential(*(Block() for _ in range(blocks)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    aliquot.prepare(model, optimizer, pipeline=stages, example=(loss_fn, batches[0]))
+    try:
+        aliquot.prepare(
+            model, optimizer, pipeline=stages, memory=cap, example=(loss_fn, batches[0])
+        )
+    except aliquot.OptionError:
+        results.send(cap + 1)
+        return
     for _ in range(2):
         aliquot.train_step(model, optimizer, loss_fn, batches)
     results.send(status("VmHWM") - before)
@@ -59,7 +66,7 @@ def trial(stages: int, cap: int, blocks: int) -> Trial | None:
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     ranks = [
-        context.Process(target=run_rank, args=(rank, stages, port, blocks, theirs))
+        context.Process(target=run_rank, args=(rank, stages, port, cap, blocks, theirs))
         for rank in range(stages)
     ]
     for each in ranks:

@@ -31,7 +31,7 @@ import aliquot
         ({"unit_bytes": 0}, "unit_bytes=0"),
         ({"unit_bytes": "lots"}, 'unit_bytes="lots" is not a size'),
         ({"timeout": -1}, "timeout=-1"),
-        ({"pipeline": 2}, "pipeline=2 is not available"),
+        ({"pipeline": 2}, "pipeline=2 needs example="),
         ({"offload": "disk"}, 'offload="disk" needs offload_dir'),
         ({"offload_optimizer": "disc"}, 'offload_optimizer="disc" is not one of'),
         ({"activations": "swap"}, 'activations="swap" on a CPU needs offload_dir'),
