@@ -102,6 +102,7 @@ add_library(aliquot SHARED
   src/pipeline/roots.cpp
   src/pipeline/shared_state.cpp
   src/pipeline/stage_run.cpp
+  src/pipeline/stage_tensors.cpp
   src/pipeline/stash.cpp
   src/pipeline/transcript.cpp
   src/engine/access.cpp

@@ -16,7 +16,7 @@ constexpr const char* kArranging = "prepare()";
 /// About what recomputing leaves of a stage's activations.
 constexpr double kRecomputedShare = 0.15;
 
-using Numbers = std::unordered_map<const c10::TensorImpl*, int>;
+using ParameterNumbers = std::unordered_map<const c10::TensorImpl*, int>;
 
 std::string divisors_of(int count) {
   std::vector<std::string> divisors;
@@ -52,7 +52,7 @@ Grid make_grid(const Options& options, int ranks) {
 }
 
 std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& blueprint,
-                                const Numbers& numbers, const Options& options) {
+                                const ParameterNumbers& numbers, const Options& options) {
   std::vector<NamedCut> cuts;
   cuts.reserve(options.cuts.size());
   for (const std::string& pattern : options.cuts) {
@@ -67,7 +67,8 @@ std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& bluepri
 }
 
 /// With no example, modules are taken to run in the order in which they were added.
-StagePlan cut_in_order(const ModelSpec& model, const Numbers& numbers, const Options& options) {
+StagePlan cut_in_order(const ModelSpec& model, const ParameterNumbers& numbers,
+                       const Options& options) {
   StagePlan plan;
   plan.ends.resize(options.cuts.size());
   plan.users.resize(numbers.size());
@@ -159,7 +160,7 @@ std::string describe_splits(const Blueprint& blueprint, const std::vector<Split>
 Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Options& options,
                 int ranks) {
   Grid grid = make_grid(options, ranks);
-  Numbers numbers;
+  ParameterNumbers numbers;
   for (const at::Tensor& tensor : blueprint.tensors) {
     numbers.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(numbers.size()));
   }

@@ -57,7 +57,7 @@ thread_local bool inside_operator = false;
 
 using DeferralLock = std::lock_guard<std::recursive_mutex>;
 
-bool is_plain(const at::Tensor& tensor) {
+bool is_tapeable(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_meta() && !tensor.is_nested() &&
          !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python) &&
          tensor.unsafeGetTensorImpl()->unsafe_storage();
@@ -75,7 +75,7 @@ uint64_t fingerprint_of(const c10::Storage& storage) {
 }
 
 Tracked* find_tracked(const at::Tensor& tensor) {
-  if (!is_plain(tensor)) return nullptr;
+  if (!is_tapeable(tensor)) return nullptr;
   const auto found = deferral().tracked.find(tensor.storage().unsafeGetStorageImpl());
   return found == deferral().tracked.end() ? nullptr : &found->second;
 }
@@ -217,7 +217,7 @@ class Call {
     for (const Use& use : uses_) {
       const Tracked* tracked = find_unchanged(use.tensor);
       if (tracked == nullptr && !required &&
-          (use.written || !is_plain(use.tensor) || use.tensor.nbytes() > kLargestConstant)) {
+          (use.written || !is_tapeable(use.tensor) || use.tensor.nbytes() > kLargestConstant)) {
         return std::nullopt;
       }
       operands.push_back(tracked == nullptr ? Tape::Operand{}
@@ -321,7 +321,7 @@ class Call {
     for_each_tensor(top(), [&](size_t, const at::Tensor& result) {
       const auto is_source = [&](const Use& use) { return lies_in(use.tensor, result.storage()); };
       storages.push_back(-1);
-      if (!is_plain(result) || find_tracked(result) != nullptr ||
+      if (!is_tapeable(result) || find_tracked(result) != nullptr ||
           std::any_of(uses_.begin(), uses_.end(), is_source)) {
         return;
       }

@@ -20,14 +20,14 @@ struct Task {
 };
 
 /// A task's numbers, while its leases last.
-struct Operands {
+struct UpdateOperands {
   Task* task;
   Values weights;
   Values gradients;
   std::array<at::Tensor, 3> moments = {};
 };
 
-void run_with_aten(const Operands& operands) {
+void run_with_aten(const UpdateOperands& operands) {
   Task& task = *operands.task;
   with_rule(task.update.rule, [&]<Rule kRule>() {
     const at::Tensor weight = widen(operands.weights);
@@ -44,14 +44,14 @@ void run_with_aten(const Operands& operands) {
   });
 }
 
-void compute(const std::vector<Operands>& all) {
+void compute(const std::vector<UpdateOperands>& all) {
   struct Chunk {
-    const Operands* operands;
+    const UpdateOperands* operands;
     int64_t offset;
     Squares squares = {};
   };
   std::vector<Chunk> chunks;
-  for (const Operands& operands : all) {
+  for (const UpdateOperands& operands : all) {
     if (kernels_for(operands.weights.narrow) == nullptr) {
       run_with_aten(operands);
       continue;
@@ -65,7 +65,7 @@ void compute(const std::vector<Operands>& all) {
   at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t, int64_t) {
     for (size_t index = next++; index < chunks.size(); index = next++) {
       Chunk& chunk = chunks[index];
-      const Operands& of = *chunk.operands;
+      const UpdateOperands& of = *chunk.operands;
       const auto moment = [&](int i) {
         return static_cast<float*>(numbers_at({of.moments.at(i)}, chunk.offset).narrow);
       };
@@ -102,7 +102,7 @@ void run(Shards& shards, std::vector<Task>& tasks) {
     return leases;
   };
   stream_leases(tasks.size(), store.bytes_ahead(), start, [&](size_t index, std::span<Leases> run) {
-    std::vector<Operands> all;
+    std::vector<UpdateOperands> all;
     for (Leases& leases : run) {
       all.push_back({&tasks[index++], leases[0].values(), leases[1].values()});
       for (size_t i = 2; i < leases.size(); ++i) all.back().moments.at(i - 2) = leases[i].tensor();

@@ -138,7 +138,7 @@ class Outliner final : public Diversion {
       if (!parameters_.contains(address_of(tensor)) || !is_deferred(tensor)) return tensor;
       const Unintercepted plain;
       const double number = 1 / static_cast<double>(tensor.dim() > 1 ? tensor.size(-1) + 1 : 1);
-      const at::Tensor numbers = at::full(tensor.sizes(), number, tensor.options());
+      at::Tensor numbers = at::full(tensor.sizes(), number, tensor.options());
       stand_ins_.insert(address_of(numbers));
       if (!tensor.requires_grad()) return numbers;
       // A leaf would live as long as the graph.

@@ -174,8 +174,8 @@ TEST(Schedule, InterleavingDividesTheBubbleByTheChunks) {
             time_step(kInterleaved, shape, m, {12.0 / v, 12.0 / v, 12.0 / v});
         EXPECT_EQ(times.idle[0], (p - 1) * 36.0 / v) << name_case(kInterleaved, shape, m);
       }
-      EXPECT_EQ(time_step(kInterleaved, shape, 3 * p).peak_in_flight,
-                passes_in_flight(kInterleaved, shape, 3 * p));
+      EXPECT_EQ(time_step(kInterleaved, shape, int64_t{3} * p).peak_in_flight,
+                passes_in_flight(kInterleaved, shape, int64_t{3} * p));
     }
   }
 }
@@ -396,7 +396,8 @@ TEST(Schedule, HastenedProgramsCannotDeadlockAndEndSooner) {
   }
   const PipelineShape two = even_shape(2);
   EXPECT_EQ(spell_passes(hastened(k1F1B, two, 2)[1]), "F0 B0 F1 I1 W1");
-  EXPECT_EQ(time_evenly(two, hastened(k1F1B, two, 8)).makespan, time_step(k1F1B, two, 8).makespan - 1);
+  EXPECT_EQ(time_evenly(two, hastened(k1F1B, two, 8)).makespan,
+            time_step(k1F1B, two, 8).makespan - 1);
 }
 
 }  // namespace
