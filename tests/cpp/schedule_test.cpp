@@ -389,7 +389,7 @@ TEST(Schedule, HastenedProgramsCannotDeadlockAndEndSooner) {
   for (const Schedule schedule : {kGPipe, k1F1B, kInterleaved, kZeroBubble}) {
     for (const PipelineShape& shape : shapes_for(schedule)) {
       for (const int64_t count : {0, 1, 2, 5, 12}) {
-        ASSERT_EQ(fault_in(shape, {hastened(schedule, shape, count)}, count), "")
+        ASSERT_EQ(fault_in(shape, {hastened(schedule, shape, count)}, count), "no error")
             << name_case(schedule, shape, count);
       }
     }
