@@ -14,6 +14,7 @@
 #include "graph/nodes.h"
 #include "graph/storage.h"
 #include "memory/buffer.h"
+#include "memory/meter.h"
 #include "pipeline/costs.h"
 
 namespace aliquot {
@@ -242,6 +243,13 @@ void run_example(const OutlineSubject& subject, Outliner& outliner) {
   const Intercepted users_code;
   const c10::AutoGradMode with_gradients(true);
   const Diverted diverted(&outliner);
+  // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
+  Meter own_pages(at::kCPU);
+  own_pages.start();
+  const auto at_end = c10::make_scope_exit([&] {
+    own_pages.stop();
+    Meter::release_spare_pages();
+  });
   subject.loss();
 }
 
