@@ -5,7 +5,8 @@ set -euo pipefail
 python=${1:-python3}
 missing=()
 for pair in g++:g++ cmake:cmake ninja:ninja-build ccache:ccache \
-  clang-format:clang-format clang-tidy:clang-tidy "$python":python3; do
+  clang-format:clang-format clang-tidy:clang-tidy "$python":python3 \
+  ip:iproute2 mpirun:openmpi-bin; do
   command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
 done
 "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)

@@ -1,5 +1,7 @@
 """A test marked `ranks(2, 3)` runs on every rank of a job, once for each of those sizes.
 
+`hosts((2, 2), (1, 2), "abab")` does so with the ranks on hosts made of namespaces, given as rank
+counts or as a letter a rank. With `named_hosts`, the ranks only say so, through ALIQUOT_HOST.
 Its `stage` and `transport` arguments, unless it sets them itself, take every value.
 A test marked `cmake("examples/cpp")` gets the folder of that project's build as `built`.
 """
@@ -9,13 +11,16 @@ import inspect
 
 import pytest
 from processes import ROOT, Build, start_servers, stop_servers
-from rank_pool import RankPool
+from rank_pool import RankPool, count_ranks
 
+POOLED = ("ranks", "hosts", "named_hosts")
 _pools = {}
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **environment): run on each rank of a job")
+    config.addinivalue_line("markers", "hosts(*layouts, **environment): the same, in namespaces")
+    config.addinivalue_line("markers", "named_hosts(*layouts, **environment): on pretend hosts")
     config.addinivalue_line("markers", "cmake(project): build it against the installed package")
 
 
@@ -24,10 +29,20 @@ def job_size():
     """Only here to be parametrized."""
 
 
+def pool_marker(node):
+    return next((mark for mark in node.iter_markers() if mark.name in POOLED), None)
+
+
+def shape_name(shape):
+    if isinstance(shape, int):
+        return f"{shape}ranks"
+    return shape if isinstance(shape, str) else "+".join(map(str, shape))
+
+
 def pytest_generate_tests(metafunc):
     given = ",".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
-    if marker := metafunc.definition.get_closest_marker("ranks"):
-        metafunc.parametrize("job_size", marker.args, ids=lambda size: f"{size}ranks")
+    if marker := pool_marker(metafunc.definition):
+        metafunc.parametrize("job_size", marker.args, ids=shape_name)
     for name, values in (("stage", [0, 1, 2, 3]), ("transport", ["auto", "c10d"])):
         if name in metafunc.fixturenames and name not in given:
             metafunc.parametrize(name, values)
@@ -36,8 +51,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session", autouse=True)
 def servers(request):
     """Those that the marked tests will need import torch side by side, not each in its turn."""
-    marks = (mark for item in request.session.items for mark in item.iter_markers("ranks"))
-    start_servers(max((max(mark.args) for mark in marks), default=0))
+    marks = filter(None, map(pool_marker, request.session.items))
+    start_servers(max((count_ranks(shape) for mark in marks for shape in mark.args), default=0))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,10 +73,29 @@ def built(request, builds):
     return builds[request.node.get_closest_marker("cmake").args[0]].finish()
 
 
-def run_on_ranks(size, function, arguments, environment):
-    key = (size, *environment.items())
+def need_hosts():
+    from hosts import obstacle
+
+    if reason := obstacle():
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def make_network():
+    """Takes the arguments of `hosts.Network`."""
+    from hosts import Network
+
+    need_hosts()
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Network(*arguments, **options))
+
+
+def run_on_ranks(shape, function, arguments, environment, kind="ranks"):
+    if kind == "hosts":
+        need_hosts()
+    key = (kind, shape, *environment.items())
     if key not in _pools:
-        _pools[key] = RankPool(size, environment)
+        _pools[key] = RankPool(kind, shape, environment)
     if problem := _pools[key].run(function.__module__, function.__name__, arguments):
         _pools.pop(key).close()
         pytest.fail(problem, pytrace=False)
@@ -75,12 +109,12 @@ def on_ranks():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    marker = pyfuncitem.get_closest_marker("ranks")
+    marker = pool_marker(pyfuncitem)
     if marker is None:
         return None
     function = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
-    run_on_ranks(pyfuncitem.funcargs["job_size"], function, arguments, marker.kwargs)
+    run_on_ranks(pyfuncitem.funcargs["job_size"], function, arguments, marker.kwargs, marker.name)
     return True
 
 

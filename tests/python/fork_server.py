@@ -5,6 +5,7 @@ A program runs as `__main__` and ends through the interpreter's own exit, so exi
 """
 
 import atexit
+import ctypes
 import gc
 import multiprocessing.connection
 import multiprocessing.reduction
@@ -35,9 +36,10 @@ class ForkServer:
         self._process.wait()
         self._link.close()
 
-    def start(self, arguments, environment, log, fds):
+    def start(self, arguments, environment, log, fds, host=None):
         """Runs `python *arguments`, with the numbers of its copies of `fds` as more arguments."""
-        self._link.send(("start", arguments, environment, os.getcwd(), len(fds)))
+        namespaces = host.paths if host else []
+        self._link.send(("start", arguments, environment, namespaces, os.getcwd(), len(fds)))
         for fd in (log.fileno(), *fds):
             multiprocessing.reduction.send_handle(self._link, fd, self._process.pid)
         return Forked(self, self._link.recv())
@@ -96,11 +98,19 @@ def serve(link):
         link.send(pid)
 
 
-def become(arguments, environment, folder, log, *fds):
+def enter(namespace):
+    with open(namespace) as file:
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0) != 0:
+            raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
+
+
+def become(arguments, environment, namespaces, folder, log, *fds):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
+    for namespace in namespaces:
+        enter(namespace)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -15,6 +15,7 @@ from fork_server import ForkServer
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+sys.path.append(str(ROOT / "benchmarks"))  # for hosts.py
 
 # One for each rank, so that a job's ranks differ in hash seed, addresses and random state.
 _servers = []
@@ -39,8 +40,31 @@ def torchrun_variables(rank, size):
     return {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
 
 
-def _start_fresh(arguments, environment, log, fds):
-    command = [sys.executable, *arguments, *map(str, fds)]
+def placement(layout):
+    """Each rank's host, from the hosts' rank counts, as (1, 2), or a letter a rank, as "abb"."""
+    if isinstance(layout, str):
+        return [ord(letter) - ord("a") for letter in layout]
+    return [host for host, count in enumerate(layout) for _ in range(count)]
+
+
+def on_named_hosts(layout):
+    """For `Job`: the ranks only claim to be on different hosts."""
+    return {
+        "variables": lambda rank, size: (
+            torchrun_variables(rank, size) | {"ALIQUOT_HOST": f"host{placement(layout)[rank]}"}
+        )
+    }
+
+
+def on_hosts(network, layout):
+    """For `Job`: the ranks run on the hosts of a `hosts.Network`."""
+    hosts = [network.hosts[host] for host in placement(layout)]
+    shared = {"MASTER_ADDR": hosts[0].name, "GLOO_SOCKET_IFNAME": None}
+    return {"hosts": hosts, "variables": lambda rank, size: torchrun_variables(rank, size) | shared}
+
+
+def _start_fresh(arguments, environment, log, fds, host):
+    command = [*(host.enter if host else []), sys.executable, *arguments, *map(str, fds)]
     return subprocess.Popen(command, env=environment, stdout=log, stderr=log, pass_fds=fds)
 
 
@@ -60,10 +84,18 @@ class Job:
 
     They are forked from processes that have imported torch, unless `fresh` is set or `environment`
     has a variable other than Aliquot's own, which a library might read only as it loads.
+    `variables` gives each rank's own, and None for one to remove.
     """
 
     def __init__(
-        self, size, arguments, environment=None, variables=torchrun_variables, fds=None, fresh=False
+        self,
+        size,
+        arguments,
+        environment=None,
+        variables=torchrun_variables,
+        fds=None,
+        fresh=False,
+        hosts=None,
     ):
         environment, arguments = environment or {}, list(map(str, arguments))
         fresh = fresh or not all(name.startswith("ALIQUOT_") for name in environment)
@@ -74,7 +106,9 @@ class Job:
         for rank, log in enumerate(self._logs):
             start = _start_fresh if fresh else _servers[rank].start
             own = common | variables(rank, size)
-            self.processes.append(start(arguments, own, log, [fds[rank]] if fds else []))
+            own = {name: value for name, value in own.items() if value is not None}
+            host = hosts[rank] if hosts else None
+            self.processes.append(start(arguments, own, log, [fds[rank]] if fds else [], host))
 
     def __enter__(self):
         return self

@@ -6,21 +6,41 @@ import multiprocessing.connection
 import sys
 import traceback
 
-from processes import Job
+from processes import Job, on_hosts, on_named_hosts, placement
 
 LIMIT_SECONDS = 180
 
 
+def count_ranks(shape):
+    return shape if isinstance(shape, int) else len(placement(shape))
+
+
 class RankPool:
-    def __init__(self, size, environment):
+    """`kind` is the name of a marker, and `shape` one of its arguments."""
+
+    def __init__(self, kind, shape, environment):
+        self._network, placing = None, {}
+        size = count_ranks(shape)
+        if kind == "named_hosts":
+            placing = on_named_hosts(shape)
+        elif kind == "hosts":
+            from hosts import Network
+
+            self._network = Network(max(placement(shape)) + 1)
+            placing = on_hosts(self._network, shape)
+        # The first prepare of a process picks how control messages travel; let the pools differ.
+        transport = "c10d" if shape == 3 else "auto"
         pipes = [multiprocessing.Pipe() for _ in range(size)]
         self._links = [ours for ours, _ in pipes]
-        self._job = Job(size, [__file__], environment, fds=[theirs.fileno() for _, theirs in pipes])
+        fds = [theirs.fileno() for _, theirs in pipes]
+        self._job = Job(size, [__file__, transport], environment, fds=fds, **placing)
         for _, theirs in pipes:
             theirs.close()
 
     def close(self):
         self._job.__exit__()
+        if self._network:
+            self._network.close()
 
     def run(self, module, function, arguments):
         """Gives what went wrong, or None."""
@@ -41,15 +61,11 @@ class RankPool:
         return None
 
 
-def serve(link):
-    import os
-
+def serve(transport, link):
     import torch
 
     import aliquot
 
-    # The first prepare of a process picks how control messages travel; let the pools differ.
-    transport = "c10d" if os.environ["WORLD_SIZE"] == "3" else "auto"
     aliquot.prepare(torch.nn.Linear(1, 1), transport=transport)
     while True:
         module, function, arguments = link.recv()
@@ -64,4 +80,4 @@ def serve(link):
 
 
 if __name__ == "__main__":
-    serve(multiprocessing.connection.Connection(int(sys.argv[1])))
+    serve(sys.argv[1], multiprocessing.connection.Connection(int(sys.argv[2])))
