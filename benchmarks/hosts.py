@@ -7,8 +7,11 @@ process that ends with its maker, even if that is killed.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -43,8 +46,20 @@ class Namespace:
             raise OSError(self._holder.communicate()[1].strip())
         # Open files, unlike a process id, cannot come to mean another namespace.
         self.files = [open(f"/proc/{self.pid}/ns/{kind}", "rb") for kind in KINDS]  # noqa: SIM115
+        if os.path.samefile(self.paths[0], "/proc/self/ns/net"):  # `kill` relies on that.
+            raise OSError("unshare made no new network namespace")
+
+    def kill(self) -> None:
+        """Ends what was started in here, and what that started: launchers detach their ranks."""
+        ours = os.fstat(self.files[0].fileno())
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):  # It has ended, or is another user's.
+                inside = os.path.samestat((process / "ns" / "net").stat(), ours)
+                if inside and int(process.name) != self.pid:
+                    os.kill(int(process.name), signal.SIGKILL)
 
     def close(self) -> None:
+        self.kill()
         for file in self.files:
             file.close()
         self._holder.kill()
@@ -81,16 +96,20 @@ class Host(Namespace):
             f" peer name {INTERFACE} mtu {MTU} netns {self.pid}",
             f"ip link set {self._port} master switch up",
         )
+        self.run(
+            f"hostname {self.name}",
+            f"ip link set {INTERFACE} addrgenmode none",
+            f"ip address add {self.address}/24 dev {INTERFACE}",
+            f"ip link set {INTERFACE} up",
+            "ip link set lo up",
+        )
+        self._cover("/etc/hosts", names)
+        self._cover("/etc/nsswitch.conf", "hosts: files")  # There is no name server to ask.
+
+    def _cover(self, path: str, text: str) -> None:
         with tempfile.NamedTemporaryFile("w") as file:
-            print(names, file=file, flush=True)
-            self.run(
-                f"hostname {self.name}",
-                f"mount --bind {file.name} /etc/hosts",
-                f"ip link set {INTERFACE} addrgenmode none",
-                f"ip address add {self.address}/24 dev {INTERFACE}",
-                f"ip link set {INTERFACE} up",
-                "ip link set lo up",
-            )
+            print(text, file=file, flush=True)
+            self.run(f"chmod a+r {file.name}", f"mount --bind {file.name} {path}")
 
     def sent_bytes(self) -> int:
         return sent_bytes(self.pid)
