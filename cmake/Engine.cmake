@@ -98,6 +98,7 @@ add_library(aliquot SHARED
   src/pipeline/executor_backward.cpp
   src/pipeline/halves.cpp
   src/pipeline/outline.cpp
+  src/pipeline/products.cpp
   src/pipeline/program_call.cpp
   src/pipeline/roots.cpp
   src/pipeline/shared_state.cpp
@@ -139,7 +140,8 @@ target_link_options(aliquot PRIVATE -fopenmp)
 # All of the core, since the binding calls parts that the library does not.
 target_link_libraries(aliquot PRIVATE -Wl,--whole-archive aliquot_core -Wl,--no-whole-archive)
 target_precompile_headers(aliquot PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorOperators.h>)
-set_source_files_properties(src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp PROPERTIES
+set_source_files_properties(src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp
+  src/pipeline/products.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -UAT_PER_OPERATOR_HEADERS)
 set_target_properties(aliquot PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${ALIQUOT_TORCH_LIB}")
 

@@ -82,9 +82,40 @@ void Gradients::hook(int parameter, bool shown) {
     if (const auto alive = owner.lock(); alive && !is_rehearsal(on_cpu))
       after_accumulation(parameter, shown);
   }));
-  nodes_.insert(node.get());
+  nodes_.emplace(node.get(), weights_.is_hollow(parameter) ? -1 : parameter);
   // The tensor holds the node weakly, and the hooks would go with it.
   slots_[parameter].accumulators.push_back(std::make_shared<decltype(node)>(std::move(node)));
+}
+
+int Gradients::unwatched(torch::autograd::Node* accumulator) const {
+  const auto found = nodes_.find(accumulator);
+  if (found == nodes_.end() || found->second < 0 || !wanted_) return -1;
+  const at::Tensor& tensor = weights_.shown(found->second);
+  const bool watched = accumulator->pre_hooks().size() + accumulator->post_hooks().size() > 2 ||
+                       !torch::autograd::impl::hooks(tensor).empty() ||
+                       torch::autograd::impl::post_acc_grad_hooks(tensor) != nullptr;
+  return watched || !tensor.requires_grad() ? -1 : found->second;
+}
+
+void Gradients::add(int parameter, const at::Tensor& gradient) {
+  const std::lock_guard lock(mutex_);
+  const Unintercepted plain;
+  before_accumulation(parameter, false);
+  take(parameter, gradient, backward_scale());
+}
+
+bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
+  const std::lock_guard lock(mutex_);
+  const Unintercepted plain;
+  before_accumulation(parameter, false);
+  const auto shaped = [&](const at::Tensor& sum, bool adding) {
+    adder(weights_.unflatten(parameter, sum), adding);
+  };
+  if (backward_scale() != loss_scale_ || !queue_.add_in_place(parameter, shaped)) return false;
+  put_stand_in(parameter);
+  any_taken_ = true;
+  ++changes_;
+  return true;
 }
 
 void Gradients::set_loss_scale(double scale) {

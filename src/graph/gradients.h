@@ -1,7 +1,7 @@
 #pragma once
 
 #include <mutex>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "graph/weights.h"
 #include "shard/gradient_queue.h"
@@ -37,6 +37,13 @@ class Gradients {
   /// Hooks all parameters, frozen ones too, so that they may thaw.
   void attach(const std::weak_ptr<Binding>& owner);
   bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }
+
+  /// The parameter of one of its accumulators, if nothing else would see that gradient; or else -1.
+  int unwatched(torch::autograd::Node* accumulator) const;
+  /// Inside a backward pass, these two stand for the accumulator of such a parameter. The second
+  /// gives false, and does nothing, unless the sum is at hand; see GradientQueue::add_in_place.
+  void add(int parameter, const at::Tensor& gradient);
+  bool add_in_place(int parameter, const GradientQueue::Adder& adder);
 
   /// The factor that the shards' gradients carry.
   double loss_scale() const { return loss_scale_; }
@@ -93,7 +100,8 @@ class Gradients {
   std::recursive_mutex mutex_;
   GradientQueue queue_;
   std::vector<Slot> slots_;
-  std::unordered_set<const torch::autograd::Node*> nodes_;
+  /// With the parameter of each, or -1 where that is hollow.
+  std::unordered_map<const torch::autograd::Node*, int> nodes_;
   BackwardEnd backward_end_;
   double loss_scale_ = 1;
   bool any_taken_ = false;

@@ -5,6 +5,7 @@
 #include "graph/intercept.h"
 #include "graph/scaled_backward.h"
 #include "pipeline/executor.h"
+#include "pipeline/products.h"
 
 namespace aliquot {
 namespace {
@@ -129,6 +130,8 @@ void Executor::backward(const Action& action, Turn& turn) {
     if (flight.halved && may_halve_ && !flight.result.checkpointed) {
       flight.rest = run_input_half(std::move(seeds), Roots::is_inlet);
     } else {
+      if (shape_.stages() > 1 && setting_.keeper == nullptr && !flight.stash)
+        add_products_in_place(seeds, setting_.binding.gradients());
       run_backward(seeds);
     }
   }

@@ -56,13 +56,41 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   release_sent(budget_ - total_bytes(open_));
 }
 
+bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
+  Store& store = shards_.store();
+  if (store.is_offloaded(Plane::kGradients)) return false;
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  if (store.policy().gradients == Placement::kWhole) {
+    prepare_local(parameter);
+    Local& local = local_[parameter];
+    adder(store.read(Plane::kLocal, entry.unit, entry.range),
+          std::exchange(local.state, Reducer::State::kNarrow) != Reducer::State::kNone);
+    local.sparse_dims = 0;
+    return true;
+  }
+  if (layout_.ranks() > 1) return false;
+  // A lone rank's reducer is at rest once it has taken all that was sent.
+  announce_clears();
+  const auto earlier = std::ranges::find_if(
+      open_, [&](const Batch& batch) { return batch.gradients.contains(parameter); });
+  if (earlier != open_.end()) send(earlier);
+  release_sent(-1);
+  if (cleared_) shards_.channel().wait(std::exchange(cleared_, {}), "gradients to be cleared");
+  return sent_.empty() && shards_.reducer().add_in_place(parameter, adder);
+}
+
+void GradientQueue::prepare_local(int parameter) {
+  const int unit = layout_.parameters()[parameter].unit;
+  shards_.store().overlay_gradients(unit);
+  if (local_[parameter].summed) shards_.store().separate_gradients(unit);
+}
+
 void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, double factor,
                                 int sparse_dims) {
   Store& store = shards_.store();
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   Local& local = local_[parameter];
-  store.overlay_gradients(entry.unit);
-  if (local.summed) store.separate_gradients(entry.unit);
+  prepare_local(parameter);
 
   const bool adding = local.state != Reducer::State::kNone;
   const bool wide = adding && is_half(entry.format);
@@ -102,7 +130,7 @@ void GradientQueue::clear(int parameter, bool zero) {
 }
 
 void GradientQueue::announce_clears() {
-  if (!clears_.cleared.empty()) shards_.contribute(std::exchange(clears_, {}), {});
+  if (!clears_.cleared.empty()) cleared_ = shards_.contribute(std::exchange(clears_, {}), {});
 }
 
 void GradientQueue::flush() {

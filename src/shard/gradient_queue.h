@@ -12,11 +12,17 @@ namespace aliquot {
 /// whole. Not thread-safe.
 class GradientQueue {
  public:
+  /// Adds a gradient to `sum`; or, unless it is `adding`, writes one there.
+  using Adder = std::function<void(at::Tensor sum, bool adding)>;
+
   explicit GradientQueue(Shards& shards);
 
   /// `gradient` is flat, and nothing else may change it. Waits while too many bytes are on their
   /// way.
   void add(int parameter, at::Tensor gradient, double factor, int sparse_dims);
+  /// For an fp32 parameter. False, with nothing done, unless its whole sum is on this rank's
+  /// device.
+  bool add_in_place(int parameter, const Adder& adder);
   /// Forgets what was added for `parameter`, leaving a gradient of zero or none.
   void clear(int parameter, bool zero);
   /// Sends what is waiting for the rest of its unit. Does not wait.
@@ -48,6 +54,7 @@ class GradientQueue {
     bool summed = false;
   };
 
+  void prepare_local(int parameter);
   void add_locally(int parameter, const at::Tensor& gradient, double factor, int sparse_dims);
   void send_local_sums(const std::string& call);
   void announce_clears();
@@ -58,6 +65,7 @@ class GradientQueue {
   Shards& shards_;
   const Layout& layout_;
   Contribution clears_;
+  Sequencer::Ticket cleared_;
   std::deque<Batch> open_;
   std::deque<Batch> sent_;
   std::vector<Local> local_;

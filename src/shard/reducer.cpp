@@ -148,6 +148,19 @@ void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends
   }
 }
 
+bool Reducer::add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder) {
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  const Sum& before = sums_[entry.spans.front()];
+  const bool adding = before.state >= State::kNarrow && !before.borrowed;
+  if (adding && before.factor != incoming_factor_) return false;
+  store_.ensure(Plane::kGradients, entry.unit);
+  adder(store_.read(Plane::kGradients, entry.unit, entry.range), adding);
+  for (const int span : entry.spans) sums_[span] = {State::kNarrow, incoming_factor_};
+  claims_[parameter].holding[0] = true;
+  claims_[parameter].sparse_dims = 0;
+  return true;
+}
+
 void Reducer::expect(int parameter, int sparse_dims) {
   claims_[parameter].sparse_dims = sparse_dims;
   if (has(parameter)) return;
@@ -192,13 +205,20 @@ std::vector<double> Reducer::squares() {
   for (int span = 0; span < std::ssize(sums_); ++span) {
     Sum& state = sums_[span];
     if (state.state == State::kNone || state.squares) continue;
+    at::Tensor there = std::exchange(state.squares_there, {});
+    if (!there.defined()) {
+      Lease lease =
+          store_.lease(Plane::kGradients, state.state == State::kWide, layout_.spans()[span].bucket,
+                       layout_.piece(span, store_.rank()), Access::kRead);
+      const Values values = lease.values();
+      if (kernels_for(values.narrow) != nullptr) {
+        state.squares = sum(values, {{values}});
+        continue;
+      }
+      there = sum_of_squares(widen(values));
+    }
     unknown.push_back(&state);
-    results.push_back(std::exchange(state.squares_there, {}));
-    if (results.back().defined()) continue;
-    Lease lease =
-        store_.lease(Plane::kGradients, state.state == State::kWide, layout_.spans()[span].bucket,
-                     layout_.piece(span, store_.rank()), Access::kRead);
-    results.back() = sum_of_squares(widen(lease.values()));
+    results.push_back(std::move(there));
   }
   if (!results.empty()) {
     const at::Tensor all = at::stack(results).cpu();

@@ -58,6 +58,9 @@ class Reducer {
   /// empty, and they are in the local plane.
   void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own, Wire& wire);
 
+  /// For a group of one that has no round to come; see GradientQueue::add_in_place.
+  bool add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder);
+
   /// The gradient is the mean over ranks of what they contribute, over `loss_scale`.
   void set_loss_scale(double loss_scale);
 

@@ -1,0 +1,127 @@
+#include "pipeline/products.h"
+
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+
+#include "graph/intercept.h"
+
+namespace aliquot {
+namespace {
+
+using torch::autograd::SavedVariable;
+
+constexpr int64_t kSmallestWeight = int64_t{1} << 14;
+/// With more rows, the sum is nothing beside the product.
+constexpr int64_t kMostRows = 512;
+
+/// Of a node for `input @ weight`.
+struct Product {
+  SavedVariable* input = nullptr;
+  Edge* to_weight = nullptr;
+};
+
+Product product_of(Node* node) {
+  namespace generated = torch::autograd::generated;
+  if (auto* mm = dynamic_cast<generated::MmBackward0*>(node)) {
+    return {&mm->self_, &node->next_edges()[1]};
+  }
+  auto* addmm = dynamic_cast<generated::AddmmBackward0*>(node);
+  if (addmm == nullptr || !addmm->alpha.equal(1)) return {};
+  return {&addmm->mat1_, &node->next_edges()[2]};
+}
+
+bool has_hooks(Node* node) {
+  return !node->pre_hooks().empty() || !node->post_hooks().empty() ||
+         !node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty();
+}
+
+/// Whether `sum.addmm_(left, right)` rounds as `sum + left @ right` does. It depends on how the
+/// BLAS divides the work, and so on shapes and threads, but not on the numbers.
+bool rounds_alike(const at::Tensor& left, const at::Tensor& right) {
+  thread_local std::map<std::vector<int64_t>, bool> known;
+  const auto [entry, fresh] =
+      known.try_emplace({left.size(0), left.size(1), right.size(1), left.stride(0), left.stride(1),
+                         right.stride(0), right.stride(1), at::get_num_threads()});
+  if (!fresh) return entry->second;
+  const auto trial = [](const at::Tensor& like) {
+    const int64_t extent = like.stride(0) * like.size(0) + like.stride(1) * like.size(1) + 1;
+    return at::arange(extent, like.options()).sin_().as_strided(like.sizes(), like.strides());
+  };
+  const at::Tensor one = trial(left);
+  const at::Tensor other = trial(right);
+  const at::Tensor product = one.mm(other);
+  const at::Tensor sum = product.cos();
+  product.add_(sum);
+  return entry->second = sum.addmm_(one, other).equal(product);
+}
+
+struct AddProduct final : torch::autograd::FunctionPostHook {
+  Gradients* gradients = nullptr;
+  int parameter = 0;
+  SavedVariable* input = nullptr;
+  bool transposed = false;
+
+  TensorList operator()(const TensorList& outputs, const TensorList& inputs) override {
+    if (!inputs[0].defined()) return outputs;
+    const at::Tensor saved = input->unpack();
+    const at::Tensor left = transposed ? inputs[0].t() : saved.t();
+    const at::Tensor right = transposed ? saved : inputs[0];
+    const auto is_simple = [](const at::Tensor& tensor) {
+      return tensor.layout() == at::kStrided && tensor.scalar_type() == at::kFloat &&
+             tensor.is_non_overlapping_and_dense();
+    };
+    const bool added = is_simple(left) && is_simple(right) && left.size(1) <= kMostRows &&
+                       rounds_alike(left, right) &&
+                       gradients->add_in_place(parameter, [&](at::Tensor sum, bool adding) {
+                         const Intercepted may_be_a_weight;
+                         adding ? sum.addmm_(left, right) : at::mm_out(sum, left, right);
+                       });
+    if (!added) gradients->add(parameter, left.mm(right));
+    return outputs;
+  }
+};
+
+}  // namespace
+
+void add_products_in_place(const Seeds& seeds, Gradients& gradients) {
+  std::unordered_set<Node*> nodes;
+  std::unordered_map<Node*, int> edges_to;
+  for (const Edge& edge : seeds.edges) {
+    ++edges_to[edge.function.get()];
+    if (!nodes.contains(edge.function.get())) nodes.merge(reachable_from(edge.function.get()));
+  }
+  for (Node* node : nodes) {
+    for (const Edge& edge : node->next_edges()) ++edges_to[edge.function.get()];
+  }
+  std::vector<Edge*> taken;
+  for (Node* node : nodes) {
+    const auto [input, to_weight] = product_of(node);
+    // A checkpoint's hooks give a tensor only once.
+    if (input == nullptr || !to_weight->is_valid() || input->has_hooks() ||
+        !node->post_hooks().empty()) {
+      continue;
+    }
+    Node* next = to_weight->function.get();
+    const bool transposed = next->name() == "TBackward0";
+    if (transposed && (has_hooks(next) || edges_to[next] > 1)) continue;
+    Node* accumulator = transposed ? next->next_edge(0).function.get() : next;
+    const int parameter = edges_to[accumulator] == 1 ? gradients.unwatched(accumulator) : -1;
+    if (parameter < 0) continue;
+    const at::Tensor& weight = static_cast<torch::autograd::AccumulateGrad*>(accumulator)->variable;
+    if (weight.numel() < kSmallestWeight || weight.scalar_type() != at::kFloat ||
+        weight.dim() != 2 || !weight.is_contiguous() || !weight.is_cpu()) {
+      continue;
+    }
+    auto hook = std::make_unique<AddProduct>();
+    hook->gradients = &gradients;
+    hook->parameter = parameter;
+    hook->input = input;
+    hook->transposed = transposed;
+    node->add_post_hook(std::move(hook));
+    taken.push_back(to_weight);
+  }
+  // Only now, as that frees nodes.
+  for (Edge* edge : taken) *edge = {};
+}
+
+}  // namespace aliquot
