@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import datetime
 import multiprocessing.util
+import os
 import sys
 import weakref
 from dataclasses import dataclass, field
@@ -20,11 +21,12 @@ from . import _engine
 class Job:
     world: weakref.ref[dist.ProcessGroup]
     group: _engine.Group
+    _own_store: Store | None
     _device_groups: dict[tuple[int, ...], dist.ProcessGroup | None] = field(default_factory=dict)
 
     @property
     def store(self) -> Store:
-        return dist.distributed_c10d._get_default_store()
+        return self._own_store or dist.distributed_c10d._get_default_store()
 
     def device_group(self, ranks: list[int]) -> dist.ProcessGroup | None:
         """Collective over the job; None on other ranks than these.
@@ -66,16 +68,26 @@ def _make_process_group(device: torch.device, timeout: float) -> None:
     )
 
 
+def _unused_store(size: int, timeout: float) -> Store | None:
+    """Under torchrun, the store of the user's group still has what was left before a restart."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    launch = _engine.Launch()
+    return _engine.open_store(launch, timeout) if launch.size == size else None
+
+
 def join(device: torch.device, options: _engine.Options) -> Job:
     """Collective."""
     global _current
-    if not dist.is_initialized():
+    users_own = dist.is_initialized()
+    if not users_own:
         _make_process_group(device, options.timeout)
     world = dist.group.WORLD
     assert world is not None
     if _current is None or _current.world() is not world:
+        store = _unused_store(world.size(), options.timeout) if users_own else None
         group = _engine.Group.connect(
-            dist.distributed_c10d._get_default_store(),
+            store or dist.distributed_c10d._get_default_store(),
             world.rank(),
             world.size(),
             options.transport == "auto",
@@ -85,5 +97,5 @@ def join(device: torch.device, options: _engine.Options) -> Job:
             atexit.register(_leave)
             # A rank that multiprocessing has forked runs these, and not atexit's.
             multiprocessing.util.Finalize(None, _leave, exitpriority=0)
-        _current = Job(weakref.ref(world), group)
+        _current = Job(weakref.ref(world), group, store)
     return _current

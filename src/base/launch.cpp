@@ -36,6 +36,33 @@ std::optional<int> read_number(const Environment& environment, const char* name)
   return number;
 }
 
+/// Of a list in Slurm's syntax, such as "rack[1-2]node[01-04,7],spare".
+std::string first_host(const std::string& list) {
+  std::string host;
+  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
+    if (list[i] != '[') {
+      host += list[i];
+      continue;
+    }
+    const size_t digits = list.find_first_not_of("0123456789", i + 1) - i - 1;
+    const size_t end = list.find(']', i);
+    if (end == std::string::npos || digits == 0) return "";
+    host += list.substr(i + 1, digits);
+    i = end;
+  }
+  return host;
+}
+
+/// Rank 0's host, if the ranks are srun's own tasks. A step that only runs another launcher's
+/// daemons may leave that host out.
+std::string host_of_first_task(const Environment& environment, const Launch& launch) {
+  if (read_number(environment, "SLURM_STEP_NUM_TASKS") != launch.size ||
+      read_number(environment, "SLURM_PROCID") != launch.rank) {
+    return "";
+  }
+  return first_host(environment("SLURM_STEP_NODELIST").value_or(""));
+}
+
 }  // namespace
 
 std::optional<std::string> process_environment(const std::string& name) {
@@ -64,7 +91,10 @@ Launch read_launch(const Environment& environment) {
     if (const auto address = environment("MASTER_ADDR")) {
       launch.master_address = *address;
     } else if (environment(launcher.local_size) != environment(launcher.size)) {
-      fail("the ", *size, " ranks may be on several hosts; set MASTER_ADDR to rank 0's host");
+      launch.master_address = host_of_first_task(environment, launch);
+      if (launch.master_address.empty()) {
+        fail("the ", *size, " ranks may be on several hosts; set MASTER_ADDR to rank 0's host");
+      }
     }
     launch.master_port = read_number(environment, "MASTER_PORT").value_or(launch.master_port);
     if (launch.master_port > 65535) fail("MASTER_PORT=", launch.master_port, " is not a port");

@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/interface.h"
 #include "comm/c10d.h"
 #include "comm/sequencer.h"
 
@@ -14,12 +15,20 @@ StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
   return to_shared<c10d::Store>(c10::make_intrusive<c10d::PrefixStore>(prefix, std::move(inner)));
 }
 
+[[noreturn]] void fail_without_store(const std::string& waiting, const c10::Error& error) {
+  fail("rank 0, or the launcher that serves the store, has gone", waiting, ": ",
+       error.what_without_backtrace());
+}
+
 /// The store's own wait neither says who is missing nor lets Ctrl-C through.
-void await_keys(c10d::Store& store, const std::vector<std::string>& keys, Seconds timeout,
-                const std::string& waiting, const std::vector<int>& job_ranks) {
+void await_keys(
+    c10d::Store& store, const std::vector<std::string>& keys, Seconds timeout,
+    const std::string& waiting, const std::vector<int>& job_ranks,
+    const std::function<void()>& meanwhile = [] {}) {
   const auto start = Clock::now();
   for (Seconds pause{1e-3}; !store.check(keys); pause = std::min(pause * 1.5, Seconds(0.05))) {
     check_interrupt();
+    meanwhile();
     if (Clock::now() - start > timeout) {
       std::vector<int> missing;
       for (int rank = 0; rank < std::ssize(keys); ++rank) {
@@ -30,6 +39,33 @@ void await_keys(c10d::Store& store, const std::vector<std::string>& keys, Second
            waiting);
     }
     std::this_thread::sleep_for(pause);
+  }
+}
+
+/// A part of `store` that no earlier start of the job has used. torchrun's store outlives a
+/// restart, and its agents do not agree on how many there have been. So each rank draws a number
+/// that was never drawn before, and is told rank 0's under that number.
+StorePtr corner_of_this_start(const StorePtr& store, const Launch& launch, Seconds timeout) {
+  const StorePtr door = with_prefix("aliquot/door", store);
+  const std::string waiting = concat(" (rank ", launch.rank, " was waiting for the job to start)");
+  try {
+    std::string name = concat(door->add("drawn", 1));
+    if (launch.rank != 0) {
+      await_keys(*door, {name}, timeout, waiting, {0});
+      name = door->get_to_str(name);
+    }
+    std::vector<std::string> arrivals;
+    for (const int rank : first_ranks(launch.size)) arrivals.push_back(concat(name, "/", rank));
+    door->set(arrivals[launch.rank], "here");
+    int64_t told = 0;
+    await_keys(*door, arrivals, timeout, waiting, first_ranks(launch.size), [&] {
+      if (launch.rank != 0) return;
+      for (const int64_t drawn = door->add("drawn", 0); told < drawn;)
+        door->set(concat(++told), name);
+    });
+    return with_prefix("start " + name, store);
+  } catch (const c10::Error& error) {
+    fail_without_store(waiting, error);
   }
 }
 
@@ -51,13 +87,16 @@ StorePtr open_store(const Launch& launch, Seconds timeout) {
     fail("rank ", launch.rank, " could not meet rank 0 at ", launch.master_address, ":",
          launch.master_port, " (MASTER_ADDR, MASTER_PORT): ", error.what());
   }
-  store_all_gather(fresh_corner(store), launch.rank, launch.size, timeout, "the job to start")("");
-  return with_prefix(concat("attempt ", launch.attempt), store);
+  store = corner_of_this_start(store, launch, timeout);
+  settle_interface(
+      launch.master_address,
+      store_all_gather(fresh_corner(store), launch.rank, launch.size, timeout, "the job to start"));
+  return store;
 }
 
 StorePtr fresh_corner(const StorePtr& store) {
   static std::atomic<int> corners = 0;
-  return with_prefix(concat("aliquot/", read_attempt(), "/", corners++), store);
+  return with_prefix(concat("aliquot/", corners++), store);
 }
 
 StorePtr named_corner(const StorePtr& corner, const std::string& name) {
@@ -83,8 +122,7 @@ AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, 
       }
       return texts;
     } catch (const c10::Error& error) {
-      fail("rank 0, or the launcher that serves the store, has gone", waiting, ": ",
-           error.what_without_backtrace());
+      fail_without_store(waiting, error);
     }
   };
 }

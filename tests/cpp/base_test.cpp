@@ -64,6 +64,26 @@ TEST(Launch, KnowsEachLauncher) {
   EXPECT_EQ(launch_with({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "2"}}).rank, 1);
 }
 
+TEST(Launch, TakesRank0sHostFromSrun) {
+  const auto master = [](const std::string& nodes, std::map<std::string, std::string> more = {}) {
+    more.insert({{"SLURM_PROCID", "1"},
+                 {"SLURM_STEP_NUM_TASKS", "4"},
+                 {"SLURM_STEP_TASKS_PER_NODE", "2(x2)"},
+                 {"SLURM_STEP_NODELIST", nodes}});
+    return launch_with(more).master_address;
+  };
+  EXPECT_EQ(master("a[01-04,7],b"), "a01");
+  EXPECT_EQ(master("b,a[01-04]"), "b");
+  EXPECT_EQ(master("rack[2,5]-n[009-012].ib"), "rack2-n009.ib");
+  EXPECT_EQ(master("a[1-2]", {{"MASTER_ADDR", "given"}}), "given");
+  EXPECT_EQ(master("a", {{"SLURM_STEP_TASKS_PER_NODE", "4"}}), "127.0.0.1");
+  EXPECT_EQ(master("a[1-2]", {{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}}), "a1");
+  // The step is mpirun's, for its daemons on the other hosts.
+  EXPECT_THROW(master("a[2-5]", {{"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "5"}}),
+               Error);
+  for (const char* bad : {"", "a[", "a[1-2", "a[]", ",a"}) EXPECT_THROW(master(bad), Error) << bad;
+}
+
 TEST(Launch, RefusesWhatCannotWork) {
   EXPECT_THROW(launch_with({{"WORLD_SIZE", "2"}}), Error);
   EXPECT_THROW(launch_with({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), Error);
