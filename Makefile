@@ -20,7 +20,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-cpp test-python sanitize lint format bench bench-checkpoints \
-	bench-largest bench-stages bench-pipeline clean
+	bench-largest bench-stages bench-pipeline bench-links clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -97,6 +97,9 @@ bench-stages: setup
 
 bench-pipeline: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/pipelines.py $(ARGS)
+
+bench-links: setup
+	$(BIN)/python benchmarks/links.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(VENV)

@@ -1,5 +1,5 @@
-"""The workloads, and one training step under each engine. All compute in bf16, keep fp32 AdamW
-state and clip gradients to 1."""
+"""The workloads, and one training step under each engine. All compute in the workload's type,
+keep fp32 AdamW state and clip gradients to 1."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+# By the words that may follow "aliquot-STAGE" in an engine's name.
+ALIQUOT_OPTIONS: dict[str, dict[str, Any]] = {
+    "c10d": {"transport": "c10d"},
+    "copy": {"host_copy": True},
+    "hybrid": {"shard_within": "host"},
+    "compress": {"compress": "both"},
+}
 
 
 @dataclass
@@ -22,6 +29,7 @@ class Workload:
     model: Any
     blocks: list[torch.nn.Module]
     tokens_per_rank: int
+    dtype: torch.dtype = torch.bfloat16
 
 
 def build(name: str) -> Workload:
@@ -30,6 +38,11 @@ def build(name: str) -> Workload:
         config = LlamaConfig(vocab_size=4096, num_hidden_layers=24, use_cache=False, **sizes)
         llama = LlamaForCausalLM(config)
         return Workload(llama, list(llama.model.layers), 64)
+    if name == "small-llama":
+        sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
+        config = LlamaConfig(vocab_size=2048, num_hidden_layers=12, use_cache=False, **sizes)
+        llama = LlamaForCausalLM(config)
+        return Workload(llama, list(llama.model.layers), 352, torch.float32)
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0)
     gpt2 = GPT2LMHeadModel(GPT2Config(use_cache=False, **dropout))
     return Workload(gpt2, list(gpt2.transformer.h), 256)
@@ -67,7 +80,7 @@ def _clip_and_step(model: torch.nn.Module) -> Callable[[], None]:
     return finish
 
 
-def _deepspeed(model: torch.nn.Module, stage: int) -> Step:
+def _deepspeed(model: torch.nn.Module, stage: int, half: bool) -> Step:
     import deepspeed
 
     # Its default buckets are larger than these models, and would only add to its memory.
@@ -78,7 +91,7 @@ def _deepspeed(model: torch.nn.Module, stage: int) -> Step:
         zero["stage3_max_live_parameters"] = 2 * bucket
         zero["stage3_max_reuse_distance"] = 0
     config = {
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": half},
         "gradient_clipping": 1.0,
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": zero,
@@ -97,31 +110,34 @@ def _deepspeed(model: torch.nn.Module, stage: int) -> Step:
 def shard_with_fsdp2(workload: Workload) -> Any:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*workload.blocks, workload.model]:
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(workload.dtype))
     return workload.model
 
 
 def make_step(engine: str, workload: Workload) -> Step:
-    model = workload.model
+    model, half = workload.model, workload.dtype == torch.bfloat16
     library, *details = engine.split("-")
     if library == "bare":
-        return _loop(model.to(torch.bfloat16), lambda: None)
+        return _loop(model.to(workload.dtype), lambda: None)
     if library == "ddp":
         replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        return _loop(replica, _clip_and_step(model), autocast=True)
+        return _loop(replica, _clip_and_step(model), autocast=half)
     if library == "fsdp2":
         return _loop(shard_with_fsdp2(workload), _clip_and_step(model))
     if library == "deepspeed":
-        return _deepspeed(model, int(details[0]))
+        return _deepspeed(model, int(details[0]), half)
 
     import aliquot
 
+    options: dict[str, Any] = {}
+    for detail in details[1:]:
+        options |= ALIQUOT_OPTIONS[detail]
     _, optimizer = aliquot.prepare(
         model,
         adamw(model),
         stage=int(details[0]),
-        transport="c10d" if "c10d" in details else "auto",
-        precision="bf16",
+        precision="bf16" if half else "fp32",
         max_grad_norm=1.0,
+        **options,
     )
     return _loop(model, optimizer.step)
