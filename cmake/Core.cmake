@@ -2,6 +2,7 @@
 add_library(aliquot_core STATIC
   src/base/error.cpp
   src/base/grid.cpp
+  src/base/hosts.cpp
   src/base/interface.cpp
   src/base/launch.cpp
   src/base/layout.cpp

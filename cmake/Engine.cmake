@@ -35,13 +35,19 @@ add_library(aliquot SHARED
   src/memory/tiers.cpp
   src/shard/arithmetic.cpp
   src/shard/copies.cpp
+  src/shard/counterparts.cpp
+  src/shard/eight_bits.cpp
+  src/shard/gatherer.cpp
   src/shard/gradient_queue.cpp
   src/shard/lease.cpp
   src/shard/portion.cpp
   src/shard/reducer.cpp
+  src/shard/scatterer.cpp
   src/shard/shards.cpp
   src/shard/store.cpp
+  src/optim/averaging.cpp
   src/optim/native.cpp
+  src/optim/server.cpp
   src/checkpoint/contents.cpp
   src/checkpoint/merge.cpp
   src/checkpoint/parts.cpp
@@ -116,6 +122,7 @@ add_library(aliquot SHARED
   src/engine/foreign.cpp
   src/engine/gathering.cpp
   src/engine/initial_weights.cpp
+  src/engine/link_options.cpp
   src/engine/load.cpp
   src/engine/matching.cpp
   src/engine/offload.cpp

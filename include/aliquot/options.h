@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace aliquot {
@@ -18,7 +19,7 @@ struct Options {
   std::vector<std::string> keep_fp32 = {};
   /// The global norm that gradients are clipped to.
   std::optional<double> max_grad_norm = std::nullopt;
-  /// "auto" (shared memory when all ranks are on one host's CPUs) or "c10d".
+  /// "auto" (shared memory among the CPU ranks of a host) or "c10d".
   std::string transport = "auto";
   /// Target size of the pieces that are gathered and reduced.
   std::optional<int64_t> unit_bytes = std::nullopt;
@@ -52,6 +53,16 @@ struct Options {
   int tensor = 1;
   /// Patterns of modules' names, each with how to split them. The first that fits decides.
   std::vector<std::pair<std::string, std::string>> tensor_plan = {};
+  /// "host", or a number of data-parallel ranks: each such group shards a copy of the state.
+  std::optional<std::variant<int, std::string>> shard_within = std::nullopt;
+  /// At stage 3, each host keeps the weights that it has gathered, divided among its ranks.
+  bool host_copy = false;
+  /// Lossy. "weights", "gradients" or "both": what crosses between hosts in 8 bits.
+  std::optional<std::string> compress = std::nullopt;
+  /// Lossy. The groups of `shard_within` step apart, and average their weights every so many steps.
+  std::optional<int> average_every = std::nullopt;
+  /// Lossy. How many steps a rank may be ahead of the slowest, with a parameter server.
+  std::optional<int> staleness = std::nullopt;
 };
 
 /// The settings of `save`. All ranks must pass the same.

@@ -23,8 +23,10 @@ using BytesByKind = std::map<std::string, int64_t>;
 /// What one rank's engine holds and has done since `prepare`. Activations are counted only where
 /// they are recomputed or swapped, and are part of the peaks only under a `memory` budget.
 struct Stats {
-  /// "shared memory", "c10d", or "none" on a single rank.
+  /// "shared memory", "c10d", "shared memory and c10d", or "none" on a single rank.
   std::string transport;
+  /// How many the job is on.
+  int hosts = 1;
 
   /// Bytes held now, by tier ("device", "host" or "disk") and kind.
   std::map<std::string, BytesByKind> memory;
@@ -44,6 +46,9 @@ struct Stats {
   int64_t peak_gathered_bytes = 0;
 
   int64_t bytes_sent = 0;
+  /// These two add up to `bytes_sent`.
+  int64_t bytes_within_host = 0;
+  int64_t bytes_between_hosts = 0;
   int64_t bytes_received = 0;
   int64_t disk_bytes_read = 0;
   int64_t disk_bytes_written = 0;

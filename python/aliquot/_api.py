@@ -46,6 +46,7 @@ class Stats:
     """What this rank's engine holds and has done. docs/reference.md describes each field."""
 
     transport: str
+    hosts: int
     memory: dict[str, dict[str, int]]
     predicted: dict[str, int]
     predicted_peak_bytes: int
@@ -56,6 +57,8 @@ class Stats:
     gathered_bytes: int
     peak_gathered_bytes: int
     bytes_sent: int
+    bytes_within_host: int
+    bytes_between_hosts: int
     bytes_received: int
     disk_bytes_read: int
     disk_bytes_written: int

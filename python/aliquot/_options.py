@@ -99,6 +99,10 @@ def _replicas(name: str, value: object) -> list[int]:
     return [_count(name, each) for each in value]
 
 
+def _group(name: str, value: object) -> int | str:
+    return value if isinstance(value, str) else _count(name, value)
+
+
 def _plan(name: str, value: object) -> list[tuple[str, str]]:
     if not isinstance(value, Mapping) or not all(
         isinstance(each, str) for pair in value.items() for each in pair
@@ -129,6 +133,11 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "vertical_sync": _flag,
     "tensor": _count,
     "tensor_plan": _plan,
+    "shard_within": _group,
+    "host_copy": _flag,
+    "compress": _text,
+    "average_every": _count,
+    "staleness": _count,
 }
 
 

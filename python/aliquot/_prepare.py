@@ -51,7 +51,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         precision: "fp32" (the default), "bf16" or "fp16". Master weights and moments are fp32.
         keep_fp32: Names of modules or parameters that compute in fp32 whatever the precision.
         max_grad_norm: The global norm to clip gradients to.
-        transport: "auto" (the default; shared memory on one CPU host) or "c10d".
+        transport: "auto" (the default; shared memory inside a CPU host) or "c10d".
         unit_bytes: Target size of the pieces that are gathered and reduced.
         timeout: Seconds to wait for another rank; 1800 by default.
         weights: A safetensors file or Hugging Face folder, read straight into the shards.
@@ -70,6 +70,11 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         vertical_sync: For "pipedream": all stages use one version of the weights for a micro-batch.
         tensor: How many ranks divide each large layer.
         tensor_plan: How to split modules, by name pattern. Transformers models need none.
+        shard_within: "host", or a number of ranks: each such group shards a copy of the state.
+        host_copy: At stage 3, each host keeps the weights, so that they cross once a step.
+        compress: Lossy. "weights", "gradients" or "both" cross between hosts in 8 bits.
+        average_every: Lossy. Hosts step apart, and average their weights every so many steps.
+        staleness: Lossy. A parameter server lets a rank be so many steps ahead of the slowest.
         example: `(loss_fn, micro_batch)`, which `memory` and `pipeline` run to see the model.
 
     Raises:

@@ -71,6 +71,11 @@ void bind_settings(py::module_& module) {
       .def_readwrite("vertical_sync", &Options::vertical_sync)
       .def_readwrite("tensor", &Options::tensor)
       .def_readwrite("tensor_plan", &Options::tensor_plan)
+      .def_readwrite("shard_within", &Options::shard_within)
+      .def_readwrite("host_copy", &Options::host_copy)
+      .def_readwrite("compress", &Options::compress)
+      .def_readwrite("average_every", &Options::average_every)
+      .def_readwrite("staleness", &Options::staleness)
       .def("check", &check_options);
   module.def("nearest", &nearest);
   module.def("parse_bytes", &parse_bytes);
@@ -126,11 +131,14 @@ void bind_job(py::module_& module) {
 py::dict as_dict(const Stats& stats) {
   using namespace py::literals;
   return py::dict(
-      "transport"_a = stats.transport, "memory"_a = stats.memory, "predicted"_a = stats.predicted,
-      "predicted_peak_bytes"_a = stats.predicted_peak_bytes, "peak_bytes"_a = stats.peak_bytes,
-      "peak_activation_bytes"_a = stats.peak_activation_bytes, "plan"_a = stats.plan,
-      "data_parallel"_a = stats.data_parallel, "gathered_bytes"_a = stats.gathered_bytes,
+      "transport"_a = stats.transport, "hosts"_a = stats.hosts, "memory"_a = stats.memory,
+      "predicted"_a = stats.predicted, "predicted_peak_bytes"_a = stats.predicted_peak_bytes,
+      "peak_bytes"_a = stats.peak_bytes, "peak_activation_bytes"_a = stats.peak_activation_bytes,
+      "plan"_a = stats.plan, "data_parallel"_a = stats.data_parallel,
+      "gathered_bytes"_a = stats.gathered_bytes,
       "peak_gathered_bytes"_a = stats.peak_gathered_bytes, "bytes_sent"_a = stats.bytes_sent,
+      "bytes_within_host"_a = stats.bytes_within_host,
+      "bytes_between_hosts"_a = stats.bytes_between_hosts,
       "bytes_received"_a = stats.bytes_received, "disk_bytes_read"_a = stats.disk_bytes_read,
       "disk_bytes_written"_a = stats.disk_bytes_written, "seconds"_a = stats.seconds,
       "steps"_a = stats.steps, "skipped_steps"_a = stats.skipped_steps,

@@ -34,6 +34,17 @@ struct Policy {
   /// Master weights and moments.
   Placement optimizer = Placement::kWhole;
   Locations locations = {};
+
+  /// Where gradients are whole, their sum over ranks has memory of its own, so that it can grow
+  /// while a rank is still adding to its own.
+  bool separate_sums = false;
+  /// Owners update while the others compute, so a rank keeps all the weights that it has fetched.
+  bool served = false;
+  /// Each host keeps the other hosts' weights, divided among its ranks, until they change.
+  bool host_copy = false;
+  /// What crosses between hosts in 8 bits.
+  bool compress_weights = false;
+  bool compress_gradients = false;
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.

@@ -25,7 +25,8 @@ int64_t Cargo::bytes() const {
 
 // On a CPU, a piece should still be in the cache when the other rank reads it.
 Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
-                 const std::function<BackendPtr()>& backend)
+                 const std::function<BackendPtr()>& backend,
+                 const std::function<int64_t(Wire&, int64_t)>& span)
     : alarm_(channel.sequencer().alarm()),
       device_(device),
       capacity_(device.is_cpu() ? 512 * kKiB : 32 * kMiB) {
@@ -48,6 +49,9 @@ Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
   const at::Tensor both = allocate({at::kByte, {buffer_bytes_}});
   wire_ = make_c10d_wire(backend(), both.narrow(0, 0, room), both.narrow(0, room, room), alarm_,
                          channel.job_ranks());
+  const int64_t shared_bytes = span(*wire_, room);
+  shares_memory_ = shared_bytes > 0;
+  buffer_bytes_ += shared_bytes;
   if (!device.is_cpu()) {
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
   }

@@ -33,8 +33,10 @@ class Carrier {
   static constexpr int64_t kSpareBytes = 64;
 
   /// Collective. Uses shared memory if it `may_share` and there is enough, and else `backend`.
+  /// `span` is as Mesh::span, for a wire of that capacity.
   Carrier(const Channel& channel, at::Device device, bool may_share,
-          const std::function<BackendPtr()>& backend);
+          const std::function<BackendPtr()>& backend,
+          const std::function<int64_t(Wire&, int64_t)>& span);
 
   at::Device device() const { return device_; }
   /// The most bytes of a tensor that go in one exchange.

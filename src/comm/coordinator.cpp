@@ -33,22 +33,76 @@ bool same_mark(const Note& a, const Note& b) {
 void Coordinator::enqueue(Note note) {
   const bool foreign = note.kind == NoteKind::kForeign || note.kind == NoteKind::kPartial;
   last_marks_[note.rank] = foreign ? note.label : "";
+  ++askers_[note.rank].posted;
   queues_[note.rank].push_back(std::move(note));
 }
 
 void Coordinator::request(Note note) {
-  requests_[note.rank].push_back(std::move(note));
+  const int rank = note.rank;
+  askers_[rank].away = false;
+  requests_[rank].push_back({std::move(note), askers_[rank].posted});
 }
 
 void Coordinator::retire(int service) {
   ++retired_[service];
 }
 
-std::optional<Order> Coordinator::next() {
-  if (Order order = take_heads(requests_, NoteKind::kWork, Order::Type::kRequests);
-      !order.notes.empty()) {
-    return order;
+// Rounds shorten all queues alike. So a rank with more in its queue than came before the request is
+// past that place, or waiting at a mark; and no mark is let go before its rank's requests.
+std::vector<int> Coordinator::lagging_behind(int rank) const {
+  const int64_t since = askers_[rank].posted - requests_[rank].front().posted;
+  const int64_t before = std::ssize(queues_[rank]) - since;
+  std::vector<int> ranks;
+  for (int other = 0; other < std::ssize(queues_); ++other) {
+    if (requests_[other].empty() && !askers_[other].away && std::ssize(queues_[other]) <= before) {
+      ranks.push_back(other);
+    }
   }
+  return ranks;
+}
+
+bool Coordinator::is_asked_later(const Note& note) const {
+  const auto same = [&](const Request& other) {
+    return same_mark(other.note, note) && other.note.payload == note.payload;
+  };
+  return std::ranges::any_of(requests_, [&](const std::deque<Request>& queue) {
+    return !queue.empty() && !same(queue.front()) && std::ranges::any_of(queue, same);
+  });
+}
+
+Order Coordinator::take_requests(Clock::time_point now) {
+  const bool impatient = deadline_ && now >= *deadline_;
+  std::vector<int> ready;
+  std::vector<int> early;
+  bool holding = false;
+  for (int rank = 0; rank < std::ssize(requests_); ++rank) {
+    if (requests_[rank].empty()) continue;
+    const Note& head = requests_[rank].front().note;
+    const bool common = head.kind == NoteKind::kCommon;
+    const std::vector<int> lagging = common ? lagging_behind(rank) : std::vector<int>();
+    if (!lagging.empty() && !impatient) {
+      holding = true;
+      continue;
+    }
+    for (const int other : lagging) askers_[other].away = true;
+    // A rank that has got ahead lets the others catch up.
+    (common && is_asked_later(head) ? early : ready).push_back(rank);
+  }
+  Order order{Order::Type::kRequests};
+  for (const int rank : ready.empty() ? early : ready) {
+    order.notes.push_back(std::move(requests_[rank].front().note));
+    requests_[rank].pop_front();
+  }
+  if (!holding || !order.notes.empty()) {
+    deadline_.reset();
+  } else if (!deadline_) {
+    deadline_ = now + kPatience;
+  }
+  return order;
+}
+
+std::optional<Order> Coordinator::next(Clock::time_point now) {
+  if (Order order = take_requests(now); !order.notes.empty()) return order;
   for (auto entry = retired_.begin(); entry != retired_.end(); ++entry) {
     if (entry->second < queues_.size()) continue;
     return Order{Order::Type::kDrop, {Note{.service = retired_.extract(entry).key(), .rank = -1}}};

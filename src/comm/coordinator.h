@@ -12,6 +12,8 @@
 #include <tuple>
 #include <vector>
 
+#include "base/stopwatch.h"
+
 namespace aliquot {
 
 /// Work, then the marks from weakest to strongest.
@@ -32,6 +34,9 @@ enum class NoteKind : uint8_t {
   kJoint,
   /// The process is ending.
   kLeave,
+  /// Only as a request: work that the other ranks are likely to ask for too, and that costs less
+  /// when it is done for all at once. It waits for them a while.
+  kCommon,
 };
 
 struct Note {
@@ -72,18 +77,25 @@ std::vector<int> first_ranks(int count);
 class Coordinator {
  public:
   explicit Coordinator(int size) : Coordinator(first_ranks(size)) {}
+  /// The longest that common work waits for a rank. It then waits no more for that one, until it
+  /// next asks for something.
+  static constexpr std::chrono::seconds kPatience{2};
+
   /// For a part of the job. A conflict calls the ranks by `job_ranks`.
   explicit Coordinator(std::vector<int> job_ranks)
       : job_ranks_(std::move(job_ranks)),
         queues_(job_ranks_.size()),
         requests_(job_ranks_.size()),
+        askers_(job_ranks_.size()),
         last_marks_(job_ranks_.size()) {}
 
   void enqueue(Note note);
   void request(Note note);
   void retire(int service);
 
-  std::optional<Order> next();
+  std::optional<Order> next(Clock::time_point now = Clock::now());
+  /// While common work is waiting: when to call `next` again, if nothing has come by then.
+  std::optional<Clock::time_point> deadline() const { return deadline_; }
 
   /// The ranks that the next round is waiting for.
   std::vector<int> absent() const;
@@ -91,11 +103,27 @@ class Coordinator {
   const std::string& last_foreign(int rank) const { return last_marks_[rank]; }
 
  private:
+  struct Request {
+    Note note;
+    /// How many notes its rank had posted by then.
+    int64_t posted = 0;
+  };
+  struct Asker {
+    int64_t posted = 0;
+    bool away = false;
+  };
+
+  /// The ranks that have yet to reach the place where `rank` made its first request.
+  std::vector<int> lagging_behind(int rank) const;
+  bool is_asked_later(const Note& note) const;
+  Order take_requests(Clock::time_point now);
   std::string describe_conflict() const;
 
   std::vector<int> job_ranks_;
   std::vector<std::deque<Note>> queues_;
-  std::vector<std::deque<Note>> requests_;
+  std::vector<std::deque<Request>> requests_;
+  std::vector<Asker> askers_;
+  std::optional<Clock::time_point> deadline_;
   std::vector<std::string> last_marks_;
   std::map<int, size_t> retired_;
 };

@@ -32,6 +32,21 @@ struct Errand {
   Availability found = Availability::kMissing;
 };
 
+/// A parcel on its way, as any rank sees it.
+struct Consignment {
+  int from = 0;
+  Docket docket;
+  /// At the receiver: the parcel, and its long text on the device.
+  Parcel parcel = {};
+  at::Tensor text = {};
+  /// One for each exchange: the source and the target, each defined at its own end.
+  std::deque<std::pair<at::Tensor, at::Tensor>> pieces = {};
+};
+
+at::Tensor bytes_over(std::string& text) {
+  return at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
+}
+
 struct Offers {
   struct Entry {
     StreamPoint ready;
@@ -120,18 +135,26 @@ class WiredCourier final : public Courier, public Service {
   }
 
   void serve(std::span<const Note> notes, const std::any& attachment) override {
-    for (const Note& note : notes) {
-      Errand* own = note.rank == world_.rank() ? errand_of(attachment) : nullptr;
-      auto docket = decode<Docket>(note.payload);
-      Parcel parcel;
-      carrier_->run([&] {
+    std::deque<Consignment> consignments;
+    carrier_->run([&] {
+      for (const Note& note : notes) {
+        Errand* own = note.rank == world_.rank() ? errand_of(attachment) : nullptr;
         if (own != nullptr) own->ready.order_before_current();
-        if (note.label == kFetchOffer) return serve_fetch(note.rank, docket, own);
-        parcel = serve_send(note.rank, docket, own);
-      });
-      if (note.label == kSendParcel && docket.peer == world_.rank()) {
-        deliver(docket.key, std::move(parcel));
+        auto docket = decode<Docket>(note.payload);
+        if (note.label == kFetchOffer) {
+          serve_fetch(note.rank, docket, own);
+        } else {
+          lay_out(consignments.emplace_back(Consignment{note.rank, std::move(docket)}), own);
+        }
       }
+      move(consignments);
+      for (Consignment& each : consignments) {
+        if (each.text.defined() && !each.text.is_cpu())
+          bytes_over(each.parcel.text).copy_(each.text);
+      }
+    });
+    for (Consignment& each : consignments) {
+      if (each.docket.peer == world_.rank()) deliver(each.docket.key, std::move(each.parcel));
     }
   }
 
@@ -165,45 +188,54 @@ class WiredCourier final : public Courier, public Service {
       world_.sequencer().complete(waiting.mapped());
   }
 
-  /// `source` and `target` are bytes, each defined at its own end.
-  void move(int from, int to, int64_t bytes, const at::Tensor& source, const at::Tensor& target) {
-    if (from == to) {
-      if (source.defined()) target.copy_(source);
-      return;
-    }
-    for (const Range range : split({0, bytes}, carrier_->capacity())) {
+  /// Each has another sender, so one exchange takes a piece of every one, and both ways of a link
+  /// are busy.
+  void move(std::deque<Consignment>& consignments) {
+    while (std::ranges::any_of(consignments, [](auto& each) { return !each.pieces.empty(); })) {
       Transfer transfer(world_.size(), at::kByte);
-      if (source.defined()) transfer.send[to] = {source.narrow(0, range.begin, range.size())};
-      if (target.defined()) {
-        transfer.counts[from] = range.size();
-        transfer.into[from] = target.narrow(0, range.begin, range.size());
+      for (Consignment& each : consignments) {
+        if (each.pieces.empty()) continue;
+        const auto [source, target] = std::move(each.pieces.front());
+        each.pieces.pop_front();
+        if (source.defined()) transfer.send[each.docket.peer] = {source};
+        transfer.counts[each.from] = target.defined() ? target.numel() : 0;
+        transfer.into[each.from] = target;
       }
       carrier_->wire().exchange(transfer);
     }
   }
 
-  Parcel serve_send(int from, Docket& docket, Errand* own) {
+  void lay_out(Consignment& consignment, Errand* own) {
+    Docket& docket = consignment.docket;
+    Parcel& parcel = consignment.parcel;
     const bool receiving = docket.peer == world_.rank();
-    Parcel parcel{std::move(docket.text)};
+    const auto add = [&](int64_t bytes, const at::Tensor& source, const at::Tensor& target) {
+      if (consignment.from == docket.peer) {
+        if (receiving) target.copy_(source);
+        return;
+      }
+      for (const Range range : split({0, bytes}, carrier_->capacity())) {
+        const auto piece = [&](const at::Tensor& all) {
+          return all.defined() ? all.narrow(0, range.begin, range.size()) : all;
+        };
+        consignment.pieces.emplace_back(piece(source), piece(target));
+      }
+    };
+    parcel.text = std::move(docket.text);
     if (docket.bytes > kLargestTextInNote) {
-      const auto over = [&](std::string& text) {
-        return at::from_blob(text.data(), {docket.bytes}, at::kByte);
-      };
       const at::Device device = carrier_->device();
       parcel.text.resize(receiving ? docket.bytes : 0);
-      const at::Tensor target = receiving ? over(parcel.text).to(device) : at::Tensor();
-      move(from, docket.peer, docket.bytes,
-           own != nullptr ? over(own->parcel.text).to(device) : at::Tensor(), target);
-      if (receiving && !device.is_cpu()) over(parcel.text).copy_(target);
+      if (receiving) consignment.text = bytes_over(parcel.text).to(device);
+      add(docket.bytes, own != nullptr ? bytes_over(own->parcel.text).to(device) : at::Tensor(),
+          consignment.text);
     }
     for (size_t i = 0; i < docket.tensors.size(); ++i) {
       if (receiving) parcel.tensors.push_back(carrier_->allocate(docket.tensors[i]));
       if (docket.tensors[i].bytes() == 0) continue;
-      move(from, docket.peer, docket.tensors[i].bytes(),
-           own != nullptr ? Carrier::bytes(own->parcel.tensors[i]) : at::Tensor(),
-           receiving ? Carrier::bytes(parcel.tensors[i]) : at::Tensor());
+      add(docket.tensors[i].bytes(),
+          own != nullptr ? Carrier::bytes(own->parcel.tensors[i]) : at::Tensor(),
+          receiving ? Carrier::bytes(parcel.tensors[i]) : at::Tensor());
     }
-    return parcel;
   }
 
   /// Undefined unless it is there.

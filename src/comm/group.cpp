@@ -12,7 +12,7 @@ std::vector<Group*>& all_groups() {
   return *kGroups;
 }
 
-/// A group's ranks are evenly spaced, so three numbers name it.
+/// Two groups share at most one rank, unless one is a part of the other. So three numbers name one.
 StorePtr corner_of(const StorePtr& corner, const char* use, const std::vector<int>& ranks) {
   return named_corner(corner,
                       concat(use, "/", ranks.front(), "/", ranks.back(), "/", ranks.size()));
@@ -21,19 +21,22 @@ StorePtr corner_of(const StorePtr& corner, const char* use, const std::vector<in
 }  // namespace
 
 struct Group::Links {
+  Hosts hosts;
   bool one_host = false;
   bool local = false;
   std::unique_ptr<Mailbox> mailbox;
 };
 
 Group::Group(int rank, int size, Links links, Seconds timeout)
-    : one_host_(links.one_host),
+    : hosts_(std::move(links.hosts)),
+      one_host_(links.one_host),
       local_(links.local),
       sequencer_(rank, size, std::move(links.mailbox)),
       timeout_(timeout) {}
 
 Group::Group(Group& job, const std::vector<int>& ranks, Links links)
-    : one_host_(links.one_host),
+    : hosts_(std::move(links.hosts)),
+      one_host_(links.one_host),
       local_(links.local),
       sequencer_(job.sequencer_, ranks, std::move(links.mailbox)),
       timeout_(job.timeout_) {}
@@ -43,10 +46,15 @@ Group::Links Group::link(const StorePtr& corner, int rank, const std::vector<int
   const int size = static_cast<int>(job_ranks.size());
   const AllGather all_gather = store_all_gather(corner_of(corner, "meeting", job_ranks), rank, size,
                                                 timeout, "the other ranks in prepare()", job_ranks);
-  const auto votes = all_gather(local_allowed ? "local" : "gloo");
-  auto links = size == 1 ? LocalLinks(1) : link_local_ranks(rank, size, all_gather);
-  const bool local = size == 1 || std::find(votes.begin(), votes.end(), "gloo") == votes.end();
-  return {links.has_value(), local,
+  std::vector<std::string> names = all_gather((local_allowed ? "+" : "-") + host_name());
+  const bool local =
+      size == 1 || std::ranges::all_of(names, [](auto& vote) { return vote.starts_with('+'); });
+  for (std::string& name : names) name.erase(0, 1);
+  Hosts hosts(names);
+  std::optional<LocalLinks> links;
+  if (hosts.count() == 1)
+    links = size == 1 ? LocalLinks(1) : link_local_ranks(rank, size, all_gather);
+  return {std::move(hosts), links.has_value(), local,
           links && local ? make_local_mailbox(std::move(*links))
                          : make_gloo_mailbox(connect_gloo(corner_of(corner, "notes", job_ranks),
                                                           rank, size, timeout))};
@@ -94,6 +102,17 @@ const BackendPtr& Group::gloo(const StorePtr& corner, Seconds timeout) {
         connect_gloo(corner_of(corner, "tensors", sequencer_.job_ranks()), rank(), size(), timeout);
   }
   return gloo_;
+}
+
+Segment::Attempt Group::share_with_mates(const StorePtr& corner, int64_t bytes, Seconds timeout) {
+  std::vector<int> mates = hosts_.mates(rank());
+  const auto place = static_cast<int>(std::ranges::find(mates, rank()) - mates.begin());
+  const auto count = static_cast<int>(mates.size());
+  for (int& mate : mates) mate = sequencer_.job_ranks()[mate];
+  return Segment::create(place, count, bytes,
+                         store_all_gather(corner_of(corner, "memory", mates), place, count, timeout,
+                                          "the other ranks in prepare()", mates),
+                         timeout);
 }
 
 int Group::enrol(Seconds timeout) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/codec.h"
+#include "base/hosts.h"
 #include "comm/c10d.h"
 #include "comm/sequencer.h"
 
@@ -23,6 +24,8 @@ class Group {
 
   int rank() const { return sequencer_.rank(); }
   int size() const { return sequencer_.size(); }
+  const Hosts& hosts() const { return hosts_; }
+  /// And its ranks have reached each other there.
   bool one_host() const { return one_host_; }
   Sequencer& sequencer() { return sequencer_; }
 
@@ -32,6 +35,8 @@ class Group {
 
   /// Collective the first time. The Gloo back end that carries CPU tensors.
   const BackendPtr& gloo(const StorePtr& corner, Seconds timeout);
+  /// Collective among the ranks of this host, each time with a fresh `corner`; see Segment::create.
+  Segment::Attempt share_with_mates(const StorePtr& corner, int64_t bytes, Seconds timeout);
   /// The number of the next model, which waits `timeout` for other ranks.
   int enrol(Seconds timeout);
 
@@ -43,6 +48,7 @@ class Group {
   Group(int rank, int size, Links links, Seconds timeout);
   Group(Group& job, const std::vector<int>& ranks, Links links);
 
+  Hosts hosts_;
   bool one_host_;
   bool local_;
   Sequencer sequencer_;
@@ -63,6 +69,7 @@ struct Channel {
   int size() const { return group->size(); }
   Sequencer& sequencer() const { return group->sequencer(); }
   const std::vector<int>& job_ranks() const { return sequencer().job_ranks(); }
+  const Hosts& hosts() const { return group->hosts(); }
   int job_rank() const { return job_ranks()[rank()]; }
 
   void wait(const Sequencer::Ticket& ticket, std::string_view what) const {

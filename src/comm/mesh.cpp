@@ -2,9 +2,34 @@
 
 #include <set>
 
+#include "comm/outboxes.h"
 #include "comm/services.h"
 
 namespace aliquot {
+namespace {
+
+/// `by_group` gives the encoded texts of each group's ranks.
+Assembly assemble(const std::vector<std::vector<int>>& groups, int rank,
+                  Assembly::Gather by_group) {
+  std::vector<int> ranks;
+  for (const std::vector<int>& group : groups)
+    ranks.insert(ranks.end(), group.begin(), group.end());
+  std::vector<int> sorted = ranks;
+  std::ranges::sort(sorted);
+  return {sorted, rank,
+          [=, by_group = std::move(by_group)](const std::string& call, const std::string& text) {
+            std::vector<std::string> texts(ranks.size());
+            auto next = ranks.begin();
+            for (const std::string& group : by_group(call, text)) {
+              for (std::string& each : decode<std::vector<std::string>>(group)) {
+                texts[std::ranges::lower_bound(sorted, *next++) - sorted.begin()] = std::move(each);
+              }
+            }
+            return texts;
+          }};
+}
+
+}  // namespace
 
 Assembly::Assembly(const Channel& channel)
     : ranks_(channel.job_ranks()),
@@ -41,7 +66,8 @@ Mesh::Mesh(const Job& job, const Channel& world, Grid grid, at::Device device, b
 
   const auto carrier_of = [&](const Channel& channel) {
     return carriers_.emplace_back(std::make_shared<Carrier>(
-        channel, device, may_share_memory(channel), [&] { return backend(job, channel); }));
+        channel, device, may_share_memory(channel), [&] { return backend(job, channel); },
+        [&](Wire& wire, int64_t capacity) { return span(channel, wire, capacity); }));
   };
   const std::shared_ptr<Carrier> across_job = carrier_of(world_);
   everyone_ = make_tensor_group(world_, across_job);
@@ -65,6 +91,30 @@ BackendPtr Mesh::backend(const Job& job, const Channel& channel) {
   return is_flat() ? job.device_backend(ranks) : device_backends_.at(ranks);
 }
 
+int64_t Mesh::span(const Channel& channel, Wire& wire, int64_t capacity) {
+  if (channel.hosts().count() == 1) return 0;
+  const std::vector<int>& mates = channel.hosts().mates(channel.rank());
+  const auto count = static_cast<int>(mates.size());
+  const auto place = static_cast<int>(std::ranges::find(mates, channel.rank()) - mates.begin());
+  const int64_t bytes = Outboxes::bytes_needed(count, capacity);
+  Segment::Attempt attempt;
+  if (may_share_ && count > 1) {
+    const std::vector<int>& all = channel.job_ranks();
+    const std::string name = concat("wire ", spans_[channel.group]++, " of ", all.front(), "/",
+                                    all.back(), "/", all.size());
+    attempt = channel.group->share_with_mates(named_corner(corner_, name), bytes, channel.timeout);
+  }
+  if (!attempt.obstacle.empty() && place == 0) {
+    notice(concat("no shared memory on the host of rank ", channel.job_rank(), " (",
+                  attempt.obstacle, "); using c10d there"));
+  }
+  wire.span(channel.hosts(), channel.rank(),
+            attempt.segment ? make_shared_wire(attempt.segment, place, count, capacity,
+                                               channel.sequencer().alarm())
+                            : nullptr);
+  return attempt.segment ? bytes / count : 0;
+}
+
 void Mesh::end_preparing() {
   corner_ = nullptr;
 }
@@ -82,28 +132,47 @@ std::vector<std::string> Mesh::gather(const std::string& call, const std::string
   return texts;
 }
 
+// A rank that waited for the other islands while its own waited for it would never see them.
+std::vector<std::string> Mesh::offer(const std::string& call, const std::string& text) const {
+  const std::vector<std::string> texts = data_.offer(call, text);
+  return texts.empty() || is_flat() || splits_model() ? texts : world_.offer(call, text);
+}
+
 Assembly Mesh::job() const {
   return {world_.job_ranks(), world_.rank(),
           [this](const std::string& call, const std::string& text) { return gather(call, text); }};
 }
 
 Assembly Mesh::position() const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < world_.size(); ++rank) {
-    if (grid_.place(rank).position == place().position) ranks.push_back(rank);
-  }
-  const auto gather_twice = [this](const std::string& call, const std::string& text) {
-    std::vector<std::string> texts(static_cast<size_t>(data_.size()) * grid_.tensor);
-    size_t tensor = 0;
-    for (const std::string& group : tensor_->all_gather(encode(data_.meet(call, text)), call)) {
-      size_t place = tensor++;
-      for (std::string& each : decode<std::vector<std::string>>(group)) {
-        texts[std::exchange(place, place + grid_.tensor)] = std::move(each);
-      }
-    }
-    return texts;
-  };
-  return {std::move(ranks), world_.rank(), gather_twice};
+  std::vector<std::vector<int>> groups;
+  groups.reserve(grid_.tensor);
+  for (const int rank : grid_.tensor_group(world_.rank())) groups.push_back(grid_.data_group(rank));
+  return assemble(groups, world_.rank(), [this](const std::string& call, const std::string& text) {
+    return tensor_->all_gather(encode(data_.meet(call, text)), call);
+  });
+}
+
+Assembly Mesh::archipelago() const {
+  if (grid_.islands.empty()) return Assembly(data_);
+  const std::vector<int> leaders = grid_.leaders(place().position, place().tensor);
+  std::vector<std::vector<int>> groups;
+  groups.reserve(leaders.size());
+  for (const int leader : leaders) groups.push_back(grid_.data_group(leader));
+  return assemble(
+      groups, world_.rank(), [=, this](const std::string& call, const std::string& text) {
+        const std::string own = encode(data_.meet(call, text));
+        std::vector<std::string> all;
+        if (data_.rank() == 0) {
+          for (const int leader : leaders)
+            courier_->send(leader, concat(call, world_.rank()), {own});
+          all.reserve(leaders.size());
+          for (const int leader : leaders) {
+            all.push_back(
+                courier_->receive(concat(call, leader), "the other ranks in " + call).text);
+          }
+        }
+        return data_.meet(call, all).front();
+      });
 }
 
 Mesh::Usage Mesh::usage() const {
@@ -111,8 +180,7 @@ Mesh::Usage Mesh::usage() const {
   for (const std::shared_ptr<Carrier>& carrier : carriers_) {
     usage.shared_memory = usage.shared_memory || carrier->shares_memory();
     usage.buffer_bytes += carrier->buffer_bytes();
-    usage.bytes_sent += carrier->wire().bytes_sent();
-    usage.bytes_received += carrier->wire().bytes_received();
+    usage.traffic = usage.traffic + carrier->wire().traffic();
   }
   return usage;
 }

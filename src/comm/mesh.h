@@ -73,8 +73,7 @@ class Mesh {
   struct Usage {
     bool shared_memory = false;
     int64_t buffer_bytes = 0;
-    int64_t bytes_sent = 0;
-    int64_t bytes_received = 0;
+    Traffic traffic = {};
   };
 
   /// Collective. `may_share` allows shared memory. A flat one makes nothing and sends nothing.
@@ -84,11 +83,13 @@ class Mesh {
 
   const Grid& grid() const { return grid_; }
   Grid::Place place() const { return grid_.place(world_.rank()); }
-  /// Whether the data axis is the only one.
-  bool is_flat() const { return grid_.positions() == 1 && grid_.tensor == 1; }
+  /// Whether a data group has only a part of the model.
+  bool splits_model() const { return grid_.positions() > 1 || grid_.tensor > 1; }
+  /// Whether all ranks are one data group.
+  bool is_flat() const { return !splits_model() && grid_.islands.empty(); }
 
   const Channel& world() const { return world_; }
-  /// The ranks of `Grid::data_group`. It is `world` where there is no other axis.
+  /// The ranks of `Grid::data_group`. It is `world` in a flat mesh.
   const Channel& data() const { return data_; }
   TensorGroup& tensor() const { return *tensor_; }
   /// A flat mesh has neither of these two. The latter has the same collectives for the whole job.
@@ -102,13 +103,21 @@ class Mesh {
     return job().meet(call, value);
   }
 
-  /// Those that `meet`, and those at this rank's position. They must not outlive the mesh.
+  /// As Channel::offer, over the job; or over the data group, where the mesh splits the model.
+  std::vector<std::string> offer(const std::string& call, const std::string& text) const;
+
+  /// Those that `meet`; those at this rank's position, if it is one island; and the data group with
+  /// its like on the other islands. They must not outlive the mesh.
   Assembly job() const;
   Assembly position() const;
+  Assembly archipelago() const;
 
   bool may_share_memory(const Channel& channel) const;
   /// Collective over one of this mesh's channels, until `end_preparing`, which lets the store go.
   BackendPtr backend(const Job& job, const Channel& channel);
+  /// The same. Tells a c10d wire of `capacity` about the hosts, and gives it shared memory inside
+  /// this one if it may. Gives this rank's part of that memory, in bytes.
+  int64_t span(const Channel& channel, Wire& wire, int64_t capacity);
   void end_preparing();
 
   Usage usage() const;
@@ -128,6 +137,7 @@ class Mesh {
   at::Device device_;
   bool may_share_;
   StorePtr corner_;
+  std::map<const Group*, int> spans_;
   std::map<std::vector<int>, BackendPtr> device_backends_;
 };
 

@@ -305,7 +305,7 @@ void Sequencer::handle(int from, Message message) {
   switch (message.type) {
     case Message::Type::kPost:
       coordinator_.enqueue(std::move(message.note));
-      if (coordinator_.absent().empty()) work_ready_.notify_one();
+      if (coordinator_.absent().empty() || coordinator_.deadline()) work_ready_.notify_one();
       return;
     case Message::Type::kRequest:
       coordinator_.request(std::move(message.note));
@@ -382,7 +382,13 @@ void Sequencer::work() {
   try {
     while (true) {
       std::optional<Order> order;
-      work_ready_.wait(lock, [&] { return (order = next_order()) || failure_; });
+      while (!(order = next_order()) && !failure_) {
+        if (const auto deadline = coordinator_.deadline()) {
+          work_ready_.wait_until(lock, *deadline);
+        } else {
+          work_ready_.wait(lock);
+        }
+      }
       if (!order) break;
       serving_ = true;
       carry_out(*order, lock);

@@ -52,10 +52,33 @@ std::vector<at::Tensor> Wire::exchange(const Transfer& transfer) {
   if (transfer.send.size() == 1) return {at::Tensor()};
   const auto element_bytes = static_cast<int64_t>(c10::elementSize(transfer.type));
   for (size_t peer = 0; peer < transfer.send.size(); ++peer) {
-    for (const at::Tensor& piece : transfer.send[peer]) sent_ += piece.numel() * element_bytes;
+    int64_t bytes = 0;
+    for (const at::Tensor& piece : transfer.send[peer]) bytes += piece.numel() * element_bytes;
+    sent_ += bytes;
+    if (!mates_.empty() && !std::ranges::binary_search(mates_, static_cast<int>(peer)))
+      sent_between_hosts_ += bytes;
     received_ += transfer.counts[peer] * element_bytes;
   }
-  return move(transfer);
+  return shortcut_ ? move_on_two_wires(transfer) : move(transfer);
+}
+
+void Wire::span(const Hosts& hosts, int rank, std::unique_ptr<Wire> shortcut) {
+  mates_ = hosts.mates(rank);
+  shortcut_ = std::move(shortcut);
+}
+
+std::vector<at::Tensor> Wire::move_on_two_wires(Transfer transfer) {
+  Transfer near(static_cast<int>(mates_.size()), transfer.type);
+  for (size_t place = 0; place < mates_.size(); ++place) {
+    std::swap(near.send[place], transfer.send[mates_[place]]);
+    std::swap(near.counts[place], transfer.counts[mates_[place]]);
+    std::swap(near.into[place], transfer.into[mates_[place]]);
+  }
+  const std::vector<at::Tensor> from_mates = shortcut_->move(near);
+  std::vector<at::Tensor> received = move(transfer);
+  for (size_t place = 0; place < mates_.size(); ++place)
+    received[mates_[place]] = from_mates[place];
+  return received;
 }
 
 at::Tensor Wire::pack(const std::vector<at::Tensor>& pieces, const at::Tensor& buffer,

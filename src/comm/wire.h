@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/hosts.h"
 #include "comm/alarm.h"
 #include "comm/segment.h"
 
@@ -25,6 +26,18 @@ struct Transfer {
   std::vector<at::Tensor> into;
 };
 
+/// Bytes of tensors that a rank has moved.
+struct Traffic {
+  int64_t sent = 0;
+  /// Of those.
+  int64_t between_hosts = 0;
+  int64_t received = 0;
+
+  Traffic operator+(const Traffic& other) const {
+    return {sent + other.sent, between_hosts + other.between_hosts, received + other.received};
+  }
+};
+
 /// Moves tensors between ranks through fixed buffers. Only the worker thread uses it.
 class Wire {
  public:
@@ -34,8 +47,11 @@ class Wire {
   /// current stream. A tensor that goes to several ranks takes room in the buffers once.
   std::vector<at::Tensor> exchange(const Transfer& transfer);
 
-  int64_t bytes_sent() const { return sent_; }
-  int64_t bytes_received() const { return received_; }
+  /// Before any exchange, where the ranks are on several hosts. `shortcut` is a wire among the
+  /// ranks of this one, which then carries all that passes between them; or null.
+  void span(const Hosts& hosts, int rank, std::unique_ptr<Wire> shortcut);
+
+  Traffic traffic() const { return {sent_, sent_between_hosts_, received_}; }
 
  protected:
   /// Copies `pieces` end to end to `offset` bytes into `buffer`, moves `offset` past them, and
@@ -46,7 +62,13 @@ class Wire {
  private:
   virtual std::vector<at::Tensor> move(const Transfer& transfer) = 0;
 
+  std::vector<at::Tensor> move_on_two_wires(Transfer transfer);
+
+  /// Empty on one host.
+  std::vector<int> mates_;
+  std::unique_ptr<Wire> shortcut_;
   std::atomic<int64_t> sent_ = 0;
+  std::atomic<int64_t> sent_between_hosts_ = 0;
   std::atomic<int64_t> received_ = 0;
 };
 

@@ -10,13 +10,22 @@
 
 namespace aliquot {
 
+Assembly Runtime::sum_gradients(const std::string& call, const std::vector<std::string>& facts) {
+  if (server_) {
+    fail(call,
+         " needs the sum of all ranks' gradients, which staleness= takes only as it updates; "
+         "aliquot.stats(model).grad_norm is that of the last update");
+  }
+  Assembly assembly = averaging_ ? steppers() : mesh_->job();
+  settle(assembly, call, facts);
+  combine_copies(assembly, call);
+  return assembly;
+}
+
 double Runtime::grad_norm() {
   const EngineScope scope;
   const std::string call = "aliquot.grad_norm()";
-  const Assembly job = mesh_->job();
-  settle(job, call);
-  combine_copies(job, call);
-  return gradient_norm(shards(), job, call).value;
+  return gradient_norm(shards(), sum_gradients(call, {}), call).value;
 }
 
 at::Tensor Runtime::full_grad(const std::string& name) {
@@ -29,13 +38,12 @@ at::Tensor Runtime::full_grad(const std::string& name) {
   }
   const int index = by_name_.at(name);
   const Layout::Parameter& entry = shards().layout().parameters()[index];
-  settle(mesh_->job(), call, {concat("the parameter is '", entry.name, "'")});
-  combine_copies(mesh_->job(), call);
-  const std::vector<bool> has = shards().meet_all(call, shards().reducer().has(index));
-  if (!has[shards().portion(index).sources.front()]) return {};
+  const Assembly assembly = sum_gradients(call, {concat("the parameter is '", entry.name, "'")});
+  const std::vector<bool> has = shards().meet(assembly, call, shards().reducer().has(index));
+  if (!has[mesh_->splits_model() ? shards().portion(index).sources.front() : 0]) return {};
   at::Tensor whole = gather_whole(
       index, [&] { return own_gradient(index); }, call);
-  shards().meet_all(call);
+  shards().meet(assembly, call);
   return whole;
 }
 
@@ -75,9 +83,10 @@ std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
   std::vector<std::string> facts = describe_buffers(buffers);
   // Only where reading is one-sided may ranks ask for different parts of the model.
   for (const auto& [name, tensor] : entries) {
-    if (!mesh_->is_flat()) facts.push_back(concat("there is an entry '", name, "'"));
+    if (mesh_->splits_model()) facts.push_back(concat("there is an entry '", name, "'"));
   }
   meet(call, facts);
+  average_weights(call);
   copy_buffers_from_rank_0(shards(), buffers, call);
 
   std::vector<at::Tensor> copies;
@@ -102,10 +111,14 @@ void Runtime::offer_to_share_buffers(const NamedTensors& buffers) {
   const EngineScope scope;
   const std::string call = "the first evaluation after training";
   const std::vector<std::string> facts = describe_buffers(buffers);
-  const auto hashes = shards().channel().offer(call, hash_facts(facts));
+  std::vector<uint64_t> hashes;
+  for (const std::string& text : mesh_->offer(call, encode(hash_facts(facts)))) {
+    hashes.push_back(decode<uint64_t>(text));
+  }
   if (hashes.empty()) return;
-  require_agreement(Assembly(shards().channel()), call, hashes, facts);
-  copy_buffers_from_leader(shards(), buffers);
+  const bool all = !mesh_->splits_model();
+  require_agreement(all ? mesh_->job() : Assembly(shards().channel()), call, hashes, facts);
+  copy_buffers_from_leader(shards(), buffers, all);
 }
 
 NativeOptimizer::State Runtime::read_optimizer_state(const at::Tensor& parameter) {
@@ -113,8 +126,9 @@ NativeOptimizer::State Runtime::read_optimizer_state(const at::Tensor& parameter
   const int index = index_of(parameter);
   const std::string call = "optimizer.state_dict()";
   const Layout::Parameter& entry = shards().layout().parameters()[index];
+  if (server_) shards().meet(call);
   NativeOptimizer::Progress progress = native_->progress(index);
-  if (!mesh_->is_flat()) {
+  if (mesh_->splits_model()) {
     progress = shards().meet_all(concat(call, " for '", entry.name, "'"),
                                  progress)[shards().portion(index).sources.front()];
   }

@@ -78,19 +78,29 @@ std::optional<std::string> first_problem(Shards& shards, const std::string& call
   return std::nullopt;
 }
 
-void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers) {
-  if (shards.channel().size() == 1) return;
-  copy_buffers(buffers, shards.store().device(), shards.channel().rank() == 0,
-               [&](const at::Tensor& packed) {
-                 shards.broadcast(packed, 0);
-                 return packed;
-               });
+void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_islands) {
+  const Mesh& mesh = shards.mesh();
+  const int me = mesh.world().rank();
+  std::vector<int> leaders{shards.channel().job_ranks().front()};
+  if (all_islands && !mesh.grid().islands.empty()) {
+    leaders = mesh.grid().leaders(mesh.place().position, mesh.place().tensor);
+  }
+  if (shards.channel().size() == 1 && leaders.size() == 1) return;
+  copy_buffers(buffers, shards.store().device(), me == leaders.front(), [&](at::Tensor packed) {
+    const std::string key = "the first island's buffers";
+    for (const int leader : std::span(leaders).subspan(1)) {
+      if (me == leaders.front()) mesh.courier().send(leader, key, {{}, {packed}});
+      if (me == leader) packed = mesh.courier().receive(key, key).tensors.at(0);
+    }
+    shards.broadcast(packed, 0);
+    return packed;
+  });
 }
 
 void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers,
                               const std::string& call) {
   const Mesh& mesh = shards.mesh();
-  if (mesh.is_flat()) return copy_buffers_from_leader(shards, buffers);
+  if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, true);
   const bool source = mesh.world().rank() == 0;
   copy_buffers(buffers, shards.store().device(), source, [&](const at::Tensor& packed) {
     return mesh.everyone().all_gather(source ? packed : packed.narrow(0, 0, 0), call).front();

@@ -26,8 +26,9 @@ void together(Shards& shards, const std::string& call, const std::function<void(
 }
 
 /// Collective, straight after a meeting at which the ranks agreed on the buffers' descriptions. The
-/// first is among a data group, and gives all its ranks its first one's buffers.
-void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers);
+/// first is among a data group, and gives all its ranks its first one's buffers; or with
+/// `all_islands`, among its like too, and gives them all the first island's.
+void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_islands);
 void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const std::string& call);
 
 }  // namespace aliquot

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/kinds.h"
+#include "engine/link_options.h"
 #include "engine/train_step.h"
 #include "pipeline/costs.h"
 #include "pipeline/cutting.h"
@@ -91,21 +92,21 @@ StagePlan cut_in_order(const ModelSpec& model, const ParameterNumbers& numbers,
 }
 
 CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
-                            const Grid& grid, int ranks, const Options& options) {
+                            const Grid& grid, const Hosts& hosts, const Options& options) {
   const Schedule schedule = schedule_named(options.schedule);
   CuttingRequest request;
   request.partition = {.schedule = schedule,
                        .positions = options.pipeline,
                        .chunks = chunks_of(options),
                        .replicas = grid.replicas,
-                       .workers = ranks / grid.tensor / grid.data,
+                       .workers = hosts.ranks() / grid.tensor / grid.data,
                        .bandwidth = speeds_of(blueprint.device).link_bytes,
                        .memory = options.memory,
                        .sharded = options.stage > 0,
                        .micro_batches = usual_micro_batches(options)};
   const Policy policy = zero_preset(options.stage);
   const auto share = [&](Placement placement) {
-    return placement == Placement::kWhole ? 1 : grid.data;
+    return placement == Placement::kWhole ? 1 : ranks_that_shard(options, grid, hosts);
   };
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const ParameterSpec& spec = blueprint.specs[i];
@@ -158,7 +159,8 @@ std::string describe_splits(const Blueprint& blueprint, const std::vector<Split>
 }
 
 Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Options& options,
-                int ranks) {
+                const Hosts& hosts) {
+  const int ranks = hosts.ranks();
   Grid grid = make_grid(options, ranks);
   ParameterNumbers numbers;
   for (const at::Tensor& tensor : blueprint.tensors) {
@@ -178,7 +180,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
       check_loss(value);
       return value;
     };
-    CuttingRequest request = request_cuts(blueprint, splits, grid, ranks, options);
+    CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, options);
     request.named = name_cuts(model, blueprint, numbers, options);
     Cutting cutting = choose_cuts(outline_program({loss, blueprint.tensors, splits, model.buffers,
                                                    blueprint.mixed || options.precision != "fp32"}),
@@ -190,6 +192,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
   }
   const Schedule schedule = schedule_named(options.schedule);
   check_shape(schedule, {grid.replicas, chunks_of(options)});
+  place_on_hosts(grid, hosts, options);
   if (is_asynchronous(schedule)) lend_tied(plan, grid.positions());
 
   if (options.tensor > 1) {
@@ -211,13 +214,13 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
 Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint,
                  const Options& options) {
   if (options.pipeline == 1 && options.tensor == 1) {
-    return decide(model, blueprint, options, world.size());
+    return decide(model, blueprint, options, world.hosts());
   }
   std::string decision;
   std::string problem;
   std::exception_ptr thrown;
   try {
-    if (world.rank() == 0) decision = encode(decide(model, blueprint, options, world.size()));
+    if (world.rank() == 0) decision = encode(decide(model, blueprint, options, world.hosts()));
   } catch (const c10::Error& error) {
     problem = error.what_without_backtrace();
     thrown = std::current_exception();

@@ -82,7 +82,7 @@ at::Tensor Runtime::gather_whole(int parameter, const std::function<at::Tensor()
                                  const std::string& call) {
   const Weights& weights = binding_->weights();
   const at::Tensor& form = weights.shown_form(parameter);
-  if (mesh_->is_flat()) return weights.unflatten(parameter, own());
+  if (!mesh_->splits_model()) return weights.unflatten(parameter, own());
   const Portion& portion = shards().portion(parameter);
   const bool source = portion.first && shards().channel().rank() == 0;
   const std::vector<at::Tensor> all =
@@ -99,7 +99,7 @@ at::Tensor Runtime::gather_whole(int parameter, const std::function<at::Tensor()
 void Runtime::open() {
   const EngineScope scope;
   Weights& weights = binding_->weights();
-  if (!mesh_->is_flat() && !weights.is_open()) {
+  if (mesh_->splits_model() && !weights.is_open()) {
     meet(kEnterGathered, {});
     for (int parameter = 0; parameter < weights.count(); ++parameter) {
       const Holding& holding = arranged_.arrangement.holdings[parameter];
@@ -131,13 +131,17 @@ void Runtime::close(bool share) {
     return;
   }
   weights.notice_raw_edits();
-  if (!mesh_->is_flat()) {
+  if (mesh_->splits_model()) {
     draft_hollow_edits(shards(), weights, std::move(changed));
     return meet(kLeaveGathered, {});
   }
   // A rank that only looked needs nothing from the others, who may have gone.
   const EditReports own = report_edits(weights);
   if (own.empty() && shards().channel().sequencer().failed()) return;
+  if (!mesh_->is_flat()) {
+    if (!mesh_->offer(kLeaveGathered, {}).empty()) meet(kLeaveGathered, {});
+    return;
+  }
   merge_edits(shards(), weights, shards().channel().offer(kLeaveGathered, own),
               binding_->gradients().any_taken(), kLeaveGathered);
 }

@@ -2,6 +2,7 @@
 #include "checkpoint/restore.h"
 #include "engine/agreement.h"
 #include "engine/initial_weights.h"
+#include "engine/link_options.h"
 #include "engine/offload.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
@@ -15,22 +16,26 @@ namespace {
 
 constexpr const char* kPrepare = "prepare()";
 
-/// Gives the name of the transport that it chose.
-std::string connect(Shards& shards, Mesh& mesh, const Job& job) {
+/// Gives whether this rank shares memory with any other of its data group.
+bool connect(Shards& shards, Mesh& mesh, const Job& job) {
   const Channel& channel = shards.channel();
-  if (channel.size() == 1) {
-    shards.use_c10d(nullptr);
-    if (mesh.is_flat()) return "none";
-    return mesh.usage().shared_memory ? "shared memory" : "c10d";
-  }
-  if (mesh.may_share_memory(channel)) {
+  if (channel.size() > 1 && mesh.may_share_memory(channel)) {
     const auto obstacle = shards.use_shared_memory();
-    if (!obstacle) return "shared memory";
+    if (!obstacle) return true;
     if (channel.rank() == 0)
       notice(concat("too little shared memory (", *obstacle, "); using c10d"));
   }
-  shards.use_c10d(mesh.backend(job, channel));
-  return "c10d";
+  shards.use_c10d(channel.size() > 1 ? mesh.backend(job, channel) : nullptr);
+  return shards.has_shortcut();
+}
+
+std::string name_transport(const Mesh& mesh, bool data_group_shares) {
+  if (mesh.world().size() == 1) return "none";
+  if (mesh.world().hosts().count() > 1) {
+    return data_group_shares || mesh.usage().shared_memory ? "shared memory and c10d" : "c10d";
+  }
+  const bool sharing = mesh.data().size() > 1 ? data_group_shares : mesh.usage().shared_memory;
+  return sharing ? "shared memory" : "c10d";
 }
 
 /// Collective. Null if activations are not to be swapped, or have nowhere to go.
@@ -73,12 +78,12 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   Layout layout = layout_of(world.rank());
   data_parallel_ =
       predict_data_parallel(Layout(blueprint.specs, 1, kMiB << 20, Cut::kEven), blueprint.moments);
-  Policy policy = zero_preset(options_.stage);
+  Policy policy = policy_of(options_, mesh_->data().hosts());
   policy.locations = locations_to_measure_in(options_, blueprint, layout);
   auto shards =
       std::make_shared<Shards>(mesh_, portions_at(arrangement, blueprint.specs, world.rank()),
                                std::move(layout), policy, blueprint.device, options_.offload_dir);
-  transport_ = connect(*shards, *mesh_, job);
+  transport_ = name_transport(*mesh_, connect(*shards, *mesh_, job));
   mesh_->end_preparing();
   set_disk_aside(*shards, policy.locations, options_.memory ? 0 : blueprint.moments, kPrepare);
   const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, options_);
@@ -106,6 +111,7 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   stepped_.resize(indices_.size());
   kept_fp32_ = blueprint.kept_fp32;
   moments_ = blueprint.moments;
+  optimizers_ = std::ssize(model.optimizers);
   foreign_ = blueprint.foreign;
   if (blueprint.mixed) speed_up_half_products();
   if (std::none_of(blueprint.tensors.begin(), blueprint.tensors.end(), is_deferred)) {
@@ -115,8 +121,19 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
                              {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic()},
                              initial ? initial->provided() : std::vector<bool>());
   binding_->gradients().set_loss_scale(loss_scale_.value());
-  native_ = std::make_unique<NativeOptimizer>(*shards);
-  if (!mesh_->is_flat()) copies_ = std::make_unique<Copies>(*shards, layout_of);
+  native_ = std::make_shared<NativeOptimizer>(*shards);
+  if (!mesh_->is_flat()) counterparts_ = std::make_unique<Counterparts>(*shards, layout_of);
+  if (arrangement.grid.apart) {
+    averaging_ = std::make_unique<Averaging>(*shards, *counterparts_, *native_);
+  } else if (counterparts_) {
+    copies_ = std::make_unique<Copies>(*shards, *counterparts_);
+  } else if (options_.staleness) {
+    server_ = ParameterServer::create(shards, native_, *options_.staleness, options_.max_grad_norm);
+  } else if (options_.average_every && world.rank() == 0) {
+    notice(
+        "all ranks are one group, so average_every= has nothing to average; shard_within= can "
+        "divide them");
+  }
   for (const NamedTensor& buffer : model.buffers) make_real(buffer.tensor);
   if (initial) initial->write_buffers();
   copy_buffers_from_rank_0(*shards, model.buffers, kPrepare);
@@ -141,6 +158,8 @@ void Runtime::fit(const ExampleSpec& example) {
     tensor_parallel_ = nullptr;
     keeper_ = nullptr;
     copies_ = nullptr;
+    averaging_ = nullptr;
+    counterparts_ = nullptr;
     native_ = nullptr;
     binding_ = nullptr;
     throw;
@@ -206,8 +225,12 @@ Stats Runtime::stats() const {
     stats.gathered_bytes = fetcher->bytes();
     stats.peak_gathered_bytes = fetcher->peak_bytes();
   }
-  stats.bytes_sent = shards().wire().bytes_sent() + mesh_->usage().bytes_sent;
-  stats.bytes_received = shards().wire().bytes_received() + mesh_->usage().bytes_received;
+  const Traffic traffic = shards().wire().traffic() + mesh_->usage().traffic;
+  stats.hosts = mesh_->world().hosts().count();
+  stats.bytes_sent = traffic.sent;
+  stats.bytes_within_host = traffic.sent - traffic.between_hosts;
+  stats.bytes_between_hosts = traffic.between_hosts;
+  stats.bytes_received = traffic.received;
   const PhaseTimes& times = shards().times();
   stats.seconds = {{"gather", times.gather},
                    {"reduce", times.reduce},

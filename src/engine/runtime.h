@@ -6,8 +6,9 @@
 #include "engine/fit.h"
 #include "engine/state.h"
 #include "graph/binding.h"
+#include "optim/averaging.h"
 #include "optim/loss_scale.h"
-#include "optim/native.h"
+#include "optim/server.h"
 #include "shard/copies.h"
 
 namespace aliquot {
@@ -31,6 +32,9 @@ class Runtime {
   void gradients_cleared();
   /// Collective. Multiplies the gradients made so far.
   void scale_gradients(double factor, const std::string& call);
+  /// With a parameter server, in place of that: they are sums of this many terms.
+  void count_terms(double terms) { terms_ = terms; }
+  bool is_served() const { return server_ != nullptr; }
 
   /// Collective.
   double grad_norm();
@@ -39,15 +43,15 @@ class Runtime {
   /// Collective. Whole CPU copies of `entries`, in which a tied parameter is still one tensor.
   std::vector<at::Tensor> full_state_dict(const NamedTensors& entries);
 
-  /// Where the mesh is flat, these two need not be called by the other ranks. Those that `share`
-  /// merge their writes now.
+  /// Unless the mesh splits the model, these two need not be called by the other ranks. Those that
+  /// `share` merge their writes now.
   void open();
   void close(bool share);
   /// Takes rank 0's buffers, if all ranks offer to.
   void offer_to_share_buffers(const NamedTensors& buffers);
 
-  /// Moments have the parameter's shape. Writing is collective; so is reading, unless the mesh is
-  /// flat.
+  /// Moments have the parameter's shape. Writing is collective; so is reading, where the mesh
+  /// splits the model or there is a parameter server.
   NativeOptimizer::State read_optimizer_state(const at::Tensor& parameter);
   void write_optimizer_state(const std::vector<at::Tensor>& parameters,
                              std::vector<NativeOptimizer::State> states);
@@ -96,10 +100,20 @@ class Runtime {
   /// Collective, straight after that. Gives all copies of a parameter the same, total gradient.
   void combine_copies(const Assembly& assembly, const std::string& call);
   bool admit_gradients(const Assembly& assembly);
+  /// Counts a step, and says why if it was skipped.
+  void record_step(const GradientNorm& norm, double clip_factor, bool speaking);
+  void push_to_server(const std::vector<ParameterGroup>& groups);
+  /// Takes note of the updates that it has made.
+  void follow_server();
+  /// Collective, where the islands step apart, and otherwise nothing.
+  void average_weights(const std::string& call);
+  /// Collective. The ranks whose gradients are summed, once that sum is complete.
+  Assembly sum_gradients(const std::string& call, const std::vector<std::string>& facts);
   void update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
               const std::function<void()>& foreign_step);
-  /// Collective, after a meeting, unless the mesh is flat. A whole tensor of the parameter's shape.
-  /// `own` gives the flat part that this rank's data group holds, and is not called on every rank.
+  /// Collective, after a meeting, if the mesh splits the model. A whole tensor of the parameter's
+  /// shape. `own` gives the flat part that this rank's data group holds, and is not called on every
+  /// rank.
   at::Tensor gather_whole(int parameter, const std::function<at::Tensor()>& own,
                           const std::string& call);
   at::Tensor whole_weights(int parameter, const std::string& call);
@@ -126,10 +140,13 @@ class Runtime {
   Footprint data_parallel_;
   std::string transport_;
   int moments_ = 0;
+  int64_t optimizers_ = 0;
   std::shared_ptr<Binding> binding_;
   std::shared_ptr<void> tensor_parallel_;
-  /// Null if the mesh is flat.
+  /// Null if the mesh is flat. It serves one of the next two.
+  std::unique_ptr<Counterparts> counterparts_;
   std::unique_ptr<Copies> copies_;
+  std::unique_ptr<Averaging> averaging_;
   /// The gradients' count of changes when their copies were last combined, or -1.
   int64_t combined_at_ = 0;
   /// While it is gathered, for each hollow parameter: a hash of what it was given.
@@ -140,7 +157,9 @@ class Runtime {
   /// A step has changed it, in this job or the one that it resumes.
   std::vector<bool> stepped_;
   std::vector<bool> kept_fp32_;
-  std::unique_ptr<NativeOptimizer> native_;
+  std::shared_ptr<NativeOptimizer> native_;
+  std::shared_ptr<ParameterServer> server_;
+  double terms_ = 1;
   Ledger::Entry foreign_state_;
   LossScale loss_scale_;
   Stats history_;

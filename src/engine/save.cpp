@@ -184,6 +184,9 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
                concat("background=", std::boolalpha, options.background),
                concat("the model has ", entries.size(), " tensors"),
                concat("there are ", state.optimizers.size(), " optimizers")});
+  // The checkpoint has one copy of the state, and this run goes on as one that resumes it would.
+  average_weights(kSave);
+  if (averaging_) averaging_->average_moments(kSave);
   if (!mesh_->is_flat()) agree_on_stepped(entries);
   Manifest manifest = describe(state, entries);
 

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/policy.h"
+#include "engine/link_options.h"
 #include "graph/deferred.h"
 #include "graph/storage.h"
 #include "memory/tiers.h"
@@ -282,6 +283,7 @@ void check_options(const Options& options) {
     fail<OptionError>("memory=", *options.memory, " is not above 0; leave it unset for no budget");
   }
   check_axes(options);
+  check_link_options(options);
   chosen_kernels();
 }
 
@@ -329,6 +331,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
                      concat("weights_ignore=[", join_words(options.weights_ignore, "and"), "]")};
 
   check_splitting(blueprint, model, options);
+  for (std::string& fact : link_facts(model, options)) blueprint.facts.push_back(std::move(fact));
   Indices indices;
   add_parameters(blueprint, indices, model, options);
   refuse_overlaps(blueprint);

@@ -42,6 +42,7 @@ void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
 }  // namespace
 
 Assembly Runtime::steppers() const {
+  if (averaging_) return Assembly(mesh_->data());
   const bool apart =
       mesh_->grid().positions() > 1 && is_asynchronous(schedule_named(options_.schedule));
   return apart ? mesh_->position() : mesh_->job();
@@ -51,7 +52,7 @@ void Runtime::meet(const Assembly& assembly, const std::string& call,
                    const std::vector<std::string>& facts) {
   end_pass();
   Weights& weights = binding_->weights();
-  if (weights.is_open() && !mesh_->is_flat()) {
+  if (weights.is_open() && mesh_->splits_model()) {
     fail(call,
          " was called inside aliquot.gathered(), where a model with pipeline= or tensor= has only "
          "copies of its weights; call it after the block");
@@ -68,6 +69,11 @@ void Runtime::meet(const Assembly& assembly, const std::string& call,
     edits.push_back(std::move(greeting.edits));
   }
   require_agreement(assembly, call, hashes, facts);
+  if (server_) follow_server();
+  for (size_t place = 0; averaging_ && place < edits.size(); ++place) {
+    for (const EditReport& report : edits[place].drafts) averaging_->note(report.parameter);
+    for (const int parameter : edits[place].merged) averaging_->note(parameter);
+  }
   std::vector<EditReports> of_group;
   of_group.reserve(shards().channel().size());
   for (const int rank : shards().channel().job_ranks()) {
@@ -109,6 +115,28 @@ void Runtime::scale_gradients(double factor, const std::string& call) {
   combined_at_ = -1;
 }
 
+void Runtime::record_step(const GradientNorm& norm, double clip_factor, bool speaking) {
+  const bool finite = norm.first_not_finite < 0;
+  ++history_.steps;
+  history_.grad_norm = norm.value;
+  history_.clipped_grad_norm = norm.value * clip_factor;
+  skipped_in_a_row_ = finite ? 0 : skipped_in_a_row_ + 1;
+  if (finite) return;
+
+  ++history_.skipped_steps;
+  const std::string cause =
+      concat("the gradient of '", shards().layout().parameters()[norm.first_not_finite].name,
+             "' is not finite");
+  if (skipped_in_a_row_ >= kMostSkipsInARow) {
+    fail(skipped_in_a_row_, " steps in a row were skipped, and ", cause,
+         "; check the data and the loss for inf and NaN, or lower the learning rate");
+  }
+  if (!speaking) return;
+  notice(
+      concat("step ", history_.steps, " skipped: ", cause,
+             loss_scale_.dynamic() ? concat("; the loss scale is now ", loss_scale_.value()) : ""));
+}
+
 /// Clips the gradients, or gives false if the step must be skipped.
 bool Runtime::admit_gradients(const Assembly& assembly) {
   const GradientNorm norm = gradient_norm(shards(), assembly, kStep);
@@ -116,32 +144,49 @@ bool Runtime::admit_gradients(const Assembly& assembly) {
   const double factor =
       finite && options_.max_grad_norm ? clip_factor(norm.value, *options_.max_grad_norm) : 1;
   shards().reducer().scale(factor);
-  ++history_.steps;
-  history_.grad_norm = norm.value;
-  history_.clipped_grad_norm = norm.value * factor;
   loss_scale_.record(!finite);
   binding_->gradients().set_loss_scale(loss_scale_.value());
-  skipped_in_a_row_ = finite ? 0 : skipped_in_a_row_ + 1;
-  if (finite) return true;
-
-  ++history_.skipped_steps;
-  const std::string cause =
-      concat("the gradient of '", shards().layout().parameters()[norm.first_not_finite].name,
-             "' is not finite");
   // No zero_grad() reaches these, so they would spoil every later step.
-  for (int parameter = 0; parameter < std::ssize(optimized_); ++parameter) {
+  for (int parameter = 0; !finite && parameter < std::ssize(optimized_); ++parameter) {
     if (!optimized_[parameter]) binding_->gradients().drop(parameter);
   }
-  if (skipped_in_a_row_ >= kMostSkipsInARow) {
-    fail(skipped_in_a_row_, " steps in a row were skipped, and ", cause,
-         "; check the data and the loss for inf and NaN, or lower the learning rate");
+  record_step(norm, factor, assembly.rank() == assembly.ranks().front());
+  return finite;
+}
+
+void Runtime::follow_server() {
+  const ParameterServer::Report report = server_->take_report();
+  for (const int parameter : report.changed) {
+    stepped_[parameter] = true;
+    binding_->weights().bump_version(parameter);
   }
-  if (assembly.rank() == assembly.ranks().front()) {
-    notice(concat(
-        "step ", history_.steps, " skipped: ", cause,
-        loss_scale_.dynamic() ? concat("; the loss scale is now ", loss_scale_.value()) : ""));
+  binding_->weights().refresh({});
+  for (const auto& [norm, factor] : report.updates) {
+    record_step(norm, factor, mesh_->world().rank() == 0);
   }
-  return false;
+}
+
+void Runtime::push_to_server(const std::vector<ParameterGroup>& groups) {
+  Weights& weights = binding_->weights();
+  if (weights.is_open()) {
+    fail(kStep,
+         " was called inside aliquot.gathered(), where staleness= cannot reach the weights; call "
+         "it after the block");
+  }
+  end_pass();
+  binding_->gradients().flush();
+  weights.notice_raw_edits();
+  // Edits take effect once, which only ranks that are together can see to.
+  if (!report_edits(weights).empty()) meet(concat(kStep, " after changing weights in place"), {});
+  server_->step(groups, binding_->gradients().local_sums(), std::exchange(terms_, 1), kStep);
+  follow_server();
+}
+
+void Runtime::average_weights(const std::string& call) {
+  if (!averaging_) return;
+  const std::vector<int> averaged = averaging_->average_weights(call);
+  for (const int parameter : averaged) binding_->weights().bump_version(parameter);
+  binding_->weights().refresh(averaged);
 }
 
 void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
@@ -157,6 +202,7 @@ void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>
       if (!shards().reducer().has(parameter)) continue;
       changed.push_back(parameter);
       stepped_[parameter] = true;
+      if (averaging_) averaging_->note(parameter);
       weights.bump_version(parameter);
     }
   }
@@ -201,11 +247,21 @@ void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) 
                            " parameters and settings with hash ", std::hex,
                            hash_facts({encode(group)})));
   }
-  const Assembly assembly = steppers();
-  settle(assembly, kStep, facts);
-  copy_buffers_from_leader(shards(), buffers);
-  combine_copies(assembly, kStep);
-  if (admit_gradients(assembly)) update(assembly, groups, optimizer.foreign_step);
+  if (server_) {
+    push_to_server(groups);
+  } else {
+    const Assembly assembly = steppers();
+    settle(assembly, kStep, facts);
+    copy_buffers_from_leader(shards(), buffers, !averaging_);
+    combine_copies(assembly, kStep);
+    if (admit_gradients(assembly)) update(assembly, groups, optimizer.foreign_step);
+  }
+  // Each of a model's optimizers takes a step of its own.
+  if (averaging_ && history_.steps % (*options_.average_every * optimizers_) == 0) {
+    meet(concat(kStep, ", which averages the weights"), facts);
+    average_weights(kStep);
+    copy_buffers_from_leader(shards(), buffers, true);
+  }
   binding_->weights().forget_uses();
   binding_->gradients().forget_taken();
 }

@@ -43,7 +43,8 @@ double mean_of(const Tally& all) {
 /// The shards hold the mean over their ranks of gradients that have `count` terms in all.
 void step_on(Runtime& runtime, double count, const std::function<void()>& step) {
   if (count > 0) {
-    runtime.scale_gradients(runtime.mesh()->data().size() / count, kTrainStep);
+    const Mesh& mesh = *runtime.mesh();
+    runtime.scale_gradients(mesh.grid().data_ranks(mesh.place().position) / count, kTrainStep);
     step();
   }
   clear_gradients(runtime);
@@ -74,7 +75,14 @@ double train_step(Runtime& runtime, Work work, const std::function<void()>& step
   Executor& executor = runtime.executor();
   if (!executor.is_streaming()) clear_gradients(runtime);
   work.update = position_update(runtime, step);
-  const Tally all = add_up(runtime, executor.train(work, kTrainStep), kTrainStep);
+  const Tally own = executor.train(work, kTrainStep);
+  if (runtime.is_served()) {
+    runtime.count_terms(own.count);
+    step();
+    clear_gradients(runtime);
+    return mean_of(own);
+  }
+  const Tally all = add_up(runtime, own, kTrainStep);
   if (!is_asynchronous(schedule_named(runtime.options().schedule))) {
     step_on(runtime, all.count / all.divisor, step);
   }

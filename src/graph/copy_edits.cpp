@@ -25,6 +25,14 @@ bool is_alike_everywhere(const Grid& grid, const Portion& portion, const CopyEdi
   return true;
 }
 
+/// Islands that step apart may each make an edit in their own way.
+bool is_made_on_every_island(const Grid& grid, const Assembly& assembly, const CopyEdit& edit) {
+  std::set<int> lacking;
+  for (const int rank : assembly.ranks()) lacking.insert(grid.islands[rank]);
+  for (const auto& [rank, hash] : edit.hashes) lacking.erase(grid.islands[rank]);
+  return lacking.empty();
+}
+
 /// Gives the value of the first group that edited it, to the ranks of the other groups.
 at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const CopyEdit& edit,
                         bool trained, std::string& objection) {
@@ -78,7 +86,9 @@ void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
   }
   for (const auto& [parameter, edit] : edits) {
     const Portion& portion = shards.portion(parameter);
-    if (portion.copies.size() < 2 || is_alike_everywhere(shards.mesh().grid(), portion, edit)) {
+    const Grid& grid = shards.mesh().grid();
+    if (portion.copies.size() < 2 || is_alike_everywhere(grid, portion, edit) ||
+        (grid.apart && is_made_on_every_island(grid, assembly, edit))) {
       continue;
     }
     std::string objection;

@@ -16,7 +16,7 @@ bool contains(const std::vector<int>& units, int unit) {
 Fetcher::Fetcher(Shards& shards)
     : shards_(shards),
       layout_(shards.layout()),
-      budget_(gather_budget(layout_)),
+      budget_(shards.store().policy().served ? INT64_MAX : gather_budget(layout_)),
       block_bytes_(gather_block_bytes(layout_)),
       pool_(shards.store().ledger(), shards.store().device()) {}
 
@@ -70,14 +70,14 @@ void Fetcher::make_room(const std::vector<int>& wanted) {
 void Fetcher::start(int unit) {
   const c10::InferenceMode ordinary(false);
   const Layout::Unit& entry = layout_.units()[unit];
-  Gathered gathered{pool_.take(block_bytes_[unit])};
+  Gathered gathered{pool_.take(keeps_all() ? entry.bytes() : block_bytes_[unit], keeps_all())};
   gathered.values =
       gathered.block->narrow(0, 0, entry.bytes()).view(shards_.store().type(Plane::kWeights, unit));
   const Range all{0, entry.size};
   if (shards_.store().is_whole(Plane::kWeights, unit)) {
     gathered.copy = shards_.store().start_copy(Plane::kWeights, unit, all, gathered.values);
   } else {
-    gathered.ticket = shards_.start_read(Plane::kWeights, unit, all, gathered.values);
+    gathered.ticket = shards_.start_fetch(unit, gathered.values);
   }
   gathered.last_used = clock_;
   units_.emplace(unit, std::move(gathered));
@@ -123,6 +123,10 @@ at::Tensor Fetcher::acquire(int parameter, bool backward) {
 
 void Fetcher::release(int parameter) {
   --units_.at(layout_.parameters()[parameter].unit).users;
+}
+
+void Fetcher::end_backward() {
+  if (!keeps_all()) clear();
 }
 
 void Fetcher::clear() {

@@ -20,8 +20,10 @@ class Fetcher {
   at::Tensor acquire(int parameter, bool backward);
   void release(int parameter);
 
-  /// At the end of backward, or when the shards change: forgets every unit that is not in use.
+  /// When the shards change: forgets every unit that is not in use.
   void clear();
+  /// The same, unless the policy is to keep them until then.
+  void end_backward();
 
   int64_t bytes() const { return bytes_; }
   int64_t peak_bytes() const { return peak_bytes_; }
@@ -39,6 +41,7 @@ class Fetcher {
   /// A parameter, and whether it was in backward. -1 stands for the start and the end.
   using Use = int32_t;
 
+  bool keeps_all() const { return budget_ == INT64_MAX; }
   static uint64_t link(Use before, Use last);
   void record(Use use);
   std::vector<int> upcoming(int unit) const;

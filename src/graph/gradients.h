@@ -67,6 +67,9 @@ class Gradients {
   /// complete, and on all ranks exactly the parameters that have a gradient have a stand-in.
   void finish(const std::string& call);
 
+  /// After a flush; see GradientQueue::local_sums.
+  std::vector<Contribution> local_sums() const { return queue_.local_sums(); }
+
   /// Collective, after `finish`.
   void drop(int parameter);
 

@@ -222,7 +222,7 @@ void Weights::pin(int parameter) {
       backward_end_.arm([this, owner = owner_] {
         if (const auto alive = owner.lock()) {
           const std::lock_guard at_end(mutex_);
-          fetcher_->clear();
+          fetcher_->end_backward();
         }
       });
     point_storage(slot.storage, fetcher_->acquire(parameter, backward));
@@ -383,6 +383,7 @@ void Weights::forget_uses() {
 
 void Weights::refresh(const std::vector<int>& parameters) {
   const std::lock_guard lock(mutex_);
+  shards_.weights_changed();
   if (fetcher_) fetcher_->clear();
   for (const int parameter : parameters) {
     drop_draft(parameter);

@@ -15,12 +15,12 @@ class Pool {
   Pool(std::shared_ptr<Ledger> ledger, at::Device device)
       : ledger_(std::move(ledger)), device_(device) {}
 
-  /// At least `bytes` and under twice that.
-  Block take(int64_t bytes) {
+  /// At least `bytes` and, unless it must be `exact`, under twice that.
+  Block take(int64_t bytes, bool exact) {
     Slot* best = nullptr;
     for (const auto& slot : slots_) {
       const int64_t size = slot->buffer.tensor.numel();
-      if (slot->taken || size < bytes || size >= 2 * bytes) continue;
+      if (slot->taken || size < bytes || size > (exact ? bytes : 2 * bytes - 1)) continue;
       if (best == nullptr || size < best->buffer.tensor.numel()) best = slot.get();
     }
     if (best == nullptr) {

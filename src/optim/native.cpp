@@ -122,7 +122,7 @@ void finish_lamb(Shards& shards, std::vector<Task>& tasks, const Assembly& assem
   const bool alone = whole && shards.mesh().is_flat();
   for (const Task& task : tasks) {
     // Copies take one group's sums, as their own would differ by rounding.
-    if (!shards.portion(task.parameter).first) continue;
+    if (!shards.portion(task.parameter).counted) continue;
     if (whole && !alone && shards.channel().rank() != 0) continue;
     own[task.parameter].weight += task.squares.weight;
     own[task.parameter].direction += task.squares.direction;
@@ -164,9 +164,9 @@ void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Asse
       if (!shards_.reducer().has(parameter)) continue;
       Progress& progress = progress_[parameter];
       if (moments > 0) progress = {progress.step + 1, std::max(progress.moments, moments)};
-      for (int i = 0; i < moments; ++i) {
-        store.ensure(moment_plane(i), shards_.layout().parameters()[parameter].unit);
-      }
+      const int unit = shards_.layout().parameters()[parameter].unit;
+      if (is_half(shards_.layout().units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
+      for (int i = 0; i < moments; ++i) store.ensure(moment_plane(i), unit);
       for (const Piece& piece : own_pieces(shards_, parameter, most)) {
         tasks.push_back({parameter, group.update(progress.step), piece, moments});
         tasks.back().update.gradient_factor *= static_cast<float>(piece.factor);

@@ -21,7 +21,7 @@ inline GradientNorm gradient_norm(Shards& shards, const Assembly& assembly,
   GradientNorm own;
   const std::vector<double> squares = shards.reducer().squares();
   for (int parameter = 0; parameter < std::ssize(squares); ++parameter) {
-    if (!shards.portion(parameter).first) continue;
+    if (!shards.portion(parameter).counted) continue;
     own.value += squares[parameter];
     if (own.first_not_finite < 0 && !std::isfinite(own.value)) own.first_not_finite = parameter;
   }

@@ -85,7 +85,7 @@ int64_t Executor::open(Turn& turn) {
   missing_.erase(missing_.lower_bound(turn.first), missing_.end());
   const auto own = static_cast<int64_t>(turn.work.count);
   // Ranks that only accumulate need not wait for each other to begin.
-  if (setting_.mesh.is_flat() && !stream_) return own;
+  if (!setting_.mesh.splits_model() && !stream_) return own;
   const Opening opening = open_call(setting_.mesh, turn.work.count, turn.work.data, turn.call);
   turn.seed = opening.seed;
   if (shape_.stages() > 1) {

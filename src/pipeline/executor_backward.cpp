@@ -29,7 +29,8 @@ void Executor::agree_on_divisor(double own_count, Turn& turn) {
   if (turn.tally.divisor > 0) return;
   turn.tally.divisor = 1;
   if (!setting_.binding.traits().loss_scaled) return;
-  const std::vector<double> counts = setting_.binding.shards().meet(turn.call, own_count);
+  const std::vector<double> counts =
+      setting_.binding.shards().meet(setting_.mesh.archipelago(), turn.call, own_count);
   // A power of two, so that dividing by it rounds nothing.
   turn.tally.divisor = std::exp2(std::ilogb(std::max(1.0, std::ranges::max(counts))));
 }

@@ -73,6 +73,8 @@ Footprint predict_state(const Layout& layout, const Policy& policy, int rank, in
     bytes[Kind::kWeights] += held(policy.weights) * unit.element_bytes;
     if (!unit.trainable) continue;
     bytes[Kind::kGradients] += held(policy.gradients) * unit.element_bytes;
+    if (policy.separate_sums)
+      bytes[Kind::kGradients] += held(Placement::kSharded) * unit.element_bytes;
     bytes[Kind::kMaster] += held(policy.optimizer) * widening_bytes(unit.format);
     bytes[Kind::kOptimizer] +=
         held(policy.optimizer) * moments * std::max<int64_t>(unit.element_bytes, sizeof(float));
@@ -160,8 +162,12 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
       (policy.weights == Placement::kSharded && layout.ranks() > 1 && !setting.shared_memory);
   int64_t& buffers = prediction.device[Kind::kBuffers];
   int64_t& on_cpu = setting.accelerator ? prediction.host[Kind::kBuffers] : buffers;
-  buffers = setting.wire_bytes + predict_waiting_gradients(layout, policy) +
-            (fetched ? predict_pool(layout) : 0);
+  buffers = setting.wire_bytes + predict_waiting_gradients(layout, policy);
+  if (policy.served && layout.ranks() > 1) {
+    for (const Layout::Unit& unit : layout.units()) buffers += unit.bytes();
+  } else if (fetched) {
+    buffers += predict_pool(layout);
+  }
   if (at.farthest() != Location::kDevice) buffers += staging_bytes(layout);
   if (at.farthest() == Location::kDisk) on_cpu += SwapFile::kMemoryBytes;
   const bool update_on_cpu = setting.accelerator && at.optimizer != Location::kDevice;

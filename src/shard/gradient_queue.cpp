@@ -18,6 +18,8 @@ GradientQueue::GradientQueue(Shards& shards)
     : shards_(shards),
       layout_(shards.layout()),
       local_(layout_.parameters().size()),
+      most_passes_(local_.size()),
+      sent_early_(layout_.units().size()),
       expected_(layout_.units().size()),
       budget_(gradient_budget(layout_)) {
   for (const Layout::Parameter& entry : layout_.parameters()) {
@@ -66,6 +68,7 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
     adder(store.read(Plane::kLocal, entry.unit, entry.range),
           std::exchange(local.state, Reducer::State::kNarrow) != Reducer::State::kNone);
     local.sparse_dims = 0;
+    count_local_pass(parameter);
     return true;
   }
   if (layout_.ranks() > 1) return false;
@@ -81,6 +84,10 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
 
 void GradientQueue::prepare_local(int parameter) {
   const int unit = layout_.parameters()[parameter].unit;
+  if (const Sequencer::Ticket ticket = std::exchange(sent_early_[unit], {})) {
+    shards_.channel().wait(ticket, concat("the gradient of '", layout_.parameters()[parameter].name,
+                                          "' to be summed"));
+  }
   shards_.store().overlay_gradients(unit);
   if (local_[parameter].summed) shards_.store().separate_gradients(unit);
 }
@@ -118,12 +125,27 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
   stream_leases(entry.spans.size(), store.bytes_ahead(), start, use);
   local.state = wide ? Reducer::State::kWide : Reducer::State::kNarrow;
   local.sparse_dims = sparse_dims;
+  count_local_pass(parameter);
+}
+
+void GradientQueue::count_local_pass(int parameter) {
+  const Policy& policy = shards_.store().policy();
+  if (!policy.separate_sums || policy.served) return;
+  const int unit = layout_.parameters()[parameter].unit;
+  const auto is_complete = [&](int each) { return local_[each].passes >= most_passes_[each]; };
+  if (++local_[parameter].passes == most_passes_[parameter] &&
+      std::ranges::all_of(layout_.units()[unit].parameters, is_complete)) {
+    announce_clears();
+    sent_early_[unit] = send_local_sum(unit);
+  }
 }
 
 void GradientQueue::clear(int parameter, bool zero) {
   // What came before the clearing must reach the reducer before it.
   while (!open_.empty()) send(open_.begin());
-  local_[parameter] = {};
+  local_[parameter] = {.zeroed = zero};
+  if (shards_.store().policy().served) return;
+
   std::erase(clears_.zeroed, parameter);
   clears_.cleared.push_back(parameter);
   if (zero) clears_.zeroed.push_back(parameter);
@@ -145,20 +167,26 @@ void GradientQueue::send(const std::deque<Batch>::iterator& batch) {
   open_.erase(batch);
 }
 
+std::pair<Contribution, std::vector<at::Tensor>> GradientQueue::contribution_of(const Batch& batch,
+                                                                                int bucket) const {
+  Contribution contribution{.factor = batch.factor};
+  std::vector<at::Tensor> pieces;
+  for (const int index : layout_.buckets()[bucket].spans) {
+    const Layout::Span& span = layout_.spans()[index];
+    const auto found = batch.gradients.find(span.parameter);
+    if (found == batch.gradients.end()) continue;
+    contribution.spans.push_back(index);
+    contribution.sparse_dims.push_back(found->second.sparse_dims);
+    if (!found->second.values.defined()) continue;
+    const int64_t start = layout_.parameters()[span.parameter].range.begin;
+    pieces.push_back(part(found->second.values, span.range.shifted(-start)));
+  }
+  return {std::move(contribution), std::move(pieces)};
+}
+
 void GradientQueue::post(Batch& batch, bool every_bucket) {
   for (const int bucket : layout_.units()[batch.unit].buckets) {
-    Contribution contribution{.factor = batch.factor};
-    std::vector<at::Tensor> pieces;
-    for (const int index : layout_.buckets()[bucket].spans) {
-      const Layout::Span& span = layout_.spans()[index];
-      const auto found = batch.gradients.find(span.parameter);
-      if (found == batch.gradients.end()) continue;
-      contribution.spans.push_back(index);
-      contribution.sparse_dims.push_back(found->second.sparse_dims);
-      if (!found->second.values.defined()) continue;
-      const int64_t start = layout_.parameters()[span.parameter].range.begin;
-      pieces.push_back(part(found->second.values, span.range.shifted(-start)));
-    }
+    auto [contribution, pieces] = contribution_of(batch, bucket);
     if (contribution.spans.empty() && !every_bucket) continue;
     batch.tickets.push_back(shards_.contribute(contribution, std::move(pieces)));
   }
@@ -183,10 +211,40 @@ void GradientQueue::release_sent(int64_t bytes_allowed) {
   }
 }
 
+GradientQueue::Batch GradientQueue::local_batch(int unit) const {
+  Batch batch{unit};
+  for (const int parameter : layout_.units()[unit].parameters) {
+    if (local_[parameter].state == Reducer::State::kNone) continue;
+    batch.gradients[parameter].sparse_dims = local_[parameter].sparse_dims;
+  }
+  return batch;
+}
+
+Sequencer::Ticket GradientQueue::send_local_sum(int unit) {
+  shards_.store().overlay_gradients(unit);
+  Batch batch = local_batch(unit);
+  for (const auto& [parameter, gradient] : batch.gradients) {
+    local_[parameter].state = Reducer::State::kNone;
+  }
+  post(batch, true);
+  return batch.tickets.back();
+}
+
+std::vector<Contribution> GradientQueue::local_sums() const {
+  std::vector<Contribution> all(layout_.buckets().size());
+  for (int bucket = 0; bucket < std::ssize(all); ++bucket) {
+    all[bucket] = contribution_of(local_batch(layout_.buckets()[bucket].unit), bucket).first;
+    for (const int span : layout_.buckets()[bucket].spans) {
+      const int parameter = layout_.spans()[span].parameter;
+      if (local_[parameter].zeroed) all[bucket].zeroed.push_back(parameter);
+    }
+  }
+  return all;
+}
+
 // Every rank posts the same buckets, so that a shard is written in the very round in which the
 // local sum that it overlays is read.
 void GradientQueue::send_local_sums(const std::string& call) {
-  Store& store = shards_.store();
   std::string mine(layout_.units().size(), '0');
   for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
     if (local_[parameter].state == Reducer::State::kNone) continue;
@@ -194,15 +252,7 @@ void GradientQueue::send_local_sums(const std::string& call) {
   }
   const std::vector<std::string> all = shards_.meet(call, mine);
   for (int unit = 0; unit < std::ssize(mine); ++unit) {
-    if (std::none_of(all.begin(), all.end(), [&](auto& has) { return has[unit] == '1'; })) continue;
-    store.overlay_gradients(unit);
-    Batch batch{unit};
-    for (const int parameter : layout_.units()[unit].parameters) {
-      Local& local = local_[parameter];
-      if (std::exchange(local.state, Reducer::State::kNone) == Reducer::State::kNone) continue;
-      batch.gradients[parameter].sparse_dims = local.sparse_dims;
-    }
-    post(batch, true);
+    if (std::ranges::any_of(all, [&](auto& has) { return has[unit] == '1'; })) send_local_sum(unit);
   }
   shards_.meet(call);
 }
@@ -211,7 +261,9 @@ void GradientQueue::finish(const std::string& call) {
   sent_.clear();
   if (shards_.store().policy().gradients == Placement::kWhole) send_local_sums(call);
   for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
-    local_[parameter].summed = shards_.reducer().has(parameter);
+    Local& local = local_[parameter];
+    local.summed = shards_.reducer().has(parameter);
+    most_passes_[parameter] = std::max(most_passes_[parameter], std::exchange(local.passes, 0));
   }
   shards_.reducer().settle(shards_.channel().job_ranks());
 }

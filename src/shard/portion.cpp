@@ -40,7 +40,15 @@ std::vector<Portion> portions_at(const Arrangement& arrangement,
                                  const std::vector<ParameterSpec>& specs, int rank) {
   const Grid& grid = arrangement.grid;
   const Grid::Place own = grid.place(rank);
-  const auto leader = [&](int position, int tensor) { return grid.rank({0, position, 0, tensor}); };
+  // By position and tensor rank.
+  std::vector<std::vector<std::vector<int>>> leaders(grid.positions());
+  for (int position = 0; position < grid.positions(); ++position) {
+    leaders[position].reserve(grid.tensor);
+    for (int tensor = 0; tensor < grid.tensor; ++tensor) {
+      leaders[position].push_back(grid.leaders(position, tensor));
+    }
+  }
+  const int own_leader = grid.data_group(rank).front();
   std::vector<Portion> portions;
   portions.reserve(specs.size());
   for (const ParameterSpec& spec : specs) {
@@ -50,15 +58,19 @@ std::vector<Portion> portions_at(const Arrangement& arrangement,
     Portion portion{spec.shape, holding.is_at(own.position), false, holding.split, own.tensor, {},
                     {}};
     for (int tensor = 0; tensor < (holding.split.is_whole() ? 1 : grid.tensor); ++tensor) {
-      portion.sources.push_back(leader(spec.numel() == 0 ? 0 : holding.positions.at(0), tensor));
+      portion.sources.push_back(
+          leaders[spec.numel() == 0 ? 0 : holding.positions.at(0)][tensor].front());
     }
     for (const int position : holding.positions) {
-      for (int tensor = 0; tensor < grid.tensor && spec.numel() > 0; ++tensor) {
-        if (!holding.split.is_whole() && tensor != own.tensor) continue;
-        portion.copies.push_back(leader(position, tensor));
+      for (size_t island = 0; island < leaders[position].front().size(); ++island) {
+        for (int tensor = 0; tensor < grid.tensor && spec.numel() > 0; ++tensor) {
+          if (!holding.split.is_whole() && tensor != own.tensor) continue;
+          portion.copies.push_back(leaders[position][tensor][island]);
+        }
       }
     }
-    portion.first = std::ranges::count(portion.sources, leader(own.position, own.tensor)) > 0;
+    portion.first = std::ranges::count(portion.sources, own_leader) > 0;
+    portion.counted = portion.first || grid.apart;
     portions.push_back(std::move(portion));
   }
   return portions;

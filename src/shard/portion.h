@@ -20,6 +20,8 @@ struct Portion {
   std::vector<int> copies = {0};
   /// The groups that are `first`: one, or one for each tensor rank.
   std::vector<int> sources = {0};
+  /// It is this group's to count in a norm: it is `first`, or the islands step apart.
+  bool counted = true;
 
   bool is_whole() const { return held && split.is_whole(); }
   bool is_shared() const { return held && copies.size() > 1; }

@@ -35,16 +35,16 @@ void Reducer::drop(int parameter) {
   for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {};
 }
 
-void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own, Wire& wire) {
+void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
+                     Scatterer& scatterer) {
   std::vector<Contribution> contributions(layout_.ranks());
   for (const Note& note : notes) {
     contributions[note.rank] = decode<Contribution>(note.payload);
     for (const int parameter : contributions[note.rank].cleared) clear(note.rank, parameter);
   }
 
-  std::map<int, Senders> by_bucket;
+  std::map<int, Scatterer::Round> by_bucket;
   std::vector<double> factors;
-  std::vector<at::Tensor> kept;
   for (int rank = 0; rank < layout_.ranks(); ++rank) {
     const Contribution& contribution = contributions[rank];
     factors.push_back(contribution.factor);
@@ -60,59 +60,39 @@ void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>&
       if (claims.must_drop[rank]) continue;
       claims.holding[rank] = true;
       claims.sparse_dims = contribution.sparse_dims[i];
-      Senders& senders = by_bucket.try_emplace(span.bucket, layout_.ranks()).first->second;
-      senders[rank].push_back(contribution.spans[i]);
-      if (rank == store_.rank() && !own.empty()) kept.push_back(own[i]);
+      Scatterer::Round& round = by_bucket[span.bucket];
+      round.spans.resize(layout_.ranks());
+      round.spans[rank].push_back(contribution.spans[i]);
+      round.sparse = round.sparse || claims.sparse_dims > 0;
+      if (rank == store_.rank() && !own.empty()) round.own.push_back(own[i]);
     }
   }
-  for (const auto& [bucket, senders] : by_bucket)
-    reduce_bucket(bucket, senders, factors, kept, wire);
+  for (auto& [bucket, round] : by_bucket) {
+    round.bucket = bucket;
+    round.factors = factors;
+    round.scale = 1 / incoming_factor_;
+    reduce_bucket(std::move(round), scatterer);
+  }
 }
 
-void Reducer::reduce_bucket(int bucket, const Senders& senders, const std::vector<double>& factors,
-                            std::vector<at::Tensor> own, Wire& wire) {
-  const int me = store_.rank();
-  const int unit = layout_.buckets()[bucket].unit;
+void Reducer::reduce_bucket(Scatterer::Round round, Scatterer& scatterer) {
+  const std::vector<int>& spans = round.spans[store_.rank()];
+  const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
   Lease local;
-  if (store_.policy().gradients == Placement::kWhole && !senders[me].empty()) {
-    const Range all = layout_.buckets()[bucket].range;
-    local = store_.lease(Plane::kLocal, false, bucket, all, Access::kRead);
-    for (const int span : senders[me]) {
-      own.push_back(part(local.tensor(), layout_.spans()[span].range.shifted(-all.begin)));
+  if (store_.policy().gradients == Placement::kWhole && !spans.empty()) {
+    local = store_.lease(Plane::kLocal, false, round.bucket, bucket.range, Access::kRead);
+    round.own.reserve(spans.size());
+    for (const int span : spans) {
+      round.own.push_back(
+          part(local.tensor(), layout_.spans()[span].range.shifted(-bucket.range.begin)));
     }
   }
-  const auto own_piece = [&](size_t index, int owner) {
-    const int span = senders[me][index];
-    return part(own[index], layout_.piece(span, owner).shifted(-layout_.spans()[span].range.begin));
-  };
-
-  Transfer transfer(layout_.ranks(), store_.type(Plane::kGradients, unit));
-  for (int peer = 0; peer < layout_.ranks(); ++peer) {
-    if (peer == me) continue;
-    for (size_t i = 0; i < senders[me].size(); ++i) {
-      if (layout_.piece(senders[me][i], peer).empty()) continue;
-      transfer.send[peer].push_back(own_piece(i, peer));
-    }
-    for (const int span : senders[peer]) transfer.counts[peer] += layout_.piece(span, me).size();
-  }
-  const std::vector<at::Tensor> received = wire.exchange(transfer);
-
-  std::map<int, std::vector<Addend>> by_span;
-  for (int rank = 0; rank < layout_.ranks(); ++rank) {
-    Range next;
-    for (size_t i = 0; i < senders[rank].size(); ++i) {
-      std::vector<Addend>& addends = by_span[senders[rank][i]];
-      next = {next.end, next.end + layout_.piece(senders[rank][i], me).size()};
-      if (next.empty()) continue;
-      addends.push_back(
-          {{rank == me ? own_piece(i, me) : part(received[rank], next)}, factors[rank]});
-    }
-  }
-  store_.ensure(Plane::kGradients, unit);
-  add(std::move(by_span));
+  Scatterer::Addends addends = scatterer.scatter(round);
+  store_.ensure(Plane::kGradients, bucket.unit);
+  add(std::move(addends));
 }
 
-void Reducer::add(std::map<int, std::vector<Addend>> by_span) {
+void Reducer::add(Scatterer::Addends by_span) {
   auto fetched = by_span.begin();
   auto summed = by_span.begin();
   const auto start = [&](size_t) {
@@ -184,7 +164,9 @@ void Reducer::settle(const std::vector<int>& job_ranks) {
   for (int span = 0; span < std::ssize(sums_); ++span) {
     if (sums_[span].state != State::kZero) continue;
     const int unit = layout_.buckets()[layout_.spans()[span].bucket].unit;
-    if (store_.policy().gradients == Placement::kWhole) store_.overlay_gradients(unit);
+    // A server settles on the worker, to which the local plane does not belong.
+    if (store_.policy().gradients == Placement::kWhole && !store_.policy().served)
+      store_.overlay_gradients(unit);
     store_.ensure(Plane::kGradients, unit);
     add({{span, {}}});
   }

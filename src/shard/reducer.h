@@ -4,8 +4,7 @@
 #include <span>
 
 #include "comm/coordinator.h"
-#include "comm/wire.h"
-#include "shard/store.h"
+#include "shard/scatterer.h"
 
 namespace aliquot {
 
@@ -56,7 +55,8 @@ class Reducer {
 
   /// `own` has a tensor for each span of this rank's contribution. Where gradients are whole it is
   /// empty, and they are in the local plane.
-  void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own, Wire& wire);
+  void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
+              Scatterer& scatterer);
 
   /// For a group of one that has no round to come; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder);
@@ -94,13 +94,10 @@ class Reducer {
     int dropped_by = 0;
     int sparse_dims = 0;
   };
-  /// By rank: the spans it sends, in order.
-  using Senders = std::vector<std::vector<int>>;
 
   void clear(int rank, int parameter);
-  void reduce_bucket(int bucket, const Senders& senders, const std::vector<double>& factors,
-                     std::vector<at::Tensor> own, Wire& wire);
-  void add(std::map<int, std::vector<Addend>> by_span);
+  void reduce_bucket(Scatterer::Round round, Scatterer& scatterer);
+  void add(Scatterer::Addends by_span);
   void add_to(int span, const Values& total, std::vector<Addend>& addends);
 
   Store& store_;

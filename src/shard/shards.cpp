@@ -14,17 +14,7 @@ constexpr const char* kRead = "read";
 constexpr const char* kBroadcast = "broadcast";
 constexpr int64_t kSmallestWire = 64 * kKiB;
 
-struct Read {
-  Plane plane = Plane::kWeights;
-  int unit = 0;
-  int64_t begin = 0;
-  int64_t end = 0;
-  /// Whether every rank puts it in its whole plane `to`, and not in a tensor.
-  bool to_plane = false;
-  Plane to = Plane::kWeights;
-
-  auto fields() { return std::tie(plane, unit, begin, end, to_plane, to); }
-};
+using Read = Gatherer::Read;
 
 void end_job(const Channel& channel, const std::string& cause) {
   channel.sequencer().abandon(concat("rank ", channel.job_rank(), " failed: ", cause));
@@ -52,8 +42,8 @@ RankSetting Shards::setting() const {
 
 Segment::Attempt Shards::make_weight_segment(Location location, const std::string& call) const {
   const int64_t bytes = Store::shared_weight_bytes(layout());
-  const bool wanted =
-      store_.policy().weights == Placement::kSharded && location == Location::kDevice;
+  const bool wanted = store_.policy().weights == Placement::kSharded && !store_.policy().served &&
+                      location == Location::kDevice;
   return wanted && bytes > 0 ? channel_.share_memory(bytes, call) : Segment::Attempt();
 }
 
@@ -71,18 +61,46 @@ std::optional<std::string> Shards::use_shared_memory() {
                            channel_.sequencer().alarm());
   wire_bytes_ = outboxes / size;
   wire_entry_ = store_.ledger()->record(Kind::kBuffers, wire_bytes_);
+  make_relay(capacity_);
   return std::nullopt;
 }
 
 void Shards::use_c10d(BackendPtr backend) {
-  const int64_t send = channel_.size() > 1 ? capacity_ : 0;
-  const int64_t receive = layout().receive_bytes();
+  int64_t send = channel_.size() > 1 ? capacity_ : 0;
+  int64_t receive = layout().receive_bytes();
+  if (channel_.hosts().count() > 1) {
+    // A relay passes on up to a whole bucket, whose pieces are padded.
+    send = receive = round_up(std::max(send, receive), Relay::kAlignment) +
+                     4 * Relay::kAlignment * channel_.size();
+  }
   wire_bytes_ = send + receive;
   Buffer both = allocate(*store_.ledger(), Kind::kBuffers, wire_bytes_, at::kByte, store_.device());
   wire_ = make_c10d_wire(std::move(backend), both.tensor.narrow(0, 0, send),
                          both.tensor.narrow(0, send, receive), channel_.sequencer().alarm(),
                          channel_.job_ranks());
   wire_entry_ = std::move(both.entry);
+  const int64_t shared_bytes = mesh_->span(channel_, *wire_, send);
+  has_shortcut_ = shared_bytes > 0;
+  shortcut_entry_ = store_.ledger()->record(Kind::kBuffers, shared_bytes);
+  wire_bytes_ += shared_bytes;
+  make_relay(send);
+}
+
+void Shards::make_relay(int64_t room) {
+  const Hosts& hosts = channel_.hosts();
+  const Policy& policy = store_.policy();
+  const bool compressing = policy.compress_weights || policy.compress_gradients;
+  const auto scratch = [&](bool needed) {
+    const int64_t bytes = needed && hosts.count() > 1 ? room : 0;
+    wire_bytes_ += bytes;
+    return allocate(*store_.ledger(), Kind::kBuffers, bytes, at::kByte, store_.device());
+  };
+  relay_.emplace(Relay{store_, hosts, *wire_, capacity_,
+                       scratch(compressing || hosts.mates(channel_.rank()).size() > 1),
+                       scratch(compressing), scratch(policy.compress_gradients)});
+  gatherer_ = std::make_unique<Gatherer>(*relay_);
+  scatterer_ = std::make_unique<Scatterer>(*relay_);
+  wire_bytes_ += gatherer_->bytes() + scatterer_->bytes();
 }
 
 void Shards::relocate(Locations locations, const std::string& call) {
@@ -124,9 +142,15 @@ Sequencer::Ticket Shards::contribute(const Contribution& contribution,
                                    attach(std::move(gradients)));
 }
 
-Sequencer::Ticket Shards::start_read(Plane plane, int unit, Range range, at::Tensor into) {
-  return channel_.sequencer().request(
-      note(kRead, encode(Read{plane, unit, range.begin, range.end})), attach({std::move(into)}));
+Sequencer::Ticket Shards::start_fetch(int unit, at::Tensor into) {
+  Note asking = note(
+      kRead, encode(Read{.unit = unit, .end = layout().units()[unit].size, .version = version_}));
+  // Served together, a host's ranks share the bytes that cross, and both ways of a link are busy.
+  const Policy& policy = store_.policy();
+  if (channel_.hosts().count() > 1 && !policy.host_copy && !policy.served) {
+    asking.kind = NoteKind::kCommon;
+  }
+  return channel_.sequencer().request(std::move(asking), attach({std::move(into)}));
 }
 
 at::Tensor Shards::read(Plane plane, int unit, Range range) {
@@ -138,7 +162,8 @@ at::Tensor Shards::read(Plane plane, int unit, Range range) {
   at::Tensor into = at::empty({range.size()},
                               at::TensorOptions(store_.type(plane, unit)).device(store_.device()));
   const Stopwatch watch(times_.gather);
-  channel_.wait(start_read(plane, unit, range, into), "the other ranks' shards");
+  const Note asking = note(kRead, encode(Read{plane, unit, range.begin, range.end}));
+  channel_.wait(channel_.sequencer().request(asking, attach({into})), "the other ranks' shards");
   return into;
 }
 
@@ -164,27 +189,11 @@ void Shards::broadcast(const at::Tensor& tensor, int root) {
                 concat("tensors from rank ", channel_.job_ranks()[root]));
 }
 
-void Shards::serve(std::span<const Note> notes, const std::any& attachment) try {
+void Shards::work(const StreamPoint* ready, const std::function<void()>& body) try {
   keep_to_this_thread();
   const c10::OptionalStreamGuard stream(stream_);
-  const auto* own = std::any_cast<Attachment>(&attachment);
-  if (own != nullptr) own->ready.order_before_current();
-  const std::vector<at::Tensor> none;
-  const std::vector<at::Tensor>& tensors = own != nullptr ? own->tensors : none;
-
-  if (notes.front().label == kReduce) {
-    reducer_.reduce(notes, tensors, *wire_);
-  } else if (notes.front().label == kBroadcast) {
-    serve_broadcast(decode<int>(notes.front().payload), tensors.at(0));
-  } else {
-    std::map<std::string, std::vector<int>> readers;
-    for (const Note& note : notes) readers[note.payload].push_back(note.rank);
-    for (const auto& [payload, ranks] : readers) {
-      const bool mine = std::find(ranks.begin(), ranks.end(), channel_.rank()) != ranks.end();
-      serve_read(payload, ranks, mine && !tensors.empty() ? tensors.front() : at::Tensor());
-    }
-  }
-
+  if (ready != nullptr) ready->order_before_current();
+  body();
   // A ticket that is done means that the device is done, too.
   for (const StreamPoint end(store_.device()); !end.reached(); std::this_thread::yield()) {
     channel_.sequencer().alarm().check();
@@ -193,57 +202,29 @@ void Shards::serve(std::span<const Note> notes, const std::any& attachment) try 
   fail(error.what_without_backtrace());
 }
 
-void Shards::serve_read(const std::string& payload, const std::vector<int>& readers,
-                        const at::Tensor& into) {
-  const auto read = decode<Read>(payload);
-  const int me = channel_.rank();
-  const bool in_place = read.to_plane && store_.coincide(read.plane, read.to, read.unit);
-  if (in_place && channel_.size() == 1) return;
-  const at::ScalarType type = store_.type(read.plane, read.unit);
-  const int64_t most = capacity_ / static_cast<int64_t>(c10::elementSize(type));
-  for (const int bucket : layout().units()[read.unit].buckets) {
-    const Range wanted = intersect(layout().buckets()[bucket].range, {read.begin, read.end});
-    for (const Range pass : split(wanted, most)) {
-      Transfer transfer(channel_.size(), type);
-      Leases leases;
-      const auto lease = [&](Plane plane, Range piece, Access access) {
-        return leases.emplace_back(store_.lease(plane, false, bucket, piece, access)).tensor();
-      };
-      for (int owner = 0; owner < channel_.size(); ++owner) {
-        const Range piece = intersect(pass, layout().slice(bucket, owner));
-        if (piece.empty()) continue;
-        at::Tensor target = into.defined() ? part(into, piece.shifted(-read.begin)) : into;
-        if (read.to_plane && !(owner == me && in_place)) {
-          target = lease(read.to, piece, Access::kWrite);
-        }
-        if (owner != me) {
-          transfer.into[owner] = target;
-          transfer.counts[owner] = target.defined() ? piece.size() : 0;
-          continue;
-        }
-        const at::Tensor source = lease(read.plane, piece, Access::kRead);
-        if (target.defined()) target.copy_(source);
-        for (const int reader : readers) {
-          if (reader != me) transfer.send[reader] = {source};
-        }
-      }
-      wire_->exchange(transfer);
+void Shards::serve(std::span<const Note> notes, const std::any& attachment) {
+  const auto* own = std::any_cast<Attachment>(&attachment);
+  const std::vector<at::Tensor> none;
+  const std::vector<at::Tensor>& tensors = own != nullptr ? own->tensors : none;
+  work(own != nullptr ? &own->ready : nullptr, [&] {
+    if (notes.front().label == kReduce) {
+      reducer_.reduce(notes, tensors, *scatterer_);
+    } else if (notes.front().label == kBroadcast) {
+      gatherer_->broadcast(decode<int>(notes.front().payload), tensors.at(0));
+    } else {
+      serve_reads(notes, tensors);
     }
-  }
+  });
 }
 
-void Shards::serve_broadcast(int root, const at::Tensor& bytes) {
-  for (const Range range : split({0, bytes.numel()}, capacity_)) {
-    const at::Tensor piece = part(bytes, range);
-    Transfer transfer(channel_.size(), at::kByte);
-    if (channel_.rank() == root) {
-      transfer.send.assign(channel_.size(), {piece});
-      transfer.send[root].clear();
-    } else {
-      transfer.counts[root] = piece.numel();
-      transfer.into[root] = piece;
-    }
-    wire_->exchange(transfer);
+void Shards::serve_reads(std::span<const Note> notes, const std::vector<at::Tensor>& tensors) {
+  std::map<std::string, std::vector<int>> readers;
+  for (const Note& note : notes) readers[note.payload].push_back(note.rank);
+  for (auto& [payload, ranks] : readers) {
+    std::ranges::sort(ranks);
+    const bool mine = std::ranges::binary_search(ranks, channel_.rank());
+    gatherer_->read(decode<Read>(payload), ranks,
+                    mine && !tensors.empty() ? tensors.front() : at::Tensor());
   }
 }
 

@@ -3,6 +3,7 @@
 #include "comm/mesh.h"
 #include "memory/streams.h"
 #include "plan/memory.h"
+#include "shard/gatherer.h"
 #include "shard/portion.h"
 #include "shard/reducer.h"
 
@@ -40,15 +41,20 @@ class Shards final : public Service {
   Store& store() { return store_; }
   Reducer& reducer() { return reducer_; }
   const Wire& wire() const { return *wire_; }
+  /// Whether the ranks of this host share memory, though the group is on several.
+  bool has_shortcut() const { return has_shortcut_; }
   RankSetting setting() const;
   PhaseTimes& times() { return times_; }
 
   /// Hands over gradients, which must not change until the ticket is done.
   Sequencer::Ticket contribute(const Contribution& contribution, std::vector<at::Tensor> gradients);
 
-  /// Starts to fill `into` with `range` of a unit's plane. The other ranks need not call anything.
-  Sequencer::Ticket start_read(Plane plane, int unit, Range range, at::Tensor into);
-  /// The same, waited for. Where the plane is whole and not offloaded this is a view of it.
+  /// Starts to fill `into` with a unit's weights to compute with, as the policy has those travel.
+  /// The other ranks need not call anything.
+  Sequencer::Ticket start_fetch(int unit, at::Tensor into);
+  /// For all ranks to call once weights have changed, and before they fetch any.
+  void weights_changed() { ++version_; }
+  /// The exact numbers of any plane, waited for. Where it is whole and not offloaded, a view.
   at::Tensor read(Plane plane, int unit, Range range);
   /// A parameter's whole, flat weights; with their rest if they have one.
   Values read_weights(int parameter);
@@ -80,6 +86,11 @@ class Shards final : public Service {
   }
 
   void serve(std::span<const Note> notes, const std::any& attachment) override;
+  /// For another service of the group's. Runs `body` after `ready`, if there is one, and returns
+  /// once the device is done. `body` may use the next two; the notes' payloads are Contributions.
+  void work(const StreamPoint* ready, const std::function<void()>& body);
+  void reduce(std::span<const Note> notes) { reducer_.reduce(notes, {}, *scatterer_); }
+  Gatherer& gatherer() { return *gatherer_; }
 
  private:
   struct Attachment {
@@ -92,9 +103,9 @@ class Shards final : public Service {
 
   /// Null, with no obstacle, unless weights at `location` should exist once.
   Segment::Attempt make_weight_segment(Location location, const std::string& call) const;
-  void serve_read(const std::string& payload, const std::vector<int>& readers,
-                  const at::Tensor& into);
-  void serve_broadcast(int root, const at::Tensor& bytes);
+  /// `room` is the wire's.
+  void make_relay(int64_t room);
+  void serve_reads(std::span<const Note> notes, const std::vector<at::Tensor>& tensors);
 
   std::shared_ptr<Mesh> mesh_;
   Channel channel_;
@@ -103,9 +114,16 @@ class Shards final : public Service {
   Reducer reducer_{store_};
   int64_t capacity_;
   std::unique_ptr<Wire> wire_;
+  std::optional<Relay> relay_;
+  std::unique_ptr<Gatherer> gatherer_;
+  std::unique_ptr<Scatterer> scatterer_;
+  /// With the buffers of those three.
   int64_t wire_bytes_ = 0;
+  int64_t version_ = 0;
   bool shared_memory_ = false;
+  bool has_shortcut_ = false;
   Ledger::Entry wire_entry_;
+  Ledger::Entry shortcut_entry_;
   Ledger::Entry mesh_entry_;
   std::optional<c10::Stream> stream_;
   PhaseTimes times_;

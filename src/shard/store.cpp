@@ -142,7 +142,7 @@ void Store::ensure_weights() {
 
 void Store::overlay_gradients(int unit) {
   ensure(Plane::kLocal, unit);
-  if (has(Plane::kGradients, unit)) return;
+  if (policy_.separate_sums || has(Plane::kGradients, unit)) return;
   const Slot& local = slot(Plane::kLocal, unit);
   slot(Plane::kGradients, unit) = {{local.buffer.tensor, {}}, local.room, true};
 }

@@ -69,8 +69,9 @@ class Store {
   /// are written.
   void ensure_weights();
 
-  /// Makes the gradient shard the local plane's own slices, which saves its memory. That holds
-  /// until `separate_gradients`, which must come before the two are to hold different numbers.
+  /// Makes the local plane. Unless the policy has `separate_sums`, the gradient shard is its own
+  /// slices, which saves memory. That holds until `separate_gradients`, which must come before the
+  /// two are to hold different numbers.
   void overlay_gradients(int unit);
   void separate_gradients(int unit);
 

@@ -9,6 +9,7 @@ add_executable(core_tests
   base_test.cpp
   checkpoint_test.cpp
   coordinator_test.cpp
+  hosts_test.cpp
   kernels_test.cpp
   layout_test.cpp
   partition_test.cpp

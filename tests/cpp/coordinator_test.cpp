@@ -34,6 +34,51 @@ TEST(Coordinator, ARoundWaitsForEveryRankButARequestDoesNot) {
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
+Note common(int rank, const std::string& unit) {
+  return {NoteKind::kCommon, 1, "read", unit, rank};
+}
+
+TEST(Coordinator, CommonWorkWaitsForRanksThatAreOnTheirWay) {
+  Coordinator coordinator(3);
+  coordinator.request(common(0, "a"));
+  coordinator.request(common(1, "a"));
+  EXPECT_EQ(next_ranks(coordinator), "nothing");
+  coordinator.request(common(2, "a"));
+  EXPECT_EQ(next_ranks(coordinator), "0 1 2");
+
+  coordinator.request(common(0, "b"));
+  coordinator.enqueue(note(1, NoteKind::kCall, "step"));
+  EXPECT_EQ(next_ranks(coordinator), "nothing");
+  coordinator.enqueue(note(2, NoteKind::kWork));
+  EXPECT_EQ(next_ranks(coordinator), "0");
+  EXPECT_FALSE(coordinator.deadline());
+}
+
+TEST(Coordinator, CommonWorkWaitsOnceForARankThatIsAway) {
+  Coordinator coordinator(2);
+  const auto start = Clock::now();
+  coordinator.request(common(0, "a"));
+  EXPECT_FALSE(coordinator.next(start));
+  EXPECT_EQ(coordinator.deadline(), start + Coordinator::kPatience);
+  EXPECT_TRUE(coordinator.next(start + Coordinator::kPatience));
+  coordinator.request(common(0, "b"));
+  EXPECT_EQ(next_ranks(coordinator), "0");
+
+  coordinator.request(note(1, NoteKind::kWork));
+  EXPECT_EQ(next_ranks(coordinator), "1");
+  coordinator.request(common(0, "c"));
+  EXPECT_EQ(next_ranks(coordinator), "nothing");
+}
+
+TEST(Coordinator, ARankThatIsAheadInItsReadsLetsTheOthersCatchUp) {
+  Coordinator coordinator(2);
+  coordinator.request(common(0, "b"));
+  coordinator.request(common(1, "a"));
+  coordinator.request(common(1, "b"));
+  EXPECT_EQ(next_ranks(coordinator), "1");
+  EXPECT_EQ(next_ranks(coordinator), "0 1");
+}
+
 TEST(Coordinator, TheWeakestGoFirst) {
   Coordinator coordinator(2);
   coordinator.enqueue(note(1, NoteKind::kCall, "step"));

@@ -37,6 +37,18 @@ import aliquot
         ({"activations": "swap"}, 'activations="swap" on a CPU needs offload_dir'),
         ({"activations": "recomputed"}, 'the nearest is "recompute"'),
         ({"memory": 0}, "memory=0 is not above 0"),
+        ({"shard_within": "node"}, 'shard_within="node" is not .*"host"'),
+        ({"shard_within": 0}, "shard_within=0 is not"),
+        ({"shard_within": True}, "shard_within=True is a bool"),
+        ({"compress": "gradient"}, 'the nearest is "gradients"'),
+        ({"compress": "both", "stage": 2}, 'stage is 2; use compress="gradients"'),
+        ({"host_copy": True, "stage": 1}, "at stage=1 every rank has all the weights"),
+        ({"host_copy": True, "shard_within": "host"}, "shard_within cannot be used with host_copy"),
+        ({"average_every": 0}, "average_every=0 is not"),
+        ({"average_every": 2, "tensor": 2}, "average_every cannot be used with tensor"),
+        ({"staleness": -1}, "staleness=-1 is not"),
+        ({"staleness": 1, "stage": 1}, "leave stage=1 unset"),
+        ({"staleness": 1, "precision": "fp16"}, 'staleness cannot be used with precision="fp16"'),
     ],
 )
 def test_a_bad_option_is_named_with_the_nearest_good_one(options, message):

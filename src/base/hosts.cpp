@@ -1,0 +1,58 @@
+#include "base/hosts.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "base/error.h"
+#include "base/launch.h"
+
+namespace aliquot {
+
+std::string host_name() {
+  if (const auto given = process_environment("ALIQUOT_HOST")) return *given;
+  std::string boot;
+  if (!std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot)) {
+    std::array<char, 256> name{};
+    ::gethostname(name.data(), name.size() - 1);
+    boot = name.data();
+  }
+  std::error_code unknown;
+  return concat(boot, " ", std::filesystem::read_symlink("/proc/thread-self/ns/net", unknown), " ",
+                ::geteuid());
+}
+
+Hosts::Hosts(const std::vector<std::string>& names) {
+  std::map<std::string, int> numbers;
+  hosts_.reserve(names.size());
+  for (const std::string& name : names) {
+    const auto [entry, fresh] = numbers.try_emplace(name, count());
+    if (fresh) members_.emplace_back();
+    members_[entry->second].push_back(ranks());
+    hosts_.push_back(entry->second);
+  }
+}
+
+int Hosts::largest() const {
+  return static_cast<int>(std::ranges::max(members_, {}, &std::vector<int>::size).size());
+}
+
+int Hosts::relay(int host, int owner) const {
+  const std::vector<int>& here = members(host);
+  const auto place_among_others = owner - (std::ranges::lower_bound(here, owner) - here.begin());
+  return here[place_among_others % std::ssize(here)];
+}
+
+std::vector<int> Hosts::relayed_by(int rank) const {
+  std::vector<int> owners;
+  for (int owner = 0; owner < ranks(); ++owner) {
+    if (!together(rank, owner) && relay(of(rank), owner) == rank) owners.push_back(owner);
+  }
+  return owners;
+}
+
+}  // namespace aliquot

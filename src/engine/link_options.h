@@ -1,0 +1,22 @@
+// What the options for hosts and slow links allow, and what they make of the grid and the policy.
+#pragma once
+
+#include "base/grid.h"
+#include "base/policy.h"
+#include "engine/spec.h"
+
+namespace aliquot {
+
+/// These two throw OptionError. The second gives what the ranks must agree on.
+void check_link_options(const Options& options);
+std::vector<std::string> link_facts(const ModelSpec& model, const Options& options);
+
+/// Seats the ranks, and makes the islands. Throws OptionError.
+void place_on_hosts(Grid& grid, const Hosts& hosts, const Options& options);
+/// Before that: about how many pipelines shard one copy of the state.
+int ranks_that_shard(const Options& options, const Grid& grid, const Hosts& hosts);
+
+/// For a data group on `hosts`. Everything is on the device.
+Policy policy_of(const Options& options, const Hosts& hosts);
+
+}  // namespace aliquot

@@ -1,0 +1,101 @@
+#include "optim/averaging.h"
+
+#include <set>
+
+namespace aliquot {
+
+Averaging::Averaging(Shards& shards, Counterparts& counterparts, NativeOptimizer& optimizer)
+    : shards_(shards),
+      counterparts_(counterparts),
+      optimizer_(optimizer),
+      changed_(shards.layout().parameters().size(), '0') {}
+
+void Averaging::note(int parameter) {
+  const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
+  if (!c10::isIntegralType(type, true)) changed_[parameter] = '1';
+}
+
+void Averaging::average(Plane plane, const std::vector<bool>& wanted, const std::string& call) {
+  Store& store = shards_.store();
+  const Layout& layout = store.layout();
+  const bool weights = plane == Plane::kWeights;
+  const auto is_wide = [&](int unit) { return weights && is_half(layout.units()[unit].format); };
+  std::set<int> units;
+  for (int parameter = 0; parameter < std::ssize(wanted); ++parameter) {
+    if (wanted[parameter]) units.insert(layout.parameters()[parameter].unit);
+  }
+  for (const int unit : units) {
+    if (is_wide(unit)) store.ensure(Plane::kWeightsRest, unit);
+  }
+
+  using Run = Counterparts::Run;
+  const auto lease = [&](const Run& run, Access access) {
+    return run.lease(store, plane, is_wide(layout.parameters()[run.parameter].unit), access);
+  };
+  {
+    const Stopwatch watch(shards_.times().reduce);
+    counterparts_.sum(
+        {.what = weights ? "weights" : "moments",
+         .wanted = [&](int parameter) { return wanted[parameter]; },
+         .read =
+             [&](const Run& run, const at::Tensor& term) {
+               sum({term}, {{lease(run, Access::kRead).values(), counterparts_.share()}});
+             },
+         .write =
+             [&](const Run& run, const std::vector<Addend>& addends) {
+               sum(lease(run, Access::kWrite).values(), addends);
+             }});
+  }
+  store.finish_writes();
+
+  shards_.meet(call);
+  const bool whole_optimizer = store.policy().optimizer == Placement::kWhole;
+  for (const int unit : units) {
+    if (weights ? store.policy().weights == Placement::kWhole : whole_optimizer) {
+      shards_.all_gather(plane, plane, unit);
+    }
+    if (whole_optimizer && is_wide(unit)) {
+      shards_.all_gather(Plane::kWeightsRest, Plane::kWeightsRest, unit);
+    }
+  }
+  shards_.meet(call);
+}
+
+std::vector<int> Averaging::average_weights(const std::string& call) {
+  std::vector<bool> wanted(changed_.size());
+  for (const std::string& of_rank : shards_.meet_all(call, changed_)) {
+    for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = wanted[i] || of_rank[i] == '1';
+  }
+  std::ranges::fill(changed_, '0');
+  std::vector<int> parameters;
+  for (int parameter = 0; parameter < std::ssize(wanted); ++parameter) {
+    if (wanted[parameter]) parameters.push_back(parameter);
+  }
+  if (!parameters.empty()) average(Plane::kWeights, wanted, call);
+  return parameters;
+}
+
+void Averaging::average_moments(const std::string& call) {
+  std::vector<NativeOptimizer::Progress> most(changed_.size());
+  for (int parameter = 0; parameter < std::ssize(most); ++parameter) {
+    most[parameter] = optimizer_.progress(parameter);
+  }
+  // An island that has had no gradient for a parameter has zeros for its moments.
+  for (const auto& of_rank : shards_.meet_all(call, most)) {
+    for (size_t i = 0; i < most.size(); ++i) {
+      most[i] = {std::max(most[i].step, of_rank[i].step),
+                 std::max(most[i].moments, of_rank[i].moments)};
+    }
+  }
+  for (int parameter = 0; parameter < std::ssize(most); ++parameter) {
+    optimizer_.resume(parameter, most[parameter]);
+  }
+  for (int moment = 0;; ++moment) {
+    std::vector<bool> wanted(most.size());
+    for (size_t i = 0; i < most.size(); ++i) wanted[i] = most[i].moments > moment;
+    if (std::ranges::count(wanted, true) == 0) return;
+    average(moment_plane(moment), wanted, call);
+  }
+}
+
+}  // namespace aliquot

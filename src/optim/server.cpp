@@ -1,0 +1,139 @@
+#include "optim/server.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include "comm/services.h"
+#include "io/checksum.h"
+
+namespace aliquot {
+namespace {
+
+/// The model's own number is taken by its shards.
+Channel channel_beside(const Shards& shards) {
+  return {shards.channel().group, -shards.channel().model, shards.channel().timeout};
+}
+
+}  // namespace
+
+std::shared_ptr<ParameterServer> ParameterServer::create(std::shared_ptr<Shards> shards,
+                                                         std::shared_ptr<NativeOptimizer> optimizer,
+                                                         int staleness,
+                                                         std::optional<double> max_norm) {
+  const Channel channel = channel_beside(*shards);
+  return enlist(channel, std::make_shared<ParameterServer>(std::move(shards), std::move(optimizer),
+                                                           staleness, max_norm));
+}
+
+ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
+                                 std::shared_ptr<NativeOptimizer> optimizer, int staleness,
+                                 std::optional<double> max_norm)
+    : shards_(std::move(shards)),
+      optimizer_(std::move(optimizer)),
+      channel_(channel_beside(*shards_)),
+      staleness_(staleness),
+      max_norm_(max_norm) {}
+
+// A push skips the queues, and a mark keeps the count: it is let go once all ranks have posted it,
+// and never before the pushes that they made first.
+void ParameterServer::step(const std::vector<ParameterGroup>& groups,
+                           std::vector<Contribution> gradients, double terms,
+                           const std::string& call) {
+  Sequencer& sequencer = channel_.sequencer();
+  const Sequencer::Ticket pushed = sequencer.request(
+      {NoteKind::kWork, channel_.model, call, encode(Push{groups, std::move(gradients), terms})},
+      StreamPoint(shards_->store().device()));
+  steps_.push_back(sequencer.post(
+      {NoteKind::kCall, shards_->channel().model, call, encode(checksum(encode(groups)))}));
+  {
+    const Stopwatch watch(shards_->times().reduce);
+    channel_.wait(pushed, "the other ranks to take its gradients");
+  }
+  const Stopwatch watch(shards_->times().wait);
+  while (!steps_.empty() && (std::ssize(steps_) > staleness_ || sequencer.done(steps_.front()))) {
+    const Sequencer::Ticket oldest = std::move(steps_.front());
+    steps_.pop_front();
+    channel_.wait(oldest,
+                  concat("the other ranks to come within staleness=", staleness_, " in ", call));
+    const std::vector<std::string>& hashes = oldest->payloads;
+    const auto other = std::ranges::find_if(hashes, [&](auto& hash) { return hash != hashes[0]; });
+    if (other == hashes.end()) continue;
+    const std::string cause = concat(
+        "the ranks differ in ", call, ": rank 0 and rank ", other - hashes.begin(),
+        " had other learning rates or optimizer settings at the same step; all must have the same");
+    sequencer.abandon(cause);
+    fail(cause);
+  }
+}
+
+ParameterServer::Report ParameterServer::take_report() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(report_, {});
+}
+
+void ParameterServer::serve(std::span<const Note> notes, const std::any& attachment) {
+  shards_->work(std::any_cast<StreamPoint>(&attachment), [&] {
+    while (!notes.empty()) {
+      const size_t count = std::min<size_t>(notes.size(), channel_.size() - arrivals_);
+      add(notes.first(count));
+      notes = notes.subspan(count);
+    }
+  });
+}
+
+void ParameterServer::add(std::span<const Note> notes) {
+  std::vector<Push> pushes;
+  pushes.reserve(notes.size());
+  for (const Note& note : notes) terms_ += pushes.emplace_back(decode<Push>(note.payload)).terms;
+  std::vector<Note> round(notes.size());
+  for (size_t bucket = 0; bucket < shards_->layout().buckets().size(); ++bucket) {
+    for (size_t i = 0; i < round.size(); ++i) {
+      round[i] = {.payload = encode(pushes[i].gradients[bucket]), .rank = notes[i].rank};
+    }
+    shards_->reduce(round);
+  }
+  arrivals_ += static_cast<int>(notes.size());
+  if (arrivals_ < channel_.size()) return;
+  if (terms_ > 0) update(pushes.back().groups);
+  for (int parameter = 0; parameter < std::ssize(shards_->layout().parameters()); ++parameter) {
+    shards_->reducer().drop(parameter);
+  }
+  arrivals_ = 0;
+  terms_ = 0;
+}
+
+void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
+  const std::string call = "an update";
+  Reducer& reducer = shards_->reducer();
+  reducer.settle(channel_.job_ranks());
+  reducer.scale(channel_.size() / terms_);
+  Report::Update done{gradient_norm(*shards_, workers(), call)};
+  std::vector<int> changed;
+  if (done.norm.first_not_finite < 0) {
+    if (max_norm_) reducer.scale(done.clip_factor = clip_factor(done.norm.value, *max_norm_));
+    for (const ParameterGroup& group : groups) {
+      std::ranges::copy_if(group.parameters, std::back_inserter(changed),
+                           [&](int parameter) { return reducer.has(parameter); });
+    }
+    optimizer_->step(groups, workers(), call);
+  }
+  const std::lock_guard lock(mutex_);
+  report_.updates.push_back(done);
+  report_.changed.insert(report_.changed.end(), changed.begin(), changed.end());
+}
+
+Assembly ParameterServer::workers() {
+  const auto gather = [this](const std::string& /*call*/, const std::string& text) {
+    std::vector<std::string> texts(channel_.size(), text);
+    const at::Device device = shards_->store().device();
+    for (int root = 0; root < channel_.size(); ++root) {
+      const at::Tensor here = at::from_blob(texts[root].data(), {std::ssize(text)}, at::kByte);
+      const at::Tensor there = here.to(device);
+      shards_->gatherer().broadcast(root, there);
+      if (!device.is_cpu()) here.copy_(there);
+    }
+    return texts;
+  };
+  return {channel_.job_ranks(), channel_.job_rank(), gather};
+}
+
+}  // namespace aliquot

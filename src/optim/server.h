@@ -1,0 +1,69 @@
+#pragma once
+
+#include "optim/native.h"
+#include "optim/norm.h"
+
+namespace aliquot {
+
+/// A parameter server, of which every rank has the part for its own shards. A rank pushes its
+/// gradients whenever it has them. The workers add them up as they arrive, and update as soon as
+/// they have as many as there are ranks, whoever sent them. So there is an update for every step
+/// that the ranks take, and if none is ahead of another they are those of synchronous training.
+class ParameterServer final : public Service {
+ public:
+  /// What the workers have done, for the training thread to take.
+  struct Report {
+    struct Update {
+      GradientNorm norm;
+      double clip_factor = 1;
+    };
+    std::vector<Update> updates = {};
+    std::vector<int> changed = {};
+  };
+
+  /// The ranks must meet between making it and using it.
+  static std::shared_ptr<ParameterServer> create(std::shared_ptr<Shards> shards,
+                                                 std::shared_ptr<NativeOptimizer> optimizer,
+                                                 int staleness, std::optional<double> max_norm);
+  ParameterServer(std::shared_ptr<Shards> shards, std::shared_ptr<NativeOptimizer> optimizer,
+                  int staleness, std::optional<double> max_norm);
+
+  /// Returns once `gradients`, which are sums of `terms` terms, have been taken, and no rank is
+  /// more than `staleness` steps behind this one. Throws if ranks had other `groups` at the same
+  /// step.
+  void step(const std::vector<ParameterGroup>& groups, std::vector<Contribution> gradients,
+            double terms, const std::string& call);
+  Report take_report();
+
+  void serve(std::span<const Note> notes, const std::any& attachment) override;
+
+ private:
+  struct Push {
+    std::vector<ParameterGroup> groups;
+    /// By bucket.
+    std::vector<Contribution> gradients;
+    double terms = 1;
+
+    auto fields() { return std::tie(groups, gradients, terms); }
+  };
+
+  void add(std::span<const Note> notes);
+  void update(const std::vector<ParameterGroup>& groups);
+  /// The workers, who meet on the wire. Their values must be of one size.
+  Assembly workers();
+
+  std::shared_ptr<Shards> shards_;
+  std::shared_ptr<NativeOptimizer> optimizer_;
+  const Channel channel_;
+  const int staleness_;
+  const std::optional<double> max_norm_;
+  /// The training thread's: the steps that not all ranks are known to have taken.
+  std::deque<Sequencer::Ticket> steps_;
+  /// The worker's: since the last update.
+  int arrivals_ = 0;
+  double terms_ = 0;
+  std::mutex mutex_;
+  Report report_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,169 @@
+#include "shard/gatherer.h"
+
+#include "comm/coordinator.h"
+#include "shard/eight_bits.h"
+
+namespace aliquot {
+
+int64_t Gatherer::Pass::relayed_bytes(int owner) const {
+  if (compressed) return eight_bit_bytes(sizes[owner]);
+  return round_up(sizes[owner] * static_cast<int64_t>(c10::elementSize(type)), Relay::kAlignment);
+}
+
+Gatherer::Gatherer(Relay& relay)
+    : relay_(relay), layout_(relay.store.layout()), hosts_(relay.hosts), me_(relay.store.rank()) {
+  if (!relay.store.policy().host_copy || hosts_.count() == 1) return;
+  Range place;
+  for (int bucket = 0; bucket < std::ssize(layout_.buckets()); ++bucket) {
+    const Layout::Bucket& entry = layout_.buckets()[bucket];
+    const Pass pass = pass_over({.unit = entry.unit, .version = 0}, bucket, entry.range);
+    place = copy_places_.emplace_back(Range{place.end, place.end + landing_bytes(pass, me_)});
+  }
+  copy_versions_.assign(layout_.units().size(), -1);
+  host_copy_ =
+      allocate(*relay.store.ledger(), Kind::kBuffers, place.end, at::kByte, relay.store.device());
+}
+
+Gatherer::Pass Gatherer::pass_over(const Read& read, int bucket, Range range) const {
+  Pass pass{relay_.store.type(read.plane, read.unit), std::vector<int64_t>(hosts_.ranks()),
+            std::vector<at::Tensor>(hosts_.ranks())};
+  for (int owner = 0; owner < hosts_.ranks(); ++owner) {
+    pass.sizes[owner] = intersect(range, layout_.slice(bucket, owner)).size();
+  }
+  pass.compressed = read.version >= 0 && relay_.store.policy().compress_weights &&
+                    suits_eight_bits(layout_, read.unit);
+  return pass;
+}
+
+void Gatherer::read(const Read& read, const std::vector<int>& readers, const at::Tensor& into) {
+  const Store& store = relay_.store;
+  const bool in_place = read.to_plane && store.coincide(read.plane, read.to, read.unit);
+  if (in_place && hosts_.ranks() == 1) return;
+  const bool copying = read.version >= 0 && !copy_versions_.empty();
+  const bool copied =
+      copying && std::exchange(copy_versions_[read.unit], read.version) == read.version;
+  const auto width = static_cast<int64_t>(c10::elementSize(store.type(read.plane, read.unit)));
+  for (const int bucket : layout_.units()[read.unit].buckets) {
+    const Range wanted = intersect(layout_.buckets()[bucket].range, {read.begin, read.end});
+    for (const Range range : split(wanted, relay_.capacity / width)) {
+      Pass pass = pass_over(read, bucket, range);
+      if (copying) pass.kept = part(host_copy_.tensor, copy_places_[bucket]);
+      pass.landed = copied;
+      Leases leases;
+      const auto lease = [&](Plane plane, Range piece, Access access) {
+        return leases.emplace_back(store.lease(plane, false, bucket, piece, access)).tensor();
+      };
+      for (int owner = 0; owner < hosts_.ranks(); ++owner) {
+        const Range piece = intersect(range, layout_.slice(bucket, owner));
+        if (piece.empty()) continue;
+        at::Tensor& target = pass.targets[owner];
+        if (into.defined()) target = part(into, piece.shifted(-read.begin));
+        if (read.to_plane && !(owner == me_ && in_place))
+          target = lease(read.to, piece, Access::kWrite);
+        if (owner != me_) continue;
+        pass.source = lease(read.plane, piece, Access::kRead);
+        if (target.defined()) target.copy_(pass.source);
+      }
+      spread(pass, readers);
+    }
+  }
+}
+
+void Gatherer::broadcast(int root, const at::Tensor& bytes) {
+  const std::vector<int> everyone = first_ranks(hosts_.ranks());
+  for (const Range range : split({0, bytes.numel()}, relay_.capacity)) {
+    Pass pass{at::kByte, std::vector<int64_t>(hosts_.ranks()),
+              std::vector<at::Tensor>(hosts_.ranks())};
+    pass.sizes[root] = range.size();
+    (root == me_ ? pass.source : pass.targets[root]) = part(bytes, range);
+    spread(pass, everyone);
+  }
+}
+
+int64_t Gatherer::landing_bytes(const Pass& pass, int relay) const {
+  int64_t bytes = 0;
+  for (const int owner : hosts_.relayed_by(relay)) bytes += pass.relayed_bytes(owner);
+  return bytes;
+}
+
+/// Whether a host with these readers takes the other hosts' pieces at its relays.
+bool Gatherer::is_relayed(const Pass& pass, const std::vector<int>& readers) const {
+  return hosts_.count() > 1 &&
+         (pass.kept.defined() || readers.size() > (pass.compressed ? 0U : 1U));
+}
+
+void Gatherer::spread(const Pass& pass, const std::vector<int>& readers) {
+  Readers by_host(hosts_.count());
+  for (const int reader : readers) by_host[hosts_.of(reader)].push_back(reader);
+  const at::Tensor& landing = pass.kept.defined() ? pass.kept : relay_.plain.tensor;
+  send_and_land(pass, by_host, landing);
+  if (std::ranges::any_of(by_host, [&](auto& there) { return is_relayed(pass, there); })) {
+    const std::vector<int>& here = by_host[hosts_.of(me_)];
+    pass_on(pass, is_relayed(pass, here) ? here : std::vector<int>(), landing);
+  }
+}
+
+void Gatherer::send_and_land(const Pass& pass, const Readers& readers, const at::Tensor& landing) {
+  const int home = hosts_.of(me_);
+  Transfer transfer(hosts_.ranks(), pass.type);
+  at::Tensor leaving;
+  for (int host = 0; host < hosts_.count() && pass.source.defined(); ++host) {
+    if (host == home || !is_relayed(pass, readers[host])) {
+      for (const int reader : readers[host]) {
+        if (reader != me_) transfer.send[reader] = {pass.source};
+      }
+    } else if (!pass.landed) {
+      if (pass.compressed && !leaving.defined()) {
+        leaving = relay_.leaving.tensor.narrow(0, 0, pass.relayed_bytes(me_));
+        to_eight_bits(pass.source, leaving);
+      }
+      transfer.send[hosts_.relay(host, me_)] = {pass.compressed ? leaving.view(pass.type)
+                                                                : pass.source};
+    }
+  }
+  Carver places(landing);
+  const bool relayed = is_relayed(pass, readers[home]);
+  for (int owner = 0; owner < hosts_.ranks(); ++owner) {
+    if (owner == me_ || pass.sizes[owner] == 0) continue;
+    at::Tensor& into = transfer.into[owner];
+    if (!relayed || hosts_.of(owner) == home) {
+      into = pass.targets[owner];
+    } else if (!pass.landed && hosts_.relay(home, owner) == me_) {
+      into = places.take(pass.relayed_bytes(owner)).view(pass.type);
+      if (!pass.compressed) into = into.narrow(0, 0, pass.sizes[owner]);
+    }
+    transfer.counts[owner] = into.defined() ? into.numel() : 0;
+  }
+  relay_.wire.exchange(transfer);
+}
+
+void Gatherer::pass_on(const Pass& pass, const std::vector<int>& readers,
+                       const at::Tensor& landing) {
+  Transfer transfer(hosts_.ranks(), at::kByte);
+  const int64_t bytes = readers.empty() ? 0 : landing_bytes(pass, me_);
+  const at::Tensor own = bytes > 0 ? landing.narrow(0, 0, bytes) : at::Tensor();
+  for (const int reader : readers) {
+    if (reader != me_ && own.defined()) transfer.send[reader] = {own};
+  }
+  const bool reading = std::ranges::binary_search(readers, me_);
+  for (const int mate : hosts_.mates(me_)) {
+    if (reading && mate != me_) transfer.counts[mate] = landing_bytes(pass, mate);
+  }
+  std::vector<at::Tensor> received = relay_.wire.exchange(transfer);
+  if (!reading) return;
+  received[me_] = own;
+  for (const int mate : hosts_.mates(me_)) {
+    Carver pieces(received[mate]);
+    for (const int owner : hosts_.relayed_by(mate)) {
+      if (pass.sizes[owner] == 0) continue;
+      const at::Tensor piece = pieces.take(pass.relayed_bytes(owner));
+      if (pass.compressed) {
+        from_eight_bits(piece, pass.targets[owner]);
+      } else {
+        pass.targets[owner].copy_(piece.view(pass.type).narrow(0, 0, pass.sizes[owner]));
+      }
+    }
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,100 @@
+"""`average_every`: local SGD."""
+
+import pytest
+import torch
+from reference import (
+    Scenario,
+    Turn,
+    adamw,
+    assert_identical,
+    assert_same_on_all_ranks,
+    assert_same_weights,
+    rank,
+    size,
+)
+from saved import Run
+from staged import Staged
+from test_divergence import routed
+from test_memory import count, stack
+from test_two_levels import MIXED
+from torch import nn
+
+import aliquot
+
+
+def simulated(scenario, every):
+    """A plain model for each host, and their mean by ranks."""
+    hosts = [[each for each in range(size()) if MIXED[each] == name] for name in "abc"]
+    runs = [scenario.fresh() for _ in hosts]
+    for step in range(scenario.steps):
+        for ranks, (model, optimizer) in zip(hosts, runs, strict=True):
+            for each in ranks:
+                (scenario.loss(model, Turn(each, step)) / len(ranks)).backward()
+            if scenario.clip:
+                nn.utils.clip_grad_norm_(model.parameters(), scenario.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+        if (step + 1) % every and step + 1 < scenario.steps:
+            continue
+        for copies in zip(*(model.parameters() for model, _ in runs), strict=True):
+            mean = sum(p * len(ranks) / size() for p, ranks in zip(copies, hosts, strict=True))
+            for copy in copies:
+                copy.data.copy_(mean)
+    return runs[0][0]
+
+
+@pytest.mark.named_hosts(MIXED)
+def test_every_step_with_sgd_is_synchronous_training(stage):
+    Scenario().check(stage=stage, average_every=1)
+    Staged().check(stage=stage, average_every=1)
+
+
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize("name", ["clipped_adam", "other_layers"])
+def test_it_equals_a_simulation(name, stage):
+    scenario = {
+        "clipped_adam": Scenario(optimizer=adamw, clip=0.1, steps=7),
+        "other_layers": routed(lambda turn: "abc"[turn.rank % 3] + "d", steps=7),
+    }[name]
+    model, _ = scenario.sharded(stage=stage, average_every=3)
+    assert_same_weights(model, simulated(scenario, 3))
+    with pytest.raises(AssertionError):
+        assert_same_weights(model, simulated(scenario, 2))
+
+
+@pytest.mark.named_hosts("abab")
+def test_nothing_crosses_between_averages():
+    model, optimizer = stack(64, 4, steps=0).sharded(average_every=3)
+    sent = [aliquot.stats(model).bytes_between_hosts]
+    for step in range(3):
+        stack(64, 4).loss(model, Turn(rank(), step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        sent.append(aliquot.stats(model).bytes_between_hosts)
+    assert sent[0] == sent[2]
+    assert sent[3] - sent[2] == pytest.approx(4 * count(model) / 2, rel=0.02)
+    assert_same_on_all_ranks(model(torch.ones(64)))
+
+
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_resumed_run_goes_on_as_the_saved_one_does(precision, stage, tmp_path):
+    options = {"stage": stage, "average_every": 3, "precision": precision}
+    first = Run(**options).train(2)
+    first.save(tmp_path / "run")
+    resumed = Run(seed=1, **options).load(tmp_path / "run")
+    weights = resumed.train(7).weights()
+    assert_identical(weights, first.train(7).weights())
+    for value in weights.values():
+        assert_same_on_all_ranks(value)
+
+
+@pytest.mark.ranks(2)
+def test_each_rank_may_be_a_group_and_edit_its_own_weights():
+    @torch.no_grad()
+    def decay(model, _optimizer, _step):
+        model[0].weight.mul_(0.9)
+
+    Scenario(after_step=decay).check(average_every=1, shard_within=1)
+    model, _ = Scenario(after_step=decay).sharded(average_every=4, shard_within=1)
+    assert_same_on_all_ranks(aliquot.full_state_dict(model)["0.weight"])

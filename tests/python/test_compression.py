@@ -1,0 +1,85 @@
+"""`compress`: 8 bits between hosts."""
+
+import pytest
+import torch
+from reference import Scenario, assert_identical, size
+from test_memory import stack
+from test_optimizers import FOREIGN
+from test_two_levels import MIXED
+from torch import nn
+
+import aliquot
+
+
+def distance(model, expected):
+    weights = aliquot.full_state_dict(model)
+    return max((weights[name] - p).abs().max().item() for name, p in expected.named_parameters())
+
+
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compress": "weights"},
+        {"compress": "weights", "host_copy": True},
+        {"compress": "gradients", "stage": 0},
+        {"compress": "gradients", "stage": 2, "transport": "c10d"},
+        {"compress": "both", "unit_bytes": "1MiB"},
+    ],
+    ids=str,
+)
+def test_training_is_close_to_exact_and_not_the_same(options):
+    expected, _ = Scenario().plain()
+    moved = distance(Scenario().prepared()[0], expected)
+    assert 1e-5 * moved < distance(Scenario().sharded(**options)[0], expected) < 0.02 * moved
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_gathered_weight_is_within_half_a_step_and_the_state_is_exact(precision):
+    plain, _ = stack(300, 1).fresh()
+    model, _ = stack(300, 1).prepared(compress="weights", precision=precision, unit_bytes="64KiB")
+    exact = plain[0].weight.detach()
+    with torch.no_grad():
+        error = ((model[0].weight * 1).float() - exact).abs().max() / exact.abs().max()
+    assert 0.4 / 127 < error < 0.5 / 127 + (2**-7 if precision == "bf16" else 1e-6)
+    assert_identical(aliquot.full_state_dict(model), plain.state_dict())
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_what_rounding_leaves_out_is_sent_later(precision):
+    # Beside a gradient of 1 in its block, 0.001 rounds to 0.
+    slope = torch.tensor([1.0, 0.001]).repeat(64, 16) / 64
+    model = nn.Linear(32, 64, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=64)
+    aliquot.prepare(model, optimizer, compress="gradients", precision=precision)
+    for _ in range(40):
+        (model.weight.float() * slope).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert aliquot.stats(model).skipped_steps == 0
+    small = aliquot.full_state_dict(model)["weight"][:, 1::2]
+    torch.testing.assert_close(small, torch.full_like(small, -0.04), atol=0.0025, rtol=0)
+
+
+@pytest.mark.named_hosts("abab")
+def test_a_gradient_that_is_not_finite_skips_its_step_alone():
+    def spoil(loss, _model, turn):
+        (loss * (float("inf") if (turn.rank, turn.step) == (size() - 1, 1) else 1)).backward()
+
+    model, _ = Scenario(backward=spoil).sharded(compress="gradients")
+    assert aliquot.stats(model).skipped_steps == 1
+    assert all(value.isfinite().all() for value in aliquot.full_state_dict(model).values())
+
+
+@pytest.mark.named_hosts("abab")
+def test_sparse_gradients_stay_exact():
+    FOREIGN["SparseAdam"].check(compress="gradients")
+
+
+@pytest.mark.ranks(2)
+def test_one_host_stays_exact():
+    model, _ = Scenario().check(compress="both", host_copy=True, transport="c10d")
+    assert aliquot.stats(model).bytes_between_hosts == 0 < aliquot.stats(model).bytes_sent

@@ -1,0 +1,124 @@
+"""`shard_within`: several copies of the state, each sharded by some of the ranks."""
+
+import pytest
+import test_transparency
+import torch
+from reference import (
+    Scenario,
+    Turn,
+    adamw,
+    assert_identical,
+    assert_same_on_all_ranks,
+    assert_same_weights,
+    rank,
+    regression,
+    size,
+)
+from saved import Run, command, on_rank_0
+from staged import Staged, next_word, words
+from test_memory import STATE, count, held, stack
+from test_optimizers import lamb_is_exact
+from test_two_levels import MIXED, PROGRAMS
+from torch import nn
+
+import aliquot
+
+
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_weights_are_plain_pytorchs(name, stage):
+    PROGRAMS[name].check(stage=stage, shard_within="host")
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_groups_of_a_given_size_hold_their_share(ranks):
+    model, _ = stack(101, 4).check(shard_within=ranks)
+    state = sum(held(model)[kind] for kind in STATE)
+    assert state / count(model) == pytest.approx(16 / ranks, rel=0.02)
+
+
+@pytest.mark.named_hosts("abab")
+def test_norms_count_every_element_once(stage):
+    expected, _ = Scenario().fresh()
+    model, _ = Scenario().prepared(stage=stage, shard_within="host")
+    for step in range(2):
+        for each in range(size()):
+            (regression(expected, Turn(each, step)) / size()).backward()
+        regression(model, Turn(rank(), step)).backward()
+        norm = nn.utils.get_total_norm([p.grad for p in expected.parameters()])
+        assert aliquot.grad_norm(model) == pytest.approx(norm.item(), rel=1e-5)
+        torch.testing.assert_close(aliquot.full_grad(model, "0.weight"), expected[0].weight.grad)
+    Scenario(optimizer=adamw, clip=0.1).check(stage=stage, shard_within="host")
+    lamb_is_exact(stage=stage, shard_within="host")
+
+
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_copies_stay_equal_in_half_precision(precision):
+    # Unequal counts, from which fp16 takes its divisor.
+    scenario = Staged(batch=lambda turn: turn.numbers(1 + 9 * turn.rank, 9), steps=4)
+    model, optimizer = scenario.prepared(precision=precision, shard_within="host")
+    scenario.train(model, optimizer)
+    assert aliquot.stats(model).skipped_steps < scenario.steps
+    scenario.steps -= aliquot.stats(model).skipped_steps
+    weights = aliquot.full_state_dict(model)
+    for value in weights.values():
+        assert_same_on_all_ranks(value)
+    if scenario.steps == 4:
+        assert_same_weights(model, scenario.plain(size())[0], 5e-3)
+
+
+@pytest.mark.named_hosts("abab")
+def test_buffers_are_rank_0s():
+    def build():
+        return nn.Sequential(nn.Linear(9, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
+
+    model, _ = Scenario(build).sharded(shard_within="host")
+    assert_same_on_all_ranks(model[1].running_mean)
+    model(Turn(rank(), 9).numbers(4, 9))
+    assert_same_on_all_ranks(model.eval()(torch.ones(2, 9)))
+
+
+@pytest.mark.named_hosts("abab")
+def test_edits_reach_every_copy(stage):
+    model, _ = Scenario().prepared(stage=stage, shard_within="host")
+    if rank() == 1:
+        with aliquot.gathered(model):
+            model[0].weight.detach().numpy()
+    torch.distributed.barrier()
+    with aliquot.gathered(model), torch.no_grad():
+        if rank() == 3:
+            model[0].bias.fill_(7)
+    assert model[0].bias.sum().item() == 7 * 31
+
+
+@pytest.mark.named_hosts(MIXED)
+def test_checkpoints_hold_one_copy(tmp_path):
+    first = Run(shard_within="host").train(2)
+    first.save(tmp_path / "run")
+    on_rank_0(lambda: pytest.fail("damaged") if command("verify", tmp_path / "run")[0] else None)
+    assert_identical(Run(seed=1).load(tmp_path / "run").weights(), first.weights())
+    resumed = Run(seed=1, shard_within="host").load(tmp_path / "run")
+    assert_identical(resumed.train(4).weights(), first.train(4).weights())
+
+
+def tied_words():
+    class Tied(test_transparency.Decoder):
+        def forward(self, input_ids):
+            return type("Output", (), {"logits": super().forward(input_ids)})
+
+    return Staged(Tied, next_word, words)
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize(
+    "options",
+    [{"pipeline": 2}, {"tensor": 2, "tensor_plan": {"*.up": "column", "*.down": "row"}}],
+    ids=["pipeline", "tensor"],
+)
+def test_with_another_axis(options):
+    Staged(clip=0.5).check(shard_within=1, **options)
+    if "pipeline" in options:
+        tied_words().check(shard_within=1, **options)

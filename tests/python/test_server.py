@@ -1,0 +1,135 @@
+"""`staleness`: a parameter server."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from reference import Scenario, adamw, assert_identical, assert_same_on_all_ranks, rank, size
+from saved import Run
+from staged import Staged
+from test_optimizers import lamb_is_exact
+from test_two_levels import MIXED, PROGRAMS
+from torch import nn
+
+import aliquot
+
+SYNCHRONOUS = {name: PROGRAMS[name] for name in PROGRAMS.keys() - {"whole_tensors", "sparse"}} | {
+    "clipped_adam": Scenario(optimizer=adamw, clip=0.1)
+}
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("name", sorted(SYNCHRONOUS))
+def test_a_bound_of_0_is_synchronous_training(name):
+    SYNCHRONOUS[name].check(staleness=0)
+
+
+@pytest.mark.named_hosts(MIXED)
+def test_a_bound_of_0_across_hosts():
+    lamb_is_exact(staleness=0)
+    scenario = Staged(count=lambda rank, step: (rank + step) % 3)
+    model, optimizer = scenario.prepared(staleness=0)
+    scenario.train(model, optimizer)
+    expected = scenario.plain(size())[0].state_dict()
+    torch.testing.assert_close(aliquot.full_state_dict(model), expected)
+
+
+def counter(staleness):
+    """Every gradient is -1, so a weight is the number of updates that it has had."""
+    model = nn.Sequential(*(nn.Linear(40, 1, bias=False) for _ in range(3)))
+    for layer in model:
+        nn.init.zeros_(layer.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    aliquot.prepare(model, optimizer, staleness=staleness, unit_bytes=160, timeout=60)
+
+    def step():
+        seen = [layer.weight.sum() for layer in model]
+        (-sum(seen)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [round(each.item() / 40, 3) for each in seen]
+
+    return model, step
+
+
+def await_file(path):
+    deadline = time.monotonic() + 30
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path.name} never came"
+        time.sleep(0.01)
+
+
+@pytest.mark.ranks(3)
+def test_the_others_go_on_without_a_slow_rank_up_to_the_bound(tmp_path):
+    model, step = counter(staleness=3)
+    if rank() == 0:
+        for other in (1, 2):
+            await_file(tmp_path / f"{other}-2")
+        time.sleep(0.3)
+        assert not list(tmp_path.glob("*-3"))
+        # Their six gradients have made two updates.
+    for index in range(8):
+        seen = step()
+        assert all(index - 3 <= updates == int(updates) for updates in seen), seen
+        assert (rank(), index) != (0, 0) or min(seen) >= 2
+        (tmp_path / f"{rank()}-{index}").touch()
+    for weight in aliquot.full_state_dict(model).values():
+        torch.testing.assert_close(weight, torch.full_like(weight, 8))
+    assert aliquot.stats(model).steps == 8
+
+
+@pytest.mark.ranks(2)
+def test_backward_has_the_weights_that_forward_had(tmp_path):
+    model = nn.Linear(9, 9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    aliquot.prepare(model, optimizer, staleness=4, timeout=60)
+    x = torch.eye(9, requires_grad=True)
+    if rank() == 1:
+        first = model(x) - model.bias
+        (tmp_path / "forward").touch()
+        await_file(tmp_path / "updated")
+        first.sum().backward()
+        torch.testing.assert_close(x.grad[0], first.sum(1))
+    await_file(tmp_path / "forward")
+    for _ in range(4):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    (tmp_path / "updated").touch()
+    dist.barrier()
+
+
+@pytest.mark.ranks(3)
+def test_checkpoints_and_edits(tmp_path):
+    run = Run(staleness=2, precision="bf16")
+    with torch.no_grad():
+        run.model.head.bias.fill_(50)
+    run.train(5).save(tmp_path / "run")
+    weights = run.weights()
+    assert 49 < weights["head.bias"] < 50
+    for value in weights.values():
+        assert_same_on_all_ranks(value)
+    assert_identical(Run(seed=1, stage=1).load(tmp_path / "run").weights(), weights)
+    resumed = Run(seed=1, staleness=0).load(tmp_path / "run").train(7)
+    torch.testing.assert_close(resumed.weights(), Run().load(tmp_path / "run").train(7).weights())
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_is_not_finite_skips_one_update():
+    def spoil(loss, _model, turn):
+        (loss * (float("nan") if (turn.rank, turn.step) == (1, 1) else 1)).backward()
+
+    model, _ = Scenario(backward=spoil).sharded(staleness=1)
+    assert all(value.isfinite().all() for value in aliquot.full_state_dict(model).values())
+    assert (aliquot.stats(model).steps, aliquot.stats(model).skipped_steps) == (5, 1)
+    with pytest.raises(aliquot.Error, match=r"stats\(model\)\.grad_norm is that of the last"):
+        aliquot.grad_norm(model)
+
+
+@pytest.mark.ranks(1)
+def test_an_optimizer_with_its_own_step_is_refused():
+    with pytest.raises(aliquot.OptionError, match="staleness needs one optimizer that the engine"):
+        Scenario(optimizer=lambda model: torch.optim.RMSprop(model.parameters())).prepared(
+            staleness=1
+        )
