@@ -20,7 +20,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-cpp test-python sanitize lint format bench bench-checkpoints \
-	bench-largest bench-stages bench-pipeline bench-links clean
+	bench-largest bench-stages bench-pipeline bench-links bench-convergence clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -100,6 +100,9 @@ bench-pipeline: setup
 
 bench-links: setup
 	$(BIN)/python benchmarks/links.py $(ARGS)
+
+bench-convergence: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/convergence.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(VENV)

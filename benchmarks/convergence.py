@@ -46,7 +46,8 @@ def train(options: dict[str, Any], seed: int, steps: int) -> tuple[float, float]
     def build() -> nn.Module:
         sizes = {"vocab_size": 256, "n_positions": LENGTH, "n_embd": 64, "n_layer": 2, "n_head": 4}
         quiet = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "use_cache": False}
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **quiet))
+        model: nn.Module = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **quiet))
+        return model
 
     torch.manual_seed(seed)
     model = build()

@@ -42,7 +42,7 @@ def build(name: str) -> Workload:
         sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
         config = LlamaConfig(vocab_size=2048, num_hidden_layers=12, use_cache=False, **sizes)
         llama = LlamaForCausalLM(config)
-        return Workload(llama, list(llama.model.layers), 352, torch.float32)
+        return Workload(llama, list(llama.model.layers), 704, torch.float32)
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0)
     gpt2 = GPT2LMHeadModel(GPT2Config(use_cache=False, **dropout))
     return Workload(gpt2, list(gpt2.transformer.h), 256)

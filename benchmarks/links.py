@@ -32,21 +32,34 @@ DEFAULT_ENGINES = [
 ]
 
 
-def time_steps(step: Callable[[], object], steps: int) -> dict[str, float]:
-    """The median time of a step, and the bytes that the busier host sends in one."""
+def seconds_of(step: Callable[[], object]) -> float:
+    import torch.distributed as dist
+
+    start = time.perf_counter()
+    step()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
+def time_steps(
+    step: Callable[[], object], steps: int, bare: Callable[[], object] = lambda: None
+) -> dict[str, float]:
+    """The median times of a step and of `bare`, and the bytes that the hosts send in a step.
+
+    The two take turns, so that they meet the same noise.
+    """
     import torch
     import torch.distributed as dist
 
-    marks = []
-    for _ in range(WARM_UP_STEPS + steps):
-        step()
-        dist.barrier()
-        marks.append((time.perf_counter(), hosts.sent_bytes()))
-    times, counts = zip(*marks[WARM_UP_STEPS - 1 :], strict=True)
+    for each in [bare, *[step] * WARM_UP_STEPS]:
+        seconds_of(each)
+    before = hosts.sent_bytes()
+    times = [(seconds_of(step), seconds_of(bare)) for _ in range(steps)]
     sent = [torch.zeros((), dtype=torch.int64) for _ in range(2)]
-    dist.all_gather(sent, torch.tensor(counts[-1] - counts[0]))
+    dist.all_gather(sent, torch.tensor(hosts.sent_bytes() - before))
     return {
-        "seconds": statistics.median(times[i + 1] - times[i] for i in range(steps)),
+        "seconds": statistics.median(seconds for seconds, _ in times),
+        "compute": statistics.median(seconds for _, seconds in times),
         "most": max(map(int, sent)) / steps,
         "both": sum(map(int, sent)) / steps,
     }
@@ -76,9 +89,13 @@ def run_rank(engine: str, arguments: argparse.Namespace) -> dict[str, float]:
     parameters = workload.model.num_parameters()
     step = engines.make_step(engine, workload)
     torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(workload.model.config.vocab_size, (1, workload.tokens_per_rank))
+    length = arguments.tokens or workload.tokens_per_rank
+    tokens = torch.randint(workload.model.config.vocab_size, (1, length))
     sizes = {"parameters": parameters, "weight_bytes": parameters * workload.dtype.itemsize}
-    return time_steps(lambda: step(tokens), arguments.steps) | sizes
+    if engine == "bare":
+        return time_steps(lambda: step(tokens), arguments.steps) | sizes
+    bare = engines.make_step("bare", engines.build(arguments.workload))
+    return time_steps(lambda: step(tokens), arguments.steps, lambda: bare(tokens))
 
 
 def measure(network: hosts.Network, engine: str, *flags: str) -> Any:
@@ -123,19 +140,22 @@ def compare(network: hosts.Network, arguments: argparse.Namespace) -> None:
     print(
         f"The link is set to {rate:.0f} Mbit/s, and carries {throughput * 8 / 1e6:.0f} each way.\n"
     )
-    print(f"| {arguments.workload:24} | s/step |  link | transfer, s | x longer |")
-    print("|--------------------------|-------:|------:|------------:|---------:|", flush=True)
+    print(f"| {arguments.workload:24} | s/step |  link | transfer | compute | x longer |")
+    print(
+        "|--------------------------|-------:|------:|---------:|--------:|---------:|", flush=True
+    )
     for engine in arguments.engines:
         result = measure(network, engine)
-        seconds, transfer = result["seconds"], result["most"] / throughput
+        seconds, compute = result["seconds"], result["compute"]
+        transfer = result["most"] / throughput
         print(
             f"| {engine:24} | {seconds:6.2f} | {result['both'] / parameters:5.1f} "
-            f"| {transfer:11.2f} | {seconds / max(compute, transfer):8.2f} |",
+            f"| {transfer:8.2f} | {compute:7.2f} | {seconds / max(compute, transfer):8.2f} |",
             flush=True,
         )
     print(
-        "\nLink is in bytes a parameter and step, both ways. Transfer is the time that those take"
-        "\nalone. The last column is a step against the longer of that and the compute alone."
+        "\nLink is in bytes a parameter and step, both ways. Transfer and compute are the seconds"
+        "\nthat each takes alone. The last column is a step against the longer of the two."
     )
 
 
@@ -146,14 +166,18 @@ def main() -> None:
         "--workload", choices=["small-llama", "llama", "gpt2"], default="small-llama"
     )
     parser.add_argument("--rate", type=float, help="of the link, in Mbit/s each way")
+    parser.add_argument("--tokens", type=int, help="on each rank; by default the workload's")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--as-rank", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     for engine in arguments.engines:
         if not ENGINE.fullmatch(engine):
             parser.error(f"{engine!r} is not an engine; they are {ENGINE.pattern}")
-    if arguments.steps < 1 or (arguments.rate is not None and arguments.rate < 1):
-        parser.error("--steps and --rate must be at least 1")
+    if any(
+        each is not None and each < 1
+        for each in (arguments.steps, arguments.tokens, arguments.rate)
+    ):
+        parser.error("--steps, --tokens and --rate must be at least 1")
     if arguments.as_rank:
         import torch.distributed as dist
 

@@ -124,6 +124,7 @@ add_library(aliquot SHARED
   src/engine/initial_weights.cpp
   src/engine/link_options.cpp
   src/engine/load.cpp
+  src/engine/lossy_steps.cpp
   src/engine/matching.cpp
   src/engine/offload.cpp
   src/engine/prepare.cpp

@@ -3,27 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <filesystem>
-#include <fstream>
 #include <map>
 
 #include "base/error.h"
+#include "base/interface.h"
 #include "base/launch.h"
 
 namespace aliquot {
 
 std::string host_name() {
-  if (const auto given = process_environment("ALIQUOT_HOST")) return *given;
-  std::string boot;
-  if (!std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot)) {
-    std::array<char, 256> name{};
-    ::gethostname(name.data(), name.size() - 1);
-    boot = name.data();
-  }
-  std::error_code unknown;
-  return concat(boot, " ", std::filesystem::read_symlink("/proc/thread-self/ns/net", unknown), " ",
-                ::geteuid());
+  return process_environment("ALIQUOT_HOST").value_or(concat(network_name(), " ", ::geteuid()));
 }
 
 Hosts::Hosts(const std::vector<std::string>& names) {

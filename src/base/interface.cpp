@@ -70,26 +70,27 @@ std::optional<std::string> interface_with(const std::string& address) {
   return std::nullopt;
 }
 
-std::string host_name() {
+std::string machine_name() {
   std::array<char, NI_MAXHOST> name{};
   ::gethostname(name.data(), name.size() - 1);
   return name.data();
 }
 
+}  // namespace
+
 std::string network_name() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::error_code ignored;
-  return boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
+  return (boot.empty() ? machine_name() : boot) +
+         std::filesystem::read_symlink("/proc/thread-self/ns/net", ignored).string();
 }
-
-}  // namespace
 
 void settle_interface(
     const std::string& store_host,
     const std::function<std::vector<std::string>(const std::string&)>& all_gather) {
   const bool chosen = process_environment(kVariable).has_value();
-  const std::string named = chosen ? "" : own_address(host_name(), ::bind);
+  const std::string named = chosen ? "" : own_address(machine_name(), ::bind);
   const Presence own{network_name(), named.empty() ? own_address(store_host, ::connect) : named};
   std::vector<std::string> elsewhere;
   for (const std::string& text : all_gather(encode(own))) {
@@ -103,7 +104,7 @@ void settle_interface(
     if (!name) name = interface_with(own_address(address, ::connect));
   }
   if (!name) {
-    fail("the job has several hosts, but the name of this one, \"", host_name(),
+    fail("the job has several hosts, but the name of this one, \"", machine_name(),
          "\", leads to no address that the others can reach; set ", kVariable,
          " to the interface that links them");
   }

@@ -8,6 +8,9 @@
 
 namespace aliquot {
 
+/// The same for processes that share a loopback interface: those of one boot and network namespace.
+std::string network_name();
+
 /// Collective. If the ranks are on several hosts and Gloo would listen on loopback here, this sets
 /// GLOO_SOCKET_IFNAME, for the user's later groups too, to the interface that leads to `store_host`
 /// (which may be empty) or else to another rank. It throws if it knows of none.

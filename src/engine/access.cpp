@@ -111,12 +111,14 @@ void Runtime::offer_to_share_buffers(const NamedTensors& buffers) {
   const EngineScope scope;
   const std::string call = "the first evaluation after training";
   const std::vector<std::string> facts = describe_buffers(buffers);
+  const bool all = !mesh_->splits_model() && !averaging_;
+  const std::string own = encode(hash_facts(facts));
   std::vector<uint64_t> hashes;
-  for (const std::string& text : mesh_->offer(call, encode(hash_facts(facts)))) {
+  for (const std::string& text :
+       all ? mesh_->offer(call, own) : shards().channel().offer(call, own)) {
     hashes.push_back(decode<uint64_t>(text));
   }
   if (hashes.empty()) return;
-  const bool all = !mesh_->splits_model();
   require_agreement(all ? mesh_->job() : Assembly(shards().channel()), call, hashes, facts);
   copy_buffers_from_leader(shards(), buffers, all);
 }

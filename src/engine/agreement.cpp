@@ -36,6 +36,14 @@ void copy_buffers(const NamedTensors& buffers, at::Device device, bool source,
   }
 }
 
+/// The ranks of a tensor group must take their buffers from one pipeline, whatever its ranks'
+/// numbers.
+int first_seated(const Grid& grid, const std::vector<int>& ranks) {
+  return std::ranges::min(ranks, {}, [&](int rank) {
+    return std::pair(grid.place(rank).data, grid.place(rank).replica);
+  });
+}
+
 }  // namespace
 
 uint64_t hash_facts(const std::vector<std::string>& facts) {
@@ -81,18 +89,21 @@ std::optional<std::string> first_problem(Shards& shards, const std::string& call
 void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_islands) {
   const Mesh& mesh = shards.mesh();
   const int me = mesh.world().rank();
-  std::vector<int> leaders{shards.channel().job_ranks().front()};
+  const std::vector<int>& group = shards.channel().job_ranks();
+  const int root = first_seated(mesh.grid(), group);
+  std::vector<int> roots{root};
   if (all_islands && !mesh.grid().islands.empty()) {
-    leaders = mesh.grid().leaders(mesh.place().position, mesh.place().tensor);
+    roots = mesh.grid().leaders(mesh.place().position, mesh.place().tensor);
+    for (int& each : roots) each = first_seated(mesh.grid(), mesh.grid().data_group(each));
   }
-  if (shards.channel().size() == 1 && leaders.size() == 1) return;
-  copy_buffers(buffers, shards.store().device(), me == leaders.front(), [&](at::Tensor packed) {
+  if (group.size() == 1 && roots.size() == 1) return;
+  copy_buffers(buffers, shards.store().device(), me == roots.front(), [&](at::Tensor packed) {
     const std::string key = "the first island's buffers";
-    for (const int leader : std::span(leaders).subspan(1)) {
-      if (me == leaders.front()) mesh.courier().send(leader, key, {{}, {packed}});
-      if (me == leader) packed = mesh.courier().receive(key, key).tensors.at(0);
+    for (const int other : std::span(roots).subspan(1)) {
+      if (me == roots.front()) mesh.courier().send(other, key, {{}, {packed}});
+      if (me == other) packed = mesh.courier().receive(key, key).tensors.at(0);
     }
-    shards.broadcast(packed, 0);
+    shards.broadcast(packed, static_cast<int>(std::ranges::find(group, root) - group.begin()));
     return packed;
   });
 }

@@ -104,7 +104,7 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
                        .memory = options.memory,
                        .sharded = options.stage > 0,
                        .micro_batches = usual_micro_batches(options)};
-  const Policy policy = zero_preset(options.stage);
+  const Policy policy = policy_of(options, hosts);
   const auto share = [&](Placement placement) {
     return placement == Placement::kWhole ? 1 : ranks_that_shard(options, grid, hosts);
   };
@@ -115,6 +115,7 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
     int64_t state = options.offload ? 0 : bytes / share(policy.weights);
     if (spec.trainable && !options.offload) {
       state += bytes / share(policy.gradients);
+      if (policy.separate_sums && grid.data > 1) state += bytes / share(Placement::kSharded);
       const int64_t each = widening_bytes(spec.format) + blueprint.moments * int64_t{sizeof(float)};
       state += options.offload_optimizer ? 0 : elements * each / share(policy.optimizer);
     }

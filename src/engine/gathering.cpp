@@ -99,6 +99,8 @@ at::Tensor Runtime::gather_whole(int parameter, const std::function<at::Tensor()
 void Runtime::open() {
   const EngineScope scope;
   Weights& weights = binding_->weights();
+  // Ranks that are all here have no update on its way, which would look like an edit.
+  if (server_ && !weights.is_open()) meet(kEnterGathered, {});
   if (mesh_->splits_model() && !weights.is_open()) {
     meet(kEnterGathered, {});
     for (int parameter = 0; parameter < weights.count(); ++parameter) {
@@ -135,6 +137,7 @@ void Runtime::close(bool share) {
     draft_hollow_edits(shards(), weights, std::move(changed));
     return meet(kLeaveGathered, {});
   }
+  if (server_) return meet(kLeaveGathered, {});
   // A rank that only looked needs nothing from the others, who may have gone.
   const EditReports own = report_edits(weights);
   if (own.empty() && shards().channel().sequencer().failed()) return;

@@ -6,6 +6,7 @@
 #include "engine/fit.h"
 #include "engine/state.h"
 #include "graph/binding.h"
+#include "graph/copy_edits.h"
 #include "optim/averaging.h"
 #include "optim/loss_scale.h"
 #include "optim/server.h"
@@ -43,8 +44,8 @@ class Runtime {
   /// Collective. Whole CPU copies of `entries`, in which a tied parameter is still one tensor.
   std::vector<at::Tensor> full_state_dict(const NamedTensors& entries);
 
-  /// Unless the mesh splits the model, these two need not be called by the other ranks. Those that
-  /// `share` merge their writes now.
+  /// Unless the mesh splits the model or there is a parameter server, these two need not be called
+  /// by the other ranks. Those that `share` merge their writes now.
   void open();
   void close(bool share);
   /// Takes rank 0's buffers, if all ranks offer to.
@@ -102,11 +103,16 @@ class Runtime {
   bool admit_gradients(const Assembly& assembly);
   /// Counts a step, and says why if it was skipped.
   void record_step(const GradientNorm& norm, double clip_factor, bool speaking);
-  void push_to_server(const std::vector<ParameterGroup>& groups);
+  void push_to_server(const std::vector<ParameterGroup>& groups, const std::string& call);
   /// Takes note of the updates that it has made.
   void follow_server();
-  /// Collective, where the islands step apart, and otherwise nothing.
+  /// These two are for a meeting, with every rank's edits.
+  void meet_at_server(const std::vector<RankEdits>& edits);
+  void note_for_averaging(const std::vector<RankEdits>& edits);
+  /// Both are collective where the islands step apart, and otherwise nothing. The second gives them
+  /// all that a checkpoint has one copy of.
   void average_weights(const std::string& call);
+  void average_state(const std::string& call);
   /// Collective. The ranks whose gradients are summed, once that sum is complete.
   Assembly sum_gradients(const std::string& call, const std::vector<std::string>& facts);
   void update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
@@ -160,6 +166,8 @@ class Runtime {
   std::shared_ptr<NativeOptimizer> native_;
   std::shared_ptr<ParameterServer> server_;
   double terms_ = 1;
+  /// Since the last meeting, so that the server may be updating at any time.
+  bool pushed_ = false;
   Ledger::Entry foreign_state_;
   LossScale loss_scale_;
   Stats history_;

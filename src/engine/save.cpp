@@ -1,5 +1,4 @@
 // Runtime's part in writing checkpoints.
-#include <ATen/Context.h>
 
 #include <cmath>
 
@@ -7,6 +6,7 @@
 #include "engine/runtime.h"
 #include "engine/scope.h"
 #include "graph/deferred.h"
+#include "graph/generators.h"
 #include "io/json.h"
 
 namespace aliquot {
@@ -71,11 +71,9 @@ void add_native_state(Contents& contents, Shards& shards, const StateEntry& entr
 
 std::vector<std::pair<std::string, at::Generator>> Runtime::generators() const {
   std::vector<std::pair<std::string, at::Generator>> found;
-  for (const at::Device device : {at::Device(at::kCPU), shards().store().device()}) {
-    if (!found.empty() && device.is_cpu()) break;
-    const std::string name = "generator_" + c10::DeviceTypeName(device.type(), true);
-    found.emplace_back(keys::of_rank(mesh_->world().rank(), name.c_str()),
-                       at::globalContext().defaultGenerator(device));
+  for (const at::Generator& generator : generators_for(shards().store().device())) {
+    const std::string name = "generator_" + c10::DeviceTypeName(generator.device().type(), true);
+    found.emplace_back(keys::of_rank(mesh_->world().rank(), name.c_str()), generator);
   }
   return found;
 }
@@ -184,9 +182,7 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
                concat("background=", std::boolalpha, options.background),
                concat("the model has ", entries.size(), " tensors"),
                concat("there are ", state.optimizers.size(), " optimizers")});
-  // The checkpoint has one copy of the state, and this run goes on as one that resumes it would.
-  average_weights(kSave);
-  if (averaging_) averaging_->average_moments(kSave);
+  average_state(kSave);
   if (!mesh_->is_flat()) agree_on_stepped(entries);
   Manifest manifest = describe(state, entries);
 

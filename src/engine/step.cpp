@@ -69,11 +69,8 @@ void Runtime::meet(const Assembly& assembly, const std::string& call,
     edits.push_back(std::move(greeting.edits));
   }
   require_agreement(assembly, call, hashes, facts);
-  if (server_) follow_server();
-  for (size_t place = 0; averaging_ && place < edits.size(); ++place) {
-    for (const EditReport& report : edits[place].drafts) averaging_->note(report.parameter);
-    for (const int parameter : edits[place].merged) averaging_->note(parameter);
-  }
+  if (server_) meet_at_server(edits);
+  if (averaging_) note_for_averaging(edits);
   std::vector<EditReports> of_group;
   of_group.reserve(shards().channel().size());
   for (const int rank : shards().channel().job_ranks()) {
@@ -154,41 +151,6 @@ bool Runtime::admit_gradients(const Assembly& assembly) {
   return finite;
 }
 
-void Runtime::follow_server() {
-  const ParameterServer::Report report = server_->take_report();
-  for (const int parameter : report.changed) {
-    stepped_[parameter] = true;
-    binding_->weights().bump_version(parameter);
-  }
-  binding_->weights().refresh({});
-  for (const auto& [norm, factor] : report.updates) {
-    record_step(norm, factor, mesh_->world().rank() == 0);
-  }
-}
-
-void Runtime::push_to_server(const std::vector<ParameterGroup>& groups) {
-  Weights& weights = binding_->weights();
-  if (weights.is_open()) {
-    fail(kStep,
-         " was called inside aliquot.gathered(), where staleness= cannot reach the weights; call "
-         "it after the block");
-  }
-  end_pass();
-  binding_->gradients().flush();
-  weights.notice_raw_edits();
-  // Edits take effect once, which only ranks that are together can see to.
-  if (!report_edits(weights).empty()) meet(concat(kStep, " after changing weights in place"), {});
-  server_->step(groups, binding_->gradients().local_sums(), std::exchange(terms_, 1), kStep);
-  follow_server();
-}
-
-void Runtime::average_weights(const std::string& call) {
-  if (!averaging_) return;
-  const std::vector<int> averaged = averaging_->average_weights(call);
-  for (const int parameter : averaged) binding_->weights().bump_version(parameter);
-  binding_->weights().refresh(averaged);
-}
-
 void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
                      const std::function<void()>& foreign_step) {
   Store& store = shards().store();
@@ -208,7 +170,8 @@ void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>
   }
   const bool whole_optimizer = store.policy().optimizer == Placement::kWhole;
   for (const int unit : units_of(layout, changed)) {
-    if (is_half(layout.units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
+    if (foreign_step && is_half(layout.units()[unit].format))
+      store.ensure(Plane::kWeightsRest, unit);
     if (whole_optimizer) shards().all_gather(Plane::kGradients, Plane::kLocal, unit);
   }
   // Another optimizer may read from any rank, so all planes must be there.
@@ -248,7 +211,7 @@ void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) 
                            hash_facts({encode(group)})));
   }
   if (server_) {
-    push_to_server(groups);
+    push_to_server(groups, kStep);
   } else {
     const Assembly assembly = steppers();
     settle(assembly, kStep, facts);

@@ -1,8 +1,8 @@
 #include "pipeline/shared_state.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/randint.h>
 
+#include "graph/generators.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"
 #include "io/checksum.h"
@@ -101,9 +101,7 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::
 
 OwnRandomNumbers::OwnRandomNumbers(uint64_t seed, at::Device device) {
   const Unintercepted plain;
-  for (const at::Device each : {at::Device(at::kCPU), device}) {
-    if (!states_.empty() && each.is_cpu()) break;
-    at::Generator generator = at::globalContext().defaultGenerator(each);
+  for (at::Generator& generator : generators_for(device)) {
     const std::lock_guard lock(generator.mutex());
     states_.emplace_back(generator, generator.get_state());
     generator.set_current_seed(seed);
@@ -120,12 +118,8 @@ OwnRandomNumbers::~OwnRandomNumbers() {
 
 void align_generators(TensorGroup& group, at::Device device, const std::string& call) {
   const Unintercepted plain;
-  for (const at::Device each : {at::Device(at::kCPU), device}) {
-    at::Generator generator = at::globalContext().defaultGenerator(each);
-    const std::string own = group.rank() == 0 ? bytes_as_text(generator.get_state()) : "";
-    generator.set_state(tensor_of(group.all_gather(own, call).front()));
-    if (device.is_cpu()) break;
-  }
+  const std::string own = group.rank() == 0 ? random_states(device) : "";
+  set_random_states(device, group.all_gather(own, call).front());
 }
 
 void mark_buffers(Marks& marks, const NamedTensors& buffers) {

@@ -1,10 +1,9 @@
 #include "tensor/in_step.h"
 
-#include <ATen/Context.h>
-
 #include "activations/calls.h"
 #include "base/error.h"
 #include "graph/backward.h"
+#include "graph/generators.h"
 #include "graph/intercept.h"
 #include "io/checksum.h"
 #include "tensor/parallel.h"
@@ -15,31 +14,6 @@ namespace {
 constexpr size_t kMostReplacements = 64;
 
 thread_local int known_in_step = 0;
-
-std::vector<at::Generator> generators_for(at::Device device) {
-  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
-  if (!device.is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device));
-  return generators;
-}
-
-std::string random_states(at::Device device) {
-  std::string states;
-  for (at::Generator& generator : generators_for(device)) {
-    const std::lock_guard lock(generator.mutex());
-    const at::Tensor state = generator.get_state();
-    states.append(static_cast<const char*>(state.const_data_ptr()), state.nbytes());
-  }
-  return states;
-}
-
-void set_random_states(at::Device device, std::string_view states) {
-  for (at::Generator& generator : generators_for(device)) {
-    const std::lock_guard lock(generator.mutex());
-    const at::Tensor state = generator.get_state();
-    states.remove_prefix(states.copy(static_cast<char*>(state.data_ptr()), state.nbytes()));
-    generator.set_state(state);
-  }
-}
 
 std::string digest_of(const std::vector<at::Tensor>& tensors) {
   std::string text;

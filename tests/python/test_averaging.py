@@ -90,6 +90,28 @@ def test_a_resumed_run_goes_on_as_the_saved_one_does(precision, stage, tmp_path)
 
 
 @pytest.mark.ranks(2)
+def test_saving_gives_all_groups_the_lowest_loss_scale(tmp_path):
+    def spoil(loss, _model, turn):
+        (loss * (float("nan") if (turn.rank, turn.step) == (1, 1) else 1)).backward()
+
+    options = {"precision": "fp16", "average_every": 2, "shard_within": 1}
+    model, optimizer = Scenario(backward=spoil).sharded(**options)
+    assert aliquot.stats(model).loss_scale == (4096, 2048)[rank()]
+    aliquot.save(tmp_path / "run", model, optimizer)
+    assert aliquot.stats(model).loss_scale == 2048
+
+
+@pytest.mark.ranks(2)
+def test_a_group_evaluates_with_its_own_buffers():
+    def build():
+        return nn.Sequential(nn.BatchNorm1d(9, momentum=1), nn.Linear(9, 2))
+
+    model, _ = Scenario(build, steps=1).sharded(average_every=2, shard_within=1)
+    model.eval()(torch.ones(1, 9))
+    torch.testing.assert_close(model[0].running_mean, Turn(rank(), 0).numbers(6, 9).mean(0))
+
+
+@pytest.mark.ranks(2)
 def test_each_rank_may_be_a_group_and_edit_its_own_weights():
     @torch.no_grad()
     def decay(model, _optimizer, _step):

@@ -14,11 +14,11 @@ from reference import (
     regression,
     size,
 )
-from saved import Run, command, on_rank_0
+from saved import Run, command
 from staged import Staged, next_word, words
 from test_memory import STATE, count, held, stack
 from test_optimizers import lamb_is_exact
-from test_two_levels import MIXED, PROGRAMS
+from test_two_levels import MIXED, PLAN, PROGRAMS
 from torch import nn
 
 import aliquot
@@ -61,13 +61,9 @@ def test_the_copies_stay_equal_in_half_precision(precision):
     scenario = Staged(batch=lambda turn: turn.numbers(1 + 9 * turn.rank, 9), steps=4)
     model, optimizer = scenario.prepared(precision=precision, shard_within="host")
     scenario.train(model, optimizer)
-    assert aliquot.stats(model).skipped_steps < scenario.steps
-    scenario.steps -= aliquot.stats(model).skipped_steps
-    weights = aliquot.full_state_dict(model)
-    for value in weights.values():
+    for value in aliquot.full_state_dict(model).values():
         assert_same_on_all_ranks(value)
-    if scenario.steps == 4:
-        assert_same_weights(model, scenario.plain(size())[0], 5e-3)
+    assert_same_weights(model, scenario.plain(size())[0], 5e-3)
 
 
 @pytest.mark.named_hosts("abab")
@@ -98,7 +94,7 @@ def test_edits_reach_every_copy(stage):
 def test_checkpoints_hold_one_copy(tmp_path):
     first = Run(shard_within="host").train(2)
     first.save(tmp_path / "run")
-    on_rank_0(lambda: pytest.fail("damaged") if command("verify", tmp_path / "run")[0] else None)
+    assert rank() != 0 or command("verify", tmp_path / "run")[0] == 0
     assert_identical(Run(seed=1).load(tmp_path / "run").weights(), first.weights())
     resumed = Run(seed=1, shard_within="host").load(tmp_path / "run")
     assert_identical(resumed.train(4).weights(), first.train(4).weights())
@@ -115,7 +111,7 @@ def tied_words():
 @pytest.mark.named_hosts("abab")
 @pytest.mark.parametrize(
     "options",
-    [{"pipeline": 2}, {"tensor": 2, "tensor_plan": {"*.up": "column", "*.down": "row"}}],
+    [{"pipeline": 2}, {"tensor": 2, "tensor_plan": PLAN}],
     ids=["pipeline", "tensor"],
 )
 def test_with_another_axis(options):

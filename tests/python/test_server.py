@@ -100,6 +100,25 @@ def test_backward_has_the_weights_that_forward_had(tmp_path):
     dist.barrier()
 
 
+@pytest.mark.ranks(2)
+def test_a_look_or_an_edit_undoes_no_update():
+    model, step = counter(staleness=1)
+    time.sleep(0.2 * rank())
+    step()
+    with aliquot.gathered(model), torch.no_grad():
+        time.sleep(0.4 * (1 - rank()))
+        if rank() == 0:
+            model[0].weight[0, 0] = 7
+    time.sleep(0.2 * rank())
+    step()
+    if rank() == 0:
+        model[1].weight.data[0, 0] = 7
+    with pytest.raises(aliquot.Error, match=r"'1\.weight' was changed in place .* inside `with"):
+        aliquot.full_state_dict(model)
+    weights = torch.cat(list(aliquot.full_state_dict(model).values())).flatten()
+    assert weights.tolist() == [8] + [2] * 119
+
+
 @pytest.mark.ranks(3)
 def test_checkpoints_and_edits(tmp_path):
     run = Run(staleness=2, precision="bf16")
@@ -120,7 +139,10 @@ def test_a_gradient_that_is_not_finite_skips_one_update():
     def spoil(loss, _model, turn):
         (loss * (float("nan") if (turn.rank, turn.step) == (1, 1) else 1)).backward()
 
-    model, _ = Scenario(backward=spoil).sharded(staleness=1)
+    def all_but_a_bias(model):
+        return torch.optim.SGD(list(model.parameters())[:-1], lr=0.1)
+
+    model, _ = Scenario(backward=spoil, optimizer=all_but_a_bias).sharded(staleness=0)
     assert all(value.isfinite().all() for value in aliquot.full_state_dict(model).values())
     assert (aliquot.stats(model).steps, aliquot.stats(model).skipped_steps) == (5, 1)
     with pytest.raises(aliquot.Error, match=r"stats\(model\)\.grad_norm is that of the last"):

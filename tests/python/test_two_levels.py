@@ -8,22 +8,32 @@ import test_optimizers
 import test_transparency
 import torch
 import torch.distributed as dist
-from reference import Scenario, Turn, adamw, assert_identical, assert_same_weights, rank, size
+from reference import (
+    Scenario,
+    Turn,
+    adamw,
+    assert_identical,
+    assert_same_on_all_ranks,
+    assert_same_weights,
+    rank,
+    size,
+)
 from saved import Run
-from staged import Staged
+from staged import Staged, tower
 from test_memory import STATE, held, stack
+from torch import nn
 
 import aliquot
 
 # Three hosts of unequal sizes, whose ranks are not neighbours.
 MIXED = "abcab"
+PLAN = {"*.up": "column", "*.down": "row"}
 SETTINGS = {
     "0": {"stage": 0},
     "1": {"stage": 1, "transport": "c10d"},
     "2": {"stage": 2},
     "3": {"stage": 3},
-    "3-c10d": {"stage": 3, "transport": "c10d"},
-    "3-copy": {"stage": 3, "host_copy": True},
+    "3-copy": {"stage": 3, "host_copy": True, "transport": "c10d"},
 }
 PROGRAMS = {
     **{
@@ -89,11 +99,8 @@ def test_the_hosts_copies_follow_edits():
     def shrink(model, _optimizer, _step):
         model(torch.ones(9))
         model[0].weight.mul_(0.9)
-        if aliquot_has(model):
+        if model is not expected:
             aliquot.full_state_dict(model)
-
-    def aliquot_has(model):
-        return model is not expected
 
     expected, optimizer = Scenario().fresh()
     scenario = Scenario(after_step=shrink)
@@ -153,9 +160,20 @@ def test_memory_is_predicted(options):
     ids=str,
 )
 def test_the_busiest_groups_are_seated_on_one_host(options, mate_differs_in):
-    plan = {"tensor_plan": {"*.up": "column", "*.down": "row"}} if "tensor" in options else {}
+    plan = {"tensor_plan": PLAN} if "tensor" in options else {}
     model, _, _ = Staged().check(**options, **plan)
     layouts = [None] * size()
     dist.all_gather_object(layouts, vars(aliquot.layout(model)))
     own, mate = layouts[rank()], layouts[(rank() + 2) % 4]
     assert [name for name in own if own[name] != mate[name]] == [mate_differs_in]
+
+
+@pytest.mark.named_hosts("abba")
+def test_a_tensor_group_has_one_pipelines_buffers_whatever_its_ranks_numbers():
+    def build():
+        return tower(2).append(nn.BatchNorm1d(9))
+
+    scenario = Staged(build)
+    model, optimizer = scenario.prepared(tensor=2, tensor_plan=PLAN)
+    scenario.train(model, optimizer)
+    assert_same_on_all_ranks(model[2].running_mean)
