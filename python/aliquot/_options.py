@@ -100,7 +100,15 @@ def _replicas(name: str, value: object) -> list[int]:
 
 
 def _group(name: str, value: object) -> int | str:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise _wrong_type(name, value, '"host" or a number of ranks')
     return value if isinstance(value, str) else _count(name, value)
+
+
+def _compress(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type(name, value, '"weights", "gradients" or "both"')
+    return value
 
 
 def _plan(name: str, value: object) -> list[tuple[str, str]]:
@@ -135,7 +143,7 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "tensor_plan": _plan,
     "shard_within": _group,
     "host_copy": _flag,
-    "compress": _text,
+    "compress": _compress,
     "average_every": _count,
     "staleness": _count,
 }

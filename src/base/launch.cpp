@@ -71,10 +71,6 @@ std::optional<std::string> process_environment(const std::string& name) {
   return value;
 }
 
-int read_attempt(const Environment& environment) {
-  return read_number(environment, "TORCHELASTIC_RESTART_COUNT").value_or(0);
-}
-
 Launch read_launch(const Environment& environment) {
   Launch launch;
   for (const Launcher& launcher : kLaunchers) {
@@ -99,7 +95,6 @@ Launch read_launch(const Environment& environment) {
     launch.master_port = read_number(environment, "MASTER_PORT").value_or(launch.master_port);
     if (launch.master_port > 65535) fail("MASTER_PORT=", launch.master_port, " is not a port");
     launch.agent_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
-    launch.attempt = read_attempt(environment);
     break;
   }
   return launch;

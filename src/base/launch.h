@@ -14,8 +14,6 @@ struct Launch {
   int master_port = 29500;
   /// torchrun's agent serves the store itself; otherwise rank 0 does.
   bool agent_serves_store = false;
-  /// How often torchrun has restarted the job. Its store outlives a restart.
-  int attempt = 0;
 };
 
 using Environment = std::function<std::optional<std::string>(const std::string&)>;
@@ -24,8 +22,5 @@ std::optional<std::string> process_environment(const std::string& name);
 
 /// A process that no launcher started is the only rank.
 Launch read_launch(const Environment& environment = process_environment);
-
-/// How often torchrun has restarted the job.
-int read_attempt(const Environment& environment = process_environment);
 
 }  // namespace aliquot

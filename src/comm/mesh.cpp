@@ -135,7 +135,7 @@ std::vector<std::string> Mesh::gather(const std::string& call, const std::string
 // A rank that waited for the other islands while its own waited for it would never see them.
 std::vector<std::string> Mesh::offer(const std::string& call, const std::string& text) const {
   const std::vector<std::string> texts = data_.offer(call, text);
-  return texts.empty() || is_flat() || splits_model() ? texts : world_.offer(call, text);
+  return texts.empty() || is_flat() ? texts : world_.offer(call, text);
 }
 
 Assembly Mesh::job() const {

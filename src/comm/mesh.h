@@ -103,7 +103,7 @@ class Mesh {
     return job().meet(call, value);
   }
 
-  /// As Channel::offer, over the job; or over the data group, where the mesh splits the model.
+  /// As Channel::offer, over the job.
   std::vector<std::string> offer(const std::string& call, const std::string& text) const;
 
   /// Those that `meet`; those at this rank's position, if it is one island; and the data group with

@@ -154,7 +154,11 @@ std::string remedies(const Options& options, const Store& store, bool foreign) {
   if (options.activations) ways.emplace_back("leaving activations= unset");
   if (foreign) ways.emplace_back("an optimizer that can be offloaded");
   if (options.stage < 3 && store.layout().ranks() > 1) ways.emplace_back("a higher stage");
-  if (options.stage > 0) ways.emplace_back("more ranks");
+  if (options.stage > 0) {
+    ways.emplace_back(options.shard_within || options.average_every
+                          ? "more ranks in each group of shard_within="
+                          : "more ranks");
+  }
   return ". To need less, try " + join_words(ways, "or");
 }
 
@@ -202,7 +206,7 @@ Treatment treatment_of(const Options& options) {
 }
 
 Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example, int moments,
-               bool foreign) {
+               bool foreign, int64_t step_bytes) {
   Binding& binding = executor.setting().binding;
   Keeper& keeper = *executor.setting().keeper;
   const Mesh& mesh = executor.setting().mesh;
@@ -228,6 +232,7 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
       if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
       states.push_back(state_option(shards, keeper, locations, moments, foreign));
       states.back().bytes[Kind::kWeights] += executor.stash_bytes();
+      states.back().bytes[Kind::kBuffers] += step_bytes;
       choices.push_back(budget->choose(states.back()));
     }
   });

@@ -45,6 +45,6 @@ Treatment treatment_of(const Options& options);
 /// Collective. Runs the example, moves the state, and gives `keeper` its plan. Throws OptionError
 /// on all ranks if the budget cannot be met. `foreign` is whether an optimizer runs its own step.
 Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example, int moments,
-               bool foreign);
+               bool foreign, int64_t step_bytes);
 
 }  // namespace aliquot

@@ -14,7 +14,7 @@ void refuse_beside(const OptionUse& option, const std::vector<OptionUse>& others
   for (const auto& [name, used] : others) {
     if (option.second && used) {
       fail<OptionError>(option.first, " cannot be used with ", name, ": ", reason,
-                        "; leave one unset");
+                        "; leave one out");
     }
   }
 }
@@ -24,16 +24,23 @@ const int* group_size(const Options& options) {
   return options.shard_within ? std::get_if<int>(&*options.shard_within) : nullptr;
 }
 
+std::string describe_group(const Options& options) {
+  if (!options.shard_within) return "None";
+  const int* size = group_size(options);
+  return size != nullptr ? concat(*size)
+                         : concat('"', std::get<std::string>(*options.shard_within), '"');
+}
+
 bool has_islands(const Options& options) {
   return options.shard_within || options.average_every;
 }
 
 void check_link_values(const Options& options) {
-  if (const int* size = group_size(options); size != nullptr && *size < 1) {
-    fail<OptionError>("shard_within=", *size,
+  const int* size = group_size(options);
+  if (options.shard_within &&
+      (size != nullptr ? *size < 1 : std::get<std::string>(*options.shard_within) != "host")) {
+    fail<OptionError>("shard_within=", describe_group(options),
                       " is not \"host\" or a number of ranks of at least 1");
-  } else if (size == nullptr && options.shard_within) {
-    check_choice("shard_within", std::get<std::string>(*options.shard_within), {"host"});
   }
   if (options.compress)
     check_choice("compress", *options.compress, {"weights", "gradients", "both"});
@@ -45,6 +52,11 @@ void check_link_values(const Options& options) {
     fail<OptionError>("staleness=", *options.staleness, " is not a number of steps of at least 0");
   }
   if (options.stage == 3) return;
+  if (options.staleness) {
+    fail<OptionError>(
+        "staleness gives every rank whole gradients and weights, and shards the rest; leave stage=",
+        options.stage, " unset");
+  }
   if (options.host_copy) {
     fail<OptionError>("host_copy is set, but at stage=", options.stage,
                       " every rank has all the weights already; use stage=3");
@@ -53,11 +65,6 @@ void check_link_values(const Options& options) {
     fail<OptionError>("compress=\"", *options.compress,
                       "\" shortens the weights that stage=3 gathers, but stage is ", options.stage,
                       "; use compress=\"gradients\"");
-  }
-  if (options.staleness) {
-    fail<OptionError>(
-        "staleness gives every rank whole gradients and weights, and shards the rest; leave stage=",
-        options.stage, " unset");
   }
 }
 
@@ -75,13 +82,14 @@ void check_link_options(const Options& options) {
   const OptionUse staleness{"staleness", options.staleness.has_value()};
   refuse_beside(islands, {delayed}, "its stages update at different times");
   refuse_beside(islands, {host_copy, {"compress", options.compress.has_value()}},
-                "that is for state which is sharded across hosts");
+                "the latter needs the state to be sharded across hosts");
   refuse_beside({"average_every", options.average_every.has_value()}, {pipeline, tensor},
                 "each group must hold the whole model");
   refuse_beside(staleness, {pipeline, tensor, delayed, islands, host_copy},
                 "each rank goes at its own pace, with the whole model");
-  refuse_beside(staleness, {{"precision=\"fp16\"", options.precision == "fp16"}},
-                "ranks at different steps would have different loss scales");
+  refuse_beside(
+      staleness, {{"precision=\"fp16\"", options.precision == "fp16"}},
+      "ranks at different steps would have different loss scales, which bf16 does not need");
   refuse_beside(staleness,
                 {{"memory", options.memory.has_value()},
                  {"offload", options.offload.has_value()},
@@ -97,9 +105,8 @@ std::vector<std::string> link_facts(const ModelSpec& model, const Options& optio
         "SGD, Adam or AdamW, or aliquot.Lamb");
   }
   const auto or_none = [](const auto& value) { return value ? concat(*value) : "None"; };
-  const auto as_text = [](const auto& value) { return concat(value); };
-  return {"shard_within=" +
-              (options.shard_within ? std::visit(as_text, *options.shard_within) : "None"),
+
+  return {"shard_within=" + describe_group(options),
           concat("host_copy=", std::boolalpha, options.host_copy),
           "compress=" + or_none(options.compress),
           "average_every=" + or_none(options.average_every),

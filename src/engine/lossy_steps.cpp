@@ -69,6 +69,7 @@ void Runtime::average_weights(const std::string& call) {
 
 void Runtime::average_state(const std::string& call) {
   if (!averaging_) return;
+  meet(call, {concat(history_.steps, " steps have been taken")});
   average_weights(call);
   averaging_->average_moments(call);
   if (!loss_scale_.dynamic()) return;

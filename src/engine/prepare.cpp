@@ -150,7 +150,7 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
 void Runtime::fit(const ExampleSpec& example) {
   const EngineScope scope;
   try {
-    fit_ = fit_budget(executor(), options_, example, moments_, foreign_);
+    fit_ = fit_budget(executor(), options_, example, moments_, foreign_, step_bytes());
   } catch (...) {
     if (!shards().channel().sequencer().failed()) give_weights_back();
     // The error may keep this object alive, and the model must be free of its hooks.
@@ -164,7 +164,16 @@ void Runtime::fit(const ExampleSpec& example) {
     binding_ = nullptr;
     throw;
   }
-  if (mesh_->world().rank() == 0) notice(fit_->explanation);
+  // Islands of unequal sizes have unequal plans, and the one that matters is the smallest's.
+  const Grid& grid = mesh_->grid();
+  const int speaker = std::ranges::min(grid.leaders(0, 0), {},
+                                       [&](int leader) { return grid.data_group(leader).size(); });
+  if (mesh_->world().rank() != speaker) return;
+  notice((speaker == 0 ? "" : concat("on rank ", speaker, ", ")) + fit_->explanation);
+}
+
+int64_t Runtime::step_bytes() const {
+  return counterparts_ ? counterparts_->peak_bytes(averaging_ != nullptr) : 0;
 }
 
 void Runtime::give_weights_back() {
@@ -213,9 +222,10 @@ Stats Runtime::stats() const {
   stats.transport = transport_;
   stats.peak_bytes = store.ledger()->peak();
 
-  const Footprint predicted =
+  Footprint predicted =
       predict_step(store.layout(), store.policy(), store.rank(), moments_, shards().setting())
           .device;
+  predicted[Kind::kBuffers] += step_bytes();
   stats.predicted = predicted.by_name();
   stats.predicted_peak_bytes = predicted.total();
   stats.data_parallel = data_parallel_.by_name();

@@ -85,6 +85,8 @@ class Runtime {
   Shards& shards() const { return binding_->shards(); }
   int index_of(const at::Tensor& parameter) const;
   void give_weights_back();
+  /// Of buffers that only a step between islands needs.
+  int64_t step_bytes() const;
   /// The order in which the shards keep a parameter's elements.
   Shape order_of(int parameter) const { return memory_order(binding_->weights().form(parameter)); }
   /// The ranks that take a step together.

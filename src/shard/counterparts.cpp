@@ -2,8 +2,14 @@
 
 #include <ATen/ops/empty.h>
 
+#include <numeric>
+
 namespace aliquot {
 namespace {
+
+/// Between islands the whole model passes, and the link must not wait for the sums. So each part of
+/// the work is this many batches ahead of the next.
+constexpr int64_t kLead = 2;
 
 /// Elements of a parameter, counted from its start, and the rank of the job that owns them.
 struct Owned {
@@ -82,18 +88,36 @@ double Counterparts::share() const {
   return static_cast<double>(mesh.data().size()) / mesh.grid().data_ranks(mesh.place().position);
 }
 
+at::ScalarType Counterparts::type_of(const Batch& batch, bool exact) const {
+  const int parameter = batch.runs.front().parameter;
+  const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
+  return exact ? exact_type(type) : type;
+}
+
+int64_t Counterparts::bytes_of(const Batch& batch, bool exact) const {
+  const size_t terms = batch.root == me_ ? batch.ranks.size() : 2;
+  return batch.size * static_cast<int64_t>(terms * c10::elementSize(type_of(batch, exact)));
+}
+
+int64_t Counterparts::peak_bytes(bool exact) const {
+  if (shards_.mesh().grid().islands.empty()) return 0;
+  std::vector<int64_t> sizes;
+  sizes.reserve(batches_.size());
+  for (const Batch& batch : batches_) sizes.push_back(bytes_of(batch, exact));
+  std::ranges::sort(sizes, std::greater());
+  sizes.resize(2 * kLead + 1);
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+}
+
 void Counterparts::send(Flight& flight, const Terms& terms) {
   const Batch& batch = *flight.batch;
   const Store& store = shards_.store();
   int64_t size = 0;
   for (const Run& run : flight.runs) size += run.range.size();
-  const auto type =
-      static_cast<at::ScalarType>(store.layout().parameters()[flight.runs.front().parameter].type);
-  flight.own = at::empty(
-      {size}, at::TensorOptions(terms.exact ? exact_type(type) : type).device(store.device()));
-  flight.counted = store.ledger()->record(
-      Kind::kBuffers,
-      static_cast<int64_t>(flight.own.nbytes() * (batch.root == me_ ? batch.ranks.size() : 2)));
+  flight.own =
+      at::empty({size}, at::TensorOptions(type_of(batch, terms.exact)).device(store.device()));
+  flight.counted =
+      store.ledger()->record(Kind::kBuffers, bytes_of(batch, terms.exact) / batch.size * size);
   Range place;
   for (const Run& run : flight.runs) {
     place = {place.end, place.end + run.range.size()};
@@ -151,8 +175,7 @@ void Counterparts::sum(const Terms& terms) {
     std::erase_if(runs, [&](const Run& run) { return !terms.wanted(run.parameter); });
     if (!runs.empty()) flights.push_back({&batch, std::move(runs)});
   }
-  // Between islands the whole model passes, and the link must not wait for the sums.
-  const int64_t lead = shards_.mesh().grid().islands.empty() ? 0 : 2;
+  const int64_t lead = shards_.mesh().grid().islands.empty() ? 0 : kLead;
   const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(flights); };
   for (int64_t next = 0; next < std::ssize(flights) + 2 * lead; ++next) {
     if (is_there(next)) send(flights[next], terms);

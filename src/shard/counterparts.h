@@ -42,6 +42,9 @@ class Counterparts {
   /// What this group weighs in a mean over its position's islands.
   double share() const;
 
+  /// The most that a `sum` between islands holds; 0 where there are none.
+  int64_t peak_bytes(bool exact) const;
+
   /// For all ranks that have any to call together.
   void sum(const Terms& terms);
 
@@ -65,6 +68,9 @@ class Counterparts {
     Ledger::Entry counted = {};
   };
 
+  at::ScalarType type_of(const Batch& batch, bool exact) const;
+  /// With the terms that come for it.
+  int64_t bytes_of(const Batch& batch, bool exact) const;
   void send(Flight& flight, const Terms& terms);
   void collect(Flight& flight, const Terms& terms);
   void finish(Flight flight, const Terms& terms);

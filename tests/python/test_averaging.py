@@ -102,6 +102,13 @@ def test_saving_gives_all_groups_the_lowest_loss_scale(tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_groups_at_different_steps_cannot_save(tmp_path):
+    model, optimizer = Scenario(steps=1 + rank()).sharded(average_every=4, shard_within=1)
+    with pytest.raises(aliquot.Error, match="steps have been taken"):
+        aliquot.save(tmp_path / "run", model, optimizer)
+
+
+@pytest.mark.ranks(2)
 def test_a_group_evaluates_with_its_own_buffers():
     def build():
         return nn.Sequential(nn.BatchNorm1d(9, momentum=1), nn.Linear(9, 2))

@@ -39,6 +39,13 @@ def test_groups_of_a_given_size_hold_their_share(ranks):
     assert state / count(model) == pytest.approx(16 / ranks, rel=0.02)
 
 
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize("options", [{"shard_within": "host"}, {"average_every": 2}], ids=str)
+def test_the_buffers_between_islands_are_predicted(options):
+    stats = aliquot.stats(stack(300, 4).sharded(unit_bytes="16KiB", **options)[0])
+    assert 0.7 * stats.predicted_peak_bytes < stats.peak_bytes <= stats.predicted_peak_bytes
+
+
 @pytest.mark.named_hosts("abab")
 def test_norms_count_every_element_once(stage):
     expected, _ = Scenario().fresh()

@@ -40,6 +40,7 @@ import aliquot
         ({"shard_within": "node"}, 'shard_within="node" is not .*"host"'),
         ({"shard_within": 0}, "shard_within=0 is not"),
         ({"shard_within": True}, "shard_within=True is a bool"),
+        ({"compress": True}, 'compress=True is a bool; it must be "weights"'),
         ({"compress": "gradient"}, 'the nearest is "gradients"'),
         ({"compress": "both", "stage": 2}, 'stage is 2; use compress="gradients"'),
         ({"host_copy": True, "stage": 1}, "at stage=1 every rank has all the weights"),
