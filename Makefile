@@ -20,7 +20,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-cpp test-python sanitize lint format bench bench-checkpoints \
-	bench-largest bench-stages bench-pipeline bench-links bench-convergence clean
+	bench-largest bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
+	bench-papers pictures clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -103,6 +104,16 @@ bench-links: setup
 
 bench-convergence: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/convergence.py $(ARGS)
+
+bench-forecasts: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \
+		benchmarks/forecasts.py --folder $(BUILD) $(ARGS)
+
+bench-papers: setup
+	$(BIN)/python benchmarks/papers.py
+
+pictures: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/pictures.py docs/images
 
 clean:
 	rm -rf $(BUILD) $(VENV)

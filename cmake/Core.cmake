@@ -25,12 +25,18 @@ add_library(aliquot_core STATIC
   src/schedule/warm_up.cpp
   src/plan/budget.cpp
   src/plan/chain.cpp
+  src/plan/fetch_order.cpp
   src/plan/follower.cpp
   src/plan/memory.cpp
   src/plan/partition.cpp
   src/plan/planner.cpp
   src/plan/simulator.cpp
   src/plan/spans.cpp
+  src/report/drawing.cpp
+  src/report/files.cpp
+  src/report/markup.cpp
+  src/report/recorder.cpp
+  src/report/timeline.cpp
   src/kernels/choose.cpp
   src/comm/coordinator.cpp
   src/comm/local_links.cpp

@@ -27,6 +27,7 @@ add_library(aliquot SHARED
   src/comm/wire.cpp
   src/memory/buffer.cpp
   src/memory/meter.cpp
+  src/memory/phase.cpp
   src/memory/resident.cpp
   src/memory/delayed_tier.cpp
   src/memory/disk_tier.cpp
@@ -66,6 +67,7 @@ add_library(aliquot SHARED
   src/graph/half_products.cpp
   src/graph/intercept.cpp
   src/graph/mixing.cpp
+  src/graph/observer.cpp
   src/graph/operators.cpp
   src/graph/scaled_backward.cpp
   src/graph/storage.cpp
@@ -80,6 +82,7 @@ add_library(aliquot SHARED
   src/activations/replay.cpp
   src/activations/saved.cpp
   src/activations/swapper.cpp
+  src/activations/tracer.cpp
   src/activations/undo.cpp
   src/activations/value.cpp
   src/tensor/elementwise.cpp
@@ -128,11 +131,28 @@ add_library(aliquot SHARED
   src/engine/matching.cpp
   src/engine/offload.cpp
   src/engine/prepare.cpp
+  src/engine/recording.cpp
   src/engine/save.cpp
   src/engine/spec.cpp
   src/engine/state.cpp
   src/engine/step.cpp
-  src/engine/train_step.cpp)
+  src/engine/train_step.cpp
+  src/forecast/blanks.cpp
+  src/forecast/cpp_plan.cpp
+  src/forecast/hardware.cpp
+  src/forecast/measure.cpp
+  src/forecast/operator_costs.cpp
+  src/forecast/plan_timeline.cpp
+  src/forecast/position.cpp
+  src/forecast/present.cpp
+  src/forecast/questions.cpp
+  src/forecast/result_forms.cpp
+  src/forecast/search.cpp
+  src/forecast/shares.cpp
+  src/forecast/sketch.cpp
+  src/forecast/stages.cpp
+  src/forecast/step_forecast.cpp
+  src/forecast/transformer.cpp)
 target_include_directories(aliquot INTERFACE $<INSTALL_INTERFACE:include>)
 target_include_directories(aliquot PRIVATE include src)
 if(NOT EXISTS "${ALIQUOT_TORCH_INCLUDE}/gloo/context.h")
@@ -149,7 +169,7 @@ target_link_options(aliquot PRIVATE -fopenmp)
 target_link_libraries(aliquot PRIVATE -Wl,--whole-archive aliquot_core -Wl,--no-whole-archive)
 target_precompile_headers(aliquot PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorOperators.h>)
 set_source_files_properties(src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp
-  src/pipeline/products.cpp PROPERTIES
+  src/forecast/cpp_plan.cpp src/pipeline/products.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -UAT_PER_OPERATOR_HEADERS)
 set_target_properties(aliquot PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${ALIQUOT_TORCH_LIB}")
 
@@ -163,7 +183,7 @@ install(DIRECTORY include/ DESTINATION include)
 if(ALIQUOT_PYTHON)
   # With the pybind11 that torch ships, as tensors and stores cross between the two.
   Python_add_library(_engine MODULE WITH_SOABI python/binding/checkpoints.cpp python/binding/module.cpp
-    python/binding/passes.cpp python/binding/tensor.cpp)
+    python/binding/passes.cpp python/binding/pictures.cpp python/binding/tensor.cpp)
   find_library(ALIQUOT_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
                PATHS "${ALIQUOT_TORCH_DIR}/lib" "${ALIQUOT_TORCH_LIB}")
   target_include_directories(_engine PRIVATE include src)

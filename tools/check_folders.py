@@ -6,9 +6,9 @@ import re
 import sys
 from pathlib import Path
 
-TORCH_FREE = ["base", "io", "schedule", "plan", "kernels"]
+TORCH_FREE = ["base", "io", "schedule", "plan", "report", "kernels"]
 STATE = ["memory", "comm", "shard", "optim", "checkpoint"]
-WITH_TORCH = [*STATE, "graph", "activations", "tensor", "pipeline", "engine"]
+WITH_TORCH = [*STATE, "graph", "activations", "tensor", "pipeline", "engine", "forecast"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
@@ -24,8 +24,8 @@ def objection(folder: str, header: str, ours: bool) -> str | None:
             return "only src/comm may use c10d"
         return None
     if first == "aliquot":
-        public = header not in SHARED_HEADERS and folder != ORDER[-1]
-        return "only src/engine may use the public interface" if public else None
+        public = header not in SHARED_HEADERS and folder not in ORDER[-2:]
+        return "only src/engine and src/forecast may use the public interface" if public else None
     if first not in ORDER or ORDER.index(first) > ORDER.index(folder):
         return f"src/{folder} may include only {', '.join(ORDER[: ORDER.index(folder) + 1])}"
     return None

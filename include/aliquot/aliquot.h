@@ -23,6 +23,7 @@
 #include "aliquot/error.h"
 #include "aliquot/loss.h"
 #include "aliquot/options.h"
+#include "aliquot/plan.h"
 #include "aliquot/stats.h"
 
 namespace aliquot {
@@ -93,6 +94,9 @@ class Engine {
 
   /// Runs `body` with whole weights, for code that reads their memory. Writes are kept.
   void gathered(const std::function<void()>& body);
+
+  /// Collective. Runs `body`, has rank 0 write what all ranks did in it, and gives each one's peak.
+  std::vector<Peak> record(const std::function<void()>& body, const ReportFiles& files = {});
 
   RankLayout layout() const;
   Stats stats() const;

@@ -65,6 +65,14 @@ struct Options {
   std::optional<int> staleness = std::nullopt;
 };
 
+/// Where the pictures of a run or a plan go.
+struct ReportFiles {
+  /// One HTML page; or its picture alone, if the name ends in ".svg".
+  std::optional<std::string> report = std::nullopt;
+  /// JSON that Perfetto opens.
+  std::optional<std::string> trace = std::nullopt;
+};
+
 /// The settings of `save`. All ranks must pass the same.
 struct SaveOptions {
   /// How many of the folder's checkpoints to keep, this one included. Unset, all are kept.

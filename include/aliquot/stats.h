@@ -20,6 +20,14 @@ struct RankLayout {
 /// Bytes by kind: "weights", "master", "gradients", "optimizer", "buffers" and "activations".
 using BytesByKind = std::map<std::string, int64_t>;
 
+/// The most that a rank holds on its device at once.
+struct Peak {
+  int64_t bytes = 0;
+  BytesByKind by_kind = {};
+  /// Like "the backward pass of blocks.3".
+  std::string cause = {};
+};
+
 /// What one rank's engine holds and has done since `prepare`. Activations are counted only where
 /// they are recomputed or swapped, and are part of the peaks only under a `memory` budget.
 struct Stats {

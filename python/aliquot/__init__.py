@@ -21,13 +21,18 @@ from ._checkpoint import load, save, wait_for_save
 from ._empty import empty_weights
 from ._engine import Error, OptionError
 from ._lamb import Lamb
+from ._plan import Forecast, Plan, plan
 from ._prepare import prepare
+from ._record import Peak, record
 
 __all__ = [
     "Error",
+    "Forecast",
     "Lamb",
     "Layout",
     "OptionError",
+    "Peak",
+    "Plan",
     "Stats",
     "cmake_prefix_path",
     "empty_weights",
@@ -38,7 +43,9 @@ __all__ = [
     "grad_norm",
     "layout",
     "load",
+    "plan",
     "prepare",
+    "record",
     "save",
     "stats",
     "train_step",

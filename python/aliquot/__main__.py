@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from . import _engine
+from . import _engine, _plan_command
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -60,8 +60,12 @@ def _path(text: str) -> bytes:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="aliquot", description="Work with Aliquot's checkpoints.")
+    parser = argparse.ArgumentParser(
+        prog="aliquot", description="Plan a run with Aliquot, or work with its checkpoints."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "say what each way of training a model on a cluster would take"
+    _plan_command.add_arguments(commands.add_parser("plan", help=summary, description=summary))
     for name, run, summary in (
         ("merge", _merge, "join a checkpoint's weights into one file or a Hugging Face folder"),
         ("verify", _verify, "check every byte of a checkpoint, and say what it holds"),

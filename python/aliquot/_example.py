@@ -26,25 +26,28 @@ class Example(NamedTuple):
     micro_batch: Any
 
 
-def read_example(value: object, settings: _engine.Options) -> Example | None:
-    """None if nothing needs it."""
+def as_example(value: object) -> Example:
     wanted = (
         "it must be a pair (loss_fn, micro_batch), where loss_fn(model, micro_batch) is the loss"
     )
-    if value is not None and not isinstance(value, tuple | list):
+    if not isinstance(value, tuple | list):
         raise OptionError(f"example is a {type(value).__name__}; {wanted}")
-    if value is not None and len(value) != 2:
+    if len(value) != 2:
         raise OptionError(f"example has {len(value)} items; {wanted}")
-    if value is not None and not callable(value[0]):
+    if not callable(value[0]):
         raise OptionError(f"example begins with a {type(value[0]).__name__}; {wanted}")
-    if settings.memory is None and (settings.pipeline == 1 or value is None):
-        return None
-    if value is None:
+    return Example(*value)
+
+
+def read_example(value: object, settings: _engine.Options) -> Example | None:
+    """None if nothing needs it."""
+    if value is None and settings.memory is not None:
         raise OptionError(
             "memory= needs example=(loss_fn, micro_batch) to measure the model by; give the "
             "largest micro-batch"
         )
-    return Example(*value)
+    example = None if value is None else as_example(value)
+    return None if settings.memory is None and settings.pipeline == 1 else example
 
 
 def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
@@ -131,9 +134,7 @@ def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
                 return read_loss(example.loss_fn(model, example.micro_batch))[0]
             except Exception as error:
                 if sys.version_info >= (3, 11):
-                    error.add_note(
-                        "aliquot.prepare was running example= as loss_fn(model, micro_batch)"
-                    )
+                    error.add_note("Aliquot was running example= as loss_fn(model, micro_batch)")
                 raise
 
     return loss

@@ -29,7 +29,7 @@ def _number(name: str, value: object) -> float:
     return float(value)
 
 
-def _whole_number(name: str, value: object, limit: int) -> int:
+def read_whole_number(name: str, value: object, limit: int) -> int:
     number = _number(name, value)
     if not number.is_integer() or abs(number) > limit:
         raise OptionError(f"{name}={value!r} is not a whole number up to {limit}")
@@ -39,10 +39,10 @@ def _whole_number(name: str, value: object, limit: int) -> int:
 def _stage(name: str, value: object) -> int:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise _wrong_type(name, value, "the number 0, 1, 2 or 3")
-    return _whole_number(name, value, 2**31 - 1)
+    return read_whole_number(name, value, 2**31 - 1)
 
 
-def _text(name: str, value: object) -> str:
+def read_text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise _wrong_type(name, value, "a string")
     return value
@@ -51,7 +51,7 @@ def _text(name: str, value: object) -> str:
 def _precision(name: str, value: object) -> str:
     if isinstance(value, torch.dtype):
         return _PRECISIONS.get(value, str(value))
-    return _text(name, value)
+    return read_text(name, value)
 
 
 def _names(name: str, value: object) -> list[str]:
@@ -64,7 +64,7 @@ def _names(name: str, value: object) -> list[str]:
 def _size(name: str, value: object) -> int:
     if isinstance(value, str):
         return _engine.parse_bytes(name, value)
-    return _whole_number(name, value, 2**62)
+    return read_whole_number(name, value, 2**62)
 
 
 def read_path(name: str, value: object) -> bytes:
@@ -81,11 +81,11 @@ def _seconds(name: str, value: object) -> float:
     return value.total_seconds() if isinstance(value, datetime.timedelta) else _number(name, value)
 
 
-def _count(name: str, value: object) -> int:
-    return _whole_number(name, value, 2**20)
+def read_count(name: str, value: object) -> int:
+    return read_whole_number(name, value, 2**20)
 
 
-def _flag(name: str, value: object) -> bool:
+def read_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise _wrong_type(name, value, "True or False")
     return value
@@ -96,13 +96,13 @@ def _replicas(name: str, value: object) -> list[int]:
         return []
     if not isinstance(value, list | tuple) or not value:
         raise OptionError(f'{name}={value!r} must be "auto", or a number for each stage')
-    return [_count(name, each) for each in value]
+    return [read_count(name, each) for each in value]
 
 
 def _group(name: str, value: object) -> int | str:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise _wrong_type(name, value, '"host" or a number of ranks')
-    return value if isinstance(value, str) else _count(name, value)
+    return value if isinstance(value, str) else read_count(name, value)
 
 
 def _compress(name: str, value: object) -> str:
@@ -119,33 +119,33 @@ def _plan(name: str, value: object) -> list[tuple[str, str]]:
     return list(value.items())
 
 
-_READERS: dict[str, Callable[[str, object], object]] = {
+READERS: dict[str, Callable[[str, object], object]] = {
     "stage": _stage,
     "precision": _precision,
     "keep_fp32": _names,
     "max_grad_norm": _number,
-    "transport": _text,
+    "transport": read_text,
     "unit_bytes": _size,
     "timeout": _seconds,
     "weights": read_path,
     "weights_ignore": _names,
-    "offload": _text,
-    "offload_optimizer": _text,
+    "offload": read_text,
+    "offload_optimizer": read_text,
     "offload_dir": read_path,
-    "activations": _text,
+    "activations": read_text,
     "memory": _size,
-    "pipeline": _count,
-    "schedule": _text,
+    "pipeline": read_count,
+    "schedule": read_text,
     "cuts": _names,
     "replicas": _replicas,
-    "vertical_sync": _flag,
-    "tensor": _count,
+    "vertical_sync": read_flag,
+    "tensor": read_count,
     "tensor_plan": _plan,
     "shard_within": _group,
-    "host_copy": _flag,
+    "host_copy": read_flag,
     "compress": _compress,
-    "average_every": _count,
-    "staleness": _count,
+    "average_every": read_count,
+    "staleness": read_count,
 }
 
 
@@ -153,11 +153,11 @@ def read_options(given: Mapping[str, Any]) -> _engine.Options:
     """An option that is None keeps its default."""
     options = _engine.Options()
     for name, value in given.items():
-        if name in _READERS:
+        if name in READERS:
             if value is not None:
-                setattr(options, name, _READERS[name](name, value))
+                setattr(options, name, READERS[name](name, value))
         elif name not in _OWN:
-            nearest = _engine.nearest(name, [*_READERS, *_OWN])
+            nearest = _engine.nearest(name, [*READERS, *_OWN])
             raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
     options.check()
     return options

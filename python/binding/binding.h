@@ -20,6 +20,14 @@ inline NamedTensors named(const Named& pairs) {
   return tensors;
 }
 
+/// Torch leaves a Python exception set even if its caller goes on in another way.
+inline void forget_last_error() {
+  const py::gil_scoped_acquire locked;
+  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) throw py::error_already_set();
+  PyErr_Clear();
+}
+
+void bind_pictures(py::module_& module);
 void bind_tensor(py::module_& module);
 void bind_passes(py::module_& module, py::class_<Runtime> runtime);
 void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime);

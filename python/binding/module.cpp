@@ -242,4 +242,5 @@ PYBIND11_MODULE(_engine, module) {
   const auto runtime = aliquot::bind_runtime(module);
   aliquot::bind_passes(module, runtime);
   aliquot::bind_checkpoints(module, runtime);
+  aliquot::bind_pictures(module);
 }

@@ -8,13 +8,6 @@ namespace {
 using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
 using Buffers = std::function<Named()>;
 
-/// Autograd leaves a Python exception set even if its caller goes on to try again.
-void forget_last_attempt() {
-  const py::gil_scoped_acquire locked;
-  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) throw py::error_already_set();
-  PyErr_Clear();
-}
-
 Work make_work(size_t count, const LossOf& loss_of, const std::function<void()>& leave,
                std::vector<at::Tensor> data, const Buffers& buffers) {
   const auto loss = [loss_of](size_t index) {
@@ -38,7 +31,7 @@ void bind_passes(py::module_& module, py::class_<Runtime> runtime) {
              const std::function<void()>& leave, const Named& buffers,
              const std::function<int64_t()>& output_bytes, int64_t held) {
             const auto run = [&] {
-              forget_last_attempt();
+              forget_last_error();
               return Loss(loss());
             };
             self.fit({{run, leave}, named(buffers), output_bytes, held});

@@ -2,6 +2,7 @@
 
 #include "activations/swapper.h"
 #include "memory/meter.h"
+#include "memory/phase.h"
 #include "plan/follower.h"
 
 namespace aliquot {
@@ -44,7 +45,7 @@ struct Keeper {
   Swapper swapper;
   /// How many operators its passes have run.
   int64_t position = 0;
-  std::atomic<double> seconds_recomputing = 0;
+  PhaseTotal recomputing{"recompute", Activity::kRecompute};
 };
 
 /// Ends this thread's pass, if it has one: what the program does next is not part of it.

@@ -4,7 +4,6 @@
 
 #include "activations/replay.h"
 #include "activations/saved.h"
-#include "base/stopwatch.h"
 #include "graph/storage.h"
 #include "memory/buffer.h"
 #include "memory/resident.h"
@@ -12,10 +11,6 @@
 namespace aliquot {
 namespace {
 
-/// With no plan to go by: the bytes that may be on their way to or from the tier.
-constexpr int64_t kUnplannedRoom = 32 * kMiB;
-constexpr int64_t kCutPrice = 3;
-constexpr size_t kLongestSegment = 1024;
 constexpr int kFurthestPrefetch = 64;
 constexpr int kOperatorsBetweenChecks = 32;
 
@@ -54,8 +49,6 @@ void Pass::end_forward() {
   begin_segment({});
 }
 
-/// With no plan: when the segment has dropped more than all the earlier ones have kept, and a few
-/// times what cutting here would add to that. A chain of n layers then takes about sqrt(n) of them.
 bool Pass::is_time_to_cut() const {
   if (keeper_->whole_passes) return born_.size() >= kLongestSegment;
   int64_t dropped = 0;
@@ -67,8 +60,7 @@ bool Pass::is_time_to_cut() const {
       dropped += value->bytes;
     }
   }
-  return born_.size() >= kLongestSegment ||
-         dropped > keeper_->account->held().total() + kCutPrice * crossing;
+  return ends_segment(born_.size(), dropped, keeper_->account->held().total(), crossing);
 }
 
 void Pass::enter(const OperatorCall& call) {
@@ -252,7 +244,7 @@ at::Tensor Pass::unpack(const Saved& saved) {
 
   const ValuePtr value = saved.block->value;
   std::optional<Stopwatch> watch;
-  if (value->step) watch.emplace(keeper_->seconds_recomputing);
+  if (value->step) watch.emplace(keeper_->recomputing);
   at::Tensor tensor = on_storage(saved.tensor, recall(value, swapper, *keeper_->account));
   watch.reset();
   tensor.unsafeGetTensorImpl()->set_version_counter(saved.stamp.counter());

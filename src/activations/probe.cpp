@@ -1,6 +1,5 @@
 #include "activations/probe.h"
 
-#include <ATen/SequenceNumber.h>
 #include <ATen/ops/ones_like.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
@@ -82,7 +81,11 @@ Probe::Probe(const Subject& subject, bool truthful)
     : subject_(subject),
       device_(subject.binding.shards().store().device()),
       truthful_(truthful),
-      meter_(device_) {
+      meter_(device_),
+      tracer_(findings_.trace, [this](const at::Tensor& tensor) {
+        const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
+        return tensor.device() == device_ ? meter_.counted_size(bytes) : 0;
+      }) {
   const int64_t room = available_bytes() * 9 / 10;
   ceiling_ = {room, [](int64_t) {},
               [room] {
@@ -122,7 +125,7 @@ Probe::Findings Probe::take() {
     const auto start = Clock::now();
     const at::Tensor loss = subject_.loss();
     settle();
-    notice_frees();
+    tracer_.notice_frees();
     if (loss.requires_grad() && !trace.operators.empty()) {
       backward_at_ = static_cast<int>(trace.operators.size()) - 1;
       rehearse_backward(loss, subject_.binding.weights());
@@ -136,42 +139,13 @@ Probe::Findings Probe::take() {
   if (trace.operators.empty()) trace.operators.push_back({"the forward pass"});
   trace.operators.front().forward_peak =
       std::max(trace.operators.front().forward_peak, early_peak_);
-  for (Trace::Operator& op : trace.operators) {
-    for (int& value : op.saves) {
-      while (successors_[value] >= 0) value = successors_[value];
-    }
-  }
+  tracer_.finish();
   return std::move(findings_);
 }
 
 SavedHooks Probe::hooks() {
   if (findings_.trace.operators.empty()) return nullptr;
   return std::make_unique<ProbeHooks>(weak_from_this());
-}
-
-int Probe::new_value(const at::Tensor& tensor) {
-  std::vector<Trace::Value>& values = findings_.trace.values;
-  const int value = static_cast<int>(values.size());
-  const bool counted = tensor.device() == device_;
-  values.push_back(
-      {counted ? meter_.counted_size(static_cast<int64_t>(tensor.storage().nbytes())) : 0});
-  successors_.push_back(-1);
-  live_.insert_or_assign(address_of(tensor), Known{tensor.storage().getWeakStorageImpl(), value});
-  return value;
-}
-
-int Probe::number_of(const at::Tensor& tensor) {
-  const auto found = live_.find(address_of(tensor));
-  return found == live_.end() ? new_value(tensor) : found->second.value;
-}
-
-void Probe::notice_frees() {
-  Trace& trace = findings_.trace;
-  std::erase_if(live_, [&](const auto& entry) {
-    if (!entry.second.storage.expired()) return false;
-    trace.values[entry.second.value].freed = static_cast<int>(trace.operators.size());
-    return true;
-  });
 }
 
 void Probe::settle() {
@@ -203,25 +177,11 @@ void Probe::follow_backward() {
   const auto node = torch::autograd::get_current_node();
   if (backward_at_ < 0 || !node || node->sequence_nr() == node_) return;
   node_ = node->sequence_nr();
-  // None, for an accumulator or a node that a reentrant checkpoint has made since.
-  const auto maker = std::upper_bound(next_nodes_.begin(), next_nodes_.end(), node_);
-  if (maker != next_nodes_.end()) move_backward(static_cast<int>(maker - next_nodes_.begin()));
+  if (const std::optional<int> maker = tracer_.maker_of(node_)) move_backward(*maker);
 }
 
 void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
-  Trace& trace = findings_.trace;
-  notice_frees();
-  const int index = static_cast<int>(trace.operators.size());
-  trace.operators.push_back(
-      {call.op.operator_name().name, call.binding == &subject_.binding ? call.parameter : -1});
-  bool of_the_model = operands.of_the_model;
-  for (const auto& [tensor, use] : operands.tensors) {
-    if (use == Operands::Use::kOverwritten || find_tag(tensor)) continue;
-    trace.operators[index].reads.push_back(number_of(tensor));
-    of_the_model = of_the_model || trace.values[number_of(tensor)].droppable;
-  }
-  const bool repeatable = operands.repeatable && of_the_model;
-
+  tracer_.begin(call, operands, call.binding == &subject_.binding ? call.parameter : -1);
   const int64_t before = meter_.live();
   waiting_.emplace();
   const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
@@ -229,28 +189,11 @@ void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
   const auto start = Clock::now();
   call.run();
   synchronize(device_);
-  Trace::Operator& traced = trace.operators[index];
+  Trace::Operator& traced = findings_.trace.operators.back();
   traced.seconds = Seconds(Clock::now() - start).count();
   traced.working_bytes = meter_.peak() - before;
-  next_nodes_.resize(index + 1, at::sequence_number::peek());
-
-  for (const auto& [tensor, use] : operands.tensors) {
-    if (use == Operands::Use::kRead || find_tag(tensor)) continue;
-    const int old = number_of(tensor);
-    const int value = new_value(tensor);
-    successors_[old] = value;
-    trace.values[old].freed = index;
-    trace.values[value].droppable = repeatable && use != Operands::Use::kStatistic;
-    if (use == Operands::Use::kUpdated) trace.values[value].previous = old;
-    traced.makes.push_back(value);
-  }
-  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    if (!operands.is_new(result)) return;
-    traced.result_bytes += static_cast<int64_t>(result.storage().nbytes());
-    traced.makes.push_back(number_of(result));
-    trace.values[traced.makes.back()].droppable = repeatable && operands.is_worth_dropping(result);
-  });
-  for (const at::Tensor& saved : *waiting_) traced.saves.push_back(number_of(saved));
+  tracer_.end(call, operands);
+  for (const at::Tensor& saved : *waiting_) tracer_.save(saved);
 }
 
 void Probe::run(const OperatorCall& call) {
@@ -281,13 +224,13 @@ void Probe::pack(Kept& kept, const at::Tensor& tensor) {
   if (waiting_) {
     waiting_->push_back(kept.tensor);
   } else {
-    findings_.trace.operators.back().saves.push_back(number_of(tensor));
+    tracer_.save(tensor);
   }
   kept.saver = static_cast<int>(findings_.trace.operators.size()) - 1;
   kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
   // A mask or an index that the program gave may decide a shape; one that an operator made for its
   // own backward does not.
-  const bool own_index = waiting_ && !live_.contains(address_of(tensor));
+  const bool own_index = waiting_ && !tracer_.knows(tensor);
   const bool any_will_do = tensor.is_floating_point() || tensor.is_complex() || own_index;
   if (!any_will_do || tensor.device() != device_ || meter_.counted_size(kept.bytes) == 0) return;
   kept.storage = tensor.storage().getWeakStorageImpl();

@@ -3,10 +3,10 @@
 #include <list>
 
 #include "activations/saved.h"
+#include "activations/tracer.h"
 #include "activations/undo.h"
-#include "base/stopwatch.h"
+#include "base/clock.h"
 #include "memory/meter.h"
-#include "plan/trace.h"
 
 namespace aliquot {
 
@@ -46,10 +46,6 @@ class Probe : public std::enable_shared_from_this<Probe> {
   c10::Storage stand_in(const Kept& kept);
 
  private:
-  struct Known {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    int value = 0;
-  };
   struct StandIn {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     StorageAddress of = nullptr;
@@ -61,9 +57,6 @@ class Probe : public std::enable_shared_from_this<Probe> {
   Findings take();
   void put_aside(Kept& kept, const c10::Storage& storage);
   void run_forward(const OperatorCall& call, const Operands& operands);
-  int new_value(const at::Tensor& tensor);
-  int number_of(const at::Tensor& tensor);
-  void notice_frees();
   /// Gives the peak since the last time to the operator that was running, forward or backward.
   void settle();
   void move_backward(int op);
@@ -80,12 +73,8 @@ class Probe : public std::enable_shared_from_this<Probe> {
   Undo undo_;
   std::recursive_mutex mutex_;
   Findings findings_;
+  Tracer tracer_;
 
-  std::unordered_map<StorageAddress, Known> live_;
-  /// By value: the one that was written over it, or -1.
-  std::vector<int> successors_;
-  /// By operator: the number that the next node after it will have.
-  std::vector<uint64_t> next_nodes_;
   std::optional<std::vector<at::Tensor>> waiting_;
   int64_t early_peak_ = 0;
 

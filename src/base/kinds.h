@@ -14,6 +14,10 @@ enum class Kind : uint8_t { kWeights, kMaster, kGradients, kOptimizer, kBuffers,
 
 class Footprint {
  public:
+  /// In the order of Kind.
+  static constexpr std::array kNames{"weights",   "master",  "gradients",
+                                     "optimizer", "buffers", "activations"};
+
   int64_t& operator[](Kind kind) { return bytes_.at(static_cast<size_t>(kind)); }
   int64_t operator[](Kind kind) const { return bytes_.at(static_cast<size_t>(kind)); }
   int64_t total() const { return std::accumulate(bytes_.begin(), bytes_.end(), int64_t{0}); }
@@ -25,8 +29,6 @@ class Footprint {
   }
 
  private:
-  static constexpr std::array kNames{"weights",   "master",  "gradients",
-                                     "optimizer", "buffers", "activations"};
   std::array<int64_t, kNames.size()> bytes_{};
 };
 

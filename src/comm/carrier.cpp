@@ -9,6 +9,8 @@
 
 #include "base/sizes.h"
 #include "comm/outboxes.h"
+#include "memory/phase.h"
+#include "plan/memory.h"
 
 namespace aliquot {
 
@@ -23,13 +25,12 @@ int64_t Cargo::bytes() const {
   return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(type));
 }
 
-// On a CPU, a piece should still be in the cache when the other rank reads it.
 Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
                  const std::function<BackendPtr()>& backend,
                  const std::function<int64_t(Wire&, int64_t)>& span)
     : alarm_(channel.sequencer().alarm()),
       device_(device),
-      capacity_(device.is_cpu() ? 512 * kKiB : 32 * kMiB) {
+      capacity_(carrier_bytes(!device.is_cpu())) {
   const int size = channel.size();
   const int64_t room = capacity_ + kSpareBytes;
   if (may_share) {
@@ -58,6 +59,7 @@ Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
 }
 
 void Carrier::run(const std::function<void()>& body) const try {
+  const Phase phase(Lane::kTransfers, Activity::kTransfer, "exchange");
   keep_to_this_thread();
   const c10::OptionalStreamGuard stream(stream_);
   const at::AutoDispatchBelowADInplaceOrView plain;

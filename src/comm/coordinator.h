@@ -12,7 +12,7 @@
 #include <tuple>
 #include <vector>
 
-#include "base/stopwatch.h"
+#include "base/clock.h"
 
 namespace aliquot {
 

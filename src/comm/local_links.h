@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/descriptor.h"
-#include "base/stopwatch.h"
 
 namespace aliquot {
 

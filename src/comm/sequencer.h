@@ -12,7 +12,7 @@
 #include <span>
 #include <thread>
 
-#include "base/stopwatch.h"
+#include "base/clock.h"
 #include "comm/alarm.h"
 #include "comm/coordinator.h"
 #include "comm/mailbox.h"

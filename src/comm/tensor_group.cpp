@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "comm/services.h"
+#include "memory/phase.h"
 
 namespace aliquot {
 namespace {
@@ -105,6 +106,7 @@ class WiredTensorGroup final : public TensorGroup, public Service {
           CollectiveTensors{StreamPoint(carrier_->device()), own, std::move(results)});
     }
     const std::string payload = encode(Collective{summed, cargo_of(tensor)});
+    const Phase phase(Lane::kEngine, Activity::kWait, "wait");
     channel_.wait(
         channel_.sequencer().post({NoteKind::kJoint, channel_.model, call, payload}, tensors),
         "the other ranks in " + call);

@@ -8,7 +8,6 @@
 #include "engine/link_options.h"
 #include "engine/train_step.h"
 #include "pipeline/costs.h"
-#include "pipeline/cutting.h"
 
 namespace aliquot {
 namespace {
@@ -19,37 +18,20 @@ constexpr double kRecomputedShare = 0.15;
 
 using ParameterNumbers = std::unordered_map<const c10::TensorImpl*, int>;
 
+ParameterNumbers numbers_of(const Blueprint& blueprint) {
+  ParameterNumbers numbers;
+  for (const at::Tensor& tensor : blueprint.tensors) {
+    numbers.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(numbers.size()));
+  }
+  return numbers;
+}
+
 std::string divisors_of(int count) {
   std::vector<std::string> divisors;
   for (int each = 1; each <= count; ++each) {
     if (count % each == 0) divisors.push_back(concat(each));
   }
   return join_words(divisors, "or");
-}
-
-/// Replicas that are still to be chosen are left empty.
-Grid make_grid(const Options& options, int ranks) {
-  if (ranks % options.tensor != 0) {
-    fail<OptionError>("tensor=", options.tensor, " does not divide ", ranks,
-                      ranks == 1 ? " rank" : " ranks", "; use ", divisors_of(ranks));
-  }
-  const int left = ranks / options.tensor;
-  const std::string those = concat(ranks, ranks == 1 ? " rank" : " ranks");
-  const std::string times = options.tensor > 1 ? concat(" times tensor=", options.tensor) : "";
-  Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
-  if (grid.replicas.empty()) {
-    if (options.pipeline > left)
-      fail<OptionError>("pipeline=", options.pipeline, times, " is more than ", those);
-    return grid;
-  }
-  const int64_t workers = std::accumulate(grid.replicas.begin(), grid.replicas.end(), int64_t{0});
-  if (left % workers != 0) {
-    fail<OptionError>(options.replicas ? "the sum of replicas, " : "pipeline=", workers,
-                      options.replicas ? "," : "", times, " does not divide ", those, "; use ",
-                      divisors_of(left));
-  }
-  grid.data = static_cast<int>(left / workers);
-  return grid;
 }
 
 std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& blueprint,
@@ -91,42 +73,6 @@ StagePlan cut_in_order(const ModelSpec& model, const ParameterNumbers& numbers,
   return plan;
 }
 
-CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
-                            const Grid& grid, const Hosts& hosts, const Options& options) {
-  const Schedule schedule = schedule_named(options.schedule);
-  CuttingRequest request;
-  request.partition = {.schedule = schedule,
-                       .positions = options.pipeline,
-                       .chunks = chunks_of(options),
-                       .replicas = grid.replicas,
-                       .workers = hosts.ranks() / grid.tensor / grid.data,
-                       .bandwidth = speeds_of(blueprint.device).link_bytes,
-                       .memory = options.memory,
-                       .sharded = options.stage > 0,
-                       .micro_batches = usual_micro_batches(options)};
-  const Policy policy = policy_of(options, hosts);
-  const auto share = [&](Placement placement) {
-    return placement == Placement::kWhole ? 1 : ranks_that_shard(options, grid, hosts);
-  };
-  for (size_t i = 0; i < blueprint.specs.size(); ++i) {
-    const ParameterSpec& spec = blueprint.specs[i];
-    const int64_t elements = spec.numel() / (splits[i].is_whole() ? 1 : grid.tensor);
-    const int64_t bytes = elements * spec.element_bytes;
-    int64_t state = options.offload ? 0 : bytes / share(policy.weights);
-    if (spec.trainable && !options.offload) {
-      state += bytes / share(policy.gradients);
-      if (policy.separate_sums && grid.data > 1) state += bytes / share(Placement::kSharded);
-      const int64_t each = widening_bytes(spec.format) + blueprint.moments * int64_t{sizeof(float)};
-      state += options.offload_optimizer ? 0 : elements * each / share(policy.optimizer);
-    }
-    request.names.push_back(spec.name);
-    request.parameters.push_back({state, spec.trainable ? bytes : 0});
-    if (blueprint.tensors[i].element_size() > spec.element_bytes) request.activation_share = 0.5;
-  }
-  if (options.activations != "keep") request.kept_share = kRecomputedShare;
-  return request;
-}
-
 /// Stages that update at different times cannot keep copies of a parameter.
 void lend_tied(StagePlan& plan, int positions) {
   for (int parameter = 0; parameter < std::ssize(plan.users); ++parameter) {
@@ -163,16 +109,8 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
                 const Hosts& hosts) {
   const int ranks = hosts.ranks();
   Grid grid = make_grid(options, ranks);
-  ParameterNumbers numbers;
-  for (const at::Tensor& tensor : blueprint.tensors) {
-    numbers.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(numbers.size()));
-  }
-  std::vector<Split> splits(numbers.size());
-  const std::vector<Split> by_name =
-      plan_splits(model.parameters, options.tensor, options.tensor_plan, model.tensor_hints);
-  for (size_t i = 0; i < by_name.size(); ++i) {
-    splits[numbers.at(model.parameters[i].tensor.unsafeGetTensorImpl())] = by_name[i];
-  }
+  const ParameterNumbers numbers = numbers_of(blueprint);
+  const std::vector<Split> splits = splits_of(model, blueprint, options);
 
   StagePlan plan;
   if (options.pipeline > 1 && model.example) {
@@ -183,9 +121,10 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
     };
     CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, options);
     request.named = name_cuts(model, blueprint, numbers, options);
-    Cutting cutting = choose_cuts(outline_program({loss, blueprint.tensors, splits, model.buffers,
-                                                   blueprint.mixed || options.precision != "fp32"}),
-                                  request);
+    Cutting cutting = choose_cuts(
+        outline_program({loss, blueprint.tensors, splits, model.buffers,
+                         blueprint.mixed || options.precision != "fp32", blueprint.device}),
+        request);
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {
@@ -201,16 +140,94 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
         (plan.explanation.empty() ? "" : "\n") + describe_splits(blueprint, splits, options.tensor);
   }
 
-  std::vector<Holding> holdings(numbers.size());
-  for (size_t parameter = 0; parameter < holdings.size(); ++parameter) {
-    std::set<int> positions;
-    for (const int stage : plan.users[parameter]) positions.insert(stage % grid.positions());
-    holdings[parameter] = {{positions.begin(), positions.end()}, splits[parameter]};
-  }
+  std::vector<Holding> holdings = holdings_of(plan, splits, grid.positions());
   return {{std::move(grid), std::move(holdings)}, std::move(plan)};
 }
 
 }  // namespace
+
+Grid make_grid(const Options& options, int ranks) {
+  if (ranks % options.tensor != 0) {
+    fail<OptionError>("tensor=", options.tensor, " does not divide ", ranks,
+                      ranks == 1 ? " rank" : " ranks", "; use ", divisors_of(ranks));
+  }
+  const int left = ranks / options.tensor;
+  const std::string those = concat(ranks, ranks == 1 ? " rank" : " ranks");
+  const std::string times = options.tensor > 1 ? concat(" times tensor=", options.tensor) : "";
+  Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
+  if (grid.replicas.empty()) {
+    if (options.pipeline > left)
+      fail<OptionError>("pipeline=", options.pipeline, times, " is more than ", those);
+    return grid;
+  }
+  const int64_t workers = std::accumulate(grid.replicas.begin(), grid.replicas.end(), int64_t{0});
+  if (left % workers != 0) {
+    fail<OptionError>(options.replicas ? "the sum of replicas, " : "pipeline=", workers,
+                      options.replicas ? "," : "", times, " does not divide ", those, "; use ",
+                      divisors_of(left));
+  }
+  grid.data = static_cast<int>(left / workers);
+  return grid;
+}
+
+std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
+                             const Options& options) {
+  const ParameterNumbers numbers = numbers_of(blueprint);
+  std::vector<Split> splits(numbers.size());
+  const std::vector<Split> by_name =
+      plan_splits(model.parameters, options.tensor, options.tensor_plan, model.tensor_hints);
+  for (size_t i = 0; i < by_name.size(); ++i) {
+    splits[numbers.at(model.parameters[i].tensor.unsafeGetTensorImpl())] = by_name[i];
+  }
+  return splits;
+}
+
+CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
+                            const Grid& grid, const Hosts& hosts, const Options& options) {
+  const Schedule schedule = schedule_named(options.schedule);
+  CuttingRequest request;
+  request.partition = {.schedule = schedule,
+                       .positions = options.pipeline,
+                       .chunks = chunks_of(options),
+                       .replicas = grid.replicas,
+                       .workers = hosts.ranks() / grid.tensor / grid.data,
+                       .bandwidth = speeds_of(blueprint.device).link_bytes,
+                       .memory = options.memory,
+                       .sharded = options.stage > 0,
+                       .micro_batches = usual_micro_batches(options)};
+  const Policy policy = policy_of(options, hosts);
+  const auto share = [&](Placement placement) {
+    return placement == Placement::kWhole ? 1 : ranks_that_shard(options, grid, hosts);
+  };
+  for (size_t i = 0; i < blueprint.specs.size(); ++i) {
+    const ParameterSpec& spec = blueprint.specs[i];
+    const int64_t elements = spec.numel() / (splits[i].is_whole() ? 1 : grid.tensor);
+    const int64_t bytes = elements * spec.element_bytes;
+    int64_t state = options.offload ? 0 : bytes / share(policy.weights);
+    if (spec.trainable && !options.offload) {
+      state += bytes / share(policy.gradients);
+      if (policy.separate_sums && grid.data > 1) state += bytes / share(Placement::kSharded);
+      const int64_t each = widening_bytes(spec.format) + blueprint.moments * int64_t{sizeof(float)};
+      state += options.offload_optimizer ? 0 : elements * each / share(policy.optimizer);
+    }
+    request.names.push_back(spec.name);
+    request.parameters.push_back({state, spec.trainable ? bytes : 0});
+    if (blueprint.tensors[i].element_size() > spec.element_bytes) request.activation_share = 0.5;
+  }
+  if (options.activations != "keep") request.kept_share = kRecomputedShare;
+  return request;
+}
+
+std::vector<Holding> holdings_of(const StagePlan& plan, const std::vector<Split>& splits,
+                                 int positions) {
+  std::vector<Holding> holdings(splits.size());
+  for (size_t parameter = 0; parameter < holdings.size(); ++parameter) {
+    std::set<int> keepers;
+    for (const int stage : plan.users[parameter]) keepers.insert(stage % positions);
+    holdings[parameter] = {{keepers.begin(), keepers.end()}, splits[parameter]};
+  }
+  return holdings;
+}
 
 Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint,
                  const Options& options) {

@@ -3,7 +3,7 @@
 
 #include "comm/group.h"
 #include "engine/spec.h"
-#include "pipeline/stage_plan.h"
+#include "pipeline/cutting.h"
 
 namespace aliquot {
 
@@ -18,5 +18,15 @@ struct Arranged {
 /// error in the example comes out as it is on rank 0, which runs it.
 Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint,
                  const Options& options);
+
+/// The steps of that, which a plan takes too. The first leaves empty the replicas that are still to
+/// be chosen. It and the second throw OptionError.
+Grid make_grid(const Options& options, int ranks);
+std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
+                             const Options& options);
+CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
+                            const Grid& grid, const Hosts& hosts, const Options& options);
+std::vector<Holding> holdings_of(const StagePlan& plan, const std::vector<Split>& splits,
+                                 int positions);
 
 }  // namespace aliquot

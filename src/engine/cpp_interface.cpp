@@ -4,6 +4,7 @@
 #include "aliquot/aliquot.h"
 #include "engine/cpp_document.h"
 #include "engine/cpp_optimizer.h"
+#include "engine/recording.h"
 #include "engine/train_step.h"
 #include "graph/deferred.h"
 
@@ -205,6 +206,12 @@ void Engine::gathered(const std::function<void()>& body) {
     throw;
   }
   state_->runtime.close(true);
+}
+
+std::vector<Peak> Engine::record(const std::function<void()>& body, const ReportFiles& files) {
+  Recording recording(state_->runtime, files);
+  body();
+  return recording.finish();
 }
 
 RankLayout Engine::layout() const {

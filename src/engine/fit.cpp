@@ -10,7 +10,6 @@
 #include "graph/binding.h"
 #include "graph/deferred.h"
 #include "graph/intercept.h"
-#include "io/swap_file.h"
 #include "memory/resident.h"
 #include "plan/budget.h"
 
@@ -47,40 +46,15 @@ std::vector<Locations> candidate_locations(const Options& options, at::Device de
   return candidates;
 }
 
-StateOption state_option(Shards& shards, const Keeper& keeper, Locations locations, int moments,
+StateOption timed_option(Shards& shards, const Keeper& keeper, Locations locations, int moments,
                          bool foreign) {
   const Store& store = shards.store();
   const Layout& layout = store.layout();
   Policy policy = store.policy();
   policy.locations = locations;
   const StepPrediction step = predict_step(layout, policy, store.rank(), moments, shards.setting());
-  StateOption option{.locations = locations, .bytes = step.device};
-  option.offloaded = step.host.total() + step.disk.total();
-
-  // The measured pass had each gradient for as long as it takes to make it.
-  const int64_t waiting = predict_waiting_gradients(layout, policy);
-  option.passing = std::min(waiting, gradient_budget(layout));
-  option.reserve = option.passing / 2;
-  option.bytes[Kind::kBuffers] += option.passing - option.reserve - waiting;
-  if (keeper.swapper.tier() != nullptr && !has_host_tier(store.device()) &&
-      locations.farthest() != Location::kDisk) {
-    option.bytes[Kind::kBuffers] += SwapFile::kMemoryBytes;
-  }
-  for (int index = 0; index < std::ssize(layout.units()); ++index) {
-    const Layout::Unit& unit = layout.units()[index];
-    if (!unit.trainable) continue;
-    const auto held = [&](Placement placement) {
-      return placement == Placement::kWhole ? unit.size : layout.shard_size(index, store.rank());
-    };
-    if (locations.gradients == Location::kDevice) {
-      option.reserve += held(policy.gradients) * widening_bytes(unit.format);
-    }
-    // Whole copies of the weights and gradients, and as much again as one for its own use.
-    if (foreign) {
-      option.bytes[Kind::kBuffers] +=
-          3 * held(policy.optimizer) * std::max<int64_t>(unit.element_bytes, sizeof(float));
-    }
-  }
+  const bool swapping = keeper.swapper.tier() != nullptr && !has_host_tier(store.device());
+  StateOption option = state_option(layout, policy, store.rank(), step, swapping, foreign);
   for (const auto& [location, traffic] : {std::pair(Location::kHost, step.host_traffic),
                                           std::pair(Location::kDisk, step.disk_traffic)}) {
     const auto moved = static_cast<double>(traffic.read + traffic.written);
@@ -230,7 +204,7 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
     for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
-      states.push_back(state_option(shards, keeper, locations, moments, foreign));
+      states.push_back(timed_option(shards, keeper, locations, moments, foreign));
       states.back().bytes[Kind::kWeights] += executor.stash_bytes();
       states.back().bytes[Kind::kBuffers] += step_bytes;
       choices.push_back(budget->choose(states.back()));

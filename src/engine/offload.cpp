@@ -43,7 +43,7 @@ void report_tiers(const Store& store, Stats& stats) {
   if (disk.ledger->peak() > 0) stats.memory["disk"] = disk.ledger->held().by_name();
   stats.disk_bytes_read = disk.bytes_read;
   stats.disk_bytes_written = disk.bytes_written;
-  stats.seconds["offload"] = host.waited + disk.waited;
+  stats.seconds["offload"] = host.waited.seconds + disk.waited.seconds;
 }
 
 }  // namespace aliquot

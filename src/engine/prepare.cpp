@@ -102,6 +102,7 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
     indices_.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(indices_.size()));
   }
   for (const auto& [name, tensor] : model.parameters) by_name_[name] = index_of(tensor);
+  names_ = std::move(blueprint.names);
   optimized_.resize(indices_.size());
   for (const OptimizerSpec& optimizer : model.optimizers) {
     for (const GroupSpec& group : optimizer.groups) {
@@ -242,12 +243,10 @@ Stats Runtime::stats() const {
   stats.bytes_between_hosts = traffic.between_hosts;
   stats.bytes_received = traffic.received;
   const PhaseTimes& times = shards().times();
-  stats.seconds = {{"gather", times.gather},
-                   {"reduce", times.reduce},
-                   {"wait", times.wait},
-                   {"update", times.update}};
+  for (const PhaseTotal* total : {&times.gather, &times.reduce, &times.wait, &times.update})
+    stats.seconds[total->name] = total->seconds;
   report_tiers(store, stats);
-  stats.seconds["recompute"] = keeper_ ? keeper_->seconds_recomputing.load() : 0;
+  stats.seconds["recompute"] = keeper_ ? keeper_->recomputing.seconds.load() : 0;
   if (keeper_) {
     stats.memory[store.tiers().has(Location::kHost) ? "device" : "host"]["activations"] =
         keeper_->account->held().total();

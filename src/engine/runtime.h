@@ -76,6 +76,8 @@ class Runtime {
   const std::shared_ptr<Mesh>& mesh() const { return mesh_; }
   const Arranged& arranged() const { return arranged_; }
   const Options& options() const { return options_; }
+  /// By parameter: all its names.
+  const std::vector<std::vector<std::string>>& names() const { return names_; }
   /// Null if activations are left to autograd.
   Keeper* keeper() const { return keeper_.get(); }
   /// Made at the first call.
@@ -161,6 +163,7 @@ class Runtime {
   std::map<int, uint64_t> filled_;
   std::unordered_map<const c10::TensorImpl*, int> indices_;
   std::map<std::string, int> by_name_;
+  std::vector<std::vector<std::string>> names_;
   std::vector<bool> optimized_;
   /// A step has changed it, in this job or the one that it resumes.
   std::vector<bool> stepped_;

@@ -96,8 +96,10 @@ void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& mod
       check_parameter(named, model.parameters.front());
       blueprint.tensors.push_back(named.tensor);
       blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
+      blueprint.names.push_back({named.name});
       blueprint.kept_fp32.push_back(false);
     } else {
+      blueprint.names[entry->second].push_back(named.name);
       blueprint.facts.push_back(concat("parameter '", named.name, "' is tied to '",
                                        blueprint.specs[entry->second].name, "'"));
     }

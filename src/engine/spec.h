@@ -67,6 +67,8 @@ struct Blueprint {
   /// Each once, in the order of the specs.
   std::vector<at::Tensor> tensors;
   std::vector<ParameterSpec> specs;
+  /// A tied parameter has several.
+  std::vector<std::vector<std::string>> names;
   /// Those that `keep_fp32` names.
   std::vector<bool> kept_fp32;
   at::Device device = at::kCPU;

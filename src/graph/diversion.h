@@ -30,6 +30,10 @@ class Diverted {
   Diversion* outer_;
 };
 
+/// `diversion`, which may be null, sees what this thread's own diversion leaves, and alone. Gives
+/// the one that did so before.
+Diversion* divert_the_rest(Diversion* diversion);
+
 /// Once, for good. It sees every thread's operators, after that thread's own diversion.
 void divert_all(Diversion& diversion);
 

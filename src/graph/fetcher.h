@@ -1,32 +1,34 @@
 #pragma once
 
 #include <map>
-#include <unordered_map>
 
 #include "memory/pool.h"
+#include "plan/fetch_order.h"
 #include "shard/shards.h"
 
 namespace aliquot {
 
-/// Gathers units whose shards are on other ranks or offloaded, and keeps a few.
-///
-/// It learns which parameter follows which, and fetches ahead along that chain. A wrong guess costs
-/// traffic and never a result. Not thread-safe.
+/// Gathers units whose shards are on other ranks or offloaded, and keeps a few, as a FetchOrder
+/// says. Not thread-safe.
 class Fetcher {
  public:
   explicit Fetcher(Shards& shards);
+  Fetcher(const Fetcher&) = delete;
+  Fetcher& operator=(const Fetcher&) = delete;
 
   /// Waits for the parameter's unit, and keeps it until `release`. Gives the whole, flat parameter.
   at::Tensor acquire(int parameter, bool backward);
-  void release(int parameter);
+  void release(int parameter) { order_.unpin(parameter); }
 
   /// When the shards change: forgets every unit that is not in use.
-  void clear();
+  void clear() { order_.clear(); }
   /// The same, unless the policy is to keep them until then.
-  void end_backward();
+  void end_backward() {
+    if (!order_.keeps_all()) clear();
+  }
 
-  int64_t bytes() const { return bytes_; }
-  int64_t peak_bytes() const { return peak_bytes_; }
+  int64_t bytes() const { return order_.bytes(); }
+  int64_t peak_bytes() const { return order_.peak_bytes(); }
 
  private:
   struct Gathered {
@@ -35,33 +37,17 @@ class Fetcher {
     /// From the other ranks, or from a tier if it is all on this one.
     Sequencer::Ticket ticket = nullptr;
     std::unique_ptr<Copy> copy = nullptr;
-    int users = 0;
-    int64_t last_used = 0;
+    std::vector<std::shared_ptr<void>> recorded = {};
   };
-  /// A parameter, and whether it was in backward. -1 stands for the start and the end.
-  using Use = int32_t;
 
-  bool keeps_all() const { return budget_ == INT64_MAX; }
-  static uint64_t link(Use before, Use last);
-  void record(Use use);
-  std::vector<int> upcoming(int unit) const;
-  void make_room(const std::vector<int>& wanted);
   void start(int unit);
-  void evict(int unit);
 
   Shards& shards_;
   const Layout& layout_;
-  const int64_t budget_;
   const std::vector<int64_t> block_bytes_;
   Pool pool_;
   std::map<int, Gathered> units_;
-  int64_t bytes_ = 0;
-  int64_t peak_bytes_ = 0;
-  int64_t clock_ = 0;
-
-  std::unordered_map<uint64_t, Use> successors_;
-  Use before_ = -1;
-  Use last_ = -1;
+  FetchOrder order_;
 };
 
 }  // namespace aliquot

@@ -17,6 +17,8 @@ constexpr int64_t kBlockElements = int64_t{1} << 18;
 constexpr int64_t kNarrowestBlock = 64;
 constexpr int64_t kFewestProducts = int64_t{1} << 16;
 
+thread_local bool always_widening = false;
+
 bool has_instructions(const char* question) {
   const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
   torch::jit::Stack answer;
@@ -26,8 +28,9 @@ bool has_instructions(const char* question) {
 
 bool is_worth_widening(c10::DispatchKeySet keys, const at::Tensor& a, const at::Tensor& b) {
   const at::ScalarType type = a.scalar_type();
-  if (!is_half(format_of(type)) || !Binding::any_mixed() ||
-      !c10::impl::tls_is_dispatch_key_included(kInterceptKey) ||
+  const bool ours = always_widening || (Binding::any_mixed() &&
+                                        c10::impl::tls_is_dispatch_key_included(kInterceptKey));
+  if (!is_half(format_of(type)) || !ours ||
       (keys & kBackends).highestPriorityTypeId() != c10::DispatchKey::CPU) {
     return false;
   }
@@ -88,6 +91,11 @@ void speed_up_half_products() {
     return library;
   }();
   (void)kLibrary;
+}
+
+void speed_up_this_threads_half_products() {
+  speed_up_half_products();
+  always_widening = true;
 }
 
 }  // namespace aliquot

@@ -9,5 +9,7 @@ namespace aliquot {
 
 /// From now on, on threads that are intercepted and while a half-precision model is prepared.
 void speed_up_half_products();
+/// The same with no model prepared, for a thread that times what one would take.
+void speed_up_this_threads_half_products();
 
 }  // namespace aliquot

@@ -7,6 +7,7 @@
 #include "graph/diversion.h"
 #include "graph/effects.h"
 #include "graph/mixing.h"
+#include "graph/observer.h"
 #include "graph/scaled_backward.h"
 #include "graph/watcher.h"
 #include "graph/writes.h"
@@ -187,6 +188,10 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     if (op.schema().returns().empty()) stack->pop_back();
     return;
   }
+  const WeightUse* first = found.weights.empty() ? nullptr : &found.weights.front();
+  const Observed observed(op.operator_name().name,
+                          first != nullptr ? first->binding.get() : nullptr,
+                          first != nullptr ? first->parameter : -1);
   call_with_weights(op, keys, *stack, traits, found);
 }
 

@@ -7,7 +7,7 @@
 #include <deque>
 #include <thread>
 
-#include "base/stopwatch.h"
+#include "base/clock.h"
 #include "memory/buffer.h"
 #include "memory/tiers.h"
 

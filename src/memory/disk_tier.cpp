@@ -1,7 +1,6 @@
 // The disk tier: rooms in a swap file.
 #include <ATen/ops/empty.h>
 
-#include "base/stopwatch.h"
 #include "io/swap_file.h"
 #include "memory/buffer.h"
 #include "memory/tiers.h"

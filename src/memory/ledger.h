@@ -20,10 +20,11 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
       std::swap(ledger_, other.ledger_);
       std::swap(kind_, other.kind_);
       std::swap(bytes_, other.bytes_);
+      std::swap(in_tensor_, other.in_tensor_);
       return *this;
     }
     ~Entry() {
-      if (ledger_) ledger_->add(kind_, -bytes_);
+      if (ledger_) ledger_->add(kind_, -bytes_, in_tensor_);
     }
 
    private:
@@ -31,14 +32,17 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     std::shared_ptr<Ledger> ledger_;
     Kind kind_ = Kind::kBuffers;
     int64_t bytes_ = 0;
+    bool in_tensor_ = false;
   };
 
-  [[nodiscard]] Entry record(Kind kind, int64_t bytes) {
+  /// `in_tensor` says that torch's allocator made the bytes, so that a Meter sees them too.
+  [[nodiscard]] Entry record(Kind kind, int64_t bytes, bool in_tensor = false) {
     Entry entry;
     entry.ledger_ = shared_from_this();
     entry.kind_ = kind;
     entry.bytes_ = bytes;
-    add(kind, bytes);
+    entry.in_tensor_ = in_tensor;
+    add(kind, bytes, in_tensor);
     return entry;
   }
 
@@ -52,9 +56,15 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     return peak_;
   }
 
- private:
-  void add(Kind kind, int64_t bytes) {
+  int64_t in_tensors() const {
     const std::lock_guard lock(mutex_);
+    return in_tensors_;
+  }
+
+ private:
+  void add(Kind kind, int64_t bytes, bool in_tensor) {
+    const std::lock_guard lock(mutex_);
+    in_tensors_ += in_tensor ? bytes : 0;
     held_[kind] += bytes;
     peak_ = std::max(peak_, held_.total());
   }
@@ -62,6 +72,7 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   mutable std::mutex mutex_;
   Footprint held_;
   int64_t peak_ = 0;
+  int64_t in_tensors_ = 0;
 };
 
 }  // namespace aliquot

@@ -100,6 +100,7 @@ class PageAllocator final : public c10::Allocator {
   /// With the tensors that no meter counts; the most is of while one does.
   int64_t in_use = 0;
   int64_t most_in_use = 0;
+  int64_t lately_in_use = 0;
   int64_t spare_bytes = 0;
 
  private:
@@ -133,7 +134,7 @@ class PageAllocator final : public c10::Allocator {
       if (data == nullptr) return nullptr;
     }
     blocks_.emplace(data, Block{bytes, counting});
-    in_use += bytes;
+    lately_in_use = std::max(lately_in_use, in_use += bytes);
     if (counting) {
       most_in_use = std::max(most_in_use, in_use);
       counting->peak = std::max(counting->peak, counting->live += bytes);
@@ -234,6 +235,13 @@ int64_t Meter::uncounted() const {
   if (!device_.is_cpu()) return before_start_;
   const std::lock_guard lock(PageAllocator::get().mutex);
   return resident_bytes(device_) - count_->live - PageAllocator::get().spare_bytes;
+}
+
+int64_t Meter::take_overall_peak(c10::Device device) {
+  if (!device.is_cpu()) return allocated_on(device).current;
+  PageAllocator& allocator = PageAllocator::get();
+  const std::lock_guard lock(allocator.mutex);
+  return std::exchange(allocator.lately_in_use, allocator.in_use);
 }
 
 void Meter::release_spare_pages() {

@@ -53,6 +53,9 @@ class Meter {
 
   /// Bytes that the process has on the device for anything but counted tensors.
   int64_t uncounted() const;
+  /// While any Meter lives: the most that all tensors have taken since the last call, whoever
+  /// counts them. On an accelerator it is what they take now.
+  static int64_t take_overall_peak(c10::Device device);
   /// Hands back the pages that are kept for later, and forgets how many were ever in use.
   static void release_spare_pages();
 

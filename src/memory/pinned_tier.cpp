@@ -2,7 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
-#include "base/stopwatch.h"
+#include "base/clock.h"
 #include "memory/buffer.h"
 #include "memory/streams.h"
 #include "memory/tiers.h"

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "base/stopwatch.h"
+#include "base/clock.h"
 
 namespace aliquot {
 

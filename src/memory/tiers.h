@@ -5,6 +5,7 @@
 
 #include "base/home_process.h"
 #include "base/policy.h"
+#include "memory/phase.h"
 #include "memory/tier.h"
 
 namespace aliquot {
@@ -13,7 +14,7 @@ namespace aliquot {
 struct TierAccount {
   std::shared_ptr<Ledger> ledger = std::make_shared<Ledger>();
   /// Seconds that any thread has waited for copies.
-  std::atomic<double> waited = 0;
+  PhaseTotal waited{"offload", Activity::kWait, Lane::kTransfers};
   /// Counted by the disk alone.
   std::atomic<int64_t> bytes_read = 0;
   std::atomic<int64_t> bytes_written = 0;

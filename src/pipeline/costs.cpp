@@ -45,7 +45,7 @@ Speeds speeds_of(at::Device device) {
 }
 
 double estimate_seconds(const ProgramCall& call, const std::vector<at::Tensor>& weights,
-                        Arguments results) {
+                        Arguments results, const Speeds& speeds) {
   at::Tensor first;
   double bytes = 0;
   for_each_tensor(results, [&](size_t, const at::Tensor& result) {
@@ -60,7 +60,6 @@ double estimate_seconds(const ProgramCall& call, const std::vector<at::Tensor>& 
   }
   const bool frozen = !weights.empty() && !weights.front().requires_grad();
   const int passes = !first.requires_grad() ? 1 : frozen ? 2 : 3;
-  const Speeds speeds = speeds_of(first.device());
   return passes * (2 * count_products(call, weights, first) / speeds.flops +
                    bytes / speeds.memory_bytes + speeds.seconds_a_call);
 }

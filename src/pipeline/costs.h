@@ -16,6 +16,6 @@ Speeds speeds_of(at::Device device);
 
 /// Of the forward and backward pass of `call`, which used `weights` and gave `results`.
 double estimate_seconds(const ProgramCall& call, const std::vector<at::Tensor>& weights,
-                        Arguments results);
+                        Arguments results, const Speeds& speeds);
 
 }  // namespace aliquot

@@ -58,11 +58,7 @@ StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch, Diversio
 }
 
 int64_t Executor::passes_in_flight(int64_t micro_batches) const {
-  const int64_t passes =
-      aliquot::passes_in_flight(setting_.schedule, shape_, micro_batches)[place_.position];
-  // A pass between its halves has the gradients of its products too.
-  const bool halves = setting_.schedule == Schedule::kZeroBubble && place_.position > 0;
-  return ((halves ? 2 * passes - 1 : passes) + shape_.chunks - 1) / shape_.chunks;
+  return whole_passes_in_flight(setting_.schedule, shape_, micro_batches)[place_.position];
 }
 
 int64_t Executor::stash_bytes() const {
@@ -181,6 +177,7 @@ void Executor::perform(const Action& action, std::span<const Action> later, Turn
     if (is_last(action.stage) && (action.is_joint() || action.kind == Deed::kBackwardInput))
       agree_on_divisor(0, turn);
   } else if (action.kind == Deed::kForward) {
+    const Phase phase(Lane::kPasses, Activity::kForward, "forward", describe_pass(action));
     forward(action, turn);
   } else if (action.kind == Deed::kSendActivations) {
     setting_.mesh.courier().send(rank_of(action.stage + 1, action.micro_batch),
@@ -189,6 +186,7 @@ void Executor::perform(const Action& action, std::span<const Action> later, Turn
   } else if (action.kind == Deed::kSendGradients) {
     send_gradients(action, flights_.at(key));
   } else if (action.is_joint() || action.kind == Deed::kBackwardInput) {
+    const Phase phase(Lane::kPasses, Activity::kBackward, "backward", describe_pass(action));
     backward(action, turn);
   }
   // The courier takes parcels as they come, so receiving is part of the pass that needs them.

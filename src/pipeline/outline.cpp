@@ -216,7 +216,8 @@ class Outliner final : public Diversion {
       known.locked = true;
       lock(tensor.storage());
     };
-    outline_.operators.back().seconds = estimate_seconds(called, weights, call.results());
+    outline_.operators.back().seconds =
+        estimate_seconds(called, weights, call.results(), speeds_of(subject_.device));
     for (const auto& [tensor, written] : called.operands) {
       if (written && !parameters_.contains(address_of(tensor))) made(tensor, false);
     }

@@ -37,6 +37,8 @@ struct OutlineSubject {
   const NamedTensors& buffers;
   /// Operators' arguments may need the casts that the prepared model would get.
   bool mixed = false;
+  /// The kind that costs are worked out for.
+  at::Device device = at::kCPU;
 };
 
 /// Takes the memory of one operator's weights and of the tensors that the program holds, and leaves

@@ -16,7 +16,7 @@ Stash::Stash(Binding& binding) : binding_(binding), copies_(binding.weights().co
     copies_[parameter] = weights.clone();
     bytes += static_cast<int64_t>(weights.nbytes());
   }
-  entry_ = binding.shards().store().ledger()->record(Kind::kWeights, bytes);
+  entry_ = binding.shards().store().ledger()->record(Kind::kWeights, bytes, true);
 }
 
 at::Tensor Stash::stand_in_for(const at::Tensor& tensor) const {

@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "base/error.h"
+#include "io/swap_file.h"
 
 namespace aliquot {
 namespace {
@@ -41,6 +42,28 @@ std::string where_peak_is(const Trace& trace, const Simulator::Outcome& outcome)
 }
 
 }  // namespace
+
+StateOption state_option(const Layout& layout, const Policy& policy, int rank,
+                         const StepPrediction& step, bool swapping, bool foreign) {
+  StateOption option{.locations = policy.locations, .bytes = step.device};
+  option.offloaded = step.host.total() + step.disk.total();
+
+  // The traced pass had each gradient for as long as it takes to make it.
+  const int64_t waiting = predict_waiting_gradients(layout, policy);
+  option.passing = std::min(waiting, gradient_budget(layout));
+  option.reserve = option.passing / 2;
+  option.bytes[Kind::kBuffers] += option.passing - option.reserve - waiting;
+  if (swapping && policy.locations.farthest() != Location::kDisk)
+    option.bytes[Kind::kBuffers] += SwapFile::kMemoryBytes;
+  if (policy.locations.gradients == Location::kDevice) {
+    option.reserve += predict_state(layout, policy, rank, 0, 2).total() -
+                      predict_state(layout, policy, rank, 0, 1).total();
+  }
+  // Whole copies of the weights and gradients, and as much again as a moment for its own use.
+  if (foreign)
+    option.bytes[Kind::kBuffers] += predict_state(layout, policy, rank, 3)[Kind::kOptimizer];
+  return option;
+}
 
 int64_t Budget::room(const StateOption& state) const {
   return bytes_ - margin_of(bytes_) - other_ - state.bytes.total() - state.reserve;

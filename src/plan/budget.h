@@ -1,7 +1,7 @@
 // Divides a rank's byte budget between model state and activations, and says how.
 #pragma once
 
-#include "base/policy.h"
+#include "plan/memory.h"
 #include "plan/planner.h"
 
 namespace aliquot {
@@ -20,6 +20,11 @@ struct StateOption {
   /// What moving it adds to a step.
   double seconds = 0;
 };
+
+/// With no `seconds`. `step` is for `policy` and one pass. `swapping` says that activations may go
+/// to a disk from the device's own memory, and `foreign` that an optimizer runs its own step.
+StateOption state_option(const Layout& layout, const Policy& policy, int rank,
+                         const StepPrediction& step, bool swapping, bool foreign);
 
 class Budget {
  public:

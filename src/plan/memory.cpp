@@ -1,6 +1,7 @@
 #include "plan/memory.h"
 
 #include <bit>
+#include <cmath>
 #include <map>
 
 #include "io/swap_file.h"
@@ -26,12 +27,14 @@ int64_t predict_pool(const Layout& layout) {
 }
 
 void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy& policy, int rank,
-                 const Footprint& state, bool update_on_cpu) {
+                 const Footprint& state, bool update_on_cpu, StepShape shape) {
+  bool updating = false;
   const auto move = [&](Location location, int64_t read, int64_t written) {
     if (location == Location::kDevice) return;
     TierTraffic& traffic =
         location == Location::kHost ? prediction.host_traffic : prediction.disk_traffic;
-    traffic = {traffic.read + read, traffic.written + written};
+    traffic = {traffic.read + read, traffic.written + written,
+               traffic.in_update + (updating ? read + written : 0)};
   };
   // The CPU works on the host tier in place, and must be sent what is on the device.
   const auto update = [&](Location location, int64_t read, int64_t written) {
@@ -46,15 +49,21 @@ void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy&
     shard += unit.trainable ? layout.shard_size(index, rank) * unit.element_bytes : 0;
   }
   const Locations& at = policy.locations;
-  move(at.weights, 2 * state[Kind::kWeights], 0);
-  move(at.gradients, 0, shard);
-  if (policy.gradients == Placement::kWhole) move(at.gradients, whole, whole);
+  const auto fetches = shape.fetches * static_cast<double>(shape.passes);
+  move(at.weights, std::llround(fetches * static_cast<double>(state[Kind::kWeights])), 0);
+  // The first pass writes narrow gradients, which the second reads. From then on they may be wide.
+  const int64_t narrow = policy.gradients == Placement::kWhole ? whole : shard;
+  const int64_t summed = state[Kind::kGradients] - (policy.separate_sums ? shard : 0);
+  move(at.gradients, shape.passes > 1 ? narrow + (shape.passes - 2) * summed : 0,
+       narrow + (shape.passes - 1) * summed);
+  updating = true;
+  if (policy.gradients == Placement::kWhole) move(at.gradients, summed, shard);
 
   const bool whole_optimizer = policy.optimizer == Placement::kWhole;
   const int64_t updated = whole_optimizer ? whole : shard;
   const int64_t optimizer = state[Kind::kMaster] + state[Kind::kOptimizer];
   update(at.weights, updated, updated);
-  update(at.gradients, updated, 0);
+  update(at.gradients, policy.gradients == Placement::kWhole ? updated : summed, 0);
   update(at.optimizer, optimizer, optimizer);
   if (layout.ranks() > 1 && policy.weights == Placement::kWhole) {
     move(whole_optimizer ? at.gradients : at.weights, shard, whole - shard);
@@ -63,7 +72,8 @@ void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy&
 
 }  // namespace
 
-Footprint predict_state(const Layout& layout, const Policy& policy, int rank, int moments) {
+Footprint predict_state(const Layout& layout, const Policy& policy, int rank, int moments,
+                        int64_t passes) {
   Footprint bytes;
   for (int index = 0; index < std::ssize(layout.units()); ++index) {
     const Layout::Unit& unit = layout.units()[index];
@@ -73,6 +83,7 @@ Footprint predict_state(const Layout& layout, const Policy& policy, int rank, in
     bytes[Kind::kWeights] += held(policy.weights) * unit.element_bytes;
     if (!unit.trainable) continue;
     bytes[Kind::kGradients] += held(policy.gradients) * unit.element_bytes;
+    if (passes > 1) bytes[Kind::kGradients] += held(policy.gradients) * widening_bytes(unit.format);
     if (policy.separate_sums)
       bytes[Kind::kGradients] += held(Placement::kSharded) * unit.element_bytes;
     bytes[Kind::kMaster] += held(policy.optimizer) * widening_bytes(unit.format);
@@ -147,11 +158,26 @@ int64_t staging_bytes(const Layout& layout) {
   return round_up(bytes, kBlockBytes) + kRoundingBytes;
 }
 
+WireSizes wire_sizes(const Layout& layout, const Hosts& hosts) {
+  const int64_t capacity = std::max(layout.send_bytes(), 64 * kKiB);
+  if (hosts.count() == 1)
+    return {capacity, layout.ranks() > 1 ? capacity : 0, layout.receive_bytes()};
+  // A relay passes on up to a whole bucket, whose pieces are padded.
+  const int64_t room = round_up(std::max(capacity, layout.receive_bytes()), kRelayAlignment) +
+                       4 * kRelayAlignment * layout.ranks();
+  return {capacity, room, room};
+}
+
+// On a CPU, a piece should still be in the cache when the other rank reads it.
+int64_t carrier_bytes(bool accelerator) {
+  return accelerator ? 32 * kMiB : 512 * kKiB;
+}
+
 StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank, int moments,
-                            const RankSetting& setting) {
+                            const RankSetting& setting, StepShape shape) {
   const Locations& at = policy.locations;
   StepPrediction prediction;
-  const Footprint state = predict_state(layout, policy, rank, moments);
+  const Footprint state = predict_state(layout, policy, rank, moments, shape.passes);
   const std::array places{&prediction.device, &prediction.host, &prediction.disk};
   for (const Kind kind : {Kind::kWeights, Kind::kMaster, Kind::kGradients, Kind::kOptimizer}) {
     (*places.at(static_cast<size_t>(at.of(kind))))[kind] = state[kind];
@@ -174,7 +200,7 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
   if (update_on_cpu && at != Locations{Location::kHost, Location::kHost, Location::kHost}) {
     on_cpu += staging_bytes(layout);
   }
-  add_traffic(prediction, layout, policy, rank, state, update_on_cpu);
+  add_traffic(prediction, layout, policy, rank, state, update_on_cpu, shape);
   return prediction;
 }
 

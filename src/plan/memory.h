@@ -1,15 +1,17 @@
 // Predicts a rank's memory from the Layout that the engine allocates from.
 #pragma once
 
+#include "base/hosts.h"
 #include "base/kinds.h"
 #include "base/layout.h"
 #include "base/policy.h"
 
 namespace aliquot {
 
-/// Bytes of model state on `rank` in a step with one backward pass, for an optimizer that keeps
+/// Bytes of model state on `rank` in a step of so many backward passes, for an optimizer that keeps
 /// `moments` fp32 numbers a parameter.
-Footprint predict_state(const Layout& layout, const Policy& policy, int rank, int moments);
+Footprint predict_state(const Layout& layout, const Policy& policy, int rank, int moments,
+                        int64_t passes = 1);
 
 /// What every rank holds under plain data parallelism: fp32 weights, gradients and moments.
 Footprint predict_data_parallel(const Layout& layout, int moments);
@@ -33,6 +35,22 @@ int64_t update_elements(const Layout& layout);
 /// The size of the buffer through which offloaded state is leased.
 int64_t staging_bytes(const Layout& layout);
 
+/// Pieces that a relay lays end to end start at multiples of this, so that any type may view them.
+inline constexpr int64_t kRelayAlignment = 16;
+
+/// The buffers through which a data group exchanges buckets.
+struct WireSizes {
+  /// The most that a rank sends in one exchange.
+  int64_t capacity = 0;
+  /// Over c10d.
+  int64_t send = 0;
+  int64_t receive = 0;
+};
+WireSizes wire_sizes(const Layout& layout, const Hosts& hosts);
+
+/// The most that goes at a time between stages, or between tensor-parallel ranks.
+int64_t carrier_bytes(bool accelerator);
+
 /// What a prediction must know of how a rank is connected.
 struct RankSetting {
   bool accelerator = false;
@@ -44,6 +62,15 @@ struct RankSetting {
 struct TierTraffic {
   int64_t read = 0;
   int64_t written = 0;
+  /// Of those two.
+  int64_t in_update = 0;
+};
+
+struct StepShape {
+  /// Backward passes.
+  int64_t passes = 1;
+  /// How often a forward pass and its backward pass fetch each weight, on average.
+  double fetches = 2;
 };
 
 struct StepPrediction {
@@ -55,9 +82,8 @@ struct StepPrediction {
   TierTraffic disk_traffic;
 };
 
-/// The peak bytes in each place, and those moved, in a step in which one forward and one backward
-/// pass each use every weight once.
+/// The peak bytes in each place, and those moved.
 StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank, int moments,
-                            const RankSetting& setting);
+                            const RankSetting& setting, StepShape shape = {});
 
 }  // namespace aliquot

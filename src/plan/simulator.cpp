@@ -50,6 +50,7 @@ void Simulator::hold(int value, bool held) {
     outcome_.swapped += traced.bytes;
     outcome_.seconds += kSecondsToStartAnything + kExposedShare * traced.bytes / bandwidth_;
   }
+  if (own.held != held) held_ += held ? traced.bytes : -traced.bytes;
   own.held = held;
   if (own.counted == (held && freed)) return;
   own.counted = !own.counted;
@@ -151,6 +152,7 @@ void Simulator::replay(int value, int op) {
     peak = std::max(peak,
                     trace_.operators[op].backward_start + extra_ + passing + traced.working_bytes);
     outcome_.seconds += kSecondsToStartAnything + traced.seconds;
+    outcome_.replayed.push_back(maker);
     for (const int input : traced.reads) {
       const auto found = readers.find(input);
       if (found != readers.end() && --found->second == 0) passing -= trace_.values[input].bytes;
@@ -198,8 +200,6 @@ Simulator::Outcome Simulator::run(std::span<const PassSegment> segments, int end
                                   bool readers_keep) {
   const int all = static_cast<int>(trace_.operators.size());
   begin_ = segments.front().begin;
-  outcome_ = {};
-  extra_ = 0;
   for (int segment = 0; segment < std::ssize(segments); ++segment) {
     const bool last = segment + 1 == std::ssize(segments);
     for (int op = segments[segment].begin; op < (last ? end : segments[segment + 1].begin); ++op) {
@@ -207,8 +207,39 @@ Simulator::Outcome Simulator::run(std::span<const PassSegment> segments, int end
     }
     end_segment(last ? end : all, readers_keep);
   }
+  return run_backward(end);
+}
 
-  now_ = all;
+bool Simulator::is_time_to_cut(int op, int64_t held_elsewhere) const {
+  int64_t dropped = 0;
+  int64_t crossing = 0;
+  for (const int value : born_) {
+    const Trace::Value& traced = trace_.values[value];
+    if (traced.freed > op) {
+      crossing += traced.bytes;
+    } else if (states_[value].saves > 0) {
+      dropped += traced.bytes;
+    }
+  }
+  return ends_segment(born_.size(), dropped, held_ + held_elsewhere, crossing);
+}
+
+Simulator::Outcome Simulator::run_unplanned(Treatment treatment, int64_t held_elsewhere) {
+  const int all = static_cast<int>(trace_.operators.size());
+  begin_ = 0;
+  for (int op = 0, segment = 0; op < all; ++op) {
+    if (treatment.recompute && is_time_to_cut(op, held_elsewhere)) {
+      end_segment(all, true);
+      ++segment;
+    }
+    forward(op, segment, treatment);
+  }
+  end_segment(all, true);
+  return run_backward(all);
+}
+
+Simulator::Outcome Simulator::run_backward(int end) {
+  now_ = static_cast<int>(trace_.operators.size());
   for (const int value : touched_) {
     if (!states_[value].held) continue;
     hold(value, true);
@@ -227,7 +258,8 @@ Simulator::Outcome Simulator::run(std::span<const PassSegment> segments, int end
   }
   std::fill(dependents_.begin() + begin_, dependents_.begin() + end, 0);
   fetched_.clear();
-  return std::move(outcome_);
+  extra_ = held_ = 0;
+  return std::exchange(outcome_, {});
 }
 
 }  // namespace aliquot

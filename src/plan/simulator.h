@@ -22,6 +22,8 @@ class Simulator {
     /// The peak at each operator, from the first that was simulated.
     std::vector<int64_t> forward = {};
     std::vector<int64_t> backward = {};
+    /// The operators that run again.
+    std::vector<int> replayed = {};
   };
 
   /// `trace` must outlive it. `bandwidth` is the tier's, in bytes a second.
@@ -31,6 +33,8 @@ class Simulator {
   /// other parts carry, and must guess whether those that read one of its values will recompute
   /// from it, and so have it kept.
   Outcome run(std::span<const PassSegment> segments, int end, bool readers_keep = true);
+  /// The whole pass as it runs with no plan, while other passes hold `held_elsewhere`.
+  Outcome run_unplanned(Treatment treatment, int64_t held_elsewhere);
 
  private:
   struct State {
@@ -49,6 +53,8 @@ class Simulator {
   };
 
   State& state(int value);
+  bool is_time_to_cut(int op, int64_t held_elsewhere) const;
+  Outcome run_backward(int end);
   void forward(int op, int segment, Treatment treatment);
   void end_segment(int end_of_part, bool readers_keep);
   void claim(int value, int segment, Treatment treatment, bool saving);
@@ -79,6 +85,8 @@ class Simulator {
   int now_ = 0;
   /// Bytes in memory that the program has let go of.
   int64_t extra_ = 0;
+  /// The same with those that it still has.
+  int64_t held_ = 0;
   Outcome outcome_;
 };
 

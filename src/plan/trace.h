@@ -67,4 +67,16 @@ struct PassSegment {
 /// backward is running down, has saved it.
 inline constexpr int kNearOperators = 4;
 
+/// With no plan to go by: the bytes that may be on their way to or from the tier.
+inline constexpr int64_t kUnplannedRoom = int64_t{32} << 20;
+inline constexpr size_t kLongestSegment = 1024;
+
+/// With no plan, a segment that has made `values` ends once it has dropped more than is `held` for
+/// all the earlier ones, and a few times what cutting here would add to that. A chain of n layers
+/// then takes about sqrt(n) of them.
+inline bool ends_segment(size_t values, int64_t dropped, int64_t held, int64_t crossing) {
+  constexpr int64_t kCutPrice = 3;
+  return values >= kLongestSegment || dropped > held + kCutPrice * crossing;
+}
+
 }  // namespace aliquot

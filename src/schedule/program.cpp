@@ -180,4 +180,23 @@ std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& sh
   return passes;
 }
 
+std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineShape& shape,
+                                            int64_t micro_batches) {
+  std::vector<int64_t> passes = passes_in_flight(schedule, shape, micro_batches);
+  for (int position = 0; position < shape.positions(); ++position) {
+    // A pass between its halves has the gradients of its products too.
+    const bool halves = schedule == Schedule::kZeroBubble && position > 0;
+    int64_t& count = passes[position];
+    count = ((halves ? 2 * count - 1 : count) + shape.chunks - 1) / shape.chunks;
+  }
+  return passes;
+}
+
+std::string describe_pass(const Action& action) {
+  const char* half = action.kind == Action::Kind::kBackwardInput    ? " for the inputs"
+                     : action.kind == Action::Kind::kBackwardWeight ? " for the weights"
+                                                                    : "";
+  return concat(half, " of stage ", action.stage, ", micro-batch ", action.micro_batch);
+}
+
 }  // namespace aliquot

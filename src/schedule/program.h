@@ -82,6 +82,9 @@ struct Action {
   }
 };
 
+/// What follows "forward" or "backward" in the name of a pass. It ends with the micro-batch.
+std::string describe_pass(const Action& action);
+
 /// Each send directly follows the pass that makes what it sends. A receive may come well before the
 /// pass that wants it, so that two workers meet their transfers in the same order.
 using Program = std::vector<Action>;
@@ -99,5 +102,8 @@ std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_b
 /// micro-batches there are. For GPipe, which has no such bound, it is for `micro_batches`.
 std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                       int64_t micro_batches);
+/// The same for the planning of memory: in passes through all of a position's stages.
+std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineShape& shape,
+                                            int64_t micro_batches);
 
 }  // namespace aliquot

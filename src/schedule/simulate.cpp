@@ -23,10 +23,12 @@ class TimedRun {
         while (step(worker)) moved = true;
       }
     }
-    ProgramTimes result{std::ranges::max(workers_, {}, &Worker::clock).clock, {}, {}};
+    ProgramTimes result{std::ranges::max(workers_, {}, &Worker::clock).clock, {}, {}, {}};
     result.idle.reserve(workers_.size());
     result.peak_in_flight.reserve(workers_.size());
-    for (const Worker& worker : workers_) {
+    result.passes.reserve(workers_.size());
+    for (Worker& worker : workers_) {
+      result.passes.push_back(std::move(worker.passes));
       result.idle.push_back(result.makespan - worker.busy);
       result.peak_in_flight.push_back(worker.peak);
     }
@@ -40,6 +42,7 @@ class TimedRun {
     double busy = 0;
     int64_t in_flight = 0;
     int64_t peak = 0;
+    std::vector<TimedPass> passes;
   };
 
   const Action* head(int worker) const {
@@ -98,6 +101,7 @@ class TimedRun {
     ++worker.next;
     worker.clock = time;
     worker.busy += duration(action);
+    if (duration(action) > 0) worker.passes.push_back({action, time - duration(action), time});
     if (action.kind == kForward) worker.peak = std::max(worker.peak, ++worker.in_flight);
     if (action.kind == kBackward || action.kind == kBackwardWeight) --worker.in_flight;
     if (action.kind == kSendActivations || action.kind == kSendGradients) {

@@ -13,12 +13,20 @@ struct PassTimes {
   double backward_weight = 1;
 };
 
+struct TimedPass {
+  Action action;
+  double begin = 0;
+  double end = 0;
+};
+
 struct ProgramTimes {
   double makespan = 0;
   /// By worker: the part of the makespan in which it runs no pass.
   std::vector<double> idle;
   /// By worker: the most passes that are past their forward and not past all of their backward.
   std::vector<int64_t> peak_in_flight;
+  /// By worker, in order.
+  std::vector<std::vector<TimedPass>> passes;
 };
 
 /// `times` is by stage. The programs must be ones that `verify_programs` accepts.

@@ -116,8 +116,8 @@ void Counterparts::send(Flight& flight, const Terms& terms) {
   for (const Run& run : flight.runs) size += run.range.size();
   flight.own =
       at::empty({size}, at::TensorOptions(type_of(batch, terms.exact)).device(store.device()));
-  flight.counted =
-      store.ledger()->record(Kind::kBuffers, bytes_of(batch, terms.exact) / batch.size * size);
+  flight.counted = store.ledger()->record(Kind::kBuffers,
+                                          bytes_of(batch, terms.exact) / batch.size * size, true);
   Range place;
   for (const Run& run : flight.runs) {
     place = {place.end, place.end + run.range.size()};

@@ -1,13 +1,14 @@
 #include "shard/gatherer.h"
 
 #include "comm/coordinator.h"
+#include "plan/memory.h"
 #include "shard/eight_bits.h"
 
 namespace aliquot {
 
 int64_t Gatherer::Pass::relayed_bytes(int owner) const {
   if (compressed) return eight_bit_bytes(sizes[owner]);
-  return round_up(sizes[owner] * static_cast<int64_t>(c10::elementSize(type)), Relay::kAlignment);
+  return round_up(sizes[owner] * static_cast<int64_t>(c10::elementSize(type)), kRelayAlignment);
 }
 
 Gatherer::Gatherer(Relay& relay)

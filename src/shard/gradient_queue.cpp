@@ -1,6 +1,7 @@
 #include "shard/gradient_queue.h"
 
 #include "plan/memory.h"
+#include "report/recorder.h"
 
 namespace aliquot {
 namespace {
@@ -47,7 +48,8 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   const auto bytes = static_cast<int64_t>(gradient.nbytes());
   batch->bytes += bytes;
   batch->gradients[parameter] = {std::move(gradient), sparse_dims,
-                                 shards_.store().ledger()->record(Kind::kBuffers, bytes)};
+                                 shards_.store().ledger()->record(Kind::kBuffers, bytes, true),
+                                 Recorder::hold(&shards_, "to be summed", parameter)};
   if (batch->gradients.size() == expected_[unit]) send(batch);
 
   // A unit with an unused parameter is never complete.

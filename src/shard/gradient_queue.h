@@ -40,6 +40,7 @@ class GradientQueue {
     at::Tensor values;
     int sparse_dims = 0;
     Ledger::Entry entry;
+    std::shared_ptr<void> recorded;
   };
   /// Gradients of one unit, by parameter.
   struct Batch {

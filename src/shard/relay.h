@@ -8,9 +8,6 @@ namespace aliquot {
 /// What a data group's exchanges go through. Between hosts each byte goes once: all that a host has
 /// for a rank on another, or needs from it, passes through one of its ranks (see Hosts::relay).
 struct Relay {
-  /// Pieces that are laid end to end start at multiples of this, so that any type may view them.
-  static constexpr int64_t kAlignment = 16;
-
   Store& store;
   const Hosts& hosts;
   Wire& wire;

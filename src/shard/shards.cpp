@@ -12,7 +12,6 @@ namespace {
 constexpr const char* kReduce = "reduce";
 constexpr const char* kRead = "read";
 constexpr const char* kBroadcast = "broadcast";
-constexpr int64_t kSmallestWire = 64 * kKiB;
 
 using Read = Gatherer::Read;
 
@@ -29,7 +28,7 @@ Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout
       portions_(std::move(portions)),
       store_(std::move(layout), policy, channel_.rank(), device, folder,
              [channel = channel_](const std::string& cause) { end_job(channel, cause); }),
-      capacity_(std::max(store_.layout().send_bytes(), kSmallestWire)),
+      capacity_(wire_sizes(store_.layout(), channel_.hosts()).capacity),
       mesh_entry_(store_.ledger()->record(Kind::kBuffers, mesh_->usage().buffer_bytes)) {
   if (!device.is_cpu()) {
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
@@ -66,13 +65,7 @@ std::optional<std::string> Shards::use_shared_memory() {
 }
 
 void Shards::use_c10d(BackendPtr backend) {
-  int64_t send = channel_.size() > 1 ? capacity_ : 0;
-  int64_t receive = layout().receive_bytes();
-  if (channel_.hosts().count() > 1) {
-    // A relay passes on up to a whole bucket, whose pieces are padded.
-    send = receive = round_up(std::max(send, receive), Relay::kAlignment) +
-                     4 * Relay::kAlignment * channel_.size();
-  }
+  const auto [capacity, send, receive] = wire_sizes(layout(), channel_.hosts());
   wire_bytes_ = send + receive;
   Buffer both = allocate(*store_.ledger(), Kind::kBuffers, wire_bytes_, at::kByte, store_.device());
   wire_ = make_c10d_wire(std::move(backend), both.tensor.narrow(0, 0, send),
@@ -206,10 +199,13 @@ void Shards::serve(std::span<const Note> notes, const std::any& attachment) {
   const auto* own = std::any_cast<Attachment>(&attachment);
   const std::vector<at::Tensor> none;
   const std::vector<at::Tensor>& tensors = own != nullptr ? own->tensors : none;
+  const std::string& label = notes.front().label;
+  const Phase phase(Lane::kTransfers, Activity::kTransfer,
+                    label == kReduce ? "sum" : (label == kRead ? "gather" : kBroadcast));
   work(own != nullptr ? &own->ready : nullptr, [&] {
-    if (notes.front().label == kReduce) {
+    if (label == kReduce) {
       reducer_.reduce(notes, tensors, *scatterer_);
-    } else if (notes.front().label == kBroadcast) {
+    } else if (label == kBroadcast) {
       gatherer_->broadcast(decode<int>(notes.front().payload), tensors.at(0));
     } else {
       serve_reads(notes, tensors);

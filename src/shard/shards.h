@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/mesh.h"
+#include "memory/phase.h"
 #include "memory/streams.h"
 #include "plan/memory.h"
 #include "shard/gatherer.h"
@@ -11,10 +12,10 @@ namespace aliquot {
 
 /// Seconds that the training thread spends in the engine.
 struct PhaseTimes {
-  std::atomic<double> gather = 0;
-  std::atomic<double> reduce = 0;
-  std::atomic<double> wait = 0;
-  std::atomic<double> update = 0;
+  PhaseTotal gather{"gather"};
+  PhaseTotal reduce{"reduce"};
+  PhaseTotal wait{"wait"};
+  PhaseTotal update{"update", Activity::kUpdate};
 };
 
 /// One model's state across a data group: this rank's Store, and the exchanges that reach the

@@ -14,6 +14,7 @@ add_executable(core_tests
   layout_test.cpp
   partition_test.cpp
   planner_test.cpp
+  report_test.cpp
   safetensors_test.cpp
   schedule_test.cpp
   swap_test.cpp

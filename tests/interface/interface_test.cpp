@@ -253,6 +253,42 @@ TEST(Interface, PipelinesAndTensorSplitsGivePlainWeights) {
   }
 }
 
+TEST(Interface, APlanSaysWhatARecordingFinds) {
+  const auto build = [] {
+    torch::nn::Sequential model(torch::nn::Linear(256, 1024), torch::nn::Tanh(),
+                                torch::nn::Linear(1024, 256));
+    return aliquot::ModelAndExample{model.ptr(), [model, x = torch::ones({512, 256})]() mutable {
+                                      return model->forward(x).square().mean();
+                                    }};
+  };
+  const aliquot::Plan plan =
+      aliquot::plan(build, {.device = "cpu", .ranks = 3},
+                    {.precision = "fp32", .stage = 1, .pipeline = 1, .tensor = 1});
+  const aliquot::Forecast& forecast = plan.layouts.front();
+
+  const auto [model, example] = build();
+  optim::AdamW optimizer(model->parameters());
+  aliquot::Engine engine = aliquot::prepare(*model, optimizer, forecast.options);
+  const auto step = [&engine, &loss = example] {
+    loss().value.backward();
+    engine.step();
+    engine.zero_grad();
+  };
+  step();
+  const std::vector<aliquot::Peak> peaks = engine.record(step);
+  ASSERT_EQ(peaks.size(), 3);
+  EXPECT_NEAR(forecast.peak.bytes, peaks[0].bytes, 0.1 * peaks[0].bytes);
+  EXPECT_EQ(forecast.peak.cause, peaks[0].cause);
+}
+
+TEST(Interface, ATrillionParametersArePlannedWithNoPython) {
+  const aliquot::Plan plan = aliquot::plan(1'000'000'000'000, {.device = "v100", .ranks = 1024},
+                                           {.classic = true, .pipeline = 1, .tensor = 1});
+  EXPECT_NEAR(plan.model_state_bytes[3], 15.6e9, 0.1e9);
+  EXPECT_TRUE(plan.text.ends_with(plan.layouts.front().call));
+  EXPECT_THROW(aliquot::plan(1'000'000, {.device = "v101"}), aliquot::OptionError);
+}
+
 TEST(Interface, MistakesAreErrors) {
   Experts model;
   optim::SGD optimizer(model.parameters(), 0.1);

@@ -1,0 +1,175 @@
+#include "engine/recording.h"
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/function.h>
+
+#include "engine/agreement.h"
+#include "engine/scope.h"
+#include "graph/backward.h"
+#include "graph/observer.h"
+#include "report/files.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kRecord = "aliquot.record()";
+
+/// An operator belongs to the layer of the last weight that was used, and in backward to the layer
+/// that made its node.
+class LayerFollower final : public Observer {
+ public:
+  LayerFollower(const Runtime& runtime, std::shared_ptr<Recorder> recorder)
+      : binding_(&runtime.binding()), names_(runtime.names()), recorder_(std::move(recorder)) {}
+
+  void before(const std::string& name, const Binding* binding, int parameter) override {
+    const std::lock_guard lock(mutex_);
+    begin_ = recorder_->now();
+    const bool was_backward = std::exchange(backward_, in_backward());
+    if (backward_) {
+      const auto node = torch::autograd::get_current_node();
+      if (!node || node->sequence_nr() == UINT64_MAX) return;
+      const auto next = first_nodes_.upper_bound(node->sequence_nr());
+      const bool known = next != first_nodes_.begin() && node->sequence_nr() < next_node_;
+      if (known) layer_ = std::prev(next)->second;
+      return;
+    }
+    if (was_backward) layer_.clear();
+    if (binding != binding_) return;
+    layer_ = layer_named(names_[parameter], name.starts_with("aten::embedding"));
+    if (first_nodes_.empty() || first_nodes_.rbegin()->second != layer_)
+      first_nodes_[at::sequence_number::peek()] = layer_;
+    if (first_nodes_.size() > Recorder::kMostEvents) first_nodes_.erase(first_nodes_.begin());
+  }
+
+  void after() override {
+    const std::lock_guard lock(mutex_);
+    if (!backward_) next_node_ = at::sequence_number::peek();
+    recorder_->add_operator(begin_, layer_, backward_);
+  }
+
+ private:
+  const Binding* binding_;
+  std::vector<std::vector<std::string>> names_;
+  std::shared_ptr<Recorder> recorder_;
+  std::mutex mutex_;
+  /// Autograd numbers its nodes as it makes them.
+  std::map<uint64_t, std::string> first_nodes_;
+  uint64_t next_node_ = 0;
+  std::string layer_;
+  bool backward_ = false;
+  double begin_ = 0;
+};
+
+/// The ledger's figures, and as activations all other tensors that have been made since this call.
+std::function<Footprint()> memory_gauge(const Store& store) {
+  const auto beside_ledger = [ledger = store.ledger(), device = store.device()] {
+    return Meter::take_overall_peak(device) -
+           (device.is_cpu() ? ledger->in_tensors() : ledger->held().total());
+  };
+  beside_ledger();
+  return [beside_ledger, ledger = store.ledger(), before = beside_ledger()] {
+    Footprint bytes = ledger->held();
+    bytes[Kind::kActivations] = std::max<int64_t>(0, beside_ledger() - before);
+    return bytes;
+  };
+}
+
+/// Model state stays where it is, so this rank's part of each layer is there all the time.
+std::vector<Residence> lasting_residences(const Store& store,
+                                          const std::vector<std::string>& layers, double end) {
+  const Layout& layout = store.layout();
+  std::map<std::string, int64_t> sizes;
+  std::vector<int64_t> starts;
+  starts.reserve(layers.size());
+  for (size_t i = 0; i < layers.size(); ++i)
+    starts.push_back(
+        std::exchange(sizes[layers[i]], sizes[layers[i]] + layout.parameters()[i].numel()));
+
+  std::vector<Residence> residences;
+  const Policy& policy = store.policy();
+  for (const auto& [kind, placement] :
+       {std::pair(Kind::kWeights, policy.weights), std::pair(Kind::kGradients, policy.gradients),
+        std::pair(Kind::kOptimizer, policy.optimizer)}) {
+    if (policy.locations.of(kind) != Location::kDevice) continue;
+    for (int span = 0; span < std::ssize(layout.spans()); ++span) {
+      const int parameter = layout.spans()[span].parameter;
+      const Layout::Parameter& entry = layout.parameters()[parameter];
+      const Range held = store.held(placement, span).shifted(starts[parameter] - entry.range.begin);
+      if (held.empty() || (kind != Kind::kWeights && !entry.trainable)) continue;
+      const auto size = static_cast<double>(sizes[layers[parameter]]);
+      residences.push_back({Footprint::kNames.at(static_cast<size_t>(kind)), layers[parameter], 0,
+                            end, held.begin / size, held.end / size});
+    }
+  }
+  return residences;
+}
+
+std::vector<std::string> layers_of(const Runtime& runtime) {
+  std::vector<std::string> layers;
+  for (const auto& names : runtime.names()) layers.push_back(layer_named(names, true));
+  return layers;
+}
+
+std::string describe_run(const Runtime& runtime, double seconds) {
+  const Options& options = runtime.options();
+  const RankLayout at = runtime.layout();
+  const Stats stats = runtime.stats();
+  return concat("stage=", options.stage, ", precision=", options.precision, "; ", at.data_size,
+                " data-parallel x ", at.pipeline_size, " pipeline x ", at.tensor_size,
+                " tensor-parallel ranks; transport: ", stats.transport, "\n", seconds,
+                " s were recorded.", stats.plan.empty() ? "" : "\n", stats.plan);
+}
+
+}  // namespace
+
+Recording::Recording(Runtime& runtime, ReportFiles files)
+    : runtime_(runtime), files_(std::move(files)) {
+  const EngineScope scope;
+  Shards& shards = runtime.binding().shards();
+  together<OptionError>(shards, kRecord, [&] {
+    if (Recorder::current()) fail("a run is being recorded already; end that recording first");
+    if (runtime.mesh()->world().rank() == 0) check_report_files(files_);
+  });
+  meter_.emplace(shards.store().device());
+  recorder_ = Recorder::start({&shards, layers_of(runtime), memory_gauge(shards.store())});
+  set_observer(std::make_shared<LayerFollower>(runtime, recorder_));
+}
+
+void Recording::abandon() {
+  if (!recorder_) return;
+  set_observer(nullptr);
+  std::exchange(recorder_, nullptr)->finish();
+  meter_.reset();
+}
+
+std::vector<Peak> Recording::finish() {
+  const EngineScope scope;
+  Shards& shards = runtime_.binding().shards();
+  const bool full = recorder_->is_full();
+  RankTimeline own = recorder_->finish();
+  abandon();
+  own.rank = runtime_.mesh()->world().rank();
+  const double seconds = own.end();
+  const std::vector<Residence> lasting =
+      lasting_residences(shards.store(), layers_of(runtime_), seconds);
+  own.residences.insert(own.residences.begin(), lasting.begin(), lasting.end());
+
+  const std::string call = concat("the end of ", kRecord);
+  Timeline timeline{"A run with Aliquot", describe_run(runtime_, seconds)};
+  if (full) timeline.text += "\nThe timeline is cut short; record fewer steps to see all of it.";
+  // Every rank is sent all, so nothing is sent that no file needs.
+  if (!shards.meet_all(call, files_.report || files_.trace).front())
+    own = {.rank = own.rank, .peak = own.peak, .peak_cause = own.peak_cause};
+  timeline.ranks = shards.meet_all(call, own);
+  together<Error>(shards, call, [&] {
+    if (own.rank == 0) write_report_files(timeline, files_);
+  });
+
+  std::vector<Peak> peaks;
+  peaks.reserve(timeline.ranks.size());
+  for (const RankTimeline& rank : timeline.ranks)
+    peaks.push_back({rank.peak.bytes.total(), rank.peak.bytes.by_name(), rank.peak_cause});
+  return peaks;
+}
+
+}  // namespace aliquot

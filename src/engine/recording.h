@@ -1,0 +1,31 @@
+#pragma once
+
+#include "engine/runtime.h"
+#include "memory/meter.h"
+#include "report/recorder.h"
+
+namespace aliquot {
+
+/// Records what all ranks do with one model, from now until `finish` or its end. For the training
+/// thread. The runtime must outlive it.
+class Recording {
+ public:
+  /// Collective. Throws OptionError on all ranks if rank 0 could not write the files.
+  Recording(Runtime& runtime, ReportFiles files);
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+  ~Recording() { abandon(); }
+
+  /// Collective, once. Rank 0 writes the files. Gives each rank's peak.
+  std::vector<Peak> finish();
+  /// In place of that: stops, and waits for no one.
+  void abandon();
+
+ private:
+  Runtime& runtime_;
+  ReportFiles files_;
+  std::optional<Meter> meter_;
+  std::shared_ptr<Recorder> recorder_;
+};
+
+}  // namespace aliquot

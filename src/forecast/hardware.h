@@ -1,0 +1,29 @@
+// The presets, and what a plan asks of a cluster.
+#pragma once
+
+#include "aliquot/plan.h"
+#include "base/hosts.h"
+
+namespace aliquot {
+
+inline constexpr int kMostRanksPlanned = 1 << 16;
+
+struct Hardware {
+  /// With all its figures; `to_disk` is 0 where there is no disk.
+  Cluster cluster;
+  /// Only its kind matters, unless the hardware is `here`.
+  at::Device device = at::kCPU;
+  bool here = false;
+  std::string precision = "bf16";
+
+  /// How many ranks share a host's memory, disk and link.
+  int sharing() const { return std::min(cluster.ranks, cluster.ranks_per_host); }
+  /// What a rank needs on its device beside the tensors that a plan counts.
+  int64_t overhead_bytes() const;
+  Hosts hosts() const;
+};
+
+/// Throws OptionError.
+Hardware hardware_of(const Cluster& cluster, const PlanOptions& options);
+
+}  // namespace aliquot

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "base/clock.h"
+#include "report/timeline.h"
+
+namespace aliquot {
+
+/// Takes down one rank's timeline. A process has one at a time. Thread-safe.
+class Recorder {
+ public:
+  /// Past this many of either it keeps no more intervals or residences. The peak stays exact.
+  static constexpr size_t kMostEvents = 200'000;
+
+  /// Whatever stands for the model in `hold`, and its layers by parameter.
+  struct Subject {
+    const void* model = nullptr;
+    std::vector<std::string> layers;
+    /// The most that was held since it was last called.
+    std::function<Footprint()> take_peak;
+  };
+
+  /// It is current until `finish`. Throws if another is.
+  static std::shared_ptr<Recorder> start(Subject subject);
+  /// Null if there is none, which takes no lock to find out.
+  static std::shared_ptr<Recorder> current();
+  /// Notes that `buffer` has a parameter, for as long as the result lasts.
+  static std::shared_ptr<void> hold(const void* model, const char* buffer, int parameter);
+
+  explicit Recorder(Subject subject) : subject_(std::move(subject)) {}
+
+  double now() const { return Seconds(Clock::now() - start_).count(); }
+  /// Each of these two ends now, and samples the memory.
+  void add_phase(Lane lane, Activity activity, double begin, std::string name);
+  void add_operator(double begin, const std::string& layer, bool backward);
+
+  bool is_full() const;
+  RankTimeline finish();
+
+ private:
+  void sample(double time, const std::function<std::string()>& cause);
+
+  Subject subject_;
+  const Clock::time_point start_ = Clock::now();
+  mutable std::mutex mutex_;
+  RankTimeline timeline_;
+  bool finished_ = false;
+  /// Among the intervals.
+  std::optional<size_t> last_layer_;
+  std::string last_cause_;
+  std::map<std::thread::id, int> threads_;
+};
+
+}  // namespace aliquot

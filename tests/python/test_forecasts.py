@@ -1,0 +1,42 @@
+"""A plan's memory and traffic, against runs."""
+
+import functools
+
+import pytest
+from forecasts import CASES, MODELS, forecast, measure
+
+
+def case_name(value):
+    return value if isinstance(value, str) else ",".join(f"{k}={v}" for k, v in value.items())
+
+
+def check(name, options, folder, scale=2):
+    build = functools.partial(MODELS[name], scale)
+    planned = forecast(build, device="cpu", offload_dir=str(folder), **options)
+    real = measure(build, planned, 0)
+    assert planned.peak.bytes == pytest.approx(real.peak_bytes, rel=0.1)
+    assert sum(real.traffic.values()) > 0
+    for link, moved in real.traffic.items():
+        assert planned.traffic[link] == pytest.approx(moved, rel=0.03), link
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("name", "options"), CASES, ids=case_name)
+def test_on_one_host(name, options, tmp_path):
+    check(name, options, tmp_path)
+
+
+@pytest.mark.named_hosts("aabb")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"stage": 3}),
+        ("llama", {"stage": 1, "batch": 8}),
+        ("gpt2", {"stage": 3, "tensor": 2, "activations": "recompute"}),
+        ("gpt2", {"stage": 2, "pipeline": 2, "batch": 8}),
+        ("llama", {"pipeline": 2, "tensor": 2, "schedule": "interleaved"}),
+    ],
+    ids=case_name,
+)
+def test_on_two_hosts(name, options, tmp_path):
+    check(name, options | {"ranks_per_host": 2}, tmp_path)
