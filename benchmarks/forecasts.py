@@ -80,6 +80,7 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("gpt2", {"stage": 1, "activations": "recompute"}),
     ("gpt2", {"pipeline": 2, "batch": 4}),
     ("gpt2", {"pipeline": 2, "batch": 4, "schedule": "gpipe", "activations": "recompute"}),
+    ("gpt2", {"pipeline": 2, "batch": 4, "schedule": "zero-bubble"}),
     ("gpt2", {"tensor": 2}),
     ("unet", {"stage": 0}),
     ("unet", {"stage": 3, "activations": "recompute"}),

@@ -159,7 +159,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     when the block ends.
     """
     runtime = find(model).drain("aliquot.gathered()")
-    runtime.open()
+    runtime.open(None)
     try:
         yield
     except BaseException:

@@ -163,6 +163,16 @@ def _model_class(config: Any) -> Any:
     raise OptionError(f"Transformers has no model for a {type(config).__name__}")
 
 
+def _check_positions(model: nn.Module, sequence: int | None) -> None:
+    """A plan skips the lookup that would fail in a run."""
+    for name, module in model.named_modules():
+        learned = name.endswith(("wpe", "position_embeddings", "embed_positions"))
+        if learned and isinstance(module, nn.Embedding) and (sequence or 0) > len(module.weight):
+            raise OptionError(
+                f"sequence={sequence} is more than the {len(module.weight)} positions of {name}"
+            )
+
+
 def _from_config(config: Any, name: str, rows: int, sequence: int | None) -> Source:
     _check_depth(config.to_dict())
     kind = _model_class(config)
@@ -196,6 +206,7 @@ def _from_config(config: Any, name: str, rows: int, sequence: int | None) -> Sou
             model = kind(config)
         except Exception as error:
             raise OptionError(f"Transformers could not build {name}: {error}") from error
+        _check_positions(model, sequence)
         return model, (loss_fn, torch.full(shape, 3, dtype=dtype))
 
     return Source(build, f"{name} ({kind.__name__})", rows, sequence)

@@ -41,9 +41,23 @@ void bind_state(py::module_& module) {
       .def_readwrite("open", &TrainingState::open);
 }
 
+/// `like` has its type, shape and strides. A piece is a file and a range of bytes.
+WeightFiles::Tensor file_tensor(
+    const std::string& name, const at::Tensor& like,
+    const std::vector<std::tuple<std::string, int64_t, int64_t>>& pieces) {
+  if (!like.is_non_overlapping_and_dense())
+    fail("'", name, "' was saved as a view with gaps or repeats, which Aliquot cannot read");
+  WeightFiles::Tensor tensor{
+      name, dtype_name(like.scalar_type(), name), like.sizes().vec(), {}, memory_order(like)};
+  for (const auto& [file, begin, end] : pieces) tensor.pieces.push_back({file, {begin, end}});
+  return tensor;
+}
+
 void bind_weights(py::module_& module) {
+  py::class_<WeightFiles::Tensor>(module, "FileTensor").def(py::init(&file_tensor));
   py::class_<WeightFiles>(module, "WeightFiles")
       .def(py::init<std::string>())
+      .def(py::init<std::vector<WeightFiles::Tensor>>())
       .def("names",
            [](const WeightFiles& self) {
              std::vector<std::string> names;
@@ -70,7 +84,8 @@ void bind_weights(py::module_& module) {
       .def_readwrite("renamed", &WeightHints::renamed)
       .def_readwrite("made", &WeightHints::made)
       .def_readwrite("optional", &WeightHints::optional)
-      .def_readwrite("spent", &WeightHints::spent);
+      .def_readwrite("spent", &WeightHints::spent)
+      .def_readwrite("files", &WeightHints::files);
   module.def("begin_empty_weights", &begin_empty_weights, Unlocked());
   module.def("end_empty_weights", &end_empty_weights, Unlocked());
   module.def("is_deferred", &is_deferred, Unlocked());
@@ -111,6 +126,14 @@ void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime) {
                          const OnProgress& progress) {
     return py::bytes(merge(folder, out, {dtype, trainable_only}, progress));
   });
+  module.def("merge_foreign",
+             [](const std::string& checkpoint, const WeightFiles& files,
+                const std::set<std::string>& trainable, const std::set<std::string>& frozen,
+                const std::string& out, const std::optional<std::string>& dtype,
+                bool trainable_only, const OnProgress& progress) {
+               return py::bytes(merge(ForeignModel{checkpoint, files, trainable, frozen}, out,
+                                      {dtype, trainable_only}, progress));
+             });
   module.def("verify", [](const std::string& folder, const OnProgress& progress) {
     return py::bytes(verify(folder, progress));
   });

@@ -4,6 +4,7 @@
 
 #include "binding.h"
 #include "graph/intercept.h"
+#include "kernels/kernels.h"
 #include "memory/resident.h"
 
 namespace aliquot {
@@ -234,6 +235,10 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_errors(module);
   aliquot::set_interrupt_check(aliquot::raise_pending_signals);
   module.def("intercept_this_thread", &aliquot::intercept_this_thread);
+  module.def("kernels_name", [] {
+    const aliquot::Kernels* kernels = aliquot::chosen_kernels();
+    return std::string(kernels != nullptr ? kernels->name : "aten");
+  });
   module.def("held_before", &aliquot::held_before);
   module.def("resident_bytes", [] { return aliquot::resident_bytes(at::kCPU); });
   aliquot::bind_settings(module);

@@ -27,6 +27,7 @@ void Undo::before(const OperatorCall& call, const Operands& operands) {
     if (tensor.requires_grad()) note_object(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
     if (use == Operands::Use::kRead || seen_.contains(address_of(tensor)) || find_tag(tensor))
       continue;
+    if (is_spared != nullptr && is_spared(tensor)) continue;
     const Unintercepted plain;
     seen_.emplace(address_of(tensor), Seen{tensor.storage().getWeakStorageImpl(),
                                            whole_storage(tensor.storage()).clone()});

@@ -10,6 +10,9 @@ namespace aliquot {
 /// there before it, and of the generators. Weights are left to their drafts.
 class Undo {
  public:
+  /// For this thread: whether calls leave a tensor as it is anyway, so that it needs no copy.
+  static inline thread_local bool (*is_spared)(const at::Tensor&) = nullptr;
+
   Undo() = default;
   Undo(const Undo&) = delete;
   Undo& operator=(const Undo&) = delete;

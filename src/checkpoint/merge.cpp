@@ -36,7 +36,7 @@ auto reading(const Body& body) {
 }
 
 struct Output {
-  std::string key;
+  Source source;
   std::vector<std::string> names;
   at::ScalarType type;
 };
@@ -58,24 +58,24 @@ Hub read_hub(Reader& reader) {
   }
 }
 
-at::ScalarType merged_type(const Manifest::Entry& entry, at::ScalarType saved,
+at::ScalarType merged_type(const Source& source, bool parameter, bool keep_fp32,
                            const MergeOptions& options) {
-  if (!entry.parameter) return saved;
+  const at::ScalarType saved = scalar_type(source.type.dtype, source.name);
+  if (!parameter) return saved;
   const bool ordinary = format_of(saved) != Format::kOther || saved == at::kDouble;
-  if (!options.dtype || !ordinary || entry.keep_fp32) return exact_type(saved);
+  if (!options.dtype || !ordinary || keep_fp32) return exact_type(saved);
   if (options.dtype == "fp32") return at::kFloat;
   return options.dtype == "bf16" ? at::kBFloat16 : at::kHalf;
 }
 
-std::vector<Output> choose_outputs(const Reader& reader, const Hub& hub,
-                                   const MergeOptions& options) {
+std::vector<Output> choose_outputs(Reader& reader, const Hub& hub, const MergeOptions& options) {
   std::multimap<std::string, std::string> renamed;
   for (const auto& [theirs, ours] : hub.names) renamed.emplace(ours, theirs);
   std::vector<Output> outputs;
   for (const Manifest::Entry& entry : reader.manifest().model) {
     if (entry.hidden || (options.trainable_only && !hub.adapter && !entry.trainable())) continue;
-    const at::ScalarType saved = scalar_type(reader.type(entry.key()).dtype, entry.key());
-    Output output{entry.key(), {}, merged_type(entry, saved, options)};
+    const Source source = source_of(reader, entry.key());
+    Output output{source, {}, merged_type(source, entry.parameter, entry.keep_fp32, options)};
     for (const std::string& name : entry.names) {
       if (hub.names.empty()) output.names.push_back(name);
       for (auto [at, end] = renamed.equal_range(name); at != end; ++at) {
@@ -90,13 +90,6 @@ std::vector<Output> choose_outputs(const Reader& reader, const Hub& hub,
     }
     outputs.push_back(std::move(output));
   }
-  if (outputs.empty()) {
-    fail(reader.path().string(), " has no ", options.trainable_only ? "trainable " : "", "tensors");
-  }
-  // The format allows no padding, so this is what keeps every tensor aligned.
-  std::stable_sort(outputs.begin(), outputs.end(), [](const Output& a, const Output& b) {
-    return c10::elementSize(a.type) > c10::elementSize(b.type);
-  });
   return outputs;
 }
 
@@ -113,13 +106,16 @@ at::Tensor convert(const at::Tensor& saved, const Output& output, const Scratch&
 }
 
 /// Gives the header that it wrote.
-SafetensorsHeader write_weights(Reader& reader, const std::vector<Output>& outputs,
-                                const Path& path, const OnProgress& progress) {
+SafetensorsHeader write_weights(std::vector<Output> outputs, const Path& path,
+                                const OnProgress& progress) {
+  // The format allows no padding, so this is what keeps every tensor aligned.
+  std::stable_sort(outputs.begin(), outputs.end(), [](const Output& a, const Output& b) {
+    return c10::elementSize(a.type) > c10::elementSize(b.type);
+  });
   SafetensorsHeader header{{}, {{"format", "pt"}}};
   for (const Output& output : outputs) {
     for (const std::string& name : output.names) {
-      header.tensors.push_back(
-          {name, dtype_name(output.type, name), reader.type(output.key).shape});
+      header.tensors.push_back({name, dtype_name(output.type, name), output.source.type.shape});
     }
   }
   const std::string start = header.lay_out();
@@ -131,7 +127,7 @@ SafetensorsHeader write_weights(Reader& reader, const std::vector<Output>& outpu
   auto first = header.tensors.begin();
   for (const Output& output : outputs) {
     const auto last = first + std::ssize(output.names);
-    const Source source = reading([&] { return source_of(reader, output.key).in_order({}); });
+    const Source source = reading([&] { return output.source.in_order({}); });
     for (const Range range : source.chunks({0, source.type.count()})) {
       const at::Tensor chunk =
           convert(reading([&] { return source.chunk(range, scratch[0]); }), output, scratch[1]);
@@ -190,14 +186,9 @@ bool check_target(const Path& checkpoint, const Path& out) {
   return folder;
 }
 
-std::string merge_checkpoint(const Path& checkpoint, const Path& out, const MergeOptions& options,
-                             const OnProgress& progress) {
+std::string write_merged(const Path& checkpoint, std::vector<Output> outputs, const Hub& hub,
+                         const Path& out, const MergeOptions& options, const OnProgress& progress) {
   const bool folder = check_target(checkpoint, out);
-  Reader reader = reading([&] { return Reader(checkpoint); });
-  const Hub hub = reading([&] {
-    reader.check_headers();
-    return folder ? read_hub(reader) : Hub();
-  });
   if (folder && options.trainable_only && !hub.adapter) {
     fail(
         "a folder of the trainable parameters alone would load with the others random; name a "
@@ -208,15 +199,27 @@ std::string merge_checkpoint(const Path& checkpoint, const Path& out, const Merg
     fail(other.string(),
          " would make from_pretrained mix a model and an adapter; use another folder");
   }
-  const std::vector<Output> outputs = choose_outputs(reader, hub, options);
+  if (outputs.empty())
+    fail(checkpoint.string(), " has no ", options.trainable_only ? "trainable " : "", "tensors");
   const Path path = folder ? out / hub.weights_file : out;
   if (path.has_parent_path()) make_folder(path.parent_path());
-  const SafetensorsHeader header = write_weights(reader, outputs, path, progress);
+  const SafetensorsHeader header = write_weights(std::move(outputs), path, progress);
   write_configs(hub, out, options);
+  return concat("Merged ", checkpoint.string(), " into ", path.string(), ": ",
+                header.tensors.size(), " tensors, ", format_bytes(header.tensors.back().bytes.end),
+                ".");
+}
 
+std::string merge_checkpoint(const Path& checkpoint, const Path& out, const MergeOptions& options,
+                             const OnProgress& progress) {
+  const bool folder = check_target(checkpoint, out);
+  Reader reader = reading([&] { return Reader(checkpoint); });
+  const Hub hub = reading([&] {
+    reader.check_headers();
+    return folder ? read_hub(reader) : Hub();
+  });
   std::string report =
-      concat("Merged ", checkpoint.string(), " into ", path.string(), ": ", header.tensors.size(),
-             " tensors, ", format_bytes(header.tensors.back().bytes.end), ".");
+      write_merged(checkpoint, choose_outputs(reader, hub, options), hub, out, options, progress);
   if (hub.adapter) report += "\nThe folder is a PEFT adapter, to be loaded on its base model.";
   if (folder && hub.configs.empty()) {
     report += "\nThe model is not one of Transformers', so the folder has no config.json.";
@@ -238,6 +241,24 @@ std::string merge(const Path& folder, const Path& out, const MergeOptions& optio
   } catch (const Damage& damage) {
     fail(damage.what(), advise_on_damage(checkpoint));
   }
+}
+
+std::string merge(const ForeignModel& model, const Path& out, const MergeOptions& options,
+                  const OnProgress& progress) {
+  if (options.dtype) check_choice("dtype", *options.dtype, {"fp32", "bf16", "fp16"});
+  std::vector<Output> outputs;
+  for (const auto& [name, tensor] : model.files.tensors()) {
+    const bool trainable = model.trainable.contains(name);
+    if (options.trainable_only && !trainable) continue;
+    const Source source = source_of(tensor);
+    const bool parameter = trainable || model.frozen.contains(name);
+    outputs.push_back({source, {name}, merged_type(source, parameter, false, options)});
+  }
+  std::string report =
+      write_merged(model.checkpoint, std::move(outputs), {}, out, options, progress);
+  if (is_directory(out) && !exists(out / "config.json"))
+    report += "\nThe checkpoint has no config.json; copy the model's into the folder.";
+  return report;
 }
 
 }  // namespace aliquot

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoint/reader.h"
+#include "io/weight_files.h"
 
 namespace aliquot {
 
@@ -13,6 +16,18 @@ struct MergeOptions {
 /// Streams the model of the newest checkpoint in `folder` to `out`: one file if its name ends in
 /// ".safetensors", and otherwise a Hugging Face folder. Says in a line or two what it wrote.
 std::string merge(const Path& folder, const Path& out, const MergeOptions& options,
+                  const OnProgress& progress);
+
+/// The model in another engine's checkpoint.
+struct ForeignModel {
+  Path checkpoint;
+  WeightFiles files;
+  /// By name. The other tensors are buffers.
+  std::set<std::string> trainable;
+  std::set<std::string> frozen;
+};
+
+std::string merge(const ForeignModel& model, const Path& out, const MergeOptions& options,
                   const OnProgress& progress);
 
 }  // namespace aliquot

@@ -107,11 +107,9 @@ Source source_of(Reader& reader, const std::string& key) {
 }
 
 Source source_of(const WeightFiles::Tensor& tensor) {
-  const TensorType type{tensor.dtype, tensor.shape};
+  const TensorType type{tensor.dtype, tensor.shape, tensor.order};
   return {tensor.name, type, [tensor, width = type.element_bytes()](Range range, void* out) {
-            File::open(tensor.file)
-                .read(Range{range.begin * width, range.end * width}.shifted(tensor.bytes.begin),
-                      out);
+            tensor.read({range.begin * width, range.end * width}, out);
           }};
 }
 

@@ -46,7 +46,7 @@ class Loan {
       sum({part(gradient, range)}, {{gradients.values(), piece.factor}});
     }
     entry_ = shards.store().ledger()->record(
-        Kind::kBuffers, static_cast<int64_t>(master.nbytes()) * (gradient.defined() ? 2 : 1));
+        Kind::kBuffers, static_cast<int64_t>(master.nbytes()) * (gradient.defined() ? 2 : 1), true);
     show_instead(tensor_, binding.weights().unflatten(parameter, master));
     owned_ = true;
     if (!gradient.defined()) return;

@@ -96,7 +96,7 @@ at::Tensor Runtime::gather_whole(int parameter, const std::function<at::Tensor()
   return portion.join(parts);
 }
 
-void Runtime::open() {
+void Runtime::open(const std::optional<std::vector<at::Tensor>>& only) {
   const EngineScope scope;
   Weights& weights = binding_->weights();
   // Ranks that are all here have no update on its way, which would look like an edit.
@@ -115,7 +115,10 @@ void Runtime::open() {
       filled_[parameter] = hash_as_kept(weights, parameter, whole);
     }
   }
-  weights.open();
+  const bool some = only && !server_ && !mesh_->splits_model();
+  std::vector<int> parameters(some ? only->size() : weights.count());
+  for (int i = 0; i < std::ssize(parameters); ++i) parameters[i] = some ? index_of((*only)[i]) : i;
+  weights.open(parameters);
 }
 
 void Runtime::close(bool share) {

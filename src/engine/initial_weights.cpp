@@ -85,7 +85,7 @@ InitialWeights::InitialWeights(const WeightHints& hints, const Blueprint& bluepr
                                const Options& options) try
     : parameters_(blueprint.tensors.size()) {
   Sources files;
-  if (is_checkpoint(*options.weights)) {
+  if (!hints.files && is_checkpoint(*options.weights)) {
     Reader& reader = reader_.emplace(newest_checkpoint(*options.weights));
     reader.check_headers();
     for (const Manifest::Entry& entry : reader.manifest().model) {
@@ -94,7 +94,7 @@ InitialWeights::InitialWeights(const WeightHints& hints, const Blueprint& bluepr
       }
     }
   } else {
-    const WeightFiles opened(*options.weights);
+    const WeightFiles opened = hints.files ? *hints.files : WeightFiles(*options.weights);
     for (const auto& [name, tensor] : opened.tensors()) files[name] = source_of(tensor);
   }
   const auto matches = match_names(hints, files);

@@ -202,7 +202,7 @@ bool Runtime::owns(const at::Tensor& parameter) const {
 
 void Runtime::count_foreign_state(int64_t bytes) {
   foreign_state_ = {};
-  foreign_state_ = shards().store().ledger()->record(Kind::kOptimizer, bytes);
+  foreign_state_ = shards().store().ledger()->record(Kind::kOptimizer, bytes, true);
 }
 
 RankLayout Runtime::layout() const {

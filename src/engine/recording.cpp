@@ -13,6 +13,8 @@ namespace aliquot {
 namespace {
 
 constexpr const char* kRecord = "aliquot.record()";
+/// Every rank is sent all ranks' timelines.
+constexpr size_t kMostEventsInAll = 1'600'000;
 
 /// An operator belongs to the layer of the last weight that was used, and in backward to the layer
 /// that made its node.
@@ -74,16 +76,17 @@ std::function<Footprint()> memory_gauge(const Store& store) {
   };
 }
 
-/// Model state stays where it is, so this rank's part of each layer is there all the time.
+/// Model state stays where it is, so this rank's part of each layer is there all the time. A part
+/// is in many pieces, and is shown as one, in the order of the ranks.
 std::vector<Residence> lasting_residences(const Store& store,
                                           const std::vector<std::string>& layers, double end) {
   const Layout& layout = store.layout();
   std::map<std::string, int64_t> sizes;
-  std::vector<int64_t> starts;
-  starts.reserve(layers.size());
-  for (size_t i = 0; i < layers.size(); ++i)
-    starts.push_back(
-        std::exchange(sizes[layers[i]], sizes[layers[i]] + layout.parameters()[i].numel()));
+  std::vector<std::string> in_order;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (!sizes.contains(layers[i])) in_order.push_back(layers[i]);
+    sizes[layers[i]] += layout.parameters()[i].numel();
+  }
 
   std::vector<Residence> residences;
   const Policy& policy = store.policy();
@@ -91,14 +94,18 @@ std::vector<Residence> lasting_residences(const Store& store,
        {std::pair(Kind::kWeights, policy.weights), std::pair(Kind::kGradients, policy.gradients),
         std::pair(Kind::kOptimizer, policy.optimizer)}) {
     if (policy.locations.of(kind) != Location::kDevice) continue;
+    std::map<std::string, int64_t> held;
     for (int span = 0; span < std::ssize(layout.spans()); ++span) {
       const int parameter = layout.spans()[span].parameter;
-      const Layout::Parameter& entry = layout.parameters()[parameter];
-      const Range held = store.held(placement, span).shifted(starts[parameter] - entry.range.begin);
-      if (held.empty() || (kind != Kind::kWeights && !entry.trainable)) continue;
-      const auto size = static_cast<double>(sizes[layers[parameter]]);
-      residences.push_back({Footprint::kNames.at(static_cast<size_t>(kind)), layers[parameter], 0,
-                            end, held.begin / size, held.end / size});
+      if (kind == Kind::kWeights || layout.parameters()[parameter].trainable)
+        held[layers[parameter]] += store.held(placement, span).size();
+    }
+    for (const std::string& layer : in_order) {
+      if (held[layer] == 0) continue;
+      const double part = static_cast<double>(held[layer]) / static_cast<double>(sizes[layer]);
+      const double from = (1 - part) * store.rank() / std::max(1, layout.ranks() - 1);
+      residences.push_back(
+          {Footprint::kNames.at(static_cast<size_t>(kind)), layer, 0, end, from, from + part});
     }
   }
   return residences;
@@ -131,7 +138,11 @@ Recording::Recording(Runtime& runtime, ReportFiles files)
     if (runtime.mesh()->world().rank() == 0) check_report_files(files_);
   });
   meter_.emplace(shards.store().device());
-  recorder_ = Recorder::start({&shards, layers_of(runtime), memory_gauge(shards.store())});
+  // Only a meter that counts keeps freed pages for the next tensor.
+  if (runtime.keeper() == nullptr) meter_->start();
+  const auto ranks = static_cast<size_t>(runtime.mesh()->world().size());
+  recorder_ = Recorder::start({&shards, layers_of(runtime), memory_gauge(shards.store()),
+                               std::min(Recorder::kMostEvents, kMostEventsInAll / ranks)});
   set_observer(std::make_shared<LayerFollower>(runtime, recorder_));
 }
 

@@ -45,8 +45,9 @@ class Runtime {
   std::vector<at::Tensor> full_state_dict(const NamedTensors& entries);
 
   /// Unless the mesh splits the model or there is a parameter server, these two need not be called
-  /// by the other ranks. Those that `share` merge their writes now.
-  void open();
+  /// by the other ranks, and `only` spares the memory of the parameters that it leaves out. Those
+  /// that `share` merge their writes now.
+  void open(const std::optional<std::vector<at::Tensor>>& only = std::nullopt);
   void close(bool share);
   /// Takes rank 0's buffers, if all ranks offer to.
   void offer_to_share_buffers(const NamedTensors& buffers);

@@ -48,6 +48,8 @@ struct WeightHints {
   /// The model's names that may be missing, and the file's that need no further use.
   std::set<std::string> optional = {};
   std::set<std::string> spent = {};
+  /// Where the tensors lie, if the engine cannot find that out from the path.
+  std::optional<WeightFiles> files = std::nullopt;
 };
 
 struct ModelSpec {

@@ -109,6 +109,8 @@ Hardware hardware_of(const Cluster& cluster, const PlanOptions& options) {
   Cluster& own = hardware.cluster;
   if (hardware.here) hardware.device = device_here();
   const int devices = of_gpus ? 8 : count_devices(hardware.device);
+  if (options.fewest && own.ranks_per_host == 0 && hardware.device.is_cpu())
+    fail<OptionError>("fewest on a CPU needs ranks_per_host, the most that one host takes");
   if (own.ranks == 0) own.ranks = of_gpus ? 1 : devices;
   if (own.ranks_per_host == 0) own.ranks_per_host = hardware.device.is_cpu() ? own.ranks : devices;
 

@@ -183,9 +183,12 @@ StepPrediction Position::add_memory(Cost& cost, const Options& options, const Po
   cost.outcome = &outcome(options);
   const Simulator::Outcome& one = *cost.outcome;
 
-  const int64_t in_flight = std::min(whole_passes_in_flight(division_.schedule, division_.shape,
-                                                            division_.micro_batches)[position_],
-                                     division_.micro_batches);
+  // A step of few micro-batches never fills the schedule. One between its halves counts twice.
+  const bool halves = division_.schedule == Schedule::kZeroBubble && position_ > 0;
+  const int64_t in_flight =
+      std::min(whole_passes_in_flight(division_.schedule, division_.shape,
+                                      division_.micro_batches)[position_],
+               halves ? 2 * division_.micro_batches - 1 : division_.micro_batches);
   Footprint peak = cost.lasting;
   peak[Kind::kActivations] = one.peak + (in_flight - 1) * one.carried;
   // Copies on their way are at most what is swapped, and keeping all would take no more.
@@ -213,7 +216,8 @@ Position::Cost Position::cost(const Options& options) {
   // What each forward pass and each backward pass moves beside its operators.
   std::array<Load, 2> beside{};
   const auto gathering = [&](double bytes) {
-    return exchanging(bytes) + Load{.memory = hosts_.ranks() > 1 ? 2 * bytes : 0};
+    // A CPU copies what it has received once more.
+    return exchanging(bytes) + Load{.memory = hosts_.ranks() > 1 ? (on_cpu ? 2 : 1) * bytes : 0};
   };
   const bool fetched = !setting().shared_memory || policy.locations.weights != Location::kDevice;
   for (size_t way = 0; way < 2 && policy.weights == Placement::kSharded && fetched; ++way)

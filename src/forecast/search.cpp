@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/error.h"
+#include "comm/sequencer.h"
 #include "engine/arrange.h"
 
 namespace aliquot {
@@ -81,6 +82,7 @@ const StagePlan& LayoutSearch::cuts(const Options& options) {
 }
 
 Division LayoutSearch::divide(const Hardware& hardware, const Options& options) {
+  check_interrupt();
   Hosts hosts = hardware.hosts();
   Grid grid = make_grid(options, hosts.ranks());
   grid.seat_by(hosts);
@@ -115,7 +117,13 @@ std::vector<Options> LayoutSearch::divisions(const Hardware& hardware) {
         const Options options = base(hardware, pipeline, tensor);
         splits(options);
         cuts(options);
-        found.push_back(options);
+        const int64_t rows = options_.micro_batch * (ranks / tensor / pipeline);
+        if (options_.batch.value_or(rows) % rows == 0) {
+          found.push_back(options);
+        } else {
+          notes_.insert(concat("layouts whose data-parallel ranks cannot share batch=",
+                               *options_.batch, " equally are left out"));
+        }
       } catch (const OptionError& error) {
         // Only the first is worth saying, as larger degrees fail for the same reason.
         if (pipeline <= 2 && tensor <= 2) notes_.insert(error.what());
@@ -176,6 +184,12 @@ std::vector<Forecast> LayoutSearch::layouts(const Hardware& hardware) {
       if (simplest && best != estimates.begin())
         found.push_back(forecaster.forecast(tried.front()));
     }
+  }
+  if (found.empty()) {
+    fail<OptionError>(
+        "no layout on ", hardware.cluster.ranks,
+        " ranks gives each data-parallel rank an equal share of batch=", options_.batch.value_or(0),
+        "; use a multiple of ", options_.micro_batch * hardware.cluster.ranks);
   }
   std::ranges::stable_sort(found, is_better);
   return found;

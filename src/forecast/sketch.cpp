@@ -284,6 +284,8 @@ Sketch sketch_model(const ModelSource& source, const Hardware& hardware, int mom
   const c10::InferenceMode ordinary(false);
   const c10::AutoGradMode with_gradients(true);
   const Blanks blanks(source.forget_error);
+  Undo::is_spared = is_large;
+  const auto undone = c10::make_scope_exit([] { Undo::is_spared = nullptr; });
   const Intercepted users_code;
   Sketch sketch{source.build(), {}};
   sketch.model.optimizers = {{"AdamW", {}}};

@@ -1,5 +1,7 @@
 #include "graph/observer.h"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <mutex>
 
@@ -15,7 +17,11 @@ struct ObserverSlot {
 };
 
 ObserverSlot& observer_slot() {
-  static auto* const kSlot = new ObserverSlot();
+  static auto* const kSlot = [] {
+    // A DataLoader's worker may find the observer's locks held for good.
+    ::pthread_atfork(nullptr, nullptr, [] { any_observer = false; });
+    return new ObserverSlot();
+  }();
   return *kSlot;
 }
 

@@ -276,7 +276,7 @@ void Weights::drop_draft(int parameter) {
   Slot& slot = slots_[parameter];
   if (!slot.draft) return;
   if (std::exchange(slot.held, false)) unpin(parameter);
-  if (is_open()) {
+  if (slot.opened) {
     slot.draft->shown.tensor.copy_(read_shards(parameter));
     slot.draft->rest = {};
     slot.draft->edit = Edit::kNone;
@@ -287,25 +287,27 @@ void Weights::drop_draft(int parameter) {
   show_shards(parameter);
 }
 
-void Weights::open() {
-  if (open_ == 0) {
-    for (int parameter = 0; parameter < count(); ++parameter) {
-      if (form(parameter).numel() > 0) draft(parameter, Edit::kNone);
-    }
-    for (int parameter = 0; parameter < count(); ++parameter) {
-      const bool was_used = used(parameter);
-      if (form(parameter).numel() > 0) pin(parameter);
-      slots_[parameter].used = was_used;
-    }
+void Weights::open(const std::vector<int>& parameters) {
+  const auto is_shut = [&](int parameter) {
+    return form(parameter).numel() > 0 && !slots_[parameter].opened;
+  };
+  for (const int parameter : parameters) {
+    if (is_shut(parameter)) draft(parameter, Edit::kNone);
+  }
+  for (const int parameter : parameters) {
+    if (!is_shut(parameter)) continue;
+    const bool was_used = used(parameter);
+    pin(parameter);
+    slots_[parameter].used = was_used;
+    slots_[parameter].opened = true;
   }
   ++open_;
 }
 
 void Weights::close() {
-  if (open_ == 1) {
-    for (int parameter = 0; parameter < count(); ++parameter) {
-      if (form(parameter).numel() > 0) unpin(parameter);
-    }
+  for (int parameter = 0; open_ == 1 && parameter < count(); ++parameter) {
+    if (slots_[parameter].opened) unpin(parameter);
+    slots_[parameter].opened = false;
   }
   --open_;
 }
@@ -369,7 +371,7 @@ void Weights::notice_raw_edits() {
     } else if (slot.draft && slot.draft->edit == Edit::kNone) {
       if (!same_bits(slot.draft->shown.tensor, read_shards(parameter))) {
         slot.draft->edit = Edit::kAny;
-      } else if (!is_open()) {
+      } else if (!slot.opened) {
         drop_draft(parameter);
       }
     }

@@ -89,8 +89,9 @@ class Weights {
   void drop_draft(int parameter);
   int64_t draft_bytes() const { return draft_bytes_; }
 
-  /// While open, every parameter is whole, unlocked and private. Nests.
-  void open();
+  /// While open, `parameters` are whole, unlocked and private. Nests, and the last to close closes
+  /// all.
+  void open(const std::vector<int>& parameters);
   void close();
   bool is_open() const { return open_ > 0; }
 
@@ -132,6 +133,7 @@ class Weights {
     std::unique_ptr<Draft> draft = nullptr;
     int pins = 0;
     bool held = false;
+    bool opened = false;
     bool fetched = false;
     bool used = false;
   };

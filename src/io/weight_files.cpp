@@ -42,6 +42,24 @@ Path choose_file(const Path& folder) {
 
 }  // namespace
 
+void WeightFiles::Tensor::read(Range bytes, void* out) const {
+  int64_t start = 0;
+  for (const Piece& piece : pieces) {
+    const Range own{std::max(bytes.begin, start), std::min(bytes.end, start + piece.bytes.size())};
+    if (own.begin < own.end) {
+      File::open(piece.file)
+          .read(own.shifted(piece.bytes.begin - start),
+                static_cast<std::byte*>(out) + (own.begin - bytes.begin));
+    }
+    start += piece.bytes.size();
+  }
+  if (start < bytes.end) fail("the files have only ", start, " bytes of '", name, "'");
+}
+
+WeightFiles::WeightFiles(const std::vector<Tensor>& tensors) {
+  for (const Tensor& tensor : tensors) tensors_.emplace(tensor.name, tensor);
+}
+
 WeightFiles::WeightFiles(const Path& path) {
   std::error_code error;
   if (!std::filesystem::exists(path, error) && !error) {
@@ -55,9 +73,11 @@ WeightFiles::WeightFiles(const Path& path) {
 void WeightFiles::add_file(const Path& path) {
   const File file = File::open(path);
   for (auto& tensor : parse_header(read_header_bytes(file), file.size(), path).tensors) {
-    const auto [entry, fresh] = tensors_.try_emplace(tensor.name, Tensor{tensor, path});
+    const auto [entry, fresh] = tensors_.try_emplace(
+        tensor.name, Tensor{tensor.name, tensor.dtype, tensor.shape, {{path, tensor.bytes}}});
     if (fresh) continue;
-    fail("'", tensor.name, "' is in both ", entry->second.file.string(), " and ", path.string());
+    fail("'", tensor.name, "' is in both ", entry->second.pieces.front().file.string(), " and ",
+         path.string());
   }
 }
 

@@ -49,11 +49,15 @@ std::shared_ptr<void> Recorder::hold(const void* model, const char* buffer, int 
   if (!recorder) return nullptr;
   const std::lock_guard lock(recorder->mutex_);
   std::vector<Residence>& residences = recorder->timeline_.residences;
-  if (recorder->subject_.model != model || residences.size() >= kMostEvents) return nullptr;
+  if (recorder->subject_.model != model || residences.size() >= recorder->subject_.most_events)
+    return nullptr;
   residences.push_back({buffer, recorder->subject_.layers[parameter], recorder->now(), HUGE_VAL});
   return {nullptr, [recorder, index = residences.size() - 1](void*) {
             const std::lock_guard ending(recorder->mutex_);
-            if (!recorder->finished_) recorder->timeline_.residences[index].end = recorder->now();
+            if (recorder->finished_) return;
+            // Once the buffer has gone, its bytes would be taken for activations.
+            recorder->sample(recorder->timeline_.residences[index].end = recorder->now(),
+                             [&] { return recorder->last_cause_; });
           }};
 }
 
@@ -78,7 +82,7 @@ void Recorder::add_phase(Lane lane, Activity activity, double begin, std::string
   }
   const int thread =
       threads_.try_emplace(std::this_thread::get_id(), std::ssize(threads_)).first->second;
-  if (timeline_.intervals.size() < kMostEvents)
+  if (timeline_.intervals.size() < subject_.most_events)
     timeline_.intervals.push_back({lane, activity, begin, end, std::move(name), thread});
 }
 
@@ -94,7 +98,7 @@ void Recorder::add_operator(double begin, const std::string& layer, bool backwar
     last->end = end;
   } else {
     last_cause_ = describe_moment(layer, backward);
-    if (intervals.size() < kMostEvents) {
+    if (intervals.size() < subject_.most_events) {
       begin = last != nullptr ? std::max(begin, last->end) : begin;
       last_layer_ = intervals.size();
       intervals.push_back({Lane::kLayers, activity, begin, end, layer});
@@ -105,7 +109,7 @@ void Recorder::add_operator(double begin, const std::string& layer, bool backwar
 
 bool Recorder::is_full() const {
   const std::lock_guard lock(mutex_);
-  return std::max(timeline_.intervals.size(), timeline_.residences.size()) >= kMostEvents;
+  return std::max(timeline_.intervals.size(), timeline_.residences.size()) >= subject_.most_events;
 }
 
 RankTimeline Recorder::finish() {

@@ -15,7 +15,6 @@ namespace aliquot {
 /// Takes down one rank's timeline. A process has one at a time. Thread-safe.
 class Recorder {
  public:
-  /// Past this many of either it keeps no more intervals or residences. The peak stays exact.
   static constexpr size_t kMostEvents = 200'000;
 
   /// Whatever stands for the model in `hold`, and its layers by parameter.
@@ -24,6 +23,8 @@ class Recorder {
     std::vector<std::string> layers;
     /// The most that was held since it was last called.
     std::function<Footprint()> take_peak;
+    /// Past this many of either it keeps no more intervals or residences, but follows the peak.
+    size_t most_events = kMostEvents;
   };
 
   /// It is current until `finish`. Throws if another is.

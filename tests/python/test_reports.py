@@ -92,15 +92,13 @@ def test_a_run_shows_each_ranks_memory_and_time(tmp_path):
     assert own.by_kind["activations"] == pytest.approx(3 * ROWS * 16 * WIDTH * 4, rel=0.1)
 
     page = check_page(tmp_path / "run.html")
-    for expected in ("Rank 0 peaks", "Rank 1 peaks", "gathered: first", "weights: 100% of"):
-        assert (expected in page.text) == ("100%" not in expected)
+    for expected in ("Rank 0 peaks", "Rank 1 peaks", "gathered: first"):
+        assert expected in page.text
+    assert f"weights: 100% of {NAME[:8]}" not in page.text
     names = read_trace(tmp_path / "run.json")
     layers = [name for name in dict.fromkeys(names["rank 1", "compute"]) if " of " in name]
-    assert [name.split(" of ")[1] for name in layers] == ["first", NAME, "last"] + [
-        "last",
-        NAME,
-        "first",
-    ]
+    forward = ["first", NAME, "last"]
+    assert [name.split(" of ")[1] for name in layers] == forward + forward[::-1]
     assert {"gather", "reduce", "wait", "update"} <= set(names["rank 1", "engine and waiting"])
     assert {"gather", "sum"} <= set(names["rank 1", "communication"])
 
