@@ -56,17 +56,26 @@ Position::Position(const Division& division, int position)
     weight_bytes_ += static_cast<double>(unit.bytes());
     gradient_bytes_ += static_cast<double>(unit.trainable ? unit.bytes() : 0);
   }
-  count_fetches();
   copies_ = combining_copies();
 }
 
 // The first pass teaches the order.
-void Position::count_fetches() {
+const Position::Fetched& Position::fetched(const Options& options) {
+  const bool recomputing = treatment_of(options).recompute;
+  const auto [entry, fresh] = fetched_.try_emplace(recomputing);
+  Fetched& bytes = entry->second;
+  if (!fresh) return bytes;
+  // By the forward call whose backward needs them. A sum is fetched again, and not computed.
+  std::map<int, std::vector<int>> all_replays;
+  const std::vector<int>& calls = pass(recomputing).calls;
+  for (const auto [op, wanted_by] : outcome(options).replayed) {
+    if (division_.shares.summed_forward[calls[op]] == 0)
+      all_replays[calls[wanted_by]].push_back(calls[op]);
+  }
   bool backward = false;
   FetchOrder order(
       layout_, gather_budget(layout_),
-      [&](int unit) { fetched_bytes_.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); },
-      [](int) {});
+      [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
   const auto use = [&](int call) {
     const std::vector<int>& parameters = division_.sketch.calls[call].parameters;
     for (const int parameter : parameters) {
@@ -75,8 +84,9 @@ void Position::count_fetches() {
     }
     for (const int parameter : parameters) order.unpin(parameter);
   };
-  for (int pass = 0; pass < 2; ++pass) {
-    fetched_bytes_ = {};
+  for (int round = 0; round < 2; ++round) {
+    bytes = {};
+    auto replays = all_replays;
     backward = false;
     for (const StageWork* stage : stages_) {
       for (int64_t call = stage->calls.begin; call < stage->calls.end; ++call)
@@ -84,10 +94,15 @@ void Position::count_fetches() {
     }
     backward = true;
     for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
-      std::ranges::for_each((*stage)->backward_calls, use);
+      for (const int call : (*stage)->backward_calls) {
+        if (const auto again = replays.extract(division_.sketch.calls[call].origin))
+          std::ranges::for_each(again.mapped(), use);
+        use(call);
+      }
       order.clear();
     }
   }
+  return bytes;
 }
 
 // Each byte crosses to each other host once, and reaches each other rank there once.
@@ -174,8 +189,9 @@ StepPrediction Position::add_memory(Cost& cost, const Options& options, const Po
   const Sketch& sketch = division_.sketch;
   const bool on_cpu = division_.hardware.device.is_cpu();
   const Treatment treatment = treatment_of(options);
+  const auto [in_forward, in_backward] = fetched(options);
   const StepShape shape{division_.micro_batches,
-                        (fetched_bytes_[0] + fetched_bytes_[1]) / std::max(1.0, weight_bytes_)};
+                        (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
       predict_step(layout_, policy, 0, sketch.blueprint.moments, setting(), shape);
   cost.lasting = state_option(layout_, policy, 0, step, treatment.swap && on_cpu, false).bytes;
@@ -183,14 +199,19 @@ StepPrediction Position::add_memory(Cost& cost, const Options& options, const Po
   cost.outcome = &outcome(options);
   const Simulator::Outcome& one = *cost.outcome;
 
-  // A step of few micro-batches never fills the schedule. One between its halves counts twice.
-  const bool halves = division_.schedule == Schedule::kZeroBubble && position_ > 0;
-  const int64_t in_flight =
-      std::min(whole_passes_in_flight(division_.schedule, division_.shape,
-                                      division_.micro_batches)[position_],
-               halves ? 2 * division_.micro_batches - 1 : division_.micro_batches);
+  // Zero-bubble has 1F1B's passes in flight, and more that are between their halves.
+  const auto held_under = [&](Schedule schedule) {
+    const int64_t passes =
+        passes_in_flight(schedule, division_.shape, division_.micro_batches)[position_];
+    return std::min((passes + division_.shape.chunks - 1) / division_.shape.chunks,
+                    division_.micro_batches);
+  };
+  const bool halves = division_.schedule == Schedule::kZeroBubble;
+  const int64_t in_flight = held_under(halves ? Schedule::k1F1B : division_.schedule);
+  const int64_t halfway = held_under(division_.schedule) - in_flight;
   Footprint peak = cost.lasting;
-  peak[Kind::kActivations] = one.peak + (in_flight - 1) * one.carried;
+  peak[Kind::kActivations] =
+      one.peak + (in_flight - 1) * one.carried + halfway * stages_.front()->halfway_bytes;
   // Copies on their way are at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] += std::min(one.swapped, kUnplannedRoom) / 2;
   const auto forward = std::ranges::find(one.forward, one.peak);
@@ -219,9 +240,9 @@ Position::Cost Position::cost(const Options& options) {
     // A CPU copies what it has received once more.
     return exchanging(bytes) + Load{.memory = hosts_.ranks() > 1 ? (on_cpu ? 2 : 1) * bytes : 0};
   };
-  const bool fetched = !setting().shared_memory || policy.locations.weights != Location::kDevice;
-  for (size_t way = 0; way < 2 && policy.weights == Placement::kSharded && fetched; ++way)
-    beside.at(way) = gathering(fetched_bytes_.at(way));
+  const bool fetching = !setting().shared_memory || policy.locations.weights != Location::kDevice;
+  for (size_t way = 0; way < 2 && policy.weights == Placement::kSharded && fetching; ++way)
+    beside.at(way) = gathering(fetched(options).at(way));
   const auto in_passes = [&](const TierTraffic& traffic) {
     return static_cast<double>(traffic.read + traffic.written - traffic.in_update) / passes;
   };
@@ -236,8 +257,8 @@ Position::Cost Position::cost(const Options& options) {
   beside[1] += local ? Load{.memory = 3 * gradient_bytes_} : summing;
 
   double refetched = 0;
-  for (const int op : cost.outcome->replayed)
-    refetched += static_cast<double>(division_.shares.summed_forward[cost.pass->calls[op]]);
+  for (const Simulator::Replay& replay : cost.outcome->replayed)
+    refetched += static_cast<double>(division_.shares.summed_forward[cost.pass->calls[replay.op]]);
   const Load swapping = Load{.host = on_cpu ? 0.0 : 2, .disk = on_cpu ? 2.0 : 0} *
                         static_cast<double>(cost.outcome->swapped);
   cost.load = (beside[0] + beside[1] + swapping) * passes;

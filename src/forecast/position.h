@@ -65,9 +65,12 @@ class Position {
   Cost cost(const Options& options);
 
  private:
+  /// Where weights are fetched: the bytes of a forward pass, and of its backward pass.
+  using Fetched = std::array<double, 2>;
+
   const RankPass& pass(bool recomputing);
   const Simulator::Outcome& outcome(const Options& options);
-  void count_fetches();
+  const Fetched& fetched(const Options& options);
   RankSetting setting() const;
   StepPrediction add_memory(Cost& cost, const Options& options, const Policy& policy);
 
@@ -90,10 +93,10 @@ class Position {
   /// Bytes of the whole units: all, and those that are trained.
   double weight_bytes_ = 0;
   double gradient_bytes_ = 0;
-  /// Where weights are fetched: by a forward pass, and by its backward pass.
-  std::array<double, 2> fetched_bytes_ = {};
   Load copies_;
+  /// These two by whether it recomputes.
   std::map<bool, RankPass> passes_;
+  std::map<bool, Fetched> fetched_;
   std::map<std::pair<bool, bool>, Simulator::Outcome> outcomes_;
 };
 

@@ -70,6 +70,51 @@ int64_t scaled_bytes(int64_t bytes, double share) {
   return std::llround(static_cast<double>(bytes) * share);
 }
 
+/// A stage that hands on a split value makes whole all those that the program still has.
+int64_t gathered_at_end(const Sketch& sketch, const Shares& shares, const StageWork& stage) {
+  const auto is_split = [&](int value) { return shares.values[value] < 1; };
+  if (std::ranges::none_of(stage.offered, is_split)) return 0;
+  int64_t bytes = 0;
+  for (int64_t call = stage.calls.begin; call < stage.calls.end; ++call) {
+    for (const int value : sketch.trace.operators[call].makes) {
+      const Trace::Value& made = sketch.trace.values[value];
+      bytes += is_split(value) && made.freed > stage.calls.end ? made.bytes : 0;
+    }
+  }
+  return bytes;
+}
+
+/// What tensor-parallel ranks exchange for the gradient of `value`, which `call` is its stage's
+/// first to read, beyond what they would with no cut.
+int64_t summed_for_received(const Sketch& sketch, const Shares& shares, int call, int value) {
+  const int64_t bytes = sketch.trace.values[value].bytes;
+  if (shares.values[value] < 1) return bytes / 2;
+  const bool shared_a_sum = shares.calls[call] < 1 && shares.summed_forward[call] == 0 &&
+                            shares.summed_backward[call] == 0;
+  return shared_a_sum ? bytes : 0;
+}
+
+bool makes_weights_gradient(const Sketch& sketch, int call) {
+  return std::ranges::any_of(sketch.trace.operators[call].makes,
+                             [&](int value) { return sketch.values[value].gradient_of >= 0; });
+}
+
+int64_t held_halfway(const Sketch& sketch, const Shares& shares, const StageWork& stage) {
+  std::set<int> values;
+  for (const int call : stage.backward_calls) {
+    const bool of_product = sketch.calls[sketch.calls[call].origin].summed_parameter >= 0;
+    if (!of_product || !makes_weights_gradient(sketch, call)) continue;
+    const std::vector<int>& reads = sketch.trace.operators[call].reads;
+    values.insert(reads.begin(), reads.end());
+  }
+  int64_t bytes = 0;
+  for (const int value : values) {
+    if (sketch.values[value].maker >= 0 && sketch.values[value].gradient_of < 0)
+      bytes += scaled_bytes(sketch.trace.values[value].bytes, shares.values[value]);
+  }
+  return bytes;
+}
+
 class PassWriter {
  public:
   PassWriter(const Sketch& sketch, const Shares& shares) : sketch_(sketch), shares_(shares) {}
@@ -234,9 +279,8 @@ std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& sh
     StageWork& own = stages[stage];
     const double seconds = traced.seconds * shares.calls[call];
     if (call >= sketch.forward_calls) {
-      const auto is_gradient = [&](int value) { return sketch.values[value].gradient_of >= 0; };
-      (std::ranges::any_of(traced.makes, is_gradient) ? own.seconds.backward_weight
-                                                      : own.seconds.backward_input) += seconds;
+      (makes_weights_gradient(sketch, call) ? own.seconds.backward_weight
+                                            : own.seconds.backward_input) += seconds;
       own.backward_calls.push_back(call);
       continue;
     }
@@ -252,8 +296,14 @@ std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& sh
       if (before == stage) continue;
       if (before == 0) stages[from].offered.push_back(value);
       stages[from].sent[stage] += sketch.trace.values[value].bytes;
-      if (read.differentiable) own.sent[from] += sketch.trace.values[value].bytes;
+      if (!read.differentiable) continue;
+      own.sent[from] += sketch.trace.values[value].bytes;
+      own.summed_backward += summed_for_received(sketch, shares, call, value);
     }
+  }
+  for (StageWork& stage : stages) {
+    stage.summed_forward += gathered_at_end(sketch, shares, stage) / 2;
+    stage.halfway_bytes = held_halfway(sketch, shares, stage);
   }
   return stages;
 }

@@ -16,10 +16,13 @@ struct StageWork {
   PassTimes seconds = {0, 0, 0};
   /// By the stage that they go to: activations, or gradients.
   std::map<int, int64_t> sent = {};
-  /// Among tensor-parallel ranks: bytes, and how many sums.
+  /// Among tensor-parallel ranks: bytes, of which those that are gathered count half, and how many
+  /// sums.
   int64_t summed_forward = 0;
   int64_t summed_backward = 0;
   int sums = 0;
+  /// What it holds between the halves of its backward pass: its products' inputs and gradients.
+  int64_t halfway_bytes = 0;
   /// What it makes for later stages, and keeps until its backward pass.
   std::vector<int> offered = {};
 };

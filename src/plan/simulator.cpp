@@ -152,7 +152,7 @@ void Simulator::replay(int value, int op) {
     peak = std::max(peak,
                     trace_.operators[op].backward_start + extra_ + passing + traced.working_bytes);
     outcome_.seconds += kSecondsToStartAnything + traced.seconds;
-    outcome_.replayed.push_back(maker);
+    outcome_.replayed.push_back({maker, op});
     for (const int input : traced.reads) {
       const auto found = readers.find(input);
       if (found != readers.end() && --found->second == 0) passing -= trace_.values[input].bytes;

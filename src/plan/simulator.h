@@ -10,6 +10,12 @@ namespace aliquot {
 /// ways. It follows the rules of src/activations, with copies that take no time to finish.
 class Simulator {
  public:
+  struct Replay {
+    int op = 0;
+    /// The operator whose backward needs it.
+    int wanted_by = 0;
+  };
+
   struct Outcome {
     int64_t peak = 0;
     /// What stays in memory for these operators while later ones run.
@@ -23,7 +29,7 @@ class Simulator {
     std::vector<int64_t> forward = {};
     std::vector<int64_t> backward = {};
     /// The operators that run again.
-    std::vector<int> replayed = {};
+    std::vector<Replay> replayed = {};
   };
 
   /// `trace` must outlive it. `bandwidth` is the tier's, in bytes a second.

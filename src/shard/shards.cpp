@@ -138,11 +138,12 @@ Sequencer::Ticket Shards::contribute(const Contribution& contribution,
 Sequencer::Ticket Shards::start_fetch(int unit, at::Tensor into) {
   Note asking = note(
       kRead, encode(Read{.unit = unit, .end = layout().units()[unit].size, .version = version_}));
-  // Served together, a host's ranks share the bytes that cross, and both ways of a link are busy.
+  // Served together, a host's ranks share the bytes that cross, both ways of a link are busy, and a
+  // disk is read once.
   const Policy& policy = store_.policy();
-  if (channel_.hosts().count() > 1 && !policy.host_copy && !policy.served) {
-    asking.kind = NoteKind::kCommon;
-  }
+  const bool crosses = channel_.hosts().count() > 1 && !policy.host_copy;
+  const bool from_disk = channel_.size() > 1 && policy.locations.weights == Location::kDisk;
+  if ((crosses || from_disk) && !policy.served) asking.kind = NoteKind::kCommon;
   return channel_.sequencer().request(std::move(asking), attach({std::move(into)}));
 }
 
