@@ -37,6 +37,11 @@ struct BlankPages {
   size_t bytes;
 };
 
+void unmap_pages(void* context) {
+  const std::unique_ptr<BlankPages> pages(static_cast<BlankPages*>(context));
+  ::munmap(pages->data, pages->bytes);
+}
+
 bool any_large(Arguments arguments) {
   bool found = false;
   for_each_tensor(arguments,
@@ -86,6 +91,10 @@ bool is_large(const at::Tensor& tensor) {
              : tensor.numel() * tensor.element_size() > kMostRealBytes;
 }
 
+bool is_blank(const at::Tensor& tensor) {
+  return tensor.storage().data_ptr().get_deleter() == &unmap_pages;
+}
+
 c10::Storage blank_storage(int64_t bytes) {
   const auto length = static_cast<size_t>(std::max<int64_t>(bytes, 1));
   void* data = ::mmap(nullptr, length, PROT_READ | PROT_WRITE,
@@ -95,12 +104,8 @@ c10::Storage blank_storage(int64_t bytes) {
          format_bytes(bytes), " more of them: ", system_message(), "; see ulimit -v and ",
          "vm.overcommit_memory");
   }
-  const auto unmap = [](void* context) {
-    const std::unique_ptr<BlankPages> pages(static_cast<BlankPages*>(context));
-    ::munmap(pages->data, pages->bytes);
-  };
   c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
-                       c10::DataPtr(data, new BlankPages{data, length}, unmap, at::kCPU),
+                       c10::DataPtr(data, new BlankPages{data, length}, unmap_pages, at::kCPU),
                        c10::GetCPUAllocator(), true);
   this_threads_storages.push_back(storage.getWeakStorageImpl());
   return storage;

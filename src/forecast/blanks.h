@@ -13,6 +13,8 @@
 namespace aliquot {
 
 bool is_large(const at::Tensor& tensor);
+/// As is each result of a skipped call, however small.
+bool is_blank(const at::Tensor& tensor);
 c10::Storage blank_storage(int64_t bytes);
 at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type);
 

@@ -72,7 +72,7 @@ class Sketcher final : public Diversion {
   }
 
  private:
-  /// Lets go of a large tensor, so that the trace shows when the program does.
+  /// Lets go of a large or blank tensor, so that the trace shows when the program does.
   class Hooks final : public torch::autograd::SavedVariableHooks {
    public:
     explicit Hooks(Sketcher& sketcher) : sketcher_(sketcher) {}
@@ -85,7 +85,7 @@ class Sketcher final : public Diversion {
 
     void file() {
       sketcher_.tracer_.save(tensor_);
-      if (!is_large(tensor_)) return;
+      if (!is_large(tensor_) && !is_blank(tensor_)) return;
       value_ = sketcher_.tracer_.number_of(tensor_);
       bytes_ = static_cast<int64_t>(tensor_.storage().nbytes());
       tensor_ = outline_of(tensor_);
