@@ -51,7 +51,8 @@ def gpt2(scale: int) -> Built:
     import transformers
 
     sizes = {"vocab_size": 1024 * scale, "n_embd": 64 * scale, "n_layer": 4, "n_head": 4}
-    config = transformers.GPT2Config(**sizes, n_positions=256, use_cache=False)
+    sizes |= {"n_positions": 256, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(**sizes, use_cache=False)
     tokens = torch.randint(config.vocab_size, (2, 64 * scale))
     return transformers.GPT2LMHeadModel(config), (next_word, tokens)
 

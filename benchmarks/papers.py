@@ -41,10 +41,8 @@ def largest() -> None:
 
 
 def gpipe() -> None:
-    config = transformers.GPT2Config(
-        vocab_size=32_000, n_embd=2048, n_layer=48, n_head=32, use_cache=False
-    )
-    config.bos_token_id = config.eos_token_id = 0
+    sizes = {"vocab_size": 32_000, "n_embd": 2048, "n_layer": 48, "n_head": 32}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
 
     def seconds(stages: int, count: int, **cluster: Any) -> float:
         plan = aliquot.plan(

@@ -69,6 +69,8 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
       const auto start = Clock::now();
       task();
       synchronize(hardware.device);
+      // Ranks that exchange gradients or activations go at the slowest's pace.
+      together.arrive_and_wait();
       each = Seconds(Clock::now() - start).count();
     }
     std::sort(seconds.begin() + 1, seconds.end());
