@@ -88,7 +88,7 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("unet", {"stage": 2, "offload": "optimizer-disk"}),
     ("unet", {"pipeline": 2, "batch": 4}),
 ]
-PLAIN = {"precision": "fp32", "stage": 3, "pipeline": 1, "tensor": 1}
+PLAIN: dict[str, Any] = {"precision": "fp32", "stage": 3, "pipeline": 1, "tensor": 1}
 PLAIN |= {"offload": "none", "activations": "keep"}
 
 
