@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
 import sys
 
 from . import _figures
@@ -87,6 +88,10 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _as_flag(keyword: re.Match[str]) -> str:
+    return "--" + keyword[0].replace("_", "-")
+
+
 def _run(arguments: argparse.Namespace) -> bytes:
     given = vars(arguments)
     options = {name: given[name] for name in (*CLUSTER, *SETTINGS, "largest", "report", "trace")}
@@ -98,6 +103,11 @@ def _run(arguments: argparse.Namespace) -> bytes:
             raise OptionError("give MODEL or --parameters, and not both")
         model = _figures.count("parameters", arguments.parameters)
     # What the model's own code prints must not end up in the JSON.
-    with contextlib.redirect_stdout(sys.stderr):
-        made = plan(model, **options)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            made = plan(model, **options)
+    except OptionError as error:
+        keywords = "|".join(name for name in options if "_" in name)
+        text = re.sub(rf"(?<![\w/'])({keywords})\b", _as_flag, str(error))
+        raise OptionError(text) from None
     return (made.json if arguments.json else made.text).encode()

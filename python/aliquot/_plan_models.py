@@ -102,6 +102,8 @@ def _read_config(place: str) -> Any:
     path = Path(place) / "config.json" if os.path.isdir(place) else Path(place)
     if os.path.exists(place) or place.endswith((".json", ".py")):
         return _read_config_file(path)
+    if re.fullmatch(r"[\d.,_ ]+[A-Za-z]*", place):
+        raise OptionError(f"{place!r} is not a count such as 7.5B, 350M or 7.5e9")
     try:
         return _transformers().AutoConfig.from_pretrained(place, trust_remote_code=False)
     except (OSError, ValueError) as error:

@@ -73,8 +73,11 @@ void check_choice(std::string_view option, const std::string& value,
   std::vector<std::string> quoted;
   quoted.reserve(choices.size());
   for (const auto& choice : choices) quoted.push_back(concat('"', choice, '"'));
+  const auto longer = std::find_if(choices.begin(), choices.end(),
+                                   [&](const auto& each) { return each.starts_with(value); });
   fail<OptionError>(option, "=\"", value, "\" is not one of ", join_words(quoted, "or"),
-                    "; the nearest is \"", nearest(value, choices), '"');
+                    "; the nearest is \"",
+                    longer != choices.end() ? *longer : nearest(value, choices), '"');
 }
 
 void notice(const std::string& text) {

@@ -200,7 +200,7 @@ std::string table_of(const Plan& plan) {
   return above + (hidden > 0 ? concat("\n(and ", hidden, " more in the JSON)\n") : "\n");
 }
 
-std::string advice_of(const Forecast& best) {
+std::string advice_of(const Forecast& best, const Premises& premises) {
   std::string text = best.fits ? "# The quickest that fits. "
                                : "# No layout fits; this takes the least of a device. ";
   text += concat("Its peak is ", format_bytes(best.peak.bytes), ", in ", printable(best.peak.cause),
@@ -209,12 +209,16 @@ std::string advice_of(const Forecast& best) {
     std::vector<std::string> places;
     if (best.host_bytes > 0) places.push_back(format_bytes(best.host_bytes) + " on its host");
     if (best.disk_bytes > 0) places.push_back(format_bytes(best.disk_bytes) + " on the disk");
-    text += concat("# A rank also keeps ", join_words(places, "and"), ".\n");
+    const bool too_much = !best.fits && best.peak.bytes + premises.overhead_bytes <=
+                                            premises.hardware.cluster.device_memory;
+    text += concat("# A rank also keeps ", join_words(places, "and"),
+                   too_much ? ", which is more than there is room for.\n" : ".\n");
   }
   if (best.micro_batches > 1 || best.options.pipeline > 1) {
     text += concat("# Give aliquot.train_step ", counted(best.micro_batches, "micro-batch"),
-                   " of this rank's part of the data, one of ", best.data_size,
-                   "; see aliquot.layout.\n");
+                   best.data_size == 1 ? ", the same on every rank.\n"
+                                       : concat(" of this rank's part of the data, one of ",
+                                                best.data_size, "; see aliquot.layout.\n"));
   }
   return text + best.call;
 }
@@ -235,7 +239,7 @@ void present(Plan& plan, const Premises& premises) {
   plan.text = premises.finding.empty() ? "" : premises.finding + "\n\n";
   plan.text += describe_premises(plan, premises) + "\n" + table_of(plan);
   for (const std::string& note : premises.notes) plan.text += "Left out: " + printable(note) + "\n";
-  plan.text += "\n" + advice_of(plan.layouts.front());
+  plan.text += "\n" + advice_of(plan.layouts.front(), premises);
 }
 
 }  // namespace aliquot

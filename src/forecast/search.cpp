@@ -122,7 +122,7 @@ std::vector<Options> LayoutSearch::divisions(const Hardware& hardware) {
           found.push_back(options);
         } else {
           notes_.insert(concat("layouts whose data-parallel ranks cannot share batch=",
-                               *options_.batch, " equally are left out"));
+                               *options_.batch, " equally"));
         }
       } catch (const OptionError& error) {
         // Only the first is worth saying, as larger degrees fail for the same reason.

@@ -60,6 +60,33 @@ std::vector<const RankTimeline*> some_of(const std::vector<RankTimeline>& ranks,
   return {chosen.begin(), chosen.end()};
 }
 
+/// Its passes, less the waits of `least` seconds or more within them. Each one's longest stretch
+/// keeps the name that is drawn.
+RankTimeline without_waits(const RankTimeline& rank, double least) {
+  std::map<double, double> waits;
+  for (const Interval& each : rank.intervals) {
+    if (each.lane == Lane::kEngine && each.name == "wait" && each.end - each.begin >= least)
+      waits[each.begin] = each.end;
+  }
+  RankTimeline working{rank.rank};
+  std::vector<Interval>& stretches = working.intervals;
+  for (const Interval& pass : rank.intervals) {
+    if (pass.lane != Lane::kPasses) continue;
+    const auto first = std::ssize(stretches);
+    Interval rest{pass.lane, pass.activity, pass.begin, pass.end, pass.name + " "};
+    for (auto wait = waits.lower_bound(pass.begin); wait != waits.end() && wait->first < pass.end;
+         ++wait) {
+      stretches.emplace_back(rest).end = std::max(rest.begin, wait->first);
+      rest.begin = std::clamp(wait->second, rest.begin, pass.end);
+    }
+    stretches.push_back(std::move(rest));
+    const auto length = [](const Interval& each) { return each.end - each.begin; };
+    std::ranges::max_element(stretches.begin() + first, stretches.end(), {}, length)->name =
+        pass.name;
+  }
+  return working;
+}
+
 class Painter {
  public:
   explicit Painter(const Timeline& timeline) : ranks_(timeline.ranks) {
@@ -130,7 +157,8 @@ class Painter {
     if (std::ranges::none_of(ranks_, has_passes)) return;
     heading("The schedule, by micro-batch");
     for (const RankTimeline* rank : some_of(ranks_, kMostSchedulesDrawn))
-      lane(concat("rank ", rank->rank), *rank, Lane::kPasses);
+      lane(concat("rank ", rank->rank), without_waits(*rank, 2 * seconds_ / kPlotWidth),
+           Lane::kPasses);
     axis();
   }
 
@@ -176,7 +204,7 @@ class Painter {
     };
     for (const int64_t bytes : {most_bytes_ / 2, most_bytes_}) {
       canvas_.line(kPlotLeft, y_of(bytes), kPlotLeft + kPlotWidth, y_of(bytes), "rule");
-      canvas_.text(kPlotLeft - 6, y_of(bytes) + 8, format_bytes(bytes), "right");
+      canvas_.text(kPlotLeft - 6, y_of(bytes) + 4, format_bytes(bytes), "right");
     }
     const std::vector<MemorySample> samples = thinned(rank.memory, static_cast<int>(kPlotWidth));
     // Each kind is drawn down to the floor, and those below it in front.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "plan/fetch_order.h"
+#include "report/drawing.h"
 #include "report/markup.h"
 #include "report/recorder.h"
 
@@ -32,6 +33,16 @@ TEST(Timeline, ThinningKeepsThePeakAndTheEnd) {
   EXPECT_NEAR(few.size(), 100, 3);
   EXPECT_EQ(total(std::ranges::max(few, {}, total)), total(std::ranges::max(samples, {}, total)));
   EXPECT_EQ(few.back().time, samples.back().time);
+}
+
+TEST(Drawing, AWaitIsAGapInTheSchedule) {
+  const RankTimeline rank{0,
+                          {{Lane::kPasses, Activity::kForward, 0, 1, "forward 7"},
+                           {Lane::kEngine, Activity::kWait, 0, 0.75, "wait"}},
+                          {{1, with_activations(1)}}};
+  const std::string picture = draw({"", "", {rank}});
+  EXPECT_NE(picture.find("forward 7: 250 ms"), std::string::npos);
+  EXPECT_EQ(picture.find(": 1000 ms"), std::string::npos);
 }
 
 TEST(Recorder, ItNamesThePeakWhileOtherThreadsWrite) {

@@ -192,6 +192,8 @@ def test_counts_as_people_write_them(text):
         ("1B", {"rank": 2}, "the nearest is 'ranks'"),
         ("1B", {"ranks": 0}, "not at least 1"),
         ("1B", {"ranks": 10**6}, "not from 1 to 65536"),
+        ("1B", {"device": "a100"}, 'the nearest is "a100-40gb"'),
+        ("7.5GB", {}, "is not a count such as 7.5B, 350M"),
         ("1B", {"device": "h101"}, 'the nearest is "h100"'),
         ("1B", {"device_memory": 80}, "it counts bytes"),
         ("1B", {"between_hosts": "10Gb"}, "200Gbit/s"),
@@ -212,3 +214,9 @@ def test_counts_as_people_write_them(text):
 def test_what_cannot_be_planned_is_refused(model, options, message):
     with pytest.raises(aliquot.OptionError, match=message):
         aliquot.plan(model, **options)
+
+
+def test_the_command_says_why_nothing_fits_and_names_its_flags():
+    _, out, _ = command("plan", "20B", "--ranks", 1, "--device=l4", "--host-memory=32GiB")
+    assert "on its host, which is more than there is room for" in out
+    assert "needs --ranks-per-host" in command("plan", "1B", "--fewest", "--device=cpu")[2]
