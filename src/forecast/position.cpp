@@ -93,8 +93,8 @@ const Position::Fetched& Position::fetched(const Options& options) {
         use(static_cast<int>(call));
     }
     backward = true;
-    for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
-      for (const int call : (*stage)->backward_calls) {
+    for (size_t stage = stages_.size(); stage-- > 0;) {
+      for (const int call : stages_[stage]->backward_calls) {
         if (const auto again = replays.extract(division_.sketch.calls[call].origin))
           std::ranges::for_each(again.mapped(), use);
         use(call);

@@ -22,7 +22,7 @@ uint64_t checksum_of(const at::Tensor& state) {
 }
 
 /// All that decides how many numbers a call draws.
-std::string signature_of(const c10::OperatorHandle& op, Arguments arguments) {
+std::string call_signature(const c10::OperatorHandle& op, Arguments arguments) {
   std::string text = concat(op.operator_name());
   for (const c10::IValue& argument : arguments) {
     if (argument.isScalar()) text += concat(" ", argument);
@@ -74,7 +74,7 @@ int Tape::record(const c10::OperatorHandle& op, Arguments arguments, std::vector
     const at::Tensor seen = generator->get_state();
     step.draw = {*generator, seen, marked_step(seen)};
     if (skipped) {
-      move_aside(*generator, signature_of(op, arguments));
+      move_aside(*generator, call_signature(op, arguments));
       markers_[checksum_of(generator->get_state())] = number;
       if (std::find(marked_.begin(), marked_.end(), *generator) == marked_.end()) {
         marked_.push_back(*generator);

@@ -11,7 +11,7 @@
 namespace aliquot {
 namespace {
 
-struct Task {
+struct PieceTask {
   int parameter = 0;
   Update update;
   Piece piece;
@@ -21,14 +21,14 @@ struct Task {
 
 /// A task's numbers, while its leases last.
 struct UpdateOperands {
-  Task* task;
+  PieceTask* task;
   Values weights;
   Values gradients;
   std::array<at::Tensor, 3> moments = {};
 };
 
 void run_with_aten(const UpdateOperands& operands) {
-  Task& task = *operands.task;
+  PieceTask& task = *operands.task;
   with_rule(task.update.rule, [&]<Rule kRule>() {
     const at::Tensor weight = widen(operands.weights);
     auto moments = operands.moments;
@@ -82,12 +82,12 @@ void compute(const std::vector<UpdateOperands>& all) {
   }
 }
 
-void run(Shards& shards, std::vector<Task>& tasks) {
+void run(Shards& shards, std::vector<PieceTask>& tasks) {
   Store& store = shards.store();
   // Weights and gradients are fewer bytes to bring to the moments than the reverse.
   const at::Device where = store.is_offloaded(Plane::kFirstMoment) ? at::kCPU : store.device();
   const auto start = [&](size_t index) {
-    const Task& task = tasks[index];
+    const PieceTask& task = tasks[index];
     const auto read_under = [&](Rule rule) {
       return task.update.rule == rule ? Access::kRead : Access::kUpdate;
     };
@@ -114,13 +114,14 @@ void run(Shards& shards, std::vector<Task>& tasks) {
 
 /// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is
 /// zero.
-void finish_lamb(Shards& shards, std::vector<Task>& tasks, const Assembly& assembly,
+void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Assembly& assembly,
                  const std::string& call) {
-  std::erase_if(tasks, [](const Task& task) { return task.update.rule != Rule::kLambMeasure; });
+  std::erase_if(tasks,
+                [](const PieceTask& task) { return task.update.rule != Rule::kLambMeasure; });
   std::vector<Squares> own(shards.layout().parameters().size());
   const bool whole = shards.store().policy().optimizer == Placement::kWhole;
   const bool alone = whole && shards.mesh().is_flat();
-  for (const Task& task : tasks) {
+  for (const PieceTask& task : tasks) {
     // Copies take one group's sums, as their own would differ by rounding.
     if (!shards.portion(task.parameter).counted) continue;
     if (whole && !alone && shards.channel().rank() != 0) continue;
@@ -129,7 +130,7 @@ void finish_lamb(Shards& shards, std::vector<Task>& tasks, const Assembly& assem
   }
   const auto all =
       alone ? std::vector<std::vector<Squares>>{own} : shards.meet(assembly, call, own);
-  for (Task& task : tasks) {
+  for (PieceTask& task : tasks) {
     Squares total;
     for (const auto& of_rank : all) {
       total.weight += of_rank[task.parameter].weight;
@@ -151,7 +152,7 @@ NativeOptimizer::NativeOptimizer(Shards& shards)
 void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Assembly& assembly,
                            const std::string& call) {
   Store& store = shards_.store();
-  std::vector<Task> tasks;
+  std::vector<PieceTask> tasks;
   bool lamb = false;
   // A CPU cuts alike in every tier, so that LAMB's sums have one order.
   const bool at_hand =

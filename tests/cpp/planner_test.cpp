@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kBytesPerSecond = 100;
 
-int64_t draw(std::mt19937& random, int64_t least, int64_t most) {
+int64_t draw_number(std::mt19937& random, int64_t least, int64_t most) {
   return std::uniform_int_distribution<int64_t>(least, most)(random);
 }
 
@@ -51,20 +51,20 @@ Trace uniform_layers(int count) {
 TEST(Chain, EqualsBruteForce) {
   std::mt19937 random(1);
   for (int round = 0; round < 300; ++round) {
-    const int pieces = static_cast<int>(draw(random, 1, 6));
+    const int pieces = static_cast<int>(draw_number(random, 1, 6));
     std::vector<Link> links;
     for (int from = 0; from < pieces; ++from) {
-      for (int64_t left = draw(random, 1, 5); left > 0; --left) {
-        const int64_t carried = draw(random, 0, 12);
+      for (int64_t left = draw_number(random, 1, 5); left > 0; --left) {
+        const int64_t carried = draw_number(random, 0, 12);
         links.push_back({from,
-                         static_cast<int>(draw(random, from + 1, pieces)),
+                         static_cast<int>(draw_number(random, from + 1, pieces)),
                          {},
-                         carried + draw(random, 0, 12),
+                         carried + draw_number(random, 0, 12),
                          carried,
-                         static_cast<double>(draw(random, 0, 50))});
+                         static_cast<double>(draw_number(random, 0, 50))});
       }
     }
-    const int64_t limit = draw(random, 5, 45);
+    const int64_t limit = draw_number(random, 5, 45);
     const std::function<double(int, int64_t)> best = [&](int at, int64_t carried) {
       double seconds = at == pieces ? 0 : HUGE_VAL;
       for (const Link& link : links) {
@@ -136,8 +136,8 @@ TEST(Planner, MatchesBruteForceOnSmallModels) {
     std::vector<double> seconds;
     std::vector<int> skips;
     for (int op = 0; op < 5; ++op) {
-      sizes.push_back(draw(random, 1, 20));
-      seconds.push_back(static_cast<double>(draw(random, 1, 20)) / 100);
+      sizes.push_back(draw_number(random, 1, 20));
+      seconds.push_back(static_cast<double>(draw_number(random, 1, 20)) / 100);
       skips.push_back(round % 2 == 1 && op == 3 ? 1 : 0);
     }
     const Trace trace = layers(sizes, seconds, skips);
