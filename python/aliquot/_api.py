@@ -158,8 +158,15 @@ def gathered(model: nn.Module) -> Iterator[None]:
     Any ranks may enter it. Writes are kept, and if all ranks enter, a write by one reaches them all
     when the block ends.
     """
-    runtime = find(model).drain("aliquot.gathered()")
-    runtime.open(None)
+    with gathered_only(find(model), None):
+        yield
+
+
+@contextlib.contextmanager
+def gathered_only(prepared: Prepared, parameters: list[Any] | None) -> Iterator[None]:
+    """`gathered`, which need not make the other parameters whole. None stands for all."""
+    runtime = prepared.drain("aliquot.gathered()")
+    runtime.open(parameters)
     try:
         yield
     except BaseException:

@@ -24,7 +24,7 @@ _Optimizers = Optimizer | Sequence[Optimizer] | None
 
 def _find_whole(model: nn.Module) -> _model.Prepared:
     prepared = _model.find(model)
-    if not prepared.parameter_ids <= set(map(id, model.parameters())):
+    if not prepared.names.keys() <= set(map(id, model.parameters())):
         raise Error(
             f"this {type(model).__name__} lacks some of the parameters that it was prepared with; "
             "save and load the whole model, as it was given to aliquot.prepare"

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _engine, _model
+from . import _engine, _model, _zero_checkpoint
 
 # What PEFT's wrappers add to the names of the base model's tensors.
 _PEFT_PARTS = re.compile(r"(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
@@ -191,9 +191,13 @@ def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
     hints = _engine.WeightHints(list(entries.items()))
     optional = _matching([r"(^|\.)num_batches_tracked$"], entries)
     hints.optional = optional
-    if (inner := _only_pretrained(model)) is None or _engine.is_checkpoint(path):
-        return hints
+    inner = _only_pretrained(model)
     try:
+        if _zero_checkpoint.is_one(path):
+            hints.files = _zero_checkpoint.read(path).files
+            return hints
+        if inner is None or _engine.is_checkpoint(path):
+            return hints
         files = _engine.WeightFiles(path)
     except _engine.Error as error:
         raise _engine.OptionError(f"weights: {error}") from None

@@ -53,7 +53,7 @@ def _leave() -> None:
     _engine.wait_for_all_saves()
 
 
-def _make_process_group(device: torch.device, timeout: float) -> None:
+def make_process_group(device: torch.device, timeout: float) -> None:
     launch = _engine.Launch()
     backend = "gloo"
     if device.type != "cpu":
@@ -81,7 +81,7 @@ def join(device: torch.device, options: _engine.Options) -> Job:
     global _current
     users_own = dist.is_initialized()
     if not users_own:
-        _make_process_group(device, options.timeout)
+        make_process_group(device, options.timeout)
     world = dist.group.WORLD
     assert world is not None
     if _current is None or _current.world() is not world:

@@ -48,7 +48,7 @@ class Prepared:
         self, runtime: _engine.Runtime, parameters: Named, buffers: Buffers, optimizer_divided: bool
     ) -> None:
         self.runtime = runtime
-        self.parameter_ids = {id(parameter) for _, parameter in parameters}
+        self.names = {id(parameter): name for name, parameter in reversed(parameters)}
         self.buffers = buffers
         self.optimizer_divided = optimizer_divided
         self.pipelined = runtime.layout()[3] > 1
@@ -124,6 +124,15 @@ def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
     with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
         undo.callback(model.register_forward_pre_hook(_before_forward).remove)
     return undo.close
+
+
+def owner_of(parameter: torch.Tensor) -> Prepared | None:
+    known = set(_prepared.values())
+    return next((each for each in known if id(parameter) in each.names), None)
+
+
+def is_prepared(module: nn.Module) -> bool:
+    return id(module) in _prepared
 
 
 def find(model: nn.Module) -> Prepared:

@@ -30,7 +30,7 @@ _FLAGS = ("decoupled_weight_decay", "maximize", "nesterov", "amsgrad")
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -39,7 +39,7 @@ def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
     algorithm = _ALGORITHMS.get(type(optimizer))
     known = all(
         parameter.dtype in (torch.float32, *_HALVES) or not parameter.requires_grad
-        for parameter in _parameters(optimizer)
+        for parameter in parameters_of(optimizer)
     )
     return algorithm if known or algorithm == Algorithm.LAMB else None
 
@@ -151,7 +151,7 @@ class _Sharded(Optimizer):
         self._prepared.drain("optimizer.load_state_dict()")
         self._load_settings(state_dict)
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        by_key = dict(zip(keys, _parameters(self), strict=True))
+        by_key = dict(zip(keys, parameters_of(self), strict=True))
         self._take_state({by_key.get(key, key): v for key, v in state_dict["state"].items()})
 
     def _load_settings(self, state_dict: dict[str, Any]) -> None:
@@ -167,7 +167,7 @@ class _Sharded(Optimizer):
 
     def _read_state(self) -> Any:
         state: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
-        for parameter in _parameters(self):
+        for parameter in parameters_of(self):
             step, moments = self._prepared.runtime.read_optimizer_state(parameter)
             if moments:
                 count = (
@@ -177,7 +177,7 @@ class _Sharded(Optimizer):
         return state
 
     def _gather_state(self) -> Any:
-        runtime, parameters = self._prepared.runtime, _parameters(self)
+        runtime, parameters = self._prepared.runtime, parameters_of(self)
         state = dict(self.state)
         if not self._prepared.optimizer_divided:
             return state
@@ -205,7 +205,7 @@ class _Sharded(Optimizer):
             self.state.update({key: self._own_share(key, entry) for key, entry in state.items()})
             self._count_state()
             return
-        parameters, states = _parameters(self), []
+        parameters, states = parameters_of(self), []
         for parameter in parameters:
             entry = state.get(parameter, {})
             moments = [entry[name] for name in self._moment_names() if entry.get(name) is not None]

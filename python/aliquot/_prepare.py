@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _engine, _example, _hub, _job, _model, _optimizer, _probe, _tensor
+from . import _engine, _example, _hub, _job, _model, _optimizer, _probe, _tensor, _zero_checkpoint
 from ._engine import OptionError
 from ._options import read_options
 
@@ -54,7 +54,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         transport: "auto" (the default; shared memory inside a CPU host) or "c10d".
         unit_bytes: Target size of the pieces that are gathered and reduced.
         timeout: Seconds to wait for another rank; 1800 by default.
-        weights: A safetensors file or Hugging Face folder, read straight into the shards.
+        weights: A safetensors file, a Hugging Face folder, or a checkpoint of Aliquot's or
+            DeepSpeed's. It is read straight into the shards.
         weights_ignore: Names of modules or tensors, in the model or that file, not to read from it.
         offload: "host" or "disk": where weights, gradients and optimizer state live.
         offload_optimizer: The same for optimizer state alone. It overrides `offload`.
@@ -89,8 +90,10 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     if any(map(_optimizer.prepared_of, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
     parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
-    hints = _hub.weight_hints(model, settings.weights)
     _hub.adopt_generation_config(model, settings.weights)
+    if settings.weights is not None and not _zero_checkpoint.has_safetensors(settings.weights):
+        settings.weights = _zero_checkpoint.follow_latest(settings.weights)
+    hints = _hub.weight_hints(model, settings.weights)
     job = _job.join(parameters[0][1].device if parameters else torch.device("cpu"), settings)
 
     divided = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)

@@ -1,0 +1,91 @@
+"""What the adapters to DeepSpeed's interface, Transformers and Lightning have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _engine, _model, _optimizer
+from ._api import gathered_only, stats
+from ._engine import OptionError
+
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+
+def local_rank() -> int:
+    return int(next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), 0))
+
+
+def accelerator() -> torch.device | None:
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        return None
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def take_device() -> torch.device:
+    """This rank's, which becomes the current one."""
+    if (kind := accelerator()) is None:
+        return torch.device("cpu")
+    # A scheduler may show each rank only its own.
+    index = local_rank() if torch.accelerator.device_count() > 1 else 0
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind.type, index)
+
+
+def is_empty(model: nn.Module) -> bool:
+    return any(map(_engine.is_deferred, model.parameters()))
+
+
+def read_own_options(given: object, name: str) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise OptionError(
+            f"{name} is a {type(given).__name__}; it must be a dict of prepare's options"
+        )
+    return dict(given or {})
+
+
+def refuse_split_models(options: Mapping[str, Any], loop: str) -> None:
+    for name in ("pipeline", "tensor"):
+        if options.get(name) not in (None, 1):
+            raise OptionError(
+                f"{name}={options[name]!r} needs several ranks to share each batch, and {loop} "
+                "gives each its own; use a ZeRO stage, or your own loop with aliquot.train_step"
+            )
+
+
+def drop_other_gradients(model: nn.Module, optimizer: Optimizer) -> None:
+    """So that the norm that is clipped is that of the optimizer's parameters."""
+    own = set(map(id, _optimizer.parameters_of(optimizer)))
+    for parameter in model.parameters():
+        if id(parameter) not in own:
+            parameter.grad = None
+
+
+class Skips:
+    """Tells whether the engine has skipped a step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._seen = 0
+
+    def before_step(self) -> None:
+        self._seen = stats(self._model).skipped_steps
+
+    def happened(self) -> bool:
+        return stats(self._model).skipped_steps > self._seen
+
+
+@contextlib.contextmanager
+def whole_on_rank_0(model: nn.Module, frozen_too: bool = True) -> Iterator[None]:
+    """All ranks enter, and leave together. The others spend no memory on it."""
+    wanted = [each for each in model.parameters() if frozen_too or each.requires_grad]
+    with gathered_only(_model.find(model), wanted if dist.get_rank() == 0 else []):
+        yield
+    dist.barrier()

@@ -1,0 +1,49 @@
+"""`torch.distributed`, whose names all work here, with two more of DeepSpeed's."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _adapting, _job
+from .._engine import OptionError
+from .._options import read_options
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: datetime.timedelta | float | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: Any = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Make torch's process group, if there is none. The back end follows from the device."""
+    device = _adapting.take_device()
+    if not dist.is_initialized():
+        if init_method not in (None, "env://"):
+            raise OptionError("for an init_method, call torch.distributed.init_process_group first")
+        if rank >= 0 and world_size > 0:
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        _job.make_process_group(device, read_options({"timeout": timeout}).timeout)
+    # Scripts read this whatever their launcher.
+    os.environ.setdefault("LOCAL_RANK", str(get_local_rank()))
+
+
+def get_local_rank() -> int:
+    """This rank's place among those of its host."""
+    return _adapting.local_rank()
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(dist, name)

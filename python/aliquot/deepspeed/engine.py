@@ -1,0 +1,304 @@
+"""What `initialize` returns: DeepSpeed's loop, around a prepared model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from .. import _adapting
+from .._api import layout, stats
+from .._engine import Error, OptionError
+from .._options import read_options
+from .._prepare import prepare
+from . import _saving
+from ._config import Config
+
+
+class DeepSpeedEngine(nn.Module):
+    """Made by `initialize`. An attribute that it lacks is looked up on `module`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: Config,
+        options: Mapping[str, Any],
+        optimizer: Any,
+        parameters: Any,
+        scheduler: Any,
+        collate_fn: Callable[[Any], Any] | None,
+    ) -> None:
+        super().__init__()
+        self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.local_rank, self.device = _adapting.local_rank(), _adapting.take_device()
+        self.config = config.written
+        self.collate_fn = collate_fn
+        self.training_dataloader: Any = None
+        self.global_steps = self.global_samples = self.micro_steps = 0
+
+        own = {"optimizer": optimizer, "scheduler": scheduler}
+        config.start(self.global_rank == 0, tuple(k for k, v in own.items() if v is not None))
+        self._config = config
+        self._options = config.options() | self._layout_options(module) | dict(options)
+        settings = read_options(self._options)
+        if settings.pipeline > 1 and type(self) is DeepSpeedEngine:
+            raise OptionError("a pipeline needs a PipelineModule, or aliquot.train_step")
+        ranks = max(1, self.world_size // (settings.pipeline * settings.tensor))
+        self._rows, self._micro_rows, self._passes = config.batch_sizes(ranks)
+
+        self.module = module.to(self.device)
+        parameters = module.parameters() if parameters is None else parameters
+        if optimizer is None:
+            optimizer = config.make_optimizer(parameters)
+        elif callable(optimizer) and not isinstance(optimizer, Optimizer):
+            optimizer = optimizer(parameters)
+        if scheduler is None and optimizer is not None:
+            scheduler = config.make_scheduler(optimizer)
+        self.optimizer: Any = optimizer
+        self.lr_scheduler: Any = scheduler(optimizer) if callable(scheduler) else scheduler
+        prepare(module, optimizer, **self._options)
+
+        self.dp_world_size = layout(module).data_size
+        self._skips = _adapting.Skips(module)
+        self._managed = config.get("managed_gradient_accumulation", True)
+        self._boundary: bool | None = None
+        self._applied = False
+        self._backward_passes = 0
+        self._accumulating: list[torch.Tensor] = []
+
+    def _layout_options(self, module: nn.Module) -> dict[str, Any]:
+        return {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._modules or "module" not in self._modules:
+            return super().__getattr__(name)
+        try:
+            return getattr(self.module, name)
+        except AttributeError:
+            raise AttributeError(
+                f"neither Aliquot's DeepSpeedEngine nor its module has '{name}'"
+            ) from None
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        """Call the model."""
+        if not self._config.autocast:
+            return self.module(*inputs, **named)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return self.module(*inputs, **named)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Backpropagate `loss` over the accumulation count, and return that quotient."""
+        self._check_not_cleared()
+        scaled = loss / self._passes if scale_wrt_gas and self._passes > 1 else loss
+        scaled.backward(retain_graph=retain_graph)
+        self._backward_passes += 1
+        return scaled
+
+    def _check_not_cleared(self) -> None:
+        if any(parameter.grad is None for parameter in self._accumulating):
+            self._accumulating = []
+            raise Error(
+                "gradients were cleared between two micro-batches of one step, which DeepSpeed "
+                "honours at some stages and not at others; remove the zero_grad(), as step() "
+                "clears them"
+            )
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """End a micro-batch. At a boundary: clip, update, clear, and step the scheduler."""
+        self._require_optimizer()
+        self._check_not_cleared()
+        made = next(([p] for p in self.module.parameters() if p.grad is not None), [])
+        if made and not self._accumulating and not self._backward_passes and self._passes > 1:
+            raise Error(
+                "with gradient accumulation, call engine.backward(loss) and not loss.backward(), "
+                "so that the loss is divided by the number of micro-batches"
+            )
+        boundary = not self._managed or self.is_gradient_accumulation_boundary()
+        self._accumulating = [] if boundary else made
+        self._applied = False
+        if boundary:
+            # DeepSpeed's plain fp32 path alone clips by all the model's gradients.
+            if self.zero_optimization() or self._options["precision"] != "fp32":
+                _adapting.drop_other_gradients(self.module, self.optimizer)
+            self._skips.before_step()
+            self.optimizer.step()
+            self.zero_grad()
+            self._after_update(lr_kwargs)
+        self._backward_passes = 0
+        self.micro_steps += 1
+
+    def _require_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise Error("there is no optimizer; give one to initialize, or name one in the config")
+
+    def _after_update(self, lr_kwargs: Mapping[str, Any] | None) -> None:
+        self._applied = not self._skips.happened()
+        if self._applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs or {})
+        self.global_steps += 1
+        self.global_samples += self._rows
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients."""
+        self.module.zero_grad()
+        if self.optimizer is not None:
+            self.optimizer.zero_grad()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update the weights."""
+        if self._boundary is not None:
+            return self._boundary
+        return bool(self._managed) and (self.micro_steps + 1) % self._passes == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """Decide that, from now on."""
+        self._boundary = is_boundary
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Changes nothing: the stage says when gradients are summed."""
+        return contextlib.nullcontext()
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DataLoader[Any]:
+        """This rank's micro-batches, in DeepSpeed's order, which is the same in every epoch."""
+        if isinstance(dataset, IterableDataset):
+            raise OptionError("an IterableDataset cannot be divided by a sampler; make its loader")
+        return DataLoader(
+            dataset,
+            batch_size or self._micro_rows,
+            sampler=self._sampler(dataset, shuffle=True) if data_sampler is None else data_sampler,
+            num_workers=num_local_io_workers or 0,
+            collate_fn=collate_fn or self.collate_fn,
+            pin_memory=self.device.type != "cpu",
+            drop_last=self._config.get("dataloader_drop_last", False),
+        )
+
+    def _sampler(self, dataset: Any, shuffle: bool) -> DistributedSampler[Any]:
+        at = layout(self.module)
+        return DistributedSampler(dataset, at.data_size, at.data_rank, shuffle)
+
+    def _set_training_data(self, dataset: Any) -> None:
+        self.training_dataloader = self.deepspeed_io(dataset)
+
+    def save_checkpoint(
+        self,
+        save_dir: Any,
+        tag: Any = None,
+        client_state: Mapping[Any, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """`aliquot.save` into `save_dir/tag`, always with frozen parameters. All ranks call it."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        _saving.save_checkpoint(self, save_dir, tag, client_state or {}, save_latest)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Any,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+        """Resume on any number of ranks, and return the path and `client_state`.
+
+        With no tag and no file `latest`, it says so and returns `(None, None)`.
+        """
+        parts = {
+            "optimizer": load_optimizer_states and not load_module_only,
+            "scheduler": load_lr_scheduler_states and not load_module_only,
+            "counts": not load_module_only,
+        }
+        return _saving.load_checkpoint(self, load_dir, tag, load_module_strict, parts)
+
+    def _resume_at(self, global_steps: int, global_samples: int) -> None:
+        self.global_steps, self.global_samples = global_steps, global_samples
+        self.micro_steps = global_steps * self._passes
+        self._accumulating = []
+        self.zero_grad()
+
+    def save_16bit_model(
+        self,
+        save_dir: Any,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """`torch.save` the whole `state_dict`, in the compute type. All ranks call it."""
+        _saving.save_16bit_model(self, save_dir, save_filename, not exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the accumulation count to suit."""
+        share = self._micro_rows * self.dp_world_size
+        if train_batch_size < share or train_batch_size % share:
+            raise OptionError(f"train_batch_size={train_batch_size} is no multiple of {share}")
+        self._rows, self._passes = train_batch_size, train_batch_size // share
+
+    def train_batch_size(self) -> int:
+        return self._rows
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_rows
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._passes
+
+    def gradient_clipping(self) -> float:
+        return float(self._options["max_grad_norm"] or 0)
+
+    def zero_optimization_stage(self) -> int:
+        return int(self._options["stage"])
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def fp16_enabled(self) -> bool:
+        return self._options["precision"] in ("fp16", torch.float16)
+
+    def bfloat16_enabled(self) -> bool:
+        return self._options["precision"] in ("bf16", torch.bfloat16)
+
+    def steps_per_print(self) -> Any:
+        return self.config.get("steps_per_print")
+
+    def get_lr(self) -> list[Any]:
+        """Each group's learning rate."""
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last update's, before clipping."""
+        return stats(self.module).grad_norm
+
+    def was_step_applied(self) -> bool:
+        """Whether the last `step` changed the weights."""
+        return self._applied
+
+    @property
+    def skipped_steps(self) -> int:
+        """Updates that were left out, as a gradient was not finite."""
+        return stats(self.module).skipped_steps
+
+    def empty_partition_cache(self) -> None:
+        """Changes nothing: gathered weights are given up after their use."""
+
+    def destroy(self) -> None:
+        """Changes nothing: the memory is freed with the model and the optimizer."""
