@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
+import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Sequence
 
-from . import _engine, _plan_command
+import torch.distributed as dist
+
+from . import _engine, _plan_command, _run_command, _zero_checkpoint
+from ._built_with import TORCH
+from .deepspeed._config import Config
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -42,15 +48,35 @@ class _Progress:
 
 
 def _merge(arguments: argparse.Namespace) -> bytes:
+    folder = _zero_checkpoint.follow_latest(arguments.folder)
     with _Progress("merging") as progress:
-        return _engine.merge(
-            arguments.folder, arguments.out, arguments.dtype, arguments.trainable_only, progress
-        )
+        how = arguments.out, arguments.dtype, arguments.trainable_only, progress
+        if not _zero_checkpoint.is_one(folder):
+            return _engine.merge(folder, *how)
+        model = _zero_checkpoint.read(folder)
+        return _engine.merge_foreign(folder, model.files, model.trainable, model.frozen, *how)
 
 
 def _verify(arguments: argparse.Namespace) -> bytes:
     with _Progress("checking") as progress:
-        return _engine.verify(arguments.folder, progress)
+        return _engine.verify(_zero_checkpoint.follow_latest(arguments.folder), progress)
+
+
+def _config(arguments: argparse.Namespace) -> bytes:
+    config = Config(arguments.file)
+    for note in config.notes():
+        print(f"aliquot: {note}", file=sys.stderr)
+    return json.dumps(config.options()).encode()
+
+
+def _version() -> str:
+    back_ends = ["shared memory", *filter(dist.is_backend_available, ("gloo", "nccl"))]
+    return (
+        f"aliquot {importlib.metadata.version('aliquot')}\n"
+        f"built against: torch {TORCH}\n"
+        f"vector instructions: {_engine.kernels_name()}\n"
+        f"back ends: {', '.join(back_ends)}"
+    )
 
 
 def _path(text: str) -> bytes:
@@ -61,11 +87,23 @@ def _path(text: str) -> bytes:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="aliquot", description="Plan a run with Aliquot, or work with its checkpoints."
+        prog="aliquot",
+        description="Plan or start a run with Aliquot, or work with its checkpoints.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "say what each way of training a model on a cluster would take"
     _plan_command.add_arguments(commands.add_parser("plan", help=summary, description=summary))
+    summary = "start a script's ranks, with the flags of the deepspeed command"
+    _run_command.add_arguments(
+        commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
+    )
+    summary = "check a DeepSpeed config, and print the options of prepare that it stands for"
+    config = commands.add_parser("config", help=summary, description=summary)
+    config.set_defaults(run=_config)
+    config.add_argument("file", metavar="FILE", type=_path, help="such as ds_config.json")
     for name, run, summary in (
         ("merge", _merge, "join a checkpoint's weights into one file or a Hugging Face folder"),
         ("verify", _verify, "check every byte of a checkpoint, and say what it holds"),
@@ -97,7 +135,10 @@ def main(command_line: Sequence[str] | None = None) -> int:
     # As Ctrl-C does, so that a partial file is removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        print(arguments.run(arguments).decode(errors="replace"))
+        result: bytes | int = arguments.run(arguments)
+        if isinstance(result, int):
+            return result
+        print(result.decode(errors="replace"))
     except RuntimeError as error:
         print(f"aliquot: {error}", file=sys.stderr)
         return 1

@@ -83,9 +83,8 @@ class Skips:
 
 
 @contextlib.contextmanager
-def whole_on_rank_0(model: nn.Module, frozen_too: bool = True) -> Iterator[None]:
-    """All ranks enter, and leave together. The others spend no memory on it."""
-    wanted = [each for each in model.parameters() if frozen_too or each.requires_grad]
+def whole_on_rank_0(model: nn.Module, wanted: list[Any]) -> Iterator[None]:
+    """Makes those parameters whole. All ranks enter, and leave together."""
     with gathered_only(_model.find(model), wanted if dist.get_rank() == 0 else []):
         yield
     dist.barrier()

@@ -196,11 +196,13 @@ class Config:
             notes.append("gradient_clipping is not set, and DeepSpeed's default is 1.0")
         return notes + [f"training will refuse {each}" for each in self._refusals]
 
-    def start(self, speak: bool, unused: tuple[str, ...] = ()) -> None:
+    def start(self, speak: bool, optimizer: object, scheduler: object) -> None:
         """Refuses what cannot be done, and gives what is still "auto" its default.
 
-        `unused` names the sections that the caller's own optimizer or scheduler overrides.
+        The caller's own optimizer and scheduler, where not None, override those sections.
         """
+        own = {"optimizer": optimizer, "scheduler": scheduler}
+        unused = tuple(name for name, given in own.items() if given is not None)
         with self._naming():
             if refusals := [each for each in self._refusals if not each.startswith(unused)]:
                 raise OptionError("Aliquot cannot train with " + "; nor with ".join(refusals))

@@ -92,7 +92,8 @@ def load_checkpoint(
 
 def save_16bit_model(engine: DeepSpeedEngine, save_dir: Any, name: str, frozen_too: bool) -> None:
     path, module = _folder("save_dir", save_dir) / name, engine.module
-    with whole_on_rank_0(module, frozen_too):
+    wanted = [each for each in module.parameters() if frozen_too or each.requires_grad]
+    with whole_on_rank_0(module, wanted):
         if dist.get_rank() != 0:
             return
         copies: dict[int, Any] = {}

@@ -42,8 +42,7 @@ class DeepSpeedEngine(nn.Module):
         self.training_dataloader: Any = None
         self.global_steps = self.global_samples = self.micro_steps = 0
 
-        own = {"optimizer": optimizer, "scheduler": scheduler}
-        config.start(self.global_rank == 0, tuple(k for k, v in own.items() if v is not None))
+        config.start(self.global_rank == 0, optimizer, scheduler)
         self._config = config
         self._options = config.options() | self._layout_options(module) | dict(options)
         settings = read_options(self._options)

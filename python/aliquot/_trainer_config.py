@@ -1,0 +1,81 @@
+"""Joins a Trainer's arguments and its DeepSpeed config, as Transformers does for DeepSpeed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._adapting import read_own_options, refuse_split_models
+from ._engine import OptionError
+from .deepspeed._config import AUTO, Config
+
+
+class TrainerConfig:
+    def __init__(self, args: Any) -> None:
+        self._args = args
+        self._own = read_own_options(getattr(args, "aliquot", None), "aliquot")
+        self._config = Config(args.deepspeed) if args.deepspeed else None
+        if args.save_on_each_node:
+            raise OptionError("save_on_each_node: checkpoints need a folder that all ranks share")
+        if self._config is None:
+            return
+        rows, passes = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if not args.auto_find_batch_size:
+            self._match("train_micro_batch_size_per_gpu", rows, "per_device_train_batch_size")
+            self._match("train_batch_size", rows * passes * args.world_size, "the whole batch")
+        self._match("gradient_accumulation_steps", passes, "gradient_accumulation_steps")
+        self._match("gradient_clipping", args.max_grad_norm, "max_grad_norm")
+        self._match("optimizer.params.lr", args.learning_rate, "learning_rate")
+        self._match("optimizer.params.betas", (args.adam_beta1, args.adam_beta2), "adam_beta1, 2")
+        self._match("optimizer.params.eps", args.adam_epsilon, "adam_epsilon")
+        self._match("optimizer.params.weight_decay", args.weight_decay, "weight_decay")
+        self._match("scheduler.params.warmup_max_lr", args.learning_rate, "learning_rate")
+        self._config.fill("scheduler.params.warmup_min_lr", 0.0)
+        for name in ("bf16", "fp16"):
+            self._match(f"{name}.enabled", self._precision() == name, name)
+        if self._config.autocast:
+            raise OptionError(f"{self._config.name}: with a Trainer, use bf16 for torch_autocast")
+
+    def _match(self, path: str, value: Any, argument: str) -> None:
+        assert self._config is not None
+        if (written := self._config.get(path)) not in (None, AUTO, value):
+            raise OptionError(
+                f"{self._config.name}: {path} is {written}, but the Trainer has {value} for "
+                f'{argument}; make them equal, or write "auto"'
+            )
+        self._config.fill(path, value)
+
+    def _precision(self) -> str:
+        for name in ("bf16", "fp16"):
+            for_evaluation = self._config is not None and getattr(self._args, f"{name}_full_eval")
+            if getattr(self._args, name) or for_evaluation:
+                return name
+        return "fp32"
+
+    def start(self, optimizer: Any, scheduler: Any) -> None:
+        """With those that the Trainer was given."""
+        if self._config is not None:
+            self._config.start(self._args.process_index == 0, optimizer, scheduler)
+
+    def options(self) -> dict[str, Any]:
+        """For `prepare`."""
+        options = {} if self._config is None else self._config.options()
+        limit = self._args.max_grad_norm
+        options |= {"precision": self._precision(), "timeout": self._args.ddp_timeout}
+        options |= {"max_grad_norm": limit if limit and limit > 0 else None} | self._own
+        refuse_split_models(options, "a Trainer")
+        for name in ("bf16", "fp16"):
+            if getattr(self._args, f"{name}_full_eval") and options["precision"] != name:
+                raise OptionError(f"{name}_full_eval needs {name}, as a prepared model has one type")
+        return options
+
+    def make_optimizer(self, parameters: Any) -> Any:
+        """None unless a config names one."""
+        return None if self._config is None else self._config.make_optimizer(parameters)
+
+    def make_scheduler(self, optimizer: Any, steps: int) -> Any:
+        if self._config is None:
+            return None
+        self._match("scheduler.params.total_num_steps", steps, "the number of steps")
+        warmup = max(1, self._args.get_warmup_steps(steps))
+        self._match("scheduler.params.warmup_num_steps", warmup, "warmup_steps")
+        return self._config.make_scheduler(optimizer)

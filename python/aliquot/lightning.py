@@ -1,0 +1,203 @@
+"""A strategy for Lightning: `Trainer(strategy=aliquot.lightning.Strategy(stage=3))`."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _adapting, _model, _optimizer, _probe
+from ._api import full_state_dict
+from ._checkpoint import load, save
+from ._empty import empty_weights
+from ._engine import Error, OptionError
+from ._options import read_options
+from ._prepare import prepare
+
+try:
+    import lightning.pytorch as pl
+except ModuleNotFoundError:
+    import pytorch_lightning as pl
+
+__all__ = ["Strategy"]
+
+_PRECISIONS = {"32": "fp32", "bf16": "bf16", "16": "fp16"}
+_REST = "lightning.ckpt"
+_FOLDER_KEY = "aliquot_folder"
+
+# What each module was prepared with, for the Trainers that come later.
+_prepared_with: weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, Any], list[Any]]]
+_prepared_with = weakref.WeakKeyDictionary()
+
+
+class _Precision(pl.plugins.Precision):  # type: ignore[misc]
+    """Leaves casting, loss scaling and clipping to the engine."""
+
+    def __init__(self, precision: str, limit: float | None) -> None:
+        self.precision, self._limit = precision, limit
+
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
+    ) -> None:
+        if clip_val > 0 and (clip_val != self._limit or gradient_clip_algorithm != "norm"):
+            raise Error(
+                "Aliquot clips by the norm, within the step, at one limit; give that as the "
+                "Trainer's gradient_clip_val or the Strategy's max_grad_norm"
+            )
+
+    def _after_closure(self, model: nn.Module, optimizer: Optimizer) -> None:
+        super()._after_closure(model, optimizer)
+        if self._limit is not None and len(model.trainer.optimizers) == 1:  # type: ignore[union-attr,arg-type]
+            _adapting.drop_other_gradients(model, optimizer)
+
+
+def _outline(optimizers: list[Optimizer]) -> list[Any]:
+    return [(type(each), set(map(id, _optimizer.parameters_of(each)))) for each in optimizers]
+
+
+class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
+    """Lightning's launching and data loading, as for DDP, with Aliquot's engine.
+
+    Args:
+        state_dict_type: "full" saves Lightning's usual file, for which every rank gathers the whole
+            state. "sharded" saves a folder, to which each rank writes its share.
+        **options: Those of `aliquot.prepare`, but for `pipeline` and `tensor`. `precision` and
+            `max_grad_norm` are by default the Trainer's `precision` and `gradient_clip_val`.
+    """
+
+    strategy_name = "aliquot"
+
+    def __init__(self, *, state_dict_type: str = "full", **options: Any) -> None:
+        if state_dict_type not in ("full", "sharded"):
+            raise OptionError(f'state_dict_type={state_dict_type!r}; it must be "full" or "sharded"')
+        _adapting.refuse_split_models(options, "Lightning")
+        read_options(options)
+        super().__init__()
+        self._options, self._sharded = options, state_dict_type == "sharded"
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
+        """Around `configure_model`, so that a model built there takes no memory."""
+        return empty_weights()
+
+    def _all_options(self, trainer: Any) -> dict[str, Any]:
+        precision = _PRECISIONS.get(self.precision_plugin.precision.partition("-")[0])
+        if precision is None:
+            raise OptionError(f"Aliquot has no precision {self.precision_plugin.precision!r}")
+        limit = trainer.gradient_clip_val or None
+        own_hook = type(self.lightning_module).configure_gradient_clipping
+        if limit and own_hook is not pl.LightningModule.configure_gradient_clipping:
+            raise OptionError(
+                "Aliquot clips within every step, whatever configure_gradient_clipping does; "
+                "remove that method, or gradient_clip_val"
+            )
+        if limit and trainer.gradient_clip_algorithm not in (None, "norm"):
+            raise OptionError("gradient_clip_algorithm must be 'norm'")
+        return {"precision": precision, "max_grad_norm": limit} | self._options
+
+    def setup(self, trainer: Any) -> None:
+        module, fitting = self.lightning_module, trainer.state.fn == "fit"
+        unbuilt = _adapting.is_empty(module) or "weights" in self._options
+        if fitting or unbuilt or self._is_prepared():
+            self.accelerator.setup(trainer)
+            self._prepare(trainer)
+        else:
+            super().setup(trainer)  # Whole, so that a later fit can still prepare it.
+
+    def _prepare(self, trainer: Any) -> None:
+        module, fitting = self.lightning_module, trainer.state.fn == "fit"
+        options, prepared = self._all_options(trainer), self._is_prepared()
+        if not prepared:
+            if fitting and self._layer_sync:
+                self.model = self._layer_sync.apply(module)
+            self.model_to_device()
+        if fitting:
+            self.setup_optimizers(trainer)
+        if not prepared:
+            optimizers = self.optimizers if fitting else []
+            outline = _outline(optimizers)
+            prepare(module, optimizers, **options)
+            _prepared_with[module] = options, outline
+        elif fitting:
+            self._fit_again(options)
+        self.precision_plugin = _Precision(self.precision_plugin.precision, options["max_grad_norm"])
+
+    def _fit_again(self, options: dict[str, Any]) -> None:
+        """Lightning has made new optimizers, which start afresh where the old ones' state was."""
+        module = self.lightning_module
+        algorithms = list(map(_optimizer.native_algorithm, self.optimizers))
+        if None in algorithms or _prepared_with.get(module) != (options, _outline(self.optimizers)):
+            raise Error(
+                "this module is already prepared. It can be fitted again only with the same "
+                "options and parameters, by the same SGD, Adam, AdamW or Lamb; build a new one, "
+                "and load a checkpoint"
+            )
+        for each, algorithm in zip(self.optimizers, algorithms, strict=True):
+            _optimizer.adopt(each, _model.find(module), algorithm, _probe.Habits())
+
+    def _is_prepared(self) -> bool:
+        return self.lightning_module is not None and _model.is_prepared(self.lightning_module)
+
+    def _saves_folders(self) -> bool:
+        return self._sharded and self._is_prepared()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if not self._is_prepared():
+            return dict(super().lightning_module_state_dict())
+        return {} if self._sharded else full_state_dict(self.lightning_module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {} if self._saves_folders() else dict(super().optimizer_state(optimizer))
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if self._saves_folders():
+            optimizers = self.optimizers if "optimizer_states" in checkpoint else None
+            # In the new checkpoint's own folder, so that the two parts are replaced together.
+            shards = save(filepath, self.lightning_module, optimizers)
+            super().save_checkpoint(checkpoint, shards / _REST, storage_options)
+            if self.is_global_zero:
+                for older in set(shards.parent.glob("save-??????")) - {shards}:
+                    self.checkpoint_io.remove_checkpoint(older)
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path: Any, *rest: Any, **named: Any) -> dict[str, Any]:
+        if not Path(checkpoint_path).is_dir():
+            return dict(super().load_checkpoint(checkpoint_path, *rest, **named))
+        newest = max(Path(checkpoint_path).glob(f"save-??????/{_REST}"), default=None)
+        if newest is None:
+            raise Error(f"{checkpoint_path} holds no checkpoint that this Strategy has finished")
+        return dict(super().load_checkpoint(newest, *rest, **named), **{_FOLDER_KEY: newest.parent})
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        module = self.lightning_module
+        if _FOLDER_KEY not in checkpoint:
+            super().load_model_state_dict(checkpoint, strict)
+            return
+        if not self._is_prepared():
+            self._prepare(module.trainer)
+        resuming = module.trainer.state.fn == "fit" and "optimizer_states" in checkpoint
+        load(checkpoint[_FOLDER_KEY], module, self.optimizers if resuming else None)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if _FOLDER_KEY not in checkpoint:
+            for each, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+                each.load_state_dict(state)
+
+    def teardown(self) -> None:
+        if not self._is_prepared():
+            super().teardown()
+            return
+        # Lightning would move the module and the optimizers' state to the CPU.
+        for part in (self.cluster_environment, self.accelerator, self.checkpoint_io):
+            part.teardown()

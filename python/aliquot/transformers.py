@@ -1,0 +1,213 @@
+"""Transformers' `Trainer` over Aliquot's engine. Every other name is Transformers' own."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import transformers
+from torch import nn
+
+from . import _adapting, _zero_checkpoint
+from ._api import stats
+from ._checkpoint import load, save
+from ._engine import Error, OptionError
+from ._options import read_options
+from ._prepare import prepare
+from ._trainer_config import TrainerConfig
+
+__all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
+
+_FOLDER = "aliquot"
+_OVERRIDDEN = (
+    *("_build_accelerator_args", "_wrap_model", "_clip_grad_norm", "_get_grad_norm"),
+    *("_maybe_log_save_evaluate", "_save_optimizer_and_scheduler", "_load_from_checkpoint"),
+    *("_load_optimizer_and_scheduler", "_load_best_model", "_prepare_for_training"),
+)
+if _lacking := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+    raise ImportError(
+        f"aliquot.transformers needs Transformers 5.9 to 5.27; {transformers.__version__} has no "
+        f"Trainer.{_lacking[0]}"
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(transformers, name)
+
+
+@dataclass
+class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
+    """Transformers' arguments, whose `deepspeed` is read by Aliquot; and `aliquot`."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*transformers.TrainingArguments._VALID_DICT_FIELDS, "aliquot"]
+
+    aliquot: dict | str | None = field(  # type: ignore[type-arg]
+        default=None, metadata={"help": "Options of aliquot.prepare, as a dict or as JSON."}
+    )
+
+    def __post_init__(self) -> None:
+        # Transformers would start DeepSpeed itself, and CPU ranks would each train alone.
+        config, self.deepspeed = vars(self)["deepspeed"], None
+        self.use_cpu: bool = self.use_cpu or _adapting.accelerator() is None
+        super().__post_init__()
+        self.deepspeed = config
+
+
+@dataclass
+class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):  # type: ignore[misc]
+    """The same, with the settings for generation."""
+
+
+def _take_over(args: Any) -> None:
+    """Transformers' own arguments may have been set up for DeepSpeed, or for one CPU rank."""
+    if args.fsdp or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise OptionError(
+            "Aliquot does the work of FSDP and DeepSpeed; remove fsdp=, and any accelerate config "
+            "that turns them on"
+        )
+    on_cpu = _adapting.accelerator() is None
+    if args.deepspeed_plugin is not None or (on_cpu and not args.use_cpu):
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+        config, args.deepspeed, args.deepspeed_plugin = args.deepspeed, None, None
+        args.use_cpu = args.use_cpu or on_cpu
+        for stale in ("hf_deepspeed_config", "_setup_devices"):
+            vars(args).pop(stale, None)
+        _ = args.device
+        args.deepspeed = config
+    if args.n_gpu > 1:
+        raise OptionError(f"one process sees {args.n_gpu} GPUs; start the script with aliquot run")
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Transformers' Trainer, whose model is prepared when it first trains or evaluates.
+
+    The options come from `args.deepspeed`, if there is one, and then from `args.aliquot`.
+    """
+
+    def __init__(self, model: Any = None, args: Any = None, *rest: Any, **named: Any) -> None:
+        args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
+        _take_over(args)
+        if model is not None and any(hasattr(each, "ds_id") for each in model.parameters()):
+            raise OptionError(
+                "DeepSpeed has already divided this model; import TrainingArguments from "
+                "aliquot.transformers too"
+            )
+        self._aliquot_config = TrainerConfig(args)
+        self._aliquot_model: nn.Module | None = None
+        self._aliquot_optimizer: Any = None
+        super().__init__(model, args, *rest, **named)
+        self._aliquot_config.start(self.optimizer, self.lr_scheduler)
+        read_options(self._aliquot_config.options())
+
+    def _build_accelerator_args(self, **named: Any) -> dict[str, Any]:
+        return dict(super()._build_accelerator_args(**named), mixed_precision="no")
+
+    def _is_prepared(self) -> bool:
+        return self._aliquot_model is self.model
+
+    def _take_configs_optimizer(self) -> None:
+        if self.optimizer is None:
+            trainable = [each for each in self.model.parameters() if each.requires_grad]
+            self.optimizer: Any = self._aliquot_config.make_optimizer(trainable)
+
+    def _prepare_for_training(self, *given: Any, **named: Any) -> Any:
+        self._take_configs_optimizer()
+        return super()._prepare_for_training(*given, **named)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None:
+            self.lr_scheduler: Any = self._aliquot_config.make_scheduler(
+                optimizer or self.optimizer, num_training_steps
+            )
+            self._created_lr_scheduler = self.lr_scheduler is not None
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+        if not self._is_prepared():
+            if not training and self.train_dataset is not None:
+                self._take_configs_optimizer()
+                self.create_optimizer()
+            self._prepare_model()
+        if training and self.optimizer is not self._aliquot_optimizer:
+            raise Error(
+                "this Trainer's model was prepared with another optimizer, or with none; set "
+                "train_dataset and the optimizer before it first trains or evaluates"
+            )
+        return model
+
+    def _prepare_model(self) -> None:
+        model, optimizer = self.model, self.optimizer
+        prepare(model, optimizer, **self._aliquot_config.options())
+        self._aliquot_model, self._aliquot_optimizer = model, optimizer
+        # Accelerate then wraps neither, and asks the optimizer whether to step the scheduler.
+        model._is_accelerate_prepared = True
+        if optimizer is not None:
+            skips = _adapting.Skips(model)
+            vars(optimizer).update(_is_accelerate_prepared=True, step_was_skipped=False)
+            optimizer.register_step_pre_hook(lambda *_: skips.before_step())
+            optimizer.register_step_post_hook(
+                lambda stepped, *_: setattr(stepped, "step_was_skipped", skips.happened())
+            )
+
+    # The engine takes the norm and clips within its step.
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        return None
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
+        return None
+
+    def _maybe_log_save_evaluate(self, tr_loss: Any, _: Any, *rest: Any, **named: Any) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, stats(self.model).grad_norm, *rest, **named)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the whole model, in the compute type, for `from_pretrained`. All ranks call it."""
+        if not self._is_prepared():
+            return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
+        with _adapting.whole_on_rank_0(self.model, _saved_parameters(self.model)):
+            super().save_model(output_dir, _internal_call)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"scheduler": self.lr_scheduler.state_dict()}
+        save(Path(output_dir, _FOLDER), self.model, self.optimizer, extra, keep=1)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if Path(resume_from_checkpoint, _FOLDER).is_dir():
+            return  # It is read with the optimizer's state, once the model is prepared.
+        if _zero_checkpoint.is_one(_zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))):
+            raise Error(
+                f"DeepSpeed wrote {resume_from_checkpoint}, and Aliquot reads only its weights; "
+                "start a new run from those, with aliquot merge or the option weights"
+            )
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, _FOLDER).is_dir():
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        extra = load(Path(checkpoint, _FOLDER), self.model, self.optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint, _FOLDER)
+        if folder.is_dir():
+            load(folder, self.model)
+        else:
+            super()._load_best_model()
+
+
+def _saved_parameters(model: nn.Module) -> list[Any]:
+    """Of a PEFT model, what its file may hold: the adapters and the embeddings."""
+    named = list(model.named_parameters())
+    adapters = list(getattr(model, "peft_config", ()))
+    if not adapters:
+        return [parameter for _, parameter in named]
+    parts = (*adapters, "embed", "lm_head", "wte", "bias")
+    return [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+    """The same, with `predict_with_generate`."""
