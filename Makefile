@@ -19,8 +19,8 @@ CXX_FILES := $(shell find cmake examples include python src tests -name '*.cpp' 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo demo-3d test test-cpp test-python sanitize lint format bench bench-checkpoints \
-	bench-largest bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
+.PHONY: setup demo demo-3d test test-cpp test-python test-install sanitize lint format bench \
+	bench-checkpoints bench-largest bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
 	bench-papers pictures clean
 .NOTPARALLEL:
 
@@ -65,6 +65,9 @@ test-cpp: $(VENV)/.dependencies
 
 test-python: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+test-install:
+	$(PYTHON) tools/check_install.py --torch '$(TORCH)' $(ARGS)
 
 comma := ,
 sanitize: $(VENV)/.dependencies

@@ -8,7 +8,7 @@ import torch
 
 from . import _document, _engine
 from ._engine import Error
-from ._optimizer import _parameters, _Sharded, _StateInEngine
+from ._optimizer import parameters_of, _Sharded, _StateInEngine
 
 # The checkpoint knows parameters by their names in the model, so their order may change.
 _MEMBERS = ("params", "param_names")
@@ -43,7 +43,7 @@ def export(optimizer: _Sharded) -> _engine.OptimizerState:
             state.get(parameter, {}) if prepared.runtime.owns(parameter) else {},
             f"{name}.state[...]",
         )
-        for parameter in _parameters(optimizer)
+        for parameter in parameters_of(optimizer)
     ]
     return result
 

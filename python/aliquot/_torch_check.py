@@ -10,6 +10,6 @@ _installed = re.split(r"[^\d.]", torch.__version__)[0].rstrip(".")
 if _installed != TORCH:
     raise ImportError(
         f"Aliquot was built against torch {TORCH}, but torch {torch.__version__} is installed. "
-        "Build it again, in its source folder: pip install scikit-build-core && "
-        "pip install --no-build-isolation --no-deps --force-reinstall ."
+        "Build it again from its source folder, archive or git URL: "
+        "pip install --no-deps --no-cache-dir --force-reinstall SOURCE"
     )

@@ -1,0 +1,60 @@
+"""An ordinary DeepSpeed script. Its first argument is the module to import as `deepspeed`."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+deepspeed = importlib.import_module(sys.argv[1])
+
+
+class Net(nn.Module):
+    """With tied and frozen weights, a buffer, and sizes that divide by nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(9, 7).requires_grad_(False)
+        self.first, self.second, self.head = nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 1)
+        self.second.weight = self.first.weight
+        self.register_buffer("scale", torch.rand(7) + 1)
+        self.register_buffer("calls", torch.tensor(2**40))
+
+    def forward(self, x):
+        x = x.to(self.frozen.weight.dtype)
+        hidden = self.second(self.first(self.frozen(x) * self.scale).tanh()).tanh()
+        return (self.head(hidden) - 5 * x[:, :1]).square().mean()
+
+
+def train(config, folder):
+    torch.manual_seed(0)
+    model, data = Net(), TensorDataset(torch.randn(96, 9))
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"params": [p for p in trainable if p.dim() == dim]} for dim in (1, 2)]
+    engine, _, loader, _ = deepspeed.initialize(
+        model=model, model_parameters=groups, training_data=data, config=str(config)
+    )
+    rates, boundaries = [], []
+    for (x,) in loader:
+        rates.append(list(map(float, engine.get_lr())))
+        boundaries.append(engine.is_gradient_accumulation_boundary())
+        engine.backward(engine(x))
+        engine.step()
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        weights = {name: value.clone() for name, value in model.state_dict().items()}
+    engine.save_checkpoint(folder, client_state={"epoch": 1})
+    counts = [engine.global_steps, engine.global_samples, engine.gradient_accumulation_steps()]
+    if engine.global_rank == 0:
+        seen = {"rates": rates, "boundaries": boundaries, "counts": counts, "weights": weights}
+        torch.save(seen, folder / "seen.pt")
+
+
+if __name__ == "__main__":
+    parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+    parser.add_argument("configs", type=Path, nargs="+")
+    deepspeed.init_distributed(dist_backend="gloo")
+    for config in parser.parse_args(sys.argv[2:]).configs:
+        train(config, config.with_suffix("") / sys.argv[1])
