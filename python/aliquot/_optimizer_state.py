@@ -8,7 +8,7 @@ import torch
 
 from . import _document, _engine
 from ._engine import Error
-from ._optimizer import parameters_of, _Sharded, _StateInEngine
+from ._optimizer import _Sharded, _StateInEngine, parameters_of
 
 # The checkpoint knows parameters by their names in the model, so their order may change.
 _MEMBERS = ("params", "param_names")

@@ -83,7 +83,9 @@ def _hosts(flags: argparse.Namespace) -> tuple[Slots, bool]:
     if path is None and os.path.isfile(_DEFAULT_HOSTFILE):
         path = _DEFAULT_HOSTFILE
     if not path and flags.num_nodes > 1 and not flags.no_ssh:
-        raise OptionError("--num_nodes needs a --hostfile, or --no_ssh and this command on each host")
+        raise OptionError(
+            "--num_nodes needs a --hostfile, or --no_ssh and this command on each host"
+        )
     if path and (flags.include or flags.exclude) and max(flags.num_nodes, flags.num_gpus) > 0:
         raise OptionError("give --num_nodes and --num_gpus, or --include or --exclude; not both")
     hosts = _hostfile.read(path) if path else {_LOCAL: _slots_here(flags)}

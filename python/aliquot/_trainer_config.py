@@ -65,7 +65,9 @@ class TrainerConfig:
         refuse_split_models(options, "a Trainer")
         for name in ("bf16", "fp16"):
             if getattr(self._args, f"{name}_full_eval") and options["precision"] != name:
-                raise OptionError(f"{name}_full_eval needs {name}, as a prepared model has one type")
+                raise OptionError(
+                    f"{name}_full_eval needs {name}, as a prepared model has one type"
+                )
         return options
 
     def make_optimizer(self, parameters: Any) -> Any:

@@ -147,7 +147,9 @@ def _load_shards(folder: Path, names: list[str]) -> list[Any]:
 def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
     shards = _load_shards(folder, names)
     divided = _MODEL not in names
-    files = [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))] if divided else [_MODEL]
+    files = (
+        [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))] if divided else [_MODEL]
+    )
     if not files:
         raise Error(f"{folder} has neither {_MODEL} nor the optim_states files with the weights")
     states = [_pickles.load(os.fsencode(folder / name)) for name in files]

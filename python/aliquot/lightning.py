@@ -71,10 +71,13 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
     """
 
     strategy_name = "aliquot"
+    precision_plugin: Any
 
     def __init__(self, *, state_dict_type: str = "full", **options: Any) -> None:
         if state_dict_type not in ("full", "sharded"):
-            raise OptionError(f'state_dict_type={state_dict_type!r}; it must be "full" or "sharded"')
+            raise OptionError(
+                f'state_dict_type={state_dict_type!r}; it must be "full" or "sharded"'
+            )
         _adapting.refuse_split_models(options, "Lightning")
         read_options(options)
         super().__init__()
@@ -128,7 +131,9 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
             _prepared_with[module] = options, outline
         elif fitting:
             self._fit_again(options)
-        self.precision_plugin = _Precision(self.precision_plugin.precision, options["max_grad_norm"])
+        self.precision_plugin = _Precision(
+            self.precision_plugin.precision, options["max_grad_norm"]
+        )
 
     def _fit_again(self, options: dict[str, Any]) -> None:
         """Lightning has made new optimizers, which start afresh where the old ones' state was."""

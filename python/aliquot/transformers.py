@@ -177,7 +177,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if Path(resume_from_checkpoint, _FOLDER).is_dir():
             return  # It is read with the optimizer's state, once the model is prepared.
-        if _zero_checkpoint.is_one(_zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))):
+        if _zero_checkpoint.is_one(
+            _zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))
+        ):
             raise Error(
                 f"DeepSpeed wrote {resume_from_checkpoint}, and Aliquot reads only its weights; "
                 "start a new run from those, with aliquot merge or the option weights"

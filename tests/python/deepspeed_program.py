@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 deepspeed = importlib.import_module(sys.argv[1])
+# DeepSpeed would spend a minute compiling a transport of its own.
+getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
 class Net(nn.Module):
@@ -25,7 +27,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         x = x.to(self.frozen.weight.dtype)
-        hidden = self.second(self.first(self.frozen(x) * self.scale).tanh()).tanh()
+        hidden = self.second(self.first(self.frozen(x) * self.scale.to(x.dtype)).tanh()).tanh()
         return (self.head(hidden) - 5 * x[:, :1]).square().mean()
 
 

@@ -85,7 +85,9 @@ def run(label):
         make_trainer(name, out, 1).validate(model, loader, verbose=False)
         make_trainer(name, out / "first", 1).fit(model, loader)
     trainer = make_trainer(name, out, 3)
-    trainer.fit(model, loader, loader, ckpt_path=resumed and FOLDER / resumed / "epoch=0.ckpt" or None)
+    trainer.fit(
+        model, loader, loader, ckpt_path=(resumed and FOLDER / resumed / "epoch=0.ckpt") or None
+    )
     weights = aliquot.full_state_dict(model) if OURS else model.state_dict()
     losses = trainer.validate(model, loader, verbose=False)
     fresh = type(model)()

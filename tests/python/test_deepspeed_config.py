@@ -61,7 +61,7 @@ def test_the_options_that_a_config_stands_for(config, options, tmp_path):
     assert (code, json.loads(out)) == (0, PLAIN | options)
 
 
-TEXT = '{\n  // café\n  "zero_optimization": {"stage": 2,}, /* x */\n  # y\n  bf16: {enabled: true},\n}\n'
+TEXT = '{// café\n"zero_optimization": {"stage": 2,}, /* x */\n# y\n bf16: {enabled: true},\n}\n'
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -98,7 +98,7 @@ def test_a_config_in_base64():
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "both enabled"),
         (zero(stage=4), "from 0 to 3"),
         (zero(stage=True), "from 0 to 3"),
-        ('{"gradient_clipping": 1e999}', "gradient_clipping is"),
+        ('{"gradient_clipping": NaN\n}', "gradient_clipping is 'NaN'"),
         ({"train_batch_size": 2.5}, "a whole number"),
         ({"train_batch_size": 6, "gradient_accumulation_steps": 4}, "no multiple"),
         (zero(stage=3, offload_param={"device": "nvme"}), "needs an nvme_path"),
@@ -210,7 +210,7 @@ def test_optimizers_have_deepspeeds_defaults(name, params, kind, decay):
 @pytest.mark.parametrize(
     ("name", "params", "after"),
     [
-        # The direction is sqrt(10) times the sign, the ratio 5 / sqrt(20), and the bias 1 / sqrt(10).
+        # The direction is sqrt(10) times the sign, the ratio 5 / sqrt(20), the bias 1 / sqrt(10).
         ("Lamb", {}, [3 - 0.5 / 20**0.5, 4 + 0.5 / 20**0.5]),
         ("Lamb", {"max_coeff": 0.5}, [2.95, 4.05]),
         ("Lion", {"weight_decay": 1.0}, [2.6, 3.7]),
@@ -233,4 +233,6 @@ def test_auto_is_not_guessed_for_a_learning_rate():
 def test_the_manual_names_every_key_that_is_honoured_or_refused():
     page = (ROOT / "docs" / "migrating.md").read_text()
     names = {path.rpartition(".")[2] for path, key in KEYS.items() if not key.needless}
-    assert {name for name in names | {s.split(".")[0] for s in SECTIONS} if name not in page} == set()
+    assert {
+        name for name in names | {s.split(".")[0] for s in SECTIONS} if name not in page
+    } == set()

@@ -45,7 +45,7 @@ def plainly(model, steps, make=lambda weights: torch.optim.SGD(weights, **SGD["p
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    return model.state_dict()
+    return model
 
 
 @pytest.mark.ranks(1, 2)
@@ -75,7 +75,9 @@ def resume(folder):
     assert (path, state["epoch"]) == (str(folder / "global_step2"), 7)
     assert_same_weights(train(engine, 4).module, plainly(net(), 4))
     engine.save_16bit_model(folder)
-    torch.testing.assert_close(torch.load(folder / "pytorch_model.bin"), plainly(net(), 4))
+    torch.testing.assert_close(
+        torch.load(folder / "pytorch_model.bin"), plainly(net(), 4).state_dict()
+    )
 
 
 def test_it_resumes_on_another_rank_count(on_ranks, tmp_path):
@@ -113,9 +115,9 @@ def test_one_rank_sets_weights_before_and_after_initialize(writer):
             if rank() == writer:
                 weight.data.fill_(value)
 
-    expected = net().state_dict()
-    expected["0.bias"].fill_(3)
-    expected["2.weight"].fill_(4)
+    expected = net()
+    nn.init.constant_(expected[0].bias, 3)
+    nn.init.constant_(expected[2].weight, 4)
     with deepspeed.zero.Init(config_dict_or_path={}):
         model = net()
     fill(model[0].bias, 3)
@@ -197,7 +199,7 @@ def test_a_pipeline_module_trains_as_its_layers_would(method):
         optimizer.step()
         optimizer.zero_grad()
         assert engine.train_batch().item() == pytest.approx(loss.item(), abs=1e-5)
-    assert_same_weights(module, plain.state_dict())
+    assert_same_weights(module, plain)
 
     # Only the ends of a pipeline have data, and each only its own half.
     batch = (tokens * engine.is_first_stage(), labels * engine.is_last_stage())

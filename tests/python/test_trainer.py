@@ -26,7 +26,9 @@ def runs(tmp_path_factory):
         (2, OURS, [*NAMES, "half"]),
         (3, OURS, [f"{name}:{OURS}-2-{name}" for name in RESUMED] + [f"best:{PLAIN}-1-best"]),
     ):
-        with Job(size, [HERE / "trainer_program.py", module, folder, *labels], {}, variables) as job:
+        with Job(
+            size, [HERE / "trainer_program.py", module, folder, *labels], {}, variables
+        ) as job:
             assert job.wait(0, 400) == 0, job.output(0)
             job.succeed()
     return folder
@@ -66,7 +68,10 @@ def test_bf16_trains_near_fp32_and_saves_bf16(runs):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"deepspeed": {"gradient_clipping": 3}}, "gradient_clipping is 3.0, but the Trainer has 1"),
+        (
+            {"deepspeed": {"gradient_clipping": 3}},
+            "gradient_clipping is 3.0, but the Trainer has 1",
+        ),
         ({"deepspeed": {"bf16": {"enabled": True}}}, "bf16.enabled is True"),
         ({"deepspeed": {"sparse_attention": {"block": 16}}}, "cannot train with sparse_attention"),
         ({"aliquot": {"pipeline": 2}}, "your own loop"),

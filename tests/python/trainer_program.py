@@ -41,7 +41,10 @@ def build(name):
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
         config = transformers.T5Config(**sizes, vocab_size=40, dropout_rate=0)
         config.decoder_start_token_id = 0
-        return transformers.T5ForConditionalGeneration(config)
+        model = transformers.T5ForConditionalGeneration(config)
+        # It ignores num_items_in_batch, so Transformers would multiply its loss by the ranks.
+        model.accepts_loss_kwargs = False
+        return model
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(
         **sizes, num_attention_heads=2, vocab_size=40, tie_word_embeddings=True
@@ -104,7 +107,9 @@ def run(label):
         optimizers=plain_recipes(model) if name == "recipes" and not OURS else (None, None),
     )
     before = trainer.evaluate()["eval_loss"]
-    trainer.train(resume_from_checkpoint=str(FOLDER / resumed / "checkpoint-2") if resumed else None)
+    trainer.train(
+        resume_from_checkpoint=str(FOLDER / resumed / "checkpoint-2") if resumed else None
+    )
     trainer.save_model(out / "final")
     predictions = trainer.predict(rows(5, 2)).predictions
     if args.process_index == 0:

@@ -99,9 +99,13 @@ class Kind:
             read = _READERS.get(key, _values.anything)
             if value is not None:
                 checked[key] = value if value == "auto" else read(path, value)
-        wanted = {"bias_correction": False, "fp32_optimizer_states": False} if maker is _adam else {}
+        wanted = (
+            {"bias_correction": False, "fp32_optimizer_states": False} if maker is _adam else {}
+        )
         refused = [key for key, value in wanted.items() if checked.get(key) is value]
-        return checked, [f"{self.section}.params.{key}: for Adam it must be true" for key in refused]
+        return checked, [
+            f"{self.section}.params.{key}: for Adam it must be true" for key in refused
+        ]
 
     def make(self, name: str, first: Any, given: dict[str, Any]) -> Any:
         maker = self._find(name)

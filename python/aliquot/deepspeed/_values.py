@@ -90,7 +90,7 @@ def betas(path: str, value: object) -> tuple[float, ...]:
 
 def _is_one_slip(word: str, real: str) -> bool:
     """A letter added, lost or changed, or letters out of order."""
-    same = len(os.path.commonprefix([word, real]))
+    same = next((i for i, letter in enumerate(word) if real[i : i + 1] != letter), len(word))
     tails = [(word[same + a :], real[same + b :]) for a, b in ((1, 0), (0, 1), (1, 1))]
     return sorted(word) == sorted(real) or any(a == b for a, b in tails)
 

@@ -69,7 +69,7 @@ class DeepSpeedEngine(nn.Module):
         self._boundary: bool | None = None
         self._applied = False
         self._backward_passes = 0
-        self._accumulating: list[torch.Tensor] = []
+        self._accumulating: list[nn.Parameter] = []
 
     def _layout_options(self, module: nn.Module) -> dict[str, Any]:
         return {}

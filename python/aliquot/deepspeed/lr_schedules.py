@@ -62,7 +62,9 @@ class _Schedule:
     def step(self, last_batch_iteration: int | None = None) -> None:
         """Moves on by one step, or to the one given."""
         following = self.last_batch_iteration + 1
-        self.last_batch_iteration = following if last_batch_iteration is None else last_batch_iteration
+        self.last_batch_iteration = (
+            following if last_batch_iteration is None else last_batch_iteration
+        )
         self._apply()
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,7 +216,9 @@ class OneCycle(_Schedule):
         self._stairs_down = self._stairs_up if second is None else second
         self._decay_steps = decay_step_size
         self._rate_decay, self._beta_decay = decay_lr_rate, decay_mom_rate
-        self._betas = _values.flag("cycle_momentum", cycle_momentum) and "betas" in optimizer.defaults
+        self._betas = (
+            _values.flag("cycle_momentum", cycle_momentum) and "betas" in optimizer.defaults
+        )
         super().__init__(optimizer, last_batch_iteration)
 
     def _height(self) -> float:

@@ -58,7 +58,7 @@ class PipelineEngine(DeepSpeedEngine):
             ranks = [rank for rank, place in enumerate(places) if place[0] == data_rank]
             group = dist.new_group(ranks, backend="gloo")
             if data_rank == at.data_rank:
-                self._group = group
+                self._group: Any = group
         self._ends = [places.index((at.data_rank, stage)) for stage in (0, self.num_stages - 1)]
 
     def _layout_options(self, module: Any) -> dict[str, Any]:
