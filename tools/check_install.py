@@ -1,12 +1,14 @@
 """Installs the last commit as users do, each way into a new environment, and trains there.
 
-Every way compiles the engine, so this is not part of `make test`.
+It compiles the engine, so this is not part of `make test`. The paths are the same each way, so that
+ccache serves all but the first.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,6 +38,7 @@ CONFIG = """{
 def check(way: str, torch: str, folder: Path) -> None:
     tools = folder / "env" / "bin"
     env = {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"}
+    env["SKBUILD_BUILD_DIR"] = "build"
 
     def run(*command: str | Path) -> str:
         return subprocess.run(
@@ -73,9 +76,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.ways) - set(WAYS):
         parser.error(f"{unknown.pop()} is none of {', '.join(WAYS)}")
-    for way in arguments.ways:
-        with tempfile.TemporaryDirectory() as folder:
-            check(way, arguments.torch, Path(folder))
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent, "user")
+        for way in arguments.ways:
+            folder.mkdir()
+            check(way, arguments.torch, folder)
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
