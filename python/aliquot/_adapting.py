@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,6 +61,33 @@ def refuse_split_models(options: Mapping[str, Any], loop: str) -> None:
             )
 
 
+def refuse_divided(model: nn.Module) -> None:
+    if any(hasattr(each, "ds_id") for each in model.parameters()):
+        raise OptionError(
+            "DeepSpeed itself has already divided this model; remove any HfDeepSpeedConfig, and "
+            "import TrainingArguments from aliquot.transformers"
+        )
+
+
+def with_fp32_layers(
+    options: dict[str, Any], model: nn.Module, patterns: list[str] | None = None
+) -> dict[str, Any]:
+    """Adds `keep_fp32` for what the patterns match; by default, what Transformers keeps in fp32."""
+    fp16 = options["precision"] in ("fp16", torch.float16)
+    if not fp16 and options["precision"] not in ("bf16", torch.bfloat16):
+        return options
+    if patterns is None:
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * fp16]
+        patterns = [
+            f"^{re.escape(prefix and prefix + '.')}.*{name.replace('*', '.*')}"
+            for prefix, module in model.named_modules()
+            for attribute in lists
+            for name in getattr(module, attribute, None) or ()
+        ]
+    names = [n for n, _ in model.named_parameters() if any(re.search(p, n) for p in patterns)]
+    return {"keep_fp32": names} | options
+
+
 def drop_other_gradients(model: nn.Module, optimizer: Optimizer) -> None:
     """So that the norm that is clipped is that of the optimizer's parameters."""
     own = set(map(id, _optimizer.parameters_of(optimizer)))
@@ -82,9 +110,6 @@ class Skips:
         return stats(self._model).skipped_steps > self._seen
 
 
-@contextlib.contextmanager
-def whole_on_rank_0(model: nn.Module, wanted: list[Any]) -> Iterator[None]:
-    """Makes those parameters whole. All ranks enter, and leave together."""
-    with gathered_only(_model.find(model), wanted if dist.get_rank() == 0 else []):
-        yield
-    dist.barrier()
+def whole_on_rank_0(model: nn.Module, wanted: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Makes those parameters whole. Other ranks need not enter, and do not wait."""
+    return gathered_only(_model.find(model), wanted if dist.get_rank() == 0 else [])

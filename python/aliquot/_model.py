@@ -53,6 +53,7 @@ class Prepared:
         self.optimizer_divided = optimizer_divided
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
+        self.clearings = 0
         self.foreign_state_bytes: dict[int, int] = {}
         self.stepped_by: list[weakref.ref[Any]] = []
 

@@ -129,6 +129,7 @@ class _Sharded(Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         super().zero_grad(*args, **kwargs)
         if not self._stepping:
+            self._prepared.clearings += 1
             self._prepared.runtime.gradients_cleared()
 
     def state_dict(self) -> dict[str, Any]:

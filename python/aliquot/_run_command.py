@@ -111,7 +111,8 @@ def _settings_files() -> dict[str, str]:
             name, equals, value = line.removeprefix("export ").partition("=")
             if equals and name.strip().isidentifier() and "\0" not in value:
                 quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-                settings[name.strip()] = value[1:-1] if quoted else value
+                expand = str if quoted and value[0] == "'" else os.path.expandvars
+                settings[name.strip()] = expand(value[1:-1] if quoted else value)
             elif not line.startswith("#"):
                 raise OptionError(f"{path}: {line!r:.80} must be like NAME=value")
     return settings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._adapting import read_own_options, refuse_split_models
+from ._adapting import read_own_options, refuse_split_models, with_fp32_layers
 from ._engine import OptionError
 from .deepspeed._config import AUTO, Config
 
@@ -24,6 +24,7 @@ class TrainerConfig:
             self._match("train_batch_size", rows * passes * args.world_size, "the whole batch")
         self._match("gradient_accumulation_steps", passes, "gradient_accumulation_steps")
         self._match("gradient_clipping", args.max_grad_norm, "max_grad_norm")
+        self._config.fill("gradient_clipping", args.max_grad_norm, if_unset=True)
         self._match("optimizer.params.lr", args.learning_rate, "learning_rate")
         self._match("optimizer.params.betas", (args.adam_beta1, args.adam_beta2), "adam_beta1, 2")
         self._match("optimizer.params.eps", args.adam_epsilon, "adam_epsilon")
@@ -51,12 +52,12 @@ class TrainerConfig:
                 return name
         return "fp32"
 
-    def start(self, optimizer: Any, scheduler: Any) -> None:
+    def start(self, speak: bool, optimizer: Any, scheduler: Any) -> None:
         """With those that the Trainer was given."""
         if self._config is not None:
-            self._config.start(self._args.process_index == 0, optimizer, scheduler)
+            self._config.start(speak and self._args.process_index == 0, optimizer, scheduler)
 
-    def options(self) -> dict[str, Any]:
+    def options(self, model: Any) -> dict[str, Any]:
         """For `prepare`."""
         options = {} if self._config is None else self._config.options()
         limit = self._args.max_grad_norm
@@ -68,7 +69,8 @@ class TrainerConfig:
                 raise OptionError(
                     f"{name}_full_eval needs {name}, as a prepared model has one type"
                 )
-        return options
+        add = with_fp32_layers if self._config is None else self._config.with_fp32_layers
+        return add(options, model)
 
     def make_optimizer(self, parameters: Any) -> Any:
         """None unless a config names one."""

@@ -144,6 +144,15 @@ def _load_shards(folder: Path, names: list[str]) -> list[Any]:
     return list(shards.values())
 
 
+def _second_names(module: dict[str, Stored], known: set[str]) -> dict[str, str]:
+    """DeepSpeed's `shared_params` leaves out those of a module that is registered twice."""
+    first: dict[Stored, list[str]] = defaultdict(list)
+    for name in known & module.keys():
+        first[module[name]].append(name)
+    others = {name: first[tensor] for name, tensor in module.items() if name not in known}
+    return {name: same[0] for name, same in others.items() if len(same) == 1}
+
+
 def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
     shards = _load_shards(folder, names)
     divided = _MODEL not in names
@@ -164,9 +173,10 @@ def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
     frozen = state.get("frozen_param_shapes") or {}
     for name, shape in frozen.items() if divided else ():
         found.add_divided(name, shape, [[s["frozen_param_fragments"][name]] for s in states], 0)
-    tied = state.get("shared_params") or {}
+    module = {name: tensor for name, tensor in module.items() if isinstance(tensor, Stored)}
+    tied = _second_names(module, set(found.tensors)) | (state.get("shared_params") or {})
     for name, tensor in module.items():
-        if name in found.tensors or name in tied or not isinstance(tensor, Stored):
+        if name in found.tensors or name in tied:
             continue
         if divided and name not in buffers:
             raise Error(f"{folder} lacks '{name}', which was neither frozen nor in the optimizer")

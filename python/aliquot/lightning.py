@@ -38,12 +38,17 @@ _prepared_with = weakref.WeakKeyDictionary()
 class _Precision(pl.plugins.Precision):  # type: ignore[misc]
     """Leaves casting, loss scaling and clipping to the engine."""
 
-    def __init__(self, precision: str, limit: float | None) -> None:
-        self.precision, self._limit = precision, limit
+    def __init__(self, precision: str, limit: float | None, optimizers: int) -> None:
+        self.precision, self._limit, self._optimizers = precision, limit, optimizers
 
     def clip_gradients(
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
     ) -> None:
+        if clip_val > 0 and self._optimizers > 1:
+            raise Error(
+                "Aliquot cannot clip one optimizer's gradients apart from another's; the "
+                "Strategy's max_grad_norm clips by the norm of all the module's gradients"
+            )
         if clip_val > 0 and (clip_val != self._limit or gradient_clip_algorithm != "norm"):
             raise Error(
                 "Aliquot clips by the norm, within the step, at one limit; give that as the "
@@ -52,8 +57,16 @@ class _Precision(pl.plugins.Precision):  # type: ignore[misc]
 
     def _after_closure(self, model: nn.Module, optimizer: Optimizer) -> None:
         super()._after_closure(model, optimizer)
-        if self._limit is not None and len(model.trainer.optimizers) == 1:  # type: ignore[union-attr,arg-type]
+        if self._limit is not None and self._optimizers == 1:
             _adapting.drop_other_gradients(model, optimizer)
+
+
+_REPLACEABLE = (
+    _Precision,
+    pl.plugins.Precision,
+    pl.plugins.MixedPrecision,
+    pl.plugins.HalfPrecision,
+)
 
 
 def _outline(optimizers: list[Optimizer]) -> list[Any]:
@@ -82,10 +95,12 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
         read_options(options)
         super().__init__()
         self._options, self._sharded = options, state_dict_type == "sharded"
+        # The loads that Lightning asks for before setup, which wait for the engine.
+        self._waiting: list[tuple[Mapping[str, Any], bool]] | None = None
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._waiting = []
 
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
         """Around `configure_model`, so that a model built there takes no memory."""
@@ -95,6 +110,11 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
         precision = _PRECISIONS.get(self.precision_plugin.precision.partition("-")[0])
         if precision is None:
             raise OptionError(f"Aliquot has no precision {self.precision_plugin.precision!r}")
+        if type(self.precision_plugin) not in _REPLACEABLE:
+            raise OptionError(
+                f"Aliquot does the work of the precision plugin, so "
+                f"{type(self.precision_plugin).__name__} would not run; remove it"
+            )
         limit = trainer.gradient_clip_val or None
         own_hook = type(self.lightning_module).configure_gradient_clipping
         if limit and own_hook is not pl.LightningModule.configure_gradient_clipping:
@@ -108,12 +128,16 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
 
     def setup(self, trainer: Any) -> None:
         module, fitting = self.lightning_module, trainer.state.fn == "fit"
+        waiting, self._waiting = self._waiting or [], None
         unbuilt = _adapting.is_empty(module) or "weights" in self._options
-        if fitting or unbuilt or self._is_prepared():
+        folder = any(_FOLDER_KEY in checkpoint for checkpoint, _ in waiting)
+        if fitting or unbuilt or folder or self._is_prepared():
             self.accelerator.setup(trainer)
             self._prepare(trainer)
         else:
             super().setup(trainer)  # Whole, so that a later fit can still prepare it.
+        for each in waiting:
+            self.load_model_state_dict(*each)
 
     def _prepare(self, trainer: Any) -> None:
         module, fitting = self.lightning_module, trainer.state.fn == "fit"
@@ -132,7 +156,7 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
         elif fitting:
             self._fit_again(options)
         self.precision_plugin = _Precision(
-            self.precision_plugin.precision, options["max_grad_norm"]
+            self.precision_plugin.precision, options["max_grad_norm"], len(self.optimizers)
         )
 
     def _fit_again(self, options: dict[str, Any]) -> None:
@@ -186,13 +210,13 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module = self.lightning_module
-        if _FOLDER_KEY not in checkpoint:
+        if self._waiting is not None:
+            self._waiting.append((checkpoint, strict))
+        elif _FOLDER_KEY not in checkpoint:
             super().load_model_state_dict(checkpoint, strict)
-            return
-        if not self._is_prepared():
-            self._prepare(module.trainer)
-        resuming = module.trainer.state.fn == "fit" and "optimizer_states" in checkpoint
-        load(checkpoint[_FOLDER_KEY], module, self.optimizers if resuming else None)
+        else:
+            resuming = module.trainer.state.fn == "fit" and "optimizer_states" in checkpoint
+            load(checkpoint[_FOLDER_KEY], module, self.optimizers if resuming else None)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if _FOLDER_KEY not in checkpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import nn
 from . import _adapting, _zero_checkpoint
 from ._api import stats
 from ._checkpoint import load, save
-from ._engine import Error, OptionError
+from ._engine import Error, Launch, OptionError
 from ._options import read_options
 from ._prepare import prepare
 from ._trainer_config import TrainerConfig
@@ -25,6 +26,7 @@ _OVERRIDDEN = (
     *("_build_accelerator_args", "_wrap_model", "_clip_grad_norm", "_get_grad_norm"),
     *("_maybe_log_save_evaluate", "_save_optimizer_and_scheduler", "_load_from_checkpoint"),
     *("_load_optimizer_and_scheduler", "_load_best_model", "_prepare_for_training"),
+    "_hp_search_setup",
 )
 if _lacking := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
     raise ImportError(
@@ -80,6 +82,11 @@ def _take_over(args: Any) -> None:
         args.deepspeed = config
     if args.n_gpu > 1:
         raise OptionError(f"one process sees {args.n_gpu} GPUs; start the script with aliquot run")
+    if (ranks := Launch().size) > args.world_size:
+        raise OptionError(
+            f"this job has {ranks} ranks, and Transformers counts {args.world_size}; start the "
+            "script with aliquot run or torchrun, which srun can start on each host"
+        )
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -91,17 +98,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def __init__(self, model: Any = None, args: Any = None, *rest: Any, **named: Any) -> None:
         args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
         _take_over(args)
-        if model is not None and any(hasattr(each, "ds_id") for each in model.parameters()):
-            raise OptionError(
-                "DeepSpeed has already divided this model; import TrainingArguments from "
-                "aliquot.transformers too"
-            )
         self._aliquot_config = TrainerConfig(args)
         self._aliquot_model: nn.Module | None = None
         self._aliquot_optimizer: Any = None
         super().__init__(model, args, *rest, **named)
-        self._aliquot_config.start(self.optimizer, self.lr_scheduler)
-        read_options(self._aliquot_config.options())
+        _adapting.refuse_divided(self.model)
+        self._aliquot_given = self.optimizer, self.lr_scheduler
+        self._aliquot_config.start(True, *self._aliquot_given)
+        read_options(self._aliquot_config.options(self.model))
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        """Every `train` calls it, once the arguments that "auto" stands for are final."""
+        super()._hp_search_setup(trial)
+        self._aliquot_config = TrainerConfig(self.args)
+        self._aliquot_config.start(False, *self._aliquot_given)
 
     def _build_accelerator_args(self, **named: Any) -> dict[str, Any]:
         return dict(super()._build_accelerator_args(**named), mixed_precision="no")
@@ -141,7 +151,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _prepare_model(self) -> None:
         model, optimizer = self.model, self.optimizer
-        prepare(model, optimizer, **self._aliquot_config.options())
+        prepare(model, optimizer, **self._aliquot_config.options(model))
         self._aliquot_model, self._aliquot_optimizer = model, optimizer
         # Accelerate then wraps neither, and asks the optimizer whether to step the scheduler.
         model._is_accelerate_prepared = True
@@ -152,6 +162,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             optimizer.register_step_post_hook(
                 lambda stepped, *_: setattr(stepped, "step_was_skipped", skips.happened())
             )
+
+    def _read_weights_option(self) -> None:
+        """`prepare` reads it, which must then come before the weights are loaded or saved."""
+        if not self._is_prepared() and self._aliquot_config.options(self.model).get("weights"):
+            self._wrap_model(self.model, training=False)
 
     # The engine takes the norm and clips within its step.
     def _clip_grad_norm(self, model: nn.Module) -> None:
@@ -164,7 +179,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(tr_loss, stats(self.model).grad_norm, *rest, **named)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write the whole model, in the compute type, for `from_pretrained`. All ranks call it."""
+        """Write the whole model, in the compute type, for `from_pretrained`."""
+        self._read_weights_option()
         if not self._is_prepared():
             return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
         with _adapting.whole_on_rank_0(self.model, _saved_parameters(self.model)):
@@ -175,7 +191,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         save(Path(output_dir, _FOLDER), self.model, self.optimizer, extra, keep=1)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if Path(resume_from_checkpoint, _FOLDER).is_dir():
+        if self.is_in_train and Path(resume_from_checkpoint, _FOLDER).is_dir():
             return  # It is read with the optimizer's state, once the model is prepared.
         if _zero_checkpoint.is_one(
             _zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))
@@ -184,6 +200,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"DeepSpeed wrote {resume_from_checkpoint}, and Aliquot reads only its weights; "
                 "start a new run from those, with aliquot merge or the option weights"
             )
+        self._read_weights_option()
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -207,8 +224,12 @@ def _saved_parameters(model: nn.Module) -> list[Any]:
     adapters = list(getattr(model, "peft_config", ()))
     if not adapters:
         return [parameter for _, parameter in named]
-    parts = (*adapters, "embed", "lm_head", "wte", "bias")
-    return [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
+    parts = (*adapters, "bias")
+    own = [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):  # The model has none.
+            own += getattr(model, getter)().parameters()
+    return own
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]

@@ -22,6 +22,7 @@ class Net(nn.Module):
         self.frozen = nn.Linear(9, 7).requires_grad_(False)
         self.first, self.second, self.head = nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 1)
         self.second.weight = self.first.weight
+        self.again = self.head
         self.register_buffer("scale", torch.rand(7) + 1)
         self.register_buffer("calls", torch.tensor(2**40))
 

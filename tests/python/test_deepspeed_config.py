@@ -144,7 +144,8 @@ def test_damaged_files_raise_only_our_error(tmp_path):
         {"torch_autocast": {"enabled": True, "dtype": "float16"}},
         {"optimizer": {"type": "OneBitAdam", "params": {"freeze_step": 4}}},
         {"optimizer": {"type": "Adam", "params": {"bias_correction": False}}},
-        zero(zenflow={"topk_ratio": 0.1}),
+        zero(zenflow={}),
+        {"compression_training": {"a": {"enabled": False}, "b": {"c": {"enabled": True}}}},
     ],
 )
 def test_what_would_change_the_result_is_refused_only_when_training_starts(config, tmp_path):
@@ -157,6 +158,7 @@ def test_what_would_change_the_result_is_refused_only_when_training_starts(confi
 
 def test_a_feature_that_is_off_is_not_refused_and_needless_keys_are_noted(tmp_path):
     config = {"amp": {"enabled": False}, "gradient_allreduce_op": "mean"} | zero(overlap_comm=True)
+    config["compression_training"] = {"weight_quantization": {"shared": {"enabled": False}}}
     _, _, err = ask(tmp_path, config)
     assert "refuse" not in err
     assert "zero_optimization.overlap_comm" in err

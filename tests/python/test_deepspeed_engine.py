@@ -74,10 +74,16 @@ def resume(folder):
     path, state = engine.load_checkpoint(folder)
     assert (path, state["epoch"]) == (str(folder / "global_step2"), 7)
     assert_same_weights(train(engine, 4).module, plainly(net(), 4))
-    engine.save_16bit_model(folder)
-    torch.testing.assert_close(
-        torch.load(folder / "pytorch_model.bin"), plainly(net(), 4).state_dict()
-    )
+    if rank() == 0:
+        engine.save_16bit_model(folder)
+        saved = torch.load(folder / "pytorch_model.bin")
+        torch.testing.assert_close(saved, plainly(net(), 4).state_dict())
+    engine.backward(engine(torch.ones(2, 9)).sum())
+    engine.step()
+    with pytest.warns(UserWarning, match="between two micro-batches"):
+        engine.save_checkpoint(folder)
+    with pytest.raises(aliquot.Error, match="load_module_strict=False is only"):
+        start(net()[:1]).load_checkpoint(folder, load_module_strict=False, load_module_only=True)
 
 
 def test_it_resumes_on_another_rank_count(on_ranks, tmp_path):
@@ -101,10 +107,54 @@ def test_loops_whose_result_would_differ_are_refused(stage):
     with pytest.raises(aliquot.Error, match=r"call engine\.backward"):
         engine.step()
     engine.backward(engine(x).sum())
-    engine.step()
-    engine.optimizer.zero_grad()
+    engine(x).sum().backward()
+    with pytest.raises(aliquot.Error, match=r"call engine\.backward"):
+        engine.step()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("managed", [True, False])
+@pytest.mark.parametrize(("part", "to_none"), [("module", True), ("optimizer", False)])
+def test_clearing_between_micro_batches_is_refused(stage, managed, part, to_none):
+    engine, x = start(net(), stage, managed_gradient_accumulation=managed), torch.ones(2, 9)
+    engine.backward(engine(x).sum())
+    if managed:
+        engine.step()
+    getattr(engine, part).zero_grad(to_none)
     with pytest.raises(aliquot.Error, match="cleared between two micro-batches"):
         engine.backward(engine(x).sum())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("precision", "listed", "kept"),
+    [
+        ("bf16", "auto", [False, False]),
+        ("fp16", "auto", [False, True]),
+        ("bf16", ["0.*"], [True, False]),
+        ("fp16", [], [False, False]),
+    ],
+)
+def test_half_precision_keeps_the_named_layers_in_fp32(precision, listed, kept):
+    model = net()
+    model._keep_in_fp32_modules = ["2"]
+    keys = {precision: {"enabled": True}, "data_types": {"keep_in_fp32_modules": listed}}
+    engine = start(model, **keys)
+    assert [model[i].weight.dtype == torch.float32 for i in (0, 2)] == kept
+    while engine.global_steps - engine.skipped_steps < 1:
+        for x in Turn(0, 0).numbers(12, 9)[rank() :: size()].split(2):
+            engine.backward(loss_of(engine, x))
+            engine.step()
+    assert_same_weights(model, plainly(net(), 1), 3e-3)
+
+
+@pytest.mark.ranks(2)
+def test_the_offload_sections_change_no_weight(tmp_path):
+    disk = {"device": "nvme", "nvme_path": str(tmp_path)}
+    zero = {"stage": 3, "offload_param": {"device": "cpu"}, "offload_optimizer": disk}
+    engine = train(start(net(), zero_optimization=zero), 3)
+    assert aliquot.stats(engine).disk_bytes_written > 0
+    assert_same_weights(engine.module, plainly(net(), 3))
 
 
 @pytest.mark.ranks(2)
@@ -210,3 +260,20 @@ def test_a_pipeline_module_trains_as_its_layers_would(method):
         engine.train_batch(iter([]))
     with pytest.raises(aliquot.Error, match="train_batch"):
         engine(tokens)
+
+
+class Decoder(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.ranks(2)
+def test_tied_layers_of_two_classes_each_run_their_own():
+    specs = [TiedLayerSpec("w", kind, 3, 4, bias=False) for kind in (nn.Linear, Decoder)]
+    specs.insert(1, LayerSpec(nn.Linear, 4, 4))
+    module = PipelineModule(specs, 2, loss_fn=nn.MSELoss())
+    engine, x = start(module, 1, train_batch_size=2), Turn(0, 0).numbers(2, 3)
+    tied, middle, bias, again = aliquot.full_state_dict(module).values()
+    expected = ((x @ tied.T @ middle.T + bias) @ tied - x).square().mean()
+    assert again is tied
+    assert engine.train_batch(iter([(x, x)])).item() == pytest.approx(expected.item(), abs=1e-6)

@@ -73,11 +73,12 @@ def test_merge_follows_latest_and_gives_the_master_weights(runs, name, module, t
     rounded = {key: value.to(weights[key].dtype) for key, value in merged.items()}
     torch.testing.assert_close(rounded, weights, rtol=0, atol=0)
     assert not torch.equal(merged["head.weight"], merged["head.weight"].bfloat16().float())
+    assert torch.equal(merged["head.weight"], merged["again.weight"])
 
 
 def test_trainable_only_leaves_out_the_rest(runs, tmp_path):
     out = merge(runs / "stage3" / "deepspeed", tmp_path / "m.safetensors", "--trainable-only")
-    layers = ("first", "second", "head")
+    layers = ("first", "second", "head", "again")
     assert set(load_file(out)) == {f"{a}.{b}" for a in layers for b in ("weight", "bias")}
 
 
@@ -85,6 +86,7 @@ def plain_net():
     net = nn.Module()
     net.frozen, net.head = nn.Linear(9, 7), nn.Linear(7, 1)
     net.first, net.second = nn.Linear(7, 7), nn.Linear(7, 7)
+    net.again = net.head
     net.register_buffer("scale", torch.zeros(7))
     net.register_buffer("calls", torch.tensor(0))
     return net

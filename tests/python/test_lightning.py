@@ -61,3 +61,45 @@ def test_a_bad_option_is_refused_at_once(options):
 
     with pytest.raises(aliquot.OptionError, match=next(iter(options))):
         Strategy(**options)
+
+
+def fit(optimizers=1, epochs=1, plugins=None, **arguments):
+    import lightning.pytorch as pl
+
+    from aliquot.lightning import Strategy
+
+    class Clipping(pl.LightningModule):
+        def training_step(self, x, _index):
+            self.manual_backward(self.layers(x).sum())
+            self.clip_gradients(self.trainer.optimizers[0], 1.0, "norm")
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(each.parameters(), 0.1) for each in self.layers]
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["no_plain_data"] = HERE
+
+    model = Clipping()
+    model.automatic_optimization = False
+    model.layers = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(optimizers)))
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    strategy = Strategy(max_grad_norm=1.0)
+    trainer = pl.Trainer(
+        accelerator="cpu", strategy=strategy, max_epochs=epochs, plugins=plugins, **quiet
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(2, 1)), **arguments)
+    return trainer
+
+
+# The variable asks for a process of its own, as Lightning sets variables and signal handlers.
+@pytest.mark.ranks(1, LIBRARY="lightning")
+def test_weights_only_reaches_the_loader_and_what_would_be_dropped_is_refused(tmp_path):
+    import lightning.pytorch as pl
+
+    fit().save_checkpoint(tmp_path / "a.ckpt")
+    assert fit(epochs=2, ckpt_path=tmp_path / "a.ckpt", weights_only=False).global_step == 4
+    with pytest.raises(aliquot.Error, match="one optimizer's gradients apart"):
+        fit(optimizers=2)
+    with pytest.raises(aliquot.OptionError, match="Mine would not run"):
+        fit(plugins=type("Mine", (pl.plugins.Precision,), {})())

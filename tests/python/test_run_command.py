@@ -28,8 +28,9 @@ def launch(tmp_path):
     (tmp_path / "my_job.py").write_text(SCRIPT)
     (tmp_path / "ssh").write_text(SSH)
     (tmp_path / "ssh").chmod(0o755)
-    (tmp_path / ".deepspeed_env").write_text("# A comment\nMINE=a b\n")
+    (tmp_path / ".deepspeed_env").write_text("# A comment\nMINE=a $SECOND\n")
     env = base_environment() | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+    env["SECOND"] = "b"
     del env["OMP_NUM_THREADS"]
 
     def run(*flags):

@@ -91,3 +91,56 @@ def test_the_arguments_can_come_from_a_command_line(tmp_path):
     line = ["--output_dir", str(tmp_path), "--deepspeed", "ds.json", "--aliquot", '{"stage": 1}']
     (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(line)
     assert (args.deepspeed, args.aliquot) == ("ds.json", {"stage": 1})
+
+
+def tiny_trainer(folder, model=None, **arguments):
+    from aliquot.transformers import Trainer, TrainingArguments
+
+    args = TrainingArguments(folder, max_steps=2, report_to=[], disable_tqdm=True, **arguments)
+    data = [dict.fromkeys(("input_ids", "labels"), torch.arange(3, 9))] * 16
+    return Trainer(model or t5(0), args, train_dataset=data)
+
+
+def t5(seed):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    torch.manual_seed(seed)
+    config = T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, vocab_size=16)
+    config.decoder_start_token_id = 0
+    return T5ForConditionalGeneration(config)
+
+
+def shared_weight(folder):
+    return load_file(folder / "model.safetensors")["shared.weight"]
+
+
+@pytest.mark.ranks(1, LIBRARY="transformers")
+def test_the_weights_option_comes_before_saving_and_resuming(tmp_path):
+    t5(1).save_pretrained(tmp_path / "base")
+    own = {"aliquot": {"weights": tmp_path / "base"}, "learning_rate": 0.1}
+    tiny_trainer(tmp_path, **own).save_model(tmp_path / "untrained")
+    assert torch.equal(shared_weight(tmp_path / "untrained"), t5(1).shared.weight)
+
+    tiny_trainer(tmp_path, save_only_model=True, **own).train()
+    resumed = tiny_trainer(tmp_path / "next", **own | {"learning_rate": 0.0})
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    weight = aliquot.full_state_dict(resumed.model)["shared.weight"]
+    assert torch.equal(weight, shared_weight(tmp_path / "checkpoint-2"))
+    assert not torch.equal(weight, t5(1).shared.weight)
+
+
+@pytest.mark.ranks(1, LIBRARY="transformers")
+def test_auto_is_what_the_arguments_are_when_training_starts(tmp_path):
+    config = {"optimizer": {"type": "AdamW", "params": {"weight_decay": "auto"}}}
+    trainer = tiny_trainer(tmp_path, deepspeed=config, save_strategy="no")
+    trainer.args.weight_decay = 0.25
+    trainer.train()
+    assert trainer.optimizer.param_groups[0]["weight_decay"] == 0.25
+
+
+def test_ranks_that_transformers_does_not_see_are_refused(tmp_path, monkeypatch):
+    slurm = {"PROCID": "0", "NTASKS": "2", "STEP_NUM_TASKS": "2", "STEP_NODELIST": "localhost"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    with pytest.raises(aliquot.OptionError, match="2 ranks, and Transformers counts 1"):
+        tiny_trainer(tmp_path)

@@ -53,7 +53,8 @@ def build(name):
     if name == "peft":
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+        lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", modules_to_save=["model.norm"])
+        model = peft.get_peft_model(model, lora)
     return model
 
 

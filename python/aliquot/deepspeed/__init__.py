@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._adapting import read_own_options
+from .._adapting import read_own_options, refuse_divided
 from .._engine import OptionError
 from . import checkpointing, comm, lr_schedules, ops, pipe, utils, zero
 from ._config import Config
@@ -34,6 +34,8 @@ __all__ = [
     "utils",
     "zero",
 ]
+__version__ = "0.20.3"
+"""Of the DeepSpeed whose defaults these are, for scripts that compare it."""
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -76,6 +78,7 @@ def initialize(
     """
     if not isinstance(model, nn.Module):
         raise OptionError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
+    refuse_divided(model)
     if mpu is not None or mesh_param is not None:
         raise OptionError(
             "mpu and mesh_param are for a model that is split by hand; give the whole model, with "

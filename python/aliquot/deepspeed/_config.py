@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .._adapting import with_fp32_layers
 from .._engine import OptionError
 from . import _file, _recipes
 from ._keys import BATCH, KEYS, OLD_NAMES, SECTIONS, ZERO
@@ -18,9 +19,18 @@ _TIERS = {"none": None, "cpu": "host", "nvme": "disk", AUTO: AUTO}
 _NAMES = [*KEYS, *SECTIONS, *OLD_NAMES]
 
 
-def _is_off(value: Any) -> bool:
-    if isinstance(value, dict) and "enabled" in value:
-        return value["enabled"] in (False, AUTO)
+def _switches(section: dict[str, Any]) -> list[Any]:
+    """The outermost values of "enabled"."""
+    if "enabled" in section:
+        return [section["enabled"]]
+    return [on for part in section.values() if isinstance(part, dict) for on in _switches(part)]
+
+
+def _is_off(path: str, value: Any) -> bool:
+    if isinstance(value, dict) and path == ZERO + "zenflow":
+        return False  # It has no switch.
+    if isinstance(value, dict) and (switches := _switches(value)):
+        return all(each in (False, AUTO) for each in switches)
     return value in (None, False, AUTO, {})
 
 
@@ -97,7 +107,7 @@ class Config:
             self._needless.setdefault(key.needless, []).append(spelt)
         elif not key.refused:
             self._values[path] = value
-        elif not _is_off(value) and value != key.harmless:
+        elif not _is_off(path, value) and value != key.harmless:
             self._refusals.append(f"{spelt}: {key.refused}")
 
     def _take_old_offloading(self) -> None:
@@ -139,9 +149,9 @@ class Config:
     def get(self, path: str, default: Any = None) -> Any:
         return self._values.get(path, default)
 
-    def fill(self, path: str, value: Any) -> None:
+    def fill(self, path: str, value: Any, if_unset: bool = False) -> None:
         """Gives "auto" its value."""
-        if self.get(path) == AUTO:
+        if self.get(path, AUTO if if_unset else None) == AUTO:
             self._values[path] = value
 
     @property
@@ -189,6 +199,11 @@ class Config:
             "precision": next((name for name, on in halves.items() if on is True), otherwise),
             "max_grad_norm": self.get("gradient_clipping", 1.0) or None,
         } | {name: value for name, value in optional.items() if value is not None}
+
+    def with_fp32_layers(self, options: dict[str, Any], model: Any) -> dict[str, Any]:
+        """Adds `keep_fp32`, which depends on the model."""
+        patterns = self.get("data_types.keep_in_fp32_modules", AUTO)
+        return with_fp32_layers(options, model, None if patterns == AUTO else patterns)
 
     def notes(self) -> list[str]:
         notes = [f"needless, as {why}: {', '.join(keys)}" for why, keys in self._needless.items()]

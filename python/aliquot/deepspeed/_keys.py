@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ._values import Reader, anything, count, flag, number, one_of, precision, size, text, whole
+from ._values import (
+    Reader,
+    anything,
+    count,
+    flag,
+    number,
+    one_of,
+    patterns,
+    precision,
+    size,
+    text,
+    whole,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ _add(
         flag: "managed_gradient_accumulation dataloader_drop_last fp16.enabled bf16.enabled "
         "torch_autocast.enabled",
         precision: "torch_autocast.dtype",
+        patterns: "data_types.keep_in_fp32_modules",
         text: "optimizer.type scheduler.type",
         anything: "optimizer.params scheduler.params",
         size: "tensor_parallel.autotp_size pipeline.activation_checkpoint_interval",
@@ -118,7 +131,7 @@ _note(
     {
         flag: "fp16.auto_cast",
         precision: "data_types.buffer_dtype",
-        anything: "data_types.keep_in_fp32_modules torch_autocast.lower_precision_safe_modules",
+        anything: "torch_autocast.lower_precision_safe_modules",
     },
 )
 _CHECKPOINTS = "checkpoints resume on any layout, and whole weights can always be saved"

@@ -26,7 +26,7 @@ class LayerSpec:
 
 
 class TiedLayerSpec(LayerSpec):
-    """Layers with one `key` are one module. `forward_fn(module, x)` replaces its call."""
+    """Layers with one `key` share `tied_weight_attr`. `forward_fn(module, x)` replaces the call."""
 
     def __init__(
         self,
@@ -83,11 +83,7 @@ class PipelineModule(nn.Module):
     def _add_layer(self, name: str, layer: Any) -> None:
         call = None
         if isinstance(layer, TiedLayerSpec):
-            if layer.key in self.tied_modules:
-                self._check_tied(layer)
-            else:
-                self.tied_modules[layer.key] = layer.build()
-            layer, call = self.tied_modules[layer.key], layer.forward_fn
+            layer, call = self._build_tied(layer), layer.forward_fn
         elif isinstance(layer, LayerSpec):
             layer = layer.build()
         if not callable(layer):
@@ -96,13 +92,27 @@ class PipelineModule(nn.Module):
             self.add_module(name, layer)
         self.forward_funcs.append(layer if call is None else functools.partial(call, layer))
 
-    def _check_tied(self, spec: TiedLayerSpec) -> None:
-        names = [name for name, _ in self.tied_modules[spec.key].named_parameters()]
-        if loose := [name for name in names if name not in spec.tied_weight_attr]:
+    def _build_tied(self, spec: TiedLayerSpec) -> nn.Module:
+        module = spec.build()
+        first = self.tied_modules.setdefault(spec.key, module)
+        if module is first:
+            return module
+        names = [name for name, _ in module.named_parameters()]
+        loose = [name for name in names if name not in spec.tied_weight_attr]
+        if loose and type(module) is type(first):
             raise OptionError(
                 f"the tied layer '{spec.key}' also has {', '.join(loose)}, which DeepSpeed ties "
                 "only within a stage; add them to tied_weight_attr"
             )
+        theirs, own = (
+            dict(each.named_parameters(remove_duplicate=False)) for each in (first, module)
+        )
+        for name in spec.tied_weight_attr:
+            if name not in theirs or name not in own or theirs[name].shape != own[name].shape:
+                raise OptionError(f"the layers tied as '{spec.key}' need a '{name}' of one shape")
+            holder, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(holder), attribute, theirs[name])
+        return module
 
     def _choose_cuts(self, method: str) -> list[str]:
         """Each at a layer with weights of its own. They change no result."""

@@ -81,7 +81,15 @@ def load_checkpoint(
     if _zero_checkpoint.is_one(path):
         _load_deepspeeds(engine, path, strict, optimizer is not None)
         return os.fsdecode(path), {}
-    extra = load(os.fsdecode(path), engine.module, optimizer)
+    try:
+        extra = load(os.fsdecode(path), engine.module, optimizer)
+    except Error as error:
+        if strict or "another model" not in str(error):
+            raise
+        raise Error(
+            f"{error}. load_module_strict=False is only for checkpoints that DeepSpeed wrote; "
+            "use aliquot merge, and module.load_state_dict(..., strict=False)"
+        ) from None
     if parts["scheduler"] and engine.lr_scheduler is not None and extra.get("lr_scheduler"):
         engine.lr_scheduler.load_state_dict(extra["lr_scheduler"])
     counts = {name: extra.get(name, 0) for name in _COUNTS}

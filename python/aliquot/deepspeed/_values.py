@@ -7,6 +7,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -86,6 +87,14 @@ def betas(path: str, value: object) -> tuple[float, ...]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise _wrong(path, value, "two numbers")
     return tuple(number(path, each) for each in value)
+
+
+def patterns(path: str, value: object) -> list[str]:
+    """As regular expressions, which is what they are but for `*`."""
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        with contextlib.suppress(re.error, RecursionError, OverflowError):
+            return [re.compile(each.replace("*", ".*")).pattern for each in value]
+    raise _wrong(path, value, "a list of patterns of names")
 
 
 def _is_one_slip(word: str, real: str) -> bool:

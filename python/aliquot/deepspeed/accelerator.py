@@ -29,6 +29,9 @@ class _Accelerator:
     def communication_backend_name(self) -> str:
         return dist.get_default_backend_for_device(self._kind)
 
+    def is_bf16_supported(self) -> bool:
+        return self._cpu or bool(self.__getattr__("is_bf16_supported")())
+
     def empty_cache(self) -> None:
         if not self._cpu:
             self.__getattr__("empty_cache")()

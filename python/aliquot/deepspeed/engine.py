@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from .._engine import Error, OptionError
 from .._options import read_options
 from .._prepare import prepare
 from . import _saving
+from ._accumulation import Accumulation
 from ._config import Config
 
 
@@ -45,6 +47,7 @@ class DeepSpeedEngine(nn.Module):
         config.start(self.global_rank == 0, optimizer, scheduler)
         self._config = config
         self._options = config.options() | self._layout_options(module) | dict(options)
+        self._options = config.with_fp32_layers(self._options, module)
         settings = read_options(self._options)
         if settings.pipeline > 1 and type(self) is DeepSpeedEngine:
             raise OptionError("a pipeline needs a PipelineModule, or aliquot.train_step")
@@ -68,8 +71,12 @@ class DeepSpeedEngine(nn.Module):
         self._managed = config.get("managed_gradient_accumulation", True)
         self._boundary: bool | None = None
         self._applied = False
-        self._backward_passes = 0
-        self._accumulating: list[nn.Parameter] = []
+        self._accumulation: Accumulation | None = None
+        self._watch_accumulation()
+
+    def _watch_accumulation(self) -> None:
+        if self._accumulation is None and self._passes > 1:
+            self._accumulation = Accumulation(self.module)
 
     def _layout_options(self, module: nn.Module) -> dict[str, Any]:
         return {}
@@ -95,33 +102,22 @@ class DeepSpeedEngine(nn.Module):
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
         """Backpropagate `loss` over the accumulation count, and return that quotient."""
-        self._check_not_cleared()
+        if self._accumulation:
+            self._accumulation.check()
         scaled = loss / self._passes if scale_wrt_gas and self._passes > 1 else loss
-        scaled.backward(retain_graph=retain_graph)
-        self._backward_passes += 1
+        with Accumulation.engines_backward():
+            scaled.backward(retain_graph=retain_graph)
+        if self._accumulation and not self._managed:
+            self._accumulation.hold()
         return scaled
-
-    def _check_not_cleared(self) -> None:
-        if any(parameter.grad is None for parameter in self._accumulating):
-            self._accumulating = []
-            raise Error(
-                "gradients were cleared between two micro-batches of one step, which DeepSpeed "
-                "honours at some stages and not at others; remove the zero_grad(), as step() "
-                "clears them"
-            )
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """End a micro-batch. At a boundary: clip, update, clear, and step the scheduler."""
         self._require_optimizer()
-        self._check_not_cleared()
-        made = next(([p] for p in self.module.parameters() if p.grad is not None), [])
-        if made and not self._accumulating and not self._backward_passes and self._passes > 1:
-            raise Error(
-                "with gradient accumulation, call engine.backward(loss) and not loss.backward(), "
-                "so that the loss is divided by the number of micro-batches"
-            )
         boundary = not self._managed or self.is_gradient_accumulation_boundary()
-        self._accumulating = [] if boundary else made
+        if self._accumulation:
+            self._accumulation.check()
+            (self._accumulation.release if boundary else self._accumulation.hold)()
         self._applied = False
         if boundary:
             # DeepSpeed's plain fp32 path alone clips by all the model's gradients.
@@ -131,7 +127,6 @@ class DeepSpeedEngine(nn.Module):
             self.optimizer.step()
             self.zero_grad()
             self._after_update(lr_kwargs)
-        self._backward_passes = 0
         self.micro_steps += 1
 
     def _require_optimizer(self) -> None:
@@ -203,6 +198,12 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """`aliquot.save` into `save_dir/tag`, always with frozen parameters. All ranks call it."""
+        if self._accumulation and self._accumulation.under_way:
+            warnings.warn(
+                "this checkpoint is between two micro-batches, and lacks their gradients: a resume "
+                "begins the step again. To lose none, save when was_step_applied()",
+                stacklevel=2,
+            )
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         _saving.save_checkpoint(self, save_dir, tag, client_state or {}, save_latest)
         return True
@@ -230,7 +231,8 @@ class DeepSpeedEngine(nn.Module):
     def _resume_at(self, global_steps: int, global_samples: int) -> None:
         self.global_steps, self.global_samples = global_steps, global_samples
         self.micro_steps = global_steps * self._passes
-        self._accumulating = []
+        if self._accumulation:
+            self._accumulation.release()
         self.zero_grad()
 
     def save_16bit_model(
@@ -239,7 +241,7 @@ class DeepSpeedEngine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """`torch.save` the whole `state_dict`, in the compute type. All ranks call it."""
+        """`torch.save` the whole `state_dict`, in the compute type, on rank 0."""
         _saving.save_16bit_model(self, save_dir, save_filename, not exclude_frozen_parameters)
         return True
 
@@ -251,6 +253,7 @@ class DeepSpeedEngine(nn.Module):
         if train_batch_size < share or train_batch_size % share:
             raise OptionError(f"train_batch_size={train_batch_size} is no multiple of {share}")
         self._rows, self._passes = train_batch_size, train_batch_size // share
+        self._watch_accumulation()
 
     def train_batch_size(self) -> int:
         return self._rows

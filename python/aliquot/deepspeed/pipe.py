@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._api import eval_step, layout, train_step
 from .._engine import Error, OptionError
+from .._options import read_options
 from ._layers import LayerSpec, PipelineModule, TiedLayerSpec
 from .engine import DeepSpeedEngine
 from .utils import RepeatingLoader
@@ -54,9 +56,10 @@ class PipelineEngine(DeepSpeedEngine):
 
         places: list[Any] = [None] * self.world_size
         dist.all_gather_object(places, (at.data_rank, at.pipeline_rank))
+        timeout = datetime.timedelta(seconds=read_options(self._options).timeout)
         for data_rank in range(at.data_size):
             ranks = [rank for rank, place in enumerate(places) if place[0] == data_rank]
-            group = dist.new_group(ranks, backend="gloo")
+            group = dist.new_group(ranks, timeout, "gloo")
             if data_rank == at.data_rank:
                 self._group: Any = group
         self._ends = [places.index((at.data_rank, stage)) for stage in (0, self.num_stages - 1)]
@@ -66,6 +69,9 @@ class PipelineEngine(DeepSpeedEngine):
         recompute = interval or module.activation_checkpoint_interval
         options = {"pipeline": module.num_stages, "cuts": module._cuts or None}
         return options | ({"activations": "recompute"} if recompute else {})
+
+    def _watch_accumulation(self) -> None:
+        """`train_batch` runs the whole loop."""
 
     @property
     def micro_batches(self) -> int:

@@ -1,0 +1,70 @@
+"""Notices the loops that would accumulate other gradients here than under DeepSpeed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from .. import _model
+from .._engine import Error
+
+
+class Accumulation:
+    """Of a prepared module whose steps have several micro-batches."""
+
+    # Of any engine, as a GAN's loss passes through two.
+    _passes_under_way: ClassVar[int] = 0
+
+    def __init__(self, module: nn.Module) -> None:
+        self._prepared = _model.find(module)
+        self._parameters = [each for each in module.parameters() if each.requires_grad]
+        self._stray: torch.Tensor | None = None
+        self._held: torch.Tensor | None = None
+        self._clearings = 0
+        for parameter in self._parameters:
+            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if not Accumulation._passes_under_way:
+            self._stray = parameter
+
+    @staticmethod
+    @contextlib.contextmanager
+    def engines_backward() -> Iterator[None]:
+        Accumulation._passes_under_way += 1
+        try:
+            yield
+        finally:
+            Accumulation._passes_under_way -= 1
+
+    def hold(self) -> None:
+        """The gradients so far belong to a step that is still to come."""
+        self._held = next((each for each in self._parameters if each.grad is not None), None)
+        self._clearings = self._prepared.clearings
+
+    def release(self) -> None:
+        self._held = None
+
+    def check(self) -> None:
+        stray, self._stray = self._stray, None
+        if stray is not None and stray.grad is not None:
+            raise Error(
+                "with gradient accumulation, call engine.backward(loss) and not loss.backward(), "
+                "so that the loss is divided by the number of micro-batches"
+            )
+        cleared = self._clearings != self._prepared.clearings
+        if self._held is not None and (cleared or self._held.grad is None):
+            self.release()
+            raise Error(
+                "gradients were cleared between two micro-batches of one step, which DeepSpeed "
+                "honours at some stages and not at others; remove the zero_grad(), as step() "
+                "clears them"
+            )
+
+    @property
+    def under_way(self) -> bool:
+        return self._held is not None
