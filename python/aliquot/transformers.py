@@ -234,3 +234,8 @@ def _saved_parameters(model: nn.Module) -> list[Any]:
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
     """The same, with `predict_with_generate`."""
+
+    def evaluation_loop(self, *given: Any, **named: Any) -> Any:
+        # Transformers' would keep the rows that pad the last batch for the other ranks.
+        self.gather_function = self.accelerator.gather_for_metrics
+        return super().evaluation_loop(*given, **named)

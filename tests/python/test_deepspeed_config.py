@@ -81,7 +81,7 @@ def test_a_config_in_base64():
     [
         ({"zero_optimisation": {}}, "did you mean 'zero_optimization'"),
         ({"gradientClipping": 1}, "did you mean 'gradient_clipping'"),
-        ({"pf16": {}}, "did you mean 'fp16'"),
+        ({"fp61": {}}, "did you mean 'fp16'"),
         (zero(stgae=2), "did you mean 'stage'"),
         (zero(offload_optimizer={"devise": "cpu"}), "did you mean 'device'"),
         (zero(banana=2), "no key 'banana' in zero_optimization"),
