@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from torch import nn
 
@@ -204,11 +205,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, _FOLDER).is_dir():
-            super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None:
             return
-        extra = load(Path(checkpoint, _FOLDER), self.model, self.optimizer)
-        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        plain = {"optimizer.pt": self.optimizer, "scheduler.pt": self.lr_scheduler}
+        if Path(checkpoint, _FOLDER).is_dir():
+            extra = load(Path(checkpoint, _FOLDER), self.model, self.optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+        elif all(Path(checkpoint, name).is_file() for name in plain):
+            # Transformers would put the whole state on every rank's device.
+            for name, part in plain.items():
+                part.load_state_dict(torch.load(Path(checkpoint, name), "cpu", weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint, _FOLDER)
