@@ -14,7 +14,27 @@ if(ALIQUOT_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Aliquot needs torch 2.11 or later; this is ${ALIQUOT_TORCH_VERSION}.")
 endif()
 
-add_library(aliquot SHARED
+# Torch's templates take longer to compile than one of our files, so a folder's files are compiled as
+# one. UNITY_BUILD would write absolute paths, and ccache would then miss in another checkout.
+function(aliquot_add_by_folder target)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source PARENT_PATH folder)
+    list(APPEND folders "${folder}")
+    string(APPEND "lines_${folder}" "#include \"${source}\"\n")
+  endforeach()
+  list(REMOVE_DUPLICATES folders)
+  foreach(folder IN LISTS folders)
+    file(CONFIGURE OUTPUT "joined/${folder}.cpp" CONTENT "${lines_${folder}}" @ONLY)
+    target_sources(${target} PRIVATE "${PROJECT_BINARY_DIR}/joined/${folder}.cpp")
+  endforeach()
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_compile_options(${target} PRIVATE -Wno-subobject-linkage)
+endfunction()
+
+set(with_all_operators src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp
+  src/forecast/cpp_plan.cpp src/pipeline/products.cpp)
+add_library(aliquot SHARED ${with_all_operators})
+aliquot_add_by_folder(aliquot
   src/comm/c10d_wire.cpp
   src/comm/carrier.cpp
   src/comm/courier.cpp
@@ -107,7 +127,6 @@ add_library(aliquot SHARED
   src/pipeline/executor_backward.cpp
   src/pipeline/halves.cpp
   src/pipeline/outline.cpp
-  src/pipeline/products.cpp
   src/pipeline/program_call.cpp
   src/pipeline/roots.cpp
   src/pipeline/shared_state.cpp
@@ -119,8 +138,6 @@ add_library(aliquot SHARED
   src/engine/arrange.cpp
   src/engine/agreement.cpp
   src/engine/cpp_document.cpp
-  src/engine/cpp_interface.cpp
-  src/engine/cpp_optimizer.cpp
   src/engine/fit.cpp
   src/engine/foreign.cpp
   src/engine/gathering.cpp
@@ -138,7 +155,6 @@ add_library(aliquot SHARED
   src/engine/step.cpp
   src/engine/train_step.cpp
   src/forecast/blanks.cpp
-  src/forecast/cpp_plan.cpp
   src/forecast/hardware.cpp
   src/forecast/measure.cpp
   src/forecast/operator_costs.cpp
@@ -168,8 +184,7 @@ target_link_options(aliquot PRIVATE -fopenmp)
 # All of the core, since the binding calls parts that the library does not.
 target_link_libraries(aliquot PRIVATE -Wl,--whole-archive aliquot_core -Wl,--no-whole-archive)
 target_precompile_headers(aliquot PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorOperators.h>)
-set_source_files_properties(src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp
-  src/forecast/cpp_plan.cpp src/pipeline/products.cpp PROPERTIES
+set_source_files_properties(${with_all_operators} PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -UAT_PER_OPERATOR_HEADERS)
 set_target_properties(aliquot PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${ALIQUOT_TORCH_LIB}")
 
@@ -182,7 +197,8 @@ install(DIRECTORY include/ DESTINATION include)
 
 if(ALIQUOT_PYTHON)
   # With the pybind11 that torch ships, as tensors and stores cross between the two.
-  Python_add_library(_engine MODULE WITH_SOABI python/binding/checkpoints.cpp python/binding/module.cpp
+  Python_add_library(_engine MODULE WITH_SOABI)
+  aliquot_add_by_folder(_engine python/binding/checkpoints.cpp python/binding/module.cpp
     python/binding/passes.cpp python/binding/pictures.cpp python/binding/tensor.cpp)
   find_library(ALIQUOT_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
                PATHS "${ALIQUOT_TORCH_DIR}/lib" "${ALIQUOT_TORCH_LIB}")
