@@ -22,10 +22,15 @@ if(ALIQUOT_SANITIZE)
   add_compile_options(-fsanitize=${ALIQUOT_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${ALIQUOT_SANITIZE})
 endif()
+if(ALIQUOT_SANITIZE MATCHES "address")
+  # Optimizing its checks takes minutes, and saves the tests seconds.
+  add_compile_options(-Og)
+endif()
 
 find_program(ALIQUOT_CCACHE ccache)
 if(ALIQUOT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # These let a checkout in another folder, and a precompiled header, hit the cache.
+  # These let a checkout in another folder hit the cache. Files with a precompiled header hit it
+  # only in the same folder.
   set(CMAKE_CXX_COMPILER_LAUNCHER
       env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_NOHASHDIR=1
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
@@ -34,6 +39,7 @@ endif()
 
 find_package(Threads REQUIRED)
 include(cmake/Headers.cmake)
+include(cmake/Joined.cmake)
 include(cmake/Core.cmake)
 if(ALIQUOT_ENGINE)
   include(cmake/Engine.cmake)

@@ -1,4 +1,4 @@
-# All that needs no torch. It builds in seconds, and so under sanitizers too.
+# All that needs no torch. It builds alone, and so under sanitizers too.
 add_library(aliquot_core STATIC
   src/base/error.cpp
   src/base/grid.cpp

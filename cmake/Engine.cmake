@@ -14,23 +14,6 @@ if(ALIQUOT_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Aliquot needs torch 2.11 or later; this is ${ALIQUOT_TORCH_VERSION}.")
 endif()
 
-# Torch's templates take longer to compile than one of our files, so a folder's files are compiled as
-# one. UNITY_BUILD would write absolute paths, and ccache would then miss in another checkout.
-function(aliquot_add_by_folder target)
-  foreach(source IN LISTS ARGN)
-    cmake_path(GET source PARENT_PATH folder)
-    list(APPEND folders "${folder}")
-    string(APPEND "lines_${folder}" "#include \"${source}\"\n")
-  endforeach()
-  list(REMOVE_DUPLICATES folders)
-  foreach(folder IN LISTS folders)
-    file(CONFIGURE OUTPUT "joined/${folder}.cpp" CONTENT "${lines_${folder}}" @ONLY)
-    target_sources(${target} PRIVATE "${PROJECT_BINARY_DIR}/joined/${folder}.cpp")
-  endforeach()
-  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
-  target_compile_options(${target} PRIVATE -Wno-subobject-linkage)
-endfunction()
-
 set(with_all_operators src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp
   src/forecast/cpp_plan.cpp src/pipeline/products.cpp)
 add_library(aliquot SHARED ${with_all_operators})

@@ -5,20 +5,21 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(core_tests
-  base_test.cpp
-  checkpoint_test.cpp
-  coordinator_test.cpp
-  hosts_test.cpp
-  kernels_test.cpp
-  layout_test.cpp
-  partition_test.cpp
-  planner_test.cpp
-  report_test.cpp
-  safetensors_test.cpp
-  schedule_test.cpp
-  swap_test.cpp
-  threads_test.cpp)
+add_executable(core_tests)
+aliquot_add_by_folder(core_tests
+  tests/cpp/base_test.cpp
+  tests/cpp/checkpoint_test.cpp
+  tests/cpp/coordinator_test.cpp
+  tests/cpp/hosts_test.cpp
+  tests/cpp/kernels_test.cpp
+  tests/cpp/layout_test.cpp
+  tests/cpp/partition_test.cpp
+  tests/cpp/planner_test.cpp
+  tests/cpp/report_test.cpp
+  tests/cpp/safetensors_test.cpp
+  tests/cpp/schedule_test.cpp
+  tests/cpp/swap_test.cpp
+  tests/cpp/threads_test.cpp)
 target_link_libraries(core_tests PRIVATE aliquot_core GTest::gtest_main)
 
 include(GoogleTest)
