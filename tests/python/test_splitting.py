@@ -1,10 +1,9 @@
-"""Unedited models in a pipeline: what crosses the cuts, where they go, and what is refused."""
+"""Unedited models in a pipeline: what crosses the cuts, and where they go."""
 
 import pytest
 import torch
 from reference import Turn, assert_identical, linears, rank, size
-from staged import SYNCHRONOUS, Residual, Staged, next_word, rows, squares, tower, words
-from test_activations import UNet
+from staged import SYNCHRONOUS, Residual, Staged, rows, squares, tower, words
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -250,47 +249,6 @@ def test_a_skip_connection_passes_the_stage_between():
     assert received < 20_000 if rank() == 1 else received >= 5000 * 2 * 9 * 4
 
 
-@pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("schedule", ["gpipe", "zero-bubble"])
-def test_a_u_net(schedule):
-    def loss(model, x):
-        return (model(x) - x).square().sum(), x.numel()
-
-    volumes = lambda turn: turn.numbers(1, 1, 8, 8, 8 + 4 * (turn.index % 2))  # noqa: E731
-
-    def build():
-        model = UNet(4)
-        for block in (*model.down, *model.up):
-            block[-1].p = 0
-        return model
-
-    Staged(build, loss, volumes, count=lambda *_: 2, steps=2).check(
-        pipeline=size(), schedule=schedule
-    )
-
-
-@pytest.mark.ranks(2)
-def test_recurrent_layers_and_torchs_transformer():
-    class Mixed(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm = nn.LSTM(9, 9, batch_first=True)
-            self.layers = nn.TransformerEncoder(
-                nn.TransformerEncoderLayer(9, 3, 12, 0.0, batch_first=True),
-                2,
-                enable_nested_tensor=False,
-            )
-            self.cell = nn.GRUCell(9, 9)
-
-        def forward(self, x):
-            x, (hidden, _) = self.lstm(x)
-            return self.cell(self.layers(x).mean(1), hidden[0])[:, None]
-
-    Staged(Mixed, batch=lambda turn: turn.numbers(2, 3 + turn.index, 9)).check(
-        pipeline=2, schedule="interleaved"
-    )
-
-
 @pytest.mark.ranks(2)
 def test_a_buffer_that_is_assigned_anew():
     class Centred(Residual):
@@ -347,77 +305,6 @@ def test_equal_blocks_are_divided_equally_and_a_rank_holds_only_its_own():
         model(example[1])
 
 
-def language_model(name, **settings):
-    import transformers
-
-    sizes = {"vocab_size": 37, "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
-    if name != "gpt2":
-        sizes |= {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
-    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(name, **(sizes | ids | settings))
-    for key, value in config.to_dict().items():
-        if "drop" in key and isinstance(value, float):
-            setattr(config, key, 0.0)
-    return transformers.AutoModelForCausalLM.from_config(config)
-
-
-@pytest.mark.ranks(3)
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("gpt2", {}),
-        ("llama", {"attn_implementation": "eager"}),
-        ("gemma2", {}),
-        ("mixtral", {"num_local_experts": 4}),
-        ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 16}),
-    ],
-)
-def test_transformers_language_models(name, settings):
-    scenario = Staged(lambda: language_model(name, **settings), next_word, words, steps=2)
-    scenario.check(pipeline=3, schedule="zero-bubble")
-    scenario.check(pipeline=3, schedule="interleaved")
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_transformers_own_loss_masks_and_checkpointing(reentrant):
-    def build():
-        model = language_model("llama")
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
-
-    def batch(turn):
-        ids = words(turn)
-        mask = (torch.arange(ids.shape[1]) < torch.tensor([[3], [99]])).long()
-        return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
-
-    Staged(build, lambda model, batch: model(**batch).loss, batch).check(
-        pipeline=2, schedule="zero-bubble"
-    )
-
-
-@pytest.mark.ranks(4)
-def test_an_encoder_and_a_decoder():
-    def build():
-        import transformers
-
-        config = transformers.T5Config(
-            vocab_size=37,
-            d_model=16,
-            d_kv=8,
-            d_ff=24,
-            num_layers=2,
-            num_heads=2,
-            dropout_rate=0.0,
-            decoder_start_token_id=0,
-        )
-        return transformers.T5ForConditionalGeneration(config)
-
-    Staged(build, lambda model, ids: model(ids, labels=ids[:, 1:].contiguous()).loss, words).check(
-        pipeline=4
-    )
-
-
 @pytest.mark.ranks(2)
 def test_reading_results_after_the_last_weight_is_fine():
     seen = []
@@ -428,90 +315,6 @@ def test_reading_results_after_the_last_weight_is_fine():
         return out.square().mean()
 
     Staged(loss=loss).check(pipeline=2)
-
-
-def reads_memory(m, x):
-    h = m["a"](x)
-    scale = h.detach().numpy().std()  # at fault
-    return m["c"](m["b"](h / float(scale)))
-
-
-def differentiates(m, x):
-    out = m["b"](m["a"](x.requires_grad_()))
-    return torch.autograd.grad(out.sum(), x, create_graph=True)[0]  # at fault
-
-
-def communicates(m, x):
-    h = m["a"](x)
-    torch.distributed.all_reduce(h)  # at fault
-    return m["b"](h)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("reads_memory", "NumPy"),
-        ("differentiates", "backward pass inside"),
-        ("communicates", "allreduce"),
-    ],
-)
-def test_a_model_that_cannot_be_split_is_refused_by_its_line(name, cause):
-    scenario = of_program(globals()[name])
-    model, optimizer = scenario.fresh()
-    example = (scenario.loss, rows(Turn(0, 0)))
-    with pytest.raises(
-        aliquot.OptionError, match=rf"(?s){cause}.*test_splitting.py:\d+: .*# at fault"
-    ):
-        aliquot.prepare(model, optimizer, pipeline=2, example=example)
-    assert_identical(model.state_dict(), scenario.fresh()[0].state_dict())
-
-
-@pytest.mark.ranks(4)
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"pipeline": 3}, "pipeline=3 does not divide 4 ranks; use 1, 2 or 4"),
-        ({"pipeline": 2, "example": None}, "needs example="),
-        ({"pipeline": 2, "cuts": ["2", "4"]}, "cuts makes 3 stages"),
-        ({"pipeline": 2, "cuts": "0"}, "no weights"),
-        ({"pipeline": 2, "cuts": "0", "example": None}, "no weights"),
-        ({"pipeline": 4, "cuts": ["1", "4", "3"]}, "in the order"),
-        ({"pipeline": 2, "cuts": "3.upp"}, 'the nearest is "3.up"'),
-        ({"pipeline": 2, "replicas": [2, 1]}, "the sum of replicas, 3, does not divide 4 ranks"),
-        ({"pipeline": 2, "replicas": [4]}, "for each of the 2 stages"),
-        ({"pipeline": 2, "schedule": "zero_bubble"}, "zero-bubble"),
-        ({"pipeline": 2, "vertical_sync": True}, 'only "pipedream"'),
-        ({"pipeline": 2, "schedule": "pipedream", "max_grad_norm": 1}, "synchronous schedule"),
-        ({"pipeline": 2, "schedule": "pipedream-2bw", "precision": "fp16"}, "or bf16"),
-        ({"pipeline": 0}, "at least 1"),
-    ],
-)
-def test_options_that_are_refused(options, message):
-    with pytest.raises(aliquot.OptionError, match=message):
-        Staged().prepared(**options)
-
-
-@pytest.mark.ranks(2)
-def test_too_few_layers():
-    with pytest.raises(aliquot.OptionError, match=r"needs 4 stages.*at most 3"):
-        Staged(lambda: tower(1)).prepared(pipeline=2, schedule="interleaved")
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("axis", ["pipeline", "tensor"])
-def test_ranks_with_one_data_rank_must_be_given_the_same_batches(axis):
-    plan = {"tensor_plan": {"*.up": "column", "*.down": "row"}} if axis == "tensor" else {}
-    model, optimizer = Staged().prepared(**{axis: 2}, **plan)
-    nearly = torch.zeros(2000, 9)
-    nearly[1001, 4] = rank()
-    for batch in (nearly, {"labels": nearly.numpy()}, (rows(Turn(0, 0)), rank())):
-        with pytest.raises(aliquot.Error, match=r"different data.*data_rank"):
-            aliquot.train_step(model, optimizer, squares, [batch])
-    with pytest.raises(aliquot.Error, match="different numbers"):
-        aliquot.train_step(model, optimizer, squares, [rows(Turn(0, 0))] * (1 + rank()))
-    aliquot.train_step(model, optimizer, squares, [rows(Turn(0, 0))])
-    assert aliquot.stats(model).steps == 1
 
 
 @pytest.mark.ranks(2)

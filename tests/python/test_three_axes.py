@@ -4,7 +4,7 @@ import pytest
 import torch
 from reference import adamw, rank
 from staged import Staged, next_word, words
-from test_splitting import language_model
+from test_stage_models import language_model
 
 import aliquot
 
