@@ -14,14 +14,16 @@ CERTIFICATES := $(or $(SSL_CERT_FILE),$(PIP_CERT),$(wildcard /etc/ssl/certs/ca-c
 INSTALL := $(if $(CERTIFICATES),SSL_CERT_FILE=$(CERTIFICATES)) \
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(if $(INDEX),--index-url $(INDEX))
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f)
-CXX_FILES := $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find benchmarks cmake examples include python src tests \
+	-name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+GIVEN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-cpp test-python test-install sanitize lint format bench \
 	bench-checkpoints bench-largest bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
-	bench-papers pictures clean
+	bench-papers bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -66,6 +68,31 @@ test-cpp: $(VENV)/.dependencies
 test-python: setup
 	$(BIN)/python -m pytest $(ARGS)
 
+# These three take the torch that $(PYTHON) has, and install nothing. GPU=late or GPU=cpu tries the
+# first or the second without one.
+GPU ?= cuda
+GPU_BUILD := $(abspath $(BUILD))/gpu
+WITH_GPU_BUILD := PYTHONPATH=$(GPU_BUILD)/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+test-gpu bench-gpu gpu-build: export PATH := $(GIVEN_PATH)
+
+test-gpu: gpu-build
+	TEST_DEVICE=$(GPU) $(WITH_GPU_BUILD) -m pytest tests/python/test_accelerator.py $(ARGS)
+
+bench-gpu: gpu-build
+	$(WITH_GPU_BUILD) benchmarks/peers.py --device $(GPU) bare fsdp2 aliquot-3 $(ARGS)
+
+gpu-build:
+	cmake -S . -B $(GPU_BUILD)/engine -DALIQUOT_CUDA=ON --log-level=WARNING \
+		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --build $(GPU_BUILD)/engine
+	mkdir -p $(GPU_BUILD)/site && cp -r python/aliquot $(GPU_BUILD)/site
+	cmake --install $(GPU_BUILD)/engine --prefix $(GPU_BUILD)/site/aliquot >/dev/null
+
+# For a machine that has neither these two libraries nor a network: copy .headers there with the rest.
+headers:
+	tools/system_packages.sh $(PYTHON)
+	mkdir -p .headers && cp -r /usr/include/nlohmann /usr/include/xxhash.h .headers
+
 test-install:
 	$(PYTHON) tools/check_install.py --torch '$(TORCH)' $(ARGS)
 
@@ -88,6 +115,14 @@ format: $(VENV)/.dependencies
 
 bench: setup
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+bench-kernels:
+	cmake -S . -B $(BUILD)/core -G Ninja -DALIQUOT_ENGINE=OFF -DALIQUOT_BENCHMARKS=ON --log-level=WARNING
+	cmake --build $(BUILD)/core --target core_benchmarks
+	$(BUILD)/core/benchmarks/cpp/core_benchmarks $(ARGS)
+
+bench-scaling: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/scaling.py $(ARGS)
 
 bench-checkpoints: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \

@@ -1,4 +1,4 @@
-"""What each lossy option costs in held-out loss and saves in bytes, beside the exact run.
+"""What each option that saves traffic or memory costs in held-out loss, beside the exact run.
 
 Each rank calls itself a host. All train a small byte-level GPT-2 on Python's own documentation.
 """
@@ -28,6 +28,9 @@ SETTINGS: list[dict[str, Any]] = [
     {"average_every": 16},
     {"staleness": 1},
     {"staleness": 4},
+    {"moments": "8bit"},
+    {"max_grad_norm": None},
+    {"max_grad_norm": None, "update_in_backward": True},
 ]
 
 
@@ -53,7 +56,7 @@ def train(options: dict[str, Any], seed: int, steps: int) -> tuple[float, float]
     model = build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, cycle_momentum=False)
-    aliquot.prepare(model, optimizer, max_grad_norm=1.0, unit_bytes="64KiB", **options)
+    aliquot.prepare(model, optimizer, **{"max_grad_norm": 1.0, "unit_bytes": "64KiB"} | options)
     torch.manual_seed(seed * dist.get_world_size() + dist.get_rank())
     sent = -aliquot.stats(model).bytes_between_hosts
     for _ in range(steps):
@@ -76,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", help="the rows that have this option, and the exact one")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     dist.init_process_group("gloo")
@@ -83,6 +87,8 @@ def main() -> None:
     if dist.get_rank() == 0:
         print("| | held-out loss | lowest, highest | bytes between hosts |\n|---|---:|---:|---:|")
     for options in SETTINGS:
+        if options and arguments.only and arguments.only not in options:
+            continue
         runs = [train(options, seed, arguments.steps) for seed in range(arguments.seeds)]
         losses, sent = zip(*runs, strict=True)
         name = ", ".join(f"`{key}={value!r}`" for key, value in options.items()) or "exact"

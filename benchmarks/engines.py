@@ -1,5 +1,5 @@
 """The workloads, and one training step under each engine. All compute in the workload's type,
-keep fp32 AdamW state and clip gradients to 1."""
+keep fp32 AdamW state and clip gradients to 1, unless their names say otherwise."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ ALIQUOT_OPTIONS: dict[str, dict[str, Any]] = {
     "copy": {"host_copy": True},
     "hybrid": {"shard_within": "host"},
     "compress": {"compress": "both"},
+    "8bit": {"moments": "8bit"},
+    "early": {"update_in_backward": True, "max_grad_norm": None},
 }
 
 
@@ -38,6 +40,11 @@ def build(name: str) -> Workload:
         config = LlamaConfig(vocab_size=4096, num_hidden_layers=24, use_cache=False, **sizes)
         llama = LlamaForCausalLM(config)
         return Workload(llama, list(llama.model.layers), 64)
+    if name == "large-llama":
+        sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
+        config = LlamaConfig(vocab_size=32000, num_hidden_layers=24, use_cache=False, **sizes)
+        llama = LlamaForCausalLM(config)
+        return Workload(llama, list(llama.model.layers), 2048)
     if name == "small-llama":
         sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
         config = LlamaConfig(vocab_size=2048, num_hidden_layers=12, use_cache=False, **sizes)
@@ -54,13 +61,20 @@ def import_library(engine: str) -> None:
         importlib.import_module(library)
 
 
+def widen_products() -> object:
+    """While the result lives, every model of this thread has Aliquot's half-precision products."""
+    import aliquot
+
+    return aliquot.prepare(torch.nn.Linear(1, 1), None, precision="bf16")
+
+
 def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
 
 
 def _loop(model: Any, finish: Callable[[], object], autocast: bool = False) -> Step:
     def step(tokens: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
             loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
         finish()
@@ -108,7 +122,7 @@ def _deepspeed(model: torch.nn.Module, stage: int, half: bool) -> Step:
 
 
 def shard_with_fsdp2(workload: Workload) -> Any:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(workload.model.device.type, (dist.get_world_size(),))
     for module in [*workload.blocks, workload.model]:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(workload.dtype))
     return workload.model
@@ -129,7 +143,7 @@ def make_step(engine: str, workload: Workload) -> Step:
 
     import aliquot
 
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"max_grad_norm": 1.0}
     for detail in details[1:]:
         options |= ALIQUOT_OPTIONS[detail]
     _, optimizer = aliquot.prepare(
@@ -137,7 +151,6 @@ def make_step(engine: str, workload: Workload) -> Step:
         adamw(model),
         stage=int(details[0]),
         precision="bf16" if half else "fp32",
-        max_grad_norm=1.0,
         **options,
     )
     return _loop(model, optimizer.step)

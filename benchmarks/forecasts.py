@@ -12,11 +12,11 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from largest import reset_peak, status
 from torch import nn
 
 import aliquot
@@ -113,9 +113,8 @@ def forecast(build: Callable[[], Built], **options: Any) -> aliquot.Forecast:
 
 def resident_bytes(field: str) -> int:
     """With this rank's share of shared memory."""
-    rows = map(str.split, Path("/proc/self/status").read_text().splitlines())
-    sizes = {row[0]: 1024 * int(row[1]) for row in rows if row[-1] == "kB"}
-    return sizes[f"{field}:"] - sizes["RssShmem:"] + sizes["RssShmem:"] // dist.get_world_size()
+    shared = status("RssShmem")
+    return status(field) - shared + shared // dist.get_world_size()
 
 
 def traffic_of(model: nn.Module) -> torch.Tensor:
@@ -139,7 +138,7 @@ def measure(build: Callable[[], Built], layout: aliquot.Forecast, steps: int) ->
         aliquot.train_step(model, optimizer, loss_fn, [batch] * layout.micro_batches)
         return time.perf_counter() - start
 
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
+    reset_peak()
     seconds = [step() for _ in range(2 + steps)][-max(steps, 1) :]
     process = torch.tensor(resident_bytes("VmHWM") - before)
     dist.barrier()

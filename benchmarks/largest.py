@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from peers import kibibyte_fields
 from torch import nn
 
 import aliquot
@@ -57,8 +58,7 @@ def loss_fn(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
 
 
 def status(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
+    return kibibyte_fields("/proc/self/status", field)
 
 
 def reset_peak() -> int:

@@ -1,4 +1,4 @@
-"""Step time, peak memory and network traffic of Aliquot beside its peers, on this machine's CPUs.
+"""Step time, peak memory and network traffic of Aliquot beside its peers, on this machine.
 
 Run it on an otherwise idle machine: shared memory and loopback traffic are read system-wide.
 docs/performance.md gives the method.
@@ -21,7 +21,7 @@ from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 WARM_UP_STEPS = 2
-ENGINE = re.compile(r"bare|ddp|fsdp2|deepspeed-[0-3]|aliquot-[0-3](-c10d)?")
+ENGINE = re.compile(r"bare|ddp|fsdp2|deepspeed-[0-3]|aliquot-[0-3](-c10d)?(-8bit)?(-early)?")
 DEFAULT_ENGINES = ["bare", "fsdp2", "deepspeed-3", "aliquot-3", "aliquot-3-c10d"]
 
 
@@ -31,6 +31,7 @@ class Result:
     seconds: float
     network_bytes: float
     loss: float
+    gpu_bytes: int
 
 
 def kibibyte_fields(path: str, *names: str) -> int:
@@ -67,30 +68,39 @@ def run_rank(
     import torch.distributed as dist
 
     engines.import_library(engine)
-    dist.init_process_group("gloo")
+    on_gpu = arguments.device == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(rank)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    _widening = engines.widen_products() if arguments.same_products else None
     gate.wait()  # The parent reads the baseline between these two.
     gate.wait()
 
     torch.manual_seed(0)
-    workload = engines.build(arguments.workload)
+    with torch.device(arguments.device):
+        workload = engines.build(arguments.workload)
     parameters = workload.model.num_parameters()
     step = engines.make_step(engine, workload)
     torch.manual_seed(rank)
     tokens = torch.randint(workload.model.config.vocab_size, (1, workload.tokens_per_rank))
+    tokens = tokens.to(arguments.device)
     marks = []
     for _ in range(WARM_UP_STEPS + arguments.steps):
         loss = step(tokens).item()
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # A barrier that stays off the GPUs.
         marks.append((time.perf_counter(), loopback_traffic()))
     times, traffic = zip(*marks[WARM_UP_STEPS - 1 :], strict=True)
     seconds = statistics.median(times[i + 1] - times[i] for i in range(arguments.steps))
+    network_bytes = (traffic[-1] - traffic[0]) / arguments.steps
+    gpu_bytes = torch.tensor(torch.cuda.max_memory_allocated() if on_gpu else 0)
+    dist.all_reduce(gpu_bytes)
     if rank == 0:
-        results.put(Result(parameters, seconds, (traffic[-1] - traffic[0]) / arguments.steps, loss))
+        results.put(Result(parameters, seconds, network_bytes, loss, int(gpu_bytes)))
     dist.destroy_process_group()
 
 
 def measure(engine: str, arguments: argparse.Namespace) -> tuple[Result, int]:
-    """Gives rank 0's result, and the job's peak memory above what it held after its imports."""
+    """Gives rank 0's result, and the job's peak: of its GPUs, or above what its imports took."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
     context = get_context("spawn")
@@ -119,16 +129,33 @@ def measure(engine: str, arguments: argparse.Namespace) -> tuple[Result, int]:
             time.sleep(0.02)
         if any(codes):
             sys.exit(f"{engine} failed:\n{log.read()[-3000:]}")
-    return results.get(), peak
+    result = results.get()
+    return result, result.gpu_bytes or peak
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() or sys.exit("torch finds no GPU")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=DEFAULT_ENGINES, help=ENGINE.pattern)
-    parser.add_argument("--workload", choices=["llama", "gpt2"], default="llama")
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--workload", choices=["llama", "gpt2", "large-llama"])
+    parser.add_argument("--ranks", type=int, help="by default 2 on a CPU, or one for each GPU")
     parser.add_argument("--steps", type=int, default=5, help="timed steps")
+    parser.add_argument(
+        "--same-products",
+        action="store_true",
+        help="on a CPU without bf16 instructions, lend the other engines Aliquot's matrix products",
+    )
     arguments = parser.parse_args()
+    on_gpus = arguments.device == "cuda"
+    arguments.workload = arguments.workload or ("large-llama" if on_gpus else "llama")
+    if arguments.ranks is None:
+        arguments.ranks = count_gpus() if on_gpus else 2
     for engine in arguments.engines:
         if not ENGINE.fullmatch(engine):
             parser.error(f"{engine!r} is not an engine; they are {ENGINE.pattern}")
@@ -136,7 +163,9 @@ def main() -> None:
         parser.error("--ranks and --steps must be at least 1")
     size = str(arguments.ranks)
     os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    if not on_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     print(f"| {arguments.workload:15} | s/step | x first | memory | network | last loss |")
     print("|-----------------|-------:|--------:|-------:|--------:|----------:|")
@@ -145,7 +174,7 @@ def main() -> None:
         result, peak = measure(engine, arguments)
         first = first or result.seconds
         print(
-            f"| {engine:15} | {result.seconds:6.2f} | {result.seconds / first:7.2f} "
+            f"| {engine:15} | {result.seconds:6.3f} | {result.seconds / first:7.2f} "
             f"| {peak / result.parameters:6.1f} | {result.network_bytes / result.parameters:7.1f} "
             f"| {result.loss:9.3f} |",
             flush=True,

@@ -29,8 +29,10 @@ aliquot_add_by_folder(aliquot
   src/comm/tensor_group.cpp
   src/comm/wire.cpp
   src/memory/buffer.cpp
+  src/memory/foreign_work.cpp
   src/memory/meter.cpp
   src/memory/phase.cpp
+  src/memory/pooling.cpp
   src/memory/resident.cpp
   src/memory/delayed_tier.cpp
   src/memory/disk_tier.cpp
@@ -38,11 +40,13 @@ aliquot_add_by_folder(aliquot
   src/memory/staging.cpp
   src/memory/tiers.cpp
   src/shard/arithmetic.cpp
+  src/shard/byte_moments.cpp
   src/shard/copies.cpp
   src/shard/counterparts.cpp
   src/shard/eight_bits.cpp
   src/shard/gatherer.cpp
   src/shard/gradient_queue.cpp
+  src/shard/launches.cpp
   src/shard/lease.cpp
   src/shard/portion.cpp
   src/shard/reducer.cpp
@@ -50,7 +54,10 @@ aliquot_add_by_folder(aliquot
   src/shard/shards.cpp
   src/shard/store.cpp
   src/optim/averaging.cpp
+  src/optim/compute.cpp
+  src/optim/early_update.cpp
   src/optim/native.cpp
+  src/optim/norm.cpp
   src/optim/server.cpp
   src/checkpoint/contents.cpp
   src/checkpoint/merge.cpp
@@ -60,6 +67,7 @@ aliquot_add_by_folder(aliquot
   src/checkpoint/tensors.cpp
   src/graph/backward.cpp
   src/graph/binding.cpp
+  src/graph/collectives.cpp
   src/graph/copy_edits.cpp
   src/graph/deferred.cpp
   src/graph/diversion.cpp
@@ -68,6 +76,7 @@ aliquot_add_by_folder(aliquot
   src/graph/fetcher.cpp
   src/graph/gradients.cpp
   src/graph/half_products.cpp
+  src/graph/handover.cpp
   src/graph/intercept.cpp
   src/graph/mixing.cpp
   src/graph/observer.cpp
@@ -125,11 +134,13 @@ aliquot_add_by_folder(aliquot
   src/engine/foreign.cpp
   src/engine/gathering.cpp
   src/engine/initial_weights.cpp
+  src/engine/lean_options.cpp
   src/engine/link_options.cpp
   src/engine/load.cpp
   src/engine/lossy_steps.cpp
   src/engine/matching.cpp
   src/engine/offload.cpp
+  src/engine/options.cpp
   src/engine/prepare.cpp
   src/engine/recording.cpp
   src/engine/save.cpp
@@ -137,6 +148,7 @@ aliquot_add_by_folder(aliquot
   src/engine/state.cpp
   src/engine/step.cpp
   src/engine/train_step.cpp
+  src/engine/verdict.cpp
   src/forecast/blanks.cpp
   src/forecast/hardware.cpp
   src/forecast/measure.cpp
@@ -160,7 +172,9 @@ endif()
 # Some of torch's classes have members that exist only without NDEBUG, and torch was built with it.
 set(torch_definitions NDEBUG USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS)
 target_compile_definitions(aliquot PRIVATE ${torch_definitions})
-target_link_libraries(aliquot PUBLIC Aliquot::torch PRIVATE Threads::Threads)
+target_link_libraries(aliquot PUBLIC Aliquot::torch PRIVATE Threads::Threads aliquot_cuda)
+# Torch has a CUDA runtime of its own, which may be of another version.
+target_link_options(aliquot PRIVATE -Wl,--exclude-libs,libcudart_static.a)
 # at::parallel_for is inline OpenMP. The runtime that is loaded is the one that torch ships.
 target_compile_options(aliquot PRIVATE -fopenmp)
 target_link_options(aliquot PRIVATE -fopenmp)

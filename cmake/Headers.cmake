@@ -1,8 +1,8 @@
-# The header-only libraries: the system's, or else a pinned release.
+# The header-only libraries: the system's, those that `make headers` has put by, or a pinned release.
 include(FetchContent)
 
 function(find_header variable header name repository tag folder)
-  find_path(${variable} ${header})
+  find_path(${variable} ${header} PATHS "${PROJECT_SOURCE_DIR}/.headers")
   if(NOT ${variable})
     # SOURCE_SUBDIR names no folder, so that the library's own build is left out.
     FetchContent_Declare(${name} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON

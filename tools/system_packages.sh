@@ -13,7 +13,8 @@ done
 "$python" -c 'import os, sys, sysconfig
 sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2>/dev/null ||
   missing+=(python3-dev)
-for pair in gtest/gtest.h:libgtest-dev nlohmann/json_fwd.hpp:nlohmann-json3-dev xxhash.h:libxxhash-dev; do
+for pair in gtest/gtest.h:libgtest-dev benchmark/benchmark.h:libbenchmark-dev \
+  nlohmann/json_fwd.hpp:nlohmann-json3-dev xxhash.h:libxxhash-dev; do
   g++ -E -x c++ -include "${pair%%:*}" /dev/null >/dev/null 2>&1 || missing+=("${pair##*:}")
 done
 ((${#missing[@]} > 0)) || exit 0

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = ("src", "python", "examples", "tests")
+FOLDERS = ("src", "python", "examples", "tests", "benchmarks")
 
 
 def engine_commands(build: Path) -> dict[Path, list[str]]:
@@ -33,7 +33,8 @@ def search_paths(commands: dict[Path, list[str]]) -> list[str]:
         for i, argument in enumerate(arguments)
         if argument == "-isystem"
     }
-    return [f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}", *(f"-isystem{path}" for path in system)]
+    own = (f"-I{ROOT / folder}" for folder in ("include", "src", "."))
+    return [*own, *(f"-isystem{path}" for path in system)]
 
 
 def check(source: Path, flags: list[str]) -> bool:
@@ -61,7 +62,7 @@ def main(build: Path) -> int:
     core_tests: list[Path] = []
     with_json: list[Path] = []
     for source in sorted(path for name in FOLDERS for path in (ROOT / name).rglob("*.cpp")):
-        if source.parent == ROOT / "tests" / "cpp":
+        if source.parent in (ROOT / "tests" / "cpp", ROOT / "benchmarks" / "cpp"):
             core_tests.append(source)
         elif source in commands and not any("USE_C10D" in each for each in commands[source]):
             (with_json if source.parent.name in ("io", "checkpoint") else core).append(source)

@@ -63,6 +63,10 @@ struct Options {
   std::optional<int> average_every = std::nullopt;
   /// Lossy. How many steps a rank may be ahead of the slowest, with a parameter server.
   std::optional<int> staleness = std::nullopt;
+  /// "fp32", or the lossy "8bit": how Adam's moments are kept.
+  std::string moments = "fp32";
+  /// Each weight is updated as soon as its gradient is summed, so that gradients are not kept.
+  bool update_in_backward = false;
 };
 
 /// Where the pictures of a run or a plan go.

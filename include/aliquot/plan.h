@@ -49,7 +49,7 @@ struct PlanOptions {
   /// By default bf16, or fp16 on a device that lacks it.
   std::optional<std::string> precision = std::nullopt;
   /// fp32 numbers of optimizer state for each parameter.
-  int moments = 2;
+  int optimizer_floats = 2;
   /// Counts a whole fp32 master weight, and so the ZeRO paper's 16 bytes a parameter.
   bool classic = false;
 

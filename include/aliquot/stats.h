@@ -61,8 +61,8 @@ struct Stats {
   int64_t disk_bytes_read = 0;
   int64_t disk_bytes_written = 0;
   /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update",
-  /// "recompute". And
-  /// "offload", which overlaps these: the time that any thread waited for the host or the disk.
+  /// "recompute". And "offload", which overlaps these: the time that any thread waited for the host
+  /// or the disk.
   std::map<std::string, double> seconds;
 
   int64_t steps = 0;

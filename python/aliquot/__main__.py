@@ -75,6 +75,7 @@ def _version() -> str:
         f"aliquot {importlib.metadata.version('aliquot')}\n"
         f"built against: torch {TORCH}\n"
         f"vector instructions: {_engine.kernels_name()}\n"
+        f"CUDA kernels: {'built' if _engine.built_with_cuda() else 'not built'}\n"
         f"back ends: {', '.join(back_ends)}"
     )
 

@@ -22,6 +22,7 @@ class Job:
     world: weakref.ref[dist.ProcessGroup]
     group: _engine.Group
     _own_store: Store | None
+    _timeout: datetime.timedelta
     _device_groups: dict[tuple[int, ...], dist.ProcessGroup | None] = field(default_factory=dict)
 
     @property
@@ -37,7 +38,8 @@ class Job:
         if key not in self._device_groups:
             accelerator = torch.accelerator.current_accelerator()
             assert accelerator is not None
-            group = dist.new_group(ranks, backend=dist.get_default_backend_for_device(accelerator))
+            backend = dist.get_default_backend_for_device(accelerator)
+            group = dist.new_group(ranks, self._timeout, backend)
             self._device_groups[key] = group if isinstance(group, dist.ProcessGroup) else None
         return self._device_groups[key]
 
@@ -97,5 +99,7 @@ def join(device: torch.device, options: _engine.Options) -> Job:
             atexit.register(_leave)
             # A rank that multiprocessing has forked runs these, and not atexit's.
             multiprocessing.util.Finalize(None, _leave, exitpriority=0)
-        _current = Job(weakref.ref(world), group, store)
+        _current = Job(
+            weakref.ref(world), group, store, datetime.timedelta(seconds=options.timeout)
+        )
     return _current

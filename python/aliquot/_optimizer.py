@@ -275,6 +275,19 @@ def adopt(
         vars(optimizer).setdefault(name, OrderedDict())
     _follow_scheduler(optimizer)
     optimizer._take_state(optimizer.state)
+    prepared.runtime.follow_optimizer(functools.partial(_describe_if_alive, weakref.ref(optimizer)))
+
+
+def _describe_if_alive(reference: weakref.ref[_Sharded]) -> _engine.OptimizerSpec:
+    optimizer = reference()
+    if optimizer is None:
+        raise Error("update_in_backward needs the optimizer, which has been freed")
+    if not isinstance(optimizer.state, _StateInEngine) or optimizer.state.cleared:
+        raise Error(
+            "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
+            "use optimizer.load_state_dict()"
+        )
+    return optimizer._describe()
 
 
 def prepared_of(optimizer: object) -> Prepared | None:

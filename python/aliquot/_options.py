@@ -146,6 +146,8 @@ READERS: dict[str, Callable[[str, object], object]] = {
     "compress": _compress,
     "average_every": read_count,
     "staleness": read_count,
+    "moments": read_text,
+    "update_in_backward": read_flag,
 }
 
 

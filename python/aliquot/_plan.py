@@ -77,7 +77,7 @@ CLUSTER: _Readers = {
 SETTINGS: _Readers = {
     **dict.fromkeys(("batch", "micro_batch", "sequence"), _positive),
     **{name: _options.READERS[name] for name in (*_OF_PREPARE, "tensor_plan", "offload_dir")},
-    "moments": _options.read_count,
+    "optimizer_floats": _options.read_count,
     "classic": _options.read_flag,
     "fewest": _options.read_flag,
 }
@@ -131,7 +131,7 @@ def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan
         stage, pipeline, tensor, activations: As for `prepare`. Those left out are searched.
         offload: The same: "none", "optimizer-host", "host", "optimizer-disk" or "disk".
         precision, schedule, tensor_plan, offload_dir: As for `prepare`; bf16 by default.
-        moments: fp32 numbers of optimizer state a parameter; Adam's 2 by default.
+        optimizer_floats: fp32 numbers of optimizer state a parameter; Adam's 2 by default.
         classic: Count the ZeRO paper's 16 bytes a parameter in place of 14.
         report, trace: Files for the first layout's pictures, as for `record`.
 

@@ -24,7 +24,7 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "micro_batch": ("N", "rows of one pass; 1 by default"),
         "sequence": ("N", "tokens a row; 2048 by default, or the model's longest"),
         "precision": ("NAME", "bf16 (the default), fp16 or fp32"),
-        "moments": ("N", "fp32 numbers of optimizer state a parameter; Adam's 2 by default"),
+        "optimizer_floats": ("N", "fp32 numbers of state a parameter; Adam's 2 by default"),
         "classic": (None, "count the ZeRO paper's 16 bytes a parameter in place of 14"),
     },
     "the cluster (each figure replaces the preset's)": {

@@ -48,7 +48,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
 
     Keyword Args:
         stage: The ZeRO stage: 3 (the default), 0, 1 or 2.
-        precision: "fp32" (the default), "bf16" or "fp16". Master weights and moments are fp32.
+        precision: "fp32" (the default), "bf16" or "fp16". Master weights are fp32.
         keep_fp32: Names of modules or parameters that compute in fp32 whatever the precision.
         max_grad_norm: The global norm to clip gradients to.
         transport: "auto" (the default; shared memory inside a CPU host) or "c10d".
@@ -76,6 +76,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         compress: Lossy. "weights", "gradients" or "both" cross between hosts in 8 bits.
         average_every: Lossy. Hosts step apart, and average their weights every so many steps.
         staleness: Lossy. A parameter server lets a rank be so many steps ahead of the slowest.
+        moments: "fp32" (the default), or the lossy "8bit" for Adam's and AdamW's.
+        update_in_backward: Each weight is updated as its gradient is made, and none is kept.
         example: `(loss_fn, micro_batch)`, which `memory` and `pipeline` run to see the model.
 
     Raises:

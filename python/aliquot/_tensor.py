@@ -6,7 +6,7 @@ import contextlib
 
 from torch import nn
 
-from aliquot import _engine
+from . import _engine
 
 
 def _count(config: object, *names: str) -> int:

@@ -4,6 +4,7 @@
 
 #include "binding.h"
 #include "graph/intercept.h"
+#include "kernels/device.h"
 #include "kernels/kernels.h"
 #include "memory/resident.h"
 
@@ -77,6 +78,8 @@ void bind_settings(py::module_& module) {
       .def_readwrite("compress", &Options::compress)
       .def_readwrite("average_every", &Options::average_every)
       .def_readwrite("staleness", &Options::staleness)
+      .def_readwrite("moments", &Options::moments)
+      .def_readwrite("update_in_backward", &Options::update_in_backward)
       .def("check", &check_options);
   module.def("nearest", &nearest);
   module.def("parse_bytes", &parse_bytes);
@@ -178,6 +181,7 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
             self.step(optimizer, named(buffers));
           },
           Unlocked())
+      .def("follow_optimizer", &Runtime::follow_optimizer)
       .def("gradients_cleared", &Runtime::gradients_cleared, Unlocked())
       .def("grad_norm", &Runtime::grad_norm, Unlocked())
       .def("full_grad", &Runtime::full_grad, Unlocked())
@@ -225,7 +229,14 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
              return py::make_tuple(at.data_rank, at.data_size, at.pipeline_rank, at.pipeline_size,
                                    at.tensor_rank, at.tensor_size);
            })
-      .def("stats", [](const Runtime& self) { return as_dict(self.stats()); });
+      .def("stats", [](Runtime& self) {
+        Stats stats;
+        {
+          const py::gil_scoped_release unlocked;
+          stats = self.stats();
+        }
+        return as_dict(stats);
+      });
 }
 
 }  // namespace
@@ -235,6 +246,7 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_errors(module);
   aliquot::set_interrupt_check(aliquot::raise_pending_signals);
   module.def("intercept_this_thread", &aliquot::intercept_this_thread);
+  module.def("built_with_cuda", &aliquot::built_with_cuda);
   module.def("kernels_name", [] {
     const aliquot::Kernels* kernels = aliquot::chosen_kernels();
     return std::string(kernels != nullptr ? kernels->name : "aten");

@@ -31,7 +31,7 @@ void bind_plan_settings(py::module_& module) {
       .def_readwrite("micro_batch", &PlanOptions::micro_batch)
       .def_readwrite("sequence", &PlanOptions::sequence)
       .def_readwrite("precision", &PlanOptions::precision)
-      .def_readwrite("moments", &PlanOptions::moments)
+      .def_readwrite("optimizer_floats", &PlanOptions::optimizer_floats)
       .def_readwrite("classic", &PlanOptions::classic)
       .def_readwrite("stage", &PlanOptions::stage)
       .def_readwrite("pipeline", &PlanOptions::pipeline)

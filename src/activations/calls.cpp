@@ -54,9 +54,7 @@ bool is_primitive(const OperatorCall& call) {
       !op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd)) {
     return false;
   }
-  const auto& results = op.schema().returns();
-  const c10::AliasInfo* alias = results.empty() ? nullptr : results.front().alias_info();
-  return (alias == nullptr || alias->isWrite()) && op.operator_name().name != "aten::_unsafe_view";
+  return !gives_view(op.schema()) && op.operator_name().name != "aten::_unsafe_view";
 }
 
 int& InsideOperator::depth() {
@@ -82,11 +80,10 @@ Operands::Operands(const OperatorCall& call) : repeatable(may_be_repeated(call))
       repeatable = false;
       return;
     }
-    const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
     Use use = Use::kRead;
     if (is_updated_statistic(schema, call.arguments(), position)) {
       use = Use::kStatistic;
-    } else if (communicates(call.role) || (alias != nullptr && alias->isWrite())) {
+    } else if (communicates(call.role) || writes_argument(schema, position)) {
       use = is_overwritten(call, tensor) && position == 0 ? Use::kOverwritten : Use::kUpdated;
       repeatable = repeatable && position == 0 && schema.returns().size() == 1;
     }

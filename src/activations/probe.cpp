@@ -131,7 +131,7 @@ Probe::Findings Probe::take() {
       rehearse_backward(loss, subject_.binding.weights());
       settle();
     }
-    trace.seconds = Seconds(Clock::now() - start).count();
+    trace.seconds = seconds_since(start);
   }
   meter_.stop();
   Meter::release_spare_pages();
@@ -190,7 +190,7 @@ void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
   call.run();
   synchronize(device_);
   Trace::Operator& traced = findings_.trace.operators.back();
-  traced.seconds = Seconds(Clock::now() - start).count();
+  traced.seconds = seconds_since(start);
   traced.working_bytes = meter_.peak() - before;
   tracer_.end(call, operands);
   for (const at::Tensor& saved : *waiting_) tracer_.save(saved);

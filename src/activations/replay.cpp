@@ -11,6 +11,7 @@
 #include "graph/intercept.h"
 #include "graph/storage.h"
 #include "io/checksum.h"
+#include "memory/buffer.h"
 
 namespace aliquot {
 namespace {
@@ -50,7 +51,7 @@ at::Generator copy_of(at::Generator generator) {
 std::optional<uint64_t> checksum_of_data(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense() || find_tag(tensor))
     return std::nullopt;
-  return checksum(tensor.const_data_ptr(), static_cast<int64_t>(tensor.nbytes()));
+  return checksum_of(tensor);
 }
 
 [[noreturn]] void refuse_changed_input(const Step& step) {

@@ -1,11 +1,7 @@
 #include "activations/value.h"
 
-#include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
-
 #include "graph/binding.h"
 #include "graph/intercept.h"
-#include "graph/storage.h"
 
 namespace aliquot {
 namespace {
@@ -140,24 +136,6 @@ void follow_object(const at::Tensor& tensor) {
     saved->tensor = tensor;
     saved->block = nullptr;
   }
-}
-
-at::Tensor outline_of(const at::Tensor& tensor) {
-  return on_storage(tensor, c10::Storage::create_legacy(tensor.device()));
-}
-
-at::Tensor whole_storage(const c10::Storage& storage) {
-  const Unintercepted plain;
-  const c10::InferenceMode ordinary(false);
-  at::Tensor tensor = at::empty({0}, at::TensorOptions(at::kByte).device(storage.device()));
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(storage.nbytes())});
-  return tensor;
-}
-
-c10::Storage allocate_storage(int64_t bytes, at::Device device) {
-  const Unintercepted plain;
-  return at::empty({bytes}, at::TensorOptions(at::kByte).device(device)).storage();
 }
 
 }  // namespace aliquot

@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "activations/calls.h"
+#include "graph/storage.h"
 #include "memory/tier.h"
 
 namespace aliquot {
@@ -136,11 +137,5 @@ bool any_values();
 void part_with_value(const at::Tensor& tensor);
 /// Before `tensor.data = ...`, which autograd's saved tensor would follow.
 void follow_object(const at::Tensor& tensor);
-
-/// A tensor like `tensor` with no memory.
-at::Tensor outline_of(const at::Tensor& tensor);
-/// All of a storage, as a tensor of bytes.
-at::Tensor whole_storage(const c10::Storage& storage);
-c10::Storage allocate_storage(int64_t bytes, at::Device device);
 
 }  // namespace aliquot

@@ -84,4 +84,8 @@ void notice(const std::string& text) {
   std::cerr << concat("aliquot: ", text, "\n") << std::flush;
 }
 
+std::string counted(int64_t count, const std::string& thing) {
+  return concat(count, " ", thing, count == 1 ? "" : (thing.ends_with("ch") ? "es" : "s"));
+}
+
 }  // namespace aliquot

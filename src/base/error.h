@@ -41,4 +41,7 @@ void check_choice(std::string_view option, const std::string& value,
 /// One line on standard error.
 void notice(const std::string& text);
 
+/// "1 rank", "3 ranks".
+std::string counted(int64_t count, const std::string& thing);
+
 }  // namespace aliquot

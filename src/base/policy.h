@@ -45,6 +45,10 @@ struct Policy {
   /// What crosses between hosts in 8 bits.
   bool compress_weights = false;
   bool compress_gradients = false;
+  /// Each of Adam's moments takes a byte.
+  bool byte_moments = false;
+  /// A gradient that all ranks bring together is applied at once, and never stored.
+  bool early_update = false;
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.

@@ -54,7 +54,8 @@ void Contents::add_shards(const std::string& key, Shards& shards, Plane plane, i
   const bool rest = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
   const bool wide = rest && (portion.is_whole() || trained);
   const at::ScalarType kept = store.type(plane, entry.unit);
-  const at::ScalarType type = (portion.is_whole() ? wide : trained) ? exact_type(kept) : kept;
+  at::ScalarType type = (portion.is_whole() ? wide : trained) ? exact_type(kept) : kept;
+  if (store.is_coded(plane)) type = at::kFloat;
   const bool ready = type == kept && store.device().is_cpu() && !store.is_offloaded(plane);
   const Shape saved_order = portion.is_whole() ? order : split_outermost(portion);
   divided_[key] = {dtype_name(type, key), portion.whole_shape, saved_order};
@@ -70,7 +71,11 @@ void Contents::add_shards(const std::string& key, Shards& shards, Plane plane, i
           parts_.push_back(
               {{key, whole},
                type,
-               [lease](const at::Tensor& target) { copy_exactly(target, lease().values()); },
+               [lease, plane, &store](const at::Tensor& target) {
+                 Lease held = lease();
+                 const Values values = held.values();
+                 copy_exactly(target, {store.decoded(plane, values.narrow), values.rest});
+               },
                ready ? lease().tensor() : at::Tensor()});
         });
   }
@@ -85,7 +90,7 @@ void Contents::add_regrouped(const std::string& key, Shards& shards, Plane plane
   const Portion& portion = shards.portion(parameter);
   const Shape order = split_outermost(portion);
   const auto read = [=, &shards, &entry] {
-    Values values{shards.read(plane, entry.unit, entry.range)};
+    Values values{shards.store().decoded(plane, shards.read(plane, entry.unit, entry.range))};
     if (values.narrow.scalar_type() != type) {
       if (shards.store().has(Plane::kWeightsRest, entry.unit)) {
         values.rest = shards.read(Plane::kWeightsRest, entry.unit, entry.range);

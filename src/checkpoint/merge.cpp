@@ -64,8 +64,7 @@ at::ScalarType merged_type(const Source& source, bool parameter, bool keep_fp32,
   if (!parameter) return saved;
   const bool ordinary = format_of(saved) != Format::kOther || saved == at::kDouble;
   if (!options.dtype || !ordinary || keep_fp32) return exact_type(saved);
-  if (options.dtype == "fp32") return at::kFloat;
-  return options.dtype == "bf16" ? at::kBFloat16 : at::kHalf;
+  return type_of_precision(*options.dtype);
 }
 
 std::vector<Output> choose_outputs(Reader& reader, const Hub& hub, const MergeOptions& options) {
@@ -234,7 +233,7 @@ std::string merge_checkpoint(const Path& checkpoint, const Path& out, const Merg
 
 std::string merge(const Path& folder, const Path& out, const MergeOptions& options,
                   const OnProgress& progress) {
-  if (options.dtype) check_choice("dtype", *options.dtype, {"fp32", "bf16", "fp16"});
+  if (options.dtype) check_precision("dtype", *options.dtype);
   const Path checkpoint = newest_checkpoint(folder);
   try {
     return merge_checkpoint(checkpoint, out, options, progress);
@@ -245,7 +244,7 @@ std::string merge(const Path& folder, const Path& out, const MergeOptions& optio
 
 std::string merge(const ForeignModel& model, const Path& out, const MergeOptions& options,
                   const OnProgress& progress) {
-  if (options.dtype) check_choice("dtype", *options.dtype, {"fp32", "bf16", "fp16"});
+  if (options.dtype) check_precision("dtype", *options.dtype);
   std::vector<Output> outputs;
   for (const auto& [name, tensor] : model.files.tensors()) {
     const bool trainable = model.trainable.contains(name);

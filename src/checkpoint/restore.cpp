@@ -19,7 +19,8 @@ void restore(Store& store, Plane plane, int parameter, const Shape& order, const
   const Layout::Parameter& entry = store.layout().parameters()[parameter];
   const bool wide = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
   const at::ScalarType type = scalar_type(source.type.dtype, source.name);
-  const bool direct = !wide && store.device().is_cpu() && type == store.type(plane, entry.unit);
+  const bool direct = !wide && !store.is_coded(plane) && store.device().is_cpu() &&
+                      type == store.type(plane, entry.unit);
   std::optional<Source> ordered;
 
   for (const int span : entry.spans) {
@@ -33,7 +34,7 @@ void restore(Store& store, Plane plane, int parameter, const Shape& order, const
       if (direct) {
         ordered->read(position, target.narrow.data_ptr());
       } else {
-        assign(target, ordered->chunk(position, scratch).to(store.device()));
+        assign(target, store.coded(plane, ordered->chunk(position, scratch)).to(store.device()));
         if (wide && type != at::kFloat) trim_heap_after(range.size() * 4);  // It was widened.
       }
     }

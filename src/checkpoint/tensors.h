@@ -5,14 +5,9 @@
 
 #include "checkpoint/reader.h"
 #include "io/weight_files.h"
+#include "memory/named_tensors.h"
 
 namespace aliquot {
-
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
-};
-using NamedTensors = std::vector<NamedTensor>;
 
 /// Plain data as JSON, in which `{"$tensor": name}` stands for one of `tensors`. Each language
 /// turns its own objects into these. An empty `json` means that there is none.

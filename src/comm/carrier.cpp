@@ -21,6 +21,14 @@ void keep_to_this_thread() {
 #endif
 }
 
+void await(const StreamPoint& point, const Alarm& alarm) {
+  constexpr auto kSpinning = std::chrono::microseconds(200);
+  const auto start = Clock::now();
+  for (; !point.reached(); alarm.check()) {
+    if (Clock::now() - start > kSpinning) std::this_thread::sleep_for(kSpinning / 4);
+  }
+}
+
 int64_t Cargo::bytes() const {
   return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(type));
 }
@@ -64,7 +72,7 @@ void Carrier::run(const std::function<void()>& body) const try {
   const c10::OptionalStreamGuard stream(stream_);
   const at::AutoDispatchBelowADInplaceOrView plain;
   body();
-  for (const StreamPoint end(device_); !end.reached(); std::this_thread::yield()) alarm_.check();
+  await(StreamPoint(device_), alarm_);
 } catch (const c10::Error& error) {
   fail(error.what_without_backtrace());
 }
@@ -75,8 +83,7 @@ at::Tensor Carrier::allocate(const Cargo& cargo) const {
 
 void Carrier::hand_over(const at::Tensor& tensor) const {
   if (device_.is_cpu() || tensor.numel() == 0) return;
-  c10::impl::VirtualGuardImpl(device_.type())
-      .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(device_));
+  lend_to(current_stream(device_), tensor.storage());
 }
 
 at::Tensor Carrier::bytes(const at::Tensor& tensor) {

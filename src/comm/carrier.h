@@ -12,6 +12,9 @@ namespace aliquot {
 /// For the worker thread. A second team of threads would compete with the one that is computing.
 void keep_to_this_thread();
 
+/// Waits for `point`, and throws if the alarm is raised first.
+void await(const StreamPoint& point, const Alarm& alarm);
+
 /// A tensor without its numbers.
 struct Cargo {
   at::ScalarType type = at::kByte;

@@ -16,6 +16,11 @@ Assembly Runtime::sum_gradients(const std::string& call, const std::vector<std::
          " needs the sum of all ranks' gradients, which staleness= takes only as it updates; "
          "aliquot.stats(model).grad_norm is that of the last update");
   }
+  if (options_.update_in_backward) {
+    fail(call,
+         " needs the gradients, which update_in_backward does not keep; "
+         "aliquot.stats(model).grad_norm is that of the last step");
+  }
   Assembly assembly = averaging_ ? steppers() : mesh_->job();
   settle(assembly, call, facts);
   combine_copies(assembly, call);
@@ -114,8 +119,7 @@ void Runtime::offer_to_share_buffers(const NamedTensors& buffers) {
   const bool all = !mesh_->splits_model() && !averaging_;
   const std::string own = encode(hash_facts(facts));
   std::vector<uint64_t> hashes;
-  for (const std::string& text :
-       all ? mesh_->offer(call, own) : shards().channel().offer(call, own)) {
+  for (const std::string& text : all ? mesh_->offer(call, own) : shards().offer(call, own)) {
     hashes.push_back(decode<uint64_t>(text));
   }
   if (hashes.empty()) return;
@@ -128,6 +132,8 @@ NativeOptimizer::State Runtime::read_optimizer_state(const at::Tensor& parameter
   const int index = index_of(parameter);
   const std::string call = "optimizer.state_dict()";
   const Layout::Parameter& entry = shards().layout().parameters()[index];
+  require_whole_step(call);
+  hear_verdict();
   if (server_) shards().meet(call);
   NativeOptimizer::Progress progress = native_->progress(index);
   if (mesh_->splits_model()) {

@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/kinds.h"
 #include "engine/link_options.h"
-#include "engine/train_step.h"
 #include "pipeline/costs.h"
+#include "pipeline/executor.h"
 
 namespace aliquot {
 namespace {
@@ -148,11 +148,11 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
 
 Grid make_grid(const Options& options, int ranks) {
   if (ranks % options.tensor != 0) {
-    fail<OptionError>("tensor=", options.tensor, " does not divide ", ranks,
-                      ranks == 1 ? " rank" : " ranks", "; use ", divisors_of(ranks));
+    fail<OptionError>("tensor=", options.tensor, " does not divide ", counted(ranks, "rank"),
+                      "; use ", divisors_of(ranks));
   }
   const int left = ranks / options.tensor;
-  const std::string those = concat(ranks, ranks == 1 ? " rank" : " ranks");
+  const std::string those = counted(ranks, "rank");
   const std::string times = options.tensor > 1 ? concat(" times tensor=", options.tensor) : "";
   Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
   if (grid.replicas.empty()) {

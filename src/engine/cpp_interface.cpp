@@ -100,6 +100,8 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
   state_.reset(new State{model, adapted, Runtime(join_job(options), spec, options)});
   if (options.memory)
     state_->runtime.fit({{example, leave_stage}, spec.buffers, [] { return 0; }, held});
+  state_->runtime.follow_optimizer(
+      [state = state_.get()] { return state->trained_by().describe(); });
   for (const auto& [name, tensor] : spec.parameters) {
     if (optimizer != nullptr && !state_->runtime.owns(tensor)) {
       optimizer->state().erase(tensor.unsafeGetTensorImpl());

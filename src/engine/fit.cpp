@@ -6,11 +6,11 @@
 #include "activations/probe.h"
 #include "engine/agreement.h"
 #include "engine/offload.h"
-#include "engine/train_step.h"
 #include "graph/binding.h"
 #include "graph/deferred.h"
 #include "graph/intercept.h"
 #include "memory/resident.h"
+#include "pipeline/executor.h"
 #include "plan/budget.h"
 
 namespace aliquot {
@@ -187,6 +187,11 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
   Shards& shards = binding.shards();
   const Store& store = shards.store();
   Probe::Findings findings = measure_example(executor, example, keeper.swapper.tier());
+  const int64_t between = executor.bytes_between_stages(usual_micro_batches(options));
+  for (Trace::Operator& op : findings.trace.operators) {
+    for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})
+      *bytes += between;
+  }
   const int64_t other =
       std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 

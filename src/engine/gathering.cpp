@@ -131,11 +131,16 @@ void Runtime::close(bool share) {
     const at::Tensor whole = weights.empty_hollow(parameter);
     if (hash_as_kept(weights, parameter, whole) != hash) changed[parameter] = whole;
   }
-  if (!share) {
+  const auto keep_changes = [&] {
     for (const auto& [parameter, whole] : changed) weights.write_part(parameter, whole);
-    return;
+  };
+  if (!share) return keep_changes();
+  try {
+    weights.notice_raw_edits();
+  } catch (const Error&) {
+    keep_changes();
+    throw;
   }
-  weights.notice_raw_edits();
   if (mesh_->splits_model()) {
     draft_hollow_edits(shards(), weights, std::move(changed));
     return meet(kLeaveGathered, {});
@@ -148,7 +153,7 @@ void Runtime::close(bool share) {
     if (!mesh_->offer(kLeaveGathered, {}).empty()) meet(kLeaveGathered, {});
     return;
   }
-  merge_edits(shards(), weights, shards().channel().offer(kLeaveGathered, own),
+  merge_edits(shards(), weights, shards().offer(kLeaveGathered, own),
               binding_->gradients().any_taken(), kLeaveGathered);
 }
 

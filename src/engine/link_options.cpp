@@ -135,17 +135,4 @@ int ranks_that_shard(const Options& options, const Grid& grid, const Hosts& host
   return std::clamp(size != nullptr ? *size : hosts.largest() / grid.tensor, 1, grid.data);
 }
 
-Policy policy_of(const Options& options, const Hosts& hosts) {
-  Policy policy = zero_preset(options.stage);
-  policy.served = options.staleness.has_value();
-  if (policy.served) policy.gradients = Placement::kWhole;
-  // Inside a host, sending during backward would not be worth the memory.
-  policy.separate_sums =
-      policy.gradients == Placement::kWhole && (policy.served || hosts.count() > 1);
-  policy.host_copy = options.host_copy;
-  policy.compress_weights = options.compress && options.compress != "gradients";
-  policy.compress_gradients = options.compress && options.compress != "weights";
-  return policy;
-}
-
 }  // namespace aliquot

@@ -1,8 +1,7 @@
-// What the options for hosts and slow links allow, and what they make of the grid and the policy.
+// What the options for hosts and slow links allow, and what they make of the grid.
 #pragma once
 
 #include "base/grid.h"
-#include "base/policy.h"
 #include "engine/spec.h"
 
 namespace aliquot {
@@ -15,8 +14,5 @@ std::vector<std::string> link_facts(const ModelSpec& model, const Options& optio
 void place_on_hosts(Grid& grid, const Hosts& hosts, const Options& options);
 /// Before that: about how many pipelines shard one copy of the state.
 int ranks_that_shard(const Options& options, const Grid& grid, const Hosts& hosts);
-
-/// For a data group on `hosts`. Everything is on the device.
-Policy policy_of(const Options& options, const Hosts& hosts);
 
 }  // namespace aliquot

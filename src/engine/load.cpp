@@ -14,8 +14,6 @@
 namespace aliquot {
 namespace {
 
-constexpr const char* kLoad = "aliquot.load()";
-
 /// Which checkpoint rank 0 has found.
 struct Choice {
   bool found = false;
@@ -220,14 +218,45 @@ void Runtime::apply(Loading& loading, bool resuming) {
   if (resuming) resume_progress(loading);
 }
 
+bool Runtime::is_step_half_taken() {
+  Gradients& gradients = binding_->gradients();
+  if (gradients.handover() == nullptr) return false;
+  // An update that backward has begun must not land on what is loaded.
+  gradients.send_taken();
+  end_pass();
+  const std::vector<int> begun = shards().meet_all(kLoad, int{gradients.handover()->has_begun()});
+  return std::ranges::count(begun, 1) > 0;
+}
+
+void Runtime::abandon_step() {
+  Gradients& gradients = binding_->gradients();
+  Weights& weights = binding_->weights();
+  together(shards(), kLoad, [&] { weights.require_forms(); });
+  gradients.handover()->abandon();
+  for (int parameter = 0; parameter < weights.count(); ++parameter) gradients.drop(parameter);
+  gradients.forget_taken();
+  weights.discard_edits();
+  meet(kLoad, {});
+}
+
 std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingState& state,
                                            bool missing_ok) {
   const EngineScope scope;
   wait_for_save();
   if (keeper_) Meter::release_spare_pages();
+  // Edits cannot be merged into such a step, which is given up only once the checkpoint is known to
+  // be good.
+  const bool half_taken = is_step_half_taken();
+  const auto agree = [&](const std::vector<std::string>& facts) {
+    if (!half_taken) return meet(kLoad, facts);
+    require_agreement(mesh_->job(), kLoad, shards().meet_all(kLoad, hash_facts(facts)), facts);
+  };
   std::vector<StateEntry> entries = state_entries(state.entries);
-  meet(kLoad, {concat("missing_ok=", std::boolalpha, missing_ok),
-               concat("there are ", state.optimizers.size(), " optimizers")});
+  agree({concat("missing_ok=", std::boolalpha, missing_ok),
+         concat("there are ", state.optimizers.size(), " optimizers")});
+  if (half_taken && state.optimizers.empty()) {
+    binding_->gradients().handover()->refuse("aliquot.load() without the optimizer");
+  }
   const Channel& channel = mesh_->world();
 
   Choice choice;
@@ -251,7 +280,7 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
     loading.emplace(Loading{Reader(checkpoint, channel.rank()), std::move(entries)});
     loading->reader.check_headers(channel.rank(), channel.size());
   });
-  meet(kLoad, {concat("the checkpoint has the id ", loading->reader.manifest().id)});
+  agree({concat("the checkpoint has the id ", loading->reader.manifest().id)});
   together(shards(), kLoad, [&] {
     loading->saved = match_model(loading->reader, loading->entries, state.open);
     // Under the names that they were saved by, which differ if ties do.
@@ -263,8 +292,9 @@ std::optional<TrainingState> Runtime::load(const Path& folder, const TrainingSta
   checking([&] { read_and_check(*loading, state); });
   if (state.review) together(shards(), kLoad, [&] { state.review(loading->result); });
 
-  const auto problem =
-      first_problem(shards(), kLoad, [&] { apply(*loading, !state.optimizers.empty()); });
+  const bool resuming = !state.optimizers.empty();
+  if (resuming && binding_->gradients().handover() != nullptr) abandon_step();
+  const auto problem = first_problem(shards(), kLoad, [&] { apply(*loading, resuming); });
   share_restored_weights(shards());
   shards().meet(kLoad);
   std::vector<int> all(binding_->weights().count());

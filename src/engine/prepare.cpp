@@ -56,6 +56,7 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
     : options_(std::move(options)),
       loss_scale_(options_.precision == "fp16" && !model.optimizers.empty()) {
   const EngineScope scope;
+  const Unpooled made_once;
   Blueprint blueprint = make_blueprint(model, options_);
   std::optional<InitialWeights> initial;
   if (options_.weights) {
@@ -145,7 +146,9 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
     tensor_parallel_ = run_tensor_parallel(binding_, mesh_, arrangement.holdings,
                                            treatment_of(options_).recompute);
   }
-  shards->meet_all(kPrepare);
+  const bool has_kernels = device_kernels(blueprint.device) != nullptr;
+  all_have_kernels_ = std::ranges::count(shards->meet_all(kPrepare, has_kernels), false) == 0;
+  if (blueprint.device.is_cpu() && optimizers_ > 0) pooling_ = std::make_unique<Pooling>();
 }
 
 void Runtime::fit(const ExampleSpec& example) {
@@ -216,7 +219,8 @@ RankLayout Runtime::layout() const {
           .tensor_size = grid.tensor};
 }
 
-Stats Runtime::stats() const {
+Stats Runtime::stats() {
+  hear_verdict();
   const Store& store = shards().store();
   const Fetcher* fetcher = binding_->weights().fetcher();
   Stats stats = history_;

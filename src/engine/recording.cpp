@@ -117,7 +117,7 @@ std::vector<std::string> layers_of(const Runtime& runtime) {
   return layers;
 }
 
-std::string describe_run(const Runtime& runtime, double seconds) {
+std::string describe_run(Runtime& runtime, double seconds) {
   const Options& options = runtime.options();
   const RankLayout at = runtime.layout();
   const Stats stats = runtime.stats();

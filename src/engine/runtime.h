@@ -7,12 +7,16 @@
 #include "engine/state.h"
 #include "graph/binding.h"
 #include "graph/copy_edits.h"
+#include "memory/pooling.h"
 #include "optim/averaging.h"
 #include "optim/loss_scale.h"
+#include "optim/norm.h"
 #include "optim/server.h"
 #include "shard/copies.h"
 
 namespace aliquot {
+
+inline constexpr const char* kLoad = "aliquot.load()";
 
 /// One prepared model: what the Python package and the C++ interface both drive.
 ///
@@ -29,6 +33,9 @@ class Runtime {
   /// Collective. `buffers` then hold the values of the data group's first rank. Under an
   /// asynchronous schedule, this and the next two involve only the ranks of this position.
   void step(const OptimizerSpec& optimizer, const NamedTensors& buffers);
+  /// Before the first backward pass. `current` describes the optimizer as it then stands, for
+  /// update_in_backward; without that option it is dropped.
+  void follow_optimizer(std::function<OptimizerSpec()> current);
   /// After gradients were cleared: keeps the next ones apart from other ranks' earlier ones.
   void gradients_cleared();
   /// Collective. Multiplies the gradients made so far.
@@ -72,10 +79,9 @@ class Runtime {
                                     bool missing_ok);
 
   RankLayout layout() const;
-  Stats stats() const;
+  Stats stats();
   Binding& binding() const { return *binding_; }
   const std::shared_ptr<Mesh>& mesh() const { return mesh_; }
-  const Arranged& arranged() const { return arranged_; }
   const Options& options() const { return options_; }
   /// By parameter: all its names.
   const std::vector<std::vector<std::string>>& names() const { return names_; }
@@ -105,9 +111,26 @@ class Runtime {
               const std::vector<std::string>& facts = {});
   /// Collective, straight after that. Gives all copies of a parameter the same, total gradient.
   void combine_copies(const Assembly& assembly, const std::string& call);
-  bool admit_gradients(const Assembly& assembly);
+  std::vector<ParameterGroup> groups_of(const OptimizerSpec& optimizer) const;
+  void take_step(const OptimizerSpec& optimizer, const std::vector<ParameterGroup>& groups,
+                 const NamedTensors& buffers);
+  /// Throws if update_in_backward is between backward and the step, or the step has failed.
+  void require_whole_step(const std::string& call) const;
+  /// Collective. Whether that would throw on any rank.
+  bool is_step_half_taken();
+  /// Collective. Under update_in_backward, forgets a step that was begun, all gradients and all
+  /// edits. If it throws, it has forgotten nothing.
+  void abandon_step();
+  /// Clips the gradients, or gives false if the step must be skipped. Where it can, it leaves both
+  /// to the device, and `verdict_` is then set.
+  bool admit_gradients(const Assembly& assembly, const OptimizerSpec& optimizer);
+  bool may_judge_late(const OptimizerSpec& optimizer) const;
+  /// Waits for what the device made of the last step, and records that.
+  void hear_verdict();
   /// Counts a step, and says why if it was skipped.
   void record_step(const GradientNorm& norm, double clip_factor, bool speaking);
+  /// Throws, once, what that found to be past mending. For all ranks to call together.
+  void raise_step_fault();
   void push_to_server(const std::vector<ParameterGroup>& groups, const std::string& call);
   /// Takes note of the updates that it has made.
   void follow_server();
@@ -178,6 +201,15 @@ class Runtime {
   LossScale loss_scale_;
   Stats history_;
   int64_t skipped_in_a_row_ = 0;
+  struct Verdict {
+    std::shared_ptr<LateNorm> norm;
+    std::vector<bool> stepped_before;
+  };
+  std::optional<Verdict> verdict_;
+  std::optional<std::string> step_fault_;
+  bool all_have_kernels_ = false;
+  bool warned_of_saturation_ = false;
+  std::unique_ptr<Pooling> pooling_;
   std::unique_ptr<Saving> saving_;
   bool foreign_ = false;
   /// As they were given; empty if some parameter had no memory.

@@ -177,6 +177,7 @@ Path Runtime::save(const Path& folder, const TrainingState& state, const SaveOpt
   if (folder.empty()) fail<OptionError>("the folder to save in is an empty string");
   wait_for_save();
   if (keeper_) Meter::release_spare_pages();
+  Pooling::trim();
   std::vector<StateEntry> entries = state_entries(state.entries);
   meet(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
                concat("background=", std::boolalpha, options.background),

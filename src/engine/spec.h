@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "aliquot/options.h"
 #include "base/layout.h"
 #include "base/patterns.h"
 #include "checkpoint/tensors.h"
+#include "engine/options.h"
 #include "optim/settings.h"
 #include "tensor/plan.h"
 
@@ -83,14 +83,6 @@ struct Blueprint {
   /// All that the ranks must agree on, a fact to a line.
   std::vector<std::string> facts;
 };
-
-/// Throws OptionError.
-void check_options(const Options& options);
-
-/// How many stages each position of the pipeline runs.
-int chunks_of(const Options& options);
-/// What memory is planned for under GPipe, which keeps something of every micro-batch.
-int64_t usual_micro_batches(const Options& options);
 
 /// Throws OptionError.
 Blueprint make_blueprint(const ModelSpec& model, const Options& options);

@@ -4,17 +4,16 @@
 
 #include "engine/agreement.h"
 #include "engine/foreign.h"
+#include "engine/lean_options.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
 #include "graph/copy_edits.h"
-#include "optim/norm.h"
 #include "schedule/program.h"
 
 namespace aliquot {
 namespace {
 
 constexpr const char* kStep = "optimizer.step()";
-constexpr int kMostSkipsInARow = 20;
 
 struct Greeting {
   uint64_t facts = 0;
@@ -50,6 +49,7 @@ Assembly Runtime::steppers() const {
 
 void Runtime::meet(const Assembly& assembly, const std::string& call,
                    const std::vector<std::string>& facts) {
+  require_whole_step(call);
   end_pass();
   Weights& weights = binding_->weights();
   if (weights.is_open() && mesh_->splits_model()) {
@@ -68,6 +68,8 @@ void Runtime::meet(const Assembly& assembly, const std::string& call,
     hashes.push_back(greeting.facts);
     edits.push_back(std::move(greeting.edits));
   }
+  // Only now is it sure that all ranks have queued their part of it.
+  hear_verdict();
   require_agreement(assembly, call, hashes, facts);
   if (server_) meet_at_server(edits);
   if (averaging_) note_for_averaging(edits);
@@ -82,6 +84,7 @@ void Runtime::meet(const Assembly& assembly, const std::string& call,
     spread_edits(shards(), weights, assembly, edits, trained, call);
   });
   binding_->allow_merging_early(true);
+  raise_step_fault();
 }
 
 void Runtime::settle(const Assembly& assembly, const std::string& call,
@@ -106,49 +109,38 @@ void Runtime::gradients_cleared() {
 
 void Runtime::scale_gradients(double factor, const std::string& call) {
   const EngineScope scope;
+  if (options_.update_in_backward) {
+    if (factor == 1) return;
+    fail(call, " would scale the gradients by ", factor,
+         ", but update_in_backward has applied them; give "
+         "every rank one micro-batch, and a loss_fn that returns a mean");
+  }
   settle(steppers(), call);
   shards().reducer().scale(factor);
   // Other positions may have had other factors.
   combined_at_ = -1;
 }
 
-void Runtime::record_step(const GradientNorm& norm, double clip_factor, bool speaking) {
-  const bool finite = norm.first_not_finite < 0;
-  ++history_.steps;
-  history_.grad_norm = norm.value;
-  history_.clipped_grad_norm = norm.value * clip_factor;
-  skipped_in_a_row_ = finite ? 0 : skipped_in_a_row_ + 1;
-  if (finite) return;
-
-  ++history_.skipped_steps;
-  const std::string cause =
-      concat("the gradient of '", shards().layout().parameters()[norm.first_not_finite].name,
-             "' is not finite");
-  if (skipped_in_a_row_ >= kMostSkipsInARow) {
-    fail(skipped_in_a_row_, " steps in a row were skipped, and ", cause,
-         "; check the data and the loss for inf and NaN, or lower the learning rate");
+std::vector<ParameterGroup> Runtime::groups_of(const OptimizerSpec& optimizer) const {
+  check_lean_optimizer(optimizer, options_);
+  std::vector<ParameterGroup> groups;
+  for (const GroupSpec& spec : optimizer.groups) {
+    ParameterGroup& group = groups.emplace_back(spec.settings);
+    for (const at::Tensor& tensor : spec.parameters) group.parameters.push_back(index_of(tensor));
   }
-  if (!speaking) return;
-  notice(
-      concat("step ", history_.steps, " skipped: ", cause,
-             loss_scale_.dynamic() ? concat("; the loss scale is now ", loss_scale_.value()) : ""));
+  return groups;
 }
 
-/// Clips the gradients, or gives false if the step must be skipped.
-bool Runtime::admit_gradients(const Assembly& assembly) {
-  const GradientNorm norm = gradient_norm(shards(), assembly, kStep);
-  const bool finite = norm.first_not_finite < 0;
-  const double factor =
-      finite && options_.max_grad_norm ? clip_factor(norm.value, *options_.max_grad_norm) : 1;
-  shards().reducer().scale(factor);
-  loss_scale_.record(!finite);
-  binding_->gradients().set_loss_scale(loss_scale_.value());
-  // No zero_grad() reaches these, so they would spoil every later step.
-  for (int parameter = 0; !finite && parameter < std::ssize(optimized_); ++parameter) {
-    if (!optimized_[parameter]) binding_->gradients().drop(parameter);
-  }
-  record_step(norm, factor, assembly.rank() == assembly.ranks().front());
-  return finite;
+void Runtime::require_whole_step(const std::string& call) const {
+  const Handover* handover = binding_->gradients().handover();
+  if (handover != nullptr && handover->has_begun()) handover->refuse(call);
+}
+
+void Runtime::follow_optimizer(std::function<OptimizerSpec()> current) {
+  if (!options_.update_in_backward) return;
+  binding_->gradients().set_handover(std::make_unique<Handover>(
+      binding_->weights(), shards().layout(), EarlyUpdate::create(shards(), native_),
+      [this, current = std::move(current)] { return groups_of(current()); }));
 }
 
 void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>& groups,
@@ -181,7 +173,7 @@ void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>
     changed = run_foreign_optimizer(*binding_, parameters, foreign_step, kStep);
     binding_->allow_merging_early(true);
   } else {
-    native_->step(groups, assembly, kStep);
+    native_->step(groups, assembly, kStep, verdict_ ? verdict_->norm->factor() : at::Tensor());
   }
 
   if (!whole_optimizer && store.policy().weights == Placement::kWhole) {
@@ -196,15 +188,26 @@ void Runtime::update(const Assembly& assembly, const std::vector<ParameterGroup>
 
 void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) {
   const EngineScope scope;
-  std::vector<ParameterGroup> groups;
+  std::vector<ParameterGroup> groups = groups_of(optimizer);
+  Handover* handover = binding_->gradients().handover();
+  if (handover == nullptr) return take_step(optimizer, groups, buffers);
+  binding_->gradients().flush();
+  const std::optional<std::string> complaint = handover->end(groups);
+  try {
+    take_step(optimizer, groups, buffers);
+  } catch (...) {
+    handover->spoil();
+    throw;
+  }
+  if (complaint) fail(*complaint);
+}
+
+void Runtime::take_step(const OptimizerSpec& optimizer, const std::vector<ParameterGroup>& groups,
+                        const NamedTensors& buffers) {
   std::vector<std::string> facts = describe_buffers(buffers);
-  for (const GroupSpec& spec : optimizer.groups) {
-    ParameterGroup& group = groups.emplace_back(spec.settings);
-    for (const at::Tensor& tensor : spec.parameters) {
-      group.parameters.push_back(index_of(tensor));
-      optimized_[group.parameters.back()] = true;
-    }
-    const std::string name = concat(optimizer.name, "'s group ", groups.size() - 1);
+  for (const ParameterGroup& group : groups) {
+    for (const int parameter : group.parameters) optimized_[parameter] = true;
+    const std::string name = concat(optimizer.name, "'s group ", &group - groups.data());
     facts.push_back(concat(name, " has lr=", std::setprecision(17), group.lr));
     facts.push_back(concat(name, " has ", group.parameters.size(),
                            " parameters and settings with hash ", std::hex,
@@ -217,7 +220,7 @@ void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) 
     settle(assembly, kStep, facts);
     copy_buffers_from_leader(shards(), buffers, !averaging_);
     combine_copies(assembly, kStep);
-    if (admit_gradients(assembly)) update(assembly, groups, optimizer.foreign_step);
+    if (admit_gradients(assembly, optimizer)) update(assembly, groups, optimizer.foreign_step);
   }
   // Each of a model's optimizers takes a step of its own.
   if (averaging_ && history_.steps % (*options_.average_every * optimizers_) == 0) {
@@ -227,6 +230,8 @@ void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) 
   }
   binding_->weights().forget_uses();
   binding_->gradients().forget_taken();
+  Pooling::end_step();
+  raise_step_fault();
 }
 
 }  // namespace aliquot

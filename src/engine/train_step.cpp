@@ -72,6 +72,10 @@ Executor& Runtime::executor() {
 double train_step(Runtime& runtime, Work work, const std::function<void()>& step) {
   intercept_this_thread();
   const c10::AutoGradMode with_gradients(true);
+  if (runtime.options().update_in_backward && work.count > 1) {
+    fail(kTrainStep, " was given ", work.count,
+         " micro-batches, but update_in_backward cannot add gradients up; give it one");
+  }
   Executor& executor = runtime.executor();
   if (!executor.is_streaming()) clear_gradients(runtime);
   work.update = position_update(runtime, step);

@@ -6,6 +6,7 @@
 #include "base/sizes.h"
 #include "forecast/measure.h"
 #include "pipeline/costs.h"
+#include "shard/arithmetic.h"
 
 namespace aliquot {
 namespace {
@@ -105,7 +106,7 @@ Hardware hardware_of(const Cluster& cluster, const PlanOptions& options) {
 
   Hardware hardware{cluster, of_gpus ? at::kCUDA : at::kCPU, cluster.device == "here"};
   hardware.precision = options.precision.value_or(of_gpus ? preset->precision : "bf16");
-  check_choice("precision", hardware.precision, {"fp32", "bf16", "fp16"});
+  check_precision("precision", hardware.precision);
   Cluster& own = hardware.cluster;
   if (hardware.here) hardware.device = device_here();
   const int devices = of_gpus ? 8 : count_devices(hardware.device);

@@ -16,6 +16,7 @@
 #include "memory/resident.h"
 #include "memory/streams.h"
 #include "memory/tiers.h"
+#include "shard/arithmetic.h"
 
 namespace aliquot {
 namespace {
@@ -71,7 +72,7 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
       synchronize(hardware.device);
       // Ranks that exchange gradients or activations go at the slowest's pace.
       together.arrive_and_wait();
-      each = Seconds(Clock::now() - start).count();
+      each = seconds_since(start);
     }
     std::sort(seconds.begin() + 1, seconds.end());
     return seconds.at(1 + kTimings / 2);
@@ -86,9 +87,7 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
 
 Cluster measure_here(const Hardware& hardware, const std::optional<std::string>& folder) {
   const at::Device device = hardware.device;
-  const at::ScalarType type = hardware.precision == "fp32"   ? at::kFloat
-                              : hardware.precision == "bf16" ? at::kBFloat16
-                                                             : at::kHalf;
+  const at::ScalarType type = type_of_precision(hardware.precision);
   const int64_t side = device.is_cpu() ? 1024 : 8192;
   const int64_t bytes = device.is_cpu() ? 64 * kMiB : 512 * kMiB;
   Cluster figures{.host_memory = available_bytes()};

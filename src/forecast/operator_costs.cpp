@@ -7,7 +7,6 @@
 #include "base/sizes.h"
 #include "forecast/measure.h"
 #include "forecast/result_forms.h"
-#include "graph/storage.h"
 
 namespace aliquot {
 namespace {
@@ -127,7 +126,7 @@ OperatorCosts::Cost OperatorCosts::of(const c10::OperatorHandle& op, Arguments a
     const auto [entry, fresh] = timed_.try_emplace(signature_of(op, arguments));
     if (const auto start = Clock::now(); fresh && seconds_spent_ < kSecondsForTiming) {
       entry->second = time(op, arguments);
-      seconds_spent_ += Seconds(Clock::now() - start).count();
+      seconds_spent_ += seconds_since(start);
     }
     seconds = entry->second.value_or(seconds);
   }

@@ -212,6 +212,9 @@ StepPrediction Position::add_memory(Cost& cost, const Options& options, const Po
   Footprint peak = cost.lasting;
   peak[Kind::kActivations] =
       one.peak + (in_flight - 1) * one.carried + halfway * stages_.front()->halfway_bytes;
+  // A quicker stage may have sent the gradients of all of them.
+  for (const StageWork* work : stages_)
+    peak[Kind::kActivations] += in_flight * work->returning_bytes;
   // Copies on their way are at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] += std::min(one.swapped, kUnplannedRoom) / 2;
   const auto forward = std::ranges::find(one.forward, one.peak);

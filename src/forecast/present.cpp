@@ -110,10 +110,6 @@ std::string json_of(const Plan& plan, const Premises& premises) {
   return dumped(data, 2);
 }
 
-std::string counted(int64_t count, const std::string& thing) {
-  return concat(count, " ", thing, count == 1 ? "" : (thing.ends_with("ch") ? "es" : "s"));
-}
-
 std::string describe_premises(const Plan& plan, const Premises& premises) {
   const Hardware& hardware = premises.hardware;
   const Cluster& cluster = plan.cluster;

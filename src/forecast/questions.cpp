@@ -24,8 +24,8 @@ void check_plan_options(const PlanOptions& options) {
     fail<OptionError>("batch=", *options.batch,
                       " is not a multiple of micro_batch=", options.micro_batch);
   }
-  if (options.moments < 0 || options.moments > 3) {
-    fail<OptionError>("moments=", options.moments,
+  if (options.optimizer_floats < 0 || options.optimizer_floats > 3) {
+    fail<OptionError>("optimizer_floats=", options.optimizer_floats,
                       " is not from 0 to 3; Adam has 2, and SGD with momentum 1");
   }
   if (options.classic && options.precision == "fp32") {
@@ -49,7 +49,7 @@ void check_plan_options(const PlanOptions& options) {
 
 Sketch sketch_for(const ModelSource& source, const Hardware& hardware, const PlanOptions& options) {
   const bool cutting = options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1;
-  return sketch_model(source, hardware, options.moments, cutting);
+  return sketch_model(source, hardware, options.optimizer_floats, cutting);
 }
 
 /// The least number up to `most` that `will_do`, taking those above it to do as well.
@@ -86,7 +86,8 @@ int fewest_ranks(LayoutSearch& search, const Sketch& sketch, Hardware hardware,
   const int group = options.pipeline.value_or(1) * options.tensor.value_or(1);
   const int host = std::lcm(hardware.cluster.ranks_per_host, group);
   const Layout whole(sketch.blueprint.specs, 1, kMiB << 20, Cut::kEven);
-  const auto state = static_cast<double>(predict_state(whole, {}, 0, options.moments).total());
+  const auto state =
+      static_cast<double>(predict_state(whole, {}, 0, options.optimizer_floats).total());
   const auto will_do = [&](int64_t ranks) {
     hardware.cluster.ranks = static_cast<int>(ranks);
     return state <= static_cast<double>(ranks) * room_for_state(hardware, options) &&
@@ -144,7 +145,7 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
   Hardware untimed = hardware;
   untimed.here = false;
   // Sizes go down from one that cannot fit, in steps of 1%. They have three figures.
-  const double bytes = (hardware.precision == "fp32" ? 8 : 6) + 4 * options.moments;
+  const double bytes = (hardware.precision == "fp32" ? 8 : 6) + 4 * options.optimizer_floats;
   const double most = std::min<double>(
       kMostParametersPlanned, hardware.cluster.ranks * room_for_state(hardware, options) / bytes);
   const auto size_at = [&](int64_t step) {

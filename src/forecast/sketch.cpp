@@ -10,7 +10,6 @@
 #include "activations/undo.h"
 #include "forecast/blanks.h"
 #include "forecast/operator_costs.h"
-#include "graph/backward.h"
 #include "graph/effects.h"
 #include "graph/intercept.h"
 #include "graph/mixing.h"

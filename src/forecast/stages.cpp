@@ -298,6 +298,7 @@ std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& sh
       stages[from].sent[stage] += sketch.trace.values[value].bytes;
       if (!read.differentiable) continue;
       own.sent[from] += sketch.trace.values[value].bytes;
+      stages[from].returning_bytes += sketch.trace.values[value].bytes;
       own.summed_backward += summed_for_received(sketch, shares, call, value);
     }
   }

@@ -16,6 +16,8 @@ struct StageWork {
   PassTimes seconds = {0, 0, 0};
   /// By the stage that they go to: activations, or gradients.
   std::map<int, int64_t> sent = {};
+  /// The gradients that later stages send to it.
+  int64_t returning_bytes = 0;
   /// Among tensor-parallel ranks: bytes, of which those that are gathered count half, and how many
   /// sums.
   int64_t summed_forward = 0;

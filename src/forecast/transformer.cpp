@@ -117,9 +117,7 @@ ModelSource transformer_of(int64_t parameters, const PlanOptions& options) {
   return {[own, sequence, rows = options.micro_batch] {
             return build_transformer(own, rows, sequence);
           },
-          concat("a GPT of ", own.layers, own.layers == 1 ? " layer" : " layers", " and width ",
-                 own.width),
-          sequence};
+          concat("a GPT of ", counted(own.layers, "layer"), " and width ", own.width), sequence};
 }
 
 }  // namespace aliquot

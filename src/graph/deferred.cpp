@@ -13,6 +13,7 @@
 #include "graph/storage.h"
 #include "memory/buffer.h"
 #include "memory/pages.h"
+#include "memory/pooling.h"
 
 namespace aliquot {
 namespace {
@@ -43,6 +44,7 @@ struct Deferral {
   /// Those that are deferred, and may have memory from the last operator that read them.
   std::vector<const c10::StorageImpl*> lent;
   int builders = 0;
+  std::optional<Unpooled> unpooled;
   std::atomic<bool> active = false;
 };
 
@@ -67,8 +69,7 @@ uint64_t fingerprint_of(const c10::Storage& storage) {
   if (storage.device().is_cpu()) return checksum_of_touched(storage.data(), storage.nbytes());
   const Unintercepted plain;
   const auto bytes = static_cast<int64_t>(storage.nbytes());
-  const at::Tensor all = at::empty({0}, at::TensorOptions(at::kByte).device(storage.device()))
-                             .set_(storage, 0, {bytes}, {1});
+  const at::Tensor all = whole_storage(storage);
   const int64_t words = bytes / 8 * 8;
   return bytes +
          (all.slice(0, 0, words).view(at::kLong).sum() + all.slice(0, words).sum()).item<int64_t>();
@@ -347,14 +348,14 @@ void begin_empty_weights() {
   const DeferralLock lock(deferral().mutex);
   tidy_up();
   ++building;
-  ++deferral().builders;
+  if (++deferral().builders == 1) deferral().unpooled.emplace();
   deferral().active = true;
 }
 
 void end_empty_weights() {
   const DeferralLock lock(deferral().mutex);
   --building;
-  --deferral().builders;
+  if (--deferral().builders == 0) deferral().unpooled.reset();
   tidy_up();
 }
 

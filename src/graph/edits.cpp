@@ -114,6 +114,8 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
     } else if (!editors.ranks.empty()) {
       shards.store().write_weights(parameter, reconcile(shards, weights, parameter, editors));
     }
+    // Now, as the next parameter's edits may conflict.
+    weights.note_written(parameter);
     parameters.push_back(parameter);
   }
   shards.meet(call);
@@ -123,9 +125,7 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
 }  // namespace
 
 uint64_t hash_of(const at::Tensor& flat) {
-  if (!flat.defined()) return 0;
-  const at::Tensor here = flat.cpu();
-  return std::hash<std::string_view>()({static_cast<const char*>(here.data_ptr()), here.nbytes()});
+  return flat.defined() ? checksum_of(flat.cpu()) : 0;
 }
 
 bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type) {
@@ -167,7 +167,8 @@ void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports
 
 bool offer_to_merge_edits(Shards& shards, Weights& weights) {
   const std::string call = "an in-place change of the weights";
-  std::map<int, Editors> edited = by_parameter(shards.channel().offer(call, report_edits(weights)));
+  weights.refuse_lost_writes();
+  std::map<int, Editors> edited = by_parameter(shards.offer(call, report_edits(weights)));
   // A rank that has not made an edit may be just about to.
   std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
   commit(shards, weights, edited, call);

@@ -5,8 +5,20 @@
 
 #include "base/error.h"
 #include "io/checksum.h"
+#include "memory/buffer.h"
 
 namespace aliquot {
+
+bool gives_view(const c10::FunctionSchema& schema) {
+  const c10::AliasInfo* alias =
+      schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  return alias != nullptr && !alias->isWrite();
+}
+
+bool writes_argument(const c10::FunctionSchema& schema, size_t position) {
+  const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
+  return alias != nullptr && alias->isWrite();
+}
 
 bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
   if (!schema.arguments()[position].name().starts_with("running_")) return false;
@@ -32,8 +44,7 @@ std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, Argumen
 
 void move_aside(at::Generator generator, const std::string& signature) {
   const at::Tensor state = generator.get_state();
-  const uint64_t seed = checksum(
-      concat(checksum(state.const_data_ptr(), static_cast<int64_t>(state.nbytes())), signature));
+  const uint64_t seed = checksum(concat(checksum_of(state), signature));
   if (!generator.device().is_cpu()) return generator.set_offset(seed << 8 >> 4);
   at::mt19937 engine(seed);
   at::mt19937_data_pod data = engine.data();

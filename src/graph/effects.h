@@ -8,6 +8,10 @@
 
 namespace aliquot {
 
+/// As far as the schema says.
+bool gives_view(const c10::FunctionSchema& schema);
+bool writes_argument(const c10::FunctionSchema& schema, size_t position);
+
 /// Batch normalisation writes its statistics, and most of its schemas do not say so.
 bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments, size_t position);
 

@@ -17,7 +17,17 @@ Fetcher::Fetcher(Shards& shards)
           layout_, shards.store().policy().served ? INT64_MAX : gather_budget(layout_),
           [this](int unit) { start(unit); }, [this](int unit) { units_.erase(unit); }) {}
 
+void Fetcher::note_stream() {
+  if (shards_.store().device().is_cpu()) return;
+  const c10::Stream stream = current_stream(shards_.store().device());
+  if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
+}
+
 void Fetcher::start(int unit) {
+  // Any of them may still be reading the block, and the fetch waits only for this one.
+  for (size_t i = 0; streams_.size() > 1 && i < streams_.size(); ++i) {
+    StreamPoint(streams_[i]).order_before_current();
+  }
   const c10::InferenceMode ordinary(false);
   const Layout::Unit& entry = layout_.units()[unit];
   const bool exact = order_.keeps_all();
@@ -37,18 +47,24 @@ void Fetcher::start(int unit) {
 
 at::Tensor Fetcher::acquire(int parameter, bool backward) {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
+  note_stream();
   order_.approach(parameter, backward);
   Gathered& gathered = units_.at(entry.unit);
+  const bool arriving = gathered.ticket || gathered.copy;
   if (gathered.ticket) {
     const Stopwatch watch(shards_.times().gather);
-    shards_.channel().wait(gathered.ticket,
-                           concat("the other ranks' shards of '", entry.name, "'"));
+    shards_.wait(gathered.ticket, concat("the other ranks' shards of '", entry.name, "'"));
     gathered.ticket = nullptr;
   }
   if (gathered.copy) {
     const Stopwatch watch(shards_.times().gather);
     gathered.copy->wait();
     gathered.copy = nullptr;
+  }
+  if (arriving) {
+    gathered.filled = StreamPoint(shards_.store().device());
+  } else if (streams_.size() > 1) {
+    gathered.filled.order_before_current();
   }
   order_.pin(parameter);
   return part(gathered.values, entry.range);

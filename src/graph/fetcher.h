@@ -38,9 +38,12 @@ class Fetcher {
     Sequencer::Ticket ticket = nullptr;
     std::unique_ptr<Copy> copy = nullptr;
     std::vector<std::shared_ptr<void>> recorded = {};
+    /// Once it has been waited for: another stream must come after this.
+    StreamPoint filled{at::kCPU};
   };
 
   void start(int unit);
+  void note_stream();
 
   Shards& shards_;
   const Layout& layout_;
@@ -48,6 +51,8 @@ class Fetcher {
   Pool pool_;
   std::map<int, Gathered> units_;
   FetchOrder order_;
+  /// All on which the program has used weights.
+  std::vector<c10::Stream> streams_;
 };
 
 }  // namespace aliquot

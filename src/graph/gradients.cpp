@@ -111,7 +111,8 @@ bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
   const auto shaped = [&](const at::Tensor& sum, bool adding) {
     adder(weights_.unflatten(parameter, sum), adding);
   };
-  if (backward_scale() != loss_scale_ || !queue_.add_in_place(parameter, shaped)) return false;
+  if (handover_ || backward_scale() != loss_scale_ || !queue_.add_in_place(parameter, shaped))
+    return false;
   put_stand_in(parameter);
   any_taken_ = true;
   ++changes_;
@@ -200,6 +201,7 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
   }
   put_stand_in(parameter);
   if (!wanted_) return;
+  const bool last = handover_ && handover_->hand_over(parameter);
   any_taken_ = true;
   ++changes_;
   const at::NoGradGuard no_grad;
@@ -208,7 +210,16 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
   if (shown && !portion.is_whole()) dense = portion.take(dense).clone(at::MemoryFormat::Contiguous);
   queue_.add(parameter, weights_.flatten(parameter, dense.to(form.scalar_type())),
              loss_scale_ / scale,
-             gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0);
+             gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
+}
+
+void Gradients::before_clearing(int parameter) {
+  if (!handover_) return;
+  if (!handover_->is_pending(parameter)) return handover_->forget(parameter);
+  for (int each = 0; each < weights_.count(); ++each) {
+    if (handover_->is_pending(each)) put_stand_in(each);
+  }
+  handover_->refuse("clearing or replacing a gradient");
 }
 
 void Gradients::notice_clears() {
@@ -218,6 +229,7 @@ void Gradients::notice_clears() {
         is_stand_in(parameter, weights_.shown(parameter).grad())) {
       continue;
     }
+    before_clearing(parameter);
     slot.stand_in = {};
     slot.assigned.reset();
     ++changes_;
@@ -253,6 +265,7 @@ void Gradients::take_assigned() {
 void Gradients::zero(int parameter, const at::Tensor& stand_in) {
   const std::lock_guard lock(mutex_);
   if (!wanted_ || !is_stand_in(parameter, stand_in)) return;
+  before_clearing(parameter);
   ++changes_;
   queue_.clear(parameter, true);
 }
@@ -261,6 +274,11 @@ void Gradients::announce_clears() {
   const std::lock_guard lock(mutex_);
   if (backward_end_.armed()) return;
   notice_clears();
+  queue_.flush();
+}
+
+void Gradients::send_taken() {
+  const std::lock_guard lock(mutex_);
   queue_.flush();
 }
 

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "graph/weights.h"
+#include "graph/handover.h"
 #include "shard/gradient_queue.h"
 
 namespace torch::autograd {
@@ -45,6 +45,10 @@ class Gradients {
   void add(int parameter, const at::Tensor& gradient);
   bool add_in_place(int parameter, const GradientQueue::Adder& adder);
 
+  /// Null unless the update is to be made in backward.
+  Handover* handover() { return handover_.get(); }
+  void set_handover(std::unique_ptr<Handover> handover) { handover_ = std::move(handover); }
+
   /// The factor that the shards' gradients carry.
   double loss_scale() const { return loss_scale_; }
   void set_loss_scale(double scale);
@@ -61,7 +65,9 @@ class Gradients {
 
   /// Tells the other ranks of the gradients that were set to None. Does not wait.
   void announce_clears();
-  /// Also takes gradients that were assigned by hand, and sends all that is waiting.
+  /// Sends what it has taken, whatever has become of the stand-ins.
+  void send_taken();
+  /// Both, and also takes gradients that were assigned by hand.
   void flush();
   /// Collective, straight after a meeting that followed a flush. The sum over ranks is then
   /// complete, and on all ranks exactly the parameters that have a gradient have a stand-in.
@@ -92,6 +98,7 @@ class Gradients {
   void before_accumulation(int parameter, bool shown);
   void after_accumulation(int parameter, bool shown);
   void notice_clears();
+  void before_clearing(int parameter);
   void take_assigned();
   /// `shown` says that it has the shape of the user's object.
   void take(int parameter, const at::Tensor& gradient, double scale, bool shown = true);
@@ -102,6 +109,7 @@ class Gradients {
   std::weak_ptr<Binding> owner_;
   std::recursive_mutex mutex_;
   GradientQueue queue_;
+  std::unique_ptr<Handover> handover_;
   std::vector<Slot> slots_;
   /// With the parameter of each, or -1 where that is hollow.
   std::unordered_map<const torch::autograd::Node*, int> nodes_;

@@ -26,6 +26,15 @@ bool has_instructions(const char* question) {
   return !op || answer.front().toBool();
 }
 
+/// With AVX-512 alone oneDNN emulates them, at a third to a fifth of its speed in fp32.
+bool emulates_bf16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512f") && !__builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 bool is_worth_widening(c10::DispatchKeySet keys, const at::Tensor& a, const at::Tensor& b) {
   const at::ScalarType type = a.scalar_type();
   const bool ours = always_widening || (Binding::any_mixed() &&
@@ -34,7 +43,8 @@ bool is_worth_widening(c10::DispatchKeySet keys, const at::Tensor& a, const at::
       (keys & kBackends).highestPriorityTypeId() != c10::DispatchKey::CPU) {
     return false;
   }
-  static const bool kBf16 = has_instructions("mkldnn::_is_mkldnn_bf16_supported");
+  static const bool kBf16 =
+      has_instructions("mkldnn::_is_mkldnn_bf16_supported") && !emulates_bf16();
   static const bool kFp16 = has_instructions("mkldnn::_is_mkldnn_fp16_supported");
   // With a few rows, torch's own loop is as quick as the memory.
   return !(type == at::kBFloat16 ? kBf16 : kFp16) && b.scalar_type() == type && a.dim() == 2 &&

@@ -1,6 +1,6 @@
 // Matrix products in bf16 and fp16 on CPUs that have no instructions for them.
 //
-// Torch's own fallback sums in fp32 and rounds once, with loops that are 5 to 100 times slower than
+// Torch's own fallback sums in fp32 and rounds once, with loops that are 3 to 100 times slower than
 // its fp32 products. This gives the same numbers, up to the order of the sums, by widening a block
 // at a time.
 #pragma once

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "graph/collectives.h"
 #include "graph/deferred.h"
 #include "graph/diversion.h"
 #include "graph/effects.h"
@@ -29,19 +30,6 @@ OperatorTraits cached_traits(const c10::OperatorHandle& op) {
   if (entry.name != &op.operator_name())
     entry = {&op.operator_name(), traits_of(op.operator_name().name)};
   return entry.traits;
-}
-
-/// A rank that blocks in a call of torch.distributed has no more gradients until its partners join
-/// it, and they must not wait for any.
-void announce_collective(const c10::OperatorHandle& op, Role role, Arguments arguments) {
-  int size = 0;
-  for (size_t i = 0; role == Role::kCollective && i < arguments.size(); ++i) {
-    if (op.schema().arguments()[i].name() != "process_group") continue;
-    size = process_group_size(arguments[i]);
-  }
-  const Unintercepted plain;
-  for (const auto& binding : Binding::all()) binding->gradients().announce_clears();
-  Group::announce_foreign(size, concat("torch.distributed's ", op.operator_name().name.substr(6)));
 }
 
 struct Survey {
@@ -170,14 +158,15 @@ void call_with_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OperatorTraits traits = cached_traits(op);
   const Arguments arguments = Arguments(*stack).last(op.schema().arguments().size());
-  if (is_diverted({op, keys & kBelow, *stack, traits.role})) return;
+  const OperatorCall call{op, keys & kBelow, *stack, traits.role};
+  if (is_diverted(call)) return;
   if (intercept_deferred(op, traits.role, *stack)) return;
-  if (communicates(traits.role)) announce_collective(op, traits.role, arguments);
-  if (!Binding::any()) return op.redispatchBoxed(keys & kBelow, stack);
-  if (traits.role == Role::kNoData) return pass_on({op, keys & kBelow, *stack, traits.role});
+  if (communicates(traits.role)) announce_collective(call);
+  if (!Binding::any()) return call.run();
+  if (traits.role == Role::kNoData) return pass_on(call);
   if (traits.role == Role::kSeed) {
     const at::Tensor loss = arguments.front().toTensor();
-    op.redispatchBoxed(keys & kBelow, stack);
+    call.run();
     return watch_seed(loss, stack->back().toTensor());
   }
 

@@ -31,11 +31,7 @@ Table make_table() {
   aten({Role::kSeed}, "ones_like");
   aten({Role::kZero}, "zero_ _foreach_zero_");
   aten({Role::kRenormRows}, "embedding_renorm_");
-  add(table, "c10d::", {Role::kCollective},
-      "allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ _allgather_base_ "
-      "allgather_coalesced_ allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_ "
-      "reduce_scatter_tensor_coalesced_ gather_ scatter_ alltoall_ alltoall_base_ barrier "
-      "monitored_barrier_");
+  add(table, "c10d::", {}, "check_for_nan");
   add(table, "c10d::", {Role::kTransfer}, "send recv_ recv_any_source_");
 
   aten({.mixing = Mixing::kFollowWeight},
@@ -62,7 +58,9 @@ Table make_table() {
 OperatorTraits traits_of(const std::string& name) {
   static const Table* const kTable = new Table(make_table());
   const auto found = kTable->find(name);
-  return found == kTable->end() ? OperatorTraits{} : found->second;
+  if (found != kTable->end()) return found->second;
+  // Not listed, since releases of torch add to them.
+  return {name.starts_with("c10d::") ? Role::kCollective : Role::kOrdinary};
 }
 
 }  // namespace aliquot

@@ -31,7 +31,7 @@ std::optional<Tag> find_tag(const at::Tensor& tensor);
 /// that it showed before stays alive too if a NumPy array was made of it.
 void point_storage(const c10::Storage& storage, const at::Tensor& memory);
 
-/// Untags a storage and gives it its own copy of `memory`.
+/// Untags a storage and gives it its own copy of `memory`. What NumPy arrays show stays alive.
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory);
 
 /// Gives `to` the memory of `from`, which is left with none. Sizes stay.
@@ -41,8 +41,12 @@ void move_memory(const c10::Storage& from, const c10::Storage& to);
 void lock_storage(const c10::Storage& storage, const std::string& message);
 void unlock_storage(const c10::Storage& storage);
 
-/// For when no NumPy array can be left: frees the memory that was kept for them.
-void free_exported(const c10::Storage& storage);
+/// Whether a NumPy array may show a tagged storage's memory.
+bool is_exported(const c10::Storage& storage);
+/// Whether one may show `memory`, which the storage showed before.
+bool was_exported(const c10::Storage& storage, const at::Tensor& memory);
+/// Frees the memory that was kept for NumPy arrays, if `storage` and `user` are all that hold it.
+void free_exported(const c10::Storage& storage, const at::Tensor& user);
 
 /// A tensor on `storage` with the sizes and strides of `like`.
 at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const at::Tensor& like);
@@ -55,5 +59,11 @@ bool lies_in(const at::Tensor& tensor, const c10::Storage& storage);
 /// Changes what `tensor` shows, and nothing that autograd knows of it. Sizes and strides must
 /// match.
 void show_instead(const at::Tensor& tensor, const at::Tensor& other);
+
+/// A tensor like `tensor` with no memory.
+at::Tensor outline_of(const at::Tensor& tensor);
+/// All of a storage, as a tensor of bytes.
+at::Tensor whole_storage(const c10::Storage& storage);
+c10::Storage allocate_storage(int64_t bytes, at::Device device);
 
 }  // namespace aliquot

@@ -17,10 +17,6 @@
 namespace aliquot {
 namespace {
 
-uint64_t checksum_of(const at::Tensor& state) {
-  return checksum(state.const_data_ptr(), static_cast<int64_t>(state.nbytes()));
-}
-
 /// All that decides how many numbers a call draws.
 std::string call_signature(const c10::OperatorHandle& op, Arguments arguments) {
   std::string text = concat(op.operator_name());

@@ -3,6 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "graph/collectives.h"
 #include "graph/diversion.h"
 
 namespace aliquot {
@@ -59,6 +60,10 @@ class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::exec
 };
 
 }  // namespace
+
+void OperatorCall::run() const {
+  communicates(role) ? run_collective(*this) : op.redispatchBoxed(keys, &stack);
+}
 
 void set_watcher(Watcher& watcher) {
   the_watcher = &watcher;

@@ -25,7 +25,7 @@ struct OperatorCall {
   /// The one before `run`, and the other after.
   Arguments arguments() const { return Arguments(stack).last(op.schema().arguments().size()); }
   Arguments results() const { return Arguments(stack).last(op.schema().returns().size()); }
-  void run() const { op.redispatchBoxed(keys, &stack); }
+  void run() const;
 };
 
 using SavedHooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;

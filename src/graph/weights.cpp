@@ -211,8 +211,26 @@ void Weights::show_shards(int parameter) {
   if (locked_) lock_storage(slot.storage, slot.refusal);
 }
 
+void Weights::withhold(int parameter, bool withheld) {
+  const std::lock_guard lock(mutex_);
+  Slot& slot = slots_[parameter];
+  slot.withheld = withheld;
+  if (locked_ || slot.pins > 0 || slot.form.numel() == 0) return;
+  withheld ? lock_storage(slot.storage, refuse_early_use(parameter)) : unlock_storage(slot.storage);
+}
+
+std::string Weights::refuse_early_use(int parameter) const {
+  return concat(
+      "parameter '", layout_.parameters()[parameter].name,
+      "' was used after its gradient was made and before optimizer.step(), where "
+      "update_in_backward may have changed it already; use it after the step. A loop that "
+      "accumulates gradients, or a model whose backward needs it through detach() or .data, cannot "
+      "have that option");
+}
+
 void Weights::pin(int parameter) {
   const std::lock_guard lock(mutex_);
+  if (slots_[parameter].withheld) fail(refuse_early_use(parameter));
   Slot& slot = slots_[parameter];
   slot.used = true;
   if (slot.pins == 0 && fetcher_ && !slot.draft) {
@@ -241,14 +259,23 @@ void Weights::unpin(int parameter) {
   if (locked_) lock_storage(slot.storage, slot.refusal);
 }
 
+Buffer Weights::draft_buffer(int parameter) {
+  const at::Tensor& like = form(parameter);
+  return allocate(*shards_.store().ledger(), Kind::kBuffers, like.numel(), like.scalar_type(),
+                  like.device());
+}
+
 Weights::Draft& Weights::draft(int parameter, Edit edit) {
   const std::lock_guard lock(mutex_);
+  if (slots_[parameter].withheld) fail(refuse_early_use(parameter));
   Slot& slot = slots_[parameter];
   if (!slot.draft) {
-    Buffer shown = allocate(*shards_.store().ledger(), Kind::kBuffers, slot.form.numel(),
-                            slot.form.scalar_type(), slot.form.device());
-    shown.tensor.copy_(read_shards(parameter));
+    refuse_lost_write(parameter);
+    const at::Tensor current = read_shards(parameter);
+    Buffer shown = slot.left.tensor().defined() ? slot.left.take() : draft_buffer(parameter);
+    shown.tensor.copy_(current);
     point_storage(slot.storage, shown.tensor);
+    if (!locked_ && was_exported(slot.storage, current)) slot.left = LeftMemory({current, {}});
     draft_bytes_ += static_cast<int64_t>(shown.tensor.nbytes());
     slot.draft = std::make_unique<Draft>(Draft{std::move(shown)});
   }
@@ -280,11 +307,14 @@ void Weights::drop_draft(int parameter) {
     slot.draft->shown.tensor.copy_(read_shards(parameter));
     slot.draft->rest = {};
     slot.draft->edit = Edit::kNone;
+    note_written(parameter);
     return;
   }
   draft_bytes_ -= static_cast<int64_t>(slot.draft->shown.tensor.nbytes());
-  slot.draft = nullptr;
+  Buffer shown = std::move(std::exchange(slot.draft, nullptr)->shown);
   show_shards(parameter);
+  slot.left =
+      was_exported(slot.storage, shown.tensor) ? LeftMemory(std::move(shown)) : LeftMemory();
 }
 
 void Weights::open(const std::vector<int>& parameters) {
@@ -312,6 +342,22 @@ void Weights::close() {
   --open_;
 }
 
+bool Weights::is_replaced(int parameter) const {
+  const Slot& slot = slots_[parameter];
+  const bool hollow = is_hollow(parameter);
+  if (hollow ? is_open() : slot.form.numel() == 0) return false;
+  const at::Tensor& now = slot.shown;
+  const at::Tensor& was = slot.shown_form;
+  return !find_tag(now) || !lies_in(now, hollow ? slot.hollow : slot.storage) ||
+         now.sizes() != was.sizes() || now.strides() != was.strides() || now.dtype() != was.dtype();
+}
+
+void Weights::require_forms() const {
+  for (int parameter = 0; parameter < count(); ++parameter) {
+    if (is_replaced(parameter)) require_form(parameter);
+  }
+}
+
 void Weights::require_form(int parameter) const {
   const at::Tensor& now = shown(parameter);
   const at::Tensor& was = shown_form(parameter);
@@ -330,6 +376,19 @@ void Weights::require_form(int parameter) const {
   }
 }
 
+void Weights::refuse_lost_write(int parameter) {
+  // The arrays of a parameter that was replaced are no longer of it.
+  if (!slots_[parameter].left.accept_changes() || is_replaced(parameter)) return;
+  fail("a write through a NumPy array has not reached parameter '",
+       layout_.parameters()[parameter].name,
+       "', which has moved since the array was made; make the array and write to it inside one "
+       "`with aliquot.gathered(model):`");
+}
+
+void Weights::refuse_lost_writes() {
+  for (int parameter = 0; parameter < count(); ++parameter) refuse_lost_write(parameter);
+}
+
 void Weights::adopt_replacement(int parameter) {
   Slot& slot = slots_[parameter];
   require_form(parameter);
@@ -341,9 +400,14 @@ void Weights::adopt_replacement(int parameter) {
                        new_storage(static_cast<int64_t>(slot.hollow.nbytes()), slot.form.device()));
   }
   const at::Tensor value = flatten(parameter, slot.tensor.detach());
+  // What arrays of the old value show is neither reused nor watched.
+  slot.left = {};
   Draft& adopted = draft(parameter, Edit::kAny);
+  slot.left = {};
   // Whoever kept the old `parameter.data`, perhaps to put it back, must keep its old value.
+  const bool exported = is_exported(slot.storage);
   detach_storage(slot.storage, adopted.shown.tensor);
+  if (exported) adopted.shown = draft_buffer(parameter);
   slot.storage = new_storage(static_cast<int64_t>(value.nbytes()), value.device());
   tag_storage(slot.storage, {owner_, parameter});
   point_storage(slot.storage, adopted.shown.tensor.copy_(value));
@@ -353,20 +417,11 @@ void Weights::adopt_replacement(int parameter) {
 }
 
 void Weights::notice_raw_edits() {
+  refuse_lost_writes();
   for (int parameter = 0; parameter < count(); ++parameter) {
     Slot& slot = slots_[parameter];
-    const auto is_replaced = [&](const c10::Storage& storage) {
-      const at::Tensor& now = slot.shown;
-      const at::Tensor& was = slot.shown_form;
-      return !find_tag(now) || !lies_in(now, storage) || now.sizes() != was.sizes() ||
-             now.strides() != was.strides() || now.dtype() != was.dtype();
-    };
-    if (is_hollow(parameter) && !is_open() && is_replaced(slot.hollow))
-      adopt_replacement(parameter);
-    if (slot.form.numel() == 0) continue;
-    // The parameter and this slot are the only users of the storage once NumPy has let go.
-    if (slot.storage.use_count() <= 2) free_exported(slot.storage);
-    if (!is_hollow(parameter) && is_replaced(slot.storage)) {
+    if (slot.form.numel() > 0 && !has_array(parameter)) slot.left = {};
+    if (is_replaced(parameter)) {
       adopt_replacement(parameter);
     } else if (slot.draft && slot.draft->edit == Edit::kNone) {
       if (!same_bits(slot.draft->shown.tensor, read_shards(parameter))) {
@@ -376,6 +431,19 @@ void Weights::notice_raw_edits() {
       }
     }
   }
+}
+
+void Weights::discard_edits() {
+  for (int parameter = 0; parameter < count(); ++parameter) note_written(parameter);
+  notice_raw_edits();
+  for (int parameter = 0; parameter < count(); ++parameter) drop_draft(parameter);
+  merged_.clear();
+}
+
+bool Weights::has_array(int parameter) {
+  const Slot& slot = slots_[parameter];
+  free_exported(slot.storage, slot.tensor);
+  return is_exported(slot.storage);
 }
 
 void Weights::forget_uses() {
@@ -388,8 +456,14 @@ void Weights::refresh(const std::vector<int>& parameters) {
   shards_.weights_changed();
   if (fetcher_) fetcher_->clear();
   for (const int parameter : parameters) {
+    Slot& slot = slots_[parameter];
     drop_draft(parameter);
-    slots_[parameter].used = false;
+    if (!slot.draft && slot.left.tensor().defined()) {
+      // Or a write that the old values have had already, such as a mask, would go unnoticed.
+      slot.left.tensor().copy_(read_shards(parameter));
+      note_written(parameter);
+    }
+    slot.used = false;
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "graph/backward.h"
 #include "graph/fetcher.h"
+#include "graph/left_memory.h"
 #include "graph/storage.h"
 
 namespace aliquot {
@@ -77,6 +78,8 @@ class Weights {
 
   void pin(int parameter);
   void unpin(int parameter);
+  /// While it is withheld, another thread may be updating it, and every use throws.
+  void withhold(int parameter, bool withheld);
   bool any_pinned() const { return pinned_ > 0; }
 
   /// Makes the draft if there is none.
@@ -102,11 +105,22 @@ class Weights {
   /// Drafts this rank's part of `whole`, if it holds one.
   void write_part(int parameter, const at::Tensor& whole);
 
-  /// Finds the edits that no operator made: raw writes while open, and `parameter.data = ...`.
+  /// Throws, once, if a NumPy array was written to that no longer shows its parameter.
+  void refuse_lost_writes();
+  /// The same, and finds the edits that no operator made: raw writes while open, and
+  /// `parameter.data = ...`.
   void notice_raw_edits();
+  /// Throws what that would for a parameter of another form, and changes nothing.
+  void require_forms() const;
+  /// Forgets all edits, as the weights are about to be overwritten.
+  void discard_edits();
+  /// Whether a NumPy array may still show its memory.
+  bool has_array(int parameter);
   /// Whether the parameter has been read since the last step or merge.
   bool used(int parameter) const { return slots_[parameter].used; }
   void forget_uses();
+  /// The engine, not the program, has changed what arrays of it may show.
+  void note_written(int parameter) { slots_[parameter].left.accept_changes(); }
   /// The shards have changed, or are the truth again: `parameters` lose their drafts' contents.
   void refresh(const std::vector<int>& parameters);
 
@@ -131,21 +145,30 @@ class Weights {
     c10::Storage hollow = {};
     std::string refusal = {};
     std::unique_ptr<Draft> draft = nullptr;
+    /// The shards while there is a draft. Otherwise the last draft, which is kept current and
+    /// which the next one reuses, so that arrays cost one copy at most.
+    LeftMemory left = {};
     int pins = 0;
     bool held = false;
     bool opened = false;
     bool fetched = false;
     bool used = false;
+    bool withheld = false;
   };
 
   at::Tensor read_shards(int parameter);
+  Buffer draft_buffer(int parameter);
   /// Decides whether weights are locked and fetched.
   void follow_store();
   /// "parameter 'x' is sharded".
   std::string absence(int parameter) const;
   std::string refuse_raw_read(int parameter) const;
   void make_hollow(int parameter, const c10::Storage& storage);
+  /// Whether the user's object has left its storage, or shows it otherwise.
+  bool is_replaced(int parameter) const;
   void require_form(int parameter) const;
+  void refuse_lost_write(int parameter);
+  std::string refuse_early_use(int parameter) const;
   void show_shards(int parameter);
   void adopt_replacement(int parameter);
 

@@ -14,10 +14,6 @@ namespace {
 /// The disk starts on what has been written each time this much more has gathered.
 constexpr int64_t kWritebackBytes = 8 * kMiB;
 
-Path folder_of(const Path& path) {
-  return path.has_parent_path() ? path.parent_path() : Path(".");
-}
-
 }  // namespace
 
 File File::open(const Path& path) {
@@ -144,6 +140,10 @@ Descriptor open_nameless(const Path& folder) {
 std::string random_name() {
   std::random_device source;
   return to_hex(uint64_t{source()} << 32 | source());
+}
+
+Path folder_of(const Path& path) {
+  return path.has_parent_path() ? path.parent_path() : Path(".");
 }
 
 }  // namespace aliquot

@@ -76,4 +76,7 @@ Descriptor open_nameless(const Path& folder);
 /// 16 hex digits that no other process will draw.
 std::string random_name();
 
+/// "." for a bare name.
+Path folder_of(const Path& path);
+
 }  // namespace aliquot

@@ -106,6 +106,52 @@ struct WideF16 {
   }
 };
 
+// A moment in a byte is a float's exponent and two bits of its fraction, counted from a lowest one.
+// Steps are up to a quarter of the value, and a moment moves by far less, so it is rounded up with
+// the probability that makes it right on average. `chance` has 21 random bits.
+constexpr int kDroppedBits = 21;
+constexpr uint32_t kEvenChance = 1U << (kDroppedBits - 1);
+
+/// Zero, and 2^-28 to 12 with either sign.
+struct FirstByte {
+  static constexpr int32_t kBelowLowest = (127 - 28) * 4 - 1;
+  uint8_t* values;
+
+  ALIQUOT_INLINE float load(int64_t i) const {
+    const uint32_t code = values[i] & 0x7fU;
+    const uint32_t magnitude = code == 0 ? 0 : (code + kBelowLowest) << kDroppedBits;
+    return from_bits(magnitude | (values[i] & 0x80U) << 24);
+  }
+  ALIQUOT_INLINE void store(int64_t i, float value, uint32_t chance) const {
+    const uint32_t magnitude = bits_of(value) & ~kSign;
+    const auto code = static_cast<int32_t>((magnitude + chance) >> kDroppedBits) - kBelowLowest;
+    const int32_t tiny =
+        from_bits(magnitude) > static_cast<float>(static_cast<int32_t>(chance)) * 0x1p-49F ? 1 : 0;
+    const int32_t kept = magnitude < bits_of(0x1p-28F) ? tiny : (code > 127 ? 127 : code);
+    values[i] = static_cast<uint8_t>(kept | static_cast<int32_t>(bits_of(value) >> 24 & 0x80));
+  }
+};
+
+/// Zero, and 2^-56 to 192. Nothing rounds to zero, as Adam divides by it.
+struct SecondByte {
+  static constexpr int32_t kBelowLowest = (127 - 56) * 4 - 1;
+  uint8_t* values;
+
+  ALIQUOT_INLINE float load(int64_t i) const {
+    const uint32_t code = values[i];
+    return from_bits(code == 0 ? 0 : (code + kBelowLowest) << kDroppedBits);
+  }
+  ALIQUOT_INLINE void store(int64_t i, float value, uint32_t chance) const {
+    const uint32_t magnitude = bits_of(value) & ~kSign;
+    const auto code = static_cast<int32_t>((magnitude + chance) >> kDroppedBits) - kBelowLowest;
+    const int32_t lowest = magnitude == 0 ? 0 : 1;
+    values[i] = static_cast<uint8_t>(code < lowest ? lowest : (code > 255 ? 255 : code));
+  }
+};
+
+/// The largest first moment that a byte holds.
+constexpr float kLargestByteMoment = 12;
+
 /// Calls `body` with the view of `numbers`, which are in `kFormat`.
 template <Format kFormat, class Body>
 ALIQUOT_INLINE auto with_width(Numbers numbers, const Body& body) {

@@ -23,10 +23,13 @@ struct Term {
   float factor = 1;
 };
 
+/// Floats, or for Rule::kByteAdam bytes.
 struct Moments {
-  float* first = nullptr;
-  float* second = nullptr;
-  float* largest = nullptr;
+  void* first = nullptr;
+  void* second = nullptr;
+  void* largest = nullptr;
+  /// Where they begin in their parameter, so that rounding at random does not depend on the layout.
+  int64_t origin = 0;
 };
 
 /// Sums of squares, which only Rule::kLambMeasure takes.

@@ -1,16 +1,49 @@
 // The kernels' loops. This file is compiled once per instruction set, with ALIQUOT_ISA naming it,
 // and the compiler vectorises it. Fused multiply-add is off, so all give the same bits.
-#include "kernels/formats.h"
+#include <type_traits>
+
+#include "kernels/element.h"
 #include "kernels/kernels.h"
 
+#define ALIQUOT_INLINED __attribute__((always_inline))
 #define ALIQUOT_QUOTE_(name) #name
 #define ALIQUOT_QUOTE(name) ALIQUOT_QUOTE_(name)
 
 namespace aliquot::ALIQUOT_ISA {
 namespace {
 
-constexpr int64_t kTile = 256;
 constexpr int64_t kLanes = 32;
+
+// The hardware's own prefetching falls behind while the arithmetic runs, so each short run of
+// elements asks for one that lies ahead.
+constexpr int64_t kRun = 64;
+constexpr int64_t kAhead = 512;
+
+template <class Number>
+ALIQUOT_INLINE void prefetch(const Number* numbers, int64_t at) {
+  constexpr int64_t kLine = 64;
+  // It may lie past the end, where a pointer may not.
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(numbers) + (at + kAhead) * sizeof(Number);
+  for (int64_t byte = 0; byte < kRun * int64_t{sizeof(Number)}; byte += kLine) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+  }
+}
+
+template <class View>
+ALIQUOT_INLINE void prefetch_view(const View& view, int64_t at) {
+  prefetch(view.values, at);
+  if constexpr (requires { view.remainders; }) prefetch(view.remainders, at);
+  if constexpr (requires { view.exact; }) prefetch(view.exact, at);
+}
+
+template <Rule kRule>
+ALIQUOT_INLINE void prefetch_moments(const Moments& moments, int64_t at) {
+  using Number = std::conditional_t<kRule == Rule::kByteAdam, uint8_t, float>;
+  if constexpr (moment_count(kRule) > 0) prefetch(static_cast<Number*>(moments.first), at);
+  if constexpr (moment_count(kRule) > 1) prefetch(static_cast<Number*>(moments.second), at);
+  if constexpr (moment_count(kRule) > 2) prefetch(static_cast<Number*>(moments.largest), at);
+}
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members would be shared between builds.
 
@@ -38,63 +71,89 @@ class SquareSum {
   double lanes_[kLanes] = {};
 };
 
+/// Calls `body` for each of up to kRun elements. Only a whole run is worth vectorising.
+template <class Body>
+ALIQUOT_INLINE void for_run(int64_t length, const Body& body) {
+  if (length == kRun) {
+#pragma omp simd
+    for (int64_t i = 0; i < kRun; ++i) body(i);
+  } else {
+#pragma omp simd simdlen(1)
+    for (int64_t i = 0; i < length; ++i) body(i);
+  }
+}
+
 double sum(Numbers out, const Term* terms, int count, int64_t size) {
   SquareSum squares;
-  alignas(64) float tile[kTile];
-  for (int64_t base = 0; base < size; base += kTile) {
-    const int64_t length = size - base < kTile ? size - base : kTile;
+  alignas(64) float tile[kRun];
+  for (int64_t base = 0; base < size; base += kRun) {
+    const int64_t length = size - base < kRun ? size - base : kRun;
     for (float& value : tile) value = -0.0F;
     for (int term = 0; term < count; ++term) {
       const float factor = terms[term].factor;
       formats::with_view(terms[term].numbers, [&](auto view) {
-#pragma omp simd
-        for (int64_t i = 0; i < length; ++i) tile[i] += view.load(base + i) * factor;
+        prefetch_view(view, base);
+        for_run(length,
+                [&](int64_t i) ALIQUOT_INLINED { tile[i] += view.load(base + i) * factor; });
       });
     }
     formats::with_view(out, [&](auto view) {
-#pragma omp simd
-      for (int64_t i = 0; i < length; ++i) {
+      prefetch_view(view, base);
+      for_run(length, [&](int64_t i) ALIQUOT_INLINED {
         view.store(base + i, tile[i]);
         tile[i] = view.load(base + i);
-      }
+      });
     });
     squares.add(tile, length);
   }
   return squares.total();
 }
 
+#ifdef __AVX512F__
+constexpr bool kFewRegisters = false;
+#else
+constexpr bool kFewRegisters = true;
+#endif
+
 template <Rule kRule, class Weights, class Gradients>
 Squares update_range(const Update u, const Weights weights, const Gradients gradients,
                      const Moments moments, const int64_t size) {
-  constexpr int kMoments = moment_count(kRule);
-  constexpr int kStored = kRule == Rule::kLambApply ? 0 : kMoments;
+  // With few registers, half-precision numbers are converted more quickly in loops of their own.
+  constexpr bool kApart = kFewRegisters && !std::is_same_v<Weights, formats::F32>;
   SquareSum weight_squares;
   SquareSum direction_squares;
-  alignas(64) float weight_tile[kTile];
-  alignas(64) float direction_tile[kTile];
-  for (int64_t base = 0; base < size; base += kTile) {
-    const int64_t length = size - base < kTile ? size - base : kTile;
-#pragma omp simd
-    for (int64_t i = 0; i < length; ++i) {
+  alignas(64) float weight_tile[kRun];
+  alignas(64) float direction_tile[kRun];
+  for (int64_t base = 0; base < size; base += kRun) {
+    const int64_t length = size - base < kRun ? size - base : kRun;
+    prefetch_view(weights, base);
+    prefetch_view(gradients, base);
+    prefetch_moments<kRule>(moments, base);
+    if constexpr (kApart) {
+      for_run(length, [&](int64_t i) ALIQUOT_INLINED {
+        weight_tile[i] = weights.load(base + i);
+        direction_tile[i] = gradients.load(base + i);
+      });
+    }
+    for_run(length, [&](int64_t i) ALIQUOT_INLINED {
       const int64_t at = base + i;
-      const float weight = weights.load(at);
-      float first = kMoments > 0 ? moments.first[at] : 0;
-      float second = kMoments > 1 ? moments.second[at] : 0;
-      float largest = kMoments > 2 ? moments.largest[at] : 0;
-      const float direction = advance<kRule>(u, weight, gradients.load(at), first, second, largest);
-      if constexpr (kStored > 0) moments.first[at] = first;
-      if constexpr (kStored > 1) moments.second[at] = second;
-      if constexpr (kStored > 2) moments.largest[at] = largest;
+      const float weight = kApart ? weight_tile[i] : weights.load(at);
+      const float gradient = kApart ? direction_tile[i] : gradients.load(at);
+      const float direction = advance_at<kRule>(u, weight, gradient, moments, at);
       if constexpr (kRule == Rule::kLambMeasure) {
         weight_tile[i] = weight;
         direction_tile[i] = direction;
+      } else if constexpr (kApart) {
+        weight_tile[i] = descend(u, weight, direction);
       } else {
         weights.store(at, descend(u, weight, direction));
       }
-    }
+    });
     if constexpr (kRule == Rule::kLambMeasure) {
       weight_squares.add(weight_tile, length);
       direction_squares.add(direction_tile, length);
+    } else if constexpr (kApart) {
+      for_run(length, [&](int64_t i) ALIQUOT_INLINED { weights.store(base + i, weight_tile[i]); });
     }
   }
   return {weight_squares.total(), direction_squares.total()};
@@ -102,27 +161,12 @@ Squares update_range(const Update u, const Weights weights, const Gradients grad
 
 // NOLINTEND(modernize-avoid-c-arrays)
 
-template <Format kFormat, class Weights>
-Squares update_format(const Update& u, Weights weights, Numbers gradients, Moments moments,
-                      int64_t size) {
-  return formats::with_width<kFormat>(gradients, [&](auto view) {
-    return with_rule(
-        u.rule, [&]<Rule kRule>() { return update_range<kRule>(u, weights, view, moments, size); });
-  });
-}
-
 Squares update(const Update& u, Numbers weights, Numbers gradients, Moments moments, int64_t size) {
-  auto* halves = static_cast<uint16_t*>(weights.narrow);
-  if (weights.format == Format::kBf16) {
-    const formats::WideBf16 view{halves, static_cast<int16_t*>(weights.rest)};
-    return update_format<Format::kBf16>(u, view, gradients, moments, size);
-  }
-  if (weights.format == Format::kF16) {
-    const formats::WideF16 view{halves, static_cast<float*>(weights.rest)};
-    return update_format<Format::kF16>(u, view, gradients, moments, size);
-  }
-  const formats::F32 view{static_cast<float*>(weights.narrow)};
-  return update_format<Format::kF32>(u, view, gradients, moments, size);
+  return with_operands(weights, gradients, [&](auto weight_view, auto gradient_view) {
+    return with_rule(u.rule, [&]<Rule kRule>() {
+      return update_range<kRule>(u, weight_view, gradient_view, moments, size);
+    });
+  });
 }
 
 }  // namespace

@@ -1,12 +1,16 @@
-// The optimizers' arithmetic, written once. `T` is a float inside the one-pass kernels, and a
-// tensor on devices that have no kernel.
+// The optimizers' arithmetic, written once. `T` is a float inside the one-pass kernels of the CPU
+// and of CUDA, and a tensor on devices that have no kernel.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define ALIQUOT_INLINE __host__ __device__ __forceinline__
+#else
 // Code that is compiled once per instruction set must leave no function for the linker to share.
 #define ALIQUOT_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace aliquot {
 
@@ -14,6 +18,8 @@ enum class Rule : uint8_t {
   kSgd,
   kMomentum,
   kAdam,
+  /// Adam with each moment kept in a byte.
+  kByteAdam,
   kAmsgrad,
   /// LAMB needs each tensor's norms between its two halves.
   kLambMeasure,
@@ -45,6 +51,8 @@ struct Update {
   /// 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t).
   float correction1 = 1;
   float correction2 = 1;
+  /// kByteAdam rounds at random: this differs between parameters, and between steps.
+  uint32_t seed = 0;
 };
 
 constexpr int moment_count(Rule rule) {
@@ -54,7 +62,11 @@ constexpr int moment_count(Rule rule) {
 }
 
 ALIQUOT_INLINE float sqrt(float value) {
+#ifdef __CUDA_ARCH__
+  return __fsqrt_rn(value);
+#else
   return __builtin_sqrtf(value);
+#endif
 }
 
 ALIQUOT_INLINE float maximum(float a, float b) {
@@ -101,6 +113,8 @@ ALIQUOT_INLINE auto with_rule(Rule rule, const Body& body) {
       return body.template operator()<Rule::kMomentum>();
     case Rule::kAdam:
       return body.template operator()<Rule::kAdam>();
+    case Rule::kByteAdam:
+      return body.template operator()<Rule::kByteAdam>();
     case Rule::kAmsgrad:
       return body.template operator()<Rule::kAmsgrad>();
     case Rule::kLambMeasure:

@@ -10,12 +10,14 @@
 
 #include "base/descriptor.h"
 #include "base/error.h"
+#include "io/checksum.h"
+#include "memory/arena.h"
+#include "memory/pooling.h"
 
 namespace aliquot {
 namespace {
 
 constexpr int64_t kSmallestMapping = 256 * kKiB;
-constexpr int64_t kHugePage = 2 * kMiB;
 constexpr int64_t kTrimPeriod = 32 * kMiB;
 
 /// Outside malloc's heap, so that long-lived state never pins the holes that activations leave,
@@ -72,7 +74,12 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
   return tensor.detach().as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
+uint64_t checksum_of(const at::Tensor& tensor) {
+  return checksum(tensor.const_data_ptr(), static_cast<int64_t>(tensor.nbytes()));
+}
+
 void trim_heap() {
+  Pooling::trim();
 #ifdef __GLIBC__
   ::malloc_trim(0);
 #endif

@@ -21,7 +21,10 @@ Buffer allocate_pinned(Ledger& ledger, Kind kind, int64_t bytes);
 /// A dense tensor's memory, flat.
 at::Tensor bytes_of(const at::Tensor& tensor);
 
-/// Hands memory that malloc is keeping for later back to the system.
+/// Of a dense tensor on the CPU.
+uint64_t checksum_of(const at::Tensor& tensor);
+
+/// Hands memory that malloc and the pool are keeping for later back to the system.
 void trim_heap();
 /// The same, once enough has passed through the heap since the last time. glibc seldom reuses the
 /// hole that an aligned block leaves, so making and freeing many tensors can take all their memory.

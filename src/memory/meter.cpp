@@ -8,7 +8,8 @@
 #include <map>
 #include <mutex>
 
-#include "base/sizes.h"
+#include "memory/arena.h"
+#include "memory/pooling.h"
 #include "memory/resident.h"
 
 namespace aliquot {
@@ -21,7 +22,6 @@ struct Meter::Count {
 namespace {
 
 constexpr int64_t kSmallestPaged = 16 * kKiB;
-constexpr int64_t kHugePageBytes = 2 * kMiB;
 
 thread_local const Meter::Ceiling* this_threads_ceiling = nullptr;
 
@@ -32,7 +32,7 @@ void unmap(void* data, int64_t bytes) {
 
 /// Null if the system refuses.
 void* map(int64_t bytes) {
-  const int64_t slack = bytes >= kHugePageBytes ? kHugePageBytes : 0;
+  const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
   auto* base = static_cast<char*>(
       ::mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   if (base == MAP_FAILED) return nullptr;
@@ -50,6 +50,7 @@ class PageAllocator final : public c10::Allocator {
  public:
   static PageAllocator& get() {
     static PageAllocator* const kAllocator = [] {
+      Pooling::install();
       auto* allocator = new PageAllocator();
       ::pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
                        [] {
@@ -180,7 +181,9 @@ c10::CachingAllocator::Stat allocated_on(c10::Device device) {
 }  // namespace
 
 Meter::Meter(c10::Device device) : device_(device), count_(std::make_shared<Count>()) {
-  if (device.is_cpu()) ++PageAllocator::get().meters;
+  if (!device.is_cpu()) return;
+  ++PageAllocator::get().meters;
+  Pooling::trim();
 }
 
 Meter::~Meter() {

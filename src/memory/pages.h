@@ -1,18 +1,18 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <vector>
 
 #include "io/checksum.h"
+#include "memory/resident.h"
 
 namespace aliquot {
 
 /// A checksum of those pages of a block that are in memory, so that one which was never written
 /// costs neither time nor memory.
 inline uint64_t checksum_of_touched(const void* data, size_t bytes) {
-  const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));
+  const auto page = static_cast<size_t>(page_bytes());
   const auto* begin = static_cast<const char*>(data);
   const size_t lead = reinterpret_cast<uintptr_t>(begin) % page;
   std::vector<unsigned char> present((lead + bytes + page - 1) / page);

@@ -39,7 +39,7 @@ class Stopwatch {
  public:
   explicit Stopwatch(PhaseTotal& total)
       : total_(total), phase_(total.lane, total.activity, total.name) {}
-  ~Stopwatch() { total_.seconds += Seconds(Clock::now() - start_).count(); }
+  ~Stopwatch() { total_.seconds += seconds_since(start_); }
 
  private:
   PhaseTotal& total_;

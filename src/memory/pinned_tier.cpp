@@ -2,33 +2,38 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
-#include "base/clock.h"
 #include "memory/buffer.h"
-#include "memory/streams.h"
+#include "memory/foreign_work.h"
 #include "memory/tiers.h"
 
 namespace aliquot {
 namespace {
 
-/// Waiting blocks the thread and not only its stream, since the CPU may be the next to use either
-/// end.
+/// Where the caller's tensor is on the device, waiting only orders streams. Otherwise the CPU may
+/// be the next to use it, and the thread waits.
 class StreamedCopy final : public Copy {
  public:
-  StreamedCopy(at::Tensor to, at::Tensor from, c10::Stream stream, TierAccountPtr account)
-      : to_(std::move(to)), from_(std::move(from)), account_(std::move(account)) {
-    const StreamPoint ready(stream.device());
+  StreamedCopy(at::Tensor to, at::Tensor from, bool callers_on_cpu, c10::Stream stream,
+               TierAccountPtr account)
+      : to_(std::move(to)),
+        from_(std::move(from)),
+        blocking_(callers_on_cpu),
+        callers_stream_(current_stream(stream.device())),
+        account_(std::move(account)) {
     // No stream orders a copy from one part of the host to another.
     if (to_.is_cpu() && from_.is_cpu()) stream.synchronize();
+    point_past_foreign_work(stream.device()).order_before(stream);
     const c10::StreamGuard guard(stream);
-    ready.order_before_current();
     to_.copy_(from_, /*non_blocking=*/true);
-    end_ = StreamPoint(stream.device());
+    end_ = StreamPoint(stream);
   }
   StreamedCopy(const StreamedCopy&) = delete;
   StreamedCopy& operator=(const StreamedCopy&) = delete;
   ~StreamedCopy() override {
     try {
-      end_.wait();
+      finish();
+      // The tensor may now be freed, and torch hands it out again on that stream.
+      end_.order_before(callers_stream_);
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call says it
     }
   }
@@ -36,12 +41,16 @@ class StreamedCopy final : public Copy {
   bool done() const override { return end_.reached(); }
   void wait() override {
     const Stopwatch watch(account_->waited);
-    end_.wait();
+    finish();
   }
 
  private:
+  void finish() const { blocking_ ? end_.wait() : end_.order_before_current(); }
+
   at::Tensor to_;
   at::Tensor from_;
+  bool blocking_;
+  c10::Stream callers_stream_;
   TierAccountPtr account_;
   StreamPoint end_{at::kCPU};
 };
@@ -54,11 +63,11 @@ class StreamedRoom final : public Room {
 
   std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
     const at::Tensor to = bytes_at(place_in_room(memory_.tensor.numel(), offset, from), true);
-    return std::make_unique<StreamedCopy>(to, bytes_of(from), stream_, account_);
+    return std::make_unique<StreamedCopy>(to, bytes_of(from), from.is_cpu(), stream_, account_);
   }
   std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) override {
     const at::Tensor from = bytes_at(place_in_room(memory_.tensor.numel(), offset, into), false);
-    return std::make_unique<StreamedCopy>(bytes_of(into), from, stream_, account_);
+    return std::make_unique<StreamedCopy>(bytes_of(into), from, into.is_cpu(), stream_, account_);
   }
   at::Tensor on_cpu(Range bytes) override {
     if (!memory_.tensor.is_cpu()) return {};

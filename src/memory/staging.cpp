@@ -10,8 +10,10 @@ Buffer Staging::make_buffer(int64_t bytes) const {
 }
 
 void Staging::reclaim(std::list<Returned>::iterator returned) {
-  returned->last_use.wait();
+  reclaimed_.order_before_current();
+  returned->last_use.order_before_current();
   if (returned->write) returned->write->wait();
+  reclaimed_ = StreamPoint(device_);
   unused_.add(returned->block.place);
   returned_.erase(returned);
 }
@@ -22,11 +24,13 @@ Staging::Block Staging::take(Range bytes) {
   if (!buffer_.tensor.defined()) {
     buffer_ = make_buffer(capacity_);
     unused_.add({0, capacity_});
+    reclaimed_ = StreamPoint(device_);
   }
   const int64_t lead = bytes.begin % kBlockBytes;
   const int64_t size = round_up(lead + bytes.size(), kBlockBytes);
   while (true) {
     if (const auto place = unused_.take(size)) {
+      reclaimed_.order_before_current();
       return {buffer_.tensor.narrow(0, place->begin + lead, bytes.size()), *place};
     }
     if (returned_.empty()) break;
@@ -51,6 +55,7 @@ void Staging::drain() {
 void Staging::shrink() {
   drain();
   const std::lock_guard lock(mutex_);
+  reclaimed_.wait();
   buffer_ = {};
   unused_ = {};
 }

@@ -53,6 +53,8 @@ class Staging {
   std::mutex mutex_;
   Buffer buffer_;
   Extents unused_;
+  /// No stream uses those after this. They may go to another thread than the one that freed them.
+  StreamPoint reclaimed_{at::kCPU};
   std::list<Returned> returned_;
 };
 

@@ -1,17 +1,16 @@
 #include "memory/tiers.h"
 
-#include <cstdlib>
-
 #include "base/clock.h"
+#include "base/launch.h"
+#include "memory/streams.h"
 
 namespace aliquot {
 
 bool has_host_tier(at::Device device) {
   if (!device.is_cpu()) return true;
-  const char* value = std::getenv("ALIQUOT_HOST_TIER");  // NOLINT(concurrency-mt-unsafe)
-  if (value == nullptr || *value == '\0') return false;
-  check_choice("ALIQUOT_HOST_TIER", value, {"delayed"});
-  return true;
+  const auto value = process_environment("ALIQUOT_HOST_TIER");
+  if (value) check_choice("ALIQUOT_HOST_TIER", *value, {"delayed"});
+  return value.has_value();
 }
 
 Tiers::Tiers(at::Device device, std::shared_ptr<Ledger> ledger,
@@ -66,8 +65,9 @@ double measure_bandwidth(Tier& tier, const at::Tensor& buffer) {
       copies.push_back(writing ? room->write(offset, buffer) : room->read(offset, buffer));
     }
     for (const auto& copy : copies) copy->wait();
+    synchronize(buffer.device());
   }
-  return static_cast<double>(moved) / Seconds(Clock::now() - start).count();
+  return static_cast<double>(moved) / seconds_since(start);
 }
 
 }  // namespace aliquot

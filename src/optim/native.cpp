@@ -1,11 +1,8 @@
 #include "optim/native.h"
 
-#include <ATen/Parallel.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/maximum.h>
-#include <ATen/ops/sqrt.h>
 #include <ATen/ops/zeros.h>
 
+#include "optim/compute.h"
 #include "optim/pieces.h"
 
 namespace aliquot {
@@ -15,74 +12,37 @@ struct PieceTask {
   int parameter = 0;
   Update update;
   Piece piece;
-  int moments = 0;
+  /// Undefined if they are in the shards.
+  Values gradients = {};
   Squares squares = {};
 };
 
-/// A task's numbers, while its leases last.
-struct UpdateOperands {
-  PieceTask* task;
-  Values weights;
-  Values gradients;
-  std::array<at::Tensor, 3> moments = {};
-};
-
-void run_with_aten(const UpdateOperands& operands) {
-  PieceTask& task = *operands.task;
-  with_rule(task.update.rule, [&]<Rule kRule>() {
-    const at::Tensor weight = widen(operands.weights);
-    auto moments = operands.moments;
-    const at::Tensor direction = advance<kRule>(task.update, weight, widen(operands.gradients),
-                                                moments[0], moments[1], moments[2]);
-    for (int i = 0; i < moment_count(kRule); ++i) operands.moments.at(i).copy_(moments.at(i));
-    if constexpr (kRule == Rule::kLambMeasure) {
-      task.squares = {sum_of_squares(weight).item<double>(),
-                      sum_of_squares(direction).item<double>()};
-    } else {
-      assign(operands.weights, descend(task.update, weight, direction));
-    }
-  });
+/// A CPU cuts alike in every tier, so that LAMB's sums have one order.
+int64_t piece_elements(const Store& store) {
+  const bool at_hand =
+      !store.device().is_cpu() && store.policy().locations.farthest() == Location::kDevice;
+  return at_hand ? INT64_MAX : update_elements(store.layout());
 }
 
-void compute(const std::vector<UpdateOperands>& all) {
-  struct Chunk {
-    const UpdateOperands* operands;
-    int64_t offset;
-    Squares squares = {};
-  };
-  std::vector<Chunk> chunks;
-  for (const UpdateOperands& operands : all) {
-    if (kernels_for(operands.weights.narrow) == nullptr) {
-      run_with_aten(operands);
-      continue;
-    }
-    for (int64_t offset = 0; offset < operands.weights.narrow.numel(); offset += kChunk) {
-      chunks.push_back({&operands, offset});
-    }
+/// Also makes the planes that it needs.
+Update prepare_update(Store& store, const ParameterGroup& group, int parameter, int64_t step) {
+  const int unit = store.layout().parameters()[parameter].unit;
+  if (is_half(store.layout().units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
+  for (int i = 0; i < moment_count(group.rule()); ++i) store.ensure(moment_plane(i), unit);
+  Update update = group.update(step);
+  if (store.policy().byte_moments) {
+    update.rule = Rule::kByteAdam;
+    update.seed = scramble(scramble(parameter) + static_cast<uint32_t>(step));
   }
-  // Chunks differ in size, so threads take the next one rather than a fixed share.
-  std::atomic<size_t> next = 0;
-  at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t, int64_t) {
-    for (size_t index = next++; index < chunks.size(); index = next++) {
-      Chunk& chunk = chunks[index];
-      const UpdateOperands& of = *chunk.operands;
-      const auto moment = [&](int i) {
-        return static_cast<float*>(numbers_at({of.moments.at(i)}, chunk.offset).narrow);
-      };
-      chunk.squares =
-          kernels_for(of.weights.narrow)
-              ->update(of.task->update, numbers_at(of.weights, chunk.offset),
-                       numbers_at(of.gradients, chunk.offset), {moment(0), moment(1), moment(2)},
-                       std::min(kChunk, of.weights.narrow.numel() - chunk.offset));
-    }
-  });
-  for (const Chunk& chunk : chunks) {
-    chunk.operands->task->squares.weight += chunk.squares.weight;
-    chunk.operands->task->squares.direction += chunk.squares.direction;
-  }
+  return update;
 }
 
-void run(Shards& shards, std::vector<PieceTask>& tasks) {
+PieceTask make_task(int parameter, Update update, const Piece& piece) {
+  update.gradient_factor *= static_cast<float>(piece.factor);
+  return {parameter, update, piece};
+}
+
+void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor = {}) {
   Store& store = shards.store();
   // Weights and gradients are fewer bytes to bring to the moments than the reverse.
   const at::Device where = store.is_offloaded(Plane::kFirstMoment) ? at::kCPU : store.device();
@@ -92,10 +52,12 @@ void run(Shards& shards, std::vector<PieceTask>& tasks) {
       return task.update.rule == rule ? Access::kRead : Access::kUpdate;
     };
     Leases leases;
-    leases.reserve(2 + task.moments);
+    const int moments = moment_count(task.update.rule);
+    leases.reserve(2 + moments);
     leases.push_back(lease_weights(store, task.piece, read_under(Rule::kLambMeasure), where));
-    leases.push_back(lease_gradients(shards, task.piece, where));
-    for (int i = 0; i < task.moments; ++i) {
+    leases.push_back(task.gradients.narrow.defined() ? Lease()
+                                                     : lease_gradients(shards, task.piece, where));
+    for (int i = 0; i < moments; ++i) {
       leases.push_back(store.lease(moment_plane(i), false, task.piece.bucket, task.piece.range,
                                    read_under(Rule::kLambApply), where));
     }
@@ -104,10 +66,15 @@ void run(Shards& shards, std::vector<PieceTask>& tasks) {
   stream_leases(tasks.size(), store.bytes_ahead(), start, [&](size_t index, std::span<Leases> run) {
     std::vector<UpdateOperands> all;
     for (Leases& leases : run) {
-      all.push_back({&tasks[index++], leases[0].values(), leases[1].values()});
+      const PieceTask& task = tasks[index + all.size()];
+      const at::Tensor& given = task.gradients.narrow;
+      all.push_back({task.update, leases[0].values(),
+                     given.defined() ? Values{given.to(where)} : leases[1].values()});
+      all.back().origin =
+          task.piece.range.begin - store.layout().parameters()[task.parameter].range.begin;
       for (size_t i = 2; i < leases.size(); ++i) all.back().moments.at(i - 2) = leases[i].tensor();
     }
-    compute(all);
+    for (const Squares& squares : compute_updates(all, factor)) tasks[index++].squares = squares;
   });
   store.finish_writes();
 }
@@ -150,14 +117,11 @@ NativeOptimizer::NativeOptimizer(Shards& shards)
     : shards_(shards), progress_(shards.layout().parameters().size()) {}
 
 void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Assembly& assembly,
-                           const std::string& call) {
+                           const std::string& call, const at::Tensor& factor) {
   Store& store = shards_.store();
+  if (factor.defined()) progress_before_ = progress_;
   std::vector<PieceTask> tasks;
   bool lamb = false;
-  // A CPU cuts alike in every tier, so that LAMB's sums have one order.
-  const bool at_hand =
-      !store.device().is_cpu() && store.policy().locations.farthest() == Location::kDevice;
-  const int64_t most = at_hand ? INT64_MAX : update_elements(store.layout());
   for (const ParameterGroup& group : groups) {
     lamb = lamb || group.algorithm == Algorithm::kLamb;
     const int moments = moment_count(group.rule());
@@ -165,31 +129,45 @@ void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Asse
       if (!shards_.reducer().has(parameter)) continue;
       Progress& progress = progress_[parameter];
       if (moments > 0) progress = {progress.step + 1, std::max(progress.moments, moments)};
-      const int unit = shards_.layout().parameters()[parameter].unit;
-      if (is_half(shards_.layout().units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
-      for (int i = 0; i < moments; ++i) store.ensure(moment_plane(i), unit);
-      for (const Piece& piece : own_pieces(shards_, parameter, most)) {
-        tasks.push_back({parameter, group.update(progress.step), piece, moments});
-        tasks.back().update.gradient_factor *= static_cast<float>(piece.factor);
+      const Update update = prepare_update(store, group, parameter, progress.step);
+      for (const Piece& piece : own_pieces(shards_, parameter, piece_elements(store))) {
+        if (!shards_.reducer().sum_of(piece.span).spent)
+          tasks.push_back(make_task(parameter, update, piece));
       }
     }
   }
   {
     const Stopwatch watch(shards_.times().update);
-    run(shards_, tasks);
+    run(shards_, tasks, factor);
   }
   if (lamb) finish_lamb(shards_, tasks, assembly, call);
+}
+
+void NativeOptimizer::step_span(const ParameterGroup& group, int span, const Values& gradients,
+                                double factor) {
+  Store& store = shards_.store();
+  const Layout::Span& entry = store.layout().spans()[span];
+  Progress& progress = progress_[entry.parameter];
+  // The step may never be counted, and `resume` must then know to clear these.
+  progress.moments = std::max(progress.moments, moment_count(group.rule()));
+  const Update update = prepare_update(store, group, entry.parameter, progress.step + 1);
+  const Range own = store.layout().piece(span, store.rank());
+  std::vector<PieceTask> tasks;
+  for (const Range range : split(own, std::min(piece_elements(store), own.size()))) {
+    tasks.push_back(make_task(entry.parameter, update, {span, entry.bucket, range, factor}));
+    tasks.back().gradients = gradients.part(range.shifted(-own.begin));
+  }
+  run(shards_, tasks);
 }
 
 at::Tensor NativeOptimizer::read_moment(int parameter, int moment) {
   const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
   const Store& store = shards_.store();
-  if (entry.range.empty()) {
-    return at::zeros(
-        {0},
-        at::TensorOptions(store.type(moment_plane(moment), entry.unit)).device(store.device()));
-  }
-  return shards_.read(moment_plane(moment), entry.unit, entry.range).clone();
+  const Plane plane = moment_plane(moment);
+  const auto options = at::TensorOptions(store.type(plane, entry.unit)).device(store.device());
+  return store.decoded(plane, entry.range.empty()
+                                  ? at::zeros({0}, options)
+                                  : shards_.read(plane, entry.unit, entry.range).clone());
 }
 
 void NativeOptimizer::write_state(int parameter, const State& state) {

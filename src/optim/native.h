@@ -23,8 +23,13 @@ class NativeOptimizer {
   explicit NativeOptimizer(Shards& shards);
 
   /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
+  /// `factor` is undefined, or as DeviceKernels::update has it.
   void step(const std::vector<ParameterGroup>& groups, const Assembly& assembly,
-            const std::string& call);
+            const std::string& call, const at::Tensor& factor = {});
+  /// The last step's `factor` turned out to be NaN.
+  void uncount_step() { progress_ = progress_before_; }
+  /// On the worker: updates this rank's piece of a span as the next step would. Not for LAMB.
+  void step_span(const ParameterGroup& group, int span, const Values& gradients, double factor);
 
   /// A flat copy. The other ranks need not call it.
   at::Tensor read_moment(int parameter, int moment);
@@ -38,6 +43,7 @@ class NativeOptimizer {
  private:
   Shards& shards_;
   std::vector<Progress> progress_;
+  std::vector<Progress> progress_before_;
 };
 
 }  // namespace aliquot

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cmath>
-
 #include "shard/shards.h"
 
 namespace aliquot {
@@ -16,30 +14,33 @@ struct GradientNorm {
 
 /// Collective, once the gradients are summed. The same bits on every rank, with each element
 /// counted once however many ranks hold it.
-inline GradientNorm gradient_norm(Shards& shards, const Assembly& assembly,
-                                  const std::string& call) {
-  GradientNorm own;
-  const std::vector<double> squares = shards.reducer().squares();
-  for (int parameter = 0; parameter < std::ssize(squares); ++parameter) {
-    if (!shards.portion(parameter).counted) continue;
-    own.value += squares[parameter];
-    if (own.first_not_finite < 0 && !std::isfinite(own.value)) own.first_not_finite = parameter;
-  }
-  GradientNorm total;
-  for (const GradientNorm& of_rank : shards.meet(assembly, call, own)) {
-    total.value += of_rank.value;
-    if (total.first_not_finite < 0 ||
-        (of_rank.first_not_finite >= 0 && of_rank.first_not_finite < total.first_not_finite)) {
-      total.first_not_finite = of_rank.first_not_finite;
-    }
-  }
-  total.value = std::sqrt(total.value);
-  return total;
-}
+GradientNorm gradient_norm(Shards& shards, const Assembly& assembly, const std::string& call);
 
-/// As torch.nn.utils.clip_grad_norm_ has it.
-inline double clip_factor(double norm, double max_norm) {
-  return std::min(1.0, max_norm / (norm + 1e-6));
-}
+/// As torch.nn.utils.clip_grad_norm_ has it. 1 without a `max_norm`, or if the norm is not finite.
+double clip_factor(const GradientNorm& norm, std::optional<double> max_norm);
+
+/// The same two, worked out on an accelerator while the host goes on.
+class LateNorm {
+ public:
+  /// The data group is the whole job, and nothing is offloaded. All ranks must also have kernels.
+  static bool is_possible(Shards& shards);
+
+  /// Collective, once the gradients are summed. Some parameter has one.
+  LateNorm(Shards& shards, std::optional<double> max_norm);
+
+  /// On the device: the clip factor, or NaN if the norm is not finite.
+  const at::Tensor& factor() const { return factor_; }
+  /// Waits until the device has got that far, or the job fails. Thread-safe.
+  GradientNorm get() const;
+
+ private:
+  const Alarm& alarm_;
+  /// Of each span that has a gradient.
+  std::vector<int> parameters_;
+  at::Tensor factor_;
+  /// Pinned: the norm, and the place in `parameters_` of the first that is not finite.
+  at::Tensor outcome_;
+  StreamPoint arrived_{at::kCPU};
+};
 
 }  // namespace aliquot

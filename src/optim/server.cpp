@@ -109,7 +109,7 @@ void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   Report::Update done{gradient_norm(*shards_, workers(), call)};
   std::vector<int> changed;
   if (done.norm.first_not_finite < 0) {
-    if (max_norm_) reducer.scale(done.clip_factor = clip_factor(done.norm.value, *max_norm_));
+    reducer.scale(done.clip_factor = clip_factor(done.norm, max_norm_));
     for (const ParameterGroup& group : groups) {
       std::ranges::copy_if(group.parameters, std::back_inserter(changed),
                            [&](int parameter) { return reducer.has(parameter); });

@@ -3,8 +3,8 @@
 #include <unordered_set>
 
 #include "activations/calls.h"
-#include "checkpoint/tensors.h"
 #include "graph/diversion.h"
+#include "memory/named_tensors.h"
 
 namespace aliquot {
 

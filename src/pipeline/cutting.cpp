@@ -143,6 +143,18 @@ void place_unused(std::vector<std::vector<int>>& users) {
   }
 }
 
+std::vector<int64_t> bytes_sent_back(const ProgramOutline& outline,
+                                     const std::vector<Gap>& chosen) {
+  std::vector<int64_t> bytes(chosen.size() + 1);
+  for (const ProgramOutline::Value& value : outline.values) {
+    const int maker = gaps_before(chosen, value.maker);
+    std::set<int> stages{maker};
+    for (const int reader : value.readers) stages.insert(gaps_before(chosen, reader));
+    bytes[maker] += (std::ssize(stages) - 1) * value.bytes;
+  }
+  return bytes;
+}
+
 std::string describe_stages(const ProgramOutline& outline, const std::vector<Gap>& chosen,
                             const Partition& found, const CuttingRequest& request) {
   const double slowest = std::ranges::max(found.seconds);
@@ -191,6 +203,7 @@ Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request
     }
   }
   place_unused(plan.users);
+  plan.gradient_bytes = bytes_sent_back(outline, chosen);
   plan.explanation = describe_stages(outline, chosen, found, request);
   return {std::move(plan), found.replicas};
 }

@@ -3,8 +3,6 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "graph/intercept.h"
-#include "graph/scaled_backward.h"
 #include "io/checksum.h"
 #include "pipeline/shared_state.h"
 #include "schedule/hasten.h"
@@ -69,6 +67,14 @@ int64_t Executor::stash_bytes() const {
   if (setting_.schedule == Schedule::kPipeDream2BW) return 2 * bytes;
   const std::vector<int64_t> passes = aliquot::passes_in_flight(setting_.schedule, shape_, 1);
   return bytes * passes[setting_.vertical_sync ? 0 : place_.position];
+}
+
+int64_t Executor::bytes_between_stages(int64_t micro_batches) const {
+  const int64_t passes = passes_in_flight(micro_batches);
+  int64_t bytes = 0;
+  for (const auto& [stage, offered] : offered_bytes_)
+    bytes += (passes - 1) * offered + passes * setting_.plan.gradient_bytes.at(stage);
+  return bytes;
 }
 
 void Executor::abandon_stages(const std::string& cause) const {
@@ -160,12 +166,14 @@ void Executor::run(const std::vector<Program>& programs, Turn& turn) try {
   changes_when_left_ = setting_.binding.gradients().changes();
   if (turn.total.defined()) turn.tally.loss = turn.total.item<double>();
 } catch (const std::exception& error) {
+  abandon_stages(concat(turn.call, " raised ", first_line_of(error)));
+  for (auto& [key, flight] : flights_)
+    std::ranges::move(flight.result.offers, std::back_inserter(standing_offers_));
   flights_.clear();
   if (stream_) stream_.emplace(setting_.schedule, shape_, setting_.vertical_sync);
   stashes_.clear();
   version_ = 0;
   terms_since_update_ = 0;
-  abandon_stages(concat(turn.call, " raised ", first_line_of(error)));
   throw;
 }
 
@@ -320,6 +328,7 @@ at::Tensor Executor::rehearse(const LossProgram& program, const NamedTensors& bu
     setting.purpose =
         offering ? StageRun::Purpose::kRehearsing : StageRun::Purpose::kRehearsingAgain;
     StageResult result = StageRun::run(setting, rehearsed_.at(stage), program);
+    offered_bytes_[stage] = result.offered_bytes;
     if (result.loss) add(result.loss->value.to(at::kFloat).sum());
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));
     if (!offering || is_last(stage)) continue;

@@ -83,6 +83,9 @@ class Executor {
   void stop_halving() { may_halve_ = false; }
   /// The most that it holds of earlier versions of the weights.
   int64_t stash_bytes() const;
+  /// After a rehearsal, which shows neither: what its other passes in flight keep for later stages,
+  /// and the gradients that a quicker stage may have sent for all of them.
+  int64_t bytes_between_stages(int64_t micro_batches) const;
   /// Ends the job if there are other stages, which would wait for this one.
   void abandon_stages(const std::string& cause) const;
 
@@ -146,7 +149,12 @@ class Executor {
   Marks marks_;
   bool may_halve_ = true;
   std::map<FlightKey, Flight> flights_;
+  /// Those of passes that an error cut short. A stage that had yet to hear of the error, and found
+  /// one gone, would report that in its place.
+  std::vector<std::shared_ptr<void>> standing_offers_;
   std::map<int, Transcript> rehearsed_;
+  /// By stage, in the rehearsal.
+  std::map<int, int64_t> offered_bytes_;
   /// Tells one call's parcels from another's; a stream's calls share one.
   int64_t round_ = 0;
 

@@ -6,7 +6,6 @@
 #include <unordered_set>
 
 #include "activations/undo.h"
-#include "activations/value.h"
 #include "graph/backward.h"
 #include "graph/deferred.h"
 #include "graph/intercept.h"

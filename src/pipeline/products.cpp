@@ -30,11 +30,6 @@ Product product_of(Node* node) {
   return {&addmm->mat1_, &node->next_edges()[2]};
 }
 
-bool has_hooks(Node* node) {
-  return !node->pre_hooks().empty() || !node->post_hooks().empty() ||
-         !node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty();
-}
-
 /// Whether `sum.addmm_(left, right)` rounds as `sum + left @ right` does. It depends on how the
 /// BLAS divides the work, and so on shapes and threads, but not on the numbers.
 bool rounds_alike(const at::Tensor& left, const at::Tensor& right) {
@@ -103,7 +98,7 @@ void add_products_in_place(const Seeds& seeds, Gradients& gradients) {
     }
     Node* next = to_weight->function.get();
     const bool transposed = next->name() == "TBackward0";
-    if (transposed && (has_hooks(next) || edges_to[next] > 1)) continue;
+    if (transposed && (has_any_hooks(*next) || edges_to[next] > 1)) continue;
     Node* accumulator = transposed ? next->next_edge(0).function.get() : next;
     const int parameter = edges_to[accumulator] == 1 ? gradients.unwatched(accumulator) : -1;
     if (parameter < 0) continue;

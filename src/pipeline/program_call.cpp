@@ -12,12 +12,6 @@ namespace {
 
 constexpr int64_t kInlineBytes = 4 * kKiB;
 
-bool gives_view(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias =
-      schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
-  return alias != nullptr && !alias->isWrite();
-}
-
 }  // namespace
 
 ProgramCall::ProgramCall(const OperatorCall& call)
@@ -39,8 +33,7 @@ ProgramCall::ProgramCall(const OperatorCall& call)
 
   for_each_tensor(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
     if (first_alone && position > 0) return;
-    const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
-    operands.push_back({tensor, (alias != nullptr && alias->isWrite()) ||
+    operands.push_back({tensor, writes_argument(schema, position) ||
                                     is_updated_statistic(schema, call.arguments(), position)});
   });
 }

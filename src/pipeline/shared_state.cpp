@@ -6,6 +6,7 @@
 #include "graph/intercept.h"
 #include "graph/storage.h"
 #include "io/checksum.h"
+#include "memory/buffer.h"
 #include "pipeline/transcript.h"
 
 namespace aliquot {
@@ -33,9 +34,7 @@ uint64_t fingerprint(const std::vector<at::Tensor>& data) {
     if (!is_plain(tensor) || find_tag(tensor)) continue;
     const int64_t step = tensor.is_cpu() ? 1 : (tensor.numel() / kSampledElements) | 1;
     const at::Tensor sample = tensor.detach().flatten().slice(0, 0, {}, step).cpu().contiguous();
-    sum =
-        checksum(concat(sum, tensor.sizes(),
-                        checksum(sample.const_data_ptr(), static_cast<int64_t>(sample.nbytes()))));
+    sum = checksum(concat(sum, tensor.sizes(), checksum_of(sample)));
   }
   return sum;
 }

@@ -3,8 +3,8 @@
 
 #include <ATen/core/Generator.h>
 
-#include "checkpoint/tensors.h"
 #include "comm/mesh.h"
+#include "memory/named_tensors.h"
 #include "pipeline/marks.h"
 
 namespace aliquot {

@@ -26,9 +26,11 @@ struct StagePlan {
   /// Parameters that the first stage alone keeps, and hands on with each micro-batch. Stages that
   /// update at different times could not keep copies equal.
   std::vector<int> lent;
+  /// By stage, if there was an example: the most that later stages send back for a micro-batch.
+  std::vector<int64_t> gradient_bytes = {};
   std::string explanation;
 
-  auto fields() { return std::tie(ends, users, lent, explanation); }
+  auto fields() { return std::tie(ends, users, lent, gradient_bytes, explanation); }
   int stages() const { return static_cast<int>(ends.size()) + 1; }
 };
 

@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "graph/backward.h"
+#include "graph/effects.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"
 #include "tensor/parallel.h"
@@ -123,8 +124,7 @@ bool StageRun::use_loans(const OperatorCall& call) {
     const auto found = loans_.find(parameter_of(tensor));
     if (found == loans_.end()) return tensor;
     used = true;
-    const c10::AliasInfo* alias = call.op.schema().arguments()[position].alias_info();
-    if (alias != nullptr && alias->isWrite())
+    if (writes_argument(call.op.schema(), position))
       refuse_to_split("it writes a weight that several stages use");
     at::Tensor loan = tensor.requires_grad() ? found->second : found->second.detach();
     if (geometry_of(loan) == geometry_of(tensor)) return loan;

@@ -22,6 +22,8 @@ struct StageResult {
   Edge loss_edge;
   /// Of the others: the later stages can fetch its tensors while these live.
   std::vector<std::shared_ptr<void>> offers;
+  /// Of those tensors, even in a rehearsal that does not offer them.
+  int64_t offered_bytes = 0;
   std::map<int, Roots::Outlet> outlets;
   std::shared_ptr<Roots::Arrivals> arrivals;
   /// Of a rehearsal: the tensors that later stages might send gradients for.

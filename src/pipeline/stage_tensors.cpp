@@ -1,5 +1,4 @@
 // A stage's run: which stage has each tensor, and how it gets to the others.
-#include "activations/value.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"
 #include "pipeline/stage_run.h"
@@ -98,9 +97,11 @@ void StageRun::end_stage() {
   for (const StorageAddress address : storages_) {
     const Marks::Mark& mark = *setting_.marks.find(address);
     const c10::Storage storage(mark.storage.lock());
-    if (!storage || !is_own(address) || setting_.purpose == Purpose::kRehearsingAgain) continue;
+    if (!storage || !is_own(address)) continue;
     const at::Tensor bytes = whole_storage(storage);
     if (is_split(bytes)) continue;
+    result_.offered_bytes += bytes.numel();
+    if (setting_.purpose == Purpose::kRehearsingAgain) continue;
     result_.offers.push_back(setting_.courier.offer(
         concat(setting_.key, "/", stage, "/", mark.number), bytes.to(device)));
   }

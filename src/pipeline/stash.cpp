@@ -1,6 +1,5 @@
 #include "pipeline/stash.h"
 
-#include "graph/intercept.h"
 #include "graph/nodes.h"
 #include "graph/storage.h"
 #include "pipeline/program_call.h"

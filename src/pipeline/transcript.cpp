@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "activations/value.h"
 #include "base/codec.h"
 #include "graph/intercept.h"
 #include "graph/storage.h"

@@ -48,7 +48,8 @@ void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy&
     whole += unit.trainable ? unit.bytes() : 0;
     shard += unit.trainable ? layout.shard_size(index, rank) * unit.element_bytes : 0;
   }
-  const Locations& at = policy.locations;
+  Locations at = policy.locations;
+  if (policy.early_update) at.gradients = Location::kDevice;
   const auto fetches = shape.fetches * static_cast<double>(shape.passes);
   move(at.weights, std::llround(fetches * static_cast<double>(state[Kind::kWeights])), 0);
   // The first pass writes narrow gradients, which the second reads. From then on they may be wide.
@@ -82,13 +83,16 @@ Footprint predict_state(const Layout& layout, const Policy& policy, int rank, in
     };
     bytes[Kind::kWeights] += held(policy.weights) * unit.element_bytes;
     if (!unit.trainable) continue;
-    bytes[Kind::kGradients] += held(policy.gradients) * unit.element_bytes;
-    if (passes > 1) bytes[Kind::kGradients] += held(policy.gradients) * widening_bytes(unit.format);
+    if (!policy.early_update)
+      bytes[Kind::kGradients] += held(policy.gradients) * unit.element_bytes;
+    if (passes > 1 && !policy.early_update)
+      bytes[Kind::kGradients] += held(policy.gradients) * widening_bytes(unit.format);
     if (policy.separate_sums)
       bytes[Kind::kGradients] += held(Placement::kSharded) * unit.element_bytes;
     bytes[Kind::kMaster] += held(policy.optimizer) * widening_bytes(unit.format);
-    bytes[Kind::kOptimizer] +=
-        held(policy.optimizer) * moments * std::max<int64_t>(unit.element_bytes, sizeof(float));
+    const int64_t width =
+        policy.byte_moments ? 1 : std::max<int64_t>(unit.element_bytes, sizeof(float));
+    bytes[Kind::kOptimizer] += held(policy.optimizer) * moments * width;
   }
   return bytes;
 }
@@ -140,6 +144,15 @@ int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy) {
   return std::min(all, gradient_budget(layout) + largest);
 }
 
+int64_t largest_slice_bytes(const Layout& layout, int rank) {
+  int64_t bytes = 0;
+  for (int bucket = 0; bucket < std::ssize(layout.buckets()); ++bucket) {
+    const Layout::Unit& unit = layout.units()[layout.buckets()[bucket].unit];
+    bytes = std::max(bytes, layout.slice(bucket, rank).size() * unit.element_bytes);
+  }
+  return bytes;
+}
+
 int64_t update_elements(const Layout& layout) {
   // A multiple of the kernels' chunks.
   return round_up(std::max<int64_t>(layout.unit_bytes() / 16, 1), 64 * kKiB);
@@ -189,6 +202,7 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
   int64_t& buffers = prediction.device[Kind::kBuffers];
   int64_t& on_cpu = setting.accelerator ? prediction.host[Kind::kBuffers] : buffers;
   buffers = setting.wire_bytes + predict_waiting_gradients(layout, policy);
+  if (policy.early_update) buffers += largest_slice_bytes(layout, rank);
   if (policy.served && layout.ranks() > 1) {
     for (const Layout::Unit& unit : layout.units()) buffers += unit.bytes();
   } else if (fetched) {

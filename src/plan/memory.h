@@ -29,6 +29,9 @@ int64_t gradient_budget(const Layout& layout);
 /// The same with that one.
 int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy);
 
+/// What a gradient that is applied at once is summed into.
+int64_t largest_slice_bytes(const Layout& layout, int rank);
+
 /// How many elements of a parameter the update takes at a time. The same in every tier.
 int64_t update_elements(const Layout& layout);
 

@@ -51,15 +51,14 @@ void check_file(std::string_view option, const std::optional<std::string>& name)
   // A new file takes the old one's place, which a device or a pipe must keep.
   if (exists(path, ignored) && !is_regular_file(path, ignored))
     fail<OptionError>(option, "=\"", *name, "\" is there, and is not an ordinary file");
-  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const Path folder = folder_of(path);
   if (!is_directory(folder, ignored) || ::access(folder.c_str(), W_OK) != 0) {
     fail<OptionError>(option, "=\"", *name, "\" cannot be written, as ", folder,
                       " is not a folder that this user may write in");
   }
 }
 
-}  // namespace
-
+/// One HTML page with no script, which loads nothing.
 std::string report_page(const Timeline& timeline) {
   const std::string title = escaped(timeline.title);
   return concat(kPageHead, "<title>", title, "</title></head><body>\n<h1>", title, "</h1>\n<pre>",
@@ -67,6 +66,7 @@ std::string report_page(const Timeline& timeline) {
                 table_of_peaks(timeline), "</body></html>\n");
 }
 
+/// JSON in the Trace Event Format, with a process for each rank.
 std::string trace_events(const Timeline& timeline) {
   constexpr int kThreadsALane = 1000;
   std::string events;
@@ -113,6 +113,8 @@ std::string trace_events(const Timeline& timeline) {
   }
   return "{\"traceEvents\": [\n" + events + "\n]}\n";
 }
+
+}  // namespace
 
 void check_report_files(const ReportFiles& files) {
   check_file("report", files.report);

@@ -36,7 +36,7 @@ class Recorder {
 
   explicit Recorder(Subject subject) : subject_(std::move(subject)) {}
 
-  double now() const { return Seconds(Clock::now() - start_).count(); }
+  double now() const { return seconds_since(start_); }
   /// Each of these two ends now, and samples the memory.
   void add_phase(Lane lane, Activity activity, double begin, std::string name);
   void add_operator(double begin, const std::string& layer, bool backward);

@@ -3,10 +3,14 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <limits>
 #include <numeric>
+
+#include "base/error.h"
 
 namespace aliquot {
 namespace {
@@ -34,6 +38,22 @@ void store(const Values& out, const at::Tensor& value) {
   out.rest.copy_(bits.bitwise_left_shift(16).bitwise_right_shift(16));
 }
 
+at::Tensor sum_of_squares(const at::Tensor& tensor) {
+  const auto type = tensor.is_complex() ? at::kComplexDouble : at::kDouble;
+  return at::linalg_vector_norm(tensor, 2, std::nullopt, false, type).square();
+}
+
+void sum_on_device(const DeviceKernels& kernels, const Values& out,
+                   const std::vector<Addend>& addends) {
+  LaunchList<Term> terms;
+  for (const Addend& addend : addends) {
+    terms.items.at(terms.count++) = {numbers_at(addend.values, 0),
+                                     static_cast<float>(addend.factor)};
+  }
+  const c10::DeviceGuard guard(out.narrow.device());
+  kernels.sum(current_queue(out.narrow.device()), numbers_at(out, 0), terms, out.narrow.numel());
+}
+
 }  // namespace
 
 at::Tensor part(const at::Tensor& flat, Range range) {
@@ -43,6 +63,15 @@ at::Tensor part(const at::Tensor& flat, Range range) {
 
 Values Values::part(Range range) const {
   return {aliquot::part(narrow, range), rest.defined() ? aliquot::part(rest, range) : rest};
+}
+
+at::ScalarType type_of_precision(const std::string& precision) {
+  if (precision == "fp32") return at::kFloat;
+  return precision == "bf16" ? at::kBFloat16 : at::kHalf;
+}
+
+void check_precision(std::string_view option, const std::string& value) {
+  check_choice(option, value, {"fp32", "bf16", "fp16"});
 }
 
 Format format_of(at::ScalarType type) {
@@ -64,6 +93,11 @@ const Kernels* kernels_for(const at::Tensor& tensor) {
   return known ? chosen_kernels() : nullptr;
 }
 
+const DeviceKernels* device_kernels_for(const at::Tensor& tensor) {
+  const bool known = format_of(tensor.scalar_type()) != Format::kOther;
+  return known ? device_kernels(tensor.device()) : nullptr;
+}
+
 Numbers numbers_at(const Values& values, int64_t offset) {
   const auto address = [&](const at::Tensor& tensor) -> void* {
     if (!tensor.defined()) return nullptr;
@@ -75,6 +109,11 @@ Numbers numbers_at(const Values& values, int64_t offset) {
 std::optional<double> sum(const Values& out, const std::vector<Addend>& addends) {
   const int64_t size = out.narrow.numel();
   if (size == 0) return 0.0;
+  if (const DeviceKernels* kernels = device_kernels_for(out.narrow);
+      kernels != nullptr && addends.size() <= LaunchList<Term>::kMost) {
+    sum_on_device(*kernels, out, addends);
+    return std::nullopt;
+  }
   const Kernels* kernels = kernels_for(out.narrow);
   if (kernels == nullptr) {
     at::Tensor total = out.narrow.new_full({size}, -0.0, exact_type(out.narrow.scalar_type()));
@@ -98,9 +137,31 @@ std::optional<double> sum(const Values& out, const std::vector<Addend>& addends)
   return std::accumulate(squares.begin(), squares.end(), 0.0);
 }
 
-at::Tensor sum_of_squares(const at::Tensor& tensor) {
-  const auto type = tensor.is_complex() ? at::kComplexDouble : at::kDouble;
-  return at::linalg_vector_norm(tensor, 2, std::nullopt, false, type).square();
+at::Tensor sums_of_squares(const std::vector<Addend>& addends) {
+  const auto has_kernels = [](const Addend& each) {
+    return device_kernels_for(each.values.narrow) != nullptr;
+  };
+  if (!std::ranges::all_of(addends, has_kernels)) {
+    std::vector<at::Tensor> sums;
+    sums.reserve(addends.size());
+    for (const auto& [values, factor] : addends) {
+      sums.push_back(sum_of_squares(load(values)) * (factor * factor));
+    }
+    return at::stack(sums);
+  }
+  std::vector<NormItem> items;
+  items.reserve(addends.size());
+  for (const auto& [values, factor] : addends) {
+    items.push_back({numbers_at(values, 0), values.narrow.numel(), factor});
+  }
+  const at::Tensor& any = addends.front().values.narrow;
+  const at::Tensor partials = any.new_empty({std::ssize(items), kPartialSums}, at::kDouble);
+  const c10::DeviceGuard guard(any.device());
+  in_launches(items, [&](const LaunchList<NormItem>& list, int64_t first) {
+    device_kernels_for(any)->norm(current_queue(any.device()), list,
+                                  partials.data_ptr<double>() + first * kPartialSums);
+  });
+  return partials.sum(1);
 }
 
 at::Tensor widen(const Values& values) {
@@ -113,7 +174,7 @@ at::Tensor widen(const Values& values) {
 
 void assign(const Values& out, const at::Tensor& value) {
   if (out.rest.defined()) {
-    sum(out, {{{value.to(at::kFloat)}}});
+    sum(out, {{{value.to(out.narrow.device(), at::kFloat).contiguous()}}});
   } else {
     out.narrow.copy_(value);
   }

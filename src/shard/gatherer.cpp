@@ -81,6 +81,12 @@ void Gatherer::broadcast(int root, const at::Tensor& bytes) {
   }
 }
 
+void Gatherer::fill_rows(const at::Tensor& rows) {
+  Pass pass{rows.scalar_type(), std::vector<int64_t>(hosts_.ranks(), rows.size(1)), rows.unbind()};
+  pass.source = pass.targets[me_];
+  spread(pass, first_ranks(hosts_.ranks()));
+}
+
 int64_t Gatherer::landing_bytes(const Pass& pass, int relay) const {
   int64_t bytes = 0;
   for (const int owner : hosts_.relayed_by(relay)) bytes += pass.relayed_bytes(owner);

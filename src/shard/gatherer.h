@@ -30,6 +30,8 @@ class Gatherer {
   /// `readers` are in order.
   void read(const Read& read, const std::vector<int>& readers, const at::Tensor& into);
   void broadcast(int root, const at::Tensor& bytes);
+  /// Each rank has its own short row of `rows`, and gets the others.
+  void fill_rows(const at::Tensor& rows);
 
  private:
   /// One exchange, and a second within the hosts.

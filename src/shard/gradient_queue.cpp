@@ -28,7 +28,8 @@ GradientQueue::GradientQueue(Shards& shards)
   }
 }
 
-void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int sparse_dims) {
+void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int sparse_dims,
+                        bool last) {
   if (gradient.numel() == 0) return;
   const Stopwatch watch(shards_.times().reduce);
   // The holes that they leave in the heap would add up to the memory that offloading is to save.
@@ -47,6 +48,7 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   if (batch == open_.end()) batch = open_.insert(open_.end(), Batch{unit, factor});
   const auto bytes = static_cast<int64_t>(gradient.nbytes());
   batch->bytes += bytes;
+  batch->last = batch->last && last;
   batch->gradients[parameter] = {std::move(gradient), sparse_dims,
                                  shards_.store().ledger()->record(Kind::kBuffers, bytes, true),
                                  Recorder::hold(&shards_, "to be summed", parameter)};
@@ -80,15 +82,15 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
       open_, [&](const Batch& batch) { return batch.gradients.contains(parameter); });
   if (earlier != open_.end()) send(earlier);
   release_sent(-1);
-  if (cleared_) shards_.channel().wait(std::exchange(cleared_, {}), "gradients to be cleared");
+  if (cleared_) shards_.wait(std::exchange(cleared_, {}), "gradients to be cleared");
   return sent_.empty() && shards_.reducer().add_in_place(parameter, adder);
 }
 
 void GradientQueue::prepare_local(int parameter) {
   const int unit = layout_.parameters()[parameter].unit;
   if (const Sequencer::Ticket ticket = std::exchange(sent_early_[unit], {})) {
-    shards_.channel().wait(ticket, concat("the gradient of '", layout_.parameters()[parameter].name,
-                                          "' to be summed"));
+    shards_.wait(ticket, concat("the gradient of '", layout_.parameters()[parameter].name,
+                                "' to be summed"));
   }
   shards_.store().overlay_gradients(unit);
   if (local_[parameter].summed) shards_.store().separate_gradients(unit);
@@ -145,10 +147,10 @@ void GradientQueue::count_local_pass(int parameter) {
 void GradientQueue::clear(int parameter, bool zero) {
   // What came before the clearing must reach the reducer before it.
   while (!open_.empty()) send(open_.begin());
-  local_[parameter] = {.zeroed = zero};
+  const bool was_zeroed = std::exchange(local_[parameter], {.zeroed = zero}).zeroed;
   if (shards_.store().policy().served) return;
 
-  std::erase(clears_.zeroed, parameter);
+  if (was_zeroed) std::erase(clears_.zeroed, parameter);
   clears_.cleared.push_back(parameter);
   if (zero) clears_.zeroed.push_back(parameter);
 }
@@ -171,7 +173,7 @@ void GradientQueue::send(const std::deque<Batch>::iterator& batch) {
 
 std::pair<Contribution, std::vector<at::Tensor>> GradientQueue::contribution_of(const Batch& batch,
                                                                                 int bucket) const {
-  Contribution contribution{.factor = batch.factor};
+  Contribution contribution{.factor = batch.factor, .last = batch.last};
   std::vector<at::Tensor> pieces;
   for (const int index : layout_.buckets()[bucket].spans) {
     const Layout::Span& span = layout_.spans()[index];
@@ -197,13 +199,17 @@ void GradientQueue::post(Batch& batch, bool every_bucket) {
 void GradientQueue::release_sent(int64_t bytes_allowed) {
   for (; !sent_.empty(); sent_.pop_front()) {
     const Batch& batch = sent_.front();
-    if (shards_.channel().sequencer().done(batch.tickets.back())) continue;
+    // Freeing it on an accelerator holds up this stream until it is summed, so that is put off.
+    if (shards_.store().device().is_cpu() &&
+        shards_.channel().sequencer().done(batch.tickets.back()))
+      continue;
     if (total_bytes(sent_) <= bytes_allowed) return;
     const std::string& name = layout_.parameters()[batch.gradients.begin()->first].name;
     const Channel& channel = shards_.channel();
     if (channel.sequencer().wait_unless_stuck(
             batch.tickets.back(), channel.timeout,
             concat("the gradient of '", name, "' to be summed"))) {
+      Shards::follow(batch.tickets.back());
       continue;
     }
     // The ranks that the round lacks are waiting, in another group, for this one to go on. Holding

@@ -19,8 +19,8 @@ class GradientQueue {
   explicit GradientQueue(Shards& shards);
 
   /// `gradient` is flat, and nothing else may change it. Waits while too many bytes are on their
-  /// way.
-  void add(int parameter, at::Tensor gradient, double factor, int sparse_dims);
+  /// way. See Contribution for `last`.
+  void add(int parameter, at::Tensor gradient, double factor, int sparse_dims, bool last);
   /// For an fp32 parameter. False, with nothing done, unless its whole sum is on this rank's
   /// device.
   bool add_in_place(int parameter, const Adder& adder);
@@ -46,6 +46,7 @@ class GradientQueue {
   struct Batch {
     int unit = 0;
     double factor = 1;
+    bool last = true;
     int64_t bytes = 0;
     std::map<int, Gradient> gradients = {};
     /// Of its buckets, in order. They and the tensors end on this thread: freeing one may need

@@ -1,8 +1,9 @@
 #include "shard/reducer.h"
 
-#include <ATen/ops/stack.h>
+#include <ATen/ops/cat.h>
 
 #include "base/codec.h"
+#include "plan/memory.h"
 
 namespace aliquot {
 
@@ -67,15 +68,16 @@ void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>&
       if (rank == store_.rank() && !own.empty()) round.own.push_back(own[i]);
     }
   }
+  const bool last = applier_ && std::ranges::all_of(contributions, &Contribution::last);
   for (auto& [bucket, round] : by_bucket) {
     round.bucket = bucket;
     round.factors = factors;
     round.scale = 1 / incoming_factor_;
-    reduce_bucket(std::move(round), scatterer);
+    reduce_bucket(std::move(round), last, scatterer);
   }
 }
 
-void Reducer::reduce_bucket(Scatterer::Round round, Scatterer& scatterer) {
+void Reducer::reduce_bucket(Scatterer::Round round, bool last, Scatterer& scatterer) {
   const std::vector<int>& spans = round.spans[store_.rank()];
   const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
   Lease local;
@@ -88,8 +90,34 @@ void Reducer::reduce_bucket(Scatterer::Round round, Scatterer& scatterer) {
     }
   }
   Scatterer::Addends addends = scatterer.scatter(round);
-  store_.ensure(Plane::kGradients, bucket.unit);
+  if (last) apply(round, addends);
+  if (!last || !addends.empty()) store_.ensure(Plane::kGradients, bucket.unit);
   add(std::move(addends));
+}
+
+void Reducer::apply_early(Applier applier) {
+  applier_ = std::move(applier);
+  applied_ = allocate(*store_.ledger(), Kind::kBuffers, largest_slice_bytes(layout_, store_.rank()),
+                      at::kByte, store_.device());
+}
+
+void Reducer::apply(const Scatterer::Round& round, Scatterer::Addends& by_span) {
+  const at::ScalarType type = store_.type(Plane::kGradients, layout_.buckets()[round.bucket].unit);
+  for (const int span : round.spans.front()) {
+    const auto has_it = [&](const std::vector<int>& spans) {
+      return std::ranges::binary_search(spans, span);
+    };
+    if (sums_[span].state >= State::kNarrow || !std::ranges::all_of(round.spans, has_it)) continue;
+    const int64_t size = layout_.piece(span, store_.rank()).size();
+    const auto bytes = size * static_cast<int64_t>(c10::elementSize(type));
+    const Values total{applied_.tensor.narrow(0, 0, bytes).view(type)};
+    Sum& state = sums_[span];
+    state = {State::kNarrow, incoming_factor_, sum(total, by_span[span])};
+    if (!state.squares) state.squares_there = sums_of_squares({{total}});
+    state.spent = true;
+    by_span.erase(span);
+    applier_(span, total, state.factor);
+  }
 }
 
 void Reducer::add(Scatterer::Addends by_span) {
@@ -117,6 +145,7 @@ void Reducer::add(Scatterer::Addends by_span) {
 
 void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends) {
   Sum& state = sums_[span];
+  catch_up(state);
   if (state.state >= State::kNarrow && !state.borrowed) {
     addends.insert(addends.begin(), {state.state == State::kWide ? total : Values{total.narrow},
                                      state.factor / incoming_factor_});
@@ -124,7 +153,7 @@ void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends
   state = {total.rest.defined() ? State::kWide : State::kNarrow, incoming_factor_,
            sum(total, addends)};
   if (!state.squares && store_.is_offloaded(Plane::kGradients)) {
-    state.squares_there = sum_of_squares(widen(total));
+    state.squares_there = sums_of_squares({{total}});
   }
 }
 
@@ -162,6 +191,7 @@ void Reducer::settle(const std::vector<int>& job_ranks) {
     if (has(parameter)) claims.holding.assign(layout_.ranks(), true);
   }
   for (int span = 0; span < std::ssize(sums_); ++span) {
+    catch_up(sums_[span]);
     if (sums_[span].state != State::kZero) continue;
     const int unit = layout_.buckets()[layout_.spans()[span].bucket].unit;
     // A server settles on the worker, to which the local plane does not belong.
@@ -181,29 +211,60 @@ void Reducer::scale(double factor) {
   for (Sum& state : sums_) state.factor *= factor;
 }
 
+void Reducer::scale_later(std::function<double()> factor) {
+  late_factor_ = std::move(factor);
+  for (Sum& state : sums_) state.lagging = state.state >= State::kNarrow;
+}
+
+void Reducer::catch_up(Sum& sum) const {
+  if (std::exchange(sum.lagging, false) && sum.state >= State::kNarrow)
+    sum.factor *= late_factor_();
+}
+
+Lease Reducer::lease_sum(int span) const {
+  return store_.lease(Plane::kGradients, sums_[span].state == State::kWide,
+                      layout_.spans()[span].bucket, layout_.piece(span, store_.rank()),
+                      Access::kRead);
+}
+
+at::Tensor Reducer::squares_on_device(const std::vector<int>& spans) const {
+  std::vector<Addend> all;
+  all.reserve(spans.size());
+  for (const int span : spans) all.push_back({lease_sum(span).values(), sums_[span].factor});
+  return sums_of_squares(all);
+}
+
 std::vector<double> Reducer::squares() {
   std::vector<Sum*> unknown;
   std::vector<at::Tensor> results;
+  // These are at hand, and taken all at once.
+  std::vector<Sum*> untaken;
+  std::vector<Addend> numbers;
   for (int span = 0; span < std::ssize(sums_); ++span) {
     Sum& state = sums_[span];
     if (state.state == State::kNone || state.squares) continue;
     at::Tensor there = std::exchange(state.squares_there, {});
     if (!there.defined()) {
-      Lease lease =
-          store_.lease(Plane::kGradients, state.state == State::kWide, layout_.spans()[span].bucket,
-                       layout_.piece(span, store_.rank()), Access::kRead);
+      Lease lease = lease_sum(span);
       const Values values = lease.values();
       if (kernels_for(values.narrow) != nullptr) {
         state.squares = sum(values, {{values}});
         continue;
       }
-      there = sum_of_squares(widen(values));
+      if (!store_.is_offloaded(Plane::kGradients)) {
+        untaken.push_back(&state);
+        numbers.push_back({values});
+        continue;
+      }
+      there = sums_of_squares({{values}});
     }
     unknown.push_back(&state);
-    results.push_back(std::move(there));
+    results.push_back(there.view({1}));
   }
+  unknown.insert(unknown.end(), untaken.begin(), untaken.end());
+  if (!numbers.empty()) results.push_back(sums_of_squares(numbers));
   if (!results.empty()) {
-    const at::Tensor all = at::stack(results).cpu();
+    const at::Tensor all = at::cat(results).cpu();
     for (size_t i = 0; i < unknown.size(); ++i) unknown[i]->squares = all.data_ptr<double>()[i];
   }
 

@@ -19,8 +19,10 @@ struct Contribution {
   std::vector<int> sparse_dims = {};
   /// Brings its gradients to the scale that the reducer expects.
   double factor = 1;
+  /// Under an early update: it will not add to these, nor use their weights, before the step.
+  bool last = false;
 
-  auto fields() { return std::tie(cleared, zeroed, spans, sparse_dims, factor); }
+  auto fields() { return std::tie(cleared, zeroed, spans, sparse_dims, factor, last); }
 };
 
 /// Sums gradients into their owners' shards, and knows which parameters have one. Every rank sees
@@ -43,7 +45,14 @@ class Reducer {
     at::Tensor squares_there = {};
     /// Other pipeline positions' gradients are in it, and the first of them accounts for all.
     bool borrowed = false;
+    /// It has been applied, and its numbers are gone.
+    bool spent = false;
+    /// `factor` lacks the one that was given to `scale_later`.
+    bool lagging = false;
   };
+
+  /// Applies the gradient `values` times `factor` to this rank's piece of a span, on the worker.
+  using Applier = std::function<void(int span, const Values& values, double factor)>;
 
   explicit Reducer(Store& store);
 
@@ -57,6 +66,10 @@ class Reducer {
   /// empty, and they are in the local plane.
   void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
               Scatterer& scatterer);
+
+  /// From now on, a span for which all ranks bring their `last` gradient in one round goes to
+  /// `applier`, and is not stored.
+  void apply_early(Applier applier);
 
   /// For a group of one that has no round to come; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder);
@@ -73,6 +86,9 @@ class Reducer {
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
   const Sum& sum_of(int span) const { return sums_[span]; }
   void scale(double factor);
+  /// For a factor that the device has yet to work out. It is asked for, on either thread, only if a
+  /// gradient is still there to be added to or settled.
+  void scale_later(std::function<double()> factor);
   /// For all ranks to call together.
   void drop(int parameter);
 
@@ -84,6 +100,8 @@ class Reducer {
 
   /// By parameter: the sum of the gradient's squares over this rank's shard.
   std::vector<double> squares();
+  /// The same without a wait, for each of `spans`. They have a sum, which is on the device.
+  at::Tensor squares_on_device(const std::vector<int>& spans) const;
 
  private:
   /// One rank's part cannot be taken back out of a sum. So the first rank to drop a gradient drops
@@ -96,7 +114,11 @@ class Reducer {
   };
 
   void clear(int rank, int parameter);
-  void reduce_bucket(Scatterer::Round round, Scatterer& scatterer);
+  void reduce_bucket(Scatterer::Round round, bool last, Scatterer& scatterer);
+  /// Takes the spans that it applies out of `by_span`.
+  void apply(const Scatterer::Round& round, Scatterer::Addends& by_span);
+  void catch_up(Sum& sum) const;
+  Lease lease_sum(int span) const;
   void add(Scatterer::Addends by_span);
   void add_to(int span, const Values& total, std::vector<Addend>& addends);
 
@@ -105,6 +127,9 @@ class Reducer {
   double incoming_factor_;
   std::vector<Claims> claims_;
   std::vector<Sum> sums_;
+  std::function<double()> late_factor_;
+  Applier applier_;
+  Buffer applied_;
 };
 
 }  // namespace aliquot

@@ -12,6 +12,7 @@ namespace {
 constexpr const char* kReduce = "reduce";
 constexpr const char* kRead = "read";
 constexpr const char* kBroadcast = "broadcast";
+constexpr const char* kStack = "stack";
 
 using Read = Gatherer::Read;
 
@@ -32,6 +33,17 @@ Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout
       mesh_entry_(store_.ledger()->record(Kind::kBuffers, mesh_->usage().buffer_bytes)) {
   if (!device.is_cpu()) {
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+    home_stream_ = current_stream(device);
+  }
+}
+
+// Torch hands freed memory out again on the stream that took it, and both have used all of it.
+Shards::~Shards() {
+  if (!stream_ || !home_stream_) return;
+  try {
+    StreamPoint(*stream_).order_before(*home_stream_);
+    StreamPoint(*home_stream_).order_before(*stream_);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call says it
   }
 }
 
@@ -126,7 +138,16 @@ Note Shards::note(const char* label, std::string payload) const {
 }
 
 std::any Shards::attach(std::vector<at::Tensor> tensors) const {
-  return Attachment{StreamPoint(store_.device()), std::move(tensors)};
+  return Attachment{point_past_foreign_work(store_.device()), std::move(tensors)};
+}
+
+void Shards::wait(const Sequencer::Ticket& ticket, std::string_view what) const {
+  channel_.wait(ticket, what);
+  follow(ticket);
+}
+
+void Shards::follow(const Sequencer::Ticket& ticket) {
+  std::any_cast<const Attachment&>(ticket->attachment).done->order_before_current();
 }
 
 Sequencer::Ticket Shards::contribute(const Contribution& contribution,
@@ -139,11 +160,14 @@ Sequencer::Ticket Shards::start_fetch(int unit, at::Tensor into) {
   Note asking = note(
       kRead, encode(Read{.unit = unit, .end = layout().units()[unit].size, .version = version_}));
   // Served together, a host's ranks share the bytes that cross, both ways of a link are busy, and a
-  // disk is read once.
+  // disk is read once. Accelerators have links even on one host.
   const Policy& policy = store_.policy();
-  const bool crosses = channel_.hosts().count() > 1 && !policy.host_copy;
+  const bool linked = channel_.hosts().count() > 1 || (stream_ && channel_.size() > 1);
+  const bool crosses = linked && !policy.host_copy;
   const bool from_disk = channel_.size() > 1 && policy.locations.weights == Location::kDisk;
   if ((crosses || from_disk) && !policy.served) asking.kind = NoteKind::kCommon;
+  // A unit that was fetched ahead may never be waited for.
+  if (stream_) lend_to(*stream_, into.storage());
   return channel_.sequencer().request(std::move(asking), attach({std::move(into)}));
 }
 
@@ -157,7 +181,7 @@ at::Tensor Shards::read(Plane plane, int unit, Range range) {
                               at::TensorOptions(store_.type(plane, unit)).device(store_.device()));
   const Stopwatch watch(times_.gather);
   const Note asking = note(kRead, encode(Read{plane, unit, range.begin, range.end}));
-  channel_.wait(channel_.sequencer().request(asking, attach({into})), "the other ranks' shards");
+  wait(channel_.sequencer().request(asking, attach({into})), "the other ranks' shards");
   return into;
 }
 
@@ -178,22 +202,33 @@ void Shards::all_gather(Plane from, Plane to, int unit) {
 void Shards::broadcast(const at::Tensor& tensor, int root) {
   if (channel_.size() == 1 || tensor.numel() == 0) return;
   const Stopwatch watch(times_.wait);
-  channel_.wait(channel_.sequencer().post(note(kBroadcast, encode(root)),
-                                          attach({tensor.view({-1}).view(at::kByte)})),
-                concat("tensors from rank ", channel_.job_ranks()[root]));
+  wait(channel_.sequencer().post(note(kBroadcast, encode(root)),
+                                 attach({tensor.view({-1}).view(at::kByte)})),
+       concat("tensors from rank ", channel_.job_ranks()[root]));
 }
 
-void Shards::work(const StreamPoint* ready, const std::function<void()>& body) try {
+at::Tensor Shards::stack_rows(const at::Tensor& row) {
+  if (channel_.size() == 1) return row.unsqueeze(0);
+  at::Tensor rows = row.repeat({channel_.size(), 1});
+  const Stopwatch watch(times_.wait);
+  wait(channel_.sequencer().post(note(kStack, {}), attach({rows})), "the other ranks' norms");
+  return rows;
+}
+
+void Shards::queue_work(const StreamPoint* ready, const std::function<void()>& body) try {
   keep_to_this_thread();
   const c10::OptionalStreamGuard stream(stream_);
   if (ready != nullptr) ready->order_before_current();
   body();
-  // A ticket that is done means that the device is done, too.
-  for (const StreamPoint end(store_.device()); !end.reached(); std::this_thread::yield()) {
-    channel_.sequencer().alarm().check();
-  }
 } catch (const c10::Error& error) {
   fail(error.what_without_backtrace());
+}
+
+void Shards::work(const StreamPoint* ready, const std::function<void()>& body) {
+  queue_work(ready, [&] {
+    body();
+    await(StreamPoint(store_.device()), channel_.sequencer().alarm());
+  });
 }
 
 void Shards::serve(std::span<const Note> notes, const std::any& attachment) {
@@ -203,14 +238,17 @@ void Shards::serve(std::span<const Note> notes, const std::any& attachment) {
   const std::string& label = notes.front().label;
   const Phase phase(Lane::kTransfers, Activity::kTransfer,
                     label == kReduce ? "sum" : (label == kRead ? "gather" : kBroadcast));
-  work(own != nullptr ? &own->ready : nullptr, [&] {
+  queue_work(own != nullptr ? &own->ready : nullptr, [&] {
     if (label == kReduce) {
       reducer_.reduce(notes, tensors, *scatterer_);
     } else if (label == kBroadcast) {
       gatherer_->broadcast(decode<int>(notes.front().payload), tensors.at(0));
+    } else if (label == kStack) {
+      gatherer_->fill_rows(tensors.at(0));
     } else {
       serve_reads(notes, tensors);
     }
+    if (own != nullptr) *own->done = StreamPoint(store_.device());
   });
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "comm/mesh.h"
+#include "memory/foreign_work.h"
 #include "memory/phase.h"
-#include "memory/streams.h"
 #include "plan/memory.h"
 #include "shard/gatherer.h"
 #include "shard/portion.h"
@@ -20,11 +20,17 @@ struct PhaseTimes {
 
 /// One model's state across a data group: this rank's Store, and the exchanges that reach the
 /// others'. `serve` runs on the worker; the rest is for the training thread.
+///
+/// On an accelerator the worker has a stream of its own, and a ticket is done once its work is
+/// queued there. Waits and meetings order the two streams, and no thread waits for the device.
 class Shards final : public Service {
  public:
   /// `folder` is the disk tier's.
   Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout layout, Policy policy,
          at::Device device, const std::optional<std::filesystem::path>& folder);
+  Shards(const Shards&) = delete;
+  Shards& operator=(const Shards&) = delete;
+  ~Shards() override;
 
   /// Collective; one of the two must come first. The former gives the obstacle, if there is one.
   std::optional<std::string> use_shared_memory();
@@ -47,7 +53,12 @@ class Shards final : public Service {
   RankSetting setting() const;
   PhaseTimes& times() { return times_; }
 
-  /// Hands over gradients, which must not change until the ticket is done.
+  /// For the tickets that this class gives. The current stream may then use their tensors.
+  void wait(const Sequencer::Ticket& ticket, std::string_view what) const;
+  /// The same for one that is done.
+  static void follow(const Sequencer::Ticket& ticket);
+
+  /// Hands over gradients, which must not change or be freed until the ticket has been waited for.
   Sequencer::Ticket contribute(const Contribution& contribution, std::vector<at::Tensor> gradients);
 
   /// Starts to fill `into` with a unit's weights to compute with, as the policy has those travel.
@@ -65,21 +76,24 @@ class Shards final : public Service {
   void all_gather(Plane from, Plane to, int unit);
   /// Collective, straight after a meeting. `tensor` is contiguous, on the device.
   void broadcast(const at::Tensor& tensor, int root);
+  /// The same. Gives a matrix with every rank's `row`.
+  at::Tensor stack_rows(const at::Tensor& row);
 
   /// Collective. What this rank has written is then there for the others to read, and the reverse.
   template <class T = bool>
   std::vector<T> meet(const std::string& call, const T& value = {}) {
-    const Stopwatch watch(times_.wait);
-    synchronize(store_.device());
-    return channel_.meet(call, value);
+    return between_streams([&] { return channel_.meet(call, value); });
+  }
+  /// As Channel::offer.
+  template <class T>
+  std::vector<T> offer(const std::string& call, const T& value) {
+    return between_streams([&] { return channel_.offer(call, value); });
   }
 
   /// The same among more ranks than the data group's, and among all of the job's.
   template <class T = bool>
   std::vector<T> meet(const Assembly& assembly, const std::string& call, const T& value = {}) {
-    const Stopwatch watch(times_.wait);
-    synchronize(store_.device());
-    return assembly.meet(call, value);
+    return between_streams([&] { return assembly.meet(call, value); });
   }
   template <class T = bool>
   std::vector<T> meet_all(const std::string& call, const T& value = {}) {
@@ -97,7 +111,20 @@ class Shards final : public Service {
   struct Attachment {
     StreamPoint ready;
     std::vector<at::Tensor> tensors;
+    /// The worker sets it.
+    std::shared_ptr<StreamPoint> done = std::make_shared<StreamPoint>(at::kCPU);
   };
+
+  template <class Meeting>
+  auto between_streams(const Meeting& meeting) {
+    const Stopwatch watch(times_.wait);
+    if (stream_) point_past_foreign_work(store_.device()).order_before(*stream_);
+    auto values = meeting();
+    if (stream_) StreamPoint(*stream_).order_before_current();
+    if (stream_ && std::ssize(values) == mesh_->world().size()) forget_foreign_work();
+    return values;
+  }
+  void queue_work(const StreamPoint* ready, const std::function<void()>& body);
 
   Note note(const char* label, std::string payload) const;
   std::any attach(std::vector<at::Tensor> tensors) const;
@@ -126,7 +153,9 @@ class Shards final : public Service {
   Ledger::Entry wire_entry_;
   Ledger::Entry shortcut_entry_;
   Ledger::Entry mesh_entry_;
+  /// The worker's, and the one that was current when the model was prepared.
   std::optional<c10::Stream> stream_;
+  std::optional<c10::Stream> home_stream_;
   PhaseTimes times_;
 };
 

@@ -4,6 +4,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include "plan/memory.h"
+#include "shard/byte_moments.h"
 
 namespace aliquot {
 namespace {
@@ -16,6 +17,10 @@ Kind kind_of(Plane plane) {
 
 Plane rest_of(Plane plane) {
   return static_cast<Plane>(static_cast<int>(plane) + 1);
+}
+
+int moment_of(Plane plane) {
+  return static_cast<int>(plane) - static_cast<int>(Plane::kFirstMoment);
 }
 
 Range in_bytes(Range elements, at::ScalarType type) {
@@ -80,10 +85,18 @@ bool Store::has_weights_alone() const {
 
 at::ScalarType Store::type(Plane plane, int unit) const {
   const auto own = static_cast<at::ScalarType>(layout_.units()[unit].type);
-  if (plane >= Plane::kFirstMoment) return exact_type(own);
+  if (plane >= Plane::kFirstMoment) return is_coded(plane) ? at::kByte : exact_type(own);
   const bool rest =
       plane == Plane::kWeightsRest || plane == Plane::kGradientsRest || plane == Plane::kLocalRest;
   return rest ? rest_type(format_of(own)) : own;
+}
+
+at::Tensor Store::decoded(Plane plane, const at::Tensor& stored) const {
+  return is_coded(plane) ? moment_from_bytes(moment_of(plane), stored).to(stored.device()) : stored;
+}
+
+at::Tensor Store::coded(Plane plane, const at::Tensor& values) const {
+  return is_coded(plane) ? moment_to_bytes(moment_of(plane), values) : values;
 }
 
 Placement Store::placement(Plane plane) const {
@@ -248,7 +261,7 @@ void Store::write_moment(int parameter, int moment, const at::Tensor& value) {
     const Range own = held(policy_.optimizer, span);
     lease(moment_plane(moment), false, layout_.spans()[span].bucket, own, Access::kWrite)
         .tensor()
-        .copy_(part(value, own.shifted(-entry.range.begin)));
+        .copy_(coded(moment_plane(moment), part(value, own.shifted(-entry.range.begin))));
   }
 }
 

@@ -61,6 +61,10 @@ class Store {
   bool has_weights_alone() const;
 
   at::ScalarType type(Plane plane, int unit) const;
+  /// Whether the plane holds moments in bytes. The next two give any other's numbers as they are.
+  bool is_coded(Plane plane) const { return plane >= Plane::kFirstMoment && policy_.byte_moments; }
+  at::Tensor decoded(Plane plane, const at::Tensor& stored) const;
+  at::Tensor coded(Plane plane, const at::Tensor& values) const;
   bool has(Plane plane, int unit) const { return slot(plane, unit).exists(); }
   /// Makes the plane, zeroed, if it is not there. A new kWeightsRest leaves the weights' values be.
   void ensure(Plane plane, int unit);

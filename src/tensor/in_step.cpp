@@ -6,6 +6,7 @@
 #include "graph/generators.h"
 #include "graph/intercept.h"
 #include "io/checksum.h"
+#include "memory/buffer.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -19,8 +20,7 @@ std::string digest_of(const std::vector<at::Tensor>& tensors) {
   std::string text;
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor data = tensor.detach().cpu().contiguous();
-    text +=
-        concat(data.sizes(), checksum(data.const_data_ptr(), static_cast<int64_t>(data.nbytes())));
+    text += concat(data.sizes(), checksum_of(data));
   }
   return to_hex(checksum(text));
 }

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "graph/diversion.h"
+#include "graph/effects.h"
 #include "tensor/rules.h"
 #include "tensor/split_weights.h"
 
@@ -63,9 +64,7 @@ SplitTreatment treatment_of(const c10::OperatorHandle& op) {
 }
 
 bool only_makes_views(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias =
-      schema.returns().empty() ? nullptr : schema.returns().front().alias_info();
-  return alias != nullptr && !alias->isWrite() && schema.name().starts_with("aten::");
+  return gives_view(schema) && schema.name().starts_with("aten::");
 }
 
 /// Rules write to the first argument, or to none.

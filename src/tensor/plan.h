@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/holding.h"
-#include "checkpoint/tensors.h"
+#include "memory/named_tensors.h"
 
 namespace aliquot {
 

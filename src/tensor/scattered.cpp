@@ -40,14 +40,6 @@ bool in_custom_function() {
   return !c10::AutogradState::get_tls_state().get_fw_grad_mode() || in_backward();
 }
 
-bool has_tensor_hooks(Node& node) {
-  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
-}
-
-bool has_any_hooks(Node& node) {
-  return has_tensor_hooks(node) || !node.pre_hooks().empty() || !node.post_hooks().empty();
-}
-
 NodePtr behind_views(const at::Tensor& tensor, std::vector<NodePtr>* passed) {
   // Any other of torch's own operators would have made a new storage.
   const auto is_view = [](Node& node) {

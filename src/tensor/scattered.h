@@ -28,7 +28,5 @@ bool in_custom_function();
 /// Follows `tensor`'s history back through views that nothing has hooked, which a part can do
 /// without. Gives the first other node, and adds those on the way to `passed`.
 NodePtr behind_views(const at::Tensor& tensor, std::vector<NodePtr>* passed = nullptr);
-bool has_tensor_hooks(Node& node);
-bool has_any_hooks(Node& node);
 
 }  // namespace aliquot

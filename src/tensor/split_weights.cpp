@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "graph/effects.h"
 #include "graph/intercept.h"
 
 namespace aliquot {
@@ -133,10 +134,6 @@ void run_with_whole_weights(const OperatorCall& call) {
   std::map<std::pair<const Binding*, int>, WholeDraft> drafts;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   bool widened = false;
-  const auto is_written = [&](size_t position) {
-    const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
-    return alias != nullptr && alias->isWrite();
-  };
   replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
     const std::optional<SplitWeight> weight = SplitWeight::find(tensor);
     if (!weight) return tensor;
@@ -145,7 +142,7 @@ void run_with_whole_weights(const OperatorCall& call) {
            "' is split among the tensor-parallel ranks, so torch.distributed cannot send or fill "
            "it; give it a clone, or do this inside `with aliquot.gathered(model):`");
     }
-    if (!is_written(position)) return weight->gather(tensor);
+    if (!writes_argument(schema, position)) return weight->gather(tensor);
     TORCH_CHECK(!is_recorded(tensor),
                 "a leaf Variable that requires grad is being used in an in-place operation.");
     const WholeDraft& draft =
@@ -156,7 +153,8 @@ void run_with_whole_weights(const OperatorCall& call) {
   });
   if (widened) {
     replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
-      const bool narrow = !is_written(position) && at::isReducedFloatingType(tensor.scalar_type());
+      const bool narrow =
+          !writes_argument(schema, position) && at::isReducedFloatingType(tensor.scalar_type());
       return narrow ? tensor.to(at::kFloat) : tensor;
     });
   }

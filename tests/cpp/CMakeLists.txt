@@ -7,6 +7,7 @@ endif()
 
 add_executable(core_tests)
 aliquot_add_by_folder(core_tests
+  tests/cpp/arena_test.cpp
   tests/cpp/base_test.cpp
   tests/cpp/checkpoint_test.cpp
   tests/cpp/coordinator_test.cpp

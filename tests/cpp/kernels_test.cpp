@@ -5,7 +5,7 @@
 #include <bit>
 #include <random>
 
-#include "kernels/formats.h"
+#include "kernels/device.h"
 #include "optim/settings.h"
 
 namespace aliquot {
@@ -113,7 +113,7 @@ TEST_P(EachKernel, SumsInOrderInPlaceAndGivesTheSquares) {
 
 /// Three steps; gives the weights.
 std::vector<float> train(const Kernels& kernels, const ParameterGroup& group, Format format,
-                         bool wide) {
+                         bool wide, bool in_bytes = false) {
   Stored weights(kernels, format, true, normal(5));
   std::array<std::vector<float>, 3> moments;
   moments.fill(std::vector<float>(kSize));
@@ -121,6 +121,8 @@ std::vector<float> train(const Kernels& kernels, const ParameterGroup& group, Fo
     Stored gradients(kernels, format, wide, normal(10 + step));
     Update update = group.update(step);
     update.gradient_factor *= 0.5F;
+    update.seed = step;
+    if (in_bytes) update.rule = Rule::kByteAdam;
     const Moments pointers{moments[0].data(), moments[1].data(), moments[2].data()};
     const Squares squares =
         kernels.update(update, weights.numbers(), gradients.numbers(), pointers, kSize);
@@ -177,6 +179,94 @@ TEST_P(EachKernel, GivesThePortableKernelsBits) {
       }
     }
   }
+  EXPECT_EQ(train(*GetParam(), adamw(), Format::kBf16, false, true),
+            train(*supported_kernels().back(), adamw(), Format::kBf16, false, true));
+}
+
+/// What a GPU's threads do, one after another.
+constexpr int64_t kStripes = 96;
+const Kernels kAsOnADevice{
+    "device",
+    [](Numbers out, const Term* terms, int count, int64_t size) {
+      LaunchList<Term> list{count};
+      std::copy_n(terms, count, list.items.begin());
+      double squares = 0;
+      for (int64_t i = 0; i < kStripes; ++i) {
+        sum_stripe(out, list, size, {i, kStripes});
+        squares += norm_stripe({out, size}, {i, kStripes});
+      }
+      return squares;
+    },
+    [](const Update& update, Numbers weights, Numbers gradients, Moments moments, int64_t size) {
+      for (int64_t i = 0; i < kStripes; ++i) {
+        update_stripe({update, weights, gradients, moments, size}, nullptr, {i, kStripes});
+      }
+      return Squares();
+    }};
+
+TEST(DeviceKernels, GiveTheCpusBits) {
+  std::vector<ParameterGroup> groups{{.lr = 0.1}, {.lr = 0.1, .momentum = 0.9}, adamw(), adamw()};
+  groups[3].amsgrad = true;
+  const Kernels& cpu = *supported_kernels().front();
+  for (const Format format : {Format::kF32, Format::kBf16, Format::kF16}) {
+    for (const bool wide : {false, true}) {
+      for (const ParameterGroup& group : groups) {
+        EXPECT_EQ(train(kAsOnADevice, group, format, wide), train(cpu, group, format, wide));
+      }
+      EXPECT_EQ(train(kAsOnADevice, adamw(), format, wide, true),
+                train(cpu, adamw(), format, wide, true));
+      Stored numbers(cpu, format, wide, normal(1));
+      const Term term{numbers.numbers()};
+      EXPECT_NEAR(kAsOnADevice.sum(term.numbers, &term, 1, kSize),
+                  cpu.sum(term.numbers, &term, 1, kSize), 1e-9);
+    }
+  }
+}
+
+TEST(DeviceKernels, ClipByTheirFactorAndSkipAtNan) {
+  for (const auto& [factor, expected] : {std::pair(0.25, 2.5F), std::pair(std::nan(""), 3.0F)}) {
+    float weight = 3;
+    float gradient = 2;
+    update_stripe({{.rate = 1}, {Format::kF32, &weight}, {Format::kF32, &gradient}, {}, 1}, &factor,
+                  {});
+    EXPECT_EQ(weight, expected);
+  }
+}
+
+template <class Byte>
+float through(float value, uint32_t chance) {
+  uint8_t code = 0;
+  Byte{&code}.store(0, value, chance);
+  return Byte{&code}.load(0);
+}
+
+template <class Byte>
+double mean_through(float value) {
+  constexpr int kChances = 1024;
+  double total = 0;
+  for (uint32_t i = 0; i < kChances; ++i) total += through<Byte>(value, i << 11 | 1U << 10);
+  return total / kChances;
+}
+
+TEST(ByteMoments, KeepEveryCodeAndAreRightOnAverage) {
+  using formats::FirstByte;
+  using formats::SecondByte;
+  for (int each = 0; each < 256; ++each) {
+    auto code = static_cast<uint8_t>(each);
+    for (const uint32_t chance : {0U, formats::kEvenChance, 2 * formats::kEvenChance - 1}) {
+      EXPECT_EQ(through<FirstByte>(FirstByte{&code}.load(0), chance), FirstByte{&code}.load(0));
+      EXPECT_EQ(through<SecondByte>(SecondByte{&code}.load(0), chance), SecondByte{&code}.load(0));
+    }
+  }
+  for (const float value : {1e-9F, -5e-9F, 3e-6F, -0.011F, 1.3F, 11.0F}) {
+    EXPECT_NEAR(mean_through<FirstByte>(value) / value, 1, 3e-3);
+  }
+  for (const float value : {2e-17F, 1e-10F, 0.9F, 150.0F}) {
+    EXPECT_NEAR(mean_through<SecondByte>(value) / value, 1, 1e-3);
+  }
+  EXPECT_EQ(through<FirstByte>(-INFINITY, 0), -formats::kLargestByteMoment);
+  EXPECT_EQ(through<SecondByte>(1e30F, 0), 192);
+  EXPECT_EQ(through<SecondByte>(1e-30F, 0), 0x1p-56F);
 }
 
 }  // namespace

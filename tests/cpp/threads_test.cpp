@@ -3,51 +3,22 @@
 // cannot see a race between two mappings.
 #include <gtest/gtest.h>
 
-#include <barrier>
 #include <cstring>
 #include <random>
 
 #include "base/codec.h"
 #include "base/sizes.h"
-#include "comm/local_mailbox.h"
 #include "comm/outboxes.h"
 #include "comm/segment.h"
 #include "comm/sequencer.h"
 #include "errors.h"
+#include "thread_ranks.h"
 
 namespace aliquot {
 namespace {
 
 constexpr Seconds kPatience{60};
 constexpr int64_t kCapacity = 4096;
-
-struct Rank {
-  int rank;
-  int size;
-  AllGather all_gather;
-
-  std::unique_ptr<Mailbox> mailbox() const {
-    return make_local_mailbox(link_local_ranks(rank, size, all_gather).value_or(LocalLinks()));
-  }
-};
-
-void run_ranks(int size, const std::function<void(const Rank&)>& body) {
-  std::barrier barrier(size);
-  std::vector<std::string> board(size);
-  std::vector<std::jthread> threads;
-  threads.reserve(size);
-  for (int rank = 0; rank < size; ++rank) {
-    threads.emplace_back([&, rank] {
-      body({rank, size, [&](const std::string& text) {
-              board[rank] = text;
-              barrier.arrive_and_wait();
-              std::vector<std::string> all = board;
-              barrier.arrive_and_wait();
-              return all;
-            }});
-    });
-  }
-}
 
 Sequencer::Ticket call(Sequencer& sequencer, const std::string& label,
                        const std::string& payload = "", Seconds timeout = kPatience) {

@@ -10,7 +10,7 @@ import contextlib
 import inspect
 
 import pytest
-from processes import ROOT, Build, start_servers, stop_servers
+from processes import ON_GPUS, ROOT, Build, start_servers, stop_servers
 from rank_pool import RankPool, count_ranks
 
 POOLED = ("ranks", "hosts", "named_hosts")
@@ -71,6 +71,12 @@ def builds(request, tmp_path_factory):
 @pytest.fixture
 def built(request, builds):
     return builds[request.node.get_closest_marker("cmake").args[0]].finish()
+
+
+@pytest.fixture
+def simulator(request):
+    """For devices.py: the simulated accelerator's build, unless the test is to run on GPUs."""
+    return None if ON_GPUS else request.getfixturevalue("built")
 
 
 def need_hosts():

@@ -17,6 +17,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 sys.path.append(str(ROOT / "benchmarks"))  # for hosts.py
 
+ON_GPUS = os.environ.get("TEST_DEVICE") == "cuda"
+
 # One for each rank, so that a job's ranks differ in hash seed, addresses and random state.
 _servers = []
 
@@ -28,12 +30,8 @@ def free_port():
 
 
 def base_environment():
-    return os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONUNBUFFERED": "1",
-    }
+    own = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    return os.environ | own | ({} if ON_GPUS else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def torchrun_variables(rank, size):

@@ -9,6 +9,13 @@ from torch import nn
 
 import aliquot
 
+# Where scenarios put their models and data; devices.py changes it.
+DEVICE = torch.device("cpu")
+
+
+def to_device(tensor):
+    return tensor if DEVICE.type == "cpu" else tensor.pin_memory().to(DEVICE, non_blocking=True)
+
 
 def rank():
     return dist.get_rank()
@@ -30,10 +37,10 @@ class Turn:
         return torch.Generator().manual_seed(hash((self.rank, self.step, self.index, salt)) % 2**31)
 
     def numbers(self, *shape, salt=0):
-        return torch.randn(shape, generator=self.generator(salt))
+        return to_device(torch.randn(shape, generator=self.generator(salt)))
 
     def tokens(self, *shape, salt=0):
-        return torch.randint(3, 37, shape, generator=self.generator(salt))
+        return to_device(torch.randint(3, 37, shape, generator=self.generator(salt)))
 
 
 def sgd(model):
@@ -93,6 +100,8 @@ class Scenario:
     def fresh(self):
         torch.manual_seed(0)
         model = self.build()
+        if DEVICE.type != "cpu":
+            model.to(DEVICE)
         return model, self.optimizer(model)
 
     def run(self, model, optimizer, ranks, clip):
@@ -138,7 +147,11 @@ def assert_same_weights(model, expected, tolerance=5e-6):
     assert list(weights) == list(expected.state_dict())
     for name, parameter in expected.named_parameters(remove_duplicate=False):
         torch.testing.assert_close(
-            weights[name], parameter.detach(), atol=tolerance, rtol=tolerance, msg=_naming(name)
+            weights[name],
+            parameter.detach().cpu(),
+            atol=tolerance,
+            rtol=tolerance,
+            msg=_naming(name),
         )
 
 

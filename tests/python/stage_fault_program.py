@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 
 import torch
 
@@ -16,6 +17,22 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 kept = {}
 lasting = torch.zeros(9)
 generator = torch.Generator().manual_seed(0)
+
+
+class SlowToFree:
+    def __del__(self):
+        time.sleep(1)
+
+
+def fail_before_the_next_stage_reads(second):
+    """Stage 1 raises in its second pass, and is still cleaning up when stage 2 reads its first."""
+    kept["passes"] = kept.get("passes", 0) + 1
+    if os.environ["RANK"] == "2":
+        time.sleep(0.5)
+    elif kept["passes"] == 1:
+        second.untyped_storage().passenger = SlowToFree()
+    else:
+        raise KeyError("labels")
 
 
 def loss_fn(model, batch):
@@ -43,6 +60,8 @@ def loss_fn(model, batch):
         second = model[0](second)  # at fault
     if wrong and fault == "remembers":
         second = second + kept["unread"]  # at fault
+    if wrong and fault == "raises_midway":
+        fail_before_the_next_stage_reads(second)
     kept["unread"] = unread
     out = model[2](second)
     if wrong and fault == "shares_a_buffer":

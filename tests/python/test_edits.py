@@ -1,7 +1,6 @@
 """Weights that are read or changed outside the optimizer."""
 
 import copy
-import gc
 import io
 
 import pytest
@@ -186,18 +185,25 @@ def test_gathered_keeps_the_master_bits_of_what_it_does_not_change(precision, st
 
 
 @pytest.mark.ranks(2)
-def test_one_rank_may_enter_gathered_and_keep_what_it_read(stage, transport):
+def test_one_rank_may_enter_gathered(stage, transport):
     def look(model, optimizer, step):
         if rank() == 1 and type(optimizer) is not torch.optim.SGD:
             with aliquot.gathered(model):
-                arrays.append((model[0].weight.detach().numpy(), model[0].weight.tolist()))
+                arrays.append(model[0].weight.detach().numpy().copy())
+                assert arrays[-1].tolist() == model[0].weight.tolist()
 
     arrays = []
     Scenario(after_step=look).check(stage=stage, transport=transport)
-    gc.collect()
     assert len(arrays) == 5 * rank()
-    for array, values in arrays:
-        assert array.tolist() == values
+
+
+@pytest.mark.ranks(2)
+def test_a_weight_may_be_replaced_after_share_memory():
+    def replace(model, *_):
+        model.share_memory()
+        model[0].weight.data = model[0].weight.data * 0.5
+
+    Scenario(after_step=replace).check(stage=2)
 
 
 @pytest.mark.ranks(2)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import resource
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,25 @@ def test_model_state_follows_each_stages_formula(precision, stage, transport):
     assert [held(model)[kind] for kind in STATE] == [stats.predicted[kind] for kind in STATE]
     assert 0.85 * stats.predicted_peak_bytes < stats.peak_bytes <= stats.predicted_peak_bytes, stats
     assert sum(stats.data_parallel.values()) == 16 * count(model)
+
+
+def page_faults():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def anonymous_bytes():
+    return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+
+
+@pytest.mark.ranks(1, ALIQUOT_KERNELS="portable")
+def test_a_steady_step_reuses_its_pages_and_idle_ones_go_back():
+    scenario = Scenario(loss=lambda model, _: model(torch.ones(300_000, 9)).mean(), steps=2)
+    model, optimizer = scenario.sharded()
+    faults, busy = page_faults(), anonymous_bytes()
+    scenario.run(model, optimizer, [0], None)
+    assert page_faults() - faults < 500  # One of its tensors has 9,000 pages.
+    Scenario(steps=10).run(model, optimizer, [0], None)
+    assert anonymous_bytes() < busy - 100 * 2**20
 
 
 def resident_bytes():

@@ -71,6 +71,7 @@ def test_the_command_gives_data_and_counts_14_bytes_unless_classic():
     for flags, each in [
         (["--classic"], [16, 4 + 12 / 64, 2 + 14 / 64, 16 / 64]),
         ([], [14, 4 + 10 / 64, 2 + 12 / 64, 14 / 64]),
+        (["--optimizer-floats", 1], [10, 4 + 6 / 64, 2 + 8 / 64, 10 / 64]),
     ]:
         code, out, err = command(*arguments, *flags)
         assert code == 0, err
@@ -203,6 +204,7 @@ def test_counts_as_people_write_them(text):
         ("1B", {"offload": "host", "device": "cpu"}, "on a CPU"),
         ("1B", {"schedule": "pipedream"}, "changes the result"),
         ("1B", {"classic": True, "precision": "fp32"}, "mixed precision"),
+        ("1B", {"optimizer_floats": 4}, "optimizer_floats=4 is not from 0 to 3"),
         ("1B", {"ranks": 6, "batch": 4, "pipeline": 1, "tensor": 1}, "use a multiple of 6"),
         ("1B", {"fewest": True, "device": "cpu"}, "needs ranks_per_host"),
         ("1B", {"fewest": True, "ranks": 2}, "leave ranks=2 out"),

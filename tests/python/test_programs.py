@@ -5,9 +5,13 @@ import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from processes import ROOT, Job, base_environment
+
+import aliquot
 
 FINETUNE = ROOT / "examples" / "finetune.py"
 
@@ -30,6 +34,13 @@ def forked(ranks, *arguments):
     with Job(ranks, arguments) as job:
         job.succeed()
         return job.output(0)
+
+
+def test_the_version_says_what_was_built():
+    output = run(sys.executable, "-m", aliquot.__name__, "--version")
+    assert f"built against: torch {torch.__version__.partition('+')[0]}" in output
+    library = re.search(r"/\S*/libaliquot\.so", Path("/proc/self/maps").read_text())[0]
+    assert ("CUDA kernels: built" in output) == (b".nv_fatbin" in Path(library).read_bytes())
 
 
 @pytest.mark.cmake("examples/cpp")

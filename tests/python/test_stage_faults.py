@@ -17,6 +17,7 @@ from processes import HERE, Job
         ("hooks_late", "would see only one stage's share", False),
         ("hooks_a_module", "ends in a Linear that has a backward hook", False),
         ("raises", "KeyError", False),
+        ("raises_midway", "KeyError", False),
         ("clears", "leave zero_grad() and step() to train_step", False),
     ],
 )

@@ -26,6 +26,13 @@ def communicates(m, x):
     return m["b"](h)
 
 
+def gathers(m, x):
+    h = m["a"](x)
+    whole = h.new_empty(2 * len(h), *h.shape[1:]) if rank() == 0 else None
+    torch.distributed.gather_single(h.detach(), whole, dst=0)  # at fault
+    return m["b"](h)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("name", "cause"),
@@ -33,6 +40,13 @@ def communicates(m, x):
         ("reads_memory", "NumPy"),
         ("differentiates", "backward pass inside"),
         ("communicates", "allreduce"),
+        pytest.param(
+            "gathers",
+            "gather_into_tensor",
+            marks=pytest.mark.skipif(
+                not hasattr(torch.distributed, "gather_single"), reason="this torch lacks it"
+            ),
+        ),
     ],
 )
 def test_a_model_that_cannot_be_split_is_refused_by_its_line(name, cause):

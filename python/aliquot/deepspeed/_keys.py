@@ -193,7 +193,7 @@ _note(
 _note("DeepSpeed does not read them either", "", {anything: "gradient_checkpointing"})
 
 _refuse(
-    "master weights and optimizer state are always fp32",
+    "Aliquot keeps neither master weights nor optimizer state in half precision",
     "",
     {
         flag: "fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads "

@@ -1,0 +1,15 @@
+// The program's own calls of torch.distributed, in which a rank may wait for the others.
+#pragma once
+
+#include "graph/watcher.h"
+
+namespace aliquot {
+
+/// A rank that blocks in one has no more gradients until its partners join it, and they must not
+/// wait for any.
+void announce_collective(const OperatorCall& call);
+
+/// Runs it, and keeps the engine's streams from queueing behind it.
+void run_collective(const OperatorCall& call);
+
+}  // namespace aliquot

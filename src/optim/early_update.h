@@ -1,0 +1,25 @@
+#pragma once
+
+#include "optim/native.h"
+
+namespace aliquot {
+
+/// Updates a rank's piece of a parameter on the worker, as soon as its gradient is summed, so that
+/// the sum is never stored. The step then does only what is left.
+class EarlyUpdate {
+ public:
+  /// The shards keep it alive, as another rank may still send gradients when this one has let go.
+  static std::shared_ptr<EarlyUpdate> create(Shards& shards,
+                                             std::shared_ptr<NativeOptimizer> optimizer);
+
+  /// For the training thread, between a step and its next contribution.
+  void set_groups(std::vector<ParameterGroup> groups);
+  const std::vector<ParameterGroup>& groups() const { return groups_; }
+  bool trains(int parameter) const { return group_of_[parameter] >= 0; }
+
+ private:
+  std::vector<ParameterGroup> groups_;
+  std::vector<int> group_of_;
+};
+
+}  // namespace aliquot

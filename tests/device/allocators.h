@@ -1,0 +1,22 @@
+// Device and pinned memory, reused as early as CUDA's caching allocators may.
+#pragma once
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Storage.h>
+
+#include "late.h"
+
+namespace late {
+
+c10::DeviceAllocator& device_allocator();
+at::HostAllocator& pinned_allocator();
+
+/// Whether they lie in one live block.
+bool is_on_device(Bytes bytes);
+bool is_pinned(const void* data);
+
+/// Keeps what fits of the contents.
+void resize_storage(const c10::Storage& storage, size_t bytes);
+
+}  // namespace late
