@@ -132,8 +132,7 @@ Path newest_checkpoint(const Path& folder) {
 
 std::vector<Path> older_checkpoints(const Path& checkpoint) {
   if (number_of(checkpoint) == 0) return {};
-  std::vector<Path> found =
-      numbered_folders(checkpoint.has_parent_path() ? checkpoint.parent_path() : ".");
+  std::vector<Path> found = numbered_folders(folder_of(checkpoint));
   std::erase_if(found, [&](const Path& path) {
     return number_of(path) >= number_of(checkpoint) || !is_finished(path);
   });

@@ -17,6 +17,7 @@
 namespace aliquot {
 
 inline constexpr const char* kLoad = "aliquot.load()";
+inline constexpr const char* kStep = "optimizer.step()";
 
 /// One prepared model: what the Python package and the C++ interface both drive.
 ///

@@ -13,8 +13,6 @@
 namespace aliquot {
 namespace {
 
-constexpr const char* kStep = "optimizer.step()";
-
 struct Greeting {
   uint64_t facts = 0;
   RankEdits edits;

@@ -27,7 +27,6 @@ bool Runtime::may_judge_late(const OptimizerSpec& optimizer) const {
 }
 
 bool Runtime::admit_gradients(const Assembly& assembly, const OptimizerSpec& optimizer) {
-  const std::string call = "optimizer.step()";
   Reducer& reducer = shards().reducer();
   const std::optional<double> max_norm = options_.max_grad_norm;
   if (may_judge_late(optimizer)) {
@@ -36,7 +35,7 @@ bool Runtime::admit_gradients(const Assembly& assembly, const OptimizerSpec& opt
     verdict_ = {late, stepped_};
     return true;
   }
-  const GradientNorm norm = gradient_norm(shards(), assembly, call);
+  const GradientNorm norm = gradient_norm(shards(), assembly, kStep);
   const bool finite = norm.first_not_finite < 0;
   const double factor = clip_factor(norm, max_norm);
   reducer.scale(factor);

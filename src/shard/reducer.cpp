@@ -259,7 +259,7 @@ std::vector<double> Reducer::squares() {
       there = sums_of_squares({{values}});
     }
     unknown.push_back(&state);
-    results.push_back(there.view({1}));
+    results.push_back(std::move(there));
   }
   unknown.insert(unknown.end(), untaken.begin(), untaken.end());
   if (!numbers.empty()) results.push_back(sums_of_squares(numbers));
