@@ -23,15 +23,15 @@ add_library(aliquot_core STATIC
   src/schedule/stream.cpp
   src/schedule/verify.cpp
   src/schedule/warm_up.cpp
-  src/plan/budget.cpp
-  src/plan/chain.cpp
-  src/plan/fetch_order.cpp
-  src/plan/follower.cpp
-  src/plan/memory.cpp
-  src/plan/partition.cpp
-  src/plan/planner.cpp
-  src/plan/simulator.cpp
-  src/plan/spans.cpp
+  src/solver/budget.cpp
+  src/solver/chain.cpp
+  src/solver/fetch_order.cpp
+  src/solver/follower.cpp
+  src/solver/memory.cpp
+  src/solver/partition.cpp
+  src/solver/planner.cpp
+  src/solver/simulator.cpp
+  src/solver/spans.cpp
   src/report/drawing.cpp
   src/report/files.cpp
   src/report/markup.cpp

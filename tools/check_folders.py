@@ -6,9 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-TORCH_FREE = ["base", "io", "schedule", "plan", "report", "kernels"]
-STATE = ["memory", "comm", "shard", "optim", "checkpoint"]
-WITH_TORCH = [*STATE, "graph", "activations", "tensor", "pipeline", "engine", "forecast"]
+TORCH_FREE = ["base", "io", "schedule", "solver", "report", "kernels"]
+STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
+LAYERS = ["dispatch", "init", "params", "precision", "activations", "tensor", "pipeline"]
+WITH_TORCH = [*STATE, *LAYERS, "engine", "plan"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
@@ -25,7 +26,7 @@ def objection(folder: str, header: str, ours: bool) -> str | None:
         return None
     if first == "aliquot":
         public = header not in SHARED_HEADERS and folder not in ORDER[-2:]
-        return "only src/engine and src/forecast may use the public interface" if public else None
+        return "only src/engine and src/plan may use the public interface" if public else None
     if first not in ORDER or ORDER.index(first) > ORDER.index(folder):
         return f"src/{folder} may include only {', '.join(ORDER[: ORDER.index(folder) + 1])}"
     return None

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "binding.h"
-#include "graph/scaled_backward.h"
+#include "precision/scaled_backward.h"
 
 namespace aliquot {
 namespace {

@@ -7,7 +7,7 @@
 #include "checkpoint/verify.h"
 #include "engine/initial_weights.h"
 #include "engine/save.h"
-#include "graph/deferred.h"
+#include "init/deferred.h"
 
 namespace aliquot {
 namespace {

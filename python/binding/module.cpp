@@ -3,8 +3,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "binding.h"
+#include "dispatch/intercept.h"
 #include "engine/device.h"
-#include "graph/intercept.h"
 #include "kernels/device.h"
 #include "kernels/kernels.h"
 #include "memory/resident.h"

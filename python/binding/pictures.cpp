@@ -1,7 +1,7 @@
 // The part of aliquot._engine that plans runs and records them.
 #include "binding.h"
 #include "engine/recording.h"
-#include "forecast/questions.h"
+#include "plan/questions.h"
 
 namespace aliquot {
 namespace {

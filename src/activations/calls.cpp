@@ -3,8 +3,10 @@
 #include <c10/core/GradMode.h>
 
 #include "activations/raw_access.h"
-#include "graph/effects.h"
-#include "graph/storage.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -28,8 +30,7 @@ bool is_one_of(const std::string& name, std::initializer_list<std::string_view> 
 bool may_be_repeated(const OperatorCall& call) {
   const std::string& name = call.op.operator_name().name;
   // Below autograd, or with it off, the caller is often a kernel that goes on to write by itself.
-  return c10::GradMode::is_enabled() &&
-         !c10::impl::tls_is_dispatch_key_excluded(Key::AutogradFunctionality) &&
+  return c10::GradMode::is_enabled() && !local_keys().excluded_.has(Key::AutogradFunctionality) &&
          !call.keys.has_any(kWrapperKeys) && call.role == Role::kOrdinary &&
          name.starts_with("aten::") && !call.op.hasTag(at::Tag::inplace_view) &&
          !call.op.hasTag(at::Tag::nondeterministic_bitwise) &&
@@ -97,7 +98,7 @@ Operands::Operands(const OperatorCall& call) : repeatable(may_be_repeated(call))
 
 bool Operands::is_new(const at::Tensor& result) const {
   return is_plain(result) && std::none_of(tensors.begin(), tensors.end(), [&](const Operand& each) {
-           return address_of(each.tensor) == address_of(result);
+           return storage_id(each.tensor) == storage_id(result);
          });
 }
 

@@ -1,7 +1,8 @@
 // What can be told of one call of an operator from its schema and its arguments.
 #pragma once
 
-#include "graph/watcher.h"
+#include "dispatch/watcher.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -26,16 +27,6 @@ class InsideOperator {
 
 /// Whether its storage is all there is to it.
 bool is_plain(const at::Tensor& tensor);
-
-using StorageAddress = const c10::StorageImpl*;
-inline StorageAddress address_of(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-}
-
-/// A split activation of a tensor-parallel model has none, nor has another stage's.
-inline bool has_data(const c10::Storage& storage) {
-  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != nullptr;
-}
 
 /// The plain tensors among a primitive's arguments, in order.
 struct Operands {

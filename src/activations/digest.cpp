@@ -9,10 +9,10 @@
 #include "activations/raw_access.h"
 #include "base/error.h"
 #include "base/sizes.h"
-#include "graph/intercept.h"
+#include "internals/keys.h"
+#include "internals/streams.h"
 #include "io/checksum.h"
 #include "memory/buffer.h"
-#include "memory/streams.h"
 
 namespace aliquot {
 namespace {

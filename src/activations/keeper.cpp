@@ -1,7 +1,7 @@
 // Hands each operator and saved tensor to the pass or the probe that it belongs to.
 #include "activations/keeper.h"
 
-#include "graph/out_of_memory.h"
+#include "dispatch/out_of_memory.h"
 
 #include <c10/core/GradMode.h>
 #include <pthread.h>
@@ -10,7 +10,7 @@
 #include "activations/probe.h"
 #include "activations/raw_access.h"
 #include "base/error.h"
-#include "graph/backward.h"
+#include "internals/backward.h"
 
 namespace aliquot {
 namespace {

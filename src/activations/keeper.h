@@ -3,7 +3,7 @@
 #include "activations/swapper.h"
 #include "memory/meter.h"
 #include "memory/phase.h"
-#include "plan/follower.h"
+#include "solver/follower.h"
 
 namespace aliquot {
 

@@ -5,8 +5,9 @@
 #include "activations/raw_access.h"
 #include "activations/replay.h"
 #include "activations/saved.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "memory/buffer.h"
 #include "memory/resident.h"
 
@@ -209,8 +210,8 @@ void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
   saved->tensor = as_autograd_keeps(tensor);
   if (!is_activation(tensor)) return;
   if (!is_own_result(tensor)) {
-    saved->object = c10::weak_intrusive_ptr<c10::TensorImpl>(
-        c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(tensor.unsafeGetTensorImpl()));
+    saved->object =
+        WeakTensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(tensor_id(tensor)));
   }
   if (waiting_) return waiting_->push_back(saved);
   const InsideOperator inside;
@@ -283,7 +284,7 @@ at::Tensor Pass::unpack(const Saved& saved) {
   watch.reset();
   // Kernels put gradients in place of what they saved.
   watch_storage(tensor, value->must_outlast_writes());
-  tensor.unsafeGetTensorImpl()->set_version_counter(saved.stamp.counter());
+  set_version_counter(tensor, saved.stamp.counter());
   swapper.drop_far(saved.position);
   if (swapper.tier() != nullptr) prefetch(saved);
   return tensor;

@@ -2,25 +2,25 @@
 
 #include <ATen/ops/ones_like.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "activations/keeper.h"
 #include "activations/raw_access.h"
 #include "base/error.h"
-#include "graph/binding.h"
-#include "graph/intercept.h"
-#include "graph/nodes.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/streams.h"
+#include "internals/tensors.h"
 #include "memory/buffer.h"
 #include "memory/resident.h"
-#include "memory/streams.h"
+#include "params/binding.h"
 
 namespace aliquot {
 
 /// What the probe keeps of a saved tensor: the tensor, or else an outline and where it was.
 struct Probe::Kept {
   at::Tensor tensor;
-  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage = std::nullopt;
+  std::optional<WeakStorage> storage = std::nullopt;
   int64_t bytes = 0;
   int saver = 0;
   /// The real numbers, if backward is to get them: in one of these.
@@ -50,7 +50,7 @@ class ProbeHooks final : public torch::autograd::SavedVariableHooks {
 
 /// For as long as the result lasts.
 std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
-  auto& hooks = torch::autograd::impl::post_acc_grad_hooks(leaf);
+  auto& hooks = post_acc_grad_hooks(leaf);
   if (!hooks) return nullptr;
   return {nullptr, [leaf, &hooks, users = hooks.release()](void*) { hooks.reset(users); }};
 }
@@ -61,7 +61,7 @@ void rehearse_backward(const at::Tensor& loss, const Weights& weights) {
   hooks.reserve(weights.count());
   for (int i = 0; i < weights.count(); ++i)
     hooks.push_back(without_post_accumulate_hooks(weights.tensor(i)));
-  for (Node* node : reachable_from(torch::autograd::impl::gradient_edge(loss).function.get())) {
+  for (Node* node : reachable_from(gradient_edge(loss).function.get())) {
     if (!is_accumulator(node)) continue;
     hooks.push_back(without_post_accumulate_hooks(
         static_cast<torch::autograd::AccumulateGrad*>(node)->variable));
@@ -293,7 +293,7 @@ c10::Storage Probe::stand_in(const Kept& kept) {
   // A Function of the user's makes its node before its operators, and saves after them.
   move_backward(kept.saver);
   if (auto real = kept.storage->lock()) return {std::move(real)};
-  const StorageAddress address = kept.storage->_unsafe_get_target();
+  const StorageId address = storage_id(*kept.storage);
   for (const StandIn& each : stand_ins_) {
     if (each.of == address) return {each.storage.lock()};
   }

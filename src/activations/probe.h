@@ -6,6 +6,7 @@
 #include "activations/tracer.h"
 #include "activations/undo.h"
 #include "base/clock.h"
+#include "internals/tensors.h"
 #include "memory/meter.h"
 
 namespace aliquot {
@@ -50,8 +51,8 @@ class Probe : public std::enable_shared_from_this<Probe> {
 
  private:
   struct StandIn {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    StorageAddress of = nullptr;
+    WeakStorage storage;
+    StorageId of = nullptr;
     int64_t bytes = 0;
   };
 

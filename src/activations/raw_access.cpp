@@ -7,15 +7,16 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
 
 struct WatchedStorage {
   /// Keeps the address from being used again.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  WeakStorage storage;
   bool armed = false;
   bool exposed = false;
   bool keep_contents = false;
@@ -25,7 +26,7 @@ struct WatchedStorage {
 /// Nothing that could need Python's lock is done under `mutex`.
 struct StorageWatch {
   std::mutex mutex;
-  std::unordered_map<StorageAddress, WatchedStorage> storages;
+  std::unordered_map<StorageId, WatchedStorage> storages;
   size_t next_sweep = 0;
   std::vector<RawAccess> accesses;
   std::atomic<bool> any_storage = false;
@@ -42,7 +43,7 @@ StorageWatch& storage_watch() {
 }
 
 /// Null if it was never watched. The caller locks.
-WatchedStorage* find_watched(StorageAddress address) {
+WatchedStorage* find_watched(StorageId address) {
   const auto found = storage_watch().storages.find(address);
   return found == storage_watch().storages.end() ? nullptr : &found->second;
 }
@@ -51,7 +52,7 @@ WatchedStorage* find_watched(StorageAddress address) {
 void queue_access(c10::Storage storage, c10::Storage before) {
   StorageWatch& watch = storage_watch();
   std::unique_lock lock(watch.mutex);
-  WatchedStorage& watched = watch.storages.at(storage.unsafeGetStorageImpl());
+  WatchedStorage& watched = watch.storages.at(storage_id(storage));
   watched.armed = false;
   watched.exposed = true;
   if (watched.keep_contents && !before) {
@@ -92,7 +93,7 @@ void free_dead_traps() {}
 constexpr bool kTrapsHoldMemory = true;
 
 struct CloneTrap {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  WeakStorage storage;
   c10::Storage clone;
 };
 
@@ -149,7 +150,7 @@ void free_dead_traps() {
 #endif
 
 void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const c10::Storage& storage = storage_of(tensor);
   if (!has_data(storage) || find_tag(tensor)) return;
   StorageWatch& watch = storage_watch();
   const std::lock_guard lock(watch.mutex);
@@ -157,11 +158,11 @@ void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
     std::erase_if(watch.storages, [](const auto& entry) { return entry.second.storage.expired(); });
     watch.next_sweep = 2 * watch.storages.size() + 1024;
   }
-  WatchedStorage& watched = watch.storages
-                                .try_emplace(storage.unsafeGetStorageImpl(),
-                                             WatchedStorage{.storage = storage.getWeakStorageImpl(),
-                                                            .since_birth = is_new})
-                                .first->second;
+  WatchedStorage& watched =
+      watch.storages
+          .try_emplace(storage_id(storage), WatchedStorage{.storage = storage.getWeakStorageImpl(),
+                                                           .since_birth = is_new})
+          .first->second;
   watch.any_storage = true;
   watched.keep_contents = keep_contents;
   if (watched.armed || watched.exposed) return;
@@ -172,7 +173,7 @@ void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
 /// Whether it was armed.
 bool disarm_storage(const c10::Storage& storage) {
   const std::lock_guard lock(storage_watch().mutex);
-  WatchedStorage* watched = find_watched(storage.unsafeGetStorageImpl());
+  WatchedStorage* watched = find_watched(storage_id(storage));
   if (watched == nullptr || !std::exchange(watched->armed, false)) return false;
   clear_trap(storage);
   return true;
@@ -194,13 +195,13 @@ void stop_watching(const c10::Storage& storage) {
 
 bool is_exposed(const c10::Storage& storage) {
   const std::lock_guard lock(storage_watch().mutex);
-  const WatchedStorage* watched = find_watched(storage.unsafeGetStorageImpl());
+  const WatchedStorage* watched = find_watched(storage_id(storage));
   return watched != nullptr && watched->exposed;
 }
 
 bool is_written_only_by_operators(const c10::Storage& storage) {
   const std::lock_guard lock(storage_watch().mutex);
-  const WatchedStorage* watched = find_watched(storage.unsafeGetStorageImpl());
+  const WatchedStorage* watched = find_watched(storage_id(storage));
   return watched != nullptr && watched->since_birth && !watched->exposed;
 }
 
@@ -224,7 +225,7 @@ bool declares_its_writes(const OperatorCall& call) {
 TrustedAccess::TrustedAccess(Arguments arguments) {
   if (!storage_watch().any_storage) return;
   for_each_tensor(arguments, [&](size_t, const at::Tensor& tensor) {
-    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+    const c10::Storage& storage = storage_of(tensor);
     if (storage && disarm_storage(storage)) paused_.push_back(storage.getWeakStorageImpl());
   });
 }
@@ -234,7 +235,7 @@ TrustedAccess::~TrustedAccess() {
     const c10::Storage storage(weak.lock());
     if (!storage) continue;
     std::unique_lock lock(storage_watch().mutex);
-    WatchedStorage* watched = find_watched(storage.unsafeGetStorageImpl());
+    WatchedStorage* watched = find_watched(storage_id(storage));
     if (watched->armed || watched->exposed) continue;
     if ((watched->armed = set_trap(storage))) continue;
     // The operator has made it copy-on-write, so that a later access would go unseen.

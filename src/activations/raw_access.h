@@ -7,6 +7,7 @@
 #pragma once
 
 #include "activations/calls.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -45,7 +46,7 @@ class TrustedAccess {
   ~TrustedAccess();
 
  private:
-  c10::SmallVector<c10::weak_intrusive_ptr<c10::StorageImpl>, 4> paused_;
+  c10::SmallVector<WeakStorage, 4> paused_;
 };
 
 }  // namespace aliquot

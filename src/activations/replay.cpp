@@ -9,9 +9,10 @@
 #include "activations/digest.h"
 #include "activations/raw_access.h"
 #include "base/error.h"
-#include "graph/effects.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -19,7 +20,7 @@ namespace {
 using Steps = std::map<int64_t, std::shared_ptr<Step>>;
 
 bool is_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  return is_wrapped_number(tensor);
 }
 
 /// Those that must run to make `value`. `visit` sees each of their inputs, and says if it is there.
@@ -59,7 +60,7 @@ at::Generator copy_of(at::Generator generator) {
 void call_again(const Step& step, torch::jit::Stack& stack) {
   const c10::AutoGradMode as_in_forward(true);
   const at::AutoDispatchBelowADInplaceOrView no_graph;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   std::optional<at::Generator> shared;
   if (c10::IValue* argument = generator_argument(step, stack)) {
     *argument = step.start->clone();

@@ -1,9 +1,9 @@
 #include "activations/saved.h"
 
 #include <ATen/SequenceNumber.h>
-#include <torch/csrc/autograd/function.h>
 
-#include "graph/storage.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
 
 namespace aliquot {
 
@@ -12,7 +12,7 @@ bool is_activation(const at::Tensor& tensor) {
 }
 
 bool is_own_result(const at::Tensor& tensor) {
-  const torch::autograd::Node* node = torch::autograd::impl::grad_fn_unsafe(tensor);
+  const torch::autograd::Node* node = grad_fn_unsafe(tensor);
   return node != nullptr && node->sequence_nr() + 1 == at::sequence_number::peek();
 }
 

@@ -1,8 +1,8 @@
 #include "activations/swapper.h"
 
 #include "activations/raw_access.h"
-#include "graph/intercept.h"
-#include "plan/trace.h"
+#include "internals/keys.h"
+#include "solver/trace.h"
 
 namespace aliquot {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <ATen/SequenceNumber.h>
 
-#include "graph/storage.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -10,22 +11,21 @@ int Tracer::new_value(const at::Tensor& tensor) {
   const int value = static_cast<int>(trace_.values.size());
   trace_.values.push_back({size_of_(tensor)});
   successors_.push_back(-1);
-  live_.insert_or_assign(address_of(tensor), Known{tensor.storage().getWeakStorageImpl(), value});
+  live_.insert_or_assign(storage_id(tensor), Known{tensor.storage().getWeakStorageImpl(), value});
   return value;
 }
 
 int Tracer::number_of(const at::Tensor& tensor) {
-  const auto found = live_.find(address_of(tensor));
+  const auto found = live_.find(storage_id(tensor));
   return found == live_.end() ? new_value(tensor) : found->second.value;
 }
 
 void Tracer::stand_in(const c10::Storage& storage, int value) {
-  live_.insert_or_assign(storage.unsafeGetStorageImpl(),
-                         Known{storage.getWeakStorageImpl(), value, true});
+  live_.insert_or_assign(storage_id(storage), Known{storage.getWeakStorageImpl(), value, true});
 }
 
 void Tracer::expose(const c10::Storage& storage) {
-  const auto found = live_.find(storage.unsafeGetStorageImpl());
+  const auto found = live_.find(storage_id(storage));
   if (found == live_.end()) return;
   const int old = found->second.value;
   const int value = new_value(whole_storage(storage));

@@ -3,7 +3,8 @@
 #include <unordered_map>
 
 #include "activations/calls.h"
-#include "plan/trace.h"
+#include "internals/tensors.h"
+#include "solver/trace.h"
 
 namespace aliquot {
 
@@ -29,7 +30,7 @@ class Tracer {
   /// Once nothing more will be written or saved.
   void finish();
 
-  bool knows(const at::Tensor& tensor) const { return live_.contains(address_of(tensor)); }
+  bool knows(const at::Tensor& tensor) const { return live_.contains(storage_id(tensor)); }
   int number_of(const at::Tensor& tensor);
   /// Reads of `storage` are from now on reads of `value`, whose life it does not change.
   void stand_in(const c10::Storage& storage, int value);
@@ -40,7 +41,7 @@ class Tracer {
 
  private:
   struct Known {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    WeakStorage storage;
     int value = 0;
     bool stand_in = false;
   };
@@ -49,7 +50,7 @@ class Tracer {
 
   Trace& trace_;
   Sizer size_of_;
-  std::unordered_map<StorageAddress, Known> live_;
+  std::unordered_map<StorageId, Known> live_;
   /// By value: the one that was written over it, or -1.
   std::vector<int> successors_;
   /// By operator: the number that the next node after it will have.

@@ -1,9 +1,10 @@
 #include "activations/undo.h"
 
 #include "activations/raw_access.h"
-#include "graph/effects.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -14,29 +15,28 @@ constexpr int64_t kMostCopiedInAdvance = kMiB;
 
 void Undo::note_object(const at::Tensor& tensor) {
   if (!is_plain(tensor) || !tensor.is_leaf() || tensor.is_inference() || find_tag(tensor)) return;
-  const auto seen = seen_.find(address_of(tensor));
+  const auto seen = seen_.find(storage_id(tensor));
   if (seen != seen_.end() && !seen->second.contents.defined()) return;
   const Unintercepted plain;
-  objects_.try_emplace(tensor.unsafeGetTensorImpl(),
-                       Object{tensor, tensor.variable_data(), tensor.grad()});
+  objects_.try_emplace(tensor_id(tensor), Object{tensor, tensor.variable_data(), tensor.grad()});
 }
 
 void Undo::guard(const at::Tensor& tensor) {
   if (!is_plain(tensor) || find_tag(tensor) || !has_data(tensor.storage())) return;
   const c10::Storage& storage = tensor.storage();
   if (storage.resizable() && !is_exposed(storage)) {
-    guarded_.emplace(address_of(tensor), storage.getWeakStorageImpl());
+    guarded_.emplace(storage_id(tensor), storage.getWeakStorageImpl());
     return watch_storage(tensor, true);
   }
   // There may be a pointer already. A large storage may be a whole data set.
   if (std::cmp_greater(storage.nbytes(), kMostCopiedInAdvance)) return;
   const Unintercepted plain;
-  seen_.emplace(address_of(tensor),
+  seen_.emplace(storage_id(tensor),
                 Seen{storage.getWeakStorageImpl(), whole_storage(storage).clone()});
 }
 
 void Undo::note_access(const RawAccess& access) {
-  const StorageAddress address = access.storage.unsafeGetStorageImpl();
+  const StorageId address = storage_id(access.storage);
   if (!access.before || !guarded_.contains(address)) return;
   seen_.emplace(address, Seen{access.storage.getWeakStorageImpl(), whole_storage(access.before)});
 }
@@ -51,11 +51,11 @@ void Undo::before(const OperatorCall& call, const Operands& operands) {
   for (const auto& [tensor, use] : operands.tensors) {
     if (use != Operands::Use::kRead) note_object(tensor);
     if (tensor.requires_grad()) note_object(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
-    if (use == Operands::Use::kRead || seen_.contains(address_of(tensor)) || find_tag(tensor))
+    if (use == Operands::Use::kRead || seen_.contains(storage_id(tensor)) || find_tag(tensor))
       continue;
     if (is_spared != nullptr && is_spared(tensor)) continue;
     const Unintercepted plain;
-    seen_.emplace(address_of(tensor), Seen{tensor.storage().getWeakStorageImpl(),
+    seen_.emplace(storage_id(tensor), Seen{tensor.storage().getWeakStorageImpl(),
                                            whole_storage(tensor.storage()).clone()});
   }
 }
@@ -63,7 +63,7 @@ void Undo::before(const OperatorCall& call, const Operands& operands) {
 void Undo::after(const OperatorCall& call, const Operands& operands) {
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!operands.is_new(result)) return;
-    seen_.emplace(address_of(result), Seen{result.storage().getWeakStorageImpl()});
+    seen_.emplace(storage_id(result), Seen{result.storage().getWeakStorageImpl()});
   });
 }
 

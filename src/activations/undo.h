@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "activations/value.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -29,7 +30,7 @@ class Undo {
 
  private:
   struct Seen {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    WeakStorage storage;
     /// Undefined if it is new.
     at::Tensor contents = {};
   };
@@ -40,9 +41,9 @@ class Undo {
     at::Tensor gradient;
   };
 
-  std::unordered_map<const c10::TensorImpl*, Object> objects_;
-  std::unordered_map<StorageAddress, Seen> seen_;
-  std::unordered_map<StorageAddress, c10::weak_intrusive_ptr<c10::StorageImpl>> guarded_;
+  std::unordered_map<TensorId, Object> objects_;
+  std::unordered_map<StorageId, Seen> seen_;
+  std::unordered_map<StorageId, WeakStorage> guarded_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
 };
 

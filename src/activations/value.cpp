@@ -1,17 +1,18 @@
 #include "activations/value.h"
 
 #include "activations/raw_access.h"
-#include "graph/binding.h"
-#include "graph/intercept.h"
+#include "internals/keys.h"
+#include "internals/tensors.h"
+#include "params/binding.h"
 
 namespace aliquot {
 namespace {
 
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakStorage = WeakStorage;
 
 /// A value's weak pointer keeps its storage's address from being used again.
 struct KnownValues {
-  std::unordered_map<StorageAddress, std::weak_ptr<Value>> by_address;
+  std::unordered_map<StorageId, std::weak_ptr<Value>> by_address;
   size_t next_sweep = 0;
   std::atomic<bool> any = false;
 };
@@ -25,10 +26,10 @@ WeakStorage no_storage() {
   return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>());
 }
 
-ValuePtr value_known_as(StorageAddress address) {
+ValuePtr value_known_as(StorageId address) {
   const auto found = known_values().by_address.find(address);
   ValuePtr value = found == known_values().by_address.end() ? nullptr : found->second.lock();
-  return value && value->known_as._unsafe_get_target() == address ? value : nullptr;
+  return value && storage_id(value->known_as) == address ? value : nullptr;
 }
 
 /// `weight.data` has a version counter of its own, which a step does not move.
@@ -53,8 +54,7 @@ ValuePtr succeed(Value& old, const at::Tensor& tensor) {
 
 }  // namespace
 
-Stamp::Stamp(const at::Tensor& tensor)
-    : counter_(tensor.unsafeGetTensorImpl()->version_counter()), then_(now()) {}
+Stamp::Stamp(const at::Tensor& tensor) : counter_(version_counter(tensor)), then_(now()) {}
 
 Value::Value(const at::Tensor& tensor)
     : bytes(static_cast<int64_t>(tensor.storage().nbytes())),
@@ -96,12 +96,12 @@ void know_as(const ValuePtr& value, const c10::Storage& storage) {
     known.next_sweep = 2 * known.by_address.size() + 1024;
   }
   value->known_as = storage.getWeakStorageImpl();
-  known.by_address[storage.unsafeGetStorageImpl()] = value;
+  known.by_address[storage_id(storage)] = value;
   known.any = true;
 }
 
 ValuePtr find_value(const at::Tensor& tensor) {
-  const ValuePtr value = value_known_as(address_of(tensor));
+  const ValuePtr value = value_known_as(storage_id(tensor));
   return !value || value->stamp.is_current() ? value : succeed(*value, tensor);
 }
 
@@ -128,7 +128,7 @@ void part_with_value(const at::Tensor& tensor) {
 }
 
 ValuePtr part_with_value(const RawAccess& access) {
-  const ValuePtr old = value_known_as(access.storage.unsafeGetStorageImpl());
+  const ValuePtr old = value_known_as(storage_id(access.storage));
   if (!old || !(old->step || old->read_by_a_step || old->room)) return nullptr;
   const bool swap = !old->room && old->swap.value_or(false);
   const bool needs_contents = old->must_outlast_writes() && access.before;
@@ -156,7 +156,7 @@ void follow_object(const at::Tensor& tensor) {
   if (!block) return;
   for (const auto& weak : block->saves) {
     const std::shared_ptr<Saved> saved = weak.lock();
-    if (!saved || saved->object._unsafe_get_target() != tensor.unsafeGetTensorImpl()) continue;
+    if (!saved || tensor_id(saved->object) != tensor_id(tensor)) continue;
     saved->tensor = tensor;
     saved->block = nullptr;
   }

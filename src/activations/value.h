@@ -11,7 +11,8 @@
 #include <mutex>
 
 #include "activations/calls.h"
-#include "graph/storage.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "memory/tier.h"
 
 namespace aliquot {
@@ -91,7 +92,7 @@ struct Value {
   const int64_t bytes;
   const at::Device device;
   /// The storage that the program may know it by. Empty once that has been written over.
-  c10::weak_intrusive_ptr<c10::StorageImpl> known_as;
+  WeakStorage known_as;
   /// Shows writes that no operator made: an optimizer's step, or a kernel of the user's.
   Stamp stamp;
   std::weak_ptr<Block> block;
@@ -120,7 +121,7 @@ struct Saved {
   Stamp stamp = {};
   std::shared_ptr<Block> block = nullptr;
   /// The program's tensor, if autograd would have kept that very object.
-  c10::weak_intrusive_ptr<c10::TensorImpl> object{c10::intrusive_ptr<c10::TensorImpl>()};
+  WeakTensor object{c10::intrusive_ptr<c10::TensorImpl>()};
   /// Of the operator that saved it: among all that have run, and in the traced pass.
   int64_t position = 0;
   int place = 0;

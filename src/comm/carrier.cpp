@@ -9,9 +9,10 @@
 
 #include "base/sizes.h"
 #include "comm/outboxes.h"
+#include "internals/streams.h"
 #include "memory/meter.h"
 #include "memory/phase.h"
-#include "plan/memory.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 
@@ -63,7 +64,7 @@ Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
   shares_memory_ = shared_bytes > 0;
   buffer_bytes_ += shared_bytes;
   if (!device.is_cpu()) {
-    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+    stream_ = new_stream(device, Priority::kHigh);
   }
 }
 

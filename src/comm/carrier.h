@@ -5,7 +5,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "comm/group.h"
-#include "memory/streams.h"
+#include "internals/streams.h"
 
 namespace aliquot {
 

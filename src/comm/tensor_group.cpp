@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "comm/services.h"
+#include "internals/keys.h"
 #include "memory/phase.h"
 
 namespace aliquot {
@@ -10,7 +11,7 @@ namespace {
 
 /// The caller's dispatch modes and autograd see nothing while this lives.
 class AsOnNewThread {
-  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
+  ForcedKeys keys_{c10::default_included_set, c10::default_excluded_set};
   at::AutoDispatchBelowADInplaceOrView below_autograd_;
 };
 

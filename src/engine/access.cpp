@@ -5,8 +5,9 @@
 #include "engine/agreement.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
-#include "graph/edits.h"
+#include "internals/tensors.h"
 #include "optim/norm.h"
+#include "params/edits.h"
 
 namespace aliquot {
 
@@ -79,7 +80,7 @@ std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
   const EngineScope scope;
   NamedTensors buffers;
   for (const NamedTensor& entry : entries) {
-    if (!indices_.contains(entry.tensor.unsafeGetTensorImpl()) && !find_tag(entry.tensor)) {
+    if (!indices_.contains(tensor_id(entry.tensor)) && !find_tag(entry.tensor)) {
       refuse_late_parameter(entry.name, entry.tensor);
       buffers.push_back(entry);
     }
@@ -97,7 +98,7 @@ std::vector<at::Tensor> Runtime::full_state_dict(const NamedTensors& entries) {
   std::vector<at::Tensor> copies;
   std::map<int, at::Tensor> by_parameter;
   for (const auto& [name, tensor] : entries) {
-    const auto found = indices_.find(tensor.unsafeGetTensorImpl());
+    const auto found = indices_.find(tensor_id(tensor));
     if (found == indices_.end()) {
       const Intercepted may_be_a_view_of_a_weight;
       copies.push_back(tensor.detach().to(at::Device(at::kCPU), tensor.scalar_type(), false, true));

@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "engine/state.h"
-#include "graph/storage.h"
+#include "internals/storage.h"
 
 namespace aliquot {
 namespace {

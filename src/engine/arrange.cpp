@@ -7,9 +7,10 @@
 #include "base/kinds.h"
 #include "engine/link_options.h"
 #include "engine/offload.h"
+#include "internals/tensors.h"
 #include "pipeline/costs.h"
 #include "pipeline/executor.h"
-#include "plan/memory.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 namespace {
@@ -18,12 +19,12 @@ constexpr const char* kArranging = "prepare()";
 /// About what recomputing leaves of a stage's activations.
 constexpr double kRecomputedShare = 0.15;
 
-using ParameterNumbers = std::unordered_map<const c10::TensorImpl*, int>;
+using ParameterNumbers = std::unordered_map<TensorId, int>;
 
 ParameterNumbers numbers_of(const Blueprint& blueprint) {
   ParameterNumbers numbers;
   for (const at::Tensor& tensor : blueprint.tensors) {
-    numbers.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(numbers.size()));
+    numbers.emplace(tensor_id(tensor), static_cast<int>(numbers.size()));
   }
   return numbers;
 }
@@ -44,7 +45,7 @@ std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& bluepri
     NamedCut& cut = cuts.emplace_back(NamedCut{pattern, {}, {}});
     for (const auto& [name, tensor] : model.parameters) {
       if (!lies_under(name, pattern)) continue;
-      const int parameter = numbers.at(tensor.unsafeGetTensorImpl());
+      const int parameter = numbers.at(tensor_id(tensor));
       (blueprint.specs[parameter].name == name ? cut.parameters : cut.tied).push_back(parameter);
     }
   }
@@ -62,7 +63,7 @@ StagePlan cut_in_order(const ModelSpec& model, const ParameterNumbers& numbers,
   for (const auto& [name, tensor] : model.parameters) {
     if (has_weights && stage + 1 < plan.stages() && lies_under(name, options.cuts[stage])) ++stage;
     has_weights = stage + 1 == plan.stages() || !lies_under(name, options.cuts[stage]);
-    std::vector<int>& users = plan.users[numbers.at(tensor.unsafeGetTensorImpl())];
+    std::vector<int>& users = plan.users[numbers.at(tensor_id(tensor))];
     if (users.empty() || users.back() != stage) users.push_back(stage);
   }
   if (stage + 1 < plan.stages()) {
@@ -179,7 +180,7 @@ std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
   const std::vector<Split> by_name =
       plan_splits(model.parameters, options.tensor, options.tensor_plan, model.tensor_hints);
   for (size_t i = 0; i < by_name.size(); ++i) {
-    splits[numbers.at(model.parameters[i].tensor.unsafeGetTensorImpl())] = by_name[i];
+    splits[numbers.at(tensor_id(model.parameters[i].tensor))] = by_name[i];
   }
   return splits;
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "internals/arguments.h"
 #include "io/json.h"
 
 namespace aliquot {
@@ -58,13 +59,13 @@ c10::IValue from_json_value(const Json& json, const std::map<std::string, at::Te
     return found == tensors.end() ? c10::IValue() : found->second;
   }
   if (json.is_array() || json.contains("$tuple")) {
-    c10::impl::GenericList list(c10::AnyType::get());
+    BoxedList list(c10::AnyType::get());
     for (const Json& item : json.is_array() ? json : json["$tuple"]) {
       list.push_back(from_json_value(item, tensors));
     }
     return json.is_array() ? c10::IValue(list) : c10::ivalue::Tuple::create(list.vec());
   }
-  c10::impl::GenericDict dict(c10::AnyType::get(), c10::AnyType::get());
+  BoxedDict dict(c10::AnyType::get(), c10::AnyType::get());
   if (json.contains("$dict")) {
     for (const Json& pair : json["$dict"]) {
       dict.insert(from_json_value(pair.at(0), tensors), from_json_value(pair.at(1), tensors));

@@ -9,7 +9,8 @@
 #include "engine/recording.h"
 #include "engine/save.h"
 #include "engine/train_step.h"
-#include "graph/deferred.h"
+#include "init/deferred.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -116,7 +117,7 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
       [state = state_.get()] { return state->trained_by().describe(); });
   for (const auto& [name, tensor] : spec.parameters) {
     if (adapted && !adapted->runs_whole() && !state_->runtime.owns(tensor)) {
-      optimizer->state().erase(tensor.unsafeGetTensorImpl());
+      optimizer->state().erase(tensor_id(tensor));
     }
   }
 }

@@ -5,6 +5,8 @@
 #include "aliquot/aliquot.h"
 #include "base/error.h"
 #include "engine/cpp_document.h"
+#include "internals/arguments.h"
+#include "internals/tensors.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
@@ -166,14 +168,14 @@ OptimizerSpec CppOptimizer::describe() const {
 
 OptimizerState CppOptimizer::state() const {
   OptimizerState result{describe()};
-  c10::impl::GenericList groups(c10::AnyType::get());
+  BoxedList groups(c10::AnyType::get());
   for (auto& group : optimizer_.param_groups()) {
     with_types(group.options(), [&]<class State>(auto& options, const State&) {
-      c10::impl::GenericDict settings(c10::StringType::get(), c10::AnyType::get());
+      BoxedDict settings(c10::StringType::get(), c10::AnyType::get());
       for (const auto& [name, value] : members_of(options)) settings.insert(name, value);
       groups.push_back(settings);
       for (const at::Tensor& parameter : group.params()) {
-        const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
+        const auto found = optimizer_.state().find(tensor_id(parameter));
         Document& document = result.states.emplace_back();
         if (found == optimizer_.state().end()) continue;
         optim::OptimizerParamState& state = *found->second;
@@ -191,7 +193,7 @@ OptimizerState CppOptimizer::state() const {
 
 void CppOptimizer::restore(const OptimizerState& state,
                            const std::function<bool(const at::Tensor&)>& owns) const {
-  const c10::impl::GenericList groups = from_document(state.settings).at("param_groups").toList();
+  const BoxedList groups = from_document(state.settings).at("param_groups").toList();
   auto document = state.states.begin();
   optimizer_.state().clear();
   for (size_t number = 0; number < groups.size(); ++number) {
@@ -211,7 +213,7 @@ void CppOptimizer::restore(const OptimizerState& state,
         }
         auto restored = std::make_unique<State>(blank);
         set_members(*restored, fields);
-        optimizer_.state()[parameter.unsafeGetTensorImpl()] = std::move(restored);
+        optimizer_.state()[tensor_id(parameter)] = std::move(restored);
       }
     });
   }

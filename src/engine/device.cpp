@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/launch.h"
-#include "graph/deferred.h"
-#include "graph/intercept.h"
+#include "init/deferred.h"
+#include "internals/keys.h"
 
 namespace aliquot {
 namespace {

@@ -8,12 +8,13 @@
 #include "engine/agreement.h"
 #include "engine/offload.h"
 #include "engine/room_for_budget.h"
-#include "graph/binding.h"
-#include "graph/deferred.h"
-#include "graph/intercept.h"
+#include "init/deferred.h"
+#include "internals/keys.h"
+#include "internals/tensors.h"
 #include "memory/resident.h"
+#include "params/binding.h"
 #include "pipeline/executor.h"
-#include "plan/budget.h"
+#include "solver/budget.h"
 
 namespace aliquot {
 namespace {
@@ -154,15 +155,15 @@ int64_t held_before(const std::vector<at::Tensor>& tensors) {
   trim_heap();
   int64_t bytes = resident_bytes(device);
   if (device.is_cpu()) bytes -= kBuildingBytes + kBuildingBytesPerTensor * std::ssize(tensors);
-  std::set<StorageAddress> seen;
+  std::set<StorageId> seen;
   for (const at::Tensor& tensor : tensors) {
     if (!is_plain(tensor) || tensor.device() != device || find_tag(tensor) || is_deferred(tensor) ||
-        !seen.insert(address_of(tensor)).second) {
+        !seen.insert(storage_id(tensor)).second) {
       continue;
     }
     // A micro-batch may be a slice of a whole data set.
     const auto size = static_cast<int64_t>(std::min(tensor.nbytes(), tensor.storage().nbytes()));
-    if (size < static_cast<int64_t>(tensor.storage().nbytes())) seen.erase(address_of(tensor));
+    if (size < static_cast<int64_t>(tensor.storage().nbytes())) seen.erase(storage_id(tensor));
     bytes -= device.is_cpu() && size > 0 ? resident_part(tensor.const_data_ptr(), size) : size;
   }
   return bytes;

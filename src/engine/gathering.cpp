@@ -4,7 +4,7 @@
 #include "engine/lender.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
-#include "graph/edits.h"
+#include "params/edits.h"
 
 namespace aliquot {
 namespace {

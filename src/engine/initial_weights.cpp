@@ -3,7 +3,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/restore.h"
-#include "graph/weights.h"
+#include "params/weights.h"
 
 namespace aliquot {
 namespace {

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "engine/agreement.h"
-#include "graph/generators.h"
+#include "internals/generators.h"
 #include "optim/pieces.h"
 
 namespace aliquot {

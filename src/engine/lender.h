@@ -3,7 +3,8 @@
 #include <list>
 
 #include "engine/lending.h"
-#include "graph/binding.h"
+#include "internals/tensors.h"
+#include "params/binding.h"
 
 namespace aliquot {
 
@@ -71,7 +72,7 @@ class Lender {
   Binding& binding_;
   int64_t whole_bytes_ = 0;
   /// By parameter: the storage that it last showed, which the optimizer may have kept a view of.
-  std::map<int, c10::weak_intrusive_ptr<c10::StorageImpl>> masters_;
+  std::map<int, WeakStorage> masters_;
 
   std::optional<Assembly> ranks_;
   Lending lending_ = Lending::kOwned;

@@ -2,7 +2,7 @@
 #include "engine/lender.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
-#include "graph/weight_locks.h"
+#include "params/weight_locks.h"
 
 namespace aliquot {
 

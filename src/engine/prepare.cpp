@@ -8,9 +8,10 @@
 #include "engine/offload.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
-#include "graph/deferred.h"
-#include "graph/half_products.h"
-#include "plan/memory.h"
+#include "init/deferred.h"
+#include "internals/tensors.h"
+#include "precision/half_products.h"
+#include "solver/memory.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -107,7 +108,7 @@ Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
   }
 
   for (const at::Tensor& tensor : blueprint.tensors) {
-    indices_.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(indices_.size()));
+    indices_.emplace(tensor_id(tensor), static_cast<int>(indices_.size()));
   }
   for (const auto& [name, tensor] : model.parameters) by_name_[name] = index_of(tensor);
   names_ = std::move(blueprint.names);
@@ -203,7 +204,7 @@ void Runtime::give_weights_back() {
 }
 
 int Runtime::index_of(const at::Tensor& parameter) const {
-  const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+  const auto found = indices_.find(tensor_id(parameter));
   if (found == indices_.end()) {
     fail("a tensor of shape ", parameter.sizes(),
          " was not a parameter of the model when it was prepared; add it before aliquot.prepare");

@@ -1,12 +1,12 @@
 #include "engine/recording.h"
 
 #include <ATen/SequenceNumber.h>
-#include <torch/csrc/autograd/function.h>
 
+#include "dispatch/observer.h"
 #include "engine/agreement.h"
 #include "engine/scope.h"
-#include "graph/backward.h"
-#include "graph/observer.h"
+#include "internals/backward.h"
+#include "internals/nodes.h"
 #include "report/files.h"
 
 namespace aliquot {

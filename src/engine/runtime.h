@@ -5,13 +5,14 @@
 #include "engine/arrange.h"
 #include "engine/fit.h"
 #include "engine/state.h"
-#include "graph/binding.h"
-#include "graph/copy_edits.h"
+#include "internals/tensors.h"
 #include "memory/pooling.h"
 #include "optim/averaging.h"
 #include "optim/loss_scale.h"
 #include "optim/norm.h"
 #include "optim/server.h"
+#include "params/binding.h"
+#include "params/copy_edits.h"
 #include "shard/copies.h"
 
 namespace aliquot {
@@ -215,7 +216,7 @@ class Runtime {
   int64_t combined_at_ = 0;
   /// While it is gathered, for each hollow parameter: a hash of what it was given.
   std::map<int, uint64_t> filled_;
-  std::unordered_map<const c10::TensorImpl*, int> indices_;
+  std::unordered_map<TensorId, int> indices_;
   std::map<std::string, int> by_name_;
   std::vector<std::vector<std::string>> names_;
   std::vector<bool> optimized_;
@@ -249,7 +250,7 @@ class Runtime {
   struct SharedVerdict {
     bool admitted = true;
     /// Each by its first parameter. Empty before the first step.
-    std::set<const c10::TensorImpl*> optimizers;
+    std::set<TensorId> optimizers;
     /// The calls of `step` that have not counted as steps, as they shared another's.
     int64_t uses = 0;
   } shared_verdict_;

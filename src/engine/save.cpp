@@ -2,16 +2,15 @@
 
 #include "engine/save.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <cmath>
 
 #include "checkpoint/history.h"
 #include "checkpoint/preemption.h"
 #include "engine/agreement.h"
 #include "engine/scope.h"
-#include "graph/deferred.h"
-#include "graph/generators.h"
+#include "init/deferred.h"
+#include "internals/generators.h"
+#include "internals/nodes.h"
 #include "io/json.h"
 
 namespace aliquot {

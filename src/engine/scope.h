@@ -3,7 +3,7 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/core/InferenceMode.h>
 
-#include "graph/intercept.h"
+#include "dispatch/intercept.h"
 
 namespace aliquot {
 

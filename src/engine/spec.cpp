@@ -11,8 +11,9 @@
 #include "base/policy.h"
 #include "engine/lean_options.h"
 #include "engine/link_options.h"
-#include "graph/deferred.h"
-#include "graph/storage.h"
+#include "init/deferred.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "memory/tiers.h"
 #include "schedule/program.h"
 #include "shard/arithmetic.h"
@@ -20,7 +21,7 @@
 namespace aliquot {
 namespace {
 
-using Indices = std::unordered_map<const c10::TensorImpl*, int>;
+using Indices = std::unordered_map<TensorId, int>;
 
 /// `first` is null if all parameters are to be moved to one device.
 void check_parameter(const NamedTensor& named, const NamedTensor* first) {
@@ -55,14 +56,13 @@ void check_parameter(const NamedTensor& named, const NamedTensor* first) {
 /// Two parameters over the same memory train as one in PyTorch, and would come apart here.
 void refuse_overlaps(const Blueprint& blueprint) {
   // A deferred tensor has no address, so its place is counted within its storage.
-  using Place = std::pair<const c10::StorageImpl*, uintptr_t>;
+  using Place = std::pair<StorageId, uintptr_t>;
   std::multimap<Place, size_t> by_start;
   for (size_t i = 0; i < blueprint.tensors.size(); ++i) {
     const at::Tensor& tensor = blueprint.tensors[i];
     if (tensor.numel() == 0) continue;
     by_start.emplace(is_deferred(tensor)
-                         ? Place(tensor.storage().unsafeGetStorageImpl(),
-                                 tensor.storage_offset() * tensor.itemsize())
+                         ? Place(storage_id(tensor), tensor.storage_offset() * tensor.itemsize())
                          : Place(nullptr, reinterpret_cast<uintptr_t>(tensor.const_data_ptr())),
                      i);
   }
@@ -117,7 +117,7 @@ void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& mod
                     const Options& options) {
   for (const NamedTensor& named : model.parameters) {
     const auto [entry, fresh] =
-        indices.try_emplace(named.tensor.unsafeGetTensorImpl(), static_cast<int>(indices.size()));
+        indices.try_emplace(tensor_id(named.tensor), static_cast<int>(indices.size()));
     if (fresh) {
       check_parameter(named, options.device ? nullptr : &model.parameters.front());
       blueprint.tensors.push_back(named.tensor);
@@ -160,7 +160,7 @@ void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpe
           std::max(blueprint.moments,
                    optimizer.foreign_step ? kForeignMoments : moment_count(group.settings.rule()));
       for (const at::Tensor& tensor : group.parameters) {
-        const auto found = indices.find(tensor.unsafeGetTensorImpl());
+        const auto found = indices.find(tensor_id(tensor));
         if (found == indices.end()) {
           fail<OptionError>("the optimizer has a tensor of shape ", tensor.sizes(),
                             " that is not a parameter of the model; make the optimizer from this "

@@ -3,20 +3,21 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "graph/storage.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
 std::vector<StateEntry> group_entries(const NamedTensors& entries,
                                       const std::vector<at::Tensor>& parameters) {
-  std::unordered_map<const c10::TensorImpl*, int> indices;
+  std::unordered_map<TensorId, int> indices;
   for (const at::Tensor& tensor : parameters) {
-    indices.emplace(tensor.unsafeGetTensorImpl(), static_cast<int>(indices.size()));
+    indices.emplace(tensor_id(tensor), static_cast<int>(indices.size()));
   }
   std::vector<StateEntry> grouped;
-  std::unordered_map<const c10::TensorImpl*, size_t> places;
+  std::unordered_map<TensorId, size_t> places;
   for (const auto& [name, tensor] : entries) {
-    const auto [place, fresh] = places.try_emplace(tensor.unsafeGetTensorImpl(), grouped.size());
+    const auto [place, fresh] = places.try_emplace(tensor_id(tensor), grouped.size());
     if (fresh) {
       const auto found = indices.find(place->first);
       const bool parameter = found != indices.end();

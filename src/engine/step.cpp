@@ -7,9 +7,9 @@
 #include "engine/lender.h"
 #include "engine/runtime.h"
 #include "engine/scope.h"
-#include "graph/copy_edits.h"
-#include "graph/raw_writes.h"
-#include "graph/weight_locks.h"
+#include "params/copy_edits.h"
+#include "params/raw_writes.h"
+#include "params/weight_locks.h"
 #include "schedule/program.h"
 
 namespace aliquot {

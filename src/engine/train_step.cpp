@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "graph/intercept.h"
+#include "dispatch/intercept.h"
 
 namespace aliquot {
 namespace {

@@ -1,6 +1,8 @@
 // How Runtime judges a step's gradients: their norm, clipping, and whether to skip the step.
 #include "engine/runtime.h"
 
+#include "internals/tensors.h"
+
 namespace aliquot {
 namespace {
 
@@ -31,8 +33,8 @@ bool Runtime::may_judge_late(const OptimizerSpec& optimizer) const {
 bool Runtime::admit_gradients(const Assembly& assembly, const OptimizerSpec& optimizer) {
   const auto group = std::ranges::find_if(
       optimizer.groups, [](const GroupSpec& each) { return !each.parameters.empty(); });
-  const c10::TensorImpl* identity =
-      group == optimizer.groups.end() ? nullptr : group->parameters.front().unsafeGetTensorImpl();
+  TensorId identity =
+      group == optimizer.groups.end() ? nullptr : tensor_id(group->parameters.front());
   SharedVerdict& shared = shared_verdict_;
   if (optimizers_ > 1 && !reports_.with_gradients && !skip_for_ && !shared.optimizers.empty() &&
       shared.optimizers.insert(identity).second) {

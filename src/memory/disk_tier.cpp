@@ -1,6 +1,7 @@
 // The disk tier: rooms in a swap file.
 #include <c10/core/StreamGuard.h>
 
+#include "internals/streams.h"
 #include "io/swap_file.h"
 #include "memory/foreign_work.h"
 #include "memory/pinned.h"
@@ -13,9 +14,8 @@ namespace {
 struct DeviceLink {
   DeviceLink(at::Device device, Ledger& memory)
       : pool(std::make_shared<PinnedPool>(memory.shared_from_this(), device)),
-        uploads(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, false)),
-        downloads(
-            c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, false)) {}
+        uploads(new_stream(device, Priority::kNormal)),
+        downloads(new_stream(device, Priority::kNormal)) {}
 
   std::shared_ptr<PinnedPool> pool;
   c10::Stream uploads;

@@ -3,7 +3,7 @@
 // Collectives need none of this, as they are launched only when all their ranks have come.
 #pragma once
 
-#include "memory/streams.h"
+#include "internals/streams.h"
 
 namespace aliquot {
 

@@ -7,8 +7,8 @@
 
 #include "base/descriptor.h"
 #include "base/home_process.h"
+#include "internals/streams.h"
 #include "io/direct_file.h"
-#include "memory/streams.h"
 
 namespace aliquot {
 namespace {
@@ -44,7 +44,7 @@ const PageLocker* page_locker(at::Device device) {
 void unpin_pages(const PageLocker& locker, void* data, size_t bytes, at::Device device) {
   try {
     const c10::DeviceGuard guard(device);
-    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+    synchronize_all_streams(device);
     locker.unlock(data);
     ::munmap(data, bytes);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device's next call says it

@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
+#include "internals/streams.h"
 #include "memory/foreign_work.h"
 #include "memory/pinned.h"
 #include "memory/tiers.h"
@@ -97,7 +98,7 @@ class StreamedRoom final : public Room {
 class PinnedTier final : public Tier {
  public:
   PinnedTier(at::Device device, TierAccountPtr account)
-      : stream_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, false)),
+      : stream_(new_stream(device, Priority::kNormal)),
         account_(std::move(account)),
         pool_(std::make_shared<PinnedPool>(account_->ledger, device)) {}
 

@@ -4,8 +4,8 @@
 
 #include "base/extents.h"
 #include "base/home_process.h"
+#include "internals/streams.h"
 #include "memory/buffer.h"
-#include "memory/streams.h"
 #include "memory/tier.h"
 
 namespace aliquot {

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/launch.h"
-#include "memory/streams.h"
+#include "internals/streams.h"
 
 namespace aliquot {
 

@@ -2,14 +2,15 @@
 
 #include <ATen/ops/zeros_like.h>
 
-#include "graph/intercept.h"
+#include "internals/keys.h"
+#include "internals/tensors.h"
 #include "pipeline/program_call.h"
 
 namespace aliquot {
 
 WholeBatchStatistics::WholeBatchStatistics(const NamedTensors& buffers) {
   for (const auto& [name, buffer] : buffers) {
-    if (name.ends_with("num_batches_tracked")) counters_[address_of(buffer)] = false;
+    if (name.ends_with("num_batches_tracked")) counters_[storage_id(buffer)] = false;
   }
 }
 
@@ -17,7 +18,7 @@ bool WholeBatchStatistics::take(const OperatorCall& call) {
   const std::string& name = call.op.operator_name().name;
   const Arguments arguments = call.arguments();
   if (name == "aten::add_") {
-    const auto counter = counters_.find(address_of(arguments.front().toTensor()));
+    const auto counter = counters_.find(storage_id(arguments.front().toTensor()));
     if (counter == counters_.end() || !std::exchange(counter->second, true)) return false;
     call.stack.resize(call.stack.size() - arguments.size() + 1);
     return true;
@@ -38,7 +39,7 @@ void WholeBatchStatistics::normalise(const OperatorCall& call) {
   if (input.numel() == 0) return run_below(call, nullptr);
   const at::Tensor running = arguments[3].toTensor();
   Tally& tally = tallies_
-                     .try_emplace(running.unsafeGetTensorImpl(),
+                     .try_emplace(tensor_id(running),
                                   Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
                      .first->second;
   // With a momentum of 1 the kernel leaves this micro-batch's own statistics in these.

@@ -3,7 +3,8 @@
 #include <unordered_set>
 
 #include "activations/calls.h"
-#include "graph/diversion.h"
+#include "dispatch/diversion.h"
+#include "internals/tensors.h"
 #include "memory/named_tensors.h"
 
 namespace aliquot {
@@ -31,8 +32,8 @@ class WholeBatchStatistics final : public Diversion {
   void normalise(const OperatorCall& call);
 
   /// Whether each `num_batches_tracked` has been counted up.
-  std::unordered_map<StorageAddress, bool> counters_;
-  std::unordered_map<const c10::TensorImpl*, Tally> tallies_;
+  std::unordered_map<StorageId, bool> counters_;
+  std::unordered_map<TensorId, Tally> tallies_;
 };
 
 }  // namespace aliquot

@@ -1,5 +1,7 @@
 #include "pipeline/costs.h"
 
+#include "internals/tensors.h"
+
 namespace aliquot {
 namespace {
 
@@ -54,7 +56,7 @@ double estimate_seconds(const ProgramCall& call, const std::vector<at::Tensor>& 
   });
   if (!first.defined()) return 0;
   for (const auto& [tensor, written] : call.operands) {
-    if (call.converts && address_of(tensor) == address_of(first)) return 0;
+    if (call.converts && storage_id(tensor) == storage_id(first)) return 0;
     if (call.name.starts_with("aten::embedding") && !tensor.requires_grad()) continue;
     bytes += elements_of(tensor) * static_cast<double>(tensor.itemsize());
   }

@@ -3,7 +3,7 @@
 
 #include "pipeline/outline.h"
 #include "pipeline/stage_plan.h"
-#include "plan/partition.h"
+#include "solver/partition.h"
 
 namespace aliquot {
 

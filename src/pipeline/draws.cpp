@@ -2,7 +2,8 @@
 
 #include <ATen/Context.h>
 
-#include "graph/intercept.h"
+#include "internals/keys.h"
+#include "internals/tensors.h"
 #include "io/checksum.h"
 
 namespace aliquot {
@@ -16,7 +17,7 @@ std::string state_as_text(const at::Generator& generator) {
 }  // namespace
 
 Draws::Stream& Draws::stream_of(const at::Generator& generator) {
-  return streams_.try_emplace(generator.unsafeGetGeneratorImpl(), Stream{generator}).first->second;
+  return streams_.try_emplace(generator_id(generator), Stream{generator}).first->second;
 }
 
 void Draws::pass_over(at::Generator generator, const Utterance& utterance) {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "internals/tensors.h"
 #include "pipeline/transcript.h"
 
 namespace aliquot {
@@ -26,7 +27,7 @@ class Draws {
 
   Stream& stream_of(const at::Generator& generator);
 
-  std::map<const c10::GeneratorImpl*, Stream> streams_;
+  std::map<const void*, Stream> streams_;
 };
 
 }  // namespace aliquot

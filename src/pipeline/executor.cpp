@@ -1,10 +1,12 @@
 // The executor's calls, and its forward passes.
 #include "pipeline/executor.h"
 
-#include "graph/out_of_memory.h"
+#include "dispatch/out_of_memory.h"
 
 #include <ATen/ops/zeros.h>
 
+#include "internals/nodes.h"
+#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "pipeline/shared_state.h"
 #include "schedule/hasten.h"
@@ -111,8 +113,7 @@ std::string Executor::tied_hook_refusal(const Work& work) const {
     const std::vector<int>& users = setting_.plan.users[parameter];
     if (users.size() < 2) continue;
     const at::Tensor& weight = weights.shown(parameter);
-    if (!weight.requires_grad() || (torch::autograd::impl::hooks(weight).empty() &&
-                                    !torch::autograd::impl::post_acc_grad_hooks(weight))) {
+    if (!weight.requires_grad() || !has_gradient_hooks(weight)) {
       continue;
     }
     if (!work.is_hooked(weight)) continue;
@@ -332,8 +333,7 @@ void Executor::update(std::span<const Action> later, Turn& turn) {
   std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
   versions.reserve(setting_.binding.weights().count());
   for (int i = 0; i < setting_.binding.weights().count(); ++i) {
-    const c10::VariableVersion& counter =
-        setting_.binding.weights().shown(i).unsafeGetTensorImpl()->version_counter();
+    const c10::VariableVersion& counter = version_counter(setting_.binding.weights().shown(i));
     versions.emplace_back(counter, counter.current_version());
   }
   turn.work.update(std::exchange(terms_since_update_, 0));

@@ -2,10 +2,11 @@
 #include <ATen/ops/full_like.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "graph/intercept.h"
-#include "graph/scaled_backward.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
 #include "pipeline/executor.h"
 #include "pipeline/products.h"
+#include "precision/scaled_backward.h"
 
 namespace aliquot {
 namespace {
@@ -44,7 +45,7 @@ Seeds Executor::seed_from_loss(Flight& flight, Turn& turn) {
   watch_loss(loss->value);
   if (shape_.stages() == 1) {
     const at::Tensor seed = at::full_like(loss->value, 1 / turn.tally.divisor);
-    return {{torch::autograd::impl::gradient_edge(loss->value)}, {seed}};
+    return {{gradient_edge(loss->value)}, {seed}};
   }
   const double scale = setting_.binding.gradients().loss_scale() / turn.tally.divisor;
   return {{std::exchange(flight.result.loss_edge, {})}, {at::full_like(loss->value, scale)}};

@@ -1,7 +1,7 @@
 // A stage's backward pass, whole or in the two halves that zero-bubble schedules apart.
 #pragma once
 
-#include "graph/nodes.h"
+#include "internals/nodes.h"
 
 namespace aliquot {
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "activations/calls.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -10,7 +11,7 @@ class Marks {
  public:
   struct Mark {
     /// Keeps the address from being used again.
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    WeakStorage storage;
     /// The last run that made or wrote it, its number in that, and the stage that did so.
     int64_t run = -1;
     int number = -1;
@@ -26,13 +27,13 @@ class Marks {
     bool written_here = false;
   };
 
-  Mark* find(StorageAddress address) {
+  Mark* find(StorageId address) {
     const auto found = marks_.find(address);
     return found == marks_.end() ? nullptr : &found->second;
   }
 
   Mark& add(const c10::Storage& storage) {
-    return marks_.try_emplace(storage.unsafeGetStorageImpl(), Mark{storage.getWeakStorageImpl()})
+    return marks_.try_emplace(storage_id(storage), Mark{storage.getWeakStorageImpl()})
         .first->second;
   }
 
@@ -43,7 +44,7 @@ class Marks {
   }
 
  private:
-  std::unordered_map<StorageAddress, Mark> marks_;
+  std::unordered_map<StorageId, Mark> marks_;
   int64_t runs_ = 0;
 };
 

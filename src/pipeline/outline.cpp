@@ -6,15 +6,16 @@
 #include <unordered_set>
 
 #include "activations/undo.h"
-#include "graph/backward.h"
-#include "graph/deferred.h"
-#include "graph/intercept.h"
-#include "graph/mixing.h"
-#include "graph/nodes.h"
-#include "graph/storage.h"
+#include "init/deferred.h"
+#include "internals/backward.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "memory/buffer.h"
 #include "memory/meter.h"
 #include "pipeline/costs.h"
+#include "precision/mixing.h"
 
 namespace aliquot {
 namespace {
@@ -43,10 +44,10 @@ class Outliner final : public Diversion {
   Outliner(const OutlineSubject& subject, size_t locked_until)
       : subject_(subject), locked_until_(locked_until) {
     for (int i = 0; i < std::ssize(subject.parameters); ++i) {
-      parameters_.emplace(address_of(subject.parameters[i]), i);
+      parameters_.emplace(storage_id(subject.parameters[i]), i);
     }
     for (const auto& [name, buffer] : subject.buffers) {
-      if (is_plain(buffer)) known_.emplace(address_of(buffer), Known{weak(buffer), -1, true});
+      if (is_plain(buffer)) known_.emplace(storage_id(buffer), Known{weak(buffer), -1, true});
     }
   }
   Outliner(const Outliner&) = delete;
@@ -73,8 +74,8 @@ class Outliner final : public Diversion {
     inside_ = true;
     const auto outside = c10::make_scope_exit([&] { inside_ = false; });
     const bool staged = called.generator || std::ranges::any_of(called.operands, [&](auto& each) {
-                          return parameters_.contains(address_of(each.tensor)) ||
-                                 known_.contains(address_of(each.tensor));
+                          return parameters_.contains(storage_id(each.tensor)) ||
+                                 known_.contains(storage_id(each.tensor));
                         });
     staged ? run_staged(call, called) : run(call);
     return true;
@@ -84,8 +85,8 @@ class Outliner final : public Diversion {
     return std::make_unique<NothingSaved>([this](const at::Tensor& tensor) {
       if (outline_.operators.empty() || !is_plain(tensor) ||
           (tensor.is_leaf() && tensor.requires_grad()) ||
-          parameters_.contains(address_of(tensor)) || stand_ins_.contains(address_of(tensor)) ||
-          !saved_.try_emplace(address_of(tensor), weak(tensor)).second) {
+          parameters_.contains(storage_id(tensor)) || stand_ins_.contains(storage_id(tensor)) ||
+          !saved_.try_emplace(storage_id(tensor), weak(tensor)).second) {
         return;
       }
       outline_.operators.back().saved_bytes += static_cast<int64_t>(tensor.storage().nbytes());
@@ -93,7 +94,7 @@ class Outliner final : public Diversion {
   }
 
  private:
-  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+  using Weak = WeakStorage;
 
   struct Known {
     Weak storage;
@@ -117,7 +118,7 @@ class Outliner final : public Diversion {
   void run(const OperatorCall& call) {
     std::vector<c10::Storage> opened;
     for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
-      const auto found = known_.find(address_of(tensor));
+      const auto found = known_.find(storage_id(tensor));
       if (found == known_.end() || !found->second.locked) return;
       unlock_storage(opened.emplace_back(tensor.storage()));
     });
@@ -135,11 +136,11 @@ class Outliner final : public Diversion {
   /// Replaying their initialisation would take as long as building the model.
   void stand_in_for_deferred(const OperatorCall& call) {
     replace_tensors(call.arguments(), [&](size_t, const at::Tensor& tensor) {
-      if (!parameters_.contains(address_of(tensor)) || !is_deferred(tensor)) return tensor;
+      if (!parameters_.contains(storage_id(tensor)) || !is_deferred(tensor)) return tensor;
       const Unintercepted plain;
       const double number = 1 / static_cast<double>(tensor.dim() > 1 ? tensor.size(-1) + 1 : 1);
       at::Tensor numbers = at::full(tensor.sizes(), number, tensor.options());
-      stand_ins_.insert(address_of(numbers));
+      stand_ins_.insert(storage_id(numbers));
       if (!tensor.requires_grad()) return numbers;
       // A leaf would live as long as the graph.
       give_history(numbers,
@@ -169,12 +170,12 @@ class Outliner final : public Diversion {
     std::optional<bool> by_weight;
     bool by_operand = false;
     for (const auto& [tensor, written] : called.operands) {
-      if (const auto found = parameters_.find(address_of(tensor)); found != parameters_.end()) {
+      if (const auto found = parameters_.find(storage_id(tensor)); found != parameters_.end()) {
         op.parameters.push_back(found->second);
         weights.push_back(tensor);
         if (!by_weight && !subject_.splits[found->second].is_whole())
           by_weight = splits_result(called, tensor, found->second);
-      } else if (const auto known = known_.find(address_of(tensor)); known != known_.end()) {
+      } else if (const auto known = known_.find(storage_id(tensor)); known != known_.end()) {
         if (known->second.first_use < 0) known->second.first_use = index;
         known->second.last_use = index;
         if (known->second.value < 0) continue;
@@ -188,7 +189,7 @@ class Outliner final : public Diversion {
     const Mixing mixing = traits_of(called.name).mixing;
     std::vector<c10::Storage> opened;
     for (const auto& [tensor, written] : called.operands) {
-      const auto known = known_.find(address_of(tensor));
+      const auto known = known_.find(storage_id(tensor));
       if (known != known_.end() && known->second.locked)
         unlock_storage(opened.emplace_back(tensor.storage()));
     }
@@ -205,7 +206,7 @@ class Outliner final : public Diversion {
       if (!is_plain(tensor)) {
         refuse_to_split(called.name, " gives a sparse, nested or other special tensor");
       }
-      Known& known = known_.try_emplace(address_of(tensor), Known{weak(tensor)}).first->second;
+      Known& known = known_.try_emplace(storage_id(tensor), Known{weak(tensor)}).first->second;
       known.value = static_cast<int>(outline_.values.size());
       outline_.values.push_back({static_cast<int64_t>(tensor.storage().nbytes()),
                                  index,
@@ -218,10 +219,10 @@ class Outliner final : public Diversion {
     outline_.operators.back().seconds =
         estimate_seconds(called, weights, call.results(), speeds_of(subject_.device));
     for (const auto& [tensor, written] : called.operands) {
-      if (written && !parameters_.contains(address_of(tensor))) made(tensor, false);
+      if (written && !parameters_.contains(storage_id(tensor))) made(tensor, false);
     }
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-      const auto is_it = [&](auto& each) { return address_of(each.tensor) == address_of(result); };
+      const auto is_it = [&](auto& each) { return storage_id(each.tensor) == storage_id(result); };
       if (!is_plain(result) || std::ranges::none_of(called.operands, is_it)) made(result, true);
     });
   }
@@ -230,11 +231,11 @@ class Outliner final : public Diversion {
   const size_t locked_until_;
   Undo undo_;
   ProgramOutline outline_;
-  std::unordered_map<StorageAddress, int> parameters_;
+  std::unordered_map<StorageId, int> parameters_;
   /// The weak pointers keep these addresses from being used again.
-  std::unordered_map<StorageAddress, Known> known_;
-  std::unordered_map<StorageAddress, Weak> saved_;
-  std::unordered_set<StorageAddress> stand_ins_;
+  std::unordered_map<StorageId, Known> known_;
+  std::unordered_map<StorageId, Weak> saved_;
+  std::unordered_set<StorageId> stand_ins_;
   uint64_t region_ = 0;
   bool inside_ = false;
 };

@@ -3,7 +3,7 @@
 #include <ATen/Parallel.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
-#include "graph/intercept.h"
+#include "internals/keys.h"
 
 namespace aliquot {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/gradients.h"
+#include "params/gradients.h"
 #include "pipeline/halves.h"
 
 namespace aliquot {

@@ -5,7 +5,7 @@
 #include <c10/core/AutogradState.h>
 
 #include "base/sizes.h"
-#include "graph/effects.h"
+#include "dispatch/effects.h"
 
 namespace aliquot {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "activations/calls.h"
 #include "base/error.h"
-#include "graph/diversion.h"
+#include "dispatch/diversion.h"
 
 namespace aliquot {
 

@@ -1,21 +1,23 @@
 #include "pipeline/roots.h"
 
+#include "internals/nodes.h"
+#include "internals/tensors.h"
 #include "pipeline/program_call.h"
 
 namespace aliquot {
 
 int Roots::add(const at::Tensor& tensor) {
-  const auto [entry, fresh] = numbers_.try_emplace(tensor.unsafeGetTensorImpl(), count());
+  const auto [entry, fresh] = numbers_.try_emplace(tensor_id(tensor), count());
   if (fresh) {
     roots_.push_back(
-        {decltype(Root::tensor)(tensor.getIntrusivePtr()), address_of(tensor), tensor.device()});
+        {decltype(Root::tensor)(tensor.getIntrusivePtr()), storage_id(tensor), tensor.device()});
   }
   return entry->second;
 }
 
 void Roots::remember_history(const at::Tensor& tensor) {
   if (!tensor.is_view() || !tensor.requires_grad()) return;
-  if (const auto found = numbers_.find(tensor.unsafeGetTensorImpl()); found != numbers_.end()) {
+  if (const auto found = numbers_.find(tensor_id(tensor)); found != numbers_.end()) {
     roots_[found->second].remembered = history(roots_[found->second]);
   }
 }
@@ -24,7 +26,7 @@ Edge Roots::history(const Root& root) {
   const auto alive = root.tensor.lock();
   if (!alive) return root.remembered;
   const at::Tensor tensor(alive);
-  return tensor.requires_grad() ? torch::autograd::impl::gradient_edge(tensor) : Edge();
+  return tensor.requires_grad() ? gradient_edge(tensor) : Edge();
 }
 
 NodePtr Roots::make_inlet(int number) const {
@@ -48,7 +50,7 @@ void Roots::adopt(const at::Tensor& tensor) {
   roots_[number].inlet = inlet.get();
 }
 
-void Roots::begin_stage(const std::function<int(int, const c10::StorageImpl*)>& owner) {
+void Roots::begin_stage(const std::function<int(int, StorageId)>& owner) {
   first_own_node_ = at::sequence_number::peek();
   for (int number = 0; number < count(); ++number) {
     const Edge edge = history(roots_[number]);
@@ -66,8 +68,8 @@ void Roots::begin_stage(const std::function<int(int, const c10::StorageImpl*)>& 
   }
 }
 
-std::map<int, Roots::Outlet> Roots::outlets(
-    int stage, const std::function<int(int, const c10::StorageImpl*)>& owner) {
+std::map<int, Roots::Outlet> Roots::outlets(int stage,
+                                            const std::function<int(int, StorageId)>& owner) {
   std::map<int, Outlet> found;
   for (int number = 0; number < count(); ++number) {
     Edge edge = history(roots_[number]);

@@ -2,7 +2,8 @@
 
 #include <map>
 
-#include "graph/nodes.h"
+#include "internals/nodes.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -31,10 +32,9 @@ class Roots {
 
   /// Where this rank's stage begins: the histories that roots have now are the earlier stages'.
   /// `owner` gives the stage that has one's true history, from its number and its storage.
-  void begin_stage(const std::function<int(int, const c10::StorageImpl*)>& owner);
+  void begin_stage(const std::function<int(int, StorageId)>& owner);
   /// Where it ends: the roots that `stage` owns and that need gradients.
-  std::map<int, Outlet> outlets(int stage,
-                                const std::function<int(int, const c10::StorageImpl*)>& owner);
+  std::map<int, Outlet> outlets(int stage, const std::function<int(int, StorageId)>& owner);
   /// Turns the graph under `edges` away from the earlier stages' nodes, which must not run here.
   void seal(const std::vector<Edge*>& edges);
   void for_each_alive(const std::function<void(const at::Tensor&)>& visit) const;
@@ -47,7 +47,7 @@ class Roots {
 
   struct Root {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
-    const c10::StorageImpl* storage;
+    StorageId storage;
     at::Device device;
     /// Only for a view, whose own views point to its base and do not keep it alive.
     Edge remembered = {};
@@ -58,7 +58,7 @@ class Roots {
   NodePtr make_inlet(int number) const;
 
   std::vector<Root> roots_;
-  std::unordered_map<const c10::TensorImpl*, int> numbers_;
+  std::unordered_map<TensorId, int> numbers_;
   /// From the histories that are not inlets, such as a custom Function's, to their roots.
   std::unordered_map<Edge, int> foreign_;
   uint64_t first_own_node_ = 0;

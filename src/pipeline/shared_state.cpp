@@ -3,9 +3,10 @@
 #include <ATen/ops/randint.h>
 
 #include "activations/digest.h"
-#include "graph/generators.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/generators.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "pipeline/transcript.h"
 
@@ -54,7 +55,7 @@ std::map<std::string, int> find_writers(const Grid& grid,
 }
 
 void overwrite(Marks& marks, const at::Tensor& buffer, const at::Tensor& value) {
-  const Marks::Mark* mark = marks.find(address_of(buffer));
+  const Marks::Mark* mark = marks.find(storage_id(buffer));
   const c10::InferenceMode any_tensor(buffer.is_inference());
   // A module that assigned it anew has left a phantom there.
   if ((mark != nullptr && mark->made_in >= 0) || buffer.sizes() != value.sizes() ||
@@ -131,7 +132,7 @@ void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, 
   std::map<std::string, at::Tensor> by_name;
   for (const auto& [name, buffer] : buffers) {
     by_name[name] = buffer;
-    Marks::Mark* mark = marks.find(address_of(buffer));
+    Marks::Mark* mark = marks.find(storage_id(buffer));
     if (mark != nullptr && (mark->read_here || mark->written_here))
       own.push_back({name, mark->written_here});
   }
@@ -171,7 +172,7 @@ void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, 
     }
   }
   for (const auto& [name, buffer] : buffers) {
-    if (Marks::Mark* mark = marks.find(address_of(buffer)))
+    if (Marks::Mark* mark = marks.find(storage_id(buffer)))
       *mark = {.storage = mark->storage, .buffer = true};
   }
 }

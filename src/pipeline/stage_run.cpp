@@ -3,10 +3,12 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "graph/backward.h"
-#include "graph/effects.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "dispatch/effects.h"
+#include "internals/backward.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -30,7 +32,7 @@ class ProgramModes {
 
   void put_back() const {
     c10::AutogradState::set_tls_state(autograd_);
-    c10::impl::_force_tls_local_dispatch_key_set(keys_);
+    set_local_keys(keys_);
     for (int i = 0; i < weights_.count(); ++i) {
       if (weights_.shown(i).requires_grad() != trained_[i])
         weights_.shown(i).set_requires_grad(trained_[i]);
@@ -41,7 +43,7 @@ class ProgramModes {
   const Weights& weights_;
   std::vector<bool> trained_;
   c10::AutogradState autograd_ = c10::AutogradState::get_tls_state();
-  c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();
+  LocalKeys keys_ = local_keys();
 };
 
 }  // namespace
@@ -146,7 +148,9 @@ int StageRun::parameter_of(const at::Tensor& tensor) const {
 }
 
 bool StageRun::is_in_batch(const at::Tensor& tensor) const {
-  return std::ranges::count(setting_.data, address_of(tensor), address_of) > 0;
+  return std::ranges::any_of(setting_.data, [&](const at::Tensor& each) {
+    return storage_id(each) == storage_id(tensor);
+  });
 }
 
 bool StageRun::is_staged(const ProgramCall& called) {
@@ -155,26 +159,26 @@ bool StageRun::is_staged(const ProgramCall& called) {
     // State that outlasts the run must have one owner. Each rank may write its own batch, unless it
     // runs the program once for each of several stages.
     const bool lasting =
-        written && !common_.contains(address_of(tensor)) && (reruns() || !is_in_batch(tensor));
+        written && !common_.contains(storage_id(tensor)) && (reruns() || !is_in_batch(tensor));
     staged = parameter_of(tensor) >= 0 || staged ||
-             setting_.marks.find(address_of(tensor)) != nullptr || lasting;
+             setting_.marks.find(storage_id(tensor)) != nullptr || lasting;
   }
   return staged;
 }
 
 void StageRun::run_everywhere(const OperatorCall& call, const ProgramCall& called) {
-  std::vector<StorageAddress> given;
+  std::vector<StorageId> given;
   for_each_tensor(call.arguments(),
-                  [&](size_t, const at::Tensor& tensor) { given.push_back(address_of(tensor)); });
+                  [&](size_t, const at::Tensor& tensor) { given.push_back(storage_id(tensor)); });
   run_below(call, called.dataless ? nullptr : setting_.below);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!is_plain(result)) return;
     // That is all that is seen of torch.tensor(), and of from_numpy(), whose memory may be older.
     const bool lifted =
         called.name == "aten::lift_fresh" && (result.storage().resizable() || !reruns());
-    if (!lifted && std::ranges::count(given, address_of(result)) > 0) return;
-    common_.try_emplace(address_of(result), result.storage().getWeakStorageImpl());
-    if (called.name.find("empty") != std::string::npos) uninitialised_.insert(address_of(result));
+    if (!lifted && std::ranges::count(given, storage_id(result)) > 0) return;
+    common_.try_emplace(storage_id(result), result.storage().getWeakStorageImpl());
+    if (called.name.find("empty") != std::string::npos) uninitialised_.insert(storage_id(result));
   });
 }
 
@@ -187,13 +191,13 @@ const Utterance* StageRun::next_utterance() {
       refuse_other_way(static_cast<int>(chapter_), "makes views");
   }
   phase_ = Phase::kRunning;
-  roots_.begin_stage([&](int root, StorageAddress storage) { return owner_of(root, storage); });
+  roots_.begin_stage([&](int root, StorageId storage) { return owner_of(root, storage); });
   return nullptr;
 }
 
 uint64_t StageRun::sign(const OperatorCall& call, const ProgramCall& called) {
   return signature_of(call, called, [&](const ProgramCall::Operand& operand) -> int64_t {
-    const Marks::Mark* mark = setting_.marks.find(address_of(operand.tensor));
+    const Marks::Mark* mark = setting_.marks.find(storage_id(operand.tensor));
     if (mark != nullptr && mark->run == run_) return mark->number + 1;
     return mark != nullptr || operand.written ? 0 : -1;
   });
@@ -206,9 +210,9 @@ void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called,
   note_given(called, stage);
   for (const auto& [tensor, written] : called.operands) {
     if (!written || parameter_of(tensor) >= 0) continue;
-    const Marks::Mark* before = setting_.marks.find(address_of(tensor));
+    const Marks::Mark* before = setting_.marks.find(storage_id(tensor));
     const bool this_runs =
-        common_.contains(address_of(tensor)) || (before != nullptr && before->made_in == run_);
+        common_.contains(storage_id(tensor)) || (before != nullptr && before->made_in == run_);
     Marks::Mark& mark = claim_written(tensor, stage);
     // What outlasts a run, this rank may have written itself, in an earlier stage of its own.
     mark.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
@@ -299,7 +303,7 @@ void StageRun::finish(const Loss& loss) {
   if (!loss.value.defined()) return;
   fetch(loss.value, "the loss");
   if (!loss.value.requires_grad()) return;
-  result_.loss_edge = torch::autograd::impl::gradient_edge(loss.value);
+  result_.loss_edge = gradient_edge(loss.value);
   roots_.seal({&result_.loss_edge});
 }
 

@@ -4,7 +4,8 @@
 
 #include "base/holding.h"
 #include "comm/courier.h"
-#include "graph/binding.h"
+#include "internals/tensors.h"
+#include "params/binding.h"
 #include "pipeline/draws.h"
 #include "pipeline/given_data.h"
 #include "pipeline/loss_program.h"
@@ -95,7 +96,7 @@ class StageRun final : private Diversion {
   Marks::Mark& claim(const at::Tensor& tensor, int stage);
   Marks::Mark& claim_written(const at::Tensor& tensor, int stage);
   void number_views(const OperatorCall& call);
-  int owner_of(int root, StorageAddress storage);
+  int owner_of(int root, StorageId storage);
   void end_stage();
   void finish(const Loss& loss);
 
@@ -109,18 +110,18 @@ class StageRun final : private Diversion {
   size_t chapter_ = 0;
   size_t place_ = 0;
   Roots roots_;
-  std::vector<StorageAddress> storages_;
+  std::vector<StorageId> storages_;
   /// Storages that operators of all stages have made in this run.
-  std::unordered_map<StorageAddress, c10::weak_intrusive_ptr<c10::StorageImpl>> common_;
+  std::unordered_map<StorageId, WeakStorage> common_;
   /// Those of them whose memory was not initialised.
-  std::unordered_set<StorageAddress> uninitialised_;
+  std::unordered_set<StorageId> uninitialised_;
   /// A mask or a table is read by every layer. The key is the tensor, with the version it had.
   struct KnownDigest {
-    c10::weak_intrusive_ptr<c10::TensorImpl> tensor;
+    WeakTensor tensor;
     int64_t version = 0;
     at::Tensor digest;
   };
-  std::unordered_map<const c10::TensorImpl*, KnownDigest> digests_;
+  std::unordered_map<TensorId, KnownDigest> digests_;
   uint64_t operands_seen_ = 0;
   std::map<int, at::Tensor> loans_;
   Draws draws_;

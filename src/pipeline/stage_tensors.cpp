@@ -1,6 +1,7 @@
 // A stage's run: which stage has each tensor, and how it gets to the others.
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "pipeline/stage_run.h"
 #include "tensor/parallel.h"
@@ -8,7 +9,7 @@
 namespace aliquot {
 
 void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
-  Marks::Mark* mark = setting_.marks.find(address_of(tensor));
+  Marks::Mark* mark = setting_.marks.find(storage_id(tensor));
   if (mark == nullptr) return;
   mark->read_here = true;
   if (mark->buffer ? mark->writer < 0 || mark->writer == setting_.stage : !mark->absent) return;
@@ -47,16 +48,15 @@ void StageRun::note_given(const ProgramCall& called, int reader) {
     ++operands_seen_;
     // The signature has Python's numbers.
     if (written || !is_plain(tensor) || find_tag(tensor) || is_split(tensor) ||
-        tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
-        setting_.marks.find(address_of(tensor)) != nullptr ||
-        uninitialised_.contains(address_of(tensor))) {
+        is_wrapped_number(tensor) || setting_.marks.find(storage_id(tensor)) != nullptr ||
+        uninitialised_.contains(storage_id(tensor))) {
       continue;
     }
     const int64_t version = tensor.is_inference() ? -1 : tensor._version();
     KnownDigest& known =
         digests_
             .try_emplace(
-                tensor.unsafeGetTensorImpl(),
+                tensor_id(tensor),
                 KnownDigest{decltype(KnownDigest::tensor)(tensor.getIntrusivePtr()), 0, {}})
             .first->second;
     if (!known.digest.defined() || known.version != version) known.digest = digest_of(tensor);
@@ -72,15 +72,15 @@ Marks::Mark& StageRun::claim(const at::Tensor& tensor, int stage) {
   if (mark.run != run_) {
     mark.run = run_;
     mark.number = static_cast<int>(storages_.size());
-    storages_.push_back(address_of(tensor));
+    storages_.push_back(storage_id(tensor));
   }
   mark.writer = stage;
   return mark;
 }
 
 Marks::Mark& StageRun::claim_written(const at::Tensor& tensor, int stage) {
-  const bool state = setting_.marks.find(address_of(tensor)) == nullptr &&
-                     !common_.contains(address_of(tensor)) && !is_in_batch(tensor);
+  const bool state = setting_.marks.find(storage_id(tensor)) == nullptr &&
+                     !common_.contains(storage_id(tensor)) && !is_in_batch(tensor);
   Marks::Mark& mark = claim(tensor, stage);
   mark.buffer = mark.buffer || state;
   roots_.add(root_of(tensor));
@@ -90,13 +90,13 @@ Marks::Mark& StageRun::claim_written(const at::Tensor& tensor, int stage) {
 /// A view that autograd does not follow may yet be given a history, as a custom Function's is.
 void StageRun::number_views(const OperatorCall& call) {
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    const Marks::Mark* mark = setting_.marks.find(address_of(result));
+    const Marks::Mark* mark = setting_.marks.find(storage_id(result));
     if (mark == nullptr || mark->run != run_) return;
     if (!result.is_view() || !c10::GradMode::is_enabled()) roots_.add(result);
   });
 }
 
-int StageRun::owner_of(int root, StorageAddress storage) {
+int StageRun::owner_of(int root, StorageId storage) {
   int stage = 0;
   while (stage < setting_.stage && root >= result_.transcript[stage].roots) ++stage;
   const Marks::Mark* mark = setting_.marks.find(storage);
@@ -105,23 +105,23 @@ int StageRun::owner_of(int root, StorageAddress storage) {
 
 void StageRun::end_stage() {
   const int stage = setting_.stage;
-  const auto is_own = [&](StorageAddress address) {
+  const auto is_own = [&](StorageId address) {
     const Marks::Mark* mark = setting_.marks.find(address);
     return mark != nullptr && mark->run == run_ && mark->writer == stage && !mark->buffer;
   };
   if (setting_.plan.ends[stage].gathers && setting_.arrangement.grid.tensor > 1) {
     roots_.for_each_alive([&](const at::Tensor& root) {
-      if (is_own(address_of(root))) make_whole(root);
+      if (is_own(storage_id(root))) make_whole(root);
     });
   }
   if (setting_.purpose != Purpose::kWorking) {
     roots_.for_each_alive([&](const at::Tensor& root) {
-      if (is_own(address_of(root)) && root.requires_grad()) result_.outputs.push_back(root);
+      if (is_own(storage_id(root)) && root.requires_grad()) result_.outputs.push_back(root);
     });
   }
   const Unintercepted plain;
   const at::Device device = setting_.binding.shards().store().device();
-  for (const StorageAddress address : storages_) {
+  for (const StorageId address : storages_) {
     const Marks::Mark& mark = *setting_.marks.find(address);
     const c10::Storage storage(mark.storage.lock());
     if (!storage || !is_own(address)) continue;
@@ -133,8 +133,8 @@ void StageRun::end_stage() {
         concat(setting_.key, "/", stage, "/", mark.number), bytes.to(device)));
   }
   result_.transcript.back().roots = roots_.count();
-  result_.outlets = roots_.outlets(
-      stage, [&](int root, StorageAddress storage) { return owner_of(root, storage); });
+  result_.outlets =
+      roots_.outlets(stage, [&](int root, StorageId storage) { return owner_of(root, storage); });
   std::vector<Edge*> edges;
   edges.reserve(result_.outlets.size());
   for (auto& [root, outlet] : result_.outlets) edges.push_back(&outlet.edge);

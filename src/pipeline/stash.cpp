@@ -1,7 +1,7 @@
 #include "pipeline/stash.h"
 
-#include "graph/nodes.h"
-#include "graph/storage.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
 #include "pipeline/program_call.h"
 
 namespace aliquot {
@@ -31,7 +31,7 @@ at::Tensor Stash::stand_in_for(const at::Tensor& tensor) const {
   }
   at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());
   if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
-    give_history(copy, make_node("StashedWeights", {torch::autograd::impl::gradient_edge(tensor)},
+    give_history(copy, make_node("StashedWeights", {gradient_edge(tensor)},
                                  [](TensorList gradients) { return gradients; }));
   }
   return copy;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "graph/binding.h"
-#include "graph/diversion.h"
+#include "dispatch/diversion.h"
+#include "params/binding.h"
 
 namespace aliquot {
 

@@ -5,8 +5,9 @@
 #include <set>
 
 #include "base/codec.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "tensor/parallel.h"
 
@@ -41,8 +42,7 @@ Form form_like(const at::Tensor& tensor) {
 }
 
 void give_geometry(const at::Tensor& tensor, const Geometry& geometry) {
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides,
-                                                      geometry.offset);
+  set_geometry(tensor, geometry.sizes, geometry.strides, geometry.offset);
 }
 
 std::vector<at::Tensor> operand_tensors(const ProgramCall& called) {
@@ -138,7 +138,7 @@ class Describer {
 
   void make(const at::Tensor& root) {
     Form& form = utterance_.made.emplace_back(form_like(root));
-    form.on = find([&](auto& each) { return address_of(each) == address_of(root); });
+    form.on = find([&](auto& each) { return storage_id(each) == storage_id(root); });
     if (form.on < 0 && travels_inline(root) && !is_split(root)) {
       form.contents = bytes_as_text(whole_storage(root.storage()));
     }
@@ -163,7 +163,7 @@ at::Tensor imitate(const Form& form, const std::vector<at::Tensor>& tensors, at:
   }
   const c10::InferenceMode ordinary(false);
   at::Tensor tensor = at::empty({0}, at::TensorOptions(form.type).device(storage.device()));
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  set_storage(tensor, storage);
   give_geometry(tensor, form.geometry);
   tensor._set_conj(form.conjugated);
   return tensor;
@@ -276,7 +276,7 @@ std::vector<at::Tensor> imitate_results(const OperatorCall& call, const ProgramC
     if (form.requires_grad && !tensor.requires_grad()) {
       adopt(root_of(tensor), true);
       // Its views then take up that history.
-      tensor.unsafeGetTensorImpl()->bump_version();
+      increment_version(tensor);
     }
   }
   std::vector<at::Tensor> tensors = operand_tensors(called);

@@ -1,8 +1,8 @@
 #include "shard/gatherer.h"
 
 #include "comm/coordinator.h"
-#include "plan/memory.h"
 #include "shard/eight_bits.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 

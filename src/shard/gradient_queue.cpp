@@ -1,7 +1,7 @@
 #include "shard/gradient_queue.h"
 
-#include "plan/memory.h"
 #include "report/recorder.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 namespace {

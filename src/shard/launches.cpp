@@ -3,7 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "base/error.h"
-#include "memory/streams.h"
+#include "internals/streams.h"
 
 namespace aliquot {
 namespace {

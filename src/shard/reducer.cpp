@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "base/codec.h"
-#include "plan/memory.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "comm/carrier.h"
 #include "comm/outboxes.h"
+#include "internals/streams.h"
 
 namespace aliquot {
 namespace {
@@ -32,7 +33,7 @@ Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout
       capacity_(wire_sizes(store_.layout(), channel_.hosts()).capacity),
       mesh_entry_(store_.ledger()->record(Kind::kBuffers, mesh_->usage().buffer_bytes)) {
   if (!device.is_cpu()) {
-    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+    stream_ = new_stream(device, Priority::kHigh);
     home_stream_ = current_stream(device);
   }
 }

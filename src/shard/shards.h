@@ -3,10 +3,10 @@
 #include "comm/mesh.h"
 #include "memory/foreign_work.h"
 #include "memory/phase.h"
-#include "plan/memory.h"
 #include "shard/gatherer.h"
 #include "shard/portion.h"
 #include "shard/reducer.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
-#include "plan/memory.h"
 #include "shard/byte_moments.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 namespace {

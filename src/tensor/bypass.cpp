@@ -1,7 +1,6 @@
 #include "tensor/bypass.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
+#include "internals/nodes.h"
 #include "tensor/facade.h"
 
 namespace aliquot {
@@ -14,9 +13,7 @@ bool wants_whole_gradient(const NodePtr& node) {
   if (!is_accumulator(node.get())) return has_any_hooks(*node);
   // The engine's own hooks are on the node.
   const at::Tensor& weight = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
-  return (found != chosen.end() && found->second.needed_) ||
-         !torch::autograd::impl::hooks(weight).empty() ||
-         torch::autograd::impl::post_acc_grad_hooks(weight) != nullptr;
+  return (found != chosen.end() && found->second.needed_) || has_gradient_hooks(weight);
 }
 
 }  // namespace
@@ -34,9 +31,7 @@ at::Tensor part_in_place_of(const at::Tensor& whole, const at::Tensor& part, con
   };
   at::Tensor result = without_history(part);
   give_history(result, make_node("PartInPlaceOfWholeBackward",
-                                 {torch::autograd::impl::gradient_edge(part),
-                                  torch::autograd::impl::gradient_edge(whole)},
-                                 route));
+                                 {gradient_edge(part), gradient_edge(whole)}, route));
   return result;
 }
 

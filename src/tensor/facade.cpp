@@ -3,8 +3,9 @@
 #include <c10/util/accumulate.h>
 
 #include "base/error.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -30,7 +31,7 @@ void delete_facade_context(void* pointer) {
 
 FacadeContext* facade_context(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
-  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  c10::StorageImpl* storage = storage_id(tensor);
   if (storage == nullptr) return nullptr;
   auto* context =
       storage->_mutable_data_ptr_no_checks().cast_context<FacadeContext>(delete_facade_context);
@@ -74,7 +75,7 @@ at::Tensor make_facade(const std::shared_ptr<Team>& team, const at::Tensor& loca
   const c10::Storage storage =
       new_storage(c10::multiply_integers(sizes) * local.element_size(), local.device());
   at::Tensor facade = view_storage(storage, local.scalar_type(), local);
-  facade.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, context->scattered.whole.strides);
+  set_geometry(facade, sizes, context->scattered.whole.strides);
   if (local.requires_grad()) build_bridge(*context, facade);
   storage.unsafeGetStorageImpl()->set_data_ptr_noswap(
       {nullptr, context.release(), delete_facade_context, local.device()});
@@ -100,7 +101,7 @@ void make_whole(const at::Tensor& tensor) {
   context->memory = data.collect();
   context->scattered = {};
   context->bridge = {};
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const c10::Storage& storage = storage_of(tensor);
   c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   pointer = {context->memory.data_ptr(), pointer.release_context(), delete_facade_context,
              tensor.device()};
@@ -128,7 +129,7 @@ bool can_write_part(const at::Tensor& tensor) {
 
 void note_write(const at::Tensor& tensor) {
   FacadeContext& context = *facade_context(tensor);
-  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  if (!tensor.is_inference()) increment_version(tensor);
   if (is_recorded(context.scattered.local)) build_bridge(context, base_of_views(tensor));
 }
 

@@ -2,9 +2,9 @@
 
 #include "activations/calls.h"
 #include "base/error.h"
-#include "graph/backward.h"
-#include "graph/generators.h"
-#include "graph/intercept.h"
+#include "internals/backward.h"
+#include "internals/generators.h"
+#include "internals/keys.h"
 #include "io/checksum.h"
 #include "tensor/parallel.h"
 

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "comm/mesh.h"
-#include "graph/watcher.h"
+#include "dispatch/watcher.h"
 #include "tensor/replica_check.h"
 
 namespace aliquot {

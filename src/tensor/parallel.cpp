@@ -7,8 +7,9 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "graph/diversion.h"
-#include "graph/effects.h"
+#include "dispatch/diversion.h"
+#include "dispatch/effects.h"
+#include "internals/nodes.h"
 #include "tensor/facade.h"
 #include "tensor/rules.h"
 #include "tensor/split_weights.h"
@@ -201,8 +202,7 @@ std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<Binding>& bindin
   }
   auto parts = std::make_shared<std::vector<std::shared_ptr<void>>>();
   for (int parameter = 0; parameter < binding->weights().count(); ++parameter) {
-    const NodePtr accumulator =
-        torch::autograd::impl::try_get_grad_accumulator(binding->weights().shown(parameter));
+    const NodePtr accumulator = try_get_grad_accumulator(binding->weights().shown(parameter));
     if (!accumulator) continue;
     parts->push_back(add_passing_hook(accumulator.get(), [team](const TensorList& gradients) {
       team->replicas().add_gradient(gradients[0]);

@@ -3,7 +3,7 @@
 
 #include "base/holding.h"
 #include "comm/mesh.h"
-#include "graph/binding.h"
+#include "params/binding.h"
 
 namespace aliquot {
 

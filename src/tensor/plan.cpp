@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/patterns.h"
+#include "internals/tensors.h"
 #include "tensor/styles.h"
 
 namespace aliquot {
@@ -136,10 +137,10 @@ std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
                                const TensorHints& hints) {
   using Choice = SplitChooser::Choice;
   const SplitChooser chooser(parameters, ranks, plan, hints);
-  std::unordered_map<const c10::TensorImpl*, std::pair<std::string, Choice>> chosen;
+  std::unordered_map<TensorId, std::pair<std::string, Choice>> chosen;
   for (const auto& [name, tensor] : parameters) {
     const Choice choice = chooser.choose(name);
-    auto& [first, held] = chosen[tensor.unsafeGetTensorImpl()];
+    auto& [first, held] = chosen[tensor_id(tensor)];
     if (choice.authority > held.authority) {
       first = name;
       held = choice;
@@ -155,7 +156,7 @@ std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
   std::vector<Split> splits;
   splits.reserve(parameters.size());
   for (const NamedTensor& each : parameters) {
-    splits.push_back(chosen.at(each.tensor.unsafeGetTensorImpl()).second.split);
+    splits.push_back(chosen.at(tensor_id(each.tensor)).second.split);
   }
   if (ranks > 1 && std::all_of(splits.begin(), splits.end(), std::mem_fn(&Split::is_whole))) {
     fail<OptionError>("tensor=", ranks,

@@ -3,9 +3,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/error.h"
-#include "graph/effects.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
 #include "tensor/rules.h"
 
 namespace aliquot {

@@ -5,9 +5,10 @@
 #include "activations/calls.h"
 #include "base/codec.h"
 #include "base/error.h"
-#include "graph/effects.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "tensor/parallel.h"
 #include "tensor/scattered.h"
@@ -86,7 +87,7 @@ void ReplicaCheck::note_kernel(const OperatorCall& call) {
 /// Under the mutex.
 void ReplicaCheck::add(const at::Tensor& whole) {
   if (!is_plain(whole) || find_tag(whole) || is_split(whole)) return;
-  const bool is_number = whole.unsafeGetTensorImpl()->is_wrapped_number();
+  const bool is_number = is_wrapped_number(whole);
   if (is_number || c10::isIntegralType(whole.scalar_type(), true)) {
     exact_.add(digest_of(whole), ++exact_count_);
   } else if (!nondeterministic_model && nondeterministic_kernels == kernels_before_) {

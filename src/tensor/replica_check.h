@@ -7,8 +7,8 @@
 
 #include "activations/digest.h"
 #include "comm/mesh.h"
-#include "graph/backward.h"
-#include "graph/watcher.h"
+#include "dispatch/watcher.h"
+#include "internals/backward.h"
 
 namespace aliquot {
 

@@ -3,7 +3,8 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/InferenceMode.h>
 
-#include "graph/backward.h"
+#include "internals/backward.h"
+#include "internals/nodes.h"
 
 namespace aliquot {
 namespace {
@@ -47,7 +48,7 @@ bool is_torchs_own(const Node& node) {
 NodePtr behind_views(const at::Tensor& tensor, std::vector<NodePtr>* passed) {
   // Any other of torch's own operators would have made a new storage.
   const auto is_view = [](Node& node) { return node.num_outputs() == 1 && is_torchs_own(node); };
-  NodePtr node = torch::autograd::impl::gradient_edge(tensor).function;
+  NodePtr node = gradient_edge(tensor).function;
   while (node && is_view(*node) && !has_any_hooks(*node)) {
     if (passed != nullptr) passed->push_back(node);
     node = NodePtr(node->next_edge(0).function);

@@ -5,7 +5,7 @@
 #include "activations/raw_access.h"
 #include "activations/swapper.h"
 #include "base/error.h"
-#include "graph/intercept.h"
+#include "internals/keys.h"
 
 namespace aliquot {
 namespace {

@@ -3,8 +3,10 @@
 #include <map>
 
 #include "base/error.h"
-#include "graph/effects.h"
-#include "graph/intercept.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -101,13 +103,12 @@ std::optional<SplitWeight> SplitWeight::find(const at::Tensor& view) {
 bool SplitWeight::can_bypass(const at::Tensor& view) const {
   if (!is_recorded(view)) return true;
   const at::Tensor& shown = binding->weights().shown(parameter);
-  if (!torch::autograd::impl::hooks(shown).empty() ||
-      torch::autograd::impl::post_acc_grad_hooks(shown)) {
+  if (has_gradient_hooks(shown)) {
     return false;
   }
   if (view.is_same(shown)) return true;
   const NodePtr end = behind_views(view);
-  return end && end == torch::autograd::impl::try_get_grad_accumulator(shown);
+  return end && end == try_get_grad_accumulator(shown);
 }
 
 at::Tensor SplitWeight::gather(const at::Tensor& view) const {
@@ -122,7 +123,7 @@ at::Tensor SplitWeight::gather(const at::Tensor& view) const {
 }
 
 void SplitWeight::note_write() const {
-  binding->weights().shown(parameter).unsafeGetTensorImpl()->bump_version();
+  increment_version(binding->weights().shown(parameter));
 }
 
 void run_with_whole_weights(const OperatorCall& call) {

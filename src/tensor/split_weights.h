@@ -1,7 +1,7 @@
 // A split parameter, as the program sees it: hollow, with the whole shape, and tagged.
 #pragma once
 
-#include "graph/binding.h"
+#include "params/binding.h"
 #include "tensor/scattered.h"
 
 namespace aliquot {

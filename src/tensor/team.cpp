@@ -1,12 +1,12 @@
 #include "tensor/team.h"
 
 #include <ATen/ops/cat.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "base/error.h"
-#include "graph/backward.h"
-#include "graph/intercept.h"
-#include "graph/storage.h"
+#include "internals/backward.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
 
 namespace aliquot {
 namespace {
@@ -59,7 +59,7 @@ const Split* Team::split_of(int parameter) const {
 
 NodePtr Team::node_before(const char* name, const at::Tensor& input,
                           std::function<at::Tensor(Team&, const at::Tensor&)> backward) {
-  return make_node(name, {torch::autograd::impl::gradient_edge(input)},
+  return make_node(name, {gradient_edge(input)},
                    [team = shared_from_this(), backward = std::move(backward)](TensorList given) {
                      team->in_step().note_backward();
                      if (given[0].defined()) given[0] = backward(*team, given[0]);
@@ -92,14 +92,13 @@ at::Tensor Team::share(const at::Tensor& whole) {
   at::Tensor shared = without_history(whole);
   NodePtr node = last_shared_ ? last_shared_->lock() : NodePtr();
   // A weight's edge is the same in every pass, and passes must not come to share nodes.
-  if (!node || node->next_edge(0) != torch::autograd::impl::gradient_edge(whole) ||
-      find_tag(whole)) {
+  if (!node || node->next_edge(0) != gradient_edge(whole) || find_tag(whole)) {
     node = node_before("SharedInputBackward", whole,
                        [](Team& team, const at::Tensor& term) { return team.sum(term); });
     node->add_input_metadata(shared);
     last_shared_.emplace(node);
   }
-  torch::autograd::impl::set_gradient_edge(shared, {node, 0});
+  set_gradient_edge(shared, {node, 0});
   return shared;
 }
 
@@ -108,7 +107,7 @@ at::Tensor Team::join(const at::Tensor& part, const Split& split) {
   at::Tensor whole;
   {
     const Unintercepted plain;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const NoAutocast no_autocast;
     const auto retired = slices_.before_collective();
     const std::vector<at::Tensor> parts =
         mesh_->tensor().all_gather(data, "a gather from the tensor-parallel ranks");

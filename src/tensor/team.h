@@ -7,7 +7,7 @@
 #pragma once
 
 #include "base/holding.h"
-#include "graph/nodes.h"
+#include "internals/nodes.h"
 #include "tensor/in_step.h"
 #include "tensor/replica_check.h"
 #include "tensor/slices.h"

@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "plan/memory.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 namespace {

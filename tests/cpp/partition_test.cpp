@@ -1,4 +1,4 @@
-#include "plan/partition.h"
+#include "solver/partition.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "plan/planner.h"
+#include "solver/planner.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <functional>
 #include <random>
 
-#include "plan/follower.h"
+#include "solver/follower.h"
 
 namespace aliquot {
 namespace {

@@ -3,10 +3,10 @@
 #include <random>
 
 #include "base/error.h"
-#include "plan/fetch_order.h"
 #include "report/drawing.h"
 #include "report/markup.h"
 #include "report/recorder.h"
+#include "solver/fetch_order.h"
 
 namespace aliquot {
 namespace {

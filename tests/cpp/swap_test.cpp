@@ -8,8 +8,8 @@
 #include "base/extents.h"
 #include "errors.h"
 #include "io/swap_file.h"
-#include "plan/memory.h"
 #include "scratch.h"
+#include "solver/memory.h"
 
 namespace aliquot {
 namespace {

@@ -1,0 +1,452 @@
+#include "init/deferred.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
+
+#include <mutex>
+#include <set>
+
+#include "base/error.h"
+#include "dispatch/intercept.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
+#include "memory/buffer.h"
+#include "memory/pages.h"
+#include "memory/pooling.h"
+
+namespace aliquot {
+namespace {
+
+/// An argument that the tape cannot make is copied onto it up to this size; past it, the result
+/// stays real instead.
+constexpr size_t kLargestConstant = 64 * kKiB;
+
+/// A random number that is drawn after the block is a plain program's only if the initialisation
+/// runs first. Past this that takes minutes, which `weights=` is meant to spare.
+constexpr int64_t kMostDrawsToCatchUp = int64_t{1} << 30;
+
+constexpr const char* kNoMemory =
+    "this tensor is a parameter made under aliquot.empty_weights(), or a copy of one, and has no "
+    "memory until aliquot.prepare. Torch's operators work on it; printing, NumPy, tolist(), "
+    "torch.save, deepcopy of .data and other threads do not";
+
+/// A storage whose contents the tape can make.
+struct Tracked {
+  WeakStorage storage;
+  Tape::Version version;
+  /// Shows a write that went round the dispatcher. A deferred storage is locked against those.
+  uint64_t fingerprint = 0;
+  bool deferred = false;
+  bool has_memory = true;
+};
+
+struct Deferral {
+  std::recursive_mutex mutex;
+  Tape tape;
+  std::unordered_map<StorageId, Tracked> tracked;
+  /// Those that are deferred, and may have memory from the last operator that read them.
+  std::vector<StorageId> lent;
+  int builders = 0;
+  std::optional<Unpooled> unpooled;
+  std::atomic<bool> active = false;
+};
+
+Deferral& deferral() {
+  static auto* const kDeferral = new Deferral();
+  return *kDeferral;
+}
+
+thread_local int building = 0;
+/// The operator that is running has been seen, so those that it calls are not of interest.
+thread_local bool inside_operator = false;
+
+using DeferralLock = std::lock_guard<std::recursive_mutex>;
+
+bool is_tapeable(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_meta() && !tensor.is_nested() &&
+         !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python) &&
+         storage_of(tensor);
+}
+
+uint64_t fingerprint_of(const c10::Storage& storage) {
+  if (storage.device().is_cpu()) return checksum_of_touched(storage.data(), storage.nbytes());
+  const Unintercepted plain;
+  const auto bytes = static_cast<int64_t>(storage.nbytes());
+  const at::Tensor all = whole_storage(storage);
+  const int64_t words = bytes / 8 * 8;
+  return bytes +
+         (all.slice(0, 0, words).view(at::kLong).sum() + all.slice(0, words).sum()).item<int64_t>();
+}
+
+Tracked* find_tracked(const at::Tensor& tensor) {
+  if (!is_tapeable(tensor)) return nullptr;
+  const auto found = deferral().tracked.find(storage_id(tensor));
+  return found == deferral().tracked.end() ? nullptr : &found->second;
+}
+
+/// As `find_tracked`, but forgets a storage that has been changed unseen, or may be from NumPy.
+Tracked* find_unchanged(const at::Tensor& tensor) {
+  Tracked* tracked = find_tracked(tensor);
+  if (tracked == nullptr || tracked->deferred) return tracked;
+  const c10::Storage& storage = tensor.storage();
+  if (!find_tag(tensor) && storage.resizable() && fingerprint_of(storage) == tracked->fingerprint) {
+    return tracked;
+  }
+  forget_deferred(storage);
+  return nullptr;
+}
+
+Tracked& track(const c10::Storage& storage, int step) {
+  const Tracked fresh{storage.getWeakStorageImpl(), {deferral().tape.new_storage_number(), step}};
+  return deferral().tracked.insert_or_assign(storage_id(storage), fresh).first->second;
+}
+
+void drop_memory(Tracked& tracked) {
+  tracked.deferred = true;
+  tracked.has_memory = false;
+  const c10::Storage storage(tracked.storage.lock());
+  if (!storage) return;
+  move_memory(new_storage(0, storage.device()), storage);
+  lock_storage(storage, kNoMemory);
+}
+
+/// Leaves it unlocked.
+void give_memory(Tracked& tracked, const c10::Storage& storage) {
+  if (!tracked.has_memory) {
+    move_memory(deferral().tape.replay(tracked.version, storage, Tape::Fidelity::kExact), storage);
+  }
+  tracked.has_memory = true;
+  unlock_storage(storage);
+}
+
+/// Drops the memory that earlier operators were given, but for that of `kept`.
+void take_back(std::vector<StorageId> kept = {}) {
+  for (StorageId storage : deferral().lent) {
+    const auto found = deferral().tracked.find(storage);
+    if (found == deferral().tracked.end() || !found->second.deferred) continue;
+    if (std::find(kept.begin(), kept.end(), storage) == kept.end()) drop_memory(found->second);
+  }
+  deferral().lent = std::move(kept);
+}
+
+void tidy_up() {
+  Deferral& state = deferral();
+  take_back();
+  if (state.builders > 0) return;
+  std::erase_if(state.tracked, [](const auto& entry) {
+    return !entry.second.deferred || entry.second.storage.expired();
+  });
+  if (!state.tracked.empty()) return;
+  state.tape = {};
+  state.active = false;
+}
+
+/// One call of an operator that needs its arguments' data.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+      : op_(op), stack_(stack), base_(stack.size() - op.schema().arguments().size()) {
+    for_each_tensor(top(), [&](size_t position, const at::Tensor& tensor) {
+      const c10::AliasInfo* alias = op.schema().arguments()[position].alias_info();
+      uses_.push_back({tensor, alias != nullptr && alias->isWrite()});
+      view_ = view_ || (alias != nullptr && !alias->isWrite());
+    });
+  }
+
+  bool handle() {
+    // One that may copy instead, as `to` and `reshape` do, calls another operator for that.
+    if (view_) return false;
+    for (const Use& use : uses_) {
+      // C++ has no hook for a new parameter, but its initialisation gives it away.
+      if (building > 0 && use.written && use.tensor.requires_grad() && use.tensor.is_leaf()) {
+        defer(use.tensor);
+      }
+    }
+    const auto deferred = [](const Use& use) { return is_deferred(use.tensor); };
+    const bool any_deferred = std::any_of(uses_.begin(), uses_.end(), deferred);
+    if (building == 0 && !any_deferred) {
+      catch_up_after_the_block();
+      return false;
+    }
+
+    const auto [some, all] = writes_deferred();
+    // Recording would keep a copy of it, at every step of a loop that keeps an average.
+    const auto is_outside_data = [](const Use& use) {
+      return building == 0 && use.tensor.dim() > 0 && !is_deferred(use.tensor);
+    };
+    if (!name().starts_with("aten::") || name() == "aten::set_" ||
+        (some && (!all || std::any_of(uses_.begin(), uses_.end(), is_outside_data)))) {
+      for (const Use& use : uses_) make_real(use.tensor);
+      return false;
+    }
+    inside_operator = true;
+    const auto leave = c10::make_scope_exit([] { inside_operator = false; });
+    if (!(some && skip_write()) && !(any_deferred && skip_copy())) run(some);
+    return true;
+  }
+
+  /// For a copy of any tensor. False if it has no elements.
+  bool put_off_copy() {
+    borrowing_ = true;
+    return skip_copy();
+  }
+
+ private:
+  struct Use {
+    at::Tensor tensor;
+    bool written = false;
+  };
+
+  void catch_up_after_the_block() const {
+    if (deferral().tape.skipped_draws() > kMostDrawsToCatchUp) return;
+    try {
+      deferral().tape.catch_up(op_, top());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // A faulty initialisation is for `prepare` to report, not for every later random operator.
+    }
+  }
+
+  Arguments top() const { return Arguments(stack_).subspan(base_); }
+  const std::string& name() const { return op_.operator_name().name; }
+
+  /// Null if the operator has no such argument, or it is None.
+  const c10::IValue* argument(const char* called) const {
+    const auto index = op_.schema().argumentIndexWithName(called);
+    return index && !top()[*index].isNone() ? &top()[*index] : nullptr;
+  }
+
+  /// Whether some of the tensors that it writes are deferred, and whether all are.
+  std::pair<bool, bool> writes_deferred() const {
+    std::pair<bool, bool> found{false, true};
+    for (const Use& use : uses_) {
+      if (!use.written) continue;
+      const bool deferred = is_deferred(use.tensor);
+      found = {found.first || deferred, found.second && deferred};
+    }
+    return found;
+  }
+
+  bool overwrites(const Use& use) const {
+    static const std::set<std::string> kNames{"aten::uniform_", "aten::normal_", "aten::fill_",
+                                              "aten::zero_", "aten::copy_"};
+    return use.written && kNames.contains(name()) && use.tensor.is_non_overlapping_and_dense() &&
+           use.tensor.nbytes() == use.tensor.storage().nbytes();
+  }
+
+  /// Nothing if it is not `required`, and would need a large copy or could not be run again.
+  std::optional<int> record(bool required, bool skipped) {
+    std::vector<Tape::Operand> operands;
+    for (const Use& use : uses_) {
+      const Tracked* tracked = find_unchanged(use.tensor);
+      if (tracked == nullptr && !required &&
+          (use.written || !is_tapeable(use.tensor) || use.tensor.nbytes() > kLargestConstant)) {
+        return std::nullopt;
+      }
+      operands.push_back(tracked == nullptr ? Tape::Operand{.borrowed = borrowing_}
+                                            : Tape::Operand{tracked->version, overwrites(use)});
+    }
+    return deferral().tape.record(op_, top(), std::move(operands), skipped);
+  }
+
+  bool skip_write() {
+    const auto& arguments = op_.schema().arguments();
+    const auto& returns = op_.schema().returns();
+    const auto is_out = [](const c10::Argument& each) { return each.is_out(); };
+    const auto in_use = [](const Use& use) {
+      return use.written && find_tracked(use.tensor)->has_memory;
+    };
+    if (op_.hasTag(at::Tag::inplace_view) || returns.size() > 1 ||
+        (!returns.empty() && (returns[0].alias_info() == nullptr || !uses_[0].written)) ||
+        std::any_of(arguments.begin(), arguments.end(), is_out) ||
+        std::any_of(uses_.begin(), uses_.end(), in_use)) {
+      return false;
+    }
+    const int step = *record(true, true);
+    for (const Use& use : uses_) {
+      if (use.written) find_tracked(use.tensor)->version.step = step;
+    }
+    stack_.resize(base_ + returns.size());
+    return true;
+  }
+
+  /// So that deepcopy and `model.to(...)` take no memory either.
+  bool skip_copy() {
+    if (name() != "aten::clone" && name() != "aten::_to_copy") return false;
+    const at::Tensor& self = uses_[0].tensor;
+    const c10::IValue* device = argument("device");
+    if (!op_.operator_name().overload_name.empty() || self.is_conj() || self.is_neg() ||
+        (self.requires_grad() && at::GradMode::is_enabled()) ||
+        (device != nullptr && device->toDevice().is_meta())) {
+      return false;
+    }
+    const c10::IValue* dtype = argument("dtype");
+    const c10::IValue* format = argument("memory_format");
+    const at::Tensor like = at::empty_like(
+        at::empty_strided(self.sizes(), self.strides(), self.options().device(at::kMeta)),
+        at::TensorOptions(dtype != nullptr ? dtype->toScalarType() : self.scalar_type()),
+        format != nullptr ? format->toMemoryFormat() : at::MemoryFormat::Preserve);
+    if (like.numel() == 0) return false;
+    const c10::Storage storage =
+        new_storage(static_cast<int64_t>(like.nbytes()),
+                    device != nullptr ? device->toDevice() : self.device());
+    const int step = *record(true, true);
+    Tracked& tracked = track(storage, step);
+    deferral().tape.set_results(step, {tracked.version.storage});
+    drop_memory(tracked);
+    stack_.resize(base_);
+    stack_.emplace_back(view_storage(storage, like.scalar_type(), like));
+    return true;
+  }
+
+  void run(bool writes_deferred) {
+    std::vector<StorageId> lent;
+    for (const Use& use : uses_) {
+      if (is_deferred(use.tensor)) lent.push_back(storage_id(use.tensor));
+    }
+    if (!lent.empty()) take_back(lent);
+    const auto lock_again = c10::make_scope_exit([&] {
+      for (const Use& use : uses_) {
+        if (is_deferred(use.tensor)) lock_storage(use.tensor.storage(), kNoMemory);
+      }
+    });
+    for (const Use& use : uses_) {
+      if (is_deferred(use.tensor)) give_memory(*find_tracked(use.tensor), use.tensor.storage());
+    }
+    deferral().tape.catch_up(op_, top());
+
+    const bool blank = name() == "aten::empty" || name() == "aten::empty_strided";
+    const bool autocast = !local_keys().excluded_.has_all(c10::autocast_dispatch_keyset);
+    std::optional<int> step;
+    if (blank && uses_.empty() && building > 0) {
+      step = -1;
+    } else if (writes_deferred || (building > 0 && !autocast)) {
+      step = record(writes_deferred, false);
+    }
+    op_.callBoxed(stack_);
+
+    for (const Use& use : uses_) {
+      Tracked* tracked = use.written ? find_tracked(use.tensor) : nullptr;
+      if (tracked == nullptr) continue;
+      if (!step) {
+        forget_deferred(use.tensor.storage());
+        continue;
+      }
+      tracked->version.step = *step;
+      if (!tracked->deferred) tracked->fingerprint = fingerprint_of(use.tensor.storage());
+    }
+    if (step) track_results(*step);
+  }
+
+  void track_results(int step) {
+    std::vector<int> storages;
+    for_each_tensor(top(), [&](size_t, const at::Tensor& result) {
+      const auto is_source = [&](const Use& use) { return lies_in(use.tensor, result.storage()); };
+      storages.push_back(-1);
+      if (!is_tapeable(result) || find_tracked(result) != nullptr ||
+          std::any_of(uses_.begin(), uses_.end(), is_source)) {
+        return;
+      }
+      Tracked& tracked = track(result.storage(), step);
+      tracked.fingerprint = fingerprint_of(result.storage());
+      storages.back() = tracked.version.storage;
+      if (step >= 0) trim_heap_after(static_cast<int64_t>(result.nbytes()));
+    });
+    if (step >= 0) deferral().tape.set_results(step, std::move(storages));
+  }
+
+  const c10::OperatorHandle& op_;
+  torch::jit::Stack& stack_;
+  size_t base_;
+  std::vector<Use> uses_;
+  bool view_ = false;
+  bool borrowing_ = false;
+};
+
+}  // namespace
+
+void begin_empty_weights() {
+  intercept_this_thread();
+  const DeferralLock lock(deferral().mutex);
+  tidy_up();
+  ++building;
+  if (++deferral().builders == 1) deferral().unpooled.emplace();
+  deferral().active = true;
+}
+
+void end_empty_weights() {
+  const DeferralLock lock(deferral().mutex);
+  --building;
+  if (--deferral().builders == 0) deferral().unpooled.reset();
+  tidy_up();
+}
+
+void defer(const at::Tensor& tensor) {
+  if (!deferral().active) return;
+  const DeferralLock lock(deferral().mutex);
+  const Unintercepted plain;
+  Tracked* tracked = find_unchanged(tensor);
+  if (tracked != nullptr && !tracked->deferred && tensor.storage().nbytes() > 0) {
+    drop_memory(*tracked);
+  }
+}
+
+bool is_deferred(const at::Tensor& tensor) {
+  if (!deferral().active) return false;
+  const DeferralLock lock(deferral().mutex);
+  const Tracked* tracked = find_tracked(tensor);
+  return tracked != nullptr && tracked->deferred;
+}
+
+void make_real(const at::Tensor& tensor) {
+  if (!is_deferred(tensor)) return;
+  const DeferralLock lock(deferral().mutex);
+  give_memory(*find_tracked(tensor), tensor.storage());
+  forget_deferred(tensor.storage());
+}
+
+at::Tensor defer_copy(const at::Tensor& tensor, at::Device device) {
+  const DeferralLock lock(deferral().mutex);
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_to_copy", "");
+  const c10::IValue none;
+  torch::jit::Stack stack{tensor, none, none, device, none, false, none};
+  deferral().active = true;
+  if (Call(op, stack).put_off_copy()) return stack.back().toTensor();
+  return at::empty(tensor.sizes(), tensor.options().device(device));
+}
+
+at::Tensor value_of(const at::Tensor& tensor, Tape::Fidelity fidelity) {
+  if (!is_deferred(tensor)) return tensor.detach();
+  const DeferralLock lock(deferral().mutex);
+  return on_storage(
+      tensor, deferral().tape.replay(find_tracked(tensor)->version, tensor.storage(), fidelity));
+}
+
+void forget_deferred(const c10::Storage& storage) {
+  const DeferralLock lock(deferral().mutex);
+  deferral().tracked.erase(storage_id(storage));
+}
+
+void finish_deferred(Tape::Fidelity fidelity) {
+  const DeferralLock lock(deferral().mutex);
+  if (fidelity == Tape::Fidelity::kExact) deferral().tape.catch_up_all();
+  tidy_up();
+}
+
+bool intercept_deferred(const c10::OperatorHandle& op, Role role, torch::jit::Stack& stack) {
+  if (!deferral().active || inside_operator) return false;
+  const std::string& name = op.operator_name().name;
+  // `parameter.data = value` asks this first, and calls no other operator.
+  if (name == "aten::_has_compatible_shallow_copy_type" &&
+      is_deferred(stack[stack.size() - 2].toTensor())) {
+    defer(stack.back().toTensor());
+  }
+  if (role == Role::kNoData || role == Role::kSeed) return false;
+  const DeferralLock lock(deferral().mutex);
+  return Call(op, stack).handle();
+}
+
+}  // namespace aliquot

@@ -1,0 +1,44 @@
+// This thread's dispatch keys, which decide who sees its operators.
+#pragma once
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace aliquot {
+
+/// The key of our dispatcher fallback, above autocast and autograd. It is reserved for torchdistx's
+/// deferred initialisation, which therefore cannot share the process.
+inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
+
+/// Ours, and those by which Python's dispatch modes and torch.func see and wrap what operators do.
+inline constexpr c10::DispatchKeySet kObserverKeys{kInterceptKey, c10::DispatchKey::Python,
+                                                   c10::DispatchKey::PythonTLSSnapshot,
+                                                   c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                                   c10::DispatchKey::FuncTorchDynamicLayerBackMode};
+
+using LocalKeys = c10::impl::LocalDispatchKeySet;
+/// While it lives, this thread has the included and excluded keys that it is given.
+using ForcedKeys = c10::impl::ForceDispatchKeyGuard;
+
+inline LocalKeys local_keys() {
+  return c10::impl::tls_local_dispatch_key_set();
+}
+inline void set_local_keys(LocalKeys keys) {
+  c10::impl::_force_tls_local_dispatch_key_set(keys);
+}
+
+/// While it lives, this thread's operators bypass the layers, as the engine's own must.
+class Unintercepted {
+  c10::impl::ExcludeDispatchKeyGuard guard_{kObserverKeys};
+};
+
+/// Undoes `Unintercepted` while it lives, for calling the user's code back.
+class Intercepted {
+  ForcedKeys guard_{local_keys().included_, local_keys().excluded_ - kObserverKeys};
+};
+
+/// Switches autocast off on all devices while it lives.
+class NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+};
+
+}  // namespace aliquot

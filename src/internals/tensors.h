@@ -1,0 +1,75 @@
+// The identity and the private fields of tensors and storages.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+namespace aliquot {
+
+/// Equal for all handles of one tensor, and for all views of one storage. Once the object has been
+/// freed, another may get its id.
+using TensorId = c10::TensorImpl*;
+using StorageId = c10::StorageImpl*;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl>;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+/// Null for a tensor that has none, where `Tensor::storage` throws.
+inline const c10::Storage& storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
+inline TensorId tensor_id(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl();
+}
+inline TensorId tensor_id(const WeakTensor& tensor) {
+  return tensor._unsafe_get_target();
+}
+inline StorageId storage_id(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl();
+}
+inline StorageId storage_id(const at::Tensor& tensor) {
+  return storage_id(storage_of(tensor));
+}
+inline StorageId storage_id(const WeakStorage& storage) {
+  return storage._unsafe_get_target();
+}
+inline const void* generator_id(const at::Generator& generator) {
+  return generator.unsafeGetGeneratorImpl();
+}
+
+/// Whether it stands for a Python number, which takes no part in type promotion.
+inline bool is_wrapped_number(const at::Tensor& tensor) {
+  return tensor_id(tensor)->is_wrapped_number();
+}
+
+/// What autograd compares to notice that a saved tensor was written in place.
+inline const c10::VariableVersion& version_counter(const at::Tensor& tensor) {
+  return tensor_id(tensor)->version_counter();
+}
+inline void set_version_counter(const at::Tensor& tensor, const c10::VariableVersion& counter) {
+  tensor_id(tensor)->set_version_counter(counter);
+}
+inline void increment_version(const at::Tensor& tensor) {
+  tensor_id(tensor)->bump_version();
+}
+
+/// Unlike `as_strided_`, it is no operator, and does not look at the storage.
+inline void set_geometry(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
+                         std::optional<int64_t> offset = std::nullopt) {
+  tensor_id(tensor)->set_sizes_and_strides(sizes, strides, offset);
+}
+/// Gives it row-major strides, in the same way as `set_geometry`.
+inline void set_contiguous(const at::Tensor& tensor) {
+  tensor_id(tensor)->empty_tensor_restride(at::MemoryFormat::Contiguous);
+}
+/// Unlike `set_`, it is no operator, and takes a storage of any size.
+inline void set_storage(const at::Tensor& tensor, c10::Storage storage) {
+  tensor_id(tensor)->set_storage_keep_dtype(std::move(storage));
+}
+
+/// False for a storage that has a size and no memory. It does not throw if that is locked.
+inline bool has_data(const c10::Storage& storage) {
+  return storage_id(storage)->_mutable_data_ptr_no_checks().get() != nullptr;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "params/buffer_backup.h"
+#include "params/gradients.h"
+#include "params/weights.h"
+
+namespace aliquot {
+
+/// Ties a model's parameters to their shards. Tags, hooks and the interceptor reach it weakly, so
+/// it goes with the engine.
+class Binding {
+ public:
+  struct Traits {
+    /// It has an optimizer.
+    bool trained = true;
+    /// Its type differs from that of its inputs or buffers, so operators' arguments may need casts.
+    bool mixed = false;
+    bool loss_scaled = false;
+    bool fp16 = false;
+  };
+
+  /// Collective. Starts every rank from rank 0's weights, and frees the parameters' own memory.
+  /// `loaded` marks those that are in the shards already; it is empty if no file was read.
+  static std::shared_ptr<Binding> create(const std::shared_ptr<Shards>& shards,
+                                         const std::vector<at::Tensor>& parameters, Traits traits,
+                                         const std::vector<bool>& loaded);
+  /// Those alive in this process.
+  static std::vector<std::shared_ptr<Binding>> all();
+  static bool any();
+  static bool any_mixed();
+  static bool any_fp16();
+  static bool any_loss_scaled();
+
+  Binding(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters, Traits traits);
+  Binding(const Binding&) = delete;
+  Binding& operator=(const Binding&) = delete;
+  ~Binding();
+
+  const Traits& traits() const { return traits_; }
+  Shards& shards() { return *shards_; }
+  Weights& weights() { return weights_; }
+  Gradients& gradients() { return gradients_; }
+  BufferBackup& buffer_backup() { return buffer_backup_; }
+
+  /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
+  /// weights and their rest a bucket at a time, and frees the buffers that are then not needed.
+  /// Each location must be the device or a tier that the store has.
+  void relocate(Locations locations) { weights_.relocate(locations, "prepare()"); }
+
+  /// Before a write to `parameter`: keeps a loop that edits every weight from gathering the model.
+  void limit_drafts(int parameter);
+  void allow_merging_early(bool allowed) { merge_early_ = allowed; }
+
+ private:
+  std::shared_ptr<Shards> shards_;
+  Traits traits_;
+  Weights weights_;
+  Gradients gradients_;
+  BufferBackup buffer_backup_;
+  bool merge_early_ = true;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,108 @@
+#include "params/copy_edits.h"
+
+namespace aliquot {
+namespace {
+
+struct CopyEdit {
+  /// By rank of the job. Nothing for one that was merged already.
+  std::map<int, std::optional<uint64_t>> hashes;
+  bool only_rows = true;
+};
+
+/// Whether every rank that holds the parameter drafted the same as the others with its elements.
+bool is_alike_everywhere(const Grid& grid, const Portion& portion, const CopyEdit& edit) {
+  std::set<int> positions;
+  for (const int leader : portion.copies) positions.insert(grid.place(leader).position);
+  std::map<int, uint64_t> by_part;
+  for (int rank = 0; rank < grid.size(); ++rank) {
+    const Grid::Place place = grid.place(rank);
+    if (!positions.contains(place.position)) continue;
+    const auto found = edit.hashes.find(rank);
+    if (found == edit.hashes.end() || !found->second) return false;
+    const int part = portion.split.is_whole() ? 0 : place.tensor;
+    if (by_part.try_emplace(part, *found->second).first->second != *found->second) return false;
+  }
+  return true;
+}
+
+/// Islands that step apart may each make an edit in their own way.
+bool is_made_on_every_island(const Grid& grid, const Assembly& assembly, const CopyEdit& edit) {
+  std::set<int> lacking;
+  for (const int rank : assembly.ranks()) lacking.insert(grid.islands[rank]);
+  for (const auto& [rank, hash] : edit.hashes) lacking.erase(grid.islands[rank]);
+  return lacking.empty();
+}
+
+/// Gives the value of the first group that edited it, to the ranks of the other groups.
+at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const CopyEdit& edit,
+                        bool trained, std::string& objection) {
+  const Mesh& mesh = shards.mesh();
+  const Portion& portion = shards.portion(parameter);
+  const std::string& name = shards.layout().parameters()[parameter].name;
+  const std::string key = concat("the edit of ", parameter);
+  const int me = mesh.world().rank();
+  std::map<int, int> editors;
+  for (const auto& [rank, hash] : edit.hashes) {
+    const int leader = mesh.grid().data_group(rank).front();
+    if (std::ranges::count(portion.copies, leader) > 0) editors.try_emplace(leader, rank);
+  }
+  if (!portion.held || editors.empty()) return {};
+  const auto [source, editor] = *editors.begin();
+  const int own_leader = mesh.data().job_ranks().front();
+  if (me == source) {
+    const at::Tensor value = exact_weights(shards, weights, parameter);
+    for (const int leader : portion.copies) {
+      if (leader == source) continue;
+      for (const int rank : mesh.grid().data_group(leader)) {
+        mesh.courier().send(rank, key, {{}, {value}});
+      }
+    }
+  }
+  if (own_leader == source) return {};
+  at::Tensor value = mesh.courier().receive(key, concat("the edit of '", name, "'")).tensors.at(0);
+  if (edit.only_rows) return value;
+  if (!editors.contains(own_leader)) {
+    if (trained && weights.used(parameter)) objection = stale_weights({editor}, me, name);
+  } else if (!are_same_edit(value, exact_weights(shards, weights, parameter),
+                            value.scalar_type())) {
+    objection = different_edits(editor, editors.at(own_leader), name);
+  }
+  return value;
+}
+
+}  // namespace
+
+void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
+                  const std::vector<RankEdits>& all, bool trained, const std::string& call) {
+  std::map<int, CopyEdit> edits;
+  for (size_t place = 0; place < all.size(); ++place) {
+    const int rank = assembly.ranks()[place];
+    for (const EditReport& report : all[place].drafts) {
+      CopyEdit& edit = edits[report.parameter];
+      edit.hashes[rank] = report.hash;
+      edit.only_rows = edit.only_rows && report.edit == Weights::Edit::kRows;
+    }
+    for (const int parameter : all[place].merged) edits[parameter].hashes[rank] = std::nullopt;
+  }
+  for (const auto& [parameter, edit] : edits) {
+    const Portion& portion = shards.portion(parameter);
+    const Grid& grid = shards.mesh().grid();
+    if (portion.copies.size() < 2 || is_alike_everywhere(grid, portion, edit) ||
+        (grid.apart && is_made_on_every_island(grid, assembly, edit))) {
+      continue;
+    }
+    std::string objection;
+    const at::Tensor value = pass_on_edit(shards, weights, parameter, edit, trained, objection);
+    for (const std::string& each : shards.meet(assembly, call, objection)) {
+      if (!each.empty()) fail(each);
+    }
+    if (value.defined()) {
+      weights.master_backup().keep(parameter);
+      shards.store().write_weights(parameter, value);
+    }
+    shards.meet(assembly, call);
+    weights.refresh_after_edits({parameter});
+  }
+}
+
+}  // namespace aliquot

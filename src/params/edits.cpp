@@ -1,0 +1,219 @@
+#include "params/edits.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/where.h>
+
+#include <map>
+
+#include "params/weight_locks.h"
+
+namespace aliquot {
+namespace {
+
+// Ranks that compute an edit with different kernels or thread counts differ by rounding.
+constexpr double kRelativeTolerance = 1e-5;
+constexpr double kHalfTolerance = 0x1p-7;
+constexpr double kAbsoluteTolerance = 1e-8;
+
+struct Editors {
+  std::vector<int> ranks;
+  uint64_t hash = 0;
+  bool alike = true;
+  bool only_rows = true;
+  Weights::Source source = Weights::Source::kRounded;
+};
+
+std::map<int, Editors> by_parameter(const std::vector<EditReports>& reports) {
+  std::map<int, Editors> edited;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    for (const EditReport& report : reports[rank]) {
+      Editors& editors = edited[report.parameter];
+      editors.alike = editors.alike && (editors.ranks.empty() || editors.hash == report.hash);
+      editors.only_rows = editors.only_rows && report.edit == Weights::Edit::kRows;
+      editors.source = std::min(editors.source, report.source);
+      editors.hash = report.hash;
+      editors.ranks.push_back(rank);
+    }
+  }
+  return edited;
+}
+
+bool unanimous(const Editors& editors, const Shards& shards) {
+  return editors.alike && std::ssize(editors.ranks) == shards.channel().size();
+}
+
+/// As after swapping other weights in for an evaluation, and the old ones back.
+bool is_undone(Shards& shards, Weights& weights, int parameter) {
+  const Values base = shards.read_weights(parameter);
+  const Weights::Draft& own = *weights.find_draft(parameter);
+  if (own.source() != Weights::Source::kRounded) return widen(own.values()).equal(widen(base));
+  return own.shown.tensor.equal(base.narrow);
+}
+
+/// For edits that not all ranks made alike: forgets those that changed nothing, and throws if a
+/// rank has made gradients from weights that another had changed.
+void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bool trained,
+            const std::string& call) {
+  struct Account {
+    std::vector<int> undone;
+    std::vector<int> stale;
+
+    auto fields() { return std::tie(undone, stale); }
+  } own;
+  const int me = shards.channel().rank();
+  for (const auto& [parameter, editors] : edited) {
+    if (unanimous(editors, shards)) continue;
+    bool mine = std::count(editors.ranks.begin(), editors.ranks.end(), me) > 0;
+    if (mine && is_undone(shards, weights, parameter)) {
+      own.undone.push_back(parameter);
+      mine = false;
+    }
+    if (!mine && !editors.only_rows && trained && weights.used(parameter))
+      own.stale.push_back(parameter);
+  }
+  const std::vector<Account> all = shards.meet(call, own);
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const int parameter : all[rank].undone) std::erase(edited.at(parameter).ranks, rank);
+  }
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const int parameter : all[rank].stale) {
+      if (edited.at(parameter).ranks.empty()) continue;
+      const std::vector<int>& names = shards.channel().job_ranks();
+      std::vector<int> editors = edited.at(parameter).ranks;
+      for (int& editor : editors) editor = names[editor];
+      fail(stale_weights(editors, names[rank], shards.layout().parameters()[parameter].name));
+    }
+  }
+}
+
+at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Editors& editors) {
+  const at::Tensor base = widen(shards.read_weights(parameter));
+  const at::Tensor own = exact_weights(shards, weights, parameter);
+  at::Tensor merged;
+  for (const int rank : editors.ranks) {
+    const at::Tensor theirs = own.clone();
+    shards.meet("the merging of edited weights");
+    shards.broadcast(theirs, rank);
+    if (!merged.defined()) {
+      merged = theirs;
+    } else if (editors.only_rows) {
+      merged = at::where(merged == base, theirs, merged);
+    } else if (hash_of(theirs) != hash_of(merged) &&
+               !are_same_edit(theirs, merged, merged.scalar_type())) {
+      const std::vector<int>& names = shards.channel().job_ranks();
+      fail(different_edits(names[editors.ranks.front()], names[rank],
+                           shards.layout().parameters()[parameter].name));
+    }
+  }
+  return merged;
+}
+
+/// Collective, once the edits are written.
+void restore_masters(Shards& shards, MasterBackup& backup, const std::map<int, Editors>& edited,
+                     const std::string& call) {
+  std::vector<int> parameters;
+  std::vector<int> own;
+  for (const auto& [parameter, editors] : edited) {
+    if (editors.source == Weights::Source::kExact ||
+        !is_half(shards.layout().parameters()[parameter].format)) {
+      continue;
+    }
+    parameters.push_back(parameter);
+    own.push_back(editors.source == Weights::Source::kRounded && backup.matches(parameter) ? 1 : 0);
+  }
+  if (parameters.empty()) return;
+  const std::vector<std::vector<int>> all = shards.meet(call, own);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const auto matches = [&](const std::vector<int>& of_rank) { return of_rank[i] != 0; };
+    backup.restore(parameters[i], std::ranges::all_of(all, matches));
+  }
+}
+
+void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edited,
+            const std::string& call) {
+  if (edited.empty()) return;
+  const WeightWriteLock alone;
+  std::vector<int> parameters;
+  for (const auto& [parameter, editors] : edited) {
+    if (!editors.ranks.empty()) weights.master_backup().keep(parameter);
+    if (unanimous(editors, shards)) {
+      shards.store().write_edit(parameter, weights.find_draft(parameter)->values());
+    } else if (!editors.ranks.empty()) {
+      shards.store().write_weights(parameter, reconcile(shards, weights, parameter, editors));
+    }
+    // Now, as the next parameter's edits may conflict.
+    weights.note_written(parameter);
+    parameters.push_back(parameter);
+  }
+  restore_masters(shards, weights.master_backup(), edited, call);
+  shards.meet(call);
+  weights.refresh_after_edits(parameters);
+}
+
+}  // namespace
+
+uint64_t hash_of(const at::Tensor& flat) {
+  return flat.defined() ? checksum_of(flat.cpu()) : 0;
+}
+
+bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type) {
+  const double relative = is_half(format_of(type)) ? kHalfTolerance : kRelativeTolerance;
+  return at::allclose(one, other, relative, kAbsoluteTolerance, true);
+}
+
+std::string stale_weights(const std::vector<int>& editors, int rank, const std::string& name) {
+  return concat(name_ranks(editors), " changed parameter '", name, "' in place, but rank ", rank,
+                " trained on the old value; make the change on all ranks, or inside "
+                "`with aliquot.gathered(model):` entered by all ranks");
+}
+
+std::string different_edits(int rank, int other_rank, const std::string& name) {
+  return concat(
+      "rank ", rank, " and rank ", other_rank, " wrote different values to parameter '", name,
+      "'; make the same change on all ranks (with the same seed, if it is random), or make it "
+      "on one rank inside `with aliquot.gathered(model):`");
+}
+
+EditReports report_edits(Weights& weights) {
+  EditReports reports;
+  for (int parameter = 0; parameter < weights.count(); ++parameter) {
+    const Weights::Draft* draft = weights.find_draft(parameter);
+    if (draft == nullptr || draft->edit == Weights::Edit::kNone) continue;
+    reports.push_back({parameter, draft->edit,
+                       hash_of(draft->shown.tensor) + 31 * hash_of(draft->rest.tensor),
+                       draft->source()});
+  }
+  return reports;
+}
+
+void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports>& reports,
+                 bool trained, const std::string& call) {
+  std::map<int, Editors> edited = by_parameter(reports);
+  if (edited.empty()) return;
+  review(shards, weights, edited, trained, call);
+  commit(shards, weights, edited, call);
+}
+
+bool offer_to_merge_edits(Shards& shards, Weights& weights) {
+  const std::string call = "an in-place change of the weights";
+  weights.refuse_lost_writes();
+  std::map<int, Editors> edited = by_parameter(shards.offer(call, report_edits(weights)));
+  // A rank that has not made an edit may be just about to.
+  std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
+  commit(shards, weights, edited, call);
+  for (const auto& [parameter, editors] : edited) weights.note_merged(parameter);
+  return !edited.empty();
+}
+
+at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter) {
+  Weights::Draft* draft = weights.find_draft(parameter);
+  const bool edited = draft != nullptr && draft->edit != Weights::Edit::kNone;
+  if (edited) weights.widen_draft(parameter);
+  const Values values = edited ? draft->values() : shards.read_weights(parameter);
+  // Packed codes may lie in a half-precision type.
+  const bool numbers = shards.layout().parameters()[parameter].format != Format::kOther;
+  return numbers ? widen(values) : values.narrow.clone();
+}
+
+}  // namespace aliquot

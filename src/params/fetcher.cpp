@@ -1,0 +1,73 @@
+#include "params/fetcher.h"
+
+#include "report/recorder.h"
+#include "solver/memory.h"
+
+namespace aliquot {
+
+// An evicted unit's read that is still on its way may be left to it: reads are served in the order
+// they were asked for, so it is over before the block's next one begins. A copy from a tier waits
+// when it is destroyed.
+Fetcher::Fetcher(Shards& shards)
+    : shards_(shards),
+      layout_(shards.layout()),
+      block_bytes_(gather_block_bytes(layout_)),
+      pool_(shards.store().ledger(), shards.store().device()),
+      order_(
+          layout_, shards.store().policy().served ? INT64_MAX : gather_budget(layout_),
+          [this](int unit) { start(unit); }, [this](int unit) { units_.erase(unit); }) {}
+
+void Fetcher::note_stream() {
+  if (shards_.store().device().is_cpu()) return;
+  const c10::Stream stream = current_stream(shards_.store().device());
+  if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
+}
+
+void Fetcher::start(int unit) {
+  // Any of them may still be reading the block, and the fetch waits only for this one.
+  for (size_t i = 0; streams_.size() > 1 && i < streams_.size(); ++i) {
+    StreamPoint(streams_[i]).order_before_current();
+  }
+  const c10::InferenceMode ordinary(false);
+  const Layout::Unit& entry = layout_.units()[unit];
+  const bool exact = order_.keeps_all();
+  Gathered gathered{pool_.take(exact ? entry.bytes() : block_bytes_[unit], exact)};
+  gathered.values =
+      gathered.block->narrow(0, 0, entry.bytes()).view(shards_.store().type(Plane::kWeights, unit));
+  const Range all{0, entry.size};
+  if (shards_.store().is_whole(Plane::kWeights, unit)) {
+    gathered.copy = shards_.store().start_copy(Plane::kWeights, unit, all, gathered.values);
+  } else {
+    gathered.ticket = shards_.start_fetch(unit, gathered.values);
+  }
+  for (size_t i = 0; Recorder::current() && i < entry.parameters.size(); ++i)
+    gathered.recorded.push_back(Recorder::hold(&shards_, "gathered", entry.parameters[i]));
+  units_.emplace(unit, std::move(gathered));
+}
+
+at::Tensor Fetcher::acquire(int parameter, bool backward) {
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  note_stream();
+  order_.approach(parameter, backward);
+  Gathered& gathered = units_.at(entry.unit);
+  const bool arriving = gathered.ticket || gathered.copy;
+  if (gathered.ticket) {
+    const Stopwatch watch(shards_.times().gather);
+    shards_.wait(gathered.ticket, concat("the other ranks' shards of '", entry.name, "'"));
+    gathered.ticket = nullptr;
+  }
+  if (gathered.copy) {
+    const Stopwatch watch(shards_.times().gather);
+    gathered.copy->wait();
+    gathered.copy = nullptr;
+  }
+  if (arriving) {
+    gathered.filled = StreamPoint(shards_.store().device());
+  } else if (streams_.size() > 1) {
+    gathered.filled.order_before_current();
+  }
+  order_.pin(parameter);
+  return part(gathered.values, entry.range);
+}
+
+}  // namespace aliquot

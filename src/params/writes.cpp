@@ -1,0 +1,103 @@
+#include "params/writes.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+#include <c10/core/GradMode.h>
+
+#include "internals/keys.h"
+#include "internals/tensors.h"
+
+namespace aliquot {
+namespace {
+
+bool is_plain_view(const WeightUse& use) {
+  return use.tensor.numel() > 0 &&
+         use.tensor.dtype() == use.binding->weights().form(use.parameter).dtype();
+}
+
+}  // namespace
+
+bool ExactWrite::applies(const std::vector<WeightUse>& uses, size_t written_tensors) {
+  size_t suitable = 0;
+  for (const WeightUse& use : uses) {
+    const Store& store = use.binding->shards().store();
+    // With gradients on, torch must get to refuse the write.
+    if (use.written && is_plain_view(use) &&
+        store.has(Plane::kWeightsRest, store.layout().parameters()[use.parameter].unit) &&
+        !(c10::GradMode::is_enabled() && use.tensor.requires_grad())) {
+      ++suitable;
+    }
+  }
+  return suitable > 0 && suitable == written_tensors;
+}
+
+ExactWrite::ExactWrite(const std::vector<WeightUse>& uses, Arguments arguments) {
+  const auto draft_of = [](const WeightUse& use) {
+    return use.binding->weights().find_draft(use.parameter);
+  };
+  {
+    const Unintercepted plain;
+    for (const WeightUse& use : uses) {
+      if (!use.written) continue;
+      use.binding->weights().widen_draft(use.parameter);
+      const Range range = extent_of(use.tensor);
+      Range& all = stretches_.try_emplace(draft_of(use), Stretch{&use, range}).first->second.range;
+      all = {std::min(all.begin, range.begin), std::max(all.end, range.end)};
+    }
+    for (auto& [draft, stretch] : stretches_) {
+      stretch.values = draft->values().part(stretch.range);
+      stretch.exact = widen(stretch.values);
+    }
+  }
+  std::unordered_map<TensorId, at::Tensor> stand_ins;
+  for (const WeightUse& use : uses) {
+    if (!use.written) continue;
+    const Stretch& stretch = stretches_.at(draft_of(use));
+    swapped_.emplace_back(
+        use.tensor, stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(),
+                                             use.tensor.storage_offset() - stretch.range.begin));
+    stand_ins[tensor_id(use.tensor)] = swapped_.back().second;
+  }
+  replace_tensors(arguments, [&](size_t, const at::Tensor& tensor) {
+    const auto found = stand_ins.find(tensor_id(tensor));
+    if (found != stand_ins.end()) return found->second;
+    rounded_source_ = rounded_source_ || is_half(format_of(tensor.scalar_type()));
+    tensor_source_ = tensor_source_ || !is_wrapped_number(tensor);
+    return tensor.to(exact_type(tensor.scalar_type()));
+  });
+}
+
+/// `p.copy_(p.clamp(...))`, or putting back a copy of `p`, writes each weight's own rounding. That
+/// must not take away the small updates that its master has gathered.
+at::Tensor ExactWrite::keep_dropped_bits(const Stretch& stretch) {
+  Shards& shards = stretch.use->binding->shards();
+  const Layout::Parameter& entry = shards.layout().parameters()[stretch.use->parameter];
+  const Range range = stretch.range.shifted(entry.range.begin);
+  const Values shared{shards.read(Plane::kWeights, entry.unit, range),
+                      shards.read(Plane::kWeightsRest, entry.unit, range)};
+  const at::Tensor written = stretch.exact.detach();
+  return at::where(written == stretch.values.narrow, widen(stretch.values),
+                   at::where(written == shared.narrow, widen(shared), written));
+}
+
+void ExactWrite::finish(Arguments results) {
+  const Unintercepted plain;
+  for (const auto& [draft, stretch] : stretches_) {
+    assign(stretch.values, rounded_source_ ? keep_dropped_bits(stretch) : stretch.exact.detach());
+    const WeightUse& use = *stretch.use;
+    const bool widened = tensor_source_ && use.binding->weights().was_copied(use.parameter);
+    draft->rest_source = widened ? Weights::Source::kWidened : Weights::Source::kExact;
+    if (rounded_source_) draft->rest_source = Weights::Source::kRounded;
+  }
+  for (const auto& [original, exact] : swapped_) {
+    if (!original.is_inference()) increment_version(original);
+  }
+  replace_tensors(results, [&](size_t, const at::Tensor& tensor) {
+    for (const auto& [original, exact] : swapped_) {
+      if (tensor.is_same(exact)) return original;
+    }
+    return tensor;
+  });
+}
+
+}  // namespace aliquot

@@ -1,0 +1,230 @@
+#include "plan/blanks.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include "activations/calls.h"
+#include "base/descriptor.h"
+#include "base/error.h"
+#include "base/sizes.h"
+#include "dispatch/intercept.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
+#include "plan/result_forms.h"
+
+namespace aliquot {
+namespace {
+
+constexpr int64_t kFewestBlankNumbers = 1024;
+/// Integers decide shapes and branches, so they stay real for longer.
+constexpr int64_t kMostRealBytes = 16 * kMiB;
+constexpr int64_t kMostBytesToRun = 1024 * kMiB;
+/// Just above the back ends. Only calls that are sent there have it, and no tensor.
+constexpr c10::DispatchKey kSkippingKey = c10::DispatchKey::Fake;
+
+thread_local Blanks* this_threads_blanks = nullptr;
+thread_local std::vector<WeakStorage> this_threads_storages;
+
+/// Torch's table of kernels is the process's.
+std::mutex& blanks_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+struct BlankPages {
+  void* data;
+  size_t bytes;
+};
+
+void unmap_pages(void* context) {
+  const std::unique_ptr<BlankPages> pages(static_cast<BlankPages*>(context));
+  ::munmap(pages->data, pages->bytes);
+}
+
+bool any_large(Arguments arguments) {
+  bool found = false;
+  for_each_tensor(arguments,
+                  [&](size_t, const at::Tensor& tensor) { found = found || is_large(tensor); });
+  return found;
+}
+
+/// It works on a tensor's sizes or storage, or gives the program a number.
+bool must_run(const c10::OperatorHandle& op, Arguments arguments) {
+  const c10::FunctionSchema& schema = op.schema();
+  bool resizes = op.hasTag(at::Tag::inplace_view);
+  for_each_tensor(arguments, [&](size_t position, const at::Tensor& tensor) {
+    resizes = resizes || (schema.arguments()[position].is_out() && tensor.numel() == 0);
+  });
+  const auto is_tensor = [](const c10::Argument& result) {
+    return result.type()->str().find("Tensor") != std::string::npos;
+  };
+  return resizes ||
+         (!schema.returns().empty() && std::ranges::none_of(schema.returns(), is_tensor));
+}
+
+/// The argument that a result is, if it is one.
+const c10::IValue* argument_for(const c10::FunctionSchema& schema, size_t result,
+                                Arguments arguments) {
+  const c10::AliasInfo* alias = schema.returns()[result].alias_info();
+  for (size_t i = 0; alias != nullptr && i < arguments.size(); ++i) {
+    const c10::AliasInfo* own = schema.arguments()[i].alias_info();
+    if (own != nullptr && *own == *alias) return &arguments[i];
+  }
+  return nullptr;
+}
+
+void require_small(const c10::OperatorHandle& op, Arguments arguments) {
+  for_each_tensor(arguments, [&](size_t, const at::Tensor& tensor) {
+    if (tensor.numel() * tensor.element_size() <= kMostBytesToRun) return;
+    fail("torch cannot tell the shape of what ", op.operator_name().name,
+         " gives without running it, and a tensor of shape ", tensor.sizes(),
+         " is too large for that; plan a smaller model or micro-batch, or register a fake kernel");
+  });
+}
+
+}  // namespace
+
+bool is_large(const at::Tensor& tensor) {
+  return tensor.is_floating_point() || tensor.is_complex()
+             ? tensor.numel() >= kFewestBlankNumbers
+             : tensor.numel() * tensor.element_size() > kMostRealBytes;
+}
+
+bool is_blank(const at::Tensor& tensor) {
+  return tensor.storage().data_ptr().get_deleter() == &unmap_pages;
+}
+
+c10::Storage blank_storage(int64_t bytes) {
+  const auto length = static_cast<size_t>(std::max<int64_t>(bytes, 1));
+  void* data = ::mmap(nullptr, length, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) {
+    fail("a plan takes addresses for a model's tensors, though no memory, and the system refused ",
+         format_bytes(bytes), " more of them: ", system_message(), "; see ulimit -v and ",
+         "vm.overcommit_memory");
+  }
+  c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
+                       c10::DataPtr(data, new BlankPages{data, length}, unmap_pages, at::kCPU),
+                       c10::GetCPUAllocator(), true);
+  this_threads_storages.push_back(storage.getWeakStorageImpl());
+  return storage;
+}
+
+at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type) {
+  const size_t bytes =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), c10::elementSize(type));
+  at::Tensor blank = at::detail::make_tensor<c10::TensorImpl>(
+      blank_storage(static_cast<int64_t>(bytes)), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(type));
+  set_geometry(blank, tensor.sizes(), tensor.strides());
+  return blank;
+}
+
+Blanks::Blanks(std::function<void()> forget_error)
+    : forget_error_(std::move(forget_error)),
+      generator_(at::detail::getDefaultCPUGenerator()),
+      random_state_(generator_.get_state()) {
+  if (this_threads_blanks != nullptr)
+    fail("a model that is being planned has called aliquot.plan itself; only build it there");
+  blanks_mutex().lock();
+  intercept_this_thread();
+  divert_the_rest(this_threads_blanks = this);
+}
+
+Blanks::~Blanks() {
+  divert_the_rest(this_threads_blanks = nullptr);
+  kernels_.clear();
+  blanks_mutex().unlock();
+  generator_.set_state(random_state_);
+  for (const auto& weak : std::exchange(this_threads_storages, {})) {
+    if (const c10::Storage storage(weak.lock()); storage) {
+      lock_storage(storage,
+                   "this tensor was made inside aliquot.plan, and has no numbers; make it again");
+    }
+  }
+}
+
+bool Blanks::take(const OperatorCall& call) {
+  if (communicates(call.role)) {
+    fail("a plan runs the model in one process, so it cannot call torch.distributed's ",
+         call.op.operator_name().name, "; leave that out of the function that builds it");
+  }
+  bool plain = true;
+  for_each_tensor(call.arguments(),
+                  [&](size_t, const at::Tensor& tensor) { plain = plain && is_plain(tensor); });
+  for (const c10::IValue& argument : call.arguments())
+    plain = plain && !(argument.isDevice() && argument.toDevice().is_meta());
+  if (!plain || !is_primitive(call)) return false;
+  const c10::OperatorName& name = call.op.operator_name();
+  if (!kernels_.contains(&name)) {
+    kernels_.emplace(&name, c10::Dispatcher::singleton().registerImpl(
+                                name, kSkippingKey,
+                                c10::KernelFunction::makeFromBoxedFunction<&below_autograd>(),
+                                std::nullopt, nullptr, "aliquot's plans"));
+  }
+  call.op.redispatchBoxed(call.keys.add(kSkippingKey), &call.stack);
+  return true;
+}
+
+void Blanks::below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (this_threads_blanks == nullptr) fail("fake tensors cannot be used while a plan is made");
+  const Unintercepted plain;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const NoAutocast no_autocast;
+  this_threads_blanks->run_or_skip(op, *stack);
+}
+
+const torch::jit::Stack* Blanks::forms_of(const c10::OperatorHandle& op, Arguments arguments,
+                                          const std::string& signature) {
+  const auto [entry, fresh] = forms_.try_emplace(signature);
+  try {
+    if (fresh) entry->second = result_forms(op, arguments);
+  } catch (const std::exception&) {
+    // If the call is wrong, running it says so in torch's own words.
+    if (forget_error_) forget_error_();
+  }
+  return entry->second ? &*entry->second : nullptr;
+}
+
+void Blanks::run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const Arguments arguments = Arguments(stack).last(schema.arguments().size());
+  set_devices(schema, arguments, at::kCPU);
+  if (must_run(op, arguments)) return op.callBoxed(stack);
+
+  torch::jit::Stack results;
+  while (results.size() < schema.returns().size()) {
+    const c10::IValue* argument = argument_for(schema, results.size(), arguments);
+    if (argument == nullptr) break;
+    results.push_back(*argument);
+  }
+  if (results.size() < schema.returns().size()) {
+    const std::string signature = signature_of(op, arguments);
+    const torch::jit::Stack* forms = forms_of(op, arguments, signature);
+    if (forms == nullptr) {
+      require_small(op, arguments);
+      op.callBoxed(stack);
+      if (op.hasTag(at::Tag::dynamic_output_shape) || schema.is_mutable()) return;
+      torch::jit::Stack& known = forms_[signature].emplace(
+          stack.end() - static_cast<int64_t>(schema.returns().size()), stack.end());
+      return replace_tensors(known,
+                             [](size_t, const at::Tensor& tensor) { return form_of(tensor); });
+    }
+    results = *forms;
+  }
+  if (!any_large(arguments) && !any_large(results)) return op.callBoxed(stack);
+
+  replace_tensors(results, [](size_t, const at::Tensor& tensor) {
+    return tensor.is_meta() ? blank_like(tensor, tensor.scalar_type()) : tensor;
+  });
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (const c10::IValue* argument = argument_for(schema, i, arguments)) results[i] = *argument;
+  }
+  torch::jit::drop(stack, arguments.size());
+  stack.insert(stack.end(), results.begin(), results.end());
+}
+
+}  // namespace aliquot

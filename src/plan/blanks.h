@@ -1,0 +1,47 @@
+// Runs a program without the memory or the work of its large tensors.
+//
+// A large tensor is a *blank*: a CPU tensor on pages that are never written, and so read as zeros
+// and take no memory. An operator that has one is skipped, below autograd. Small tensors are real.
+// So unlike on the meta device, the program takes the paths that it would on a CPU, masks and
+// positions have their values, and code that reads a number gets one.
+#pragma once
+
+#include <unordered_map>
+
+#include "dispatch/diversion.h"
+
+namespace aliquot {
+
+bool is_large(const at::Tensor& tensor);
+/// As is each result of a skipped call, however small.
+bool is_blank(const at::Tensor& tensor);
+c10::Storage blank_storage(int64_t bytes);
+at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type);
+
+/// Holds for this thread while it lives. The random state is then as it was, and a blank that the
+/// program has kept raises when it is read.
+class Blanks final : public Diversion {
+ public:
+  /// `forget_error` is called after each error that is caught, for a language that keeps them.
+  explicit Blanks(std::function<void()> forget_error);
+  Blanks(const Blanks&) = delete;
+  Blanks& operator=(const Blanks&) = delete;
+  ~Blanks() override;
+
+  bool take(const OperatorCall& call) override;
+
+ private:
+  static void below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+  void run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+  /// Null if they are not known.
+  const torch::jit::Stack* forms_of(const c10::OperatorHandle& op, Arguments arguments,
+                                    const std::string& signature);
+
+  std::function<void()> forget_error_;
+  at::Generator generator_;
+  at::Tensor random_state_;
+  std::unordered_map<const c10::OperatorName*, c10::RegistrationHandleRAII> kernels_;
+  std::unordered_map<std::string, std::optional<torch::jit::Stack>> forms_;
+};
+
+}  // namespace aliquot

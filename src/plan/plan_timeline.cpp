@@ -1,0 +1,141 @@
+// Lays a position's forecast out in time.
+#include "plan/step_forecast.h"
+
+namespace aliquot {
+namespace {
+
+/// Of layers' intervals and of samples, on one rank.
+constexpr int64_t kMostDetails = 2000;
+
+class TimelineWriter {
+ public:
+  TimelineWriter(const Division& division, const Position::Cost& cost, size_t passes)
+      : division_(division),
+        cost_(cost),
+        details_(std::max<int64_t>(1, kMostDetails / std::max<int64_t>(1, passes))) {}
+
+  void add_pass(const TimedPass& timed) {
+    using Deed = Action::Kind;
+    const Action& action = timed.action;
+    const bool backward = action.kind != Deed::kForward;
+    const Activity activity = backward ? Activity::kBackward : Activity::kForward;
+    add_idle(timed.begin);
+    if (division_.shape.stages() > 1 || division_.micro_batches > 1) {
+      add(Lane::kPasses, activity, timed.begin, timed.end,
+          (backward ? "backward" : "forward") + describe_pass(action));
+    }
+    const Position::Pass& pass =
+        *std::ranges::find(cost_.passes, action.stage, &Position::Pass::stage);
+    const size_t way = backward ? 1 : 0;
+    double begin = timed.begin;
+    double end = timed.end;
+    if (action.kind != Deed::kBackwardInput) {
+      end -= pass.waiting.at(way);
+      add(Lane::kEngine, Activity::kWait, end, timed.end, "wait");
+      add(Lane::kTransfers, Activity::kTransfer,
+          std::max(timed.begin, timed.end - pass.moving.at(way)), timed.end, "transfers");
+    }
+    if (backward && action.kind != Deed::kBackwardWeight) {
+      const bool swaps = cost_.outcome->swapped > 0;
+      add(Lane::kEngine, swaps ? Activity::kWait : Activity::kRecompute, begin,
+          begin + pass.recomputing, swaps ? "offload" : "recompute");
+      begin += pass.recomputing;
+    }
+    in_flight_ -= backward && action.kind != Deed::kBackwardInput ? 1 : 0;
+    if (action.kind == Deed::kBackwardWeight) {
+      add(Lane::kLayers, activity, begin, end, "the weights' gradients");
+      sample(end, others(in_flight_ + 1));
+    } else {
+      add_operators(action.stage, backward, begin, end,
+                    others(in_flight_ - (action.kind == Deed::kBackwardInput ? 1 : 0)));
+    }
+    in_flight_ += backward ? 0 : 1;
+    sample(now_ = timed.end, others(in_flight_));
+  }
+
+  RankTimeline finish(double makespan) {
+    add_idle(makespan);
+    const double updating = makespan + cost_.closing_seconds;
+    add(Lane::kEngine, Activity::kWait, makespan, updating, "wait");
+    add(Lane::kTransfers, Activity::kTransfer, makespan, updating, "transfers");
+    add(Lane::kEngine, Activity::kUpdate, updating, updating + cost_.update_seconds, "update");
+    sample(updating + cost_.update_seconds, 0);
+    // The forecast's own, which also has what is on its way to a tier.
+    timeline_.peak.bytes[Kind::kActivations] = cost_.peak.by_kind.at("activations");
+    timeline_.peak_cause = cost_.peak.cause;
+    return std::move(timeline_);
+  }
+
+ private:
+  int64_t others(int64_t stage_passes) const {
+    return stage_passes / division_.shape.chunks * cost_.outcome->carried;
+  }
+
+  void add(Lane lane, Activity activity, double begin, double end, std::string name) {
+    if (end > begin) timeline_.intervals.push_back({lane, activity, begin, end, std::move(name)});
+  }
+
+  void add_idle(double until) {
+    if (until - now_ <= 1e-9 * until) return;
+    add(Lane::kEngine, Activity::kWait, now_, until, "wait");
+    sample(until, others(in_flight_));
+  }
+
+  void sample(double time, int64_t activations) {
+    MemorySample taken{time, cost_.lasting};
+    taken.bytes[Kind::kActivations] = std::min(activations, cost_.peak.by_kind.at("activations"));
+    if (taken.bytes.total() > timeline_.peak.bytes.total()) timeline_.peak = taken;
+    timeline_.memory.push_back(taken);
+  }
+
+  /// In a long step, neighbouring layers are drawn as one, under the name of the first.
+  void add_operators(int stage, bool backward, double begin, double end, int64_t held) {
+    const RankPass& pass = *cost_.pass;
+    const Range calls = division_.stages[stage].calls;
+    const auto first = std::ranges::lower_bound(pass.calls, calls.begin) - pass.calls.begin();
+    const auto op_at = [&](int64_t step) {
+      return first + (backward ? calls.size() - 1 - step : step);
+    };
+    const auto seconds_of = [&](int64_t op) {
+      return 1e-12 + (backward ? pass.backward_seconds[op] : pass.trace.operators[op].seconds);
+    };
+    const auto layer_of = [&](int64_t op) { return division_.sketch.calls[pass.calls[op]].layer; };
+    double total = 0;
+    for (int64_t step = 0; step < calls.size(); ++step) total += seconds_of(op_at(step));
+    double time = begin;
+    double opened = begin;
+    int layer = -1;
+    int64_t most = 0;
+    for (int64_t step = 0; step < calls.size(); ++step) {
+      const int64_t op = op_at(step);
+      layer = layer < 0 ? layer_of(op) : layer;
+      time = std::min(end, time + (end - begin) * seconds_of(op) / total);
+      most = std::max(most, (backward ? cost_.outcome->backward : cost_.outcome->forward)[op]);
+      const bool goes_on = layer_of(op_at(std::min(step + 1, calls.size() - 1))) == layer_of(op) ||
+                           time - opened < (end - begin) / static_cast<double>(details_);
+      if (goes_on && step + 1 < calls.size()) continue;
+      add(Lane::kLayers, backward ? Activity::kBackward : Activity::kForward,
+          std::exchange(opened, time), time, division_.sketch.layers[std::exchange(layer, -1)]);
+      sample(time, held + std::exchange(most, 0));
+    }
+  }
+
+  const Division& division_;
+  const Position::Cost& cost_;
+  /// For each pass.
+  const int64_t details_;
+  RankTimeline timeline_;
+  double now_ = 0;
+  int64_t in_flight_ = 0;
+};
+
+}  // namespace
+
+RankTimeline plan_timeline(const Division& division, const Position::Cost& cost,
+                           const std::vector<TimedPass>& passes, double makespan) {
+  TimelineWriter writer(division, cost, passes.size());
+  for (const TimedPass& pass : passes) writer.add_pass(pass);
+  return writer.finish(makespan);
+}
+
+}  // namespace aliquot

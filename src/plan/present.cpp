@@ -1,0 +1,241 @@
+#include "plan/present.h"
+
+#include <iomanip>
+
+#include "base/error.h"
+#include "io/json.h"
+#include "plan/search.h"
+#include "report/markup.h"
+
+namespace aliquot {
+namespace {
+
+constexpr size_t kBestShown = 8;
+
+using OrderedJson = nlohmann::ordered_json;
+using Cells = std::vector<std::string>;
+
+std::string dumped(const OrderedJson& value, int indent = -1) {
+  return value.dump(indent, ' ', false, OrderedJson::error_handler_t::replace);
+}
+
+/// To three figures, and without an exponent.
+std::string rounded(double value) {
+  if (value == 0) return "0";
+  const int places = std::clamp(2 - static_cast<int>(std::floor(std::log10(value))), 0, 6);
+  std::string text = concat(std::fixed, std::setprecision(places), value);
+  if (places > 0) text.erase(text.find_last_not_of('0') + 1);
+  return text.ends_with('.') ? text.substr(0, text.size() - 1) : text;
+}
+
+OrderedJson keywords_of(const Options& options) {
+  OrderedJson keywords{{"stage", options.stage}, {"precision", options.precision}};
+  if (options.pipeline > 1) keywords["pipeline"] = options.pipeline;
+  if (options.schedule != Options().schedule) keywords["schedule"] = options.schedule;
+  if (options.tensor > 1) keywords["tensor"] = options.tensor;
+  for (const auto& [pattern, style] : options.tensor_plan) keywords["tensor_plan"][pattern] = style;
+  if (options.offload) keywords["offload"] = *options.offload;
+  if (options.offload_optimizer) keywords["offload_optimizer"] = *options.offload_optimizer;
+  if (options.offload_dir) keywords["offload_dir"] = *options.offload_dir;
+  // GPipe recomputes unless it is told not to.
+  if (options.activations != "keep" || options.schedule == "gpipe")
+    keywords["activations"] = options.activations.value_or("keep");
+  return keywords;
+}
+
+// JSON's strings and objects are Python's too.
+std::string call_of(const Options& options) {
+  std::string call = "model, optimizer = aliquot.prepare(model, optimizer";
+  const OrderedJson keywords = keywords_of(options);
+  for (const auto& entry : keywords.items())
+    call += concat(", ", entry.key(), "=", dumped(entry.value()));
+  return call + (options.pipeline > 1 ? ", example=(loss_fn, micro_batch))" : ")");
+}
+
+OrderedJson data_of(const Forecast& forecast) {
+  const Options& options = forecast.options;
+  return {{"stage", options.stage},
+          {"pipeline", options.pipeline},
+          {"tensor", options.tensor},
+          {"offload", offload_name(options)},
+          {"activations", options.activations.value_or("keep")},
+          {"data_size", forecast.data_size},
+          {"micro_batches", forecast.micro_batches},
+          {"peak",
+           {{"bytes", forecast.peak.bytes},
+            {"by_kind", forecast.peak.by_kind},
+            {"cause", forecast.peak.cause}}},
+          {"host_bytes", forecast.host_bytes},
+          {"disk_bytes", forecast.disk_bytes},
+          {"traffic", forecast.traffic},
+          {"bubble", forecast.bubble},
+          {"seconds", forecast.seconds},
+          {"fits", forecast.fits},
+          {"options", keywords_of(options)},
+          {"call", forecast.call}};
+}
+
+int64_t batch_of(const Premises& premises) {
+  return premises.options.batch.value_or(premises.options.micro_batch *
+                                         premises.hardware.cluster.ranks);
+}
+
+std::string json_of(const Plan& plan, const Premises& premises) {
+  const Cluster& cluster = plan.cluster;
+  const std::optional<int64_t> sequence = premises.source.sequence;
+  OrderedJson data{{"model", premises.source.name},
+                   {"parameters", plan.parameters},
+                   {"precision", premises.hardware.precision},
+                   {"batch", batch_of(premises)},
+                   {"micro_batch", premises.options.micro_batch},
+                   {"sequence", sequence ? OrderedJson(*sequence) : OrderedJson()},
+                   {"cluster",
+                    {{"device", cluster.device},
+                     {"ranks", cluster.ranks},
+                     {"ranks_per_host", cluster.ranks_per_host},
+                     {"device_memory", cluster.device_memory},
+                     {"host_memory", cluster.host_memory},
+                     {"disk_space", cluster.disk_space},
+                     {"flops", cluster.flops},
+                     {"memory_bandwidth", cluster.memory_bandwidth},
+                     {"within_host", cluster.within_host},
+                     {"between_hosts", cluster.between_hosts},
+                     {"to_host", cluster.to_host},
+                     {"to_disk", cluster.to_disk}}},
+                   {"overhead_bytes", premises.overhead_bytes}};
+  for (size_t stage = 0; stage < plan.model_state_bytes.size(); ++stage)
+    data["model_state_bytes"][concat(stage)] = plan.model_state_bytes.at(stage);
+  for (const Forecast& forecast : plan.layouts) data["layouts"].push_back(data_of(forecast));
+  data["notes"] = premises.notes;
+  return dumped(data, 2);
+}
+
+std::string describe_premises(const Plan& plan, const Premises& premises) {
+  const Hardware& hardware = premises.hardware;
+  const Cluster& cluster = plan.cluster;
+  const auto rate = [](double bytes) { return rounded(bytes / 1e9) + " GB/s"; };
+  const std::optional<int64_t> sequence = premises.source.sequence;
+  std::string text = concat(
+      "Model:   ", printable(premises.source.name), ", with ", format_count(plan.parameters),
+      " parameters in ", hardware.precision, "\nBatch:   ", counted(batch_of(premises), "row"),
+      sequence ? " of " + counted(*sequence, "token") : "", " a step, in micro-batches of ",
+      premises.options.micro_batch, "\nCluster: ", counted(cluster.ranks, "rank"), " (",
+      cluster.device, "), ", hardware.sharing(), " a host. A rank has ",
+      format_bytes(cluster.device_memory), ", of which ", format_bytes(premises.overhead_bytes),
+      " is set aside, and ", rounded(cluster.flops / 1e12),
+      " TFLOP/s\nLinks:   ", rate(cluster.within_host), " within a host, ",
+      rate(cluster.between_hosts), " between hosts");
+  if (!hardware.device.is_cpu()) {
+    text += concat(", ", rate(cluster.to_host), " to a host's ", format_bytes(cluster.host_memory));
+  }
+  if (cluster.to_disk > 0) text += concat(", ", rate(cluster.to_disk), " to its disk");
+  text += concat("\nState:   ", premises.options.classic ? "as the ZeRO paper counts it, " : "",
+                 "a rank at stage ");
+  for (size_t stage = 0; stage < plan.model_state_bytes.size(); ++stage) {
+    text += concat(stage == 0 ? "" : ", ", stage, ": ",
+                   rounded(static_cast<double>(plan.model_state_bytes.at(stage)) / 1e9), " GB");
+  }
+  return text + "\n";
+}
+
+/// The best, and the simplest division's with no remedy, which show why they are not the best.
+std::vector<const Forecast*> shown_of(const Plan& plan) {
+  const auto division = [](const Forecast& each) {
+    return each.options.pipeline * each.options.tensor;
+  };
+  const int simplest = division(std::ranges::min(plan.layouts, {}, division));
+  std::vector<const Forecast*> shown;
+  for (const Forecast& each : plan.layouts) {
+    const bool plain = offload_name(each.options) == "none" && each.options.activations == "keep";
+    if (shown.size() < kBestShown || (plain && division(each) == simplest)) shown.push_back(&each);
+  }
+  return shown;
+}
+
+std::string table_of(const Plan& plan) {
+  const std::vector<const Forecast*> shown = shown_of(plan);
+  const bool large = shown.front()->peak.bytes >= 2048 * kMiB;
+  const auto size = [&](int64_t bytes) {
+    const double value = static_cast<double>(bytes) / (large ? 0x1p30 : 0x1p20);
+    return bytes == 0 ? "-" : concat(std::fixed, std::setprecision(value < 99.95 ? 1 : 0), value);
+  };
+  std::vector<Cells> rows{{"stage", "pipeline", "tensor", "offload", "activations", "| weights",
+                           "grads", "optim", "buffers", "activ", "total", "| within", "between",
+                           "host", "disk", "| bubble", "s/step", "fits"}};
+  for (const Forecast* each : shown) {
+    const Options& options = each->options;
+    const auto kind = [&](const char* name) { return each->peak.by_kind.at(name); };
+    const auto link = [&](const char* name) { return size(each->traffic.at(name)); };
+    rows.push_back({concat(options.stage), concat(options.pipeline), concat(options.tensor),
+                    offload_name(options), options.activations.value_or("keep"),
+                    size(kind("weights")), size(kind("gradients")),
+                    size(kind("master") + kind("optimizer")), size(kind("buffers")),
+                    size(kind("activations")), size(each->peak.bytes), link("within_host"),
+                    link("between_hosts"), link("host"), link("disk"),
+                    concat(std::lround(100 * each->bubble), "%"), rounded(each->seconds),
+                    each->fits ? "yes" : "no"});
+  }
+  std::vector<std::string> lines(rows.size());
+  std::string above;
+  for (size_t column = 0; column < rows.front().size(); ++column) {
+    const std::string& head = rows.front()[column];
+    size_t width = 0;
+    for (const Cells& row : rows) width = std::max(width, row[column].size());
+    if (head == "| weights" || head == "| within") {
+      above.resize(lines.front().size() + 1 + width - head.size(), ' ');
+      above += concat(head == "| weights" ? "| a rank's peak, " : "| its traffic, ",
+                      large ? "GiB" : "MiB");
+    }
+    for (size_t row = 0; row < rows.size(); ++row) {
+      lines[row] +=
+          concat(std::setw(static_cast<int>(width) + (column > 0 ? 1 : 0)), rows[row][column]);
+    }
+  }
+  for (const std::string& line : lines) above += "\n" + line;
+  const size_t hidden = plan.layouts.size() - shown.size();
+  return above + (hidden > 0 ? concat("\n(and ", hidden, " more in the JSON)\n") : "\n");
+}
+
+std::string advice_of(const Forecast& best, const Premises& premises) {
+  std::string text = best.fits ? "# The quickest that fits. "
+                               : "# No layout fits; this takes the least of a device. ";
+  text += concat("Its peak is ", format_bytes(best.peak.bytes), ", in ", printable(best.peak.cause),
+                 ".\n");
+  if (best.host_bytes + best.disk_bytes > 0) {
+    std::vector<std::string> places;
+    if (best.host_bytes > 0) places.push_back(format_bytes(best.host_bytes) + " on its host");
+    if (best.disk_bytes > 0) places.push_back(format_bytes(best.disk_bytes) + " on the disk");
+    const bool too_much = !best.fits && best.peak.bytes + premises.overhead_bytes <=
+                                            premises.hardware.cluster.device_memory;
+    text += concat("# A rank also keeps ", join_words(places, "and"),
+                   too_much ? ", which is more than there is room for.\n" : ".\n");
+  }
+  if (best.micro_batches > 1 || best.options.pipeline > 1) {
+    text += concat("# Give aliquot.train_step ", counted(best.micro_batches, "micro-batch"),
+                   best.data_size == 1 ? ", the same on every rank.\n"
+                                       : concat(" of this rank's part of the data, one of ",
+                                                best.data_size, "; see aliquot.layout.\n"));
+  }
+  return text + best.call;
+}
+
+}  // namespace
+
+std::string format_count(int64_t count) {
+  constexpr std::array kSuffixes{"", "K", "M", "B", "T"};
+  auto value = static_cast<double>(count);
+  size_t suffix = 0;
+  for (; value >= 999.5 && suffix + 1 < kSuffixes.size(); ++suffix) value /= 1000;
+  return rounded(value) + kSuffixes.at(suffix);
+}
+
+void present(Plan& plan, const Premises& premises) {
+  for (Forecast& forecast : plan.layouts) forecast.call = call_of(forecast.options);
+  plan.json = json_of(plan, premises);
+  plan.text = premises.finding.empty() ? "" : premises.finding + "\n\n";
+  plan.text += describe_premises(plan, premises) + "\n" + table_of(plan);
+  for (const std::string& note : premises.notes) plan.text += "Left out: " + printable(note) + "\n";
+  plan.text += "\n" + advice_of(plan.layouts.front(), premises);
+}
+
+}  // namespace aliquot

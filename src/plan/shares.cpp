@@ -1,0 +1,53 @@
+#include "plan/shares.h"
+
+namespace aliquot {
+
+Shares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
+  const auto of_parameter = [&](int parameter) {
+    const Split& split = splits[parameter];
+    if (split.is_whole()) return 1.0;
+    return static_cast<double>(split.length(0)) /
+           static_cast<double>(sketch.blueprint.specs[parameter].shape[split.dim]);
+  };
+  const Trace& trace = sketch.trace;
+  Shares shares{std::vector(sketch.calls.size(), 1.0), std::vector(sketch.values.size(), 1.0),
+                std::vector<int64_t>(sketch.forward_calls),
+                std::vector<int64_t>(sketch.forward_calls)};
+  // By forward call: the share of the gradients that its backward makes for activations.
+  std::vector<double> of_inputs(sketch.forward_calls, 1);
+  int last_shared = -1;
+  for (int op = 0; op < sketch.forward_calls; ++op) {
+    const Sketch::Call& call = sketch.calls[op];
+    double weights = 1;
+    for (const int parameter : call.parameters)
+      weights = std::min(weights, of_parameter(parameter));
+    for (const int value : trace.operators[op].reads)
+      of_inputs[op] = std::min(of_inputs[op], shares.values[value]);
+    const double share = shares.calls[op] = std::min(weights, of_inputs[op]);
+    if (share == 1) continue;
+
+    const Split* product = call.summed_parameter >= 0 ? &splits[call.summed_parameter] : nullptr;
+    if (product != nullptr && (product->is_whole() || product->dim == call.summed_dim)) {
+      shares.summed_forward[op] = trace.operators[op].result_bytes;
+      continue;
+    }
+    for (const int value : trace.operators[op].makes) shares.values[value] = share;
+    // The gradient of a whole input is a sum, which layers that follow each other share.
+    for (const int value : trace.operators[op].reads) {
+      if (shares.values[value] < 1 || !sketch.values[value].differentiable) continue;
+      if (std::exchange(last_shared, value) != value)
+        shares.summed_backward[op] += trace.values[value].bytes;
+    }
+  }
+  for (int op = sketch.forward_calls; op < std::ssize(sketch.calls); ++op) {
+    const int origin = sketch.calls[op].origin;
+    shares.calls[op] = shares.calls[origin];
+    for (const int value : trace.operators[op].makes) {
+      const int parameter = sketch.values[value].gradient_of;
+      shares.values[value] = parameter >= 0 ? of_parameter(parameter) : of_inputs[origin];
+    }
+  }
+  return shares;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "internals/nodes.h"
+
+namespace aliquot {
+
+/// While it lives, the program's hooks on `nodes`, and `retain_grad()`, see and give gradients with
+/// the loss scale taken out. fp16 ones are shown in fp32, as they would underflow.
+class UnscaledHooks {
+ public:
+  UnscaledHooks(const std::unordered_set<Node*>& nodes, double scale);
+  UnscaledHooks(const UnscaledHooks&) = delete;
+  UnscaledHooks& operator=(const UnscaledHooks&) = delete;
+  ~UnscaledHooks();
+
+ private:
+  std::vector<NodePtr> hooked_;
+};
+
+/// `gradient` with `scale` taken out, in a type that holds it.
+at::Tensor unscale(const at::Tensor& gradient, double scale);
+
+}  // namespace aliquot

@@ -1,0 +1,69 @@
+// Divides a rank's byte budget between model state and activations, and says how.
+#pragma once
+
+#include "solver/memory.h"
+#include "solver/planner.h"
+
+namespace aliquot {
+
+/// One way to place the model's state.
+struct StateOption {
+  Locations locations;
+  /// On the device, with the buffers that go with it.
+  Footprint bytes;
+  /// What it may add to that: gradients that widen if a step has several backward passes, and more
+  /// than usual waiting to be summed.
+  int64_t reserve = 0;
+  /// Of those two: gradients that wait to be summed, which are tensors of the pass.
+  int64_t passing = 0;
+  int64_t offloaded = 0;
+  /// What an accelerator's rank then holds in the host's memory.
+  int64_t on_host = 0;
+  /// What moving it adds to a step.
+  double seconds = 0;
+};
+
+/// With no `seconds`. `step` is for `policy` and one pass. `swapping` says that activations may go
+/// to a disk from the device's own memory, and `foreign` that an optimizer runs its own step.
+StateOption state_option(const Layout& layout, const Policy& policy, int rank,
+                         const StepPrediction& step, bool swapping, bool foreign);
+
+class Budget {
+ public:
+  struct Choice {
+    ActivationPlan plan = {};
+    /// The plan was made for this many bytes of tensors, and a pass may not go beyond `ceiling`.
+    int64_t limit = 0;
+    int64_t ceiling = 0;
+    /// Infinite if it does not fit.
+    double seconds = 0;
+  };
+
+  /// `other` is what the process holds beside state and tensors. `outputs` is the size of what the
+  /// model returns: a loop may keep that through backward and the next forward pass, so a plan with
+  /// no room for it is the last resort.
+  Budget(int64_t bytes, int64_t other, int64_t outputs, Planner& planner)
+      : bytes_(bytes), other_(other), outputs_(outputs), planner_(planner) {}
+
+  Choice choose(const StateOption& state) const;
+  int64_t predicted_peak(const StateOption& state, const ActivationPlan& plan) const;
+  /// With enough to spare that measuring again will not make it too little.
+  int64_t smallest(const StateOption& state) const;
+
+  /// A few lines on what was chosen, and why. `nearest` has no state offloaded that could be kept.
+  std::string explain(const StateOption& state, const ActivationPlan& plan,
+                      const StateOption& nearest) const;
+  /// Why the budget cannot be met even with `state`, the smallest.
+  std::string explain_refusal(const StateOption& state) const;
+
+ private:
+  int64_t room(const StateOption& state) const;
+  bool has_room_for_outputs(const StateOption& state, const ActivationPlan& plan) const;
+
+  int64_t bytes_;
+  int64_t other_;
+  int64_t outputs_;
+  Planner& planner_;
+};
+
+}  // namespace aliquot
