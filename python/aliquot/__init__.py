@@ -4,7 +4,11 @@ model, optimizer = aliquot.prepare(model, optimizer, stage=3, precision="bf16")
 """
 
 from . import _torch_check  # noqa: F401  (must come before anything loads the engine)
-from ._api import (
+from ._checkpoint._save_load import load, save, save_if_preempted, wait_for_save
+from ._engine import Error, OptionError
+from ._optim._lamb import Lamb
+from ._plan._plan import Forecast, Plan, plan
+from ._training._api import (
     Layout,
     Stats,
     cmake_prefix_path,
@@ -17,13 +21,9 @@ from ._api import (
     stats,
     train_step,
 )
-from ._checkpoint import load, save, save_if_preempted, wait_for_save
-from ._empty import empty_weights
-from ._engine import Error, OptionError
-from ._lamb import Lamb
-from ._plan import Forecast, Plan, plan
-from ._prepare import prepare
-from ._record import Peak, record
+from ._training._empty import empty_weights
+from ._training._prepare import prepare
+from ._training._record import Peak, record
 
 __all__ = [
     "Error",

@@ -13,8 +13,10 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from . import _engine, _plan_command, _run_command, _zero_checkpoint
+from . import _engine
 from ._built_with import TORCH
+from ._checkpoint import _zero_checkpoint
+from ._cli import _plan_command, _run_command
 from .deepspeed._config import Config
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

@@ -11,13 +11,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _adapting, _model, _optimizer, _probe
-from ._api import full_state_dict
-from ._checkpoint import load, save
-from ._empty import empty_weights
+from ._checkpoint._save_load import load, save
+from ._core import _model
+from ._core._options import read_options
 from ._engine import Error, OptionError
-from ._options import read_options
-from ._prepare import prepare
+from ._optim import _optimizer, _probe
+from ._training import _adapting
+from ._training._api import full_state_dict
+from ._training._empty import empty_weights
+from ._training._prepare import prepare
 
 try:
     import lightning.pytorch as pl

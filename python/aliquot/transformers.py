@@ -14,14 +14,16 @@ import torch
 import transformers
 from torch import nn
 
-from . import _adapting, _model, _zero_checkpoint
-from ._api import stats
-from ._checkpoint import load, save
+from ._checkpoint import _zero_checkpoint
+from ._checkpoint._save_load import load, save
+from ._core import _model
+from ._core._options import read_options
 from ._engine import Error, Launch, OptionError
-from ._options import read_options
-from ._prepare import prepare
-from ._trainer_config import TrainerConfig
-from ._trainer_loss import GlobalLoss
+from ._trainer._config import TrainerConfig
+from ._trainer._loss import GlobalLoss
+from ._training import _adapting
+from ._training._api import stats
+from ._training._prepare import prepare
 
 __all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
 

@@ -6,7 +6,7 @@ import pytest
 from saved import command
 
 import aliquot
-from aliquot import _figures
+from aliquot._plan import _figures
 
 ACCELERATE = """compute_environment: LOCAL_MACHINE
 deepspeed_config:

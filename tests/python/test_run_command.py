@@ -9,7 +9,7 @@ import pytest
 from processes import base_environment, free_port
 from saved import command
 
-from aliquot import _hostfile
+from aliquot._cli import _hostfile
 
 SCRIPT = """
 import json, os, sys

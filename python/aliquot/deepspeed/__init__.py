@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._adapting import read_own_options, refuse_divided
 from .._engine import OptionError
+from .._training._adapting import read_own_options, refuse_divided
 from . import checkpointing, comm, lr_schedules, ops, pipe, utils, zero
 from ._config import Config
 from .accelerator import get_accelerator

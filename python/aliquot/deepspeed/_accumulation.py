@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from .. import _model
+from .._core import _model
 from .._engine import Error
 
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .._adapting import with_fp32_layers
 from .._engine import OptionError
+from .._training._adapting import with_fp32_layers
 from . import _file, _recipes
 from ._keys import BATCH, KEYS, OLD_NAMES, SECTIONS, ZERO
 from ._values import meant

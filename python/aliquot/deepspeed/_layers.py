@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._empty import empty_weights
 from .._engine import OptionError
+from .._training._empty import empty_weights
 
 
 class LayerSpec:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from .. import _model, _zero_checkpoint
-from .._adapting import copy_to_cpu
-from .._checkpoint import load, save
+from .._checkpoint import _zero_checkpoint
+from .._checkpoint._save_load import load, save
+from .._core import _model
+from .._core._options import read_path
 from .._engine import Error
-from .._options import read_path
+from .._training._adapting import copy_to_cpu
 
 if TYPE_CHECKING:
     from .engine import DeepSpeedEngine

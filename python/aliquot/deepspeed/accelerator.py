@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _adapting
+from .._training import _adapting
 
 
 class _Accelerator:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import _adapting, _job
+from .._core import _job
+from .._core._options import read_options
 from .._engine import OptionError
-from .._options import read_options
+from .._training import _adapting
 
 
 def init_distributed(

@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from .. import _adapting
-from .._api import layout, stats
+from .._core._options import read_options
 from .._engine import Error, OptionError
-from .._options import read_options
-from .._prepare import prepare
+from .._training import _adapting
+from .._training._api import layout, stats
+from .._training._prepare import prepare
 from . import _saving
 from ._accumulation import Accumulation
 from ._config import Config

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .._api import eval_step, layout, train_step
+from .._core._options import read_options
 from .._engine import Error, OptionError
-from .._options import read_options
+from .._training._api import eval_step, layout, train_step
 from ._layers import LayerSpec, PipelineModule, TiedLayerSpec
 from .engine import DeepSpeedEngine
 from .utils import RepeatingLoader

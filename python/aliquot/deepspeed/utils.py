@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _model
+from .._core import _model
 from .._engine import Error
 
 

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import _engine, _model
-from .._api import gathered_only
-from .._empty import empty_weights
+from .. import _engine
+from .._core import _model
+from .._training._api import gathered_only
+from .._training._empty import empty_weights
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Python's part of checkpoints, and the readers of other libraries' formats."""

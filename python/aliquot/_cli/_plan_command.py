@@ -1,0 +1,113 @@
+"""`aliquot plan`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import sys
+
+from .._engine import OptionError
+from .._plan import _figures
+from .._plan._plan import CLUSTER, SETTINGS, plan
+
+_DEVICES = "v100, a100-40gb, a100-80gb (the default), h100, h200, l4, l40s, rtx-4090, cpu"
+# By group: each flag's metavar, of which N is a whole number and None a switch, and its help.
+_FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
+    "the question": {
+        "parameters": ("COUNT", "in place of MODEL: a Transformer of this size, as 7.5B or 7.5e9"),
+        "largest": (None, "in place of MODEL: find the largest Transformer that fits"),
+        "fewest": (None, "in place of --ranks: find the fewest on which the model fits"),
+    },
+    "the training": {
+        "batch": ("N", "rows of a step over all ranks; by default one micro-batch a rank"),
+        "micro_batch": ("N", "rows of one pass; 1 by default"),
+        "sequence": ("N", "tokens a row; 2048 by default, or the model's longest"),
+        "precision": ("NAME", "bf16 (the default), fp16 or fp32"),
+        "optimizer_floats": ("N", "fp32 numbers of state a parameter; Adam's 2 by default"),
+        "classic": (None, "count the ZeRO paper's 16 bytes a parameter in place of 14"),
+    },
+    "the cluster (each figure replaces the preset's)": {
+        "device": ("PRESET", f"{_DEVICES}; or here, which measures this machine"),
+        "ranks": ("N", "in all"),
+        "ranks_per_host": ("N", "8 by default, or all on a CPU"),
+        "device_memory": ("SIZE", "of a rank, as 80GiB"),
+        "host_memory": ("SIZE", "of a host"),
+        "disk_space": ("SIZE", "of a host; no limit by default"),
+        "flops": ("RATE", "what a rank's matrix products reach, as 200T"),
+        "memory_bandwidth": ("RATE", "of a rank's device, as 1600GB/s"),
+        "within_host": ("RATE", "from a rank to the others of its host"),
+        "between_hosts": ("RATE", "from a host to the others, as 25GB/s or 200Gbit/s"),
+        "to_host": ("RATE", "from a device to its host's memory"),
+        "to_disk": ("RATE", "from a host to its disk; without one, no disk is used"),
+        "offload_dir": ("FOLDER", "for the call to name; with --device here, its disk is measured"),
+    },
+    "the layout (what is left out is searched)": {
+        "stage": ("N", "0 to 3"),
+        "pipeline": ("N", "stages"),
+        "tensor": ("N", "ranks that divide each layer"),
+        "offload": ("WHAT", "none, optimizer-host, host, optimizer-disk or disk"),
+        "activations": ("HOW", "keep, recompute or swap"),
+        "schedule": (
+            "NAME",
+            "1f1b (the default, and not searched), gpipe, interleaved, zero-bubble",
+        ),
+    },
+    "the output": {
+        "json": (None, "print all layouts as data, in place of the table"),
+        "report": ("FILE", "write the first layout's pictures as an HTML page"),
+        "trace": ("FILE", "write its timeline as JSON for Perfetto"),
+    },
+}
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_run)
+    command.allow_abbrev = False
+    command.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="a count such as 7.5B; a Hugging Face name, folder or config.json; or "
+        "FILE.py:FUNCTION, which returns model, (loss_fn, micro_batch)",
+    )
+    for title, flags in _FLAGS.items():
+        group = command.add_argument_group(title)
+        for name, (metavar, summary) in flags.items():
+            flag = "--" + name.replace("_", "-")
+            if metavar is None:
+                group.add_argument(flag, action="store_true", help=summary)
+            else:
+                kind = int if metavar == "N" else str
+                group.add_argument(flag, metavar=metavar, type=kind, help=summary)
+    command.add_argument(
+        "--tensor-plan",
+        metavar="PATTERN=STYLE",
+        action="append",
+        help="an entry of prepare's tensor_plan, as '*.fc1=column'; may be repeated",
+    )
+
+
+def _as_flag(keyword: re.Match[str]) -> str:
+    return "--" + keyword[0].replace("_", "-")
+
+
+def _run(arguments: argparse.Namespace) -> bytes:
+    given = vars(arguments)
+    options = {name: given[name] for name in (*CLUSTER, *SETTINGS, "largest", "report", "trace")}
+    if arguments.tensor_plan:
+        options["tensor_plan"] = dict(each.partition("=")[::2] for each in arguments.tensor_plan)
+    model = arguments.model
+    if arguments.parameters is not None:
+        if model is not None:
+            raise OptionError("give MODEL or --parameters, and not both")
+        model = _figures.count("parameters", arguments.parameters)
+    # What the model's own code prints must not end up in the JSON.
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            made = plan(model, **options)
+    except OptionError as error:
+        keywords = "|".join(name for name in options if "_" in name)
+        text = re.sub(rf"(?<![\w/'])({keywords})\b", _as_flag, str(error))
+        raise OptionError(text) from None
+    return (made.json if arguments.json else made.text).encode()

@@ -1,0 +1,156 @@
+"""Runs `example=` for the engine to measure, and leaves no trace of that in Python's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import _engine
+from .._engine import Error, OptionError
+from ._batches import tensors_in
+from ._model import Buffers
+from ._pipeline import leave, naming_the_line
+
+
+class Example(NamedTuple):
+    loss_fn: Callable[[Any, Any], Any]
+    micro_batch: Any
+
+
+def as_example(value: object) -> Example:
+    wanted = (
+        "it must be a pair (loss_fn, micro_batch), where loss_fn(model, micro_batch) is the loss"
+    )
+    if not isinstance(value, tuple | list):
+        raise OptionError(f"example is a {type(value).__name__}; {wanted}")
+    if len(value) != 2:
+        raise OptionError(f"example has {len(value)} items; {wanted}")
+    if not callable(value[0]):
+        raise OptionError(f"example begins with a {type(value[0]).__name__}; {wanted}")
+    return Example(*value)
+
+
+def read_example(value: object, settings: _engine.Options) -> Example | None:
+    """None if nothing needs it."""
+    if value is None and settings.memory is not None:
+        raise OptionError(
+            "memory= needs example=(loss_fn, micro_batch) to measure the model by; give the "
+            "largest micro-batch"
+        )
+    example = None if value is None else as_example(value)
+    return None if settings.memory is None and settings.pipeline == 1 else example
+
+
+def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
+    if isinstance(result, torch.Tensor):
+        return result, None
+    if isinstance(result, tuple | list) and len(result) == 2 and torch.is_tensor(result[0]):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            count = result[1]
+            return result[0], float(count.detach() if torch.is_tensor(count) else count)
+    raise Error(
+        f"loss_fn returned a {type(result).__name__}; it must return a mean loss as a tensor, or "
+        "(sum, count) with a number for the count"
+    )
+
+
+# What the process held when each module was given its first parameter.
+_held_when_built: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def _is_key(module: nn.Module) -> bool:
+    return type(module).__hash__ is object.__hash__
+
+
+def _note_building(module: nn.Module, _name: str, _parameter: object) -> None:
+    if not torch.compiler.is_compiling() and _is_key(module) and module not in _held_when_built:
+        _held_when_built[module] = _engine.resident_bytes()
+
+
+nn.modules.module.register_module_parameter_registration_hook(_note_building)
+
+
+def held_before(model: nn.Module, example: Example) -> int:
+    """What the process held before the model was built, or else an estimate of that."""
+    tensors = [*model.parameters(), *model.buffers(), *tensors_in(example.micro_batch)]
+    owners = [each for each in model.modules() if next(each.parameters(False), None) is not None]
+    seen = [_held_when_built[each] for each in owners if _is_key(each) and each in _held_when_built]
+    if not seen or not tensors[0].is_cpu:
+        return _engine.held_before(tensors)
+    # The others are copies, or were built before this package was imported.
+    return min(seen) if len(seen) == len(owners) else min(*seen, _engine.held_before(tensors))
+
+
+def _containers_in(value: object, depth: int = 3) -> Iterator[Any]:
+    if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
+        container: Any = value
+        yield container
+        if depth > 1:
+            for item in container.values() if isinstance(container, dict) else container:
+                yield from _containers_in(item, depth - 1)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """The engine puts back what is in tensors, and torch's random state."""
+    numpy_random: Any = sys.modules.get("numpy.random")
+    states = [(random.setstate, random.getstate())]
+    if numpy_random is not None:
+        states.append((numpy_random.set_state, numpy_random.get_state()))
+    containers = [
+        (each, copy.copy(each))
+        for module in model.modules()
+        for each in _containers_in(vars(module))
+    ]
+    try:
+        yield
+    finally:
+        for put_back, state in states:
+            put_back(state)
+        for container, before in containers:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(before)
+
+
+def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
+    """What gives the example's loss, for the engine to call as often as it must."""
+
+    def loss() -> torch.Tensor:
+        with _leaving_no_trace(model), naming_the_line(OptionError):
+            # from_pretrained gives a model in eval mode, whose dropout would go unmeasured.
+            for module in [] if model.training else model.modules():
+                if not isinstance(module, nn.modules.batchnorm._NormBase):
+                    vars(module)["training"] = True
+            try:
+                return read_loss(example.loss_fn(model, example.micro_batch))[0]
+            except Exception as error:
+                if sys.version_info >= (3, 11):
+                    error.add_note("Aliquot was running example= as loss_fn(model, micro_batch)")
+                raise
+
+    return loss
+
+
+def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int) -> None:
+    """Collective."""
+    output_bytes = [0]
+
+    def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:
+        unique = {id(tensor): tensor for tensor in tensors_in(outputs)}.values()
+        output_bytes.append(sum(each.numel() * each.element_size() for each in unique))
+
+    with contextlib.ExitStack() as hooks:
+        with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+            hooks.enter_context(model.register_forward_hook(count_outputs))
+        buffers = Buffers(model).current()
+        data = [*tensors_in(example.micro_batch), *model.buffers()]
+        runtime.fit(runner(model, example), leave, buffers, lambda: max(output_bytes), held, data)

@@ -1,0 +1,187 @@
+"""Walks modules, and remembers which engine each prepared one belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _engine
+from .._engine import Error, OptionError
+from ._late_parameters import LateParameters
+
+Named = list[tuple[str, torch.Tensor]]
+
+
+def plain_name(name: str) -> str:
+    """A name in a state_dict, as it is when no module is wrapped by `torch.compile`."""
+    return name.replace("_orig_mod.", "")
+
+
+class Buffers:
+    """The buffers that a model saves, looked up afresh each time as modules may replace them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._holders = [
+            (f"{prefix}." if prefix else "", weakref.ref(module))
+            for prefix, module in model.named_modules()
+            if len(module._buffers) > 0
+        ]
+
+    def current(self) -> Named:
+        return [
+            (prefix + name, buffer)
+            for prefix, holder in self._holders
+            if (module := holder()) is not None
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+
+
+class Prepared:
+    """One model's engine. It lasts as long as any of the model's modules or optimizers."""
+
+    def __init__(
+        self, runtime: _engine.Runtime, parameters: Named, buffers: Buffers, optimizer_divided: bool
+    ) -> None:
+        self.runtime = runtime
+        self.names = {id(parameter): name for name, parameter in reversed(parameters)}
+        self.buffers = buffers
+        self.optimizer_divided = optimizer_divided
+        self.trained = False
+        self.pipelined = runtime.layout()[3] > 1
+        self.buffers_may_differ = False
+        self.training_thread = threading.get_ident()
+        self.late_parameters: LateParameters | None = None
+        self.clearings = 0
+        self.foreign_state_bytes: dict[int, int] = {}
+        self.stepped_by: list[weakref.ref[Any]] = []
+
+    def begin_step(self) -> Named:
+        """Gives the buffers."""
+        self.training_thread = threading.get_ident()
+        if self.late_parameters is not None:
+            self.late_parameters.before_step()
+        return self.buffers.current()
+
+    def step(self) -> None:
+        """With the optimizers that `train_step` was last given."""
+        for reference in self.stepped_by:
+            if (optimizer := reference()) is None:
+                raise Error(
+                    "steps are still under way, and their optimizer has been freed; keep it"
+                )
+            optimizer.step()
+
+    def drain(self, call: str) -> _engine.Runtime:
+        """Finishes the passes that an asynchronous schedule has in flight."""
+        self.runtime.drain(self.step, call)
+        return self.runtime
+
+
+# By id, and beside the modules rather than on them: a copy of a prepared model is a plain model.
+_prepared: dict[int, Prepared] = {}
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise OptionError(
+                f"'{name or 'the model'}' is wrapped in {type(module).__name__}, whose work "
+                "Aliquot does; prepare the plain module"
+            )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise OptionError(f"'{name}' is lazy and has no shape yet; run the model once first")
+
+
+def packed_names(parameters: Named) -> set[str]:
+    """Libraries mark quantised weights by their class, and may keep the codes in any type."""
+    return {
+        name
+        for name, parameter in parameters
+        if not parameter.requires_grad
+        and (
+            type(parameter) not in (nn.Parameter, torch.Tensor) or hasattr(parameter, "quant_state")
+        )
+    }
+
+
+def _before_forward(model: nn.Module, _inputs: Any) -> None:
+    if torch.compiler.is_compiling() or (prepared := _prepared.get(id(model))) is None:
+        return
+    _engine.intercept_this_thread()
+    if torch.is_grad_enabled():
+        if prepared.late_parameters is not None:
+            prepared.late_parameters.before_forward()
+        if model.training and prepared.trained and (buffers := prepared.buffers.current()):
+            prepared.runtime.back_up_buffers(buffers)
+    if prepared.pipelined:
+        return  # Its ranks are at different places, and share buffers when a call ends.
+    if model.training:
+        prepared.buffers_may_differ = True
+    elif prepared.buffers_may_differ and threading.get_ident() == prepared.training_thread:
+        prepared.buffers_may_differ = False
+        if buffers := prepared.buffers.current():
+            prepared.runtime.offer_to_share_buffers(buffers)
+
+
+def _cast_recurrent_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """These modules compare types in Python, before any operator could cast."""
+    dtype = next(module.parameters()).dtype
+    return (inputs[0].to(dtype=dtype), *inputs[1:]) if inputs else inputs
+
+
+def _keep_weights_apart() -> None:
+    """For `flatten_parameters`, which on a GPU would move the weights out of their shards."""
+
+
+def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
+    """Gives what undoes it."""
+    undo = contextlib.ExitStack()
+    prepared.late_parameters = LateParameters(model, lambda each: owner_of(each) is not None)
+    for module in model.modules():
+        if module is not model and next(module.parameters(), None) is None:
+            continue  # An activation may be shared with other models.
+        _prepared[id(module)] = prepared
+        forget = weakref.finalize(module, _prepared.pop, id(module), None)
+        forget.atexit = False
+        undo.callback(forget)
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _keep_weights_apart
+            undo.callback(vars(module).pop, "flatten_parameters")
+            if next(module.parameters()).dtype.itemsize == 2:
+                undo.callback(module.register_forward_pre_hook(_cast_recurrent_input).remove)
+    with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+        undo.callback(model.register_forward_pre_hook(_before_forward).remove)
+    return undo.close
+
+
+def owner_of(parameter: torch.Tensor) -> Prepared | None:
+    known = set(_prepared.values())
+    return next((each for each in known if id(parameter) in each.names), None)
+
+
+def is_prepared(module: nn.Module) -> bool:
+    return id(module) in _prepared
+
+
+def find(model: nn.Module) -> Prepared:
+    """The engine of a prepared model, of a part of one, or of a wrapper around one."""
+    if not isinstance(model, nn.Module):
+        raise Error(f"expected a prepared model, and was given a {type(model).__name__}")
+    if id(model) in _prepared:
+        return _prepared[id(model)]
+    found = {_prepared[id(module)] for module in model.modules() if id(module) in _prepared}
+    if not found:
+        raise Error(f"this {type(model).__name__} has not been through aliquot.prepare")
+    if len(found) > 1:
+        raise Error(f"this {type(model).__name__} holds several prepared models; pass one of them")
+    return found.pop()

@@ -1,0 +1,172 @@
+"""Turns the keyword arguments of `prepare` into the engine's options, which check the values."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import _engine
+from .._engine import OptionError
+
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+# Not the engine's to read.
+_OWN = ("example",)
+
+
+def _wrong_type(name: str, value: object, wanted: str) -> OptionError:
+    return OptionError(f"{name}={value!r} is a {type(value).__name__}; it must be {wanted}")
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise _wrong_type(name, value, "a number")
+    return float(value)
+
+
+def read_whole_number(name: str, value: object, limit: int) -> int:
+    number = _number(name, value)
+    if not number.is_integer() or abs(number) > limit:
+        raise OptionError(f"{name}={value!r} is not a whole number up to {limit}")
+    return int(number)
+
+
+def _stage(name: str, value: object) -> int:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise _wrong_type(name, value, "the number 0, 1, 2 or 3")
+    return read_whole_number(name, value, 2**31 - 1)
+
+
+def read_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type(name, value, "a string")
+    return value
+
+
+def _precision(name: str, value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return _PRECISIONS.get(value, str(value))
+    return read_text(name, value)
+
+
+def _device(name: str, value: object) -> str:
+    if not isinstance(value, str | torch.device):
+        raise _wrong_type(name, value, '"auto", a string such as "cuda:1", or a torch.device')
+    return str(value)
+
+
+def _names(name: str, value: object) -> list[str]:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str) for each in names):
+        raise OptionError(f"{name} must be the names of modules or parameters, as strings")
+    return list(map(str, names))
+
+
+def _size(name: str, value: object) -> int:
+    if isinstance(value, str):
+        return _engine.parse_bytes(name, value)
+    return read_whole_number(name, value, 2**62)
+
+
+def read_path(name: str, value: object) -> bytes:
+    """As the system names it."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise OptionError(f"{name} is a {type(value).__name__}; it must be a path")
+    path = os.fsencode(os.path.expanduser(value))
+    if not path or b"\0" in path:
+        raise OptionError(f"{name}={value!r} is not a path")
+    return path
+
+
+def _seconds(name: str, value: object) -> float:
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else _number(name, value)
+
+
+def read_count(name: str, value: object) -> int:
+    return read_whole_number(name, value, 2**20)
+
+
+def read_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong_type(name, value, "True or False")
+    return value
+
+
+def _replicas(name: str, value: object) -> list[int]:
+    if isinstance(value, str) and value == "auto":
+        return []
+    if not isinstance(value, list | tuple) or not value:
+        raise OptionError(f'{name}={value!r} must be "auto", or a number for each stage')
+    return [read_count(name, each) for each in value]
+
+
+def _group(name: str, value: object) -> int | str:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise _wrong_type(name, value, '"host" or a number of ranks')
+    return value if isinstance(value, str) else read_count(name, value)
+
+
+def _compress(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type(name, value, '"weights", "gradients" or "both"')
+    return value
+
+
+def _plan(name: str, value: object) -> list[tuple[str, str]]:
+    if not isinstance(value, Mapping) or not all(
+        isinstance(each, str) for pair in value.items() for each in pair
+    ):
+        raise OptionError(f'{name} must be a dict of strings, such as {{"*.fc1": "column"}}')
+    return list(value.items())
+
+
+READERS: dict[str, Callable[[str, object], object]] = {
+    "stage": _stage,
+    "precision": _precision,
+    "keep_fp32": _names,
+    "max_grad_norm": _number,
+    "transport": read_text,
+    "unit_bytes": _size,
+    "timeout": _seconds,
+    "weights": read_path,
+    "weights_ignore": _names,
+    "offload": read_text,
+    "offload_optimizer": read_text,
+    "offload_dir": read_path,
+    "activations": read_text,
+    "memory": _size,
+    "pipeline": read_count,
+    "schedule": read_text,
+    "cuts": _names,
+    "replicas": _replicas,
+    "vertical_sync": read_flag,
+    "tensor": read_count,
+    "tensor_plan": _plan,
+    "shard_within": _group,
+    "host_copy": read_flag,
+    "compress": _compress,
+    "average_every": read_count,
+    "staleness": read_count,
+    "moments": read_text,
+    "update_in_backward": read_flag,
+    "device": _device,
+}
+
+
+def read_options(given: Mapping[str, Any]) -> _engine.Options:
+    """An option that is None keeps its default."""
+    options = _engine.Options()
+    for name, value in given.items():
+        if name in READERS:
+            if value is not None:
+                setattr(options, name, READERS[name](name, value))
+        elif name not in _OWN:
+            nearest = _engine.nearest(name, [*READERS, *_OWN])
+            raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
+    options.check()
+    return options

@@ -1,0 +1,53 @@
+"""Tells the engine what a model's modules and configurations say about its layers."""
+
+from __future__ import annotations
+
+import contextlib
+
+from torch import nn
+
+from .. import _engine
+
+
+def _count(config: object, *names: str) -> int:
+    counts = (getattr(config, name, None) for name in names)
+    return next((count for count in counts if isinstance(count, int)), 0)
+
+
+def _vocabularies(model: nn.Module) -> set[int]:
+    found = set()
+    for module in model.modules():
+        for getter in ("get_input_embeddings", "get_output_embeddings"):
+            # Transformers gives every model these methods, and they raise if it has no such layer.
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                layer = getattr(module, getter)()
+                found.add(id(getattr(layer, "base_layer", layer)))
+    return found
+
+
+def hints(model: nn.Module) -> _engine.TensorHints:
+    found = _engine.TensorHints()
+    vocabularies = _vocabularies(model)
+    configs: dict[str, object] = {}
+    own_plan: list[tuple[str, str]] = []
+    for name, module in model.named_modules(remove_duplicate=False):
+        config = vars(module).get("config")
+        if not _count(config, "num_attention_heads"):
+            config = configs.get(name.rpartition(".")[0])
+        configs[name] = config
+        prefix = f"{name}." if name else ""
+        if isinstance(plan := vars(module).get("_tp_plan"), dict):
+            own_plan += [(prefix + pattern, str(style)) for pattern, style in plan.items()]
+        embedding = isinstance(module, nn.Embedding)
+        transposed = embedding or type(module).__name__ == "Conv1D"
+        if transposed or isinstance(module, nn.Linear):
+            found.add_layer(
+                name,
+                transposed=transposed,
+                embedding=embedding,
+                vocabulary=id(module) in vocabularies,
+                heads=_count(config, "num_attention_heads"),
+                key_value_heads=_count(config, "num_key_value_heads", "num_kv_heads"),
+            )
+    found.own_plan = own_plan
+    return found

@@ -1,0 +1,1 @@
+"""Runs the user's optimizer on sharded parameters."""

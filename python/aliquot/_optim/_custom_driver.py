@@ -1,0 +1,322 @@
+"""What a prepared optimizer's methods do, where nothing is known of its code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import numbers
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from .. import _engine
+from .._core._model import Prepared
+from .._engine import Error, Lending
+from ._dataflow import DataFlow, NoCollectives, eagerly, is_owned
+from ._drivers import HALVES, Closure, Driver, State, all_gather
+from ._inputs import Inputs
+from ._lost_gradients import LostGradients
+from ._probe import Habits, has_own_format, replaced_step
+from ._unfused_step import Loan
+from ._walk import is_dense, is_generator, parameters_of, tensors_in, walk
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    return generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _is_divisible(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.dim() > 0
+
+
+class _LentContext(contextlib.AbstractContextManager[Any]):
+    """A context manager that a method returned. The optimizer's code runs at both of its ends."""
+
+    def __init__(self, run: Callable[[Callable[[], Any]], Any], context: Any) -> None:
+        self._run, self._context = run, context
+
+    def __enter__(self) -> Any:
+        return self._run(self._context.__enter__)
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._run(lambda: self._context.__exit__(*error))
+
+
+class CustomDriver(Driver):
+    """Every rank runs all of the optimizer's code: on all the tensors, or traced on its own."""
+
+    def __init__(self, optimizer: Optimizer, prepared: Prepared, habits: Habits) -> None:
+        super().__init__(optimizer, prepared)
+        self.habits = habits
+        self._replaced_step = replaced_step(optimizer)
+        self._loan: Loan | None = None
+        # During a step: the closure's result, if there was a closure; and then the step's own.
+        self._losses: list[Any] = []
+        self._result: Any = None
+        self._flow: DataFlow | None = None
+        self._said_crossed = False
+        self._inputs = Inputs(prepared.names)
+        self._gradients = LostGradients(prepared)
+        if habits.lending == Lending.TRACED:
+            runtime, call = prepared.runtime, f"a method of {self.plain.__name__}"
+
+            def broadcast(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+                return runtime.broadcast_from_owner(parameter, tensor, call)
+
+            self._flow = DataFlow(runtime.owns, broadcast)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the call comes from the optimizer's own step."""
+        return self._loan is not None and self._loan.is_step
+
+    def start(self) -> None:
+        """Its constructor may have drawn on this rank's weights, which are now rank 0's."""
+        optimizer, names = self.optimizer, self.prepared.names
+        held = [each for each in tensors_in(optimizer) if id(each.value) not in names]
+        device = next((each.device for each in parameters_of(optimizer)), None)
+        for tensor, _, _, parameter, _ in held:
+            if tensor.dim() > 0 and tensor.device == self.habits.device != device:
+                torch.utils.swap_tensors(tensor, tensor.detach().to(device))
+            if parameter is not None and tensor.dtype in HALVES and tensor.dtype == parameter.dtype:
+                tensor.data = tensor.float()
+        leaves = list(walk(optimizer))
+        facts = [
+            f"the optimizer's {key!r} for '{names[id(parameter)]}' is {value!r}"
+            for value, _, key, parameter, _ in leaves
+            if parameter is not None and isinstance(value, float)
+        ]
+        tensors = [("a tensor of the optimizer's", each.value.detach()) for each in held]
+        self.prepared.runtime.copy_from_rank_0(tensors, facts)
+        generators = [each.value for each in leaves if is_generator(each.value)]
+        if generators:
+            states = next(
+                all_gather(self.prepared, "prepare()", [*map(_generator_state, generators)])
+            )
+            for generator, state in zip(generators, states, strict=True):
+                _set_generator_state(generator, state)
+        self._divide()
+        self._inputs.remember(optimizer)
+
+    def take_changed_state(self) -> None:
+        """`optimizer.state` is the optimizer's own dictionary."""
+
+    def own_state(self) -> State:
+        state: State = self.optimizer.state
+        return state
+
+    def call(self, name: str, body: Callable[[], Any], arguments: Any = ()) -> Any:
+        """Runs code of the optimizer's other than its step. Collective if that uses a parameter."""
+        if self._loan is not None:
+            return body()
+        loan = self._new_loan(name, self.describe, arguments)
+        result = self._run(loan, body, watched=True)
+        if isinstance(result, contextlib.AbstractContextManager) and result is not self.optimizer:
+            return _LentContext(functools.partial(self.call, name), result)
+        return result
+
+    def step(self, closure: Closure | None) -> Any:
+        if (loan := self._loan) is not None:
+            self._loan = None
+            try:
+                with loan.paused():
+                    return self.step(closure)
+            finally:
+                self._loan = loan
+        with torch.enable_grad():
+            losses = [] if closure is None else [closure()]
+        self._losses, self._result = losses, None
+        self._gradients.before_loan(self.optimizer)
+        try:
+            self.engine_step()
+            return losses[0] if losses else self._result
+        finally:
+            self._losses, self._result = [], None
+            self._gradients.after_loan()
+
+    def own_step(self) -> None:
+        loan = self._new_loan("step", None)
+        step = self._replaced_step or functools.partial(self.plain.step, self.optimizer)
+        if self._losses and inspect.signature(step).parameters:
+            step = functools.partial(step, self._repeat(loan, self._mean(self._losses[0])))
+        with self.without_hooks(), contextlib.ExitStack() as guards:
+            if self.habits.may_communicate:
+                guards.enter_context(eagerly(NoCollectives()))
+            self._result = self._run(loan, step, bool(self._losses or self._replaced_step))
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if (loan := self._loan) is None:
+            super().zero_grad(*args, **kwargs)
+            self._gradients.note_zero_grad()
+        elif loan.is_step:
+            self.plain.zero_grad(self.optimizer, *args, **kwargs)
+            self.prepared.clearings += 1
+        else:
+            with loan.paused():
+                super().zero_grad(*args, **kwargs)
+                self._gradients.note_zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._flow is None or self._loan is not None:
+            return dict(self.call("state_dict", lambda: self.plain.state_dict(self.optimizer)))
+        fetch, state = self._flow.fetch, self.optimizer.state
+        whole = {
+            parameter: tree_map_only(
+                torch.Tensor, lambda t: fetch(t) if is_owned(t) else t, state[parameter]
+            )
+            for parameter in parameters_of(self.optimizer)
+            if parameter in state
+        }
+        return self.plain_state_dict({**state, **whole})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._flow is not None and self._loan is None:
+            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+            by_key = dict(zip(keys, parameters_of(self.optimizer), strict=False))
+            state = {
+                key: self._own_copy(by_key[key], entry) if key in by_key else entry
+                for key, entry in state_dict["state"].items()
+            }
+            state_dict = {**state_dict, "state": state}
+        self._load(state_dict)
+        self._count()
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        # Torch casts the state to its parameter's type, which is then the master weight's.
+        self.call("load_state_dict", lambda: self.plain.load_state_dict(self.optimizer, state_dict))
+
+    def resume(self, settings: dict[str, Any], state: State) -> None:
+        if self._flow is not None:
+            state = self._with_placeholders(state)
+        if self.plain.load_state_dict is Optimizer.load_state_dict or has_own_format(self.plain):
+            # Torch would cast integer tensors to floats.
+            self._load({**settings, "state": {}})
+            self.optimizer.state.update(state)
+        else:
+            places = {id(each): index for index, each in enumerate(parameters_of(self.optimizer))}
+            self._load({**settings, "state": {places.get(id(k), k): v for k, v in state.items()}})
+        self._divide()
+
+    def _with_placeholders(self, state: State) -> State:
+        """Collective. The owners say what the others have not read."""
+        parameters, owns = parameters_of(self.optimizer), self.prepared.runtime.owns
+
+        def outline(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(tensor, device="meta") if _is_divisible(tensor) else tensor
+
+        own = {
+            index: tree_map_only(torch.Tensor, outline, state[parameter])
+            for index, parameter in enumerate(parameters)
+            if parameter in state and owns(parameter)
+        }
+        outlines = {
+            index: entry
+            for of_rank in all_gather(self.prepared, "aliquot.load()", own)
+            for index, entry in of_rank.items()
+        }
+        divided = {key: entry for key, entry in state.items() if not isinstance(key, torch.Tensor)}
+        for index in sorted(outlines):
+            parameter = parameters[index]
+            entry = state.pop(parameter) if owns(parameter) else outlines[index]
+            divided[parameter] = self._own_copy(parameter, entry)
+        return divided
+
+    def _own_copy(self, parameter: torch.Tensor, entry: Any) -> Any:
+        assert self._flow is not None
+        copy = self._flow.own_copy
+        return tree_map_only(
+            torch.Tensor, lambda t: copy(t, parameter) if _is_divisible(t) else t.clone(), entry
+        )
+
+    def _new_loan(
+        self, name: str, describe: Callable[[], _engine.OptimizerSpec] | None, arguments: Any = ()
+    ) -> Loan:
+        return Loan(
+            self.optimizer,
+            self.prepared,
+            self._flow,
+            self._inputs,
+            self._gradients,
+            f"optimizer.{name}()",
+            describe,
+            arguments,
+        )
+
+    def _run(self, loan: Loan, body: Callable[[], Any], watched: bool) -> Any:
+        self._loan = loan
+        try:
+            result = loan.run(body, watched)
+        finally:
+            self._loan = None
+        if loan.was_opened:
+            self._count()
+        if self._flow is not None and self._flow.crossed and not self._said_crossed:
+            self._said_crossed = True
+            if torch.distributed.get_rank() == 0:
+                _engine.notice(
+                    f"{self.plain.__name__} now needs some whole tensors on every rank, which "
+                    f"{loan.call} takes more time and memory for"
+                )
+        return result
+
+    def _mean(self, loss: Any) -> Any:
+        """Collective. The loss of all ranks' batches, for an optimizer that steps by it."""
+        is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
+        own = loss.item() if is_tensor else loss
+        sent = pickle.dumps(own if isinstance(own, numbers.Real) else None)
+        losses = map(pickle.loads, self.prepared.runtime.exchange(sent))
+        known = [each for each in losses if each is not None]
+        if not known:
+            return loss
+        mean = sum(known) / len(known)
+        return torch.full_like(loss.detach(), mean, dtype=torch.float32) if is_tensor else mean
+
+    def _repeat(self, loan: Loan, loss: Any) -> Closure:
+        """Stands for the closure, which has run before the gradients were summed."""
+        calls: list[None] = []
+
+        def closure() -> Any:
+            if calls or loan.wrote:
+                raise Error(
+                    f"{self.plain.__name__} calls its closure again, or after it has changed the "
+                    "weights, and the model cannot be evaluated during a step; run each pass "
+                    "between the optimizer's calls, or use one that steps on gradients alone"
+                )
+            calls.append(None)
+            return loss
+
+        return closure
+
+    def _divide(self) -> None:
+        if self._flow is not None:
+            self._flow.end(self.optimizer)
+        self._count()
+
+    def _count(self) -> None:
+        tensors = (each.value for each in tensors_in(self.optimizer))
+        sizes = {
+            id(tensor): tensor.numel() * tensor.itemsize
+            for tensor in tensors
+            if id(tensor) not in self.prepared.names
+            and (self._flow is None or self._flow.has_data(tensor))
+        }
+        self.count_state(sum(sizes.values()))

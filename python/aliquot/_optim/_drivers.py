@@ -1,0 +1,347 @@
+"""What a prepared optimizer's methods do, for the optimizers whose code is known."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import io
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _engine
+from .._core._model import Prepared
+from .._engine import Algorithm, Error
+from ._probe import Habits
+from ._walk import parameters_of
+
+HALVES = (torch.bfloat16, torch.float16)
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_NUMBERS = ("weight_decay", "momentum", "dampening", "eps")
+_FLAGS = ("decoupled_weight_decay", "maximize", "nesterov", "amsgrad")
+
+Closure = Callable[[], Any]
+State = dict[Any, Any]
+
+
+def _settings(group: dict[str, Any], algorithm: Algorithm | None) -> _engine.Settings:
+    settings = _engine.Settings()
+    if isinstance(group.get("lr"), float | int | torch.Tensor):
+        settings.lr = float(group["lr"])
+    if algorithm is not None:
+        settings.algorithm = algorithm
+        settings.lr = float(group["lr"])
+        settings.beta1, settings.beta2 = map(float, group.get("betas", (0, 0)))
+        for name in _NUMBERS:
+            setattr(settings, name, float(group.get(name, 0)))
+        for name in _FLAGS:
+            setattr(settings, name, bool(group.get(name, False)))
+    return settings
+
+
+def describe(
+    optimizer: Optimizer, algorithm: Algorithm | None, own_step: Callable[[], None], habits: Habits
+) -> _engine.OptimizerSpec:
+    groups = [
+        _engine.GroupSpec(_settings(group, algorithm), list(group["params"]))
+        for group in optimizer.param_groups
+    ]
+    name = type(optimizer).__name__
+    spec = _engine.OptimizerSpec(name, groups, own_step if algorithm is None else None)
+    spec.lending, spec.why_whole = habits.lending, habits.why_whole
+    return spec
+
+
+class DividedState(MutableMapping[Any, Any]):
+    """Stands where `optimizer.state` was. Every use raises, until `clear()` makes it a plain
+    dictionary, which the optimizer's next call divides."""
+
+    replacement: State | None = None
+
+    def _plain(self) -> State:
+        if self.replacement is None:
+            raise Error(
+                "this optimizer's state is divided among the ranks; use optimizer.state_dict() and "
+                "optimizer.load_state_dict(), or optimizer.state.clear() to start afresh. If this "
+                "is a `step` that was taken before aliquot.prepare, call optimizer.step() itself"
+            )
+        return self.replacement
+
+    def clear(self) -> None:
+        self.replacement = defaultdict(dict)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._plain()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._plain()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._plain()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._plain())
+
+    def __len__(self) -> int:
+        return len(self._plain())
+
+    # The base class does these by a lookup, which would make the entry.
+    def __contains__(self, key: Any) -> bool:
+        return key in self._plain()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._plain().get(key, default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return self._plain().pop(key, *default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self._plain().setdefault(key, default)
+
+    def copy(self) -> State:
+        return self._plain().copy()
+
+    def __or__(self, other: State) -> State:
+        return self._plain() | other
+
+    def __ior__(self, other: State) -> DividedState:
+        self._plain().update(other)
+        return self
+
+    def __reduce_ex__(self, _protocol: Any) -> NoReturn:
+        raise Error("optimizer.state cannot be copied or pickled; use optimizer.state_dict()")
+
+
+class Driver(abc.ABC):
+    """The optimizer holds it. `plain` is the class that the optimizer had."""
+
+    algorithm: Algorithm | None = None
+    habits = Habits()
+
+    def __init__(self, optimizer: Optimizer, prepared: Prepared) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self.prepared = prepared
+        self.plain = type(optimizer)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Collective. Takes the state that the optimizer had before `prepare`."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def take_changed_state(self) -> None:
+        """Honours `optimizer.state = ...` and `optimizer.state.clear()`."""
+
+    @abc.abstractmethod
+    def own_state(self) -> State:
+        """For a checkpoint: what this rank has of the state that the engine does not hold."""
+
+    @abc.abstractmethod
+    def resume(self, settings: dict[str, Any], state: State) -> None:
+        """Collective. `settings` is a state_dict without `state`, which is whole at its owners."""
+
+    def describe(self) -> _engine.OptimizerSpec:
+        return describe(self.optimizer, self.algorithm, self.own_step, self.habits)
+
+    def step(self, closure: Closure | None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self.take_changed_state()
+        self.engine_step()
+        return loss
+
+    def engine_step(self) -> None:
+        self.prepared.runtime.step(self.describe(), self.prepared.begin_step())
+        self.prepared.buffers_may_differ = False
+
+    def own_step(self) -> None:
+        """The engine calls it, with the parameters lent."""
+        with self.without_hooks():
+            self.plain.step(self.optimizer)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.plain.zero_grad(self.optimizer, *args, **kwargs)
+        self.prepared.clearings += 1
+        self.prepared.runtime.gradients_cleared()
+
+    def plain_state_dict(self, state: State) -> dict[str, Any]:
+        with self.showing(state):
+            return self.plain.state_dict(self.optimizer)
+
+    def load_settings(self, state_dict: dict[str, Any]) -> None:
+        # Torch would round the state to the parameters' half precision.
+        self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
+
+    def count_state(self, size: int) -> None:
+        sizes = self.prepared.foreign_state_bytes
+        sizes[id(self)] = size
+        self.prepared.runtime.count_foreign_state(sum(sizes.values()))
+
+    @contextlib.contextmanager
+    def showing(self, state: State) -> Iterator[None]:
+        own, self.optimizer.state = self.optimizer.state, state
+        try:
+            yield
+        finally:
+            self.optimizer.state = own
+
+    @contextlib.contextmanager
+    def without_hooks(self) -> Iterator[None]:
+        """They run around the whole step, where they see the whole model."""
+        members = vars(self.optimizer)
+        hooks = {name: members[name] for name in STEP_HOOKS}
+        members.update({name: OrderedDict() for name in STEP_HOOKS})
+        try:
+            yield
+        finally:
+            members.update(hooks)
+
+
+class _DividingDriver(Driver):
+    """Its optimizer's state is in torch's usual form, and can be taken apart by parameter."""
+
+    @abc.abstractmethod
+    def _take(self, state: State) -> None:
+        """Collective. Keeps this rank's share of a whole state."""
+
+    @abc.abstractmethod
+    def _whole_state(self) -> State: ...
+
+    def start(self) -> None:
+        self._take(self.optimizer.state)
+
+    def take_changed_state(self) -> None:
+        state = self.optimizer.state
+        if not isinstance(state, DividedState):
+            self._take(state)
+        elif state.replacement is not None:
+            self._take(state.replacement)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.take_changed_state()
+        return self.plain_state_dict(self._whole_state())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.load_settings(state_dict)
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        by_key = dict(zip(keys, parameters_of(self.optimizer), strict=True))
+        self._take({by_key.get(key, key): entry for key, entry in state_dict["state"].items()})
+
+
+class FusedDriver(_DividingDriver):
+    """The engine has the algorithm, and holds the state."""
+
+    algorithm: Algorithm
+
+    def __init__(self, optimizer: Optimizer, prepared: Prepared, algorithm: Algorithm) -> None:
+        super().__init__(optimizer, prepared)
+        self.algorithm = algorithm
+
+    def own_state(self) -> State:
+        return {}
+
+    def resume(self, settings: dict[str, Any], state: State) -> None:
+        self.load_settings(settings)
+        self.optimizer.state = DividedState()
+
+    def _whole_state(self) -> State:
+        state, names = {}, _engine.moment_names(self.algorithm)
+        for parameter in parameters_of(self.optimizer):
+            step, moments = self.prepared.runtime.read_optimizer_state(parameter)
+            if moments:
+                count = (
+                    {} if self.algorithm == Algorithm.SGD else {"step": torch.tensor(1.0 * step)}
+                )
+                state[parameter] = count | dict(zip(names, moments, strict=False))
+        return state
+
+    def _take(self, state: State) -> None:
+        parameters, states = parameters_of(self.optimizer), []
+        names = _engine.moment_names(self.algorithm)
+        for parameter in parameters:
+            entry = state.get(parameter, {})
+            moments = [entry[name] for name in names if entry.get(name) is not None]
+            states.append((int(entry.get("step", bool(moments))), moments))
+        self.prepared.runtime.write_optimizer_state(parameters, states)
+        self.optimizer.state = DividedState()
+
+
+class OwnedDriver(_DividingDriver):
+    """The optimizer's own step runs, and on each rank has gradients for what that rank owns."""
+
+    _share: State
+
+    def own_state(self) -> State:
+        return self._share
+
+    def resume(self, settings: dict[str, Any], state: State) -> None:
+        self.load_settings(settings)
+        self._keep(state)
+
+    def _keep(self, state: State) -> None:
+        self._share = defaultdict(dict, state)
+        self.optimizer.state = DividedState() if self.prepared.optimizer_divided else self._share
+        self._count()
+
+    def take_changed_state(self) -> None:
+        if self.optimizer.state is not self._share:
+            super().take_changed_state()
+
+    def own_step(self) -> None:
+        with self.showing(self._share):
+            super().own_step()
+        self._count()
+
+    def _count(self) -> None:
+        entries = (entry for entry in self._share.values() if isinstance(entry, dict))
+        values = (value for entry in entries for value in entry.values())
+        self.count_state(sum(v.numel() * v.itemsize for v in values if isinstance(v, torch.Tensor)))
+
+    def _whole_state(self) -> State:
+        runtime, parameters = self.prepared.runtime, parameters_of(self.optimizer)
+        state = dict(self._share)
+        if not self.prepared.optimizer_divided:
+            return state
+        own = {i: state[p] for i, p in enumerate(parameters) if p in state and runtime.owns(p)}
+        for entries in all_gather(self.prepared, "optimizer.state_dict()", own):
+            state.update({parameters[index]: entry for index, entry in entries.items()})
+        return state
+
+    def _take(self, state: State) -> None:
+        self._keep({key: self._own_part(key, entry) for key, entry in state.items()})
+
+    def _own_part(self, parameter: Any, entry: Any) -> Any:
+        if not isinstance(parameter, torch.Tensor) or not isinstance(entry, dict):
+            return entry
+        owned = self.prepared.runtime.owns(parameter)
+        part = {}
+        for name, value in entry.items():
+            if not isinstance(value, torch.Tensor):
+                part[name] = value
+            elif value.dim() == 0 and parameter.dim() > 0:
+                part[name] = value.clone()
+            elif owned:
+                dtype = torch.float32 if value.dtype in HALVES else value.dtype
+                part[name] = value.to(parameter.device, dtype, copy=True)
+        return part
+
+
+def all_gather(prepared: Prepared, call: str, value: Any) -> Iterator[Any]:
+    """Collective. Every rank's `value`, with its tensors on the CPU unless they are meta."""
+    own = io.BytesIO()
+    torch.save(value, own)
+    for saved in prepared.runtime.all_gather(call, own.getvalue()):
+        yield torch.load(io.BytesIO(saved), lambda storage, _: storage, weights_only=False)

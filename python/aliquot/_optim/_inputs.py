@@ -1,0 +1,118 @@
+"""Every rank runs a custom optimizer's code, so the program must give it the same values on all."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import numbers
+import pickle
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdRef
+
+from .._engine import Error
+from ._dataflow import is_owned
+from ._walk import is_dense, walk
+
+# What messages call a value, and how many values before it are called the same.
+_Place = tuple[str, int]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    """Quick, and shows the writes through `.data` that the version does not count."""
+    values = tensor.detach()
+    if not (values.is_complex() or (values.is_floating_point() and values.itemsize > 1)):
+        values = values.double()
+    return repr((values.sum().item(), torch.linalg.vector_norm(values).item()))
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+        value = dense.view(-1).view(torch.uint8).numpy()
+    if isinstance(value, numbers.Number | str) or value is None:
+        return repr(value)
+    return f"an array with hash {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+
+
+def _stamp(value: Any, in_state: bool) -> Any:
+    """Differs once the value has changed. The state is too large to be read for this."""
+    if not isinstance(value, torch.Tensor):
+        return _digest(value)
+    large = in_state and value.numel() > 1
+    return WeakIdRef(value), version_of(value), None if large else checksum(value)
+
+
+class Inputs:
+    """Only what has changed between the optimizer's calls is compared. What its own code made may
+    differ harmlessly, as an `id`, a time or a GPU's rounding does."""
+
+    def __init__(self, parameters: Container[int]) -> None:
+        """`parameters` are the ids of the model's."""
+        self._parameters = parameters
+        self._stamps: dict[_Place, Any] = {}
+
+    def _is_comparable(self, value: Any) -> bool:
+        if is_dense(value):
+            return not (id(value) in self._parameters or value.is_meta or is_owned(value))
+        return isinstance(value, numbers.Number | str) or hasattr(type(value), "tobytes")
+
+    def _values(self, optimizer: Optimizer) -> dict[_Place, tuple[Any, bool]]:
+        counts: collections.Counter[str] = collections.Counter()
+        values = {}
+        for found in walk(optimizer):
+            if self._is_comparable(found.value):
+                name = f"the optimizer's {found.name!r}"
+                values[name, counts[name]] = found.value, found.parameter is not None
+                counts[name] += 1
+        return values
+
+    def remember(self, optimizer: Optimizer) -> None:
+        self._stamps = {place: _stamp(*each) for place, each in self._values(optimizer).items()}
+
+    def changes(self, optimizer: Optimizer, arguments: Iterable[Any]) -> dict[_Place, str]:
+        """Since `remember`; and the single numbers among a method's `arguments`."""
+        values = self._values(optimizer)
+        changed = {
+            place: _digest(value)
+            for place, (value, in_state) in values.items()
+            if _stamp(value, in_state) != self._stamps.get(place)
+        }
+        changed |= dict.fromkeys(self._stamps.keys() - values.keys(), _digest(None))
+        for index, value in enumerate(arguments):
+            if is_dense(value) and value.numel() == 1 and self._is_comparable(value):
+                changed["an argument", index] = _digest(value.item())
+            elif isinstance(value, numbers.Number):
+                changed["an argument", index] = _digest(value)
+        return changed
+
+    def require_same(
+        self,
+        optimizer: Optimizer,
+        changes: list[dict[_Place, str]],
+        own: dict[_Place, str],
+        exchange: Callable[[bytes], list[bytes]],
+        call: str,
+    ) -> None:
+        """Collective. `changes` are every rank's."""
+        if all(each == own for each in changes):
+            return
+        # One rank may have written what the others had already.
+        places, values = sorted(set().union(*changes)), self._values(optimizer)
+        digests = [own.get(each) or _digest(values.get(each, (None,))[0]) for each in places]
+        of_ranks = map(pickle.loads, exchange(pickle.dumps(digests)))
+        for (name, _), first, *others in zip(places, *of_ranks, strict=True):
+            if different := [each for each in others if each != first]:
+                raise Error(
+                    f"in {call}, {name} is {first} on one rank and {different[0]} on another, but "
+                    "all ranks run the optimizer's code as one process; average the value with "
+                    "torch.distributed.all_reduce first, or keep it elsewhere if the optimizer "
+                    "does not read it"
+                )

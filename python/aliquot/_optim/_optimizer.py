@@ -1,0 +1,183 @@
+"""Makes the user's optimizer step through the engine, while it stays the same object."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.optim import Optimizer
+
+from .. import _engine
+from .._core._model import Prepared
+from .._engine import Algorithm, Error, Lending
+from . import _probe
+from ._custom_driver import CustomDriver
+from ._drivers import HALVES, STEP_HOOKS, DividedState, Driver, FusedDriver, OwnedDriver, describe
+from ._lamb import Lamb
+from ._walk import parameters_of
+
+__all__ = ["adopt", "describe", "native_algorithm", "of", "parameters_of", "prepared_of"]
+
+# These very classes: a subclass may step in its own way.
+_ALGORITHMS: dict[type[Optimizer], Algorithm] = {
+    torch.optim.SGD: Algorithm.SGD,
+    torch.optim.Adam: Algorithm.ADAM,
+    torch.optim.AdamW: Algorithm.ADAM,
+    Lamb: Algorithm.LAMB,
+}
+_OVERRIDDEN = ("step", "zero_grad", "state_dict", "load_state_dict", "__reduce_ex__")
+
+if TYPE_CHECKING:
+    _Base = Optimizer
+else:
+    _Base = object
+
+
+def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
+    """None if the optimizer's own step has to run."""
+    algorithm = _ALGORITHMS.get(type(optimizer))
+    if not hasattr(optimizer, "param_groups"):
+        raise _engine.OptionError(
+            f"{type(optimizer).__name__} has no param_groups to say what it trains; if it wraps "
+            "another optimizer, prepare that one"
+        )
+    if _probe.replaced_step(optimizer) is not None:
+        if algorithm == Algorithm.LAMB:
+            raise _engine.OptionError("wrap aliquot.Lamb's step after aliquot.prepare, not before")
+        return None
+    known = all(
+        parameter.dtype in (torch.float32, *HALVES) or not parameter.requires_grad
+        for parameter in parameters_of(optimizer)
+    )
+    return algorithm if known or algorithm == Algorithm.LAMB else None
+
+
+class _Sharded(_Base):
+    """The last base of a prepared optimizer's class. Python lets an object change its class only
+    for one with the same first base, so the `_OVERRIDDEN` methods are copied in."""
+
+    __slots__ = ()
+    _driver: Driver
+
+    @_disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        driver = self._driver
+        if isinstance(driver, CustomDriver) and driver.is_running:
+            return driver.plain.step(self, *([closure] if closure else []))
+        return driver.step(closure)
+
+    step = Optimizer.profile_hook_step(step)
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._driver.zero_grad(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. The plain optimizer's: whole, and in fp32."""
+        self._driver.prepared.drain("optimizer.state_dict()")
+        return self._driver.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Collective. Takes the plain optimizer's, and keeps this rank's share."""
+        self._driver.prepared.drain("optimizer.load_state_dict()")
+        self._driver.load_state_dict(state_dict)
+
+    def __reduce_ex__(self, _protocol: Any) -> NoReturn:
+        raise Error("a prepared optimizer cannot be copied or pickled; use its state_dict()")
+
+    def _describe(self) -> _engine.OptimizerSpec:
+        return self._driver.describe()
+
+    def _take_changed_state(self) -> None:
+        self._driver.take_changed_state()
+
+
+def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def lent(self: _Sharded, *args: Any, **kwargs: Any) -> Any:
+        driver = self._driver
+        assert isinstance(driver, CustomDriver)
+        return driver.call(name, lambda: method(self, *args, **kwargs), (args, kwargs))
+
+    return lent
+
+
+@functools.cache
+def _sharded_class(plain: type, custom: bool) -> type[_Sharded]:
+    members: dict[str, Any] = {"__module__": plain.__module__}
+    for name in dir(plain) if custom else ():
+        method = inspect.getattr_static(plain, name)
+        inherited = method is inspect.getattr_static(Optimizer, name, None)
+        special = name.startswith("__") and name not in ("__call__", "__enter__", "__exit__")
+        if inspect.isfunction(method) and not inherited and not special:
+            members[name] = _with_master_weights(name, method)
+    members.update({name: vars(_Sharded)[name] for name in _OVERRIDDEN})
+    return type(plain.__name__, (plain, _Sharded), members)
+
+
+def _follow_scheduler(optimizer: Optimizer) -> None:
+    """A scheduler that was made earlier has wrapped the plain step, to see it called."""
+    if not hasattr(vars(optimizer).pop("step", None), "_wrapped_by_lr_sched"):
+        return
+    reference = weakref.ref(optimizer)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        alive: Any = reference()
+        alive._opt_called = True
+        return type(alive).step(alive, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    vars(optimizer)["step"] = step
+
+
+def adopt(
+    optimizer: Optimizer, prepared: Prepared, algorithm: Algorithm | None, habits: _probe.Habits
+) -> None:
+    """Collective."""
+    driver: Driver
+    if algorithm is not None:
+        driver = FusedDriver(optimizer, prepared, algorithm)
+    elif habits.lending == Lending.OWNED:
+        driver = OwnedDriver(optimizer, prepared)
+    else:
+        driver = CustomDriver(optimizer, prepared, habits)
+    plain: type = type(optimizer)
+    optimizer.__class__ = _sharded_class(plain, isinstance(driver, CustomDriver))
+    assert isinstance(optimizer, _Sharded)
+    vars(optimizer)["_driver"] = driver
+    for name in STEP_HOOKS:
+        vars(optimizer).setdefault(name, OrderedDict())
+    _follow_scheduler(optimizer)
+    driver.start()
+    prepared.runtime.follow_optimizer(functools.partial(_describe_if_alive, weakref.ref(optimizer)))
+
+
+def _describe_if_alive(reference: weakref.ref[_Sharded]) -> _engine.OptimizerSpec:
+    optimizer = reference()
+    if optimizer is None:
+        raise Error("update_in_backward needs the optimizer, which has been freed")
+    state: object = optimizer.state
+    if not isinstance(state, DividedState) or state.replacement is not None:
+        raise Error(
+            "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
+            "use optimizer.load_state_dict()"
+        )
+    return optimizer._driver.describe()
+
+
+def prepared_of(optimizer: object) -> Prepared | None:
+    return optimizer._driver.prepared if isinstance(optimizer, _Sharded) else None
+
+
+def of(prepared: Prepared, optimizers: list[Optimizer]) -> list[_Sharded]:
+    """The same optimizers, once they are known to be this model's."""
+    own = [each for each in optimizers if isinstance(each, _Sharded)]
+    if len(own) < len(optimizers) or any(prepared_of(each) is not prepared for each in own):
+        raise Error("this call needs the optimizer that was prepared with this model")
+    return own

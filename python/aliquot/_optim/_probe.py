@@ -1,0 +1,219 @@
+"""Chooses how an optimizer that the engine has no kernel for is run.
+
+Torch's own classes are known to update each parameter apart from the others. Any other is exact
+both traced (see `_dataflow`) and whole. A trial on a miniature only tells whether tracing would
+save anything, and finds the optimizers that cannot work at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from .. import _engine
+from .._engine import Lending, OptionError, is_deferred
+from ._dataflow import CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
+from ._side_effects import uses_other_objects
+from ._unfused_step import Uses, python_random_state, set_python_random_state
+from ._walk import is_generator, parameters_of, tensors_in, walk
+
+_STEPS = 3
+_SIDE = 4
+_INDEPENDENT = frozenset(
+    getattr(torch.optim, name)
+    for name in (
+        *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
+        *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How its own step is run."""
+
+    lending: Lending = Lending.OWNED
+    why_whole: str = ""
+    # No trial has shown that it does not.
+    may_communicate: bool = False
+    # Where its parameters were before `prepare`.
+    device: torch.device | None = None
+
+
+def replaced_step(optimizer: Optimizer) -> Any:
+    """The `step` that the program has set on this object, or None. A scheduler's does not count."""
+    step: Any = vars(optimizer).get("step")
+    file = getattr(getattr(step, "__code__", None), "co_filename", None)
+    by_scheduler = file == torch.optim.lr_scheduler.__file__
+    return None if by_scheduler and step.__wrapped__ is type(optimizer).step else step
+
+
+def has_own_format(optimizer_class: type[Optimizer]) -> bool:
+    return optimizer_class.state_dict is not Optimizer.state_dict
+
+
+def _shrink_tensors(value: object, memo: dict[int, Any], seen: set[int]) -> None:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        corner = value.detach()[(slice(_SIDE),) * value.dim()]
+        # Its real values would cost its whole initialisation.
+        corner = (
+            torch.ones_like(corner, device="cpu") if is_deferred(value) else corner.cpu().clone()
+        )
+        small = corner.float() if corner.dtype in (torch.bfloat16, torch.float16) else corner
+        if isinstance(value, torch.nn.Parameter):
+            small = torch.nn.Parameter(small, value.requires_grad)
+            vars(small).update(vars(value))
+        memo[id(value)] = small
+    elif isinstance(value, dict):
+        for item in (*value.keys(), *value.values()):
+            _shrink_tensors(item, memo, seen)
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            _shrink_tensors(item, memo, seen)
+    elif isinstance(value, Optimizer | torch.nn.Module):
+        _shrink_tensors(vars(value), memo, seen)
+
+
+def _miniature(optimizer: Optimizer) -> Optimizer:
+    small = object.__new__(type(optimizer))
+    memo: dict[int, Any] = {id(optimizer): small}
+    _shrink_tensors(optimizer, memo, set())
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            hooks = name.startswith("_optimizer_") and name.endswith("_hooks")
+            vars(small)[name] = type(value)() if hooks else copy.deepcopy(value, memo)
+    for group in small.param_groups:
+        if group.get("lr") == 0:  # as a warm-up schedule leaves it
+            group["lr"] = group.get("initial_lr", 1e-3)
+    return small
+
+
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    before = python_random_state()
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        set_python_random_state(before)
+
+
+def _try_steps(optimizer: Optimizer, flow: DataFlow | None) -> Optimizer:
+    """Gives the miniature."""
+    small = _miniature(optimizer)
+    parameters = [each for each in parameters_of(small) if each.requires_grad]
+    numbers = torch.Generator().manual_seed(0)
+    with _unnoticed():
+        for _ in range(_STEPS):
+            for p in parameters:
+                p.grad = torch.randn(p.shape, generator=numbers, dtype=p.dtype)
+            if flow is not None:
+                flow.end(small)
+                flow.begin(parameters)
+            with eagerly(flow or NoCollectives()), Uses(flow):
+                # A schedule-free optimizer steps only in this mode.
+                getattr(small, "train", lambda: None)()
+                small.step()
+            if flow is not None:
+                flow.end(small)
+    return small
+
+
+def _obstacle_to_tracing(optimizer: Optimizer, untraced: Optimizer) -> str:
+    """Steps a miniature as the rank that owns every parameter, and as one that owns none."""
+    if has_own_format(type(optimizer)):
+        return "it has a state_dict of its own"
+    if any(is_generator(found.value) for found in walk(optimizer)):
+        return "it draws random numbers"
+    sent: list[torch.Tensor] = []
+
+    def send(_parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        sent.append(_engine.copy_storage(tensor))
+        return sent[-1]
+
+    owner = DataFlow(lambda _: True, send)
+    try:
+        traced = _try_steps(optimizer, owner)
+        pairs = zip(parameters_of(traced), parameters_of(untraced), strict=True)
+        in_containers = set(map(id, tree_leaves(list(traced.state.values()))))
+        if any(is_owned(v) and id(v) not in in_containers for v, *_ in tensors_in(traced)):
+            return "its state has tensors inside other objects"
+        if owner.drew:
+            return "it draws random numbers"
+        if not all(torch.allclose(one, other, 0, 0, equal_nan=True) for one, other in pairs):
+            return "two trials of its step gave different weights"
+        if owner.crossed:
+            return "its step needs more than single numbers on every rank"
+        received = iter(sent)
+        _try_steps(optimizer, DataFlow(lambda _: False, lambda *_: next(received)))
+    except Exception:
+        return "its step uses tensors in ways that cannot be followed"
+    return ""
+
+
+def _refuse_views_of_parameters(optimizer: Optimizer) -> None:
+    storages = {each.untyped_storage()._cdata for each in parameters_of(optimizer)}
+    for found in tensors_in(optimizer):
+        if found.value.untyped_storage()._cdata in storages:
+            raise OptionError(
+                f"{type(optimizer).__name__} holds a view of a parameter, which cannot follow it "
+                "into the shards; hold the parameter itself, or a clone"
+            )
+
+
+def _needs_argument(optimizer: Optimizer) -> bool:
+    arguments = inspect.signature(type(optimizer).step).parameters.values()
+    ordinary = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return sum(each.kind == ordinary and each.default is each.empty for each in arguments) > 1
+
+
+def examine(optimizer: Optimizer, divided: bool) -> Habits:
+    """Raises OptionError if the optimizer cannot work. `divided` is whether state is to be."""
+    kind = type(optimizer)
+    closure = OptionError(
+        f"{kind.__name__} needs a closure, or another argument, to step; an optimizer that "
+        "evaluates the model during its step cannot be sharded, so use one that steps on "
+        "gradients alone"
+    )
+    if _needs_argument(optimizer):
+        raise closure
+    device = next((each.device for each in parameters_of(optimizer)), None)
+    if replaced_step(optimizer) is not None:
+        return Habits(Lending.WHOLE, "its step was replaced before aliquot.prepare", device=device)
+    if kind in _INDEPENDENT or kind.__module__.startswith("aliquot.deepspeed.ops."):
+        return Habits()
+    _refuse_views_of_parameters(optimizer)
+    if uses_other_objects(optimizer):
+        return Habits(Lending.WHOLE, "its code uses other objects of the program", True, device)
+    try:
+        untraced = _try_steps(optimizer, None)
+    except CommunicatesError:
+        raise OptionError(
+            f"{kind.__name__} communicates between ranks itself, which is Aliquot's work; use its "
+            "single-process form"
+        ) from None
+    except Exception as error:
+        wanted = "closure" in str(error).lower() or "'NoneType' object is not callable" in str(
+            error
+        )
+        # Sharpness-aware optimizers also step in two calls, with the second pass in between.
+        if wanted and not hasattr(optimizer, "second_step"):
+            raise closure from error
+        return Habits(Lending.WHOLE, "a trial of its step on small tensors failed", True, device)
+    if not divided:
+        return Habits(Lending.WHOLE, device=device)
+    obstacle = _obstacle_to_tracing(optimizer, untraced)
+    return Habits(Lending.WHOLE if obstacle else Lending.TRACED, obstacle, device=device)

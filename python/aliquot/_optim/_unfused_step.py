@@ -1,0 +1,230 @@
+"""One call of a custom optimizer's code, which sees fp32 master weights and summed gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from .. import _engine
+from .._core._model import Prepared
+from .._engine import Error
+from ._dataflow import DataFlow, eagerly, is_owned, tensors_among
+from ._inputs import Inputs
+from ._lost_gradients import LostGradients
+from ._walk import storage_of
+
+# These say the same of a parameter and of its master weight.
+_METADATA = frozenset(
+    {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
+    | {"device", "is_cpu", "is_cuda", "layout", "is_sparse", "is_complex", "is_floating_point"}
+    | {"requires_grad", "requires_grad_", "is_leaf", "retains_grad", "__hash__"}
+)
+# These read memory without an operator.
+_RAW = frozenset(
+    {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "apply_", "tensor"}
+    | {"__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__"}
+)
+# What clearing a gradient takes. These read no values.
+_CLEARING = frozenset({"data", "detach", "detach_", "grad", "grad_fn", "zero_", "_foreach_zero_"})
+_ASSIGNMENTS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+
+
+def _name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def python_random_state() -> tuple[Any, Any]:
+    numpy = sys.modules.get("numpy")
+    return random.getstate(), numpy and numpy.random.get_state(legacy=False)
+
+
+def set_python_random_state(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    if state[1] and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state[1])
+
+
+class Uses(TorchFunctionMode):
+    """Shows `before` each call that may need tensors' values, and has `flow` bring the tensors
+    that are about to be read as raw memory."""
+
+    def __init__(
+        self,
+        flow: DataFlow | None,
+        before: Callable[[Any, str, Any, list[torch.Tensor]], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._flow, self._before = flow, before
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name_of(func)
+        if name not in _METADATA:
+            tensors = list(tensors_among((*args, *kwargs.values())))
+            if self._before is not None:
+                self._before(func, name, args, tensors)
+            if self._flow is not None and name in _RAW:
+                for tensor in tensors:
+                    self._flow.replicate(tensor)
+        return func(*args, **kwargs)
+
+
+class Loan:
+    """For a step, the engine has lent the parameters already. For any other method it does so at
+    their first use, so that one which needs none costs nothing, and one rank may call it."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        prepared: Prepared,
+        flow: DataFlow | None,
+        inputs: Inputs,
+        gradients: LostGradients,
+        call: str,
+        describe: Callable[[], _engine.OptimizerSpec] | None,
+        arguments: Any,
+    ) -> None:
+        """`describe` is None for a step."""
+        self._optimizer, self._prepared, self._flow = optimizer, prepared, flow
+        self._inputs, self._gradients = inputs, gradients
+        self._describe, self._arguments = describe, arguments
+        self._modes = contextlib.ExitStack()
+        self._own_random: tuple[Any, Any] | None = None
+        self.call = call
+        self.is_step = describe is None
+        self.is_open = False
+        self.was_opened = False
+        # Whether the optimizer's code has written a parameter; known only where it is `watched`.
+        self.wrote = False
+        self._masters: set[int] = set()
+        # By storage, why a lent gradient must not be used.
+        self._unusable: dict[int, str] = {}
+
+    def run(self, body: Callable[[], Any], watched: bool = True) -> Any:
+        try:
+            if self.is_step:
+                self._open()
+            if watched or self._flow is not None:
+                self._enter_modes()
+            with self._modes:
+                result = body()
+            self._close(result)
+        finally:
+            self._restore_random()
+            self._gradients.release()
+            if self.is_open and not self.is_step:
+                self._prepared.runtime.cancel_loan()
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside a method: the model is the program's again."""
+        self._modes.close()
+        self._close(None)
+        try:
+            yield
+        finally:
+            self._enter_modes()
+
+    def _enter_modes(self) -> None:
+        self._modes.enter_context(Uses(self._flow, self._before))
+        if self._flow is not None:
+            self._modes.enter_context(eagerly(self._flow))
+
+    def _before(self, function: Any, name: str, args: Any, tensors: list[torch.Tensor]) -> None:
+        if self.is_open and function in _BACKWARD:
+            raise Error(
+                f"{self.call} runs a backward pass while it has the master weights; run that "
+                "between the optimizer's calls"
+            )
+        if self.is_step:
+            in_place = name.endswith("_") and not name.endswith("__")
+            if not self.wrote and (in_place or getattr(function, "__name__", "") in _ASSIGNMENTS):
+                self.wrote = any(
+                    storage_of(each) in self._masters for each in tensors_among(args[:1])
+                )
+            return
+        parameters = [each for each in tensors if id(each) in self._prepared.names]
+        if not self.is_open and (parameters or (self._flow and any(map(is_owned, tensors)))):
+            self._open()
+        if self._unusable and name not in _CLEARING:
+            for storage in filter(self._unusable.__contains__, map(storage_of, tensors)):
+                raise Error(f"in {self.call}, {self._unusable[storage]}")
+        if (
+            name == "grad"
+            and any(each.grad is not None for each in parameters)
+            and self._prepared.runtime.acts_at_steps()
+        ):
+            raise Error(
+                f"{self.call} reads the gradients, but max_grad_norm, fp16 and average_every act "
+                "only in step(); train this optimizer without them"
+            )
+
+    def _open(self) -> None:
+        runtime = self._prepared.runtime
+        if self._describe is not None:
+            self._gradients.before_loan(self._optimizer)
+            runtime.lend(self._describe(), self.call)
+        self.is_open = self.was_opened = True
+        lent = runtime.lent_parameters()
+        self._masters = set(map(storage_of, lent))
+        own = python_random_state()
+        changes = self._inputs.changes(self._optimizer, tree_leaves(self._arguments))
+        sent = pickle.dumps(own), changes, self._gradients.complaints()
+        states, all_changes, complaints = zip(
+            *map(pickle.loads, runtime.exchange(pickle.dumps(sent))), strict=True
+        )
+        self._inputs.require_same(
+            self._optimizer, list(all_changes), changes, runtime.exchange, self.call
+        )
+        self._note_unusable(lent, {name: why for each in complaints for name, why in each.items()})
+        # The engine does the same for torch's generators.
+        if states[0] != sent[0]:
+            self._own_random = own
+            set_python_random_state(pickle.loads(states[0]))
+        self._gradients.begin(lent)
+        if self._flow is not None:
+            self._flow.begin(lent)
+
+    def _note_unusable(self, lent: list[torch.Tensor], complaints: dict[str, str]) -> None:
+        """A step uses all gradients. Another method is refused only when it reads one."""
+        for parameter in lent:
+            why = complaints.get(self._prepared.names[id(parameter)])
+            if why is None or parameter.grad is None:
+                continue
+            if self.is_step:
+                raise Error(f"in {self.call}, {why}")
+            if storage := storage_of(parameter.grad):
+                self._unusable[storage] = why
+
+    def _close(self, result: Any) -> None:
+        if not self.is_open:
+            return
+        if self._flow is not None:
+            for tensor in tensors_among(tree_leaves(result)):
+                self._flow.replicate(tensor)
+            self._flow.end(self._optimizer)
+        self._gradients.end(self._optimizer)
+        self._gradients.release()
+        self._inputs.remember(self._optimizer)
+        self._unusable = {}
+        self._restore_random()
+        self.is_open = False
+        if not self.is_step:
+            self._prepared.runtime.take_back()
+            self._gradients.after_loan()
+
+    def _restore_random(self) -> None:
+        if self._own_random is not None:
+            set_python_random_state(self._own_random)
+            self._own_random = None

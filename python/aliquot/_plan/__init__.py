@@ -1,0 +1,1 @@
+"""`aliquot.plan`: predicts memory and time without running a job."""

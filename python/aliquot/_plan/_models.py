@@ -1,0 +1,214 @@
+"""Turns what a user gives `plan` into a function that builds a model and its example."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._engine import OptionError
+
+_LARGEST_CONFIG_BYTES = 16 << 20
+_MOST_LAYERS = 2048
+_USUAL_SEQUENCE = 2048
+_FUNCTION = re.compile(r"(?P<place>.+):(?P<name>[A-Za-z_]\w*)")
+_PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
+
+
+class Source(NamedTuple):
+    build: Callable[[], Any]
+    name: str
+    micro_batch: int = 1
+    sequence: int | None = None
+
+
+def source_of(model: object, micro_batch: int | None, sequence: int | None) -> Source:
+    if isinstance(model, nn.Module):
+        raise OptionError(
+            "plan takes a function that builds the model, so that its weights need no memory: "
+            "lambda: (MyModel(), (loss_fn, micro_batch))"
+        )
+    if isinstance(model, str | os.PathLike):
+        text = os.path.expanduser(os.fsdecode(model))
+        named = None if os.path.exists(text) else _FUNCTION.fullmatch(text)
+        model = _find_function(**named.groupdict()) if named else _read_config(text)
+        if not named:
+            return _from_config(model, text, micro_batch or 1, sequence)
+    if hasattr(model, "model_type") and hasattr(model, "to_dict"):
+        return _from_config(model, type(model).__name__, micro_batch or 1, sequence)
+    if not callable(model):
+        raise OptionError(
+            f"the model is a {type(model).__name__}; it must be a count of parameters, a Hugging "
+            "Face name, folder or configuration, or a function that builds a model and an example"
+        )
+    return _from_function(model, {"micro_batch": micro_batch, "sequence": sequence})
+
+
+def _find_function(place: str, name: str) -> object:
+    is_file = place.endswith(".py")
+    if is_file and not os.path.isfile(place):
+        raise OptionError(f"there is no file {place!r}")
+    # As `python FILE` and `python -m MODULE` have it.
+    sys.path.insert(0, os.path.abspath(os.path.dirname(place) if is_file else "."))
+    if is_file:
+        names = runpy.run_path(place, run_name=Path(place).stem)
+    else:
+        try:
+            names = vars(importlib.import_module(place))
+        except (ModuleNotFoundError, TypeError) as error:
+            raise OptionError(f"{place!r} could not be imported: {error}") from error
+    if name not in names:
+        raise OptionError(f"{place!r} has no function {name!r}")
+    return names[name]
+
+
+def _from_function(function: Callable[..., Any], sizes: dict[str, int | None]) -> Source:
+    name = f"{getattr(function, '__name__', type(function).__name__)}()"
+    takes = inspect.signature(function).parameters
+    given = {}
+    for key, value in sizes.items():
+        if key not in takes and value is not None:
+            raise OptionError(
+                f"{key}={value} would change nothing, as {name} has no argument of that name; "
+                f"give it one, or leave {key} out"
+            )
+        if key in takes:
+            usual = {"micro_batch": 1, "sequence": _USUAL_SEQUENCE}[key]
+            own = takes[key].default
+            given[key] = value or (own if isinstance(own, int) else usual)
+    return Source(functools.partial(function, **given), name, **given)
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise OptionError("a Hugging Face model needs the transformers package") from error
+    return transformers
+
+
+def _read_config(place: str) -> Any:
+    path = Path(place) / "config.json" if os.path.isdir(place) else Path(place)
+    if os.path.exists(place) or place.endswith((".json", ".py")):
+        return _read_config_file(path)
+    if re.fullmatch(r"[\d.,_ ]+[A-Za-z]*", place):
+        raise OptionError(f"{place!r} is not a count such as 7.5B, 350M or 7.5e9")
+    try:
+        return _transformers().AutoConfig.from_pretrained(place, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise OptionError(
+            f"{place!r} is not a count such as 7.5B, a file, a folder or FILE.py:FUNCTION, and "
+            f"Transformers could not read it as a name: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def _read_config_file(path: Path) -> Any:
+    if path.suffix == ".py":
+        raise OptionError(f"name the function that builds the model, as in {path}:build")
+    if not path.is_file():
+        raise OptionError(f"there is no file {str(path)!r}")
+    if path.stat().st_size > _LARGEST_CONFIG_BYTES:
+        raise OptionError(f"{path} is over 16 MiB, and so is not a configuration")
+    try:
+        data = path.read_bytes()
+        fields = json.loads(data.decode(json.detect_encoding(data), "replace"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"{path} could not be read as JSON: {error}") from error
+    kind = fields.get("model_type") if isinstance(fields, dict) else None
+    if not isinstance(kind, str):
+        raise OptionError(f'{path} has no "model_type", and so is not a model\'s configuration')
+    transformers = _transformers()
+    if kind not in transformers.CONFIG_MAPPING:
+        raise OptionError(
+            f"Transformers {transformers.__version__} has no model of the type {kind!r}, and code "
+            "that comes with a model is not run; give a function that builds it"
+        )
+    _check_depth(fields)
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    except Exception as error:
+        raise OptionError(f"Transformers refuses {path}: {error}") from error
+
+
+def _check_depth(fields: dict[str, Any]) -> None:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        counts_layers = re.fullmatch(r"(n|num)_\w*layers?|\w+coder_layers|depth", str(key))
+        if counts_layers and isinstance(value, int) and value > _MOST_LAYERS:
+            raise OptionError(f"{key} is {value}, and a plan takes up to {_MOST_LAYERS} layers")
+
+
+def _model_class(config: Any) -> Any:
+    transformers = _transformers()
+    for name in config.architectures or []:
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    tasks = ["FOR_MASKED_LM_", "FOR_CAUSAL_LM_", "FOR_IMAGE_CLASSIFICATION_", ""]
+    for task in ["FOR_SEQ_TO_SEQ_CAUSAL_LM_"] * bool(config.is_encoder_decoder) + tasks:
+        mapping = getattr(transformers, f"MODEL_{task}MAPPING")
+        if type(config) in mapping:
+            found = mapping[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    raise OptionError(f"Transformers has no model for a {type(config).__name__}")
+
+
+def _check_positions(model: nn.Module, sequence: int | None) -> None:
+    """A plan skips the lookup that would fail in a run."""
+    for name, module in model.named_modules():
+        learned = name.endswith(("wpe", "position_embeddings", "embed_positions"))
+        if learned and isinstance(module, nn.Embedding) and (sequence or 0) > len(module.weight):
+            raise OptionError(
+                f"sequence={sequence} is more than the {len(module.weight)} positions of {name}"
+            )
+
+
+def _from_config(config: Any, name: str, rows: int, sequence: int | None) -> Source:
+    _check_depth(config.to_dict())
+    kind = _model_class(config)
+    labelled = kind.__name__.endswith(_PREDICTS_TOKENS)
+    if kind.main_input_name == "input_ids":
+        longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+        # RoBERTa's first two positions are not used.
+        usual = longest - longest % 8 if isinstance(longest, int) and longest > 8 else None
+        sequence = sequence or min(_USUAL_SEQUENCE, usual or _USUAL_SEQUENCE)
+        shape, dtype = [rows, sequence], torch.long
+    elif kind.main_input_name == "pixel_values" and sequence is None:
+        side = getattr(config, "image_size", 224)
+        sides = list(side) if isinstance(side, list | tuple) else [side, side]
+        shape, dtype = [rows, getattr(config, "num_channels", 3), *sides], torch.float32
+    else:
+        raise OptionError(
+            f"{kind.__name__} takes {kind.main_input_name}, whose shape a plan cannot tell from "
+            "these options; give a function that builds the model and an example"
+        )
+
+    def loss_fn(model: Any, batch: torch.Tensor) -> Any:
+        inputs = {kind.main_input_name: batch}
+        if labelled:
+            return model(**inputs, labels=batch).loss
+        if config.is_encoder_decoder and dtype == torch.long:
+            inputs["decoder_input_ids"] = batch
+        return model(**inputs)[0].float().mean()
+
+    def build() -> Any:
+        try:
+            model = kind(config)
+        except Exception as error:
+            raise OptionError(f"Transformers could not build {name}: {error}") from error
+        _check_positions(model, sequence)
+        return model, (loss_fn, torch.full(shape, 3, dtype=dtype))
+
+    return Source(build, f"{name} ({kind.__name__})", rows, sequence)

@@ -1,0 +1,1 @@
+"""`prepare`, the calls on a prepared model, and what the adapters share."""

@@ -1,0 +1,156 @@
+"""What the adapters to DeepSpeed's interface, Transformers and Lightning have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import _engine
+from .._engine import OptionError
+from .._optim import _optimizer
+from ._api import stats
+
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+
+def local_rank() -> int:
+    return int(next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), 0))
+
+
+def accelerator() -> torch.device | None:
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        return None
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def take_device() -> torch.device:
+    """This rank's, which becomes the current one."""
+    if (kind := accelerator()) is None:
+        return torch.device("cpu")
+    # A scheduler may show each rank only its own.
+    index = local_rank() if torch.accelerator.device_count() > 1 else 0
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind.type, index)
+
+
+def is_empty(model: nn.Module) -> bool:
+    return any(map(_engine.is_deferred, model.parameters()))
+
+
+def read_own_options(given: object, name: str) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise OptionError(
+            f"{name} is a {type(given).__name__}; it must be a dict of prepare's options"
+        )
+    return dict(given or {})
+
+
+def refuse_split_models(options: Mapping[str, Any], loop: str) -> None:
+    for name in ("pipeline", "tensor"):
+        if options.get(name) not in (None, 1):
+            raise OptionError(
+                f"{name}={options[name]!r} needs several ranks to share each batch, and {loop} "
+                "gives each its own; use a ZeRO stage, or your own loop with aliquot.train_step"
+            )
+
+
+def refuse_divided(model: nn.Module) -> None:
+    if any(hasattr(each, "ds_id") for each in model.parameters()):
+        raise OptionError(
+            "DeepSpeed itself has already divided this model; remove any HfDeepSpeedConfig, and "
+            "import TrainingArguments from aliquot.transformers"
+        )
+
+
+def with_fp32_layers(
+    options: dict[str, Any], model: nn.Module, patterns: list[str] | None = None
+) -> dict[str, Any]:
+    """Adds `keep_fp32` for what the patterns match; by default, what Transformers keeps in fp32."""
+    fp16 = options["precision"] in ("fp16", torch.float16)
+    if not fp16 and options["precision"] not in ("bf16", torch.bfloat16):
+        return options
+    if patterns is None:
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * fp16]
+        patterns = [
+            f"^{re.escape(prefix and prefix + '.')}.*{name.replace('*', '.*')}"
+            for prefix, module in model.named_modules()
+            for attribute in lists
+            for name in getattr(module, attribute, None) or ()
+        ]
+    names = [n for n, _ in model.named_parameters() if any(re.search(p, n) for p in patterns)]
+    return {"keep_fp32": names} | options
+
+
+def round_like(reference: nn.Module, policy: nn.Module, options: Mapping[str, Any]) -> None:
+    """Before `prepare` casts a copy of a trained model to bf16, so that the two come out equal.
+
+    A trained weight's ties round away from zero, and a frozen one's to even. Of weights that were
+    once fp16, one in eight is a tie.
+    """
+    named = dict(reference.named_parameters())
+    cast = all(each.dtype == torch.float32 for each in named.values()) and not is_empty(reference)
+    if not cast or options["precision"] not in ("bf16", torch.bfloat16):
+        return
+    kept = tuple(f"{name}." for name in options["keep_fp32"])
+    for name, trained in policy.named_parameters():
+        if trained.requires_grad and name in named and not f"{name}.".startswith(kept):
+            bits = named[name].detach().view(torch.int32)
+            bits |= (bits & 0xFFFF) == 0x8000
+
+
+def drop_other_gradients(model: nn.Module, optimizer: Optimizer) -> None:
+    """So that the norm that is clipped is that of the optimizer's parameters."""
+    own = set(map(id, _optimizer.parameters_of(optimizer)))
+    for parameter in model.parameters():
+        if id(parameter) not in own:
+            parameter.grad = None
+
+
+class Skips:
+    """Tells whether the engine has skipped a step. `happened` waits for the device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._seen = 0
+
+    def before_step(self) -> None:
+        self._seen = stats(self._model).skipped_steps
+
+    def happened(self) -> bool:
+        return stats(self._model).skipped_steps > self._seen
+
+
+def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """This object's method becomes `wrapper`, whose first argument is the method as it was."""
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
+def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Gathers a sharded weight only for this copy, and without the other ranks' programs."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def state_dicts_on_cpu(model: nn.Module, wanted: list[Any]) -> Iterator[None]:
+    """Each `state_dict` of the model or a part of it has whole copies of those parameters."""
+    copies: dict[int, torch.Tensor | None] = dict.fromkeys(map(id, wanted))
+
+    def replace(module: nn.Module, entries: dict[str, Any], prefix: str, _: Any) -> None:
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if id(parameter) in copies and prefix + name in entries:
+                if copies[id(parameter)] is None:
+                    copies[id(parameter)] = copy_to_cpu(parameter)
+                entries[prefix + name] = copies[id(parameter)]
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_state_dict_post_hook(replace))
+        yield
