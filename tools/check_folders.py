@@ -8,7 +8,7 @@ from pathlib import Path
 
 TORCH_FREE = ["base", "io", "schedule", "solver", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
-LAYERS = ["dispatch", "init", "params", "precision", "activations", "tensor", "pipeline"]
+LAYERS = ["dispatch", "graph", "init", "params", "precision", "activations", "tensor", "pipeline"]
 WITH_TORCH = [*STATE, *LAYERS, "engine", "plan"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.

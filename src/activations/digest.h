@@ -8,7 +8,7 @@ namespace aliquot {
 /// tensor's device: making it waits for no accelerator. Each kind of device has its own function.
 at::Tensor digest_of(const at::Tensor& tensor);
 
-/// Of their shapes too. It waits for their devices.
+/// One hash of the elements and shapes of `tensors`. It waits for their devices.
 uint64_t digest_of_all(const std::vector<at::Tensor>& tensors);
 
 /// Adds up hashes modulo 2^64, and waits for their devices only when the sum is taken.
@@ -17,7 +17,7 @@ class DigestSum {
   /// One hash counts differently at each `place`.
   void add(uint64_t hash, uint64_t place);
   void add(const at::Tensor& digest, uint64_t place);
-  /// Begins a new sum.
+  /// Gives the sum, and begins a new one.
   uint64_t take();
 
  private:

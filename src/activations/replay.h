@@ -1,4 +1,4 @@
-// Records calls, and runs them again. For use under `values_mutex`.
+// Recomputes dropped activations from recorded calls. For use under `values_mutex`.
 #pragma once
 
 #include "activations/swapper.h"
@@ -10,11 +10,11 @@ namespace aliquot {
 std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& operands,
                                   const std::vector<ValuePtr>& values);
 
-/// In place of `call.run()`.
+/// Runs the call that `step` records, so that a replay will draw the same random numbers.
 void run_recorded(const OperatorCall& call, const Step& step);
 
-/// A storage that holds `value`: from memory, from its tier, or made again. What is made on the way
-/// and has been saved too is held from then on, and counted in `account`.
+/// A storage that holds `value`: from memory, from its tier, or recomputed. Saved activations that
+/// are recomputed on the way are held from then on, and counted in `account`.
 c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account);
 
 /// The values that `recall` would have to fetch, in the order in which it would.

@@ -5,13 +5,13 @@
 
 namespace aliquot {
 
-/// Whether letting go of it could free memory. Weights and other leaves stay in any case.
+/// Whether dropping a saved tensor could free memory. Weights and other leaves stay anyway.
 bool is_activation(const at::Tensor& tensor);
 
-/// Whether the node that is saving it is the one that made it.
+/// Whether the node that is saving `tensor` is the one that made it.
 bool is_own_result(const at::Tensor& tensor);
 
-/// What autograd would keep of it: the tensor, unless that would keep its own node alive.
+/// What autograd would keep of `tensor`: itself, unless that would keep its own node alive.
 at::Tensor as_autograd_keeps(const at::Tensor& tensor);
 
 /// Throws as autograd does if the tensor has been changed since `stamp`.

@@ -8,8 +8,6 @@
 namespace aliquot {
 namespace {
 
-using WeakStorage = WeakStorage;
-
 /// A value's weak pointer keeps its storage's address from being used again.
 struct KnownValues {
   std::unordered_map<StorageId, std::weak_ptr<Value>> by_address;
@@ -39,7 +37,7 @@ at::Tensor versioned(const at::Tensor& tensor) {
   return binding ? binding->weights().tensor(tag->parameter) : tensor;
 }
 
-/// Saved tensors go on to the new value of `old`'s storage, which is given if there are any.
+/// Moves `old`'s saved tensors to a new value of its storage. Gives that, or null if it has none.
 ValuePtr succeed(Value& old, const at::Tensor& tensor) {
   old.known_as = no_storage();
   const std::shared_ptr<Block> block = std::exchange(old.block, {}).lock();

@@ -1,16 +1,14 @@
 // The contents of storages, as far as backward will need them, and how to get them back.
 //
-// The program's tensors are never touched. Memory is saved by letting go of a storage, which is
-// freed once the program has let go of it too. All of it is used under `values_mutex`, but may be
-// destroyed anywhere.
+// The program's tensors are never touched. Memory is saved by dropping our reference to a storage,
+// which is freed once the program has dropped its own. Everything here is used under
+// `values_mutex`, but may be destroyed anywhere.
 #pragma once
-
-#include <ATen/Context.h>
-#include <ATen/core/Generator.h>
 
 #include <mutex>
 
 #include "activations/calls.h"
+#include "graph/recorded_call.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/tier.h"
@@ -23,7 +21,7 @@ struct Saved;
 class Pass;
 using ValuePtr = std::shared_ptr<Value>;
 
-/// A tensor's version counter, and what it read.
+/// A tensor's version counter, and the version that it showed when the stamp was made.
 class Stamp {
  public:
   Stamp() = default;
@@ -39,15 +37,14 @@ class Stamp {
   uint32_t then_ = 0;
 };
 
-/// A call that can run again.
+/// A recorded call of the forward pass, which recomputes its results from its inputs.
 struct Step {
   struct Input {
-    /// Null if its contents do not matter.
+    /// Null if the call does not read the input's contents.
     ValuePtr value;
-    int64_t bytes = 0;
     bool written = false;
     bool requires_grad = false;
-    /// Of data from before the pass, which a pointer from back then could change unseen.
+    /// A hash of an input that is older than the pass, as an old pointer could change it unseen.
     at::Tensor digest = {};
   };
   struct Result {
@@ -55,23 +52,16 @@ struct Step {
     c10::DimVector strides;
   };
 
-  c10::OperatorHandle op;
-  /// Its place among all steps.
+  RecordedCall call;
+  /// Its place in the order of all steps.
   int64_t number = 0;
-  /// Tensors are outlines, with an input for each; Python's numbers are themselves.
-  std::vector<c10::IValue> arguments = {};
+  /// One for each of the call's inputs.
   std::vector<Input> inputs = {};
-  /// One for each tensor that it returns.
+  /// One for each tensor that the call returns.
   std::vector<Result> results = {};
-  caffe2::TypeMeta default_dtype = c10::get_default_dtype();
-  bool mkldnn = at::globalContext().userEnabledMkldnn();
-  bool cudnn = at::globalContext().userEnabledCuDNN();
-  /// The one that it drew from, and a copy of that from before it did.
-  std::optional<at::Generator> generator = std::nullopt;
-  std::optional<at::Generator> start = std::nullopt;
 };
 
-/// A storage that autograd has saved tensors of. Like them, it follows later writes.
+/// The tensors that autograd has saved of one storage. As in torch, they see later writes to it.
 struct Block {
   ValuePtr value;
   std::vector<std::weak_ptr<Saved>> saves = {};
@@ -83,8 +73,9 @@ struct Value {
 
   /// Null if it is not in memory, or is still on its way there.
   c10::Storage in_memory() const;
-  /// Keeps it in memory from now on; `account` counts it.
+  /// Keeps the value in memory from now on. `account`, which may be null, counts its bytes.
   void hold(c10::Storage storage, Ledger* account);
+  /// Undoes `hold`, and forgets any copy in flight.
   void let_go();
   /// Whether a step needs it, and its storage has the only sure copy.
   bool must_outlast_writes() const { return read_by_a_step && !step && (!room || copy); }
@@ -101,13 +92,13 @@ struct Value {
   c10::Storage held;
   Ledger::Entry entry;
 
-  /// Set while it would be made again rather than kept.
+  /// Set while the value would be recomputed rather than kept.
   std::shared_ptr<Step> step;
   int64_t segment = -1;
 
-  /// Unset until something has asked to have it later.
+  /// Whether to offload the value. Unset until a saved tensor or a step has claimed it.
   std::optional<bool> swap;
-  /// Where a copy of it is, or is going.
+  /// The value's allocation in the offload tier, and the copy in flight to or from there.
   std::unique_ptr<Room> room;
   std::unique_ptr<Copy> copy;
   bool arriving = false;
@@ -116,31 +107,32 @@ struct Value {
 /// One tensor that autograd has saved.
 struct Saved {
   std::shared_ptr<Pass> pass;
-  /// An outline if there is a block, and otherwise the tensor.
+  /// A meta tensor if there is a block, and otherwise the saved tensor itself.
   at::Tensor tensor = {};
   Stamp stamp = {};
   std::shared_ptr<Block> block = nullptr;
   /// The program's tensor, if autograd would have kept that very object.
   WeakTensor object{c10::intrusive_ptr<c10::TensorImpl>()};
-  /// Of the operator that saved it: among all that have run, and in the traced pass.
+  /// The index of the operator that saved it: among all that have run, and in the profile.
   int64_t position = 0;
   int place = 0;
 };
 
 std::recursive_mutex& values_mutex();
 
-/// `tensor` is plain. Null if nothing wants its contents.
+/// The current value of a plain tensor's storage. Null if nothing needs its contents.
 ValuePtr find_value(const at::Tensor& tensor);
-/// The same, made if need be. It is forgotten when its last user lets go.
+/// The current value of a plain tensor's storage, made if need be. It lasts while it is referenced.
 ValuePtr value_for(const at::Tensor& tensor);
 /// From now on `storage` is known to hold `value`.
 void know_as(const ValuePtr& value, const c10::Storage& storage);
+/// False until this process has made a value. Needs no lock.
 bool any_values();
 
 /// Before a write: steps that read `tensor` keep the old contents, and saved tensors get the new.
 void part_with_value(const at::Tensor& tensor);
-/// The same for the write that may have followed `access`. Gives the value that saved tensors have
-/// gone on to, if there is a new one; it is held, and nothing counts it yet.
+/// After a raw access, which may have been a write: steps keep the old contents. Gives the saved
+/// tensors' new value, if there is one; it is held, and no ledger counts it yet.
 ValuePtr part_with_value(const RawAccess& access);
 /// Before `tensor.data = ...`, which autograd's saved tensor would follow.
 void follow_object(const at::Tensor& tensor);

@@ -1,9 +1,5 @@
 #include "init/tape.h"
 
-#include <ATen/ops/empty.h>
-#include <c10/core/DefaultDtype.h>
-#include <c10/util/ScopeExit.h>
-
 #include <map>
 #include <set>
 
@@ -11,7 +7,6 @@
 #include "dispatch/effects.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "memory/buffer.h"
 
@@ -32,91 +27,68 @@ std::string call_signature(const c10::OperatorHandle& op, Arguments arguments) {
 
 c10::Storage allocate_like(const c10::Storage& like, bool zeroed) {
   trim_heap_after(static_cast<int64_t>(like.nbytes()));
-  const at::Tensor bytes = at::empty({static_cast<int64_t>(like.nbytes())},
-                                     at::TensorOptions(at::kByte).device(like.device()));
-  return (zeroed ? bytes.zero_() : bytes).storage();
+  c10::Storage storage = allocate_storage(static_cast<int64_t>(like.nbytes()), like.device());
+  if (zeroed) whole_storage(storage).zero_();
+  return storage;
 }
 
-/// Whatever modes the caller has set, replayed operators are plain ones.
+/// Hides replayed operators from autograd and the layers, whatever modes the caller has set.
 class ReplayScope {
   c10::InferenceMode ordinary_{false};
   at::NoGradGuard no_grad_;
   Unintercepted plain_;
-  NoAutocast no_autocast_;
 };
 
 }  // namespace
 
-int Tape::marked_step(const at::Tensor& state) const {
-  const auto found = markers_.find(checksum_of(state));
+int Tape::marked_step(const at::Generator& generator) const {
+  const auto found = markers_.find(checksum_of(generator.get_state()));
   return found == markers_.end() ? -1 : found->second;
 }
 
 int Tape::record(const c10::OperatorHandle& op, Arguments arguments, std::vector<Operand> operands,
                  bool skipped) {
-  Step step{
-      op, {arguments.begin(), arguments.end()}, std::move(operands), c10::get_default_dtype()};
-  auto operand = step.operands.begin();
-  replace_tensors(step.arguments, [&](size_t, const at::Tensor& tensor) {
-    const Operand& given = *operand++;
-    if (given.version.storage >= 0) {
-      const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-      return on_storage(tensor, new_storage(bytes, tensor.device()));
-    }
-    // A copy of a Python number would take part in type promotion as a tensor.
-    const bool kept = given.borrowed || is_wrapped_number(tensor);
-    return kept ? tensor : tensor.detach().clone();
-  });
+  const auto constant = [&](size_t input, const at::Tensor& tensor) {
+    if (operands[input].version.storage >= 0) return at::Tensor();
+    return operands[input].borrowed ? tensor : tensor.detach().clone();
+  };
+  const std::optional<at::Generator> generator = generator_of(op, arguments);
+  RecordedCall call(op, arguments, generator, constant);
   const int number = static_cast<int>(steps_.size());
-  if (const auto generator = generator_of(op, arguments)) {
-    const ReplayScope scope;
-    const at::Tensor seen = generator->get_state();
-    step.draw = {*generator, seen, marked_step(seen)};
-    if (skipped) {
-      for_each_tensor(arguments,
-                      [&](size_t, const at::Tensor& each) { skipped_draws_ += each.numel(); });
-      move_aside(*generator, call_signature(op, arguments));
-      markers_[checksum_of(generator->get_state())] = number;
-      if (std::find(marked_.begin(), marked_.end(), *generator) == marked_.end()) {
-        marked_.push_back(*generator);
-      }
-    }
+  Step& step = steps_.emplace_back(Step{std::move(call), std::move(operands)});
+  if (!generator) return number;
+
+  const ReplayScope scope;
+  step.draws_after = marked_step(*generator);
+  if (skipped) {
+    for_each_tensor(arguments,
+                    [&](size_t, const at::Tensor& each) { skipped_draws_ += each.numel(); });
+    move_aside(*generator, call_signature(op, arguments));
+    markers_[checksum_of(generator->get_state())] = number;
+    if (std::ranges::find(marked_, *generator) == marked_.end()) marked_.push_back(*generator);
   }
-  steps_.push_back(std::move(step));
   return number;
 }
 
 void Tape::run(Step& step, Live& live) {
-  torch::jit::Stack stack = step.arguments;
-  auto operand = step.operands.begin();
-  replace_tensors(stack, [&](size_t, const at::Tensor& tensor) {
-    const auto [version, overwritten, borrowed] = *operand++;
-    if (version.storage < 0) return tensor;
-    c10::Storage& storage = live[version.storage];
-    if (!storage || storage.nbytes() < tensor.storage().nbytes()) {
-      storage = allocate_like(tensor.storage(), !overwritten);
+  torch::jit::Stack stack = step.call.bind([&](size_t input, const at::Tensor& meta) {
+    const Operand& operand = step.operands[input];
+    c10::Storage& storage = live[operand.version.storage];
+    if (!storage || storage.nbytes() < meta.storage().nbytes()) {
+      storage = allocate_like(meta.storage(), !operand.overwritten);
     }
-    return on_storage(tensor, storage);
+    return on_storage(meta, storage);
   });
 
-  const at::Tensor users_state = step.draw ? step.draw->generator.get_state() : at::Tensor();
-  const auto put_back = c10::make_scope_exit([&, dtype = c10::get_default_dtype()] {
-    c10::set_default_dtype(dtype);
-    if (step.draw) step.draw->generator.set_state(users_state);
-  });
-  c10::set_default_dtype(step.default_dtype);
-  at::Tensor true_start;
-  if (step.draw) {
-    true_start = step.draw->after < 0 ? step.draw->seen : steps_[step.draw->after].draw->true_end;
-    step.draw->generator.set_state(true_start.defined() ? true_start : step.draw->seen);
-  }
+  const std::optional<at::Generator>& true_start =
+      step.draws_after < 0 ? step.call.start() : steps_[step.draws_after].true_end;
   try {
-    step.op.callBoxed(stack);
+    auto end = step.call.replay(stack, true_start ? true_start : step.call.start());
+    if (true_start) step.true_end = std::move(end);
   } catch (const c10::Error& error) {
-    fail(step.op.operator_name().name,
+    fail(step.call.name(),
          ", put off by aliquot.empty_weights(), failed: ", error.what_without_backtrace());
   }
-  if (true_start.defined()) step.draw->true_end = step.draw->generator.get_state();
 
   auto result = step.results.begin();
   for_each_tensor(stack, [&](size_t, const at::Tensor& tensor) {
@@ -138,9 +110,9 @@ Tape::Live Tape::run_up_to(int last, int kept, Fidelity fidelity) {
       needed.insert(version.step);
       ++readers[{version.storage, version.step}];
     }
-    if (fidelity == Fidelity::kExact && step.draw && step.draw->after >= 0 &&
-        !steps_[step.draw->after].draw->true_end.defined()) {
-      needed.insert(step.draw->after);
+    if (fidelity == Fidelity::kExact && step.draws_after >= 0 &&
+        !steps_[step.draws_after].true_end) {
+      needed.insert(step.draws_after);
     }
   }
   Live live;
@@ -166,7 +138,7 @@ c10::Storage Tape::replay(Version version, const c10::Storage& like, Fidelity fi
   if (version.step < 0) return allocate_like(like, true);
   c10::Storage storage = run_up_to(version.step, version.storage, fidelity)[version.storage];
   if (!storage || storage.nbytes() != like.nbytes()) {
-    fail(steps_[version.step].op.operator_name().name,
+    fail(steps_[version.step].call.name(),
          " gave a result of another size when it ran again, so this model cannot be built under "
          "aliquot.empty_weights()");
   }
@@ -175,10 +147,10 @@ c10::Storage Tape::replay(Version version, const c10::Storage& like, Fidelity fi
 
 void Tape::catch_up(at::Generator generator) {
   const ReplayScope scope;
-  const int step = marked_step(generator.get_state());
+  const int step = marked_step(generator);
   if (step < 0) return;
-  if (!steps_[step].draw->true_end.defined()) run_up_to(step, -1, Fidelity::kExact);
-  generator.set_state(steps_[step].draw->true_end);
+  if (!steps_[step].true_end) run_up_to(step, -1, Fidelity::kExact);
+  generator.set_state(steps_[step].true_end->get_state());
 }
 
 void Tape::catch_up(const c10::OperatorHandle& op, Arguments arguments) {

@@ -1,28 +1,25 @@
 #pragma once
 
-#include <ATen/core/Generator.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <unordered_map>
 
-#include "internals/arguments.h"
+#include "graph/recorded_call.h"
 
 namespace aliquot {
 
-/// Records operators, and runs again just those that made some storage's contents.
+/// Records a model's construction, and replays only the calls that made one storage's contents.
 ///
-/// A random operator may be recorded without being run. The generator then cannot move as it would
-/// have, so it is put in a marker state that stands for "after that operator". Replaying finds the
-/// true states in turn, so the numbers are those that running everything at once would have given.
+/// A random operator may be recorded without being run. The generator then cannot advance as it
+/// would have, so it is put in a *marker* state that stands for "after that operator". Replay finds
+/// the true states in turn, so the values are those that eager initialisation would have given.
 class Tape {
  public:
-  /// What a storage held after a step; or, with no step, before any: zeros.
+  /// The contents of a storage after a step. With no step they are zeros.
   struct Version {
     int storage = -1;
     int step = -1;
   };
 
-  /// How a step comes by one of its tensors. With no storage, the step keeps a copy.
+  /// Where a step gets one of its inputs. If `version` names no storage, the step keeps a copy.
   struct Operand {
     Version version = {};
     /// The step writes all of the storage, and reads none.
@@ -41,51 +38,45 @@ class Tape {
   /// Gives the step's number.
   int record(const c10::OperatorHandle& op, Arguments arguments, std::vector<Operand> operands,
              bool skipped);
-  /// The storage that each tensor that the step returns is in; -1 if it is not a new one.
+  /// `storages` has the storage number of each tensor that the step returns; -1 if it is not new.
   void set_results(int step, std::vector<int> storages) {
     steps_[step].results = std::move(storages);
   }
 
-  /// A new storage with those contents.
+  /// A new storage with the contents of `version`, and the size and device of `like`.
   c10::Storage replay(Version version, const c10::Storage& like, Fidelity fidelity);
 
   /// Before a random operator really runs: makes its generator's state the true one.
   void catch_up(const c10::OperatorHandle& op, Arguments arguments);
+  /// Replaces every generator's marker by its true state.
   void catch_up_all();
-  /// How many random numbers it has put off drawing, roughly.
+  /// Roughly how many random numbers the skipped operators would have drawn.
   int64_t skipped_draws() const { return skipped_draws_; }
 
  private:
-  struct Draw {
-    at::Generator generator;
-    at::Tensor seen;
-    /// The step that `seen` is the marker of, or -1 if it is a true state.
-    int after = -1;
-    at::Tensor true_end = {};
-  };
-
   struct Step {
-    c10::OperatorHandle op;
-    /// Its tensors have their shapes, and storages of the right sizes that have no memory.
-    std::vector<c10::IValue> arguments;
+    RecordedCall call;
     std::vector<Operand> operands;
-    caffe2::TypeMeta default_dtype;
-    std::optional<Draw> draw = std::nullopt;
     std::vector<int> results = {};
+    /// The step whose marker the generator held before this one, or -1 if it held a true state.
+    int draws_after = -1;
+    /// The generator's true state after this step, once a replay has found it.
+    std::optional<at::Generator> true_end = std::nullopt;
   };
 
   using Live = std::unordered_map<int, c10::Storage>;
 
-  int marked_step(const at::Tensor& state) const;
+  /// The step whose marker `generator` holds, or -1.
+  int marked_step(const at::Generator& generator) const;
   void catch_up(at::Generator generator);
-  /// Runs `last` and all that it needs. Of the storages, gives at least `kept`.
+  /// Replays step `last` and those that it depends on. The result includes storage `kept`.
   Live run_up_to(int last, int kept, Fidelity fidelity);
   void run(Step& step, Live& live);
 
   std::vector<Step> steps_;
   int storages_ = 0;
   int64_t skipped_draws_ = 0;
-  /// By the checksum of a marker state.
+  /// The step of each marker, by the marker's checksum.
   std::unordered_map<uint64_t, int> markers_;
   std::vector<at::Generator> marked_;
 };

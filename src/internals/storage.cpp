@@ -1,5 +1,6 @@
 #include "internals/storage.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <pthread.h>
 #include <torch/version.h>
@@ -12,18 +13,15 @@
 namespace aliquot {
 namespace {
 
-/// The context of a tagged storage's data pointer, known by its deleter.
+/// The context of the data pointer of a storage with a descriptor.
 struct Context {
-  Tag tag;
+  StorageInfo info;
   at::Tensor memory = {};
+  /// Earlier memory that NumPy arrays may still show.
   std::vector<at::Tensor> exported = {};
 };
 
-void delete_context(void* context) {
-  delete static_cast<Context*>(context);
-}
-
-/// Keeps a thread that looks for a tag from seeing a data pointer half replaced.
+/// Guards the contexts, so that no thread reads one while another replaces it.
 std::mutex& pointer_mutex() {
   static std::mutex* const kMutex = [] {
     ::pthread_atfork([] { pointer_mutex().lock(); }, [] { pointer_mutex().unlock(); },
@@ -36,14 +34,13 @@ std::mutex& pointer_mutex() {
 /// The old pointer is freed by the caller, outside the lock, as that may need Python.
 c10::DataPtr swap_pointer(const c10::Storage& storage, c10::DataPtr pointer) {
   const std::lock_guard lock(pointer_mutex());
-  std::swap(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks(), pointer);
+  std::swap(storage_id(storage)->_mutable_data_ptr_no_checks(), pointer);
   return pointer;
 }
 
-/// Null if it is not tagged. The caller locks.
-Context* context_of(const c10::Storage& storage) {
-  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<Context>(
-      delete_context);
+/// Null if the storage has no descriptor. The caller locks.
+Context* context_of(StorageId storage) {
+  return storage->_mutable_data_ptr_no_checks().cast_context<Context>(detail::delete_descriptor);
 }
 
 bool keeps(const Context& context, const at::Tensor& memory) {
@@ -60,18 +57,31 @@ c10::DataPtr also_keeping(c10::DataPtr own, c10::DataPtr kept) {
           both->first.device()};
 }
 
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 12
-// Torch 2.11 can lock a storage and has no call to unlock it. An explicit instantiation may name a
-// private member.
-bool c10::StorageImpl::*locked_member();
+// Torch has no call that changes only the address in a data pointer, and 2.11 has none that unlocks
+// a storage. An explicit instantiation may name a private member.
+using OwnerMember = c10::detail::UniqueVoidPtr c10::DataPtr::*;
+using AddressMember = void* c10::detail::UniqueVoidPtr::*;
+OwnerMember private_member(OwnerMember);
+AddressMember private_member(AddressMember);
 template <auto kMember>
 struct Expose {
-  friend bool c10::StorageImpl::*locked_member() { return kMember; }
+  friend decltype(kMember) private_member(decltype(kMember)) { return kMember; }
 };
+template struct Expose<&c10::DataPtr::ptr_>;
+template struct Expose<&c10::detail::UniqueVoidPtr::data_>;
+
+/// Leaves the context and the deleter unwritten, as `find_info` reads the deleter with no lock.
+void set_address(c10::DataPtr& pointer, void* data) {
+  (pointer.*private_member(OwnerMember{})).*private_member(AddressMember{}) = data;
+}
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 12
+using FlagMember = bool c10::StorageImpl::*;
+FlagMember private_member(FlagMember);
 template struct Expose<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 void unlock(c10::StorageImpl& storage) {
-  storage.*locked_member() = false;
+  storage.*private_member(FlagMember{}) = false;
 }
 #else
 void unlock(c10::StorageImpl& storage) {
@@ -87,34 +97,35 @@ c10::Storage new_storage(int64_t bytes, at::Device device) {
   return storage;
 }
 
-void tag_storage(const c10::Storage& storage, Tag tag) {
-  storage.unsafeGetStorageImpl()->set_data_ptr_noswap(
-      {nullptr, new Context{std::move(tag)}, delete_context, storage.device()});
+void detail::delete_descriptor(void* context) {
+  delete static_cast<Context*>(context);
 }
 
-std::optional<Tag> find_tag(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  if (!storage) return std::nullopt;
+void describe_storage(const c10::Storage& storage, StorageInfo info, void* data) {
+  swap_pointer(storage,
+               {data, new Context{std::move(info)}, detail::delete_descriptor, storage.device()});
+}
+
+std::optional<StorageInfo> detail::copy_storage_info(StorageId storage) {
   const std::lock_guard lock(pointer_mutex());
   const Context* context = context_of(storage);
   if (context == nullptr) return std::nullopt;
-  return context->tag;
+  return context->info;
 }
 
 void point_storage(const c10::Storage& storage, const at::Tensor& memory) {
   at::Tensor previous = memory;
   void* data = memory.defined() ? memory.data_ptr() : nullptr;
   const std::lock_guard lock(pointer_mutex());
-  c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (pointer.get_deleter() != delete_context) return;
-  auto* context = static_cast<Context*>(pointer.release_context());
+  Context* context = context_of(storage_id(storage));
+  if (context == nullptr) return;
   std::swap(context->memory, previous);
   // Tensor.numpy() marks the storage as not resizable, and nothing else does.
   if (!storage.resizable()) {
     if (previous.defined() && !keeps(*context, previous)) context->exported.push_back(previous);
-    storage.unsafeGetStorageImpl()->set_resizable(true);
+    storage_id(storage)->set_resizable(true);
   }
-  pointer = {data, context, delete_context, pointer.device()};
+  set_address(storage_id(storage)->_mutable_data_ptr_no_checks(), data);
 }
 
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory) {
@@ -123,7 +134,7 @@ void detach_storage(const c10::Storage& storage, const at::Tensor& memory) {
   if (is_exported(storage)) {
     own = also_keeping(std::move(own), swap_pointer(storage, {nullptr, device}));
     // So that nothing, a later prepare included, takes it to be free of arrays.
-    storage.unsafeGetStorageImpl()->set_resizable(false);
+    storage_id(storage)->set_resizable(false);
   }
   swap_pointer(storage, std::move(own));
   unlock_storage(storage);
@@ -134,27 +145,27 @@ void move_memory(const c10::Storage& from, const c10::Storage& to) {
 }
 
 void lock_storage(const c10::Storage& storage, const std::string& message) {
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  storage_id(storage)->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
 void unlock_storage(const c10::Storage& storage) {
-  unlock(*storage.unsafeGetStorageImpl());
+  unlock(*storage_id(storage));
 }
 
 bool is_exported(const c10::Storage& storage) {
   const std::lock_guard lock(pointer_mutex());
-  const Context* context = context_of(storage);
+  const Context* context = context_of(storage_id(storage));
   return context != nullptr && (!storage.resizable() || !context->exported.empty());
 }
 
 bool was_exported(const c10::Storage& storage, const at::Tensor& memory) {
   const std::lock_guard lock(pointer_mutex());
-  const Context* context = context_of(storage);
+  const Context* context = context_of(storage_id(storage));
   return context != nullptr && keeps(*context, memory);
 }
 
 void free_exported(const c10::Storage& storage, const at::Tensor& user) {
-  c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
+  c10::StorageImpl* impl = storage_id(storage);
   // An array keeps a tensor of its own. A Python object, as torch.save makes, lasts with the
   // storage.
   const size_t others =
@@ -162,7 +173,7 @@ void free_exported(const c10::Storage& storage, const at::Tensor& user) {
   if (storage.use_count() > 1 + others) return;
   std::vector<at::Tensor> freed;
   const std::lock_guard lock(pointer_mutex());
-  Context* context = context_of(storage);
+  Context* context = context_of(storage_id(storage));
   if (context == nullptr) return;
   freed.swap(context->exported);
   if (!storage.resizable()) impl->set_resizable(true);
@@ -174,6 +185,19 @@ at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const 
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), 0);
   return tensor;
+}
+
+at::Tensor cpu_tensor_on(c10::Storage storage, at::ScalarType type, const at::Tensor& like) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(type));
+  set_geometry(tensor, like.sizes(), like.strides());
+  return tensor;
+}
+
+int64_t span_bytes(const at::Tensor& like, at::ScalarType type) {
+  return static_cast<int64_t>(
+      at::detail::computeStorageNbytes(like.sizes(), like.strides(), c10::elementSize(type)));
 }
 
 at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage) {
@@ -192,9 +216,7 @@ Range extent_of(const at::Tensor& view) {
 
 bool lies_in(const at::Tensor& tensor, const c10::Storage& storage) {
   // Not is_alias_of, which asks a locked storage for its data.
-  return storage && tensor.defined() &&
-         tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() ==
-             storage.unsafeGetStorageImpl();
+  return storage && storage_id(tensor) == storage_id(storage);
 }
 
 void show_instead(const at::Tensor& tensor, const at::Tensor& other) {

@@ -1,39 +1,82 @@
-// Marks, locks and repoints tensors' storages, through torch's internals.
+// Describes, locks and repoints tensors' storages.
+//
+// A storage that does not own ordinary memory has a *descriptor*, a StorageInfo, which says what it
+// stands for. The descriptor is the context of the storage's data pointer and is recognised by its
+// deleter, so it is shared by all views, is freed with the storage, and is found with no table.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <memory>
 #include <optional>
+#include <variant>
 
 #include "base/layout.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 
 class Binding;
+struct FacadeState;
 
-/// Says whose a storage is. Every view of a tensor shares its storage, and so its tag.
+/// The descriptor of a prepared parameter's storage, which has data only while it is unsharded.
 struct Tag {
   std::weak_ptr<Binding> owner;
   int parameter = 0;
-  /// It stands in for the parameter's gradient and has no data.
+  /// The storage is a placeholder for the parameter's gradient, and never has data.
   bool gradient = false;
-  /// The parameter is on other ranks of a pipeline, or split, and this storage has no data.
+  /// The parameter is non-local (on another stage, or tensor-parallel), and never has data here.
   bool hollow = false;
 };
+
+/// The descriptor of a tensor-parallel activation, whose storage has the whole tensor's size.
+using FacadeInfo = std::shared_ptr<FacadeState>;
+
+/// The descriptor of a plan's fake tensor, whose data are `pages` that read as zeros.
+struct FakeInfo {
+  std::shared_ptr<void> pages;
+};
+
+using StorageInfo = std::variant<Tag, FacadeInfo, FakeInfo>;
+
+/// Frees what `storage` held and gives it a descriptor. It then shows `data`, which `info` owns.
+void describe_storage(const c10::Storage& storage, StorageInfo info, void* data = nullptr);
+inline void tag_storage(const c10::Storage& storage, Tag tag) {
+  describe_storage(storage, std::move(tag));
+}
+
+namespace detail {
+void delete_descriptor(void* context);
+std::optional<StorageInfo> copy_storage_info(StorageId storage);
+}  // namespace detail
+
+/// A copy of the descriptor of `tensor`'s storage, if it is an `Info`. Thread-safe.
+///
+/// An ordinary tensor costs one comparison and no lock. That is sound as a storage's deleter is
+/// written only when it gains or loses its descriptor, and never when it is repointed.
+template <class Info>
+std::optional<Info> find_info(const at::Tensor& tensor) {
+  const StorageId storage = storage_id(tensor);
+  if (storage == nullptr ||
+      storage->_mutable_data_ptr_no_checks().get_deleter() != &detail::delete_descriptor) {
+    return std::nullopt;
+  }
+  std::optional<StorageInfo> info = detail::copy_storage_info(storage);
+  if (!info || !std::holds_alternative<Info>(*info)) return std::nullopt;
+  return std::get<Info>(*std::move(info));
+}
+inline std::optional<Tag> find_tag(const at::Tensor& tensor) {
+  return find_info<Tag>(tensor);
+}
 
 /// A storage of `bytes` that has no memory yet.
 c10::Storage new_storage(int64_t bytes, at::Device device);
 
-/// Frees what `storage` held, and tags it.
-void tag_storage(const c10::Storage& storage, Tag tag);
-std::optional<Tag> find_tag(const at::Tensor& tensor);
-
-/// Makes a tagged storage show `memory`, and keep it alive. Views follow, and versions stay. Memory
-/// that it showed before stays alive too if a NumPy array was made of it.
+/// Makes a storage with a descriptor show `memory`, and keep it alive. Views follow, and versions
+/// stay. Memory that it showed before stays alive too if a NumPy array was made of it.
 void point_storage(const c10::Storage& storage, const at::Tensor& memory);
 
-/// Untags a storage and gives it its own copy of `memory`. What NumPy arrays show stays alive.
+/// Replaces a storage's descriptor by its own copy of `memory`. What NumPy arrays show stays alive.
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory);
 
 /// Gives `to` the memory of `from`, which is left with none. Sizes stay.
@@ -43,9 +86,9 @@ void move_memory(const c10::Storage& from, const c10::Storage& to);
 void lock_storage(const c10::Storage& storage, const std::string& message);
 void unlock_storage(const c10::Storage& storage);
 
-/// Whether a NumPy array may show a tagged storage's memory.
+/// Whether a NumPy array may show the memory of a storage with a descriptor.
 bool is_exported(const c10::Storage& storage);
-/// Whether one may show `memory`, which the storage showed before.
+/// Whether a NumPy array may show `memory`, which `storage` showed before.
 bool was_exported(const c10::Storage& storage, const at::Tensor& memory);
 /// Frees the memory that was kept for NumPy arrays, if `storage` and `user` are all that hold it.
 void free_exported(const c10::Storage& storage, const at::Tensor& user);
@@ -53,22 +96,29 @@ void free_exported(const c10::Storage& storage, const at::Tensor& user);
 /// A tensor on `storage` with the sizes and strides of `like`.
 at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const at::Tensor& like);
 
+/// A tensor on a CPU `storage`, made without the dispatcher.
+at::Tensor cpu_tensor_on(c10::Storage storage, at::ScalarType type, const at::Tensor& like);
+/// The bytes from the first element of a tensor with the geometry of `like` to its last.
+int64_t span_bytes(const at::Tensor& like, at::ScalarType type);
+
 /// A tensor like `tensor` in every way but its storage, and unknown to autograd.
 at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage);
 
 /// The elements of its storage from the first that `view` shows to the last.
 Range extent_of(const at::Tensor& view);
 
+/// Whether `tensor` is a view of `storage`, which may be locked.
 bool lies_in(const at::Tensor& tensor, const c10::Storage& storage);
 
 /// Changes what `tensor` shows, and nothing that autograd knows of it. Sizes and strides must
 /// match.
 void show_instead(const at::Tensor& tensor, const at::Tensor& other);
 
-/// A tensor like `tensor` with no memory.
+/// A meta tensor: like `tensor`, and on its device, but with an empty storage.
 at::Tensor outline_of(const at::Tensor& tensor);
 /// All of a storage, as a tensor of bytes.
 at::Tensor whole_storage(const c10::Storage& storage);
+/// Uninitialised memory, allocated unseen by the layers.
 c10::Storage allocate_storage(int64_t bytes, at::Device device);
 
 }  // namespace aliquot

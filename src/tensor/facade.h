@@ -1,8 +1,10 @@
-// A split activation, as the program sees it: a tensor of the whole shape, whose locked storage has
-// no data and knows this rank's part. Torch's own views work on it.
+// A tensor-parallel activation as the program sees it, like a DTensor: a tensor of the global
+// shape, whose locked storage has no data and a descriptor with the local shard. Torch's views work
+// on it.
 //
-// Operators with a rule use the part and its history, and so go around the facade's. That is one
-// node, the bridge, which takes a whole gradient to the part once the facade has been made whole.
+// An operator with a sharding rule uses the shard and its history, and bypasses the global
+// tensor's. That history is one node, the *bridge*, which slices a full gradient for the shard once
+// the tensor has been all-gathered.
 #pragma once
 
 #include "tensor/scattered.h"
@@ -11,18 +13,19 @@ namespace aliquot {
 
 inline constexpr const char* kBridgeName = "SplitActivationBackward";
 
-/// The facade of a new tensor, of which `local` is this rank's part.
+/// A new sharded tensor, of which `local` is this rank's shard.
 at::Tensor make_facade(const std::shared_ptr<Team>& team, const at::Tensor& local,
                        const Split& split, const DimOrder& order);
 
-/// Null unless `tensor` is split.
+/// The tensor-parallel group of `tensor`. Null unless it is a sharded activation.
 std::shared_ptr<Team> team_of_facade(const at::Tensor& tensor);
 
-/// Null unless `tensor` is split, and using its part would be the same to autograd.
+/// Null unless `tensor` is sharded, and using its local shard would be the same to autograd.
 const Scattered* behind_facade(const at::Tensor& tensor);
 
-/// Whether its part can be written in its place, and what must follow such a write.
+/// Whether an in-place operator on `tensor` may write its local shard instead.
 bool can_write_part(const at::Tensor& tensor);
+/// After a write to the local shard of `tensor`: advances its version and its history.
 void note_write(const at::Tensor& tensor);
 
 }  // namespace aliquot
