@@ -15,7 +15,8 @@ from ._checkpoint._save_load import load, save
 from ._core import _model
 from ._core._options import read_options
 from ._engine import Error, OptionError
-from ._optim import _optimizer, _probe
+from ._optim import _optimizer, _traits
+from ._optim._walk import parameters_of
 from ._training import _adapting
 from ._training._api import full_state_dict
 from ._training._empty import empty_weights
@@ -92,16 +93,16 @@ class _Requeue:
             self._signalled = False
 
 
-def _outline(optimizers: list[Optimizer]) -> list[Any]:
-    return [(type(each), set(map(id, _optimizer.parameters_of(each)))) for each in optimizers]
+def _signature(optimizers: list[Optimizer]) -> list[Any]:
+    return [(type(each), set(map(id, parameters_of(each)))) for each in optimizers]
 
 
 class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
     """Lightning's launching and data loading, as for DDP, with Aliquot's engine.
 
     Args:
-        state_dict_type: "full" saves Lightning's usual file, for which every rank gathers the whole
-            state. "sharded" saves a folder, to which each rank writes its share.
+        state_dict_type: "full" saves Lightning's usual file, for which every rank all-gathers the
+            whole state. "sharded" saves a folder, to which each rank writes its shard.
         **options: Those of `aliquot.prepare`, but for `pipeline` and `tensor`. `precision` and
             `max_grad_norm` are by default the Trainer's `precision` and `gradient_clip_val`.
     """
@@ -182,9 +183,9 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
             self.setup_optimizers(trainer)
         if not prepared:
             optimizers = self.optimizers if fitting else []
-            outline = _outline(optimizers)
+            signature = _signature(optimizers)
             prepare(module, optimizers, **options)
-            _prepared_with[module] = options, outline
+            _prepared_with[module] = options, signature
         elif fitting:
             self._fit_again(options)
         self.precision_plugin = _Precision(
@@ -195,14 +196,17 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
         """Lightning has made new optimizers, which start afresh where the old ones' state was."""
         module = self.lightning_module
         algorithms = list(map(_optimizer.native_algorithm, self.optimizers))
-        if None in algorithms or _prepared_with.get(module) != (options, _outline(self.optimizers)):
+        if None in algorithms or _prepared_with.get(module) != (
+            options,
+            _signature(self.optimizers),
+        ):
             raise Error(
                 "this module is already prepared. It can be fitted again only with the same "
                 "options and parameters, by the same SGD, Adam, AdamW or Lamb; build a new one, "
                 "and load a checkpoint"
             )
         for each, algorithm in zip(self.optimizers, algorithms, strict=True):
-            _optimizer.adopt(each, _model.find(module), algorithm, _probe.Habits())
+            _optimizer.adopt(each, _model.find(module), algorithm, _traits.StepTraits())
 
     def _is_prepared(self) -> bool:
         return self.lightning_module is not None and _model.is_prepared(self.lightning_module)

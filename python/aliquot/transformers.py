@@ -151,7 +151,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _start_config(self) -> None:
         """Once Transformers' constructor has run; a subclass's may go on to prepare models."""
         if self._aliquot_given is None:
-            _adapting.refuse_divided(self.model)
+            _adapting.refuse_partitioned(self.model)
             self._aliquot_given = self.optimizer, self.lr_scheduler
             self._aliquot_config.start(True, *self._aliquot_given)
             read_options(self._aliquot_config.options(self.model))
@@ -166,7 +166,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """A reference, teacher or reward model is sharded and cast as the trained one is."""
         if evaluation_mode and model is not self.model and not _model.is_prepared(model):
             self._start_config()
-            _adapting.refuse_divided(model)
+            _adapting.refuse_partitioned(model)
             options = self._aliquot_config.options_for_frozen(model)
             _adapting.round_like(model, self.model, options)
             prepare(model, None, **options)

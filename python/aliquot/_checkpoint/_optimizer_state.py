@@ -15,8 +15,7 @@ from .. import _engine
 from .._core._model import plain_name
 from .._engine import Error
 from .._optim._drivers import Driver
-from .._optim._optimizer import _Sharded
-from .._optim._probe import has_own_format
+from .._optim._traits import has_own_format
 from .._optim._walk import parameters_of
 from . import _document
 
@@ -92,13 +91,14 @@ def _restore_own_format(driver: Driver, settings: dict[Any, Any]) -> None:
     driver.load_state_dict(_with_groups(saved, driver.state_dict(), lambda old, new: new | old))
 
 
-def export(optimizer: _Sharded) -> _engine.OptimizerState:
-    driver, name = optimizer._driver, type(optimizer).__name__
+def export(driver: Driver) -> _engine.OptimizerState:
+    name = driver.plain.__name__
     result = _engine.OptimizerState(driver.describe())
-    state = {} if has_own_format(driver.plain) else driver.own_state()
+    state: dict[Any, Any] = {}
     if has_own_format(driver.plain):
         settings = _in_own_format(driver)
     else:
+        state = driver.own_state()
         unowned = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
         settings = _settings(driver, unowned)
     result.settings = _document.encode(settings, f"{name}.state_dict()")
@@ -107,15 +107,15 @@ def export(optimizer: _Sharded) -> _engine.OptimizerState:
             state.get(parameter, {}) if driver.prepared.runtime.owns(parameter) else {},
             f"{name}.state[...]",
         )
-        for parameter in parameters_of(optimizer)
+        for parameter in parameters_of(driver.optimizer)
     ]
     return result
 
 
 def _beside(parameter: torch.Tensor, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        wide = parameter.dtype == torch.float64 and value.is_floating_point()
-        return value.to(parameter.device, torch.float64 if wide else None)
+        fp64 = parameter.dtype == torch.float64 and value.is_floating_point()
+        return value.to(parameter.device, torch.float64 if fp64 else None)
     if isinstance(value, dict):
         value.update({key: _beside(parameter, item) for key, item in value.items()})
     elif isinstance(value, list | tuple):
@@ -124,7 +124,7 @@ def _beside(parameter: torch.Tensor, value: Any) -> Any:
 
 
 def _place(entry: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any]) -> Any:
-    """As torch's optimizers keep it: single numbers on the CPU, unless a kernel reads them."""
+    """As torch's optimizers keep it: scalars on the CPU, unless a kernel reads them."""
     on_device = group.get("fused") or group.get("capturable")
     placed = {}
     for name, value in entry.items():
@@ -144,18 +144,17 @@ def decode(saved: _engine.OptimizerState) -> tuple[dict[Any, Any], list[dict[Any
     return _document.decode(saved.settings), list(map(_document.decode, saved.states))
 
 
-def restore(optimizer: _Sharded, settings: dict[Any, Any], states: list[dict[Any, Any]]) -> None:
-    driver = optimizer._driver
+def restore(driver: Driver, settings: dict[Any, Any], states: list[dict[Any, Any]]) -> None:
     if _OWN_FORMAT in settings:
         return _restore_own_format(driver, settings)
     current = driver.plain_state_dict({})
     groups = zip(current["param_groups"], settings["param_groups"], strict=True)
     merged = current | settings | {"param_groups": [a | b for a, b in groups]}
     state = dict(settings.get("state", {}))
-    members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    members = [(p, group) for group in driver.optimizer.param_groups for p in group["params"]]
     # There are no `states` where the engine holds them.
     for (parameter, group), entry in zip(members, states, strict=False):
-        if type(entry.get("step")) is int and type(optimizer).__module__.startswith("torch.optim"):
+        if type(entry.get("step")) is int and driver.plain.__module__.startswith("torch.optim"):
             entry["step"] = torch.tensor(float(entry["step"]))  # The engine's kernels counted it.
         if placed := _place(entry, parameter, group):
             state[parameter] = placed

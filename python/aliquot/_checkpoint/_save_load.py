@@ -6,7 +6,6 @@ import functools
 import multiprocessing.util
 import numbers
 import os
-import random
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,11 +17,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
-from .._core import _model, _preemption, _signal_handlers
+from .._core import _model, _preemption, _random_state, _signal_handlers
 from .._core._options import read_path
 from .._engine import Error, OptionError
 from .._optim import _optimizer
-from .._training._prepare import as_list
 from . import _document, _hub, _module_state, _optimizer_state
 
 _Folder = str | os.PathLike[str]
@@ -39,25 +37,6 @@ def _find_whole(model: nn.Module) -> _model.Prepared:
             "If they were removed, as by merge_and_unload(), save aliquot.full_state_dict(model)"
         )
     return prepared
-
-
-def _random_state() -> dict[str, Any]:
-    state: dict[str, Any] = {"python": random.getstate()}
-    if numpy := sys.modules.get("numpy"):
-        state["numpy"] = numpy.random.get_state(legacy=False)
-    return state
-
-
-def _decode_random_state(document: _engine.Document) -> dict[str, Any]:
-    # Torch imports NumPy wherever it is installed.
-    return _document.decode(document, arrays=sys.modules.get("numpy") is not None)
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    if "python" in state:
-        random.setstate(state["python"])
-    if "numpy" in state and (numpy := sys.modules.get("numpy")):
-        numpy.random.set_state(state["numpy"])
 
 
 def _read_keep(keep: object) -> int | None:
@@ -116,15 +95,15 @@ def save(
     prepared.drain("aliquot.save()")
     entries = model.state_dict(keep_vars=True)
     state = _engine.TrainingState(_module_state.dense(entries))
-    optimizers = _optimizer.of(prepared, as_list(optimizer))
-    for each in optimizers:
-        each._take_changed_state()
+    drivers = _optimizer.drivers_of(prepared, optimizer)
+    for each in drivers:
+        each.take_changed_state()
     try:
         state.modules = _module_state.export(entries)
         state.hub = _document.encode(_hub.describe(model, entries), "the model's config")
-        state.optimizers = [_optimizer_state.export(each) for each in optimizers]
+        state.optimizers = [_optimizer_state.export(each) for each in drivers]
         state.extra = _document.encode(extra or {}, "extra")
-        state.random = _document.encode(_random_state(), "the random state")
+        state.random = _document.encode(_random_state.get(), "the random state")
     except Error as error:  # Perhaps on this rank alone.
         state.problem = str(error)
     if background:
@@ -156,7 +135,7 @@ def save_if_preempted(
     _read_keep(keep)
     _check_extra(None if callable(extra) else extra)
     prepared = _model.find(model)
-    _optimizer.of(prepared, as_list(optimizer))
+    _optimizer.drivers_of(prepared, optimizer)
     watched = list(signals) if isinstance(signals, Iterable) else [signals]
     if not all(isinstance(each, int) and 0 < each < signal.NSIG for each in watched):
         raise OptionError(f"signals={signals!r:.80} must be a list like [signal.SIGTERM]")
@@ -208,18 +187,18 @@ def load(
     path = read_path("folder", folder)
     prepared = _find_whole(model)
     prepared.drain("aliquot.load()")
-    optimizers = _optimizer.of(prepared, as_list(optimizer))
+    drivers = _optimizer.drivers_of(prepared, optimizer)
     modules = _module_state.Restoration(model)
     state = _engine.TrainingState(modules.entries)
     state.open = modules.open
-    state.optimizers = [_engine.OptimizerState(each._describe()) for each in optimizers]
+    state.optimizers = [_engine.OptimizerState(each.describe()) for each in drivers]
     read: dict[str, Any] = {}
 
     def objection(loaded: _engine.TrainingState) -> str:
         try:
             modules.take(loaded)
             read["optimizers"] = list(map(_optimizer_state.decode, loaded.optimizers))
-            read["random"] = _decode_random_state(loaded.random)
+            read["random"] = _document.decode(loaded.random, arrays=bool(sys.modules.get("numpy")))
             read["extra"] = _document.decode(loaded.extra)
         except Error as error:
             return f"cannot load {folder}: {error}"
@@ -229,10 +208,10 @@ def load(
         return None
     try:
         modules.finish()
-        for each, saved in zip(optimizers, read["optimizers"], strict=True):
+        for each, saved in zip(drivers, read["optimizers"], strict=True):
             _optimizer_state.restore(each, *saved)
-            prepared.clearings += 1
+            prepared.zero_grad_calls += 1
     except Exception as error:
         raise Error(f"the model is now partly loaded, and must be loaded again: {error}") from error
-    _set_random_state(read["random"])
+    _random_state.restore(read["random"])
     return dict(read["extra"])

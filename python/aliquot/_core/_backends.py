@@ -1,4 +1,4 @@
-"""Makes the engine's back ends for an accelerator, which torch.distributed does not know of.
+"""Makes the engine's backends for an accelerator, which torch.distributed does not know of.
 
 `dist.new_group` will not do. `destroy_process_group` shuts its groups down, while another rank may
 still need this one's shards; and it may split them off the default group, on that group's device.
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, _DistributedBackendOptions
 
-# Torch 2.15's NCCL back end takes its device as it is made: its process group's, or else a guess
+# Torch 2.15's NCCL backend takes its device as it is made: its process group's, or else a guess
 # from LOCAL_RANK. That of 2.11 waits for the first tensor, and is better left so: once its default
 # group has a device, making a Gloo group of some ranks hangs the others.
 BOUND_AT_CREATION = hasattr(_DistributedBackendOptions, "process_group")
@@ -23,7 +23,7 @@ _made: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
 def _create(kind: str, settings: Any) -> Any:
-    """As `new_group` does. Torch 2.15 registers its own back ends as plugins, on demand."""
+    """As `new_group` does. Torch 2.15 registers its own backends as plugins, on demand."""
     if hasattr(dist.Backend, "_ensure_backend_registered"):
         dist.Backend._ensure_backend_registered(kind)
     place = (settings.store, settings.group_rank, settings.group_size)
@@ -43,7 +43,7 @@ def _create(kind: str, settings: Any) -> Any:
 def make_private_group(
     store: Store, ranks: list[int], device: torch.device, timeout: datetime.timedelta
 ) -> dist.ProcessGroup:
-    """Collective over `ranks`, of which this rank is one. The group only carries its back end."""
+    """Collective over `ranks`, of which this rank is one. The group only carries its backend."""
     _made[tuple(ranks)] += 1
     name = f"aliquot-{ranks[0]}-{ranks[-1]}-{len(ranks)}-{_made[tuple(ranks)]}"
     settings: Any = _DistributedBackendOptions()

@@ -1,13 +1,22 @@
-"""Finds the data in a micro-batch, whatever objects it is made of."""
+"""Finds the data in a call's arguments, or in a micro-batch of any objects."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+
+
+def tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """As an operator's arguments hold them: bare, or in lists and tuples."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_among(value)
 
 
 def tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
@@ -25,7 +34,7 @@ def _fields(value: object) -> list[object]:
 
 
 def data_in(batches: list[Any]) -> list[torch.Tensor]:
-    """Their tensors, and one with the bytes of their arrays, numbers and strings."""
+    """The batches' tensors, and one with the bytes of their arrays, numbers and strings."""
     text = bytearray(b"=")
 
     def add(value: Any, depth: int) -> None:

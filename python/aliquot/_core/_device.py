@@ -48,7 +48,7 @@ def _move_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def move_buffers_and_inputs(model: nn.Module, device: torch.device) -> Callable[[], None]:
-    """Gives what undoes it."""
+    """Returns a function that undoes the move."""
     with contextlib.ExitStack() as undo:
         for buffer in model.buffers():
             if buffer.device != device:

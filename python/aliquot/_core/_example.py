@@ -40,7 +40,7 @@ def as_example(value: object) -> Example:
 
 
 def read_example(value: object, settings: _engine.Options) -> Example | None:
-    """None if nothing needs it."""
+    """None if no option needs an example."""
     if value is None and settings.memory is not None:
         raise OptionError(
             "memory= needs example=(loss_fn, micro_batch) to measure the model by; give the "
@@ -122,7 +122,7 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 
 def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
-    """What gives the example's loss, for the engine to call as often as it must."""
+    """A function that gives the example's loss, for the engine to call as often as it must."""
 
     def loss() -> torch.Tensor:
         with _leaving_no_trace(model), naming_the_line(OptionError):
@@ -141,7 +141,7 @@ def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
 
 
 def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int) -> None:
-    """Collective."""
+    """Collective. Profiles the example, and plans for the `memory` budget."""
     output_bytes = [0]
 
     def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:

@@ -33,7 +33,7 @@ class Job:
         return self._own_store or dist.distributed_c10d._get_default_store()
 
     def device_group(self, ranks: list[int]) -> dist.ProcessGroup:
-        """Collective over `ranks`. A new group, whose back end the engine keeps for itself."""
+        """Collective over `ranks`. A new group, whose backend the engine keeps for itself."""
         return _backends.make_private_group(self.store, ranks, self.device, self._timeout)
 
 
@@ -80,7 +80,7 @@ def _unused_store(size: int, timeout: float) -> Store | None:
 
 
 def join(device: torch.device, options: _engine.Options) -> Job:
-    """Collective."""
+    """Collective. Connects the engine to torch's default group, once for each such group."""
     global _current
     users_own = dist.is_initialized()
     if not users_own:
@@ -98,7 +98,7 @@ def join(device: torch.device, options: _engine.Options) -> Job:
         )
         if _current is None:
             atexit.register(_leave)
-            # A rank that multiprocessing has forked runs these, and not atexit's.
+            # A rank that multiprocessing has forked runs its finalizers, and not atexit's.
             multiprocessing.util.Finalize(None, _leave, exitpriority=0)
         timeout = datetime.timedelta(seconds=options.timeout)
         _current = Job(weakref.ref(world), group, device, store, timeout)

@@ -49,7 +49,7 @@ class LateParameters:
         return late
 
     def before_forward(self) -> None:
-        """Makes backward raise when it reaches one."""
+        """Makes backward raise when it reaches a late parameter."""
         for _, parameter in self._find():
             if parameter.requires_grad and id(parameter) not in self._hooked:
                 self._hooked[id(parameter)] = parameter
@@ -62,7 +62,7 @@ class LateParameters:
                 raise _refusal(name)
 
     def before_step_of(self, optimizer: Optimizer) -> None:
-        """For one with an optimizer of its own."""
+        """For a late parameter that has an optimizer of its own."""
         for name, parameter in self._find():
             held = (each for group in optimizer.param_groups for each in group["params"])
             if parameter.grad is not None and any(each is parameter for each in held):
@@ -76,7 +76,7 @@ class LateParameters:
 
 @functools.cache
 def _watched() -> weakref.WeakSet[LateParameters]:
-    """Those that every optimizer's step asks, from the first call on."""
+    """The instances that every optimizer's step checks, from the first call on."""
     watched: weakref.WeakSet[LateParameters] = weakref.WeakSet()
 
     def before_any_step(optimizer: Optimizer, *_: object) -> None:

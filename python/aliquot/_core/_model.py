@@ -47,30 +47,30 @@ class Prepared:
     """One model's engine. It lasts as long as any of the model's modules or optimizers."""
 
     def __init__(
-        self, runtime: _engine.Runtime, parameters: Named, buffers: Buffers, optimizer_divided: bool
+        self, runtime: _engine.Runtime, parameters: Named, buffers: Buffers, optimizer_sharded: bool
     ) -> None:
         self.runtime = runtime
         self.names = {id(parameter): name for name, parameter in reversed(parameters)}
         self.buffers = buffers
-        self.optimizer_divided = optimizer_divided
+        self.optimizer_sharded = optimizer_sharded
         self.trained = False
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()
         self.late_parameters: LateParameters | None = None
-        self.clearings = 0
-        self.foreign_state_bytes: dict[int, int] = {}
+        self.zero_grad_calls = 0
+        self.unfused_state_bytes: dict[int, int] = {}
         self.stepped_by: list[weakref.ref[Any]] = []
 
     def begin_step(self) -> Named:
-        """Gives the buffers."""
+        """Checks what a step needs, and returns the buffers that it broadcasts."""
         self.training_thread = threading.get_ident()
         if self.late_parameters is not None:
             self.late_parameters.before_step()
         return self.buffers.current()
 
     def step(self) -> None:
-        """With the optimizers that `train_step` was last given."""
+        """Steps the optimizers that `train_step` was last given."""
         for reference in self.stepped_by:
             if (optimizer := reference()) is None:
                 raise Error(
@@ -103,7 +103,7 @@ def check_model(model: object) -> None:
 
 
 def packed_names(parameters: Named) -> set[str]:
-    """Libraries mark quantised weights by their class, and may keep the codes in any type."""
+    """Libraries mark quantised weights by their class, and may keep the codes in any dtype."""
     return {
         name
         for name, parameter in parameters
@@ -134,7 +134,7 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
 
 
 def _cast_recurrent_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """These modules compare types in Python, before any operator could cast."""
+    """These modules compare dtypes in Python, before any operator could cast."""
     dtype = next(module.parameters()).dtype
     return (inputs[0].to(dtype=dtype), *inputs[1:]) if inputs else inputs
 
@@ -144,7 +144,7 @@ def _keep_weights_apart() -> None:
 
 
 def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
-    """Gives what undoes it."""
+    """Ties the model's modules to `prepared`, and returns a function that undoes that."""
     undo = contextlib.ExitStack()
     prepared.late_parameters = LateParameters(model, lambda each: owner_of(each) is not None)
     for module in model.modules():

@@ -13,7 +13,7 @@ from .. import _engine
 
 @dataclass
 class _ChildHandler:
-    """Stands before torch's handler of SIGCHLD, which raises when a worker has died."""
+    """Wraps torch's handler of SIGCHLD, which raises when a worker has died."""
 
     inner: Callable[[int, FrameType | None], object]
     signals: list[int]

@@ -1,4 +1,4 @@
-"""What a prepared optimizer's methods do, where nothing is known of its code."""
+"""What a prepared optimizer's methods do, for an unfused optimizer whose code is unknown."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from ._dataflow import DataFlow, NoCollectives, eagerly, is_owned
 from ._drivers import HALVES, Closure, Driver, State, all_gather
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
-from ._probe import Habits, has_own_format, replaced_step
-from ._unfused_step import Loan
+from ._traits import StepTraits, has_own_format, replaced_step
+from ._unfused_call import UnfusedCall
 from ._walk import is_dense, is_generator, parameters_of, tensors_in, walk
 
 
@@ -44,11 +44,11 @@ def _set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _is_divisible(tensor: torch.Tensor) -> bool:
+def _is_shardable(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and tensor.dim() > 0
 
 
-class _LentContext(contextlib.AbstractContextManager[Any]):
+class _MaterializingContext(contextlib.AbstractContextManager[Any]):
     """A context manager that a method returned. The optimizer's code runs at both of its ends."""
 
     def __init__(self, run: Callable[[Callable[[], Any]], Any], context: Any) -> None:
@@ -64,11 +64,11 @@ class _LentContext(contextlib.AbstractContextManager[Any]):
 class CustomDriver(Driver):
     """Every rank runs all of the optimizer's code: on all the tensors, or traced on its own."""
 
-    def __init__(self, optimizer: Optimizer, prepared: Prepared, habits: Habits) -> None:
+    def __init__(self, optimizer: Optimizer, prepared: Prepared, traits: StepTraits) -> None:
         super().__init__(optimizer, prepared)
-        self.habits = habits
+        self.traits = traits
         self._replaced_step = replaced_step(optimizer)
-        self._loan: Loan | None = None
+        self._active: UnfusedCall | None = None
         # During a step: the closure's result, if there was a closure; and then the step's own.
         self._losses: list[Any] = []
         self._result: Any = None
@@ -76,7 +76,7 @@ class CustomDriver(Driver):
         self._said_crossed = False
         self._inputs = Inputs(prepared.names)
         self._gradients = LostGradients(prepared)
-        if habits.lending == Lending.TRACED:
+        if traits.lending == Lending.TRACED:
             runtime, call = prepared.runtime, f"a method of {self.plain.__name__}"
 
             def broadcast(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +87,7 @@ class CustomDriver(Driver):
     @property
     def is_running(self) -> bool:
         """Whether the call comes from the optimizer's own step."""
-        return self._loan is not None and self._loan.is_step
+        return self._active is not None and self._active.is_step
 
     def start(self) -> None:
         """Its constructor may have drawn on this rank's weights, which are now rank 0's."""
@@ -95,18 +95,18 @@ class CustomDriver(Driver):
         held = [each for each in tensors_in(optimizer) if id(each.value) not in names]
         device = next((each.device for each in parameters_of(optimizer)), None)
         for tensor, _, _, parameter, _ in held:
-            if tensor.dim() > 0 and tensor.device == self.habits.device != device:
+            if tensor.dim() > 0 and tensor.device == self.traits.device != device:
                 torch.utils.swap_tensors(tensor, tensor.detach().to(device))
             if parameter is not None and tensor.dtype in HALVES and tensor.dtype == parameter.dtype:
                 tensor.data = tensor.float()
         leaves = list(walk(optimizer))
-        facts = [
+        fingerprint = [
             f"the optimizer's {key!r} for '{names[id(parameter)]}' is {value!r}"
             for value, _, key, parameter, _ in leaves
             if parameter is not None and isinstance(value, float)
         ]
         tensors = [("a tensor of the optimizer's", each.value.detach()) for each in held]
-        self.prepared.runtime.copy_from_rank_0(tensors, facts)
+        self.prepared.runtime.copy_from_rank_0(tensors, fingerprint)
         generators = [each.value for each in leaves if is_generator(each.value)]
         if generators:
             states = next(
@@ -114,11 +114,11 @@ class CustomDriver(Driver):
             )
             for generator, state in zip(generators, states, strict=True):
                 _set_generator_state(generator, state)
-        self._divide()
+        self._shard_state()
         self._inputs.remember(optimizer)
 
     def take_changed_state(self) -> None:
-        """`optimizer.state` is the optimizer's own dictionary."""
+        """Nothing to do, as `optimizer.state` is the optimizer's own dictionary."""
 
     def own_state(self) -> State:
         state: State = self.optimizer.state
@@ -126,57 +126,57 @@ class CustomDriver(Driver):
 
     def call(self, name: str, body: Callable[[], Any], arguments: Any = ()) -> Any:
         """Runs code of the optimizer's other than its step. Collective if that uses a parameter."""
-        if self._loan is not None:
+        if self._active is not None:
             return body()
-        loan = self._new_loan(name, self.describe, arguments)
-        result = self._run(loan, body, watched=True)
+        active = self._new_call(name, self.describe, arguments)
+        result = self._run(active, body, watched=True)
         if isinstance(result, contextlib.AbstractContextManager) and result is not self.optimizer:
-            return _LentContext(functools.partial(self.call, name), result)
+            return _MaterializingContext(functools.partial(self.call, name), result)
         return result
 
     def step(self, closure: Closure | None) -> Any:
-        if (loan := self._loan) is not None:
-            self._loan = None
+        if (active := self._active) is not None:
+            self._active = None
             try:
-                with loan.paused():
+                with active.paused():
                     return self.step(closure)
             finally:
-                self._loan = loan
+                self._active = active
         with torch.enable_grad():
             losses = [] if closure is None else [closure()]
         self._losses, self._result = losses, None
-        self._gradients.before_loan(self.optimizer)
+        self._gradients.before_call(self.optimizer)
         try:
             self.engine_step()
             return losses[0] if losses else self._result
         finally:
             self._losses, self._result = [], None
-            self._gradients.after_loan()
+            self._gradients.after_call()
 
     def own_step(self) -> None:
-        loan = self._new_loan("step", None)
+        active = self._new_call("step", None)
         step = self._replaced_step or functools.partial(self.plain.step, self.optimizer)
         if self._losses and inspect.signature(step).parameters:
-            step = functools.partial(step, self._repeat(loan, self._mean(self._losses[0])))
+            step = functools.partial(step, self._repeat(active, self._mean(self._losses[0])))
         with self.without_hooks(), contextlib.ExitStack() as guards:
-            if self.habits.may_communicate:
+            if self.traits.may_communicate:
                 guards.enter_context(eagerly(NoCollectives()))
-            self._result = self._run(loan, step, bool(self._losses or self._replaced_step))
+            self._result = self._run(active, step, bool(self._losses or self._replaced_step))
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if (loan := self._loan) is None:
+        if (active := self._active) is None:
             super().zero_grad(*args, **kwargs)
             self._gradients.note_zero_grad()
-        elif loan.is_step:
+        elif active.is_step:
             self.plain.zero_grad(self.optimizer, *args, **kwargs)
-            self.prepared.clearings += 1
+            self.prepared.zero_grad_calls += 1
         else:
-            with loan.paused():
+            with active.paused():
                 super().zero_grad(*args, **kwargs)
                 self._gradients.note_zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._flow is None or self._loan is not None:
+        if self._flow is None or self._active is not None:
             return dict(self.call("state_dict", lambda: self.plain.state_dict(self.optimizer)))
         fetch, state = self._flow.fetch, self.optimizer.state
         whole = {
@@ -189,9 +189,8 @@ class CustomDriver(Driver):
         return self.plain_state_dict({**state, **whole})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._flow is not None and self._loan is None:
-            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-            by_key = dict(zip(keys, parameters_of(self.optimizer), strict=False))
+        if self._flow is not None and self._active is None:
+            by_key = self.parameters_by_key(state_dict, strict=False)
             state = {
                 key: self._own_copy(by_key[key], entry) if key in by_key else entry
                 for key, entry in state_dict["state"].items()
@@ -201,7 +200,7 @@ class CustomDriver(Driver):
         self._count()
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        # Torch casts the state to its parameter's type, which is then the master weight's.
+        # Torch casts the state to its parameter's dtype, which is then the master weight's.
         self.call("load_state_dict", lambda: self.plain.load_state_dict(self.optimizer, state_dict))
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
@@ -214,43 +213,43 @@ class CustomDriver(Driver):
         else:
             places = {id(each): index for index, each in enumerate(parameters_of(self.optimizer))}
             self._load({**settings, "state": {places.get(id(k), k): v for k, v in state.items()}})
-        self._divide()
+        self._shard_state()
 
     def _with_placeholders(self, state: State) -> State:
         """Collective. The owners say what the others have not read."""
         parameters, owns = parameters_of(self.optimizer), self.prepared.runtime.owns
 
-        def outline(tensor: torch.Tensor) -> torch.Tensor:
-            return torch.empty_like(tensor, device="meta") if _is_divisible(tensor) else tensor
+        def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(tensor, device="meta") if _is_shardable(tensor) else tensor
 
         own = {
-            index: tree_map_only(torch.Tensor, outline, state[parameter])
+            index: tree_map_only(torch.Tensor, as_meta, state[parameter])
             for index, parameter in enumerate(parameters)
             if parameter in state and owns(parameter)
         }
-        outlines = {
+        metas = {
             index: entry
             for of_rank in all_gather(self.prepared, "aliquot.load()", own)
             for index, entry in of_rank.items()
         }
-        divided = {key: entry for key, entry in state.items() if not isinstance(key, torch.Tensor)}
-        for index in sorted(outlines):
+        sharded = {key: entry for key, entry in state.items() if not isinstance(key, torch.Tensor)}
+        for index in sorted(metas):
             parameter = parameters[index]
-            entry = state.pop(parameter) if owns(parameter) else outlines[index]
-            divided[parameter] = self._own_copy(parameter, entry)
-        return divided
+            entry = state.pop(parameter) if owns(parameter) else metas[index]
+            sharded[parameter] = self._own_copy(parameter, entry)
+        return sharded
 
     def _own_copy(self, parameter: torch.Tensor, entry: Any) -> Any:
         assert self._flow is not None
         copy = self._flow.own_copy
         return tree_map_only(
-            torch.Tensor, lambda t: copy(t, parameter) if _is_divisible(t) else t.clone(), entry
+            torch.Tensor, lambda t: copy(t, parameter) if _is_shardable(t) else t.clone(), entry
         )
 
-    def _new_loan(
+    def _new_call(
         self, name: str, describe: Callable[[], _engine.OptimizerSpec] | None, arguments: Any = ()
-    ) -> Loan:
-        return Loan(
+    ) -> UnfusedCall:
+        return UnfusedCall(
             self.optimizer,
             self.prepared,
             self._flow,
@@ -261,20 +260,20 @@ class CustomDriver(Driver):
             arguments,
         )
 
-    def _run(self, loan: Loan, body: Callable[[], Any], watched: bool) -> Any:
-        self._loan = loan
+    def _run(self, active: UnfusedCall, body: Callable[[], Any], watched: bool) -> Any:
+        self._active = active
         try:
-            result = loan.run(body, watched)
+            result = active.run(body, watched)
         finally:
-            self._loan = None
-        if loan.was_opened:
+            self._active = None
+        if active.was_opened:
             self._count()
         if self._flow is not None and self._flow.crossed and not self._said_crossed:
             self._said_crossed = True
             if torch.distributed.get_rank() == 0:
                 _engine.notice(
                     f"{self.plain.__name__} now needs some whole tensors on every rank, which "
-                    f"{loan.call} takes more time and memory for"
+                    f"{active.call} takes more time and memory for"
                 )
         return result
 
@@ -290,12 +289,12 @@ class CustomDriver(Driver):
         mean = sum(known) / len(known)
         return torch.full_like(loss.detach(), mean, dtype=torch.float32) if is_tensor else mean
 
-    def _repeat(self, loan: Loan, loss: Any) -> Closure:
-        """Stands for the closure, which has run before the gradients were summed."""
+    def _repeat(self, active: UnfusedCall, loss: Any) -> Closure:
+        """Replaces the closure, which has run before the gradients were reduced."""
         calls: list[None] = []
 
         def closure() -> Any:
-            if calls or loan.wrote:
+            if calls or active.wrote:
                 raise Error(
                     f"{self.plain.__name__} calls its closure again, or after it has changed the "
                     "weights, and the model cannot be evaluated during a step; run each pass "
@@ -306,7 +305,7 @@ class CustomDriver(Driver):
 
         return closure
 
-    def _divide(self) -> None:
+    def _shard_state(self) -> None:
         if self._flow is not None:
             self._flow.end(self.optimizer)
         self._count()

@@ -1,7 +1,7 @@
-"""Divides any optimizer's work among the ranks by following its data flow as it runs.
+"""Shards any optimizer's work over the ranks by following its data flow as it runs.
 
 Every rank runs all of the optimizer's Python, over all parameters, so its counters, sums and
-branches are those of one process. Only tensors are divided. A storage is either *owned* by a
+branches are those of one process. Only tensors are sharded. A storage is either *owned* by a
 parameter, and has data only on the rank that owns that parameter, or *replicated* on all ranks.
 
 An operator whose owned arguments have one owner runs on that owner's rank, and elsewhere gives
@@ -15,7 +15,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _engine
+from .._core._batches import tensors_among
 from .._engine import Error
 from ._walk import is_dense, parameters_of, tensors_in
 
@@ -32,12 +33,14 @@ _MARK = "_aliquot_owner"
 _REPLICATED = 0
 
 
+COMMUNICATES = (
+    "communicates between ranks itself, which is Aliquot's work; use its single-process form"
+)
+
+
 class CommunicatesError(Error):
     def __init__(self) -> None:
-        super().__init__(
-            "this optimizer communicates between ranks itself, which is Aliquot's work; use its "
-            "single-process form"
-        )
+        super().__init__(f"this optimizer {COMMUNICATES}")
 
 
 class NoCollectives(TorchDispatchMode):
@@ -54,7 +57,7 @@ def eagerly(mode: TorchDispatchMode) -> Iterator[None]:
         yield
 
 
-class _Traits(NamedTuple):
+class _OpTraits(NamedTuple):
     # The positions and names of the arguments that it writes.
     written: tuple[tuple[int, str], ...]
     view: bool
@@ -66,7 +69,7 @@ class _Traits(NamedTuple):
 
 
 @functools.cache
-def _traits(op: Any) -> _Traits:
+def _op_traits(op: Any) -> _OpTraits:
     schema, name = op._schema, op.overloadpacket.__name__
     written = tuple(
         (position, argument.name)
@@ -81,7 +84,7 @@ def _traits(op: Any) -> _Traits:
     )
     gives_tensors = all(str(each.type) in ("Tensor", "List[Tensor]") for each in schema.returns)
     returns_fit = len(schema.returns) in (0, len(written)) if written else bool(schema.returns)
-    return _Traits(
+    return _OpTraits(
         written,
         view=op.is_view or name == "_unsafe_view" or (restrides and not resizes),
         random=random,
@@ -91,14 +94,6 @@ def _traits(op: Any) -> _Traits:
         and returns_fit
         and not (random or resizes or (may_fail and written)),
     )
-
-
-def tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_among(value)
 
 
 def _mark(tensor: torch.Tensor) -> int | None:
@@ -174,7 +169,7 @@ class DataFlow(TorchDispatchMode):
         super().__init__()
         self._owns, self._broadcast = owns, broadcast
         self._owners: dict[int, tuple[torch.Tensor, bool]] = {}
-        # Whether more than single numbers have been broadcast, and random numbers drawn.
+        # Whether more than scalars have been broadcast, and random numbers drawn.
         self.crossed = False
         self.drew = False
         # What an operator raised on this rank alone.
@@ -219,10 +214,10 @@ class DataFlow(TorchDispatchMode):
         setattr(tensor.untyped_storage(), _MARK, _REPLICATED)
         self.crossed = self.crossed or not _is_scalar(tensor)
 
-    def begin(self, lent: list[torch.Tensor]) -> None:
-        """`lent` are the parameters that show a master weight or its placeholder."""
+    def begin(self, materialized: list[torch.Tensor]) -> None:
+        """`materialized` are the parameters that hold a master weight or its placeholder."""
         self.failure = None
-        for parameter in lent:
+        for parameter in materialized:
             for tensor in (parameter, parameter.grad):
                 if is_dense(tensor):
                     self._give(tensor, self._owner(parameter))
@@ -269,7 +264,7 @@ class DataFlow(TorchDispatchMode):
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
             raise CommunicatesError
-        # These come whole under inference_mode, and their schemas do not say when they copy.
+        # inference_mode does not decompose composite operators, whose schemas hide their copies.
         if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -288,7 +283,7 @@ class DataFlow(TorchDispatchMode):
         return [each[0] for each in results] if op._schema.returns else None
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        traits = _traits(op)
+        traits = _op_traits(op)
         if traits.view:
             return op(*args, **kwargs)
         tensors = list(tensors_among((*args, *kwargs.values())))
@@ -316,10 +311,10 @@ class DataFlow(TorchDispatchMode):
         self, owner: int, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> Any:
         """NotImplemented if all ranks must run it."""
-        places = _traits(op).written
+        places = _op_traits(op).written
         targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
         written = list(tensors_among(targets))
-        # A single number may be a sum over parameters, or for the program to read.
+        # A scalar may be a sum over parameters, or for the program to read.
         if not all(
             _mark(each) == owner or (_mark(each) == _REPLICATED and not _is_scalar(each))
             for each in written
@@ -334,7 +329,7 @@ class DataFlow(TorchDispatchMode):
             if predicted is None or resized:
                 return NotImplemented
 
-        (parameter, here), may_fail = self._owners[owner], _traits(op).may_fail
+        (parameter, here), may_fail = self._owners[owner], _op_traits(op).may_fail
         results, failed = [], False
         if here:
             try:

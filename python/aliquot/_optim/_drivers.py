@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 from .. import _engine
 from .._core._model import Prepared
 from .._engine import Algorithm, Error
-from ._probe import Habits
+from ._traits import StepTraits
 from ._walk import parameters_of
 
 HALVES = (torch.bfloat16, torch.float16)
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_NUMBERS = ("weight_decay", "momentum", "dampening", "eps")
+_SCALARS = ("weight_decay", "momentum", "dampening", "eps")
 _FLAGS = ("decoupled_weight_decay", "maximize", "nesterov", "amsgrad")
 
 Closure = Callable[[], Any]
@@ -36,7 +36,7 @@ def _settings(group: dict[str, Any], algorithm: Algorithm | None) -> _engine.Set
         settings.algorithm = algorithm
         settings.lr = float(group["lr"])
         settings.beta1, settings.beta2 = map(float, group.get("betas", (0, 0)))
-        for name in _NUMBERS:
+        for name in _SCALARS:
             setattr(settings, name, float(group.get(name, 0)))
         for name in _FLAGS:
             setattr(settings, name, bool(group.get(name, False)))
@@ -44,7 +44,10 @@ def _settings(group: dict[str, Any], algorithm: Algorithm | None) -> _engine.Set
 
 
 def describe(
-    optimizer: Optimizer, algorithm: Algorithm | None, own_step: Callable[[], None], habits: Habits
+    optimizer: Optimizer,
+    algorithm: Algorithm | None,
+    own_step: Callable[[], None],
+    traits: StepTraits,
 ) -> _engine.OptimizerSpec:
     groups = [
         _engine.GroupSpec(_settings(group, algorithm), list(group["params"]))
@@ -52,20 +55,20 @@ def describe(
     ]
     name = type(optimizer).__name__
     spec = _engine.OptimizerSpec(name, groups, own_step if algorithm is None else None)
-    spec.lending, spec.why_whole = habits.lending, habits.why_whole
+    spec.lending, spec.why_whole = traits.lending, traits.why_whole
     return spec
 
 
-class DividedState(MutableMapping[Any, Any]):
-    """Stands where `optimizer.state` was. Every use raises, until `clear()` makes it a plain
-    dictionary, which the optimizer's next call divides."""
+class ShardedState(MutableMapping[Any, Any]):
+    """Replaces `optimizer.state`. Every use raises, until `clear()` makes it a plain
+    dictionary, which the optimizer's next call shards."""
 
     replacement: State | None = None
 
     def _plain(self) -> State:
         if self.replacement is None:
             raise Error(
-                "this optimizer's state is divided among the ranks; use optimizer.state_dict() and "
+                "this optimizer's state is sharded over the ranks; use optimizer.state_dict() and "
                 "optimizer.load_state_dict(), or optimizer.state.clear() to start afresh. If this "
                 "is a `step` that was taken before aliquot.prepare, call optimizer.step() itself"
             )
@@ -89,7 +92,7 @@ class DividedState(MutableMapping[Any, Any]):
     def __len__(self) -> int:
         return len(self._plain())
 
-    # The base class does these by a lookup, which would make the entry.
+    # The base class does the next four by a lookup, which would make the entry.
     def __contains__(self, key: Any) -> bool:
         return key in self._plain()
 
@@ -108,7 +111,7 @@ class DividedState(MutableMapping[Any, Any]):
     def __or__(self, other: State) -> State:
         return self._plain() | other
 
-    def __ior__(self, other: State) -> DividedState:
+    def __ior__(self, other: State) -> ShardedState:
         self._plain().update(other)
         return self
 
@@ -117,10 +120,10 @@ class DividedState(MutableMapping[Any, Any]):
 
 
 class Driver(abc.ABC):
-    """The optimizer holds it. `plain` is the class that the optimizer had."""
+    """Implements a prepared optimizer's methods. `plain` is the class that it had before."""
 
     algorithm: Algorithm | None = None
-    habits = Habits()
+    traits = StepTraits()
 
     def __init__(self, optimizer: Optimizer, prepared: Prepared) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -154,7 +157,7 @@ class Driver(abc.ABC):
         """Collective. `settings` is a state_dict without `state`, which is whole at its owners."""
 
     def describe(self) -> _engine.OptimizerSpec:
-        return describe(self.optimizer, self.algorithm, self.own_step, self.habits)
+        return describe(self.optimizer, self.algorithm, self.own_step, self.traits)
 
     def step(self, closure: Closure | None) -> Any:
         with torch.enable_grad():
@@ -168,30 +171,34 @@ class Driver(abc.ABC):
         self.prepared.buffers_may_differ = False
 
     def own_step(self) -> None:
-        """The engine calls it, with the parameters lent."""
+        """The unfused step, which the engine calls with the parameters materialized."""
         with self.without_hooks():
             self.plain.step(self.optimizer)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.plain.zero_grad(self.optimizer, *args, **kwargs)
-        self.prepared.clearings += 1
+        self.prepared.zero_grad_calls += 1
         self.prepared.runtime.gradients_cleared()
 
     def plain_state_dict(self, state: State) -> dict[str, Any]:
-        with self.showing(state):
+        with self.with_state(state):
             return self.plain.state_dict(self.optimizer)
+
+    def parameters_by_key(self, state_dict: dict[str, Any], strict: bool) -> dict[Any, Any]:
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        return dict(zip(keys, parameters_of(self.optimizer), strict=strict))
 
     def load_settings(self, state_dict: dict[str, Any]) -> None:
         # Torch would round the state to the parameters' half precision.
         self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
 
     def count_state(self, size: int) -> None:
-        sizes = self.prepared.foreign_state_bytes
+        sizes = self.prepared.unfused_state_bytes
         sizes[id(self)] = size
         self.prepared.runtime.count_foreign_state(sum(sizes.values()))
 
     @contextlib.contextmanager
-    def showing(self, state: State) -> Iterator[None]:
+    def with_state(self, state: State) -> Iterator[None]:
         own, self.optimizer.state = self.optimizer.state, state
         try:
             yield
@@ -200,7 +207,7 @@ class Driver(abc.ABC):
 
     @contextlib.contextmanager
     def without_hooks(self) -> Iterator[None]:
-        """They run around the whole step, where they see the whole model."""
+        """The step's hooks run around the engine's step, where they see the whole model."""
         members = vars(self.optimizer)
         hooks = {name: members[name] for name in STEP_HOOKS}
         members.update({name: OrderedDict() for name in STEP_HOOKS})
@@ -210,12 +217,12 @@ class Driver(abc.ABC):
             members.update(hooks)
 
 
-class _DividingDriver(Driver):
+class _PerParameterDriver(Driver):
     """Its optimizer's state is in torch's usual form, and can be taken apart by parameter."""
 
     @abc.abstractmethod
     def _take(self, state: State) -> None:
-        """Collective. Keeps this rank's share of a whole state."""
+        """Collective. Keeps this rank's shard of a whole state."""
 
     @abc.abstractmethod
     def _whole_state(self) -> State: ...
@@ -225,7 +232,7 @@ class _DividingDriver(Driver):
 
     def take_changed_state(self) -> None:
         state = self.optimizer.state
-        if not isinstance(state, DividedState):
+        if not isinstance(state, ShardedState):
             self._take(state)
         elif state.replacement is not None:
             self._take(state.replacement)
@@ -236,13 +243,12 @@ class _DividingDriver(Driver):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.load_settings(state_dict)
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        by_key = dict(zip(keys, parameters_of(self.optimizer), strict=True))
+        by_key = self.parameters_by_key(state_dict, strict=True)
         self._take({by_key.get(key, key): entry for key, entry in state_dict["state"].items()})
 
 
-class FusedDriver(_DividingDriver):
-    """The engine has the algorithm, and holds the state."""
+class FusedDriver(_PerParameterDriver):
+    """The engine's fused kernels do the update, and the engine holds the state."""
 
     algorithm: Algorithm
 
@@ -255,16 +261,15 @@ class FusedDriver(_DividingDriver):
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
         self.load_settings(settings)
-        self.optimizer.state = DividedState()
+        self.optimizer.state = ShardedState()
 
     def _whole_state(self) -> State:
         state, names = {}, _engine.moment_names(self.algorithm)
         for parameter in parameters_of(self.optimizer):
             step, moments = self.prepared.runtime.read_optimizer_state(parameter)
             if moments:
-                count = (
-                    {} if self.algorithm == Algorithm.SGD else {"step": torch.tensor(1.0 * step)}
-                )
+                sgd = self.algorithm == Algorithm.SGD
+                count = {} if sgd else {"step": torch.tensor(1.0 * step)}
                 state[parameter] = count | dict(zip(names, moments, strict=False))
         return state
 
@@ -276,44 +281,44 @@ class FusedDriver(_DividingDriver):
             moments = [entry[name] for name in names if entry.get(name) is not None]
             states.append((int(entry.get("step", bool(moments))), moments))
         self.prepared.runtime.write_optimizer_state(parameters, states)
-        self.optimizer.state = DividedState()
+        self.optimizer.state = ShardedState()
 
 
-class OwnedDriver(_DividingDriver):
-    """The optimizer's own step runs, and on each rank has gradients for what that rank owns."""
+class OwnedDriver(_PerParameterDriver):
+    """An unfused optimizer whose step sees, on each rank, the gradients that the rank owns."""
 
-    _share: State
+    _shard: State
 
     def own_state(self) -> State:
-        return self._share
+        return self._shard
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
         self.load_settings(settings)
         self._keep(state)
 
     def _keep(self, state: State) -> None:
-        self._share = defaultdict(dict, state)
-        self.optimizer.state = DividedState() if self.prepared.optimizer_divided else self._share
+        self._shard = defaultdict(dict, state)
+        self.optimizer.state = ShardedState() if self.prepared.optimizer_sharded else self._shard
         self._count()
 
     def take_changed_state(self) -> None:
-        if self.optimizer.state is not self._share:
+        if self.optimizer.state is not self._shard:
             super().take_changed_state()
 
     def own_step(self) -> None:
-        with self.showing(self._share):
+        with self.with_state(self._shard):
             super().own_step()
         self._count()
 
     def _count(self) -> None:
-        entries = (entry for entry in self._share.values() if isinstance(entry, dict))
+        entries = (entry for entry in self._shard.values() if isinstance(entry, dict))
         values = (value for entry in entries for value in entry.values())
         self.count_state(sum(v.numel() * v.itemsize for v in values if isinstance(v, torch.Tensor)))
 
     def _whole_state(self) -> State:
         runtime, parameters = self.prepared.runtime, parameters_of(self.optimizer)
-        state = dict(self._share)
-        if not self.prepared.optimizer_divided:
+        state = dict(self._shard)
+        if not self.prepared.optimizer_sharded:
             return state
         own = {i: state[p] for i, p in enumerate(parameters) if p in state and runtime.owns(p)}
         for entries in all_gather(self.prepared, "optimizer.state_dict()", own):

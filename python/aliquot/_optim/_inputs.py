@@ -1,4 +1,4 @@
-"""Every rank runs a custom optimizer's code, so the program must give it the same values on all."""
+"""Every rank runs an unfused optimizer's code, so its inputs must be the same on all ranks."""
 
 from __future__ import annotations
 
@@ -51,8 +51,8 @@ def _stamp(value: Any, in_state: bool) -> Any:
 
 
 class Inputs:
-    """Only what has changed between the optimizer's calls is compared. What its own code made may
-    differ harmlessly, as an `id`, a time or a GPU's rounding does."""
+    """Compares across ranks what has changed between the optimizer's calls. What its own code made
+    may differ harmlessly, as an `id`, a time or a GPU's rounding does."""
 
     def __init__(self, parameters: Container[int]) -> None:
         """`parameters` are the ids of the model's."""
@@ -78,7 +78,7 @@ class Inputs:
         self._stamps = {place: _stamp(*each) for place, each in self._values(optimizer).items()}
 
     def changes(self, optimizer: Optimizer, arguments: Iterable[Any]) -> dict[_Place, str]:
-        """Since `remember`; and the single numbers among a method's `arguments`."""
+        """What has changed since `remember`, and the scalars among a method's `arguments`."""
         values = self._values(optimizer)
         changed = {
             place: _digest(value)

@@ -1,4 +1,4 @@
-"""A custom optimizer is lent copies of the gradients. This finds where that would show.
+"""Finds where it would show that an unfused optimizer is given copies of the gradients.
 
 Its writes to a copy do not reach the shards, and a copy that it keeps does not follow them. Neither
 matters in the usual loop, which drops the gradients before it makes more.
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._core._batches import tensors_among
 from .._core._model import Prepared
-from ._dataflow import tensors_among
 from ._inputs import checksum, version_of
 from ._walk import is_dense, storage_of, tensors_in
 
-# An attribute of a stand-in's storage.
+# An attribute of a placeholder gradient's storage.
 _ZEROINGS = "_aliquot_zeroings"
 _REWRITTEN = (
     "the optimizer has changed the gradient of '{}', which has not been cleared since, and such "
@@ -31,12 +31,12 @@ _KEPT = (
 )
 
 
-def _zeroings(stand_in: torch.Tensor) -> int:
-    return getattr(stand_in.untyped_storage(), _ZEROINGS, 0)
+def _zeroings(placeholder: torch.Tensor) -> int:
+    return getattr(placeholder.untyped_storage(), _ZEROINGS, 0)
 
 
-class _StandIn(torch.Tensor):
-    """Counts how often it is zeroed, through `.data` too. Its version does not."""
+class _PlaceholderGrad(torch.Tensor):
+    """A `.grad` without data that counts its zeroings. Its version misses those through `.data`."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,9 +56,9 @@ class _Record:
     rewritten: bool = False
     # The storage of the copy that the optimizer has kept, or 0.
     kept: int = 0
-    # `parameter.grad` after the loan. It has the same storage until it is set to None, and
+    # `parameter.grad` after the call. It has the same storage until it is set to None, and
     # zeroing is the only write that it allows.
-    stand_in: torch.Tensor | None = None
+    placeholder: torch.Tensor | None = None
     zeroings: int = 0
 
 
@@ -73,21 +73,21 @@ class LostGradients:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
         self._records: dict[int, _Record] = {}
-        self._lent: list[tuple[torch.Tensor, torch.Tensor, tuple[int, int, str]]] = []
+        self._materialized: list[tuple[torch.Tensor, torch.Tensor, tuple[int, int, str]]] = []
 
-    def before_loan(self, optimizer: Optimizer) -> None:
+    def before_call(self, optimizer: Optimizer) -> None:
         """Forgets what the program's clearing has made harmless."""
         keeps = any(record.kept for record in self._records.values())
         held = {storage_of(each.value) for each in tensors_in(optimizer)} if keeps else set()
         for key, record in list(self._records.items()):
-            if record.stand_in is not None:
+            if record.placeholder is not None:
                 gradient = record.parameter.grad
-                dropped = gradient is None or storage_of(gradient) != storage_of(record.stand_in)
-                zeroed = _zeroings(record.stand_in) != record.zeroings
+                dropped = gradient is None or storage_of(gradient) != storage_of(record.placeholder)
+                zeroed = _zeroings(record.placeholder) != record.zeroings
                 record.rewritten = record.rewritten and not (dropped or zeroed)
                 if record.kept not in held or (dropped and not zeroed):
                     record.kept = 0
-            if record.stand_in is None or not (record.rewritten or record.kept):
+            if record.placeholder is None or not (record.rewritten or record.kept):
                 del self._records[key]
 
     def note_zero_grad(self) -> None:
@@ -102,16 +102,18 @@ class LostGradients:
             for key, record in self._records.items()
         }
 
-    def begin(self, lent: list[torch.Tensor]) -> None:
+    def begin(self, materialized: list[torch.Tensor]) -> None:
         owns = self._prepared.runtime.owns
-        self._lent = [
-            (p, p.grad, _fingerprint(p.grad)) for p in lent if p.grad is not None and owns(p)
+        self._materialized = [
+            (p, p.grad, _fingerprint(p.grad))
+            for p in materialized
+            if p.grad is not None and owns(p)
         ]
 
     def end(self, optimizer: Optimizer) -> None:
-        """While the parameters are still lent."""
+        """While the parameters are still materialized."""
         held = {storage_of(each.value) for each in tensors_in(optimizer)}
-        for parameter, _, before in self._lent:
+        for parameter, _, before in self._materialized:
             if (gradient := parameter.grad) is None:
                 continue
             record = self._records.get(id(parameter), _Record(parameter))
@@ -126,11 +128,11 @@ class LostGradients:
                 self._records.pop(id(parameter), None)
 
     def release(self) -> None:
-        """Lets go of the lent gradients."""
-        self._lent = []
+        """Lets go of the materialized gradients."""
+        self._materialized = []
 
-    def after_loan(self) -> None:
+    def after_call(self) -> None:
         for record in self._records.values():
-            if record.stand_in is None and (stand_in := record.parameter.grad) is not None:
-                stand_in.__class__ = _StandIn
-                record.stand_in, record.zeroings = stand_in, _zeroings(stand_in)
+            if record.placeholder is None and (placeholder := record.parameter.grad) is not None:
+                placeholder.__class__ = _PlaceholderGrad
+                record.placeholder, record.zeroings = placeholder, _zeroings(placeholder)

@@ -15,16 +15,14 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._core._model import Prepared
-from .._engine import Algorithm, Error, Lending
-from . import _probe
+from .._engine import Algorithm, Error, Lending, OptionError
+from . import _traits
 from ._custom_driver import CustomDriver
-from ._drivers import HALVES, STEP_HOOKS, DividedState, Driver, FusedDriver, OwnedDriver, describe
+from ._drivers import HALVES, STEP_HOOKS, Driver, FusedDriver, OwnedDriver, ShardedState
 from ._lamb import Lamb
 from ._walk import parameters_of
 
-__all__ = ["adopt", "describe", "native_algorithm", "of", "parameters_of", "prepared_of"]
-
-# These very classes: a subclass may step in its own way.
+# Exact classes only: a subclass may step in its own way.
 _ALGORITHMS: dict[type[Optimizer], Algorithm] = {
     torch.optim.SGD: Algorithm.SGD,
     torch.optim.Adam: Algorithm.ADAM,
@@ -40,16 +38,16 @@ else:
 
 
 def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
-    """None if the optimizer's own step has to run."""
+    """The engine's fused kernel for the optimizer, or None if its own step has to run."""
     algorithm = _ALGORITHMS.get(type(optimizer))
     if not hasattr(optimizer, "param_groups"):
-        raise _engine.OptionError(
+        raise OptionError(
             f"{type(optimizer).__name__} has no param_groups to say what it trains; if it wraps "
             "another optimizer, prepare that one"
         )
-    if _probe.replaced_step(optimizer) is not None:
+    if _traits.replaced_step(optimizer) is not None:
         if algorithm == Algorithm.LAMB:
-            raise _engine.OptionError("wrap aliquot.Lamb's step after aliquot.prepare, not before")
+            raise OptionError("wrap aliquot.Lamb's step after aliquot.prepare, not before")
         return None
     known = all(
         parameter.dtype in (torch.float32, *HALVES) or not parameter.requires_grad
@@ -58,7 +56,14 @@ def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
     return algorithm if known or algorithm == Algorithm.LAMB else None
 
 
-class _Sharded(_Base):
+def examine(optimizer: Optimizer, sharded: bool) -> tuple[Algorithm | None, _traits.StepTraits]:
+    """How it will be run: by a fused kernel, or else by its own step. Raises if by neither."""
+    if (algorithm := native_algorithm(optimizer)) is not None:
+        return algorithm, _traits.StepTraits()
+    return None, _traits.examine(optimizer, sharded)
+
+
+class _PreparedOptimizer(_Base):
     """The last base of a prepared optimizer's class. Python lets an object change its class only
     for one with the same first base, so the `_OVERRIDDEN` methods are copied in."""
 
@@ -84,32 +89,26 @@ class _Sharded(_Base):
         return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Collective. Takes the plain optimizer's, and keeps this rank's share."""
+        """Collective. Takes the plain optimizer's, and keeps this rank's shard."""
         self._driver.prepared.drain("optimizer.load_state_dict()")
         self._driver.load_state_dict(state_dict)
 
     def __reduce_ex__(self, _protocol: Any) -> NoReturn:
         raise Error("a prepared optimizer cannot be copied or pickled; use its state_dict()")
 
-    def _describe(self) -> _engine.OptimizerSpec:
-        return self._driver.describe()
-
-    def _take_changed_state(self) -> None:
-        self._driver.take_changed_state()
-
 
 def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def lent(self: _Sharded, *args: Any, **kwargs: Any) -> Any:
+    def materializing(self: _PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
         driver = self._driver
         assert isinstance(driver, CustomDriver)
         return driver.call(name, lambda: method(self, *args, **kwargs), (args, kwargs))
 
-    return lent
+    return materializing
 
 
 @functools.cache
-def _sharded_class(plain: type, custom: bool) -> type[_Sharded]:
+def _prepared_class(plain: type, custom: bool) -> type[_PreparedOptimizer]:
     members: dict[str, Any] = {"__module__": plain.__module__}
     for name in dir(plain) if custom else ():
         method = inspect.getattr_static(plain, name)
@@ -117,8 +116,8 @@ def _sharded_class(plain: type, custom: bool) -> type[_Sharded]:
         special = name.startswith("__") and name not in ("__call__", "__enter__", "__exit__")
         if inspect.isfunction(method) and not inherited and not special:
             members[name] = _with_master_weights(name, method)
-    members.update({name: vars(_Sharded)[name] for name in _OVERRIDDEN})
-    return type(plain.__name__, (plain, _Sharded), members)
+    members.update({name: vars(_PreparedOptimizer)[name] for name in _OVERRIDDEN})
+    return type(plain.__name__, (plain, _PreparedOptimizer), members)
 
 
 def _follow_scheduler(optimizer: Optimizer) -> None:
@@ -137,19 +136,22 @@ def _follow_scheduler(optimizer: Optimizer) -> None:
 
 
 def adopt(
-    optimizer: Optimizer, prepared: Prepared, algorithm: Algorithm | None, habits: _probe.Habits
+    optimizer: Optimizer,
+    prepared: Prepared,
+    algorithm: Algorithm | None,
+    traits: _traits.StepTraits,
 ) -> None:
     """Collective."""
     driver: Driver
     if algorithm is not None:
         driver = FusedDriver(optimizer, prepared, algorithm)
-    elif habits.lending == Lending.OWNED:
+    elif traits.lending == Lending.OWNED:
         driver = OwnedDriver(optimizer, prepared)
     else:
-        driver = CustomDriver(optimizer, prepared, habits)
+        driver = CustomDriver(optimizer, prepared, traits)
     plain: type = type(optimizer)
-    optimizer.__class__ = _sharded_class(plain, isinstance(driver, CustomDriver))
-    assert isinstance(optimizer, _Sharded)
+    optimizer.__class__ = _prepared_class(plain, isinstance(driver, CustomDriver))
+    assert isinstance(optimizer, _PreparedOptimizer)
     vars(optimizer)["_driver"] = driver
     for name in STEP_HOOKS:
         vars(optimizer).setdefault(name, OrderedDict())
@@ -158,12 +160,12 @@ def adopt(
     prepared.runtime.follow_optimizer(functools.partial(_describe_if_alive, weakref.ref(optimizer)))
 
 
-def _describe_if_alive(reference: weakref.ref[_Sharded]) -> _engine.OptimizerSpec:
+def _describe_if_alive(reference: weakref.ref[_PreparedOptimizer]) -> _engine.OptimizerSpec:
     optimizer = reference()
     if optimizer is None:
         raise Error("update_in_backward needs the optimizer, which has been freed")
     state: object = optimizer.state
-    if not isinstance(state, DividedState) or state.replacement is not None:
+    if not isinstance(state, ShardedState) or state.replacement is not None:
         raise Error(
             "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
             "use optimizer.load_state_dict()"
@@ -171,13 +173,28 @@ def _describe_if_alive(reference: weakref.ref[_Sharded]) -> _engine.OptimizerSpe
     return optimizer._driver.describe()
 
 
-def prepared_of(optimizer: object) -> Prepared | None:
-    return optimizer._driver.prepared if isinstance(optimizer, _Sharded) else None
+def is_prepared(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, _PreparedOptimizer)
 
 
-def of(prepared: Prepared, optimizers: list[Optimizer]) -> list[_Sharded]:
-    """The same optimizers, once they are known to be this model's."""
-    own = [each for each in optimizers if isinstance(each, _Sharded)]
-    if len(own) < len(optimizers) or any(prepared_of(each) is not prepared for each in own):
+def as_list(optimizer: object) -> list[Optimizer]:
+    """Reads an `optimizer` argument: one, a list of them, or None."""
+    if optimizer is None:
+        return []
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise OptionError(
+                f"the optimizer is a {type(each).__name__}; it must be a torch.optim.Optimizer, "
+                "a list of them, or None. A wrapper must derive from that class"
+            )
+    return optimizers
+
+
+def drivers_of(prepared: Prepared, optimizer: object) -> list[Driver]:
+    """Raises unless the `optimizer` argument was prepared with this model."""
+    optimizers = as_list(optimizer)
+    drivers = [each._driver for each in optimizers if isinstance(each, _PreparedOptimizer)]
+    if len(drivers) < len(optimizers) or any(each.prepared is not prepared for each in drivers):
         raise Error("this call needs the optimizer that was prepared with this model")
-    return own
+    return drivers

@@ -81,5 +81,5 @@ def walk(optimizer: Optimizer) -> Iterator[Found]:
 
 
 def tensors_in(optimizer: Optimizer) -> list[Found]:
-    """The dense ones."""
+    """The dense tensors that the optimizer holds, but for its parameters."""
     return [found for found in walk(optimizer) if is_dense(found.value)]

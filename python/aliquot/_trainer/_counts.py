@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._core._batches import tensors_among
+
 IGNORED = -100
 Labels = dict[str, torch.Tensor]
 
@@ -17,11 +19,6 @@ def denominator(targets: torch.Tensor, ignored: int, classes: torch.Tensor | Non
     """What a mean cross-entropy divides by. `classes` has their weights."""
     counted = targets[(targets != ignored) & (targets != IGNORED)].long()
     return float(len(counted) if classes is None else classes.cpu()[counted].double().sum())
-
-
-def tensors_among(values: Any) -> list[torch.Tensor]:
-    nested = (each if isinstance(each, (list, tuple)) else (each,) for each in values)
-    return [each for group in nested for each in group if isinstance(each, torch.Tensor)]
 
 
 class LabelCounts:

@@ -19,8 +19,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._core._batches import tensors_among
 from .._engine import Error
-from ._counts import IGNORED, Count, LabelCounts, Origins, denominator, tensors_among
+from ._counts import IGNORED, Count, LabelCounts, Origins, denominator
 
 _Function = Callable[..., Any]
 
@@ -28,8 +29,8 @@ _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu",
 _SHAPES = {"view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
 _LINEAR = _CASTS | _SHAPES | {"clone", "detach", "neg", "nan_to_num", "sum", "mean", "getitem"}
 _LINEAR |= {"expand", "repeat", "requires_grad"}
-_PRODUCTS = {"mul", "rmul", "imul", "multiply"}
-_QUOTIENTS = {"div", "truediv", "itruediv", "divide", "true_divide"}
+_MULTIPLIES = {"mul", "rmul", "imul", "multiply"}
+_DIVIDES = {"div", "truediv", "itruediv", "divide", "true_divide"}
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "iadd": (1, 1)}
 _SIGNS |= {"sub": (1, -1), "isub": (1, -1), "rsub": (-1, 1)}
 _RANKS = {"num_processes", "world_size", "get_world_size"}
@@ -182,10 +183,10 @@ class LossTerms(TorchFunctionMode):
         self, func: _Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
-        if name in _QUOTIENTS and len(args) == 2 and self._is_empty_mean(*args):
+        if name in _DIVIDES and len(args) == 2 and self._is_empty_mean(*args):
             args = (args[0], args[1] + 1)
         result = func(*args, **kwargs)
-        given = tensors_among(args[:1] if name in _CASTS | _SHAPES else args)
+        given = list(tensors_among(args[:1] if name in _CASTS | _SHAPES else args))
         if is_collective(func):
             for each in given:
                 if each.numel() <= dist.get_world_size() and each not in self._terms:
@@ -220,10 +221,10 @@ class LossTerms(TorchFunctionMode):
         self.origins.forget(result)  # After a call in place.
         found = [term for each in tensors_among(args) for term in terms(each)]
         binary = len(args) == 2 and not kwargs
-        if binary and name in _PRODUCTS | _QUOTIENTS and not (terms(args[0]) and terms(args[1])):
-            if name in _PRODUCTS or not terms(args[1]):
+        if binary and name in _MULTIPLIES | _DIVIDES and not (terms(args[0]) and terms(args[1])):
+            if name in _MULTIPLIES or not terms(args[1]):
                 factor = args[0] if terms(args[1]) else args[1]
-                return self._scaled(found, factor, name in _QUOTIENTS)
+                return self._scaled(found, factor, name in _DIVIDES)
         elif not found:
             return [_Term(_Kind.OTHER_SUM)] if name == "sum" and not result.dim() else []
         elif name in _SIGNS and len(args) == 2 and kwargs.keys() <= {"alpha"}:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._engine import OptionError
-from .._optim import _optimizer
+from .._optim._walk import parameters_of
 from ._api import stats
 
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
@@ -32,7 +32,7 @@ def accelerator() -> torch.device | None:
 
 
 def take_device() -> torch.device:
-    """This rank's, which becomes the current one."""
+    """This rank's device, which becomes the current one."""
     if (kind := accelerator()) is None:
         return torch.device("cpu")
     # A scheduler may show each rank only its own.
@@ -62,20 +62,28 @@ def refuse_split_models(options: Mapping[str, Any], loop: str) -> None:
             )
 
 
-def refuse_divided(model: nn.Module) -> None:
+def refuse_partitioned(model: nn.Module) -> None:
     if any(hasattr(each, "ds_id") for each in model.parameters()):
         raise OptionError(
-            "DeepSpeed itself has already divided this model; remove any HfDeepSpeedConfig, and "
-            "import TrainingArguments from aliquot.transformers"
+            "DeepSpeed itself has already partitioned this model; remove any HfDeepSpeedConfig, "
+            "and import TrainingArguments from aliquot.transformers"
         )
+
+
+def is_fp16(options: Mapping[str, Any]) -> bool:
+    return options["precision"] in ("fp16", torch.float16)
+
+
+def is_bf16(options: Mapping[str, Any]) -> bool:
+    return options["precision"] in ("bf16", torch.bfloat16)
 
 
 def with_fp32_layers(
     options: dict[str, Any], model: nn.Module, patterns: list[str] | None = None
 ) -> dict[str, Any]:
     """Adds `keep_fp32` for what the patterns match; by default, what Transformers keeps in fp32."""
-    fp16 = options["precision"] in ("fp16", torch.float16)
-    if not fp16 and options["precision"] not in ("bf16", torch.bfloat16):
+    fp16 = is_fp16(options)
+    if not fp16 and not is_bf16(options):
         return options
     if patterns is None:
         lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * fp16]
@@ -97,7 +105,7 @@ def round_like(reference: nn.Module, policy: nn.Module, options: Mapping[str, An
     """
     named = dict(reference.named_parameters())
     cast = all(each.dtype == torch.float32 for each in named.values()) and not is_empty(reference)
-    if not cast or options["precision"] not in ("bf16", torch.bfloat16):
+    if not cast or not is_bf16(options):
         return
     kept = tuple(f"{name}." for name in options["keep_fp32"])
     for name, trained in policy.named_parameters():
@@ -108,7 +116,7 @@ def round_like(reference: nn.Module, policy: nn.Module, options: Mapping[str, An
 
 def drop_other_gradients(model: nn.Module, optimizer: Optimizer) -> None:
     """So that the norm that is clipped is that of the optimizer's parameters."""
-    own = set(map(id, _optimizer.parameters_of(optimizer)))
+    own = set(map(id, parameters_of(optimizer)))
     for parameter in model.parameters():
         if id(parameter) not in own:
             parameter.grad = None
@@ -134,7 +142,7 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """Gathers a sharded weight only for this copy, and without the other ranks' programs."""
+    """All-gathers a sharded weight only for this copy, and without the other ranks' programs."""
     return tensor.detach().to("cpu", copy=True)
 
 

@@ -21,7 +21,6 @@ from .._core._model import Prepared, find
 from .._core._pipeline import leave, naming_the_line
 from .._engine import Error
 from .._optim import _optimizer
-from ._prepare import as_list
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Batch = TypeVar("_Batch")
@@ -32,7 +31,7 @@ cmake_prefix_path = str(Path(_engine.__file__).parent)
 
 @dataclass(frozen=True)
 class Layout:
-    """Where this rank stands. Give it part `data_rank` of `data_size` of the data."""
+    """This rank's mesh coordinates. Give it part `data_rank` of `data_size` of the data."""
 
     data_rank: int
     data_size: int
@@ -94,10 +93,10 @@ def train_step(
     may have different numbers of micro-batches, or none. Gradients are cleared before and after.
     """
     prepared = find(model)
-    optimizers = _optimizer.of(prepared, as_list(optimizer))
-    if not optimizers:
+    drivers = _optimizer.drivers_of(prepared, optimizer)
+    if not drivers:
         raise Error("train_step needs the optimizer that was prepared with this model")
-    prepared.stepped_by = [weakref.ref(each) for each in optimizers]
+    prepared.stepped_by = [weakref.ref(each.optimizer) for each in drivers]
     work = _work(prepared, model, loss_fn, micro_batches)
     return prepared.runtime.train_step(work, prepared.step)
 
@@ -154,7 +153,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Whole weights, for code that reads their memory: NumPy, `save_pretrained`, own kernels.
+    """Unsharded weights, for code that reads their memory: NumPy, `save_pretrained`, own kernels.
 
     Any ranks may enter it. Writes are kept, and if all ranks enter, a write by one reaches them all
     when the block ends.
@@ -165,7 +164,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def gathered_only(prepared: Prepared, parameters: list[Any] | None) -> Iterator[None]:
-    """`gathered`, which need not make the other parameters whole. None stands for all."""
+    """`gathered`, which need not unshard the other parameters. None stands for all."""
     runtime = prepared.drain("aliquot.gathered()")
     runtime.open(parameters)
     try:

@@ -15,23 +15,10 @@ from .._core import _backward, _device, _example, _job, _model, _tensor
 from .._core._batches import tensors_in
 from .._core._options import read_options
 from .._engine import OptionError
-from .._optim import _optimizer, _probe
+from .._optim import _drivers, _optimizer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
-
-
-def as_list(optimizer: object) -> list[Optimizer]:
-    if optimizer is None:
-        return []
-    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    for each in optimizers:
-        if not isinstance(each, Optimizer):
-            raise OptionError(
-                f"the optimizer is a {type(each).__name__}; it must be a torch.optim.Optimizer, "
-                "a list of them, or None. A wrapper must derive from that class"
-            )
-    return optimizers
 
 
 def _held_before(model: nn.Module, example: _example.Example, device: torch.device) -> int:
@@ -47,7 +34,7 @@ def prepare(
     model: _Model, optimizer: _Optimizers, **options: Any
 ) -> tuple[_Model, _Optimizers]: ...
 def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple[nn.Module, object]:
-    """Divide a model's state among the ranks, and return the same model and optimizer.
+    """Shard a model's state over the ranks, and return the same model and optimizer.
 
     All ranks call it. It joins torch's process group or makes one, and starts every rank from rank
     0's weights. The training loop then stays as it is.
@@ -61,34 +48,34 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         stage: The ZeRO stage: 3 (the default), 0, 1 or 2.
         device: "auto" (this rank's GPU if there is one), "cuda", "cpu" or a `torch.device`. The
             model goes there in shards.
-        precision: "bf16", "fp16" or "fp32". By default each parameter keeps its type. Master
+        precision: "bf16", "fp16" or "fp32". By default each parameter keeps its dtype. Master
             weights are fp32.
         keep_fp32: Names of modules or parameters that compute in fp32 whatever the precision.
         max_grad_norm: The global norm to clip gradients to.
         transport: "auto" (the default; shared memory inside a CPU host) or "c10d".
-        unit_bytes: Target size of the pieces that are gathered and reduced.
+        unit_bytes: Target size of the units that are all-gathered and reduce-scattered.
         timeout: Seconds to wait for another rank; 1800 by default.
         weights: A safetensors file, a Hugging Face folder, or a checkpoint of Aliquot's or
             DeepSpeed's. It is read straight into the shards.
         weights_ignore: Names of modules or tensors, in the model or that file, not to read from it.
         offload: "host" or "disk": where weights, gradients and optimizer state live.
-        offload_optimizer: The same for optimizer state alone. It overrides `offload`.
+        offload_optimizer: As `offload`, for optimizer state alone. It overrides `offload`.
         offload_dir: The folder for all that goes to a disk. It may differ by rank.
         activations: "keep", "recompute" or "swap". With `memory`, the only means to use.
         memory: Bytes that a rank may add to what it held before the model was built, as "6GiB" or
             a number. The quickest way to fit is chosen for what is left unset above.
-        pipeline: How many ranks one pass goes through in turn. It needs `train_step`.
+        pipeline: The pipeline-parallel degree. It needs `train_step`.
         schedule: "1f1b" (the default), "gpipe", "interleaved" or "zero-bubble"; or "pipedream" or
             "pipedream-2bw", which train on delayed weights.
         cuts: Names of the modules with which the stages after the first begin. Chosen by default.
         replicas: How many ranks share each stage's micro-batches, or "auto".
         vertical_sync: For "pipedream": all stages use one version of the weights for a micro-batch.
-        tensor: How many ranks divide each large layer.
+        tensor: The tensor-parallel degree: how many ranks shard each large layer.
         tensor_plan: How to split modules, by name pattern. Transformers models need none.
-        shard_within: "host", or a number of ranks: each such group shards a copy of the state.
-        host_copy: At stage 3, each host keeps the weights, so that they cross once a step.
+        shard_within: HSDP. "host" or a number of ranks: each such group shards a copy of the state.
+        host_copy: ZeRO++'s hpZ. At stage 3 each host keeps the weights, which cross once a step.
         compress: Lossy. "weights", "gradients" or "both" cross between hosts in 8 bits.
-        average_every: Lossy. Hosts step apart, and average their weights every so many steps.
+        average_every: Lossy. Local SGD: hosts average their weights every so many steps.
         staleness: Lossy. A parameter server lets a rank be so many steps ahead of the slowest.
         moments: "fp32" (the default), or the lossy "8bit" for Adam's and AdamW's.
         update_in_backward: Each weight is updated as its gradient is made, and none is kept.
@@ -101,8 +88,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     settings = read_options(options)
     _model.check_model(model)
     example = _example.read_example(options.get("example"), settings)
-    optimizers = as_list(optimizer)
-    if any(map(_optimizer.prepared_of, optimizers)):
+    optimizers = _optimizer.as_list(optimizer)
+    if any(map(_optimizer.is_prepared, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
     parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
     given_weights = settings.weights
@@ -113,15 +100,10 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     held = _held_before(model, example, device) if example and settings.memory else 0
     job = _job.join(device, settings)
 
-    divided = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
-    algorithms = [_optimizer.native_algorithm(each) for each in optimizers]
-    habits = [
-        _probe.examine(each, divided) if algorithm is None else _probe.Habits()
-        for each, algorithm in zip(optimizers, algorithms, strict=True)
-    ]
+    sharded = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
+    runs = [(each, *_optimizer.examine(each, sharded)) for each in optimizers]
     specs = [
-        _optimizer.describe(each, algorithm, each.step, habit)
-        for each, algorithm, habit in zip(optimizers, algorithms, habits, strict=True)
+        _drivers.describe(each, algorithm, each.step, traits) for each, algorithm, traits in runs
     ]
     buffers = _model.Buffers(model)
     with contextlib.ExitStack() as undo:
@@ -141,7 +123,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             _model.packed_names(parameters),
             settings,
         )
-        prepared = _model.Prepared(runtime, parameters, buffers, divided)
+        prepared = _model.Prepared(runtime, parameters, buffers, sharded)
         prepared.trained = bool(optimizers)
         if runtime.scales_loss():
             _backward.scale_from_now_on()
@@ -150,6 +132,6 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             _example.fit(runtime, model, example, held)
         undo.pop_all()
     _hub.adopt_generation_config(model, given_weights)
-    for each, algorithm, habit in zip(optimizers, algorithms, habits, strict=True):
-        _optimizer.adopt(each, prepared, algorithm, habit)
+    for each, algorithm, traits in runs:
+        _optimizer.adopt(each, prepared, algorithm, traits)
     return model, optimizer

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._engine import OptionError
-from .._training._adapting import read_own_options, refuse_divided
+from .._training._adapting import read_own_options, refuse_partitioned
 from . import checkpointing, comm, lr_schedules, ops, pipe, utils, zero
 from ._config import Config
 from .accelerator import get_accelerator
@@ -78,7 +78,7 @@ def initialize(
     """
     if not isinstance(model, nn.Module):
         raise OptionError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
-    refuse_divided(model)
+    refuse_partitioned(model)
     if mpu is not None or mesh_param is not None:
         raise OptionError(
             "mpu and mesh_param are for a model that is split by hand; give the whole model, with "

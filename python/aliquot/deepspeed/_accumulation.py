@@ -24,7 +24,7 @@ class Accumulation:
         self._parameters = [each for each in module.parameters() if each.requires_grad]
         self._stray: torch.Tensor | None = None
         self._held: torch.Tensor | None = None
-        self._clearings = 0
+        self._zero_grad_calls = 0
         for parameter in self._parameters:
             parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
@@ -44,7 +44,7 @@ class Accumulation:
     def hold(self) -> None:
         """The gradients so far belong to a step that is still to come."""
         self._held = next((each for each in self._parameters if each.grad is not None), None)
-        self._clearings = self._prepared.clearings
+        self._zero_grad_calls = self._prepared.zero_grad_calls
 
     def release(self) -> None:
         self._held = None
@@ -56,7 +56,7 @@ class Accumulation:
                 "with gradient accumulation, call engine.backward(loss) and not loss.backward(), "
                 "so that the loss is divided by the number of micro-batches"
             )
-        cleared = self._clearings != self._prepared.clearings
+        cleared = self._zero_grad_calls != self._prepared.zero_grad_calls
         if self._held is not None and (cleared or self._held.grad is None):
             self.release()
             raise Error(

@@ -1,11 +1,9 @@
-"""One call of a custom optimizer's code, which sees fp32 master weights and summed gradients."""
+"""One call of an unfused optimizer's code, which sees fp32 master weights and reduced gradients."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,25 +13,27 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from .. import _engine
+from .._core import _random_state
+from .._core._batches import tensors_among
 from .._core._model import Prepared
 from .._engine import Error
-from ._dataflow import DataFlow, eagerly, is_owned, tensors_among
+from ._dataflow import DataFlow, eagerly, is_owned
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
 from ._walk import storage_of
 
-# These say the same of a parameter and of its master weight.
+# Methods that say the same of a parameter and of its master weight.
 _METADATA = frozenset(
     {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
     | {"device", "is_cpu", "is_cuda", "layout", "is_sparse", "is_complex", "is_floating_point"}
     | {"requires_grad", "requires_grad_", "is_leaf", "retains_grad", "__hash__"}
 )
-# These read memory without an operator.
+# Methods that read memory without an operator.
 _RAW = frozenset(
     {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "apply_", "tensor"}
     | {"__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__"}
 )
-# What clearing a gradient takes. These read no values.
+# Methods that clearing a gradient takes, which read no values.
 _CLEARING = frozenset({"data", "detach", "detach_", "grad", "grad_fn", "zero_", "_foreach_zero_"})
 _ASSIGNMENTS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
@@ -42,17 +42,6 @@ _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 def _name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-
-
-def python_random_state() -> tuple[Any, Any]:
-    numpy = sys.modules.get("numpy")
-    return random.getstate(), numpy and numpy.random.get_state(legacy=False)
-
-
-def set_python_random_state(state: tuple[Any, Any]) -> None:
-    random.setstate(state[0])
-    if state[1] and (numpy := sys.modules.get("numpy")):
-        numpy.random.set_state(state[1])
 
 
 class Uses(TorchFunctionMode):
@@ -79,9 +68,9 @@ class Uses(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Loan:
-    """For a step, the engine has lent the parameters already. For any other method it does so at
-    their first use, so that one which needs none costs nothing, and one rank may call it."""
+class UnfusedCall:
+    """For a step, the engine has materialized the parameters already. For any other method it does
+    so at their first use, so that one which needs none costs nothing, and one rank may call it."""
 
     def __init__(
         self,
@@ -99,7 +88,7 @@ class Loan:
         self._inputs, self._gradients = inputs, gradients
         self._describe, self._arguments = describe, arguments
         self._modes = contextlib.ExitStack()
-        self._own_random: tuple[Any, Any] | None = None
+        self._own_random: dict[str, Any] | None = None
         self.call = call
         self.is_step = describe is None
         self.is_open = False
@@ -107,7 +96,7 @@ class Loan:
         # Whether the optimizer's code has written a parameter; known only where it is `watched`.
         self.wrote = False
         self._masters: set[int] = set()
-        # By storage, why a lent gradient must not be used.
+        # By storage, why a materialized gradient must not be used.
         self._unusable: dict[int, str] = {}
 
     def run(self, body: Callable[[], Any], watched: bool = True) -> Any:
@@ -173,12 +162,12 @@ class Loan:
     def _open(self) -> None:
         runtime = self._prepared.runtime
         if self._describe is not None:
-            self._gradients.before_loan(self._optimizer)
+            self._gradients.before_call(self._optimizer)
             runtime.lend(self._describe(), self.call)
         self.is_open = self.was_opened = True
-        lent = runtime.lent_parameters()
-        self._masters = set(map(storage_of, lent))
-        own = python_random_state()
+        materialized = runtime.lent_parameters()
+        self._masters = set(map(storage_of, materialized))
+        own = _random_state.get()
         changes = self._inputs.changes(self._optimizer, tree_leaves(self._arguments))
         sent = pickle.dumps(own), changes, self._gradients.complaints()
         states, all_changes, complaints = zip(
@@ -187,18 +176,20 @@ class Loan:
         self._inputs.require_same(
             self._optimizer, list(all_changes), changes, runtime.exchange, self.call
         )
-        self._note_unusable(lent, {name: why for each in complaints for name, why in each.items()})
-        # The engine does the same for torch's generators.
+        self._note_unusable(
+            materialized, {name: why for each in complaints for name, why in each.items()}
+        )
+        # All ranks draw rank 0's random numbers; the engine sees to torch's generators.
         if states[0] != sent[0]:
             self._own_random = own
-            set_python_random_state(pickle.loads(states[0]))
-        self._gradients.begin(lent)
+            _random_state.restore(pickle.loads(states[0]))
+        self._gradients.begin(materialized)
         if self._flow is not None:
-            self._flow.begin(lent)
+            self._flow.begin(materialized)
 
-    def _note_unusable(self, lent: list[torch.Tensor], complaints: dict[str, str]) -> None:
+    def _note_unusable(self, materialized: list[torch.Tensor], complaints: dict[str, str]) -> None:
         """A step uses all gradients. Another method is refused only when it reads one."""
-        for parameter in lent:
+        for parameter in materialized:
             why = complaints.get(self._prepared.names[id(parameter)])
             if why is None or parameter.grad is None:
                 continue
@@ -222,9 +213,9 @@ class Loan:
         self.is_open = False
         if not self.is_step:
             self._prepared.runtime.take_back()
-            self._gradients.after_loan()
+            self._gradients.after_call()
 
     def _restore_random(self) -> None:
         if self._own_random is not None:
-            set_python_random_state(self._own_random)
+            _random_state.restore(self._own_random)
             self._own_random = None

@@ -1,8 +1,8 @@
-"""Chooses how an optimizer that the engine has no kernel for is run.
+"""Chooses how an unfused optimizer, one that the engine has no kernel for, is run.
 
 Torch's own classes are known to update each parameter apart from the others. Any other is exact
-both traced (see `_dataflow`) and whole. A trial on a miniature only tells whether tracing would
-save anything, and finds the optimizers that cannot work at all.
+both traced (see `_dataflow`) and whole. A dry run on a miniature only tells whether tracing
+would save anything, and finds the optimizers that cannot work at all.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,10 +21,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from .. import _engine
+from .._core import _random_state
 from .._engine import Lending, OptionError, is_deferred
-from ._dataflow import CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
-from ._side_effects import uses_other_objects
-from ._unfused_step import Uses, python_random_state, set_python_random_state
+from ._dataflow import COMMUNICATES, CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
+from ._side_effects import restoring_class_attributes, uses_other_objects
+from ._unfused_call import Uses
 from ._walk import is_generator, parameters_of, tensors_in, walk
 
 _STEPS = 3
@@ -38,12 +40,12 @@ _INDEPENDENT = frozenset(
 
 
 @dataclass(frozen=True)
-class Habits:
-    """How its own step is run."""
+class StepTraits:
+    """How an unfused optimizer's step is run."""
 
     lending: Lending = Lending.OWNED
     why_whole: str = ""
-    # No trial has shown that it does not.
+    # No dry run has shown that it calls no collectives.
     may_communicate: bool = False
     # Where its parameters were before `prepare`.
     device: torch.device | None = None
@@ -102,24 +104,24 @@ def _miniature(optimizer: Optimizer) -> Optimizer:
 
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
-    before = python_random_state()
+    before = _random_state.get()
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        set_python_random_state(before)
+        _random_state.restore(before)
 
 
 def _try_steps(optimizer: Optimizer, flow: DataFlow | None) -> Optimizer:
     """Gives the miniature."""
     small = _miniature(optimizer)
     parameters = [each for each in parameters_of(small) if each.requires_grad]
-    numbers = torch.Generator().manual_seed(0)
-    with _unnoticed():
+    generator = torch.Generator().manual_seed(0)
+    with _unnoticed(), restoring_class_attributes(optimizer):
         for _ in range(_STEPS):
             for p in parameters:
-                p.grad = torch.randn(p.shape, generator=numbers, dtype=p.dtype)
+                p.grad = torch.randn(p.shape, generator=generator, dtype=p.dtype)
             if flow is not None:
                 flow.end(small)
                 flow.begin(parameters)
@@ -154,9 +156,9 @@ def _obstacle_to_tracing(optimizer: Optimizer, untraced: Optimizer) -> str:
         if owner.drew:
             return "it draws random numbers"
         if not all(torch.allclose(one, other, 0, 0, equal_nan=True) for one, other in pairs):
-            return "two trials of its step gave different weights"
+            return "two dry runs of its step gave different weights"
         if owner.crossed:
-            return "its step needs more than single numbers on every rank"
+            return "its step needs more than scalars on every rank"
         received = iter(sent)
         _try_steps(optimizer, DataFlow(lambda _: False, lambda *_: next(received)))
     except Exception:
@@ -180,8 +182,8 @@ def _needs_argument(optimizer: Optimizer) -> bool:
     return sum(each.kind == ordinary and each.default is each.empty for each in arguments) > 1
 
 
-def examine(optimizer: Optimizer, divided: bool) -> Habits:
-    """Raises OptionError if the optimizer cannot work. `divided` is whether state is to be."""
+def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
+    """Raises OptionError if the optimizer cannot work. `sharded`: whether its state should be."""
     kind = type(optimizer)
     closure = OptionError(
         f"{kind.__name__} needs a closure, or another argument, to step; an optimizer that "
@@ -192,28 +194,27 @@ def examine(optimizer: Optimizer, divided: bool) -> Habits:
         raise closure
     device = next((each.device for each in parameters_of(optimizer)), None)
     if replaced_step(optimizer) is not None:
-        return Habits(Lending.WHOLE, "its step was replaced before aliquot.prepare", device=device)
+        return StepTraits(
+            Lending.WHOLE, "its step was replaced before aliquot.prepare", device=device
+        )
     if kind in _INDEPENDENT or kind.__module__.startswith("aliquot.deepspeed.ops."):
-        return Habits()
+        return StepTraits()
     _refuse_views_of_parameters(optimizer)
     if uses_other_objects(optimizer):
-        return Habits(Lending.WHOLE, "its code uses other objects of the program", True, device)
+        return StepTraits(Lending.WHOLE, "its code uses other objects of the program", True, device)
     try:
         untraced = _try_steps(optimizer, None)
     except CommunicatesError:
-        raise OptionError(
-            f"{kind.__name__} communicates between ranks itself, which is Aliquot's work; use its "
-            "single-process form"
-        ) from None
+        raise OptionError(f"{kind.__name__} {COMMUNICATES}") from None
     except Exception as error:
-        wanted = "closure" in str(error).lower() or "'NoneType' object is not callable" in str(
-            error
-        )
+        wanted = re.search(r"(?i:closure)|'NoneType' object is not callable", str(error))
         # Sharpness-aware optimizers also step in two calls, with the second pass in between.
         if wanted and not hasattr(optimizer, "second_step"):
             raise closure from error
-        return Habits(Lending.WHOLE, "a trial of its step on small tensors failed", True, device)
-    if not divided:
-        return Habits(Lending.WHOLE, device=device)
+        return StepTraits(
+            Lending.WHOLE, "a dry run of its step on small tensors failed", True, device
+        )
+    if not sharded:
+        return StepTraits(Lending.WHOLE, device=device)
     obstacle = _obstacle_to_tracing(optimizer, untraced)
-    return Habits(Lending.WHOLE if obstacle else Lending.TRACED, obstacle, device=device)
+    return StepTraits(Lending.WHOLE if obstacle else Lending.TRACED, obstacle, device=device)

@@ -1,0 +1,20 @@
+"""The state of Python's and NumPy's global generators. The engine looks after torch's."""
+
+import random
+import sys
+from typing import Any
+
+
+def get() -> dict[str, Any]:
+    """Checkpoints hold it as it is. Torch imports NumPy wherever it is installed."""
+    state: dict[str, Any] = {"python": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        state["numpy"] = numpy.random.get_state(legacy=False)
+    return state
+
+
+def restore(state: dict[str, Any]) -> None:
+    if "python" in state:
+        random.setstate(state["python"])
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
