@@ -1,4 +1,4 @@
-"""The workloads, and one training step under each engine. All compute in the workload's type,
+"""The workloads, and one training step under each engine. All compute in the workload's dtype,
 keep fp32 AdamW state and clip gradients to 1, unless their names say otherwise."""
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def import_library(engine: str) -> None:
 
 
 def widen_products() -> object:
-    """While the result lives, every model of this thread has Aliquot's half-precision products."""
+    """While the result lives, every model of this thread has Aliquot's half-precision matmuls."""
     import aliquot
 
     return aliquot.prepare(torch.nn.Linear(1, 1), None, precision="bf16")

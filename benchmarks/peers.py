@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument(
         "--same-products",
         action="store_true",
-        help="on a CPU without bf16 instructions, lend the other engines Aliquot's matrix products",
+        help="on a CPU without bf16 instructions, give the other engines Aliquot's matmuls",
     )
     arguments = parser.parse_args()
     on_gpus = arguments.device == "cuda"

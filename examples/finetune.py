@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model on a text file, with its state divided among the ranks.
+"""Fine-tune a causal language model on a text file, with its state sharded over the ranks.
 
 torchrun --standalone --nproc-per-node gpu examples/finetune.py  # without a GPU, a number
 torchrun --standalone --nproc-per-node 2 examples/finetune.py --model gpt2 --text book.txt
@@ -9,8 +9,8 @@ python examples/finetune.py --checkpoints runs/first  # run it again to resume
 from __future__ import annotations
 
 import argparse
-import codecs
 import io
+import json
 import math
 import sys
 import time
@@ -44,7 +44,7 @@ def positive(text: str) -> int:
 
 
 def has_fast_bf16() -> bool:
-    """On a CPU with only AVX2, torch's bf16 products are many times slower than its fp32 ones."""
+    """On a CPU with only AVX2, torch's bf16 matmuls are many times slower than its fp32 ones."""
     return torch.accelerator.is_available() or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
@@ -90,21 +90,19 @@ def python_documentation() -> str:
 
 
 def read_text(path: Path | None) -> str:
-    """Takes UTF-8, UTF-16 with its mark, or Windows-1252, and any kind of line end."""
+    """Takes UTF-8, 16 or 32, with or without a byte-order mark, and any line ends."""
     if path is None:
         return python_documentation()
     try:
         data = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    except UnicodeError as error:
+        sys.exit(f"{path} is not a text file in Unicode ({error}); save it as UTF-8")
     if "\0" in text:
         sys.exit(f"{path} is not a text file; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def find_weights(name: str) -> Path | None:

@@ -72,13 +72,13 @@ def _config(arguments: argparse.Namespace) -> bytes:
 
 
 def _version() -> str:
-    back_ends = ["shared memory", *filter(dist.is_backend_available, ("gloo", "nccl"))]
+    backends = ["shared memory", *filter(dist.is_backend_available, ("gloo", "nccl"))]
     return (
         f"aliquot {importlib.metadata.version('aliquot')}\n"
         f"built against: torch {TORCH}\n"
         f"vector instructions: {_engine.kernels_name()}\n"
         f"CUDA kernels: {'built' if _engine.built_with_cuda() else 'not built'}\n"
-        f"back ends: {', '.join(back_ends)}"
+        f"back ends: {', '.join(backends)}"
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -16,7 +15,7 @@ from torch import nn
 
 from ._checkpoint import _zero_checkpoint
 from ._checkpoint._save_load import load, save
-from ._core import _model
+from ._core import _model, _tensor
 from ._core._options import read_options
 from ._engine import Error, Launch, OptionError
 from ._trainer._config import TrainerConfig
@@ -80,7 +79,7 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
 
 @dataclass
 class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):  # type: ignore[misc]
-    """The same, with the settings for generation."""
+    """Aliquot's `TrainingArguments`, with the settings for generation."""
 
 
 def _take_over(args: Any) -> None:
@@ -260,7 +259,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(tr_loss, norm, *rest, **named)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write the whole model, in the compute type, for `from_pretrained`."""
+        """Write the whole model, in the compute dtype, for `from_pretrained`."""
         self._read_weights_option()
         if not self._is_prepared():
             return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
@@ -274,9 +273,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.is_in_train and Path(resume_from_checkpoint, _FOLDER).is_dir():
             return  # It is read with the optimizer's state, once the model is prepared.
-        if _zero_checkpoint.is_one(
-            _zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))
-        ):
+        latest = _zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))
+        if _zero_checkpoint.is_one(latest):
             raise Error(
                 f"DeepSpeed wrote {resume_from_checkpoint}, and Aliquot reads only its weights; "
                 "start a new run from those, with aliquot merge or the option weights"
@@ -308,21 +306,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 def _saved_parameters(model: nn.Module) -> list[Any]:
-    """Of a PEFT model, what its file may hold: the adapters and the embeddings."""
+    """All of them, or what a PEFT model's file may hold: the adapters and the embeddings."""
     named = list(model.named_parameters())
     adapters = list(getattr(model, "peft_config", ()))
     if not adapters:
         return [parameter for _, parameter in named]
     parts = (*adapters, "bias")
     own = [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
-    for getter in ("get_input_embeddings", "get_output_embeddings"):
-        with contextlib.suppress(AttributeError, NotImplementedError):  # The model has none.
-            own += getattr(model, getter)().parameters()
-    return own
+    return own + [p for layer in _tensor.embeddings_of(model) for p in layer.parameters()]
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
-    """The same, with `predict_with_generate`."""
+    """Aliquot's `Trainer`, with `predict_with_generate`."""
 
     def evaluation_loop(self, *given: Any, **named: Any) -> Any:
         # Transformers' would keep the rows that pad the last batch for the other ranks.

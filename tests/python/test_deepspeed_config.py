@@ -65,10 +65,17 @@ TEXT = '{// café\n"zero_optimization": {"stage": 2,}, /* x */\n# y\n bf16: {ena
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_files_as_people_save_them(encoding, newline, tmp_path):
     code, out, err = ask(tmp_path, TEXT.replace("\n", newline).encode(encoding))
     assert (code, json.loads(out)) == (0, PLAIN | {"stage": 2, "precision": "bf16"}), err
+
+
+def test_a_legacy_encoding_is_refused_and_not_guessed(tmp_path):
+    code, _, err = ask(tmp_path, TEXT.encode("cp1252"))
+    assert code == 1
+    assert "ds config.json" in err
+    assert "save it as UTF-8" in err
 
 
 def test_a_config_in_base64():

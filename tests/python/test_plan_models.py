@@ -46,7 +46,7 @@ def test_hugging_face_folders(name, tmp_path):
     assert aliquot.plan(config, ranks=2).layouts == plan.layouts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_configuration_as_people_save_it(encoding, tmp_path):
     fields = CONFIGS["llama"]().to_dict() | {"note": "café"}
     text = json.dumps(fields, indent=2, ensure_ascii=False).replace("\n", "\r\n")

@@ -116,7 +116,7 @@ def read_text():
     return runpy.run_path(str(FINETUNE))["read_text"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_finetune_reads_text_as_people_save_it(encoding, line_end, read_text, tmp_path):
     (tmp_path / "text").write_bytes(f"café{line_end}“quoted”".encode(encoding))
@@ -125,6 +125,8 @@ def test_finetune_reads_text_as_people_save_it(encoding, line_end, read_text, tm
 
 def test_finetune_refuses_what_is_not_text(read_text, tmp_path):
     (tmp_path / "binary").write_bytes(bytes(range(256)))
-    for name, message in [("binary", "is not a text file"), ("missing", "cannot read")]:
+    (tmp_path / "legacy").write_bytes("café".encode("cp1252"))
+    cases = {"binary": "is not a text file", "legacy": "save it as UTF-8", "missing": "cannot read"}
+    for name, message in cases.items():
         with pytest.raises(SystemExit, match=message):
             read_text(tmp_path / name)

@@ -81,9 +81,7 @@ class _Encoder:
         for tag, known in (("$dtype", torch.dtype), ("$device", torch.device), ("$path", PurePath)):
             if isinstance(value, known):
                 return {tag: str(value).removeprefix("torch." if tag == "$dtype" else "")}
-        called = f"{type(value).__name__} {getattr(value, 'dtype', '')}".strip().replace(
-            " ", " of "
-        )
+        called = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
         remedy = "its state_dict()" if hasattr(value, "state_dict") else "what it is made from"
         raise Error(
             f"{self._place(path)} is a {called}, and a checkpoint holds only plain "
@@ -92,7 +90,7 @@ class _Encoder:
 
 
 def encode(value: Mapping[Any, Any], what: str) -> _engine.Document:
-    """`what` names it in errors. An empty mapping takes no room."""
+    """`what` names the mapping in errors. An empty one takes no space."""
     encoder = _Encoder(what)
     text = json.dumps(encoder.encode(value, ()), separators=(",", ":")) if value else ""
     return _engine.Document(text, list(encoder.tensors.items()))

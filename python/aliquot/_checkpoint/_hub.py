@@ -149,19 +149,19 @@ def _follow_conversions(
     for name, sources in recipes.items():
         convert = functools.partial(_convert, model, name, by_pattern[sources[0][0]], sources)
         try:
-            outlines = convert(files.outline)
+            metas = convert(files.outline)
         except Exception as error:
             keys = ", ".join(key for _, key in sources[:8])
             raise _engine.OptionError(
                 f"weights: cannot make '{name}' of {keys}: {error}"
             ) from error
-        for result, like in outlines.items():
+        for result, like in metas.items():
             made[result] = _engine.Made(like, functools.partial(_pick, convert, files.read, result))
     return renamed, made, {key for sources in recipes.values() for _, key in sources}
 
 
 def _refuse_derived_adapters(model: nn.Module) -> None:
-    """They would have been computed from the base model's random weights, and not the file's."""
+    """Such adapters were computed from the base model's random weights, not the file's."""
     for name, config in getattr(model, "peft_config", {}).items():
         if (
             config.peft_type not in ("LORA", "ADALORA", "IA3", "LOHA", "LOKR")
@@ -181,7 +181,7 @@ def _matching(patterns: Any, names: Any) -> set[str]:
 
 
 def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
-    """For the `weights` option, which is `path`."""
+    """How the model's tensors are found at `path`, which is the `weights` option."""
     if path is None:
         return _engine.WeightHints([])
     own = set(map(id, (*model.parameters(), *model.buffers())))

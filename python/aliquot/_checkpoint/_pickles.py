@@ -55,11 +55,11 @@ class Stored:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def outline(self) -> torch.Tensor:
+    def meta(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def piece(self, first: int, count: int) -> Piece:
-        """Of so many elements, as they lie in memory."""
+        """The bytes of `count` elements, as they lie in memory."""
         begin, width = self.begin + first * self.dtype.itemsize, self.dtype.itemsize
         if begin + count * width > self.end:
             raise ValueError("a tensor is larger than its storage")
@@ -127,7 +127,7 @@ class _Reader(pickle._Unpickler):
         _, dtype, key, *_ = pid
         member = self._archive.getinfo(f"{self._folder}/data/{key}")
         if member.compress_type != zipfile.ZIP_STORED or not isinstance(dtype, torch.dtype):
-            raise ValueError("a tensor is compressed, or of an unknown type")
+            raise ValueError("a tensor is compressed, or of an unknown dtype")
         file = self._archive.fp
         assert file is not None
         file.seek(member.header_offset + 26)  # The lengths of its name and its padding.
@@ -153,11 +153,11 @@ def load(path: bytes) -> Any:
         raise _damaged(path, error) from None
 
 
-def check_sums(path: bytes, records: set[str]) -> None:
-    """Reads those members through."""
+def verify_checksums(path: bytes, records: set[str]) -> None:
+    """Reads those members of the archive through, which checks their CRCs."""
     try:
         with zipfile.ZipFile(os.fsdecode(path)) as archive:
-            # Torch can be told to write no sums, and then writes zeros.
+            # Torch can be told to write no checksums, and then writes zeros.
             for record in sorted(each for each in records if archive.getinfo(each).CRC):
                 with archive.open(record) as member:
                     while member.read(4 << 20):

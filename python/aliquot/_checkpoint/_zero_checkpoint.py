@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from .. import _engine
+from .._core import _text
 from .._core._model import plain_name
-from .._engine import Error
+from .._engine import Error, OptionError
 from . import _pickles
 from ._pickles import Piece, Stored
 
@@ -48,6 +49,7 @@ def has_safetensors(path: bytes) -> bool:
 
 
 def is_one(path: bytes) -> bool:
+    """Whether the folder is a checkpoint of DeepSpeed's."""
     return any(name.endswith(("model_states.pt", "_optim_states.pt")) for name in _names_in(path))
 
 
@@ -56,13 +58,9 @@ def follow_latest(path: bytes) -> bytes:
     latest = Path(os.fsdecode(path)) / "latest"
     if not os.path.isfile(latest):
         return path
-    try:
-        with latest.open("rb") as file:
-            tag = os.fsdecode(file.read(4096).removeprefix(b"\xef\xbb\xbf").strip())
-    except OSError as error:
-        raise _engine.OptionError(f"cannot read {latest}: {error.strerror}") from None
+    tag = _text.read(latest, limit_kib=4).strip()
     if not tag or not os.path.isdir(latest.parent / tag):
-        raise _engine.OptionError(f"{latest} names the checkpoint {tag!r:.80}, which is not there")
+        raise OptionError(f"{latest} names the checkpoint {tag!r:.80}, which is not there")
     return os.fsencode(latest.parent / tag)
 
 
@@ -74,7 +72,7 @@ class _Found:
         self.records: dict[bytes, set[str]] = defaultdict(set)
 
     def _span(self, run: list[Stored], first: int, count: int) -> Iterator[Piece]:
-        """Of tensors that are taken to lie end to end."""
+        """A range of the elements of tensors that are taken to lie end to end."""
         for part in run:
             if (taken := min(count, part.numel() - first)) > 0:
                 self.records[part.file].add(part.record)
@@ -85,15 +83,17 @@ class _Found:
             raise ValueError("the shards are smaller than the parameters")
 
     def add_whole(self, name: str, tensor: Stored) -> None:
-        self.tensors[name] = tensor.outline(), list(self._span([tensor], 0, tensor.numel()))
+        self.tensors[name] = tensor.meta(), list(self._span([tensor], 0, tensor.numel()))
 
     def add(self, name: str, shape: Any, spans: list[tuple[list[Stored], int, int]]) -> None:
         (dtype,) = {part.dtype for run, _, _ in spans for part in run}
         pieces = [piece for span in spans for piece in self._span(*span)]
         self.tensors[name] = torch.empty(shape, dtype=dtype, device="meta"), pieces
 
-    def add_divided(self, name: str, shape: Any, by_rank: list[list[Stored]], first: int) -> int:
-        """As stage 3 divides it. Gives the length of a rank's share."""
+    def add_partitioned(
+        self, name: str, shape: Any, by_rank: list[list[Stored]], first: int
+    ) -> int:
+        """A tensor as stage 3 partitions it. Returns the length of a rank's shard."""
         count = math.prod(shape)
         share = -(-count // len(by_rank))
         counts = [max(0, min(share, count - rank * share)) for rank in range(len(by_rank))]
@@ -118,12 +118,12 @@ def _add_flat_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
             raise ValueError("the shards are larger than the parameters")
 
 
-def _add_divided_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
+def _add_partitioned_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
     by_rank = [shard["fp32_flat_groups"] for shard in shards]
     first = 0
     for shapes in groups:
         for name, shape in shapes.items():
-            first += found.add_divided(name, shape, by_rank, first)
+            first += found.add_partitioned(name, shape, by_rank, first)
     if any(_length(run) != first for run in by_rank):
         raise ValueError("the shards are larger than the parameters")
 
@@ -156,9 +156,9 @@ def _second_names(module: dict[str, Stored], known: set[str]) -> dict[str, str]:
 
 def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
     shards = _load_shards(folder, names)
-    divided = _MODEL not in names
+    stage_3 = _MODEL not in names
     files = (
-        [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))] if divided else [_MODEL]
+        [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))] if stage_3 else [_MODEL]
     )
     if not files:
         raise Error(f"{folder} has neither {_MODEL} nor the optim_states files with the weights")
@@ -168,18 +168,18 @@ def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
     if groups and not shards:
         raise Error(f"{folder} lacks the optim_states files, which have the master weights")
     if shards:
-        (_add_divided_groups if divided else _add_flat_groups)(found, groups, shards)
+        (_add_partitioned_groups if stage_3 else _add_flat_groups)(found, groups, shards)
     trainable, buffers = set(found.tensors), set(state["buffer_names"])
 
     frozen = state.get("frozen_param_shapes") or {}
-    for name, shape in frozen.items() if divided else ():
-        found.add_divided(name, shape, [[s["frozen_param_fragments"][name]] for s in states], 0)
+    for name, shape in frozen.items() if stage_3 else ():
+        found.add_partitioned(name, shape, [[s["frozen_param_fragments"][name]] for s in states], 0)
     module = {name: tensor for name, tensor in module.items() if isinstance(tensor, Stored)}
     tied = _second_names(module, set(found.tensors)) | (state.get("shared_params") or {})
     for name, tensor in module.items():
         if name in found.tensors or name in tied:
             continue
-        if divided and name not in buffers:
+        if stage_3 and name not in buffers:
             raise Error(f"{folder} lacks '{name}', which was neither frozen nor in the optimizer")
         found.add_whole(name, tensor)
         if not shards and name not in buffers and name not in frozen:
@@ -192,7 +192,7 @@ def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
 
 
 def read(path: bytes) -> Model:
-    """With the master weights, where there are any. It checks the sums of what it will read."""
+    """Takes the master weights, where there are any, and verifies their checksums."""
     folder, names = Path(os.fsdecode(path)), _names_in(path)
     for pattern, why in _REFUSED.items():
         if any(re.fullmatch(pattern, name) for name in names):
@@ -207,7 +207,7 @@ def read(path: bytes) -> Model:
             f"{folder} is not as DeepSpeed saves a checkpoint, or mixes several: {error!r:.200}"
         ) from None
     for file, records in found.records.items():
-        _pickles.check_sums(file, records)
+        _pickles.verify_checksums(file, records)
     return Model(
         _engine.WeightFiles(tensors), set(map(plain_name, trainable)), set(map(plain_name, frozen))
     )

@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import re
 
+from .._core import _text
 from .._engine import OptionError
 
 Slots = dict[str, list[int]]
 """By host, the devices that get a rank."""
 
-MOST_BYTES = 1 << 20
+MOST_KIB = 1024
 MOST_SLOTS = 4096
 MOST_RANKS = 1 << 17
 _HOST = r"\w[\w.@:%-]*"
 
 
-def read_text(path: str) -> str:
-    """As any editor saves it."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise OptionError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise OptionError(f"{path} is larger than the limit of 1 MiB")
-    return data.decode(json.detect_encoding(data), errors="replace")
-
-
 def read(path: str) -> Slots:
     hosts: Slots = {}
     ranks = 0
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(_text.read(path, MOST_KIB).splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
         match = re.fullmatch(rf"({_HOST})\s+slots\s*=\s*([0-9]{{1,4}})(\s.*)?", line)
@@ -72,7 +60,7 @@ def _named(hosts: Slots, flag: str, text: str) -> Slots:
 
 
 def choose(hosts: Slots, include: str, exclude: str) -> Slots:
-    """In the order of `hosts`."""
+    """What `--include` or `--exclude` leaves, in the order of `hosts`."""
     if include and exclude:
         raise OptionError("give --include or --exclude, not both")
     kept = _named(hosts, "--include", include) if include else hosts

@@ -24,7 +24,7 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "micro_batch": ("N", "rows of one pass; 1 by default"),
         "sequence": ("N", "tokens a row; 2048 by default, or the model's longest"),
         "precision": ("NAME", "bf16 (the default), fp16 or fp32"),
-        "optimizer_floats": ("N", "fp32 numbers of state a parameter; Adam's 2 by default"),
+        "optimizer_floats": ("N", "fp32 values of state a parameter; Adam's 2 by default"),
         "classic": (None, "count the ZeRO paper's 16 bytes a parameter in place of 14"),
     },
     "the cluster (each figure replaces the preset's)": {
@@ -34,7 +34,7 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "device_memory": ("SIZE", "of a rank, as 80GiB"),
         "host_memory": ("SIZE", "of a host"),
         "disk_space": ("SIZE", "of a host; no limit by default"),
-        "flops": ("RATE", "what a rank's matrix products reach, as 200T"),
+        "flops": ("RATE", "what a rank's matmuls reach, as 200T"),
         "memory_bandwidth": ("RATE", "of a rank's device, as 1600GB/s"),
         "within_host": ("RATE", "from a rank to the others of its host"),
         "between_hosts": ("RATE", "from a host to the others, as 25GB/s or 200Gbit/s"),
@@ -45,7 +45,7 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
     "the layout (what is left out is searched)": {
         "stage": ("N", "0 to 3"),
         "pipeline": ("N", "stages"),
-        "tensor": ("N", "ranks that divide each layer"),
+        "tensor": ("N", "ranks that shard each layer"),
         "offload": ("WHAT", "none, optimizer-host, host, optimizer-disk or disk"),
         "activations": ("HOW", "keep, recompute or swap"),
         "schedule": (

@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
+from .._core import _text
 from .._engine import OptionError
 from .._training import _adapting
 from . import _hostfile, _run_signals
-from ._hostfile import MOST_SLOTS, Slots
+from ._hostfile import MOST_KIB, MOST_SLOTS, Slots
 
 _DEFAULT_HOSTFILE = "/job/hostfile"
 _LOCAL = "localhost"
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num_nodes", **count, help="how many of the hostfile's hosts to use")
     add("-H", "--hostfile", help=f"lines like 'worker-0 slots=8'; by default {_DEFAULT_HOSTFILE}")
     add("-i", "--include", default="", help="hosts and slots, like worker-0@worker-1:0,2")
-    add("-e", "--exclude", default="", help="the same, to leave out")
+    add("-e", "--exclude", default="", help="as --include, to leave out")
     add("--master_addr", default="", help="of the first host; by default its name")
     add("--master_port", type=_whole(1, 65535), default=-1, help="29500, or on one host a free one")
     add("-m", "--module", **flag, help="SCRIPT is a module, as for python -m")
@@ -82,7 +83,7 @@ def _slots_here(flags: argparse.Namespace) -> list[int]:
 
 
 def _hosts(flags: argparse.Namespace) -> tuple[Slots, bool]:
-    """And whether a hostfile names them."""
+    """The job's slots, and whether a hostfile names them."""
     path = flags.hostfile
     if path is None and os.path.isfile(_DEFAULT_HOSTFILE):
         path = _DEFAULT_HOSTFILE
@@ -110,7 +111,7 @@ def _settings_files() -> dict[str, str]:
     settings = {}
     for folder in (Path.home(), Path()):
         path = folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")
-        lines = _hostfile.read_text(str(path)).splitlines() if path.is_file() else []
+        lines = _text.read(path, MOST_KIB).splitlines() if path.is_file() else []
         for line in filter(None, map(str.strip, lines)):
             name, equals, value = line.removeprefix("export ").partition("=")
             if equals and name.strip().isidentifier() and "\0" not in value:
@@ -133,6 +134,7 @@ def _share_this_host(slots: list[int]) -> None:
 
 
 def _run_here(flags: argparse.Namespace, slots: list[int], node: int, nodes: int) -> int:
+    # Here, so that the other commands need not load torchrun.
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

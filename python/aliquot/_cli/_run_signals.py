@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 PASSED_ON = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-"""The ranks decide what these mean, and take as long as they need."""
+"""Signals whose meaning the ranks decide; they take as long as they need."""
 
 ENDING = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-"""On these torchrun ends the ranks, by force after 30 seconds."""
+"""Signals on which torchrun ends the ranks, by force after 30 seconds."""
 
 
 def tied(command: Iterable[str]) -> list[str]:
-    """The same command, for a child that must not outlive this process."""
+    """Wraps the command of a child that must not outlive this process."""
     program = str(Path(__file__).with_name("_tied_exec.py"))
     return [sys.executable, "-I", "-S", program, str(os.getpid()), *command]
 
@@ -35,7 +35,7 @@ def _handling(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
 
 
 def _ranks() -> list[int]:
-    """torchrun keeps their ids to itself. They are the children that lead a session."""
+    """The ranks' process ids, which torchrun keeps to itself: the children that lead a session."""
     found = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 from torch import nn
 
@@ -14,20 +15,19 @@ def _count(config: object, *names: str) -> int:
     return next((count for count in counts if isinstance(count, int)), 0)
 
 
-def _vocabularies(model: nn.Module) -> set[int]:
-    found = set()
-    for module in model.modules():
-        for getter in ("get_input_embeddings", "get_output_embeddings"):
-            # Transformers gives every model these methods, and they raise if it has no such layer.
-            with contextlib.suppress(AttributeError, NotImplementedError):
-                layer = getattr(module, getter)()
-                found.add(id(getattr(layer, "base_layer", layer)))
-    return found
+def embeddings_of(model: nn.Module) -> Iterator[nn.Module]:
+    """A Transformers model's input and output embeddings, where it has them."""
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        # Transformers gives every model these methods, and they raise if it has no such layer.
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            if isinstance(layer := getattr(model, getter)(), nn.Module):
+                yield layer
 
 
 def hints(model: nn.Module) -> _engine.TensorHints:
     found = _engine.TensorHints()
-    vocabularies = _vocabularies(model)
+    layers = (layer for module in model.modules() for layer in embeddings_of(module))
+    vocabularies = {id(getattr(layer, "base_layer", layer)) for layer in layers}
     configs: dict[str, object] = {}
     own_plan: list[tuple[str, str]] = []
     for name, module in model.named_modules(remove_duplicate=False):

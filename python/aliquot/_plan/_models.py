@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._core import _text
 from .._engine import OptionError
 
-_LARGEST_CONFIG_BYTES = 16 << 20
+_LARGEST_CONFIG_KIB = 16 << 10
 _MOST_LAYERS = 2048
 _USUAL_SEQUENCE = 2048
 _FUNCTION = re.compile(r"(?P<place>.+):(?P<name>[A-Za-z_]\w*)")
@@ -118,12 +119,10 @@ def _read_config_file(path: Path) -> Any:
         raise OptionError(f"name the function that builds the model, as in {path}:build")
     if not path.is_file():
         raise OptionError(f"there is no file {str(path)!r}")
-    if path.stat().st_size > _LARGEST_CONFIG_BYTES:
-        raise OptionError(f"{path} is over 16 MiB, and so is not a configuration")
+    text = _text.read(path, _LARGEST_CONFIG_KIB)
     try:
-        data = path.read_bytes()
-        fields = json.loads(data.decode(json.detect_encoding(data), "replace"))
-    except (OSError, ValueError, RecursionError) as error:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise OptionError(f"{path} could not be read as JSON: {error}") from error
     kind = fields.get("model_type") if isinstance(fields, dict) else None
     if not isinstance(kind, str):

@@ -52,7 +52,7 @@ def _remembering_sampler(loader: Any) -> _RememberingSampler | None:
 
 
 def parts_of(inputs: Any, loader: Any, accelerator: Any, one_pass: bool) -> list[Part]:
-    """Of the batch that `loader` gave last. Only its last batch is ever cut.
+    """Cuts the batch that `loader` gave last. Only its last batch is ever cut.
 
     Unless `one_pass`, parts have the same numbers of rows on all ranks, as a loss may gather them.
     """

@@ -63,12 +63,12 @@ class TrainerConfig:
         return None
 
     def start(self, speak: bool, optimizer: Any, scheduler: Any) -> None:
-        """With those that the Trainer was given."""
+        """Takes the optimizer and scheduler that the Trainer was given, or None."""
         if self._config is not None:
             self._config.start(speak and self._args.process_index == 0, optimizer, scheduler)
 
     def options(self, model: Any) -> dict[str, Any]:
-        """For `prepare`."""
+        """The options of `prepare` for the trained model."""
         options = {} if self._config is None else self._config.options()
         limit = self._args.max_grad_norm
         options |= {"precision": self._precision(), "timeout": self._args.ddp_timeout}
@@ -78,7 +78,7 @@ class TrainerConfig:
         for name in ("bf16", "fp16"):
             if getattr(self._args, f"{name}_full_eval") and options["precision"] != name:
                 raise OptionError(
-                    f"{name}_full_eval needs {name}, as a prepared model has one type"
+                    f"{name}_full_eval needs {name}, as a prepared model has one dtype"
                 )
         add = with_fp32_layers if self._config is None else self._config.with_fp32_layers
         return self._with_fp32_head(add(options, model), model)
@@ -94,7 +94,7 @@ class TrainerConfig:
         return options | {"keep_fp32": [*_listed(options["keep_fp32"]), *names]}
 
     def options_for_frozen(self, model: Any) -> dict[str, Any]:
-        """For another model, such as a reference, which is not trained."""
+        """The options for another model, such as a reference, which is not trained."""
         options = self.options(model)
         # The user's names are those of the trained model, which this one need not have.
         known = {name for name, _ in (*model.named_modules(), *model.named_parameters())}

@@ -43,7 +43,7 @@ class _LocalCount(TorchFunctionMode):
 
 
 class GlobalLoss:
-    """Stands around one Trainer's steps, on several ranks.
+    """Wraps one Trainer's steps, on several ranks.
 
     It wraps the object's methods, and so also what a subclass has in their place.
     """

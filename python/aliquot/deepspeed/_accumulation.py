@@ -14,9 +14,9 @@ from .._engine import Error
 
 
 class Accumulation:
-    """Of a prepared module whose steps have several micro-batches."""
+    """Watches a prepared module whose steps have several micro-batches."""
 
-    # Of any engine, as a GAN's loss passes through two.
+    # Counts those of any engine, as a GAN's loss passes through two.
     _passes_under_way: ClassVar[int] = 0
 
     def __init__(self, module: nn.Module) -> None:

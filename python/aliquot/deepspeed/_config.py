@@ -58,13 +58,13 @@ class Config:
     """Making one raises if the config is bad. What it asks for is refused by `start`."""
 
     def __init__(self, source: object) -> None:
-        self.name = _file.name_of(source)
+        self.name, fetched = _file.fetch(source)
         self._values: dict[str, Any] = {}
         self._spelt: dict[str, str] = {}
         self._needless: dict[str, list[str]] = {}
         self._refusals: list[str] = []
         with self._naming():
-            self.written = _file.read(source)
+            self.written = _file.parse(fetched)
             self._take_section("", self.written)
             self._take_old_offloading()
             for kind in (_recipes.OPTIMIZER, _recipes.SCHEDULER):
@@ -164,7 +164,7 @@ class Config:
         return next(filter(None, paths), None)
 
     def _offloading(self, stage: Any) -> dict[str, Any]:
-        # As in DeepSpeed, each section is read only at the stages that divide that state.
+        # As in DeepSpeed, each section is read only at the stages that shard that state.
         everything = _TIERS[self.get(ZERO + "offload_param.device", "none")]
         everything = everything if stage in (3, AUTO) else None
         optimizer = _TIERS[self.get(ZERO + "offload_optimizer.device", "none")] if stage else None

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import json
 import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from .._core import _text
 from .._engine import OptionError
 from ._keys import KEYS, OLD_NAMES, SECTIONS
 from ._values import meant
 
-MOST_BYTES = 256 * 1024
+MOST_KIB = 256
 MOST_DEPTH = 32
+_UNNAMED = "the DeepSpeed config"
 
 _TOP_KEYS = sorted({path.partition(".")[0] for path in (*KEYS, *SECTIONS, *OLD_NAMES)})
 # Other programs' files share keys such as fp16 and gradient_accumulation_steps, but not these.
@@ -94,23 +95,9 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _decode(data: bytes) -> str:
-    if len(data) > MOST_BYTES:
-        raise OptionError(f"it is larger than the limit of {MOST_BYTES // 1024} KiB")
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding == "utf-8":
-            with contextlib.suppress(UnicodeDecodeError):
-                return data.decode("cp1252")  # What Windows calls ANSI.
-        raise OptionError(f"it is not text: {error}") from None
+def _parse(text: str) -> dict[str, Any]:
+    import hjson  # Here, so that a dict needs only torch, as on the machines of `make test-gpu`.
 
-
-def _parse(data: bytes) -> dict[str, Any]:
-    import hjson
-
-    text = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
     if not text.lstrip().startswith("{"):
         # Hjson needs no outer braces, and so takes much YAML, but loses its nesting.
         _refuse_other_file(set(re.findall(r"^[\"']?(\w+)[\"']?[ \t]*[:=]", text, re.MULTILINE)))
@@ -132,35 +119,25 @@ def _parse(data: bytes) -> dict[str, Any]:
     return parsed
 
 
-def _encoded(source: object) -> bytes | None:
-    """Some launchers pass the config itself, in URL-safe base64."""
-    with contextlib.suppress(ValueError):
-        if isinstance(source, str) and not os.path.exists(source):
-            data = base64.urlsafe_b64decode(source)
-            return data if data.lstrip().startswith(b"{") and b":" in data else None
-    return None
-
-
-def name_of(source: object) -> str:
-    is_path = isinstance(source, str | bytes | os.PathLike) and _encoded(source) is None
-    return os.fsdecode(source) if is_path else "the DeepSpeed config"  # type: ignore[arg-type]
-
-
-def read(source: object) -> dict[str, Any]:
-    """A copy of its own. Errors do not name the source."""
+def fetch(source: object) -> tuple[str, Mapping[Any, Any] | str]:
+    """What messages call the config, and the config as a dict or as text."""
     if isinstance(source, Mapping):
-        parsed = source
-    elif (data := _encoded(source)) is not None:
-        parsed = _parse(data)
-    elif isinstance(source, str | bytes | os.PathLike):
-        try:
-            with open(os.path.expanduser(source), "rb") as file:
-                data = file.read(MOST_BYTES + 1)
-        except OSError as error:
-            raise OptionError(f"cannot read it: {error.strerror}") from None
-        parsed = _parse(data)
-    else:
-        raise OptionError(f"it is a {type(source).__name__}; it must be a dict or a path")
+        return _UNNAMED, source
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise OptionError(f"{_UNNAMED} is a {type(source).__name__}; it must be a dict or a path")
+    if isinstance(source, str) and not os.path.exists(source):
+        # Some launchers pass the config itself, in URL-safe base64.
+        with contextlib.suppress(ValueError):
+            text = base64.urlsafe_b64decode(source).decode()
+            if text.lstrip().startswith("{") and ":" in text:
+                return _UNNAMED, text
+    name = os.fsdecode(source)
+    return name, _text.read(os.path.expanduser(name), MOST_KIB)
+
+
+def parse(fetched: Mapping[Any, Any] | str) -> dict[str, Any]:
+    """Returns a copy of its own. Errors do not name the config."""
+    parsed = _parse(fetched) if isinstance(fetched, str) else fetched
     if not parsed:
         raise OptionError("it is empty")
     entries = dict(_copy(parsed))

@@ -126,7 +126,7 @@ _note(
     },
 )
 _note(
-    "inputs and buffers keep their types, and are cast where an operator needs it",
+    "inputs and buffers keep their dtypes, and are cast where an operator needs it",
     "",
     {
         flag: "fp16.auto_cast",
@@ -216,7 +216,7 @@ _refuse(
     "",
     {anything: "data_efficiency curriculum_learning elasticity"},
 )
-KEYS["sequence_parallel_size"] = Key(count, refused="sequences are not divided", harmless=1)
+KEYS["sequence_parallel_size"] = Key(count, refused="sequences are not sharded", harmless=1)
 KEYS["data_parallel_size"] = Key(count, needless="it follows from the number of ranks")
 KEYS["gradient_allreduce_op"] = Key(
     one_of("mean", "sum"), refused="gradients are averaged over the ranks", harmless="mean"

@@ -115,7 +115,7 @@ class PipelineModule(nn.Module):
         return module
 
     def _choose_cuts(self, method: str) -> list[str]:
-        """Each at a layer with weights of its own. They change no result."""
+        """Each cut is at a layer with weights of its own. The choice changes no result."""
         sizes: dict[str, int] = {}
         for name, parameter in self.named_parameters():
             index = name.partition(".")[0]
@@ -140,8 +140,8 @@ class PipelineModule(nn.Module):
         starts = [0]
         for stage in range(1, self.num_stages):
             goal = before[-1] * stage / self.num_stages
-            room = range(starts[-1] + 1, len(sizes) - (self.num_stages - stage) + 1)
-            starts.append(min((abs(before[place] - goal), place) for place in room)[1])
+            allowed = range(starts[-1] + 1, len(sizes) - (self.num_stages - stage) + 1)
+            starts.append(min((abs(before[place] - goal), place) for place in allowed)[1])
         return [list(sizes)[place] for place in starts[1:]]
 
     def forward(self, forward_input: Any) -> Any:

@@ -39,7 +39,7 @@ def _adam(
     bias_correction: bool = True,
     amsgrad: bool = False,
     maximize: bool = False,
-    # These four only choose among kernels.
+    # The last four only choose among kernels.
     fused: bool | None = None,
     foreach: bool | None = None,
     set_grad_none: bool = True,
@@ -99,13 +99,9 @@ class Kind:
             read = _READERS.get(key, _values.anything)
             if value is not None:
                 checked[key] = value if value == "auto" else read(path, value)
-        wanted = (
-            {"bias_correction": False, "fp32_optimizer_states": False} if maker is _adam else {}
-        )
-        refused = [key for key, value in wanted.items() if checked.get(key) is value]
-        return checked, [
-            f"{self.section}.params.{key}: for Adam it must be true" for key in refused
-        ]
+        needed = ("bias_correction", "fp32_optimizer_states") if maker is _adam else ()
+        off = [f"{self.section}.params.{key}" for key in needed if checked.get(key) is False]
+        return checked, [f"{path}: for Adam it must be true" for path in off]
 
     def make(self, name: str, first: Any, given: dict[str, Any]) -> Any:
         maker = self._find(name)

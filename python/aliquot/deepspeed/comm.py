@@ -26,8 +26,8 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Make torch's process group, if there is none. The back end follows from the device."""
-    # Scripts read this whatever their launcher, and NCCL's back end picks its GPU by it.
+    """Make torch's process group, if there is none. The backend follows from the device."""
+    # Scripts read this whatever their launcher, and NCCL's backend picks its GPU by it.
     os.environ.setdefault("LOCAL_RANK", str(get_local_rank()))
     device = _adapting.take_device()
     if not dist.is_initialized():

@@ -47,7 +47,7 @@ class DeepSpeedEngine(nn.Module):
         self._config = config
         configured: dict[str, Any] = config.options() | {"device": self.device}
         if configured["precision"] == "fp32":
-            configured["precision"] = None  # With neither half type on, DeepSpeed casts nothing.
+            configured["precision"] = None  # With neither 16-bit dtype on, DeepSpeed casts nothing.
         self._options = configured | self._layout_options(module) | dict(options)
         self._options = config.with_fp32_layers(self._options, module)
         settings = read_options(self._options)
@@ -155,11 +155,11 @@ class DeepSpeedEngine(nn.Module):
         return bool(self._managed) and (self.micro_steps + 1) % self._passes == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
-        """Decide that, from now on."""
+        """Decide from now on whether `step` updates the weights."""
         self._boundary = is_boundary
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Changes nothing: the stage says when gradients are summed."""
+        """Changes nothing: the stage says when gradients are reduced."""
         return contextlib.nullcontext()
 
     def deepspeed_io(
@@ -173,7 +173,7 @@ class DeepSpeedEngine(nn.Module):
     ) -> DataLoader[Any]:
         """This rank's micro-batches, in DeepSpeed's order, which is the same in every epoch."""
         if isinstance(dataset, IterableDataset):
-            raise OptionError("an IterableDataset cannot be divided by a sampler; make its loader")
+            raise OptionError("an IterableDataset cannot be sharded by a sampler; make its loader")
         return DataLoader(
             dataset,
             batch_size or self._micro_rows,
@@ -201,7 +201,16 @@ class DeepSpeedEngine(nn.Module):
     ) -> bool:
         """`aliquot.save` into `save_dir/tag`, always with frozen parameters. All ranks call it."""
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        _saving.save_checkpoint(self, save_dir, tag, client_state or {}, save_latest)
+        under_way = self._accumulation is not None and self._accumulation.under_way
+        extra = {
+            "global_steps": self.global_steps,
+            "global_samples": self.global_samples,
+            # The micro-batches of this step that are done, and those of a whole one.
+            "step_so_far": (self.micro_steps % self._passes * under_way, self._passes),
+            "client_state": dict(client_state or {}),
+            "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
+        }
+        _saving.save_tag(save_dir, tag, self.module, self.optimizer, extra, save_latest)
         return True
 
     def load_checkpoint(
@@ -217,17 +226,22 @@ class DeepSpeedEngine(nn.Module):
 
         With no tag, in a folder with no checkpoints, it says so and returns `(None, None)`.
         """
-        parts = {
-            "optimizer": load_optimizer_states and not load_module_only,
-            "scheduler": load_lr_scheduler_states and not load_module_only,
-            "counts": not load_module_only,
-        }
-        return _saving.load_checkpoint(self, load_dir, tag, load_module_strict, parts)
-
-    def _step_so_far(self) -> tuple[int, int]:
-        """The micro-batches of this step that are done, and those of a whole one."""
-        under_way = self._accumulation is not None and self._accumulation.under_way
-        return self.micro_steps % self._passes * under_way, self._passes
+        if (path := _saving.find_tag(load_dir, tag, self.module)) is None:
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        if (extra := _saving.load_tag(path, self.module, optimizer, load_module_strict)) is None:
+            return path, {}
+        counts = {name: extra.get(name, 0) for name in ("global_steps", "global_samples")}
+        if not load_module_only:
+            schedule = extra.get("lr_scheduler") if load_lr_scheduler_states else None
+            if schedule and self.lr_scheduler is not None:
+                self.lr_scheduler.load_state_dict(schedule)
+            done, of = extra.get("step_so_far", (0, 1))
+            if optimizer is None:  # The gradients come with its state.
+                done = 0
+                self.zero_grad()
+            self._resume_at(**counts, done=done, of=of)
+        return path, counts | extra.get("client_state", {})
 
     def _resume_at(self, global_steps: int, global_samples: int, done: int, of: int) -> None:
         """The gradients that were loaded are those of `done` micro-batches of `of`."""
@@ -248,16 +262,15 @@ class DeepSpeedEngine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """`torch.save` the whole `state_dict`, in the compute type, on rank 0."""
-        _saving.save_16bit_model(self, save_dir, save_filename, not exclude_frozen_parameters)
+        """`torch.save` the whole `state_dict`, in the compute dtype, on rank 0."""
+        # A whole weight takes all ranks if the model is split, or if it changes at any time.
+        split = self.dp_world_size < self.world_size
+        collective = split or self._options.get("staleness") is not None
+        frozen_too = not exclude_frozen_parameters
+        _saving.save_16bit_model(self.module, save_dir, save_filename, frozen_too, collective)
         return True
 
     save_fp16_model = save_16bit_model
-
-    def _reads_together(self) -> bool:
-        """Whether a whole weight takes all ranks: it is split, or changes at any time."""
-        split = layout(self.module).data_size < self.world_size
-        return split or self._options.get("staleness") is not None
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the accumulation count to suit."""
@@ -286,10 +299,10 @@ class DeepSpeedEngine(nn.Module):
         return self.zero_optimization_stage() > 0
 
     def fp16_enabled(self) -> bool:
-        return self._options["precision"] in ("fp16", torch.float16)
+        return _adapting.is_fp16(self._options)
 
     def bfloat16_enabled(self) -> bool:
-        return self._options["precision"] in ("bf16", torch.bfloat16)
+        return _adapting.is_bf16(self._options)
 
     def steps_per_print(self) -> Any:
         return self.config.get("steps_per_print")
@@ -312,7 +325,7 @@ class DeepSpeedEngine(nn.Module):
         return stats(self.module).skipped_steps
 
     def empty_partition_cache(self) -> None:
-        """Changes nothing: gathered weights are given up after their use."""
+        """Changes nothing: weights are resharded after their use."""
 
     def destroy(self) -> None:
         """Changes nothing: the memory is freed with the model and the optimizer."""

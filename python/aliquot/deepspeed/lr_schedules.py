@@ -38,7 +38,7 @@ def _rates_of(optimizer: Optimizer) -> list[float]:
 
 class _Schedule:
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
-        """Last, in a subclass."""
+        """A subclass calls this last, as it sets the first rates."""
         self.optimizer = optimizer
         self.last_batch_iteration = last_batch_iteration
         if last_batch_iteration == -1:
@@ -61,10 +61,9 @@ class _Schedule:
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         """Moves on by one step, or to the one given."""
-        following = self.last_batch_iteration + 1
-        self.last_batch_iteration = (
-            following if last_batch_iteration is None else last_batch_iteration
-        )
+        if last_batch_iteration is None:
+            last_batch_iteration = self.last_batch_iteration + 1
+        self.last_batch_iteration = last_batch_iteration
         self._apply()
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class _Warmup:
         self._linear = _values.one_of("log", "linear")("warmup_type", shape) == "linear"
 
     def part(self, at: int) -> float:
-        """From 0 to 1."""
+        """How much of the warm-up is done, from 0 to 1."""
         at = max(at, 0)
         return min(1.0, at / self.steps if self._linear else math.log(at + 1, self.steps))
 

@@ -22,7 +22,7 @@ __all__ = ["LayerSpec", "PipelineEngine", "PipelineModule", "TiedLayerSpec"]
 
 
 class _Grid:
-    """Where this rank stands, under DeepSpeed's names."""
+    """This rank's mesh coordinates, under DeepSpeed's names."""
 
     def __init__(self, module: nn.Module) -> None:
         self._at = layout(module)
@@ -88,7 +88,7 @@ class PipelineEngine(DeepSpeedEngine):
         self.training_dataloader, self.data_iterator = loader, iter(loader)
 
     def set_dataiterator(self, iterator: Iterator[Any]) -> None:
-        """The same, from an iterator."""
+        """As `set_dataloader`, from an iterator."""
         self.training_dataloader, self.data_iterator = None, iterator
 
     def set_batch_fn(self, fn: Callable[[Any], Any]) -> None:

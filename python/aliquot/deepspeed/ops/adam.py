@@ -1,4 +1,4 @@
-"""Both give torch's Adam or AdamW, whose steps the engine fuses wherever the state lives."""
+"""DeepSpeed's Adams, which give torch's Adam or AdamW, for the engine's fused kernels."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def DeepSpeedCPUAdam(
     amsgrad: bool = False,
     adamw_mode: bool = True,
 ) -> torch.optim.Optimizer:
-    """The same as `FusedAdam`; the config says whether its state is offloaded."""
+    """As `FusedAdam`; the config says whether its state is offloaded."""
     return FusedAdam(
         model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
     )
