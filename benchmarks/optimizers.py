@@ -138,7 +138,7 @@ def outcome(kind: type[Optimizer], steps: int, stage: int) -> tuple[str, str]:
     whole = next(
         (line.partition(", as ")[2].partition(":")[0] for line in lines if "whole" in line), ""
     )
-    result = "WRONG" if not gap <= TOLERANCE * moved else "whole" if whole else "divided"
+    result = "WRONG" if not gap <= TOLERANCE * moved else "whole" if whole else "sharded"
     return result, f"off by {gap:.1e} after moving {moved:.1e}; {whole}"
 
 

@@ -26,8 +26,8 @@ def draw(path: Path, micro_batches: int = 1, **options: Any) -> None:
     first, second = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
     model = nn.Sequential(OrderedDict(first=first, tanh=nn.Tanh(), second=second))
     optimizer = torch.optim.AdamW(model.parameters())
-    # With shared memory there would be nothing to gather, and with larger units both layers would
-    # be gathered at once.
+    # With shared memory there would be nothing to all-gather, and with larger units both layers
+    # would be unsharded at once.
     aliquot.prepare(model, optimizer, transport="c10d", unit_bytes="1MiB", **options)
     batches = [torch.ones(ROWS, WIDTH)] * micro_batches
 
