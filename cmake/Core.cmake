@@ -8,6 +8,7 @@ add_library(aliquot_core STATIC
   src/base/layout.cpp
   src/base/patterns.cpp
   src/base/policy.cpp
+  src/base/process_wide.cpp
   src/base/sizes.cpp
   src/io/checksum.cpp
   src/io/direct_file.cpp
@@ -40,6 +41,8 @@ add_library(aliquot_core STATIC
   src/kernels/choose.cpp
   src/memory/arena.cpp
   src/memory/cgroup.cpp
+  src/memory/mapping.cpp
+  src/memory/metered_pages.cpp
   src/comm/coordinator.cpp
   src/comm/local_links.cpp
   src/comm/local_mailbox.cpp

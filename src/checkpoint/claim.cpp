@@ -131,7 +131,7 @@ Claim::Claim(Path checkpoint) : path_(std::move(checkpoint)), lock_(open_checkpo
 
 Claim::~Claim() {
   // Closing would not be enough once a DataLoader has forked.
-  if (lock_ && process_ == ::getpid()) ::flock(lock_.get(), LOCK_UN);
+  if (lock_ && !home_.forked()) ::flock(lock_.get(), LOCK_UN);
 }
 
 bool Claim::has_all_files(int ranks) const {

@@ -2,6 +2,7 @@
 // finished or marked as debris.
 #pragma once
 
+#include "base/home_process.h"
 #include "checkpoint/folder.h"
 
 namespace aliquot {
@@ -30,7 +31,7 @@ class Claim {
  private:
   Path path_;
   Descriptor lock_;
-  pid_t process_ = ::getpid();
+  HomeProcess home_;
 };
 
 }  // namespace aliquot

@@ -1,47 +1,33 @@
 #include "checkpoint/folder_lock.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
 #include <map>
-#include <mutex>
 
 #include "base/error.h"
+#include "base/process_wide.h"
 
 namespace aliquot {
 namespace {
 
 /// This process's locks, by device and inode. Its models share them.
-struct FolderLocks {
-  std::mutex mutex;
+struct FolderLocks : ProcessState {
+  /// A DataLoader's worker that outlives a killed rank must not lock the restarted job out.
+  void in_forked_child() override {
+    for (const auto& [place, lock] : std::exchange(held, {})) {
+      if (const auto alive = lock.lock()) *alive = {};
+    }
+  }
+
   std::map<std::pair<dev_t, ino_t>, std::weak_ptr<Descriptor>> held;
 };
-
-FolderLocks& folder_locks();
-
-/// A DataLoader's worker that outlives a killed rank must not lock the restarted job out.
-void close_locks_in_child() {
-  for (const auto& [place, lock] : std::exchange(folder_locks().held, {})) {
-    if (const auto alive = lock.lock()) *alive = {};
-  }
-  folder_locks().mutex.unlock();
-}
-
-FolderLocks& folder_locks() {
-  static auto* const kLocks = [] {
-    ::pthread_atfork([] { folder_locks().mutex.lock(); }, [] { folder_locks().mutex.unlock(); },
-                     close_locks_in_child);
-    return new FolderLocks();
-  }();
-  return *kLocks;
-}
 
 }  // namespace
 
 std::shared_ptr<const Descriptor> lock_folder(const Path& folder) {
-  FolderLocks& locks = folder_locks();
+  auto& locks = process_wide<FolderLocks>();
   const std::lock_guard guard(locks.mutex);
   auto lock =
       std::make_shared<Descriptor>(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

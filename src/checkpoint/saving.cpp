@@ -1,38 +1,38 @@
 #include "checkpoint/saving.h"
 
-#include <pthread.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
 
 #include "base/error.h"
+#include "base/process_wide.h"
 
 namespace aliquot {
 namespace {
 
-struct Writers {
-  std::mutex mutex;
-  std::vector<std::pair<pid_t, std::shared_future<void>>> started;
-  /// By process, as a forked one does not answer for its parent's, and by folder.
-  std::map<std::pair<pid_t, Path>, std::string> failures;
+struct BackgroundSaves : ProcessState {
+  BackgroundSaves() {
+    ::on_exit([](int status, void*) { status == 0 ? Saving::exit_if_failed() : void(); }, nullptr);
+  }
+  /// A child has none of its parent's threads, and does not answer for their failures.
+  void in_forked_child() override {
+    started.clear();
+    failures.clear();
+  }
+
+  std::vector<std::shared_future<void>> started;
+  /// The cause, by folder.
+  std::map<Path, std::string> failures;
 };
 
-Writers& writers() {
-  static auto* const kWriters = [] {
-    // A forked process must not inherit the mutex from a writer, which it does not have.
-    ::pthread_atfork([] { writers().mutex.lock(); }, [] { writers().mutex.unlock(); },
-                     [] { writers().mutex.unlock(); });
-    ::on_exit([](int status, void*) { status == 0 ? Saving::exit_if_failed() : void(); }, nullptr);
-    return new Writers();
-  }();
-  return *kWriters;
+BackgroundSaves& background_saves() {
+  return process_wide<BackgroundSaves>();
 }
 
-std::pair<pid_t, Path> failure_key(const Path& folder) {
+Path failure_key(const Path& folder) {
   std::error_code error;
   const Path canonical = std::filesystem::weakly_canonical(folder, error);
-  return {::getpid(), error ? folder : canonical};
+  return error ? folder : canonical;
 }
 
 bool is_done(const std::shared_future<void>& written) {
@@ -49,7 +49,7 @@ Saving::Saving(Claim claim, Manifest manifest, int rank, Retention retention)
 
 Saving::~Saving() {
   // A forked process does not have the thread.
-  if (written_.valid() && process_ == ::getpid()) written_.wait();
+  if (written_.valid() && !home_.forked()) written_.wait();
 }
 
 void Saving::write(Contents contents, bool background) {
@@ -69,10 +69,10 @@ void Saving::write(Contents contents, bool background) {
   if (!background) {
     task(std::move(contents));
   } else {
-    const std::lock_guard lock(writers().mutex);
+    const std::lock_guard lock(background_saves().mutex);
     std::thread(std::move(task), std::move(contents)).detach();
-    std::erase_if(writers().started, [](const auto& writer) { return is_done(writer.second); });
-    writers().started.emplace_back(process_, written);
+    std::erase_if(background_saves().started, is_done);
+    background_saves().started.push_back(written);
   }
   written_ = written;
 }
@@ -92,30 +92,27 @@ void Saving::finish() const {
 }
 
 void Saving::wait_for_all() {
-  std::unique_lock lock(writers().mutex);
-  const auto started = writers().started;
+  std::unique_lock lock(background_saves().mutex);
+  const auto started = background_saves().started;
   lock.unlock();  // A writer that fails needs it.
-  for (const auto& [process, written] : started) {
-    if (process == ::getpid()) written.wait();
-  }
+  for (const auto& written : started) written.wait();
 }
 
 void Saving::record_failure(const Path& folder, const std::string& cause) {
-  const std::lock_guard lock(writers().mutex);
-  writers().failures[failure_key(folder)] = cause;
+  const std::lock_guard lock(background_saves().mutex);
+  background_saves().failures[failure_key(folder)] = cause;
 }
 
 void Saving::excuse_failure(const Path& folder) {
-  const std::lock_guard lock(writers().mutex);
-  writers().failures.erase(failure_key(folder));
+  const std::lock_guard lock(background_saves().mutex);
+  background_saves().failures.erase(failure_key(folder));
 }
 
 void Saving::exit_if_failed() {
   wait_for_all();
-  const std::lock_guard lock(writers().mutex);
-  for (const auto& [key, cause] : writers().failures) {
-    if (key.first != ::getpid()) continue;
-    notice(concat("exiting with 1, as the last save in ", key.second.string(), " failed: ", cause));
+  const std::lock_guard lock(background_saves().mutex);
+  for (const auto& [folder, cause] : background_saves().failures) {
+    notice(concat("exiting with 1, as the last save in ", folder.string(), " failed: ", cause));
     std::fflush(nullptr);
     ::_exit(1);
   }

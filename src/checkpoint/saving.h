@@ -45,7 +45,7 @@ class Saving {
   int rank_;
   Retention retention_;
   std::shared_future<void> written_;
-  pid_t process_ = ::getpid();
+  HomeProcess home_;
 };
 
 }  // namespace aliquot

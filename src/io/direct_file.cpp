@@ -2,32 +2,41 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <pthread.h>
 #include <sys/resource.h>
 #include <sys/vfs.h>
 
 #include "base/error.h"
+#include "base/process_wide.h"
 
 namespace aliquot {
 namespace {
 
-/// Holds fork() off while it lives. Before Linux 6.5, a direct read that is under way during a fork
+/// fork() waits for these to end. Before Linux 6.5, a direct read that is under way during a fork
 /// can land in the child's pages and not the parent's.
+struct RunningTransfers : ProcessState {
+  void before_fork() override {
+    for (int seen = count; seen > 0; seen = count) count.wait(seen);
+  }
+
+  /// Rises only under the mutex.
+  std::atomic<int> count = 0;
+};
+
+/// Holds fork() off while it lives.
 class ForkBarrier {
  public:
   ForkBarrier() {
-    [[maybe_unused]] static const int kRegistered =
-        ::pthread_atfork([] { ::pthread_rwlock_wrlock(&lock_); },
-                         [] { ::pthread_rwlock_unlock(&lock_); }, [] { lock_ = kUnlocked; });
-    ::pthread_rwlock_rdlock(&lock_);
+    const std::lock_guard lock(running_.mutex);
+    ++running_.count;
   }
   ForkBarrier(const ForkBarrier&) = delete;
   ForkBarrier& operator=(const ForkBarrier&) = delete;
-  ~ForkBarrier() { ::pthread_rwlock_unlock(&lock_); }
+  ~ForkBarrier() {
+    if (--running_.count == 0) running_.count.notify_all();
+  }
 
  private:
-  static constexpr pthread_rwlock_t kUnlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-  static inline pthread_rwlock_t lock_ = kUnlocked;
+  RunningTransfers& running_ = process_wide<RunningTransfers>();
 };
 
 }  // namespace

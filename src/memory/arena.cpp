@@ -2,25 +2,12 @@
 
 #include <sys/mman.h>
 
-#include <memory>
-
 namespace aliquot {
 
-Arena::Arena(int64_t capacity) {
-  capacity = round_up(capacity, kHugePage);
-  size_t room = capacity + kHugePage;
-  void* data = ::mmap(nullptr, room, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (data == MAP_FAILED) return;
-  mapping_ = data;
-  begin_ = static_cast<std::byte*>(std::align(kHugePage, capacity, data, room));
-  capacity_ = capacity;
-  ::madvise(begin_, capacity, MADV_HUGEPAGE);
-  add_hole({0, capacity});
-}
-
-Arena::~Arena() {
-  if (mapping_ != nullptr) ::munmap(mapping_, capacity_ + kHugePage);
+Arena::Arena(int64_t capacity)
+    : begin_(map_pages(round_up(capacity, kHugePage), MAP_NORESERVE)),
+      capacity_(begin_ != nullptr ? round_up(capacity, kHugePage) : 0) {
+  add_hole({0, capacity_});
 }
 
 void Arena::add_hole(Range hole) {

@@ -6,40 +6,37 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/sizes.h"
+#include "memory/mapping.h"
 
 namespace aliquot {
 
-inline constexpr int64_t kHugePage = 2 * kMiB;
-
-/// One run of huge pages, handed out in blocks of any size. Freed blocks join, and keep their
-/// pages, so a pass that is like the last one causes no page fault. Not thread-safe.
+/// One run of huge pages, handed out best-fit in blocks of any size. Freed blocks coalesce and keep
+/// their pages, so a pass that is like the last one causes no page fault. Not thread-safe.
 class Arena {
  public:
-  /// Takes addresses alone. If the system refuses them, every `take` gives null.
+  /// Reserves addresses, and no memory. If the kernel refuses them, every `take` gives null.
   explicit Arena(int64_t capacity);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
-  ~Arena();
+  ~Arena() { unmap_pages(begin_, capacity_); }
 
-  /// Aligned to a cache line. Null if there is no room.
+  /// Aligned to a cache line. Null if no hole is large enough.
   void* take(int64_t bytes);
-  /// Needs no lock.
   bool owns(const void* data) const { return data >= begin_ && data < begin_ + capacity_; }
   void give_back(void* data);
 
-  /// Hands back the free pages that no block has used during the last `rounds` calls' time.
+  /// Ends a round, and hands back the free pages that no block has used in the last `rounds`.
   void age(int rounds);
 
  private:
   void add_hole(Range hole);
   void remove_hole(Range hole);
 
-  void* mapping_ = nullptr;
-  std::byte* begin_ = nullptr;
-  int64_t capacity_ = 0;
-  /// The holes twice: where each ends, and their sizes with where they begin.
+  std::byte* begin_;
+  int64_t capacity_;
+  /// Where each hole ends, by where it begins.
   std::map<int64_t, int64_t> ends_;
+  /// Each hole's size, and where it begins.
   std::set<std::pair<int64_t, int64_t>> by_size_;
   std::unordered_map<int64_t, int64_t> taken_;
   /// By page: the last round in which a block left it, or 0 if it has been handed back since.

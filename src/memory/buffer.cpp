@@ -11,7 +11,7 @@
 #include "base/descriptor.h"
 #include "base/error.h"
 #include "io/checksum.h"
-#include "memory/arena.h"
+#include "memory/mapping.h"
 #include "memory/pooling.h"
 
 namespace aliquot {
@@ -22,20 +22,15 @@ constexpr int64_t kTrimPeriod = 32 * kMiB;
 
 /// Outside malloc's heap, so that long-lived state never pins the holes that activations leave,
 /// and on huge pages as far as it fills them.
-at::Tensor map_pages(Kind kind, int64_t size, at::ScalarType type, int64_t bytes) {
-  const size_t length = bytes + kHugePage;
-  void* base = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (base == MAP_FAILED) fail(system_message());
-  void* data = base;
-  size_t room = length;
-  std::align(kHugePage, bytes, data, room);
-  ::madvise(data, bytes, MADV_HUGEPAGE);
+at::Tensor mapped_tensor(Kind kind, int64_t size, at::ScalarType type, int64_t bytes) {
+  void* data = map_pages(bytes);
+  if (data == nullptr) fail(system_message());
   // A DataLoader's forked workers would otherwise keep a copy of every page that a step rewrites.
-  if (kind != Kind::kWeights && kind != Kind::kBuffers) ::madvise(base, length, MADV_WIPEONFORK);
+  if (kind != Kind::kWeights && kind != Kind::kBuffers) ::madvise(data, bytes, MADV_WIPEONFORK);
   // So that the process holds what the ledger says, however little of a buffer has been used yet.
   if (kind == Kind::kBuffers) std::memset(data, 0, bytes);
   return at::from_blob(
-      data, {size}, [base, length](void*) { ::munmap(base, length); }, at::TensorOptions(type));
+      data, {size}, [bytes](void* pages) { unmap_pages(pages, bytes); }, at::TensorOptions(type));
 }
 
 }  // namespace
@@ -45,7 +40,7 @@ Buffer allocate(Ledger& ledger, Kind kind, int64_t size, at::ScalarType type, at
   try {
     const c10::InferenceMode ordinary(false);
     at::Tensor tensor = device.is_cpu() && bytes >= kSmallestMapping
-                            ? map_pages(kind, size, type, bytes)
+                            ? mapped_tensor(kind, size, type, bytes)
                             : at::zeros({size}, at::TensorOptions(type).device(device));
     return {std::move(tensor), ledger.record(kind, bytes)};
   } catch (const std::exception& error) {

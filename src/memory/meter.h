@@ -1,18 +1,18 @@
 // Counts, and on a CPU bounds, the memory of the tensors that a pass makes.
-//
-// While any Meter lives, CPU tensors of some size get pages of their own instead of a piece of
-// malloc's heap. Freed pages are kept for the next tensor of that size, but only below the most
-// that was ever in use. So what the system sees is the peak of the live tensors, and no more.
+// While any CPU Meter lives, the CPU allocator is in its metering mode (see metered_pages.h).
 #pragma once
 
 #include <c10/core/Device.h>
+#include <sys/types.h>
 
 #include <functional>
 #include <memory>
 
 namespace aliquot {
 
-/// Thread-safe.
+struct PageCount;
+
+/// One count of tensors' bytes on a device. Thread-safe.
 class Meter {
  public:
   explicit Meter(c10::Device device);
@@ -20,9 +20,9 @@ class Meter {
   Meter& operator=(const Meter&) = delete;
   ~Meter();
 
-  /// From `start` until `stop`, or another's `start`, it counts the tensors that are made on this
-  /// thread, its intra-op threads, and under a ceiling or a `Charged`. So a data loader's are left
-  /// out. On an accelerator it counts all.
+  /// Until `stop`, or another Meter's `start`, counts the tensors that are made on this thread, on
+  /// its intra-op threads, and under an `Enforced` ceiling or a `Charged`. So a data loader's are
+  /// left out. On an accelerator it counts all.
   void start();
   void stop();
 
@@ -33,16 +33,17 @@ class Meter {
   /// Gives the peak, and begins a new one.
   int64_t take_peak();
 
-  /// What it would count for a tensor of `bytes`.
+  /// What `live` would count for a tensor of `bytes`.
   int64_t counted_size(int64_t bytes) const;
 
-  /// While it lives, a CPU tensor of this thread's that would take the count over `limit` first
+  /// Where it is enforced, a CPU tensor that would take the count over `limit` first
   /// calls `relieve` with the excess, and then, if that was not enough, `refuse`, which must throw.
   struct Ceiling {
     int64_t limit = 0;
     std::function<void(int64_t)> relieve;
     std::function<void()> refuse;
   };
+  /// Puts this thread's allocations under a ceiling while it lives.
   class Enforced {
    public:
     /// Null is no ceiling.
@@ -62,23 +63,25 @@ class Meter {
     Charged(const Charged&) = delete;
     Charged& operator=(const Charged&) = delete;
     ~Charged();
+
+   private:
+    pid_t outer_;
   };
 
-  /// The CPU tensors of threads that have had no part in any meter's pass.
+  /// Bytes of the CPU tensors of threads that have had no part in any metered pass.
   static int64_t other_threads_bytes();
-  /// Bytes that the process has on the device for anything but those and counted tensors.
+  /// Bytes that the process has on the device beside counted tensors, cached pages and
+  /// `other_threads_bytes`.
   int64_t uncounted() const;
   /// While any Meter lives: the most that all tensors have taken since the last call, whoever
   /// counts them. On an accelerator it is what they take now.
   static int64_t take_overall_peak(c10::Device device);
-  /// Hands back the pages that are kept for later, and forgets how many were ever in use.
+  /// Unmaps the cached pages, and forgets the peak that bounds that cache.
   static void release_spare_pages();
-
-  struct Count;
 
  private:
   c10::Device device_;
-  std::shared_ptr<Count> count_;
+  std::shared_ptr<PageCount> count_;
   /// On an accelerator: the allocator's figures at `start`, and when the peak began.
   int64_t before_start_ = 0;
   int64_t current_then_ = 0;

@@ -9,6 +9,7 @@
 #include "base/home_process.h"
 #include "internals/streams.h"
 #include "io/direct_file.h"
+#include "memory/mapping.h"
 
 namespace aliquot {
 namespace {
@@ -46,7 +47,7 @@ void unpin_pages(const PageLocker& locker, void* data, size_t bytes, at::Device 
     const c10::DeviceGuard guard(device);
     synchronize_all_streams(device);
     locker.unlock(data);
-    ::munmap(data, bytes);
+    unmap_pages(data, bytes);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device's next call says it
   }
 }
@@ -58,15 +59,14 @@ at::Tensor pin_pages(int64_t bytes, at::Device device) {
   if (locker == nullptr || bytes == 0) {
     return at::zeros({bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
   }
-  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) fail(system_message());
-  ::madvise(data, bytes, MADV_HUGEPAGE);
+  void* data = map_pages(bytes);
+  if (data == nullptr) fail(system_message());
   // A fork copies pinned pages at once, or leaves the device with the child's.
   ::madvise(data, bytes, MADV_WIPEONFORK);
   try {
     locker->lock(data, bytes);
   } catch (...) {
-    ::munmap(data, bytes);
+    unmap_pages(data, bytes);
     throw;
   }
   const auto free = [=, home = HomeProcess()](void* pages) {

@@ -4,7 +4,7 @@
 
 namespace aliquot {
 
-/// Tensors are pooled while one lives and no Unpooled does. A Meter comes before both. Thread-safe.
+/// Turns the CPU allocator's arena on while it lives; allocator.h has the rules. Thread-safe.
 class Pooling {
  public:
   Pooling();
@@ -12,15 +12,13 @@ class Pooling {
   Pooling& operator=(const Pooling&) = delete;
   ~Pooling();
 
-  /// Hands back the pages that the last few steps have not needed.
+  /// Hands back the arena's pages that the last few steps have not needed.
   static void end_step();
-  /// Hands back all that are free.
+  /// Hands back all of the arena's free pages.
   static void trim();
-  /// For an allocator that is to come before the pool, and so must be put in place after it.
-  static void install();
 };
 
-/// For tensors whose pages must stay untouched until they are written.
+/// Turns the arena off while it lives, for tensors whose pages must stay untouched until written.
 class Unpooled {
  public:
   Unpooled();

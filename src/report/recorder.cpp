@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/process_wide.h"
 
 namespace aliquot {
 namespace {
@@ -13,22 +14,15 @@ constexpr int kMostSamples = 4000;
 /// Operators of one layer that are further apart than this are not one interval.
 constexpr double kLongestPause = 1e-3;
 
-struct CurrentRecorder {
-  std::mutex mutex;
+struct CurrentRecorder : ProcessState {
   std::atomic<bool> any = false;
   std::shared_ptr<Recorder> recorder;
 };
 
-/// Never freed, as workers may still ask at exit.
-CurrentRecorder& current_recorder() {
-  static auto* const kCurrent = new CurrentRecorder();
-  return *kCurrent;
-}
-
 }  // namespace
 
 std::shared_ptr<Recorder> Recorder::start(Subject subject) {
-  CurrentRecorder& current = current_recorder();
+  auto& current = process_wide<CurrentRecorder>();
   const std::lock_guard lock(current.mutex);
   if (current.recorder) fail("a run is being recorded already; end that aliquot.record() first");
   current.recorder = std::make_shared<Recorder>(std::move(subject));
@@ -38,7 +32,7 @@ std::shared_ptr<Recorder> Recorder::start(Subject subject) {
 }
 
 std::shared_ptr<Recorder> Recorder::current() {
-  CurrentRecorder& current = current_recorder();
+  auto& current = process_wide<CurrentRecorder>();
   if (!current.any) return nullptr;
   const std::lock_guard lock(current.mutex);
   return current.recorder;
@@ -114,7 +108,7 @@ bool Recorder::is_full() const {
 
 RankTimeline Recorder::finish() {
   {
-    CurrentRecorder& current = current_recorder();
+    auto& current = process_wide<CurrentRecorder>();
     const std::lock_guard lock(current.mutex);
     if (current.recorder.get() == this) current.recorder = nullptr;
     current.any = current.recorder != nullptr;
