@@ -93,7 +93,7 @@ PLAIN |= {"offload": "none", "activations": "keep"}
 
 
 class Measured(NamedTuple):
-    """Of the rank that takes the most; traffic is a rank's mean."""
+    """The figures of the rank that takes the most; traffic is a rank's mean."""
 
     peak_bytes: int
     process_bytes: int

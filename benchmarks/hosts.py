@@ -115,7 +115,7 @@ class Host(Namespace):
         return sent_bytes(self.pid)
 
     def limit(self, bytes_a_second: float) -> None:
-        """Of what this host sends. The queue holds 100 ms, so TCP slows down before it loses."""
+        """Limits what this host sends. The queue holds 100 ms, so TCP slows before it loses."""
         self.run(
             f"tc qdisc replace dev {INTERFACE} root tbf rate {8 * bytes_a_second:.0f}bit"
             " burst 256kb latency 100ms"

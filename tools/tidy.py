@@ -46,7 +46,7 @@ def search_paths(commands: dict[Path, list[str]]) -> list[str]:
 
 
 def fingerprint(source: Path, settings: str) -> str:
-    """Of `source` and all of our files that it includes, wherever the checkout is."""
+    """A hash of `source` and all of our files that it includes, wherever the checkout is."""
     digest, seen, todo = hashlib.sha256(settings.encode()), {source}, [source]
     while todo:
         path = todo.pop()

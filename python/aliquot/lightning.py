@@ -1,7 +1,5 @@
 """A strategy for Lightning: `Trainer(strategy=aliquot.lightning.Strategy(stage=3))`."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Transformers' `Trainer` over Aliquot's engine. Every other name is Transformers' own."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextvars import ContextVar

@@ -3,8 +3,6 @@
 An object whose one key begins with `$` stands for a type that JSON lacks.
 """
 
-from __future__ import annotations
-
 import base64
 import collections
 import json

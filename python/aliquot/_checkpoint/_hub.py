@@ -3,8 +3,6 @@
 Neither is imported here: a model can be theirs only if they are loaded already.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """The part of a model's state_dict that its modules, and not the engine, have to take back."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 from typing import Any

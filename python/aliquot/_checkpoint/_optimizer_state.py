@@ -4,8 +4,6 @@ State in torch's usual form is saved by parameter, each by its owner. An optimiz
 `state_dict` of its own runs whole, and rank 0 saves what that gives, among the settings.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

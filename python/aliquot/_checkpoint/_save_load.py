@@ -1,7 +1,5 @@
 """`save` and `load`: hands the engine what only Python objects know, and gives it back to them."""
 
-from __future__ import annotations
-
 import functools
 import multiprocessing.util
 import numbers

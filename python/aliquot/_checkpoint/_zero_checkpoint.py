@@ -1,7 +1,5 @@
 """Finds the model's tensors in the folder that DeepSpeed's `save_checkpoint` wrote."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """DeepSpeed's hostfile, and its flags that choose among the hosts."""
 
-from __future__ import annotations
-
 import re
 
 from .._core import _text

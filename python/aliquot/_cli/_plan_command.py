@@ -1,7 +1,5 @@
 """`aliquot plan`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """`aliquot run`: takes DeepSpeed's launch flags, and hands over to torchrun on each host."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

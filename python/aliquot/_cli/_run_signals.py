@@ -1,7 +1,5 @@
 """How `aliquot run` passes a scheduler's signals on, and leaves no process behind."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -4,8 +4,6 @@
 still need this one's shards; and it may split them off the default group, on that group's device.
 """
 
-from __future__ import annotations
-
 import collections
 import datetime
 from typing import Any

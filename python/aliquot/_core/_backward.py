@@ -1,7 +1,5 @@
 """Sends Python's backward passes through the engine, which gives an fp16 model's the loss scale."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

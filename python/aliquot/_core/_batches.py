@@ -1,7 +1,5 @@
 """Finds the data in a call's arguments, or in a micro-batch of any objects."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What `device=` does to a model's buffers and inputs. The engine moves the parameters."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Joins torch's process group, or makes one, and leaves the job in order when Python exits."""
 
-from __future__ import annotations
-
 import atexit
 import datetime
 import multiprocessing.util

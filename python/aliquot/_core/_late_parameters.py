@@ -1,7 +1,5 @@
 """Refuses to train a parameter that a model gained after `prepare`, which no rank would share."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable

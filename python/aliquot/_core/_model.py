@@ -1,7 +1,5 @@
 """Walks modules, and remembers which engine each prepared one belongs to."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import weakref
@@ -134,7 +132,7 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
 
 
 def _cast_recurrent_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """These modules compare dtypes in Python, before any operator could cast."""
+    """RNN modules compare dtypes in Python, before any operator could cast."""
     dtype = next(module.parameters()).dtype
     return (inputs[0].to(dtype=dtype), *inputs[1:]) if inputs else inputs
 

@@ -1,7 +1,5 @@
 """What a pipeline needs of Python: a way out of `loss_fn`, and the line that an error came from."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import traceback

@@ -1,7 +1,5 @@
 """Keeps a DataLoader from ending the step during which a signal has killed its workers."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Callable

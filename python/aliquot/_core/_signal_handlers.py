@@ -1,7 +1,5 @@
 """Tells whether the caller is a signal handler, which Python runs between any two instructions."""
 
-from __future__ import annotations
-
 import inspect
 import signal
 from types import CodeType, FrameType

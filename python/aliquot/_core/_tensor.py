@@ -1,7 +1,5 @@
 """Tells the engine what a model's modules and configurations say about its layers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

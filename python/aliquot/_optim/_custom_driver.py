@@ -1,7 +1,5 @@
 """What a prepared optimizer's methods do, for an unfused optimizer whose code is unknown."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -10,8 +10,6 @@ arguments broadcast, and then runs on every rank. No decision depends on the ran
 the same broadcasts in the same order.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -58,13 +56,13 @@ def eagerly(mode: TorchDispatchMode) -> Iterator[None]:
 
 
 class _OpTraits(NamedTuple):
-    # The positions and names of the arguments that it writes.
+    # The positions and names of the arguments that the operator writes.
     written: tuple[tuple[int, str], ...]
     view: bool
     random: bool
-    # It fails on some data. Optimizers catch that, so all ranks must see it.
+    # The operator fails on some data. Optimizers catch that, so all ranks must see it.
     may_fail: bool
-    # One rank can run it for all, as it gives only tensors.
+    # One rank can run the operator for all, as it gives only tensors.
     local: bool
 
 

@@ -59,6 +59,10 @@ def describe(
     return spec
 
 
+def _forwarded(name: str) -> Any:
+    return lambda self, *arguments: getattr(self._plain(), name)(*arguments)
+
+
 class ShardedState(MutableMapping[Any, Any]):
     """Replaces `optimizer.state`. Every use raises, until `clear()` makes it a plain
     dictionary, which the optimizer's next call shards."""
@@ -77,36 +81,17 @@ class ShardedState(MutableMapping[Any, Any]):
     def clear(self) -> None:
         self.replacement = defaultdict(dict)
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._plain()[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._plain()[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._plain()[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._plain())
-
-    def __len__(self) -> int:
-        return len(self._plain())
-
+    __getitem__ = _forwarded("__getitem__")
+    __setitem__ = _forwarded("__setitem__")
+    __delitem__ = _forwarded("__delitem__")
+    __iter__ = _forwarded("__iter__")
+    __len__ = _forwarded("__len__")
+    copy = _forwarded("copy")
     # The base class does the next four by a lookup, which would make the entry.
-    def __contains__(self, key: Any) -> bool:
-        return key in self._plain()
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self._plain().get(key, default)
-
-    def pop(self, key: Any, *default: Any) -> Any:
-        return self._plain().pop(key, *default)
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return self._plain().setdefault(key, default)
-
-    def copy(self) -> State:
-        return self._plain().copy()
+    __contains__ = _forwarded("__contains__")
+    get = _forwarded("get")
+    pop = _forwarded("pop")
+    setdefault = _forwarded("setdefault")
 
     def __or__(self, other: State) -> State:
         return self._plain() | other

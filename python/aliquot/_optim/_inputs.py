@@ -1,7 +1,5 @@
 """Every rank runs an unfused optimizer's code, so its inputs must be the same on all ranks."""
 
-from __future__ import annotations
-
 import collections
 import hashlib
 import numbers

@@ -4,8 +4,6 @@ Its writes to a copy do not reach the shards, and a copy that it keeps does not 
 matters in the usual loop, which drops the gradients before it makes more.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

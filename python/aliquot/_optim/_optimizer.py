@@ -1,7 +1,5 @@
 """Makes the user's optimizer step through the engine, while it stays the same object."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import weakref

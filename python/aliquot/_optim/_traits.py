@@ -5,8 +5,6 @@ both traced (see `_dataflow`) and whole. A dry run on a miniature only tells whe
 would save anything, and finds the optimizers that cannot work at all.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import inspect

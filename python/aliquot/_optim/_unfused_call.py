@@ -1,7 +1,5 @@
 """One call of an unfused optimizer's code, which sees fp32 master weights and reduced gradients."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator

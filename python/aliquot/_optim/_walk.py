@@ -1,7 +1,5 @@
 """Finds what an optimizer object holds, wherever its author has put that."""
 
-from __future__ import annotations
-
 import collections
 import random
 import sys

@@ -1,7 +1,5 @@
 """Reads counts and rates as people write them: "7.5B", "312 TFLOP/s", "100Gbit/s"."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

@@ -1,7 +1,5 @@
 """Turns what a user gives `plan` into a function that builds a model and its example."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

@@ -1,7 +1,5 @@
 """Takes out the rows that Accelerate repeats so that a loader's last batch divides among ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Joins a Trainer's arguments and its DeepSpeed config, as Transformers does for DeepSpeed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._engine import OptionError

@@ -1,7 +1,5 @@
 """What a Trainer's loss may be divided by: the ranks' labels, and the program's own counts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
@@ -61,7 +59,7 @@ class Count(IntEnum):
 
 
 class Origin(NamedTuple):
-    """Of a tensor that is made of integer tensors alone, such as targets, masks and counts."""
+    """The history of a tensor made of integer tensors alone, as targets, masks and counts are."""
 
     counts: Count = Count.NOTHING
     one_row: bool = False

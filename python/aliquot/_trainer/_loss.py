@@ -8,8 +8,6 @@ A loss may have terms of four kinds, and nothing says beforehand which:
 - a loss function's plain sum is multiplied by the ranks.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from inspect import signature

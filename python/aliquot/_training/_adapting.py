@@ -1,7 +1,5 @@
 """What the adapters to DeepSpeed's interface, Transformers and Lightning have in common."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """The calls on a prepared model."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import weakref

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """DeepSpeed's interface over Aliquot's engine: `import aliquot.deepspeed as deepspeed`."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,7 +33,7 @@ __all__ = [
     "zero",
 ]
 __version__ = "0.20.3"
-"""Of the DeepSpeed whose defaults these are, for scripts that compare it."""
+"""The release of DeepSpeed whose defaults Aliquot follows, for scripts that compare it."""
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

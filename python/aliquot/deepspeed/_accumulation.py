@@ -1,7 +1,5 @@
 """Notices the loops that would accumulate other gradients here than under DeepSpeed."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import ClassVar

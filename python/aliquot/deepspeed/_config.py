@@ -1,7 +1,5 @@
 """A DeepSpeed config, checked, and the options of `prepare` that it stands for."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys

@@ -1,7 +1,5 @@
 """Reads a DeepSpeed config into a dict, from wherever DeepSpeed would."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Every key of a DeepSpeed config, and what becomes of it. docs/migrating.md says the same."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ._values import (

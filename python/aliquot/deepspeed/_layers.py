@@ -1,7 +1,5 @@
 """A model as DeepSpeed's pipelines take it: a list of layers."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

@@ -1,7 +1,5 @@
 """The `optimizer` and `scheduler` sections: a type, and the params that it is called with."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,6 +64,8 @@ def _classes(module: Any, base: type) -> dict[str, Callable[..., Any]]:
 
 @dataclass(frozen=True)
 class Kind:
+    """The optimizers or the schedulers that a config may name."""
+
     section: str
     own: dict[str, Callable[..., Any] | None]
     """DeepSpeed's names, in any case. None for one that Aliquot lacks."""

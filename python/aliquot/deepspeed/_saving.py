@@ -1,7 +1,5 @@
 """The engine's checkpoints: Aliquot's, in DeepSpeed's folders of tags."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

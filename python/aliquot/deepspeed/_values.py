@@ -1,7 +1,5 @@
 """Checks one value of a DeepSpeed config, or one name."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import math

@@ -1,7 +1,5 @@
 """`get_accelerator()`, for scripts that ask it for their device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Activation checkpointing, which is torch's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

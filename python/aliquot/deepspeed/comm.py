@@ -1,7 +1,5 @@
 """`torch.distributed`, whose names all work here, with two more of DeepSpeed's."""
 
-from __future__ import annotations
-
 import datetime
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """What `initialize` returns: DeepSpeed's loop, around a prepared model."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -4,8 +4,6 @@
 steps at its lowest rate.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """DeepSpeed's pipeline engine, over `aliquot.train_step`."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn

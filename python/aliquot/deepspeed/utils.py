@@ -1,7 +1,5 @@
 """DeepSpeed's helpers for data and for whole tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Building a model that is too big to build, and reading its whole parameters."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """DeepSpeed's Adams, which give torch's Adam or AdamW, for the engine's fused kernels."""
 
-from __future__ import annotations
-
 import torch
 from torch.optim.optimizer import ParamsT
 

@@ -1,7 +1,5 @@
 """DeepSpeed's variant of LAMB."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

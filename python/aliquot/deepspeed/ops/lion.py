@@ -1,7 +1,5 @@
 """Lion, of Chen et al., 2023."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
