@@ -21,7 +21,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 GIVEN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo demo-3d test test-all test-cpp test-python test-install sanitize lint format bench \
+.PHONY: setup demo demo-3d test test-all test-cpp test-python test-install sanitize lint format generate bench \
 	bench-checkpoints bench-largest bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
 	bench-papers bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
@@ -140,6 +140,10 @@ lint: setup
 format: $(VENV)/.dependencies
 	clang-format -i $(CXX_FILES)
 	$(BIN)/ruff format .
+
+# The docs' compatibility matrix and the options' stub, after a change in src/config.
+generate: setup
+	$(BIN)/python tools/generate.py
 
 bench: setup
 	$(BIN)/python benchmarks/peers.py $(ARGS)

@@ -15,19 +15,44 @@ class Error(RuntimeError): ...
 class OptionError(Error, ValueError): ...
 
 class Options:
-    device: str | None
+    # Written by `make generate`.
     stage: int
+    precision: str
+    keep_fp32: list[str]
+    max_grad_norm: float | None
     transport: str
+    unit_bytes: int | None
     timeout: float
     weights: bytes | None
+    weights_ignore: list[str]
     offload: str | None
     offload_optimizer: str | None
     offload_dir: bytes | None
     activations: str | None
     memory: int | None
     pipeline: int
+    schedule: str
+    cuts: list[str]
+    replicas: list[int] | None
+    vertical_sync: bool
     tensor: int
+    tensor_plan: list[tuple[str, str]]
+    shard_within: int | str | None
+    host_copy: bool
+    compress: str | None
+    average_every: int | None
+    staleness: int | None
+    moments: str
+    update_in_backward: bool
+    device: str | None
+    # End of what `make generate` writes.
     def check(self) -> None: ...
+
+class OptionKind:
+    name: str
+
+def option_specs() -> dict[str, tuple[OptionKind, list[str]]]: ...
+def compatibility_rules() -> list[tuple[str, bool, dict[str, str], str]]: ...
 
 class Algorithm(enum.Enum):
     SGD = 0

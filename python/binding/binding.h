@@ -28,6 +28,7 @@ inline void forget_last_error() {
 }
 
 void bind_backward(py::module_& module);
+void bind_options(py::module_& module);
 void bind_pictures(py::module_& module);
 void bind_tensor(py::module_& module);
 void bind_passes(py::module_& module, py::class_<Runtime> runtime);

@@ -38,51 +38,7 @@ void bind_errors(py::module_& module) {
   });
 }
 
-/// A path need not be text, so Python sees it as bytes.
-template <auto kMember>
-py::object path_of(const Options& options) {
-  return options.*kMember ? py::bytes(*(options.*kMember)) : py::object(py::none());
-}
-
-template <auto kMember>
-void set_path(Options& options, const std::string& path) {
-  options.*kMember = path;
-}
-
 void bind_settings(py::module_& module) {
-  py::class_<Options>(module, "Options")
-      .def(py::init<>())
-      .def_readwrite("stage", &Options::stage)
-      .def_readwrite("precision", &Options::precision)
-      .def_readwrite("keep_fp32", &Options::keep_fp32)
-      .def_readwrite("max_grad_norm", &Options::max_grad_norm)
-      .def_readwrite("transport", &Options::transport)
-      .def_readwrite("unit_bytes", &Options::unit_bytes)
-      .def_readwrite("timeout", &Options::timeout)
-      .def_property("weights", &path_of<&Options::weights>, &set_path<&Options::weights>)
-      .def_readwrite("weights_ignore", &Options::weights_ignore)
-      .def_readwrite("offload", &Options::offload)
-      .def_readwrite("offload_optimizer", &Options::offload_optimizer)
-      .def_property("offload_dir", &path_of<&Options::offload_dir>,
-                    &set_path<&Options::offload_dir>)
-      .def_readwrite("activations", &Options::activations)
-      .def_readwrite("memory", &Options::memory)
-      .def_readwrite("pipeline", &Options::pipeline)
-      .def_readwrite("schedule", &Options::schedule)
-      .def_readwrite("cuts", &Options::cuts)
-      .def_readwrite("replicas", &Options::replicas)
-      .def_readwrite("vertical_sync", &Options::vertical_sync)
-      .def_readwrite("tensor", &Options::tensor)
-      .def_readwrite("tensor_plan", &Options::tensor_plan)
-      .def_readwrite("shard_within", &Options::shard_within)
-      .def_readwrite("host_copy", &Options::host_copy)
-      .def_readwrite("compress", &Options::compress)
-      .def_readwrite("average_every", &Options::average_every)
-      .def_readwrite("staleness", &Options::staleness)
-      .def_readwrite("moments", &Options::moments)
-      .def_readwrite("update_in_backward", &Options::update_in_backward)
-      .def_readwrite("device", &Options::device)
-      .def("check", &check_options);
   module.def("select_device", &select_device);
   module.def("nearest", &nearest);
   module.def("parse_bytes", &parse_bytes);
@@ -267,6 +223,7 @@ PYBIND11_MODULE(_engine, module) {
   });
   module.def("held_before", &aliquot::held_before);
   module.def("resident_bytes", [] { return aliquot::resident_bytes(at::kCPU); });
+  aliquot::bind_options(module);
   aliquot::bind_settings(module);
   aliquot::bind_job(module);
   aliquot::bind_tensor(module);

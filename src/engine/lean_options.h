@@ -1,15 +1,13 @@
-// The options that shrink model state further: `moments` and `update_in_backward`.
 #pragma once
 
+#include "config/compatibility.h"
 #include "engine/spec.h"
 
 namespace aliquot {
 
-/// Both throw OptionError. The second gives what the ranks must agree on.
-void check_lean_options(const Options& options);
-std::vector<std::string> lean_facts(const ModelSpec& model, const Options& options);
+OptimizerTraits traits_of(const OptimizerSpec& optimizer);
 
-/// Throws OptionError unless they suit the optimizer as it now stands.
+/// Throws OptionError unless the options suit the optimizer as it now stands.
 void check_lean_optimizer(const OptimizerSpec& optimizer, const Options& options);
 
 }  // namespace aliquot

@@ -6,10 +6,6 @@
 
 namespace aliquot {
 
-/// These two throw OptionError. The second gives what the ranks must agree on.
-void check_link_options(const Options& options);
-std::vector<std::string> link_facts(const ModelSpec& model, const Options& options);
-
 /// Seats the ranks, and makes the islands. Throws OptionError.
 void place_on_hosts(Grid& grid, const Hosts& hosts, const Options& options);
 /// Before that: about how many pipelines shard one copy of the state.

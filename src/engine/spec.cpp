@@ -3,19 +3,17 @@
 #include <torch/version.h>
 
 #include <cmath>
-#include <iomanip>
 #include <map>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "base/policy.h"
+#include "config/declaration.h"
 #include "engine/lean_options.h"
-#include "engine/link_options.h"
 #include "init/deferred.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/tiers.h"
-#include "schedule/program.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
@@ -185,57 +183,12 @@ void check_with_precision(Options options, const std::string& precision) {
   }
 }
 
-/// What depends on the model, its example and its optimizers too.
-void check_splitting(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
-  const bool choosing = options.cuts.empty() || (options.replicas && options.replicas->empty());
-  if (options.pipeline > 1 && choosing && !model.example) {
-    fail<OptionError>("pipeline=", options.pipeline,
-                      " needs example=(loss_fn, micro_batch) to choose the ",
-                      options.cuts.empty() ? "cuts by, or else cuts=" : "replicas by");
-  }
+void check_with_model(const Options& options, const ModelSpec& model, bool host_tier) {
+  ModelTraits traits{model.example != nullptr, host_tier, std::ssize(model.optimizers)};
+  check_compatibility(options, traits);
   for (const OptimizerSpec& optimizer : model.optimizers) {
-    if (optimizer.lending != Lending::kOwned && options.pipeline > 1 &&
-        is_asynchronous(schedule_named(options.schedule))) {
-      fail<OptionError>("schedule=\"", options.schedule, "\" cannot be used with ", optimizer.name,
-                        ", as its stages step at different times and one parameter's update may "
-                        "need another's; use one of torch's optimizers, or schedule=\"1f1b\"");
-    }
-    if (options.tensor == 1 || !optimizer.foreign_step) continue;
-    fail<OptionError>("tensor=", options.tensor, " cannot be used with ", optimizer.name,
-                      ", which runs its own step on whole tensors; use torch's SGD, Adam or AdamW, "
-                      "or aliquot.Lamb");
-  }
-  std::string replicas = options.replicas ? "replicas=[" : "replicas=None";
-  for (const int count : options.replicas.value_or(std::vector<int>()))
-    replicas += concat(count, ",");
-  std::vector<std::string>& facts = blueprint.facts;
-  facts.insert(facts.end(), {concat("pipeline=", options.pipeline), "schedule=" + options.schedule,
-                             concat("cuts=[", join_words(options.cuts, "and"), "]"),
-                             options.replicas ? replicas + "]" : replicas,
-                             concat("vertical_sync=", std::boolalpha, options.vertical_sync),
-                             concat("tensor=", options.tensor)});
-  for (const auto& [pattern, style] : options.tensor_plan) {
-    facts.push_back(concat("tensor_plan has ", pattern, ": ", style));
-  }
-}
-
-/// What depends on the model and its optimizers too.
-void check_offloading(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
-  const bool host = has_host_tier(blueprint.device);
-  blueprint.facts.emplace_back(host ? "there is a host tier" : "there is no host tier");
-  if (options.activations == "swap" && !host && !options.offload_dir) {
-    fail<OptionError>(
-        "activations=\"swap\" on a CPU needs offload_dir, a folder on a fast local disk");
-  }
-  const auto& tier = options.offload ? options.offload : options.offload_optimizer;
-  for (const OptimizerSpec& optimizer : model.optimizers) {
-    if (!tier || !optimizer.foreign_step ||
-        (!host && options.offload != "disk" && options.offload_optimizer != "disk"))
-      continue;
-    fail<OptionError>(options.offload ? "offload" : "offload_optimizer", "=\"", *tier,
-                      "\" cannot be used with ", optimizer.name,
-                      ", which runs its own step on whole tensors and keeps its own state in "
-                      "memory; use torch's SGD, Adam or AdamW, or aliquot.Lamb");
+    traits.optimizer = traits_of(optimizer);
+    check_compatibility(options, traits);
   }
 }
 
@@ -256,34 +209,18 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   for (const auto& [name, tensor] : model.parameters) names.push_back(name);
   require_matches("keep_fp32", options.keep_fp32, names);
   require_matches("cuts", options.cuts, names);
-  const auto or_none = [](const auto& value) {
-    return value ? concat(std::setprecision(15), *value) : "None";
-  };
+  chosen_kernels();
   Blueprint blueprint;
-  blueprint.facts = {concat("the version of torch is ", TORCH_VERSION),
-                     concat("stage=", options.stage),
-                     concat("precision=", options.precision),
-                     concat("keep_fp32=[", join_words(options.keep_fp32, "and"), "]"),
-                     concat("max_grad_norm=", or_none(options.max_grad_norm)),
-                     concat("transport=", options.transport),
-                     concat("unit_bytes=", or_none(options.unit_bytes)),
-                     concat("offload=", or_none(options.offload)),
-                     concat("offload_optimizer=", or_none(options.offload_optimizer)),
-                     options.offload_dir ? "offload_dir is set" : "offload_dir=None",
-                     concat("activations=", or_none(options.activations)),
-                     concat("memory=", or_none(options.memory)),
-                     options.weights ? "weights is set" : "weights=None",
-                     concat("weights_ignore=[", join_words(options.weights_ignore, "and"), "]")};
-
-  check_splitting(blueprint, model, options);
-  for (std::string& fact : link_facts(model, options)) blueprint.facts.push_back(std::move(fact));
-  for (std::string& fact : lean_facts(model, options)) blueprint.facts.push_back(std::move(fact));
+  blueprint.facts = fingerprint_of(options);
+  blueprint.facts.push_back(concat("the version of torch is ", TORCH_VERSION));
   Indices indices;
   add_parameters(blueprint, indices, model, options);
   if (blueprint.precision != options.precision) check_with_precision(options, blueprint.precision);
   refuse_overlaps(blueprint);
   add_optimizers(blueprint, indices, model);
-  check_offloading(blueprint, model, options);
+  const bool host_tier = has_host_tier(blueprint.device);
+  check_with_model(options, model, host_tier);
+  blueprint.facts.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
   for (std::string& fact : describe_buffers(model.buffers))
     blueprint.facts.push_back(std::move(fact));
   if (zero_preset(options.stage).optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;

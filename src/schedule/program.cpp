@@ -12,10 +12,6 @@ namespace aliquot {
 namespace {
 
 /// In the order of the enumeration.
-std::vector<std::string> schedule_names() {
-  return {"gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "pipedream-2bw"};
-}
-
 /// One position's order, as it is written. Turns with no micro-batch are left out.
 class OrderWriter {
  public:
@@ -83,6 +79,10 @@ void write_interleaving(OrderWriter& order, int positions, int chunks, int64_t h
 }
 
 }  // namespace
+
+std::vector<std::string> schedule_names() {
+  return {"gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "pipedream-2bw"};
+}
 
 Schedule schedule_named(const std::string& name) {
   const std::vector<std::string> names = schedule_names();

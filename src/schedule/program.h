@@ -16,6 +16,8 @@ enum class Schedule : uint8_t {
   kPipeDream2BW,
 };
 
+/// The values of the `schedule` option, in the order of the enumerators.
+std::vector<std::string> schedule_names();
 /// As the `schedule` option has it. Throws OptionError.
 Schedule schedule_named(const std::string& name);
 /// Whether it never flushes, and so trains on delayed weights.

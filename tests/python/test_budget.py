@@ -323,7 +323,7 @@ def predict(model, rows):
 @pytest.mark.parametrize(
     ("example", "message"),
     [
-        (None, "memory= needs example="),
+        (None, "memory=.* needs example"),
         ("batch", "must be a pair"),
         ((1, 2), "must be a pair"),
         ((len, 1, 2), "has 3 items"),

@@ -358,8 +358,13 @@ def test_a_loop_that_would_differ_raises(fault):
 
 @pytest.mark.ranks(1)
 def test_options_that_need_all_gradients_are_refused():
-    for options in ({"max_grad_norm": 1}, {"precision": "fp16"}, {"stage": 1}, {"staleness": 1}):
-        with pytest.raises(aliquot.OptionError, match="needs all of them first"):
+    for options, reason in (
+        ({"max_grad_norm": 1}, "needs all of them first"),
+        ({"precision": "fp16"}, "needs all of them first"),
+        ({"stage": 1}, "stay whole until the step"),
+        ({"staleness": 1}, "takes the step in its own way"),
+    ):
+        with pytest.raises(aliquot.OptionError, match=reason):
             Scenario().prepared(**options, **EARLY)
     with pytest.raises(aliquot.OptionError, match="needs whole tensors"):
         Scenario(optimizer=lambda model: aliquot.Lamb(model.parameters())).prepared(**EARLY)

@@ -2,9 +2,11 @@
 
 import copy
 import math
+import runpy
 
 import pytest
 import torch
+from processes import ROOT
 from reference import assert_identical, linears, mlp, rank, sgd
 from torch import nn
 
@@ -31,10 +33,10 @@ import aliquot
         ({"unit_bytes": 0}, "unit_bytes=0"),
         ({"unit_bytes": "lots"}, 'unit_bytes="lots" is not a size'),
         ({"timeout": -1}, "timeout=-1"),
-        ({"pipeline": 2}, "pipeline=2 needs example="),
+        ({"pipeline": 2}, "pipeline=2 needs example"),
         ({"offload": "disk"}, 'offload="disk" needs offload_dir'),
         ({"offload_optimizer": "disc"}, 'offload_optimizer="disc" is not one of'),
-        ({"activations": "swap"}, 'activations="swap" on a CPU needs offload_dir'),
+        ({"activations": "swap"}, 'activations="swap" needs offload_dir: a CPU'),
         ({"activations": "recomputed"}, 'the nearest is "recompute"'),
         ({"memory": 0}, "memory=0 is not above 0"),
         ({"shard_within": "node"}, 'shard_within="node" is not .*"host"'),
@@ -42,19 +44,24 @@ import aliquot
         ({"shard_within": True}, "shard_within=True is a bool"),
         ({"compress": True}, 'compress=True is a bool; it must be "weights"'),
         ({"compress": "gradient"}, 'the nearest is "gradients"'),
-        ({"compress": "both", "stage": 2}, 'stage is 2; use compress="gradients"'),
-        ({"host_copy": True, "stage": 1}, "at stage=1 every rank has all the weights"),
-        ({"host_copy": True, "shard_within": "host"}, "shard_within cannot be used with host_copy"),
+        ({"compress": "both", "stage": 2}, 'with stage=2: .*; use compress="gradients"'),
+        ({"host_copy": True, "stage": 1}, "stage=1: every rank has all the weights"),
+        ({"host_copy": True, "shard_within": "host"}, "shard_within=.* cannot .* with host_copy"),
         ({"average_every": 0}, "average_every=0 is not"),
-        ({"average_every": 2, "tensor": 2}, "average_every cannot be used with tensor"),
+        ({"average_every": 2, "tensor": 2}, "average_every=2 cannot be used with tensor=2"),
         ({"staleness": -1}, "staleness=-1 is not"),
-        ({"staleness": 1, "stage": 1}, "leave stage=1 unset"),
-        ({"staleness": 1, "precision": "fp16"}, 'staleness cannot be used with precision="fp16"'),
+        ({"staleness": 1, "stage": 1}, "stage=1: .*; leave stage unset"),
+        ({"staleness": 1, "precision": "fp16"}, 'staleness=1 cannot be used with precision="fp16"'),
     ],
 )
 def test_a_bad_option_is_named_with_the_nearest_good_one(options, message):
     with pytest.raises(ValueError, match=message):
         aliquot.prepare(mlp(), **options)
+
+
+def test_the_docs_matrix_and_the_stub_are_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "tools" / "generate.py"))["generated"]().items():
+        assert path.read_text() == text, f"{path.name} is stale; run `make generate`"
 
 
 @pytest.mark.ranks(1)

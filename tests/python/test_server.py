@@ -151,7 +151,7 @@ def test_a_gradient_that_is_not_finite_skips_one_update():
 
 @pytest.mark.ranks(1)
 def test_an_optimizer_with_its_own_step_is_refused():
-    with pytest.raises(aliquot.OptionError, match="staleness needs one optimizer that the engine"):
+    with pytest.raises(aliquot.OptionError, match="staleness=1 cannot be used with RMSprop"):
         Scenario(optimizer=lambda model: torch.optim.RMSprop(model.parameters())).prepared(
             staleness=1
         )

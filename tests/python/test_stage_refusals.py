@@ -65,7 +65,7 @@ def test_a_model_that_cannot_be_split_is_refused_by_its_line(name, cause):
     ("options", "message"),
     [
         ({"pipeline": 3}, "pipeline=3 does not divide 4 ranks; use 1, 2 or 4"),
-        ({"pipeline": 2, "example": None}, "needs example="),
+        ({"pipeline": 2, "example": None}, "needs example"),
         ({"pipeline": 2, "cuts": ["2", "4"]}, "cuts makes 3 stages"),
         ({"pipeline": 2, "cuts": "0"}, "no weights"),
         ({"pipeline": 2, "cuts": "0", "example": None}, "no weights"),

@@ -41,11 +41,6 @@ def as_example(value: object) -> Example:
 
 def read_example(value: object, settings: _engine.Options) -> Example | None:
     """None if no option needs an example."""
-    if value is None and settings.memory is not None:
-        raise OptionError(
-            "memory= needs example=(loss_fn, micro_batch) to measure the model by; give the "
-            "largest micro-batch"
-        )
     example = None if value is None else as_example(value)
     return None if settings.memory is None and settings.pipeline == 1 else example
 

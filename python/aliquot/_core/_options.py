@@ -1,4 +1,4 @@
-"""Turns the keyword arguments of `prepare` into the engine's options, which check the values."""
+"""Checks the types of `prepare`'s keywords. src/config declares them, and checks their values."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from .._engine import OptionError
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
-# Not the engine's to read.
+_SPECS = _engine.option_specs()
+# Keywords that the package reads itself.
 _OWN = ("example",)
 
 
@@ -36,22 +37,23 @@ def read_whole_number(name: str, value: object, limit: int) -> int:
     return int(number)
 
 
-def _stage(name: str, value: object) -> int:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise _wrong_type(name, value, "the number 0, 1, 2 or 3")
-    return read_whole_number(name, value, 2**31 - 1)
-
-
 def read_text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise _wrong_type(name, value, "a string")
     return value
 
 
+def _choice(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        *others, last = (f'"{choice}"' for choice in _SPECS[name][1])
+        raise _wrong_type(name, value, f"{', '.join(others)} or {last}")
+    return value
+
+
 def _precision(name: str, value: object) -> str:
     if isinstance(value, torch.dtype):
         return _PRECISIONS.get(value, str(value))
-    return read_text(name, value)
+    return _choice(name, value)
 
 
 def _device(name: str, value: object) -> str:
@@ -74,7 +76,7 @@ def _size(name: str, value: object) -> int:
 
 
 def read_path(name: str, value: object) -> bytes:
-    """As the system names it."""
+    """Gives bytes, since a file's name need not be text."""
     if not isinstance(value, str | bytes | os.PathLike):
         raise OptionError(f"{name} is a {type(value).__name__}; it must be a path")
     path = os.fsencode(os.path.expanduser(value))
@@ -105,19 +107,13 @@ def _replicas(name: str, value: object) -> list[int]:
     return [read_count(name, each) for each in value]
 
 
-def _group(name: str, value: object) -> int | str:
+def _shard_group(name: str, value: object) -> int | str:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise _wrong_type(name, value, '"host" or a number of ranks')
     return value if isinstance(value, str) else read_count(name, value)
 
 
-def _compress(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise _wrong_type(name, value, '"weights", "gradients" or "both"')
-    return value
-
-
-def _plan(name: str, value: object) -> list[tuple[str, str]]:
+def _tensor_plan(name: str, value: object) -> list[tuple[str, str]]:
     if not isinstance(value, Mapping) or not all(
         isinstance(each, str) for pair in value.items() for each in pair
     ):
@@ -125,37 +121,22 @@ def _plan(name: str, value: object) -> list[tuple[str, str]]:
     return list(value.items())
 
 
-READERS: dict[str, Callable[[str, object], object]] = {
-    "stage": _stage,
-    "precision": _precision,
-    "keep_fp32": _names,
-    "max_grad_norm": _number,
-    "transport": read_text,
-    "unit_bytes": _size,
-    "timeout": _seconds,
-    "weights": read_path,
-    "weights_ignore": _names,
-    "offload": read_text,
-    "offload_optimizer": read_text,
-    "offload_dir": read_path,
-    "activations": read_text,
-    "memory": _size,
-    "pipeline": read_count,
-    "schedule": read_text,
-    "cuts": _names,
-    "replicas": _replicas,
-    "vertical_sync": read_flag,
-    "tensor": read_count,
-    "tensor_plan": _plan,
-    "shard_within": _group,
-    "host_copy": read_flag,
-    "compress": _compress,
-    "average_every": read_count,
-    "staleness": read_count,
-    "moments": read_text,
-    "update_in_backward": read_flag,
-    "device": _device,
+_READER_OF_KIND: dict[str, Callable[[str, object], object]] = {
+    "FLAG": read_flag,
+    "COUNT": read_count,
+    "NUMBER": _number,
+    "SECONDS": _seconds,
+    "SIZE": _size,
+    "CHOICE": _choice,
+    "PRECISION": _precision,
+    "DEVICE": _device,
+    "PATH": read_path,
+    "NAMES": _names,
+    "REPLICAS": _replicas,
+    "SHARD_GROUP": _shard_group,
+    "TENSOR_PLAN": _tensor_plan,
 }
+READERS = {name: _READER_OF_KIND[kind.name] for name, (kind, _) in _SPECS.items()}
 
 
 def read_options(given: Mapping[str, Any]) -> _engine.Options:

@@ -66,7 +66,7 @@ def _device(name: str, value: object) -> str:
 
 _Readers = dict[str, Callable[[str, object], object]]
 _RATES = ("memory_bandwidth", "within_host", "between_hosts", "to_host", "to_disk")
-_OF_PREPARE = ("stage", "precision", "pipeline", "tensor", "offload", "activations", "schedule")
+_OF_PREPARE = ("stage", "precision", "pipeline", "tensor", "activations", "schedule")
 
 CLUSTER: _Readers = {
     "device": _device,
@@ -79,6 +79,7 @@ CLUSTER: _Readers = {
 SETTINGS: _Readers = {
     **dict.fromkeys(("batch", "micro_batch", "sequence"), _positive),
     **{name: _options.READERS[name] for name in (*_OF_PREPARE, "tensor_plan", "offload_dir")},
+    "offload": _options.read_text,
     "optimizer_floats": _options.read_count,
     "classic": _options.read_flag,
     "fewest": _options.read_flag,
