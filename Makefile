@@ -135,6 +135,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/python tools/check_folders.py
+	$(BIN)/python tools/check_imports.py
 	$(BIN)/python tools/tidy.py $(BUILD)
 
 format: $(VENV)/.dependencies

@@ -1,4 +1,4 @@
-from __future__ import annotations
+"""`plan`, its options and its result."""
 
 import json
 import numbers
@@ -132,9 +132,9 @@ def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan
         ranks, ranks_per_host, device_memory, host_memory, disk_space, flops, memory_bandwidth,
             within_host, between_hosts, to_host, to_disk: Each replaces the preset's figure.
         stage, pipeline, tensor, activations: As for `prepare`. Those left out are searched.
-        offload: The same: "none", "optimizer-host", "host", "optimizer-disk" or "disk".
+        offload: Searched likewise: "none", "optimizer-host", "host", "optimizer-disk" or "disk".
         precision, schedule, tensor_plan, offload_dir: As for `prepare`; bf16 by default.
-        optimizer_floats: fp32 numbers of optimizer state a parameter; Adam's 2 by default.
+        optimizer_floats: fp32 values of optimizer state a parameter; Adam's 2 by default.
         classic: Count the ZeRO paper's 16 bytes a parameter in place of 14.
         report, trace: Files for the first layout's pictures, as for `record`.
 
