@@ -149,7 +149,17 @@ void lock_storage(const c10::Storage& storage, const std::string& message) {
 }
 
 void unlock_storage(const c10::Storage& storage) {
-  unlock(*storage_id(storage));
+  c10::StorageImpl& impl = *storage_id(storage);
+  std::optional<std::string>& kept = impl.get_extra_meta().custom_data_ptr_error_msg_;
+  std::optional<std::string> message = std::move(kept);
+  unlock(impl);
+  kept = std::move(message);
+}
+
+void relock_storage(const c10::Storage& storage) {
+  c10::StorageImpl& impl = *storage_id(storage);
+  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(
+      std::move(impl.get_extra_meta().custom_data_ptr_error_msg_));
 }
 
 bool is_exported(const c10::Storage& storage) {

@@ -85,6 +85,8 @@ void move_memory(const c10::Storage& from, const c10::Storage& to);
 /// While it is locked, anything that asks for its data pointer throws `message`.
 void lock_storage(const c10::Storage& storage, const std::string& message);
 void unlock_storage(const c10::Storage& storage);
+/// Locks a storage with the message that it was last locked with, and allocates nothing.
+void relock_storage(const c10::Storage& storage);
 
 /// Whether a NumPy array may show the memory of a storage with a descriptor.
 bool is_exported(const c10::Storage& storage);

@@ -38,7 +38,7 @@ at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const C
                         bool trained, std::string& objection) {
   const Mesh& mesh = shards.mesh();
   const Portion& portion = shards.portion(parameter);
-  const std::string& name = shards.layout().parameters()[parameter].name;
+  const std::string& name = weights.name(parameter);
   const std::string key = concat("the edit of ", parameter);
   const int me = mesh.world().rank();
   std::map<int, int> editors;
@@ -62,7 +62,8 @@ at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const C
   at::Tensor value = mesh.courier().receive(key, concat("the edit of '", name, "'")).tensors.at(0);
   if (edit.only_rows) return value;
   if (!editors.contains(own_leader)) {
-    if (trained && weights.used(parameter)) objection = stale_weights({editor}, me, name);
+    if (trained && weights.residency().was_used(parameter))
+      objection = stale_weights({editor}, me, name);
   } else if (!are_same_edit(value, exact_weights(shards, weights, parameter),
                             value.scalar_type())) {
     objection = different_edits(editor, editors.at(own_leader), name);
@@ -80,7 +81,7 @@ void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
     for (const EditReport& report : all[place].drafts) {
       CopyEdit& edit = edits[report.parameter];
       edit.hashes[rank] = report.hash;
-      edit.only_rows = edit.only_rows && report.edit == Weights::Edit::kRows;
+      edit.only_rows = edit.only_rows && report.edit == Edit::kRows;
     }
     for (const int parameter : all[place].merged) edits[parameter].hashes[rank] = std::nullopt;
   }

@@ -21,7 +21,7 @@ struct Editors {
   uint64_t hash = 0;
   bool alike = true;
   bool only_rows = true;
-  Weights::Source source = Weights::Source::kRounded;
+  EditSource source = EditSource::kRounded;
 };
 
 std::map<int, Editors> by_parameter(const std::vector<EditReports>& reports) {
@@ -30,7 +30,7 @@ std::map<int, Editors> by_parameter(const std::vector<EditReports>& reports) {
     for (const EditReport& report : reports[rank]) {
       Editors& editors = edited[report.parameter];
       editors.alike = editors.alike && (editors.ranks.empty() || editors.hash == report.hash);
-      editors.only_rows = editors.only_rows && report.edit == Weights::Edit::kRows;
+      editors.only_rows = editors.only_rows && report.edit == Edit::kRows;
       editors.source = std::min(editors.source, report.source);
       editors.hash = report.hash;
       editors.ranks.push_back(rank);
@@ -46,8 +46,8 @@ bool unanimous(const Editors& editors, const Shards& shards) {
 /// As after swapping other weights in for an evaluation, and the old ones back.
 bool is_undone(Shards& shards, Weights& weights, int parameter) {
   const Values base = shards.read_weights(parameter);
-  const Weights::Draft& own = *weights.find_draft(parameter);
-  if (own.source() != Weights::Source::kRounded) return widen(own.values()).equal(widen(base));
+  const WriteBuffer& own = *weights.edits().find(parameter);
+  if (own.source() != EditSource::kRounded) return widen(own.values()).equal(widen(base));
   return own.shown.tensor.equal(base.narrow);
 }
 
@@ -69,7 +69,7 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
       own.undone.push_back(parameter);
       mine = false;
     }
-    if (!mine && !editors.only_rows && trained && weights.used(parameter))
+    if (!mine && !editors.only_rows && trained && weights.residency().was_used(parameter))
       own.stale.push_back(parameter);
   }
   const std::vector<Account> all = shards.meet(call, own);
@@ -82,7 +82,7 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
       const std::vector<int>& names = shards.channel().job_ranks();
       std::vector<int> editors = edited.at(parameter).ranks;
       for (int& editor : editors) editor = names[editor];
-      fail(stale_weights(editors, names[rank], shards.layout().parameters()[parameter].name));
+      fail(stale_weights(editors, names[rank], weights.name(parameter)));
     }
   }
 }
@@ -102,8 +102,7 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
     } else if (hash_of(theirs) != hash_of(merged) &&
                !are_same_edit(theirs, merged, merged.scalar_type())) {
       const std::vector<int>& names = shards.channel().job_ranks();
-      fail(different_edits(names[editors.ranks.front()], names[rank],
-                           shards.layout().parameters()[parameter].name));
+      fail(different_edits(names[editors.ranks.front()], names[rank], weights.name(parameter)));
     }
   }
   return merged;
@@ -115,12 +114,12 @@ void restore_masters(Shards& shards, MasterBackup& backup, const std::map<int, E
   std::vector<int> parameters;
   std::vector<int> own;
   for (const auto& [parameter, editors] : edited) {
-    if (editors.source == Weights::Source::kExact ||
+    if (editors.source == EditSource::kExact ||
         !is_half(shards.layout().parameters()[parameter].format)) {
       continue;
     }
     parameters.push_back(parameter);
-    own.push_back(editors.source == Weights::Source::kRounded && backup.matches(parameter) ? 1 : 0);
+    own.push_back(editors.source == EditSource::kRounded && backup.matches(parameter) ? 1 : 0);
   }
   if (parameters.empty()) return;
   const std::vector<std::vector<int>> all = shards.meet(call, own);
@@ -138,12 +137,12 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
   for (const auto& [parameter, editors] : edited) {
     if (!editors.ranks.empty()) weights.master_backup().keep(parameter);
     if (unanimous(editors, shards)) {
-      shards.store().write_edit(parameter, weights.find_draft(parameter)->values());
+      shards.store().write_edit(parameter, weights.edits().find(parameter)->values());
     } else if (!editors.ranks.empty()) {
       shards.store().write_weights(parameter, reconcile(shards, weights, parameter, editors));
     }
     // Now, as the next parameter's edits may conflict.
-    weights.note_written(parameter);
+    weights.numpy().accept_changes(parameter);
     parameters.push_back(parameter);
   }
   restore_masters(shards, weights.master_backup(), edited, call);
@@ -178,11 +177,11 @@ std::string different_edits(int rank, int other_rank, const std::string& name) {
 EditReports report_edits(Weights& weights) {
   EditReports reports;
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
-    const Weights::Draft* draft = weights.find_draft(parameter);
-    if (draft == nullptr || draft->edit == Weights::Edit::kNone) continue;
-    reports.push_back({parameter, draft->edit,
-                       hash_of(draft->shown.tensor) + 31 * hash_of(draft->rest.tensor),
-                       draft->source()});
+    const WriteBuffer* buffer = weights.edits().find(parameter);
+    if (buffer == nullptr || buffer->edit == Edit::kNone) continue;
+    reports.push_back({parameter, buffer->edit,
+                       hash_of(buffer->shown.tensor) + 31 * hash_of(buffer->rest.tensor),
+                       buffer->source()});
   }
   return reports;
 }
@@ -202,15 +201,15 @@ bool offer_to_merge_edits(Shards& shards, Weights& weights) {
   // A rank that has not made an edit may be just about to.
   std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
   commit(shards, weights, edited, call);
-  for (const auto& [parameter, editors] : edited) weights.note_merged(parameter);
+  for (const auto& [parameter, editors] : edited) weights.edits().merged().insert(parameter);
   return !edited.empty();
 }
 
 at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter) {
-  Weights::Draft* draft = weights.find_draft(parameter);
-  const bool edited = draft != nullptr && draft->edit != Weights::Edit::kNone;
-  if (edited) weights.widen_draft(parameter);
-  const Values values = edited ? draft->values() : shards.read_weights(parameter);
+  WriteBuffer* buffer = weights.edits().find(parameter);
+  const bool edited = buffer != nullptr && buffer->edit != Edit::kNone;
+  if (edited) weights.edits().add_low_bits(parameter);
+  const Values values = edited ? buffer->values() : shards.read_weights(parameter);
   // Packed codes may lie in a half-precision type.
   const bool numbers = shards.layout().parameters()[parameter].format != Format::kOther;
   return numbers ? widen(values) : values.narrow.clone();

@@ -6,12 +6,12 @@
 
 namespace aliquot {
 
-/// What a rank tells the others of one draft.
+/// What a rank tells the others of one buffer.
 struct EditReport {
   int parameter = 0;
-  Weights::Edit edit = Weights::Edit::kNone;
+  Edit edit = Edit::kNone;
   uint64_t hash = 0;
-  Weights::Source source = Weights::Source::kExact;
+  EditSource source = EditSource::kExact;
 
   auto fields() { return std::tie(parameter, edit, hash, source); }
 };

@@ -15,7 +15,8 @@ Fetcher::Fetcher(Shards& shards)
       pool_(shards.store().ledger(), shards.store().device()),
       order_(
           layout_, shards.store().policy().served ? INT64_MAX : gather_budget(layout_),
-          [this](int unit) { start(unit); }, [this](int unit) { units_.erase(unit); }) {}
+          [this](int unit) { start(unit); }, [this](int unit) { units_.erase(unit); }),
+      acquired_(layout_.parameters().size()) {}
 
 void Fetcher::note_stream() {
   if (shards_.store().device().is_cpu()) return;
@@ -24,7 +25,7 @@ void Fetcher::note_stream() {
 }
 
 void Fetcher::start(int unit) {
-  // Any of them may still be reading the block, and the fetch waits only for this one.
+  // Any stream may still be reading the block, and the all-gather waits only for the current one.
   for (size_t i = 0; streams_.size() > 1 && i < streams_.size(); ++i) {
     StreamPoint(streams_[i]).order_before_current();
   }
@@ -45,7 +46,7 @@ void Fetcher::start(int unit) {
   units_.emplace(unit, std::move(gathered));
 }
 
-at::Tensor Fetcher::acquire(int parameter, bool backward) {
+const at::Tensor& Fetcher::acquire(int parameter, bool backward) {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   note_stream();
   order_.approach(parameter, backward);
@@ -67,7 +68,13 @@ at::Tensor Fetcher::acquire(int parameter, bool backward) {
     gathered.filled.order_before_current();
   }
   order_.pin(parameter);
-  return part(gathered.values, entry.range);
+  acquired_[parameter] = true;
+  return gathered.values;
+}
+
+void Fetcher::release(int parameter) {
+  if (acquired_[parameter]) order_.unpin(parameter);
+  acquired_[parameter] = false;
 }
 
 }  // namespace aliquot

@@ -8,21 +8,22 @@
 
 namespace aliquot {
 
-/// Gathers units whose shards are on other ranks or offloaded, and keeps a few, as a FetchOrder
-/// says. Not thread-safe.
+/// All-gathers units whose shards are on other ranks or offloaded, and prefetches and keeps a few,
+/// as a FetchOrder says. Not thread-safe.
 class Fetcher {
  public:
   explicit Fetcher(Shards& shards);
   Fetcher(const Fetcher&) = delete;
   Fetcher& operator=(const Fetcher&) = delete;
 
-  /// Waits for the parameter's unit, and keeps it until `release`. Gives the whole, flat parameter.
-  at::Tensor acquire(int parameter, bool backward);
-  void release(int parameter) { order_.unpin(parameter); }
+  /// Waits for the parameter's unit, gives all of it, flat, and keeps it until `release`.
+  const at::Tensor& acquire(int parameter, bool backward);
+  /// Does nothing unless the parameter is acquired.
+  void release(int parameter);
 
   /// When the shards change: forgets every unit that is not in use.
   void clear() { order_.clear(); }
-  /// The same, unless the policy is to keep them until then.
+  /// Forgets the units that are not in use, unless the policy keeps them until the shards change.
   void end_backward() {
     if (!order_.keeps_all()) clear();
   }
@@ -34,11 +35,11 @@ class Fetcher {
   struct Gathered {
     Pool::Block block;
     at::Tensor values = {};
-    /// From the other ranks, or from a tier if it is all on this one.
+    /// Until it has arrived: its all-gather, or its copy from a tier if this rank has all of it.
     Sequencer::Ticket ticket = nullptr;
     std::unique_ptr<Copy> copy = nullptr;
     std::vector<std::shared_ptr<void>> recorded = {};
-    /// Once it has been waited for: another stream must come after this.
+    /// Where it arrived, which any other stream that uses it must wait for.
     StreamPoint filled{at::kCPU};
   };
 
@@ -51,7 +52,8 @@ class Fetcher {
   Pool pool_;
   std::map<int, Gathered> units_;
   FetchOrder order_;
-  /// All on which the program has used weights.
+  std::vector<bool> acquired_;
+  /// The streams on which the program has used weights.
   std::vector<c10::Stream> streams_;
 };
 

@@ -1,8 +1,8 @@
 #include "params/gradients.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 
-#include "dispatch/out_of_memory.h"
 #include "internals/hooks.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
@@ -38,6 +38,7 @@ Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
       weights_(weights),
       wanted_(wanted),
       queue_(shards),
+      placeholders_(weights, wanted),
       slots_(weights.count()) {}
 
 Gradients::Rehearsal::Rehearsal() {
@@ -48,13 +49,6 @@ Gradients::Rehearsal::Rehearsal() {
 Gradients::Rehearsal::~Rehearsal() {
   --rehearsals;
   --rehearsals_here;
-}
-
-Gradients::~Gradients() {
-  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    at::Tensor& gradient = weights_.shown(parameter).mutable_grad();
-    if (is_stand_in(parameter, gradient)) gradient.reset();
-  }
 }
 
 void Gradients::attach(const std::weak_ptr<Binding>& owner) {
@@ -121,7 +115,7 @@ bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
   };
   if (handover_ || backward_scale() != loss_scale_ || !queue_.add_in_place(parameter, shaped))
     return false;
-  put_stand_in(parameter);
+  placeholders_.put(parameter, owner_);
   note_taken(parameter);
   return true;
 }
@@ -131,62 +125,31 @@ void Gradients::set_loss_scale(double scale) {
   shards_.reducer().set_loss_scale(scale);
 }
 
-std::string Gradients::refusal(int parameter) const {
-  const std::string& name = shards_.layout().parameters()[parameter].name;
-  if (!wanted_) {
-    return concat(
-        "the gradient of '", name,
-        "' is not kept, as its model was prepared with no optimizer; pass the optimizer to "
-        "aliquot.prepare");
-  }
-  return concat(
-      "the gradient of '", name,
-      "' is divided among the ranks, so .grad cannot be read or changed. In place of "
-      "clip_grad_norm_, pass max_grad_norm= to aliquot.prepare; in place of a GradScaler, pass "
-      "precision=\"fp16\". aliquot.grad_norm(model) and aliquot.full_grad(model, name) read "
-      "gradients. "
-      "An optimizer must be passed to aliquot.prepare");
-}
-
-bool Gradients::is_stand_in(int parameter, const at::Tensor& gradient) const {
-  return lies_in(gradient, slots_[parameter].stand_in);
-}
-
-void Gradients::put_stand_in(int parameter) {
-  c10::Storage& storage = slots_[parameter].stand_in;
-  const at::Tensor& form = weights_.shown_form(parameter);
-  if (!storage) {
-    storage = new_storage(static_cast<int64_t>(form.nbytes()), form.device());
-    tag_storage(storage, {owner_, parameter, true});
-    lock_storage(storage, refusal(parameter));
-  }
-  at::Tensor& gradient = weights_.shown(parameter).mutable_grad();
-  if (!is_stand_in(parameter, gradient)) gradient = view_storage(storage, form.scalar_type(), form);
-}
-
 void Gradients::before_accumulation(int parameter, bool shown) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
-  const bool first = backward_end_.arm([this, owner = owner_] {
-    if (const auto alive = owner.lock()) {
-      const std::lock_guard at_end(mutex_);
-      const Unintercepted plain_at_end;
-      queue_.flush();
-    }
-  });
-  if (first) take_assigned();
+  if (!backward_end_.armed()) {
+    backward_end_.arm([this, owner = owner_] {
+      if (const auto alive = owner.lock()) {
+        const Unintercepted plain_at_end;
+        send_taken();
+      }
+    });
+    take_assigned();
+  }
   if (!shown) return;
   Slot& slot = slots_[parameter];
   if (slot.unstepped && !slot.kept.defined() && keeps_sum(parameter)) {
-    fail("parameter '", shards_.layout().parameters()[parameter].name,
+    fail("parameter '", weights_.name(parameter),
          "' got a post-accumulate hook after part of this step's gradient had gone to the shards, "
          "so the hook cannot see the sum; register it before the step's first backward pass, and "
          "before aliquot.load");
   }
-  at::Tensor& gradient = weights_.shown(parameter).mutable_grad();
-  if (is_stand_in(parameter, gradient)) gradient.reset();
+  placeholders_.take_away(parameter);
   slot.accumulating = true;
-  if (slot.kept.defined()) gradient = slot.kept.is_same(slot.sent) ? slot.kept.clone() : slot.kept;
+  if (!slot.kept.defined()) return;
+  weights_.shown(parameter).mutable_grad() =
+      slot.kept.is_same(slot.sent) ? slot.kept.clone() : slot.kept;
 }
 
 bool Gradients::keeps_sum(int parameter) const {
@@ -197,7 +160,7 @@ bool Gradients::keeps_sum(int parameter) const {
 void Gradients::take_or_keep(int parameter, const at::Tensor& gradient, double scale) {
   if (!keeps_sum(parameter)) return take(parameter, gradient, scale);
   slots_[parameter].kept = gradient.detach();
-  put_stand_in(parameter);
+  placeholders_.put(parameter, owner_);
   note_taken(parameter);
 }
 
@@ -214,8 +177,7 @@ void Gradients::take_kept() {
 void Gradients::note_taken(int parameter) {
   any_taken_ = slots_[parameter].unstepped = true;
   ++changes_;
-  out_of_memory_at_take_ = out_of_memory_count();
-  abandoned_ = false;
+  faults_.note_gradient();
 }
 
 void Gradients::note_loss(const at::Tensor& loss) {
@@ -224,27 +186,13 @@ void Gradients::note_loss(const at::Tensor& loss) {
   const Unintercepted plain;
   // Or a clearing from before this pass would be noticed later, and forget this loss.
   if (!handover_) notice_clears();
-  const at::Tensor finite = loss.isfinite().all();
-  losses_finite_ = losses_finite_.defined() ? losses_finite_.logical_and(finite) : finite;
-}
-
-bool Gradients::losses_were_finite() const {
-  return !losses_finite_.defined() || losses_finite_.item<bool>();
+  faults_.note_loss(loss);
 }
 
 void Gradients::end_step() {
   const std::lock_guard lock(mutex_);
-  any_taken_ = abandoned_ = false;
-  losses_finite_ = at::Tensor();
-  out_of_memory_at_step_ = out_of_memory_at_take_ = out_of_memory_count();
-}
-
-Gradients::OutOfMemory Gradients::out_of_memory() const {
-  return {out_of_memory_count() != out_of_memory_at_step_, abandoned_};
-}
-
-void Gradients::note_zero_grad() {
-  abandoned_ = out_of_memory_count() != out_of_memory_at_take_;
+  any_taken_ = false;
+  faults_.reset();
 }
 
 void Gradients::clear_all() {
@@ -267,8 +215,8 @@ void Gradients::after_accumulation(int parameter, bool shown) {
   const at::Tensor gradient = weights_.shown(parameter).grad();
   if (gradient.defined()) {
     take_or_keep(parameter, gradient, backward_scale());
-  } else if (slots_[parameter].stand_in && !slots_[parameter].kept.defined()) {
-    put_stand_in(parameter);
+  } else if (placeholders_.is_issued(parameter) && !slots_[parameter].kept.defined()) {
+    placeholders_.put(parameter, owner_);
   }
 }
 
@@ -280,23 +228,24 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
     weights_.shown(parameter).mutable_grad().reset();
     fail("a gradient cannot be taken, as ", weights_.refusal(parameter));
   }
-  put_stand_in(parameter);
+  placeholders_.put(parameter, owner_);
   if (!wanted_) return;
-  const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
-  if (entry.format == Format::kOther && is_half(format_of(form.scalar_type()))) {
+  const Format format = shards_.layout().parameters()[parameter].format;
+  if (format == Format::kOther && is_half(format_of(form.scalar_type()))) {
     fail(
-        "parameter '", entry.name,
+        "parameter '", weights_.name(parameter),
         "' cannot be trained: as a frozen subclass of Parameter it was taken for packed codes, and "
         "has no master weight; unfreeze it before aliquot.prepare, and freeze it afterwards");
   }
   const bool last = handover_ && handover_->hand_over(parameter);
   note_taken(parameter);
-  const at::NoGradGuard no_grad;
-  at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient.detach();
+  // Below autograd, results are detached, and views cost no tracking.
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient;
   // A copy, so that the whole is not kept while the part waits.
   if (shown && !portion.is_whole()) dense = portion.take(dense).clone(at::MemoryFormat::Contiguous);
-  queue_.add(parameter, weights_.flatten(parameter, dense.to(form.scalar_type())),
-             loss_scale_ / scale,
+  if (dense.dtype() != form.dtype()) dense = dense.to(form.scalar_type());
+  queue_.add(parameter, weights_.flatten(parameter, dense), loss_scale_ / scale,
              gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
 }
 
@@ -311,11 +260,12 @@ void Gradients::resume(int parameter, const at::Tensor& gradient) {
 void Gradients::before_clearing(int parameter) {
   Slot& slot = slots_[parameter];
   slot.unstepped = false;
-  slot.kept = slot.sent = losses_finite_ = at::Tensor();
+  slot.kept = slot.sent = at::Tensor();
+  faults_.forget_losses();
   if (!handover_) return;
   if (!handover_->is_pending(parameter)) return handover_->forget(parameter);
   for (int each = 0; each < weights_.count(); ++each) {
-    if (handover_->is_pending(each)) put_stand_in(each);
+    if (handover_->is_pending(each)) placeholders_.put(each, owner_);
   }
   handover_->refuse("clearing or replacing a gradient");
 }
@@ -323,12 +273,12 @@ void Gradients::before_clearing(int parameter) {
 void Gradients::notice_clears() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     Slot& slot = slots_[parameter];
-    if (!slot.stand_in || slot.accumulating ||
-        is_stand_in(parameter, weights_.shown(parameter).grad())) {
+    if (!placeholders_.is_issued(parameter) || slot.accumulating ||
+        placeholders_.is_placeholder(parameter, weights_.shown(parameter).grad())) {
       continue;
     }
     before_clearing(parameter);
-    slot.stand_in = {};
+    placeholders_.revoke(parameter);
     slot.assigned.reset();
     ++changes_;
     if (wanted_) queue_.clear(parameter, false);
@@ -337,7 +287,7 @@ void Gradients::notice_clears() {
 
 void Gradients::take_assigned() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    // A user's hook threw, and left this one with a gradient that adds to the rest.
+    // A user's hook threw, and left this parameter a gradient that adds to its earlier ones.
     const at::Tensor gradient = weights_.shown(parameter).grad();
     if (std::exchange(slots_[parameter].accumulating, false) && gradient.defined()) {
       take_or_keep(parameter, gradient, loss_scale_);
@@ -348,21 +298,20 @@ void Gradients::take_assigned() {
     const at::Tensor gradient = weights_.shown(parameter).grad();
     auto& assigned = slots_[parameter].assigned;
     if (assigned && assigned->first.current_version() != assigned->second) {
-      fail("the tensor that was assigned as the gradient of '",
-           shards_.layout().parameters()[parameter].name,
+      fail("the tensor that was assigned as the gradient of '", weights_.name(parameter),
            "' has changed since, but its value had already been summed; assign it to .grad again "
            "after each change");
     }
-    if (!gradient.defined() || is_stand_in(parameter, gradient)) continue;
+    if (!gradient.defined() || placeholders_.is_placeholder(parameter, gradient)) continue;
     take_or_keep(parameter, gradient.detach().clone(), 1);
     const c10::VariableVersion& version = version_counter(gradient);
     if (version.enabled()) assigned.emplace(version, version.current_version());
   }
 }
 
-void Gradients::zero(int parameter, const at::Tensor& stand_in) {
+void Gradients::zero(int parameter, const at::Tensor& placeholder) {
   const std::lock_guard lock(mutex_);
-  if (!wanted_ || !is_stand_in(parameter, stand_in)) return;
+  if (!wanted_ || !placeholders_.is_placeholder(parameter, placeholder)) return;
   before_clearing(parameter);
   ++changes_;
   queue_.clear(parameter, true);
@@ -391,7 +340,7 @@ void Gradients::finish(const std::string& call) {
   const std::lock_guard lock(mutex_);
   queue_.finish(call);
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    if (shards_.reducer().has(parameter)) put_stand_in(parameter);
+    if (shards_.reducer().has(parameter)) placeholders_.put(parameter, owner_);
   }
 }
 

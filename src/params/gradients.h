@@ -4,6 +4,8 @@
 #include <unordered_map>
 
 #include "params/handover.h"
+#include "params/placeholder_gradients.h"
+#include "params/step_faults.h"
 #include "shard/gradient_queue.h"
 
 namespace torch::autograd {
@@ -12,18 +14,15 @@ struct Node;
 
 namespace aliquot {
 
-/// Takes each gradient from autograd as soon as it is made.
-///
-/// In its place the user's `parameter.grad` gets a stand-in without data. So `zero_grad()` in any
-/// of its forms is noticed, and code that would read the gradient raises where it would have found
-/// None and done nothing. Thread-safe, as autograd runs hooks on a thread for each device.
+/// Takes each gradient from autograd as soon as it is accumulated, queues it for the reduction, and
+/// leaves a placeholder in `parameter.grad`. Thread-safe, as autograd runs hooks on a thread for
+/// each device.
 class Gradients {
  public:
   /// If not `wanted`, there is no optimizer, and gradients are dropped as they come.
   Gradients(Shards& shards, Weights& weights, bool wanted);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
-  ~Gradients();
 
   /// While one lives, no prepared model takes a gradient from this thread's backward passes.
   class Rehearsal {
@@ -38,14 +37,15 @@ class Gradients {
   void attach(const std::weak_ptr<Binding>& owner);
   bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }
 
-  /// The parameter of one of its accumulators, if nothing else would see that gradient; or else -1.
+  /// The parameter of one of its accumulator nodes if no hook would see that gradient, or else -1.
   int unwatched(torch::autograd::Node* accumulator) const;
-  /// Inside a backward pass, these two stand for the accumulator of such a parameter. The second
-  /// gives false, and does nothing, unless the sum is at hand; see GradientQueue::add_in_place.
+  /// Inside a backward pass, takes the gradient of an `unwatched` parameter in place of its node.
   void add(int parameter, const at::Tensor& gradient);
+  /// Like `add`, but lets `adder` write into the sum. False, with nothing done, unless that is at
+  /// hand; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const GradientQueue::Adder& adder);
 
-  /// Null unless the update is to be made in backward.
+  /// Null unless the optimizer runs in backward.
   Handover* handover() { return handover_.get(); }
   void set_handover(std::unique_ptr<Handover> handover) { handover_ = std::move(handover); }
 
@@ -67,55 +67,51 @@ class Gradients {
 
   /// At the start of a backward pass from `loss`.
   void note_loss(const at::Tensor& loss);
-  /// Whether all such losses were finite since gradients were last cleared or stepped. It waits for
-  /// the device.
-  bool losses_were_finite() const;
+  bool losses_were_finite() const { return faults_.losses_were_finite(); }
+  const StepFaults& faults() const { return faults_; }
   /// A step has been taken or skipped.
   void end_step();
 
-  /// What has become of this rank's gradients since the last step, if it has run out of memory.
   struct OutOfMemory {
     bool happened = false;
-    /// The program has then called `zero_grad()`, and has made no gradient since.
     bool abandoned = false;
   };
-  OutOfMemory out_of_memory() const;
+  OutOfMemory out_of_memory() const {
+    return {faults_.ran_out_of_memory(), faults_.was_abandoned()};
+  }
   /// The program has called the optimizer's `zero_grad()`.
-  void note_zero_grad();
+  void note_zero_grad() { faults_.note_zero_grad(); }
   /// Drops all of this rank's gradients.
   void clear_all();
 
   /// `parameter.grad.zero_()`.
-  void zero(int parameter, const at::Tensor& stand_in);
-  /// What to tell someone who reads the stand-in.
-  std::string refusal(int parameter) const;
+  void zero(int parameter, const at::Tensor& placeholder);
+  /// What to tell code that reads a placeholder gradient.
+  std::string refusal(int parameter) const { return placeholders_.refusal(parameter); }
 
   /// Tells the other ranks of the gradients that were set to None. Does not wait.
   void announce_clears();
-  /// Sends what it has taken, whatever has become of the stand-ins.
+  /// Starts reducing the gradients taken so far, whatever has become of their placeholders.
   void send_taken();
-  /// Both, and also takes gradients that were assigned by hand.
+  /// Takes gradients that were assigned by hand, announces clears, and starts reducing everything.
   void flush();
-  /// Collective, straight after a meeting that followed a flush. The sum over ranks is then
-  /// complete, and on all ranks exactly the parameters that have a gradient have a stand-in.
+  /// Collective, straight after a sync point that followed a flush. The sum over ranks is then
+  /// complete, and on all ranks exactly the parameters that have a gradient have a placeholder.
   void finish(const std::string& call);
 
   /// After a flush; see GradientQueue::local_sums.
   std::vector<Contribution> local_sums() const { return queue_.local_sums(); }
 
-  /// Collective, after `finish`.
+  /// Collective, after `finish`. Forgets one gradient on all ranks.
   void drop(int parameter);
 
  private:
   struct Slot {
-    /// The user's object's, and that of the private tensor behind a hollow one.
+    /// The accumulator nodes of the user tensor and, if that is another, of the local tensor.
     std::vector<std::shared_ptr<void>> accumulators;
-    /// Set while this rank has a part in the gradient. Each gradient has a new one, so that a
-    /// stand-in which was put aside cannot pass for a later gradient's.
-    c10::Storage stand_in;
     /// The version counter of a tensor that the user assigned, and its count when it was taken.
     std::optional<std::pair<c10::VariableVersion, uint32_t>> assigned;
-    /// Autograd is accumulating, so the stand-in is away.
+    /// Autograd is accumulating, so the placeholder is away.
     bool accumulating = false;
     bool unstepped = false;
     /// A post-accumulate hook must see the sum of this rank's passes, so that is kept here, whole
@@ -124,21 +120,19 @@ class Gradients {
     at::Tensor sent;
   };
 
-  bool is_stand_in(int parameter, const at::Tensor& gradient) const;
-  void put_stand_in(int parameter);
   void hook(int parameter, bool shown);
   void before_accumulation(int parameter, bool shown);
   void after_accumulation(int parameter, bool shown);
   /// Whether the gradient that autograd is accumulating is to be `kept`.
   bool keeps_sum(int parameter) const;
-  /// Of a gradient that autograd has accumulated.
+  /// Queues a gradient that autograd has accumulated, or makes it the `kept` sum.
   void take_or_keep(int parameter, const at::Tensor& gradient, double scale);
   void take_kept();
   void note_taken(int parameter);
   void notice_clears();
   void before_clearing(int parameter);
   void take_assigned();
-  /// `shown` says that it has the shape of the user's object.
+  /// Queues a gradient that carries `scale`, and has the user shape if `shown`, or else the local.
   void take(int parameter, const at::Tensor& gradient, double scale, bool shown = true);
 
   Shards& shards_;
@@ -147,20 +141,16 @@ class Gradients {
   std::weak_ptr<Binding> owner_;
   std::recursive_mutex mutex_;
   GradientQueue queue_;
+  PlaceholderGradients placeholders_;
+  StepFaults faults_;
   std::unique_ptr<Handover> handover_;
   std::vector<Slot> slots_;
-  /// With the parameter of each, or -1 where that is hollow.
+  /// The parameter of each accumulator node, or -1 where that is non-local.
   std::unordered_map<const torch::autograd::Node*, int> nodes_;
   BackwardEnd backward_end_;
   double loss_scale_ = 1;
   bool any_taken_ = false;
   int64_t changes_ = 0;
-  /// On the losses' device; undefined if there has been none.
-  at::Tensor losses_finite_;
-  /// The process's count of such errors: at the last step, and when a gradient was last taken.
-  int64_t out_of_memory_at_step_ = 0;
-  int64_t out_of_memory_at_take_ = 0;
-  bool abandoned_ = false;
 };
 
 }  // namespace aliquot

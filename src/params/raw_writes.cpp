@@ -9,16 +9,16 @@ namespace aliquot {
 
 void draft_raw_writes(Shards& shards, Weights& weights, const std::set<int>& parameters) {
   for (const int parameter : parameters) {
-    // A bf16 master is the weight plus a remainder, so it follows by itself.
+    // A bf16 master is the weight plus its low bits, so it follows by itself.
     if (shards.layout().parameters()[parameter].format != Format::kF16) continue;
     const Values values = shards.read_weights(parameter);
-    if (!values.rest.defined() || weights.find_draft(parameter) != nullptr) continue;
+    if (!values.rest.defined() || weights.edits().find(parameter) != nullptr) continue;
     const at::Tensor written = values.rest.to(at::kHalf) != values.narrow;
     if (!written.any().item<bool>()) continue;
-    Weights::Draft& draft = weights.draft(parameter, Weights::Edit::kAny);
-    weights.widen_draft(parameter);
-    draft.rest.tensor.copy_(at::where(written, values.narrow.to(at::kFloat), values.rest));
-    draft.rest_source = Weights::Source::kExact;
+    WriteBuffer& buffer = weights.edits().start(parameter, Edit::kAny);
+    weights.edits().add_low_bits(parameter);
+    buffer.rest.tensor.copy_(at::where(written, values.narrow.to(at::kFloat), values.rest));
+    buffer.rest_source = EditSource::kExact;
   }
 }
 
@@ -27,9 +27,7 @@ void require_equal_copies(Shards& shards, Weights& weights, const Assembly& asse
   std::vector<uint64_t> own;
   own.reserve(parameters.size());
   for (const int parameter : parameters) {
-    const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-    const bool whole = !weights.is_hollow(parameter);
-    own.push_back(whole ? hash_of(shards.read(Plane::kWeights, entry.unit, entry.range)) : 0);
+    own.push_back(weights.is_hollow(parameter) ? 0 : hash_of(weights.read_shards(parameter)));
   }
   const auto all = shards.meet(assembly, call, own);
   size_t index = 0;
@@ -40,8 +38,7 @@ void require_equal_copies(Shards& shards, Weights& weights, const Assembly& asse
       if (!first) first = rank;
       if (all[rank][index] == all[*first][index]) continue;
       fail("a write through a NumPy array has left rank ", assembly.ranks()[*first], " and rank ",
-           assembly.ranks()[rank], " with different values of parameter '",
-           shards.layout().parameters()[parameter].name,
+           assembly.ranks()[rank], " with different values of parameter '", weights.name(parameter),
            "'; make it on all ranks, or make the array and write to it inside a "
            "`with aliquot.gathered(model):` that all ranks enter");
     }

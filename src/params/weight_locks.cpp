@@ -2,8 +2,12 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include "internals/backward.h"
 
@@ -13,11 +17,11 @@ namespace {
 struct WeightLockState {
   std::mutex mutex;
   std::condition_variable changed;
-  /// Threads, not counting a writer's own reads.
-  int readers = 0;
-  /// Those that wait too.
+  /// The thread of each read lock.
+  std::vector<std::thread::id> readers;
+  std::thread::id writer;
+  /// The threads that hold the write lock or wait for it.
   int writers = 0;
-  bool writing = false;
 };
 
 WeightLockState*& weight_lock_state() {
@@ -29,46 +33,48 @@ WeightLockState*& weight_lock_state() {
   return state;
 }
 
-thread_local bool is_reading_weights = false;
-thread_local int weight_writes_here = 0;
-
 }  // namespace
 
-WeightReadLock::WeightReadLock()
-    : counted_(!is_reading_weights && weight_writes_here == 0 && !in_backward()) {
+WeightReadLock::WeightReadLock() : counted_(!in_backward()) {
   if (!counted_) return;
   WeightLockState& state = *weight_lock_state();
+  const std::thread::id me = std::this_thread::get_id();
   std::unique_lock lock(state.mutex);
-  state.changed.wait(lock, [&] { return state.writers == 0; });
-  ++state.readers;
-  is_reading_weights = true;
+  state.changed.wait(lock, [&] {
+    return state.writers == 0 || state.writer == me || std::ranges::count(state.readers, me) > 0;
+  });
+  state.readers.push_back(me);
 }
 
 WeightReadLock::~WeightReadLock() {
   if (!counted_) return;
   WeightLockState& state = *weight_lock_state();
   const std::lock_guard lock(state.mutex);
-  is_reading_weights = false;
-  if (--state.readers == 0 && state.writers > 0) state.changed.notify_all();
+  const auto own = std::ranges::find(state.readers, std::this_thread::get_id());
+  if (own != state.readers.end()) state.readers.erase(own);
+  if (state.writers > 0) state.changed.notify_all();
 }
 
 WeightWriteLock::WeightWriteLock() {
-  if (weight_writes_here++ > 0) return;
   WeightLockState& state = *weight_lock_state();
+  const std::thread::id me = std::this_thread::get_id();
   std::unique_lock lock(state.mutex);
+  outermost_ = state.writer != me;
+  if (!outermost_) return;
   ++state.writers;
-  if (is_reading_weights && --state.readers == 0) state.changed.notify_all();
-  state.changed.wait(lock, [&] { return state.readers == 0 && !state.writing; });
-  state.writing = true;
+  reads_ = std::erase(state.readers, me);
+  state.changed.notify_all();
+  state.changed.wait(lock,
+                     [&] { return state.readers.empty() && state.writer == std::thread::id(); });
+  state.writer = me;
 }
 
 WeightWriteLock::~WeightWriteLock() {
-  if (--weight_writes_here > 0) return;
   WeightLockState& state = *weight_lock_state();
   const std::lock_guard lock(state.mutex);
-  state.writing = false;
+  if (!outermost_ || state.writer != std::this_thread::get_id()) return;
+  state.readers.insert(state.readers.end(), reads_, std::exchange(state.writer, {}));
   --state.writers;
-  if (is_reading_weights) ++state.readers;
   state.changed.notify_all();
 }
 

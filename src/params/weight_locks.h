@@ -1,11 +1,14 @@
 // A readers-writer lock on all weights of the process, so that a thread which evaluates a model
 // never reads, or leaves in a cache, shards that the training thread is changing. Writers go first.
-// Both locks nest, in either order. Backward passes work for the training thread, and take neither.
+// Both locks nest, in either order.
 #pragma once
+
+#include <cstddef>
 
 namespace aliquot {
 
-/// Around an operator that uses weights.
+/// Held around an operator that uses weights. A backward pass works for the training thread, so its
+/// operators lock nothing.
 class WeightReadLock {
  public:
   WeightReadLock();
@@ -17,13 +20,19 @@ class WeightReadLock {
   bool counted_;
 };
 
-/// Around a change of the shards.
+/// Held around a change of the shards.
 class WeightWriteLock {
  public:
   WeightWriteLock();
   WeightWriteLock(const WeightWriteLock&) = delete;
   WeightWriteLock& operator=(const WeightWriteLock&) = delete;
   ~WeightWriteLock();
+
+ private:
+  bool outermost_ = false;
+  /// This thread's read locks, which it gives up meanwhile so that two such threads cannot
+  /// deadlock.
+  size_t reads_ = 0;
 };
 
 }  // namespace aliquot

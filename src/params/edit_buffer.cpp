@@ -1,0 +1,120 @@
+#include "params/edit_buffer.h"
+
+#include "internals/storage.h"
+#include "params/weight_locks.h"
+
+namespace aliquot {
+
+Buffer EditBuffer::allocate_weights(int parameter) const {
+  const at::Tensor& meta = tensors_.form(parameter);
+  return allocate(*tensors_.shards().store().ledger(), Kind::kBuffers, meta.numel(),
+                  meta.scalar_type(), meta.device());
+}
+
+WriteBuffer& EditBuffer::start(int parameter, Edit edit) {
+  const std::lock_guard lock(mutex_);
+  residency_.require_available(parameter);
+  std::unique_ptr<WriteBuffer>& buffer = slots_[parameter].buffer;
+  if (!buffer) {
+    numpy_.refuse_lost_write(parameter);
+    const at::Tensor current = tensors_.read_shards(parameter);
+    Buffer weights = numpy_.take(parameter);
+    if (!weights.tensor.defined()) weights = allocate_weights(parameter);
+    residency_.redirect(parameter, weights.tensor.copy_(current));
+    if (!residency_.is_guarded()) numpy_.watch(parameter, {current, {}});
+    bytes_ += static_cast<int64_t>(weights.tensor.nbytes());
+    buffer = std::make_unique<WriteBuffer>(WriteBuffer{std::move(weights)});
+  }
+  buffer->edit = std::max(buffer->edit, edit);
+  return *buffer;
+}
+
+void EditBuffer::add_low_bits(int parameter) {
+  WriteBuffer& buffer = *find(parameter);
+  Store& store = tensors_.shards().store();
+  const int unit = store.layout().parameters()[parameter].unit;
+  if (buffer.rest.tensor.defined() || !store.has(Plane::kWeightsRest, unit)) return;
+  const Values shared = tensors_.shards().read_weights(parameter);
+  buffer.rest = allocate(*store.ledger(), Kind::kBuffers, shared.rest.numel(),
+                         shared.rest.scalar_type(), store.device());
+  carry_rest({shared.narrow, buffer.rest.tensor.copy_(shared.rest)}, buffer.shown.tensor);
+}
+
+void EditBuffer::hold(int parameter) {
+  if (!std::exchange(slots_[parameter].held, true)) residency_.unshard(parameter);
+}
+
+void EditBuffer::write_whole(int parameter, const at::Tensor& whole) {
+  if (tensors_.is_empty(parameter)) return;
+  const at::Tensor local = tensors_.own_part(parameter, whole);
+  WriteBuffer& buffer = start(parameter, Edit::kAny);
+  buffer.shown.tensor.copy_(local);
+  buffer.rest = {};
+}
+
+void EditBuffer::adopt(int parameter, const std::weak_ptr<Binding>& owner) {
+  const at::Tensor& local = tensors_.tensor(parameter);
+  const at::Tensor value = tensors_.flatten(parameter, local.detach());
+  // Memory that arrays of the old value point to is neither reused nor watched.
+  numpy_.take(parameter);
+  WriteBuffer& buffer = start(parameter, Edit::kAny);
+  numpy_.take(parameter);
+  // Whoever kept the old `parameter.data`, perhaps to put it back, must keep its old value.
+  const bool exported = is_exported(residency_.storage(parameter));
+  detach_storage(residency_.storage(parameter), buffer.shown.tensor);
+  if (exported) buffer.shown = allocate_weights(parameter);
+  buffer.rest = {};
+  const c10::Storage storage = new_storage(static_cast<int64_t>(value.nbytes()), value.device());
+  local.set_data(view_storage(storage, value.scalar_type(), tensors_.form(parameter)));
+  residency_.attach(parameter, storage, owner, buffer.shown.tensor.copy_(value));
+}
+
+void EditBuffer::notice_raw_write(int parameter) {
+  WriteBuffer* buffer = find(parameter);
+  if (buffer == nullptr || buffer->edit != Edit::kNone) return;
+  const at::Tensor shared = tensors_.read_shards(parameter);
+  if (!buffer->shown.tensor.view(at::kByte).equal(shared.view(at::kByte))) {
+    buffer->edit = Edit::kAny;
+  } else if (!slots_[parameter].opened) {
+    drop(parameter);
+  }
+}
+
+void EditBuffer::drop(int parameter) {
+  const std::lock_guard lock(mutex_);
+  Slot& slot = slots_[parameter];
+  if (!slot.buffer) return;
+  if (std::exchange(slot.held, false)) residency_.reshard(parameter);
+  Buffer weights = std::move(std::exchange(slot.buffer, nullptr)->shown);
+  if (slot.opened) {
+    slot.buffer = std::make_unique<WriteBuffer>(WriteBuffer{std::move(weights)});
+    slot.buffer->shown.tensor.copy_(tensors_.read_shards(parameter));
+    numpy_.accept_changes(parameter);
+    return;
+  }
+  bytes_ -= static_cast<int64_t>(weights.tensor.nbytes());
+  residency_.redirect(parameter, {});
+  numpy_.watch(parameter, std::move(weights));
+}
+
+void EditBuffer::open(const std::vector<int>& parameters) {
+  const WeightWriteLock alone;
+  // All that may throw comes first, so that a failure leaves nothing unsharded.
+  for (const int parameter : parameters) {
+    if (!tensors_.is_empty(parameter) && !slots_[parameter].opened) start(parameter, Edit::kNone);
+  }
+  for (const int parameter : parameters) {
+    if (!tensors_.is_empty(parameter) && !std::exchange(slots_[parameter].opened, true))
+      residency_.unshard(parameter, false);
+  }
+  ++depth_;
+}
+
+void EditBuffer::close() {
+  if (--depth_ > 0) return;
+  for (int parameter = 0; parameter < tensors_.count(); ++parameter) {
+    if (std::exchange(slots_[parameter].opened, false)) residency_.reshard(parameter);
+  }
+}
+
+}  // namespace aliquot

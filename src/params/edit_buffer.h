@@ -1,0 +1,100 @@
+#pragma once
+
+#include <mutex>
+
+#include "params/numpy_watch.h"
+
+namespace aliquot {
+
+/// How a write buffer came to differ from the shards. Later values take precedence.
+enum class Edit : uint8_t {
+  kNone,
+  /// Only by an embedding's max_norm, which rightly changes other rows on each rank.
+  kRows,
+  kAny,
+};
+
+/// What an edit's values came from, which says whether it may be putting old weights back.
+enum class EditSource : uint8_t {
+  kExact,
+  /// An fp32 tensor, after the parameter was copied: it may hold that copy's roundings.
+  kWidened,
+  /// A 16-bit tensor, or a write that no operator made.
+  kRounded,
+};
+
+/// A rank's private copy of one local tensor, flat.
+struct WriteBuffer {
+  Buffer shown;
+  /// The master weight's low bits, once an operator has written in fp32.
+  Buffer rest = {};
+  Edit edit = Edit::kNone;
+  /// Of the write that made `rest`.
+  EditSource rest_source = EditSource::kRounded;
+
+  EditSource source() const { return rest.tensor.defined() ? rest_source : EditSource::kRounded; }
+  Values values() const { return {shown.tensor, rest.tensor}; }
+};
+
+/// Keeps the program's writes away from the shards, which other ranks read. A weight is copied on
+/// write to a write buffer, which this rank uses until the ranks merge their edits (see edits.h).
+///
+/// `start` and `note_copied` are thread-safe; the rest is for the training thread.
+class EditBuffer {
+ public:
+  EditBuffer(const WeightTensors& tensors, Residency& residency, NumpyWatch& numpy)
+      : tensors_(tensors), residency_(residency), numpy_(numpy), slots_(tensors.count()) {}
+
+  /// Before a write of the kind `edit`. Makes the parameter's write buffer if it has none.
+  WriteBuffer& start(int parameter, Edit edit);
+  WriteBuffer* find(int parameter) { return slots_[parameter].buffer.get(); }
+  /// Gives a write buffer its low bits, if the parameter has a master weight.
+  void add_low_bits(int parameter);
+  /// Keeps the weight unsharded for as long as its write buffer lasts.
+  void hold(int parameter);
+  /// Writes the local part, if there is one, of a tensor of the user shape.
+  void write_whole(int parameter, const at::Tensor& whole);
+  /// After `parameter.data = ...`: moves the parameter to a new storage, with its value as an edit.
+  void adopt(int parameter, const std::weak_ptr<Binding>& owner);
+  /// Marks a write buffer as edited if a write that no operator made has changed it, and otherwise
+  /// drops it if nothing needs it.
+  void notice_raw_write(int parameter);
+  /// Forgets the parameter's edit, so that the weight has the shards' value.
+  void drop(int parameter);
+  int64_t bytes() const { return bytes_; }
+
+  /// For `aliquot.gathered()`: until the matching `close`, `parameters` are unsharded into write
+  /// buffers. Calls nest, and the outermost `close` ends them all.
+  void open(const std::vector<int>& parameters);
+  void close();
+  bool is_open() const { return depth_ > 0; }
+
+  /// Records whether an operator has copied the weight since its last update; see EditSource.
+  void note_copied(int parameter, bool copied = true) { slots_[parameter].copied = copied; }
+  bool was_copied(int parameter) const { return slots_[parameter].copied; }
+  /// The parameters whose edits the data-parallel group has merged between sync points, until the
+  /// caller empties the set.
+  std::set<int>& merged() { return merged_; }
+
+ private:
+  struct Slot {
+    std::unique_ptr<WriteBuffer> buffer;
+    /// Whether `hold` and `open` have each unsharded the weight.
+    bool held = false;
+    bool opened = false;
+    std::atomic<bool> copied = false;
+  };
+
+  Buffer allocate_weights(int parameter) const;
+
+  const WeightTensors& tensors_;
+  Residency& residency_;
+  NumpyWatch& numpy_;
+  std::mutex mutex_;
+  std::vector<Slot> slots_;
+  std::set<int> merged_;
+  int depth_ = 0;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,169 @@
+#include "params/residency.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "internals/keys.h"
+#include "internals/storage.h"
+
+namespace aliquot {
+
+Residency::Residency(const WeightTensors& tensors) : tensors_(tensors), slots_(tensors.count()) {
+  follow_store();
+}
+
+Residency::~Residency() {
+  for (int parameter = 0; guarded_ && parameter < tensors_.count(); ++parameter) {
+    if (!storage(parameter)) continue;
+    lock_storage(storage(parameter),
+                 concat(absence(parameter),
+                        " and its model has been freed; "
+                        "aliquot.full_state_dict(model) makes copies that outlive it"));
+  }
+}
+
+void Residency::follow_store() {
+  const Store& store = tensors_.shards().store();
+  const Layout& layout = store.layout();
+  offloaded_ = store.is_offloaded(Plane::kWeights);
+  guarded_ = offloaded_ || (store.policy().weights == Placement::kSharded && layout.ranks() > 1);
+  if (layout.units().empty() || (!offloaded_ && store.is_whole(Plane::kWeights, 0))) {
+    fetcher_ = nullptr;
+  } else if (!fetcher_) {
+    fetcher_ = std::make_unique<Fetcher>(tensors_.shards());
+  }
+}
+
+std::string Residency::absence(int parameter) const {
+  return concat("parameter '", tensors_.name(parameter), "' is ",
+                offloaded_ ? "offloaded" : "sharded");
+}
+
+std::string Residency::refusal(int parameter) const {
+  return concat(absence(parameter),
+                ", and this code reads its memory directly, as printing, NumPy, torch.save, "
+                "deepcopy of a state_dict, save_pretrained and torch.compile do, or runs on a "
+                "thread that has not called the model. Run it inside "
+                "`with aliquot.gathered(model):`, save aliquot.full_state_dict(model), or use ",
+                offloaded_ ? "offload_optimizer= in place of offload=" : "stage=2");
+}
+
+std::string Residency::withheld_refusal(int parameter) const {
+  return concat(
+      "parameter '", tensors_.name(parameter),
+      "' was used after its gradient was made and before optimizer.step(), where "
+      "update_in_backward may have changed it already; use it after the step. A loop that "
+      "accumulates gradients, or a model whose backward needs it through detach() or .data, cannot "
+      "have that option");
+}
+
+void Residency::attach(int parameter, c10::Storage storage, const std::weak_ptr<Binding>& owner,
+                       const at::Tensor& buffer) {
+  const std::lock_guard lock(mutex_);
+  owner_ = owner;
+  Slot& slot = slots_[parameter];
+  slot.storage = std::move(storage);
+  if (tensors_.is_empty(parameter)) return;
+  tag_storage(slot.storage, {owner, parameter});
+  redirect(parameter, buffer);
+  if (guarded_) lock_storage(slot.storage, refusal(parameter));
+  if (slot.users > 0) unlock_storage(slot.storage);
+}
+
+void Residency::redirect(int parameter, const at::Tensor& buffer) {
+  const std::lock_guard lock(mutex_);
+  Slot& slot = slots_[parameter];
+  slot.state = buffer.defined() ? State::kBuffered : fetcher_ ? State::kSharded : State::kResident;
+  slot.unit = nullptr;
+  point_storage(slot.storage,
+                slot.state == State::kResident ? tensors_.read_shards(parameter) : buffer);
+  if (slot.state == State::kSharded) relock_storage(slot.storage);
+}
+
+void Residency::unshard(int parameter, bool counts_as_use) {
+  Slot& slot = slots_[parameter];
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (guarded_) lock.lock();
+  // Counted first, so that `withhold` either sees this user or is seen by it.
+  const bool first = slot.users++ == 0;
+  try {
+    require_available(parameter);
+    if (counts_as_use) slot.used.store(true, std::memory_order_relaxed);
+    if (guarded_ && first && slot.state == State::kSharded) gather(parameter);
+  } catch (...) {
+    --slot.users;
+    throw;
+  }
+  if (guarded_ && first) unlock_storage(slot.storage);
+}
+
+void Residency::gather(int parameter) {
+  const Unintercepted plain;
+  const bool backward = in_backward();
+  if (backward && !backward_end_.armed()) {
+    backward_end_.arm([this, owner = owner_] {
+      if (const auto alive = owner.lock()) {
+        const std::lock_guard lock(mutex_);
+        fetcher_->end_backward();
+      }
+    });
+  }
+  Slot& slot = slots_[parameter];
+  const at::Tensor& unit = fetcher_->acquire(parameter, backward);
+  slot.state = State::kUnsharded;
+  // The storage keeps the memory alive that it points to, so an equal address is the same memory.
+  if (std::exchange(slot.unit, unit.const_data_ptr()) == unit.const_data_ptr()) return;
+  point_storage(slot.storage, part(unit, tensors_.shards().layout().parameters()[parameter].range));
+}
+
+void Residency::reshard(int parameter) {
+  Slot& slot = slots_[parameter];
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (guarded_) lock.lock();
+  if (--slot.users > 0 || !guarded_) return;
+  if (fetcher_) fetcher_->release(parameter);
+  if (slot.state == State::kUnsharded) slot.state = State::kSharded;
+  relock_storage(slot.storage);
+}
+
+bool Residency::any_in_use() const {
+  return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.users > 0; });
+}
+
+void Residency::forget_uses() {
+  for (Slot& slot : slots_) slot.used = false;
+}
+
+void Residency::withhold(int parameter, bool withheld) {
+  Slot& slot = slots_[parameter];
+  slot.withheld = withheld;
+  if (guarded_ || tensors_.is_empty(parameter)) return;
+  if (!withheld) return unlock_storage(slot.storage);
+  if (slot.users == 0) lock_storage(slot.storage, withheld_refusal(parameter));
+}
+
+void Residency::require_available(int parameter) const {
+  if (slots_[parameter].withheld) fail(withheld_refusal(parameter));
+}
+
+void Residency::invalidate() {
+  const std::lock_guard lock(mutex_);
+  tensors_.shards().weights_changed();
+  if (fetcher_) fetcher_->clear();
+}
+
+void Residency::relocate(Locations locations) {
+  const std::lock_guard lock(mutex_);
+  if (any_in_use()) fail("weights cannot change their tier while they are in use or gathered");
+  if (fetcher_) fetcher_->clear();
+  tensors_.shards().relocate(locations, "prepare()");
+  follow_store();
+  for (int parameter = 0; parameter < tensors_.count(); ++parameter) {
+    if (tensors_.is_empty(parameter)) continue;
+    unlock_storage(storage(parameter));
+    if (slots_[parameter].state != State::kBuffered) redirect(parameter, {});
+    if (guarded_) lock_storage(storage(parameter), refusal(parameter));
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/fair_mutex.h"
+#include "internals/backward.h"
+#include "params/fetcher.h"
+#include "params/weight_tensors.h"
+
+namespace aliquot {
+
+class Binding;
+
+/// Decides what memory each local tensor's storage points to, and whether it may be read. The
+/// storage stays the same, so views of a parameter follow it.
+///
+/// Sharded or offloaded weights are *guarded*: their storages are locked except between `unshard`
+/// and `reshard`, even in shared memory, so that code which bypasses the dispatcher fails loudly.
+///
+/// `unshard`, `reshard`, `withhold` and `redirect` are thread-safe; the rest is for the training
+/// thread.
+class Residency {
+ public:
+  explicit Residency(const WeightTensors& tensors);
+  Residency(const Residency&) = delete;
+  Residency& operator=(const Residency&) = delete;
+  ~Residency();
+
+  /// Tags `storage`, on which the local tensor lies, and points it to the shards, or to a write
+  /// buffer if one is given.
+  void attach(int parameter, c10::Storage storage, const std::weak_ptr<Binding>& owner,
+              const at::Tensor& buffer = {});
+  /// Leaves the storage to the program.
+  void detach(int parameter) { slots_[parameter].storage = {}; }
+  const c10::Storage& storage(int parameter) const { return slots_[parameter].storage; }
+  bool is_guarded() const { return guarded_; }
+  /// What to tell code that reads a guarded weight's memory directly.
+  std::string refusal(int parameter) const;
+
+  /// Makes the weight readable until `reshard`, and all-gathers its unit if need be. Calls nest.
+  void unshard(int parameter, bool counts_as_use = true);
+  void reshard(int parameter);
+  bool any_in_use() const;
+  /// Whether an operator has used the weight since the last step or merge of its edits.
+  bool was_used(int parameter) const { return slots_[parameter].used; }
+  void forget_use(int parameter) { slots_[parameter].used = false; }
+  void forget_uses();
+
+  /// While a weight is withheld, the optimizer in backward may be updating it, and any use throws.
+  void withhold(int parameter, bool withheld);
+  void require_available(int parameter) const;
+
+  /// Points the storage to a write buffer, or back to the shards if `buffer` is undefined.
+  void redirect(int parameter, const at::Tensor& buffer);
+  /// The shards have changed, so gathered units are out of date.
+  void invalidate();
+  /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
+  /// weights and their low bits a bucket at a time, to the device or a tier that the store has.
+  void relocate(Locations locations);
+  /// Null where weights are never all-gathered or read from a tier.
+  const Fetcher* fetcher() const { return fetcher_.get(); }
+
+ private:
+  enum class State : uint8_t {
+    /// The storage's memory, if it has any, is out of date.
+    kSharded,
+    /// The storage points to a gathered unit, until the last `reshard`.
+    kUnsharded,
+    /// The storage points into the shards, all of which this process has mapped.
+    kResident,
+    /// The storage points to a write buffer.
+    kBuffered,
+  };
+  struct Slot {
+    c10::Storage storage;
+    State state = State::kSharded;
+    /// The start of the gathered unit that the storage last pointed into, if it still does.
+    const void* unit = nullptr;
+    /// Atomic, as a weight that is not guarded is used without the mutex.
+    std::atomic<int> users = 0;
+    std::atomic<bool> used = false;
+    std::atomic<bool> withheld = false;
+  };
+
+  void follow_store();
+  void gather(int parameter);
+  /// "parameter 'x' is sharded".
+  std::string absence(int parameter) const;
+  std::string withheld_refusal(int parameter) const;
+
+  const WeightTensors& tensors_;
+  bool guarded_ = false;
+  bool offloaded_ = false;
+  std::unique_ptr<Fetcher> fetcher_;
+  std::weak_ptr<Binding> owner_;
+  FairMutex mutex_;
+  std::vector<Slot> slots_;
+  BackwardEnd backward_end_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,60 @@
+#include "params/weight_tensors.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "internals/storage.h"
+#include "internals/tensors.h"
+
+namespace aliquot {
+
+at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type) {
+  at::Tensor meta = view_storage(new_storage(0, parameter.device()), type, parameter);
+  if (!parameter.is_non_overlapping_and_dense()) set_contiguous(meta);
+  return meta;
+}
+
+at::Tensor with_strides_of(const at::Tensor& meta, const at::Tensor& shaped) {
+  if (shaped.strides() == meta.strides()) return shaped;
+  return at::empty_strided(meta.sizes(), meta.strides(), shaped.options()).copy_(shaped);
+}
+
+WeightTensors::WeightTensors(Shards& shards, const std::vector<at::Tensor>& parameters)
+    : shards_(shards) {
+  entries_.reserve(parameters.size());
+  for (const at::Tensor& user : parameters) {
+    const auto type = static_cast<at::ScalarType>(placed(count()).type);
+    const at::Tensor meta = form_of(user, type);
+    Entry entry{user, meta, user, meta};
+    if (is_hollow(count())) {
+      const at::Tensor like = at::empty(placed(count()).shape, meta.options().device(at::kMeta));
+      entry.local_meta = view_storage(new_storage(0, user.device()), type, like);
+      entry.local = view_storage(new_storage(0, user.device()), type, like);
+      entry.local.set_requires_grad(user.requires_grad());
+    }
+    entries_.push_back(std::move(entry));
+  }
+}
+
+at::Tensor WeightTensors::flatten(int parameter, const at::Tensor& shaped) const {
+  return with_strides_of(form(parameter), shaped).as_strided({shaped.numel()}, {1});
+}
+
+at::Tensor WeightTensors::unflatten(int parameter, const at::Tensor& flat) const {
+  return flat.as_strided(form(parameter).sizes(), form(parameter).strides());
+}
+
+at::Tensor WeightTensors::own_part(int parameter, const at::Tensor& whole) const {
+  return flatten(parameter, shards_.portion(parameter).take(whole));
+}
+
+at::Tensor WeightTensors::read_shards(int parameter) const {
+  return shards_.read(Plane::kWeights, placed(parameter).unit, placed(parameter).range);
+}
+
+void WeightTensors::bump_version(int parameter) const {
+  increment_version(tensor(parameter));
+  if (is_hollow(parameter)) increment_version(shown(parameter));
+}
+
+}  // namespace aliquot

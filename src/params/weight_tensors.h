@@ -1,0 +1,63 @@
+// The tensors of one parameter:
+// - The *user* tensor is the Parameter object that the model and the optimizer hold.
+// - The *local* tensor is the one that this rank's data-parallel group shards. It is the user
+//   tensor, unless the parameter is *non-local*: on another pipeline stage, or sharded by tensor
+//   parallelism. The user tensor then keeps its whole shape and has no data.
+// - A *meta* tensor has no data, and records the dtype, sizes and strides that one of the two had
+//   when the model was prepared, whatever the program does to the parameter later.
+#pragma once
+
+#include "shard/shards.h"
+
+namespace aliquot {
+
+/// The meta tensor of `parameter` once it is prepared in `type`. Dense strides stay, so a
+/// channels-last model remains one.
+at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type);
+
+/// The tensors of a model's parameters, by index in the layout. Constant, so thread-safe.
+class WeightTensors {
+ public:
+  WeightTensors(Shards& shards, const std::vector<at::Tensor>& parameters);
+
+  Shards& shards() const { return shards_; }
+  int count() const { return static_cast<int>(entries_.size()); }
+  const std::string& name(int parameter) const { return placed(parameter).name; }
+  bool is_hollow(int parameter) const { return !shards_.portion(parameter).is_whole(); }
+  /// Whether the local tensor has no elements.
+  bool is_empty(int parameter) const { return form(parameter).numel() == 0; }
+
+  /// The local tensor.
+  const at::Tensor& tensor(int parameter) const { return entries_[parameter].local; }
+  /// The local tensor's meta tensor.
+  const at::Tensor& form(int parameter) const { return entries_[parameter].local_meta; }
+  /// The user tensor.
+  const at::Tensor& shown(int parameter) const { return entries_[parameter].user; }
+  /// The user tensor's meta tensor.
+  const at::Tensor& shown_form(int parameter) const { return entries_[parameter].user_meta; }
+
+  /// The elements of a tensor of the local shape, in the order in which the shards keep them.
+  at::Tensor flatten(int parameter, const at::Tensor& shaped) const;
+  at::Tensor unflatten(int parameter, const at::Tensor& flat) const;
+  /// The local elements, flat, of a tensor of the user shape. This stage must hold the parameter.
+  at::Tensor own_part(int parameter, const at::Tensor& whole) const;
+  /// The local tensor's value in the shards, flat. May wait for other ranks' worker threads.
+  at::Tensor read_shards(int parameter) const;
+  /// Makes a graph that saved the parameter refuse to run backward, as an in-place write does.
+  void bump_version(int parameter) const;
+
+ private:
+  struct Entry {
+    at::Tensor user, user_meta, local, local_meta;
+  };
+
+  const Layout::Parameter& placed(int index) const { return shards_.layout().parameters()[index]; }
+
+  Shards& shards_;
+  std::vector<Entry> entries_;
+};
+
+/// `shaped` with the strides of `meta`; a copy only if its own differ.
+at::Tensor with_strides_of(const at::Tensor& meta, const at::Tensor& shaped);
+
+}  // namespace aliquot
