@@ -49,6 +49,8 @@ add_library(aliquot_core STATIC
   src/comm/outboxes.cpp
   src/comm/segment.cpp
   src/comm/sequencer.cpp
+  src/comm/sequencer_worker.cpp
+  src/comm/stall_inspector.cpp
   src/optim/settings.cpp
   src/checkpoint/claim.cpp
   src/checkpoint/folder.cpp

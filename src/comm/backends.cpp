@@ -30,9 +30,10 @@ int process_group_size(const c10::IValue& group) {
   return group.toCustomClass<c10d::ProcessGroup>()->getSize();
 }
 
-Communicator communicator_of(const c10::IValue& group, at::DeviceType type) {
+UserCommunicator communicator_of(const c10::IValue& group, at::DeviceType type) {
   const auto backend = group.toCustomClass<c10d::ProcessGroup>()->getBackend(type);
-  Communicator found{concat(backend->getGroupUid(), "/", backend->getSize()), backend->getSize()};
+  UserCommunicator found{concat(backend->getGroupUid(), "/", backend->getSize()),
+                         backend->getSize()};
   try {
     const auto options = backend->getBackendOptions();
     found.timeout = options->timeout;

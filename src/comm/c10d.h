@@ -1,4 +1,4 @@
-// What the engine takes from c10d: a store to meet at, and back ends to send through.
+// What the engine takes from c10d: a store to rendezvous at, and back ends to send through.
 #pragma once
 
 #include <c10/util/intrusive_ptr.h>
@@ -29,10 +29,9 @@ std::shared_ptr<T> to_shared(c10::intrusive_ptr<T> pointer) {
 /// Collective. Opens the launcher's store and waits for all ranks, naming those that do not come.
 StorePtr open_store(const Launch& launch, Seconds timeout);
 
-/// Collective. A part of `store` that nothing else uses, if all ranks call this in the same order.
-StorePtr fresh_corner(const StorePtr& store);
-/// A part of such a corner, for some of the ranks.
-StorePtr named_corner(const StorePtr& corner, const std::string& name);
+/// Collective. A PrefixStore that nothing else uses, if all ranks call this in the same order.
+StorePtr fresh_prefix_store(const StorePtr& store);
+StorePtr prefix_store(const StorePtr& store, const std::string& prefix);
 
 /// An all-gather through a store that it alone uses. Errors say that it was for `what`, and call
 /// the ranks by `job_ranks` if they are not the whole job.
@@ -42,9 +41,10 @@ AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, 
 /// Collective. A Gloo back end with connections of its own.
 BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout);
 
-/// Collective. Its Gloo back end has sockets that no child process shares.
-std::unique_ptr<Mailbox> make_gloo_mailbox(const StorePtr& store, int rank, int size,
-                                           Seconds timeout);
+/// Collective. A control channel between hosts, on a Gloo back end whose sockets no child process
+/// shares.
+std::unique_ptr<Mailbox> make_gloo_control_channel(const StorePtr& store, int rank, int size,
+                                                   Seconds timeout);
 
 /// A back end for an accelerator, which torch.distributed does not list and so never shuts down.
 struct DeviceBackend {
@@ -54,26 +54,26 @@ struct DeviceBackend {
 
 /// Collective. Makes the communicator now, and not in the first transfer.
 void connect_backend(const DeviceBackend& which);
-/// Ends their transfers and their watchdogs, without waiting for other ranks.
+/// Ends the back ends' transfers and watchdogs, without waiting for other ranks.
 void abort_backends(const std::vector<DeviceBackend>& all);
 
-/// The buffers are bytes on the device of the tensors that will be sent. Errors call the ranks
-/// by `job_ranks`.
-std::unique_ptr<Wire> make_c10d_wire(BackendPtr backend, at::Tensor send_buffer,
-                                     at::Tensor receive_buffer, Alarm& alarm,
-                                     std::vector<int> job_ranks);
+/// The buffers are bytes on the device of the tensors that will be sent. Errors call the ranks by
+/// `job_ranks`.
+std::unique_ptr<Transport> make_c10d_transport(BackendPtr backend, at::Tensor send_buffer,
+                                               at::Tensor receive_buffer, Alarm& alarm,
+                                               std::vector<int> job_ranks);
 
-/// Of the process group that an operator of torch.distributed was given.
+/// `group` is the process group that an operator of torch.distributed was given.
 int process_group_size(const c10::IValue& group);
 
-/// What such a group uses for one type of device.
-struct Communicator {
-  /// The same on its ranks, and different from any other's.
+/// The back end that one of the user's process groups has for one type of device.
+struct UserCommunicator {
+  /// Equal on the group's ranks, and different from any other group's.
   std::string name;
   int size = 0;
   Seconds timeout{};
 };
-Communicator communicator_of(const c10::IValue& group, at::DeviceType type);
+UserCommunicator communicator_of(const c10::IValue& group, at::DeviceType type);
 
 /// Gloo closes every connection when a wait times out, so the Sequencer keeps the time instead.
 inline constexpr std::chrono::hours kGlooForever{24 * 365};

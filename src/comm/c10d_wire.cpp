@@ -9,10 +9,10 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 /// Each byte goes once, straight to the rank that needs it. Gloo's own reduce-scatter sends twice
 /// as much, and no library's sums in fp32 and in rank order.
-class C10dWire final : public Wire {
+class C10dTransport final : public Transport {
  public:
-  C10dWire(BackendPtr backend, at::Tensor send_buffer, at::Tensor receive_buffer, Alarm& alarm,
-           std::vector<int> job_ranks)
+  C10dTransport(BackendPtr backend, at::Tensor send_buffer, at::Tensor receive_buffer, Alarm& alarm,
+                std::vector<int> job_ranks)
       : backend_(std::move(backend)),
         send_buffer_(std::move(send_buffer)),
         receive_buffer_(std::move(receive_buffer)),
@@ -87,11 +87,11 @@ class C10dWire final : public Wire {
 
 }  // namespace
 
-std::unique_ptr<Wire> make_c10d_wire(BackendPtr backend, at::Tensor send_buffer,
-                                     at::Tensor receive_buffer, Alarm& alarm,
-                                     std::vector<int> job_ranks) {
-  return std::make_unique<C10dWire>(std::move(backend), std::move(send_buffer),
-                                    std::move(receive_buffer), alarm, std::move(job_ranks));
+std::unique_ptr<Transport> make_c10d_transport(BackendPtr backend, at::Tensor send_buffer,
+                                               at::Tensor receive_buffer, Alarm& alarm,
+                                               std::vector<int> job_ranks) {
+  return std::make_unique<C10dTransport>(std::move(backend), std::move(send_buffer),
+                                         std::move(receive_buffer), alarm, std::move(job_ranks));
 }
 
 }  // namespace aliquot

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/StreamGuard.h>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -16,11 +17,18 @@
 
 namespace aliquot {
 
-void keep_to_this_thread() {
+void run_on_worker(at::Device device, const std::optional<c10::Stream>& stream,
+                   const std::function<void()>& body) try {
 #ifdef _OPENMP
+  // A second team of threads would compete with the one that is computing.
   at::internal::lazy_init_num_threads();
   omp_set_num_threads(1);
 #endif
+  make_current(device);
+  const c10::OptionalStreamGuard guard(stream);
+  body();
+} catch (const c10::Error& error) {
+  fail(error.what_without_backtrace());
 }
 
 void await(const StreamPoint& point, const Alarm& alarm) {
@@ -31,23 +39,24 @@ void await(const StreamPoint& point, const Alarm& alarm) {
   }
 }
 
-int64_t Cargo::bytes() const {
+int64_t TensorHeader::bytes() const {
   return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(type));
 }
 
-Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
-                 const std::function<BackendPtr()>& backend,
-                 const std::function<int64_t(Wire&, int64_t)>& span)
+ChunkedTransport::ChunkedTransport(const Channel& channel, at::Device device, bool may_share,
+                                   const std::function<BackendPtr()>& backend,
+                                   const std::function<int64_t(Transport&, int64_t)>& set_hosts)
     : alarm_(channel.sequencer().alarm()),
       device_(device),
       capacity_(carrier_bytes(!device.is_cpu())) {
   const int size = channel.size();
-  const int64_t room = capacity_ + kSpareBytes;
+  const int64_t chunk_bytes = capacity_ + kSpareBytes;
   if (may_share) {
-    const int64_t bytes = Outboxes::bytes_needed(size, room);
+    const int64_t bytes = Outboxes::bytes_needed(size, chunk_bytes);
     const Segment::Attempt attempt = channel.share_memory(bytes, "prepare()");
     if (attempt.segment) {
-      wire_ = make_shared_wire(attempt.segment, channel.rank(), size, room, alarm_);
+      transport_ =
+          make_shared_memory_transport(attempt.segment, channel.rank(), size, chunk_bytes, alarm_);
       shares_memory_ = true;
       buffer_bytes_ = bytes / size;
       return;
@@ -56,41 +65,37 @@ Carrier::Carrier(const Channel& channel, at::Device device, bool may_share,
       notice(concat("too little shared memory (", attempt.obstacle, "); using c10d"));
     }
   }
-  buffer_bytes_ = 2 * room;
+  buffer_bytes_ = 2 * chunk_bytes;
   const at::Tensor both = allocate({at::kByte, {buffer_bytes_}});
-  wire_ = make_c10d_wire(backend(), both.narrow(0, 0, room), both.narrow(0, room, room), alarm_,
-                         channel.job_ranks());
-  const int64_t shared_bytes = span(*wire_, room);
+  transport_ =
+      make_c10d_transport(backend(), both.narrow(0, 0, chunk_bytes),
+                          both.narrow(0, chunk_bytes, chunk_bytes), alarm_, channel.job_ranks());
+  const int64_t shared_bytes = set_hosts(*transport_, chunk_bytes);
   shares_memory_ = shared_bytes > 0;
   buffer_bytes_ += shared_bytes;
-  if (!device.is_cpu()) {
-    stream_ = new_stream(device, Priority::kHigh);
-  }
+  if (!device.is_cpu()) stream_ = new_stream(device, Priority::kHigh);
 }
 
-void Carrier::run(const std::function<void()>& body) const try {
+void ChunkedTransport::run(const std::function<void()>& body) const {
   const Phase phase(Lane::kTransfers, Activity::kTransfer, "exchange");
-  keep_to_this_thread();
-  make_current(device_);
-  const c10::OptionalStreamGuard stream(stream_);
-  const at::AutoDispatchBelowADInplaceOrView plain;
-  body();
-  await(StreamPoint(device_), alarm_);
-} catch (const c10::Error& error) {
-  fail(error.what_without_backtrace());
+  run_on_worker(device_, stream_, [&] {
+    const at::AutoDispatchBelowADInplaceOrView plain;
+    body();
+    await(StreamPoint(device_), alarm_);
+  });
 }
 
-at::Tensor Carrier::allocate(const Cargo& cargo) const {
+at::Tensor ChunkedTransport::allocate(const TensorHeader& header) const {
   const Meter::Charged for_the_pass;
-  return at::empty(cargo.sizes, at::TensorOptions(cargo.type).device(device_));
+  return at::empty(header.sizes, at::TensorOptions(header.type).device(device_));
 }
 
-void Carrier::hand_over(const at::Tensor& tensor) const {
+void ChunkedTransport::hand_over(const at::Tensor& tensor) const {
   if (device_.is_cpu() || tensor.numel() == 0) return;
   lend_to(current_stream(device_), tensor.storage());
 }
 
-at::Tensor Carrier::bytes(const at::Tensor& tensor) {
+at::Tensor ChunkedTransport::bytes(const at::Tensor& tensor) {
   const at::Tensor dense = tensor.resolve_conj().resolve_neg().contiguous();
   return dense.as_strided({dense.numel()}, {1}).view(at::kByte);
 }

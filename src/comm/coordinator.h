@@ -1,8 +1,15 @@
-// Turns what each rank does, in its own order, into one order that all ranks follow.
+// [Note: negotiation]
+// Ranks may take different paths through a model, so none calls a collective directly. As in
+// Horovod, a rank *enqueues* a Request and goes on. Rank 0's Coordinator turns the requests into
+// one sequence of Responses, which every rank's worker thread carries out.
 //
-// Each rank has a queue of notes. Once every queue has one, the work at their heads makes a round,
-// while ranks with a mark at the head sit it out. When all heads are marks, the weakest are let
-// go. Rounds therefore depend on each rank's program alone, never on timing, and so do the sums.
+// Each rank has a queue, of work and of *fences*: places where it has no work, such as a barrier.
+// Once no queue is empty, the work at their heads makes a *reduction round*, which ranks with a
+// fence at the head sit out. When all heads are fences, those of the lowest RequestKind are
+// released. Rounds thus depend on each rank's program and never on timing, and so do the sums.
+//
+// An *unordered* request changes no state (it reads other ranks' shards, say) and skips the queues.
+// A *sync point* is a fence that all ranks enqueue, and that all-gathers their payloads.
 #pragma once
 
 #include <deque>
@@ -16,34 +23,34 @@
 
 namespace aliquot {
 
-/// Work, then the marks from weakest to strongest.
+/// Work, then the fences in the order in which they are released.
 enum class NoteKind : uint8_t {
   /// An exchange in which every rank's worker takes part.
   kWork,
   /// Keeps this rank's later work behind the earlier work of the others.
   kFence,
-  /// As kForeign, but the user's call involves only some ranks.
+  /// The rank is entering a collective of the user's that involves only some ranks.
   kPartial,
-  /// Something to do together if all ranks happen to offer the same, and otherwise not.
+  /// An optional sync point: it succeeds if all ranks happen to be at it, and is otherwise dropped.
   kOffer,
-  /// The rank is entering a collective of the user's, and has no work until it is through.
+  /// The rank is entering a collective of the user's, and has no work until that is over.
   kForeign,
-  /// A call that all ranks must make.
+  /// A sync point. Ranks that wait at different ones are a conflict.
   kCall,
-  /// Work that all ranks must post alike. Until they have, it waits as a call does.
+  /// Work that all ranks must enqueue alike. Until they have, it waits as a sync point does.
   kJoint,
   /// The process is ending.
   kLeave,
-  /// Only as a request: work that the other ranks are likely to ask for too, and that costs less
-  /// when it is done for all at once. It waits for them a while.
+  /// Only for an unordered request that the other ranks are likely to make too, and that costs less
+  /// when served for all at once. The Coordinator holds it back for them a while.
   kCommon,
 };
 
 struct Note {
   NoteKind kind = NoteKind::kWork;
-  /// Who does the work, or which model a mark is about.
+  /// The Service that does the work, or the model that a fence is about.
   int service = 0;
-  /// A mark's name, as users know it: "optimizer.step()".
+  /// For a fence, the call as users know it: "optimizer.step()". Work may use it as it likes.
   std::string label = {};
   std::string payload = {};
   int rank = 0;
@@ -54,87 +61,93 @@ struct Note {
 struct Order {
   enum class Type : uint8_t {
     kRound,
-    /// Work from outside the queues, which changes nothing and so need not wait its turn.
-    kRequests,
+    /// Unordered requests, at most one from each rank.
+    kUnordered,
+    /// Releases fences.
     kMarks,
-    /// No rank needs the service of the one note any more.
+    /// No rank needs the service of the one request any more.
     kDrop,
-    /// The ranks cannot go on; the label of the one note says why.
+    /// The ranks cannot go on; the label of the one request says why.
     kConflict,
-    /// The rank of the one note may launch the call that its label names.
-    kTurn,
+    /// The rank of the one request may launch the call that its label names.
+    kLaunchSlot,
   };
 
   Type type = Type::kRound;
-  /// By rank, and at most one of each.
+  /// In rank order, and at most one from each rank.
   std::vector<Note> notes = {};
-  /// The job's numbers of a part's ranks, if that part decided it and the job only passes it on.
-  std::vector<int> part = {};
+  /// The job ranks of the child group that decided it, if the root group only passes it on.
+  std::vector<int> child = {};
 
-  auto fields() { return std::tie(type, notes, part); }
+  auto fields() { return std::tie(type, notes, child); }
 };
 
-/// From 0 up.
+/// The ranks from 0 to `count` - 1.
 std::vector<int> first_ranks(int count);
+/// The index of `rank` in `ranks`.
+int rank_among(const std::vector<int>& ranks, int rank);
 
-/// Runs on rank 0. Not thread-safe.
+/// Decides the order of a group's requests; see [Note: negotiation]. Runs on the group's rank 0.
+/// Not thread-safe.
 class Coordinator {
  public:
   explicit Coordinator(int size) : Coordinator(first_ranks(size)) {}
-  /// The longest that common work waits for a rank. It then waits no more for that one, until it
-  /// next asks for something.
+  /// The longest that a coalesced request waits for a rank. No request then waits for that rank
+  /// again until it has made one itself.
   static constexpr std::chrono::seconds kPatience{2};
 
-  /// For a part of the job. A conflict calls the ranks by `job_ranks`.
+  /// For a child group. A conflict calls the ranks by `job_ranks`.
   explicit Coordinator(std::vector<int> job_ranks)
       : job_ranks_(std::move(job_ranks)),
         queues_(job_ranks_.size()),
-        requests_(job_ranks_.size()),
-        askers_(job_ranks_.size()),
-        last_marks_(job_ranks_.size()) {}
+        unordered_(job_ranks_.size()),
+        ranks_(job_ranks_.size()),
+        last_user_collectives_(job_ranks_.size()) {}
 
-  void enqueue(Note note);
-  void request(Note note);
+  void enqueue(Note request);
+  void request(Note request);
   void retire(int service);
 
   std::optional<Order> next(Clock::time_point now = Clock::now());
-  /// While common work is waiting: when to call `next` again, if nothing has come by then.
+  /// While a coalesced request is held back: when to call `next` again, if nothing comes before.
   std::optional<Clock::time_point> deadline() const { return deadline_; }
 
   /// The ranks that the next round is waiting for.
   std::vector<int> absent() const;
-  /// The label of the foreign collective that `rank` may be stuck in, if that came last.
-  const std::string& last_foreign(int rank) const { return last_marks_[rank]; }
+  /// The label of the user's collective that `rank` may be stuck in, if that was its last request.
+  const std::string& last_user_collective(int rank) const { return last_user_collectives_[rank]; }
 
  private:
-  struct Request {
-    Note note;
-    /// How many notes its rank had posted by then.
-    int64_t posted = 0;
+  struct Unordered {
+    Note request;
+    /// How many ordered requests its rank had enqueued by then.
+    int64_t enqueued = 0;
   };
-  struct Asker {
-    int64_t posted = 0;
+  struct RankState {
+    int64_t enqueued = 0;
+    /// A coalesced request has waited for it in vain.
     bool away = false;
   };
 
-  /// The ranks that have yet to reach the place where `rank` made its first request.
+  /// The ranks that have yet to reach the place where `rank` made its oldest unordered request.
   std::vector<int> lagging_behind(int rank) const;
-  bool is_asked_later(const Note& note) const;
-  Order take_requests(Clock::time_point now);
-  /// Whether the queues' heads have waited long enough for requests that were made after them.
+  bool is_asked_later(const Note& request) const;
+  Order take_unordered(Clock::time_point now);
+  /// Whether the queues' heads have waited long enough behind unordered requests that came later.
   bool is_overdue() const;
   std::string describe_conflict() const;
 
   std::vector<int> job_ranks_;
   std::vector<std::deque<Note>> queues_;
-  std::vector<std::deque<Request>> requests_;
-  std::vector<Asker> askers_;
+  std::vector<std::deque<Unordered>> unordered_;
+  std::vector<RankState> ranks_;
   std::optional<Clock::time_point> deadline_;
-  std::vector<std::string> last_marks_;
+  std::vector<std::string> last_user_collectives_;
   std::map<int, size_t> retired_;
-  int requests_in_a_row_ = 0;
+  int unordered_in_a_row_ = 0;
 };
 
-bool same_mark(const Note& a, const Note& b);
+/// Whether two requests have one kind, service and label.
+bool same_call(const Note& a, const Note& b);
 
 }  // namespace aliquot

@@ -7,37 +7,37 @@
 namespace aliquot {
 namespace {
 
-constexpr const char* kSendParcel = "send";
-constexpr const char* kFetchOffer = "fetch";
-/// A text up to this size goes in the note, which saves an exchange. All ranks see notes.
-constexpr int64_t kLargestTextInNote = 8 * kKiB;
+constexpr const char* kSendLabel = "send";
+constexpr const char* kGetLabel = "get";
+/// A text up to this size goes in the request, which saves an exchange. All ranks see requests.
+constexpr int64_t kLargestInlineText = 8 * kKiB;
 
-struct Docket {
-  /// The receiver of a parcel, or the holder of an offer.
+struct P2PHeader {
+  /// The receiver of a message, or the rank that exposes a tensor.
   int peer = 0;
   std::string key;
-  /// Of the text, or of the offer.
+  /// The size of the text, or of the exposed tensor.
   int64_t bytes = 0;
   std::string text = {};
-  std::vector<Cargo> tensors = {};
+  std::vector<TensorHeader> tensors = {};
 
   auto fields() { return std::tie(peer, key, bytes, text, tensors); }
 };
 
 enum class Availability : uint8_t { kMissing, kThere, kOtherSize };
 
-struct Errand {
+struct OwnRequest {
   StreamPoint ready;
-  Parcel parcel;
+  Parcel message;
   Availability found = Availability::kMissing;
 };
 
-/// A parcel on its way, as any rank sees it.
-struct Consignment {
+/// A message on its way, as any rank sees it.
+struct InFlightMessage {
   int from = 0;
-  Docket docket;
-  /// At the receiver: the parcel, and its long text on the device.
-  Parcel parcel = {};
+  P2PHeader header;
+  /// At the receiver: the message, and its long text on the device.
+  Parcel message = {};
   at::Tensor text = {};
   /// One for each exchange: the source and the target, each defined at its own end.
   std::deque<std::pair<at::Tensor, at::Tensor>> pieces = {};
@@ -47,7 +47,7 @@ at::Tensor bytes_over(std::string& text) {
   return at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
 }
 
-struct Offers {
+struct Exposures {
   struct Entry {
     StreamPoint ready;
     at::Tensor bytes;
@@ -57,32 +57,32 @@ struct Offers {
   std::map<std::string, std::weak_ptr<Entry>> entries;
 };
 
-class WiredCourier final : public Courier, public Service {
+class SequencedP2P final : public Courier, public Service {
  public:
-  WiredCourier(const Channel& world, std::shared_ptr<Carrier> carrier)
-      : world_(world), carrier_(std::move(carrier)) {}
+  SequencedP2P(const Channel& world, std::shared_ptr<ChunkedTransport> chunked)
+      : world_(world), chunked_(std::move(chunked)) {}
 
-  void send(int to, const std::string& key, Parcel parcel) override {
+  void send(int to, const std::string& key, Parcel message) override {
     release_sent();
-    Docket docket{to, key, std::ssize(parcel.text)};
-    if (docket.bytes <= kLargestTextInNote) docket.text = std::move(parcel.text);
-    docket.tensors.reserve(parcel.tensors.size());
-    for (const at::Tensor& tensor : parcel.tensors) docket.tensors.push_back(cargo_of(tensor));
-    const auto ticket = request(kSendParcel, docket, std::move(parcel));
+    P2PHeader header{to, key, std::ssize(message.text)};
+    if (header.bytes <= kLargestInlineText) header.text = std::move(message.text);
+    header.tensors.reserve(message.tensors.size());
+    for (const at::Tensor& tensor : message.tensors) header.tensors.push_back(header_of(tensor));
+    const auto handle = request(kSendLabel, header, std::move(message));
     const std::lock_guard lock(mutex_);
-    sent_.push_back(ticket);
+    sent_.push_back(handle);
   }
 
   Parcel receive(const std::string& key, std::string_view what) override {
     while (true) {
-      if (std::optional<Parcel> parcel = poll(key)) return std::move(*parcel);
-      const auto ticket = std::make_shared<Sequencer::Receipt>();
+      if (std::optional<Parcel> message = poll(key)) return std::move(*message);
+      const auto handle = std::make_shared<Sequencer::Work>();
       {
         const std::lock_guard lock(mutex_);
         if (arrived_.contains(key)) continue;
-        awaited_.emplace(key, ticket);
+        awaited_.emplace(key, handle);
       }
-      world_.wait(ticket, what);
+      world_.wait(handle, what);
     }
   }
 
@@ -91,7 +91,7 @@ class WiredCourier final : public Courier, public Service {
     const std::lock_guard lock(mutex_);
     const auto found = arrived_.lower_bound(key);
     if (found == arrived_.end() || found->first != key) return std::nullopt;
-    for (const at::Tensor& tensor : found->second.tensors) carrier_->hand_over(tensor);
+    for (const at::Tensor& tensor : found->second.tensors) chunked_->hand_over(tensor);
     return std::move(arrived_.extract(found).mapped());
   }
 
@@ -107,72 +107,74 @@ class WiredCourier final : public Courier, public Service {
   }
 
   std::shared_ptr<void> offer(const std::string& key, at::Tensor bytes) override {
-    const auto withdraw = [offers = offers_, key](Offers::Entry* entry) {
-      const std::unique_ptr<Offers::Entry> freed_last(entry);
-      const std::lock_guard lock(offers->mutex);
-      const auto found = offers->entries.find(key);
-      if (found != offers->entries.end() && found->second.expired()) offers->entries.erase(found);
+    const auto withdraw = [exposures = exposures_, key](Exposures::Entry* entry) {
+      const std::unique_ptr<Exposures::Entry> freed_last(entry);
+      const std::lock_guard lock(exposures->mutex);
+      const auto found = exposures->entries.find(key);
+      if (found != exposures->entries.end() && found->second.expired())
+        exposures->entries.erase(found);
     };
-    const std::shared_ptr<Offers::Entry> entry(
-        new Offers::Entry{StreamPoint(carrier_->device()), std::move(bytes)}, withdraw);
-    const std::lock_guard lock(offers_->mutex);
-    offers_->entries[key] = entry;
+    const std::shared_ptr<Exposures::Entry> entry(
+        new Exposures::Entry{StreamPoint(chunked_->device()), std::move(bytes)}, withdraw);
+    const std::lock_guard lock(exposures_->mutex);
+    exposures_->entries[key] = entry;
     return entry;
   }
 
   bool fetch(int from, const std::string& key, const at::Tensor& into,
              std::string_view what) override {
-    if (!into.is_contiguous()) fail("'", key, "' cannot be fetched into a tensor with gaps");
-    const auto ticket =
-        request(kFetchOffer, {from, key, static_cast<int64_t>(into.nbytes())}, {{}, {into}});
-    world_.wait(ticket, what);
-    const Availability found = errand_of(ticket->attachment)->found;
+    if (!into.is_contiguous())
+      fail("'", key, "' cannot be received into a tensor that is not contiguous");
+    const auto handle =
+        request(kGetLabel, {from, key, static_cast<int64_t>(into.nbytes())}, {{}, {into}});
+    world_.wait(handle, what);
+    const Availability found = own_request_of(handle->attachment)->found;
     if (found == Availability::kOtherSize) {
-      fail("rank ", from, " offers '", key, "' in another size than the ", into.nbytes(),
+      fail("rank ", from, " exposes '", key, "' in another size than the ", into.nbytes(),
            " bytes that rank ", world_.rank(), " expects (it was waiting for ", what, ")");
     }
     return found == Availability::kThere;
   }
 
   void serve(std::span<const Note> notes, const std::any& attachment) override {
-    std::deque<Consignment> consignments;
-    carrier_->run([&] {
-      for (const Note& note : notes) {
-        Errand* own = note.rank == world_.rank() ? errand_of(attachment) : nullptr;
+    std::deque<InFlightMessage> in_flight;
+    chunked_->run([&] {
+      for (const Note& request : notes) {
+        OwnRequest* own = request.rank == world_.rank() ? own_request_of(attachment) : nullptr;
         if (own != nullptr) own->ready.order_before_current();
-        auto docket = decode<Docket>(note.payload);
-        if (note.label == kFetchOffer) {
-          serve_fetch(note.rank, docket, own);
+        auto header = decode<P2PHeader>(request.payload);
+        if (request.label == kGetLabel) {
+          serve_get(request.rank, header, own);
         } else {
-          lay_out(consignments.emplace_back(Consignment{note.rank, std::move(docket)}), own);
+          lay_out(in_flight.emplace_back(InFlightMessage{request.rank, std::move(header)}), own);
         }
       }
-      move(consignments);
-      for (Consignment& each : consignments) {
+      move(in_flight);
+      for (InFlightMessage& each : in_flight) {
         if (each.text.defined() && !each.text.is_cpu())
-          bytes_over(each.parcel.text).copy_(each.text);
+          bytes_over(each.message.text).copy_(each.text);
       }
     });
-    for (Consignment& each : consignments) {
-      if (each.docket.peer == world_.rank()) deliver(each.docket.key, std::move(each.parcel));
+    for (InFlightMessage& each : in_flight) {
+      if (each.header.peer == world_.rank()) deliver(each.header.key, std::move(each.message));
     }
   }
 
  private:
-  static Errand* errand_of(const std::any& attachment) {
-    return std::any_cast<const std::shared_ptr<Errand>&>(attachment).get();
+  static OwnRequest* own_request_of(const std::any& attachment) {
+    return std::any_cast<const std::shared_ptr<OwnRequest>&>(attachment).get();
   }
 
-  Sequencer::Ticket request(const char* label, const Docket& docket, Parcel parcel) {
-    if (docket.peer < 0 || docket.peer >= world_.size()) {
-      fail("there is no rank ", docket.peer, " to exchange '", docket.key, "' with");
+  Sequencer::Ticket request(const char* label, const P2PHeader& header, Parcel message) {
+    if (header.peer < 0 || header.peer >= world_.size()) {
+      fail("there is no rank ", header.peer, " to exchange '", header.key, "' with");
     }
-    return world_.sequencer().request(
-        {NoteKind::kWork, world_.model, label, encode(docket)},
-        std::make_shared<Errand>(Errand{StreamPoint(carrier_->device()), std::move(parcel)}));
+    return world_.sequencer().request({NoteKind::kWork, world_.model, label, encode(header)},
+                                      std::make_shared<OwnRequest>(OwnRequest{
+                                          StreamPoint(chunked_->device()), std::move(message)}));
   }
 
-  /// Tensors end on the caller's thread and outside any lock: freeing one may need Python.
+  /// Tensors are freed on the caller's thread and outside any lock, as that may need Python.
   void release_sent() {
     std::vector<Sequencer::Ticket> over;
     const std::lock_guard lock(mutex_);
@@ -181,105 +183,106 @@ class WiredCourier final : public Courier, public Service {
     }
   }
 
-  void deliver(const std::string& key, Parcel parcel) {
+  void deliver(const std::string& key, Parcel message) {
     const std::lock_guard lock(mutex_);
-    arrived_.emplace(key, std::move(parcel));
+    arrived_.emplace(key, std::move(message));
     while (const auto waiting = awaited_.extract(key))
       world_.sequencer().complete(waiting.mapped());
   }
 
-  /// Each has another sender, so one exchange takes a piece of every one, and both ways of a link
-  /// are busy.
-  void move(std::deque<Consignment>& consignments) {
-    while (std::ranges::any_of(consignments, [](auto& each) { return !each.pieces.empty(); })) {
+  /// Each message has another sender, so one exchange takes a chunk of every one, and both ways of
+  /// a link are busy.
+  void move(std::deque<InFlightMessage>& in_flight) {
+    while (std::ranges::any_of(in_flight, [](auto& each) { return !each.pieces.empty(); })) {
       Transfer transfer(world_.size(), at::kByte);
-      for (Consignment& each : consignments) {
+      for (InFlightMessage& each : in_flight) {
         if (each.pieces.empty()) continue;
         const auto [source, target] = std::move(each.pieces.front());
         each.pieces.pop_front();
-        if (source.defined()) transfer.send[each.docket.peer] = {source};
+        if (source.defined()) transfer.send[each.header.peer] = {source};
         transfer.counts[each.from] = target.defined() ? target.numel() : 0;
         transfer.into[each.from] = target;
       }
-      carrier_->wire().exchange(transfer);
+      chunked_->wire().exchange(transfer);
     }
   }
 
-  void lay_out(Consignment& consignment, Errand* own) {
-    Docket& docket = consignment.docket;
-    Parcel& parcel = consignment.parcel;
-    const bool receiving = docket.peer == world_.rank();
+  void lay_out(InFlightMessage& in_flight, OwnRequest* own) {
+    P2PHeader& header = in_flight.header;
+    Parcel& message = in_flight.message;
+    const bool receiving = header.peer == world_.rank();
     const auto add = [&](int64_t bytes, const at::Tensor& source, const at::Tensor& target) {
-      if (consignment.from == docket.peer) {
+      if (in_flight.from == header.peer) {
         if (receiving) target.copy_(source);
         return;
       }
-      for (const Range range : split({0, bytes}, carrier_->capacity())) {
+      for (const Range range : split({0, bytes}, chunked_->capacity())) {
         const auto piece = [&](const at::Tensor& all) {
           return all.defined() ? all.narrow(0, range.begin, range.size()) : all;
         };
-        consignment.pieces.emplace_back(piece(source), piece(target));
+        in_flight.pieces.emplace_back(piece(source), piece(target));
       }
     };
-    parcel.text = std::move(docket.text);
-    if (docket.bytes > kLargestTextInNote) {
-      const at::Device device = carrier_->device();
-      parcel.text.resize(receiving ? docket.bytes : 0);
-      if (receiving) consignment.text = bytes_over(parcel.text).to(device);
-      add(docket.bytes, own != nullptr ? bytes_over(own->parcel.text).to(device) : at::Tensor(),
-          consignment.text);
+    message.text = std::move(header.text);
+    if (header.bytes > kLargestInlineText) {
+      const at::Device device = chunked_->device();
+      message.text.resize(receiving ? header.bytes : 0);
+      if (receiving) in_flight.text = bytes_over(message.text).to(device);
+      add(header.bytes, own != nullptr ? bytes_over(own->message.text).to(device) : at::Tensor(),
+          in_flight.text);
     }
-    for (size_t i = 0; i < docket.tensors.size(); ++i) {
-      if (receiving) parcel.tensors.push_back(carrier_->allocate(docket.tensors[i]));
-      if (docket.tensors[i].bytes() == 0) continue;
-      add(docket.tensors[i].bytes(),
-          own != nullptr ? Carrier::bytes(own->parcel.tensors[i]) : at::Tensor(),
-          receiving ? Carrier::bytes(parcel.tensors[i]) : at::Tensor());
+    for (size_t i = 0; i < header.tensors.size(); ++i) {
+      if (receiving) message.tensors.push_back(chunked_->allocate(header.tensors[i]));
+      if (header.tensors[i].bytes() == 0) continue;
+      add(header.tensors[i].bytes(),
+          own != nullptr ? ChunkedTransport::bytes(own->message.tensors[i]) : at::Tensor(),
+          receiving ? ChunkedTransport::bytes(message.tensors[i]) : at::Tensor());
     }
   }
 
-  /// Undefined unless it is there.
-  at::Tensor find_offer(const Docket& docket, Availability& found) {
-    std::shared_ptr<Offers::Entry> entry;
+  /// Gives an undefined tensor unless one of the right size is exposed.
+  at::Tensor find_exposed(const P2PHeader& header, Availability& found) {
+    std::shared_ptr<Exposures::Entry> entry;
     {
-      const std::lock_guard lock(offers_->mutex);
-      const auto place = offers_->entries.find(docket.key);
-      if (place != offers_->entries.end()) entry = place->second.lock();
+      const std::lock_guard lock(exposures_->mutex);
+      const auto place = exposures_->entries.find(header.key);
+      if (place != exposures_->entries.end()) entry = place->second.lock();
     }
     if (!entry) return {};
-    const bool fits = static_cast<int64_t>(entry->bytes.nbytes()) == docket.bytes;
+    const bool fits = static_cast<int64_t>(entry->bytes.nbytes()) == header.bytes;
     found = fits ? Availability::kThere : Availability::kOtherSize;
     entry->ready.order_before_current();
-    return fits ? Carrier::bytes(entry->bytes) : at::Tensor();
+    return fits ? ChunkedTransport::bytes(entry->bytes) : at::Tensor();
   }
 
-  // Only the holder knows whether there is an offer. Saying so with every piece, and sending
-  // padding if there is none, spares the usual case an exchange.
-  void serve_fetch(int asker, const Docket& docket, Errand* own) {
-    constexpr int64_t kHead = Carrier::kSpareBytes;
-    const int holder = docket.peer;
+  // Only the holder knows whether the tensor is exposed. Saying so with every chunk, and sending
+  // padding if it is not, spares the usual case an exchange.
+  void serve_get(int reader, const P2PHeader& header, OwnRequest* own) {
+    constexpr int64_t kHead = ChunkedTransport::kSpareBytes;
+    const int holder = header.peer;
     const bool holding = holder == world_.rank();
     Availability found = Availability::kMissing;
-    const at::Tensor source = holding ? find_offer(docket, found) : at::Tensor();
+    const at::Tensor source = holding ? find_exposed(header, found) : at::Tensor();
     const at::Tensor target =
-        own != nullptr ? Carrier::bytes(own->parcel.tensors.front()) : at::Tensor();
-    if (holder == asker) {
+        own != nullptr ? ChunkedTransport::bytes(own->message.tensors.front()) : at::Tensor();
+    if (holder == reader) {
       if (source.defined()) target.copy_(source);
       if (own != nullptr) own->found = found;
       return;
     }
-    std::vector<Range> ranges = split({0, docket.bytes}, carrier_->capacity());
+    std::vector<Range> ranges = split({0, header.bytes}, chunked_->capacity());
     if (ranges.empty()) ranges.emplace_back();
     for (const Range range : ranges) {
       Transfer transfer(world_.size(), at::kByte);
       if (holding) {
         const at::Tensor head = at::full({kHead}, static_cast<int>(found),
-                                         at::TensorOptions(at::kByte).device(carrier_->device()));
-        transfer.send[asker] = {head, source.defined() ? source.narrow(0, range.begin, range.size())
-                                                       : head[0].expand({range.size()})};
+                                         at::TensorOptions(at::kByte).device(chunked_->device()));
+        transfer.send[reader] = {head, source.defined()
+                                           ? source.narrow(0, range.begin, range.size())
+                                           : head[0].expand({range.size()})};
       }
       if (own != nullptr) transfer.counts[holder] = kHead + range.size();
-      const at::Tensor received = carrier_->wire().exchange(transfer)[holder];
+      const at::Tensor received = chunked_->wire().exchange(transfer)[holder];
       if (own == nullptr) continue;
       if (range.begin == 0) own->found = static_cast<Availability>(received[0].item<uint8_t>());
       if (own->found != Availability::kThere) continue;
@@ -288,8 +291,8 @@ class WiredCourier final : public Courier, public Service {
   }
 
   Channel world_;
-  std::shared_ptr<Carrier> carrier_;
-  std::shared_ptr<Offers> offers_ = std::make_shared<Offers>();
+  std::shared_ptr<ChunkedTransport> chunked_;
+  std::shared_ptr<Exposures> exposures_ = std::make_shared<Exposures>();
   std::mutex mutex_;
   std::deque<Sequencer::Ticket> sent_;
   std::multimap<std::string, Parcel> arrived_;
@@ -298,8 +301,8 @@ class WiredCourier final : public Courier, public Service {
 
 }  // namespace
 
-std::shared_ptr<Courier> make_courier(const Channel& world, std::shared_ptr<Carrier> carrier) {
-  return enlist(world, std::make_shared<WiredCourier>(world, std::move(carrier)));
+std::shared_ptr<Courier> make_p2p(const Channel& world, std::shared_ptr<ChunkedTransport> chunked) {
+  return enlist(world, std::make_shared<SequencedP2P>(world, std::move(chunked)));
 }
 
 }  // namespace aliquot

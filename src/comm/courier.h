@@ -1,4 +1,4 @@
-// Carries tensors from one rank to another, whatever their training threads are doing.
+// Point-to-point messages and one-sided gets, served whatever the training threads are doing.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,25 +13,26 @@ struct Parcel {
   std::vector<at::Tensor> tensors = {};
 };
 
-/// Ranks are those of the whole job, and may be this one. Thread-safe. Waits throw as a Channel's
-/// do, with `what`.
+/// Ranks are job ranks, and may be this one. Thread-safe. A wait throws on a timeout or a failure
+/// of the job, and says that it was for `what`.
 class Courier {
  public:
   virtual ~Courier() = default;
 
-  /// Does not wait. The tensors must not change until the parcel has been received, and `key` is
-  /// not used again for that rank before then.
-  virtual void send(int to, const std::string& key, Parcel parcel) = 0;
+  /// Does not wait. The tensors must not change until the message has been received, and `key` must
+  /// not be used again for that rank before then.
+  virtual void send(int to, const std::string& key, Parcel message) = 0;
   virtual Parcel receive(const std::string& key, std::string_view what) = 0;
-  /// Nothing, if it has not come yet.
+  /// A `receive` that does not wait: gives nothing if the message has not come yet.
   virtual std::optional<Parcel> poll(const std::string& key) = 0;
   /// Waits until all that this rank has sent has arrived, and lets go of those tensors.
   virtual void flush(std::string_view what) = 0;
 
-  /// Other ranks may fetch `bytes`, a flat tensor of bytes, for as long as the result lives. It may
-  /// outlive the courier.
+  /// Other ranks may `get` `bytes`, a flat tensor of bytes, for as long as the result lives. The
+  /// result may outlive this object.
   [[nodiscard]] virtual std::shared_ptr<void> offer(const std::string& key, at::Tensor bytes) = 0;
-  /// Fills `into`, of the same size, and waits for that. False if there is no such offer.
+  /// Copies what `from` exposes under `key` to `into`, of the same size, and waits for that. False
+  /// if nothing is exposed under that key.
   [[nodiscard]] virtual bool fetch(int from, const std::string& key, const at::Tensor& into,
                                    std::string_view what) = 0;
 };

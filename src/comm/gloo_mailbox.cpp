@@ -19,12 +19,13 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 /// and what does not fit follows in a second.
 constexpr size_t kFrameBytes = 512;
 
-class GlooMailbox final : public Mailbox {
+class GlooControlChannel final : public Mailbox {
  public:
-  explicit GlooMailbox(BackendPtr gloo) : gloo_(std::move(gloo)), receiving_(gloo_->getSize()) {}
-  GlooMailbox(const GlooMailbox&) = delete;
-  GlooMailbox& operator=(const GlooMailbox&) = delete;
-  ~GlooMailbox() override { stop(); }
+  explicit GlooControlChannel(BackendPtr gloo)
+      : gloo_(std::move(gloo)), receiving_(gloo_->getSize()) {}
+  GlooControlChannel(const GlooControlChannel&) = delete;
+  GlooControlChannel& operator=(const GlooControlChannel&) = delete;
+  ~GlooControlChannel() override { stop(); }
 
   // A thread for each peer, since a receive from any rank is not told when one of them dies.
   void start(Listener& listener) override {
@@ -69,7 +70,7 @@ class GlooMailbox final : public Mailbox {
   }
 
  private:
-  /// Appends one frame to `text`. False if the mailbox is stopping.
+  /// Appends one frame to `text`. False if the channel is stopping.
   bool receive(int from, size_t bytes, std::string& text) {
     std::vector<at::Tensor> tensors{at::empty({static_cast<int64_t>(bytes)}, at::kByte)};
     WorkPtr work;
@@ -135,14 +136,14 @@ void greet_rank_0(c10d::Backend& gloo) {
 
 }  // namespace
 
-std::unique_ptr<Mailbox> make_gloo_mailbox(const StorePtr& store, int rank, int size,
-                                           Seconds timeout) {
+std::unique_ptr<Mailbox> make_gloo_control_channel(const StorePtr& store, int rank, int size,
+                                                   Seconds timeout) {
   BackendPtr gloo;
   keep_connections_from_children([&] {
     gloo = connect_gloo(store, rank, size, timeout);
     greet_rank_0(*gloo);
   });
-  return std::make_unique<GlooMailbox>(std::move(gloo));
+  return std::make_unique<GlooControlChannel>(std::move(gloo));
 }
 
 }  // namespace aliquot

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "comm/carrier.h"
-#include "comm/local_mailbox.h"
 #include "comm/private_sockets.h"
 
 namespace aliquot {
@@ -14,16 +13,17 @@ std::vector<Group*>& all_groups() {
   return *kGroups;
 }
 
-/// Two groups share at most one rank, unless one is a part of the other. So three numbers name one.
+/// Two groups share at most one rank, unless one contains the other. So three numbers name one.
 std::string name_of(const char* use, const std::vector<int>& ranks) {
   return concat(use, "/", ranks.front(), "/", ranks.back(), "/", ranks.size());
 }
 
-StorePtr corner_of(const StorePtr& corner, const char* use, const std::vector<int>& ranks) {
-  return named_corner(corner, name_of(use, ranks));
+StorePtr group_store(const StorePtr& store, const char* use, const std::vector<int>& ranks) {
+  return prefix_store(store, name_of(use, ranks));
 }
 
-/// Before a rank leaves, as the others may then abort transfers whose results it has yet to get.
+/// Called before a rank leaves, as the others may then abort transfers whose results it still
+/// needs.
 void finish_queued_work(at::Device device, const Alarm& alarm) {
   try {
     await(StreamPoint(device), alarm);
@@ -38,27 +38,27 @@ struct Group::Links {
   Hosts hosts;
   bool one_host = false;
   bool local = false;
-  std::unique_ptr<Mailbox> mailbox;
+  std::unique_ptr<Mailbox> control;
 };
 
 Group::Group(int rank, int size, Links links, Seconds timeout)
     : hosts_(std::move(links.hosts)),
       one_host_(links.one_host),
       local_(links.local),
-      sequencer_(rank, size, std::move(links.mailbox)),
+      sequencer_(rank, size, std::move(links.control)),
       timeout_(timeout) {}
 
 Group::Group(Group& job, const std::vector<int>& ranks, Links links, Sequencer::Worker worker)
     : hosts_(std::move(links.hosts)),
       one_host_(links.one_host),
       local_(links.local),
-      sequencer_(job.sequencer_, ranks, std::move(links.mailbox), worker),
+      sequencer_(job.sequencer_, ranks, std::move(links.control), worker),
       timeout_(job.timeout_) {}
 
-Group::Links Group::link(const StorePtr& corner, int rank, const std::vector<int>& job_ranks,
+Group::Links Group::link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
                          bool local_allowed, Seconds timeout) {
   const int size = static_cast<int>(job_ranks.size());
-  const AllGather all_gather = store_all_gather(corner_of(corner, "meeting", job_ranks), rank, size,
+  const AllGather all_gather = store_all_gather(group_store(store, "links", job_ranks), rank, size,
                                                 timeout, "the other ranks in prepare()", job_ranks);
   std::vector<std::string> names = all_gather((local_allowed ? "+" : "-") + host_name());
   const bool local =
@@ -72,27 +72,28 @@ Group::Links Group::link(const StorePtr& corner, int rank, const std::vector<int
     for (const Descriptor& link : *links) keep_from_children(link.get());
   }
   return {std::move(hosts), links.has_value(), local,
-          links && local
-              ? make_local_mailbox(std::move(*links))
-              : make_gloo_mailbox(corner_of(corner, "notes", job_ranks), rank, size, timeout)};
+          links && local ? make_local_mailbox(std::move(*links))
+                         : make_gloo_control_channel(group_store(store, "control", job_ranks), rank,
+                                                     size, timeout)};
 }
 
 Group& Group::connect(const StorePtr& store, int rank, int size, bool local_allowed,
                       Seconds timeout) {
-  Links links = link(fresh_corner(store), rank, first_ranks(size), local_allowed, timeout);
+  Links links = link(fresh_prefix_store(store), rank, first_ranks(size), local_allowed, timeout);
   return *all_groups().emplace_back(new Group(rank, size, std::move(links), timeout));
 }
 
-Group& Group::part(const StorePtr& corner, const std::vector<int>& ranks, Sequencer::Worker worker,
-                   Seconds timeout) {
+Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Sequencer::Worker worker,
+                    Seconds timeout) {
   if (std::ssize(ranks) == size()) return *this;
   // One rank has no communicator.
   if (ranks.size() == 1) worker = Sequencer::Worker::kOwn;
-  if (const auto found = parts_.find({ranks, worker}); found != parts_.end()) return *found->second;
-  const auto place = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-  auto* made = new Group(*this, ranks, link(corner, place, ranks, local_, timeout), worker);
+  if (const auto found = children_.find({ranks, worker}); found != children_.end())
+    return *found->second;
+  auto* made = new Group(*this, ranks,
+                         link(store, rank_among(ranks, rank()), ranks, local_, timeout), worker);
   const std::lock_guard lock(mutex_);
-  return *(parts_[{ranks, worker}] = made);
+  return *(children_[{ranks, worker}] = made);
 }
 
 void Group::leave_all(const std::optional<std::string>& cause) {
@@ -119,15 +120,15 @@ void Group::leave_all(const std::optional<std::string>& cause) {
 void Group::announce_foreign(int size, const std::string& label) {
   if (all_groups().empty() || size == 1) return;
   Group& group = *all_groups().back();
-  const Note note{size == group.size() ? NoteKind::kForeign : NoteKind::kPartial, 0, label};
-  group.sequencer_.post(note);
+  const Note request{size == group.size() ? NoteKind::kForeign : NoteKind::kPartial, 0, label};
+  group.sequencer_.post(request);
   const std::lock_guard lock(group.mutex_);
-  for (const auto& [key, part] : group.parts_) {
-    if (part->size() > 1) part->sequencer_.post(note);
+  for (const auto& [key, child] : group.children_) {
+    if (child->size() > 1) child->sequencer_.post(request);
   }
 }
 
-void Group::launch_foreign(const Communicator& communicator, const std::string& label,
+void Group::launch_foreign(const UserCommunicator& communicator, const std::string& label,
                            const std::function<void()>& launch) {
   Group* group = all_groups().empty() ? nullptr : all_groups().back();
   if (group == nullptr || communicator.size > group->size() || group->device_backends().empty()) {
@@ -158,28 +159,28 @@ std::vector<DeviceBackend> Group::device_backends() {
   const std::lock_guard lock(mutex_);
   all.reserve(device_backends_.size());
   for (const auto& [devices, backend] : device_backends_) all.push_back(backend);
-  for (const auto& [key, part] : parts_) {
-    std::ranges::copy(part->device_backends(), std::back_inserter(all));
+  for (const auto& [key, child] : children_) {
+    std::ranges::copy(child->device_backends(), std::back_inserter(all));
   }
   return all;
 }
 
-const BackendPtr& Group::gloo(const StorePtr& corner, Seconds timeout) {
+const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
   if (!gloo_) {
-    gloo_ =
-        connect_gloo(corner_of(corner, "tensors", sequencer_.job_ranks()), rank(), size(), timeout);
+    gloo_ = connect_gloo(group_store(store, "tensors", sequencer_.job_ranks()), rank(), size(),
+                         timeout);
   }
   return gloo_;
 }
 
-Segment::Attempt Group::share_with_mates(const StorePtr& corner, int64_t bytes, Seconds timeout) {
+Segment::Attempt Group::share_within_host(const StorePtr& store, int64_t bytes, Seconds timeout) {
   std::vector<int> mates = hosts_.mates(rank());
-  const auto place = static_cast<int>(std::ranges::find(mates, rank()) - mates.begin());
+  const int place = rank_among(mates, rank());
   const auto count = static_cast<int>(mates.size());
-  for (int& mate : mates) mate = sequencer_.job_ranks()[mate];
+  for (int& local_rank : mates) local_rank = sequencer_.job_ranks()[local_rank];
   return Segment::create(place, count, bytes,
-                         store_all_gather(corner_of(corner, "memory", mates), place, count, timeout,
-                                          "the other ranks in prepare()", mates),
+                         store_all_gather(group_store(store, "memory", mates), place, count,
+                                          timeout, "the other ranks in prepare()", mates),
                          timeout);
 }
 

@@ -1,3 +1,8 @@
+// [Note: groups]
+// A Group owns the connections among some ranks, and their Sequencer. The *root* group has all
+// ranks of the job, and a *job rank* is a rank's number there. Its *children* are the shard groups
+// and the tensor-parallel groups. A Communicator is one model's handle on a Group, as a
+// ProcessGroup is in torch.distributed.
 #pragma once
 
 #include "base/codec.h"
@@ -8,11 +13,11 @@
 
 namespace aliquot {
 
-/// The ranks of a job, or a part of them. All models on the same ranks share one Sequencer, so that
-/// work for one can never wait behind a call for another.
+/// All models on the same ranks share one Group, so that work for one model can never wait behind a
+/// sync point of another.
 ///
-/// A group lives until the process ends: Gloo's threads do not survive static destruction. It
-/// does not keep the store, whose old keys would mislead a process group made later on that port.
+/// A group lives until the process ends: Gloo's threads do not survive static destruction. It does
+/// not keep the store, whose old keys would mislead a process group made later on that port.
 class Group {
  public:
   /// Collective. Control messages use Unix sockets if `local_allowed` and all ranks share a host.
@@ -20,44 +25,46 @@ class Group {
                         Seconds timeout);
   /// Leaves every group; see Sequencer::leave. With a `cause`, ends the job at once instead.
   static void leave_all(const std::optional<std::string>& cause);
-  /// This rank is entering a collective of the user's over `size` ranks; 0 is a send or receive.
+  /// Enqueues a fence, as this rank is entering a collective of the user's over `size` ranks. A
+  /// `size` of 0 means a send or a receive.
   static void announce_foreign(int size, const std::string& label);
-  /// Calls `launch`, which queues a collective of the user's on an accelerator. If the engine has
-  /// communicators too, it does so in a turn; see Sequencer::take_turn.
-  static void launch_foreign(const Communicator& communicator, const std::string& label,
+  /// Calls `launch`, which queues a collective of the user's on an accelerator: in a launch slot if
+  /// the engine has NCCL communicators too. See [Note: launch order].
+  static void launch_foreign(const UserCommunicator& communicator, const std::string& label,
                              const std::function<void()>& launch);
 
   int rank() const { return sequencer_.rank(); }
   int size() const { return sequencer_.size(); }
   const Hosts& hosts() const { return hosts_; }
-  /// And its ranks have reached each other there.
+  /// Whether all ranks are on one host, and have reached each other there by Unix sockets.
   bool one_host() const { return one_host_; }
   Sequencer& sequencer() { return sequencer_; }
 
-  /// Of a job's group. Collective among `ranks` the first time. All ranks have made `corner`, a
-  /// fresh one, together.
-  Group& part(const StorePtr& corner, const std::vector<int>& ranks, Sequencer::Worker worker,
-              Seconds timeout);
+  /// For the root group. Collective among `ranks` the first time. `store` is a fresh PrefixStore,
+  /// which all ranks of the job have made together.
+  Group& child(const StorePtr& store, const std::vector<int>& ranks, Sequencer::Worker worker,
+               Seconds timeout);
 
   /// Collective the first time. The Gloo back end that carries CPU tensors.
-  const BackendPtr& gloo(const StorePtr& corner, Seconds timeout);
+  const BackendPtr& gloo(const StorePtr& store, Seconds timeout);
   /// Collective the first time for these `devices`, which are by rank. The back end that carries
   /// an accelerator's tensors, from `make`. It is aborted when the job is left.
   BackendPtr device_backend(const std::vector<c10::DeviceIndex>& devices, at::DeviceType type,
                             const std::function<BackendPtr()>& make, Seconds timeout);
-  /// Collective among the ranks of this host, each time with a fresh `corner`; see Segment::create.
-  Segment::Attempt share_with_mates(const StorePtr& corner, int64_t bytes, Seconds timeout);
-  /// The number of the next model, which waits `timeout` for other ranks.
+  /// Collective among the ranks of this host, each time with a fresh `store`; see
+  /// SharedMemory::create.
+  Segment::Attempt share_within_host(const StorePtr& store, int64_t bytes, Seconds timeout);
+  /// Gives the next model its service number. The model waits `timeout` for other ranks.
   int enrol(Seconds timeout);
 
  private:
   struct Links;
 
-  static Links link(const StorePtr& corner, int rank, const std::vector<int>& job_ranks,
+  static Links link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
                     bool local_allowed, Seconds timeout);
   Group(int rank, int size, Links links, Seconds timeout);
   Group(Group& job, const std::vector<int>& ranks, Links links, Sequencer::Worker worker);
-  /// Its own and its parts'.
+  /// The back ends of this group and of its children.
   std::vector<DeviceBackend> device_backends();
 
   HomeProcess process_;
@@ -68,13 +75,13 @@ class Group {
   BackendPtr gloo_;
   Seconds timeout_;
   int models_ = 0;
-  /// For the next two. Only the thread that prepares adds to them.
+  /// Guards `children_` and `device_backends_`. Only the thread that prepares adds to them.
   std::mutex mutex_;
-  std::map<std::pair<std::vector<int>, Sequencer::Worker>, Group*> parts_;
+  std::map<std::pair<std::vector<int>, Sequencer::Worker>, Group*> children_;
   std::map<std::vector<c10::DeviceIndex>, DeviceBackend> device_backends_;
 };
 
-/// One model's handle on its group.
+/// One model's handle on a Group; see [Note: groups].
 struct Channel {
   Group* group = nullptr;
   int model = 0;
@@ -87,24 +94,24 @@ struct Channel {
   const Hosts& hosts() const { return group->hosts(); }
   int job_rank() const { return job_ranks()[rank()]; }
 
-  void wait(const Sequencer::Ticket& ticket, std::string_view what) const {
-    sequencer().wait(ticket, timeout, what);
+  void wait(const Sequencer::Ticket& handle, std::string_view what) const {
+    sequencer().wait(handle, timeout, what);
   }
 
-  /// Collective. Waits until all ranks have made `call` and all work posted before it is done, and
-  /// gives every rank's `value`.
+  /// Collective: a sync point. Waits until all ranks have made `call` and all work enqueued before
+  /// it is done, and gives every rank's `value`.
   template <class T = bool>
   std::vector<T> meet(const std::string& call, const T& value = {}) const {
-    return mark(NoteKind::kCall, call, value);
+    return sync_point(NoteKind::kCall, call, value);
   }
 
-  /// As `meet`, but gives nothing if the other ranks turn out to be doing something else.
+  /// An optional `all_gather_object`: gives nothing if the other ranks are doing something else.
   template <class T>
   std::vector<T> offer(const std::string& call, const T& value) const {
-    return mark(NoteKind::kOffer, call, value);
+    return sync_point(NoteKind::kOffer, call, value);
   }
 
-  /// Collective; see Segment::create.
+  /// Collective; see SharedMemory::create.
   Segment::Attempt share_memory(int64_t bytes, const std::string& call) const {
     return Segment::create(
         rank(), size(), bytes, [&](const std::string& text) { return meet(call, text); }, timeout);
@@ -112,11 +119,11 @@ struct Channel {
 
  private:
   template <class T>
-  std::vector<T> mark(NoteKind kind, const std::string& call, const T& value) const {
-    const auto ticket = sequencer().post({kind, model, call, encode(value)});
-    wait(ticket, "the other ranks in " + call);
+  std::vector<T> sync_point(NoteKind kind, const std::string& call, const T& value) const {
+    const auto handle = sequencer().post({kind, model, call, encode(value)});
+    wait(handle, "the other ranks in " + call);
     std::vector<T> values;
-    for (const std::string& payload : ticket->payloads) values.push_back(decode<T>(payload));
+    for (const std::string& payload : handle->payloads) values.push_back(decode<T>(payload));
     return values;
   }
 };

@@ -54,7 +54,7 @@ bool accept_ranks(const Descriptor& listener, LocalLinks& links) {
                      [](const Descriptor& link) { return static_cast<bool>(link); });
 }
 
-/// A one-byte message with room for one descriptor.
+/// A one-byte message that can carry one descriptor.
 struct Envelope {
   char byte = 0;
   iovec data{&byte, 1};

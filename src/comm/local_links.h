@@ -15,7 +15,7 @@ namespace aliquot {
 /// Collective: gives every rank's text, by rank.
 using AllGather = std::function<std::vector<std::string>(const std::string&)>;
 
-/// By rank. Rank 0 has a socket for every other rank, and those have one for rank 0.
+/// Sockets by peer. Rank 0 has one for every other rank, and those have one for rank 0.
 using LocalLinks = std::vector<Descriptor>;
 
 /// Collective. Gives nothing, on every rank, unless all share one host and network namespace.

@@ -1,5 +1,3 @@
-#include "comm/local_mailbox.h"
-
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -11,19 +9,20 @@
 
 #include "base/codec.h"
 #include "base/sizes.h"
+#include "comm/mailbox.h"
 
 namespace aliquot {
 namespace {
 
-class LocalMailbox final : public Mailbox {
+class LocalControlChannel final : public Mailbox {
  public:
-  explicit LocalMailbox(LocalLinks links)
+  explicit LocalControlChannel(LocalLinks links)
       : links_(std::move(links)), unsent_(links_.size()), unread_(links_.size()) {
     if (!wake_) fail("could not make an event descriptor: ", system_message());
   }
-  LocalMailbox(const LocalMailbox&) = delete;
-  LocalMailbox& operator=(const LocalMailbox&) = delete;
-  ~LocalMailbox() override { stop(); }
+  LocalControlChannel(const LocalControlChannel&) = delete;
+  LocalControlChannel& operator=(const LocalControlChannel&) = delete;
+  ~LocalControlChannel() override { stop(); }
 
   void start(Listener& listener) override {
     thread_ = std::thread([this, &listener] { serve(listener); });
@@ -120,7 +119,7 @@ class LocalMailbox final : public Mailbox {
 }  // namespace
 
 std::unique_ptr<Mailbox> make_local_mailbox(LocalLinks links) {
-  return std::make_unique<LocalMailbox>(std::move(links));
+  return std::make_unique<LocalControlChannel>(std::move(links));
 }
 
 }  // namespace aliquot

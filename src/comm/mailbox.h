@@ -1,13 +1,16 @@
 #pragma once
 
+#include <memory>
 #include <string>
+
+#include "comm/local_links.h"
 
 namespace aliquot {
 
-/// Carries small messages, in order, between rank 0 and each other rank.
+/// Carries the Sequencer's small messages, in order, between rank 0 and each other rank.
 class Mailbox {
  public:
-  /// Called on the mailbox's own threads, which hold none of its locks.
+  /// Called on the channel's own threads, which hold none of its locks.
   class Listener {
    public:
     virtual void on_message(int from, const std::string& message) = 0;
@@ -25,5 +28,8 @@ class Mailbox {
   /// Gives messages that are on their way a moment to leave, then ends the threads.
   virtual void stop() = 0;
 };
+
+/// A control channel on Unix sockets. The kernel closes them when a rank dies, however it dies.
+std::unique_ptr<Mailbox> make_local_mailbox(LocalLinks links);
 
 }  // namespace aliquot

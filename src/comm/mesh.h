@@ -1,4 +1,9 @@
-// One model's ranks: the whole job, and this rank's groups along the data and tensor axes.
+// [Note: the mesh]
+// A model's ranks form a Grid of pipeline x data x tensor ranks, like a DeviceMesh. The ranks with
+// one pipeline rank and one tensor rank hold the same parameters: they are a *replicate group*.
+// ZeRO shards state within a *shard group*. That is the whole replicate group, unless HSDP
+// (`shard_within`) or local SGD divides it into several, each with a replica of the state. A shard
+// group is known by its *leader*, the lowest of its job ranks.
 #pragma once
 
 #include "base/grid.h"
@@ -7,8 +12,8 @@
 namespace aliquot {
 
 /// Collectives among the tensor-parallel ranks, for the thread that is running the model. They wait
-/// for their result. `call` names the place: ranks that are at different ones, or whose tensors do
-/// not fit together, get an error. Tensors are on the model's device, and autograd sees nothing.
+/// for their result. `call` names the call site: ranks that are at different ones, or whose tensors
+/// do not match, get an error. Tensors are on the model's device, and autograd sees nothing.
 class TensorGroup {
  public:
   virtual ~TensorGroup() = default;
@@ -16,9 +21,9 @@ class TensorGroup {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  /// A new tensor with the same bits on every rank: summed in rank order, and in fp32 at least.
+  /// Gives a new tensor with the same bits on every rank: summed in rank order, in fp32 at least.
   virtual at::Tensor all_reduce(const at::Tensor& tensor, const std::string& call) = 0;
-  /// Each rank's tensor, contiguous. They may differ in size. This rank's own may be a view of it.
+  /// Gives each rank's tensor, contiguous. Sizes may differ. This rank's may be a view of `tensor`.
   virtual std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const std::string& call) = 0;
   virtual std::vector<std::string> all_gather(const std::string& text, const std::string& call) = 0;
 };
@@ -31,7 +36,7 @@ struct Job {
   std::function<BackendPtr(const std::vector<int>& ranks)> device_backend;
 };
 
-/// Some of the job's ranks, and a way for them to meet.
+/// Any set of the job's ranks that can have sync points, whether or not it has a Group of its own.
 class Assembly {
  public:
   using Gather =
@@ -41,15 +46,15 @@ class Assembly {
       : ranks_(std::move(ranks)), rank_(rank), gather_(std::move(gather)) {}
   explicit Assembly(const Channel& channel);
 
-  /// By their numbers in the job, in order.
+  /// Job ranks, in ascending order.
   const std::vector<int>& ranks() const { return ranks_; }
   int rank() const { return rank_; }
-  /// Where one of them is among `ranks`.
+  /// The index of a job rank in `ranks`.
   size_t place_of(int rank) const {
     return std::ranges::lower_bound(ranks_, rank) - ranks_.begin();
   }
 
-  /// As Channel::meet. The values are in the order of `ranks`.
+  /// Collective: a sync point. Gives every rank's `value`, in the order of `ranks`.
   template <class T = bool>
   std::vector<T> meet(const std::string& call, const T& value = {}) const {
     std::vector<T> values;
@@ -64,60 +69,66 @@ class Assembly {
   Gather gather_;
 };
 
-class Carrier;
+class ChunkedTransport;
 
+/// One model's groups along each axis; see [Note: the mesh].
 class Mesh {
  public:
-  /// Of the courier and the tensor groups.
+  /// What the transports of P2P and of the tensor groups hold, and have moved.
   struct Usage {
     bool shared_memory = false;
     int64_t buffer_bytes = 0;
     Traffic traffic = {};
   };
 
-  /// Collective. `may_share` allows shared memory. A flat one makes nothing and sends nothing.
+  /// Collective. `may_share` allows shared memory. A flat mesh connects nothing and sends nothing.
   Mesh(const Job& job, const Channel& world, Grid grid, at::Device device, bool may_share);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
 
   const Grid& grid() const { return grid_; }
   Grid::Place place() const { return grid_.place(world_.rank()); }
-  /// Whether a data group has only a part of the model.
+  /// Whether a shard group has only a part of the model.
   bool splits_model() const { return grid_.positions() > 1 || grid_.tensor > 1; }
-  /// Whether all ranks are one data group.
+  /// Whether all ranks are one shard group.
   bool is_flat() const { return !splits_model() && grid_.islands.empty(); }
 
   const Channel& world() const { return world_; }
-  /// The ranks of `Grid::data_group`. It is `world` in a flat mesh.
+  /// This rank's shard group. In a flat mesh it is `world`.
   const Channel& data() const { return data_; }
   TensorGroup& tensor() const { return *tensor_; }
-  /// A flat mesh has neither of these two. The latter has the same collectives for the whole job.
-  Courier& courier() const { return *courier_; }
+  /// A flat mesh has no P2P.
+  Courier& courier() const { return *p2p_; }
+  /// Tensor collectives over the whole job. A flat mesh has none.
   TensorGroup& everyone() const { return *everyone_; }
 
-  /// Collective over the whole job. Gives every rank's `value`. Unlike a meeting of `world`, it
-  /// lets the data group's work go on without this rank, and waits for that work.
+  /// Collective over the whole job. Gives every rank's `value`. Unlike a sync point of `world`, it
+  /// lets the child groups' work go on without this rank, and waits for that work.
   template <class T = bool>
   std::vector<T> meet(const std::string& call, const T& value = {}) const {
     return job().meet(call, value);
   }
+  void barrier(const std::string& call) const { meet(call, false); }
 
-  /// As Channel::offer, over the job.
+  /// Communicator::try_all_gather_object, over the whole job.
   std::vector<std::string> offer(const std::string& call, const std::string& text) const;
 
-  /// Those that `meet`; those at this rank's position, if it is one island; and the data group with
-  /// its like on the other islands. They must not outlive the mesh.
+  /// All ranks, with the sync points of `all_gather_object`. It must not outlive the mesh.
   Assembly job() const;
+  /// All ranks that have this pipeline rank; not for HSDP. It must not outlive the mesh.
   Assembly position() const;
+  /// This rank's replicate group. It must not outlive the mesh.
   Assembly archipelago() const;
 
   bool may_share_memory(const Channel& channel) const;
-  /// Collective over one of this mesh's channels, until `end_preparing`, which lets the store go.
+  /// Collective over `channel`, one of this mesh's. Only before `end_preparing`.
   BackendPtr backend(const Job& job, const Channel& channel);
-  /// The same. Tells a c10d wire of `capacity` about the hosts, and gives it shared memory inside
-  /// this one if it may. Gives this rank's part of that memory, in bytes.
-  int64_t span(const Channel& channel, Wire& wire, int64_t capacity);
-  void end_preparing();
+  /// Collective over `channel`, and only before `end_preparing`. Tells a c10d transport of
+  /// `capacity` about the hosts, and gives it shared memory within this host if that is allowed.
+  /// Gives this rank's part of that memory, in bytes.
+  int64_t set_hosts(const Channel& channel, Transport& wire, int64_t capacity);
+  /// Lets go of the store.
+  void end_preparing() { store_ = nullptr; }
 
   Usage usage() const;
 
@@ -131,12 +142,12 @@ class Mesh {
   Channel tensor_channel_;
   std::shared_ptr<TensorGroup> tensor_;
   std::shared_ptr<TensorGroup> everyone_;
-  std::shared_ptr<Courier> courier_;
-  std::vector<std::shared_ptr<Carrier>> carriers_;
+  std::shared_ptr<Courier> p2p_;
+  std::vector<std::shared_ptr<ChunkedTransport>> chunked_transports_;
   at::Device device_;
   bool may_share_;
-  StorePtr corner_;
-  std::map<const Group*, int> spans_;
+  StorePtr store_;
+  std::map<const Group*, int> intra_host_transports_;
 };
 
 }  // namespace aliquot

@@ -6,10 +6,11 @@
 
 namespace aliquot {
 
-/// Children lose `socket` as they are forked or start a program.
+/// Child processes lose `socket` as they are forked or start a program.
 void keep_from_children(int socket);
 
-/// The same for the TCP connections that `connect` opens, for a library that does not show them.
+/// Keeps the TCP connections that `connect` opens from child processes, for a library that does not
+/// show its sockets.
 void keep_connections_from_children(const std::function<void()>& connect);
 
 }  // namespace aliquot

@@ -21,14 +21,15 @@ std::string first_obstacle(const AllGather& all_gather, const std::string& own) 
 
 /// Asking first spares the machine from being filled up by a reservation that must fail, and the
 /// process from SIGXFSZ.
-std::string check_room(const std::string& folder, int64_t bytes) {
+std::string check_space(const std::string& folder, int64_t bytes) {
   struct statvfs system {};
   if (::statvfs(folder.c_str(), &system) != 0) return concat(folder, ": ", system_message());
-  uint64_t room = system.f_blocks == 0 ? UINT64_MAX : system.f_bavail * system.f_frsize;
-  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0) room = std::min(room, limit.rlim_cur);
-  if (room >= static_cast<uint64_t>(bytes)) return {};
+  uint64_t space = system.f_blocks == 0 ? UINT64_MAX : system.f_bavail * system.f_frsize;
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0)
+    space = std::min(space, limit.rlim_cur);
+  if (space >= static_cast<uint64_t>(bytes)) return {};
   return concat(format_bytes(bytes), " is needed and ", folder, " allows ",
-                format_bytes(static_cast<int64_t>(room)));
+                format_bytes(static_cast<int64_t>(space)));
 }
 
 }  // namespace
@@ -39,7 +40,7 @@ Segment::Attempt Segment::create(int rank, int size, int64_t bytes, const AllGat
   if (!links) return {nullptr, "the ranks cannot reach each other on this host"};
 
   Descriptor file;
-  std::string obstacle = check_room(folder, bytes);
+  std::string obstacle = check_space(folder, bytes);
   if (rank == 0 && obstacle.empty()) {
     file = open_nameless(folder);
     if (!file || ::ftruncate(file.get(), bytes) != 0) {

@@ -14,11 +14,11 @@ class Segment {
  public:
   struct Attempt {
     std::shared_ptr<Segment> segment;
-    /// Why there is none. The same on every rank.
+    /// Why no memory could be shared, or empty. Equal on every rank.
     std::string obstacle;
   };
 
-  /// Collective. All of it is reserved now, so that a full file system cannot fault a later write.
+  /// Collective. Reserves all pages now, so that a full file system cannot fault a later write.
   static Attempt create(int rank, int size, int64_t bytes, const AllGather& all_gather,
                         Seconds timeout, const std::string& folder = "/dev/shm");
 

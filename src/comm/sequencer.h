@@ -1,10 +1,11 @@
-// Lets ranks disagree. A rank posts what it wants done and goes on; rank 0's Coordinator puts it
-// all in one order; every rank's worker thread carries that order out, so a rank serves exchanges
-// that it has no use for itself, whatever its training thread is doing.
+// One rank's end of [Note: negotiation]. Its worker thread carries out rank 0's responses, so a
+// rank serves exchanges that it has no use for itself, whatever its training thread is doing.
 //
-// NCCL needs more: on one device, calls on all communicators must be launched one at a time, and in
-// the same order as on the other devices. So a part of the job that works on accelerators has its
-// orders carried out by the job's worker, and any other thread launches in a turn (`take_turn`).
+// [Note: launch order]
+// On one device, NCCL calls on all communicators must be launched one at a time, and in the same
+// order as on the other devices. So a child group that works on accelerators has its responses
+// carried out by the root group's worker. Any other thread launches in a *launch slot*, between two
+// responses; see `launch_in_order`.
 #pragma once
 
 #include <any>
@@ -12,14 +13,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <span>
 #include <thread>
 
 #include "base/clock.h"
 #include "comm/alarm.h"
-#include "comm/coordinator.h"
+#include "comm/control_message.h"
 #include "comm/mailbox.h"
+#include "comm/stall_inspector.h"
 
 namespace aliquot {
 
@@ -27,32 +28,33 @@ namespace aliquot {
 class Service {
  public:
   virtual ~Service() = default;
-  /// Every rank is given the same `notes`. `attachment` came with this rank's note, if it has one.
+  /// Every rank is given the same `requests`. `attachment` came with this rank's, if it has one.
   virtual void serve(std::span<const Note> notes, const std::any& attachment) = 0;
 };
 
-/// Called now and then by a thread that waits for other ranks. It may throw, which ends the job.
+/// A thread that waits for other ranks calls `check` now and then. If it throws, the job ends.
 void set_interrupt_check(void (*check)());
 void check_interrupt();
 
 /// All members may be called from any thread. After a failure, every wait throws. The sequencers of
-/// a job and of its parts fail together.
+/// a root group and of its children fail together.
 class Sequencer final : private Mailbox::Listener {
  public:
-  struct Receipt {
+  /// The progress of one request, like c10d::Work.
+  struct Work {
     std::any attachment;
     bool done = false;
-    /// For a mark that all ranks posted: their payloads.
+    /// For a sync point that all ranks reached: their payloads.
     std::vector<std::string> payloads = {};
   };
-  using Ticket = std::shared_ptr<Receipt>;
+  using Ticket = std::shared_ptr<Work>;
 
-  Sequencer(int rank, int size, std::unique_ptr<Mailbox> mailbox);
-  /// Whose worker carries out a part's orders. The job's puts them in one order with its own.
+  Sequencer(int rank, int size, std::unique_ptr<Mailbox> control);
+  /// Whose worker carries out a child group's responses; see [Note: launch order].
   enum class Worker : uint8_t { kOwn, kJobs };
 
-  /// For those of `job`'s ranks that have the numbers `job_ranks`. It must last as long as `job`.
-  Sequencer(Sequencer& job, const std::vector<int>& job_ranks, std::unique_ptr<Mailbox> mailbox,
+  /// For the child group of `job` that has the ranks `job_ranks`. It must last as long as `job`.
+  Sequencer(Sequencer& job, const std::vector<int>& job_ranks, std::unique_ptr<Mailbox> control,
             Worker worker);
   Sequencer(const Sequencer&) = delete;
   Sequencer& operator=(const Sequencer&) = delete;
@@ -60,7 +62,7 @@ class Sequencer final : private Mailbox::Listener {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  /// Each rank's number in the job, by which errors call it.
+  /// By rank: its job rank, by which errors call it.
   const std::vector<int>& job_ranks() const { return job_ranks_; }
   Alarm& alarm() { return uses_jobs_worker_ ? job_.alarm_ : alarm_; }
 
@@ -68,23 +70,24 @@ class Sequencer final : private Mailbox::Listener {
   void add_service(int id, std::shared_ptr<Service> service);
   void retire_service(int id);
 
-  /// Adds a note to this rank's queue. Does not wait.
-  Ticket post(Note note, std::any attachment = {});
-  /// Asks for work that changes nothing, ahead of the queues. Does not wait.
-  Ticket request(Note note, std::any attachment = {});
+  /// Adds a request to this rank's queue. Does not wait.
+  Ticket post(Note request, std::any attachment = {});
+  /// Asks for work that changes no state, ahead of the queues. Does not wait.
+  Ticket request(Note request, std::any attachment = {});
 
-  /// For a ticket that a service made itself, for a thread to wait on.
-  void complete(const Ticket& ticket);
-  bool done(const Ticket& ticket);
+  /// Completes a Work that a service has made itself, for a thread to wait on.
+  void complete(const Ticket& handle);
+  bool done(const Ticket& handle);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
-  void wait(const Ticket& ticket, Seconds timeout, std::string_view what);
-  /// The same, but gives false if the job has parts and all its ranks are waiting for each other.
-  bool wait_unless_stuck(const Ticket& ticket, Seconds timeout, std::string_view what);
+  void wait(const Ticket& handle, Seconds timeout, std::string_view what);
+  /// As `wait`, but gives false if the job has child groups and all ranks are waiting for each
+  /// other.
+  bool wait_unless_stuck(const Ticket& handle, Seconds timeout, std::string_view what);
 
   /// Waits until `count` of the job's ranks have called this with `key`, and calls `launch` on this
-  /// thread. On all of them it falls between the same two orders, and the job's worker rests
-  /// meanwhile, so `launch` must not wait for it. Throws as `wait` does. If the job has ended
-  /// before, there is no order to keep, and it calls `launch` at once.
+  /// thread. On all of them it falls between the same two responses. The root group's worker pauses
+  /// meanwhile, so `launch` must not wait for it. Throws as `wait` does. If the job has already
+  /// ended, there is no order to keep, and it calls `launch` at once.
   void take_turn(const std::string& key, int count, Seconds timeout, std::string_view what,
                  const std::function<void()>& launch);
 
@@ -93,82 +96,80 @@ class Sequencer final : private Mailbox::Listener {
   bool failed();
 
   /// Serves the other ranks until all are leaving, one needs this rank's training thread, or none
-  /// has asked for anything for `timeout`. Then stops the threads. It covers the job's parts.
+  /// has asked for anything for `timeout`. Then stops the threads, the child groups' too.
   void leave(Seconds timeout);
 
  private:
-  struct Message;
-  class Vigil;
+  class IdleReporter;
   using Lock = std::unique_lock<std::mutex>;
+  /// How long to let a message that is already on its way arrive.
+  static constexpr std::chrono::milliseconds kGrace{500};
 
-  Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks, std::unique_ptr<Mailbox> mailbox,
+  Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks, std::unique_ptr<Mailbox> control,
             Worker worker);
-  bool wait(const Ticket& ticket, Seconds timeout, std::string_view what, bool may_give_up);
-  void tell_rank_0(const Message& message);
-  std::vector<Sequencer*> parts();
+  bool wait(const Ticket& handle, Seconds timeout, std::string_view what, bool may_give_up);
+  void tell_rank_0(const ControlMessage& message);
+  std::vector<Sequencer*> children();
   void on_message(int from, const std::string& message) override;
   void on_closed(int from) override;
-  Ticket submit(const Message& message, std::any attachment, std::deque<Ticket>& queue);
+  Ticket submit(const ControlMessage& message, std::any attachment, std::deque<Ticket>& queue);
   void stop();
   void work();
   void end_work(const std::string& cause);
-  void carry_out(const Order& order, Lock& lock);
-  void hand_to_job(Order order, Lock& lock);
-  void carry_out_for_part(const Order& order, Lock& lock);
-  void give_turn(const std::string& key, Lock& lock);
-  /// Lets the worker go on after `hand_to_job` or `give_turn`.
+  void carry_out(const Order& response, Lock& lock);
+  void hand_to_job(Order response, Lock& lock);
+  void carry_out_for_child(const Order& response, Lock& lock);
+  void grant_launch_slot(const std::string& key, Lock& lock);
+  /// Lets the worker go on after `hand_to_job` or `grant_launch_slot`.
   void resume();
 
-  // These need the lock.
-  void send(int to, const Message& message);
-  void handle(int from, Message message);
+  // Called with the lock held.
+  void send(int to, const ControlMessage& message);
+  void process(int from, ControlMessage message);
   void report_suspects();
-  void await_turn(Note note, int count);
-  std::optional<Order> next_order();
+  void match_launch_slot(Note request, int count);
+  std::optional<Order> next_response();
   void record_failure(const std::string& cause);
-  void await(const Ticket& ticket, Clock::time_point deadline, Vigil& vigil, Lock& lock);
+  void await(const Ticket& handle, Clock::time_point deadline, IdleReporter& reporter, Lock& lock);
 
-  /// This one, unless it is a part. No thread holds the locks of two sequencers.
+  /// The root group's sequencer, which may be this one. No thread holds two sequencers' locks.
   Sequencer& job_;
   const std::vector<int> job_ranks_;
   const int rank_;
   const int size_;
   const pid_t process_;
   const bool uses_jobs_worker_;
-  const std::unique_ptr<Mailbox> mailbox_;
+  const std::unique_ptr<Mailbox> control_;
   Alarm alarm_;
 
   std::mutex mutex_;
   std::condition_variable work_ready_;
   std::condition_variable progress_;
   std::map<int, std::shared_ptr<Service>> services_;
-  std::deque<Ticket> posted_;
-  std::deque<Ticket> requested_;
-  std::deque<Order> orders_;
-  int64_t orders_done_ = 0;
+  std::deque<Ticket> enqueued_;
+  std::deque<Ticket> unordered_;
+  std::deque<Order> responses_;
+  int64_t responses_done_ = 0;
   std::optional<std::string> failure_;
   /// Rank 0's latest answer to "who is holding us up?".
   std::optional<std::string> suspects_;
   bool working_ = true;
   bool serving_ = false;
-  /// The worker waits while another thread carries out its order.
-  bool resting_ = false;
+  /// The worker waits while another thread carries out its response.
+  bool paused_ = false;
 
-  // The job's only.
-  std::vector<Sequencer*> parts_;
-  std::multimap<std::string, Ticket> turns_;
-  std::atomic<bool> has_parts_ = false;
+  // The root group only.
+  std::vector<Sequencer*> children_;
+  std::multimap<std::string, Ticket> launch_slots_;
+  std::atomic<bool> has_children_ = false;
   /// How often all ranks have been found waiting at once.
   std::atomic<int64_t> standstills_ = 0;
 
   // Rank 0 only.
   Coordinator coordinator_;
   /// By key: the ranks that have asked for a turn which others have yet to ask for.
-  std::map<std::string, std::vector<Note>> awaiting_turn_;
-  std::set<int> silent_;
-  std::set<int> inquirers_;
-  /// By rank: its threads that are waiting, in any part, while nothing happens there.
-  std::vector<int> idle_;
+  std::map<std::string, std::vector<Note>> awaiting_launch_;
+  StallInspector stall_inspector_;
 
   std::thread worker_;
 };

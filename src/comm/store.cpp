@@ -10,11 +10,6 @@
 namespace aliquot {
 namespace {
 
-StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
-  auto inner = c10::intrusive_ptr<c10d::Store>::reclaim_copy(store.get());
-  return to_shared<c10d::Store>(c10::make_intrusive<c10d::PrefixStore>(prefix, std::move(inner)));
-}
-
 [[noreturn]] void fail_without_store(const std::string& waiting, const c10::Error& error) {
   fail("rank 0, or the launcher that serves the store, has gone", waiting, ": ",
        error.what_without_backtrace());
@@ -42,28 +37,28 @@ void await_keys(
   }
 }
 
-/// A part of `store` that no earlier start of the job has used. torchrun's store outlives a
-/// restart, and its agents do not agree on how many there have been. So each rank draws a number
-/// that was never drawn before, and is told rank 0's under that number.
-StorePtr corner_of_this_start(const StorePtr& store, const Launch& launch, Seconds timeout) {
-  const StorePtr door = with_prefix("aliquot/door", store);
+/// A PrefixStore that no earlier start of the job has used. torchrun's store outlives a restart,
+/// and its agents do not agree on how many there have been. So each rank draws a number that was
+/// never drawn before, and is told rank 0's under that number.
+StorePtr store_of_this_start(const StorePtr& store, const Launch& launch, Seconds timeout) {
+  const StorePtr rendezvous = prefix_store(store, "aliquot/rendezvous");
   const std::string waiting = concat(" (rank ", launch.rank, " was waiting for the job to start)");
   try {
-    std::string name = concat(door->add("drawn", 1));
+    std::string name = concat(rendezvous->add("drawn", 1));
     if (launch.rank != 0) {
-      await_keys(*door, {name}, timeout, waiting, {0});
-      name = door->get_to_str(name);
+      await_keys(*rendezvous, {name}, timeout, waiting, {0});
+      name = rendezvous->get_to_str(name);
     }
     std::vector<std::string> arrivals;
     for (const int rank : first_ranks(launch.size)) arrivals.push_back(concat(name, "/", rank));
-    door->set(arrivals[launch.rank], "here");
+    rendezvous->set(arrivals[launch.rank], "here");
     int64_t told = 0;
-    await_keys(*door, arrivals, timeout, waiting, first_ranks(launch.size), [&] {
+    await_keys(*rendezvous, arrivals, timeout, waiting, first_ranks(launch.size), [&] {
       if (launch.rank != 0) return;
-      for (const int64_t drawn = door->add("drawn", 0); told < drawn;)
-        door->set(concat(++told), name);
+      for (const int64_t drawn = rendezvous->add("drawn", 0); told < drawn;)
+        rendezvous->set(concat(++told), name);
     });
-    return with_prefix("start " + name, store);
+    return prefix_store(store, "start " + name);
   } catch (const c10::Error& error) {
     fail_without_store(waiting, error);
   }
@@ -84,35 +79,36 @@ StorePtr open_store(const Launch& launch, Seconds timeout) {
     store =
         to_shared<c10d::Store>(c10::make_intrusive<c10d::TCPStore>(launch.master_address, options));
   } catch (const std::exception& error) {
-    fail("rank ", launch.rank, " could not meet rank 0 at ", launch.master_address, ":",
+    fail("rank ", launch.rank, " could not reach rank 0 at ", launch.master_address, ":",
          launch.master_port, " (MASTER_ADDR, MASTER_PORT): ", error.what());
   }
-  store = corner_of_this_start(store, launch, timeout);
-  settle_interface(
-      launch.master_address,
-      store_all_gather(fresh_corner(store), launch.rank, launch.size, timeout, "the job to start"));
+  store = store_of_this_start(store, launch, timeout);
+  settle_interface(launch.master_address,
+                   store_all_gather(fresh_prefix_store(store), launch.rank, launch.size, timeout,
+                                    "the job to start"));
   return store;
 }
 
-StorePtr fresh_corner(const StorePtr& store) {
-  static std::atomic<int> corners = 0;
-  return with_prefix(concat("aliquot/", corners++), store);
+StorePtr fresh_prefix_store(const StorePtr& store) {
+  static std::atomic<int> prefixes = 0;
+  return prefix_store(store, concat("aliquot/", prefixes++));
 }
 
-StorePtr named_corner(const StorePtr& corner, const std::string& name) {
-  return with_prefix(name, corner);
+StorePtr prefix_store(const StorePtr& store, const std::string& prefix) {
+  auto inner = c10::intrusive_ptr<c10d::Store>::reclaim_copy(store.get());
+  return to_shared<c10d::Store>(c10::make_intrusive<c10d::PrefixStore>(prefix, std::move(inner)));
 }
 
 AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what,
                            std::vector<int> job_ranks) {
   if (job_ranks.empty()) job_ranks = first_ranks(size);
   return [=, store = std::move(store), what = std::move(what),
-          turn = std::make_shared<int>(0)](const std::string& text) {
+          calls = std::make_shared<int>(0)](const std::string& text) {
     const std::string waiting = concat(" (rank ", job_ranks[rank], " was waiting for ", what, ")");
     std::vector<std::string> keys;
     keys.reserve(size);
-    for (int peer = 0; peer < size; ++peer) keys.push_back(concat(*turn, "/", peer));
-    ++*turn;
+    for (int peer = 0; peer < size; ++peer) keys.push_back(concat(*calls, "/", peer));
+    ++*calls;
     try {
       store->set(keys[rank], "=" + text);
       await_keys(*store, keys, timeout, waiting, job_ranks);

@@ -17,17 +17,17 @@ class AsOnNewThread {
 
 struct Collective {
   bool summed = false;
-  Cargo cargo;
+  TensorHeader header;
 
-  auto fields() { return std::tie(summed, cargo); }
+  auto fields() { return std::tie(summed, header); }
 };
 
 struct CollectiveTensors {
   StreamPoint ready;
   at::Tensor own;
   std::vector<at::Tensor> results = {};
-  /// Why the ranks' tensors do not fit together. The same on all.
-  std::string misfit = {};
+  /// Why the ranks' tensors do not match, or empty. Equal on all ranks.
+  std::string mismatch = {};
 };
 
 void add_in_order(at::Tensor out, const std::vector<at::Tensor>& terms) {
@@ -42,7 +42,7 @@ void add_in_order(at::Tensor out, const std::vector<at::Tensor>& terms) {
   out.copy_(total);
 }
 
-class LoneTensorGroup final : public TensorGroup {
+class SingleRankTensorGroup final : public TensorGroup {
  public:
   int rank() const override { return 0; }
   int size() const override { return 1; }
@@ -62,10 +62,10 @@ class LoneTensorGroup final : public TensorGroup {
   }
 };
 
-class WiredTensorGroup final : public TensorGroup, public Service {
+class SequencedTensorGroup final : public TensorGroup, public Service {
  public:
-  WiredTensorGroup(const Channel& channel, std::shared_ptr<Carrier> carrier)
-      : channel_(channel), carrier_(std::move(carrier)) {}
+  SequencedTensorGroup(const Channel& channel, std::shared_ptr<ChunkedTransport> chunked)
+      : channel_(channel), chunked_(std::move(chunked)) {}
 
   int rank() const override { return channel_.rank(); }
   int size() const override { return channel_.size(); }
@@ -75,7 +75,7 @@ class WiredTensorGroup final : public TensorGroup, public Service {
   }
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const std::string& call) override {
     std::vector<at::Tensor> results = join(tensor, false, call);
-    for (const at::Tensor& result : results) carrier_->hand_over(result);
+    for (const at::Tensor& result : results) chunked_->hand_over(result);
     return results;
   }
   std::vector<std::string> all_gather(const std::string& text, const std::string& call) override {
@@ -86,10 +86,10 @@ class WiredTensorGroup final : public TensorGroup, public Service {
     auto& tensors = *std::any_cast<const std::shared_ptr<CollectiveTensors>&>(attachment);
     std::vector<Collective> all;
     all.reserve(notes.size());
-    for (const Note& note : notes) all.push_back(decode<Collective>(note.payload));
-    tensors.misfit = find_misfit(all);
-    if (!tensors.misfit.empty()) return;
-    carrier_->run([&] {
+    for (const Note& request : notes) all.push_back(decode<Collective>(request.payload));
+    tensors.mismatch = find_mismatch(all);
+    if (!tensors.mismatch.empty()) return;
+    chunked_->run([&] {
       tensors.ready.order_before_current();
       all.front().summed ? sum(tensors) : gather(all, tensors);
     });
@@ -104,28 +104,28 @@ class WiredTensorGroup final : public TensorGroup, public Service {
       std::vector<at::Tensor> results;
       if (summed) results = {at::empty(own.sizes(), own.options())};
       tensors = std::make_shared<CollectiveTensors>(
-          CollectiveTensors{StreamPoint(carrier_->device()), own, std::move(results)});
+          CollectiveTensors{StreamPoint(chunked_->device()), own, std::move(results)});
     }
-    const std::string payload = encode(Collective{summed, cargo_of(tensor)});
+    const std::string payload = encode(Collective{summed, header_of(tensor)});
     const Phase phase(Lane::kEngine, Activity::kWait, "wait");
     channel_.wait(
         channel_.sequencer().post({NoteKind::kJoint, channel_.model, call, payload}, tensors),
         "the other ranks in " + call);
-    if (!tensors->misfit.empty()) {
-      fail("the ranks differ in ", call, ": ", tensors->misfit,
+    if (!tensors->mismatch.empty()) {
+      fail("the ranks differ in ", call, ": ", tensors->mismatch,
            "; tensor-parallel ranks must run the same code on the same batch");
     }
     return std::move(tensors->results);
   }
 
-  std::string find_misfit(const std::vector<Collective>& all) const {
+  std::string find_mismatch(const std::vector<Collective>& all) const {
     const auto describe = [&](size_t rank) {
       return concat("rank ", channel_.job_ranks()[rank], all[rank].summed ? " sums " : " gathers ",
-                    all[rank].cargo.type, at::IntArrayRef(all[rank].cargo.sizes));
+                    all[rank].header.type, at::IntArrayRef(all[rank].header.sizes));
     };
     for (size_t rank = 1; rank < all.size(); ++rank) {
-      const Cargo& first = all[0].cargo;
-      const Cargo& other = all[rank].cargo;
+      const TensorHeader& first = all[0].header;
+      const TensorHeader& other = all[rank].header;
       const bool fits = all[0].summed
                             ? other == first
                             : other.type == first.type || other.bytes() == 0 || first.bytes() == 0;
@@ -141,22 +141,22 @@ class WiredTensorGroup final : public TensorGroup, public Service {
     int64_t most = 0;
     tensors.results.reserve(size());
     for (int peer = 0; peer < size(); ++peer) {
-      const Cargo& cargo = all[peer].cargo;
-      tensors.results.push_back(peer == rank() ? tensors.own : carrier_->allocate(cargo));
-      if (cargo.bytes() > 0) bytes[peer] = Carrier::bytes(tensors.results.back());
-      most = std::max(most, cargo.bytes());
+      const TensorHeader& header = all[peer].header;
+      tensors.results.push_back(peer == rank() ? tensors.own : chunked_->allocate(header));
+      if (header.bytes() > 0) bytes[peer] = ChunkedTransport::bytes(tensors.results.back());
+      most = std::max(most, header.bytes());
     }
-    for (const Range range : split({0, most}, carrier_->capacity())) {
+    for (const Range range : split({0, most}, chunked_->capacity())) {
       std::vector<at::Tensor> pieces(size());
       for (int peer = 0; peer < size(); ++peer) {
-        if (all[peer].cargo.bytes() <= range.begin) continue;
+        if (all[peer].header.bytes() <= range.begin) continue;
         pieces[peer] = bytes[peer].slice(0, range.begin, range.end);
       }
       spread(pieces, at::kByte);
     }
   }
 
-  /// Fills every other rank's piece with that rank's own. Those without elements are undefined.
+  /// All-gathers `pieces` in place. Those without elements are undefined.
   void spread(const std::vector<at::Tensor>& pieces, at::ScalarType type) {
     Transfer transfer(size(), type);
     for (int peer = 0; peer < size(); ++peer) {
@@ -165,15 +165,15 @@ class WiredTensorGroup final : public TensorGroup, public Service {
       transfer.into[peer] = pieces[peer];
       transfer.counts[peer] = pieces[peer].defined() ? pieces[peer].numel() : 0;
     }
-    carrier_->wire().exchange(transfer);
+    chunked_->wire().exchange(transfer);
   }
 
   // Two ranks both sum everything, which sends no more than halves would and takes one exchange.
-  // More ranks sum a part each, and pass it round.
+  // More ranks reduce-scatter and then all-gather.
   void sum(const CollectiveTensors& tensors) {
     const at::Tensor own = tensors.own.view({-1});
     const at::Tensor out = tensors.results.front().view({-1});
-    const int64_t most = carrier_->capacity() / own.element_size() / size() * size();
+    const int64_t most = chunked_->capacity() / own.element_size() / size() * size();
     for (const Range range : split({0, own.numel()}, most)) {
       const auto part_of = [&](const at::Tensor& flat, int owner) {
         if (size() == 2) return flat.slice(0, range.begin, range.end);
@@ -190,7 +190,7 @@ class WiredTensorGroup final : public TensorGroup, public Service {
         if (totals[peer].defined()) transfer.send[peer] = {part_of(own, peer)};
         transfer.counts[peer] = mine.defined() ? mine.numel() : 0;
       }
-      std::vector<at::Tensor> terms = carrier_->wire().exchange(transfer);
+      std::vector<at::Tensor> terms = chunked_->wire().exchange(transfer);
       terms[rank()] = mine;
       if (mine.defined()) add_in_order(totals[rank()], terms);
       if (size() > 2) spread(totals, own.scalar_type());
@@ -198,15 +198,15 @@ class WiredTensorGroup final : public TensorGroup, public Service {
   }
 
   Channel channel_;
-  std::shared_ptr<Carrier> carrier_;
+  std::shared_ptr<ChunkedTransport> chunked_;
 };
 
 }  // namespace
 
 std::shared_ptr<TensorGroup> make_tensor_group(const Channel& channel,
-                                               std::shared_ptr<Carrier> carrier) {
-  if (!carrier) return std::make_shared<LoneTensorGroup>();
-  return enlist(channel, std::make_shared<WiredTensorGroup>(channel, std::move(carrier)));
+                                               std::shared_ptr<ChunkedTransport> chunked) {
+  if (!chunked) return std::make_shared<SingleRankTensorGroup>();
+  return enlist(channel, std::make_shared<SequencedTensorGroup>(channel, std::move(chunked)));
 }
 
 }  // namespace aliquot

@@ -7,11 +7,11 @@
 namespace aliquot {
 namespace {
 
-class SharedWire final : public Wire {
+class SharedMemoryTransport final : public Transport {
  public:
-  SharedWire(std::shared_ptr<Segment> segment, int rank, int size, int64_t capacity,
-             const Alarm& alarm)
-      : segment_(std::move(segment)), outboxes_(segment_->data(), rank, size, capacity, alarm) {}
+  SharedMemoryTransport(std::shared_ptr<Segment> segment, int rank, int size, int64_t capacity,
+                        const Alarm& alarm)
+      : memory_(std::move(segment)), outboxes_(memory_->data(), rank, size, capacity, alarm) {}
 
  private:
   std::vector<at::Tensor> move(const Transfer& transfer) override {
@@ -42,47 +42,47 @@ class SharedWire final : public Wire {
     return received;
   }
 
-  std::shared_ptr<Segment> segment_;
+  std::shared_ptr<Segment> memory_;
   Outboxes outboxes_;
 };
 
 }  // namespace
 
-std::vector<at::Tensor> Wire::exchange(const Transfer& transfer) {
+std::vector<at::Tensor> Transport::exchange(const Transfer& transfer) {
   if (transfer.send.size() == 1) return {at::Tensor()};
   const auto element_bytes = static_cast<int64_t>(c10::elementSize(transfer.type));
   for (size_t peer = 0; peer < transfer.send.size(); ++peer) {
     int64_t bytes = 0;
     for (const at::Tensor& piece : transfer.send[peer]) bytes += piece.numel() * element_bytes;
     sent_ += bytes;
-    if (!mates_.empty() && !std::ranges::binary_search(mates_, static_cast<int>(peer)))
+    if (!local_ranks_.empty() && !std::ranges::binary_search(local_ranks_, static_cast<int>(peer)))
       sent_between_hosts_ += bytes;
     received_ += transfer.counts[peer] * element_bytes;
   }
-  return shortcut_ ? move_on_two_wires(transfer) : move(transfer);
+  return intra_host_ ? move_on_both(transfer) : move(transfer);
 }
 
-void Wire::span(const Hosts& hosts, int rank, std::unique_ptr<Wire> shortcut) {
-  mates_ = hosts.mates(rank);
-  shortcut_ = std::move(shortcut);
+void Transport::set_hosts(const Hosts& hosts, int rank, std::unique_ptr<Transport> intra_host) {
+  local_ranks_ = hosts.mates(rank);
+  intra_host_ = std::move(intra_host);
 }
 
-std::vector<at::Tensor> Wire::move_on_two_wires(Transfer transfer) {
-  Transfer near(static_cast<int>(mates_.size()), transfer.type);
-  for (size_t place = 0; place < mates_.size(); ++place) {
-    std::swap(near.send[place], transfer.send[mates_[place]]);
-    std::swap(near.counts[place], transfer.counts[mates_[place]]);
-    std::swap(near.into[place], transfer.into[mates_[place]]);
+std::vector<at::Tensor> Transport::move_on_both(Transfer transfer) {
+  Transfer near(static_cast<int>(local_ranks_.size()), transfer.type);
+  for (size_t place = 0; place < local_ranks_.size(); ++place) {
+    std::swap(near.send[place], transfer.send[local_ranks_[place]]);
+    std::swap(near.counts[place], transfer.counts[local_ranks_[place]]);
+    std::swap(near.into[place], transfer.into[local_ranks_[place]]);
   }
-  const std::vector<at::Tensor> from_mates = shortcut_->move(near);
+  const std::vector<at::Tensor> from_local_ranks = intra_host_->move(near);
   std::vector<at::Tensor> received = move(transfer);
-  for (size_t place = 0; place < mates_.size(); ++place)
-    received[mates_[place]] = from_mates[place];
+  for (size_t place = 0; place < local_ranks_.size(); ++place)
+    received[local_ranks_[place]] = from_local_ranks[place];
   return received;
 }
 
-at::Tensor Wire::pack(const std::vector<at::Tensor>& pieces, const at::Tensor& buffer,
-                      int64_t& offset) {
+at::Tensor Transport::pack(const std::vector<at::Tensor>& pieces, const at::Tensor& buffer,
+                           int64_t& offset) {
   const int64_t start = offset;
   for (const at::Tensor& piece : pieces) {
     const auto bytes = static_cast<int64_t>(piece.nbytes());
@@ -92,9 +92,10 @@ at::Tensor Wire::pack(const std::vector<at::Tensor>& pieces, const at::Tensor& b
   return buffer.narrow(0, start, offset - start).view(pieces.front().scalar_type());
 }
 
-std::unique_ptr<Wire> make_shared_wire(std::shared_ptr<Segment> segment, int rank, int size,
-                                       int64_t capacity, const Alarm& alarm) {
-  return std::make_unique<SharedWire>(std::move(segment), rank, size, capacity, alarm);
+std::unique_ptr<Transport> make_shared_memory_transport(std::shared_ptr<Segment> segment, int rank,
+                                                        int size, int64_t capacity,
+                                                        const Alarm& alarm) {
+  return std::make_unique<SharedMemoryTransport>(std::move(segment), rank, size, capacity, alarm);
 }
 
 }  // namespace aliquot

@@ -15,7 +15,7 @@
 namespace aliquot {
 namespace {
 
-// These two follow kernels/formats.h, bit for bit.
+// `load` and `store` follow kernels/formats.h, bit for bit.
 at::Tensor load(const Values& values) {
   at::Tensor rounded = values.narrow.to(exact_type(values.narrow.scalar_type()));
   if (!values.rest.defined()) return rounded;
@@ -80,7 +80,7 @@ Format format_of(at::ScalarType type) {
   return type == at::kHalf ? Format::kF16 : Format::kOther;
 }
 
-at::ScalarType rest_type(Format format) {
+at::ScalarType low_bits_type(Format format) {
   return format == Format::kBf16 ? at::kShort : at::kFloat;
 }
 

@@ -1,4 +1,9 @@
 // Sums and conversions on flat tensors: by kernels where there are any, and otherwise by ATen.
+//
+// [Note: low bits]
+// An fp32 master weight, or an fp32 sum of gradients, is stored as the 16-bit tensor that the model
+// computes with and a tensor of *low bits*. For bf16 those are the 16 bits that rounding dropped,
+// so no byte is stored twice. For fp16 they are the whole fp32 value.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,7 +15,7 @@
 
 namespace aliquot {
 
-/// The tensors' counterpart of Numbers. Both are flat and contiguous; `rest` may be undefined.
+/// A flat, contiguous tensor, and its low bits if it has any; see [Note: low bits].
 struct Values {
   at::Tensor narrow;
   at::Tensor rest = {};
@@ -18,6 +23,7 @@ struct Values {
   Values part(Range range) const;
 };
 
+/// One term of a sum: `values` times `factor`.
 struct Addend {
   Values values;
   double factor = 1;
@@ -31,28 +37,31 @@ at::ScalarType type_of_precision(const std::string& precision);
 /// Throws OptionError.
 void check_precision(std::string_view option, const std::string& value);
 Format format_of(at::ScalarType type);
-at::ScalarType rest_type(Format format);
+at::ScalarType low_bits_type(Format format);
 /// fp32 for half precision, and otherwise `type`.
 at::ScalarType exact_type(at::ScalarType type);
 
-/// If both are null, ATen must do the arithmetic on `tensor`.
+/// The CPU kernels for `tensor`, or null if it is on an accelerator or ATen must do its arithmetic.
 const Kernels* kernels_for(const at::Tensor& tensor);
+/// The accelerator's kernels for `tensor`, or null if it is on a CPU or ATen must do its
+/// arithmetic.
 const DeviceKernels* device_kernels_for(const at::Tensor& tensor);
 Numbers numbers_at(const Values& values, int64_t offset);
 
-/// As Kernels::sum. Gives the sum of squares only where that needs no wait for the device.
+/// Sets `out` to the sum of the addends, in order and in fp32 at least. Gives the sum of the
+/// result's squares, but only where that needs no wait for the device.
 std::optional<double> sum(const Values& out, const std::vector<Addend>& addends);
 
-/// A vector of doubles on the device: the sum of the squares of each addend times its factor. There
-/// is one at least.
+/// Gives doubles on the device: for each addend, of which there must be one, its squared norm.
 at::Tensor sums_of_squares(const std::vector<Addend>& addends);
 
-/// A new tensor of the exact type.
+/// Joins a tensor and its low bits into a new tensor of the `exact_type`.
 at::Tensor widen(const Values& values);
 
 void assign(const Values& out, const at::Tensor& value);
 
-/// Rewrites `before.rest` to go with `after`: numbers that changed are exactly what was written.
+/// Rewrites the low bits of `before` to go with `after`: unchanged elements keep their master
+/// value, and changed ones become exactly what was written.
 void carry_rest(const Values& before, const at::Tensor& after);
 
 at::Tensor part(const at::Tensor& flat, Range range);

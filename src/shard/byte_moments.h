@@ -5,9 +5,9 @@
 
 namespace aliquot {
 
-/// Both give a flat tensor on the CPU. `moment` is 0 or 1. The second rounds to the nearest, so it
-/// undoes the first.
+/// Gives a flat fp32 tensor on the CPU. `moment` is 0 for exp_avg and 1 for exp_avg_sq.
 at::Tensor moment_from_bytes(int moment, const at::Tensor& bytes);
+/// Gives flat bytes on the CPU. It rounds to the nearest, so it undoes `moment_from_bytes`.
 at::Tensor moment_to_bytes(int moment, const at::Tensor& values);
 
 }  // namespace aliquot

@@ -32,7 +32,7 @@ std::map<int, Copies::Stored> Copies::agree(const Assembly& assembly, bool chang
       Stored& total = totals.try_emplace(stored.parameter, stored).first->second;
       total.wide = total.wide || stored.wide;
       total.sparse_dims = std::min(total.sparse_dims, stored.sparse_dims);
-      // The stored numbers then keep the loss scale, without which fp16 would lose them.
+      // The stored elements then keep the loss scale, without which fp16 would lose them.
       total.factor = std::max(total.factor, stored.factor);
     }
   }
@@ -43,7 +43,7 @@ std::map<int, Copies::Stored> Copies::agree(const Assembly& assembly, bool chang
 /// This rank's term, in the scale in which the total is stored.
 void Copies::read(const Counterparts::Run& run, const Stored& total, const at::Tensor& term) {
   const Reducer::Sum& state = shards_.reducer().sum_of(run.span);
-  if (state.borrowed) {
+  if (state.from_other_stages) {
     sum({term}, {});
     return;
   }
@@ -51,7 +51,7 @@ void Copies::read(const Counterparts::Run& run, const Stored& total, const at::T
   const double divisor = total.factor * (averaged ? shards_.mesh().grid().tensor : 1);
   Lease lease = run.lease(shards_.store(), Plane::kGradients, state.state == Reducer::State::kWide,
                           Access::kRead);
-  sum({term}, {{lease.values(), state.factor * counterparts_.share() / divisor}});
+  sum({term}, {{lease.values(), state.factor * replicas_.share() / divisor}});
 }
 
 void Copies::measure_drift(const std::vector<int>& ranks, const std::vector<at::Tensor>& terms) {
@@ -59,6 +59,7 @@ void Copies::measure_drift(const std::vector<int>& ranks, const std::vector<at::
   for (size_t i = 1; i < terms.size(); ++i) {
     // Tensor-parallel ranks' terms are neighbours.
     if (grid.place(ranks[i]).tensor <= grid.place(ranks[i - 1]).tensor) continue;
+    if (!terms[i].defined() || !terms[i - 1].defined()) continue;
     const at::Tensor norms =
         at::stack({(terms[i] - terms[i - 1]).norm(), terms[i].norm()}).to(at::kDouble).square();
     drift_ = drift_.defined() ? drift_ + norms : norms;
@@ -83,8 +84,8 @@ void Copies::require_little_drift() {
 }
 
 void Copies::combine(const Assembly& assembly, bool changed, const std::string& call,
-                     const std::function<void()>& settle) {
-  if (!counterparts_.any()) return;
+                     const std::function<void()>& finish_reduction) {
+  if (!replicas_.any()) return;
   const std::map<int, Stored> totals = agree(assembly, changed, call);
   Reducer& reducer = shards_.reducer();
   const auto& parameters = shards_.layout().parameters();
@@ -96,7 +97,7 @@ void Copies::combine(const Assembly& assembly, bool changed, const std::string& 
     if (total.wide) shards_.store().ensure(Plane::kGradientsRest, parameters[parameter].unit);
     for (const int span : parameters[parameter].spans) squares[span] = 0;
   }
-  if (lacking) settle();
+  if (lacking) finish_reduction();
 
   const Stopwatch watch(shards_.times().reduce);
   using Run = Counterparts::Run;
@@ -107,24 +108,29 @@ void Copies::combine(const Assembly& assembly, bool changed, const std::string& 
     std::optional<double>& of_span = squares.at(run.span);
     of_span = of_span && of_run ? std::optional(*of_span + *of_run) : std::nullopt;
   };
-  counterparts_.sum(
+  replicas_.sum(
       {.what = "gradients",
        .wanted = [&](int parameter) { return totals.contains(parameter); },
        .read = [&](const Run& run,
                    const at::Tensor& term) { read(run, totals.at(run.parameter), term); },
        .write = write,
        .inspect = [&](const auto& ranks, const auto& terms) { measure_drift(ranks, terms); },
-       .exact = shards_.mesh().grid().islands.empty()});
+       .exact = shards_.mesh().grid().islands.empty(),
+       .gradient_scale =
+           [&](int parameter) {
+             const Stored& total = totals.at(parameter);
+             return total.sparse_dims > 0 ? std::nullopt : std::optional(1 / total.factor);
+           }});
   require_little_drift();
   const Mesh& mesh = shards_.mesh();
   for (const auto& [parameter, total] : totals) {
-    const int first_position =
+    const int first_pipeline_rank =
         mesh.grid().place(shards_.portion(parameter).copies.front()).position;
     for (const int span : parameters[parameter].spans) {
-      reducer.replace(span, {.state = total.wide ? Reducer::State::kWide : Reducer::State::kNarrow,
+      reducer.replace(span, {.state = total.wide ? Reducer::State::kWide : Reducer::State::kNative,
                              .factor = total.factor,
                              .squares = squares.at(span),
-                             .borrowed = mesh.place().position != first_position});
+                             .from_other_stages = mesh.place().position != first_pipeline_rank});
     }
   }
 }

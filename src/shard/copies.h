@@ -1,23 +1,21 @@
-// Parameters that several data groups hold: those tied across a pipeline's positions, those that
-// all tensor-parallel ranks have whole, and all where there are islands. Their copies stay equal,
-// bit for bit, because each is given the same gradient.
 #pragma once
 
 #include "shard/counterparts.h"
 
 namespace aliquot {
 
+/// All-reduces the gradients of parameters that several shard groups hold; see [Note: replicas].
+/// The replicas stay equal bit for bit, because each is given the same gradient.
 class Copies {
  public:
-  Copies(Shards& shards, Counterparts& counterparts)
-      : shards_(shards), counterparts_(counterparts) {}
+  Copies(Shards& shards, Counterparts& replicas) : shards_(shards), replicas_(replicas) {}
 
-  /// Collective, once each data group has summed its gradients. Sums them over positions and
-  /// averages them over tensor ranks and islands, unless they have `changed` on no rank since the
-  /// last time. `settle` is called, on all of a data group's ranks, where zeros have been noted in
-  /// the reducer.
+  /// Collective, once each shard group has reduced its gradients. Sums them over pipeline ranks,
+  /// and averages them over tensor ranks and HSDP shard groups, unless they have `changed` on no
+  /// rank since the last time. If only other groups had a gradient for some parameter, all ranks of
+  /// this shard group call `finish_reduction`, which must store its zeros.
   void combine(const Assembly& assembly, bool changed, const std::string& call,
-               const std::function<void()>& settle);
+               const std::function<void()>& finish_reduction);
 
  private:
   /// How a parameter's gradient is stored, in one group or, once combined, in all.
@@ -36,8 +34,8 @@ class Copies {
   void require_little_drift();
 
   Shards& shards_;
-  Counterparts& counterparts_;
-  /// The squares of the differences between tensor ranks' terms, and of the terms.
+  Counterparts& replicas_;
+  /// Two squared norms: of the differences between tensor ranks' gradients, and of the gradients.
   at::Tensor drift_;
 };
 

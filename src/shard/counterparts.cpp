@@ -4,21 +4,23 @@
 
 #include <numeric>
 
+#include "shard/eight_bits.h"
+
 namespace aliquot {
 namespace {
 
-/// Between islands the whole model passes, and the link must not wait for the sums. So each part of
-/// the work is this many batches ahead of the next.
+/// Under HSDP the whole model passes, and the link must not wait for the sums. So each phase of a
+/// sum runs this many batches ahead of the next.
 constexpr int64_t kLead = 2;
 
-/// Elements of a parameter, counted from its start, and the rank of the job that owns them.
+/// Elements of a parameter, counted from its start, and the job rank that owns them.
 struct Owned {
   Range range;
   int rank = 0;
   int span = 0;
 };
 
-/// In order.
+/// In the order of the elements.
 std::vector<Owned> owners_in(const Layout& layout, const std::vector<int>& ranks, int parameter) {
   const Layout::Parameter& entry = layout.parameters()[parameter];
   std::vector<Owned> owners;
@@ -35,14 +37,14 @@ std::vector<Owned> owners_in(const Layout& layout, const std::vector<int>& ranks
 }  // namespace
 
 Counterparts::Counterparts(Shards& shards, const std::function<Layout(int leader)>& layout_of)
-    : shards_(shards), courier_(shards.mesh().courier()), me_(shards.mesh().world().rank()) {
+    : shards_(shards), p2p_(shards.mesh().courier()), me_(shards.mesh().world().rank()) {
   const int64_t most = shards.store().device().is_cpu() ? 128 * kKiB : 8 * kMiB;
   std::map<int, std::pair<Layout, std::vector<int>>> by_leader;
   struct Series {
     size_t open = 0;
     size_t batches = 0;
   };
-  std::map<std::pair<std::vector<int>, int>, Series> by_ranks_and_type;
+  std::map<std::tuple<std::vector<int>, int, bool>, Series> all_series;
   for (int parameter = 0; parameter < std::ssize(shards.layout().parameters()); ++parameter) {
     const Portion& portion = shards.portion(parameter);
     any_ = any_ || portion.copies.size() > 1;
@@ -70,17 +72,44 @@ Counterparts::Counterparts(Shards& shards, const std::function<Layout(int leader
         if (owned.rank == me_) span = owned.span;
       }
       if (span < 0) continue;
-      Series& series = by_ranks_and_type[{ranks, entry.type}];
+      const bool compressible = is_compressible(parameter, ranks);
+      Series& series = all_series[{ranks, entry.type, compressible}];
       if (series.batches == 0 || batches_[series.open].size + range.size() > most) {
         const int root = ranks.size() > 2 ? ranks[series.batches % ranks.size()] : -1;
         series = {batches_.size(), series.batches + 1};
-        batches_.push_back({concat("parameter ", parameter, " from ", range.begin), ranks, root});
+        batches_.push_back(
+            {concat("parameter ", parameter, " from ", range.begin), ranks, root, compressible});
       }
       Batch& batch = batches_[series.open];
       batch.runs.push_back({parameter, span, range.shifted(entry.range.begin)});
       batch.size += range.size();
     }
   }
+  allocate_residuals();
+}
+
+bool Counterparts::is_compressible(int parameter, const std::vector<int>& ranks) const {
+  const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+  const Hosts& hosts = shards_.mesh().world().hosts();
+  const std::vector<int>& groups = shards_.mesh().grid().islands;
+  return shards_.store().policy().compress_gradients && entry.trainable &&
+         suits_eight_bits(entry) && !groups.empty() &&
+         std::ranges::any_of(ranks, [&](int rank) { return groups[rank] != groups[me_]; }) &&
+         std::ranges::any_of(ranks, [&](int rank) { return !hosts.together(rank, me_); });
+}
+
+bool Counterparts::rounds_term_of(const Batch& batch, int rank) const {
+  return batch.root < 0 || !shards_.mesh().world().hosts().together(rank, batch.root);
+}
+
+void Counterparts::allocate_residuals() {
+  int64_t size = 0;
+  for (Batch& batch : batches_) {
+    if (!batch.compressible || (batch.root != me_ && !rounds_term_of(batch, me_))) continue;
+    for (Run& run : batch.runs) run.residual_offset = std::exchange(size, size + run.range.size());
+  }
+  const Store& store = shards_.store();
+  residuals_ = allocate(*store.ledger(), Kind::kBuffers, size, at::kBFloat16, store.device());
 }
 
 double Counterparts::share() const {
@@ -96,7 +125,9 @@ at::ScalarType Counterparts::type_of(const Batch& batch, bool exact) const {
 
 int64_t Counterparts::bytes_of(const Batch& batch, bool exact) const {
   const size_t terms = batch.root == me_ ? batch.ranks.size() : 2;
-  return batch.size * static_cast<int64_t>(terms * c10::elementSize(type_of(batch, exact)));
+  // Two bytes an element cover a term's 8-bit form with its scales.
+  const size_t width = c10::elementSize(type_of(batch, exact)) + (batch.compressible ? 2 : 0);
+  return batch.size * static_cast<int64_t>(terms * width);
 }
 
 int64_t Counterparts::peak_bytes(bool exact) const {
@@ -106,83 +137,117 @@ int64_t Counterparts::peak_bytes(bool exact) const {
   for (const Batch& batch : batches_) sizes.push_back(bytes_of(batch, exact));
   std::ranges::sort(sizes, std::greater());
   sizes.resize(2 * kLead + 1);
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+  return std::accumulate(sizes.begin(), sizes.end(),
+                         static_cast<int64_t>(residuals_.tensor.nbytes()));
 }
 
-void Counterparts::send(Flight& flight, const Terms& terms) {
-  const Batch& batch = *flight.batch;
+at::Tensor Counterparts::quantize_own(const InFlight& in_flight, const Terms& terms) const {
+  int64_t size = 0;
+  for (const Run& run : in_flight.runs) size += eight_bit_bytes(run.range.size());
+  at::Tensor bytes = in_flight.own.new_empty({size}, at::kByte);
+  Slicer all_codes(bytes);
+  Slicer all_values(in_flight.own);
+  for (const Run& run : in_flight.runs) {
+    const at::Tensor values = all_values.take(run.range.size());
+    const at::Tensor codes = all_codes.take(eight_bit_bytes(values.numel()));
+    to_eight_bits(values, codes,
+                  {residuals_.tensor.narrow(0, run.residual_offset, values.numel()),
+                   terms.gradient_scale(run.parameter).value_or(1)});
+    from_eight_bits(codes, values);
+  }
+  return bytes;
+}
+
+void Counterparts::send(InFlight& in_flight, const Terms& terms) {
+  const Batch& batch = *in_flight.batch;
   const Store& store = shards_.store();
   int64_t size = 0;
-  for (const Run& run : flight.runs) size += run.range.size();
-  flight.own =
+  for (const Run& run : in_flight.runs) size += run.range.size();
+  in_flight.own =
       at::empty({size}, at::TensorOptions(type_of(batch, terms.exact)).device(store.device()));
-  flight.counted = store.ledger()->record(Kind::kBuffers,
-                                          bytes_of(batch, terms.exact) / batch.size * size, true);
-  Range place;
-  for (const Run& run : flight.runs) {
-    place = {place.end, place.end + run.range.size()};
-    terms.read(run, part(flight.own, place));
-  }
+  in_flight.counted = store.ledger()->record(
+      Kind::kBuffers, bytes_of(batch, terms.exact) / batch.size * size, true);
+  Slicer own(in_flight.own);
+  for (const Run& run : in_flight.runs) terms.read(run, own.take(run.range.size()));
+  const bool quantized = in_flight.compressed && rounds_term_of(batch, me_);
+  const at::Tensor term = quantized ? quantize_own(in_flight, terms) : in_flight.own;
   for (const int rank : batch.ranks) {
     if (rank == me_ || (batch.root >= 0 && rank != batch.root)) continue;
-    courier_.send(rank, concat(batch.key, " at ", me_), {{}, {flight.own}});
+    p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {term}});
   }
 }
 
-at::Tensor Counterparts::receive(const Flight& flight, const Terms& terms, int from) {
-  const std::string& name = shards_.layout().parameters()[flight.runs.front().parameter].name;
-  return courier_
-      .receive(concat(flight.batch->key, " at ", from),
-               concat("the other copies' ", terms.what, " of '", name, "'"))
-      .tensors.at(0);
+at::Tensor Counterparts::receive(const InFlight& in_flight, const Terms& terms, int from,
+                                 bool quantized) {
+  const std::string& name = shards_.layout().parameters()[in_flight.runs.front().parameter].name;
+  at::Tensor received = p2p_.receive(concat(in_flight.batch->key, " at ", from),
+                                     concat("the other replicas' ", terms.what, " of '", name, "'"))
+                            .tensors.at(0);
+  if (!quantized) return received;
+  at::Tensor term = in_flight.own.new_empty(in_flight.own.sizes());
+  Slicer codes(received);
+  Slicer values(term);
+  for (const Run& run : in_flight.runs) {
+    from_eight_bits(codes.take(eight_bit_bytes(run.range.size())), values.take(run.range.size()));
+  }
+  return term;
 }
 
-void Counterparts::collect(Flight& flight, const Terms& terms) {
-  const Batch& batch = *flight.batch;
+void Counterparts::collect(InFlight& in_flight, const Terms& terms) {
+  const Batch& batch = *in_flight.batch;
   if (batch.root >= 0 && batch.root != me_) return;
-  flight.addends.reserve(batch.ranks.size());
+  std::vector<at::Tensor> unrounded;
   for (const int rank : batch.ranks) {
-    flight.addends.push_back(rank == me_ ? flight.own : receive(flight, terms, rank));
+    const bool quantized = in_flight.compressed && rounds_term_of(batch, rank);
+    in_flight.addends.push_back(
+        {{rank == me_ ? in_flight.own : receive(in_flight, terms, rank, quantized)}});
+    unrounded.push_back(quantized ? at::Tensor() : in_flight.addends.back().values.narrow);
   }
-  if (terms.inspect) terms.inspect(batch.ranks, flight.addends);
+  if (terms.inspect) terms.inspect(batch.ranks, unrounded);
   if (batch.root < 0) return;
-  std::vector<Addend> addends;
-  addends.reserve(flight.addends.size());
-  for (const at::Tensor& term : flight.addends) addends.push_back({{term}});
-  aliquot::sum({flight.own}, addends);
-  flight.addends = {flight.own};
+  aliquot::sum({in_flight.own}, in_flight.addends);
+  in_flight.addends.assign(1, Addend{{in_flight.own}});
+  const at::Tensor total = in_flight.compressed ? quantize_own(in_flight, terms) : in_flight.own;
   for (const int rank : batch.ranks) {
-    if (rank != me_) courier_.send(rank, concat(batch.key, " at ", me_), {{}, {flight.own}});
+    if (rank != me_) p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {total}});
   }
 }
 
-void Counterparts::finish(Flight flight, const Terms& terms) {
-  if (flight.addends.empty()) flight.addends = {receive(flight, terms, flight.batch->root)};
-  std::vector<Addend> addends(flight.addends.size());
+void Counterparts::finish(InFlight in_flight, const Terms& terms) {
+  if (in_flight.addends.empty()) {
+    in_flight.addends.push_back(
+        {{receive(in_flight, terms, in_flight.batch->root, in_flight.compressed)}});
+  }
+  std::vector<Addend> addends(in_flight.addends.size());
   Range place;
-  for (const Run& run : flight.runs) {
+  for (const Run& run : in_flight.runs) {
     place = {place.end, place.end + run.range.size()};
-    for (size_t i = 0; i < addends.size(); ++i) addends[i] = {{part(flight.addends[i], place)}};
+    for (size_t i = 0; i < addends.size(); ++i)
+      addends[i] = {in_flight.addends[i].values.part(place)};
     terms.write(run, addends);
   }
 }
 
-// A rank only ever waits for an earlier part of the same batch, or for an earlier batch.
+// No deadlock: a rank only ever waits for an earlier phase of the same batch, or an earlier batch.
 void Counterparts::sum(const Terms& terms) {
-  std::vector<Flight> flights;
+  std::vector<InFlight> batches;
   for (const Batch& batch : batches_) {
     std::vector<Run> runs = batch.runs;
     std::erase_if(runs, [&](const Run& run) { return !terms.wanted(run.parameter); });
-    if (!runs.empty()) flights.push_back({&batch, std::move(runs)});
+    const bool compressed = batch.compressible && terms.gradient_scale &&
+                            std::ranges::all_of(runs, [&](const Run& run) {
+                              return terms.gradient_scale(run.parameter).has_value();
+                            });
+    if (!runs.empty()) batches.push_back({&batch, std::move(runs), compressed});
   }
   const int64_t lead = shards_.mesh().grid().islands.empty() ? 0 : kLead;
-  const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(flights); };
-  for (int64_t next = 0; next < std::ssize(flights) + 2 * lead; ++next) {
-    if (is_there(next)) send(flights[next], terms);
-    if (is_there(next - lead)) collect(flights[next - lead], terms);
-    if (is_there(next - 2 * lead)) finish(std::move(flights[next - 2 * lead]), terms);
+  const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(batches); };
+  for (int64_t next = 0; next < std::ssize(batches) + 2 * lead; ++next) {
+    if (is_there(next)) send(batches[next], terms);
+    if (is_there(next - lead)) collect(batches[next - lead], terms);
+    if (is_there(next - 2 * lead)) finish(std::move(batches[next - 2 * lead]), terms);
   }
-  courier_.flush(concat("the other copies to take their ", terms.what));
+  p2p_.flush(concat("the other replicas to take their ", terms.what));
 }
 
 }  // namespace aliquot

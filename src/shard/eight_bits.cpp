@@ -16,8 +16,8 @@ int64_t scale_count(int64_t size) {
   return (size + kScaledTogether - 1) / kScaledTogether;
 }
 
-/// `body` is given a range of the numbers, its scales as a column, its codes, and fp32 room with a
-/// row for each scale.
+/// `body` is given a range of the elements, its scales as a column, its codes, and fp32 scratch
+/// with a row for each scale.
 template <class Body>
 void by_stretches(const at::Tensor& bytes, int64_t size, const Body& body) {
   const int64_t scale_bytes = scale_count(size) * int64_t{sizeof(float)};
@@ -25,31 +25,34 @@ void by_stretches(const at::Tensor& bytes, int64_t size, const Body& body) {
   const at::Tensor codes = bytes.narrow(0, scale_bytes, size).view(at::kChar);
   // On a CPU, a stretch stays in the cache from one operator to the next.
   const int64_t most = bytes.is_cpu() ? kChunk / 2 : round_up(size, kScaledTogether);
-  const at::Tensor room =
+  const at::Tensor scratch =
       at::empty({scale_count(std::min(most, size)), kScaledTogether}, scales.options());
   for (const Range range : split({0, size}, most)) {
     const int64_t rows = scale_count(range.size());
     body(range, scales.narrow(0, range.begin / kScaledTogether, rows), part(codes, range),
-         room.narrow(0, 0, rows));
+         scratch.narrow(0, 0, rows));
   }
 }
 
 }  // namespace
 
+bool suits_eight_bits(const Layout::Parameter& parameter) {
+  return parameter.format != Format::kOther && parameter.shape.size() > 1;
+}
+
 bool suits_eight_bits(const Layout& layout, int unit) {
-  return layout.units()[unit].format != Format::kOther &&
-         std::ranges::any_of(layout.units()[unit].parameters, [&](int parameter) {
-           return layout.parameters()[parameter].shape.size() > 1;
-         });
+  return std::ranges::any_of(layout.units()[unit].parameters, [&](int parameter) {
+    return suits_eight_bits(layout.parameters()[parameter]);
+  });
 }
 
 int64_t eight_bit_bytes(int64_t size) {
   return round_up(scale_count(size) * int64_t{sizeof(float)} + size, 16);
 }
 
-void to_eight_bits(const at::Tensor& numbers, const at::Tensor& bytes, const Residual& residual) {
-  if (numbers.numel() == 0) return;
-  by_stretches(bytes, numbers.numel(),
+void to_eight_bits(const at::Tensor& elements, const at::Tensor& bytes, const Residual& residual) {
+  if (elements.numel() == 0) return;
+  by_stretches(bytes, elements.numel(),
                [&](Range range, const at::Tensor& scales, const at::Tensor& codes,
                    const at::Tensor& blocks) {
                  const auto flat = [&](const at::Tensor& rows) {
@@ -57,7 +60,7 @@ void to_eight_bits(const at::Tensor& numbers, const at::Tensor& bytes, const Res
                  };
                  const at::Tensor left =
                      residual.values.defined() ? part(residual.values, range) : at::Tensor();
-                 std::vector<Addend> addends{{{part(numbers, range)}}};
+                 std::vector<Addend> addends{{{part(elements, range)}}};
                  if (left.defined()) addends.push_back({{left}, residual.unit});
                  if (range.size() < blocks.numel()) blocks[-1].zero_();
                  sum({flat(blocks)}, addends);
@@ -71,15 +74,15 @@ void to_eight_bits(const at::Tensor& numbers, const at::Tensor& bytes, const Res
                });
 }
 
-void from_eight_bits(const at::Tensor& bytes, const at::Tensor& numbers) {
-  if (numbers.numel() == 0) return;
-  by_stretches(bytes, numbers.numel(),
+void from_eight_bits(const at::Tensor& bytes, const at::Tensor& elements) {
+  if (elements.numel() == 0) return;
+  by_stretches(bytes, elements.numel(),
                [&](Range range, const at::Tensor& scales, const at::Tensor& codes,
                    const at::Tensor& blocks) {
                  const at::Tensor flat = blocks.view({-1}).narrow(0, 0, range.size());
                  flat.copy_(codes);
                  blocks.mul_(scales);
-                 part(numbers, range).copy_(flat);
+                 part(elements, range).copy_(flat);
                });
 }
 

@@ -4,37 +4,39 @@
 
 namespace aliquot {
 
-/// Brings the ranks' slices to those that read them. For the worker; all ranks make the same calls.
-class Gatherer {
+/// All-gathers the ranks' slices, to the ranks that asked for them; see [Note: hierarchical
+/// collectives]. For the worker; all ranks make the same calls.
+class AllGatherer {
  public:
   struct Read {
     Plane plane = Plane::kWeights;
     int unit = 0;
     int64_t begin = 0;
     int64_t end = 0;
-    /// Whether every rank puts it in its whole plane `to`, and not in a tensor.
-    bool to_plane = false;
+    /// Whether every rank writes the result to its unsharded state buffer `to`, and not to a
+    /// tensor.
+    bool to_buffer = false;
     Plane to = Plane::kWeights;
     /// For a whole unit of weights to compute with: how often they have changed. Only such a read
-    /// is compressed, or uses the hosts' copies.
+    /// is quantized, or uses the host copy (ZeRO++'s secondary shards).
     int64_t version = -1;
 
-    auto fields() { return std::tie(plane, unit, begin, end, to_plane, to, version); }
+    auto fields() { return std::tie(plane, unit, begin, end, to_buffer, to, version); }
   };
 
-  explicit Gatherer(Relay& relay);
+  explicit AllGatherer(ProxyBuffers& relay);
 
-  /// Of this rank's part of its host's copy.
+  /// The size of this rank's part of the host copy.
   int64_t bytes() const { return host_copy_.tensor.defined() ? host_copy_.tensor.numel() : 0; }
 
-  /// `readers` are in order.
+  /// `readers` are in ascending order, and `into` is defined on those ranks.
   void read(const Read& read, const std::vector<int>& readers, const at::Tensor& into);
   void broadcast(int root, const at::Tensor& bytes);
-  /// Each rank has its own short row of `rows`, and gets the others.
+  /// All-gathers in place: each rank has its own short row of `rows`, and gets the others.
   void fill_rows(const at::Tensor& rows);
 
  private:
-  /// One exchange, and a second within the hosts.
+  /// One exchange, and a second from the proxies to their local ranks.
   struct Pass {
     at::ScalarType type = at::kByte;
     /// By owner: how many elements it gives, and where they go if this rank reads them.
@@ -42,30 +44,32 @@ class Gatherer {
     std::vector<at::Tensor> targets;
     at::Tensor source = {};
     bool compressed = false;
-    /// Where this rank keeps what it relays, if all hosts do; and whether that is there already.
+    /// This rank's part of the host copy, if the pass uses that.
     at::Tensor kept = {};
+    /// Whether the host copy is current, so that nothing need cross hosts.
     bool landed = false;
 
-    /// What an owner's piece takes at a relay.
-    int64_t relayed_bytes(int owner) const;
+    /// What an owner's piece takes in its proxy's buffer.
+    int64_t proxied_bytes(int owner) const;
   };
-  /// By host.
+  /// The ranks that read, by host.
   using Readers = std::vector<std::vector<int>>;
 
   Pass pass_over(const Read& read, int bucket, Range range) const;
-  int64_t landing_bytes(const Pass& pass, int relay) const;
-  bool is_relayed(const Pass& pass, const std::vector<int>& readers) const;
+  int64_t landing_bytes(const Pass& pass, int proxy) const;
+  bool is_proxied(const Pass& pass, const std::vector<int>& readers) const;
   void spread(const Pass& pass, const std::vector<int>& readers);
   void send_and_land(const Pass& pass, const Readers& readers, const at::Tensor& landing);
   void pass_on(const Pass& pass, const std::vector<int>& readers, const at::Tensor& landing);
 
-  Relay& relay_;
+  ProxyBuffers& proxy_;
   const Layout& layout_;
   const Hosts& hosts_;
   const int me_;
   Buffer host_copy_;
-  /// By bucket: its bytes in that. By unit: the version that it has.
+  /// By bucket: its bytes in `host_copy_`.
   std::vector<Range> copy_places_;
+  /// By unit: the version of the weights that `host_copy_` has.
   std::vector<int64_t> copy_versions_;
 };
 

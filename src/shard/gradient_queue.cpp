@@ -32,7 +32,7 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
                         bool last) {
   if (gradient.numel() == 0) return;
   const Stopwatch watch(shards_.times().reduce);
-  // The holes that they leave in the heap would add up to the memory that offloading is to save.
+  // The holes that gradients leave in the heap would add up to what offloading is to save.
   if (gradient.is_cpu() && shards_.store().is_offloaded(Plane::kGradients)) {
     trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
   }
@@ -70,13 +70,13 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
     prepare_local(parameter);
     Local& local = local_[parameter];
     adder(store.read(Plane::kLocal, entry.unit, entry.range),
-          std::exchange(local.state, Reducer::State::kNarrow) != Reducer::State::kNone);
+          std::exchange(local.state, Reducer::State::kNative) != Reducer::State::kNone);
     local.sparse_dims = 0;
     count_local_pass(parameter);
     return true;
   }
   if (layout_.ranks() > 1) return false;
-  // A lone rank's reducer is at rest once it has taken all that was sent.
+  // A single rank's reducer is idle once it has taken all that was sent.
   announce_clears();
   const auto earlier = std::ranges::find_if(
       open_, [&](const Batch& batch) { return batch.gradients.contains(parameter); });
@@ -88,8 +88,8 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
 
 void GradientQueue::prepare_local(int parameter) {
   const int unit = layout_.parameters()[parameter].unit;
-  if (const Sequencer::Ticket ticket = std::exchange(sent_early_[unit], {})) {
-    shards_.wait(ticket, concat("the gradient of '", layout_.parameters()[parameter].name,
+  if (const Sequencer::Ticket handle = std::exchange(sent_early_[unit], {})) {
+    shards_.wait(handle, concat("the gradient of '", layout_.parameters()[parameter].name,
                                 "' to be summed"));
   }
   shards_.store().overlay_gradients(unit);
@@ -105,7 +105,7 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
 
   const bool adding = local.state != Reducer::State::kNone;
   const bool wide = adding && is_half(entry.format);
-  if (wide) store.ensure(Plane::kLocalRest, entry.unit);
+  if (wide) store.ensure(Plane::kLocalLowBits, entry.unit);
   const auto span_at = [&](size_t index) -> auto& {
     return layout_.spans()[entry.spans[index]];
   };
@@ -127,7 +127,7 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
     }
   };
   stream_leases(entry.spans.size(), store.bytes_ahead(), start, use);
-  local.state = wide ? Reducer::State::kWide : Reducer::State::kNarrow;
+  local.state = wide ? Reducer::State::kWide : Reducer::State::kNative;
   local.sparse_dims = sparse_dims;
   count_local_pass(parameter);
 }
@@ -192,7 +192,7 @@ void GradientQueue::post(Batch& batch, bool every_bucket) {
   for (const int bucket : layout_.units()[batch.unit].buckets) {
     auto [contribution, pieces] = contribution_of(batch, bucket);
     if (contribution.spans.empty() && !every_bucket) continue;
-    batch.tickets.push_back(shards_.contribute(contribution, std::move(pieces)));
+    batch.handles.push_back(shards_.contribute(contribution, std::move(pieces)));
   }
 }
 
@@ -201,15 +201,15 @@ void GradientQueue::release_sent(int64_t bytes_allowed) {
     const Batch& batch = sent_.front();
     // Freeing it on an accelerator holds up this stream until it is summed, so that is put off.
     if (shards_.store().device().is_cpu() &&
-        shards_.channel().sequencer().done(batch.tickets.back()))
+        shards_.channel().sequencer().done(batch.handles.back()))
       continue;
     if (total_bytes(sent_) <= bytes_allowed) return;
     const std::string& name = layout_.parameters()[batch.gradients.begin()->first].name;
     const Channel& channel = shards_.channel();
     if (channel.sequencer().wait_unless_stuck(
-            batch.tickets.back(), channel.timeout,
+            batch.handles.back(), channel.timeout,
             concat("the gradient of '", name, "' to be summed"))) {
-      Shards::follow(batch.tickets.back());
+      Shards::follow(batch.handles.back());
       continue;
     }
     // The ranks that the round lacks are waiting, in another group, for this one to go on. Holding
@@ -235,7 +235,7 @@ Sequencer::Ticket GradientQueue::send_local_sum(int unit) {
     local_[parameter].state = Reducer::State::kNone;
   }
   post(batch, true);
-  return batch.tickets.back();
+  return batch.handles.back();
 }
 
 std::vector<Contribution> GradientQueue::local_sums() const {
@@ -250,8 +250,8 @@ std::vector<Contribution> GradientQueue::local_sums() const {
   return all;
 }
 
-// Every rank posts the same buckets, so that a shard is written in the very round in which the
-// local sum that it overlays is read.
+// Every rank enqueues the same buckets, so that a shard is written in the very round in which the
+// local sum that it aliases is read.
 void GradientQueue::send_local_sums(const std::string& call) {
   std::string mine(layout_.units().size(), '0');
   for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
@@ -262,7 +262,7 @@ void GradientQueue::send_local_sums(const std::string& call) {
   for (int unit = 0; unit < std::ssize(mine); ++unit) {
     if (std::ranges::any_of(all, [&](auto& has) { return has[unit] == '1'; })) send_local_sum(unit);
   }
-  shards_.meet(call);
+  shards_.barrier(call);
 }
 
 void GradientQueue::finish(const std::string& call) {

@@ -7,10 +7,10 @@
 
 namespace aliquot {
 
-/// Takes this rank's gradients as backward makes them, and gets them to the Reducer: at once and a
-/// unit at a time where gradients are sharded, or summed here until the next step where they are
-/// whole. With separate sums, a unit's are sent as soon as they have had as many backward passes as
-/// any step before had. Not thread-safe.
+/// Takes this rank's gradients as backward makes them, and gets them to the Reducer. Sharded
+/// gradients (stages 2 and 3) are sent at once, a unit at a time. Unsharded ones accumulate in the
+/// local buffer until the step; or, with Policy::separate_sums, until a unit has had as many
+/// backward passes as in any step before. Not thread-safe.
 class GradientQueue {
  public:
   /// Adds a gradient to `sum`; or, unless it is `adding`, writes one there.
@@ -18,25 +18,25 @@ class GradientQueue {
 
   explicit GradientQueue(Shards& shards);
 
-  /// `gradient` is flat, and nothing else may change it. Waits while too many bytes are on their
-  /// way. See Contribution for `last`.
+  /// `gradient` is flat, and nothing else may change it. Waits while too many bytes are in flight.
+  /// See Contribution::last for `last`.
   void add(int parameter, at::Tensor gradient, double factor, int sparse_dims, bool last);
-  /// For an fp32 parameter. False, with nothing done, unless its whole sum is on this rank's
-  /// device.
+  /// Lets `adder` accumulate an fp32 parameter's gradient in place. False, with nothing done,
+  /// unless the whole accumulator is on this rank's device.
   bool add_in_place(int parameter, const Adder& adder);
   /// Forgets what was added for `parameter`, leaving a gradient of zero or none.
   void clear(int parameter, bool zero);
-  /// Sends what is waiting for the rest of its unit. Does not wait.
+  /// Sends the gradients of units that are not complete yet. Does not wait.
   void flush();
-  /// Collective, straight after a meeting that followed a flush. Completes the sum over ranks.
+  /// Collective, straight after a sync point that followed a `flush`. Finishes the reduction.
   void finish(const std::string& call);
-  /// Where the policy is `served`, in place of that: this rank's gradients, by bucket. They stay
-  /// here until they are cleared.
+  /// For the parameter server, in place of `finish`: this rank's gradients, by bucket. They stay in
+  /// the local buffer until they are cleared.
   std::vector<Contribution> local_sums() const;
 
  private:
   struct Gradient {
-    /// Undefined if it is in the local plane.
+    /// Undefined if the gradient is in the local buffer.
     at::Tensor values;
     int sparse_dims = 0;
     Ledger::Entry entry;
@@ -49,16 +49,16 @@ class GradientQueue {
     bool last = true;
     int64_t bytes = 0;
     std::map<int, Gradient> gradients = {};
-    /// Of its buckets, in order. They and the tensors end on this thread: freeing one may need
-    /// Python.
-    std::vector<Sequencer::Ticket> tickets = {};
+    /// One for each bucket, in order. They and the tensors are freed on this thread, as that may
+    /// need Python.
+    std::vector<Sequencer::Ticket> handles = {};
   };
   struct Local {
     Reducer::State state = Reducer::State::kNone;
     int sparse_dims = 0;
     /// Whether the shards hold a sum from before, which this rank has not cleared.
     bool summed = false;
-    /// It was set to zero, and not to none.
+    /// The gradient was set to zero, and not to None.
     bool zeroed = false;
     int passes = 0;
   };
@@ -67,12 +67,12 @@ class GradientQueue {
   void add_locally(int parameter, const at::Tensor& gradient, double factor, int sparse_dims);
   void count_local_pass(int parameter);
   Batch local_batch(int unit) const;
-  /// Gives the last ticket.
+  /// Gives the handle of the unit's last bucket.
   Sequencer::Ticket send_local_sum(int unit);
   void send_local_sums(const std::string& call);
   void announce_clears();
   void send(const std::deque<Batch>::iterator& batch);
-  /// With the tensor of each of its spans, unless they are in the local plane.
+  /// Also gives the tensor of each span, unless the gradients are in the local buffer.
   std::pair<Contribution, std::vector<at::Tensor>> contribution_of(const Batch& batch,
                                                                    int bucket) const;
   void post(Batch& batch, bool every_bucket);
@@ -87,9 +87,9 @@ class GradientQueue {
   std::vector<Local> local_;
   /// By parameter: the most passes that a step has had.
   std::vector<int> most_passes_;
-  /// By unit: the last round that reads its local plane, if it was sent before the step.
+  /// By unit: the last round that reads its local buffer, if that was sent before the step.
   std::vector<Sequencer::Ticket> sent_early_;
-  /// By unit: its parameters that have elements.
+  /// By unit: how many of its parameters have elements.
   std::vector<size_t> expected_;
   int64_t budget_;
 };

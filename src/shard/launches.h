@@ -14,7 +14,7 @@ void register_device_kernels(at::DeviceType type, const DeviceKernels* kernels);
 
 DeviceQueue current_queue(at::Device device);
 
-/// Calls `launch` with as many of `items` at a time as fit, and the number of the first.
+/// Calls `launch` with as many of `items` at a time as fit, and the index of the first.
 template <class Item, class Launch>
 void in_launches(const std::vector<Item>& items, const Launch& launch) {
   for (const Range range : split({0, std::ssize(items)}, LaunchList<Item>::kMost)) {

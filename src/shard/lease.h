@@ -15,23 +15,23 @@ enum class Access : uint8_t {
   /// Every element is set, so none is fetched.
   kWrite,
   kUpdate,
-  /// As kUpdate for the narrow numbers, and as kWrite for their rest.
+  /// kUpdate for the 16-bit tensor, and kWrite for its low bits.
   kWiden,
 };
 
-/// The use of a run of a plane, wherever that lives. Making it starts the fetch; ending it starts
-/// the writing back, which later leases on the same numbers come after. Where the plane is at hand
-/// it is only a view. It must not outlive its Store.
+/// Access to a range of a state buffer, in whatever tier that lives. Making a lease starts the
+/// fetch; ending it starts the write-back, which later leases on those elements come after. Where
+/// the buffer is not offloaded it is only a view. It must not outlive its ShardStore.
 class Lease {
  public:
-  /// The narrow numbers, or their rest.
+  /// One of the two tensors of Values.
   struct Part {
     at::Tensor tensor = {};
-    /// The others are set only if `tensor` is a copy.
+    /// This member and those below are set only if `tensor` is a staged copy.
     Staging* staging = nullptr;
     Staging::Block block = {};
     std::unique_ptr<Copy> fetch = nullptr;
-    /// Null if it is only read.
+    /// Where to write it back; null if it is only read.
     std::shared_ptr<Room> home = nullptr;
     int64_t offset = 0;
   };
@@ -49,7 +49,7 @@ class Lease {
   Values values();
   at::Tensor tensor() { return values().narrow; }
 
-  /// What it takes of the staging buffer.
+  /// What the lease takes of the staging buffer.
   int64_t staged_bytes() const;
 
  private:
@@ -57,15 +57,15 @@ class Lease {
   void swap(Lease& other) noexcept;
 
   std::array<Part, 2> parts_;
-  /// How many exceptions were in flight when it was used, or -1.
+  /// How many exceptions were in flight when `values` was called, or -1 if it never was.
   int used_at_ = -1;
 };
 
 using Leases = std::vector<Lease>;
 
-/// Works through `count` items in order, while the leases of the next ones, up to about `ahead`
-/// bytes, are being fetched. `use` gets a run of items from `first` on: all of them at once if
-/// nothing has to be fetched.
+/// Works through `count` items in order, while prefetching the leases of the next ones, up to about
+/// `ahead` bytes. `use` gets a run of items from `first` on: all of them at once if nothing has to
+/// be fetched.
 void stream_leases(size_t count, int64_t ahead, const std::function<Leases(size_t)>& start,
                    const std::function<void(size_t first, std::span<Leases>)>& use);
 

@@ -40,7 +40,7 @@ std::vector<Portion> portions_at(const Arrangement& arrangement,
                                  const std::vector<ParameterSpec>& specs, int rank) {
   const Grid& grid = arrangement.grid;
   const Grid::Place own = grid.place(rank);
-  // By position and tensor rank.
+  // By pipeline rank and tensor rank.
   std::vector<std::vector<std::vector<int>>> leaders(grid.positions());
   for (int position = 0; position < grid.positions(); ++position) {
     leaders[position].reserve(grid.tensor);
@@ -49,11 +49,11 @@ std::vector<Portion> portions_at(const Arrangement& arrangement,
     }
   }
   const int own_leader = grid.data_group(rank).front();
-  std::vector<Portion> portions;
-  portions.reserve(specs.size());
+  std::vector<Portion> local_shards;
+  local_shards.reserve(specs.size());
   for (const ParameterSpec& spec : specs) {
-    Holding holding = arrangement.holdings.at(portions.size());
-    // One without elements is the user's own object everywhere.
+    Holding holding = arrangement.holdings.at(local_shards.size());
+    // A parameter without elements is the user's own object everywhere.
     if (spec.numel() == 0) holding = Holding{{own.position}};
     Portion portion{spec.shape, holding.is_at(own.position), false, holding.split, own.tensor, {},
                     {}};
@@ -62,24 +62,24 @@ std::vector<Portion> portions_at(const Arrangement& arrangement,
           leaders[spec.numel() == 0 ? 0 : holding.positions.at(0)][tensor].front());
     }
     for (const int position : holding.positions) {
-      for (size_t island = 0; island < leaders[position].front().size(); ++island) {
+      for (size_t shard_group = 0; shard_group < leaders[position].front().size(); ++shard_group) {
         for (int tensor = 0; tensor < grid.tensor && spec.numel() > 0; ++tensor) {
           if (!holding.split.is_whole() && tensor != own.tensor) continue;
-          portion.copies.push_back(leaders[position][tensor][island]);
+          portion.copies.push_back(leaders[position][tensor][shard_group]);
         }
       }
     }
     portion.first = std::ranges::count(portion.sources, own_leader) > 0;
     portion.counted = portion.first || grid.apart;
-    portions.push_back(std::move(portion));
+    local_shards.push_back(std::move(portion));
   }
-  return portions;
+  return local_shards;
 }
 
 Layout layout_at(const Arrangement& arrangement, std::vector<ParameterSpec> specs, int rank,
                  std::optional<int64_t> unit_bytes, Cut cut, bool accelerator) {
-  const std::vector<Portion> portions = portions_at(arrangement, specs, rank);
-  for (size_t i = 0; i < specs.size(); ++i) specs[i].shape = portions[i].shape();
+  const std::vector<Portion> local_shards = portions_at(arrangement, specs, rank);
+  for (size_t i = 0; i < specs.size(); ++i) specs[i].shape = local_shards[i].shape();
   const int ranks = static_cast<int>(arrangement.grid.data_group(rank).size());
   const int64_t bytes = unit_bytes.value_or(default_unit_bytes(specs, ranks, accelerator));
   return {specs, ranks, std::min(bytes, kMiB << 20), cut};

@@ -49,14 +49,14 @@ void Reducer::drop(int parameter) {
 }
 
 void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
-                     Scatterer& scatterer) {
+                     ReduceScatterer& scatterer) {
   std::vector<Contribution> contributions(layout_.ranks());
-  for (const Note& note : notes) {
-    contributions[note.rank] = decode<Contribution>(note.payload);
-    for (const int parameter : contributions[note.rank].cleared) clear(note.rank, parameter);
+  for (const Note& request : notes) {
+    contributions[request.rank] = decode<Contribution>(request.payload);
+    for (const int parameter : contributions[request.rank].cleared) clear(request.rank, parameter);
   }
 
-  std::map<int, Scatterer::Round> by_bucket;
+  std::map<int, ReduceScatterer::Round> by_bucket;
   std::vector<double> factors;
   for (int rank = 0; rank < layout_.ranks(); ++rank) {
     const Contribution& contribution = contributions[rank];
@@ -73,7 +73,7 @@ void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>&
       if (claims.must_drop[rank]) continue;
       claims.holding[rank] = true;
       claims.sparse_dims = contribution.sparse_dims[i];
-      Scatterer::Round& round = by_bucket[span.bucket];
+      ReduceScatterer::Round& round = by_bucket[span.bucket];
       round.spans.resize(layout_.ranks());
       round.spans[rank].push_back(contribution.spans[i]);
       round.sparse = round.sparse || claims.sparse_dims > 0;
@@ -89,7 +89,7 @@ void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>&
   }
 }
 
-void Reducer::reduce_bucket(Scatterer::Round round, bool last, Scatterer& scatterer) {
+void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer) {
   const std::vector<int>& spans = round.spans[store_.rank()];
   const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
   Lease local;
@@ -101,7 +101,7 @@ void Reducer::reduce_bucket(Scatterer::Round round, bool last, Scatterer& scatte
           part(local.tensor(), layout_.spans()[span].range.shifted(-bucket.range.begin)));
     }
   }
-  Scatterer::Addends addends = scatterer.scatter(round);
+  ReduceScatterer::Addends addends = scatterer.scatter(round);
   if (last) apply(round, addends);
   if (!last || !addends.empty()) store_.ensure(Plane::kGradients, bucket.unit);
   add(std::move(addends));
@@ -113,26 +113,26 @@ void Reducer::apply_early(Applier applier) {
                       at::kByte, store_.device());
 }
 
-void Reducer::apply(const Scatterer::Round& round, Scatterer::Addends& by_span) {
+void Reducer::apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span) {
   const at::ScalarType type = store_.type(Plane::kGradients, layout_.buckets()[round.bucket].unit);
   for (const int span : round.spans.front()) {
     const auto has_it = [&](const std::vector<int>& spans) {
       return std::ranges::binary_search(spans, span);
     };
-    if (sums_[span].state >= State::kNarrow || !std::ranges::all_of(round.spans, has_it)) continue;
+    if (sums_[span].state >= State::kNative || !std::ranges::all_of(round.spans, has_it)) continue;
     const int64_t size = layout_.piece(span, store_.rank()).size();
     const auto bytes = size * static_cast<int64_t>(c10::elementSize(type));
     const Values total{applied_.tensor.narrow(0, 0, bytes).view(type)};
     Sum& state = sums_[span];
-    state = {State::kNarrow, incoming_factor_, sum(total, by_span[span])};
-    if (!state.squares) state.squares_there = sums_of_squares({{total}});
+    state = {State::kNative, incoming_factor_, sum(total, by_span[span])};
+    if (!state.squares) state.device_squares = sums_of_squares({{total}});
     state.spent = true;
     by_span.erase(span);
     applier_(span, total, state.factor);
   }
 }
 
-void Reducer::add(Scatterer::Addends by_span) {
+void Reducer::add(ReduceScatterer::Addends by_span) {
   auto fetched = by_span.begin();
   auto summed = by_span.begin();
   const auto start = [&](size_t) {
@@ -140,7 +140,7 @@ void Reducer::add(Scatterer::Addends by_span) {
     const int bucket = layout_.spans()[span].bucket;
     const int unit = layout_.buckets()[bucket].unit;
     const State state = sums_[span].state;
-    const bool wide = state >= State::kNarrow && is_half(layout_.units()[unit].format);
+    const bool wide = state >= State::kNative && is_half(layout_.units()[unit].format);
     if (wide) store_.ensure(Plane::kGradientsRest, unit);
     Leases leases;
     leases.push_back(store_.lease(Plane::kGradients, wide, bucket,
@@ -158,25 +158,25 @@ void Reducer::add(Scatterer::Addends by_span) {
 void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends) {
   Sum& state = sums_[span];
   catch_up(state);
-  if (state.state >= State::kNarrow && !state.borrowed) {
+  if (state.state >= State::kNative && !state.from_other_stages) {
     addends.insert(addends.begin(), {state.state == State::kWide ? total : Values{total.narrow},
                                      state.factor / incoming_factor_});
   }
-  state = {total.rest.defined() ? State::kWide : State::kNarrow, incoming_factor_,
+  state = {total.rest.defined() ? State::kWide : State::kNative, incoming_factor_,
            sum(total, addends)};
   if (!state.squares && store_.is_offloaded(Plane::kGradients)) {
-    state.squares_there = sums_of_squares({{total}});
+    state.device_squares = sums_of_squares({{total}});
   }
 }
 
 bool Reducer::add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder) {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   const Sum& before = sums_[entry.spans.front()];
-  const bool adding = before.state >= State::kNarrow && !before.borrowed;
+  const bool adding = before.state >= State::kNative && !before.from_other_stages;
   if (adding && before.factor != incoming_factor_) return false;
   store_.ensure(Plane::kGradients, entry.unit);
   adder(store_.read(Plane::kGradients, entry.unit, entry.range), adding);
-  for (const int span : entry.spans) sums_[span] = {State::kNarrow, incoming_factor_};
+  for (const int span : entry.spans) sums_[span] = {State::kNative, incoming_factor_};
   claims_[parameter].holding[0] = true;
   claims_[parameter].sparse_dims = 0;
   return true;
@@ -190,22 +190,20 @@ void Reducer::expect(int parameter, int sparse_dims) {
 
 bool Reducer::was_cleared_unevenly() const {
   return std::ranges::any_of(claims_, [](const Claims& claims) {
-    return std::find(claims.must_drop.begin(), claims.must_drop.end(), true) !=
-           claims.must_drop.end();
+    return std::count(claims.must_drop.begin(), claims.must_drop.end(), true) > 0;
   });
 }
 
 void Reducer::settle(const std::vector<int>& job_ranks) {
   for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
     Claims& claims = claims_[parameter];
-    const auto keeper = std::find(claims.must_drop.begin(), claims.must_drop.end(), true);
-    if (keeper != claims.must_drop.end()) {
+    const auto kept_by = std::find(claims.must_drop.begin(), claims.must_drop.end(), true);
+    if (kept_by != claims.must_drop.end()) {
       fail("rank ", job_ranks[claims.dropped_by], " cleared the gradient of '",
            layout_.parameters()[parameter].name, "' but rank ",
-           job_ranks[keeper - claims.must_drop.begin()],
+           job_ranks[kept_by - claims.must_drop.begin()],
            " kept it; gradients are summed as they are made, so all ranks must call "
-           "optimizer.zero_grad() at "
-           "the same points");
+           "optimizer.zero_grad() at the same points");
     }
     if (has(parameter)) claims.holding.assign(layout_.ranks(), true);
   }
@@ -213,7 +211,7 @@ void Reducer::settle(const std::vector<int>& job_ranks) {
     catch_up(sums_[span]);
     if (sums_[span].state != State::kZero) continue;
     const int unit = layout_.buckets()[layout_.spans()[span].bucket].unit;
-    // A server settles on the worker, to which the local plane does not belong.
+    // The parameter server calls this on the worker, which does not own the local buffer.
     if (store_.policy().gradients == Placement::kWhole && !store_.policy().served)
       store_.overlay_gradients(unit);
     store_.ensure(Plane::kGradients, unit);
@@ -232,11 +230,11 @@ void Reducer::scale(double factor) {
 
 void Reducer::scale_later(std::function<double()> factor) {
   late_factor_ = std::move(factor);
-  for (Sum& state : sums_) state.lagging = state.state >= State::kNarrow;
+  for (Sum& state : sums_) state.awaits_factor = state.state >= State::kNative;
 }
 
 void Reducer::catch_up(Sum& sum) const {
-  if (std::exchange(sum.lagging, false) && sum.state >= State::kNarrow)
+  if (std::exchange(sum.awaits_factor, false) && sum.state >= State::kNative)
     sum.factor *= late_factor_();
 }
 
@@ -256,13 +254,13 @@ at::Tensor Reducer::squares_on_device(const std::vector<int>& spans) const {
 std::vector<double> Reducer::squares() {
   std::vector<Sum*> unknown;
   std::vector<at::Tensor> results;
-  // These are at hand, and taken all at once.
+  // Sums that are on the device, whose norms are taken all at once.
   std::vector<Sum*> untaken;
-  std::vector<Addend> numbers;
+  std::vector<Addend> elements;
   for (int span = 0; span < std::ssize(sums_); ++span) {
     Sum& state = sums_[span];
     if (state.state == State::kNone || state.squares) continue;
-    at::Tensor there = std::exchange(state.squares_there, {});
+    at::Tensor there = std::exchange(state.device_squares, {});
     if (!there.defined()) {
       Lease lease = lease_sum(span);
       const Values values = lease.values();
@@ -272,7 +270,7 @@ std::vector<double> Reducer::squares() {
       }
       if (!store_.is_offloaded(Plane::kGradients)) {
         untaken.push_back(&state);
-        numbers.push_back({values});
+        elements.push_back({values});
         continue;
       }
       there = sums_of_squares({{values}});
@@ -281,7 +279,7 @@ std::vector<double> Reducer::squares() {
     results.push_back(std::move(there));
   }
   unknown.insert(unknown.end(), untaken.begin(), untaken.end());
-  if (!numbers.empty()) results.push_back(sums_of_squares(numbers));
+  if (!elements.empty()) results.push_back(sums_of_squares(elements));
   if (!results.empty()) {
     const at::Tensor all = at::cat(results).cpu();
     for (size_t i = 0; i < unknown.size(); ++i) unknown[i]->squares = all.data_ptr<double>()[i];

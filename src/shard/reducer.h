@@ -8,47 +8,52 @@
 
 namespace aliquot {
 
-/// What a rank brings to one round.
+/// What a rank brings to one reduction round; see [Note: negotiation].
 struct Contribution {
-  /// Parameters whose gradient it has dropped, and those of them whose gradient is now zero.
+  /// Parameters whose gradient the rank has dropped, with zero_grad() for example.
   std::vector<int> cleared = {};
+  /// Those of `cleared` whose gradient is now zero, and not None.
   std::vector<int> zeroed = {};
-  /// The spans, all of one bucket, for which it has a gradient.
+  /// The spans, all of one bucket, for which the rank has a gradient.
   std::vector<int> spans = {};
   /// For each span, the sparse dimensions that its gradient had.
   std::vector<int> sparse_dims = {};
   /// Brings its gradients to the scale that the reducer expects.
   double factor = 1;
-  /// Under an early update: it will not add to these, nor use their weights, before the step.
+  /// With the optimizer in backward: the rank will not add to these spans, nor use their weights,
+  /// before the step.
   bool last = false;
 
   auto fields() { return std::tie(cleared, zeroed, spans, sparse_dims, factor, last); }
 };
 
-/// Sums gradients into their owners' shards, and knows which parameters have one. Every rank sees
-/// every round, so all but the numbers themselves is the same on all ranks.
+/// Accumulates reduce-scattered gradients in their owners' shards, and knows which parameters have
+/// one. Every rank sees every round, so all state but the elements is the same on all ranks.
 ///
-/// `reduce` runs on the worker. The rest is for the training thread, between a meeting of the ranks
+/// `reduce` runs on the worker. The other methods are for the training thread, between a sync point
 /// and its next contribution: no round can run then.
 class Reducer {
  public:
-  /// "No gradient" is not zero: an optimizer leaves such a parameter alone.
-  enum class State : uint8_t { kNone, kZero, kNarrow, kWide };
+  /// kNone is not kZero: an optimizer leaves a parameter without a gradient alone. A kNative sum
+  /// has the parameter's dtype; a 16-bit one gets low bits when it is added to, and is then
+  /// kWidened.
+  enum class State : uint8_t { kNone, kZero, kNative, kWide };
 
+  /// The gradient of one span.
   struct Sum {
     State state = State::kNone;
-    /// The gradient is the stored numbers times this, so scaling and clipping touch no memory.
+    /// The gradient is the stored elements times this, so scaling and clipping touch no memory.
     double factor = 1;
-    /// Of the numbers stored on this rank.
+    /// The squared norm of the elements stored on this rank, if it is known.
     std::optional<double> squares = std::nullopt;
-    /// The same, on the device, where taking it later would mean fetching them again.
-    at::Tensor squares_there = {};
-    /// Other pipeline positions' gradients are in it, and the first of them accounts for all.
-    bool borrowed = false;
-    /// It has been applied, and its numbers are gone.
+    /// `squares` on the device, where taking it later would mean fetching the elements again.
+    at::Tensor device_squares = {};
+    /// It includes other pipeline ranks' gradients, and the first of those ranks accounts for all.
+    bool from_other_stages = false;
+    /// The optimizer in backward has applied it, and its elements are gone.
     bool spent = false;
     /// `factor` lacks the one that was given to `scale_later`.
-    bool lagging = false;
+    bool awaits_factor = false;
   };
 
   /// Applies the gradient `values` times `factor` to this rank's piece of a span, on the worker.
@@ -56,19 +61,19 @@ class Reducer {
 
   explicit Reducer(Store& store);
 
-  /// For adding to a sum that is in `state`.
+  /// The lease that is needed to add to a sum that is in `state`.
   static Access access_to_add(State state) {
-    if (state < State::kNarrow) return Access::kWrite;
+    if (state < State::kNative) return Access::kWrite;
     return state == State::kWide ? Access::kUpdate : Access::kWiden;
   }
 
-  /// `own` has a tensor for each span of this rank's contribution. Where gradients are whole it is
-  /// empty, and they are in the local plane.
+  /// Runs one round. `own` has a tensor for each span of this rank's contribution; it is empty
+  /// where gradients are unsharded, as they are then in the local buffer.
   void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
-              Scatterer& scatterer);
+              ReduceScatterer& scatterer);
 
-  /// From now on, a span for which all ranks bring their `last` gradient in one round goes to
-  /// `applier`, and is not stored.
+  /// Turns on the optimizer in backward: a span for which all ranks bring their `last` gradient in
+  /// one round goes to `applier`, and is not stored.
   void apply_early(Applier applier);
 
   /// For a group of one that has no round to come; see GradientQueue::add_in_place.
@@ -77,32 +82,33 @@ class Reducer {
   /// The gradient is the mean over ranks of what they contribute, over `loss_scale`.
   void set_loss_scale(double loss_scale);
 
-  /// Whether `settle` would throw.
+  /// Whether `finish_reduction` would throw.
   bool was_cleared_unevenly() const;
-  /// Throws if some ranks dropped a gradient that others kept. Otherwise makes every rank
-  /// answerable for every gradient, and stores the zeros that were only noted.
-  /// The error calls the ranks by `job_ranks`.
+  /// Throws if some ranks dropped a gradient that others kept, calling them by `job_ranks`.
+  /// Otherwise counts every rank as holding every gradient, and stores the zeros that so far were
+  /// only a State.
   void settle(const std::vector<int>& job_ranks);
 
   bool has(int parameter) const;
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
   const Sum& sum_of(int span) const { return sums_[span]; }
   void scale(double factor);
-  /// For a factor that the device has yet to work out. It is asked for, on either thread, only if a
-  /// gradient is still there to be added to or settled.
+  /// Scales by a factor that the device has yet to work out. `factor` is called, on either thread,
+  /// only if a gradient is still there at the next round or `finish_reduction`.
   void scale_later(std::function<double()> factor);
-  /// For all ranks to call together.
+  /// Sets a gradient to None. All ranks must call it together.
   void drop(int parameter);
 
-  /// These two are for all ranks to call together, where other groups hold the parameter too. The
-  /// first notes a zero if there is no gradient, which the next `settle` stores.
+  /// Makes a missing gradient zero, as a replica has one; the next `finish_reduction` stores it.
+  /// All ranks must call it together.
   void expect(int parameter, int sparse_dims);
-  /// The caller has put other numbers in the span's shard.
+  /// Records that the caller has written the replicas' sum to the span's shard, on all ranks.
   void replace(int span, Sum sum) { sums_[span] = std::move(sum); }
 
   /// By parameter: the sum of the gradient's squares over this rank's shard.
   std::vector<double> squares();
-  /// The same without a wait, for each of `spans`. They have a sum, which is on the device.
+  /// The squared norm of each of `spans` over this rank's shard, with no wait for the device. They
+  /// must have gradients, and those on the device.
   at::Tensor squares_on_device(const std::vector<int>& spans) const;
 
  private:
@@ -116,18 +122,18 @@ class Reducer {
   };
 
   void clear(int rank, int parameter);
-  void reduce_bucket(Scatterer::Round round, bool last, Scatterer& scatterer);
-  /// Takes the spans that it applies out of `by_span`.
-  void apply(const Scatterer::Round& round, Scatterer::Addends& by_span);
+  void reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer);
+  /// Removes the spans that it applies from `by_span`.
+  void apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span);
   void catch_up(Sum& sum) const;
   Lease lease_sum(int span) const;
-  void add(Scatterer::Addends by_span);
+  void add(ReduceScatterer::Addends by_span);
   void add_to(int span, const Values& total, std::vector<Addend>& addends);
 
   Store& store_;
   const Layout& layout_;
-  /// On each contribution: a power of two that keeps an fp16 sum over ranks from overflowing where
-  /// their mean would not.
+  /// A power of two on each contribution, which keeps an fp16 sum over ranks from overflowing where
+  /// the mean would not.
   double damping_;
   double incoming_factor_;
   std::vector<Claims> claims_;

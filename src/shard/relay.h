@@ -1,3 +1,8 @@
+// [Note: hierarchical collectives]
+// Each byte crosses between two hosts once. For each owner on another host, one rank of this host
+// is the *proxy* (see Hosts). In a reduce-scatter the proxy sums its local ranks' gradients and
+// sends the owner one term; in an all-gather it takes the owner's slice and passes it on. Only what
+// crosses hosts is ever quantized.
 #pragma once
 
 #include "comm/wire.h"
@@ -5,35 +10,37 @@
 
 namespace aliquot {
 
-/// What a data group's exchanges go through. Between hosts each byte goes once: all that a host has
-/// for a rank on another, or needs from it, passes through one of its ranks (see Hosts::relay).
-struct Relay {
+/// What a shard group's AllGatherer and ReduceScatterer share.
+struct ProxyBuffers {
   Store& store;
   const Hosts& hosts;
-  Wire& wire;
-  /// The most bytes of a plane in one exchange.
+  Transport& wire;
+  /// The most bytes of a state buffer in one exchange.
   int64_t capacity = 0;
-  /// Bytes, for use within one exchange and the next: for numbers as they are, and for those in 8
-  /// bits that leave and that arrive. Each is there only if the hosts and the policy need it.
+  /// Scratch for elements that are not quantized. Like the other two buffers, it holds them for one
+  /// exchange and the next, and is empty unless the hosts and the policy need it.
   Buffer plain = {};
+  /// Scratch for quantized elements that are sent.
   Buffer leaving = {};
+  /// Scratch for quantized gradients that are received.
   Buffer arriving = {};
 };
 
-/// Hands out a buffer of bytes from its start.
-class Carver {
+/// Hands out consecutive views of a flat tensor.
+class Slicer {
  public:
-  explicit Carver(at::Tensor bytes) : bytes_(std::move(bytes)) {}
+  explicit Slicer(at::Tensor flat) : flat_(std::move(flat)) {}
 
-  at::Tensor take(int64_t bytes) {
-    return bytes_.narrow(0, std::exchange(used_, used_ + bytes), bytes);
+  at::Tensor take(int64_t size) {
+    return flat_.narrow(0, std::exchange(used_, used_ + size), size);
   }
+  /// `size` elements of `type`, from a tensor of bytes.
   at::Tensor take(int64_t size, at::ScalarType type) {
     return take(size * static_cast<int64_t>(c10::elementSize(type))).view(type);
   }
 
  private:
-  at::Tensor bytes_;
+  at::Tensor flat_;
   int64_t used_ = 0;
 };
 

@@ -7,7 +7,7 @@
 namespace aliquot {
 namespace {
 
-bool may_compress(const Relay& relay, int bucket) {
+bool may_compress(const ProxyBuffers& relay, int bucket) {
   const Layout& layout = relay.store.layout();
   const int unit = layout.buckets()[bucket].unit;
   return relay.store.policy().compress_gradients && relay.hosts.count() > 1 &&
@@ -16,43 +16,44 @@ bool may_compress(const Relay& relay, int bucket) {
 
 }  // namespace
 
-Scatterer::Scatterer(Relay& relay)
-    : relay_(relay),
+ReduceScatterer::ReduceScatterer(ProxyBuffers& relay)
+    : proxy_(relay),
       layout_(relay.store.layout()),
       hosts_(relay.hosts),
       me_(relay.store.rank()),
-      relayed_(hosts_.relayed_by(me_)),
+      proxied_(hosts_.relayed_by(me_)),
       residual_places_(layout_.buckets().size()) {
   int64_t size = 0;
   for (int bucket = 0; bucket < std::ssize(layout_.buckets()); ++bucket) {
     if (!may_compress(relay, bucket)) continue;
     residual_places_[bucket] = size;
-    for (const int owner : relayed_) size += layout_.slice(bucket, owner).size();
+    for (const int owner : proxied_) size += layout_.slice(bucket, owner).size();
   }
   residuals_ =
       allocate(*relay.store.ledger(), Kind::kBuffers, size, at::kBFloat16, relay.store.device());
 }
 
-int64_t Scatterer::bytes() const {
+int64_t ReduceScatterer::bytes() const {
   return static_cast<int64_t>(residuals_.tensor.nbytes());
 }
 
-at::Tensor Scatterer::residual(int bucket, int owner, Range piece) const {
+at::Tensor ReduceScatterer::residual(int bucket, int owner, Range piece) const {
   int64_t start = residual_places_[bucket];
-  for (const int other : relayed_) start += other < owner ? layout_.slice(bucket, other).size() : 0;
+  for (const int other : proxied_) start += other < owner ? layout_.slice(bucket, other).size() : 0;
   return part(residuals_.tensor, piece.shifted(start - layout_.slice(bucket, owner).begin));
 }
 
-bool Scatterer::compresses(const Round& round) const {
-  return !round.sparse && may_compress(relay_, round.bucket);
+bool ReduceScatterer::compresses(const Round& round) const {
+  return !round.sparse && may_compress(proxy_, round.bucket);
 }
 
-/// Otherwise its ranks send their gradients as they are.
-bool Scatterer::sums_first(const Round& round, int host) const {
+/// Whether `host` sums its gradients before it sends them. Otherwise each of its ranks sends its
+/// own.
+bool ReduceScatterer::sums_first(const Round& round, int host) const {
   return hosts_.count() > 1 && (hosts_.members(host).size() > 1 || compresses(round));
 }
 
-std::vector<int> Scatterer::spans_on(const Round& round, int host) const {
+std::vector<int> ReduceScatterer::spans_on(const Round& round, int host) const {
   std::set<int> spans;
   for (const int rank : hosts_.members(host)) {
     spans.insert(round.spans[rank].begin(), round.spans[rank].end());
@@ -60,13 +61,14 @@ std::vector<int> Scatterer::spans_on(const Round& round, int host) const {
   return {spans.begin(), spans.end()};
 }
 
-int64_t Scatterer::count(const std::vector<int>& spans, int owner) const {
+int64_t ReduceScatterer::count(const std::vector<int>& spans, int owner) const {
   int64_t size = 0;
   for (const int span : spans) size += layout_.piece(span, owner).size();
   return size;
 }
 
-void Scatterer::send_pieces(const Round& round, int owner, std::vector<at::Tensor>& to) const {
+void ReduceScatterer::send_pieces(const Round& round, int owner,
+                                  std::vector<at::Tensor>& to) const {
   Addends own;
   int64_t unused = 0;
   add_pieces(round, me_, owner, {}, unused, own);
@@ -75,40 +77,43 @@ void Scatterer::send_pieces(const Round& round, int owner, std::vector<at::Tenso
   }
 }
 
-/// `rank`'s pieces for `owner`. Another's lie in `received`, from `used` on.
-void Scatterer::add_pieces(const Round& round, int rank, int owner, const at::Tensor& received,
-                           int64_t& used, Addends& addends) const {
+/// Adds the pieces that `rank` has for `owner`. Another rank's lie in `received`, from `used` on.
+void ReduceScatterer::add_pieces(const Round& round, int rank, int owner,
+                                 const at::Tensor& received, int64_t& used,
+                                 Addends& addends) const {
   for (size_t i = 0; i < round.spans[rank].size(); ++i) {
     const int span = round.spans[rank][i];
     std::vector<Addend>& terms = addends[span];
     const Range piece = layout_.piece(span, owner);
     if (piece.empty()) continue;
-    const at::Tensor numbers =
+    const at::Tensor elements =
         rank == me_ ? part(round.own[i], piece.shifted(-layout_.spans()[span].range.begin))
                     : received.narrow(0, std::exchange(used, used + piece.size()), piece.size());
-    terms.push_back({{numbers}, round.factors[rank]});
+    terms.push_back({{elements}, round.factors[rank]});
   }
 }
 
-void Scatterer::sum_within_host(const Round& round, Transfer& onward) {
+void ReduceScatterer::sum_within_host(const Round& round, Transfer& onward) {
   const int home = hosts_.of(me_);
   Transfer transfer(hosts_.ranks(), onward.type);
-  for (const int mate : hosts_.mates(me_)) {
-    if (mate == me_) continue;
-    for (const int owner : hosts_.relayed_by(mate)) send_pieces(round, owner, transfer.send[mate]);
-    for (const int owner : relayed_) transfer.counts[mate] += count(round.spans[mate], owner);
+  for (const int local_rank : hosts_.mates(me_)) {
+    if (local_rank == me_) continue;
+    for (const int owner : hosts_.relayed_by(local_rank))
+      send_pieces(round, owner, transfer.send[local_rank]);
+    for (const int owner : proxied_)
+      transfer.counts[local_rank] += count(round.spans[local_rank], owner);
   }
   const std::vector<at::Tensor> received =
-      hosts_.largest() > 1 ? relay_.wire.exchange(transfer) : transfer.into;
+      hosts_.largest() > 1 ? proxy_.wire.exchange(transfer) : transfer.into;
   if (!sums_first(round, home)) return;
 
   std::vector<int64_t> used(hosts_.ranks());
-  Carver plain(relay_.plain.tensor);
-  Carver leaving(relay_.leaving.tensor);
-  for (const int owner : relayed_) {
+  Slicer plain(proxy_.plain.tensor);
+  Slicer leaving(proxy_.leaving.tensor);
+  for (const int owner : proxied_) {
     Addends addends;
-    for (const int mate : hosts_.mates(me_)) {
-      add_pieces(round, mate, owner, received[mate], used[mate], addends);
+    for (const int local_rank : hosts_.mates(me_)) {
+      add_pieces(round, local_rank, owner, received[local_rank], used[local_rank], addends);
     }
     std::erase_if(addends, [](const auto& entry) { return entry.second.empty(); });
     for (const auto& [span, terms] : addends) {
@@ -125,16 +130,16 @@ void Scatterer::sum_within_host(const Round& round, Transfer& onward) {
   }
 }
 
-Scatterer::Addends Scatterer::scatter(const Round& round) {
+ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
   const int home = hosts_.of(me_);
   const bool compressed = compresses(round);
   Transfer transfer(hosts_.ranks(),
-                    relay_.store.type(Plane::kGradients, layout_.buckets()[round.bucket].unit));
+                    proxy_.store.type(Plane::kGradients, layout_.buckets()[round.bucket].unit));
   if (hosts_.count() > 1) sum_within_host(round, transfer);
 
   // By rank: the spans of the sum that it sends for its host.
   std::map<int, std::vector<int>> sums;
-  Carver arriving(relay_.arriving.tensor);
+  Slicer arriving(proxy_.arriving.tensor);
   for (int peer = 0; peer < hosts_.ranks(); ++peer) {
     if (peer == me_) continue;
     const int host = hosts_.of(peer);
@@ -150,16 +155,16 @@ Scatterer::Addends Scatterer::scatter(const Round& round) {
       transfer.counts[peer] = transfer.into[peer].numel();
     }
   }
-  const std::vector<at::Tensor> received = relay_.wire.exchange(transfer);
+  const std::vector<at::Tensor> received = proxy_.wire.exchange(transfer);
 
   Addends addends;
-  Carver plain(relay_.plain.tensor);
+  Slicer plain(proxy_.plain.tensor);
   for (int rank = 0; rank < hosts_.ranks(); ++rank) {
     if (int64_t used = 0; hosts_.of(rank) == home || !sums_first(round, hosts_.of(rank))) {
       add_pieces(round, rank, me_, received[rank], used, addends);
     }
     if (!sums.contains(rank)) continue;
-    Carver pieces(transfer.counts[rank] > 0 ? received[rank].view(at::kByte) : at::Tensor());
+    Slicer pieces(transfer.counts[rank] > 0 ? received[rank].view(at::kByte) : at::Tensor());
     for (const int span : sums.at(rank)) {
       std::vector<Addend>& terms = addends[span];
       const int64_t size = layout_.piece(span, me_).size();

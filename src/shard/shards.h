@@ -18,94 +18,106 @@ struct PhaseTimes {
   PhaseTotal update{"update", Activity::kUpdate};
 };
 
-/// One model's state across a data group: this rank's Store, and the exchanges that reach the
-/// others'. `serve` runs on the worker; the rest is for the training thread.
+/// One model's state across a shard group: this rank's ShardStore, and the collectives that reach
+/// the other ranks'. "Collective" here means over the shard group. `serve` runs on the worker; the
+/// other methods are for the training thread unless they say otherwise.
 ///
-/// On an accelerator the worker has a stream of its own, and a ticket is done once its work is
-/// queued there. Waits and meetings order the two streams, and no thread waits for the device.
+/// On an accelerator the worker has a stream of its own, and a Work is done once it is queued
+/// there. Waits and sync points order the two streams, and no thread waits for the device.
 class Shards final : public Service {
  public:
   /// `folder` is the disk tier's.
-  Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> portions, Layout layout, Policy policy,
-         at::Device device, const std::optional<std::filesystem::path>& folder);
+  Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> local_shards, Layout layout,
+         Policy policy, at::Device device, const std::optional<std::filesystem::path>& folder);
   Shards(const Shards&) = delete;
   Shards& operator=(const Shards&) = delete;
   ~Shards() override;
 
-  /// Collective; one of the two must come first. The former gives the obstacle, if there is one.
+  /// Collective. Connects the ranks by shared memory, or gives the reason why it cannot.
   std::optional<std::string> use_shared_memory();
+  /// Collective. Connects the ranks by `backend`, if shared memory is not used.
   void use_c10d(BackendPtr backend);
 
-  /// Collective; see Store::relocate. Sharded weights that come into memory exist once if the ranks
-  /// share memory. A failure on the way ends the job.
+  /// Collective; see ShardStore::relocate. Sharded weights that come into memory exist once if the
+  /// ranks share memory. A failure on the way ends the job.
   void relocate(Locations locations, const std::string& call);
 
   const Mesh& mesh() const { return *mesh_; }
-  /// The data group's, which is the one that "collective" means here.
+  /// The shard group.
   const Channel& channel() const { return channel_; }
-  const Portion& portion(int parameter) const { return portions_[parameter]; }
+  const Portion& portion(int parameter) const { return local_shards_[parameter]; }
   const Layout& layout() const { return store_.layout(); }
   Store& store() { return store_; }
   Reducer& reducer() { return reducer_; }
-  const Wire& wire() const { return *wire_; }
-  /// Whether the ranks of this host share memory, though the group is on several.
-  bool has_shortcut() const { return has_shortcut_; }
+  const Transport& wire() const { return *transport_; }
+  /// Whether the ranks of this host share memory, though the group is on several hosts.
+  bool has_shortcut() const { return has_intra_host_transport_; }
   RankSetting setting() const;
   PhaseTimes& times() { return times_; }
 
-  /// For the tickets that this class gives. The current stream may then use their tensors.
-  void wait(const Sequencer::Ticket& ticket, std::string_view what) const;
-  /// The same for one that is done.
-  static void follow(const Sequencer::Ticket& ticket);
+  /// Waits for a handle that this class gave. The current stream may then use its tensors.
+  void wait(const Sequencer::Ticket& handle, std::string_view what) const;
+  /// Orders the current stream after a handle that this class gave, and that is done.
+  static void follow(const Sequencer::Ticket& handle);
 
-  /// Hands over gradients, which must not change or be freed until the ticket has been waited for.
+  /// Enqueues gradients for a reduction round. They must not change or be freed until the handle
+  /// has been waited for.
   Sequencer::Ticket contribute(const Contribution& contribution, std::vector<at::Tensor> gradients);
 
-  /// Starts to fill `into` with a unit's weights to compute with, as the policy has those travel.
-  /// The other ranks need not call anything.
+  /// Starts to all-gather a unit's weights to compute with, quantized if the policy says so. It is
+  /// one-sided: the other ranks need not call anything.
   Sequencer::Ticket start_fetch(int unit, at::Tensor into);
-  /// For all ranks to call once weights have changed, and before they fetch any.
+  /// Invalidates the host copy. All ranks must call it once weights have changed, before any fetch.
   void weights_changed() { ++version_; }
-  /// The exact numbers of any plane, waited for. Where it is whole and not offloaded, a view.
+  /// Reads any state buffer, one-sided and never quantized, and waits for it. Gives a view where
+  /// the buffer is neither sharded nor offloaded.
   at::Tensor read(Plane plane, int unit, Range range);
-  /// A parameter's whole, flat weights; with their rest if they have one.
+  /// A parameter's whole, flat weights, with their low bits if they have any.
   Values read_weights(int parameter);
 
-  /// Collective, straight after a meeting. Fills the whole plane `to` with every rank's slices of
-  /// `from`, and is done by the next meeting.
+  /// Collective, straight after a sync point. Fills the unsharded buffer `to` with every rank's
+  /// slices of `from`, and is done by the next sync point.
   void all_gather(Plane from, Plane to, int unit);
-  /// Collective, straight after a meeting. `tensor` is contiguous, on the device.
+  /// Collective, straight after a sync point. `tensor` is contiguous, on the device.
   void broadcast(const at::Tensor& tensor, int root);
-  /// The same. Gives a matrix with every rank's `row`.
+  /// Collective, straight after a sync point. Gives a matrix with every rank's `row`.
   at::Tensor stack_rows(const at::Tensor& row);
 
-  /// Collective. What this rank has written is then there for the others to read, and the reverse.
+  /// Collective: a sync point, which gives every rank's `value`. What any rank has written to its
+  /// state before is then there for the others to read.
   template <class T = bool>
   std::vector<T> meet(const std::string& call, const T& value = {}) {
     return between_streams([&] { return channel_.meet(call, value); });
   }
-  /// As Channel::offer.
+  /// An optional sync point; see Communicator::try_all_gather_object.
   template <class T>
   std::vector<T> offer(const std::string& call, const T& value) {
     return between_streams([&] { return channel_.offer(call, value); });
   }
 
-  /// The same among more ranks than the data group's, and among all of the job's.
+  /// A sync point of a subgroup that includes the shard group.
   template <class T = bool>
   std::vector<T> meet(const Assembly& assembly, const std::string& call, const T& value = {}) {
     return between_streams([&] { return assembly.meet(call, value); });
   }
+  /// A sync point of the whole job.
   template <class T = bool>
   std::vector<T> meet_all(const std::string& call, const T& value = {}) {
     return meet(mesh_->job(), call, value);
   }
 
+  void barrier(const std::string& call) { meet(call, false); }
+  void barrier(const Assembly& assembly, const std::string& call) { meet(assembly, call, false); }
+  void world_barrier(const std::string& call) { meet_all(call, false); }
+
   void serve(std::span<const Note> notes, const std::any& attachment) override;
-  /// For another service of the group's. Runs `body` after `ready`, if there is one, and returns
-  /// once the device is done. `body` may use the next two; the notes' payloads are Contributions.
+  /// On the worker, for another service of the group's. Runs `body` after `ready`, unless that is
+  /// null, and returns once the device is done.
   void work(const StreamPoint* ready, const std::function<void()>& body);
+  /// Only inside `work`. Runs a reduction round; the requests' payloads are Contributions.
   void reduce(std::span<const Note> notes) { reducer_.reduce(notes, {}, *scatterer_); }
-  Gatherer& gatherer() { return *gatherer_; }
+  /// Only inside `work`.
+  AllGatherer& gatherer() { return *gatherer_; }
 
  private:
   struct Attachment {
@@ -115,46 +127,46 @@ class Shards final : public Service {
     std::shared_ptr<StreamPoint> done = std::make_shared<StreamPoint>(at::kCPU);
   };
 
-  template <class Meeting>
-  auto between_streams(const Meeting& meeting) {
+  template <class SyncPoint>
+  auto between_streams(const SyncPoint& sync_point) {
     const Stopwatch watch(times_.wait);
     if (stream_) point_past_foreign_work(store_.device()).order_before(*stream_);
-    auto values = meeting();
+    auto values = sync_point();
     if (stream_) StreamPoint(*stream_).order_before_current();
     if (stream_ && std::ssize(values) == mesh_->world().size()) forget_foreign_work();
     return values;
   }
-  void queue_work(const StreamPoint* ready, const std::function<void()>& body);
 
-  Note note(const char* label, std::string payload) const;
+  Note make_request(const char* label, std::string payload) const;
   std::any attach(std::vector<at::Tensor> tensors) const;
 
-  /// Null, with no obstacle, unless weights at `location` should exist once.
-  Segment::Attempt make_weight_segment(Location location, const std::string& call) const;
-  /// `room` is the wire's.
-  void make_relay(int64_t room);
+  /// Gives no memory and no obstacle unless weights at `location` should exist once on the host.
+  Segment::Attempt share_weight_memory(Location location, const std::string& call) const;
+  /// `buffer_bytes` is the size of the transport's send buffer.
+  void make_proxy(int64_t buffer_bytes);
   void serve_reads(std::span<const Note> notes, const std::vector<at::Tensor>& tensors);
 
   std::shared_ptr<Mesh> mesh_;
   Channel channel_;
-  std::vector<Portion> portions_;
+  std::vector<Portion> local_shards_;
   Store store_;
   Reducer reducer_{store_};
   int64_t capacity_;
-  std::unique_ptr<Wire> wire_;
-  std::optional<Relay> relay_;
-  std::unique_ptr<Gatherer> gatherer_;
-  std::unique_ptr<Scatterer> scatterer_;
-  /// With the buffers of those three.
-  int64_t wire_bytes_ = 0;
+  std::unique_ptr<Transport> transport_;
+  std::optional<ProxyBuffers> proxy_;
+  std::unique_ptr<AllGatherer> gatherer_;
+  std::unique_ptr<ReduceScatterer> scatterer_;
+  /// With the buffers of the proxy, the all-gather and the reduce-scatter.
+  int64_t transport_bytes_ = 0;
   int64_t version_ = 0;
   bool shared_memory_ = false;
-  bool has_shortcut_ = false;
-  Ledger::Entry wire_entry_;
-  Ledger::Entry shortcut_entry_;
+  bool has_intra_host_transport_ = false;
+  Ledger::Entry transport_entry_;
+  Ledger::Entry intra_host_entry_;
   Ledger::Entry mesh_entry_;
-  /// The worker's, and the one that was current when the model was prepared.
+  /// The worker's stream, on an accelerator.
   std::optional<c10::Stream> stream_;
+  /// The stream that was current when the model was prepared.
   std::optional<c10::Stream> home_stream_;
   PhaseTimes times_;
 };

@@ -15,7 +15,7 @@ Kind kind_of(Plane plane) {
   return plane < Plane::kFirstMoment ? Kind::kGradients : Kind::kOptimizer;
 }
 
-Plane rest_of(Plane plane) {
+Plane low_bits_of(Plane plane) {
   return static_cast<Plane>(static_cast<int>(plane) + 1);
 }
 
@@ -77,8 +77,8 @@ void Store::relocate(Locations locations, const std::shared_ptr<Segment>& segmen
 }
 
 bool Store::has_weights_alone() const {
-  return std::all_of(slots_.begin(), slots_.end(), [](const auto& planes) {
-    return std::none_of(planes.begin() + static_cast<size_t>(Plane::kGradients), planes.end(),
+  return std::all_of(slots_.begin(), slots_.end(), [](const auto& buffers) {
+    return std::none_of(buffers.begin() + static_cast<size_t>(Plane::kGradients), buffers.end(),
                         [](const Slot& each) { return each.exists(); });
   });
 }
@@ -87,8 +87,8 @@ at::ScalarType Store::type(Plane plane, int unit) const {
   const auto own = static_cast<at::ScalarType>(layout_.units()[unit].type);
   if (plane >= Plane::kFirstMoment) return is_coded(plane) ? at::kByte : exact_type(own);
   const bool rest = plane == Plane::kWeightsRest || plane == Plane::kBackupRest ||
-                    plane == Plane::kGradientsRest || plane == Plane::kLocalRest;
-  return rest ? rest_type(format_of(own)) : own;
+                    plane == Plane::kGradientsRest || plane == Plane::kLocalLowBits;
+  return rest ? low_bits_type(format_of(own)) : own;
 }
 
 at::Tensor Store::decoded(Plane plane, const at::Tensor& stored) const {
@@ -101,7 +101,7 @@ at::Tensor Store::coded(Plane plane, const at::Tensor& values) const {
 
 Placement Store::placement(Plane plane) const {
   if (plane == Plane::kWeights) return policy_.weights;
-  if (plane == Plane::kLocal || plane == Plane::kLocalRest) return Placement::kWhole;
+  if (plane == Plane::kLocal || plane == Plane::kLocalLowBits) return Placement::kWhole;
   return kind_of(plane) == Kind::kGradients ? Placement::kSharded : policy_.optimizer;
 }
 
@@ -133,14 +133,15 @@ void Store::replace(Plane plane, int unit, Slot fresh) {
     Lease to;
     from.parts_[0] = borrow(present, plane, bucket, range, Access::kRead, device_);
     to.parts_[0] = borrow(fresh, plane, bucket, range, Access::kWrite, device_);
-    const at::Tensor numbers = from.tensor();
-    to.tensor().copy_(numbers);
+    const at::Tensor elements = from.tensor();
+    to.tensor().copy_(elements);
   }
   present = std::move(fresh);
 }
 
 void Store::ensure(Plane plane, int unit) {
-  // An fp16 weight that differs from its rest counts as exact, so zeros suit it as they do bf16.
+  // An fp16 weight that differs from its low bits counts as exact, so zeros suit it as they do
+  // bf16.
   if (!has(plane, unit)) slot(plane, unit) = make_slot(plane, unit);
 }
 
@@ -204,7 +205,7 @@ Lease Store::lease(Plane plane, bool wide, int bucket, Range range, Access acces
       borrow(slot(plane, unit), plane, bucket, range, access, where.value_or(device_));
   if (wide) {
     lease.parts_[1] =
-        borrow(slot(rest_of(plane), unit), rest_of(plane), bucket, range,
+        borrow(slot(low_bits_of(plane), unit), low_bits_of(plane), bucket, range,
                access == Access::kWiden ? Access::kWrite : access, where.value_or(device_));
   }
   return lease;
@@ -242,7 +243,7 @@ void Store::write_weights(int parameter, const at::Tensor& value) {
     const Range own = held(policy_.optimizer, span);
     const auto source = [&](Range of) { return part(value, of.shifted(-entry.range.begin)); };
     if (range != own) {
-      // Through a rest of its own, so that every rank rounds as the owner does.
+      // Through temporary low bits, so that every rank rounds as the owner does.
       Lease all = lease(Plane::kWeights, false, bucket, range, Access::kWrite);
       Values rounded = all.values();
       if (wide) {

@@ -1,3 +1,7 @@
+// [Note: state buffers]
+// A unit (FSDP's flat parameter; see Layout) has one flat *state buffer* for each StateKind, with
+// an element for each of the unit's. The Policy says whether a rank holds all of a buffer or only
+// its shard, and in which tier.
 #pragma once
 
 #include <array>
@@ -10,21 +14,22 @@
 
 namespace aliquot {
 
-/// One number for each element of a unit. A `Rest` plane widens the one before it.
+/// Each `LowBits` kind widens the kind before it to fp32; see [Note: low bits].
 enum class Plane : uint8_t {
   kWeights,
   kWeightsRest,
   /// See MasterBackup.
   kBackup,
   kBackupRest,
-  /// The sum over ranks. Always sharded.
+  /// The gradients' sum over ranks. Always sharded.
   kGradients,
   kGradientsRest,
-  /// This rank's own sum, where gradients are whole and reduced only at a step.
+  /// The *local buffer*: this rank's own gradients, where they are unsharded until the step.
   kLocal,
-  kLocalRest,
+  kLocalLowBits,
   kFirstMoment,
   kSecondMoment,
+  /// AMSGrad's max_exp_avg_sq.
   kLargestMoment,
 };
 
@@ -32,12 +37,11 @@ inline Plane moment_plane(int index) {
   return static_cast<Plane>(static_cast<int>(Plane::kFirstMoment) + index);
 }
 
-/// The model state that this rank holds: for each unit and plane, its shard or the whole, in the
-/// location that the policy gives it.
+/// The state buffers that this rank holds; see [Note: state buffers].
 ///
-/// A plane exists from its first use, so a frozen unit has weights alone. The worker thread touches
-/// the gradient planes only in a round; the training thread changes the others only inside a
-/// collective call, when no rank is reading.
+/// A buffer exists from its first use, so a frozen unit has weights alone. The worker thread
+/// touches the gradient buffers only in a reduction round; the training thread changes the others
+/// only inside a collective call, when no rank is reading.
 class Store {
  public:
   /// `folder` is the disk tier's. `on_failure` must end the job, as state has been lost.
@@ -54,68 +58,71 @@ class Store {
   /// Made at the first call. Null for the device, and for a tier that this model cannot have.
   Tier* tier(Location location) const { return tiers_.find(location); }
 
-  /// Puts the weights in `segment`: each rank writes its shard and reads them all.
+  /// Moves the weights to shared memory, where each rank writes its shard and reads them all.
   void share_weights(const std::shared_ptr<Segment>& segment);
   static int64_t shared_weight_bytes(const Layout& layout);
 
-  /// Moves the weights and their rest, a bucket at a time; the weights into `segment` if there is
-  /// one. It must have weights alone, and no lease may be out.
+  /// Moves the weights and their low bits between tiers, a bucket at a time; the weights to shared
+  /// memory if that is given. The store must have weights alone, and no lease may be out.
   void relocate(Locations locations, const std::shared_ptr<Segment>& segment);
   bool has_weights_alone() const;
 
   at::ScalarType type(Plane plane, int unit) const;
-  /// Whether the plane holds moments in bytes. The next two give any other's numbers as they are.
+  /// Whether the buffer holds 8-bit moments.
   bool is_coded(Plane plane) const { return plane >= Plane::kFirstMoment && policy_.byte_moments; }
+  /// Gives 8-bit moments in fp32, and any other buffer's elements as they are.
   at::Tensor decoded(Plane plane, const at::Tensor& stored) const;
+  /// The inverse of `decoded`.
   at::Tensor coded(Plane plane, const at::Tensor& values) const;
   bool has(Plane plane, int unit) const { return slot(plane, unit).exists(); }
-  /// Makes the plane, zeroed, if it is not there. A new kWeightsRest leaves the weights' values be.
+  /// Makes the buffer, zeroed, if it is not there. New low bits do not change the weights' values.
   void ensure(Plane plane, int unit);
   void release(Plane plane, int unit) { slot(plane, unit) = {}; }
 
-  /// For every unit, with the rest where it is trainable. On a CPU they take no memory until they
-  /// are written.
+  /// Makes every unit's weights, with low bits where they are trained in 16 bits. On a CPU they
+  /// take no memory until they are written.
   void ensure_weights();
 
-  /// Makes the local plane. Unless the policy has `separate_sums`, the gradient shard is its own
-  /// slices, which saves memory. That holds until `separate_gradients`, which must come before the
-  /// two are to hold different numbers.
+  /// Makes the local buffer. Unless the policy has `separate_sums`, the gradient shard aliases this
+  /// rank's slices of it, which saves memory.
   void overlay_gradients(int unit);
+  /// Ends the aliasing of `overlay_gradients`, before the two buffers are to hold different values.
   void separate_gradients(int unit);
 
   /// Whether all of a unit can be read here.
   bool is_whole(Plane plane, int unit) const { return slot(plane, unit).whole; }
   bool is_offloaded(Plane plane) const;
-  /// Whether two planes are the same numbers.
+  /// Whether two buffers are the same memory.
   bool coincide(Plane one, Plane other, int unit) const;
 
-  /// `range` lies in `bucket`, and in this rank's slice of it unless the plane is whole. With the
-  /// plane's rest, if it is `wide`. The numbers come to the device, or else to `where`, the CPU.
+  /// `range` lies in `bucket`, and in this rank's slice of it if the buffer is sharded. A `wide`
+  /// lease has the low bits too. The elements come to the device, or else to `where`, the CPU.
   Lease lease(Plane plane, bool wide, int bucket, Range range, Access access,
               std::optional<at::Device> where = std::nullopt) const;
-  /// For `stream_leases`: what leaves room for as much being written back.
+  /// How far `stream_leases` may prefetch, and leave as much staging memory for write-backs.
   int64_t bytes_ahead() const { return staging_.capacity() * 2 / 5; }
   /// Waits for what leases are writing back, and throws if that failed.
   void finish_writes();
 
-  /// Of a whole plane: a view, or a copy if it is offloaded.
+  /// Reads an unsharded buffer: a view, or a copy if the buffer is offloaded.
   at::Tensor read(Plane plane, int unit, Range range) const;
-  /// Of a whole plane that is offloaded.
+  /// Starts to read an unsharded buffer that is offloaded.
   std::unique_ptr<Copy> start_copy(Plane plane, int unit, Range range, at::Tensor into) const;
 
   /// The part of a span that this rank is to write, under `placement`.
   Range held(Placement placement, int span) const;
 
-  /// Sets what this rank holds of a parameter's weights, or of a moment, from the whole, flat
-  /// value.
+  /// Sets what this rank holds of a parameter's weights from the whole, flat `value`.
   void write_weights(int parameter, const at::Tensor& value);
+  /// Sets what this rank holds of one of a parameter's moments from the whole, flat `value`.
   void write_moment(int parameter, int moment, const at::Tensor& value);
-  /// For a value in the weights' own type. Without its rest, unchanged elements keep theirs.
+  /// Stores a user's edit, in the weights' own dtype. If `value` has no low bits, the elements that
+  /// did not change keep theirs.
   void write_edit(int parameter, const Values& value);
 
  private:
   struct Slot {
-    /// One of these two.
+    /// Undefined if the state is offloaded, and so in a tier's allocation.
     Buffer buffer;
     std::shared_ptr<Room> room;
     bool whole = false;
@@ -127,7 +134,7 @@ class Store {
   Slot& slot(Plane plane, int unit) { return slots_[unit][static_cast<size_t>(plane)]; }
   Placement placement(Plane plane) const;
   Slot make_slot(Plane plane, int unit);
-  /// Carries over what this rank holds, if the plane exists.
+  /// Copies over what this rank holds, if the buffer exists.
   void replace(Plane plane, int unit, Slot fresh);
   Lease::Part borrow(const Slot& found, Plane plane, int bucket, Range range, Access access,
                      at::Device where) const;

@@ -4,7 +4,7 @@
 #include <barrier>
 #include <thread>
 
-#include "comm/local_mailbox.h"
+#include "comm/mailbox.h"
 
 namespace aliquot {
 
