@@ -131,8 +131,6 @@ std::vector<CompatibilityRule> declare_rules() {
       {uneven_replicas, kExcludes, {interleaving, pipedream_2bw},
        "that schedule is written for stages that all take the same micro-batches",
        R"(make them equal, or use schedule="1f1b" or "pipedream")"},
-      {shard_within, kExcludes, {host_copy, compress},
-       "that acts inside a shard group, and not on the all-reduce between groups"},
       {tensor, kExcludes, {unfused},
        "it runs its own step on whole tensors, and a rank has only parts", use_fused},
       {offloading, kExcludes, {unfused},

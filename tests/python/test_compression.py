@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from reference import Scenario, assert_identical, size
+from reference import Scenario, assert_identical, assert_same_on_all_ranks, rank, size
+from staged import Staged
 from test_memory import stack
 from test_optimizers import FOREIGN
-from test_two_levels import MIXED
+from test_two_levels import MIXED, PLAN
 from torch import nn
 
 import aliquot
@@ -34,6 +35,50 @@ def test_training_is_close_to_exact_and_not_the_same(options):
     assert 1e-5 * moved < distance(Scenario().sharded(**options)[0], expected) < 0.02 * moved
 
 
+@pytest.mark.named_hosts("abba")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shard_within": "host", "compress": "gradients", "stage": 1},
+        {"shard_within": 1, "compress": "gradients"},
+        {"shard_within": 2, "compress": "weights"},
+        {"shard_within": 2, "compress": "both", "host_copy": True},
+    ],
+    ids=str,
+)
+def test_replicas_are_close_to_exact_and_equal_to_each_other(options):
+    expected, _ = Scenario().plain()
+    moved = distance(Scenario().prepared()[0], expected)
+    model, _ = Scenario().sharded(**options)
+    assert 1e-5 * moved < distance(model, expected) < 0.02 * moved
+    for value in aliquot.full_state_dict(model).values():
+        assert_same_on_all_ranks(value)
+
+
+@pytest.mark.named_hosts("abba")
+@pytest.mark.parametrize(("shard_within", "compress"), [("host", "gradients"), (2, "both")])
+def test_a_quarter_of_the_bytes_cross_with_replicas(shard_within, compress):
+    def crossing(**options):
+        scenario = stack(300, 2, steps=2)
+        model, optimizer = scenario.prepared(shard_within=shard_within, host_copy=True, **options)
+        before = aliquot.stats(model).bytes_between_hosts
+        scenario.run(model, optimizer, [rank()], None)
+        return aliquot.stats(model).bytes_between_hosts - before
+
+    assert 0.25 < crossing(compress=compress) / crossing() < 0.28
+
+
+@pytest.mark.named_hosts("abab")
+def test_replicas_of_tensor_groups_are_close_to_exact():
+    scenario = Staged()
+    options = {"tensor": 2, "tensor_plan": PLAN, "shard_within": 1, "compress": "gradients"}
+    model, optimizer = scenario.prepared(**options)
+    expected, _ = scenario.plain(2)
+    moved = distance(model, expected)
+    scenario.train(model, optimizer)
+    assert 1e-5 * moved < distance(model, expected) < 0.02 * moved
+
+
 @pytest.mark.named_hosts("abab")
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_gathered_weight_is_within_half_a_step_and_the_state_is_exact(precision):
@@ -48,13 +93,16 @@ def test_a_gathered_weight_is_within_half_a_step_and_the_state_is_exact(precisio
 
 @pytest.mark.named_hosts("abab")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_what_rounding_leaves_out_is_sent_later(precision):
+@pytest.mark.parametrize("shard_within", [None, "host", 1])
+def test_what_rounding_leaves_out_is_sent_later(precision, shard_within):
     # Beside a gradient of 1 in its block, 0.001 rounds to 0.
     slope = torch.tensor([1.0, 0.001]).repeat(64, 16) / 64
     model = nn.Linear(32, 64, bias=False)
     nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=64)
-    aliquot.prepare(model, optimizer, compress="gradients", precision=precision)
+    aliquot.prepare(
+        model, optimizer, compress="gradients", precision=precision, shard_within=shard_within
+    )
     for _ in range(40):
         (model.weight.float() * slope).sum().backward()
         optimizer.step()
@@ -65,21 +113,26 @@ def test_what_rounding_leaves_out_is_sent_later(precision):
 
 
 @pytest.mark.named_hosts("abab")
-def test_a_gradient_that_is_not_finite_skips_its_step_alone():
+@pytest.mark.parametrize("shard_within", [None, "host", 1])
+def test_a_gradient_that_is_not_finite_skips_its_step_alone(shard_within):
     def spoil(loss, _model, turn):
         (loss * (float("inf") if (turn.rank, turn.step) == (size() - 1, 1) else 1)).backward()
 
-    model, _ = Scenario(backward=spoil).sharded(compress="gradients")
+    model, _ = Scenario(backward=spoil).sharded(compress="gradients", shard_within=shard_within)
     assert aliquot.stats(model).skipped_steps == 1
     assert all(value.isfinite().all() for value in aliquot.full_state_dict(model).values())
 
 
 @pytest.mark.named_hosts("abab")
-def test_sparse_gradients_stay_exact():
-    FOREIGN["SparseAdam"].check(compress="gradients")
+@pytest.mark.parametrize("shard_within", [None, "host"])
+def test_sparse_gradients_stay_exact(shard_within):
+    FOREIGN["SparseAdam"].check(compress="gradients", shard_within=shard_within)
 
 
 @pytest.mark.ranks(2)
-def test_one_host_stays_exact():
-    model, _ = Scenario().check(compress="both", host_copy=True, transport="c10d")
+@pytest.mark.parametrize("shard_within", [None, 1])
+def test_one_host_stays_exact(shard_within):
+    model, _ = Scenario().check(
+        compress="both", host_copy=True, transport="c10d", shard_within=shard_within
+    )
     assert aliquot.stats(model).bytes_between_hosts == 0 < aliquot.stats(model).bytes_sent

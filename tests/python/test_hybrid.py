@@ -40,10 +40,50 @@ def test_groups_of_a_given_size_hold_their_share(ranks):
 
 
 @pytest.mark.named_hosts(MIXED)
-@pytest.mark.parametrize("options", [{"shard_within": "host"}, {"average_every": 2}], ids=str)
-def test_the_buffers_between_islands_are_predicted(options):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shard_within": "host"},
+        {"shard_within": "host", "compress": "gradients"},
+        {"average_every": 2},
+    ],
+    ids=str,
+)
+def test_the_buffers_between_replicas_are_predicted(options):
     stats = aliquot.stats(stack(300, 4).sharded(unit_bytes="16KiB", **options)[0])
     assert 0.7 * stats.predicted_peak_bytes < stats.peak_bytes <= stats.predicted_peak_bytes
+
+
+@pytest.mark.named_hosts("abba")
+def test_the_buffers_of_groups_that_span_hosts_are_predicted():
+    options = {"shard_within": 2, "host_copy": True, "compress": "both", "unit_bytes": "16KiB"}
+    stats = aliquot.stats(stack(300, 4).sharded(**options)[0])
+    assert 0.7 * stats.predicted_peak_bytes < stats.peak_bytes <= stats.predicted_peak_bytes
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize("name", ["reversed", "other_experts", "uneven_passes", "tied"])
+def test_groups_that_span_hosts_keep_exact_host_copies(name):
+    PROGRAMS[name].check(shard_within=2, host_copy=True)
+
+
+@pytest.mark.named_hosts("abab")
+def test_weights_cross_once_a_step_with_a_host_copy():
+    scenario = stack(300, 2)
+    model, _ = scenario.prepared(shard_within=2, host_copy=True)
+    crossed = []
+    for step in range(2):
+        with torch.no_grad():
+            scenario.loss(model, Turn(rank(), step))
+        torch.distributed.barrier()
+        crossed.append(aliquot.stats(model).bytes_between_hosts)
+        torch.distributed.barrier()
+    assert crossed[0] == crossed[1] >= 0.99 * 4 * count(model) / 2
+
+
+@pytest.mark.named_hosts("abab")
+def test_weights_that_stay_on_their_host_are_not_rounded():
+    Scenario().check(shard_within="host", host_copy=True, compress="weights")
 
 
 @pytest.mark.named_hosts("abab")

@@ -46,7 +46,6 @@ import aliquot
         ({"compress": "gradient"}, 'the nearest is "gradients"'),
         ({"compress": "both", "stage": 2}, 'with stage=2: .*; use compress="gradients"'),
         ({"host_copy": True, "stage": 1}, "stage=1: every rank has all the weights"),
-        ({"host_copy": True, "shard_within": "host"}, "shard_within=.* cannot .* with host_copy"),
         ({"average_every": 0}, "average_every=0 is not"),
         ({"average_every": 2, "tensor": 2}, "average_every=2 cannot be used with tensor=2"),
         ({"staleness": -1}, "staleness=-1 is not"),

@@ -94,7 +94,8 @@ def test_a_discarded_pass_that_was_already_sent(stage):
 
 
 @pytest.mark.named_hosts("abab")
-def test_the_hosts_copies_follow_edits():
+@pytest.mark.parametrize("shard_within", [None, 2])
+def test_the_hosts_copies_follow_edits(shard_within):
     @torch.no_grad()
     def shrink(model, _optimizer, _step):
         model(torch.ones(9))
@@ -105,7 +106,7 @@ def test_the_hosts_copies_follow_edits():
     expected, optimizer = Scenario().fresh()
     scenario = Scenario(after_step=shrink)
     scenario.run(expected, optimizer, range(size()), None)
-    assert_same_weights(scenario.sharded(host_copy=True)[0], expected)
+    assert_same_weights(scenario.sharded(host_copy=True, shard_within=shard_within)[0], expected)
 
 
 @pytest.mark.named_hosts("abab")
