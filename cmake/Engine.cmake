@@ -14,7 +14,7 @@ if(ALIQUOT_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Aliquot needs torch 2.11 or later; this is ${ALIQUOT_TORCH_VERSION}.")
 endif()
 
-set(with_all_operators src/engine/cpp_interface.cpp src/engine/cpp_optimizer.cpp
+set(with_all_operators src/api/cpp_interface.cpp src/api/cpp_optimizer.cpp
   src/plan/cpp_plan.cpp src/pipeline/products.cpp)
 add_library(aliquot SHARED ${with_all_operators})
 # All that the core has not taken.

@@ -9,7 +9,8 @@ from pathlib import Path
 TORCH_FREE = ["base", "io", "schedule", "solver", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
 LAYERS = ["dispatch", "graph", "init", "params", "precision", "activations", "tensor", "pipeline"]
-WITH_TORCH = [*STATE, *LAYERS, "engine", "plan"]
+RUNTIME = ["model", "step", "state_dict", "engine"]
+WITH_TORCH = [*STATE, *LAYERS, *RUNTIME, "api", "plan"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
@@ -26,7 +27,7 @@ def objection(folder: str, header: str, ours: bool) -> str | None:
         return None
     if first == "aliquot":
         public = header not in SHARED_HEADERS and folder not in ORDER[-2:]
-        return "only src/engine and src/plan may use the public interface" if public else None
+        return "only src/api and src/plan may use the public interface" if public else None
     if first not in ORDER or ORDER.index(first) > ORDER.index(folder):
         return f"src/{folder} may include only {', '.join(ORDER[: ORDER.index(folder) + 1])}"
     return None

@@ -158,24 +158,8 @@ class Work:
         /,
     ) -> None: ...
 
-class Runtime:
+class ExampleSpec:
     def __init__(
-        self,
-        group: Group,
-        store: Store,
-        device_group: Callable[[list[int]], dist.ProcessGroup | None],
-        parameters: _Named,
-        buffers: _Named,
-        optimizers: list[OptimizerSpec],
-        hints: WeightHints,
-        tensor_hints: TensorHints | None,
-        example: Callable[[], torch.Tensor] | None,
-        device: torch.device,
-        packed: set[str],
-        options: Options,
-        /,
-    ) -> None: ...
-    def fit(
         self,
         loss: Callable[[], torch.Tensor],
         leave: Callable[[], None],
@@ -185,6 +169,25 @@ class Runtime:
         data: list[torch.Tensor],
         /,
     ) -> None: ...
+
+def prepare(
+    group: Group,
+    store: Store,
+    device_group: Callable[[list[int]], dist.ProcessGroup | None],
+    parameters: _Named,
+    buffers: _Named,
+    optimizers: list[OptimizerSpec],
+    hints: WeightHints,
+    tensor_hints: TensorHints | None,
+    example: Callable[[], torch.Tensor] | None,
+    device: torch.device,
+    packed: set[str],
+    options: Options,
+    on_sharded: Callable[[Runtime], ExampleSpec | None],
+    /,
+) -> Runtime: ...
+
+class Runtime:
     def step(self, optimizer: OptimizerSpec, buffers: _Named, /) -> None: ...
     def train_step(self, work: Work, step: Callable[[], None], /) -> float: ...
     def eval_step(self, work: Work, /) -> float: ...

@@ -5,9 +5,8 @@
 #include "checkpoint/merge.h"
 #include "checkpoint/preemption.h"
 #include "checkpoint/verify.h"
-#include "engine/initial_weights.h"
-#include "engine/save.h"
 #include "init/deferred.h"
+#include "state_dict/initial_weights.h"
 
 namespace aliquot {
 namespace {
@@ -98,7 +97,7 @@ void bind_weights(py::module_& module) {
 }  // namespace
 
 // Paths cross as bytes, since a name need not be text.
-void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime) {
+void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
   bind_state(module);
   bind_weights(module);
   runtime
@@ -107,12 +106,14 @@ void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime) {
               std::optional<int64_t> keep, bool background) {
              const Path saved = [&] {
                const py::gil_scoped_release unlocked;
-               return self.save(folder, state, {keep, background});
+               refuse_nested_call(kSave);
+               return self.checkpointer()->save(folder, state, {keep, background});
              }();
              return py::bytes(saved.string());
            })
-      .def("wait_for_save", &Runtime::wait_for_save, Unlocked())
-      .def("agree_on_signals", &agree_on_signals, Unlocked())
+      .def("wait_for_save", forward_to(&Runtime::checkpointer, &Checkpointer::wait_for_save),
+           Unlocked())
+      .def("agree_on_signals", &Runtime::agree_on_signals, Unlocked())
       .def(
           "load",
           [](Runtime& self, const std::string& folder, TrainingState state, bool missing_ok,
@@ -120,7 +121,8 @@ void bind_checkpoints(py::module_& module, py::class_<Runtime> runtime) {
             state.review = [&](const TrainingState& read) {
               if (const std::string why = objection(read); !why.empty()) fail(why);
             };
-            return self.load(folder, state, missing_ok).has_value();
+            refuse_nested_call(kLoad);
+            return self.checkpointer()->load(folder, state, missing_ok).has_value();
           },
           Unlocked());
   module.def("wait_for_all_saves", &Saving::wait_for_all, Unlocked());

@@ -111,14 +111,14 @@ py::dict as_dict(const Stats& stats) {
       "clipped_grad_norm"_a = stats.clipped_grad_norm);
 }
 
-std::unique_ptr<Runtime> prepare(
+std::shared_ptr<Runtime> prepare(
     Group& group, TorchStore store,
     const std::function<std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>(
         const std::vector<int>&)>& device_group,
     const Named& parameters, const Named& buffers, std::vector<OptimizerSpec> optimizers,
     const WeightHints& hints, const std::optional<TensorHints>& tensor_hints,
     const std::function<at::Tensor()>& example, at::Device device,
-    const std::set<std::string>& packed, const Options& options) {
+    const std::set<std::string>& packed, const Options& options, const OnSharded& on_sharded) {
   const py::gil_scoped_release unlocked;
   const Job job{&group, to_shared(std::move(store)),
                 [&](const std::vector<int>& ranks) -> BackendPtr {
@@ -126,17 +126,16 @@ std::unique_ptr<Runtime> prepare(
                   if (!group) return nullptr;
                   return to_shared((*group)->getBackend(device.type()));
                 }};
-  return std::make_unique<Runtime>(
-      job,
-      ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints,
-                tensor_hints.value_or(TensorHints()), example, device, packed},
-      options);
+  return prepare_runtime(job,
+                         ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints,
+                                   tensor_hints.value_or(TensorHints()), example, device, packed},
+                         options, on_sharded);
 }
 
-py::class_<Runtime> bind_runtime(py::module_& module) {
+RuntimeClass bind_runtime(py::module_& module) {
+  module.def("prepare", &prepare);
   using State = std::pair<int64_t, std::vector<at::Tensor>>;
-  return py::class_<Runtime>(module, "Runtime")
-      .def(py::init(&prepare))
+  return RuntimeClass(module, "Runtime")
       .def(
           "step",
           [](Runtime& self, const OptimizerSpec& optimizer, const Named& buffers) {
@@ -152,23 +151,28 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
           Unlocked())
       .def("scales_loss", [](Runtime& self) { return self.binding().traits().loss_scaled; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
-      .def("gradients_cleared", &Runtime::gradients_cleared, Unlocked())
-      .def("grad_norm", &Runtime::grad_norm, Unlocked())
-      .def("full_grad", &Runtime::full_grad, Unlocked())
+      .def(
+          "gradients_cleared", [](Runtime& self) { self.passes().gradients_cleared(); }, Unlocked())
+      .def("grad_norm", forward_to(&Runtime::view, &FullView::grad_norm), Unlocked())
+      .def("full_grad", forward_to(&Runtime::view, &FullView::full_grad), Unlocked())
       .def(
           "full_state_dict",
-          [](Runtime& self, const Named& entries) { return self.full_state_dict(named(entries)); },
+          [](Runtime& self, const Named& entries) {
+            return self.view()->full_state_dict(named(entries));
+          },
           Unlocked())
-      .def("open", &Runtime::open, Unlocked())
-      .def("close", &Runtime::close, Unlocked())
+      .def("open", forward_to(&Runtime::view, &FullView::enter_gathered), Unlocked())
+      .def("close", forward_to(&Runtime::view, &FullView::leave_gathered), Unlocked())
       .def(
           "offer_to_share_buffers",
-          [](Runtime& self, const Named& buffers) { self.offer_to_share_buffers(named(buffers)); },
+          [](Runtime& self, const Named& buffers) {
+            self.view()->try_to_share_buffers(named(buffers));
+          },
           Unlocked())
       .def(
           "read_optimizer_state",
           [](Runtime& self, const at::Tensor& parameter) {
-            auto [step, moments] = self.read_optimizer_state(parameter);
+            auto [step, moments] = self.view()->read_optimizer_state(parameter);
             return State(step, std::move(moments));
           },
           Unlocked())
@@ -179,20 +183,14 @@ py::class_<Runtime> bind_runtime(py::module_& module) {
             std::vector<NativeOptimizer::State> states;
             states.reserve(pairs.size());
             for (const auto& [step, moments] : pairs) states.push_back({step, moments});
-            self.write_optimizer_state(parameters, std::move(states));
+            self.view()->write_optimizer_state(parameters, std::move(states));
           },
           Unlocked())
       .def("all_gather",
            [](Runtime& self, const std::string& call, const std::string& own) {
-             std::vector<std::string> all;
-             {
-               const py::gil_scoped_release unlocked;
-               all = self.binding().shards().meet_all(call, own);
-             }
-             return std::vector<py::bytes>(all.begin(), all.end());
+             return gather_bytes([&] { return self.binding().shards().meet_all(call, own); });
            })
       .def("owns", &Runtime::owns)
-      .def("count_foreign_state", &Runtime::count_foreign_state)
       .def("layout",
            [](const Runtime& self) {
              const RankLayout at = self.layout();

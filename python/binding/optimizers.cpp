@@ -1,8 +1,7 @@
 // The part of aliquot._engine that serves optimizers which run their own code.
 #include "binding.h"
-#include "engine/agreement.h"
-#include "engine/lender.h"
 #include "engine/scope.h"
+#include "model/agreement.h"
 
 namespace aliquot {
 namespace {
@@ -40,19 +39,19 @@ void bind_placeholders(py::module_& module) {
 void copy_from_rank_0(Runtime& self, const Named& tensors,
                       const std::vector<std::string>& numbers) {
   const EngineScope scope;
-  const std::string call = "prepare()";
   Shards& shards = self.binding().shards();
   std::vector<std::string> facts = numbers;
   for (const auto& [name, tensor] : tensors) {
     facts.push_back(concat(name, " is ", tensor.scalar_type(), tensor.sizes()));
   }
-  require_agreement(self.mesh()->job(), call, shards.meet_all(call, hash_facts(facts)), facts);
-  for (const NamedTensor& each : named(tensors)) copy_buffers_from_rank_0(shards, {each}, call);
+  require_agreement(self.mesh()->job(), kPrepare, shards.meet_all(kPrepare, hash_facts(facts)),
+                    facts);
+  for (const NamedTensor& each : named(tensors)) copy_buffers_from_rank_0(shards, {each}, kPrepare);
 }
 
 }  // namespace
 
-void bind_optimizers(py::module_& module, py::class_<Runtime> runtime) {
+void bind_optimizers(py::module_& module, RuntimeClass runtime) {
   py::enum_<Lending>(module, "Lending")
       .value("OWNED", Lending::kOwned)
       .value("TRACED", Lending::kTraced)
@@ -60,23 +59,15 @@ void bind_optimizers(py::module_& module, py::class_<Runtime> runtime) {
   module.def("notice", &notice);
   bind_placeholders(module);
 
-  runtime.def("lend", &Runtime::lend, Unlocked())
-      .def("take_back", &Runtime::take_back, Unlocked())
-      .def("cancel_loan",
-           [](Runtime& self) {
-             const EngineScope scope;
-             self.lender().cancel();
-           })
+  runtime.def("lend", &Runtime::materialize, Unlocked())
+      .def("take_back", &Runtime::write_back, Unlocked())
+      .def("cancel_loan", forward_to(&Runtime::unfused, &UnfusedOptimizer::cancel))
+      .def("count_foreign_state", forward_to(&Runtime::unfused, &UnfusedOptimizer::count_state))
       .def("exchange",
            [](Runtime& self, const std::string& own) {
-             std::vector<std::string> all;
-             {
-               const py::gil_scoped_release unlocked;
-               all = self.lender().exchange(own);
-             }
-             return std::vector<py::bytes>(all.begin(), all.end());
+             return gather_bytes([&] { return self.unfused()->all_gather(own); });
            })
-      .def("lent_parameters", [](const Runtime& self) { return self.lender().lent(); })
+      .def("lent_parameters", [](Runtime& self) { return self.unfused()->materialized(); })
       .def(
           "broadcast_from_owner",
           [](Runtime& self, const at::Tensor& parameter, const at::Tensor& tensor,

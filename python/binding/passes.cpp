@@ -1,6 +1,5 @@
 // The part of aliquot._engine that runs the user's loss function.
 #include "binding.h"
-#include "engine/train_step.h"
 
 namespace aliquot {
 namespace {
@@ -25,27 +24,36 @@ Work make_work(size_t count, const LossOf& loss_of, const std::function<void()>&
   return work;
 }
 
+ExampleSpec make_example(const std::function<at::Tensor()>& loss,
+                         const std::function<void()>& leave, const Named& buffers,
+                         const std::function<int64_t()>& output_bytes, int64_t held,
+                         const std::vector<at::Tensor>& data) {
+  const auto run = [loss] {
+    forget_last_error();
+    return Loss(loss());
+  };
+  return {{run, leave}, named(buffers), output_bytes, held, data};
+}
+
 }  // namespace
 
-void bind_passes(py::module_& module, py::class_<Runtime> runtime) {
+void bind_passes(py::module_& module, RuntimeClass runtime) {
   module.attr("CANNOT_SPLIT") = kCannotSplit;
   py::class_<Work>(module, "Work").def(py::init(&make_work));
-  runtime.def("train_step", &train_step, Unlocked())
-      .def("eval_step", &eval_step, Unlocked())
-      .def("drain", &drain, Unlocked())
-      .def(
-          "fit",
-          [](Runtime& self, const std::function<at::Tensor()>& loss,
-             const std::function<void()>& leave, const Named& buffers,
-             const std::function<int64_t()>& output_bytes, int64_t held,
-             const std::vector<at::Tensor>& data) {
-            const auto run = [&] {
-              forget_last_error();
-              return Loss(loss());
-            };
-            self.fit({{run, leave}, named(buffers), output_bytes, held, data});
-          },
-          Unlocked());
+  py::class_<ExampleSpec>(module, "ExampleSpec").def(py::init(&make_example));
+  using Stepper = const std::function<void()>&;
+  const auto train = [](Runtime& self, const Work& work, Stepper step) {
+    return self.passes().train_step(work, step);
+  };
+  const auto evaluate = [](Runtime& self, const Work& work) {
+    return self.passes().eval_step(work);
+  };
+  const auto drain = [](Runtime& self, Stepper step, const std::string& call) {
+    self.passes().drain(step, call);
+  };
+  runtime.def("train_step", train, Unlocked())
+      .def("eval_step", evaluate, Unlocked())
+      .def("drain", drain, Unlocked());
 }
 
 }  // namespace aliquot

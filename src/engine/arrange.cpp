@@ -7,7 +7,7 @@
 #include "base/kinds.h"
 #include "engine/link_options.h"
 #include "engine/offload.h"
-#include "internals/tensors.h"
+#include "model/sharded_model.h"
 #include "pipeline/costs.h"
 #include "pipeline/executor.h"
 #include "solver/memory.h"
@@ -15,19 +15,8 @@
 namespace aliquot {
 namespace {
 
-constexpr const char* kArranging = "prepare()";
 /// About what recomputing leaves of a stage's activations.
 constexpr double kRecomputedShare = 0.15;
-
-using ParameterNumbers = std::unordered_map<TensorId, int>;
-
-ParameterNumbers numbers_of(const Blueprint& blueprint) {
-  ParameterNumbers numbers;
-  for (const at::Tensor& tensor : blueprint.tensors) {
-    numbers.emplace(tensor_id(tensor), static_cast<int>(numbers.size()));
-  }
-  return numbers;
-}
 
 std::string divisors_of(int count) {
   std::vector<std::string> divisors;
@@ -38,14 +27,14 @@ std::string divisors_of(int count) {
 }
 
 std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& blueprint,
-                                const ParameterNumbers& numbers, const Options& options) {
+                                const Options& options) {
   std::vector<NamedCut> cuts;
   cuts.reserve(options.cuts.size());
   for (const std::string& pattern : options.cuts) {
     NamedCut& cut = cuts.emplace_back(NamedCut{pattern, {}, {}});
     for (const auto& [name, tensor] : model.parameters) {
       if (!lies_under(name, pattern)) continue;
-      const int parameter = numbers.at(tensor_id(tensor));
+      const int parameter = blueprint.index_of(tensor);
       (blueprint.specs[parameter].name == name ? cut.parameters : cut.tied).push_back(parameter);
     }
   }
@@ -53,17 +42,16 @@ std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& bluepri
 }
 
 /// With no example, modules are taken to run in the order in which they were added.
-StagePlan cut_in_order(const ModelSpec& model, const ParameterNumbers& numbers,
-                       const Options& options) {
+StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint, const Options& options) {
   StagePlan plan;
   plan.ends.resize(options.cuts.size());
-  plan.users.resize(numbers.size());
+  plan.users.resize(blueprint.size());
   int stage = 0;
   bool has_weights = false;
   for (const auto& [name, tensor] : model.parameters) {
     if (has_weights && stage + 1 < plan.stages() && lies_under(name, options.cuts[stage])) ++stage;
     has_weights = stage + 1 == plan.stages() || !lies_under(name, options.cuts[stage]);
-    std::vector<int>& users = plan.users[numbers.at(tensor_id(tensor))];
+    std::vector<int>& users = plan.users[blueprint.index_of(tensor)];
     if (users.empty() || users.back() != stage) users.push_back(stage);
   }
   if (stage + 1 < plan.stages()) {
@@ -112,7 +100,6 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
                 const Hosts& hosts) {
   const int ranks = hosts.ranks();
   Grid grid = make_grid(options, ranks);
-  const ParameterNumbers numbers = numbers_of(blueprint);
   const std::vector<Split> splits = splits_of(model, blueprint, options);
 
   StagePlan plan;
@@ -123,7 +110,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
       return value;
     };
     CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, options);
-    request.named = name_cuts(model, blueprint, numbers, options);
+    request.named = name_cuts(model, blueprint, options);
     Cutting cutting = choose_cuts(
         outline_program({loss, blueprint.tensors, splits, model.buffers,
                          blueprint.mixed || options.precision != "fp32", blueprint.device}),
@@ -131,7 +118,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {
-    plan = cut_in_order(model, numbers, options);
+    plan = cut_in_order(model, blueprint, options);
   }
   const Schedule schedule = schedule_named(options.schedule);
   check_shape(schedule, {grid.replicas, chunks_of(options)});
@@ -175,12 +162,11 @@ Grid make_grid(const Options& options, int ranks) {
 
 std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
                              const Options& options) {
-  const ParameterNumbers numbers = numbers_of(blueprint);
-  std::vector<Split> splits(numbers.size());
+  std::vector<Split> splits(blueprint.size());
   const std::vector<Split> by_name =
       plan_splits(model.parameters, options.tensor, options.tensor_plan, model.tensor_hints);
   for (size_t i = 0; i < by_name.size(); ++i) {
-    splits[numbers.at(tensor_id(model.parameters[i].tensor))] = by_name[i];
+    splits[blueprint.index_of(model.parameters[i].tensor)] = by_name[i];
   }
   return splits;
 }
@@ -249,7 +235,7 @@ Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& 
     thrown = std::current_exception();
   }
   const std::vector<std::string> decided =
-      world.meet(kArranging, std::vector{decision, problem}).front();
+      world.meet(kPrepare, std::vector{decision, problem}).front();
   if (thrown) std::rethrow_exception(thrown);
   if (!decided.back().empty()) fail<OptionError>(decided.back());
   return decode<Arranged>(decided.front());

@@ -5,21 +5,19 @@
 #include <set>
 
 #include "activations/probe.h"
-#include "engine/agreement.h"
 #include "engine/offload.h"
 #include "engine/room_for_budget.h"
 #include "init/deferred.h"
 #include "internals/keys.h"
 #include "internals/tensors.h"
 #include "memory/resident.h"
-#include "params/binding.h"
+#include "model/agreement.h"
+#include "model/sharded_model.h"
 #include "pipeline/executor.h"
 #include "solver/budget.h"
 
 namespace aliquot {
 namespace {
-
-constexpr const char* kFit = "prepare()";
 
 // What building a model adds beside its tensors: code that is paged in, and each module's objects.
 constexpr int64_t kBuildingBytes = 3 * kMiB;
@@ -98,7 +96,7 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
       if (each->weights().find_draft(parameter) == nullptr) parameters.push_back(parameter);
     }
   }
-  const auto problem = first_problem(shards, kFit, [&] {
+  const auto problem = first_problem(shards, kPrepare, [&] {
     try {
       trim_heap();
       const Intercepted users_code;
@@ -208,7 +206,7 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
       std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 
   std::vector<StateOption> states;
-  auto problem = first_problem(shards, kFit, [&] {
+  auto problem = first_problem(shards, kPrepare, [&] {
     for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
@@ -221,15 +219,15 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
   const int64_t passes = executor.passes_in_flight(usual_micro_batches(options));
   const int64_t usable =
       std::min(*options.memory, room_on_device(store.device(), example.held_before));
-  const int64_t host_room =
-      share_of_host(mesh, store, std::ranges::max(states, {}, &StateOption::on_host).on_host, kFit);
+  const int64_t host_room = share_of_host(
+      mesh, store, std::ranges::max(states, {}, &StateOption::on_host).on_host, kPrepare);
 
   // The second is for where the host has no room for swapped activations.
   std::vector<std::shared_ptr<Planner>> planners;
   std::deque<Budget> budgets;
   std::vector<Budget::Choice> choices;
   std::vector<size_t> chosen_by;
-  problem = first_problem(shards, kFit, [&] {
+  problem = first_problem(shards, kPrepare, [&] {
     const auto add_budget = [&](Trace trace, bool may_swap) {
       planners.push_back(std::make_shared<Planner>(
           std::move(trace), Treatment{keeper.treatment.recompute, may_swap},
@@ -255,11 +253,11 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
   std::vector<double> seconds;
   seconds.reserve(choices.size());
   for (const Budget::Choice& choice : choices) seconds.push_back(choice.seconds);
-  for (const std::vector<double>& of_rank : shards.meet(kFit, seconds)) {
+  for (const std::vector<double>& of_rank : shards.meet(kPrepare, seconds)) {
     for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = std::max(seconds[i], of_rank[i]);
   }
   const size_t best = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
-  if (std::ranges::max(mesh.meet(kFit, std::isinf(seconds[best]) ? 1 : 0)) > 0) {
+  if (std::ranges::max(mesh.meet(kPrepare, std::isinf(seconds[best]) ? 1 : 0)) > 0) {
     const auto cost = [&](const StateOption& each) {
       return std::pair(each.on_host > host_room, each.bytes.total() + each.reserve);
     };
@@ -276,10 +274,10 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
                     " free for this rank, which limits what can be offloaded or swapped");
     }
     const std::vector<int64_t> needs =
-        mesh.meet(kFit, host_is_full ? INT64_MAX : budget.smallest(least) - usable);
+        mesh.meet(kPrepare, host_is_full ? INT64_MAX : budget.smallest(least) - usable);
     const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
     fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
-                      mesh.meet(kFit, why)[neediest], remedies(options, store, foreign));
+                      mesh.meet(kPrepare, why)[neediest], remedies(options, store, foreign));
   }
 
   const StateOption& state = states[best];
@@ -287,9 +285,9 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
   // Between its halves a pass would hold on to much of what the plan drops.
   const int64_t dropped = choice.plan.outcome.recomputed + choice.plan.outcome.swapped;
   const bool whole_passes =
-      options.schedule == "zero-bubble" && std::ranges::max(mesh.meet(kFit, dropped)) > 0;
+      options.schedule == "zero-bubble" && std::ranges::max(mesh.meet(kPrepare, dropped)) > 0;
   if (whole_passes) executor.stop_halving();
-  set_disk_aside(shards, state.locations, moments, kFit);
+  set_disk_aside(shards, state.locations, moments, kPrepare);
   if (state.locations != store.policy().locations) binding.relocate(state.locations);
   Fit fit{budgets[chosen_by[best]].explain(state, choice.plan, states.front()),
           state.bytes.by_name(), other,

@@ -1,7 +1,7 @@
 #include "engine/offload.h"
 
-#include "engine/agreement.h"
 #include "io/direct_file.h"
+#include "model/agreement.h"
 
 namespace aliquot {
 

@@ -1,23 +1,17 @@
-// Runtime's construction, and what it can say of itself.
+// `prepare_runtime`: from a model and options to a Runtime.
 #include "checkpoint/restore.h"
-#include "engine/agreement.h"
 #include "engine/device.h"
-#include "engine/initial_weights.h"
-#include "engine/lender.h"
-#include "engine/link_options.h"
 #include "engine/offload.h"
 #include "engine/runtime.h"
-#include "engine/scope.h"
 #include "init/deferred.h"
-#include "internals/tensors.h"
+#include "kernels/device.h"
+#include "model/agreement.h"
 #include "precision/half_products.h"
 #include "solver/memory.h"
-#include "tensor/parallel.h"
+#include "state_dict/initial_weights.h"
 
 namespace aliquot {
 namespace {
-
-constexpr const char* kPrepare = "prepare()";
 
 /// Gives whether this rank shares memory with any other of its data group.
 bool connect(Shards& shards, Mesh& mesh, const Job& job) {
@@ -53,234 +47,143 @@ std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards,
   return {shards, tier};
 }
 
-}  // namespace
-
-Runtime::Runtime(const Job& job, const ModelSpec& model, Options options)
-    : options_(std::move(options)) {
-  const EngineScope scope;
-  const Unpooled made_once;
-  Blueprint blueprint = make_blueprint(model, options_);
-  options_.precision = blueprint.precision;
-  loss_scale_ = LossScale(options_.precision == "fp16" && !model.optimizers.empty());
-  if (std::none_of(blueprint.tensors.begin(), blueprint.tensors.end(), is_deferred)) {
-    for (const at::Tensor& tensor : blueprint.tensors) own_types_.push_back(tensor.options());
+/// Collective. Fills in the shards of the parameters that the `weights` option provides, and lets
+/// the other ranks read this one's shards.
+void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWeights>& initial) {
+  shards->store().ensure_weights();
+  if (initial) {
+    together<OptionError>(
+        *shards, kPrepare, [&] { initial->read(*shards); }, "weights: ");
   }
+  shards->channel().sequencer().add_service(shards->mesh().world().model, shards);
+  shards->meet(kPrepare);
+  if (!initial) return;
+  share_restored_weights(*shards);
+  shards->meet(kPrepare);
+}
+
+/// Collective. Does all of preparing but for the budget.
+std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blueprint& blueprint,
+                                     Options options) {
   DeferredMove move(blueprint.tensors, blueprint.device);
   std::optional<InitialWeights> initial;
-  if (options_.weights) {
-    initial.emplace(model.hints, blueprint, options_);
-    for (std::string& fact : initial->facts(blueprint)) blueprint.facts.push_back(std::move(fact));
+  if (options.weights) {
+    initial.emplace(spec.hints, blueprint, *options.weights, options.weights_ignore);
+    for (std::string& line : initial->fingerprint()) blueprint.facts.push_back(std::move(line));
   }
-  Channel world{job.group, 0, Seconds(options_.timeout)};
+  Channel world{job.group, 0, Seconds(options.timeout)};
   require_agreement(Assembly(world), kPrepare, world.meet(kPrepare, hash_facts(blueprint.facts)),
                     blueprint.facts);
-  arranged_ = arrange(world, model, blueprint, options_);
-  const Arrangement& arrangement = arranged_.arrangement;
+  const Arranged arranged = arrange(world, spec, blueprint, options);
+  const Arrangement& arrangement = arranged.arrangement;
   world.model = job.group->enrol(world.timeout);
-  mesh_ = std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device,
-                                 options_.transport == "auto");
+  const auto mesh = std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device,
+                                           options.transport == "auto");
 
   const auto layout_of = [&](int rank) {
-    return layout_at(arrangement, blueprint.specs, rank, options_.unit_bytes, blueprint.cut,
+    return layout_at(arrangement, blueprint.specs, rank, options.unit_bytes, blueprint.cut,
                      !blueprint.device.is_cpu());
   };
   Layout layout = layout_of(world.rank());
-  data_parallel_ =
-      predict_data_parallel(Layout(blueprint.specs, 1, kMiB << 20, Cut::kEven), blueprint.moments);
-  Policy policy = policy_of(options_, mesh_->data().hosts());
-  policy.locations = locations_to_measure_in(options_, blueprint, layout);
-  auto shards =
-      std::make_shared<Shards>(mesh_, portions_at(arrangement, blueprint.specs, world.rank()),
-                               std::move(layout), policy, blueprint.device, options_.offload_dir);
-  transport_ = name_transport(*mesh_, connect(*shards, *mesh_, job));
-  mesh_->end_preparing();
-  set_disk_aside(*shards, policy.locations, options_.memory ? 0 : blueprint.moments, kPrepare);
-  const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, options_);
-  shards->store().ensure_weights();
-  if (initial)
-    together<OptionError>(
-        *shards, kPrepare, [&] { initial->read(*shards); }, "weights: ");
-  shards->channel().sequencer().add_service(world.model, shards);
-  shards->meet(kPrepare);
-  if (initial) {
-    share_restored_weights(*shards);
-    shards->meet(kPrepare);
-  }
+  Policy policy = policy_of(options, mesh->data().hosts());
+  policy.locations = locations_to_measure_in(options, blueprint, layout);
+  const auto shards =
+      std::make_shared<Shards>(mesh, portions_at(arrangement, blueprint.specs, world.rank()),
+                               std::move(layout), policy, blueprint.device, options.offload_dir);
+  Preparation preparation{
+      arranged, name_transport(*mesh, connect(*shards, *mesh, job)),
+      predict_data_parallel(Layout(blueprint.specs, 1, kMiB << 20, Cut::kEven), blueprint.moments),
+      blueprint.moments};
+  mesh->end_preparing();
+  set_disk_aside(*shards, policy.locations, options.memory ? 0 : blueprint.moments, kPrepare);
+  const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, options);
+  start_shards(shards, initial);
 
-  for (const at::Tensor& tensor : blueprint.tensors) {
-    indices_.emplace(tensor_id(tensor), static_cast<int>(indices_.size()));
-  }
-  for (const auto& [name, tensor] : model.parameters) by_name_[name] = index_of(tensor);
-  names_ = std::move(blueprint.names);
-  optimized_.resize(indices_.size());
-  for (const OptimizerSpec& optimizer : model.optimizers) {
-    for (const GroupSpec& group : optimizer.groups) {
-      for (const at::Tensor& tensor : group.parameters) optimized_[index_of(tensor)] = true;
-    }
-  }
-  stepped_.resize(indices_.size());
-  kept_fp32_ = blueprint.kept_fp32;
-  moments_ = blueprint.moments;
-  optimizers_ = std::ssize(model.optimizers);
-  foreign_ = blueprint.foreign;
   if (blueprint.mixed) speed_up_half_products();
-  if (!options_.device && blueprint.device.is_cpu() && world.rank() == 0)
-    mention_idle_accelerator();
+  if (!options.device && blueprint.device.is_cpu() && world.rank() == 0) mention_idle_accelerator();
   move.commit();
-  binding_ = Binding::create(shards, blueprint.tensors,
-                             {!model.optimizers.empty(), blueprint.mixed, loss_scale_.dynamic(),
-                              options_.precision == "fp16"},
-                             initial ? initial->provided() : std::vector<bool>());
-  binding_->gradients().set_loss_scale(loss_scale_.value());
-  native_ = std::make_shared<NativeOptimizer>(*shards);
-  make_lender(model.optimizers);
-  if (!mesh_->is_flat()) counterparts_ = std::make_unique<Counterparts>(*shards, layout_of);
-  if (arrangement.grid.apart) {
-    averaging_ = std::make_unique<Averaging>(*shards, *counterparts_, *native_);
-  } else if (counterparts_) {
-    copies_ = std::make_unique<Copies>(*shards, *counterparts_);
-  } else if (options_.staleness) {
-    server_ = ParameterServer::create(shards, native_, *options_.staleness, options_.max_grad_norm);
-  } else if (options_.average_every && world.rank() == 0) {
-    notice(
-        "all ranks are one group, so average_every= has nothing to average; shard_within= can "
-        "divide them");
-  }
-  for (const NamedTensor& buffer : model.buffers) make_real(buffer.tensor);
+  const bool trained = !spec.optimizers.empty();
+  const bool fp16 = options.precision == "fp16";
+  const auto binding =
+      Binding::create(shards, blueprint.tensors, {trained, blueprint.mixed, trained && fp16, fp16},
+                      initial ? initial->provided() : std::vector<bool>());
+  ShardedModel model(
+      blueprint, mesh, shards, binding,
+      mesh->is_flat() ? nullptr : std::make_unique<Counterparts>(*shards, layout_of));
+  for (const NamedTensor& buffer : spec.buffers) make_real(buffer.tensor);
   if (initial) initial->write_buffers();
-  copy_buffers_from_rank_0(*shards, model.buffers, kPrepare);
-  binding_->buffer_backup().reset(model.buffers);
-  binding_->gradients().end_step();
-  if (options_.memory || treatment_of(options_) != Treatment{}) {
-    keeper_ = Keeper::create(*binding_, blueprint.device, treatment_of(options_), swap_tier);
-  }
-  if (arrangement.grid.tensor > 1) {
-    tensor_parallel_ = run_tensor_parallel(binding_, mesh_, arrangement.holdings,
-                                           treatment_of(options_).recompute);
-  }
+  copy_buffers_from_rank_0(*shards, spec.buffers, kPrepare);
+  binding->buffer_backup().reset(spec.buffers);
+  binding->gradients().end_step();
+
   const bool has_kernels = device_kernels(blueprint.device) != nullptr;
-  all_have_kernels_ = std::ranges::count(shards->meet_all(kPrepare, has_kernels), false) == 0;
-  if (blueprint.device.is_cpu() && optimizers_ > 0) pooling_ = std::make_unique<Pooling>();
+  const bool all_have = std::ranges::count(shards->meet_all(kPrepare, has_kernels), false) == 0;
+  auto runtime = std::make_shared<Runtime>(std::move(options), std::move(preparation),
+                                           std::move(model), spec.optimizers, all_have, swap_tier);
+  shards->meet_all(kPrepare);
+  return runtime;
 }
 
-void Runtime::fit(const ExampleSpec& example) {
-  const EngineScope scope;
-  try {
-    fit_ = fit_budget(executor(), options_, example, moments_, foreign_, step_bytes());
-  } catch (...) {
-    if (!shards().channel().sequencer().failed()) give_weights_back();
-    // The error may keep this object alive, and the model must be free of its hooks.
-    executor_ = nullptr;
-    tensor_parallel_ = nullptr;
-    keeper_ = nullptr;
-    copies_ = nullptr;
-    averaging_ = nullptr;
-    counterparts_ = nullptr;
-    native_ = nullptr;
-    binding_ = nullptr;
-    throw;
+/// Each parameter's dtype and device; empty if some have no memory, and so no values to go back to.
+std::vector<at::TensorOptions> original_options(const ParameterTable& table) {
+  std::vector<at::TensorOptions> originals;
+  for (const at::Tensor& tensor : table.tensors) {
+    if (is_deferred(tensor)) return {};
+    originals.push_back(tensor.options());
   }
-  binding_->buffer_backup().reset();
-  binding_->gradients().end_step();
-  // Islands of unequal sizes have unequal plans, and the one that matters is the smallest's.
-  const Grid& grid = mesh_->grid();
+  return originals;
+}
+
+/// Collective. Makes the parameters plain tensors again.
+void unshard_model(ShardedModel& model, const std::vector<at::TensorOptions>& originals) {
+  for (int parameter = 0; parameter < std::ssize(originals); ++parameter) {
+    model.weights().give_back(parameter,
+                              model.full_weights(parameter, kPrepare).to(originals[parameter]));
+  }
+  model.shards().meet_all(kPrepare);
+}
+
+/// HSDP shard groups of unequal sizes have unequal plans, and the smallest group's is printed.
+void print_plan(const Mesh& mesh, const Fit& fit) {
+  const Grid& grid = mesh.grid();
   const int speaker = std::ranges::min(grid.leaders(0, 0), {},
                                        [&](int leader) { return grid.data_group(leader).size(); });
-  if (mesh_->world().rank() != speaker) return;
-  notice((speaker == 0 ? "" : concat("on rank ", speaker, ", ")) + fit_->explanation);
+  if (mesh.world().rank() != speaker) return;
+  notice((speaker == 0 ? "" : concat("on rank ", speaker, ", ")) + fit.explanation);
 }
 
-int64_t Runtime::step_bytes() const {
-  return lender_->whole_bytes() +
-         (counterparts_ ? counterparts_->peak_bytes(averaging_ != nullptr) : 0);
-}
+}  // namespace
 
-void Runtime::give_weights_back() {
-  Weights& weights = binding_->weights();
-  for (int parameter = 0; parameter < std::ssize(own_types_); ++parameter) {
-    weights.give_back(parameter, whole_weights(parameter, kPrepare).to(own_types_[parameter]));
+std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec, Options options,
+                                         const OnSharded& on_sharded) {
+  Blueprint blueprint;
+  std::vector<at::TensorOptions> originals;
+  std::shared_ptr<Runtime> runtime;
+  {
+    const EngineScope scope;
+    const Unpooled made_once;
+    blueprint = make_blueprint(spec, options);
+    options.precision = blueprint.precision;
+    originals = original_options(blueprint);
+    runtime = shard_model(job, spec, blueprint, std::move(options));
   }
-  shards().meet_all(kPrepare);
-}
+  const std::optional<ExampleSpec> example = on_sharded(runtime);
+  if (!example) return runtime;
 
-int Runtime::index_of(const at::Tensor& parameter) const {
-  const auto found = indices_.find(tensor_id(parameter));
-  if (found == indices_.end()) {
-    fail("a tensor of shape ", parameter.sizes(),
-         " was not a parameter of the model when it was prepared; add it before aliquot.prepare");
+  const EngineScope scope;
+  ShardedModel& model = runtime->model_;
+  try {
+    runtime->preparation_.fit =
+        fit_budget(runtime->passes().executor(), runtime->options(), *example, blueprint.moments,
+                   blueprint.foreign, runtime->step_bytes());
+  } catch (...) {
+    if (!model.shards().channel().sequencer().failed()) unshard_model(model, originals);
+    throw;
   }
-  return found->second;
-}
-
-bool Runtime::owns(const at::Tensor& parameter) const {
-  const int index = index_of(parameter);
-  const int owner = shards().layout().unit_of(index).owner;
-  return shards().portion(index).held && (owner < 0 || owner == shards().channel().rank());
-}
-
-void Runtime::count_foreign_state(int64_t bytes) {
-  foreign_state_ = {};
-  foreign_state_ = shards().store().ledger()->record(Kind::kOptimizer, bytes, true);
-}
-
-RankLayout Runtime::layout() const {
-  const Grid& grid = mesh_->grid();
-  const Grid::Place place = mesh_->place();
-  return {.data_rank = place.data,
-          .data_size = grid.data,
-          .pipeline_rank = place.position,
-          .pipeline_size = grid.positions(),
-          .tensor_rank = place.tensor,
-          .tensor_size = grid.tensor};
-}
-
-Stats Runtime::stats() {
-  hear_verdict();
-  const Store& store = shards().store();
-  const Fetcher* fetcher = binding_->weights().fetcher();
-  Stats stats = history_;
-  stats.transport = transport_;
-  stats.peak_bytes = store.ledger()->peak();
-
-  Footprint predicted =
-      predict_step(store.layout(), store.policy(), store.rank(), moments_, shards().setting())
-          .device;
-  predicted[Kind::kBuffers] += step_bytes();
-  stats.predicted = predicted.by_name();
-  stats.predicted_peak_bytes = predicted.total();
-  stats.data_parallel = data_parallel_.by_name();
-  stats.plan = arranged_.stages.explanation;
-
-  if (fetcher != nullptr) {
-    stats.gathered_bytes = fetcher->bytes();
-    stats.peak_gathered_bytes = fetcher->peak_bytes();
-  }
-  const Traffic traffic = shards().wire().traffic() + mesh_->usage().traffic;
-  stats.hosts = mesh_->world().hosts().count();
-  stats.bytes_sent = traffic.sent;
-  stats.bytes_within_host = traffic.sent - traffic.between_hosts;
-  stats.bytes_between_hosts = traffic.between_hosts;
-  stats.bytes_received = traffic.received;
-  const PhaseTimes& times = shards().times();
-  for (const PhaseTotal* total : {&times.gather, &times.reduce, &times.wait, &times.update})
-    stats.seconds[total->name] = total->seconds;
-  report_tiers(store, stats);
-  stats.seconds["recompute"] = keeper_ ? keeper_->recomputing.seconds.load() : 0;
-  if (keeper_) {
-    stats.memory[store.tiers().has(Location::kHost) ? "device" : "host"]["activations"] =
-        keeper_->account->held().total();
-    stats.peak_activation_bytes = keeper_->account->peak();
-  }
-  if (fit_) {
-    stats.plan += (stats.plan.empty() ? "" : "\n") + fit_->explanation;
-    stats.predicted = fit_->predicted;
-    stats.predicted_peak_bytes = 0;
-    for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;
-    stats.peak_bytes =
-        fit_->other + store.ledger()->peak() + keeper_->meter.peak() - fit_->counted_twice;
-  }
-  stats.loss_scale = loss_scale_.value();
-  return stats;
+  model.binding().buffer_backup().reset();
+  model.gradients().end_step();
+  print_plan(*model.mesh(), *runtime->preparation_.fit);
+  return runtime;
 }
 
 }  // namespace aliquot

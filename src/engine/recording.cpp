@@ -3,10 +3,10 @@
 #include <ATen/SequenceNumber.h>
 
 #include "dispatch/observer.h"
-#include "engine/agreement.h"
 #include "engine/scope.h"
 #include "internals/backward.h"
 #include "internals/nodes.h"
+#include "model/agreement.h"
 #include "report/files.h"
 
 namespace aliquot {

@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <map>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "base/policy.h"
@@ -14,12 +13,11 @@
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/tiers.h"
+#include "model/state.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
 namespace {
-
-using Indices = std::unordered_map<TensorId, int>;
 
 /// `first` is null if all parameters are to be moved to one device.
 void check_parameter(const NamedTensor& named, const NamedTensor* first) {
@@ -111,24 +109,18 @@ void choose_types(Blueprint& blueprint, const ModelSpec& model, const std::strin
   }
 }
 
-void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& model,
-                    const Options& options) {
+void add_parameters(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
   for (const NamedTensor& named : model.parameters) {
-    const auto [entry, fresh] =
-        indices.try_emplace(tensor_id(named.tensor), static_cast<int>(indices.size()));
-    if (fresh) {
+    const int index = blueprint.index_of(named.tensor);
+    if (index == std::ssize(blueprint.specs)) {
       check_parameter(named, options.device ? nullptr : &model.parameters.front());
-      blueprint.tensors.push_back(named.tensor);
       blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
-      blueprint.names.push_back({named.name});
-      blueprint.kept_fp32.push_back(false);
     } else {
-      blueprint.names[entry->second].push_back(named.name);
-      blueprint.facts.push_back(concat("parameter '", named.name, "' is tied to '",
-                                       blueprint.specs[entry->second].name, "'"));
+      blueprint.facts.push_back(
+          concat("parameter '", named.name, "' is tied to '", blueprint.specs[index].name, "'"));
     }
     for (const std::string& kept : options.keep_fp32) {
-      if (lies_under(named.name, kept)) blueprint.kept_fp32[entry->second] = true;
+      if (lies_under(named.name, kept)) blueprint.kept_fp32[index] = true;
     }
   }
   choose_types(blueprint, model, options.precision);
@@ -145,9 +137,8 @@ void add_parameters(Blueprint& blueprint, Indices& indices, const ModelSpec& mod
   }
 }
 
-void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpec& model) {
+void add_optimizers(Blueprint& blueprint, const ModelSpec& model) {
   constexpr int kForeignMoments = 2;
-  std::vector<const OptimizerSpec*> trained_by(blueprint.specs.size());
   for (const OptimizerSpec& optimizer : model.optimizers) {
     blueprint.facts.push_back(concat("the optimizer is ", optimizer.name,
                                      optimizer.lending == Lending::kWhole ? ", run whole" : ""));
@@ -158,16 +149,17 @@ void add_optimizers(Blueprint& blueprint, const Indices& indices, const ModelSpe
           std::max(blueprint.moments,
                    optimizer.foreign_step ? kForeignMoments : moment_count(group.settings.rule()));
       for (const at::Tensor& tensor : group.parameters) {
-        const auto found = indices.find(tensor_id(tensor));
-        if (found == indices.end()) {
+        const std::optional<int> index = blueprint.find(tensor);
+        if (!index) {
           fail<OptionError>("the optimizer has a tensor of shape ", tensor.sizes(),
                             " that is not a parameter of the model; make the optimizer from this "
                             "model's parameters, or prepare a ModuleList that holds all it trains");
         }
-        if (std::exchange(trained_by[found->second], &optimizer) != nullptr) {
-          fail<OptionError>("parameter '", blueprint.specs[found->second].name,
+        if (blueprint.optimized[*index]) {
+          fail<OptionError>("parameter '", blueprint.specs[*index].name,
                             "' is given to the optimizers more than once; give it once");
         }
+        blueprint.optimized[*index] = true;
       }
     }
   }
@@ -194,15 +186,6 @@ void check_with_model(const Options& options, const ModelSpec& model, bool host_
 
 }  // namespace
 
-std::vector<std::string> describe_buffers(const NamedTensors& buffers) {
-  std::vector<std::string> facts;
-  facts.reserve(buffers.size());
-  for (const auto& [name, tensor] : buffers) {
-    facts.push_back(concat("buffer '", name, "' is ", tensor.scalar_type(), tensor.sizes()));
-  }
-  return facts;
-}
-
 Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   check_options(options);
   std::vector<std::string> names;
@@ -210,14 +193,13 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   require_matches("keep_fp32", options.keep_fp32, names);
   require_matches("cuts", options.cuts, names);
   chosen_kernels();
-  Blueprint blueprint;
+  Blueprint blueprint(model.parameters);
   blueprint.facts = fingerprint_of(options);
   blueprint.facts.push_back(concat("the version of torch is ", TORCH_VERSION));
-  Indices indices;
-  add_parameters(blueprint, indices, model, options);
+  add_parameters(blueprint, model, options);
   if (blueprint.precision != options.precision) check_with_precision(options, blueprint.precision);
   refuse_overlaps(blueprint);
-  add_optimizers(blueprint, indices, model);
+  add_optimizers(blueprint, model);
   const bool host_tier = has_host_tier(blueprint.device);
   check_with_model(options, model, host_tier);
   blueprint.facts.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");

@@ -10,7 +10,7 @@ Averaging::Averaging(Shards& shards, Counterparts& counterparts, NativeOptimizer
       optimizer_(optimizer),
       changed_(shards.layout().parameters().size(), '0') {}
 
-void Averaging::note(int parameter) {
+void Averaging::mark_changed(int parameter) {
   const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
   if (!c10::isIntegralType(type, true)) changed_[parameter] = '1';
 }

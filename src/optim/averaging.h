@@ -10,8 +10,8 @@ class Averaging {
  public:
   Averaging(Shards& shards, Counterparts& counterparts, NativeOptimizer& optimizer);
 
-  /// This island has changed it.
-  void note(int parameter);
+  /// This shard group has changed the parameter.
+  void mark_changed(int parameter);
 
   /// Both are collective over the job. The first gives the parameters that it has averaged: those
   /// that any island had changed.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <tuple>
 
 namespace aliquot {
 
@@ -10,12 +11,14 @@ namespace aliquot {
 class LossScale {
  public:
   /// If not `dynamic` it stays 1.
-  explicit LossScale(bool dynamic) : dynamic_(dynamic), value_(dynamic ? kFirst : 1) {}
+  explicit LossScale(bool dynamic = false) : dynamic_(dynamic), value_(dynamic ? kFirst : 1) {}
 
   bool dynamic() const { return dynamic_; }
   double value() const { return value_; }
 
   int64_t clean_steps() const { return clean_steps_; }
+
+  auto fields() { return std::tie(dynamic_, value_, clean_steps_); }
 
   void resume(double value, int64_t clean_steps) {
     if (!dynamic_) return;

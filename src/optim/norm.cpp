@@ -47,7 +47,7 @@ bool LateNorm::is_possible(Shards& shards) {
     return unit.format != Format::kOther || !unit.trainable;
   };
   return shards.mesh().is_flat() && store.policy().locations.farthest() == Location::kDevice &&
-         !store.policy().early_update && std::ranges::all_of(store.layout().units(), has_kernels);
+         std::ranges::all_of(store.layout().units(), has_kernels);
 }
 
 LateNorm::LateNorm(Shards& shards, std::optional<double> max_norm)

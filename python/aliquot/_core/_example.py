@@ -135,8 +135,9 @@ def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
     return loss
 
 
-def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int) -> None:
-    """Collective. Profiles the example, and plans for the `memory` budget."""
+@contextlib.contextmanager
+def describe(model: nn.Module, example: Example, held: int) -> Iterator[_engine.ExampleSpec]:
+    """What the engine profiles, inside the block, to plan for the `memory` budget."""
     output_bytes = [0]
 
     def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:
@@ -148,4 +149,5 @@ def fit(runtime: _engine.Runtime, model: nn.Module, example: Example, held: int)
             hooks.enter_context(model.register_forward_hook(count_outputs))
         buffers = Buffers(model).current()
         data = [*tensors_in(example.micro_batch), *model.buffers()]
-        runtime.fit(runner(model, example), leave, buffers, lambda: max(output_bytes), held, data)
+        loss = runner(model, example)
+        yield _engine.ExampleSpec(loss, leave, buffers, lambda: max(output_bytes), held, data)

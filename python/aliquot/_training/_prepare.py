@@ -106,10 +106,23 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         _drivers.describe(each, algorithm, each.step, traits) for each, algorithm, traits in runs
     ]
     buffers = _model.Buffers(model)
-    with contextlib.ExitStack() as undo:
+
+    def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
+        prepared = _model.Prepared(runtime, parameters, buffers, sharded)
+        prepared.trained = bool(optimizers)
+        # An error's traceback may keep `prepared`, and the engine's hooks last as the runtime does.
+        undo.callback(delattr, prepared, "runtime")
+        if runtime.scales_loss():
+            _backward.scale_from_now_on()
+        undo.callback(_model.register(model, prepared))
+        if example is None or settings.memory is None:
+            return None
+        return profiling.enter_context(_example.describe(model, example, held))
+
+    with contextlib.ExitStack() as undo, contextlib.ExitStack() as profiling:
         if settings.device is not None:
             undo.callback(_device.move_buffers_and_inputs(model, device))
-        runtime = _engine.Runtime(
+        _engine.prepare(
             job.group,
             job.store,
             job.device_group,
@@ -122,16 +135,10 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             device,
             _model.packed_names(parameters),
             settings,
+            on_sharded,
         )
-        prepared = _model.Prepared(runtime, parameters, buffers, sharded)
-        prepared.trained = bool(optimizers)
-        if runtime.scales_loss():
-            _backward.scale_from_now_on()
-        undo.callback(_model.register(model, prepared))
-        if example is not None and settings.memory is not None:
-            _example.fit(runtime, model, example, held)
         undo.pop_all()
     _hub.adopt_generation_config(model, given_weights)
     for each, algorithm, traits in runs:
-        _optimizer.adopt(each, prepared, algorithm, traits)
+        _optimizer.adopt(each, _model.find(model), algorithm, traits)
     return model, optimizer

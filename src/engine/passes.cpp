@@ -1,0 +1,108 @@
+#include "engine/passes.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "engine/fit.h"
+#include "engine/scope.h"
+#include "tensor/parallel.h"
+
+namespace aliquot {
+namespace {
+
+double mean_of(const Tally& all) {
+  return all.count > 0 ? all.loss / all.count : std::nan("");
+}
+
+}  // namespace
+
+Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged,
+               const Options& options, const std::shared_ptr<Tier>& swap_tier)
+    : model_(model),
+      policy_(policy),
+      setting_{model.binding(),
+               *model.mesh(),
+               arranged.arrangement,
+               arranged.stages,
+               schedule_named(options.schedule),
+               options.vertical_sync} {
+  const at::Device device = model.shards().store().device();
+  const Treatment treatment = treatment_of(options);
+  if (options.memory || treatment != Treatment{}) {
+    keeper_ = Keeper::create(model.binding(), device, treatment, swap_tier);
+    setting_.keeper = keeper_.get();
+  }
+  if (arranged.arrangement.grid.tensor > 1) {
+    tensor_parallel_ = run_tensor_parallel(model.shared_binding(), model.mesh(),
+                                           arranged.arrangement.holdings, treatment.recompute);
+  }
+  if (device.is_cpu() && model.binding().traits().trained) pooling_.emplace();
+}
+
+Executor& Passes::executor() {
+  if (executor_) return *executor_;
+  if (keeper_) {
+    keeper_->whole_passes =
+        setting_.schedule == Schedule::kGPipe && setting_.arrangement.grid.positions() > 1;
+  }
+  return executor_.emplace(setting_);
+}
+
+void Passes::gradients_cleared() {
+  const EngineScope scope;
+  model_.gradients().note_zero_grad();
+  model_.announce_cleared_gradients();
+}
+
+void Passes::clear_gradients() {
+  for (const at::Tensor& parameter : model_.table().tensors) parameter.mutable_grad().reset();
+  gradients_cleared();
+}
+
+void Passes::step_on(double terms, const std::function<void()>& step) {
+  const bool takes_step = [&] {
+    const EngineScope scope;
+    return policy_.divide_gradients(terms);
+  }();
+  if (takes_step) step();
+  clear_gradients();
+}
+
+std::function<void(double)> Passes::stage_update(const std::function<void()>& step) {
+  return [this, &step](double own) {
+    const std::vector<double> terms = model_.shards().meet(kTrainStep, own);
+    step_on(std::accumulate(terms.begin(), terms.end(), 0.0), step);
+  };
+}
+
+double Passes::train_step(Work work, const std::function<void()>& step) {
+  intercept_this_thread();
+  const c10::AutoGradMode with_gradients(true);
+  // The error waits until after the step, which the other ranks are waiting for and all then skip.
+  std::exception_ptr out_of_memory;
+  if (policy_.begin_batch(work))
+    work.on_out_of_memory = [&] { out_of_memory = std::current_exception(); };
+  if (!executor().is_streaming()) clear_gradients();
+  work.update = stage_update(step);
+  const Tally own = executor().train(work, kTrainStep);
+  if (out_of_memory) clear_gradients();
+  const Tally all = policy_.end_batch(own, [&](double terms) { step_on(terms, step); });
+  if (out_of_memory) std::rethrow_exception(out_of_memory);
+  return mean_of(all);
+}
+
+double Passes::eval_step(const Work& work) {
+  intercept_this_thread();
+  const at::NoGradGuard no_grad;
+  const std::string call = "aliquot.eval_step()";
+  return mean_of(all_reduce_tally(model_, executor().evaluate(work, call), call));
+}
+
+void Passes::drain(const std::function<void()>& step, const std::string& call) {
+  intercept_this_thread();
+  const c10::InferenceMode ordinary(false);
+  const c10::AutoGradMode with_gradients(true);
+  executor().drain({.update = stage_update(step)}, call);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "engine/arrange.h"
+#include "memory/pooling.h"
+#include "step/policy.h"
+
+namespace aliquot {
+
+/// What runs a model's forward and backward passes: the activation manager, tensor parallelism, and
+/// the executor of the schedule. For the training thread, outside any EngineScope, as the calls run
+/// the user's code.
+class Passes {
+ public:
+  /// `swap_tier` is null if activations are not to be swapped.
+  Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged, const Options& options,
+         const std::shared_ptr<Tier>& swap_tier);
+
+  /// Collective. One whole step over this rank's micro-batches, which may be none: clears the
+  /// gradients, runs forward and backward for each, calls `step` when the policy says, and clears
+  /// them again. Gives the mean loss.
+  double train_step(Work work, const std::function<void()>& step);
+  /// Collective. Forward passes alone, with no gradients.
+  double eval_step(const Work& work);
+  /// Collective if an asynchronous schedule has micro-batches in flight, which it finishes. It must
+  /// come before anything looks at the model's state.
+  void drain(const std::function<void()>& step, const std::string& call);
+  /// After the user's `zero_grad()`.
+  void gradients_cleared();
+
+  /// Null if activations are left to autograd.
+  Keeper* keeper() const { return keeper_.get(); }
+  /// Made at the first call.
+  Executor& executor();
+
+ private:
+  void clear_gradients();
+  void step_on(double terms, const std::function<void()>& step);
+  /// For an asynchronous schedule: steps on the terms of all ranks of this stage.
+  std::function<void(double)> stage_update(const std::function<void()>& step);
+
+  ShardedModel& model_;
+  StepPolicy& policy_;
+  std::shared_ptr<void> tensor_parallel_;
+  std::optional<Pooling> pooling_;
+  std::shared_ptr<Keeper> keeper_;
+  Executor::Setting setting_;
+  std::optional<Executor> executor_;
+};
+
+}  // namespace aliquot

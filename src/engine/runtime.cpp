@@ -1,0 +1,135 @@
+#include "engine/runtime.h"
+
+#include "checkpoint/preemption.h"
+#include "engine/lean_options.h"
+#include "engine/offload.h"
+#include "internals/nodes.h"
+#include "params/weight_locks.h"
+#include "solver/memory.h"
+
+namespace aliquot {
+
+void refuse_nested_call(const std::string& call) {
+  if (!EngineScope::is_open() && torch::autograd::get_current_graph_task_id() < 0) return;
+  fail(call,
+       " was called in the middle of a backward pass or of another of Aliquot's calls, where the "
+       "state is half changed; call it between steps, and for a signal use save_if_preempted");
+}
+
+Runtime::Runtime(Options options, Preparation preparation, ShardedModel model,
+                 const std::vector<OptimizerSpec>& optimizers, bool all_have_kernels,
+                 const std::shared_ptr<Tier>& swap_tier)
+    : options_(std::move(options)),
+      preparation_(std::move(preparation)),
+      model_(std::move(model)),
+      optimizer_(model_, optimizers,
+                 {options_.max_grad_norm, std::ssize(optimizers), all_have_kernels}),
+      policy_(make_step_policy(model_, optimizer_, options_)),
+      passes_(model_, *policy_, preparation_.arranged, options_, swap_tier),
+      view_(model_, optimizer_, *policy_, preparation_.arranged.arrangement.holdings),
+      checkpointer_(model_, optimizer_, *policy_, view_,
+                    {options_.stage, options_.precision, keeper() != nullptr}) {}
+
+std::vector<ParameterGroup> Runtime::checked_groups(const OptimizerSpec& optimizer) const {
+  check_lean_optimizer(optimizer, options_);
+  return model_.table().groups_of(optimizer);
+}
+
+void Runtime::step(const OptimizerSpec& optimizer, const NamedTensors& buffers) {
+  const EngineScope scope;
+  const WeightWriteLock alone;
+  policy_->step({optimizer, checked_groups(optimizer), buffers});
+}
+
+void Runtime::follow_optimizer(std::function<OptimizerSpec()> current) {
+  policy_->follow_optimizer(
+      [this, current = std::move(current)] { return checked_groups(current()); });
+}
+
+void Runtime::materialize(const OptimizerSpec& optimizer, const std::string& call) {
+  const EngineScope scope;
+  optimizer_.unfused.materialize(optimizer, policy_->reduce_gradients(call, {}), call);
+}
+
+void Runtime::write_back() {
+  const EngineScope scope;
+  const WeightWriteLock alone;
+  for (const int parameter : optimizer_.unfused.write_back(UnfusedOptimizer::Purpose::kMethod)) {
+    policy_->mark_updated(parameter);
+  }
+}
+
+at::Tensor Runtime::broadcast_from_owner(const at::Tensor& parameter, const at::Tensor& bytes,
+                                         const std::string& call) {
+  return unfused()->broadcast(model_.table().index_of(parameter), bytes, policy_->ranks(), call);
+}
+
+std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {
+  const std::string call = "aliquot.save_if_preempted()";
+  refuse_nested_call(call);
+  const Stopwatch watch(model_.shards().times().wait);
+  std::set<int> arrived;
+  for (const std::vector<int>& of_rank : mesh()->meet(call, poll_signals(signals))) {
+    arrived.insert(of_rank.begin(), of_rank.end());
+  }
+  return {arrived.begin(), arrived.end()};
+}
+
+RankLayout Runtime::layout() const {
+  const Grid& grid = mesh()->grid();
+  const Grid::Place place = mesh()->place();
+  return {.data_rank = place.data,
+          .data_size = grid.data,
+          .pipeline_rank = place.position,
+          .pipeline_size = grid.positions(),
+          .tensor_rank = place.tensor,
+          .tensor_size = grid.tensor};
+}
+
+Stats Runtime::stats() {
+  optimizer_.clipper.wait_for_norm();
+  Shards& shards = model_.shards();
+  const Store& store = shards.store();
+  Stats stats = optimizer_.clipper.stats();
+  stats.transport = preparation_.transport;
+  stats.peak_bytes = store.ledger()->peak();
+
+  Footprint predicted = predict_step(store.layout(), store.policy(), store.rank(),
+                                     preparation_.moments, shards.setting())
+                            .device;
+  predicted[Kind::kBuffers] += step_bytes();
+  stats.predicted = predicted.by_name();
+  stats.data_parallel = preparation_.data_parallel.by_name();
+  stats.plan = preparation_.arranged.stages.explanation;
+
+  if (const Fetcher* fetcher = model_.weights().fetcher()) {
+    stats.gathered_bytes = fetcher->bytes();
+    stats.peak_gathered_bytes = fetcher->peak_bytes();
+  }
+  const Traffic traffic = shards.wire().traffic() + mesh()->usage().traffic;
+  stats.hosts = mesh()->world().hosts().count();
+  stats.bytes_sent = traffic.sent;
+  stats.bytes_within_host = traffic.sent - traffic.between_hosts;
+  stats.bytes_between_hosts = traffic.between_hosts;
+  stats.bytes_received = traffic.received;
+  const PhaseTimes& times = shards.times();
+  for (const PhaseTotal* total : {&times.gather, &times.reduce, &times.wait, &times.update})
+    stats.seconds[total->name] = total->seconds;
+  report_tiers(store, stats);
+  stats.seconds["recompute"] = 0;
+  if (keeper() != nullptr) {
+    stats.seconds["recompute"] = keeper()->recomputing.seconds;
+    stats.memory[store.tiers().has(Location::kHost) ? "device" : "host"]["activations"] =
+        keeper()->account->held().total();
+    stats.peak_activation_bytes = keeper()->account->peak();
+  }
+  if (const std::optional<Fit>& fit = preparation_.fit) {
+    stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;
+    stats.predicted = fit->predicted;
+    stats.peak_bytes += fit->other + keeper()->meter.peak() - fit->counted_twice;
+  }
+  for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;
+  return stats;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,121 @@
+#include "model/agreement.h"
+
+#include <ATen/ops/empty.h>
+
+#include "internals/storage.h"
+#include "model/state.h"
+
+namespace aliquot {
+namespace {
+
+/// `broadcast` is given the buffers' bytes, and gives those of the `source`.
+void copy_buffers(const NamedTensors& buffers, at::Device device, bool source,
+                  const std::function<at::Tensor(const at::Tensor&)>& broadcast) {
+  constexpr int64_t kAlignment = 16;
+  std::vector<std::pair<at::Tensor, Range>> places;
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : buffers) {
+    if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.numel() == 0) continue;
+    if (find_tag(tensor)) continue;  // a view of a weight
+    at::Tensor target = distinct_elements(tensor, tensor);
+    const Range range{bytes, bytes + static_cast<int64_t>(target.nbytes())};
+    places.emplace_back(std::move(target), range);
+    bytes = round_up(range.end, kAlignment);
+  }
+  if (bytes == 0) return;
+  at::Tensor packed = at::empty({bytes}, at::TensorOptions(at::kByte).device(device));
+  const auto place = [&](const at::Tensor& target, Range range) {
+    return part(packed, range).view(target.scalar_type()).view(target.sizes());
+  };
+  for (const auto& [target, range] : places) {
+    if (source) place(target, range).copy_(target);
+  }
+  packed = broadcast(packed);
+  for (const auto& [target, range] : places) {
+    if (!source) write_buffer(target, place(target, range));
+  }
+}
+
+/// The ranks of a tensor group must take their buffers from one pipeline, whatever its ranks'
+/// numbers.
+int first_seated(const Grid& grid, const std::vector<int>& ranks) {
+  return std::ranges::min(ranks, {}, [&](int rank) {
+    return std::pair(grid.place(rank).data, grid.place(rank).replica);
+  });
+}
+
+}  // namespace
+
+uint64_t hash_facts(const std::vector<std::string>& facts) {
+  return std::hash<std::string>()(encode(facts));
+}
+
+void require_agreement(const Assembly& assembly, const std::string& call,
+                       const std::vector<uint64_t>& hashes, const std::vector<std::string>& facts) {
+  const int other = static_cast<int>(
+      std::find_if(hashes.begin(), hashes.end(), [&](uint64_t hash) { return hash != hashes[0]; }) -
+      hashes.begin());
+  if (other == std::ssize(hashes)) return;
+  const std::vector<int>& ranks = assembly.ranks();
+  const bool asked = assembly.rank() == ranks[0] || assembly.rank() == ranks[other];
+  const auto all = assembly.meet(call, asked ? facts : std::vector<std::string>());
+  const auto [first, second] =
+      std::mismatch(all[0].begin(), all[0].end(), all[other].begin(), all[other].end());
+  const std::string nothing = "there is nothing more";
+  fail("the ranks differ in ", call, ": on rank ", ranks[0], " ",
+       first == all[0].end() ? nothing : *first, ", but on rank ", ranks[other], " ",
+       second == all[other].end() ? nothing : *second,
+       "; all ranks must have the same model, options and optimizer settings");
+}
+
+std::optional<std::string> first_problem(Shards& shards, const std::string& call,
+                                         const std::function<void()>& body) {
+  std::string own;
+  try {
+    body();
+  } catch (const c10::Error& error) {
+    own = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    own = error.what();
+  }
+  const std::vector<std::string> all = shards.meet_all(call, own);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank].empty()) continue;
+    return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
+  }
+  return std::nullopt;
+}
+
+void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_islands) {
+  const Mesh& mesh = shards.mesh();
+  const int me = mesh.world().rank();
+  const std::vector<int>& group = shards.channel().job_ranks();
+  const int root = first_seated(mesh.grid(), group);
+  std::vector<int> roots{root};
+  if (all_islands && !mesh.grid().islands.empty()) {
+    roots = mesh.grid().leaders(mesh.place().position, mesh.place().tensor);
+    for (int& each : roots) each = first_seated(mesh.grid(), mesh.grid().data_group(each));
+  }
+  if (group.size() == 1 && roots.size() == 1) return;
+  copy_buffers(buffers, shards.store().device(), me == roots.front(), [&](at::Tensor packed) {
+    const std::string key = "the first island's buffers";
+    for (const int other : std::span(roots).subspan(1)) {
+      if (me == roots.front()) mesh.courier().send(other, key, {{}, {packed}});
+      if (me == other) packed = mesh.courier().receive(key, key).tensors.at(0);
+    }
+    shards.broadcast(packed, static_cast<int>(std::ranges::find(group, root) - group.begin()));
+    return packed;
+  });
+}
+
+void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers,
+                              const std::string& call) {
+  const Mesh& mesh = shards.mesh();
+  if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, true);
+  const bool source = mesh.world().rank() == 0;
+  copy_buffers(buffers, shards.store().device(), source, [&](const at::Tensor& packed) {
+    return mesh.everyone().all_gather(source ? packed : packed.narrow(0, 0, 0), call).front();
+  });
+}
+
+}  // namespace aliquot

@@ -1,0 +1,179 @@
+#include "model/sharded_model.h"
+
+#include <ATen/ops/empty.h>
+
+#include <set>
+
+#include "activations/keeper.h"
+#include "model/agreement.h"
+#include "params/raw_writes.h"
+#include "params/weight_locks.h"
+
+namespace aliquot {
+namespace {
+
+/// What each rank sends to a sync point.
+struct SyncMessage {
+  uint64_t fingerprint = 0;
+  RankEdits edits;
+  /// Parameters that the rank may have written through NumPy.
+  std::vector<int> exposed = {};
+  bool has_gradients = false;
+  bool losses_finite = true;
+  bool out_of_memory = false;
+
+  auto fields() {
+    return std::tie(fingerprint, edits, exposed, has_gradients, losses_finite, out_of_memory);
+  }
+};
+
+std::set<int> units_of(const Layout& layout, const std::vector<int>& parameters) {
+  std::set<int> units;
+  for (const int parameter : parameters) units.insert(layout.parameters()[parameter].unit);
+  return units;
+}
+
+/// For work that throws on a data group's ranks, while the other groups would wait for them.
+void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    if (!mesh.is_flat()) mesh.world().sequencer().abandon(error.what());
+    throw;
+  }
+}
+
+}  // namespace
+
+ShardedModel::ShardedModel(ParameterTable table, std::shared_ptr<Mesh> mesh,
+                           std::shared_ptr<Shards> shards, std::shared_ptr<Binding> binding,
+                           std::unique_ptr<Counterparts> counterparts)
+    : table_(std::move(table)),
+      mesh_(std::move(mesh)),
+      shards_(std::move(shards)),
+      binding_(std::move(binding)),
+      counterparts_(std::move(counterparts)) {}
+
+SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& call,
+                                     const std::vector<std::string>& fingerprint) {
+  for (const SyncListener* listener : listeners_) listener->before_sync(call);
+  end_pass();
+  if (weights().is_open() && mesh_->splits_model()) {
+    fail(call,
+         " was called inside aliquot.gathered(), where a model with pipeline= or tensor= has only "
+         "copies of its weights; call it after the block");
+  }
+  const WeightWriteLock alone;
+  weights().notice_raw_edits();
+  std::set<int> exposed = weights().take_exposed();
+  for (const SyncListener* listener : listeners_) {
+    if (!listener->copies_are_equal(ranks)) exposed.clear();
+  }
+  draft_raw_writes(shards(), weights(), exposed);
+  const std::set<int> merged = weights().take_merged();
+  const SyncMessage own{
+      hash_facts(fingerprint),          {report_edits(weights()), {merged.begin(), merged.end()}},
+      {exposed.begin(), exposed.end()}, gradients().any_taken(),
+      gradients().losses_were_finite(), gradients().out_of_memory().happened};
+  std::vector<uint64_t> hashes;
+  std::vector<RankEdits> edits;
+  hashes.reserve(ranks.ranks().size());
+  edits.reserve(ranks.ranks().size());
+  SyncReport report;
+  for (SyncMessage& message : shards().meet(ranks, call, own)) {
+    const int sender = ranks.ranks()[hashes.size()];
+    if (message.has_gradients && !report.with_gradients) report.with_gradients = sender;
+    if (!message.losses_finite && !report.with_bad_loss) report.with_bad_loss = sender;
+    if (message.out_of_memory && !report.out_of_memory) report.out_of_memory = sender;
+    exposed.insert(message.exposed.begin(), message.exposed.end());
+    hashes.push_back(message.fingerprint);
+    edits.push_back(std::move(message.edits));
+  }
+  for (SyncListener* listener : listeners_) listener->on_arrival();
+  require_agreement(ranks, call, hashes, fingerprint);
+  for (SyncListener* listener : listeners_) listener->on_edits(edits);
+  std::vector<EditReports> of_group;
+  of_group.reserve(shards().channel().size());
+  for (const int member : shards().channel().job_ranks()) {
+    of_group.push_back(edits[ranks.place_of(member)].drafts);
+  }
+  const bool trained = gradients().any_taken();
+  ending_job_on_error(*mesh_, [&] {
+    merge_edits(shards(), weights(), of_group, trained, call);
+    spread_edits(shards(), weights(), ranks, edits, trained, call);
+  });
+  binding_->allow_merging_early(true);
+  if (!exposed.empty()) {
+    // If the copies differ and this throws, the next sync point compares them again.
+    weights().note_exposed(exposed);
+    require_equal_copies(shards(), weights(), ranks, exposed, call);
+    weights().take_exposed();
+  }
+  for (SyncListener* listener : listeners_) listener->after_sync();
+  return report;
+}
+
+SyncReport ShardedModel::finish_reduction(
+    const Assembly& ranks, const std::string& call, const std::vector<std::string>& fingerprint,
+    const std::function<void(const SyncReport&)>& before_finishing) {
+  for (const SyncListener* listener : listeners_) listener->before_sync(call);
+  gradients().flush();
+  const SyncReport report = synchronize(ranks, call, fingerprint);
+  before_finishing(report);
+  ending_job_on_error(*mesh_, [&] { gradients().finish(call); });
+  return report;
+}
+
+void ShardedModel::announce_cleared_gradients() const {
+  gradients().announce_clears();
+  shards().channel().sequencer().post({NoteKind::kFence, 0, "zero_grad()"});
+}
+
+bool ShardedModel::owns(int parameter) const {
+  const int owner = shards().layout().unit_of(parameter).owner;
+  return shards().portion(parameter).held && (owner < 0 || owner == shards().channel().rank());
+}
+
+void ShardedModel::all_gather_gradients(const std::vector<int>& parameters) const {
+  if (shards().store().policy().optimizer != Placement::kWhole) return;
+  for (const int unit : units_of(shards().layout(), parameters)) {
+    shards().all_gather(Plane::kGradients, Plane::kLocal, unit);
+  }
+}
+
+void ShardedModel::publish_weights(const std::vector<int>& parameters,
+                                   const std::string& call) const {
+  const Policy& policy = shards().store().policy();
+  if (policy.optimizer != Placement::kWhole && policy.weights == Placement::kWhole) {
+    shards().meet(call);
+    for (const int unit : units_of(shards().layout(), parameters)) {
+      shards().all_gather(Plane::kWeights, Plane::kWeights, unit);
+    }
+  }
+  shards().meet(call);
+  weights().refresh(parameters);
+}
+
+at::Tensor ShardedModel::full_tensor(int parameter, const std::function<at::Tensor()>& local,
+                                     const std::string& call) const {
+  const at::Tensor& form = weights().shown_form(parameter);
+  if (!mesh_->splits_model()) return weights().unflatten(parameter, local());
+  const Portion& portion = shards().portion(parameter);
+  const bool source = portion.first && shards().channel().rank() == 0;
+  const std::vector<at::Tensor> all =
+      mesh_->everyone().all_gather(source ? local() : at::empty({0}, form.options()), call);
+  if (portion.split.is_whole()) {
+    return all[portion.sources.front()].as_strided(form.sizes(), form.strides());
+  }
+  std::vector<at::Tensor> parts;
+  parts.reserve(portion.sources.size());
+  for (const int holder : portion.sources) parts.push_back(all[holder]);
+  return portion.join(parts);
+}
+
+at::Tensor ShardedModel::full_weights(int parameter, const std::string& call) const {
+  const auto local = [&] { return exact_weights(shards(), weights(), parameter); };
+  return full_tensor(parameter, local, call);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,89 @@
+#include "model/state.h"
+
+#include <unordered_map>
+
+#include "base/error.h"
+#include "internals/storage.h"
+#include "internals/tensors.h"
+
+namespace aliquot {
+
+std::vector<StateEntry> group_entries(const NamedTensors& entries, const ParameterTable& table) {
+  std::vector<StateEntry> grouped;
+  std::unordered_map<TensorId, size_t> places;
+  for (const auto& [name, tensor] : entries) {
+    const auto [place, fresh] = places.try_emplace(tensor_id(tensor), grouped.size());
+    if (fresh) {
+      const std::optional<int> index = table.find(tensor);
+      if (!index) refuse_late_parameter(name, tensor);
+      grouped.push_back({{{}, index.has_value()}, tensor, index.value_or(-1)});
+    }
+    grouped[place->second].names.push_back(name);
+  }
+  return grouped;
+}
+
+void refuse_late_parameter(const std::string& name, const at::Tensor& tensor) {
+  if (!tensor.is_leaf() || !tensor.requires_grad() || find_tag(tensor)) return;
+  fail("parameter '", name,
+       "' was added or replaced after aliquot.prepare, so the ranks have not trained it together; "
+       "change the model before aliquot.prepare");
+}
+
+void Misfits::compare(const StateEntry& entry, const TensorType& saved) {
+  const std::string& name = entry.names.front();
+  const Shape shape = entry.tensor.sizes().vec();
+  if (shape != saved.shape) {
+    misshapen.push_back(concat(name, " (", format_shape(saved.shape), " in the file, ",
+                               format_shape(shape), " in the model)"));
+    return;
+  }
+  // A cast between these kinds would take quantised numbers for plain ones, or drop a part.
+  const auto kind = [](at::ScalarType type) {
+    if (c10::isFloat8Type(type)) return 3;
+    return c10::isComplexType(type) ? 2 : static_cast<int>(c10::isFloatingType(type));
+  };
+  const at::ScalarType type = scalar_type(saved.dtype, name);
+  if (entry.parameter && kind(type) != kind(entry.tensor.scalar_type())) {
+    misshapen.push_back(concat(name, " (", saved.dtype, " in the file, ",
+                               dtype_name(entry.tensor.scalar_type(), name), " in the model)"));
+  }
+}
+
+std::string Misfits::lines() const {
+  constexpr size_t kMostListed = 40;
+  const auto line = [](const char* label, const std::vector<std::string>& names) {
+    return names.empty() ? "" : concat("\n  ", label, ": ", list_some(names, kMostListed));
+  };
+  return line("missing from the file", missing) + line("extra in the file", extra) +
+         line("misshapen", misshapen);
+}
+
+std::vector<std::string> describe_buffers(const NamedTensors& buffers) {
+  std::vector<std::string> lines;
+  lines.reserve(buffers.size());
+  for (const auto& [name, tensor] : buffers) {
+    lines.push_back(concat("buffer '", name, "' is ", tensor.scalar_type(), tensor.sizes()));
+  }
+  return lines;
+}
+
+at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& buffer) {
+  // With a version counter of its own: a graph that has saved the buffer stays usable.
+  at::Tensor distinct = tensor.variable_data();
+  for (int64_t dim = 0; dim < buffer.dim(); ++dim) {
+    if (buffer.stride(dim) == 0 && buffer.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  return distinct;
+}
+
+void write_buffer(const at::Tensor& buffer, const at::Tensor& value) {
+  if (find_tag(buffer)) return;
+  const at::Tensor target = distinct_elements(buffer, buffer);
+  const at::Tensor source = distinct_elements(value, buffer);
+  // It may have been made under inference_mode, and could not be written outside it.
+  const c10::InferenceMode any_tensor;
+  target.copy_(source);
+}
+
+}  // namespace aliquot

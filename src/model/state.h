@@ -1,0 +1,72 @@
+// What `save` and `load` exchange with the language that the model is written in.
+#pragma once
+
+#include "model/parameter_table.h"
+
+namespace aliquot {
+
+struct OptimizerState {
+  OptimizerSpec spec;
+  /// Its groups' settings, and whatever else belongs to no parameter.
+  Document settings = {};
+  /// A foreign optimizer's, for each parameter of its groups in turn. Whole at the rank that owns
+  /// the parameter; elsewhere it is not saved, and is loaded without the tensors that have
+  /// dimensions.
+  std::vector<Document> states = {};
+};
+
+struct TrainingState {
+  /// The dense tensors of the model's state_dict, parameters as themselves.
+  NamedTensors entries;
+  /// The rest of it.
+  Document modules = {};
+  /// What `merge` needs for a Hugging Face folder.
+  Document hub = {};
+  std::vector<OptimizerState> optimizers = {};
+  /// These two are each rank's own. `random` is for generators other than torch's.
+  Document extra = {};
+  Document random = {};
+
+  /// For saving: why this rank's state could not be put in this form, so that all ranks raise it.
+  std::string problem = {};
+  /// For loading: names whose module may take a tensor of any shape, or one where it now has none.
+  std::set<std::string> open = {};
+  /// For loading: is shown what was read before anything changes, and may throw to refuse it.
+  std::function<void(const TrainingState&)> review = nullptr;
+};
+
+/// One tensor of a state_dict.
+struct StateEntry : Manifest::Entry {
+  at::Tensor tensor;
+  /// Its number among the parameters, or -1.
+  int index = -1;
+};
+
+/// Each tensor of `entries` once, under all its names.
+std::vector<StateEntry> group_entries(const NamedTensors& entries, const ParameterTable& table);
+
+/// Throws if `tensor`, which is not a prepared parameter, is a parameter all the same.
+void refuse_late_parameter(const std::string& name, const at::Tensor& tensor);
+
+/// Names what does not fit between a model and a file.
+struct Misfits {
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
+  std::vector<std::string> misshapen;
+
+  /// Notes it if numbers of type `saved` cannot be those of `entry`.
+  void compare(const StateEntry& entry, const TensorType& saved);
+  /// A line for each kind; empty if all fits.
+  std::string lines() const;
+};
+
+/// For a fingerprint: lines such as "buffer 'x' is Float[3]".
+std::vector<std::string> describe_buffers(const NamedTensors& buffers);
+
+/// The part of `tensor` that is left where `buffer`, of the same shape, is expanded.
+at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& buffer);
+
+/// Also where plain in-place operators would refuse. A view of a weight is left to follow that.
+void write_buffer(const at::Tensor& buffer, const at::Tensor& value);
+
+}  // namespace aliquot

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "checkpoint/history.h"
+#include "checkpoint/saving.h"
+#include "model/state.h"
+#include "state_dict/full_view.h"
+
+namespace aliquot {
+
+/// Saves one model's checkpoints, one at a time, and loads them. For the training thread. The
+/// public members are collective over the job, and throw on all ranks.
+class Checkpointer {
+ public:
+  struct Settings {
+    /// The ZeRO stage, which the manifest records.
+    int stage = 0;
+    std::string precision;
+    /// An activation manager meters the process's memory, so a checkpoint must not add to it.
+    bool metered = false;
+  };
+
+  Checkpointer(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy& policy, FullView& view,
+               Settings settings)
+      : model_(model),
+        optimizer_(optimizer),
+        policy_(policy),
+        view_(view),
+        settings_(std::move(settings)) {}
+
+  /// Gives the new checkpoint's folder. If it throws, training may go on.
+  Path save(const Path& folder, const TrainingState& state, const SaveOptions& options);
+  /// Returns once a background save is on the disk, or throws why it is not.
+  void wait_for_save();
+  /// Restores what the engine holds, and the buffers, and gives the rest. Of `state` it reads the
+  /// entries and the optimizers' specs; with no optimizers it restores the model alone.
+  std::optional<TrainingState> load(const Path& folder, const TrainingState& state,
+                                    bool missing_ok);
+
+ private:
+  struct Loading;
+
+  Shards& shards() const { return model_.shards(); }
+  /// The order in which the shards keep a parameter's elements.
+  Shape order_of(int parameter) const { return memory_order(model_.weights().form(parameter)); }
+  /// Parameters first, by their index, those that `named` lacks included.
+  std::vector<StateEntry> state_entries(const NamedTensors& named) const;
+  /// Torch's random generators, by their keys in a checkpoint.
+  std::vector<std::pair<std::string, at::Generator>> generators() const;
+  Manifest describe(const TrainingState& state, const std::vector<StateEntry>& entries) const;
+
+  void agree_on_stepped(std::vector<StateEntry>& entries);
+  Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries);
+  /// Collective. Adds the gradients that have been accumulated and not yet stepped.
+  void collect_gradients(const TrainingState& state, const std::vector<StateEntry>& entries,
+                         Contents& contents);
+  /// Collective. Waits for `saving_`, and gives the reason if it failed.
+  std::optional<std::string> end_saving(const std::string& call);
+  void finish_saving(const std::string& call);
+
+  void read_and_check(Loading& loading, const TrainingState& state);
+  void read_optimizers(Loading& loading, const TrainingState& state);
+  void apply(Loading& loading, bool resuming);
+  void resume_generators(const Loading& loading);
+  /// Collective. Replaces the optimizers' gradients with the checkpoint's, if it has any.
+  void resume_gradients(Loading& loading, const TrainingState& state);
+
+  ShardedModel& model_;
+  ShardedOptimizer& optimizer_;
+  StepPolicy& policy_;
+  FullView& view_;
+  Settings settings_;
+  SaveHistory history_;
+  std::unique_ptr<Saving> saving_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,155 @@
+#include "state_dict/full_view.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+
+#include "internals/keys.h"
+#include "model/agreement.h"
+#include "model/state.h"
+#include "optim/norm.h"
+#include "params/edits.h"
+
+namespace aliquot {
+namespace {
+
+/// The reduced gradient of all that this rank's data group holds of the parameter, flat.
+at::Tensor local_gradient(const ShardedModel& model, int parameter) {
+  Shards& shards = model.shards();
+  const Layout::Parameter& entry = shards.layout().parameters()[parameter];
+  const at::Tensor& form = model.weights().form(parameter);
+  at::Tensor flat =
+      at::empty({entry.numel()}, form.options().dtype(exact_type(form.scalar_type())));
+  if (!shards.reducer().has(parameter)) return flat.zero_();
+  for (const int span : entry.spans) {
+    const Range range = shards.layout().spans()[span].range;
+    const Reducer::Sum& state = shards.reducer().sum_of(span);
+    Values values{shards.read(Plane::kGradients, entry.unit, range)};
+    if (state.state == Reducer::State::kWide) {
+      values.rest = shards.read(Plane::kGradientsRest, entry.unit, range);
+    }
+    sum({part(flat, range.shifted(-entry.range.begin))}, {{values, state.factor}});
+  }
+  return flat;
+}
+
+}  // namespace
+
+double FullView::grad_norm() {
+  const std::string call = "aliquot.grad_norm()";
+  return gradient_norm(model_.shards(), policy_.reduce_gradients(call, {}), call).value;
+}
+
+at::Tensor FullView::full_grad(const std::string& name) {
+  const std::string call = "aliquot.full_grad()";
+  const int index = model_.table().index_of(name);
+  const Assembly ranks =
+      policy_.reduce_gradients(call, {concat("the parameter is '", model_.name(index), "'")});
+  const std::vector<bool> has =
+      model_.shards().meet(ranks, call, model_.shards().reducer().has(index));
+  if (!has[model_.mesh()->splits_model() ? model_.shards().portion(index).sources.front() : 0])
+    return {};
+  at::Tensor whole = model_.full_tensor(
+      index, [&] { return local_gradient(model_, index); }, call);
+  model_.shards().meet(ranks, call);
+  return whole;
+}
+
+std::vector<at::Tensor> FullView::full_state_dict(const NamedTensors& entries) {
+  NamedTensors buffers;
+  for (const NamedTensor& entry : entries) {
+    if (!model_.table().find(entry.tensor) && !find_tag(entry.tensor)) {
+      refuse_late_parameter(entry.name, entry.tensor);
+      buffers.push_back(entry);
+    }
+  }
+  const std::string call = "aliquot.full_state_dict()";
+  std::vector<std::string> fingerprint = describe_buffers(buffers);
+  // Only where reading is one-sided may ranks ask for different parts of the model.
+  for (const auto& [name, tensor] : entries) {
+    if (model_.mesh()->splits_model())
+      fingerprint.push_back(concat("there is an entry '", name, "'"));
+  }
+  model_.synchronize(call, fingerprint);
+  policy_.before_reading_weights(call);
+  copy_buffers_from_rank_0(model_.shards(), buffers, call);
+
+  std::vector<at::Tensor> copies;
+  std::map<int, at::Tensor> by_parameter;
+  for (const auto& [name, tensor] : entries) {
+    const std::optional<int> index = model_.table().find(tensor);
+    if (!index) {
+      const Intercepted may_be_a_view_of_a_weight;
+      copies.push_back(tensor.detach().to(at::Device(at::kCPU), tensor.scalar_type(), false, true));
+      continue;
+    }
+    at::Tensor& copy = by_parameter[*index];
+    if (!copy.defined()) copy = model_.full_weights(*index, call).cpu().contiguous().detach();
+    copies.push_back(copy);
+  }
+  // This is often a program's last call, and not every way of ending waits for the others.
+  model_.shards().meet_all(call);
+  return copies;
+}
+
+void FullView::try_to_share_buffers(const NamedTensors& buffers) {
+  const std::string call = "the first evaluation after training";
+  const std::vector<std::string> fingerprint = describe_buffers(buffers);
+  const bool all = !model_.mesh()->splits_model() && policy_.keeps_replicas_equal();
+  const std::string own = encode(hash_facts(fingerprint));
+  std::vector<uint64_t> hashes;
+  for (const std::string& text :
+       all ? model_.mesh()->offer(call, own) : model_.shards().offer(call, own)) {
+    hashes.push_back(decode<uint64_t>(text));
+  }
+  if (hashes.empty()) return;
+  require_agreement(all ? model_.mesh()->job() : Assembly(model_.shards().channel()), call, hashes,
+                    fingerprint);
+  copy_buffers_from_leader(model_.shards(), buffers, all);
+}
+
+NativeOptimizer::State FullView::read_optimizer_state(const at::Tensor& parameter) {
+  const int index = model_.table().index_of(parameter);
+  const std::string call = "optimizer.state_dict()";
+  policy_.before_sync(call);
+  optimizer_.clipper.wait_for_norm();
+  if (policy_.updates_in_background()) model_.shards().meet(call);
+  NativeOptimizer::Progress progress = optimizer_.fused->progress(index);
+  if (model_.mesh()->splits_model()) {
+    progress = model_.shards().meet_all(concat(call, " for '", model_.name(index), "'"),
+                                        progress)[model_.shards().portion(index).sources.front()];
+  }
+  NativeOptimizer::State state{progress.step};
+  state.moments.reserve(progress.moments);
+  for (int i = 0; i < progress.moments; ++i) {
+    const auto own = [&] { return optimizer_.fused->read_moment(index, i); };
+    state.moments.push_back(model_.full_tensor(index, own, call).cpu());
+  }
+  return state;
+}
+
+void FullView::write_optimizer_state(const std::vector<at::Tensor>& parameters,
+                                     std::vector<NativeOptimizer::State> states) {
+  const std::string call = "optimizer.load_state_dict()";
+  std::vector<std::string> fingerprint;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const std::string& name = model_.name(model_.table().index_of(parameters[i]));
+    for (const at::Tensor& moment : states[i].moments) {
+      if (moment.sizes() == parameters[i].sizes()) continue;
+      fail("the optimizer state for '", name, "' has shape ", moment.sizes(),
+           ", but the parameter has ", parameters[i].sizes());
+    }
+    fingerprint.push_back(
+        concat("'", name, "' has ", states[i].moments.size(), " moments at step ", states[i].step));
+  }
+  model_.synchronize(call, fingerprint);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const int index = model_.table().index_of(parameters[i]);
+    NativeOptimizer::State state = std::exchange(states[i], {});
+    if (!model_.shards().portion(index).held) continue;
+    for (at::Tensor& moment : state.moments) moment = model_.weights().own_part(index, moment);
+    optimizer_.fused->write_state(index, state);
+  }
+  model_.shards().meet(call);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "step/policy.h"
+
+namespace aliquot {
+
+/// Shows the user unsharded weights, gradients and optimizer state, as plain PyTorch has them. For
+/// the training thread.
+class FullView {
+ public:
+  FullView(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy& policy,
+           const std::vector<Holding>& holdings)
+      : model_(model), optimizer_(optimizer), policy_(policy), holdings_(holdings) {}
+
+  /// Collective.
+  double grad_norm();
+  /// Collective. Undefined if no rank has a gradient for the parameter.
+  at::Tensor full_grad(const std::string& name);
+  /// Collective. CPU copies of `entries`, in which a tied parameter is still one tensor.
+  std::vector<at::Tensor> full_state_dict(const NamedTensors& entries);
+  /// Takes rank 0's buffers, if all ranks call it.
+  void try_to_share_buffers(const NamedTensors& buffers);
+
+  /// Begins `aliquot.gathered()`. It is collective if the mesh splits the model or the policy
+  /// updates in the background; otherwise `only` spares the memory of the parameters it leaves out.
+  void enter_gathered(const std::optional<std::vector<at::Tensor>>& only);
+  /// Collective if `enter_gathered` was. The ranks that `share` merge their edits now.
+  void leave_gathered(bool share);
+
+  /// Moments have the parameter's shape. Collective if `enter_gathered` would be.
+  NativeOptimizer::State read_optimizer_state(const at::Tensor& parameter);
+  /// Collective.
+  void write_optimizer_state(const std::vector<at::Tensor>& parameters,
+                             std::vector<NativeOptimizer::State> states);
+
+ private:
+  bool needs_all_ranks() const {
+    return model_.mesh()->splits_model() || policy_.updates_in_background();
+  }
+
+  ShardedModel& model_;
+  ShardedOptimizer& optimizer_;
+  StepPolicy& policy_;
+  const std::vector<Holding>& holdings_;
+  /// Inside `gathered`, for each non-local parameter: a hash of the values that it was given.
+  std::map<int, uint64_t> filled_;
+};
+
+}  // namespace aliquot

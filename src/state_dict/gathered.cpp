@@ -1,0 +1,141 @@
+// FullView's part in `aliquot.gathered()`.
+#include <ATen/ops/empty.h>
+
+#include <numeric>
+
+#include "params/edits.h"
+#include "state_dict/full_view.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kEnterGathered = "aliquot.gathered()";
+constexpr const char* kLeaveGathered = "the end of aliquot.gathered()";
+
+/// A parameter that one rank changed while it was gathered.
+struct GatheredEdit {
+  int parameter = 0;
+  uint64_t hash = 0;
+  bool hollow = false;
+
+  auto fields() { return std::tie(parameter, hash, hollow); }
+};
+
+uint64_t hash_as_kept(const Weights& weights, int parameter, const at::Tensor& whole) {
+  return hash_of(flat_in_order(whole, memory_order(weights.shown_form(parameter))));
+}
+
+/// Collective over the job. Turns the changes that any rank made to its hollow parameters into
+/// drafts at the ranks that hold them.
+void draft_hollow_edits(Shards& shards, Weights& weights, std::map<int, at::Tensor> changed) {
+  for (const EditReport& report : report_edits(weights)) {
+    if (weights.is_hollow(report.parameter)) continue;
+    changed[report.parameter] =
+        weights.unflatten(report.parameter, weights.find_draft(report.parameter)->shown.tensor);
+  }
+  std::vector<GatheredEdit> own;
+  own.reserve(changed.size());
+  for (const auto& [parameter, whole] : changed) {
+    own.push_back(
+        {parameter, hash_as_kept(weights, parameter, whole), weights.is_hollow(parameter)});
+  }
+  struct Versions {
+    /// By hash: the first rank that has it.
+    std::map<uint64_t, int> ranks;
+    bool from_hollow = false;
+    bool from_holder = false;
+  };
+  std::map<int, Versions> edited;
+  const auto all = shards.meet_all(kLeaveGathered, own);
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const GatheredEdit& edit : all[rank]) {
+      Versions& versions = edited[edit.parameter];
+      versions.ranks.try_emplace(edit.hash, rank);
+      (edit.hollow ? versions.from_hollow : versions.from_holder) = true;
+    }
+  }
+  for (const auto& [parameter, versions] : edited) {
+    if (!versions.from_hollow) continue;
+    std::set<int> editors;
+    for (const auto& [hash, rank] : versions.ranks) editors.insert(rank);
+    at::Tensor first;
+    for (const int editor : editors) {
+      const at::Tensor given = editor == shards.mesh().world().rank()
+                                   ? changed.at(parameter)
+                                   : at::empty({0}, weights.form(parameter).options());
+      const at::Tensor value = shards.mesh().everyone().all_gather(given, kLeaveGathered)[editor];
+      if (!first.defined()) {
+        first = value;
+      } else if (!are_same_edit(first, value, value.scalar_type())) {
+        fail(different_edits(*editors.begin(), editor,
+                             shards.layout().parameters()[parameter].name));
+      }
+    }
+    // A holder's own draft may have more precision, and reaches the other holders as any edit does.
+    if (!versions.from_holder) weights.write_part(parameter, first);
+    changed.erase(parameter);
+  }
+}
+
+}  // namespace
+
+void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only) {
+  Weights& weights = model_.weights();
+  optimizer_.unfused.before_sync(kEnterGathered);
+  // Ranks that are all here have no update on its way, which would look like an edit.
+  if (needs_all_ranks() && !weights.is_open()) model_.synchronize(kEnterGathered);
+  if (model_.mesh()->splits_model() && !weights.is_open()) {
+    for (int parameter = 0; parameter < weights.count(); ++parameter) {
+      const Holding& holding = holdings_[parameter];
+      const bool everywhere = std::ssize(holding.positions) == model_.mesh()->grid().positions();
+      if (everywhere && holding.split.is_whole()) continue;
+      const Layout::Parameter& entry = model_.shards().layout().parameters()[parameter];
+      const auto own = [&] {
+        return model_.shards().read(Plane::kWeights, entry.unit, entry.range);
+      };
+      const at::Tensor whole = model_.full_tensor(parameter, own, kEnterGathered);
+      if (!weights.is_hollow(parameter)) continue;
+      weights.fill_hollow(parameter, whole);
+      filled_[parameter] = hash_as_kept(weights, parameter, whole);
+    }
+  }
+  if (only && !needs_all_ranks()) return weights.open(model_.table().indices_of(*only));
+  std::vector<int> parameters(weights.count());
+  std::iota(parameters.begin(), parameters.end(), 0);
+  weights.open(parameters);
+}
+
+void FullView::leave_gathered(bool share) {
+  Weights& weights = model_.weights();
+  weights.close();
+  if (weights.is_open()) return;
+  std::map<int, at::Tensor> changed;
+  for (const auto& [parameter, hash] : std::exchange(filled_, {})) {
+    const at::Tensor whole = weights.empty_hollow(parameter);
+    if (hash_as_kept(weights, parameter, whole) != hash) changed[parameter] = whole;
+  }
+  const auto keep_changes = [&] {
+    for (const auto& [parameter, whole] : changed) weights.write_part(parameter, whole);
+  };
+  if (!share) return keep_changes();
+  try {
+    weights.notice_raw_edits();
+  } catch (const Error&) {
+    keep_changes();
+    throw;
+  }
+  if (model_.mesh()->splits_model())
+    draft_hollow_edits(model_.shards(), weights, std::move(changed));
+  if (needs_all_ranks()) return model_.synchronize(kLeaveGathered);
+  // A rank that only looked needs nothing from the others, who may have gone.
+  const EditReports own = report_edits(weights);
+  if (own.empty() && model_.shards().channel().sequencer().failed()) return;
+  if (!model_.mesh()->is_flat()) {
+    if (!model_.mesh()->offer(kLeaveGathered, {}).empty()) model_.synchronize(kLeaveGathered);
+    return;
+  }
+  merge_edits(model_.shards(), weights, model_.shards().offer(kLeaveGathered, own),
+              model_.gradients().any_taken(), kLeaveGathered);
+}
+
+}  // namespace aliquot

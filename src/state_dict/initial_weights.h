@@ -1,0 +1,45 @@
+#pragma once
+
+#include "model/state.h"
+#include "shard/shards.h"
+
+namespace aliquot {
+
+/// Whether the `weights` option names a checkpoint of ours, or a folder of them.
+bool is_checkpoint(const Path& weights);
+
+/// The `weights` option: finds each of the model's tensors in the files, and reads it.
+class InitialWeights {
+ public:
+  /// Reads headers alone. Throws OptionError, listing all that does not fit. `table` must outlive
+  /// the calls of `provided` and `fingerprint`.
+  InitialWeights(const WeightHints& hints, const ParameterTable& table, const std::string& path,
+                 const std::vector<std::string>& ignore);
+
+  InitialWeights(const InitialWeights&) = delete;
+  InitialWeights& operator=(const InitialWeights&) = delete;
+
+  /// By parameter: whether the files have it.
+  std::vector<bool> provided() const;
+
+  /// What the ranks must agree on: which checkpoint it is, and what the files lack.
+  std::vector<std::string> fingerprint() const;
+
+  /// Reads this rank's part of the parameters into the shards, and the buffers aside.
+  void read(Shards& shards);
+  void write_buffers() const;
+
+ private:
+  struct Found {
+    StateEntry entry;
+    /// More than one if it is tied, and the files have it under several names.
+    std::vector<std::function<Source()>> sources;
+    at::Tensor value = {};
+  };
+
+  const ParameterTable& table_;
+  std::optional<Reader> reader_;
+  std::vector<Found> found_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,340 @@
+// Checkpointer's loading. All that the ranks will read is checked before any of them
+// changes anything, so a checkpoint that is refused costs nothing.
+#include <numeric>
+
+#include "checkpoint/fresh.h"
+#include "checkpoint/parts.h"
+#include "checkpoint/restore.h"
+#include "io/json.h"
+#include "memory/meter.h"
+#include "model/agreement.h"
+#include "state_dict/checkpointer.h"
+#include "state_dict/matching.h"
+
+namespace aliquot {
+namespace {
+
+/// Which checkpoint rank 0 has found.
+struct Choice {
+  bool found = false;
+  /// Inside the folder that was given; empty for that folder itself.
+  std::string name;
+
+  auto fields() { return std::tie(found, name); }
+};
+
+/// Collective. Throws `problem` with the name of a checkpoint that all ranks find sound.
+[[noreturn]] void refuse_damaged(Shards& shards, const Path& checkpoint,
+                                 const std::string& problem) {
+  const Channel& channel = shards.mesh().world();
+  std::vector<std::string> names;
+  for (const Path& path : older_checkpoints(checkpoint)) names.push_back(path.filename());
+  const auto agreed = shards.meet_all(kLoad, names);
+  std::optional<Path> sound;
+  for (const std::string& name : agreed.front()) {
+    const Path older = checkpoint.parent_path() / name;
+    if (first_problem(shards, kLoad,
+                      [&] { Reader(older).check_files(channel.rank(), channel.size()); })) {
+      continue;
+    }
+    sound = older;
+    break;
+  }
+  fail(problem, name_sound_checkpoint(sound));
+}
+
+/// Throws if the checkpoint has the weights alone, and names the one that `keep` has spared.
+void refuse_weights_only(const Reader& reader) {
+  if (!reader.manifest().optimizers.empty()) return;
+  for (const Path& path : older_checkpoints(reader.path())) {
+    const std::optional<Manifest> older = try_read_manifest(path);
+    if (!older || older->optimizers.empty() ||
+        !includes_run(reader.manifest().lineage, older->origin())) {
+      continue;
+    }
+    fail(reader.path().string(), " was saved with no optimizer; name ", path.string(),
+         " to resume from the newest that has one, or pass none to load the weights alone");
+  }
+}
+
+/// State that lay in memory as its parameter did goes on doing so; fused kernels take that for
+/// granted.
+void follow_memory_order(Document& state, const TensorType& saved, const Shape& order) {
+  for (auto& [name, tensor] : state.tensors) {
+    if (order != saved.order && tensor.sizes() == saved.shape &&
+        memory_order(tensor) == saved.order) {
+      tensor = source_of(name, tensor, order).whole();
+    }
+  }
+}
+
+NativeOptimizer::Progress read_progress(Reader& reader, const std::string& key, Algorithm algorithm,
+                                        const Shape& shape) {
+  NativeOptimizer::Progress progress;
+  for (const std::string& name : moment_names(algorithm)) {
+    if (!reader.has(concat(key, "/", name))) break;
+    if (reader.type(concat(key, "/", name)).shape != shape) {
+      fail("'", key, "/", name, "' in ", reader.path().string(), " lacks its parameter's shape");
+    }
+    ++progress.moments;
+  }
+  if (progress.moments == 0) return progress;
+  // An optimizer that ran its own step may have kept the count in a tensor, or not at all.
+  const Json state = parse_json(reader.read_text(key), key);
+  progress.step =
+      state.contains("step") && state["step"].is_number() ? state["step"].get<int64_t>() : 1;
+  if (reader.has(key + "/step")) {
+    progress.step = source_of(reader, key + "/step").whole().item<int64_t>();
+  }
+  return progress;
+}
+
+}  // namespace
+
+struct Checkpointer::Loading {
+  struct Fill {
+    int parameter;
+    Plane plane;
+    std::string key;
+  };
+
+  Reader reader;
+  std::vector<StateEntry> entries;
+  std::vector<const Manifest::Entry*> saved = {};
+  std::vector<Fill> fills = {};
+  /// By parameter: the key of its gradient, if one was saved.
+  std::map<int, std::string> gradients = {};
+  std::map<int, NativeOptimizer::Progress> progress = {};
+  std::map<std::string, at::Tensor> generator_states = {};
+  TrainingState result = {};
+};
+
+void Checkpointer::read_optimizers(Loading& loading, const TrainingState& state) {
+  Reader& reader = loading.reader;
+  for (const OptimizerState& optimizer : state.optimizers) {
+    const std::string settings = keys::settings(loading.result.optimizers.size());
+    OptimizerState& result = loading.result.optimizers.emplace_back();
+    result.settings = read_document(reader, settings);
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      for (const at::Tensor& tensor : group.parameters) {
+        const int index = model_.table().index_of(tensor);
+        const std::string key = keys::state(loading.saved[index]->names.front());
+        const std::string gradient = keys::gradient(loading.saved[index]->names.front());
+        if (reader.has(gradient)) {
+          if (reader.type(gradient).shape != tensor.sizes()) {
+            fail("'", gradient, "' in ", reader.path().string(), " lacks its parameter's shape");
+          }
+          loading.gradients[index] = gradient;
+        }
+        if (optimizer.spec.foreign_step) {
+          const bool whole = optimizer.spec.lending == Lending::kWhole;
+          result.states.push_back(read_document(reader, key, whole || model_.owns(index)));
+          follow_memory_order(result.states.back(), reader.type(loading.saved[index]->key()),
+                              order_of(index));
+          continue;
+        }
+        if (!shards().portion(index).held) continue;
+        const Algorithm algorithm = group.settings.algorithm;
+        loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes().vec());
+        for (int i = 0; i < loading.progress[index].moments; ++i) {
+          loading.fills.push_back(
+              {index, moment_plane(i), concat(key, "/", moment_names(algorithm).at(i))});
+        }
+      }
+    }
+  }
+  loading.result.random = read_document(reader, keys::of_rank(model_.rank(), "random"));
+  for (const auto& [key, generator] : generators()) {
+    if (reader.has(key)) loading.generator_states[key] = source_of(reader, key).whole();
+  }
+}
+
+void Checkpointer::read_and_check(Loading& loading, const TrainingState& state) {
+  Reader& reader = loading.reader;
+  const Store& store = shards().store();
+  const Channel& world = model_.mesh()->world();
+  for (const StateEntry& entry : loading.entries) {
+    if (!entry.parameter || !shards().portion(entry.index).held) continue;
+    loading.fills.push_back({entry.index, Plane::kWeights, loading.saved[entry.index]->key()});
+  }
+  // What is a buffer now may have been a parameter then.
+  const std::set<const Manifest::Entry*> buffers(loading.saved.begin() + model_.weights().count(),
+                                                 loading.saved.end());
+  for (const Manifest::Entry& saved : reader.manifest().model) {
+    if (saved.parameter && !buffers.contains(&saved)) continue;
+    const at::Tensor value = source_of(reader, saved.key()).whole();
+    for (const std::string& name : saved.names) loading.result.entries.push_back({name, value});
+  }
+  if (!state.optimizers.empty()) read_optimizers(loading, state);
+  loading.result.modules = read_document(reader, keys::kModules);
+  const std::string own_extra = keys::of_rank(world.rank(), "extra");
+  const bool same_ranks = std::ssize(reader.manifest().files) == world.size();
+  loading.result.extra = read_document(
+      reader, same_ranks && reader.has(own_extra) ? own_extra : keys::of_rank(0, "extra"));
+
+  std::vector<Slice> wanted;
+  for (const auto& [parameter, plane, key] : loading.fills) {
+    const Portion& portion = shards().portion(parameter);
+    const Source source = part_of(source_of(reader, key), portion);
+    for (const Range range : ranges_to_restore(store, parameter, order_of(parameter), source)) {
+      const std::vector<Range> pieces = ranges_in_whole(portion, source.type.order, range);
+      if (!pieces.empty()) wanted.push_back({key, {pieces.front().begin, pieces.back().end}});
+    }
+  }
+  // What resuming does not read is checked too, so that a checkpoint that resumes is sound.
+  for (const auto& [key, type] : reader.manifest().tensors) {
+    const bool divided = key.starts_with("model/") || key.starts_with("state/");
+    const int writer = key.starts_with("rank/") ? std::atoi(key.c_str() + 5) : 0;
+    if (state.optimizers.empty() || divided || writer % world.size() != world.rank()) continue;
+    wanted.push_back({key, {0, type.count()}});
+  }
+  reader.check(wanted);
+}
+
+void Checkpointer::resume_generators(const Loading& loading) {
+  for (auto& [key, generator] : generators()) {
+    if (!loading.generator_states.contains(key)) continue;
+    try {
+      generator.set_state(loading.generator_states.at(key));
+    } catch (const c10::Error& error) {
+      notice(
+          concat("this torch cannot take the saved random state, so random numbers will differ: ",
+                 error.what_without_backtrace()));
+    }
+  }
+}
+
+void Checkpointer::apply(Loading& loading, bool resuming) {
+  Store& store = shards().store();
+  std::map<std::string, at::Tensor> values;
+  for (const auto& [name, value] : loading.result.entries) values[name] = value;
+  for (size_t i = 0; i < loading.entries.size(); ++i) {
+    const StateEntry& entry = loading.entries[i];
+    if (!entry.parameter) {
+      const at::Tensor& value = values.at(entry.names.front());
+      if (entry.tensor.sizes() == value.sizes()) write_buffer(entry.tensor, value);
+      continue;
+    }
+    model_.weights().bump_version(entry.index);
+    model_.table().stepped[i] = resuming && loading.saved[i]->stepped;
+    if (!shards().portion(entry.index).held) continue;
+    // It may have been frozen when this job began, and trained when the last one ended.
+    const int unit = store.layout().parameters()[i].unit;
+    if (resuming && loading.saved[i]->trainable() && is_half(store.layout().units()[unit].format) &&
+        loading.reader.type(loading.saved[i]->key()).element_bytes() > 2) {
+      store.ensure(Plane::kWeightsRest, unit);
+    }
+  }
+  const Scratch scratch;
+  for (const auto& [parameter, progress] : loading.progress)
+    optimizer_.fused->resume(parameter, progress);
+  for (const auto& [parameter, plane, key] : loading.fills) {
+    restore(store, plane, parameter, order_of(parameter),
+            part_of(source_of(loading.reader, key), shards().portion(parameter)), scratch);
+  }
+  if (!resuming) return;
+  optimizer_.clipper.resume(loading.reader.manifest());
+  resume_generators(loading);
+}
+
+void Checkpointer::resume_gradients(Loading& loading, const TrainingState& state) {
+  Gradients& gradients = model_.gradients();
+  for (const OptimizerState& optimizer : state.optimizers) {
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      for (const at::Tensor& tensor : group.parameters) tensor.mutable_grad().reset();
+    }
+  }
+  gradients.note_zero_grad();
+  model_.announce_cleared_gradients();
+  if (loading.gradients.empty()) return;
+  // Every rank brings the whole, as the gradient is the mean over ranks.
+  together(shards(), kLoad, [&] {
+    for (const auto& [parameter, key] : loading.gradients) {
+      if (!shards().portion(parameter).held) continue;
+      gradients.resume(parameter,
+                       source_of(loading.reader, key).whole().to(shards().store().device()));
+    }
+    gradients.flush();
+  });
+}
+
+std::optional<TrainingState> Checkpointer::load(const Path& folder, const TrainingState& state,
+                                                bool missing_ok) {
+  wait_for_save();
+  if (settings_.metered) Meter::release_spare_pages();
+  // Edits cannot be merged into a partial step, which is given up only once the checkpoint is known
+  // to be good.
+  const bool partial_step = policy_.has_partial_step();
+  const auto agree = [&](const std::vector<std::string>& fingerprint) {
+    if (!partial_step) return model_.synchronize(kLoad, fingerprint);
+    require_agreement(model_.mesh()->job(), kLoad,
+                      shards().meet_all(kLoad, hash_facts(fingerprint)), fingerprint);
+  };
+  std::vector<StateEntry> entries = state_entries(state.entries);
+  agree({concat("missing_ok=", std::boolalpha, missing_ok),
+         concat("there are ", state.optimizers.size(), " optimizers")});
+  if (partial_step && state.optimizers.empty()) {
+    policy_.refuse_partial_step("aliquot.load() without the optimizer");
+  }
+  const Channel& channel = model_.mesh()->world();
+
+  const bool resuming = !state.optimizers.empty();
+  Choice choice;
+  const Path given = folder.has_filename() ? folder : folder.parent_path();
+  together(shards(), kLoad, [&] {
+    if (channel.rank() != 0) return;
+    history_.acknowledge(checkpoint_number(given) > 0 ? folder_of(given) : given);
+    if (missing_ok && find_checkpoints(given).empty()) return;
+    const Path newest = resuming ? history_.choose(given) : newest_checkpoint(given);
+    choice = {true, newest == given ? "" : newest.filename()};
+  });
+  choice = shards().meet_all(kLoad, choice).front();
+  if (!choice.found) {
+    // On every rank, since one may see checkpoints that rank 0's host has not mounted.
+    together(shards(), kLoad, [&] { require_fresh_folder(given); });
+    return std::nullopt;
+  }
+  const Path checkpoint = choice.name.empty() ? given : given / choice.name;
+  const auto checking = [&](const std::function<void()>& body) {
+    if (const auto problem = first_problem(shards(), kLoad, body)) {
+      refuse_damaged(shards(), checkpoint, *problem);
+    }
+  };
+
+  std::optional<Loading> loading;
+  checking([&] {
+    loading.emplace(Loading{Reader(checkpoint, channel.rank()), std::move(entries)});
+    loading->reader.check_headers(channel.rank(), channel.size());
+  });
+  agree({concat("the checkpoint has the id ", loading->reader.manifest().id)});
+  together(shards(), kLoad, [&] {
+    loading->saved = match_model(loading->reader, loading->entries, state.open);
+    // Under the names that they were saved by, which differ if ties do.
+    std::vector<StateEntry> renamed = loading->entries;
+    for (size_t i = 0; i < renamed.size(); ++i) renamed[i].names = loading->saved[i]->names;
+    if (state.optimizers.empty()) return;
+    refuse_weights_only(loading->reader);
+    match_optimizers(loading->reader, describe(state, renamed).optimizers);
+  });
+  checking([&] { read_and_check(*loading, state); });
+  if (state.review) together(shards(), kLoad, [&] { state.review(loading->result); });
+
+  // A pipeline trains only through train_step, which begins by clearing them.
+  if (model_.mesh()->grid().positions() > 1) loading->gradients.clear();
+  if (resuming) policy_.before_resume(checkpoint, !loading->gradients.empty());
+  const auto problem = first_problem(shards(), kLoad, [&] { apply(*loading, resuming); });
+  share_restored_weights(shards());
+  shards().meet(kLoad);
+  std::vector<int> all(model_.weights().count());
+  std::iota(all.begin(), all.end(), 0);
+  model_.weights().refresh(all);
+  model_.binding().buffer_backup().reset();
+  if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
+  if (resuming) resume_gradients(*loading, state);
+  // A model that leaves a checkpoint's optimizer state behind does not replace that checkpoint.
+  const Manifest& manifest = loading->reader.manifest();
+  if (resuming || manifest.optimizers.empty()) history_.resume(manifest);
+  return std::move(loading->result);
+}
+
+}  // namespace aliquot

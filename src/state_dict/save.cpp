@@ -1,0 +1,317 @@
+// Checkpointer's saving.
+#include <set>
+
+#include "init/deferred.h"
+#include "internals/generators.h"
+#include "internals/keys.h"
+#include "io/json.h"
+#include "memory/meter.h"
+#include "memory/pooling.h"
+#include "memory/resident.h"
+#include "model/agreement.h"
+#include "state_dict/checkpointer.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kNothingSaved = "nothing was saved: ";
+
+struct Destination {
+  std::string name;
+  std::string id;
+  int64_t unix_time = 0;
+
+  auto fields() { return std::tie(name, id, unix_time); }
+};
+
+struct KeyedType {
+  std::string key;
+  TensorType type;
+
+  auto fields() { return std::tie(key, type); }
+};
+
+std::vector<KeyedType> keyed(const std::map<std::string, TensorType>& types) {
+  std::vector<KeyedType> list;
+  list.reserve(types.size());
+  for (const auto& [key, type] : types) list.push_back({key, type});
+  return list;
+}
+
+/// A copy, if the tensor's memory is not there to be read.
+at::Tensor readable(const at::Tensor& tensor) {
+  if (!find_tag(tensor) && !is_deferred(tensor)) return tensor;
+  const Intercepted by_operators;
+  at::Tensor copy = tensor.detach().clone();
+  make_real(copy);
+  return copy;
+}
+
+Document readable(Document document) {
+  for (NamedTensor& named : document.tensors) named.tensor = readable(named.tensor);
+  return document;
+}
+
+/// In the form that torch's own optimizers give it.
+void add_native_state(Contents& contents, Shards& shards, const StateEntry& entry,
+                      const Shape& order, NativeOptimizer::Progress progress, Algorithm algorithm) {
+  if (progress.moments == 0) return;
+  const std::string key = keys::state(entry.names.front());
+  Json state{{"step", progress.step}};
+  for (int i = 0; i < progress.moments; ++i) {
+    const std::string name = moment_names(algorithm).at(i);
+    state[name] = {{"$tensor", name}};
+    contents.add_shards(concat(key, "/", name), shards, moment_plane(i), entry.index, order);
+  }
+  if (shards.mesh().world().rank() == shards.portion(entry.index).sources.front()) {
+    contents.add_document(key, {state.dump()});
+  }
+}
+
+std::map<std::string, Shape> parameter_shapes_of(const std::vector<StateEntry>& entries) {
+  std::map<std::string, Shape> shapes;
+  for (const StateEntry& entry : entries) {
+    if (entry.parameter) shapes[entry.key()] = entry.tensor.sizes().vec();
+  }
+  return shapes;
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, at::Generator>> Checkpointer::generators() const {
+  std::vector<std::pair<std::string, at::Generator>> found;
+  for (const at::Generator& generator : generators_for(shards().store().device())) {
+    const std::string name = "generator_" + c10::DeviceTypeName(generator.device().type(), true);
+    found.emplace_back(keys::of_rank(model_.rank(), name.c_str()), generator);
+  }
+  return found;
+}
+
+std::vector<StateEntry> Checkpointer::state_entries(const NamedTensors& named) const {
+  const ParameterTable& table = model_.table();
+  std::vector<StateEntry> entries = group_entries(named, table);
+  // Parameters come first, so that each one's place is its number.
+  std::vector<StateEntry> ordered(table.size());
+  for (StateEntry& entry : entries) {
+    (entry.parameter ? ordered[entry.index] : ordered.emplace_back()) = std::move(entry);
+  }
+  for (int i = 0; i < table.size(); ++i) {
+    StateEntry& entry = ordered[i];
+    if (entry.names.empty()) {
+      entry = {{{model_.name(i)}, true}, table.tensors[i], i};
+      entry.hidden = true;
+    }
+    entry.requires_grad = entry.tensor.requires_grad();
+    entry.stepped = table.stepped[i];
+    entry.keep_fp32 = table.kept_fp32[i];
+    entry.packed = shards().layout().parameters()[i].format == Format::kOther &&
+                   format_of(entry.tensor.scalar_type()) != Format::kOther;
+  }
+  return ordered;
+}
+
+Manifest Checkpointer::describe(const TrainingState& state,
+                                const std::vector<StateEntry>& entries) const {
+  Manifest manifest{"", 0, settings_.stage, settings_.precision};
+  manifest.progress = optimizer_.clipper.progress();
+  manifest.files.resize(model_.mesh()->world().size());
+  manifest.model.assign(entries.begin(), entries.end());
+  for (const OptimizerState& optimizer : state.optimizers) {
+    auto& groups =
+        manifest.optimizers.emplace_back(Manifest::Optimizer{optimizer.spec.name, {}}).groups;
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      groups.emplace_back();
+      for (const at::Tensor& tensor : group.parameters) {
+        groups.back().push_back(entries[model_.table().index_of(tensor)].names.front());
+      }
+    }
+  }
+  return manifest;
+}
+
+void Checkpointer::agree_on_stepped(std::vector<StateEntry>& entries) {
+  const std::string own(model_.table().stepped.begin(), model_.table().stepped.end());
+  for (const std::string& of_rank : shards().meet_all(kSave, own)) {
+    for (size_t i = 0; i < of_rank.size(); ++i) entries[i].stepped |= of_rank[i] != 0;
+  }
+}
+
+Contents Checkpointer::collect(const TrainingState& state, const std::vector<StateEntry>& entries) {
+  const Store& store = shards().store();
+  const int rank = model_.rank();
+  Contents contents;
+  for (const StateEntry& entry : entries) {
+    if (entry.parameter) {
+      contents.add_shards(entry.key(), shards(), Plane::kWeights, entry.index,
+                          order_of(entry.index),
+                          entry.trainable() || store.layout().parameters()[entry.index].trainable);
+    } else if (rank == 0) {
+      contents.add_tensor(entry.key(), readable(entry.tensor));
+    }
+  }
+  for (size_t number = 0; number < state.optimizers.size(); ++number) {
+    const OptimizerState& optimizer = state.optimizers[number];
+    if (rank == 0) contents.add_document(keys::settings(number), readable(optimizer.settings));
+    size_t place = 0;
+    for (const GroupSpec& group : optimizer.spec.groups) {
+      for (const at::Tensor& tensor : group.parameters) {
+        const int index = model_.table().index_of(tensor);
+        const int owner = store.layout().unit_of(index).owner;
+        if (!optimizer.spec.foreign_step) {
+          add_native_state(contents, shards(), entries[index], order_of(index),
+                           optimizer_.fused->progress(index), group.settings.algorithm);
+        } else if (shards().portion(index).first &&
+                   store.rank() == (owner >= 0 ? owner : index % store.layout().ranks())) {
+          contents.add_document(keys::state(entries[index].names.front()),
+                                readable(optimizer.states.at(place)));
+        }
+        ++place;
+      }
+    }
+  }
+  if (rank == 0) contents.add_document(keys::kModules, readable(state.modules));
+  if (rank == 0) contents.add_document(keys::kHub, state.hub);
+  contents.add_document(keys::of_rank(rank, "extra"), readable(state.extra));
+  contents.add_document(keys::of_rank(rank, "random"), state.random);
+  for (auto& [key, generator] : generators()) contents.add_tensor(key, generator.get_state());
+  return contents;
+}
+
+void Checkpointer::collect_gradients(const TrainingState& state,
+                                     const std::vector<StateEntry>& entries, Contents& contents) {
+  Gradients& gradients = model_.gradients();
+  std::vector<int> own;
+  together(shards(), kSave, [&] {
+    if (!state.optimizers.empty()) gradients.flush();
+    for (const OptimizerState& optimizer : state.optimizers) {
+      for (const int parameter : model_.table().indices_of(optimizer.spec)) {
+        if (gradients.is_unstepped(parameter)) own.push_back(parameter);
+      }
+    }
+  });
+  std::set<int> unstepped;
+  for (const std::vector<int>& of_rank : shards().meet_all(kSave, own)) {
+    unstepped.insert(of_rank.begin(), of_rank.end());
+  }
+  const Channel& world = model_.mesh()->world();
+  int turn = 0;
+  for (const int parameter : unstepped) {
+    const std::string& name = entries[parameter].names.front();
+    const auto refuse = [&](const char* why) {
+      fail(kNothingSaved, "the gradient of '", name, "' has not been stepped, and ", why,
+           "; save after optimizer.step() or optimizer.zero_grad()");
+    };
+    if (const char* why = policy_.why_gradients_cannot_be_saved()) refuse(why);
+    const at::Tensor whole = view_.full_grad(model_.name(parameter));
+    if (!whole.defined()) continue;
+    if (std::ranges::max(shards().meet_all(kSave, shards().reducer().sparse_dims(parameter))) > 0) {
+      refuse("a sparse one cannot be saved");
+    }
+    if (turn++ % world.size() != world.rank()) continue;
+    contents.add_tensor(keys::gradient(name), whole.cpu());
+  }
+}
+
+Path Checkpointer::save(const Path& folder, const TrainingState& state,
+                        const SaveOptions& options) {
+  if (options.keep && *options.keep < 1) {
+    fail<OptionError>("keep=", *options.keep, " is not at least 1; leave it unset to keep all");
+  }
+  if (folder.empty()) fail<OptionError>("the folder to save in is an empty string");
+  bool background = options.background;
+  if (saving_) {
+    const Path earlier = saving_->claim().path().parent_path();
+    if (const auto problem = end_saving("the wait for a background save")) {
+      // This save is still written, and at once, so that a fault that lasts is raised.
+      background = false;
+      Saving::record_failure(earlier, *problem);
+      if (model_.rank() == 0) notice(*problem);
+    }
+  }
+  if (settings_.metered) Meter::release_spare_pages();
+  Pooling::trim();
+  std::vector<StateEntry> entries = state_entries(state.entries);
+  model_.synchronize(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
+                             concat("background=", std::boolalpha, options.background),
+                             concat("the model has ", entries.size(), " tensors"),
+                             concat("there are ", state.optimizers.size(), " optimizers")});
+  policy_.before_save();
+  if (!model_.mesh()->is_flat()) agree_on_stepped(entries);
+  Manifest manifest = describe(state, entries);
+
+  const int rank = model_.rank();
+  // The process may change its directory while a background save runs.
+  const Path absolute = std::filesystem::absolute(folder);
+  Contents contents;
+  std::optional<Claim> claim;
+  const auto gather = [&] {
+    if (!state.problem.empty()) fail(state.problem);
+    contents = collect(state, entries);
+  };
+  together(shards(), kSave, gather, kNothingSaved);
+  collect_gradients(state, entries, contents);
+  const auto begin = [&] {
+    if (background) contents.copy_aside(shards().store());
+    if (rank != 0) return;
+    claim.emplace(history_.claim(absolute, parameter_shapes_of(entries), options.keep.has_value()));
+  };
+  together(shards(), kSave, begin, kNothingSaved);
+  const Destination own{claim ? claim->path().filename() : "", random_name(), std::time(nullptr)};
+  const Destination destination = shards().meet_all(kSave, own).front();
+  const auto join = [&] {
+    if (rank != 0) claim.emplace(absolute / destination.name);
+  };
+  if (const auto problem = first_problem(shards(), kSave, join)) {
+    first_problem(shards(), kSave, [&] { rank == 0 ? claim->abandon() : void(); });
+    fail(kNothingSaved, *problem);
+  }
+
+  manifest.id = destination.id;
+  manifest.unix_time = destination.unix_time;
+  manifest.lineage = history_.extend(destination.id);
+  manifest.tensors = contents.divided();
+  if (!model_.mesh()->is_flat()) {
+    const bool leader = shards().channel().rank() == 0;
+    const auto types = leader ? keyed(contents.divided()) : std::vector<KeyedType>();
+    for (const auto& of_rank : shards().meet_all(kSave, types)) {
+      for (const auto& [key, type] : of_rank) manifest.tensors.emplace(key, type);
+    }
+  }
+  for (const auto& of_rank : shards().meet_all(kSave, keyed(contents.own()))) {
+    for (const auto& [key, type] : of_rank) {
+      if (!manifest.tensors.emplace(key, type).second) {
+        fail("two tensors would be saved as '", key, "'");
+      }
+    }
+  }
+  saving_ = std::make_unique<Saving>(std::move(*claim), std::move(manifest), rank,
+                                     Retention{options.keep, history_.own_runs()});
+  saving_->write(std::move(contents), background);
+  if (!background) finish_saving(kSave);
+  if (settings_.metered) trim_heap();
+  return folder / destination.name;
+}
+
+void Checkpointer::wait_for_save() {
+  if (saving_) finish_saving("the wait for a background save");
+}
+
+std::optional<std::string> Checkpointer::end_saving(const std::string& call) {
+  const std::unique_ptr<Saving> saving = std::move(saving_);
+  const Path& path = saving->claim().path();
+  const bool first = model_.rank() == 0;
+  auto problem = first_problem(shards(), call, [&] { saving->wait(); });
+  if (!problem) problem = first_problem(shards(), call, [&] { first ? saving->finish() : void(); });
+  // From here on, the caller answers for this folder.
+  Saving::excuse_failure(path.parent_path());
+  if (!problem) return std::nullopt;
+  first_problem(shards(), call, [&] { first ? saving->claim().abandon() : void(); });
+  return concat(path.string(),
+                " was not saved, and earlier checkpoints are as they were: ", *problem);
+}
+
+void Checkpointer::finish_saving(const std::string& call) {
+  if (const auto problem = end_saving(call)) fail(*problem);
+}
+
+}  // namespace aliquot

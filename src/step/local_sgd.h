@@ -1,0 +1,84 @@
+#pragma once
+
+#include "model/agreement.h"
+#include "optim/averaging.h"
+#include "step/synchronous.h"
+
+namespace aliquot {
+
+/// Local SGD: each HSDP shard group steps on its own, and every `period` steps the groups average
+/// their weights.
+class LocalSgd final : public Synchronous {
+ public:
+  /// Gives the plain policy if all ranks are one shard group.
+  static std::unique_ptr<StepPolicy> create(ShardedModel& model, ShardedOptimizer& optimizer,
+                                            int64_t period) {
+    if (!model.mesh()->grid().islands.empty())
+      return std::make_unique<LocalSgd>(model, optimizer, period);
+    if (model.rank() == 0) {
+      notice(
+          "all ranks are one group, so average_every= has nothing to average; shard_within= can "
+          "divide them");
+    }
+    return std::make_unique<Synchronous>(model, optimizer);
+  }
+
+  LocalSgd(ShardedModel& model, ShardedOptimizer& optimizer, int64_t period)
+      : Synchronous(model, optimizer),
+        averaging_(model.shards(), *model.counterparts(), *optimizer.fused),
+        period_(period) {}
+
+  Assembly ranks() const override { return Assembly(model().mesh()->data()); }
+  bool keeps_replicas_equal() const override { return false; }
+  bool copies_are_equal(const Assembly& group) const override {
+    return group.ranks() == ranks().ranks();
+  }
+
+  void on_edits(const std::vector<RankEdits>& edits) override {
+    for (const RankEdits& of_rank : edits) {
+      for (const EditReport& report : of_rank.drafts) averaging_.mark_changed(report.parameter);
+      for (const int parameter : of_rank.merged) averaging_.mark_changed(parameter);
+    }
+  }
+
+  void mark_updated(int parameter) override {
+    Synchronous::mark_updated(parameter);
+    averaging_.mark_changed(parameter);
+  }
+
+  void before_reading_weights(const std::string& call) override {
+    const std::vector<int> averaged = averaging_.average_weights(call);
+    for (const int parameter : averaged) model().weights().bump_version(parameter);
+    model().weights().refresh(averaged);
+  }
+
+  void before_save() override {
+    GradientClipper& clipper = optimizer().clipper;
+    model().synchronize(kSave, {concat(clipper.stats().steps, " steps have been taken")});
+    before_reading_weights(kSave);
+    averaging_.average_moments(kSave);
+    if (!model().binding().traits().loss_scaled) return;
+    // Gradients that are waiting on a rank carry the old scale, which only the shards remember.
+    finish_reduction(ranks(), kSave);
+    clipper.share_loss_scale(kSave);
+  }
+
+  const char* why_gradients_cannot_be_saved() const override {
+    return "average_every= has no one sum to save";
+  }
+
+ private:
+  void update(const StepCall& step) override {
+    Synchronous::update(step);
+    const GradientClipper& clipper = optimizer().clipper;
+    if (clipper.optimizer_steps() % (period_ * clipper.settings().optimizers) != 0) return;
+    model().synchronize(concat(kStep, ", which averages the weights"), step.fingerprint);
+    before_reading_weights(kStep);
+    copy_buffers_from_leader(model().shards(), step.buffers, true);
+  }
+
+  Averaging averaging_;
+  int64_t period_;
+};
+
+}  // namespace aliquot

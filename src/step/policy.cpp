@@ -1,0 +1,78 @@
+#include "step/policy.h"
+
+#include <iomanip>
+
+#include "memory/pooling.h"
+#include "model/agreement.h"
+#include "model/state.h"
+#include "step/delayed.h"
+#include "step/in_backward.h"
+#include "step/local_sgd.h"
+#include "step/served.h"
+
+namespace aliquot {
+
+std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimizer& optimizer,
+                                             const Options& options) {
+  if (options.update_in_backward) return std::make_unique<InBackward>(model, optimizer);
+  if (options.staleness) return std::make_unique<Served>(model, optimizer, *options.staleness);
+  if (is_asynchronous(schedule_named(options.schedule)))
+    return std::make_unique<Delayed>(model, optimizer);
+  if (options.average_every) return LocalSgd::create(model, optimizer, *options.average_every);
+  return std::make_unique<Synchronous>(model, optimizer);
+}
+
+StepPolicy::StepPolicy(ShardedModel& model, ShardedOptimizer& optimizer)
+    : model_(model), optimizer_(optimizer) {
+  model.listen(*this);
+}
+
+void StepPolicy::step(StepCall step) {
+  step.fingerprint = describe_buffers(step.buffers);
+  for (const ParameterGroup& group : step.groups) {
+    for (const int parameter : group.parameters) model_.table().optimized[parameter] = true;
+    const std::string name = concat(step.optimizer.name, "'s group ", &group - step.groups.data());
+    step.fingerprint.push_back(concat(name, " has lr=", std::setprecision(17), group.lr));
+    step.fingerprint.push_back(concat(name, " has ", group.parameters.size(),
+                                      " parameters and settings with hash ", std::hex,
+                                      hash_facts({encode(group)})));
+  }
+  update(step);
+
+  Gradients& gradients = model_.gradients();
+  BufferBackup& backup = model_.binding().buffer_backup();
+  model_.weights().forget_uses();
+  if (gradients.any_taken() && !backup.is_taken()) backs_up_after_step_ = true;
+  backup.reset(step.buffers);
+  if (backs_up_after_step_) backup.take();
+  gradients.end_step();
+  for (const ParameterGroup& group : step.groups) {
+    for (const int parameter : group.parameters) gradients.mark_stepped(parameter);
+  }
+  Pooling::end_step();
+  optimizer_.clipper.raise_fault();
+}
+
+void StepPolicy::mark_updated(int parameter) {
+  model_.table().stepped[parameter] = true;
+  model_.weights().bump_version(parameter);
+}
+
+Tally all_reduce_tally(const ShardedModel& model, const Tally& own, const std::string& call) {
+  const Stopwatch watch(model.shards().times().wait);
+  const std::vector<Tally> tallies = model.mesh()->meet(call, own);
+  Tally all;
+  for (int rank = 0; rank < std::ssize(tallies); ++rank) {
+    if (model.mesh()->grid().place(rank).tensor > 0) continue;
+    const Tally& tally = tallies[rank];
+    all = {all.loss + tally.loss, all.count + tally.count, all.means + tally.means,
+           all.sums + tally.sums, std::max(all.divisor, tally.divisor)};
+  }
+  if (all.means > 0 && all.sums > 0) {
+    fail(
+        "loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");
+  }
+  return all;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,100 @@
+#pragma once
+
+#include "activations/keeper.h"
+#include "optim/server.h"
+#include "step/policy.h"
+
+namespace aliquot {
+
+/// The parameter server's client: a step pushes this rank's gradients, and waits only for ranks
+/// that are more than `staleness` steps behind.
+class Served final : public StepPolicy {
+ public:
+  Served(ShardedModel& model, ShardedOptimizer& optimizer, int staleness)
+      : StepPolicy(model, optimizer),
+        server_(ParameterServer::create(model.shared_shards(), optimizer.fused, staleness,
+                                        optimizer.clipper.settings().max_norm)),
+        staleness_(staleness) {}
+
+  bool updates_in_background() const override { return true; }
+  bool copies_are_equal(const Assembly& /*ranks*/) const override { return false; }
+
+  void on_edits(const std::vector<RankEdits>& edits) override {
+    follow_server();
+    if (!std::exchange(pushed_, false) || staleness_ == 0) return;
+    std::vector<int> edited;
+    for (const RankEdits& of_rank : edits) {
+      for (const EditReport& report : of_rank.drafts) edited.push_back(report.parameter);
+    }
+    if (edited.empty()) return;
+    model().weights().refresh(edited);
+    fail("parameter '", model().name(edited.front()),
+         "' was changed in place while staleness= let other ranks update it, so the change was "
+         "dropped; make it inside `with aliquot.gathered(model):`");
+  }
+
+  Assembly reduce_gradients(const std::string& call,
+                            const std::vector<std::string>& /*fingerprint*/) override {
+    fail(call,
+         " needs the sum of all ranks' gradients, which staleness= takes only as it updates; "
+         "aliquot.stats(model).grad_norm is that of the last update");
+  }
+
+  Tally end_batch(const Tally& own, const StepOnTerms& step) override {
+    step(own.count);
+    return own;
+  }
+
+  /// The server divides, by the terms of all the pushes that make up an update.
+  bool divide_gradients(double terms) override {
+    terms_ = terms;
+    return true;
+  }
+
+  const char* why_gradients_cannot_be_saved() const override {
+    return "staleness= has no one sum to save";
+  }
+
+ private:
+  void update(const StepCall& step) override {
+    Weights& weights = model().weights();
+    if (weights.is_open()) {
+      fail(kStep,
+           " was called inside aliquot.gathered(), where staleness= cannot reach the weights; call "
+           "it after the block");
+    }
+    end_pass();
+    model().gradients().flush();
+    weights.notice_raw_edits();
+    // An edit must take effect once, which needs a sync point.
+    if (!report_edits(weights).empty())
+      model().synchronize(concat(kStep, " after changing weights in place"));
+    pushed_ = true;
+    server_->step(step.groups, model().gradients().local_sums(), std::exchange(terms_, 1), kStep);
+    follow_server();
+  }
+
+  /// Does the training thread's part of the updates that the server has made since the last call.
+  void follow_server() {
+    const ParameterServer::Report report = server_->take_report();
+    const ParameterTable& table = model().table();
+    for (const int parameter : report.changed) mark_updated(parameter);
+    model().weights().refresh(report.changed);
+    for (const auto& [norm, factor] : report.updates) {
+      // No zero_grad() reaches a parameter without an optimizer, so it would spoil every update.
+      for (int parameter = 0; norm.first_not_finite >= 0 && parameter < table.size(); ++parameter) {
+        if (!table.optimized[parameter]) table.tensors[parameter].mutable_grad().reset();
+      }
+      optimizer().clipper.count_step(norm, factor, model().rank() == 0);
+    }
+  }
+
+  std::shared_ptr<ParameterServer> server_;
+  int staleness_;
+  /// How many terms of the loss the next push sums.
+  double terms_ = 1;
+  /// This rank has pushed since the last sync point, so the server may be updating at any time.
+  bool pushed_ = false;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,430 @@
+#include "step/unfused.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/sparse_coo_tensor.h>
+
+#include <set>
+
+#include "internals/generators.h"
+#include "internals/keys.h"
+#include "model/agreement.h"
+#include "optim/pieces.h"
+
+namespace aliquot {
+namespace {
+
+// The weight, the gradient, two moments and a temporary, in fp32.
+constexpr int64_t kWholeBytesAnElement = 20;
+// So few bytes travel with the ranks' check of each other, which saves a round trip.
+constexpr int64_t kMostBytesInline = 64;
+
+/// Undoes Gradients' densifying: the rows that no rank had are -0 throughout.
+at::Tensor sparse_rows(const at::Tensor& dense, int sparse_dims) {
+  std::vector<int64_t> shape(dense.sizes().begin(), dense.sizes().begin() + sparse_dims);
+  shape.push_back(-1);
+  const at::Tensor present = (dense != 0).logical_or(~dense.signbit()).reshape(shape).any(-1);
+  return at::sparse_coo_tensor(present.nonzero().t(), dense.index({present}), dense.sizes(),
+                               dense.options().layout(at::kSparse), /*is_coalesced=*/true);
+}
+
+at::Tensor shaped_as(const at::Tensor& form, const at::Tensor& flat) {
+  return flat.as_strided(form.sizes(), form.strides());
+}
+
+bool has_same_values(const at::Tensor& one, const at::Tensor& other) {
+  return ((one == other) | (one.isnan() & other.isnan())).all().item<bool>();
+}
+
+}  // namespace
+
+struct UnfusedOptimizer::GradientInfo {
+  int parameter = 0;
+  bool has_gradient = false;
+  int sparse_dims = 0;
+
+  auto fields() { return std::tie(parameter, has_gradient, sparse_dims); }
+};
+
+/// What the optimizer did, by parameter.
+struct UnfusedOptimizer::Outcome {
+  std::vector<int> changed;
+  std::vector<int> dropped;
+  std::vector<int> zeroed;
+  /// Their gradients have other values.
+  std::vector<int> rewritten;
+
+  auto fields() { return std::tie(changed, dropped, zeroed, rewritten); }
+};
+
+/// Puts a parameter back as it was when it ends, whatever the optimizer does.
+class UnfusedOptimizer::Materialized {
+ public:
+  Materialized(const GradientInfo& agreed, at::Tensor parameter)
+      : info(agreed),
+        tensor(std::move(parameter)),
+        data_(tensor.variable_data()),
+        gradient_(std::exchange(tensor.mutable_grad(), {})) {}
+  Materialized(const Materialized&) = delete;
+  Materialized& operator=(const Materialized&) = delete;
+  ~Materialized() {
+    show_instead(tensor, data_);
+    tensor.mutable_grad() = gradient_;
+  }
+
+  GradientInfo info;
+  at::Tensor tensor;
+  Ledger::Entry entry;
+
+ private:
+  at::Tensor data_;
+  at::Tensor gradient_;
+};
+
+UnfusedOptimizer::UnfusedOptimizer(ShardedModel& model,
+                                   const std::vector<OptimizerSpec>& optimizers)
+    : model_(model) {
+  model.listen(*this);
+  const bool sharded = model.mesh()->splits_model() ||
+                       (model.mesh()->world().size() > 1 &&
+                        model.shards().store().policy().optimizer != Placement::kWhole);
+  for (const OptimizerSpec& optimizer : optimizers) {
+    if (optimizer.lending != Lending::kWhole) continue;
+    int64_t elements = 0;
+    for (const int parameter : model.table().indices_of(optimizer)) {
+      if (!model.weights().shown(parameter).requires_grad()) continue;
+      const int64_t count = model.weights().shown_form(parameter).numel();
+      elements += count;
+      if (!model_.owns(parameter)) whole_bytes_ += count * kWholeBytesAnElement;
+    }
+    if (!sharded || optimizer.why_whole.empty() || model.rank() != 0) continue;
+    notice(concat(optimizer.name, " runs whole on every rank, as ", optimizer.why_whole,
+                  ": each rank keeps all of its state, and ", format_bytes(8 * elements),
+                  " of fp32 weights and gradients during a step"));
+  }
+}
+
+UnfusedOptimizer::~UnfusedOptimizer() = default;
+
+void UnfusedOptimizer::count_state(int64_t bytes) {
+  // The old entry goes first, or the ledger's peak would count both.
+  state_ = {};
+  state_ = model_.shards().store().ledger()->record(Kind::kOptimizer, bytes, true);
+}
+
+void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Assembly& ranks) {
+  {
+    const Stopwatch watch(model_.shards().times().update);
+    materialize(optimizer, ranks, kStep);
+    try {
+      const Intercepted users_code;
+      optimizer.foreign_step();
+    } catch (...) {
+      cancel();
+      throw;
+    }
+  }
+  write_back(Purpose::kStep);
+}
+
+bool UnfusedOptimizer::is_source(int parameter) const {
+  const Shards& shards = model_.shards();
+  return shards.portion(parameter).first &&
+         shards.channel().rank() == std::max(shards.layout().unit_of(parameter).owner, 0);
+}
+
+at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
+  Shards& shards = model_.shards();
+  if (own.numel() == 0) return own;
+  if (shards.mesh().splits_model()) {
+    const at::Tensor given = is_source(parameter) ? own : own.narrow(0, 0, 0);
+    for (const at::Tensor& each : shards.mesh().everyone().all_gather(given, call_)) {
+      if (each.numel() > 0 && !is_source(parameter)) own.copy_(each);
+    }
+  } else if (const int owner = shards.layout().unit_of(parameter).owner; owner >= 0) {
+    shards.broadcast(own, owner);
+  }
+  return own;
+}
+
+at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
+                                       const Assembly& step_ranks, const std::string& call) {
+  const Assembly& ranks = ranks_ ? *ranks_ : step_ranks;
+  const int64_t size = bytes.numel();
+  Shards& shards = model_.shards();
+  const std::vector<std::string> fingerprint{
+      concat("the optimizer needs ", size, " bytes that come from '", model_.name(parameter), "'")};
+  struct Inquiry {
+    uint64_t fingerprint = 0;
+    std::string bytes = {};
+
+    auto fields() { return std::tie(fingerprint, bytes); }
+  } own{hash_facts(fingerprint)};
+  if (size <= kMostBytesInline && model_.owns(parameter)) {
+    const at::Tensor here = bytes.cpu();
+    own.bytes.assign(static_cast<const char*>(here.const_data_ptr()), size);
+  }
+  std::vector<uint64_t> hashes;
+  std::string first;
+  for (const Inquiry& each : shards.meet(ranks, call, own)) {
+    hashes.push_back(each.fingerprint);
+    if (first.empty()) first = each.bytes;
+  }
+  require_agreement(ranks, call, hashes, fingerprint);
+  if (size <= kMostBytesInline) {
+    at::Tensor received = at::empty({size}, at::kByte);
+    first.copy(static_cast<char*>(received.data_ptr()), size);
+    return received;
+  }
+  if (!ranks_) call_ = call;
+  const at::Device device = shards.store().device();
+  if (model_.owns(parameter)) return from_source(parameter, bytes.to(device));
+  return from_source(parameter, at::empty({size}, at::TensorOptions(at::kByte).device(device)));
+}
+
+std::vector<at::Tensor> UnfusedOptimizer::materialized() const {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(materialized_.size());
+  for (const Materialized& held : materialized_) tensors.push_back(held.tensor);
+  return tensors;
+}
+
+std::vector<std::string> UnfusedOptimizer::all_gather(const std::string& text) {
+  if (!ranks_) fail("the optimizer has no materialized parameters");
+  return model_.shards().meet(*ranks_, call_, text);
+}
+
+void UnfusedOptimizer::before_sync(const std::string& call) const {
+  if (!ranks_) return;
+  fail(call, " was called inside ", call_,
+       ", while the optimizer has the master weights; call it before or after, or wrap the "
+       "optimizer's method after aliquot.prepare");
+}
+
+at::Tensor UnfusedOptimizer::new_flat(int parameter, bool with_data) const {
+  const at::Tensor& form = model_.weights().shown_form(parameter);
+  const at::ScalarType type = exact_type(form.scalar_type());
+  if (with_data || form.numel() == 0) return at::empty({form.numel()}, form.options().dtype(type));
+  const auto bytes = static_cast<int64_t>(form.numel() * c10::elementSize(type));
+  const c10::Storage storage = new_storage(bytes, form.device());
+  at::Tensor placeholder = view_storage(storage, type, at::empty({form.numel()}, at::kMeta));
+  lock_storage(storage, kOnAnotherRank);
+  return placeholder;
+}
+
+at::Tensor UnfusedOptimizer::read_master(int parameter, const at::Tensor& into) {
+  Shards& shards = model_.shards();
+  const int64_t begin = shards.layout().parameters()[parameter].range.begin;
+  for (const Piece& piece : own_pieces(shards, parameter, INT64_MAX)) {
+    Lease weights = lease_weights(shards.store(), piece, Access::kRead, into.device());
+    sum({part(into, piece.range.shifted(-begin))}, {{weights.values()}});
+  }
+  return into;
+}
+
+at::Tensor UnfusedOptimizer::read_gradient(int parameter, const at::Tensor& into) {
+  Shards& shards = model_.shards();
+  const int64_t begin = shards.layout().parameters()[parameter].range.begin;
+  for (const Piece& piece : own_pieces(shards, parameter, INT64_MAX)) {
+    Lease gradients = lease_gradients(shards, piece, into.device());
+    sum({part(into, piece.range.shifted(-begin))}, {{gradients.values(), piece.factor}});
+  }
+  return into;
+}
+
+std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients(
+    const std::vector<int>& parameters) {
+  Shards& shards = model_.shards();
+  std::vector<GradientInfo> own;
+  for (const int parameter : parameters) {
+    if (!shards.portion(parameter).held) continue;
+    const bool has = shards.reducer().has(parameter);
+    if (!has && !shards.layout().parameters()[parameter].trainable) continue;
+    own.push_back({parameter, has, has ? shards.reducer().sparse_dims(parameter) : 0});
+  }
+  if (lending_ == Lending::kOwned || !shards.mesh().splits_model()) return own;
+  std::map<int, GradientInfo> by_parameter;
+  for (const std::vector<GradientInfo>& of_rank : shards.meet(*ranks_, call_, own)) {
+    for (const GradientInfo& info : of_rank) by_parameter.emplace(info.parameter, info);
+  }
+  own.clear();
+  for (const auto& [parameter, info] : by_parameter) own.push_back(info);
+  return own;
+}
+
+void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
+  const int parameter = info.parameter;
+  const at::Tensor& form = model_.weights().shown_form(parameter);
+  Materialized& held = materialized_.emplace_back(info, model_.weights().shown(parameter));
+  const bool owned = model_.owns(parameter);
+  const bool whole = lending_ == Lending::kWhole;
+  if (!owned && lending_ == Lending::kOwned) return;
+
+  // A view that the optimizer has kept goes on showing the weight, as in plain PyTorch.
+  at::Tensor master = new_flat(parameter, owned || whole);
+  if (const auto found = masters_.find(parameter); found != masters_.end()) {
+    if (auto kept = found->second.lock()) {
+      master = view_storage(c10::Storage(std::move(kept)), master.scalar_type(), master);
+    }
+  }
+  if (owned) read_master(parameter, master);
+  if (whole) from_source(parameter, master);
+  show_instead(held.tensor, shaped_as(form, master));
+  if (owned || whole) {
+    const auto bytes = static_cast<int64_t>(master.nbytes()) * (info.has_gradient ? 2 : 1);
+    held.entry = model_.shards().store().ledger()->record(Kind::kBuffers, bytes, true);
+  }
+  if (!info.has_gradient) return;
+
+  // The shape of a sparse tensor's values depends on data, so it has no placeholder.
+  const bool everywhere = whole || (lending_ == Lending::kTraced && info.sparse_dims > 0);
+  const at::Tensor gradient = new_flat(parameter, owned || everywhere);
+  if (owned) read_gradient(parameter, gradient);
+  if (everywhere) from_source(parameter, gradient);
+  const at::Tensor shaped = shaped_as(form, gradient);
+  held.tensor.mutable_grad() =
+      info.sparse_dims > 0 ? sparse_rows(shaped, info.sparse_dims) : shaped;
+}
+
+void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Assembly& ranks,
+                                   const std::string& call) {
+  Shards& shards = model_.shards();
+  Store& store = shards.store();
+  const std::vector<int> parameters = model_.table().indices_of(optimizer);
+  ranks_ = ranks;
+  lending_ = optimizer.lending;
+  call_ = call;
+  try {
+    std::vector<int> with_gradients;
+    for (const int parameter : parameters) {
+      if (!shards.reducer().has(parameter)) continue;
+      with_gradients.push_back(parameter);
+      const int unit = store.layout().parameters()[parameter].unit;
+      if (is_half(store.layout().units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
+    }
+    model_.all_gather_gradients(with_gradients);
+    // The optimizer may read from any rank, so all state buffers must be there.
+    shards.meet(call);
+    if (lending_ != Lending::kOwned && ranks.ranks().size() > 1) {
+      const std::string own = random_states(store.device());
+      if (const std::string first = all_gather(own).front(); first != own) {
+        own_random_states_ = own;
+        set_random_states(store.device(), first);
+      }
+    }
+    for (const GradientInfo& info : agree_on_gradients(parameters)) materialize_one(info);
+  } catch (...) {
+    cancel();
+    throw;
+  }
+  model_.binding().allow_merging_early(false);
+}
+
+void UnfusedOptimizer::cancel() {
+  materialized_.clear();
+  ranks_.reset();
+  if (!own_random_states_.empty()) {
+    set_random_states(model_.shards().store().device(), std::exchange(own_random_states_, {}));
+  }
+  model_.binding().allow_merging_early(true);
+}
+
+UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
+  Outcome outcome;
+  for (const Materialized& held : materialized_) {
+    const int parameter = held.info.parameter;
+    const at::Tensor& form = model_.weights().shown_form(parameter);
+    if (held.tensor.sizes() != form.sizes()) {
+      fail(call_, " gave parameter '", model_.name(parameter), "' the shape ", held.tensor.sizes(),
+           ", but it was prepared with ", form.sizes());
+    }
+    if (lending_ == Lending::kOwned) outcome.changed.push_back(parameter);
+    if (lending_ == Lending::kOwned || !model_.owns(parameter)) continue;
+    const bool method = purpose == Purpose::kMethod;
+    const auto scratch = [&] { return new_flat(parameter, true); };
+    if (!method || !has_same_values(held.tensor.detach(),
+                                    shaped_as(form, read_master(parameter, scratch())))) {
+      outcome.changed.push_back(parameter);
+    }
+    const at::Tensor& gradient = held.tensor.grad();
+    if (!held.info.has_gradient) {
+      if (method && gradient.defined()) outcome.rewritten.push_back(parameter);
+    } else if (!gradient.defined()) {
+      outcome.dropped.push_back(parameter);
+    } else if (gradient.is_sparse() ? gradient._nnz() == 0 : !gradient.any().item<bool>()) {
+      outcome.zeroed.push_back(parameter);
+    } else if (method && !has_same_values(gradient.to_dense(),
+                                          shaped_as(form, read_gradient(parameter, scratch())))) {
+      outcome.rewritten.push_back(parameter);
+    }
+  }
+  return outcome;
+}
+
+void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
+  Shards& shards = model_.shards();
+  Weights& weights = model_.weights();
+  for (const int parameter : changed) {
+    const at::Tensor result = weights.shown(parameter).detach();
+    // Ranks may round differently, or draw from generators of their own.
+    if (lending_ == Lending::kWhole && std::ssize(ranks_->ranks()) < shards.mesh().world().size()) {
+      copy_buffers_from_leader(shards, {{"", result}}, false);
+    } else if (lending_ == Lending::kWhole) {
+      copy_buffers_from_rank_0(shards, {{"", result}}, call_);
+    }
+    if (model_.owns(parameter))
+      shards.store().write_weights(parameter, weights.flatten(parameter, result));
+
+    const at::Tensor& form = weights.shown_form(parameter);
+    masters_.erase(parameter);
+    if (lending_ != Lending::kOwned && !find_tag(result) && result.strides() == form.strides() &&
+        result.scalar_type() == exact_type(form.scalar_type()) &&
+        result.storage().nbytes() == result.nbytes()) {
+      masters_.emplace(parameter, result.storage().getWeakStorageImpl());
+    }
+  }
+}
+
+std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
+  Shards& shards = model_.shards();
+  Weights& weights = model_.weights();
+  Outcome all;
+  try {
+    all = find_changes(purpose);
+    // An optimizer may read parameters that it has no gradient for, so the shards change only now.
+    if (lending_ == Lending::kOwned) {
+      shards.meet(call_);
+    } else {
+      const auto outcomes = shards.meet(*ranks_, call_, all);
+      for (const auto list :
+           {&Outcome::changed, &Outcome::dropped, &Outcome::zeroed, &Outcome::rewritten}) {
+        std::set<int> joined;
+        for (const Outcome& each : outcomes)
+          joined.insert((each.*list).begin(), (each.*list).end());
+        (all.*list).assign(joined.begin(), joined.end());
+      }
+    }
+    // A method that changes weights is a step, after which gradients are of no more use.
+    if (all.changed.empty() && !all.rewritten.empty()) {
+      fail(call_, " changes the gradient of '", model_.name(all.rewritten.front()),
+           "', which has been summed into shards; change gradients inside the optimizer's step, "
+           "or clip them with max_grad_norm=");
+    }
+    store_weights(all.changed);
+  } catch (...) {
+    cancel();
+    throw;
+  }
+  cancel();
+
+  std::erase_if(all.changed, [&](int parameter) { return !shards.portion(parameter).held; });
+  model_.publish_weights(all.changed, call_);
+
+  Gradients& gradients = model_.gradients();
+  for (const int parameter : all.dropped) weights.shown(parameter).mutable_grad().reset();
+  for (const int parameter : all.zeroed) gradients.zero(parameter, weights.shown(parameter).grad());
+  if (!all.dropped.empty() || !all.zeroed.empty()) model_.announce_cleared_gradients();
+  return all.changed;
+}
+
+}  // namespace aliquot
