@@ -12,10 +12,10 @@ namespace aliquot {
 /// can leave no trace in them. Thread-safe.
 ///
 /// Only a call of the model shows when that was. A copy from any other moment is provisional: the
-/// program may have set buffers since, so it replaces only numbers that are not finite.
+/// program may have set buffers since, so it replaces only elements that are not finite.
 class BufferBackup {
  public:
-  /// A step begins, or a checkpoint was loaded: the next `take` copies these.
+  /// A step begins, or a checkpoint was loaded: the next `take` copies `buffers`.
   void reset(NamedTensors buffers);
   void reset() { state_ = State::kNone; }
   /// The program may have set the buffers, so the copy becomes provisional.

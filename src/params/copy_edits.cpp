@@ -4,12 +4,12 @@ namespace aliquot {
 namespace {
 
 struct CopyEdit {
-  /// By rank of the job. Nothing for one that was merged already.
+  /// The write buffers' hashes, by global rank. Nothing for an edit that was merged already.
   std::map<int, std::optional<uint64_t>> hashes;
   bool only_rows = true;
 };
 
-/// Whether every rank that holds the parameter drafted the same as the others with its elements.
+/// Whether every rank that holds the parameter wrote the same as the others with its elements.
 bool is_alike_everywhere(const Grid& grid, const Portion& portion, const CopyEdit& edit) {
   std::set<int> positions;
   for (const int leader : portion.copies) positions.insert(grid.place(leader).position);
@@ -25,7 +25,7 @@ bool is_alike_everywhere(const Grid& grid, const Portion& portion, const CopyEdi
   return true;
 }
 
-/// Islands that step apart may each make an edit in their own way.
+/// Under local SGD, shard groups may each make an edit in their own way.
 bool is_made_on_every_island(const Grid& grid, const Assembly& assembly, const CopyEdit& edit) {
   std::set<int> lacking;
   for (const int rank : assembly.ranks()) lacking.insert(grid.islands[rank]);

@@ -1,21 +1,22 @@
-// Carries edits between the data groups that hold copies of a parameter; see shard/copies.h.
+// Carries edits between the data-parallel groups that hold copies of a parameter; see
+// shard/copies.h.
 #pragma once
 
 #include "params/edits.h"
 
 namespace aliquot {
 
-/// What one rank has changed since the last meeting.
+/// What one rank has changed since the last sync point.
 struct RankEdits {
   EditReports drafts;
-  /// Those that its data group has merged already.
+  /// The parameters whose edits its data-parallel group has merged already.
   std::vector<int> merged = {};
 
   auto fields() { return std::tie(drafts, merged); }
 };
 
-/// Collective, once each data group has merged its edits. `all` is by place in the assembly. Throws
-/// on all ranks by the rules of `merge_edits`.
+/// Collective, once each data-parallel group has merged its edits. `all` is by rank in the process
+/// group. Throws on all ranks by the rules of `merge_edits`.
 void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
                   const std::vector<RankEdits>& all, bool trained, const std::string& call);
 

@@ -43,7 +43,8 @@ bool unanimous(const Editors& editors, const Shards& shards) {
   return editors.alike && std::ssize(editors.ranks) == shards.channel().size();
 }
 
-/// As after swapping other weights in for an evaluation, and the old ones back.
+/// Whether an edit has changed nothing, as after swapping other weights in for an evaluation, and
+/// the old ones back.
 bool is_undone(Shards& shards, Weights& weights, int parameter) {
   const Values base = shards.read_weights(parameter);
   const WriteBuffer& own = *weights.edits().find(parameter);
@@ -108,7 +109,7 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
   return merged;
 }
 
-/// Collective, once the edits are written.
+/// Collective, once the edits are written. Gives weights that were put back their old low bits.
 void restore_masters(Shards& shards, MasterBackup& backup, const std::map<int, Editors>& edited,
                      const std::string& call) {
   std::vector<int> parameters;
@@ -210,7 +211,7 @@ at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter) {
   const bool edited = buffer != nullptr && buffer->edit != Edit::kNone;
   if (edited) weights.edits().add_low_bits(parameter);
   const Values values = edited ? buffer->values() : shards.read_weights(parameter);
-  // Packed codes may lie in a half-precision type.
+  // Packed codes may lie in a 16-bit dtype.
   const bool numbers = shards.layout().parameters()[parameter].format != Format::kOther;
   return numbers ? widen(values) : values.narrow.clone();
 }

@@ -1,5 +1,6 @@
-// Brings the ranks' drafts together. An edit that every rank makes takes effect once; one that only
-// some make takes effect too, unless another rank has meanwhile trained on the old value.
+// Merges the ranks' write buffers into the shards. An edit that every rank makes takes effect once;
+// one that only some make takes effect too, unless another rank has meanwhile trained on the old
+// value.
 #pragma once
 
 #include "params/weights.h"
@@ -17,26 +18,28 @@ struct EditReport {
 };
 using EditReports = std::vector<EditReport>;
 
-/// Of a contiguous tensor's bytes.
+/// A hash of a contiguous tensor's bytes; 0 if it is undefined.
 uint64_t hash_of(const at::Tensor& flat);
 
 EditReports report_edits(Weights& weights);
 
-/// Collective, straight after the meeting that gave every rank's `reports`. Throws on all ranks if
-/// the edits conflict. `trained` says that this rank has made gradients since the last step.
+/// Collective, straight after the sync point that gave every rank's `reports`. Throws on all ranks
+/// if the edits conflict. `trained` says that this rank has made gradients since the last step.
 void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports>& reports,
                  bool trained, const std::string& call);
 
-/// Frees the drafts that all ranks have made alike, if all ranks offer to. False if they did not.
+/// An optional sync point: merges the edits that all ranks have made alike, if all ranks call this.
+/// False if nothing was merged.
 bool offer_to_merge_edits(Shards& shards, Weights& weights);
 
 /// Whether two values of a parameter that ranks computed in `type` differ by no more than rounding.
 bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type);
-/// The errors, for ranks by their numbers in the job.
+/// The error for training on a weight that `editors` had changed. Ranks are global.
 std::string stale_weights(const std::vector<int>& editors, int rank, const std::string& name);
+/// The error for two global ranks that wrote different values.
 std::string different_edits(int rank, int other_rank, const std::string& name);
 
-/// The value that this rank sees of all that its data group holds, flat and at master precision.
+/// The local tensor's value as this rank sees it, flat and at master precision.
 at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter);
 
 }  // namespace aliquot

@@ -24,14 +24,14 @@ class StaleAliases {
   StaleAliases& operator=(const StaleAliases&) = delete;
   ~StaleAliases();
 
-  /// `old` is what the parameter showed.
+  /// `old` is a view of the memory that the parameter has left.
   void add(int parameter, const at::Tensor& old);
   void forget(int parameter);
 
-  /// Forgets those that the program has let go. Throws, once, if one was written through NumPy
-  /// since the last call.
+  /// Forgets the aliases that the program has let go. Throws, once, if an alias was written through
+  /// NumPy since the last call.
   void refuse_raw_writes();
-  /// Before an operator writes `tensor`, for all models.
+  /// Before an operator writes `tensor`: throws if that is a stale alias of any model's parameter.
   static void refuse_write(const at::Tensor& tensor);
 
  private:

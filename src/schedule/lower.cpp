@@ -8,7 +8,7 @@
 namespace aliquot {
 namespace {
 
-/// The stage that is sent the turn's results. It may be beyond either end of the pipeline.
+/// The stage that is sent the round's results. It may be beyond either end of the pipeline.
 int addressee(const Turn& turn) {
   if (turn.kind == Action::Kind::kForward) return turn.stage + 1;
   const bool makes_gradients =

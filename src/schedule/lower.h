@@ -1,11 +1,12 @@
-// Turns the order in which each position computes into its workers' programs.
+// Turns the order in which each pipeline rank computes into its workers' programs.
 #pragma once
 
 #include "schedule/program.h"
 
 namespace aliquot {
 
-/// One kind of pass, or an update, for micro-batches of which a replica has one at the most.
+/// A round: one kind of pass, or an update, for the micro-batches from `first` to `end`, of which
+/// each replica takes at most one.
 struct Turn {
   Action::Kind kind = Action::Kind::kForward;
   int stage = 0;
@@ -14,13 +15,14 @@ struct Turn {
   int64_t version = 0;
 };
 
-/// By position. Each stage takes its micro-batches in order, both ways.
+/// The order of computation, by pipeline rank. Each stage takes its micro-batches in order, both
+/// ways.
 using Orders = std::vector<std::vector<Turn>>;
 
-/// Appends to `programs`, which are by worker, and adds the sends, receives and sitting out. Passes
-/// that come before those in `orders` count as done.
+/// Appends to `programs`, which are by worker, and adds the sends, receives and kSitOut actions.
+/// Passes that come before those in `orders` count as done.
 ///
-/// It runs the turns on a simulated clock, and the sender places the matching receive. So every
+/// It runs the rounds on a simulated clock, and the sender places the matching receive. So every
 /// program is a part of one sequence, in which a transfer is one event, and none can deadlock.
 void lower(const PipelineShape& shape, const Orders& orders, std::vector<Program>& programs);
 

@@ -11,8 +11,7 @@
 namespace aliquot {
 namespace {
 
-/// In the order of the enumeration.
-/// One position's order, as it is written. Turns with no micro-batch are left out.
+/// One pipeline rank's order, as it is written. Rounds with no micro-batch are left out.
 class OrderWriter {
  public:
   OrderWriter(const PipelineShape& shape, int position, int64_t micro_batches)
@@ -54,7 +53,7 @@ void write_alternation(OrderWriter& order, int64_t held) {
   }
 }
 
-/// ZB-H1: 1F1B with each weight half put off for as long as the memory allows.
+/// ZB-H1: 1F1B with each dW put off for as long as the memory allows.
 void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
   for (int64_t turn = 0; turn < order.turns() + held; ++turn) {
     order.add(Action::Kind::kBackwardWeight, turn - held);
@@ -63,7 +62,7 @@ void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
   }
 }
 
-/// Megatron's order takes `positions` turns through each chunk at a time. A last group that is not
+/// Megatron's order takes `positions` rounds through each chunk at a time. A last group that is not
 /// full keeps the places of those it lacks, as closing the gaps can deadlock.
 void write_interleaving(OrderWriter& order, int positions, int chunks, int64_t held) {
   const int group = positions * chunks;
@@ -129,7 +128,8 @@ void check_shape(Schedule schedule, const PipelineShape& shape) {
 
 std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape,
                                    int64_t micro_batches) {
-  if (is_asynchronous(schedule)) fail("an asynchronous schedule has no steps; use a Stream");
+  if (is_asynchronous(schedule))
+    fail("an asynchronous schedule has no steps; use an AsyncSchedule");
   const std::vector<int64_t> held = passes_in_flight(schedule, shape, micro_batches);
   const std::vector<int64_t> warm_up = warm_ups(shape);
   Orders orders(shape.positions());
@@ -184,7 +184,7 @@ std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineSha
                                             int64_t micro_batches) {
   std::vector<int64_t> passes = passes_in_flight(schedule, shape, micro_batches);
   for (int position = 0; position < shape.positions(); ++position) {
-    // A pass between its halves has the gradients of its products too.
+    // A pass between its dI and dW also holds the gradients of its matmuls' outputs.
     const bool halves = schedule == Schedule::kZeroBubble && position > 0;
     int64_t& count = passes[position];
     count = ((halves ? 2 * count - 1 : count) + shape.chunks - 1) / shape.chunks;

@@ -18,33 +18,34 @@ enum class Schedule : uint8_t {
 
 /// The values of the `schedule` option, in the order of the enumerators.
 std::vector<std::string> schedule_names();
-/// As the `schedule` option has it. Throws OptionError.
+/// Parses the `schedule` option. Throws OptionError.
 Schedule schedule_named(const std::string& name);
-/// Whether it never flushes, and so trains on delayed weights.
+/// Whether a schedule never flushes, and so trains on delayed weights.
 bool is_asynchronous(Schedule schedule);
 
-/// A worker is one replica of one position; they are numbered position by position.
+/// A `position` is a pipeline rank, and a worker is one data-parallel replica of one. Workers are
+/// numbered in the order of their pipeline ranks.
 struct PipelineShape {
-  /// By position.
+  /// By pipeline rank.
   std::vector<int> replicas = {1};
-  /// How many stages each position runs. Stage s is at position s % positions().
+  /// How many virtual stages each pipeline rank runs. Stage s is at `s % positions()`.
   int chunks = 1;
 
   int positions() const { return static_cast<int>(replicas.size()); }
   int stages() const { return positions() * chunks; }
   int position_of(int stage) const { return stage % positions(); }
-  /// A position's replicas take the micro-batches in turn.
+  /// A pipeline rank's replicas take the micro-batches round-robin.
   int replica_of(int stage, int64_t micro_batch) const {
     return static_cast<int>(micro_batch % replicas[position_of(stage)]);
   }
 
   int workers() const;
   int worker(int position, int replica) const;
-  /// The worker that runs that pass.
+  /// The worker that runs a micro-batch's passes at a stage.
   int worker_of(int stage, int64_t micro_batch) const;
 };
 
-/// Whether its positions may have different numbers of replicas.
+/// Whether a schedule's pipeline ranks may have different numbers of replicas.
 bool allows_uneven_replicas(Schedule schedule, int chunks);
 /// Throws OptionError unless the schedule can run on that shape.
 void check_shape(Schedule schedule, const PipelineShape& shape);
@@ -53,7 +54,7 @@ struct Action {
   enum class Kind : uint8_t {
     kForward,
     kBackward,
-    /// The two halves of a backward pass.
+    /// A split backward pass: the inputs' gradients (dI), and later the weights' (dW).
     kBackwardInput,
     kBackwardWeight,
     /// Between `stage` and the next or the one before, for the pass of `micro_batch` at `stage`.
@@ -61,23 +62,24 @@ struct Action {
     kReceiveActivations,
     kSendGradients,
     kReceiveGradients,
-    /// In place of a kBackward or kBackwardWeight, for a replica with no micro-batch in that turn.
-    /// A position's replicas sum their gradients as they make them, so each of their turns is
+    /// In place of a kBackward or kBackwardWeight, for a replica with no micro-batch in that round.
+    /// A pipeline rank's replicas sum their gradients as they make them, so each of their rounds is
     /// joint.
     kSitOut,
-    /// Of an asynchronous schedule: a step on the gradients that the position has. Joint too.
+    /// Of an asynchronous schedule: a step on the gradients that the pipeline rank has. It is
+    /// joint.
     kUpdate,
   };
 
   Kind kind = Kind::kForward;
   int stage = 0;
-  /// Of kSitOut and kUpdate: the last of the turn that it sits out or follows.
+  /// Of kSitOut and kUpdate: the last of the round that it sits out or follows.
   int64_t micro_batch = 0;
-  /// Of a forward pass: it uses the weights that this many of the position's updates had made.
+  /// Of a forward pass: it uses the weights that this many of the pipeline rank's updates had made.
   int64_t version = 0;
 
   bool operator==(const Action&) const = default;
-  /// Whether the replicas of a position all do one such at once.
+  /// Whether it is collective: the replicas of a pipeline rank each do a joint action at once.
   bool is_joint() const {
     return kind == Kind::kBackward || kind == Kind::kBackwardWeight || kind == Kind::kSitOut ||
            kind == Kind::kUpdate;
@@ -87,24 +89,26 @@ struct Action {
 /// What follows "forward" or "backward" in the name of a pass. It ends with the micro-batch.
 std::string describe_pass(const Action& action);
 
-/// Each send directly follows the pass that makes what it sends. A receive may come well before the
-/// pass that wants it, so that two workers meet their transfers in the same order.
+/// One worker's actions. Each send directly follows the pass that makes what it sends. A receive
+/// may come well before the pass that wants it, so that two workers reach their transfers in the
+/// same order.
 using Program = std::vector<Action>;
 
 /// By worker: one step of a synchronous schedule. Any count will do, 0 too. A stage takes its
 /// micro-batches in order, both ways. Zero-bubble does not split the first stage's backward passes,
-/// as no one waits for their input halves. On one position all schedules are plain accumulation.
+/// as no one waits for their dI. On one pipeline rank all schedules are plain accumulation.
 std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape,
                                    int64_t micro_batches);
 
-/// Forward passes alone.
+/// By worker: the forward passes alone.
 std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_batches);
 
-/// By position: the most stage passes whose activations a worker holds at once, however many
+/// By pipeline rank: the most stage passes whose activations a worker holds at once, however many
 /// micro-batches there are. For GPipe, which has no such bound, it is for `micro_batches`.
 std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                       int64_t micro_batches);
-/// The same for the planning of memory: in passes through all of a position's stages.
+/// By pipeline rank, for planning memory: `passes_in_flight` counted in passes through all of its
+/// stages.
 std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                             int64_t micro_batches);
 

@@ -66,7 +66,7 @@ class TimedRun {
     }
   }
 
-  /// When its data came, if that has been sent.
+  /// When an action's input arrived, if that has been sent.
   std::optional<double> arrival(const Action& action) const {
     const bool forward = action.kind == kForward;
     if (!forward && action.kind != kBackward && action.kind != kBackwardInput) return 0;

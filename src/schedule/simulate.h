@@ -1,12 +1,12 @@
 // Times programs as the executor runs them: transfers take no time and hold no one up, a pass waits
-// for its data, and a position's replicas begin and end a joint action together.
+// for its data, and a pipeline rank's replicas begin and end a joint action together.
 #pragma once
 
 #include "schedule/program.h"
 
 namespace aliquot {
 
-/// Of one micro-batch at one stage. A whole backward pass takes as long as its halves.
+/// The times of one micro-batch at one stage. A whole backward pass takes as long as dI plus dW.
 struct PassTimes {
   double forward = 1;
   double backward_input = 1;
@@ -25,7 +25,7 @@ struct ProgramTimes {
   std::vector<double> idle;
   /// By worker: the most passes that are past their forward and not past all of their backward.
   std::vector<int64_t> peak_in_flight;
-  /// By worker, in order.
+  /// By worker: its passes, in order.
   std::vector<std::vector<TimedPass>> passes;
 };
 

@@ -10,7 +10,7 @@ namespace aliquot {
 
 Stream::Stream(Schedule schedule, PipelineShape shape, bool vertical_sync)
     : schedule_(schedule), shape_(std::move(shape)), vertical_sync_(vertical_sync) {
-  if (!is_asynchronous(schedule)) fail("only an asynchronous schedule is a stream");
+  if (!is_asynchronous(schedule)) fail("a synchronous schedule has steps; use make_programs");
   check_shape(schedule, shape_);
   warm_ups_ = warm_ups(shape_);
   owed_.resize(shape_.positions());
@@ -48,7 +48,7 @@ int64_t Stream::fed() const {
 
 int64_t Stream::oldest_version(int position) const {
   if (schedule_ == Schedule::kPipeDream2BW) return std::max<int64_t>(0, batches_ - 1);
-  // All the replicas in a turn use one version.
+  // All the replicas in a round use one version.
   const int replicas = shape_.replicas[position];
   const int64_t first = fed_ - fed_ % replicas;
   const int leader = vertical_sync_ ? 0 : position;
@@ -79,7 +79,7 @@ Orders Stream::take_batch(int64_t count) {
   const int replicas = shape_.replicas[0];
   const int64_t end = fed_ + count;
   for (int position = 0; position < shape_.positions(); ++position) {
-    // This batch's weights come from the batch before last. Replicas can make a batch so few turns
+    // This batch's weights come from the batch before last. Replicas can make a batch so few rounds
     // that the warm-up would reach past it.
     repay(position, latest_turns_, orders);
     for (int64_t first = fed_; first < end; first += replicas) {

@@ -17,11 +17,12 @@ class Stream {
   Stream(Schedule schedule, PipelineShape shape, bool vertical_sync);
 
   /// By worker: all that can be done, with no worker left waiting, once `count` more micro-batches
-  /// have come. For 2BW they are one batch. Throws Error if it cannot take that many.
-  /// That includes all their forward passes, and the last stage's backward passes but for a turn of
-  /// PipeDream's that is not yet full. Gradients may be received for a pass of a later piece.
+  /// have come. For 2BW they are one batch. Throws Error if it cannot take that many. That includes
+  /// all their forward passes, and the last stage's backward passes but for a round of PipeDream's
+  /// that is not yet full. Gradients may be received for a pass of a later piece.
   std::vector<Program> feed(int64_t count);
-  /// The rest of the work on those that have come. The stream then starts afresh.
+  /// By worker: the remaining work on the micro-batches fed so far. The schedule then starts
+  /// afresh.
   std::vector<Program> drain();
 
   int64_t fed() const;
@@ -29,7 +30,7 @@ class Stream {
   int64_t oldest_version(int position) const;
 
  private:
-  /// A turn whose forward passes have been handed out, and whose backward passes have not.
+  /// A round whose forward passes have been handed out, and whose backward passes have not.
   struct Owed {
     int64_t first = 0;
     int64_t end = 0;
@@ -38,17 +39,17 @@ class Stream {
 
   Orders take_micro_batch();
   Orders take_batch(int64_t count);
-  /// Appends the backward passes of the position's oldest turns, until `kept` are owed.
+  /// Appends the backward passes of the pipeline rank's oldest rounds, until `kept` are owed.
   void repay(int position, size_t kept, Orders& orders);
 
   Schedule schedule_;
   PipelineShape shape_;
   bool vertical_sync_;
-  /// By position.
+  /// By pipeline rank.
   std::vector<int64_t> warm_ups_;
   std::vector<std::deque<Owed>> owed_;
   int64_t fed_ = 0;
-  /// Of 2BW: how many batches have come, and the turns of the latest.
+  /// Of 2BW: how many batches have come, and the rounds of the latest.
   int64_t batches_ = 0;
   size_t latest_turns_ = 0;
 };

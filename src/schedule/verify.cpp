@@ -111,7 +111,7 @@ class StrictRun {
     if (!own) fail(describe_action(action), " is not for worker ", worker);
   }
 
-  /// Does the worker's next action, with those that it is one with, unless it has to wait.
+  /// Does the worker's next action, together with its peers', unless it has to wait.
   bool step(int worker) {
     const Action* action = head(worker);
     if (action == nullptr) return false;

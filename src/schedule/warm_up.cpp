@@ -6,8 +6,8 @@
 namespace aliquot {
 
 Lead Lead::before(int earlier_replicas) const {
-  // Where the two positions' turns do not end together, a micro-batch waits for the rest of its
-  // turn on the way out and again on the way back. PipeDream's count has no such term.
+  // Where the two pipeline ranks' rounds do not end together, a micro-batch waits for the rest of
+  // its round on the way out and again on the way back. PipeDream's count has no such term.
   const int64_t waiting = replicas - std::gcd(replicas, earlier_replicas);
   const int64_t ahead = warm_up * replicas + 2 * waiting;
   return {earlier_replicas, 1 + (ahead + earlier_replicas - 1) / earlier_replicas};

@@ -1,5 +1,5 @@
-// How far a position's forward passes run ahead of its backward passes. It follows from the next
-// position's alone, so a search for replicas can work it out as it goes.
+// How far a pipeline rank's forward passes run ahead of its backward passes. It follows from the
+// next pipeline rank's alone, so a search for replicas can work it out as it goes.
 #pragma once
 
 #include "schedule/program.h"
@@ -8,15 +8,15 @@ namespace aliquot {
 
 struct Lead {
   int replicas = 1;
-  /// The turns of forward passes that 1F1B runs before it begins to alternate.
+  /// The rounds of forward passes that 1F1B runs before it begins to alternate.
   int64_t warm_up = 0;
 
-  /// The least that keeps the position before this one busy, if a position's time for a pass is in
-  /// proportion to its replicas.
+  /// The least lead that keeps the pipeline rank before this one busy, if a pipeline rank's time
+  /// for a pass is in proportion to its replicas.
   Lead before(int earlier_replicas) const;
 };
 
-/// By position.
+/// By pipeline rank: the rounds of 1F1B's warm-up.
 std::vector<int64_t> warm_ups(const PipelineShape& shape);
 
 /// The most stage passes that a worker at `position` holds at once.

@@ -8,20 +8,20 @@ namespace aliquot {
 
 /// This rank's master weights as they were before the first edit since they were last updated.
 ///
-/// A program that swaps other weights in, and later puts its own back, has only their
-/// half-precision roundings to put back. The backup supplies the bits that those lack. For the
-/// training thread, inside a collective call.
+/// A program that swaps other weights in, and later puts its own back, has only their 16-bit
+/// roundings to put back. The backup supplies the low bits that those lack. For the training
+/// thread, inside a collective call.
 class MasterBackup {
  public:
   /// A model that is not trained has no small updates to lose, and gets no backup.
   MasterBackup(Store& store, bool trained) : store_(store), trained_(trained) {}
 
-  /// Before an edit is written to the shards.
+  /// Backs up a parameter that has no backup yet, before an edit is written to the shards.
   void keep(int parameter);
   /// Whether all of this rank's elements have their old rounding again.
   bool matches(int parameter);
   /// After an edit of rounded values, gives elements that have their old rounding their old master.
-  /// Unless `all_match` on all ranks, one that has a remainder from another edit keeps that.
+  /// Unless `all_match` on all ranks, an element that has low bits from another edit keeps them.
   void restore(int parameter, bool all_match);
   void forget(const std::vector<int>& parameters);
 

@@ -11,8 +11,8 @@ namespace {
 
 constexpr double kLastResortSeconds = 1e6;
 
-/// For what differs from one pass to the next, such as the holes in malloc's heap, and for the code
-/// that a save or an error pages in.
+/// Headroom for what differs from one pass to the next, such as the holes in malloc's heap, and for
+/// the code that a save or an error pages in.
 int64_t margin_of(int64_t bytes) {
   return bytes / 64 + 6 * kMiB;
 }

@@ -11,20 +11,21 @@ struct StateOption {
   Locations locations;
   /// On the device, with the buffers that go with it.
   Footprint bytes;
-  /// What it may add to that: gradients that widen if a step has several backward passes, and more
-  /// than usual waiting to be summed.
+  /// What a step may add to `bytes`: gradients that widen if a step has several backward passes,
+  /// and more than usual waiting to be summed.
   int64_t reserve = 0;
-  /// Of those two: gradients that wait to be summed, which are tensors of the pass.
+  /// The part of `bytes` and `reserve` that is gradients that wait to be summed, which are tensors
+  /// of the pass.
   int64_t passing = 0;
   int64_t offloaded = 0;
   /// What an accelerator's rank then holds in the host's memory.
   int64_t on_host = 0;
-  /// What moving it adds to a step.
+  /// What moving the offloaded state adds to a step.
   double seconds = 0;
 };
 
-/// With no `seconds`. `step` is for `policy` and one pass. `swapping` says that activations may go
-/// to a disk from the device's own memory, and `foreign` that an optimizer runs its own step.
+/// Leaves `seconds` at 0. `step` is for `policy` and one pass. `swapping` says that activations may
+/// go to a disk from the device's own memory, and `foreign` that the optimizer is unfused.
 StateOption state_option(const Layout& layout, const Policy& policy, int rank,
                          const StepPrediction& step, bool swapping, bool foreign);
 
@@ -41,13 +42,13 @@ class Budget {
 
   /// `other` is what the process holds beside state and tensors. `outputs` is the size of what the
   /// model returns: a loop may keep that through backward and the next forward pass, so a plan with
-  /// no room for it is the last resort.
+  /// no headroom for it is the last resort.
   Budget(int64_t bytes, int64_t other, int64_t outputs, Planner& planner)
       : bytes_(bytes), other_(other), outputs_(outputs), planner_(planner) {}
 
   Choice choose(const StateOption& state) const;
   int64_t predicted_peak(const StateOption& state, const ActivationPlan& plan) const;
-  /// With enough to spare that measuring again will not make it too little.
+  /// The smallest budget that would do, with enough headroom to survive another measurement.
   int64_t smallest(const StateOption& state) const;
 
   /// A few lines on what was chosen, and why. `nearest` has no state offloaded that could be kept.

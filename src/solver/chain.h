@@ -7,7 +7,7 @@
 
 namespace aliquot {
 
-/// One way to treat the pieces from `from` up to `to`, as one segment.
+/// One activation policy for the pieces from `from` up to `to`, as one segment.
 struct Link {
   int from = 0;
   int to = 0;

@@ -35,7 +35,7 @@ std::vector<int> FetchOrder::upcoming(int unit) const {
     before = std::exchange(last, next->second);
     const int expected = layout_.parameters()[last / 2].unit;
     if (contains(wanted, expected)) continue;
-    // Small units, such as a norm's, take too little time to hide the next one's fetch. So the
+    // Small units, such as a norm's, take too little time to hide the next one's all-gather. So the
     // first unit after those is worth its memory whatever its size; predictions allow for two of
     // each size.
     const bool needed = bytes - layout_.units()[unit].bytes() < layout_.unit_bytes() / 2;

@@ -8,8 +8,8 @@
 
 namespace aliquot {
 
-/// Decides which units of weights are fetched and kept. It learns which parameter follows which,
-/// and fetches ahead along that chain. A wrong guess costs traffic and never a result.
+/// Decides which units of weights are all-gathered and kept. It learns which parameter follows
+/// which, and prefetches along that chain. A wrong guess costs traffic and never a result.
 class FetchOrder {
  public:
   using Move = std::function<void(int unit)>;
@@ -20,10 +20,10 @@ class FetchOrder {
 
   /// Starts the parameter's unit unless that is there, and those that are expected next.
   void approach(int parameter, bool backward);
-  /// After that. The unit stays from the one to the other.
+  /// After `approach`: keeps the parameter's unit until the matching release.
   void pin(int parameter);
   void unpin(int parameter);
-  /// Evicts every unit that is not pinned, and takes the next use for the first of a pass.
+  /// Evicts every unit that is not in use, and takes the next use for the first of a pass.
   void clear();
 
   bool keeps_all() const { return budget_ == INT64_MAX; }

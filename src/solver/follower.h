@@ -8,7 +8,8 @@
 
 namespace aliquot {
 
-/// Finds where in the traced pass a running one is, and so how its operators are to be treated.
+/// Finds where in the traced pass a running one is, and so which activation policy its operators
+/// get.
 ///
 /// The two need not be alike: a use of a parameter says where the pass has got to. If its tensors
 /// turn out larger than the trace's, it goes on under a plan for that size.
@@ -18,20 +19,20 @@ class Follower {
   Follower(std::shared_ptr<Planner> planner, int64_t limit, ActivationPlan plan);
 
   void restart();
-  /// Before and after each operator of the running pass.
+  /// Before each operator of the running pass; `count_results` comes after it.
   void advance(std::string_view name, int parameter);
   void count_results(int64_t bytes);
 
   /// Whether the running pass has more operators than the traced one, or larger results.
   bool has_outgrown() const;
 
-  /// The traced operator that the last one is taken for, and its segment.
+  /// The traced operator that the latest running one is matched with.
   int place() const { return place_; }
   const PassSegment& segment() const;
 
   /// Bytes that the plan's peak leaves free at a place, for copies that are on their way.
   int64_t forward_room(int place) const;
-  /// The least from the backward of `from` down to just before that of `to`.
+  /// The least headroom from the backward of `from` down to just before that of `to`.
   int64_t backward_room(int from, int to) const;
 
  private:
@@ -39,7 +40,7 @@ class Follower {
 
   std::shared_ptr<Planner> planner_;
   int64_t limit_;
-  /// By how many times the trace's sizes have been grown.
+  /// The plans so far, by how many times the trace's sizes have been grown.
   std::map<int, ActivationPlan> plans_;
   std::map<int, std::vector<int>> uses_;
   int growths_ = 0;

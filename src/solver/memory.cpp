@@ -52,7 +52,7 @@ void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy&
   if (policy.early_update) at.gradients = Location::kDevice;
   const auto fetches = shape.fetches * static_cast<double>(shape.passes);
   move(at.weights, std::llround(fetches * static_cast<double>(state[Kind::kWeights])), 0);
-  // The first pass writes narrow gradients, which the second reads. From then on they may be wide.
+  // The first pass writes 16-bit gradients, which the second reads. From then on they may be fp32.
   const int64_t narrow = policy.gradients == Placement::kWhole ? whole : shard;
   const int64_t summed = state[Kind::kGradients] - (policy.separate_sums ? shard : 0);
   move(at.gradients, shape.passes > 1 ? narrow + (shape.passes - 2) * summed : 0,
@@ -200,7 +200,7 @@ WireSizes wire_sizes(const Layout& layout, const Hosts& hosts) {
   const int64_t capacity = std::max(layout.send_bytes(), 64 * kKiB);
   if (hosts.count() == 1)
     return {capacity, layout.ranks() > 1 ? capacity : 0, layout.receive_bytes()};
-  // A relay passes on up to a whole bucket, whose pieces are padded.
+  // A proxy passes on up to a whole bucket, whose pieces are padded.
   const int64_t room = round_up(std::max(capacity, layout.receive_bytes()), kRelayAlignment) +
                        4 * kRelayAlignment * layout.ranks();
   return {capacity, room, room};

@@ -11,7 +11,7 @@
 namespace aliquot {
 
 /// Bytes of model state on `rank` in a step of so many backward passes, for an optimizer that keeps
-/// `moments` fp32 numbers a parameter.
+/// `moments` fp32 values an element.
 Footprint predict_state(const Layout& layout, const Policy& policy, int rank, int moments,
                         int64_t passes = 1);
 
@@ -26,7 +26,7 @@ struct StateShare {
   int64_t element_bytes = 0;
   bool trainable = false;
 };
-/// The bytes of model state for those elements alone, for when there is no Layout yet.
+/// The bytes of model state for `share` alone, for when there is no Layout yet.
 Footprint predict_state(const StateShare& share, const Policy& policy, int moments,
                         int64_t passes = 1);
 
@@ -50,10 +50,10 @@ std::vector<int64_t> gather_block_bytes(const Layout& layout);
 /// The most bytes of gradients that wait to be summed, beyond the one that backward just made.
 int64_t gradient_budget(const Layout& layout);
 
-/// The same with that one.
+/// The most bytes of gradients that wait to be summed, with the one that backward just made.
 int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy);
 
-/// What a gradient that is applied at once is summed into.
+/// The size of the buffer that the optimizer in backward sums a gradient into.
 int64_t largest_slice_bytes(const Layout& layout, int rank);
 
 /// How many elements of a parameter the update takes at a time. The same in every tier.
@@ -62,26 +62,28 @@ int64_t update_elements(const Layout& layout);
 /// The size of the buffer through which offloaded state is leased.
 int64_t staging_bytes(const Layout& layout);
 
-/// Pieces that a relay lays end to end start at multiples of this, so that any type may view them.
+/// Pieces that a hierarchical collective's proxy lays end to end start at multiples of this, so
+/// that any dtype may view them.
 inline constexpr int64_t kRelayAlignment = 16;
 
-/// The buffers through which a data group exchanges buckets.
+/// The buffers through which a data-parallel group exchanges buckets.
 struct WireSizes {
   /// The most that a rank sends in one exchange.
   int64_t capacity = 0;
-  /// Over c10d.
+  /// The staging buffers of a c10d transport.
   int64_t send = 0;
   int64_t receive = 0;
 };
 WireSizes wire_sizes(const Layout& layout, const Hosts& hosts);
 
-/// The most that goes at a time between stages, or between tensor-parallel ranks.
+/// The chunked transport's chunk: the most that goes at a time between stages, or between
+/// tensor-parallel ranks.
 int64_t carrier_bytes(bool accelerator);
 
 /// What a prediction must know of how a rank is connected.
 struct RankSetting {
   bool accelerator = false;
-  /// Sharded weights that are not offloaded exist once, and need no fetching.
+  /// Sharded weights that are not offloaded exist once, and need no all-gather.
   bool shared_memory = false;
   int64_t wire_bytes = 0;
 };
@@ -89,14 +91,14 @@ struct RankSetting {
 struct TierTraffic {
   int64_t read = 0;
   int64_t written = 0;
-  /// Of those two.
+  /// The part of `read` and `written` that the optimizer's update moves.
   int64_t in_update = 0;
 };
 
 struct StepShape {
   /// Backward passes.
   int64_t passes = 1;
-  /// How often a forward pass and its backward pass fetch each weight, on average.
+  /// How often a forward pass and its backward pass all-gather each weight, on average.
   double fetches = 2;
 };
 

@@ -39,7 +39,7 @@ class StagePrices {
     return least_seconds(span) + span.sent_bytes * per_sent_byte_ * share_;
   }
 
-  /// It never shrinks as the span grows at its end.
+  /// A stage's memory, which never shrinks as the span grows at its end.
   int64_t bytes(const LayerSpan& span) const {
     return share_of(span.state_bytes, shards_) +
            share_of(passes_ * (span.saved_bytes + span.received_bytes), chunks_);
@@ -134,7 +134,7 @@ class CutSearch {
     return request_.cuts.empty() ? layer >= stage : layer == request_.cuts[stage - 1];
   }
 
-  /// Those for `stage`, which shares `workers` with the stages before it.
+  /// The slots for `stage`, which shares `workers` with the stages before it.
   std::vector<Slot*> slots_for(int stage, int workers, const Lead* next) {
     int least = stage == 0 ? workers : 1;
     int most = workers - stage;
@@ -266,7 +266,7 @@ std::optional<Partition> priced_search(const LayerChain& chain, const PartitionR
   return found;
 }
 
-/// Among those whose stages have at most `bytes` each.
+/// The best partition among those whose stages have at most `bytes` each.
 std::optional<Partition> quickest_partition(const LayerChain& chain,
                                             const PartitionRequest& request, int64_t bytes) {
   std::optional<Partition> found =
@@ -277,7 +277,7 @@ std::optional<Partition> quickest_partition(const LayerChain& chain,
   return priced_search(chain, request, {CutGoal::Measure::kSquares, bytes, slowest});
 }
 
-/// Checks it, and fills in `workers`, and `replicas` where there is no choice.
+/// Checks a request, and fills in `workers`, and `replicas` where there is no choice.
 PartitionRequest settle_request(PartitionRequest request, int layers) {
   const int stages = request.positions * request.chunks;
   if (stages < 1 || layers < stages) fail(layers, " layers cannot make ", stages, " stages");

@@ -19,13 +19,14 @@ struct LayerChain {
   };
 
   struct Parameter {
-    /// With its gradient and optimizer state.
+    /// The parameter's bytes, with its gradient and optimizer state.
     int64_t state_bytes = 0;
     /// What a stage's replicas exchange; 0 if it is frozen.
     int64_t gradient_bytes = 0;
   };
 
-  /// It goes straight from the stage of the layer that makes it to each other stage that reads it.
+  /// An activation that crosses layers. It goes straight from the stage of the layer that makes it
+  /// to each other stage that reads it.
   struct Tensor {
     int64_t bytes = 0;
     int maker = 0;
@@ -42,14 +43,14 @@ struct PartitionRequest {
   Schedule schedule = Schedule::k1F1B;
   int positions = 1;
   int chunks = 1;
-  /// By position. If it is empty, `workers` are shared out among them.
+  /// By pipeline rank. If it is empty, `workers` are shared out among them.
   std::vector<int> replicas = {};
   int workers = 0;
   /// If it is not empty, the first layer of each stage but the first: only the replicas are chosen.
   std::vector<int> cuts = {};
   /// Bytes a second between two ranks.
   double bandwidth = 1e9;
-  /// For one worker. Its position's state is divided by its replicas if `sharded`.
+  /// For one worker. Its pipeline rank's state is divided by its replicas if `sharded`.
   std::optional<int64_t> memory = std::nullopt;
   bool sharded = false;
   /// For `passes_in_flight`.

@@ -23,7 +23,7 @@ class Planner {
 
   const ActivationPlan& keeping_all() const { return keeping_all_; }
   const ActivationPlan& smallest();
-  /// The quickest whose peak is within `limit`; or the smallest, if that is not.
+  /// The quickest plan whose peak is within `limit`; or the smallest, if that is not.
   ActivationPlan within(int64_t limit);
 
  private:

@@ -6,8 +6,8 @@
 
 namespace aliquot {
 
-/// Works out the memory and the extra time of a traced pass whose segments are treated in given
-/// ways. It follows the rules of src/activations, with copies that take no time to finish.
+/// Works out the memory and the extra time of a traced pass whose segments have given activation
+/// policies. It follows the rules of src/activations, with copies that take no time to finish.
 class Simulator {
  public:
   struct Replay {
@@ -55,7 +55,7 @@ class Simulator {
     bool swap = false;
     bool in_tier = false;
     bool held = false;
-    /// Its bytes are part of `extra_`.
+    /// The value's bytes are part of `extra_`.
     bool counted = false;
   };
 
@@ -77,7 +77,7 @@ class Simulator {
   double bandwidth_;
   /// By operator: the values that the program frees before it.
   std::vector<std::vector<int>> frees_;
-  /// By value.
+  /// By value: the operators that save it, and the last that reads it.
   std::vector<std::vector<int>> savers_;
   std::vector<int> last_read_;
 
@@ -92,7 +92,7 @@ class Simulator {
   int now_ = 0;
   /// Bytes in memory that the program has let go of.
   int64_t extra_ = 0;
-  /// The same with those that it still has.
+  /// Bytes in memory, whether or not the program has let go of them.
   int64_t held_ = 0;
   Outcome outcome_;
 };

@@ -11,7 +11,7 @@ struct LayerSpan {
   int64_t state_bytes = 0;
   int64_t gradient_bytes = 0;
   int64_t received_bytes = 0;
-  /// Alone of these, it may shrink as the span grows.
+  /// The only field that may shrink as the span grows.
   int64_t sent_bytes = 0;
 };
 
@@ -21,11 +21,11 @@ class LayerSpans {
   /// `chain` must outlive it.
   explicit LayerSpans(const LayerChain& chain);
 
-  /// Indexed by the end of the span, which is after `first`. Good until the next call.
+  /// The spans that begin at `first`, indexed by their ends. Valid until the next call.
   const std::vector<LayerSpan>& from(int first);
 
  private:
-  /// Of a parameter or a tensor, by a layer.
+  /// A layer's use of a parameter or a tensor.
   struct Use {
     int index = 0;
     /// The latest layer that had it before, or -1.
@@ -35,7 +35,7 @@ class LayerSpans {
   struct Uses {
     std::vector<Use> parameters;
     std::vector<Use> tensors;
-    /// Of the tensors that it makes for later layers.
+    /// The size of the tensors that the layer makes for later layers.
     int64_t made_bytes = 0;
   };
 

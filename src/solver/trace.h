@@ -23,7 +23,7 @@ struct Trace {
     int previous = -1;
   };
 
-  /// Its byte counts are of all tensors but those that were saved for backward.
+  /// One operator call. Its byte counts are of all tensors but those that were saved for backward.
   struct Operator {
     std::string name;
     /// The first of the model's parameters that it uses, or -1.
@@ -44,15 +44,15 @@ struct Trace {
 
   std::vector<Value> values;
   std::vector<Operator> operators;
-  /// Of the whole pass, forward and backward.
+  /// The time of the whole pass, forward and backward.
   double seconds = 0;
 };
 
-/// What becomes of the tensors that a run of operators saves for backward.
+/// An activation policy: what becomes of the tensors that a run of operators saves for backward.
 struct Treatment {
-  /// Those that the run itself makes are dropped, and made again from what it read.
+  /// Tensors that the run itself makes are dropped, and made again from what it read.
   bool recompute = false;
-  /// Those that are not dropped wait in another tier.
+  /// Tensors that are not dropped wait in another tier.
   bool swap = false;
 
   bool operator==(const Treatment&) const = default;
@@ -69,7 +69,7 @@ struct PassSegment {
 inline constexpr int kNearOperators = 4;
 
 /// With no plan to go by: the bytes that may be on their way to or from the tier. An accelerator
-/// has room for two of the `largest` swapped values, so that it computes while one is copied.
+/// has headroom for two of the `largest` swapped values, so that it computes while one is copied.
 inline int64_t unplanned_room(int64_t largest, bool accelerator) {
   constexpr int64_t kLeast = int64_t{32} << 20;
   return accelerator ? std::max(kLeast, 2 * largest) : kLeast;
