@@ -62,7 +62,10 @@ def main() -> None:
     # A thread that has never called Aliquot is not intercepted.
     with ThreadPoolExecutor(1) as untouched:
         turns = [
-            (untouched.submit(time_step, plain, optimizer, tokens).result(), time_step(*prepared, tokens))
+            (
+                untouched.submit(time_step, plain, optimizer, tokens).result(),
+                time_step(*prepared, tokens),
+            )
             for _ in range(WARM_UP + arguments.steps)
         ][WARM_UP:]
     print("| | Plain, ms | Aliquot, ms | Ratio |\n|---|---|---|---|")

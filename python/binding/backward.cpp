@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "binding.h"
+#include "internals/nodes.h"
 #include "precision/scaled_backward.h"
 
 namespace aliquot {

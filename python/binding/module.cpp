@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "binding.h"
-#include "dispatch/intercept.h"
+#include "dispatch/layer.h"
 #include "engine/device.h"
 #include "kernels/device.h"
 #include "kernels/kernels.h"

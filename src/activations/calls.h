@@ -1,49 +1,14 @@
 // What can be told of one call of an operator from its schema and its arguments.
 #pragma once
 
-#include "dispatch/watcher.h"
+#include "dispatch/layer.h"
 #include "internals/tensors.h"
 
 namespace aliquot {
 
-/// Whether it computes by itself: it is no view, and does not hand on to autocast or to operators
-/// that autograd sees in its place. The types of such a call are final, so running it again needs
-/// no autocast.
-bool is_primitive(const OperatorCall& call);
-
-/// While one lives, this thread's operators are parts of a primitive, or the engine's own.
-class InsideOperator {
- public:
-  InsideOperator() { ++depth(); }
-  InsideOperator(const InsideOperator&) = delete;
-  InsideOperator& operator=(const InsideOperator&) = delete;
-  ~InsideOperator() { --depth(); }
-
-  static bool is_set() { return depth() > 0; }
-
- private:
-  static int& depth();
-};
-
-/// Whether its storage is all there is to it.
-bool is_plain(const at::Tensor& tensor);
-
 /// The plain tensors among a primitive's arguments, in order.
 struct Operands {
-  enum class Use : uint8_t {
-    kRead,
-    /// Running statistics, which no result depends on having been updated.
-    kStatistic,
-    kUpdated,
-    /// All of its storage is written, and none is read.
-    kOverwritten,
-  };
-  struct Operand {
-    at::Tensor tensor;
-    Use use;
-  };
-
-  explicit Operands(const OperatorCall& call);
+  explicit Operands(const Call& call);
 
   /// Whether `result` of the call has a storage that no operand has.
   bool is_new(const at::Tensor& result) const;

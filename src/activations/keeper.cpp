@@ -1,15 +1,13 @@
-// Hands each operator and saved tensor to the pass or the probe that it belongs to.
 #include "activations/keeper.h"
 
-#include "dispatch/out_of_memory.h"
-
 #include <c10/core/GradMode.h>
-#include <pthread.h>
 
+#include "activations/activation_layer.h"
 #include "activations/pass.h"
-#include "activations/probe.h"
 #include "activations/raw_access.h"
 #include "base/error.h"
+#include "base/process_wide.h"
+#include "dispatch/out_of_memory.h"
 #include "internals/backward.h"
 
 namespace aliquot {
@@ -24,9 +22,6 @@ struct ThreadState {
 };
 
 thread_local ThreadState* thread_state = nullptr;
-thread_local Probe* probe_of_this_thread = nullptr;
-/// An accelerator's backward pass runs on autograd's threads.
-std::atomic<Probe*> accelerators_probe = nullptr;
 
 /// Each model's operators are treated as it asks, but a budget holds for all that follow it in a
 /// pass, until a model with a budget as tight is used.
@@ -34,18 +29,11 @@ bool takes_over(const Keeper& next, const Keeper& current) {
   return &next != &current && next.limits.budget <= current.limits.budget;
 }
 
-class Router final : public Watcher {
+/// Gives each primitive, and each tensor that it saves, to the forward pass that it belongs to.
+class PassLayer final : public ActivationLayer, public ProcessState {
  public:
-  static Router& get() {
-    static Router* const kRouter = [] {
-      auto* router = new Router();
-      // A forked process has none of the threads that copy.
-      ::pthread_atfork(nullptr, nullptr, [] { get().forked_ = true; });
-      set_watcher(*router);
-      return router;
-    }();
-    return *kRouter;
-  }
+  /// A forked process has none of the threads that copy.
+  void in_forked_child() override { forked_ = true; }
 
   void add(const std::shared_ptr<Keeper>& keeper) {
     const std::lock_guard lock(values_mutex());
@@ -54,68 +42,39 @@ class Router final : public Watcher {
     keepers_.push_back(keeper);
   }
 
-  void run(const OperatorCall& call) override {
-    if (forked_ || InsideOperator::is_set()) return call.run();
-    if (Probe* probe = this_threads_probe()) {
-      probe->follow_raw_accesses();
-    } else {
-      Pass::follow_raw_accesses();
-    }
-    if (call.op.operator_name().name == "aten::_has_compatible_shallow_copy_type") {
-      const at::Tensor& tensor = call.arguments().front().toTensor();
-      const InsideOperator inside;
-      if (Probe* probe = this_threads_probe()) probe->before_replacing(tensor);
-      with_plain(tensor, follow_object);
-    }
-    if (!is_primitive(call)) return call.run();
-    const InsideOperator inside;
-    const TrustedAccess by_the_kernel(declares_its_writes(call) ? call.arguments() : Arguments());
-    if (Probe* probe = this_threads_probe()) return probe->run(call);
+  void run(Call& call, const Next& next) override {
+    forked_ ? next(call) : ActivationLayer::run(call, next);
+  }
 
+  void before_unseen_write(const at::Tensor& tensor) override {
+    if (!forked_) ActivationLayer::before_unseen_write(tensor);
+  }
+
+  SavedHooks saved_tensor_hooks() override {
+    const bool in_forward =
+        !forked_ && !in_backward() && thread_state != nullptr && thread_state->forward;
+    return in_forward ? thread_state->forward->hooks() : nullptr;
+  }
+
+ private:
+  void follow_raw_accesses() override { Pass::follow_raw_accesses(); }
+
+  void run_primitive(Call& call, const Next& next) override {
     if (thread_state == nullptr) thread_state = new ThreadState();
     const std::shared_ptr<Keeper> in_backward_of = follow_passes(call);
-    if (const std::shared_ptr<Pass> pass = thread_state->forward) return pass->run(call);
-    if (any_values() && may_write(call)) {
-      for (const auto& [tensor, use] : Operands(call).tensors) {
-        if (use != Operands::Use::kRead) with_plain(tensor, part_with_value);
+    if (const std::shared_ptr<Pass> pass = thread_state->forward) return pass->run(call, next);
+    if (call.info.is_mutable) {
+      for (const Operand& operand : call.operands()) {
+        if (operand.is_written()) before_unseen_write(operand.tensor);
       }
     }
     const Meter::Enforced enforced(
         in_backward_of && in_backward_of->ceiling ? &*in_backward_of->ceiling : nullptr);
-    call.run();
-  }
-
-  void before_write(const at::Tensor& tensor) override {
-    const InsideOperator inside;
-    if (!forked_) with_plain(tensor, part_with_value);
-  }
-
-  SavedHooks hooks() override {
-    if (forked_ || in_backward()) return nullptr;
-    if (Probe* probe = this_threads_probe()) return probe->hooks();
-    return thread_state != nullptr && thread_state->forward ? thread_state->forward->hooks()
-                                                            : nullptr;
-  }
-
- private:
-  static Probe* this_threads_probe() {
-    return probe_of_this_thread != nullptr || !in_backward() ? probe_of_this_thread
-                                                             : accelerators_probe.load();
-  }
-
-  static bool may_write(const OperatorCall& call) {
-    return call.op.schema().is_mutable() || communicates(call.role) ||
-           call.op.operator_name().name.find("batch_norm") != std::string::npos;
-  }
-
-  static void with_plain(const at::Tensor& tensor, void (*action)(const at::Tensor&)) {
-    if (!any_values() || !is_plain(tensor)) return;
-    const std::lock_guard lock(values_mutex());
-    action(tensor);
+    next(call);
   }
 
   /// Begins and ends this thread's pass. Gives the keeper whose backward pass is running, if any.
-  std::shared_ptr<Keeper> follow_passes(const OperatorCall& call) {
+  std::shared_ptr<Keeper> follow_passes(const Call& call) {
     auto& [forward, backward] = *thread_state;
     if (in_backward()) {
       // One that builds a graph, as for a gradient penalty, is part of the forward pass.
@@ -127,11 +86,12 @@ class Router final : public Watcher {
     }
     if (forward ? forward->has_saved() && forward.use_count() == 1 : !backward.expired())
       end_pass();
-    if (call.binding == nullptr || !c10::GradMode::is_enabled()) return nullptr;
+    const Binding* binding = call.first_weight().binding;
+    if (binding == nullptr || !c10::GradMode::is_enabled()) return nullptr;
     const std::lock_guard lock(values_mutex());
     for (const auto& weak : keepers_) {
       std::shared_ptr<Keeper> keeper = weak.lock();
-      if (!keeper || keeper->binding != call.binding) continue;
+      if (!keeper || keeper->binding != binding) continue;
       if (forward && !takes_over(*keeper, *forward->keeper())) break;
       end_pass();
       forward = std::make_shared<Pass>(keeper);
@@ -148,7 +108,9 @@ class Router final : public Watcher {
 std::shared_ptr<Keeper> Keeper::create(const Binding& binding, at::Device device,
                                        Treatment treatment, std::shared_ptr<Tier> tier) {
   auto keeper = std::make_shared<Keeper>(binding, device, treatment, std::move(tier));
-  Router::get().add(keeper);
+  process_wide<PassLayer>().add(keeper);
+  // For good, as the values of a pass may outlive its model.
+  static const InstalledLayer kInstalled(process_wide<PassLayer>());
   // Its passes may outlive the model, and another model may come to have that address.
   return {keeper.get(), [keeper](Keeper*) mutable {
             if (thread_state != nullptr && thread_state->forward &&
@@ -192,14 +154,6 @@ void resume_backward(const std::shared_ptr<Keeper>& keeper) {
   end_pass();
   thread_state->backward = keeper;
   keeper->meter.start();
-}
-
-std::shared_ptr<void> watch_with(Probe& probe, at::Device device) {
-  end_pass();
-  Router::get();
-  probe_of_this_thread = &probe;
-  if (!device.is_cpu()) accelerators_probe = &probe;
-  return {nullptr, [](void*) { accelerators_probe = probe_of_this_thread = nullptr; }};
 }
 
 }  // namespace aliquot

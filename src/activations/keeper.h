@@ -55,8 +55,4 @@ std::shared_ptr<Keeper> suspend_pass();
 /// Just before that backward pass.
 void resume_backward(const std::shared_ptr<Keeper>& keeper);
 
-class Probe;
-/// While it lives, `probe` sees all of this thread's work that a keeper would.
-std::shared_ptr<void> watch_with(Probe& probe, at::Device device);
-
 }  // namespace aliquot

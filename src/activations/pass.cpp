@@ -84,7 +84,7 @@ bool Pass::is_time_to_cut() const {
   return ends_segment(born_.size(), dropped, keeper_->account->held().total(), crossing);
 }
 
-void Pass::enter(const OperatorCall& call) {
+void Pass::enter(const Call& call) {
   ++keeper_->position;
   std::optional<Follower>& follower = keeper_->follower;
   if (!follower) {
@@ -92,8 +92,7 @@ void Pass::enter(const OperatorCall& call) {
     return keeper_->swapper.send(keeper_->swapper.unplanned_room());
   }
   const int before = follower->place();
-  follower->advance(call.op.operator_name().name,
-                    call.binding == keeper_->binding ? call.parameter : -1);
+  follower->advance(call.name(), call.first_weight().index_in(keeper_->binding));
   const PassSegment& planned = follower->segment();
   if (std::exchange(planned_begin_, planned.begin) != planned.begin || follower->place() < before ||
       planned.treatment != treatment_) {
@@ -121,21 +120,21 @@ bool Pass::is_dropped_here(const Value& value) const {
 }
 
 /// Null if none of the call's results could be dropped.
-std::shared_ptr<Step> Pass::plan_step(const OperatorCall& call, const Operands& operands) {
+std::shared_ptr<Step> Pass::plan_step(const Call& call, const Operands& operands) {
   if (!treatment_.recompute || !operands.repeatable) return nullptr;
   bool of_the_model = operands.of_the_model;
   std::vector<ValuePtr> values;
-  for (const auto& [tensor, use] : operands.tensors) {
+  for (const auto& [tensor, position, usage, tag] : operands.tensors) {
     const ValuePtr& value = values.emplace_back(value_for(tensor));
     of_the_model = of_the_model || value->step;
-    if (use == Operands::Use::kRead || use == Operands::Use::kStatistic) continue;
+    if (usage == Usage::kRead || usage == Usage::kStatistic) continue;
     if (!value->block.expired() || find_tag(tensor)) return nullptr;
-    if (use == Operands::Use::kUpdated && !is_dropped_here(*value)) return nullptr;
-    if (use == Operands::Use::kOverwritten) values.back() = nullptr;
+    if (usage == Usage::kUpdate && !is_dropped_here(*value)) return nullptr;
+    if (usage == Usage::kOverwrite) values.back() = nullptr;
   }
   if (!of_the_model) return nullptr;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (operands.tensors[i].use != Operands::Use::kStatistic) continue;
+    if (operands.tensors[i].usage != Usage::kStatistic) continue;
     claim(values[i], operands.tensors[i].tensor, false);
   }
   return record_step(call, operands, values);
@@ -153,7 +152,7 @@ void Pass::claim(const ValuePtr& value, const at::Tensor& tensor, bool saving) {
   if (value->read_by_a_step) watch_storage(tensor, value->must_outlast_writes());
 }
 
-void Pass::adopt_results(const OperatorCall& call, const Operands& operands,
+void Pass::adopt_results(const Call& call, const Operands& operands,
                          const std::shared_ptr<Step>& step) {
   int64_t new_bytes = 0;
   const size_t born_before = born_.size();
@@ -182,20 +181,20 @@ void Pass::adopt_results(const OperatorCall& call, const Operands& operands,
   if (keeper_->follower) keeper_->follower->count_results(new_bytes);
 }
 
-void Pass::run(const OperatorCall& call) {
+void Pass::run(Call& call, const Next& next) {
   const Meter::Enforced enforced(ceiling());
   const Operands operands(call);
   std::unique_lock lock(values_mutex());
   enter(call);
   const std::shared_ptr<Step> step = plan_step(call, operands);
-  for (const auto& [tensor, use] : operands.tensors) {
-    if (use != Operands::Use::kRead) part_with_value(tensor);
+  for (const auto& [tensor, position, usage, tag] : operands.tensors) {
+    if (usage != Usage::kRead) part_with_value(tensor);
   }
   lock.unlock();
 
   waiting_.emplace();
   const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
-  step ? run_recorded(call, *step) : call.run();
+  step ? run_recorded(call, next, *step) : next(call);
 
   lock.lock();
   follow_raw_accesses();
@@ -214,7 +213,7 @@ void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
         WeakTensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(tensor_id(tensor)));
   }
   if (waiting_) return waiting_->push_back(saved);
-  const InsideOperator inside;
+  const HiddenFrom inside(Place::kActivations);
   const std::lock_guard lock(values_mutex());
   follow_raw_accesses();
   file(saved);
@@ -266,7 +265,7 @@ void Pass::prefetch(const Saved& current) {
 at::Tensor Pass::unpack(const Saved& saved) {
   check_unchanged(saved.stamp, saved.tensor);
   if (!saved.block) return saved.tensor;
-  const InsideOperator inside;
+  const HiddenFrom inside(Place::kActivations);
   const Meter::Enforced enforced(ceiling());
   const std::lock_guard lock(values_mutex());
   follow_raw_accesses();

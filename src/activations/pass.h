@@ -19,7 +19,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   static void follow_raw_accesses();
 
   /// Runs a primitive.
-  void run(const OperatorCall& call);
+  void run(Call& call, const Next& next);
   SavedHooks hooks();
   void end_forward();
 
@@ -27,13 +27,12 @@ class Pass : public std::enable_shared_from_this<Pass> {
   at::Tensor unpack(const Saved& saved);
 
  private:
-  void enter(const OperatorCall& call);
+  void enter(const Call& call);
   bool is_time_to_cut() const;
   void begin_segment(Treatment treatment);
   bool is_dropped_here(const Value& value) const;
-  std::shared_ptr<Step> plan_step(const OperatorCall& call, const Operands& operands);
-  void adopt_results(const OperatorCall& call, const Operands& operands,
-                     const std::shared_ptr<Step>& step);
+  std::shared_ptr<Step> plan_step(const Call& call, const Operands& operands);
+  void adopt_results(const Call& call, const Operands& operands, const std::shared_ptr<Step>& step);
   void claim(const ValuePtr& value, const at::Tensor& tensor, bool saving);
   void file(const std::shared_ptr<Saved>& saved);
   void prefetch(const Saved& current);

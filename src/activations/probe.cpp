@@ -7,6 +7,7 @@
 #include "activations/keeper.h"
 #include "activations/raw_access.h"
 #include "base/error.h"
+#include "dispatch/pass_context.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/streams.h"
@@ -124,7 +125,8 @@ Probe::Findings Probe::take() {
   Trace& trace = findings_.trace;
   Meter::release_spare_pages();
   {
-    const auto watching = watch_with(*this, device_);
+    end_pass();
+    const PassScope profiled(this);
     follow_raw_accesses();
     for (const at::Tensor& tensor : subject_.lasting) undo_.guard(tensor);
     // Also after an error, so that `undo_` has all that was written.
@@ -155,8 +157,8 @@ Probe::Findings Probe::take() {
   return std::move(findings_);
 }
 
-SavedHooks Probe::hooks() {
-  if (findings_.trace.operators.empty()) return nullptr;
+SavedHooks Probe::saved_tensor_hooks() {
+  if (in_backward() || findings_.trace.operators.empty()) return nullptr;
   return std::make_unique<ProbeHooks>(weak_from_this());
 }
 
@@ -205,14 +207,14 @@ void Probe::follow_backward() {
   if (const std::optional<int> maker = tracer_.maker_of(node_)) move_backward(*maker);
 }
 
-void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
-  tracer_.begin(call, operands, call.binding == &subject_.binding ? call.parameter : -1);
+void Probe::run_forward(Call& call, const Next& next, const Operands& operands) {
+  tracer_.begin(call, operands, call.first_weight().index_in(&subject_.binding));
   const int64_t before = meter_.live();
   waiting_.emplace();
   const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
   synchronize(device_);
   const auto start = Clock::now();
-  call.run();
+  next(call);
   synchronize(device_);
   Trace::Operator& traced = findings_.trace.operators.back();
   traced.seconds = seconds_since(start);
@@ -225,19 +227,20 @@ void Probe::run_forward(const OperatorCall& call, const Operands& operands) {
   for (const at::Tensor& saved : *waiting_) tracer_.save(saved);
 }
 
-void Probe::run(const OperatorCall& call) {
+void Probe::run_primitive(Call& call, const Next& next) {
   const std::lock_guard lock(mutex_);
   const Operands operands(call);
   undo_.before(call, operands);
   follow_backward();
-  const bool started = !findings_.trace.operators.empty() ||
-                       (call.binding == &subject_.binding && c10::GradMode::is_enabled());
+  const bool started =
+      !findings_.trace.operators.empty() ||
+      (call.first_weight().binding == &subject_.binding && c10::GradMode::is_enabled());
   {
     const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
     if (backward_at_ < 0 && started) {
-      run_forward(call, operands);
+      run_forward(call, next, operands);
     } else {
-      call.run();
+      next(call);
     }
   }
   undo_.after(call, operands);
@@ -287,7 +290,7 @@ void Probe::put_aside(Kept& kept, const c10::Storage& storage) {
 }
 
 c10::Storage Probe::stand_in(const Kept& kept) {
-  const InsideOperator inside;
+  const HiddenFrom inside(Place::kActivations);
   const std::lock_guard lock(mutex_);
   follow_backward();
   // A Function of the user's makes its node before its operators, and saves after them.

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "activations/activation_layer.h"
 #include "activations/saved.h"
 #include "activations/tracer.h"
 #include "activations/undo.h"
@@ -16,7 +17,7 @@ namespace aliquot {
 /// The operators really run, so any model can be measured and scratch space is counted. But what
 /// they save is thrown away, and backward is given zeros in its place: its gradients mean nothing,
 /// and are dropped. If backward cannot do with zeros, it is measured again with the real numbers.
-class Probe : public std::enable_shared_from_this<Probe> {
+class Probe final : public ActivationLayer, public std::enable_shared_from_this<Probe> {
  public:
   struct Findings {
     Trace trace;
@@ -39,11 +40,7 @@ class Probe : public std::enable_shared_from_this<Probe> {
   /// has no room even for this.
   static Findings measure(const Subject& subject);
 
-  /// For the router.
-  void run(const OperatorCall& call);
-  void follow_raw_accesses();
-  void before_replacing(const at::Tensor& tensor) { undo_.note_object(tensor); }
-  SavedHooks hooks();
+  SavedHooks saved_tensor_hooks() override;
 
   struct Kept;
   void pack(Kept& kept, const at::Tensor& tensor);
@@ -61,7 +58,10 @@ class Probe : public std::enable_shared_from_this<Probe> {
   static Findings measure_once(const Subject& subject);
   Findings take();
   void put_aside(Kept& kept, const c10::Storage& storage);
-  void run_forward(const OperatorCall& call, const Operands& operands);
+  void follow_raw_accesses() override;
+  void before_set_data(const at::Tensor& tensor) override { undo_.note_object(tensor); }
+  void run_primitive(Call& call, const Next& next) override;
+  void run_forward(Call& call, const Next& next, const Operands& operands);
   /// Gives the peak since the last time to the operator that was running, forward or backward.
   void settle();
   void move_backward(int op);

@@ -218,11 +218,11 @@ bool may_have_raw_accesses() {
   return kTrapsHoldMemory ? storage_watch().any_storage : storage_watch().any_access;
 }
 
-bool declares_its_writes(const OperatorCall& call) {
-  return call.op.operator_name().name.starts_with("aten::") || communicates(call.role);
+bool declares_its_writes(const Call& call) {
+  return call.info.is_aten || call.info.communicates();
 }
 
-TrustedAccess::TrustedAccess(Arguments arguments) {
+TrustedAccess::TrustedAccess(ConstArguments arguments) {
   if (!storage_watch().any_storage) return;
   for_each_tensor(arguments, [&](size_t, const at::Tensor& tensor) {
     const c10::Storage& storage = storage_of(tensor);

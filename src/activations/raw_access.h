@@ -34,13 +34,13 @@ std::vector<RawAccess> take_raw_accesses();
 bool may_have_raw_accesses();
 
 /// Whether its schema can be trusted to name all that an operator writes.
-bool declares_its_writes(const OperatorCall& call);
+bool declares_its_writes(const Call& call);
 
 /// While it lives, pointers to the storages of `arguments` are not noticed: torch's own kernels
 /// take writable ones to much that they only read.
 class TrustedAccess {
  public:
-  explicit TrustedAccess(Arguments arguments);
+  explicit TrustedAccess(ConstArguments arguments);
   TrustedAccess(const TrustedAccess&) = delete;
   TrustedAccess& operator=(const TrustedAccess&) = delete;
   ~TrustedAccess();

@@ -133,10 +133,10 @@ class Replay {
 
 }  // namespace
 
-std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& operands,
+std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
                                   const std::vector<ValuePtr>& values) {
   static int64_t steps = 0;
-  std::optional<at::Generator> generator = generator_of(call.op, call.arguments());
+  std::optional<at::Generator> generator = call.generator();
   // The only repeatable CPU call that takes no generator is attention, which draws nothing there.
   if (generator && generator->device().is_cpu() &&
       !call.op.schema().argumentIndexWithName("generator")) {
@@ -144,12 +144,12 @@ std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& oper
   }
   auto step = std::make_shared<Step>(Step{{call.op, call.arguments(), generator}, steps++});
   for (size_t i = 0; i < values.size(); ++i) {
-    const auto& [tensor, use] = operands.tensors[i];
-    step->inputs.push_back({is_wrapped_number(tensor) ? nullptr : values[i],
-                            use != Operands::Use::kRead, tensor.requires_grad()});
+    const auto& [tensor, position, usage, tag] = operands.tensors[i];
+    step->inputs.push_back({is_wrapped_number(tensor) ? nullptr : values[i], usage != Usage::kRead,
+                            tensor.requires_grad()});
     const ValuePtr& value = step->inputs.back().value;
     // No result depends on the running statistics that a call updates.
-    if (value && use == Operands::Use::kRead && !find_tag(tensor) &&
+    if (value && usage == Usage::kRead && !find_tag(tensor) &&
         !is_written_only_by_operators(tensor.storage())) {
       step->inputs.back().digest = digest_of(tensor);
     }
@@ -157,9 +157,9 @@ std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& oper
   return step;
 }
 
-void run_recorded(const OperatorCall& call, const Step& step) {
+void run_recorded(Call& call, const Next& next, const Step& step) {
   step.call.run_original(
-      call.arguments(), [&] { call.run(); }, step.number);
+      Arguments(call.stack).last(call.info.argument_count), [&] { next(call); }, step.number);
 }
 
 c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account) {

@@ -7,11 +7,11 @@ namespace aliquot {
 
 /// Before the call runs. `values` has one for each of `operands`, null where its contents do not
 /// matter.
-std::shared_ptr<Step> record_step(const OperatorCall& call, const Operands& operands,
+std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
                                   const std::vector<ValuePtr>& values);
 
 /// Runs the call that `step` records, so that a replay will draw the same random numbers.
-void run_recorded(const OperatorCall& call, const Step& step);
+void run_recorded(Call& call, const Next& next, const Step& step);
 
 /// A storage that holds `value`: from memory, from its tier, or recomputed. Saved activations that
 /// are recomputed on the way are held from then on, and counted in `account`.

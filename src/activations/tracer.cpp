@@ -43,31 +43,30 @@ void Tracer::notice_frees() {
   });
 }
 
-void Tracer::begin(const OperatorCall& call, const Operands& operands, int parameter) {
+void Tracer::begin(const Call& call, const Operands& operands, int parameter) {
   notice_frees();
-  Trace::Operator& traced =
-      trace_.operators.emplace_back(Trace::Operator{call.op.operator_name().name, parameter});
+  Trace::Operator& traced = trace_.operators.emplace_back(Trace::Operator{call.name(), parameter});
   bool of_the_model = operands.of_the_model;
-  for (const auto& [tensor, use] : operands.tensors) {
-    if (use == Operands::Use::kOverwritten || find_tag(tensor)) continue;
+  for (const auto& [tensor, position, usage, tag] : operands.tensors) {
+    if (usage == Usage::kOverwrite || find_tag(tensor)) continue;
     traced.reads.push_back(number_of(tensor));
     of_the_model = of_the_model || trace_.values[traced.reads.back()].droppable;
   }
   repeatable_ = operands.repeatable && of_the_model;
 }
 
-void Tracer::end(const OperatorCall& call, const Operands& operands) {
+void Tracer::end(const Call& call, const Operands& operands) {
   const int index = static_cast<int>(trace_.operators.size()) - 1;
   Trace::Operator& traced = trace_.operators.back();
   next_nodes_.resize(index + 1, at::sequence_number::peek());
-  for (const auto& [tensor, use] : operands.tensors) {
-    if (use == Operands::Use::kRead || find_tag(tensor)) continue;
+  for (const auto& [tensor, position, usage, tag] : operands.tensors) {
+    if (usage == Usage::kRead || find_tag(tensor)) continue;
     const int old = number_of(tensor);
     const int value = new_value(tensor);
     successors_[old] = value;
     trace_.values[old].freed = std::min(trace_.values[old].freed, index);
-    trace_.values[value].droppable = repeatable_ && use != Operands::Use::kStatistic;
-    if (use == Operands::Use::kUpdated) trace_.values[value].previous = old;
+    trace_.values[value].droppable = repeatable_ && usage != Usage::kStatistic;
+    if (usage == Usage::kUpdate) trace_.values[value].previous = old;
     traced.makes.push_back(value);
   }
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {

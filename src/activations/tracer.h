@@ -18,8 +18,8 @@ class Tracer {
   Tracer(Trace& trace, Sizer size_of) : trace_(trace), size_of_(std::move(size_of)) {}
 
   /// Around each primitive. `parameter` is the first that it uses, or -1.
-  void begin(const OperatorCall& call, const Operands& operands, int parameter);
-  void end(const OperatorCall& call, const Operands& operands);
+  void begin(const Call& call, const Operands& operands, int parameter);
+  void end(const Call& call, const Operands& operands);
   /// For the last operator; after its `end`, if it is running.
   void save(const at::Tensor& tensor) {
     trace_.operators.back().saves.push_back(number_of(tensor));

@@ -41,26 +41,25 @@ void Undo::note_access(const RawAccess& access) {
   seen_.emplace(address, Seen{access.storage.getWeakStorageImpl(), whole_storage(access.before)});
 }
 
-void Undo::before(const OperatorCall& call, const Operands& operands) {
-  if (const auto generator = generator_of(call.op, call.arguments())) {
+void Undo::before(const Call& call, const Operands& operands) {
+  if (const auto generator = call.generator()) {
     const auto is_it = [&](const auto& entry) { return entry.first == *generator; };
     if (std::none_of(generators_.begin(), generators_.end(), is_it)) {
       generators_.emplace_back(*generator, generator->get_state());
     }
   }
-  for (const auto& [tensor, use] : operands.tensors) {
-    if (use != Operands::Use::kRead) note_object(tensor);
+  for (const auto& [tensor, position, usage, tag] : operands.tensors) {
+    if (usage != Usage::kRead) note_object(tensor);
     if (tensor.requires_grad()) note_object(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
-    if (use == Operands::Use::kRead || seen_.contains(storage_id(tensor)) || find_tag(tensor))
-      continue;
-    if (is_spared != nullptr && is_spared(tensor)) continue;
+    if (usage == Usage::kRead || seen_.contains(storage_id(tensor)) || find_tag(tensor)) continue;
+    if (is_spared_ != nullptr && is_spared_(tensor)) continue;
     const Unintercepted plain;
     seen_.emplace(storage_id(tensor), Seen{tensor.storage().getWeakStorageImpl(),
                                            whole_storage(tensor.storage()).clone()});
   }
 }
 
-void Undo::after(const OperatorCall& call, const Operands& operands) {
+void Undo::after(const Call& call, const Operands& operands) {
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!operands.is_new(result)) return;
     seen_.emplace(storage_id(result), Seen{result.storage().getWeakStorageImpl()});

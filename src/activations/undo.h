@@ -11,17 +11,17 @@ namespace aliquot {
 /// there before it, and of the generators. Weights are left to their drafts.
 class Undo {
  public:
-  /// For this thread: whether calls leave a tensor as it is anyway, so that it needs no copy.
-  static inline thread_local bool (*is_spared)(const at::Tensor&) = nullptr;
+  /// Says whether calls leave a tensor as it is anyway, so that it needs no copy. May be null.
+  using IsSpared = bool (*)(const at::Tensor&);
 
-  Undo() = default;
+  explicit Undo(IsSpared is_spared = nullptr) : is_spared_(is_spared) {}
   Undo(const Undo&) = delete;
   Undo& operator=(const Undo&) = delete;
   ~Undo();
 
   /// Around each primitive.
-  void before(const OperatorCall& call, const Operands& operands);
-  void after(const OperatorCall& call, const Operands& operands);
+  void before(const Call& call, const Operands& operands);
+  void after(const Call& call, const Operands& operands);
   /// Before it is given other data, another shape or a gradient.
   void note_object(const at::Tensor& tensor);
   /// Writes through pointers to it are undone too, given all that follow for `note_access`.
@@ -41,6 +41,7 @@ class Undo {
     at::Tensor gradient;
   };
 
+  IsSpared is_spared_;
   std::unordered_map<TensorId, Object> objects_;
   std::unordered_map<StorageId, Seen> seen_;
   std::unordered_map<StorageId, WeakStorage> guarded_;

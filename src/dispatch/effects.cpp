@@ -9,26 +9,7 @@
 
 namespace aliquot {
 
-bool gives_view(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias =
-      schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
-  return alias != nullptr && !alias->isWrite();
-}
-
-bool writes_argument(const c10::FunctionSchema& schema, size_t position) {
-  const c10::AliasInfo* alias = schema.arguments()[position].alias_info();
-  return alias != nullptr && alias->isWrite();
-}
-
-bool is_updated_statistic(const c10::FunctionSchema& schema, Arguments arguments, size_t position) {
-  if (!schema.arguments()[position].name().starts_with("running_")) return false;
-  const auto flag = schema.argumentIndexWithName("training");
-  const auto other = flag ? flag : schema.argumentIndexWithName("use_input_stats");
-  if (!other) return schema.name().find("_stats") != std::string::npos;
-  return arguments[*other].isBool() && arguments[*other].toBool();
-}
-
-std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, Arguments arguments) {
+std::optional<at::Generator> generator_of(const c10::OperatorHandle& op, ConstArguments arguments) {
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return std::nullopt;
   std::optional<at::Device> device;
   for (const c10::IValue& argument : arguments) {

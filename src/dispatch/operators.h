@@ -1,54 +1,94 @@
-// What the interceptor must know of an operator beyond its schema.
+// The one table of what the layers know of each operator. Adding to it: docs/architecture.md.
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 namespace aliquot {
 
 enum class Role : uint8_t {
   kOrdinary,
-  /// Reads no data itself. Operators that it calls are intercepted in their turn.
+  /// Reads only its arguments' sizes and dtypes. An operator that it calls may read their data.
   kNoData,
   /// ones_like, with which autograd seeds a backward pass.
   kSeed,
   kZero,
   /// An embedding's max_norm.
   kRenormRows,
-  /// torch.distributed's, for a whole group and for two ranks.
+  /// A call of torch.distributed for a whole process group.
   kCollective,
-  kTransfer,
+  /// A send or a receive of torch.distributed.
+  kPointToPoint,
 };
 
-inline bool communicates(Role role) {
-  return role == Role::kCollective || role == Role::kTransfer;
-}
-
-/// What to do when an operator that wants one floating-point type is given several.
-enum class Mixing : uint8_t {
-  kLeave,
-  /// Products: compute in the type of the weight, or else in half precision.
+/// What to cast to when an operator that wants one floating-point dtype is given several.
+enum class CastRule : uint8_t {
+  kNone,
+  /// Matmuls and convolutions: the weight's dtype, or else half precision.
   kFollowWeight,
-  /// The same, but on a CPU a mask may be fp32.
+  /// As `kFollowWeight`, but on a CPU the mask may stay fp32.
   kAttention,
-  /// Losses and the like: compute in fp32.
-  kWiden,
-  /// Normalisation, whose running statistics are written and so cannot be cast.
+  /// Losses and the like: fp32.
+  kFp32,
+  /// Normalisation: the dtype of the running statistics, which are written and so cannot be cast.
   kNorm,
-  /// Scatters: the first argument decides.
+  /// Scatters: the first argument's dtype.
   kFollowSelf,
 };
 
-struct OperatorTraits {
+/// How an operator runs on tensor-parallel shards; src/tensor/rules.h has the code of each.
+enum class ShardingRule : uint8_t {
+  /// Its operands are all-gathered.
+  kNone,
+  kPointwise,
+  kMatmul,
+  kAttention,
+  kEmbedding,
+  kRenormRows,
+  kCrossEntropy,
+  kDropout,
+  kNorm,
+  kConcatenation,
+  /// It works along the dimensions in its argument `dim`.
+  kAlongDim,
+  /// It touches no data itself, and the operators that it calls have rules.
+  kDecomposes,
+  /// A view that is taken on the way to the tensor's memory, as by printing, NumPy and tolist.
+  kExposesMemory,
+};
+
+struct OperatorInfo {
   Role role = Role::kOrdinary;
-  Mixing mixing = Mixing::kLeave;
+  CastRule cast = CastRule::kNone;
+  ShardingRule sharding = ShardingRule::kNone;
   /// Its result or a sum inside it may pass fp16's range, so it runs in fp32, as under autocast.
   bool overflows_fp16 = false;
   /// Its result holds its arguments' values, as a backup of the weights does.
   bool copies = false;
+  /// It writes every element of its first argument, and reads none.
+  bool overwrites_self = false;
+  /// Running it twice on equal arguments is not the same as running it once.
+  bool stateful = false;
+  /// `tensor.data = other` calls this, and no other operator.
+  bool precedes_set_data = false;
+
+  // The fields below come from the schema.
+  bool is_aten = false;
+  bool is_view = false;
+  bool is_random = false;
+  /// It is written as calls of other operators, which autograd sees in its place.
+  bool is_composite = false;
+  /// It has running statistics, which most schemas do not mark as written.
+  bool has_statistics = false;
+  /// It may write some argument.
+  bool is_mutable = false;
+  uint16_t argument_count = 0;
+  uint16_t result_count = 0;
+
+  bool communicates() const { return role == Role::kCollective || role == Role::kPointToPoint; }
+  bool reads_data() const { return role != Role::kNoData && role != Role::kSeed; }
 };
 
-/// `name` is like "aten::addmm".
-OperatorTraits traits_of(const std::string& name);
+/// Lock-free, and quick for torch's own operators.
+OperatorInfo info_of(const c10::OperatorHandle& op);
 
 }  // namespace aliquot

@@ -1,11 +1,7 @@
 #include "engine/recording.h"
 
-#include <ATen/SequenceNumber.h>
-
-#include "dispatch/observer.h"
+#include "dispatch/timeline_layer.h"
 #include "engine/scope.h"
-#include "internals/backward.h"
-#include "internals/nodes.h"
 #include "model/agreement.h"
 #include "report/files.h"
 
@@ -15,52 +11,6 @@ namespace {
 constexpr const char* kRecord = "aliquot.record()";
 /// Every rank is sent all ranks' timelines.
 constexpr size_t kMostEventsInAll = 1'600'000;
-
-/// An operator belongs to the layer of the last weight that was used, and in backward to the layer
-/// that made its node.
-class LayerFollower final : public Observer {
- public:
-  LayerFollower(const Runtime& runtime, std::shared_ptr<Recorder> recorder)
-      : binding_(&runtime.binding()), names_(runtime.names()), recorder_(std::move(recorder)) {}
-
-  void before(const std::string& name, const Binding* binding, int parameter) override {
-    const std::lock_guard lock(mutex_);
-    begin_ = recorder_->now();
-    const bool was_backward = std::exchange(backward_, in_backward());
-    if (backward_) {
-      const auto node = torch::autograd::get_current_node();
-      if (!node || node->sequence_nr() == UINT64_MAX) return;
-      const auto next = first_nodes_.upper_bound(node->sequence_nr());
-      const bool known = next != first_nodes_.begin() && node->sequence_nr() < next_node_;
-      if (known) layer_ = std::prev(next)->second;
-      return;
-    }
-    if (was_backward) layer_.clear();
-    if (binding != binding_) return;
-    layer_ = layer_named(names_[parameter], name.starts_with("aten::embedding"));
-    if (first_nodes_.empty() || first_nodes_.rbegin()->second != layer_)
-      first_nodes_[at::sequence_number::peek()] = layer_;
-    if (first_nodes_.size() > Recorder::kMostEvents) first_nodes_.erase(first_nodes_.begin());
-  }
-
-  void after() override {
-    const std::lock_guard lock(mutex_);
-    if (!backward_) next_node_ = at::sequence_number::peek();
-    recorder_->add_operator(begin_, layer_, backward_);
-  }
-
- private:
-  const Binding* binding_;
-  std::vector<std::vector<std::string>> names_;
-  std::shared_ptr<Recorder> recorder_;
-  std::mutex mutex_;
-  /// Autograd numbers its nodes as it makes them.
-  std::map<uint64_t, std::string> first_nodes_;
-  uint64_t next_node_ = 0;
-  std::string layer_;
-  bool backward_ = false;
-  double begin_ = 0;
-};
 
 /// The ledger's figures, and as activations all other tensors that have been made since this call.
 std::function<Footprint()> memory_gauge(const Store& store) {
@@ -143,12 +93,12 @@ Recording::Recording(Runtime& runtime, ReportFiles files)
   const auto ranks = static_cast<size_t>(runtime.mesh()->world().size());
   recorder_ = Recorder::start({&shards, layers_of(runtime), memory_gauge(shards.store()),
                                std::min(Recorder::kMostEvents, kMostEventsInAll / ranks)});
-  set_observer(std::make_shared<LayerFollower>(runtime, recorder_));
+  timing_ = time_operators(runtime.binding(), runtime.names(), recorder_);
 }
 
 void Recording::abandon() {
   if (!recorder_) return;
-  set_observer(nullptr);
+  timing_.reset();
   std::exchange(recorder_, nullptr)->finish();
   meter_.reset();
 }

@@ -26,6 +26,7 @@ class Recording {
   ReportFiles files_;
   std::optional<Meter> meter_;
   std::shared_ptr<Recorder> recorder_;
+  std::shared_ptr<void> timing_;
 };
 
 }  // namespace aliquot

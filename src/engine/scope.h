@@ -3,7 +3,9 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/core/InferenceMode.h>
 
-#include "dispatch/intercept.h"
+#include "dispatch/layer.h"
+#include "internals/keys.h"
+#include "params/collectives.h"
 
 namespace aliquot {
 
@@ -26,7 +28,10 @@ class EngineScope {
   }
 
   struct Interception {
-    Interception() { intercept_this_thread(); }
+    Interception() {
+      intercept_user_collectives();
+      intercept_this_thread();
+    }
   } interception_;
   c10::InferenceMode ordinary_{false};
   at::NoGradGuard no_grad_;

@@ -16,7 +16,7 @@ void RecordedCall::Settings::apply() const {
   at::globalContext().setUserEnabledCuDNN(cudnn);
 }
 
-RecordedCall::RecordedCall(const c10::OperatorHandle& op, Arguments arguments,
+RecordedCall::RecordedCall(const c10::OperatorHandle& op, ConstArguments arguments,
                            std::optional<at::Generator> generator, InputMap constant)
     : op_(op), arguments_(arguments.begin(), arguments.end()), generator_(std::move(generator)) {
   replace_tensors(arguments_, [&](size_t, const at::Tensor& tensor) {

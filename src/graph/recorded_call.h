@@ -20,7 +20,7 @@ class RecordedCall {
   /// Call it before the operator runs. `generator` is the one that the operator draws from.
   /// `constant`, if given, returns a tensor to keep in an input's place, or an undefined one.
   /// Python scalars are always kept. Of any other input only a meta tensor is.
-  RecordedCall(const c10::OperatorHandle& op, Arguments arguments,
+  RecordedCall(const c10::OperatorHandle& op, ConstArguments arguments,
                std::optional<at::Generator> generator, InputMap constant = nullptr);
 
   const std::string& name() const { return op_.operator_name().name; }

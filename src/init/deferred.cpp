@@ -7,10 +7,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include <mutex>
-#include <set>
 
 #include "base/error.h"
-#include "dispatch/intercept.h"
+#include "dispatch/layer.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -44,6 +43,13 @@ struct Tracked {
   bool has_memory = true;
 };
 
+class DeferredInitLayer final : public Layer {
+ public:
+  DeferredInitLayer() : Layer(Place::kDeferredInit) {}
+
+  void run(Call& call, const Next& next) override;
+};
+
 struct Deferral {
   std::recursive_mutex mutex;
   Tape tape;
@@ -52,7 +58,12 @@ struct Deferral {
   std::vector<StorageId> lent;
   int builders = 0;
   std::optional<Unpooled> unpooled;
-  std::atomic<bool> active = false;
+  /// Set while a model is being built, or a tensor is deferred.
+  std::optional<InstalledLayer> layer;
+
+  void activate() {
+    if (!layer) layer.emplace(process_layer<DeferredInitLayer>());
+  }
 };
 
 Deferral& deferral() {
@@ -61,8 +72,6 @@ Deferral& deferral() {
 }
 
 thread_local int building = 0;
-/// The operator that is running has been seen, so those that it calls are not of interest.
-thread_local bool inside_operator = false;
 
 using DeferralLock = std::lock_guard<std::recursive_mutex>;
 
@@ -142,31 +151,25 @@ void tidy_up() {
   });
   if (!state.tracked.empty()) return;
   state.tape = {};
-  state.active = false;
+  state.layer.reset();
 }
 
 /// One call of an operator that needs its arguments' data.
-class Call {
+class DeferredCall {
  public:
-  Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
-      : op_(op), stack_(stack), base_(stack.size() - op.schema().arguments().size()) {
-    for_each_tensor(top(), [&](size_t position, const at::Tensor& tensor) {
-      const c10::AliasInfo* alias = op.schema().arguments()[position].alias_info();
-      uses_.push_back({tensor, alias != nullptr && alias->isWrite()});
-      view_ = view_ || (alias != nullptr && !alias->isWrite());
-    });
-  }
+  explicit DeferredCall(Call& call) : call_(call), uses_(call.operands()) {}
 
-  bool handle() {
+  /// False if the call is to run as it would without this layer.
+  bool handle(const Next& next) {
     // One that may copy instead, as `to` and `reshape` do, calls another operator for that.
-    if (view_) return false;
-    for (const Use& use : uses_) {
+    if (std::ranges::count(uses_, Usage::kView, &Operand::usage) > 0) return false;
+    for (const Operand& use : uses_) {
       // C++ has no hook for a new parameter, but its initialisation gives it away.
-      if (building > 0 && use.written && use.tensor.requires_grad() && use.tensor.is_leaf()) {
+      if (building > 0 && writes(use) && use.tensor.requires_grad() && use.tensor.is_leaf()) {
         defer(use.tensor);
       }
     }
-    const auto deferred = [](const Use& use) { return is_deferred(use.tensor); };
+    const auto deferred = [](const Operand& use) { return is_deferred(use.tensor); };
     const bool any_deferred = std::any_of(uses_.begin(), uses_.end(), deferred);
     if (building == 0 && !any_deferred) {
       catch_up_after_the_block();
@@ -175,17 +178,16 @@ class Call {
 
     const auto [some, all] = writes_deferred();
     // Recording would keep a copy of it, at every step of a loop that keeps an average.
-    const auto is_outside_data = [](const Use& use) {
+    const auto is_outside_data = [](const Operand& use) {
       return building == 0 && use.tensor.dim() > 0 && !is_deferred(use.tensor);
     };
-    if (!name().starts_with("aten::") || name() == "aten::set_" ||
+    if (!call_.info.is_aten || call_.name() == "aten::set_" ||
         (some && (!all || std::any_of(uses_.begin(), uses_.end(), is_outside_data)))) {
-      for (const Use& use : uses_) make_real(use.tensor);
+      for (const Operand& use : uses_) make_real(use.tensor);
       return false;
     }
-    inside_operator = true;
-    const auto leave = c10::make_scope_exit([] { inside_operator = false; });
-    if (!(some && skip_write()) && !(any_deferred && skip_copy())) run(some);
+    const HiddenFrom inside(Place::kDeferredInit);
+    if (!(some && skip_write()) && !(any_deferred && skip_copy())) run(some, next);
     return true;
   }
 
@@ -196,89 +198,79 @@ class Call {
   }
 
  private:
-  struct Use {
-    at::Tensor tensor;
-    bool written = false;
-  };
+  /// Running statistics are left out: no schema says that they are written.
+  static bool writes(const Operand& use) { return use.usage >= Usage::kUpdate; }
 
   void catch_up_after_the_block() const {
     if (deferral().tape.skipped_draws() > kMostDrawsToCatchUp) return;
     try {
-      deferral().tape.catch_up(op_, top());
+      deferral().tape.catch_up(call_.op, call_.arguments());
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
       // A faulty initialisation is for `prepare` to report, not for every later random operator.
     }
   }
 
-  Arguments top() const { return Arguments(stack_).subspan(base_); }
-  const std::string& name() const { return op_.operator_name().name; }
-
   /// Null if the operator has no such argument, or it is None.
   const c10::IValue* argument(const char* called) const {
-    const auto index = op_.schema().argumentIndexWithName(called);
-    return index && !top()[*index].isNone() ? &top()[*index] : nullptr;
+    const auto index = call_.op.schema().argumentIndexWithName(called);
+    return index && !call_.arguments()[*index].isNone() ? &call_.arguments()[*index] : nullptr;
   }
 
   /// Whether some of the tensors that it writes are deferred, and whether all are.
   std::pair<bool, bool> writes_deferred() const {
     std::pair<bool, bool> found{false, true};
-    for (const Use& use : uses_) {
-      if (!use.written) continue;
+    for (const Operand& use : uses_) {
+      if (!writes(use)) continue;
       const bool deferred = is_deferred(use.tensor);
       found = {found.first || deferred, found.second && deferred};
     }
     return found;
   }
 
-  bool overwrites(const Use& use) const {
-    static const std::set<std::string> kNames{"aten::uniform_", "aten::normal_", "aten::fill_",
-                                              "aten::zero_", "aten::copy_"};
-    return use.written && kNames.contains(name()) && use.tensor.is_non_overlapping_and_dense() &&
-           use.tensor.nbytes() == use.tensor.storage().nbytes();
-  }
-
   /// Nothing if it is not `required`, and would need a large copy or could not be run again.
   std::optional<int> record(bool required, bool skipped) {
     std::vector<Tape::Operand> operands;
-    for (const Use& use : uses_) {
+    for (const Operand& use : uses_) {
       const Tracked* tracked = find_unchanged(use.tensor);
       if (tracked == nullptr && !required &&
-          (use.written || !is_tapeable(use.tensor) || use.tensor.nbytes() > kLargestConstant)) {
+          (writes(use) || !is_tapeable(use.tensor) || use.tensor.nbytes() > kLargestConstant)) {
         return std::nullopt;
       }
-      operands.push_back(tracked == nullptr ? Tape::Operand{.borrowed = borrowing_}
-                                            : Tape::Operand{tracked->version, overwrites(use)});
+      operands.push_back(tracked == nullptr
+                             ? Tape::Operand{.borrowed = borrowing_}
+                             : Tape::Operand{tracked->version, use.usage == Usage::kOverwrite});
     }
-    return deferral().tape.record(op_, top(), std::move(operands), skipped);
+    return deferral().tape.record(call_.op, call_.arguments(), std::move(operands), skipped);
   }
 
   bool skip_write() {
-    const auto& arguments = op_.schema().arguments();
-    const auto& returns = op_.schema().returns();
+    const auto& arguments = call_.op.schema().arguments();
+    const auto& returns = call_.op.schema().returns();
     const auto is_out = [](const c10::Argument& each) { return each.is_out(); };
-    const auto in_use = [](const Use& use) {
-      return use.written && find_tracked(use.tensor)->has_memory;
+    const auto in_use = [](const Operand& use) {
+      return writes(use) && find_tracked(use.tensor)->has_memory;
     };
-    if (op_.hasTag(at::Tag::inplace_view) || returns.size() > 1 ||
-        (!returns.empty() && (returns[0].alias_info() == nullptr || !uses_[0].written)) ||
+    if (call_.op.hasTag(at::Tag::inplace_view) || returns.size() > 1 ||
+        (!returns.empty() && (returns[0].alias_info() == nullptr || !writes(uses_[0]))) ||
         std::any_of(arguments.begin(), arguments.end(), is_out) ||
         std::any_of(uses_.begin(), uses_.end(), in_use)) {
       return false;
     }
     const int step = *record(true, true);
-    for (const Use& use : uses_) {
-      if (use.written) find_tracked(use.tensor)->version.step = step;
+    for (const Operand& use : uses_) {
+      if (writes(use)) find_tracked(use.tensor)->version.step = step;
     }
-    stack_.resize(base_ + returns.size());
+    call_.finish(returns.empty() ? torch::jit::Stack()
+                                 : torch::jit::Stack{call_.arguments().front()});
     return true;
   }
 
   /// So that deepcopy and `model.to(...)` take no memory either.
   bool skip_copy() {
-    if (name() != "aten::clone" && name() != "aten::_to_copy") return false;
+    if (call_.name() != "aten::clone" && call_.name() != "aten::_to_copy") return false;
     const at::Tensor& self = uses_[0].tensor;
     const c10::IValue* device = argument("device");
-    if (!op_.operator_name().overload_name.empty() || self.is_conj() || self.is_neg() ||
+    if (!call_.op.operator_name().overload_name.empty() || self.is_conj() || self.is_neg() ||
         (self.requires_grad() && at::GradMode::is_enabled()) ||
         (device != nullptr && device->toDevice().is_meta())) {
       return false;
@@ -297,28 +289,27 @@ class Call {
     Tracked& tracked = track(storage, step);
     deferral().tape.set_results(step, {tracked.version.storage});
     drop_memory(tracked);
-    stack_.resize(base_);
-    stack_.emplace_back(view_storage(storage, like.scalar_type(), like));
+    call_.finish({view_storage(storage, like.scalar_type(), like)});
     return true;
   }
 
-  void run(bool writes_deferred) {
+  void run(bool writes_deferred, const Next& next) {
     std::vector<StorageId> lent;
-    for (const Use& use : uses_) {
+    for (const Operand& use : uses_) {
       if (is_deferred(use.tensor)) lent.push_back(storage_id(use.tensor));
     }
     if (!lent.empty()) take_back(lent);
     const auto lock_again = c10::make_scope_exit([&] {
-      for (const Use& use : uses_) {
+      for (const Operand& use : uses_) {
         if (is_deferred(use.tensor)) lock_storage(use.tensor.storage(), kNoMemory);
       }
     });
-    for (const Use& use : uses_) {
+    for (const Operand& use : uses_) {
       if (is_deferred(use.tensor)) give_memory(*find_tracked(use.tensor), use.tensor.storage());
     }
-    deferral().tape.catch_up(op_, top());
+    deferral().tape.catch_up(call_.op, call_.arguments());
 
-    const bool blank = name() == "aten::empty" || name() == "aten::empty_strided";
+    const bool blank = call_.name() == "aten::empty" || call_.name() == "aten::empty_strided";
     const bool autocast = !local_keys().excluded_.has_all(c10::autocast_dispatch_keyset);
     std::optional<int> step;
     if (blank && uses_.empty() && building > 0) {
@@ -326,10 +317,10 @@ class Call {
     } else if (writes_deferred || (building > 0 && !autocast)) {
       step = record(writes_deferred, false);
     }
-    op_.callBoxed(stack_);
+    next(call_);
 
-    for (const Use& use : uses_) {
-      Tracked* tracked = use.written ? find_tracked(use.tensor) : nullptr;
+    for (const Operand& use : uses_) {
+      Tracked* tracked = writes(use) ? find_tracked(use.tensor) : nullptr;
       if (tracked == nullptr) continue;
       if (!step) {
         forget_deferred(use.tensor.storage());
@@ -343,8 +334,10 @@ class Call {
 
   void track_results(int step) {
     std::vector<int> storages;
-    for_each_tensor(top(), [&](size_t, const at::Tensor& result) {
-      const auto is_source = [&](const Use& use) { return lies_in(use.tensor, result.storage()); };
+    for_each_tensor(call_.results(), [&](size_t, const at::Tensor& result) {
+      const auto is_source = [&](const Operand& use) {
+        return lies_in(use.tensor, result.storage());
+      };
       storages.push_back(-1);
       if (!is_tapeable(result) || find_tracked(result) != nullptr ||
           std::any_of(uses_.begin(), uses_.end(), is_source)) {
@@ -358,13 +351,20 @@ class Call {
     if (step >= 0) deferral().tape.set_results(step, std::move(storages));
   }
 
-  const c10::OperatorHandle& op_;
-  torch::jit::Stack& stack_;
-  size_t base_;
-  std::vector<Use> uses_;
-  bool view_ = false;
+  Call& call_;
+  std::span<const Operand> uses_;
   bool borrowing_ = false;
 };
+
+void DeferredInitLayer::run(Call& call, const Next& next) {
+  if (call.info.precedes_set_data && is_deferred(call.arguments().front().toTensor()))
+    defer(call.arguments().back().toTensor());
+  if (call.info.reads_data()) {
+    const DeferralLock lock(deferral().mutex);
+    if (DeferredCall(call).handle(next)) return;
+  }
+  next(call);
+}
 
 }  // namespace
 
@@ -374,7 +374,7 @@ void begin_empty_weights() {
   tidy_up();
   ++building;
   if (++deferral().builders == 1) deferral().unpooled.emplace();
-  deferral().active = true;
+  deferral().activate();
 }
 
 void end_empty_weights() {
@@ -385,7 +385,7 @@ void end_empty_weights() {
 }
 
 void defer(const at::Tensor& tensor) {
-  if (!deferral().active) return;
+  if (!is_installed(Place::kDeferredInit)) return;
   const DeferralLock lock(deferral().mutex);
   const Unintercepted plain;
   Tracked* tracked = find_unchanged(tensor);
@@ -395,7 +395,7 @@ void defer(const at::Tensor& tensor) {
 }
 
 bool is_deferred(const at::Tensor& tensor) {
-  if (!deferral().active) return false;
+  if (!is_installed(Place::kDeferredInit)) return false;
   const DeferralLock lock(deferral().mutex);
   const Tracked* tracked = find_tracked(tensor);
   return tracked != nullptr && tracked->deferred;
@@ -413,8 +413,9 @@ at::Tensor defer_copy(const at::Tensor& tensor, at::Device device) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_to_copy", "");
   const c10::IValue none;
   torch::jit::Stack stack{tensor, none, none, device, none, false, none};
-  deferral().active = true;
-  if (Call(op, stack).put_off_copy()) return stack.back().toTensor();
+  deferral().activate();
+  Call copy(op, {}, stack);
+  if (DeferredCall(copy).put_off_copy()) return stack.back().toTensor();
   return at::empty(tensor.sizes(), tensor.options().device(device));
 }
 
@@ -434,19 +435,6 @@ void finish_deferred(Tape::Fidelity fidelity) {
   const DeferralLock lock(deferral().mutex);
   if (fidelity == Tape::Fidelity::kExact) deferral().tape.catch_up_all();
   tidy_up();
-}
-
-bool intercept_deferred(const c10::OperatorHandle& op, Role role, torch::jit::Stack& stack) {
-  if (!deferral().active || inside_operator) return false;
-  const std::string& name = op.operator_name().name;
-  // `parameter.data = value` asks this first, and calls no other operator.
-  if (name == "aten::_has_compatible_shallow_copy_type" &&
-      is_deferred(stack[stack.size() - 2].toTensor())) {
-    defer(stack.back().toTensor());
-  }
-  if (role == Role::kNoData || role == Role::kSeed) return false;
-  const DeferralLock lock(deferral().mutex);
-  return Call(op, stack).handle();
 }
 
 }  // namespace aliquot

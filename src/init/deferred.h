@@ -34,7 +34,4 @@ void forget_deferred(const c10::Storage& storage);
 /// is exact, and frees the tape if nothing else needs it.
 void finish_deferred(Tape::Fidelity fidelity);
 
-/// For the interceptor. Whether it has dealt with the call.
-bool intercept_deferred(const c10::OperatorHandle& op, Role role, torch::jit::Stack& stack);
-
 }  // namespace aliquot

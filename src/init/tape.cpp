@@ -14,7 +14,7 @@ namespace aliquot {
 namespace {
 
 /// All that decides how many numbers a call draws.
-std::string call_signature(const c10::OperatorHandle& op, Arguments arguments) {
+std::string call_signature(const c10::OperatorHandle& op, ConstArguments arguments) {
   std::string text = concat(op.operator_name());
   for (const c10::IValue& argument : arguments) {
     if (argument.isScalar()) text += concat(" ", argument);
@@ -46,8 +46,8 @@ int Tape::marked_step(const at::Generator& generator) const {
   return found == markers_.end() ? -1 : found->second;
 }
 
-int Tape::record(const c10::OperatorHandle& op, Arguments arguments, std::vector<Operand> operands,
-                 bool skipped) {
+int Tape::record(const c10::OperatorHandle& op, ConstArguments arguments,
+                 std::vector<Operand> operands, bool skipped) {
   const auto constant = [&](size_t input, const at::Tensor& tensor) {
     if (operands[input].version.storage >= 0) return at::Tensor();
     return operands[input].borrowed ? tensor : tensor.detach().clone();
@@ -153,7 +153,7 @@ void Tape::catch_up(at::Generator generator) {
   generator.set_state(steps_[step].true_end->get_state());
 }
 
-void Tape::catch_up(const c10::OperatorHandle& op, Arguments arguments) {
+void Tape::catch_up(const c10::OperatorHandle& op, ConstArguments arguments) {
   if (const auto generator = generator_of(op, arguments)) catch_up(*generator);
 }
 

@@ -36,7 +36,7 @@ class Tape {
 
   /// Before the operator runs, or in its place if `skipped`. `operands` has one for each tensor.
   /// Gives the step's number.
-  int record(const c10::OperatorHandle& op, Arguments arguments, std::vector<Operand> operands,
+  int record(const c10::OperatorHandle& op, ConstArguments arguments, std::vector<Operand> operands,
              bool skipped);
   /// `storages` has the storage number of each tensor that the step returns; -1 if it is not new.
   void set_results(int step, std::vector<int> storages) {
@@ -47,7 +47,7 @@ class Tape {
   c10::Storage replay(Version version, const c10::Storage& like, Fidelity fidelity);
 
   /// Before a random operator really runs: makes its generator's state the true one.
-  void catch_up(const c10::OperatorHandle& op, Arguments arguments);
+  void catch_up(const c10::OperatorHandle& op, ConstArguments arguments);
   /// Replaces every generator's marker by its true state.
   void catch_up_all();
   /// Roughly how many random numbers the skipped operators would have drawn.

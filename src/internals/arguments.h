@@ -12,10 +12,11 @@ using BoxedDict = c10::impl::GenericDict;
 
 /// The boxed arguments of one operator call.
 using Arguments = std::span<c10::IValue>;
+using ConstArguments = std::span<const c10::IValue>;
 
 /// Calls `visit(position, tensor)` for every defined tensor, in lists too.
 template <class Visit>
-void for_each_tensor(Arguments arguments, const Visit& visit) {
+void for_each_tensor(ConstArguments arguments, const Visit& visit) {
   for (size_t position = 0; position < arguments.size(); ++position) {
     const c10::IValue& argument = arguments[position];
     for (const c10::IValue& item :

@@ -15,6 +15,17 @@ inline constexpr c10::DispatchKeySet kObserverKeys{kInterceptKey, c10::DispatchK
                                                    c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                                    c10::DispatchKey::FuncTorchDynamicLayerBackMode};
 
+/// Those of tensor subclasses, dispatch modes and transforms, which wrap or replace torch's
+/// kernels.
+inline constexpr c10::DispatchKeySet kWrapperKeys{c10::DispatchKey::Python,
+                                                  c10::DispatchKey::Functionalize,
+                                                  c10::DispatchKey::ZeroTensor,
+                                                  c10::DispatchKey::Batched,
+                                                  c10::DispatchKey::FuncTorchBatched,
+                                                  c10::DispatchKey::FuncTorchGradWrapper,
+                                                  c10::DispatchKey::FuncTorchVmapMode,
+                                                  c10::DispatchKey::FuncTorchDynamicLayerFrontMode};
+
 using LocalKeys = c10::impl::LocalDispatchKeySet;
 /// While it lives, this thread has the included and excluded keys that it is given.
 using ForcedKeys = c10::impl::ForceDispatchKeyGuard;
@@ -25,6 +36,15 @@ inline LocalKeys local_keys() {
 inline void set_local_keys(LocalKeys keys) {
   c10::impl::_force_tls_local_dispatch_key_set(keys);
 }
+
+inline void include_intercept_key() {
+  c10::impl::tls_set_dispatch_key_included(kInterceptKey, true);
+}
+
+/// While it lives, this thread's operators skip our fallback, and nothing else changes.
+class WithoutInterceptKey {
+  c10::impl::ExcludeDispatchKeyGuard guard_{kInterceptKey};
+};
 
 /// While it lives, this thread's operators bypass the layers, as the engine's own must.
 class Unintercepted {

@@ -1,8 +1,10 @@
 #include "params/binding.h"
 
-#include "dispatch/watcher.h"
 #include "init/deferred.h"
 #include "params/edits.h"
+#include "params/parameter_layer.h"
+#include "precision/casts.h"
+#include "precision/scaled_backward.h"
 #include "solver/memory.h"
 
 namespace aliquot {
@@ -11,22 +13,11 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::vector<std::weak_ptr<Binding>> bindings;
-  std::atomic<int> alive = 0;
-  std::atomic<int> mixed = 0;
-  std::atomic<int> fp16 = 0;
-  std::atomic<int> loss_scaled = 0;
 };
 
 Registry& registry() {
   static auto* const kRegistry = new Registry();
   return *kRegistry;
-}
-
-void count_binding(const Binding::Traits& traits, int change) {
-  registry().alive += change;
-  registry().mixed += traits.mixed ? change : 0;
-  registry().fp16 += traits.fp16 ? change : 0;
-  registry().loss_scaled += traits.loss_scaled ? change : 0;
 }
 
 /// Collective over the job. This rank's part of rank 0's value, flat; undefined if it holds none.
@@ -56,12 +47,13 @@ Binding::Binding(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& 
       traits_(traits),
       weights_(*shards_, parameters, traits.trained),
       gradients_(*shards_, weights_, traits.trained) {
-  count_binding(traits_, 1);
-  if (traits_.loss_scaled) watch_backward_passes();
+  layers_.emplace_back(process_layer<ParameterLayer>());
+  if (traits.mixed) layers_.emplace_back(process_layer<CastLayer>());
+  if (traits.fp16) layers_.emplace_back(process_layer<AutocastFp32Layer>());
+  if (traits.loss_scaled) layers_.emplace_back(process_layer<LossLayer>());
 }
 
 Binding::~Binding() {
-  count_binding(traits_, -1);
   shards_->channel().sequencer().retire_service(shards_->channel().model);
 }
 
@@ -101,22 +93,6 @@ std::vector<std::shared_ptr<Binding>> Binding::all() {
     if (auto binding = weak.lock()) bindings.push_back(std::move(binding));
   }
   return bindings;
-}
-
-bool Binding::any() {
-  return registry().alive > 0;
-}
-
-bool Binding::any_mixed() {
-  return registry().mixed > 0;
-}
-
-bool Binding::any_fp16() {
-  return registry().fp16 > 0;
-}
-
-bool Binding::any_loss_scaled() {
-  return registry().loss_scaled > 0;
 }
 
 void Binding::limit_drafts(int parameter) {

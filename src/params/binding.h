@@ -1,5 +1,8 @@
 #pragma once
 
+#include <list>
+
+#include "dispatch/layer.h"
 #include "params/buffer_backup.h"
 #include "params/gradients.h"
 #include "params/weights.h"
@@ -26,10 +29,6 @@ class Binding {
                                          const std::vector<bool>& loaded);
   /// Those alive in this process.
   static std::vector<std::shared_ptr<Binding>> all();
-  static bool any();
-  static bool any_mixed();
-  static bool any_fp16();
-  static bool any_loss_scaled();
 
   Binding(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters, Traits traits);
   Binding(const Binding&) = delete;
@@ -54,6 +53,7 @@ class Binding {
  private:
   std::shared_ptr<Shards> shards_;
   Traits traits_;
+  std::list<InstalledLayer> layers_;
   Weights weights_;
   Gradients gradients_;
   BufferBackup buffer_backup_;

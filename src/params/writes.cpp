@@ -17,7 +17,7 @@ bool is_plain_view(const WeightUse& use) {
 
 }  // namespace
 
-bool ExactWrite::applies(const std::vector<WeightUse>& uses, size_t written_tensors) {
+bool ExactWrite::applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors) {
   size_t suitable = 0;
   for (const WeightUse& use : uses) {
     const Store& store = use.binding->shards().store();
@@ -31,7 +31,7 @@ bool ExactWrite::applies(const std::vector<WeightUse>& uses, size_t written_tens
   return suitable > 0 && suitable == written_tensors;
 }
 
-ExactWrite::ExactWrite(const std::vector<WeightUse>& uses, Arguments arguments) {
+ExactWrite::ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments) {
   const auto draft_of = [](const WeightUse& use) {
     return use.binding->weights().find_draft(use.parameter);
   };

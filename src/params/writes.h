@@ -18,11 +18,11 @@ struct WeightUse {
 class ExactWrite {
  public:
   /// Whether it can: all that the operator writes must be half-precision weights that have masters.
-  static bool applies(const std::vector<WeightUse>& uses, size_t written_tensors);
+  static bool applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors);
 
   /// The written parameters must have drafts, and `uses` must outlive this. Swaps the arguments for
   /// fp32 ones.
-  ExactWrite(const std::vector<WeightUse>& uses, Arguments arguments);
+  ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments);
 
   /// After the operator has run: stores what it wrote, and swaps its results back.
   void finish(Arguments results);

@@ -4,52 +4,44 @@
 
 #include "internals/keys.h"
 #include "internals/tensors.h"
-#include "pipeline/program_call.h"
 
 namespace aliquot {
 
-WholeBatchStatistics::WholeBatchStatistics(const NamedTensors& buffers) {
+WholeBatchStatistics::WholeBatchStatistics(const NamedTensors& buffers)
+    : Layer(Place::kBatchStatistics) {
   for (const auto& [name, buffer] : buffers) {
     if (name.ends_with("num_batches_tracked")) counters_[storage_id(buffer)] = false;
   }
 }
 
-bool WholeBatchStatistics::take(const OperatorCall& call) {
-  const std::string& name = call.op.operator_name().name;
-  const Arguments arguments = call.arguments();
-  if (name == "aten::add_") {
-    const auto counter = counters_.find(storage_id(arguments.front().toTensor()));
-    if (counter == counters_.end() || !std::exchange(counter->second, true)) return false;
-    call.stack.resize(call.stack.size() - arguments.size() + 1);
-    return true;
+void WholeBatchStatistics::run(Call& call, const Next& next) {
+  if (call.name() == "aten::add_") {
+    const auto counter = counters_.find(storage_id(call.arguments().front().toTensor()));
+    if (counter != counters_.end() && std::exchange(counter->second, true))
+      return call.finish({call.arguments().front()});
   }
-  const auto is_given = [&](size_t i) {
-    return arguments[i].isTensor() && arguments[i].toTensor().defined();
-  };
-  if (name != "aten::batch_norm" || !is_given(3) || !is_given(4) || !arguments[5].toBool())
-    return false;
-  normalise(call);
-  return true;
+  const bool tracks = call.name() == "aten::batch_norm" &&
+                      std::ranges::count(call.operands(), Usage::kStatistic, &Operand::usage) == 2;
+  tracks ? normalise(call, next) : next(call);
 }
 
 // batch_norm(input, weight, bias, running_mean, running_var, training, momentum, ...)
-void WholeBatchStatistics::normalise(const OperatorCall& call) {
-  const Arguments arguments = call.arguments();
+void WholeBatchStatistics::normalise(Call& call, const Next& next) {
+  const Arguments arguments = call.rewrite();
   const at::Tensor input = arguments[0].toTensor();
-  if (input.numel() == 0) return run_below(call, nullptr);
+  if (input.numel() == 0) return next(call);
   const at::Tensor running = arguments[3].toTensor();
   Tally& tally = tallies_
                      .try_emplace(tensor_id(running),
                                   Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
                      .first->second;
   // With a momentum of 1 the kernel leaves this micro-batch's own statistics in these.
-  const Diverted unseen(nullptr);
   const at::Tensor mean = at::zeros_like(running);
   const at::Tensor variance = at::zeros_like(running);
   arguments[3] = mean;
   arguments[4] = variance;
   arguments[6] = 1.0;
-  run_below(call, nullptr);
+  next(call);
 
   const Unintercepted plain;
   const auto count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));

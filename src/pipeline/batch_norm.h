@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "activations/calls.h"
-#include "dispatch/diversion.h"
+#include "dispatch/layer.h"
 #include "internals/tensors.h"
 #include "memory/named_tensors.h"
 
@@ -11,11 +11,11 @@ namespace aliquot {
 
 /// GPipe's rule for batch normalisation, for one step. Each micro-batch is normalised by its own
 /// statistics, and the running ones move once, towards those of all the micro-batches together.
-class WholeBatchStatistics final : public Diversion {
+class WholeBatchStatistics final : public Layer {
  public:
   explicit WholeBatchStatistics(const NamedTensors& buffers);
 
-  bool take(const OperatorCall& call) override;
+  void run(Call& call, const Next& next) override;
   void commit();
 
  private:
@@ -29,7 +29,7 @@ class WholeBatchStatistics final : public Diversion {
     at::Tensor squares = {};
   };
 
-  void normalise(const OperatorCall& call);
+  void normalise(Call& call, const Next& next);
 
   /// Whether each `num_batches_tracked` has been counted up.
   std::unordered_map<StorageId, bool> counters_;

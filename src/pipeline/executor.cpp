@@ -50,13 +50,13 @@ std::string Executor::key_of(int64_t micro_batch, const std::string& what, int s
                       : concat(round_, "/", micro_batch, "/", what, stage);
 }
 
-StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch, Diversion* below) {
+StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
   std::vector<int> ranks(shape_.stages());
   for (int each = 0; each < shape_.stages(); ++each) ranks[each] = rank_of(each, micro_batch);
   ranks[stage] = setting_.mesh.world().rank();
   return {setting_.binding, setting_.mesh.courier(), marks_,
           setting_.plan,    setting_.arrangement,    stage,
-          std::move(ranks), key_of(micro_batch),     below};
+          std::move(ranks), key_of(micro_batch)};
 }
 
 int64_t Executor::passes_in_flight(int64_t micro_batches) const {
@@ -237,10 +237,10 @@ void Executor::forward(const Action& action, Turn& turn) {
   const LossProgram program{[&] { return turn.work.loss_of(action.micro_batch - turn.first); },
                             turn.work.leave};
   Flight flight{.result = {}, .stash = turn.training ? stash_of(version) : nullptr};
-  Diversion* below = flight.stash ? flight.stash.get() : turn.statistics;
 
+  const PassScope with_statistics(turn.statistics);
+  const PassScope stashed(flight.stash.get());
   if (shape_.stages() == 1) {
-    const Diverted diverted(below);
     flight.result.loss = program.run();
   } else {
     Transcript transcript;
@@ -251,10 +251,10 @@ void Executor::forward(const Action& action, Turn& turn) {
                                                    concat("the forward pass of stage ", stage - 1))
                                           .text);
     }
-    const KnownInStep in_step;
+    const HiddenFrom in_step(Place::kReplicaSync);
     const OwnRandomNumbers numbers(checksum(concat(turn.seed, " ", micro_batch - turn.first)),
                                    setting_.binding.shards().store().device());
-    StageRun::Setting setting = setting_for(stage, micro_batch, below);
+    StageRun::Setting setting = setting_for(stage, micro_batch);
     setting.data = turn.work.data;
     setting.given = &turn.given;
     flight.result = StageRun::run(setting, std::move(transcript), program);
@@ -344,7 +344,7 @@ void Executor::update(std::span<const Action> later, Turn& turn) {
 at::Tensor Executor::rehearse(const LossProgram& program, const NamedTensors& buffers) {
   if (shape_.stages() == 1) return program.run().value;
   mark_buffers(marks_, buffers);
-  const KnownInStep in_step;
+  const HiddenFrom in_step(Place::kReplicaSync);
   const OwnRandomNumbers numbers(0, setting_.binding.shards().store().device());
   Courier& courier = setting_.mesh.courier();
   at::Tensor total;
@@ -357,7 +357,7 @@ at::Tensor Executor::rehearse(const LossProgram& program, const NamedTensors& bu
                      : decode<Transcript>(
                            courier.receive(key_of(0, "transcript", stage - 1), "the example").text);
     }
-    StageRun::Setting setting = setting_for(stage, 0, nullptr);
+    StageRun::Setting setting = setting_for(stage, 0);
     const bool offering = !again && place_.replica == 0;
     setting.purpose =
         offering ? StageRun::Purpose::kRehearsing : StageRun::Purpose::kRehearsingAgain;

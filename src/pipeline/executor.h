@@ -119,7 +119,7 @@ class Executor {
     int64_t first = 0;
     bool training = true;
     uint64_t seed = 0;
-    Diversion* statistics = nullptr;
+    Layer* statistics = nullptr;
     Tally tally = {};
     at::Tensor total = {};
     GivenData given = {};
@@ -150,7 +150,7 @@ class Executor {
   bool is_last(int stage) const { return stage + 1 == shape_.stages(); }
   int rank_of(int stage, int64_t micro_batch) const;
   std::string key_of(int64_t micro_batch, const std::string& what = {}, int stage = 0) const;
-  StageRun::Setting setting_for(int stage, int64_t micro_batch, Diversion* below);
+  StageRun::Setting setting_for(int stage, int64_t micro_batch);
 
   Setting setting_;
   PipelineShape shape_;

@@ -123,11 +123,11 @@ void Executor::backward(const Action& action, Turn& turn) {
                                         : receive_gradients(action, flight);
   if (!second_half) terms_since_update_ += flight.count;
   {
-    std::optional<ScaledAlready> scaled;
-    if (shape_.stages() > 1) scaled.emplace(setting_.binding.gradients().loss_scale());
+    const bool scaled = shape_.stages() > 1 && is_installed(Place::kLossScale);
+    const auto scale = scaled ? scaled_already(setting_.binding.gradients().loss_scale()) : nullptr;
     if (flight.suspended) resume_backward(flight.suspended);
     // A checkpointed function runs again in backward, and must find the same weights.
-    const Diverted diverted(flight.stash.get());
+    const PassScope stashed(flight.stash.get());
     flight.halved = action.kind == Action::Kind::kBackwardInput;
     if (flight.halved && may_halve_ && !flight.result.checkpointed) {
       flight.rest = run_input_half(std::move(seeds), Roots::is_inlet);

@@ -15,7 +15,7 @@
 #include "memory/buffer.h"
 #include "memory/meter.h"
 #include "pipeline/costs.h"
-#include "precision/mixing.h"
+#include "precision/casts.h"
 
 namespace aliquot {
 namespace {
@@ -38,11 +38,14 @@ class NothingSaved final : public torch::autograd::SavedVariableHooks {
   std::function<void(const at::Tensor&)> note_;
 };
 
-class Outliner final : public Diversion {
+class Outliner final : public Layer {
  public:
   /// Raw reads of results are refused until `locked_until` operators have run.
   Outliner(const OutlineSubject& subject, size_t locked_until)
-      : subject_(subject), locked_until_(locked_until) {
+      : Layer(Place::kPipelineStage),
+        subject_(subject),
+        locked_until_(locked_until),
+        undo_(subject.is_spared) {
     for (int i = 0; i < std::ssize(subject.parameters); ++i) {
       parameters_.emplace(storage_id(subject.parameters[i]), i);
     }
@@ -67,21 +70,18 @@ class Outliner final : public Diversion {
     return std::move(outline_);
   }
 
-  bool take(const OperatorCall& call) override {
-    if (inside_) return false;
+  void run(Call& call, const Next& next) override {
     if (in_backward()) NothingSaved(nullptr).call_unpack_hook();
     const ProgramCall called(call);
-    inside_ = true;
-    const auto outside = c10::make_scope_exit([&] { inside_ = false; });
+    const HiddenFrom inside(place());
     const bool staged = called.generator || std::ranges::any_of(called.operands, [&](auto& each) {
                           return parameters_.contains(storage_id(each.tensor)) ||
                                  known_.contains(storage_id(each.tensor));
                         });
-    staged ? run_staged(call, called) : run(call);
-    return true;
+    staged ? run_staged(call, next, called) : run_unlocked(call, next);
   }
 
-  SavedHooks hooks() override {
+  SavedHooks saved_tensor_hooks() override {
     return std::make_unique<NothingSaved>([this](const at::Tensor& tensor) {
       if (outline_.operators.empty() || !is_plain(tensor) ||
           (tensor.is_leaf() && tensor.requires_grad()) ||
@@ -115,7 +115,7 @@ class Outliner final : public Diversion {
     }
   }
 
-  void run(const OperatorCall& call) {
+  void run_unlocked(Call& call, const Next& next) {
     std::vector<c10::Storage> opened;
     for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
       const auto found = known_.find(storage_id(tensor));
@@ -124,7 +124,7 @@ class Outliner final : public Diversion {
     });
     const Operands operands(call);
     undo_.before(call, operands);
-    call.op.callBoxed(call.stack);
+    next(call);
     undo_.after(call, operands);
     for (const c10::Storage& storage : opened) lock(storage);
   }
@@ -134,8 +134,8 @@ class Outliner final : public Diversion {
   }
 
   /// Replaying their initialisation would take as long as building the model.
-  void stand_in_for_deferred(const OperatorCall& call) {
-    replace_tensors(call.arguments(), [&](size_t, const at::Tensor& tensor) {
+  void stand_in_for_deferred(Call& call) {
+    replace_tensors(call.rewrite(), [&](size_t, const at::Tensor& tensor) {
       if (!parameters_.contains(storage_id(tensor)) || !is_deferred(tensor)) return tensor;
       const Unintercepted plain;
       const double number = 1 / static_cast<double>(tensor.dim() > 1 ? tensor.size(-1) + 1 : 1);
@@ -158,7 +158,7 @@ class Outliner final : public Diversion {
            subject_.splits[parameter].dim == ((called.name == "aten::linear") == turned ? 1 : 0);
   }
 
-  void run_staged(const OperatorCall& call, const ProgramCall& called) {
+  void run_staged(Call& call, const Next& next, const ProgramCall& called) {
     const int index = static_cast<int>(operators());
     if (operators() == locked_until_) unlock_all();
     const uint64_t region = current_region();
@@ -186,18 +186,17 @@ class Outliner final : public Diversion {
     outline_.operators.push_back(std::move(op));
 
     stand_in_for_deferred(call);
-    const Mixing mixing = traits_of(called.name).mixing;
     std::vector<c10::Storage> opened;
     for (const auto& [tensor, written] : called.operands) {
       const auto known = known_.find(storage_id(tensor));
       if (known != known_.end() && known->second.locked)
         unlock_storage(opened.emplace_back(tensor.storage()));
     }
-    if (subject_.mixed && mixing != Mixing::kLeave) {
-      unify_types(mixing, call.arguments(),
-                  weights.empty() ? std::nullopt : std::optional(weights.front().scalar_type()));
+    if (subject_.mixed) {
+      cast_arguments(call,
+                     weights.empty() ? std::nullopt : std::optional(weights.front().scalar_type()));
     }
-    run(call);
+    run_unlocked(call, next);
     for (const c10::Storage& storage : opened) lock(storage);
     if (!stand_ins_.empty()) trim_heap_after(static_cast<int64_t>(weights.front().nbytes()));
     stand_ins_.clear();
@@ -237,13 +236,12 @@ class Outliner final : public Diversion {
   std::unordered_map<StorageId, Weak> saved_;
   std::unordered_set<StorageId> stand_ins_;
   uint64_t region_ = 0;
-  bool inside_ = false;
 };
 
 void run_example(const OutlineSubject& subject, Outliner& outliner) {
   const Intercepted users_code;
   const c10::AutoGradMode with_gradients(true);
-  const Diverted diverted(&outliner);
+  const PassScope outlined(&outliner);
   // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
   Meter own_pages(at::kCPU);
   own_pages.start();
@@ -257,7 +255,7 @@ void run_example(const OutlineSubject& subject, Outliner& outliner) {
 }  // namespace
 
 ProgramOutline outline_program(const OutlineSubject& subject) {
-  watch_saved_tensors();
+  intercept_saved_tensors();
   std::exception_ptr raw_read;
   size_t read_at = 0;
   {

@@ -39,6 +39,8 @@ struct OutlineSubject {
   bool mixed = false;
   /// The kind that costs are worked out for.
   at::Device device = at::kCPU;
+  /// As for Undo.
+  bool (*is_spared)(const at::Tensor&) = nullptr;
 };
 
 /// Takes the memory of one operator's weights and of the tensors that the program holds, and leaves

@@ -7,7 +7,8 @@
 
 #include "activations/calls.h"
 #include "base/error.h"
-#include "dispatch/diversion.h"
+#include "dispatch/pass_context.h"
+#include "dispatch/region.h"
 
 namespace aliquot {
 
@@ -25,7 +26,7 @@ struct ProgramCall {
   };
 
   /// Throws for a call that no stage could make alone.
-  explicit ProgramCall(const OperatorCall& call);
+  explicit ProgramCall(const Call& call);
 
   const std::string& name;
   /// A view, a new tensor of another's shape, or a question about that. It is never staged.
@@ -37,15 +38,8 @@ struct ProgramCall {
   std::vector<Operand> operands;
 };
 
-/// Tells apart the checkpointed functions and custom Functions that this thread may be in, and is 0
-/// outside them. Backward runs such a region as one, so no cut may lie inside it.
-uint64_t current_region();
-
 /// Whether a staged result is so small that its numbers go to all later stages, as programs read
 /// counts and indices with `tolist()`.
 bool travels_inline(const at::Tensor& tensor);
-
-/// Runs the call with `below`, which may be null, as this thread's diversion.
-void run_below(const OperatorCall& call, Diversion* below);
 
 }  // namespace aliquot

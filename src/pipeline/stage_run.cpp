@@ -3,7 +3,6 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "dispatch/effects.h"
 #include "internals/backward.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
@@ -49,7 +48,8 @@ class ProgramModes {
 }  // namespace
 
 StageRun::StageRun(const Setting& setting, Transcript transcript, const LossProgram& program)
-    : setting_(setting),
+    : Layer(Place::kPipelineStage),
+      setting_(setting),
       program_(program),
       run_(setting.marks.begin_run()),
       last_(setting.stage + 1 == setting.plan.stages()) {
@@ -66,7 +66,7 @@ StageResult StageRun::run(const Setting& setting, Transcript transcript,
   StageRun run(setting, std::move(transcript), program);
   try {
     const Loss loss = [&] {
-      const Diverted diverted(&run);
+      const PassScope staged(&run);
       run.lend_weights();
       return program.run();
     }();
@@ -82,18 +82,18 @@ StageResult StageRun::run(const Setting& setting, Transcript transcript,
   return std::move(run.result_);
 }
 
-bool StageRun::take(const OperatorCall& call) {
+void StageRun::run(Call& call, const Next& next) {
   if (in_backward()) {
     refuse_to_split("it runs a backward pass inside loss_fn, which would have to cross the cuts");
   }
-  const Diverted engines_own(nullptr);
+  const HiddenFrom engines_own(place());
   std::optional<ProgramCall> called(call);
   const bool borrows = !called->dataless && !loans_.empty() && use_loans(call);
   if (borrows) called.emplace(call);
   for_each_tensor(call.arguments(),
                   [&](size_t, const at::Tensor& tensor) { roots_.remember_history(tensor); });
   if (!is_staged(*called)) {
-    run_everywhere(call, *called);
+    run_everywhere(call, next, *called);
   } else if (const Utterance* utterance = next_utterance()) {
     pass_over(call, *called, *utterance);
   } else if (phase_ == Phase::kEnded || ends_before(*called)) {
@@ -104,29 +104,29 @@ bool StageRun::take(const OperatorCall& call) {
         "under an asynchronous schedule, a later stage cannot use a tied weight inside a "
         "checkpointed function or a custom Function");
   } else {
-    run_own(call, *called);
+    run_own(call, next, *called);
   }
   number_views(call);
-  return true;
 }
 
 void StageRun::lend_weights() {
   std::map<int, at::Tensor> loans;
   for (const int parameter : setting_.plan.lent) {
     loans[parameter] = setting_.binding.weights().shown(parameter).clone();
-    const Diverted engines_own(nullptr);
+    const HiddenFrom engines_own(place());
     make_whole(loans[parameter]);
   }
   loans_ = std::move(loans);
 }
 
-bool StageRun::use_loans(const OperatorCall& call) {
+bool StageRun::use_loans(Call& call) {
   bool used = false;
-  replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
+  call.replace_operands([&](const Operand& operand) {
+    const at::Tensor& tensor = operand.tensor;
     const auto found = loans_.find(parameter_of(tensor));
     if (found == loans_.end()) return tensor;
     used = true;
-    if (writes_argument(call.op.schema(), position))
+    if (operand.usage >= Usage::kUpdate)
       refuse_to_split("it writes a weight that several stages use");
     at::Tensor loan = tensor.requires_grad() ? found->second : found->second.detach();
     if (geometry_of(loan) == geometry_of(tensor)) return loan;
@@ -166,11 +166,11 @@ bool StageRun::is_staged(const ProgramCall& called) {
   return staged;
 }
 
-void StageRun::run_everywhere(const OperatorCall& call, const ProgramCall& called) {
+void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& called) {
   std::vector<StorageId> given;
   for_each_tensor(call.arguments(),
                   [&](size_t, const at::Tensor& tensor) { given.push_back(storage_id(tensor)); });
-  run_below(call, called.dataless ? nullptr : setting_.below);
+  next(call);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!is_plain(result)) return;
     // That is all that is seen of torch.tensor(), and of from_numpy(), whose memory may be older.
@@ -195,7 +195,7 @@ const Utterance* StageRun::next_utterance() {
   return nullptr;
 }
 
-uint64_t StageRun::sign(const OperatorCall& call, const ProgramCall& called) {
+uint64_t StageRun::sign(const Call& call, const ProgramCall& called) {
   return signature_of(call, called, [&](const ProgramCall::Operand& operand) -> int64_t {
     const Marks::Mark* mark = setting_.marks.find(storage_id(operand.tensor));
     if (mark != nullptr && mark->run == run_) return mark->number + 1;
@@ -203,8 +203,7 @@ uint64_t StageRun::sign(const OperatorCall& call, const ProgramCall& called) {
   });
 }
 
-void StageRun::pass_over(const OperatorCall& call, const ProgramCall& called,
-                         const Utterance& utterance) {
+void StageRun::pass_over(Call& call, const ProgramCall& called, const Utterance& utterance) {
   const int stage = static_cast<int>(chapter_);
   if (sign(call, called) != utterance.signature) refuse_other_way(stage, "calls " + called.name);
   note_given(called, stage);
@@ -266,7 +265,7 @@ bool StageRun::ends_before(const ProgramCall& called) {
          !inside_region && !needs_this;
 }
 
-void StageRun::run_own(const OperatorCall& call, const ProgramCall& called) {
+void StageRun::run_own(Call& call, const Next& next, const ProgramCall& called) {
   region_ = current_region();
   std::vector<Utterance>& operators = result_.transcript.back().operators;
   Utterance utterance{last_ ? 0 : sign(call, called)};
@@ -285,7 +284,7 @@ void StageRun::run_own(const OperatorCall& call, const ProgramCall& called) {
 
   if (called.generator) draws_.before(*called.generator, utterance);
   result_.checkpointed = result_.checkpointed || (region_ != 0 && c10::GradMode::is_enabled());
-  run_below(call, setting_.below);
+  next(call);
   const std::vector<at::Tensor> made = describe_results(call, called, utterance);
   for (const at::Tensor& root : made) roots_.add(root);
   for (size_t i = 0; i < made.size(); ++i) {

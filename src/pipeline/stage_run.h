@@ -37,7 +37,7 @@ struct StageResult {
 /// One run of the program for one stage: passes over the earlier stages' operators, runs its own,
 /// and leaves the program where they end. A tensor is fetched, from the stage that made it, only if
 /// an operator here reads it.
-class StageRun final : private Diversion {
+class StageRun final : private Layer {
  public:
   enum class Purpose : uint8_t {
     kWorking,
@@ -57,8 +57,6 @@ class StageRun final : private Diversion {
     std::vector<int> ranks;
     /// Names the micro-batch to the courier.
     std::string key;
-    /// Sees the operators that this stage runs. May be null.
-    Diversion* below = nullptr;
     /// The batches' tensors, as far as they are known.
     std::span<const at::Tensor> data = {};
     Purpose purpose = Purpose::kWorking;
@@ -74,28 +72,28 @@ class StageRun final : private Diversion {
 
   StageRun(const Setting& setting, Transcript transcript, const LossProgram& program);
 
-  bool take(const OperatorCall& call) override;
+  void run(Call& call, const Next& next) override;
   void lend_weights();
   /// Whether it has used any.
-  bool use_loans(const OperatorCall& call);
+  bool use_loans(Call& call);
   /// Its number among this model's parameters, or -1.
   int parameter_of(const at::Tensor& tensor) const;
   bool reruns() const { return setting_.plan.stages() > setting_.arrangement.grid.positions(); }
   bool is_in_batch(const at::Tensor& tensor) const;
   bool is_staged(const ProgramCall& called);
-  void run_everywhere(const OperatorCall& call, const ProgramCall& called);
+  void run_everywhere(Call& call, const Next& next, const ProgramCall& called);
   /// Moves on to the next utterance, and gives null once the earlier stages are over.
   const Utterance* next_utterance();
-  uint64_t sign(const OperatorCall& call, const ProgramCall& called);
+  uint64_t sign(const Call& call, const ProgramCall& called);
   /// Before an operator of stage `reader` runs, or is passed over.
   void note_given(const ProgramCall& called, int reader);
-  void pass_over(const OperatorCall& call, const ProgramCall& called, const Utterance& utterance);
+  void pass_over(Call& call, const ProgramCall& called, const Utterance& utterance);
   bool ends_before(const ProgramCall& called);
-  void run_own(const OperatorCall& call, const ProgramCall& called);
+  void run_own(Call& call, const Next& next, const ProgramCall& called);
   void fetch(const at::Tensor& tensor, const std::string& reader);
   Marks::Mark& claim(const at::Tensor& tensor, int stage);
   Marks::Mark& claim_written(const at::Tensor& tensor, int stage);
-  void number_views(const OperatorCall& call);
+  void number_views(const Call& call);
   int owner_of(int root, StorageId storage);
   void end_stage();
   void finish(const Loss& loss);

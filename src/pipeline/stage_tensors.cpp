@@ -20,7 +20,6 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
                     mark->writer, " wrote; choose cuts= that leave both in one stage");
   }
   const Unintercepted plain;
-  const InsideOperator not_the_programs;
   const c10::Storage& storage = tensor.storage();
   const at::Tensor bytes = whole_storage(allocate_storage(
       static_cast<int64_t>(storage.nbytes()), setting_.binding.shards().store().device()));
@@ -88,7 +87,7 @@ Marks::Mark& StageRun::claim_written(const at::Tensor& tensor, int stage) {
 }
 
 /// A view that autograd does not follow may yet be given a history, as a custom Function's is.
-void StageRun::number_views(const OperatorCall& call) {
+void StageRun::number_views(const Call& call) {
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     const Marks::Mark* mark = setting_.marks.find(storage_id(result));
     if (mark == nullptr || mark->run != run_) return;

@@ -2,11 +2,11 @@
 
 #include "internals/nodes.h"
 #include "internals/storage.h"
-#include "pipeline/program_call.h"
 
 namespace aliquot {
 
-Stash::Stash(Binding& binding) : binding_(binding), copies_(binding.weights().count()) {
+Stash::Stash(Binding& binding)
+    : Layer(Place::kWeightStash), binding_(binding), copies_(binding.weights().count()) {
   const at::NoGradGuard no_grad;
   int64_t bytes = 0;
   for (int parameter = 0; parameter < std::ssize(copies_); ++parameter) {
@@ -18,16 +18,12 @@ Stash::Stash(Binding& binding) : binding_(binding), copies_(binding.weights().co
   entry_ = binding.shards().store().ledger()->record(Kind::kWeights, bytes, true);
 }
 
-at::Tensor Stash::stand_in_for(const at::Tensor& tensor) const {
-  const std::optional<Tag> tag = find_tag(tensor);
-  if (!tag || tag->hollow || tag->gradient || tag->owner.lock().get() != &binding_ ||
-      !copies_[tag->parameter].defined()) {
+at::Tensor Stash::stashed(const Operand& operand) const {
+  const auto& [tensor, position, usage, tag] = operand;
+  // What is viewed or written stays the parameter itself.
+  if (usage != Usage::kRead || !tag || tag->hollow || tag->gradient ||
+      tag->owner.lock().get() != &binding_ || !copies_[tag->parameter].defined()) {
     return tensor;
-  }
-  if (!tensor.is_cpu() && current_region() != 0) {
-    refuse_to_split(
-        "on an accelerator, a checkpointed function would be run again on newer weights "
-        "than its forward pass had; use activations=\"recompute\" in its place");
   }
   at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());
   if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
@@ -37,14 +33,10 @@ at::Tensor Stash::stand_in_for(const at::Tensor& tensor) const {
   return copy;
 }
 
-bool Stash::take(const OperatorCall& call) {
-  if (call.role != Role::kOrdinary) return false;
-  replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
-    // What is viewed or written stays the parameter itself.
-    return call.op.schema().arguments()[position].alias_info() != nullptr ? tensor
-                                                                          : stand_in_for(tensor);
-  });
-  return false;
+void Stash::run(Call& call, const Next& next) {
+  if (call.info.role == Role::kOrdinary && call.has_tagged_operand())
+    call.replace_operands([&](const Operand& operand) { return stashed(operand); });
+  next(call);
 }
 
 }  // namespace aliquot

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dispatch/diversion.h"
+#include "dispatch/layer.h"
 #include "params/binding.h"
 
 namespace aliquot {
@@ -8,15 +8,15 @@ namespace aliquot {
 /// One version of the weights that this rank trains. Operators under it use these copies, and their
 /// gradients go to the parameters. The parameters themselves are never put back, so autograd's
 /// check for changes has nothing to object to.
-class Stash final : public Diversion {
+class Stash final : public Layer {
  public:
   /// Copies the weights as they are now.
   explicit Stash(Binding& binding);
 
-  bool take(const OperatorCall& call) override;
+  void run(Call& call, const Next& next) override;
 
  private:
-  at::Tensor stand_in_for(const at::Tensor& tensor) const;
+  at::Tensor stashed(const Operand& operand) const;
 
   const Binding& binding_;
   /// By parameter; undefined for a frozen one.

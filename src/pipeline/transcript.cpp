@@ -227,7 +227,7 @@ void make_phantom(const c10::Storage& storage) {
   lock_storage(storage, *kWhy);
 }
 
-uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
+uint64_t signature_of(const Call& call, const ProgramCall& called,
                       const std::function<int64_t(const ProgramCall::Operand&)>& place) {
   std::string text = called.name;
   codec::write(text, c10::GradMode::is_enabled());
@@ -251,7 +251,7 @@ uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
   return checksum(text);
 }
 
-std::vector<at::Tensor> describe_results(const OperatorCall& call, const ProgramCall& called,
+std::vector<at::Tensor> describe_results(const Call& call, const ProgramCall& called,
                                          Utterance& utterance) {
   for (const auto& [tensor, written] : called.operands) {
     if (written) utterance.written.push_back(form_like(tensor));
@@ -261,7 +261,7 @@ std::vector<at::Tensor> describe_results(const OperatorCall& call, const Program
   return describer.made();
 }
 
-std::vector<at::Tensor> imitate_results(const OperatorCall& call, const ProgramCall& called,
+std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
                                         const Utterance& utterance, at::Device device,
                                         const std::function<void(const at::Tensor&, bool)>& adopt) {
   auto after = utterance.written.begin();
@@ -284,10 +284,11 @@ std::vector<at::Tensor> imitate_results(const OperatorCall& call, const ProgramC
     tensors.push_back(imitate(form, tensors, device));
     adopt(tensors.back(), form.requires_grad);
   }
-  call.stack.resize(call.stack.size() - call.arguments().size());
+  torch::jit::Stack imitated;
   for (std::span results(utterance.results); !results.empty();) {
-    call.stack.push_back(imitate(results, tensors));
+    imitated.push_back(imitate(results, tensors));
   }
+  call.finish(std::move(imitated));
   return {tensors.begin() + std::ssize(called.operands), tensors.end()};
 }
 

@@ -89,16 +89,16 @@ using Transcript = std::vector<Chapter>;
 
 /// Of the call's name, its settings and its operands' shapes. `place` gives an operand's number in
 /// this run, or -1 if it is not staged; numbers and indices that are not are part of it.
-uint64_t signature_of(const OperatorCall& call, const ProgramCall& called,
+uint64_t signature_of(const Call& call, const ProgramCall& called,
                       const std::function<int64_t(const ProgramCall::Operand&)>& place);
 
 /// After the call has run. Gives the tensors that it made, but for views.
-std::vector<at::Tensor> describe_results(const OperatorCall& call, const ProgramCall& called,
+std::vector<at::Tensor> describe_results(const Call& call, const ProgramCall& called,
                                          Utterance& utterance);
 
 /// In place of running the call; gives the same. `device` is the model's. `adopt` is given each
 /// tensor that it makes, and whether that needs a history; and each operand that comes to need one.
-std::vector<at::Tensor> imitate_results(const OperatorCall& call, const ProgramCall& called,
+std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
                                         const Utterance& utterance, at::Device device,
                                         const std::function<void(const at::Tensor&, bool)>& adopt);
 

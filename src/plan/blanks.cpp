@@ -9,7 +9,7 @@
 #include "base/descriptor.h"
 #include "base/error.h"
 #include "base/sizes.h"
-#include "dispatch/intercept.h"
+#include "dispatch/layer.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -25,8 +25,10 @@ constexpr int64_t kMostBytesToRun = 1024 * kMiB;
 /// Just above the back ends. Only calls that are sent there have it, and no tensor.
 constexpr c10::DispatchKey kSkippingKey = c10::DispatchKey::Fake;
 
-thread_local Blanks* this_threads_blanks = nullptr;
-thread_local std::vector<WeakStorage> this_threads_storages;
+/// Null outside a plan.
+Blanks* current_blanks() {
+  return static_cast<Blanks*>(current_pass().at(Place::kFake));
+}
 
 /// Torch's table of kernels is the process's.
 std::mutex& blanks_mutex() {
@@ -109,7 +111,7 @@ c10::Storage blank_storage(int64_t bytes) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
                        c10::DataPtr(data, new BlankPages{data, length}, unmap_pages, at::kCPU),
                        c10::GetCPUAllocator(), true);
-  this_threads_storages.push_back(storage.getWeakStorageImpl());
+  if (Blanks* blanks = current_blanks()) blanks->adopt(storage);
   return storage;
 }
 
@@ -124,22 +126,26 @@ at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type) {
 }
 
 Blanks::Blanks(std::function<void()> forget_error)
-    : forget_error_(std::move(forget_error)),
+    : Layer(Place::kFake),
+      forget_error_(std::move(forget_error)),
       generator_(at::detail::getDefaultCPUGenerator()),
       random_state_(generator_.get_state()) {
-  if (this_threads_blanks != nullptr)
+  if (current_blanks() != nullptr)
     fail("a model that is being planned has called aliquot.plan itself; only build it there");
   blanks_mutex().lock();
   intercept_this_thread();
-  divert_the_rest(this_threads_blanks = this);
+  // The plan's model is not a prepared one, though it may call one.
+  PassContext context{.installed = only(Place::kParameters)};
+  context.at(place()) = this;
+  scope_.emplace(context);
 }
 
 Blanks::~Blanks() {
-  divert_the_rest(this_threads_blanks = nullptr);
+  scope_.reset();
   kernels_.clear();
   blanks_mutex().unlock();
   generator_.set_state(random_state_);
-  for (const auto& weak : std::exchange(this_threads_storages, {})) {
+  for (const auto& weak : storages_) {
     if (const c10::Storage storage(weak.lock()); storage) {
       lock_storage(storage,
                    "this tensor was made inside aliquot.plan, and has no numbers; make it again");
@@ -147,17 +153,17 @@ Blanks::~Blanks() {
   }
 }
 
-bool Blanks::take(const OperatorCall& call) {
-  if (communicates(call.role)) {
+void Blanks::run(Call& call, const Next& next) {
+  if (call.info.communicates()) {
     fail("a plan runs the model in one process, so it cannot call torch.distributed's ",
-         call.op.operator_name().name, "; leave that out of the function that builds it");
+         call.name(), "; leave that out of the function that builds it");
   }
   bool plain = true;
   for_each_tensor(call.arguments(),
                   [&](size_t, const at::Tensor& tensor) { plain = plain && is_plain(tensor); });
   for (const c10::IValue& argument : call.arguments())
     plain = plain && !(argument.isDevice() && argument.toDevice().is_meta());
-  if (!plain || !is_primitive(call)) return false;
+  if (!plain || !call.is_primitive()) return next(call);
   const c10::OperatorName& name = call.op.operator_name();
   if (!kernels_.contains(&name)) {
     kernels_.emplace(&name, c10::Dispatcher::singleton().registerImpl(
@@ -165,16 +171,16 @@ bool Blanks::take(const OperatorCall& call) {
                                 c10::KernelFunction::makeFromBoxedFunction<&below_autograd>(),
                                 std::nullopt, nullptr, "aliquot's plans"));
   }
-  call.op.redispatchBoxed(call.keys.add(kSkippingKey), &call.stack);
-  return true;
+  call.keys = call.keys.add(kSkippingKey);
+  next(call);
 }
 
 void Blanks::below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (this_threads_blanks == nullptr) fail("fake tensors cannot be used while a plan is made");
+  if (current_blanks() == nullptr) fail("fake tensors cannot be used while a plan is made");
   const Unintercepted plain;
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const NoAutocast no_autocast;
-  this_threads_blanks->run_or_skip(op, *stack);
+  current_blanks()->run_or_skip(op, *stack);
 }
 
 const torch::jit::Stack* Blanks::forms_of(const c10::OperatorHandle& op, Arguments arguments,

@@ -8,7 +8,7 @@
 
 #include <unordered_map>
 
-#include "dispatch/diversion.h"
+#include "dispatch/pass_context.h"
 
 namespace aliquot {
 
@@ -20,7 +20,7 @@ at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type);
 
 /// Holds for this thread while it lives. The random state is then as it was, and a blank that the
 /// program has kept raises when it is read.
-class Blanks final : public Diversion {
+class Blanks final : public Layer {
  public:
   /// `forget_error` is called after each error that is caught, for a language that keeps them.
   explicit Blanks(std::function<void()> forget_error);
@@ -28,7 +28,9 @@ class Blanks final : public Diversion {
   Blanks& operator=(const Blanks&) = delete;
   ~Blanks() override;
 
-  bool take(const OperatorCall& call) override;
+  void run(Call& call, const Next& next) override;
+  /// Remembers a fake storage, to lock it at the end.
+  void adopt(const c10::Storage& storage) { storages_.push_back(storage.getWeakStorageImpl()); }
 
  private:
   static void below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack);
@@ -42,6 +44,8 @@ class Blanks final : public Diversion {
   at::Tensor random_state_;
   std::unordered_map<const c10::OperatorName*, c10::RegistrationHandleRAII> kernels_;
   std::unordered_map<std::string, std::optional<torch::jit::Stack>> forms_;
+  std::vector<WeakStorage> storages_;
+  std::optional<PassScope> scope_;
 };
 
 }  // namespace aliquot

@@ -12,9 +12,11 @@
 #include <barrier>
 #include <future>
 
+#include "dispatch/pass_context.h"
 #include "internals/streams.h"
 #include "memory/resident.h"
 #include "memory/tiers.h"
+#include "precision/casts.h"
 #include "precision/half_products.h"
 #include "shard/arithmetic.h"
 
@@ -60,7 +62,8 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
     const auto leave = c10::make_scope_exit([&] { together.arrive_and_drop(); });
     at::internal::lazy_init_num_threads();
     omp_set_num_threads(std::min(cores / threads, at::get_num_threads()));
-    speed_up_this_threads_half_products();
+    speed_up_half_products();
+    const PassScope as_if_prepared(&process_layer<CastLayer>());
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const Task task = make_task();
     // The first makes kernels and touches pages.

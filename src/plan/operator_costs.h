@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "dispatch/watcher.h"
+#include "dispatch/layer.h"
 #include "plan/hardware.h"
 
 namespace aliquot {

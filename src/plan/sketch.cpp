@@ -16,18 +16,19 @@
 #include "pipeline/program_call.h"
 #include "plan/blanks.h"
 #include "plan/operator_costs.h"
-#include "precision/mixing.h"
+#include "precision/casts.h"
 
 namespace aliquot {
 namespace {
 
-class Sketcher final : public Diversion {
+class Sketcher final : public Layer {
  public:
   Sketcher(Sketch& sketch, OperatorCosts& costs, bool accelerator)
-      : sketch_(sketch), costs_(costs), accelerator_(accelerator) {}
+      : Layer(Place::kActivations), sketch_(sketch), costs_(costs), accelerator_(accelerator) {}
 
-  void run() {
-    const Diverted diverted(this);
+  void trace() {
+    const PassScope with_casts(sketch_.blueprint.mixed ? &process_layer<CastLayer>() : nullptr);
+    const PassScope traced(this);
     const at::Tensor loss = sketch_.model.example();
     check_loss(loss);
     if (!loss.requires_grad()) {
@@ -49,23 +50,12 @@ class Sketcher final : public Diversion {
     }
   }
 
-  bool take(const OperatorCall& call) override {
-    if (running_) return false;
-    if (accelerator_ && run_as_accelerator(call)) return true;
-    if (const Mixing mixing = traits_of(call.op.operator_name().name).mixing;
-        sketch_.blueprint.mixed && mixing != Mixing::kLeave) {
-      std::optional<at::ScalarType> weight;
-      for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
-        if (!weight && find_tag(tensor)) weight = tensor.scalar_type();
-      });
-      unify_types(mixing, call.arguments(), weight);
-    }
-    if (!is_primitive(call)) return false;
-    run_primitive(call);
-    return true;
+  void run(Call& call, const Next& next) override {
+    if (accelerator_ && run_as_accelerator(call)) return;
+    call.is_primitive() ? run_primitive(call, next) : next(call);
   }
 
-  SavedHooks hooks() override {
+  SavedHooks saved_tensor_hooks() override {
     return sketch_.forward_calls > 0 || sketch_.calls.empty() ? nullptr
                                                               : std::make_unique<Hooks>(*this);
   }
@@ -105,16 +95,15 @@ class Sketcher final : public Diversion {
   };
 
   /// Where a GPU's kernels keep less than a CPU's: attention that drops out, and dropout's mask.
-  static bool run_as_accelerator(const OperatorCall& call) {
-    const std::string& name = call.op.operator_name().name;
-    const Arguments arguments = call.arguments();
+  static bool run_as_accelerator(Call& call) {
+    const std::string& name = call.name();
+    const Arguments arguments = call.rewrite();
     if (name == "aten::scaled_dot_product_attention") arguments[4] = 0.0;
     if (name != "aten::dropout" || !arguments[2].toBool() || arguments[1].toDouble() == 0)
       return false;
     at::Tensor result =
         std::get<0>(at::native_dropout(arguments[0].toTensor(), arguments[1].toDouble(), true));
-    torch::jit::drop(call.stack, arguments.size());
-    call.stack.emplace_back(std::move(result));
+    call.finish({std::move(result)});
     return true;
   }
 
@@ -151,15 +140,16 @@ class Sketcher final : public Diversion {
     own.layer = static_cast<int>(sketch_.layers.size()) - 1;
   }
 
-  void run_primitive(const OperatorCall& call) {
-    const std::string& name = call.op.operator_name().name;
+  void run_primitive(Call& call, const Next& next) {
+    const std::string& name = call.name();
+    const HiddenFrom inside(Layer::place());
     running_ = true;
     const auto done = c10::make_scope_exit([&] {
       running_ = false;
       waiting_.clear();
     });
     const Operands operands(call);
-    Sketch::Call own{.random = generator_of(call.op, call.arguments()).has_value()};
+    Sketch::Call own{.random = call.generator().has_value()};
     bool plain = true;
     for_each_tensor(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
       plain = plain && is_plain(tensor);
@@ -170,7 +160,7 @@ class Sketcher final : public Diversion {
     sketch_.calls.push_back(std::move(own));
     torch::jit::Stack arguments(call.arguments().begin(), call.arguments().end());
     undo_.before(call, operands);
-    call.op.callBoxed(call.stack);
+    next(call);
     undo_.after(call, operands);
     tracer_.end(call, operands);
     for (Hooks* hooks : waiting_) hooks->file();
@@ -224,7 +214,7 @@ class Sketcher final : public Diversion {
   Tracer tracer_{sketch_.trace, [](const at::Tensor& tensor) {
                    return static_cast<int64_t>(tensor.storage().nbytes());
                  }};
-  Undo undo_;
+  Undo undo_{is_large};
   bool running_ = false;
   /// What the running primitive has saved.
   std::vector<Hooks*> waiting_;
@@ -258,8 +248,9 @@ void outline(Sketch& sketch, const ModelSource& source) {
   const Blueprint& blueprint = sketch.blueprint;
   const std::vector<Split> whole(blueprint.specs.size());
   try {
-    sketch.outline = outline_program({sketch.model.example, blueprint.tensors, whole,
-                                      sketch.model.buffers, blueprint.mixed, blueprint.device});
+    sketch.outline =
+        outline_program({sketch.model.example, blueprint.tensors, whole, sketch.model.buffers,
+                         blueprint.mixed, blueprint.device, is_large});
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
     const size_t begin = text.find(kCannotSplit);
@@ -281,9 +272,7 @@ Sketch sketch_model(const ModelSource& source, const Hardware& hardware, int mom
                     bool cutting) {
   const c10::InferenceMode ordinary(false);
   const c10::AutoGradMode with_gradients(true);
-  const Blanks blanks(source.forget_error);
-  Undo::is_spared = is_large;
-  const auto undone = c10::make_scope_exit([] { Undo::is_spared = nullptr; });
+  Blanks blanks(source.forget_error);
   const Intercepted users_code;
   Sketch sketch{source.build(), {}};
   sketch.model.optimizers = {{"AdamW", {}}};
@@ -294,9 +283,9 @@ Sketch sketch_model(const ModelSource& source, const Hardware& hardware, int mom
   if (cutting) outline(sketch, source);
 
   const auto stand_ins = stand_in_for_weights(sketch.blueprint);
-  watch_saved_tensors();
+  intercept_saved_tensors();
   OperatorCosts costs(hardware, source.forget_error);
-  Sketcher(sketch, costs, !hardware.device.is_cpu()).run();
+  Sketcher(sketch, costs, !hardware.device.is_cpu()).trace();
   sketch.model.example = nullptr;
   return sketch;
 }

@@ -5,8 +5,9 @@
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
+#include "dispatch/pass_context.h"
 #include "internals/keys.h"
-#include "params/binding.h"
+#include "shard/arithmetic.h"
 
 namespace aliquot {
 namespace {
@@ -16,8 +17,6 @@ constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
 constexpr int64_t kBlockElements = int64_t{1} << 18;
 constexpr int64_t kNarrowestBlock = 64;
 constexpr int64_t kFewestProducts = int64_t{1} << 16;
-
-thread_local bool always_widening = false;
 
 bool has_instructions(const char* question) {
   const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
@@ -35,11 +34,14 @@ bool emulates_bf16() {
 #endif
 }
 
+bool has_cast_layer() {
+  return (is_installed(Place::kCast) && local_keys().included_.has(kInterceptKey)) ||
+         current_pass().at(Place::kCast) != nullptr;
+}
+
 bool is_worth_widening(c10::DispatchKeySet keys, const at::Tensor& a, const at::Tensor& b) {
   const at::ScalarType type = a.scalar_type();
-  const bool ours =
-      always_widening || (Binding::any_mixed() && local_keys().included_.has(kInterceptKey));
-  if (!is_half(format_of(type)) || !ours ||
+  if (!is_half(format_of(type)) || !has_cast_layer() ||
       (keys & kBackends).highestPriorityTypeId() != c10::DispatchKey::CPU) {
     return false;
   }
@@ -101,11 +103,6 @@ void speed_up_half_products() {
     return library;
   }();
   (void)kLibrary;
-}
-
-void speed_up_this_threads_half_products() {
-  speed_up_half_products();
-  always_widening = true;
 }
 
 }  // namespace aliquot

@@ -7,9 +7,7 @@
 
 namespace aliquot {
 
-/// From now on, on threads that are intercepted and while a half-precision model is prepared.
+/// From now on, on the threads whose stack has a CastLayer.
 void speed_up_half_products();
-/// The same with no model prepared, for a thread that times what one would take.
-void speed_up_this_threads_half_products();
 
 }  // namespace aliquot

@@ -10,31 +10,36 @@
 namespace aliquot {
 namespace {
 
-/// Travels in torch's thread-local state, so it reaches autograd's threads and no others.
-struct ScaledPass final : c10::DebugInfoBase {
-  explicit ScaledPass(double factor) : scale(factor) {}
+/// Takes the LossLayer's place in a backward pass whose gradients carry a loss scale. A leaf that
+/// is made inside the pass, as by a reentrant checkpoint, hands its gradient back to the pass, so
+/// it must stay scaled.
+struct ScaledPass final : Layer {
+  explicit ScaledPass(double scale) : Layer(Place::kLossScale), scope(context(scale)) {}
 
-  const double scale;
+  void run(Call& call, const Next& next) override {
+    next.ignore(call);
+    const std::lock_guard lock(mutex);
+    for_each_tensor(call.results(), [&](size_t, const at::Tensor& tensor) {
+      if (!tensor.requires_grad()) made.insert(tensor_id(tensor));
+    });
+  }
+
+  PassContext context(double scale) {
+    PassContext scaled = current_pass();
+    scaled.loss_scale = scale;
+    scaled.at(place()) = this;
+    return scaled;
+  }
+
   std::vector<std::shared_ptr<Binding>> models;
   std::mutex mutex;
   /// Compared only with tensors that are alive, and one from before the pass has another address.
   std::unordered_set<TensorId> made;
+  PassScope scope;
 };
 
-constexpr std::string_view kScaledPassName = "aliquot's loss scale";
-
-/// Older releases of torch have only a fixed list of kinds.
-template <class Kind = c10::DebugInfoKind>
-Kind scaled_pass_kind() {
-  if constexpr (std::is_enum_v<Kind>) {
-    return Kind::TEST_INFO_2;
-  } else {
-    return Kind(&kScaledPassName);
-  }
-}
-
 ScaledPass* scaled_pass() {
-  return dynamic_cast<ScaledPass*>(c10::ThreadLocalDebugInfo::get(scaled_pass_kind()));
+  return static_cast<ScaledPass*>(current_pass().at(Place::kLossScale));
 }
 
 /// The nodes under a pass's roots.
@@ -96,18 +101,16 @@ TensorList times(TensorList tensors, double factor) {
 /// Runs the call from seeds that carry `scale`.
 TensorList run_at_scale(const BackwardCall& call, const BackwardGraph& graph, double scale,
                         const TensorList& seeds, bool keep_graph) {
-  const auto pass = std::make_shared<ScaledPass>(scale);
-  if (call.accumulates) pass->models = graph.models;
+  ScaledPass pass(scale);
+  if (call.accumulates) pass.models = graph.models;
   const UnscaledHooks hooks(graph.nodes, scale);
   std::vector<std::shared_ptr<void>> unscaling;
   for (Node* leaf : call.accumulates ? graph.other_leaves : std::vector<Node*>()) {
     // A pass inside this one that reaches the same leaf has a hook of its own.
-    unscaling.push_back(
-        add_passing_hook(leaf, [own = pass.get(), scale](const TensorList& gradients) {
-          return scaled_pass() == own ? times(gradients, 1 / scale) : gradients;
-        }));
+    unscaling.push_back(add_passing_hook(leaf, [own = &pass, scale](const TensorList& gradients) {
+      return scaled_pass() == own ? times(gradients, 1 / scale) : gradients;
+    }));
   }
-  const c10::DebugInfoGuard guard(scaled_pass_kind(), pass);
   return call.run(seeds, keep_graph);
 }
 
@@ -150,14 +153,14 @@ bool is_transformed(const at::Tensor& seed) {
 }  // namespace
 
 TensorList run_scaled(const BackwardCall& call) {
-  if (!Binding::any_loss_scaled() || std::ranges::any_of(call.seeds, is_transformed))
+  if (!is_installed(Place::kLossScale) || std::ranges::any_of(call.seeds, is_transformed))
     return call.run(call.seeds, call.keep_graph);
   BackwardGraph graph = survey_graph(call.roots);
   if (ScaledPass* outer = scaled_pass()) {
     if (in_backward()) graph.other_leaves = lasting_leaves(*outer, std::move(graph.other_leaves));
     // A pipeline stage's inputs hand their gradients to the stage before.
     if (!in_backward()) graph.other_leaves.clear();
-    return run_at_scale(call, graph, outer->scale, call.seeds, call.keep_graph);
+    return run_at_scale(call, graph, current_pass().loss_scale, call.seeds, call.keep_graph);
   }
   if (graph.models.empty()) return call.run(call.seeds, call.keep_graph);
   double scale = INFINITY;
@@ -166,8 +169,17 @@ TensorList run_scaled(const BackwardCall& call) {
   return run_at_scale(call, graph, scale, times(call.seeds, scale), call.keep_graph);
 }
 
+LossLayer::LossLayer() : Layer(Place::kLossScale) {
+  wrap_backward_passes(&run_scaled);
+}
+
+void LossLayer::run(Call& call, const Next& next) {
+  if (call.info.role == Role::kSeed) watch_loss(call.arguments().front().toTensor());
+  next.ignore(call);
+}
+
 void watch_loss(const at::Tensor& loss) {
-  if (!Binding::any_loss_scaled() || !loss.requires_grad() || !loss.grad_fn() ||
+  if (!is_installed(Place::kLossScale) || !loss.requires_grad() || !loss.grad_fn() ||
       loss.numel() != 1 || in_backward() || is_transformed(loss) ||
       loss.key_set().has(c10::DispatchKey::Python)) {
     return;
@@ -180,24 +192,8 @@ void watch_loss(const at::Tensor& loss) {
   }));
 }
 
-void note_results(Arguments results) {
-  ScaledPass* pass = scaled_pass();
-  if (pass == nullptr) return;
-  const std::lock_guard lock(pass->mutex);
-  for_each_tensor(results, [&](size_t, const at::Tensor& tensor) {
-    if (!tensor.requires_grad()) pass->made.insert(tensor_id(tensor));
-  });
-}
-
-ScaledAlready::ScaledAlready(double scale)
-    : guard_(scaled_pass_kind(), std::make_shared<ScaledPass>(scale)) {}
-
-UnscaledScope::UnscaledScope()
-    : guard_(scaled_pass_kind(), std::make_shared<c10::DebugInfoBase>()) {}
-
-double backward_scale() {
-  const ScaledPass* pass = scaled_pass();
-  return pass == nullptr ? 1 : pass->scale;
+std::shared_ptr<void> scaled_already(double scale) {
+  return std::make_shared<ScaledPass>(scale);
 }
 
 }  // namespace aliquot

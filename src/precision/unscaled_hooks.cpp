@@ -2,7 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 
-#include "precision/scaled_backward.h"
+#include "dispatch/pass_context.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
@@ -32,16 +32,24 @@ struct Unscaling : Hook {
   double scale = 1;
 };
 
+/// A hook holds true gradients, so a backward pass that it starts is a new one.
+PassContext unscaled_pass() {
+  PassContext context = current_pass();
+  context.loss_scale = 1;
+  context.at(Place::kLossScale) = nullptr;
+  return context;
+}
+
 struct UnscalingPreHook final : Unscaling<FunctionPreHook> {
   TensorList operator()(const TensorList& gradients) override {
-    const UnscaledScope scope;
+    const PassScope scope(unscaled_pass());
     return rescaled((*inner)(unscaled(gradients)), gradients);
   }
 };
 
 struct UnscalingPostHook final : Unscaling<FunctionPostHook> {
   TensorList operator()(const TensorList& outputs, const TensorList& inputs) override {
-    const UnscaledScope scope;
+    const PassScope scope(unscaled_pass());
     return rescaled((*inner)(unscaled(outputs), unscaled(inputs)), outputs);
   }
 };

@@ -13,28 +13,17 @@ namespace {
 
 constexpr size_t kMostReplacements = 64;
 
-thread_local int known_in_step = 0;
-
 /// Products, norms and look-ups. Code that only inspects weights may run on one rank alone.
-bool is_layer(const OperatorCall& call) {
-  const std::string& name = call.op.operator_name().name;
-  const Mixing mixing = traits_of(name).mixing;
-  return mixing == Mixing::kFollowWeight || mixing == Mixing::kNorm || name == "aten::embedding";
+bool is_layer(const Call& call) {
+  return call.info.cast == CastRule::kFollowWeight || call.info.cast == CastRule::kNorm ||
+         call.info.sharding == ShardingRule::kEmbedding;
 }
 
 }  // namespace
 
-KnownInStep::KnownInStep() {
-  ++known_in_step;
-}
-
-KnownInStep::~KnownInStep() {
-  --known_in_step;
-}
-
-void InStep::before(const OperatorCall& call, int parameter) {
+void InStep::before(const Call& call, int parameter) {
   const bool again = first_operator_ == &call.op.operator_name() && first_parameter_ == parameter;
-  if (known_in_step > 0 || !(due_ || again) || !is_layer(call)) return;
+  if (!(due_ || again) || !is_layer(call)) return;
   std::vector<at::Tensor> inputs;
   at::Device device = at::kCPU;
   for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
@@ -48,7 +37,7 @@ void InStep::before(const OperatorCall& call, int parameter) {
   const Unintercepted plain;
   if (in_backward()) return repeat_replacement(device);
   // Later ones may be running statistics, which a checkpoint or the user may have set apart.
-  if (traits_of(call.op.operator_name().name).mixing == Mixing::kNorm) inputs.resize(1);
+  if (call.info.cast == CastRule::kNorm) inputs.resize(1);
   first_operator_ = &call.op.operator_name();
   first_parameter_ = parameter;
   due_ = false;

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "comm/mesh.h"
-#include "dispatch/watcher.h"
+#include "dispatch/layer.h"
 #include "tensor/replica_check.h"
 
 namespace aliquot {
@@ -17,7 +17,7 @@ class InStep {
 
   /// Before `call`, which uses `parameter`. Collective if it begins a pass: all ranks get the first
   /// one's random state, and all throw if their inputs differ, or the last pass did.
-  void before(const OperatorCall& call, int parameter);
+  void before(const Call& call, int parameter);
   void note_backward() { due_ = true; }
 
  private:

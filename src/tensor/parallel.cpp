@@ -1,14 +1,9 @@
 // Takes the operators that meet split tensors, and chooses how each of them runs.
 #include "tensor/parallel.h"
 
-#include <c10/util/ScopeExit.h>
-
-#include <sstream>
-#include <unordered_map>
-
 #include "base/error.h"
-#include "dispatch/diversion.h"
-#include "dispatch/effects.h"
+#include "dispatch/layer.h"
+#include "dispatch/region.h"
 #include "internals/nodes.h"
 #include "tensor/facade.h"
 #include "tensor/rules.h"
@@ -17,56 +12,35 @@
 namespace aliquot {
 namespace {
 
-struct SplitTreatment {
-  SplitRule rule = nullptr;
-  /// It touches no data itself, and the operators that it calls have rules.
-  bool decomposes = false;
-  /// A view that is taken on the way to the tensor's memory, as by printing, NumPy and tolist.
-  bool reveals = false;
-};
-
-SplitTreatment treatment_of(const c10::OperatorHandle& op) {
-  static const auto* const kTable = [] {
-    auto* table = new std::unordered_map<std::string, SplitTreatment>();
-    const auto add = [&](SplitTreatment treatment, const char* names) {
-      std::istringstream words(names);
-      for (std::string name; words >> name;) (*table)["aten::" + name] = treatment;
-    };
-    add({split_product}, "linear matmul mm bmm addmm baddbmm");
-    add({split_attention}, "scaled_dot_product_attention");
-    add({split_embedding}, "embedding");
-    add({split_renorm}, "embedding_renorm_");
-    add({split_cross_entropy}, "cross_entropy_loss");
-    add({split_native_dropout}, "native_dropout");
-    add({split_norm}, "layer_norm rms_norm");
-    add({split_concatenation}, "cat stack");
-    add({split_along},
-        "softmax log_softmax _softmax _log_softmax _safe_softmax cumsum index_select sum mean amax "
-        "amin max min argmax argmin logsumexp var std norm linalg_vector_norm");
-    // Beside those that torch tags as pointwise.
-    add({split_pointwise},
-        "_to_copy clone copy_ fill_ zero_ where masked_fill masked_fill_ square square_ gelu gelu_ "
-        "silu silu_ relu relu_ relu6 relu6_ leaky_relu leaky_relu_ elu elu_ selu selu_ celu celu_ "
-        "mish mish_ softplus hardtanh hardtanh_ hardswish hardswish_ hardsigmoid hardsigmoid_ "
-        "log_sigmoid threshold threshold_");
-    add({.decomposes = true},
-        "dropout dropout_ feature_dropout feature_dropout_ alpha_dropout einsum tensordot concat "
-        "concatenate linalg_matmul multiply divide subtract _scaled_dot_product_attention_math "
-        "_fused_sdp_choice");
-    add({.reveals = true}, "detach resolve_conj resolve_neg");
-    return table;
-  }();
-  const c10::OperatorName& name = op.operator_name();
-  if (name.name == "aten::repeat_interleave")
-    return {.decomposes = name.overload_name == "self_int"};
-  if (const auto found = kTable->find(name.name); found != kTable->end()) return found->second;
-  const bool pointwise = name.name.starts_with("aten::") && op.hasTag(at::Tag::pointwise) &&
-                         !op.hasTag(at::Tag::nondeterministic_seeded);
-  return {pointwise ? split_pointwise : nullptr};
-}
-
-bool only_makes_views(const c10::FunctionSchema& schema) {
-  return gives_view(schema) && schema.name().starts_with("aten::");
+/// Null if the operator has no code of its own for shards.
+SplitRule code_of(ShardingRule rule) {
+  switch (rule) {
+    case ShardingRule::kPointwise:
+      return split_pointwise;
+    case ShardingRule::kMatmul:
+      return split_product;
+    case ShardingRule::kAttention:
+      return split_attention;
+    case ShardingRule::kEmbedding:
+      return split_embedding;
+    case ShardingRule::kRenormRows:
+      return split_renorm;
+    case ShardingRule::kCrossEntropy:
+      return split_cross_entropy;
+    case ShardingRule::kDropout:
+      return split_native_dropout;
+    case ShardingRule::kNorm:
+      return split_norm;
+    case ShardingRule::kConcatenation:
+      return split_concatenation;
+    case ShardingRule::kAlongDim:
+      return split_along;
+    case ShardingRule::kNone:
+    case ShardingRule::kDecomposes:
+    case ShardingRule::kExposesMemory:
+      break;
+  }
+  return nullptr;
 }
 
 /// Rules write to the first argument, or to none.
@@ -88,78 +62,91 @@ struct SplitSurvey {
   /// Of the first split weight or activation.
   std::shared_ptr<Team> splitter = nullptr;
 
-  explicit SplitSurvey(Arguments arguments) {
-    for_each_tensor(arguments, [&](size_t, const at::Tensor& tensor) {
+  explicit SplitSurvey(const Call& call) {
+    for (const auto& [tensor, position, usage, tag] : call.operands()) {
       activations = activations || is_split(tensor);
       if (!splitter) splitter = team_of_facade(tensor);
-      const std::optional<Tag> tag = find_tag(tensor);
       const std::shared_ptr<Binding> binding = tag ? tag->owner.lock() : nullptr;
       std::shared_ptr<Team> own = binding ? team_of(*binding) : nullptr;
-      if (!tag || !own) return;
+      if (!tag || !own) continue;
       const Split* split = own->split_of(tag->parameter);
       if (tag->gradient || (tag->hollow && split == nullptr)) {
         foreign = true;
-        return;
+        continue;
       }
       weights = weights || tag->hollow;
       if (!splitter && tag->hollow) splitter = own;
       head = head || (tag->hollow && own->is_head(tag->parameter));
-      if (team) return;
+      if (team) continue;
       team = std::move(own);
       parameter = tag->parameter;
-    });
+    }
   }
 };
 
-void make_all_whole(Arguments values) {
+void make_all_whole(ConstArguments values) {
   for_each_tensor(values, [](size_t, const at::Tensor& tensor) { make_whole(tensor); });
 }
 
-class TensorDiversion final : public Diversion {
+class ReplicaSyncLayer final : public Layer {
  public:
-  bool take(const OperatorCall& call) override {
-    if (!Team::any()) return false;
-    const SplitSurvey found(call.arguments());
-    if (found.foreign) return false;
-    if (found.team) found.team->in_step().before(call, found.parameter);
-    if (!found.activations && !found.weights) {
-      if (!within_a_rule) ReplicaCheck::note_kernel(call);
-      return false;
-    }
+  ReplicaSyncLayer() : Layer(Place::kReplicaSync) {}
 
-    const SplitTreatment treatment = treatment_of(call.op);
-    const bool exposed = in_custom_function();
-    if (exposed || treatment.reveals) make_all_whole(call.arguments());
-    if (call.role == Role::kNoData || call.role == Role::kSeed || treatment.decomposes ||
-        only_makes_views(call.op.schema()) || draws_on_a_cpu(call, treatment)) {
-      return false;
+  void run(Call& call, const Next& next) override {
+    if (call.has_tagged_operand()) {
+      const SplitSurvey found(call);
+      if (found.team && !found.foreign) found.team->in_step().before(call, found.parameter);
     }
-    if (treatment.rule != nullptr && !has_out_argument(call.op.schema())) {
-      // The operators that a rule calls have inputs that differ by rank.
-      const KnownInStep within_the_pass;
-      if (follow_rule(call, found, treatment, exposed)) return true;
+    next(call);
+  }
+};
+
+class NondeterminismLayer final : public Layer {
+ public:
+  NondeterminismLayer() : Layer(Place::kNondeterminism) {}
+
+  void run(Call& call, const Next& next) override {
+    ReplicaCheck::note_kernel(call);
+    next(call);
+  }
+};
+
+class TensorParallelLayer final : public Layer {
+ public:
+  TensorParallelLayer() : Layer(Place::kTensorParallel) {}
+
+  void run(Call& call, const Next& next) override {
+    const SplitSurvey found(call);
+    if (found.foreign || (!found.activations && !found.weights)) return next(call);
+
+    const ShardingRule rule = call.info.sharding;
+    const bool exposed = in_custom_function();
+    if (exposed || rule == ShardingRule::kExposesMemory) make_all_whole(call.arguments());
+    if (!call.info.reads_data() || rule == ShardingRule::kDecomposes ||
+        (call.info.is_view && call.info.is_aten) || draws_on_a_cpu(call)) {
+      return next(call);
+    }
+    if (code_of(rule) != nullptr && !has_out_argument(call.op.schema()) &&
+        follow_rule(call, found, exposed)) {
+      return;
     }
     ReplicaCheck::note_kernel(call);
     make_all_whole(call.arguments());
-    if (!found.weights) return false;
-    run_with_whole_weights(call);
-    return true;
+    found.weights ? run_with_whole_weights(call) : next(call);
   }
 
  private:
-  static inline thread_local bool within_a_rule = false;
-
   /// False if the rule does not cover the call.
-  static bool follow_rule(const OperatorCall& call, const SplitSurvey& found,
-                          const SplitTreatment& treatment, bool exposed) {
-    const auto leave = c10::make_scope_exit(
-        [outer = std::exchange(within_a_rule, true)] { within_a_rule = outer; });
+  static bool follow_rule(Call& call, const SplitSurvey& found, bool exposed) {
+    // The operators that a rule calls have inputs that differ by rank.
+    const HiddenFrom unsynchronized(Place::kReplicaSync);
+    const HiddenFrom uncompared(Place::kNondeterminism);
     // An edit of a weight keeps each rank's part of what that rank gave.
     const bool edits = !found.activations && call.op.schema().is_mutable();
     if (!edits) found.splitter->replicas().add_arguments(call);
     SplitCall split_call(call);
-    if (!treatment.rule(split_call)) return false;
-    const bool for_reading = is_for_reading(call, found, treatment);
+    if (!code_of(call.info.sharding)(split_call)) return false;
+    const bool for_reading = is_for_reading(call, found);
     if (exposed || for_reading) make_all_whole(call.results());
     // An evaluation has no backward pass to end with the comparison.
     if (for_reading && found.head) found.splitter->replicas().compare();
@@ -167,17 +154,18 @@ class TensorDiversion final : public Diversion {
   }
 
   /// Attention with dropout is made of other operators there, which draw the whole mask.
-  static bool draws_on_a_cpu(const OperatorCall& call, const SplitTreatment& treatment) {
+  static bool draws_on_a_cpu(const Call& call) {
     constexpr size_t kDropout = 4;
-    return treatment.rule == split_attention && call.arguments()[kDropout].toDouble() > 0 &&
+    return call.info.sharding == ShardingRule::kAttention &&
+           call.arguments()[kDropout].toDouble() > 0 &&
            call.arguments().front().toTensor().is_cpu();
   }
 
   /// Logits and copies of weights that have no gradient. The program may look at those on one rank
   /// alone, which is too late for a gather.
-  static bool is_for_reading(const OperatorCall& call, const SplitSurvey& found,
-                             const SplitTreatment& treatment) {
-    if (treatment.rule == split_product) return found.head && !c10::GradMode::is_enabled();
+  static bool is_for_reading(const Call& call, const SplitSurvey& found) {
+    if (call.info.sharding == ShardingRule::kMatmul)
+      return found.head && !c10::GradMode::is_enabled();
     const c10::IValue& result = call.results().front();
     return !found.activations && result.isTensor() && !result.toTensor().requires_grad();
   }
@@ -185,12 +173,16 @@ class TensorDiversion final : public Diversion {
 
 }  // namespace
 
+std::array<InstalledLayer, 3> install_tensor_parallel_layers() {
+  return {InstalledLayer(process_layer<ReplicaSyncLayer>()),
+          InstalledLayer(process_layer<TensorParallelLayer>()),
+          InstalledLayer(process_layer<NondeterminismLayer>())};
+}
+
 std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<Binding>& binding,
                                           const std::shared_ptr<Mesh>& mesh,
                                           const std::vector<Holding>& holdings, bool recomputing) {
   if (mesh->grid().tensor == 1) return nullptr;
-  static auto* const kDiversion = new TensorDiversion();
-  divert_all(*kDiversion);
   auto team = std::make_shared<Team>(mesh, holdings, recomputing);
   // The last split matrix is the model's head, if its results are split at all.
   for (int parameter = binding->weights().count() - 1; parameter >= 0; --parameter) {

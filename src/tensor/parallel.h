@@ -21,14 +21,4 @@ bool is_split(const at::Tensor& tensor);
 /// on, as are all that share its storage, and gradients flow through it.
 void make_whole(const at::Tensor& tensor);
 
-/// While one lives, the caller has given all tensor-parallel ranks the same random state and data,
-/// so this thread's passes need not see to that.
-class KnownInStep {
- public:
-  KnownInStep();
-  KnownInStep(const KnownInStep&) = delete;
-  KnownInStep& operator=(const KnownInStep&) = delete;
-  ~KnownInStep();
-};
-
 }  // namespace aliquot

@@ -5,7 +5,7 @@
 #include "activations/calls.h"
 #include "base/codec.h"
 #include "base/error.h"
-#include "dispatch/effects.h"
+#include "dispatch/region.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -25,11 +25,11 @@ bool has_any_of(const std::string& name, std::initializer_list<std::string_view>
 }
 
 /// The families that torch.use_deterministic_algorithms changes or refuses.
-bool may_round_differently(const OperatorCall& call) {
-  const std::string& name = call.op.operator_name().name;
+bool may_round_differently(const Call& call) {
+  const std::string& name = call.name();
   const at::Context& context = at::globalContext();
   // A library's own kernel may be tuned by timing, on each rank for itself.
-  if (!name.starts_with("aten::") || (in_custom_function() && !in_backward())) return true;
+  if (!call.info.is_aten || (in_custom_function() && !in_backward())) return true;
   if (context.benchmarkCuDNN() && has_any_of(name, {"conv"})) return true;
   if (context.deterministicAlgorithms()) return false;
   if (name.find("backward") != std::string::npos) {
@@ -54,8 +54,8 @@ void append_numbers(std::string& text, const c10::IValue& value) {
 }
 
 /// With beta=0 a product does not read its first argument, which is often uninitialised.
-bool ignores_self(const OperatorCall& call) {
-  const std::string& name = call.op.operator_name().name;
+bool ignores_self(const Call& call) {
+  const std::string& name = call.name();
   if (name != "aten::addmm" && name != "aten::baddbmm") return false;
   const std::optional<int> beta = call.op.schema().argumentIndexWithName("beta");
   return beta && call.arguments()[*beta].toScalar().equal(0);
@@ -69,7 +69,7 @@ struct ReplicaHashes {
 
 }  // namespace
 
-void ReplicaCheck::note_kernel(const OperatorCall& call) {
+void ReplicaCheck::note_kernel(const Call& call) {
   bool on_accelerator = false;
   bool floating = false;
   bool differentiated = false;
@@ -78,7 +78,7 @@ void ReplicaCheck::note_kernel(const OperatorCall& call) {
     floating = floating || tensor.is_floating_point();
     differentiated = differentiated || tensor.requires_grad();
   });
-  if (!on_accelerator || !floating || communicates(call.role) || !may_round_differently(call))
+  if (!on_accelerator || !floating || call.info.communicates() || !may_round_differently(call))
     return;
   ++nondeterministic_kernels;
   if (differentiated && !in_backward()) nondeterministic_model = true;
@@ -95,16 +95,15 @@ void ReplicaCheck::add(const at::Tensor& whole) {
   }
 }
 
-void ReplicaCheck::add_arguments(const OperatorCall& call) {
+void ReplicaCheck::add_arguments(const Call& call) {
   const std::lock_guard lock(mutex_);
-  std::string text = call.op.operator_name().name;
+  std::string text = call.name();
   for (const c10::IValue& argument : call.arguments()) append_numbers(text, argument);
-  for_each_tensor(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
+  for (const auto& [tensor, position, usage, tag] : call.operands()) {
     // Which part of a split tensor a view shows may depend on a number too.
     if (is_split(tensor)) text += concat(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-    if (!writes_argument(call.op.schema(), position) && !(position == 0 && ignores_self(call)))
-      add(tensor);
-  });
+    if (usage < Usage::kUpdate && !(position == 0 && ignores_self(call))) add(tensor);
+  }
   exact_.add(checksum(text), ++exact_count_);
 }
 

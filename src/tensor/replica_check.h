@@ -7,7 +7,7 @@
 
 #include "activations/digest.h"
 #include "comm/mesh.h"
-#include "dispatch/watcher.h"
+#include "dispatch/layer.h"
 #include "internals/backward.h"
 
 namespace aliquot {
@@ -19,10 +19,10 @@ class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
 
   /// For every operator that runs on whole tensors. After an accelerator's kernel that is not
   /// deterministic the ranks may differ by rounding, so floating-point tensors are left out.
-  static void note_kernel(const OperatorCall& call);
+  static void note_kernel(const Call& call);
 
   /// The numbers and whole tensors of a call that is to run on parts.
-  void add_arguments(const OperatorCall& call);
+  void add_arguments(const Call& call);
   /// Inside a backward pass, which then ends with `compare`.
   void add_gradient(const at::Tensor& whole);
 

@@ -25,11 +25,11 @@ at::Tensor whole_of(const at::Tensor& tensor) {
   return weight ? weight->gather(tensor) : tensor;
 }
 
-SplitCall::SplitCall(const OperatorCall& call)
+SplitCall::SplitCall(Call& call)
     : call_(call), arguments_(call.arguments().begin(), call.arguments().end()) {}
 
 std::string_view SplitCall::name() const {
-  return std::string_view(call_.op.operator_name().name).substr(std::size("aten::") - 1);
+  return std::string_view(call_.name()).substr(std::size("aten::") - 1);
 }
 
 at::Tensor SplitCall::tensor(size_t position) const {
@@ -81,8 +81,7 @@ at::Tensor SplitCall::present(const at::Tensor& local, const Split& split,
 }
 
 bool SplitCall::finish(torch::jit::Stack results) const {
-  call_.stack.resize(call_.stack.size() - arguments_.size());
-  std::move(results.begin(), results.end(), std::back_inserter(call_.stack));
+  call_.finish(std::move(results));
   return true;
 }
 

@@ -8,9 +8,9 @@ namespace aliquot {
 /// A call that has a split operand, while a rule turns its arguments into this rank's.
 class SplitCall {
  public:
-  explicit SplitCall(const OperatorCall& call);
+  explicit SplitCall(Call& call);
 
-  const OperatorCall& original() const { return call_; }
+  const Call& original() const { return call_; }
   /// Without "aten::".
   std::string_view name() const;
   const c10::IValue& given(size_t position) const { return call_.arguments()[position]; }
@@ -41,7 +41,7 @@ class SplitCall {
   bool finish(torch::jit::Stack results) const;
 
  private:
-  const OperatorCall& call_;
+  Call& call_;
   torch::jit::Stack arguments_;
   std::shared_ptr<Team> team_;
 };

@@ -36,11 +36,6 @@ at::Tensor Scattered::collect() const {
   return team->join(in_memory_order(local, order), stretched(split, dim));
 }
 
-bool in_custom_function() {
-  if (c10::GradMode::is_enabled() || c10::InferenceMode::is_enabled()) return false;
-  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() || in_backward();
-}
-
 bool is_torchs_own(const Node& node) {
   return std::string_view(typeid(node).name()).find("generated") != std::string_view::npos;
 }

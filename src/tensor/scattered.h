@@ -21,10 +21,6 @@ struct Scattered {
   at::Tensor collect() const;
 };
 
-/// Whether it is the code of a torch.autograd.Function that is running, forward or backward. That
-/// may hand any tensor to a kernel that reads its memory.
-bool in_custom_function();
-
 /// False for a custom Function's node, and for the engine's.
 bool is_torchs_own(const Node& node);
 

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "base/error.h"
-#include "dispatch/effects.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
@@ -126,20 +125,20 @@ void SplitWeight::note_write() const {
   increment_version(binding->weights().shown(parameter));
 }
 
-void run_with_whole_weights(const OperatorCall& call) {
-  const c10::FunctionSchema& schema = call.op.schema();
+void run_with_whole_weights(Call& call) {
   std::map<std::pair<const Binding*, int>, WholeDraft> drafts;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   bool widened = false;
-  replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
+  call.replace_operands([&](const Operand& operand) {
+    const at::Tensor& tensor = operand.tensor;
     const std::optional<SplitWeight> weight = SplitWeight::find(tensor);
     if (!weight) return tensor;
-    if (communicates(call.role)) {
+    if (call.info.communicates()) {
       fail("parameter '", weight->binding->shards().layout().parameters()[weight->parameter].name,
            "' is split among the tensor-parallel ranks, so torch.distributed cannot send or fill "
            "it; give it a clone, or do this inside `with aliquot.gathered(model):`");
     }
-    if (!writes_argument(schema, position)) return weight->gather(tensor);
+    if (operand.usage < Usage::kUpdate) return weight->gather(tensor);
     TORCH_CHECK(!is_recorded(tensor),
                 "a leaf Variable that requires grad is being used in an in-place operation.");
     const WholeDraft& draft =
@@ -149,9 +148,10 @@ void run_with_whole_weights(const OperatorCall& call) {
     return written.emplace_back(tensor, draft.view_like(tensor)).second;
   });
   if (widened) {
-    replace_tensors(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
+    call.replace_operands([&](const Operand& operand) {
+      const at::Tensor& tensor = operand.tensor;
       const bool narrow =
-          !writes_argument(schema, position) && at::isReducedFloatingType(tensor.scalar_type());
+          operand.usage < Usage::kUpdate && at::isReducedFloatingType(tensor.scalar_type());
       return narrow ? tensor.to(at::kFloat) : tensor;
     });
   }

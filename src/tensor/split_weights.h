@@ -31,6 +31,6 @@ struct SplitWeight {
 
 /// Collective. Runs a call, some of whose arguments are split weights, on whole copies of them.
 /// This rank's parts of what it writes are kept.
-void run_with_whole_weights(const OperatorCall& call);
+void run_with_whole_weights(Call& call);
 
 }  // namespace aliquot

@@ -11,8 +11,6 @@
 namespace aliquot {
 namespace {
 
-std::atomic<int> live_teams = 0;
-
 /// A weight's memory can be read only by an operator.
 at::Tensor readable_data(const at::Tensor& tensor) {
   const at::Tensor data = without_history(tensor);
@@ -40,17 +38,7 @@ Team::Team(const std::shared_ptr<Mesh>& mesh, std::vector<Holding> holdings, boo
       recomputing_(recomputing),
       replicas_(std::make_shared<ReplicaCheck>(mesh)),
       in_step_(mesh->tensor(), *replicas_),
-      slices_(mesh) {
-  ++live_teams;
-}
-
-Team::~Team() {
-  --live_teams;
-}
-
-bool Team::any() {
-  return live_teams.load(std::memory_order_relaxed) > 0;
-}
+      slices_(mesh) {}
 
 const Split* Team::split_of(int parameter) const {
   const Holding& holding = holdings_[parameter];

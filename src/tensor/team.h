@@ -14,16 +14,14 @@
 
 namespace aliquot {
 
+std::array<InstalledLayer, 3> install_tensor_parallel_layers();
+
 /// For the thread that is running the model.
 class Team : public std::enable_shared_from_this<Team> {
  public:
   Team(const std::shared_ptr<Mesh>& mesh, std::vector<Holding> holdings, bool recomputing);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
-  ~Team();
-
-  /// Whether the process has one. They last as long as any split activation or node does.
-  static bool any();
 
   int rank() const { return mesh_->tensor().rank(); }
   int size() const { return mesh_->tensor().size(); }
@@ -52,6 +50,8 @@ class Team : public std::enable_shared_from_this<Team> {
   using WeakNode = std::conditional_t<std::is_same_v<NodePtr, std::shared_ptr<Node>>,
                                       std::weak_ptr<Node>, c10::weak_intrusive_ptr<Node>>;
 
+  /// A team lasts as long as any of its sharded activations or nodes does, and so must these.
+  std::array<InstalledLayer, 3> layers_ = install_tensor_parallel_layers();
   std::shared_ptr<Mesh> mesh_;
   std::vector<Holding> holdings_;
   std::vector<bool> heads_;

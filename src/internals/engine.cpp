@@ -1,18 +1,15 @@
-#include "dispatch/watcher.h"
+#include "internals/engine.h"
 
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
-
-#include "dispatch/diversion.h"
-#include "params/collectives.h"
-#include "precision/scaled_backward.h"
 
 namespace aliquot {
 namespace {
 
 namespace autograd = torch::autograd;
 
-std::atomic<Watcher*> the_watcher = nullptr;
+std::atomic<SavedHooks (*)()> make_saved_hooks = nullptr;
+std::atomic<TensorList (*)(const BackwardCall&)> backward_wrapper = nullptr;
 
 /// A template, as torch's releases differ in what `execute` takes.
 template <class Execute>
@@ -27,16 +24,16 @@ class PassingEngine<TensorList (autograd::Engine::*)(Roots, Seeds, bool, bool, b
     const auto run = [&](const TensorList& scaled, bool keep) {
       return real_.execute(roots, TensorList(scaled), keep, create_graph, accumulates, rest...);
     };
-    return run_scaled({roots, seeds, keep_graph, accumulates, run});
+    const auto wrapper = backward_wrapper.load();
+    return wrapper != nullptr ? wrapper({roots, seeds, keep_graph, accumulates, run})
+                              : run(seeds, keep_graph);
   }
 
  protected:
   Engine& real_ = get_default_engine();
 };
 
-/// Torch's stack of saved-tensor hooks takes only Python functions, and torch.func refuses to run
-/// while it has any. But autograd asks its default engine for the hooks, so this stands in front of
-/// that engine and passes all else on.
+/// Autograd asks its default engine for saved-tensor hooks, so this stands in front of that engine.
 class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::execute)> {
  public:
   static Engine& get() {
@@ -56,37 +53,27 @@ class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::exec
 
   SavedHooks get_default_saved_variable_hooks() override {
     SavedHooks users = real_.get_default_saved_variable_hooks();
-    if (users) return users;
-    if (Diversion* diversion = Diverted::current()) {
-      if (SavedHooks own = diversion->hooks()) return own;
-    }
-    return current_watcher() != nullptr ? current_watcher()->hooks() : nullptr;
+    const auto make = make_saved_hooks.load();
+    return users || make == nullptr ? std::move(users) : make();
   }
 };
 
-}  // namespace
-
-void OperatorCall::run() const {
-  communicates(role) ? run_collective(*this) : op.redispatchBoxed(keys, &stack);
-}
-
-void set_watcher(Watcher& watcher) {
-  the_watcher = &watcher;
-  watch_saved_tensors();
-}
-
-void watch_backward_passes() {
+void hook_the_engine() {
   HookedEngine::get();
   autograd::set_default_engine_stub(&HookedEngine::get);
 }
 
-void watch_saved_tensors() {
-  watch_backward_passes();
+}  // namespace
+
+void set_default_saved_hooks(SavedHooks (*make)()) {
+  make_saved_hooks = make;
+  hook_the_engine();
   at::SavedTensorDefaultHooks::lazy_initialize();
 }
 
-Watcher* current_watcher() {
-  return the_watcher;
+void wrap_backward_passes(TensorList (*run)(const BackwardCall& call)) {
+  backward_wrapper = run;
+  hook_the_engine();
 }
 
 }  // namespace aliquot

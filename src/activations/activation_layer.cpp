@@ -1,0 +1,37 @@
+#include "activations/activation_layer.h"
+
+#include "activations/raw_access.h"
+#include "activations/value.h"
+
+namespace aliquot {
+namespace {
+
+void update_values(const at::Tensor& tensor, void (*action)(const at::Tensor&)) {
+  if (!any_values() || !is_plain(tensor)) return;
+  const HiddenFrom inside(Place::kActivations);
+  const std::lock_guard lock(values_mutex());
+  action(tensor);
+}
+
+}  // namespace
+
+void ActivationLayer::run(Call& call, const Next& next) {
+  follow_raw_accesses();
+  if (call.info.precedes_set_data) {
+    const HiddenFrom inside(place());
+    before_set_data(call.arguments().front().toTensor());
+    update_values(call.arguments().front().toTensor(), follow_object);
+  }
+  if (!call.is_primitive())
+    return call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
+  const HiddenFrom inside(place());
+  const TrustedAccess by_the_kernel(declares_its_writes(call) ? call.arguments()
+                                                              : ConstArguments());
+  run_primitive(call, next);
+}
+
+void ActivationLayer::before_unseen_write(const at::Tensor& tensor) {
+  update_values(tensor, part_with_value);
+}
+
+}  // namespace aliquot

@@ -1,0 +1,92 @@
+#include "dispatch/call.h"
+
+#include <ATen/SavedTensorHooks.h>
+
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+
+namespace aliquot {
+namespace {
+
+bool updates_statistics(const Call& call) {
+  const c10::FunctionSchema& schema = call.op.schema();
+  const auto training = schema.argumentIndexWithName("training");
+  const auto flag = training ? training : schema.argumentIndexWithName("use_input_stats");
+  if (!flag) return schema.name().find("_stats") != std::string::npos;
+  return call.arguments()[*flag].isBool() && call.arguments()[*flag].toBool();
+}
+
+Usage usage_of(const Call& call, size_t position, const at::Tensor& tensor) {
+  const c10::Argument& argument = call.op.schema().arguments()[position];
+  const c10::AliasInfo* alias = argument.alias_info();
+  if (call.info.has_statistics && argument.name().starts_with("running_") &&
+      updates_statistics(call)) {
+    return Usage::kStatistic;
+  }
+  if (alias == nullptr) return call.info.communicates() ? Usage::kUpdate : Usage::kRead;
+  if (!alias->isWrite()) return Usage::kView;
+  const bool all = call.info.overwrites_self && position == 0 && is_plain(tensor) &&
+                   tensor.is_non_overlapping_and_dense() &&
+                   tensor.nbytes() == tensor.storage().nbytes();
+  return all ? Usage::kOverwrite : Usage::kUpdate;
+}
+
+}  // namespace
+
+std::span<const Operand> Call::operands() const {
+  if (!std::exchange(surveyed_, true)) {
+    for_each_tensor(arguments(), [&](size_t position, const at::Tensor& tensor) {
+      operands_.push_back({tensor, position, usage_of(*this, position, tensor), find_tag(tensor)});
+    });
+  }
+  return {operands_.data(), operands_.size()};
+}
+
+bool Call::has_tagged_operand() const {
+  bool found = false;
+  for_each_tensor(arguments(),
+                  [&](size_t, const at::Tensor& tensor) { found = found || find_tag(tensor); });
+  return found;
+}
+
+Call::Weight Call::first_weight() const {
+  for (const auto& [tensor, position, usage, tag] : operands()) {
+    if (!info.reads_data() || usage == Usage::kView || !tag || tag->gradient) continue;
+    if (const auto binding = tag->owner.lock()) return {binding.get(), tag->parameter};
+  }
+  return {};
+}
+
+std::optional<at::Generator> Call::generator() const {
+  return info.is_random ? generator_of(op, arguments()) : std::nullopt;
+}
+
+bool Call::is_primitive() const {
+  if (info.is_view || keys.has_any(c10::autocast_dispatch_keyset)) return false;
+  if (!info.is_composite) return name() != "aten::_unsafe_view";
+  return op.hasKernelForDispatchKey(c10::highestPriorityBackendTypeId(keys)) ||
+         op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+}
+
+bool Call::is_self_contained() const {
+  return info.is_aten && !keys.has_any(kWrapperKeys) &&
+         at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+Arguments Call::rewrite() {
+  operands_.clear();
+  surveyed_ = false;
+  return Arguments(stack).last(info.argument_count);
+}
+
+void Call::finish(torch::jit::Stack results) {
+  torch::jit::drop(stack, info.argument_count);
+  std::ranges::move(results, std::back_inserter(stack));
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.key_set().has_any(kWrapperKeys) &&
+         !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_meta() && tensor.has_storage();
+}
+
+}  // namespace aliquot

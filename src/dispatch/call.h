@@ -1,0 +1,102 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "dispatch/operators.h"
+#include "internals/arguments.h"
+#include "internals/storage.h"
+
+namespace aliquot {
+
+/// What a call does to the data of one of its tensors. Later values are writes.
+enum class Usage : uint8_t {
+  /// The result may be a view of it. If the call copies instead, as `reshape` may, it calls another
+  /// operator for that.
+  kView,
+  kRead,
+  /// Running statistics are updated, and no result depends on that.
+  kStatistic,
+  /// Read and written. All that torch.distributed is given counts as that.
+  kUpdate,
+  /// All of its storage is written, and none is read.
+  kOverwrite,
+};
+
+/// A defined tensor among a call's arguments, or in a list among them.
+struct Operand {
+  at::Tensor tensor;
+  /// Of the argument in the schema.
+  size_t position = 0;
+  Usage usage = Usage::kRead;
+  /// Set if it lies in a prepared parameter or in its placeholder gradient.
+  std::optional<Tag> tag;
+
+  bool is_written() const { return usage > Usage::kRead; }
+};
+
+/// One call of an operator, on its way down the stack of layers. `stack` ends with its arguments
+/// until it has run, and then with its results.
+class Call {
+ public:
+  /// A parameter of a prepared model. The pointer is only to be compared.
+  struct Weight {
+    const Binding* binding = nullptr;
+    int parameter = -1;
+
+    /// Its index if it is a parameter of `model`, or else -1.
+    int index_in(const Binding* model) const { return binding == model ? parameter : -1; }
+  };
+
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
+      : op(op), info(info_of(op)), keys(keys), stack(stack) {}
+
+  /// Like "aten::addmm".
+  const std::string& name() const { return op.operator_name().name; }
+  ConstArguments arguments() const { return Arguments(stack).last(info.argument_count); }
+  Arguments results() const { return Arguments(stack).last(info.result_count); }
+
+  /// The arguments are surveyed at the first call, which must come before the operator runs. The
+  /// survey then lasts, unless a layer rewrites the arguments.
+  std::span<const Operand> operands() const;
+  /// Whether any operand has a tag. Quicker than `operands`.
+  bool has_tagged_operand() const;
+  /// The first prepared parameter whose data it uses, if any.
+  Weight first_weight() const;
+  /// The generator that it draws from, if it is random.
+  std::optional<at::Generator> generator() const;
+
+  /// Whether it computes by itself: it is no view, and does not hand on to autocast or to operators
+  /// that autograd sees in its place. Its dtypes are then final.
+  bool is_primitive() const;
+  /// Whether only torch's own kernels will run for it, which reach no tensors but its operands.
+  /// False for a custom operator, a tensor subclass, a dispatch mode or a saved-tensor hook.
+  bool is_self_contained() const;
+
+  /// The arguments, for a layer to change. Spans from `operands` are then invalid.
+  Arguments rewrite();
+  /// Replaces each operand with the tensor `change(operand)`.
+  template <class Change>
+  void replace_operands(const Change& change) {
+    const Operand* operand = operands().data();
+    replace_tensors(Arguments(stack).last(info.argument_count),
+                    [&](size_t, const at::Tensor&) -> at::Tensor { return change(*operand++); });
+    rewrite();
+  }
+  /// For a layer that does not pass the call on: `results` take the arguments' place.
+  void finish(torch::jit::Stack results);
+
+  const c10::OperatorHandle& op;
+  const OperatorInfo info;
+  /// The dispatch keys that torch has yet to run for it.
+  c10::DispatchKeySet keys;
+  torch::jit::Stack& stack;
+
+ private:
+  mutable c10::SmallVector<Operand, 4> operands_;
+  mutable bool surveyed_ = false;
+};
+
+/// Whether its storage is all there is to it: it is not sparse, nested, meta or a subclass.
+bool is_plain(const at::Tensor& tensor);
+
+}  // namespace aliquot

@@ -1,0 +1,35 @@
+// Two hooks that autograd lacks. The first use of either puts a thin Engine in front of autograd's
+// default one, for good.
+#pragma once
+
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include "internals/hooks.h"
+
+namespace aliquot {
+
+using SavedHooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
+
+/// `make` is asked for each tensor that autograd saves where the user has set no hooks, and may
+/// give null. Torch's own stack of hooks takes only Python functions, and torch.func refuses to run
+/// while it has any.
+void set_default_saved_hooks(SavedHooks (*make)());
+
+/// A backward pass that is about to start.
+struct BackwardCall {
+  std::vector<torch::autograd::Edge> roots;
+  /// One gradient for each root.
+  TensorList seeds;
+  bool keep_graph = false;
+  /// It adds to the leaves' gradients, as `backward` does. Otherwise it returns them, as `grad`
+  /// does.
+  bool accumulates = true;
+  /// Runs the pass from these seeds, and gives what it returns.
+  std::function<TensorList(const TensorList& seeds, bool keep_graph)> run;
+};
+
+/// Backward passes that C++ starts go through `run`. Python's do not use the default engine.
+void wrap_backward_passes(TensorList (*run)(const BackwardCall& call));
+
+}  // namespace aliquot

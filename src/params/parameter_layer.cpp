@@ -1,0 +1,143 @@
+#include "params/parameter_layer.h"
+
+#include "internals/keys.h"
+#include "params/weight_locks.h"
+#include "params/writes.h"
+
+namespace aliquot {
+namespace {
+
+using WeightUses = c10::SmallVector<WeightUse, 2>;
+
+/// Zeroing is the one thing that can be done to a placeholder gradient.
+void zero_gradients(Call& call, const WeightUses& gradients) {
+  for (const WeightUse& use : gradients) {
+    if (call.info.role != Role::kZero ||
+        use.tensor.numel() != use.binding->weights().shown_form(use.parameter).numel()) {
+      fail(use.binding->gradients().refusal(use.parameter));
+    }
+  }
+  for (const WeightUse& use : gradients) {
+    const Unintercepted plain;
+    use.binding->gradients().zero(use.parameter, use.tensor);
+  }
+  for (const Operand& operand : call.operands()) {
+    if (!operand.tag || !operand.tag->gradient) operand.tensor.zero_();
+  }
+  // zero_ returns its one argument, and _foreach_zero_ nothing.
+  if (call.info.result_count == 0) call.finish({});
+}
+
+/// Keeps weights unsharded while it lives, if `take` has been called.
+class Pins {
+ public:
+  explicit Pins(const WeightUses& uses) : uses_(uses) {}
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
+  ~Pins() {
+    for (size_t i = 0; i < pinned_; ++i) uses_[i].binding->weights().unpin(uses_[i].parameter);
+  }
+
+  void take() {
+    for (; pinned_ < uses_.size(); ++pinned_) {
+      uses_[pinned_].binding->weights().pin(uses_[pinned_].parameter);
+    }
+  }
+
+ private:
+  const WeightUses& uses_;
+  WeightReadLock lock_;
+  size_t pinned_ = 0;
+};
+
+void open_drafts(const OperatorInfo& info, const WeightUses& uses) {
+  for (const WeightUse& use : uses) {
+    if (use.written) announce_unseen_write(use.tensor);
+  }
+  const Unintercepted plain;
+  const at::NoGradGuard no_grad;
+  const bool renorms = info.role == Role::kRenormRows;
+  bool first = true;
+  for (const WeightUse& use : uses) {
+    if (!use.written) continue;
+    if (std::exchange(first, false) && !info.communicates())
+      use.binding->limit_drafts(use.parameter);
+    // Whatever loads weights loads buffers too.
+    if (!renorms && !use.binding->gradients().any_taken()) use.binding->buffer_backup().distrust();
+    use.binding->weights().draft(use.parameter,
+                                 renorms ? Weights::Edit::kRows : Weights::Edit::kAny);
+    // A collective's threads use the memory after the operator has returned.
+    if (info.communicates()) use.binding->weights().hold_draft(use.parameter);
+  }
+}
+
+void note_copies(const Call& call, const WeightUses& uses) {
+  for (const WeightUse& use : uses) {
+    if (call.info.copies && !use.written) use.binding->weights().note_copied(use.parameter);
+  }
+}
+
+void write_weights(Call& call, const Next& next, const WeightUses& uses) {
+  open_drafts(call.info, uses);
+  note_copies(call, uses);
+  Pins pins(uses);
+  pins.take();
+  const size_t written = std::ranges::count_if(
+      call.operands(), [](const Operand& each) { return each.usage >= Usage::kUpdate; });
+  if (!call.info.communicates() && ExactWrite::applies(uses, written)) {
+    ExactWrite exact(uses, call.rewrite());
+    call.op.callBoxed(call.stack);
+    return exact.finish(call.results());
+  }
+  // What the renormalisation does inside is not a second edit.
+  std::optional<Unintercepted> plain;
+  if (call.info.role == Role::kRenormRows) plain.emplace();
+  next(call);
+  for (const WeightUse& use : uses) {
+    if (use.written) use.binding->weights().find_draft(use.parameter)->rest = {};
+  }
+}
+
+void read_weights(Call& call, const Next& next, const WeightUses& uses) {
+  for (const WeightUse& use : uses) {
+    if (use.binding->traits().trained && at::GradMode::is_enabled())
+      use.binding->buffer_backup().take();
+  }
+  note_copies(call, uses);
+  Pins pins(uses);
+  pins.take();
+  // Others may copy a weight inside, as `hstack` does, or write one that their schema does not
+  // name.
+  const bool only_reads =
+      call.info.cast != CastRule::kNone ||
+      (call.info.sharding == ShardingRule::kPointwise && !call.info.is_composite);
+  only_reads ? next.ignore(call) : next(call);
+}
+
+}  // namespace
+
+void ParameterLayer::run(Call& call, const Next& next) {
+  const bool tagged = call.has_tagged_operand();
+  if (!call.info.reads_data()) return tagged ? next(call) : next.ignore(call);
+  if (!tagged && !call.info.is_mutable) return next.ignore(call);
+
+  WeightUses weights;
+  WeightUses gradients;
+  for (const Operand& operand : call.operands()) {
+    const std::optional<Tag>& tag = operand.tag;
+    if (!tag && operand.usage >= Usage::kUpdate && !call.info.communicates())
+      StaleAliases::refuse_write(operand.tensor);
+    auto binding = tag && operand.usage != Usage::kView ? tag->owner.lock() : nullptr;
+    if (!tag || !binding) continue;
+    if (tag->hollow && !tag->gradient) fail(binding->weights().refusal(tag->parameter));
+    (tag->gradient ? gradients : weights)
+        .push_back({std::move(binding), tag->parameter, operand.tensor, operand.is_written()});
+  }
+  if (!gradients.empty()) return zero_gradients(call, gradients);
+  // A composite view, such as `reshape`, may go on to copy a weight.
+  if (weights.empty()) return tagged && call.info.is_composite ? next(call) : next.ignore(call);
+  std::ranges::any_of(weights, &WeightUse::written) ? write_weights(call, next, weights)
+                                                    : read_weights(call, next, weights);
+}
+
+}  // namespace aliquot
