@@ -1,4 +1,5 @@
-// The messages that ranks send each other. All ranks run one build, so numbers go as they lie.
+// The messages that ranks send each other. All ranks run one build, so values are copied byte for
+// byte.
 #pragma once
 
 #include <cstring>

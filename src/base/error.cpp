@@ -62,9 +62,7 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
     return (static_cast<double>(edit_distance(word, candidate)) + (same_start ? 0 : 0.5)) /
            static_cast<double>(word.size() + candidate.size() + 1);
   };
-  return *std::min_element(
-      candidates.begin(), candidates.end(),
-      [&](const std::string& a, const std::string& b) { return unlikeness(a) < unlikeness(b); });
+  return *std::ranges::min_element(candidates, {}, unlikeness);
 }
 
 void check_choice(std::string_view option, const std::string& value,

@@ -38,7 +38,7 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
 void check_choice(std::string_view option, const std::string& value,
                   const std::vector<std::string>& choices);
 
-/// One line on standard error.
+/// Prints "aliquot: `text`" as one line on standard error.
 void notice(const std::string& text);
 
 /// "1 rank", "3 ranks".

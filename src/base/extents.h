@@ -7,7 +7,7 @@
 
 namespace aliquot {
 
-/// A set of positions, kept as ranges that do not touch.
+/// A set of offsets, kept as ranges that do not touch.
 class Extents {
  public:
   void add(Range range) {
@@ -30,7 +30,7 @@ class Extents {
     }
   }
 
-  /// Removes and gives the lowest `size` positions in a row, if there are any.
+  /// Removes and gives the lowest `size` consecutive offsets, if there are any.
   std::optional<Range> take(int64_t size) {
     for (const auto& [end, begin] : ranges_) {
       if (end - begin < size) continue;
@@ -58,14 +58,14 @@ class Extents {
     return found;
   }
 
-  /// How many positions in a row it has just before `end`, which none lies beyond.
+  /// The length of the range that ends at `end`, or 0 if none does.
   int64_t run_before(int64_t end) const {
     const auto found = ranges_.find(end);
     return found == ranges_.end() ? 0 : end - found->second;
   }
 
  private:
-  /// Where each begins, by where it ends.
+  /// Where each range begins, by where it ends.
   std::map<int64_t, int64_t> ranges_;
 };
 

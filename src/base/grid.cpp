@@ -9,20 +9,20 @@
 namespace aliquot {
 namespace {
 
-/// The rank that is number `index` of those at a position and a place on the tensor axis.
+/// The rank that is number `index` of those at one pipeline rank and tensor rank.
 int data_rank_at(const Grid& grid, int position, int tensor, int index) {
   const int replicas = grid.replicas[position];
   return grid.rank({index / replicas, position, index % replicas, tensor});
 }
 
-/// `island_of` is given the first rank of each tensor group, and its number at its position.
-void make_islands(Grid& grid, const std::function<int(int rank, int index)>& island_of) {
+/// `group_of` is given the first rank of each tensor group, and its data-parallel index.
+void assign_shard_groups(Grid& grid, const std::function<int(int rank, int index)>& group_of) {
   grid.islands.resize(grid.size());
   bool several = false;
   for (int position = 0; position < grid.positions(); ++position) {
     for (int index = 0; index < grid.data_ranks(position); ++index) {
       const int first = data_rank_at(grid, position, 0, index);
-      for (const int rank : grid.tensor_group(first)) grid.islands[rank] = island_of(first, index);
+      for (const int rank : grid.tensor_group(first)) grid.islands[rank] = group_of(first, index);
       several = several || grid.islands[first] != grid.islands[data_rank_at(grid, position, 0, 0)];
     }
   }
@@ -36,18 +36,18 @@ int Grid::size() const {
 }
 
 Grid::Place Grid::place(int rank) const {
-  const int seat = seats.empty() ? rank : seats[rank];
-  int rest = seat / tensor;
+  const int index = seats.empty() ? rank : seats[rank];
+  int rest = index / tensor;
   int position = 0;
   for (; rest >= data_ranks(position); ++position) rest -= data_ranks(position);
-  return {rest / replicas[position], position, rest % replicas[position], seat % tensor};
+  return {rest / replicas[position], position, rest % replicas[position], index % tensor};
 }
 
 int Grid::rank(Place place) const {
   const int before = data * std::accumulate(replicas.begin(), replicas.begin() + place.position, 0);
-  const int seat =
+  const int index =
       (before + place.data * replicas[place.position] + place.replica) * tensor + place.tensor;
-  return seated.empty() ? seat : seated[seat];
+  return seated.empty() ? index : seated[index];
 }
 
 std::vector<int> Grid::data_group(int rank) const {
@@ -83,7 +83,7 @@ std::vector<int> Grid::leaders(int position, int tensor_rank) const {
 }
 
 void Grid::seat_by(const Hosts& hosts) {
-  // With one axis, a rank's place on it is its number, as users expect.
+  // With one axis, a rank's coordinate is its number, as users expect.
   if (hosts.count() == 1 || (positions() == 1 && (tensor == 1 || tensor == size()))) return;
   std::vector<std::vector<int>> groups;
   std::vector<int> spare;
@@ -109,11 +109,11 @@ void Grid::seat_by(const Hosts& hosts) {
 }
 
 void Grid::divide_by(const Hosts& hosts) {
-  make_islands(*this, [&](int rank, int) { return hosts.of(rank); });
+  assign_shard_groups(*this, [&](int rank, int) { return hosts.of(rank); });
 }
 
 void Grid::divide_by(int most) {
-  make_islands(*this, [&](int, int index) { return index / most; });
+  assign_shard_groups(*this, [&](int, int index) { return index / most; });
 }
 
 }  // namespace aliquot

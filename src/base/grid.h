@@ -1,4 +1,5 @@
-// Where each rank stands among the data, pipeline and tensor axes. A missing axis has one place.
+// The device mesh: each rank's coordinate on the data, pipeline and tensor axes. An unused axis has
+// size one.
 #pragma once
 
 #include <tuple>
@@ -8,15 +9,15 @@
 
 namespace aliquot {
 
-/// Seats count through the tensor axis fastest and the pipeline slowest, so that the ranks that
-/// talk most are neighbours.
+/// The mesh index counts through the tensor axis fastest and the pipeline axis slowest, so that the
+/// ranks that communicate most are neighbours.
 struct Grid {
   struct Place {
     /// Which pipeline. All its ranks are given the same batches.
     int data = 0;
-    /// Where in it. A position runs one stage, or several if they are interleaved.
+    /// A pipeline rank runs one stage, or several if they are interleaved.
     int position = 0;
-    /// Which of the copies of that position, which take the micro-batches in turn.
+    /// Which of the copies of that pipeline rank, which take the micro-batches in turn.
     int replica = 0;
     int tensor = 0;
 
@@ -24,16 +25,17 @@ struct Grid {
   };
 
   int data = 1;
-  /// By position.
+  /// How many copies each pipeline rank has.
   std::vector<int> replicas = {1};
   int tensor = 1;
-  /// The rank in each seat, and each rank's seat. Empty where those are the same.
+  /// The rank at each mesh index, and its inverse. Both are empty where a rank is its own index.
   std::vector<int> seated = {};
   std::vector<int> seats = {};
-  /// By rank. Each *island* of a position has a copy of its state, which only it shards. Empty
-  /// where every position is one.
+  /// Each rank's HSDP shard group. A shard group has a full copy of its pipeline rank's state, and
+  /// shards it among its own ranks. Empty without hybrid sharding.
   std::vector<int> islands = {};
-  /// The islands step apart, and their copies differ until they are averaged.
+  /// Local SGD: the shard groups step on their own, and their copies differ until they are
+  /// averaged.
   bool apart = false;
 
   auto fields() { return std::tie(data, replicas, tensor, seated, seats, islands, apart); }
@@ -46,14 +48,15 @@ struct Grid {
   /// The ranks that hold the same parameters as `rank` and shard them with it; in order.
   std::vector<int> data_group(int rank) const;
   std::vector<int> tensor_group(int rank) const;
-  /// Those of a data group and of its like on the other islands.
+  /// The size of the replicate group: the data-parallel ranks of all shard groups together.
   int data_ranks(int position) const { return data * replicas[position]; }
-  /// The first rank of each island's data group.
+  /// The first rank of each shard group.
   std::vector<int> leaders(int position, int tensor_rank) const;
 
-  /// Seats the ranks so that neighbours share a host, and tensor groups do wherever they can.
+  /// Orders the ranks so that mesh neighbours share a host, and tensor groups do wherever they can.
   void seat_by(const Hosts& hosts);
-  /// After that: makes an island of each host, or of every `most` data-parallel ranks.
+  /// Makes a shard group of each host, or of every `most` data-parallel ranks. Call `order_by_host`
+  /// first.
   void divide_by(const Hosts& hosts);
   void divide_by(int most);
 };

@@ -8,8 +8,8 @@
 
 namespace aliquot {
 
-/// How one dimension of a tensor is divided among the tensor-parallel ranks. A rank's part is its
-/// runs, end to end.
+/// How one dimension of a tensor is divided among the tensor-parallel ranks. A rank's local shard
+/// is its runs, end to end.
 struct Split {
   struct Run {
     int64_t length = 0;
@@ -19,7 +19,7 @@ struct Split {
   };
 
   int dim = 0;
-  /// They cover the dimension, in order. None, if every rank has the whole tensor.
+  /// The runs cover the dimension, in order. Empty if every rank has the whole tensor.
   std::vector<Run> runs = {};
 
   auto fields() { return std::tie(dim, runs); }
@@ -44,7 +44,7 @@ struct Split {
 };
 
 struct Holding {
-  /// The pipeline positions that keep it, in order. Several keep it tied.
+  /// The pipeline ranks that keep the parameter, in order: several if it is tied between stages.
   std::vector<int> positions = {0};
   Split split = {};
 
@@ -54,7 +54,7 @@ struct Holding {
   }
 };
 
-/// The same on all ranks.
+/// The mesh and every parameter's placement on it. All ranks compute the same one.
 struct Arrangement {
   Grid grid;
   /// By parameter.

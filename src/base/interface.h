@@ -8,7 +8,8 @@
 
 namespace aliquot {
 
-/// The same for processes that share a loopback interface: those of one boot and network namespace.
+/// An id that is equal for processes that share a loopback interface: those of one boot and network
+/// namespace.
 std::string network_name();
 
 /// Collective. If the ranks are on several hosts and Gloo would listen on loopback here, this sets

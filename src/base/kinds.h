@@ -32,7 +32,7 @@ class Footprint {
   std::array<int64_t, kNames.size()> bytes_{};
 };
 
-/// Bytes an element that, with a number in `format`, make it an exact fp32 number.
+/// Bytes an element that a master weight needs, beside its value in `format`, to be exact in fp32.
 inline int64_t widening_bytes(Format format) {
   if (format == Format::kBf16) return 2;
   return format == Format::kF16 ? 4 : 0;

@@ -11,7 +11,7 @@ namespace {
 // Torch aligns its own tensors so, and BLAS results depend on alignment.
 constexpr int64_t kParameterAlignmentBytes = 64;
 constexpr int64_t kSliceAlignment = 16;
-// However tiny the units, a large tensor is not exchanged in crumbs.
+// However tiny the units, a large tensor is not exchanged in tiny buckets.
 constexpr int64_t kSmallestBucketBytes = 64 * kKiB;
 // Biases and norms are used out of order with their neighbours, so they get small units of their
 // own: touching one then never gathers a large matrix.
@@ -59,8 +59,7 @@ void Layout::assign_owners() {
   std::vector<Unit*> by_size;
   by_size.reserve(units_.size());
   for (Unit& unit : units_) by_size.push_back(&unit);
-  std::stable_sort(by_size.begin(), by_size.end(),
-                   [](const Unit* a, const Unit* b) { return a->size > b->size; });
+  std::ranges::stable_sort(by_size, std::greater(), &Unit::size);
   std::map<bool, std::vector<int64_t>> loads;
   for (Unit* unit : by_size) {
     auto& load = loads.try_emplace(unit->trainable, ranks_).first->second;
@@ -74,9 +73,9 @@ void Layout::cut_buckets(int unit_index, int64_t bucket_bytes) {
   if (unit.size == 0) return;
   const int64_t count = (unit.bytes() + bucket_bytes - 1) / bucket_bytes;
   const int64_t step = round_up((unit.size + count - 1) / count, kSliceAlignment);
-  for (int64_t begin = 0; begin < unit.size; begin += step) {
+  for (const Range elements : split({0, unit.size}, step)) {
     const int index = static_cast<int>(buckets_.size());
-    Bucket bucket{unit_index, {begin, std::min(begin + step, unit.size)}};
+    Bucket bucket{unit_index, elements};
     for (const int parameter : unit.parameters) {
       const Range range = intersect(bucket.range, parameters_[parameter].range);
       if (range.empty()) continue;

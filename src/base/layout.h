@@ -1,7 +1,7 @@
 // How parameters are packed and divided among ranks. The engine allocates from a Layout and the
 // planner predicts from it.
 //
-// A unit is a flat run of parameters that are gathered and reduced together. It is cut into
+// A unit is a flat run of parameters that are all-gathered and reduced together. It is cut into
 // buckets, so that no exchange is larger than a fixed buffer, and each bucket into one slice a
 // rank. A rank's shard of a unit is its slices, end to end. All ranges count the unit's elements.
 #pragma once
@@ -16,7 +16,7 @@ namespace aliquot {
 struct ParameterSpec {
   std::string name;
   std::vector<int64_t> shape;
-  /// Tells element types apart; the engine passes ATen's number for the type.
+  /// Tells dtypes apart; the engine passes at::ScalarType's value.
   int type = 0;
   Format format = Format::kF32;
   int64_t element_bytes = 4;
@@ -101,7 +101,8 @@ class Layout {
   std::vector<Span> spans_;
 };
 
-/// Large enough to hide the latency of an exchange, and small beside a rank's share of the model.
+/// A unit size that is large enough to hide the latency of a collective, and small beside a rank's
+/// share of the model.
 int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, bool accelerator);
 
 }  // namespace aliquot

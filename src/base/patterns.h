@@ -7,7 +7,7 @@
 
 namespace aliquot {
 
-/// Whether `pattern`, in which `*` is a wildcard, names it or a module that it is in.
+/// Whether `pattern`, in which `*` is a wildcard, matches `name` or a module above it.
 bool lies_under(const std::string& name, const std::string& pattern);
 
 /// Throws OptionError, with the nearest name, for a pattern that none of `names` lies under.

@@ -16,7 +16,7 @@ enum class Location : uint8_t { kDevice, kHost, kDisk };
 struct Locations {
   Location weights = Location::kDevice;
   Location gradients = Location::kDevice;
-  /// The master weights' remainder, and moments.
+  /// The master weights' low bits, and moments.
   Location optimizer = Location::kDevice;
 
   Location of(Kind kind) const {
@@ -38,7 +38,8 @@ struct Policy {
   /// Where gradients are whole, their sum over ranks has memory of its own, so that it can grow
   /// while a rank is still adding to its own.
   bool separate_sums = false;
-  /// Owners update while the others compute, so a rank keeps all the weights that it has fetched.
+  /// A parameter server: owners update while the others compute, so a rank keeps all the weights
+  /// that it has fetched.
   bool served = false;
   /// Each host keeps the other hosts' weights, divided among its ranks, until they change.
   bool host_copy = false;
@@ -47,7 +48,8 @@ struct Policy {
   bool compress_gradients = false;
   /// Each of Adam's moments takes a byte.
   bool byte_moments = false;
-  /// A gradient that all ranks bring together is applied at once, and never stored.
+  /// Optimizer in backward: a gradient that all ranks reduce together is applied at once, and never
+  /// stored.
   bool early_update = false;
 };
 

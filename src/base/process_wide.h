@@ -1,5 +1,5 @@
 // State that exists once in a process, and that a forked child, such as a DataLoader's worker, can
-// still use. This is the only place that calls pthread_atfork.
+// still use.
 #pragma once
 
 #include <concepts>

@@ -1,4 +1,4 @@
-// Ranges of elements, number formats, and byte counts as people write them.
+// Ranges of elements, dtypes, and byte counts as people write them.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,7 @@ inline Range intersect(Range a, Range b) {
   return {begin, std::max(begin, std::min(a.end, b.end))};
 }
 
-/// Into parts of `most` elements, and a last that may have fewer.
+/// Cuts `range` into parts of `most` elements, and a last that may have fewer.
 inline std::vector<Range> split(Range range, int64_t most) {
   std::vector<Range> parts;
   for (int64_t begin = range.begin; begin < range.end; begin += most) {
@@ -41,7 +41,7 @@ inline int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-/// The number formats that the kernels know. Anything else is summed and updated by ATen.
+/// The dtypes that the kernels know. Anything else is summed and updated by ATen.
 enum class Format : uint8_t { kF32, kBf16, kF16, kOther };
 
 inline bool is_half(Format format) {

@@ -88,8 +88,8 @@ int make_marker(const Path& path) {
 void remove_checkpoint(const Path& checkpoint) {
   if (::rename((checkpoint / kManifestName).c_str(), (checkpoint / kRemovingMarker).c_str()) == 0) {
     sync_folder(checkpoint);
-  } else if (const int code = errno; code != ENOENT) {
-    fail("cannot remove ", checkpoint.string(), ": ", system_message(code));
+  } else if (errno != ENOENT) {
+    fail_on_path("remove", checkpoint);
   }
   for (const std::string& name : file_names(checkpoint)) {
     if (is_checkpoint_file(name)) ::unlink((checkpoint / name).c_str());
@@ -105,14 +105,13 @@ Claim Claim::start(const Path& folder) {
   for (int64_t number = taken.empty() ? 1 : checkpoint_number(taken.front()) + 1;; ++number) {
     const Path path = checkpoint_path(folder, number);
     if (::mkdir(path.c_str(), 0777) != 0) {
-      const int code = errno;
-      if (code == EEXIST) continue;
-      fail("cannot make the folder ", path.string(), ": ", system_message(code));
+      if (errno == EEXIST) continue;
+      fail_on_path("make the folder", path);
     }
     Claim claim(path);
     if (const int code = make_marker(path / own_marker()); code != 0) {
       claim.abandon();
-      fail("cannot write to ", path.string(), ": ", system_message(code));
+      fail_on_path("write to", path, code);
     }
     sync_folder(path);
     sync_folder(folder);

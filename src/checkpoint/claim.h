@@ -7,7 +7,8 @@
 
 namespace aliquot {
 
-/// Leaves files of other names, and then the folder too. Several ranks may do this at once.
+/// Removes a checkpoint's files, and its folder unless that has other files too. Several ranks may
+/// do this at once.
 void remove_checkpoint(const Path& checkpoint);
 
 /// One rank's claim on an unfinished checkpoint. While any lasts, no save takes it for debris.
@@ -15,7 +16,7 @@ class Claim {
  public:
   /// Clears the debris of earlier saves in `folder`, and starts the next checkpoint.
   static Claim start(const Path& folder);
-  /// Joins one that another rank has started.
+  /// Joins a checkpoint that another rank has started.
   explicit Claim(Path checkpoint);
   Claim(Claim&&) = default;
   ~Claim();

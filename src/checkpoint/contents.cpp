@@ -152,7 +152,7 @@ void Contents::copy_aside(const Store& store) {
 void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
   int64_t bytes = 0;
   for (const Part& part : parts_) bytes += round_up(part.bytes(), kBlockBytes);
-  const std::shared_ptr<Room> room = tier.reserve(Kind::kBuffers, bytes);
+  const std::shared_ptr<Room> allocation = tier.reserve(Kind::kBuffers, bytes);
   // One half is filled while the other is written.
   const Buffer scratch = allocate(ledger, Kind::kBuffers, 2 * kSliceBytes, at::kByte, at::kCPU);
   std::array<std::unique_ptr<Copy>, 2> writes;
@@ -160,10 +160,12 @@ void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
   size_t half = 0;
   for (Part& part : parts_) {
     if (writes.at(half)) writes.at(half)->wait();
-    writes.at(half) = room->write(
+    writes.at(half) = allocation->write(
         offset,
         part.copy_to(static_cast<std::byte*>(scratch.tensor.data_ptr()) + half * kSliceBytes));
-    part.fill = [room, offset](const at::Tensor& target) { room->read(offset, target)->wait(); };
+    part.fill = [allocation, offset](const at::Tensor& target) {
+      allocation->read(offset, target)->wait();
+    };
     part.ready.reset();
     offset += round_up(part.bytes(), kBlockBytes);
     half = 1 - half;

@@ -9,17 +9,18 @@ namespace aliquot {
 class Contents {
  public:
   /// This rank's pieces of a parameter's master weights, or of a moment. `order` is the shards'.
-  /// All ranks of a data group make the same calls. A tensor-parallel part of half-precision
-  /// weights is saved in fp32 if they are `trained`, which its ranks, unlike their planes, have in
-  /// common.
+  /// All ranks of a data group make the same calls. A tensor-parallel shard of 16-bit weights is
+  /// saved in fp32 if they are `trained`: all its ranks agree on that, though only some may hold
+  /// low bits.
   void add_shards(const std::string& key, Shards& shards, Plane plane, int parameter,
                   const Shape& order, bool trained = true);
-  /// These are written by this rank alone.
+  /// Adds a tensor that this rank alone writes.
   void add_tensor(const std::string& key, const at::Tensor& tensor, const Shape& order = {});
-  /// Its tensors keep their memory order, on which fused optimizers rely.
+  /// Adds a document that this rank alone writes. Its tensors keep their memory order, on which
+  /// fused optimizers rely.
   void add_document(const std::string& key, const Document& document);
 
-  /// Of the tensors that several ranks have a part of, and of those that this one writes alone.
+  /// `divided` has the tensors that several ranks write a part of; `own`, those of this rank alone.
   const std::map<std::string, TensorType>& divided() const { return divided_; }
   const std::map<std::string, TensorType>& own() const { return own_; }
 
@@ -33,9 +34,9 @@ class Contents {
  private:
   struct Part : Slice {
     at::ScalarType type;
-    /// Writes the numbers to a tensor on the CPU.
+    /// Writes the elements to a tensor on the CPU.
     std::function<void(const at::Tensor&)> fill;
-    /// The numbers themselves, if they lie in the host's memory as they are to be saved.
+    /// The elements themselves, if they lie in the host's memory as they are to be saved.
     at::Tensor ready = {};
 
     int64_t bytes() const { return range.size() * static_cast<int64_t>(c10::elementSize(type)); }

@@ -28,7 +28,8 @@ int64_t checkpoint_number(const Path& path);
 /// Whatever in `folder` is named as a checkpoint is, newest first.
 std::vector<Path> numbered_folders(const Path& folder);
 
-/// In doubt it is: then nothing is cleared, and a reader reports the cause.
+/// Whether the checkpoint has a manifest. In doubt it has: then nothing is cleared, and a reader
+/// reports the cause.
 bool is_finished(const Path& checkpoint);
 CheckpointState state_of_checkpoint(const Path& checkpoint);
 /// Whether a save gives a file this name, markers aside.
@@ -37,9 +38,9 @@ bool is_marker(const std::string& name);
 
 /// The finished checkpoints in `folder`, newest first; or `folder` itself, if it is one.
 std::vector<Path> find_checkpoints(const Path& folder);
-/// The first of them. Throws if there is none, or if a newer one is incomplete.
+/// The first of `find_checkpoints`. Throws if there is none, or if a newer one is incomplete.
 Path newest_checkpoint(const Path& folder);
-/// The finished ones that lie beside `checkpoint` and came before it, newest first.
+/// The finished checkpoints that lie beside `checkpoint` and came before it, newest first.
 std::vector<Path> older_checkpoints(const Path& checkpoint);
 
 /// Throws if `path`, or a folder above it, is a symbolic link to nothing.

@@ -32,10 +32,7 @@ std::shared_ptr<const Descriptor> lock_folder(const Path& folder) {
   auto lock =
       std::make_shared<Descriptor>(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   struct stat status {};
-  if (!*lock || ::fstat(lock->get(), &status) != 0) {
-    const std::string cause = system_message();
-    fail("cannot read the folder ", folder.string(), ": ", cause);
-  }
+  if (!*lock || ::fstat(lock->get(), &status) != 0) fail_on_path("read the folder", folder);
   std::erase_if(locks.held, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<Descriptor>& held = locks.held[{status.st_dev, status.st_ino}];
   if (auto shared = held.lock()) return shared;

@@ -29,7 +29,7 @@ class SaveHistory {
 
  private:
   struct Visit {
-    /// Of the newest finished checkpoint at the time.
+    /// The number of the newest finished checkpoint at the time.
     int64_t number = 0;
     bool saved = false;
   };
@@ -43,7 +43,7 @@ class SaveHistory {
   bool running_ = false;
   /// By canonical path.
   std::map<Path, Visit> visits_;
-  /// Of the folders last saved in, the latest first.
+  /// The locks of the folders last saved in, the latest first.
   std::deque<std::shared_ptr<const Descriptor>> locks_;
 };
 

@@ -45,15 +45,17 @@ bool is_possible(const TensorType& type) {
 std::string find_contradiction(const Manifest& manifest) {
   constexpr size_t kMostDimensions = 64;
   if (manifest.files.empty()) return "it lists no files";
-  int64_t room = 0;
+  int64_t unclaimed = 0;
   for (const Manifest::RankFile& file : manifest.files) {
-    if (file.bytes < 0 || (room += file.bytes) > kLargestNumber) return "a file's size is wrong";
+    if (file.bytes < 0 || (unclaimed += file.bytes) > kLargestNumber)
+      return "a file's size is wrong";
   }
   for (const auto& [key, type] : manifest.tensors) {
     if (type.shape.size() > kMostDimensions || !is_possible(type)) {
       return concat("'", key, "' has an impossible type or shape");
     }
-    if ((room -= type.bytes()) < 0) return concat("its files are too small to hold '", key, "'");
+    if ((unclaimed -= type.bytes()) < 0)
+      return concat("its files are too small to hold '", key, "'");
   }
   std::set<std::string> names;
   for (const Manifest::Entry& entry : manifest.model) {

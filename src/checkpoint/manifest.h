@@ -13,10 +13,10 @@ inline constexpr const char* kManifestName = "manifest.json";
 
 /// A whole tensor, whose slices may lie in any of the files.
 struct TensorType {
-  /// A safetensors type, or "C128".
+  /// A safetensors dtype, or "C128".
   std::string dtype;
   Shape shape;
-  /// Positions count through the dimensions in this order, the last fastest. Empty for 0, 1, 2...
+  /// Offsets count through the dimensions in this order, the last fastest. Empty for 0, 1, 2...
   Shape order = {};
 
   auto fields() { return std::tie(dtype, shape, order); }
@@ -27,7 +27,7 @@ struct TensorType {
 
 /// The first `saves` checkpoints that one model wrote after it was prepared, or last loaded.
 struct SaveRun {
-  /// That of the first of them.
+  /// The id of the run's first checkpoint.
   std::string id;
   int64_t saves = 0;
 };
@@ -55,7 +55,7 @@ struct Manifest {
     bool keep_fp32 = false;
     /// A parameter that the model leaves out of its state_dict.
     bool hidden = false;
-    /// Its type is a floating-point one, but its bytes are quantized codes, and are never cast.
+    /// Its dtype is a floating-point one, but its bytes are quantized codes, and are never cast.
     bool packed = false;
 
     bool trainable() const { return requires_grad || stepped; }
@@ -123,7 +123,7 @@ std::string format_manifest(const Manifest& manifest);
 /// Throws, naming `path`, if the text is damaged, inconsistent or of a later format.
 Manifest parse_manifest(std::string_view text, const Path& path);
 Manifest read_manifest(const Path& checkpoint);
-/// Nothing where `read_manifest` would throw.
+/// Gives nothing where `read_manifest` would throw.
 std::optional<Manifest> try_read_manifest(const Path& checkpoint);
 
 }  // namespace aliquot

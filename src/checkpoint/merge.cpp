@@ -109,9 +109,8 @@ at::Tensor convert(const at::Tensor& saved, const Output& output, const Scratch&
 SafetensorsHeader write_weights(std::vector<Output> outputs, const Path& path,
                                 const OnProgress& progress) {
   // The format allows no padding, so this is what keeps every tensor aligned.
-  std::stable_sort(outputs.begin(), outputs.end(), [](const Output& a, const Output& b) {
-    return c10::elementSize(a.type) > c10::elementSize(b.type);
-  });
+  std::ranges::stable_sort(outputs, std::greater(),
+                           [](const Output& each) { return c10::elementSize(each.type); });
   SafetensorsHeader header{{}, {{"format", "pt"}}};
   for (const Output& output : outputs) {
     for (const std::string& name : output.names) {

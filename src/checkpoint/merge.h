@@ -22,7 +22,7 @@ std::string merge(const Path& folder, const Path& out, const MergeOptions& optio
 struct ForeignModel {
   Path checkpoint;
   WeightFiles files;
-  /// By name. The other tensors are buffers.
+  /// The parameters, by name. Tensors in neither set are buffers.
   std::set<std::string> trainable;
   std::set<std::string> frozen;
 };

@@ -1,4 +1,4 @@
-// Between a whole tensor in a file and a tensor-parallel rank's part of it. Both count their
+// Between a whole tensor in a file and a tensor-parallel rank's local shard of it. Both count their
 // elements in the same `TensorType::order`.
 #pragma once
 
@@ -7,13 +7,14 @@
 
 namespace aliquot {
 
-/// The order with the split dimension outermost, in which a part is a few long ranges of the whole.
+/// The order with the split dimension outermost, in which a local shard is a few long ranges of the
+/// whole.
 Shape split_outermost(const Portion& portion);
 
-/// Where `range` of the part lies in the whole, piece by piece.
+/// Where `range` of the local shard lies in the whole, piece by piece.
 std::vector<Range> ranges_in_whole(const Portion& portion, const Shape& order, Range range);
 
-/// Reads the part from `whole`, with at most `kSliceBytes` beside it.
+/// Reads the local shard from `whole`, with at most `kSliceBytes` beside it.
 Source part_of(const Source& whole, const Portion& portion);
 
 }  // namespace aliquot

@@ -1,6 +1,5 @@
 #include "checkpoint/prune.h"
 
-#include "base/error.h"
 #include "checkpoint/claim.h"
 #include "checkpoint/reader.h"
 
@@ -18,16 +17,6 @@ std::multiset<std::string> optimizer_names(const Manifest& manifest) {
   std::multiset<std::string> names;
   for (const Manifest::Optimizer& optimizer : manifest.optimizers) names.insert(optimizer.name);
   return names;
-}
-
-bool passes_check(const Path& checkpoint, bool every_byte) {
-  try {
-    Reader reader(checkpoint);
-    every_byte ? reader.check_files() : reader.check_headers();
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
 }
 
 bool can_resume(KeptCheckpoint& kept, const std::multiset<std::string>& optimizers) {

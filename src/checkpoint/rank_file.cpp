@@ -58,9 +58,8 @@ void write_rank_file(const Path& checkpoint, int rank, const Manifest& manifest,
     return manifest.tensors.at(slice.key);
   };
   // The format allows no padding, so this is what keeps every slice aligned.
-  std::stable_sort(slices.begin(), slices.end(), [&](const Slice& a, const Slice& b) {
-    return type_of(a).element_bytes() > type_of(b).element_bytes();
-  });
+  std::ranges::stable_sort(slices, std::greater(),
+                           [&](const Slice& slice) { return type_of(slice).element_bytes(); });
   SafetensorsHeader header{{}, {{"checkpoint", manifest.id}, {"rank", std::to_string(rank)}}};
   for (const Slice& slice : slices) header.tensors.push_back(describe_slice(slice, type_of(slice)));
   std::string& checksums = header.metadata["checksums"];

@@ -95,9 +95,7 @@ std::string Reader::read_text(const std::string& key) {
 }
 
 void Reader::check_slices(Slices slices, const OnProgress& progress) {
-  std::sort(slices.begin(), slices.end(), [](const StoredSlice* a, const StoredSlice* b) {
-    return std::tie(a->rank, a->bytes.begin) < std::tie(b->rank, b->bytes.begin);
-  });
+  std::ranges::sort(slices, {}, [](auto* each) { return std::tie(each->rank, each->bytes.begin); });
   slices.erase(std::unique(slices.begin(), slices.end()), slices.end());
   int64_t total = 0;
   for (const StoredSlice* slice : slices) total += slice->bytes.size();
@@ -148,14 +146,19 @@ std::string name_sound_checkpoint(const std::optional<Path>& sound) {
                 "; name that folder to use it");
 }
 
+bool passes_check(const Path& checkpoint, bool every_byte) {
+  try {
+    Reader reader(checkpoint);
+    every_byte ? reader.check_files() : reader.check_headers();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 std::string advise_on_damage(const Path& checkpoint) {
   for (const Path& older : older_checkpoints(checkpoint)) {
-    try {
-      Reader(older).check_files();
-      return name_sound_checkpoint(older);
-    } catch (const Error&) {
-      continue;
-    }
+    if (passes_check(older, true)) return name_sound_checkpoint(older);
   }
   return name_sound_checkpoint(std::nullopt);
 }

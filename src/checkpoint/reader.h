@@ -30,7 +30,7 @@ class Reader {
   /// Checks the sizes and headers of every `step`th file from `first`. Once all files have been
   /// checked, the manifest's shapes are known to be no larger than the files.
   void check_headers(int first = 0, int step = 1);
-  /// Checks all their bytes.
+  /// Checks every byte of every `step`th file from `first`.
   void check_files(int first = 0, int step = 1, const OnProgress& progress = nullptr);
 
  private:
@@ -53,9 +53,12 @@ class Reader {
   const StoredSlice* buffered_ = nullptr;
 };
 
+/// Whether the sizes and headers of a checkpoint's files are right, and with `every_byte` the data.
+bool passes_check(const Path& checkpoint, bool every_byte);
+
 /// The end of a message on a damaged checkpoint, given the newest older one that is `sound`.
 std::string name_sound_checkpoint(const std::optional<Path>& sound);
-/// The same, having read the older ones to find that.
+/// `name_sound_checkpoint` for what it finds by reading the checkpoints before `checkpoint`.
 std::string advise_on_damage(const Path& checkpoint);
 
 }  // namespace aliquot

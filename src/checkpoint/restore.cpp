@@ -30,11 +30,12 @@ void restore(Store& store, Plane plane, int parameter, const Shape& order, const
       Lease lease =
           store.lease(plane, wide, store.layout().spans()[span].bucket, range, Access::kWrite);
       const Values target = lease.values();
-      const Range position = range.shifted(-entry.range.begin);
+      const Range in_parameter = range.shifted(-entry.range.begin);
       if (direct) {
-        ordered->read(position, target.narrow.data_ptr());
+        ordered->read(in_parameter, target.narrow.data_ptr());
       } else {
-        assign(target, store.coded(plane, ordered->chunk(position, scratch)).to(store.device()));
+        assign(target,
+               store.coded(plane, ordered->chunk(in_parameter, scratch)).to(store.device()));
         if (wide && type != at::kFloat) trim_heap_after(range.size() * 4);  // It was widened.
       }
     }

@@ -14,8 +14,8 @@ std::vector<Range> ranges_to_restore(const Store& store, int parameter, const Sh
 void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source,
              const Scratch& scratch);
 
-/// Collective, straight after a meeting that followed restoring. Gives a rank that keeps whole
-/// weights the parts that the others have read; that is done by the next meeting.
+/// Collective; call it straight after the sync point that follows restoring. All-gathers the
+/// restored weights where ranks keep them whole, which is complete by the next sync point.
 void share_restored_weights(Shards& shards);
 
 }  // namespace aliquot

@@ -15,8 +15,6 @@ namespace aliquot {
 class Saving {
  public:
   Saving(Claim claim, Manifest manifest, int rank, Retention retention);
-  Saving(const Saving&) = delete;
-  Saving& operator=(const Saving&) = delete;
   ~Saving();
 
   const Claim& claim() const { return claim_; }
@@ -24,7 +22,7 @@ class Saving {
   /// Writes this rank's file now, or else on a thread, which finishes the checkpoint if it is the
   /// last. `contents` must then have been copied aside.
   void write(Contents contents, bool background);
-  /// Waits for that, and throws what it threw.
+  /// Waits for `write`, and throws what it threw.
   void wait();
   /// Once all ranks have written: writes the manifest, unless a rank has, and prunes.
   void finish() const;

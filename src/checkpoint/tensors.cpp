@@ -1,6 +1,7 @@
 #include "checkpoint/tensors.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_permuted.h>
 
 #include <cstring>
 #include <numeric>
@@ -54,11 +55,9 @@ Shape memory_order(const at::Tensor& tensor) {
   Shape order(tensor.dim());
   std::iota(order.begin(), order.end(), 0);
   // The stride of a dimension of one element means nothing.
-  const auto weight = [&](int64_t dim) {
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) {
     return tensor.size(dim) == 1 ? INT64_MAX : tensor.stride(dim);
-  };
-  std::stable_sort(order.begin(), order.end(),
-                   [&](int64_t a, int64_t b) { return weight(a) > weight(b); });
+  });
   return order;
 }
 
@@ -79,17 +78,12 @@ at::Tensor Source::chunk(Range range, const Scratch& scratch) const {
 }
 
 at::Tensor Source::whole() const {
-  const at::Tensor all = at::empty({type.count()}, scalar_type(type.dtype, name));
+  const at::ScalarType dtype = scalar_type(type.dtype, name);
+  at::Tensor all = type.order.empty() ? at::empty(type.shape, dtype)
+                                      : at::empty_permuted(type.shape, type.order, dtype);
   if (type.count() > 0) read({0, type.count()}, all.data_ptr());
   trim_heap_after(type.bytes());
-  if (type.order.empty()) return all.view(type.shape);
-  Shape strides(type.shape.size());
-  int64_t stride = 1;
-  for (size_t place = strides.size(); place-- > 0;) {
-    const int64_t dim = type.order[place];
-    strides[dim] = std::exchange(stride, stride * type.shape[dim]);
-  }
-  return all.as_strided(type.shape, strides);
+  return all;
 }
 
 Source Source::in_order(const Shape& order) const {

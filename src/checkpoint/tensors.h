@@ -16,18 +16,19 @@ struct Document {
   NamedTensors tensors = {};
 };
 
-/// Both throw, naming `what`, for a type that the other side lacks.
+/// Between torch's dtypes and those of safetensors. Each throws, naming `what`, for a dtype that
+/// the other side lacks.
 std::string dtype_name(at::ScalarType type, const std::string& what);
 at::ScalarType scalar_type(const std::string& dtype, const std::string& what);
 
 /// The `TensorType::order` in which a dense tensor lies in memory.
 Shape memory_order(const at::Tensor& tensor);
 
-/// A view, if it lies in that order already.
+/// The tensor flattened in `order`: a view, if it lies in that order already.
 at::Tensor flat_in_order(const at::Tensor& tensor, const Shape& order);
 
-/// Room for one chunk after another, as it is or widened to twice the size. The heap
-/// would not reuse the memory of a new tensor for each.
+/// Memory for one chunk after another, as it is or upcast to twice the size. The heap would not
+/// reuse the memory of a new tensor for each.
 class Scratch {
  public:
   Scratch();
@@ -48,7 +49,7 @@ struct Source {
   at::Tensor chunk(Range range, const Scratch& scratch) const;
   /// A new tensor on the CPU.
   at::Tensor whole() const;
-  /// The same numbers, counted in `order`. Holds all of them if that is another.
+  /// This tensor with its elements counted in `order`. Reads all of it now if that is a new order.
   Source in_order(const Shape& order) const;
   /// `range` in parts of at most `kSliceBytes`.
   std::vector<Range> chunks(Range range) const;
@@ -58,7 +59,7 @@ Source source_of(Reader& reader, const std::string& key);
 Source source_of(const WeightFiles::Tensor& tensor);
 Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order = {});
 
-/// Without `large`, it lacks the tensors that have dimensions.
+/// Without `large`, the document lacks the tensors that have dimensions.
 Document read_document(Reader& reader, const std::string& key, bool large = true);
 
 }  // namespace aliquot

@@ -1,16 +1,15 @@
 #include "comm/private_sockets.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <filesystem>
 #include <map>
-#include <mutex>
 
 #include "base/descriptor.h"
 #include "base/error.h"
+#include "base/process_wide.h"
 
 namespace aliquot {
 namespace {
@@ -24,28 +23,19 @@ ino_t socket_inode(int fd) {
   return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-struct PrivateSockets {
-  std::mutex mutex;
+struct PrivateSockets : ProcessState {
+  PrivateSockets() {
+    if (!nothing) fail("could not open /dev/null: ", system_message());
+  }
+  void in_forked_child() override {
+    for (const auto& [inode, fd] : sockets) {
+      if (socket_inode(fd) == inode) ::dup3(nothing.get(), fd, O_CLOEXEC);
+    }
+  }
+
   SocketsByInode sockets;
   /// Takes a socket's place in a child, whose copy of the owner may yet close that number.
   Descriptor nothing{::open("/dev/null", O_RDWR | O_CLOEXEC)};
-
-  static PrivateSockets& get() {
-    static PrivateSockets* const kAll = [] {
-      auto* all = new PrivateSockets();
-      if (!all->nothing) fail("could not open /dev/null: ", system_message());
-      return all;
-    }();
-    return *kAll;
-  }
-
-  static void drop_in_child() {
-    PrivateSockets& all = get();
-    for (const auto& [inode, fd] : all.sockets) {
-      if (socket_inode(fd) == inode) ::dup3(all.nothing.get(), fd, O_CLOEXEC);
-    }
-    all.mutex.unlock();
-  }
 };
 
 SocketsByInode tcp_connections() {
@@ -65,10 +55,7 @@ SocketsByInode tcp_connections() {
 }  // namespace
 
 void keep_from_children(int socket) {
-  PrivateSockets& all = PrivateSockets::get();
-  [[maybe_unused]] static const int kRegistered = ::pthread_atfork(
-      [] { PrivateSockets::get().mutex.lock(); }, [] { PrivateSockets::get().mutex.unlock(); },
-      &PrivateSockets::drop_in_child);
+  auto& all = process_wide<PrivateSockets>();
   const ino_t inode = socket_inode(socket);
   if (inode == 0) return;
   ::fcntl(socket, F_SETFD, FD_CLOEXEC);

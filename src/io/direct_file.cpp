@@ -5,7 +5,6 @@
 #include <sys/resource.h>
 #include <sys/vfs.h>
 
-#include "base/error.h"
 #include "base/process_wide.h"
 
 namespace aliquot {
@@ -44,10 +43,7 @@ class ForkBarrier {
 DirectFile::DirectFile(const Path& folder, bool direct) {
   make_folder(folder);
   descriptor_ = open_nameless(folder);
-  if (!descriptor_) {
-    const std::string cause = system_message();
-    fail("cannot make a file in ", folder.string(), ": ", cause);
-  }
+  if (!descriptor_) fail_on_path("make a file in", folder);
   if (!direct || ::fcntl(descriptor_.get(), F_SETFL, O_DIRECT) != 0) use_cache();
 }
 
@@ -78,10 +74,8 @@ int DirectFile::grow(int64_t size) {
     return EFBIG;
   }
   if (size - size_ > free_bytes()) return ENOSPC;
-  int code = EINTR;
-  while (code == EINTR) {
-    code = ::fallocate(descriptor_.get(), 0, size_, size - size_) == 0 ? 0 : errno;
-  }
+  int code =
+      TEMP_FAILURE_RETRY(::fallocate(descriptor_.get(), 0, size_, size - size_)) == 0 ? 0 : errno;
   if (code == 0 || code == EOPNOTSUPP) code = ::ftruncate(descriptor_.get(), size) == 0 ? 0 : errno;
   if (code == 0) size_ = size;
   // A request that failed may have taken part of the space.
@@ -92,21 +86,13 @@ int DirectFile::grow(int64_t size) {
 int DirectFile::transfer(bool writing, Range blocks, std::byte* memory) {
   const ForkBarrier barrier;
   const int file = descriptor_.get();
-  for (int64_t done = 0; done < blocks.size();) {
-    const bool direct = direct_;
-    const size_t rest = blocks.size() - done;
-    const ssize_t count = writing ? ::pwrite(file, memory + done, rest, blocks.begin + done)
-                                  : ::pread(file, memory + done, rest, blocks.begin + done);
-    if (count > 0) {
-      done += count;
-    } else if (count == 0) {
-      return EIO;
-    } else if (errno == EINVAL && direct) {
-      use_cache();  // Some file systems take the flag and refuse the call.
-    } else if (errno != EINTR) {
-      return errno;
-    }
+  const bool direct = direct_;
+  int code = transfer_all(descriptor_, writing, blocks, memory);
+  if (code == EINVAL && direct) {
+    use_cache();  // Some file systems take the flag and refuse the call.
+    code = transfer_all(descriptor_, writing, blocks, memory);
   }
+  if (code != 0) return code == ENODATA ? EIO : code;
   if (direct_) return 0;
   if (writing && ::fdatasync(file) != 0) return errno;
   // All of the file, as the cache keeps a large page that is only partly in a range.

@@ -16,28 +16,34 @@ constexpr int64_t kWritebackBytes = 8 * kMiB;
 
 }  // namespace
 
+void fail_on_path(const char* action, const Path& path, int code) {
+  fail("cannot ", action, " ", path.string(), ": ", system_message(code));
+}
+
+int transfer_all(const Descriptor& file, bool writing, Range bytes, void* memory) {
+  for (auto* next = static_cast<std::byte*>(memory); !bytes.empty();) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(writing ? ::pwrite(file.get(), next, bytes.size(), bytes.begin)
+                                   : ::pread(file.get(), next, bytes.size(), bytes.begin));
+    if (count <= 0) return count == 0 ? ENODATA : errno;
+    next += count;
+    bytes.begin += count;
+  }
+  return 0;
+}
+
 File File::open(const Path& path) {
   Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status {};
-  if (!descriptor || ::fstat(descriptor.get(), &status) != 0) {
-    const std::string cause = system_message();
-    fail("cannot read ", path.string(), ": ", cause);
-  }
+  if (!descriptor || ::fstat(descriptor.get(), &status) != 0) fail_on_path("read", path);
   if (!S_ISREG(status.st_mode)) fail("cannot read ", path.string(), ": it is not a regular file");
   return {path, std::move(descriptor), status.st_size};
 }
 
 void File::read(Range bytes, void* out) const {
-  for (int64_t done = 0; done < bytes.size();) {
-    const ssize_t count = ::pread(descriptor_.get(), static_cast<char*>(out) + done,
-                                  bytes.size() - done, bytes.begin + done);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) {
-      const std::string cause = count == 0 ? "it is cut short" : system_message();
-      fail("cannot read ", path_.string(), ": ", cause);
-    }
-    done += count;
-  }
+  const int code = transfer_all(descriptor_, false, bytes, out);
+  if (code == ENODATA) fail("cannot read ", path_.string(), ": it is cut short");
+  if (code != 0) fail_on_path("read", path_, code);
 }
 
 std::string File::read(Range bytes) const {
@@ -80,12 +86,9 @@ void NewFile::refuse(int code) {
 }
 
 void NewFile::write(int64_t offset, const void* data, int64_t bytes) {
-  for (int64_t done = 0; done < bytes;) {
-    const ssize_t count = ::pwrite(descriptor_.get(), static_cast<const char*>(data) + done,
-                                   bytes - done, offset + done);
-    if (count < 0 && errno != EINTR) refuse(errno);
-    done += std::max<ssize_t>(count, 0);
-  }
+  const int code =
+      transfer_all(descriptor_, true, {offset, offset + bytes}, const_cast<void*>(data));
+  if (code != 0) refuse(code);
   unsent_ += bytes;
   if (unsent_ < kWritebackBytes) return;
   ::sync_file_range(descriptor_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
@@ -122,8 +125,7 @@ void sync_folder(const Path& path) {
   const Descriptor folder(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some network and FUSE file systems have no such call, and need none.
   if (folder && ::fsync(folder.get()) != 0 && (errno == EIO || errno == ENOSPC)) {
-    const std::string cause = system_message();
-    fail("cannot write to ", path.string(), ": ", cause);
+    fail_on_path("write to", path);
   }
 }
 

@@ -12,6 +12,13 @@ namespace aliquot {
 
 using Path = std::filesystem::path;
 
+/// Throws "cannot <action> <path>: <what `code` means>".
+[[noreturn]] void fail_on_path(const char* action, const Path& path, int code = errno);
+
+/// pwrite or pread until all of `bytes` is done. Gives 0, ENODATA at the file's end, or errno.
+int transfer_all(const Descriptor& file, bool writing, Range bytes, void* memory);
+
+/// A file that is open for reading. Thread-safe.
 class File {
  public:
   /// Refuses anything but a regular file, as a pipe would block.
@@ -43,10 +50,8 @@ class NewFile {
   /// Until `finish` it is called `<path>.<16 hex digits>.partial`.
   static constexpr std::string_view kSuffix = ".partial";
 
-  /// Takes the room at once, so that a full disk shows early.
+  /// Takes the space at once, so that a full disk shows early.
   NewFile(Path path, int64_t bytes);
-  NewFile(const NewFile&) = delete;
-  NewFile& operator=(const NewFile&) = delete;
   ~NewFile();
 
   void write(int64_t offset, const void* data, int64_t bytes);
@@ -65,7 +70,7 @@ class NewFile {
 
 void write_file(const Path& path, std::string_view text);
 
-/// With its parents. It is on the disk when this returns.
+/// Makes the folder and its parents. They are on the disk when this returns.
 void make_folder(const Path& path);
 /// Makes the names in a folder as durable as its files.
 void sync_folder(const Path& path);
@@ -76,7 +81,7 @@ Descriptor open_nameless(const Path& folder);
 /// 16 hex digits that no other process will draw.
 std::string random_name();
 
-/// "." for a bare name.
+/// The folder that `path` is in: "." for a bare name.
 Path folder_of(const Path& path);
 
 }  // namespace aliquot

@@ -134,9 +134,8 @@ SafetensorsHeader parse_header(std::string_view bytes, int64_t file_bytes, const
       header.metadata = entry;
     }
   }
-  std::sort(header.tensors.begin(), header.tensors.end(), [](const auto& a, const auto& b) {
-    return std::tie(a.bytes.begin, a.bytes.end, a.name) <
-           std::tie(b.bytes.begin, b.bytes.end, b.name);
+  std::ranges::sort(header.tensors, {}, [](const auto& each) {
+    return std::tie(each.bytes.begin, each.bytes.end, each.name);
   });
   const int64_t start = std::ssize(bytes);
   int64_t end = 0;

@@ -15,9 +15,9 @@ using Shape = std::vector<int64_t>;
 
 /// "[3, 4]".
 std::string format_shape(const Shape& shape);
-/// Nothing if a size is negative, or the tensor could not exist.
+/// The product of the sizes. Nothing if a size is negative, or the tensor could not exist.
 std::optional<int64_t> count_elements(const Shape& shape);
-/// Of a type such as "BF16"; 0 if the format has no such type.
+/// The width of a dtype such as "BF16"; 0 if the format has no such dtype.
 int bits_of_dtype(std::string_view dtype);
 
 struct SafetensorsHeader {

@@ -29,7 +29,7 @@ Range blocks_around(Range bytes) {
 }
 
 struct SwapPart {
-  SwapFile::Ticket request;
+  SwapFile::Work request;
   bool writing = false;
   Range bytes;
   std::byte* memory = nullptr;
@@ -99,40 +99,30 @@ int move_part(Bounce& bounce, DirectFile& file, const SwapPart& part) {
 struct SwapFile::State {
   State(const Path& folder, OnFailure on_failure, bool direct)
       : folder(folder), on_failure(std::move(on_failure)), file(folder, direct) {}
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-  ~State() {
-    {
-      const std::lock_guard lock(mutex);
-      closing = true;
-    }
-    work_ready.notify_all();
-    for (std::thread& thread : threads) thread.join();
-  }
 
-  // These three need the lock.
+  // `grow`, `next_part` and `describe_failure` are called under the mutex.
   void grow(int64_t size);
   std::list<SwapPart>::iterator next_part();
   std::string describe_failure(const SwapPart& part, int code) const;
 
-  Ticket submit(bool writing, Range bytes, std::byte* memory, AwaitMemory await_memory);
+  Work submit(bool writing, Range bytes, std::byte* memory, AwaitMemory await_memory);
   int carry_out(const SwapPart& part, Bounce& bounce);
-  void work();
+  void serve(const std::stop_token& stop);
 
   const Path folder;
   const OnFailure on_failure;
   DirectFile file;
 
   std::mutex mutex;
-  std::condition_variable work_ready;
+  std::condition_variable_any work_ready;
   std::condition_variable progress;
   Extents unused;
-  /// As it will be once the queue is empty.
+  /// The bytes that will have been written once the queue is empty.
   Extents written;
   std::list<SwapPart> queue;
   std::optional<std::string> failure;
-  bool closing = false;
-  std::vector<std::thread> threads;
+  /// Last, so that they finish the queue before anything else is destroyed.
+  std::vector<std::jthread> threads;
 };
 
 void SwapFile::State::grow(int64_t size) {
@@ -147,13 +137,13 @@ void SwapFile::State::grow(int64_t size) {
   unused.add({before, size});
 }
 
-SwapFile::Ticket SwapFile::State::submit(bool writing, Range bytes, std::byte* memory,
-                                         AwaitMemory await_memory) {
-  auto ticket = std::make_shared<Request>(Request{std::move(await_memory)});
+SwapFile::Work SwapFile::State::submit(bool writing, Range bytes, std::byte* memory,
+                                       AwaitMemory await_memory) {
+  auto work = std::make_shared<Request>(Request{std::move(await_memory)});
   const std::lock_guard lock(mutex);
   for (int64_t begin = bytes.begin; begin < bytes.end;) {
     const int64_t end = std::min(bytes.end, blocks_around({begin, begin}).begin + kSwapPartBytes);
-    SwapPart part{ticket, writing, {begin, end}, memory + (begin - bytes.begin)};
+    SwapPart part{work, writing, {begin, end}, memory + (begin - bytes.begin)};
     if (writing) {
       const Range blocks = blocks_around(part.bytes);
       part.keep_before = written.touches({blocks.begin, begin});
@@ -163,11 +153,11 @@ SwapFile::Ticket SwapFile::State::submit(bool writing, Range bytes, std::byte* m
       part.gaps = written.gaps(part.bytes);
     }
     queue.push_back(std::move(part));
-    ++ticket->parts_left;
+    ++work->parts_left;
     begin = end;
   }
   work_ready.notify_one();
-  return ticket;
+  return work;
 }
 
 std::list<SwapPart>::iterator SwapFile::State::next_part() {
@@ -195,18 +185,15 @@ int SwapFile::State::carry_out(const SwapPart& part, Bounce& bounce) {
   return 0;
 }
 
-void SwapFile::State::work() {
+void SwapFile::State::serve(const std::stop_token& stop) {
   // SIGXFSZ then fails the call instead of the process, and the rest go to the program's threads.
   sigset_t all;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
   const auto bounce = std::make_unique<Bounce>();
   std::unique_lock lock(mutex);
-  while (true) {
-    auto part = queue.end();
-    work_ready.wait(
-        lock, [&] { return (part = next_part()) != queue.end() || (closing && queue.empty()); });
-    if (part == queue.end()) break;
+  auto part = queue.end();
+  while (work_ready.wait(lock, stop, [&] { return (part = next_part()) != queue.end(); })) {
     part->started = true;
     if (next_part() != queue.end()) work_ready.notify_one();
     if (part->request->await_memory) {
@@ -228,7 +215,6 @@ void SwapFile::State::work() {
     if (--part->request->parts_left == 0) progress.notify_all();
     queue.erase(part);
   }
-  work_ready.notify_all();
 }
 
 SwapFile::SwapFile(const Path& folder, OnFailure on_failure, bool direct)
@@ -239,7 +225,10 @@ SwapFile::SwapFile(const Path& folder, OnFailure on_failure, bool direct)
                   " is on tmpfs, which is memory, so offloading there saves none; name a folder "
                   "on a disk"));
   }
-  for (int i = 0; i < kThreads; ++i) state_->threads.emplace_back(&State::work, state_.get());
+  for (int i = 0; i < kThreads; ++i) {
+    state_->threads.emplace_back(
+        [state = state_.get()](const std::stop_token& stop) { state->serve(stop); });
+  }
 }
 
 SwapFile::~SwapFile() {
@@ -277,32 +266,32 @@ int64_t SwapFile::size() const {
   return state_->file.size();
 }
 
-SwapFile::Ticket SwapFile::read(Range bytes, void* out, AwaitMemory await_memory) {
+SwapFile::Work SwapFile::read(Range bytes, void* out, AwaitMemory await_memory) {
   home_.require();
   return state_->submit(false, bytes, static_cast<std::byte*>(out), std::move(await_memory));
 }
 
-SwapFile::Ticket SwapFile::write(Range bytes, const void* data, AwaitMemory await_memory) {
+SwapFile::Work SwapFile::write(Range bytes, const void* data, AwaitMemory await_memory) {
   home_.require();
   return state_->submit(true, bytes, static_cast<std::byte*>(const_cast<void*>(data)),
                         std::move(await_memory));
 }
 
-bool SwapFile::done(const Ticket& ticket) const {
+bool SwapFile::done(const Work& work) const {
   if (home_.forked()) return true;
   const std::lock_guard lock(state_->mutex);
-  return ticket->parts_left == 0;
+  return work->parts_left == 0;
 }
 
-void SwapFile::finish(const Ticket& ticket) const noexcept {
+void SwapFile::finish(const Work& work) const noexcept {
   if (home_.forked()) return;
   std::unique_lock lock(state_->mutex);
-  state_->progress.wait(lock, [&] { return ticket->parts_left == 0; });
+  state_->progress.wait(lock, [&] { return work->parts_left == 0; });
 }
 
-void SwapFile::wait(const Ticket& ticket) const {
+void SwapFile::wait(const Work& work) const {
   home_.require();
-  finish(ticket);
+  finish(work);
   const std::lock_guard lock(state_->mutex);
   if (state_->failure) fail(*state_->failure);
 }

@@ -17,7 +17,7 @@ namespace aliquot {
 class SwapFile {
  public:
   struct Request;
-  using Ticket = std::shared_ptr<Request>;
+  using Work = std::shared_ptr<Request>;
   /// Told of the first failure, on one of the file's threads, since nobody may be waiting for it.
   using OnFailure = std::function<void(const std::string&)>;
   /// Waits until a request's memory may be used, on each of the file's threads that is about to. It
@@ -30,28 +30,26 @@ class SwapFile {
   static constexpr int64_t kMemoryBytes = kThreads * kBounceBytes;
 
   explicit SwapFile(const Path& folder, OnFailure on_failure = nullptr, bool direct = true);
-  SwapFile(const SwapFile&) = delete;
-  SwapFile& operator=(const SwapFile&) = delete;
   /// Finishes what was asked for.
   ~SwapFile();
 
-  /// Whole blocks that read as zeros until they are written. These two throw, naming the folder and
-  /// the bytes, if the disk has no room, and the file is then as it was.
+  /// Whole blocks that read as zeros until they are written. Throws, naming the folder and the
+  /// bytes, if the disk is too full, and the file is then as it was.
   Range reserve(int64_t bytes);
-  /// Grows the file to `bytes`, for later reservations.
+  /// Grows the file to `bytes`, for later reservations. Throws as `reserve` does.
   void set_aside(int64_t bytes);
-  /// Requests on it may still be under way.
+  /// Frees what `reserve` gave. Requests on those bytes may still be under way.
   void release(Range reserved);
   int64_t size() const;
 
-  /// The memory is in use until the ticket is done.
-  [[nodiscard]] Ticket read(Range bytes, void* out, AwaitMemory await_memory = nullptr);
-  [[nodiscard]] Ticket write(Range bytes, const void* data, AwaitMemory await_memory = nullptr);
-  bool done(const Ticket& ticket) const;
-  /// Until the memory is free again, whether or not the request succeeded.
-  void finish(const Ticket& ticket) const noexcept;
-  /// The same, and throws if anything has failed.
-  void wait(const Ticket& ticket) const;
+  /// The memory is in use until the work is done.
+  [[nodiscard]] Work read(Range bytes, void* out, AwaitMemory await_memory = nullptr);
+  [[nodiscard]] Work write(Range bytes, const void* data, AwaitMemory await_memory = nullptr);
+  bool done(const Work& work) const;
+  /// Waits until the memory is free again, whether or not the request succeeded.
+  void finish(const Work& work) const noexcept;
+  /// Calls `finish`, and throws if anything has failed.
+  void wait(const Work& work) const;
 
  private:
   struct State;

@@ -17,7 +17,7 @@ Path choose_file(const Path& folder) {
   std::set<std::string> names;
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
-    // macOS leaves a "._" twin of each file on foreign disks.
+    // macOS leaves a "._" twin of each file on other file systems.
     const std::string name = entry.path().filename();
     if (!name.starts_with('.')) names.insert(name);
   }

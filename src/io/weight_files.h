@@ -17,9 +17,9 @@ class WeightFiles {
     std::string name;
     std::string dtype;
     Shape shape;
-    /// Its bytes are theirs, end to end.
+    /// The tensor's bytes are those of the pieces, end to end.
     std::vector<Piece> pieces;
-    /// In which its dimensions lie there, the last fastest. Empty for 0, 1, 2...
+    /// The order in which its dimensions are stored, the last fastest. Empty for 0, 1, 2...
     Shape order = {};
 
     void read(Range bytes, void* out) const;

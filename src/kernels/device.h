@@ -42,13 +42,14 @@ struct DeviceQueue {
   void* stream = nullptr;
 };
 
-/// Each only starts the work, and throws if it cannot. Pointers are the device's.
+/// Each kernel only starts the work, and throws if it cannot. Pointers are the device's.
 struct DeviceKernels {
   /// As Kernels::sum, without the squares.
   void (*sum)(DeviceQueue queue, Numbers out, const LaunchList<Term>& terms, int64_t size);
   /// If there is a `factor`, gradients are multiplied by it too, and NaN means no update.
   void (*update)(DeviceQueue queue, const LaunchList<UpdateItem>& list, const double* factor);
-  /// Writes kPartialSums numbers for each item, which add up to the squares of numbers * factor.
+  /// Writes kPartialSums values for each item, which add up to the squares of its elements *
+  /// factor.
   void (*norm)(DeviceQueue queue, const LaunchList<NormItem>& list, double* partials);
 };
 

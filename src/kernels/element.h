@@ -46,7 +46,8 @@ ALIQUOT_INLINE float advance_at(const Update& u, float weight, float gradient,
   }
 }
 
-/// Calls `body` with the views of both. Half-precision weights must have their `rest`.
+/// Calls `body` with the views of the weights and the gradients. Half-precision weights must have
+/// their `low_bits`.
 template <class Body>
 ALIQUOT_INLINE auto with_operands(Numbers weights, Numbers gradients, const Body& body) {
   auto* halves = static_cast<uint16_t*>(weights.narrow);

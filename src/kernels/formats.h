@@ -1,4 +1,4 @@
-// Loads and stores of each number format, without branches, so that loops over them vectorise.
+// Loads and stores of each dtype, without branches, so that loops over them vectorise.
 #pragma once
 
 #include <cstdint>

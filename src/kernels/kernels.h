@@ -10,8 +10,8 @@
 
 namespace aliquot {
 
-/// Numbers in `format`. With `rest` they are exact fp32 numbers whose rounding is in `narrow`:
-/// for bf16 `rest` holds the 16 bits that rounding dropped, and for fp16 the fp32 numbers.
+/// Elements in `format`. With `low_bits` they are exact fp32 values whose rounding is in `values`:
+/// for bf16 `low_bits` holds the 16 bits that rounding dropped, and for fp16 the fp32 values.
 struct Numbers {
   Format format = Format::kF32;
   void* narrow = nullptr;
@@ -28,7 +28,8 @@ struct Moments {
   void* first = nullptr;
   void* second = nullptr;
   void* largest = nullptr;
-  /// Where they begin in their parameter, so that rounding at random does not depend on the layout.
+  /// Where the moments begin in their parameter, so that rounding at random does not depend on the
+  /// layout.
   int64_t origin = 0;
 };
 
@@ -45,7 +46,7 @@ struct Kernels {
   /// squares of what was stored. `out` may be one of the terms. No terms give -0.
   double (*sum)(Numbers out, const Term* terms, int count, int64_t size);
 
-  /// One pass of an optimizer. Half-precision weights must have their `rest`.
+  /// One pass of an optimizer. Half-precision weights must have their `low_bits`.
   Squares (*update)(const Update& update, Numbers weights, Numbers gradients, Moments moments,
                     int64_t size);
 };
@@ -53,8 +54,8 @@ struct Kernels {
 /// The kernels that this CPU can run, fastest first.
 const std::vector<const Kernels*>& supported_kernels();
 
-/// The fastest, or those that ALIQUOT_KERNELS names. Null if it names "aten": ATen's operators
-/// then do the arithmetic, as they do on accelerators.
+/// The fastest kernels, or those that ALIQUOT_KERNELS names. Null if it names "aten": ATen's
+/// operators then do the arithmetic, as they do on accelerators.
 const Kernels* chosen_kernels();
 
 }  // namespace aliquot

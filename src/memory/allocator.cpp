@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "memory/pooling.h"
 #include "memory/resident.h"
 
 namespace aliquot {
@@ -17,16 +18,6 @@ int64_t arena_capacity() {
 }
 
 }  // namespace
-
-const Meter::Ceiling*& CpuAllocator::ceiling() {
-  thread_local const Meter::Ceiling* enforced = nullptr;
-  return enforced;
-}
-
-pid_t& CpuAllocator::pass_thread() {
-  thread_local pid_t thread = 0;
-  return thread;
-}
 
 void CpuAllocator::install() {
   const std::lock_guard lock(mutex);
@@ -55,7 +46,7 @@ c10::DataPtr CpuAllocator::allocate(size_t size) {
 }
 
 void CpuAllocator::enforce_ceiling(int64_t bytes) {
-  const Meter::Ceiling& enforced = *ceiling();
+  const Meter::Ceiling& enforced = *ceiling;
   const auto excess = [&] {
     const std::lock_guard lock(mutex);
     return (counting ? counting->live : 0) + bytes - enforced.limit;
@@ -68,9 +59,9 @@ void CpuAllocator::enforce_ceiling(int64_t bytes) {
 }
 
 void* CpuAllocator::take_metered(int64_t bytes) {
-  const bool bounded = ceiling() != nullptr;
+  const bool bounded = ceiling != nullptr;
   if (bounded) enforce_ceiling(bytes);
-  const pid_t thread = bounded ? kAnyPass : pass_thread();
+  const pid_t thread = bounded ? kAnyPass : pass_thread;
   const std::lock_guard lock(mutex);
   if (thread == 0) return metered.take_for_other_thread(bytes);
   return metered.take(bytes, thread == kAnyPass || thread == counted_thread ? counting : nullptr);
@@ -100,6 +91,32 @@ void CpuAllocator::in_forked_child() {
   if (!arena_) return;
   ++pauses;
   meters = 0;
+}
+
+Pooling::Pooling() {
+  process_wide<CpuAllocator>().install();
+  ++process_wide<CpuAllocator>().poolings;
+}
+
+Pooling::~Pooling() {
+  if (--process_wide<CpuAllocator>().poolings == 0) trim();
+}
+
+void Pooling::end_step() {
+  constexpr int kIdleSteps = 8;  // Several models may take their steps in turn.
+  process_wide<CpuAllocator>().age_arena(kIdleSteps);
+}
+
+void Pooling::trim() {
+  process_wide<CpuAllocator>().age_arena(0);
+}
+
+Unpooled::Unpooled() {
+  ++process_wide<CpuAllocator>().pauses;
+}
+
+Unpooled::~Unpooled() {
+  --process_wide<CpuAllocator>().pauses;
 }
 
 }  // namespace aliquot

@@ -29,10 +29,10 @@ class CpuAllocator final : public c10::Allocator, public ProcessState {
   static constexpr pid_t kAnyPass = -1;
 
   /// The limit on this thread's allocations, which also makes them count. May be null.
-  static const Meter::Ceiling*& ceiling();
+  static inline thread_local const Meter::Ceiling* ceiling = nullptr;
   /// The id of the thread whose passes this one allocates for: its own, or that of the thread whose
   /// intra-op thread it is. 0 for a thread with no part in any, such as a data loader's.
-  static pid_t& pass_thread();
+  static inline thread_local pid_t pass_thread = 0;
 
   /// Takes the place of torch's allocator, unless it has already. That is never undone, as its
   /// blocks may outlive any model.

@@ -63,9 +63,7 @@ uint64_t checksum_of(const at::Tensor& tensor) {
 
 void trim_heap() {
   Pooling::trim();
-#ifdef __GLIBC__
   ::malloc_trim(0);
-#endif
 }
 
 void trim_heap_after(int64_t bytes) {

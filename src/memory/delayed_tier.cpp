@@ -7,7 +7,6 @@
 #include <deque>
 #include <thread>
 
-#include "base/clock.h"
 #include "memory/buffer.h"
 #include "memory/tiers.h"
 
@@ -17,18 +16,6 @@ namespace {
 /// Copies in order, each when it is waited for or has lain a while.
 class LateCopier {
  public:
-  LateCopier() : thread_([this] { work(); }) {}
-  LateCopier(const LateCopier&) = delete;
-  LateCopier& operator=(const LateCopier&) = delete;
-  ~LateCopier() {
-    {
-      const std::lock_guard lock(mutex_);
-      closing_ = true;
-    }
-    changed_.notify_all();
-    thread_.join();
-  }
-
   const HomeProcess& home() const { return home_; }
 
   int64_t start(void* to, const void* from, size_t bytes) {
@@ -57,11 +44,9 @@ class LateCopier {
     size_t bytes;
   };
 
-  void work() {
+  void work(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [&] { return closing_ || !queue_.empty(); });
-      if (queue_.empty()) return;
+    while (changed_.wait(lock, stop, [&] { return !queue_.empty(); })) {
       changed_.wait_for(lock, kDelay, [&] { return wanted_ > finished_; });
       const Job job = queue_.front();
       if (job.bytes > 0) std::memcpy(job.to, job.from, job.bytes);
@@ -73,12 +58,11 @@ class LateCopier {
 
   HomeProcess home_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::deque<Job> queue_;
   std::atomic<int64_t> finished_ = 0;
   int64_t wanted_ = 0;
-  bool closing_ = false;
-  std::thread thread_;
+  std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
 };
 
 struct LateLink {
@@ -107,9 +91,10 @@ class LateCopy final : public Copy {
   std::array<at::Tensor, 2> ends_;
 };
 
-class LateRoom final : public Room {
+class LateAllocation final : public Room {
  public:
-  LateRoom(LateLink link, Buffer memory) : link_(std::move(link)), memory_(std::move(memory)) {}
+  LateAllocation(LateLink link, Buffer memory)
+      : link_(std::move(link)), memory_(std::move(memory)) {}
 
   std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
     return start(address(offset, from), from.const_data_ptr(), from);
@@ -124,7 +109,7 @@ class LateRoom final : public Room {
   void* address(int64_t offset, const at::Tensor& tensor) const {
     link_.copier->home().require();
     return static_cast<std::byte*>(memory_.tensor.data_ptr()) +
-           place_in_room(memory_.tensor.numel(), offset, tensor).begin;
+           range_in_allocation(memory_.tensor.numel(), offset, tensor).begin;
   }
 
   std::unique_ptr<Copy> start(void* to, const void* from, const at::Tensor& tensor) {
@@ -141,20 +126,14 @@ class DelayedTier final : public Tier {
   explicit DelayedTier(LateLink link) : link_(std::move(link)) {}
 
   std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
-    return std::make_unique<LateRoom>(
+    return std::make_unique<LateAllocation>(
         link_, allocate(*link_.account->ledger, kind, bytes, at::kByte, at::kCPU));
   }
 
-  double bandwidth() override {
-    std::call_once(measured_,
-                   [&] { bandwidth_ = measure_bandwidth(*this, at::empty({kMiB}, at::kByte)); });
-    return bandwidth_;
-  }
-
  private:
+  at::Tensor make_test_buffer() const override { return at::empty({kMiB}, at::kByte); }
+
   LateLink link_;
-  std::once_flag measured_;
-  double bandwidth_ = 0;
 };
 
 }  // namespace

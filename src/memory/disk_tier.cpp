@@ -1,4 +1,4 @@
-// The disk tier: rooms in a swap file.
+// The disk tier: allocations in a swap file.
 #include <c10/core/StreamGuard.h>
 
 #include "internals/streams.h"
@@ -37,7 +37,7 @@ struct Disk {
   std::unique_ptr<DeviceLink> link;
 };
 
-/// Of a tensor on the CPU, which the file's threads use once `ready` has been reached.
+/// A copy of a CPU tensor, which the file's threads use once `ready` has been reached.
 class DiskCopy final : public Copy {
  public:
   DiskCopy(std::shared_ptr<Disk> disk, bool writing, Range bytes, at::Tensor tensor,
@@ -52,32 +52,32 @@ class DiskCopy final : public Copy {
         }
       };
     }
-    ticket_ = writing ? disk_->file.write(bytes, tensor_.const_data_ptr(), await_memory)
-                      : disk_->file.read(bytes, tensor_.data_ptr(), await_memory);
+    work_ = writing ? disk_->file.write(bytes, tensor_.const_data_ptr(), await_memory)
+                    : disk_->file.read(bytes, tensor_.data_ptr(), await_memory);
     (writing ? disk_->account->bytes_written : disk_->account->bytes_read) += bytes.size();
   }
   DiskCopy(const DiskCopy&) = delete;
   DiskCopy& operator=(const DiskCopy&) = delete;
   ~DiskCopy() override {
     const Stopwatch watch(disk_->account->waited);
-    disk_->file.finish(ticket_);
+    disk_->file.finish(work_);
   }
 
-  bool done() const override { return disk_->file.done(ticket_); }
+  bool done() const override { return disk_->file.done(work_); }
 
   void wait() override {
     const Stopwatch watch(disk_->account->waited);
-    disk_->file.wait(ticket_);
+    disk_->file.wait(work_);
   }
 
  private:
   std::shared_ptr<Disk> disk_;
   at::Tensor tensor_;
-  SwapFile::Ticket ticket_;
+  SwapFile::Work work_;
 };
 
-/// Of a tensor on the accelerator. Only the file's threads wait for the device. A read goes on to
-/// the device when it is waited for.
+/// A copy of an accelerator's tensor. Only the file's threads wait for the device. A read goes on
+/// to the device when it is waited for.
 class DeviceDiskCopy final : public Copy {
  public:
   DeviceDiskCopy(const std::shared_ptr<Disk>& disk, bool writing, Range bytes,
@@ -99,8 +99,6 @@ class DeviceDiskCopy final : public Copy {
     }
     on_disk_ = std::make_unique<DiskCopy>(disk, writing, bytes, near_.tensor, near_ready);
   }
-  DeviceDiskCopy(const DeviceDiskCopy&) = delete;
-  DeviceDiskCopy& operator=(const DeviceDiskCopy&) = delete;
   ~DeviceDiskCopy() override {
     try {
       // The tensor may now be freed, and torch hands it out again on that stream.
@@ -136,16 +134,14 @@ class DeviceDiskCopy final : public Copy {
   std::unique_ptr<DiskCopy> on_disk_;
 };
 
-class DiskRoom final : public Room {
+class DiskAllocation final : public Room {
  public:
-  DiskRoom(std::shared_ptr<Disk> disk, Kind kind, int64_t bytes)
+  DiskAllocation(std::shared_ptr<Disk> disk, Kind kind, int64_t bytes)
       : disk_(std::move(disk)),
         bytes_(bytes),
         reserved_(disk_->file.reserve(bytes)),
         entry_(disk_->account->ledger->record(kind, bytes)) {}
-  DiskRoom(const DiskRoom&) = delete;
-  DiskRoom& operator=(const DiskRoom&) = delete;
-  ~DiskRoom() override { disk_->file.release(reserved_); }
+  ~DiskAllocation() override { disk_->file.release(reserved_); }
 
   std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
     return start(true, offset, std::move(from));
@@ -156,7 +152,7 @@ class DiskRoom final : public Room {
 
  private:
   std::unique_ptr<Copy> start(bool writing, int64_t offset, at::Tensor tensor) {
-    const Range bytes = place_in_room(bytes_, offset, tensor).shifted(reserved_.begin);
+    const Range bytes = range_in_allocation(bytes_, offset, tensor).shifted(reserved_.begin);
     if (!tensor.is_cpu()) return std::make_unique<DeviceDiskCopy>(disk_, writing, bytes, tensor);
     return std::make_unique<DiskCopy>(disk_, writing, bytes, std::move(tensor));
   }
@@ -172,22 +168,15 @@ class DiskTier final : public Tier {
   explicit DiskTier(std::shared_ptr<Disk> disk) : disk_(std::move(disk)) {}
 
   std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
-    return std::make_unique<DiskRoom>(disk_, kind, bytes);
+    return std::make_unique<DiskAllocation>(disk_, kind, bytes);
   }
   void set_aside(int64_t bytes) override { disk_->file.set_aside(bytes); }
 
-  double bandwidth() override {
-    std::call_once(measured_, [&] {
-      const auto uncounted = std::make_shared<Ledger>();
-      const Buffer buffer = allocate(*uncounted, Kind::kBuffers, 2 * kMiB, at::kByte, at::kCPU);
-      // Zeros are no work for a disk that compresses.
-      bandwidth_ = measure_bandwidth(*this, fill_with_noise(buffer.tensor));
-    });
-    return bandwidth_;
-  }
-
  private:
-  static const at::Tensor& fill_with_noise(const at::Tensor& bytes) {
+  at::Tensor make_test_buffer() const override {
+    const auto uncounted = std::make_shared<Ledger>();
+    at::Tensor bytes = allocate(*uncounted, Kind::kBuffers, 2 * kMiB, at::kByte, at::kCPU).tensor;
+    // Noise, as zeros are no work for a disk that compresses.
     auto* words = static_cast<uint64_t*>(bytes.data_ptr());
     for (size_t i = 0; i < bytes.nbytes() / sizeof(uint64_t); ++i)
       words[i] = i * 0x9E3779B97F4A7C15;
@@ -195,8 +184,6 @@ class DiskTier final : public Tier {
   }
 
   std::shared_ptr<Disk> disk_;
-  std::once_flag measured_;
-  double bandwidth_ = 0;
 };
 
 }  // namespace

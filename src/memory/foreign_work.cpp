@@ -5,20 +5,20 @@
 namespace aliquot {
 namespace {
 
-std::atomic<bool> foreign_work_expected = false;
+std::atomic<bool> user_p2p_pending = false;
 
 }  // namespace
 
 void expect_foreign_work() {
-  foreign_work_expected = true;
+  user_p2p_pending = true;
 }
 
 void forget_foreign_work() {
-  foreign_work_expected = false;
+  user_p2p_pending = false;
 }
 
 StreamPoint point_past_foreign_work(c10::Device device) {
-  if (foreign_work_expected) synchronize(device);
+  if (user_p2p_pending) synchronize(device);
   return StreamPoint(device);
 }
 

@@ -11,37 +11,20 @@ namespace aliquot {
 /// Counts every byte that one model's engine holds. Thread-safe.
 class Ledger : public std::enable_shared_from_this<Ledger> {
  public:
-  /// Its bytes are counted for as long as it lives.
-  class Entry {
-   public:
-    Entry() = default;
-    Entry(Entry&& other) noexcept = default;
-    Entry& operator=(Entry&& other) noexcept {
-      std::swap(ledger_, other.ledger_);
-      std::swap(kind_, other.kind_);
-      std::swap(bytes_, other.bytes_);
-      std::swap(in_tensor_, other.in_tensor_);
-      return *this;
-    }
-    ~Entry() {
-      if (ledger_) ledger_->add(kind_, -bytes_, in_tensor_);
-    }
+  struct Release {
+    void operator()(Ledger* ledger) const { ledger->add(kind, -bytes, in_tensor); }
 
-   private:
-    friend Ledger;
-    std::shared_ptr<Ledger> ledger_;
-    Kind kind_ = Kind::kBuffers;
-    int64_t bytes_ = 0;
-    bool in_tensor_ = false;
+    std::shared_ptr<Ledger> keep_alive;
+    Kind kind;
+    int64_t bytes;
+    bool in_tensor;
   };
+  /// Its bytes are counted for as long as it lives.
+  using Entry = std::unique_ptr<Ledger, Release>;
 
   /// `in_tensor` says that torch's allocator made the bytes, so that a Meter sees them too.
   [[nodiscard]] Entry record(Kind kind, int64_t bytes, bool in_tensor = false) {
-    Entry entry;
-    entry.ledger_ = shared_from_this();
-    entry.kind_ = kind;
-    entry.bytes_ = bytes;
-    entry.in_tensor_ = in_tensor;
+    Entry entry(this, {shared_from_this(), kind, bytes, in_tensor});
     add(kind, bytes, in_tensor);
     return entry;
   }
@@ -56,6 +39,7 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     return peak_;
   }
 
+  /// The part of `held` that was recorded as `in_tensor`.
   int64_t in_tensors() const {
     const std::lock_guard lock(mutex_);
     return in_tensors_;

@@ -20,9 +20,9 @@ struct LockedAllocator {
 
 /// Each thread that runs operators has an OpenMP team of its own, which allocates for it.
 void enlist_this_thread() {
-  const pid_t thread = CpuAllocator::pass_thread() = ::gettid();
+  const pid_t thread = CpuAllocator::pass_thread = ::gettid();
   at::parallel_for(0, at::get_num_threads(), 1,
-                   [=](int64_t, int64_t) { CpuAllocator::pass_thread() = thread; });
+                   [=](int64_t, int64_t) { CpuAllocator::pass_thread = thread; });
 }
 
 c10::CachingAllocator::Stat allocated_on(c10::Device device) {
@@ -54,7 +54,7 @@ void Meter::start() {
   enlist_this_thread();
   const LockedAllocator allocator;
   allocator->counting = count_;
-  allocator->counted_thread = CpuAllocator::pass_thread();
+  allocator->counted_thread = CpuAllocator::pass_thread;
 }
 
 void Meter::stop() {
@@ -115,17 +115,17 @@ void Meter::release_spare_pages() {
 }
 
 Meter::Enforced::Enforced(const Ceiling* ceiling)
-    : outer_(std::exchange(CpuAllocator::ceiling(), ceiling)) {}
+    : outer_(std::exchange(CpuAllocator::ceiling, ceiling)) {}
 
 Meter::Enforced::~Enforced() {
-  CpuAllocator::ceiling() = outer_;
+  CpuAllocator::ceiling = outer_;
 }
 
 Meter::Charged::Charged()
-    : outer_(std::exchange(CpuAllocator::pass_thread(), CpuAllocator::kAnyPass)) {}
+    : outer_(std::exchange(CpuAllocator::pass_thread, CpuAllocator::kAnyPass)) {}
 
 Meter::Charged::~Charged() {
-  CpuAllocator::pass_thread() = outer_;
+  CpuAllocator::pass_thread = outer_;
 }
 
 }  // namespace aliquot

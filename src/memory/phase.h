@@ -11,8 +11,8 @@ namespace aliquot {
 
 class Recorder;
 
-/// Its lifetime is an interval of the recording, and "aliquot::<name>" in the profiler, where
-/// either is on. `detail` follows the name in the former.
+/// A scope that is an interval of the recording, and "aliquot::<name>" in torch's profiler, where
+/// either is on. In the recording, `detail` follows the name.
 class Phase {
  public:
   Phase(Lane lane, Activity activity, const char* name, std::string detail = {});

@@ -20,30 +20,31 @@ struct PageLocker {
 /// gets its pinned memory from torch.
 void register_page_locker(at::DeviceType type, const PageLocker* locker);
 
-/// Zeroed. Pinning is slow, and freeing waits for all that `device` has been given.
+/// Zeroed, page-locked bytes. Pinning is slow, and freeing waits for all that `device` has been
+/// given.
 Buffer allocate_pinned(Ledger& ledger, Kind kind, int64_t bytes, at::Device device);
 
-/// For blocks that come and go in every step. It keeps what it has pinned for later blocks, counted
-/// as buffers, and frees it with the last of them and itself. Thread-safe.
+/// Pinned blocks that come and go in every step. It keeps what it has pinned for later blocks,
+/// counted as buffers, and frees it with the last of them and itself. Thread-safe.
 class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
  public:
   PinnedPool(std::shared_ptr<Ledger> ledger, at::Device device)
       : ledger_(std::move(ledger)), device_(device) {}
 
-  /// It starts at a multiple of `kBlockBytes`, and is not zeroed. Copies that its last owner queued
-  /// may still be using it.
+  /// The block starts at a multiple of `kBlockBytes`, and is not zeroed. Copies that its last owner
+  /// queued may still be using it.
   Buffer take(Kind kind, int64_t bytes);
 
  private:
   void give_back(Range place);
-  // These two need the lock.
+  // `remove_idle_slabs` and `count_idle` are called under the mutex.
   std::vector<at::Tensor> remove_idle_slabs();
   void count_idle(int64_t change);
 
   std::shared_ptr<Ledger> ledger_;
   at::Device device_;
   std::mutex mutex_;
-  /// By where each begins among the positions of `unused_`. Gaps keep a block inside one slab.
+  /// By where each begins among the offsets of `unused_`. Gaps keep a block inside one slab.
   std::map<int64_t, at::Tensor> slabs_;
   int64_t next_slab_ = 0;
   Extents unused_;

@@ -56,19 +56,20 @@ class StreamedCopy final : public Copy {
   StreamPoint end_{at::kCPU};
 };
 
-class StreamedRoom final : public Room {
+class StreamedAllocation final : public Room {
  public:
-  /// Memory that is `unset` is zeroed only if the first copy does not fill it. Another room may
-  /// have had it before, and queued copies of it on `stream`.
-  StreamedRoom(Buffer memory, bool unset, c10::Stream stream, TierAccountPtr account)
+  /// Memory that is `unset` is zeroed only if the first copy does not fill it. Another allocation
+  /// may have had it before, and queued copies of it on `stream`.
+  StreamedAllocation(Buffer memory, bool unset, c10::Stream stream, TierAccountPtr account)
       : memory_(std::move(memory)), unset_(unset), stream_(stream), account_(std::move(account)) {}
 
   std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
-    const at::Tensor to = bytes_at(place_in_room(memory_.tensor.numel(), offset, from), true);
+    const at::Tensor to = bytes_at(range_in_allocation(memory_.tensor.numel(), offset, from), true);
     return std::make_unique<StreamedCopy>(to, bytes_of(from), from.is_cpu(), stream_, account_);
   }
   std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) override {
-    const at::Tensor from = bytes_at(place_in_room(memory_.tensor.numel(), offset, into), false);
+    const at::Tensor from =
+        bytes_at(range_in_allocation(memory_.tensor.numel(), offset, into), false);
     return std::make_unique<StreamedCopy>(bytes_of(into), from, into.is_cpu(), stream_, account_);
   }
   at::Tensor on_cpu(Range bytes) override {
@@ -104,26 +105,20 @@ class PinnedTier final : public Tier {
 
   std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
     const bool brief = kind == Kind::kActivations;
-    return std::make_unique<StreamedRoom>(
+    return std::make_unique<StreamedAllocation>(
         brief ? pool_->take(kind, bytes)
               : allocate_pinned(*account_->ledger, kind, bytes, stream_.device()),
         brief, stream_, account_);
   }
 
-  double bandwidth() override {
-    std::call_once(measured_, [&] {
-      bandwidth_ = measure_bandwidth(
-          *this, at::empty({4 * kMiB}, at::TensorOptions(at::kByte).device(stream_.device())));
-    });
-    return bandwidth_;
+ private:
+  at::Tensor make_test_buffer() const override {
+    return at::empty({4 * kMiB}, at::TensorOptions(at::kByte).device(stream_.device()));
   }
 
- private:
   c10::Stream stream_;
   TierAccountPtr account_;
   std::shared_ptr<PinnedPool> pool_;
-  std::once_flag measured_;
-  double bandwidth_ = 0;
 };
 
 }  // namespace
@@ -133,8 +128,8 @@ std::unique_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account
 }
 
 std::unique_ptr<Room> room_over(const at::Tensor& memory, TierAccountPtr account) {
-  return std::make_unique<StreamedRoom>(Buffer{bytes_of(memory), {}}, false,
-                                        current_stream(memory.device()), std::move(account));
+  return std::make_unique<StreamedAllocation>(Buffer{bytes_of(memory), {}}, false,
+                                              current_stream(memory.device()), std::move(account));
 }
 
 }  // namespace aliquot

@@ -15,7 +15,7 @@ class Pool {
   Pool(std::shared_ptr<Ledger> ledger, at::Device device)
       : ledger_(std::move(ledger)), device_(device) {}
 
-  /// At least `bytes` and, unless it must be `exact`, under twice that.
+  /// A block of at least `bytes` and, unless it must be `exact`, under twice that.
   Block take(int64_t bytes, bool exact) {
     Slot* best = nullptr;
     for (const auto& slot : slots_) {

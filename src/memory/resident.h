@@ -7,11 +7,11 @@ namespace aliquot {
 
 int64_t page_bytes();
 
-/// On a CPU: private pages, and those of libraries and other files, but not shared memory. On an
-/// accelerator: its tensors.
+/// What the process holds on `device`. On a CPU: private pages, and those of libraries and other
+/// files, but not shared memory. On an accelerator: its tensors.
 int64_t resident_bytes(c10::Device device);
 
-/// How much of a block of the host's memory is among those pages.
+/// How much of a block of the host's memory counts in `resident_bytes`.
 int64_t resident_part(const void* data, int64_t bytes);
 
 /// What the process could still add before the machine, or its control group, runs out.

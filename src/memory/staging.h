@@ -17,7 +17,8 @@ class Staging {
   struct Block {
     at::Tensor bytes;
     Range place = {};
-    /// Its own memory, if all of the buffer was in use. Waiting for another thread could deadlock.
+    /// The block's own memory, if all of the buffer was in use. Waiting for another thread could
+    /// deadlock.
     Buffer overflow = {};
   };
 
@@ -27,9 +28,10 @@ class Staging {
 
   int64_t capacity() const { return capacity_; }
 
-  /// For these bytes of a room, and placed so that a disk can reach it directly.
+  /// A block for these bytes of an allocation, aligned as they are, so that direct I/O needs no
+  /// bounce buffer.
   Block take(Range bytes);
-  /// `write` may be null.
+  /// The block is free again once `write`, which may be null, and the current stream are done.
   void give_back(Block block, std::unique_ptr<Copy> write);
   /// Waits for all that is being written back, and throws what went wrong.
   void drain();
@@ -54,7 +56,8 @@ class Staging {
   std::mutex mutex_;
   Buffer buffer_;
   Extents unused_;
-  /// No stream uses those after this. They may go to another thread than the one that freed them.
+  /// No stream uses the `unused_` bytes after this point. They may go to another thread than the
+  /// one that freed them.
   StreamPoint reclaimed_{at::kCPU};
   std::list<Returned> returned_;
 };

@@ -1,9 +1,7 @@
-// Places to keep bytes that the device has no room for: the host's memory, and a disk.
+// Where offloaded bytes are kept: the host's memory, or a disk.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-
-#include <filesystem>
 
 #include "memory/ledger.h"
 
@@ -15,7 +13,7 @@ class Copy {
  public:
   virtual ~Copy() = default;
   virtual bool done() const = 0;
-  /// After it, the calling thread's stream may use the tensor. Throws what went wrong.
+  /// Afterwards the calling thread's stream may use the tensor. Throws what went wrong.
   virtual void wait() = 0;
 };
 
@@ -31,17 +29,24 @@ class Room {
   virtual at::Tensor on_cpu(Range /*bytes*/) { return {}; }
 };
 
-/// Thread-safe. Its rooms may outlive it.
+/// One place to offload to. Thread-safe. Its allocations may outlive it.
 class Tier {
  public:
   virtual ~Tier() = default;
-  /// Throws, naming the place and the bytes, if there is no room.
+  /// Throws, naming the place and the bytes, if they do not fit.
   virtual std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) = 0;
-  /// Makes sure now, where that can be done, that rooms of `bytes` in all will fit. Throws as
-  /// above.
+  /// Makes sure now, where that can be done, that allocations of `bytes` in all will fit. Throws as
+  /// `reserve` does.
   virtual void set_aside(int64_t /*bytes*/) {}
   /// Bytes a second, the mean of reading and writing. Measured on the first call.
-  virtual double bandwidth() = 0;
+  double bandwidth();
+
+ private:
+  /// The flat tensor that `bandwidth` copies to the tier and back.
+  virtual at::Tensor make_test_buffer() const = 0;
+
+  std::once_flag measured_;
+  double bandwidth_ = 0;
 };
 
 }  // namespace aliquot

@@ -44,30 +44,35 @@ Tier* Tiers::find(Location location) {
   return host_.get();
 }
 
-Range place_in_room(int64_t size, int64_t offset, const at::Tensor& tensor) {
+Range range_in_allocation(int64_t size, int64_t offset, const at::Tensor& tensor) {
   const Range place{offset, offset + static_cast<int64_t>(tensor.nbytes())};
   if (offset < 0 || place.end > size || !tensor.is_non_overlapping_and_dense()) {
     fail("a tensor of ", place.size(), " bytes with strides ", tensor.strides(),
-         " cannot be copied at offset ", offset, " of a room of ", size);
+         " cannot be copied at offset ", offset, " of an allocation of ", size);
   }
   return place;
 }
 
-double measure_bandwidth(Tier& tier, const at::Tensor& buffer) {
-  constexpr int64_t kMeasuredBytes = 32 * kMiB;
-  const auto step = static_cast<int64_t>(buffer.nbytes());
-  const auto room = tier.reserve(Kind::kBuffers, round_up(kMeasuredBytes, step));
-  const auto start = Clock::now();
-  int64_t moved = 0;
-  for (const bool writing : {true, false}) {
-    std::vector<std::unique_ptr<Copy>> copies;
-    for (int64_t offset = 0; offset < kMeasuredBytes; offset += step, moved += step) {
-      copies.push_back(writing ? room->write(offset, buffer) : room->read(offset, buffer));
+double Tier::bandwidth() {
+  std::call_once(measured_, [&] {
+    const at::Tensor buffer = make_test_buffer();
+    constexpr int64_t kMeasuredBytes = 32 * kMiB;
+    const auto step = static_cast<int64_t>(buffer.nbytes());
+    const auto allocation = reserve(Kind::kBuffers, round_up(kMeasuredBytes, step));
+    const auto start = Clock::now();
+    int64_t moved = 0;
+    for (const bool writing : {true, false}) {
+      std::vector<std::unique_ptr<Copy>> copies;
+      for (int64_t offset = 0; offset < kMeasuredBytes; offset += step, moved += step) {
+        copies.push_back(writing ? allocation->write(offset, buffer)
+                                 : allocation->read(offset, buffer));
+      }
+      for (const auto& copy : copies) copy->wait();
+      synchronize(buffer.device());
     }
-    for (const auto& copy : copies) copy->wait();
-    synchronize(buffer.device());
-  }
-  return static_cast<double>(moved) / seconds_since(start);
+    bandwidth_ = static_cast<double>(moved) / seconds_since(start);
+  });
+  return bandwidth_;
 }
 
 }  // namespace aliquot

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <optional>
 
@@ -10,7 +11,7 @@
 
 namespace aliquot {
 
-/// What a tier shares with its rooms and copies.
+/// What a tier shares with its allocations and copies.
 struct TierAccount {
   std::shared_ptr<Ledger> ledger = std::make_shared<Ledger>();
   /// Seconds that any thread has waited for copies.
@@ -35,7 +36,8 @@ std::unique_ptr<Tier> make_disk_tier(const std::filesystem::path& folder, at::De
                                      TierAccountPtr account, Ledger& memory,
                                      OnTierFailure on_failure);
 
-/// An accelerator's flat tensor as a room, for the CPU to work on. It copies on the current stream.
+/// An accelerator's flat tensor as an allocation, for the CPU to work on. It copies on the current
+/// stream.
 std::unique_ptr<Room> room_over(const at::Tensor& memory, TierAccountPtr account);
 
 /// One model's tiers, each made when it is first asked for. Thread-safe.
@@ -46,7 +48,7 @@ class Tiers {
         const std::optional<std::filesystem::path>& folder, OnTierFailure on_failure);
 
   bool has(Location location) const;
-  /// Null unless it `has` it. Throws if the folder cannot be used.
+  /// Null unless `has(location)`. Throws if the folder cannot be used.
   Tier* find(Location location);
   const TierAccountPtr& account(Location location) const {
     return location == Location::kDisk ? disk_account_ : host_account_;
@@ -69,10 +71,8 @@ class Tiers {
   std::unique_ptr<Tier> disk_;
 };
 
-/// The bytes of a room of `size` that `tensor` takes from `offset` on. Throws if it does not fit.
-Range place_in_room(int64_t size, int64_t offset, const at::Tensor& tensor);
-
-/// Times copies of `buffer`, which is flat, to the tier and back.
-double measure_bandwidth(Tier& tier, const at::Tensor& buffer);
+/// The bytes of an allocation of `size` that `tensor` takes from `offset` on. Throws if it does not
+/// fit.
+Range range_in_allocation(int64_t size, int64_t offset, const at::Tensor& tensor);
 
 }  // namespace aliquot

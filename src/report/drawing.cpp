@@ -214,21 +214,21 @@ class Painter {
         for (size_t kind = 0; kind <= top; ++kind) bytes += sample.bytes[static_cast<Kind>(kind)];
         return bytes;
       };
-      canvas_.begin_shape(Footprint::kNames.at(top));
       double x = kPlotLeft;
       double y = floor;
-      canvas_.corner(x, y);
+      std::vector corners(1, std::pair(x, y));
       for (const MemorySample& sample : samples) {
         if (const double level = y_of(stacked(sample)); std::abs(level - y) >= 0.1) {
-          canvas_.corner(x, y);
-          canvas_.corner(x, y = level);
+          corners.emplace_back(x, y);
+          corners.emplace_back(x, y = level);
         }
         x = x_of(sample.time);
       }
-      canvas_.corner(x, y);
-      canvas_.corner(x, floor);
-      canvas_.end_shape(concat(Footprint::kNames.at(top), " at the peak: ",
-                               format_bytes(rank.peak.bytes[static_cast<Kind>(top)])));
+      corners.emplace_back(x, y);
+      corners.emplace_back(x, floor);
+      canvas_.polygon(corners, Footprint::kNames.at(top),
+                      concat(Footprint::kNames.at(top), " at the peak: ",
+                             format_bytes(rank.peak.bytes[static_cast<Kind>(top)])));
     }
     canvas_.line(x_of(rank.peak.time), y_ - 3, x_of(rank.peak.time), floor, "peak");
     y_ = floor + 3;

@@ -68,15 +68,10 @@ void Canvas::line(double x1, double y1, double x2, double y2, std::string_view s
         << "\"/>\n";
 }
 
-void Canvas::begin_shape(std::string_view style) {
+void Canvas::polygon(const std::vector<std::pair<double, double>>& corners, std::string_view style,
+                     std::string_view tip) {
   body_ << R"(<polygon class=")" << style << R"(" points=")";
-}
-
-void Canvas::corner(double x, double y) {
-  body_ << x << ',' << y << ' ';
-}
-
-void Canvas::end_shape(std::string_view tip) {
+  for (const auto& [x, y] : corners) body_ << x << ',' << y << ' ';
   body_ << R"("><title>)" << escaped(tip) << "</title></polygon>\n";
 }
 

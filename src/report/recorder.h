@@ -12,22 +12,22 @@
 
 namespace aliquot {
 
-/// Takes down one rank's timeline. A process has one at a time. Thread-safe.
+/// Records one rank's timeline. A process has one at a time. Thread-safe.
 class Recorder {
  public:
   static constexpr size_t kMostEvents = 200'000;
 
-  /// Whatever stands for the model in `hold`, and its layers by parameter.
+  /// What is recorded: an id of the model, as `hold` is given it, and the layer of each parameter.
   struct Subject {
     const void* model = nullptr;
     std::vector<std::string> layers;
     /// The most that was held since it was last called.
     std::function<Footprint()> take_peak;
-    /// Past this many of either it keeps no more intervals or residences, but follows the peak.
+    /// Past this many intervals or residences it keeps no more, but follows the peak.
     size_t most_events = kMostEvents;
   };
 
-  /// It is current until `finish`. Throws if another is.
+  /// Makes a recorder that is current until its `finish`. Throws if another is.
   static std::shared_ptr<Recorder> start(Subject subject);
   /// Null if there is none, which takes no lock to find out.
   static std::shared_ptr<Recorder> current();
@@ -37,7 +37,7 @@ class Recorder {
   explicit Recorder(Subject subject) : subject_(std::move(subject)) {}
 
   double now() const { return seconds_since(start_); }
-  /// Each of these two ends now, and samples the memory.
+  /// `add_phase` and `add_operator` record an interval that ends now, and sample the memory.
   void add_phase(Lane lane, Activity activity, double begin, std::string name);
   void add_operator(double begin, const std::string& layer, bool backward);
 
@@ -52,7 +52,7 @@ class Recorder {
   mutable std::mutex mutex_;
   RankTimeline timeline_;
   bool finished_ = false;
-  /// Among the intervals.
+  /// The index of the last layer's interval.
   std::optional<size_t> last_layer_;
   std::string last_cause_;
   std::map<std::thread::id, int> threads_;

@@ -16,9 +16,9 @@ enum class Lane : uint8_t {
   kPasses,
   /// The model's operators, by layer.
   kLayers,
-  /// The training thread's time in the engine, which may lie within the other two.
+  /// The training thread's time in the engine, which may lie within a pass or a layer.
   kEngine,
-  /// What goes on beside that thread.
+  /// What goes on beside the training thread.
   kTransfers,
 };
 
@@ -81,7 +81,8 @@ std::string layer_named(const std::vector<std::string>& names, bool looked_up);
 /// "the backward pass of blocks.3".
 std::string describe_moment(const std::string& layer, bool backward);
 
-/// At most about `most`, evenly spread in time. Each is the highest of those that it stands for.
+/// At most about `most` samples, evenly spread in time. Each is the highest of those that it stands
+/// for.
 std::vector<MemorySample> thinned(const std::vector<MemorySample>& samples, int most);
 
 }  // namespace aliquot

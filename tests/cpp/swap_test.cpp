@@ -51,7 +51,7 @@ void compare_with_memory(SwapFile& file, int64_t size, int requests, unsigned se
   struct Pending {
     PlacedBytes bytes;
     std::string expected = {};
-    SwapFile::Ticket ticket = nullptr;
+    SwapFile::Work work = nullptr;
   };
   std::mt19937 random(seed);
   const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
@@ -68,14 +68,14 @@ void compare_with_memory(SwapFile& file, int64_t size, int requests, unsigned se
         std::fill_n(next.bytes.data + at, std::min<int64_t>(251, length - at), random());
       }
       model.replace(begin, length, next.bytes.data, length);
-      next.ticket = file.write(bytes, next.bytes.data);
+      next.work = file.write(bytes, next.bytes.data);
     } else {
       next.expected = model.substr(begin, length);
-      next.ticket = file.read(bytes, next.bytes.data);
+      next.work = file.read(bytes, next.bytes.data);
     }
   }
   for (const Pending& each : pending) {
-    file.wait(each.ticket);
+    file.wait(each.work);
     EXPECT_TRUE(each.expected == std::string_view(each.bytes.data, each.expected.size())) << seed;
   }
   EXPECT_TRUE(read_back(file, {room.begin, room.begin + size}) == model) << seed;
@@ -179,11 +179,11 @@ TEST(SwapFile, AForkedProcessIsRefusedAndHarmsNothing) {
   const Range room = file->reserve(std::ssize(text));
   file->wait(file->write(room, text.data()));
   const PlacedBytes read(room.size(), 0);
-  const auto ticket = file->read(room, read.data);
+  const auto work = file->read(room, read.data);
   const pid_t child = ::fork();
   if (child == 0) {
-    const bool refused = error_of([&] { file->wait(ticket); }).starts_with("a forked process");
-    file->finish(ticket);
+    const bool refused = error_of([&] { file->wait(work); }).starts_with("a forked process");
+    file->finish(work);
     file->release(room);
     file = nullptr;
     ::_exit(refused ? 0 : 1);
@@ -191,7 +191,7 @@ TEST(SwapFile, AForkedProcessIsRefusedAndHarmsNothing) {
   int status = -1;
   ::waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
-  file->wait(ticket);
+  file->wait(work);
   EXPECT_TRUE(std::string_view(read.data, text.size()) == text);
 }
 
