@@ -2,12 +2,12 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
-#include <pthread.h>
 #include <torch/version.h>
 
 #include <algorithm>
 #include <mutex>
 
+#include "base/process_wide.h"
 #include "internals/keys.h"
 
 namespace aliquot {
@@ -23,12 +23,8 @@ struct Context {
 
 /// Guards the contexts, so that no thread reads one while another replaces it.
 std::mutex& pointer_mutex() {
-  static std::mutex* const kMutex = [] {
-    ::pthread_atfork([] { pointer_mutex().lock(); }, [] { pointer_mutex().unlock(); },
-                     [] { pointer_mutex().unlock(); });
-    return new std::mutex();
-  }();
-  return *kMutex;
+  struct PointerLock : ProcessState {};
+  return process_wide<PointerLock>().mutex;
 }
 
 /// The old pointer is freed by the caller, outside the lock, as that may need Python.

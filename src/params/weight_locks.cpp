@@ -1,21 +1,28 @@
 #include "params/weight_locks.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "base/process_wide.h"
 #include "internals/backward.h"
 
 namespace aliquot {
 namespace {
 
-struct WeightLockState {
-  std::mutex mutex;
+struct WeightLockState : ProcessState {
+  /// The threads that hold the locks, or wait for them, do not exist in a child.
+  void in_forked_child() override {
+    std::construct_at(&changed);
+    readers.clear();
+    writer = {};
+    writers = 0;
+  }
+
   std::condition_variable changed;
   /// The thread of each read lock.
   std::vector<std::thread::id> readers;
@@ -24,20 +31,11 @@ struct WeightLockState {
   int writers = 0;
 };
 
-WeightLockState*& weight_lock_state() {
-  static WeightLockState* state = [] {
-    // The threads that hold it do not exist in a child.
-    ::pthread_atfork(nullptr, nullptr, [] { weight_lock_state() = new WeightLockState(); });
-    return new WeightLockState();
-  }();
-  return state;
-}
-
 }  // namespace
 
 WeightReadLock::WeightReadLock() : counted_(!in_backward()) {
   if (!counted_) return;
-  WeightLockState& state = *weight_lock_state();
+  auto& state = process_wide<WeightLockState>();
   const std::thread::id me = std::this_thread::get_id();
   std::unique_lock lock(state.mutex);
   state.changed.wait(lock, [&] {
@@ -48,7 +46,7 @@ WeightReadLock::WeightReadLock() : counted_(!in_backward()) {
 
 WeightReadLock::~WeightReadLock() {
   if (!counted_) return;
-  WeightLockState& state = *weight_lock_state();
+  auto& state = process_wide<WeightLockState>();
   const std::lock_guard lock(state.mutex);
   const auto own = std::ranges::find(state.readers, std::this_thread::get_id());
   if (own != state.readers.end()) state.readers.erase(own);
@@ -56,7 +54,7 @@ WeightReadLock::~WeightReadLock() {
 }
 
 WeightWriteLock::WeightWriteLock() {
-  WeightLockState& state = *weight_lock_state();
+  auto& state = process_wide<WeightLockState>();
   const std::thread::id me = std::this_thread::get_id();
   std::unique_lock lock(state.mutex);
   outermost_ = state.writer != me;
@@ -70,7 +68,7 @@ WeightWriteLock::WeightWriteLock() {
 }
 
 WeightWriteLock::~WeightWriteLock() {
-  WeightLockState& state = *weight_lock_state();
+  auto& state = process_wide<WeightLockState>();
   const std::lock_guard lock(state.mutex);
   if (!outermost_ || state.writer != std::this_thread::get_id()) return;
   state.readers.insert(state.readers.end(), reads_, std::exchange(state.writer, {}));
