@@ -33,6 +33,9 @@ add_library(aliquot_core STATIC
   src/solver/planner.cpp
   src/solver/simulator.cpp
   src/solver/spans.cpp
+  src/config/compatibility.cpp
+  src/config/config.cpp
+  src/config/declaration.cpp
   src/report/drawing.cpp
   src/report/files.cpp
   src/report/markup.cpp

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-TORCH_FREE = ["base", "io", "schedule", "solver", "report", "kernels"]
+TORCH_FREE = ["base", "io", "schedule", "solver", "config", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
 LAYERS = ["dispatch", "graph", "init", "params", "precision", "activations", "tensor", "pipeline"]
 RUNTIME = ["model", "step", "state_dict", "engine"]

@@ -77,7 +77,7 @@ void bind_optimizers(py::module_& module, RuntimeClass runtime) {
           Unlocked())
       .def("copy_from_rank_0", &copy_from_rank_0, Unlocked())
       .def("acts_at_steps", [](const Runtime& self) {
-        return self.options().max_grad_norm || self.options().average_every ||
+        return self.config().max_grad_norm || self.config().steps<config::LocalSgd>() ||
                self.binding().traits().loss_scaled;
       });
 }

@@ -41,16 +41,16 @@ std::vector<at::Tensor> tensors_of(const torch::nn::Module& model) {
   throw StageEnd();  // NOLINT(hicpp-exception-baseclass)
 }
 
-const Job& join_job(const Options& options) {
+const Job& join_job(const Config& config) {
   static const Job* const kJob = [&] {
     const Launch launch = read_launch();
-    const Seconds timeout(options.timeout);
+    const Seconds timeout(config.timeout);
     auto* job =
         new Job{nullptr, open_store(launch, timeout), [](const std::vector<int>&) -> BackendPtr {
                   fail<OptionError>("from C++, several ranks can train only a model on the CPU");
                 }};
     job->group =
-        &Group::connect(job->store, launch.rank, launch.size, options.transport == "auto", timeout);
+        &Group::connect(job->store, launch.rank, launch.size, config.shared_memory, timeout);
     std::atexit([] {
       Group::leave_all(std::nullopt);
       Saving::wait_for_all();
@@ -87,19 +87,14 @@ struct Engine::State {
 
 Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options,
                const Example& example) {
-  check_options(options);
-  if (options.memory && !example) {
-    fail<OptionError>(
-        "memory needs an example to measure the model by; pass prepare a function that gives the "
-        "loss of the largest micro-batch");
-  }
+  const Config config = resolve(options);
   std::vector<at::Tensor> tensors = tensors_of(model);
   const at::Device device = select_device(
       options.device, tensors.empty() ? at::kCPU : tensors.front().device(), read_launch().rank);
   tensors.insert(tensors.begin(), at::empty({0}, device));
-  const int64_t held = options.memory ? held_before(tensors) : 0;
+  const int64_t held = config.memory ? held_before(tensors) : 0;
   // The runtime gives buffers their memory.
-  DeferredMove buffers(options.device ? model.buffers() : std::vector<at::Tensor>(), device);
+  DeferredMove buffers(config.moves_model ? model.buffers() : std::vector<at::Tensor>(), device);
   std::optional<CppOptimizer> adapted;
   ModelSpec spec{
       listed(model.named_parameters()), listed(model.named_buffers()), {}, {entries_of(model)}};
@@ -107,11 +102,11 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
   if (example) spec.example = [&] { return example().value; };
   spec.device = device;
   const auto measured = [&](const std::shared_ptr<Runtime>&) -> std::optional<ExampleSpec> {
-    if (!options.memory) return std::nullopt;
+    if (!config.memory) return std::nullopt;
     return ExampleSpec{{example, leave_stage}, spec.buffers, [] { return 0; }, held};
   };
   state_.reset(
-      new State{model, adapted, prepare_runtime(join_job(options), spec, options, measured)});
+      new State{model, adapted, prepare_runtime(join_job(config), spec, options, measured)});
   buffers.commit();
   finish_deferred(Tape::Fidelity::kQuick);
   state_->runtime->follow_optimizer(

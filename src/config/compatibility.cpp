@@ -150,7 +150,7 @@ std::vector<CompatibilityRule> declare_rules() {
        "each gradient is applied as it is made, and a pipeline adds up several micro-batches"},
       {in_backward, kExcludes, {tensor, shard_within},
        "a parameter's replicas sum their gradients only in step(), after backward"},
-      {in_backward, kExcludes, {local_sgd, served}, "each takes the step in its own way"},
+      {in_backward, kExcludes, {local_sgd, served, pipedream_2bw}, "each takes the step in its own way"},
       {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update",
        "put all parameters in the groups of one"},
       {in_backward, kExcludes, {unfused, lamb},

@@ -22,7 +22,9 @@ Enum enumerator(const std::vector<std::string>& names, const std::string& text) 
 
 config::Pipeline resolve_pipeline(const Options& options) {
   const int ranks = options.pipeline;
-  const auto schedule = enumerator<Schedule>(schedule_names(), options.schedule);
+  auto schedule = enumerator<Schedule>(schedule_names(), options.schedule);
+  // With one stage and one micro-batch a step, PipeDream is synchronous.
+  if (options.update_in_backward && schedule == Schedule::kPipeDream) schedule = Schedule::k1F1B;
   const bool interleaved = schedule == Schedule::kInterleaved && ranks > 1;
   const int stages = static_cast<int>(options.cuts.size()) + 1;
   if (stages > 1 && (interleaved ? stages % ranks != 0 : stages != ranks)) {
@@ -72,7 +74,7 @@ std::optional<Locations> resolve_offload(const Options& options) {
 
 std::optional<config::Activations> resolve_activations(const Options& options) {
   if (!options.activations) return std::nullopt;
-  return enumerator<config::Activations>({"keep", "recompute", "swap"}, *options.activations);
+  return enumerator<config::Activations>(activations_names(), *options.activations);
 }
 
 config::ShardGroup resolve_shard_group(const Options& options) {
@@ -120,6 +122,15 @@ Config resolve(const Options& options) {
           .moves_model = options.device.has_value(),
           .weights = options.weights,
           .weights_ignore = options.weights_ignore};
+}
+
+Treatment treatment_of(const Config& config) {
+  using config::Activations;
+  if (config.memory && !config.activations) return {true, true};
+  const bool gpipe = config.pipeline.schedule == Schedule::kGPipe && config.pipeline.ranks > 1;
+  const Activations asked =
+      config.activations.value_or(gpipe ? Activations::kRecompute : Activations::kKeep);
+  return {asked == Activations::kRecompute, asked == Activations::kSwap};
 }
 
 Format parse_precision(std::string_view option, const std::string& text) {

@@ -7,6 +7,7 @@
 #include "base/policy.h"
 #include "base/sizes.h"
 #include "schedule/program.h"
+#include "solver/trace.h"
 
 namespace aliquot {
 namespace config {
@@ -36,6 +37,7 @@ struct Delayed {
 
 using StepMode = std::variant<Synchronous, InBackward, LocalSgd, Served, Delayed>;
 
+/// In the order of `activations_names`.
 enum class Activations : uint8_t { kKeep, kRecompute, kSwap };
 
 /// Which data-parallel ranks shard one copy of the state. With several groups, that is HSDP.
@@ -65,7 +67,7 @@ struct Pipeline {
 
 /// A field with the name of an option means what that option does.
 struct Config {
-  /// What the user passed, to quote in messages, checkpoints and plans.
+  /// What the user passed, to quote in messages, checkpoints and plans, and to check the rules by.
   Options given;
 
   config::StepMode step;
@@ -108,6 +110,9 @@ struct Config {
 
 /// Throws OptionError for a bad value, or for options that cannot be used together.
 Config resolve(const Options& options);
+
+/// The activation policy that the options ask for; or, under a budget, the means that they allow.
+Treatment treatment_of(const Config& config);
 
 /// Reads "fp32", "bf16" or "fp16". Throws OptionError naming `option`.
 Format parse_precision(std::string_view option, const std::string& text);

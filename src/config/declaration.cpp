@@ -40,7 +40,7 @@ std::vector<OptionSpec> declare_options() {
       {"offload", &Options::offload, Kind::kChoice, tiers},
       {"offload_optimizer", &Options::offload_optimizer, Kind::kChoice, tiers},
       {"offload_dir", &Options::offload_dir, Kind::kPath},
-      {"activations", &Options::activations, Kind::kChoice, one_of({"keep", "recompute", "swap"})},
+      {"activations", &Options::activations, Kind::kChoice, one_of(activations_names())},
       {"memory", &Options::memory, Kind::kSize, positive("above 0; leave it unset for no budget")},
       {"pipeline", &Options::pipeline, Kind::kCount, positive("at least 1")},
       {"schedule", &Options::schedule, Kind::kChoice, one_of(schedule_names())},
@@ -110,6 +110,10 @@ std::string spell(const Options& options, const OptionSpec& spec) {
 }
 
 }  // namespace
+
+std::vector<std::string> activations_names() {
+  return {"keep", "recompute", "swap"};
+}
 
 const std::vector<OptionSpec>& option_specs() {
   static const std::vector<OptionSpec> kSpecs = declare_options();

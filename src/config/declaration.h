@@ -51,6 +51,9 @@ struct OptionSpec {
   bool may_differ_by_rank = false;
 };
 
+/// The values of the `activations` option, from the quickest.
+std::vector<std::string> activations_names();
+
 /// One for each field of Options, in the order of the fields.
 const std::vector<OptionSpec>& option_specs();
 

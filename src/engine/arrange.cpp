@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/kinds.h"
-#include "engine/link_options.h"
 #include "engine/offload.h"
 #include "model/sharded_model.h"
 #include "pipeline/costs.h"
@@ -27,10 +26,10 @@ std::string divisors_of(int count) {
 }
 
 std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& blueprint,
-                                const Options& options) {
+                                const Config& config) {
   std::vector<NamedCut> cuts;
-  cuts.reserve(options.cuts.size());
-  for (const std::string& pattern : options.cuts) {
+  cuts.reserve(config.pipeline.cuts.size());
+  for (const std::string& pattern : config.pipeline.cuts) {
     NamedCut& cut = cuts.emplace_back(NamedCut{pattern, {}, {}});
     for (const auto& [name, tensor] : model.parameters) {
       if (!lies_under(name, pattern)) continue;
@@ -42,21 +41,22 @@ std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& bluepri
 }
 
 /// With no example, modules are taken to run in the order in which they were added.
-StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint, const Options& options) {
+StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint, const Config& config) {
   StagePlan plan;
-  plan.ends.resize(options.cuts.size());
+  plan.ends.resize(config.pipeline.cuts.size());
   plan.users.resize(blueprint.size());
   int stage = 0;
   bool has_weights = false;
   for (const auto& [name, tensor] : model.parameters) {
-    if (has_weights && stage + 1 < plan.stages() && lies_under(name, options.cuts[stage])) ++stage;
-    has_weights = stage + 1 == plan.stages() || !lies_under(name, options.cuts[stage]);
+    if (has_weights && stage + 1 < plan.stages() && lies_under(name, config.pipeline.cuts[stage]))
+      ++stage;
+    has_weights = stage + 1 == plan.stages() || !lies_under(name, config.pipeline.cuts[stage]);
     std::vector<int>& users = plan.users[blueprint.index_of(tensor)];
     if (users.empty() || users.back() != stage) users.push_back(stage);
   }
   if (stage + 1 < plan.stages()) {
     fail<OptionError>(
-        "cuts names \"", options.cuts[stage],
+        "cuts names \"", config.pipeline.cuts[stage],
         "\", which leaves the stage before it with no weights; name the first module "
         "of each stage but the first, in order. If modules do not run in the order in "
         "which they were added, pass example=");
@@ -96,38 +96,62 @@ std::string describe_splits(const Blueprint& blueprint, const std::vector<Split>
   return text;
 }
 
-Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Options& options,
-                const Hosts& hosts) {
+/// Gives the ranks their mesh coordinates, and divides them into HSDP shard groups.
+void place_on_hosts(Grid& grid, const Hosts& hosts, const Config& config) {
+  using Span = config::ShardGroup::Span;
+  const auto [span, size] = config.shard_group;
+  grid.seat_by(hosts);
+  if (span == Span::kHost) grid.divide_by(hosts);
+  if (span == Span::kRanks) {
+    for (int position = 0; position < grid.positions(); ++position) {
+      if (grid.data_ranks(position) % size == 0) continue;
+      fail<OptionError>("shard_within=", size, " does not divide the ", grid.data_ranks(position),
+                        " data-parallel ranks; use a number that does, or \"host\"");
+    }
+    grid.divide_by(size);
+  }
+  grid.apart = config.steps<config::LocalSgd>() && !grid.islands.empty();
+}
+
+/// About how many data-parallel ranks will shard one copy of the state, before they are placed.
+int ranks_that_shard(const Config& config, const Grid& grid, const Hosts& hosts) {
+  using Span = config::ShardGroup::Span;
+  const auto [span, size] = config.shard_group;
+  if (span == Span::kJob) return grid.data;
+  return std::clamp(span == Span::kRanks ? size : hosts.largest() / grid.tensor, 1, grid.data);
+}
+
+Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts& hosts) {
+  const Config& config = blueprint.config;
   const int ranks = hosts.ranks();
-  Grid grid = make_grid(options, ranks);
-  const std::vector<Split> splits = splits_of(model, blueprint, options);
+  Grid grid = make_grid(config, ranks);
+  const std::vector<Split> splits = splits_of(model, blueprint, config);
 
   StagePlan plan;
-  if (options.pipeline > 1 && model.example) {
+  if (config.pipeline.ranks > 1 && model.example) {
     const auto loss = [&] {
       at::Tensor value = model.example();
       check_loss(value);
       return value;
     };
-    CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, options);
-    request.named = name_cuts(model, blueprint, options);
+    CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, config);
+    request.named = name_cuts(model, blueprint, config);
     Cutting cutting = choose_cuts(
         outline_program({loss, blueprint.tensors, splits, model.buffers,
-                         blueprint.mixed || options.precision != "fp32", blueprint.device}),
+                         blueprint.mixed || config.precision != Format::kF32, blueprint.device}),
         request);
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {
-    plan = cut_in_order(model, blueprint, options);
+    plan = cut_in_order(model, blueprint, config);
   }
-  const Schedule schedule = schedule_named(options.schedule);
-  check_shape(schedule, {grid.replicas, chunks_of(options)});
-  place_on_hosts(grid, hosts, options);
-  if (is_asynchronous(schedule)) lend_tied(plan, grid.positions());
+  check_shape(config.pipeline.schedule, {grid.replicas, config.pipeline.chunks});
+  place_on_hosts(grid, hosts, config);
+  if (config.steps<config::Delayed>()) lend_tied(plan, grid.positions());
 
-  if (options.tensor > 1) {
+  if (config.tensor > 1) {
     plan.explanation +=
-        (plan.explanation.empty() ? "" : "\n") + describe_splits(blueprint, splits, options.tensor);
+        (plan.explanation.empty() ? "" : "\n") + describe_splits(blueprint, splits, config.tensor);
   }
 
   std::vector<Holding> holdings = holdings_of(plan, splits, grid.positions());
@@ -136,24 +160,24 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Option
 
 }  // namespace
 
-Grid make_grid(const Options& options, int ranks) {
-  if (ranks % options.tensor != 0) {
-    fail<OptionError>("tensor=", options.tensor, " does not divide ", counted(ranks, "rank"),
+Grid make_grid(const Config& config, int ranks) {
+  if (ranks % config.tensor != 0) {
+    fail<OptionError>("tensor=", config.tensor, " does not divide ", counted(ranks, "rank"),
                       "; use ", divisors_of(ranks));
   }
-  const int left = ranks / options.tensor;
+  const int left = ranks / config.tensor;
   const std::string those = counted(ranks, "rank");
-  const std::string times = options.tensor > 1 ? concat(" times tensor=", options.tensor) : "";
-  Grid grid{1, options.replicas.value_or(std::vector(options.pipeline, 1)), options.tensor};
+  const std::string times = config.tensor > 1 ? concat(" times tensor=", config.tensor) : "";
+  Grid grid{1, config.pipeline.replicas, config.tensor};
   if (grid.replicas.empty()) {
-    if (options.pipeline > left)
-      fail<OptionError>("pipeline=", options.pipeline, times, " is more than ", those);
+    if (config.pipeline.ranks > left)
+      fail<OptionError>("pipeline=", config.pipeline.ranks, times, " is more than ", those);
     return grid;
   }
   const int64_t workers = std::accumulate(grid.replicas.begin(), grid.replicas.end(), int64_t{0});
   if (left % workers != 0) {
-    fail<OptionError>(options.replicas ? "the sum of replicas, " : "pipeline=", workers,
-                      options.replicas ? "," : "", times, " does not divide ", those, "; use ",
+    fail<OptionError>(config.given.replicas ? "the sum of replicas, " : "pipeline=", workers,
+                      config.given.replicas ? "," : "", times, " does not divide ", those, "; use ",
                       divisors_of(left));
   }
   grid.data = static_cast<int>(left / workers);
@@ -161,10 +185,10 @@ Grid make_grid(const Options& options, int ranks) {
 }
 
 std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
-                             const Options& options) {
+                             const Config& config) {
   std::vector<Split> splits(blueprint.size());
   const std::vector<Split> by_name =
-      plan_splits(model.parameters, options.tensor, options.tensor_plan, model.tensor_hints);
+      plan_splits(model.parameters, config.tensor, config.tensor_plan, model.tensor_hints);
   for (size_t i = 0; i < by_name.size(); ++i) {
     splits[blueprint.index_of(model.parameters[i].tensor)] = by_name[i];
   }
@@ -172,22 +196,21 @@ std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
 }
 
 CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
-                            const Grid& grid, const Hosts& hosts, const Options& options) {
-  const Schedule schedule = schedule_named(options.schedule);
+                            const Grid& grid, const Hosts& hosts, const Config& config) {
   CuttingRequest request;
-  request.partition = {.schedule = schedule,
-                       .positions = options.pipeline,
-                       .chunks = chunks_of(options),
+  request.partition = {.schedule = config.pipeline.schedule,
+                       .positions = config.pipeline.ranks,
+                       .chunks = config.pipeline.chunks,
                        .replicas = grid.replicas,
                        .workers = hosts.ranks() / grid.tensor / grid.data,
                        .bandwidth = speeds_of(blueprint.device).link_bytes,
-                       .memory = options.memory,
-                       .sharded = options.stage > 0,
-                       .micro_batches = usual_micro_batches(options)};
-  Policy policy = policy_of(options, hosts);
-  policy.locations = locations_of(options, blueprint.device);
+                       .memory = config.memory,
+                       .sharded = config.policy.optimizer == Placement::kSharded,
+                       .micro_batches = config.pipeline.usual_micro_batches()};
+  Policy policy = config.policy_on(hosts);
+  policy.locations = locations_of(config, blueprint.device);
   policy.separate_sums = policy.separate_sums && grid.data > 1;
-  const int64_t owners = ranks_that_shard(options, grid, hosts);
+  const int64_t owners = ranks_that_shard(config, grid, hosts);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const ParameterSpec& spec = blueprint.specs[i];
     const int64_t elements = spec.numel() / (splits[i].is_whole() ? 1 : grid.tensor);
@@ -202,7 +225,7 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
     request.parameters.push_back({state, spec.trainable ? bytes : 0});
     if (blueprint.tensors[i].element_size() > spec.element_bytes) request.activation_share = 0.5;
   }
-  if (options.activations != "keep") request.kept_share = kRecomputedShare;
+  if (config.activations != config::Activations::kKeep) request.kept_share = kRecomputedShare;
   return request;
 }
 
@@ -217,16 +240,15 @@ std::vector<Holding> holdings_of(const StagePlan& plan, const std::vector<Split>
   return holdings;
 }
 
-Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint,
-                 const Options& options) {
-  if (options.pipeline == 1 && options.tensor == 1) {
-    return decide(model, blueprint, options, world.hosts());
+Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint) {
+  if (blueprint.config.pipeline.ranks == 1 && blueprint.config.tensor == 1) {
+    return decide(model, blueprint, world.hosts());
   }
   std::string decision;
   std::string problem;
   std::exception_ptr thrown;
   try {
-    if (world.rank() == 0) decision = encode(decide(model, blueprint, options, world.hosts()));
+    if (world.rank() == 0) decision = encode(decide(model, blueprint, world.hosts()));
   } catch (const c10::Error& error) {
     problem = error.what_without_backtrace();
     thrown = std::current_exception();

@@ -30,18 +30,17 @@ constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
 // grows between two checks. A budget's margin is at least this, so no plan reaches into it.
 constexpr int64_t kRefusingBytes = 6 * kMiB;
 
-bool may_choose_locations(const Options& options, bool foreign) {
-  return options.memory && !options.offload && !options.offload_optimizer && !foreign;
+bool may_choose_locations(const Config& config, bool foreign) {
+  return config.memory && !config.offload && !foreign;
 }
 
 /// From near to far.
-std::vector<Locations> candidate_locations(const Options& options, at::Device device,
-                                           bool foreign) {
-  std::vector<Locations> candidates{locations_of(options, device)};
-  if (!may_choose_locations(options, foreign)) return candidates;
+std::vector<Locations> candidate_locations(const Config& config, at::Device device, bool foreign) {
+  std::vector<Locations> candidates{locations_of(config, device)};
+  if (!may_choose_locations(config, foreign)) return candidates;
   constexpr Location kHere = Location::kDevice;
   for (const Location far : {Location::kHost, Location::kDisk}) {
-    if (far == Location::kHost ? !has_host_tier(device) : !options.offload_dir) continue;
+    if (far == Location::kHost ? !has_host_tier(device) : !config.offload_dir) continue;
     candidates.insert(candidates.end(), {{kHere, kHere, far}, {kHere, far, far}, {far, far, far}});
   }
   return candidates;
@@ -132,14 +131,15 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
   return findings;
 }
 
-std::string remedies(const Options& options, const Store& store, bool foreign) {
+std::string remedies(const Config& config, const Store& store, bool foreign) {
   std::vector<std::string> ways{"a smaller micro-batch"};
-  if (!options.offload_dir) ways.emplace_back("offload_dir=");
-  if (options.activations) ways.emplace_back("leaving activations= unset");
+  if (!config.offload_dir) ways.emplace_back("offload_dir=");
+  if (config.activations) ways.emplace_back("leaving activations= unset");
   if (foreign) ways.emplace_back("an optimizer that can be offloaded");
-  if (options.stage < 3 && store.layout().ranks() > 1) ways.emplace_back("a higher stage");
-  if (options.stage > 0) {
-    ways.emplace_back(options.shard_within || options.average_every
+  if (config.policy.weights == Placement::kWhole && store.layout().ranks() > 1)
+    ways.emplace_back("a higher stage");
+  if (config.policy.optimizer == Placement::kSharded) {
+    ways.emplace_back(config.shard_group.span != config::ShardGroup::Span::kJob
                           ? "more ranks in each group of shard_within="
                           : "more ranks");
   }
@@ -167,13 +167,13 @@ int64_t held_before(const std::vector<at::Tensor>& tensors) {
   return bytes;
 }
 
-Locations locations_to_measure_in(const Options& options, const Blueprint& blueprint,
+Locations locations_to_measure_in(const Config& config, const Blueprint& blueprint,
                                   const Layout& layout) {
   const std::vector<Locations> candidates =
-      candidate_locations(options, blueprint.device, blueprint.foreign);
+      candidate_locations(config, blueprint.device, blueprint.foreign);
   const auto bytes = [&](Locations locations) {
-    Policy policy = zero_preset(options.stage);
-    policy.locations = locations;
+    const Policy policy{config.policy.weights, config.policy.gradients, config.policy.optimizer,
+                        locations};
     return predict_step(layout, policy, 0, blueprint.moments, {!blueprint.device.is_cpu(), true})
         .device.total();
   };
@@ -182,14 +182,7 @@ Locations locations_to_measure_in(const Options& options, const Blueprint& bluep
                            [&](Locations a, Locations b) { return bytes(a) < bytes(b); });
 }
 
-Treatment treatment_of(const Options& options) {
-  if (options.memory && !options.activations) return {true, true};
-  const bool gpipe = options.schedule == "gpipe" && options.pipeline > 1;
-  return {options.activations.value_or(gpipe ? "recompute" : "keep") == "recompute",
-          options.activations == "swap"};
-}
-
-Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example, int moments,
+Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
                bool foreign, int64_t step_bytes) {
   Binding& binding = executor.setting().binding;
   Keeper& keeper = *executor.setting().keeper;
@@ -197,7 +190,7 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
   Shards& shards = binding.shards();
   const Store& store = shards.store();
   Probe::Findings findings = measure_example(executor, example, keeper.swapper.tier());
-  const int64_t between = executor.bytes_between_stages(usual_micro_batches(options));
+  const int64_t between = executor.bytes_between_stages(config.pipeline.usual_micro_batches());
   for (Trace::Operator& op : findings.trace.operators) {
     for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})
       *bytes += between;
@@ -207,7 +200,7 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
 
   std::vector<StateOption> states;
   auto problem = first_problem(shards, kPrepare, [&] {
-    for (const Locations locations : candidate_locations(options, store.device(), foreign)) {
+    for (const Locations locations : candidate_locations(config, store.device(), foreign)) {
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
       states.push_back(timed_option(shards, keeper, locations, moments, foreign));
@@ -216,9 +209,9 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
     }
   });
   if (problem) fail<OptionError>(*problem);
-  const int64_t passes = executor.passes_in_flight(usual_micro_batches(options));
+  const int64_t passes = executor.passes_in_flight(config.pipeline.usual_micro_batches());
   const int64_t usable =
-      std::min(*options.memory, room_on_device(store.device(), example.held_before));
+      std::min(*config.memory, room_on_device(store.device(), example.held_before));
   const int64_t host_room = share_of_host(
       mesh, store, std::ranges::max(states, {}, &StateOption::on_host).on_host, kPrepare);
 
@@ -267,7 +260,7 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
     std::string why = host_is_full ? concat("the offloaded state needs ",
                                             format_bytes(least.on_host), " of the host's memory")
                                    : budget.explain_refusal(least);
-    if (usable < *options.memory) why += explain_room_on_device(*options.memory, usable);
+    if (usable < *config.memory) why += explain_room_on_device(*config.memory, usable);
     if (budgets.size() > 1 ||
         std::ranges::any_of(states, [&](auto& each) { return each.on_host > host_room; })) {
       why += concat(". The host has only ", format_bytes(host_room),
@@ -277,39 +270,39 @@ Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& ex
         mesh.meet(kPrepare, host_is_full ? INT64_MAX : budget.smallest(least) - usable);
     const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
     fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
-                      mesh.meet(kPrepare, why)[neediest], remedies(options, store, foreign));
+                      mesh.meet(kPrepare, why)[neediest], remedies(config, store, foreign));
   }
 
   const StateOption& state = states[best];
   Budget::Choice& choice = choices[best];
   // Between its halves a pass would hold on to much of what the plan drops.
   const int64_t dropped = choice.plan.outcome.recomputed + choice.plan.outcome.swapped;
-  const bool whole_passes =
-      options.schedule == "zero-bubble" && std::ranges::max(mesh.meet(kPrepare, dropped)) > 0;
+  const bool whole_passes = config.pipeline.schedule == Schedule::kZeroBubble &&
+                            std::ranges::max(mesh.meet(kPrepare, dropped)) > 0;
   if (whole_passes) executor.stop_halving();
-  set_disk_aside(shards, state.locations, moments, kPrepare);
+  reserve_disk_space(shards, state.locations, moments, kPrepare);
   if (state.locations != store.policy().locations) binding.relocate(state.locations);
   Fit fit{budgets[chosen_by[best]].explain(state, choice.plan, states.front()),
           state.bytes.by_name(), other,
           predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
-  if (usable < *options.memory) {
+  if (usable < *config.memory) {
     fit.explanation.insert(fit.explanation.find(".\n"),
-                           explain_room_on_device(*options.memory, usable));
+                           explain_room_on_device(*config.memory, usable));
   }
   if (whole_passes)
     fit.explanation += "\n  There is no room to halve backward passes, so expect 1F1B's speed.";
-  keeper.enforce(Follower(planners[chosen_by[best]], choice.limit, std::move(choice.plan)),
-                 {*options.memory, choice.ceiling,
-                  store.device().is_cpu() ? example.held_before + *options.memory - kRefusingBytes
-                                          : INT64_MAX},
-                 concat("this batch does not fit memory=", format_bytes(*options.memory),
-                        ", which leaves ", format_bytes(choice.ceiling),
-                        " for a pass's tensors. Use a smaller batch, or pass this one as example= "
-                        "to learn the budget that it needs. If it is no larger than the example, "
-                        "the loop holds results that loss_fn does not; let go of them sooner. The "
-                        "gradients may be incomplete, so call zero_grad() before going on"));
+  keeper.enforce(
+      Follower(planners[chosen_by[best]], choice.limit, std::move(choice.plan)),
+      {*config.memory, choice.ceiling,
+       store.device().is_cpu() ? example.held_before + *config.memory - kRefusingBytes : INT64_MAX},
+      concat("this batch does not fit memory=", format_bytes(*config.memory), ", which leaves ",
+             format_bytes(choice.ceiling),
+             " for a pass's tensors. Use a smaller batch, or pass this one as example= "
+             "to learn the budget that it needs. If it is no larger than the example, "
+             "the loop holds results that loss_fn does not; let go of them sooner. The "
+             "gradients may be incomplete, so call zero_grad() before going on"));
   trim_heap();
   return fit;
 }

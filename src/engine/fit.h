@@ -38,15 +38,12 @@ struct Fit {
 
 /// Where model state is while the example runs: where training would take the least memory, so that
 /// looking takes no more than training will.
-Locations locations_to_measure_in(const Options& options, const Blueprint& blueprint,
+Locations locations_to_measure_in(const Config& config, const Blueprint& blueprint,
                                   const Layout& layout);
-
-/// The means that the options ask for; or, with a budget, allow.
-Treatment treatment_of(const Options& options);
 
 /// Collective. Runs the example, moves the state, and gives `keeper` its plan. Throws OptionError
 /// on all ranks if the budget cannot be met. `foreign` is whether an optimizer runs its own step.
-Fit fit_budget(Executor& executor, const Options& options, const ExampleSpec& example, int moments,
+Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
                bool foreign, int64_t step_bytes);
 
 }  // namespace aliquot

@@ -5,16 +5,15 @@
 
 namespace aliquot {
 
-Locations locations_of(const Options& options, at::Device device) {
-  const auto named = [&](const std::optional<std::string>& name) {
-    if (name == "disk") return Location::kDisk;
-    return name == "host" && has_host_tier(device) ? Location::kHost : Location::kDevice;
-  };
-  return {named(options.offload), named(options.offload),
-          named(options.offload_optimizer ? options.offload_optimizer : options.offload)};
+Locations locations_of(const Config& config, at::Device device) {
+  Locations locations = config.offload.value_or(Locations());
+  for (Location* each : {&locations.weights, &locations.gradients, &locations.optimizer}) {
+    if (*each == Location::kHost && !has_host_tier(device)) *each = Location::kDevice;
+  }
+  return locations;
 }
 
-void set_disk_aside(Shards& shards, Locations locations, int moments, const std::string& call) {
+void reserve_disk_space(Shards& shards, Locations locations, int moments, const std::string& call) {
   // Ranks with other parts of the model may have chosen other locations.
   if (locations.farthest() != Location::kDisk) {
     if (!shards.mesh().is_flat()) together<OptionError>(shards, call, [] {});
@@ -23,7 +22,7 @@ void set_disk_aside(Shards& shards, Locations locations, int moments, const std:
   Store& store = shards.store();
   Policy policy = store.policy();
   policy.locations = locations;
-  // Each plane of each unit is rounded up to whole blocks.
+  // Each state buffer of each unit is rounded up to whole blocks.
   const int64_t bytes =
       predict_step(store.layout(), policy, store.rank(), moments, shards.setting()).disk.total() +
       std::ssize(store.layout().units()) * (3 + moments) * kBlockBytes;

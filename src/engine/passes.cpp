@@ -17,18 +17,19 @@ double mean_of(const Tally& all) {
 }  // namespace
 
 Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged,
-               const Options& options, const std::shared_ptr<Tier>& swap_tier)
+               const Config& config, const std::shared_ptr<Tier>& swap_tier)
     : model_(model),
       policy_(policy),
-      setting_{model.binding(),
-               *model.mesh(),
-               arranged.arrangement,
-               arranged.stages,
-               schedule_named(options.schedule),
-               options.vertical_sync} {
+      setting_{
+          model.binding(),
+          *model.mesh(),
+          arranged.arrangement,
+          arranged.stages,
+          config.pipeline.schedule,
+          config.steps<config::Delayed>() && std::get<config::Delayed>(config.step).vertical_sync} {
   const at::Device device = model.shards().store().device();
-  const Treatment treatment = treatment_of(options);
-  if (options.memory || treatment != Treatment{}) {
+  const Treatment treatment = treatment_of(config);
+  if (config.memory || treatment != Treatment{}) {
     keeper_ = Keeper::create(model.binding(), device, treatment, swap_tier);
     setting_.keeper = keeper_.get();
   }

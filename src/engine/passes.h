@@ -12,7 +12,7 @@ namespace aliquot {
 class Passes {
  public:
   /// `swap_tier` is null if activations are not to be swapped.
-  Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged, const Options& options,
+  Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged, const Config& config,
          const std::shared_ptr<Tier>& swap_tier);
 
   /// Collective. One whole step over this rank's micro-batches, which may be none: clears the

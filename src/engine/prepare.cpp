@@ -36,9 +36,8 @@ std::string name_transport(const Mesh& mesh, bool data_group_shares) {
 }
 
 /// Collective. Null if activations are not to be swapped, or have nowhere to go.
-std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards,
-                                     const Options& options) {
-  if (!treatment_of(options).swap) return nullptr;
+std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards, const Config& config) {
+  if (!treatment_of(config).swap) return nullptr;
   const Store& store = shards->store();
   Tier* tier = nullptr;
   together<OptionError>(*shards, kPrepare, [&] {
@@ -63,47 +62,48 @@ void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWe
 }
 
 /// Collective. Does all of preparing but for the budget.
-std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blueprint& blueprint,
-                                     Options options) {
+std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blueprint& blueprint) {
+  const Config& config = blueprint.config;
   DeferredMove move(blueprint.tensors, blueprint.device);
   std::optional<InitialWeights> initial;
-  if (options.weights) {
-    initial.emplace(spec.hints, blueprint, *options.weights, options.weights_ignore);
+  if (config.weights) {
+    initial.emplace(spec.hints, blueprint, *config.weights, config.weights_ignore);
     for (std::string& line : initial->fingerprint()) blueprint.facts.push_back(std::move(line));
   }
-  Channel world{job.group, 0, Seconds(options.timeout)};
+  Channel world{job.group, 0, Seconds(config.timeout)};
   require_agreement(Assembly(world), kPrepare, world.meet(kPrepare, hash_facts(blueprint.facts)),
                     blueprint.facts);
-  const Arranged arranged = arrange(world, spec, blueprint, options);
+  const Arranged arranged = arrange(world, spec, blueprint);
   const Arrangement& arrangement = arranged.arrangement;
   world.model = job.group->enrol(world.timeout);
-  const auto mesh = std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device,
-                                           options.transport == "auto");
+  const auto mesh =
+      std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device, config.shared_memory);
 
   const auto layout_of = [&](int rank) {
-    return layout_at(arrangement, blueprint.specs, rank, options.unit_bytes, blueprint.cut,
+    return layout_at(arrangement, blueprint.specs, rank, config.unit_bytes, blueprint.cut,
                      !blueprint.device.is_cpu());
   };
   Layout layout = layout_of(world.rank());
-  Policy policy = policy_of(options, mesh->data().hosts());
-  policy.locations = locations_to_measure_in(options, blueprint, layout);
+  Policy policy = config.policy_on(mesh->data().hosts());
+  policy.locations = locations_to_measure_in(config, blueprint, layout);
   const auto shards =
       std::make_shared<Shards>(mesh, portions_at(arrangement, blueprint.specs, world.rank()),
-                               std::move(layout), policy, blueprint.device, options.offload_dir);
+                               std::move(layout), policy, blueprint.device, config.offload_dir);
   Preparation preparation{
       arranged, name_transport(*mesh, connect(*shards, *mesh, job)),
       predict_data_parallel(Layout(blueprint.specs, 1, kMiB << 20, Cut::kEven), blueprint.moments),
       blueprint.moments};
   mesh->end_preparing();
-  set_disk_aside(*shards, policy.locations, options.memory ? 0 : blueprint.moments, kPrepare);
-  const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, options);
+  reserve_disk_space(*shards, policy.locations, config.memory ? 0 : blueprint.moments, kPrepare);
+  const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, config);
   start_shards(shards, initial);
 
   if (blueprint.mixed) speed_up_half_products();
-  if (!options.device && blueprint.device.is_cpu() && world.rank() == 0) mention_idle_accelerator();
+  if (!config.moves_model && blueprint.device.is_cpu() && world.rank() == 0)
+    mention_idle_accelerator();
   move.commit();
   const bool trained = !spec.optimizers.empty();
-  const bool fp16 = options.precision == "fp16";
+  const bool fp16 = config.precision == Format::kF16;
   const auto binding =
       Binding::create(shards, blueprint.tensors, {trained, blueprint.mixed, trained && fp16, fp16},
                       initial ? initial->provided() : std::vector<bool>());
@@ -118,8 +118,8 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
 
   const bool has_kernels = device_kernels(blueprint.device) != nullptr;
   const bool all_have = std::ranges::count(shards->meet_all(kPrepare, has_kernels), false) == 0;
-  auto runtime = std::make_shared<Runtime>(std::move(options), std::move(preparation),
-                                           std::move(model), spec.optimizers, all_have, swap_tier);
+  auto runtime = std::make_shared<Runtime>(config, std::move(preparation), std::move(model),
+                                           spec.optimizers, all_have, swap_tier);
   shards->meet_all(kPrepare);
   return runtime;
 }
@@ -154,8 +154,8 @@ void print_plan(const Mesh& mesh, const Fit& fit) {
 
 }  // namespace
 
-std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec, Options options,
-                                         const OnSharded& on_sharded) {
+std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
+                                         const Options& options, const OnSharded& on_sharded) {
   Blueprint blueprint;
   std::vector<at::TensorOptions> originals;
   std::shared_ptr<Runtime> runtime;
@@ -163,9 +163,8 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec, 
     const EngineScope scope;
     const Unpooled made_once;
     blueprint = make_blueprint(spec, options);
-    options.precision = blueprint.precision;
     originals = original_options(blueprint);
-    runtime = shard_model(job, spec, blueprint, std::move(options));
+    runtime = shard_model(job, spec, blueprint);
   }
   const std::optional<ExampleSpec> example = on_sharded(runtime);
   if (!example) return runtime;
@@ -174,7 +173,7 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec, 
   ShardedModel& model = runtime->model_;
   try {
     runtime->preparation_.fit =
-        fit_budget(runtime->passes().executor(), runtime->options(), *example, blueprint.moments,
+        fit_budget(runtime->passes().executor(), blueprint.config, *example, blueprint.moments,
                    blueprint.foreign, runtime->step_bytes());
   } catch (...) {
     if (!model.shards().channel().sequencer().failed()) unshard_model(model, originals);

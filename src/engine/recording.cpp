@@ -68,7 +68,7 @@ std::vector<std::string> layers_of(const Runtime& runtime) {
 }
 
 std::string describe_run(Runtime& runtime, double seconds) {
-  const Options& options = runtime.options();
+  const Options& options = runtime.config().given;
   const RankLayout at = runtime.layout();
   const Stats stats = runtime.stats();
   return concat("stage=", options.stage, ", precision=", options.precision, "; ", at.data_size,

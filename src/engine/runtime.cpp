@@ -1,7 +1,6 @@
 #include "engine/runtime.h"
 
 #include "checkpoint/preemption.h"
-#include "engine/lean_options.h"
 #include "engine/offload.h"
 #include "internals/nodes.h"
 #include "params/weight_locks.h"
@@ -16,22 +15,22 @@ void refuse_nested_call(const std::string& call) {
        "state is half changed; call it between steps, and for a signal use save_if_preempted");
 }
 
-Runtime::Runtime(Options options, Preparation preparation, ShardedModel model,
+Runtime::Runtime(Config config, Preparation preparation, ShardedModel model,
                  const std::vector<OptimizerSpec>& optimizers, bool all_have_kernels,
                  const std::shared_ptr<Tier>& swap_tier)
-    : options_(std::move(options)),
+    : config_(std::move(config)),
       preparation_(std::move(preparation)),
       model_(std::move(model)),
       optimizer_(model_, optimizers,
-                 {options_.max_grad_norm, std::ssize(optimizers), all_have_kernels}),
-      policy_(make_step_policy(model_, optimizer_, options_)),
-      passes_(model_, *policy_, preparation_.arranged, options_, swap_tier),
+                 {config_.max_grad_norm, std::ssize(optimizers), all_have_kernels}),
+      policy_(make_step_policy(model_, optimizer_, config_.step)),
+      passes_(model_, *policy_, preparation_.arranged, config_, swap_tier),
       view_(model_, optimizer_, *policy_, preparation_.arranged.arrangement.holdings),
       checkpointer_(model_, optimizer_, *policy_, view_,
-                    {options_.stage, options_.precision, keeper() != nullptr}) {}
+                    {config_.given.stage, config_.given.precision, keeper() != nullptr}) {}
 
 std::vector<ParameterGroup> Runtime::checked_groups(const OptimizerSpec& optimizer) const {
-  check_lean_optimizer(optimizer, options_);
+  check_optimizer(config_, optimizer);
   return model_.table().groups_of(optimizer);
 }
 

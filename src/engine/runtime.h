@@ -28,8 +28,8 @@ using OnSharded = std::function<std::optional<ExampleSpec>(const std::shared_ptr
 
 /// Collective. Gives a runtime that is ready to train. If it throws an OptionError, or the ranks
 /// differ, a model that was built with its weights still has them.
-std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec, Options options,
-                                         const OnSharded& on_sharded);
+std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
+                                         const Options& options, const OnSharded& on_sharded);
 
 /// Throws if this thread is inside another call into the engine or a backward pass, as a signal
 /// handler or a hook may be. The state is then half changed, and the other ranks are elsewhere.
@@ -49,7 +49,7 @@ class Runtime {
   };
 
   /// For `prepare_runtime`.
-  Runtime(Options options, Preparation preparation, ShardedModel model,
+  Runtime(Config config, Preparation preparation, ShardedModel model,
           const std::vector<OptimizerSpec>& optimizers, bool all_have_kernels,
           const std::shared_ptr<Tier>& swap_tier);
 
@@ -78,7 +78,7 @@ class Runtime {
   }
   RankLayout layout() const;
   Stats stats();
-  const Options& options() const { return options_; }
+  const Config& config() const { return config_; }
   Binding& binding() const { return model_.binding(); }
   const std::shared_ptr<Mesh>& mesh() const { return model_.mesh(); }
   /// By parameter: all its names.
@@ -88,12 +88,13 @@ class Runtime {
 
  private:
   friend std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
-                                                  Options options, const OnSharded& on_sharded);
+                                                  const Options& options,
+                                                  const OnSharded& on_sharded);
 
   std::vector<ParameterGroup> checked_groups(const OptimizerSpec& optimizer) const;
   int64_t step_bytes() const { return optimizer_.unfused.whole_bytes() + policy_->buffer_bytes(); }
 
-  const Options options_;
+  const Config config_;
   Preparation preparation_;
   ShardedModel model_;
   ShardedOptimizer optimizer_;

@@ -6,9 +6,8 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/policy.h"
+#include "config/compatibility.h"
 #include "config/declaration.h"
-#include "engine/lean_options.h"
 #include "init/deferred.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -79,51 +78,65 @@ void refuse_overlaps(const Blueprint& blueprint) {
   }
 }
 
-at::ScalarType compute_type(at::ScalarType own, const std::string& precision) {
-  if (precision == "auto" || (own == at::kDouble && precision == "fp32")) return own;
+at::ScalarType compute_type(at::ScalarType own, std::optional<Format> precision) {
+  if (!precision || (own == at::kDouble && precision == Format::kF32)) return own;
   if (own != at::kDouble && format_of(own) == Format::kOther) return own;
-  return type_of_precision(precision);
+  return type_of_precision(precision_name(*precision));
+}
+
+/// Checks the other options against the precision that the model came in, too.
+void adopt_precision(Config& config, Format precision) {
+  config.precision = precision;
+  config.given.precision = precision_name(precision);
+  try {
+    check_compatibility(config.given);
+  } catch (const OptionError& error) {
+    fail<OptionError>("the model has ", config.given.precision, " parameters, and ", error.what());
+  }
 }
 
 /// Gives each parameter its compute type. Packed codes are stored and moved as they are, like
 /// integers. The fp32 layers of a model that has half-precision ones were made so on purpose.
-void choose_types(Blueprint& blueprint, const ModelSpec& model, const std::string& precision) {
+void choose_types(Blueprint& blueprint, const ModelSpec& model) {
+  const std::optional<Format> precision = blueprint.config.precision;
   const auto is_packed = [&](size_t i) { return model.packed.contains(blueprint.specs[i].name); };
   bool came_in_half = false;
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     came_in_half |= !is_packed(i) && is_half(format_of(blueprint.tensors[i].scalar_type()));
   }
-  blueprint.precision = precision == "auto" ? "fp32" : precision;
+  Format narrowest = precision.value_or(Format::kF32);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const at::ScalarType own = blueprint.tensors[i].scalar_type();
-    if (came_in_half && own == at::kFloat && precision != "fp32") blueprint.kept_fp32[i] = true;
+    if (came_in_half && own == at::kFloat && precision != Format::kF32)
+      blueprint.kept_fp32[i] = true;
     const at::ScalarType type =
-        is_packed(i) ? own : compute_type(own, blueprint.kept_fp32[i] ? "fp32" : precision);
+        is_packed(i) ? own : compute_type(own, blueprint.kept_fp32[i] ? Format::kF32 : precision);
     ParameterSpec& spec = blueprint.specs[i];
     spec.type = static_cast<int>(type);
     spec.format = is_packed(i) ? Format::kOther : format_of(type);
     spec.element_bytes = static_cast<int64_t>(c10::elementSize(type));
     blueprint.mixed = blueprint.mixed || is_half(spec.format) || type != own;
-    if (is_half(spec.format) && blueprint.precision != "fp16")
-      blueprint.precision = spec.format == Format::kF16 ? "fp16" : "bf16";
+    if (is_half(spec.format) && narrowest != Format::kF16) narrowest = spec.format;
   }
+  if (narrowest != precision) adopt_precision(blueprint.config, narrowest);
 }
 
-void add_parameters(Blueprint& blueprint, const ModelSpec& model, const Options& options) {
+void add_parameters(Blueprint& blueprint, const ModelSpec& model) {
+  const Config& config = blueprint.config;
   for (const NamedTensor& named : model.parameters) {
     const int index = blueprint.index_of(named.tensor);
     if (index == std::ssize(blueprint.specs)) {
-      check_parameter(named, options.device ? nullptr : &model.parameters.front());
+      check_parameter(named, config.moves_model ? nullptr : &model.parameters.front());
       blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
     } else {
       blueprint.facts.push_back(
           concat("parameter '", named.name, "' is tied to '", blueprint.specs[index].name, "'"));
     }
-    for (const std::string& kept : options.keep_fp32) {
+    for (const std::string& kept : config.keep_fp32) {
       if (lies_under(named.name, kept)) blueprint.kept_fp32[index] = true;
     }
   }
-  choose_types(blueprint, model, options.precision);
+  choose_types(blueprint, model);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const at::Tensor& tensor = blueprint.tensors[i];
     ParameterSpec& spec = blueprint.specs[i];
@@ -165,14 +178,15 @@ void add_optimizers(Blueprint& blueprint, const ModelSpec& model) {
   }
 }
 
-/// What the other options ask of the precision that the model came in.
-void check_with_precision(Options options, const std::string& precision) {
-  options.precision = precision;
-  try {
-    check_options(options);
-  } catch (const OptionError& error) {
-    fail<OptionError>("the model has ", precision, " parameters, and ", error.what());
+OptimizerTraits traits_of(const OptimizerSpec& optimizer) {
+  OptimizerTraits traits{.name = optimizer.name,
+                         .unfused = optimizer.foreign_step != nullptr,
+                         .couples_parameters = optimizer.lending != Lending::kOwned};
+  for (const GroupSpec& group : optimizer.groups) {
+    traits.is_lamb |= group.settings.algorithm == Algorithm::kLamb;
+    traits.is_plain_adam &= !traits.unfused && group.settings.rule() == Rule::kAdam;
   }
+  return traits;
 }
 
 void check_with_model(const Options& options, const ModelSpec& model, bool host_tier) {
@@ -187,17 +201,17 @@ void check_with_model(const Options& options, const ModelSpec& model, bool host_
 }  // namespace
 
 Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
-  check_options(options);
+  Config config = resolve(options);
   std::vector<std::string> names;
   for (const auto& [name, tensor] : model.parameters) names.push_back(name);
-  require_matches("keep_fp32", options.keep_fp32, names);
-  require_matches("cuts", options.cuts, names);
-  chosen_kernels();
+  require_matches("keep_fp32", config.keep_fp32, names);
+  require_matches("cuts", config.pipeline.cuts, names);
+  chosen_kernels();  // Throws for a bad ALIQUOT_KERNELS, before anything has changed.
   Blueprint blueprint(model.parameters);
+  blueprint.config = std::move(config);
   blueprint.facts = fingerprint_of(options);
   blueprint.facts.push_back(concat("the version of torch is ", TORCH_VERSION));
-  add_parameters(blueprint, model, options);
-  if (blueprint.precision != options.precision) check_with_precision(options, blueprint.precision);
+  add_parameters(blueprint, model);
   refuse_overlaps(blueprint);
   add_optimizers(blueprint, model);
   const bool host_tier = has_host_tier(blueprint.device);
@@ -205,8 +219,12 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   blueprint.facts.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
   for (std::string& fact : describe_buffers(model.buffers))
     blueprint.facts.push_back(std::move(fact));
-  if (zero_preset(options.stage).optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;
+  if (blueprint.config.policy.optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;
   return blueprint;
+}
+
+void check_optimizer(const Config& config, const OptimizerSpec& optimizer) {
+  check_compatibility(config.given, {.optimizer = traits_of(optimizer)});
 }
 
 }  // namespace aliquot

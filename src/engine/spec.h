@@ -2,7 +2,7 @@
 
 #include "base/layout.h"
 #include "base/patterns.h"
-#include "engine/options.h"
+#include "config/config.h"
 #include "model/parameter_table.h"
 
 namespace aliquot {
@@ -12,8 +12,8 @@ struct Blueprint : ParameterTable {
   using ParameterTable::ParameterTable;
 
   std::vector<ParameterSpec> specs;
-  /// The option; or for "auto", the narrowest in range that any parameter has.
-  std::string precision;
+  /// Its precision is always set: "auto" becomes the narrowest in range that any parameter has.
+  Config config;
   at::Device device = at::kCPU;
   Cut cut = Cut::kEven;
   /// fp32 numbers of optimizer state for each parameter; a guess for a foreign optimizer.
@@ -27,5 +27,8 @@ struct Blueprint : ParameterTable {
 
 /// Throws OptionError.
 Blueprint make_blueprint(const ModelSpec& model, const Options& options);
+
+/// Throws OptionError unless the options suit the optimizer as it now stands.
+void check_optimizer(const Config& config, const OptimizerSpec& optimizer);
 
 }  // namespace aliquot

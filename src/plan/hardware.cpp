@@ -12,11 +12,11 @@ namespace aliquot {
 namespace {
 
 constexpr int64_t kGiB = 1024 * kMiB;
-/// Of a data sheet's figures: what large products, and what memory and links, are taken to reach.
+/// The part of a data sheet's figure that large matmuls, and memory and links, are taken to reach.
 constexpr double kComputeReached = 0.65;
 constexpr double kBandwidthReached = 0.8;
 
-/// A data sheet's: TFLOP/s without sparsity, and GB/s each way.
+/// A data sheet's figures: TFLOP/s without sparsity, and GB/s each way.
 struct Preset {
   const char* name;
   int64_t memory_gib;
@@ -85,7 +85,7 @@ void check_figures(const Cluster& cluster, const PlanOptions& options) {
 
 int64_t Hardware::overhead_bytes() const {
   // On a CPU the code that training pages in; on a GPU its context, NCCL, and the allocator's
-  // holes.
+  // fragmentation.
   return device.is_cpu() ? 32 * kMiB : kGiB + cluster.device_memory / 32;
 }
 

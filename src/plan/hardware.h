@@ -1,4 +1,4 @@
-// The presets, and what a plan asks of a cluster.
+// A cluster as the planner sees it: a preset or this machine, with the user's figures on top.
 #pragma once
 
 #include "aliquot/plan.h"
@@ -9,21 +9,21 @@ namespace aliquot {
 inline constexpr int kMostRanksPlanned = 1 << 16;
 
 struct Hardware {
-  /// With all its figures; `to_disk` is 0 where there is no disk.
+  /// Every figure is filled in; `to_disk` is 0 where there is no disk.
   Cluster cluster;
-  /// Only its kind matters, unless the hardware is `here`.
+  /// Only its type matters, unless the hardware is `here`.
   at::Device device = at::kCPU;
   bool here = false;
   std::string precision = "bf16";
 
   /// How many ranks share a host's memory, disk and link.
-  int sharing() const { return std::min(cluster.ranks, cluster.ranks_per_host); }
+  int local_ranks() const { return std::min(cluster.ranks, cluster.ranks_per_host); }
   /// What a rank needs on its device beside the tensors that a plan counts.
   int64_t overhead_bytes() const;
   Hosts hosts() const;
 };
 
-/// Throws OptionError.
+/// Fills in the figures that `cluster` leaves at 0. Throws OptionError.
 Hardware hardware_of(const Cluster& cluster, const PlanOptions& options);
 
 }  // namespace aliquot

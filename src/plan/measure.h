@@ -1,21 +1,21 @@
-// Times this machine.
+// Measures this machine, for the "here" preset.
 #pragma once
 
 #include "plan/hardware.h"
 
 namespace aliquot {
 
-/// The accelerator, if there is one.
+/// The accelerator if there is one, or else the CPU.
 at::Device device_here();
-/// 1 for a CPU.
+/// How many devices of that type this host has; 1 for a CPU.
 int count_devices(at::Device device);
 
+using Task = std::function<void()>;
 /// The seconds that a task takes while a host's other ranks do the same. Each of them calls
 /// `make_task` on a thread of its own, and has its share of the cores.
-using Task = std::function<void()>;
 double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make_task);
 
-/// The figures that one machine can show. Those of a disk only with a `folder`.
+/// The figures that one machine can show. The disk is measured only if there is a `folder`.
 Cluster measure_here(const Hardware& hardware, const std::optional<std::string>& folder);
 
 }  // namespace aliquot

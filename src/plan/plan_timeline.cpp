@@ -1,53 +1,53 @@
-// Lays a position's forecast out in time.
+// Lays a pipeline rank's forecast out in time.
 #include "plan/step_forecast.h"
 
 namespace aliquot {
 namespace {
 
-/// Of layers' intervals and of samples, on one rank.
+/// The most intervals of layers, and samples of memory, that are drawn for one rank.
 constexpr int64_t kMostDetails = 2000;
 
 class TimelineWriter {
  public:
-  TimelineWriter(const Division& division, const Position::Cost& cost, size_t passes)
-      : division_(division),
+  TimelineWriter(const Parallelism& parallelism, const RankForecaster::Cost& cost, size_t passes)
+      : parallelism_(parallelism),
         cost_(cost),
         details_(std::max<int64_t>(1, kMostDetails / std::max<int64_t>(1, passes))) {}
 
   void add_pass(const TimedPass& timed) {
-    using Deed = Action::Kind;
+    using ActionKind = Action::Kind;
     const Action& action = timed.action;
-    const bool backward = action.kind != Deed::kForward;
+    const bool backward = action.kind != ActionKind::kForward;
     const Activity activity = backward ? Activity::kBackward : Activity::kForward;
     add_idle(timed.begin);
-    if (division_.shape.stages() > 1 || division_.micro_batches > 1) {
+    if (parallelism_.shape.stages() > 1 || parallelism_.micro_batches > 1) {
       add(Lane::kPasses, activity, timed.begin, timed.end,
           (backward ? "backward" : "forward") + describe_pass(action));
     }
-    const Position::Pass& pass =
-        *std::ranges::find(cost_.passes, action.stage, &Position::Pass::stage);
+    const RankForecaster::Pass& pass =
+        *std::ranges::find(cost_.passes, action.stage, &RankForecaster::Pass::stage);
     const size_t way = backward ? 1 : 0;
     double begin = timed.begin;
     double end = timed.end;
-    if (action.kind != Deed::kBackwardInput) {
+    if (action.kind != ActionKind::kBackwardInput) {
       end -= pass.waiting.at(way);
       add(Lane::kEngine, Activity::kWait, end, timed.end, "wait");
       add(Lane::kTransfers, Activity::kTransfer,
           std::max(timed.begin, timed.end - pass.moving.at(way)), timed.end, "transfers");
     }
-    if (backward && action.kind != Deed::kBackwardWeight) {
+    if (backward && action.kind != ActionKind::kBackwardWeight) {
       const bool swaps = cost_.outcome->swapped > 0;
       add(Lane::kEngine, swaps ? Activity::kWait : Activity::kRecompute, begin,
           begin + pass.recomputing, swaps ? "offload" : "recompute");
       begin += pass.recomputing;
     }
-    in_flight_ -= backward && action.kind != Deed::kBackwardInput ? 1 : 0;
-    if (action.kind == Deed::kBackwardWeight) {
+    in_flight_ -= backward && action.kind != ActionKind::kBackwardInput ? 1 : 0;
+    if (action.kind == ActionKind::kBackwardWeight) {
       add(Lane::kLayers, activity, begin, end, "the weights' gradients");
       sample(end, others(in_flight_ + 1));
     } else {
       add_operators(action.stage, backward, begin, end,
-                    others(in_flight_ - (action.kind == Deed::kBackwardInput ? 1 : 0)));
+                    others(in_flight_ - (action.kind == ActionKind::kBackwardInput ? 1 : 0)));
     }
     in_flight_ += backward ? 0 : 1;
     sample(now_ = timed.end, others(in_flight_));
@@ -60,7 +60,7 @@ class TimelineWriter {
     add(Lane::kTransfers, Activity::kTransfer, makespan, updating, "transfers");
     add(Lane::kEngine, Activity::kUpdate, updating, updating + cost_.update_seconds, "update");
     sample(updating + cost_.update_seconds, 0);
-    // The forecast's own, which also has what is on its way to a tier.
+    // The forecast's peak also counts the swaps in flight.
     timeline_.peak.bytes[Kind::kActivations] = cost_.peak.by_kind.at("activations");
     timeline_.peak_cause = cost_.peak.cause;
     return std::move(timeline_);
@@ -68,7 +68,7 @@ class TimelineWriter {
 
  private:
   int64_t others(int64_t stage_passes) const {
-    return stage_passes / division_.shape.chunks * cost_.outcome->carried;
+    return stage_passes / parallelism_.shape.chunks * cost_.outcome->carried;
   }
 
   void add(Lane lane, Activity activity, double begin, double end, std::string name) {
@@ -91,7 +91,7 @@ class TimelineWriter {
   /// In a long step, neighbouring layers are drawn as one, under the name of the first.
   void add_operators(int stage, bool backward, double begin, double end, int64_t held) {
     const RankPass& pass = *cost_.pass;
-    const Range calls = division_.stages[stage].calls;
+    const Range calls = parallelism_.stages[stage].calls;
     const auto first = std::ranges::lower_bound(pass.calls, calls.begin) - pass.calls.begin();
     const auto op_at = [&](int64_t step) {
       return first + (backward ? calls.size() - 1 - step : step);
@@ -99,7 +99,9 @@ class TimelineWriter {
     const auto seconds_of = [&](int64_t op) {
       return 1e-12 + (backward ? pass.backward_seconds[op] : pass.trace.operators[op].seconds);
     };
-    const auto layer_of = [&](int64_t op) { return division_.sketch.calls[pass.calls[op]].layer; };
+    const auto layer_of = [&](int64_t op) {
+      return parallelism_.sketch.calls[pass.calls[op]].layer;
+    };
     double total = 0;
     for (int64_t step = 0; step < calls.size(); ++step) total += seconds_of(op_at(step));
     double time = begin;
@@ -115,14 +117,14 @@ class TimelineWriter {
                            time - opened < (end - begin) / static_cast<double>(details_);
       if (goes_on && step + 1 < calls.size()) continue;
       add(Lane::kLayers, backward ? Activity::kBackward : Activity::kForward,
-          std::exchange(opened, time), time, division_.sketch.layers[std::exchange(layer, -1)]);
+          std::exchange(opened, time), time, parallelism_.sketch.layers[std::exchange(layer, -1)]);
       sample(time, held + std::exchange(most, 0));
     }
   }
 
-  const Division& division_;
-  const Position::Cost& cost_;
-  /// For each pass.
+  const Parallelism& parallelism_;
+  const RankForecaster::Cost& cost_;
+  /// How many intervals one pass may be drawn in.
   const int64_t details_;
   RankTimeline timeline_;
   double now_ = 0;
@@ -131,9 +133,9 @@ class TimelineWriter {
 
 }  // namespace
 
-RankTimeline plan_timeline(const Division& division, const Position::Cost& cost,
+RankTimeline plan_timeline(const Parallelism& parallelism, const RankForecaster::Cost& cost,
                            const std::vector<TimedPass>& passes, double makespan) {
-  TimelineWriter writer(division, cost, passes.size());
+  TimelineWriter writer(parallelism, cost, passes.size());
   for (const TimedPass& pass : passes) writer.add_pass(pass);
   return writer.finish(makespan);
 }

@@ -19,13 +19,17 @@ std::string dumped(const OrderedJson& value, int indent = -1) {
   return value.dump(indent, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
-/// To three figures, and without an exponent.
+/// Rounds to three figures, and writes that without an exponent.
 std::string rounded(double value) {
   if (value == 0) return "0";
   const int places = std::clamp(2 - static_cast<int>(std::floor(std::log10(value))), 0, 6);
   std::string text = concat(std::fixed, std::setprecision(places), value);
   if (places > 0) text.erase(text.find_last_not_of('0') + 1);
   return text.ends_with('.') ? text.substr(0, text.size() - 1) : text;
+}
+
+bool keeps_activations(const Options& options) {
+  return treatment_of(resolve(options)) == Treatment{};
 }
 
 OrderedJson keywords_of(const Options& options) {
@@ -37,8 +41,10 @@ OrderedJson keywords_of(const Options& options) {
   if (options.offload) keywords["offload"] = *options.offload;
   if (options.offload_optimizer) keywords["offload_optimizer"] = *options.offload_optimizer;
   if (options.offload_dir) keywords["offload_dir"] = *options.offload_dir;
-  // GPipe recomputes unless it is told not to.
-  if (options.activations != "keep" || options.schedule == "gpipe")
+  Options by_default = options;
+  by_default.activations.reset();
+  // A reader takes its absence to mean "keep", and GPipe recomputes by default.
+  if (!keeps_activations(options) || !keeps_activations(by_default))
     keywords["activations"] = options.activations.value_or("keep");
   return keywords;
 }
@@ -75,19 +81,18 @@ OrderedJson data_of(const Forecast& forecast) {
           {"call", forecast.call}};
 }
 
-int64_t batch_of(const Premises& premises) {
-  return premises.options.batch.value_or(premises.options.micro_batch *
-                                         premises.hardware.cluster.ranks);
+int64_t batch_of(const PlanInputs& inputs) {
+  return inputs.options.batch.value_or(inputs.options.micro_batch * inputs.hardware.cluster.ranks);
 }
 
-std::string json_of(const Plan& plan, const Premises& premises) {
+std::string json_of(const Plan& plan, const PlanInputs& inputs) {
   const Cluster& cluster = plan.cluster;
-  const std::optional<int64_t> sequence = premises.source.sequence;
-  OrderedJson data{{"model", premises.source.name},
+  const std::optional<int64_t> sequence = inputs.source.sequence;
+  OrderedJson data{{"model", inputs.source.name},
                    {"parameters", plan.parameters},
-                   {"precision", premises.hardware.precision},
-                   {"batch", batch_of(premises)},
-                   {"micro_batch", premises.options.micro_batch},
+                   {"precision", inputs.hardware.precision},
+                   {"batch", batch_of(inputs)},
+                   {"micro_batch", inputs.options.micro_batch},
                    {"sequence", sequence ? OrderedJson(*sequence) : OrderedJson()},
                    {"cluster",
                     {{"device", cluster.device},
@@ -102,34 +107,34 @@ std::string json_of(const Plan& plan, const Premises& premises) {
                      {"between_hosts", cluster.between_hosts},
                      {"to_host", cluster.to_host},
                      {"to_disk", cluster.to_disk}}},
-                   {"overhead_bytes", premises.overhead_bytes}};
+                   {"overhead_bytes", inputs.overhead_bytes}};
   for (size_t stage = 0; stage < plan.model_state_bytes.size(); ++stage)
     data["model_state_bytes"][concat(stage)] = plan.model_state_bytes.at(stage);
   for (const Forecast& forecast : plan.layouts) data["layouts"].push_back(data_of(forecast));
-  data["notes"] = premises.notes;
+  data["notes"] = inputs.notes;
   return dumped(data, 2);
 }
 
-std::string describe_premises(const Plan& plan, const Premises& premises) {
-  const Hardware& hardware = premises.hardware;
+std::string describe_inputs(const Plan& plan, const PlanInputs& inputs) {
+  const Hardware& hardware = inputs.hardware;
   const Cluster& cluster = plan.cluster;
   const auto rate = [](double bytes) { return rounded(bytes / 1e9) + " GB/s"; };
-  const std::optional<int64_t> sequence = premises.source.sequence;
-  std::string text = concat(
-      "Model:   ", printable(premises.source.name), ", with ", format_count(plan.parameters),
-      " parameters in ", hardware.precision, "\nBatch:   ", counted(batch_of(premises), "row"),
-      sequence ? " of " + counted(*sequence, "token") : "", " a step, in micro-batches of ",
-      premises.options.micro_batch, "\nCluster: ", counted(cluster.ranks, "rank"), " (",
-      cluster.device, "), ", hardware.sharing(), " a host. A rank has ",
-      format_bytes(cluster.device_memory), ", of which ", format_bytes(premises.overhead_bytes),
-      " is set aside, and ", rounded(cluster.flops / 1e12),
-      " TFLOP/s\nLinks:   ", rate(cluster.within_host), " within a host, ",
-      rate(cluster.between_hosts), " between hosts");
+  const std::optional<int64_t> sequence = inputs.source.sequence;
+  std::string text =
+      concat("Model:   ", printable(inputs.source.name), ", with ", format_count(plan.parameters),
+             " parameters in ", hardware.precision, "\nBatch:   ", counted(batch_of(inputs), "row"),
+             sequence ? " of " + counted(*sequence, "token") : "", " a step, in micro-batches of ",
+             inputs.options.micro_batch, "\nCluster: ", counted(cluster.ranks, "rank"), " (",
+             cluster.device, "), ", hardware.local_ranks(), " a host. A rank has ",
+             format_bytes(cluster.device_memory), ", of which ",
+             format_bytes(inputs.overhead_bytes), " is set aside, and ",
+             rounded(cluster.flops / 1e12), " TFLOP/s\nLinks:   ", rate(cluster.within_host),
+             " within a host, ", rate(cluster.between_hosts), " between hosts");
   if (!hardware.device.is_cpu()) {
     text += concat(", ", rate(cluster.to_host), " to a host's ", format_bytes(cluster.host_memory));
   }
   if (cluster.to_disk > 0) text += concat(", ", rate(cluster.to_disk), " to its disk");
-  text += concat("\nState:   ", premises.options.classic ? "as the ZeRO paper counts it, " : "",
+  text += concat("\nState:   ", inputs.options.classic ? "as the ZeRO paper counts it, " : "",
                  "a rank at stage ");
   for (size_t stage = 0; stage < plan.model_state_bytes.size(); ++stage) {
     text += concat(stage == 0 ? "" : ", ", stage, ": ",
@@ -138,16 +143,18 @@ std::string describe_premises(const Plan& plan, const Premises& premises) {
   return text + "\n";
 }
 
-/// The best, and the simplest division's with no remedy, which show why they are not the best.
+/// The best layouts; and for comparison, those with the least model parallelism that neither
+/// offload nor recompute.
 std::vector<const Forecast*> shown_of(const Plan& plan) {
-  const auto division = [](const Forecast& each) {
+  const auto parallelism = [](const Forecast& each) {
     return each.options.pipeline * each.options.tensor;
   };
-  const int simplest = division(std::ranges::min(plan.layouts, {}, division));
+  const int simplest = parallelism(std::ranges::min(plan.layouts, {}, parallelism));
   std::vector<const Forecast*> shown;
   for (const Forecast& each : plan.layouts) {
-    const bool plain = offload_name(each.options) == "none" && each.options.activations == "keep";
-    if (shown.size() < kBestShown || (plain && division(each) == simplest)) shown.push_back(&each);
+    const bool plain = !resolve(each.options).offload && keeps_activations(each.options);
+    if (shown.size() < kBestShown || (plain && parallelism(each) == simplest))
+      shown.push_back(&each);
   }
   return shown;
 }
@@ -196,7 +203,7 @@ std::string table_of(const Plan& plan) {
   return above + (hidden > 0 ? concat("\n(and ", hidden, " more in the JSON)\n") : "\n");
 }
 
-std::string advice_of(const Forecast& best, const Premises& premises) {
+std::string advice_of(const Forecast& best, const PlanInputs& inputs) {
   std::string text = best.fits ? "# The quickest that fits. "
                                : "# No layout fits; this takes the least of a device. ";
   text += concat("Its peak is ", format_bytes(best.peak.bytes), ", in ", printable(best.peak.cause),
@@ -205,8 +212,8 @@ std::string advice_of(const Forecast& best, const Premises& premises) {
     std::vector<std::string> places;
     if (best.host_bytes > 0) places.push_back(format_bytes(best.host_bytes) + " on its host");
     if (best.disk_bytes > 0) places.push_back(format_bytes(best.disk_bytes) + " on the disk");
-    const bool too_much = !best.fits && best.peak.bytes + premises.overhead_bytes <=
-                                            premises.hardware.cluster.device_memory;
+    const bool too_much = !best.fits && best.peak.bytes + inputs.overhead_bytes <=
+                                            inputs.hardware.cluster.device_memory;
     text += concat("# A rank also keeps ", join_words(places, "and"),
                    too_much ? ", which is more than there is room for.\n" : ".\n");
   }
@@ -229,13 +236,13 @@ std::string format_count(int64_t count) {
   return rounded(value) + kSuffixes.at(suffix);
 }
 
-void present(Plan& plan, const Premises& premises) {
+void present(Plan& plan, const PlanInputs& inputs) {
   for (Forecast& forecast : plan.layouts) forecast.call = call_of(forecast.options);
-  plan.json = json_of(plan, premises);
-  plan.text = premises.finding.empty() ? "" : premises.finding + "\n\n";
-  plan.text += describe_premises(plan, premises) + "\n" + table_of(plan);
-  for (const std::string& note : premises.notes) plan.text += "Left out: " + printable(note) + "\n";
-  plan.text += "\n" + advice_of(plan.layouts.front(), premises);
+  plan.json = json_of(plan, inputs);
+  plan.text = inputs.finding.empty() ? "" : inputs.finding + "\n\n";
+  plan.text += describe_inputs(plan, inputs) + "\n" + table_of(plan);
+  for (const std::string& note : inputs.notes) plan.text += "Left out: " + printable(note) + "\n";
+  plan.text += "\n" + advice_of(plan.layouts.front(), inputs);
 }
 
 }  // namespace aliquot

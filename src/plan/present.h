@@ -1,4 +1,4 @@
-// A plan in words and as data.
+// Writes a plan as a table and as JSON.
 #pragma once
 
 #include <set>
@@ -8,21 +8,22 @@
 namespace aliquot {
 
 /// What a plan was made for.
-struct Premises {
+struct PlanInputs {
   const ModelSource& source;
   const Hardware& hardware;
   const PlanOptions& options;
   /// What a rank needs beside a forecast's peak.
   int64_t overhead_bytes;
-  /// The answer to a search, if it was one.
+  /// The first line of the text, after a search for the `fewest` ranks or the largest model.
   std::string finding;
+  /// Why kinds of layout were left out.
   std::set<std::string> notes;
 };
 
-/// "7.5B".
+/// A count to three figures, such as "7.5B".
 std::string format_count(int64_t count);
 
 /// Fills in each layout's `call`, and the plan's `text` and `json`.
-void present(Plan& plan, const Premises& premises);
+void present(Plan& plan, const PlanInputs& inputs);
 
 }  // namespace aliquot

@@ -32,15 +32,15 @@ void check_plan_options(const PlanOptions& options) {
     fail<OptionError>(
         "classic counts mixed precision, as the ZeRO paper does; leave precision out");
   }
-  if (options.offload) check_choice("offload", *options.offload, offload_names());
-  check_options({.stage = options.stage.value_or(3),
-                 .offload_dir = options.offload_dir,
-                 .activations = options.activations,
-                 .pipeline = options.pipeline.value_or(1),
-                 .schedule = options.schedule,
-                 .tensor = options.tensor.value_or(2),
-                 .tensor_plan = options.tensor_plan});
-  if (is_asynchronous(schedule_named(options.schedule))) {
+  if (options.offload) check_offload_name(*options.offload);
+  const Config config = resolve({.stage = options.stage.value_or(3),
+                                 .offload_dir = options.offload_dir,
+                                 .activations = options.activations,
+                                 .pipeline = options.pipeline.value_or(1),
+                                 .schedule = options.schedule,
+                                 .tensor = options.tensor.value_or(2),
+                                 .tensor_plan = options.tensor_plan});
+  if (config.steps<config::Delayed>()) {
     fail<OptionError>("schedule=\"", options.schedule,
                       "\" changes the result, and plans cover only the schedules that do not");
   }
@@ -67,16 +67,16 @@ std::optional<int64_t> least_that(const std::function<bool(int64_t)>& will_do, i
   return enough;
 }
 
-/// What a rank has for model state, wherever the options let it go.
-double room_for_state(const Hardware& hardware, const PlanOptions& options) {
+/// The bytes that a rank has for model state, wherever the options let it go.
+double capacity_for_state(const Hardware& hardware, const PlanOptions& options) {
   const Cluster& cluster = hardware.cluster;
-  const std::string offload = options.offload.value_or("host or disk");
   auto bytes = static_cast<double>(cluster.device_memory);
-  if (offload.find("host") != std::string::npos && !hardware.device.is_cpu())
-    bytes += static_cast<double>(cluster.host_memory) / hardware.sharing();
-  if (offload.find("disk") != std::string::npos && cluster.to_disk > 0)
-    bytes += cluster.disk_space > 0 ? static_cast<double>(cluster.disk_space) / hardware.sharing()
-                                    : HUGE_VAL;
+  if (may_offload_to(Location::kHost, hardware, options))
+    bytes += static_cast<double>(cluster.host_memory) / hardware.local_ranks();
+  if (may_offload_to(Location::kDisk, hardware, options))
+    bytes += cluster.disk_space > 0
+                 ? static_cast<double>(cluster.disk_space) / hardware.local_ranks()
+                 : HUGE_VAL;
   return bytes;
 }
 
@@ -90,7 +90,7 @@ int fewest_ranks(LayoutSearch& search, const Sketch& sketch, Hardware hardware,
       static_cast<double>(predict_state(whole, {}, 0, options.optimizer_floats).total());
   const auto will_do = [&](int64_t ranks) {
     hardware.cluster.ranks = static_cast<int>(ranks);
-    return state <= static_cast<double>(ranks) * room_for_state(hardware, options) &&
+    return state <= static_cast<double>(ranks) * capacity_for_state(hardware, options) &&
            search.any_fits(hardware);
   };
   for (int ranks = group; ranks <= host; ranks += group) {
@@ -119,7 +119,7 @@ Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& op
   present(plan, {source, hardware, options, hardware.overhead_bytes() + sketch.lasting_bytes,
                  std::move(finding), search.notes()});
   if (options.files.report || options.files.trace) {
-    Timeline timeline = search.picture(hardware, plan.layouts.front().options);
+    Timeline timeline = search.picture(hardware, resolve(plan.layouts.front().options));
     timeline.text = plan.text + "\n\n" + timeline.text;
     write_report_files(timeline, options.files);
   }
@@ -146,8 +146,9 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
   untimed.here = false;
   // Sizes go down from one that cannot fit, in steps of 1%. They have three figures.
   const double bytes = (hardware.precision == "fp32" ? 8 : 6) + 4 * options.optimizer_floats;
-  const double most = std::min<double>(
-      kMostParametersPlanned, hardware.cluster.ranks * room_for_state(hardware, options) / bytes);
+  const double most =
+      std::min<double>(kMostParametersPlanned,
+                       hardware.cluster.ranks * capacity_for_state(hardware, options) / bytes);
   const auto size_at = [&](int64_t step) {
     const double size = std::max<double>(kFewestParametersPlanned, most * std::pow(0.99, step));
     const double unit = std::pow(10, std::floor(std::log10(size)) - 2);

@@ -1,11 +1,11 @@
-// The questions that a plan answers.
+// The entry point that the C++ and Python interfaces of `plan` share.
 #pragma once
 
 #include "plan/sketch.h"
 
 namespace aliquot {
 
-/// As `plan`, for a model of either language.
+/// Plans for a model written in either language. Throws OptionError.
 Plan plan_model(const ModelSource& source, const Cluster& cluster, const PlanOptions& options);
 
 }  // namespace aliquot

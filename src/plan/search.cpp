@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "comm/sequencer.h"
+#include "config/declaration.h"
 #include "engine/arrange.h"
 
 namespace aliquot {
@@ -30,10 +31,48 @@ std::vector<int> degrees(std::optional<int> given, int ranks, int most) {
   return found;
 }
 
+/// A value of PlanOptions::offload, and the option of `prepare` that it sets.
+struct OffloadChoice {
+  const char* name;
+  Location tier;
+  std::optional<std::string> Options::*option;
+};
+
+/// From near to far.
+constexpr auto kOffloadChoices = std::to_array<OffloadChoice>({
+    {"none", Location::kDevice, nullptr},
+    {"optimizer-host", Location::kHost, &Options::offload_optimizer},
+    {"host", Location::kHost, &Options::offload},
+    {"optimizer-disk", Location::kDisk, &Options::offload_optimizer},
+    {"disk", Location::kDisk, &Options::offload},
+});
+
+bool is_allowed(const OffloadChoice& choice, const PlanOptions& options) {
+  return options.offload.value_or(choice.name) == choice.name;
+}
+
+bool has_tier(const Hardware& hardware, Location tier) {
+  if (tier == Location::kHost) return !hardware.device.is_cpu();
+  return tier == Location::kDevice || hardware.cluster.to_disk > 0;
+}
+
+bool allows_tier(const PlanOptions& options, Location tier) {
+  return std::ranges::any_of(kOffloadChoices, [&](const OffloadChoice& choice) {
+    return choice.tier == tier && is_allowed(choice, options);
+  });
+}
+
 }  // namespace
 
-std::vector<std::string> offload_names() {
-  return {"none", "optimizer-host", "host", "optimizer-disk", "disk"};
+void check_offload_name(const std::string& name) {
+  std::vector<std::string> names;
+  names.reserve(kOffloadChoices.size());
+  for (const OffloadChoice& choice : kOffloadChoices) names.emplace_back(choice.name);
+  check_choice("offload", name, names);
+}
+
+bool may_offload_to(Location tier, const Hardware& hardware, const PlanOptions& options) {
+  return has_tier(hardware, tier) && allows_tier(options, tier);
 }
 
 std::string offload_name(const Options& options) {
@@ -49,77 +88,78 @@ LayoutSearch::LayoutSearch(const Sketch& sketch, const PlanOptions& options)
   }
 }
 
-Options LayoutSearch::base(const Hardware& hardware, int pipeline, int tensor) const {
+Config LayoutSearch::base(const Hardware& hardware, int pipeline, int tensor) const {
   Options options{.precision = hardware.precision, .pipeline = pipeline, .tensor = tensor};
   if (pipeline > 1) options.schedule = options_.schedule;
   if (tensor > 1) options.tensor_plan = options_.tensor_plan;
-  return options;
+  return resolve(options);
 }
 
-const std::vector<Split>& LayoutSearch::splits(const Options& options) {
-  if (!splits_.contains(options.tensor))
-    splits_.emplace(options.tensor, splits_of(sketch_.model, sketch_.blueprint, options));
-  return splits_.at(options.tensor);
+const std::vector<Split>& LayoutSearch::splits(const Config& config) {
+  if (!splits_.contains(config.tensor))
+    splits_.emplace(config.tensor, splits_of(sketch_.model, sketch_.blueprint, config));
+  return splits_.at(config.tensor);
 }
 
 // With no budget and no replicas, `prepare` cuts a model alike on any cluster.
-const StagePlan& LayoutSearch::cuts(const Options& options) {
-  if (const auto found = cuts_.find(options.pipeline); found != cuts_.end()) return found->second;
+const StagePlan& LayoutSearch::cuts(const Config& config) {
+  if (const auto found = cuts_.find(config.pipeline.ranks); found != cuts_.end())
+    return found->second;
   StagePlan plan{.ends = {},
                  .users = std::vector(specs_.size(), std::vector{0}),
                  .lent = {},
                  .explanation = {}};
-  if (options.pipeline > 1) {
+  if (config.pipeline.ranks > 1) {
     if (!sketch_.outline) fail<OptionError>(sketch_.why_whole);
-    const Grid grid{1, std::vector(options.pipeline, 1)};
-    const Hosts hosts{std::vector<std::string>(options.pipeline)};
+    const Grid grid{1, std::vector(config.pipeline.ranks, 1)};
+    const Hosts hosts{std::vector<std::string>(config.pipeline.ranks)};
     const std::vector<Split> whole(specs_.size());
     plan =
-        choose_cuts(*sketch_.outline, request_cuts(sketch_.blueprint, whole, grid, hosts, options))
+        choose_cuts(*sketch_.outline, request_cuts(sketch_.blueprint, whole, grid, hosts, config))
             .plan;
   }
-  return cuts_.emplace(options.pipeline, std::move(plan)).first->second;
+  return cuts_.emplace(config.pipeline.ranks, std::move(plan)).first->second;
 }
 
-Division LayoutSearch::divide(const Hardware& hardware, const Options& options) {
+Parallelism LayoutSearch::divide(const Hardware& hardware, const Config& config) {
   check_interrupt();
   Hosts hosts = hardware.hosts();
-  Grid grid = make_grid(options, hosts.ranks());
+  Grid grid = make_grid(config, hosts.ranks());
   grid.seat_by(hosts);
   const int64_t rows = options_.micro_batch * grid.data;
   const int64_t batch = options_.batch.value_or(options_.micro_batch * hosts.ranks());
-  const PipelineShape shape{grid.replicas, chunks_of(options)};
-  Shares shares = shares_of(sketch_, splits(options));
-  std::vector<StageWork> stages = divide_into_stages(sketch_, shares, cuts(options));
+  const PipelineShape shape{grid.replicas, config.pipeline.chunks};
+  TensorShares shares = shares_of(sketch_, splits(config));
+  std::vector<StageWork> stages = divide_into_stages(sketch_, shares, cuts(config));
   return {sketch_,
           hardware,
           specs_,
           std::move(hosts),
-          {std::move(grid), holdings_of(cuts(options), splits(options), options.pipeline)},
+          {std::move(grid), holdings_of(cuts(config), splits(config), config.pipeline.ranks)},
           std::move(shares),
           std::move(stages),
-          schedule_named(options.schedule),
+          config.pipeline.schedule,
           shape,
           (batch + rows - 1) / rows};
 }
 
-std::vector<Options> LayoutSearch::divisions(const Hardware& hardware) {
+std::vector<Config> LayoutSearch::parallelisms(const Hardware& hardware) {
   const int ranks = hardware.cluster.ranks;
   const int fixed = options_.pipeline.value_or(1);
   // What was asked for must be possible. What is only tried need not be.
   make_grid(base(hardware, fixed, options_.tensor.value_or(1)), ranks);
   splits(base(hardware, 1, options_.tensor.value_or(1)));
   cuts(base(hardware, fixed, 1));
-  std::vector<Options> found;
-  for (const int tensor : degrees(options_.tensor, ranks / fixed, hardware.sharing())) {
+  std::vector<Config> found;
+  for (const int tensor : degrees(options_.tensor, ranks / fixed, hardware.local_ranks())) {
     for (const int pipeline : degrees(options_.pipeline, ranks / tensor, kLongestPipelineTried)) {
       try {
-        const Options options = base(hardware, pipeline, tensor);
-        splits(options);
-        cuts(options);
+        const Config config = base(hardware, pipeline, tensor);
+        splits(config);
+        cuts(config);
         const int64_t rows = options_.micro_batch * (ranks / tensor / pipeline);
         if (options_.batch.value_or(rows) % rows == 0) {
-          found.push_back(options);
+          found.push_back(config);
         } else {
           notes_.insert(concat("layouts whose data-parallel ranks cannot share batch=",
                                *options_.batch, " equally"));
@@ -134,33 +174,34 @@ std::vector<Options> LayoutSearch::divisions(const Hardware& hardware) {
   return found;
 }
 
-std::vector<int> LayoutSearch::stages(const Hardware& hardware, const Options& division) const {
+std::vector<int> LayoutSearch::stages(const Hardware& hardware, const Config& parallelism) const {
   if (options_.stage) return {*options_.stage};
-  const bool alone = division.pipeline * division.tensor == hardware.cluster.ranks;
+  const bool alone = parallelism.pipeline.ranks * parallelism.tensor == hardware.cluster.ranks;
   return alone ? std::vector{3} : std::vector{0, 1, 2, 3};
 }
 
-std::vector<Options> LayoutSearch::remedies(const Hardware& hardware,
-                                            const Options& division) const {
-  const bool has_host = !hardware.device.is_cpu();
-  const bool has_disk = hardware.cluster.to_disk > 0;
-  std::vector<Options> found;
-  for (const std::string& offload : offload_names()) {
-    const std::string tier = offload.substr(offload.find('-') + 1);
-    if (options_.offload.value_or(offload) != offload) continue;
-    if ((tier == "host" && !has_host) || (tier == "disk" && !has_disk)) continue;
-    for (const std::string activations : {"keep", "recompute", "swap"}) {
+std::vector<Config> LayoutSearch::memory_options(const Hardware& hardware,
+                                                 const Config& parallelism, int stage) const {
+  const Location swap_tier = hardware.device.is_cpu() ? Location::kDisk : Location::kHost;
+  std::vector<Config> found;
+  for (const OffloadChoice& offload : kOffloadChoices) {
+    if (!is_allowed(offload, options_) || !has_tier(hardware, offload.tier)) continue;
+    for (const std::string& activations : activations_names()) {
       if (options_.activations.value_or(activations) != activations) continue;
-      if (activations == "swap" && !has_host && !has_disk) continue;
-      Options& options = found.emplace_back(division);
-      if (tier != "none") (tier == offload ? options.offload : options.offload_optimizer) = tier;
+      Options options = parallelism.given;
+      options.stage = stage;
       options.activations = activations;
-      if (tier == "disk" || (activations == "swap" && !has_host))
+      const bool swaps = treatment_of(resolve(options)).swap;
+      if (swaps && !has_tier(hardware, swap_tier)) continue;
+      if (offload.option != nullptr)
+        options.*offload.option = offload.tier == Location::kHost ? "host" : "disk";
+      if (offload.tier == Location::kDisk || (swaps && swap_tier == Location::kDisk))
         options.offload_dir = options_.offload_dir.value_or("scratch");
+      found.push_back(resolve(options));
     }
   }
   if (found.empty()) {
-    fail<OptionError>(options_.offload.value_or("").ends_with("host")
+    fail<OptionError>(options_.offload && allows_tier(options_, Location::kHost)
                           ? "on a CPU the host's memory is the device's; offload to the disk"
                           : "this cluster has no disk; give offload_dir, to_disk or disk_space");
   }
@@ -169,18 +210,17 @@ std::vector<Options> LayoutSearch::remedies(const Hardware& hardware,
 
 std::vector<Forecast> LayoutSearch::layouts(const Hardware& hardware) {
   std::vector<Forecast> found;
-  for (Options& division : divisions(hardware)) {
+  for (const Config& parallelism : parallelisms(hardware)) {
     const bool simplest = found.empty();
-    StepForecaster forecaster(divide(hardware, division));
-    for (const int stage : stages(hardware, division)) {
-      division.stage = stage;
-      const std::vector<Options> tried = remedies(hardware, division);
+    StepForecaster forecaster(divide(hardware, parallelism));
+    for (const int stage : stages(hardware, parallelism)) {
+      const std::vector<Config> tried = memory_options(hardware, parallelism, stage);
       std::vector<Forecast> estimates;
-      // Each remedy costs time, so none is tried where none is needed.
+      // Offloading and recomputing cost time, so they are tried only if the first does not fit.
       for (size_t i = 0; i < tried.size() && (i == 0 || !estimates.front().fits); ++i)
         estimates.push_back(forecaster.estimate(tried[i]));
       const auto best = std::ranges::min_element(estimates, is_better);
-      found.push_back(forecaster.forecast(best->options));
+      found.push_back(forecaster.forecast(tried[best - estimates.begin()]));
       if (simplest && best != estimates.begin())
         found.push_back(forecaster.forecast(tried.front()));
     }
@@ -196,15 +236,15 @@ std::vector<Forecast> LayoutSearch::layouts(const Hardware& hardware) {
 }
 
 bool LayoutSearch::any_fits(const Hardware& hardware) {
-  std::vector<Options> all = divisions(hardware);
+  std::vector<Config> all = parallelisms(hardware);
   // The state is spread alike in all, and tensor parallelism leaves the least beside it.
-  std::ranges::stable_sort(all, std::greater(), &Options::tensor);
-  for (Options& division : all) {
-    StepForecaster forecaster(divide(hardware, division));
+  std::ranges::stable_sort(all, std::greater(), &Config::tensor);
+  for (const Config& parallelism : all) {
+    StepForecaster forecaster(divide(hardware, parallelism));
     // Lower stages only hold more, but for a few buffers.
-    division.stage = stages(hardware, division).back();
-    for (const Options& options : remedies(hardware, division)) {
-      if (forecaster.estimate(options).fits) return true;
+    const int stage = stages(hardware, parallelism).back();
+    for (const Config& config : memory_options(hardware, parallelism, stage)) {
+      if (forecaster.estimate(config).fits) return true;
     }
   }
   return false;
@@ -219,8 +259,8 @@ std::array<int64_t, 4> LayoutSearch::state_bytes(const Hardware& hardware) {
   return bytes;
 }
 
-Timeline LayoutSearch::picture(const Hardware& hardware, const Options& options) {
-  return StepForecaster(divide(hardware, options)).picture(options);
+Timeline LayoutSearch::picture(const Hardware& hardware, const Config& config) {
+  return StepForecaster(divide(hardware, config)).picture(config);
 }
 
 }  // namespace aliquot

@@ -34,7 +34,7 @@ std::vector<int64_t> bytes_before(const Sketch& sketch, const std::vector<bool>&
   return bytes;
 }
 
-/// The plan counts the program's operators and the sketch has primitives, so each cut is found
+/// The plan counts the program's operators and the trace has primitives, so each cut is found
 /// again: between the same two weights, where the least crosses.
 std::vector<StageWork> find_stages(const Sketch& sketch, const StagePlan& plan,
                                    const std::vector<bool>& staged) {
@@ -70,10 +70,10 @@ int64_t scaled_bytes(int64_t bytes, double share) {
   return std::llround(static_cast<double>(bytes) * share);
 }
 
-/// A stage that hands on a split value makes whole all those that the program still has.
-int64_t gathered_at_end(const Sketch& sketch, const Shares& shares, const StageWork& stage) {
+/// A stage that outputs a sharded value all-gathers every sharded value that is still alive.
+int64_t gathered_at_end(const Sketch& sketch, const TensorShares& shares, const StageWork& stage) {
   const auto is_split = [&](int value) { return shares.values[value] < 1; };
-  if (std::ranges::none_of(stage.offered, is_split)) return 0;
+  if (std::ranges::none_of(stage.outputs, is_split)) return 0;
   int64_t bytes = 0;
   for (int64_t call = stage.calls.begin; call < stage.calls.end; ++call) {
     for (const int value : sketch.trace.operators[call].makes) {
@@ -86,7 +86,7 @@ int64_t gathered_at_end(const Sketch& sketch, const Shares& shares, const StageW
 
 /// What tensor-parallel ranks exchange for the gradient of `value`, which `call` is its stage's
 /// first to read, beyond what they would with no cut.
-int64_t summed_for_received(const Sketch& sketch, const Shares& shares, int call, int value) {
+int64_t summed_for_received(const Sketch& sketch, const TensorShares& shares, int call, int value) {
   const int64_t bytes = sketch.trace.values[value].bytes;
   if (shares.values[value] < 1) return bytes / 2;
   const bool shared_a_sum = shares.calls[call] < 1 && shares.summed_forward[call] == 0 &&
@@ -99,11 +99,12 @@ bool makes_weights_gradient(const Sketch& sketch, int call) {
                              [&](int value) { return sketch.values[value].gradient_of >= 0; });
 }
 
-int64_t held_halfway(const Sketch& sketch, const Shares& shares, const StageWork& stage) {
+int64_t held_in_split_backward(const Sketch& sketch, const TensorShares& shares,
+                               const StageWork& stage) {
   std::set<int> values;
   for (const int call : stage.backward_calls) {
-    const bool of_product = sketch.calls[sketch.calls[call].origin].summed_parameter >= 0;
-    if (!of_product || !makes_weights_gradient(sketch, call)) continue;
+    const bool of_matmul = sketch.calls[sketch.calls[call].origin].summed_parameter >= 0;
+    if (!of_matmul || !makes_weights_gradient(sketch, call)) continue;
     const std::vector<int>& reads = sketch.trace.operators[call].reads;
     values.insert(reads.begin(), reads.end());
   }
@@ -117,7 +118,7 @@ int64_t held_halfway(const Sketch& sketch, const Shares& shares, const StageWork
 
 class PassWriter {
  public:
-  PassWriter(const Sketch& sketch, const Shares& shares) : sketch_(sketch), shares_(shares) {}
+  PassWriter(const Sketch& sketch, const TensorShares& shares) : sketch_(sketch), shares_(shares) {}
 
   void add_forward(const StageWork& stage, int tensor, bool recomputing) {
     first_ = count();
@@ -145,7 +146,7 @@ class PassWriter {
       pass_.trace.operators.push_back(std::move(own));
       pass_.calls.push_back(call);
     }
-    for (const int value : stage.offered) {
+    for (const int value : stage.outputs) {
       pass_.trace.values[numbers_.at(value)].droppable = false;
       pass_.trace.operators.back().saves.push_back(numbers_.at(value));
     }
@@ -178,7 +179,7 @@ class PassWriter {
     return scaled_bytes(sketch_.calls[call].scratch_bytes, shares_.calls[call]);
   }
 
-  /// A value is there from its first use in the stage, until the program lets go or is left.
+  /// A value is there from its first use in the stage, until it is freed or the stage ends.
   int local(int value) {
     const auto [entry, fresh] = numbers_.try_emplace(value, std::ssize(pass_.trace.values));
     if (!fresh) return entry->second;
@@ -208,7 +209,7 @@ class PassWriter {
 
   void add_backward(const StageWork& stage) {
     pass_.backward_seconds.resize(count());
-    // By the call before which they go.
+    // The live gradients, by the call before which they are freed.
     std::multimap<int, int> live;
     std::set<int> seen;
     int64_t bytes = 0;
@@ -251,11 +252,12 @@ class PassWriter {
   }
 
   const Sketch& sketch_;
-  const Shares& shares_;
+  const TensorShares& shares_;
   RankPass pass_;
   const StageWork* stage_ = nullptr;
-  /// Of that stage: its first operator, and the numbers of its values.
+  /// The first operator of the stage that is being added.
   int first_ = 0;
+  /// The number in `pass_` of each of that stage's values.
   std::unordered_map<int, int> numbers_;
   /// By operator: what it adds to the bytes that the program holds.
   std::vector<int64_t> changes_;
@@ -263,7 +265,7 @@ class PassWriter {
 
 }  // namespace
 
-std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& shares,
+std::vector<StageWork> divide_into_stages(const Sketch& sketch, const TensorShares& shares,
                                           const StagePlan& plan) {
   const std::vector<bool> staged = staged_values(sketch);
   std::vector<StageWork> stages = find_stages(sketch, plan, staged);
@@ -294,7 +296,7 @@ std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& sh
       const int from = stage_of(read.maker);
       const int before = std::exchange(gone[value], stage);
       if (before == stage) continue;
-      if (before == 0) stages[from].offered.push_back(value);
+      if (before == 0) stages[from].outputs.push_back(value);
       stages[from].sent[stage] += sketch.trace.values[value].bytes;
       if (!read.differentiable) continue;
       own.sent[from] += sketch.trace.values[value].bytes;
@@ -304,12 +306,12 @@ std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& sh
   }
   for (StageWork& stage : stages) {
     stage.summed_forward += gathered_at_end(sketch, shares, stage) / 2;
-    stage.halfway_bytes = held_halfway(sketch, shares, stage);
+    stage.split_backward_bytes = held_in_split_backward(sketch, shares, stage);
   }
   return stages;
 }
 
-RankPass pass_through(const Sketch& sketch, const Shares& shares,
+RankPass pass_through(const Sketch& sketch, const TensorShares& shares,
                       const std::vector<const StageWork*>& stages, int tensor, bool recomputing) {
   PassWriter writer(sketch, shares);
   for (const StageWork* stage : stages) writer.add_forward(*stage, tensor, recomputing);

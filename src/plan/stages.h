@@ -1,47 +1,50 @@
-// A sketch as the ranks of a pipeline run it.
+// Divides a traced step among the stages of a pipeline.
 #pragma once
 
 #include "pipeline/stage_plan.h"
-#include "plan/shares.h"
+#include "plan/tensor_shares.h"
 #include "schedule/simulate.h"
 
 namespace aliquot {
 
 /// One micro-batch's pass through one stage.
 struct StageWork {
-  /// Its forward calls.
+  /// The stage's forward calls.
   Range calls;
   std::vector<int> backward_calls = {};
-  /// Of its operators alone.
+  /// Compute alone, without communication.
   PassTimes seconds = {0, 0, 0};
-  /// By the stage that they go to: activations, or gradients.
+  /// Bytes of activations or gradients, by the stage that they go to.
   std::map<int, int64_t> sent = {};
-  /// The gradients that later stages send to it.
+  /// Bytes of the gradients that later stages send back.
   int64_t returning_bytes = 0;
-  /// Among tensor-parallel ranks: bytes, of which those that are gathered count half, and how many
-  /// sums.
+  /// Bytes that tensor-parallel ranks all-reduce in forward. An all-gather counts half.
   int64_t summed_forward = 0;
+  /// Bytes that tensor-parallel ranks all-reduce in backward. An all-gather counts half.
   int64_t summed_backward = 0;
+  /// The number of all-reduces in forward.
   int sums = 0;
-  /// What it holds between the halves of its backward pass: its products' inputs and gradients.
-  int64_t halfway_bytes = 0;
-  /// What it makes for later stages, and keeps until its backward pass.
-  std::vector<int> offered = {};
+  /// What a split backward holds between dI and dW: its matmuls' inputs and gradients.
+  int64_t split_backward_bytes = 0;
+  /// The values that go to later stages, and are kept until the backward pass.
+  std::vector<int> outputs = {};
 };
 
-std::vector<StageWork> divide_into_stages(const Sketch& sketch, const Shares& shares,
+std::vector<StageWork> divide_into_stages(const Sketch& sketch, const TensorShares& shares,
                                           const StagePlan& plan);
 
-/// What a Probe would find on a rank that runs `stages`, one after the other.
+/// What the profiler would find on a rank that runs `stages`, one after the other.
 struct RankPass {
   Trace trace;
-  /// By operator.
+  /// By operator: its call in the traced step.
   std::vector<int> calls;
+  /// By operator: the time of its backward.
   std::vector<double> backward_seconds;
 };
 
-/// A rank that is `recomputing` keeps its part of each sum, and fetches the rest again.
-RankPass pass_through(const Sketch& sketch, const Shares& shares,
+/// A rank that is `recomputing` keeps its shard of each all-reduce's result, and gathers the rest
+/// again.
+RankPass pass_through(const Sketch& sketch, const TensorShares& shares,
                       const std::vector<const StageWork*>& stages, int tensor, bool recomputing);
 
 }  // namespace aliquot

@@ -1,42 +1,42 @@
 #pragma once
 
-#include "plan/position.h"
+#include "plan/rank_forecast.h"
 #include "report/timeline.h"
 
 namespace aliquot {
 
-/// Forecasts a step for one division of the model, under any stage, offloading and activations.
+/// Forecasts a step for one Parallelism, under any ZeRO stage, offloading and activation policy.
 class StepForecaster {
  public:
-  explicit StepForecaster(Division division);
+  explicit StepForecaster(Parallelism parallelism);
   StepForecaster(const StepForecaster&) = delete;
   StepForecaster& operator=(const StepForecaster&) = delete;
 
-  /// Quick: it leaves the bubble out of the time.
-  Forecast estimate(const Options& options);
-  /// With the schedule simulated.
-  Forecast forecast(const Options& options);
-  /// Of one rank at each position. A long step is drawn with fewer micro-batches.
-  Timeline picture(const Options& options);
-  /// Of the rank that has the most.
+  /// A quick forecast, which leaves the pipeline's bubble out of the time.
+  Forecast estimate(const Config& config);
+  /// A forecast that simulates the pipeline's schedule.
+  Forecast forecast(const Config& config);
+  /// A timeline for each pipeline rank. A long step is drawn with fewer micro-batches.
+  Timeline picture(const Config& config);
+  /// The model state of the rank that has the most, at a ZeRO stage.
   int64_t state_bytes(int stage) const;
 
  private:
-  using Costs = std::vector<Position::Cost>;
+  using Costs = std::vector<RankForecaster::Cost>;
 
-  Costs costs(const Options& options);
-  Forecast summarise(const Options& options, const Costs& costs) const;
+  Costs costs(const Config& config);
+  Forecast summarise(const Config& config, const Costs& costs) const;
   /// Enough micro-batches to reach the steady state, which the others only prolong.
   int64_t simulated_micro_batches() const;
   ProgramTimes simulate(const Costs& costs);
 
-  Division division_;
-  std::vector<Position> positions_;
+  Parallelism parallelism_;
+  std::vector<RankForecaster> ranks_;
   std::vector<Program> programs_;
 };
 
 /// One rank's part of `picture`. `passes` are its own, and the step closes from `makespan` on.
-RankTimeline plan_timeline(const Division& division, const Position::Cost& cost,
+RankTimeline plan_timeline(const Parallelism& parallelism, const RankForecaster::Cost& cost,
                            const std::vector<TimedPass>& passes, double makespan);
 
 }  // namespace aliquot

@@ -83,12 +83,6 @@ std::vector<std::string> schedule_names() {
   return {"gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "pipedream-2bw"};
 }
 
-Schedule schedule_named(const std::string& name) {
-  const std::vector<std::string> names = schedule_names();
-  check_choice("schedule", name, names);
-  return static_cast<Schedule>(std::ranges::find(names, name) - names.begin());
-}
-
 bool is_asynchronous(Schedule schedule) {
   return schedule == Schedule::kPipeDream || schedule == Schedule::kPipeDream2BW;
 }

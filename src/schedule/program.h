@@ -18,8 +18,6 @@ enum class Schedule : uint8_t {
 
 /// The values of the `schedule` option, in the order of the enumerators.
 std::vector<std::string> schedule_names();
-/// Parses the `schedule` option. Throws OptionError.
-Schedule schedule_named(const std::string& name);
 /// Whether a schedule never flushes, and so trains on delayed weights.
 bool is_asynchronous(Schedule schedule);
 

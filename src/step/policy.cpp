@@ -13,12 +13,15 @@
 namespace aliquot {
 
 std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimizer& optimizer,
-                                             const Options& options) {
-  if (options.update_in_backward) return std::make_unique<InBackward>(model, optimizer);
-  if (options.staleness) return std::make_unique<Served>(model, optimizer, *options.staleness);
-  if (is_asynchronous(schedule_named(options.schedule)))
+                                             const config::StepMode& mode) {
+  if (std::holds_alternative<config::InBackward>(mode))
+    return std::make_unique<InBackward>(model, optimizer);
+  if (const auto* served = std::get_if<config::Served>(&mode))
+    return std::make_unique<Served>(model, optimizer, served->staleness);
+  if (std::holds_alternative<config::Delayed>(mode))
     return std::make_unique<Delayed>(model, optimizer);
-  if (options.average_every) return LocalSgd::create(model, optimizer, *options.average_every);
+  if (const auto* local = std::get_if<config::LocalSgd>(&mode))
+    return LocalSgd::create(model, optimizer, local->period);
   return std::make_unique<Synchronous>(model, optimizer);
 }
 

@@ -2,7 +2,7 @@
 // and give it a line in `make_step_policy`.
 #pragma once
 
-#include "aliquot/options.h"
+#include "config/config.h"
 #include "pipeline/executor.h"
 #include "step/clipper.h"
 #include "step/unfused.h"
@@ -100,7 +100,7 @@ class StepPolicy : public SyncListener {
 
 /// The ranks must pass a barrier between this and their first step.
 std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimizer& optimizer,
-                                             const Options& options);
+                                             const config::StepMode& mode);
 
 /// Collective over the job. Adds up all ranks' tallies, counting a tensor-parallel group once.
 Tally all_reduce_tally(const ShardedModel& model, const Tally& own, const std::string& call);

@@ -206,9 +206,6 @@ TEST(Schedule, UnevenReplicasKeepThePipelineFull) {
 }
 
 TEST(Schedule, WhatCannotRunIsRefused) {
-  EXPECT_EQ(schedule_named("zero-bubble"), kZeroBubble);
-  EXPECT_EQ(schedule_named("pipedream-2bw"), kPipeDream2BW);
-  EXPECT_THROW(schedule_named("zerobubble"), OptionError);
   EXPECT_THROW(make_programs(kInterleaved, {{2, 1}, 2}, 4), OptionError);
   EXPECT_THROW(make_programs(k1F1B, {{1, 1}, 2}, 4), OptionError);
   EXPECT_THROW(make_programs(k1F1B, {{1, 0}}, 4), OptionError);

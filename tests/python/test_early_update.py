@@ -101,14 +101,16 @@ def test_plain_pytorchs_weights_with(loop, transport):
 
 
 @pytest.mark.ranks(2)
-def test_train_step_takes_one_micro_batch():
+@pytest.mark.parametrize("schedule", ["1f1b", "pipedream"])
+def test_train_step_takes_one_micro_batch(schedule):
     scenario = Scenario()
-    model, optimizer = scenario.prepared(**EARLY)
+    model, optimizer = scenario.prepared(schedule=schedule, **EARLY)
     with pytest.raises(aliquot.Error, match="given 2 micro-batches"):
         aliquot.train_step(model, optimizer, regression, [Turn(0, 0)] * 2)
     for step in range(scenario.steps):
         aliquot.train_step(model, optimizer, regression, [Turn(rank(), step)])
     assert_same_weights(model, scenario.plain()[0])
+    assert aliquot.stats(model).steps == scenario.steps
     with pytest.raises(aliquot.Error, match="a loss_fn that returns a mean"):
         aliquot.train_step(model, optimizer, lambda *given: (regression(*given), 3), [Turn(0, 0)])
 
@@ -363,6 +365,7 @@ def test_options_that_need_all_gradients_are_refused():
         ({"precision": "fp16"}, "needs all of them first"),
         ({"stage": 1}, "stay whole until the step"),
         ({"staleness": 1}, "takes the step in its own way"),
+        ({"schedule": "pipedream-2bw"}, "takes the step in its own way"),
     ):
         with pytest.raises(aliquot.OptionError, match=reason):
             Scenario().prepared(**options, **EARLY)

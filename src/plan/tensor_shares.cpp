@@ -1,8 +1,8 @@
-#include "plan/shares.h"
+#include "plan/tensor_shares.h"
 
 namespace aliquot {
 
-Shares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
+TensorShares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
   const auto of_parameter = [&](int parameter) {
     const Split& split = splits[parameter];
     if (split.is_whole()) return 1.0;
@@ -10,9 +10,9 @@ Shares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
            static_cast<double>(sketch.blueprint.specs[parameter].shape[split.dim]);
   };
   const Trace& trace = sketch.trace;
-  Shares shares{std::vector(sketch.calls.size(), 1.0), std::vector(sketch.values.size(), 1.0),
-                std::vector<int64_t>(sketch.forward_calls),
-                std::vector<int64_t>(sketch.forward_calls)};
+  TensorShares shares{std::vector(sketch.calls.size(), 1.0), std::vector(sketch.values.size(), 1.0),
+                      std::vector<int64_t>(sketch.forward_calls),
+                      std::vector<int64_t>(sketch.forward_calls)};
   // By forward call: the share of the gradients that its backward makes for activations.
   std::vector<double> of_inputs(sketch.forward_calls, 1);
   int last_shared = -1;
@@ -26,13 +26,13 @@ Shares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
     const double share = shares.calls[op] = std::min(weights, of_inputs[op]);
     if (share == 1) continue;
 
-    const Split* product = call.summed_parameter >= 0 ? &splits[call.summed_parameter] : nullptr;
-    if (product != nullptr && (product->is_whole() || product->dim == call.summed_dim)) {
+    const Split* matmul = call.summed_parameter >= 0 ? &splits[call.summed_parameter] : nullptr;
+    if (matmul != nullptr && (matmul->is_whole() || matmul->dim == call.summed_dim)) {
       shares.summed_forward[op] = trace.operators[op].result_bytes;
       continue;
     }
     for (const int value : trace.operators[op].makes) shares.values[value] = share;
-    // The gradient of a whole input is a sum, which layers that follow each other share.
+    // A replicated input's gradient is all-reduced, once for consecutive layers that read it.
     for (const int value : trace.operators[op].reads) {
       if (shares.values[value] < 1 || !sketch.values[value].differentiable) continue;
       if (std::exchange(last_shared, value) != value)

@@ -1,0 +1,331 @@
+#include "plan/rank_forecast.h"
+
+#include "engine/offload.h"
+#include "solver/budget.h"
+#include "solver/fetch_order.h"
+
+namespace aliquot {
+namespace {
+
+/// The latency of one collective or point-to-point message.
+constexpr double kLatencySeconds = 1e-4;
+/// The time that a stage takes to skip one operator of an earlier stage.
+constexpr double kSkippingSeconds = 1e-5;
+
+Hosts hosts_among(const Hosts& all, const std::vector<int>& ranks) {
+  std::vector<std::string> names;
+  names.reserve(ranks.size());
+  for (const int rank : ranks) names.push_back(std::to_string(all.of(rank)));
+  return Hosts(names);
+}
+
+/// Sends `bytes` in equal parts to each of `peers` but `rank` itself.
+BytesMoved spread_over(const Hosts& hosts, int rank, const std::vector<int>& peers, double bytes) {
+  BytesMoved moved;
+  for (const int peer : peers) {
+    if (peer == rank) continue;
+    (hosts.together(rank, peer) ? moved.within_host : moved.between_hosts) +=
+        bytes / static_cast<double>(peers.size() - 1);
+  }
+  return moved;
+}
+
+double sent_in_all_reduce(double bytes, size_t ranks) {
+  return 2 * bytes * static_cast<double>(ranks - 1) / static_cast<double>(ranks);
+}
+
+}  // namespace
+
+RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank)
+    : parallelism_(parallelism),
+      grid_(parallelism.arrangement.grid),
+      pipeline_rank_(pipeline_rank),
+      rank_(grid_.data_group(grid_.rank({.position = pipeline_rank})).front()),
+      hosts_(hosts_among(parallelism.hosts, grid_.data_group(rank_))),
+      portions_(portions_at(parallelism.arrangement, parallelism.specs, rank_)),
+      layout_(layout_at(parallelism.arrangement, parallelism.specs, rank_, std::nullopt, Cut::kEven,
+                        !parallelism.hardware.device.is_cpu())) {
+  for (size_t stage = pipeline_rank; stage < parallelism.stages.size(); stage += grid_.positions())
+    stages_.push_back(&parallelism.stages[stage]);
+  for (const Layout::Unit& unit : layout_.units()) {
+    weight_bytes_ += static_cast<double>(unit.bytes());
+    gradient_bytes_ += static_cast<double>(unit.trainable ? unit.bytes() : 0);
+  }
+  replica_sums_ = summing_replicas();
+}
+
+const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
+  const bool recomputing = treatment_of(config).recompute;
+  const auto [entry, fresh] = fetched_.try_emplace(recomputing);
+  Fetched& bytes = entry->second;
+  if (!fresh) return bytes;
+  // The recomputed calls, by the forward call whose backward needs them. The result of an
+  // all-reduce is gathered again, and not recomputed.
+  std::map<int, std::vector<int>> all_replays;
+  const std::vector<int>& calls = pass(recomputing).calls;
+  for (const auto [op, wanted_by] : outcome(config).replayed) {
+    if (parallelism_.shares.summed_forward[calls[op]] == 0)
+      all_replays[calls[wanted_by]].push_back(calls[op]);
+  }
+  bool backward = false;
+  FetchOrder order(
+      layout_, gather_budget(layout_),
+      [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
+  const auto use = [&](int call) {
+    const std::vector<int>& parameters = parallelism_.sketch.calls[call].parameters;
+    for (const int parameter : parameters) {
+      order.approach(parameter, backward);
+      order.pin(parameter);
+    }
+    for (const int parameter : parameters) order.unpin(parameter);
+  };
+  // The first round records the order that the second prefetches by.
+  for (int round = 0; round < 2; ++round) {
+    bytes = {};
+    auto replays = all_replays;
+    backward = false;
+    for (const StageWork* stage : stages_) {
+      for (int64_t call = stage->calls.begin; call < stage->calls.end; ++call)
+        use(static_cast<int>(call));
+    }
+    backward = true;
+    for (size_t stage = stages_.size(); stage-- > 0;) {
+      for (const int call : stages_[stage]->backward_calls) {
+        if (const auto again = replays.extract(parallelism_.sketch.calls[call].origin))
+          std::ranges::for_each(again.mapped(), use);
+        use(call);
+      }
+      order.clear();
+    }
+  }
+  return bytes;
+}
+
+// Each byte crosses to each other host once, and reaches each other rank there once.
+BytesMoved RankForecaster::among_data_ranks(double bytes) const {
+  const double ranks = hosts_.ranks();
+  return {bytes * (ranks - hosts_.count()) / ranks, bytes * (hosts_.count() - 1) / ranks};
+}
+
+BytesMoved RankForecaster::to_pipeline_rank(double bytes, int pipeline_rank) const {
+  BytesMoved moved;
+  for (int data = 0; data < grid_.data; ++data) {
+    const std::vector<int> pair{grid_.rank({data, pipeline_rank_}),
+                                grid_.rank({data, pipeline_rank})};
+    moved += spread_over(parallelism_.hosts, pair.front(), pair, bytes / grid_.data);
+  }
+  return moved;
+}
+
+BytesMoved RankForecaster::among_tensor_ranks(double bytes) const {
+  return spread_over(parallelism_.hosts, rank_, grid_.tensor_group(rank_), bytes);
+}
+
+BytesMoved RankForecaster::summing_replicas() const {
+  BytesMoved moved;
+  for (size_t i = 0; i < portions_.size(); ++i) {
+    const Layout::Parameter& entry = layout_.parameters()[i];
+    if (!portions_[i].is_shared() || !entry.trainable) continue;
+    const auto bytes =
+        static_cast<double>(entry.numel() * std::max<int64_t>(4, entry.element_bytes));
+    const std::vector<int>& copies = portions_[i].copies;
+    moved +=
+        spread_over(parallelism_.hosts, rank_, copies, sent_in_all_reduce(bytes, copies.size()));
+    moved.memory += 4 * bytes;
+  }
+  return moved * (1.0 / hosts_.ranks());
+}
+
+int64_t RankForecaster::state_bytes(int stage) const {
+  return predict_state(layout_, zero_preset(stage), 0, parallelism_.sketch.blueprint.moments)
+      .total();
+}
+
+const RankPass& RankForecaster::pass(bool recomputing) {
+  recomputing = recomputing && grid_.tensor > 1;
+  if (!passes_.contains(recomputing)) {
+    passes_[recomputing] =
+        pass_through(parallelism_.sketch, parallelism_.shares, stages_, grid_.tensor, recomputing);
+  }
+  return passes_.at(recomputing);
+}
+
+const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
+  const Treatment treatment = treatment_of(config);
+  const auto [entry, fresh] = outcomes_.try_emplace({treatment.recompute, treatment.swap});
+  if (!fresh) return entry->second;
+  const Hardware& hardware = parallelism_.hardware;
+  const Trace& trace = pass(treatment.recompute).trace;
+  Simulator simulator(trace, hardware.device.is_cpu()
+                                 ? hardware.cluster.to_disk / hardware.local_ranks()
+                                 : hardware.cluster.to_host);
+  if (parallelism_.schedule == Schedule::kGPipe && grid_.positions() > 1) {
+    const std::array<PassSegment, 1> whole{{{0, treatment}}};
+    return entry->second = simulator.run(whole, static_cast<int>(trace.operators.size()));
+  }
+  entry->second = simulator.run_unplanned(treatment, 0);
+  // Segments grow with all that is held, by other passes too.
+  const int64_t others =
+      std::min<int64_t>(grid_.positions() - pipeline_rank_, parallelism_.micro_batches) - 1;
+  if (treatment.recompute && others > 0)
+    entry->second = simulator.run_unplanned(treatment, others * entry->second.carried);
+  return entry->second;
+}
+
+RankSetting RankForecaster::setting() const {
+  const bool accelerator = !parallelism_.hardware.device.is_cpu();
+  const bool shared = !accelerator && hosts_.count() == 1 && hosts_.ranks() > 1;
+  const auto [capacity, send, receive] = wire_sizes(layout_, hosts_);
+  // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
+  int64_t bytes = shared ? 2 * capacity : send + receive;
+  if (hosts_.count() > 1 && hosts_.mates(0).size() > 1) bytes += (accelerator ? 1 : 3) * send;
+  const bool splits = grid_.positions() > 1 || grid_.tensor > 1;
+  const int carriers = (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
+  return {accelerator, shared, bytes + 2 * carrier_bytes(accelerator) * carriers};
+}
+
+StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
+  const Sketch& sketch = parallelism_.sketch;
+  const bool on_cpu = parallelism_.hardware.device.is_cpu();
+  const Treatment treatment = treatment_of(config);
+  const auto [in_forward, in_backward] = fetched(config);
+  const StepShape shape{parallelism_.micro_batches,
+                        (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
+  const StepPrediction step =
+      predict_step(layout_, policy, 0, sketch.blueprint.moments, setting(), shape);
+  cost.lasting = state_option(layout_, policy, 0, step, treatment.swap && on_cpu, false).bytes;
+  cost.pass = &pass(treatment.recompute);
+  cost.outcome = &outcome(config);
+  const Simulator::Outcome& one = *cost.outcome;
+
+  // Zero-bubble has 1F1B's passes in flight, and more that are between dI and dW.
+  const auto held_under = [&](Schedule schedule) {
+    const int64_t passes =
+        passes_in_flight(schedule, parallelism_.shape, parallelism_.micro_batches)[pipeline_rank_];
+    return std::min((passes + parallelism_.shape.chunks - 1) / parallelism_.shape.chunks,
+                    parallelism_.micro_batches);
+  };
+  const bool splits_backward = parallelism_.schedule == Schedule::kZeroBubble;
+  const int64_t in_flight = held_under(splits_backward ? Schedule::k1F1B : parallelism_.schedule);
+  const int64_t awaiting_dw = held_under(parallelism_.schedule) - in_flight;
+  Footprint peak = cost.lasting;
+  peak[Kind::kActivations] = one.peak + (in_flight - 1) * one.carried +
+                             awaiting_dw * stages_.front()->split_backward_bytes;
+  // A quicker stage may have sent the gradients of all of them.
+  for (const StageWork* work : stages_)
+    peak[Kind::kActivations] += in_flight * work->returning_bytes;
+  // Swaps in flight hold at most what is swapped, and keeping all would take no more.
+  peak[Kind::kActivations] +=
+      std::min(one.swapped,
+               unplanned_room(one.largest_swapped, !parallelism_.hardware.device.is_cpu())) /
+      2;
+  const auto forward = std::ranges::find(one.forward, one.peak);
+  const bool backward = forward == one.forward.end();
+  const auto op = backward ? std::ranges::find(one.backward, one.peak) - one.backward.begin()
+                           : forward - one.forward.begin();
+  cost.peak = {peak.total(), peak.by_name(),
+               describe_moment(sketch.layers[sketch.calls[cost.pass->calls[op]].layer], backward)};
+  cost.host_bytes = step.host.total() + (on_cpu ? 0 : in_flight * one.swapped);
+  cost.disk_bytes = step.disk.total() + (on_cpu ? in_flight * one.swapped : 0);
+  return step;
+}
+
+RankForecaster::Cost RankForecaster::cost(const Config& config) {
+  const Hardware& hardware = parallelism_.hardware;
+  const bool on_cpu = hardware.device.is_cpu();
+  const auto passes = static_cast<double>(parallelism_.micro_batches);
+  Policy policy = config.policy_on(hosts_);
+  policy.locations = locations_of(config, hardware.device);
+  Cost cost;
+  const StepPrediction step = add_memory(cost, config, policy);
+
+  // What each forward pass and each backward pass moves beside its operators.
+  std::array<BytesMoved, 2> beside{};
+  const auto gathering = [&](double bytes) {
+    // A CPU copies what it has received once more.
+    return among_data_ranks(bytes) +
+           BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu ? 2 : 1) * bytes : 0};
+  };
+  const bool fetching = !setting().shared_memory || policy.locations.weights != Location::kDevice;
+  for (size_t way = 0; way < 2 && policy.weights == Placement::kSharded && fetching; ++way)
+    beside.at(way) = gathering(fetched(config).at(way));
+  const auto in_passes = [&](const TierTraffic& traffic) {
+    return static_cast<double>(traffic.read + traffic.written - traffic.in_update) / passes;
+  };
+  const BytesMoved tiers{.host = in_passes(step.host_traffic),
+                         .disk = in_passes(step.disk_traffic)};
+  const double forward_part = policy.locations.weights == Location::kDevice ? 0 : 1.0 / 3;
+  beside[0] += tiers * forward_part;
+  beside[1] += tiers * (1 - forward_part);
+
+  const BytesMoved summing = among_data_ranks(gradient_bytes_) +
+                             BytesMoved{.memory = gradient_bytes_ * (1 + 2.0 / hosts_.ranks())};
+  const bool local = policy.gradients == Placement::kWhole;
+  beside[1] += local ? BytesMoved{.memory = 3 * gradient_bytes_} : summing;
+
+  double refetched = 0;
+  for (const Simulator::Replay& replay : cost.outcome->replayed)
+    refetched +=
+        static_cast<double>(parallelism_.shares.summed_forward[cost.pass->calls[replay.op]]);
+  const BytesMoved swapping = BytesMoved{.host = on_cpu ? 0.0 : 2, .disk = on_cpu ? 2.0 : 0} *
+                              static_cast<double>(cost.outcome->swapped);
+  cost.moved = (beside[0] + beside[1] + swapping) * passes;
+
+  const double chunk = 1.0 / static_cast<double>(stages_.size());
+  for (const StageWork* work : stages_) {
+    Pass& own = cost.passes.emplace_back(
+        Pass{static_cast<int>(work - parallelism_.stages.data()), work->seconds});
+    // Tensor-parallel collectives and pipeline messages do not overlap with compute.
+    std::array<BytesMoved, 2> between{
+        among_tensor_ranks(sent_in_all_reduce(work->summed_forward, grid_.tensor)),
+        among_tensor_ranks(
+            sent_in_all_reduce(work->summed_backward + refetched * chunk / 2, grid_.tensor))};
+    for (const auto& [stage, bytes] : work->sent)
+      between.at(stage > own.stage ? 0 : 1) += to_pipeline_rank(bytes, stage % grid_.positions());
+    cost.moved += (between[0] + between[1]) * passes;
+
+    own.recomputing = cost.outcome->seconds * chunk;
+    own.seconds.forward += on_cpu ? kSkippingSeconds * static_cast<double>(work->calls.begin) : 0;
+    own.seconds.backward_input += own.recomputing;
+    const std::array computing{own.seconds.forward,
+                               own.seconds.backward_input + own.seconds.backward_weight};
+    for (size_t way = 0; way < 2; ++way) {
+      const BytesMoved moved = beside.at(way) * chunk;
+      const double blocked = between.at(way).seconds(hardware) +
+                             kLatencySeconds * static_cast<double>(work->sums + work->sent.size());
+      own.moving.at(way) =
+          blocked + std::max(moved.working_seconds(hardware), moved.link_seconds(hardware));
+      own.waiting.at(way) = blocked + std::max(moved.working_seconds(hardware),
+                                               moved.link_seconds(hardware) - computing.at(way));
+    }
+    own.seconds.forward += own.waiting[0];
+    own.seconds.backward_weight += own.waiting[1];
+  }
+
+  BytesMoved closing = replica_sums_;
+  if (policy.weights == Placement::kWhole) closing += gathering(gradient_bytes_);
+  cost.closing_seconds = closing.seconds(hardware);
+  if (local && hosts_.ranks() > 1) {
+    // Between hosts the reduction overlaps with the last backward pass.
+    const PassTimes& last = cost.passes.front().seconds;
+    const double hidden = policy.separate_sums ? last.backward_input + last.backward_weight : 0;
+    cost.closing_seconds +=
+        summing.working_seconds(hardware) + std::max(0.0, summing.link_seconds(hardware) - hidden);
+    closing += summing;
+  }
+
+  const int moments = parallelism_.sketch.blueprint.moments;
+  const bool on_host = !on_cpu && policy.locations.optimizer != Location::kDevice;
+  const BytesMoved updating{.host = static_cast<double>(step.host_traffic.in_update),
+                            .disk = static_cast<double>(step.disk_traffic.in_update)};
+  cost.update_seconds = std::max(
+      on_host ? predict_host_update_seconds(layout_, policy, moments, parallelism_.micro_batches)
+              : static_cast<double>(
+                    predict_updated_bytes(layout_, policy, moments, parallelism_.micro_batches)) /
+                    hardware.cluster.memory_bandwidth,
+      updating.link_seconds(hardware));
+  cost.moved += closing + updating;
+  return cost;
+}
+
+}  // namespace aliquot

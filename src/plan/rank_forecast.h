@@ -1,0 +1,107 @@
+#pragma once
+
+#include "config/config.h"
+#include "plan/bytes_moved.h"
+#include "plan/stages.h"
+#include "shard/portion.h"
+#include "solver/memory.h"
+#include "solver/simulator.h"
+
+namespace aliquot {
+
+/// A model on the data, pipeline and tensor axes of a cluster: all of a layout that does not depend
+/// on the ZeRO stage, the offloading or the activation policy.
+struct Parallelism {
+  const Sketch& sketch;
+  const Hardware& hardware;
+  /// The parameters, in the formats that `classic` counts them in.
+  const std::vector<ParameterSpec>& specs;
+  Hosts hosts;
+  Arrangement arrangement;
+  TensorShares shares;
+  std::vector<StageWork> stages;
+  Schedule schedule;
+  PipelineShape shape;
+  int64_t micro_batches;
+};
+
+/// Predicts the memory, traffic and time of one pipeline rank, from its first data-parallel rank.
+class RankForecaster {
+ public:
+  /// One micro-batch at one of the rank's stages.
+  struct Pass {
+    int stage = 0;
+    /// Including the time that the rank waits for transfers.
+    PassTimes seconds = {};
+    /// The time of the transfers of the forward pass, and of the whole backward pass.
+    std::array<double, 2> moving = {};
+    /// The part of `moving` that does not overlap with compute.
+    std::array<double, 2> waiting = {};
+    double recomputing = 0;
+  };
+
+  struct Cost {
+    /// What the rank holds throughout the step, besides activations.
+    Footprint lasting = {};
+    /// Owned by the RankForecaster.
+    const RankPass* pass = nullptr;
+    /// The activation memory of a single pass. Owned by the RankForecaster.
+    const Simulator::Outcome* outcome = nullptr;
+    Peak peak = {};
+    int64_t host_bytes = 0;
+    int64_t disk_bytes = 0;
+
+    std::vector<Pass> passes = {};
+    /// The collectives that follow the last pass.
+    double closing_seconds = 0;
+    double update_seconds = 0;
+    /// In a whole step.
+    BytesMoved moved = {};
+  };
+
+  /// `parallelism` must outlive the forecaster.
+  RankForecaster(const Parallelism& parallelism, int pipeline_rank);
+
+  int rank() const { return rank_; }
+  int64_t state_bytes(int stage) const;
+  Cost cost(const Config& config);
+
+ private:
+  /// The bytes of weights that a forward pass all-gathers, and that its backward pass does.
+  using Fetched = std::array<double, 2>;
+
+  const RankPass& pass(bool recomputing);
+  const Simulator::Outcome& outcome(const Config& config);
+  const Fetched& fetched(const Config& config);
+  RankSetting setting() const;
+  StepPrediction add_memory(Cost& cost, const Config& config, const Policy& policy);
+
+  /// What the mean data-parallel rank sends in a reduce-scatter or all-gather of `bytes`.
+  BytesMoved among_data_ranks(double bytes) const;
+  /// What the mean rank sends for a point-to-point message to another pipeline rank.
+  BytesMoved to_pipeline_rank(double bytes, int pipeline_rank) const;
+  /// Sends `bytes` in equal parts to the other tensor-parallel ranks.
+  BytesMoved among_tensor_ranks(double bytes) const;
+  /// The all-reduce of gradients of parameters that several stages or tensor-parallel ranks hold.
+  BytesMoved summing_replicas() const;
+
+  const Parallelism& parallelism_;
+  const Grid& grid_;
+  const int pipeline_rank_;
+  const int rank_;
+  const Hosts hosts_;
+  const std::vector<Portion> portions_;
+  const Layout layout_;
+  std::vector<const StageWork*> stages_;
+  /// The unsharded bytes of all units.
+  double weight_bytes_ = 0;
+  /// The unsharded bytes of the trainable units.
+  double gradient_bytes_ = 0;
+  BytesMoved replica_sums_;
+  /// Caches, by the parts of the activation policy that each depends on.
+  std::map<bool, RankPass> passes_;
+  std::map<bool, Fetched> fetched_;
+  std::map<std::pair<bool, bool>, Simulator::Outcome> outcomes_;
+};
+
+}  // namespace aliquot
