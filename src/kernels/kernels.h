@@ -10,7 +10,7 @@
 
 namespace aliquot {
 
-/// Elements in `format`. With `low_bits` they are exact fp32 values whose rounding is in `values`:
+/// Elements in `format`. With `low_bits` they are exact fp32 values whose rounding is in `stored`:
 /// for bf16 `low_bits` holds the 16 bits that rounding dropped, and for fp16 the fp32 values.
 struct Numbers {
   Format format = Format::kF32;
