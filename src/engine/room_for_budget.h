@@ -9,7 +9,7 @@ namespace aliquot {
 /// The most that a rank's tensors can take on an accelerator beyond `held_before`. No limit for a
 /// CPU, or where the device does not tell its size.
 int64_t room_on_device(at::Device device, int64_t held_before);
-/// A sentence, with the full stop before it and none after.
+/// Says that the device has less than the budget. It begins with a full stop, and ends with none.
 std::string explain_room_on_device(int64_t budget, int64_t room);
 
 /// Collective. What an accelerator's rank may hold in its host's memory: the ranks of a host divide

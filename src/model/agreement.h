@@ -8,8 +8,8 @@ namespace aliquot {
 
 uint64_t hash_facts(const std::vector<std::string>& facts);
 
-/// Collective. `hashes` has each rank's `hash_facts`. If they differ, throws on all ranks with the
-/// first fact that does.
+/// Collective. `hashes` has each rank's `hash_fingerprint`. If they differ, throws on all ranks with
+/// the first line that does.
 void require_agreement(const Assembly& assembly, const std::string& call,
                        const std::vector<uint64_t>& hashes, const std::vector<std::string>& facts);
 
@@ -18,17 +18,18 @@ void require_agreement(const Assembly& assembly, const std::string& call,
 std::optional<std::string> first_problem(Shards& shards, const std::string& call,
                                          const std::function<void()>& body);
 
-/// The same, but throws that as a `Kind`, after `preface`.
+/// Collective over the job. Runs `body`, and if it throws on any rank, all throw a `Kind` with
+/// `preface` before the message.
 template <class Kind = Error>
 void together(Shards& shards, const std::string& call, const std::function<void()>& body,
               std::string_view preface = "") {
   if (const auto problem = first_problem(shards, call, body)) fail<Kind>(preface, *problem);
 }
 
-/// Collective, straight after a meeting at which the ranks agreed on the buffers' descriptions. The
-/// first is among a data group, and gives all its ranks its first one's buffers; or with
-/// `all_islands`, among its like too, and gives them all the first island's.
+/// Collective over a data group, after its ranks have agreed on `describe_buffers`. All take its
+/// first rank's buffers. With `all_replicas`, all HSDP shard groups take the first group's.
 void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_islands);
+/// Collective over the job, after the ranks have agreed on `describe_buffers`.
 void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const std::string& call);
 
 }  // namespace aliquot

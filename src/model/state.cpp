@@ -38,7 +38,7 @@ void Misfits::compare(const StateEntry& entry, const TensorType& saved) {
                                format_shape(shape), " in the model)"));
     return;
   }
-  // A cast between these kinds would take quantised numbers for plain ones, or drop a part.
+  // A cast between these kinds would take quantised values for plain ones, or drop a part.
   const auto kind = [](at::ScalarType type) {
     if (c10::isFloat8Type(type)) return 3;
     return c10::isComplexType(type) ? 2 : static_cast<int>(c10::isFloatingType(type));

@@ -7,10 +7,10 @@ namespace aliquot {
 
 struct OptimizerState {
   OptimizerSpec spec;
-  /// Its groups' settings, and whatever else belongs to no parameter.
+  /// The groups' settings, and whatever else belongs to no parameter.
   Document settings = {};
-  /// A foreign optimizer's, for each parameter of its groups in turn. Whole at the rank that owns
-  /// the parameter; elsewhere it is not saved, and is loaded without the tensors that have
+  /// An unfused optimizer's state, for each parameter of its groups in turn. Whole at the rank that
+  /// owns the parameter; elsewhere it is not saved, and is loaded without the tensors that have
   /// dimensions.
   std::vector<Document> states = {};
 };
@@ -18,13 +18,14 @@ struct OptimizerState {
 struct TrainingState {
   /// The dense tensors of the model's state_dict, parameters as themselves.
   NamedTensors entries;
-  /// The rest of it.
+  /// The state_dict's other entries.
   Document modules = {};
   /// What `merge` needs for a Hugging Face folder.
   Document hub = {};
   std::vector<OptimizerState> optimizers = {};
-  /// These two are each rank's own. `random` is for generators other than torch's.
+  /// The user's own values, which each rank has apart.
   Document extra = {};
+  /// This rank's generators, other than torch's.
   Document random = {};
 
   /// For saving: why this rank's state could not be put in this form, so that all ranks raise it.
@@ -38,7 +39,7 @@ struct TrainingState {
 /// One tensor of a state_dict.
 struct StateEntry : Manifest::Entry {
   at::Tensor tensor;
-  /// Its number among the parameters, or -1.
+  /// The parameter's index, or -1 for a buffer.
   int index = -1;
 };
 
@@ -54,7 +55,7 @@ struct Misfits {
   std::vector<std::string> extra;
   std::vector<std::string> misshapen;
 
-  /// Notes it if numbers of type `saved` cannot be those of `entry`.
+  /// Adds `entry` to `misshapen` if it cannot take values of type `saved`.
   void compare(const StateEntry& entry, const TensorType& saved);
   /// A line for each kind; empty if all fits.
   std::string lines() const;
@@ -66,7 +67,8 @@ std::vector<std::string> describe_buffers(const NamedTensors& buffers);
 /// The part of `tensor` that is left where `buffer`, of the same shape, is expanded.
 at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& buffer);
 
-/// Also where plain in-place operators would refuse. A view of a weight is left to follow that.
+/// Copies `value` into `buffer`, even an expanded or inference tensor. A buffer that is a view of a
+/// weight is left alone.
 void write_buffer(const at::Tensor& buffer, const at::Tensor& value);
 
 }  // namespace aliquot

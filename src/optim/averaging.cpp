@@ -80,7 +80,7 @@ void Averaging::average_moments(const std::string& call) {
   for (int parameter = 0; parameter < std::ssize(most); ++parameter) {
     most[parameter] = optimizer_.progress(parameter);
   }
-  // An island that has had no gradient for a parameter has zeros for its moments.
+  // A shard group that has had no gradient for a parameter has zeros for its moments.
   for (const auto& of_rank : shards_.meet_all(call, most)) {
     for (size_t i = 0; i < most.size(); ++i) {
       most[i] = {std::max(most[i].step, of_rank[i].step),

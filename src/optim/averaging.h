@@ -5,7 +5,7 @@
 
 namespace aliquot {
 
-/// Local SGD: islands step apart, and now and then all take the mean of their weights.
+/// Local SGD: HSDP shard groups step apart, and now and then all take the mean of their weights.
 class Averaging {
  public:
   Averaging(Shards& shards, Counterparts& counterparts, NativeOptimizer& optimizer);
@@ -13,9 +13,10 @@ class Averaging {
   /// This shard group has changed the parameter.
   void mark_changed(int parameter);
 
-  /// Both are collective over the job. The first gives the parameters that it has averaged: those
-  /// that any island had changed.
+  /// Collective over the job. Gives the parameters that it has averaged: those that any shard group
+  /// had changed.
   std::vector<int> average_weights(const std::string& call);
+  /// Collective over the job. All groups also take the highest step counts.
   void average_moments(const std::string& call);
 
  private:
@@ -25,6 +26,7 @@ class Averaging {
   Shards& shards_;
   Counterparts& counterparts_;
   NativeOptimizer& optimizer_;
+  /// By parameter: '1' if this group has changed it since the last average.
   std::string changed_;
 };
 

@@ -1,4 +1,4 @@
-// Runs the update's arithmetic on numbers that are at hand, by whichever kernels their device has.
+// Runs the update's arithmetic on tensors in memory, with whichever kernels their device has.
 #pragma once
 
 #include <array>
@@ -12,12 +12,13 @@ struct UpdateOperands {
   Values weights;
   Values gradients;
   std::array<at::Tensor, 3> moments = {};
-  /// Where they begin in their parameter.
+  /// The index of the first element in its parameter.
   int64_t origin = 0;
 };
 
-/// All are on one device. Gives each one's sums under Rule::kLambMeasure, which waits for the
-/// device. `factor` is undefined, or as DeviceKernels::update has it.
+/// All operands must be on one device. Under Rule::kLambMeasure it waits for the device, and gives
+/// each update's sums. `factor` is a clip factor on the device (NaN skips the update), or
+/// undefined.
 std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
                                      const at::Tensor& factor);
 

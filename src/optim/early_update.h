@@ -4,11 +4,12 @@
 
 namespace aliquot {
 
-/// Updates a rank's piece of a parameter on the worker, as soon as its gradient is summed, so that
-/// the sum is never stored. The step then does only what is left.
+/// Updates a rank's piece of a parameter on the worker, as soon as its gradient is reduced, so that
+/// the gradient is never stored. The step then does only what is left.
 class EarlyUpdate {
  public:
-  /// The shards keep it alive, as another rank may still send gradients when this one has let go.
+  /// The shards keep the result alive, as other ranks may still send gradients after this one has
+  /// freed its model.
   static std::shared_ptr<EarlyUpdate> create(Shards& shards,
                                              std::shared_ptr<NativeOptimizer> optimizer);
 

@@ -10,7 +10,7 @@ namespace aliquot {
 /// overflow and doubles after a run of clean steps.
 class LossScale {
  public:
-  /// If not `dynamic` it stays 1.
+  /// A scale that is not `dynamic` stays 1.
   explicit LossScale(bool dynamic = false) : dynamic_(dynamic), value_(dynamic ? kFirst : 1) {}
 
   bool dynamic() const { return dynamic_; }

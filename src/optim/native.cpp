@@ -13,19 +13,19 @@ struct PieceTask {
   int parameter = 0;
   Update update;
   Piece piece;
-  /// Undefined if they are in the shards.
+  /// Undefined if the gradients are in the shards.
   Values gradients = {};
   Squares squares = {};
 };
 
 /// A CPU cuts alike in every tier, so that LAMB's sums have one order.
 int64_t piece_elements(const Store& store) {
-  const bool at_hand =
+  const bool on_device =
       !store.device().is_cpu() && store.policy().locations.farthest() == Location::kDevice;
-  return at_hand ? INT64_MAX : update_elements(store.layout());
+  return on_device ? INT64_MAX : update_elements(store.layout());
 }
 
-/// Also makes the planes that it needs.
+/// Also allocates the state buffers that the update needs.
 Update prepare_update(Store& store, const ParameterGroup& group, int parameter, int64_t step) {
   const int unit = store.layout().parameters()[parameter].unit;
   if (is_half(store.layout().units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
@@ -84,7 +84,7 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
 
 /// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is
 /// zero.
-void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Assembly& assembly,
+void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Assembly& ranks,
                  const std::string& call) {
   std::erase_if(tasks,
                 [](const PieceTask& task) { return task.update.rule != Rule::kLambMeasure; });
@@ -98,8 +98,7 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Assembly& 
     own[task.parameter].weight += task.squares.weight;
     own[task.parameter].direction += task.squares.direction;
   }
-  const auto all =
-      alone ? std::vector<std::vector<Squares>>{own} : shards.meet(assembly, call, own);
+  const auto all = alone ? std::vector<std::vector<Squares>>{own} : shards.meet(ranks, call, own);
   for (PieceTask& task : tasks) {
     Squares total;
     for (const auto& of_rank : all) {
@@ -119,7 +118,7 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Assembly& 
 NativeOptimizer::NativeOptimizer(Shards& shards)
     : shards_(shards), progress_(shards.layout().parameters().size()) {}
 
-void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Assembly& assembly,
+void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Assembly& ranks,
                            const std::string& call, const at::Tensor& factor) {
   Store& store = shards_.store();
   if (factor.defined()) progress_before_ = progress_;
@@ -143,7 +142,7 @@ void NativeOptimizer::step(const std::vector<ParameterGroup>& groups, const Asse
     const Stopwatch watch(shards_.times().update);
     run(shards_, tasks, factor);
   }
-  if (lamb) finish_lamb(shards_, tasks, assembly, call);
+  if (lamb) finish_lamb(shards_, tasks, ranks, call);
 }
 
 void NativeOptimizer::step_span(const ParameterGroup& group, int span, const Values& gradients,

@@ -16,7 +16,7 @@ constexpr double kClipEpsilon = 1e-6;
 
 }  // namespace
 
-GradientNorm gradient_norm(Shards& shards, const Assembly& assembly, const std::string& call) {
+GradientNorm gradient_norm(Shards& shards, const Assembly& ranks, const std::string& call) {
   GradientNorm own;
   const std::vector<double> squares = shards.reducer().squares();
   for (int parameter = 0; parameter < std::ssize(squares); ++parameter) {
@@ -25,7 +25,7 @@ GradientNorm gradient_norm(Shards& shards, const Assembly& assembly, const std::
     if (own.first_not_finite < 0 && !std::isfinite(own.value)) own.first_not_finite = parameter;
   }
   GradientNorm total;
-  for (const GradientNorm& of_rank : shards.meet(assembly, call, own)) {
+  for (const GradientNorm& of_rank : shards.meet(ranks, call, own)) {
     total.value += of_rank.value;
     if (total.first_not_finite < 0 ||
         (of_rank.first_not_finite >= 0 && of_rank.first_not_finite < total.first_not_finite)) {
@@ -41,7 +41,7 @@ double clip_factor(const GradientNorm& norm, std::optional<double> max_norm) {
   return std::min(1.0, *max_norm / (norm.value + kClipEpsilon));
 }
 
-bool LateNorm::is_possible(Shards& shards) {
+bool AsyncNorm::is_possible(Shards& shards) {
   const Store& store = shards.store();
   const auto has_kernels = [](const Layout::Unit& unit) {
     return unit.format != Format::kOther || !unit.trainable;
@@ -50,7 +50,7 @@ bool LateNorm::is_possible(Shards& shards) {
          std::ranges::all_of(store.layout().units(), has_kernels);
 }
 
-LateNorm::LateNorm(Shards& shards, std::optional<double> max_norm)
+AsyncNorm::AsyncNorm(Shards& shards, std::optional<double> max_norm)
     : alarm_(shards.channel().sequencer().alarm()) {
   std::vector<int> spans;
   for (int parameter = 0; parameter < std::ssize(shards.layout().parameters()); ++parameter) {
@@ -72,7 +72,7 @@ LateNorm::LateNorm(Shards& shards, std::optional<double> max_norm)
   arrived_ = StreamPoint(shards.store().device());
 }
 
-GradientNorm LateNorm::get() const {
+GradientNorm AsyncNorm::get() const {
   await(arrived_, alarm_);
   const auto* outcome = outcome_.const_data_ptr<double>();
   if (std::isfinite(outcome[0])) return {outcome[0]};

@@ -12,21 +12,22 @@ struct GradientNorm {
   auto fields() { return std::tie(value, first_not_finite); }
 };
 
-/// Collective, once the gradients are summed. The same bits on every rank, with each element
+/// Collective, once the gradients are reduced. The same bits on every rank, with each element
 /// counted once however many ranks hold it.
-GradientNorm gradient_norm(Shards& shards, const Assembly& assembly, const std::string& call);
+GradientNorm gradient_norm(Shards& shards, const Assembly& ranks, const std::string& call);
 
 /// As torch.nn.utils.clip_grad_norm_ has it. 1 without a `max_norm`, or if the norm is not finite.
 double clip_factor(const GradientNorm& norm, std::optional<double> max_norm);
 
-/// The same two, worked out on an accelerator while the host goes on.
-class LateNorm {
+/// The gradient norm and the clip factor, computed on an accelerator while the host goes on.
+class AsyncNorm {
  public:
-  /// The data group is the whole job, and nothing is offloaded. All ranks must also have kernels.
+  /// Whether the data group is the whole job and nothing is offloaded. The caller must also see
+  /// that all ranks have kernels.
   static bool is_possible(Shards& shards);
 
-  /// Collective, once the gradients are summed. Some parameter has one.
-  LateNorm(Shards& shards, std::optional<double> max_norm);
+  /// Collective, once the gradients are reduced. Some parameter must have one.
+  AsyncNorm(Shards& shards, std::optional<double> max_norm);
 
   /// On the device: the clip factor, or NaN if the norm is not finite.
   const at::Tensor& factor() const { return factor_; }
@@ -35,7 +36,7 @@ class LateNorm {
 
  private:
   const Alarm& alarm_;
-  /// Of each span that has a gradient.
+  /// The parameter of each span that has a gradient.
   std::vector<int> parameters_;
   at::Tensor factor_;
   /// Pinned: the norm, and the place in `parameters_` of the first that is not finite.

@@ -9,12 +9,12 @@ struct Piece {
   int span = 0;
   int bucket = 0;
   Range range;
-  /// The gradient is the stored numbers times this.
+  /// The gradient is the stored values times this.
   double factor = 1;
 };
 
-/// Inside a step, once the gradients are summed and, for a whole optimizer, gathered. None has more
-/// than `most` elements.
+/// This rank's pieces of a parameter, of at most `most` elements each. For use inside a step, once
+/// the gradients are reduced and, if the optimizer is not sharded, all-gathered.
 inline std::vector<Piece> own_pieces(Shards& shards, int parameter, int64_t most) {
   const Store& store = shards.store();
   std::vector<Piece> pieces;
@@ -28,7 +28,7 @@ inline std::vector<Piece> own_pieces(Shards& shards, int parameter, int64_t most
   return pieces;
 }
 
-/// With their rest, if they have one.
+/// The piece's weights, with their low bits if they have any.
 inline Lease lease_weights(const Store& store, const Piece& piece, Access access,
                            at::Device where) {
   const bool wide = store.has(Plane::kWeightsRest, store.layout().buckets()[piece.bucket].unit);

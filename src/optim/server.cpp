@@ -33,8 +33,8 @@ ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
       staleness_(staleness),
       max_norm_(max_norm) {}
 
-// A push skips the queues, and a mark keeps the count: it is let go once all ranks have posted it,
-// and never before the pushes that they made first.
+// A push skips the queues, and a sync point keeps the count: it completes once all ranks have
+// enqueued it, and never before the pushes that they made first.
 void ParameterServer::step(const std::vector<ParameterGroup>& groups,
                            std::vector<Contribution> gradients, double terms,
                            const std::string& call) {

@@ -21,7 +21,7 @@ class ParameterServer final : public Service {
     std::vector<int> changed = {};
   };
 
-  /// The ranks must meet between making it and using it.
+  /// The ranks must pass a barrier between making the server and using it.
   static std::shared_ptr<ParameterServer> create(std::shared_ptr<Shards> shards,
                                                  std::shared_ptr<NativeOptimizer> optimizer,
                                                  int staleness, std::optional<double> max_norm);
@@ -49,7 +49,7 @@ class ParameterServer final : public Service {
 
   void add(std::span<const Note> notes);
   void update(const std::vector<ParameterGroup>& groups);
-  /// The workers, who meet on the wire. Their values must be of one size.
+  /// All ranks' worker threads, which exchange values of one size over the transport.
   Assembly workers();
 
   std::shared_ptr<Shards> shards_;
@@ -59,7 +59,7 @@ class ParameterServer final : public Service {
   const std::optional<double> max_norm_;
   /// The training thread's: the steps that not all ranks are known to have taken.
   std::deque<Sequencer::Ticket> steps_;
-  /// The worker's: since the last update.
+  /// The worker's: the pushes, and the terms of their losses, since the last update.
   int arrivals_ = 0;
   double terms_ = 0;
   std::mutex mutex_;

@@ -10,7 +10,7 @@ namespace aliquot {
 
 enum class Algorithm : uint8_t { kSgd, kAdam, kLamb };
 
-/// What torch calls the moments, in the order of their planes.
+/// What torch calls the moments, in the order of their state buffers.
 std::vector<std::string> moment_names(Algorithm algorithm);
 
 /// One of an optimizer's parameter groups, as it stands at this step. Names are torch's.
@@ -34,9 +34,10 @@ struct ParameterGroup {
                     momentum, dampening, nesterov, beta1, beta2, eps, amsgrad);
   }
 
-  /// For LAMB, the first of its two.
+  /// LAMB takes two rules, and this gives the first.
   Rule rule() const;
-  /// For a parameter's update number `step`, from 1. The gradient factor is only its sign.
+  /// The coefficients of a parameter's update number `step`, from 1. The gradient factor is only a
+  /// sign, for `maximize`.
   Update update(int64_t step) const;
 };
 

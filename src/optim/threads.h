@@ -16,8 +16,8 @@ inline int offloaded_update_threads(int current, int allowed, const Environment&
   return std::max(1, allowed / ranks);
 }
 
-/// While one lives, this thread's parallel loops on the CPU have that many threads. Their results
-/// do not depend on it.
+/// While one lives, this thread's parallel loops on the CPU have `offloaded_update_threads`
+/// threads. Their results do not depend on the count.
 class OffloadedUpdateThreads {
  public:
   OffloadedUpdateThreads();

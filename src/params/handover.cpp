@@ -59,23 +59,23 @@ std::optional<std::string> Handover::end(Groups& groups) {
          "optimizer.zero_grad() after each step");
   }
   if (!std::exchange(begun_, false)) return std::nullopt;
-  std::optional<std::string> complaint;
+  std::optional<std::string> error;
   for (int parameter = 0; parameter < std::ssize(states_); ++parameter) {
     if (!is_pending(parameter)) continue;
     weights_.withhold(parameter, false);
     if (std::exchange(states_[parameter], State::kStepped) == State::kHeld || !is_edited(parameter))
       continue;
-    complaint = concat("parameter '", name(parameter),
-                       "' was changed between backward() and optimizer.step(), after "
-                       "update_in_backward had updated it; change it after the step");
+    error = concat("parameter '", name(parameter),
+                   "' was changed between backward() and optimizer.step(), after "
+                   "update_in_backward had updated it; change it after the step");
   }
   if (encode(groups) != encode(update_->groups())) {
     groups = update_->groups();
-    complaint =
+    error =
         "the optimizer's settings changed between backward() and optimizer.step(), and "
         "update_in_backward took the step with the earlier ones; set them before backward()";
   }
-  return complaint;
+  return error;
 }
 
 }  // namespace aliquot

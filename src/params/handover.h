@@ -5,9 +5,9 @@
 
 namespace aliquot {
 
-/// Under update_in_backward, a weight may change from the moment that its gradient is made. This
-/// refuses whatever could then tell the program from one that updates at the step. Its caller
-/// locks.
+/// With the optimizer in backward, a weight may change from the moment that its gradient is made.
+/// This refuses whatever could then tell the program from one that updates at the step. The caller
+/// holds the gradients' lock, or is the training thread outside a backward pass.
 class Handover {
  public:
   using Groups = std::vector<ParameterGroup>;
@@ -16,32 +16,34 @@ class Handover {
   Handover(Weights& weights, const Layout& layout, std::shared_ptr<EarlyUpdate> update,
            std::function<Groups()> current);
 
-  /// Before a gradient is taken. Gives whether it may be applied at once.
+  /// Before a gradient is taken. Gives whether the worker may apply it at once.
   bool hand_over(int parameter);
-  /// Whether its gradient is waiting for the step.
+  /// Whether the parameter's gradient is waiting for the step.
   bool is_pending(int parameter) const { return states_[parameter] >= State::kHeld; }
   /// Whether this rank's backward has begun a step that has not ended well.
   bool has_begun() const { return begun_ || spoilt_; }
-  /// Says that `what` came in the middle of one.
+  /// Throws that `what` came in the middle of a step.
   [[noreturn]] void refuse(const std::string& what) const;
   /// The step has failed after `end`. It counts as begun until it is abandoned.
   void spoil() { spoilt_ = true; }
-  /// Its gradient, which is not pending, has been cleared.
+  /// The parameter's gradient, which is not pending, has been cleared.
   void forget(int parameter) { states_[parameter] = State::kNone; }
 
   /// The weights are to be loaded anew, so the step that was begun needs no end.
   void abandon();
 
-  /// At the step, before the ranks meet. Makes `groups` those that backward has used, and gives
+  /// At the step, before the sync point. Makes `groups` those that backward has used, and gives
   /// what must be raised once the step is over.
   std::optional<std::string> end(Groups& groups);
 
  private:
   enum class State : uint8_t {
     kNone,
+    /// The gradient is from the last step, and has not been cleared.
     kStepped,
-    /// The step will update it, as it has an edit to be merged first or a NumPy array on it.
+    /// The step will update the parameter, which has an edit to merge or a NumPy array on it.
     kHeld,
+    /// The worker may be updating the parameter.
     kGiven,
   };
 

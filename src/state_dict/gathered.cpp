@@ -16,18 +16,18 @@ constexpr const char* kLeaveGathered = "the end of aliquot.gathered()";
 struct GatheredEdit {
   int parameter = 0;
   uint64_t hash = 0;
-  bool hollow = false;
+  bool non_local = false;
 
-  auto fields() { return std::tie(parameter, hash, hollow); }
+  auto fields() { return std::tie(parameter, hash, non_local); }
 };
 
 uint64_t hash_as_kept(const Weights& weights, int parameter, const at::Tensor& whole) {
   return hash_of(flat_in_order(whole, memory_order(weights.shown_form(parameter))));
 }
 
-/// Collective over the job. Turns the changes that any rank made to its hollow parameters into
-/// drafts at the ranks that hold them.
-void draft_hollow_edits(Shards& shards, Weights& weights, std::map<int, at::Tensor> changed) {
+/// Collective over the job. Turns the changes that any rank made to its non-local parameters into
+/// write buffers at the ranks that hold them.
+void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::Tensor> changed) {
   for (const EditReport& report : report_edits(weights)) {
     if (weights.is_hollow(report.parameter)) continue;
     changed[report.parameter] =
@@ -40,9 +40,9 @@ void draft_hollow_edits(Shards& shards, Weights& weights, std::map<int, at::Tens
         {parameter, hash_as_kept(weights, parameter, whole), weights.is_hollow(parameter)});
   }
   struct Versions {
-    /// By hash: the first rank that has it.
+    /// By hash: the first rank that has those values.
     std::map<uint64_t, int> ranks;
-    bool from_hollow = false;
+    bool from_non_holder = false;
     bool from_holder = false;
   };
   std::map<int, Versions> edited;
@@ -51,11 +51,11 @@ void draft_hollow_edits(Shards& shards, Weights& weights, std::map<int, at::Tens
     for (const GatheredEdit& edit : all[rank]) {
       Versions& versions = edited[edit.parameter];
       versions.ranks.try_emplace(edit.hash, rank);
-      (edit.hollow ? versions.from_hollow : versions.from_holder) = true;
+      (edit.non_local ? versions.from_non_holder : versions.from_holder) = true;
     }
   }
   for (const auto& [parameter, versions] : edited) {
-    if (!versions.from_hollow) continue;
+    if (!versions.from_non_holder) continue;
     std::set<int> editors;
     for (const auto& [hash, rank] : versions.ranks) editors.insert(rank);
     at::Tensor first;
@@ -71,7 +71,8 @@ void draft_hollow_edits(Shards& shards, Weights& weights, std::map<int, at::Tens
                              shards.layout().parameters()[parameter].name));
       }
     }
-    // A holder's own draft may have more precision, and reaches the other holders as any edit does.
+    // A holder's own write buffer may have more precision, and reaches the other holders as any
+    // edit does.
     if (!versions.from_holder) weights.write_part(parameter, first);
     changed.erase(parameter);
   }
@@ -125,7 +126,7 @@ void FullView::leave_gathered(bool share) {
     throw;
   }
   if (model_.mesh()->splits_model())
-    draft_hollow_edits(model_.shards(), weights, std::move(changed));
+    send_edits_to_holders(model_.shards(), weights, std::move(changed));
   if (needs_all_ranks()) return model_.synchronize(kLeaveGathered);
   // A rank that only looked needs nothing from the others, who may have gone.
   const EditReports own = report_edits(weights);

@@ -32,7 +32,7 @@ class InitialWeights {
  private:
   struct Found {
     StateEntry entry;
-    /// More than one if it is tied, and the files have it under several names.
+    /// More than one if the files have a tied tensor under several names.
     std::vector<std::function<Source()>> sources;
     at::Tensor value = {};
   };

@@ -5,8 +5,8 @@
 
 namespace aliquot {
 
-/// The checkpoint's entry for each of `entries`. Throws, listing all that do not fit. `open` is as
-/// in TrainingState.
+/// The checkpoint's entry for each of `entries`. Throws, listing all that do not fit. The names in
+/// `open` may have any shape, or be only in the checkpoint.
 std::vector<const Manifest::Entry*> match_model(const Reader& reader,
                                                 const std::vector<StateEntry>& entries,
                                                 const std::set<std::string>& open);

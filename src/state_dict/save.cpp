@@ -52,9 +52,9 @@ Document readable(Document document) {
   return document;
 }
 
-/// In the form that torch's own optimizers give it.
-void add_native_state(Contents& contents, Shards& shards, const StateEntry& entry,
-                      const Shape& order, NativeOptimizer::Progress progress, Algorithm algorithm) {
+/// Adds a fused optimizer's state for one parameter, in the form that torch's optimizers have.
+void add_fused_state(Contents& contents, Shards& shards, const StateEntry& entry,
+                     const Shape& order, NativeOptimizer::Progress progress, Algorithm algorithm) {
   if (progress.moments == 0) return;
   const std::string key = keys::state(entry.names.front());
   Json state{{"step", progress.step}};
@@ -158,8 +158,8 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
         const int index = model_.table().index_of(tensor);
         const int owner = store.layout().unit_of(index).owner;
         if (!optimizer.spec.foreign_step) {
-          add_native_state(contents, shards(), entries[index], order_of(index),
-                           optimizer_.fused->progress(index), group.settings.algorithm);
+          add_fused_state(contents, shards(), entries[index], order_of(index),
+                          optimizer_.fused->progress(index), group.settings.algorithm);
         } else if (shards().portion(index).first &&
                    store.rank() == (owner >= 0 ? owner : index % store.layout().ranks())) {
           contents.add_document(keys::state(entries[index].names.front()),

@@ -27,7 +27,7 @@ bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
   // The host needs a dynamic loss scale for the next backward pass.
   if (!settings_.all_have_kernels || settings_.optimizers > 1 || loss_scale_.dynamic() ||
       forbids_skips_ || optimizer.foreign_step || std::ranges::any_of(optimizer.groups, is_lamb) ||
-      !LateNorm::is_possible(model_.shards())) {
+      !AsyncNorm::is_possible(model_.shards())) {
     return false;
   }
   bool any = false;
@@ -64,7 +64,7 @@ bool GradientClipper::clip_new_gradients(const Assembly& ranks, const OptimizerS
   Shards& shards = model_.shards();
   const std::optional<double> max_norm = settings_.max_norm;
   if (may_clip_on_device(optimizer)) {
-    const auto norm = std::make_shared<LateNorm>(shards, max_norm);
+    const auto norm = std::make_shared<AsyncNorm>(shards, max_norm);
     if (max_norm) shards.reducer().scale_later([=] { return clip_factor(norm->get(), max_norm); });
     pending_ = {norm, model_.table().stepped};
     return true;

@@ -56,7 +56,7 @@ class GradientClipper final : public SyncListener {
 
  private:
   struct PendingNorm {
-    std::shared_ptr<LateNorm> norm;
+    std::shared_ptr<AsyncNorm> norm;
     std::vector<bool> stepped_before;
   };
   /// Several optimizers that step on the same gradients share one norm, clip and skip.

@@ -51,13 +51,13 @@ struct UnfusedOptimizer::Outcome {
   std::vector<int> changed;
   std::vector<int> dropped;
   std::vector<int> zeroed;
-  /// Their gradients have other values.
+  /// Those whose gradients have other values.
   std::vector<int> rewritten;
 
   auto fields() { return std::tie(changed, dropped, zeroed, rewritten); }
 };
 
-/// Puts a parameter back as it was when it ends, whatever the optimizer does.
+/// One materialized parameter. The destructor puts it back as it was, whatever the optimizer did.
 class UnfusedOptimizer::Materialized {
  public:
   Materialized(const GradientInfo& agreed, at::Tensor parameter)

@@ -155,3 +155,19 @@ def test_an_optimizer_with_its_own_step_is_refused():
         Scenario(optimizer=lambda model: torch.optim.RMSprop(model.parameters())).prepared(
             staleness=1
         )
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("staleness", [None, 0])
+def test_a_copy_from_before_an_update_does_not_make_an_exact_value_a_rounding(staleness):
+    model = nn.Linear(4, 4, bias=False)
+    model.weight.data.fill_(1.001)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    aliquot.prepare(model, optimizer, precision="bf16", staleness=staleness)
+    model.weight.detach().clone()
+    model(torch.ones(1, 4)).sum().backward()
+    optimizer.step()
+    model.weight.data.fill_(0.5)
+    assert (aliquot.full_state_dict(model)["weight"] == 0.5).all()
+    model.weight.data.copy_(torch.ones(4, 4))
+    assert (aliquot.full_state_dict(model)["weight"] == 1).all()
