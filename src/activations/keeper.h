@@ -7,10 +7,11 @@
 
 namespace aliquot {
 
-/// How one prepared model's activations are kept, and what its passes share.
+/// One prepared model's activation policy (keep, recompute or offload), and the state that its
+/// passes share.
 struct Keeper {
-  /// Manages the model's passes for as long as it lives, treating them all in one way until it is
-  /// given a plan. `tier` is where it may swap to, if anywhere.
+  /// Manages the model's passes while the result lives, all by one policy until `enforce` gives a
+  /// plan. `tier` is where activations are offloaded to, and may be null.
   static std::shared_ptr<Keeper> create(const Binding& binding, at::Device device,
                                         Treatment treatment, std::shared_ptr<Tier> tier);
 
@@ -22,7 +23,7 @@ struct Keeper {
 
   struct Limits {
     int64_t budget = INT64_MAX;
-    /// What that comes to for a pass's tensors, and for the process's resident memory.
+    /// What `budget` leaves for a pass's tensors, and for the process's resident memory.
     int64_t tensors = INT64_MAX;
     int64_t process = INT64_MAX;
   };
@@ -30,7 +31,7 @@ struct Keeper {
   /// From now on passes follow `plan`, and one that would go beyond the limits throws `refusal`.
   void enforce(Follower plan, Limits given, const std::string& refusal);
 
-  /// Only to be compared.
+  /// Identifies the model, and is never dereferenced. Null once the model is gone.
   std::atomic<const Binding*> binding;
   Treatment treatment;
   /// With no plan: recompute each pass as a whole, from its inputs alone.
@@ -43,16 +44,16 @@ struct Keeper {
   std::shared_ptr<Ledger> account = std::make_shared<Ledger>();
   Meter meter;
   Swapper swapper;
-  /// How many operators its passes have run.
+  /// How many operators the model's passes have run.
   int64_t position = 0;
   PhaseTotal recomputing{"recompute", Activity::kRecompute};
 };
 
 /// Ends this thread's pass, if it has one: what the program does next is not part of it.
 void end_pass();
-/// Ends a forward pass whose backward pass comes after other work. Gives its keeper, if it has one.
+/// Ends a forward pass whose backward pass comes after other work. Gives its manager, or null.
 std::shared_ptr<Keeper> suspend_pass();
-/// Just before that backward pass.
+/// Call just before the backward pass of a forward pass that `suspend_pass` ended.
 void resume_backward(const std::shared_ptr<Keeper>& keeper);
 
 }  // namespace aliquot

@@ -6,8 +6,9 @@ namespace aliquot {
 
 /// One forward pass on one thread, and the tensors that it has saved, which keep it alive.
 ///
-/// Its operators fall into segments. In one that recomputes, a result has a Step in place of its
-/// memory, for as long as only that segment wants it; what a segment takes from outside is held.
+/// Its operators fall into segments, each with one activation policy. In a segment that recomputes,
+/// a result has a Step in place of its memory, for as long as only that segment wants it; the
+/// segment's inputs are held.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
   explicit Pass(std::shared_ptr<Keeper> keeper);
@@ -15,10 +16,11 @@ class Pass : public std::enable_shared_from_this<Pass> {
   const std::shared_ptr<Keeper>& keeper() const { return keeper_; }
   bool has_saved() const { return has_saved_; }
 
-  /// Before any value is used: keeps what the program may have written through pointers since.
+  /// Call before any value is used: preserves those that the program may have written through raw
+  /// pointers since the last call.
   static void follow_raw_accesses();
 
-  /// Runs a primitive.
+  /// Runs a call for which `is_primitive` holds, and records how to recompute its results.
   void run(Call& call, const Next& next);
   SavedHooks hooks();
   void end_forward();
@@ -44,14 +46,14 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::shared_ptr<Keeper> keeper_;
   Treatment treatment_;
   int64_t segment_ = 0;
-  /// Where the plan's segment that this one is taken for begins.
+  /// The first operator of the planned segment that the running one is matched with.
   int planned_begin_ = -1;
-  /// The values that this segment has given steps.
+  /// The values that the running segment can recompute.
   std::vector<ValuePtr> born_;
-  /// In the order in which they were saved.
+  /// The saved tensors, each with the index of its operator, in the order of saving.
   std::vector<std::pair<int64_t, std::weak_ptr<Saved>>> saves_;
   size_t next_sweep_ = 0;
-  /// Those of the operator that is running, whose results are not known yet.
+  /// The tensors saved by the running operator, whose results are not known yet.
   std::optional<std::vector<std::shared_ptr<Saved>>> waiting_;
   bool has_saved_ = false;
 };

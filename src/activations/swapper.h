@@ -6,27 +6,27 @@
 
 namespace aliquot {
 
-/// Moves one model's values to a tier and back. For use under `values_mutex`.
+/// Offloads one model's activations to a tier, and brings them back. Use it under `values_mutex`.
 ///
-/// A value leaves only once the program has let go of it, so nothing can write it on the way.
+/// A value is offloaded only once the program has dropped it, so nothing can write it on the way.
 class Swapper {
  public:
   /// With no tier, nothing moves. `account` counts what is in memory.
   Swapper(std::shared_ptr<Tier> tier, at::Device device, std::shared_ptr<Ledger> account);
 
-  /// `value` has just been held.
+  /// Makes a value that has just been held a candidate for offloading.
   void add(const ValuePtr& value);
 
-  /// Starts to write the values that are to be swapped and can be, but for those that the operator
-  /// at `position` has saved. Then waits until at most `room` bytes are still on their way.
+  /// Starts to offload the values that are due and can go, but for those that the operator at
+  /// `position` has saved. Then waits until at most `headroom` bytes are still in flight.
   void send(int64_t room, int64_t position = -1);
 
-  /// The `room` for a pass that has no plan.
+  /// The bytes that may be in flight in a pass that has no plan.
   int64_t unplanned_room() const;
 
-  /// `value` has a room. Waits for it, and holds it until `drop_far`.
+  /// Reads an offloaded `value` back, waits for it, and holds it until `drop_far`.
   c10::Storage fetch(const ValuePtr& value);
-  /// Starts to read it, if `room` has space for it beside those that are on their way already.
+  /// Starts to read `value`, if it fits in `headroom` beside the copies in flight. False otherwise.
   bool prefetch(const ValuePtr& value, int64_t room);
   bool any_prefetched();
   /// Lets go of the fetched values that no operator at or shortly before `position` has saved.
@@ -38,7 +38,7 @@ class Swapper {
   /// Counts `bytes` among the activations of the model whose pass ran an operator last.
   static Ledger::Entry count_for_running_pass(int64_t bytes);
 
-  /// May be null.
+  /// The tier that activations are offloaded to, or null.
   Tier* tier() const { return tier_.get(); }
 
  private:
@@ -52,7 +52,7 @@ class Swapper {
   std::shared_ptr<Tier> tier_;
   at::Device device_;
   std::shared_ptr<Ledger> account_;
-  /// Each value is in one of these at a time, oldest first.
+  /// Each value is in one of the five queues at a time, oldest first.
   Queue kept_;
   Queue leaving_;
   Queue writing_;

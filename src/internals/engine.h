@@ -22,8 +22,8 @@ struct BackwardCall {
   /// One gradient for each root.
   TensorList seeds;
   bool keep_graph = false;
-  /// It adds to the leaves' gradients, as `backward` does. Otherwise it returns them, as `grad`
-  /// does.
+  /// The pass adds to the leaves' gradients, as `backward` does, and does not return them, as
+  /// `grad` does.
   bool accumulates = true;
   /// Runs the pass from these seeds, and gives what it returns.
   std::function<TensorList(const TensorList& seeds, bool keep_graph)> run;

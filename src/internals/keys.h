@@ -9,13 +9,13 @@ namespace aliquot {
 /// deferred initialisation, which therefore cannot share the process.
 inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
 
-/// Ours, and those by which Python's dispatch modes and torch.func see and wrap what operators do.
+/// Our key, and those by which Python's dispatch modes and torch.func see and wrap operators.
 inline constexpr c10::DispatchKeySet kObserverKeys{kInterceptKey, c10::DispatchKey::Python,
                                                    c10::DispatchKey::PythonTLSSnapshot,
                                                    c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                                    c10::DispatchKey::FuncTorchDynamicLayerBackMode};
 
-/// Those of tensor subclasses, dispatch modes and transforms, which wrap or replace torch's
+/// The keys of tensor subclasses, dispatch modes and transforms, which wrap or replace torch's
 /// kernels.
 inline constexpr c10::DispatchKeySet kWrapperKeys{c10::DispatchKey::Python,
                                                   c10::DispatchKey::Functionalize,

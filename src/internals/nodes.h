@@ -14,7 +14,7 @@ namespace aliquot {
 using torch::autograd::Node;
 
 using torch::autograd::Edge;
-/// Torch's releases differ in which kind of pointer this is.
+/// An owning pointer to a node. Torch's releases differ in its kind.
 using NodePtr = decltype(Edge::function);
 
 using torch::autograd::impl::grad_accumulator;
@@ -79,7 +79,7 @@ inline bool is_accumulator(Node* node) {
   return dynamic_cast<torch::autograd::AccumulateGrad*>(node) != nullptr;
 }
 
-/// The hook lasts as long as the result does.
+/// Adds a pre-hook to `node` that lasts as long as the result does.
 inline std::shared_ptr<void> add_passing_hook(Node* node,
                                               std::function<TensorList(const TensorList&)> body) {
   node->add_pre_hook(pre_hook(std::move(body)));

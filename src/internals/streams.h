@@ -16,7 +16,7 @@ inline c10::Stream current_stream(c10::Device device) {
 
 enum class Priority : uint8_t { kNormal, kHigh };
 
-/// From torch's pool, so it may be shared once there are many.
+/// A stream from torch's pool, so it may be shared once there are many.
 inline c10::Stream new_stream(c10::Device device, Priority priority) {
   return c10::impl::VirtualGuardImpl(device.type())
       .getStreamFromGlobalPool(device, priority == Priority::kHigh);
@@ -26,31 +26,33 @@ inline void synchronize_all_streams(c10::Device device) {
   c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
 }
 
-/// For a thread of the engine's, and for good. A new thread is on device 0, and a library that goes
-/// back there after a call makes a context on it, of half a gigabyte for each rank.
+/// Sets the device of one of the engine's threads, for good. A new thread is on device 0, and a
+/// library that goes back there after a call makes a context on it, of half a gigabyte for each
+/// rank.
 inline void make_current(c10::Device device) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
 }
 
-/// All that the current stream had been given when this was made. Any thread may use or destroy it:
-/// torch's events make a context on the thread's device, so each call goes to the event's first.
+/// An event recorded on the current stream. Any thread may use or destroy it: torch's events make a
+/// context on the thread's device, so each call switches to the event's device first.
 class StreamPoint {
  public:
   explicit StreamPoint(c10::Device device) : device_(device) {
     if (!device.is_cpu()) *this = StreamPoint(current_stream(device));
   }
 
-  /// The same of another stream.
+  /// Records the event on `stream`.
   explicit StreamPoint(c10::Stream stream)
       : device_(stream.device()), event_(new c10::Event(stream.device_type()), Destroy{device_}) {
     const c10::DeviceGuard guard(device_);
     event_->record(stream);
   }
 
-  /// These two make a stream wait for it, and the thread goes on.
+  /// Makes the current stream wait for the event, without blocking the thread.
   void order_before_current() const {
     if (event_) order_before(current_stream(device_));
   }
+  /// Makes `stream` wait for the event, without blocking the thread.
   void order_before(c10::Stream stream) const {
     if (!event_) return;
     const c10::DeviceGuard guard(device_);
@@ -86,7 +88,7 @@ class StreamPoint {
   std::shared_ptr<c10::Event> event_;
 };
 
-/// Keeps torch from handing out `memory` again before `stream` is done with it.
+/// Like `Tensor.record_stream`: keeps torch from reusing `memory` before `stream` is done with it.
 inline void lend_to(c10::Stream stream, const c10::Storage& memory) {
   c10::impl::VirtualGuardImpl(stream.device_type())
       .recordDataPtrOnStream(memory.data_ptr(), stream);

@@ -13,7 +13,7 @@ using StorageId = c10::StorageImpl*;
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl>;
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-/// Null for a tensor that has none, where `Tensor::storage` throws.
+/// The storage of `tensor`; null if it has none, where `Tensor::storage` throws.
 inline const c10::Storage& storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
@@ -37,7 +37,7 @@ inline const void* generator_id(const at::Generator& generator) {
   return generator.unsafeGetGeneratorImpl();
 }
 
-/// Whether it stands for a Python number, which takes no part in type promotion.
+/// Whether `tensor` stands for a Python scalar, which takes no part in type promotion.
 inline bool is_wrapped_number(const at::Tensor& tensor) {
   return tensor_id(tensor)->is_wrapped_number();
 }
@@ -53,16 +53,16 @@ inline void increment_version(const at::Tensor& tensor) {
   tensor_id(tensor)->bump_version();
 }
 
-/// Unlike `as_strided_`, it is no operator, and does not look at the storage.
+/// Like `as_strided_`, but it is no operator, and does not look at the storage.
 inline void set_geometry(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
                          std::optional<int64_t> offset = std::nullopt) {
   tensor_id(tensor)->set_sizes_and_strides(sizes, strides, offset);
 }
-/// Gives it row-major strides, in the same way as `set_geometry`.
+/// Gives `tensor` row-major strides. It is no operator, and does not look at the storage.
 inline void set_contiguous(const at::Tensor& tensor) {
   tensor_id(tensor)->empty_tensor_restride(at::MemoryFormat::Contiguous);
 }
-/// Unlike `set_`, it is no operator, and takes a storage of any size.
+/// Like `set_`, but it is no operator, and takes a storage of any size.
 inline void set_storage(const at::Tensor& tensor, c10::Storage storage) {
   tensor_id(tensor)->set_storage_keep_dtype(std::move(storage));
 }

@@ -73,7 +73,8 @@ void BufferBackup::restore(const NamedTensors& buffers, const at::Tensor& condit
     if (!can_back_up(buffer) || !have_one_form(copy, buffer)) continue;
     if (provisional && c10::isFloat8Type(buffer.scalar_type())) continue;
     if (provisional) copy = at::where(buffer.isfinite(), buffer, copy);
-    // With a version counter of its own: a graph that has saved the buffer stays usable.
+    // An alias with its own version counter, so that a graph that has saved the buffer stays
+    // usable.
     at::Tensor target = buffer.variable_data();
     if (condition.defined() && condition.device() == target.device()) {
       at::where_out(target, condition, copy, target);

@@ -7,7 +7,8 @@
 namespace aliquot {
 namespace {
 
-/// Null for a send or a receive, which only two of the group's ranks take part in.
+/// The call's process group. Null for a send or a receive, which only two of its ranks take part
+/// in.
 const c10::IValue* group_of_collective(const Call& call) {
   const ConstArguments arguments = call.arguments();
   for (size_t i = 0; call.info.role == Role::kCollective && i < arguments.size(); ++i) {
@@ -50,7 +51,7 @@ class LaunchCollectiveLayer final : public Layer {
     const c10::IValue* group = group_of_collective(call);
     if (accelerator && group == nullptr) expect_foreign_work();
     if (!accelerator || group == nullptr || process_group_size(*group) == 1) return next(call);
-    // A back end may be built on other process groups, whose calls then belong to its own turn.
+    // A back end may be built on other process groups, whose calls then belong to this launch.
     Group::launch_foreign(communicator_of(*group, *accelerator), collective_label(call),
                           [&] { next.opaque(call); });
   }

@@ -35,7 +35,7 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
                      .try_emplace(tensor_id(running),
                                   Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
                      .first->second;
-  // With a momentum of 1 the kernel leaves this micro-batch's own statistics in these.
+  // With a momentum of 1 the kernel leaves this micro-batch's own statistics in the running ones.
   const at::Tensor mean = at::zeros_like(running);
   const at::Tensor variance = at::zeros_like(running);
   arguments[3] = mean;

@@ -9,12 +9,12 @@
 namespace aliquot {
 namespace {
 
-/// Copies of a tied parameter exchange gradients once in a step of some micro-batches.
+/// A typical count, by which to spread the cost of a tied parameter's one gradient exchange a step.
 constexpr int64_t kMicroBatchesAStep = 8;
 
-/// A place between two operators that use weights.
+/// A candidate cut, between two operators that use weights.
 struct Gap {
-  /// The former of them, and the operator that a stage would begin with.
+  /// The last operator before the cut that uses a weight, and the first operator after the cut.
   int anchor = 0;
   int begin = 0;
 };
@@ -31,7 +31,7 @@ std::vector<int64_t> crossing_bytes(const ProgramOutline& outline) {
   return bytes;
 }
 
-/// The narrowest place in each gap that has one.
+/// Between each two uses of weights, the allowed cut that sends the fewest bytes.
 std::vector<Gap> find_gaps(const ProgramOutline& outline) {
   const std::vector<int64_t> crossing = crossing_bytes(outline);
   std::vector<Gap> gaps;
@@ -130,7 +130,8 @@ StagePlan::End end_at(const ProgramOutline& outline, int stage_begin, Gap gap) {
   return end;
 }
 
-/// Another batch may use what the example did not. That is likeliest beside its neighbours.
+/// Puts parameters that the example did not use on their neighbours' stages, where another batch is
+/// likeliest to use them.
 void place_unused(std::vector<std::vector<int>>& users) {
   const auto is_used = [](const std::vector<int>& stages) { return !stages.empty(); };
   for (auto first = users.begin(); first != users.end();) {

@@ -1,4 +1,4 @@
-// Chooses a pipeline's stages.
+// Partitions a traced program into pipeline stages.
 #pragma once
 
 #include "pipeline/outline.h"
@@ -21,19 +21,19 @@ struct NamedCut {
 };
 
 struct CuttingRequest {
-  /// Its `cuts` are not read.
+  /// `partition.cuts` is ignored; `named` gives the user's cuts.
   PartitionRequest partition;
-  /// By parameter.
+  /// `names` and `parameters` are indexed by parameter.
   std::vector<std::string> names;
   std::vector<LayerChain::Parameter> parameters;
   std::vector<NamedCut> named;
-  /// Activations will take this much of what they took in the example.
+  /// The size of a micro-batch's activations, as a fraction of the example's.
   double activation_share = 1;
-  /// What the activations that are kept for backward can be brought down to.
+  /// The fraction of saved activations that remains after recomputing and offloading.
   double kept_share = 1;
 };
 
-/// Throws OptionError.
+/// Local. Throws OptionError if there are too few places to cut, or a named cut is not allowed.
 Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request);
 
 }  // namespace aliquot

@@ -90,7 +90,7 @@ int64_t Executor::open(Turn& turn) {
   if (!is_streaming()) ++round_;
   missing_.erase(missing_.lower_bound(turn.first), missing_.end());
   const auto own = static_cast<int64_t>(turn.work.count);
-  // Ranks that only accumulate need not wait for each other to begin.
+  // Ranks that only accumulate gradients need no sync point.
   if (!setting_.mesh.splits_model() && !stream_) return own;
   const Opening opening = open_call(setting_.mesh, turn.work.count, turn.work.data,
                                     turn.training ? tied_hook_refusal(turn.work) : "", turn.call);
@@ -101,7 +101,7 @@ int64_t Executor::open(Turn& turn) {
     align_generators(setting_.mesh.tensor(), setting_.binding.shards().store().device(), turn.call);
   }
   if (shape_.stages() == 1 && !stream_) return own;
-  // All pipelines run the same programs, so that their gradients are summed in the same turns.
+  // All pipelines run the same programs, so that their gradient reductions pair up.
   for (int64_t index = own; index < opening.micro_batches; ++index)
     missing_.insert(turn.first + index);
   return opening.micro_batches;
@@ -113,10 +113,7 @@ std::string Executor::tied_hook_refusal(const Work& work) const {
     const std::vector<int>& users = setting_.plan.users[parameter];
     if (users.size() < 2) continue;
     const at::Tensor& weight = weights.shown(parameter);
-    if (!weight.requires_grad() || !has_gradient_hooks(weight)) {
-      continue;
-    }
-    if (!work.is_hooked(weight)) continue;
+    if (!weight.requires_grad() || !has_gradient_hooks(weight) || !work.is_hooked(weight)) continue;
     return concat("parameter '", setting_.binding.shards().layout().parameters()[parameter].name,
                   "' has a gradient hook, but pipeline stages ", users[0], " and ", users[1],
                   " both use it, so the hook would see only each one's share. Remove the hook, "
@@ -182,12 +179,13 @@ void Executor::drain(const Work& work, const std::string& call) {
 void Executor::run(const std::vector<Program>& programs, Turn& turn) try {
   require_gradients_kept();
   Program program = programs[shape_.worker(place_.position, place_.replica)];
-  // A budget has no room for what a pass keeps between its halves, unless the schedule has those.
+  // A memory budget has no headroom for what is kept between dI and dW, unless the schedule itself
+  // splits backward.
   if (!stream_ && !(setting_.keeper != nullptr && setting_.keeper->follower))
     program = hasten_last_gradients(std::move(program));
   for (size_t i = 0; i < program.size(); ++i) {
     perform(program[i], std::span(program).subspan(i + 1), turn);
-    // Forward passes alone would run ahead without bound. An interleaved one waits for this rank.
+    // Forward passes alone would run ahead without bound. An interleaved stage waits for this rank.
     release(turn.training || shape_.chunks > 1 ? SIZE_MAX : shape_.stages());
   }
   if (!turn.training) {
@@ -220,7 +218,7 @@ void Executor::perform(const Action& action, std::span<const Action> later, Turn
     forward(action, turn);
   } else if (action.kind == Deed::kSendActivations) {
     setting_.mesh.courier().send(rank_of(action.stage + 1, action.micro_batch),
-                                 key_of(action.micro_batch, "transcript", action.stage),
+                                 key_of(action.micro_batch, "log", action.stage),
                                  {encode(std::exchange(flights_.at(key).result.transcript, {}))});
   } else if (action.kind == Deed::kSendGradients) {
     send_gradients(action, flights_.at(key));
@@ -228,7 +226,7 @@ void Executor::perform(const Action& action, std::span<const Action> later, Turn
     const Phase phase(Lane::kPasses, Activity::kBackward, "backward", describe_pass(action));
     backward(action, turn);
   }
-  // The courier takes parcels as they come, so receiving is part of the pass that needs them.
+  // P2P messages are buffered as they arrive, so receiving is part of the pass that needs them.
   if (action.is_joint()) end_joint_turn();
 }
 
@@ -247,7 +245,7 @@ void Executor::forward(const Action& action, Turn& turn) {
     if (stage > 0) {
       const Stopwatch watch(setting_.binding.shards().times().wait);
       transcript = decode<Transcript>(setting_.mesh.courier()
-                                          .receive(key_of(micro_batch, "transcript", stage - 1),
+                                          .receive(key_of(micro_batch, "log", stage - 1),
                                                    concat("the forward pass of stage ", stage - 1))
                                           .text);
     }
@@ -258,13 +256,13 @@ void Executor::forward(const Action& action, Turn& turn) {
     setting.data = turn.work.data;
     setting.given = &turn.given;
     flight.result = StageRun::run(setting, std::move(transcript), program);
-    // loss_fn itself may have added one.
+    // loss_fn itself may have added a hook.
     if (const std::string refusal = tied_hook_refusal(turn.work); turn.training && !refusal.empty())
       fail(refusal);
   }
   if (shape_.stages() > 1 || stream_) flight.suspended = suspend_pass();
 
-  // Otherwise little but what autograd keeps anyway is on offer, and it may stay until backward.
+  // Otherwise little is exposed but what autograd keeps anyway, and it may stay until backward.
   const bool releasing = setting_.keeper != nullptr || !turn.training;
   flight.awaits_release = releasing && !is_last(stage);
   for (int earlier = 0; releasing && is_last(stage) && earlier < stage; ++earlier) {
@@ -329,7 +327,8 @@ void Executor::update(std::span<const Action> later, Turn& turn) {
   stashes_.erase(stashes_.begin(), stashes_.lower_bound(oldest));
   if (oldest <= version_ && !stashes_.contains(version_))
     stashes_[version_] = std::make_shared<Stash>(setting_.binding);
-  // A custom Function that has saved a parameter reads it from the stash, so to it nothing changes.
+  // A custom Function that has saved a parameter reads it from the stash, so the update must not
+  // show in the version counter.
   std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
   versions.reserve(setting_.binding.weights().count());
   for (int i = 0; i < setting_.binding.weights().count(); ++i) {
@@ -355,7 +354,7 @@ at::Tensor Executor::rehearse(const LossProgram& program, const NamedTensors& bu
       rehearsed_[stage] =
           stage == 0 ? Transcript()
                      : decode<Transcript>(
-                           courier.receive(key_of(0, "transcript", stage - 1), "the example").text);
+                           courier.receive(key_of(0, "log", stage - 1), "the example").text);
     }
     StageRun::Setting setting = setting_for(stage, 0);
     const bool offering = !again && place_.replica == 0;
@@ -368,7 +367,7 @@ at::Tensor Executor::rehearse(const LossProgram& program, const NamedTensors& bu
     if (!offering || is_last(stage)) continue;
     const int position = shape_.position_of(stage + 1);
     for (int replica = 0; replica < shape_.replicas[position]; ++replica) {
-      courier.send(rank_of(stage + 1, replica), key_of(0, "transcript", stage),
+      courier.send(rank_of(stage + 1, replica), key_of(0, "log", stage),
                    {encode(result.transcript)});
     }
     flights_[{0, stage}].result.offers = std::move(result.offers);

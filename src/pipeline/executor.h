@@ -12,42 +12,43 @@
 
 namespace aliquot {
 
-/// The micro-batches of one call.
+/// The micro-batches of one train_step or eval_step, and callbacks into the caller's language.
 struct Work {
   size_t count = 0;
   std::function<Loss(size_t)> loss_of = nullptr;
-  /// Throws what leaves `loss_of` early, in its language.
+  /// Throws the exception that unwinds `loss_of` where a stage ends.
   std::function<void()> leave = nullptr;
-  /// The tensors in them, as far as they are known: a pipeline's ranks must have the same.
+  /// The micro-batches' tensors, as far as they are known: a pipeline's ranks must have equal ones.
   std::vector<at::Tensor> data = {};
-  /// The model's saved buffers, as they are when it is called.
+  /// The model's persistent buffers at the time of the call.
   std::function<NamedTensors()> buffers = nullptr;
-  /// For an asynchronous schedule: one step on the gradients that this rank's position has made.
-  /// `count` is how many terms this rank's part of them has.
+  /// For an asynchronous schedule: one optimizer step on this pipeline rank's gradients. `count` is
+  /// the number of loss terms that this rank contributed to them.
   std::function<void(double count)> update = nullptr;
-  /// Asked of a parameter that has had gradient hooks: whether it still has, as far as is known.
+  /// Whether a parameter that has had gradient hooks still has any, as far as is known.
   std::function<bool(const at::Tensor&)> is_hooked = [](const at::Tensor&) { return true; };
-  /// If it is set, running out of memory ends only this rank's passes. It is called in the handler.
+  /// If set, running out of memory ends only this rank's passes, and the handler calls this.
   std::function<void()> on_out_of_memory = nullptr;
 };
 
-/// What the last stage has seen.
+/// The losses that the last stage has summed in one call.
 struct Tally {
   double loss = 0;
   double count = 0;
   int64_t means = 0;
   int64_t sums = 0;
-  /// Backward ran on the losses over this.
+  /// What the losses were divided by before backward.
   double divisor = 0;
 };
 
-/// Throws unless it is one number.
+/// Throws unless `loss` has one element.
 void check_loss(const at::Tensor& loss);
 
-/// Runs this rank's program of a schedule. Accumulating gradients is the program of one stage.
+/// Runs this rank's program of a pipeline schedule. Plain gradient accumulation is the program of
+/// one stage. See [Note: pipeline stages of an unedited program], in program_call.h.
 ///
-/// All members are collective. With several stages, an error on one rank ends the job, as the
-/// others are waiting for what it will not send.
+/// `train`, `evaluate`, `drain` and `dry_run` are collective. With several stages, an error on one
+/// rank ends the job, as the others are waiting for what it will not send.
 class Executor {
  public:
   struct Setting {
@@ -57,7 +58,7 @@ class Executor {
     const StagePlan& plan;
     Schedule schedule;
     bool vertical_sync = false;
-    /// May be null.
+    /// Null unless activations are recomputed or offloaded.
     Keeper* keeper = nullptr;
   };
 
@@ -65,57 +66,59 @@ class Executor {
 
   const Setting& setting() const { return setting_; }
 
-  /// Each gives this rank's part of the tally. `call` is the user's.
+  /// `train` and `evaluate` give this rank's part of the totals. `call` is the user's name for
+  /// them.
   Tally train(const Work& work, const std::string& call);
   Tally evaluate(const Work& work, const std::string& call);
 
   /// Whether an asynchronous schedule has passes in flight.
   bool is_streaming() const { return stream_ && stream_->fed() > 0; }
-  /// Finishes them. It needs only the work's `buffers` and `update`.
+  /// Finishes the micro-batches in flight. Only `work.buffers` and `work.update` are used.
   void drain(const Work& work, const std::string& call);
 
-  /// The forward passes of this rank's stages, which may be run again. Gives a loss that stands for
-  /// what the later stages would make of them. `end_rehearsal` follows a meeting.
+  /// The forward passes of this rank's stages on an example; may be repeated. Gives a loss that
+  /// stands for the later stages. `end_dry_run` must follow a sync point.
   at::Tensor rehearse(const LossProgram& program, const NamedTensors& buffers);
   void end_rehearsal() {
     flights_.clear();
     rehearsed_.clear();
   }
-  /// The most passes of each of its stages that this rank holds at once.
+  /// The most micro-batches that this rank has in flight at once, for each of its stages.
   int64_t passes_in_flight(int64_t micro_batches) const;
-  /// The first half of a backward pass then does all of it, and keeps nothing for the second.
+  /// From now on dI runs the whole backward pass, and keeps nothing for dW.
   void stop_halving() { may_halve_ = false; }
-  /// The most that it holds of earlier versions of the weights.
+  /// The peak size of this rank's stashed weights.
   int64_t stash_bytes() const;
-  /// After a rehearsal, which shows neither: what its other passes in flight keep for later stages,
-  /// and the gradients that a quicker stage may have sent for all of them.
+  /// The memory that a dry run does not show: what the other micro-batches in flight expose to
+  /// later stages, and the gradients that a quicker stage may have sent for all of them. Call after
+  /// one.
   int64_t bytes_between_stages(int64_t micro_batches) const;
   /// Ends the job if there are other stages, which would wait for this one.
   void abandon_stages(const std::string& cause) const;
 
  private:
-  /// One stage's pass, from forward until backward has ended.
+  /// One micro-batch in one stage, from forward until backward has ended.
   struct Flight {
     StageResult result;
     std::shared_ptr<Stash> stash = nullptr;
-    /// The last stage will say when it has no more use for the offers.
+    /// The last stage will say when the exposed tensors can be freed.
     bool awaits_release = false;
     std::shared_ptr<Keeper> suspended = nullptr;
-    /// Between the halves of backward.
+    /// Set between dI and dW, along with the seeds of dW.
     bool halved = false;
     Seeds rest = {};
-    /// The terms of its loss, and the stages that have sent gradients past their neighbour, with
-    /// the stages that those are for.
+    /// The number of terms in the micro-batch's loss.
     double count = 0;
+    /// Pairs of stages, from and to, between which gradients skip a stage.
     std::vector<int> shortcuts = {};
   };
   using FlightKey = std::pair<int64_t, int>;
 
-  /// One call's state.
+  /// The state of one `train`, `evaluate` or `drain`.
   struct Turn {
     const Work& work;
     const std::string& call;
-    /// The number of its first micro-batch in the programs.
+    /// The index, in the programs, of the call's first micro-batch.
     int64_t first = 0;
     bool training = true;
     uint64_t seed = 0;
@@ -125,11 +128,12 @@ class Executor {
     GivenData given = {};
   };
 
-  /// Gives the most micro-batches that any pipeline has.
+  /// Starts a call, and gives the most micro-batches that any pipeline has.
   int64_t open(Turn& turn);
   /// Empty, or why a hook on a weight that several stages use cannot be given its gradient.
   std::string tied_hook_refusal(const Work& work) const;
-  /// After the programs of a call that has forward passes.
+  /// Ends a call that had forward passes: broadcasts written buffers, and checks the stages'
+  /// inputs.
   void close(Turn& turn);
   void run(const std::vector<Program>& programs, Turn& turn);
   void perform(const Action& action, std::span<const Action> later, Turn& turn);
@@ -144,7 +148,8 @@ class Executor {
   void require_gradients_kept();
   void update(std::span<const Action> later, Turn& turn);
   std::shared_ptr<Stash> stash_of(int64_t version);
-  /// Lets go of what later stages no longer need, waiting until at most `most` passes are held.
+  /// Frees exposed tensors that later stages are done with, waiting until at most `most`
+  /// micro-batches have any.
   void release(size_t most);
 
   bool is_last(int stage) const { return stage + 1 == shape_.stages(); }
@@ -158,17 +163,18 @@ class Executor {
   Marks marks_;
   bool may_halve_ = true;
   std::map<FlightKey, Flight> flights_;
-  /// Those of passes that an error cut short. A stage that had yet to hear of the error, and found
-  /// one gone, would report that in its place.
+  /// Exposed tensors of passes that an error cut short. A stage that had yet to hear of the error,
+  /// and found one gone, would report that in its place.
   std::vector<std::shared_ptr<void>> standing_offers_;
   std::map<int, Transcript> rehearsed_;
-  /// By stage, in the rehearsal.
+  /// By stage: the bytes that its dry run exposed to later stages.
   std::map<int, int64_t> offered_bytes_;
-  /// Tells one call's parcels from another's; a stream's calls share one.
+  /// Tells one call's P2P messages from another's. An asynchronous schedule's calls share one
+  /// value.
   int64_t round_ = 0;
 
   std::optional<Stream> stream_;
-  /// Where this rank's pipeline has had fewer than the others, the numbers that stand for nothing.
+  /// Micro-batch indices to skip, as this rank's pipeline was given fewer than the others.
   std::set<int64_t> missing_;
   std::map<int64_t, std::shared_ptr<Stash>> stashes_;
   int64_t version_ = 0;

@@ -11,12 +11,12 @@
 namespace aliquot {
 namespace {
 
-/// Goes with each parcel of gradients. The one for the stage just before is always sent, and tells
-/// what other parcels are on their way.
+/// The header of a P2P message of gradients. The message to the previous stage is always sent, and
+/// announces those that skip a stage.
 struct Waybill {
   std::vector<int> roots;
   double count = 0;
-  /// Pairs of stages: from, and to.
+  /// Pairs of stages, from and to, between which gradients skip a stage.
   std::vector<int> shortcuts = {};
 
   auto fields() { return std::tie(roots, count, shortcuts); }
@@ -101,7 +101,7 @@ void Executor::send_gradients(const Action& action, Flight& flight) {
     by_stage[arrival.stage].first.roots.push_back(root);
     by_stage[arrival.stage].second.tensors.push_back(arrival.gradient.to(device).contiguous());
   }
-  // The neighbour's comes last.
+  // The previous stage's message comes last, as it announces the others.
   for (auto& [stage, load] : by_stage) {
     std::vector<int>& shortcuts = by_stage.at(action.stage - 1).first.shortcuts;
     if (stage + 1 < action.stage) shortcuts.insert(shortcuts.end(), {action.stage, stage});
@@ -140,8 +140,8 @@ void Executor::backward(const Action& action, Turn& turn) {
   if (second_half || (action.stage == 0 && !flight.halved)) flights_.erase(key);
 }
 
-/// Keeps each turn's gradients in rounds of their own, so that a rank never waits for a peer to get
-/// to a later turn, which might be waiting for this one.
+/// Fences each backward pass's gradients into reduction rounds of their own, so that a rank never
+/// waits for a peer to reach a later pass, which might be waiting for this rank.
 void Executor::end_joint_turn() {
   const Channel& peers = setting_.mesh.data();
   if (shape_.stages() > 1 && peers.size() > 1)

@@ -36,7 +36,7 @@ void GivenData::compare(const Mesh& mesh, const std::string& call) {
   const bool alike =
       std::ranges::all_of(all, [&](auto& each) { return each.processor == own.processor; });
 
-  // A stage's replicas take its micro-batches in turn, so their digests add up.
+  // A stage's replicas take its micro-batches round-robin, so their digests add up.
   std::map<std::tuple<int, int, int, int>, uint64_t> totals;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     const Grid::Place place = mesh.grid().place(rank);

@@ -1,6 +1,7 @@
 #include "pipeline/halves.h"
 
-#include <torch/csrc/autograd/engine.h>
+#include <algorithm>
+#include <unordered_map>
 
 #include "tensor/bypass.h"
 
@@ -8,7 +9,7 @@ namespace aliquot {
 namespace {
 
 /// Torch's own nodes compute only the gradients whose edges lead somewhere. Others, such as a
-/// custom Function's, would do all their work in both halves.
+/// custom Function's, would do all their work in both dI and dW.
 bool has_separable_product(const Node& node) {
   const std::string name = node.name();
   return name == "AddmmBackward0" || name == "MmBackward0" || name == "ConvolutionBackward0" ||
@@ -49,8 +50,8 @@ struct Fork {
   TensorList gradients = {};
 };
 
-/// A weight that the first half reaches by another way gets all of its gradient there, so that its
-/// hooks and its sum are those of a whole pass. Gives the nodes of that half.
+/// A weight that dI reaches by another path gets all of its gradient there, so that its hooks and
+/// its sum are those of an unsplit pass. Gives the nodes that dI runs.
 std::unordered_set<Node*> rejoin_shared(const Seeds& seeds, std::vector<Fork>& forks) {
   std::unordered_set<Node*> early;
   const auto add = [&](const Edge& edge) {
@@ -75,19 +76,9 @@ std::unordered_set<Node*> rejoin_shared(const Seeds& seeds, std::vector<Fork>& f
   return early;
 }
 
-void execute(const Seeds& seeds, bool keep_graph) {
-  if (seeds.edges.empty()) return;
-  torch::autograd::Engine::get_default_engine().execute(seeds.edges, seeds.gradients, keep_graph,
-                                                        false, true);
-}
-
 }  // namespace
 
-void run_backward(const Seeds& seeds) {
-  execute(seeds, false);
-}
-
-// Each half runs with the forks' edges to the other cut.
+// dI runs with the forks' edges to weights cut, and dW with their edges to inputs cut.
 Seeds run_input_half(Seeds seeds, const std::function<bool(const Node&)>& is_input) {
   const std::unordered_map<Node*, bool> leads = find_input_paths(seeds.edges, is_input);
   const auto is_input_path = [&](const Edge& edge) {
@@ -110,21 +101,21 @@ Seeds run_input_half(Seeds seeds, const std::function<bool(const Node&)>& is_inp
     fork.node->add_pre_hook(
         pre_hook([&fork](const TensorList& gradients) { return fork.gradients = gradients; }));
   }
-  // Only the forks need what they have saved for the second half.
+  // Only the forks need their saved tensors for dW.
   for (Node* node : early) {
-    // A hook would make tensor parallelism gather the gradient for that node.
+    // A hook would make tensor parallelism all-gather the gradient for that node.
     if (node->num_outputs() > 0 && !may_be_bypassed(*node))
       node->add_post_hook(post_hook([node] { node->release_variables(); }));
   }
-  execute(seeds, true);
+  run_backward(seeds, /*keep_graph=*/true);
 
-  // In the order of a whole pass, which is what the prefetching and the sums go by.
+  // In the order of an unsplit pass, which prefetching and gradient reduction go by.
   std::ranges::sort(forks, std::greater(),
                     [](const Fork& fork) { return fork.node->sequence_nr(); });
   Seeds rest;
   for (Fork& fork : forks) {
     fork.node->next_edges() = std::move(fork.to_weights);
-    // The gradients that were kept have been through these.
+    // The gradients that were kept have been through the hooks already.
     fork.node->pre_hooks().clear();
     fork.node->tensor_pre_hooks().clear();
     fork.node->retains_grad_hooks().clear();

@@ -9,7 +9,7 @@ namespace aliquot {
 /// The user's program, for one micro-batch.
 struct LossProgram {
   std::function<Loss()> run;
-  /// Throws what leaves it early, in its language.
+  /// Throws the exception, in the program's language, that unwinds `run` where a stage ends.
   std::function<void()> leave;
 };
 

@@ -1,9 +1,13 @@
 #include "pipeline/products.h"
 
 #include <ATen/Parallel.h>
-#include <torch/csrc/autograd/generated/Functions.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/mm.h>
+
+#include <map>
 
 #include "internals/keys.h"
+#include "internals/matmul_nodes.h"
 
 namespace aliquot {
 namespace {
@@ -11,27 +15,11 @@ namespace {
 using torch::autograd::SavedVariable;
 
 constexpr int64_t kSmallestWeight = int64_t{1} << 14;
-/// With more rows, the sum is nothing beside the product.
+/// With more rows, the accumulation costs nothing beside the matmul.
 constexpr int64_t kMostRows = 512;
 
-/// Of a node for `input @ weight`.
-struct Product {
-  SavedVariable* input = nullptr;
-  Edge* to_weight = nullptr;
-};
-
-Product product_of(Node* node) {
-  namespace generated = torch::autograd::generated;
-  if (auto* mm = dynamic_cast<generated::MmBackward0*>(node)) {
-    return {&mm->self_, &node->next_edges()[1]};
-  }
-  auto* addmm = dynamic_cast<generated::AddmmBackward0*>(node);
-  if (addmm == nullptr || !addmm->alpha.equal(1)) return {};
-  return {&addmm->mat1_, &node->next_edges()[2]};
-}
-
-/// Whether `sum.addmm_(left, right)` rounds as `sum + left @ right` does. It depends on how the
-/// BLAS divides the work, and so on shapes and threads, but not on the numbers.
+/// Whether `sum.addmm_(left, right)` rounds as `sum + left @ right` does. That depends on how the
+/// BLAS divides the work, and so on shapes and threads, but not on the values.
 bool rounds_alike(const at::Tensor& left, const at::Tensor& right) {
   thread_local std::map<std::vector<int64_t>, bool> known;
   const auto [entry, fresh] =
@@ -90,7 +78,7 @@ void add_products_in_place(const Seeds& seeds, Gradients& gradients) {
   }
   std::vector<Edge*> taken;
   for (Node* node : nodes) {
-    const auto [input, to_weight] = product_of(node);
+    const auto [input, to_weight] = as_matmul(node);
     // A checkpoint's hooks give a tensor only once.
     if (input == nullptr || !to_weight->is_valid() || input->has_hooks() ||
         !node->post_hooks().empty()) {
@@ -102,7 +90,7 @@ void add_products_in_place(const Seeds& seeds, Gradients& gradients) {
     Node* accumulator = transposed ? next->next_edge(0).function.get() : next;
     const int parameter = edges_to[accumulator] == 1 ? gradients.unwatched(accumulator) : -1;
     if (parameter < 0) continue;
-    const at::Tensor& weight = static_cast<torch::autograd::AccumulateGrad*>(accumulator)->variable;
+    const at::Tensor& weight = leaf_of(accumulator);
     if (weight.numel() < kSmallestWeight || weight.scalar_type() != at::kFloat ||
         weight.dim() != 2 || !weight.is_contiguous() || !weight.is_cpu()) {
       continue;
@@ -115,7 +103,7 @@ void add_products_in_place(const Seeds& seeds, Gradients& gradients) {
     node->add_post_hook(std::move(hook));
     taken.push_back(to_weight);
   }
-  // Only now, as that frees nodes.
+  // Edges are cut last, as that frees nodes.
   for (Edge* edge : taken) *edge = {};
 }
 

@@ -1,13 +1,14 @@
 #pragma once
 
+#include "internals/seeds.h"
 #include "params/gradients.h"
-#include "pipeline/halves.h"
 
 namespace aliquot {
 
-/// Makes the backward pass from `seeds` add linear layers' weight gradients to their sums inside
-/// the product, which spares each a tensor and a pass over memory. It does so only where that
-/// changes no bit and no hook would miss the gradient. The graph is then good for that pass alone.
+/// Gradient accumulation fusion, as in Megatron: the backward pass from `seeds` accumulates linear
+/// layers' weight gradients inside the matmul, which spares each a tensor and a pass over memory.
+/// Applied only where no bit changes and no hook would miss the gradient. The graph is then good
+/// for that pass alone.
 void add_products_in_place(const Seeds& seeds, Gradients& gradients);
 
 }  // namespace aliquot

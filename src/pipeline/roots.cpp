@@ -60,7 +60,7 @@ void Roots::begin_stage(const std::function<int(int, StorageId)>& owner) {
     if (edge.function.get() != roots_[number].inlet || !is_inlet(*edge.function)) {
       foreign_.emplace(edge, number);
     }
-    // The stage that made the tensor has these hooks too, and runs them.
+    // The stage that made the tensor has the same hooks, and runs them.
     edge.function->tensor_pre_hooks().clear();
     if (!is_inlet(*edge.function)) continue;
     edge.function->pre_hooks().clear();

@@ -7,15 +7,17 @@
 
 namespace aliquot {
 
-/// Joins the stages' autograd graphs. A *root* is a staged tensor that has a history of its own:
-/// views follow theirs. All stages number the roots alike, and gradients travel by those numbers.
+/// Joins the stages' autograd graphs. A *base* is a staged tensor with an autograd history of its
+/// own, which its views follow. All stages number the bases alike, and gradients are sent by those
+/// numbers. An *inlet* is a node that collects a gradient for an earlier stage, and an *outlet* is
+/// the edge at which that stage's backward pass then starts.
 class Roots {
  public:
   struct Outlet {
     Edge edge;
     at::Device device;
   };
-  /// By root: the sum of what has reached it in backward, and the stage that this is for.
+  /// The gradient that backward has accumulated for one base, and the stage to send it to.
   struct Arrival {
     int stage = -1;
     at::Tensor gradient = {};
@@ -23,19 +25,20 @@ class Roots {
   using Arrivals = std::map<int, Arrival>;
 
   int count() const { return static_cast<int>(roots_.size()); }
-  /// Gives it the next number, unless it has one.
+  /// Gives the number of `tensor`, which is the next one if it had none.
   int add(const at::Tensor& tensor);
-  /// Before an operator makes a view of it, which may outlive it.
+  /// Call before an operator makes a view of `tensor`, as the view may outlive it.
   void remember_history(const at::Tensor& tensor);
-  /// Makes a tensor of an earlier stage require a gradient.
+  /// Makes a placeholder require a gradient, by giving it an inlet.
   void adopt(const at::Tensor& tensor);
 
-  /// Where this rank's stage begins: the histories that roots have now are the earlier stages'.
-  /// `owner` gives the stage that has one's true history, from its number and its storage.
+  /// Call where this rank's stage begins: the histories that bases have then are the earlier
+  /// stages'. `owner` maps a base's number and storage to the stage that has its true history.
   void begin_stage(const std::function<int(int, StorageId)>& owner);
-  /// Where it ends: the roots that `stage` owns and that need gradients.
+  /// Call where `stage` ends. Gives, by number, the bases that it owns and that need gradients.
   std::map<int, Outlet> outlets(int stage, const std::function<int(int, StorageId)>& owner);
-  /// Turns the graph under `edges` away from the earlier stages' nodes, which must not run here.
+  /// Redirects to inlets all edges under `edges` that lead to earlier stages' nodes, which must not
+  /// run here.
   void seal(const std::vector<Edge*>& edges);
   void for_each_alive(const std::function<void(const at::Tensor&)>& visit) const;
 
@@ -49,7 +52,8 @@ class Roots {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
     StorageId storage;
     at::Device device;
-    /// Only for a view, whose own views point to its base and do not keep it alive.
+    /// The last known history of a base that is itself a view, as its own views do not keep it
+    /// alive.
     Edge remembered = {};
     Node* inlet = nullptr;
   };
@@ -59,7 +63,8 @@ class Roots {
 
   std::vector<Root> roots_;
   std::unordered_map<TensorId, int> numbers_;
-  /// From the histories that are not inlets, such as a custom Function's, to their roots.
+  /// From the earlier stages' edges that are not inlets, such as a custom Function's, to their
+  /// bases.
   std::unordered_map<Edge, int> foreign_;
   uint64_t first_own_node_ = 0;
   std::shared_ptr<Arrivals> arrivals_ = std::make_shared<Arrivals>();

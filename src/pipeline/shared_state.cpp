@@ -34,7 +34,7 @@ uint64_t fingerprint(std::vector<at::Tensor> data) {
   return digest_of_all(data);
 }
 
-/// By name: the position that wrote it, among the ranks of pipeline `data`.
+/// By buffer name: the pipeline rank that wrote it, in the pipeline of data rank `data`.
 std::map<std::string, int> find_writers(const Grid& grid,
                                         const std::vector<std::vector<BufferUse>>& uses, int data) {
   std::map<std::string, int> writers;
@@ -57,7 +57,7 @@ std::map<std::string, int> find_writers(const Grid& grid,
 void overwrite(Marks& marks, const at::Tensor& buffer, const at::Tensor& value) {
   const Marks::Mark* mark = marks.find(storage_id(buffer));
   const c10::InferenceMode any_tensor(buffer.is_inference());
-  // A module that assigned it anew has left a phantom there.
+  // A module that assigned the buffer anew has left a placeholder there.
   if ((mark != nullptr && mark->made_in >= 0) || buffer.sizes() != value.sizes() ||
       buffer.dtype() != value.dtype() || !buffer.is_non_overlapping_and_dense()) {
     buffer.set_data(value.to(buffer.device()));

@@ -1,4 +1,4 @@
-// What the ranks of one pipeline must have alike: the batches, the random numbers and the buffers.
+// What the ranks of one pipeline must have alike: micro-batches, RNG states and buffers.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -9,10 +9,11 @@
 
 namespace aliquot {
 
+/// What the ranks agree on at the start of a call.
 struct Opening {
-  /// The most that any pipeline has.
+  /// The most micro-batches that any pipeline was given.
   int64_t micro_batches = 0;
-  /// This pipeline's own.
+  /// The RNG seed that this pipeline's stages share.
   uint64_t seed = 0;
 };
 
@@ -21,8 +22,9 @@ struct Opening {
 Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
                   const std::string& refusal, const std::string& call);
 
-/// While it lives, torch's generators start from `seed`. They are then put back: stages draw
-/// unequal amounts, and ranks that shuffle their data alike must go on doing so.
+/// Like `torch.random.fork_rng`, with torch's generators seeded by `seed`. They are restored
+/// because stages draw unequal amounts, and ranks that shuffle their data alike must go on doing
+/// so.
 class OwnRandomNumbers {
  public:
   OwnRandomNumbers(uint64_t seed, at::Device device);
@@ -34,12 +36,13 @@ class OwnRandomNumbers {
   std::vector<std::pair<at::Generator, at::Tensor>> states_;
 };
 
-/// Collective among `group`, whose ranks take the first one's state of torch's generators.
+/// Collective over `group`. Broadcasts its first rank's state of torch's generators.
 void align_generators(TensorGroup& group, at::Device device, const std::string& call);
 
 void mark_buffers(Marks& marks, const NamedTensors& buffers);
 
-/// Collective, with no forward pass running. Gives each position the buffers that the others wrote.
+/// Collective, with no forward pass running. Broadcasts each written buffer from the pipeline rank
+/// that wrote it.
 void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, at::Device device,
                    const std::string& call);
 

@@ -6,7 +6,7 @@
 
 namespace aliquot {
 
-/// Where a program's run is cut into stages. The same on all ranks.
+/// Where a program is cut into stages. Equal on all ranks.
 struct StagePlan {
   /// A stage ends at the latest before an operator whose weights only later stages have. It ends
   /// sooner, where less has to be sent, once `after` operators have followed use number `use` of
@@ -15,18 +15,20 @@ struct StagePlan {
     int parameter = -1;
     int use = 0;
     int after = 0;
-    /// A tensor that tensor parallelism may have split is wanted beyond it.
+    /// A later stage reads a tensor that tensor parallelism may have sharded, so it is
+    /// all-gathered.
     bool gathers = true;
   };
 
-  /// For each stage but the last.
+  /// One end for each stage but the last.
   std::vector<End> ends;
   /// By parameter: the stages that use it, in order.
   std::vector<std::vector<int>> users;
-  /// Parameters that the first stage alone keeps, and hands on with each micro-batch. Stages that
-  /// update at different times could not keep copies equal.
+  /// Tied parameters that the first stage alone keeps, and forwards with each micro-batch. Stages
+  /// that update at different times could not keep copies equal.
   std::vector<int> lent;
-  /// By stage, if there was an example: the most that later stages send back for a micro-batch.
+  /// By stage, if there was an example: the most gradient that later stages send back for a
+  /// micro-batch.
   std::vector<int64_t> gradient_bytes = {};
   std::string explanation;
 

@@ -1,4 +1,4 @@
-// A stage's run: which operators it passes over, which it runs, and where it ends.
+// A stage's run: which operators it skips, which it runs, and where it ends.
 #include "pipeline/stage_run.h"
 
 #include <ATen/autocast_mode.h>
@@ -21,8 +21,8 @@ namespace {
       "calls, or read what a later stage writes. One seed on all ranks may mend the first");
 }
 
-/// What a program may set for a while with no `with` block. One that is left early does not get to
-/// set it back.
+/// Modes that a program may set and later restore without a `with` block. A program that is unwound
+/// early never restores them, so this does.
 class ProgramModes {
  public:
   explicit ProgramModes(const Weights& weights) : weights_(weights), trained_(weights.count()) {
@@ -173,7 +173,8 @@ void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& c
   next(call);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!is_plain(result)) return;
-    // That is all that is seen of torch.tensor(), and of from_numpy(), whose memory may be older.
+    // lift_fresh is all that is seen of torch.tensor(), and of from_numpy(), whose memory may be
+    // older.
     const bool lifted =
         called.name == "aten::lift_fresh" && (result.storage().resizable() || !reruns());
     if (!lifted && std::ranges::count(given, storage_id(result)) > 0) return;
@@ -213,7 +214,7 @@ void StageRun::pass_over(Call& call, const ProgramCall& called, const Utterance&
     const bool this_runs =
         common_.contains(storage_id(tensor)) || (before != nullptr && before->made_in == run_);
     Marks::Mark& mark = claim_written(tensor, stage);
-    // What outlasts a run, this rank may have written itself, in an earlier stage of its own.
+    // State that outlasts a run may have been written by this rank, in an earlier stage of its own.
     mark.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
     if (this_runs && tensor.storage().resizable()) make_phantom(tensor.storage());
   }

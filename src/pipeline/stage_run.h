@@ -19,30 +19,30 @@ namespace aliquot {
 /// What one stage's forward pass leaves behind.
 struct StageResult {
   Transcript transcript;
-  /// Of the last stage.
+  /// Set by the last stage only.
   std::optional<Loss> loss;
   Edge loss_edge;
-  /// Of the others: the later stages can fetch its tensors while these live.
+  /// Handles to the tensors that this stage exposes. Later stages can get them while these live.
   std::vector<std::shared_ptr<void>> offers;
-  /// Of those tensors, even in a rehearsal that does not offer them.
+  /// The size of the tensors for later stages, even in a dry run that does not expose them.
   int64_t offered_bytes = 0;
   std::map<int, Roots::Outlet> outlets;
   std::shared_ptr<Roots::Arrivals> arrivals;
-  /// Of a rehearsal: the tensors that later stages might send gradients for.
+  /// Set by a dry run: the tensors that later stages might send gradients for.
   std::vector<at::Tensor> outputs;
-  /// Each backward pass through it runs a checkpointed function again.
+  /// The stage has a checkpointed function, which each backward pass through it runs again.
   bool checkpointed = false;
 };
 
-/// One run of the program for one stage: passes over the earlier stages' operators, runs its own,
-/// and leaves the program where they end. A tensor is fetched, from the stage that made it, only if
-/// an operator here reads it.
+/// The layer for one run of the program in one stage: skips the earlier stages' operators, runs its
+/// own, and unwinds the program where they end. See [Note: pipeline stages of an unedited program],
+/// in program_call.h.
 class StageRun final : private Layer {
  public:
   enum class Purpose : uint8_t {
     kWorking,
     kRehearsing,
-    /// Later stages fetch from another run.
+    /// A dry run that exposes nothing, as later stages get their tensors from another.
     kRehearsingAgain,
   };
 
@@ -55,16 +55,16 @@ class StageRun final : private Layer {
     int stage = 0;
     /// By stage: the rank that runs it for this micro-batch.
     std::vector<int> ranks;
-    /// Names the micro-batch to the courier.
+    /// Names the micro-batch in P2P keys.
     std::string key;
-    /// The batches' tensors, as far as they are known.
+    /// The micro-batches' tensors, as far as they are known.
     std::span<const at::Tensor> data = {};
     Purpose purpose = Purpose::kWorking;
-    /// May be null.
+    /// Where to add digests of unstaged inputs; null in a dry run.
     GivenData* given = nullptr;
   };
 
-  /// `transcript` is that of the earlier stages.
+  /// Runs the stage's forward pass. `operator_log` covers the earlier stages.
   static StageResult run(const Setting& setting, Transcript transcript, const LossProgram& program);
 
  private:
@@ -74,18 +74,19 @@ class StageRun final : private Layer {
 
   void run(Call& call, const Next& next) override;
   void lend_weights();
-  /// Whether it has used any.
+  /// Replaces forwarded weights among the operands with this run's copies. True if there were any.
   bool use_loans(Call& call);
-  /// Its number among this model's parameters, or -1.
+  /// The index of the parameter of this model that `tensor` lies in, or -1.
   int parameter_of(const at::Tensor& tensor) const;
+  /// Whether stages are interleaved, so that a rank runs the program more than once a micro-batch.
   bool reruns() const { return setting_.plan.stages() > setting_.arrangement.grid.positions(); }
   bool is_in_batch(const at::Tensor& tensor) const;
   bool is_staged(const ProgramCall& called);
   void run_everywhere(Call& call, const Next& next, const ProgramCall& called);
-  /// Moves on to the next utterance, and gives null once the earlier stages are over.
+  /// The record of the next operator to skip, or null once the earlier stages are over.
   const Utterance* next_utterance();
   uint64_t sign(const Call& call, const ProgramCall& called);
-  /// Before an operator of stage `reader` runs, or is passed over.
+  /// Digests the unstaged operands, before an operator of stage `reader` runs or is skipped.
   void note_given(const ProgramCall& called, int reader);
   void pass_over(Call& call, const ProgramCall& called, const Utterance& utterance);
   bool ends_before(const ProgramCall& called);
@@ -104,16 +105,16 @@ class StageRun final : private Layer {
   const bool last_;
   StageResult result_;
   Phase phase_ = Phase::kPassingOver;
-  /// The next utterance to pass over.
+  /// The stage, and the index in its log, of the next operator to skip.
   size_t chapter_ = 0;
   size_t place_ = 0;
   Roots roots_;
   std::vector<StorageId> storages_;
-  /// Storages that operators of all stages have made in this run.
+  /// Storages that unstaged operators have made in this run, and so every stage has.
   std::unordered_map<StorageId, WeakStorage> common_;
-  /// Those of them whose memory was not initialised.
+  /// The storages in `common_` whose memory was not initialised.
   std::unordered_set<StorageId> uninitialised_;
-  /// A mask or a table is read by every layer. The key is the tensor, with the version it had.
+  /// A digest, cached by tensor and version, as every layer may read the same mask or table.
   struct KnownDigest {
     WeakTensor tensor;
     int64_t version = 0;

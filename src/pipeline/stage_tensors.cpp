@@ -45,7 +45,7 @@ void StageRun::note_given(const ProgramCall& called, int reader) {
   if (setting_.given == nullptr) return;
   for (const auto& [tensor, written] : called.operands) {
     ++operands_seen_;
-    // The signature has Python's numbers.
+    // Python scalars are covered by the operator's signature.
     if (written || !is_plain(tensor) || find_tag(tensor) || is_split(tensor) ||
         is_wrapped_number(tensor) || setting_.marks.find(storage_id(tensor)) != nullptr ||
         uninitialised_.contains(storage_id(tensor))) {

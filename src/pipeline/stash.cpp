@@ -20,7 +20,7 @@ Stash::Stash(Binding& binding)
 
 at::Tensor Stash::stashed(const Operand& operand) const {
   const auto& [tensor, position, usage, tag] = operand;
-  // What is viewed or written stays the parameter itself.
+  // An operand that is viewed or written stays the parameter itself.
   if (usage != Usage::kRead || !tag || tag->hollow || tag->gradient ||
       tag->owner.lock().get() != &binding_ || !copies_[tag->parameter].defined()) {
     return tensor;

@@ -5,9 +5,9 @@
 
 namespace aliquot {
 
-/// One version of the weights that this rank trains. Operators under it use these copies, and their
-/// gradients go to the parameters. The parameters themselves are never put back, so autograd's
-/// check for changes has nothing to object to.
+/// PipeDream's weight stashing: one version of the weights that this rank trains. Operators under
+/// this layer read the copies, and their gradients go to the parameters. The parameters are never
+/// rolled back, so autograd's version check has nothing to object to.
 class Stash final : public Layer {
  public:
   /// Copies the weights as they are now.
@@ -19,7 +19,7 @@ class Stash final : public Layer {
   at::Tensor stashed(const Operand& operand) const;
 
   const Binding& binding_;
-  /// By parameter; undefined for a frozen one.
+  /// Indexed by parameter; undefined for a frozen one.
   std::vector<at::Tensor> copies_;
   Ledger::Entry entry_;
 };

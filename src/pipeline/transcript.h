@@ -1,8 +1,10 @@
-// What a stage tells the later ones of each operator that it ran, so that they can pass over it.
+// [Note: the operator log]
+// A stage sends the later ones a record of each operator that it ran, so that they can skip it.
 //
-// They give the program *phantoms*: tensors with the right type, shape and strides, and no memory.
-// Numbers that the program read, as with `item()`, are told as they were. So shapes and branches
-// may change with every micro-batch and depend on the data, and no operator needs a meta kernel.
+// For a skipped operator's results the program gets *placeholders*: tensors with the right dtype,
+// shape and strides, and no memory. Scalars that the program read, as with `item()`, are recorded.
+// So shapes and branches may change with every micro-batch and depend on the data, and no operator
+// needs a meta kernel.
 #pragma once
 
 #include "pipeline/program_call.h"
@@ -20,19 +22,19 @@ struct Geometry {
 
 Geometry geometry_of(const at::Tensor& tensor);
 
-/// One staged operator. It refers to tensors by number: the operands, and then `made`.
+/// One staged operator. It refers to tensors by index: the operands first, and then `made`.
 struct Utterance {
-  /// A tensor that is no view, or an operand as the operator left it.
+  /// The metadata of a result that is no view, or of an operand as the operator left it.
   struct Form {
     Geometry geometry;
     at::ScalarType type = at::kFloat;
     bool on_cpu = true;
     bool requires_grad = false;
     bool conjugated = false;
-    /// The tensor whose storage it has, or -1 for a new one of `bytes`.
+    /// The index of the tensor whose storage this shares, or -1 for a new storage of `bytes`.
     int on = -1;
     int64_t bytes = 0;
-    /// Those bytes, if they travel inline.
+    /// The storage's data, if `travels_inline`.
     std::string contents = {};
 
     auto fields() {
@@ -54,7 +56,7 @@ struct Utterance {
     };
 
     Kind kind = Kind::kNone;
-    /// The tensor, how many results that follow make up the list, or the value.
+    /// By `kind`: a tensor's index, the length of the list that follows, or an integer value.
     int64_t number = 0;
     double real = 0;
     double imaginary = 0;
@@ -63,23 +65,23 @@ struct Utterance {
     auto fields() { return std::tie(kind, number, real, imaginary, view); }
   };
 
-  /// Shows a rank whose program has gone another way.
+  /// From `signature_of`. A mismatch shows that a rank's program has diverged.
   uint64_t signature = 0;
   std::vector<Form> written = {};
   std::vector<Form> made = {};
   std::vector<Result> results = {};
-  /// The generator's state after it, if it was the stage's last to draw from that.
+  /// The generator's state after the operator, if this was the stage's last draw from it.
   std::string random = {};
-  /// If it was the first to, and that is the program's own: a checksum of the state before it.
+  /// A checksum of the state before the stage's first draw from a generator that the program owns.
   uint64_t random_start = 0;
 
   auto fields() { return std::tie(signature, written, made, results, random, random_start); }
 };
 
-/// One stage's part.
+/// The records of one stage's operators, in order.
 struct Chapter {
   std::vector<Utterance> operators;
-  /// How many tensors had been given numbers when it ended.
+  /// How many bases had been numbered when the stage ended.
   int roots = 0;
 
   auto fields() { return std::tie(operators, roots); }
@@ -87,25 +89,27 @@ struct Chapter {
 
 using Transcript = std::vector<Chapter>;
 
-/// Of the call's name, its settings and its operands' shapes. `place` gives an operand's number in
-/// this run, or -1 if it is not staged; numbers and indices that are not are part of it.
+/// A hash of the call's name, scalar arguments and operand shapes. `place` gives an operand's
+/// number in this run, or -1 if it is not staged; the values of unstaged scalars and indices are
+/// hashed too.
 uint64_t signature_of(const Call& call, const ProgramCall& called,
                       const std::function<int64_t(const ProgramCall::Operand&)>& place);
 
-/// After the call has run. Gives the tensors that it made, but for views.
+/// Fills in `record` after the call has run. Gives the tensors that the call made, but for views.
 std::vector<at::Tensor> describe_results(const Call& call, const ProgramCall& called,
                                          Utterance& utterance);
 
-/// In place of running the call; gives the same. `device` is the model's. `adopt` is given each
-/// tensor that it makes, and whether that needs a history; and each operand that comes to need one.
+/// Finishes the call with placeholders from `record`, and gives those that are no views. `device`
+/// is the model's. `adopt` is told of each and whether it requires a gradient, and of each operand
+/// that comes to require one.
 std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
                                         const Utterance& utterance, at::Device device,
                                         const std::function<void(const at::Tensor&, bool)>& adopt);
 
-/// Takes away its memory.
+/// Frees the memory of `storage`, and makes raw reads of it throw.
 void make_phantom(const c10::Storage& storage);
 
-/// The tensor that autograd takes it for a view of, or itself.
+/// The tensor that autograd takes `tensor` for a view of, or else `tensor`.
 inline at::Tensor root_of(const at::Tensor& tensor) {
   return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
 }

@@ -13,7 +13,8 @@ bool castable(const at::Tensor& tensor) {
   return format_of(tensor.scalar_type()) != Format::kOther;
 }
 
-/// fp32's lowest number would round to -inf, and a row that is all masked would then give NaN.
+/// Clamps, since fp32's lowest value would round to -inf, and a fully masked row would then give
+/// NaN.
 at::Tensor narrow_mask(const at::Tensor& mask, at::ScalarType type) {
   if (mask.scalar_type() == type || type == at::kFloat) return mask.to(type);
   const double largest = type == at::kHalf ? double{std::numeric_limits<at::Half>::max()}

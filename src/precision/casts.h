@@ -6,7 +6,8 @@
 namespace aliquot {
 
 /// Casts the arguments by the operator's CastRule, differentiably, if their floating-point dtypes
-/// differ in a way that it would refuse. `weight` is the dtype of the first parameter among them.
+/// differ in a way that the operator would refuse. `weight` is the dtype of the first parameter
+/// among them.
 void cast_arguments(Call& call, std::optional<at::ScalarType> weight);
 
 /// Applies `cast_arguments` to every call.

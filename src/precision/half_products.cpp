@@ -25,7 +25,8 @@ bool has_instructions(const char* question) {
   return !op || answer.front().toBool();
 }
 
-/// With AVX-512 alone oneDNN emulates them, at a third to a fifth of its speed in fp32.
+/// With AVX-512 alone oneDNN emulates bf16 instructions, at a third to a fifth of its speed in
+/// fp32.
 bool emulates_bf16() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512f") && !__builtin_cpu_supports("avx512bf16");
@@ -48,13 +49,14 @@ bool is_worth_widening(c10::DispatchKeySet keys, const at::Tensor& a, const at::
   static const bool kBf16 =
       has_instructions("mkldnn::_is_mkldnn_bf16_supported") && !emulates_bf16();
   static const bool kFp16 = has_instructions("mkldnn::_is_mkldnn_fp16_supported");
-  // With a few rows, torch's own loop is as quick as the memory.
+  // A matrix-vector product is memory-bound, even in torch's own loop.
   return !(type == at::kBFloat16 ? kBf16 : kFp16) && b.scalar_type() == type && a.dim() == 2 &&
          b.dim() == 2 && a.size(1) == b.size(0) && a.numel() * b.size(1) >= kFewestProducts &&
          (a.size(0) > 1 || b.stride(0) != 1);
 }
 
-/// `finish` gets each block of the fp32 product, and where it goes.
+/// `a @ b`, a block at a time. `finish` gets each fp32 block, and a function that slices that block
+/// out of a tensor of the result's shape.
 template <class Finish>
 at::Tensor by_blocks(const at::Tensor& a, const at::Tensor& b, const Finish& finish) {
   const Unintercepted plain;

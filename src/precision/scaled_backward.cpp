@@ -33,7 +33,8 @@ struct ScaledPass final : Layer {
 
   std::vector<std::shared_ptr<Binding>> models;
   std::mutex mutex;
-  /// Compared only with tensors that are alive, and one from before the pass has another address.
+  /// Tensors made inside the pass. An id is compared only with live tensors, and one from before
+  /// the pass has another address.
   std::unordered_set<TensorId> made;
   PassScope scope;
 };
@@ -45,7 +46,7 @@ ScaledPass* scaled_pass() {
 /// The nodes under a pass's roots.
 struct BackwardGraph {
   std::unordered_set<Node*> nodes;
-  /// The trained fp16 models that it reaches.
+  /// The trained fp16 models that the graph reaches.
   std::vector<std::shared_ptr<Binding>> models = {};
   /// The accumulators of leaves that belong to no prepared model.
   std::vector<Node*> other_leaves = {};
@@ -82,8 +83,8 @@ BackwardGraph survey_graph(const torch::autograd::edge_list& roots) {
   return graph;
 }
 
-/// Of a pass inside `outer`, the leaves that do not hand their gradients back to it. If it has made
-/// none by an operator, they cannot be told apart.
+/// For a pass inside `outer`: the leaves that do not hand their gradients back to `outer`. Empty if
+/// `outer` has made no leaf by an operator, as the two kinds cannot then be told apart.
 std::vector<Node*> lasting_leaves(ScaledPass& outer, std::vector<Node*> leaves) {
   const std::lock_guard lock(outer.mutex);
   const auto is_made = [&](Node* leaf) { return outer.made.contains(tensor_id(leaf_of(leaf))); };
@@ -114,7 +115,8 @@ TensorList run_at_scale(const BackwardCall& call, const BackwardGraph& graph, do
   return call.run(seeds, keep_graph);
 }
 
-/// No step follows to notice an overflow, so the pass is then run again with no scale.
+/// For `autograd.grad`. No step follows to notice an overflow, so after one the pass runs again
+/// unscaled.
 TensorList return_gradients(const BackwardCall& call, const BackwardGraph& graph, double scale) {
   // A compiled graph may refuse to be kept. An overflow then shows in the result.
   const bool kept = call.keep_graph || !graph.has_node("CompiledFunctionBackward");
@@ -142,7 +144,7 @@ TensorList return_gradients(const BackwardCall& call, const BackwardGraph& graph
   return times(results, 1 / scale);
 }
 
-/// Under vmap and torch.func, results cannot be looked at.
+/// Whether `seed` is under vmap or torch.func, where results cannot be checked for overflow.
 bool is_transformed(const at::Tensor& seed) {
   constexpr c10::DispatchKeySet kTransforms{c10::DispatchKey::Batched,
                                             c10::DispatchKey::FuncTorchBatched,

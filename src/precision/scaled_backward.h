@@ -9,8 +9,8 @@ namespace aliquot {
 /// that model's shards get scaled gradients: hooks, other leaves and the result get true ones.
 TensorList run_scaled(const BackwardCall& call);
 
-/// `loss` may be about to start a backward pass. If that is a scaled one and the loss is not
-/// finite, the step is skipped, whatever the gradients are.
+/// Call with a `loss` that may be about to start a backward pass. If that pass is scaled and the
+/// loss is not finite, the step is skipped, whatever the gradients are.
 void watch_loss(const at::Tensor& loss);
 
 /// Installed while an fp16 model is being trained. Calls `watch_loss` when autograd makes a seed.
@@ -21,7 +21,8 @@ class LossLayer final : public Layer {
   void run(Call& call, const Next& next) override;
 };
 
-/// While it lives, this thread's backward passes start from gradients that carry `scale` already.
+/// While the result lives, this thread's backward passes start from gradients that carry `scale`
+/// already.
 std::shared_ptr<void> scaled_already(double scale);
 
 inline double backward_scale() {

@@ -11,7 +11,7 @@ namespace {
 using torch::autograd::FunctionPostHook;
 using torch::autograd::FunctionPreHook;
 
-/// Stands in a hook's place, and owns it meanwhile.
+/// Wraps a user's hook, and owns it until it is unwrapped.
 template <class Hook>
 struct Unscaling : Hook {
   TensorList unscaled(TensorList gradients) const {

@@ -17,7 +17,7 @@ class UnscaledHooks {
   std::vector<NodePtr> hooked_;
 };
 
-/// `gradient` with `scale` taken out, in a type that holds it.
+/// `gradient` divided by `scale`, in a dtype in which that does not underflow.
 at::Tensor unscale(const at::Tensor& gradient, double scale);
 
 }  // namespace aliquot

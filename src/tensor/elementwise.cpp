@@ -1,4 +1,4 @@
-// Rules for operators that treat the elements along the split dimension each by itself.
+// Sharding rules for operators that are independent along the sharded dimension.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/ones_like.h>
@@ -23,7 +23,8 @@ std::optional<std::vector<size_t>> tensor_positions(const SplitCall& call) {
   return simple ? std::optional(positions) : std::nullopt;
 }
 
-/// Nothing if the result is not a strided tensor on the same device, in a plain format.
+/// The result's dimension order. Nothing unless it is strided, on the same device, in a plain
+/// format.
 std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef sizes,
                                      const std::vector<at::Tensor>& operands) {
   const c10::IValue device = call.given("device");
@@ -43,7 +44,7 @@ std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef siz
   return pointwise_order(sizes, operands);
 }
 
-/// Those that the call works along; all of them if it names none.
+/// The dimensions that the call works along; all of them if it names none.
 std::vector<int64_t> dims_of_call(const SplitCall& call, int64_t dims) {
   const c10::IValue given = call.given("dim");
   std::vector<int64_t> named;
@@ -56,7 +57,7 @@ std::vector<int64_t> dims_of_call(const SplitCall& call, int64_t dims) {
 
 bool sum_across_ranks(SplitCall& call, const Split& split) {
   const at::Tensor input = call.tensor(0);
-  // A half-precision term would be rounded once more than in torch.
+  // A half-precision partial sum would be rounded once more than in torch.
   if ((call.name() != "sum" && call.name() != "mean") || !call.given("dtype").isNone() ||
       (input.scalar_type() != at::kFloat && input.scalar_type() != at::kDouble) ||
       !call.fit(0, split)) {
@@ -101,7 +102,8 @@ bool split_pointwise(SplitCall& call) {
 
   for (size_t i = 0; i < operands.size(); ++i) {
     const at::Tensor& operand = operands[i];
-    // Such as dropout's noise, all of which a saved view would keep in memory.
+    // A saved view of a replicated operand, such as dropout's noise, would keep all of it in
+    // memory.
     const bool copy = c10::GradMode::is_enabled() && !operand.requires_grad() &&
                       operand.sizes() == c10::IntArrayRef(sizes) &&
                       operand.is_non_overlapping_and_dense() && !call.split_of(operand);
@@ -112,14 +114,14 @@ bool split_pointwise(SplitCall& call) {
     const at::Tensor result = call.run().front().toTensor();
     return call.finish({call.present(result, stretched(*split, split->dim + result.dim()), order)});
   }
-  // Another operand may share its storage, and have made it whole.
+  // Another operand may share the storage of `self`, and have all-gathered it.
   if (!is_writable()) return false;
   call.run();
   weight ? weight->note_write() : note_write(self);
   return call.finish({self});
 }
 
-/// Draws the whole mask, so that the numbers are those of a model that is not split.
+/// Draws the full mask, so that the random numbers are those of an unsharded model.
 bool split_native_dropout(SplitCall& call) {
   const at::Tensor input = call.tensor(0);
   const std::optional<Split> split = call.split_of(input);
@@ -179,7 +181,7 @@ bool split_concatenation(SplitCall& call) {
   Split joined = lengthens ? Split{lead->dim}
                            : stretched(*lead, lead->dim + (stacks && along <= lead->dim ? 1 : 0));
   for (at::Tensor& tensor : tensors) {
-    // Torch passes over these, and an empty key/value cache is one.
+    // Torch ignores empty 1-D tensors, and an empty key/value cache is one.
     if (!stacks && tensor.dim() == 1 && tensor.numel() == 0) continue;
     const std::optional<Split> own = lengthens ? call.split_of(tensor) : lead;
     if (!own || own->dim != lead->dim || tensor.dim() != dims ||

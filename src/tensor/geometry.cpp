@@ -6,7 +6,7 @@
 namespace aliquot {
 namespace {
 
-/// A view that changes ranks more often is cheaper to gather than to describe.
+/// A view that changes ranks more often is cheaper to all-gather than to describe.
 constexpr size_t kMostRuns = 1 << 14;
 
 /// The ranks of a storage's elements, which repeat with a period.
@@ -30,9 +30,9 @@ class Ownership {
 
   struct Place {
     int rank;
-    /// In that rank's part.
+    /// The element's offset in the local shard of `rank`.
     int64_t offset;
-    /// How many elements from there on are the same rank's.
+    /// How many elements from `offset` on belong to `rank`.
     int64_t room;
   };
 

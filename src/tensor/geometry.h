@@ -1,6 +1,6 @@
-// Which elements of a view of a split tensor lie on this rank, and where.
+// Which elements of a view of a sharded tensor lie on this rank, and where.
 //
-// Whether a view can stay split is decided from whole shapes alone, so all ranks decide alike.
+// Whether a view can stay sharded is decided from global shapes alone, so all ranks decide alike.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,7 +14,7 @@ using DimOrder = c10::DimVector;
 
 DimOrder order_of(c10::IntArrayRef strides);
 DimOrder contiguous_order(int64_t dims);
-/// The one that torch gives the result, of `sizes`, of a pointwise operator.
+/// The dimension order that torch gives a pointwise operator's result of shape `sizes`.
 DimOrder pointwise_order(c10::IntArrayRef sizes, const std::vector<at::Tensor>& operands);
 
 /// Where a view lies in its storage.
@@ -28,25 +28,26 @@ struct Strided {
   bool operator==(const Strided&) const = default;
 };
 
-/// A view's share of one rank's part, which is dense and in the order of the whole.
+/// How a view is sharded, and where it lies in a local shard that is dense and in the full tensor's
+/// order.
 struct Window {
   Split split;
   Strided local;
 };
 
-/// `whole` is dense and divided by `split`. Nothing if `view` cuts across the split, or leaves a
-/// rank with no element.
+/// Finds `view` in the shard of `rank`, where `whole` is dense and sharded by `split`. Nothing if
+/// `view` cuts across the shards, or leaves a rank with no element.
 std::optional<Window> locate(const Strided& whole, const Split& split, const Strided& view,
                              int rank, int ranks);
 
-/// As as_strided, from the start of a contiguous tensor, but cheaper in backward where it can be.
+/// Like as_strided from the start of a contiguous tensor, but cheaper in backward where it can be.
 at::Tensor restride(const at::Tensor& contiguous, const Strided& view);
 
-/// The length of the whole dimension.
+/// The global length of the sharded dimension.
 int64_t total_length(const Split& split);
-/// The same split with each element `factor` times, along `dim`.
+/// `split` moved to `dim`, with each run `factor` times as long.
 Split stretched(const Split& split, int64_t dim, int64_t factor = 1);
-/// Adds a run, as part of the last one if it can. Splits that are built so compare by meaning.
+/// Appends `run`, merged with the last run if it can be, so that equal shardings compare equal.
 void append_run(Split& split, Split::Run run);
 
 }  // namespace aliquot

@@ -1,4 +1,4 @@
-// Tensor-parallel ranks compute one pass together, so they need the same data and random numbers.
+// Tensor-parallel ranks compute one pass together, so they need the same data and RNG state.
 #pragma once
 
 #include <deque>
@@ -9,14 +9,14 @@
 
 namespace aliquot {
 
-/// For one model. A pass begins at the first layer after a backward pass, and whenever that layer
-/// runs again.
+/// Synchronises one model's tensor-parallel ranks at the start of each pass. A pass begins at the
+/// first matmul, norm or embedding after a backward pass, and whenever that one runs again.
 class InStep {
  public:
   InStep(TensorGroup& group, ReplicaCheck& replicas) : group_(group), replicas_(replicas) {}
 
-  /// Before `call`, which uses `parameter`. Collective if it begins a pass: all ranks get the first
-  /// one's random state, and all throw if their inputs differ, or the last pass did.
+  /// Call before `call`, which uses `parameter`. Collective if that begins a pass: all ranks get
+  /// the first one's RNG state, and all throw if their inputs differ, or their last pass did.
   void before(const Call& call, int parameter);
   void note_backward() { due_ = true; }
 
@@ -34,7 +34,7 @@ class InStep {
   std::atomic<bool> due_ = true;
   const c10::OperatorName* first_operator_ = nullptr;
   int first_parameter_ = -1;
-  /// The latest random states that were replaced.
+  /// The latest RNG states that were replaced, for recomputation to repeat.
   std::deque<Replacement> replacements_;
 };
 

@@ -1,4 +1,4 @@
-// Takes the operators that meet split tensors, and chooses how each of them runs.
+// The layers of tensor parallelism, which choose how each operator on a sharded tensor runs.
 #include "tensor/parallel.h"
 
 #include "base/error.h"
@@ -49,17 +49,17 @@ bool has_out_argument(const c10::FunctionSchema& schema) {
                      std::mem_fn(&c10::Argument::is_out));
 }
 
-/// What a call's arguments are to tensor parallelism.
+/// Which of a call's operands are sharded, and by which tensor-parallel group.
 struct SplitSurvey {
   bool activations = false;
   bool weights = false;
   bool head = false;
-  /// A weight that is on other ranks of a pipeline, or the stand-in for a gradient.
+  /// An operand is a weight of another pipeline stage, or a placeholder gradient.
   bool foreign = false;
-  /// Of the first weight, split or not, of a model that has a team.
+  /// The group and index of the first weight, sharded or not, of a tensor-parallel model.
   std::shared_ptr<Team> team = nullptr;
   int parameter = -1;
-  /// Of the first split weight or activation.
+  /// The group of the first sharded weight or activation.
   std::shared_ptr<Team> splitter = nullptr;
 
   explicit SplitSurvey(const Call& call) {
@@ -141,7 +141,7 @@ class TensorParallelLayer final : public Layer {
     // The operators that a rule calls have inputs that differ by rank.
     const HiddenFrom unsynchronized(Place::kReplicaSync);
     const HiddenFrom uncompared(Place::kNondeterminism);
-    // An edit of a weight keeps each rank's part of what that rank gave.
+    // An in-place write to a weight keeps each rank's shard of that rank's own operands.
     const bool edits = !found.activations && call.op.schema().is_mutable();
     if (!edits) found.splitter->replicas().add_arguments(call);
     SplitCall split_call(call);
@@ -153,7 +153,7 @@ class TensorParallelLayer final : public Layer {
     return true;
   }
 
-  /// Attention with dropout is made of other operators there, which draw the whole mask.
+  /// On a CPU, attention with dropout decomposes into operators that draw the full mask.
   static bool draws_on_a_cpu(const Call& call) {
     constexpr size_t kDropout = 4;
     return call.info.sharding == ShardingRule::kAttention &&
@@ -162,7 +162,7 @@ class TensorParallelLayer final : public Layer {
   }
 
   /// Logits and copies of weights that have no gradient. The program may look at those on one rank
-  /// alone, which is too late for a gather.
+  /// alone, which is too late for an all-gather.
   static bool is_for_reading(const Call& call, const SplitSurvey& found) {
     if (call.info.sharding == ShardingRule::kMatmul)
       return found.head && !c10::GradMode::is_enabled();
@@ -184,7 +184,7 @@ std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<Binding>& bindin
                                           const std::vector<Holding>& holdings, bool recomputing) {
   if (mesh->grid().tensor == 1) return nullptr;
   auto team = std::make_shared<Team>(mesh, holdings, recomputing);
-  // The last split matrix is the model's head, if its results are split at all.
+  // The last sharded matrix is taken for the model's output head.
   for (int parameter = binding->weights().count() - 1; parameter >= 0; --parameter) {
     if (holdings[parameter].split.is_whole() || binding->weights().shown(parameter).dim() != 2) {
       continue;

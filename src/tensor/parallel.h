@@ -1,4 +1,5 @@
-// Tensor parallelism, for a model that has not been edited.
+// Tensor parallelism for an unedited model. See [Note: tensor parallelism], beside the group's
+// class.
 #pragma once
 
 #include "base/holding.h"
@@ -7,18 +8,19 @@
 
 namespace aliquot {
 
-/// Runs the operators that meet the model's split weights on each rank's part, for as long as the
-/// result lives. `holdings` are by parameter. With `recomputing`, the ranks divide among them what
-/// is kept to recompute from.
+/// While the result lives, operators on the model's sharded weights run on local shards.
+/// `placements` is indexed by parameter. With `recomputing`, the ranks partition the activations
+/// that are kept to recompute from.
 std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<Binding>& binding,
                                           const std::shared_ptr<Mesh>& mesh,
                                           const std::vector<Holding>& holdings, bool recomputing);
 
-/// Whether `tensor` is an activation of which this rank has only a part.
+/// Whether `tensor` is an activation of which this rank has only a shard.
 bool is_split(const at::Tensor& tensor);
 
-/// Collective among the tensor-parallel ranks if it `is_split`. It is an ordinary tensor from then
-/// on, as are all that share its storage, and gradients flow through it.
+/// All-gathers `tensor` in place if it `is_split`, which is collective over the tensor-parallel
+/// group. It is an ordinary tensor from then on, as are all that share its storage, and gradients
+/// flow through it.
 void make_whole(const at::Tensor& tensor);
 
 }  // namespace aliquot

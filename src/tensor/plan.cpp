@@ -16,7 +16,7 @@ std::string prefix_of(const std::string& name) {
   return name.substr(0, name.rfind('.') + 1);
 }
 
-/// A split, or why there can be none.
+/// A sharding, or why there can be none.
 struct Attempt {
   Split split = {};
   std::string obstacle = {};
@@ -50,7 +50,7 @@ Attempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
 class SplitChooser {
  public:
   struct Choice {
-    /// A name of a tied parameter gives way to one with more.
+    /// Where the names of a tied parameter disagree, the higher authority wins.
     enum class Authority : uint8_t { kNone, kKnown, kUser };
 
     Authority authority = Authority::kNone;
@@ -126,7 +126,7 @@ class SplitChooser {
   const TensorHints& hints_;
   std::vector<Entry> entries_;
   std::unordered_map<std::string, at::Tensor> tensors_;
-  /// By prefix.
+  /// Keyed by `prefix_of` their parameters' names.
   std::unordered_map<std::string, const TensorHints::Layer*> layers_;
 };
 

@@ -1,4 +1,4 @@
-// From the `tensor_plan` option to how each parameter is split.
+// From the `tensor_plan` option to how each parameter is sharded.
 #pragma once
 
 #include "base/holding.h"
@@ -6,7 +6,7 @@
 
 namespace aliquot {
 
-/// What the model's language knows of it, for the plans that are built in.
+/// What the front end knows of the model, for the built-in plans.
 struct TensorHints {
   /// A module that multiplies by its `weight`, or looks rows up in it.
   struct Layer {
@@ -14,9 +14,9 @@ struct TensorHints {
     /// The weight is inputs by outputs, as an embedding's and GPT-2's are.
     bool transposed = false;
     bool embedding = false;
-    /// The model calls it its input or output embedding.
+    /// The model names this module as its input or output embedding.
     bool vocabulary = false;
-    /// From the configuration of the model that it is part of; 0 if there is none.
+    /// Head counts from the enclosing model's configuration; 0 if there is none.
     int64_t heads = 0;
     int64_t key_value_heads = 0;
   };
@@ -26,8 +26,8 @@ struct TensorHints {
   std::vector<std::pair<std::string, std::string>> own_plan = {};
 };
 
-/// For each of `parameters`, where a tied one stands under each of its names, with the same split.
-/// All are whole if `ranks` is 1. Throws OptionError.
+/// The sharding of each of `parameters`, where a tied one stands under each of its names. All are
+/// replicated if `ranks` is 1. Throws OptionError.
 std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
                                const std::vector<std::pair<std::string, std::string>>& plan,
                                const TensorHints& hints);

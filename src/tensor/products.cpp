@@ -1,4 +1,4 @@
-// Rules for matrix products and attention.
+// Sharding rules for matmuls and attention.
 #include <ATen/ops/arange.h>
 #include <c10/util/ScopeExit.h>
 
@@ -11,27 +11,27 @@
 namespace aliquot {
 namespace {
 
-/// A dimension's label is where it lies in the result, counted from the end, or else this.
+/// The label of the contracted dimension. Any other's is its negative index in the result.
 constexpr int64_t kContracted = 0;
 
 struct Factor {
   size_t position;
   at::Tensor tensor;
-  /// By dimension.
+  /// One label for each dimension of `tensor`.
   c10::DimVector labels = {};
 
   Factor(const SplitCall& call, size_t at) : position(at), tensor(call.tensor(at)) {
     for (int64_t dim = tensor.defined() ? -tensor.dim() : 0; dim < 0; ++dim) labels.push_back(dim);
   }
 
-  /// Negative if it has none.
+  /// The dimension that has `label`, or -1.
   int64_t dim_of(int64_t label) const {
     const auto* found = std::find(labels.begin(), labels.end(), label);
     return found == labels.end() ? -1 : found - labels.begin();
   }
 };
 
-/// The bias is added once, to the sum.
+/// A row-parallel matmul: all-reduces the partial results, and then adds the bias once.
 bool finish_row_product(SplitCall& call, const at::Tensor& left, const at::Tensor& right,
                         const Factor* bias) {
   const bool linear = call.name() == "linear";
@@ -52,7 +52,7 @@ bool finish_row_product(SplitCall& call, const at::Tensor& left, const at::Tenso
   return call.finish({total});
 }
 
-/// Keys or values for this rank's queries, where several heads of those share one of these.
+/// The keys or values for this rank's query heads, under grouped-query attention.
 at::Tensor fit_groups(SplitCall& call, const at::Tensor& grouped, const Split& heads) {
   const int64_t dim = grouped.dim() - 3;
   const int64_t repeats = total_length(heads) / grouped.size(dim);
@@ -67,8 +67,8 @@ at::Tensor fit_groups(SplitCall& call, const at::Tensor& grouped, const Split& h
       .index_select(dim, call.team().take(groups, stretched(heads, 0)));
 }
 
-/// A fused kernel draws its own mask. Each rank's heads need another one, and afterwards the ranks
-/// need the same state again.
+/// A fused kernel draws its own dropout mask. Each rank's heads need a different one, and
+/// afterwards the ranks need equal RNG states again.
 torch::jit::Stack run_with_own_numbers(const SplitCall& call, at::Generator generator) {
   at::Tensor state;
   {
@@ -103,7 +103,7 @@ bool split_product(SplitCall& call) {
   if (linear) right.labels = {-1, kContracted};
   if (left.tensor.size(-1) != right.tensor.size(right.dim_of(kContracted))) return false;
 
-  // A weight keeps its split, and an activation gives way to it.
+  // A weight keeps its sharding, and an activation is resharded to match.
   const bool left_leads = find_tag(left.tensor) && call.split_of(left.tensor);
   const Factor& lead = !left_leads && call.split_of(right.tensor) ? right : left;
   const std::optional<Split> split = call.split_of(lead.tensor);

@@ -1,6 +1,6 @@
-// What is whole between split operators must have the same bits on every tensor-parallel rank.
-// Whatever differs among the ranks, and counts, reaches a split operator as an argument or a
-// gradient, or a weight as its gradient. So those are hashed, and the ranks compare the hashes.
+// A replicated tensor must have the same bits on every tensor-parallel rank. Any difference that
+// matters reaches a sharded operator as an argument or a gradient, or a weight as its gradient. So
+// those are hashed, and the ranks compare the hashes.
 #pragma once
 
 #include <mutex>
@@ -12,18 +12,18 @@
 
 namespace aliquot {
 
-/// For one model. Thread-safe.
+/// The hashes of one model's replicated tensors. Thread-safe.
 class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
  public:
   explicit ReplicaCheck(std::shared_ptr<Mesh> mesh) : mesh_(std::move(mesh)) {}
 
-  /// For every operator that runs on whole tensors. After an accelerator's kernel that is not
-  /// deterministic the ranks may differ by rounding, so floating-point tensors are left out.
+  /// Call for every operator that runs on replicated tensors. After a nondeterministic kernel on an
+  /// accelerator the ranks may differ by rounding, so floating-point tensors are left out.
   static void note_kernel(const Call& call);
 
-  /// The numbers and whole tensors of a call that is to run on parts.
+  /// Hashes the scalars and replicated tensors of a call that is to run on shards.
   void add_arguments(const Call& call);
-  /// Inside a backward pass, which then ends with `compare`.
+  /// Hashes a replicated gradient inside a backward pass, which then ends with `compare`.
   void add_gradient(const at::Tensor& whole);
 
   /// Collective. Throws on all ranks unless they have added the same since the last time.
@@ -34,7 +34,7 @@ class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
 
   std::shared_ptr<Mesh> mesh_;
   std::mutex mutex_;
-  /// Of numbers, shapes and integer tensors; and of floating-point tensors.
+  /// `exact_` covers scalars, shapes and integer tensors, and `floats_` floating-point tensors.
   DigestSum exact_;
   DigestSum floats_;
   uint64_t exact_count_ = 0;

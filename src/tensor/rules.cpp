@@ -56,7 +56,7 @@ at::Tensor SplitCall::fit(const at::Tensor& tensor, const Split& split) {
   const std::optional<Scattered> scattered = usable_part(tensor);
   const std::optional<Window> window = scattered ? scattered->window(tensor) : std::nullopt;
   if (!scattered || !window || window->split != split) return team_->take(whole_of(tensor), split);
-  // A write must reach the part's own history, from which the whole's is then made anew.
+  // A write must reach the local shard's own history, from which the full tensor's is then rebuilt.
   const bool written = call_.op.schema().is_mutable() && tensor.is_same(this->tensor(0));
   return written ? scattered->part(tensor)
                  : part_in_place_of(tensor, scattered->part(tensor), split, team_);

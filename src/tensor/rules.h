@@ -1,43 +1,44 @@
-// How operators run on parts. One that has no rule, or whose rule declines, gathers its operands.
+// Sharding rules: how operators run on local shards. An operator that has no rule, or whose rule
+// declines, all-gathers its operands.
 #pragma once
 
 #include "tensor/scattered.h"
 
 namespace aliquot {
 
-/// A call that has a split operand, while a rule turns its arguments into this rank's.
+/// A call that has a sharded operand, while a rule turns its arguments into local ones.
 class SplitCall {
  public:
   explicit SplitCall(Call& call);
 
   const Call& original() const { return call_; }
-  /// Without "aten::".
+  /// The operator's name without "aten::".
   std::string_view name() const;
   const c10::IValue& given(size_t position) const { return call_.arguments()[position]; }
-  /// Undefined for None.
+  /// The original argument at `position`; undefined for None.
   at::Tensor tensor(size_t position) const;
-  /// None if the operator has no such argument.
+  /// The original argument called `name`; None if the operator has no such argument.
   c10::IValue given(std::string_view name) const;
   void set(size_t position, c10::IValue value) { arguments_[position] = std::move(value); }
 
-  /// Nothing if `tensor` is whole, or would have to be gathered. The first that is found decides
-  /// the team.
+  /// How `tensor` is sharded; nothing if it is replicated, or would have to be all-gathered. The
+  /// first sharded tensor that is asked about decides the group.
   std::optional<Split> split_of(const at::Tensor& tensor);
   Team& team() const { return *team_; }
 
-  /// What stands for `tensor` in an operator whose work is divided by `split`, which is along a
-  /// dimension of `tensor`, or a negative one if it has none. Slices, gathers or shares it as need
-  /// be. Undefined if its size does not match.
+  /// Redistributes `tensor` to `split`, whose dimension is one of `tensor`'s, or negative to
+  /// replicate it. Collective if that needs an all-gather. Undefined if the sizes do not match.
   at::Tensor fit(const at::Tensor& tensor, const Split& split);
-  /// The same for an argument, in place. False if its size does not match.
+  /// Redistributes the argument at `position` to `split`. False if the sizes do not match.
   [[nodiscard]] bool fit(size_t position, const Split& split);
 
   /// Runs the operator on the arguments as they now are.
   torch::jit::Stack run() const;
-  /// The facade of a result. It is contiguous unless there is an `order`.
+  /// Wraps a local result as a sharded tensor, like `DTensor.from_local`. It is contiguous unless
+  /// there is an `order`.
   at::Tensor present(const at::Tensor& local, const Split& split,
                      const std::optional<DimOrder>& order = std::nullopt) const;
-  /// Gives the program its results, and is true.
+  /// Gives the program its results. Always true, for a rule to return.
   bool finish(torch::jit::Stack results) const;
 
  private:
@@ -46,10 +47,12 @@ class SplitCall {
   std::shared_ptr<Team> team_;
 };
 
-/// Collective if it is split. The tensor itself, made whole, or a whole copy of a weight.
+/// Like `DTensor.full_tensor`, and collective if `tensor` is sharded. An activation is all-gathered
+/// in place, and a weight into a copy.
 at::Tensor whole_of(const at::Tensor& tensor);
 
-/// False if it declines, having changed nothing that the program can see.
+/// Runs a call on shards. False if the rule declines, having changed nothing that the program can
+/// see.
 using SplitRule = bool (*)(SplitCall& call);
 
 bool split_product(SplitCall& call);
@@ -61,7 +64,7 @@ bool split_cross_entropy(SplitCall& call);
 
 bool split_pointwise(SplitCall& call);
 bool split_native_dropout(SplitCall& call);
-/// Those that work along the dimensions in their argument `dim`.
+/// The rule for operators that work along the dimensions in their argument `dim`.
 bool split_along(SplitCall& call);
 bool split_norm(SplitCall& call);
 bool split_concatenation(SplitCall& call);

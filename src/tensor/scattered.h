@@ -1,4 +1,4 @@
-// What split weights and split activations have in common.
+// What sharded weights and sharded activations have in common.
 #pragma once
 
 #include "tensor/geometry.h"
@@ -6,26 +6,26 @@
 
 namespace aliquot {
 
-/// A dense tensor of which this rank has a part.
+/// Like a DTensor: the geometry of a dense full tensor, its sharding, and the local shard.
 struct Scattered {
   std::shared_ptr<Team> team;
   Strided whole;
   Split split;
   at::Tensor local;
 
-  /// Nothing if `view`, which lies in the whole's storage, cannot stay split.
+  /// How `view`, which lies in the full tensor's storage, is sharded. Nothing if it cannot stay so.
   std::optional<Window> window(const at::Tensor& view) const;
-  /// This rank's part of a view that has a window.
+  /// The local shard of a view that has a `window`.
   at::Tensor part(const at::Tensor& view) const;
-  /// Collective. The whole's storage as a contiguous tensor, with autograd to `local`.
+  /// Collective. All-gathers the full storage as a contiguous tensor, with autograd to `local`.
   at::Tensor collect() const;
 };
 
-/// False for a custom Function's node, and for the engine's.
+/// Whether `node` is one of torch's generated nodes, and not a custom Function's or the engine's.
 bool is_torchs_own(const Node& node);
 
-/// Follows `tensor`'s history back through views that nothing has hooked, which a part can do
-/// without. Gives the first other node, and adds those on the way to `passed`.
+/// Follows `tensor`'s history back through views that nothing has hooked, which a local shard can
+/// bypass. Gives the first other node, and adds those on the way to `passed`.
 NodePtr behind_views(const at::Tensor& tensor, std::vector<NodePtr>* passed = nullptr);
 
 }  // namespace aliquot

@@ -8,22 +8,23 @@
 
 namespace aliquot {
 
-/// Ranks may choose differently what to recompute, so each fetches the others' slices by itself.
+/// One model's partitioned activations. Ranks may choose differently what to recompute, so they
+/// read each other's slices by one-sided gets and not by an all-gather.
 class Slices {
  public:
   explicit Slices(std::shared_ptr<Mesh> mesh);
 
-  /// All ranks call it right after the collective that gave `whole`; it does not wait. Recomputing
-  /// then keeps only this rank's slice, which is on offer while the result lives.
+  /// All ranks call this right after the collective that gave `whole`; it does not wait.
+  /// Recomputing then keeps only this rank's slice, which is exposed while the result lives.
   std::shared_ptr<void> divide(const at::Tensor& whole);
 
-  /// Gives the slices that this rank is done with. Another may lag and still fetch them, so the
+  /// Gives the slices that this rank is done with. Another may lag and still get them, so the
   /// caller holds the result until the collective is over.
   [[nodiscard]] std::vector<std::shared_ptr<void>> before_collective();
 
  private:
   class Divided;
-  /// What may outlive this.
+  /// State that the partitioned allocations share, as they may outlive their model.
   struct Shared {
     std::mutex mutex;
     std::vector<std::shared_ptr<void>> retired;
@@ -31,7 +32,7 @@ class Slices {
   };
 
   std::shared_ptr<Mesh> mesh_;
-  /// The same on all ranks, as they prepare their models in one order.
+  /// The model's index in P2P keys. Equal on all ranks, as they prepare their models in one order.
   int64_t model_;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };

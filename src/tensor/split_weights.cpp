@@ -12,7 +12,7 @@ namespace {
 
 struct Teams {
   std::mutex mutex;
-  /// A binding that has been freed may still be here when another takes its address.
+  /// Newest first, as a freed model may still be listed when another takes its address.
   std::vector<std::pair<const Binding*, std::shared_ptr<Team>>> entries;
 };
 
@@ -21,8 +21,8 @@ Teams& enrolled_teams() {
   return *kTeams;
 }
 
-/// A whole copy of a weight for an operator to write. Where there is a master weight it is fp32, so
-/// that what is written is not rounded on its way there.
+/// An all-gathered copy of a weight for an operator to write. Where there is a master weight it is
+/// fp32, so that what is written is not rounded on its way there.
 class WholeDraft {
  public:
   WholeDraft(SplitWeight weight, const at::Tensor& view) : weight_(std::move(weight)) {

@@ -1,4 +1,4 @@
-// A split parameter, as the program sees it: hollow, with the whole shape, and tagged.
+// A tensor-parallel parameter as the program sees it: tagged as non-local, with the global shape.
 #pragma once
 
 #include "params/binding.h"
@@ -6,31 +6,31 @@
 
 namespace aliquot {
 
-/// While the result lives, `team` computes with the weights of `binding`.
+/// Registers the tensor-parallel group of a model's parameters, for as long as the result lives.
 std::shared_ptr<void> enrol(const Binding& binding, std::shared_ptr<Team> team);
-/// Null if it has none.
+/// The tensor-parallel group of a model's parameters, or null.
 std::shared_ptr<Team> team_of(const Binding& binding);
 
 struct SplitWeight {
   std::shared_ptr<Binding> binding;
   int parameter = 0;
-  /// Its part has a gradient only if the view that it was found by has.
+  /// The local shard requires a gradient only if the view given to `find` does.
   Scattered scattered;
 
-  /// Nothing unless `view` lies in a split parameter of this rank's.
+  /// Nothing unless `view` lies in a sharded parameter of this pipeline rank.
   static std::optional<SplitWeight> find(const at::Tensor& view);
 
-  /// Whether a gradient may go straight to the part, as nothing on its way to the parameter would
-  /// look at it.
+  /// Whether a gradient may go straight to the local shard, as nothing on its way to the parameter
+  /// would look at it.
   bool can_bypass(const at::Tensor& view) const;
-  /// Collective. A copy of `view` that has data, and takes gradients where they belong.
+  /// Collective. An all-gathered copy of `view`, whose gradient flows back to `view`.
   at::Tensor gather(const at::Tensor& view) const;
-  /// After the part has been written.
+  /// Bumps the parameter's version, after its local shard has been written.
   void note_write() const;
 };
 
-/// Collective. Runs a call, some of whose arguments are split weights, on whole copies of them.
-/// This rank's parts of what it writes are kept.
+/// Collective. Runs a call that has sharded weights on all-gathered copies of them, and keeps the
+/// local shards of those that it writes.
 void run_with_whole_weights(Call& call);
 
 }  // namespace aliquot

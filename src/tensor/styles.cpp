@@ -23,7 +23,7 @@ enum class Duty : uint8_t {
   kDown,
 };
 
-/// By the end of a layer's name. The first that matches counts.
+/// A layer's role, by the end of its name. The first match counts.
 constexpr auto kDuties = std::to_array<std::pair<const char*, Duty>>({
     // GPT-2
     {"crossattention.q_attn", Duty::kQuery},
@@ -92,8 +92,8 @@ std::optional<Duty> duty_of(const std::string& name) {
   return std::nullopt;
 }
 
-/// Heads are dealt out by key/value group, so that a query is with its keys. If there are too few
-/// groups, every rank has all keys and values, and the queries are dealt out singly.
+/// Heads are sharded by key/value group, so that a query is with its keys. If there are too few
+/// groups, keys and values are replicated, and the queries are sharded head by head.
 Style style_for(Duty duty, const TensorHints::Layer& layer, int ranks) {
   const int64_t groups = layer.key_value_heads > 0 ? layer.key_value_heads : layer.heads;
   const int64_t queries = groups >= ranks ? groups : layer.heads;

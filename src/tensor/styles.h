@@ -1,4 +1,4 @@
-// How a layer is cut: as a user writes it, and for the layers of well-known models.
+// How a layer is sharded: as a user writes it, and for the layers of well-known models.
 #pragma once
 
 #include <optional>
@@ -11,9 +11,9 @@ struct Style {
   enum class Axis : uint8_t { kWhole, kColumn, kRow, kVocabulary };
 
   Axis axis = Axis::kWhole;
-  /// The proportions of the layers that are fused in it, each of which is cut by itself.
+  /// The proportions of the projections fused in the layer, as in QKV. Each is sharded by itself.
   std::vector<int64_t> parts = {1};
-  /// How many blocks each part has that must stay in one piece; 0 if it can be cut anywhere.
+  /// How many indivisible blocks each of `parts` has; 0 if it can be cut anywhere.
   int64_t heads = 0;
   bool transposed = false;
 };
@@ -21,7 +21,7 @@ struct Style {
 /// `text` is like "column parts=4:1:1 heads=2". Throws OptionError, which names `pattern`.
 Style parse_style(const std::string& pattern, const std::string& text);
 
-/// From the model's own plan, or else from the tables. Nothing if neither has the layer.
+/// A layer's style from the model's own plan, or else from the tables. Nothing if neither has it.
 std::optional<Style> known_style(const TensorHints::Layer& layer, const TensorHints& hints,
                                  int ranks);
 

@@ -1,9 +1,12 @@
-// One model's tensor-parallel ranks, and the exchanges among them that autograd can see.
+// [Note: tensor parallelism]
+// Between operators a tensor is either *whole* (replicated, with the same bits and the same
+// complete gradient on every rank) or *split* (sharded along one dimension; a *part* is a local
+// shard). There is no partial state: a row-parallel matmul all-reduces at once.
 //
-// Between operators a tensor is whole, with the same bits and the same complete gradient on every
-// rank, or else each rank has a part. The four exchanges are each other's derivatives in pairs.
-// Autograd runs nodes in the reverse of the order in which they were made, so all ranks make the
-// exchanges of a backward pass in one order.
+// `sum`, `share`, `join` and `take` are Megatron's reduce_from_, copy_to_, gather_from_ and
+// scatter_to_tensor_model_parallel_region, and are each other's derivatives in pairs. Autograd runs
+// nodes in the reverse of the order in which they were made, so all ranks run the collectives of a
+// backward pass in one order.
 #pragma once
 
 #include "base/holding.h"
@@ -16,7 +19,8 @@ namespace aliquot {
 
 std::array<InstalledLayer, 3> install_tensor_parallel_layers();
 
-/// For the thread that is running the model.
+/// One model's tensor-parallel ranks, and the differentiable collectives among them. For the thread
+/// that is running the model.
 class Team : public std::enable_shared_from_this<Team> {
  public:
   Team(const std::shared_ptr<Mesh>& mesh, std::vector<Holding> holdings, bool recomputing);
@@ -25,21 +29,21 @@ class Team : public std::enable_shared_from_this<Team> {
 
   int rank() const { return mesh_->tensor().rank(); }
   int size() const { return mesh_->tensor().size(); }
-  /// Null if the parameter is at other positions of a pipeline.
+  /// How `parameter` is sharded; null if it is on other pipeline ranks.
   const Split* split_of(int parameter) const;
-  /// Whether the parameter's products are likely to be the model's results, such as logits.
+  /// Whether matmuls with `parameter` are likely to give the model's outputs, such as logits.
   bool is_head(int parameter) const { return heads_[parameter]; }
   void mark_head(int parameter) { heads_[parameter] = true; }
   InStep& in_step() { return in_step_; }
   ReplicaCheck& replicas() { return *replicas_; }
 
-  /// Collective. The sum of the ranks' terms.
+  /// Collective. All-reduce in forward, identity in backward.
   at::Tensor sum(const at::Tensor& term);
-  /// For an operator that gives each rank a part: its gradient will be a term of a sum.
+  /// Identity in forward, all-reduce in backward. For a replicated input of a sharded operator.
   at::Tensor share(const at::Tensor& whole);
-  /// Collective. The whole, contiguous.
+  /// Collective. All-gather in forward, slice in backward. The result is contiguous.
   at::Tensor join(const at::Tensor& part, const Split& split);
-  /// This rank's part, which may be a view.
+  /// Slice in forward, all-gather in backward. The result may be a view.
   at::Tensor take(const at::Tensor& whole, const Split& split);
 
   /// A node that passes a gradient on to `input`, through `backward`.
@@ -50,7 +54,7 @@ class Team : public std::enable_shared_from_this<Team> {
   using WeakNode = std::conditional_t<std::is_same_v<NodePtr, std::shared_ptr<Node>>,
                                       std::weak_ptr<Node>, c10::weak_intrusive_ptr<Node>>;
 
-  /// A team lasts as long as any of its sharded activations or nodes does, and so must these.
+  /// Held here because a group lives as long as any of its sharded activations or autograd nodes.
   std::array<InstalledLayer, 3> layers_ = install_tensor_parallel_layers();
   std::shared_ptr<Mesh> mesh_;
   std::vector<Holding> holdings_;
@@ -59,13 +63,14 @@ class Team : public std::enable_shared_from_this<Team> {
   std::shared_ptr<ReplicaCheck> replicas_;
   InStep in_step_;
   Slices slices_;
-  /// Queries, keys and values have one input, and so need one sum in backward.
+  /// The node of the last `share`. Queries, keys and values have one input, and so need one
+  /// all-reduce.
   std::optional<WeakNode> last_shared_;
 };
 
-/// Whether autograd would record an operator on it now.
+/// Whether autograd would record an operator on `tensor` now.
 bool is_recorded(const at::Tensor& tensor);
-/// The same elements and version counter, with no history.
+/// An alias of `tensor` that shares its version counter, and has no autograd history.
 at::Tensor without_history(const at::Tensor& tensor);
 
 }  // namespace aliquot

@@ -1,4 +1,4 @@
-// Rules for a split vocabulary: looking tokens up, and the loss, which never sees whole logits.
+// Vocabulary-parallel embedding and cross-entropy. The loss never all-gathers the logits.
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
@@ -37,7 +37,7 @@ struct RowLosses {
   at::Tensor of_all;
 };
 
-/// One gather of a few numbers a row, and no exchange in backward.
+/// One all-gather of a few values a row, and no collective in backward.
 RowLosses row_losses(Team& team, const at::Tensor& logits, const at::Tensor& targets, Range own,
                      int64_t classes, bool smoothing) {
   const at::Tensor mine = is_among(targets, own);
