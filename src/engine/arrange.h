@@ -18,13 +18,15 @@ struct Arranged {
 /// error in the example comes out as it is on rank 0, which runs it.
 Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint);
 
-/// The steps of that, which a plan takes too. The first leaves empty the replicas that are still to
-/// be chosen. It and the second throw OptionError.
+/// Leaves the replicas empty if they are still to be chosen. Throws OptionError.
 Grid make_grid(const Config& config, int ranks);
+/// By parameter: its tensor-parallel sharding. Throws OptionError.
 std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
                              const Config& config);
+/// What `choose_cuts` needs to know of the model and the cluster.
 CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
                             const Grid& grid, const Hosts& hosts, const Config& config);
+/// By parameter: the pipeline ranks that hold it, and its tensor-parallel sharding.
 std::vector<Holding> holdings_of(const StagePlan& plan, const std::vector<Split>& splits,
                                  int positions);
 

@@ -18,31 +18,32 @@ struct ExampleSpec {
   std::function<int64_t()> output_bytes;
   /// What the process held before the model was built; see `held_before`.
   int64_t held_before = 0;
-  /// Its tensors, as far as they are known, and the buffers that are not saved.
+  /// The example's tensors, as far as they are known, and the buffers that are not saved.
   std::vector<at::Tensor> data = {};
 };
 
-/// Estimates that from what the process holds now, less `tensors`, which are the model's and the
-/// example's.
+/// Estimates what the process held before the model was built: what it holds now, less `tensors`,
+/// which are the model's and the example's.
 int64_t held_before(const std::vector<at::Tensor>& tensors);
 
-/// What the ranks have agreed on.
+/// The plan for the budget that the ranks have agreed on.
 struct Fit {
   std::string explanation;
-  /// Those on the device by kind, "other" included.
+  /// Bytes on the device by kind, "other" included.
   BytesByKind predicted;
-  /// What neither the ledger nor the meter counts, and the gradients that both do.
+  /// What neither the ledger nor the meter counts.
   int64_t other = 0;
+  /// The gradients that both the ledger and the meter count.
   int64_t counted_twice = 0;
 };
 
 /// Where model state is while the example runs: where training would take the least memory, so that
-/// looking takes no more than training will.
+/// profiling takes no more than training will.
 Locations locations_to_measure_in(const Config& config, const Blueprint& blueprint,
                                   const Layout& layout);
 
-/// Collective. Runs the example, moves the state, and gives `keeper` its plan. Throws OptionError
-/// on all ranks if the budget cannot be met. `foreign` is whether an optimizer runs its own step.
+/// Collective. Runs the example, moves the state, and gives the activation manager its plan. Throws
+/// OptionError on all ranks if the budget cannot be met. `unfused` is whether any optimizer is.
 Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
                bool foreign, int64_t step_bytes);
 

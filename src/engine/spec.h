@@ -16,12 +16,12 @@ struct Blueprint : ParameterTable {
   Config config;
   at::Device device = at::kCPU;
   Cut cut = Cut::kEven;
-  /// fp32 numbers of optimizer state for each parameter; a guess for a foreign optimizer.
+  /// fp32 values of optimizer state for each weight; a guess for an unfused optimizer.
   int moments = 0;
   bool mixed = false;
   /// Some optimizer runs its own step.
   bool foreign = false;
-  /// All that the ranks must agree on, a fact to a line.
+  /// All that the ranks must agree on, as lines that an error can quote.
   std::vector<std::string> facts;
 };
 
