@@ -167,7 +167,7 @@ class Sequencer final : private Mailbox::Listener {
 
   // Rank 0 only.
   Coordinator coordinator_;
-  /// By key: the ranks that have asked for a turn which others have yet to ask for.
+  /// By key: the ranks that have asked for a launch slot that others have yet to ask for.
   std::map<std::string, std::vector<Note>> awaiting_launch_;
   StallInspector stall_inspector_;
 
