@@ -6,7 +6,6 @@
 
 #include "activations/keeper.h"
 #include "model/agreement.h"
-#include "params/raw_writes.h"
 #include "params/weight_locks.h"
 
 namespace aliquot {
@@ -58,23 +57,25 @@ SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& c
                                      const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   end_pass();
-  if (weights().is_open() && mesh_->splits_model()) {
+  if (weights().edits().is_open() && mesh_->splits_model()) {
     fail(call,
          " was called inside aliquot.gathered(), where a model with pipeline= or tensor= has only "
          "copies of its weights; call it after the block");
   }
   const WeightWriteLock alone;
   weights().notice_raw_edits();
-  std::set<int> exposed = weights().take_exposed();
+  std::set<int> exposed = weights().numpy().take_exposed();
   for (const SyncListener* listener : listeners_) {
     if (!listener->copies_are_equal(ranks)) exposed.clear();
   }
-  draft_raw_writes(shards(), weights(), exposed);
-  const std::set<int> merged = weights().take_merged();
-  const SyncMessage own{
-      hash_facts(fingerprint),          {report_edits(weights()), {merged.begin(), merged.end()}},
-      {exposed.begin(), exposed.end()}, gradients().any_taken(),
-      gradients().losses_were_finite(), gradients().out_of_memory().happened};
+  for (const int parameter : exposed) weights().edits().notice_array_write(parameter);
+  const std::set<int> merged = weights().edits().take_merged();
+  const SyncMessage own{hash_facts(fingerprint),
+                        {report_edits(weights()), {merged.begin(), merged.end()}},
+                        {exposed.begin(), exposed.end()},
+                        gradients().any_taken(),
+                        gradients().faults().losses_were_finite(),
+                        gradients().faults().ran_out_of_memory()};
   std::vector<uint64_t> hashes;
   std::vector<RankEdits> edits;
   hashes.reserve(ranks.ranks().size());
@@ -103,12 +104,7 @@ SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& c
     spread_edits(shards(), weights(), ranks, edits, trained, call);
   });
   binding_->allow_merging_early(true);
-  if (!exposed.empty()) {
-    // If the copies differ and this throws, the next sync point compares them again.
-    weights().note_exposed(exposed);
-    require_equal_copies(shards(), weights(), ranks, exposed, call);
-    weights().take_exposed();
-  }
+  weights().numpy().require_equal_copies(ranks, exposed, call);
   for (SyncListener* listener : listeners_) listener->after_sync();
   return report;
 }

@@ -1,5 +1,8 @@
 #include "params/edit_buffer.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+
 #include "internals/storage.h"
 #include "params/weight_locks.h"
 
@@ -78,6 +81,20 @@ void EditBuffer::notice_raw_write(int parameter) {
   } else if (!slots_[parameter].opened) {
     drop(parameter);
   }
+}
+
+void EditBuffer::notice_array_write(int parameter) {
+  Shards& shards = tensors_.shards();
+  // A bf16 master weight is the weight plus its low bits, so it follows by itself.
+  if (shards.layout().parameters()[parameter].format != Format::kF16) return;
+  const Values values = shards.read_weights(parameter);
+  if (!values.rest.defined() || find(parameter) != nullptr) return;
+  const at::Tensor written = values.rest.to(at::kHalf) != values.narrow;
+  if (!written.any().item<bool>()) return;
+  WriteBuffer& buffer = start(parameter, Edit::kAny);
+  add_low_bits(parameter);
+  buffer.rest.tensor.copy_(at::where(written, values.narrow.to(at::kFloat), values.rest));
+  buffer.rest_source = EditSource::kExact;
 }
 
 void EditBuffer::drop(int parameter) {

@@ -59,6 +59,9 @@ class EditBuffer {
   /// Marks a write buffer as edited if a write that no operator made has changed it, and otherwise
   /// drops it if nothing needs it.
   void notice_raw_write(int parameter);
+  /// Makes an edit of an fp16 weight that a NumPy array has changed in the shards, so that it is no
+  /// longer the rounding of its master weight.
+  void notice_array_write(int parameter);
   /// Forgets the parameter's edit, so that the weight has the shards' value.
   void drop(int parameter);
   int64_t bytes() const { return bytes_; }
@@ -72,9 +75,9 @@ class EditBuffer {
   /// Records whether an operator has copied the weight since its last update; see EditSource.
   void note_copied(int parameter, bool copied = true) { slots_[parameter].copied = copied; }
   bool was_copied(int parameter) const { return slots_[parameter].copied; }
-  /// The parameters whose edits the data-parallel group has merged between sync points, until the
-  /// caller empties the set.
-  std::set<int>& merged() { return merged_; }
+  /// Records an edit that the data-parallel group has merged between sync points.
+  void note_merged(int parameter) { merged_.insert(parameter); }
+  std::set<int> take_merged() { return std::exchange(merged_, {}); }
 
  private:
   struct Slot {

@@ -134,9 +134,12 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
             const std::string& call) {
   if (edited.empty()) return;
   const WeightWriteLock alone;
+  MasterBackup& backup = weights.master_backup();
   std::vector<int> parameters;
   for (const auto& [parameter, editors] : edited) {
-    if (!editors.ranks.empty()) weights.master_backup().keep(parameter);
+    // A write of exact values needs no backup to be merged, and the update would drop it.
+    const bool needless = editors.source == EditSource::kExact && backup.expects_update(parameter);
+    if (!editors.ranks.empty() && !needless) backup.keep(parameter);
     if (unanimous(editors, shards)) {
       shards.store().write_edit(parameter, weights.edits().find(parameter)->values());
     } else if (!editors.ranks.empty()) {
@@ -146,7 +149,7 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
     weights.numpy().accept_changes(parameter);
     parameters.push_back(parameter);
   }
-  restore_masters(shards, weights.master_backup(), edited, call);
+  restore_masters(shards, backup, edited, call);
   shards.meet(call);
   weights.refresh_after_edits(parameters);
 }
@@ -202,7 +205,7 @@ bool offer_to_merge_edits(Shards& shards, Weights& weights) {
   // A rank that has not made an edit may be just about to.
   std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
   commit(shards, weights, edited, call);
-  for (const auto& [parameter, editors] : edited) weights.edits().merged().insert(parameter);
+  for (const auto& [parameter, editors] : edited) weights.edits().note_merged(parameter);
   return !edited.empty();
 }
 

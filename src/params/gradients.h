@@ -67,7 +67,6 @@ class Gradients {
 
   /// At the start of a backward pass from `loss`.
   void note_loss(const at::Tensor& loss);
-  bool losses_were_finite() const { return faults_.losses_were_finite(); }
   const StepFaults& faults() const { return faults_; }
   /// A step has been taken or skipped.
   void end_step();

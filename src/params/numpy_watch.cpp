@@ -43,4 +43,32 @@ void NumpyWatch::scan(int parameter) {
   if (!exported || !has_array(parameter)) take(parameter);
 }
 
+void NumpyWatch::require_equal_copies(const Assembly& group, const std::set<int>& parameters,
+                                      const std::string& call) {
+  if (parameters.empty()) return;
+  exposed_.insert(parameters.begin(), parameters.end());
+  std::vector<uint64_t> own;
+  own.reserve(parameters.size());
+  for (const int parameter : parameters) {
+    own.push_back(
+        tensors_.is_hollow(parameter) ? 0 : checksum_of(tensors_.read_shards(parameter).cpu()));
+  }
+  const auto all = tensors_.shards().meet(group, call, own);
+  size_t index = 0;
+  for (const int parameter : parameters) {
+    std::optional<size_t> first;
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      if (all[rank][index] == 0) continue;
+      if (!first) first = rank;
+      if (all[rank][index] == all[*first][index]) continue;
+      fail("a write through a NumPy array has left rank ", group.ranks()[*first], " and rank ",
+           group.ranks()[rank], " with different values of parameter '", tensors_.name(parameter),
+           "'; make it on all ranks, or make the array and write to it inside a "
+           "`with aliquot.gathered(model):` that all ranks enter");
+    }
+    ++index;
+  }
+  exposed_.clear();
+}
+
 }  // namespace aliquot

@@ -166,8 +166,8 @@ void Weights::discard_edits() {
   for (int parameter = 0; parameter < count(); ++parameter) numpy_.accept_changes(parameter);
   notice_raw_edits();
   for (int parameter = 0; parameter < count(); ++parameter) edits_.drop(parameter);
-  edits_.merged().clear();
-  numpy_.exposed().clear();
+  edits_.take_merged();
+  numpy_.take_exposed();
 }
 
 void Weights::refresh(const std::vector<int>& parameters) {

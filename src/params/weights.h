@@ -65,12 +65,9 @@ class Weights : public WeightTensors {
   void fill_hollow(int p, const at::Tensor& whole) { materialize(p, whole); }
   at::Tensor empty_hollow(int p) { return dematerialize(p); }
   void write_part(int p, const at::Tensor& whole) { edits_.write_whole(p, whole); }
-  std::set<int> take_exposed() { return std::exchange(numpy_.exposed(), {}); }
-  void note_exposed(const std::set<int>& all) { numpy_.exposed().insert(all.begin(), all.end()); }
   bool has_array(int p) { return numpy_.has_array(p); }
   void note_copied(int p) { edits_.note_copied(p); }
   bool was_copied(int p) const { return edits_.was_copied(p); }
-  std::set<int> take_merged() { return std::exchange(edits_.merged(), {}); }
   // END callers
 
  private:

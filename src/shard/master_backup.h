@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "shard/store.h"
@@ -15,6 +16,10 @@ class MasterBackup {
  public:
   /// A model that is not trained has no small updates to lose, and gets no backup.
   MasterBackup(Store& store, bool trained) : store_(store), trained_(trained) {}
+
+  /// While a step merges edits, `updates` says which parameters it will update; otherwise null.
+  void expect_update(std::function<bool(int parameter)> updates) { updates_ = std::move(updates); }
+  bool expects_update(int parameter) const { return updates_ && updates_(parameter); }
 
   /// Backs up a parameter that has no backup yet, before an edit is written to the shards.
   void keep(int parameter);
@@ -33,6 +38,7 @@ class MasterBackup {
   Store& store_;
   bool trained_;
   std::set<int> kept_;
+  std::function<bool(int)> updates_;
 };
 
 }  // namespace aliquot

@@ -58,7 +58,7 @@ class Served final : public StepPolicy {
  private:
   void update(const StepCall& step) override {
     Weights& weights = model().weights();
-    if (weights.is_open()) {
+    if (weights.edits().is_open()) {
       fail(kStep,
            " was called inside aliquot.gathered(), where staleness= cannot reach the weights; call "
            "it after the block");

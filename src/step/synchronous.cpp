@@ -1,5 +1,7 @@
 #include "step/synchronous.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "model/agreement.h"
 
 namespace aliquot {
@@ -23,7 +25,7 @@ SyncReport Synchronous::finish_reduction(const Assembly& group, const std::strin
 void Synchronous::on_out_of_memory(const Assembly& group, int rank, const std::string& call) {
   Shards& shards = model().shards();
   const bool lost =
-      model().gradients().out_of_memory().abandoned || shards.reducer().was_cleared_unevenly();
+      model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
   if (std::ranges::count(shards.meet(group, call, int{lost}), 1) == 0) return;
   optimizer().clipper.skip_next_step(rank);
   model().gradients().clear_all();
@@ -67,6 +69,14 @@ void Synchronous::scale_gradients(double factor) {
 
 void Synchronous::update(const StepCall& step) {
   const Assembly group = ranks();
+  MasterBackup& masters = model().weights().master_backup();
+  masters.expect_update([&](int parameter) {
+    return model().gradients().is_unstepped(parameter) &&
+           std::ranges::any_of(step.groups, [&](const ParameterGroup& each) {
+             return std::ranges::count(each.parameters, parameter) > 0;
+           });
+  });
+  const auto expect_none = c10::make_scope_exit([&] { masters.expect_update(nullptr); });
   const SyncReport report = finish_reduction(group, kStep, step.fingerprint);
   all_reduce_copies(group, kStep);
   const bool takes_step = optimizer().clipper.clip(group, step.optimizer, report);
