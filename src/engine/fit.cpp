@@ -92,7 +92,7 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
     each->weights().notice_raw_edits();
     std::vector<int>& parameters = unedited.emplace_back(each, std::vector<int>()).second;
     for (int parameter = 0; parameter < each->weights().count(); ++parameter) {
-      if (each->weights().find_draft(parameter) == nullptr) parameters.push_back(parameter);
+      if (each->weights().edits().find(parameter) == nullptr) parameters.push_back(parameter);
     }
   }
   const auto problem = first_problem(shards, kPrepare, [&] {

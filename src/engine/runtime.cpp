@@ -101,7 +101,7 @@ Stats Runtime::stats() {
   stats.data_parallel = preparation_.data_parallel.by_name();
   stats.plan = preparation_.arranged.stages.explanation;
 
-  if (const Fetcher* fetcher = model_.weights().fetcher()) {
+  if (const Fetcher* fetcher = model_.weights().residency().fetcher()) {
     stats.gathered_bytes = fetcher->bytes();
     stats.peak_gathered_bytes = fetcher->peak_bytes();
   }

@@ -98,8 +98,8 @@ std::vector<std::shared_ptr<Binding>> Binding::all() {
 void Binding::limit_drafts(int parameter) {
   // Small drafts wait for the next step, so that an occasional edit costs no meeting.
   const int64_t limit = std::max(gather_budget(shards_->layout()), kMiB);
-  if (!merge_early_ || weights_.draft_bytes() <= limit || weights_.any_pinned() ||
-      weights_.find_draft(parameter) != nullptr) {
+  if (!merge_early_ || weights_.edits().bytes() <= limit || weights_.residency().any_in_use() ||
+      weights_.edits().find(parameter) != nullptr) {
     return;
   }
   // If the ranks are not editing in step, asking again would only make this one wait.

@@ -44,7 +44,7 @@ class Binding {
   /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
   /// weights and their rest a bucket at a time, and frees the buffers that are then not needed.
   /// Each location must be the device or a tier that the store has.
-  void relocate(Locations locations) { weights_.relocate(locations, "prepare()"); }
+  void relocate(Locations locations) { weights_.residency().relocate(locations); }
 
   /// Before a write to `parameter`: keeps a loop that edits every weight from gathering the model.
   void limit_drafts(int parameter);

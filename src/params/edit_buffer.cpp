@@ -36,11 +36,11 @@ void EditBuffer::add_low_bits(int parameter) {
   WriteBuffer& buffer = *find(parameter);
   Store& store = tensors_.shards().store();
   const int unit = store.layout().parameters()[parameter].unit;
-  if (buffer.rest.tensor.defined() || !store.has(Plane::kWeightsRest, unit)) return;
+  if (buffer.low_bits.tensor.defined() || !store.has(Plane::kWeightsRest, unit)) return;
   const Values shared = tensors_.shards().read_weights(parameter);
-  buffer.rest = allocate(*store.ledger(), Kind::kBuffers, shared.rest.numel(),
-                         shared.rest.scalar_type(), store.device());
-  carry_rest({shared.narrow, buffer.rest.tensor.copy_(shared.rest)}, buffer.shown.tensor);
+  buffer.low_bits = allocate(*store.ledger(), Kind::kBuffers, shared.rest.numel(),
+                             shared.rest.scalar_type(), store.device());
+  carry_rest({shared.narrow, buffer.low_bits.tensor.copy_(shared.rest)}, buffer.weights.tensor);
 }
 
 void EditBuffer::hold(int parameter) {
@@ -51,8 +51,8 @@ void EditBuffer::write_whole(int parameter, const at::Tensor& whole) {
   if (tensors_.is_empty(parameter)) return;
   const at::Tensor local = tensors_.own_part(parameter, whole);
   WriteBuffer& buffer = start(parameter, Edit::kAny);
-  buffer.shown.tensor.copy_(local);
-  buffer.rest = {};
+  buffer.weights.tensor.copy_(local);
+  buffer.low_bits = {};
 }
 
 void EditBuffer::adopt(int parameter, const std::weak_ptr<Binding>& owner) {
@@ -64,19 +64,19 @@ void EditBuffer::adopt(int parameter, const std::weak_ptr<Binding>& owner) {
   numpy_.take(parameter);
   // Whoever kept the old `parameter.data`, perhaps to put it back, must keep its old value.
   const bool exported = is_exported(residency_.storage(parameter));
-  detach_storage(residency_.storage(parameter), buffer.shown.tensor);
-  if (exported) buffer.shown = allocate_weights(parameter);
-  buffer.rest = {};
+  detach_storage(residency_.storage(parameter), buffer.weights.tensor);
+  if (exported) buffer.weights = allocate_weights(parameter);
+  buffer.low_bits = {};
   const c10::Storage storage = new_storage(static_cast<int64_t>(value.nbytes()), value.device());
   local.set_data(view_storage(storage, value.scalar_type(), tensors_.form(parameter)));
-  residency_.attach(parameter, storage, owner, buffer.shown.tensor.copy_(value));
+  residency_.attach(parameter, storage, owner, buffer.weights.tensor.copy_(value));
 }
 
 void EditBuffer::notice_raw_write(int parameter) {
   WriteBuffer* buffer = find(parameter);
   if (buffer == nullptr || buffer->edit != Edit::kNone) return;
   const at::Tensor shared = tensors_.read_shards(parameter);
-  if (!buffer->shown.tensor.view(at::kByte).equal(shared.view(at::kByte))) {
+  if (!buffer->weights.tensor.view(at::kByte).equal(shared.view(at::kByte))) {
     buffer->edit = Edit::kAny;
   } else if (!slots_[parameter].opened) {
     drop(parameter);
@@ -93,8 +93,8 @@ void EditBuffer::notice_array_write(int parameter) {
   if (!written.any().item<bool>()) return;
   WriteBuffer& buffer = start(parameter, Edit::kAny);
   add_low_bits(parameter);
-  buffer.rest.tensor.copy_(at::where(written, values.narrow.to(at::kFloat), values.rest));
-  buffer.rest_source = EditSource::kExact;
+  buffer.low_bits.tensor.copy_(at::where(written, values.narrow.to(at::kFloat), values.rest));
+  buffer.low_bits_source = EditSource::kExact;
 }
 
 void EditBuffer::drop(int parameter) {
@@ -102,10 +102,10 @@ void EditBuffer::drop(int parameter) {
   Slot& slot = slots_[parameter];
   if (!slot.buffer) return;
   if (std::exchange(slot.held, false)) residency_.reshard(parameter);
-  Buffer weights = std::move(std::exchange(slot.buffer, nullptr)->shown);
+  Buffer weights = std::move(std::exchange(slot.buffer, nullptr)->weights);
   if (slot.opened) {
     slot.buffer = std::make_unique<WriteBuffer>(WriteBuffer{std::move(weights)});
-    slot.buffer->shown.tensor.copy_(tensors_.read_shards(parameter));
+    slot.buffer->weights.tensor.copy_(tensors_.read_shards(parameter));
     numpy_.accept_changes(parameter);
     return;
   }

@@ -25,15 +25,17 @@ enum class EditSource : uint8_t {
 
 /// A rank's private copy of one local tensor, flat.
 struct WriteBuffer {
-  Buffer shown;
+  Buffer weights;
   /// The master weight's low bits, once an operator has written in fp32.
-  Buffer rest = {};
+  Buffer low_bits = {};
   Edit edit = Edit::kNone;
-  /// Of the write that made `rest`.
-  EditSource rest_source = EditSource::kRounded;
+  /// Of the write that made `low_bits`.
+  EditSource low_bits_source = EditSource::kRounded;
 
-  EditSource source() const { return rest.tensor.defined() ? rest_source : EditSource::kRounded; }
-  Values values() const { return {shown.tensor, rest.tensor}; }
+  EditSource source() const {
+    return low_bits.tensor.defined() ? low_bits_source : EditSource::kRounded;
+  }
+  Values values() const { return {weights.tensor, low_bits.tensor}; }
 };
 
 /// Keeps the program's writes away from the shards, which other ranks read. A weight is copied on

@@ -49,7 +49,7 @@ bool is_undone(Shards& shards, Weights& weights, int parameter) {
   const Values base = shards.read_weights(parameter);
   const WriteBuffer& own = *weights.edits().find(parameter);
   if (own.source() != EditSource::kRounded) return widen(own.values()).equal(widen(base));
-  return own.shown.tensor.equal(base.narrow);
+  return own.weights.tensor.equal(base.narrow);
 }
 
 /// For edits that not all ranks made alike: forgets those that changed nothing, and throws if a
@@ -184,7 +184,7 @@ EditReports report_edits(Weights& weights) {
     const WriteBuffer* buffer = weights.edits().find(parameter);
     if (buffer == nullptr || buffer->edit == Edit::kNone) continue;
     reports.push_back({parameter, buffer->edit,
-                       hash_of(buffer->shown.tensor) + 31 * hash_of(buffer->rest.tensor),
+                       hash_of(buffer->weights.tensor) + 31 * hash_of(buffer->low_bits.tensor),
                        buffer->source()});
   }
   return reports;

@@ -11,7 +11,7 @@ Handover::Handover(Weights& weights, const Layout& layout, std::shared_ptr<Early
       states_(weights.count()) {}
 
 bool Handover::is_edited(int parameter) const {
-  return weights_.find_draft(parameter) != nullptr || !find_tag(weights_.shown(parameter));
+  return weights_.edits().find(parameter) != nullptr || !find_tag(weights_.shown(parameter));
 }
 
 bool Handover::hand_over(int parameter) {
@@ -25,9 +25,9 @@ bool Handover::hand_over(int parameter) {
   if (!begun_) update_->set_groups(current_());
   begun_ = true;
   if (!update_->trains(parameter)) return false;
-  const bool held = is_edited(parameter) || weights_.has_array(parameter);
+  const bool held = is_edited(parameter) || weights_.numpy().has_array(parameter);
   states_[parameter] = held ? State::kHeld : State::kGiven;
-  weights_.withhold(parameter, true);
+  weights_.residency().withhold(parameter, true);
   return states_[parameter] == State::kGiven;
 }
 
@@ -44,7 +44,7 @@ void Handover::refuse(const std::string& what) const {
 
 void Handover::abandon() {
   for (int parameter = 0; parameter < std::ssize(states_); ++parameter) {
-    if (is_pending(parameter)) weights_.withhold(parameter, false);
+    if (is_pending(parameter)) weights_.residency().withhold(parameter, false);
     forget(parameter);
   }
   begun_ = false;
@@ -62,7 +62,7 @@ std::optional<std::string> Handover::end(Groups& groups) {
   std::optional<std::string> error;
   for (int parameter = 0; parameter < std::ssize(states_); ++parameter) {
     if (!is_pending(parameter)) continue;
-    weights_.withhold(parameter, false);
+    weights_.residency().withhold(parameter, false);
     if (std::exchange(states_[parameter], State::kStepped) == State::kHeld || !is_edited(parameter))
       continue;
     error = concat("parameter '", name(parameter),

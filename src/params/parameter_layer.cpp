@@ -35,12 +35,13 @@ class Pins {
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
   ~Pins() {
-    for (size_t i = 0; i < pinned_; ++i) uses_[i].binding->weights().unpin(uses_[i].parameter);
+    for (size_t i = 0; i < pinned_; ++i)
+      uses_[i].binding->weights().residency().reshard(uses_[i].parameter);
   }
 
   void take() {
     for (; pinned_ < uses_.size(); ++pinned_) {
-      uses_[pinned_].binding->weights().pin(uses_[pinned_].parameter);
+      uses_[pinned_].binding->weights().residency().unshard(uses_[pinned_].parameter);
     }
   }
 
@@ -50,7 +51,7 @@ class Pins {
   size_t pinned_ = 0;
 };
 
-void open_drafts(const OperatorInfo& info, const WeightUses& uses) {
+void start_edits(const OperatorInfo& info, const WeightUses& uses) {
   for (const WeightUse& use : uses) {
     if (use.written) announce_unseen_write(use.tensor);
   }
@@ -64,21 +65,20 @@ void open_drafts(const OperatorInfo& info, const WeightUses& uses) {
       use.binding->limit_drafts(use.parameter);
     // Whatever loads weights loads buffers too.
     if (!renorms && !use.binding->gradients().any_taken()) use.binding->buffer_backup().distrust();
-    use.binding->weights().draft(use.parameter,
-                                 renorms ? Weights::Edit::kRows : Weights::Edit::kAny);
+    use.binding->weights().edits().start(use.parameter, renorms ? Edit::kRows : Edit::kAny);
     // A collective's threads use the memory after the operator has returned.
-    if (info.communicates()) use.binding->weights().hold_draft(use.parameter);
+    if (info.communicates()) use.binding->weights().edits().hold(use.parameter);
   }
 }
 
 void note_copies(const Call& call, const WeightUses& uses) {
   for (const WeightUse& use : uses) {
-    if (call.info.copies && !use.written) use.binding->weights().note_copied(use.parameter);
+    if (call.info.copies && !use.written) use.binding->weights().edits().note_copied(use.parameter);
   }
 }
 
 void write_weights(Call& call, const Next& next, const WeightUses& uses) {
-  open_drafts(call.info, uses);
+  start_edits(call.info, uses);
   note_copies(call, uses);
   Pins pins(uses);
   pins.take();
@@ -94,7 +94,7 @@ void write_weights(Call& call, const Next& next, const WeightUses& uses) {
   if (call.info.role == Role::kRenormRows) plain.emplace();
   next(call);
   for (const WeightUse& use : uses) {
-    if (use.written) use.binding->weights().find_draft(use.parameter)->rest = {};
+    if (use.written) use.binding->weights().edits().find(use.parameter)->low_bits = {};
   }
 }
 

@@ -43,33 +43,6 @@ class Weights : public WeightTensors {
   /// After edits were written to the shards: `parameters` have the shards' values again.
   void refresh_after_edits(const std::vector<int>& parameters);
 
-  // BEGIN callers
-  using Edit = aliquot::Edit;
-  using Source = EditSource;
-  using Draft = WriteBuffer;
-  void pin(int p) { residency_.unshard(p); }
-  void unpin(int p) { residency_.reshard(p); }
-  void withhold(int p, bool withheld) { residency_.withhold(p, withheld); }
-  bool any_pinned() const { return residency_.any_in_use(); }
-  void forget_uses() { residency_.forget_uses(); }
-  void relocate(Locations locations, const std::string&) { residency_.relocate(locations); }
-  const Fetcher* fetcher() const { return residency_.fetcher(); }
-  WriteBuffer& draft(int p, Edit edit) { return edits_.start(p, edit); }
-  WriteBuffer* find_draft(int p) { return edits_.find(p); }
-  void widen_draft(int p) { edits_.add_low_bits(p); }
-  void hold_draft(int p) { edits_.hold(p); }
-  int64_t draft_bytes() const { return edits_.bytes(); }
-  void open(const std::vector<int>& parameters) { edits_.open(parameters); }
-  void close() { edits_.close(); }
-  bool is_open() const { return edits_.is_open(); }
-  void fill_hollow(int p, const at::Tensor& whole) { materialize(p, whole); }
-  at::Tensor empty_hollow(int p) { return dematerialize(p); }
-  void write_part(int p, const at::Tensor& whole) { edits_.write_whole(p, whole); }
-  bool has_array(int p) { return numpy_.has_array(p); }
-  void note_copied(int p) { edits_.note_copied(p); }
-  bool was_copied(int p) const { return edits_.was_copied(p); }
-  // END callers
-
  private:
   /// Whether the user tensor has left its storage, or views it in another way.
   bool is_replaced(int parameter) const;

@@ -32,35 +32,35 @@ bool ExactWrite::applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors) 
 }
 
 ExactWrite::ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments) {
-  const auto draft_of = [](const WeightUse& use) {
-    return use.binding->weights().find_draft(use.parameter);
+  const auto buffer_of = [](const WeightUse& use) {
+    return use.binding->weights().edits().find(use.parameter);
   };
   {
     const Unintercepted plain;
     for (const WeightUse& use : uses) {
       if (!use.written) continue;
-      use.binding->weights().widen_draft(use.parameter);
+      use.binding->weights().edits().add_low_bits(use.parameter);
       const Range range = extent_of(use.tensor);
-      Range& all = stretches_.try_emplace(draft_of(use), Stretch{&use, range}).first->second.range;
+      Range& all = stretches_.try_emplace(buffer_of(use), Stretch{&use, range}).first->second.range;
       all = {std::min(all.begin, range.begin), std::max(all.end, range.end)};
     }
-    for (auto& [draft, stretch] : stretches_) {
-      stretch.values = draft->values().part(stretch.range);
+    for (auto& [buffer, stretch] : stretches_) {
+      stretch.values = buffer->values().part(stretch.range);
       stretch.exact = widen(stretch.values);
     }
   }
-  std::unordered_map<TensorId, at::Tensor> stand_ins;
+  std::unordered_map<TensorId, at::Tensor> exact_views;
   for (const WeightUse& use : uses) {
     if (!use.written) continue;
-    const Stretch& stretch = stretches_.at(draft_of(use));
+    const Stretch& stretch = stretches_.at(buffer_of(use));
     swapped_.emplace_back(
         use.tensor, stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(),
                                              use.tensor.storage_offset() - stretch.range.begin));
-    stand_ins[tensor_id(use.tensor)] = swapped_.back().second;
+    exact_views[tensor_id(use.tensor)] = swapped_.back().second;
   }
   replace_tensors(arguments, [&](size_t, const at::Tensor& tensor) {
-    const auto found = stand_ins.find(tensor_id(tensor));
-    if (found != stand_ins.end()) return found->second;
+    const auto found = exact_views.find(tensor_id(tensor));
+    if (found != exact_views.end()) return found->second;
     rounded_source_ = rounded_source_ || is_half(format_of(tensor.scalar_type()));
     tensor_source_ = tensor_source_ || !is_wrapped_number(tensor);
     return tensor.to(exact_type(tensor.scalar_type()));
@@ -82,12 +82,12 @@ at::Tensor ExactWrite::keep_dropped_bits(const Stretch& stretch) {
 
 void ExactWrite::finish(Arguments results) {
   const Unintercepted plain;
-  for (const auto& [draft, stretch] : stretches_) {
+  for (const auto& [buffer, stretch] : stretches_) {
     assign(stretch.values, rounded_source_ ? keep_dropped_bits(stretch) : stretch.exact.detach());
     const WeightUse& use = *stretch.use;
-    const bool widened = tensor_source_ && use.binding->weights().was_copied(use.parameter);
-    draft->rest_source = widened ? Weights::Source::kWidened : Weights::Source::kExact;
-    if (rounded_source_) draft->rest_source = Weights::Source::kRounded;
+    const bool widened = tensor_source_ && use.binding->weights().edits().was_copied(use.parameter);
+    buffer->low_bits_source = widened ? EditSource::kWidened : EditSource::kExact;
+    if (rounded_source_) buffer->low_bits_source = EditSource::kRounded;
   }
   for (const auto& [original, exact] : swapped_) {
     if (!original.is_inference()) increment_version(original);

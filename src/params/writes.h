@@ -13,15 +13,15 @@ struct WeightUse {
   bool written = false;
 };
 
-/// Makes an in-place operator act on fp32 master weights instead of their half-precision roundings,
+/// Makes an in-place operator act on fp32 master weights instead of their 16-bit roundings,
 /// so that loading fp32 weights loses nothing and a small change is not rounded away.
 class ExactWrite {
  public:
-  /// Whether it can: all that the operator writes must be half-precision weights that have masters.
+  /// Whether it can: all that the operator writes must be 16-bit weights that have masters.
   static bool applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors);
 
-  /// The written parameters must have drafts, and `uses` must outlive this. Swaps the arguments for
-  /// fp32 ones.
+  /// The written parameters must have write buffers, and `uses` must outlive this. Swaps the
+  /// arguments for fp32 ones.
   ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments);
 
   /// After the operator has run: stores what it wrote, and swaps its results back.
@@ -37,7 +37,7 @@ class ExactWrite {
 
   static at::Tensor keep_dropped_bits(const Stretch& stretch);
 
-  std::map<Weights::Draft*, Stretch> stretches_;
+  std::map<WriteBuffer*, Stretch> stretches_;
   /// Each written argument, and what stood in for it.
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped_;
   bool rounded_source_ = false;

@@ -31,7 +31,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
   for (const EditReport& report : report_edits(weights)) {
     if (weights.is_hollow(report.parameter)) continue;
     changed[report.parameter] =
-        weights.unflatten(report.parameter, weights.find_draft(report.parameter)->shown.tensor);
+        weights.unflatten(report.parameter, weights.edits().find(report.parameter)->weights.tensor);
   }
   std::vector<GatheredEdit> own;
   own.reserve(changed.size());
@@ -73,7 +73,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
     }
     // A holder's own write buffer may have more precision, and reaches the other holders as any
     // edit does.
-    if (!versions.from_holder) weights.write_part(parameter, first);
+    if (!versions.from_holder) weights.edits().write_whole(parameter, first);
     changed.erase(parameter);
   }
 }
@@ -84,8 +84,8 @@ void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only
   Weights& weights = model_.weights();
   optimizer_.unfused.before_sync(kEnterGathered);
   // Ranks that are all here have no update on its way, which would look like an edit.
-  if (needs_all_ranks() && !weights.is_open()) model_.synchronize(kEnterGathered);
-  if (model_.mesh()->splits_model() && !weights.is_open()) {
+  if (needs_all_ranks() && !weights.edits().is_open()) model_.synchronize(kEnterGathered);
+  if (model_.mesh()->splits_model() && !weights.edits().is_open()) {
     for (int parameter = 0; parameter < weights.count(); ++parameter) {
       const Holding& holding = holdings_[parameter];
       const bool everywhere = std::ssize(holding.positions) == model_.mesh()->grid().positions();
@@ -96,27 +96,27 @@ void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only
       };
       const at::Tensor whole = model_.full_tensor(parameter, own, kEnterGathered);
       if (!weights.is_hollow(parameter)) continue;
-      weights.fill_hollow(parameter, whole);
+      weights.materialize(parameter, whole);
       filled_[parameter] = hash_as_kept(weights, parameter, whole);
     }
   }
-  if (only && !needs_all_ranks()) return weights.open(model_.table().indices_of(*only));
+  if (only && !needs_all_ranks()) return weights.edits().open(model_.table().indices_of(*only));
   std::vector<int> parameters(weights.count());
   std::iota(parameters.begin(), parameters.end(), 0);
-  weights.open(parameters);
+  weights.edits().open(parameters);
 }
 
 void FullView::leave_gathered(bool share) {
   Weights& weights = model_.weights();
-  weights.close();
-  if (weights.is_open()) return;
+  weights.edits().close();
+  if (weights.edits().is_open()) return;
   std::map<int, at::Tensor> changed;
   for (const auto& [parameter, hash] : std::exchange(filled_, {})) {
-    const at::Tensor whole = weights.empty_hollow(parameter);
+    const at::Tensor whole = weights.dematerialize(parameter);
     if (hash_as_kept(weights, parameter, whole) != hash) changed[parameter] = whole;
   }
   const auto keep_changes = [&] {
-    for (const auto& [parameter, whole] : changed) weights.write_part(parameter, whole);
+    for (const auto& [parameter, whole] : changed) weights.edits().write_whole(parameter, whole);
   };
   if (!share) return keep_changes();
   try {

@@ -44,7 +44,7 @@ void StepPolicy::step(StepCall step) {
 
   Gradients& gradients = model_.gradients();
   BufferBackup& backup = model_.binding().buffer_backup();
-  model_.weights().forget_uses();
+  model_.weights().residency().forget_uses();
   if (gradients.any_taken() && !backup.is_taken()) backs_up_after_step_ = true;
   backup.reset(step.buffers);
   if (backs_up_after_step_) backup.take();
