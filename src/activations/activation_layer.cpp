@@ -1,7 +1,7 @@
 #include "activations/activation_layer.h"
 
-#include "activations/raw_access.h"
 #include "activations/value.h"
+#include "internals/raw_access.h"
 
 namespace aliquot {
 namespace {
@@ -25,8 +25,8 @@ void ActivationLayer::run(Call& call, const Next& next) {
   if (!call.is_primitive())
     return call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
   const HiddenFrom inside(place());
-  const TrustedAccess by_the_kernel(declares_its_writes(call) ? call.arguments()
-                                                              : ConstArguments());
+  const TrustedAccess by_the_kernel(call.info.declares_writes() ? call.arguments()
+                                                                : ConstArguments());
   run_primitive(call, next);
 }
 

@@ -6,10 +6,10 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 
-#include "activations/raw_access.h"
 #include "base/error.h"
 #include "base/sizes.h"
 #include "internals/keys.h"
+#include "internals/raw_access.h"
 #include "internals/streams.h"
 #include "io/checksum.h"
 #include "memory/buffer.h"

@@ -4,11 +4,11 @@
 
 #include "activations/activation_layer.h"
 #include "activations/pass.h"
-#include "activations/raw_access.h"
 #include "base/error.h"
 #include "base/process_wide.h"
 #include "dispatch/out_of_memory.h"
 #include "internals/backward.h"
+#include "internals/raw_access.h"
 
 namespace aliquot {
 namespace {

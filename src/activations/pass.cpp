@@ -2,10 +2,10 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "activations/raw_access.h"
 #include "activations/replay.h"
 #include "activations/saved.h"
 #include "internals/keys.h"
+#include "internals/raw_access.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/buffer.h"
@@ -161,7 +161,7 @@ void Pass::adopt_results(const Call& call, const Operands& operands,
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     const bool fresh = operands.is_new(result);
     if (fresh) new_bytes += static_cast<int64_t>(result.storage().nbytes());
-    if (fresh && keeper_->treatment.recompute && declares_its_writes(call))
+    if (fresh && keeper_->treatment.recompute && call.info.declares_writes())
       watch_new_storage(result);
     if (!step) return;
     Step::Result& entry = step->results.emplace_back();

@@ -5,11 +5,11 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "activations/keeper.h"
-#include "activations/raw_access.h"
 #include "base/error.h"
 #include "dispatch/pass_context.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
+#include "internals/raw_access.h"
 #include "internals/streams.h"
 #include "internals/tensors.h"
 #include "memory/buffer.h"
@@ -18,13 +18,13 @@
 
 namespace aliquot {
 
-/// What the probe keeps of a saved tensor: the tensor, or else an outline and where it was.
+/// What the profiler keeps of a saved tensor: the tensor, or else a meta tensor and a weak storage.
 struct Probe::Kept {
   at::Tensor tensor;
   std::optional<WeakStorage> storage = std::nullopt;
   int64_t bytes = 0;
   int saver = 0;
-  /// The real numbers, if backward is to get them: in one of these.
+  /// The real values, if backward is to get them, wait in `room` or in `copy`.
   std::unique_ptr<Room> room = nullptr;
   Buffer copy = {};
 };
@@ -41,7 +41,7 @@ class ProbeHooks final : public torch::autograd::SavedVariableHooks {
     if (!kept_.storage) return kept_.tensor;
     const std::shared_ptr<Probe> probe = probe_.lock();
     if (!probe) fail("backward has reached a tensor that the model kept from example=; detach it");
-    return on_storage(kept_.tensor, probe->stand_in(kept_));
+    return on_storage(kept_.tensor, probe->placeholder_for(kept_));
   }
 
  private:
@@ -49,15 +49,15 @@ class ProbeHooks final : public torch::autograd::SavedVariableHooks {
   Probe::Kept kept_;
 };
 
-/// For as long as the result lasts.
+/// Removes `leaf`'s post-accumulate hooks for as long as the result lasts.
 std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
   auto& hooks = post_acc_grad_hooks(leaf);
   if (!hooks) return nullptr;
   return {nullptr, [leaf, &hooks, users = hooks.release()](void*) { hooks.reset(users); }};
 }
 
-/// No leaf gets a gradient from it.
-void rehearse_backward(const at::Tensor& loss, const Weights& weights) {
+/// Runs a backward pass from which no leaf gets a gradient.
+void dry_run_backward(const at::Tensor& loss, const Weights& weights) {
   std::vector<std::shared_ptr<void>> hooks;
   hooks.reserve(weights.count());
   for (int i = 0; i < weights.count(); ++i)
@@ -79,10 +79,10 @@ void rehearse_backward(const at::Tensor& loss, const Weights& weights) {
 
 }  // namespace
 
-Probe::Probe(const Subject& subject, bool truthful)
+Probe::Probe(const Subject& subject, bool real_values)
     : subject_(subject),
       device_(subject.binding.shards().store().device()),
-      truthful_(truthful),
+      real_values_(real_values),
       meter_(device_),
       tracer_(findings_.trace, [this](const at::Tensor& tensor) {
         const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
@@ -138,12 +138,12 @@ Probe::Findings Probe::take() {
     const auto start = Clock::now();
     const at::Tensor loss = subject_.loss();
     follow_raw_accesses();
-    settle();
+    charge_peak();
     tracer_.notice_frees();
     if (loss.requires_grad() && !trace.operators.empty()) {
       backward_at_ = static_cast<int>(trace.operators.size()) - 1;
-      rehearse_backward(loss, subject_.binding.weights());
-      settle();
+      dry_run_backward(loss, subject_.binding.weights());
+      charge_peak();
     }
     trace.seconds = seconds_since(start);
   }
@@ -175,19 +175,19 @@ void Probe::follow_raw_accesses() {
   }
 }
 
-void Probe::settle() {
+void Probe::charge_peak() {
   std::vector<Trace::Operator>& operators = findings_.trace.operators;
   const int64_t peak = meter_.take_peak();
   if (backward_at_ >= 0) {
     int64_t& most = operators[backward_at_].backward_peak;
-    most = std::max(most, peak - stand_in_bytes_);
+    most = std::max(most, peak - placeholder_bytes_);
   } else {
     int64_t& most = operators.empty() ? early_peak_ : operators.back().forward_peak;
     most = std::max(most, peak);
   }
-  stand_in_bytes_ = 0;
-  std::erase_if(stand_ins_, [&](const StandIn& each) {
-    stand_in_bytes_ += each.storage.expired() ? 0 : each.bytes;
+  placeholder_bytes_ = 0;
+  std::erase_if(placeholders_, [&](const Placeholder& each) {
+    placeholder_bytes_ += each.storage.expired() ? 0 : each.bytes;
     return each.storage.expired();
   });
 }
@@ -196,11 +196,11 @@ void Probe::move_backward(int op) {
   if (backward_at_ < 0) return;
   backward_at_ = op;
   int64_t& start = findings_.trace.operators[op].backward_start;
-  if (start == 0) start = meter_.live() - stand_in_bytes_;
+  if (start == 0) start = meter_.live() - placeholder_bytes_;
 }
 
 void Probe::follow_backward() {
-  settle();
+  charge_peak();
   const auto node = torch::autograd::get_current_node();
   if (backward_at_ < 0 || !node || node->sequence_nr() == node_) return;
   node_ = node->sequence_nr();
@@ -208,23 +208,23 @@ void Probe::follow_backward() {
 }
 
 void Probe::run_forward(Call& call, const Next& next, const Operands& operands) {
-  tracer_.begin(call, operands, call.first_weight().index_in(&subject_.binding));
-  const int64_t before = meter_.live();
-  waiting_.emplace();
-  const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
-  synchronize(device_);
-  const auto start = Clock::now();
-  next(call);
-  synchronize(device_);
-  Trace::Operator& traced = findings_.trace.operators.back();
-  traced.seconds = seconds_since(start);
-  traced.working_bytes = meter_.peak() - before;
-  follow_raw_accesses();
-  tracer_.end(call, operands);
-  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    if (operands.is_new(result) && declares_its_writes(call)) watch_new_storage(result);
+  std::vector<int> parameters;
+  if (const int first = call.first_weight().index_in(&subject_.binding); first >= 0)
+    parameters.push_back(first);
+  tracer_.record(call, operands, std::move(parameters), [&] {
+    const int64_t before = meter_.live();
+    synchronize(device_);
+    const auto start = Clock::now();
+    next(call);
+    synchronize(device_);
+    Trace::Operator& traced = findings_.trace.operators.back();
+    traced.seconds = seconds_since(start);
+    traced.working_bytes = meter_.peak() - before;
+    follow_raw_accesses();
   });
-  for (const at::Tensor& saved : *waiting_) tracer_.save(saved);
+  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+    if (operands.is_new(result) && call.info.declares_writes()) watch_new_storage(result);
+  });
 }
 
 void Probe::run_primitive(Call& call, const Next& next) {
@@ -244,7 +244,7 @@ void Probe::run_primitive(Call& call, const Next& next) {
     }
   }
   undo_.after(call, operands);
-  settle();
+  charge_peak();
   const int64_t aside = device_.is_cpu() ? aside_->held().total() : 0;
   findings_.other_bytes =
       std::max(findings_.other_bytes, meter_.uncounted() - subject_.engine_bytes() - aside);
@@ -254,16 +254,12 @@ void Probe::pack(Kept& kept, const at::Tensor& tensor) {
   const std::lock_guard lock(mutex_);
   kept.tensor = as_autograd_keeps(tensor);
   if (!is_activation(tensor)) return;
-  if (waiting_) {
-    waiting_->push_back(kept.tensor);
-  } else {
-    tracer_.save(tensor);
-  }
-  kept.saver = static_cast<int>(findings_.trace.operators.size()) - 1;
-  kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
   // A mask or an index that the program gave may decide a shape; one that an operator made for its
   // own backward does not.
-  const bool own_index = waiting_ && !tracer_.knows(tensor);
+  const bool own_index = tracer_.is_running() && !tracer_.find(tensor);
+  tracer_.save(tensor);
+  kept.saver = static_cast<int>(findings_.trace.operators.size()) - 1;
+  kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
   const bool any_will_do = tensor.is_floating_point() || tensor.is_complex() || own_index;
   if (!any_will_do || tensor.device() != device_ || meter_.counted_size(kept.bytes) == 0) return;
   std::array<c10::IValue, 1> read{tensor};
@@ -273,8 +269,8 @@ void Probe::pack(Kept& kept, const at::Tensor& tensor) {
   // Zeros could trip an assertion in a custom Function or a checkpointed one. On an accelerator
   // that spoils the device for the whole process, so there could be no second try.
   const bool for_torchs_kernel =
-      waiting_ && findings_.trace.operators.back().name.starts_with("aten::");
-  if (truthful_ || (!device_.is_cpu() && !for_torchs_kernel)) put_aside(kept, tensor.storage());
+      tracer_.is_running() && findings_.trace.operators.back().name.starts_with("aten::");
+  if (real_values_ || (!device_.is_cpu() && !for_torchs_kernel)) put_aside(kept, tensor.storage());
 }
 
 void Probe::put_aside(Kept& kept, const c10::Storage& storage) {
@@ -289,7 +285,7 @@ void Probe::put_aside(Kept& kept, const c10::Storage& storage) {
   kept.copy.tensor.copy_(whole_storage(storage));
 }
 
-c10::Storage Probe::stand_in(const Kept& kept) {
+c10::Storage Probe::placeholder_for(const Kept& kept) {
   const HiddenFrom inside(Place::kActivations);
   const std::lock_guard lock(mutex_);
   follow_backward();
@@ -297,7 +293,7 @@ c10::Storage Probe::stand_in(const Kept& kept) {
   move_backward(kept.saver);
   if (auto real = kept.storage->lock()) return {std::move(real)};
   const StorageId address = storage_id(*kept.storage);
-  for (const StandIn& each : stand_ins_) {
+  for (const Placeholder& each : placeholders_) {
     if (each.of == address) return {each.storage.lock()};
   }
   const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
@@ -311,10 +307,10 @@ c10::Storage Probe::stand_in(const Kept& kept) {
     whole_storage(storage).zero_();
     gave_zeros_ = true;
   }
-  if (backward_at_ < 0) early_stand_ins_.push_back(storage);
+  if (backward_at_ < 0) early_placeholders_.push_back(storage);
   const int64_t bytes = backward_at_ < 0 ? 0 : meter_.counted_size(kept.bytes);
-  stand_ins_.push_back({storage.getWeakStorageImpl(), address, bytes});
-  stand_in_bytes_ += bytes;
+  placeholders_.push_back({storage.getWeakStorageImpl(), address, bytes});
+  placeholder_bytes_ += bytes;
   return storage;
 }
 

@@ -4,19 +4,20 @@
 
 #include "activations/activation_layer.h"
 #include "activations/saved.h"
-#include "activations/tracer.h"
-#include "activations/undo.h"
 #include "base/clock.h"
+#include "graph/tracer.h"
+#include "graph/undo.h"
 #include "internals/tensors.h"
 #include "memory/meter.h"
 
 namespace aliquot {
 
-/// Measures a forward and backward pass in less memory than any plan would take.
+/// The budget's profiler: traces a dry run, forward and backward, in less memory than any plan
+/// would take.
 ///
 /// The operators really run, so any model can be measured and scratch space is counted. But what
 /// they save is thrown away, and backward is given zeros in its place: its gradients mean nothing,
-/// and are dropped. If backward cannot do with zeros, it is measured again with the real numbers.
+/// and are dropped. If backward cannot do with zeros, it is measured again with the real values.
 class Probe final : public ActivationLayer, public std::enable_shared_from_this<Probe> {
  public:
   struct Findings {
@@ -42,18 +43,20 @@ class Probe final : public ActivationLayer, public std::enable_shared_from_this<
 
   SavedHooks saved_tensor_hooks() override;
 
+  /// For the saved-tensor hooks: `pack` drops a tensor, and `placeholder_for` gives backward a
+  /// storage.
   struct Kept;
   void pack(Kept& kept, const at::Tensor& tensor);
-  c10::Storage stand_in(const Kept& kept);
+  c10::Storage placeholder_for(const Kept& kept);
 
  private:
-  struct StandIn {
+  struct Placeholder {
     WeakStorage storage;
     StorageId of = nullptr;
     int64_t bytes = 0;
   };
 
-  Probe(const Subject& subject, bool truthful);
+  Probe(const Subject& subject, bool real_values);
 
   static Findings measure_once(const Subject& subject);
   Findings take();
@@ -63,14 +66,14 @@ class Probe final : public ActivationLayer, public std::enable_shared_from_this<
   void run_primitive(Call& call, const Next& next) override;
   void run_forward(Call& call, const Next& next, const Operands& operands);
   /// Gives the peak since the last time to the operator that was running, forward or backward.
-  void settle();
+  void charge_peak();
   void move_backward(int op);
   void follow_backward();
 
   const Subject& subject_;
   at::Device device_;
-  /// Backward gets the real numbers. Without a tier, `aside_` counts the memory that they wait in.
-  bool truthful_;
+  /// Backward gets the real values. Without a tier, `aside_` counts the memory that they wait in.
+  bool real_values_;
   bool gave_zeros_ = false;
   std::shared_ptr<Ledger> aside_ = std::make_shared<Ledger>();
   Meter meter_;
@@ -80,16 +83,17 @@ class Probe final : public ActivationLayer, public std::enable_shared_from_this<
   Findings findings_;
   Tracer tracer_;
 
-  std::optional<std::vector<at::Tensor>> waiting_;
+  /// The peak before the first traced operator.
   int64_t early_peak_ = 0;
 
   /// The operator whose backward is running; -1 until the loss's backward pass.
   int backward_at_ = -1;
   uint64_t node_ = UINT64_MAX;
-  std::list<StandIn> stand_ins_;
-  int64_t stand_in_bytes_ = 0;
-  /// Those of a backward pass inside the forward one, which the graph that it builds may keep.
-  std::vector<c10::Storage> early_stand_ins_;
+  std::list<Placeholder> placeholders_;
+  int64_t placeholder_bytes_ = 0;
+  /// The placeholders of a backward pass inside the forward one, which the graph that it builds may
+  /// keep.
+  std::vector<c10::Storage> early_placeholders_;
 };
 
 }  // namespace aliquot

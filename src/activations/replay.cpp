@@ -5,9 +5,9 @@
 #include <map>
 
 #include "activations/digest.h"
-#include "activations/raw_access.h"
 #include "base/error.h"
 #include "dispatch/effects.h"
+#include "internals/raw_access.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 

@@ -1,7 +1,7 @@
 #include "activations/swapper.h"
 
-#include "activations/raw_access.h"
 #include "internals/keys.h"
+#include "internals/raw_access.h"
 #include "solver/trace.h"
 
 namespace aliquot {

@@ -1,7 +1,7 @@
 #include "activations/value.h"
 
-#include "activations/raw_access.h"
 #include "internals/keys.h"
+#include "internals/raw_access.h"
 #include "internals/tensors.h"
 #include "params/binding.h"
 

@@ -7,7 +7,7 @@
 
 #include <mutex>
 
-#include "activations/calls.h"
+#include "graph/operands.h"
 #include "graph/recorded_call.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"

@@ -15,6 +15,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
     add_roles();
     add_casts();
     add_sharding_rules();
+    add_costs();
     set(&OperatorInfo::copies, true, "clone _to_copy copy_ _foreach_copy_ cat stack");
     set(&OperatorInfo::overwrites_self, true, "uniform_ normal_ bernoulli_ fill_ zero_ copy_");
     // Those that keep their random state in a tensor, and those that change a storage.
@@ -76,6 +77,29 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits "
         "ctc_loss cosine_embedding_loss hinge_embedding_loss margin_ranking_loss soft_margin_loss "
         "multi_margin_loss multilabel_margin_loss triplet_margin_loss");
+  }
+
+  void add_costs() {
+    const auto add = [&](CostRule rule, const char* names) {
+      set(&OperatorInfo::cost, rule, names);
+    };
+    add(CostRule::kAllocation,
+        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
+    add(CostRule::kLookup,
+        "index index_select gather nll_loss_forward nll_loss_backward nll_loss2d_forward "
+        "nll_loss2d_backward");
+    add(CostRule::kEmbedding, "embedding embedding_bag embedding_renorm_");
+    add(CostRule::kMatmul, "linear matmul mm bmm mv");
+    add(CostRule::kAddMatmul, "addmm baddbmm");
+    add(CostRule::kGroupedMatmul, "_grouped_mm");
+    add(CostRule::kConvNd, "conv1d conv2d conv3d conv_tbc");
+    add(CostRule::kConvTransposeNd, "conv_transpose1d conv_transpose2d conv_transpose3d");
+    add(CostRule::kConvolution, "convolution convolution_backward");
+    add(CostRule::kAttention, "scaled_dot_product_attention");
+    add(CostRule::kCpuFlashAttention,
+        "_scaled_dot_product_flash_attention_for_cpu "
+        "_scaled_dot_product_flash_attention_for_cpu_backward");
+    add(CostRule::kRnnLayer, "mkldnn_rnn_layer mkldnn_rnn_layer_backward");
   }
 
   void add_sharding_rules() {

@@ -56,10 +56,34 @@ enum class ShardingRule : uint8_t {
   kExposesMemory,
 };
 
+/// How an operator's work follows from its shapes; graph/costs.cpp has the formulas. A rule also
+/// covers the operator's `_backward`, where that is listed.
+enum class CostRule : uint8_t {
+  /// It reads its operands and writes its results, once.
+  kMemoryBound,
+  kAllocation,
+  /// It reads only as many elements as it writes.
+  kLookup,
+  kEmbedding,
+  /// Its first two arguments are the factors.
+  kMatmul,
+  /// Its factors follow a bias.
+  kAddMatmul,
+  kGroupedMatmul,
+  kConvNd,
+  kConvTransposeNd,
+  /// An argument says whether it is transposed.
+  kConvolution,
+  kAttention,
+  kCpuFlashAttention,
+  kRnnLayer,
+};
+
 struct OperatorInfo {
   Role role = Role::kOrdinary;
   CastRule cast = CastRule::kNone;
   ShardingRule sharding = ShardingRule::kNone;
+  CostRule cost = CostRule::kMemoryBound;
   /// Its result or a sum inside it may pass fp16's range, so it runs in fp32, as under autocast.
   bool overflows_fp16 = false;
   /// Its result holds its arguments' values, as a backup of the weights does.
@@ -85,6 +109,8 @@ struct OperatorInfo {
   uint16_t result_count = 0;
 
   bool communicates() const { return role == Role::kCollective || role == Role::kPointToPoint; }
+  /// Whether its kernel can be trusted to write only the operands that are known to be written.
+  bool declares_writes() const { return is_aten || communicates(); }
   bool reads_data() const { return role != Role::kNoData && role != Role::kSeed; }
 };
 

@@ -3,7 +3,7 @@
 // reads or writes its memory with no operator: a custom Function, a compiled graph (which runs as
 // one) or a checkpointed function. The layers see the operators inside a region, but not all that
 // it does. So tensor parallelism all-gathers what a region is given, no pipeline cut lies inside
-// one, and what it may have written is never recomputed (activations/raw_access.h).
+// one, and what it may have written is never recomputed (internals/raw_access.h).
 #pragma once
 
 #include <cstdint>

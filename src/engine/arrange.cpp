@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/kinds.h"
 #include "engine/offload.h"
+#include "graph/costs.h"
 #include "model/sharded_model.h"
-#include "pipeline/costs.h"
 #include "pipeline/executor.h"
 #include "solver/memory.h"
 

@@ -38,7 +38,7 @@ struct Tracked {
   WeakStorage storage;
   Tape::Version version;
   /// Shows a write that went round the dispatcher. A deferred storage is locked against those.
-  uint64_t fingerprint = 0;
+  uint64_t hash = 0;
   bool deferred = false;
   bool has_memory = true;
 };
@@ -54,8 +54,8 @@ struct Deferral {
   std::recursive_mutex mutex;
   Tape tape;
   std::unordered_map<StorageId, Tracked> tracked;
-  /// Those that are deferred, and may have memory from the last operator that read them.
-  std::vector<StorageId> lent;
+  /// The deferred storages that may still have memory from the last operator that read them.
+  std::vector<StorageId> materialized;
   int builders = 0;
   std::optional<Unpooled> unpooled;
   /// Set while a model is being built, or a tensor is deferred.
@@ -71,6 +71,7 @@ Deferral& deferral() {
   return *kDeferral;
 }
 
+/// How many blocks of `empty_weights` this thread is in.
 thread_local int building = 0;
 
 using DeferralLock = std::lock_guard<std::recursive_mutex>;
@@ -81,7 +82,7 @@ bool is_tapeable(const at::Tensor& tensor) {
          storage_of(tensor);
 }
 
-uint64_t fingerprint_of(const c10::Storage& storage) {
+uint64_t contents_hash(const c10::Storage& storage) {
   if (storage.device().is_cpu()) return checksum_of_touched(storage.data(), storage.nbytes());
   const Unintercepted plain;
   const auto bytes = static_cast<int64_t>(storage.nbytes());
@@ -97,12 +98,13 @@ Tracked* find_tracked(const at::Tensor& tensor) {
   return found == deferral().tracked.end() ? nullptr : &found->second;
 }
 
-/// As `find_tracked`, but forgets a storage that has been changed unseen, or may be from NumPy.
+/// Null unless the tape can still make `tensor`. Forgets a storage that has been written unseen, or
+/// that NumPy may share.
 Tracked* find_unchanged(const at::Tensor& tensor) {
   Tracked* tracked = find_tracked(tensor);
   if (tracked == nullptr || tracked->deferred) return tracked;
   const c10::Storage& storage = tensor.storage();
-  if (!find_tag(tensor) && storage.resizable() && fingerprint_of(storage) == tracked->fingerprint) {
+  if (!find_tag(tensor) && storage.resizable() && contents_hash(storage) == tracked->hash) {
     return tracked;
   }
   forget_deferred(storage);
@@ -123,8 +125,8 @@ void drop_memory(Tracked& tracked) {
   lock_storage(storage, kNoMemory);
 }
 
-/// Leaves it unlocked.
-void give_memory(Tracked& tracked, const c10::Storage& storage) {
+/// Replays a deferred storage's contents if it has no memory, and leaves it unlocked.
+void materialize_storage(Tracked& tracked, const c10::Storage& storage) {
   if (!tracked.has_memory) {
     move_memory(deferral().tape.replay(tracked.version, storage, Tape::Fidelity::kExact), storage);
   }
@@ -133,18 +135,19 @@ void give_memory(Tracked& tracked, const c10::Storage& storage) {
 }
 
 /// Drops the memory that earlier operators were given, but for that of `kept`.
-void take_back(std::vector<StorageId> kept = {}) {
-  for (StorageId storage : deferral().lent) {
+void drop_materialized(std::vector<StorageId> kept = {}) {
+  for (StorageId storage : deferral().materialized) {
     const auto found = deferral().tracked.find(storage);
     if (found == deferral().tracked.end() || !found->second.deferred) continue;
     if (std::find(kept.begin(), kept.end(), storage) == kept.end()) drop_memory(found->second);
   }
-  deferral().lent = std::move(kept);
+  deferral().materialized = std::move(kept);
 }
 
+/// Once no model is being built, forgets the real storages; and the tape, if none is deferred.
 void tidy_up() {
   Deferral& state = deferral();
-  take_back();
+  drop_materialized();
   if (state.builders > 0) return;
   std::erase_if(state.tracked, [](const auto& entry) {
     return !entry.second.deferred || entry.second.storage.expired();
@@ -191,7 +194,7 @@ class DeferredCall {
     return true;
   }
 
-  /// For a copy of any tensor. False if it has no elements.
+  /// Defers a copy of any tensor, deferred or not. False if it has no elements.
   bool put_off_copy() {
     borrowing_ = true;
     return skip_copy();
@@ -227,7 +230,8 @@ class DeferredCall {
     return found;
   }
 
-  /// Nothing if it is not `required`, and would need a large copy or could not be run again.
+  /// Gives the call's step on the tape; or nothing if it is not `required`, and would need a large
+  /// copy or could not be run again.
   std::optional<int> record(bool required, bool skipped) {
     std::vector<Tape::Operand> operands;
     for (const Operand& use : uses_) {
@@ -243,6 +247,7 @@ class DeferredCall {
     return deferral().tape.record(call_.op, call_.arguments(), std::move(operands), skipped);
   }
 
+  /// Records an in-place call without running it. False if it has to run.
   bool skip_write() {
     const auto& arguments = call_.op.schema().arguments();
     const auto& returns = call_.op.schema().returns();
@@ -265,7 +270,7 @@ class DeferredCall {
     return true;
   }
 
-  /// So that deepcopy and `model.to(...)` take no memory either.
+  /// Defers the result of a copy, so that deepcopy and `model.to(...)` take no memory either.
   bool skip_copy() {
     if (call_.name() != "aten::clone" && call_.name() != "aten::_to_copy") return false;
     const at::Tensor& self = uses_[0].tensor;
@@ -294,25 +299,27 @@ class DeferredCall {
   }
 
   void run(bool writes_deferred, const Next& next) {
-    std::vector<StorageId> lent;
+    std::vector<StorageId> materialized;
     for (const Operand& use : uses_) {
-      if (is_deferred(use.tensor)) lent.push_back(storage_id(use.tensor));
+      if (is_deferred(use.tensor)) materialized.push_back(storage_id(use.tensor));
     }
-    if (!lent.empty()) take_back(lent);
+    if (!materialized.empty()) drop_materialized(materialized);
     const auto lock_again = c10::make_scope_exit([&] {
       for (const Operand& use : uses_) {
         if (is_deferred(use.tensor)) lock_storage(use.tensor.storage(), kNoMemory);
       }
     });
     for (const Operand& use : uses_) {
-      if (is_deferred(use.tensor)) give_memory(*find_tracked(use.tensor), use.tensor.storage());
+      if (is_deferred(use.tensor))
+        materialize_storage(*find_tracked(use.tensor), use.tensor.storage());
     }
     deferral().tape.catch_up(call_.op, call_.arguments());
 
-    const bool blank = call_.name() == "aten::empty" || call_.name() == "aten::empty_strided";
+    const bool uninitialized =
+        call_.name() == "aten::empty" || call_.name() == "aten::empty_strided";
     const bool autocast = !local_keys().excluded_.has_all(c10::autocast_dispatch_keyset);
     std::optional<int> step;
-    if (blank && uses_.empty() && building > 0) {
+    if (uninitialized && uses_.empty() && building > 0) {
       step = -1;
     } else if (writes_deferred || (building > 0 && !autocast)) {
       step = record(writes_deferred, false);
@@ -327,7 +334,7 @@ class DeferredCall {
         continue;
       }
       tracked->version.step = *step;
-      if (!tracked->deferred) tracked->fingerprint = fingerprint_of(use.tensor.storage());
+      if (!tracked->deferred) tracked->hash = contents_hash(use.tensor.storage());
     }
     if (step) track_results(*step);
   }
@@ -344,7 +351,7 @@ class DeferredCall {
         return;
       }
       Tracked& tracked = track(result.storage(), step);
-      tracked.fingerprint = fingerprint_of(result.storage());
+      tracked.hash = contents_hash(result.storage());
       storages.back() = tracked.version.storage;
       if (step >= 0) trim_heap_after(static_cast<int64_t>(result.nbytes()));
     });
@@ -404,7 +411,7 @@ bool is_deferred(const at::Tensor& tensor) {
 void make_real(const at::Tensor& tensor) {
   if (!is_deferred(tensor)) return;
   const DeferralLock lock(deferral().mutex);
-  give_memory(*find_tracked(tensor), tensor.storage());
+  materialize_storage(*find_tracked(tensor), tensor.storage());
   forget_deferred(tensor.storage());
 }
 

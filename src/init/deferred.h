@@ -6,14 +6,12 @@
 // another is read. So any constructor works, needs no meta kernels, and leaves buffers real.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include "dispatch/operators.h"
 #include "init/tape.h"
 
 namespace aliquot {
 
-/// For the calling thread. They nest.
+/// Between `begin_empty_weights` and `end_empty_weights`, the calling thread's new parameters are
+/// deferred. Blocks may nest.
 void begin_empty_weights();
 void end_empty_weights();
 
@@ -28,7 +26,7 @@ at::Tensor defer_copy(const at::Tensor& tensor, at::Device device);
 
 /// A tensor with the values of `tensor`, which stays as it is.
 at::Tensor value_of(const at::Tensor& tensor, Tape::Fidelity fidelity);
-/// `storage` has been given another use.
+/// Stops tracking `storage`, which has been given another use.
 void forget_deferred(const c10::Storage& storage);
 /// After a model has had its values: moves the generators as building it would have, if `fidelity`
 /// is exact, and frees the tape if nothing else needs it.

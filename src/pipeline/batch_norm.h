@@ -2,8 +2,8 @@
 
 #include <unordered_set>
 
-#include "activations/calls.h"
 #include "dispatch/layer.h"
+#include "graph/operands.h"
 #include "internals/tensors.h"
 #include "memory/named_tensors.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "activations/calls.h"
+#include "graph/operands.h"
 #include "internals/tensors.h"
 
 namespace aliquot {

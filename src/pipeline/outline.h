@@ -13,16 +13,18 @@ struct ProgramOutline {
     std::vector<int> parameters = {};
     double seconds = 0;
     int64_t saved_bytes = 0;
-    /// Whether `StagePlan::End::after` counts it.
+    /// Whether `StagePlan::End::after` counts the operator.
     bool counted = true;
-    /// Whether a stage may begin with it.
+    /// Whether a stage may begin with the operator.
     bool may_begin = true;
   };
 
   struct Value {
     int64_t bytes = 0;
     int maker = 0;
+    /// Empty for a value that no staged operator made, as every stage has that.
     std::vector<int> readers = {};
+    /// It may be tensor-parallel-sharded.
     bool may_be_split = false;
   };
 
@@ -37,7 +39,7 @@ struct OutlineSubject {
   const NamedTensors& buffers;
   /// Operators' arguments may need the casts that the prepared model would get.
   bool mixed = false;
-  /// The kind that costs are worked out for.
+  /// The kind of device that costs are worked out for.
   at::Device device = at::kCPU;
   /// As for Undo.
   bool (*is_spared)(const at::Tensor&) = nullptr;

@@ -5,10 +5,10 @@
 // as those that make masks from the batch, run wherever the program gets to them.
 #pragma once
 
-#include "activations/calls.h"
 #include "base/error.h"
 #include "dispatch/pass_context.h"
 #include "dispatch/region.h"
+#include "graph/operands.h"
 
 namespace aliquot {
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "pipeline/costs.h"
+#include "graph/costs.h"
 #include "plan/measure.h"
 #include "shard/arithmetic.h"
 

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "dispatch/layer.h"
+#include "dispatch/call.h"
 #include "plan/hardware.h"
 
 namespace aliquot {
@@ -13,15 +13,16 @@ class OperatorCosts {
  public:
   struct Cost {
     double seconds = 0;
-    /// What it holds while it runs, beside its operands and results.
+    /// What the kernel holds while it runs, beside its operands and results.
     int64_t scratch_bytes = 0;
   };
 
-  /// See Blanks for `forget_error`.
+  /// See FakeTensorLayer for `forget_error`.
   OperatorCosts(const Hardware& hardware, std::function<void()> forget_error)
       : hardware_(hardware), forget_error_(std::move(forget_error)) {}
 
-  Cost of(const c10::OperatorHandle& op, Arguments arguments, Arguments results);
+  /// The cost of `call`, which has run. `arguments` is a copy of those that it had.
+  Cost of(const Call& call, Arguments arguments);
 
  private:
   std::optional<double> time(const c10::OperatorHandle& op, Arguments arguments) const;

@@ -72,7 +72,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
       layout_, gather_budget(layout_),
       [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
   const auto use = [&](int call) {
-    const std::vector<int>& parameters = parallelism_.sketch.calls[call].parameters;
+    const std::vector<int>& parameters = parallelism_.sketch.trace.operators[call].parameters;
     for (const int parameter : parameters) {
       order.approach(parameter, backward);
       order.pin(parameter);

@@ -2,25 +2,48 @@
 
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/ones_like.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "activations/saved.h"
-#include "activations/tracer.h"
-#include "activations/undo.h"
-#include "dispatch/effects.h"
+#include "graph/tracer.h"
+#include "graph/undo.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
 #include "pipeline/executor.h"
 #include "pipeline/program_call.h"
-#include "plan/blanks.h"
+#include "plan/fake_tensors.h"
 #include "plan/operator_costs.h"
 #include "precision/casts.h"
 
 namespace aliquot {
 namespace {
 
+/// Gives each call the layer of the last weight that the forward pass had used by its origin.
+void name_layers(Sketch& sketch) {
+  for (int op = 0; op < sketch.forward_calls; ++op) {
+    const Trace::Operator& traced = sketch.trace.operators[op];
+    if (!traced.parameters.empty()) {
+      std::string layer = layer_named(sketch.blueprint.names[traced.parameters.front()],
+                                      traced.name.starts_with("aten::embedding"));
+      if (layer != sketch.layers.back()) sketch.layers.push_back(std::move(layer));
+    }
+    sketch.calls[op].layer = static_cast<int>(sketch.layers.size()) - 1;
+  }
+  for (Sketch::Call& call : sketch.calls) call.layer = sketch.calls[call.origin].layer;
+}
+
+/// Also marks the terms of a tied parameter's gradient, which autograd adds up before it gives one.
+void mark_gradient(Sketch& sketch, int value, int parameter) {
+  const int maker = sketch.trace.values[value].maker;
+  if (maker < sketch.forward_calls || std::exchange(sketch.gradient_of[value], parameter) >= 0)
+    return;
+  const Trace::Operator& traced = sketch.trace.operators[maker];
+  if (traced.name != "aten::add" && traced.name != "aten::add_") return;
+  for (const int term : traced.reads) mark_gradient(sketch, term, parameter);
+}
+
+/// Traces the primitives of the example's forward and backward pass.
 class Sketcher final : public Layer {
  public:
   Sketcher(Sketch& sketch, OperatorCosts& costs, bool accelerator)
@@ -42,11 +65,12 @@ class Sketcher final : public Layer {
     const auto hooks = take_gradients();
     torch::autograd::backward({loss}, {at::ones_like(loss)});
     tracer_.notice_frees();
-    sketch_.values.resize(sketch_.trace.values.size());
-    for (size_t value = 0; value < sketch_.values.size(); ++value) {
-      const Trace::Value& traced = sketch_.trace.values[value];
-      if (sketch_.values[value].maker < 0 && traced.freed == Trace::kNever)
-        sketch_.lasting_bytes += traced.bytes;
+
+    name_layers(sketch_);
+    sketch_.gradient_of.resize(sketch_.trace.values.size(), -1);
+    for (const auto& [value, parameter] : gradients_) mark_gradient(sketch_, value, parameter);
+    for (const Trace::Value& value : sketch_.trace.values) {
+      if (value.maker < 0 && value.freed == Trace::kNever) sketch_.lasting_bytes += value.bytes;
     }
   }
 
@@ -57,38 +81,34 @@ class Sketcher final : public Layer {
 
   SavedHooks saved_tensor_hooks() override {
     return sketch_.forward_calls > 0 || sketch_.calls.empty() ? nullptr
-                                                              : std::make_unique<Hooks>(*this);
+                                                              : std::make_unique<Hooks>(tracer_);
   }
 
  private:
-  /// Lets go of a large or blank tensor, so that the trace shows when the program does.
+  /// Drops a large or fake saved tensor, so that the trace shows when the program frees it.
   class Hooks final : public torch::autograd::SavedVariableHooks {
    public:
-    explicit Hooks(Sketcher& sketcher) : sketcher_(sketcher) {}
+    explicit Hooks(Tracer& tracer) : tracer_(tracer) {}
 
     void call_pack_hook(const at::Tensor& tensor) override {
       tensor_ = as_autograd_keeps(tensor);
       if (!is_activation(tensor)) return;
-      sketcher_.running_ ? sketcher_.waiting_.push_back(this) : file();
-    }
-
-    void file() {
-      sketcher_.tracer_.save(tensor_);
-      if (!is_large(tensor_) && !is_blank(tensor_)) return;
-      value_ = sketcher_.tracer_.number_of(tensor_);
+      const int value = tracer_.save(tensor_);
+      if (!is_large(tensor_) && !is_fake(tensor_)) return;
+      value_ = value;
       bytes_ = static_cast<int64_t>(tensor_.storage().nbytes());
       tensor_ = outline_of(tensor_);
     }
 
     at::Tensor call_unpack_hook() override {
       if (value_ < 0) return tensor_;
-      const c10::Storage storage = blank_storage(bytes_);
-      sketcher_.tracer_.stand_in(storage, value_);
+      const c10::Storage storage = fake_storage(bytes_);
+      tracer_.alias(storage, value_);
       return on_storage(tensor_, storage);
     }
 
    private:
-    Sketcher& sketcher_;
+    Tracer& tracer_;
     at::Tensor tensor_;
     int value_ = -1;
     int64_t bytes_ = 0;
@@ -107,100 +127,64 @@ class Sketcher final : public Layer {
     return true;
   }
 
-  void note_weight(Sketch::Call& own, const std::string& name, size_t position,
-                   const at::Tensor& tensor) {
-    const std::optional<Tag> tag = find_tag(tensor);
-    if (!tag || !tag->owner.expired()) return;
-    own.parameters.push_back(tag->parameter);
-    const at::Tensor& whole = sketch_.blueprint.tensors[tag->parameter];
-    if (whole.dim() != 2 || tensor.dim() < 2) return;
-    const size_t left = name == "aten::addmm" || name == "aten::baddbmm" ? 1 : 0;
-    const bool product = left > 0 || name == "aten::mm" || name == "aten::bmm";
-    if (name != "aten::embedding" && !(product && position >= left)) return;
-    const int64_t summed = !product ? 0 : (position == left ? -1 : -2);
-    own.summed_parameter = tag->parameter;
-    own.summed_dim = tensor.stride(summed) == whole.stride(0) ? 0 : 1;
+  /// Notes which dimension of a weight `call` sums over, if it is a matmul or an embedding.
+  void note_summed_dim(Sketch::Call& own, const Call& call, const Operand& weight) const {
+    const at::Tensor& whole = sketch_.blueprint.tensors[weight.tag->parameter];
+    if (whole.dim() != 2 || weight.tensor.dim() < 2) return;
+    const size_t left = call.info.cost == CostRule::kAddMatmul ? 1 : 0;
+    const bool matmul = call.info.sharding == ShardingRule::kMatmul && weight.position >= left;
+    if (!matmul && call.info.sharding != ShardingRule::kEmbedding) return;
+    const int64_t summed = !matmul ? 0 : (weight.position == left ? -1 : -2);
+    own.summed_parameter = weight.tag->parameter;
+    own.summed_dim = weight.tensor.stride(summed) == whole.stride(0) ? 0 : 1;
   }
 
-  void place(Sketch::Call& own, const std::string& name) {
-    if (sketch_.forward_calls > 0) {
-      const auto node = torch::autograd::get_current_node();
-      const std::optional<int> maker = node ? tracer_.maker_of(node->sequence_nr()) : std::nullopt;
-      if (maker && *maker < sketch_.forward_calls) origin_ = *maker;
-      own.origin = origin_;
-      own.layer = sketch_.calls[origin_].layer;
-      return;
-    }
-    if (!own.parameters.empty()) {
-      std::string layer = layer_named(sketch_.blueprint.names[own.parameters.front()],
-                                      name.starts_with("aten::embedding"));
-      if (layer != sketch_.layers.back()) sketch_.layers.push_back(std::move(layer));
-    }
-    own.origin = static_cast<int>(sketch_.calls.size());
-    own.layer = static_cast<int>(sketch_.layers.size()) - 1;
+  /// The forward call that the next call is, or is the backward of.
+  int next_origin() {
+    if (sketch_.forward_calls == 0) return static_cast<int>(sketch_.calls.size());
+    const auto node = torch::autograd::get_current_node();
+    const std::optional<int> maker = node ? tracer_.maker_of(node->sequence_nr()) : std::nullopt;
+    if (maker && *maker < sketch_.forward_calls) origin_ = *maker;
+    return origin_;
   }
 
   void run_primitive(Call& call, const Next& next) {
-    const std::string& name = call.name();
-    const HiddenFrom inside(Layer::place());
-    running_ = true;
-    const auto done = c10::make_scope_exit([&] {
-      running_ = false;
-      waiting_.clear();
-    });
+    const HiddenFrom inside(place());
     const Operands operands(call);
-    Sketch::Call own{.random = call.generator().has_value()};
-    bool plain = true;
-    for_each_tensor(call.arguments(), [&](size_t position, const at::Tensor& tensor) {
-      plain = plain && is_plain(tensor);
-      if (is_plain(tensor)) note_weight(own, name, position, tensor);
-    });
-    place(own, name);
-    tracer_.begin(call, operands, own.parameters.empty() ? -1 : own.parameters.front());
-    sketch_.calls.push_back(std::move(own));
+    bool plain = operands.tensors.size() == call.operands().size();
+    Sketch::Call& own = sketch_.calls.emplace_back(Sketch::Call{next_origin()});
+    std::vector<int> parameters;
+    for (const Operand& operand : operands.tensors) {
+      // A weight with an owner is of a prepared model that the planned one calls.
+      if (!operand.tag || !operand.tag->owner.expired()) continue;
+      parameters.push_back(operand.tag->parameter);
+      note_summed_dim(own, call, operand);
+    }
     torch::jit::Stack arguments(call.arguments().begin(), call.arguments().end());
-    undo_.before(call, operands);
-    next(call);
-    undo_.after(call, operands);
-    tracer_.end(call, operands);
-    for (Hooks* hooks : waiting_) hooks->file();
-
-    Trace::Operator& traced = sketch_.trace.operators.back();
-    sketch_.values.resize(sketch_.trace.values.size());
-    for (const int value : traced.makes)
-      sketch_.values[value].maker = static_cast<int>(sketch_.calls.size()) - 1;
-    for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-      plain = plain && is_plain(result);
-      if (is_plain(result) && result.requires_grad() && tracer_.knows(result))
-        sketch_.values[tracer_.number_of(result)].differentiable = true;
+    Trace::Operator& traced = tracer_.record(call, operands, std::move(parameters), [&] {
+      undo_.before(call, operands);
+      next(call);
+      undo_.after(call, operands);
     });
+
+    for_each_tensor(call.results(),
+                    [&](size_t, const at::Tensor& result) { plain = plain && is_plain(result); });
     if (!plain) return;
     const Unintercepted unseen;
-    const auto [seconds, scratch] = costs_.of(call.op, arguments, call.results());
+    const auto [seconds, scratch] = costs_.of(call, arguments);
     traced.seconds = seconds;
-    sketch_.calls.back().scratch_bytes = scratch;
+    own.scratch_bytes = scratch;
   }
 
-  /// The terms of a tied parameter's gradient are added up before it is given one.
-  void mark_gradient(int value, int parameter) {
-    Sketch::Value& own = sketch_.values[value];
-    if (own.maker < sketch_.forward_calls || std::exchange(own.gradient_of, parameter) >= 0) return;
-    const Trace::Operator& maker = sketch_.trace.operators[own.maker];
-    if (maker.name != "aten::add" && maker.name != "aten::add_") return;
-    for (const int term : maker.reads) mark_gradient(term, parameter);
-  }
-
-  /// The engine takes each gradient as it is made, for as long as the results last.
+  /// Takes each gradient as it is made, as the engine does, for as long as the results last.
   std::vector<std::shared_ptr<void>> take_gradients() {
     std::vector<std::shared_ptr<void>> hooks;
     for (int parameter = 0; parameter < std::ssize(sketch_.blueprint.tensors); ++parameter) {
       const at::Tensor& tensor = sketch_.blueprint.tensors[parameter];
       if (!tensor.requires_grad()) continue;
       const auto take = [this, parameter](const TensorList& gradients) {
-        if (const at::Tensor& gradient = gradients[0];
-            gradient.defined() && is_plain(gradient) && tracer_.knows(gradient)) {
-          mark_gradient(tracer_.number_of(gradient), parameter);
-        }
+        if (const auto value = tracer_.find(gradients[0]))
+          gradients_.emplace_back(*value, parameter);
         return TensorList(1);
       };
       hooks.push_back(add_passing_hook(grad_accumulator(tensor).get(), take));
@@ -211,19 +195,17 @@ class Sketcher final : public Layer {
   Sketch& sketch_;
   OperatorCosts& costs_;
   const bool accelerator_;
-  Tracer tracer_{sketch_.trace, [](const at::Tensor& tensor) {
-                   return static_cast<int64_t>(tensor.storage().nbytes());
-                 }};
+  Tracer tracer_{sketch_.trace};
   Undo undo_{is_large};
-  bool running_ = false;
-  /// What the running primitive has saved.
-  std::vector<Hooks*> waiting_;
+  /// Each value that a parameter was given as its gradient, and that parameter.
+  std::vector<std::pair<int, int>> gradients_;
   int origin_ = 0;
 };
 
-/// Makes them as `prepare` does, for as long as the result lasts: of the compute type, and tagged,
-/// though with no owner. A model that was built earlier then has its own again.
-std::shared_ptr<void> stand_in_for_weights(const Blueprint& blueprint) {
+/// Gives the weights fake data as `prepare` would leave them: of the compute dtype, and tagged,
+/// though with no owner. When the result is dropped, a model that was built earlier has its own
+/// again.
+std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
   const Unintercepted plain;
   std::vector<at::Tensor> own;
   own.reserve(blueprint.tensors.size());
@@ -236,9 +218,9 @@ std::shared_ptr<void> stand_in_for_weights(const Blueprint& blueprint) {
   for (int parameter = 0; parameter < std::ssize(blueprint.tensors); ++parameter) {
     const at::Tensor& tensor = blueprint.tensors[parameter];
     const auto type = static_cast<at::ScalarType>(blueprint.specs[parameter].type);
-    const at::Tensor shown = blank_like(tensor, type);
+    const at::Tensor shown = fake_like(tensor, type);
     tag_storage(shown.storage(), {.owner = {}, .parameter = parameter});
-    point_storage(shown.storage(), blank_like(tensor, type));
+    point_storage(shown.storage(), fake_like(tensor, type));
     tensor.set_data(shown);
   }
   return put_back;
@@ -272,7 +254,7 @@ Sketch sketch_model(const ModelSource& source, const Hardware& hardware, int mom
                     bool cutting) {
   const c10::InferenceMode ordinary(false);
   const c10::AutoGradMode with_gradients(true);
-  Blanks blanks(source.forget_error);
+  FakeTensorLayer fake_layer(source.forget_error);
   const Intercepted users_code;
   Sketch sketch{source.build(), {}};
   sketch.model.optimizers = {{"AdamW", {}}};
@@ -282,7 +264,7 @@ Sketch sketch_model(const ModelSource& source, const Hardware& hardware, int mom
   sketch.blueprint.device = hardware.device;
   if (cutting) outline(sketch, source);
 
-  const auto stand_ins = stand_in_for_weights(sketch.blueprint);
+  const auto fakes = fake_weights(sketch.blueprint);
   intercept_saved_tensors();
   OperatorCosts costs(hardware, source.forget_error);
   Sketcher(sketch, costs, !hardware.device.is_cpu()).trace();

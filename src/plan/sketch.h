@@ -1,4 +1,4 @@
-// One forward and backward pass of a whole model, taken on blanks.
+// One forward and backward pass of a whole model, traced on fake tensors.
 #pragma once
 
 #include "engine/spec.h"
@@ -12,40 +12,29 @@ namespace aliquot {
 struct ModelSource {
   /// Gives its parameters, buffers, hints for tensor parallelism, and example.
   std::function<ModelSpec()> build;
-  /// What the plan calls it, and the tokens in a row if it is known to have any.
+  /// What the plan calls the model, and the tokens in a row if it is known to have any.
   std::string name = {};
   std::optional<int64_t> sequence = std::nullopt;
-  /// See Blanks.
+  /// Called after each error that is caught, for a language that keeps them.
   std::function<void()> forget_error = nullptr;
 };
 
 struct Sketch {
   /// What goes with each of the trace's operators.
   struct Call {
-    std::vector<int> parameters = {};
     /// The forward call that it is, or is the backward of.
     int origin = 0;
     int layer = 0;
     int64_t scratch_bytes = 0;
-    /// Of a product with a weight, or a lookup in one: the weight's dimension that is summed over.
+    /// Of a matmul with a weight, or a lookup in one: the weight's dimension that is summed over.
     int summed_parameter = -1;
     int summed_dim = 0;
-    bool random = false;
   };
 
-  /// And with each of its values.
-  struct Value {
-    /// None, if it was there before the pass.
-    int maker = -1;
-    bool differentiable = false;
-    /// The parameter whose gradient it is, or a term of that.
-    int gradient_of = -1;
-  };
-
-  /// Its tensors have the right shapes, and no numbers.
+  /// Its tensors have the right shapes, and no data.
   ModelSpec model;
   Blueprint blueprint;
-  /// Or why there is none.
+  /// Where pipeline cuts may lie. If there is no outline, `why_whole` has the reason.
   std::optional<ProgramOutline> outline = std::nullopt;
   std::string why_whole = {};
 
@@ -53,10 +42,11 @@ struct Sketch {
   Trace trace = {};
   int forward_calls = 0;
   std::vector<Call> calls = {};
-  std::vector<Value> values = {};
+  /// By value: the parameter whose gradient it is, or is a term of; or -1.
+  std::vector<int> gradient_of = {};
   std::vector<std::string> layers = {""};
 
-  /// Of what the pass reads and did not make: the micro-batch, and buffers.
+  /// The size of what the pass reads and did not make: the micro-batch, and buffers.
   int64_t lasting_bytes = 0;
 
   int64_t count_parameters() const;

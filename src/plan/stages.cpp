@@ -8,10 +8,10 @@ namespace {
 
 /// By value: whether one stage makes it for all, as it depends on a weight or a random number.
 std::vector<bool> staged_values(const Sketch& sketch) {
-  std::vector<bool> staged(sketch.values.size());
+  std::vector<bool> staged(sketch.trace.values.size());
   for (int op = 0; op < sketch.forward_calls; ++op) {
     const Trace::Operator& traced = sketch.trace.operators[op];
-    const bool is = sketch.calls[op].random || !sketch.calls[op].parameters.empty() ||
+    const bool is = traced.random || !traced.parameters.empty() ||
                     std::ranges::any_of(traced.reads, [&](int value) { return staged[value]; });
     for (const int value : traced.makes) staged[value] = is;
   }
@@ -27,7 +27,7 @@ std::vector<int64_t> bytes_before(const Sketch& sketch, const std::vector<bool>&
   std::vector<int64_t> bytes(sketch.forward_calls + 1);
   for (size_t value = 0; value < staged.size(); ++value) {
     if (!staged[value] || last_read[value] < 0) continue;
-    bytes[sketch.values[value].maker + 1] += sketch.trace.values[value].bytes;
+    bytes[sketch.trace.values[value].maker + 1] += sketch.trace.values[value].bytes;
     bytes[last_read[value] + 1] -= sketch.trace.values[value].bytes;
   }
   std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
@@ -43,7 +43,7 @@ std::vector<StageWork> find_stages(const Sketch& sketch, const StagePlan& plan,
   int last_with_weights = -1;
   int uses = 0;
   for (int op = 0; op < sketch.forward_calls && std::ssize(stages) < plan.stages(); ++op) {
-    const std::vector<int>& parameters = sketch.calls[op].parameters;
+    const std::vector<int>& parameters = sketch.trace.operators[op].parameters;
     if (parameters.empty()) continue;
     const int stage = static_cast<int>(stages.size()) - 1;
     const StagePlan::End& end = plan.ends[stage];
@@ -96,7 +96,7 @@ int64_t summed_for_received(const Sketch& sketch, const TensorShares& shares, in
 
 bool makes_weights_gradient(const Sketch& sketch, int call) {
   return std::ranges::any_of(sketch.trace.operators[call].makes,
-                             [&](int value) { return sketch.values[value].gradient_of >= 0; });
+                             [&](int value) { return sketch.gradient_of[value] >= 0; });
 }
 
 int64_t held_in_split_backward(const Sketch& sketch, const TensorShares& shares,
@@ -110,7 +110,7 @@ int64_t held_in_split_backward(const Sketch& sketch, const TensorShares& shares,
   }
   int64_t bytes = 0;
   for (const int value : values) {
-    if (sketch.values[value].maker >= 0 && sketch.values[value].gradient_of < 0)
+    if (sketch.trace.values[value].maker >= 0 && sketch.gradient_of[value] < 0)
       bytes += scaled_bytes(sketch.trace.values[value].bytes, shares.values[value]);
   }
   return bytes;
@@ -126,7 +126,7 @@ class PassWriter {
     numbers_.clear();
     for (int call = static_cast<int>(stage.calls.begin); call < stage.calls.end; ++call) {
       const Trace::Operator& whole = sketch_.trace.operators[call];
-      Trace::Operator own{whole.name,         whole.parameter,
+      Trace::Operator own{whole.name,         whole.parameters,
                           local(whole.reads), local(whole.makes),
                           local(whole.saves), whole.seconds * shares_.calls[call]};
       for (const int value : own.makes) {
@@ -184,13 +184,15 @@ class PassWriter {
     const auto [entry, fresh] = numbers_.try_emplace(value, std::ssize(pass_.trace.values));
     if (!fresh) return entry->second;
     Trace::Value own = sketch_.trace.values[value];
-    const int maker = sketch_.values[value].maker;
+    const int maker = own.maker;
+    const auto begin = static_cast<int>(stage_->calls.begin);
+    own.maker = maker < begin ? -1 : first_ + maker - begin;
     const bool stays =
         own.freed > sketch_.forward_calls && stage_->calls.end == sketch_.forward_calls;
     const int64_t freed = std::min<int64_t>(own.freed, stage_->calls.end) - stage_->calls.begin;
     own.bytes = maker < 0 ? 0 : bytes_of(value);
     own.freed = stays || maker < 0 ? Trace::kNever : first_ + static_cast<int>(freed);
-    own.droppable = own.droppable && maker >= stage_->calls.begin;
+    own.droppable = own.droppable && own.maker >= 0;
     const auto previous = numbers_.find(own.previous);
     own.previous = previous == numbers_.end() ? -1 : previous->second;
     changes_.resize(first_ + stage_->calls.size() + 1);
@@ -219,7 +221,7 @@ class PassWriter {
       for (; !live.empty() && live.begin()->first <= call; live.erase(live.begin()))
         bytes -= bytes_of(live.begin()->second);
       const auto add = [&](int value, int freed) {
-        if (sketch_.values[value].maker < sketch_.forward_calls || !seen.insert(value).second)
+        if (sketch_.trace.values[value].maker < sketch_.forward_calls || !seen.insert(value).second)
           return;
         if (freed <= call) return;
         live.emplace(freed, value);
@@ -227,7 +229,7 @@ class PassWriter {
       };
       // Stages that share a parameter each take their own term of its gradient.
       for (const int value : whole.reads) {
-        if (sketch_.values[value].gradient_of < 0) add(value, sketch_.trace.values[value].freed);
+        if (sketch_.gradient_of[value] < 0) add(value, sketch_.trace.values[value].freed);
       }
       const int64_t index = sketch_.calls[call].origin - stage.calls.begin;
       Trace::Operator& own = pass_.trace.operators[first_ + index];
@@ -236,7 +238,7 @@ class PassWriter {
       for (const int value : whole.makes) {
         const int freed = sketch_.trace.values[value].freed;
         const bool taken =
-            sketch_.values[value].gradient_of >= 0 && freed > stage.backward_calls.back() + 1;
+            sketch_.gradient_of[value] >= 0 && freed > stage.backward_calls.back() + 1;
         add(value, taken ? call + 1 : freed);
       }
       own.backward_peak = std::max(own.backward_peak, bytes + scratch_of(call));
@@ -291,14 +293,14 @@ std::vector<StageWork> divide_into_stages(const Sketch& sketch, const TensorShar
     own.summed_backward += shares.summed_backward[call];
     own.sums += shares.summed_forward[call] > 0 ? 1 : 0;
     for (const int value : traced.reads) {
-      const Sketch::Value& read = sketch.values[value];
+      const Trace::Value& read = sketch.trace.values[value];
       if (!staged[value] || read.maker >= own.calls.begin) continue;
       const int from = stage_of(read.maker);
       const int before = std::exchange(gone[value], stage);
       if (before == stage) continue;
       if (before == 0) stages[from].outputs.push_back(value);
       stages[from].sent[stage] += sketch.trace.values[value].bytes;
-      if (!read.differentiable) continue;
+      if (!read.requires_grad) continue;
       own.sent[from] += sketch.trace.values[value].bytes;
       stages[from].returning_bytes += sketch.trace.values[value].bytes;
       own.summed_backward += summed_for_received(sketch, shares, call, value);

@@ -10,7 +10,7 @@ TensorShares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
            static_cast<double>(sketch.blueprint.specs[parameter].shape[split.dim]);
   };
   const Trace& trace = sketch.trace;
-  TensorShares shares{std::vector(sketch.calls.size(), 1.0), std::vector(sketch.values.size(), 1.0),
+  TensorShares shares{std::vector(sketch.calls.size(), 1.0), std::vector(trace.values.size(), 1.0),
                       std::vector<int64_t>(sketch.forward_calls),
                       std::vector<int64_t>(sketch.forward_calls)};
   // By forward call: the share of the gradients that its backward makes for activations.
@@ -19,7 +19,7 @@ TensorShares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
   for (int op = 0; op < sketch.forward_calls; ++op) {
     const Sketch::Call& call = sketch.calls[op];
     double weights = 1;
-    for (const int parameter : call.parameters)
+    for (const int parameter : trace.operators[op].parameters)
       weights = std::min(weights, of_parameter(parameter));
     for (const int value : trace.operators[op].reads)
       of_inputs[op] = std::min(of_inputs[op], shares.values[value]);
@@ -34,7 +34,7 @@ TensorShares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
     for (const int value : trace.operators[op].makes) shares.values[value] = share;
     // A replicated input's gradient is all-reduced, once for consecutive layers that read it.
     for (const int value : trace.operators[op].reads) {
-      if (shares.values[value] < 1 || !sketch.values[value].differentiable) continue;
+      if (shares.values[value] < 1 || !trace.values[value].requires_grad) continue;
       if (std::exchange(last_shared, value) != value)
         shares.summed_backward[op] += trace.values[value].bytes;
     }
@@ -43,7 +43,7 @@ TensorShares shares_of(const Sketch& sketch, const std::vector<Split>& splits) {
     const int origin = sketch.calls[op].origin;
     shares.calls[op] = shares.calls[origin];
     for (const int value : trace.operators[op].makes) {
-      const int parameter = sketch.values[value].gradient_of;
+      const int parameter = sketch.gradient_of[value];
       shares.values[value] = parameter >= 0 ? of_parameter(parameter) : of_inputs[origin];
     }
   }

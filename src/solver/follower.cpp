@@ -15,7 +15,7 @@ Follower::Follower(std::shared_ptr<Planner> planner, int64_t limit, ActivationPl
     : planner_(std::move(planner)), limit_(limit), plans_{{0, std::move(plan)}} {
   const auto& operators = planner_->trace().operators;
   for (int op = 0; op < std::ssize(operators); ++op) {
-    if (operators[op].parameter >= 0) uses_[operators[op].parameter].push_back(op);
+    if (operators[op].first_parameter() >= 0) uses_[operators[op].first_parameter()].push_back(op);
   }
 }
 
@@ -36,7 +36,7 @@ void Follower::advance(std::string_view name, int parameter) {
     found = exact != uses->second.end() ? *exact : later != exact ? *later : uses->second.front();
   }
   const int end = std::min(next_ + kLookahead, static_cast<int>(operators.size()));
-  for (int op = next_; found < 0 && op < end && operators[op].parameter < 0; ++op) {
+  for (int op = next_; found < 0 && op < end && operators[op].first_parameter() < 0; ++op) {
     if (operators[op].name == name) found = op;
   }
   matched_ = found >= 0 && operators[found].name == name;

@@ -1,4 +1,4 @@
-// One forward and backward pass of a model as it was measured, and ways to run it in less memory.
+// The recorded graph of a pass, and ways to run it in less memory.
 #pragma once
 
 #include <algorithm>
@@ -9,25 +9,31 @@
 
 namespace aliquot {
 
+/// The operators of one pass in the order in which they ran, and the values that they read, make
+/// and save. graph/tracer.h records it; budgets, pipeline cuts and plans are all worked out from
+/// it.
 struct Trace {
   static constexpr int kNever = INT_MAX;
 
   /// What a tensor's storage holds between two writes.
   struct Value {
     int64_t bytes = 0;
-    /// The program has let go of it before this operator.
+    /// The first operator before which the program has dropped its last reference.
     int freed = kNever;
-    /// Running its operator again would make it, and is worth what that saves.
+    /// Replaying its operator would recompute it, and is worth what that saves.
     bool droppable = false;
     /// The value that it was written over, if its operator read that.
     int previous = -1;
+    /// The operator that made it, or -1 if no traced one did.
+    int maker = -1;
+    bool requires_grad = false;
   };
 
   /// One operator call. Its byte counts are of all tensors but those that were saved for backward.
   struct Operator {
     std::string name;
-    /// The first of the model's parameters that it uses, or -1.
-    int parameter = -1;
+    /// The model's parameters that it uses, which are not values.
+    std::vector<int> parameters = {};
     /// Values, by number.
     std::vector<int> reads = {};
     std::vector<int> makes = {};
@@ -40,6 +46,9 @@ struct Trace {
     int64_t forward_peak = 0;
     int64_t backward_start = 0;
     int64_t backward_peak = 0;
+    bool random = false;
+
+    int first_parameter() const { return parameters.empty() ? -1 : parameters.front(); }
   };
 
   std::vector<Value> values;

@@ -1,7 +1,7 @@
 #include "tensor/in_step.h"
 
-#include "activations/calls.h"
 #include "base/error.h"
+#include "graph/operands.h"
 #include "internals/backward.h"
 #include "internals/generators.h"
 #include "internals/keys.h"

@@ -2,10 +2,10 @@
 
 #include <ATen/Context.h>
 
-#include "activations/calls.h"
 #include "base/codec.h"
 #include "base/error.h"
 #include "dispatch/region.h"
+#include "graph/operands.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"

@@ -2,10 +2,10 @@
 
 #include <thread>
 
-#include "activations/raw_access.h"
 #include "activations/swapper.h"
 #include "base/error.h"
 #include "internals/keys.h"
+#include "internals/raw_access.h"
 
 namespace aliquot {
 namespace {

@@ -26,8 +26,12 @@ Trace layers(const std::vector<int64_t>& sizes, const std::vector<double>& secon
   const int count = static_cast<int>(sizes.size());
   for (int op = 0; op < count; ++op) {
     trace.values.push_back({sizes[op], std::min(op + 2, count), true});
-    Trace::Operator& traced = trace.operators.emplace_back(Trace::Operator{
-        op % 2 == 0 ? "even" : "odd", op % 4 == 0 ? op / 4 : -1, {op}, {op + 1}, {op}});
+    Trace::Operator& traced = trace.operators.emplace_back(
+        Trace::Operator{op % 2 == 0 ? "even" : "odd",
+                        op % 4 == 0 ? std::vector{op / 4} : std::vector<int>(),
+                        {op},
+                        {op + 1},
+                        {op}});
     traced.seconds = seconds[op];
     traced.result_bytes = traced.working_bytes = traced.backward_start = sizes[op];
     if (skips.empty() || skips[op] <= 0) continue;

@@ -1,4 +1,4 @@
-#include "activations/raw_access.h"
+#include "internals/raw_access.h"
 
 #include <c10/core/impl/COW.h>
 #include <pthread.h>
@@ -66,7 +66,7 @@ void queue_access(c10::Storage storage, c10::Storage before) {
 }
 
 // A trap calls `queue_access` when a writable pointer is asked for. `set_trap` is false if the
-// storage cannot have one. These three are called under the mutex.
+// storage cannot have one. `set_trap`, `clear_trap` and `free_dead_traps` need the mutex held.
 #if __has_include(<c10/core/StorageMaterializer.h>)
 
 constexpr bool kTrapsHoldMemory = false;
@@ -170,7 +170,7 @@ void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
   watched.since_birth = watched.since_birth && watched.armed;
 }
 
-/// Whether it was armed.
+/// Gives whether the storage had a trap.
 bool disarm_storage(const c10::Storage& storage) {
   const std::lock_guard lock(storage_watch().mutex);
   WatchedStorage* watched = find_watched(storage_id(storage));
@@ -216,10 +216,6 @@ std::vector<RawAccess> take_raw_accesses() {
 
 bool may_have_raw_accesses() {
   return kTrapsHoldMemory ? storage_watch().any_storage : storage_watch().any_access;
-}
-
-bool declares_its_writes(const Call& call) {
-  return call.info.is_aten || call.info.communicates();
 }
 
 TrustedAccess::TrustedAccess(ConstArguments arguments) {

@@ -3,38 +3,39 @@
 // code writes, then or later, so the storage is *exposed* from that moment for as long as it lives.
 //
 // Thread-safe. A pointer may be taken on any thread and under Python's lock, so an access is only
-// queued: it never waits for `values_mutex`.
+// queued, and never waits for a lock that its consumer holds.
 #pragma once
 
-#include "activations/calls.h"
+#include <c10/util/SmallVector.h>
+
+#include "internals/arguments.h"
 #include "internals/tensors.h"
 
 namespace aliquot {
 
 struct RawAccess {
   c10::Storage storage;
-  /// What it held just before. May be null unless `watch_storage` was asked to keep that.
+  /// The storage's contents just before the access. May be null unless `watch_storage` was asked to
+  /// keep that.
   c10::Storage before;
 };
 
 /// The next access to the storage of `tensor` is queued, unless it is a weight or has no data.
 void watch_storage(const at::Tensor& tensor, bool keep_contents);
-/// For an operator's fresh result, to which nothing can have a pointer yet.
+/// Watches an operator's fresh result, to which nothing can have a pointer yet.
 void watch_new_storage(const at::Tensor& tensor);
-/// For a storage that only the engine holds, until the next `watch_storage`.
+/// Ignores accesses to a storage that only the engine holds, until the next `watch_storage`.
 void stop_watching(const c10::Storage& storage);
 
+/// Whether a writable pointer to a watched storage has been taken.
 bool is_exposed(const c10::Storage& storage);
-/// False if a pointer to it may have been taken unseen, or has been taken.
+/// False if a pointer to `storage` may have been taken unseen, or has been taken.
 bool is_written_only_by_operators(const c10::Storage& storage);
 
 /// The accesses since the last call, oldest first.
 std::vector<RawAccess> take_raw_accesses();
 /// Quick. False if `take_raw_accesses` has nothing to do.
 bool may_have_raw_accesses();
-
-/// Whether its schema can be trusted to name all that an operator writes.
-bool declares_its_writes(const Call& call);
 
 /// While it lives, pointers to the storages of `arguments` are not noticed: torch's own kernels
 /// take writable ones to much that they only read.

@@ -1,7 +1,6 @@
-#include "activations/undo.h"
+#include "graph/undo.h"
 
-#include "activations/raw_access.h"
-#include "dispatch/effects.h"
+#include "base/sizes.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"

@@ -1,11 +1,10 @@
-#include "plan/blanks.h"
+#include "plan/fake_tensors.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/EmptyTensor.h>
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
-#include "activations/calls.h"
 #include "base/descriptor.h"
 #include "base/error.h"
 #include "base/sizes.h"
@@ -18,7 +17,7 @@
 namespace aliquot {
 namespace {
 
-constexpr int64_t kFewestBlankNumbers = 1024;
+constexpr int64_t kFewestFakeElements = 1024;
 /// Integers decide shapes and branches, so they stay real for longer.
 constexpr int64_t kMostRealBytes = 16 * kMiB;
 constexpr int64_t kMostBytesToRun = 1024 * kMiB;
@@ -26,24 +25,14 @@ constexpr int64_t kMostBytesToRun = 1024 * kMiB;
 constexpr c10::DispatchKey kSkippingKey = c10::DispatchKey::Fake;
 
 /// Null outside a plan.
-Blanks* current_blanks() {
-  return static_cast<Blanks*>(current_pass().at(Place::kFake));
+FakeTensorLayer* current_fake_layer() {
+  return static_cast<FakeTensorLayer*>(current_pass().at(Place::kFake));
 }
 
 /// Torch's table of kernels is the process's.
-std::mutex& blanks_mutex() {
+std::mutex& fake_kernels_mutex() {
   static std::mutex mutex;
   return mutex;
-}
-
-struct BlankPages {
-  void* data;
-  size_t bytes;
-};
-
-void unmap_pages(void* context) {
-  const std::unique_ptr<BlankPages> pages(static_cast<BlankPages*>(context));
-  ::munmap(pages->data, pages->bytes);
 }
 
 bool any_large(Arguments arguments) {
@@ -53,7 +42,7 @@ bool any_large(Arguments arguments) {
   return found;
 }
 
-/// It works on a tensor's sizes or storage, or gives the program a number.
+/// Whether the call changes a tensor's sizes or storage, or gives the program a scalar.
 bool must_run(const c10::OperatorHandle& op, Arguments arguments) {
   const c10::FunctionSchema& schema = op.schema();
   bool resizes = op.hasTag(at::Tag::inplace_view);
@@ -91,15 +80,15 @@ void require_small(const c10::OperatorHandle& op, Arguments arguments) {
 
 bool is_large(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex()
-             ? tensor.numel() >= kFewestBlankNumbers
+             ? tensor.numel() >= kFewestFakeElements
              : tensor.numel() * tensor.element_size() > kMostRealBytes;
 }
 
-bool is_blank(const at::Tensor& tensor) {
-  return tensor.storage().data_ptr().get_deleter() == &unmap_pages;
+bool is_fake(const at::Tensor& tensor) {
+  return find_info<FakeInfo>(tensor).has_value();
 }
 
-c10::Storage blank_storage(int64_t bytes) {
+c10::Storage fake_storage(int64_t bytes) {
   const auto length = static_cast<size_t>(std::max<int64_t>(bytes, 1));
   void* data = ::mmap(nullptr, length, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -109,30 +98,25 @@ c10::Storage blank_storage(int64_t bytes) {
          "vm.overcommit_memory");
   }
   c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
-                       c10::DataPtr(data, new BlankPages{data, length}, unmap_pages, at::kCPU),
-                       c10::GetCPUAllocator(), true);
-  if (Blanks* blanks = current_blanks()) blanks->adopt(storage);
+                       c10::DataPtr(nullptr, at::kCPU), c10::GetCPUAllocator(), true);
+  describe_storage(storage, FakeInfo{{data, [length](void* pages) { ::munmap(pages, length); }}},
+                   data);
+  if (FakeTensorLayer* layer = current_fake_layer()) layer->adopt(storage);
   return storage;
 }
 
-at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type) {
-  const size_t bytes =
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), c10::elementSize(type));
-  at::Tensor blank = at::detail::make_tensor<c10::TensorImpl>(
-      blank_storage(static_cast<int64_t>(bytes)), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(type));
-  set_geometry(blank, tensor.sizes(), tensor.strides());
-  return blank;
+at::Tensor fake_like(const at::Tensor& tensor, at::ScalarType type) {
+  return cpu_tensor_on(fake_storage(span_bytes(tensor, type)), type, tensor);
 }
 
-Blanks::Blanks(std::function<void()> forget_error)
+FakeTensorLayer::FakeTensorLayer(std::function<void()> forget_error)
     : Layer(Place::kFake),
       forget_error_(std::move(forget_error)),
-      generator_(at::detail::getDefaultCPUGenerator()),
+      generator_(at::globalContext().defaultGenerator(at::kCPU)),
       random_state_(generator_.get_state()) {
-  if (current_blanks() != nullptr)
+  if (current_fake_layer() != nullptr)
     fail("a model that is being planned has called aliquot.plan itself; only build it there");
-  blanks_mutex().lock();
+  fake_kernels_mutex().lock();
   intercept_this_thread();
   // The plan's model is not a prepared one, though it may call one.
   PassContext context{.installed = only(Place::kParameters)};
@@ -140,10 +124,10 @@ Blanks::Blanks(std::function<void()> forget_error)
   scope_.emplace(context);
 }
 
-Blanks::~Blanks() {
+FakeTensorLayer::~FakeTensorLayer() {
   scope_.reset();
   kernels_.clear();
-  blanks_mutex().unlock();
+  fake_kernels_mutex().unlock();
   generator_.set_state(random_state_);
   for (const auto& weak : storages_) {
     if (const c10::Storage storage(weak.lock()); storage) {
@@ -153,7 +137,7 @@ Blanks::~Blanks() {
   }
 }
 
-void Blanks::run(Call& call, const Next& next) {
+void FakeTensorLayer::run(Call& call, const Next& next) {
   if (call.info.communicates()) {
     fail("a plan runs the model in one process, so it cannot call torch.distributed's ",
          call.name(), "; leave that out of the function that builds it");
@@ -175,16 +159,17 @@ void Blanks::run(Call& call, const Next& next) {
   next(call);
 }
 
-void Blanks::below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (current_blanks() == nullptr) fail("fake tensors cannot be used while a plan is made");
+void FakeTensorLayer::below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (current_fake_layer() == nullptr) fail("fake tensors cannot be used while a plan is made");
   const Unintercepted plain;
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const NoAutocast no_autocast;
-  current_blanks()->run_or_skip(op, *stack);
+  current_fake_layer()->run_or_skip(op, *stack);
 }
 
-const torch::jit::Stack* Blanks::forms_of(const c10::OperatorHandle& op, Arguments arguments,
-                                          const std::string& signature) {
+const torch::jit::Stack* FakeTensorLayer::forms_of(const c10::OperatorHandle& op,
+                                                   Arguments arguments,
+                                                   const std::string& signature) {
   const auto [entry, fresh] = forms_.try_emplace(signature);
   try {
     if (fresh) entry->second = result_forms(op, arguments);
@@ -195,7 +180,7 @@ const torch::jit::Stack* Blanks::forms_of(const c10::OperatorHandle& op, Argumen
   return entry->second ? &*entry->second : nullptr;
 }
 
-void Blanks::run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+void FakeTensorLayer::run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = Arguments(stack).last(schema.arguments().size());
   set_devices(schema, arguments, at::kCPU);
@@ -224,7 +209,7 @@ void Blanks::run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack
   if (!any_large(arguments) && !any_large(results)) return op.callBoxed(stack);
 
   replace_tensors(results, [](size_t, const at::Tensor& tensor) {
-    return tensor.is_meta() ? blank_like(tensor, tensor.scalar_type()) : tensor;
+    return tensor.is_meta() ? fake_like(tensor, tensor.scalar_type()) : tensor;
   });
   for (size_t i = 0; i < results.size(); ++i) {
     if (const c10::IValue* argument = argument_for(schema, i, arguments)) results[i] = *argument;

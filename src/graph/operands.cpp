@@ -1,9 +1,9 @@
-#include "activations/calls.h"
+#include "graph/operands.h"
 
 #include <c10/core/GradMode.h>
 
-#include "activations/raw_access.h"
 #include "internals/keys.h"
+#include "internals/raw_access.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 

@@ -2,13 +2,14 @@
 
 #include <unordered_map>
 
-#include "activations/value.h"
+#include "graph/operands.h"
+#include "internals/raw_access.h"
 #include "internals/tensors.h"
 
 namespace aliquot {
 
-/// When it ends, puts back what the calls that it was shown have changed of the tensors that were
-/// there before it, and of the generators. Weights are left to their drafts.
+/// Makes a dry run leave no mark. Its destructor restores the generators, and the older tensors
+/// that the calls it was shown have changed. Weights are left to their write buffers.
 class Undo {
  public:
   /// Says whether calls leave a tensor as it is anyway, so that it needs no copy. May be null.
@@ -19,19 +20,19 @@ class Undo {
   Undo& operator=(const Undo&) = delete;
   ~Undo();
 
-  /// Around each primitive.
+  /// Call `before` and `after` around each call of the dry run.
   void before(const Call& call, const Operands& operands);
   void after(const Call& call, const Operands& operands);
-  /// Before it is given other data, another shape or a gradient.
+  /// Call it before `tensor` is given other data, another shape or a gradient.
   void note_object(const at::Tensor& tensor);
-  /// Writes through pointers to it are undone too, given all that follow for `note_access`.
+  /// Also undoes raw writes to `tensor`, provided that `note_access` is shown every later access.
   void guard(const at::Tensor& tensor);
   void note_access(const RawAccess& access);
 
  private:
   struct Seen {
     WeakStorage storage;
-    /// Undefined if it is new.
+    /// Undefined if the dry run made the storage.
     at::Tensor contents = {};
   };
 

@@ -1,9 +1,9 @@
 // Runs a program without the memory or the work of its large tensors.
 //
-// A large tensor is a *blank*: a CPU tensor on pages that are never written, and so read as zeros
-// and take no memory. An operator that has one is skipped, below autograd. Small tensors are real.
-// So unlike on the meta device, the program takes the paths that it would on a CPU, masks and
-// positions have their values, and code that reads a number gets one.
+// A large tensor is *fake*: a CPU tensor on pages that are never written, and so read as zeros and
+// take no memory. An operator that has one is skipped, below autograd. Small tensors are real. So
+// unlike on the meta device or with torch's FakeTensor, the program takes the paths that it would
+// on a CPU, masks and positions have their values, and code that reads an element gets one.
 #pragma once
 
 #include <unordered_map>
@@ -12,21 +12,22 @@
 
 namespace aliquot {
 
+/// Whether an operator that reads or makes `tensor` is skipped.
 bool is_large(const at::Tensor& tensor);
-/// As is each result of a skipped call, however small.
-bool is_blank(const at::Tensor& tensor);
-c10::Storage blank_storage(int64_t bytes);
-at::Tensor blank_like(const at::Tensor& tensor, at::ScalarType type);
+/// True also for each result of a skipped call, however small.
+bool is_fake(const at::Tensor& tensor);
+c10::Storage fake_storage(int64_t bytes);
+at::Tensor fake_like(const at::Tensor& tensor, at::ScalarType type);
 
-/// Holds for this thread while it lives. The random state is then as it was, and a blank that the
-/// program has kept raises when it is read.
-class Blanks final : public Layer {
+/// In this thread's stack while it lives. The random state is then as it was, and a fake tensor
+/// that the program has kept raises when it is read.
+class FakeTensorLayer final : public Layer {
  public:
   /// `forget_error` is called after each error that is caught, for a language that keeps them.
-  explicit Blanks(std::function<void()> forget_error);
-  Blanks(const Blanks&) = delete;
-  Blanks& operator=(const Blanks&) = delete;
-  ~Blanks() override;
+  explicit FakeTensorLayer(std::function<void()> forget_error);
+  FakeTensorLayer(const FakeTensorLayer&) = delete;
+  FakeTensorLayer& operator=(const FakeTensorLayer&) = delete;
+  ~FakeTensorLayer() override;
 
   void run(Call& call, const Next& next) override;
   /// Remembers a fake storage, to lock it at the end.
@@ -35,7 +36,7 @@ class Blanks final : public Layer {
  private:
   static void below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack);
   void run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack);
-  /// Null if they are not known.
+  /// The call's results as meta tensors. Null if torch cannot tell their shapes.
   const torch::jit::Stack* forms_of(const c10::OperatorHandle& op, Arguments arguments,
                                     const std::string& signature);
 

@@ -1,4 +1,3 @@
-// What can be told of one call of an operator from its schema and its arguments.
 #pragma once
 
 #include "dispatch/layer.h"
@@ -6,7 +5,8 @@
 
 namespace aliquot {
 
-/// The plain tensors among a primitive's arguments, in order.
+/// The plain tensors among a call's arguments, in order, and whether a replay could stand in for
+/// it.
 struct Operands {
   explicit Operands(const Call& call);
 
@@ -16,10 +16,10 @@ struct Operands {
   bool is_worth_dropping(const at::Tensor& result) const;
 
   std::vector<Operand> tensors;
-  /// Running it again on the same numbers gives the same results, and does nothing else.
+  /// Replaying the call on the same values gives the same results, and does nothing else.
   bool repeatable = true;
-  /// It is random, or some operand is a weight or has a gradient. Anything else may be a blank that
-  /// a kernel of the user's is about to fill unseen, unless it is made from what such a call made.
+  /// The call is random, or has an operand that is a weight or requires a gradient. Any other call
+  /// may be making a buffer for a raw kernel to fill, unless its operands come from such calls.
   bool of_the_model = false;
 };
 
