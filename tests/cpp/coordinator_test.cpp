@@ -13,7 +13,7 @@ Note note(int rank, NoteKind kind, const std::string& label = "", int service = 
   return {kind, service, label, "", rank};
 }
 
-/// Like "0 1" for an order with a note from each of ranks 0 and 1.
+/// Like "0 1" for a response with a request from each of ranks 0 and 1.
 std::string next_ranks(Coordinator& coordinator) {
   const auto order = coordinator.next();
   if (!order) return "nothing";

@@ -23,7 +23,7 @@ PipelineShape even_shape(int positions, int replicas = 1, int chunks = 1) {
   return {std::vector<int>(positions, replicas), chunks};
 }
 
-/// All of up to four positions with up to four replicas each, and some longer ones.
+/// All of up to four pipeline ranks with up to four replicas each, and some longer ones.
 std::vector<PipelineShape> shapes_for(Schedule schedule) {
   std::vector<PipelineShape> shapes;
   const int most_chunks = schedule == kInterleaved ? 4 : 1;
@@ -169,7 +169,7 @@ TEST(Schedule, InterleavingDividesTheBubbleByTheChunks) {
     for (const int v : {1, 2, 3, 4}) {
       const PipelineShape shape = even_shape(p, 1, v);
       for (const int m : {p, 2 * p, 3 * p}) {
-        // A position's passes take 12 and 24 in all.
+        // A pipeline rank's passes take 12 and 24 in all.
         const ProgramTimes times =
             time_step(kInterleaved, shape, m, {12.0 / v, 12.0 / v, 12.0 / v});
         EXPECT_EQ(times.idle[0], (p - 1) * 36.0 / v) << name_case(kInterleaved, shape, m);
@@ -184,7 +184,7 @@ TEST(Schedule, ZeroBubbleOnTwoStagesIsAsQuickAsItsMemoryAllows) {
   const PipelineShape shape = even_shape(2);
   const Programs programs = make_programs(kZeroBubble, shape, 8);
   EXPECT_TRUE(spell_passes(programs[1]).ends_with("F6 I6 W5 F7 I7 W6 W7"));
-  // The second stage may have two weight halves left when it sends its last gradient.
+  // The second stage may have two dW passes left when it sends its last gradient.
   const double bound = 10 + 8 * (10 + 12) + 6 * 8 + 20;
   for (const double input : {0.0, 11.0}) {
     EXPECT_EQ(time_programs(shape, programs, {{10, input, 20 - input}, {10, 12, 8}}).makespan,

@@ -1,5 +1,5 @@
-// The sequencer, its mailbox and the shared-memory protocol, with threads for ranks. This is the
-// stress test that ThreadSanitizer watches, so the ranks share one mapping of the segment: it
+// The sequencer, its control channel and the shared-memory protocol, with threads for ranks. This
+// is the stress test that ThreadSanitizer watches, so the ranks share one mapping of the memory: it
 // cannot see a race between two mappings.
 #include <gtest/gtest.h>
 
@@ -27,8 +27,8 @@ Sequencer::Ticket call(Sequencer& sequencer, const std::string& label,
   return ticket;
 }
 
-/// For each note, its rank sends a block of one letter to every rank. The letters of posted notes
-/// are kept in the order in which they came.
+/// For each request, its rank sends a block of one letter to every rank. The letters of enqueued
+/// requests are kept in the order in which they came.
 class Letters final : public Service {
  public:
   Letters(std::byte* memory, const Rank& place, const Alarm& alarm)

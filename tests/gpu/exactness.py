@@ -63,7 +63,7 @@ def lstm(device, **options):
 
 
 def under_a_budget(device, network):
-    """The budget is a part of what plain PyTorch takes, and leaves room for the libraries' own."""
+    """The budget is a part of what plain PyTorch takes, and leaves headroom for the libraries."""
     if network == "llama":
         workload = networks.llama(layers=16, length=1024) if ON_GPUS else networks.llama(length=256)
     else:

@@ -30,7 +30,7 @@ from torch import nn
 
 import aliquot
 
-# A GPU's products round in other ways for other alignments.
+# A GPU's matmuls round in other ways for other alignments.
 TOLERANCE = 2e-5
 
 simulated_only = pytest.mark.skipif(ON_GPUS, reason="it needs the simulator's controls")

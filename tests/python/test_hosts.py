@@ -76,7 +76,7 @@ def traffic(passes=1, precision="fp32", **options):
         on_link = sent_bytes() / names.count(names[rank()])
         readings.append(torch.tensor([on_link, aliquot.stats(model).bytes_between_hosts]).double())
         dist.barrier()
-    # The first step learns what to fetch ahead.
+    # The first step learns what to prefetch.
     sent = (readings[2] - readings[0]) / (2 * LAYERS * layer_bytes)
     dist.all_reduce(sent)
     counted, reported = sent.tolist()

@@ -1,4 +1,4 @@
-"""A pipeline adds large linear layers' gradients to their sums inside the product."""
+"""A pipeline adds large linear layers' gradients to their sums inside the matmul."""
 
 import pytest
 import torch
