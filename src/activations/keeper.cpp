@@ -15,16 +15,16 @@ namespace {
 
 /// Never freed, as operators still run after a thread's objects have been destroyed at exit.
 struct ThreadState {
-  /// From a use of a weight until backward.
+  /// Set from the first use of a weight until backward begins.
   std::shared_ptr<Pass> forward;
-  /// From then until the first operator after it.
+  /// Set from the start of backward until the first operator after it.
   std::weak_ptr<Keeper> backward;
 };
 
 thread_local ThreadState* thread_state = nullptr;
 
-/// Each model's operators are treated as it asks, but a budget holds for all that follow it in a
-/// pass, until a model with a budget as tight is used.
+/// Each model's operators follow its own activation policy, but a budget holds for all that follow
+/// it in a pass, until a model with a budget as tight is used.
 bool takes_over(const Keeper& next, const Keeper& current) {
   return &next != &current && next.limits.budget <= current.limits.budget;
 }
@@ -73,11 +73,12 @@ class PassLayer final : public ActivationLayer, public ProcessState {
     next(call);
   }
 
-  /// Begins and ends this thread's pass. Gives the keeper whose backward pass is running, if any.
+  /// Begins and ends this thread's pass. Gives the manager whose backward pass is running, if any.
   std::shared_ptr<Keeper> follow_passes(const Call& call) {
     auto& [forward, backward] = *thread_state;
     if (in_backward()) {
-      // One that builds a graph, as for a gradient penalty, is part of the forward pass.
+      // A backward pass that builds a graph, as for a gradient penalty, is part of the forward
+      // pass.
       if (forward && !c10::GradMode::is_enabled()) {
         backward = forward->keeper();
         std::exchange(forward, nullptr)->end_forward();
@@ -109,9 +110,9 @@ std::shared_ptr<Keeper> Keeper::create(const Binding& binding, at::Device device
                                        Treatment treatment, std::shared_ptr<Tier> tier) {
   auto keeper = std::make_shared<Keeper>(binding, device, treatment, std::move(tier));
   process_wide<PassLayer>().add(keeper);
-  // For good, as the values of a pass may outlive its model.
+  // Installed for good, as the values of a pass may outlive its model.
   static const InstalledLayer kInstalled(process_wide<PassLayer>());
-  // Its passes may outlive the model, and another model may come to have that address.
+  // The manager's passes may outlive the model, and another model may come to have its address.
   return {keeper.get(), [keeper](Keeper*) mutable {
             if (thread_state != nullptr && thread_state->forward &&
                 thread_state->forward->keeper() == keeper)

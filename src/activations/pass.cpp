@@ -119,7 +119,7 @@ bool Pass::is_dropped_here(const Value& value) const {
   return value.step && value.segment == segment_;
 }
 
-/// Null if none of the call's results could be dropped.
+/// Records how to recompute the call. Null if none of its results could be dropped.
 std::shared_ptr<Step> Pass::plan_step(const Call& call, const Operands& operands) {
   if (!treatment_.recompute || !operands.repeatable) return nullptr;
   bool of_the_model = operands.of_the_model;
@@ -203,7 +203,7 @@ void Pass::run(Call& call, const Next& next) {
 }
 
 void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
-  // Until then it may be only a look at a weight.
+  // Metering starts at the first save, as until then the program may only be inspecting a weight.
   if (!std::exchange(has_saved_, true)) keeper_->meter.start();
   saved->stamp = Stamp(tensor);
   saved->tensor = as_autograd_keeps(tensor);
@@ -219,7 +219,7 @@ void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
   file(saved);
 }
 
-/// Swaps the saved tensor for an outline, and a claim on its storage.
+/// Replaces the saved tensor with a meta tensor, and a claim on its storage.
 void Pass::file(const std::shared_ptr<Saved>& saved) {
   const ValuePtr value = value_for(saved->tensor);
   saved->block = value->block.lock();
@@ -251,11 +251,12 @@ void Pass::prefetch(const Saved& current) {
     if (!next || !next->block) continue;
     for (const ValuePtr& value : swapped_sources(next->block->value)) {
       if (value->held) continue;
-      int64_t room = swapper.any_prefetched() ? swapper.unplanned_room() : INT64_MAX;
-      if (keeper_->follower) room = keeper_->follower->backward_room(current.place, next->place);
+      int64_t headroom = swapper.any_prefetched() ? swapper.unplanned_room() : INT64_MAX;
+      if (keeper_->follower)
+        headroom = keeper_->follower->backward_room(current.place, next->place);
       const bool may_pass_ceiling = ceiling() != nullptr && value->device.is_cpu() &&
                                     keeper_->meter.live() + value->bytes + kMiB > ceiling()->limit;
-      if (may_pass_ceiling || !swapper.prefetch(value, room)) return;
+      if (may_pass_ceiling || !swapper.prefetch(value, headroom)) return;
     }
     // What one replay makes serves many saves.
     if (next->block->value->step) return;

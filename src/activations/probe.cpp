@@ -24,7 +24,7 @@ struct Probe::Kept {
   std::optional<WeakStorage> storage = std::nullopt;
   int64_t bytes = 0;
   int saver = 0;
-  /// The real values, if backward is to get them, wait in `room` or in `copy`.
+  /// The real values, if backward is to get them, wait in `allocation` or in `copy`.
   std::unique_ptr<Room> room = nullptr;
   Buffer copy = {};
 };
@@ -88,10 +88,10 @@ Probe::Probe(const Subject& subject, bool real_values)
         const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
         return tensor.device() == device_ ? meter_.counted_size(bytes) : 0;
       }) {
-  const int64_t room = available_bytes() * 9 / 10;
-  ceiling_ = {room, [](int64_t) {},
-              [room] {
-                fail("one step on example= needs more than the ", format_bytes(room),
+  const int64_t headroom = available_bytes() * 9 / 10;
+  ceiling_ = {headroom, [](int64_t) {},
+              [headroom] {
+                fail("one step on example= needs more than the ", format_bytes(headroom),
                      " that this machine has free, even with no activation kept; use a smaller "
                      "micro-batch");
               }};

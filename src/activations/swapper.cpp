@@ -73,7 +73,7 @@ void Swapper::start_reading(const ValuePtr& value) {
   value->arriving = true;
 }
 
-/// If the copy has failed, the value is left where it was whole.
+/// Waits for the value's copy. If that has failed, the value stays where it was intact.
 void Swapper::finish(Value& value) try {
   const Unintercepted plain;
   if (value.copy) value.copy->wait();
@@ -89,7 +89,7 @@ void Swapper::finish(Value& value) try {
   throw;
 }
 
-void Swapper::finish_writes(int64_t room) {
+void Swapper::finish_writes(int64_t headroom) {
   int64_t bytes = 0;
   go_through(writing_, [&](const ValuePtr& value) {
     const bool over = !value->copy || value->arriving;
@@ -98,7 +98,7 @@ void Swapper::finish_writes(int64_t room) {
   });
   while (!writing_.empty()) {
     const ValuePtr value = writing_.front().lock();
-    if (value && bytes <= room && !value->copy->done()) return;
+    if (value && bytes <= headroom && !value->copy->done()) return;
     writing_.pop_front();
     if (!value) continue;
     finish(*value);
@@ -112,7 +112,7 @@ Ledger::Entry Swapper::count_for_running_pass(int64_t bytes) {
   return account ? account->record(Kind::kActivations, bytes) : Ledger::Entry();
 }
 
-void Swapper::send(int64_t room, int64_t position) {
+void Swapper::send(int64_t headroom, int64_t position) {
   running_account() = account_;
   for (size_t left = std::min(leaving_.size(), kMostLookedAt); left > 0; --left) {
     const ValuePtr value = leaving_.front().lock();
@@ -124,7 +124,7 @@ void Swapper::send(int64_t room, int64_t position) {
       leaving_.push_back(value);
     }
   }
-  finish_writes(room);
+  finish_writes(headroom);
 }
 
 c10::Storage Swapper::fetch(const ValuePtr& value) {
@@ -142,13 +142,13 @@ bool Swapper::any_prefetched() {
   return !prefetched_.empty();
 }
 
-bool Swapper::prefetch(const ValuePtr& value, int64_t room) {
+bool Swapper::prefetch(const ValuePtr& value, int64_t headroom) {
   for (const Queue* queue : {&prefetched_, &writing_}) {
     for (const auto& weak : *queue) {
-      if (const ValuePtr each = weak.lock()) room -= each->bytes;
+      if (const ValuePtr each = weak.lock()) headroom -= each->bytes;
     }
   }
-  if (value->bytes > room) return false;
+  if (value->bytes > headroom) return false;
   start_reading(value);
   prefetched_.push_back(value);
   return true;

@@ -20,12 +20,13 @@ Registry& registry() {
   return *kRegistry;
 }
 
-/// Collective over the job. This rank's part of rank 0's value, flat; undefined if it holds none.
+/// Collective over the job. The local shard of rank 0's value, flat; undefined if this rank holds
+/// none.
 at::Tensor first_value(Shards& shards, const Weights& weights, int parameter,
                        Tape::Fidelity fidelity) {
   const at::Tensor& tensor = weights.shown(parameter);
   const Mesh& mesh = shards.mesh();
-  // Every rank replays a deferred one, so that their generators move alike.
+  // Every rank replays a deferred initialisation, so that their generators advance alike.
   at::Tensor value = value_of(tensor, fidelity);
   if (mesh.is_flat()) {
     value = weights.flatten(parameter, value);
@@ -96,13 +97,13 @@ std::vector<std::shared_ptr<Binding>> Binding::all() {
 }
 
 void Binding::limit_drafts(int parameter) {
-  // Small drafts wait for the next step, so that an occasional edit costs no meeting.
+  // Small write buffers wait for the next step, so that an occasional write costs no sync point.
   const int64_t limit = std::max(gather_budget(shards_->layout()), kMiB);
   if (!merge_early_ || weights_.edits().bytes() <= limit || weights_.residency().any_in_use() ||
       weights_.edits().find(parameter) != nullptr) {
     return;
   }
-  // If the ranks are not editing in step, asking again would only make this one wait.
+  // If the ranks are not writing in lockstep, trying again would only make this one wait.
   merge_early_ = offer_to_merge_edits(*shards_, weights_);
 }
 

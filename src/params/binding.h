@@ -9,25 +9,25 @@
 
 namespace aliquot {
 
-/// Ties a model's parameters to their shards. Tags, hooks and the interceptor reach it weakly, so
-/// it goes with the engine.
+/// Ties a model's parameters to their shards. Tags, hooks and layers hold it weakly, so it is freed
+/// with the engine.
 class Binding {
  public:
   struct Traits {
-    /// It has an optimizer.
+    /// The model has an optimizer.
     bool trained = true;
-    /// Its type differs from that of its inputs or buffers, so operators' arguments may need casts.
+    /// The weights' dtype differs from that of the inputs or buffers, so arguments may need casts.
     bool mixed = false;
     bool loss_scaled = false;
     bool fp16 = false;
   };
 
   /// Collective. Starts every rank from rank 0's weights, and frees the parameters' own memory.
-  /// `loaded` marks those that are in the shards already; it is empty if no file was read.
+  /// `loaded` marks the parameters that are in the shards already; it is empty if no file was read.
   static std::shared_ptr<Binding> create(const std::shared_ptr<Shards>& shards,
                                          const std::vector<at::Tensor>& parameters, Traits traits,
                                          const std::vector<bool>& loaded);
-  /// Those alive in this process.
+  /// The parameters of all prepared models that are alive in this process.
   static std::vector<std::shared_ptr<Binding>> all();
 
   Binding(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters, Traits traits);
@@ -42,11 +42,12 @@ class Binding {
   BufferBackup& buffer_backup() { return buffer_backup_; }
 
   /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
-  /// weights and their rest a bucket at a time, and frees the buffers that are then not needed.
+  /// weights and their low bits a bucket at a time, and frees the buffers that are then not needed.
   /// Each location must be the device or a tier that the store has.
   void relocate(Locations locations) { weights_.residency().relocate(locations); }
 
-  /// Before a write to `parameter`: keeps a loop that edits every weight from gathering the model.
+  /// Call before a write to `parameter`: keeps a loop that edits every weight from all-gathering
+  /// the model.
   void limit_drafts(int parameter);
   void allow_merging_early(bool allowed) { merge_early_ = allowed; }
 

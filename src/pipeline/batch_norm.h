@@ -25,13 +25,13 @@ class WholeBatchStatistics final : public Layer {
     double momentum = 0;
     double count = 0;
     at::Tensor mean = {};
-    /// Of the differences from that.
+    /// The sum of squared differences from `mean`.
     at::Tensor squares = {};
   };
 
   void normalise(Call& call, const Next& next);
 
-  /// Whether each `num_batches_tracked` has been counted up.
+  /// Whether each `num_batches_tracked` has been incremented in this step.
   std::unordered_map<StorageId, bool> counters_;
   std::unordered_map<TensorId, Tally> tallies_;
 };

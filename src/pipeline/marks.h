@@ -5,24 +5,25 @@
 
 namespace aliquot {
 
-/// The storages that are staged: the model's buffers, and what staged operators have made or
-/// written. A mark outlasts its run, since a program may keep a tensor for the next.
+/// A record for each staged storage: the model's buffers, and what staged operators have made or
+/// written. A record outlasts its run, since a program may keep a tensor for the next.
 class Marks {
  public:
   struct Mark {
-    /// Keeps the address from being used again.
+    /// Held so that no other storage gets its address.
     WeakStorage storage;
-    /// The last run that made or wrote it, its number in that, and the stage that did so.
+    /// The last run that made or wrote the storage, its number in that run, and the writing stage.
     int64_t run = -1;
     int number = -1;
     int writer = -1;
-    /// The run in which this rank passed over its making.
+    /// The run in which this rank skipped the operator that made the storage.
     int64_t made_in = -1;
-    /// This rank does not have the numbers that it should.
+    /// This rank's copy is a placeholder or is stale, so a read must fetch it first.
     bool absent = false;
-    /// One of the model's, or other state that outlasts runs. Only its writer may read it.
+    /// A module's buffer, or other state that outlasts runs. Only the stage that writes it may read
+    /// it.
     bool buffer = false;
-    /// By an operator that this rank ran, since the buffers were last shared.
+    /// Whether an operator of this rank has read, or written, it since buffers were last broadcast.
     bool read_here = false;
     bool written_here = false;
   };
@@ -37,7 +38,7 @@ class Marks {
         .first->second;
   }
 
-  /// Forgets the storages that have gone, and gives the run's number.
+  /// Forgets the storages that have been freed, and gives the new run's number.
   int64_t begin_run() {
     std::erase_if(marks_, [](const auto& entry) { return entry.second.storage.expired(); });
     return runs_++;

@@ -1,8 +1,13 @@
-// An operator as the program calls it, and whether it belongs to one stage or to all.
-//
-// Every rank runs the user's whole program. An operator is *staged* if it depends on a weight, a
-// buffer or a random number: one stage runs it, and the later ones pass over it. The others, such
-// as those that make masks from the batch, run wherever the program gets to them.
+// [Note: pipeline stages of an unedited program]
+// The model is not cut into modules. For each micro-batch, every stage makes a *run* of the user's
+// program from its start, under a StageRun layer. An operator is *staged* if it depends on a
+// weight, a buffer or a random number, and belongs to one stage. The others, such as those that
+// make masks from the batch, run on every stage that gets to them. A run
+// - *skips* the earlier stages' operators, whose results it takes from their operator log, as
+//   placeholders;
+// - runs its own, and fetches the data of a placeholder, by a one-sided get, only if one reads it;
+// - unwinds the program where the next stage begins, and *exposes* the tensors that are still
+//   alive.
 #pragma once
 
 #include "base/error.h"
@@ -19,6 +24,7 @@ template <class... Parts>
   fail(kCannotSplit, why...);
 }
 
+/// What decides whether an operator call is staged.
 struct ProgramCall {
   struct Operand {
     at::Tensor tensor;
@@ -29,16 +35,17 @@ struct ProgramCall {
   explicit ProgramCall(const Call& call);
 
   const std::string& name;
-  /// A view, a new tensor of another's shape, or a question about that. It is never staged.
+  /// A view, a new tensor of another's shape, or a query of metadata. Such a call is never staged.
   bool dataless = false;
-  /// It may give a view or a copy, depending on types and strides that the example need not share.
+  /// The call may give a view or a copy, depending on dtypes and strides that the example need not
+  /// share.
   bool converts = false;
   std::optional<at::Generator> generator;
-  /// Those whose numbers it needs. None if it is `dataless`.
+  /// The operands whose data the call needs. Empty if it is `dataless`.
   std::vector<Operand> operands;
 };
 
-/// Whether a staged result is so small that its numbers go to all later stages, as programs read
+/// Whether a staged result is so small that its data goes into the operator log, as programs read
 /// counts and indices with `tolist()`.
 bool travels_inline(const at::Tensor& tensor);
 

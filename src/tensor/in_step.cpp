@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kMostReplacements = 64;
 
-/// Products, norms and look-ups. Code that only inspects weights may run on one rank alone.
+/// Matmuls, norms and embeddings. Code that only inspects weights may run on one rank alone.
 bool is_layer(const Call& call) {
   return call.info.cast == CastRule::kFollowWeight || call.info.cast == CastRule::kNorm ||
          call.info.sharding == ShardingRule::kEmbedding;
@@ -36,7 +36,7 @@ void InStep::before(const Call& call, int parameter) {
   if (inputs.empty()) return;
   const Unintercepted plain;
   if (in_backward()) return repeat_replacement(device);
-  // Later ones may be running statistics, which a checkpoint or the user may have set apart.
+  // Later inputs may be running statistics, which a checkpoint or the user may have made differ.
   if (call.info.cast == CastRule::kNorm) inputs.resize(1);
   first_operator_ = &call.op.operator_name();
   first_parameter_ = parameter;

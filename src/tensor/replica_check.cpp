@@ -17,7 +17,7 @@ namespace aliquot {
 namespace {
 
 std::atomic<int64_t> nondeterministic_kernels = 0;
-/// One was part of a forward pass, whose backward pass may come at any time.
+/// A nondeterministic kernel was part of a forward pass, whose backward pass may come at any time.
 std::atomic<bool> nondeterministic_model = false;
 
 bool has_any_of(const std::string& name, std::initializer_list<std::string_view> words) {
@@ -53,7 +53,7 @@ void append_numbers(std::string& text, const c10::IValue& value) {
   }
 }
 
-/// With beta=0 a product does not read its first argument, which is often uninitialised.
+/// With beta=0 a matmul does not read its first argument, which is often uninitialised.
 bool ignores_self(const Call& call) {
   const std::string& name = call.name();
   if (name != "aten::addmm" && name != "aten::baddbmm") return false;
@@ -84,7 +84,7 @@ void ReplicaCheck::note_kernel(const Call& call) {
   if (differentiated && !in_backward()) nondeterministic_model = true;
 }
 
-/// Under the mutex.
+/// The caller holds `mutex_`.
 void ReplicaCheck::add(const at::Tensor& whole) {
   if (!is_plain(whole) || find_tag(whole) || is_split(whole)) return;
   const bool is_number = is_wrapped_number(whole);
@@ -100,7 +100,7 @@ void ReplicaCheck::add_arguments(const Call& call) {
   std::string text = call.name();
   for (const c10::IValue& argument : call.arguments()) append_numbers(text, argument);
   for (const auto& [tensor, position, usage, tag] : call.operands()) {
-    // Which part of a split tensor a view shows may depend on a number too.
+    // Which elements of a sharded tensor a view shows may depend on a scalar too.
     if (is_split(tensor)) text += concat(tensor.sizes(), tensor.strides(), tensor.storage_offset());
     if (usage < Usage::kUpdate && !(position == 0 && ignores_self(call))) add(tensor);
   }

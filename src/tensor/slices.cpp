@@ -25,10 +25,10 @@ struct FinishedCopy final : Copy {
 
 }  // namespace
 
-/// It can only be read, and only whole.
+/// An allocation that is spread over the ranks. It can only be read, and only in full.
 class Slices::Divided final : public Room {
  public:
-  /// Under `values_mutex`.
+  /// The caller holds `values_mutex`.
   Divided(const Slices& slices, std::string key, const at::Tensor& bytes)
       : mesh_(slices.mesh_),
         shared_(slices.shared_),
@@ -62,7 +62,7 @@ class Slices::Divided final : public Room {
   }
 
  private:
-  /// Until the next collective, the other rank may have yet to make its offer.
+  /// Retries, since until the next collective the other rank may have yet to expose its slice.
   void fetch(int from, const at::Tensor& into) const {
     const auto deadline = std::chrono::steady_clock::now() + kLongestWaitForOffer;
     while (!mesh_->courier().fetch(from, key_, into, "a slice of an activation")) {
