@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/tensors.h"
+#include "config/config.h"
 #include "io/json.h"
 #include "shard/arithmetic.h"
 
@@ -64,7 +65,7 @@ at::ScalarType merged_type(const Source& source, bool castable, bool keep_fp32,
   if (!castable) return saved;
   const bool ordinary = format_of(saved) != Format::kOther || saved == at::kDouble;
   if (!options.dtype || !ordinary || keep_fp32) return exact_type(saved);
-  return type_of_precision(*options.dtype);
+  return dtype_of(parse_precision("dtype", *options.dtype));
 }
 
 std::vector<Output> choose_outputs(Reader& reader, const Hub& hub, const MergeOptions& options) {
@@ -233,7 +234,7 @@ std::string merge_checkpoint(const Path& checkpoint, const Path& out, const Merg
 
 std::string merge(const Path& folder, const Path& out, const MergeOptions& options,
                   const OnProgress& progress) {
-  if (options.dtype) check_precision("dtype", *options.dtype);
+  if (options.dtype) parse_precision("dtype", *options.dtype);
   const Path checkpoint = newest_checkpoint(folder);
   try {
     return merge_checkpoint(checkpoint, out, options, progress);
@@ -244,7 +245,7 @@ std::string merge(const Path& folder, const Path& out, const MergeOptions& optio
 
 std::string merge(const ForeignModel& model, const Path& out, const MergeOptions& options,
                   const OnProgress& progress) {
-  if (options.dtype) check_precision("dtype", *options.dtype);
+  if (options.dtype) parse_precision("dtype", *options.dtype);
   std::vector<Output> outputs;
   for (const auto& [name, tensor] : model.files.tensors()) {
     const bool trainable = model.trainable.contains(name);

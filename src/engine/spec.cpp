@@ -81,7 +81,7 @@ void refuse_overlaps(const Blueprint& blueprint) {
 at::ScalarType compute_type(at::ScalarType own, std::optional<Format> precision) {
   if (!precision || (own == at::kDouble && precision == Format::kF32)) return own;
   if (own != at::kDouble && format_of(own) == Format::kOther) return own;
-  return type_of_precision(precision_name(*precision));
+  return dtype_of(*precision);
 }
 
 /// Checks the other options against the precision that the model came in, too.

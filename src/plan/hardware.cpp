@@ -6,7 +6,6 @@
 #include "base/sizes.h"
 #include "graph/costs.h"
 #include "plan/measure.h"
-#include "shard/arithmetic.h"
 
 namespace aliquot {
 namespace {
@@ -27,12 +26,12 @@ struct Preset {
   double to_host;
   double between_hosts;
   int64_t host_memory_gib;
-  const char* precision = "bf16";
+  Format precision = Format::kBf16;
 };
 
 /// Hosts of 8: with NVLink and a DGX's network and memory, or else with PCIe 4 and 100 Gbit/s.
 constexpr auto kPresets = std::to_array<Preset>({
-    {"v100", 32, 125, 15.7, 900, 150, 16, 50, 512, "fp16"},
+    {"v100", 32, 125, 15.7, 900, 150, 16, 50, 512, Format::kF16},
     {"a100-40gb", 40, 312, 19.5, 1555, 300, 32, 200, 1024},
     {"a100-80gb", 80, 312, 19.5, 2039, 300, 32, 200, 2048},
     {"h100", 80, 989, 67, 3350, 450, 64, 400, 2048},
@@ -105,8 +104,8 @@ Hardware hardware_of(const Cluster& cluster, const PlanOptions& options) {
   const bool of_gpus = preset != kPresets.end();
 
   Hardware hardware{cluster, of_gpus ? at::kCUDA : at::kCPU, cluster.device == "here"};
-  hardware.precision = options.precision.value_or(of_gpus ? preset->precision : "bf16");
-  check_precision("precision", hardware.precision);
+  if (of_gpus) hardware.precision = preset->precision;
+  if (options.precision) hardware.precision = parse_precision("precision", *options.precision);
   Cluster& own = hardware.cluster;
   if (hardware.here) hardware.device = device_here();
   const int devices = of_gpus ? 8 : count_devices(hardware.device);
@@ -117,7 +116,8 @@ Hardware hardware_of(const Cluster& cluster, const PlanOptions& options) {
 
   if (of_gpus) {
     constexpr double kRate = 1e9 * kBandwidthReached;
-    const double flops = hardware.precision == "fp32" ? preset->fp32_flops : preset->half_flops;
+    const double flops =
+        hardware.precision == Format::kF32 ? preset->fp32_flops : preset->half_flops;
     fill_from(own, {.device_memory = preset->memory_gib * kGiB,
                     .host_memory = preset->host_memory_gib * kGiB,
                     .flops = 1e12 * kComputeReached * flops,

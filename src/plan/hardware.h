@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aliquot/plan.h"
-#include "base/hosts.h"
+#include "config/config.h"
 
 namespace aliquot {
 
@@ -14,7 +14,7 @@ struct Hardware {
   /// Only its type matters, unless the hardware is `here`.
   at::Device device = at::kCPU;
   bool here = false;
-  std::string precision = "bf16";
+  Format precision = Format::kBf16;
 
   /// How many ranks share a host's memory, disk and link.
   int local_ranks() const { return std::min(cluster.ranks, cluster.ranks_per_host); }

@@ -90,7 +90,7 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
 
 Cluster measure_here(const Hardware& hardware, const std::optional<std::string>& folder) {
   const at::Device device = hardware.device;
-  const at::ScalarType type = type_of_precision(hardware.precision);
+  const at::ScalarType type = dtype_of(hardware.precision);
   const int64_t side = device.is_cpu() ? 1024 : 8192;
   const int64_t bytes = device.is_cpu() ? 64 * kMiB : 512 * kMiB;
   Cluster figures{.host_memory = available_bytes()};

@@ -90,7 +90,7 @@ std::string json_of(const Plan& plan, const PlanInputs& inputs) {
   const std::optional<int64_t> sequence = inputs.source.sequence;
   OrderedJson data{{"model", inputs.source.name},
                    {"parameters", plan.parameters},
-                   {"precision", inputs.hardware.precision},
+                   {"precision", precision_name(inputs.hardware.precision)},
                    {"batch", batch_of(inputs)},
                    {"micro_batch", inputs.options.micro_batch},
                    {"sequence", sequence ? OrderedJson(*sequence) : OrderedJson()},
@@ -122,7 +122,8 @@ std::string describe_inputs(const Plan& plan, const PlanInputs& inputs) {
   const std::optional<int64_t> sequence = inputs.source.sequence;
   std::string text =
       concat("Model:   ", printable(inputs.source.name), ", with ", format_count(plan.parameters),
-             " parameters in ", hardware.precision, "\nBatch:   ", counted(batch_of(inputs), "row"),
+             " parameters in ", precision_name(hardware.precision),
+             "\nBatch:   ", counted(batch_of(inputs), "row"),
              sequence ? " of " + counted(*sequence, "token") : "", " a step, in micro-batches of ",
              inputs.options.micro_batch, "\nCluster: ", counted(cluster.ranks, "rank"), " (",
              cluster.device, "), ", hardware.local_ranks(), " a host. A rank has ",

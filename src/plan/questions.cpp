@@ -145,7 +145,7 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
   Hardware untimed = hardware;
   untimed.here = false;
   // Sizes go down from one that cannot fit, in steps of 1%. They have three figures.
-  const double bytes = (hardware.precision == "fp32" ? 8 : 6) + 4 * options.optimizer_floats;
+  const double bytes = (hardware.precision == Format::kF32 ? 8 : 6) + 4 * options.optimizer_floats;
   const double most =
       std::min<double>(kMostParametersPlanned,
                        hardware.cluster.ranks * capacity_for_state(hardware, options) / bytes);

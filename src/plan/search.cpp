@@ -89,7 +89,8 @@ LayoutSearch::LayoutSearch(const Sketch& sketch, const PlanOptions& options)
 }
 
 Config LayoutSearch::base(const Hardware& hardware, int pipeline, int tensor) const {
-  Options options{.precision = hardware.precision, .pipeline = pipeline, .tensor = tensor};
+  Options options{
+      .precision = precision_name(hardware.precision), .pipeline = pipeline, .tensor = tensor};
   if (pipeline > 1) options.schedule = options_.schedule;
   if (tensor > 1) options.tensor_plan = options_.tensor_plan;
   return resolve(options);

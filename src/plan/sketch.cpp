@@ -258,7 +258,8 @@ Sketch sketch_model(const ModelSource& source, const Hardware& hardware, int mom
   const Intercepted users_code;
   Sketch sketch{source.build(), {}};
   sketch.model.optimizers = {{"AdamW", {}}};
-  sketch.blueprint = make_blueprint(sketch.model, {.precision = hardware.precision});
+  sketch.blueprint =
+      make_blueprint(sketch.model, {.precision = precision_name(hardware.precision)});
   if (sketch.count_parameters() == 0) fail<OptionError>("the model has no parameters");
   sketch.blueprint.moments = moments;
   sketch.blueprint.device = hardware.device;

@@ -65,13 +65,9 @@ Values Values::part(Range range) const {
   return {aliquot::part(narrow, range), rest.defined() ? aliquot::part(rest, range) : rest};
 }
 
-at::ScalarType type_of_precision(const std::string& precision) {
-  if (precision == "fp32") return at::kFloat;
-  return precision == "bf16" ? at::kBFloat16 : at::kHalf;
-}
-
-void check_precision(std::string_view option, const std::string& value) {
-  check_choice(option, value, {"fp32", "bf16", "fp16"});
+at::ScalarType dtype_of(Format format) {
+  if (format == Format::kF32) return at::kFloat;
+  return format == Format::kBf16 ? at::kBFloat16 : at::kHalf;
 }
 
 Format format_of(at::ScalarType type) {

@@ -32,10 +32,8 @@ struct Addend {
 /// Kernels split their work at fixed places, so that results do not depend on the thread count.
 inline constexpr int64_t kChunk = int64_t{1} << 16;
 
-/// `precision` is one that `check_precision` takes.
-at::ScalarType type_of_precision(const std::string& precision);
-/// Throws OptionError.
-void check_precision(std::string_view option, const std::string& value);
+/// The inverse of `format_of`, for any format but kOther.
+at::ScalarType dtype_of(Format format);
 Format format_of(at::ScalarType type);
 at::ScalarType low_bits_type(Format format);
 /// fp32 for half precision, and otherwise `type`.
