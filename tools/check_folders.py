@@ -1,4 +1,5 @@
-"""Checks that a folder includes only folders before it, and that the first few need no torch."""
+"""Checks that a folder includes only folders before it, that the first few need no torch, and that
+only src/internals uses the parts of torch that change between its releases."""
 
 from __future__ import annotations
 
@@ -8,12 +9,16 @@ from pathlib import Path
 
 TORCH_FREE = ["base", "io", "schedule", "solver", "config", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
-LAYERS = ["dispatch", "graph", "init", "params", "precision", "activations", "tensor", "pipeline"]
+LAYERS = ["dispatch", "graph", "init", "precision", "params", "activations", "tensor", "pipeline"]
 RUNTIME = ["model", "step", "state_dict", "engine"]
 WITH_TORCH = [*STATE, *LAYERS, *RUNTIME, "api", "plan"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
+INTERNALS = re.compile(
+    r"unsafeGet\w+|_unsafe_get_target|_no_checks|(?:c10|autograd)::impl\b|at::detail\b"
+    r"|torch/csrc/autograd/(?!autograd\.h)\S+\.h"
+)
 INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)
 
 
@@ -43,6 +48,11 @@ def problems(source: Path) -> list[str]:
         for quote, header in INCLUDE.findall(path.read_text()):
             if why := objection(folder, header, quote == '"'):
                 found.append(f"{path}: includes {header}, but {why}")
+        if folder != "internals":
+            found += (
+                f"{path}: uses {name}; wrap that in src/internals"
+                for name in INTERNALS.findall(path.read_text())
+            )
     return found
 
 

@@ -5,7 +5,7 @@
 
 #include "binding.h"
 #include "internals/nodes.h"
-#include "precision/scaled_backward.h"
+#include "params/scaled_backward.h"
 
 namespace aliquot {
 namespace {

@@ -111,7 +111,8 @@ std::shared_ptr<Keeper> Keeper::create(const Binding& binding, at::Device device
   auto keeper = std::make_shared<Keeper>(binding, device, treatment, std::move(tier));
   process_wide<PassLayer>().add(keeper);
   // Installed for good, as the values of a pass may outlive its model.
-  static const InstalledLayer kInstalled(process_wide<PassLayer>());
+  [[maybe_unused]] static const auto* const kInstalled =
+      new InstalledLayer(process_wide<PassLayer>());
   // The manager's passes may outlive the model, and another model may come to have its address.
   return {keeper.get(), [keeper](Keeper*) mutable {
             if (thread_state != nullptr && thread_state->forward &&

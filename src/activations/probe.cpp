@@ -126,12 +126,13 @@ Probe::Findings Probe::take() {
   Meter::release_spare_pages();
   {
     end_pass();
-    const PassScope profiled(this);
+    PassContext context = current_pass().with(shared_from_this());
+    context.dry_run = true;
+    const PassScope profiled(context);
     follow_raw_accesses();
     for (const at::Tensor& tensor : subject_.lasting) undo_.guard(tensor);
     // Also after an error, so that `undo_` has all that was written.
     const auto last_accesses = c10::make_scope_exit([this] { follow_raw_accesses(); });
-    const Gradients::Rehearsal rehearsal;
     const c10::AutoGradMode with_gradients(true);
     meter_.start();
     meter_.take_peak();

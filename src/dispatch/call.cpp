@@ -8,6 +8,10 @@
 namespace aliquot {
 namespace {
 
+/// Those of tensors that hold other tensors, which may be views of a weight.
+constexpr c10::DispatchKeySet kContainerKeys{c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
+                                             c10::DispatchKey::NestedTensor};
+
 bool updates_statistics(const Call& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   const auto training = schema.argumentIndexWithName("training");
@@ -69,8 +73,13 @@ bool Call::is_primitive() const {
 }
 
 bool Call::is_self_contained() const {
-  return info.is_aten && !keys.has_any(kWrapperKeys) &&
-         at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+  if (self_contained_) return *self_contained_;
+  bool contained = info.is_aten && !keys.has_any(kWrapperKeys | kContainerKeys) &&
+                   at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+  for_each_tensor(arguments(), [&](size_t, const at::Tensor& tensor) {
+    contained = contained && !tensor._fw_grad(0).defined();
+  });
+  return *(self_contained_ = contained);
 }
 
 Arguments Call::rewrite() {

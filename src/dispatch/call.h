@@ -69,7 +69,8 @@ class Call {
   /// that autograd sees in its place. Its dtypes are then final.
   bool is_primitive() const;
   /// Whether only torch's own kernels will run for it, which reach no tensors but its operands.
-  /// False for a custom operator, a tensor subclass, a dispatch mode or a saved-tensor hook.
+  /// False for a custom operator, a tensor subclass, a sparse tensor, a forward-mode tangent, a
+  /// dispatch mode or a saved-tensor hook. To be asked before the operator runs.
   bool is_self_contained() const;
 
   /// The arguments, for a layer to change. Spans from `operands` are then invalid.
@@ -94,6 +95,7 @@ class Call {
  private:
   mutable c10::SmallVector<Operand, 4> operands_;
   mutable bool surveyed_ = false;
+  mutable std::optional<bool> self_contained_;
 };
 
 /// Whether its storage is all there is to it: it is not sparse, nested, meta or a subclass.

@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "base/process_wide.h"
 #include "dispatch/out_of_memory.h"
 #include "dispatch/pass_context.h"
 #include "internals/keys.h"
@@ -15,9 +16,14 @@ namespace {
 constexpr size_t kPlaces = static_cast<size_t>(Place::kCount);
 constexpr c10::DispatchKeySet kBelowTheStack(c10::DispatchKeySet::FULL_AFTER, kInterceptKey);
 
-/// By place: the installed layer, and how many InstalledLayers hold it.
+struct Installations final : ProcessState {
+  /// By place: how many InstalledLayers hold it.
+  std::array<int, kPlaces> counts{};
+};
+
+/// By place, and the places that are held. Written under the Installations' mutex.
 std::array<std::atomic<Layer*>, kPlaces> installed_layers;
-std::array<std::atomic<int>, kPlaces> installations;
+std::atomic<Places> installed_places = 0;
 
 thread_local Places hidden_places = 0;
 
@@ -25,16 +31,10 @@ thread_local Places hidden_places = 0;
 
 /// The stack as one call found it.
 struct Next::Frame {
-  Frame() {
-    const PassContext& pass = current_pass();
-    layers = pass.layers;
-    for (size_t place = 0; place < kPlaces; ++place) {
-      if (layers[place] == nullptr && (pass.installed >> place & 1U) != 0 &&
-          installations[place].load(std::memory_order_acquire) > 0) {
-        layers[place] = installed_layers[place].load(std::memory_order_relaxed);
-      }
-      occupied |= static_cast<Places>(layers[place] != nullptr) << place;
-    }
+  /// The layer at an occupied place.
+  Layer& at(int place) const {
+    Layer* own = pass.layers[place].get();
+    return own != nullptr ? *own : *installed_layers[place].load(std::memory_order_relaxed);
   }
 
   /// Hands the call to the highest layer among `places`, or else to torch.
@@ -42,15 +42,15 @@ struct Next::Frame {
     const Places watching = occupied & ~hidden;
     if ((watching & places) != 0) {
       const int place = std::countr_zero(watching & places);
-      return layers[place]->run(call, Next(*this, static_cast<Place>(place)));
+      return at(place).run(call, Next(*this, static_cast<Place>(place)));
     }
     std::optional<WithoutInterceptKey> unboxed;
     if (watching == 0 && call.is_self_contained()) unboxed.emplace();
     call.op.redispatchBoxed(call.keys, &call.stack);
   }
 
-  std::array<Layer*, kPlaces> layers{};
-  Places occupied = 0;
+  const PassContext& pass = current_pass();
+  Places occupied = pass.own | (pass.installed & installed_places.load(std::memory_order_acquire));
   Places& hidden = hidden_places;
 };
 
@@ -67,8 +67,9 @@ void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
 }
 
 SavedHooks highest_saved_tensor_hooks() {
-  for (Layer* layer : Next::Frame().layers) {
-    if (SavedHooks hooks = layer != nullptr ? layer->saved_tensor_hooks() : nullptr) return hooks;
+  const Next::Frame frame;
+  for (Places left = frame.occupied; left != 0; left &= left - 1) {
+    if (SavedHooks hooks = frame.at(std::countr_zero(left)).saved_tensor_hooks()) return hooks;
   }
   return nullptr;
 }
@@ -88,11 +89,16 @@ void Next::opaque(Call& call) const {
 InstalledLayer::InstalledLayer(Layer& layer) : place_(layer.place()) {
   Layer* before = installed_layers.at(static_cast<size_t>(place_)).exchange(&layer);
   TORCH_INTERNAL_ASSERT(before == nullptr || before == &layer, "two layers share a Place");
-  ++installations.at(static_cast<size_t>(place_));
+  auto& installations = process_wide<Installations>();
+  const std::lock_guard lock(installations.mutex);
+  if (++installations.counts.at(static_cast<size_t>(place_)) == 1) installed_places |= only(place_);
 }
 
 InstalledLayer::~InstalledLayer() {
-  --installations.at(static_cast<size_t>(place_));
+  auto& installations = process_wide<Installations>();
+  const std::lock_guard lock(installations.mutex);
+  if (--installations.counts.at(static_cast<size_t>(place_)) == 0)
+    installed_places &= ~only(place_);
 }
 
 HiddenFrom::HiddenFrom(Place place) : outer_(hidden_places) {
@@ -118,13 +124,13 @@ void intercept_saved_tensors() {
 }
 
 void announce_unseen_write(const at::Tensor& tensor) {
-  for (Layer* layer : Next::Frame().layers) {
-    if (layer != nullptr) layer->before_unseen_write(tensor);
-  }
+  const Next::Frame frame;
+  for (Places left = frame.occupied; left != 0; left &= left - 1)
+    frame.at(std::countr_zero(left)).before_unseen_write(tensor);
 }
 
 bool is_installed(Place place) {
-  return installations.at(static_cast<size_t>(place)) > 0;
+  return (installed_places & only(place)) != 0;
 }
 
 }  // namespace aliquot

@@ -8,14 +8,14 @@ namespace aliquot {
 namespace {
 
 struct CarriedContext final : c10::DebugInfoBase {
-  explicit CarriedContext(const PassContext& context) : context(context) {}
+  explicit CarriedContext(PassContext context) : context(std::move(context)) {}
 
   const PassContext context;
   const std::thread::id thread = std::this_thread::get_id();
 };
 
 constexpr std::string_view kContextName = "aliquot's pass";
-constexpr PassContext kNoPass;
+const PassContext& no_pass = *new PassContext();
 
 /// Older releases of torch have only a fixed list of kinds.
 template <class Kind = c10::DebugInfoKind>
@@ -27,12 +27,6 @@ Kind context_kind() {
   }
 }
 
-PassContext with_layer(Layer* layer) {
-  PassContext context = current_pass();
-  if (layer != nullptr) context.at(layer->place()) = layer;
-  return context;
-}
-
 }  // namespace
 
 const PassContext& current_pass() {
@@ -41,12 +35,31 @@ const PassContext& current_pass() {
   // Torch also copies its state to asynchronous work, such as Gloo's, which may outlast the layers.
   const bool applies =
       carried != nullptr && (carried->thread == std::this_thread::get_id() || in_backward());
-  return applies ? carried->context : kNoPass;
+  return applies ? carried->context : no_pass;
+}
+
+PassContext PassContext::with(std::shared_ptr<Layer> layer) const {
+  PassContext context = *this;
+  const Place place = layer->place();
+  context.own |= only(place);
+  context.layers.at(static_cast<size_t>(place)) = std::move(layer);
+  return context;
+}
+
+PassContext PassContext::without(Place place) const {
+  PassContext context = *this;
+  context.own &= ~only(place);
+  context.layers.at(static_cast<size_t>(place)) = nullptr;
+  return context;
 }
 
 PassScope::PassScope(const PassContext& context)
-    : guard_(context_kind(), std::make_shared<CarriedContext>(context)) {}
+    : guard_(std::in_place, context_kind(), std::make_shared<CarriedContext>(context)) {}
 
-PassScope::PassScope(Layer* layer) : PassScope(with_layer(layer)) {}
+PassScope::PassScope(std::shared_ptr<Layer> layer) {
+  if (layer)
+    guard_.emplace(context_kind(),
+                   std::make_shared<CarriedContext>(current_pass().with(std::move(layer))));
+}
 
 }  // namespace aliquot

@@ -12,7 +12,9 @@ namespace aliquot {
 /// threads that autograd uses for the pass, and no others.
 struct PassContext {
   /// By place: the pass's own layer, which replaces an installed one; or null.
-  std::array<Layer*, static_cast<size_t>(Place::kCount)> layers{};
+  std::array<std::shared_ptr<Layer>, static_cast<size_t>(Place::kCount)> layers{};
+  /// The places of `layers` that are not null.
+  Places own = 0;
   /// The places whose installed layers apply to the pass.
   Places installed = ~Places{0};
   /// The factor that a backward pass's gradients carry.
@@ -20,9 +22,16 @@ struct PassContext {
   /// No prepared model takes a gradient from it.
   bool dry_run = false;
 
-  Layer*& at(Place place) { return layers.at(static_cast<size_t>(place)); }
-  Layer* at(Place place) const { return layers.at(static_cast<size_t>(place)); }
+  Layer* at(Place place) const { return layers.at(static_cast<size_t>(place)).get(); }
+  /// A copy that has `layer` at its place.
+  PassContext with(std::shared_ptr<Layer> layer) const;
+  /// A copy in which `place` is left to the installed layer.
+  PassContext without(Place place) const;
 };
+
+inline std::shared_ptr<Layer> unowned(Layer& layer) {
+  return {std::shared_ptr<void>(), &layer};
+}
 
 /// Valid until the innermost PassScope ends. Outside all, it has the defaults.
 const PassContext& current_pass();
@@ -31,11 +40,14 @@ const PassContext& current_pass();
 class PassScope {
  public:
   explicit PassScope(const PassContext& context);
-  /// Adds `layer`, which must outlive the scope, to the current context. Null adds none.
-  explicit PassScope(Layer* layer);
+  /// Adds `layer` to the current context; null adds none. When a backward pass throws, autograd's
+  /// other threads may go on for a moment, so a layer that they can see must be shared.
+  explicit PassScope(std::shared_ptr<Layer> layer);
+  /// For a layer that outlives the scope and all of its backward passes.
+  explicit PassScope(Layer& layer) : PassScope(unowned(layer)) {}
 
  private:
-  c10::DebugInfoGuard guard_;
+  std::optional<c10::DebugInfoGuard> guard_;
 };
 
 }  // namespace aliquot

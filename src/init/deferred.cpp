@@ -160,7 +160,8 @@ void tidy_up() {
 /// One call of an operator that needs its arguments' data.
 class DeferredCall {
  public:
-  explicit DeferredCall(Call& call) : call_(call), uses_(call.operands()) {}
+  explicit DeferredCall(Call& call)
+      : call_(call), uses_(call.operands().begin(), call.operands().end()) {}
 
   /// False if the call is to run as it would without this layer.
   bool handle(const Next& next) {
@@ -359,7 +360,8 @@ class DeferredCall {
   }
 
   Call& call_;
-  std::span<const Operand> uses_;
+  /// A copy, as the layers below may rewrite the arguments.
+  std::vector<Operand> uses_;
   bool borrowing_ = false;
 };
 

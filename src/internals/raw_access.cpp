@@ -1,12 +1,12 @@
 #include "internals/raw_access.h"
 
 #include <c10/core/impl/COW.h>
-#include <pthread.h>
 
 #include <map>
 #include <mutex>
 #include <unordered_map>
 
+#include "base/process_wide.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -23,9 +23,7 @@ struct WatchedStorage {
   bool since_birth = false;
 };
 
-/// Nothing that could need Python's lock is done under `mutex`.
-struct StorageWatch {
-  std::mutex mutex;
+struct StorageWatch final : ProcessState {
   std::unordered_map<StorageId, WatchedStorage> storages;
   size_t next_sweep = 0;
   std::vector<RawAccess> accesses;
@@ -34,12 +32,7 @@ struct StorageWatch {
 };
 
 StorageWatch& storage_watch() {
-  static auto* const kWatch = [] {
-    ::pthread_atfork([] { storage_watch().mutex.lock(); }, [] { storage_watch().mutex.unlock(); },
-                     [] { storage_watch().mutex.unlock(); });
-    return new StorageWatch();
-  }();
-  return *kWatch;
+  return process_wide<StorageWatch>();
 }
 
 /// Null if it was never watched. The caller locks.

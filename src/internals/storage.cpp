@@ -232,7 +232,10 @@ void show_instead(const at::Tensor& tensor, const at::Tensor& other) {
 }
 
 at::Tensor outline_of(const at::Tensor& tensor) {
-  return on_storage(tensor, c10::Storage::create_legacy(tensor.device()));
+  c10::Storage empty = c10::Storage::create_legacy(tensor.device());
+  // Its allocator has put it on the current device, whatever the index was.
+  empty.set_data_ptr_noswap({nullptr, tensor.device()});
+  return on_storage(tensor, empty);
 }
 
 at::Tensor whole_storage(const c10::Storage& storage) {

@@ -3,8 +3,8 @@
 #include "init/deferred.h"
 #include "params/edits.h"
 #include "params/parameter_layer.h"
+#include "params/scaled_backward.h"
 #include "precision/casts.h"
-#include "precision/scaled_backward.h"
 #include "solver/memory.h"
 
 namespace aliquot {

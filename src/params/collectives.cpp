@@ -60,8 +60,9 @@ class LaunchCollectiveLayer final : public Layer {
 }  // namespace
 
 void intercept_user_collectives() {
-  static const InstalledLayer kAnnounce(process_layer<AnnounceCollectiveLayer>());
-  static const InstalledLayer kLaunch(process_layer<LaunchCollectiveLayer>());
+  [[maybe_unused]] static const auto* const kInstalled =
+      new std::array{InstalledLayer(process_layer<AnnounceCollectiveLayer>()),
+                     InstalledLayer(process_layer<LaunchCollectiveLayer>())};
 }
 
 }  // namespace aliquot

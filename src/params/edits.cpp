@@ -137,9 +137,7 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
   MasterBackup& backup = weights.master_backup();
   std::vector<int> parameters;
   for (const auto& [parameter, editors] : edited) {
-    // A write of exact values needs no backup to be merged, and the update would drop it.
-    const bool needless = editors.source == EditSource::kExact && backup.expects_update(parameter);
-    if (!editors.ranks.empty() && !needless) backup.keep(parameter);
+    if (!editors.ranks.empty()) backup.keep(parameter);
     if (unanimous(editors, shards)) {
       shards.store().write_edit(parameter, weights.edits().find(parameter)->values());
     } else if (!editors.ranks.empty()) {

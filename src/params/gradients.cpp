@@ -3,24 +3,16 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "dispatch/pass_context.h"
 #include "internals/hooks.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
 #include "params/binding.h"
-#include "precision/scaled_backward.h"
 #include "precision/unscaled_hooks.h"
 
 namespace aliquot {
 namespace {
-
-thread_local int rehearsals_here = 0;
-std::atomic<int> rehearsals = 0;
-
-/// An accelerator's backward pass runs on autograd's threads.
-bool is_rehearsal(bool on_cpu) {
-  return (on_cpu ? rehearsals_here : rehearsals.load()) > 0;
-}
 
 /// Rows that the gradient does not have become -0, and its own zeros +0. Sums keep that difference,
 /// so an optimizer that wants a sparse gradient can be given exactly the rows that any rank had.
@@ -41,16 +33,6 @@ Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
       placeholders_(weights, wanted),
       slots_(weights.count()) {}
 
-Gradients::Rehearsal::Rehearsal() {
-  ++rehearsals;
-  ++rehearsals_here;
-}
-
-Gradients::Rehearsal::~Rehearsal() {
-  --rehearsals;
-  --rehearsals_here;
-}
-
 void Gradients::attach(const std::weak_ptr<Binding>& owner) {
   owner_ = owner;
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
@@ -62,27 +44,26 @@ void Gradients::attach(const std::weak_ptr<Binding>& owner) {
 void Gradients::hook(int parameter, bool shown) {
   const at::Tensor& tensor = shown ? weights_.shown(parameter) : weights_.tensor(parameter);
   if (!(tensor.is_floating_point() || tensor.is_complex()) || tensor.is_inference()) return;
-  const bool on_cpu = tensor.is_cpu();
   const bool trainable = tensor.requires_grad();
   tensor.set_requires_grad(true);
   auto node = grad_accumulator(tensor);
   tensor.set_requires_grad(trainable);
   // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
   node->add_pre_hook(
-      pre_hook([this, owner = owner_, parameter, shown, on_cpu](const TensorList& gradients) {
-        if (is_rehearsal(on_cpu)) return TensorList(1);
+      pre_hook([this, owner = owner_, parameter, shown](const TensorList& gradients) {
+        if (current_pass().dry_run) return TensorList(1);
         const auto alive = owner.lock();
         if (!alive) return gradients;
         before_accumulation(parameter, shown);
-        const double scale = backward_scale();
+        const double scale = current_pass().loss_scale;
         const bool scaled = keeps_sum(parameter) && (scale != 1 || alive->traits().loss_scaled);
         if (!scaled) return gradients;
         // Or a hook could not assign the fp32 gradient that it is shown.
         weights_.shown(parameter).set_grad_dtype(std::nullopt);
         return TensorList{unscale(gradients[0], scale)};
       }));
-  node->add_post_hook(post_hook([this, owner = owner_, parameter, shown, on_cpu] {
-    if (const auto alive = owner.lock(); alive && !is_rehearsal(on_cpu))
+  node->add_post_hook(post_hook([this, owner = owner_, parameter, shown] {
+    if (const auto alive = owner.lock(); alive && !current_pass().dry_run)
       after_accumulation(parameter, shown);
   }));
   nodes_.emplace(node.get(), weights_.is_hollow(parameter) ? -1 : parameter);
@@ -103,7 +84,7 @@ void Gradients::add(int parameter, const at::Tensor& gradient) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   before_accumulation(parameter, false);
-  take(parameter, gradient, backward_scale());
+  take(parameter, gradient, current_pass().loss_scale);
 }
 
 bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
@@ -113,7 +94,8 @@ bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
   const auto shaped = [&](const at::Tensor& sum, bool adding) {
     adder(weights_.unflatten(parameter, sum), adding);
   };
-  if (handover_ || backward_scale() != loss_scale_ || !queue_.add_in_place(parameter, shaped))
+  if (handover_ || current_pass().loss_scale != loss_scale_ ||
+      !queue_.add_in_place(parameter, shaped))
     return false;
   placeholders_.put(parameter, owner_);
   note_taken(parameter);
@@ -181,7 +163,7 @@ void Gradients::note_taken(int parameter) {
 }
 
 void Gradients::note_loss(const at::Tensor& loss) {
-  if (is_rehearsal(loss.is_cpu())) return;
+  if (current_pass().dry_run) return;
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   // Or a clearing from before this pass would be noticed later, and forget this loss.
@@ -208,13 +190,13 @@ void Gradients::after_accumulation(int parameter, bool shown) {
   const Unintercepted plain;
   if (!shown) {
     const at::Tensor own = std::exchange(weights_.tensor(parameter).mutable_grad(), {});
-    if (own.defined()) take(parameter, own, backward_scale(), false);
+    if (own.defined()) take(parameter, own, current_pass().loss_scale, false);
     return;
   }
   slots_[parameter].accumulating = false;
   const at::Tensor gradient = weights_.shown(parameter).grad();
   if (gradient.defined()) {
-    take_or_keep(parameter, gradient, backward_scale());
+    take_or_keep(parameter, gradient, current_pass().loss_scale);
   } else if (placeholders_.is_issued(parameter) && !slots_[parameter].kept.defined()) {
     placeholders_.put(parameter, owner_);
   }

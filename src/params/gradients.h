@@ -24,15 +24,6 @@ class Gradients {
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
 
-  /// While one lives, no prepared model takes a gradient from this thread's backward passes.
-  class Rehearsal {
-   public:
-    Rehearsal();
-    Rehearsal(const Rehearsal&) = delete;
-    Rehearsal& operator=(const Rehearsal&) = delete;
-    ~Rehearsal();
-  };
-
   /// Hooks all parameters, frozen ones too, so that they may thaw.
   void attach(const std::weak_ptr<Binding>& owner);
   bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }

@@ -109,7 +109,7 @@ void read_weights(Call& call, const Next& next, const WeightUses& uses) {
   // Others may copy a weight inside, as `hstack` does, or write one that their schema does not
   // name.
   const bool only_reads =
-      call.info.cast != CastRule::kNone ||
+      (call.info.cast != CastRule::kNone && call.info.cast != CastRule::kFollowSelf) ||
       (call.info.sharding == ShardingRule::kPointwise && !call.info.is_composite);
   only_reads ? next.ignore(call) : next(call);
 }

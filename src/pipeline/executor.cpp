@@ -236,8 +236,8 @@ void Executor::forward(const Action& action, Turn& turn) {
                             turn.work.leave};
   Flight flight{.result = {}, .stash = turn.training ? stash_of(version) : nullptr};
 
-  const PassScope with_statistics(turn.statistics);
-  const PassScope stashed(flight.stash.get());
+  const PassScope with_statistics(turn.statistics != nullptr ? unowned(*turn.statistics) : nullptr);
+  const PassScope stashed(flight.stash);
   if (shape_.stages() == 1) {
     flight.result.loss = program.run();
   } else {

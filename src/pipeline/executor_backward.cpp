@@ -4,9 +4,9 @@
 
 #include "internals/keys.h"
 #include "internals/nodes.h"
+#include "params/scaled_backward.h"
 #include "pipeline/executor.h"
 #include "pipeline/products.h"
-#include "precision/scaled_backward.h"
 
 namespace aliquot {
 namespace {
@@ -123,11 +123,12 @@ void Executor::backward(const Action& action, Turn& turn) {
                                         : receive_gradients(action, flight);
   if (!second_half) terms_since_update_ += flight.count;
   {
-    const bool scaled = shape_.stages() > 1 && is_installed(Place::kLossScale);
-    const auto scale = scaled ? scaled_already(setting_.binding.gradients().loss_scale()) : nullptr;
+    std::optional<PassScope> scaled;
+    if (shape_.stages() > 1 && is_installed(Place::kLossScale))
+      scaled.emplace(scaled_pass_context(setting_.binding.gradients().loss_scale()));
     if (flight.suspended) resume_backward(flight.suspended);
     // A checkpointed function runs again in backward, and must find the same weights.
-    const PassScope stashed(flight.stash.get());
+    const PassScope stashed(flight.stash);
     flight.halved = action.kind == Action::Kind::kBackwardInput;
     if (flight.halved && may_halve_ && !flight.result.checkpointed) {
       flight.rest = run_input_half(std::move(seeds), Roots::is_inlet);

@@ -299,7 +299,7 @@ class Outliner final : public Layer {
 void run_example(const OutlineSubject& subject, Outliner& outliner) {
   const Intercepted users_code;
   const c10::AutoGradMode with_gradients(true);
-  const PassScope outlined(&outliner);
+  const PassScope outlined(outliner);
   // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
   Meter own_pages(at::kCPU);
   own_pages.start();

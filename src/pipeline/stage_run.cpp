@@ -66,7 +66,7 @@ StageResult StageRun::run(const Setting& setting, Transcript transcript,
   StageRun run(setting, std::move(transcript), program);
   try {
     const Loss loss = [&] {
-      const PassScope staged(&run);
+      const PassScope staged(static_cast<Layer&>(run));
       run.lend_weights();
       return program.run();
     }();

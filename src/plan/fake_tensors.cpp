@@ -119,9 +119,7 @@ FakeTensorLayer::FakeTensorLayer(std::function<void()> forget_error)
   fake_kernels_mutex().lock();
   intercept_this_thread();
   // The plan's model is not a prepared one, though it may call one.
-  PassContext context{.installed = only(Place::kParameters)};
-  context.at(place()) = this;
-  scope_.emplace(context);
+  scope_.emplace(PassContext{.installed = only(Place::kParameters)}.with(unowned(*this)));
 }
 
 FakeTensorLayer::~FakeTensorLayer() {

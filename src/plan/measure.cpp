@@ -63,7 +63,7 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
     at::internal::lazy_init_num_threads();
     omp_set_num_threads(std::min(cores / threads, at::get_num_threads()));
     speed_up_half_products();
-    const PassScope as_if_prepared(&process_layer<CastLayer>());
+    const PassScope as_if_prepared(std::make_shared<CastLayer>());
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const Task task = make_task();
     // The first makes kernels and touches pages.

@@ -50,8 +50,8 @@ class Sketcher final : public Layer {
       : Layer(Place::kActivations), sketch_(sketch), costs_(costs), accelerator_(accelerator) {}
 
   void trace() {
-    const PassScope with_casts(sketch_.blueprint.mixed ? &process_layer<CastLayer>() : nullptr);
-    const PassScope traced(this);
+    const PassScope with_casts(sketch_.blueprint.mixed ? std::make_shared<CastLayer>() : nullptr);
+    const PassScope traced(*this);
     const at::Tensor loss = sketch_.model.example();
     check_loss(loss);
     if (!loss.requires_grad()) {

@@ -34,9 +34,8 @@ struct Unscaling : Hook {
 
 /// A hook holds true gradients, so a backward pass that it starts is a new one.
 PassContext unscaled_pass() {
-  PassContext context = current_pass();
+  PassContext context = current_pass().without(Place::kLossScale);
   context.loss_scale = 1;
-  context.at(Place::kLossScale) = nullptr;
   return context;
 }
 

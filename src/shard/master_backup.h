@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <set>
 
 #include "shard/store.h"
@@ -16,10 +15,6 @@ class MasterBackup {
  public:
   /// A model that is not trained has no small updates to lose, and gets no backup.
   MasterBackup(Store& store, bool trained) : store_(store), trained_(trained) {}
-
-  /// While a step merges edits, `updates` says which parameters it will update; otherwise null.
-  void expect_update(std::function<bool(int parameter)> updates) { updates_ = std::move(updates); }
-  bool expects_update(int parameter) const { return updates_ && updates_(parameter); }
 
   /// Backs up a parameter that has no backup yet, before an edit is written to the shards.
   void keep(int parameter);
@@ -38,7 +33,6 @@ class MasterBackup {
   Store& store_;
   bool trained_;
   std::set<int> kept_;
-  std::function<bool(int)> updates_;
 };
 
 }  // namespace aliquot

@@ -28,6 +28,7 @@ class InBackward final : public Synchronous {
 
   void step(StepCall step) override {
     model().gradients().flush();
+    if (guard_ == nullptr) return Synchronous::step(std::move(step));
     const std::optional<std::string> error = guard_->end(step.groups);
     try {
       Synchronous::step(std::move(step));
@@ -52,6 +53,7 @@ class InBackward final : public Synchronous {
   }
 
   bool has_partial_step() override {
+    if (guard_ == nullptr) return false;
     // An update that backward has begun must not land on what is loaded.
     model().gradients().send_taken();
     end_pass();
@@ -67,6 +69,7 @@ class InBackward final : public Synchronous {
            " was saved between the backward passes of a step, which update_in_backward cannot "
            "finish; resume without it, and save again after that step");
     }
+    if (guard_ == nullptr) return;
     Gradients& gradients = model().gradients();
     Weights& weights = model().weights();
     together(model().shards(), kLoad, [&] { weights.require_forms(); });

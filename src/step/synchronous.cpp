@@ -1,7 +1,5 @@
 #include "step/synchronous.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include "model/agreement.h"
 
 namespace aliquot {
@@ -69,14 +67,6 @@ void Synchronous::scale_gradients(double factor) {
 
 void Synchronous::update(const StepCall& step) {
   const Assembly group = ranks();
-  MasterBackup& masters = model().weights().master_backup();
-  masters.expect_update([&](int parameter) {
-    return model().gradients().is_unstepped(parameter) &&
-           std::ranges::any_of(step.groups, [&](const ParameterGroup& each) {
-             return std::ranges::count(each.parameters, parameter) > 0;
-           });
-  });
-  const auto expect_none = c10::make_scope_exit([&] { masters.expect_update(nullptr); });
   const SyncReport report = finish_reduction(group, kStep, step.fingerprint);
   all_reduce_copies(group, kStep);
   const bool takes_step = optimizer().clipper.clip(group, step.optimizer, report);

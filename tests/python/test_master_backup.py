@@ -94,37 +94,3 @@ def test_an_exact_value_is_not_taken_for_a_rounding_that_is_put_back():
         assert (aliquot.full_state_dict(model)["0.weight"] == value).all()
     model[0].weight.data.copy_(torch.ones(model[0].weight.shape))
     assert (aliquot.full_state_dict(model)["0.weight"] == 1).all()
-
-
-@pytest.mark.ranks(2)
-def test_a_step_backs_up_only_the_edited_weights_that_it_does_not_update(tmp_path):
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
-    model, optimizer = aliquot.prepare(
-        model,
-        torch.optim.SGD(model.parameters()),
-        precision="bf16",
-        offload="disk",
-        offload_dir=tmp_path,
-    )
-    model[0].requires_grad_(False)
-
-    def bytes_written(*, merge_first):
-        before = aliquot.stats(model).disk_bytes_written
-        model[1].weight.data.mul_(0.9)
-        if merge_first:
-            aliquot.full_state_dict(model)
-        model(torch.ones(1, 64)).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return aliquot.stats(model).disk_bytes_written - before
-
-    bytes_written(merge_first=False)
-    assert bytes_written(merge_first=False) < bytes_written(merge_first=True)
-
-    master = aliquot.full_state_dict(model)["0.weight"]
-    kept = model[0].weight.detach().clone()
-    model[0].weight.data.fill_(0.5)
-    bytes_written(merge_first=False)
-    model[0].weight.data.copy_(kept)
-    assert not torch.equal(master, kept.float())
-    assert torch.equal(aliquot.full_state_dict(model)["0.weight"], master)

@@ -11,9 +11,11 @@ from processes import ROOT
     [
         ("shard/a.h", '#include "comm/wire.h"', None),
         ("comm/a.h", '#include "shard/store.h"', "may include only"),
-        ("plan/a.h", "#include <ATen/core/Tensor.h>", "without torch"),
+        ("solver/a.h", "#include <ATen/core/Tensor.h>", "without torch"),
         ("graph/a.h", "#include <torch/csrc/distributed/c10d/Work.hpp>", "only src/comm"),
         ("base/a.h", '#include "aliquot/aliquot.h"', "public interface"),
+        ("params/a.h", "x.unsafeGetTensorImpl()", "src/internals"),
+        ("internals/a.h", "x.unsafeGetTensorImpl()", None),
         ("misc/a.h", "", "no place in the order"),
     ],
 )

@@ -21,12 +21,7 @@ class LossLayer final : public Layer {
   void run(Call& call, const Next& next) override;
 };
 
-/// While the result lives, this thread's backward passes start from gradients that carry `scale`
-/// already.
-std::shared_ptr<void> scaled_already(double scale);
-
-inline double backward_scale() {
-  return current_pass().loss_scale;
-}
+/// The current context, for backward passes that start from gradients which carry `scale` already.
+PassContext scaled_pass_context(double scale);
 
 }  // namespace aliquot

@@ -1,4 +1,4 @@
-#include "precision/scaled_backward.h"
+#include "params/scaled_backward.h"
 
 #include <ATen/TensorOperators.h>
 
@@ -14,7 +14,7 @@ namespace {
 /// is made inside the pass, as by a reentrant checkpoint, hands its gradient back to the pass, so
 /// it must stay scaled.
 struct ScaledPass final : Layer {
-  explicit ScaledPass(double scale) : Layer(Place::kLossScale), scope(context(scale)) {}
+  ScaledPass() : Layer(Place::kLossScale) {}
 
   void run(Call& call, const Next& next) override {
     next.ignore(call);
@@ -24,19 +24,11 @@ struct ScaledPass final : Layer {
     });
   }
 
-  PassContext context(double scale) {
-    PassContext scaled = current_pass();
-    scaled.loss_scale = scale;
-    scaled.at(place()) = this;
-    return scaled;
-  }
-
   std::vector<std::shared_ptr<Binding>> models;
   std::mutex mutex;
   /// Tensors made inside the pass. An id is compared only with live tensors, and one from before
   /// the pass has another address.
   std::unordered_set<TensorId> made;
-  PassScope scope;
 };
 
 ScaledPass* scaled_pass() {
@@ -102,15 +94,16 @@ TensorList times(TensorList tensors, double factor) {
 /// Runs the call from seeds that carry `scale`.
 TensorList run_at_scale(const BackwardCall& call, const BackwardGraph& graph, double scale,
                         const TensorList& seeds, bool keep_graph) {
-  ScaledPass pass(scale);
-  if (call.accumulates) pass.models = graph.models;
+  const PassScope scope(scaled_pass_context(scale));
+  if (call.accumulates) scaled_pass()->models = graph.models;
   const UnscaledHooks hooks(graph.nodes, scale);
   std::vector<std::shared_ptr<void>> unscaling;
   for (Node* leaf : call.accumulates ? graph.other_leaves : std::vector<Node*>()) {
     // A pass inside this one that reaches the same leaf has a hook of its own.
-    unscaling.push_back(add_passing_hook(leaf, [own = &pass, scale](const TensorList& gradients) {
-      return scaled_pass() == own ? times(gradients, 1 / scale) : gradients;
-    }));
+    unscaling.push_back(
+        add_passing_hook(leaf, [own = scaled_pass(), scale](const TensorList& gradients) {
+          return scaled_pass() == own ? times(gradients, 1 / scale) : gradients;
+        }));
   }
   return call.run(seeds, keep_graph);
 }
@@ -194,8 +187,10 @@ void watch_loss(const at::Tensor& loss) {
   }));
 }
 
-std::shared_ptr<void> scaled_already(double scale) {
-  return std::make_shared<ScaledPass>(scale);
+PassContext scaled_pass_context(double scale) {
+  PassContext context = current_pass().with(std::make_shared<ScaledPass>());
+  context.loss_scale = scale;
+  return context;
 }
 
 }  // namespace aliquot
