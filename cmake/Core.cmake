@@ -21,7 +21,7 @@ add_library(aliquot_core STATIC
   src/schedule/lower.cpp
   src/schedule/program.cpp
   src/schedule/simulate.cpp
-  src/schedule/stream.cpp
+  src/schedule/async_schedule.cpp
   src/schedule/verify.cpp
   src/schedule/warm_up.cpp
   src/solver/budget.cpp
@@ -48,9 +48,9 @@ add_library(aliquot_core STATIC
   src/memory/metered_pages.cpp
   src/comm/coordinator.cpp
   src/comm/local_links.cpp
-  src/comm/local_mailbox.cpp
+  src/comm/local_control_channel.cpp
   src/comm/outboxes.cpp
-  src/comm/segment.cpp
+  src/comm/shared_memory.cpp
   src/comm/sequencer.cpp
   src/comm/sequencer_worker.cpp
   src/comm/stall_inspector.cpp

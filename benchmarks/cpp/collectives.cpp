@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "comm/outboxes.h"
-#include "comm/segment.h"
 #include "comm/sequencer.h"
+#include "comm/shared_memory.h"
 #include "kernels/kernels.h"
 #include "tests/cpp/thread_ranks.h"
 
@@ -17,7 +17,7 @@ namespace {
 constexpr Seconds kTimeout{60};
 constexpr int kRounds = 50;
 
-enum class Collective : uint8_t { kMeeting, kReduceScatter, kAllGather };
+enum class Collective : uint8_t { kSyncPoint, kReduceScatter, kAllGather };
 
 class Halves final : public Service {
  public:
@@ -29,7 +29,7 @@ class Halves final : public Service {
         whole_(bytes),
         shard_(half_) {}
 
-  void serve(std::span<const Note> /*notes*/, const std::any& /*attachment*/) override {
+  void serve(std::span<const Request> /*notes*/, const std::any& /*attachment*/) override {
     const int other = 1 - rank_;
     const bool gathering = collective_ == Collective::kAllGather;
     std::memcpy(outboxes_.outbox(), gathering ? shard_.data() : half_of(other), half_);
@@ -61,17 +61,18 @@ class Halves final : public Service {
 Seconds time_collective(Collective collective, int64_t bytes) {
   Seconds taken{};
   run_ranks(2, [&](const Rank& place) {
-    const auto attempt = Segment::create(place.rank, 2, Outboxes::bytes_needed(2, bytes / 2),
-                                         place.all_gather, kTimeout);
-    if (!attempt.segment) fail(attempt.obstacle);
-    Sequencer sequencer(place.rank, 2, place.mailbox());
+    const auto attempt = SharedMemory::create(place.rank, 2, Outboxes::bytes_needed(2, bytes / 2),
+                                              place.all_gather, kTimeout);
+    if (!attempt.memory) fail(attempt.obstacle);
+    Sequencer sequencer(place.rank, 2, place.control_channel());
     sequencer.add_service(1, std::make_shared<Halves>(collective, place.rank, bytes,
-                                                      attempt.segment->data(), sequencer.alarm()));
-    const NoteKind kind = collective == Collective::kMeeting ? NoteKind::kCall : NoteKind::kWork;
+                                                      attempt.memory->data(), sequencer.alarm()));
+    const RequestKind kind =
+        collective == Collective::kSyncPoint ? RequestKind::kSyncPoint : RequestKind::kWork;
     Clock::time_point start;
     for (int round = -2; round < kRounds; ++round) {
       if (round == 0) start = Clock::now();
-      sequencer.wait(sequencer.post({kind, 1, "a round"}), kTimeout, "a round");
+      sequencer.wait(sequencer.enqueue({kind, 1, "a round"}), kTimeout, "a round");
     }
     if (place.rank == 0) taken = (Clock::now() - start) / kRounds;
     sequencer.leave(kTimeout);
@@ -89,7 +90,7 @@ void by_hand(benchmark::internal::Benchmark* benchmark) {
   benchmark->UseManualTime()->Iterations(5)->Unit(benchmark::kMicrosecond);
 }
 
-BENCHMARK_CAPTURE(two_ranks, meeting, Collective::kMeeting)->Arg(0)->Apply(by_hand);
+BENCHMARK_CAPTURE(two_ranks, meeting, Collective::kSyncPoint)->Arg(0)->Apply(by_hand);
 BENCHMARK_CAPTURE(two_ranks, reduce_scatter, Collective::kReduceScatter)
     ->Arg(kMiB)
     ->Arg(16 * kMiB)

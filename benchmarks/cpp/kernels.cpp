@@ -70,8 +70,8 @@ void update_adamw(benchmark::State& state, Format format, Rule rule) {
   Planes planes;
   const int64_t width = format == Format::kF32 ? 4 : 2;
   const int64_t moment = rule == Rule::kByteAdam ? 1 : 4;
-  const Numbers weights{format, planes.take(width), width == 2 ? planes.take(2) : nullptr};
-  const Numbers gradients{format, planes.take(width)};
+  const Elements weights{format, planes.take(width), width == 2 ? planes.take(2) : nullptr};
+  const Elements gradients{format, planes.take(width)};
   const Moments moments{planes.take(moment), planes.take(moment)};
   Update update =
       ParameterGroup{
@@ -89,7 +89,7 @@ void sum_of_two(benchmark::State& state, Format format) {
   Planes planes;
   const int64_t width = format == Format::kF32 ? 4 : 2;
   const std::array<Term, 2> terms{{{{format, planes.take(width)}}, {{format, planes.take(width)}}}};
-  const Numbers out{format, planes.take(width)};
+  const Elements out{format, planes.take(width)};
   while (state.KeepRunning()) {
     benchmark::DoNotOptimize(supported_kernels().front()->sum(out, terms.data(), 2, kElements));
   }

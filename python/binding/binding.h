@@ -48,7 +48,7 @@ inline void forget_last_error() {
 
 void bind_backward(py::module_& module);
 void bind_options(py::module_& module);
-void bind_pictures(py::module_& module);
+void bind_reports(py::module_& module);
 void bind_tensor(py::module_& module);
 void bind_passes(py::module_& module, RuntimeClass runtime);
 void bind_optimizers(py::module_& module, RuntimeClass runtime);

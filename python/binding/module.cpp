@@ -67,7 +67,7 @@ void bind_settings(py::module_& module) {
       .def(py::init<ParameterGroup, std::vector<at::Tensor>>());
   py::class_<OptimizerSpec>(module, "OptimizerSpec")
       .def(py::init<std::string, std::vector<GroupSpec>, std::function<void()>>())
-      .def_readwrite("lending", &OptimizerSpec::lending)
+      .def_readwrite("lending", &OptimizerSpec::materialization)
       .def_readwrite("why_whole", &OptimizerSpec::why_whole);
 }
 
@@ -145,11 +145,11 @@ RuntimeClass bind_runtime(py::module_& module) {
       .def(
           "back_up_buffers",
           [](Runtime& self, const Named& buffers) {
-            if (!self.binding().gradients().any_taken())
-              self.binding().buffer_backup().take_at_start(named(buffers));
+            if (!self.params().gradients().any_taken())
+              self.params().buffer_backup().take_at_start(named(buffers));
           },
           Unlocked())
-      .def("scales_loss", [](Runtime& self) { return self.binding().traits().loss_scaled; })
+      .def("scales_loss", [](Runtime& self) { return self.params().traits().loss_scaled; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
       .def(
           "gradients_cleared", [](Runtime& self) { self.passes().gradients_cleared(); }, Unlocked())
@@ -180,7 +180,7 @@ RuntimeClass bind_runtime(py::module_& module) {
           "write_optimizer_state",
           [](Runtime& self, const std::vector<at::Tensor>& parameters,
              const std::vector<State>& pairs) {
-            std::vector<NativeOptimizer::State> states;
+            std::vector<FusedOptimizer::State> states;
             states.reserve(pairs.size());
             for (const auto& [step, moments] : pairs) states.push_back({step, moments});
             self.view()->write_optimizer_state(parameters, std::move(states));
@@ -188,7 +188,8 @@ RuntimeClass bind_runtime(py::module_& module) {
           Unlocked())
       .def("all_gather",
            [](Runtime& self, const std::string& call, const std::string& own) {
-             return gather_bytes([&] { return self.binding().shards().meet_all(call, own); });
+             return gather_bytes(
+                 [&] { return self.params().shards().world_all_gather_object(call, own); });
            })
       .def("owns", &Runtime::owns)
       .def("layout",
@@ -229,6 +230,6 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_passes(module, runtime);
   aliquot::bind_optimizers(module, runtime);
   aliquot::bind_checkpoints(module, runtime);
-  aliquot::bind_pictures(module);
+  aliquot::bind_reports(module);
   aliquot::bind_backward(module);
 }

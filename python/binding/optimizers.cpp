@@ -39,23 +39,24 @@ void bind_placeholders(py::module_& module) {
 void copy_from_rank_0(Runtime& self, const Named& tensors,
                       const std::vector<std::string>& numbers) {
   const EngineScope scope;
-  Shards& shards = self.binding().shards();
-  std::vector<std::string> facts = numbers;
+  Shards& shards = self.params().shards();
+  std::vector<std::string> fingerprint = numbers;
   for (const auto& [name, tensor] : tensors) {
-    facts.push_back(concat(name, " is ", tensor.scalar_type(), tensor.sizes()));
+    fingerprint.push_back(concat(name, " is ", tensor.scalar_type(), tensor.sizes()));
   }
-  require_agreement(self.mesh()->job(), kPrepare, shards.meet_all(kPrepare, hash_facts(facts)),
-                    facts);
+  require_agreement(self.mesh()->job(), kPrepare,
+                    shards.world_all_gather_object(kPrepare, hash_fingerprint(fingerprint)),
+                    fingerprint);
   for (const NamedTensor& each : named(tensors)) copy_buffers_from_rank_0(shards, {each}, kPrepare);
 }
 
 }  // namespace
 
 void bind_optimizers(py::module_& module, RuntimeClass runtime) {
-  py::enum_<Lending>(module, "Lending")
-      .value("OWNED", Lending::kOwned)
-      .value("TRACED", Lending::kTraced)
-      .value("WHOLE", Lending::kWhole);
+  py::enum_<Materialization>(module, "Lending")
+      .value("OWNED", Materialization::kOwned)
+      .value("TRACED", Materialization::kTraced)
+      .value("WHOLE", Materialization::kWhole);
   module.def("notice", &notice);
   bind_placeholders(module);
 
@@ -78,7 +79,7 @@ void bind_optimizers(py::module_& module, RuntimeClass runtime) {
       .def("copy_from_rank_0", &copy_from_rank_0, Unlocked())
       .def("acts_at_steps", [](const Runtime& self) {
         return self.config().max_grad_norm || self.config().steps<config::LocalSgd>() ||
-               self.binding().traits().loss_scaled;
+               self.params().traits().loss_scaled;
       });
 }
 

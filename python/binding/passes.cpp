@@ -7,21 +7,21 @@ namespace {
 using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
 using Buffers = std::function<Named()>;
 
-Work make_work(size_t count, const LossOf& loss_of, const std::function<void()>& leave,
-               std::vector<at::Tensor> data, const Buffers& buffers) {
+StepInput make_work(size_t count, const LossOf& loss_of, const std::function<void()>& leave,
+                    std::vector<at::Tensor> data, const Buffers& buffers) {
   const auto loss = [loss_of](size_t index) {
     auto [value, terms] = loss_of(index);
     return terms ? Loss(std::move(value), *terms) : Loss(std::move(value));
   };
-  Work work{count, loss, leave, std::move(data), [buffers] { return named(buffers()); }};
+  StepInput input{count, loss, leave, std::move(data), [buffers] { return named(buffers()); }};
   // Autograd keeps its wrapper after the last of Python's hooks has been removed.
-  work.is_hooked = [](const at::Tensor& weight) {
+  input.is_hooked = [](const at::Tensor& weight) {
     const py::gil_scoped_acquire locked;
     const py::object object = py::cast(weight);
     return py::bool_(object.attr("_backward_hooks")) ||
            py::bool_(object.attr("_post_accumulate_grad_hooks"));
   };
-  return work;
+  return input;
 }
 
 ExampleSpec make_example(const std::function<at::Tensor()>& loss,
@@ -39,14 +39,14 @@ ExampleSpec make_example(const std::function<at::Tensor()>& loss,
 
 void bind_passes(py::module_& module, RuntimeClass runtime) {
   module.attr("CANNOT_SPLIT") = kCannotSplit;
-  py::class_<Work>(module, "Work").def(py::init(&make_work));
+  py::class_<StepInput>(module, "Work").def(py::init(&make_work));
   py::class_<ExampleSpec>(module, "ExampleSpec").def(py::init(&make_example));
   using Stepper = const std::function<void()>&;
-  const auto train = [](Runtime& self, const Work& work, Stepper step) {
-    return self.passes().train_step(work, step);
+  const auto train = [](Runtime& self, const StepInput& input, Stepper step) {
+    return self.passes().train_step(input, step);
   };
-  const auto evaluate = [](Runtime& self, const Work& work) {
-    return self.passes().eval_step(work);
+  const auto evaluate = [](Runtime& self, const StepInput& input) {
+    return self.passes().eval_step(input);
   };
   const auto drain = [](Runtime& self, Stepper step, const std::string& call) {
     self.passes().drain(step, call);

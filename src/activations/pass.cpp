@@ -31,9 +31,9 @@ class PassHooks final : public torch::autograd::SavedVariableHooks {
 
 }  // namespace
 
-Pass::Pass(std::shared_ptr<Keeper> keeper) : keeper_(std::move(keeper)) {
-  if (keeper_->follower) keeper_->follower->restart();
-  begin_segment(keeper_->treatment);
+Pass::Pass(std::shared_ptr<ActivationManager> manager) : manager_(std::move(manager)) {
+  if (manager_->follower) manager_->follower->restart();
+  begin_segment(manager_->activation_policy);
 }
 
 void Pass::follow_raw_accesses() {
@@ -46,9 +46,9 @@ void Pass::follow_raw_accesses() {
     for (size_t i = 0; block && i < block->saves.size(); ++i) {
       const std::shared_ptr<Saved> saved = block->saves[i].lock();
       if (!saved) continue;
-      Keeper& keeper = *saved->pass->keeper_;
-      value->hold(access.storage, keeper.account.get());
-      keeper.swapper.add(value);
+      ActivationManager& manager = *saved->pass->manager_;
+      value->hold(access.storage, manager.account.get());
+      manager.swapper.add(value);
       break;
     }
   }
@@ -58,10 +58,10 @@ SavedHooks Pass::hooks() {
   return std::make_unique<PassHooks>(shared_from_this());
 }
 
-void Pass::begin_segment(Treatment treatment) {
+void Pass::begin_segment(ActivationPolicy activation_policy) {
   static int64_t segments = 0;
   segment_ = segments++;
-  treatment_ = treatment;
+  activation_policy_ = activation_policy;
   born_.clear();
 }
 
@@ -71,7 +71,7 @@ void Pass::end_forward() {
 }
 
 bool Pass::is_time_to_cut() const {
-  if (keeper_->whole_passes) return born_.size() >= kLongestSegment;
+  if (manager_->whole_passes) return born_.size() >= kLongestSegment;
   int64_t dropped = 0;
   int64_t crossing = 0;
   for (const ValuePtr& value : born_) {
@@ -81,38 +81,38 @@ bool Pass::is_time_to_cut() const {
       dropped += value->bytes;
     }
   }
-  return ends_segment(born_.size(), dropped, keeper_->account->held().total(), crossing);
+  return ends_segment(born_.size(), dropped, manager_->account->held().total(), crossing);
 }
 
 void Pass::enter(const Call& call) {
-  ++keeper_->position;
-  std::optional<Follower>& follower = keeper_->follower;
+  ++manager_->position;
+  std::optional<Follower>& follower = manager_->follower;
   if (!follower) {
-    if (treatment_.recompute && is_time_to_cut()) begin_segment(treatment_);
-    return keeper_->swapper.send(keeper_->swapper.unplanned_room());
+    if (activation_policy_.recompute && is_time_to_cut()) begin_segment(activation_policy_);
+    return manager_->swapper.send(manager_->swapper.unplanned_headroom());
   }
   const int before = follower->place();
-  follower->advance(call.name(), call.first_weight().index_in(keeper_->binding));
+  follower->advance(call.name(), call.first_weight().index_in(manager_->params));
   const PassSegment& planned = follower->segment();
   if (std::exchange(planned_begin_, planned.begin) != planned.begin || follower->place() < before ||
-      planned.treatment != treatment_) {
-    begin_segment(planned.treatment);
+      planned.activation_policy != activation_policy_) {
+    begin_segment(planned.activation_policy);
   }
-  keeper_->swapper.send(follower->forward_room(follower->place()));
-  if (keeper_->position % kOperatorsBetweenChecks == 0 && has_saved_ && follower->has_outgrown())
+  manager_->swapper.send(follower->forward_headroom(follower->place()));
+  if (manager_->position % kOperatorsBetweenChecks == 0 && has_saved_ && follower->has_outgrown())
     check_process();
 }
 
 /// The ceiling does not see small tensors, nor autograd's graph.
 void Pass::check_process() const {
   const auto excess = [&] {
-    return resident_bytes(at::kCPU) - Meter::other_threads_bytes() - keeper_->limits.process;
+    return resident_bytes(at::kCPU) - Meter::other_threads_bytes() - manager_->limits.process;
   };
-  if (keeper_->limits.process == INT64_MAX || excess() <= 0) return;
-  Meter::release_spare_pages();
+  if (manager_->limits.process == INT64_MAX || excess() <= 0) return;
+  Meter::release_cached_pages();
   trim_heap();
-  keeper_->swapper.relieve(excess());
-  if (excess() > 0) keeper_->ceiling->refuse();
+  manager_->swapper.relieve(excess());
+  if (excess() > 0) manager_->ceiling->refuse();
 }
 
 bool Pass::is_dropped_here(const Value& value) const {
@@ -121,7 +121,7 @@ bool Pass::is_dropped_here(const Value& value) const {
 
 /// Records how to recompute the call. Null if none of its results could be dropped.
 std::shared_ptr<Step> Pass::plan_step(const Call& call, const Operands& operands) {
-  if (!treatment_.recompute || !operands.repeatable) return nullptr;
+  if (!activation_policy_.recompute || !operands.repeatable) return nullptr;
   bool of_the_model = operands.of_the_model;
   std::vector<ValuePtr> values;
   for (const auto& [tensor, position, usage, tag] : operands.tensors) {
@@ -143,11 +143,11 @@ std::shared_ptr<Step> Pass::plan_step(const Call& call, const Operands& operands
 void Pass::claim(const ValuePtr& value, const at::Tensor& tensor, bool saving) {
   value->read_by_a_step = value->read_by_a_step || !saving;
   const bool dropped = is_dropped_here(*value) && tensor.storage().resizable();
-  if (!value->swap && (saving || !dropped)) value->swap = treatment_.swap;
-  if (!dropped && !value->held && !value->room) {
+  if (!value->swap && (saving || !dropped)) value->swap = activation_policy_.swap;
+  if (!dropped && !value->held && !value->allocation) {
     const bool activation = is_activation(tensor);
-    value->hold(tensor.storage(), activation ? keeper_->account.get() : nullptr);
-    if (activation) keeper_->swapper.add(value);
+    value->hold(tensor.storage(), activation ? manager_->account.get() : nullptr);
+    if (activation) manager_->swapper.add(value);
   }
   if (value->read_by_a_step) watch_storage(tensor, value->must_outlast_writes());
 }
@@ -161,7 +161,7 @@ void Pass::adopt_results(const Call& call, const Operands& operands,
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     const bool fresh = operands.is_new(result);
     if (fresh) new_bytes += static_cast<int64_t>(result.storage().nbytes());
-    if (fresh && keeper_->treatment.recompute && call.info.declares_writes())
+    if (fresh && manager_->activation_policy.recompute && call.info.declares_writes())
       watch_new_storage(result);
     if (!step) return;
     Step::Result& entry = step->results.emplace_back();
@@ -178,7 +178,7 @@ void Pass::adopt_results(const Call& call, const Operands& operands,
     const ValuePtr& input = step->inputs[i].value;
     if (input) claim(input, operands.tensors[i].tensor, false);
   }
-  if (keeper_->follower) keeper_->follower->count_results(new_bytes);
+  if (manager_->follower) manager_->follower->count_results(new_bytes);
 }
 
 void Pass::run(Call& call, const Next& next) {
@@ -204,7 +204,7 @@ void Pass::run(Call& call, const Next& next) {
 
 void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
   // Metering starts at the first save, as until then the program may only be inspecting a weight.
-  if (!std::exchange(has_saved_, true)) keeper_->meter.start();
+  if (!std::exchange(has_saved_, true)) manager_->meter.start();
   saved->stamp = Stamp(tensor);
   saved->tensor = as_autograd_keeps(tensor);
   if (!is_activation(tensor)) return;
@@ -230,9 +230,9 @@ void Pass::file(const std::shared_ptr<Saved>& saved) {
   }
   saved->block->saves.push_back(saved);
   claim(value, saved->tensor, true);
-  saved->tensor = outline_of(saved->tensor);
-  saved->position = keeper_->position;
-  saved->place = keeper_->follower ? keeper_->follower->place() : 0;
+  saved->tensor = meta_like(saved->tensor);
+  saved->position = manager_->position;
+  saved->place = manager_->follower ? manager_->follower->place() : 0;
 
   if (saves_.size() >= next_sweep_) {
     std::erase_if(saves_, [](const auto& entry) { return entry.second.expired(); });
@@ -243,7 +243,7 @@ void Pass::file(const std::shared_ptr<Saved>& saved) {
 
 /// Backward goes through the operators in reverse, so what was saved just before is wanted next.
 void Pass::prefetch(const Saved& current) {
-  Swapper& swapper = keeper_->swapper;
+  Swapper& swapper = manager_->swapper;
   auto at = std::lower_bound(saves_.begin(), saves_.end(), current.position,
                              [](const auto& entry, int64_t limit) { return entry.first < limit; });
   for (int seen = 0; at != saves_.begin() && seen < kFurthestPrefetch; ++seen) {
@@ -251,11 +251,11 @@ void Pass::prefetch(const Saved& current) {
     if (!next || !next->block) continue;
     for (const ValuePtr& value : swapped_sources(next->block->value)) {
       if (value->held) continue;
-      int64_t headroom = swapper.any_prefetched() ? swapper.unplanned_room() : INT64_MAX;
-      if (keeper_->follower)
-        headroom = keeper_->follower->backward_room(current.place, next->place);
+      int64_t headroom = swapper.any_prefetched() ? swapper.unplanned_headroom() : INT64_MAX;
+      if (manager_->follower)
+        headroom = manager_->follower->backward_headroom(current.place, next->place);
       const bool may_pass_ceiling = ceiling() != nullptr && value->device.is_cpu() &&
-                                    keeper_->meter.live() + value->bytes + kMiB > ceiling()->limit;
+                                    manager_->meter.live() + value->bytes + kMiB > ceiling()->limit;
       if (may_pass_ceiling || !swapper.prefetch(value, headroom)) return;
     }
     // What one replay makes serves many saves.
@@ -270,17 +270,17 @@ at::Tensor Pass::unpack(const Saved& saved) {
   const Meter::Enforced enforced(ceiling());
   const std::lock_guard lock(values_mutex());
   follow_raw_accesses();
-  Swapper& swapper = keeper_->swapper;
-  const std::optional<Follower>& follower = keeper_->follower;
-  swapper.send(
-      follower ? follower->backward_room(saved.place, saved.place) : swapper.unplanned_room(),
-      saved.position);
+  Swapper& swapper = manager_->swapper;
+  const std::optional<Follower>& follower = manager_->follower;
+  swapper.send(follower ? follower->backward_headroom(saved.place, saved.place)
+                        : swapper.unplanned_headroom(),
+               saved.position);
   swapper.drop_far(saved.position);
 
   const ValuePtr value = saved.block->value;
   std::optional<Stopwatch> watch;
-  if (value->step) watch.emplace(keeper_->recomputing);
-  at::Tensor tensor = on_storage(saved.tensor, recall(value, swapper, *keeper_->account));
+  if (value->step) watch.emplace(manager_->recomputing);
+  at::Tensor tensor = on_storage(saved.tensor, recall(value, swapper, *manager_->account));
   watch.reset();
   // Kernels put gradients in place of what they saved.
   watch_storage(tensor, value->must_outlast_writes());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "activations/keeper.h"
+#include "activations/manager.h"
 
 namespace aliquot {
 
@@ -11,9 +11,9 @@ namespace aliquot {
 /// segment's inputs are held.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
-  explicit Pass(std::shared_ptr<Keeper> keeper);
+  explicit Pass(std::shared_ptr<ActivationManager> manager);
 
-  const std::shared_ptr<Keeper>& keeper() const { return keeper_; }
+  const std::shared_ptr<ActivationManager>& manager() const { return manager_; }
   bool has_saved() const { return has_saved_; }
 
   /// Call before any value is used: preserves those that the program may have written through raw
@@ -31,7 +31,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
  private:
   void enter(const Call& call);
   bool is_time_to_cut() const;
-  void begin_segment(Treatment treatment);
+  void begin_segment(ActivationPolicy activation_policy);
   bool is_dropped_here(const Value& value) const;
   std::shared_ptr<Step> plan_step(const Call& call, const Operands& operands);
   void adopt_results(const Call& call, const Operands& operands, const std::shared_ptr<Step>& step);
@@ -40,11 +40,11 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void prefetch(const Saved& current);
   void check_process() const;
   const Meter::Ceiling* ceiling() const {
-    return has_saved_ && keeper_->ceiling ? &*keeper_->ceiling : nullptr;
+    return has_saved_ && manager_->ceiling ? &*manager_->ceiling : nullptr;
   }
 
-  std::shared_ptr<Keeper> keeper_;
-  Treatment treatment_;
+  std::shared_ptr<ActivationManager> manager_;
+  ActivationPolicy activation_policy_;
   int64_t segment_ = 0;
   /// The first operator of the planned segment that the running one is matched with.
   int planned_begin_ = -1;

@@ -170,7 +170,7 @@ c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account) {
 std::vector<ValuePtr> swapped_sources(const ValuePtr& value) {
   std::vector<ValuePtr> sources;
   const auto consider = [&](const ValuePtr& each) {
-    if (each && each->room && !each->held && !each->in_memory()) sources.push_back(each);
+    if (each && each->allocation && !each->held && !each->in_memory()) sources.push_back(each);
   };
   consider(value);
   if (!value->step || value->in_memory()) return sources;

@@ -53,22 +53,22 @@ void Swapper::add(const ValuePtr& value) {
 
 void Swapper::start_writing(const ValuePtr& value) {
   const Unintercepted plain;
-  std::unique_ptr<Room> room = tier_->reserve(Kind::kActivations, value->bytes);
+  std::unique_ptr<Allocation> allocation = tier_->reserve(Kind::kActivations, value->bytes);
   stop_watching(value->held);
-  value->copy = room->write(0, whole_storage(value->held));
-  value->room = std::move(room);
+  value->copy = allocation->write(0, whole_storage(value->held));
+  value->allocation = std::move(allocation);
   writing_.push_back(value);
   largest_ = std::max(largest_, value->bytes);
 }
 
-int64_t Swapper::unplanned_room() const {
-  return aliquot::unplanned_room(largest_, !device_.is_cpu());
+int64_t Swapper::unplanned_headroom() const {
+  return aliquot::unplanned_headroom(largest_, !device_.is_cpu());
 }
 
 void Swapper::start_reading(const ValuePtr& value) {
   const Unintercepted plain;
   c10::Storage storage = allocate_storage(value->bytes, value->device);
-  value->copy = value->room->read(0, whole_storage(storage));
+  value->copy = value->allocation->read(0, whole_storage(storage));
   value->hold(std::move(storage), account_.get());
   value->arriving = true;
 }
@@ -84,7 +84,7 @@ void Swapper::finish(Value& value) try {
     value.let_go();
   } else {
     value.copy = nullptr;
-    value.room = nullptr;
+    value.allocation = nullptr;
   }
   throw;
 }

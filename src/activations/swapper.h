@@ -19,15 +19,15 @@ class Swapper {
 
   /// Starts to offload the values that are due and can go, but for those that the operator at
   /// `position` has saved. Then waits until at most `headroom` bytes are still in flight.
-  void send(int64_t room, int64_t position = -1);
+  void send(int64_t headroom, int64_t position = -1);
 
   /// The bytes that may be in flight in a pass that has no plan.
-  int64_t unplanned_room() const;
+  int64_t unplanned_headroom() const;
 
   /// Reads an offloaded `value` back, waits for it, and holds it until `drop_far`.
   c10::Storage fetch(const ValuePtr& value);
   /// Starts to read `value`, if it fits in `headroom` beside the copies in flight. False otherwise.
-  bool prefetch(const ValuePtr& value, int64_t room);
+  bool prefetch(const ValuePtr& value, int64_t headroom);
   bool any_prefetched();
   /// Lets go of the fetched values that no operator at or shortly before `position` has saved.
   void drop_far(int64_t position);
@@ -47,7 +47,7 @@ class Swapper {
   void start_writing(const ValuePtr& value);
   void start_reading(const ValuePtr& value);
   static void finish(Value& value);
-  void finish_writes(int64_t room);
+  void finish_writes(int64_t headroom);
 
   std::shared_ptr<Tier> tier_;
   at::Device device_;

@@ -3,7 +3,7 @@
 #include "internals/keys.h"
 #include "internals/raw_access.h"
 #include "internals/tensors.h"
-#include "params/binding.h"
+#include "params/sharded_params.h"
 
 namespace aliquot {
 namespace {
@@ -33,8 +33,8 @@ ValuePtr value_known_as(StorageId address) {
 /// `weight.data` has a version counter of its own, which a step does not move.
 at::Tensor versioned(const at::Tensor& tensor) {
   const auto tag = find_tag(tensor);
-  const auto binding = tag ? tag->owner.lock() : nullptr;
-  return binding ? binding->weights().tensor(tag->parameter) : tensor;
+  const auto params = tag ? tag->owner.lock() : nullptr;
+  return params ? params->weights().tensor(tag->parameter) : tensor;
 }
 
 /// Moves `old`'s saved tensors to a new value of its storage. Gives that, or null if it has none.
@@ -113,7 +113,7 @@ ValuePtr value_for(const at::Tensor& tensor) {
 void part_with_value(const at::Tensor& tensor) {
   const ValuePtr old = find_value(tensor);
   if (!old) return;
-  if (old->room) {
+  if (old->allocation) {
     if (old->copy) old->copy->wait();
     old->let_go();
   } else if (old->read_by_a_step && !old->step) {
@@ -127,16 +127,16 @@ void part_with_value(const at::Tensor& tensor) {
 
 ValuePtr part_with_value(const RawAccess& access) {
   const ValuePtr old = value_known_as(storage_id(access.storage));
-  if (!old || !(old->step || old->read_by_a_step || old->room)) return nullptr;
-  const bool swap = !old->room && old->swap.value_or(false);
+  if (!old || !(old->step || old->read_by_a_step || old->allocation)) return nullptr;
+  const bool swap = !old->allocation && old->swap.value_or(false);
   const bool needs_contents = old->must_outlast_writes() && access.before;
   // A copy that is still on its way to the tier may have caught some of the write.
   if (old->copy) old->copy->wait();
   if (needs_contents) {
     old->copy = nullptr;
-    old->room = nullptr;
+    old->allocation = nullptr;
     old->held = access.before;
-  } else if (old->room) {
+  } else if (old->allocation) {
     old->let_go();
   }
   old->stamp = {};

@@ -78,7 +78,7 @@ struct Value {
   /// Undoes `hold`, and forgets any copy in flight.
   void let_go();
   /// Whether a step needs it, and its storage has the only sure copy.
-  bool must_outlast_writes() const { return read_by_a_step && !step && (!room || copy); }
+  bool must_outlast_writes() const { return read_by_a_step && !step && (!allocation || copy); }
 
   const int64_t bytes;
   const at::Device device;
@@ -99,7 +99,7 @@ struct Value {
   /// Whether to offload the value. Unset until a saved tensor or a step has claimed it.
   std::optional<bool> swap;
   /// The value's allocation in the offload tier, and the copy in flight to or from there.
-  std::unique_ptr<Room> room;
+  std::unique_ptr<Allocation> allocation;
   std::unique_ptr<Copy> copy;
   bool arriving = false;
 };

@@ -140,14 +140,14 @@ void Engine::zero_grad() {
 }
 
 double Engine::run_batches(bool training, const Batches& batches) {
-  const Work work{batches.count, batches.loss_of, leave_stage, batches.tensors,
-                  [this] { return listed(state_->model.named_buffers()); }};
+  const StepInput input{batches.count, batches.loss_of, leave_stage, batches.tensors,
+                        [this] { return listed(state_->model.named_buffers()); }};
   if (!training) {
     drain("eval_step()");
-    return state_->runtime->passes().eval_step(work);
+    return state_->runtime->passes().eval_step(input);
   }
   state_->trained_by();
-  return state_->runtime->passes().train_step(work, [this] { step(); });
+  return state_->runtime->passes().train_step(input, [this] { step(); });
 }
 
 void Engine::drain(const std::string& call) {

@@ -29,8 +29,8 @@ ParameterGroup adam_settings(const optim::OptimizerOptions& options, Algorithm a
 }
 
 /// Only for these very classes: a subclass may step in its own way.
-std::optional<ParameterGroup> native_settings(const optim::Optimizer& optimizer,
-                                              const optim::OptimizerOptions& options) {
+std::optional<ParameterGroup> fused_settings(const optim::Optimizer& optimizer,
+                                             const optim::OptimizerOptions& options) {
   const std::type_info& type = typeid(optimizer);
   if (type == typeid(optim::Adam))
     return adam_settings<optim::AdamOptions>(options, Algorithm::kAdam, false);
@@ -47,9 +47,9 @@ std::optional<ParameterGroup> native_settings(const optim::Optimizer& optimizer,
                         .nesterov = sgd.nesterov()};
 }
 
-bool can_be_native(const optim::Optimizer& optimizer) {
+bool can_be_fused(const optim::Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
-    if (!native_settings(optimizer, group.options())) return false;
+    if (!fused_settings(optimizer, group.options())) return false;
     for (const at::Tensor& tensor : group.params()) {
       const bool other =
           tensor.requires_grad() && format_of(tensor.scalar_type()) == Format::kOther;
@@ -139,7 +139,7 @@ void set_members(T& object, const Fields& fields) {
 }  // namespace
 
 CppOptimizer::CppOptimizer(optim::Optimizer& optimizer)
-    : optimizer_(optimizer), native_(can_be_native(optimizer)) {
+    : optimizer_(optimizer), fused_(can_be_fused(optimizer)) {
   if (dynamic_cast<optim::LBFGS*>(&optimizer) != nullptr) {
     fail<OptionError>("LBFGS needs a closure and all parameters at once, so it cannot be sharded");
   }
@@ -155,12 +155,12 @@ bool CppOptimizer::runs_whole() const {
 OptimizerSpec CppOptimizer::describe() const {
   OptimizerSpec spec{c10::demangle(typeid(optimizer_).name()), {}};
   for (const auto& group : optimizer_.param_groups()) {
-    const auto settings = native_ ? native_settings(optimizer_, group.options()) : std::nullopt;
+    const auto settings = fused_ ? fused_settings(optimizer_, group.options()) : std::nullopt;
     spec.groups.push_back({settings.value_or(ParameterGroup()), group.params()});
   }
-  if (!native_) spec.foreign_step = [&optimizer = optimizer_] { optimizer.step(); };
+  if (!fused_) spec.unfused_step = [&optimizer = optimizer_] { optimizer.step(); };
   if (runs_whole()) {
-    spec.lending = Lending::kWhole;
+    spec.materialization = Materialization::kWhole;
     spec.why_whole = "it is not one of libtorch's own classes";
   }
   return spec;
@@ -204,7 +204,7 @@ void CppOptimizer::restore(const OptimizerState& state,
         settings[entry.key().toStringRef()] = entry.value();
       }
       set_members(options, settings);
-      if (native_) return;
+      if (fused_) return;
       for (const at::Tensor& parameter : group.params()) {
         Fields fields = from_document(*document++);
         if (fields.empty() || !(runs_whole() || owns(parameter))) continue;

@@ -28,7 +28,7 @@ class CppOptimizer {
 
  private:
   torch::optim::Optimizer& optimizer_;
-  bool native_;
+  bool fused_;
 };
 
 }  // namespace aliquot

@@ -10,23 +10,25 @@ namespace aliquot {
 namespace {
 
 /// The rank that is number `index` of those at one pipeline rank and tensor rank.
-int data_rank_at(const Grid& grid, int position, int tensor, int index) {
-  const int replicas = grid.replicas[position];
-  return grid.rank({index / replicas, position, index % replicas, tensor});
+int data_rank_at(const Grid& grid, int pipeline_rank, int tensor, int index) {
+  const int replicas = grid.replicas[pipeline_rank];
+  return grid.rank({index / replicas, pipeline_rank, index % replicas, tensor});
 }
 
 /// `group_of` is given the first rank of each tensor group, and its data-parallel index.
 void assign_shard_groups(Grid& grid, const std::function<int(int rank, int index)>& group_of) {
-  grid.islands.resize(grid.size());
+  grid.shard_groups.resize(grid.size());
   bool several = false;
-  for (int position = 0; position < grid.positions(); ++position) {
-    for (int index = 0; index < grid.data_ranks(position); ++index) {
-      const int first = data_rank_at(grid, position, 0, index);
-      for (const int rank : grid.tensor_group(first)) grid.islands[rank] = group_of(first, index);
-      several = several || grid.islands[first] != grid.islands[data_rank_at(grid, position, 0, 0)];
+  for (int pipeline_rank = 0; pipeline_rank < grid.pipeline_ranks(); ++pipeline_rank) {
+    for (int index = 0; index < grid.data_ranks(pipeline_rank); ++index) {
+      const int first = data_rank_at(grid, pipeline_rank, 0, index);
+      for (const int rank : grid.tensor_group(first))
+        grid.shard_groups[rank] = group_of(first, index);
+      several = several || grid.shard_groups[first] !=
+                               grid.shard_groups[data_rank_at(grid, pipeline_rank, 0, 0)];
     }
   }
-  if (!several) grid.islands.clear();
+  if (!several) grid.shard_groups.clear();
 }
 
 }  // namespace
@@ -36,26 +38,28 @@ int Grid::size() const {
 }
 
 Grid::Place Grid::place(int rank) const {
-  const int index = seats.empty() ? rank : seats[rank];
+  const int index = index_by_rank.empty() ? rank : index_by_rank[rank];
   int rest = index / tensor;
-  int position = 0;
-  for (; rest >= data_ranks(position); ++position) rest -= data_ranks(position);
-  return {rest / replicas[position], position, rest % replicas[position], index % tensor};
+  int pipeline_rank = 0;
+  for (; rest >= data_ranks(pipeline_rank); ++pipeline_rank) rest -= data_ranks(pipeline_rank);
+  return {rest / replicas[pipeline_rank], pipeline_rank, rest % replicas[pipeline_rank],
+          index % tensor};
 }
 
 int Grid::rank(Place place) const {
-  const int before = data * std::accumulate(replicas.begin(), replicas.begin() + place.position, 0);
+  const int before =
+      data * std::accumulate(replicas.begin(), replicas.begin() + place.pipeline_rank, 0);
   const int index =
-      (before + place.data * replicas[place.position] + place.replica) * tensor + place.tensor;
-  return seated.empty() ? index : seated[index];
+      (before + place.data * replicas[place.pipeline_rank] + place.replica) * tensor + place.tensor;
+  return rank_by_index.empty() ? index : rank_by_index[index];
 }
 
 std::vector<int> Grid::data_group(int rank) const {
   const Place own = place(rank);
   std::vector<int> ranks;
-  for (int index = 0; index < data_ranks(own.position); ++index) {
-    const int other = data_rank_at(*this, own.position, own.tensor, index);
-    if (islands.empty() || islands[other] == islands[rank]) ranks.push_back(other);
+  for (int index = 0; index < data_ranks(own.pipeline_rank); ++index) {
+    const int other = data_rank_at(*this, own.pipeline_rank, own.tensor, index);
+    if (shard_groups.empty() || shard_groups[other] == shard_groups[rank]) ranks.push_back(other);
   }
   std::ranges::sort(ranks);
   return ranks;
@@ -70,21 +74,21 @@ std::vector<int> Grid::tensor_group(int rank) const {
   return ranks;
 }
 
-std::vector<int> Grid::leaders(int position, int tensor_rank) const {
+std::vector<int> Grid::leaders(int pipeline_rank, int tensor_rank) const {
   std::vector<int> found;
   std::set<int> seen;
-  for (int index = 0; index < data_ranks(position); ++index) {
-    const int rank = data_rank_at(*this, position, tensor_rank, index);
-    if (seen.insert(islands.empty() ? 0 : islands[rank]).second) {
+  for (int index = 0; index < data_ranks(pipeline_rank); ++index) {
+    const int rank = data_rank_at(*this, pipeline_rank, tensor_rank, index);
+    if (seen.insert(shard_groups.empty() ? 0 : shard_groups[rank]).second) {
       found.push_back(data_group(rank).front());
     }
   }
   return found;
 }
 
-void Grid::seat_by(const Hosts& hosts) {
+void Grid::order_by_host(const Hosts& hosts) {
   // With one axis, a rank's coordinate is its number, as users expect.
-  if (hosts.count() == 1 || (positions() == 1 && (tensor == 1 || tensor == size()))) return;
+  if (hosts.count() == 1 || (pipeline_ranks() == 1 && (tensor == 1 || tensor == size()))) return;
   std::vector<std::vector<int>> groups;
   std::vector<int> spare;
   for (int host = 0; host < hosts.count(); ++host) {
@@ -99,11 +103,11 @@ void Grid::seat_by(const Hosts& hosts) {
   std::ranges::sort(groups, {}, [&](const std::vector<int>& group) {
     return std::pair(hosts.of(group.front()), group.front());
   });
-  seats.resize(size());
+  index_by_rank.resize(size());
   for (const std::vector<int>& group : groups) {
     for (const int rank : group) {
-      seats[rank] = static_cast<int>(seated.size());
-      seated.push_back(rank);
+      index_by_rank[rank] = static_cast<int>(rank_by_index.size());
+      rank_by_index.push_back(rank);
     }
   }
 }

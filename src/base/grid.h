@@ -16,7 +16,7 @@ struct Grid {
     /// Which pipeline. All its ranks are given the same batches.
     int data = 0;
     /// A pipeline rank runs one stage, or several if they are interleaved.
-    int position = 0;
+    int pipeline_rank = 0;
     /// Which of the copies of that pipeline rank, which take the micro-batches in turn.
     int replica = 0;
     int tensor = 0;
@@ -29,18 +29,20 @@ struct Grid {
   std::vector<int> replicas = {1};
   int tensor = 1;
   /// The rank at each mesh index, and its inverse. Both are empty where a rank is its own index.
-  std::vector<int> seated = {};
-  std::vector<int> seats = {};
+  std::vector<int> rank_by_index = {};
+  std::vector<int> index_by_rank = {};
   /// Each rank's HSDP shard group. A shard group has a full copy of its pipeline rank's state, and
   /// shards it among its own ranks. Empty without hybrid sharding.
-  std::vector<int> islands = {};
+  std::vector<int> shard_groups = {};
   /// Local SGD: the shard groups step on their own, and their copies differ until they are
   /// averaged.
-  bool apart = false;
+  bool local_sgd = false;
 
-  auto fields() { return std::tie(data, replicas, tensor, seated, seats, islands, apart); }
+  auto fields() {
+    return std::tie(data, replicas, tensor, rank_by_index, index_by_rank, shard_groups, local_sgd);
+  }
 
-  int positions() const { return static_cast<int>(replicas.size()); }
+  int pipeline_ranks() const { return static_cast<int>(replicas.size()); }
   int size() const;
   Place place(int rank) const;
   int rank(Place place) const;
@@ -49,12 +51,12 @@ struct Grid {
   std::vector<int> data_group(int rank) const;
   std::vector<int> tensor_group(int rank) const;
   /// The size of the replicate group: the data-parallel ranks of all shard groups together.
-  int data_ranks(int position) const { return data * replicas[position]; }
+  int data_ranks(int pipeline_rank) const { return data * replicas[pipeline_rank]; }
   /// The first rank of each shard group.
-  std::vector<int> leaders(int position, int tensor_rank) const;
+  std::vector<int> leaders(int pipeline_rank, int tensor_rank) const;
 
   /// Orders the ranks so that mesh neighbours share a host, and tensor groups do wherever they can.
-  void seat_by(const Hosts& hosts);
+  void order_by_host(const Hosts& hosts);
   /// Makes a shard group of each host, or of every `most` data-parallel ranks. Call `order_by_host`
   /// first.
   void divide_by(const Hosts& hosts);

@@ -30,16 +30,16 @@ int Hosts::largest() const {
   return static_cast<int>(std::ranges::max(members_, {}, &std::vector<int>::size).size());
 }
 
-int Hosts::relay(int host, int owner) const {
+int Hosts::proxy(int host, int owner) const {
   const std::vector<int>& here = members(host);
   const auto place_among_others = owner - (std::ranges::lower_bound(here, owner) - here.begin());
   return here[place_among_others % std::ssize(here)];
 }
 
-std::vector<int> Hosts::relayed_by(int rank) const {
+std::vector<int> Hosts::proxied_by(int rank) const {
   std::vector<int> owners;
   for (int owner = 0; owner < ranks(); ++owner) {
-    if (!together(rank, owner) && relay(of(rank), owner) == rank) owners.push_back(owner);
+    if (!together(rank, owner) && proxy(of(rank), owner) == rank) owners.push_back(owner);
   }
   return owners;
 }

@@ -22,15 +22,15 @@ class Hosts {
   bool together(int rank, int other) const { return of(rank) == of(other); }
   /// The ranks on `host`, in order.
   const std::vector<int>& members(int host) const { return members_[host]; }
-  const std::vector<int>& mates(int rank) const { return members(of(rank)); }
+  const std::vector<int>& local_ranks(int rank) const { return members(of(rank)); }
   /// The most ranks on any one host.
   int largest() const;
 
   /// In a hierarchical collective, the rank of `host` that exchanges data with `owner`, which is on
   /// another host. A host's ranks take the owners in turn.
-  int relay(int host, int owner) const;
+  int proxy(int host, int owner) const;
   /// The ranks that `rank` is the proxy for, in order.
-  std::vector<int> relayed_by(int rank) const;
+  std::vector<int> proxied_by(int rank) const;
 
  private:
   std::vector<int> hosts_;

@@ -86,7 +86,7 @@ std::string network_name() {
          std::filesystem::read_symlink("/proc/thread-self/ns/net", ignored).string();
 }
 
-void settle_interface(
+void choose_gloo_interface(
     const std::string& store_host,
     const std::function<std::vector<std::string>(const std::string&)>& all_gather) {
   const bool chosen = process_environment(kVariable).has_value();

@@ -33,7 +33,7 @@ class Footprint {
 };
 
 /// Bytes an element that a master weight needs, beside its value in `format`, to be exact in fp32.
-inline int64_t widening_bytes(Format format) {
+inline int64_t low_bits_bytes(Format format) {
   if (format == Format::kBf16) return 2;
   return format == Format::kF16 ? 4 : 0;
 }

@@ -50,7 +50,7 @@ struct Policy {
   bool byte_moments = false;
   /// Optimizer in backward: a gradient that all ranks reduce together is applied at once, and never
   /// stored.
-  bool early_update = false;
+  bool optimizer_in_backward = false;
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.

@@ -17,10 +17,10 @@ std::vector<Range> into_slices(Range range, at::ScalarType type) {
 }
 
 /// Cuts `range` of a rank's part into slices, and gives where each lies in the part and the whole.
-void for_each_slice(const Portion& portion, const Shape& order, Range range, at::ScalarType type,
-                    const std::function<void(Range own, Range whole)>& use) {
+void for_each_slice(const LocalShard& local_shard, const Shape& order, Range range,
+                    at::ScalarType type, const std::function<void(Range own, Range whole)>& use) {
   Range own{0, range.begin};
-  for (const Range piece : ranges_in_whole(portion, order, range)) {
+  for (const Range piece : ranges_in_whole(local_shard, order, range)) {
     for (const Range whole : into_slices(piece, type)) {
       own = {own.end, own.end + whole.size()};
       use(own, whole);
@@ -29,10 +29,10 @@ void for_each_slice(const Portion& portion, const Shape& order, Range range, at:
 }
 
 void copy_exactly(const at::Tensor& target, const Values& values) {
-  if (values.rest.defined() && values.narrow.is_cpu()) {
+  if (values.low_bits.defined() && values.stored.is_cpu()) {
     sum({target}, {{values}});
   } else {
-    target.copy_(values.rest.defined() ? widen(values) : values.narrow);
+    target.copy_(values.low_bits.defined() ? widen(values) : values.stored);
   }
 }
 
@@ -44,37 +44,38 @@ at::Tensor Contents::Part::copy_to(void* out) const {
   return target;
 }
 
-void Contents::add_shards(const std::string& key, Shards& shards, Plane plane, int parameter,
-                          const Shape& order, bool trained) {
-  const Store& store = shards.store();
+void Contents::add_shards(const std::string& key, Shards& shards, StateKind state_kind,
+                          int parameter, const Shape& order, bool trained) {
+  const ShardStore& store = shards.store();
   const Layout& layout = store.layout();
   const Layout::Parameter& entry = layout.parameters()[parameter];
-  const Portion& portion = shards.portion(parameter);
-  if (!portion.first) return;
-  const bool rest = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
-  const bool wide = rest && (portion.is_whole() || trained);
-  const at::ScalarType kept = store.type(plane, entry.unit);
-  at::ScalarType type = (portion.is_whole() ? wide : trained) ? exact_type(kept) : kept;
-  if (store.is_coded(plane)) type = at::kFloat;
-  const bool ready = type == kept && store.device().is_cpu() && !store.is_offloaded(plane);
-  const Shape saved_order = portion.is_whole() ? order : split_outermost(portion);
-  divided_[key] = {dtype_name(type, key), portion.whole_shape, saved_order};
-  if (saved_order != order) return add_regrouped(key, shards, plane, parameter, type);
+  const LocalShard& local_shard = shards.local_shard(parameter);
+  if (!local_shard.first) return;
+  const bool low_bits =
+      state_kind == StateKind::kWeights && store.has(StateKind::kWeightsLowBits, entry.unit);
+  const bool wide = low_bits && (local_shard.is_whole() || trained);
+  const at::ScalarType kept = store.type(state_kind, entry.unit);
+  at::ScalarType type = (local_shard.is_whole() ? wide : trained) ? exact_type(kept) : kept;
+  if (store.is_coded(state_kind)) type = at::kFloat;
+  const bool ready = type == kept && store.device().is_cpu() && !store.is_offloaded(state_kind);
+  const Shape saved_order = local_shard.is_whole() ? order : split_outermost(local_shard);
+  divided_[key] = {dtype_name(type, key), local_shard.whole_shape, saved_order};
+  if (saved_order != order) return add_regrouped(key, shards, state_kind, parameter, type);
   for (const int span : entry.spans) {
     const Range piece = layout.piece(span, store.rank());
     for_each_slice(
-        portion, order, piece.shifted(-entry.range.begin), type, [&](Range own, Range whole) {
+        local_shard, order, piece.shifted(-entry.range.begin), type, [&](Range own, Range whole) {
           const auto lease = [=, &store, bucket = layout.spans()[span].bucket,
                               range = own.shifted(entry.range.begin)] {
-            return store.lease(plane, wide, bucket, range, Access::kRead);
+            return store.lease(state_kind, wide, bucket, range, Access::kRead);
           };
           parts_.push_back(
               {{key, whole},
                type,
-               [lease, plane, &store](const at::Tensor& target) {
+               [lease, state_kind, &store](const at::Tensor& target) {
                  Lease held = lease();
                  const Values values = held.values();
-                 copy_exactly(target, {store.decoded(plane, values.narrow), values.rest});
+                 copy_exactly(target, {store.decoded(state_kind, values.stored), values.low_bits});
                },
                ready ? lease().tensor() : at::Tensor()});
         });
@@ -83,24 +84,25 @@ void Contents::add_shards(const std::string& key, Shards& shards, Plane plane, i
 
 // A rank's own pieces would be a short range of every row. So the data group's ranks take such
 // parts in turn, and read the whole part when its first slice is asked for.
-void Contents::add_regrouped(const std::string& key, Shards& shards, Plane plane, int parameter,
-                             at::ScalarType type) {
-  if (regrouped_++ % shards.channel().size() != shards.channel().rank()) return;
+void Contents::add_regrouped(const std::string& key, Shards& shards, StateKind state_kind,
+                             int parameter, at::ScalarType type) {
+  if (regrouped_++ % shards.communicator().size() != shards.communicator().rank()) return;
   const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-  const Portion& portion = shards.portion(parameter);
-  const Shape order = split_outermost(portion);
+  const LocalShard& local_shard = shards.local_shard(parameter);
+  const Shape order = split_outermost(local_shard);
   const auto read = [=, &shards, &entry] {
-    Values values{shards.store().decoded(plane, shards.read(plane, entry.unit, entry.range))};
-    if (values.narrow.scalar_type() != type) {
-      if (shards.store().has(Plane::kWeightsRest, entry.unit)) {
-        values.rest = shards.read(Plane::kWeightsRest, entry.unit, entry.range);
+    Values values{
+        shards.store().decoded(state_kind, shards.read(state_kind, entry.unit, entry.range))};
+    if (values.stored.scalar_type() != type) {
+      if (shards.store().has(StateKind::kWeightsLowBits, entry.unit)) {
+        values.low_bits = shards.read(StateKind::kWeightsLowBits, entry.unit, entry.range);
       }
       values = {widen(values)};
     }
-    return flat_in_order(values.narrow.view(entry.shape), order);
+    return flat_in_order(values.stored.view(entry.shape), order);
   };
   const auto held = std::make_shared<at::Tensor>();
-  for_each_slice(portion, order, {0, entry.numel()}, type, [&](Range own, Range whole) {
+  for_each_slice(local_shard, order, {0, entry.numel()}, type, [&](Range own, Range whole) {
     const auto fill = [=](const at::Tensor& target) {
       if (!held->defined()) *held = read();
       target.copy_(part(*held, own));
@@ -142,7 +144,7 @@ void Contents::add_document(const std::string& key, const Document& document) {
   }
 }
 
-void Contents::copy_aside(const Store& store) {
+void Contents::copy_aside(const ShardStore& store) {
   Ledger& ledger = *store.tiers().cpu_ledger();
   // Only the CPU reads the copy, so on the host it need not be pinned.
   const bool to_disk = store.policy().locations.farthest() == Location::kDisk;
@@ -152,7 +154,7 @@ void Contents::copy_aside(const Store& store) {
 void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
   int64_t bytes = 0;
   for (const Part& part : parts_) bytes += round_up(part.bytes(), kBlockBytes);
-  const std::shared_ptr<Room> allocation = tier.reserve(Kind::kBuffers, bytes);
+  const std::shared_ptr<Allocation> allocation = tier.reserve(Kind::kBuffers, bytes);
   // One half is filled while the other is written.
   const Buffer scratch = allocate(ledger, Kind::kBuffers, 2 * kSliceBytes, at::kByte, at::kCPU);
   std::array<std::unique_ptr<Copy>, 2> writes;

@@ -12,7 +12,7 @@ class Contents {
   /// All ranks of a data group make the same calls. A tensor-parallel shard of 16-bit weights is
   /// saved in fp32 if they are `trained`: all its ranks agree on that, though only some may hold
   /// low bits.
-  void add_shards(const std::string& key, Shards& shards, Plane plane, int parameter,
+  void add_shards(const std::string& key, Shards& shards, StateKind state_kind, int parameter,
                   const Shape& order, bool trained = true);
   /// Adds a tensor that this rank alone writes.
   void add_tensor(const std::string& key, const at::Tensor& tensor, const Shape& order = {});
@@ -26,7 +26,7 @@ class Contents {
 
   /// Copies everything to host memory, or to the farthest tier that has any of the state, so that
   /// training may go on.
-  void copy_aside(const Store& store);
+  void copy_aside(const ShardStore& store);
 
   /// Valid while this lives.
   std::vector<OutgoingSlice> slices() const;
@@ -44,7 +44,7 @@ class Contents {
     at::Tensor copy_to(void* out) const;
   };
 
-  void add_regrouped(const std::string& key, Shards& shards, Plane plane, int parameter,
+  void add_regrouped(const std::string& key, Shards& shards, StateKind state_kind, int parameter,
                      at::ScalarType type);
   void copy_to_memory(Ledger& ledger);
   void copy_to_tier(Tier& tier, Ledger& ledger);

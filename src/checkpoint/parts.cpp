@@ -15,25 +15,25 @@ Shape spelled_out(Shape order, size_t dimensions) {
 
 }  // namespace
 
-Shape split_outermost(const Portion& portion) {
-  if (portion.split.dim == 0) return {};
-  Shape order = spelled_out({}, portion.whole_shape.size());
-  std::rotate(order.begin(), order.begin() + portion.split.dim,
-              order.begin() + portion.split.dim + 1);
+Shape split_outermost(const LocalShard& local_shard) {
+  if (local_shard.split.dim == 0) return {};
+  Shape order = spelled_out({}, local_shard.whole_shape.size());
+  std::rotate(order.begin(), order.begin() + local_shard.split.dim,
+              order.begin() + local_shard.split.dim + 1);
   return order;
 }
 
-std::vector<Range> ranges_in_whole(const Portion& portion, const Shape& order, Range range) {
+std::vector<Range> ranges_in_whole(const LocalShard& local_shard, const Shape& order, Range range) {
   if (range.empty()) return {};
-  if (portion.split.is_whole()) return {range};
-  const Shape dimensions = spelled_out(order, portion.whole_shape.size());
+  if (local_shard.split.is_whole()) return {range};
+  const Shape dimensions = spelled_out(order, local_shard.whole_shape.size());
   int64_t inner = 1;
-  for (auto dim = dimensions.rbegin(); *dim != portion.split.dim; ++dim) {
-    inner *= portion.whole_shape[*dim];
+  for (auto dim = dimensions.rbegin(); *dim != local_shard.split.dim; ++dim) {
+    inner *= local_shard.whole_shape[*dim];
   }
-  const int64_t whole_row = portion.whole_shape[portion.split.dim] * inner;
-  const int64_t own_row = portion.split.length(portion.tensor_rank) * inner;
-  const std::vector<Range> runs = portion.split.ranges(portion.tensor_rank);
+  const int64_t whole_row = local_shard.whole_shape[local_shard.split.dim] * inner;
+  const int64_t own_row = local_shard.split.length(local_shard.tensor_rank) * inner;
+  const std::vector<Range> runs = local_shard.split.ranges(local_shard.tensor_rank);
   std::vector<Range> pieces;
   for (int64_t row = range.begin / own_row; row * own_row < range.end; ++row) {
     Range own{0, row * own_row};
@@ -47,11 +47,11 @@ std::vector<Range> ranges_in_whole(const Portion& portion, const Shape& order, R
   return pieces;
 }
 
-Source part_of(const Source& whole, const Portion& portion) {
-  if (portion.split.is_whole()) return whole;
-  const auto read = [whole, portion](Range range, void* out) {
+Source part_of(const Source& whole, const LocalShard& local_shard) {
+  if (local_shard.split.is_whole()) return whole;
+  const auto read = [whole, local_shard](Range range, void* out) {
     const int64_t width = whole.type.element_bytes();
-    const std::vector<Range> pieces = ranges_in_whole(portion, whole.type.order, range);
+    const std::vector<Range> pieces = ranges_in_whole(local_shard, whole.type.order, range);
     auto* next = static_cast<std::byte*>(out);
     std::vector<std::byte> block;
     // Short pieces are read together, with what lies between them.
@@ -72,7 +72,7 @@ Source part_of(const Source& whole, const Portion& portion) {
       }
     }
   };
-  return {whole.name, {whole.type.dtype, portion.shape(), whole.type.order}, read};
+  return {whole.name, {whole.type.dtype, local_shard.shape(), whole.type.order}, read};
 }
 
 }  // namespace aliquot

@@ -2,7 +2,7 @@
 
 namespace aliquot {
 
-std::vector<Range> ranges_to_restore(const Store& store, int parameter, const Shape& order,
+std::vector<Range> ranges_to_restore(const ShardStore& store, int parameter, const Shape& order,
                                      const Source& source) {
   if (order != source.type.order) return {{0, source.type.count()}};
   const Layout::Parameter& entry = store.layout().parameters()[parameter];
@@ -14,13 +14,14 @@ std::vector<Range> ranges_to_restore(const Store& store, int parameter, const Sh
   return ranges;
 }
 
-void restore(Store& store, Plane plane, int parameter, const Shape& order, const Source& source,
-             const Scratch& scratch) {
+void restore(ShardStore& store, StateKind state_kind, int parameter, const Shape& order,
+             const Source& source, const Scratch& scratch) {
   const Layout::Parameter& entry = store.layout().parameters()[parameter];
-  const bool wide = plane == Plane::kWeights && store.has(Plane::kWeightsRest, entry.unit);
+  const bool wide =
+      state_kind == StateKind::kWeights && store.has(StateKind::kWeightsLowBits, entry.unit);
   const at::ScalarType type = scalar_type(source.type.dtype, source.name);
-  const bool direct = !wide && !store.is_coded(plane) && store.device().is_cpu() &&
-                      type == store.type(plane, entry.unit);
+  const bool direct = !wide && !store.is_coded(state_kind) && store.device().is_cpu() &&
+                      type == store.type(state_kind, entry.unit);
   std::optional<Source> ordered;
 
   for (const int span : entry.spans) {
@@ -28,14 +29,14 @@ void restore(Store& store, Plane plane, int parameter, const Shape& order, const
     for (const Range range : source.chunks(held)) {
       if (!ordered) ordered = source.in_order(order);
       Lease lease =
-          store.lease(plane, wide, store.layout().spans()[span].bucket, range, Access::kWrite);
+          store.lease(state_kind, wide, store.layout().spans()[span].bucket, range, Access::kWrite);
       const Values target = lease.values();
       const Range in_parameter = range.shifted(-entry.range.begin);
       if (direct) {
-        ordered->read(in_parameter, target.narrow.data_ptr());
+        ordered->read(in_parameter, target.stored.data_ptr());
       } else {
         assign(target,
-               store.coded(plane, ordered->chunk(in_parameter, scratch)).to(store.device()));
+               store.coded(state_kind, ordered->chunk(in_parameter, scratch)).to(store.device()));
         if (wide && type != at::kFloat) trim_heap_after(range.size() * 4);  // It was widened.
       }
     }
@@ -46,7 +47,7 @@ void share_restored_weights(Shards& shards) {
   const Policy& policy = shards.store().policy();
   if (policy.weights != Placement::kWhole || policy.optimizer == Placement::kWhole) return;
   for (int unit = 0; unit < std::ssize(shards.layout().units()); ++unit) {
-    shards.all_gather(Plane::kWeights, Plane::kWeights, unit);
+    shards.all_gather(StateKind::kWeights, StateKind::kWeights, unit);
   }
 }
 

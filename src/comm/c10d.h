@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "base/launch.h"
-#include "comm/mailbox.h"
-#include "comm/wire.h"
+#include "comm/control_channel.h"
+#include "comm/transport.h"
 
 namespace c10d {
 class Backend;
@@ -43,8 +43,8 @@ BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeo
 
 /// Collective. A control channel between hosts, on a Gloo back end whose sockets no child process
 /// shares.
-std::unique_ptr<Mailbox> make_gloo_control_channel(const StorePtr& store, int rank, int size,
-                                                   Seconds timeout);
+std::unique_ptr<ControlChannel> make_gloo_control_channel(const StorePtr& store, int rank, int size,
+                                                          Seconds timeout);
 
 /// A back end for an accelerator, which torch.distributed does not list and so never shuts down.
 struct DeviceBackend {

@@ -27,8 +27,8 @@ struct ControlMessage {
   };
 
   Type type = Type::kEnqueue;
-  Note request = {};
-  Order response = {};
+  Request request = {};
+  Response response = {};
   /// For kLaunchSlot: how many ranks make the call.
   int count = 0;
 

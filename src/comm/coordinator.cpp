@@ -8,11 +8,12 @@
 namespace aliquot {
 namespace {
 
-Order take_heads(std::vector<std::deque<Note>>& queues, NoteKind kind, Order::Type type) {
-  Order response{type};
+Response take_heads(std::vector<std::deque<Request>>& queues, RequestKind kind,
+                    Response::Type type) {
+  Response response{type};
   for (auto& queue : queues) {
     if (queue.empty() || queue.front().kind != kind) continue;
-    response.notes.push_back(std::move(queue.front()));
+    response.requests.push_back(std::move(queue.front()));
     queue.pop_front();
   }
   return response;
@@ -30,18 +31,19 @@ int rank_among(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
 }
 
-bool same_call(const Note& a, const Note& b) {
+bool same_call(const Request& a, const Request& b) {
   return a.kind == b.kind && a.service == b.service && a.label == b.label;
 }
 
-void Coordinator::enqueue(Note request) {
-  const bool is_users = request.kind == NoteKind::kForeign || request.kind == NoteKind::kPartial;
+void Coordinator::enqueue(Request request) {
+  const bool is_users = request.kind == RequestKind::kUserCollective ||
+                        request.kind == RequestKind::kUserSubgroupCollective;
   last_user_collectives_[request.rank] = is_users ? request.label : "";
   ++ranks_[request.rank].enqueued;
   queues_[request.rank].push_back(std::move(request));
 }
 
-void Coordinator::request(Note request) {
+void Coordinator::enqueue_unordered(Request request) {
   const int rank = request.rank;
   ranks_[rank].away = false;
   unordered_[rank].push_back({std::move(request), ranks_[rank].enqueued});
@@ -66,7 +68,7 @@ std::vector<int> Coordinator::lagging_behind(int rank) const {
   return ranks;
 }
 
-bool Coordinator::is_asked_later(const Note& request) const {
+bool Coordinator::is_asked_later(const Request& request) const {
   const auto same = [&](const Unordered& other) {
     return same_call(other.request, request) && other.request.payload == request.payload;
   };
@@ -75,15 +77,15 @@ bool Coordinator::is_asked_later(const Note& request) const {
   });
 }
 
-Order Coordinator::take_unordered(Clock::time_point now) {
+Response Coordinator::take_unordered(Clock::time_point now) {
   const bool impatient = deadline_ && now >= *deadline_;
   std::vector<int> ready;
   std::vector<int> early;
   bool holding = false;
   for (int rank = 0; rank < std::ssize(unordered_); ++rank) {
     if (unordered_[rank].empty()) continue;
-    const Note& head = unordered_[rank].front().request;
-    const bool common = head.kind == NoteKind::kCommon;
+    const Request& head = unordered_[rank].front().request;
+    const bool common = head.kind == RequestKind::kCoalesced;
     const std::vector<int> lagging = common ? lagging_behind(rank) : std::vector<int>();
     if (!lagging.empty() && !impatient) {
       holding = true;
@@ -93,12 +95,12 @@ Order Coordinator::take_unordered(Clock::time_point now) {
     // A rank that has got ahead lets the others catch up.
     (common && is_asked_later(head) ? early : ready).push_back(rank);
   }
-  Order response{Order::Type::kUnordered};
+  Response response{Response::Type::kUnordered};
   for (const int rank : ready.empty() ? early : ready) {
-    response.notes.push_back(std::move(unordered_[rank].front().request));
+    response.requests.push_back(std::move(unordered_[rank].front().request));
     unordered_[rank].pop_front();
   }
-  if (!holding || !response.notes.empty()) {
+  if (!holding || !response.requests.empty()) {
     deadline_.reset();
   } else if (!deadline_) {
     deadline_ = now + kPatience;
@@ -118,31 +120,34 @@ bool Coordinator::is_overdue() const {
   return true;
 }
 
-std::optional<Order> Coordinator::next(Clock::time_point now) {
-  if (Order response = is_overdue() ? Order{} : take_unordered(now); !response.notes.empty()) {
+std::optional<Response> Coordinator::next(Clock::time_point now) {
+  if (Response response = is_overdue() ? Response{} : take_unordered(now);
+      !response.requests.empty()) {
     ++unordered_in_a_row_;
     return response;
   }
   unordered_in_a_row_ = 0;
   for (auto entry = retired_.begin(); entry != retired_.end(); ++entry) {
     if (entry->second < queues_.size()) continue;
-    return Order{Order::Type::kDrop, {Note{.service = retired_.extract(entry).key(), .rank = -1}}};
+    return Response{Response::Type::kDrop,
+                    {Request{.service = retired_.extract(entry).key(), .rank = -1}}};
   }
   if (!absent().empty()) return std::nullopt;
 
-  NoteKind weakest = NoteKind::kLeave;
+  RequestKind weakest = RequestKind::kLeave;
   bool leaving = false;
   bool unanimous = true;
   for (const auto& queue : queues_) {
     weakest = std::min(weakest, queue.front().kind);
-    leaving = leaving || queue.front().kind == NoteKind::kLeave;
+    leaving = leaving || queue.front().kind == RequestKind::kLeave;
     unanimous = unanimous && same_call(queue.front(), queues_[0].front());
   }
-  if (!unanimous && (weakest >= NoteKind::kCall || (weakest == NoteKind::kForeign && leaving))) {
-    return Order{Order::Type::kConflict, {Note{.label = describe_conflict(), .rank = -1}}};
+  if (!unanimous && (weakest >= RequestKind::kSyncPoint ||
+                     (weakest == RequestKind::kUserCollective && leaving))) {
+    return Response{Response::Type::kConflict, {Request{.label = describe_conflict(), .rank = -1}}};
   }
-  const bool work = weakest == NoteKind::kWork || weakest == NoteKind::kJoint;
-  return take_heads(queues_, weakest, work ? Order::Type::kRound : Order::Type::kMarks);
+  const bool work = weakest == RequestKind::kWork || weakest == RequestKind::kCollective;
+  return take_heads(queues_, weakest, work ? Response::Type::kRound : Response::Type::kFences);
 }
 
 std::vector<int> Coordinator::absent() const {
@@ -156,9 +161,9 @@ std::vector<int> Coordinator::absent() const {
 std::string Coordinator::describe_conflict() const {
   std::map<std::string, std::vector<int>> ranks_by_action;
   for (const auto& queue : queues_) {
-    const Note& request = queue.front();
+    const Request& request = queue.front();
     std::string action =
-        request.kind == NoteKind::kLeave ? "exited" : concat("called ", request.label);
+        request.kind == RequestKind::kLeave ? "exited" : concat("called ", request.label);
     const bool several_models = std::any_of(queues_.begin(), queues_.end(), [&](const auto& other) {
       return other.front().label == request.label && other.front().service != request.service;
     });

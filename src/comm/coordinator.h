@@ -24,30 +24,30 @@
 namespace aliquot {
 
 /// Work, then the fences in the order in which they are released.
-enum class NoteKind : uint8_t {
+enum class RequestKind : uint8_t {
   /// An exchange in which every rank's worker takes part.
   kWork,
   /// Keeps this rank's later work behind the earlier work of the others.
   kFence,
   /// The rank is entering a collective of the user's that involves only some ranks.
-  kPartial,
+  kUserSubgroupCollective,
   /// An optional sync point: it succeeds if all ranks happen to be at it, and is otherwise dropped.
-  kOffer,
+  kOptionalSyncPoint,
   /// The rank is entering a collective of the user's, and has no work until that is over.
-  kForeign,
+  kUserCollective,
   /// A sync point. Ranks that wait at different ones are a conflict.
-  kCall,
+  kSyncPoint,
   /// Work that all ranks must enqueue alike. Until they have, it waits as a sync point does.
-  kJoint,
+  kCollective,
   /// The process is ending.
   kLeave,
   /// Only for an unordered request that the other ranks are likely to make too, and that costs less
   /// when served for all at once. The Coordinator holds it back for them a while.
-  kCommon,
+  kCoalesced,
 };
 
-struct Note {
-  NoteKind kind = NoteKind::kWork;
+struct Request {
+  RequestKind kind = RequestKind::kWork;
   /// The Service that does the work, or the model that a fence is about.
   int service = 0;
   /// For a fence, the call as users know it: "optimizer.step()". Work may use it as it likes.
@@ -58,13 +58,13 @@ struct Note {
   auto fields() { return std::tie(kind, service, label, payload, rank); }
 };
 
-struct Order {
+struct Response {
   enum class Type : uint8_t {
     kRound,
     /// Unordered requests, at most one from each rank.
     kUnordered,
     /// Releases fences.
-    kMarks,
+    kFences,
     /// No rank needs the service of the one request any more.
     kDrop,
     /// The ranks cannot go on; the label of the one request says why.
@@ -75,11 +75,11 @@ struct Order {
 
   Type type = Type::kRound;
   /// In rank order, and at most one from each rank.
-  std::vector<Note> notes = {};
+  std::vector<Request> requests = {};
   /// The job ranks of the child group that decided it, if the root group only passes it on.
   std::vector<int> child = {};
 
-  auto fields() { return std::tie(type, notes, child); }
+  auto fields() { return std::tie(type, requests, child); }
 };
 
 /// The ranks from 0 to `count` - 1.
@@ -104,11 +104,11 @@ class Coordinator {
         ranks_(job_ranks_.size()),
         last_user_collectives_(job_ranks_.size()) {}
 
-  void enqueue(Note request);
-  void request(Note request);
+  void enqueue(Request request);
+  void enqueue_unordered(Request request);
   void retire(int service);
 
-  std::optional<Order> next(Clock::time_point now = Clock::now());
+  std::optional<Response> next(Clock::time_point now = Clock::now());
   /// While a coalesced request is held back: when to call `next` again, if nothing comes before.
   std::optional<Clock::time_point> deadline() const { return deadline_; }
 
@@ -119,7 +119,7 @@ class Coordinator {
 
  private:
   struct Unordered {
-    Note request;
+    Request request;
     /// How many ordered requests its rank had enqueued by then.
     int64_t enqueued = 0;
   };
@@ -131,14 +131,14 @@ class Coordinator {
 
   /// The ranks that have yet to reach the place where `rank` made its oldest unordered request.
   std::vector<int> lagging_behind(int rank) const;
-  bool is_asked_later(const Note& request) const;
-  Order take_unordered(Clock::time_point now);
+  bool is_asked_later(const Request& request) const;
+  Response take_unordered(Clock::time_point now);
   /// Whether the queues' heads have waited long enough behind unordered requests that came later.
   bool is_overdue() const;
   std::string describe_conflict() const;
 
   std::vector<int> job_ranks_;
-  std::vector<std::deque<Note>> queues_;
+  std::vector<std::deque<Request>> queues_;
   std::vector<std::deque<Unordered>> unordered_;
   std::vector<RankState> ranks_;
   std::optional<Clock::time_point> deadline_;
@@ -148,6 +148,6 @@ class Coordinator {
 };
 
 /// Whether two requests have one kind, service and label.
-bool same_call(const Note& a, const Note& b);
+bool same_call(const Request& a, const Request& b);
 
 }  // namespace aliquot

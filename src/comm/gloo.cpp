@@ -23,9 +23,9 @@ std::string host_of(c10d::Store* store) {
 
 BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout) {
   // A program that makes its own process group does not go through `open_store`.
-  settle_interface(host_of(store.get()),
-                   store_all_gather(prefix_store(store, "addresses"), rank, size, timeout,
-                                    "a Gloo group, which numbers its ranks from 0"));
+  choose_gloo_interface(host_of(store.get()),
+                        store_all_gather(prefix_store(store, "addresses"), rank, size, timeout,
+                                         "a Gloo group, which numbers its ranks from 0"));
   auto options = c10d::ProcessGroupGloo::Options::create_default(
       std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
   // Sending and receiving use none of its threads.

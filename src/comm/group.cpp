@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "comm/carrier.h"
+#include "comm/chunked_transport.h"
 #include "comm/private_sockets.h"
 
 namespace aliquot {
@@ -38,7 +38,7 @@ struct Group::Links {
   Hosts hosts;
   bool one_host = false;
   bool local = false;
-  std::unique_ptr<Mailbox> control;
+  std::unique_ptr<ControlChannel> control;
 };
 
 Group::Group(int rank, int size, Links links, Seconds timeout)
@@ -72,7 +72,7 @@ Group::Links Group::link(const StorePtr& store, int rank, const std::vector<int>
     for (const Descriptor& link : *links) keep_from_children(link.get());
   }
   return {std::move(hosts), links.has_value(), local,
-          links && local ? make_local_mailbox(std::move(*links))
+          links && local ? make_local_control_channel(std::move(*links))
                          : make_gloo_control_channel(group_store(store, "control", job_ranks), rank,
                                                      size, timeout)};
 }
@@ -117,26 +117,28 @@ void Group::leave_all(const std::optional<std::string>& cause) {
   abort_backends(backends);
 }
 
-void Group::announce_foreign(int size, const std::string& label) {
+void Group::announce_user_collective(int size, const std::string& label) {
   if (all_groups().empty() || size == 1) return;
   Group& group = *all_groups().back();
-  const Note request{size == group.size() ? NoteKind::kForeign : NoteKind::kPartial, 0, label};
-  group.sequencer_.post(request);
+  const Request request{
+      size == group.size() ? RequestKind::kUserCollective : RequestKind::kUserSubgroupCollective, 0,
+      label};
+  group.sequencer_.enqueue(request);
   const std::lock_guard lock(group.mutex_);
   for (const auto& [key, child] : group.children_) {
-    if (child->size() > 1) child->sequencer_.post(request);
+    if (child->size() > 1) child->sequencer_.enqueue(request);
   }
 }
 
-void Group::launch_foreign(const UserCommunicator& communicator, const std::string& label,
-                           const std::function<void()>& launch) {
+void Group::launch_user_collective(const UserCommunicator& communicator, const std::string& label,
+                                   const std::function<void()>& launch) {
   Group* group = all_groups().empty() ? nullptr : all_groups().back();
   if (group == nullptr || communicator.size > group->size() || group->device_backends().empty()) {
     return launch();
   }
-  group->sequencer_.take_turn(communicator.name, communicator.size,
-                              std::max(communicator.timeout, group->timeout_),
-                              "the other ranks in " + label, launch);
+  group->sequencer_.launch_in_order(communicator.name, communicator.size,
+                                    std::max(communicator.timeout, group->timeout_),
+                                    "the other ranks in " + label, launch);
 }
 
 BackendPtr Group::device_backend(const std::vector<c10::DeviceIndex>& devices, at::DeviceType type,
@@ -145,11 +147,11 @@ BackendPtr Group::device_backend(const std::vector<c10::DeviceIndex>& devices, a
     return found->second.backend;
   }
   DeviceBackend made{nullptr, at::Device(type, devices[rank()])};
-  sequencer_.take_turn(name_of("a back end", sequencer_.job_ranks()), size(), timeout,
-                       "the other ranks in prepare()", [&] {
-                         made.backend = make();
-                         connect_backend(made);
-                       });
+  sequencer_.launch_in_order(name_of("a back end", sequencer_.job_ranks()), size(), timeout,
+                             "the other ranks in prepare()", [&] {
+                               made.backend = make();
+                               connect_backend(made);
+                             });
   const std::lock_guard lock(mutex_);
   return device_backends_.emplace(devices, made).first->second.backend;
 }
@@ -173,18 +175,20 @@ const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
   return gloo_;
 }
 
-Segment::Attempt Group::share_within_host(const StorePtr& store, int64_t bytes, Seconds timeout) {
-  std::vector<int> mates = hosts_.mates(rank());
-  const int place = rank_among(mates, rank());
-  const auto count = static_cast<int>(mates.size());
-  for (int& local_rank : mates) local_rank = sequencer_.job_ranks()[local_rank];
-  return Segment::create(place, count, bytes,
-                         store_all_gather(group_store(store, "memory", mates), place, count,
-                                          timeout, "the other ranks in prepare()", mates),
-                         timeout);
+SharedMemory::Attempt Group::share_within_host(const StorePtr& store, int64_t bytes,
+                                               Seconds timeout) {
+  std::vector<int> local_ranks = hosts_.local_ranks(rank());
+  const int place = rank_among(local_ranks, rank());
+  const auto count = static_cast<int>(local_ranks.size());
+  for (int& local_rank : local_ranks) local_rank = sequencer_.job_ranks()[local_rank];
+  return SharedMemory::create(
+      place, count, bytes,
+      store_all_gather(group_store(store, "memory", local_ranks), place, count, timeout,
+                       "the other ranks in prepare()", local_ranks),
+      timeout);
 }
 
-int Group::enrol(Seconds timeout) {
+int Group::register_model(Seconds timeout) {
   timeout_ = timeout;
   return ++models_;
 }

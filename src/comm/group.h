@@ -27,11 +27,11 @@ class Group {
   static void leave_all(const std::optional<std::string>& cause);
   /// Enqueues a fence, as this rank is entering a collective of the user's over `size` ranks. A
   /// `size` of 0 means a send or a receive.
-  static void announce_foreign(int size, const std::string& label);
+  static void announce_user_collective(int size, const std::string& label);
   /// Calls `launch`, which queues a collective of the user's on an accelerator: in a launch slot if
   /// the engine has NCCL communicators too. See [Note: launch order].
-  static void launch_foreign(const UserCommunicator& communicator, const std::string& label,
-                             const std::function<void()>& launch);
+  static void launch_user_collective(const UserCommunicator& communicator, const std::string& label,
+                                     const std::function<void()>& launch);
 
   int rank() const { return sequencer_.rank(); }
   int size() const { return sequencer_.size(); }
@@ -53,9 +53,9 @@ class Group {
                             const std::function<BackendPtr()>& make, Seconds timeout);
   /// Collective among the ranks of this host, each time with a fresh `store`; see
   /// SharedMemory::create.
-  Segment::Attempt share_within_host(const StorePtr& store, int64_t bytes, Seconds timeout);
+  SharedMemory::Attempt share_within_host(const StorePtr& store, int64_t bytes, Seconds timeout);
   /// Gives the next model its service number. The model waits `timeout` for other ranks.
-  int enrol(Seconds timeout);
+  int register_model(Seconds timeout);
 
  private:
   struct Links;
@@ -82,7 +82,7 @@ class Group {
 };
 
 /// One model's handle on a Group; see [Note: groups].
-struct Channel {
+struct Communicator {
   Group* group = nullptr;
   int model = 0;
   Seconds timeout{};
@@ -94,33 +94,34 @@ struct Channel {
   const Hosts& hosts() const { return group->hosts(); }
   int job_rank() const { return job_ranks()[rank()]; }
 
-  void wait(const Sequencer::Ticket& handle, std::string_view what) const {
+  void wait(const Sequencer::WorkHandle& handle, std::string_view what) const {
     sequencer().wait(handle, timeout, what);
   }
 
   /// Collective: a sync point. Waits until all ranks have made `call` and all work enqueued before
   /// it is done, and gives every rank's `value`.
-  template <class T = bool>
-  std::vector<T> meet(const std::string& call, const T& value = {}) const {
-    return sync_point(NoteKind::kCall, call, value);
+  template <class T>
+  std::vector<T> all_gather_object(const std::string& call, const T& value) const {
+    return sync_point(RequestKind::kSyncPoint, call, value);
   }
 
   /// An optional `all_gather_object`: gives nothing if the other ranks are doing something else.
   template <class T>
-  std::vector<T> offer(const std::string& call, const T& value) const {
-    return sync_point(NoteKind::kOffer, call, value);
+  std::vector<T> try_all_gather_object(const std::string& call, const T& value) const {
+    return sync_point(RequestKind::kOptionalSyncPoint, call, value);
   }
 
   /// Collective; see SharedMemory::create.
-  Segment::Attempt share_memory(int64_t bytes, const std::string& call) const {
-    return Segment::create(
-        rank(), size(), bytes, [&](const std::string& text) { return meet(call, text); }, timeout);
+  SharedMemory::Attempt share_memory(int64_t bytes, const std::string& call) const {
+    return SharedMemory::create(
+        rank(), size(), bytes,
+        [&](const std::string& text) { return all_gather_object(call, text); }, timeout);
   }
 
  private:
   template <class T>
-  std::vector<T> sync_point(NoteKind kind, const std::string& call, const T& value) const {
-    const auto handle = sequencer().post({kind, model, call, encode(value)});
+  std::vector<T> sync_point(RequestKind kind, const std::string& call, const T& value) const {
+    const auto handle = sequencer().enqueue({kind, model, call, encode(value)});
     wait(handle, "the other ranks in " + call);
     std::vector<T> values;
     for (const std::string& payload : handle->payloads) values.push_back(decode<T>(payload));

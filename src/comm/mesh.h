@@ -7,7 +7,7 @@
 #pragma once
 
 #include "base/grid.h"
-#include "comm/courier.h"
+#include "comm/p2p.h"
 
 namespace aliquot {
 
@@ -37,14 +37,14 @@ struct Job {
 };
 
 /// Any set of the job's ranks that can have sync points, whether or not it has a Group of its own.
-class Assembly {
+class Subgroup {
  public:
   using Gather =
       std::function<std::vector<std::string>(const std::string& call, const std::string& text)>;
 
-  Assembly(std::vector<int> ranks, int rank, Gather gather)
+  Subgroup(std::vector<int> ranks, int rank, Gather gather)
       : ranks_(std::move(ranks)), rank_(rank), gather_(std::move(gather)) {}
-  explicit Assembly(const Channel& channel);
+  explicit Subgroup(const Communicator& communicator);
 
   /// Job ranks, in ascending order.
   const std::vector<int>& ranks() const { return ranks_; }
@@ -55,8 +55,8 @@ class Assembly {
   }
 
   /// Collective: a sync point. Gives every rank's `value`, in the order of `ranks`.
-  template <class T = bool>
-  std::vector<T> meet(const std::string& call, const T& value = {}) const {
+  template <class T>
+  std::vector<T> all_gather_object(const std::string& call, const T& value) const {
     std::vector<T> values;
     values.reserve(ranks_.size());
     for (const std::string& text : gather_(call, encode(value))) values.push_back(decode<T>(text));
@@ -82,51 +82,52 @@ class Mesh {
   };
 
   /// Collective. `may_share` allows shared memory. A flat mesh connects nothing and sends nothing.
-  Mesh(const Job& job, const Channel& world, Grid grid, at::Device device, bool may_share);
+  Mesh(const Job& job, const Communicator& world, Grid grid, at::Device device, bool may_share);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
 
   const Grid& grid() const { return grid_; }
   Grid::Place place() const { return grid_.place(world_.rank()); }
   /// Whether a shard group has only a part of the model.
-  bool splits_model() const { return grid_.positions() > 1 || grid_.tensor > 1; }
+  bool splits_model() const { return grid_.pipeline_ranks() > 1 || grid_.tensor > 1; }
   /// Whether all ranks are one shard group.
-  bool is_flat() const { return !splits_model() && grid_.islands.empty(); }
+  bool is_flat() const { return !splits_model() && grid_.shard_groups.empty(); }
 
-  const Channel& world() const { return world_; }
+  const Communicator& world() const { return world_; }
   /// This rank's shard group. In a flat mesh it is `world`.
-  const Channel& data() const { return data_; }
+  const Communicator& data() const { return data_; }
   TensorGroup& tensor() const { return *tensor_; }
   /// A flat mesh has no P2P.
-  Courier& courier() const { return *p2p_; }
+  P2P& p2p() const { return *p2p_; }
   /// Tensor collectives over the whole job. A flat mesh has none.
-  TensorGroup& everyone() const { return *everyone_; }
+  TensorGroup& world_collectives() const { return *world_collectives_; }
 
   /// Collective over the whole job. Gives every rank's `value`. Unlike a sync point of `world`, it
   /// lets the child groups' work go on without this rank, and waits for that work.
-  template <class T = bool>
-  std::vector<T> meet(const std::string& call, const T& value = {}) const {
-    return job().meet(call, value);
+  template <class T>
+  std::vector<T> all_gather_object(const std::string& call, const T& value) const {
+    return job().all_gather_object(call, value);
   }
-  void barrier(const std::string& call) const { meet(call, false); }
+  void barrier(const std::string& call) const { all_gather_object(call, false); }
 
   /// Communicator::try_all_gather_object, over the whole job.
-  std::vector<std::string> offer(const std::string& call, const std::string& text) const;
+  std::vector<std::string> try_all_gather_object(const std::string& call,
+                                                 const std::string& text) const;
 
   /// All ranks, with the sync points of `all_gather_object`. It must not outlive the mesh.
-  Assembly job() const;
+  Subgroup job() const;
   /// All ranks that have this pipeline rank; not for HSDP. It must not outlive the mesh.
-  Assembly position() const;
+  Subgroup stage_group() const;
   /// This rank's replicate group. It must not outlive the mesh.
-  Assembly archipelago() const;
+  Subgroup replicate_group() const;
 
-  bool may_share_memory(const Channel& channel) const;
-  /// Collective over `channel`, one of this mesh's. Only before `end_preparing`.
-  BackendPtr backend(const Job& job, const Channel& channel);
-  /// Collective over `channel`, and only before `end_preparing`. Tells a c10d transport of
+  bool may_share_memory(const Communicator& communicator) const;
+  /// Collective over `communicator`, one of this mesh's. Only before `end_preparing`.
+  BackendPtr backend(const Job& job, const Communicator& communicator);
+  /// Collective over `communicator`, and only before `end_preparing`. Tells a c10d transport of
   /// `capacity` about the hosts, and gives it shared memory within this host if that is allowed.
   /// Gives this rank's part of that memory, in bytes.
-  int64_t set_hosts(const Channel& channel, Transport& wire, int64_t capacity);
+  int64_t set_hosts(const Communicator& communicator, Transport& transport, int64_t capacity);
   /// Lets go of the store.
   void end_preparing() { store_ = nullptr; }
 
@@ -136,13 +137,13 @@ class Mesh {
   std::vector<std::string> gather(const std::string& call, const std::string& text) const;
 
   Grid grid_;
-  Channel world_;
-  Channel data_;
+  Communicator world_;
+  Communicator data_;
   /// `world_` if there is no tensor axis.
-  Channel tensor_channel_;
+  Communicator tensor_communicator_;
   std::shared_ptr<TensorGroup> tensor_;
-  std::shared_ptr<TensorGroup> everyone_;
-  std::shared_ptr<Courier> p2p_;
+  std::shared_ptr<TensorGroup> world_collectives_;
+  std::shared_ptr<P2P> p2p_;
   std::vector<std::shared_ptr<ChunkedTransport>> chunked_transports_;
   at::Device device_;
   bool may_share_;

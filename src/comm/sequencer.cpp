@@ -55,7 +55,7 @@ class Sequencer::IdleReporter {
 };
 
 Sequencer::Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
-                     std::unique_ptr<Mailbox> control, Worker worker)
+                     std::unique_ptr<ControlChannel> control, Worker worker)
     : job_(job != nullptr ? *job : *this),
       job_ranks_(std::move(job_ranks)),
       rank_(rank),
@@ -69,11 +69,11 @@ Sequencer::Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
   worker_ = std::thread([this] { work(); });
 }
 
-Sequencer::Sequencer(int rank, int size, std::unique_ptr<Mailbox> control)
+Sequencer::Sequencer(int rank, int size, std::unique_ptr<ControlChannel> control)
     : Sequencer(nullptr, rank, first_ranks(size), std::move(control), Worker::kOwn) {}
 
 Sequencer::Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
-                     std::unique_ptr<Mailbox> control, Worker worker)
+                     std::unique_ptr<ControlChannel> control, Worker worker)
     : Sequencer(&job, rank_among(job_ranks, job.rank_), job_ranks, std::move(control), worker) {
   Lock lock(job.mutex_);
   job.children_.push_back(this);
@@ -95,21 +95,21 @@ void Sequencer::add_service(int id, std::shared_ptr<Service> service) {
 void Sequencer::retire_service(int id) {
   if (::getpid() != process_) return;
   const Lock lock(mutex_);
-  if (!failure_) send(0, {ControlMessage::Type::kRetire, Note{.service = id}});
+  if (!failure_) send(0, {ControlMessage::Type::kRetire, Request{.service = id}});
 }
 
-Sequencer::Ticket Sequencer::post(Note request, std::any attachment) {
+Sequencer::WorkHandle Sequencer::enqueue(Request request, std::any attachment) {
   return submit({ControlMessage::Type::kEnqueue, std::move(request)}, std::move(attachment),
                 enqueued_);
 }
 
-Sequencer::Ticket Sequencer::request(Note request, std::any attachment) {
+Sequencer::WorkHandle Sequencer::enqueue_unordered(Request request, std::any attachment) {
   return submit({ControlMessage::Type::kEnqueueUnordered, std::move(request)},
                 std::move(attachment), unordered_);
 }
 
-Sequencer::Ticket Sequencer::submit(const ControlMessage& message, std::any attachment,
-                                    std::deque<Ticket>& queue) {
+Sequencer::WorkHandle Sequencer::submit(const ControlMessage& message, std::any attachment,
+                                        std::deque<WorkHandle>& queue) {
   auto handle = std::make_shared<Work>(Work{std::move(attachment)});
   if (::getpid() != process_) return handle;
   const Lock lock(mutex_);
@@ -119,12 +119,12 @@ Sequencer::Ticket Sequencer::submit(const ControlMessage& message, std::any atta
   return handle;
 }
 
-bool Sequencer::done(const Ticket& handle) {
+bool Sequencer::done(const WorkHandle& handle) {
   const Lock lock(mutex_);
   return handle->done;
 }
 
-void Sequencer::complete(const Ticket& handle) {
+void Sequencer::complete(const WorkHandle& handle) {
   const Lock lock(mutex_);
   handle->done = true;
   progress_.notify_all();
@@ -141,7 +141,7 @@ std::vector<Sequencer*> Sequencer::children() {
   return children_;
 }
 
-void Sequencer::await(const Ticket& handle, Clock::time_point deadline, IdleReporter& reporter,
+void Sequencer::await(const WorkHandle& handle, Clock::time_point deadline, IdleReporter& reporter,
                       Lock& lock) {
   const auto over = [&] { return handle->done || failure_.has_value(); };
   int64_t seen = responses_done_;
@@ -160,15 +160,16 @@ void Sequencer::await(const Ticket& handle, Clock::time_point deadline, IdleRepo
   }
 }
 
-void Sequencer::wait(const Ticket& handle, Seconds timeout, std::string_view what) {
+void Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view what) {
   wait(handle, timeout, what, false);
 }
 
-bool Sequencer::wait_unless_stuck(const Ticket& handle, Seconds timeout, std::string_view what) {
+bool Sequencer::wait_unless_stuck(const WorkHandle& handle, Seconds timeout,
+                                  std::string_view what) {
   return wait(handle, timeout, what, true);
 }
 
-bool Sequencer::wait(const Ticket& handle, Seconds timeout, std::string_view what,
+bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view what,
                      bool may_give_up) {
   if (::getpid() != process_) {
     fail("a forked process, such as a DataLoader's worker, cannot wait for ", what,
@@ -202,15 +203,15 @@ bool Sequencer::wait(const Ticket& handle, Seconds timeout, std::string_view wha
   fail(failure_.value_or(""), " (rank ", job_.rank_, " was waiting for ", what, ")");
 }
 
-void Sequencer::take_turn(const std::string& key, int count, Seconds timeout, std::string_view what,
-                          const std::function<void()>& launch) {
+void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeout,
+                                std::string_view what, const std::function<void()>& launch) {
   if (::getpid() != process_ || job_.failed()) return launch();
   const auto handle = std::make_shared<Work>();
   {
     const Lock lock(job_.mutex_);
     job_.launch_slots_.emplace(key, handle);
   }
-  job_.tell_rank_0({ControlMessage::Type::kLaunchSlot, Note{.label = key}, {}, count});
+  job_.tell_rank_0({ControlMessage::Type::kLaunchSlot, Request{.label = key}, {}, count});
   job_.wait(handle, timeout, what);
   try {
     launch();
@@ -236,9 +237,9 @@ void Sequencer::leave(Seconds timeout) {
   if (::getpid() != process_) return;
   std::vector<Sequencer*> all = children();
   all.push_back(this);
-  std::vector<Ticket> handles;
+  std::vector<WorkHandle> handles;
   handles.reserve(all.size());
-  for (Sequencer* each : all) handles.push_back(each->post({NoteKind::kLeave}));
+  for (Sequencer* each : all) handles.push_back(each->enqueue({RequestKind::kLeave}));
   for (size_t i = 0; i < all.size(); ++i) {
     Sequencer& each = *all[i];
     IdleReporter reporter(*this, false);
@@ -264,7 +265,7 @@ void Sequencer::stop() {
 void Sequencer::record_failure(const std::string& cause) {
   if (failure_) return;
   failure_ = cause;
-  const ControlMessage message{ControlMessage::Type::kFailure, Note{.label = cause}};
+  const ControlMessage message{ControlMessage::Type::kFailure, Request{.label = cause}};
   if (rank_ != 0) send(0, message);
   for (int peer = 1; rank_ == 0 && peer < size_; ++peer) send(peer, message);
   alarm_.raise();
@@ -302,7 +303,7 @@ void Sequencer::process(int from, ControlMessage message) {
       if (coordinator_.absent().empty() || coordinator_.deadline()) work_ready_.notify_one();
       return;
     case ControlMessage::Type::kEnqueueUnordered:
-      coordinator_.request(std::move(message.request));
+      coordinator_.enqueue_unordered(std::move(message.request));
       return work_ready_.notify_one();
     case ControlMessage::Type::kRetire:
       coordinator_.retire(message.request.service);
@@ -343,12 +344,13 @@ void Sequencer::process(int from, ControlMessage message) {
   }
 }
 
-void Sequencer::match_launch_slot(Note request, int count) {
+void Sequencer::match_launch_slot(Request request, int count) {
   const auto waiting = awaiting_launch_.try_emplace(request.label).first;
   waiting->second.push_back(std::move(request));
   if (std::ssize(waiting->second) < count) return;
-  for (const Note& each : waiting->second) {
-    send(each.rank, {ControlMessage::Type::kResponse, {}, Order{Order::Type::kLaunchSlot, {each}}});
+  for (const Request& each : waiting->second) {
+    send(each.rank,
+         {ControlMessage::Type::kResponse, {}, Response{Response::Type::kLaunchSlot, {each}}});
   }
   awaiting_launch_.erase(waiting);
 }
@@ -356,7 +358,7 @@ void Sequencer::match_launch_slot(Note request, int count) {
 void Sequencer::report_suspects() {
   const std::string text = stall_inspector_.diagnose(coordinator_, has_children_);
   for (const int rank : stall_inspector_.ranks_to_answer()) {
-    send(rank, {ControlMessage::Type::kSuspects, Note{.label = text}});
+    send(rank, {ControlMessage::Type::kSuspects, Request{.label = text}});
   }
 }
 

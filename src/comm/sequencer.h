@@ -18,8 +18,8 @@
 
 #include "base/clock.h"
 #include "comm/alarm.h"
+#include "comm/control_channel.h"
 #include "comm/control_message.h"
-#include "comm/mailbox.h"
 #include "comm/stall_inspector.h"
 
 namespace aliquot {
@@ -29,7 +29,7 @@ class Service {
  public:
   virtual ~Service() = default;
   /// Every rank is given the same `requests`. `attachment` came with this rank's, if it has one.
-  virtual void serve(std::span<const Note> notes, const std::any& attachment) = 0;
+  virtual void serve(std::span<const Request> requests, const std::any& attachment) = 0;
 };
 
 /// A thread that waits for other ranks calls `check` now and then. If it throws, the job ends.
@@ -38,7 +38,7 @@ void check_interrupt();
 
 /// All members may be called from any thread. After a failure, every wait throws. The sequencers of
 /// a root group and of its children fail together.
-class Sequencer final : private Mailbox::Listener {
+class Sequencer final : private ControlChannel::Listener {
  public:
   /// The progress of one request, like c10d::Work.
   struct Work {
@@ -47,15 +47,15 @@ class Sequencer final : private Mailbox::Listener {
     /// For a sync point that all ranks reached: their payloads.
     std::vector<std::string> payloads = {};
   };
-  using Ticket = std::shared_ptr<Work>;
+  using WorkHandle = std::shared_ptr<Work>;
 
-  Sequencer(int rank, int size, std::unique_ptr<Mailbox> control);
+  Sequencer(int rank, int size, std::unique_ptr<ControlChannel> control);
   /// Whose worker carries out a child group's responses; see [Note: launch order].
   enum class Worker : uint8_t { kOwn, kJobs };
 
   /// For the child group of `job` that has the ranks `job_ranks`. It must last as long as `job`.
-  Sequencer(Sequencer& job, const std::vector<int>& job_ranks, std::unique_ptr<Mailbox> control,
-            Worker worker);
+  Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
+            std::unique_ptr<ControlChannel> control, Worker worker);
   Sequencer(const Sequencer&) = delete;
   Sequencer& operator=(const Sequencer&) = delete;
   ~Sequencer();
@@ -71,25 +71,25 @@ class Sequencer final : private Mailbox::Listener {
   void retire_service(int id);
 
   /// Adds a request to this rank's queue. Does not wait.
-  Ticket post(Note request, std::any attachment = {});
+  WorkHandle enqueue(Request request, std::any attachment = {});
   /// Asks for work that changes no state, ahead of the queues. Does not wait.
-  Ticket request(Note request, std::any attachment = {});
+  WorkHandle enqueue_unordered(Request request, std::any attachment = {});
 
   /// Completes a Work that a service has made itself, for a thread to wait on.
-  void complete(const Ticket& handle);
-  bool done(const Ticket& handle);
+  void complete(const WorkHandle& handle);
+  bool done(const WorkHandle& handle);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
-  void wait(const Ticket& handle, Seconds timeout, std::string_view what);
+  void wait(const WorkHandle& handle, Seconds timeout, std::string_view what);
   /// As `wait`, but gives false if the job has child groups and all ranks are waiting for each
   /// other.
-  bool wait_unless_stuck(const Ticket& handle, Seconds timeout, std::string_view what);
+  bool wait_unless_stuck(const WorkHandle& handle, Seconds timeout, std::string_view what);
 
   /// Waits until `count` of the job's ranks have called this with `key`, and calls `launch` on this
   /// thread. On all of them it falls between the same two responses. The root group's worker pauses
   /// meanwhile, so `launch` must not wait for it. Throws as `wait` does. If the job has already
   /// ended, there is no order to keep, and it calls `launch` at once.
-  void take_turn(const std::string& key, int count, Seconds timeout, std::string_view what,
-                 const std::function<void()>& launch);
+  void launch_in_order(const std::string& key, int count, Seconds timeout, std::string_view what,
+                       const std::function<void()>& launch);
 
   /// Ends the job on all ranks. The first cause stands.
   void abandon(const std::string& cause);
@@ -105,20 +105,21 @@ class Sequencer final : private Mailbox::Listener {
   /// How long to let a message that is already on its way arrive.
   static constexpr std::chrono::milliseconds kGrace{500};
 
-  Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks, std::unique_ptr<Mailbox> control,
-            Worker worker);
-  bool wait(const Ticket& handle, Seconds timeout, std::string_view what, bool may_give_up);
+  Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
+            std::unique_ptr<ControlChannel> control, Worker worker);
+  bool wait(const WorkHandle& handle, Seconds timeout, std::string_view what, bool may_give_up);
   void tell_rank_0(const ControlMessage& message);
   std::vector<Sequencer*> children();
   void on_message(int from, const std::string& message) override;
   void on_closed(int from) override;
-  Ticket submit(const ControlMessage& message, std::any attachment, std::deque<Ticket>& queue);
+  WorkHandle submit(const ControlMessage& message, std::any attachment,
+                    std::deque<WorkHandle>& queue);
   void stop();
   void work();
   void end_work(const std::string& cause);
-  void carry_out(const Order& response, Lock& lock);
-  void hand_to_job(Order response, Lock& lock);
-  void carry_out_for_child(const Order& response, Lock& lock);
+  void carry_out(const Response& response, Lock& lock);
+  void hand_to_job(Response response, Lock& lock);
+  void carry_out_for_child(const Response& response, Lock& lock);
   void grant_launch_slot(const std::string& key, Lock& lock);
   /// Lets the worker go on after `hand_to_job` or `grant_launch_slot`.
   void resume();
@@ -127,10 +128,11 @@ class Sequencer final : private Mailbox::Listener {
   void send(int to, const ControlMessage& message);
   void process(int from, ControlMessage message);
   void report_suspects();
-  void match_launch_slot(Note request, int count);
-  std::optional<Order> next_response();
+  void match_launch_slot(Request request, int count);
+  std::optional<Response> next_response();
   void record_failure(const std::string& cause);
-  void await(const Ticket& handle, Clock::time_point deadline, IdleReporter& reporter, Lock& lock);
+  void await(const WorkHandle& handle, Clock::time_point deadline, IdleReporter& reporter,
+             Lock& lock);
 
   /// The root group's sequencer, which may be this one. No thread holds two sequencers' locks.
   Sequencer& job_;
@@ -139,16 +141,16 @@ class Sequencer final : private Mailbox::Listener {
   const int size_;
   const pid_t process_;
   const bool uses_jobs_worker_;
-  const std::unique_ptr<Mailbox> control_;
+  const std::unique_ptr<ControlChannel> control_;
   Alarm alarm_;
 
   std::mutex mutex_;
   std::condition_variable work_ready_;
   std::condition_variable progress_;
   std::map<int, std::shared_ptr<Service>> services_;
-  std::deque<Ticket> enqueued_;
-  std::deque<Ticket> unordered_;
-  std::deque<Order> responses_;
+  std::deque<WorkHandle> enqueued_;
+  std::deque<WorkHandle> unordered_;
+  std::deque<Response> responses_;
   int64_t responses_done_ = 0;
   std::optional<std::string> failure_;
   /// Rank 0's latest answer to "who is holding us up?".
@@ -160,7 +162,7 @@ class Sequencer final : private Mailbox::Listener {
 
   // The root group only.
   std::vector<Sequencer*> children_;
-  std::multimap<std::string, Ticket> launch_slots_;
+  std::multimap<std::string, WorkHandle> launch_slots_;
   std::atomic<bool> has_children_ = false;
   /// How often all ranks have been found waiting at once.
   std::atomic<int64_t> standstills_ = 0;
@@ -168,7 +170,7 @@ class Sequencer final : private Mailbox::Listener {
   // Rank 0 only.
   Coordinator coordinator_;
   /// By key: the ranks that have asked for a launch slot that others have yet to ask for.
-  std::map<std::string, std::vector<Note>> awaiting_launch_;
+  std::map<std::string, std::vector<Request>> awaiting_launch_;
   StallInspector stall_inspector_;
 
   std::thread worker_;

@@ -7,8 +7,8 @@
 namespace aliquot {
 
 // Rank 0 decides only when its worker is free, so that requests made meanwhile share a response.
-std::optional<Order> Sequencer::next_response() {
-  std::optional<Order> response;
+std::optional<Response> Sequencer::next_response() {
+  std::optional<Response> response;
   if (!responses_.empty()) {
     response = std::move(responses_.front());
     responses_.pop_front();
@@ -23,7 +23,7 @@ void Sequencer::work() {
   Lock lock(mutex_);
   try {
     while (true) {
-      std::optional<Order> response;
+      std::optional<Response> response;
       while (!(response = next_response()) && !failure_) {
         if (const auto deadline = coordinator_.deadline()) {
           work_ready_.wait_until(lock, *deadline);
@@ -65,7 +65,7 @@ void Sequencer::end_work(const std::string& cause) {
   }
 }
 
-void Sequencer::hand_to_job(Order response, Lock& lock) {
+void Sequencer::hand_to_job(Response response, Lock& lock) {
   response.child = job_ranks_;
   paused_ = true;
   lock.unlock();
@@ -74,7 +74,7 @@ void Sequencer::hand_to_job(Order response, Lock& lock) {
   work_ready_.wait(lock, [&] { return !paused_ || failure_; });
 }
 
-void Sequencer::carry_out_for_child(const Order& response, Lock& lock) {
+void Sequencer::carry_out_for_child(const Response& response, Lock& lock) {
   const auto found = std::ranges::find_if(children_, [&](const Sequencer* child) {
     return child->uses_jobs_worker_ && child->job_ranks_ == response.child;
   });
@@ -105,40 +105,42 @@ void Sequencer::resume() {
   if (std::exchange(paused_, false)) work_ready_.notify_one();
 }
 
-void Sequencer::carry_out(const Order& response, Lock& lock) {
-  const Note& first = response.notes.front();
-  if (response.type == Order::Type::kConflict) return record_failure(first.label);
-  if (response.type == Order::Type::kLaunchSlot) return grant_launch_slot(first.label, lock);
-  if (response.type == Order::Type::kDrop) {
+void Sequencer::carry_out(const Response& response, Lock& lock) {
+  const Request& first = response.requests.front();
+  if (response.type == Response::Type::kConflict) return record_failure(first.label);
+  if (response.type == Response::Type::kLaunchSlot) return grant_launch_slot(first.label, lock);
+  if (response.type == Response::Type::kDrop) {
     auto dropped = services_.extract(first.service);
     lock.unlock();
     dropped = {};
     return lock.lock();
   }
 
-  std::deque<Ticket>& queue = response.type == Order::Type::kUnordered ? unordered_ : enqueued_;
-  const auto mine = [&](const Note& request) { return request.rank == rank_; };
-  const bool included = std::any_of(response.notes.begin(), response.notes.end(), mine);
+  std::deque<WorkHandle>& queue =
+      response.type == Response::Type::kUnordered ? unordered_ : enqueued_;
+  const auto mine = [&](const Request& request) { return request.rank == rank_; };
+  const bool included = std::any_of(response.requests.begin(), response.requests.end(), mine);
   // The handle stays in its queue meanwhile, so a failure leaves the attachment alive for good.
   Work* own_work = included ? queue.front().get() : nullptr;
 
-  if (response.type != Order::Type::kMarks) {
-    std::map<int, std::vector<Note>> by_service;
-    for (const Note& request : response.notes) by_service[request.service].push_back(request);
-    for (const auto& [id, notes] : by_service) {
+  if (response.type != Response::Type::kFences) {
+    std::map<int, std::vector<Request>> by_service;
+    for (const Request& request : response.requests) by_service[request.service].push_back(request);
+    for (const auto& [id, requests] : by_service) {
       const auto found = services_.find(id);
       if (found == services_.end()) continue;
       Service& service = *found->second;
       const std::any none;
       lock.unlock();
-      service.serve(notes,
-                    std::any_of(notes.begin(), notes.end(), mine) ? own_work->attachment : none);
+      service.serve(requests, std::any_of(requests.begin(), requests.end(), mine)
+                                  ? own_work->attachment
+                                  : none);
       lock.lock();
     }
-  } else if (std::ssize(response.notes) == size_ &&
-             std::all_of(response.notes.begin(), response.notes.end(),
-                         [&](const Note& request) { return same_call(request, first); })) {
-    for (const Note& request : response.notes) own_work->payloads.push_back(request.payload);
+  } else if (std::ssize(response.requests) == size_ &&
+             std::all_of(response.requests.begin(), response.requests.end(),
+                         [&](const Request& request) { return same_call(request, first); })) {
+    for (const Request& request : response.requests) own_work->payloads.push_back(request.payload);
   }
 
   ++responses_done_;

@@ -64,11 +64,11 @@ class SingleRankTensorGroup final : public TensorGroup {
 
 class SequencedTensorGroup final : public TensorGroup, public Service {
  public:
-  SequencedTensorGroup(const Channel& channel, std::shared_ptr<ChunkedTransport> chunked)
-      : channel_(channel), chunked_(std::move(chunked)) {}
+  SequencedTensorGroup(const Communicator& communicator, std::shared_ptr<ChunkedTransport> chunked)
+      : communicator_(communicator), chunked_(std::move(chunked)) {}
 
-  int rank() const override { return channel_.rank(); }
-  int size() const override { return channel_.size(); }
+  int rank() const override { return communicator_.rank(); }
+  int size() const override { return communicator_.size(); }
 
   at::Tensor all_reduce(const at::Tensor& tensor, const std::string& call) override {
     return join(tensor, true, call).front();
@@ -79,14 +79,14 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
     return results;
   }
   std::vector<std::string> all_gather(const std::string& text, const std::string& call) override {
-    return channel_.meet(call, text);
+    return communicator_.all_gather_object(call, text);
   }
 
-  void serve(std::span<const Note> notes, const std::any& attachment) override {
+  void serve(std::span<const Request> requests, const std::any& attachment) override {
     auto& tensors = *std::any_cast<const std::shared_ptr<CollectiveTensors>&>(attachment);
     std::vector<Collective> all;
-    all.reserve(notes.size());
-    for (const Note& request : notes) all.push_back(decode<Collective>(request.payload));
+    all.reserve(requests.size());
+    for (const Request& request : requests) all.push_back(decode<Collective>(request.payload));
     tensors.mismatch = find_mismatch(all);
     if (!tensors.mismatch.empty()) return;
     chunked_->run([&] {
@@ -108,9 +108,9 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
     }
     const std::string payload = encode(Collective{summed, header_of(tensor)});
     const Phase phase(Lane::kEngine, Activity::kWait, "wait");
-    channel_.wait(
-        channel_.sequencer().post({NoteKind::kJoint, channel_.model, call, payload}, tensors),
-        "the other ranks in " + call);
+    communicator_.wait(communicator_.sequencer().enqueue(
+                           {RequestKind::kCollective, communicator_.model, call, payload}, tensors),
+                       "the other ranks in " + call);
     if (!tensors->mismatch.empty()) {
       fail("the ranks differ in ", call, ": ", tensors->mismatch,
            "; tensor-parallel ranks must run the same code on the same batch");
@@ -120,8 +120,9 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
 
   std::string find_mismatch(const std::vector<Collective>& all) const {
     const auto describe = [&](size_t rank) {
-      return concat("rank ", channel_.job_ranks()[rank], all[rank].summed ? " sums " : " gathers ",
-                    all[rank].header.type, at::IntArrayRef(all[rank].header.sizes));
+      return concat("rank ", communicator_.job_ranks()[rank],
+                    all[rank].summed ? " sums " : " gathers ", all[rank].header.type,
+                    at::IntArrayRef(all[rank].header.sizes));
     };
     for (size_t rank = 1; rank < all.size(); ++rank) {
       const TensorHeader& first = all[0].header;
@@ -165,7 +166,7 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
       transfer.into[peer] = pieces[peer];
       transfer.counts[peer] = pieces[peer].defined() ? pieces[peer].numel() : 0;
     }
-    chunked_->wire().exchange(transfer);
+    chunked_->transport().exchange(transfer);
   }
 
   // Two ranks both sum everything, which sends no more than halves would and takes one exchange.
@@ -190,23 +191,24 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
         if (totals[peer].defined()) transfer.send[peer] = {part_of(own, peer)};
         transfer.counts[peer] = mine.defined() ? mine.numel() : 0;
       }
-      std::vector<at::Tensor> terms = chunked_->wire().exchange(transfer);
+      std::vector<at::Tensor> terms = chunked_->transport().exchange(transfer);
       terms[rank()] = mine;
       if (mine.defined()) add_in_order(totals[rank()], terms);
       if (size() > 2) spread(totals, own.scalar_type());
     }
   }
 
-  Channel channel_;
+  Communicator communicator_;
   std::shared_ptr<ChunkedTransport> chunked_;
 };
 
 }  // namespace
 
-std::shared_ptr<TensorGroup> make_tensor_group(const Channel& channel,
+std::shared_ptr<TensorGroup> make_tensor_group(const Communicator& communicator,
                                                std::shared_ptr<ChunkedTransport> chunked) {
   if (!chunked) return std::make_shared<SingleRankTensorGroup>();
-  return enlist(channel, std::make_shared<SequencedTensorGroup>(channel, std::move(chunked)));
+  return register_service(communicator,
+                          std::make_shared<SequencedTensorGroup>(communicator, std::move(chunked)));
 }
 
 }  // namespace aliquot

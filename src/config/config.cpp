@@ -58,7 +58,7 @@ Policy resolve_policy(const Options& options) {
   policy.compress_weights = options.compress && options.compress != "gradients";
   policy.compress_gradients = options.compress && options.compress != "weights";
   policy.byte_moments = options.moments == "8bit";
-  policy.early_update = options.update_in_backward;
+  policy.optimizer_in_backward = options.update_in_backward;
   return policy;
 }
 
@@ -124,7 +124,7 @@ Config resolve(const Options& options) {
           .weights_ignore = options.weights_ignore};
 }
 
-Treatment treatment_of(const Config& config) {
+ActivationPolicy activation_policy_of(const Config& config) {
   using config::Activations;
   if (config.memory && !config.activations) return {true, true};
   const bool gpipe = config.pipeline.schedule == Schedule::kGPipe && config.pipeline.ranks > 1;

@@ -112,7 +112,7 @@ struct Config {
 Config resolve(const Options& options);
 
 /// The activation policy that the options ask for; or, under a budget, the means that they allow.
-Treatment treatment_of(const Config& config);
+ActivationPolicy activation_policy_of(const Config& config);
 
 /// Reads "fp32", "bf16" or "fp16". Throws OptionError naming `option`.
 Format parse_precision(std::string_view option, const std::string& text);

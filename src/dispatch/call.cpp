@@ -56,7 +56,7 @@ bool Call::has_tagged_operand() const {
 Call::Weight Call::first_weight() const {
   for (const auto& [tensor, position, usage, tag] : operands()) {
     if (!info.reads_data() || usage == Usage::kView || !tag || tag->gradient) continue;
-    if (const auto binding = tag->owner.lock()) return {binding.get(), tag->parameter};
+    if (const auto params = tag->owner.lock()) return {params.get(), tag->parameter};
   }
   return {};
 }

@@ -40,11 +40,11 @@ class Call {
  public:
   /// A parameter of a prepared model. The pointer is only to be compared.
   struct Weight {
-    const Binding* binding = nullptr;
+    const ShardedParams* params = nullptr;
     int parameter = -1;
 
     /// Its index if it is a parameter of `model`, or else -1.
-    int index_in(const Binding* model) const { return binding == model ? parameter : -1; }
+    int index_in(const ShardedParams* model) const { return params == model ? parameter : -1; }
   };
 
   Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)

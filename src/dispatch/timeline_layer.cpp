@@ -14,9 +14,9 @@ namespace {
 
 class OperatorTimer {
  public:
-  OperatorTimer(const Binding& binding, std::vector<std::vector<std::string>> names,
+  OperatorTimer(const ShardedParams& params, std::vector<std::vector<std::string>> names,
                 std::shared_ptr<Recorder> recorder)
-      : binding_(&binding), names_(std::move(names)), recorder_(std::move(recorder)) {}
+      : params_(&params), names_(std::move(names)), recorder_(std::move(recorder)) {}
 
   void before(const Call& call) {
     const std::lock_guard lock(mutex_);
@@ -31,8 +31,8 @@ class OperatorTimer {
       return;
     }
     if (was_backward) module_.clear();
-    const auto [binding, parameter] = call.first_weight();
-    if (binding != binding_) return;
+    const auto [params, parameter] = call.first_weight();
+    if (params != params_) return;
     module_ = layer_named(names_[parameter], call.name().starts_with("aten::embedding"));
     if (first_nodes_.empty() || first_nodes_.rbegin()->second != module_)
       first_nodes_[at::sequence_number::peek()] = module_;
@@ -46,7 +46,7 @@ class OperatorTimer {
   }
 
  private:
-  const Binding* binding_;
+  const ShardedParams* params_;
   std::vector<std::vector<std::string>> names_;
   std::shared_ptr<Recorder> recorder_;
   std::mutex mutex_;
@@ -86,11 +86,11 @@ struct TimelineLayer final : Layer, ProcessState {
 
 }  // namespace
 
-std::shared_ptr<void> time_operators(const Binding& binding,
+std::shared_ptr<void> time_operators(const ShardedParams& params,
                                      std::vector<std::vector<std::string>> names,
                                      std::shared_ptr<Recorder> recorder) {
   auto& layer = process_wide<TimelineLayer>();
-  layer.set(std::make_shared<OperatorTimer>(binding, std::move(names), std::move(recorder)));
+  layer.set(std::make_shared<OperatorTimer>(params, std::move(names), std::move(recorder)));
   return {&layer, [installed = std::make_shared<InstalledLayer>(layer)](TimelineLayer* own) {
             own->set(nullptr);
           }};

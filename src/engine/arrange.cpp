@@ -65,12 +65,12 @@ StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint, const
 }
 
 /// Stages that update at different times cannot keep copies of a parameter.
-void lend_tied(StagePlan& plan, int positions) {
+void forward_tied(StagePlan& plan, int pipeline_ranks) {
   for (int parameter = 0; parameter < std::ssize(plan.users); ++parameter) {
     std::vector<int>& users = plan.users[parameter];
-    if (users.size() < 2 || positions == 1) continue;
+    if (users.size() < 2 || pipeline_ranks == 1) continue;
     users = {0};
-    plan.lent.push_back(parameter);
+    plan.forwarded.push_back(parameter);
     for (StagePlan::End& end : plan.ends) {
       if (end.parameter == parameter) end = {};
     }
@@ -100,17 +100,18 @@ std::string describe_splits(const Blueprint& blueprint, const std::vector<Split>
 void place_on_hosts(Grid& grid, const Hosts& hosts, const Config& config) {
   using Span = config::ShardGroup::Span;
   const auto [span, size] = config.shard_group;
-  grid.seat_by(hosts);
+  grid.order_by_host(hosts);
   if (span == Span::kHost) grid.divide_by(hosts);
   if (span == Span::kRanks) {
-    for (int position = 0; position < grid.positions(); ++position) {
-      if (grid.data_ranks(position) % size == 0) continue;
-      fail<OptionError>("shard_within=", size, " does not divide the ", grid.data_ranks(position),
+    for (int pipeline_rank = 0; pipeline_rank < grid.pipeline_ranks(); ++pipeline_rank) {
+      if (grid.data_ranks(pipeline_rank) % size == 0) continue;
+      fail<OptionError>("shard_within=", size, " does not divide the ",
+                        grid.data_ranks(pipeline_rank),
                         " data-parallel ranks; use a number that does, or \"host\"");
     }
     grid.divide_by(size);
   }
-  grid.apart = config.steps<config::LocalSgd>() && !grid.islands.empty();
+  grid.local_sgd = config.steps<config::LocalSgd>() && !grid.shard_groups.empty();
 }
 
 /// About how many data-parallel ranks will shard one copy of the state, before they are placed.
@@ -147,15 +148,15 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts&
   }
   check_shape(config.pipeline.schedule, {grid.replicas, config.pipeline.chunks});
   place_on_hosts(grid, hosts, config);
-  if (config.steps<config::Delayed>()) lend_tied(plan, grid.positions());
+  if (config.steps<config::Delayed>()) forward_tied(plan, grid.pipeline_ranks());
 
   if (config.tensor > 1) {
     plan.explanation +=
         (plan.explanation.empty() ? "" : "\n") + describe_splits(blueprint, splits, config.tensor);
   }
 
-  std::vector<Holding> holdings = holdings_of(plan, splits, grid.positions());
-  return {{std::move(grid), std::move(holdings)}, std::move(plan)};
+  std::vector<ParameterPlacement> placements = placements_of(plan, splits, grid.pipeline_ranks());
+  return {{std::move(grid), std::move(placements)}, std::move(plan)};
 }
 
 }  // namespace
@@ -199,7 +200,7 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
                             const Grid& grid, const Hosts& hosts, const Config& config) {
   CuttingRequest request;
   request.partition = {.schedule = config.pipeline.schedule,
-                       .positions = config.pipeline.ranks,
+                       .pipeline_ranks = config.pipeline.ranks,
                        .chunks = config.pipeline.chunks,
                        .replicas = grid.replicas,
                        .workers = hosts.ranks() / grid.tensor / grid.data,
@@ -229,18 +230,19 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
   return request;
 }
 
-std::vector<Holding> holdings_of(const StagePlan& plan, const std::vector<Split>& splits,
-                                 int positions) {
-  std::vector<Holding> holdings(splits.size());
-  for (size_t parameter = 0; parameter < holdings.size(); ++parameter) {
-    std::set<int> keepers;
-    for (const int stage : plan.users[parameter]) keepers.insert(stage % positions);
-    holdings[parameter] = {{keepers.begin(), keepers.end()}, splits[parameter]};
+std::vector<ParameterPlacement> placements_of(const StagePlan& plan,
+                                              const std::vector<Split>& splits,
+                                              int pipeline_ranks) {
+  std::vector<ParameterPlacement> placements(splits.size());
+  for (size_t parameter = 0; parameter < placements.size(); ++parameter) {
+    std::set<int> holders;
+    for (const int stage : plan.users[parameter]) holders.insert(stage % pipeline_ranks);
+    placements[parameter] = {{holders.begin(), holders.end()}, splits[parameter]};
   }
-  return holdings;
+  return placements;
 }
 
-Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint) {
+Arranged arrange(const Communicator& world, const ModelSpec& model, const Blueprint& blueprint) {
   if (blueprint.config.pipeline.ranks == 1 && blueprint.config.tensor == 1) {
     return decide(model, blueprint, world.hosts());
   }
@@ -257,7 +259,7 @@ Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& 
     thrown = std::current_exception();
   }
   const std::vector<std::string> decided =
-      world.meet(kPrepare, std::vector{decision, problem}).front();
+      world.all_gather_object(kPrepare, std::vector{decision, problem}).front();
   if (thrown) std::rethrow_exception(thrown);
   if (!decided.back().empty()) fail<OptionError>(decided.back());
   return decode<Arranged>(decided.front());

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/group.h"
-#include "engine/spec.h"
+#include "engine/blueprint.h"
 #include "pipeline/cutting.h"
 
 namespace aliquot {
@@ -16,7 +16,7 @@ struct Arranged {
 
 /// Collective, once the ranks have agreed on the blueprint. Throws OptionError on all ranks; an
 /// error in the example comes out as it is on rank 0, which runs it.
-Arranged arrange(const Channel& world, const ModelSpec& model, const Blueprint& blueprint);
+Arranged arrange(const Communicator& world, const ModelSpec& model, const Blueprint& blueprint);
 
 /// Leaves the replicas empty if they are still to be chosen. Throws OptionError.
 Grid make_grid(const Config& config, int ranks);
@@ -27,7 +27,7 @@ std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
 CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
                             const Grid& grid, const Hosts& hosts, const Config& config);
 /// By parameter: the pipeline ranks that hold it, and its tensor-parallel sharding.
-std::vector<Holding> holdings_of(const StagePlan& plan, const std::vector<Split>& splits,
-                                 int positions);
+std::vector<ParameterPlacement> placements_of(const StagePlan& plan,
+                                              const std::vector<Split>& splits, int pipeline_ranks);
 
 }  // namespace aliquot

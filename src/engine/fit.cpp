@@ -4,9 +4,9 @@
 #include <deque>
 #include <set>
 
-#include "activations/probe.h"
+#include "activations/profiler.h"
+#include "engine/headroom.h"
 #include "engine/offload.h"
-#include "engine/room_for_budget.h"
 #include "init/deferred.h"
 #include "internals/keys.h"
 #include "internals/tensors.h"
@@ -30,14 +30,14 @@ constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
 // grows between two checks. A budget's margin is at least this, so no plan reaches into it.
 constexpr int64_t kRefusingBytes = 6 * kMiB;
 
-bool may_choose_locations(const Config& config, bool foreign) {
-  return config.memory && !config.offload && !foreign;
+bool may_choose_locations(const Config& config, bool unfused) {
+  return config.memory && !config.offload && !unfused;
 }
 
 /// From near to far.
-std::vector<Locations> candidate_locations(const Config& config, at::Device device, bool foreign) {
+std::vector<Locations> candidate_locations(const Config& config, at::Device device, bool unfused) {
   std::vector<Locations> candidates{locations_of(config, device)};
-  if (!may_choose_locations(config, foreign)) return candidates;
+  if (!may_choose_locations(config, unfused)) return candidates;
   constexpr Location kHere = Location::kDevice;
   for (const Location far : {Location::kHost, Location::kDisk}) {
     if (far == Location::kHost ? !has_host_tier(device) : !config.offload_dir) continue;
@@ -46,15 +46,15 @@ std::vector<Locations> candidate_locations(const Config& config, at::Device devi
   return candidates;
 }
 
-StateOption timed_option(Shards& shards, const Keeper& keeper, Locations locations, int moments,
-                         bool foreign) {
-  const Store& store = shards.store();
+StateOption timed_option(Shards& shards, const ActivationManager& manager, Locations locations,
+                         int moments, bool unfused) {
+  const ShardStore& store = shards.store();
   const Layout& layout = store.layout();
   Policy policy = store.policy();
   policy.locations = locations;
   const StepPrediction step = predict_step(layout, policy, store.rank(), moments, shards.setting());
-  const bool swapping = keeper.swapper.tier() != nullptr && !has_host_tier(store.device());
-  StateOption option = state_option(layout, policy, store.rank(), step, swapping, foreign);
+  const bool swapping = manager.swapper.tier() != nullptr && !has_host_tier(store.device());
+  StateOption option = state_option(layout, policy, store.rank(), step, swapping, unfused);
   for (const auto& [location, traffic] : {std::pair(Location::kHost, step.host_traffic),
                                           std::pair(Location::kDisk, step.disk_traffic)}) {
     const auto moved = static_cast<double>(traffic.read + traffic.written);
@@ -72,22 +72,22 @@ StateOption timed_option(Shards& shards, const Keeper& keeper, Locations locatio
 }
 
 /// Collective. An error in the example comes out as it is on its own rank.
-Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, Tier* tier) {
-  Binding& binding = executor.setting().binding;
-  Shards& shards = binding.shards();
-  const Store& store = shards.store();
+Profiler::Findings measure_example(Executor& executor, const ExampleSpec& example, Tier* tier) {
+  ShardedParams& params = executor.setting().params;
+  Shards& shards = params.shards();
+  const ShardStore& store = shards.store();
   const auto private_bytes = [&] {
     const Footprint held = store.ledger()->held();
     if (!shards.setting().shared_memory) return held.total();
     const bool shared =
-        store.policy().weights == Placement::kSharded && !store.is_offloaded(Plane::kWeights);
-    return held.total() - shards.setting().wire_bytes - (shared ? held[Kind::kWeights] : 0);
+        store.policy().weights == Placement::kSharded && !store.is_offloaded(StateKind::kWeights);
+    return held.total() - shards.setting().transport_bytes - (shared ? held[Kind::kWeights] : 0);
   };
-  Probe::Findings findings;
+  Profiler::Findings findings;
   std::exception_ptr own;
   // By model: the parameters that have no edit waiting, and must have none afterwards.
-  std::vector<std::pair<std::shared_ptr<Binding>, std::vector<int>>> unedited;
-  for (const std::shared_ptr<Binding>& each : Binding::all()) {
+  std::vector<std::pair<std::shared_ptr<ShardedParams>, std::vector<int>>> unedited;
+  for (const std::shared_ptr<ShardedParams>& each : ShardedParams::all()) {
     each->allow_merging_early(false);
     each->weights().notice_raw_edits();
     std::vector<int>& parameters = unedited.emplace_back(each, std::vector<int>()).second;
@@ -95,15 +95,15 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
       if (each->weights().edits().find(parameter) == nullptr) parameters.push_back(parameter);
     }
   }
-  const auto problem = first_problem(shards, kPrepare, [&] {
+  const auto problem = first_error(shards, kPrepare, [&] {
     try {
       trim_heap();
       const Intercepted users_code;
       const auto loss = [&] {
-        at::Tensor value = executor.rehearse(example.program, example.buffers);
+        at::Tensor value = executor.dry_run(example.program, example.buffers);
         check_loss(value);
         // A pipeline's first stages may be frozen.
-        if (binding.traits().trained && !value.requires_grad() &&
+        if (params.traits().trained && !value.requires_grad() &&
             executor.setting().plan.stages() == 1) {
           fail<OptionError>(
               "the loss of example= has no gradient, so its backward pass cannot be measured; do "
@@ -113,14 +113,14 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
       };
       std::vector<at::Tensor> lasting = example.data;
       for (const NamedTensor& buffer : example.buffers) lasting.push_back(buffer.tensor);
-      findings = Probe::measure({binding, loss, private_bytes, tier, std::move(lasting)});
+      findings = Profiler::measure({params, loss, private_bytes, tier, std::move(lasting)});
     } catch (...) {
       own = std::current_exception();
       executor.abandon_stages("example= failed");
       throw;
     }
   });
-  executor.end_rehearsal();
+  executor.end_dry_run();
   for (const auto& [each, parameters] : unedited) {
     each->allow_merging_early(true);
     each->weights().notice_raw_edits();
@@ -131,11 +131,11 @@ Probe::Findings measure_example(Executor& executor, const ExampleSpec& example, 
   return findings;
 }
 
-std::string remedies(const Config& config, const Store& store, bool foreign) {
+std::string remedies(const Config& config, const ShardStore& store, bool unfused) {
   std::vector<std::string> ways{"a smaller micro-batch"};
   if (!config.offload_dir) ways.emplace_back("offload_dir=");
   if (config.activations) ways.emplace_back("leaving activations= unset");
-  if (foreign) ways.emplace_back("an optimizer that can be offloaded");
+  if (unfused) ways.emplace_back("an optimizer that can be offloaded");
   if (config.policy.weights == Placement::kWhole && store.layout().ranks() > 1)
     ways.emplace_back("a higher stage");
   if (config.policy.optimizer == Placement::kSharded) {
@@ -170,7 +170,7 @@ int64_t held_before(const std::vector<at::Tensor>& tensors) {
 Locations locations_to_measure_in(const Config& config, const Blueprint& blueprint,
                                   const Layout& layout) {
   const std::vector<Locations> candidates =
-      candidate_locations(config, blueprint.device, blueprint.foreign);
+      candidate_locations(config, blueprint.device, blueprint.unfused);
   const auto bytes = [&](Locations locations) {
     const Policy policy{config.policy.weights, config.policy.gradients, config.policy.optimizer,
                         locations};
@@ -183,13 +183,13 @@ Locations locations_to_measure_in(const Config& config, const Blueprint& bluepri
 }
 
 Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
-               bool foreign, int64_t step_bytes) {
-  Binding& binding = executor.setting().binding;
-  Keeper& keeper = *executor.setting().keeper;
+               bool unfused, int64_t step_bytes) {
+  ShardedParams& params = executor.setting().params;
+  ActivationManager& manager = *executor.setting().manager;
   const Mesh& mesh = executor.setting().mesh;
-  Shards& shards = binding.shards();
-  const Store& store = shards.store();
-  Probe::Findings findings = measure_example(executor, example, keeper.swapper.tier());
+  Shards& shards = params.shards();
+  const ShardStore& store = shards.store();
+  Profiler::Findings findings = measure_example(executor, example, manager.swapper.tier());
   const int64_t between = executor.bytes_between_stages(config.pipeline.usual_micro_batches());
   for (Trace::Operator& op : findings.trace.operators) {
     for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})
@@ -199,11 +199,12 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
       std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 
   std::vector<StateOption> states;
-  auto problem = first_problem(shards, kPrepare, [&] {
-    for (const Locations locations : candidate_locations(config, store.device(), foreign)) {
+  auto problem = first_error(shards, kPrepare, [&] {
+    for (const Locations locations : candidate_locations(config, store.device(), unfused)) {
       // Weights that were not worth moving away to be measured never are.
-      if (locations.weights != Location::kDevice && !store.is_offloaded(Plane::kWeights)) continue;
-      states.push_back(timed_option(shards, keeper, locations, moments, foreign));
+      if (locations.weights != Location::kDevice && !store.is_offloaded(StateKind::kWeights))
+        continue;
+      states.push_back(timed_option(shards, manager, locations, moments, unfused));
       states.back().bytes[Kind::kWeights] += executor.stash_bytes();
       states.back().bytes[Kind::kBuffers] += step_bytes;
     }
@@ -211,8 +212,8 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
   if (problem) fail<OptionError>(*problem);
   const int64_t passes = executor.passes_in_flight(config.pipeline.usual_micro_batches());
   const int64_t usable =
-      std::min(*config.memory, room_on_device(store.device(), example.held_before));
-  const int64_t host_room = share_of_host(
+      std::min(*config.memory, device_headroom(store.device(), example.held_before));
+  const int64_t host_headroom = share_of_host(
       mesh, store, std::ranges::max(states, {}, &StateOption::on_host).on_host, kPrepare);
 
   // The second is for where the host has no room for swapped activations.
@@ -220,24 +221,24 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
   std::deque<Budget> budgets;
   std::vector<Budget::Choice> choices;
   std::vector<size_t> chosen_by;
-  problem = first_problem(shards, kPrepare, [&] {
+  problem = first_error(shards, kPrepare, [&] {
     const auto add_budget = [&](Trace trace, bool may_swap) {
       planners.push_back(std::make_shared<Planner>(
-          std::move(trace), Treatment{keeper.treatment.recompute, may_swap},
-          may_swap ? keeper.swapper.tier()->bandwidth() : 1, passes - 1));
+          std::move(trace), ActivationPolicy{manager.activation_policy.recompute, may_swap},
+          may_swap ? manager.swapper.tier()->bandwidth() : 1, passes - 1));
       budgets.emplace_back(usable, other, example.output_bytes(), *planners.back());
     };
     add_budget(std::move(findings.trace),
-               keeper.treatment.swap && keeper.swapper.tier() != nullptr);
+               manager.activation_policy.swap && manager.swapper.tier() != nullptr);
     for (const StateOption& state : states) {
       choices.push_back(budgets.front().choose(state));
       const int64_t swapped = passes * choices.back().plan.outcome.swapped;
-      chosen_by.push_back(swapped > 0 && swapped > host_room - state.on_host ? 1 : 0);
+      chosen_by.push_back(swapped > 0 && swapped > host_headroom - state.on_host ? 1 : 0);
       if (chosen_by.back() == 1) {
         if (budgets.size() == 1) add_budget(planners.front()->trace(), false);
         choices.back() = budgets.back().choose(state);
       }
-      if (state.on_host > host_room) choices.back().seconds = HUGE_VAL;
+      if (state.on_host > host_headroom) choices.back().seconds = HUGE_VAL;
     }
   });
   if (problem) fail<OptionError>(*problem);
@@ -246,31 +247,32 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
   std::vector<double> seconds;
   seconds.reserve(choices.size());
   for (const Budget::Choice& choice : choices) seconds.push_back(choice.seconds);
-  for (const std::vector<double>& of_rank : shards.meet(kPrepare, seconds)) {
+  for (const std::vector<double>& of_rank : shards.all_gather_object(kPrepare, seconds)) {
     for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = std::max(seconds[i], of_rank[i]);
   }
   const size_t best = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
-  if (std::ranges::max(mesh.meet(kPrepare, std::isinf(seconds[best]) ? 1 : 0)) > 0) {
+  if (std::ranges::max(mesh.all_gather_object(kPrepare, std::isinf(seconds[best]) ? 1 : 0)) > 0) {
     const auto cost = [&](const StateOption& each) {
-      return std::pair(each.on_host > host_room, each.bytes.total() + each.reserve);
+      return std::pair(each.on_host > host_headroom, each.bytes.total() + each.reserve);
     };
     const StateOption& least = *std::ranges::min_element(states, {}, cost);
     const Budget& budget = budgets[chosen_by[&least - states.data()]];
-    const bool host_is_full = least.on_host > host_room;
+    const bool host_is_full = least.on_host > host_headroom;
     std::string why = host_is_full ? concat("the offloaded state needs ",
                                             format_bytes(least.on_host), " of the host's memory")
                                    : budget.explain_refusal(least);
-    if (usable < *config.memory) why += explain_room_on_device(*config.memory, usable);
+    if (usable < *config.memory) why += explain_device_headroom(*config.memory, usable);
     if (budgets.size() > 1 ||
-        std::ranges::any_of(states, [&](auto& each) { return each.on_host > host_room; })) {
-      why += concat(". The host has only ", format_bytes(host_room),
+        std::ranges::any_of(states, [&](auto& each) { return each.on_host > host_headroom; })) {
+      why += concat(". The host has only ", format_bytes(host_headroom),
                     " free for this rank, which limits what can be offloaded or swapped");
     }
-    const std::vector<int64_t> needs =
-        mesh.meet(kPrepare, host_is_full ? INT64_MAX : budget.smallest(least) - usable);
+    const std::vector<int64_t> needs = mesh.all_gather_object(
+        kPrepare, host_is_full ? INT64_MAX : budget.smallest(least) - usable);
     const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
     fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
-                      mesh.meet(kPrepare, why)[neediest], remedies(config, store, foreign));
+                      mesh.all_gather_object(kPrepare, why)[neediest],
+                      remedies(config, store, unfused));
   }
 
   const StateOption& state = states[best];
@@ -278,10 +280,10 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
   // Between its halves a pass would hold on to much of what the plan drops.
   const int64_t dropped = choice.plan.outcome.recomputed + choice.plan.outcome.swapped;
   const bool whole_passes = config.pipeline.schedule == Schedule::kZeroBubble &&
-                            std::ranges::max(mesh.meet(kPrepare, dropped)) > 0;
-  if (whole_passes) executor.stop_halving();
+                            std::ranges::max(mesh.all_gather_object(kPrepare, dropped)) > 0;
+  if (whole_passes) executor.stop_splitting_backward();
   reserve_disk_space(shards, state.locations, moments, kPrepare);
-  if (state.locations != store.policy().locations) binding.relocate(state.locations);
+  if (state.locations != store.policy().locations) params.relocate(state.locations);
   Fit fit{budgets[chosen_by[best]].explain(state, choice.plan, states.front()),
           state.bytes.by_name(), other,
           predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
@@ -289,11 +291,11 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
   fit.predicted["other"] = other;
   if (usable < *config.memory) {
     fit.explanation.insert(fit.explanation.find(".\n"),
-                           explain_room_on_device(*config.memory, usable));
+                           explain_device_headroom(*config.memory, usable));
   }
   if (whole_passes)
     fit.explanation += "\n  There is no room to halve backward passes, so expect 1F1B's speed.";
-  keeper.enforce(
+  manager.enforce(
       Follower(planners[chosen_by[best]], choice.limit, std::move(choice.plan)),
       {*config.memory, choice.ceiling,
        store.device().is_cpu() ? example.held_before + *config.memory - kRefusingBytes : INT64_MAX},

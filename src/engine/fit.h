@@ -1,8 +1,8 @@
 // The `memory` option.
 #pragma once
 
-#include "activations/keeper.h"
-#include "engine/spec.h"
+#include "activations/manager.h"
+#include "engine/blueprint.h"
 #include "pipeline/loss_program.h"
 #include "shard/shards.h"
 
@@ -45,6 +45,6 @@ Locations locations_to_measure_in(const Config& config, const Blueprint& bluepri
 /// Collective. Runs the example, moves the state, and gives the activation manager its plan. Throws
 /// OptionError on all ranks if the budget cannot be met. `unfused` is whether any optimizer is.
 Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
-               bool foreign, int64_t step_bytes);
+               bool unfused, int64_t step_bytes);
 
 }  // namespace aliquot

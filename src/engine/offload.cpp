@@ -16,24 +16,24 @@ Locations locations_of(const Config& config, at::Device device) {
 void reserve_disk_space(Shards& shards, Locations locations, int moments, const std::string& call) {
   // Ranks with other parts of the model may have chosen other locations.
   if (locations.farthest() != Location::kDisk) {
-    if (!shards.mesh().is_flat()) together<OptionError>(shards, call, [] {});
+    if (!shards.mesh().is_flat()) run_collectively<OptionError>(shards, call, [] {});
     return;
   }
-  Store& store = shards.store();
+  ShardStore& store = shards.store();
   Policy policy = store.policy();
   policy.locations = locations;
   // Each state buffer of each unit is rounded up to whole blocks.
   const int64_t bytes =
       predict_step(store.layout(), policy, store.rank(), moments, shards.setting()).disk.total() +
       std::ssize(store.layout().units()) * (3 + moments) * kBlockBytes;
-  together<OptionError>(shards, call, [&] {
+  run_collectively<OptionError>(shards, call, [&] {
     Tier* const disk = store.tier(Location::kDisk);
     if (disk == nullptr) fail("offloading to a disk needs offload_dir");
     disk->set_aside(bytes);
   });
 }
 
-void report_tiers(const Store& store, Stats& stats) {
+void report_tiers(const ShardStore& store, Stats& stats) {
   const Tiers& tiers = store.tiers();
   const TierAccount& host = *tiers.account(Location::kHost);
   const TierAccount& disk = *tiers.account(Location::kDisk);

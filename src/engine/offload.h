@@ -15,6 +15,6 @@ Locations locations_of(const Config& config, at::Device device);
 void reserve_disk_space(Shards& shards, Locations locations, int moments, const std::string& call);
 
 /// Fills in `stats.memory`, the traffic with the disk, and the time waited for tiers.
-void report_tiers(const Store& store, Stats& stats);
+void report_tiers(const ShardStore& store, Stats& stats);
 
 }  // namespace aliquot

@@ -10,7 +10,7 @@
 namespace aliquot {
 namespace {
 
-double mean_of(const Tally& all) {
+double mean_of(const LossTotals& all) {
   return all.count > 0 ? all.loss / all.count : std::nan("");
 }
 
@@ -21,30 +21,31 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
     : model_(model),
       policy_(policy),
       setting_{
-          model.binding(),
+          model.params(),
           *model.mesh(),
           arranged.arrangement,
           arranged.stages,
           config.pipeline.schedule,
           config.steps<config::Delayed>() && std::get<config::Delayed>(config.step).vertical_sync} {
   const at::Device device = model.shards().store().device();
-  const Treatment treatment = treatment_of(config);
-  if (config.memory || treatment != Treatment{}) {
-    keeper_ = Keeper::create(model.binding(), device, treatment, swap_tier);
-    setting_.keeper = keeper_.get();
+  const ActivationPolicy activation_policy = activation_policy_of(config);
+  if (config.memory || activation_policy != ActivationPolicy{}) {
+    manager_ = ActivationManager::create(model.params(), device, activation_policy, swap_tier);
+    setting_.manager = manager_.get();
   }
   if (arranged.arrangement.grid.tensor > 1) {
-    tensor_parallel_ = run_tensor_parallel(model.shared_binding(), model.mesh(),
-                                           arranged.arrangement.holdings, treatment.recompute);
+    tensor_parallel_ =
+        run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
+                            activation_policy.recompute);
   }
-  if (device.is_cpu() && model.binding().traits().trained) pooling_.emplace();
+  if (device.is_cpu() && model.params().traits().trained) pooling_.emplace();
 }
 
 Executor& Passes::executor() {
   if (executor_) return *executor_;
-  if (keeper_) {
-    keeper_->whole_passes =
-        setting_.schedule == Schedule::kGPipe && setting_.arrangement.grid.positions() > 1;
+  if (manager_) {
+    manager_->whole_passes =
+        setting_.schedule == Schedule::kGPipe && setting_.arrangement.grid.pipeline_ranks() > 1;
   }
   return executor_.emplace(setting_);
 }
@@ -71,32 +72,32 @@ void Passes::step_on(double terms, const std::function<void()>& step) {
 
 std::function<void(double)> Passes::stage_update(const std::function<void()>& step) {
   return [this, &step](double own) {
-    const std::vector<double> terms = model_.shards().meet(kTrainStep, own);
+    const std::vector<double> terms = model_.shards().all_gather_object(kTrainStep, own);
     step_on(std::accumulate(terms.begin(), terms.end(), 0.0), step);
   };
 }
 
-double Passes::train_step(Work work, const std::function<void()>& step) {
+double Passes::train_step(StepInput input, const std::function<void()>& step) {
   intercept_this_thread();
   const c10::AutoGradMode with_gradients(true);
   // The error waits until after the step, which the other ranks are waiting for and all then skip.
   std::exception_ptr out_of_memory;
-  if (policy_.begin_batch(work))
-    work.on_out_of_memory = [&] { out_of_memory = std::current_exception(); };
+  if (policy_.begin_batch(input))
+    input.on_out_of_memory = [&] { out_of_memory = std::current_exception(); };
   if (!executor().is_streaming()) clear_gradients();
-  work.update = stage_update(step);
-  const Tally own = executor().train(work, kTrainStep);
+  input.update = stage_update(step);
+  const LossTotals own = executor().train(input, kTrainStep);
   if (out_of_memory) clear_gradients();
-  const Tally all = policy_.end_batch(own, [&](double terms) { step_on(terms, step); });
+  const LossTotals all = policy_.end_batch(own, [&](double terms) { step_on(terms, step); });
   if (out_of_memory) std::rethrow_exception(out_of_memory);
   return mean_of(all);
 }
 
-double Passes::eval_step(const Work& work) {
+double Passes::eval_step(const StepInput& input) {
   intercept_this_thread();
   const at::NoGradGuard no_grad;
   const std::string call = "aliquot.eval_step()";
-  return mean_of(all_reduce_tally(model_, executor().evaluate(work, call), call));
+  return mean_of(all_reduce_tally(model_, executor().evaluate(input, call), call));
 }
 
 void Passes::drain(const std::function<void()>& step, const std::string& call) {

@@ -18,9 +18,9 @@ class Passes {
   /// Collective. One whole step over this rank's micro-batches, which may be none: clears the
   /// gradients, runs forward and backward for each, calls `step` when the policy says, and clears
   /// them again. Gives the mean loss.
-  double train_step(Work work, const std::function<void()>& step);
+  double train_step(StepInput input, const std::function<void()>& step);
   /// Collective. Forward passes alone, with no gradients.
-  double eval_step(const Work& work);
+  double eval_step(const StepInput& input);
   /// Collective if an asynchronous schedule has micro-batches in flight, which it finishes. It must
   /// come before anything looks at the model's state.
   void drain(const std::function<void()>& step, const std::string& call);
@@ -28,7 +28,7 @@ class Passes {
   void gradients_cleared();
 
   /// Null if activations are left to autograd.
-  Keeper* keeper() const { return keeper_.get(); }
+  ActivationManager* manager() const { return manager_.get(); }
   /// Made at the first call.
   Executor& executor();
 
@@ -42,7 +42,7 @@ class Passes {
   StepPolicy& policy_;
   std::shared_ptr<void> tensor_parallel_;
   std::optional<Pooling> pooling_;
-  std::shared_ptr<Keeper> keeper_;
+  std::shared_ptr<ActivationManager> manager_;
   Executor::Setting setting_;
   std::optional<Executor> executor_;
 };

@@ -6,7 +6,7 @@
 #include "init/deferred.h"
 #include "kernels/device.h"
 #include "model/agreement.h"
-#include "precision/half_products.h"
+#include "precision/half_matmuls.h"
 #include "solver/memory.h"
 #include "state_dict/initial_weights.h"
 
@@ -15,15 +15,15 @@ namespace {
 
 /// Gives whether this rank shares memory with any other of its data group.
 bool connect(Shards& shards, Mesh& mesh, const Job& job) {
-  const Channel& channel = shards.channel();
-  if (channel.size() > 1 && mesh.may_share_memory(channel)) {
+  const Communicator& communicator = shards.communicator();
+  if (communicator.size() > 1 && mesh.may_share_memory(communicator)) {
     const auto obstacle = shards.use_shared_memory();
     if (!obstacle) return true;
-    if (channel.rank() == 0)
+    if (communicator.rank() == 0)
       notice(concat("too little shared memory (", *obstacle, "); using c10d"));
   }
-  shards.use_c10d(channel.size() > 1 ? mesh.backend(job, channel) : nullptr);
-  return shards.has_shortcut();
+  shards.use_c10d(communicator.size() > 1 ? mesh.backend(job, communicator) : nullptr);
+  return shards.has_intra_host_transport();
 }
 
 std::string name_transport(const Mesh& mesh, bool data_group_shares) {
@@ -37,10 +37,10 @@ std::string name_transport(const Mesh& mesh, bool data_group_shares) {
 
 /// Collective. Null if activations are not to be swapped, or have nowhere to go.
 std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards, const Config& config) {
-  if (!treatment_of(config).swap) return nullptr;
-  const Store& store = shards->store();
+  if (!activation_policy_of(config).swap) return nullptr;
+  const ShardStore& store = shards->store();
   Tier* tier = nullptr;
-  together<OptionError>(*shards, kPrepare, [&] {
+  run_collectively<OptionError>(*shards, kPrepare, [&] {
     tier = store.tier(store.tiers().has(Location::kHost) ? Location::kHost : Location::kDisk);
   });
   return {shards, tier};
@@ -51,14 +51,14 @@ std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards, cons
 void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWeights>& initial) {
   shards->store().ensure_weights();
   if (initial) {
-    together<OptionError>(
+    run_collectively<OptionError>(
         *shards, kPrepare, [&] { initial->read(*shards); }, "weights: ");
   }
-  shards->channel().sequencer().add_service(shards->mesh().world().model, shards);
-  shards->meet(kPrepare);
+  shards->communicator().sequencer().add_service(shards->mesh().world().model, shards);
+  shards->barrier(kPrepare);
   if (!initial) return;
   share_restored_weights(*shards);
-  shards->meet(kPrepare);
+  shards->barrier(kPrepare);
 }
 
 /// Collective. Does all of preparing but for the budget.
@@ -68,14 +68,16 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   std::optional<InitialWeights> initial;
   if (config.weights) {
     initial.emplace(spec.hints, blueprint, *config.weights, config.weights_ignore);
-    for (std::string& line : initial->fingerprint()) blueprint.facts.push_back(std::move(line));
+    for (std::string& line : initial->fingerprint())
+      blueprint.fingerprint.push_back(std::move(line));
   }
-  Channel world{job.group, 0, Seconds(config.timeout)};
-  require_agreement(Assembly(world), kPrepare, world.meet(kPrepare, hash_facts(blueprint.facts)),
-                    blueprint.facts);
+  Communicator world{job.group, 0, Seconds(config.timeout)};
+  require_agreement(Subgroup(world), kPrepare,
+                    world.all_gather_object(kPrepare, hash_fingerprint(blueprint.fingerprint)),
+                    blueprint.fingerprint);
   const Arranged arranged = arrange(world, spec, blueprint);
   const Arrangement& arrangement = arranged.arrangement;
-  world.model = job.group->enrol(world.timeout);
+  world.model = job.group->register_model(world.timeout);
   const auto mesh =
       std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device, config.shared_memory);
 
@@ -87,7 +89,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   Policy policy = config.policy_on(mesh->data().hosts());
   policy.locations = locations_to_measure_in(config, blueprint, layout);
   const auto shards =
-      std::make_shared<Shards>(mesh, portions_at(arrangement, blueprint.specs, world.rank()),
+      std::make_shared<Shards>(mesh, local_shards_at(arrangement, blueprint.specs, world.rank()),
                                std::move(layout), policy, blueprint.device, config.offload_dir);
   Preparation preparation{
       arranged, name_transport(*mesh, connect(*shards, *mesh, job)),
@@ -98,29 +100,29 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, config);
   start_shards(shards, initial);
 
-  if (blueprint.mixed) speed_up_half_products();
+  if (blueprint.mixed) speed_up_half_matmuls();
   if (!config.moves_model && blueprint.device.is_cpu() && world.rank() == 0)
     mention_idle_accelerator();
   move.commit();
   const bool trained = !spec.optimizers.empty();
   const bool fp16 = config.precision == Format::kF16;
-  const auto binding =
-      Binding::create(shards, blueprint.tensors, {trained, blueprint.mixed, trained && fp16, fp16},
-                      initial ? initial->provided() : std::vector<bool>());
-  ShardedModel model(
-      blueprint, mesh, shards, binding,
-      mesh->is_flat() ? nullptr : std::make_unique<Counterparts>(*shards, layout_of));
+  const auto params = ShardedParams::create(shards, blueprint.tensors,
+                                            {trained, blueprint.mixed, trained && fp16, fp16},
+                                            initial ? initial->provided() : std::vector<bool>());
+  ShardedModel model(blueprint, mesh, shards, params,
+                     mesh->is_flat() ? nullptr : std::make_unique<Replicas>(*shards, layout_of));
   for (const NamedTensor& buffer : spec.buffers) make_real(buffer.tensor);
   if (initial) initial->write_buffers();
   copy_buffers_from_rank_0(*shards, spec.buffers, kPrepare);
-  binding->buffer_backup().reset(spec.buffers);
-  binding->gradients().end_step();
+  params->buffer_backup().reset(spec.buffers);
+  params->gradients().end_step();
 
   const bool has_kernels = device_kernels(blueprint.device) != nullptr;
-  const bool all_have = std::ranges::count(shards->meet_all(kPrepare, has_kernels), false) == 0;
+  const bool all_have =
+      std::ranges::count(shards->world_all_gather_object(kPrepare, has_kernels), false) == 0;
   auto runtime = std::make_shared<Runtime>(config, std::move(preparation), std::move(model),
                                            spec.optimizers, all_have, swap_tier);
-  shards->meet_all(kPrepare);
+  shards->world_barrier(kPrepare);
   return runtime;
 }
 
@@ -140,7 +142,7 @@ void unshard_model(ShardedModel& model, const std::vector<at::TensorOptions>& or
     model.weights().give_back(parameter,
                               model.full_weights(parameter, kPrepare).to(originals[parameter]));
   }
-  model.shards().meet_all(kPrepare);
+  model.shards().world_barrier(kPrepare);
 }
 
 /// HSDP shard groups of unequal sizes have unequal plans, and the smallest group's is printed.
@@ -174,12 +176,12 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
   try {
     runtime->preparation_.fit =
         fit_budget(runtime->passes().executor(), blueprint.config, *example, blueprint.moments,
-                   blueprint.foreign, runtime->step_bytes());
+                   blueprint.unfused, runtime->step_bytes());
   } catch (...) {
-    if (!model.shards().channel().sequencer().failed()) unshard_model(model, originals);
+    if (!model.shards().communicator().sequencer().failed()) unshard_model(model, originals);
     throw;
   }
-  model.binding().buffer_backup().reset();
+  model.params().buffer_backup().reset();
   model.gradients().end_step();
   print_plan(*model.mesh(), *runtime->preparation_.fit);
   return runtime;

@@ -13,7 +13,7 @@ constexpr const char* kRecord = "aliquot.record()";
 constexpr size_t kMostEventsInAll = 1'600'000;
 
 /// The ledger's figures, and as activations all other tensors that have been made since this call.
-std::function<Footprint()> memory_gauge(const Store& store) {
+std::function<Footprint()> memory_gauge(const ShardStore& store) {
   const auto beside_ledger = [ledger = store.ledger(), device = store.device()] {
     return Meter::take_overall_peak(device) -
            (device.is_cpu() ? ledger->in_tensors() : ledger->held().total());
@@ -28,7 +28,7 @@ std::function<Footprint()> memory_gauge(const Store& store) {
 
 /// Model state stays where it is, so this rank's part of each layer is there all the time. A part
 /// is in many pieces, and is shown as one, in the order of the ranks.
-std::vector<Residence> lasting_residences(const Store& store,
+std::vector<Residence> lasting_residences(const ShardStore& store,
                                           const std::vector<std::string>& layers, double end) {
   const Layout& layout = store.layout();
   std::map<std::string, int64_t> sizes;
@@ -82,18 +82,18 @@ std::string describe_run(Runtime& runtime, double seconds) {
 Recording::Recording(Runtime& runtime, ReportFiles files)
     : runtime_(runtime), files_(std::move(files)) {
   const EngineScope scope;
-  Shards& shards = runtime.binding().shards();
-  together<OptionError>(shards, kRecord, [&] {
+  Shards& shards = runtime.params().shards();
+  run_collectively<OptionError>(shards, kRecord, [&] {
     if (Recorder::current()) fail("a run is being recorded already; end that recording first");
     if (runtime.mesh()->world().rank() == 0) check_report_files(files_);
   });
   meter_.emplace(shards.store().device());
   // Only a meter that counts keeps freed pages for the next tensor.
-  if (runtime.keeper() == nullptr) meter_->start();
+  if (runtime.manager() == nullptr) meter_->start();
   const auto ranks = static_cast<size_t>(runtime.mesh()->world().size());
   recorder_ = Recorder::start({&shards, layers_of(runtime), memory_gauge(shards.store()),
                                std::min(Recorder::kMostEvents, kMostEventsInAll / ranks)});
-  timing_ = time_operators(runtime.binding(), runtime.names(), recorder_);
+  timing_ = time_operators(runtime.params(), runtime.names(), recorder_);
 }
 
 void Recording::abandon() {
@@ -105,7 +105,7 @@ void Recording::abandon() {
 
 std::vector<Peak> Recording::finish() {
   const EngineScope scope;
-  Shards& shards = runtime_.binding().shards();
+  Shards& shards = runtime_.params().shards();
   const bool full = recorder_->is_full();
   RankTimeline own = recorder_->finish();
   abandon();
@@ -119,10 +119,10 @@ std::vector<Peak> Recording::finish() {
   Timeline timeline{"A run with Aliquot", describe_run(runtime_, seconds)};
   if (full) timeline.text += "\nThe timeline is cut short; record fewer steps to see all of it.";
   // Every rank is sent all, so nothing is sent that no file needs.
-  if (!shards.meet_all(call, files_.report || files_.trace).front())
+  if (!shards.world_all_gather_object(call, files_.report || files_.trace).front())
     own = {.rank = own.rank, .peak = own.peak, .peak_cause = own.peak_cause};
-  timeline.ranks = shards.meet_all(call, own);
-  together<Error>(shards, call, [&] {
+  timeline.ranks = shards.world_all_gather_object(call, own);
+  run_collectively<Error>(shards, call, [&] {
     if (own.rank == 0) write_report_files(timeline, files_);
   });
 

@@ -25,9 +25,9 @@ Runtime::Runtime(Config config, Preparation preparation, ShardedModel model,
                  {config_.max_grad_norm, std::ssize(optimizers), all_have_kernels}),
       policy_(make_step_policy(model_, optimizer_, config_.step)),
       passes_(model_, *policy_, preparation_.arranged, config_, swap_tier),
-      view_(model_, optimizer_, *policy_, preparation_.arranged.arrangement.holdings),
+      view_(model_, optimizer_, *policy_, preparation_.arranged.arrangement.placements),
       checkpointer_(model_, optimizer_, *policy_, view_,
-                    {config_.given.stage, config_.given.precision, keeper() != nullptr}) {}
+                    {config_.given.stage, config_.given.precision, manager() != nullptr}) {}
 
 std::vector<ParameterGroup> Runtime::checked_groups(const OptimizerSpec& optimizer) const {
   check_optimizer(config_, optimizer);
@@ -68,7 +68,7 @@ std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {
   refuse_nested_call(call);
   const Stopwatch watch(model_.shards().times().wait);
   std::set<int> arrived;
-  for (const std::vector<int>& of_rank : mesh()->meet(call, poll_signals(signals))) {
+  for (const std::vector<int>& of_rank : mesh()->all_gather_object(call, poll_signals(signals))) {
     arrived.insert(of_rank.begin(), of_rank.end());
   }
   return {arrived.begin(), arrived.end()};
@@ -79,8 +79,8 @@ RankLayout Runtime::layout() const {
   const Grid::Place place = mesh()->place();
   return {.data_rank = place.data,
           .data_size = grid.data,
-          .pipeline_rank = place.position,
-          .pipeline_size = grid.positions(),
+          .pipeline_rank = place.pipeline_rank,
+          .pipeline_size = grid.pipeline_ranks(),
           .tensor_rank = place.tensor,
           .tensor_size = grid.tensor};
 }
@@ -88,7 +88,7 @@ RankLayout Runtime::layout() const {
 Stats Runtime::stats() {
   optimizer_.clipper.wait_for_norm();
   Shards& shards = model_.shards();
-  const Store& store = shards.store();
+  const ShardStore& store = shards.store();
   Stats stats = optimizer_.clipper.stats();
   stats.transport = preparation_.transport;
   stats.peak_bytes = store.ledger()->peak();
@@ -105,7 +105,7 @@ Stats Runtime::stats() {
     stats.gathered_bytes = fetcher->bytes();
     stats.peak_gathered_bytes = fetcher->peak_bytes();
   }
-  const Traffic traffic = shards.wire().traffic() + mesh()->usage().traffic;
+  const Traffic traffic = shards.transport().traffic() + mesh()->usage().traffic;
   stats.hosts = mesh()->world().hosts().count();
   stats.bytes_sent = traffic.sent;
   stats.bytes_within_host = traffic.sent - traffic.between_hosts;
@@ -116,16 +116,16 @@ Stats Runtime::stats() {
     stats.seconds[total->name] = total->seconds;
   report_tiers(store, stats);
   stats.seconds["recompute"] = 0;
-  if (keeper() != nullptr) {
-    stats.seconds["recompute"] = keeper()->recomputing.seconds;
+  if (manager() != nullptr) {
+    stats.seconds["recompute"] = manager()->recomputing.seconds;
     stats.memory[store.tiers().has(Location::kHost) ? "device" : "host"]["activations"] =
-        keeper()->account->held().total();
-    stats.peak_activation_bytes = keeper()->account->peak();
+        manager()->account->held().total();
+    stats.peak_activation_bytes = manager()->account->peak();
   }
   if (const std::optional<Fit>& fit = preparation_.fit) {
     stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;
     stats.predicted = fit->predicted;
-    stats.peak_bytes += fit->other + keeper()->meter.peak() - fit->counted_twice;
+    stats.peak_bytes += fit->other + manager()->meter.peak() - fit->counted_twice;
   }
   for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;
   return stats;

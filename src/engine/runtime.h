@@ -79,12 +79,12 @@ class Runtime {
   RankLayout layout() const;
   Stats stats();
   const Config& config() const { return config_; }
-  Binding& binding() const { return model_.binding(); }
+  ShardedParams& params() const { return model_.params(); }
   const std::shared_ptr<Mesh>& mesh() const { return model_.mesh(); }
   /// By parameter: all its names.
   const std::vector<std::vector<std::string>>& names() const { return model_.table().names; }
   /// Null if activations are left to autograd.
-  Keeper* keeper() const { return passes_.keeper(); }
+  ActivationManager* manager() const { return passes_.manager(); }
 
  private:
   friend std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,

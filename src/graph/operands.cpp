@@ -26,7 +26,7 @@ bool may_be_repeated(const Call& call) {
 Operands::Operands(const Call& call) : repeatable(may_be_repeated(call)) {
   const c10::FunctionSchema& schema = call.op.schema();
   const std::optional<at::Generator> generator = call.generator();
-  of_the_model = call.first_weight().binding != nullptr || generator;
+  of_the_model = call.first_weight().params != nullptr || generator;
   // Threads share a CPU's generator, so a call must take a copy. Attention has no dropout there.
   if (generator && generator->device().is_cpu() && !schema.argumentIndexWithName("generator")) {
     repeatable = repeatable && schema.name().find("attention") != std::string::npos;

@@ -25,7 +25,7 @@ RecordedCall::RecordedCall(const c10::OperatorHandle& op, ConstArguments argumen
     if (constant && !kept.defined()) kept = constant(kept_.size(), tensor);
     kept_.push_back(kept.defined());
     if (kept.defined()) return kept;
-    at::Tensor meta = outline_of(tensor);
+    at::Tensor meta = meta_like(tensor);
     meta.storage().set_nbytes(tensor.storage().nbytes());
     return meta;
   });

@@ -231,7 +231,7 @@ void show_instead(const at::Tensor& tensor, const at::Tensor& other) {
   impl->set_sizes_and_strides(other.sizes(), other.strides(), other.storage_offset());
 }
 
-at::Tensor outline_of(const at::Tensor& tensor) {
+at::Tensor meta_like(const at::Tensor& tensor) {
   c10::Storage empty = c10::Storage::create_legacy(tensor.device());
   // Its allocator has put it on the current device, whatever the index was.
   empty.set_data_ptr_noswap({nullptr, tensor.device()});

@@ -16,28 +16,28 @@
 
 namespace aliquot {
 
-class Binding;
-struct FacadeState;
+class ShardedParams;
+struct ShardedActivation;
 
 /// The descriptor of a prepared parameter's storage, which has data only while it is unsharded.
 struct Tag {
-  std::weak_ptr<Binding> owner;
+  std::weak_ptr<ShardedParams> owner;
   int parameter = 0;
   /// The storage is a placeholder for the parameter's gradient, and never has data.
   bool gradient = false;
   /// The parameter is non-local (on another stage, or tensor-parallel), and never has data here.
-  bool hollow = false;
+  bool non_local = false;
 };
 
 /// The descriptor of a tensor-parallel activation, whose storage has the whole tensor's size.
-using FacadeInfo = std::shared_ptr<FacadeState>;
+using ShardedActivationInfo = std::shared_ptr<ShardedActivation>;
 
 /// The descriptor of a plan's fake tensor, whose data are `pages` that read as zeros.
 struct FakeInfo {
   std::shared_ptr<void> pages;
 };
 
-using StorageInfo = std::variant<Tag, FacadeInfo, FakeInfo>;
+using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo>;
 
 /// Frees what `storage` held and gives it a descriptor. It then shows `data`, which `info` owns.
 void describe_storage(const c10::Storage& storage, StorageInfo info, void* data = nullptr);
@@ -117,7 +117,7 @@ bool lies_in(const at::Tensor& tensor, const c10::Storage& storage);
 void show_instead(const at::Tensor& tensor, const at::Tensor& other);
 
 /// A meta tensor: like `tensor`, and on its device, but with an empty storage.
-at::Tensor outline_of(const at::Tensor& tensor);
+at::Tensor meta_like(const at::Tensor& tensor);
 /// All of a storage, as a tensor of bytes.
 at::Tensor whole_storage(const c10::Storage& storage);
 /// Uninitialised memory, allocated unseen by the layers.

@@ -89,7 +89,7 @@ class StreamPoint {
 };
 
 /// Like `Tensor.record_stream`: keeps torch from reusing `memory` before `stream` is done with it.
-inline void lend_to(c10::Stream stream, const c10::Storage& memory) {
+inline void record_stream(c10::Stream stream, const c10::Storage& memory) {
   c10::impl::VirtualGuardImpl(stream.device_type())
       .recordDataPtrOnStream(memory.data_ptr(), stream);
 }

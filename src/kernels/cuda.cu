@@ -20,7 +20,7 @@ __device__ Stripe own_stripe() {
 
 // Without __grid_constant__, indexing a list would copy it to every thread's own memory.
 __global__ void __launch_bounds__(kBlockThreads)
-    sum_kernel(const Numbers out, const __grid_constant__ LaunchList<Term> terms, int64_t size) {
+    sum_kernel(const Elements out, const __grid_constant__ LaunchList<Term> terms, int64_t size) {
   sum_stripe(out, terms, size, own_stripe());
 }
 
@@ -55,7 +55,7 @@ void launch(DeviceQueue queue, dim3 grid, Kernel kernel, const Arguments&... arg
   check(cudaGetLastError());
 }
 
-void sum(DeviceQueue queue, Numbers out, const LaunchList<Term>& terms, int64_t size) {
+void sum(DeviceQueue queue, Elements out, const LaunchList<Term>& terms, int64_t size) {
   launch(queue, blocks_for(size), sum_kernel, out, terms, size);
 }
 

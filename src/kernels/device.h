@@ -21,14 +21,14 @@ struct LaunchList {
 struct UpdateItem {
   /// Any rule but Rule::kLambMeasure.
   Update update;
-  Numbers weights;
-  Numbers gradients;
+  Elements weights;
+  Elements gradients;
   Moments moments;
   int64_t size = 0;
 };
 
 struct NormItem {
-  Numbers numbers;
+  Elements numbers;
   int64_t size = 0;
   double factor = 1;
 };
@@ -45,7 +45,7 @@ struct DeviceQueue {
 /// Each kernel only starts the work, and throws if it cannot. Pointers are the device's.
 struct DeviceKernels {
   /// As Kernels::sum, without the squares.
-  void (*sum)(DeviceQueue queue, Numbers out, const LaunchList<Term>& terms, int64_t size);
+  void (*sum)(DeviceQueue queue, Elements out, const LaunchList<Term>& terms, int64_t size);
   /// If there is a `factor`, gradients are multiplied by it too, and NaN means no update.
   void (*update)(DeviceQueue queue, const LaunchList<UpdateItem>& list, const double* factor);
   /// Writes kPartialSums values for each item, which add up to the squares of its elements *
@@ -64,7 +64,7 @@ struct Stripe {
   int64_t stride = 1;
 };
 
-ALIQUOT_INLINE void sum_stripe(Numbers out, const LaunchList<Term>& terms, int64_t size,
+ALIQUOT_INLINE void sum_stripe(Elements out, const LaunchList<Term>& terms, int64_t size,
                                Stripe stripe) {
   for (int64_t at = stripe.first; at < size; at += stripe.stride) {
     float total = -0.0F;

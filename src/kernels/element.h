@@ -49,18 +49,18 @@ ALIQUOT_INLINE float advance_at(const Update& u, float weight, float gradient,
 /// Calls `body` with the views of the weights and the gradients. Half-precision weights must have
 /// their `low_bits`.
 template <class Body>
-ALIQUOT_INLINE auto with_operands(Numbers weights, Numbers gradients, const Body& body) {
-  auto* halves = static_cast<uint16_t*>(weights.narrow);
+ALIQUOT_INLINE auto with_operands(Elements weights, Elements gradients, const Body& body) {
+  auto* halves = static_cast<uint16_t*>(weights.stored);
   if (weights.format == Format::kBf16) {
-    const formats::WideBf16 view{halves, static_cast<int16_t*>(weights.rest)};
+    const formats::WideBf16 view{halves, static_cast<int16_t*>(weights.low_bits)};
     return formats::with_width<Format::kBf16>(gradients, [&](auto of) { return body(view, of); });
   }
   if (weights.format == Format::kF16) {
-    const formats::WideF16 view{halves, static_cast<float*>(weights.rest)};
+    const formats::WideF16 view{halves, static_cast<float*>(weights.low_bits)};
     return formats::with_width<Format::kF16>(gradients, [&](auto of) { return body(view, of); });
   }
-  return body(formats::F32{static_cast<float*>(weights.narrow)},
-              formats::F32{static_cast<float*>(gradients.narrow)});
+  return body(formats::F32{static_cast<float*>(weights.stored)},
+              formats::F32{static_cast<float*>(gradients.stored)});
 }
 
 }  // namespace aliquot

@@ -97,8 +97,8 @@ struct WideF16 {
   /// A number written straight into `values` takes the place of the exact one.
   ALIQUOT_INLINE float load(int64_t i) const {
     const float wide = exact[i];
-    const float narrow = from_half(values[i]);
-    return to_half(wide) == values[i] ? wide : narrow;
+    const float stored = from_half(values[i]);
+    return to_half(wide) == values[i] ? wide : stored;
   }
   ALIQUOT_INLINE void store(int64_t i, float value) const {
     exact[i] = value;
@@ -154,21 +154,21 @@ constexpr float kLargestByteMoment = 12;
 
 /// Calls `body` with the view of `numbers`, which are in `kFormat`.
 template <Format kFormat, class Body>
-ALIQUOT_INLINE auto with_width(Numbers numbers, const Body& body) {
-  auto* halves = static_cast<uint16_t*>(numbers.narrow);
+ALIQUOT_INLINE auto with_width(Elements numbers, const Body& body) {
+  auto* halves = static_cast<uint16_t*>(numbers.stored);
   if constexpr (kFormat == Format::kBf16) {
-    if (numbers.rest == nullptr) return body(Bf16{halves});
-    return body(WideBf16{halves, static_cast<int16_t*>(numbers.rest)});
+    if (numbers.low_bits == nullptr) return body(Bf16{halves});
+    return body(WideBf16{halves, static_cast<int16_t*>(numbers.low_bits)});
   } else if constexpr (kFormat == Format::kF16) {
-    if (numbers.rest == nullptr) return body(F16{halves});
-    return body(WideF16{halves, static_cast<float*>(numbers.rest)});
+    if (numbers.low_bits == nullptr) return body(F16{halves});
+    return body(WideF16{halves, static_cast<float*>(numbers.low_bits)});
   } else {
-    return body(F32{static_cast<float*>(numbers.narrow)});
+    return body(F32{static_cast<float*>(numbers.stored)});
   }
 }
 
 template <class Body>
-ALIQUOT_INLINE auto with_view(Numbers numbers, const Body& body) {
+ALIQUOT_INLINE auto with_view(Elements numbers, const Body& body) {
   if (numbers.format == Format::kBf16) return with_width<Format::kBf16>(numbers, body);
   if (numbers.format == Format::kF16) return with_width<Format::kF16>(numbers, body);
   return with_width<Format::kF32>(numbers, body);

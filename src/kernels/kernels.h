@@ -12,14 +12,14 @@ namespace aliquot {
 
 /// Elements in `format`. With `low_bits` they are exact fp32 values whose rounding is in `stored`:
 /// for bf16 `low_bits` holds the 16 bits that rounding dropped, and for fp16 the fp32 values.
-struct Numbers {
+struct Elements {
   Format format = Format::kF32;
-  void* narrow = nullptr;
-  void* rest = nullptr;
+  void* stored = nullptr;
+  void* low_bits = nullptr;
 };
 
 struct Term {
-  Numbers numbers;
+  Elements numbers;
   float factor = 1;
 };
 
@@ -44,10 +44,10 @@ struct Kernels {
 
   /// Sets `out` to the sum of the terms, taken in order and in fp32, and returns the sum of the
   /// squares of what was stored. `out` may be one of the terms. No terms give -0.
-  double (*sum)(Numbers out, const Term* terms, int count, int64_t size);
+  double (*sum)(Elements out, const Term* terms, int count, int64_t size);
 
   /// One pass of an optimizer. Half-precision weights must have their `low_bits`.
-  Squares (*update)(const Update& update, Numbers weights, Numbers gradients, Moments moments,
+  Squares (*update)(const Update& update, Elements weights, Elements gradients, Moments moments,
                     int64_t size);
 };
 

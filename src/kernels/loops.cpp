@@ -83,7 +83,7 @@ ALIQUOT_INLINE void for_run(int64_t length, const Body& body) {
   }
 }
 
-double sum(Numbers out, const Term* terms, int count, int64_t size) {
+double sum(Elements out, const Term* terms, int count, int64_t size) {
   SquareSum squares;
   alignas(64) float tile[kRun];
   for (int64_t base = 0; base < size; base += kRun) {
@@ -161,7 +161,8 @@ Squares update_range(const Update u, const Weights weights, const Gradients grad
 
 // NOLINTEND(modernize-avoid-c-arrays)
 
-Squares update(const Update& u, Numbers weights, Numbers gradients, Moments moments, int64_t size) {
+Squares update(const Update& u, Elements weights, Elements gradients, Moments moments,
+               int64_t size) {
   return with_operands(weights, gradients, [&](auto weight_view, auto gradient_view) {
     return with_rule(u.rule, [&]<Rule kRule>() {
       return update_range<kRule>(u, weight_view, gradient_view, moments, size);

@@ -91,7 +91,7 @@ class LateCopy final : public Copy {
   std::array<at::Tensor, 2> ends_;
 };
 
-class LateAllocation final : public Room {
+class LateAllocation final : public Allocation {
  public:
   LateAllocation(LateLink link, Buffer memory)
       : link_(std::move(link)), memory_(std::move(memory)) {}
@@ -125,7 +125,7 @@ class DelayedTier final : public Tier {
  public:
   explicit DelayedTier(LateLink link) : link_(std::move(link)) {}
 
-  std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
+  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override {
     return std::make_unique<LateAllocation>(
         link_, allocate(*link_.account->ledger, kind, bytes, at::kByte, at::kCPU));
   }

@@ -3,9 +3,9 @@
 
 #include "internals/streams.h"
 #include "io/swap_file.h"
-#include "memory/foreign_work.h"
 #include "memory/pinned.h"
 #include "memory/tiers.h"
+#include "memory/user_p2p.h"
 
 namespace aliquot {
 namespace {
@@ -85,7 +85,7 @@ class DeviceDiskCopy final : public Copy {
       : uploads_(disk->link->uploads),
         callers_stream_(current_stream(tensor.device())),
         far_(bytes_of(tensor)),
-        far_ready_(point_past_foreign_work(tensor.device())),
+        far_ready_(point_past_user_p2p(tensor.device())),
         must_upload_(!writing) {
     // Placed so that the disk reaches it directly.
     const int64_t lead = bytes.begin % kBlockBytes;
@@ -134,7 +134,7 @@ class DeviceDiskCopy final : public Copy {
   std::unique_ptr<DiskCopy> on_disk_;
 };
 
-class DiskAllocation final : public Room {
+class DiskAllocation final : public Allocation {
  public:
   DiskAllocation(std::shared_ptr<Disk> disk, Kind kind, int64_t bytes)
       : disk_(std::move(disk)),
@@ -167,7 +167,7 @@ class DiskTier final : public Tier {
  public:
   explicit DiskTier(std::shared_ptr<Disk> disk) : disk_(std::move(disk)) {}
 
-  std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
+  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override {
     return std::make_unique<DiskAllocation>(disk_, kind, bytes);
   }
   void set_aside(int64_t bytes) override { disk_->file.set_aside(bytes); }

@@ -43,7 +43,7 @@ Meter::Meter(c10::Device device) : device_(device), count_(std::make_shared<Page
 Meter::~Meter() {
   if (!device_.is_cpu()) return;
   stop();
-  if (--process_wide<CpuAllocator>().meters == 0) release_spare_pages();
+  if (--process_wide<CpuAllocator>().meters == 0) release_cached_pages();
 }
 
 void Meter::start() {
@@ -110,7 +110,7 @@ int64_t Meter::take_overall_peak(c10::Device device) {
   return LockedAllocator()->metered.take_recent_peak();
 }
 
-void Meter::release_spare_pages() {
+void Meter::release_cached_pages() {
   LockedAllocator()->metered.release_cache();
 }
 

@@ -77,7 +77,7 @@ class Meter {
   /// counts them. On an accelerator it is what they take now.
   static int64_t take_overall_peak(c10::Device device);
   /// Unmaps the cached pages, and forgets the peak that bounds that cache.
-  static void release_spare_pages();
+  static void release_cached_pages();
 
  private:
   c10::Device device_;

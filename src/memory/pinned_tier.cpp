@@ -3,9 +3,9 @@
 #include <c10/core/StreamGuard.h>
 
 #include "internals/streams.h"
-#include "memory/foreign_work.h"
 #include "memory/pinned.h"
 #include "memory/tiers.h"
+#include "memory/user_p2p.h"
 
 namespace aliquot {
 namespace {
@@ -23,7 +23,7 @@ class StreamedCopy final : public Copy {
         account_(std::move(account)) {
     // No stream orders a copy from one part of the host to another.
     if (to_.is_cpu() && from_.is_cpu()) stream.synchronize();
-    point_past_foreign_work(stream.device()).order_before(stream);
+    point_past_user_p2p(stream.device()).order_before(stream);
     const c10::StreamGuard guard(stream);
     to_.copy_(from_, /*non_blocking=*/true);
     end_ = StreamPoint(stream);
@@ -56,7 +56,7 @@ class StreamedCopy final : public Copy {
   StreamPoint end_{at::kCPU};
 };
 
-class StreamedAllocation final : public Room {
+class StreamedAllocation final : public Allocation {
  public:
   /// Memory that is `unset` is zeroed only if the first copy does not fill it. Another allocation
   /// may have had it before, and queued copies of it on `stream`.
@@ -103,7 +103,7 @@ class PinnedTier final : public Tier {
         account_(std::move(account)),
         pool_(std::make_shared<PinnedPool>(account_->ledger, device)) {}
 
-  std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) override {
+  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override {
     const bool brief = kind == Kind::kActivations;
     return std::make_unique<StreamedAllocation>(
         brief ? pool_->take(kind, bytes)
@@ -127,7 +127,7 @@ std::unique_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account
   return std::make_unique<PinnedTier>(device, std::move(account));
 }
 
-std::unique_ptr<Room> room_over(const at::Tensor& memory, TierAccountPtr account) {
+std::unique_ptr<Allocation> allocation_over(const at::Tensor& memory, TierAccountPtr account) {
   return std::make_unique<StreamedAllocation>(Buffer{bytes_of(memory), {}}, false,
                                               current_stream(memory.device()), std::move(account));
 }

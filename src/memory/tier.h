@@ -20,9 +20,9 @@ class Copy {
 /// Bytes in a tier, which read as zeros until they are written. Copies that touch the same bytes
 /// take effect in the order in which they were started. Tensors are contiguous, on any device.
 /// Thread-safe.
-class Room {
+class Allocation {
  public:
-  virtual ~Room() = default;
+  virtual ~Allocation() = default;
   [[nodiscard]] virtual std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) = 0;
   [[nodiscard]] virtual std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) = 0;
   /// The bytes themselves, once earlier copies are done, if the CPU can work on them in place.
@@ -34,7 +34,7 @@ class Tier {
  public:
   virtual ~Tier() = default;
   /// Throws, naming the place and the bytes, if they do not fit.
-  virtual std::unique_ptr<Room> reserve(Kind kind, int64_t bytes) = 0;
+  virtual std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) = 0;
   /// Makes sure now, where that can be done, that allocations of `bytes` in all will fit. Throws as
   /// `reserve` does.
   virtual void set_aside(int64_t /*bytes*/) {}

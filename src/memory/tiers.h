@@ -38,7 +38,7 @@ std::unique_ptr<Tier> make_disk_tier(const std::filesystem::path& folder, at::De
 
 /// An accelerator's flat tensor as an allocation, for the CPU to work on. It copies on the current
 /// stream.
-std::unique_ptr<Room> room_over(const at::Tensor& memory, TierAccountPtr account);
+std::unique_ptr<Allocation> allocation_over(const at::Tensor& memory, TierAccountPtr account);
 
 /// One model's tiers, each made when it is first asked for. Thread-safe.
 class Tiers {

@@ -46,19 +46,21 @@ int first_seated(const Grid& grid, const std::vector<int>& ranks) {
 
 }  // namespace
 
-uint64_t hash_facts(const std::vector<std::string>& facts) {
-  return std::hash<std::string>()(encode(facts));
+uint64_t hash_fingerprint(const std::vector<std::string>& fingerprint) {
+  return std::hash<std::string>()(encode(fingerprint));
 }
 
-void require_agreement(const Assembly& assembly, const std::string& call,
-                       const std::vector<uint64_t>& hashes, const std::vector<std::string>& facts) {
+void require_agreement(const Subgroup& subgroup, const std::string& call,
+                       const std::vector<uint64_t>& hashes,
+                       const std::vector<std::string>& fingerprint) {
   const int other = static_cast<int>(
       std::find_if(hashes.begin(), hashes.end(), [&](uint64_t hash) { return hash != hashes[0]; }) -
       hashes.begin());
   if (other == std::ssize(hashes)) return;
-  const std::vector<int>& ranks = assembly.ranks();
-  const bool asked = assembly.rank() == ranks[0] || assembly.rank() == ranks[other];
-  const auto all = assembly.meet(call, asked ? facts : std::vector<std::string>());
+  const std::vector<int>& ranks = subgroup.ranks();
+  const bool asked = subgroup.rank() == ranks[0] || subgroup.rank() == ranks[other];
+  const auto all =
+      subgroup.all_gather_object(call, asked ? fingerprint : std::vector<std::string>());
   const auto [first, second] =
       std::mismatch(all[0].begin(), all[0].end(), all[other].begin(), all[other].end());
   const std::string nothing = "there is nothing more";
@@ -68,8 +70,8 @@ void require_agreement(const Assembly& assembly, const std::string& call,
        "; all ranks must have the same model, options and optimizer settings");
 }
 
-std::optional<std::string> first_problem(Shards& shards, const std::string& call,
-                                         const std::function<void()>& body) {
+std::optional<std::string> first_error(Shards& shards, const std::string& call,
+                                       const std::function<void()>& body) {
   std::string own;
   try {
     body();
@@ -78,7 +80,7 @@ std::optional<std::string> first_problem(Shards& shards, const std::string& call
   } catch (const std::exception& error) {
     own = error.what();
   }
-  const std::vector<std::string> all = shards.meet_all(call, own);
+  const std::vector<std::string> all = shards.world_all_gather_object(call, own);
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank].empty()) continue;
     return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
@@ -86,22 +88,22 @@ std::optional<std::string> first_problem(Shards& shards, const std::string& call
   return std::nullopt;
 }
 
-void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_islands) {
+void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_replicas) {
   const Mesh& mesh = shards.mesh();
   const int me = mesh.world().rank();
-  const std::vector<int>& group = shards.channel().job_ranks();
+  const std::vector<int>& group = shards.communicator().job_ranks();
   const int root = first_seated(mesh.grid(), group);
   std::vector<int> roots{root};
-  if (all_islands && !mesh.grid().islands.empty()) {
-    roots = mesh.grid().leaders(mesh.place().position, mesh.place().tensor);
+  if (all_replicas && !mesh.grid().shard_groups.empty()) {
+    roots = mesh.grid().leaders(mesh.place().pipeline_rank, mesh.place().tensor);
     for (int& each : roots) each = first_seated(mesh.grid(), mesh.grid().data_group(each));
   }
   if (group.size() == 1 && roots.size() == 1) return;
   copy_buffers(buffers, shards.store().device(), me == roots.front(), [&](at::Tensor packed) {
     const std::string key = "the first island's buffers";
     for (const int other : std::span(roots).subspan(1)) {
-      if (me == roots.front()) mesh.courier().send(other, key, {{}, {packed}});
-      if (me == other) packed = mesh.courier().receive(key, key).tensors.at(0);
+      if (me == roots.front()) mesh.p2p().send(other, key, {{}, {packed}});
+      if (me == other) packed = mesh.p2p().receive(key, key).tensors.at(0);
     }
     shards.broadcast(packed, static_cast<int>(std::ranges::find(group, root) - group.begin()));
     return packed;
@@ -114,7 +116,9 @@ void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers,
   if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, true);
   const bool source = mesh.world().rank() == 0;
   copy_buffers(buffers, shards.store().device(), source, [&](const at::Tensor& packed) {
-    return mesh.everyone().all_gather(source ? packed : packed.narrow(0, 0, 0), call).front();
+    return mesh.world_collectives()
+        .all_gather(source ? packed : packed.narrow(0, 0, 0), call)
+        .front();
   });
 }
 

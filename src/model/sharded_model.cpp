@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "activations/keeper.h"
+#include "activations/manager.h"
 #include "model/agreement.h"
 #include "params/weight_locks.h"
 
@@ -45,15 +45,15 @@ void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
 }  // namespace
 
 ShardedModel::ShardedModel(ParameterTable table, std::shared_ptr<Mesh> mesh,
-                           std::shared_ptr<Shards> shards, std::shared_ptr<Binding> binding,
-                           std::unique_ptr<Counterparts> counterparts)
+                           std::shared_ptr<Shards> shards, std::shared_ptr<ShardedParams> params,
+                           std::unique_ptr<Replicas> replicas)
     : table_(std::move(table)),
       mesh_(std::move(mesh)),
       shards_(std::move(shards)),
-      binding_(std::move(binding)),
-      counterparts_(std::move(counterparts)) {}
+      params_(std::move(params)),
+      replicas_(std::move(replicas)) {}
 
-SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& call,
+SyncReport ShardedModel::synchronize(const Subgroup& ranks, const std::string& call,
                                      const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   end_pass();
@@ -70,7 +70,7 @@ SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& c
   }
   for (const int parameter : exposed) weights().edits().notice_array_write(parameter);
   const std::set<int> merged = weights().edits().take_merged();
-  const SyncMessage own{hash_facts(fingerprint),
+  const SyncMessage own{hash_fingerprint(fingerprint),
                         {report_edits(weights()), {merged.begin(), merged.end()}},
                         {exposed.begin(), exposed.end()},
                         gradients().any_taken(),
@@ -81,7 +81,7 @@ SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& c
   hashes.reserve(ranks.ranks().size());
   edits.reserve(ranks.ranks().size());
   SyncReport report;
-  for (SyncMessage& message : shards().meet(ranks, call, own)) {
+  for (SyncMessage& message : shards().all_gather_object(ranks, call, own)) {
     const int sender = ranks.ranks()[hashes.size()];
     if (message.has_gradients && !report.with_gradients) report.with_gradients = sender;
     if (!message.losses_finite && !report.with_bad_loss) report.with_bad_loss = sender;
@@ -94,23 +94,23 @@ SyncReport ShardedModel::synchronize(const Assembly& ranks, const std::string& c
   require_agreement(ranks, call, hashes, fingerprint);
   for (SyncListener* listener : listeners_) listener->on_edits(edits);
   std::vector<EditReports> of_group;
-  of_group.reserve(shards().channel().size());
-  for (const int member : shards().channel().job_ranks()) {
-    of_group.push_back(edits[ranks.place_of(member)].drafts);
+  of_group.reserve(shards().communicator().size());
+  for (const int member : shards().communicator().job_ranks()) {
+    of_group.push_back(edits[ranks.place_of(member)].buffered);
   }
   const bool trained = gradients().any_taken();
   ending_job_on_error(*mesh_, [&] {
     merge_edits(shards(), weights(), of_group, trained, call);
     spread_edits(shards(), weights(), ranks, edits, trained, call);
   });
-  binding_->allow_merging_early(true);
+  params_->allow_merging_early(true);
   weights().numpy().require_equal_copies(ranks, exposed, call);
   for (SyncListener* listener : listeners_) listener->after_sync();
   return report;
 }
 
 SyncReport ShardedModel::finish_reduction(
-    const Assembly& ranks, const std::string& call, const std::vector<std::string>& fingerprint,
+    const Subgroup& ranks, const std::string& call, const std::vector<std::string>& fingerprint,
     const std::function<void(const SyncReport&)>& before_finishing) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   gradients().flush();
@@ -122,18 +122,19 @@ SyncReport ShardedModel::finish_reduction(
 
 void ShardedModel::announce_cleared_gradients() const {
   gradients().announce_clears();
-  shards().channel().sequencer().post({NoteKind::kFence, 0, "zero_grad()"});
+  shards().communicator().sequencer().enqueue({RequestKind::kFence, 0, "zero_grad()"});
 }
 
 bool ShardedModel::owns(int parameter) const {
   const int owner = shards().layout().unit_of(parameter).owner;
-  return shards().portion(parameter).held && (owner < 0 || owner == shards().channel().rank());
+  return shards().local_shard(parameter).held &&
+         (owner < 0 || owner == shards().communicator().rank());
 }
 
 void ShardedModel::all_gather_gradients(const std::vector<int>& parameters) const {
   if (shards().store().policy().optimizer != Placement::kWhole) return;
   for (const int unit : units_of(shards().layout(), parameters)) {
-    shards().all_gather(Plane::kGradients, Plane::kLocal, unit);
+    shards().all_gather(StateKind::kGradients, StateKind::kLocal, unit);
   }
 }
 
@@ -141,30 +142,30 @@ void ShardedModel::publish_weights(const std::vector<int>& parameters,
                                    const std::string& call) const {
   const Policy& policy = shards().store().policy();
   if (policy.optimizer != Placement::kWhole && policy.weights == Placement::kWhole) {
-    shards().meet(call);
+    shards().barrier(call);
     for (const int unit : units_of(shards().layout(), parameters)) {
-      shards().all_gather(Plane::kWeights, Plane::kWeights, unit);
+      shards().all_gather(StateKind::kWeights, StateKind::kWeights, unit);
     }
   }
-  shards().meet(call);
+  shards().barrier(call);
   weights().refresh(parameters);
 }
 
 at::Tensor ShardedModel::full_tensor(int parameter, const std::function<at::Tensor()>& local,
                                      const std::string& call) const {
-  const at::Tensor& form = weights().shown_form(parameter);
+  const at::Tensor& form = weights().user_meta(parameter);
   if (!mesh_->splits_model()) return weights().unflatten(parameter, local());
-  const Portion& portion = shards().portion(parameter);
-  const bool source = portion.first && shards().channel().rank() == 0;
-  const std::vector<at::Tensor> all =
-      mesh_->everyone().all_gather(source ? local() : at::empty({0}, form.options()), call);
-  if (portion.split.is_whole()) {
-    return all[portion.sources.front()].as_strided(form.sizes(), form.strides());
+  const LocalShard& local_shard = shards().local_shard(parameter);
+  const bool source = local_shard.first && shards().communicator().rank() == 0;
+  const std::vector<at::Tensor> all = mesh_->world_collectives().all_gather(
+      source ? local() : at::empty({0}, form.options()), call);
+  if (local_shard.split.is_whole()) {
+    return all[local_shard.sources.front()].as_strided(form.sizes(), form.strides());
   }
   std::vector<at::Tensor> parts;
-  parts.reserve(portion.sources.size());
-  for (const int holder : portion.sources) parts.push_back(all[holder]);
-  return portion.join(parts);
+  parts.reserve(local_shard.sources.size());
+  for (const int holder : local_shard.sources) parts.push_back(all[holder]);
+  return local_shard.join(parts);
 }
 
 at::Tensor ShardedModel::full_weights(int parameter, const std::string& call) const {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "model/parameter_table.h"
-#include "params/binding.h"
 #include "params/copy_edits.h"
-#include "shard/counterparts.h"
+#include "params/sharded_params.h"
+#include "shard/replicas.h"
 
 namespace aliquot {
 
@@ -25,7 +25,7 @@ class SyncListener {
   /// Throws if this rank is in no state for the user's `call`. Nothing has changed yet.
   virtual void before_sync(const std::string& /*call*/) const {}
   /// Whether these ranks' copies of the weights must be equal now, so that they can be compared.
-  virtual bool copies_are_equal(const Assembly& /*ranks*/) const { return true; }
+  virtual bool copies_are_equal(const Subgroup& /*ranks*/) const { return true; }
   /// All ranks have arrived, and so have queued all their earlier work on the device.
   virtual void on_arrival() {}
   /// The ranks agree on the call. `edits` has each one's in-place writes, which are not yet merged.
@@ -45,20 +45,20 @@ struct SyncReport {
 /// they see the same weights. For the training thread.
 class ShardedModel {
  public:
-  /// `counterparts` is null if the mesh is flat.
+  /// `replicas` is null if the mesh is flat.
   ShardedModel(ParameterTable table, std::shared_ptr<Mesh> mesh, std::shared_ptr<Shards> shards,
-               std::shared_ptr<Binding> binding, std::unique_ptr<Counterparts> counterparts);
+               std::shared_ptr<ShardedParams> params, std::unique_ptr<Replicas> replicas);
 
   ParameterTable& table() { return table_; }
   const ParameterTable& table() const { return table_; }
   const std::shared_ptr<Mesh>& mesh() const { return mesh_; }
-  Binding& binding() const { return *binding_; }
-  const std::shared_ptr<Binding>& shared_binding() const { return binding_; }
+  ShardedParams& params() const { return *params_; }
+  const std::shared_ptr<ShardedParams>& shared_params() const { return params_; }
   Shards& shards() const { return *shards_; }
   const std::shared_ptr<Shards>& shared_shards() const { return shards_; }
-  Weights& weights() const { return binding_->weights(); }
-  Gradients& gradients() const { return binding_->gradients(); }
-  Counterparts* counterparts() const { return counterparts_.get(); }
+  Weights& weights() const { return params_->weights(); }
+  Gradients& gradients() const { return params_->gradients(); }
+  Replicas* replicas() const { return replicas_.get(); }
   /// This rank's number in the job.
   int rank() const { return mesh_->world().rank(); }
   const std::string& name(int parameter) const { return table_.names[parameter].front(); }
@@ -67,7 +67,7 @@ class ShardedModel {
   void listen(SyncListener& listener) { listeners_.push_back(&listener); }
   /// Collective over `ranks`. Ends the running pass, throws unless the ranks have the same
   /// `fingerprint`, and merges their in-place writes to the weights.
-  SyncReport synchronize(const Assembly& ranks, const std::string& call,
+  SyncReport synchronize(const Subgroup& ranks, const std::string& call,
                          const std::vector<std::string>& fingerprint = {});
   /// Collective over the job.
   void synchronize(const std::string& call, const std::vector<std::string>& fingerprint = {}) {
@@ -75,7 +75,7 @@ class ShardedModel {
   }
   /// Collective over `ranks`. As `synchronize`, and finishes the data group's gradient reduction.
   /// `before_finishing` may still clear the gradients.
-  SyncReport finish_reduction(const Assembly& ranks, const std::string& call,
+  SyncReport finish_reduction(const Subgroup& ranks, const std::string& call,
                               const std::vector<std::string>& fingerprint,
                               const std::function<void(const SyncReport&)>& before_finishing);
   /// Tells the other ranks which gradients were cleared, and fences the next ones off from theirs.
@@ -99,8 +99,8 @@ class ShardedModel {
   ParameterTable table_;
   std::shared_ptr<Mesh> mesh_;
   std::shared_ptr<Shards> shards_;
-  std::shared_ptr<Binding> binding_;
-  std::unique_ptr<Counterparts> counterparts_;
+  std::shared_ptr<ShardedParams> params_;
+  std::unique_ptr<Replicas> replicas_;
   std::vector<SyncListener*> listeners_;
 };
 

@@ -14,7 +14,7 @@
 namespace aliquot {
 
 /// Which ranks give an unfused optimizer a parameter's fp32 weight and gradient.
-enum class Lending : uint8_t {
+enum class Materialization : uint8_t {
   /// The parameter's owner does, and elsewhere it has no gradient. For code that is known to treat
   /// each parameter apart from the others.
   kOwned,
@@ -37,8 +37,8 @@ struct OptimizerSpec {
   /// Of an unfused optimizer's settings only `lr` is read.
   std::vector<GroupSpec> groups;
   /// An unfused optimizer's own step; empty for a fused one.
-  std::function<void()> foreign_step = nullptr;
-  Lending lending = Lending::kOwned;
+  std::function<void()> unfused_step = nullptr;
+  Materialization materialization = Materialization::kOwned;
   /// A clause that tells the user why every rank runs the whole optimizer.
   std::string why_whole = {};
 };

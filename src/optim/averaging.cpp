@@ -4,9 +4,9 @@
 
 namespace aliquot {
 
-Averaging::Averaging(Shards& shards, Counterparts& counterparts, NativeOptimizer& optimizer)
+Averaging::Averaging(Shards& shards, Replicas& replicas, FusedOptimizer& optimizer)
     : shards_(shards),
-      counterparts_(counterparts),
+      replicas_(replicas),
       optimizer_(optimizer),
       changed_(shards.layout().parameters().size(), '0') {}
 
@@ -15,55 +15,55 @@ void Averaging::mark_changed(int parameter) {
   if (!c10::isIntegralType(type, true)) changed_[parameter] = '1';
 }
 
-void Averaging::average(Plane plane, const std::vector<bool>& wanted, const std::string& call) {
-  Store& store = shards_.store();
+void Averaging::average(StateKind state_kind, const std::vector<bool>& wanted,
+                        const std::string& call) {
+  ShardStore& store = shards_.store();
   const Layout& layout = store.layout();
-  const bool weights = plane == Plane::kWeights;
+  const bool weights = state_kind == StateKind::kWeights;
   const auto is_wide = [&](int unit) { return weights && is_half(layout.units()[unit].format); };
   std::set<int> units;
   for (int parameter = 0; parameter < std::ssize(wanted); ++parameter) {
     if (wanted[parameter]) units.insert(layout.parameters()[parameter].unit);
   }
   for (const int unit : units) {
-    if (is_wide(unit)) store.ensure(Plane::kWeightsRest, unit);
+    if (is_wide(unit)) store.ensure(StateKind::kWeightsLowBits, unit);
   }
 
-  using Run = Counterparts::Run;
+  using Run = Replicas::Run;
   const auto lease = [&](const Run& run, Access access) {
-    return run.lease(store, plane, is_wide(layout.parameters()[run.parameter].unit), access);
+    return run.lease(store, state_kind, is_wide(layout.parameters()[run.parameter].unit), access);
   };
   {
     const Stopwatch watch(shards_.times().reduce);
-    counterparts_.sum(
-        {.what = weights ? "weights" : "moments",
-         .wanted = [&](int parameter) { return wanted[parameter]; },
-         .read =
-             [&](const Run& run, const at::Tensor& term) {
-               sum({term}, {{lease(run, Access::kRead).values(), counterparts_.share()}});
-             },
-         .write =
-             [&](const Run& run, const std::vector<Addend>& addends) {
-               sum(lease(run, Access::kWrite).values(), addends);
-             }});
+    replicas_.sum({.what = weights ? "weights" : "moments",
+                   .wanted = [&](int parameter) { return wanted[parameter]; },
+                   .read =
+                       [&](const Run& run, const at::Tensor& term) {
+                         sum({term}, {{lease(run, Access::kRead).values(), replicas_.share()}});
+                       },
+                   .write =
+                       [&](const Run& run, const std::vector<Addend>& addends) {
+                         sum(lease(run, Access::kWrite).values(), addends);
+                       }});
   }
   store.finish_writes();
 
-  shards_.meet(call);
+  shards_.barrier(call);
   const bool whole_optimizer = store.policy().optimizer == Placement::kWhole;
   for (const int unit : units) {
     if (weights ? store.policy().weights == Placement::kWhole : whole_optimizer) {
-      shards_.all_gather(plane, plane, unit);
+      shards_.all_gather(state_kind, state_kind, unit);
     }
     if (whole_optimizer && is_wide(unit)) {
-      shards_.all_gather(Plane::kWeightsRest, Plane::kWeightsRest, unit);
+      shards_.all_gather(StateKind::kWeightsLowBits, StateKind::kWeightsLowBits, unit);
     }
   }
-  shards_.meet(call);
+  shards_.barrier(call);
 }
 
 std::vector<int> Averaging::average_weights(const std::string& call) {
   std::vector<bool> wanted(changed_.size());
-  for (const std::string& of_rank : shards_.meet_all(call, changed_)) {
+  for (const std::string& of_rank : shards_.world_all_gather_object(call, changed_)) {
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = wanted[i] || of_rank[i] == '1';
   }
   std::ranges::fill(changed_, '0');
@@ -71,17 +71,17 @@ std::vector<int> Averaging::average_weights(const std::string& call) {
   for (int parameter = 0; parameter < std::ssize(wanted); ++parameter) {
     if (wanted[parameter]) parameters.push_back(parameter);
   }
-  if (!parameters.empty()) average(Plane::kWeights, wanted, call);
+  if (!parameters.empty()) average(StateKind::kWeights, wanted, call);
   return parameters;
 }
 
 void Averaging::average_moments(const std::string& call) {
-  std::vector<NativeOptimizer::Progress> most(changed_.size());
+  std::vector<FusedOptimizer::Progress> most(changed_.size());
   for (int parameter = 0; parameter < std::ssize(most); ++parameter) {
     most[parameter] = optimizer_.progress(parameter);
   }
   // A shard group that has had no gradient for a parameter has zeros for its moments.
-  for (const auto& of_rank : shards_.meet_all(call, most)) {
+  for (const auto& of_rank : shards_.world_all_gather_object(call, most)) {
     for (size_t i = 0; i < most.size(); ++i) {
       most[i] = {std::max(most[i].step, of_rank[i].step),
                  std::max(most[i].moments, of_rank[i].moments)};
@@ -94,7 +94,7 @@ void Averaging::average_moments(const std::string& call) {
     std::vector<bool> wanted(most.size());
     for (size_t i = 0; i < most.size(); ++i) wanted[i] = most[i].moments > moment;
     if (std::ranges::count(wanted, true) == 0) return;
-    average(moment_plane(moment), wanted, call);
+    average(moment_state_kind(moment), wanted, call);
   }
 }
 

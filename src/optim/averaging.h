@@ -1,14 +1,14 @@
 #pragma once
 
-#include "optim/native.h"
-#include "shard/counterparts.h"
+#include "optim/fused.h"
+#include "shard/replicas.h"
 
 namespace aliquot {
 
 /// Local SGD: HSDP shard groups step apart, and now and then all take the mean of their weights.
 class Averaging {
  public:
-  Averaging(Shards& shards, Counterparts& counterparts, NativeOptimizer& optimizer);
+  Averaging(Shards& shards, Replicas& replicas, FusedOptimizer& optimizer);
 
   /// This shard group has changed the parameter.
   void mark_changed(int parameter);
@@ -21,11 +21,11 @@ class Averaging {
 
  private:
   /// `wanted` is by parameter.
-  void average(Plane plane, const std::vector<bool>& wanted, const std::string& call);
+  void average(StateKind state_kind, const std::vector<bool>& wanted, const std::string& call);
 
   Shards& shards_;
-  Counterparts& counterparts_;
-  NativeOptimizer& optimizer_;
+  Replicas& replicas_;
+  FusedOptimizer& optimizer_;
   /// By parameter: '1' if this group has changed it since the last average.
   std::string changed_;
 };

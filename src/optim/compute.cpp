@@ -11,10 +11,10 @@ namespace aliquot {
 namespace {
 
 UpdateItem item_at(const UpdateOperands& of, Range range) {
-  const auto moment = [&](int i) { return numbers_at({of.moments.at(i)}, range.begin).narrow; };
+  const auto moment = [&](int i) { return elements_at({of.moments.at(i)}, range.begin).stored; };
   return {of.update,
-          numbers_at(of.weights, range.begin),
-          numbers_at(of.gradients, range.begin),
+          elements_at(of.weights, range.begin),
+          elements_at(of.gradients, range.begin),
           {moment(0), moment(1), moment(2), of.origin + range.begin},
           range.size()};
 }
@@ -26,15 +26,15 @@ Squares run_item(const Kernels& kernels, const UpdateItem& item) {
 /// For Rule::kByteAdam, which ATen's operators do not have.
 void run_on_cpu_copies(const UpdateOperands& operands) {
   const auto tensors = [](auto& of) {
-    return std::array{&of.weights.narrow, &of.weights.rest,     &of.moments.at(0),
-                      &of.moments.at(1),  &of.gradients.narrow, &of.gradients.rest};
+    return std::array{&of.weights.stored, &of.weights.low_bits, &of.moments.at(0),
+                      &of.moments.at(1),  &of.gradients.stored, &of.gradients.low_bits};
   };
   constexpr size_t kWritten = 4;
   UpdateOperands here = operands;
   for (at::Tensor* tensor : tensors(here)) {
     if (tensor->defined()) *tensor = tensor->cpu();
   }
-  run_item(*supported_kernels().front(), item_at(here, {0, here.weights.narrow.numel()}));
+  run_item(*supported_kernels().front(), item_at(here, {0, here.weights.stored.numel()}));
   for (size_t i = 0; i < kWritten; ++i) {
     if (tensors(here).at(i)->defined()) tensors(operands).at(i)->copy_(*tensors(here).at(i));
   }
@@ -81,7 +81,7 @@ std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
   std::vector<size_t> measured;
   std::vector<at::Tensor> measures;
   for (size_t i = 0; i < all.size(); ++i) {
-    const at::Tensor& weights = all[i].weights.narrow;
+    const at::Tensor& weights = all[i].weights.stored;
     if (kernels_for(weights) != nullptr) {
       for (const Range range : split({0, weights.numel()}, kChunk)) chunks.push_back({i, range});
     } else if (device_kernels_for(weights) != nullptr && all[i].update.rule != Rule::kLambMeasure) {
@@ -91,7 +91,7 @@ std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
       measures.push_back(std::move(sums));
     }
   }
-  if (!launched.empty()) run_on_device(launched, all.front().weights.narrow.device(), factor);
+  if (!launched.empty()) run_on_device(launched, all.front().weights.stored.device(), factor);
 
   // Chunks differ in size, so threads take the next one rather than a fixed share.
   std::atomic<size_t> next = 0;

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "comm/carrier.h"
+#include "comm/chunked_transport.h"
 
 namespace aliquot {
 namespace {
@@ -16,16 +16,16 @@ constexpr double kClipEpsilon = 1e-6;
 
 }  // namespace
 
-GradientNorm gradient_norm(Shards& shards, const Assembly& ranks, const std::string& call) {
+GradientNorm gradient_norm(Shards& shards, const Subgroup& ranks, const std::string& call) {
   GradientNorm own;
   const std::vector<double> squares = shards.reducer().squares();
   for (int parameter = 0; parameter < std::ssize(squares); ++parameter) {
-    if (!shards.portion(parameter).counted) continue;
+    if (!shards.local_shard(parameter).counted) continue;
     own.value += squares[parameter];
     if (own.first_not_finite < 0 && !std::isfinite(own.value)) own.first_not_finite = parameter;
   }
   GradientNorm total;
-  for (const GradientNorm& of_rank : shards.meet(ranks, call, own)) {
+  for (const GradientNorm& of_rank : shards.all_gather_object(ranks, call, own)) {
     total.value += of_rank.value;
     if (total.first_not_finite < 0 ||
         (of_rank.first_not_finite >= 0 && of_rank.first_not_finite < total.first_not_finite)) {
@@ -42,7 +42,7 @@ double clip_factor(const GradientNorm& norm, std::optional<double> max_norm) {
 }
 
 bool AsyncNorm::is_possible(Shards& shards) {
-  const Store& store = shards.store();
+  const ShardStore& store = shards.store();
   const auto has_kernels = [](const Layout::Unit& unit) {
     return unit.format != Format::kOther || !unit.trainable;
   };
@@ -51,7 +51,7 @@ bool AsyncNorm::is_possible(Shards& shards) {
 }
 
 AsyncNorm::AsyncNorm(Shards& shards, std::optional<double> max_norm)
-    : alarm_(shards.channel().sequencer().alarm()) {
+    : alarm_(shards.communicator().sequencer().alarm()) {
   std::vector<int> spans;
   for (int parameter = 0; parameter < std::ssize(shards.layout().parameters()); ++parameter) {
     if (!shards.reducer().has(parameter)) continue;

@@ -14,7 +14,7 @@ struct GradientNorm {
 
 /// Collective, once the gradients are reduced. The same bits on every rank, with each element
 /// counted once however many ranks hold it.
-GradientNorm gradient_norm(Shards& shards, const Assembly& ranks, const std::string& call);
+GradientNorm gradient_norm(Shards& shards, const Subgroup& ranks, const std::string& call);
 
 /// As torch.nn.utils.clip_grad_norm_ has it. 1 without a `max_norm`, or if the norm is not finite.
 double clip_factor(const GradientNorm& norm, std::optional<double> max_norm);

@@ -16,7 +16,7 @@ struct Piece {
 /// This rank's pieces of a parameter, of at most `most` elements each. For use inside a step, once
 /// the gradients are reduced and, if the optimizer is not sharded, all-gathered.
 inline std::vector<Piece> own_pieces(Shards& shards, int parameter, int64_t most) {
-  const Store& store = shards.store();
+  const ShardStore& store = shards.store();
   std::vector<Piece> pieces;
   for (const int span : shards.layout().parameters()[parameter].spans) {
     const Range held = store.held(store.policy().optimizer, span);
@@ -29,18 +29,20 @@ inline std::vector<Piece> own_pieces(Shards& shards, int parameter, int64_t most
 }
 
 /// The piece's weights, with their low bits if they have any.
-inline Lease lease_weights(const Store& store, const Piece& piece, Access access,
+inline Lease lease_weights(const ShardStore& store, const Piece& piece, Access access,
                            at::Device where) {
-  const bool wide = store.has(Plane::kWeightsRest, store.layout().buckets()[piece.bucket].unit);
-  return store.lease(Plane::kWeights, wide, piece.bucket, piece.range, access, where);
+  const bool wide =
+      store.has(StateKind::kWeightsLowBits, store.layout().buckets()[piece.bucket].unit);
+  return store.lease(StateKind::kWeights, wide, piece.bucket, piece.range, access, where);
 }
 
 /// The parameter must have a gradient.
 inline Lease lease_gradients(Shards& shards, const Piece& piece, at::Device where) {
   const bool gathered = shards.store().policy().optimizer == Placement::kWhole;
-  const bool wide = !gathered && shards.reducer().sum_of(piece.span).state == Reducer::State::kWide;
-  return shards.store().lease(gathered ? Plane::kLocal : Plane::kGradients, wide, piece.bucket,
-                              piece.range, Access::kRead, where);
+  const bool wide =
+      !gathered && shards.reducer().sum_of(piece.span).state == Reducer::State::kWidened;
+  return shards.store().lease(gathered ? StateKind::kLocal : StateKind::kGradients, wide,
+                              piece.bucket, piece.range, Access::kRead, where);
 }
 
 }  // namespace aliquot

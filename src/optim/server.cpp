@@ -9,27 +9,28 @@ namespace aliquot {
 namespace {
 
 /// The model's own number is taken by its shards.
-Channel channel_beside(const Shards& shards) {
-  return {shards.channel().group, -shards.channel().model, shards.channel().timeout};
+Communicator communicator_beside(const Shards& shards) {
+  return {shards.communicator().group, -shards.communicator().model, shards.communicator().timeout};
 }
 
 }  // namespace
 
 std::shared_ptr<ParameterServer> ParameterServer::create(std::shared_ptr<Shards> shards,
-                                                         std::shared_ptr<NativeOptimizer> optimizer,
+                                                         std::shared_ptr<FusedOptimizer> optimizer,
                                                          int staleness,
                                                          std::optional<double> max_norm) {
-  const Channel channel = channel_beside(*shards);
-  return enlist(channel, std::make_shared<ParameterServer>(std::move(shards), std::move(optimizer),
-                                                           staleness, max_norm));
+  const Communicator communicator = communicator_beside(*shards);
+  return register_service(communicator,
+                          std::make_shared<ParameterServer>(std::move(shards), std::move(optimizer),
+                                                            staleness, max_norm));
 }
 
 ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
-                                 std::shared_ptr<NativeOptimizer> optimizer, int staleness,
+                                 std::shared_ptr<FusedOptimizer> optimizer, int staleness,
                                  std::optional<double> max_norm)
     : shards_(std::move(shards)),
       optimizer_(std::move(optimizer)),
-      channel_(channel_beside(*shards_)),
+      communicator_(communicator_beside(*shards_)),
       staleness_(staleness),
       max_norm_(max_norm) {}
 
@@ -38,22 +39,23 @@ ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
 void ParameterServer::step(const std::vector<ParameterGroup>& groups,
                            std::vector<Contribution> gradients, double terms,
                            const std::string& call) {
-  Sequencer& sequencer = channel_.sequencer();
-  const Sequencer::Ticket pushed = sequencer.request(
-      {NoteKind::kWork, channel_.model, call, encode(Push{groups, std::move(gradients), terms})},
-      StreamPoint(shards_->store().device()));
-  steps_.push_back(sequencer.post(
-      {NoteKind::kCall, shards_->channel().model, call, encode(checksum(encode(groups)))}));
+  Sequencer& sequencer = communicator_.sequencer();
+  const Sequencer::WorkHandle pushed =
+      sequencer.enqueue_unordered({RequestKind::kWork, communicator_.model, call,
+                                   encode(Push{groups, std::move(gradients), terms})},
+                                  StreamPoint(shards_->store().device()));
+  steps_.push_back(sequencer.enqueue({RequestKind::kSyncPoint, shards_->communicator().model, call,
+                                      encode(checksum(encode(groups)))}));
   {
     const Stopwatch watch(shards_->times().reduce);
-    channel_.wait(pushed, "the other ranks to take its gradients");
+    communicator_.wait(pushed, "the other ranks to take its gradients");
   }
   const Stopwatch watch(shards_->times().wait);
   while (!steps_.empty() && (std::ssize(steps_) > staleness_ || sequencer.done(steps_.front()))) {
-    const Sequencer::Ticket oldest = std::move(steps_.front());
+    const Sequencer::WorkHandle oldest = std::move(steps_.front());
     steps_.pop_front();
-    channel_.wait(oldest,
-                  concat("the other ranks to come within staleness=", staleness_, " in ", call));
+    communicator_.wait(
+        oldest, concat("the other ranks to come within staleness=", staleness_, " in ", call));
     const std::vector<std::string>& hashes = oldest->payloads;
     const auto other = std::ranges::find_if(hashes, [&](auto& hash) { return hash != hashes[0]; });
     if (other == hashes.end()) continue;
@@ -70,29 +72,30 @@ ParameterServer::Report ParameterServer::take_report() {
   return std::exchange(report_, {});
 }
 
-void ParameterServer::serve(std::span<const Note> notes, const std::any& attachment) {
+void ParameterServer::serve(std::span<const Request> requests, const std::any& attachment) {
   shards_->work(std::any_cast<StreamPoint>(&attachment), [&] {
-    while (!notes.empty()) {
-      const size_t count = std::min<size_t>(notes.size(), channel_.size() - arrivals_);
-      add(notes.first(count));
-      notes = notes.subspan(count);
+    while (!requests.empty()) {
+      const size_t count = std::min<size_t>(requests.size(), communicator_.size() - arrivals_);
+      add(requests.first(count));
+      requests = requests.subspan(count);
     }
   });
 }
 
-void ParameterServer::add(std::span<const Note> notes) {
+void ParameterServer::add(std::span<const Request> requests) {
   std::vector<Push> pushes;
-  pushes.reserve(notes.size());
-  for (const Note& note : notes) terms_ += pushes.emplace_back(decode<Push>(note.payload)).terms;
-  std::vector<Note> round(notes.size());
+  pushes.reserve(requests.size());
+  for (const Request& request : requests)
+    terms_ += pushes.emplace_back(decode<Push>(request.payload)).terms;
+  std::vector<Request> round(requests.size());
   for (size_t bucket = 0; bucket < shards_->layout().buckets().size(); ++bucket) {
     for (size_t i = 0; i < round.size(); ++i) {
-      round[i] = {.payload = encode(pushes[i].gradients[bucket]), .rank = notes[i].rank};
+      round[i] = {.payload = encode(pushes[i].gradients[bucket]), .rank = requests[i].rank};
     }
     shards_->reduce(round);
   }
-  arrivals_ += static_cast<int>(notes.size());
-  if (arrivals_ < channel_.size()) return;
+  arrivals_ += static_cast<int>(requests.size());
+  if (arrivals_ < communicator_.size()) return;
   if (terms_ > 0) update(pushes.back().groups);
   for (int parameter = 0; parameter < std::ssize(shards_->layout().parameters()); ++parameter) {
     shards_->reducer().drop(parameter);
@@ -104,8 +107,8 @@ void ParameterServer::add(std::span<const Note> notes) {
 void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   const std::string call = "an update";
   Reducer& reducer = shards_->reducer();
-  reducer.settle(channel_.job_ranks());
-  reducer.scale(channel_.size() / terms_);
+  reducer.finish_reduction(communicator_.job_ranks());
+  reducer.scale(communicator_.size() / terms_);
   Report::Update done{gradient_norm(*shards_, workers(), call)};
   std::vector<int> changed;
   if (done.norm.first_not_finite < 0) {
@@ -121,11 +124,11 @@ void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   report_.changed.insert(report_.changed.end(), changed.begin(), changed.end());
 }
 
-Assembly ParameterServer::workers() {
+Subgroup ParameterServer::workers() {
   const auto gather = [this](const std::string& /*call*/, const std::string& text) {
-    std::vector<std::string> texts(channel_.size(), text);
+    std::vector<std::string> texts(communicator_.size(), text);
     const at::Device device = shards_->store().device();
-    for (int root = 0; root < channel_.size(); ++root) {
+    for (int root = 0; root < communicator_.size(); ++root) {
       const at::Tensor here = at::from_blob(texts[root].data(), {std::ssize(text)}, at::kByte);
       const at::Tensor there = here.to(device);
       shards_->gatherer().broadcast(root, there);
@@ -133,7 +136,7 @@ Assembly ParameterServer::workers() {
     }
     return texts;
   };
-  return {channel_.job_ranks(), channel_.job_rank(), gather};
+  return {communicator_.job_ranks(), communicator_.job_rank(), gather};
 }
 
 }  // namespace aliquot

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optim/native.h"
+#include "optim/fused.h"
 #include "optim/norm.h"
 
 namespace aliquot {
@@ -23,9 +23,9 @@ class ParameterServer final : public Service {
 
   /// The ranks must pass a barrier between making the server and using it.
   static std::shared_ptr<ParameterServer> create(std::shared_ptr<Shards> shards,
-                                                 std::shared_ptr<NativeOptimizer> optimizer,
+                                                 std::shared_ptr<FusedOptimizer> optimizer,
                                                  int staleness, std::optional<double> max_norm);
-  ParameterServer(std::shared_ptr<Shards> shards, std::shared_ptr<NativeOptimizer> optimizer,
+  ParameterServer(std::shared_ptr<Shards> shards, std::shared_ptr<FusedOptimizer> optimizer,
                   int staleness, std::optional<double> max_norm);
 
   /// Returns once `gradients`, which are sums of `terms` terms, have been taken, and no rank is
@@ -35,7 +35,7 @@ class ParameterServer final : public Service {
             double terms, const std::string& call);
   Report take_report();
 
-  void serve(std::span<const Note> notes, const std::any& attachment) override;
+  void serve(std::span<const Request> requests, const std::any& attachment) override;
 
  private:
   struct Push {
@@ -47,18 +47,18 @@ class ParameterServer final : public Service {
     auto fields() { return std::tie(groups, gradients, terms); }
   };
 
-  void add(std::span<const Note> notes);
+  void add(std::span<const Request> requests);
   void update(const std::vector<ParameterGroup>& groups);
   /// All ranks' worker threads, which exchange values of one size over the transport.
-  Assembly workers();
+  Subgroup workers();
 
   std::shared_ptr<Shards> shards_;
-  std::shared_ptr<NativeOptimizer> optimizer_;
-  const Channel channel_;
+  std::shared_ptr<FusedOptimizer> optimizer_;
+  const Communicator communicator_;
   const int staleness_;
   const std::optional<double> max_norm_;
   /// The training thread's: the steps that not all ranks are known to have taken.
-  std::deque<Sequencer::Ticket> steps_;
+  std::deque<Sequencer::WorkHandle> steps_;
   /// The worker's: the pushes, and the terms of their losses, since the last update.
   int arrivals_ = 0;
   double terms_ = 0;

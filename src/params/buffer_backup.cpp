@@ -15,7 +15,7 @@ bool can_back_up(const at::Tensor& buffer) {
          !buffer.is_inference() && buffer.is_non_overlapping_and_dense() && !find_tag(buffer);
 }
 
-bool have_one_form(const at::Tensor& copy, const at::Tensor& buffer) {
+bool have_same_geometry(const at::Tensor& copy, const at::Tensor& buffer) {
   return copy.defined() && copy.sizes() == buffer.sizes() && copy.dtype() == buffer.dtype() &&
          copy.device() == buffer.device();
 }
@@ -56,7 +56,7 @@ void BufferBackup::copy_buffers() {
     at::Tensor& copy = copies_[name];
     if (!can_back_up(buffer)) {
       copy.reset();
-    } else if (have_one_form(copy, buffer)) {
+    } else if (have_same_geometry(copy, buffer)) {
       copy.copy_(buffer);
     } else {
       copy = buffer.clone();
@@ -70,7 +70,7 @@ void BufferBackup::restore(const NamedTensors& buffers, const at::Tensor& condit
   const bool provisional = state_ == State::kProvisional;
   for (const auto& [name, buffer] : buffers) {
     at::Tensor copy = copies_[name];
-    if (!can_back_up(buffer) || !have_one_form(copy, buffer)) continue;
+    if (!can_back_up(buffer) || !have_same_geometry(copy, buffer)) continue;
     if (provisional && c10::isFloat8Type(buffer.scalar_type())) continue;
     if (provisional) copy = at::where(buffer.isfinite(), buffer, copy);
     // An alias with its own version counter, so that a graph that has saved the buffer stays

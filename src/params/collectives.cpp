@@ -1,8 +1,8 @@
 #include "params/collectives.h"
 
 #include "internals/keys.h"
-#include "memory/foreign_work.h"
-#include "params/binding.h"
+#include "memory/user_p2p.h"
+#include "params/sharded_params.h"
 
 namespace aliquot {
 namespace {
@@ -29,9 +29,9 @@ class AnnounceCollectiveLayer final : public Layer {
     if (call.info.communicates()) {
       const c10::IValue* group = group_of_collective(call);
       const Unintercepted plain;
-      for (const auto& binding : Binding::all()) binding->gradients().announce_clears();
-      Group::announce_foreign(group != nullptr ? process_group_size(*group) : 0,
-                              collective_label(call));
+      for (const auto& params : ShardedParams::all()) params->gradients().announce_clears();
+      Group::announce_user_collective(group != nullptr ? process_group_size(*group) : 0,
+                                      collective_label(call));
     }
     next.ignore(call);
   }
@@ -49,11 +49,11 @@ class LaunchCollectiveLayer final : public Layer {
         accelerator = each.tensor.device().type();
     }
     const c10::IValue* group = group_of_collective(call);
-    if (accelerator && group == nullptr) expect_foreign_work();
+    if (accelerator && group == nullptr) expect_user_p2p();
     if (!accelerator || group == nullptr || process_group_size(*group) == 1) return next(call);
     // A back end may be built on other process groups, whose calls then belong to this launch.
-    Group::launch_foreign(communicator_of(*group, *accelerator), collective_label(call),
-                          [&] { next.opaque(call); });
+    Group::launch_user_collective(communicator_of(*group, *accelerator), collective_label(call),
+                                  [&] { next.opaque(call); });
   }
 };
 

@@ -10,26 +10,28 @@ struct CopyEdit {
 };
 
 /// Whether every rank that holds the parameter wrote the same as the others with its elements.
-bool is_alike_everywhere(const Grid& grid, const Portion& portion, const CopyEdit& edit) {
-  std::set<int> positions;
-  for (const int leader : portion.copies) positions.insert(grid.place(leader).position);
+bool is_alike_everywhere(const Grid& grid, const LocalShard& local_shard, const CopyEdit& edit) {
+  std::set<int> pipeline_ranks;
+  for (const int leader : local_shard.replica_leaders)
+    pipeline_ranks.insert(grid.place(leader).pipeline_rank);
   std::map<int, uint64_t> by_part;
   for (int rank = 0; rank < grid.size(); ++rank) {
     const Grid::Place place = grid.place(rank);
-    if (!positions.contains(place.position)) continue;
+    if (!pipeline_ranks.contains(place.pipeline_rank)) continue;
     const auto found = edit.hashes.find(rank);
     if (found == edit.hashes.end() || !found->second) return false;
-    const int part = portion.split.is_whole() ? 0 : place.tensor;
+    const int part = local_shard.split.is_whole() ? 0 : place.tensor;
     if (by_part.try_emplace(part, *found->second).first->second != *found->second) return false;
   }
   return true;
 }
 
 /// Under local SGD, shard groups may each make an edit in their own way.
-bool is_made_on_every_island(const Grid& grid, const Assembly& assembly, const CopyEdit& edit) {
+bool is_made_in_every_shard_group(const Grid& grid, const Subgroup& subgroup,
+                                  const CopyEdit& edit) {
   std::set<int> lacking;
-  for (const int rank : assembly.ranks()) lacking.insert(grid.islands[rank]);
-  for (const auto& [rank, hash] : edit.hashes) lacking.erase(grid.islands[rank]);
+  for (const int rank : subgroup.ranks()) lacking.insert(grid.shard_groups[rank]);
+  for (const auto& [rank, hash] : edit.hashes) lacking.erase(grid.shard_groups[rank]);
   return lacking.empty();
 }
 
@@ -37,29 +39,30 @@ bool is_made_on_every_island(const Grid& grid, const Assembly& assembly, const C
 at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const CopyEdit& edit,
                         bool trained, std::string& objection) {
   const Mesh& mesh = shards.mesh();
-  const Portion& portion = shards.portion(parameter);
+  const LocalShard& local_shard = shards.local_shard(parameter);
   const std::string& name = weights.name(parameter);
   const std::string key = concat("the edit of ", parameter);
   const int me = mesh.world().rank();
   std::map<int, int> editors;
   for (const auto& [rank, hash] : edit.hashes) {
     const int leader = mesh.grid().data_group(rank).front();
-    if (std::ranges::count(portion.copies, leader) > 0) editors.try_emplace(leader, rank);
+    if (std::ranges::count(local_shard.replica_leaders, leader) > 0)
+      editors.try_emplace(leader, rank);
   }
-  if (!portion.held || editors.empty()) return {};
+  if (!local_shard.held || editors.empty()) return {};
   const auto [source, editor] = *editors.begin();
   const int own_leader = mesh.data().job_ranks().front();
   if (me == source) {
     const at::Tensor value = exact_weights(shards, weights, parameter);
-    for (const int leader : portion.copies) {
+    for (const int leader : local_shard.replica_leaders) {
       if (leader == source) continue;
       for (const int rank : mesh.grid().data_group(leader)) {
-        mesh.courier().send(rank, key, {{}, {value}});
+        mesh.p2p().send(rank, key, {{}, {value}});
       }
     }
   }
   if (own_leader == source) return {};
-  at::Tensor value = mesh.courier().receive(key, concat("the edit of '", name, "'")).tensors.at(0);
+  at::Tensor value = mesh.p2p().receive(key, concat("the edit of '", name, "'")).tensors.at(0);
   if (edit.only_rows) return value;
   if (!editors.contains(own_leader)) {
     if (trained && weights.residency().was_used(parameter))
@@ -73,12 +76,12 @@ at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const C
 
 }  // namespace
 
-void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
+void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
                   const std::vector<RankEdits>& all, bool trained, const std::string& call) {
   std::map<int, CopyEdit> edits;
   for (size_t place = 0; place < all.size(); ++place) {
-    const int rank = assembly.ranks()[place];
-    for (const EditReport& report : all[place].drafts) {
+    const int rank = subgroup.ranks()[place];
+    for (const EditReport& report : all[place].buffered) {
       CopyEdit& edit = edits[report.parameter];
       edit.hashes[rank] = report.hash;
       edit.only_rows = edit.only_rows && report.edit == Edit::kRows;
@@ -86,22 +89,22 @@ void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
     for (const int parameter : all[place].merged) edits[parameter].hashes[rank] = std::nullopt;
   }
   for (const auto& [parameter, edit] : edits) {
-    const Portion& portion = shards.portion(parameter);
+    const LocalShard& local_shard = shards.local_shard(parameter);
     const Grid& grid = shards.mesh().grid();
-    if (portion.copies.size() < 2 || is_alike_everywhere(grid, portion, edit) ||
-        (grid.apart && is_made_on_every_island(grid, assembly, edit))) {
+    if (local_shard.replica_leaders.size() < 2 || is_alike_everywhere(grid, local_shard, edit) ||
+        (grid.local_sgd && is_made_in_every_shard_group(grid, subgroup, edit))) {
       continue;
     }
     std::string objection;
     const at::Tensor value = pass_on_edit(shards, weights, parameter, edit, trained, objection);
-    for (const std::string& each : shards.meet(assembly, call, objection)) {
+    for (const std::string& each : shards.all_gather_object(subgroup, call, objection)) {
       if (!each.empty()) fail(each);
     }
     if (value.defined()) {
       weights.master_backup().keep(parameter);
       shards.store().write_weights(parameter, value);
     }
-    shards.meet(assembly, call);
+    shards.barrier(subgroup, call);
     weights.refresh_after_edits({parameter});
   }
 }

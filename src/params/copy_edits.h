@@ -1,5 +1,5 @@
 // Carries edits between the data-parallel groups that hold copies of a parameter; see
-// shard/copies.h.
+// shard/replica_gradients.h.
 #pragma once
 
 #include "params/edits.h"
@@ -8,16 +8,16 @@ namespace aliquot {
 
 /// What one rank has changed since the last sync point.
 struct RankEdits {
-  EditReports drafts;
+  EditReports buffered;
   /// The parameters whose edits its data-parallel group has merged already.
   std::vector<int> merged = {};
 
-  auto fields() { return std::tie(drafts, merged); }
+  auto fields() { return std::tie(buffered, merged); }
 };
 
 /// Collective, once each data-parallel group has merged its edits. `all` is by rank in the process
 /// group. Throws on all ranks by the rules of `merge_edits`.
-void spread_edits(Shards& shards, Weights& weights, const Assembly& assembly,
+void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
                   const std::vector<RankEdits>& all, bool trained, const std::string& call);
 
 }  // namespace aliquot

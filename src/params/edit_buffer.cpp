@@ -9,7 +9,7 @@
 namespace aliquot {
 
 Buffer EditBuffer::allocate_weights(int parameter) const {
-  const at::Tensor& meta = tensors_.form(parameter);
+  const at::Tensor& meta = tensors_.local_meta(parameter);
   return allocate(*tensors_.shards().store().ledger(), Kind::kBuffers, meta.numel(),
                   meta.scalar_type(), meta.device());
 }
@@ -34,13 +34,14 @@ WriteBuffer& EditBuffer::start(int parameter, Edit edit) {
 
 void EditBuffer::add_low_bits(int parameter) {
   WriteBuffer& buffer = *find(parameter);
-  Store& store = tensors_.shards().store();
+  ShardStore& store = tensors_.shards().store();
   const int unit = store.layout().parameters()[parameter].unit;
-  if (buffer.low_bits.tensor.defined() || !store.has(Plane::kWeightsRest, unit)) return;
+  if (buffer.low_bits.tensor.defined() || !store.has(StateKind::kWeightsLowBits, unit)) return;
   const Values shared = tensors_.shards().read_weights(parameter);
-  buffer.low_bits = allocate(*store.ledger(), Kind::kBuffers, shared.rest.numel(),
-                             shared.rest.scalar_type(), store.device());
-  carry_rest({shared.narrow, buffer.low_bits.tensor.copy_(shared.rest)}, buffer.weights.tensor);
+  buffer.low_bits = allocate(*store.ledger(), Kind::kBuffers, shared.low_bits.numel(),
+                             shared.low_bits.scalar_type(), store.device());
+  carry_low_bits({shared.stored, buffer.low_bits.tensor.copy_(shared.low_bits)},
+                 buffer.weights.tensor);
 }
 
 void EditBuffer::hold(int parameter) {
@@ -49,13 +50,13 @@ void EditBuffer::hold(int parameter) {
 
 void EditBuffer::write_whole(int parameter, const at::Tensor& whole) {
   if (tensors_.is_empty(parameter)) return;
-  const at::Tensor local = tensors_.own_part(parameter, whole);
+  const at::Tensor local = tensors_.local_elements(parameter, whole);
   WriteBuffer& buffer = start(parameter, Edit::kAny);
   buffer.weights.tensor.copy_(local);
   buffer.low_bits = {};
 }
 
-void EditBuffer::adopt(int parameter, const std::weak_ptr<Binding>& owner) {
+void EditBuffer::adopt(int parameter, const std::weak_ptr<ShardedParams>& owner) {
   const at::Tensor& local = tensors_.tensor(parameter);
   const at::Tensor value = tensors_.flatten(parameter, local.detach());
   // Memory that arrays of the old value point to is neither reused nor watched.
@@ -68,7 +69,7 @@ void EditBuffer::adopt(int parameter, const std::weak_ptr<Binding>& owner) {
   if (exported) buffer.weights = allocate_weights(parameter);
   buffer.low_bits = {};
   const c10::Storage storage = new_storage(static_cast<int64_t>(value.nbytes()), value.device());
-  local.set_data(view_storage(storage, value.scalar_type(), tensors_.form(parameter)));
+  local.set_data(view_storage(storage, value.scalar_type(), tensors_.local_meta(parameter)));
   residency_.attach(parameter, storage, owner, buffer.weights.tensor.copy_(value));
 }
 
@@ -88,12 +89,12 @@ void EditBuffer::notice_array_write(int parameter) {
   // A bf16 master weight is the weight plus its low bits, so it follows by itself.
   if (shards.layout().parameters()[parameter].format != Format::kF16) return;
   const Values values = shards.read_weights(parameter);
-  if (!values.rest.defined() || find(parameter) != nullptr) return;
-  const at::Tensor written = values.rest.to(at::kHalf) != values.narrow;
+  if (!values.low_bits.defined() || find(parameter) != nullptr) return;
+  const at::Tensor written = values.low_bits.to(at::kHalf) != values.stored;
   if (!written.any().item<bool>()) return;
   WriteBuffer& buffer = start(parameter, Edit::kAny);
   add_low_bits(parameter);
-  buffer.low_bits.tensor.copy_(at::where(written, values.narrow.to(at::kFloat), values.rest));
+  buffer.low_bits.tensor.copy_(at::where(written, values.stored.to(at::kFloat), values.low_bits));
   buffer.low_bits_source = EditSource::kExact;
 }
 

@@ -57,7 +57,7 @@ class EditBuffer {
   /// Writes the local part, if there is one, of a tensor of the user shape.
   void write_whole(int parameter, const at::Tensor& whole);
   /// After `parameter.data = ...`: moves the parameter to a new storage, with its value as an edit.
-  void adopt(int parameter, const std::weak_ptr<Binding>& owner);
+  void adopt(int parameter, const std::weak_ptr<ShardedParams>& owner);
   /// Marks a write buffer as edited if a write that no operator made has changed it, and otherwise
   /// drops it if nothing needs it.
   void notice_raw_write(int parameter);

@@ -40,7 +40,7 @@ std::map<int, Editors> by_parameter(const std::vector<EditReports>& reports) {
 }
 
 bool unanimous(const Editors& editors, const Shards& shards) {
-  return editors.alike && std::ssize(editors.ranks) == shards.channel().size();
+  return editors.alike && std::ssize(editors.ranks) == shards.communicator().size();
 }
 
 /// Whether an edit has changed nothing, as after swapping other weights in for an evaluation, and
@@ -49,7 +49,7 @@ bool is_undone(Shards& shards, Weights& weights, int parameter) {
   const Values base = shards.read_weights(parameter);
   const WriteBuffer& own = *weights.edits().find(parameter);
   if (own.source() != EditSource::kRounded) return widen(own.values()).equal(widen(base));
-  return own.weights.tensor.equal(base.narrow);
+  return own.weights.tensor.equal(base.stored);
 }
 
 /// For edits that not all ranks made alike: forgets those that changed nothing, and throws if a
@@ -62,7 +62,7 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
 
     auto fields() { return std::tie(undone, stale); }
   } own;
-  const int me = shards.channel().rank();
+  const int me = shards.communicator().rank();
   for (const auto& [parameter, editors] : edited) {
     if (unanimous(editors, shards)) continue;
     bool mine = std::count(editors.ranks.begin(), editors.ranks.end(), me) > 0;
@@ -73,14 +73,14 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
     if (!mine && !editors.only_rows && trained && weights.residency().was_used(parameter))
       own.stale.push_back(parameter);
   }
-  const std::vector<Account> all = shards.meet(call, own);
+  const std::vector<Account> all = shards.all_gather_object(call, own);
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const int parameter : all[rank].undone) std::erase(edited.at(parameter).ranks, rank);
   }
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const int parameter : all[rank].stale) {
       if (edited.at(parameter).ranks.empty()) continue;
-      const std::vector<int>& names = shards.channel().job_ranks();
+      const std::vector<int>& names = shards.communicator().job_ranks();
       std::vector<int> editors = edited.at(parameter).ranks;
       for (int& editor : editors) editor = names[editor];
       fail(stale_weights(editors, names[rank], weights.name(parameter)));
@@ -94,7 +94,7 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
   at::Tensor merged;
   for (const int rank : editors.ranks) {
     const at::Tensor theirs = own.clone();
-    shards.meet("the merging of edited weights");
+    shards.barrier("the merging of edited weights");
     shards.broadcast(theirs, rank);
     if (!merged.defined()) {
       merged = theirs;
@@ -102,7 +102,7 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
       merged = at::where(merged == base, theirs, merged);
     } else if (hash_of(theirs) != hash_of(merged) &&
                !are_same_edit(theirs, merged, merged.scalar_type())) {
-      const std::vector<int>& names = shards.channel().job_ranks();
+      const std::vector<int>& names = shards.communicator().job_ranks();
       fail(different_edits(names[editors.ranks.front()], names[rank], weights.name(parameter)));
     }
   }
@@ -123,7 +123,7 @@ void restore_masters(Shards& shards, MasterBackup& backup, const std::map<int, E
     own.push_back(editors.source == EditSource::kRounded && backup.matches(parameter) ? 1 : 0);
   }
   if (parameters.empty()) return;
-  const std::vector<std::vector<int>> all = shards.meet(call, own);
+  const std::vector<std::vector<int>> all = shards.all_gather_object(call, own);
   for (size_t i = 0; i < parameters.size(); ++i) {
     const auto matches = [&](const std::vector<int>& of_rank) { return of_rank[i] != 0; };
     backup.restore(parameters[i], std::ranges::all_of(all, matches));
@@ -148,7 +148,7 @@ void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edit
     parameters.push_back(parameter);
   }
   restore_masters(shards, backup, edited, call);
-  shards.meet(call);
+  shards.barrier(call);
   weights.refresh_after_edits(parameters);
 }
 
@@ -196,10 +196,11 @@ void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports
   commit(shards, weights, edited, call);
 }
 
-bool offer_to_merge_edits(Shards& shards, Weights& weights) {
+bool try_merge_edits(Shards& shards, Weights& weights) {
   const std::string call = "an in-place change of the weights";
   weights.refuse_lost_writes();
-  std::map<int, Editors> edited = by_parameter(shards.offer(call, report_edits(weights)));
+  std::map<int, Editors> edited =
+      by_parameter(shards.try_all_gather_object(call, report_edits(weights)));
   // A rank that has not made an edit may be just about to.
   std::erase_if(edited, [&](const auto& entry) { return !unanimous(entry.second, shards); });
   commit(shards, weights, edited, call);
@@ -214,7 +215,7 @@ at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter) {
   const Values values = edited ? buffer->values() : shards.read_weights(parameter);
   // Packed codes may lie in a 16-bit dtype.
   const bool numbers = shards.layout().parameters()[parameter].format != Format::kOther;
-  return numbers ? widen(values) : values.narrow.clone();
+  return numbers ? widen(values) : values.stored.clone();
 }
 
 }  // namespace aliquot

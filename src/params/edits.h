@@ -30,7 +30,7 @@ void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports
 
 /// An optional sync point: merges the edits that all ranks have made alike, if all ranks call this.
 /// False if nothing was merged.
-bool offer_to_merge_edits(Shards& shards, Weights& weights);
+bool try_merge_edits(Shards& shards, Weights& weights);
 
 /// Whether two values of a parameter that ranks computed in `type` differ by no more than rounding.
 bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type);

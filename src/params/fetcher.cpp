@@ -33,13 +33,13 @@ void Fetcher::start(int unit) {
   const Layout::Unit& entry = layout_.units()[unit];
   const bool exact = order_.keeps_all();
   Gathered gathered{pool_.take(exact ? entry.bytes() : block_bytes_[unit], exact)};
-  gathered.values =
-      gathered.block->narrow(0, 0, entry.bytes()).view(shards_.store().type(Plane::kWeights, unit));
+  gathered.values = gathered.block->narrow(0, 0, entry.bytes())
+                        .view(shards_.store().type(StateKind::kWeights, unit));
   const Range all{0, entry.size};
-  if (shards_.store().is_whole(Plane::kWeights, unit)) {
-    gathered.copy = shards_.store().start_copy(Plane::kWeights, unit, all, gathered.values);
+  if (shards_.store().is_whole(StateKind::kWeights, unit)) {
+    gathered.copy = shards_.store().start_copy(StateKind::kWeights, unit, all, gathered.values);
   } else {
-    gathered.ticket = shards_.start_fetch(unit, gathered.values);
+    gathered.handle = shards_.start_fetch(unit, gathered.values);
   }
   for (size_t i = 0; Recorder::current() && i < entry.parameters.size(); ++i)
     gathered.recorded.push_back(Recorder::hold(&shards_, "gathered", entry.parameters[i]));
@@ -51,11 +51,11 @@ const at::Tensor& Fetcher::acquire(int parameter, bool backward) {
   note_stream();
   order_.approach(parameter, backward);
   Gathered& gathered = units_.at(entry.unit);
-  const bool arriving = gathered.ticket || gathered.copy;
-  if (gathered.ticket) {
+  const bool arriving = gathered.handle || gathered.copy;
+  if (gathered.handle) {
     const Stopwatch watch(shards_.times().gather);
-    shards_.wait(gathered.ticket, concat("the other ranks' shards of '", entry.name, "'"));
-    gathered.ticket = nullptr;
+    shards_.wait(gathered.handle, concat("the other ranks' shards of '", entry.name, "'"));
+    gathered.handle = nullptr;
   }
   if (gathered.copy) {
     const Stopwatch watch(shards_.times().gather);

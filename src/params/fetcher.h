@@ -36,7 +36,7 @@ class Fetcher {
     Pool::Block block;
     at::Tensor values = {};
     /// Until it has arrived: its all-gather, or its copy from a tier if this rank has all of it.
-    Sequencer::Ticket ticket = nullptr;
+    Sequencer::WorkHandle handle = nullptr;
     std::unique_ptr<Copy> copy = nullptr;
     std::vector<std::shared_ptr<void>> recorded = {};
     /// Where it arrived, which any other stream that uses it must wait for.

@@ -8,7 +8,7 @@
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
-#include "params/binding.h"
+#include "params/sharded_params.h"
 #include "precision/unscaled_hooks.h"
 
 namespace aliquot {
@@ -33,16 +33,16 @@ Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
       placeholders_(weights, wanted),
       slots_(weights.count()) {}
 
-void Gradients::attach(const std::weak_ptr<Binding>& owner) {
+void Gradients::attach(const std::weak_ptr<ShardedParams>& owner) {
   owner_ = owner;
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     hook(parameter, true);
-    if (weights_.is_hollow(parameter)) hook(parameter, false);
+    if (weights_.is_non_local(parameter)) hook(parameter, false);
   }
 }
 
-void Gradients::hook(int parameter, bool shown) {
-  const at::Tensor& tensor = shown ? weights_.shown(parameter) : weights_.tensor(parameter);
+void Gradients::hook(int parameter, bool is_user) {
+  const at::Tensor& tensor = is_user ? weights_.user_tensor(parameter) : weights_.tensor(parameter);
   if (!(tensor.is_floating_point() || tensor.is_complex()) || tensor.is_inference()) return;
   const bool trainable = tensor.requires_grad();
   tensor.set_requires_grad(true);
@@ -50,23 +50,23 @@ void Gradients::hook(int parameter, bool shown) {
   tensor.set_requires_grad(trainable);
   // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
   node->add_pre_hook(
-      pre_hook([this, owner = owner_, parameter, shown](const TensorList& gradients) {
+      pre_hook([this, owner = owner_, parameter, is_user](const TensorList& gradients) {
         if (current_pass().dry_run) return TensorList(1);
         const auto alive = owner.lock();
         if (!alive) return gradients;
-        before_accumulation(parameter, shown);
+        before_accumulation(parameter, is_user);
         const double scale = current_pass().loss_scale;
         const bool scaled = keeps_sum(parameter) && (scale != 1 || alive->traits().loss_scaled);
         if (!scaled) return gradients;
         // Or a hook could not assign the fp32 gradient that it is shown.
-        weights_.shown(parameter).set_grad_dtype(std::nullopt);
+        weights_.user_tensor(parameter).set_grad_dtype(std::nullopt);
         return TensorList{unscale(gradients[0], scale)};
       }));
-  node->add_post_hook(post_hook([this, owner = owner_, parameter, shown] {
+  node->add_post_hook(post_hook([this, owner = owner_, parameter, is_user] {
     if (const auto alive = owner.lock(); alive && !current_pass().dry_run)
-      after_accumulation(parameter, shown);
+      after_accumulation(parameter, is_user);
   }));
-  nodes_.emplace(node.get(), weights_.is_hollow(parameter) ? -1 : parameter);
+  nodes_.emplace(node.get(), weights_.is_non_local(parameter) ? -1 : parameter);
   // The tensor holds the node weakly, and the hooks would go with it.
   slots_[parameter].accumulators.push_back(std::make_shared<decltype(node)>(std::move(node)));
 }
@@ -74,7 +74,7 @@ void Gradients::hook(int parameter, bool shown) {
 int Gradients::unwatched(torch::autograd::Node* accumulator) const {
   const auto found = nodes_.find(accumulator);
   if (found == nodes_.end() || found->second < 0 || !wanted_) return -1;
-  const at::Tensor& tensor = weights_.shown(found->second);
+  const at::Tensor& tensor = weights_.user_tensor(found->second);
   const bool watched = accumulator->pre_hooks().size() + accumulator->post_hooks().size() > 2 ||
                        has_gradient_hooks(tensor);
   return watched || !tensor.requires_grad() ? -1 : found->second;
@@ -94,7 +94,7 @@ bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
   const auto shaped = [&](const at::Tensor& sum, bool adding) {
     adder(weights_.unflatten(parameter, sum), adding);
   };
-  if (handover_ || current_pass().loss_scale != loss_scale_ ||
+  if (in_backward_ || current_pass().loss_scale != loss_scale_ ||
       !queue_.add_in_place(parameter, shaped))
     return false;
   placeholders_.put(parameter, owner_);
@@ -107,7 +107,7 @@ void Gradients::set_loss_scale(double scale) {
   shards_.reducer().set_loss_scale(scale);
 }
 
-void Gradients::before_accumulation(int parameter, bool shown) {
+void Gradients::before_accumulation(int parameter, bool is_user) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   if (!backward_end_.armed()) {
@@ -119,7 +119,7 @@ void Gradients::before_accumulation(int parameter, bool shown) {
     });
     take_assigned();
   }
-  if (!shown) return;
+  if (!is_user) return;
   Slot& slot = slots_[parameter];
   if (slot.unstepped && !slot.kept.defined() && keeps_sum(parameter)) {
     fail("parameter '", weights_.name(parameter),
@@ -130,13 +130,13 @@ void Gradients::before_accumulation(int parameter, bool shown) {
   placeholders_.take_away(parameter);
   slot.accumulating = true;
   if (!slot.kept.defined()) return;
-  weights_.shown(parameter).mutable_grad() =
+  weights_.user_tensor(parameter).mutable_grad() =
       slot.kept.is_same(slot.sent) ? slot.kept.clone() : slot.kept;
 }
 
 bool Gradients::keeps_sum(int parameter) const {
-  return wanted_ && !handover_ && !weights_.is_hollow(parameter) &&
-         post_acc_grad_hooks(weights_.shown(parameter)) != nullptr;
+  return wanted_ && !in_backward_ && !weights_.is_non_local(parameter) &&
+         post_acc_grad_hooks(weights_.user_tensor(parameter)) != nullptr;
 }
 
 void Gradients::take_or_keep(int parameter, const at::Tensor& gradient, double scale) {
@@ -167,7 +167,7 @@ void Gradients::note_loss(const at::Tensor& loss) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   // Or a clearing from before this pass would be noticed later, and forget this loss.
-  if (!handover_) notice_clears();
+  if (!in_backward_) notice_clears();
   faults_.note_loss(loss);
 }
 
@@ -180,21 +180,21 @@ void Gradients::end_step() {
 void Gradients::clear_all() {
   const std::lock_guard lock(mutex_);
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    weights_.shown(parameter).mutable_grad().reset();
+    weights_.user_tensor(parameter).mutable_grad().reset();
   }
   flush();
 }
 
-void Gradients::after_accumulation(int parameter, bool shown) {
+void Gradients::after_accumulation(int parameter, bool is_user) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
-  if (!shown) {
+  if (!is_user) {
     const at::Tensor own = std::exchange(weights_.tensor(parameter).mutable_grad(), {});
     if (own.defined()) take(parameter, own, current_pass().loss_scale, false);
     return;
   }
   slots_[parameter].accumulating = false;
-  const at::Tensor gradient = weights_.shown(parameter).grad();
+  const at::Tensor gradient = weights_.user_tensor(parameter).grad();
   if (gradient.defined()) {
     take_or_keep(parameter, gradient, current_pass().loss_scale);
   } else if (placeholders_.is_issued(parameter) && !slots_[parameter].kept.defined()) {
@@ -202,31 +202,32 @@ void Gradients::after_accumulation(int parameter, bool shown) {
   }
 }
 
-void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bool shown) {
-  const at::Tensor& form = shown ? weights_.shown_form(parameter) : weights_.form(parameter);
-  if (gradient.sizes() != form.sizes()) weights_.notice_raw_edits();
-  const Portion& portion = shards_.portion(parameter);
-  if (!portion.held) {
-    weights_.shown(parameter).mutable_grad().reset();
+void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bool is_user) {
+  const at::Tensor& meta = is_user ? weights_.user_meta(parameter) : weights_.local_meta(parameter);
+  if (gradient.sizes() != meta.sizes()) weights_.notice_raw_edits();
+  const LocalShard& local_shard = shards_.local_shard(parameter);
+  if (!local_shard.held) {
+    weights_.user_tensor(parameter).mutable_grad().reset();
     fail("a gradient cannot be taken, as ", weights_.refusal(parameter));
   }
   placeholders_.put(parameter, owner_);
   if (!wanted_) return;
   const Format format = shards_.layout().parameters()[parameter].format;
-  if (format == Format::kOther && is_half(format_of(form.scalar_type()))) {
+  if (format == Format::kOther && is_half(format_of(meta.scalar_type()))) {
     fail(
         "parameter '", weights_.name(parameter),
         "' cannot be trained: as a frozen subclass of Parameter it was taken for packed codes, and "
         "has no master weight; unfreeze it before aliquot.prepare, and freeze it afterwards");
   }
-  const bool last = handover_ && handover_->hand_over(parameter);
+  const bool last = in_backward_ && in_backward_->before_gradient(parameter);
   note_taken(parameter);
   // Below autograd, results are detached, and views cost no tracking.
   const at::AutoDispatchBelowADInplaceOrView untracked;
   at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient;
   // A copy, so that the whole is not kept while the part waits.
-  if (shown && !portion.is_whole()) dense = portion.take(dense).clone(at::MemoryFormat::Contiguous);
-  if (dense.dtype() != form.dtype()) dense = dense.to(form.scalar_type());
+  if (is_user && !local_shard.is_whole())
+    dense = local_shard.take(dense).clone(at::MemoryFormat::Contiguous);
+  if (dense.dtype() != meta.dtype()) dense = dense.to(meta.scalar_type());
   queue_.add(parameter, weights_.flatten(parameter, dense), loss_scale_ / scale,
              gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
 }
@@ -234,7 +235,7 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
 void Gradients::resume(int parameter, const at::Tensor& gradient) {
   const std::lock_guard lock(mutex_);
   if (!keeps_sum(parameter)) return take(parameter, gradient * loss_scale_, loss_scale_);
-  const at::ScalarType type = weights_.shown_form(parameter).scalar_type();
+  const at::ScalarType type = weights_.user_meta(parameter).scalar_type();
   // A hook is shown an fp16 weight's gradient in fp32.
   take_or_keep(parameter, gradient.to(type == at::kHalf ? at::kFloat : type), 1);
 }
@@ -244,19 +245,19 @@ void Gradients::before_clearing(int parameter) {
   slot.unstepped = false;
   slot.kept = slot.sent = at::Tensor();
   faults_.forget_losses();
-  if (!handover_) return;
-  if (!handover_->is_pending(parameter)) return handover_->forget(parameter);
+  if (!in_backward_) return;
+  if (!in_backward_->is_pending(parameter)) return in_backward_->forget(parameter);
   for (int each = 0; each < weights_.count(); ++each) {
-    if (handover_->is_pending(each)) placeholders_.put(each, owner_);
+    if (in_backward_->is_pending(each)) placeholders_.put(each, owner_);
   }
-  handover_->refuse("clearing or replacing a gradient");
+  in_backward_->refuse("clearing or replacing a gradient");
 }
 
 void Gradients::notice_clears() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     Slot& slot = slots_[parameter];
     if (!placeholders_.is_issued(parameter) || slot.accumulating ||
-        placeholders_.is_placeholder(parameter, weights_.shown(parameter).grad())) {
+        placeholders_.is_placeholder(parameter, weights_.user_tensor(parameter).grad())) {
       continue;
     }
     before_clearing(parameter);
@@ -270,14 +271,14 @@ void Gradients::notice_clears() {
 void Gradients::take_assigned() {
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
     // A user's hook threw, and left this parameter a gradient that adds to its earlier ones.
-    const at::Tensor gradient = weights_.shown(parameter).grad();
+    const at::Tensor gradient = weights_.user_tensor(parameter).grad();
     if (std::exchange(slots_[parameter].accumulating, false) && gradient.defined()) {
       take_or_keep(parameter, gradient, loss_scale_);
     }
   }
   notice_clears();
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    const at::Tensor gradient = weights_.shown(parameter).grad();
+    const at::Tensor gradient = weights_.user_tensor(parameter).grad();
     auto& assigned = slots_[parameter].assigned;
     if (assigned && assigned->first.current_version() != assigned->second) {
       fail("the tensor that was assigned as the gradient of '", weights_.name(parameter),
@@ -329,7 +330,7 @@ void Gradients::finish(const std::string& call) {
 void Gradients::drop(int parameter) {
   const std::lock_guard lock(mutex_);
   shards_.reducer().drop(parameter);
-  weights_.shown(parameter).mutable_grad().reset();
+  weights_.user_tensor(parameter).mutable_grad().reset();
   notice_clears();
 }
 

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "params/handover.h"
+#include "params/in_backward_guard.h"
 #include "params/placeholder_gradients.h"
 #include "params/step_faults.h"
 #include "shard/gradient_queue.h"
@@ -25,7 +25,7 @@ class Gradients {
   Gradients& operator=(const Gradients&) = delete;
 
   /// Hooks all parameters, frozen ones too, so that they may thaw.
-  void attach(const std::weak_ptr<Binding>& owner);
+  void attach(const std::weak_ptr<ShardedParams>& owner);
   bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }
 
   /// The parameter of one of its accumulator nodes if no hook would see that gradient, or else -1.
@@ -37,8 +37,10 @@ class Gradients {
   bool add_in_place(int parameter, const GradientQueue::Adder& adder);
 
   /// Null unless the optimizer runs in backward.
-  Handover* handover() { return handover_.get(); }
-  void set_handover(std::unique_ptr<Handover> handover) { handover_ = std::move(handover); }
+  InBackwardGuard* handover() { return in_backward_.get(); }
+  void set_in_backward_guard(std::unique_ptr<InBackwardGuard> handover) {
+    in_backward_ = std::move(handover);
+  }
 
   /// The factor that the shards' gradients carry.
   double loss_scale() const { return loss_scale_; }
@@ -110,9 +112,9 @@ class Gradients {
     at::Tensor sent;
   };
 
-  void hook(int parameter, bool shown);
-  void before_accumulation(int parameter, bool shown);
-  void after_accumulation(int parameter, bool shown);
+  void hook(int parameter, bool is_user);
+  void before_accumulation(int parameter, bool is_user);
+  void after_accumulation(int parameter, bool is_user);
   /// Whether the gradient that autograd is accumulating is to be `kept`.
   bool keeps_sum(int parameter) const;
   /// Queues a gradient that autograd has accumulated, or makes it the `kept` sum.
@@ -122,18 +124,19 @@ class Gradients {
   void notice_clears();
   void before_clearing(int parameter);
   void take_assigned();
-  /// Queues a gradient that carries `scale`, and has the user shape if `shown`, or else the local.
-  void take(int parameter, const at::Tensor& gradient, double scale, bool shown = true);
+  /// Queues a gradient that carries `scale`, and has the user shape if `is_user`, or else the
+  /// local.
+  void take(int parameter, const at::Tensor& gradient, double scale, bool is_user = true);
 
   Shards& shards_;
   Weights& weights_;
   const bool wanted_;
-  std::weak_ptr<Binding> owner_;
+  std::weak_ptr<ShardedParams> owner_;
   std::recursive_mutex mutex_;
   GradientQueue queue_;
   PlaceholderGradients placeholders_;
   StepFaults faults_;
-  std::unique_ptr<Handover> handover_;
+  std::unique_ptr<InBackwardGuard> in_backward_;
   std::vector<Slot> slots_;
   /// The parameter of each accumulator node, or -1 where that is non-local.
   std::unordered_map<const torch::autograd::Node*, int> nodes_;

@@ -43,7 +43,7 @@ void NumpyWatch::scan(int parameter) {
   if (!exported || !has_array(parameter)) take(parameter);
 }
 
-void NumpyWatch::require_equal_copies(const Assembly& group, const std::set<int>& parameters,
+void NumpyWatch::require_equal_copies(const Subgroup& group, const std::set<int>& parameters,
                                       const std::string& call) {
   if (parameters.empty()) return;
   exposed_.insert(parameters.begin(), parameters.end());
@@ -51,9 +51,9 @@ void NumpyWatch::require_equal_copies(const Assembly& group, const std::set<int>
   own.reserve(parameters.size());
   for (const int parameter : parameters) {
     own.push_back(
-        tensors_.is_hollow(parameter) ? 0 : checksum_of(tensors_.read_shards(parameter).cpu()));
+        tensors_.is_non_local(parameter) ? 0 : checksum_of(tensors_.read_shards(parameter).cpu()));
   }
-  const auto all = tensors_.shards().meet(group, call, own);
+  const auto all = tensors_.shards().all_gather_object(group, call, own);
   size_t index = 0;
   for (const int parameter : parameters) {
     std::optional<size_t> first;

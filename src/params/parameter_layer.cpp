@@ -13,13 +13,13 @@ using WeightUses = c10::SmallVector<WeightUse, 2>;
 void zero_gradients(Call& call, const WeightUses& gradients) {
   for (const WeightUse& use : gradients) {
     if (call.info.role != Role::kZero ||
-        use.tensor.numel() != use.binding->weights().shown_form(use.parameter).numel()) {
-      fail(use.binding->gradients().refusal(use.parameter));
+        use.tensor.numel() != use.params->weights().user_meta(use.parameter).numel()) {
+      fail(use.params->gradients().refusal(use.parameter));
     }
   }
   for (const WeightUse& use : gradients) {
     const Unintercepted plain;
-    use.binding->gradients().zero(use.parameter, use.tensor);
+    use.params->gradients().zero(use.parameter, use.tensor);
   }
   for (const Operand& operand : call.operands()) {
     if (!operand.tag || !operand.tag->gradient) operand.tensor.zero_();
@@ -36,12 +36,12 @@ class Pins {
   Pins& operator=(const Pins&) = delete;
   ~Pins() {
     for (size_t i = 0; i < pinned_; ++i)
-      uses_[i].binding->weights().residency().reshard(uses_[i].parameter);
+      uses_[i].params->weights().residency().reshard(uses_[i].parameter);
   }
 
   void take() {
     for (; pinned_ < uses_.size(); ++pinned_) {
-      uses_[pinned_].binding->weights().residency().unshard(uses_[pinned_].parameter);
+      uses_[pinned_].params->weights().residency().unshard(uses_[pinned_].parameter);
     }
   }
 
@@ -62,18 +62,18 @@ void start_edits(const OperatorInfo& info, const WeightUses& uses) {
   for (const WeightUse& use : uses) {
     if (!use.written) continue;
     if (std::exchange(first, false) && !info.communicates())
-      use.binding->limit_drafts(use.parameter);
+      use.params->limit_write_buffers(use.parameter);
     // Whatever loads weights loads buffers too.
-    if (!renorms && !use.binding->gradients().any_taken()) use.binding->buffer_backup().distrust();
-    use.binding->weights().edits().start(use.parameter, renorms ? Edit::kRows : Edit::kAny);
+    if (!renorms && !use.params->gradients().any_taken()) use.params->buffer_backup().distrust();
+    use.params->weights().edits().start(use.parameter, renorms ? Edit::kRows : Edit::kAny);
     // A collective's threads use the memory after the operator has returned.
-    if (info.communicates()) use.binding->weights().edits().hold(use.parameter);
+    if (info.communicates()) use.params->weights().edits().hold(use.parameter);
   }
 }
 
 void note_copies(const Call& call, const WeightUses& uses) {
   for (const WeightUse& use : uses) {
-    if (call.info.copies && !use.written) use.binding->weights().edits().note_copied(use.parameter);
+    if (call.info.copies && !use.written) use.params->weights().edits().note_copied(use.parameter);
   }
 }
 
@@ -94,14 +94,14 @@ void write_weights(Call& call, const Next& next, const WeightUses& uses) {
   if (call.info.role == Role::kRenormRows) plain.emplace();
   next(call);
   for (const WeightUse& use : uses) {
-    if (use.written) use.binding->weights().edits().find(use.parameter)->low_bits = {};
+    if (use.written) use.params->weights().edits().find(use.parameter)->low_bits = {};
   }
 }
 
 void read_weights(Call& call, const Next& next, const WeightUses& uses) {
   for (const WeightUse& use : uses) {
-    if (use.binding->traits().trained && at::GradMode::is_enabled())
-      use.binding->buffer_backup().take();
+    if (use.params->traits().trained && at::GradMode::is_enabled())
+      use.params->buffer_backup().take();
   }
   note_copies(call, uses);
   Pins pins(uses);
@@ -127,11 +127,11 @@ void ParameterLayer::run(Call& call, const Next& next) {
     const std::optional<Tag>& tag = operand.tag;
     if (!tag && operand.usage >= Usage::kUpdate && !call.info.communicates())
       StaleAliases::refuse_write(operand.tensor);
-    auto binding = tag && operand.usage != Usage::kView ? tag->owner.lock() : nullptr;
-    if (!tag || !binding) continue;
-    if (tag->hollow && !tag->gradient) fail(binding->weights().refusal(tag->parameter));
+    auto params = tag && operand.usage != Usage::kView ? tag->owner.lock() : nullptr;
+    if (!tag || !params) continue;
+    if (tag->non_local && !tag->gradient) fail(params->weights().refusal(tag->parameter));
     (tag->gradient ? gradients : weights)
-        .push_back({std::move(binding), tag->parameter, operand.tensor, operand.is_written()});
+        .push_back({std::move(params), tag->parameter, operand.tensor, operand.is_written()});
   }
   if (!gradients.empty()) return zero_gradients(call, gradients);
   // A composite view, such as `reshape`, may go on to copy a weight.

@@ -9,23 +9,23 @@ PlaceholderGradients::~PlaceholderGradients() {
   for (int parameter = 0; parameter < tensors_.count(); ++parameter) take_away(parameter);
 }
 
-void PlaceholderGradients::put(int parameter, const std::weak_ptr<Binding>& owner) {
+void PlaceholderGradients::put(int parameter, const std::weak_ptr<ShardedParams>& owner) {
   const Unintercepted plain;
   Slot& slot = slots_[parameter];
   if (!slot.issued && (!slot.original.defined() || !slot.original.storage().unique())) {
-    const at::Tensor& meta = tensors_.shown_form(parameter);
+    const at::Tensor& meta = tensors_.user_meta(parameter);
     const c10::Storage storage = new_storage(static_cast<int64_t>(meta.nbytes()), meta.device());
     tag_storage(storage, {owner, parameter, true});
     lock_storage(storage, refusal(parameter));
     slot.original = view_storage(storage, meta.scalar_type(), meta);
   }
   slot.issued = true;
-  at::Tensor& gradient = tensors_.shown(parameter).mutable_grad();
+  at::Tensor& gradient = tensors_.user_tensor(parameter).mutable_grad();
   if (!is_placeholder(parameter, gradient)) gradient = slot.original.tensor_data();
 }
 
 void PlaceholderGradients::take_away(int parameter) {
-  at::Tensor& gradient = tensors_.shown(parameter).mutable_grad();
+  at::Tensor& gradient = tensors_.user_tensor(parameter).mutable_grad();
   if (is_placeholder(parameter, gradient)) gradient.reset();
 }
 

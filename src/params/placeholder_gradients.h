@@ -4,7 +4,7 @@
 
 namespace aliquot {
 
-class Binding;
+class ShardedParams;
 
 /// The tensors without data that `parameter.grad` holds while the engine has the gradient. Through
 /// them `zero_grad()` is noticed in any of its forms, and code that would read a gradient raises
@@ -19,7 +19,7 @@ class PlaceholderGradients {
   ~PlaceholderGradients();
 
   /// Sets `parameter.grad` to the placeholder, and issues one if there is none.
-  void put(int parameter, const std::weak_ptr<Binding>& owner);
+  void put(int parameter, const std::weak_ptr<ShardedParams>& owner);
   /// Sets `parameter.grad` to None if it is the placeholder, which stays issued.
   void take_away(int parameter);
   /// Ends a gradient, so that a placeholder which the program put aside cannot pass for the next.

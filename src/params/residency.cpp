@@ -23,11 +23,11 @@ Residency::~Residency() {
 }
 
 void Residency::follow_store() {
-  const Store& store = tensors_.shards().store();
+  const ShardStore& store = tensors_.shards().store();
   const Layout& layout = store.layout();
-  offloaded_ = store.is_offloaded(Plane::kWeights);
+  offloaded_ = store.is_offloaded(StateKind::kWeights);
   guarded_ = offloaded_ || (store.policy().weights == Placement::kSharded && layout.ranks() > 1);
-  if (layout.units().empty() || (!offloaded_ && store.is_whole(Plane::kWeights, 0))) {
+  if (layout.units().empty() || (!offloaded_ && store.is_whole(StateKind::kWeights, 0))) {
     fetcher_ = nullptr;
   } else if (!fetcher_) {
     fetcher_ = std::make_unique<Fetcher>(tensors_.shards());
@@ -57,8 +57,8 @@ std::string Residency::withheld_refusal(int parameter) const {
       "have that option");
 }
 
-void Residency::attach(int parameter, c10::Storage storage, const std::weak_ptr<Binding>& owner,
-                       const at::Tensor& buffer) {
+void Residency::attach(int parameter, c10::Storage storage,
+                       const std::weak_ptr<ShardedParams>& owner, const at::Tensor& buffer) {
   const std::lock_guard lock(mutex_);
   owner_ = owner;
   Slot& slot = slots_[parameter];

@@ -9,7 +9,7 @@
 
 namespace aliquot {
 
-class Binding;
+class ShardedParams;
 
 /// Decides what memory each local tensor's storage points to, and whether it may be read. The
 /// storage stays the same, so views of a parameter follow it.
@@ -28,7 +28,7 @@ class Residency {
 
   /// Tags `storage`, on which the local tensor lies, and points it to the shards, or to a write
   /// buffer if one is given.
-  void attach(int parameter, c10::Storage storage, const std::weak_ptr<Binding>& owner,
+  void attach(int parameter, c10::Storage storage, const std::weak_ptr<ShardedParams>& owner,
               const at::Tensor& buffer = {});
   /// Leaves the storage to the program.
   void detach(int parameter) { slots_[parameter].storage = {}; }
@@ -92,7 +92,7 @@ class Residency {
   bool guarded_ = false;
   bool offloaded_ = false;
   std::unique_ptr<Fetcher> fetcher_;
-  std::weak_ptr<Binding> owner_;
+  std::weak_ptr<ShardedParams> owner_;
   FairMutex mutex_;
   std::vector<Slot> slots_;
   BackwardEnd backward_end_;

@@ -4,7 +4,7 @@
 
 #include "internals/keys.h"
 #include "internals/tensors.h"
-#include "params/binding.h"
+#include "params/sharded_params.h"
 #include "precision/unscaled_hooks.h"
 
 namespace aliquot {
@@ -24,7 +24,7 @@ struct ScaledPass final : Layer {
     });
   }
 
-  std::vector<std::shared_ptr<Binding>> models;
+  std::vector<std::shared_ptr<ShardedParams>> models;
   std::mutex mutex;
   /// Tensors made inside the pass. An id is compared only with live tensors, and one from before
   /// the pass has another address.
@@ -39,7 +39,7 @@ ScaledPass* scaled_pass() {
 struct BackwardGraph {
   std::unordered_set<Node*> nodes;
   /// The trained fp16 models that the graph reaches.
-  std::vector<std::shared_ptr<Binding>> models = {};
+  std::vector<std::shared_ptr<ShardedParams>> models = {};
   /// The accumulators of leaves that belong to no prepared model.
   std::vector<Node*> other_leaves = {};
 
@@ -54,13 +54,13 @@ BackwardGraph survey_graph(const torch::autograd::edge_list& roots) {
   for (const Edge& root : roots) {
     if (root.function) graph.nodes.merge(reachable_from(root.function.get()));
   }
-  const auto bindings = Binding::all();
-  std::set<Binding*> reached;
+  const auto all_params = ShardedParams::all();
+  std::set<ShardedParams*> reached;
   for (Node* node : graph.nodes) {
     if (!is_accumulator(node)) continue;
     const auto owner = std::ranges::find_if(
-        bindings, [&](const auto& each) { return each->gradients().owns(node); });
-    if (owner == bindings.end()) {
+        all_params, [&](const auto& each) { return each->gradients().owns(node); });
+    if (owner == all_params.end()) {
       graph.other_leaves.push_back(node);
     } else {
       reached.insert(owner->get());
@@ -68,9 +68,9 @@ BackwardGraph survey_graph(const torch::autograd::edge_list& roots) {
   }
   // Reentrant checkpoints may hide all trained parameters, as with LoRA.
   const bool hidden = reached.empty() && graph.has_node("Checkpoint");
-  for (const auto& binding : bindings) {
-    if (binding->traits().loss_scaled && (hidden || reached.contains(binding.get())))
-      graph.models.push_back(binding);
+  for (const auto& params : all_params) {
+    if (params->traits().loss_scaled && (hidden || reached.contains(params.get())))
+      graph.models.push_back(params);
   }
   return graph;
 }

@@ -8,7 +8,7 @@
 
 namespace aliquot {
 
-at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type) {
+at::Tensor prepared_meta(const at::Tensor& parameter, at::ScalarType type) {
   at::Tensor meta = view_storage(new_storage(0, parameter.device()), type, parameter);
   if (!parameter.is_non_overlapping_and_dense()) set_contiguous(meta);
   return meta;
@@ -24,9 +24,9 @@ WeightTensors::WeightTensors(Shards& shards, const std::vector<at::Tensor>& para
   entries_.reserve(parameters.size());
   for (const at::Tensor& user : parameters) {
     const auto type = static_cast<at::ScalarType>(placed(count()).type);
-    const at::Tensor meta = form_of(user, type);
+    const at::Tensor meta = prepared_meta(user, type);
     Entry entry{user, meta, user, meta};
-    if (is_hollow(count())) {
+    if (is_non_local(count())) {
       const at::Tensor like = at::empty(placed(count()).shape, meta.options().device(at::kMeta));
       entry.local_meta = view_storage(new_storage(0, user.device()), type, like);
       entry.local = view_storage(new_storage(0, user.device()), type, like);
@@ -37,24 +37,24 @@ WeightTensors::WeightTensors(Shards& shards, const std::vector<at::Tensor>& para
 }
 
 at::Tensor WeightTensors::flatten(int parameter, const at::Tensor& shaped) const {
-  return with_strides_of(form(parameter), shaped).as_strided({shaped.numel()}, {1});
+  return with_strides_of(local_meta(parameter), shaped).as_strided({shaped.numel()}, {1});
 }
 
 at::Tensor WeightTensors::unflatten(int parameter, const at::Tensor& flat) const {
-  return flat.as_strided(form(parameter).sizes(), form(parameter).strides());
+  return flat.as_strided(local_meta(parameter).sizes(), local_meta(parameter).strides());
 }
 
-at::Tensor WeightTensors::own_part(int parameter, const at::Tensor& whole) const {
-  return flatten(parameter, shards_.portion(parameter).take(whole));
+at::Tensor WeightTensors::local_elements(int parameter, const at::Tensor& whole) const {
+  return flatten(parameter, shards_.local_shard(parameter).take(whole));
 }
 
 at::Tensor WeightTensors::read_shards(int parameter) const {
-  return shards_.read(Plane::kWeights, placed(parameter).unit, placed(parameter).range);
+  return shards_.read(StateKind::kWeights, placed(parameter).unit, placed(parameter).range);
 }
 
 void WeightTensors::bump_version(int parameter) const {
   increment_version(tensor(parameter));
-  if (is_hollow(parameter)) increment_version(shown(parameter));
+  if (is_non_local(parameter)) increment_version(user_tensor(parameter));
 }
 
 }  // namespace aliquot

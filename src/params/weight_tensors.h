@@ -13,7 +13,7 @@ namespace aliquot {
 
 /// The meta tensor of `parameter` once it is prepared in `type`. Dense strides stay, so a
 /// channels-last model remains one.
-at::Tensor form_of(const at::Tensor& parameter, at::ScalarType type);
+at::Tensor prepared_meta(const at::Tensor& parameter, at::ScalarType type);
 
 /// The tensors of a model's parameters, by index in the layout. Constant, so thread-safe.
 class WeightTensors {
@@ -23,24 +23,24 @@ class WeightTensors {
   Shards& shards() const { return shards_; }
   int count() const { return static_cast<int>(entries_.size()); }
   const std::string& name(int parameter) const { return placed(parameter).name; }
-  bool is_hollow(int parameter) const { return !shards_.portion(parameter).is_whole(); }
+  bool is_non_local(int parameter) const { return !shards_.local_shard(parameter).is_whole(); }
   /// Whether the local tensor has no elements.
-  bool is_empty(int parameter) const { return form(parameter).numel() == 0; }
+  bool is_empty(int parameter) const { return local_meta(parameter).numel() == 0; }
 
   /// The local tensor.
   const at::Tensor& tensor(int parameter) const { return entries_[parameter].local; }
   /// The local tensor's meta tensor.
-  const at::Tensor& form(int parameter) const { return entries_[parameter].local_meta; }
+  const at::Tensor& local_meta(int parameter) const { return entries_[parameter].local_meta; }
   /// The user tensor.
-  const at::Tensor& shown(int parameter) const { return entries_[parameter].user; }
+  const at::Tensor& user_tensor(int parameter) const { return entries_[parameter].user; }
   /// The user tensor's meta tensor.
-  const at::Tensor& shown_form(int parameter) const { return entries_[parameter].user_meta; }
+  const at::Tensor& user_meta(int parameter) const { return entries_[parameter].user_meta; }
 
   /// The elements of a tensor of the local shape, in the order in which the shards keep them.
   at::Tensor flatten(int parameter, const at::Tensor& shaped) const;
   at::Tensor unflatten(int parameter, const at::Tensor& flat) const;
   /// The local elements, flat, of a tensor of the user shape. This stage must hold the parameter.
-  at::Tensor own_part(int parameter, const at::Tensor& whole) const;
+  at::Tensor local_elements(int parameter, const at::Tensor& whole) const;
   /// The local tensor's value in the shards, flat. May wait for other ranks' worker threads.
   at::Tensor read_shards(int parameter) const;
   /// Makes a graph that saved the parameter refuse to run backward, as an in-place write does.

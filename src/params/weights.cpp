@@ -36,9 +36,9 @@ Weights::Weights(Shards& shards, const std::vector<at::Tensor>& parameters, bool
       placeholders_(count()) {}
 
 std::string Weights::refusal(int parameter) const {
-  if (!is_hollow(parameter)) return residency_.refusal(parameter);
+  if (!is_non_local(parameter)) return residency_.refusal(parameter);
   const Mesh& mesh = shards().mesh();
-  if (!shards().portion(parameter).held) {
+  if (!shards().local_shard(parameter).held) {
     return concat("parameter '", name(parameter), "' is at another pipeline stage, so rank ",
                   mesh.world().rank(),
                   " has none of it. Run the model through aliquot.train_step or aliquot.eval_step, "
@@ -51,53 +51,53 @@ std::string Weights::refusal(int parameter) const {
       "ranks enter `with aliquot.gathered(model):`, or use aliquot.full_state_dict(model)");
 }
 
-void Weights::take_over(int parameter, const std::weak_ptr<Binding>& owner) {
+void Weights::take_over(int parameter, const std::weak_ptr<ShardedParams>& owner) {
   owner_ = owner;
-  const at::Tensor& user = shown(parameter);
+  const at::Tensor& user = user_tensor(parameter);
   const at::Tensor old = is_deferred(user) ? at::Tensor() : user.variable_data();
-  if (is_hollow(parameter)) set_placeholder(parameter, storage_for(user, shown_form(parameter)));
-  const c10::Storage storage = storage_for(tensor(parameter), form(parameter));
-  move_onto(tensor(parameter), storage, form(parameter));
+  if (is_non_local(parameter)) set_placeholder(parameter, storage_for(user, user_meta(parameter)));
+  const c10::Storage storage = storage_for(tensor(parameter), local_meta(parameter));
+  move_onto(tensor(parameter), storage, local_meta(parameter));
   if (old.defined() && !lies_in(user, old.storage())) aliases_.add(parameter, old);
   residency_.attach(parameter, storage, owner);
 }
 
 void Weights::set_placeholder(int parameter, const c10::Storage& storage) {
   placeholders_[parameter] = storage;
-  move_onto(shown(parameter), storage, shown_form(parameter));
+  move_onto(user_tensor(parameter), storage, user_meta(parameter));
   tag_storage(storage, {owner_, parameter, false, true});
   lock_storage(storage, refusal(parameter));
 }
 
 void Weights::give_back(int parameter, const at::Tensor& value) {
-  const at::Tensor& meta = shown_form(parameter);
+  const at::Tensor& meta = user_meta(parameter);
   const at::Tensor dense = with_strides_of(meta, value);
   if (value.numel() > 0 && value.dtype() == meta.dtype() && value.device() == meta.device()) {
-    detach_storage(is_hollow(parameter) ? placeholders_[parameter] : residency_.storage(parameter),
-                   dense);
+    detach_storage(
+        is_non_local(parameter) ? placeholders_[parameter] : residency_.storage(parameter), dense);
   } else {
-    shown(parameter).set_data(dense);
+    user_tensor(parameter).set_data(dense);
   }
   residency_.detach(parameter);
 }
 
 void Weights::materialize(int parameter, const at::Tensor& whole) {
-  shown(parameter).set_data(with_strides_of(shown_form(parameter), whole));
+  user_tensor(parameter).set_data(with_strides_of(user_meta(parameter), whole));
 }
 
 at::Tensor Weights::dematerialize(int parameter) {
   require_geometry(parameter);
-  at::Tensor whole = shown(parameter).variable_data();
-  move_onto(shown(parameter), placeholders_[parameter], shown_form(parameter));
+  at::Tensor whole = user_tensor(parameter).variable_data();
+  move_onto(user_tensor(parameter), placeholders_[parameter], user_meta(parameter));
   aliases_.add(parameter, whole);
   return whole;
 }
 
 bool Weights::is_replaced(int parameter) const {
-  const bool local = !is_hollow(parameter);
+  const bool local = !is_non_local(parameter);
   if (local ? is_empty(parameter) : edits_.is_open()) return false;
-  const at::Tensor& now = shown(parameter);
-  const at::Tensor& was = shown_form(parameter);
+  const at::Tensor& now = user_tensor(parameter);
+  const at::Tensor& was = user_meta(parameter);
   return !find_tag(now) ||
          !lies_in(now, local ? residency_.storage(parameter) : placeholders_[parameter]) ||
          now.sizes() != was.sizes() || now.strides() != was.strides() || now.dtype() != was.dtype();
@@ -107,15 +107,15 @@ std::optional<std::string> Weights::name_unless_replaced(int parameter) const {
   return is_replaced(parameter) ? std::nullopt : std::optional(name(parameter));
 }
 
-void Weights::require_forms() const {
+void Weights::require_geometries() const {
   for (int parameter = 0; parameter < count(); ++parameter) {
     if (is_replaced(parameter)) require_geometry(parameter);
   }
 }
 
 void Weights::require_geometry(int parameter) const {
-  const at::Tensor& now = shown(parameter);
-  const at::Tensor& was = shown_form(parameter);
+  const at::Tensor& now = user_tensor(parameter);
+  const at::Tensor& was = user_meta(parameter);
   if (now.sizes() != was.sizes() || now.dtype() != was.dtype() || now.device() != was.device()) {
     fail("parameter '", name(parameter), "' was ", was.scalar_type(), was.sizes(), " on ",
          was.device(), " and is now ", now.scalar_type(), now.sizes(), " on ", now.device(),
@@ -137,9 +137,9 @@ void Weights::refuse_lost_writes() {
 void Weights::adopt_replacement(int parameter) {
   require_geometry(parameter);
   aliases_.forget(parameter);
-  aliases_.add(parameter, shown(parameter));
-  if (!is_hollow(parameter)) return edits_.adopt(parameter, owner_);
-  edits_.write_whole(parameter, shown(parameter).detach());
+  aliases_.add(parameter, user_tensor(parameter));
+  if (!is_non_local(parameter)) return edits_.adopt(parameter, owner_);
+  edits_.write_whole(parameter, user_tensor(parameter).detach());
   // Whoever kept the old `parameter.data` has no values to put back, and must not seem to.
   const c10::Storage& old = placeholders_[parameter];
   move_memory(new_storage(0, old.device()), old);

@@ -18,7 +18,7 @@ class Weights : public WeightTensors {
   MasterBackup& master_backup() { return master_backup_; }
 
   /// Frees a parameter's own memory, once the shards hold its value.
-  void take_over(int parameter, const std::weak_ptr<Binding>& owner);
+  void take_over(int parameter, const std::weak_ptr<ShardedParams>& owner);
   /// Makes a parameter an ordinary tensor for good, with a copy of `value` in that one's dtype.
   void give_back(int parameter, const at::Tensor& value);
   /// What to tell code that reads the user tensor while it has no data.
@@ -35,7 +35,7 @@ class Weights : public WeightTensors {
   /// `aliquot.gathered()`, and `parameter.data = ...`.
   void notice_raw_edits();
   /// Throws if a parameter was cast, moved, resized or tied since it was prepared.
-  void require_forms() const;
+  void require_geometries() const;
   /// Forgets all edits, as the weights are about to be overwritten.
   void discard_edits();
   /// After an update or a load: `parameters` lose their edits and their master weights' backup.
@@ -57,7 +57,7 @@ class Weights : public WeightTensors {
   EditBuffer edits_;
   StaleAliases aliases_;
   MasterBackup master_backup_;
-  std::weak_ptr<Binding> owner_;
+  std::weak_ptr<ShardedParams> owner_;
   /// By parameter: the storage, locked and without data, of a non-local one's user tensor.
   std::vector<c10::Storage> placeholders_;
 };

@@ -12,7 +12,7 @@ namespace {
 
 bool is_plain_view(const WeightUse& use) {
   return use.tensor.numel() > 0 &&
-         use.tensor.dtype() == use.binding->weights().form(use.parameter).dtype();
+         use.tensor.dtype() == use.params->weights().local_meta(use.parameter).dtype();
 }
 
 }  // namespace
@@ -20,10 +20,10 @@ bool is_plain_view(const WeightUse& use) {
 bool ExactWrite::applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors) {
   size_t suitable = 0;
   for (const WeightUse& use : uses) {
-    const Store& store = use.binding->shards().store();
+    const ShardStore& store = use.params->shards().store();
     // With gradients on, torch must get to refuse the write.
     if (use.written && is_plain_view(use) &&
-        store.has(Plane::kWeightsRest, store.layout().parameters()[use.parameter].unit) &&
+        store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit) &&
         !(c10::GradMode::is_enabled() && use.tensor.requires_grad())) {
       ++suitable;
     }
@@ -33,13 +33,13 @@ bool ExactWrite::applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors) 
 
 ExactWrite::ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments) {
   const auto buffer_of = [](const WeightUse& use) {
-    return use.binding->weights().edits().find(use.parameter);
+    return use.params->weights().edits().find(use.parameter);
   };
   {
     const Unintercepted plain;
     for (const WeightUse& use : uses) {
       if (!use.written) continue;
-      use.binding->weights().edits().add_low_bits(use.parameter);
+      use.params->weights().edits().add_low_bits(use.parameter);
       const Range range = extent_of(use.tensor);
       Range& all = stretches_.try_emplace(buffer_of(use), Stretch{&use, range}).first->second.range;
       all = {std::min(all.begin, range.begin), std::max(all.end, range.end)};
@@ -70,14 +70,14 @@ ExactWrite::ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments) {
 /// `p.copy_(p.clamp(...))`, or putting back a copy of `p`, writes each weight's own rounding. That
 /// must not take away the small updates that its master has gathered.
 at::Tensor ExactWrite::keep_dropped_bits(const Stretch& stretch) {
-  Shards& shards = stretch.use->binding->shards();
+  Shards& shards = stretch.use->params->shards();
   const Layout::Parameter& entry = shards.layout().parameters()[stretch.use->parameter];
   const Range range = stretch.range.shifted(entry.range.begin);
-  const Values shared{shards.read(Plane::kWeights, entry.unit, range),
-                      shards.read(Plane::kWeightsRest, entry.unit, range)};
+  const Values shared{shards.read(StateKind::kWeights, entry.unit, range),
+                      shards.read(StateKind::kWeightsLowBits, entry.unit, range)};
   const at::Tensor written = stretch.exact.detach();
-  return at::where(written == stretch.values.narrow, widen(stretch.values),
-                   at::where(written == shared.narrow, widen(shared), written));
+  return at::where(written == stretch.values.stored, widen(stretch.values),
+                   at::where(written == shared.stored, widen(shared), written));
 }
 
 void ExactWrite::finish(Arguments results) {
@@ -85,7 +85,7 @@ void ExactWrite::finish(Arguments results) {
   for (const auto& [buffer, stretch] : stretches_) {
     assign(stretch.values, rounded_source_ ? keep_dropped_bits(stretch) : stretch.exact.detach());
     const WeightUse& use = *stretch.use;
-    const bool widened = tensor_source_ && use.binding->weights().edits().was_copied(use.parameter);
+    const bool widened = tensor_source_ && use.params->weights().edits().was_copied(use.parameter);
     buffer->low_bits_source = widened ? EditSource::kWidened : EditSource::kExact;
     if (rounded_source_) buffer->low_bits_source = EditSource::kRounded;
   }

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "internals/arguments.h"
-#include "params/binding.h"
+#include "params/sharded_params.h"
 
 namespace aliquot {
 
 /// An argument of an operator that is a prepared parameter, or a view of one.
 struct WeightUse {
-  std::shared_ptr<Binding> binding;
+  std::shared_ptr<ShardedParams> params;
   int parameter = 0;
   at::Tensor tensor;
   bool written = false;

@@ -31,10 +31,11 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
   const at::Tensor input = arguments[0].toTensor();
   if (input.numel() == 0) return next(call);
   const at::Tensor running = arguments[3].toTensor();
-  Tally& tally = tallies_
-                     .try_emplace(tensor_id(running),
-                                  Tally{running, arguments[4].toTensor(), arguments[6].toDouble()})
-                     .first->second;
+  RunningMoments& moments =
+      moments_
+          .try_emplace(tensor_id(running),
+                       RunningMoments{running, arguments[4].toTensor(), arguments[6].toDouble()})
+          .first->second;
   // With a momentum of 1 the kernel leaves this micro-batch's own statistics in the running ones.
   const at::Tensor mean = at::zeros_like(running);
   const at::Tensor variance = at::zeros_like(running);
@@ -46,26 +47,27 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
   const Unintercepted plain;
   const auto count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
   const at::Tensor squares = variance.to(at::kDouble) * (count - 1);
-  if (tally.count == 0) {
-    tally.mean = mean.to(at::kDouble);
-    tally.squares = squares;
+  if (moments.count == 0) {
+    moments.mean = mean.to(at::kDouble);
+    moments.squares = squares;
   } else {
-    const at::Tensor shift = mean.to(at::kDouble) - tally.mean;
-    const double share = count / (tally.count + count);
-    tally.mean = tally.mean + shift * share;
-    tally.squares = tally.squares + squares + shift.square() * (tally.count * share);
+    const at::Tensor shift = mean.to(at::kDouble) - moments.mean;
+    const double share = count / (moments.count + count);
+    moments.mean = moments.mean + shift * share;
+    moments.squares = moments.squares + squares + shift.square() * (moments.count * share);
   }
-  tally.count += count;
+  moments.count += count;
 }
 
 void WholeBatchStatistics::commit() {
   const at::NoGradGuard no_grad;
-  for (const auto& [key, tally] : std::exchange(tallies_, {})) {
-    const auto move = [momentum = tally.momentum](const at::Tensor& running, const at::Tensor& to) {
+  for (const auto& [key, moments] : std::exchange(moments_, {})) {
+    const auto move = [momentum = moments.momentum](const at::Tensor& running,
+                                                    const at::Tensor& to) {
       running.copy_(running * (1 - momentum) + to * momentum);
     };
-    move(tally.running_mean, tally.mean);
-    move(tally.running_variance, tally.squares / (tally.count - 1));
+    move(moments.running_mean, moments.mean);
+    move(moments.running_variance, moments.squares / (moments.count - 1));
   }
 }
 

@@ -19,7 +19,7 @@ class WholeBatchStatistics final : public Layer {
   void commit();
 
  private:
-  struct Tally {
+  struct RunningMoments {
     at::Tensor running_mean;
     at::Tensor running_variance;
     double momentum = 0;
@@ -33,7 +33,7 @@ class WholeBatchStatistics final : public Layer {
 
   /// Whether each `num_batches_tracked` has been incremented in this step.
   std::unordered_map<StorageId, bool> counters_;
-  std::unordered_map<TensorId, Tally> tallies_;
+  std::unordered_map<TensorId, RunningMoments> moments_;
 };
 
 }  // namespace aliquot

@@ -159,7 +159,7 @@ std::vector<int64_t> bytes_sent_back(const ProgramOutline& outline,
 std::string describe_stages(const ProgramOutline& outline, const std::vector<Gap>& chosen,
                             const Partition& found, const CuttingRequest& request) {
   const double slowest = std::ranges::max(found.seconds);
-  std::string text = concat("pipeline=", request.partition.positions, ":");
+  std::string text = concat("pipeline=", request.partition.pipeline_ranks, ":");
   for (size_t stage = 0; stage <= chosen.size(); ++stage) {
     auto op = outline.operators.begin() + (stage == 0 ? 0 : chosen[stage - 1].begin);
     while (op->parameters.empty()) ++op;
@@ -178,9 +178,9 @@ std::string describe_stages(const ProgramOutline& outline, const std::vector<Gap
 Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request) {
   const std::vector<Gap> gaps = find_gaps(outline);
   PartitionRequest wanted = request.partition;
-  const int stages = wanted.positions * wanted.chunks;
+  const int stages = wanted.pipeline_ranks * wanted.chunks;
   if (std::ssize(gaps) + 1 < stages) {
-    fail<OptionError>("pipeline=", wanted.positions, wanted.chunks > 1 ? ", interleaved," : "",
+    fail<OptionError>("pipeline=", wanted.pipeline_ranks, wanted.chunks > 1 ? ", interleaved," : "",
                       " needs ", stages, " stages, but the example can be cut into at most ",
                       gaps.size() + 1,
                       ": each stage needs weights, and no cut may lie inside a checkpointed "

@@ -2,18 +2,18 @@
 
 #include <set>
 
-#include "activations/keeper.h"
+#include "activations/manager.h"
 #include "comm/mesh.h"
 #include "pipeline/batch_norm.h"
-#include "pipeline/halves.h"
+#include "pipeline/split_backward.h"
 #include "pipeline/stage_run.h"
 #include "pipeline/stash.h"
-#include "schedule/stream.h"
+#include "schedule/async_schedule.h"
 
 namespace aliquot {
 
 /// The micro-batches of one train_step or eval_step, and callbacks into the caller's language.
-struct Work {
+struct StepInput {
   size_t count = 0;
   std::function<Loss(size_t)> loss_of = nullptr;
   /// Throws the exception that unwinds `loss_of` where a stage ends.
@@ -32,7 +32,7 @@ struct Work {
 };
 
 /// The losses that the last stage has summed in one call.
-struct Tally {
+struct LossTotals {
   double loss = 0;
   double count = 0;
   int64_t means = 0;
@@ -52,14 +52,14 @@ void check_loss(const at::Tensor& loss);
 class Executor {
  public:
   struct Setting {
-    Binding& binding;
+    ShardedParams& params;
     Mesh& mesh;
     const Arrangement& arrangement;
     const StagePlan& plan;
     Schedule schedule;
     bool vertical_sync = false;
     /// Null unless activations are recomputed or offloaded.
-    Keeper* keeper = nullptr;
+    ActivationManager* manager = nullptr;
   };
 
   explicit Executor(const Setting& setting);
@@ -68,25 +68,25 @@ class Executor {
 
   /// `train` and `evaluate` give this rank's part of the totals. `call` is the user's name for
   /// them.
-  Tally train(const Work& work, const std::string& call);
-  Tally evaluate(const Work& work, const std::string& call);
+  LossTotals train(const StepInput& input, const std::string& call);
+  LossTotals evaluate(const StepInput& input, const std::string& call);
 
   /// Whether an asynchronous schedule has passes in flight.
-  bool is_streaming() const { return stream_ && stream_->fed() > 0; }
+  bool is_streaming() const { return async_ && async_->fed() > 0; }
   /// Finishes the micro-batches in flight. Only `work.buffers` and `work.update` are used.
-  void drain(const Work& work, const std::string& call);
+  void drain(const StepInput& input, const std::string& call);
 
   /// The forward passes of this rank's stages on an example; may be repeated. Gives a loss that
   /// stands for the later stages. `end_dry_run` must follow a sync point.
-  at::Tensor rehearse(const LossProgram& program, const NamedTensors& buffers);
-  void end_rehearsal() {
-    flights_.clear();
-    rehearsed_.clear();
+  at::Tensor dry_run(const LossProgram& program, const NamedTensors& buffers);
+  void end_dry_run() {
+    in_flight_.clear();
+    dry_run_logs_.clear();
   }
   /// The most micro-batches that this rank has in flight at once, for each of its stages.
   int64_t passes_in_flight(int64_t micro_batches) const;
   /// From now on dI runs the whole backward pass, and keeps nothing for dW.
-  void stop_halving() { may_halve_ = false; }
+  void stop_splitting_backward() { may_split_backward_ = false; }
   /// The peak size of this rank's stashed weights.
   int64_t stash_bytes() const;
   /// The memory that a dry run does not show: what the other micro-batches in flight expose to
@@ -98,55 +98,55 @@ class Executor {
 
  private:
   /// One micro-batch in one stage, from forward until backward has ended.
-  struct Flight {
+  struct InFlightPass {
     StageResult result;
     std::shared_ptr<Stash> stash = nullptr;
     /// The last stage will say when the exposed tensors can be freed.
     bool awaits_release = false;
-    std::shared_ptr<Keeper> suspended = nullptr;
+    std::shared_ptr<ActivationManager> suspended = nullptr;
     /// Set between dI and dW, along with the seeds of dW.
-    bool halved = false;
+    bool split_backward = false;
     Seeds rest = {};
     /// The number of terms in the micro-batch's loss.
     double count = 0;
     /// Pairs of stages, from and to, between which gradients skip a stage.
     std::vector<int> shortcuts = {};
   };
-  using FlightKey = std::pair<int64_t, int>;
+  using PassKey = std::pair<int64_t, int>;
 
   /// The state of one `train`, `evaluate` or `drain`.
-  struct Turn {
-    const Work& work;
+  struct CallState {
+    const StepInput& input;
     const std::string& call;
     /// The index, in the programs, of the call's first micro-batch.
     int64_t first = 0;
     bool training = true;
     uint64_t seed = 0;
     Layer* statistics = nullptr;
-    Tally tally = {};
+    LossTotals totals = {};
     at::Tensor total = {};
-    GivenData given = {};
+    InputCheck given = {};
   };
 
   /// Starts a call, and gives the most micro-batches that any pipeline has.
-  int64_t open(Turn& turn);
+  int64_t open(CallState& state);
   /// Empty, or why a hook on a weight that several stages use cannot be given its gradient.
-  std::string tied_hook_refusal(const Work& work) const;
+  std::string tied_hook_refusal(const StepInput& input) const;
   /// Ends a call that had forward passes: broadcasts written buffers, and checks the stages'
   /// inputs.
-  void close(Turn& turn);
-  void run(const std::vector<Program>& programs, Turn& turn);
-  void perform(const Action& action, std::span<const Action> later, Turn& turn);
-  void forward(const Action& action, Turn& turn);
-  void count_loss(Flight& flight, Turn& turn);
-  void backward(const Action& action, Turn& turn);
-  Seeds seed_from_loss(Flight& flight, Turn& turn);
-  Seeds receive_gradients(const Action& action, Flight& flight);
-  void send_gradients(const Action& action, Flight& flight);
-  void agree_on_divisor(double own_count, Turn& turn);
-  void end_joint_turn();
+  void close(CallState& state);
+  void run(const std::vector<Program>& programs, CallState& state);
+  void perform(const Action& action, std::span<const Action> later, CallState& state);
+  void forward(const Action& action, CallState& state);
+  void count_loss(InFlightPass& pass, CallState& state);
+  void backward(const Action& action, CallState& state);
+  Seeds seed_from_loss(InFlightPass& pass, CallState& state);
+  Seeds receive_gradients(const Action& action, InFlightPass& pass);
+  void send_gradients(const Action& action, InFlightPass& pass);
+  void agree_on_divisor(double own_count, CallState& state);
+  void fence_backward();
   void require_gradients_kept();
-  void update(std::span<const Action> later, Turn& turn);
+  void update(std::span<const Action> later, CallState& state);
   std::shared_ptr<Stash> stash_of(int64_t version);
   /// Frees exposed tensors that later stages are done with, waiting until at most `most`
   /// micro-batches have any.
@@ -160,20 +160,20 @@ class Executor {
   Setting setting_;
   PipelineShape shape_;
   Grid::Place place_;
-  Marks marks_;
-  bool may_halve_ = true;
-  std::map<FlightKey, Flight> flights_;
+  StorageRecords storage_records_;
+  bool may_split_backward_ = true;
+  std::map<PassKey, InFlightPass> in_flight_;
   /// Exposed tensors of passes that an error cut short. A stage that had yet to hear of the error,
   /// and found one gone, would report that in its place.
-  std::vector<std::shared_ptr<void>> standing_offers_;
-  std::map<int, Transcript> rehearsed_;
+  std::vector<std::shared_ptr<void>> still_exposed_;
+  std::map<int, OperatorLog> dry_run_logs_;
   /// By stage: the bytes that its dry run exposed to later stages.
-  std::map<int, int64_t> offered_bytes_;
+  std::map<int, int64_t> exposed_bytes_;
   /// Tells one call's P2P messages from another's. An asynchronous schedule's calls share one
   /// value.
   int64_t round_ = 0;
 
-  std::optional<Stream> stream_;
+  std::optional<AsyncSchedule> async_;
   /// Micro-batch indices to skip, as this rank's pipeline was given fewer than the others.
   std::set<int64_t> missing_;
   std::map<int64_t, std::shared_ptr<Stash>> stashes_;

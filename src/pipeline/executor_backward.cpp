@@ -6,99 +6,99 @@
 #include "internals/nodes.h"
 #include "params/scaled_backward.h"
 #include "pipeline/executor.h"
-#include "pipeline/products.h"
+#include "pipeline/fused_accumulation.h"
 
 namespace aliquot {
 namespace {
 
 /// The header of a P2P message of gradients. The message to the previous stage is always sent, and
 /// announces those that skip a stage.
-struct Waybill {
-  std::vector<int> roots;
+struct GradientHeader {
+  std::vector<int> bases;
   double count = 0;
   /// Pairs of stages, from and to, between which gradients skip a stage.
   std::vector<int> shortcuts = {};
 
-  auto fields() { return std::tie(roots, count, shortcuts); }
+  auto fields() { return std::tie(bases, count, shortcuts); }
 };
 
 }  // namespace
 
 /// The total count is not known until the end, and a sum's gradient may overflow fp16. So backward
 /// runs on the sum over a typical count, which the last stage's ranks agree on.
-void Executor::agree_on_divisor(double own_count, Turn& turn) {
-  if (turn.tally.divisor > 0) return;
-  turn.tally.divisor = 1;
-  if (!setting_.binding.traits().loss_scaled) return;
-  const std::vector<double> counts =
-      setting_.binding.shards().meet(setting_.mesh.archipelago(), turn.call, own_count);
+void Executor::agree_on_divisor(double own_count, CallState& state) {
+  if (state.totals.divisor > 0) return;
+  state.totals.divisor = 1;
+  if (!setting_.params.traits().loss_scaled) return;
+  const std::vector<double> counts = setting_.params.shards().all_gather_object(
+      setting_.mesh.replicate_group(), state.call, own_count);
   // A power of two, so that dividing by it rounds nothing.
-  turn.tally.divisor = std::exp2(std::ilogb(std::max(1.0, std::ranges::max(counts))));
+  state.totals.divisor = std::exp2(std::ilogb(std::max(1.0, std::ranges::max(counts))));
 }
 
-Seeds Executor::seed_from_loss(Flight& flight, Turn& turn) {
-  agree_on_divisor(flight.count, turn);
-  const std::optional<Loss> loss = std::exchange(flight.result.loss, {});
+Seeds Executor::seed_from_loss(InFlightPass& pass, CallState& state) {
+  agree_on_divisor(pass.count, state);
+  const std::optional<Loss> loss = std::exchange(pass.result.loss, {});
   if (!loss) return {};
   if (!loss->value.requires_grad())
     fail("the loss has no gradient; do not detach it, and train some parameter");
   watch_loss(loss->value);
   if (shape_.stages() == 1) {
-    const at::Tensor seed = at::full_like(loss->value, 1 / turn.tally.divisor);
+    const at::Tensor seed = at::full_like(loss->value, 1 / state.totals.divisor);
     return {{gradient_edge(loss->value)}, {seed}};
   }
-  const double scale = setting_.binding.gradients().loss_scale() / turn.tally.divisor;
-  return {{std::exchange(flight.result.loss_edge, {})}, {at::full_like(loss->value, scale)}};
+  const double scale = setting_.params.gradients().loss_scale() / state.totals.divisor;
+  return {{std::exchange(pass.result.loss_edge, {})}, {at::full_like(loss->value, scale)}};
 }
 
-Seeds Executor::receive_gradients(const Action& action, Flight& flight) {
-  const Stopwatch watch(setting_.binding.shards().times().wait);
-  Courier& courier = setting_.mesh.courier();
+Seeds Executor::receive_gradients(const Action& action, InFlightPass& pass) {
+  const Stopwatch watch(setting_.params.shards().times().wait);
+  P2P& p2p = setting_.mesh.p2p();
   Seeds seeds;
   const auto receive = [&](int from) {
-    const Parcel parcel =
-        courier.receive(key_of(action.micro_batch, concat("gradients", from, "/"), action.stage),
-                        concat("the backward pass of stage ", from));
-    auto waybill = decode<Waybill>(parcel.text);
-    for (size_t i = 0; i < waybill.roots.size(); ++i) {
-      const auto outlet = flight.result.outlets.find(waybill.roots[i]);
-      if (outlet == flight.result.outlets.end()) {
+    const P2PMessage message =
+        p2p.receive(key_of(action.micro_batch, concat("gradients", from, "/"), action.stage),
+                    concat("the backward pass of stage ", from));
+    auto header = decode<GradientHeader>(message.text);
+    for (size_t i = 0; i < header.bases.size(); ++i) {
+      const auto outlet = pass.result.outlets.find(header.bases[i]);
+      if (outlet == pass.result.outlets.end()) {
         refuse_to_split("stage ", from, " has a gradient for a tensor that stage ", action.stage,
                         " did not keep");
       }
       seeds.edges.push_back(outlet->second.edge);
-      seeds.gradients.push_back(parcel.tensors[i].to(outlet->second.device));
+      seeds.gradients.push_back(message.tensors[i].to(outlet->second.device));
     }
-    return waybill;
+    return header;
   };
-  const Waybill waybill = receive(action.stage + 1);
-  flight.count = waybill.count;
-  for (size_t i = 0; i < waybill.shortcuts.size(); i += 2) {
-    const int from = waybill.shortcuts[i];
-    const int to = waybill.shortcuts[i + 1];
+  const GradientHeader header = receive(action.stage + 1);
+  pass.count = header.count;
+  for (size_t i = 0; i < header.shortcuts.size(); i += 2) {
+    const int from = header.shortcuts[i];
+    const int to = header.shortcuts[i + 1];
     if (to == action.stage) {
       receive(from);
     } else {
-      flight.shortcuts.insert(flight.shortcuts.end(), {from, to});
+      pass.shortcuts.insert(pass.shortcuts.end(), {from, to});
     }
   }
-  if (std::exchange(flight.awaits_release, false)) {
-    courier.receive(key_of(action.micro_batch, "release", action.stage),
-                    "the last stage's forward pass");
+  if (std::exchange(pass.awaits_release, false)) {
+    p2p.receive(key_of(action.micro_batch, "release", action.stage),
+                "the last stage's forward pass");
   }
-  flight.result.offers.clear();
-  flight.result.outlets.clear();
+  pass.result.exposed.clear();
+  pass.result.outlets.clear();
   return seeds;
 }
 
-void Executor::send_gradients(const Action& action, Flight& flight) {
+void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   const Unintercepted plain;
-  const at::Device device = setting_.binding.shards().store().device();
-  std::map<int, std::pair<Waybill, Parcel>> by_stage;
-  by_stage[action.stage - 1].first = {{}, flight.count, std::move(flight.shortcuts)};
-  for (const auto& [root, arrival] : std::exchange(*flight.result.arrivals, {})) {
+  const at::Device device = setting_.params.shards().store().device();
+  std::map<int, std::pair<GradientHeader, P2PMessage>> by_stage;
+  by_stage[action.stage - 1].first = {{}, pass.count, std::move(pass.shortcuts)};
+  for (const auto& [base, arrival] : std::exchange(*pass.result.arrivals, {})) {
     if (!arrival.gradient.defined()) continue;
-    by_stage[arrival.stage].first.roots.push_back(root);
+    by_stage[arrival.stage].first.bases.push_back(base);
     by_stage[arrival.stage].second.tensors.push_back(arrival.gradient.to(device).contiguous());
   }
   // The previous stage's message comes last, as it announces the others.
@@ -106,47 +106,47 @@ void Executor::send_gradients(const Action& action, Flight& flight) {
     std::vector<int>& shortcuts = by_stage.at(action.stage - 1).first.shortcuts;
     if (stage + 1 < action.stage) shortcuts.insert(shortcuts.end(), {action.stage, stage});
     load.second.text = encode(load.first);
-    setting_.mesh.courier().send(
+    setting_.mesh.p2p().send(
         rank_of(stage, action.micro_batch),
         key_of(action.micro_batch, concat("gradients", action.stage, "/"), stage),
         std::move(load.second));
   }
-  if (!flight.halved) flights_.erase({action.micro_batch, action.stage});
+  if (!pass.split_backward) in_flight_.erase({action.micro_batch, action.stage});
 }
 
-void Executor::backward(const Action& action, Turn& turn) {
-  const FlightKey key{action.micro_batch, action.stage};
-  Flight& flight = flights_.at(key);
-  const bool second_half = action.kind == Action::Kind::kBackwardWeight;
-  Seeds seeds = second_half             ? std::move(flight.rest)
-                : is_last(action.stage) ? seed_from_loss(flight, turn)
-                                        : receive_gradients(action, flight);
-  if (!second_half) terms_since_update_ += flight.count;
+void Executor::backward(const Action& action, CallState& state) {
+  const PassKey key{action.micro_batch, action.stage};
+  InFlightPass& pass = in_flight_.at(key);
+  const bool weight_pass = action.kind == Action::Kind::kBackwardWeight;
+  Seeds seeds = weight_pass             ? std::move(pass.rest)
+                : is_last(action.stage) ? seed_from_loss(pass, state)
+                                        : receive_gradients(action, pass);
+  if (!weight_pass) terms_since_update_ += pass.count;
   {
     std::optional<PassScope> scaled;
     if (shape_.stages() > 1 && is_installed(Place::kLossScale))
-      scaled.emplace(scaled_pass_context(setting_.binding.gradients().loss_scale()));
-    if (flight.suspended) resume_backward(flight.suspended);
+      scaled.emplace(scaled_pass_context(setting_.params.gradients().loss_scale()));
+    if (pass.suspended) resume_backward(pass.suspended);
     // A checkpointed function runs again in backward, and must find the same weights.
-    const PassScope stashed(flight.stash);
-    flight.halved = action.kind == Action::Kind::kBackwardInput;
-    if (flight.halved && may_halve_ && !flight.result.checkpointed) {
-      flight.rest = run_input_half(std::move(seeds), Roots::is_inlet);
+    const PassScope stashed(pass.stash);
+    pass.split_backward = action.kind == Action::Kind::kBackwardInput;
+    if (pass.split_backward && may_split_backward_ && !pass.result.checkpointed) {
+      pass.rest = run_backward_input(std::move(seeds), BaseTensors::is_inlet);
     } else {
-      if (shape_.stages() > 1 && setting_.keeper == nullptr && !flight.stash)
-        add_products_in_place(seeds, setting_.binding.gradients());
+      if (shape_.stages() > 1 && setting_.manager == nullptr && !pass.stash)
+        fuse_gradient_accumulation(seeds, setting_.params.gradients());
       run_backward(seeds);
     }
   }
-  if (second_half || (action.stage == 0 && !flight.halved)) flights_.erase(key);
+  if (weight_pass || (action.stage == 0 && !pass.split_backward)) in_flight_.erase(key);
 }
 
 /// Fences each backward pass's gradients into reduction rounds of their own, so that a rank never
 /// waits for a peer to reach a later pass, which might be waiting for this rank.
-void Executor::end_joint_turn() {
-  const Channel& peers = setting_.mesh.data();
+void Executor::fence_backward() {
+  const Communicator& peers = setting_.mesh.data();
   if (shape_.stages() > 1 && peers.size() > 1)
-    peers.sequencer().post({NoteKind::kFence, 0, "a backward pass"});
+    peers.sequencer().enqueue({RequestKind::kFence, 0, "a backward pass"});
 }
 
 }  // namespace aliquot

@@ -305,7 +305,7 @@ void run_example(const OutlineSubject& subject, Outliner& outliner) {
   own_pages.start();
   const auto at_end = c10::make_scope_exit([&] {
     own_pages.stop();
-    Meter::release_spare_pages();
+    Meter::release_cached_pages();
   });
   subject.loss();
 }

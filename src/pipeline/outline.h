@@ -1,7 +1,7 @@
 // Runs the example once, before any weight has moved, to see where the program may be cut.
 #pragma once
 
-#include "base/holding.h"
+#include "base/placement.h"
 #include "memory/named_tensors.h"
 
 namespace aliquot {

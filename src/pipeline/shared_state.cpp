@@ -8,7 +8,7 @@
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "io/checksum.h"
-#include "pipeline/transcript.h"
+#include "pipeline/operator_log.h"
 
 namespace aliquot {
 namespace {
@@ -43,22 +43,23 @@ std::map<std::string, int> find_writers(const Grid& grid,
       const Grid::Place place = grid.place(rank);
       if (place.data != data) continue;
       for (const auto& [name, written] : uses[rank]) {
-        if (!checking && written) writers.emplace(name, place.position);
+        if (!checking && written) writers.emplace(name, place.pipeline_rank);
         const auto writer = writers.find(name);
-        if (!checking || writer == writers.end() || writer->second == place.position) continue;
+        if (!checking || writer == writers.end() || writer->second == place.pipeline_rank) continue;
         refuse_to_split("pipeline rank ", writer->second, " writes the buffer '", name, "', and ",
-                        place.position, " uses it too; choose cuts= that leave both in one stage");
+                        place.pipeline_rank,
+                        " uses it too; choose cuts= that leave both in one stage");
       }
     }
   }
   return writers;
 }
 
-void overwrite(Marks& marks, const at::Tensor& buffer, const at::Tensor& value) {
-  const Marks::Mark* mark = marks.find(storage_id(buffer));
+void overwrite(StorageRecords& storage_records, const at::Tensor& buffer, const at::Tensor& value) {
+  const StorageRecords::Entry* stored = storage_records.find(storage_id(buffer));
   const c10::InferenceMode any_tensor(buffer.is_inference());
   // A module that assigned the buffer anew has left a placeholder there.
-  if ((mark != nullptr && mark->made_in >= 0) || buffer.sizes() != value.sizes() ||
+  if ((stored != nullptr && stored->made_in >= 0) || buffer.sizes() != value.sizes() ||
       buffer.dtype() != value.dtype() || !buffer.is_non_overlapping_and_dense()) {
     buffer.set_data(value.to(buffer.device()));
   } else {
@@ -71,11 +72,11 @@ void overwrite(Marks& marks, const at::Tensor& buffer, const at::Tensor& value) 
 Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
                   const std::string& refusal, const std::string& call) {
   const Unintercepted plain;
-  const bool staged = mesh.grid().positions() > 1;
+  const bool staged = mesh.grid().pipeline_ranks() > 1;
   const Declaration own{static_cast<int64_t>(micro_batches), fingerprint(data),
                         staged ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>() : 0,
                         refusal};
-  const std::vector<Declaration> all = mesh.meet(call, own);
+  const std::vector<Declaration> all = mesh.all_gather_object(call, own);
   const Grid& grid = mesh.grid();
   Opening opening;
   for (int rank = 0; rank < grid.size(); ++rank) {
@@ -95,7 +96,7 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::
   return opening;
 }
 
-OwnRandomNumbers::OwnRandomNumbers(uint64_t seed, at::Device device) {
+ForkedRng::ForkedRng(uint64_t seed, at::Device device) {
   const Unintercepted plain;
   for (at::Generator& generator : generators_for(device)) {
     const std::lock_guard lock(generator.mutex());
@@ -104,7 +105,7 @@ OwnRandomNumbers::OwnRandomNumbers(uint64_t seed, at::Device device) {
   }
 }
 
-OwnRandomNumbers::~OwnRandomNumbers() {
+ForkedRng::~ForkedRng() {
   const Unintercepted plain;
   for (auto& [generator, state] : states_) {
     const std::lock_guard lock(generator.mutex());
@@ -118,27 +119,27 @@ void align_generators(TensorGroup& group, at::Device device, const std::string& 
   set_random_states(device, group.all_gather(own, call).front());
 }
 
-void mark_buffers(Marks& marks, const NamedTensors& buffers) {
+void register_buffers(StorageRecords& storage_records, const NamedTensors& buffers) {
   for (const auto& [name, buffer] : buffers) {
-    if (is_plain(buffer) && !find_tag(buffer)) marks.add(buffer.storage()).buffer = true;
+    if (is_plain(buffer) && !find_tag(buffer)) storage_records.add(buffer.storage()).buffer = true;
   }
 }
 
-void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, at::Device device,
-                   const std::string& call) {
+void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
+                       const NamedTensors& buffers, at::Device device, const std::string& call) {
   const Unintercepted plain;
   const at::NoGradGuard no_grad;
   std::vector<BufferUse> own;
   std::map<std::string, at::Tensor> by_name;
   for (const auto& [name, buffer] : buffers) {
     by_name[name] = buffer;
-    Marks::Mark* mark = marks.find(storage_id(buffer));
-    if (mark != nullptr && (mark->read_here || mark->written_here))
-      own.push_back({name, mark->written_here});
+    StorageRecords::Entry* stored = storage_records.find(storage_id(buffer));
+    if (stored != nullptr && (stored->read_here || stored->written_here))
+      own.push_back({name, stored->written_here});
   }
   const Grid& grid = mesh.grid();
   const Grid::Place place = mesh.place();
-  const auto uses = mesh.meet(call, own);
+  const auto uses = mesh.all_gather_object(call, own);
   std::map<std::string, int> writers;
   for (int data = 0; data < grid.data; ++data) {
     auto found = find_writers(grid, uses, data);
@@ -146,34 +147,34 @@ void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, 
   }
 
   std::map<int, std::vector<std::string>> by_writer;
-  for (const auto& [name, position] : writers) by_writer[position].push_back(name);
-  for (const auto& [position, names] : by_writer) {
-    const std::string key = concat("buffers/", position);
-    const int source = grid.rank({place.data, position, 0, place.tensor});
+  for (const auto& [name, pipeline_rank] : writers) by_writer[pipeline_rank].push_back(name);
+  for (const auto& [pipeline_rank, names] : by_writer) {
+    const std::string key = concat("buffers/", pipeline_rank);
+    const int source = grid.rank({place.data, pipeline_rank, 0, place.tensor});
     if (source != mesh.world().rank()) {
-      const Parcel parcel = mesh.courier().receive(key, "the other stages' buffers");
+      const P2PMessage message = mesh.p2p().receive(key, "the other stages' buffers");
       for (size_t i = 0; i < names.size(); ++i) {
         if (!by_name.contains(names[i]))
           refuse_to_split("it adds the buffer '", names[i],
                           "' while it runs; run it once before prepare");
-        overwrite(marks, by_name.at(names[i]), parcel.tensors[i]);
+        overwrite(storage_records, by_name.at(names[i]), message.tensors[i]);
       }
       continue;
     }
-    Parcel parcel;
-    parcel.tensors.reserve(names.size());
+    P2PMessage message;
+    message.tensors.reserve(names.size());
     for (const std::string& name : names)
-      parcel.tensors.push_back(
+      message.tensors.push_back(
           by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true));
     for (int rank = 0; rank < grid.size(); ++rank) {
       const Grid::Place other = grid.place(rank);
       if (rank != source && other.data == place.data && other.tensor == place.tensor)
-        mesh.courier().send(rank, key, parcel);
+        mesh.p2p().send(rank, key, message);
     }
   }
   for (const auto& [name, buffer] : buffers) {
-    if (Marks::Mark* mark = marks.find(storage_id(buffer)))
-      *mark = {.storage = mark->storage, .buffer = true};
+    if (StorageRecords::Entry* stored = storage_records.find(storage_id(buffer)))
+      *stored = {.storage = stored->storage, .buffer = true};
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include "comm/mesh.h"
 #include "memory/named_tensors.h"
-#include "pipeline/marks.h"
+#include "pipeline/storage_records.h"
 
 namespace aliquot {
 
@@ -25,12 +25,12 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::
 /// Like `torch.random.fork_rng`, with torch's generators seeded by `seed`. They are restored
 /// because stages draw unequal amounts, and ranks that shuffle their data alike must go on doing
 /// so.
-class OwnRandomNumbers {
+class ForkedRng {
  public:
-  OwnRandomNumbers(uint64_t seed, at::Device device);
-  OwnRandomNumbers(const OwnRandomNumbers&) = delete;
-  OwnRandomNumbers& operator=(const OwnRandomNumbers&) = delete;
-  ~OwnRandomNumbers();
+  ForkedRng(uint64_t seed, at::Device device);
+  ForkedRng(const ForkedRng&) = delete;
+  ForkedRng& operator=(const ForkedRng&) = delete;
+  ~ForkedRng();
 
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> states_;
@@ -39,11 +39,11 @@ class OwnRandomNumbers {
 /// Collective over `group`. Broadcasts its first rank's state of torch's generators.
 void align_generators(TensorGroup& group, at::Device device, const std::string& call);
 
-void mark_buffers(Marks& marks, const NamedTensors& buffers);
+void register_buffers(StorageRecords& storage_records, const NamedTensors& buffers);
 
 /// Collective, with no forward pass running. Broadcasts each written buffer from the pipeline rank
 /// that wrote it.
-void share_buffers(const Mesh& mesh, Marks& marks, const NamedTensors& buffers, at::Device device,
-                   const std::string& call);
+void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
+                       const NamedTensors& buffers, at::Device device, const std::string& call);
 
 }  // namespace aliquot

@@ -26,13 +26,13 @@ struct StagePlan {
   std::vector<std::vector<int>> users;
   /// Tied parameters that the first stage alone keeps, and forwards with each micro-batch. Stages
   /// that update at different times could not keep copies equal.
-  std::vector<int> lent;
+  std::vector<int> forwarded;
   /// By stage, if there was an example: the most gradient that later stages send back for a
   /// micro-batch.
   std::vector<int64_t> gradient_bytes = {};
   std::string explanation;
 
-  auto fields() { return std::tie(ends, users, lent, gradient_bytes, explanation); }
+  auto fields() { return std::tie(ends, users, forwarded, gradient_bytes, explanation); }
   int stages() const { return static_cast<int>(ends.size()) + 1; }
 };
 

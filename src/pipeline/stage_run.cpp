@@ -26,15 +26,15 @@ namespace {
 class ProgramModes {
  public:
   explicit ProgramModes(const Weights& weights) : weights_(weights), trained_(weights.count()) {
-    for (int i = 0; i < weights.count(); ++i) trained_[i] = weights.shown(i).requires_grad();
+    for (int i = 0; i < weights.count(); ++i) trained_[i] = weights.user_tensor(i).requires_grad();
   }
 
   void put_back() const {
     c10::AutogradState::set_tls_state(autograd_);
     set_local_keys(keys_);
     for (int i = 0; i < weights_.count(); ++i) {
-      if (weights_.shown(i).requires_grad() != trained_[i])
-        weights_.shown(i).set_requires_grad(trained_[i]);
+      if (weights_.user_tensor(i).requires_grad() != trained_[i])
+        weights_.user_tensor(i).set_requires_grad(trained_[i]);
     }
   }
 
@@ -47,27 +47,27 @@ class ProgramModes {
 
 }  // namespace
 
-StageRun::StageRun(const Setting& setting, Transcript transcript, const LossProgram& program)
+StageRun::StageRun(const Setting& setting, OperatorLog operator_log, const LossProgram& program)
     : Layer(Place::kPipelineStage),
       setting_(setting),
       program_(program),
-      run_(setting.marks.begin_run()),
+      run_(setting.storage_records.begin_run()),
       last_(setting.stage + 1 == setting.plan.stages()) {
-  result_.transcript = std::move(transcript);
-  result_.transcript.emplace_back();
-  result_.arrivals = roots_.arrivals();
+  result_.operator_log = std::move(operator_log);
+  result_.operator_log.emplace_back();
+  result_.arrivals = bases_.arrivals();
 }
 
-StageResult StageRun::run(const Setting& setting, Transcript transcript,
+StageResult StageRun::run(const Setting& setting, OperatorLog operator_log,
                           const LossProgram& program) {
   // A cast that autocast has kept would have the history of another micro-batch.
   at::autocast::clear_cache();
-  const ProgramModes modes(setting.binding.weights());
-  StageRun run(setting, std::move(transcript), program);
+  const ProgramModes modes(setting.params.weights());
+  StageRun run(setting, std::move(operator_log), program);
   try {
     const Loss loss = [&] {
       const PassScope staged(static_cast<Layer&>(run));
-      run.lend_weights();
+      run.clone_forwarded_weights();
       return program.run();
     }();
     if (run.phase_ != Phase::kEnded) run.finish(loss);
@@ -88,14 +88,14 @@ void StageRun::run(Call& call, const Next& next) {
   }
   const HiddenFrom engines_own(place());
   std::optional<ProgramCall> called(call);
-  const bool borrows = !called->dataless && !loans_.empty() && use_loans(call);
+  const bool borrows = !called->dataless && !forwarded_.empty() && use_forwarded_weights(call);
   if (borrows) called.emplace(call);
   for_each_tensor(call.arguments(),
-                  [&](size_t, const at::Tensor& tensor) { roots_.remember_history(tensor); });
+                  [&](size_t, const at::Tensor& tensor) { bases_.remember_history(tensor); });
   if (!is_staged(*called)) {
     run_everywhere(call, next, *called);
-  } else if (const Utterance* utterance = next_utterance()) {
-    pass_over(call, *called, *utterance);
+  } else if (const OperatorRecord* record = next_record()) {
+    skip(call, *called, *record);
   } else if (phase_ == Phase::kEnded || ends_before(*called)) {
     if (phase_ != Phase::kEnded) end_stage();
     program_.leave();
@@ -109,36 +109,36 @@ void StageRun::run(Call& call, const Next& next) {
   number_views(call);
 }
 
-void StageRun::lend_weights() {
-  std::map<int, at::Tensor> loans;
-  for (const int parameter : setting_.plan.lent) {
-    loans[parameter] = setting_.binding.weights().shown(parameter).clone();
+void StageRun::clone_forwarded_weights() {
+  std::map<int, at::Tensor> copies;
+  for (const int parameter : setting_.plan.forwarded) {
+    copies[parameter] = setting_.params.weights().user_tensor(parameter).clone();
     const HiddenFrom engines_own(place());
-    make_whole(loans[parameter]);
+    make_whole(copies[parameter]);
   }
-  loans_ = std::move(loans);
+  forwarded_ = std::move(copies);
 }
 
-bool StageRun::use_loans(Call& call) {
+bool StageRun::use_forwarded_weights(Call& call) {
   bool used = false;
   call.replace_operands([&](const Operand& operand) {
     const at::Tensor& tensor = operand.tensor;
-    const auto found = loans_.find(parameter_of(tensor));
-    if (found == loans_.end()) return tensor;
+    const auto found = forwarded_.find(parameter_of(tensor));
+    if (found == forwarded_.end()) return tensor;
     used = true;
     if (operand.usage >= Usage::kUpdate)
       refuse_to_split("it writes a weight that several stages use");
-    at::Tensor loan = tensor.requires_grad() ? found->second : found->second.detach();
-    if (geometry_of(loan) == geometry_of(tensor)) return loan;
-    return loan.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    at::Tensor forwarded = tensor.requires_grad() ? found->second : found->second.detach();
+    if (geometry_of(forwarded) == geometry_of(tensor)) return forwarded;
+    return forwarded.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   });
   return used;
 }
 
 int StageRun::parameter_of(const at::Tensor& tensor) const {
   const std::optional<Tag> tag = find_tag(tensor);
-  const std::shared_ptr<Binding> owner = tag && !tag->gradient ? tag->owner.lock() : nullptr;
-  if (owner.get() == &setting_.binding) return tag->parameter;
+  const std::shared_ptr<ShardedParams> owner = tag && !tag->gradient ? tag->owner.lock() : nullptr;
+  if (owner.get() == &setting_.params) return tag->parameter;
   if (owner && owner->traits().trained && tensor.requires_grad() && c10::GradMode::is_enabled()) {
     refuse_to_split(
         "it uses the weights of another prepared model, whose gradients only some "
@@ -161,7 +161,7 @@ bool StageRun::is_staged(const ProgramCall& called) {
     const bool lasting =
         written && !common_.contains(storage_id(tensor)) && (reruns() || !is_in_batch(tensor));
     staged = parameter_of(tensor) >= 0 || staged ||
-             setting_.marks.find(storage_id(tensor)) != nullptr || lasting;
+             setting_.storage_records.find(storage_id(tensor)) != nullptr || lasting;
   }
   return staged;
 }
@@ -183,54 +183,54 @@ void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& c
   });
 }
 
-const Utterance* StageRun::next_utterance() {
-  if (phase_ != Phase::kPassingOver) return nullptr;
-  for (; std::cmp_less(chapter_, setting_.stage); ++chapter_, place_ = 0) {
-    const Chapter& chapter = result_.transcript[chapter_];
-    if (place_ < chapter.operators.size()) return &chapter.operators[place_++];
-    if (roots_.count() != chapter.roots)
-      refuse_other_way(static_cast<int>(chapter_), "makes views");
+const OperatorRecord* StageRun::next_record() {
+  if (phase_ != Phase::kSkipping) return nullptr;
+  for (; std::cmp_less(log_stage_, setting_.stage); ++log_stage_, place_ = 0) {
+    const StageLog& stage_log = result_.operator_log[log_stage_];
+    if (place_ < stage_log.operators.size()) return &stage_log.operators[place_++];
+    if (bases_.count() != stage_log.bases)
+      refuse_other_way(static_cast<int>(log_stage_), "makes views");
   }
   phase_ = Phase::kRunning;
-  roots_.begin_stage([&](int root, StorageId storage) { return owner_of(root, storage); });
+  bases_.begin_stage([&](int base, StorageId storage) { return owner_of(base, storage); });
   return nullptr;
 }
 
 uint64_t StageRun::sign(const Call& call, const ProgramCall& called) {
   return signature_of(call, called, [&](const ProgramCall::Operand& operand) -> int64_t {
-    const Marks::Mark* mark = setting_.marks.find(storage_id(operand.tensor));
-    if (mark != nullptr && mark->run == run_) return mark->number + 1;
-    return mark != nullptr || operand.written ? 0 : -1;
+    const StorageRecords::Entry* stored = setting_.storage_records.find(storage_id(operand.tensor));
+    if (stored != nullptr && stored->run == run_) return stored->number + 1;
+    return stored != nullptr || operand.written ? 0 : -1;
   });
 }
 
-void StageRun::pass_over(Call& call, const ProgramCall& called, const Utterance& utterance) {
-  const int stage = static_cast<int>(chapter_);
-  if (sign(call, called) != utterance.signature) refuse_other_way(stage, "calls " + called.name);
-  note_given(called, stage);
+void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord& record) {
+  const int stage = static_cast<int>(log_stage_);
+  if (sign(call, called) != record.signature) refuse_other_way(stage, "calls " + called.name);
+  digest_inputs(called, stage);
   for (const auto& [tensor, written] : called.operands) {
     if (!written || parameter_of(tensor) >= 0) continue;
-    const Marks::Mark* before = setting_.marks.find(storage_id(tensor));
+    const StorageRecords::Entry* before = setting_.storage_records.find(storage_id(tensor));
     const bool this_runs =
         common_.contains(storage_id(tensor)) || (before != nullptr && before->made_in == run_);
-    Marks::Mark& mark = claim_written(tensor, stage);
+    StorageRecords::Entry& stored = claim_written(tensor, stage);
     // State that outlasts a run may have been written by this rank, in an earlier stage of its own.
-    mark.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
-    if (this_runs && tensor.storage().resizable()) make_phantom(tensor.storage());
+    stored.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
+    if (this_runs && tensor.storage().resizable()) make_placeholder(tensor.storage());
   }
   const std::vector<at::Tensor> made =
-      imitate_results(call, called, utterance, setting_.binding.shards().store().device(),
-                      [&](const at::Tensor& root, bool needs_gradient) {
-                        needs_gradient ? roots_.adopt(root) : void(roots_.add(root));
+      imitate_results(call, called, record, setting_.params.shards().store().device(),
+                      [&](const at::Tensor& base, bool needs_gradient) {
+                        needs_gradient ? bases_.adopt(base) : void(bases_.add(base));
                       });
   for (size_t i = 0; i < made.size(); ++i) {
-    const Utterance::Form& form = utterance.made[i];
-    if (form.on >= 0) continue;
-    Marks::Mark& mark = claim(made[i], stage);
-    mark.absent = std::ssize(form.contents) < form.bytes;
-    mark.made_in = run_;
+    const OperatorRecord::TensorMeta& meta = record.made[i];
+    if (meta.on >= 0) continue;
+    StorageRecords::Entry& stored = claim(made[i], stage);
+    stored.absent = std::ssize(meta.contents) < meta.bytes;
+    stored.made_in = run_;
   }
-  if (called.generator) draws_.pass_over(*called.generator, utterance);
+  if (called.generator) rng_.skip(*called.generator, record);
 }
 
 bool StageRun::ends_before(const ProgramCall& called) {
@@ -243,14 +243,14 @@ bool StageRun::ends_before(const ProgramCall& called) {
     const int parameter = parameter_of(tensor);
     if (parameter < 0) continue;
     const std::vector<int>& users = setting_.plan.users[parameter];
-    const std::string& name = setting_.binding.shards().layout().parameters()[parameter].name;
+    const std::string& name = setting_.params.shards().layout().parameters()[parameter].name;
     if (written && users.size() > 1)
       refuse_to_split("it writes '", name, "', which several stages use");
     needs_this = needs_this || users.back() <= stage;
     needs_later =
         needs_later || (users.back() > stage && !std::ranges::binary_search(users, stage));
-    const int position = stage % setting_.arrangement.grid.positions();
-    if (users.back() < stage && !setting_.arrangement.holdings[parameter].is_at(position)) {
+    const int pipeline_rank = stage % setting_.arrangement.grid.pipeline_ranks();
+    if (users.back() < stage && !setting_.arrangement.placements[parameter].is_at(pipeline_rank)) {
       refuse_to_split("it uses '", name, "' in stage ", stage, ", and only stage ", users.back(),
                       " has that. Pass an example= that takes this way through the model; to call "
                       "it several times in evaluation, use `with aliquot.gathered(model):`");
@@ -268,9 +268,9 @@ bool StageRun::ends_before(const ProgramCall& called) {
 
 void StageRun::run_own(Call& call, const Next& next, const ProgramCall& called) {
   region_ = current_region();
-  std::vector<Utterance>& operators = result_.transcript.back().operators;
-  Utterance utterance{last_ ? 0 : sign(call, called)};
-  if (!last_) note_given(called, setting_.stage);
+  std::vector<OperatorRecord>& operators = result_.operator_log.back().operators;
+  OperatorRecord record{last_ ? 0 : sign(call, called)};
+  if (!last_) digest_inputs(called, setting_.stage);
   bool anchor = false;
   for (const auto& [tensor, written] : called.operands) {
     fetch(tensor, called.name);
@@ -283,28 +283,28 @@ void StageRun::run_own(Call& call, const Next& next, const ProgramCall& called) 
   anchor_uses_ += anchor ? 1 : 0;
   since_anchor_ = anchor ? 0 : since_anchor_ + (called.converts ? 0 : 1);
 
-  if (called.generator) draws_.before(*called.generator, utterance);
+  if (called.generator) rng_.before(*called.generator, record);
   result_.checkpointed = result_.checkpointed || (region_ != 0 && c10::GradMode::is_enabled());
   next(call);
-  const std::vector<at::Tensor> made = describe_results(call, called, utterance);
-  for (const at::Tensor& root : made) roots_.add(root);
+  const std::vector<at::Tensor> made = describe_results(call, called, record);
+  for (const at::Tensor& base : made) bases_.add(base);
   for (size_t i = 0; i < made.size(); ++i) {
-    if (utterance.made[i].on < 0) claim(made[i], setting_.stage).written_here = true;
+    if (record.made[i].on < 0) claim(made[i], setting_.stage).written_here = true;
   }
   if (last_) return;
-  if (called.generator) draws_.after(*called.generator, utterance, operators);
-  operators.push_back(std::move(utterance));
+  if (called.generator) rng_.after(*called.generator, record, operators);
+  operators.push_back(std::move(record));
 }
 
 void StageRun::finish(const Loss& loss) {
-  if (next_utterance() != nullptr) refuse_other_way(static_cast<int>(chapter_), "ends");
+  if (next_record() != nullptr) refuse_other_way(static_cast<int>(log_stage_), "ends");
   if (!last_) return end_stage();
   result_.loss = loss;
   if (!loss.value.defined()) return;
   fetch(loss.value, "the loss");
   if (!loss.value.requires_grad()) return;
   result_.loss_edge = gradient_edge(loss.value);
-  roots_.seal({&result_.loss_edge});
+  bases_.seal({&result_.loss_edge});
 }
 
 }  // namespace aliquot

@@ -2,32 +2,32 @@
 
 #include <unordered_map>
 
-#include "base/holding.h"
-#include "comm/courier.h"
+#include "base/placement.h"
+#include "comm/p2p.h"
 #include "internals/tensors.h"
-#include "params/binding.h"
-#include "pipeline/draws.h"
-#include "pipeline/given_data.h"
+#include "params/sharded_params.h"
+#include "pipeline/base_tensors.h"
+#include "pipeline/input_check.h"
 #include "pipeline/loss_program.h"
-#include "pipeline/marks.h"
-#include "pipeline/roots.h"
+#include "pipeline/operator_log.h"
+#include "pipeline/rng_handoff.h"
 #include "pipeline/stage_plan.h"
-#include "pipeline/transcript.h"
+#include "pipeline/storage_records.h"
 
 namespace aliquot {
 
 /// What one stage's forward pass leaves behind.
 struct StageResult {
-  Transcript transcript;
+  OperatorLog operator_log;
   /// Set by the last stage only.
   std::optional<Loss> loss;
   Edge loss_edge;
   /// Handles to the tensors that this stage exposes. Later stages can get them while these live.
-  std::vector<std::shared_ptr<void>> offers;
+  std::vector<std::shared_ptr<void>> exposed;
   /// The size of the tensors for later stages, even in a dry run that does not expose them.
-  int64_t offered_bytes = 0;
-  std::map<int, Roots::Outlet> outlets;
-  std::shared_ptr<Roots::Arrivals> arrivals;
+  int64_t exposed_bytes = 0;
+  std::map<int, BaseTensors::Outlet> outlets;
+  std::shared_ptr<BaseTensors::Arrivals> arrivals;
   /// Set by a dry run: the tensors that later stages might send gradients for.
   std::vector<at::Tensor> outputs;
   /// The stage has a checkpointed function, which each backward pass through it runs again.
@@ -41,15 +41,15 @@ class StageRun final : private Layer {
  public:
   enum class Purpose : uint8_t {
     kWorking,
-    kRehearsing,
+    kDryRun,
     /// A dry run that exposes nothing, as later stages get their tensors from another.
-    kRehearsingAgain,
+    kRepeatedDryRun,
   };
 
   struct Setting {
-    Binding& binding;
-    Courier& courier;
-    Marks& marks;
+    ShardedParams& params;
+    P2P& p2p;
+    StorageRecords& storage_records;
     const StagePlan& plan;
     const Arrangement& arrangement;
     int stage = 0;
@@ -61,41 +61,44 @@ class StageRun final : private Layer {
     std::span<const at::Tensor> data = {};
     Purpose purpose = Purpose::kWorking;
     /// Where to add digests of unstaged inputs; null in a dry run.
-    GivenData* given = nullptr;
+    InputCheck* given = nullptr;
   };
 
   /// Runs the stage's forward pass. `operator_log` covers the earlier stages.
-  static StageResult run(const Setting& setting, Transcript transcript, const LossProgram& program);
+  static StageResult run(const Setting& setting, OperatorLog operator_log,
+                         const LossProgram& program);
 
  private:
-  enum class Phase : uint8_t { kPassingOver, kRunning, kEnded };
+  enum class Phase : uint8_t { kSkipping, kRunning, kEnded };
 
-  StageRun(const Setting& setting, Transcript transcript, const LossProgram& program);
+  StageRun(const Setting& setting, OperatorLog operator_log, const LossProgram& program);
 
   void run(Call& call, const Next& next) override;
-  void lend_weights();
+  void clone_forwarded_weights();
   /// Replaces forwarded weights among the operands with this run's copies. True if there were any.
-  bool use_loans(Call& call);
+  bool use_forwarded_weights(Call& call);
   /// The index of the parameter of this model that `tensor` lies in, or -1.
   int parameter_of(const at::Tensor& tensor) const;
   /// Whether stages are interleaved, so that a rank runs the program more than once a micro-batch.
-  bool reruns() const { return setting_.plan.stages() > setting_.arrangement.grid.positions(); }
+  bool reruns() const {
+    return setting_.plan.stages() > setting_.arrangement.grid.pipeline_ranks();
+  }
   bool is_in_batch(const at::Tensor& tensor) const;
   bool is_staged(const ProgramCall& called);
   void run_everywhere(Call& call, const Next& next, const ProgramCall& called);
   /// The record of the next operator to skip, or null once the earlier stages are over.
-  const Utterance* next_utterance();
+  const OperatorRecord* next_record();
   uint64_t sign(const Call& call, const ProgramCall& called);
   /// Digests the unstaged operands, before an operator of stage `reader` runs or is skipped.
-  void note_given(const ProgramCall& called, int reader);
-  void pass_over(Call& call, const ProgramCall& called, const Utterance& utterance);
+  void digest_inputs(const ProgramCall& called, int reader);
+  void skip(Call& call, const ProgramCall& called, const OperatorRecord& record);
   bool ends_before(const ProgramCall& called);
   void run_own(Call& call, const Next& next, const ProgramCall& called);
   void fetch(const at::Tensor& tensor, const std::string& reader);
-  Marks::Mark& claim(const at::Tensor& tensor, int stage);
-  Marks::Mark& claim_written(const at::Tensor& tensor, int stage);
+  StorageRecords::Entry& claim(const at::Tensor& tensor, int stage);
+  StorageRecords::Entry& claim_written(const at::Tensor& tensor, int stage);
   void number_views(const Call& call);
-  int owner_of(int root, StorageId storage);
+  int owner_of(int base, StorageId storage);
   void end_stage();
   void finish(const Loss& loss);
 
@@ -104,11 +107,11 @@ class StageRun final : private Layer {
   const int64_t run_;
   const bool last_;
   StageResult result_;
-  Phase phase_ = Phase::kPassingOver;
+  Phase phase_ = Phase::kSkipping;
   /// The stage, and the index in its log, of the next operator to skip.
-  size_t chapter_ = 0;
+  size_t log_stage_ = 0;
   size_t place_ = 0;
-  Roots roots_;
+  BaseTensors bases_;
   std::vector<StorageId> storages_;
   /// Storages that unstaged operators have made in this run, and so every stage has.
   std::unordered_map<StorageId, WeakStorage> common_;
@@ -122,8 +125,8 @@ class StageRun final : private Layer {
   };
   std::unordered_map<TensorId, KnownDigest> digests_;
   uint64_t operands_seen_ = 0;
-  std::map<int, at::Tensor> loans_;
-  Draws draws_;
+  std::map<int, at::Tensor> forwarded_;
+  RngHandoff rng_;
   uint64_t region_ = 0;
   int anchor_uses_ = 0;
   int since_anchor_ = 0;

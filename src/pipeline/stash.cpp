@@ -5,24 +5,24 @@
 
 namespace aliquot {
 
-Stash::Stash(Binding& binding)
-    : Layer(Place::kWeightStash), binding_(binding), copies_(binding.weights().count()) {
+Stash::Stash(ShardedParams& params)
+    : Layer(Place::kWeightStash), params_(params), copies_(params.weights().count()) {
   const at::NoGradGuard no_grad;
   int64_t bytes = 0;
   for (int parameter = 0; parameter < std::ssize(copies_); ++parameter) {
-    const at::Tensor& weights = binding.weights().tensor(parameter);
-    if (weights.numel() == 0 || !binding.weights().shown(parameter).requires_grad()) continue;
+    const at::Tensor& weights = params.weights().tensor(parameter);
+    if (weights.numel() == 0 || !params.weights().user_tensor(parameter).requires_grad()) continue;
     copies_[parameter] = weights.clone();
     bytes += static_cast<int64_t>(weights.nbytes());
   }
-  entry_ = binding.shards().store().ledger()->record(Kind::kWeights, bytes, true);
+  entry_ = params.shards().store().ledger()->record(Kind::kWeights, bytes, true);
 }
 
 at::Tensor Stash::stashed(const Operand& operand) const {
   const auto& [tensor, position, usage, tag] = operand;
   // An operand that is viewed or written stays the parameter itself.
-  if (usage != Usage::kRead || !tag || tag->hollow || tag->gradient ||
-      tag->owner.lock().get() != &binding_ || !copies_[tag->parameter].defined()) {
+  if (usage != Usage::kRead || !tag || tag->non_local || tag->gradient ||
+      tag->owner.lock().get() != &params_ || !copies_[tag->parameter].defined()) {
     return tensor;
   }
   at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "dispatch/layer.h"
-#include "params/binding.h"
+#include "params/sharded_params.h"
 
 namespace aliquot {
 
@@ -11,14 +11,14 @@ namespace aliquot {
 class Stash final : public Layer {
  public:
   /// Copies the weights as they are now.
-  explicit Stash(Binding& binding);
+  explicit Stash(ShardedParams& params);
 
   void run(Call& call, const Next& next) override;
 
  private:
   at::Tensor stashed(const Operand& operand) const;
 
-  const Binding& binding_;
+  const ShardedParams& params_;
   /// Indexed by parameter; undefined for a frozen one.
   std::vector<at::Tensor> copies_;
   Ledger::Entry entry_;

@@ -17,7 +17,7 @@
 #include "memory/resident.h"
 #include "memory/tiers.h"
 #include "precision/casts.h"
-#include "precision/half_products.h"
+#include "precision/half_matmuls.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
@@ -62,7 +62,7 @@ double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make
     const auto leave = c10::make_scope_exit([&] { together.arrive_and_drop(); });
     at::internal::lazy_init_num_threads();
     omp_set_num_threads(std::min(cores / threads, at::get_num_threads()));
-    speed_up_half_products();
+    speed_up_half_matmuls();
     const PassScope as_if_prepared(std::make_shared<CastLayer>());
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const Task task = make_task();

@@ -29,7 +29,7 @@ std::string rounded(double value) {
 }
 
 bool keeps_activations(const Options& options) {
-  return treatment_of(resolve(options)) == Treatment{};
+  return activation_policy_of(resolve(options)) == ActivationPolicy{};
 }
 
 OrderedJson keywords_of(const Options& options) {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "plan/sketch.h"
+#include "plan/model_trace.h"
 
 namespace aliquot {
 

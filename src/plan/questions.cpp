@@ -47,9 +47,10 @@ void check_plan_options(const PlanOptions& options) {
   check_report_files(options.files);
 }
 
-Sketch sketch_for(const ModelSource& source, const Hardware& hardware, const PlanOptions& options) {
+ModelTrace sketch_for(const ModelSource& source, const Hardware& hardware,
+                      const PlanOptions& options) {
   const bool cutting = options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1;
-  return sketch_model(source, hardware, options.optimizer_floats, cutting);
+  return trace_model(source, hardware, options.optimizer_floats, cutting);
 }
 
 /// The least number up to `most` that `will_do`, taking those above it to do as well.
@@ -81,11 +82,11 @@ double capacity_for_state(const Hardware& hardware, const PlanOptions& options) 
 }
 
 /// Each number of ranks on one host is tried, and then whole hosts.
-int fewest_ranks(LayoutSearch& search, const Sketch& sketch, Hardware hardware,
+int fewest_ranks(LayoutSearch& search, const ModelTrace& model_trace, Hardware hardware,
                  const PlanOptions& options) {
   const int group = options.pipeline.value_or(1) * options.tensor.value_or(1);
   const int host = std::lcm(hardware.cluster.ranks_per_host, group);
-  const Layout whole(sketch.blueprint.specs, 1, kMiB << 20, Cut::kEven);
+  const Layout whole(model_trace.blueprint.specs, 1, kMiB << 20, Cut::kEven);
   const auto state =
       static_cast<double>(predict_state(whole, {}, 0, options.optimizer_floats).total());
   const auto will_do = [&](int64_t ranks) {
@@ -107,16 +108,16 @@ int fewest_ranks(LayoutSearch& search, const Sketch& sketch, Hardware hardware,
 
 Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& options,
              std::string finding) {
-  const Sketch sketch = sketch_for(source, hardware, options);
-  LayoutSearch search(sketch, options);
+  const ModelTrace model_trace = sketch_for(source, hardware, options);
+  LayoutSearch search(model_trace, options);
   if (options.fewest) {
-    hardware.cluster.ranks = fewest_ranks(search, sketch, hardware, options);
+    hardware.cluster.ranks = fewest_ranks(search, model_trace, hardware, options);
     finding = concat("The fewest ranks that will do: ", hardware.cluster.ranks, ".");
   }
-  Plan plan{sketch.count_parameters(), hardware.cluster};
+  Plan plan{model_trace.count_parameters(), hardware.cluster};
   plan.layouts = search.layouts(hardware);
   plan.model_state_bytes = search.state_bytes(hardware);
-  present(plan, {source, hardware, options, hardware.overhead_bytes() + sketch.lasting_bytes,
+  present(plan, {source, hardware, options, hardware.overhead_bytes() + model_trace.lasting_bytes,
                  std::move(finding), search.notes()});
   if (options.files.report || options.files.trace) {
     Timeline timeline = search.picture(hardware, resolve(plan.layouts.front().options));
@@ -155,8 +156,9 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
     return std::llround(std::floor(size / unit) * unit);
   };
   const auto fits = [&](int64_t step) {
-    const Sketch sketch = sketch_for(transformer_of(size_at(step - 1), options), untimed, options);
-    return LayoutSearch(sketch, options).any_fits(untimed);
+    const ModelTrace model_trace =
+        sketch_for(transformer_of(size_at(step - 1), options), untimed, options);
+    return LayoutSearch(model_trace, options).any_fits(untimed);
   };
   const auto steps = std::llround(std::log(kFewestParametersPlanned / most) / std::log(0.99)) + 2;
   const std::optional<int64_t> step = least_that(fits, 0, steps);

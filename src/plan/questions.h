@@ -1,7 +1,7 @@
 // The entry point that the C++ and Python interfaces of `plan` share.
 #pragma once
 
-#include "plan/sketch.h"
+#include "plan/model_trace.h"
 
 namespace aliquot {
 

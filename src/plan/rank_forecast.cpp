@@ -40,12 +40,13 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
     : parallelism_(parallelism),
       grid_(parallelism.arrangement.grid),
       pipeline_rank_(pipeline_rank),
-      rank_(grid_.data_group(grid_.rank({.position = pipeline_rank})).front()),
+      rank_(grid_.data_group(grid_.rank({.pipeline_rank = pipeline_rank})).front()),
       hosts_(hosts_among(parallelism.hosts, grid_.data_group(rank_))),
-      portions_(portions_at(parallelism.arrangement, parallelism.specs, rank_)),
+      local_shards_(local_shards_at(parallelism.arrangement, parallelism.specs, rank_)),
       layout_(layout_at(parallelism.arrangement, parallelism.specs, rank_, std::nullopt, Cut::kEven,
                         !parallelism.hardware.device.is_cpu())) {
-  for (size_t stage = pipeline_rank; stage < parallelism.stages.size(); stage += grid_.positions())
+  for (size_t stage = pipeline_rank; stage < parallelism.stages.size();
+       stage += grid_.pipeline_ranks())
     stages_.push_back(&parallelism.stages[stage]);
   for (const Layout::Unit& unit : layout_.units()) {
     weight_bytes_ += static_cast<double>(unit.bytes());
@@ -55,7 +56,7 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
 }
 
 const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
-  const bool recomputing = treatment_of(config).recompute;
+  const bool recomputing = activation_policy_of(config).recompute;
   const auto [entry, fresh] = fetched_.try_emplace(recomputing);
   Fetched& bytes = entry->second;
   if (!fresh) return bytes;
@@ -72,7 +73,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
       layout_, gather_budget(layout_),
       [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
   const auto use = [&](int call) {
-    const std::vector<int>& parameters = parallelism_.sketch.trace.operators[call].parameters;
+    const std::vector<int>& parameters = parallelism_.model_trace.trace.operators[call].parameters;
     for (const int parameter : parameters) {
       order.approach(parameter, backward);
       order.pin(parameter);
@@ -91,7 +92,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
     backward = true;
     for (size_t stage = stages_.size(); stage-- > 0;) {
       for (const int call : stages_[stage]->backward_calls) {
-        if (const auto again = replays.extract(parallelism_.sketch.calls[call].origin))
+        if (const auto again = replays.extract(parallelism_.model_trace.calls[call].origin))
           std::ranges::for_each(again.mapped(), use);
         use(call);
       }
@@ -123,78 +124,81 @@ BytesMoved RankForecaster::among_tensor_ranks(double bytes) const {
 
 BytesMoved RankForecaster::summing_replicas() const {
   BytesMoved moved;
-  for (size_t i = 0; i < portions_.size(); ++i) {
+  for (size_t i = 0; i < local_shards_.size(); ++i) {
     const Layout::Parameter& entry = layout_.parameters()[i];
-    if (!portions_[i].is_shared() || !entry.trainable) continue;
+    if (!local_shards_[i].is_shared() || !entry.trainable) continue;
     const auto bytes =
         static_cast<double>(entry.numel() * std::max<int64_t>(4, entry.element_bytes));
-    const std::vector<int>& copies = portions_[i].copies;
-    moved +=
-        spread_over(parallelism_.hosts, rank_, copies, sent_in_all_reduce(bytes, copies.size()));
+    const std::vector<int>& replica_leaders = local_shards_[i].replica_leaders;
+    moved += spread_over(parallelism_.hosts, rank_, replica_leaders,
+                         sent_in_all_reduce(bytes, replica_leaders.size()));
     moved.memory += 4 * bytes;
   }
   return moved * (1.0 / hosts_.ranks());
 }
 
 int64_t RankForecaster::state_bytes(int stage) const {
-  return predict_state(layout_, zero_preset(stage), 0, parallelism_.sketch.blueprint.moments)
+  return predict_state(layout_, zero_preset(stage), 0, parallelism_.model_trace.blueprint.moments)
       .total();
 }
 
 const RankPass& RankForecaster::pass(bool recomputing) {
   recomputing = recomputing && grid_.tensor > 1;
   if (!passes_.contains(recomputing)) {
-    passes_[recomputing] =
-        pass_through(parallelism_.sketch, parallelism_.shares, stages_, grid_.tensor, recomputing);
+    passes_[recomputing] = pass_through(parallelism_.model_trace, parallelism_.shares, stages_,
+                                        grid_.tensor, recomputing);
   }
   return passes_.at(recomputing);
 }
 
 const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
-  const Treatment treatment = treatment_of(config);
-  const auto [entry, fresh] = outcomes_.try_emplace({treatment.recompute, treatment.swap});
+  const ActivationPolicy activation_policy = activation_policy_of(config);
+  const auto [entry, fresh] =
+      outcomes_.try_emplace({activation_policy.recompute, activation_policy.swap});
   if (!fresh) return entry->second;
   const Hardware& hardware = parallelism_.hardware;
-  const Trace& trace = pass(treatment.recompute).trace;
+  const Trace& trace = pass(activation_policy.recompute).trace;
   Simulator simulator(trace, hardware.device.is_cpu()
                                  ? hardware.cluster.to_disk / hardware.local_ranks()
                                  : hardware.cluster.to_host);
-  if (parallelism_.schedule == Schedule::kGPipe && grid_.positions() > 1) {
-    const std::array<PassSegment, 1> whole{{{0, treatment}}};
+  if (parallelism_.schedule == Schedule::kGPipe && grid_.pipeline_ranks() > 1) {
+    const std::array<PassSegment, 1> whole{{{0, activation_policy}}};
     return entry->second = simulator.run(whole, static_cast<int>(trace.operators.size()));
   }
-  entry->second = simulator.run_unplanned(treatment, 0);
+  entry->second = simulator.run_unplanned(activation_policy, 0);
   // Segments grow with all that is held, by other passes too.
   const int64_t others =
-      std::min<int64_t>(grid_.positions() - pipeline_rank_, parallelism_.micro_batches) - 1;
-  if (treatment.recompute && others > 0)
-    entry->second = simulator.run_unplanned(treatment, others * entry->second.carried);
+      std::min<int64_t>(grid_.pipeline_ranks() - pipeline_rank_, parallelism_.micro_batches) - 1;
+  if (activation_policy.recompute && others > 0)
+    entry->second = simulator.run_unplanned(activation_policy, others * entry->second.carried);
   return entry->second;
 }
 
 RankSetting RankForecaster::setting() const {
   const bool accelerator = !parallelism_.hardware.device.is_cpu();
   const bool shared = !accelerator && hosts_.count() == 1 && hosts_.ranks() > 1;
-  const auto [capacity, send, receive] = wire_sizes(layout_, hosts_);
+  const auto [capacity, send, receive] = transport_sizes(layout_, hosts_);
   // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
   int64_t bytes = shared ? 2 * capacity : send + receive;
-  if (hosts_.count() > 1 && hosts_.mates(0).size() > 1) bytes += (accelerator ? 1 : 3) * send;
-  const bool splits = grid_.positions() > 1 || grid_.tensor > 1;
-  const int carriers = (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
-  return {accelerator, shared, bytes + 2 * carrier_bytes(accelerator) * carriers};
+  if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (accelerator ? 1 : 3) * send;
+  const bool splits = grid_.pipeline_ranks() > 1 || grid_.tensor > 1;
+  const int chunked_transports =
+      (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
+  return {accelerator, shared, bytes + 2 * chunk_capacity(accelerator) * chunked_transports};
 }
 
 StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
-  const Sketch& sketch = parallelism_.sketch;
+  const ModelTrace& model_trace = parallelism_.model_trace;
   const bool on_cpu = parallelism_.hardware.device.is_cpu();
-  const Treatment treatment = treatment_of(config);
+  const ActivationPolicy activation_policy = activation_policy_of(config);
   const auto [in_forward, in_backward] = fetched(config);
   const StepShape shape{parallelism_.micro_batches,
                         (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
-      predict_step(layout_, policy, 0, sketch.blueprint.moments, setting(), shape);
-  cost.lasting = state_option(layout_, policy, 0, step, treatment.swap && on_cpu, false).bytes;
-  cost.pass = &pass(treatment.recompute);
+      predict_step(layout_, policy, 0, model_trace.blueprint.moments, setting(), shape);
+  cost.lasting =
+      state_option(layout_, policy, 0, step, activation_policy.swap && on_cpu, false).bytes;
+  cost.pass = &pass(activation_policy.recompute);
   cost.outcome = &outcome(config);
   const Simulator::Outcome& one = *cost.outcome;
 
@@ -217,14 +221,15 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   // Swaps in flight hold at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] +=
       std::min(one.swapped,
-               unplanned_room(one.largest_swapped, !parallelism_.hardware.device.is_cpu())) /
+               unplanned_headroom(one.largest_swapped, !parallelism_.hardware.device.is_cpu())) /
       2;
   const auto forward = std::ranges::find(one.forward, one.peak);
   const bool backward = forward == one.forward.end();
   const auto op = backward ? std::ranges::find(one.backward, one.peak) - one.backward.begin()
                            : forward - one.forward.begin();
-  cost.peak = {peak.total(), peak.by_name(),
-               describe_moment(sketch.layers[sketch.calls[cost.pass->calls[op]].layer], backward)};
+  cost.peak = {
+      peak.total(), peak.by_name(),
+      describe_moment(model_trace.layers[model_trace.calls[cost.pass->calls[op]].layer], backward)};
   cost.host_bytes = step.host.total() + (on_cpu ? 0 : in_flight * one.swapped);
   cost.disk_bytes = step.disk.total() + (on_cpu ? in_flight * one.swapped : 0);
   return step;
@@ -281,7 +286,8 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
         among_tensor_ranks(
             sent_in_all_reduce(work->summed_backward + refetched * chunk / 2, grid_.tensor))};
     for (const auto& [stage, bytes] : work->sent)
-      between.at(stage > own.stage ? 0 : 1) += to_pipeline_rank(bytes, stage % grid_.positions());
+      between.at(stage > own.stage ? 0 : 1) +=
+          to_pipeline_rank(bytes, stage % grid_.pipeline_ranks());
     cost.moved += (between[0] + between[1]) * passes;
 
     own.recomputing = cost.outcome->seconds * chunk;
@@ -314,7 +320,7 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
     closing += summing;
   }
 
-  const int moments = parallelism_.sketch.blueprint.moments;
+  const int moments = parallelism_.model_trace.blueprint.moments;
   const bool on_host = !on_cpu && policy.locations.optimizer != Location::kDevice;
   const BytesMoved updating{.host = static_cast<double>(step.host_traffic.in_update),
                             .disk = static_cast<double>(step.disk_traffic.in_update)};

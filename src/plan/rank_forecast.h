@@ -3,7 +3,7 @@
 #include "config/config.h"
 #include "plan/bytes_moved.h"
 #include "plan/stages.h"
-#include "shard/portion.h"
+#include "shard/local_shard.h"
 #include "solver/memory.h"
 #include "solver/simulator.h"
 
@@ -12,7 +12,7 @@ namespace aliquot {
 /// A model on the data, pipeline and tensor axes of a cluster: all of a layout that does not depend
 /// on the ZeRO stage, the offloading or the activation policy.
 struct Parallelism {
-  const Sketch& sketch;
+  const ModelTrace& model_trace;
   const Hardware& hardware;
   /// The parameters, in the formats that `classic` counts them in.
   const std::vector<ParameterSpec>& specs;
@@ -90,7 +90,7 @@ class RankForecaster {
   const int pipeline_rank_;
   const int rank_;
   const Hosts hosts_;
-  const std::vector<Portion> portions_;
+  const std::vector<LocalShard> local_shards_;
   const Layout layout_;
   std::vector<const StageWork*> stages_;
   /// The unsharded bytes of all units.

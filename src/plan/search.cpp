@@ -80,8 +80,8 @@ std::string offload_name(const Options& options) {
   return options.offload.value_or("none");
 }
 
-LayoutSearch::LayoutSearch(const Sketch& sketch, const PlanOptions& options)
-    : sketch_(sketch), options_(options), specs_(sketch.blueprint.specs) {
+LayoutSearch::LayoutSearch(const ModelTrace& model_trace, const PlanOptions& options)
+    : model_trace_(model_trace), options_(options), specs_(model_trace.blueprint.specs) {
   for (ParameterSpec& spec : specs_) {
     // fp16 has the whole master weight that the paper counts.
     if (options.classic && is_half(spec.format)) spec.format = Format::kF16;
@@ -98,7 +98,7 @@ Config LayoutSearch::base(const Hardware& hardware, int pipeline, int tensor) co
 
 const std::vector<Split>& LayoutSearch::splits(const Config& config) {
   if (!splits_.contains(config.tensor))
-    splits_.emplace(config.tensor, splits_of(sketch_.model, sketch_.blueprint, config));
+    splits_.emplace(config.tensor, splits_of(model_trace_.model, model_trace_.blueprint, config));
   return splits_.at(config.tensor);
 }
 
@@ -108,16 +108,16 @@ const StagePlan& LayoutSearch::cuts(const Config& config) {
     return found->second;
   StagePlan plan{.ends = {},
                  .users = std::vector(specs_.size(), std::vector{0}),
-                 .lent = {},
+                 .forwarded = {},
                  .explanation = {}};
   if (config.pipeline.ranks > 1) {
-    if (!sketch_.outline) fail<OptionError>(sketch_.why_whole);
+    if (!model_trace_.outline) fail<OptionError>(model_trace_.why_whole);
     const Grid grid{1, std::vector(config.pipeline.ranks, 1)};
     const Hosts hosts{std::vector<std::string>(config.pipeline.ranks)};
     const std::vector<Split> whole(specs_.size());
-    plan =
-        choose_cuts(*sketch_.outline, request_cuts(sketch_.blueprint, whole, grid, hosts, config))
-            .plan;
+    plan = choose_cuts(*model_trace_.outline,
+                       request_cuts(model_trace_.blueprint, whole, grid, hosts, config))
+               .plan;
   }
   return cuts_.emplace(config.pipeline.ranks, std::move(plan)).first->second;
 }
@@ -126,17 +126,17 @@ Parallelism LayoutSearch::divide(const Hardware& hardware, const Config& config)
   check_interrupt();
   Hosts hosts = hardware.hosts();
   Grid grid = make_grid(config, hosts.ranks());
-  grid.seat_by(hosts);
+  grid.order_by_host(hosts);
   const int64_t rows = options_.micro_batch * grid.data;
   const int64_t batch = options_.batch.value_or(options_.micro_batch * hosts.ranks());
   const PipelineShape shape{grid.replicas, config.pipeline.chunks};
-  TensorShares shares = shares_of(sketch_, splits(config));
-  std::vector<StageWork> stages = divide_into_stages(sketch_, shares, cuts(config));
-  return {sketch_,
+  TensorShares shares = shares_of(model_trace_, splits(config));
+  std::vector<StageWork> stages = divide_into_stages(model_trace_, shares, cuts(config));
+  return {model_trace_,
           hardware,
           specs_,
           std::move(hosts),
-          {std::move(grid), holdings_of(cuts(config), splits(config), config.pipeline.ranks)},
+          {std::move(grid), placements_of(cuts(config), splits(config), config.pipeline.ranks)},
           std::move(shares),
           std::move(stages),
           config.pipeline.schedule,
@@ -192,7 +192,7 @@ std::vector<Config> LayoutSearch::memory_options(const Hardware& hardware,
       Options options = parallelism.given;
       options.stage = stage;
       options.activations = activations;
-      const bool swaps = treatment_of(resolve(options)).swap;
+      const bool swaps = activation_policy_of(resolve(options)).swap;
       if (swaps && !has_tier(hardware, swap_tier)) continue;
       if (offload.option != nullptr)
         options.*offload.option = offload.tier == Location::kHost ? "host" : "disk";

@@ -20,8 +20,8 @@ double pace_of(const std::vector<RankForecaster::Cost>& costs) {
 }  // namespace
 
 StepForecaster::StepForecaster(Parallelism parallelism) : parallelism_(std::move(parallelism)) {
-  ranks_.reserve(parallelism_.shape.positions());
-  for (int rank = 0; rank < parallelism_.shape.positions(); ++rank)
+  ranks_.reserve(parallelism_.shape.pipeline_ranks());
+  for (int rank = 0; rank < parallelism_.shape.pipeline_ranks(); ++rank)
     ranks_.emplace_back(parallelism_, rank);
 }
 
@@ -63,7 +63,7 @@ Forecast StepForecaster::summarise(const Config& config, const Costs& costs) con
   const Hardware& hardware = parallelism_.hardware;
   const Cluster& cluster = hardware.cluster;
   forecast.fits =
-      forecast.peak.bytes + hardware.overhead_bytes() + parallelism_.sketch.lasting_bytes <=
+      forecast.peak.bytes + hardware.overhead_bytes() + parallelism_.model_trace.lasting_bytes <=
           cluster.device_memory &&
       forecast.host_bytes <= cluster.host_memory / hardware.local_ranks() &&
       (cluster.disk_space == 0 ||
@@ -76,7 +76,7 @@ Forecast StepForecaster::estimate(const Config& config) {
 }
 
 int64_t StepForecaster::simulated_micro_batches() const {
-  const int64_t ranks = parallelism_.shape.positions();
+  const int64_t ranks = parallelism_.shape.pipeline_ranks();
   // An interleaved schedule takes them in groups of `ranks`.
   const int64_t enough = round_up(std::max<int64_t>(2 * ranks, 16), ranks);
   return std::min(parallelism_.micro_batches, enough + parallelism_.micro_batches % ranks);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/sketch.h"
+#include "plan/model_trace.h"
 
 namespace aliquot {
 
@@ -17,6 +17,6 @@ struct TensorShares {
   std::vector<int64_t> summed_backward;
 };
 
-TensorShares shares_of(const Sketch& sketch, const std::vector<Split>& splits);
+TensorShares shares_of(const ModelTrace& model_trace, const std::vector<Split>& splits);
 
 }  // namespace aliquot

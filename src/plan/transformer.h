@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/sketch.h"
+#include "plan/model_trace.h"
 
 namespace aliquot {
 

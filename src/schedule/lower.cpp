@@ -9,14 +9,15 @@ namespace aliquot {
 namespace {
 
 /// The stage that is sent the round's results. It may be beyond either end of the pipeline.
-int addressee(const Turn& turn) {
+int addressee(const PassRound& turn) {
   if (turn.kind == Action::Kind::kForward) return turn.stage + 1;
   const bool makes_gradients =
       turn.kind == Action::Kind::kBackward || turn.kind == Action::Kind::kBackwardInput;
   return makes_gradients ? turn.stage - 1 : -1;
 }
 
-void append_turn(const PipelineShape& shape, const Turn& turn, std::vector<Program>& programs) {
+void append_turn(const PipelineShape& shape, const PassRound& turn,
+                 std::vector<Program>& programs) {
   using enum Action::Kind;
   const bool forward = turn.kind == kForward;
   const int peer = addressee(turn);
@@ -42,25 +43,25 @@ class Arrivals {
  public:
   Arrivals(int stages, const Orders& orders)
       : stages_(stages), next_(2 * size_t(stages), std::numeric_limits<int64_t>::max()) {
-    for (const std::vector<Turn>& order : orders) {
-      for (const Turn& turn : order) {
+    for (const std::vector<PassRound>& order : orders) {
+      for (const PassRound& turn : order) {
         if (int64_t* next = fed_by(turn)) *next = std::min(*next, turn.first);
       }
     }
   }
 
-  bool allow(const Turn& turn) const { return turn.end <= next_[slot(turn.stage, turn)]; }
+  bool allow(const PassRound& turn) const { return turn.end <= next_[slot(turn.stage, turn)]; }
 
-  void add(const Turn& turn) {
+  void add(const PassRound& turn) {
     if (int64_t* next = fed_by(turn)) *next = turn.end;
   }
 
  private:
-  static int slot(int stage, const Turn& turn) {
+  static int slot(int stage, const PassRound& turn) {
     return 2 * stage + (turn.kind == Action::Kind::kForward ? 0 : 1);
   }
 
-  int64_t* fed_by(const Turn& turn) {
+  int64_t* fed_by(const PassRound& turn) {
     const int peer = addressee(turn);
     return peer < 0 || peer == stages_ ? nullptr : &next_[slot(peer, turn)];
   }
@@ -74,21 +75,21 @@ class Arrivals {
 void lower(const PipelineShape& shape, const Orders& orders, std::vector<Program>& programs) {
   Arrivals arrivals(shape.stages(), orders);
   std::vector<size_t> done(orders.size());
-  std::vector<const Turn*> tick;
+  std::vector<const PassRound*> tick;
   tick.reserve(orders.size());
   for (;; tick.clear()) {
     bool finished = true;
-    for (size_t position = 0; position < orders.size(); ++position) {
-      if (done[position] == orders[position].size()) continue;
+    for (size_t pipeline_rank = 0; pipeline_rank < orders.size(); ++pipeline_rank) {
+      if (done[pipeline_rank] == orders[pipeline_rank].size()) continue;
       finished = false;
-      const Turn& turn = orders[position][done[position]];
+      const PassRound& turn = orders[pipeline_rank][done[pipeline_rank]];
       if (!arrivals.allow(turn)) continue;
       tick.push_back(&turn);
-      ++done[position];
+      ++done[pipeline_rank];
     }
     if (finished) return;
     if (tick.empty()) fail("the stages of a schedule wait for each other");
-    for (const Turn* turn : tick) {
+    for (const PassRound* turn : tick) {
       append_turn(shape, *turn, programs);
       arrivals.add(*turn);
     }

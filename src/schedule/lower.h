@@ -7,7 +7,7 @@ namespace aliquot {
 
 /// A round: one kind of pass, or an update, for the micro-batches from `first` to `end`, of which
 /// each replica takes at most one.
-struct Turn {
+struct PassRound {
   Action::Kind kind = Action::Kind::kForward;
   int stage = 0;
   int64_t first = 0;
@@ -17,7 +17,7 @@ struct Turn {
 
 /// The order of computation, by pipeline rank. Each stage takes its micro-batches in order, both
 /// ways.
-using Orders = std::vector<std::vector<Turn>>;
+using Orders = std::vector<std::vector<PassRound>>;
 
 /// Appends to `programs`, which are by worker, and adds the sends, receives and kSitOut actions.
 /// Passes that come before those in `orders` count as done.

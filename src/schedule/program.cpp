@@ -14,10 +14,10 @@ namespace {
 /// One pipeline rank's order, as it is written. Rounds with no micro-batch are left out.
 class OrderWriter {
  public:
-  OrderWriter(const PipelineShape& shape, int position, int64_t micro_batches)
-      : positions_(shape.positions()),
-        position_(position),
-        replicas_(shape.replicas[position]),
+  OrderWriter(const PipelineShape& shape, int pipeline_rank, int64_t micro_batches)
+      : positions_(shape.pipeline_ranks()),
+        position_(pipeline_rank),
+        replicas_(shape.replicas[pipeline_rank]),
         micro_batches_(micro_batches) {}
 
   int64_t turns() const { return (micro_batches_ + replicas_ - 1) / replicas_; }
@@ -28,14 +28,14 @@ class OrderWriter {
                       std::min((turn + 1) * replicas_, micro_batches_)});
   }
 
-  std::vector<Turn> take() { return std::move(order_); }
+  std::vector<PassRound> take() { return std::move(order_); }
 
  private:
   int positions_;
   int position_;
   int replicas_;
   int64_t micro_batches_;
-  std::vector<Turn> order_;
+  std::vector<PassRound> order_;
 };
 
 void write_accumulation(OrderWriter& order, int chunks) {
@@ -62,13 +62,15 @@ void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
   }
 }
 
-/// Megatron's order takes `positions` rounds through each chunk at a time. A last group that is not
-/// full keeps the places of those it lacks, as closing the gaps can deadlock.
-void write_interleaving(OrderWriter& order, int positions, int chunks, int64_t held) {
-  const int group = positions * chunks;
-  const auto turn = [&](int64_t step) { return step / group * positions + step % positions; };
-  const auto chunk = [&](int64_t step) { return step % group / positions; };
-  const int64_t steps = (order.turns() + positions - 1) / positions * group;
+/// Megatron's order takes `pipeline_ranks` rounds through each chunk at a time. A last group that
+/// is not full keeps the places of those it lacks, as closing the gaps can deadlock.
+void write_interleaving(OrderWriter& order, int pipeline_ranks, int chunks, int64_t held) {
+  const int group = pipeline_ranks * chunks;
+  const auto turn = [&](int64_t step) {
+    return step / group * pipeline_ranks + step % pipeline_ranks;
+  };
+  const auto chunk = [&](int64_t step) { return step % group / pipeline_ranks; };
+  const int64_t steps = (order.turns() + pipeline_ranks - 1) / pipeline_ranks * group;
   for (int64_t step = 0; step < steps + held; ++step) {
     if (step >= held) {
       order.add(Action::Kind::kBackward, turn(step - held), chunks - 1 - chunk(step - held));
@@ -88,11 +90,11 @@ bool is_asynchronous(Schedule schedule) {
 }
 
 int PipelineShape::workers() const {
-  return worker(positions(), 0);
+  return worker(pipeline_ranks(), 0);
 }
 
-int PipelineShape::worker(int position, int replica) const {
-  return std::accumulate(replicas.begin(), replicas.begin() + position, replica);
+int PipelineShape::worker(int pipeline_rank, int replica) const {
+  return std::accumulate(replicas.begin(), replicas.begin() + pipeline_rank, replica);
 }
 
 int PipelineShape::worker_of(int stage, int64_t micro_batch) const {
@@ -126,19 +128,19 @@ std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape
     fail("an asynchronous schedule has no steps; use an AsyncSchedule");
   const std::vector<int64_t> held = passes_in_flight(schedule, shape, micro_batches);
   const std::vector<int64_t> warm_up = warm_ups(shape);
-  Orders orders(shape.positions());
-  for (int position = 0; position < shape.positions(); ++position) {
-    OrderWriter order(shape, position, micro_batches);
-    if (shape.positions() == 1) {
+  Orders orders(shape.pipeline_ranks());
+  for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
+    OrderWriter order(shape, pipeline_rank, micro_batches);
+    if (shape.pipeline_ranks() == 1) {
       write_accumulation(order, shape.chunks);
     } else if (shape.chunks > 1) {
-      write_interleaving(order, shape.positions(), shape.chunks, held[position]);
-    } else if (schedule == Schedule::kZeroBubble && position > 0) {
-      write_zero_bubble(order, warm_up[position], held[position]);
+      write_interleaving(order, shape.pipeline_ranks(), shape.chunks, held[pipeline_rank]);
+    } else if (schedule == Schedule::kZeroBubble && pipeline_rank > 0) {
+      write_zero_bubble(order, warm_up[pipeline_rank], held[pipeline_rank]);
     } else {
-      write_alternation(order, held[position]);
+      write_alternation(order, held[pipeline_rank]);
     }
-    orders[position] = order.take();
+    orders[pipeline_rank] = order.take();
   }
   std::vector<Program> programs(shape.workers());
   lower(shape, orders, programs);
@@ -148,7 +150,7 @@ std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape
 std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_batches) {
   // Enough to keep every worker busy until the first comes round to its next chunk.
   const int group = shape.workers();
-  Orders orders(shape.positions());
+  Orders orders(shape.pipeline_ranks());
   for (int64_t first = 0; first < micro_batches; first += group) {
     for (int stage = 0; stage < shape.stages(); ++stage) {
       for (int64_t batch = first; batch < std::min(first + group, micro_batches); ++batch) {
@@ -166,10 +168,11 @@ std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& sh
                                       int64_t micro_batches) {
   check_shape(schedule, shape);
   const std::vector<int64_t> warm_up = warm_ups(shape);
-  std::vector<int64_t> passes(shape.positions());
-  for (int position = 0; position < shape.positions(); ++position) {
-    passes[position] = passes_held(schedule, shape.positions(), shape.chunks, position,
-                                   {shape.replicas[position], warm_up[position]}, micro_batches);
+  std::vector<int64_t> passes(shape.pipeline_ranks());
+  for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
+    passes[pipeline_rank] =
+        passes_held(schedule, shape.pipeline_ranks(), shape.chunks, pipeline_rank,
+                    {shape.replicas[pipeline_rank], warm_up[pipeline_rank]}, micro_batches);
   }
   return passes;
 }
@@ -177,10 +180,10 @@ std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& sh
 std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                             int64_t micro_batches) {
   std::vector<int64_t> passes = passes_in_flight(schedule, shape, micro_batches);
-  for (int position = 0; position < shape.positions(); ++position) {
+  for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
     // A pass between its dI and dW also holds the gradients of its matmuls' outputs.
-    const bool halves = schedule == Schedule::kZeroBubble && position > 0;
-    int64_t& count = passes[position];
+    const bool halves = schedule == Schedule::kZeroBubble && pipeline_rank > 0;
+    int64_t& count = passes[pipeline_rank];
     count = ((halves ? 2 * count - 1 : count) + shape.chunks - 1) / shape.chunks;
   }
   return passes;

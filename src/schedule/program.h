@@ -21,24 +21,24 @@ std::vector<std::string> schedule_names();
 /// Whether a schedule never flushes, and so trains on delayed weights.
 bool is_asynchronous(Schedule schedule);
 
-/// A `position` is a pipeline rank, and a worker is one data-parallel replica of one. Workers are
-/// numbered in the order of their pipeline ranks.
+/// A `pipeline_rank` is a pipeline rank, and a worker is one data-parallel replica of one. Workers
+/// are numbered in the order of their pipeline ranks.
 struct PipelineShape {
   /// By pipeline rank.
   std::vector<int> replicas = {1};
   /// How many virtual stages each pipeline rank runs. Stage s is at `s % positions()`.
   int chunks = 1;
 
-  int positions() const { return static_cast<int>(replicas.size()); }
-  int stages() const { return positions() * chunks; }
-  int position_of(int stage) const { return stage % positions(); }
+  int pipeline_ranks() const { return static_cast<int>(replicas.size()); }
+  int stages() const { return pipeline_ranks() * chunks; }
+  int position_of(int stage) const { return stage % pipeline_ranks(); }
   /// A pipeline rank's replicas take the micro-batches round-robin.
   int replica_of(int stage, int64_t micro_batch) const {
     return static_cast<int>(micro_batch % replicas[position_of(stage)]);
   }
 
   int workers() const;
-  int worker(int position, int replica) const;
+  int worker(int pipeline_rank, int replica) const;
   /// The worker that runs a micro-batch's passes at a stage.
   int worker_of(int stage, int64_t micro_batch) const;
 };

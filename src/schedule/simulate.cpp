@@ -81,9 +81,9 @@ class TimedRun {
     const Action* action = head(worker);
     if (action == nullptr) return false;
     const bool joint = action->is_joint();
-    const int position = shape_.position_of(action->stage);
-    const int first = joint ? shape_.worker(position, 0) : worker;
-    const int end = joint ? shape_.worker(position + 1, 0) : worker + 1;
+    const int pipeline_rank = shape_.position_of(action->stage);
+    const int first = joint ? shape_.worker(pipeline_rank, 0) : worker;
+    const int end = joint ? shape_.worker(pipeline_rank + 1, 0) : worker + 1;
     double start = 0;
     double longest = 0;
     for (int each = first; each < end; ++each) {

@@ -103,11 +103,11 @@ class StrictRun {
         action.micro_batch < 0 || action.micro_batch >= micro_batches_) {
       fail("there is no such thing as ", describe_action(action));
     }
-    const int position = shape_.position_of(action.stage);
-    const bool own =
-        action.kind == kSitOut || action.kind == kUpdate
-            ? worker >= shape_.worker(position, 0) && worker < shape_.worker(position + 1, 0)
-            : worker == shape_.worker_of(action.stage, action.micro_batch);
+    const int pipeline_rank = shape_.position_of(action.stage);
+    const bool own = action.kind == kSitOut || action.kind == kUpdate
+                         ? worker >= shape_.worker(pipeline_rank, 0) &&
+                               worker < shape_.worker(pipeline_rank + 1, 0)
+                         : worker == shape_.worker_of(action.stage, action.micro_batch);
     if (!own) fail(describe_action(action), " is not for worker ", worker);
   }
 
@@ -131,9 +131,9 @@ class StrictRun {
   }
 
   bool step_jointly(const Action& action) {
-    const int position = shape_.position_of(action.stage);
-    const int first = shape_.worker(position, 0);
-    const int end = shape_.worker(position + 1, 0);
+    const int pipeline_rank = shape_.position_of(action.stage);
+    const int first = shape_.worker(pipeline_rank, 0);
+    const int end = shape_.worker(pipeline_rank + 1, 0);
     for (int worker = first; worker < end; ++worker) {
       if (head(worker) == nullptr || !head(worker)->is_joint()) return false;
     }

@@ -14,22 +14,23 @@ Lead Lead::before(int earlier_replicas) const {
 }
 
 std::vector<int64_t> warm_ups(const PipelineShape& shape) {
-  std::vector<int64_t> turns(shape.positions());
+  std::vector<int64_t> turns(shape.pipeline_ranks());
   Lead lead{shape.replicas.back()};
-  for (int position = shape.positions() - 2; position >= 0; --position) {
-    lead = lead.before(shape.replicas[position]);
-    turns[position] = lead.warm_up;
+  for (int pipeline_rank = shape.pipeline_ranks() - 2; pipeline_rank >= 0; --pipeline_rank) {
+    lead = lead.before(shape.replicas[pipeline_rank]);
+    turns[pipeline_rank] = lead.warm_up;
   }
   return turns;
 }
 
-int64_t passes_held(Schedule schedule, int positions, int chunks, int position, Lead lead,
+int64_t passes_held(Schedule schedule, int pipeline_ranks, int chunks, int pipeline_rank, Lead lead,
                     int64_t micro_batches) {
-  if (positions == 1) return chunks;
-  if (chunks > 1) return 2 * (positions - 1 - position) + (chunks - 1) * positions + 1;
+  if (pipeline_ranks == 1) return chunks;
+  if (chunks > 1)
+    return 2 * (pipeline_ranks - 1 - pipeline_rank) + (chunks - 1) * pipeline_ranks + 1;
   if (schedule == Schedule::kGPipe) return (micro_batches + lead.replicas - 1) / lead.replicas;
-  if (schedule == Schedule::kZeroBubble && position > 0) {
-    return std::max<int64_t>(lead.warm_up + 1, positions);
+  if (schedule == Schedule::kZeroBubble && pipeline_rank > 0) {
+    return std::max<int64_t>(lead.warm_up + 1, pipeline_ranks);
   }
   return lead.warm_up + 1;
 }

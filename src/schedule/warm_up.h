@@ -19,8 +19,8 @@ struct Lead {
 /// By pipeline rank: the rounds of 1F1B's warm-up.
 std::vector<int64_t> warm_ups(const PipelineShape& shape);
 
-/// The most stage passes that a worker at `position` holds at once.
-int64_t passes_held(Schedule schedule, int positions, int chunks, int position, Lead lead,
+/// The most stage passes that a worker at `pipeline_rank` holds at once.
+int64_t passes_held(Schedule schedule, int pipeline_ranks, int chunks, int pipeline_rank, Lead lead,
                     int64_t micro_batches);
 
 }  // namespace aliquot

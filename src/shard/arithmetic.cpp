@@ -17,25 +17,25 @@ namespace {
 
 // `load` and `store` follow kernels/formats.h, bit for bit.
 at::Tensor load(const Values& values) {
-  at::Tensor rounded = values.narrow.to(exact_type(values.narrow.scalar_type()));
-  if (!values.rest.defined()) return rounded;
-  if (values.narrow.scalar_type() == at::kHalf) {
-    return at::where(values.rest.to(at::kHalf) == values.narrow, values.rest, rounded);
+  at::Tensor rounded = values.stored.to(exact_type(values.stored.scalar_type()));
+  if (!values.low_bits.defined()) return rounded;
+  if (values.stored.scalar_type() == at::kHalf) {
+    return at::where(values.low_bits.to(at::kHalf) == values.stored, values.low_bits, rounded);
   }
-  const at::Tensor exact = (rounded.view(at::kInt) + values.rest).view(at::kFloat);
+  const at::Tensor exact = (rounded.view(at::kInt) + values.low_bits).view(at::kFloat);
   return at::where(exact.signbit() == rounded.signbit(), exact, rounded);
 }
 
 void store(const Values& out, const at::Tensor& value) {
-  if (!out.rest.defined() || out.narrow.scalar_type() == at::kHalf) {
-    out.narrow.copy_(value);
-    if (out.rest.defined()) out.rest.copy_(value);
+  if (!out.low_bits.defined() || out.stored.scalar_type() == at::kHalf) {
+    out.stored.copy_(value);
+    if (out.low_bits.defined()) out.low_bits.copy_(value);
     return;
   }
   const at::Tensor bits =
       value.masked_fill(value.isnan(), std::numeric_limits<float>::quiet_NaN()).view(at::kInt);
-  out.narrow.view(at::kShort).copy_((bits + 0x8000).bitwise_right_shift(16));
-  out.rest.copy_(bits.bitwise_left_shift(16).bitwise_right_shift(16));
+  out.stored.view(at::kShort).copy_((bits + 0x8000).bitwise_right_shift(16));
+  out.low_bits.copy_(bits.bitwise_left_shift(16).bitwise_right_shift(16));
 }
 
 at::Tensor sum_of_squares(const at::Tensor& tensor) {
@@ -47,11 +47,11 @@ void sum_on_device(const DeviceKernels& kernels, const Values& out,
                    const std::vector<Addend>& addends) {
   LaunchList<Term> terms;
   for (const Addend& addend : addends) {
-    terms.items.at(terms.count++) = {numbers_at(addend.values, 0),
+    terms.items.at(terms.count++) = {elements_at(addend.values, 0),
                                      static_cast<float>(addend.factor)};
   }
-  const c10::DeviceGuard guard(out.narrow.device());
-  kernels.sum(current_queue(out.narrow.device()), numbers_at(out, 0), terms, out.narrow.numel());
+  const c10::DeviceGuard guard(out.stored.device());
+  kernels.sum(current_queue(out.stored.device()), elements_at(out, 0), terms, out.stored.numel());
 }
 
 }  // namespace
@@ -62,7 +62,8 @@ at::Tensor part(const at::Tensor& flat, Range range) {
 }
 
 Values Values::part(Range range) const {
-  return {aliquot::part(narrow, range), rest.defined() ? aliquot::part(rest, range) : rest};
+  return {aliquot::part(stored, range),
+          low_bits.defined() ? aliquot::part(low_bits, range) : low_bits};
 }
 
 at::ScalarType dtype_of(Format format) {
@@ -94,25 +95,25 @@ const DeviceKernels* device_kernels_for(const at::Tensor& tensor) {
   return known ? device_kernels(tensor.device()) : nullptr;
 }
 
-Numbers numbers_at(const Values& values, int64_t offset) {
+Elements elements_at(const Values& values, int64_t offset) {
   const auto address = [&](const at::Tensor& tensor) -> void* {
     if (!tensor.defined()) return nullptr;
     return static_cast<std::byte*>(tensor.data_ptr()) + offset * tensor.element_size();
   };
-  return {format_of(values.narrow.scalar_type()), address(values.narrow), address(values.rest)};
+  return {format_of(values.stored.scalar_type()), address(values.stored), address(values.low_bits)};
 }
 
 std::optional<double> sum(const Values& out, const std::vector<Addend>& addends) {
-  const int64_t size = out.narrow.numel();
+  const int64_t size = out.stored.numel();
   if (size == 0) return 0.0;
-  if (const DeviceKernels* kernels = device_kernels_for(out.narrow);
+  if (const DeviceKernels* kernels = device_kernels_for(out.stored);
       kernels != nullptr && addends.size() <= LaunchList<Term>::kMost) {
     sum_on_device(*kernels, out, addends);
     return std::nullopt;
   }
-  const Kernels* kernels = kernels_for(out.narrow);
+  const Kernels* kernels = kernels_for(out.stored);
   if (kernels == nullptr) {
-    at::Tensor total = out.narrow.new_full({size}, -0.0, exact_type(out.narrow.scalar_type()));
+    at::Tensor total = out.stored.new_full({size}, -0.0, exact_type(out.stored.scalar_type()));
     for (const Addend& addend : addends) total.add_(load(addend.values) * addend.factor);
     store(out, total);
     return std::nullopt;
@@ -123,10 +124,10 @@ std::optional<double> sum(const Values& out, const std::vector<Addend>& addends)
     for (int64_t chunk = first; chunk < last; ++chunk) {
       const int64_t offset = chunk * kChunk;
       for (size_t i = 0; i < terms.size(); ++i) {
-        terms[i] = {numbers_at(addends[i].values, offset), static_cast<float>(addends[i].factor)};
+        terms[i] = {elements_at(addends[i].values, offset), static_cast<float>(addends[i].factor)};
       }
       squares[chunk] =
-          kernels->sum(numbers_at(out, offset), terms.data(), static_cast<int>(terms.size()),
+          kernels->sum(elements_at(out, offset), terms.data(), static_cast<int>(terms.size()),
                        std::min(kChunk, size - offset));
     }
   });
@@ -135,7 +136,7 @@ std::optional<double> sum(const Values& out, const std::vector<Addend>& addends)
 
 at::Tensor sums_of_squares(const std::vector<Addend>& addends) {
   const auto has_kernels = [](const Addend& each) {
-    return device_kernels_for(each.values.narrow) != nullptr;
+    return device_kernels_for(each.values.stored) != nullptr;
   };
   if (!std::ranges::all_of(addends, has_kernels)) {
     std::vector<at::Tensor> sums;
@@ -148,9 +149,9 @@ at::Tensor sums_of_squares(const std::vector<Addend>& addends) {
   std::vector<NormItem> items;
   items.reserve(addends.size());
   for (const auto& [values, factor] : addends) {
-    items.push_back({numbers_at(values, 0), values.narrow.numel(), factor});
+    items.push_back({elements_at(values, 0), values.stored.numel(), factor});
   }
-  const at::Tensor& any = addends.front().values.narrow;
+  const at::Tensor& any = addends.front().values.stored;
   const at::Tensor partials = any.new_empty({std::ssize(items), kPartialSums}, at::kDouble);
   const c10::DeviceGuard guard(any.device());
   in_launches(items, [&](const LaunchList<NormItem>& list, int64_t first) {
@@ -161,27 +162,27 @@ at::Tensor sums_of_squares(const std::vector<Addend>& addends) {
 }
 
 at::Tensor widen(const Values& values) {
-  const auto type = exact_type(values.narrow.scalar_type());
-  if (!values.rest.defined()) return values.narrow.to(type, false, /*copy=*/true);
-  at::Tensor wide = values.narrow.new_empty({values.narrow.numel()}, type);
+  const auto type = exact_type(values.stored.scalar_type());
+  if (!values.low_bits.defined()) return values.stored.to(type, false, /*copy=*/true);
+  at::Tensor wide = values.stored.new_empty({values.stored.numel()}, type);
   sum({wide}, {{values}});
   return wide;
 }
 
 void assign(const Values& out, const at::Tensor& value) {
-  if (out.rest.defined()) {
-    sum(out, {{{value.to(out.narrow.device(), at::kFloat).contiguous()}}});
+  if (out.low_bits.defined()) {
+    sum(out, {{{value.to(out.stored.device(), at::kFloat).contiguous()}}});
   } else {
-    out.narrow.copy_(value);
+    out.stored.copy_(value);
   }
 }
 
-void carry_rest(const Values& before, const at::Tensor& after) {
-  const at::Tensor changed = before.narrow != after;
+void carry_low_bits(const Values& before, const at::Tensor& after) {
+  const at::Tensor changed = before.stored != after;
   if (after.scalar_type() == at::kBFloat16) {
-    before.rest.masked_fill_(changed, 0);
+    before.low_bits.masked_fill_(changed, 0);
   } else {
-    before.rest.copy_(at::where(changed, after.to(at::kFloat), before.rest));
+    before.low_bits.copy_(at::where(changed, after.to(at::kFloat), before.low_bits));
   }
 }
 

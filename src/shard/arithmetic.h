@@ -17,8 +17,8 @@ namespace aliquot {
 
 /// A flat, contiguous tensor, and its low bits if it has any; see [Note: low bits].
 struct Values {
-  at::Tensor narrow;
-  at::Tensor rest = {};
+  at::Tensor stored;
+  at::Tensor low_bits = {};
 
   Values part(Range range) const;
 };
@@ -44,7 +44,7 @@ const Kernels* kernels_for(const at::Tensor& tensor);
 /// The accelerator's kernels for `tensor`, or null if it is on a CPU or ATen must do its
 /// arithmetic.
 const DeviceKernels* device_kernels_for(const at::Tensor& tensor);
-Numbers numbers_at(const Values& values, int64_t offset);
+Elements elements_at(const Values& values, int64_t offset);
 
 /// Sets `out` to the sum of the addends, in order and in fp32 at least. Gives the sum of the
 /// result's squares, but only where that needs no wait for the device.
@@ -60,7 +60,7 @@ void assign(const Values& out, const at::Tensor& value);
 
 /// Rewrites the low bits of `before` to go with `after`: unchanged elements keep their master
 /// value, and changed ones become exactly what was written.
-void carry_rest(const Values& before, const at::Tensor& after);
+void carry_low_bits(const Values& before, const at::Tensor& after);
 
 at::Tensor part(const at::Tensor& flat, Range range);
 

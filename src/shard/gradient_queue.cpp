@@ -33,7 +33,7 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   if (gradient.numel() == 0) return;
   const Stopwatch watch(shards_.times().reduce);
   // The holes that gradients leave in the heap would add up to what offloading is to save.
-  if (gradient.is_cpu() && shards_.store().is_offloaded(Plane::kGradients)) {
+  if (gradient.is_cpu() && shards_.store().is_offloaded(StateKind::kGradients)) {
     trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
   }
   if (shards_.store().policy().gradients == Placement::kWhole) {
@@ -63,13 +63,13 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
 }
 
 bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
-  Store& store = shards_.store();
-  if (store.is_offloaded(Plane::kGradients)) return false;
+  ShardStore& store = shards_.store();
+  if (store.is_offloaded(StateKind::kGradients)) return false;
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   if (store.policy().gradients == Placement::kWhole) {
     prepare_local(parameter);
     Local& local = local_[parameter];
-    adder(store.read(Plane::kLocal, entry.unit, entry.range),
+    adder(store.read(StateKind::kLocal, entry.unit, entry.range),
           std::exchange(local.state, Reducer::State::kNative) != Reducer::State::kNone);
     local.sparse_dims = 0;
     count_local_pass(parameter);
@@ -88,7 +88,7 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
 
 void GradientQueue::prepare_local(int parameter) {
   const int unit = layout_.parameters()[parameter].unit;
-  if (const Sequencer::Ticket handle = std::exchange(sent_early_[unit], {})) {
+  if (const Sequencer::WorkHandle handle = std::exchange(sent_early_[unit], {})) {
     shards_.wait(handle, concat("the gradient of '", layout_.parameters()[parameter].name,
                                 "' to be summed"));
   }
@@ -98,21 +98,21 @@ void GradientQueue::prepare_local(int parameter) {
 
 void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, double factor,
                                 int sparse_dims) {
-  Store& store = shards_.store();
+  ShardStore& store = shards_.store();
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   Local& local = local_[parameter];
   prepare_local(parameter);
 
   const bool adding = local.state != Reducer::State::kNone;
   const bool wide = adding && is_half(entry.format);
-  if (wide) store.ensure(Plane::kLocalLowBits, entry.unit);
+  if (wide) store.ensure(StateKind::kLocalLowBits, entry.unit);
   const auto span_at = [&](size_t index) -> auto& {
     return layout_.spans()[entry.spans[index]];
   };
   const auto start = [&](size_t index) {
     Leases leases;
-    leases.push_back(store.lease(Plane::kLocal, wide, span_at(index).bucket, span_at(index).range,
-                                 Reducer::access_to_add(local.state)));
+    leases.push_back(store.lease(StateKind::kLocal, wide, span_at(index).bucket,
+                                 span_at(index).range, Reducer::access_to_add(local.state)));
     return leases;
   };
   const auto use = [&](size_t index, std::span<Leases> run) {
@@ -120,14 +120,14 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
       const Values total = leases.front().values();
       std::vector<Addend> addends;
       if (adding)
-        addends.push_back({local.state == Reducer::State::kWide ? total : Values{total.narrow}});
+        addends.push_back({local.state == Reducer::State::kWidened ? total : Values{total.stored}});
       addends.push_back(
           {{part(gradient, span_at(index++).range.shifted(-entry.range.begin))}, factor});
       sum(total, addends);
     }
   };
   stream_leases(entry.spans.size(), store.bytes_ahead(), start, use);
-  local.state = wide ? Reducer::State::kWide : Reducer::State::kNative;
+  local.state = wide ? Reducer::State::kWidened : Reducer::State::kNative;
   local.sparse_dims = sparse_dims;
   count_local_pass(parameter);
 }
@@ -166,7 +166,7 @@ void GradientQueue::flush() {
 
 void GradientQueue::send(const std::deque<Batch>::iterator& batch) {
   announce_clears();
-  post(*batch, false);
+  enqueue(*batch, false);
   sent_.push_back(std::move(*batch));
   open_.erase(batch);
 }
@@ -188,7 +188,7 @@ std::pair<Contribution, std::vector<at::Tensor>> GradientQueue::contribution_of(
   return {std::move(contribution), std::move(pieces)};
 }
 
-void GradientQueue::post(Batch& batch, bool every_bucket) {
+void GradientQueue::enqueue(Batch& batch, bool every_bucket) {
   for (const int bucket : layout_.units()[batch.unit].buckets) {
     auto [contribution, pieces] = contribution_of(batch, bucket);
     if (contribution.spans.empty() && !every_bucket) continue;
@@ -201,13 +201,13 @@ void GradientQueue::release_sent(int64_t bytes_allowed) {
     const Batch& batch = sent_.front();
     // Freeing it on an accelerator holds up this stream until it is summed, so that is put off.
     if (shards_.store().device().is_cpu() &&
-        shards_.channel().sequencer().done(batch.handles.back()))
+        shards_.communicator().sequencer().done(batch.handles.back()))
       continue;
     if (total_bytes(sent_) <= bytes_allowed) return;
     const std::string& name = layout_.parameters()[batch.gradients.begin()->first].name;
-    const Channel& channel = shards_.channel();
-    if (channel.sequencer().wait_unless_stuck(
-            batch.handles.back(), channel.timeout,
+    const Communicator& communicator = shards_.communicator();
+    if (communicator.sequencer().wait_unless_stuck(
+            batch.handles.back(), communicator.timeout,
             concat("the gradient of '", name, "' to be summed"))) {
       Shards::follow(batch.handles.back());
       continue;
@@ -228,13 +228,13 @@ GradientQueue::Batch GradientQueue::local_batch(int unit) const {
   return batch;
 }
 
-Sequencer::Ticket GradientQueue::send_local_sum(int unit) {
+Sequencer::WorkHandle GradientQueue::send_local_sum(int unit) {
   shards_.store().overlay_gradients(unit);
   Batch batch = local_batch(unit);
   for (const auto& [parameter, gradient] : batch.gradients) {
     local_[parameter].state = Reducer::State::kNone;
   }
-  post(batch, true);
+  enqueue(batch, true);
   return batch.handles.back();
 }
 
@@ -258,7 +258,7 @@ void GradientQueue::send_local_sums(const std::string& call) {
     if (local_[parameter].state == Reducer::State::kNone) continue;
     mine[layout_.parameters()[parameter].unit] = '1';
   }
-  const std::vector<std::string> all = shards_.meet(call, mine);
+  const std::vector<std::string> all = shards_.all_gather_object(call, mine);
   for (int unit = 0; unit < std::ssize(mine); ++unit) {
     if (std::ranges::any_of(all, [&](auto& has) { return has[unit] == '1'; })) send_local_sum(unit);
   }
@@ -273,7 +273,7 @@ void GradientQueue::finish(const std::string& call) {
     local.summed = shards_.reducer().has(parameter);
     most_passes_[parameter] = std::max(most_passes_[parameter], std::exchange(local.passes, 0));
   }
-  shards_.reducer().settle(shards_.channel().job_ranks());
+  shards_.reducer().finish_reduction(shards_.communicator().job_ranks());
 }
 
 }  // namespace aliquot

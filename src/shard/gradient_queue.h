@@ -51,7 +51,7 @@ class GradientQueue {
     std::map<int, Gradient> gradients = {};
     /// One for each bucket, in order. They and the tensors are freed on this thread, as that may
     /// need Python.
-    std::vector<Sequencer::Ticket> handles = {};
+    std::vector<Sequencer::WorkHandle> handles = {};
   };
   struct Local {
     Reducer::State state = Reducer::State::kNone;
@@ -68,27 +68,27 @@ class GradientQueue {
   void count_local_pass(int parameter);
   Batch local_batch(int unit) const;
   /// Gives the handle of the unit's last bucket.
-  Sequencer::Ticket send_local_sum(int unit);
+  Sequencer::WorkHandle send_local_sum(int unit);
   void send_local_sums(const std::string& call);
   void announce_clears();
   void send(const std::deque<Batch>::iterator& batch);
   /// Also gives the tensor of each span, unless the gradients are in the local buffer.
   std::pair<Contribution, std::vector<at::Tensor>> contribution_of(const Batch& batch,
                                                                    int bucket) const;
-  void post(Batch& batch, bool every_bucket);
+  void enqueue(Batch& batch, bool every_bucket);
   void release_sent(int64_t bytes_allowed);
 
   Shards& shards_;
   const Layout& layout_;
   Contribution clears_;
-  Sequencer::Ticket cleared_;
+  Sequencer::WorkHandle cleared_;
   std::deque<Batch> open_;
   std::deque<Batch> sent_;
   std::vector<Local> local_;
   /// By parameter: the most passes that a step has had.
   std::vector<int> most_passes_;
   /// By unit: the last round that reads its local buffer, if that was sent before the step.
-  std::vector<Sequencer::Ticket> sent_early_;
+  std::vector<Sequencer::WorkHandle> sent_early_;
   /// By unit: how many of its parameters have elements.
   std::vector<size_t> expected_;
   int64_t budget_;

@@ -32,7 +32,7 @@ class Lease {
     Staging::Block block = {};
     std::unique_ptr<Copy> fetch = nullptr;
     /// Where to write it back; null if it is only read.
-    std::shared_ptr<Room> home = nullptr;
+    std::shared_ptr<Allocation> home = nullptr;
     int64_t offset = 0;
   };
 
@@ -47,13 +47,13 @@ class Lease {
 
   /// Waits for the fetch. Valid while the lease lasts.
   Values values();
-  at::Tensor tensor() { return values().narrow; }
+  at::Tensor tensor() { return values().stored; }
 
   /// What the lease takes of the staging buffer.
   int64_t staged_bytes() const;
 
  private:
-  friend class Store;
+  friend class ShardStore;
   void swap(Lease& other) noexcept;
 
   std::array<Part, 2> parts_;

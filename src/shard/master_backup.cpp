@@ -7,14 +7,14 @@ namespace aliquot {
 
 void MasterBackup::keep(int parameter) {
   const int unit = store_.layout().parameters()[parameter].unit;
-  if (!trained_ || !store_.has(Plane::kWeightsRest, unit) || !kept_.insert(parameter).second)
+  if (!trained_ || !store_.has(StateKind::kWeightsLowBits, unit) || !kept_.insert(parameter).second)
     return;
-  store_.ensure(Plane::kBackup, unit);
-  store_.ensure(Plane::kBackupRest, unit);
+  store_.ensure(StateKind::kBackup, unit);
+  store_.ensure(StateKind::kBackupLowBits, unit);
   for_each_piece(parameter, Access::kWrite, Access::kRead,
                  [](const Values& backup, const Values& current) {
-                   backup.narrow.copy_(current.narrow);
-                   backup.rest.copy_(current.rest);
+                   backup.stored.copy_(current.stored);
+                   backup.low_bits.copy_(current.low_bits);
                  });
 }
 
@@ -22,7 +22,7 @@ bool MasterBackup::matches(int parameter) {
   bool all = true;
   for_each_piece(parameter, Access::kRead, Access::kRead,
                  [&](const Values& backup, const Values& current) {
-                   all = all && current.narrow.equal(backup.narrow);
+                   all = all && current.stored.equal(backup.stored);
                  });
   return all;
 }
@@ -30,9 +30,9 @@ bool MasterBackup::matches(int parameter) {
 void MasterBackup::restore(int parameter, bool all_match) {
   for_each_piece(parameter, Access::kRead, Access::kUpdate,
                  [&](const Values& backup, const Values& current) {
-                   at::Tensor back = current.narrow == backup.narrow;
-                   if (!all_match) back &= widen(current) == current.narrow;
-                   current.rest.copy_(at::where(back, backup.rest, current.rest));
+                   at::Tensor back = current.stored == backup.stored;
+                   if (!all_match) back &= widen(current) == current.stored;
+                   current.low_bits.copy_(at::where(back, backup.low_bits, current.low_bits));
                  });
 }
 
@@ -46,8 +46,8 @@ void MasterBackup::forget(const std::vector<int>& parameters) {
   for (const int parameter : kept_) unused.erase(entries[parameter].unit);
   store_.finish_writes();
   for (const int unit : unused) {
-    store_.release(Plane::kBackup, unit);
-    store_.release(Plane::kBackupRest, unit);
+    store_.release(StateKind::kBackup, unit);
+    store_.release(StateKind::kBackupLowBits, unit);
   }
 }
 
@@ -58,8 +58,8 @@ void MasterBackup::for_each_piece(int parameter, Access backup, Access current,
     const int bucket = store_.layout().spans()[span].bucket;
     const Range own = store_.held(store_.policy().optimizer, span);
     if (own.empty()) continue;
-    use(store_.lease(Plane::kBackup, true, bucket, own, backup).values(),
-        store_.lease(Plane::kWeights, true, bucket, own, current).values());
+    use(store_.lease(StateKind::kBackup, true, bucket, own, backup).values(),
+        store_.lease(StateKind::kWeights, true, bucket, own, current).values());
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "shard/store.h"
+#include "shard/shard_store.h"
 
 namespace aliquot {
 
@@ -14,7 +14,7 @@ namespace aliquot {
 class MasterBackup {
  public:
   /// A model that is not trained has no small updates to lose, and gets no backup.
-  MasterBackup(Store& store, bool trained) : store_(store), trained_(trained) {}
+  MasterBackup(ShardStore& store, bool trained) : store_(store), trained_(trained) {}
 
   /// Backs up a parameter that has no backup yet, before an edit is written to the shards.
   void keep(int parameter);
@@ -30,7 +30,7 @@ class MasterBackup {
   void for_each_piece(int parameter, Access backup, Access current,
                       const std::function<void(const Values&, const Values&)>& use);
 
-  Store& store_;
+  ShardStore& store_;
   bool trained_;
   std::set<int> kept_;
 };

@@ -18,7 +18,7 @@ double damping_for(const Layout& layout) {
 
 }  // namespace
 
-Reducer::Reducer(Store& store)
+Reducer::Reducer(ShardStore& store)
     : store_(store),
       layout_(store.layout()),
       damping_(damping_for(layout_)),
@@ -48,10 +48,10 @@ void Reducer::drop(int parameter) {
   for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {};
 }
 
-void Reducer::reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
+void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Tensor>& own,
                      ReduceScatterer& scatterer) {
   std::vector<Contribution> contributions(layout_.ranks());
-  for (const Note& request : notes) {
+  for (const Request& request : requests) {
     contributions[request.rank] = decode<Contribution>(request.payload);
     for (const int parameter : contributions[request.rank].cleared) clear(request.rank, parameter);
   }
@@ -94,7 +94,7 @@ void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatt
   const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
   Lease local;
   if (store_.policy().gradients == Placement::kWhole && !spans.empty()) {
-    local = store_.lease(Plane::kLocal, false, round.bucket, bucket.range, Access::kRead);
+    local = store_.lease(StateKind::kLocal, false, round.bucket, bucket.range, Access::kRead);
     round.own.reserve(spans.size());
     for (const int span : spans) {
       round.own.push_back(
@@ -103,18 +103,19 @@ void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatt
   }
   ReduceScatterer::Addends addends = scatterer.scatter(round);
   if (last) apply(round, addends);
-  if (!last || !addends.empty()) store_.ensure(Plane::kGradients, bucket.unit);
+  if (!last || !addends.empty()) store_.ensure(StateKind::kGradients, bucket.unit);
   add(std::move(addends));
 }
 
-void Reducer::apply_early(Applier applier) {
+void Reducer::apply_in_backward(Applier applier) {
   applier_ = std::move(applier);
   applied_ = allocate(*store_.ledger(), Kind::kBuffers, largest_slice_bytes(layout_, store_.rank()),
                       at::kByte, store_.device());
 }
 
 void Reducer::apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span) {
-  const at::ScalarType type = store_.type(Plane::kGradients, layout_.buckets()[round.bucket].unit);
+  const at::ScalarType type =
+      store_.type(StateKind::kGradients, layout_.buckets()[round.bucket].unit);
   for (const int span : round.spans.front()) {
     const auto has_it = [&](const std::vector<int>& spans) {
       return std::ranges::binary_search(spans, span);
@@ -141,9 +142,9 @@ void Reducer::add(ReduceScatterer::Addends by_span) {
     const int unit = layout_.buckets()[bucket].unit;
     const State state = sums_[span].state;
     const bool wide = state >= State::kNative && is_half(layout_.units()[unit].format);
-    if (wide) store_.ensure(Plane::kGradientsRest, unit);
+    if (wide) store_.ensure(StateKind::kGradientsLowBits, unit);
     Leases leases;
-    leases.push_back(store_.lease(Plane::kGradients, wide, bucket,
+    leases.push_back(store_.lease(StateKind::kGradients, wide, bucket,
                                   layout_.piece(span, store_.rank()), access_to_add(state)));
     return leases;
   };
@@ -159,12 +160,12 @@ void Reducer::add_to(int span, const Values& total, std::vector<Addend>& addends
   Sum& state = sums_[span];
   catch_up(state);
   if (state.state >= State::kNative && !state.from_other_stages) {
-    addends.insert(addends.begin(), {state.state == State::kWide ? total : Values{total.narrow},
+    addends.insert(addends.begin(), {state.state == State::kWidened ? total : Values{total.stored},
                                      state.factor / incoming_factor_});
   }
-  state = {total.rest.defined() ? State::kWide : State::kNative, incoming_factor_,
+  state = {total.low_bits.defined() ? State::kWidened : State::kNative, incoming_factor_,
            sum(total, addends)};
-  if (!state.squares && store_.is_offloaded(Plane::kGradients)) {
+  if (!state.squares && store_.is_offloaded(StateKind::kGradients)) {
     state.device_squares = sums_of_squares({{total}});
   }
 }
@@ -174,8 +175,8 @@ bool Reducer::add_in_place(int parameter, const std::function<void(at::Tensor, b
   const Sum& before = sums_[entry.spans.front()];
   const bool adding = before.state >= State::kNative && !before.from_other_stages;
   if (adding && before.factor != incoming_factor_) return false;
-  store_.ensure(Plane::kGradients, entry.unit);
-  adder(store_.read(Plane::kGradients, entry.unit, entry.range), adding);
+  store_.ensure(StateKind::kGradients, entry.unit);
+  adder(store_.read(StateKind::kGradients, entry.unit, entry.range), adding);
   for (const int span : entry.spans) sums_[span] = {State::kNative, incoming_factor_};
   claims_[parameter].holding[0] = true;
   claims_[parameter].sparse_dims = 0;
@@ -194,7 +195,7 @@ bool Reducer::was_cleared_unevenly() const {
   });
 }
 
-void Reducer::settle(const std::vector<int>& job_ranks) {
+void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
   for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
     Claims& claims = claims_[parameter];
     const auto kept_by = std::find(claims.must_drop.begin(), claims.must_drop.end(), true);
@@ -214,7 +215,7 @@ void Reducer::settle(const std::vector<int>& job_ranks) {
     // The parameter server calls this on the worker, which does not own the local buffer.
     if (store_.policy().gradients == Placement::kWhole && !store_.policy().served)
       store_.overlay_gradients(unit);
-    store_.ensure(Plane::kGradients, unit);
+    store_.ensure(StateKind::kGradients, unit);
     add({{span, {}}});
   }
 }
@@ -239,7 +240,7 @@ void Reducer::catch_up(Sum& sum) const {
 }
 
 Lease Reducer::lease_sum(int span) const {
-  return store_.lease(Plane::kGradients, sums_[span].state == State::kWide,
+  return store_.lease(StateKind::kGradients, sums_[span].state == State::kWidened,
                       layout_.spans()[span].bucket, layout_.piece(span, store_.rank()),
                       Access::kRead);
 }
@@ -264,11 +265,11 @@ std::vector<double> Reducer::squares() {
     if (!there.defined()) {
       Lease lease = lease_sum(span);
       const Values values = lease.values();
-      if (kernels_for(values.narrow) != nullptr) {
+      if (kernels_for(values.stored) != nullptr) {
         state.squares = sum(values, {{values}});
         continue;
       }
-      if (!store_.is_offloaded(Plane::kGradients)) {
+      if (!store_.is_offloaded(StateKind::kGradients)) {
         untaken.push_back(&state);
         elements.push_back({values});
         continue;

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "comm/coordinator.h"
-#include "shard/scatterer.h"
+#include "shard/reduce_scatterer.h"
 
 namespace aliquot {
 
@@ -37,7 +37,7 @@ class Reducer {
   /// kNone is not kZero: an optimizer leaves a parameter without a gradient alone. A kNative sum
   /// has the parameter's dtype; a 16-bit one gets low bits when it is added to, and is then
   /// kWidened.
-  enum class State : uint8_t { kNone, kZero, kNative, kWide };
+  enum class State : uint8_t { kNone, kZero, kNative, kWidened };
 
   /// The gradient of one span.
   struct Sum {
@@ -59,22 +59,22 @@ class Reducer {
   /// Applies the gradient `values` times `factor` to this rank's piece of a span, on the worker.
   using Applier = std::function<void(int span, const Values& values, double factor)>;
 
-  explicit Reducer(Store& store);
+  explicit Reducer(ShardStore& store);
 
   /// The lease that is needed to add to a sum that is in `state`.
   static Access access_to_add(State state) {
     if (state < State::kNative) return Access::kWrite;
-    return state == State::kWide ? Access::kUpdate : Access::kWiden;
+    return state == State::kWidened ? Access::kUpdate : Access::kWiden;
   }
 
   /// Runs one round. `own` has a tensor for each span of this rank's contribution; it is empty
   /// where gradients are unsharded, as they are then in the local buffer.
-  void reduce(std::span<const Note> notes, const std::vector<at::Tensor>& own,
+  void reduce(std::span<const Request> requests, const std::vector<at::Tensor>& own,
               ReduceScatterer& scatterer);
 
   /// Turns on the optimizer in backward: a span for which all ranks bring their `last` gradient in
   /// one round goes to `applier`, and is not stored.
-  void apply_early(Applier applier);
+  void apply_in_backward(Applier applier);
 
   /// For a group of one that has no round to come; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder);
@@ -87,7 +87,7 @@ class Reducer {
   /// Throws if some ranks dropped a gradient that others kept, calling them by `job_ranks`.
   /// Otherwise counts every rank as holding every gradient, and stores the zeros that so far were
   /// only a State.
-  void settle(const std::vector<int>& job_ranks);
+  void finish_reduction(const std::vector<int>& job_ranks);
 
   bool has(int parameter) const;
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
@@ -130,7 +130,7 @@ class Reducer {
   void add(ReduceScatterer::Addends by_span);
   void add_to(int span, const Values& total, std::vector<Addend>& addends);
 
-  Store& store_;
+  ShardStore& store_;
   const Layout& layout_;
   /// A power of two on each contribution, which keeps an fp16 sum over ranks from overflowing where
   /// the mean would not.

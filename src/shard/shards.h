@@ -1,10 +1,10 @@
 #pragma once
 
 #include "comm/mesh.h"
-#include "memory/foreign_work.h"
 #include "memory/phase.h"
-#include "shard/gatherer.h"
-#include "shard/portion.h"
+#include "memory/user_p2p.h"
+#include "shard/all_gatherer.h"
+#include "shard/local_shard.h"
 #include "shard/reducer.h"
 #include "solver/memory.h"
 
@@ -27,7 +27,7 @@ struct PhaseTimes {
 class Shards final : public Service {
  public:
   /// `folder` is the disk tier's.
-  Shards(std::shared_ptr<Mesh> mesh, std::vector<Portion> local_shards, Layout layout,
+  Shards(std::shared_ptr<Mesh> mesh, std::vector<LocalShard> local_shards, Layout layout,
          Policy policy, at::Device device, const std::optional<std::filesystem::path>& folder);
   Shards(const Shards&) = delete;
   Shards& operator=(const Shards&) = delete;
@@ -44,40 +44,41 @@ class Shards final : public Service {
 
   const Mesh& mesh() const { return *mesh_; }
   /// The shard group.
-  const Channel& channel() const { return channel_; }
-  const Portion& portion(int parameter) const { return local_shards_[parameter]; }
+  const Communicator& communicator() const { return communicator_; }
+  const LocalShard& local_shard(int parameter) const { return local_shards_[parameter]; }
   const Layout& layout() const { return store_.layout(); }
-  Store& store() { return store_; }
+  ShardStore& store() { return store_; }
   Reducer& reducer() { return reducer_; }
-  const Transport& wire() const { return *transport_; }
+  const Transport& transport() const { return *transport_; }
   /// Whether the ranks of this host share memory, though the group is on several hosts.
-  bool has_shortcut() const { return has_intra_host_transport_; }
+  bool has_intra_host_transport() const { return has_intra_host_transport_; }
   RankSetting setting() const;
   PhaseTimes& times() { return times_; }
 
   /// Waits for a handle that this class gave. The current stream may then use its tensors.
-  void wait(const Sequencer::Ticket& handle, std::string_view what) const;
+  void wait(const Sequencer::WorkHandle& handle, std::string_view what) const;
   /// Orders the current stream after a handle that this class gave, and that is done.
-  static void follow(const Sequencer::Ticket& handle);
+  static void follow(const Sequencer::WorkHandle& handle);
 
   /// Enqueues gradients for a reduction round. They must not change or be freed until the handle
   /// has been waited for.
-  Sequencer::Ticket contribute(const Contribution& contribution, std::vector<at::Tensor> gradients);
+  Sequencer::WorkHandle contribute(const Contribution& contribution,
+                                   std::vector<at::Tensor> gradients);
 
   /// Starts to all-gather a unit's weights to compute with, quantized if the policy says so. It is
   /// one-sided: the other ranks need not call anything.
-  Sequencer::Ticket start_fetch(int unit, at::Tensor into);
+  Sequencer::WorkHandle start_fetch(int unit, at::Tensor into);
   /// Invalidates the host copy. All ranks must call it once weights have changed, before any fetch.
   void weights_changed() { ++version_; }
   /// Reads any state buffer, one-sided and never quantized, and waits for it. Gives a view where
   /// the buffer is neither sharded nor offloaded.
-  at::Tensor read(Plane plane, int unit, Range range);
+  at::Tensor read(StateKind state_kind, int unit, Range range);
   /// A parameter's whole, flat weights, with their low bits if they have any.
   Values read_weights(int parameter);
 
   /// Collective, straight after a sync point. Fills the unsharded buffer `to` with every rank's
   /// slices of `from`, and is done by the next sync point.
-  void all_gather(Plane from, Plane to, int unit);
+  void all_gather(StateKind from, StateKind to, int unit);
   /// Collective, straight after a sync point. `tensor` is contiguous, on the device.
   void broadcast(const at::Tensor& tensor, int root);
   /// Collective, straight after a sync point. Gives a matrix with every rank's `row`.
@@ -85,37 +86,40 @@ class Shards final : public Service {
 
   /// Collective: a sync point, which gives every rank's `value`. What any rank has written to its
   /// state before is then there for the others to read.
-  template <class T = bool>
-  std::vector<T> meet(const std::string& call, const T& value = {}) {
-    return between_streams([&] { return channel_.meet(call, value); });
+  template <class T>
+  std::vector<T> all_gather_object(const std::string& call, const T& value) {
+    return between_streams([&] { return communicator_.all_gather_object(call, value); });
   }
   /// An optional sync point; see Communicator::try_all_gather_object.
   template <class T>
-  std::vector<T> offer(const std::string& call, const T& value) {
-    return between_streams([&] { return channel_.offer(call, value); });
+  std::vector<T> try_all_gather_object(const std::string& call, const T& value) {
+    return between_streams([&] { return communicator_.try_all_gather_object(call, value); });
   }
 
   /// A sync point of a subgroup that includes the shard group.
-  template <class T = bool>
-  std::vector<T> meet(const Assembly& assembly, const std::string& call, const T& value = {}) {
-    return between_streams([&] { return assembly.meet(call, value); });
+  template <class T>
+  std::vector<T> all_gather_object(const Subgroup& subgroup, const std::string& call,
+                                   const T& value) {
+    return between_streams([&] { return subgroup.all_gather_object(call, value); });
   }
   /// A sync point of the whole job.
-  template <class T = bool>
-  std::vector<T> meet_all(const std::string& call, const T& value = {}) {
-    return meet(mesh_->job(), call, value);
+  template <class T>
+  std::vector<T> world_all_gather_object(const std::string& call, const T& value) {
+    return all_gather_object(mesh_->job(), call, value);
   }
 
-  void barrier(const std::string& call) { meet(call, false); }
-  void barrier(const Assembly& assembly, const std::string& call) { meet(assembly, call, false); }
-  void world_barrier(const std::string& call) { meet_all(call, false); }
+  void barrier(const std::string& call) { all_gather_object(call, false); }
+  void barrier(const Subgroup& subgroup, const std::string& call) {
+    all_gather_object(subgroup, call, false);
+  }
+  void world_barrier(const std::string& call) { world_all_gather_object(call, false); }
 
-  void serve(std::span<const Note> notes, const std::any& attachment) override;
+  void serve(std::span<const Request> requests, const std::any& attachment) override;
   /// On the worker, for another service of the group's. Runs `body` after `ready`, unless that is
   /// null, and returns once the device is done.
   void work(const StreamPoint* ready, const std::function<void()>& body);
   /// Only inside `work`. Runs a reduction round; the requests' payloads are Contributions.
-  void reduce(std::span<const Note> notes) { reducer_.reduce(notes, {}, *scatterer_); }
+  void reduce(std::span<const Request> requests) { reducer_.reduce(requests, {}, *scatterer_); }
   /// Only inside `work`.
   AllGatherer& gatherer() { return *gatherer_; }
 
@@ -130,26 +134,26 @@ class Shards final : public Service {
   template <class SyncPoint>
   auto between_streams(const SyncPoint& sync_point) {
     const Stopwatch watch(times_.wait);
-    if (stream_) point_past_foreign_work(store_.device()).order_before(*stream_);
+    if (stream_) point_past_user_p2p(store_.device()).order_before(*stream_);
     auto values = sync_point();
     if (stream_) StreamPoint(*stream_).order_before_current();
-    if (stream_ && std::ssize(values) == mesh_->world().size()) forget_foreign_work();
+    if (stream_ && std::ssize(values) == mesh_->world().size()) forget_user_p2p();
     return values;
   }
 
-  Note make_request(const char* label, std::string payload) const;
+  Request make_request(const char* label, std::string payload) const;
   std::any attach(std::vector<at::Tensor> tensors) const;
 
   /// Gives no memory and no obstacle unless weights at `location` should exist once on the host.
-  Segment::Attempt share_weight_memory(Location location, const std::string& call) const;
+  SharedMemory::Attempt share_weight_memory(Location location, const std::string& call) const;
   /// `buffer_bytes` is the size of the transport's send buffer.
   void make_proxy(int64_t buffer_bytes);
-  void serve_reads(std::span<const Note> notes, const std::vector<at::Tensor>& tensors);
+  void serve_reads(std::span<const Request> requests, const std::vector<at::Tensor>& tensors);
 
   std::shared_ptr<Mesh> mesh_;
-  Channel channel_;
-  std::vector<Portion> local_shards_;
-  Store store_;
+  Communicator communicator_;
+  std::vector<LocalShard> local_shards_;
+  ShardStore store_;
   Reducer reducer_{store_};
   int64_t capacity_;
   std::unique_ptr<Transport> transport_;

@@ -44,7 +44,7 @@ std::string where_peak_is(const Trace& trace, const Simulator::Outcome& outcome)
 }  // namespace
 
 StateOption state_option(const Layout& layout, const Policy& policy, int rank,
-                         const StepPrediction& step, bool swapping, bool foreign) {
+                         const StepPrediction& step, bool swapping, bool unfused) {
   StateOption option{.locations = policy.locations, .bytes = step.device};
   option.offloaded = step.host.total() + step.disk.total();
 
@@ -60,26 +60,26 @@ StateOption state_option(const Layout& layout, const Policy& policy, int rank,
                       predict_state(layout, policy, rank, 0, 1).total();
   }
   // Whole copies of the weights and gradients, and as much again as a moment for its own use.
-  if (foreign)
+  if (unfused)
     option.bytes[Kind::kBuffers] += predict_state(layout, policy, rank, 3)[Kind::kOptimizer];
   return option;
 }
 
-int64_t Budget::room(const StateOption& state) const {
+int64_t Budget::headroom(const StateOption& state) const {
   return bytes_ - margin_of(bytes_) - other_ - state.bytes.total() - state.reserve;
 }
 
-bool Budget::has_room_for_outputs(const StateOption& state, const ActivationPlan& plan) const {
-  return plan.outcome.peak + outputs_ <= room(state);
+bool Budget::has_headroom_for_outputs(const StateOption& state, const ActivationPlan& plan) const {
+  return plan.outcome.peak + outputs_ <= headroom(state);
 }
 
 Budget::Choice Budget::choose(const StateOption& state) const {
-  Choice choice{.limit = room(state) - 2 * outputs_,
-                .ceiling = room(state) + state.passing + margin_of(bytes_) / 2};
+  Choice choice{.limit = headroom(state) - 2 * outputs_,
+                .ceiling = headroom(state) + state.passing + margin_of(bytes_) / 2};
   choice.plan = planner_.within(choice.limit);
   const Simulator::Outcome& outcome = choice.plan.outcome;
-  choice.seconds = outcome.peak <= room(state) ? state.seconds + outcome.seconds : HUGE_VAL;
-  if (!has_room_for_outputs(state, choice.plan)) choice.seconds += kLastResortSeconds;
+  choice.seconds = outcome.peak <= headroom(state) ? state.seconds + outcome.seconds : HUGE_VAL;
+  if (!has_headroom_for_outputs(state, choice.plan)) choice.seconds += kLastResortSeconds;
   return choice;
 }
 
@@ -124,7 +124,7 @@ std::string Budget::explain(const StateOption& state, const ActivationPlan& plan
     text += concat("\n  This adds about ", std::fixed, std::setprecision(2), added,
                    " s to a step; the example took ", planner_.trace().seconds, " s.");
   }
-  if (!has_room_for_outputs(state, plan)) {
+  if (!has_headroom_for_outputs(state, plan)) {
     text +=
         concat("\n  There is no room to hold the model's outputs (", format_bytes(outputs_),
                ") through backward: keep only the loss, or give ", smallest(state) / kMiB, " MiB.");

@@ -25,9 +25,9 @@ struct StateOption {
 };
 
 /// Leaves `seconds` at 0. `step` is for `policy` and one pass. `swapping` says that activations may
-/// go to a disk from the device's own memory, and `foreign` that the optimizer is unfused.
+/// go to a disk from the device's own memory, and `unfused` that the optimizer is unfused.
 StateOption state_option(const Layout& layout, const Policy& policy, int rank,
-                         const StepPrediction& step, bool swapping, bool foreign);
+                         const StepPrediction& step, bool swapping, bool unfused);
 
 class Budget {
  public:
@@ -58,8 +58,8 @@ class Budget {
   std::string explain_refusal(const StateOption& state) const;
 
  private:
-  int64_t room(const StateOption& state) const;
-  bool has_room_for_outputs(const StateOption& state, const ActivationPlan& plan) const;
+  int64_t headroom(const StateOption& state) const;
+  bool has_headroom_for_outputs(const StateOption& state, const ActivationPlan& plan) const;
 
   int64_t bytes_;
   int64_t other_;

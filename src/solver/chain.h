@@ -11,7 +11,7 @@ namespace aliquot {
 struct Link {
   int from = 0;
   int to = 0;
-  Treatment treatment = {};
+  ActivationPolicy activation_policy = {};
   /// Its peak, forward or backward, on top of what earlier links carry.
   int64_t peak = 0;
   int64_t carried = 0;

@@ -46,7 +46,7 @@ std::vector<int> FetchOrder::upcoming(int unit) const {
   return wanted;
 }
 
-void FetchOrder::make_room(const std::vector<int>& wanted) {
+void FetchOrder::evict_for(const std::vector<int>& wanted) {
   int64_t missing = 0;
   for (const int unit : wanted)
     missing += units_.contains(unit) ? 0 : layout_.units()[unit].bytes();
@@ -73,7 +73,7 @@ void FetchOrder::approach(int parameter, bool backward) {
   if (use == last_ && units_.contains(needed)) return;
   if (use != last_) record(use);
   const std::vector<int> wanted = upcoming(needed);
-  make_room(wanted);
+  evict_for(wanted);
   for (const int unit : wanted) {
     if (units_.contains(unit)) continue;
     start_(unit);

@@ -41,7 +41,7 @@ class FetchOrder {
   static uint64_t link(Use before, Use last);
   void record(Use use);
   std::vector<int> upcoming(int unit) const;
-  void make_room(const std::vector<int>& wanted);
+  void evict_for(const std::vector<int>& wanted);
   void evict(int unit);
 
   const Layout& layout_;

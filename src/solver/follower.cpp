@@ -72,12 +72,12 @@ const PassSegment& Follower::segment() const {
                        [](int op, const PassSegment& each) { return op < each.begin; }));
 }
 
-int64_t Follower::forward_room(int place) const {
+int64_t Follower::forward_headroom(int place) const {
   const Simulator::Outcome& outcome = plans_.at(growths_).outcome;
   return outcome.forward.empty() ? 0 : scaled(outcome.peak - outcome.forward[place]);
 }
 
-int64_t Follower::backward_room(int from, int to) const {
+int64_t Follower::backward_headroom(int from, int to) const {
   const Simulator::Outcome& outcome = plans_.at(growths_).outcome;
   if (outcome.backward.empty()) return 0;
   const auto first = outcome.backward.begin();

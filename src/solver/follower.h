@@ -31,9 +31,9 @@ class Follower {
   const PassSegment& segment() const;
 
   /// Bytes that the plan's peak leaves free at a place, for copies that are on their way.
-  int64_t forward_room(int place) const;
+  int64_t forward_headroom(int place) const;
   /// The least headroom from the backward of `from` down to just before that of `to`.
-  int64_t backward_room(int from, int to) const;
+  int64_t backward_headroom(int from, int to) const;
 
  private:
   int64_t scaled(int64_t bytes) const;

@@ -49,7 +49,7 @@ void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy&
     shard += unit.trainable ? layout.shard_size(index, rank) * unit.element_bytes : 0;
   }
   Locations at = policy.locations;
-  if (policy.early_update) at.gradients = Location::kDevice;
+  if (policy.optimizer_in_backward) at.gradients = Location::kDevice;
   const auto fetches = shape.fetches * static_cast<double>(shape.passes);
   move(at.weights, std::llround(fetches * static_cast<double>(state[Kind::kWeights])), 0);
   // The first pass writes 16-bit gradients, which the second reads. From then on they may be fp32.
@@ -81,13 +81,13 @@ Footprint predict_state(const StateShare& share, const Policy& policy, int momen
   Footprint bytes;
   bytes[Kind::kWeights] = held(policy.weights) * share.element_bytes;
   if (!share.trainable) return bytes;
-  if (!policy.early_update) {
+  if (!policy.optimizer_in_backward) {
     bytes[Kind::kGradients] =
         held(policy.gradients) *
-        (share.element_bytes + (passes > 1 ? widening_bytes(share.format) : 0));
+        (share.element_bytes + (passes > 1 ? low_bits_bytes(share.format) : 0));
   }
   if (policy.separate_sums) bytes[Kind::kGradients] += share.shard * share.element_bytes;
-  bytes[Kind::kMaster] = held(policy.optimizer) * widening_bytes(share.format);
+  bytes[Kind::kMaster] = held(policy.optimizer) * low_bits_bytes(share.format);
   const int64_t width =
       policy.byte_moments ? 1 : std::max<int64_t>(share.element_bytes, sizeof(float));
   bytes[Kind::kOptimizer] = held(policy.optimizer) * moments * width;
@@ -196,18 +196,18 @@ int64_t staging_bytes(const Layout& layout) {
   return round_up(bytes, kBlockBytes) + kRoundingBytes;
 }
 
-WireSizes wire_sizes(const Layout& layout, const Hosts& hosts) {
+TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts) {
   const int64_t capacity = std::max(layout.send_bytes(), 64 * kKiB);
   if (hosts.count() == 1)
     return {capacity, layout.ranks() > 1 ? capacity : 0, layout.receive_bytes()};
   // A proxy passes on up to a whole bucket, whose pieces are padded.
-  const int64_t room = round_up(std::max(capacity, layout.receive_bytes()), kRelayAlignment) +
-                       4 * kRelayAlignment * layout.ranks();
+  const int64_t room = round_up(std::max(capacity, layout.receive_bytes()), kProxyAlignment) +
+                       4 * kProxyAlignment * layout.ranks();
   return {capacity, room, room};
 }
 
 // On a CPU, a piece should still be in the cache when the other rank reads it.
-int64_t carrier_bytes(bool accelerator) {
+int64_t chunk_capacity(bool accelerator) {
   return accelerator ? 32 * kMiB : 512 * kKiB;
 }
 
@@ -226,8 +226,8 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
       (policy.weights == Placement::kSharded && layout.ranks() > 1 && !setting.shared_memory);
   int64_t& buffers = prediction.device[Kind::kBuffers];
   int64_t& on_cpu = setting.accelerator ? prediction.host[Kind::kBuffers] : buffers;
-  buffers = setting.wire_bytes + predict_waiting_gradients(layout, policy);
-  if (policy.early_update) buffers += largest_slice_bytes(layout, rank);
+  buffers = setting.transport_bytes + predict_waiting_gradients(layout, policy);
+  if (policy.optimizer_in_backward) buffers += largest_slice_bytes(layout, rank);
   if (policy.served && layout.ranks() > 1) {
     for (const Layout::Unit& unit : layout.units()) buffers += unit.bytes();
   } else if (fetched) {

@@ -64,28 +64,28 @@ int64_t staging_bytes(const Layout& layout);
 
 /// Pieces that a hierarchical collective's proxy lays end to end start at multiples of this, so
 /// that any dtype may view them.
-inline constexpr int64_t kRelayAlignment = 16;
+inline constexpr int64_t kProxyAlignment = 16;
 
 /// The buffers through which a data-parallel group exchanges buckets.
-struct WireSizes {
+struct TransportSizes {
   /// The most that a rank sends in one exchange.
   int64_t capacity = 0;
   /// The staging buffers of a c10d transport.
   int64_t send = 0;
   int64_t receive = 0;
 };
-WireSizes wire_sizes(const Layout& layout, const Hosts& hosts);
+TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts);
 
 /// The chunked transport's chunk: the most that goes at a time between stages, or between
 /// tensor-parallel ranks.
-int64_t carrier_bytes(bool accelerator);
+int64_t chunk_capacity(bool accelerator);
 
 /// What a prediction must know of how a rank is connected.
 struct RankSetting {
   bool accelerator = false;
   /// Sharded weights that are not offloaded exist once, and need no all-gather.
   bool shared_memory = false;
-  int64_t wire_bytes = 0;
+  int64_t transport_bytes = 0;
 };
 
 struct TierTraffic {

@@ -25,8 +25,8 @@ class StagePrices {
         per_gradient_byte_(4 * (1 - share_) / request.bandwidth),
         shards_(request.sharded ? lead.replicas : 1),
         chunks_(request.chunks),
-        passes_(passes_held(request.schedule, request.positions, request.chunks,
-                            stage % request.positions, lead, request.micro_batches)) {}
+        passes_(passes_held(request.schedule, request.pipeline_ranks, request.chunks,
+                            stage % request.pipeline_ranks, lead, request.micro_batches)) {}
 
   /// The part of `seconds` that never shrinks as the span grows at its end.
   double least_seconds(const LayerSpan& span) const {
@@ -76,7 +76,7 @@ class CutSearch {
   CutSearch(const LayerChain& chain, const PartitionRequest& request, CutGoal goal)
       : request_(request),
         goal_(goal),
-        stages_(request.positions * request.chunks),
+        stages_(request.pipeline_ranks * request.chunks),
         spans_(chain),
         seconds_before_(chain.layers.size() + 1) {
     for (size_t layer = 0; layer < chain.layers.size(); ++layer) {
@@ -138,7 +138,8 @@ class CutSearch {
   std::vector<Slot*> slots_for(int stage, int workers, const Lead* next) {
     int least = stage == 0 ? workers : 1;
     int most = workers - stage;
-    if (!request_.replicas.empty()) least = most = request_.replicas[stage % request_.positions];
+    if (!request_.replicas.empty())
+      least = most = request_.replicas[stage % request_.pipeline_ranks];
     std::vector<Slot*> slots;
     slots.reserve(most - least + 1);
     for (int replicas = least; replicas <= most; ++replicas) {
@@ -228,11 +229,11 @@ class CutSearch {
   Partition follow(const Tail& whole) const {
     Partition found;
     found.cuts.resize(stages_ - 1);
-    found.replicas.resize(request_.positions);
+    found.replicas.resize(request_.pipeline_ranks);
     for (const Tail* tail = &whole; tail->slot != nullptr; tail = &tail->slot->tails[tail->next]) {
       const int stage = tail->slot->stage;
       if (stage > 0) found.cuts[stage - 1] = tail->first;
-      found.replicas[stage % request_.positions] = tail->slot->lead.replicas;
+      found.replicas[stage % request_.pipeline_ranks] = tail->slot->lead.replicas;
     }
     return found;
   }
@@ -256,8 +257,9 @@ std::optional<Partition> priced_search(const LayerChain& chain, const PartitionR
   found->seconds.resize(shape.stages());
   found->bytes.resize(shape.stages());
   for (int stage = 0; stage < shape.stages(); ++stage) {
-    const int position = shape.position_of(stage);
-    const StagePrices prices(request, stage, {shape.replicas[position], warm_up[position]});
+    const int pipeline_rank = shape.position_of(stage);
+    const StagePrices prices(request, stage,
+                             {shape.replicas[pipeline_rank], warm_up[pipeline_rank]});
     const size_t end = stage < shape.stages() - 1 ? found->cuts[stage] : chain.layers.size();
     const LayerSpan& span = spans.from(stage > 0 ? found->cuts[stage - 1] : 0)[end];
     found->seconds[stage] = prices.seconds(span);
@@ -279,20 +281,21 @@ std::optional<Partition> quickest_partition(const LayerChain& chain,
 
 /// Checks a request, and fills in `workers`, and `replicas` where there is no choice.
 PartitionRequest settle_request(PartitionRequest request, int layers) {
-  const int stages = request.positions * request.chunks;
+  const int stages = request.pipeline_ranks * request.chunks;
   if (stages < 1 || layers < stages) fail(layers, " layers cannot make ", stages, " stages");
   if (!request.replicas.empty()) {
-    if (std::ssize(request.replicas) != request.positions) {
+    if (std::ssize(request.replicas) != request.pipeline_ranks) {
       fail<OptionError>("replicas are given for ", request.replicas.size(), " of ",
-                        request.positions, " stages");
+                        request.pipeline_ranks, " stages");
     }
     request.workers = std::accumulate(request.replicas.begin(), request.replicas.end(), 0);
-  } else if (request.workers < request.positions) {
-    fail<OptionError>(request.workers, " ranks are too few for ", request.positions, " stages");
+  } else if (request.workers < request.pipeline_ranks) {
+    fail<OptionError>(request.workers, " ranks are too few for ", request.pipeline_ranks,
+                      " stages");
   } else if (!allows_uneven_replicas(request.schedule, request.chunks)) {
     // What is left over makes them uneven, which check_shape explains.
-    request.replicas.assign(request.positions, request.workers / request.positions);
-    request.replicas[0] += request.workers % request.positions;
+    request.replicas.assign(request.pipeline_ranks, request.workers / request.pipeline_ranks);
+    request.replicas[0] += request.workers % request.pipeline_ranks;
   }
   if (!request.replicas.empty()) check_shape(request.schedule, {request.replicas, request.chunks});
   const std::vector<int>& cuts = request.cuts;

@@ -41,7 +41,7 @@ struct LayerChain {
 
 struct PartitionRequest {
   Schedule schedule = Schedule::k1F1B;
-  int positions = 1;
+  int pipeline_ranks = 1;
   int chunks = 1;
   /// By pipeline rank. If it is empty, `workers` are shared out among them.
   std::vector<int> replicas = {};

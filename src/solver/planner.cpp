@@ -50,7 +50,7 @@ std::vector<int> choose_cuts(const Trace& trace) {
 
 }  // namespace
 
-Planner::Planner(Trace trace, Treatment allowed, double bandwidth, int64_t waiting)
+Planner::Planner(Trace trace, ActivationPolicy allowed, double bandwidth, int64_t waiting)
     : trace_(std::move(trace)),
       allowed_(allowed),
       waiting_(waiting),
@@ -72,19 +72,21 @@ Simulator::Outcome Planner::simulate(std::span<const PassSegment> segments) {
 std::vector<Link> Planner::make_links(bool readers_keep) {
   std::vector<Link> links;
   const int pieces = static_cast<int>(cuts_.size()) - 1;
-  constexpr std::array<Treatment, 4> kTreatments{
+  constexpr std::array<ActivationPolicy, 4> kActivationPolicies{
       {{false, false}, {false, true}, {true, false}, {true, true}}};
   for (int from = 0; from < pieces; ++from) {
-    for (const Treatment treatment : kTreatments) {
-      if (treatment.recompute > allowed_.recompute || treatment.swap > allowed_.swap) continue;
+    for (const ActivationPolicy activation_policy : kActivationPolicies) {
+      if (activation_policy.recompute > allowed_.recompute ||
+          activation_policy.swap > allowed_.swap)
+        continue;
       // Without recomputing, a longer segment is just several short ones.
-      const int most = treatment.recompute ? kMostPiecesInASegment : 1;
+      const int most = activation_policy.recompute ? kMostPiecesInASegment : 1;
       for (int to = from + 1; to <= std::min(pieces, from + most); ++to) {
-        const std::array<PassSegment, 1> alone{{{cuts_[from], treatment}}};
+        const std::array<PassSegment, 1> alone{{{cuts_[from], activation_policy}}};
         const Simulator::Outcome outcome = simulator_.run(alone, cuts_[to], readers_keep);
-        if (treatment.recompute && outcome.recomputed == 0) continue;
-        if (treatment.swap && outcome.swapped == 0) continue;
-        links.push_back({from, to, treatment, outcome.peak + waiting_ * outcome.carried,
+        if (activation_policy.recompute && outcome.recomputed == 0) continue;
+        if (activation_policy.swap && outcome.swapped == 0) continue;
+        links.push_back({from, to, activation_policy, outcome.peak + waiting_ * outcome.carried,
                          (1 + waiting_) * outcome.carried, outcome.seconds});
       }
     }
@@ -98,9 +100,9 @@ std::optional<ActivationPlan> Planner::solve(const Table& table, int64_t limit) 
   if (!chain) return std::nullopt;
   ActivationPlan plan;
   for (const Link& link : *chain) {
-    if (plan.segments.empty() || link.treatment.recompute ||
-        link.treatment != plan.segments.back().treatment) {
-      plan.segments.push_back({cuts_[link.from], link.treatment});
+    if (plan.segments.empty() || link.activation_policy.recompute ||
+        link.activation_policy != plan.segments.back().activation_policy) {
+      plan.segments.push_back({cuts_[link.from], link.activation_policy});
     }
   }
   plan.outcome = simulate(plan.segments);

@@ -15,7 +15,7 @@ class Planner {
  public:
   /// `allowed` says which means it may use; `bandwidth` is that of the tier to swap to. A peak
   /// includes what `waiting` earlier passes hold until their backward, as in a pipeline.
-  Planner(Trace trace, Treatment allowed, double bandwidth, int64_t waiting = 0);
+  Planner(Trace trace, ActivationPolicy allowed, double bandwidth, int64_t waiting = 0);
   Planner(const Planner&) = delete;
   Planner& operator=(const Planner&) = delete;
 
@@ -38,7 +38,7 @@ class Planner {
   std::optional<ActivationPlan> solve(const Table& table, int64_t limit);
 
   Trace trace_;
-  Treatment allowed_;
+  ActivationPolicy allowed_;
   int64_t waiting_;
   Simulator simulator_;
   ActivationPlan keeping_all_;

@@ -71,20 +71,20 @@ void Simulator::release(int value) {
   states_[value] = {};
 }
 
-void Simulator::claim(int value, int segment, Treatment treatment, bool saving) {
+void Simulator::claim(int value, int segment, ActivationPolicy activation_policy, bool saving) {
   State& own = state(value);
   ++own.holders;
   const bool dropped = own.maker >= 0 && own.segment == segment;
   if (!own.claimed && (saving || !dropped)) {
     own.claimed = true;
-    own.swap = treatment.swap;
+    own.swap = activation_policy.swap;
   }
   if (dropped || own.held || own.in_tier) return;
   hold(value, true);
   forget_maker(value);
 }
 
-void Simulator::forward(int op, int segment, Treatment treatment) {
+void Simulator::forward(int op, int segment, ActivationPolicy activation_policy) {
   const Trace::Operator& traced = trace_.operators[op];
   now_ = op;
   for (const int value : frees_[op]) {
@@ -93,7 +93,7 @@ void Simulator::forward(int op, int segment, Treatment treatment) {
   outcome_.forward.push_back(traced.forward_peak + extra_);
   for (const int value : traced.makes) {
     const Trace::Value& made = trace_.values[value];
-    if (!treatment.recompute || !made.droppable || states_[value].holders > 0) continue;
+    if (!activation_policy.recompute || !made.droppable || states_[value].holders > 0) continue;
     if (made.previous >= 0 &&
         (states_[made.previous].maker < 0 || states_[made.previous].segment != segment)) {
       continue;
@@ -101,13 +101,13 @@ void Simulator::forward(int op, int segment, Treatment treatment) {
     state(value) = {.holders = 1, .maker = op, .segment = segment};
     born_.push_back(value);
     if (dependents_[op]++ > 0) continue;
-    for (const int input : traced.reads) claim(input, segment, treatment, false);
+    for (const int input : traced.reads) claim(input, segment, activation_policy, false);
   }
   for (const int value : traced.saves) {
     if (state(value).saves++ == 0 && trace_.values[value].freed != Trace::kNever) {
       outcome_.saved += trace_.values[value].bytes;
     }
-    claim(value, segment, treatment, true);
+    claim(value, segment, activation_policy, true);
   }
 }
 
@@ -204,7 +204,7 @@ Simulator::Outcome Simulator::run(std::span<const PassSegment> segments, int end
   for (int segment = 0; segment < std::ssize(segments); ++segment) {
     const bool last = segment + 1 == std::ssize(segments);
     for (int op = segments[segment].begin; op < (last ? end : segments[segment + 1].begin); ++op) {
-      forward(op, segment, segments[segment].treatment);
+      forward(op, segment, segments[segment].activation_policy);
     }
     end_segment(last ? end : all, readers_keep);
   }
@@ -225,15 +225,16 @@ bool Simulator::is_time_to_cut(int op, int64_t held_elsewhere) const {
   return ends_segment(born_.size(), dropped, held_ + held_elsewhere, crossing);
 }
 
-Simulator::Outcome Simulator::run_unplanned(Treatment treatment, int64_t held_elsewhere) {
+Simulator::Outcome Simulator::run_unplanned(ActivationPolicy activation_policy,
+                                            int64_t held_elsewhere) {
   const int all = static_cast<int>(trace_.operators.size());
   begin_ = 0;
   for (int op = 0, segment = 0; op < all; ++op) {
-    if (treatment.recompute && is_time_to_cut(op, held_elsewhere)) {
+    if (activation_policy.recompute && is_time_to_cut(op, held_elsewhere)) {
       end_segment(all, true);
       ++segment;
     }
-    forward(op, segment, treatment);
+    forward(op, segment, activation_policy);
   }
   end_segment(all, true);
   return run_backward(all);

@@ -41,7 +41,7 @@ class Simulator {
   /// from it, and so have it kept.
   Outcome run(std::span<const PassSegment> segments, int end, bool readers_keep = true);
   /// The whole pass as it runs with no plan, while other passes hold `held_elsewhere`.
-  Outcome run_unplanned(Treatment treatment, int64_t held_elsewhere);
+  Outcome run_unplanned(ActivationPolicy activation_policy, int64_t held_elsewhere);
 
  private:
   struct State {
@@ -62,9 +62,9 @@ class Simulator {
   State& state(int value);
   bool is_time_to_cut(int op, int64_t held_elsewhere) const;
   Outcome run_backward(int end);
-  void forward(int op, int segment, Treatment treatment);
+  void forward(int op, int segment, ActivationPolicy activation_policy);
   void end_segment(int end_of_part, bool readers_keep);
-  void claim(int value, int segment, Treatment treatment, bool saving);
+  void claim(int value, int segment, ActivationPolicy activation_policy, bool saving);
   void hold(int value, bool held);
   void forget_maker(int value);
   void release(int value);

@@ -58,19 +58,19 @@ struct Trace {
 };
 
 /// An activation policy: what becomes of the tensors that a run of operators saves for backward.
-struct Treatment {
+struct ActivationPolicy {
   /// Tensors that the run itself makes are dropped, and made again from what it read.
   bool recompute = false;
   /// Tensors that are not dropped wait in another tier.
   bool swap = false;
 
-  bool operator==(const Treatment&) const = default;
+  bool operator==(const ActivationPolicy&) const = default;
 };
 
 /// The operators from `begin` to the next segment's.
 struct PassSegment {
   int begin = 0;
-  Treatment treatment = {};
+  ActivationPolicy activation_policy = {};
 };
 
 /// A value that has come back from its tier stays if one of this many operators, from the one whose
@@ -79,7 +79,7 @@ inline constexpr int kNearOperators = 4;
 
 /// With no plan to go by: the bytes that may be on their way to or from the tier. An accelerator
 /// has headroom for two of the `largest` swapped values, so that it computes while one is copied.
-inline int64_t unplanned_room(int64_t largest, bool accelerator) {
+inline int64_t unplanned_headroom(int64_t largest, bool accelerator) {
   constexpr int64_t kLeast = int64_t{32} << 20;
   return accelerator ? std::max(kLeast, 2 * largest) : kLeast;
 }

@@ -41,7 +41,9 @@ class Checkpointer {
 
   Shards& shards() const { return model_.shards(); }
   /// The order in which the shards keep a parameter's elements.
-  Shape order_of(int parameter) const { return memory_order(model_.weights().form(parameter)); }
+  Shape order_of(int parameter) const {
+    return memory_order(model_.weights().local_meta(parameter));
+  }
   /// Parameters first, by their index, those that `named` lacks included.
   std::vector<StateEntry> state_entries(const NamedTensors& named) const;
   /// Torch's random generators, by their keys in a checkpoint.

@@ -16,16 +16,16 @@ namespace {
 at::Tensor local_gradient(const ShardedModel& model, int parameter) {
   Shards& shards = model.shards();
   const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-  const at::Tensor& form = model.weights().form(parameter);
+  const at::Tensor& form = model.weights().local_meta(parameter);
   at::Tensor flat =
       at::empty({entry.numel()}, form.options().dtype(exact_type(form.scalar_type())));
   if (!shards.reducer().has(parameter)) return flat.zero_();
   for (const int span : entry.spans) {
     const Range range = shards.layout().spans()[span].range;
     const Reducer::Sum& state = shards.reducer().sum_of(span);
-    Values values{shards.read(Plane::kGradients, entry.unit, range)};
-    if (state.state == Reducer::State::kWide) {
-      values.rest = shards.read(Plane::kGradientsRest, entry.unit, range);
+    Values values{shards.read(StateKind::kGradients, entry.unit, range)};
+    if (state.state == Reducer::State::kWidened) {
+      values.low_bits = shards.read(StateKind::kGradientsLowBits, entry.unit, range);
     }
     sum({part(flat, range.shifted(-entry.range.begin))}, {{values, state.factor}});
   }
@@ -42,15 +42,15 @@ double FullView::grad_norm() {
 at::Tensor FullView::full_grad(const std::string& name) {
   const std::string call = "aliquot.full_grad()";
   const int index = model_.table().index_of(name);
-  const Assembly ranks =
+  const Subgroup ranks =
       policy_.reduce_gradients(call, {concat("the parameter is '", model_.name(index), "'")});
   const std::vector<bool> has =
-      model_.shards().meet(ranks, call, model_.shards().reducer().has(index));
-  if (!has[model_.mesh()->splits_model() ? model_.shards().portion(index).sources.front() : 0])
+      model_.shards().all_gather_object(ranks, call, model_.shards().reducer().has(index));
+  if (!has[model_.mesh()->splits_model() ? model_.shards().local_shard(index).sources.front() : 0])
     return {};
   at::Tensor whole = model_.full_tensor(
       index, [&] { return local_gradient(model_, index); }, call);
-  model_.shards().meet(ranks, call);
+  model_.shards().barrier(ranks, call);
   return whole;
 }
 
@@ -87,7 +87,7 @@ std::vector<at::Tensor> FullView::full_state_dict(const NamedTensors& entries) {
     copies.push_back(copy);
   }
   // This is often a program's last call, and not every way of ending waits for the others.
-  model_.shards().meet_all(call);
+  model_.shards().world_barrier(call);
   return copies;
 }
 
@@ -95,30 +95,31 @@ void FullView::try_to_share_buffers(const NamedTensors& buffers) {
   const std::string call = "the first evaluation after training";
   const std::vector<std::string> fingerprint = describe_buffers(buffers);
   const bool all = !model_.mesh()->splits_model() && policy_.keeps_replicas_equal();
-  const std::string own = encode(hash_facts(fingerprint));
+  const std::string own = encode(hash_fingerprint(fingerprint));
   std::vector<uint64_t> hashes;
-  for (const std::string& text :
-       all ? model_.mesh()->offer(call, own) : model_.shards().offer(call, own)) {
+  for (const std::string& text : all ? model_.mesh()->try_all_gather_object(call, own)
+                                     : model_.shards().try_all_gather_object(call, own)) {
     hashes.push_back(decode<uint64_t>(text));
   }
   if (hashes.empty()) return;
-  require_agreement(all ? model_.mesh()->job() : Assembly(model_.shards().channel()), call, hashes,
-                    fingerprint);
+  require_agreement(all ? model_.mesh()->job() : Subgroup(model_.shards().communicator()), call,
+                    hashes, fingerprint);
   copy_buffers_from_leader(model_.shards(), buffers, all);
 }
 
-NativeOptimizer::State FullView::read_optimizer_state(const at::Tensor& parameter) {
+FusedOptimizer::State FullView::read_optimizer_state(const at::Tensor& parameter) {
   const int index = model_.table().index_of(parameter);
   const std::string call = "optimizer.state_dict()";
   policy_.before_sync(call);
   optimizer_.clipper.wait_for_norm();
-  if (policy_.updates_in_background()) model_.shards().meet(call);
-  NativeOptimizer::Progress progress = optimizer_.fused->progress(index);
+  if (policy_.updates_in_background()) model_.shards().barrier(call);
+  FusedOptimizer::Progress progress = optimizer_.fused->progress(index);
   if (model_.mesh()->splits_model()) {
-    progress = model_.shards().meet_all(concat(call, " for '", model_.name(index), "'"),
-                                        progress)[model_.shards().portion(index).sources.front()];
+    progress = model_.shards().world_all_gather_object(
+        concat(call, " for '", model_.name(index), "'"),
+        progress)[model_.shards().local_shard(index).sources.front()];
   }
-  NativeOptimizer::State state{progress.step};
+  FusedOptimizer::State state{progress.step};
   state.moments.reserve(progress.moments);
   for (int i = 0; i < progress.moments; ++i) {
     const auto own = [&] { return optimizer_.fused->read_moment(index, i); };
@@ -128,7 +129,7 @@ NativeOptimizer::State FullView::read_optimizer_state(const at::Tensor& paramete
 }
 
 void FullView::write_optimizer_state(const std::vector<at::Tensor>& parameters,
-                                     std::vector<NativeOptimizer::State> states) {
+                                     std::vector<FusedOptimizer::State> states) {
   const std::string call = "optimizer.load_state_dict()";
   std::vector<std::string> fingerprint;
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -144,12 +145,13 @@ void FullView::write_optimizer_state(const std::vector<at::Tensor>& parameters,
   model_.synchronize(call, fingerprint);
   for (size_t i = 0; i < parameters.size(); ++i) {
     const int index = model_.table().index_of(parameters[i]);
-    NativeOptimizer::State state = std::exchange(states[i], {});
-    if (!model_.shards().portion(index).held) continue;
-    for (at::Tensor& moment : state.moments) moment = model_.weights().own_part(index, moment);
+    FusedOptimizer::State state = std::exchange(states[i], {});
+    if (!model_.shards().local_shard(index).held) continue;
+    for (at::Tensor& moment : state.moments)
+      moment = model_.weights().local_elements(index, moment);
     optimizer_.fused->write_state(index, state);
   }
-  model_.shards().meet(call);
+  model_.shards().barrier(call);
 }
 
 }  // namespace aliquot

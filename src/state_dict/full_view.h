@@ -9,8 +9,8 @@ namespace aliquot {
 class FullView {
  public:
   FullView(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy& policy,
-           const std::vector<Holding>& holdings)
-      : model_(model), optimizer_(optimizer), policy_(policy), holdings_(holdings) {}
+           const std::vector<ParameterPlacement>& placements)
+      : model_(model), optimizer_(optimizer), policy_(policy), placements_(placements) {}
 
   /// Collective.
   double grad_norm();
@@ -28,10 +28,10 @@ class FullView {
   void leave_gathered(bool share);
 
   /// Moments have the parameter's shape. Collective if `enter_gathered` would be.
-  NativeOptimizer::State read_optimizer_state(const at::Tensor& parameter);
+  FusedOptimizer::State read_optimizer_state(const at::Tensor& parameter);
   /// Collective.
   void write_optimizer_state(const std::vector<at::Tensor>& parameters,
-                             std::vector<NativeOptimizer::State> states);
+                             std::vector<FusedOptimizer::State> states);
 
  private:
   bool needs_all_ranks() const {
@@ -41,7 +41,7 @@ class FullView {
   ShardedModel& model_;
   ShardedOptimizer& optimizer_;
   StepPolicy& policy_;
-  const std::vector<Holding>& holdings_;
+  const std::vector<ParameterPlacement>& placements_;
   /// Inside `gathered`, for each non-local parameter: a hash of the values that it was given.
   std::map<int, uint64_t> filled_;
 };

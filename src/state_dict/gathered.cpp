@@ -22,14 +22,14 @@ struct GatheredEdit {
 };
 
 uint64_t hash_as_kept(const Weights& weights, int parameter, const at::Tensor& whole) {
-  return hash_of(flat_in_order(whole, memory_order(weights.shown_form(parameter))));
+  return hash_of(flat_in_order(whole, memory_order(weights.user_meta(parameter))));
 }
 
 /// Collective over the job. Turns the changes that any rank made to its non-local parameters into
 /// write buffers at the ranks that hold them.
 void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::Tensor> changed) {
   for (const EditReport& report : report_edits(weights)) {
-    if (weights.is_hollow(report.parameter)) continue;
+    if (weights.is_non_local(report.parameter)) continue;
     changed[report.parameter] =
         weights.unflatten(report.parameter, weights.edits().find(report.parameter)->weights.tensor);
   }
@@ -37,7 +37,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
   own.reserve(changed.size());
   for (const auto& [parameter, whole] : changed) {
     own.push_back(
-        {parameter, hash_as_kept(weights, parameter, whole), weights.is_hollow(parameter)});
+        {parameter, hash_as_kept(weights, parameter, whole), weights.is_non_local(parameter)});
   }
   struct Versions {
     /// By hash: the first rank that has those values.
@@ -46,7 +46,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
     bool from_holder = false;
   };
   std::map<int, Versions> edited;
-  const auto all = shards.meet_all(kLeaveGathered, own);
+  const auto all = shards.world_all_gather_object(kLeaveGathered, own);
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const GatheredEdit& edit : all[rank]) {
       Versions& versions = edited[edit.parameter];
@@ -62,8 +62,9 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
     for (const int editor : editors) {
       const at::Tensor given = editor == shards.mesh().world().rank()
                                    ? changed.at(parameter)
-                                   : at::empty({0}, weights.form(parameter).options());
-      const at::Tensor value = shards.mesh().everyone().all_gather(given, kLeaveGathered)[editor];
+                                   : at::empty({0}, weights.local_meta(parameter).options());
+      const at::Tensor value =
+          shards.mesh().world_collectives().all_gather(given, kLeaveGathered)[editor];
       if (!first.defined()) {
         first = value;
       } else if (!are_same_edit(first, value, value.scalar_type())) {
@@ -87,15 +88,16 @@ void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only
   if (needs_all_ranks() && !weights.edits().is_open()) model_.synchronize(kEnterGathered);
   if (model_.mesh()->splits_model() && !weights.edits().is_open()) {
     for (int parameter = 0; parameter < weights.count(); ++parameter) {
-      const Holding& holding = holdings_[parameter];
-      const bool everywhere = std::ssize(holding.positions) == model_.mesh()->grid().positions();
-      if (everywhere && holding.split.is_whole()) continue;
+      const ParameterPlacement& placement = placements_[parameter];
+      const bool everywhere =
+          std::ssize(placement.pipeline_ranks) == model_.mesh()->grid().pipeline_ranks();
+      if (everywhere && placement.split.is_whole()) continue;
       const Layout::Parameter& entry = model_.shards().layout().parameters()[parameter];
       const auto own = [&] {
-        return model_.shards().read(Plane::kWeights, entry.unit, entry.range);
+        return model_.shards().read(StateKind::kWeights, entry.unit, entry.range);
       };
       const at::Tensor whole = model_.full_tensor(parameter, own, kEnterGathered);
-      if (!weights.is_hollow(parameter)) continue;
+      if (!weights.is_non_local(parameter)) continue;
       weights.materialize(parameter, whole);
       filled_[parameter] = hash_as_kept(weights, parameter, whole);
     }
@@ -130,12 +132,13 @@ void FullView::leave_gathered(bool share) {
   if (needs_all_ranks()) return model_.synchronize(kLeaveGathered);
   // A rank that only looked needs nothing from the others, who may have gone.
   const EditReports own = report_edits(weights);
-  if (own.empty() && model_.shards().channel().sequencer().failed()) return;
+  if (own.empty() && model_.shards().communicator().sequencer().failed()) return;
   if (!model_.mesh()->is_flat()) {
-    if (!model_.mesh()->offer(kLeaveGathered, {}).empty()) model_.synchronize(kLeaveGathered);
+    if (!model_.mesh()->try_all_gather_object(kLeaveGathered, {}).empty())
+      model_.synchronize(kLeaveGathered);
     return;
   }
-  merge_edits(model_.shards(), weights, model_.shards().offer(kLeaveGathered, own),
+  merge_edits(model_.shards(), weights, model_.shards().try_all_gather_object(kLeaveGathered, own),
               model_.gradients().any_taken(), kLeaveGathered);
 }
 

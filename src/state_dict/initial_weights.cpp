@@ -163,7 +163,7 @@ std::vector<std::string> InitialWeights::fingerprint() const {
 }
 
 void InitialWeights::read(Shards& shards) {
-  Store& store = shards.store();
+  ShardStore& store = shards.store();
   const Scratch scratch;
   for (Found& found : found_) {
     if (!found.entry.parameter) {
@@ -171,20 +171,21 @@ void InitialWeights::read(Shards& shards) {
       continue;
     }
     const int index = found.entry.index;
-    const Portion& portion = shards.portion(index);
-    if (!portion.held) continue;
-    const Source source = part_of(found.sources.front()(), portion);
+    const LocalShard& local_shard = shards.local_shard(index);
+    if (!local_shard.held) continue;
+    const Source source = part_of(found.sources.front()(), local_shard);
     for (size_t i = 1; i < found.sources.size(); ++i) {
-      const Source other = part_of(found.sources[i](), portion);
+      const Source other = part_of(found.sources[i](), local_shard);
       if (other.name == source.name) continue;
       for (const Range range : ranges_to_restore(store, index, {}, source)) {
         require_equal(source, other, range);
       }
     }
     const at::Tensor& tensor = found.entry.tensor;
-    const Shape order =
-        portion.is_whole() ? memory_order(form_of(tensor, tensor.scalar_type())) : Shape();
-    restore(store, Plane::kWeights, index, order, source, scratch);
+    const Shape order = local_shard.is_whole()
+                            ? memory_order(prepared_meta(tensor, tensor.scalar_type()))
+                            : Shape();
+    restore(store, StateKind::kWeights, index, order, source, scratch);
   }
 }
 

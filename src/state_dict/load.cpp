@@ -26,15 +26,15 @@ struct Choice {
 /// Collective. Throws `problem` with the name of a checkpoint that all ranks find sound.
 [[noreturn]] void refuse_damaged(Shards& shards, const Path& checkpoint,
                                  const std::string& problem) {
-  const Channel& channel = shards.mesh().world();
+  const Communicator& communicator = shards.mesh().world();
   std::vector<std::string> names;
   for (const Path& path : older_checkpoints(checkpoint)) names.push_back(path.filename());
-  const auto agreed = shards.meet_all(kLoad, names);
+  const auto agreed = shards.world_all_gather_object(kLoad, names);
   std::optional<Path> sound;
   for (const std::string& name : agreed.front()) {
     const Path older = checkpoint.parent_path() / name;
-    if (first_problem(shards, kLoad,
-                      [&] { Reader(older).check_files(channel.rank(), channel.size()); })) {
+    if (first_error(shards, kLoad,
+                    [&] { Reader(older).check_files(communicator.rank(), communicator.size()); })) {
       continue;
     }
     sound = older;
@@ -68,9 +68,9 @@ void follow_memory_order(Document& state, const TensorType& saved, const Shape& 
   }
 }
 
-NativeOptimizer::Progress read_progress(Reader& reader, const std::string& key, Algorithm algorithm,
-                                        const Shape& shape) {
-  NativeOptimizer::Progress progress;
+FusedOptimizer::Progress read_progress(Reader& reader, const std::string& key, Algorithm algorithm,
+                                       const Shape& shape) {
+  FusedOptimizer::Progress progress;
   for (const std::string& name : moment_names(algorithm)) {
     if (!reader.has(concat(key, "/", name))) break;
     if (reader.type(concat(key, "/", name)).shape != shape) {
@@ -94,7 +94,7 @@ NativeOptimizer::Progress read_progress(Reader& reader, const std::string& key, 
 struct Checkpointer::Loading {
   struct Fill {
     int parameter;
-    Plane plane;
+    StateKind state_kind;
     std::string key;
   };
 
@@ -104,7 +104,7 @@ struct Checkpointer::Loading {
   std::vector<Fill> fills = {};
   /// By parameter: the key of its gradient, if one was saved.
   std::map<int, std::string> gradients = {};
-  std::map<int, NativeOptimizer::Progress> progress = {};
+  std::map<int, FusedOptimizer::Progress> progress = {};
   std::map<std::string, at::Tensor> generator_states = {};
   TrainingState result = {};
 };
@@ -126,19 +126,19 @@ void Checkpointer::read_optimizers(Loading& loading, const TrainingState& state)
           }
           loading.gradients[index] = gradient;
         }
-        if (optimizer.spec.foreign_step) {
-          const bool whole = optimizer.spec.lending == Lending::kWhole;
+        if (optimizer.spec.unfused_step) {
+          const bool whole = optimizer.spec.materialization == Materialization::kWhole;
           result.states.push_back(read_document(reader, key, whole || model_.owns(index)));
           follow_memory_order(result.states.back(), reader.type(loading.saved[index]->key()),
                               order_of(index));
           continue;
         }
-        if (!shards().portion(index).held) continue;
+        if (!shards().local_shard(index).held) continue;
         const Algorithm algorithm = group.settings.algorithm;
         loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes().vec());
         for (int i = 0; i < loading.progress[index].moments; ++i) {
           loading.fills.push_back(
-              {index, moment_plane(i), concat(key, "/", moment_names(algorithm).at(i))});
+              {index, moment_state_kind(i), concat(key, "/", moment_names(algorithm).at(i))});
         }
       }
     }
@@ -151,11 +151,11 @@ void Checkpointer::read_optimizers(Loading& loading, const TrainingState& state)
 
 void Checkpointer::read_and_check(Loading& loading, const TrainingState& state) {
   Reader& reader = loading.reader;
-  const Store& store = shards().store();
-  const Channel& world = model_.mesh()->world();
+  const ShardStore& store = shards().store();
+  const Communicator& world = model_.mesh()->world();
   for (const StateEntry& entry : loading.entries) {
-    if (!entry.parameter || !shards().portion(entry.index).held) continue;
-    loading.fills.push_back({entry.index, Plane::kWeights, loading.saved[entry.index]->key()});
+    if (!entry.parameter || !shards().local_shard(entry.index).held) continue;
+    loading.fills.push_back({entry.index, StateKind::kWeights, loading.saved[entry.index]->key()});
   }
   // What is a buffer now may have been a parameter then.
   const std::set<const Manifest::Entry*> buffers(loading.saved.begin() + model_.weights().count(),
@@ -173,11 +173,11 @@ void Checkpointer::read_and_check(Loading& loading, const TrainingState& state) 
       reader, same_ranks && reader.has(own_extra) ? own_extra : keys::of_rank(0, "extra"));
 
   std::vector<Slice> wanted;
-  for (const auto& [parameter, plane, key] : loading.fills) {
-    const Portion& portion = shards().portion(parameter);
-    const Source source = part_of(source_of(reader, key), portion);
+  for (const auto& [parameter, state_kind, key] : loading.fills) {
+    const LocalShard& local_shard = shards().local_shard(parameter);
+    const Source source = part_of(source_of(reader, key), local_shard);
     for (const Range range : ranges_to_restore(store, parameter, order_of(parameter), source)) {
-      const std::vector<Range> pieces = ranges_in_whole(portion, source.type.order, range);
+      const std::vector<Range> pieces = ranges_in_whole(local_shard, source.type.order, range);
       if (!pieces.empty()) wanted.push_back({key, {pieces.front().begin, pieces.back().end}});
     }
   }
@@ -205,7 +205,7 @@ void Checkpointer::resume_generators(const Loading& loading) {
 }
 
 void Checkpointer::apply(Loading& loading, bool resuming) {
-  Store& store = shards().store();
+  ShardStore& store = shards().store();
   std::map<std::string, at::Tensor> values;
   for (const auto& [name, value] : loading.result.entries) values[name] = value;
   for (size_t i = 0; i < loading.entries.size(); ++i) {
@@ -217,20 +217,20 @@ void Checkpointer::apply(Loading& loading, bool resuming) {
     }
     model_.weights().bump_version(entry.index);
     model_.table().stepped[i] = resuming && loading.saved[i]->stepped;
-    if (!shards().portion(entry.index).held) continue;
+    if (!shards().local_shard(entry.index).held) continue;
     // It may have been frozen when this job began, and trained when the last one ended.
     const int unit = store.layout().parameters()[i].unit;
     if (resuming && loading.saved[i]->trainable() && is_half(store.layout().units()[unit].format) &&
         loading.reader.type(loading.saved[i]->key()).element_bytes() > 2) {
-      store.ensure(Plane::kWeightsRest, unit);
+      store.ensure(StateKind::kWeightsLowBits, unit);
     }
   }
   const Scratch scratch;
   for (const auto& [parameter, progress] : loading.progress)
     optimizer_.fused->resume(parameter, progress);
-  for (const auto& [parameter, plane, key] : loading.fills) {
-    restore(store, plane, parameter, order_of(parameter),
-            part_of(source_of(loading.reader, key), shards().portion(parameter)), scratch);
+  for (const auto& [parameter, state_kind, key] : loading.fills) {
+    restore(store, state_kind, parameter, order_of(parameter),
+            part_of(source_of(loading.reader, key), shards().local_shard(parameter)), scratch);
   }
   if (!resuming) return;
   optimizer_.clipper.resume(loading.reader.manifest());
@@ -248,9 +248,9 @@ void Checkpointer::resume_gradients(Loading& loading, const TrainingState& state
   model_.announce_cleared_gradients();
   if (loading.gradients.empty()) return;
   // Every rank brings the whole, as the gradient is the mean over ranks.
-  together(shards(), kLoad, [&] {
+  run_collectively(shards(), kLoad, [&] {
     for (const auto& [parameter, key] : loading.gradients) {
-      if (!shards().portion(parameter).held) continue;
+      if (!shards().local_shard(parameter).held) continue;
       gradients.resume(parameter,
                        source_of(loading.reader, key).whole().to(shards().store().device()));
     }
@@ -261,14 +261,15 @@ void Checkpointer::resume_gradients(Loading& loading, const TrainingState& state
 std::optional<TrainingState> Checkpointer::load(const Path& folder, const TrainingState& state,
                                                 bool missing_ok) {
   wait_for_save();
-  if (settings_.metered) Meter::release_spare_pages();
+  if (settings_.metered) Meter::release_cached_pages();
   // Edits cannot be merged into a partial step, which is given up only once the checkpoint is known
   // to be good.
   const bool partial_step = policy_.has_partial_step();
   const auto agree = [&](const std::vector<std::string>& fingerprint) {
     if (!partial_step) return model_.synchronize(kLoad, fingerprint);
     require_agreement(model_.mesh()->job(), kLoad,
-                      shards().meet_all(kLoad, hash_facts(fingerprint)), fingerprint);
+                      shards().world_all_gather_object(kLoad, hash_fingerprint(fingerprint)),
+                      fingerprint);
   };
   std::vector<StateEntry> entries = state_entries(state.entries);
   agree({concat("missing_ok=", std::boolalpha, missing_ok),
@@ -276,38 +277,38 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   if (partial_step && state.optimizers.empty()) {
     policy_.refuse_partial_step("aliquot.load() without the optimizer");
   }
-  const Channel& channel = model_.mesh()->world();
+  const Communicator& communicator = model_.mesh()->world();
 
   const bool resuming = !state.optimizers.empty();
   Choice choice;
   const Path given = folder.has_filename() ? folder : folder.parent_path();
-  together(shards(), kLoad, [&] {
-    if (channel.rank() != 0) return;
+  run_collectively(shards(), kLoad, [&] {
+    if (communicator.rank() != 0) return;
     history_.acknowledge(checkpoint_number(given) > 0 ? folder_of(given) : given);
     if (missing_ok && find_checkpoints(given).empty()) return;
     const Path newest = resuming ? history_.choose(given) : newest_checkpoint(given);
     choice = {true, newest == given ? "" : newest.filename()};
   });
-  choice = shards().meet_all(kLoad, choice).front();
+  choice = shards().world_all_gather_object(kLoad, choice).front();
   if (!choice.found) {
     // On every rank, since one may see checkpoints that rank 0's host has not mounted.
-    together(shards(), kLoad, [&] { require_fresh_folder(given); });
+    run_collectively(shards(), kLoad, [&] { require_fresh_folder(given); });
     return std::nullopt;
   }
   const Path checkpoint = choice.name.empty() ? given : given / choice.name;
   const auto checking = [&](const std::function<void()>& body) {
-    if (const auto problem = first_problem(shards(), kLoad, body)) {
+    if (const auto problem = first_error(shards(), kLoad, body)) {
       refuse_damaged(shards(), checkpoint, *problem);
     }
   };
 
   std::optional<Loading> loading;
   checking([&] {
-    loading.emplace(Loading{Reader(checkpoint, channel.rank()), std::move(entries)});
-    loading->reader.check_headers(channel.rank(), channel.size());
+    loading.emplace(Loading{Reader(checkpoint, communicator.rank()), std::move(entries)});
+    loading->reader.check_headers(communicator.rank(), communicator.size());
   });
   agree({concat("the checkpoint has the id ", loading->reader.manifest().id)});
-  together(shards(), kLoad, [&] {
+  run_collectively(shards(), kLoad, [&] {
     loading->saved = match_model(loading->reader, loading->entries, state.open);
     // Under the names that they were saved by, which differ if ties do.
     std::vector<StateEntry> renamed = loading->entries;
@@ -317,18 +318,18 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
     match_optimizers(loading->reader, describe(state, renamed).optimizers);
   });
   checking([&] { read_and_check(*loading, state); });
-  if (state.review) together(shards(), kLoad, [&] { state.review(loading->result); });
+  if (state.review) run_collectively(shards(), kLoad, [&] { state.review(loading->result); });
 
   // A pipeline trains only through train_step, which begins by clearing them.
-  if (model_.mesh()->grid().positions() > 1) loading->gradients.clear();
+  if (model_.mesh()->grid().pipeline_ranks() > 1) loading->gradients.clear();
   if (resuming) policy_.before_resume(checkpoint, !loading->gradients.empty());
-  const auto problem = first_problem(shards(), kLoad, [&] { apply(*loading, resuming); });
+  const auto problem = first_error(shards(), kLoad, [&] { apply(*loading, resuming); });
   share_restored_weights(shards());
-  shards().meet(kLoad);
+  shards().barrier(kLoad);
   std::vector<int> all(model_.weights().count());
   std::iota(all.begin(), all.end(), 0);
   model_.weights().refresh(all);
-  model_.binding().buffer_backup().reset();
+  model_.params().buffer_backup().reset();
   if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
   if (resuming) resume_gradients(*loading, state);
   // A model that leaves a checkpoint's optimizer state behind does not replace that checkpoint.

@@ -54,16 +54,16 @@ Document readable(Document document) {
 
 /// Adds a fused optimizer's state for one parameter, in the form that torch's optimizers have.
 void add_fused_state(Contents& contents, Shards& shards, const StateEntry& entry,
-                     const Shape& order, NativeOptimizer::Progress progress, Algorithm algorithm) {
+                     const Shape& order, FusedOptimizer::Progress progress, Algorithm algorithm) {
   if (progress.moments == 0) return;
   const std::string key = keys::state(entry.names.front());
   Json state{{"step", progress.step}};
   for (int i = 0; i < progress.moments; ++i) {
     const std::string name = moment_names(algorithm).at(i);
     state[name] = {{"$tensor", name}};
-    contents.add_shards(concat(key, "/", name), shards, moment_plane(i), entry.index, order);
+    contents.add_shards(concat(key, "/", name), shards, moment_state_kind(i), entry.index, order);
   }
-  if (shards.mesh().world().rank() == shards.portion(entry.index).sources.front()) {
+  if (shards.mesh().world().rank() == shards.local_shard(entry.index).sources.front()) {
     contents.add_document(key, {state.dump()});
   }
 }
@@ -131,18 +131,18 @@ Manifest Checkpointer::describe(const TrainingState& state,
 
 void Checkpointer::agree_on_stepped(std::vector<StateEntry>& entries) {
   const std::string own(model_.table().stepped.begin(), model_.table().stepped.end());
-  for (const std::string& of_rank : shards().meet_all(kSave, own)) {
+  for (const std::string& of_rank : shards().world_all_gather_object(kSave, own)) {
     for (size_t i = 0; i < of_rank.size(); ++i) entries[i].stepped |= of_rank[i] != 0;
   }
 }
 
 Contents Checkpointer::collect(const TrainingState& state, const std::vector<StateEntry>& entries) {
-  const Store& store = shards().store();
+  const ShardStore& store = shards().store();
   const int rank = model_.rank();
   Contents contents;
   for (const StateEntry& entry : entries) {
     if (entry.parameter) {
-      contents.add_shards(entry.key(), shards(), Plane::kWeights, entry.index,
+      contents.add_shards(entry.key(), shards(), StateKind::kWeights, entry.index,
                           order_of(entry.index),
                           entry.trainable() || store.layout().parameters()[entry.index].trainable);
     } else if (rank == 0) {
@@ -157,10 +157,10 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
       for (const at::Tensor& tensor : group.parameters) {
         const int index = model_.table().index_of(tensor);
         const int owner = store.layout().unit_of(index).owner;
-        if (!optimizer.spec.foreign_step) {
+        if (!optimizer.spec.unfused_step) {
           add_fused_state(contents, shards(), entries[index], order_of(index),
                           optimizer_.fused->progress(index), group.settings.algorithm);
-        } else if (shards().portion(index).first &&
+        } else if (shards().local_shard(index).first &&
                    store.rank() == (owner >= 0 ? owner : index % store.layout().ranks())) {
           contents.add_document(keys::state(entries[index].names.front()),
                                 readable(optimizer.states.at(place)));
@@ -181,7 +181,7 @@ void Checkpointer::collect_gradients(const TrainingState& state,
                                      const std::vector<StateEntry>& entries, Contents& contents) {
   Gradients& gradients = model_.gradients();
   std::vector<int> own;
-  together(shards(), kSave, [&] {
+  run_collectively(shards(), kSave, [&] {
     if (!state.optimizers.empty()) gradients.flush();
     for (const OptimizerState& optimizer : state.optimizers) {
       for (const int parameter : model_.table().indices_of(optimizer.spec)) {
@@ -190,10 +190,10 @@ void Checkpointer::collect_gradients(const TrainingState& state,
     }
   });
   std::set<int> unstepped;
-  for (const std::vector<int>& of_rank : shards().meet_all(kSave, own)) {
+  for (const std::vector<int>& of_rank : shards().world_all_gather_object(kSave, own)) {
     unstepped.insert(of_rank.begin(), of_rank.end());
   }
-  const Channel& world = model_.mesh()->world();
+  const Communicator& world = model_.mesh()->world();
   int turn = 0;
   for (const int parameter : unstepped) {
     const std::string& name = entries[parameter].names.front();
@@ -204,7 +204,8 @@ void Checkpointer::collect_gradients(const TrainingState& state,
     if (const char* why = policy_.why_gradients_cannot_be_saved()) refuse(why);
     const at::Tensor whole = view_.full_grad(model_.name(parameter));
     if (!whole.defined()) continue;
-    if (std::ranges::max(shards().meet_all(kSave, shards().reducer().sparse_dims(parameter))) > 0) {
+    if (std::ranges::max(shards().world_all_gather_object(
+            kSave, shards().reducer().sparse_dims(parameter))) > 0) {
       refuse("a sparse one cannot be saved");
     }
     if (turn++ % world.size() != world.rank()) continue;
@@ -228,7 +229,7 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
       if (model_.rank() == 0) notice(*problem);
     }
   }
-  if (settings_.metered) Meter::release_spare_pages();
+  if (settings_.metered) Meter::release_cached_pages();
   Pooling::trim();
   std::vector<StateEntry> entries = state_entries(state.entries);
   model_.synchronize(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
@@ -248,21 +249,21 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
     if (!state.problem.empty()) fail(state.problem);
     contents = collect(state, entries);
   };
-  together(shards(), kSave, gather, kNothingSaved);
+  run_collectively(shards(), kSave, gather, kNothingSaved);
   collect_gradients(state, entries, contents);
   const auto begin = [&] {
     if (background) contents.copy_aside(shards().store());
     if (rank != 0) return;
     claim.emplace(history_.claim(absolute, parameter_shapes_of(entries), options.keep.has_value()));
   };
-  together(shards(), kSave, begin, kNothingSaved);
+  run_collectively(shards(), kSave, begin, kNothingSaved);
   const Destination own{claim ? claim->path().filename() : "", random_name(), std::time(nullptr)};
-  const Destination destination = shards().meet_all(kSave, own).front();
+  const Destination destination = shards().world_all_gather_object(kSave, own).front();
   const auto join = [&] {
     if (rank != 0) claim.emplace(absolute / destination.name);
   };
-  if (const auto problem = first_problem(shards(), kSave, join)) {
-    first_problem(shards(), kSave, [&] { rank == 0 ? claim->abandon() : void(); });
+  if (const auto problem = first_error(shards(), kSave, join)) {
+    first_error(shards(), kSave, [&] { rank == 0 ? claim->abandon() : void(); });
     fail(kNothingSaved, *problem);
   }
 
@@ -271,13 +272,13 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
   manifest.lineage = history_.extend(destination.id);
   manifest.tensors = contents.divided();
   if (!model_.mesh()->is_flat()) {
-    const bool leader = shards().channel().rank() == 0;
+    const bool leader = shards().communicator().rank() == 0;
     const auto types = leader ? keyed(contents.divided()) : std::vector<KeyedType>();
-    for (const auto& of_rank : shards().meet_all(kSave, types)) {
+    for (const auto& of_rank : shards().world_all_gather_object(kSave, types)) {
       for (const auto& [key, type] : of_rank) manifest.tensors.emplace(key, type);
     }
   }
-  for (const auto& of_rank : shards().meet_all(kSave, keyed(contents.own()))) {
+  for (const auto& of_rank : shards().world_all_gather_object(kSave, keyed(contents.own()))) {
     for (const auto& [key, type] : of_rank) {
       if (!manifest.tensors.emplace(key, type).second) {
         fail("two tensors would be saved as '", key, "'");
@@ -300,12 +301,12 @@ std::optional<std::string> Checkpointer::end_saving(const std::string& call) {
   const std::unique_ptr<Saving> saving = std::move(saving_);
   const Path& path = saving->claim().path();
   const bool first = model_.rank() == 0;
-  auto problem = first_problem(shards(), call, [&] { saving->wait(); });
-  if (!problem) problem = first_problem(shards(), call, [&] { first ? saving->finish() : void(); });
+  auto problem = first_error(shards(), call, [&] { saving->wait(); });
+  if (!problem) problem = first_error(shards(), call, [&] { first ? saving->finish() : void(); });
   // From here on, the caller answers for this folder.
   Saving::excuse_failure(path.parent_path());
   if (!problem) return std::nullopt;
-  first_problem(shards(), call, [&] { first ? saving->claim().abandon() : void(); });
+  first_error(shards(), call, [&] { first ? saving->claim().abandon() : void(); });
   return concat(path.string(),
                 " was not saved, and earlier checkpoints are as they were: ", *problem);
 }

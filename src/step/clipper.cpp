@@ -11,11 +11,11 @@ constexpr const char* kLookForNan =
 
 }  // namespace
 
-GradientClipper::GradientClipper(ShardedModel& model, NativeOptimizer& fused, Settings settings)
+GradientClipper::GradientClipper(ShardedModel& model, FusedOptimizer& fused, Settings settings)
     : model_(model),
       fused_(fused),
       settings_(settings),
-      loss_scale_(model.binding().traits().loss_scaled) {
+      loss_scale_(model.params().traits().loss_scaled) {
   model.gradients().set_loss_scale(loss_scale_.value());
   model.listen(*this);
 }
@@ -26,7 +26,7 @@ bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
   };
   // The host needs a dynamic loss scale for the next backward pass.
   if (!settings_.all_have_kernels || settings_.optimizers > 1 || loss_scale_.dynamic() ||
-      forbids_skips_ || optimizer.foreign_step || std::ranges::any_of(optimizer.groups, is_lamb) ||
+      forbids_skips_ || optimizer.unfused_step || std::ranges::any_of(optimizer.groups, is_lamb) ||
       !AsyncNorm::is_possible(model_.shards())) {
     return false;
   }
@@ -39,7 +39,7 @@ bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
   return any;
 }
 
-bool GradientClipper::clip(const Assembly& ranks, const OptimizerSpec& optimizer,
+bool GradientClipper::clip(const Subgroup& ranks, const OptimizerSpec& optimizer,
                            const SyncReport& report) {
   const auto group = std::ranges::find_if(
       optimizer.groups, [](const GroupSpec& each) { return !each.parameters.empty(); });
@@ -54,7 +54,7 @@ bool GradientClipper::clip(const Assembly& ranks, const OptimizerSpec& optimizer
   return shared_.takes_step = clip_new_gradients(ranks, optimizer, report);
 }
 
-bool GradientClipper::clip_new_gradients(const Assembly& ranks, const OptimizerSpec& optimizer,
+bool GradientClipper::clip_new_gradients(const Subgroup& ranks, const OptimizerSpec& optimizer,
                                          const SyncReport& report) {
   const bool logs = ranks.rank() == ranks.ranks().front();
   if (const auto rank = std::exchange(out_of_memory_, std::nullopt)) {
@@ -141,8 +141,8 @@ void GradientClipper::raise_fault() {
 }
 
 void GradientClipper::share_loss_scale(const std::string& call) {
-  loss_scale_ =
-      std::ranges::min(model_.shards().meet_all(call, loss_scale_), {}, &LossScale::value);
+  loss_scale_ = std::ranges::min(model_.shards().world_all_gather_object(call, loss_scale_), {},
+                                 &LossScale::value);
   model_.gradients().set_loss_scale(loss_scale_.value());
 }
 

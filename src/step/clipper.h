@@ -3,8 +3,8 @@
 #include "aliquot/stats.h"
 #include "checkpoint/manifest.h"
 #include "model/sharded_model.h"
+#include "optim/fused.h"
 #include "optim/loss_scale.h"
-#include "optim/native.h"
 #include "optim/norm.h"
 
 namespace aliquot {
@@ -21,7 +21,7 @@ class GradientClipper final : public SyncListener {
     bool all_have_kernels = false;
   };
 
-  GradientClipper(ShardedModel& model, NativeOptimizer& fused, Settings settings);
+  GradientClipper(ShardedModel& model, FusedOptimizer& fused, Settings settings);
 
   const Settings& settings() const { return settings_; }
   /// From now on a gradient that is not finite is an error, which blames `option`.
@@ -31,7 +31,7 @@ class GradientClipper final : public SyncListener {
 
   /// Collective, once the gradients are reduced. Gives false if the step must be skipped. Where it
   /// can, it gives true at once and leaves the decision to the device; see `device_factor`.
-  bool clip(const Assembly& ranks, const OptimizerSpec& optimizer, const SyncReport& report);
+  bool clip(const Subgroup& ranks, const OptimizerSpec& optimizer, const SyncReport& report);
   /// While an asynchronous norm is pending: the clip factor on the device, or NaN to skip the step.
   /// Otherwise undefined.
   at::Tensor device_factor() const { return pending_ ? pending_->norm->factor() : at::Tensor(); }
@@ -68,13 +68,13 @@ class GradientClipper final : public SyncListener {
     int64_t uses = 0;
   };
 
-  bool clip_new_gradients(const Assembly& ranks, const OptimizerSpec& optimizer,
+  bool clip_new_gradients(const Subgroup& ranks, const OptimizerSpec& optimizer,
                           const SyncReport& report);
   bool may_clip_on_device(const OptimizerSpec& optimizer) const;
   void count_skip(const std::string& cause, const std::string& remedy, bool logs);
 
   ShardedModel& model_;
-  NativeOptimizer& fused_;
+  FusedOptimizer& fused_;
   const Settings settings_;
   std::optional<std::string> forbids_skips_;
   LossScale loss_scale_;

@@ -9,14 +9,14 @@ class Delayed final : public Synchronous {
  public:
   using Synchronous::Synchronous;
 
-  Assembly ranks() const override {
+  Subgroup ranks() const override {
     const Mesh& mesh = *model().mesh();
-    return mesh.grid().positions() > 1 ? mesh.position() : mesh.job();
+    return mesh.grid().pipeline_ranks() > 1 ? mesh.stage_group() : mesh.job();
   }
 
-  bool begin_batch(const Work& /*work*/) const override { return false; }
+  bool begin_batch(const StepInput& /*input*/) const override { return false; }
 
-  Tally end_batch(const Tally& own, const StepOnTerms& /*step*/) override {
+  LossTotals end_batch(const LossTotals& own, const StepOnTerms& /*step*/) override {
     return all_reduce_tally(model(), own, kTrainStep);
   }
 };

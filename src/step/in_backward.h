@@ -1,6 +1,6 @@
 #pragma once
 
-#include "activations/keeper.h"
+#include "activations/manager.h"
 #include "model/agreement.h"
 #include "step/synchronous.h"
 
@@ -16,10 +16,11 @@ class InBackward final : public Synchronous {
 
   void follow_optimizer(const std::function<std::vector<ParameterGroup>()>& groups) override {
     Shards& shards = model().shards();
-    auto guard = std::make_unique<Handover>(model().weights(), shards.layout(),
-                                            EarlyUpdate::create(shards, optimizer().fused), groups);
+    auto guard = std::make_unique<InBackwardGuard>(
+        model().weights(), shards.layout(), InBackwardUpdate::create(shards, optimizer().fused),
+        groups);
     guard_ = guard.get();
-    model().gradients().set_handover(std::move(guard));
+    model().gradients().set_in_backward_guard(std::move(guard));
   }
 
   void before_sync(const std::string& call) const override {
@@ -39,16 +40,16 @@ class InBackward final : public Synchronous {
     if (error) fail(*error);
   }
 
-  Assembly reduce_gradients(const std::string& call,
+  Subgroup reduce_gradients(const std::string& call,
                             const std::vector<std::string>& /*fingerprint*/) override {
     fail(call,
          " needs the gradients, which update_in_backward does not keep; "
          "aliquot.stats(model).grad_norm is that of the last step");
   }
 
-  bool begin_batch(const Work& work) const override {
-    if (work.count <= 1) return false;
-    fail(kTrainStep, " was given ", work.count,
+  bool begin_batch(const StepInput& input) const override {
+    if (input.count <= 1) return false;
+    fail(kTrainStep, " was given ", input.count,
          " micro-batches, but update_in_backward cannot add gradients up; give it one");
   }
 
@@ -57,7 +58,8 @@ class InBackward final : public Synchronous {
     // An update that backward has begun must not land on what is loaded.
     model().gradients().send_taken();
     end_pass();
-    return std::ranges::count(model().shards().meet_all(kLoad, int{guard_->has_begun()}), 1) > 0;
+    return std::ranges::count(
+               model().shards().world_all_gather_object(kLoad, int{guard_->has_begun()}), 1) > 0;
   }
 
   void refuse_partial_step(const std::string& call) const override { guard_->refuse(call); }
@@ -72,7 +74,7 @@ class InBackward final : public Synchronous {
     if (guard_ == nullptr) return;
     Gradients& gradients = model().gradients();
     Weights& weights = model().weights();
-    together(model().shards(), kLoad, [&] { weights.require_forms(); });
+    run_collectively(model().shards(), kLoad, [&] { weights.require_geometries(); });
     guard_->abandon();
     for (int parameter = 0; parameter < weights.count(); ++parameter) gradients.drop(parameter);
     gradients.forget_taken();
@@ -89,11 +91,11 @@ class InBackward final : public Synchronous {
   }
 
   /// Gradients that have been applied cannot be given up.
-  void on_out_of_memory(const Assembly& /*group*/, int /*rank*/,
+  void on_out_of_memory(const Subgroup& /*group*/, int /*rank*/,
                         const std::string& /*call*/) override {}
 
   /// The gradient hooks own it. Null until `follow_optimizer`.
-  Handover* guard_ = nullptr;
+  InBackwardGuard* guard_ = nullptr;
 };
 
 }  // namespace aliquot

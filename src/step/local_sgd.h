@@ -13,7 +13,7 @@ class LocalSgd final : public Synchronous {
   /// Gives the plain policy if all ranks are one shard group.
   static std::unique_ptr<StepPolicy> create(ShardedModel& model, ShardedOptimizer& optimizer,
                                             int64_t period) {
-    if (!model.mesh()->grid().islands.empty())
+    if (!model.mesh()->grid().shard_groups.empty())
       return std::make_unique<LocalSgd>(model, optimizer, period);
     if (model.rank() == 0) {
       notice(
@@ -25,18 +25,18 @@ class LocalSgd final : public Synchronous {
 
   LocalSgd(ShardedModel& model, ShardedOptimizer& optimizer, int64_t period)
       : Synchronous(model, optimizer),
-        averaging_(model.shards(), *model.counterparts(), *optimizer.fused),
+        averaging_(model.shards(), *model.replicas(), *optimizer.fused),
         period_(period) {}
 
-  Assembly ranks() const override { return Assembly(model().mesh()->data()); }
+  Subgroup ranks() const override { return Subgroup(model().mesh()->data()); }
   bool keeps_replicas_equal() const override { return false; }
-  bool copies_are_equal(const Assembly& group) const override {
+  bool copies_are_equal(const Subgroup& group) const override {
     return group.ranks() == ranks().ranks();
   }
 
   void on_edits(const std::vector<RankEdits>& edits) override {
     for (const RankEdits& of_rank : edits) {
-      for (const EditReport& report : of_rank.drafts) averaging_.mark_changed(report.parameter);
+      for (const EditReport& report : of_rank.buffered) averaging_.mark_changed(report.parameter);
       for (const int parameter : of_rank.merged) averaging_.mark_changed(parameter);
     }
   }
@@ -57,7 +57,7 @@ class LocalSgd final : public Synchronous {
     model().synchronize(kSave, {concat(clipper.stats().steps, " steps have been taken")});
     before_reading_weights(kSave);
     averaging_.average_moments(kSave);
-    if (!model().binding().traits().loss_scaled) return;
+    if (!model().params().traits().loss_scaled) return;
     // Gradients that are waiting on a rank carry the old scale, which only the shards remember.
     finish_reduction(ranks(), kSave);
     clipper.share_loss_scale(kSave);

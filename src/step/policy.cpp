@@ -38,12 +38,12 @@ void StepPolicy::step(StepCall step) {
     step.fingerprint.push_back(concat(name, " has lr=", std::setprecision(17), group.lr));
     step.fingerprint.push_back(concat(name, " has ", group.parameters.size(),
                                       " parameters and settings with hash ", std::hex,
-                                      hash_facts({encode(group)})));
+                                      hash_fingerprint({encode(group)})));
   }
   update(step);
 
   Gradients& gradients = model_.gradients();
-  BufferBackup& backup = model_.binding().buffer_backup();
+  BufferBackup& backup = model_.params().buffer_backup();
   model_.weights().residency().forget_uses();
   if (gradients.any_taken() && !backup.is_taken()) backs_up_after_step_ = true;
   backup.reset(step.buffers);
@@ -61,15 +61,16 @@ void StepPolicy::mark_updated(int parameter) {
   model_.weights().bump_version(parameter);
 }
 
-Tally all_reduce_tally(const ShardedModel& model, const Tally& own, const std::string& call) {
+LossTotals all_reduce_tally(const ShardedModel& model, const LossTotals& own,
+                            const std::string& call) {
   const Stopwatch watch(model.shards().times().wait);
-  const std::vector<Tally> tallies = model.mesh()->meet(call, own);
-  Tally all;
+  const std::vector<LossTotals> tallies = model.mesh()->all_gather_object(call, own);
+  LossTotals all;
   for (int rank = 0; rank < std::ssize(tallies); ++rank) {
     if (model.mesh()->grid().place(rank).tensor > 0) continue;
-    const Tally& tally = tallies[rank];
-    all = {all.loss + tally.loss, all.count + tally.count, all.means + tally.means,
-           all.sums + tally.sums, std::max(all.divisor, tally.divisor)};
+    const LossTotals& totals = tallies[rank];
+    all = {all.loss + totals.loss, all.count + totals.count, all.means + totals.means,
+           all.sums + totals.sums, std::max(all.divisor, totals.divisor)};
   }
   if (all.means > 0 && all.sums > 0) {
     fail(

@@ -13,12 +13,12 @@ namespace aliquot {
 struct ShardedOptimizer {
   ShardedOptimizer(ShardedModel& model, const std::vector<OptimizerSpec>& optimizers,
                    GradientClipper::Settings settings)
-      : fused(std::make_shared<NativeOptimizer>(model.shards())),
+      : fused(std::make_shared<FusedOptimizer>(model.shards())),
         unfused(model, optimizers),
         clipper(model, *fused, settings) {}
 
   /// Shared with the worker thread, where some policies update.
-  std::shared_ptr<NativeOptimizer> fused;
+  std::shared_ptr<FusedOptimizer> fused;
   UnfusedOptimizer unfused;
   GradientClipper clipper;
 };
@@ -41,7 +41,7 @@ class StepPolicy : public SyncListener {
   StepPolicy(ShardedModel& model, ShardedOptimizer& optimizer);
 
   /// The ranks that take a step together.
-  virtual Assembly ranks() const { return model_.mesh()->job(); }
+  virtual Subgroup ranks() const { return model_.mesh()->job(); }
   /// Whether all data-parallel replicas have the same weights and buffers after each step.
   virtual bool keeps_replicas_equal() const { return true; }
   /// Whether shards may change between sync points, so that no rank may look at them alone.
@@ -57,15 +57,15 @@ class StepPolicy : public SyncListener {
   virtual void mark_updated(int parameter);
   /// Collective. Finishes the gradients for a reader, and gives the ranks that they are reduced
   /// over. Throws if the policy never has such gradients.
-  virtual Assembly reduce_gradients(const std::string& call,
+  virtual Subgroup reduce_gradients(const std::string& call,
                                     const std::vector<std::string>& fingerprint) = 0;
 
-  /// Before `train_step` runs `work`; may refuse it. Gives whether the job can go on, skipping the
+  /// Before `train_step` runs `input`; may refuse it. Gives whether the job can go on, skipping the
   /// step, if a rank runs out of memory.
-  virtual bool begin_batch(const Work& /*work*/) const { return false; }
+  virtual bool begin_batch(const StepInput& /*input*/) const { return false; }
   /// After this rank's passes in `train_step`. Calls `step` unless the schedule does, and gives the
   /// tally whose mean loss is returned.
-  virtual Tally end_batch(const Tally& own, const StepOnTerms& step) = 0;
+  virtual LossTotals end_batch(const LossTotals& own, const StepOnTerms& step) = 0;
   /// Collective over `ranks()`. Makes the next step use the mean over the loss's `terms`, which
   /// `end_batch` or the schedule has counted. Gives false if no step is to be taken.
   virtual bool divide_gradients(double terms) = 0;
@@ -103,6 +103,7 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
                                              const config::StepMode& mode);
 
 /// Collective over the job. Adds up all ranks' tallies, counting a tensor-parallel group once.
-Tally all_reduce_tally(const ShardedModel& model, const Tally& own, const std::string& call);
+LossTotals all_reduce_tally(const ShardedModel& model, const LossTotals& own,
+                            const std::string& call);
 
 }  // namespace aliquot

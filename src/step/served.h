@@ -1,6 +1,6 @@
 #pragma once
 
-#include "activations/keeper.h"
+#include "activations/manager.h"
 #include "optim/server.h"
 #include "step/policy.h"
 
@@ -17,14 +17,14 @@ class Served final : public StepPolicy {
         staleness_(staleness) {}
 
   bool updates_in_background() const override { return true; }
-  bool copies_are_equal(const Assembly& /*ranks*/) const override { return false; }
+  bool copies_are_equal(const Subgroup& /*ranks*/) const override { return false; }
 
   void on_edits(const std::vector<RankEdits>& edits) override {
     follow_server();
     if (!std::exchange(pushed_, false) || staleness_ == 0) return;
     std::vector<int> edited;
     for (const RankEdits& of_rank : edits) {
-      for (const EditReport& report : of_rank.drafts) edited.push_back(report.parameter);
+      for (const EditReport& report : of_rank.buffered) edited.push_back(report.parameter);
     }
     if (edited.empty()) return;
     model().weights().refresh(edited);
@@ -33,14 +33,14 @@ class Served final : public StepPolicy {
          "dropped; make it inside `with aliquot.gathered(model):`");
   }
 
-  Assembly reduce_gradients(const std::string& call,
+  Subgroup reduce_gradients(const std::string& call,
                             const std::vector<std::string>& /*fingerprint*/) override {
     fail(call,
          " needs the sum of all ranks' gradients, which staleness= takes only as it updates; "
          "aliquot.stats(model).grad_norm is that of the last update");
   }
 
-  Tally end_batch(const Tally& own, const StepOnTerms& step) override {
+  LossTotals end_batch(const LossTotals& own, const StepOnTerms& step) override {
     step(own.count);
     return own;
   }

@@ -6,47 +6,47 @@ namespace aliquot {
 
 Synchronous::Synchronous(ShardedModel& model, ShardedOptimizer& optimizer)
     : StepPolicy(model, optimizer) {
-  if (model.counterparts() != nullptr) copies_.emplace(model.shards(), *model.counterparts());
+  if (model.replicas() != nullptr) replica_gradients_.emplace(model.shards(), *model.replicas());
 }
 
 int64_t Synchronous::buffer_bytes() const {
-  return copies_ ? model().counterparts()->peak_bytes(!keeps_replicas_equal()) : 0;
+  return replica_gradients_ ? model().replicas()->peak_bytes(!keeps_replicas_equal()) : 0;
 }
 
-SyncReport Synchronous::finish_reduction(const Assembly& group, const std::string& call,
+SyncReport Synchronous::finish_reduction(const Subgroup& group, const std::string& call,
                                          const std::vector<std::string>& fingerprint) {
   return model().finish_reduction(group, call, fingerprint, [&](const SyncReport& report) {
     if (report.out_of_memory) on_out_of_memory(group, *report.out_of_memory, call);
   });
 }
 
-void Synchronous::on_out_of_memory(const Assembly& group, int rank, const std::string& call) {
+void Synchronous::on_out_of_memory(const Subgroup& group, int rank, const std::string& call) {
   Shards& shards = model().shards();
   const bool lost =
       model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
-  if (std::ranges::count(shards.meet(group, call, int{lost}), 1) == 0) return;
+  if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) == 0) return;
   optimizer().clipper.skip_next_step(rank);
   model().gradients().clear_all();
-  shards.meet(group, call);
+  shards.barrier(group, call);
 }
 
-void Synchronous::all_reduce_copies(const Assembly& group, const std::string& call) {
-  if (!copies_ || !keeps_replicas_equal()) return;
+void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& call) {
+  if (!replica_gradients_ || !keeps_replicas_equal()) return;
   Gradients& gradients = model().gradients();
   const bool changed = std::exchange(all_reduced_at_, gradients.changes()) != gradients.changes();
-  copies_->combine(group, changed, call, [&] { gradients.finish(call); });
+  replica_gradients_->combine(group, changed, call, [&] { gradients.finish(call); });
 }
 
-Assembly Synchronous::reduce_gradients(const std::string& call,
+Subgroup Synchronous::reduce_gradients(const std::string& call,
                                        const std::vector<std::string>& fingerprint) {
-  Assembly group = keeps_replicas_equal() ? model().mesh()->job() : ranks();
+  Subgroup group = keeps_replicas_equal() ? model().mesh()->job() : ranks();
   finish_reduction(group, call, fingerprint);
   all_reduce_copies(group, call);
   return group;
 }
 
-Tally Synchronous::end_batch(const Tally& own, const StepOnTerms& step) {
-  const Tally all = all_reduce_tally(model(), own, kTrainStep);
+LossTotals Synchronous::end_batch(const LossTotals& own, const StepOnTerms& step) {
+  const LossTotals all = all_reduce_tally(model(), own, kTrainStep);
   step(all.count / all.divisor);
   return all;
 }
@@ -54,7 +54,7 @@ Tally Synchronous::end_batch(const Tally& own, const StepOnTerms& step) {
 bool Synchronous::divide_gradients(double terms) {
   const Mesh& mesh = *model().mesh();
   // The reduction has divided by the number of data-parallel ranks.
-  if (terms > 0) scale_gradients(mesh.grid().data_ranks(mesh.place().position) / terms);
+  if (terms > 0) scale_gradients(mesh.grid().data_ranks(mesh.place().pipeline_rank) / terms);
   return terms > 0;
 }
 
@@ -66,19 +66,19 @@ void Synchronous::scale_gradients(double factor) {
 }
 
 void Synchronous::update(const StepCall& step) {
-  const Assembly group = ranks();
+  const Subgroup group = ranks();
   const SyncReport report = finish_reduction(group, kStep, step.fingerprint);
   all_reduce_copies(group, kStep);
   const bool takes_step = optimizer().clipper.clip(group, step.optimizer, report);
   const at::Tensor factor = optimizer().clipper.device_factor();
-  BufferBackup& backup = model().binding().buffer_backup();
+  BufferBackup& backup = model().params().buffer_backup();
   if (!takes_step) backup.restore(step.buffers);
   if (factor.defined() && !step.buffers.empty()) backup.restore(step.buffers, factor.isnan().all());
   copy_buffers_from_leader(model().shards(), step.buffers, keeps_replicas_equal());
   if (takes_step) apply_gradients(group, step);
 }
 
-void Synchronous::apply_gradients(const Assembly& group, const StepCall& step) {
+void Synchronous::apply_gradients(const Subgroup& group, const StepCall& step) {
   Shards& shards = model().shards();
   std::vector<int> changed;
   for (const ParameterGroup& each : step.groups) {
@@ -86,9 +86,9 @@ void Synchronous::apply_gradients(const Assembly& group, const StepCall& step) {
                          [&](int parameter) { return shards.reducer().has(parameter); });
   }
   for (const int parameter : changed) mark_updated(parameter);
-  if (step.optimizer.foreign_step) return optimizer().unfused.step(step.optimizer, group);
+  if (step.optimizer.unfused_step) return optimizer().unfused.step(step.optimizer, group);
   model().all_gather_gradients(changed);
-  if (shards.store().policy().optimizer == Placement::kWhole) shards.meet(kStep);
+  if (shards.store().policy().optimizer == Placement::kWhole) shards.barrier(kStep);
   optimizer().fused->step(step.groups, group, kStep, optimizer().clipper.device_factor());
   model().publish_weights(changed, kStep);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shard/copies.h"
+#include "shard/replica_gradients.h"
 #include "step/policy.h"
 
 namespace aliquot {
@@ -11,10 +11,12 @@ class Synchronous : public StepPolicy {
   Synchronous(ShardedModel& model, ShardedOptimizer& optimizer);
 
   int64_t buffer_bytes() const override;
-  Assembly reduce_gradients(const std::string& call,
+  Subgroup reduce_gradients(const std::string& call,
                             const std::vector<std::string>& fingerprint) override;
-  bool begin_batch(const Work& /*work*/) const override { return !model().mesh()->splits_model(); }
-  Tally end_batch(const Tally& own, const StepOnTerms& step) override;
+  bool begin_batch(const StepInput& /*input*/) const override {
+    return !model().mesh()->splits_model();
+  }
+  LossTotals end_batch(const LossTotals& own, const StepOnTerms& step) override;
   bool divide_gradients(double terms) override;
 
  protected:
@@ -23,19 +25,19 @@ class Synchronous : public StepPolicy {
   virtual void scale_gradients(double factor);
   /// Collective over `group`, after a sync point at which `rank` had run out of memory. If any rank
   /// has given up its gradients, all do, and the next step is skipped.
-  virtual void on_out_of_memory(const Assembly& group, int rank, const std::string& call);
+  virtual void on_out_of_memory(const Subgroup& group, int rank, const std::string& call);
   /// Collective over `group`. Each data group then has its reduced gradients.
-  SyncReport finish_reduction(const Assembly& group, const std::string& call,
+  SyncReport finish_reduction(const Subgroup& group, const std::string& call,
                               const std::vector<std::string>& fingerprint = {});
 
  private:
   /// Collective, straight after `finish_reduction`. Gives all data groups that hold a copy of a
   /// parameter the same, total gradient.
-  void all_reduce_copies(const Assembly& group, const std::string& call);
-  void apply_gradients(const Assembly& group, const StepCall& step);
+  void all_reduce_copies(const Subgroup& group, const std::string& call);
+  void apply_gradients(const Subgroup& group, const StepCall& step);
 
   /// Empty if the mesh is flat.
-  std::optional<Copies> copies_;
+  std::optional<ReplicaGradients> replica_gradients_;
   /// The gradients' count of changes when their copies were last all-reduced, or -1.
   int64_t all_reduced_at_ = 0;
 };

@@ -89,11 +89,11 @@ UnfusedOptimizer::UnfusedOptimizer(ShardedModel& model,
                        (model.mesh()->world().size() > 1 &&
                         model.shards().store().policy().optimizer != Placement::kWhole);
   for (const OptimizerSpec& optimizer : optimizers) {
-    if (optimizer.lending != Lending::kWhole) continue;
+    if (optimizer.materialization != Materialization::kWhole) continue;
     int64_t elements = 0;
     for (const int parameter : model.table().indices_of(optimizer)) {
-      if (!model.weights().shown(parameter).requires_grad()) continue;
-      const int64_t count = model.weights().shown_form(parameter).numel();
+      if (!model.weights().user_tensor(parameter).requires_grad()) continue;
+      const int64_t count = model.weights().user_meta(parameter).numel();
       elements += count;
       if (!model_.owns(parameter)) whole_bytes_ += count * kWholeBytesAnElement;
     }
@@ -112,13 +112,13 @@ void UnfusedOptimizer::count_state(int64_t bytes) {
   state_ = model_.shards().store().ledger()->record(Kind::kOptimizer, bytes, true);
 }
 
-void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Assembly& ranks) {
+void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Subgroup& ranks) {
   {
     const Stopwatch watch(model_.shards().times().update);
     materialize(optimizer, ranks, kStep);
     try {
       const Intercepted users_code;
-      optimizer.foreign_step();
+      optimizer.unfused_step();
     } catch (...) {
       cancel();
       throw;
@@ -129,8 +129,8 @@ void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Assembly& rank
 
 bool UnfusedOptimizer::is_source(int parameter) const {
   const Shards& shards = model_.shards();
-  return shards.portion(parameter).first &&
-         shards.channel().rank() == std::max(shards.layout().unit_of(parameter).owner, 0);
+  return shards.local_shard(parameter).first &&
+         shards.communicator().rank() == std::max(shards.layout().unit_of(parameter).owner, 0);
 }
 
 at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
@@ -138,7 +138,7 @@ at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
   if (own.numel() == 0) return own;
   if (shards.mesh().splits_model()) {
     const at::Tensor given = is_source(parameter) ? own : own.narrow(0, 0, 0);
-    for (const at::Tensor& each : shards.mesh().everyone().all_gather(given, call_)) {
+    for (const at::Tensor& each : shards.mesh().world_collectives().all_gather(given, call_)) {
       if (each.numel() > 0 && !is_source(parameter)) own.copy_(each);
     }
   } else if (const int owner = shards.layout().unit_of(parameter).owner; owner >= 0) {
@@ -148,8 +148,8 @@ at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
 }
 
 at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
-                                       const Assembly& step_ranks, const std::string& call) {
-  const Assembly& ranks = ranks_ ? *ranks_ : step_ranks;
+                                       const Subgroup& step_ranks, const std::string& call) {
+  const Subgroup& ranks = ranks_ ? *ranks_ : step_ranks;
   const int64_t size = bytes.numel();
   Shards& shards = model_.shards();
   const std::vector<std::string> fingerprint{
@@ -159,14 +159,14 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
     std::string bytes = {};
 
     auto fields() { return std::tie(fingerprint, bytes); }
-  } own{hash_facts(fingerprint)};
+  } own{hash_fingerprint(fingerprint)};
   if (size <= kMostBytesInline && model_.owns(parameter)) {
     const at::Tensor here = bytes.cpu();
     own.bytes.assign(static_cast<const char*>(here.const_data_ptr()), size);
   }
   std::vector<uint64_t> hashes;
   std::string first;
-  for (const Inquiry& each : shards.meet(ranks, call, own)) {
+  for (const Inquiry& each : shards.all_gather_object(ranks, call, own)) {
     hashes.push_back(each.fingerprint);
     if (first.empty()) first = each.bytes;
   }
@@ -191,7 +191,7 @@ std::vector<at::Tensor> UnfusedOptimizer::materialized() const {
 
 std::vector<std::string> UnfusedOptimizer::all_gather(const std::string& text) {
   if (!ranks_) fail("the optimizer has no materialized parameters");
-  return model_.shards().meet(*ranks_, call_, text);
+  return model_.shards().all_gather_object(*ranks_, call_, text);
 }
 
 void UnfusedOptimizer::before_sync(const std::string& call) const {
@@ -202,7 +202,7 @@ void UnfusedOptimizer::before_sync(const std::string& call) const {
 }
 
 at::Tensor UnfusedOptimizer::new_flat(int parameter, bool with_data) const {
-  const at::Tensor& form = model_.weights().shown_form(parameter);
+  const at::Tensor& form = model_.weights().user_meta(parameter);
   const at::ScalarType type = exact_type(form.scalar_type());
   if (with_data || form.numel() == 0) return at::empty({form.numel()}, form.options().dtype(type));
   const auto bytes = static_cast<int64_t>(form.numel() * c10::elementSize(type));
@@ -237,14 +237,14 @@ std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients
   Shards& shards = model_.shards();
   std::vector<GradientInfo> own;
   for (const int parameter : parameters) {
-    if (!shards.portion(parameter).held) continue;
+    if (!shards.local_shard(parameter).held) continue;
     const bool has = shards.reducer().has(parameter);
     if (!has && !shards.layout().parameters()[parameter].trainable) continue;
     own.push_back({parameter, has, has ? shards.reducer().sparse_dims(parameter) : 0});
   }
-  if (lending_ == Lending::kOwned || !shards.mesh().splits_model()) return own;
+  if (materialization_ == Materialization::kOwned || !shards.mesh().splits_model()) return own;
   std::map<int, GradientInfo> by_parameter;
-  for (const std::vector<GradientInfo>& of_rank : shards.meet(*ranks_, call_, own)) {
+  for (const std::vector<GradientInfo>& of_rank : shards.all_gather_object(*ranks_, call_, own)) {
     for (const GradientInfo& info : of_rank) by_parameter.emplace(info.parameter, info);
   }
   own.clear();
@@ -254,11 +254,11 @@ std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients
 
 void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
   const int parameter = info.parameter;
-  const at::Tensor& form = model_.weights().shown_form(parameter);
-  Materialized& held = materialized_.emplace_back(info, model_.weights().shown(parameter));
+  const at::Tensor& form = model_.weights().user_meta(parameter);
+  Materialized& held = materialized_.emplace_back(info, model_.weights().user_tensor(parameter));
   const bool owned = model_.owns(parameter);
-  const bool whole = lending_ == Lending::kWhole;
-  if (!owned && lending_ == Lending::kOwned) return;
+  const bool whole = materialization_ == Materialization::kWhole;
+  if (!owned && materialization_ == Materialization::kOwned) return;
 
   // A view that the optimizer has kept goes on showing the weight, as in plain PyTorch.
   at::Tensor master = new_flat(parameter, owned || whole);
@@ -277,7 +277,8 @@ void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
   if (!info.has_gradient) return;
 
   // The shape of a sparse tensor's values depends on data, so it has no placeholder.
-  const bool everywhere = whole || (lending_ == Lending::kTraced && info.sparse_dims > 0);
+  const bool everywhere =
+      whole || (materialization_ == Materialization::kTraced && info.sparse_dims > 0);
   const at::Tensor gradient = new_flat(parameter, owned || everywhere);
   if (owned) read_gradient(parameter, gradient);
   if (everywhere) from_source(parameter, gradient);
@@ -286,13 +287,13 @@ void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
       info.sparse_dims > 0 ? sparse_rows(shaped, info.sparse_dims) : shaped;
 }
 
-void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Assembly& ranks,
+void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Subgroup& ranks,
                                    const std::string& call) {
   Shards& shards = model_.shards();
-  Store& store = shards.store();
+  ShardStore& store = shards.store();
   const std::vector<int> parameters = model_.table().indices_of(optimizer);
   ranks_ = ranks;
-  lending_ = optimizer.lending;
+  materialization_ = optimizer.materialization;
   call_ = call;
   try {
     std::vector<int> with_gradients;
@@ -300,12 +301,13 @@ void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Assembl
       if (!shards.reducer().has(parameter)) continue;
       with_gradients.push_back(parameter);
       const int unit = store.layout().parameters()[parameter].unit;
-      if (is_half(store.layout().units()[unit].format)) store.ensure(Plane::kWeightsRest, unit);
+      if (is_half(store.layout().units()[unit].format))
+        store.ensure(StateKind::kWeightsLowBits, unit);
     }
     model_.all_gather_gradients(with_gradients);
     // The optimizer may read from any rank, so all state buffers must be there.
-    shards.meet(call);
-    if (lending_ != Lending::kOwned && ranks.ranks().size() > 1) {
+    shards.barrier(call);
+    if (materialization_ != Materialization::kOwned && ranks.ranks().size() > 1) {
       const std::string own = random_states(store.device());
       if (const std::string first = all_gather(own).front(); first != own) {
         own_random_states_ = own;
@@ -317,7 +319,7 @@ void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Assembl
     cancel();
     throw;
   }
-  model_.binding().allow_merging_early(false);
+  model_.params().allow_merging_early(false);
 }
 
 void UnfusedOptimizer::cancel() {
@@ -326,20 +328,20 @@ void UnfusedOptimizer::cancel() {
   if (!own_random_states_.empty()) {
     set_random_states(model_.shards().store().device(), std::exchange(own_random_states_, {}));
   }
-  model_.binding().allow_merging_early(true);
+  model_.params().allow_merging_early(true);
 }
 
 UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
   Outcome outcome;
   for (const Materialized& held : materialized_) {
     const int parameter = held.info.parameter;
-    const at::Tensor& form = model_.weights().shown_form(parameter);
+    const at::Tensor& form = model_.weights().user_meta(parameter);
     if (held.tensor.sizes() != form.sizes()) {
       fail(call_, " gave parameter '", model_.name(parameter), "' the shape ", held.tensor.sizes(),
            ", but it was prepared with ", form.sizes());
     }
-    if (lending_ == Lending::kOwned) outcome.changed.push_back(parameter);
-    if (lending_ == Lending::kOwned || !model_.owns(parameter)) continue;
+    if (materialization_ == Materialization::kOwned) outcome.changed.push_back(parameter);
+    if (materialization_ == Materialization::kOwned || !model_.owns(parameter)) continue;
     const bool method = purpose == Purpose::kMethod;
     const auto scratch = [&] { return new_flat(parameter, true); };
     if (!method || !has_same_values(held.tensor.detach(),
@@ -365,19 +367,21 @@ void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
   Shards& shards = model_.shards();
   Weights& weights = model_.weights();
   for (const int parameter : changed) {
-    const at::Tensor result = weights.shown(parameter).detach();
+    const at::Tensor result = weights.user_tensor(parameter).detach();
     // Ranks may round differently, or draw from generators of their own.
-    if (lending_ == Lending::kWhole && std::ssize(ranks_->ranks()) < shards.mesh().world().size()) {
+    if (materialization_ == Materialization::kWhole &&
+        std::ssize(ranks_->ranks()) < shards.mesh().world().size()) {
       copy_buffers_from_leader(shards, {{"", result}}, false);
-    } else if (lending_ == Lending::kWhole) {
+    } else if (materialization_ == Materialization::kWhole) {
       copy_buffers_from_rank_0(shards, {{"", result}}, call_);
     }
     if (model_.owns(parameter))
       shards.store().write_weights(parameter, weights.flatten(parameter, result));
 
-    const at::Tensor& form = weights.shown_form(parameter);
+    const at::Tensor& form = weights.user_meta(parameter);
     masters_.erase(parameter);
-    if (lending_ != Lending::kOwned && !find_tag(result) && result.strides() == form.strides() &&
+    if (materialization_ != Materialization::kOwned && !find_tag(result) &&
+        result.strides() == form.strides() &&
         result.scalar_type() == exact_type(form.scalar_type()) &&
         result.storage().nbytes() == result.nbytes()) {
       masters_.emplace(parameter, result.storage().getWeakStorageImpl());
@@ -392,10 +396,10 @@ std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
   try {
     all = find_changes(purpose);
     // An optimizer may read parameters that it has no gradient for, so the shards change only now.
-    if (lending_ == Lending::kOwned) {
-      shards.meet(call_);
+    if (materialization_ == Materialization::kOwned) {
+      shards.barrier(call_);
     } else {
-      const auto outcomes = shards.meet(*ranks_, call_, all);
+      const auto outcomes = shards.all_gather_object(*ranks_, call_, all);
       for (const auto list :
            {&Outcome::changed, &Outcome::dropped, &Outcome::zeroed, &Outcome::rewritten}) {
         std::set<int> joined;
@@ -417,12 +421,13 @@ std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
   }
   cancel();
 
-  std::erase_if(all.changed, [&](int parameter) { return !shards.portion(parameter).held; });
+  std::erase_if(all.changed, [&](int parameter) { return !shards.local_shard(parameter).held; });
   model_.publish_weights(all.changed, call_);
 
   Gradients& gradients = model_.gradients();
-  for (const int parameter : all.dropped) weights.shown(parameter).mutable_grad().reset();
-  for (const int parameter : all.zeroed) gradients.zero(parameter, weights.shown(parameter).grad());
+  for (const int parameter : all.dropped) weights.user_tensor(parameter).mutable_grad().reset();
+  for (const int parameter : all.zeroed)
+    gradients.zero(parameter, weights.user_tensor(parameter).grad());
   if (!all.dropped.empty() || !all.zeroed.empty()) model_.announce_cleared_gradients();
   return all.changed;
 }

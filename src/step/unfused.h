@@ -28,11 +28,11 @@ class UnfusedOptimizer final : public SyncListener {
   void count_state(int64_t bytes);
 
   /// Collective, once the gradients are reduced and clipped. Materializes, steps and writes back.
-  void step(const OptimizerSpec& optimizer, const Assembly& ranks);
+  void step(const OptimizerSpec& optimizer, const Subgroup& ranks);
 
   /// Collective, once the gradients are reduced. If all ranks run the same code, torch's generators
   /// give the first rank's values until the parameters are written back.
-  void materialize(const OptimizerSpec& optimizer, const Assembly& ranks, const std::string& call);
+  void materialize(const OptimizerSpec& optimizer, const Subgroup& ranks, const std::string& call);
   /// Collective. Stores the weights, and clears the gradients that the optimizer cleared. Gives the
   /// parameters that may have changed, on any rank of the data group.
   std::vector<int> write_back(Purpose purpose);
@@ -45,7 +45,7 @@ class UnfusedOptimizer final : public SyncListener {
   std::vector<std::string> all_gather(const std::string& text);
   /// Gives `bytes` as the owner of `parameter` has them, on any device; other ranks may pass a
   /// placeholder. While nothing is materialized, it is collective over `step_ranks`.
-  at::Tensor broadcast(int parameter, const at::Tensor& bytes, const Assembly& step_ranks,
+  at::Tensor broadcast(int parameter, const at::Tensor& bytes, const Subgroup& step_ranks,
                        const std::string& call);
   std::vector<at::Tensor> materialized() const;
 
@@ -73,8 +73,8 @@ class UnfusedOptimizer final : public SyncListener {
   std::map<int, WeakStorage> masters_;
 
   /// Set while parameters are materialized.
-  std::optional<Assembly> ranks_;
-  Lending lending_ = Lending::kOwned;
+  std::optional<Subgroup> ranks_;
+  Materialization materialization_ = Materialization::kOwned;
   std::string call_;
   std::list<Materialized> materialized_;
   /// This rank's generators' states, if it has taken another rank's.

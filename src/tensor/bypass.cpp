@@ -1,7 +1,7 @@
 #include "tensor/bypass.h"
 
 #include "internals/nodes.h"
-#include "tensor/facade.h"
+#include "tensor/sharded_activation.h"
 
 namespace aliquot {
 namespace {
@@ -19,15 +19,16 @@ bool wants_whole_gradient(const NodePtr& node) {
 }  // namespace
 
 at::Tensor part_in_place_of(const at::Tensor& whole, const at::Tensor& part, const Split& split,
-                            const std::shared_ptr<Team>& team) {
+                            const std::shared_ptr<TensorParallelGroup>& tp_group) {
   if (!is_recorded(whole) || !part.requires_grad()) return part;
   std::vector<NodePtr> bypassed;
   NodePtr last = behind_views(whole, &bypassed);
   bypassed.push_back(std::move(last));
-  const auto route = [bypassed = std::move(bypassed), split, team](TensorList given) -> TensorList {
+  const auto route = [bypassed = std::move(bypassed), split,
+                      tp_group](TensorList given) -> TensorList {
     if (!given[0].defined() || std::ranges::none_of(bypassed, wants_whole_gradient))
       return {given[0], {}};
-    return {at::Tensor(), team->join(given[0], split)};
+    return {at::Tensor(), tp_group->join(given[0], split)};
   };
   at::Tensor result = without_history(part);
   give_history(result, make_node("PartInPlaceOfWholeBackward",

@@ -3,7 +3,7 @@
 // the graph, and give it its full gradient where one is asked for.
 #pragma once
 
-#include "tensor/scattered.h"
+#include "tensor/sharded_tensor.h"
 
 namespace aliquot {
 
@@ -11,7 +11,7 @@ namespace aliquot {
 /// `whole` or what it views has a hook by then, or is among the `inputs=` of the backward pass, it
 /// is all-gathered and goes to `whole`.
 at::Tensor part_in_place_of(const at::Tensor& whole, const at::Tensor& part, const Split& split,
-                            const std::shared_ptr<Team>& team);
+                            const std::shared_ptr<TensorParallelGroup>& tp_group);
 
 /// Whether a local shard's gradient may bypass `node`, as it does views. Such nodes save no
 /// tensors.

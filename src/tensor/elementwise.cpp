@@ -3,8 +3,8 @@
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/ones_like.h>
 
-#include "tensor/facade.h"
 #include "tensor/rules.h"
+#include "tensor/sharded_activation.h"
 #include "tensor/split_weights.h"
 
 namespace aliquot {
@@ -65,10 +65,10 @@ bool sum_across_ranks(SplitCall& call, const Split& split) {
   }
   at::Tensor term = call.run().front().toTensor();
   if (call.name() == "mean") {
-    term = term * (static_cast<double>(split.length(call.team().rank())) /
+    term = term * (static_cast<double>(split.length(call.tp_group().rank())) /
                    static_cast<double>(total_length(split)));
   }
-  return call.finish({call.team().sum(term)});
+  return call.finish({call.tp_group().sum(term)});
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ class Ownership {
     /// The element's offset in the local shard of `rank`.
     int64_t offset;
     /// How many elements from `offset` on belong to `rank`.
-    int64_t room;
+    int64_t remaining;
   };
 
   Place find(int64_t offset) const {
@@ -138,11 +138,11 @@ std::optional<Window> locate(const Strided& whole, const Split& split, const Str
   for (int64_t index = 0; index < size;) {
     const Ownership::Place place = owners.find(view.offset + index * stride);
     const bool first = next[place.rank] < 0;
-    if (place.room < extent || (!first && next[place.rank] != place.offset) ||
+    if (place.remaining < extent || (!first && next[place.rank] != place.offset) ||
         window.split.runs.size() > kMostRuns) {
       return std::nullopt;
     }
-    const int64_t count = std::min(size - index, (place.room - extent) / stride + 1);
+    const int64_t count = std::min(size - index, (place.remaining - extent) / stride + 1);
     if (first && place.rank == rank) window.local.offset = place.offset;
     next[place.rank] = place.offset + count * stride;
     append_run(window.split, {count, place.rank});

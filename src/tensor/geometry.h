@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "base/holding.h"
+#include "base/placement.h"
 
 namespace aliquot {
 

@@ -5,8 +5,8 @@
 #include "dispatch/layer.h"
 #include "dispatch/region.h"
 #include "internals/nodes.h"
-#include "tensor/facade.h"
 #include "tensor/rules.h"
+#include "tensor/sharded_activation.h"
 #include "tensor/split_weights.h"
 
 namespace aliquot {
@@ -18,7 +18,7 @@ SplitRule code_of(ShardingRule rule) {
     case ShardingRule::kPointwise:
       return split_pointwise;
     case ShardingRule::kMatmul:
-      return split_product;
+      return split_matmul;
     case ShardingRule::kAttention:
       return split_attention;
     case ShardingRule::kEmbedding:
@@ -55,30 +55,30 @@ struct SplitSurvey {
   bool weights = false;
   bool head = false;
   /// An operand is a weight of another pipeline stage, or a placeholder gradient.
-  bool foreign = false;
+  bool without_data = false;
   /// The group and index of the first weight, sharded or not, of a tensor-parallel model.
-  std::shared_ptr<Team> team = nullptr;
+  std::shared_ptr<TensorParallelGroup> tp_group = nullptr;
   int parameter = -1;
   /// The group of the first sharded weight or activation.
-  std::shared_ptr<Team> splitter = nullptr;
+  std::shared_ptr<TensorParallelGroup> splitter = nullptr;
 
   explicit SplitSurvey(const Call& call) {
     for (const auto& [tensor, position, usage, tag] : call.operands()) {
       activations = activations || is_split(tensor);
-      if (!splitter) splitter = team_of_facade(tensor);
-      const std::shared_ptr<Binding> binding = tag ? tag->owner.lock() : nullptr;
-      std::shared_ptr<Team> own = binding ? team_of(*binding) : nullptr;
+      if (!splitter) splitter = tp_group_of_activation(tensor);
+      const std::shared_ptr<ShardedParams> params = tag ? tag->owner.lock() : nullptr;
+      std::shared_ptr<TensorParallelGroup> own = params ? tp_group_of(*params) : nullptr;
       if (!tag || !own) continue;
       const Split* split = own->split_of(tag->parameter);
-      if (tag->gradient || (tag->hollow && split == nullptr)) {
-        foreign = true;
+      if (tag->gradient || (tag->non_local && split == nullptr)) {
+        without_data = true;
         continue;
       }
-      weights = weights || tag->hollow;
-      if (!splitter && tag->hollow) splitter = own;
-      head = head || (tag->hollow && own->is_head(tag->parameter));
-      if (team) continue;
-      team = std::move(own);
+      weights = weights || tag->non_local;
+      if (!splitter && tag->non_local) splitter = own;
+      head = head || (tag->non_local && own->is_head(tag->parameter));
+      if (tp_group) continue;
+      tp_group = std::move(own);
       parameter = tag->parameter;
     }
   }
@@ -95,7 +95,8 @@ class ReplicaSyncLayer final : public Layer {
   void run(Call& call, const Next& next) override {
     if (call.has_tagged_operand()) {
       const SplitSurvey found(call);
-      if (found.team && !found.foreign) found.team->in_step().before(call, found.parameter);
+      if (found.tp_group && !found.without_data)
+        found.tp_group->replica_sync().before(call, found.parameter);
     }
     next(call);
   }
@@ -117,7 +118,7 @@ class TensorParallelLayer final : public Layer {
 
   void run(Call& call, const Next& next) override {
     const SplitSurvey found(call);
-    if (found.foreign || (!found.activations && !found.weights)) return next(call);
+    if (found.without_data || (!found.activations && !found.weights)) return next(call);
 
     const ShardingRule rule = call.info.sharding;
     const bool exposed = in_custom_function();
@@ -179,29 +180,31 @@ std::array<InstalledLayer, 3> install_tensor_parallel_layers() {
           InstalledLayer(process_layer<NondeterminismLayer>())};
 }
 
-std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<Binding>& binding,
+std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<ShardedParams>& params,
                                           const std::shared_ptr<Mesh>& mesh,
-                                          const std::vector<Holding>& holdings, bool recomputing) {
+                                          const std::vector<ParameterPlacement>& placements,
+                                          bool recomputing) {
   if (mesh->grid().tensor == 1) return nullptr;
-  auto team = std::make_shared<Team>(mesh, holdings, recomputing);
+  auto tp_group = std::make_shared<TensorParallelGroup>(mesh, placements, recomputing);
   // The last sharded matrix is taken for the model's output head.
-  for (int parameter = binding->weights().count() - 1; parameter >= 0; --parameter) {
-    if (holdings[parameter].split.is_whole() || binding->weights().shown(parameter).dim() != 2) {
+  for (int parameter = params->weights().count() - 1; parameter >= 0; --parameter) {
+    if (placements[parameter].split.is_whole() ||
+        params->weights().user_tensor(parameter).dim() != 2) {
       continue;
     }
-    team->mark_head(parameter);
+    tp_group->mark_head(parameter);
     break;
   }
   auto parts = std::make_shared<std::vector<std::shared_ptr<void>>>();
-  for (int parameter = 0; parameter < binding->weights().count(); ++parameter) {
-    const NodePtr accumulator = try_get_grad_accumulator(binding->weights().shown(parameter));
+  for (int parameter = 0; parameter < params->weights().count(); ++parameter) {
+    const NodePtr accumulator = try_get_grad_accumulator(params->weights().user_tensor(parameter));
     if (!accumulator) continue;
-    parts->push_back(add_passing_hook(accumulator.get(), [team](const TensorList& gradients) {
-      team->replicas().add_gradient(gradients[0]);
+    parts->push_back(add_passing_hook(accumulator.get(), [tp_group](const TensorList& gradients) {
+      tp_group->replicas().add_gradient(gradients[0]);
       return gradients;
     }));
   }
-  parts->push_back(enrol(*binding, std::move(team)));
+  parts->push_back(register_tp_group(*params, std::move(tp_group)));
   return parts;
 }
 

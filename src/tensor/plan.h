@@ -1,7 +1,7 @@
 // From the `tensor_plan` option to how each parameter is sharded.
 #pragma once
 
-#include "base/holding.h"
+#include "base/placement.h"
 #include "memory/named_tensors.h"
 
 namespace aliquot {

@@ -11,7 +11,7 @@
 #include "internals/tensors.h"
 #include "io/checksum.h"
 #include "tensor/parallel.h"
-#include "tensor/scattered.h"
+#include "tensor/sharded_tensor.h"
 
 namespace aliquot {
 namespace {
@@ -41,7 +41,7 @@ bool may_round_differently(const Call& call) {
                            "cumsum", "bincount", "conv_transpose"});
 }
 
-void append_numbers(std::string& text, const c10::IValue& value) {
+void append_scalars(std::string& text, const c10::IValue& value) {
   if (value.isInt() || value.isBool()) {
     codec::write(text, value.isInt() ? value.toInt() : int64_t{value.toBool()});
   } else if (value.isScalar()) {
@@ -49,7 +49,7 @@ void append_numbers(std::string& text, const c10::IValue& value) {
     codec::write(text, number.real());
     codec::write(text, number.imag());
   } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) append_numbers(text, item);
+    for (const c10::IValue& item : value.toListRef()) append_scalars(text, item);
   }
 }
 
@@ -98,7 +98,7 @@ void ReplicaCheck::add(const at::Tensor& whole) {
 void ReplicaCheck::add_arguments(const Call& call) {
   const std::lock_guard lock(mutex_);
   std::string text = call.name();
-  for (const c10::IValue& argument : call.arguments()) append_numbers(text, argument);
+  for (const c10::IValue& argument : call.arguments()) append_scalars(text, argument);
   for (const auto& [tensor, position, usage, tag] : call.operands()) {
     // Which elements of a sharded tensor a view shows may depend on a scalar too.
     if (is_split(tensor)) text += concat(tensor.sizes(), tensor.strides(), tensor.storage_offset());

@@ -1,19 +1,19 @@
 #include "tensor/rules.h"
 
 #include "tensor/bypass.h"
-#include "tensor/facade.h"
 #include "tensor/parallel.h"
+#include "tensor/sharded_activation.h"
 #include "tensor/split_weights.h"
 
 namespace aliquot {
 namespace {
 
-std::optional<Scattered> usable_part(const at::Tensor& tensor) {
+std::optional<ShardedTensor> usable_part(const at::Tensor& tensor) {
   if (!tensor.defined()) return std::nullopt;
-  if (const Scattered* scattered = behind_facade(tensor)) return *scattered;
+  if (const ShardedTensor* sharded = activation_shard(tensor)) return *sharded;
   std::optional<SplitWeight> weight = SplitWeight::find(tensor);
   if (!weight || !weight->can_bypass(tensor)) return std::nullopt;
-  return std::move(weight->scattered);
+  return std::move(weight->sharded);
 }
 
 }  // namespace
@@ -42,24 +42,25 @@ c10::IValue SplitCall::given(std::string_view name) const {
 }
 
 std::optional<Split> SplitCall::split_of(const at::Tensor& tensor) {
-  const std::optional<Scattered> scattered = usable_part(tensor);
-  std::optional<Window> window = scattered ? scattered->window(tensor) : std::nullopt;
-  if (!scattered || !window) return std::nullopt;
-  if (!team_) team_ = scattered->team;
-  if (team_->size() != scattered->team->size()) return std::nullopt;
+  const std::optional<ShardedTensor> sharded = usable_part(tensor);
+  std::optional<Window> window = sharded ? sharded->window(tensor) : std::nullopt;
+  if (!sharded || !window) return std::nullopt;
+  if (!tp_group_) tp_group_ = sharded->tp_group;
+  if (tp_group_->size() != sharded->tp_group->size()) return std::nullopt;
   return std::move(window->split);
 }
 
 at::Tensor SplitCall::fit(const at::Tensor& tensor, const Split& split) {
-  if (split.dim < 0 || tensor.size(split.dim) == 1) return team_->share(whole_of(tensor));
+  if (split.dim < 0 || tensor.size(split.dim) == 1) return tp_group_->share(whole_of(tensor));
   if (tensor.size(split.dim) != total_length(split)) return {};
-  const std::optional<Scattered> scattered = usable_part(tensor);
-  const std::optional<Window> window = scattered ? scattered->window(tensor) : std::nullopt;
-  if (!scattered || !window || window->split != split) return team_->take(whole_of(tensor), split);
+  const std::optional<ShardedTensor> sharded = usable_part(tensor);
+  const std::optional<Window> window = sharded ? sharded->window(tensor) : std::nullopt;
+  if (!sharded || !window || window->split != split)
+    return tp_group_->take(whole_of(tensor), split);
   // A write must reach the local shard's own history, from which the full tensor's is then rebuilt.
   const bool written = call_.op.schema().is_mutable() && tensor.is_same(this->tensor(0));
-  return written ? scattered->part(tensor)
-                 : part_in_place_of(tensor, scattered->part(tensor), split, team_);
+  return written ? sharded->part(tensor)
+                 : part_in_place_of(tensor, sharded->part(tensor), split, tp_group_);
 }
 
 bool SplitCall::fit(size_t position, const Split& split) {
@@ -77,7 +78,8 @@ torch::jit::Stack SplitCall::run() const {
 
 at::Tensor SplitCall::present(const at::Tensor& local, const Split& split,
                               const std::optional<DimOrder>& order) const {
-  return make_facade(team_, local, split, order ? *order : contiguous_order(local.dim()));
+  return make_sharded_activation(tp_group_, local, split,
+                                 order ? *order : contiguous_order(local.dim()));
 }
 
 bool SplitCall::finish(torch::jit::Stack results) const {

@@ -2,7 +2,7 @@
 // declines, all-gathers its operands.
 #pragma once
 
-#include "tensor/scattered.h"
+#include "tensor/sharded_tensor.h"
 
 namespace aliquot {
 
@@ -24,7 +24,7 @@ class SplitCall {
   /// How `tensor` is sharded; nothing if it is replicated, or would have to be all-gathered. The
   /// first sharded tensor that is asked about decides the group.
   std::optional<Split> split_of(const at::Tensor& tensor);
-  Team& team() const { return *team_; }
+  TensorParallelGroup& tp_group() const { return *tp_group_; }
 
   /// Redistributes `tensor` to `split`, whose dimension is one of `tensor`'s, or negative to
   /// replicate it. Collective if that needs an all-gather. Undefined if the sizes do not match.
@@ -44,7 +44,7 @@ class SplitCall {
  private:
   Call& call_;
   torch::jit::Stack arguments_;
-  std::shared_ptr<Team> team_;
+  std::shared_ptr<TensorParallelGroup> tp_group_;
 };
 
 /// Like `DTensor.full_tensor`, and collective if `tensor` is sharded. An activation is all-gathered
@@ -55,7 +55,7 @@ at::Tensor whole_of(const at::Tensor& tensor);
 /// see.
 using SplitRule = bool (*)(SplitCall& call);
 
-bool split_product(SplitCall& call);
+bool split_matmul(SplitCall& call);
 bool split_attention(SplitCall& call);
 
 bool split_embedding(SplitCall& call);

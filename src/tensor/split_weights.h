@@ -1,21 +1,22 @@
 // A tensor-parallel parameter as the program sees it: tagged as non-local, with the global shape.
 #pragma once
 
-#include "params/binding.h"
-#include "tensor/scattered.h"
+#include "params/sharded_params.h"
+#include "tensor/sharded_tensor.h"
 
 namespace aliquot {
 
 /// Registers the tensor-parallel group of a model's parameters, for as long as the result lives.
-std::shared_ptr<void> enrol(const Binding& binding, std::shared_ptr<Team> team);
+std::shared_ptr<void> register_tp_group(const ShardedParams& params,
+                                        std::shared_ptr<TensorParallelGroup> tp_group);
 /// The tensor-parallel group of a model's parameters, or null.
-std::shared_ptr<Team> team_of(const Binding& binding);
+std::shared_ptr<TensorParallelGroup> tp_group_of(const ShardedParams& params);
 
 struct SplitWeight {
-  std::shared_ptr<Binding> binding;
+  std::shared_ptr<ShardedParams> params;
   int parameter = 0;
   /// The local shard requires a gradient only if the view given to `find` does.
-  Scattered scattered;
+  ShardedTensor sharded;
 
   /// Nothing unless `view` lies in a sharded parameter of this pipeline rank.
   static std::optional<SplitWeight> find(const at::Tensor& view);

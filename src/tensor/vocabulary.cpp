@@ -10,9 +10,9 @@ namespace aliquot {
 namespace {
 
 /// This rank's ids, if every rank's are one range.
-std::optional<Range> own_ids(const Split& split, const Team& team) {
-  if (std::ssize(split.runs) != team.size()) return std::nullopt;
-  return split.ranges(team.rank()).front();
+std::optional<Range> own_ids(const Split& split, const TensorParallelGroup& tp_group) {
+  if (std::ssize(split.runs) != tp_group.size()) return std::nullopt;
+  return split.ranges(tp_group.rank()).front();
 }
 
 at::Tensor is_among(const at::Tensor& ids, Range range) {
@@ -38,8 +38,8 @@ struct RowLosses {
 };
 
 /// One all-gather of a few values a row, and no collective in backward.
-RowLosses row_losses(Team& team, const at::Tensor& logits, const at::Tensor& targets, Range own,
-                     int64_t classes, bool smoothing) {
+RowLosses row_losses(TensorParallelGroup& tp_group, const at::Tensor& logits,
+                     const at::Tensor& targets, Range own, int64_t classes, bool smoothing) {
   const at::Tensor mine = is_among(targets, own);
   const at::Tensor rows = at::arange(logits.size(0), targets.options());
   const at::Tensor picked = logits.index({rows, local_ids(targets, own, mine, classes)});
@@ -50,8 +50,9 @@ RowLosses row_losses(Team& team, const at::Tensor& logits, const at::Tensor& tar
   if (smoothing) numbers.push_back(logits.sum(1));
 
   Split by_rank;
-  for (int rank = 0; rank < team.size(); ++rank) append_run(by_rank, {1, rank});
-  const std::vector<at::Tensor> all = team.join(at::stack(numbers).unsqueeze(0), by_rank).unbind(1);
+  for (int rank = 0; rank < tp_group.size(); ++rank) append_run(by_rank, {1, rank});
+  const std::vector<at::Tensor> all =
+      tp_group.join(at::stack(numbers).unsqueeze(0), by_rank).unbind(1);
   const at::Tensor each_most = all[0].detach();
   const at::Tensor top = each_most.amax(0);
   const at::Tensor log_sum = (all[1] * (each_most - top).exp()).sum(0).log();
@@ -73,15 +74,15 @@ bool split_embedding(SplitCall& call) {
     return call.fit(0, *split) &&
            call.finish({call.present(call.run().front().toTensor(), stretched(*split, ids.dim()))});
   }
-  const std::optional<Range> own = own_ids(*split, call.team());
+  const std::optional<Range> own = own_ids(*split, call.tp_group());
   if (!own || call.given("scale_grad_by_freq").toBool() || !call.fit(0, *split)) return false;
-  if (const auto found = SplitWeight::find(weight)) call.team().mark_head(found->parameter);
+  if (const auto found = SplitWeight::find(weight)) call.tp_group().mark_head(found->parameter);
   const at::Tensor mine = is_among(ids, *own);
   const int64_t padding = call.given("padding_idx").toInt();
   call.set(1, local_ids(ids, *own, mine, weight.size(0)));
   call.set(2, padding >= own->begin && padding < own->end ? padding - own->begin : -1);
   const at::Tensor rows = call.run().front().toTensor();
-  return call.finish({call.team().sum(rows.masked_fill(mine.logical_not().unsqueeze(-1), 0))});
+  return call.finish({call.tp_group().sum(rows.masked_fill(mine.logical_not().unsqueeze(-1), 0))});
 }
 
 bool split_renorm(SplitCall& call) {
@@ -89,7 +90,7 @@ bool split_renorm(SplitCall& call) {
   const std::optional<Split> split = call.split_of(weight);
   const std::optional<SplitWeight> found = SplitWeight::find(weight);
   if (!split || split->dim != 0 || !found || !holds_ids(call.tensor(1))) return false;
-  const std::optional<Range> own = own_ids(*split, call.team());
+  const std::optional<Range> own = own_ids(*split, call.tp_group());
   if (!own || !call.fit(0, *split)) return false;
   const at::Tensor ids = whole_of(call.tensor(1));
   call.set(1, ids.masked_select(is_among(ids, *own)) - own->begin);
@@ -102,7 +103,7 @@ bool split_cross_entropy(SplitCall& call) {
   const at::Tensor input = call.tensor(0);
   const std::optional<Split> split = call.split_of(input);
   if (!split || split->dim != 1 || !input.is_floating_point()) return false;
-  const std::optional<Range> own = own_ids(*split, call.team());
+  const std::optional<Range> own = own_ids(*split, call.tp_group());
   const int64_t classes = input.size(1);
   const double smoothing = call.given("label_smoothing").toDouble();
   c10::DimVector shape(input.sizes());
@@ -123,7 +124,7 @@ bool split_cross_entropy(SplitCall& call) {
   targets = targets.masked_fill(ignored, 0);
 
   const RowLosses rows =
-      row_losses(call.team(), logits.to(exact), targets, *own, classes, smoothing > 0);
+      row_losses(call.tp_group(), logits.to(exact), targets, *own, classes, smoothing > 0);
   at::Tensor loss = rows.of_target;
   if (smoothing > 0) loss = loss * (1 - smoothing) + rows.of_all * smoothing;
   at::Tensor shares = ignored.logical_not().to(exact);

@@ -45,12 +45,13 @@ TEST(Messages, NameRanksAndChoices) {
 }
 
 TEST(Codec, RoundTripsAndRefusesEveryCutMessage) {
-  const Order order{Order::Type::kMarks, {{NoteKind::kCall, 7, "label", std::string("\0x", 2), 3}}};
-  const std::string text = encode(order);
-  EXPECT_EQ(decode<Order>(text).notes.at(0).payload, order.notes[0].payload);
-  EXPECT_EQ(encode(decode<Order>(text)), text);
+  const Response response{Response::Type::kFences,
+                          {{RequestKind::kSyncPoint, 7, "label", std::string("\0x", 2), 3}}};
+  const std::string text = encode(response);
+  EXPECT_EQ(decode<Response>(text).requests.at(0).payload, response.requests[0].payload);
+  EXPECT_EQ(encode(decode<Response>(text)), text);
   for (size_t size = 0; size < text.size(); ++size) {
-    EXPECT_THROW(decode<Order>(std::string_view(text).substr(0, size)), Error);
+    EXPECT_THROW(decode<Response>(std::string_view(text).substr(0, size)), Error);
   }
   EXPECT_THROW(decode<std::vector<int>>(encode(UINT64_MAX)), Error);
 }

@@ -35,7 +35,7 @@ TEST(Hosts, AHostsRanksRelayTheOthersInEvenShares) {
       const size_t others = hosts.ranks() - members.size();
       std::multiset<int> relayed;
       for (const int rank : members) {
-        const std::vector<int> owners = hosts.relayed_by(rank);
+        const std::vector<int> owners = hosts.proxied_by(rank);
         EXPECT_LE(owners.size(), (others + members.size() - 1) / members.size());
         relayed.insert(owners.begin(), owners.end());
       }
@@ -51,7 +51,7 @@ TEST(Grid, SeatsKeepAsManyTensorGroupsOnOneHostAsCanBe) {
   for (int trial = 0; trial < 200; ++trial) {
     Grid grid{1 + trial % 3, {1, 1 + trial % 2}, 1 + trial % 4};
     const Hosts hosts = random_hosts(random, grid.size());
-    grid.seat_by(hosts);
+    grid.order_by_host(hosts);
     EXPECT_EQ(grid.rank({}), 0);
     size_t possible = 0;
     for (int host = 0; host < hosts.count(); ++host) {
@@ -70,11 +70,11 @@ TEST(Grid, SeatsKeepAsManyTensorGroupsOnOneHostAsCanBe) {
 
 TEST(Grid, APipelineCrossesHostsAndItsDataGroupsDoNot) {
   Grid grid{2, {1, 1}};
-  grid.seat_by(lettered("abab"));
+  grid.order_by_host(lettered("abab"));
   EXPECT_EQ(grid.data_group(0), (std::vector{0, 2}));
   EXPECT_EQ(grid.data_group(3), (std::vector{1, 3}));
   grid.divide_by(lettered("abab"));
-  EXPECT_TRUE(grid.islands.empty());
+  EXPECT_TRUE(grid.shard_groups.empty());
 }
 
 TEST(Grid, IslandsDivideEachPositionAndKeepTensorGroupsWhole) {

@@ -25,24 +25,27 @@ std::vector<float> normal(unsigned seed, int64_t size = kSize) {
 /// Numbers with memory of their own.
 struct Stored {
   Stored(const Kernels& kernels, Format format, bool wide, std::vector<float> values)
-      : format(format), wide(wide && is_half(format)), narrow(values.size()), rest(values.size()) {
+      : format(format),
+        wide(wide && is_half(format)),
+        stored(values.size()),
+        low_bits(values.size()) {
     const Term term{{Format::kF32, values.data()}};
     kernels.sum(numbers(), &term, 1, std::ssize(values));
   }
 
-  Numbers numbers() { return {format, narrow.data(), wide ? rest.data() : nullptr}; }
+  Elements numbers() { return {format, stored.data(), wide ? low_bits.data() : nullptr}; }
 
   std::vector<float> read(const Kernels& kernels, bool with_rest = true) {
-    std::vector<float> values(narrow.size());
-    const Term term{with_rest ? numbers() : Numbers{format, narrow.data()}};
+    std::vector<float> values(stored.size());
+    const Term term{with_rest ? numbers() : Elements{format, stored.data()}};
     kernels.sum({Format::kF32, values.data()}, &term, 1, std::ssize(values));
     return values;
   }
 
   Format format;
   bool wide;
-  std::vector<float> narrow;
-  std::vector<float> rest;
+  std::vector<float> stored;
+  std::vector<float> low_bits;
 };
 
 class EachKernel : public testing::TestWithParam<const Kernels*> {};
@@ -77,7 +80,7 @@ TEST_P(EachKernel, NanStaysNanAndARawZeroStaysZero) {
       EXPECT_TRUE(std::isnan(nan.read(*GetParam(), false)[0]));
     }
     Stored zeroed(*GetParam(), format, true, {0.99999F});
-    zeroed.narrow[0] = 0;
+    zeroed.stored[0] = 0;
     EXPECT_EQ(zeroed.read(*GetParam())[0], 0);
   }
 }
@@ -187,7 +190,7 @@ TEST_P(EachKernel, GivesThePortableKernelsBits) {
 constexpr int64_t kStripes = 96;
 const Kernels kAsOnADevice{
     "device",
-    [](Numbers out, const Term* terms, int count, int64_t size) {
+    [](Elements out, const Term* terms, int count, int64_t size) {
       LaunchList<Term> list{count};
       std::copy_n(terms, count, list.items.begin());
       double squares = 0;
@@ -197,7 +200,7 @@ const Kernels kAsOnADevice{
       }
       return squares;
     },
-    [](const Update& update, Numbers weights, Numbers gradients, Moments moments, int64_t size) {
+    [](const Update& update, Elements weights, Elements gradients, Moments moments, int64_t size) {
       for (int64_t i = 0; i < kStripes; ++i) {
         update_stripe({update, weights, gradients, moments, size}, nullptr, {i, kStripes});
       }

@@ -72,12 +72,13 @@ Partition price_by_definition(const LayerChain& chain, const PartitionRequest& r
       if (inside(maker) && !std::ranges::all_of(readers, inside)) sent += bytes;
       if (!inside(maker) && std::ranges::any_of(readers, inside)) received += bytes;
     }
-    const int position = shape.position_of(stage);
-    const int r = replicas[position];
+    const int pipeline_rank = shape.position_of(stage);
+    const int r = replicas[pipeline_rank];
     priced.seconds[stage] =
         (seconds + (2 * (received + sent) + 4.0 * gradients * (r - 1) / r) / request.bandwidth) / r;
-    priced.bytes[stage] = (request.sharded ? (state + r - 1) / r : state) +
-                          (passes[position] * (saved + received) + shape.chunks - 1) / shape.chunks;
+    priced.bytes[stage] =
+        (request.sharded ? (state + r - 1) / r : state) +
+        (passes[pipeline_rank] * (saved + received) + shape.chunks - 1) / shape.chunks;
   }
   return priced;
 }
@@ -97,7 +98,7 @@ std::vector<std::vector<int>> all_cuts(int count, int parts) {
 
 std::vector<Partition> all_partitions(const LayerChain& chain, const PartitionRequest& request) {
   std::vector<Partition> all;
-  for (std::vector<int> replicas : all_cuts(request.workers, request.positions)) {
+  for (std::vector<int> replicas : all_cuts(request.workers, request.pipeline_ranks)) {
     replicas.push_back(request.workers);
     std::adjacent_difference(replicas.begin(), replicas.end(), replicas.begin());
     if (!request.replicas.empty() && replicas != request.replicas) continue;
@@ -107,7 +108,7 @@ std::vector<Partition> all_partitions(const LayerChain& chain, const PartitionRe
       continue;
     }
     for (const std::vector<int>& cuts :
-         all_cuts(static_cast<int>(chain.layers.size()), request.positions * request.chunks)) {
+         all_cuts(static_cast<int>(chain.layers.size()), request.pipeline_ranks * request.chunks)) {
       if (!request.cuts.empty() && cuts != request.cuts) continue;
       all.push_back(price_by_definition(chain, request, cuts, replicas));
     }
@@ -132,13 +133,14 @@ double squared_times(const Partition& made) {
 
 PartitionRequest random_request(int layers, std::mt19937& random) {
   const auto below = [&](int end) { return static_cast<int>(random() % end); };
-  PartitionRequest request{.schedule = static_cast<Schedule>(below(6)), .positions = 1 + below(4)};
-  if (request.schedule == Schedule::kInterleaved && 2 * request.positions <= layers) {
+  PartitionRequest request{.schedule = static_cast<Schedule>(below(6)),
+                           .pipeline_ranks = 1 + below(4)};
+  if (request.schedule == Schedule::kInterleaved && 2 * request.pipeline_ranks <= layers) {
     request.chunks = 2;
   }
   request.workers = allows_uneven_replicas(request.schedule, request.chunks)
-                        ? request.positions + below(5)
-                        : request.positions * (1 + below(2));
+                        ? request.pipeline_ranks + below(5)
+                        : request.pipeline_ranks * (1 + below(2));
   request.bandwidth = below(2) ? 1e3 : 1e5;
   request.sharded = below(2);
   request.micro_batches = 1 + below(8);
@@ -179,16 +181,16 @@ TEST(Partition, EqualsBruteForce) {
 }
 
 TEST(Partition, BalancesEvenWhereOneLayerSetsThePace) {
-  EXPECT_EQ(partition(equal_chain(16), {.positions = 2, .workers = 2}).cuts, std::vector{8});
+  EXPECT_EQ(partition(equal_chain(16), {.pipeline_ranks = 2, .workers = 2}).cuts, std::vector{8});
   LayerChain chain = equal_chain(13);
   chain.layers.back().seconds = 100;
-  EXPECT_EQ(partition(chain, {.positions = 4, .workers = 4}).cuts, (std::vector{4, 8, 12}));
+  EXPECT_EQ(partition(chain, {.pipeline_ranks = 4, .workers = 4}).cuts, (std::vector{4, 8, 12}));
 }
 
 TEST(Partition, GivesEarlyStagesFewerLayersAsTheyHoldMorePasses) {
   // A layer takes 400 + 2 x 100 in the first stage and 400 + 100 in the second.
   const Partition found =
-      partition(equal_chain(22), {.positions = 2, .workers = 2, .memory = 6100});
+      partition(equal_chain(22), {.pipeline_ranks = 2, .workers = 2, .memory = 6100});
   EXPECT_EQ(found.cuts, std::vector{10});
   EXPECT_EQ(found.bytes, (std::vector<int64_t>{6000, 6010}));
 }
@@ -197,13 +199,13 @@ TEST(Partition, ReplicatesTheLayersWithFewWeights) {
   // As PipeDream does with VGG-16.
   LayerChain chain = equal_chain(16);
   chain.parameters.back().gradient_bytes = int64_t{1} << 30;
-  const Partition found = partition(chain, {.positions = 2, .workers = 16});
+  const Partition found = partition(chain, {.pipeline_ranks = 2, .workers = 16});
   EXPECT_EQ(found.replicas, (std::vector{15, 1}));
   EXPECT_EQ(found.cuts, std::vector{15});
 }
 
 TEST(Partition, TakesALongChain) {
-  const Partition found = partition(equal_chain(1500), {.positions = 16, .workers = 20});
+  const Partition found = partition(equal_chain(1500), {.pipeline_ranks = 16, .workers = 20});
   EXPECT_NEAR(slowest_stage(found), 7.5, 1e-3);
 }
 
@@ -212,12 +214,12 @@ TEST(Partition, RefusesWhatCannotBeMade) {
   const auto refusal = [&](const PartitionRequest& request) {
     return error_of([&] { partition(chain, request); });
   };
-  EXPECT_EQ(refusal({.positions = 4, .workers = 4}), "3 layers cannot make 4 stages");
-  EXPECT_EQ(refusal({.positions = 3, .workers = 2}), "2 ranks are too few for 3 stages");
-  EXPECT_EQ(refusal({.positions = 3, .workers = 3, .cuts = {2, 2}}),
+  EXPECT_EQ(refusal({.pipeline_ranks = 4, .workers = 4}), "3 layers cannot make 4 stages");
+  EXPECT_EQ(refusal({.pipeline_ranks = 3, .workers = 2}), "2 ranks are too few for 3 stages");
+  EXPECT_EQ(refusal({.pipeline_ranks = 3, .workers = 3, .cuts = {2, 2}}),
             "the cuts do not divide 3 layers into 3 stages");
   EXPECT_THROW(
-      partition(chain, {.schedule = Schedule::kPipeDream2BW, .positions = 2, .workers = 3}),
+      partition(chain, {.schedule = Schedule::kPipeDream2BW, .pipeline_ranks = 2, .workers = 3}),
       OptionError);
 }
 

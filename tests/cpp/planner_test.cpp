@@ -120,7 +120,7 @@ std::vector<Simulator::Outcome> all_outcomes(const Trace& trace) {
   std::vector<PassSegment> segments;
   const std::function<void(int)> extend = [&](int op) {
     if (op == count) return outcomes.push_back(simulator.run(segments, count));
-    if (op > 0 && segments.back().treatment.recompute) extend(op + 1);
+    if (op > 0 && segments.back().activation_policy.recompute) extend(op + 1);
     for (int way = 0; way < 4; ++way) {
       segments.push_back({op, {way / 2 == 1, way % 2 == 1}});
       extend(op + 1);
@@ -188,7 +188,8 @@ TEST(Planner, UsesOnlyTheMeansAllowed) {
 }
 
 TEST(Follower, FindsItsPlaceAgainAtAParameterAndPlansAgainForLargerTensors) {
-  const auto planner = std::make_shared<Planner>(uniform_layers(16), Treatment{true, false}, 1);
+  const auto planner =
+      std::make_shared<Planner>(uniform_layers(16), ActivationPolicy{true, false}, 1);
   Follower follower(planner, 2000, planner->within(2000));
   follower.advance("even", 0);
   follower.count_results(100);
@@ -201,14 +202,14 @@ TEST(Follower, FindsItsPlaceAgainAtAParameterAndPlansAgainForLargerTensors) {
 
   follower.restart();
   follower.advance("even", 0);
-  EXPECT_FALSE(follower.segment().treatment.recompute);
+  EXPECT_FALSE(follower.segment().activation_policy.recompute);
   follower.count_results(250);
   follower.advance("odd", -1);
-  EXPECT_TRUE(follower.segment().treatment.recompute);
+  EXPECT_TRUE(follower.segment().activation_policy.recompute);
   follower.restart();
   follower.advance("even", 0);
   follower.advance("odd", -1);
-  EXPECT_FALSE(follower.segment().treatment.recompute);
+  EXPECT_FALSE(follower.segment().activation_policy.recompute);
 }
 
 }  // namespace

@@ -7,9 +7,9 @@
 
 #include "base/error.h"
 #include "errors.h"
+#include "schedule/async_schedule.h"
 #include "schedule/hasten.h"
 #include "schedule/simulate.h"
-#include "schedule/stream.h"
 #include "schedule/verify.h"
 
 namespace aliquot {
@@ -19,24 +19,24 @@ using enum Action::Kind;
 using enum Schedule;
 using Programs = std::vector<Program>;
 
-PipelineShape even_shape(int positions, int replicas = 1, int chunks = 1) {
-  return {std::vector<int>(positions, replicas), chunks};
+PipelineShape even_shape(int pipeline_ranks, int replicas = 1, int chunks = 1) {
+  return {std::vector<int>(pipeline_ranks, replicas), chunks};
 }
 
 /// All of up to four pipeline ranks with up to four replicas each, and some longer ones.
 std::vector<PipelineShape> shapes_for(Schedule schedule) {
   std::vector<PipelineShape> shapes;
   const int most_chunks = schedule == kInterleaved ? 4 : 1;
-  for (int positions = 1; positions <= 7; ++positions) {
+  for (int pipeline_ranks = 1; pipeline_ranks <= 7; ++pipeline_ranks) {
     for (int replicas = 1; replicas <= 3; ++replicas) {
       for (int chunks = 1; chunks <= most_chunks; ++chunks) {
-        shapes.push_back(even_shape(positions, replicas, chunks));
+        shapes.push_back(even_shape(pipeline_ranks, replicas, chunks));
       }
     }
-    if (positions > 4 || schedule == kInterleaved || schedule == kPipeDream2BW) continue;
-    for (int digits = 0; digits < 1 << 2 * positions; ++digits) {
-      PipelineShape& shape = shapes.emplace_back(even_shape(positions));
-      for (int at = 0; at < positions; ++at) shape.replicas[at] += digits >> 2 * at & 3;
+    if (pipeline_ranks > 4 || schedule == kInterleaved || schedule == kPipeDream2BW) continue;
+    for (int digits = 0; digits < 1 << 2 * pipeline_ranks; ++digits) {
+      PipelineShape& shape = shapes.emplace_back(even_shape(pipeline_ranks));
+      for (int at = 0; at < pipeline_ranks; ++at) shape.replicas[at] += digits >> 2 * at & 3;
     }
   }
   return shapes;
@@ -97,9 +97,9 @@ void expect_within_flight(Schedule schedule, const PipelineShape& shape, const P
                           int64_t micro_batches) {
   const std::vector<int64_t> peaks = time_evenly(shape, programs).peak_in_flight;
   const std::vector<int64_t> bounds = passes_in_flight(schedule, shape, micro_batches);
-  for (int position = 0; position < shape.positions(); ++position) {
-    for (int replica = 0; replica < shape.replicas[position]; ++replica) {
-      EXPECT_LE(peaks[shape.worker(position, replica)], bounds[position]);
+  for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
+    for (int replica = 0; replica < shape.replicas[pipeline_rank]; ++replica) {
+      EXPECT_LE(peaks[shape.worker(pipeline_rank, replica)], bounds[pipeline_rank]);
     }
   }
 }
@@ -194,7 +194,7 @@ TEST(Schedule, ZeroBubbleOnTwoStagesIsAsQuickAsItsMemoryAllows) {
 
 TEST(Schedule, UnevenReplicasKeepThePipelineFull) {
   for (const PipelineShape& shape : shapes_for(k1F1B)) {
-    std::vector<PassTimes> times(shape.positions());
+    std::vector<PassTimes> times(shape.pipeline_ranks());
     std::ranges::transform(shape.replicas, times.begin(), [](double replicas) {
       return PassTimes{replicas, replicas, replicas};
     });
@@ -209,8 +209,8 @@ TEST(Schedule, WhatCannotRunIsRefused) {
   EXPECT_THROW(make_programs(kInterleaved, {{2, 1}, 2}, 4), OptionError);
   EXPECT_THROW(make_programs(k1F1B, {{1, 1}, 2}, 4), OptionError);
   EXPECT_THROW(make_programs(k1F1B, {{1, 0}}, 4), OptionError);
-  EXPECT_THROW(Stream(kPipeDream2BW, {{2, 1}}, false), OptionError);
-  Stream stream(kPipeDream2BW, even_shape(3), false);
+  EXPECT_THROW(AsyncSchedule(kPipeDream2BW, {{2, 1}}, false), OptionError);
+  AsyncSchedule stream(kPipeDream2BW, even_shape(3), false);
   EXPECT_TRUE(error_of([&] { stream.feed(2); }).find("as the 3 stages") != std::string::npos);
   EXPECT_EQ(stream.feed(0), Programs(3));
   EXPECT_EQ(stream.fed(), 0);
@@ -275,10 +275,10 @@ int64_t count_kind(const Programs& programs, Action::Kind kind, int stage) {
 }
 
 /// Feeds it at random and drains it. Checks what each piece promises.
-std::vector<Programs> feed_at_random(Stream& stream, const PipelineShape& shape, int least,
+std::vector<Programs> feed_at_random(AsyncSchedule& stream, const PipelineShape& shape, int least,
                                      std::mt19937& random) {
-  const int last = shape.positions() - 1;
-  std::vector<int64_t> oldest(shape.positions());
+  const int last = shape.pipeline_ranks() - 1;
+  std::vector<int64_t> oldest(shape.pipeline_ranks());
   std::vector<Programs> pieces(1 + random() % 6);
   for (Programs& piece : std::span(pieces).first(pieces.size() - 1)) {
     for (int at = 0; at <= last; ++at) oldest[at] = stream.oldest_version(at);
@@ -298,14 +298,14 @@ std::vector<Programs> feed_at_random(Stream& stream, const PipelineShape& shape,
   return pieces;
 }
 
-TEST(Stream, NoPieceCanDeadlockHoweverItIsFed) {
+TEST(AsyncSchedule, NoPieceCanDeadlockHoweverItIsFed) {
   std::mt19937 random(1);
   for (const Schedule schedule : {kPipeDream, kPipeDream2BW}) {
     for (const PipelineShape& shape : shapes_for(schedule)) {
       for (const bool vertical_sync : {false, true}) {
-        Stream stream(schedule, shape, vertical_sync);
+        AsyncSchedule stream(schedule, shape, vertical_sync);
         for (int round = 0; round < 3; ++round) {
-          const int least = schedule == kPipeDream ? 0 : shape.positions();
+          const int least = schedule == kPipeDream ? 0 : shape.pipeline_ranks();
           const std::vector<Programs> pieces = feed_at_random(stream, shape, least, random);
           const Programs joined = join_pieces(pieces);
           const int64_t count = count_kind(joined, kForward, 0);
@@ -317,7 +317,7 @@ TEST(Stream, NoPieceCanDeadlockHoweverItIsFed) {
               count_kind(joined, kUpdate, 0) / replicas,
               schedule == kPipeDream ? (count + replicas - 1) / replicas : std::ssize(pieces) - 1);
           if (schedule != kPipeDream) continue;
-          Stream whole(schedule, shape, vertical_sync);
+          AsyncSchedule whole(schedule, shape, vertical_sync);
           ASSERT_EQ(join_pieces({whole.feed(count), whole.drain()}), joined);
         }
       }
@@ -325,11 +325,11 @@ TEST(Stream, NoPieceCanDeadlockHoweverItIsFed) {
   }
 }
 
-TEST(Stream, PipeDreamUsesThePapersVersionsAndNeverFlushes) {
+TEST(AsyncSchedule, PipeDreamUsesThePapersVersionsAndNeverFlushes) {
   constexpr int kStages = 4;
   const PipelineShape shape = even_shape(kStages);
   for (const bool vertical_sync : {false, true}) {
-    Stream stream(kPipeDream, shape, vertical_sync);
+    AsyncSchedule stream(kPipeDream, shape, vertical_sync);
     const Programs programs = join_pieces({stream.feed(20), stream.drain()});
     for (const Program& program : programs) {
       for (const auto& [kind, stage, t, version] : program) {
@@ -342,19 +342,19 @@ TEST(Stream, PipeDreamUsesThePapersVersionsAndNeverFlushes) {
   }
 }
 
-TEST(Stream, PipeDreamAdmitsItsOptimalNumberOfMiniBatches) {
+TEST(AsyncSchedule, PipeDreamAdmitsItsOptimalNumberOfMiniBatches) {
   for (const PipelineShape& shape : {even_shape(5), even_shape(3, 2), {{2, 1}}, {{15, 1}}}) {
-    Stream stream(kPipeDream, shape, false);
+    AsyncSchedule stream(kPipeDream, shape, false);
     const Programs programs = join_pieces({stream.feed(60), stream.drain()});
     EXPECT_EQ(time_evenly(shape, programs).peak_in_flight[0],
               (shape.workers() + shape.replicas[0] - 1) / shape.replicas[0]);
   }
 }
 
-TEST(Stream, TwoBWKeepsTwoVersions) {
+TEST(AsyncSchedule, TwoBWKeepsTwoVersions) {
   for (const PipelineShape& shape : shapes_for(kPipeDream2BW)) {
-    const int batch = shape.positions() + 1;
-    Stream stream(kPipeDream2BW, shape, false);
+    const int batch = shape.pipeline_ranks() + 1;
+    AsyncSchedule stream(kPipeDream2BW, shape, false);
     std::vector<Programs> pieces(5);
     std::ranges::generate(pieces, [&] { return stream.feed(batch); });
     pieces.push_back(stream.drain());
@@ -373,7 +373,7 @@ TEST(Stream, TwoBWKeepsTwoVersions) {
       EXPECT_EQ(updates, 5);
     }
     if (shape.replicas[0] > 1) continue;
-    EXPECT_EQ(time_evenly(shape, join_pieces(pieces)).idle[0], (shape.positions() - 1) * 3);
+    EXPECT_EQ(time_evenly(shape, join_pieces(pieces)).idle[0], (shape.pipeline_ranks() - 1) * 3);
   }
 }
 

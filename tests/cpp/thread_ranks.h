@@ -4,7 +4,7 @@
 #include <barrier>
 #include <thread>
 
-#include "comm/mailbox.h"
+#include "comm/control_channel.h"
 
 namespace aliquot {
 
@@ -13,8 +13,9 @@ struct Rank {
   int size;
   AllGather all_gather;
 
-  std::unique_ptr<Mailbox> mailbox() const {
-    return make_local_mailbox(link_local_ranks(rank, size, all_gather).value_or(LocalLinks()));
+  std::unique_ptr<ControlChannel> control_channel() const {
+    return make_local_control_channel(
+        link_local_ranks(rank, size, all_gather).value_or(LocalLinks()));
   }
 };
 

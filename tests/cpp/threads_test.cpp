@@ -9,8 +9,8 @@
 #include "base/codec.h"
 #include "base/sizes.h"
 #include "comm/outboxes.h"
-#include "comm/segment.h"
 #include "comm/sequencer.h"
+#include "comm/shared_memory.h"
 #include "errors.h"
 #include "thread_ranks.h"
 
@@ -20,11 +20,11 @@ namespace {
 constexpr Seconds kPatience{60};
 constexpr int64_t kCapacity = 4096;
 
-Sequencer::Ticket call(Sequencer& sequencer, const std::string& label,
-                       const std::string& payload = "", Seconds timeout = kPatience) {
-  auto ticket = sequencer.post({NoteKind::kCall, 1, label, payload});
-  sequencer.wait(ticket, timeout, label);
-  return ticket;
+Sequencer::WorkHandle call(Sequencer& sequencer, const std::string& label,
+                           const std::string& payload = "", Seconds timeout = kPatience) {
+  auto handle = sequencer.enqueue({RequestKind::kSyncPoint, 1, label, payload});
+  sequencer.wait(handle, timeout, label);
+  return handle;
 }
 
 /// For each request, its rank sends a block of one letter to every rank. The letters of enqueued
@@ -34,19 +34,19 @@ class Letters final : public Service {
   Letters(std::byte* memory, const Rank& place, const Alarm& alarm)
       : place_(place), outboxes_(memory, place.rank, place.size, kCapacity, alarm) {}
 
-  void serve(std::span<const Note> notes, const std::any& attachment) override {
+  void serve(std::span<const Request> requests, const std::any& attachment) override {
     const int64_t share = kCapacity / place_.size;
     for (int peer = 0; attachment.has_value() && peer < place_.size; ++peer) {
       std::memset(outboxes_.outbox() + peer * share, std::any_cast<int>(attachment) + peer, share);
       outboxes_.address(peer, peer * share);
     }
     outboxes_.publish();
-    for (const Note& note : notes) {
-      const std::byte* block = outboxes_.from(note.rank);
-      const int letter = decode<int>(note.payload);
+    for (const Request& request : requests) {
+      const std::byte* block = outboxes_.from(request.rank);
+      const int letter = decode<int>(request.payload);
       EXPECT_EQ(std::count(block, block + share, static_cast<std::byte>(letter + place_.rank)),
                 share);
-      if (note.label == "posted") transcript += concat(note.rank, static_cast<char>(letter));
+      if (request.label == "posted") transcript += concat(request.rank, static_cast<char>(letter));
     }
   }
 
@@ -58,22 +58,22 @@ class Letters final : public Service {
 };
 
 std::string stress(int size) {
-  std::shared_ptr<Segment> segment;
+  std::shared_ptr<SharedMemory> memory;
   std::string result;
   run_ranks(size, [&](const Rank& place) {
-    auto attempt = Segment::create(place.rank, size, Outboxes::bytes_needed(size, kCapacity),
-                                   place.all_gather, kPatience);
-    if (place.rank == 0) segment = attempt.segment;
-    Sequencer sequencer(place.rank, size, place.mailbox());
-    const auto letters = std::make_shared<Letters>(segment->data(), place, sequencer.alarm());
+    auto attempt = SharedMemory::create(place.rank, size, Outboxes::bytes_needed(size, kCapacity),
+                                        place.all_gather, kPatience);
+    if (place.rank == 0) memory = attempt.memory;
+    Sequencer sequencer(place.rank, size, place.control_channel());
+    const auto letters = std::make_shared<Letters>(memory->data(), place, sequencer.alarm());
     sequencer.add_service(1, letters);
     call(sequencer, "start");
 
     std::atomic<bool> training = true;
     std::jthread reader([&] {
       while (training) {
-        sequencer.wait(sequencer.request({NoteKind::kWork, 1, "read", encode(33)}, 33), kPatience,
-                       "a read");
+        sequencer.wait(sequencer.enqueue_unordered({RequestKind::kWork, 1, "read", encode(33)}, 33),
+                       kPatience, "a read");
         std::this_thread::sleep_for(std::chrono::microseconds(300));
       }
     });
@@ -81,9 +81,10 @@ std::string stress(int size) {
     for (int step = 0; step < 40; ++step) {
       for (auto work = random() % 30; work > 0; --work) {
         const int letter = 'a' + static_cast<int>(random() % 26);
-        const auto ticket = sequencer.post({NoteKind::kWork, 1, "posted", encode(letter)}, letter);
-        if (random() % 4 == 0) sequencer.wait(ticket, kPatience, "a sum");
-        if (random() % 9 == 0) sequencer.post({NoteKind::kFence});
+        const auto handle =
+            sequencer.enqueue({RequestKind::kWork, 1, "posted", encode(letter)}, letter);
+        if (random() % 4 == 0) sequencer.wait(handle, kPatience, "a sum");
+        if (random() % 9 == 0) sequencer.enqueue({RequestKind::kFence});
       }
       // Larger than a socket's buffer.
       const std::string payload(step == 7 ? kMiB : 8, static_cast<char>(step));
@@ -113,14 +114,14 @@ TEST(Threads, AFailureAtAnyMomentReachesEveryRank) {
   for (int moment = 0; moment < 30; ++moment) {
     std::vector<std::byte> memory(Outboxes::bytes_needed(kSize, kCapacity));
     run_ranks(kSize, [&](const Rank& place) {
-      Sequencer sequencer(place.rank, kSize, place.mailbox());
+      Sequencer sequencer(place.rank, kSize, place.control_channel());
       sequencer.add_service(1, std::make_shared<Letters>(memory.data(), place, sequencer.alarm()));
       place.all_gather("");
       const std::string error = error_of([&] {
         for (int turn = 0; turn < 1000; ++turn) {
-          const auto ticket = sequencer.post({NoteKind::kWork, 1, "posted", encode(70)}, 70);
+          const auto handle = sequencer.enqueue({RequestKind::kWork, 1, "posted", encode(70)}, 70);
           if (turn == moment && place.rank == moment % kSize) sequencer.abandon("it broke");
-          sequencer.wait(ticket, kPatience, "a sum");
+          sequencer.wait(handle, kPatience, "a sum");
         }
       });
       EXPECT_EQ(error, concat("it broke (rank ", place.rank, " was waiting for a sum)"));
@@ -131,9 +132,9 @@ TEST(Threads, AFailureAtAnyMomentReachesEveryRank) {
 TEST(Threads, ATimeoutNamesTheRankThatIsAbsentOrSilent) {
   for (const bool silent : {false, true}) {
     run_ranks(3, [&](const Rank& place) {
-      auto mailbox = place.mailbox();
+      auto control_channel = place.control_channel();
       std::optional<Sequencer> sequencer;
-      if (place.rank != 1 || !silent) sequencer.emplace(place.rank, 3, std::move(mailbox));
+      if (place.rank != 1 || !silent) sequencer.emplace(place.rank, 3, std::move(control_channel));
       if (place.rank != 1) {
         const std::string error = error_of([&] { call(*sequencer, "step", "", Seconds(2)); });
         EXPECT_TRUE(
@@ -154,8 +155,8 @@ void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& bo
                          const std::vector<std::string> all = place.all_gather(text);
                          return std::vector{all[first], all[first + 1]};
                        }};
-    Sequencer job(place.rank, 4, place.mailbox());
-    Sequencer pair(job, {first, first + 1}, in_pair.mailbox(), worker);
+    Sequencer job(place.rank, 4, place.control_channel());
+    Sequencer pair(job, {first, first + 1}, in_pair.control_channel(), worker);
     call(job, "start");
     body(job, pair);
     place.all_gather("");
@@ -177,8 +178,8 @@ TEST(Threads, AConflictInOnePartEndsTheOthersAndNamesRanksOfTheJob) {
 /// Writes down what it serves. It has no lock, so ThreadSanitizer sees two threads in it at once.
 class LaunchLog final : public Service {
  public:
-  void serve(std::span<const Note> notes, const std::any& /*attachment*/) override {
-    text += notes.front().label;
+  void serve(std::span<const Request> requests, const std::any& /*attachment*/) override {
+    text += requests.front().label;
     threads.insert(std::this_thread::get_id());
   }
 
@@ -194,10 +195,11 @@ TEST(Threads, TheJobsWorkItsPartsAndTurnsFallIntoOneOrder) {
     pair.add_service(1, log);
     call(job, "ready");
     for (int step = 0; step < 100; ++step) {
-      const auto of_job = job.request({NoteKind::kWork, 1, "j"});
-      const auto of_pair = pair.request({NoteKind::kWork, 1, "p"});
-      job.take_turn("all", 4, kPatience, "a turn", [&] { log->text += "J"; });
-      pair.take_turn(concat(job.rank() / 2), 2, kPatience, "a turn", [&] { log->text += "P"; });
+      const auto of_job = job.enqueue_unordered({RequestKind::kWork, 1, "j"});
+      const auto of_pair = pair.enqueue_unordered({RequestKind::kWork, 1, "p"});
+      job.launch_in_order("all", 4, kPatience, "a turn", [&] { log->text += "J"; });
+      pair.launch_in_order(concat(job.rank() / 2), 2, kPatience, "a turn",
+                           [&] { log->text += "P"; });
       job.wait(of_job, kPatience, "a read");
       pair.wait(of_pair, kPatience, "a read");
     }
@@ -215,15 +217,16 @@ TEST(Threads, TheJobsWorkItsPartsAndTurnsFallIntoOneOrder) {
 
 TEST(Threads, ATurnEndsWithItsErrorOrTheTimeoutAndAFailedJobHoldsNone) {
   run_ranks(2, [](const Rank& place) {
-    Sequencer job(place.rank, 2, place.mailbox());
+    Sequencer job(place.rank, 2, place.control_channel());
     const auto turn = [&] {
-      return error_of([&] { job.take_turn("key", 2, kPatience, "a turn", [] { fail("no"); }); });
+      return error_of(
+          [&] { job.launch_in_order("key", 2, kPatience, "a turn", [] { fail("no"); }); });
     };
     EXPECT_EQ(turn(), "no");
     call(job, "step");
     if (place.rank == 0) {
       const std::string error =
-          error_of([&] { job.take_turn("key", 2, Seconds(0.2), "a turn", [] {}); });
+          error_of([&] { job.launch_in_order("key", 2, Seconds(0.2), "a turn", [] {}); });
       EXPECT_TRUE(error.ends_with("timeout=0.2 seconds (rank 0 was waiting for a turn)")) << error;
       EXPECT_EQ(turn(), "no");
     }
@@ -244,7 +247,7 @@ TEST(Threads, AWaitThatMayGiveUpDoesSoOnlyOnceAllRanksWait) {
   std::atomic<bool> last_is_waiting = false;
   run_in_pairs([&](Sequencer& job, Sequencer& pair) {
     if (job.rank() == 3) {
-      EXPECT_FALSE(pair.wait_unless_stuck(pair.post({}), kPatience, "a sum"));
+      EXPECT_FALSE(pair.wait_unless_stuck(pair.enqueue({}), kPatience, "a sum"));
       EXPECT_TRUE(last_is_waiting);
     } else if (job.rank() == 0) {
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
@@ -254,20 +257,21 @@ TEST(Threads, AWaitThatMayGiveUpDoesSoOnlyOnceAllRanksWait) {
   });
 }
 
-TEST(Segment, AllRanksSeeOneAnothersWrites) {
+TEST(SharedMemory, AllRanksSeeOneAnothersWrites) {
   run_ranks(3, [](const Rank& place) {
-    const auto attempt = Segment::create(place.rank, 3, 3, place.all_gather, kPatience);
+    const auto attempt = SharedMemory::create(place.rank, 3, 3, place.all_gather, kPatience);
     ASSERT_EQ(attempt.obstacle, "");
-    attempt.segment->data()[place.rank] = static_cast<std::byte>(7 + place.rank);
+    attempt.memory->data()[place.rank] = static_cast<std::byte>(7 + place.rank);
     place.all_gather("");
-    EXPECT_EQ(std::memcmp(attempt.segment->data(), "\7\10\11", 3), 0);
+    EXPECT_EQ(std::memcmp(attempt.memory->data(), "\7\10\11", 3), 0);
   });
 }
 
-TEST(Segment, TooLittleRoomIsFoundAtOnceByAllRanks) {
+TEST(SharedMemory, TooLittleRoomIsFoundAtOnceByAllRanks) {
   run_ranks(2, [](const Rank& place) {
-    const auto attempt = Segment::create(place.rank, 2, kMiB << 30, place.all_gather, kPatience);
-    EXPECT_EQ(attempt.segment, nullptr);
+    const auto attempt =
+        SharedMemory::create(place.rank, 2, kMiB << 30, place.all_gather, kPatience);
+    EXPECT_EQ(attempt.memory, nullptr);
     EXPECT_TRUE(attempt.obstacle.starts_with("1024.0 TiB is needed and /dev/shm allows"));
   });
 }

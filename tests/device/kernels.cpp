@@ -8,8 +8,8 @@ namespace late {
 namespace {
 
 using aliquot::DeviceQueue;
+using aliquot::Elements;
 using aliquot::LaunchList;
-using aliquot::Numbers;
 
 constexpr int64_t kThreads = 3;
 
@@ -23,12 +23,12 @@ void note_plane(std::vector<Bytes>& ranges, const void* data, int64_t bytes) {
   if (data != nullptr && bytes > 0) ranges.push_back({data, static_cast<size_t>(bytes)});
 }
 
-void note_numbers(std::vector<Bytes>& ranges, Numbers numbers, int64_t size) {
-  note_plane(ranges, numbers.narrow, size * (aliquot::is_half(numbers.format) ? 2 : 4));
-  note_plane(ranges, numbers.rest, size * (numbers.format == aliquot::Format::kBf16 ? 2 : 4));
+void note_numbers(std::vector<Bytes>& ranges, Elements numbers, int64_t size) {
+  note_plane(ranges, numbers.stored, size * (aliquot::is_half(numbers.format) ? 2 : 4));
+  note_plane(ranges, numbers.low_bits, size * (numbers.format == aliquot::Format::kBf16 ? 2 : 4));
 }
 
-void sum_kernel(DeviceQueue queue, Numbers out, const LaunchList<aliquot::Term>& terms,
+void sum_kernel(DeviceQueue queue, Elements out, const LaunchList<aliquot::Term>& terms,
                 int64_t size) {
   std::vector<Bytes> reads;
   std::vector<Bytes> writes;

@@ -9,8 +9,8 @@ from processes import ROOT
 @pytest.mark.parametrize(
     ("path", "line", "objection"),
     [
-        ("shard/a.h", '#include "comm/wire.h"', None),
-        ("comm/a.h", '#include "shard/store.h"', "may include only"),
+        ("shard/a.h", '#include "comm/transport.h"', None),
+        ("comm/a.h", '#include "shard/shard_store.h"', "may include only"),
         ("solver/a.h", "#include <ATen/core/Tensor.h>", "without torch"),
         ("graph/a.h", "#include <torch/csrc/distributed/c10d/Work.hpp>", "only src/comm"),
         ("base/a.h", '#include "aliquot/aliquot.h"', "public interface"),

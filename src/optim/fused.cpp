@@ -1,0 +1,195 @@
+#include "optim/fused.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "optim/compute.h"
+#include "optim/pieces.h"
+#include "optim/threads.h"
+
+namespace aliquot {
+namespace {
+
+struct PieceTask {
+  int parameter = 0;
+  Update update;
+  Piece piece;
+  /// Undefined if the gradients are in the shards.
+  Values gradients = {};
+  Squares squares = {};
+};
+
+/// A CPU cuts alike in every tier, so that LAMB's sums have one order.
+int64_t piece_elements(const ShardStore& store) {
+  const bool on_device =
+      !store.device().is_cpu() && store.policy().locations.farthest() == Location::kDevice;
+  return on_device ? INT64_MAX : update_elements(store.layout());
+}
+
+/// Also allocates the state buffers that the update needs.
+Update prepare_update(ShardStore& store, const ParameterGroup& group, int parameter, int64_t step) {
+  const int unit = store.layout().parameters()[parameter].unit;
+  if (is_half(store.layout().units()[unit].format)) store.ensure(StateKind::kWeightsLowBits, unit);
+  for (int i = 0; i < moment_count(group.rule()); ++i) store.ensure(moment_state_kind(i), unit);
+  Update update = group.update(step);
+  if (store.policy().byte_moments) {
+    update.rule = Rule::kByteAdam;
+    update.seed = scramble(scramble(parameter) + static_cast<uint32_t>(step));
+  }
+  return update;
+}
+
+PieceTask make_task(int parameter, Update update, const Piece& piece) {
+  update.gradient_factor *= static_cast<float>(piece.factor);
+  return {parameter, update, piece};
+}
+
+void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor = {}) {
+  ShardStore& store = shards.store();
+  // Weights and gradients are fewer bytes to bring to the moments than the reverse.
+  const at::Device where = store.is_offloaded(StateKind::kFirstMoment) ? at::kCPU : store.device();
+  std::optional<OffloadedUpdateThreads> threads;
+  if (where.is_cpu() && !store.device().is_cpu()) threads.emplace();
+  const auto start = [&](size_t index) {
+    const PieceTask& task = tasks[index];
+    const auto read_under = [&](Rule rule) {
+      return task.update.rule == rule ? Access::kRead : Access::kUpdate;
+    };
+    Leases leases;
+    const int moments = moment_count(task.update.rule);
+    leases.reserve(2 + moments);
+    leases.push_back(lease_weights(store, task.piece, read_under(Rule::kLambMeasure), where));
+    leases.push_back(task.gradients.stored.defined() ? Lease()
+                                                     : lease_gradients(shards, task.piece, where));
+    for (int i = 0; i < moments; ++i) {
+      leases.push_back(store.lease(moment_state_kind(i), false, task.piece.bucket, task.piece.range,
+                                   read_under(Rule::kLambApply), where));
+    }
+    return leases;
+  };
+  stream_leases(tasks.size(), store.bytes_ahead(), start, [&](size_t index, std::span<Leases> run) {
+    std::vector<UpdateOperands> all;
+    for (Leases& leases : run) {
+      const PieceTask& task = tasks[index + all.size()];
+      const at::Tensor& given = task.gradients.stored;
+      all.push_back({task.update, leases[0].values(),
+                     given.defined() ? Values{given.to(where)} : leases[1].values()});
+      all.back().origin =
+          task.piece.range.begin - store.layout().parameters()[task.parameter].range.begin;
+      for (size_t i = 2; i < leases.size(); ++i) all.back().moments.at(i - 2) = leases[i].tensor();
+    }
+    for (const Squares& squares : compute_updates(all, factor)) tasks[index++].squares = squares;
+  });
+  store.finish_writes();
+}
+
+/// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is
+/// zero.
+void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& ranks,
+                 const std::string& call) {
+  std::erase_if(tasks,
+                [](const PieceTask& task) { return task.update.rule != Rule::kLambMeasure; });
+  std::vector<Squares> own(shards.layout().parameters().size());
+  const bool whole = shards.store().policy().optimizer == Placement::kWhole;
+  const bool alone = whole && shards.mesh().is_flat();
+  for (const PieceTask& task : tasks) {
+    // Copies take one group's sums, as their own would differ by rounding.
+    if (!shards.local_shard(task.parameter).counted) continue;
+    if (whole && !alone && shards.communicator().rank() != 0) continue;
+    own[task.parameter].weight += task.squares.weight;
+    own[task.parameter].direction += task.squares.direction;
+  }
+  const auto all =
+      alone ? std::vector<std::vector<Squares>>{own} : shards.all_gather_object(ranks, call, own);
+  for (PieceTask& task : tasks) {
+    Squares total;
+    for (const auto& of_rank : all) {
+      total.weight += of_rank[task.parameter].weight;
+      total.direction += of_rank[task.parameter].direction;
+    }
+    task.update.rule = Rule::kLambApply;
+    if (total.weight > 0 && total.direction > 0) {
+      task.update.rate *= static_cast<float>(std::sqrt(total.weight / total.direction));
+    }
+  }
+  run(shards, tasks);
+}
+
+}  // namespace
+
+FusedOptimizer::FusedOptimizer(Shards& shards)
+    : shards_(shards), progress_(shards.layout().parameters().size()) {}
+
+void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgroup& ranks,
+                          const std::string& call, const at::Tensor& factor) {
+  ShardStore& store = shards_.store();
+  if (factor.defined()) progress_before_ = progress_;
+  std::vector<PieceTask> tasks;
+  bool lamb = false;
+  for (const ParameterGroup& group : groups) {
+    lamb = lamb || group.algorithm == Algorithm::kLamb;
+    const int moments = moment_count(group.rule());
+    for (const int parameter : group.parameters) {
+      if (!shards_.reducer().has(parameter)) continue;
+      Progress& progress = progress_[parameter];
+      if (moments > 0) progress = {progress.step + 1, std::max(progress.moments, moments)};
+      const Update update = prepare_update(store, group, parameter, progress.step);
+      for (const Piece& piece : own_pieces(shards_, parameter, piece_elements(store))) {
+        if (!shards_.reducer().sum_of(piece.span).spent)
+          tasks.push_back(make_task(parameter, update, piece));
+      }
+    }
+  }
+  {
+    const Stopwatch watch(shards_.times().update);
+    run(shards_, tasks, factor);
+  }
+  if (lamb) finish_lamb(shards_, tasks, ranks, call);
+}
+
+void FusedOptimizer::step_span(const ParameterGroup& group, int span, const Values& gradients,
+                               double factor) {
+  ShardStore& store = shards_.store();
+  const Layout::Span& entry = store.layout().spans()[span];
+  Progress& progress = progress_[entry.parameter];
+  // The step may never be counted, and `resume` must then know to clear these.
+  progress.moments = std::max(progress.moments, moment_count(group.rule()));
+  const Update update = prepare_update(store, group, entry.parameter, progress.step + 1);
+  const Range own = store.layout().piece(span, store.rank());
+  std::vector<PieceTask> tasks;
+  for (const Range range : split(own, std::min(piece_elements(store), own.size()))) {
+    tasks.push_back(make_task(entry.parameter, update, {span, entry.bucket, range, factor}));
+    tasks.back().gradients = gradients.part(range.shifted(-own.begin));
+  }
+  run(shards_, tasks);
+}
+
+at::Tensor FusedOptimizer::read_moment(int parameter, int moment) {
+  const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+  const ShardStore& store = shards_.store();
+  const StateKind state_kind = moment_state_kind(moment);
+  const auto options = at::TensorOptions(store.type(state_kind, entry.unit)).device(store.device());
+  return store.decoded(state_kind, entry.range.empty()
+                                       ? at::zeros({0}, options)
+                                       : shards_.read(state_kind, entry.unit, entry.range).clone());
+}
+
+void FusedOptimizer::write_state(int parameter, const State& state) {
+  const int given = static_cast<int>(state.moments.size());
+  resume(parameter, {state.step, given});
+  for (int i = 0; i < given; ++i) shards_.store().write_moment(parameter, i, state.moments[i]);
+}
+
+void FusedOptimizer::resume(int parameter, Progress progress) {
+  ShardStore& store = shards_.store();
+  const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+  for (int i = 0; i < progress.moments; ++i) store.ensure(moment_state_kind(i), entry.unit);
+  for (int i = progress.moments; i < progress_[parameter].moments; ++i) {
+    const at::Tensor zero = at::zeros(
+        {1},
+        at::TensorOptions(store.type(moment_state_kind(i), entry.unit)).device(store.device()));
+    store.write_moment(parameter, i, zero.expand({entry.numel()}));
+  }
+  progress_[parameter] = progress;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "optim/settings.h"
+#include "shard/shards.h"
+
+namespace aliquot {
+
+/// The fused optimizer: SGD, Adam and LAMB on this rank's shards, in one pass over memory (two for
+/// LAMB).
+class FusedOptimizer {
+ public:
+  /// One parameter's state, whole and flat.
+  struct State {
+    int64_t step = 0;
+    std::vector<at::Tensor> moments = {};
+  };
+
+  struct Progress {
+    int64_t step = 0;
+    /// How many moments the parameter has.
+    int moments = 0;
+  };
+
+  explicit FusedOptimizer(Shards& shards);
+
+  /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
+  /// `factor` is a clip factor on the device (NaN skips the update), or undefined.
+  void step(const std::vector<ParameterGroup>& groups, const Subgroup& ranks,
+            const std::string& call, const at::Tensor& factor = {});
+  /// Takes back the last step's counts, as its `factor` turned out to be NaN.
+  void uncount_step() { progress_ = progress_before_; }
+  /// On the worker: updates this rank's piece of a span as the next step would. Not for LAMB.
+  void step_span(const ParameterGroup& group, int span, const Values& gradients, double factor);
+
+  /// A flat copy. The other ranks need not call it.
+  at::Tensor read_moment(int parameter, int moment);
+  /// For all ranks to call together, between two barriers.
+  void write_state(int parameter, const State& state);
+
+  Progress progress(int parameter) const { return progress_[parameter]; }
+  /// Allocates the moments that `progress` has, for the caller to fill, and zeroes any others. For
+  /// all ranks to call together, between two barriers.
+  void resume(int parameter, Progress progress);
+
+ private:
+  Shards& shards_;
+  std::vector<Progress> progress_;
+  std::vector<Progress> progress_before_;
+};
+
+}  // namespace aliquot

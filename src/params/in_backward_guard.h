@@ -1,0 +1,62 @@
+#pragma once
+
+#include "optim/in_backward_update.h"
+#include "params/weights.h"
+
+namespace aliquot {
+
+/// With the optimizer in backward, a weight may change from the moment that its gradient is made.
+/// This refuses whatever could then tell the program from one that updates at the step. The caller
+/// holds the gradients' lock, or is the training thread outside a backward pass.
+class InBackwardGuard {
+ public:
+  using Groups = std::vector<ParameterGroup>;
+
+  /// `current` gives the optimizer's settings as they are now.
+  InBackwardGuard(Weights& weights, const Layout& layout, std::shared_ptr<InBackwardUpdate> update,
+                  std::function<Groups()> current);
+
+  /// Before a gradient is taken. Gives whether the worker may apply it at once.
+  bool before_gradient(int parameter);
+  /// Whether the parameter's gradient is waiting for the step.
+  bool is_pending(int parameter) const { return states_[parameter] >= State::kHeld; }
+  /// Whether this rank's backward has begun a step that has not ended well.
+  bool has_begun() const { return begun_ || spoilt_; }
+  /// Throws that `what` came in the middle of a step.
+  [[noreturn]] void refuse(const std::string& what) const;
+  /// The step has failed after `end`. It counts as begun until it is abandoned.
+  void spoil() { spoilt_ = true; }
+  /// The parameter's gradient, which is not pending, has been cleared.
+  void forget(int parameter) { states_[parameter] = State::kNone; }
+
+  /// The weights are to be loaded anew, so the step that was begun needs no end.
+  void abandon();
+
+  /// At the step, before the sync point. Makes `groups` those that backward has used, and gives
+  /// what must be raised once the step is over.
+  std::optional<std::string> end(Groups& groups);
+
+ private:
+  enum class State : uint8_t {
+    kNone,
+    /// The gradient is from the last step, and has not been cleared.
+    kStepped,
+    /// The step will update the parameter, which has an edit to merge or a NumPy array on it.
+    kHeld,
+    /// The worker may be updating the parameter.
+    kGiven,
+  };
+
+  const std::string& name(int parameter) const { return layout_.parameters()[parameter].name; }
+  bool is_edited(int parameter) const;
+
+  Weights& weights_;
+  const Layout& layout_;
+  std::shared_ptr<InBackwardUpdate> update_;
+  std::function<Groups()> current_;
+  std::vector<State> states_;
+  bool begun_ = false;
+  bool spoilt_ = false;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,284 @@
+#include "plan/model_trace.h"
+
+#include <ATen/ops/native_dropout.h>
+#include <ATen/ops/ones_like.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "activations/saved.h"
+#include "graph/tracer.h"
+#include "graph/undo.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
+#include "pipeline/executor.h"
+#include "pipeline/program_call.h"
+#include "plan/fake_tensors.h"
+#include "plan/operator_costs.h"
+#include "precision/casts.h"
+
+namespace aliquot {
+namespace {
+
+/// Gives each call the layer of the last weight that the forward pass had used by its origin.
+void name_layers(ModelTrace& model_trace) {
+  for (int op = 0; op < model_trace.forward_calls; ++op) {
+    const Trace::Operator& traced = model_trace.trace.operators[op];
+    if (!traced.parameters.empty()) {
+      std::string layer = layer_named(model_trace.blueprint.names[traced.parameters.front()],
+                                      traced.name.starts_with("aten::embedding"));
+      if (layer != model_trace.layers.back()) model_trace.layers.push_back(std::move(layer));
+    }
+    model_trace.calls[op].layer = static_cast<int>(model_trace.layers.size()) - 1;
+  }
+  for (ModelTrace::Call& call : model_trace.calls)
+    call.layer = model_trace.calls[call.origin].layer;
+}
+
+/// Also marks the terms of a tied parameter's gradient, which autograd adds up before it gives one.
+void mark_gradient(ModelTrace& model_trace, int value, int parameter) {
+  const int maker = model_trace.trace.values[value].maker;
+  if (maker < model_trace.forward_calls ||
+      std::exchange(model_trace.gradient_of[value], parameter) >= 0)
+    return;
+  const Trace::Operator& traced = model_trace.trace.operators[maker];
+  if (traced.name != "aten::add" && traced.name != "aten::add_") return;
+  for (const int term : traced.reads) mark_gradient(model_trace, term, parameter);
+}
+
+/// Traces the primitives of the example's forward and backward pass.
+class ModelTracer final : public Layer {
+ public:
+  ModelTracer(ModelTrace& model_trace, OperatorCosts& costs, bool accelerator)
+      : Layer(Place::kActivations),
+        model_trace_(model_trace),
+        costs_(costs),
+        accelerator_(accelerator) {}
+
+  void trace() {
+    const PassScope with_casts(model_trace_.blueprint.mixed ? std::make_shared<CastLayer>()
+                                                            : nullptr);
+    const PassScope traced(*this);
+    const at::Tensor loss = model_trace_.model.example();
+    check_loss(loss);
+    if (!loss.requires_grad()) {
+      fail<OptionError>(
+          "the example's loss has no gradient; do not detach it, and train some parameter");
+    }
+    tracer_.notice_frees();
+    tracer_.finish();
+    model_trace_.forward_calls = static_cast<int>(model_trace_.calls.size());
+    origin_ = model_trace_.forward_calls - 1;
+    const auto hooks = take_gradients();
+    torch::autograd::backward({loss}, {at::ones_like(loss)});
+    tracer_.notice_frees();
+
+    name_layers(model_trace_);
+    model_trace_.gradient_of.resize(model_trace_.trace.values.size(), -1);
+    for (const auto& [value, parameter] : gradients_) mark_gradient(model_trace_, value, parameter);
+    for (const Trace::Value& value : model_trace_.trace.values) {
+      if (value.maker < 0 && value.freed == Trace::kNever)
+        model_trace_.lasting_bytes += value.bytes;
+    }
+  }
+
+  void run(Call& call, const Next& next) override {
+    if (accelerator_ && run_as_accelerator(call)) return;
+    call.is_primitive() ? run_primitive(call, next) : next(call);
+  }
+
+  SavedHooks saved_tensor_hooks() override {
+    return model_trace_.forward_calls > 0 || model_trace_.calls.empty()
+               ? nullptr
+               : std::make_unique<Hooks>(tracer_);
+  }
+
+ private:
+  /// Drops a large or fake saved tensor, so that the trace shows when the program frees it.
+  class Hooks final : public torch::autograd::SavedVariableHooks {
+   public:
+    explicit Hooks(Tracer& tracer) : tracer_(tracer) {}
+
+    void call_pack_hook(const at::Tensor& tensor) override {
+      tensor_ = as_autograd_keeps(tensor);
+      if (!is_activation(tensor)) return;
+      const int value = tracer_.save(tensor_);
+      if (!is_large(tensor_) && !is_fake(tensor_)) return;
+      value_ = value;
+      bytes_ = static_cast<int64_t>(tensor_.storage().nbytes());
+      tensor_ = meta_like(tensor_);
+    }
+
+    at::Tensor call_unpack_hook() override {
+      if (value_ < 0) return tensor_;
+      const c10::Storage storage = fake_storage(bytes_);
+      tracer_.alias(storage, value_);
+      return on_storage(tensor_, storage);
+    }
+
+   private:
+    Tracer& tracer_;
+    at::Tensor tensor_;
+    int value_ = -1;
+    int64_t bytes_ = 0;
+  };
+
+  /// Where a GPU's kernels keep less than a CPU's: attention that drops out, and dropout's mask.
+  static bool run_as_accelerator(Call& call) {
+    const std::string& name = call.name();
+    const Arguments arguments = call.rewrite();
+    if (name == "aten::scaled_dot_product_attention") arguments[4] = 0.0;
+    if (name != "aten::dropout" || !arguments[2].toBool() || arguments[1].toDouble() == 0)
+      return false;
+    at::Tensor result =
+        std::get<0>(at::native_dropout(arguments[0].toTensor(), arguments[1].toDouble(), true));
+    call.finish({std::move(result)});
+    return true;
+  }
+
+  /// Notes which dimension of a weight `call` sums over, if it is a matmul or an embedding.
+  void note_summed_dim(ModelTrace::Call& own, const Call& call, const Operand& weight) const {
+    const at::Tensor& whole = model_trace_.blueprint.tensors[weight.tag->parameter];
+    if (whole.dim() != 2 || weight.tensor.dim() < 2) return;
+    const size_t left = call.info.cost == CostRule::kAddMatmul ? 1 : 0;
+    const bool matmul = call.info.sharding == ShardingRule::kMatmul && weight.position >= left;
+    if (!matmul && call.info.sharding != ShardingRule::kEmbedding) return;
+    const int64_t summed = !matmul ? 0 : (weight.position == left ? -1 : -2);
+    own.summed_parameter = weight.tag->parameter;
+    own.summed_dim = weight.tensor.stride(summed) == whole.stride(0) ? 0 : 1;
+  }
+
+  /// The forward call that the next call is, or is the backward of.
+  int next_origin() {
+    if (model_trace_.forward_calls == 0) return static_cast<int>(model_trace_.calls.size());
+    const auto node = torch::autograd::get_current_node();
+    const std::optional<int> maker = node ? tracer_.maker_of(node->sequence_nr()) : std::nullopt;
+    if (maker && *maker < model_trace_.forward_calls) origin_ = *maker;
+    return origin_;
+  }
+
+  void run_primitive(Call& call, const Next& next) {
+    const HiddenFrom inside(place());
+    const Operands operands(call);
+    bool plain = operands.tensors.size() == call.operands().size();
+    ModelTrace::Call& own = model_trace_.calls.emplace_back(ModelTrace::Call{next_origin()});
+    std::vector<int> parameters;
+    for (const Operand& operand : operands.tensors) {
+      // A weight with an owner is of a prepared model that the planned one calls.
+      if (!operand.tag || !operand.tag->owner.expired()) continue;
+      parameters.push_back(operand.tag->parameter);
+      note_summed_dim(own, call, operand);
+    }
+    torch::jit::Stack arguments(call.arguments().begin(), call.arguments().end());
+    Trace::Operator& traced = tracer_.record(call, operands, std::move(parameters), [&] {
+      undo_.before(call, operands);
+      next(call);
+      undo_.after(call, operands);
+    });
+
+    for_each_tensor(call.results(),
+                    [&](size_t, const at::Tensor& result) { plain = plain && is_plain(result); });
+    if (!plain) return;
+    const Unintercepted unseen;
+    const auto [seconds, scratch] = costs_.of(call, arguments);
+    traced.seconds = seconds;
+    own.scratch_bytes = scratch;
+  }
+
+  /// Takes each gradient as it is made, as the engine does, for as long as the results last.
+  std::vector<std::shared_ptr<void>> take_gradients() {
+    std::vector<std::shared_ptr<void>> hooks;
+    for (int parameter = 0; parameter < std::ssize(model_trace_.blueprint.tensors); ++parameter) {
+      const at::Tensor& tensor = model_trace_.blueprint.tensors[parameter];
+      if (!tensor.requires_grad()) continue;
+      const auto take = [this, parameter](const TensorList& gradients) {
+        if (const auto value = tracer_.find(gradients[0]))
+          gradients_.emplace_back(*value, parameter);
+        return TensorList(1);
+      };
+      hooks.push_back(add_passing_hook(grad_accumulator(tensor).get(), take));
+    }
+    return hooks;
+  }
+
+  ModelTrace& model_trace_;
+  OperatorCosts& costs_;
+  const bool accelerator_;
+  Tracer tracer_{model_trace_.trace};
+  Undo undo_{is_large};
+  /// Each value that a parameter was given as its gradient, and that parameter.
+  std::vector<std::pair<int, int>> gradients_;
+  int origin_ = 0;
+};
+
+/// Gives the weights fake data as `prepare` would leave them: of the compute dtype, and tagged,
+/// though with no owner. When the result is dropped, a model that was built earlier has its own
+/// again.
+std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
+  const Unintercepted plain;
+  std::vector<at::Tensor> own;
+  own.reserve(blueprint.tensors.size());
+  for (const at::Tensor& tensor : blueprint.tensors) own.push_back(tensor.variable_data());
+  std::shared_ptr<void> put_back(nullptr, [tensors = blueprint.tensors, own](void*) {
+    const Unintercepted unseen;
+    for (size_t i = 0; i < own.size(); ++i) tensors[i].set_data(own[i]);
+  });
+  const at::NoGradGuard no_grad;
+  for (int parameter = 0; parameter < std::ssize(blueprint.tensors); ++parameter) {
+    const at::Tensor& tensor = blueprint.tensors[parameter];
+    const auto type = static_cast<at::ScalarType>(blueprint.specs[parameter].type);
+    const at::Tensor shown = fake_like(tensor, type);
+    tag_storage(shown.storage(), {.owner = {}, .parameter = parameter});
+    point_storage(shown.storage(), fake_like(tensor, type));
+    tensor.set_data(shown);
+  }
+  return put_back;
+}
+
+void outline(ModelTrace& model_trace, const ModelSource& source) {
+  const Blueprint& blueprint = model_trace.blueprint;
+  const std::vector<Split> whole(blueprint.specs.size());
+  try {
+    model_trace.outline =
+        outline_program({model_trace.model.example, blueprint.tensors, whole,
+                         model_trace.model.buffers, blueprint.mixed, blueprint.device, is_large});
+  } catch (const std::exception& error) {
+    const std::string_view text = error.what();
+    const size_t begin = text.find(kCannotSplit);
+    if (begin == std::string_view::npos) throw;
+    if (source.forget_error) source.forget_error();
+    model_trace.why_whole = text.substr(begin, text.find('\n', begin) - begin);
+  }
+}
+
+}  // namespace
+
+int64_t ModelTrace::count_parameters() const {
+  int64_t count = 0;
+  for (const ParameterSpec& spec : blueprint.specs) count += spec.numel();
+  return count;
+}
+
+ModelTrace trace_model(const ModelSource& source, const Hardware& hardware, int moments,
+                       bool cutting) {
+  const c10::InferenceMode ordinary(false);
+  const c10::AutoGradMode with_gradients(true);
+  FakeTensorLayer fake_layer(source.forget_error);
+  const Intercepted users_code;
+  ModelTrace model_trace{source.build(), {}};
+  model_trace.model.optimizers = {{"AdamW", {}}};
+  model_trace.blueprint =
+      make_blueprint(model_trace.model, {.precision = precision_name(hardware.precision)});
+  if (model_trace.count_parameters() == 0) fail<OptionError>("the model has no parameters");
+  model_trace.blueprint.moments = moments;
+  model_trace.blueprint.device = hardware.device;
+  if (cutting) outline(model_trace, source);
+
+  const auto fakes = fake_weights(model_trace.blueprint);
+  intercept_saved_tensors();
+  OperatorCosts costs(hardware, source.forget_error);
+  ModelTracer(model_trace, costs, !hardware.device.is_cpu()).trace();
+  model_trace.model.example = nullptr;
+  return model_trace;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,59 @@
+// One forward and backward pass of a whole model, traced on fake tensors.
+#pragma once
+
+#include "engine/blueprint.h"
+#include "pipeline/outline.h"
+#include "plan/hardware.h"
+#include "solver/trace.h"
+
+namespace aliquot {
+
+/// Where a model comes from, whichever language it is written in.
+struct ModelSource {
+  /// Gives its parameters, buffers, hints for tensor parallelism, and example.
+  std::function<ModelSpec()> build;
+  /// What the plan calls the model, and the tokens in a row if it is known to have any.
+  std::string name = {};
+  std::optional<int64_t> sequence = std::nullopt;
+  /// Called after each error that is caught, for a language that keeps them.
+  std::function<void()> forget_error = nullptr;
+};
+
+struct ModelTrace {
+  /// What goes with each of the trace's operators.
+  struct Call {
+    /// The forward call that it is, or is the backward of.
+    int origin = 0;
+    int layer = 0;
+    int64_t scratch_bytes = 0;
+    /// Of a matmul with a weight, or a lookup in one: the weight's dimension that is summed over.
+    int summed_parameter = -1;
+    int summed_dim = 0;
+  };
+
+  /// Its tensors have the right shapes, and no data.
+  ModelSpec model;
+  Blueprint blueprint;
+  /// Where pipeline cuts may lie. If there is no outline, `why_whole` has the reason.
+  std::optional<ProgramOutline> outline = std::nullopt;
+  std::string why_whole = {};
+
+  /// The backward pass's operators follow the forward pass's. It has no peaks.
+  Trace trace = {};
+  int forward_calls = 0;
+  std::vector<Call> calls = {};
+  /// By value: the parameter whose gradient it is, or is a term of; or -1.
+  std::vector<int> gradient_of = {};
+  std::vector<std::string> layers = {""};
+
+  /// The size of what the pass reads and did not make: the micro-batch, and buffers.
+  int64_t lasting_bytes = 0;
+
+  int64_t count_parameters() const;
+};
+
+/// An error in the model's own code comes out as it is. `cutting` asks for the outline.
+ModelTrace trace_model(const ModelSource& source, const Hardware& hardware, int moments,
+                       bool cutting);
+
+}  // namespace aliquot

@@ -1,0 +1,109 @@
+#include "schedule/async_schedule.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "schedule/warm_up.h"
+
+namespace aliquot {
+
+AsyncSchedule::AsyncSchedule(Schedule schedule, PipelineShape shape, bool vertical_sync)
+    : schedule_(schedule), shape_(std::move(shape)), vertical_sync_(vertical_sync) {
+  if (!is_asynchronous(schedule)) fail("a synchronous schedule has steps; use make_programs");
+  check_shape(schedule, shape_);
+  warm_ups_ = warm_ups(shape_);
+  owed_.resize(shape_.pipeline_ranks());
+}
+
+std::vector<Program> AsyncSchedule::feed(int64_t count) {
+  std::vector<Program> programs(shape_.workers());
+  if (schedule_ == Schedule::kPipeDream) {
+    // One at a time, so that where a receive is placed does not depend on `count`.
+    for (int64_t taken = 0; taken < count; ++taken) lower(shape_, take_micro_batch(), programs);
+  } else if (count > 0) {
+    lower(shape_, take_batch(count), programs);
+  }
+  return programs;
+}
+
+std::vector<Program> AsyncSchedule::drain() {
+  Orders orders(shape_.pipeline_ranks());
+  for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
+    const int64_t unfilled = fed_ % shape_.replicas[pipeline_rank];
+    if (schedule_ == Schedule::kPipeDream && unfilled > 0) {
+      owed_[pipeline_rank].push_back({fed_ - unfilled, fed_, true});
+    }
+    repay(pipeline_rank, 0, orders);
+  }
+  fed_ = batches_ = 0;
+  std::vector<Program> programs(shape_.workers());
+  lower(shape_, orders, programs);
+  return programs;
+}
+
+int64_t AsyncSchedule::fed() const {
+  return fed_;
+}
+
+int64_t AsyncSchedule::oldest_version(int pipeline_rank) const {
+  if (schedule_ == Schedule::kPipeDream2BW) return std::max<int64_t>(0, batches_ - 1);
+  // All the replicas in a round use one version.
+  const int replicas = shape_.replicas[pipeline_rank];
+  const int64_t first = fed_ - fed_ % replicas;
+  const int leader = vertical_sync_ ? 0 : pipeline_rank;
+  const int64_t updates = std::max<int64_t>(0, first / shape_.replicas[leader] - warm_ups_[leader]);
+  return updates * shape_.replicas[leader] / replicas;
+}
+
+Orders AsyncSchedule::take_micro_batch() {
+  Orders orders(shape_.pipeline_ranks());
+  const int64_t end = fed_ + 1;
+  for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
+    orders[pipeline_rank].push_back(
+        {Action::Kind::kForward, pipeline_rank, fed_, end, oldest_version(pipeline_rank)});
+    const int replicas = shape_.replicas[pipeline_rank];
+    if (end % replicas == 0) owed_[pipeline_rank].push_back({end - replicas, end, true});
+    repay(pipeline_rank, warm_ups_[pipeline_rank], orders);
+  }
+  fed_ = end;
+  return orders;
+}
+
+Orders AsyncSchedule::take_batch(int64_t count) {
+  if (count < shape_.pipeline_ranks()) {
+    fail("schedule='pipedream-2bw' needs at least as many micro-batches in a batch as the ",
+         shape_.pipeline_ranks(), " stages, but got ", count,
+         "; give more, or use schedule='1f1b'");
+  }
+  Orders orders(shape_.pipeline_ranks());
+  const int replicas = shape_.replicas[0];
+  const int64_t end = fed_ + count;
+  for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
+    // This batch's weights come from the batch before last. Replicas can make a batch so few rounds
+    // that the warm-up would reach past it.
+    repay(pipeline_rank, latest_turns_, orders);
+    for (int64_t first = fed_; first < end; first += replicas) {
+      const int64_t turn_end = std::min(first + replicas, end);
+      orders[pipeline_rank].push_back(
+          {Action::Kind::kForward, pipeline_rank, first, turn_end, oldest_version(pipeline_rank)});
+      owed_[pipeline_rank].push_back({first, turn_end, turn_end == end});
+      repay(pipeline_rank, warm_ups_[pipeline_rank], orders);
+    }
+  }
+  fed_ = end;
+  ++batches_;
+  latest_turns_ = (count + replicas - 1) / replicas;
+  return orders;
+}
+
+void AsyncSchedule::repay(int pipeline_rank, size_t kept, Orders& orders) {
+  for (std::deque<Owed>& owed = owed_[pipeline_rank]; owed.size() > kept; owed.pop_front()) {
+    const auto [first, end, updates] = owed.front();
+    orders[pipeline_rank].push_back({Action::Kind::kBackward, pipeline_rank, first, end});
+    if (updates)
+      orders[pipeline_rank].push_back({Action::Kind::kUpdate, pipeline_rank, first, end});
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "shard/proxy.h"
+
+namespace aliquot {
+
+/// All-gathers the ranks' slices, to the ranks that asked for them; see [Note: hierarchical
+/// collectives]. For the worker; all ranks make the same calls.
+class AllGatherer {
+ public:
+  struct Read {
+    StateKind state_kind = StateKind::kWeights;
+    int unit = 0;
+    int64_t begin = 0;
+    int64_t end = 0;
+    /// Whether every rank writes the result to its unsharded state buffer `to`, and not to a
+    /// tensor.
+    bool to_buffer = false;
+    StateKind to = StateKind::kWeights;
+    /// For a whole unit of weights to compute with: how often they have changed. Only such a read
+    /// is quantized, or uses the host copy (ZeRO++'s secondary shards).
+    int64_t version = -1;
+
+    auto fields() { return std::tie(state_kind, unit, begin, end, to_buffer, to, version); }
+  };
+
+  explicit AllGatherer(ProxyBuffers& proxy);
+
+  /// The size of this rank's part of the host copy.
+  int64_t bytes() const { return host_copy_.tensor.defined() ? host_copy_.tensor.numel() : 0; }
+
+  /// `readers` are in ascending order, and `into` is defined on those ranks.
+  void read(const Read& read, const std::vector<int>& readers, const at::Tensor& into);
+  void broadcast(int root, const at::Tensor& bytes);
+  /// All-gathers in place: each rank has its own short row of `rows`, and gets the others.
+  void fill_rows(const at::Tensor& rows);
+
+ private:
+  /// One exchange, and a second from the proxies to their local ranks.
+  struct Pass {
+    at::ScalarType type = at::kByte;
+    /// By owner: how many elements it gives, and where they go if this rank reads them.
+    std::vector<int64_t> sizes;
+    std::vector<at::Tensor> targets;
+    at::Tensor source = {};
+    bool compressed = false;
+    /// This rank's part of the host copy, if the pass uses that.
+    at::Tensor kept = {};
+    /// Whether the host copy is current, so that nothing need cross hosts.
+    bool landed = false;
+
+    /// What an owner's piece takes in its proxy's buffer.
+    int64_t proxied_bytes(int owner) const;
+  };
+  /// The ranks that read, by host.
+  using Readers = std::vector<std::vector<int>>;
+
+  Pass pass_over(const Read& read, int bucket, Range range) const;
+  int64_t landing_bytes(const Pass& pass, int proxy) const;
+  bool is_proxied(const Pass& pass, const std::vector<int>& readers) const;
+  void spread(const Pass& pass, const std::vector<int>& readers);
+  void send_and_land(const Pass& pass, const Readers& readers, const at::Tensor& landing);
+  void pass_on(const Pass& pass, const std::vector<int>& readers, const at::Tensor& landing);
+
+  ProxyBuffers& proxy_;
+  const Layout& layout_;
+  const Hosts& hosts_;
+  const int me_;
+  Buffer host_copy_;
+  /// By bucket: its bytes in `host_copy_`.
+  std::vector<Range> copy_places_;
+  /// By unit: the version of the weights that `host_copy_` has.
+  std::vector<int64_t> copy_versions_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,180 @@
+#include "shard/reduce_scatterer.h"
+
+#include <set>
+
+#include "shard/eight_bits.h"
+
+namespace aliquot {
+namespace {
+
+bool may_compress(const ProxyBuffers& proxy, int bucket) {
+  const Layout& layout = proxy.store.layout();
+  const int unit = layout.buckets()[bucket].unit;
+  return proxy.store.policy().compress_gradients && proxy.hosts.count() > 1 &&
+         layout.units()[unit].trainable && suits_eight_bits(layout, unit);
+}
+
+}  // namespace
+
+ReduceScatterer::ReduceScatterer(ProxyBuffers& proxy)
+    : proxy_(proxy),
+      layout_(proxy.store.layout()),
+      hosts_(proxy.hosts),
+      me_(proxy.store.rank()),
+      proxied_(hosts_.proxied_by(me_)),
+      residual_places_(layout_.buckets().size()) {
+  int64_t size = 0;
+  for (int bucket = 0; bucket < std::ssize(layout_.buckets()); ++bucket) {
+    if (!may_compress(proxy, bucket)) continue;
+    residual_places_[bucket] = size;
+    for (const int owner : proxied_) size += layout_.slice(bucket, owner).size();
+  }
+  residuals_ =
+      allocate(*proxy.store.ledger(), Kind::kBuffers, size, at::kBFloat16, proxy.store.device());
+}
+
+int64_t ReduceScatterer::bytes() const {
+  return static_cast<int64_t>(residuals_.tensor.nbytes());
+}
+
+at::Tensor ReduceScatterer::residual(int bucket, int owner, Range piece) const {
+  int64_t start = residual_places_[bucket];
+  for (const int other : proxied_) start += other < owner ? layout_.slice(bucket, other).size() : 0;
+  return part(residuals_.tensor, piece.shifted(start - layout_.slice(bucket, owner).begin));
+}
+
+bool ReduceScatterer::compresses(const Round& round) const {
+  return !round.sparse && may_compress(proxy_, round.bucket);
+}
+
+/// Whether `host` sums its gradients before it sends them. Otherwise each of its ranks sends its
+/// own.
+bool ReduceScatterer::sums_first(const Round& round, int host) const {
+  return hosts_.count() > 1 && (hosts_.members(host).size() > 1 || compresses(round));
+}
+
+std::vector<int> ReduceScatterer::spans_on(const Round& round, int host) const {
+  std::set<int> spans;
+  for (const int rank : hosts_.members(host)) {
+    spans.insert(round.spans[rank].begin(), round.spans[rank].end());
+  }
+  return {spans.begin(), spans.end()};
+}
+
+int64_t ReduceScatterer::count(const std::vector<int>& spans, int owner) const {
+  int64_t size = 0;
+  for (const int span : spans) size += layout_.piece(span, owner).size();
+  return size;
+}
+
+void ReduceScatterer::send_pieces(const Round& round, int owner,
+                                  std::vector<at::Tensor>& to) const {
+  Addends own;
+  int64_t unused = 0;
+  add_pieces(round, me_, owner, {}, unused, own);
+  for (const auto& [span, addends] : own) {
+    if (!addends.empty()) to.push_back(addends.front().values.stored);
+  }
+}
+
+/// Adds the pieces that `rank` has for `owner`. Another rank's lie in `received`, from `used` on.
+void ReduceScatterer::add_pieces(const Round& round, int rank, int owner,
+                                 const at::Tensor& received, int64_t& used,
+                                 Addends& addends) const {
+  for (size_t i = 0; i < round.spans[rank].size(); ++i) {
+    const int span = round.spans[rank][i];
+    std::vector<Addend>& terms = addends[span];
+    const Range piece = layout_.piece(span, owner);
+    if (piece.empty()) continue;
+    const at::Tensor elements =
+        rank == me_ ? part(round.own[i], piece.shifted(-layout_.spans()[span].range.begin))
+                    : received.narrow(0, std::exchange(used, used + piece.size()), piece.size());
+    terms.push_back({{elements}, round.factors[rank]});
+  }
+}
+
+void ReduceScatterer::sum_within_host(const Round& round, Transfer& onward) {
+  const int home = hosts_.of(me_);
+  Transfer transfer(hosts_.ranks(), onward.type);
+  for (const int local_rank : hosts_.local_ranks(me_)) {
+    if (local_rank == me_) continue;
+    for (const int owner : hosts_.proxied_by(local_rank))
+      send_pieces(round, owner, transfer.send[local_rank]);
+    for (const int owner : proxied_)
+      transfer.counts[local_rank] += count(round.spans[local_rank], owner);
+  }
+  const std::vector<at::Tensor> received =
+      hosts_.largest() > 1 ? proxy_.transport.exchange(transfer) : transfer.into;
+  if (!sums_first(round, home)) return;
+
+  std::vector<int64_t> used(hosts_.ranks());
+  Slicer plain(proxy_.plain.tensor);
+  Slicer leaving(proxy_.leaving.tensor);
+  for (const int owner : proxied_) {
+    Addends addends;
+    for (const int local_rank : hosts_.local_ranks(me_)) {
+      add_pieces(round, local_rank, owner, received[local_rank], used[local_rank], addends);
+    }
+    std::erase_if(addends, [](const auto& entry) { return entry.second.empty(); });
+    for (const auto& [span, terms] : addends) {
+      const Range piece = layout_.piece(span, owner);
+      at::Tensor total = plain.take(piece.size(), onward.type);
+      sum({total}, terms);
+      if (compresses(round)) {
+        const at::Tensor bytes = leaving.take(eight_bit_bytes(piece.size()));
+        to_eight_bits(total, bytes, {residual(round.bucket, owner, piece), round.scale});
+        total = bytes.view(onward.type);
+      }
+      onward.send[owner].push_back(std::move(total));
+    }
+  }
+}
+
+ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
+  const int home = hosts_.of(me_);
+  const bool compressed = compresses(round);
+  Transfer transfer(hosts_.ranks(),
+                    proxy_.store.type(StateKind::kGradients, layout_.buckets()[round.bucket].unit));
+  if (hosts_.count() > 1) sum_within_host(round, transfer);
+
+  // By rank: the spans of the sum that it sends for its host.
+  std::map<int, std::vector<int>> sums;
+  Slicer arriving(proxy_.arriving.tensor);
+  for (int peer = 0; peer < hosts_.ranks(); ++peer) {
+    if (peer == me_) continue;
+    const int host = hosts_.of(peer);
+    if (host == home || !sums_first(round, home)) send_pieces(round, peer, transfer.send[peer]);
+    if (host == home || !sums_first(round, host)) {
+      transfer.counts[peer] = count(round.spans[peer], me_);
+    } else if (hosts_.proxy(host, me_) == peer) {
+      transfer.counts[peer] = count(sums[peer] = spans_on(round, host), me_);
+      if (!compressed || transfer.counts[peer] == 0) continue;
+      int64_t bytes = 0;
+      for (const int span : sums[peer]) bytes += eight_bit_bytes(layout_.piece(span, me_).size());
+      transfer.into[peer] = arriving.take(bytes).view(transfer.type);
+      transfer.counts[peer] = transfer.into[peer].numel();
+    }
+  }
+  const std::vector<at::Tensor> received = proxy_.transport.exchange(transfer);
+
+  Addends addends;
+  Slicer plain(proxy_.plain.tensor);
+  for (int rank = 0; rank < hosts_.ranks(); ++rank) {
+    if (int64_t used = 0; hosts_.of(rank) == home || !sums_first(round, hosts_.of(rank))) {
+      add_pieces(round, rank, me_, received[rank], used, addends);
+    }
+    if (!sums.contains(rank)) continue;
+    Slicer pieces(transfer.counts[rank] > 0 ? received[rank].view(at::kByte) : at::Tensor());
+    for (const int span : sums.at(rank)) {
+      std::vector<Addend>& terms = addends[span];
+      const int64_t size = layout_.piece(span, me_).size();
+      if (size == 0) continue;
+      terms.push_back({{(compressed ? plain : pieces).take(size, transfer.type)}});
+      if (compressed)
+        from_eight_bits(pieces.take(eight_bit_bytes(size)), terms.back().values.stored);
+    }
+  }
+  return addends;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+
+#include "shard/proxy.h"
+
+namespace aliquot {
+
+/// The transfers of a reduce-scatter: brings each rank's gradients to their owners, who add them.
+/// Another host's come as one sum, rounded to the gradients' dtype; see [Note: hierarchical
+/// collectives]. For the worker; all ranks make the same calls.
+class ReduceScatterer {
+ public:
+  /// The gradients of one bucket.
+  struct Round {
+    int bucket = 0;
+    /// By rank: the spans that it has, in order.
+    std::vector<std::vector<int>> spans = {};
+    /// By rank: the factor that its gradients need.
+    std::vector<double> factors = {};
+    /// This rank's gradients, one for each of its spans.
+    std::vector<at::Tensor> own = {};
+    /// Some gradients were sparse. Their zeros' signs must arrive, so they are not quantized.
+    bool sparse = false;
+    /// What a gradient of 1 is in these elements.
+    double scale = 1;
+  };
+  /// By span, in a fixed order. Valid until the transport's next exchange.
+  using Addends = std::map<int, std::vector<Addend>>;
+
+  explicit ReduceScatterer(ProxyBuffers& proxy);
+
+  /// The size of this rank's residuals.
+  int64_t bytes() const;
+
+  /// Gives the terms of this rank's piece of every span that any rank has.
+  Addends scatter(const Round& round);
+
+ private:
+  bool compresses(const Round& round) const;
+  bool sums_first(const Round& round, int host) const;
+  std::vector<int> spans_on(const Round& round, int host) const;
+  int64_t count(const std::vector<int>& spans, int owner) const;
+  void send_pieces(const Round& round, int owner, std::vector<at::Tensor>& to) const;
+  void add_pieces(const Round& round, int rank, int owner, const at::Tensor& received,
+                  int64_t& used, Addends& addends) const;
+  /// Puts this host's sums into `onward`, for the owners whose proxy this rank is.
+  void sum_within_host(const Round& round, Transfer& onward);
+  at::Tensor residual(int bucket, int owner, Range piece) const;
+
+  ProxyBuffers& proxy_;
+  const Layout& layout_;
+  const Hosts& hosts_;
+  const int me_;
+  const std::vector<int> proxied_;
+  /// Error feedback: what quantization has left out of the sums that this rank sent.
+  Buffer residuals_;
+  /// By bucket: where its elements start in `residuals_`.
+  std::vector<int64_t> residual_places_;
+};
+
+}  // namespace aliquot

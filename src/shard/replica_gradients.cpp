@@ -1,0 +1,143 @@
+#include "shard/replica_gradients.h"
+
+#include <ATen/ops/stack.h>
+
+namespace aliquot {
+/// Gives those of this rank's parameters that have a gradient in some group.
+std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& subgroup,
+                                                                bool changed,
+                                                                const std::string& call) {
+  struct Report {
+    bool changed = false;
+    std::vector<Stored> gradients = {};
+
+    auto fields() { return std::tie(changed, gradients); }
+  } own{changed};
+  const Reducer& reducer = shards_.reducer();
+  const auto& parameters = shards_.layout().parameters();
+  for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
+    if (shards_.communicator().rank() != 0) break;
+    if (!shards_.local_shard(parameter).is_shared() || !reducer.has(parameter)) continue;
+    const Reducer::Sum& sum = reducer.sum_of(parameters[parameter].spans.front());
+    own.gradients.push_back({parameter, sum.state == Reducer::State::kWidened,
+                             reducer.sparse_dims(parameter), std::abs(sum.factor)});
+  }
+  const std::vector<Report> all = shards_.all_gather_object(subgroup, call, own);
+  std::map<int, Stored> totals;
+  if (std::ranges::none_of(all, &Report::changed)) return totals;
+  for (size_t place = 0; place < all.size(); ++place) {
+    for (const Stored& stored : all[place].gradients) {
+      const LocalShard& local_shard = shards_.local_shard(stored.parameter);
+      if (!local_shard.held ||
+          std::ranges::count(local_shard.replica_leaders, subgroup.ranks()[place]) == 0)
+        continue;
+      Stored& total = totals.try_emplace(stored.parameter, stored).first->second;
+      total.wide = total.wide || stored.wide;
+      total.sparse_dims = std::min(total.sparse_dims, stored.sparse_dims);
+      // The stored elements then keep the loss scale, without which fp16 would lose them.
+      total.factor = std::max(total.factor, stored.factor);
+    }
+  }
+  for (auto& [parameter, total] : totals) total.factor = total.factor > 0 ? total.factor : 1;
+  return totals;
+}
+
+/// This rank's term, in the scale in which the total is stored.
+void ReplicaGradients::read(const Replicas::Run& run, const Stored& total, const at::Tensor& term) {
+  const Reducer::Sum& state = shards_.reducer().sum_of(run.span);
+  if (state.from_other_stages) {
+    sum({term}, {});
+    return;
+  }
+  const bool averaged = shards_.local_shard(run.parameter).split.is_whole();
+  const double divisor = total.factor * (averaged ? shards_.mesh().grid().tensor : 1);
+  Lease lease = run.lease(shards_.store(), StateKind::kGradients,
+                          state.state == Reducer::State::kWidened, Access::kRead);
+  sum({term}, {{lease.values(), state.factor * replicas_.share() / divisor}});
+}
+
+void ReplicaGradients::measure_drift(const std::vector<int>& ranks,
+                                     const std::vector<at::Tensor>& terms) {
+  const Grid& grid = shards_.mesh().grid();
+  for (size_t i = 1; i < terms.size(); ++i) {
+    // Tensor-parallel ranks' terms are neighbours.
+    if (grid.place(ranks[i]).tensor <= grid.place(ranks[i - 1]).tensor) continue;
+    if (!terms[i].defined() || !terms[i - 1].defined()) continue;
+    const at::Tensor norms =
+        at::stack({(terms[i] - terms[i - 1]).norm(), terms[i].norm()}).to(at::kDouble).square();
+    drift_ = drift_.defined() ? drift_ + norms : norms;
+  }
+}
+
+/// Kernels need not be deterministic, but tensor-parallel ranks that made the same pass have nearly
+/// the same gradients for what they all hold.
+void ReplicaGradients::require_little_drift() {
+  constexpr double kMostDrift = 0.02;
+  const at::Tensor drift = std::exchange(drift_, {});
+  if (!drift.defined() || !((drift[0] / drift[1]).item<double>() > kMostDrift * kMostDrift) ||
+      !drift.isfinite().all().item<bool>()) {
+    return;
+  }
+  const std::string cause =
+      "the tensor-parallel ranks have not made the same pass, as their gradients differ. Give the "
+      "ranks of one aliquot.layout(model).data_rank the same batches, and the same seeds for "
+      "Python's and NumPy's random numbers";
+  shards_.mesh().world().sequencer().abandon(cause);
+  fail(cause);
+}
+
+void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std::string& call,
+                               const std::function<void()>& finish_reduction) {
+  if (!replicas_.any()) return;
+  const std::map<int, Stored> totals = agree(subgroup, changed, call);
+  Reducer& reducer = shards_.reducer();
+  const auto& parameters = shards_.layout().parameters();
+  bool lacking = false;
+  std::map<int, std::optional<double>> squares;
+  for (const auto& [parameter, total] : totals) {
+    lacking = lacking || !reducer.has(parameter);
+    reducer.expect(parameter, total.sparse_dims);
+    if (total.wide)
+      shards_.store().ensure(StateKind::kGradientsLowBits, parameters[parameter].unit);
+    for (const int span : parameters[parameter].spans) squares[span] = 0;
+  }
+  if (lacking) finish_reduction();
+
+  const Stopwatch watch(shards_.times().reduce);
+  using Run = Replicas::Run;
+  const auto write = [&](const Run& run, const std::vector<Addend>& addends) {
+    Lease lease = run.lease(shards_.store(), StateKind::kGradients, totals.at(run.parameter).wide,
+                            Access::kWrite);
+    const std::optional<double> of_run = sum(lease.values(), addends);
+    std::optional<double>& of_span = squares.at(run.span);
+    of_span = of_span && of_run ? std::optional(*of_span + *of_run) : std::nullopt;
+  };
+  replicas_.sum(
+      {.what = "gradients",
+       .wanted = [&](int parameter) { return totals.contains(parameter); },
+       .read = [&](const Run& run,
+                   const at::Tensor& term) { read(run, totals.at(run.parameter), term); },
+       .write = write,
+       .inspect = [&](const auto& ranks, const auto& terms) { measure_drift(ranks, terms); },
+       .exact = shards_.mesh().grid().shard_groups.empty(),
+       .gradient_scale =
+           [&](int parameter) {
+             const Stored& total = totals.at(parameter);
+             return total.sparse_dims > 0 ? std::nullopt : std::optional(1 / total.factor);
+           }});
+  require_little_drift();
+  const Mesh& mesh = shards_.mesh();
+  for (const auto& [parameter, total] : totals) {
+    const int first_pipeline_rank =
+        mesh.grid().place(shards_.local_shard(parameter).replica_leaders.front()).pipeline_rank;
+    for (const int span : parameters[parameter].spans) {
+      reducer.replace(span,
+                      {.state = total.wide ? Reducer::State::kWidened : Reducer::State::kNative,
+                       .factor = total.factor,
+                       .squares = squares.at(span),
+                       .from_other_stages = mesh.place().pipeline_rank != first_pipeline_rank});
+    }
+  }
+}
+
+}  // namespace aliquot

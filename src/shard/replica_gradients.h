@@ -1,0 +1,42 @@
+#pragma once
+
+#include "shard/replicas.h"
+
+namespace aliquot {
+
+/// All-reduces the gradients of parameters that several shard groups hold; see [Note: replicas].
+/// The replicas stay equal bit for bit, because each is given the same gradient.
+class ReplicaGradients {
+ public:
+  ReplicaGradients(Shards& shards, Replicas& replicas) : shards_(shards), replicas_(replicas) {}
+
+  /// Collective, once each shard group has reduced its gradients. Sums them over pipeline ranks,
+  /// and averages them over tensor ranks and HSDP shard groups, unless they have `changed` on no
+  /// rank since the last time. If only other groups had a gradient for some parameter, all ranks of
+  /// this shard group call `finish_reduction`, which must store its zeros.
+  void combine(const Subgroup& subgroup, bool changed, const std::string& call,
+               const std::function<void()>& finish_reduction);
+
+ private:
+  /// How a parameter's gradient is stored, in one group or, once combined, in all.
+  struct Stored {
+    int parameter = 0;
+    bool wide = false;
+    int sparse_dims = 0;
+    double factor = 0;
+
+    auto fields() { return std::tie(parameter, wide, sparse_dims, factor); }
+  };
+
+  std::map<int, Stored> agree(const Subgroup& subgroup, bool changed, const std::string& call);
+  void read(const Replicas::Run& run, const Stored& total, const at::Tensor& term);
+  void measure_drift(const std::vector<int>& ranks, const std::vector<at::Tensor>& terms);
+  void require_little_drift();
+
+  Shards& shards_;
+  Replicas& replicas_;
+  /// Two squared norms: of the differences between tensor ranks' gradients, and of the gradients.
+  at::Tensor drift_;
+};
+
+}  // namespace aliquot

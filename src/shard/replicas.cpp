@@ -1,0 +1,254 @@
+#include "shard/replicas.h"
+
+#include <ATen/ops/empty.h>
+
+#include <numeric>
+
+#include "shard/eight_bits.h"
+
+namespace aliquot {
+namespace {
+
+/// Under HSDP the whole model passes, and the link must not wait for the sums. So each phase of a
+/// sum runs this many batches ahead of the next.
+constexpr int64_t kLead = 2;
+
+/// Elements of a parameter, counted from its start, and the job rank that owns them.
+struct Owned {
+  Range range;
+  int rank = 0;
+  int span = 0;
+};
+
+/// In the order of the elements.
+std::vector<Owned> owners_in(const Layout& layout, const std::vector<int>& ranks, int parameter) {
+  const Layout::Parameter& entry = layout.parameters()[parameter];
+  std::vector<Owned> owners;
+  for (const int span : entry.spans) {
+    for (int rank = 0; rank < layout.ranks(); ++rank) {
+      const Range piece = layout.piece(span, rank);
+      if (!piece.empty()) owners.push_back({piece.shifted(-entry.range.begin), ranks[rank], span});
+    }
+  }
+  std::ranges::sort(owners, {}, [](const Owned& owned) { return owned.range.begin; });
+  return owners;
+}
+
+}  // namespace
+
+Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layout_of)
+    : shards_(shards), p2p_(shards.mesh().p2p()), me_(shards.mesh().world().rank()) {
+  const int64_t most = shards.store().device().is_cpu() ? 128 * kKiB : 8 * kMiB;
+  std::map<int, std::pair<Layout, std::vector<int>>> by_leader;
+  struct Series {
+    size_t open = 0;
+    size_t batches = 0;
+  };
+  std::map<std::tuple<std::vector<int>, int, bool>, Series> all_series;
+  for (int parameter = 0; parameter < std::ssize(shards.layout().parameters()); ++parameter) {
+    const LocalShard& local_shard = shards.local_shard(parameter);
+    any_ = any_ || local_shard.replica_leaders.size() > 1;
+    if (!local_shard.is_shared()) continue;
+    const Layout::Parameter& entry = shards.layout().parameters()[parameter];
+    std::vector<std::vector<Owned>> groups;
+    groups.reserve(local_shard.replica_leaders.size());
+    for (const int leader : local_shard.replica_leaders) {
+      if (!by_leader.contains(leader)) {
+        by_leader.try_emplace(leader, layout_of(leader), shards.mesh().grid().data_group(leader));
+      }
+      groups.push_back(
+          owners_in(by_leader.at(leader).first, by_leader.at(leader).second, parameter));
+    }
+    std::vector<size_t> next(groups.size());
+    for (Range range; range.end < entry.numel();) {
+      range = {range.end, range.end + most};
+      std::vector<int> ranks(groups.size());
+      int span = -1;
+      for (size_t group = 0; group < groups.size(); ++group) {
+        if (groups[group][next[group]].range.end == range.begin) ++next[group];
+        const Owned& owned = groups[group][next[group]];
+        range.end = std::min(range.end, owned.range.end);
+        ranks[group] = owned.rank;
+        if (owned.rank == me_) span = owned.span;
+      }
+      if (span < 0) continue;
+      const bool compressible = is_compressible(parameter, ranks);
+      Series& series = all_series[{ranks, entry.type, compressible}];
+      if (series.batches == 0 || batches_[series.open].size + range.size() > most) {
+        const int root = ranks.size() > 2 ? ranks[series.batches % ranks.size()] : -1;
+        series = {batches_.size(), series.batches + 1};
+        batches_.push_back(
+            {concat("parameter ", parameter, " from ", range.begin), ranks, root, compressible});
+      }
+      Batch& batch = batches_[series.open];
+      batch.runs.push_back({parameter, span, range.shifted(entry.range.begin)});
+      batch.size += range.size();
+    }
+  }
+  allocate_residuals();
+}
+
+bool Replicas::is_compressible(int parameter, const std::vector<int>& ranks) const {
+  const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+  const Hosts& hosts = shards_.mesh().world().hosts();
+  const std::vector<int>& groups = shards_.mesh().grid().shard_groups;
+  return shards_.store().policy().compress_gradients && entry.trainable &&
+         suits_eight_bits(entry) && !groups.empty() &&
+         std::ranges::any_of(ranks, [&](int rank) { return groups[rank] != groups[me_]; }) &&
+         std::ranges::any_of(ranks, [&](int rank) { return !hosts.together(rank, me_); });
+}
+
+bool Replicas::rounds_term_of(const Batch& batch, int rank) const {
+  return batch.root < 0 || !shards_.mesh().world().hosts().together(rank, batch.root);
+}
+
+void Replicas::allocate_residuals() {
+  int64_t size = 0;
+  for (Batch& batch : batches_) {
+    if (!batch.compressible || (batch.root != me_ && !rounds_term_of(batch, me_))) continue;
+    for (Run& run : batch.runs) run.residual_offset = std::exchange(size, size + run.range.size());
+  }
+  const ShardStore& store = shards_.store();
+  residuals_ = allocate(*store.ledger(), Kind::kBuffers, size, at::kBFloat16, store.device());
+}
+
+double Replicas::share() const {
+  const Mesh& mesh = shards_.mesh();
+  return static_cast<double>(mesh.data().size()) /
+         mesh.grid().data_ranks(mesh.place().pipeline_rank);
+}
+
+at::ScalarType Replicas::type_of(const Batch& batch, bool exact) const {
+  const int parameter = batch.runs.front().parameter;
+  const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
+  return exact ? exact_type(type) : type;
+}
+
+int64_t Replicas::bytes_of(const Batch& batch, bool exact) const {
+  const size_t terms = batch.root == me_ ? batch.ranks.size() : 2;
+  // Two bytes an element cover a term's 8-bit form with its scales.
+  const size_t width = c10::elementSize(type_of(batch, exact)) + (batch.compressible ? 2 : 0);
+  return batch.size * static_cast<int64_t>(terms * width);
+}
+
+int64_t Replicas::peak_bytes(bool exact) const {
+  if (shards_.mesh().grid().shard_groups.empty()) return 0;
+  std::vector<int64_t> sizes;
+  sizes.reserve(batches_.size());
+  for (const Batch& batch : batches_) sizes.push_back(bytes_of(batch, exact));
+  std::ranges::sort(sizes, std::greater());
+  sizes.resize(2 * kLead + 1);
+  return std::accumulate(sizes.begin(), sizes.end(),
+                         static_cast<int64_t>(residuals_.tensor.nbytes()));
+}
+
+at::Tensor Replicas::quantize_own(const InFlight& in_flight, const Terms& terms) const {
+  int64_t size = 0;
+  for (const Run& run : in_flight.runs) size += eight_bit_bytes(run.range.size());
+  at::Tensor bytes = in_flight.own.new_empty({size}, at::kByte);
+  Slicer all_codes(bytes);
+  Slicer all_values(in_flight.own);
+  for (const Run& run : in_flight.runs) {
+    const at::Tensor values = all_values.take(run.range.size());
+    const at::Tensor codes = all_codes.take(eight_bit_bytes(values.numel()));
+    to_eight_bits(values, codes,
+                  {residuals_.tensor.narrow(0, run.residual_offset, values.numel()),
+                   terms.gradient_scale(run.parameter).value_or(1)});
+    from_eight_bits(codes, values);
+  }
+  return bytes;
+}
+
+void Replicas::send(InFlight& in_flight, const Terms& terms) {
+  const Batch& batch = *in_flight.batch;
+  const ShardStore& store = shards_.store();
+  int64_t size = 0;
+  for (const Run& run : in_flight.runs) size += run.range.size();
+  in_flight.own =
+      at::empty({size}, at::TensorOptions(type_of(batch, terms.exact)).device(store.device()));
+  in_flight.counted = store.ledger()->record(
+      Kind::kBuffers, bytes_of(batch, terms.exact) / batch.size * size, true);
+  Slicer own(in_flight.own);
+  for (const Run& run : in_flight.runs) terms.read(run, own.take(run.range.size()));
+  const bool quantized = in_flight.compressed && rounds_term_of(batch, me_);
+  const at::Tensor term = quantized ? quantize_own(in_flight, terms) : in_flight.own;
+  for (const int rank : batch.ranks) {
+    if (rank == me_ || (batch.root >= 0 && rank != batch.root)) continue;
+    p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {term}});
+  }
+}
+
+at::Tensor Replicas::receive(const InFlight& in_flight, const Terms& terms, int from,
+                             bool quantized) {
+  const std::string& name = shards_.layout().parameters()[in_flight.runs.front().parameter].name;
+  at::Tensor received = p2p_.receive(concat(in_flight.batch->key, " at ", from),
+                                     concat("the other replicas' ", terms.what, " of '", name, "'"))
+                            .tensors.at(0);
+  if (!quantized) return received;
+  at::Tensor term = in_flight.own.new_empty(in_flight.own.sizes());
+  Slicer codes(received);
+  Slicer values(term);
+  for (const Run& run : in_flight.runs) {
+    from_eight_bits(codes.take(eight_bit_bytes(run.range.size())), values.take(run.range.size()));
+  }
+  return term;
+}
+
+void Replicas::collect(InFlight& in_flight, const Terms& terms) {
+  const Batch& batch = *in_flight.batch;
+  if (batch.root >= 0 && batch.root != me_) return;
+  std::vector<at::Tensor> unrounded;
+  for (const int rank : batch.ranks) {
+    const bool quantized = in_flight.compressed && rounds_term_of(batch, rank);
+    in_flight.addends.push_back(
+        {{rank == me_ ? in_flight.own : receive(in_flight, terms, rank, quantized)}});
+    unrounded.push_back(quantized ? at::Tensor() : in_flight.addends.back().values.stored);
+  }
+  if (terms.inspect) terms.inspect(batch.ranks, unrounded);
+  if (batch.root < 0) return;
+  aliquot::sum({in_flight.own}, in_flight.addends);
+  in_flight.addends.assign(1, Addend{{in_flight.own}});
+  const at::Tensor total = in_flight.compressed ? quantize_own(in_flight, terms) : in_flight.own;
+  for (const int rank : batch.ranks) {
+    if (rank != me_) p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {total}});
+  }
+}
+
+void Replicas::finish(InFlight in_flight, const Terms& terms) {
+  if (in_flight.addends.empty()) {
+    in_flight.addends.push_back(
+        {{receive(in_flight, terms, in_flight.batch->root, in_flight.compressed)}});
+  }
+  std::vector<Addend> addends(in_flight.addends.size());
+  Range place;
+  for (const Run& run : in_flight.runs) {
+    place = {place.end, place.end + run.range.size()};
+    for (size_t i = 0; i < addends.size(); ++i)
+      addends[i] = {in_flight.addends[i].values.part(place)};
+    terms.write(run, addends);
+  }
+}
+
+// No deadlock: a rank only ever waits for an earlier phase of the same batch, or an earlier batch.
+void Replicas::sum(const Terms& terms) {
+  std::vector<InFlight> batches;
+  for (const Batch& batch : batches_) {
+    std::vector<Run> runs = batch.runs;
+    std::erase_if(runs, [&](const Run& run) { return !terms.wanted(run.parameter); });
+    const bool compressed = batch.compressible && terms.gradient_scale &&
+                            std::ranges::all_of(runs, [&](const Run& run) {
+                              return terms.gradient_scale(run.parameter).has_value();
+                            });
+    if (!runs.empty()) batches.push_back({&batch, std::move(runs), compressed});
+  }
+  const int64_t lead = shards_.mesh().grid().shard_groups.empty() ? 0 : kLead;
+  const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(batches); };
+  for (int64_t next = 0; next < std::ssize(batches) + 2 * lead; ++next) {
+    if (is_there(next)) send(batches[next], terms);
+    if (is_there(next - lead)) collect(batches[next - lead], terms);
+    if (is_there(next - 2 * lead)) finish(std::move(batches[next - 2 * lead]), terms);
+  }
+  p2p_.flush(concat("the other replicas to take their ", terms.what));
+}
+
+}  // namespace aliquot

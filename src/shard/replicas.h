@@ -1,0 +1,110 @@
+// [Note: replicas]
+// Several shard groups hold a *replica* of a parameter if it is tied across pipeline stages, if
+// tensor parallelism does not shard it, or under HSDP. Groups may differ in size, so their shards
+// need not line up; but each element has one owner in every group.
+//
+// With compress="gradients", a sum between HSDP shard groups sends 8 bits wherever it crosses
+// hosts. A rank that quantizes goes on with the dequantized values, so that all replicas get the
+// same bits, and adds the error to what it sends next time.
+#pragma once
+
+#include "shard/shards.h"
+
+namespace aliquot {
+
+/// All-reduces over the owners of each element of the replicated parameters, by P2P.
+class Replicas {
+ public:
+  /// Elements of one parameter that have the same owners. `span` and `range` are this rank's.
+  struct Run {
+    int parameter = 0;
+    int span = 0;
+    Range range;
+    /// Where this rank keeps their quantization error, if it quantizes them.
+    int64_t residual_offset = 0;
+
+    Lease lease(const ShardStore& store, StateKind state_kind, bool wide, Access access) const {
+      return store.lease(state_kind, wide, store.layout().spans()[span].bucket, range, access);
+    }
+  };
+
+  /// What a `sum` adds up, and where the result goes.
+  struct Terms {
+    /// "gradients", say, for errors.
+    const char* what;
+    /// Must give the same in all groups.
+    std::function<bool(int parameter)> wanted;
+    std::function<void(const Run&, const at::Tensor& term)> read;
+    /// All owners are given the same addends.
+    std::function<void(const Run&, const std::vector<Addend>&)> write;
+    /// If set, at least one owner is shown all owners' terms, in the order of
+    /// LocalShard::replica_leaders. Those that were quantized are undefined.
+    std::function<void(const std::vector<int>& ranks, const std::vector<at::Tensor>&)> inspect =
+        nullptr;
+    /// Whether 16-bit parameters' terms travel in fp32.
+    bool exact = true;
+    /// Set for gradients, which may be quantized: what a gradient of 1 is in a parameter's terms,
+    /// or nothing if they must stay exact. It must give the same in all groups.
+    std::function<std::optional<double>(int parameter)> gradient_scale = nullptr;
+  };
+
+  /// `layout_of` gives the layout of the shard group that has that leader.
+  Replicas(Shards& shards, const std::function<Layout(int leader)>& layout_of);
+
+  /// Whether any parameter has several replicas, on this rank or another.
+  bool any() const { return any_; }
+  /// This shard group's weight in a mean over its replicate group.
+  double share() const;
+
+  /// The most that a `sum` holds, with the quantization errors. It is 0 without HSDP or local SGD.
+  int64_t peak_bytes(bool exact) const;
+
+  /// Collective among the ranks that hold replicas.
+  void sum(const Terms& terms);
+
+ private:
+  /// Runs that the same ranks own. All ranks order batches alike, by their first runs.
+  struct Batch {
+    std::string key;
+    std::vector<int> ranks;
+    /// More than two owners send their terms to this one of them, who sends back the sum. Else -1.
+    int root = -1;
+    bool compressible = false;
+    std::vector<Run> runs = {};
+    int64_t size = 0;
+  };
+  /// A batch that is on its way.
+  struct InFlight {
+    const Batch* batch;
+    std::vector<Run> runs;
+    /// Whether its gradients cross hosts in 8 bits this time.
+    bool compressed = false;
+    at::Tensor own = {};
+    /// What `Terms::write` is to be given, for all runs end to end.
+    std::vector<Addend> addends = {};
+    Ledger::Entry counted = {};
+  };
+
+  at::ScalarType type_of(const Batch& batch, bool exact) const;
+  /// What a batch in flight holds on this rank, with the terms that it receives.
+  int64_t bytes_of(const Batch& batch, bool exact) const;
+  bool is_compressible(int parameter, const std::vector<int>& ranks) const;
+  /// Whether the term of `rank` crosses hosts on its way to being summed, in a compressible batch.
+  bool rounds_term_of(const Batch& batch, int rank) const;
+  void allocate_residuals();
+  /// Gives `own` in 8 bits, and rounds it in place to what the receivers will make of those.
+  at::Tensor quantize_own(const InFlight& in_flight, const Terms& terms) const;
+  void send(InFlight& in_flight, const Terms& terms);
+  void collect(InFlight& in_flight, const Terms& terms);
+  void finish(InFlight in_flight, const Terms& terms);
+  at::Tensor receive(const InFlight& in_flight, const Terms& terms, int from, bool quantized);
+
+  Shards& shards_;
+  P2P& p2p_;
+  const int me_;
+  bool any_ = false;
+  std::vector<Batch> batches_;
+  Buffer residuals_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,300 @@
+#include "shard/shard_store.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include "shard/byte_moments.h"
+#include "solver/memory.h"
+
+namespace aliquot {
+namespace {
+
+Kind kind_of(StateKind state_kind) {
+  if (state_kind == StateKind::kWeights) return Kind::kWeights;
+  if (state_kind < StateKind::kGradients) return Kind::kMaster;
+  return state_kind < StateKind::kFirstMoment ? Kind::kGradients : Kind::kOptimizer;
+}
+
+StateKind low_bits_of(StateKind state_kind) {
+  return static_cast<StateKind>(static_cast<int>(state_kind) + 1);
+}
+
+int moment_of(StateKind state_kind) {
+  return static_cast<int>(state_kind) - static_cast<int>(StateKind::kFirstMoment);
+}
+
+Range in_bytes(Range elements, at::ScalarType type) {
+  const auto width = static_cast<int64_t>(c10::elementSize(type));
+  return {elements.begin * width, elements.end * width};
+}
+
+}  // namespace
+
+ShardStore::ShardStore(Layout layout, Policy policy, int rank, at::Device device,
+                       const std::optional<std::filesystem::path>& folder, OnTierFailure on_failure)
+    : layout_(std::move(layout)),
+      policy_(policy),
+      rank_(rank),
+      device_(device),
+      tiers_(device, ledger_, folder, std::move(on_failure)),
+      slots_(layout_.units().size()),
+      staging_(ledger_, device, at::kCPU, staging_bytes(layout_)),
+      cpu_staging_(tiers_.cpu_ledger(), at::kCPU, device, staging_.capacity()) {}
+
+int64_t ShardStore::shared_weight_bytes(const Layout& layout) {
+  int64_t bytes = 0;
+  for (const Layout::Unit& unit : layout.units()) bytes += unit.bytes();
+  return bytes;
+}
+
+void ShardStore::share_weights(const std::shared_ptr<SharedMemory>& memory) {
+  int64_t offset = 0;
+  for (int index = 0; index < std::ssize(slots_); ++index) {
+    const Layout::Unit& unit = layout_.units()[index];
+    at::Tensor mapped = at::from_blob(
+        memory->data() + offset, {unit.size}, [memory](void*) {},
+        at::TensorOptions(type(StateKind::kWeights, index)));
+    const int64_t own_bytes = layout_.shard_size(index, rank_) * unit.element_bytes;
+    replace(StateKind::kWeights, index,
+            {{std::move(mapped), ledger_->record(Kind::kWeights, own_bytes)}, nullptr, true});
+    offset += unit.bytes();
+  }
+}
+
+void ShardStore::relocate(Locations locations, const std::shared_ptr<SharedMemory>& memory) {
+  const Locations before = std::exchange(policy_.locations, locations);
+  if (memory) share_weights(memory);
+  for (int unit = 0; unit < std::ssize(slots_); ++unit) {
+    if (!memory && locations.weights != before.weights) {
+      replace(StateKind::kWeights, unit, make_slot(StateKind::kWeights, unit));
+    }
+    if (has(StateKind::kWeightsLowBits, unit) && locations.optimizer != before.optimizer) {
+      replace(StateKind::kWeightsLowBits, unit, make_slot(StateKind::kWeightsLowBits, unit));
+    }
+  }
+  staging_.shrink();
+  cpu_staging_.shrink();
+}
+
+bool ShardStore::has_weights_alone() const {
+  return std::all_of(slots_.begin(), slots_.end(), [](const auto& buffers) {
+    return std::none_of(buffers.begin() + static_cast<size_t>(StateKind::kGradients), buffers.end(),
+                        [](const Slot& each) { return each.exists(); });
+  });
+}
+
+at::ScalarType ShardStore::type(StateKind state_kind, int unit) const {
+  const auto own = static_cast<at::ScalarType>(layout_.units()[unit].type);
+  if (state_kind >= StateKind::kFirstMoment)
+    return is_coded(state_kind) ? at::kByte : exact_type(own);
+  const bool low_bits =
+      state_kind == StateKind::kWeightsLowBits || state_kind == StateKind::kBackupLowBits ||
+      state_kind == StateKind::kGradientsLowBits || state_kind == StateKind::kLocalLowBits;
+  return low_bits ? low_bits_type(format_of(own)) : own;
+}
+
+at::Tensor ShardStore::decoded(StateKind state_kind, const at::Tensor& stored) const {
+  return is_coded(state_kind) ? moment_from_bytes(moment_of(state_kind), stored).to(stored.device())
+                              : stored;
+}
+
+at::Tensor ShardStore::coded(StateKind state_kind, const at::Tensor& values) const {
+  return is_coded(state_kind) ? moment_to_bytes(moment_of(state_kind), values) : values;
+}
+
+Placement ShardStore::placement(StateKind state_kind) const {
+  if (state_kind == StateKind::kWeights) return policy_.weights;
+  if (state_kind == StateKind::kLocal || state_kind == StateKind::kLocalLowBits)
+    return Placement::kWhole;
+  return kind_of(state_kind) == Kind::kGradients ? Placement::kSharded : policy_.optimizer;
+}
+
+ShardStore::Slot ShardStore::make_slot(StateKind state_kind, int unit) {
+  const bool whole = placement(state_kind) == Placement::kWhole || layout_.ranks() == 1;
+  const int64_t size = whole ? layout_.units()[unit].size : layout_.shard_size(unit, rank_);
+  const Kind kind = kind_of(state_kind);
+  if (!is_offloaded(state_kind)) {
+    return {allocate(*ledger_, kind, size, type(state_kind, unit), device_), nullptr, whole};
+  }
+  try {
+    Tier* const found = tier(policy_.locations.of(kind));
+    if (found == nullptr) fail("model state cannot go to a tier that this model does not have");
+    return {{}, found->reserve(kind, in_bytes({0, size}, type(state_kind, unit)).end), whole};
+  } catch (const Error& error) {
+    // The other ranks are past the point where they could do without this one.
+    tiers_.report_failure(error.what());
+    throw;
+  }
+}
+
+void ShardStore::replace(StateKind state_kind, int unit, Slot fresh) {
+  Slot& present = slot(state_kind, unit);
+  for (const int bucket : layout_.units()[unit].buckets) {
+    if (!present.exists()) break;
+    const Range range = placement(state_kind) == Placement::kWhole ? layout_.buckets()[bucket].range
+                                                                   : layout_.slice(bucket, rank_);
+    Lease from;
+    Lease to;
+    from.parts_[0] = borrow(present, state_kind, bucket, range, Access::kRead, device_);
+    to.parts_[0] = borrow(fresh, state_kind, bucket, range, Access::kWrite, device_);
+    const at::Tensor elements = from.tensor();
+    to.tensor().copy_(elements);
+  }
+  present = std::move(fresh);
+}
+
+void ShardStore::ensure(StateKind state_kind, int unit) {
+  // An fp16 weight that differs from its low bits counts as exact, so zeros suit it as they do
+  // bf16.
+  if (!has(state_kind, unit)) slot(state_kind, unit) = make_slot(state_kind, unit);
+}
+
+void ShardStore::ensure_weights() {
+  for (int unit = 0; unit < std::ssize(slots_); ++unit) {
+    ensure(StateKind::kWeights, unit);
+    if (layout_.units()[unit].trainable && is_half(layout_.units()[unit].format)) {
+      ensure(StateKind::kWeightsLowBits, unit);
+    }
+  }
+}
+
+void ShardStore::overlay_gradients(int unit) {
+  ensure(StateKind::kLocal, unit);
+  if (policy_.separate_sums || has(StateKind::kGradients, unit)) return;
+  const Slot& local = slot(StateKind::kLocal, unit);
+  slot(StateKind::kGradients, unit) = {{local.buffer.tensor, {}}, local.allocation, true};
+}
+
+void ShardStore::separate_gradients(int unit) {
+  if (has(StateKind::kLocal, unit) && coincide(StateKind::kGradients, StateKind::kLocal, unit)) {
+    replace(StateKind::kGradients, unit, make_slot(StateKind::kGradients, unit));
+  }
+}
+
+bool ShardStore::coincide(StateKind one, StateKind other, int unit) const {
+  return slot(one, unit).allocation == slot(other, unit).allocation &&
+         slot(one, unit).buffer.tensor.is_same(slot(other, unit).buffer.tensor);
+}
+
+bool ShardStore::is_offloaded(StateKind state_kind) const {
+  return policy_.locations.of(kind_of(state_kind)) != Location::kDevice;
+}
+
+Lease::Part ShardStore::borrow(const Slot& found, StateKind state_kind, int bucket, Range range,
+                               Access access, at::Device where) const {
+  const at::ScalarType element = type(state_kind, layout_.buckets()[bucket].unit);
+  const Range place = found.whole ? range : layout_.in_shard(bucket, rank_, range);
+  if (!found.allocation && where == device_) return {part(found.buffer.tensor, place)};
+  if (range.empty()) return {at::empty({0}, at::TensorOptions(element).device(where))};
+
+  const Range bytes = in_bytes(place, element);
+  std::shared_ptr<Allocation> allocation = found.allocation;
+  if (!allocation)
+    allocation = allocation_over(found.buffer.tensor, tiers_.account(Location::kHost));
+  if (where.is_cpu()) {
+    if (const at::Tensor there = allocation->on_cpu(bytes); there.defined())
+      return {there.view(element)};
+  }
+  Lease::Part copy{.staging = where == device_ ? &staging_ : &cpu_staging_, .offset = bytes.begin};
+  copy.block = copy.staging->take(bytes);
+  copy.tensor = copy.block.bytes.view(element);
+  if (access != Access::kWrite) copy.fetch = allocation->read(bytes.begin, copy.tensor);
+  if (access != Access::kRead) copy.home = std::move(allocation);
+  return copy;
+}
+
+Lease ShardStore::lease(StateKind state_kind, bool wide, int bucket, Range range, Access access,
+                        std::optional<at::Device> where) const {
+  const int unit = layout_.buckets()[bucket].unit;
+  Lease lease;
+  lease.parts_[0] =
+      borrow(slot(state_kind, unit), state_kind, bucket, range, access, where.value_or(device_));
+  if (wide) {
+    lease.parts_[1] =
+        borrow(slot(low_bits_of(state_kind), unit), low_bits_of(state_kind), bucket, range,
+               access == Access::kWiden ? Access::kWrite : access, where.value_or(device_));
+  }
+  return lease;
+}
+
+void ShardStore::finish_writes() {
+  staging_.drain();
+  cpu_staging_.drain();
+}
+
+std::unique_ptr<Copy> ShardStore::start_copy(StateKind state_kind, int unit, Range range,
+                                             at::Tensor into) const {
+  const int64_t offset = range.empty() ? 0 : in_bytes(range, type(state_kind, unit)).begin;
+  return slot(state_kind, unit).allocation->read(offset, std::move(into));
+}
+
+at::Tensor ShardStore::read(StateKind state_kind, int unit, Range range) const {
+  if (!slot(state_kind, unit).allocation) return part(slot(state_kind, unit).buffer.tensor, range);
+  const c10::InferenceMode ordinary(false);
+  at::Tensor into =
+      at::empty({range.size()}, at::TensorOptions(type(state_kind, unit)).device(device_));
+  start_copy(state_kind, unit, range, into)->wait();
+  if (device_.is_cpu()) trim_heap_after(static_cast<int64_t>(into.nbytes()));
+  return into;
+}
+
+Range ShardStore::held(Placement placement, int span) const {
+  return placement == Placement::kWhole ? layout_.spans()[span].range : layout_.piece(span, rank_);
+}
+
+void ShardStore::write_weights(int parameter, const at::Tensor& value) {
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  const bool wide = has(StateKind::kWeightsLowBits, entry.unit);
+  for (const int span : entry.spans) {
+    const int bucket = layout_.spans()[span].bucket;
+    const Range range = held(policy_.weights, span);
+    const Range own = held(policy_.optimizer, span);
+    const auto source = [&](Range of) { return part(value, of.shifted(-entry.range.begin)); };
+    if (range != own) {
+      // Through temporary low bits, so that every rank rounds as the owner does.
+      Lease all = lease(StateKind::kWeights, false, bucket, range, Access::kWrite);
+      Values rounded = all.values();
+      if (wide) {
+        rounded.low_bits =
+            rounded.stored.new_empty({range.size()}, type(StateKind::kWeightsLowBits, entry.unit));
+      }
+      assign(rounded, source(range));
+    }
+    assign(lease(StateKind::kWeights, wide, bucket, own, Access::kWrite).values(), source(own));
+  }
+}
+
+void ShardStore::write_moment(int parameter, int moment, const at::Tensor& value) {
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  for (const int span : entry.spans) {
+    const Range own = held(policy_.optimizer, span);
+    lease(moment_state_kind(moment), false, layout_.spans()[span].bucket, own, Access::kWrite)
+        .tensor()
+        .copy_(coded(moment_state_kind(moment), part(value, own.shifted(-entry.range.begin))));
+  }
+}
+
+void ShardStore::write_edit(int parameter, const Values& value) {
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  for (const int span : entry.spans) {
+    const int bucket = layout_.spans()[span].bucket;
+    if (has(StateKind::kWeightsLowBits, entry.unit)) {
+      const Range own = held(policy_.optimizer, span);
+      const Values after = value.part(own.shifted(-entry.range.begin));
+      if (after.low_bits.defined()) {
+        lease(StateKind::kWeightsLowBits, false, bucket, own, Access::kWrite)
+            .tensor()
+            .copy_(after.low_bits);
+      } else {
+        carry_low_bits(lease(StateKind::kWeights, true, bucket, own, Access::kUpdate).values(),
+                       after.stored);
+      }
+    }
+    const Range range = held(policy_.weights, span);
+    lease(StateKind::kWeights, false, bucket, range, Access::kWrite)
+        .tensor()
+        .copy_(part(value.stored, range.shifted(-entry.range.begin)));
+  }
+}
+
+}  // namespace aliquot

@@ -1,0 +1,161 @@
+// [Note: state buffers]
+// A unit (FSDP's flat parameter; see Layout) has one flat *state buffer* for each StateKind, with
+// an element for each of the unit's. The Policy says whether a rank holds all of a buffer or only
+// its shard, and in which tier.
+#pragma once
+
+#include <array>
+
+#include "base/layout.h"
+#include "base/policy.h"
+#include "comm/shared_memory.h"
+#include "memory/tiers.h"
+#include "shard/lease.h"
+
+namespace aliquot {
+
+/// Each `LowBits` kind widens the kind before it to fp32; see [Note: low bits].
+enum class StateKind : uint8_t {
+  kWeights,
+  kWeightsLowBits,
+  /// See MasterBackup.
+  kBackup,
+  kBackupLowBits,
+  /// The gradients' sum over ranks. Always sharded.
+  kGradients,
+  kGradientsLowBits,
+  /// The *local buffer*: this rank's own gradients, where they are unsharded until the step.
+  kLocal,
+  kLocalLowBits,
+  kFirstMoment,
+  kSecondMoment,
+  /// AMSGrad's max_exp_avg_sq.
+  kLargestMoment,
+};
+
+inline StateKind moment_state_kind(int index) {
+  return static_cast<StateKind>(static_cast<int>(StateKind::kFirstMoment) + index);
+}
+
+/// The state buffers that this rank holds; see [Note: state buffers].
+///
+/// A buffer exists from its first use, so a frozen unit has weights alone. The worker thread
+/// touches the gradient buffers only in a reduction round; the training thread changes the others
+/// only inside a collective call, when no rank is reading.
+class ShardStore {
+ public:
+  /// `folder` is the disk tier's. `on_failure` must end the job, as state has been lost.
+  ShardStore(Layout layout, Policy policy, int rank, at::Device device,
+             const std::optional<std::filesystem::path>& folder, OnTierFailure on_failure);
+
+  const Layout& layout() const { return layout_; }
+  const Policy& policy() const { return policy_; }
+  int rank() const { return rank_; }
+  at::Device device() const { return device_; }
+  /// Counts the device's memory. Each tier has its own.
+  const std::shared_ptr<Ledger>& ledger() const { return ledger_; }
+  const Tiers& tiers() const { return tiers_; }
+  /// Made at the first call. Null for the device, and for a tier that this model cannot have.
+  Tier* tier(Location location) const { return tiers_.find(location); }
+
+  /// Moves the weights to shared memory, where each rank writes its shard and reads them all.
+  void share_weights(const std::shared_ptr<SharedMemory>& memory);
+  static int64_t shared_weight_bytes(const Layout& layout);
+
+  /// Moves the weights and their low bits between tiers, a bucket at a time; the weights to shared
+  /// memory if that is given. The store must have weights alone, and no lease may be out.
+  void relocate(Locations locations, const std::shared_ptr<SharedMemory>& memory);
+  bool has_weights_alone() const;
+
+  at::ScalarType type(StateKind state_kind, int unit) const;
+  /// Whether the buffer holds 8-bit moments.
+  bool is_coded(StateKind state_kind) const {
+    return state_kind >= StateKind::kFirstMoment && policy_.byte_moments;
+  }
+  /// Gives 8-bit moments in fp32, and any other buffer's elements as they are.
+  at::Tensor decoded(StateKind state_kind, const at::Tensor& stored) const;
+  /// The inverse of `decoded`.
+  at::Tensor coded(StateKind state_kind, const at::Tensor& values) const;
+  bool has(StateKind state_kind, int unit) const { return slot(state_kind, unit).exists(); }
+  /// Makes the buffer, zeroed, if it is not there. New low bits do not change the weights' values.
+  void ensure(StateKind state_kind, int unit);
+  void release(StateKind state_kind, int unit) { slot(state_kind, unit) = {}; }
+
+  /// Makes every unit's weights, with low bits where they are trained in 16 bits. On a CPU they
+  /// take no memory until they are written.
+  void ensure_weights();
+
+  /// Makes the local buffer. Unless the policy has `separate_sums`, the gradient shard aliases this
+  /// rank's slices of it, which saves memory.
+  void overlay_gradients(int unit);
+  /// Ends the aliasing of `overlay_gradients`, before the two buffers are to hold different values.
+  void separate_gradients(int unit);
+
+  /// Whether all of a unit can be read here.
+  bool is_whole(StateKind state_kind, int unit) const { return slot(state_kind, unit).whole; }
+  bool is_offloaded(StateKind state_kind) const;
+  /// Whether two buffers are the same memory.
+  bool coincide(StateKind one, StateKind other, int unit) const;
+
+  /// `range` lies in `bucket`, and in this rank's slice of it if the buffer is sharded. A `wide`
+  /// lease has the low bits too. The elements come to the device, or else to `where`, the CPU.
+  Lease lease(StateKind state_kind, bool wide, int bucket, Range range, Access access,
+              std::optional<at::Device> where = std::nullopt) const;
+  /// How far `stream_leases` may prefetch, and leave as much staging memory for write-backs.
+  int64_t bytes_ahead() const { return staging_.capacity() * 2 / 5; }
+  /// Waits for what leases are writing back, and throws if that failed.
+  void finish_writes();
+
+  /// Reads an unsharded buffer: a view, or a copy if the buffer is offloaded.
+  at::Tensor read(StateKind state_kind, int unit, Range range) const;
+  /// Starts to read an unsharded buffer that is offloaded.
+  std::unique_ptr<Copy> start_copy(StateKind state_kind, int unit, Range range,
+                                   at::Tensor into) const;
+
+  /// The part of a span that this rank is to write, under `placement`.
+  Range held(Placement placement, int span) const;
+
+  /// Sets what this rank holds of a parameter's weights from the whole, flat `value`.
+  void write_weights(int parameter, const at::Tensor& value);
+  /// Sets what this rank holds of one of a parameter's moments from the whole, flat `value`.
+  void write_moment(int parameter, int moment, const at::Tensor& value);
+  /// Stores a user's edit, in the weights' own dtype. If `value` has no low bits, the elements that
+  /// did not change keep theirs.
+  void write_edit(int parameter, const Values& value);
+
+ private:
+  struct Slot {
+    /// Undefined if the state is offloaded, and so in a tier's allocation.
+    Buffer buffer;
+    std::shared_ptr<Allocation> allocation;
+    bool whole = false;
+
+    bool exists() const { return allocation || buffer.tensor.defined(); }
+  };
+
+  const Slot& slot(StateKind state_kind, int unit) const {
+    return slots_[unit][static_cast<size_t>(state_kind)];
+  }
+  Slot& slot(StateKind state_kind, int unit) {
+    return slots_[unit][static_cast<size_t>(state_kind)];
+  }
+  Placement placement(StateKind state_kind) const;
+  Slot make_slot(StateKind state_kind, int unit);
+  /// Copies over what this rank holds, if the buffer exists.
+  void replace(StateKind state_kind, int unit, Slot fresh);
+  Lease::Part borrow(const Slot& found, StateKind state_kind, int bucket, Range range,
+                     Access access, at::Device where) const;
+
+  Layout layout_;
+  Policy policy_;
+  int rank_;
+  at::Device device_;
+  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  mutable Tiers tiers_;
+  std::vector<std::array<Slot, static_cast<size_t>(StateKind::kLargestMoment) + 1>> slots_;
+  mutable Staging staging_;
+  /// For an accelerator whose update runs on the CPU.
+  mutable Staging cpu_staging_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,157 @@
+// Sharding rules for matmuls and attention.
+#include <ATen/ops/arange.h>
+#include <c10/util/ScopeExit.h>
+
+#include "base/error.h"
+#include "dispatch/effects.h"
+#include "internals/keys.h"
+#include "internals/storage.h"
+#include "tensor/rules.h"
+
+namespace aliquot {
+namespace {
+
+/// The label of the contracted dimension. Any other's is its negative index in the result.
+constexpr int64_t kContracted = 0;
+
+struct Factor {
+  size_t position;
+  at::Tensor tensor;
+  /// One label for each dimension of `tensor`.
+  c10::DimVector labels = {};
+
+  Factor(const SplitCall& call, size_t at) : position(at), tensor(call.tensor(at)) {
+    for (int64_t dim = tensor.defined() ? -tensor.dim() : 0; dim < 0; ++dim) labels.push_back(dim);
+  }
+
+  /// The dimension that has `label`, or -1.
+  int64_t dim_of(int64_t label) const {
+    const auto* found = std::find(labels.begin(), labels.end(), label);
+    return found == labels.end() ? -1 : found - labels.begin();
+  }
+};
+
+/// A row-parallel matmul: all-reduces the partial results, and then adds the bias once.
+bool finish_row_parallel(SplitCall& call, const at::Tensor& left, const at::Tensor& right,
+                         const Factor* bias) {
+  const bool linear = call.name() == "linear";
+  at::Tensor term;
+  if (bias != nullptr && !linear) {
+    term = left.matmul(right);
+    if (const at::Scalar alpha = call.given("alpha").toScalar(); !alpha.equal(1))
+      term = term * alpha;
+  } else {
+    if (linear) call.set(2, {});
+    term = call.run().front().toTensor();
+  }
+  at::Tensor total = call.tp_group().sum(term);
+  const at::Scalar beta = bias != nullptr && !linear ? call.given("beta").toScalar() : 1;
+  if (bias != nullptr && bias->tensor.defined() && !beta.equal(0)) {
+    total = total.add(whole_of(bias->tensor).to(total.scalar_type()), beta);
+  }
+  return call.finish({total});
+}
+
+/// The keys or values for this rank's query heads, under grouped-query attention.
+at::Tensor fit_groups(SplitCall& call, const at::Tensor& grouped, const Split& heads) {
+  const int64_t dim = grouped.dim() - 3;
+  const int64_t repeats = total_length(heads) / grouped.size(dim);
+  const std::optional<Split> own = call.split_of(grouped);
+  if (own && own->dim == dim && stretched(*own, heads.dim, repeats) == heads) {
+    return call.fit(grouped, *own);
+  }
+  const at::Tensor groups =
+      at::arange(total_length(heads), grouped.options().dtype(at::kLong)).floor_divide(repeats);
+  return call.tp_group()
+      .share(whole_of(grouped))
+      .index_select(dim, call.tp_group().take(groups, stretched(heads, 0)));
+}
+
+/// A fused kernel draws its own dropout mask. Each rank's heads need a different one, and
+/// afterwards the ranks need equal RNG states again.
+torch::jit::Stack run_with_forked_rng(const SplitCall& call, at::Generator generator) {
+  at::Tensor state;
+  {
+    const Unintercepted plain;
+    state = generator.get_state();
+    move_aside(generator, concat("heads of rank ", call.tp_group().rank()));
+  }
+  const auto together = c10::make_scope_exit([&] {
+    const Unintercepted plain;
+    generator.set_state(state);
+    move_aside(generator, "after attention");
+  });
+  return call.run();
+}
+
+}  // namespace
+
+bool split_matmul(SplitCall& call) {
+  const bool linear = call.name() == "linear";
+  const bool adds = call.name() == "addmm" || call.name() == "baddbmm";
+  Factor left(call, adds ? 1 : 0);
+  Factor right(call, adds ? 2 : 1);
+  std::optional<Factor> bias;
+  if (linear || adds) bias.emplace(call, adds ? 0 : 2);
+  const int64_t dims = right.tensor.dim();
+  if (dims < 2 || left.tensor.dim() < (dims == 2 ? 1 : 2) || (linear && dims != 2) ||
+      !call.given("out_dtype").isNone()) {
+    return false;
+  }
+  left.labels.back() = kContracted;
+  right.labels[dims - 2] = kContracted;
+  if (linear) right.labels = {-1, kContracted};
+  if (left.tensor.size(-1) != right.tensor.size(right.dim_of(kContracted))) return false;
+
+  // A weight keeps its sharding, and an activation is resharded to match.
+  const bool left_leads = find_tag(left.tensor) && call.split_of(left.tensor);
+  const Factor& lead = !left_leads && call.split_of(right.tensor) ? right : left;
+  const std::optional<Split> split = call.split_of(lead.tensor);
+  if (!split) return false;
+  const int64_t label = lead.labels[split->dim];
+  const auto fit = [&](const Factor& factor) {
+    at::Tensor fitted = call.fit(factor.tensor, stretched(*split, factor.dim_of(label)));
+    call.set(factor.position, fitted);
+    return fitted;
+  };
+  const at::Tensor left_part = fit(left);
+  const at::Tensor right_part = fit(right);
+  if (!left_part.defined() || !right_part.defined()) return false;
+  if (label == kContracted) {
+    return finish_row_parallel(call, left_part, right_part, bias ? &*bias : nullptr);
+  }
+  if (bias && bias->tensor.defined() && !fit(*bias).defined()) return false;
+  const at::Tensor result = call.run().front().toTensor();
+  return call.finish({call.present(result, stretched(*split, result.dim() + label))});
+}
+
+bool split_attention(SplitCall& call) {
+  const at::Tensor query = call.tensor(0);
+  const std::optional<Split> split = call.split_of(query);
+  if (!split || split->dim > query.dim() - 3) return false;
+  const int64_t label = split->dim - query.dim();
+  for (const size_t position : {1, 2}) {
+    if (call.tensor(position).dim() != query.dim()) return false;
+  }
+  for (const size_t position : {0, 1, 2, 3}) {
+    const at::Tensor tensor = call.tensor(position);
+    if (!tensor.defined()) continue;
+    const bool grouped = label == -3 && (position == 1 || position == 2) &&
+                         call.given("enable_gqa").toBool() && tensor.size(-3) > 0 &&
+                         tensor.size(-3) < query.size(-3) && query.size(-3) % tensor.size(-3) == 0;
+    if (grouped) {
+      call.set(position, fit_groups(call, tensor, *split));
+    } else if (!call.fit(position, stretched(*split, tensor.dim() + label))) {
+      return false;
+    }
+  }
+  const torch::jit::Stack results =
+      call.given("dropout_p").toDouble() > 0
+          ? run_with_forked_rng(call, at::globalContext().defaultGenerator(query.device()))
+          : call.run();
+  // Torch's fused kernels lay their result out like the query.
+  const DimOrder order = pointwise_order(query.sizes(), {query});
+  return call.finish({call.present(results.front().toTensor(), *split, order)});
+}
+
+}  // namespace aliquot

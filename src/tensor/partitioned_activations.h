@@ -1,0 +1,40 @@
+// ZeRO-R's partitioned activations: of a tensor that all tensor-parallel ranks have and that cannot
+// be recomputed, each keeps one slice.
+#pragma once
+
+#include <mutex>
+
+#include "comm/mesh.h"
+
+namespace aliquot {
+
+/// One model's partitioned activations. Ranks may choose differently what to recompute, so they
+/// read each other's slices by one-sided gets and not by an all-gather.
+class PartitionedActivations {
+ public:
+  explicit PartitionedActivations(std::shared_ptr<Mesh> mesh);
+
+  /// All ranks call this right after the collective that gave `whole`; it does not wait.
+  /// Recomputing then keeps only this rank's slice, which is exposed while the result lives.
+  std::shared_ptr<void> partition(const at::Tensor& whole);
+
+  /// Gives the slices that this rank is done with. Another may lag and still get them, so the
+  /// caller holds the result until the collective is over.
+  [[nodiscard]] std::vector<std::shared_ptr<void>> before_collective();
+
+ private:
+  class Partitioned;
+  /// State that the partitioned allocations share, as they may outlive their model.
+  struct Shared {
+    std::mutex mutex;
+    std::vector<std::shared_ptr<void>> retired;
+    std::atomic<int64_t> collectives = 0;
+  };
+
+  std::shared_ptr<Mesh> mesh_;
+  /// The model's index in P2P keys. Equal on all ranks, as they prepare their models in one order.
+  int64_t model_;
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+};
+
+}  // namespace aliquot

@@ -1,0 +1,41 @@
+// Tensor-parallel ranks compute one pass together, so they need the same data and RNG state.
+#pragma once
+
+#include <deque>
+
+#include "comm/mesh.h"
+#include "dispatch/layer.h"
+#include "tensor/replica_check.h"
+
+namespace aliquot {
+
+/// Synchronises one model's tensor-parallel ranks at the start of each pass. A pass begins at the
+/// first matmul, norm or embedding after a backward pass, and whenever that one runs again.
+class ReplicaSync {
+ public:
+  ReplicaSync(TensorGroup& group, ReplicaCheck& replicas) : group_(group), replicas_(replicas) {}
+
+  /// Call before `call`, which uses `parameter`. Collective if that begins a pass: all ranks get
+  /// the first one's RNG state, and all throw if their inputs differ, or their last pass did.
+  void before(const Call& call, int parameter);
+  void note_backward() { due_ = true; }
+
+ private:
+  struct Replacement {
+    std::string own;
+    std::string common;
+  };
+
+  void begin_pass(const std::vector<at::Tensor>& inputs, at::Device device);
+  void repeat_replacement(at::Device device) const;
+
+  TensorGroup& group_;
+  ReplicaCheck& replicas_;
+  std::atomic<bool> due_ = true;
+  const c10::OperatorName* first_operator_ = nullptr;
+  int first_parameter_ = -1;
+  /// The latest RNG states that were replaced, for recomputation to repeat.
+  std::deque<Replacement> replacements_;
+};
+
+}  // namespace aliquot

@@ -1,0 +1,152 @@
+#include "tensor/tp_group.h"
+
+#include <ATen/ops/cat.h>
+
+#include "base/error.h"
+#include "internals/backward.h"
+#include "internals/keys.h"
+#include "internals/nodes.h"
+#include "internals/storage.h"
+
+namespace aliquot {
+namespace {
+
+/// A weight's memory can be read only by an operator.
+at::Tensor readable_data(const at::Tensor& tensor) {
+  const at::Tensor data = without_history(tensor);
+  return find_tag(data) ? data.clone(at::MemoryFormat::Contiguous) : data.contiguous();
+}
+
+}  // namespace
+
+bool is_recorded(const at::Tensor& tensor) {
+  return tensor.requires_grad() && c10::GradMode::is_enabled();
+}
+
+at::Tensor without_history(const at::Tensor& tensor) {
+  if (tensor._fw_grad(0).defined()) {
+    fail("forward-mode differentiation cannot pass through split layers; use tensor=1");
+  }
+  const Unintercepted plain;
+  return tensor.requires_grad() ? tensor.tensor_data() : tensor;
+}
+
+TensorParallelGroup::TensorParallelGroup(const std::shared_ptr<Mesh>& mesh,
+                                         std::vector<ParameterPlacement> placements,
+                                         bool recomputing)
+    : mesh_(mesh),
+      placements_(std::move(placements)),
+      heads_(placements_.size()),
+      recomputing_(recomputing),
+      replicas_(std::make_shared<ReplicaCheck>(mesh)),
+      replica_sync_(mesh->tensor(), *replicas_),
+      partitioned_(mesh) {}
+
+const Split* TensorParallelGroup::split_of(int parameter) const {
+  const ParameterPlacement& placement = placements_[parameter];
+  return placement.is_at(mesh_->place().pipeline_rank) ? &placement.split : nullptr;
+}
+
+NodePtr TensorParallelGroup::node_before(
+    const char* name, const at::Tensor& input,
+    std::function<at::Tensor(TensorParallelGroup&, const at::Tensor&)> backward) {
+  return make_node(
+      name, {gradient_edge(input)},
+      [tp_group = shared_from_this(), backward = std::move(backward)](TensorList given) {
+        tp_group->replica_sync().note_backward();
+        if (given[0].defined()) given[0] = backward(*tp_group, given[0]);
+        return given;
+      });
+}
+
+at::Tensor TensorParallelGroup::sum(const at::Tensor& term) {
+  const at::Tensor data = readable_data(term);
+  at::Tensor total;
+  {
+    const Unintercepted plain;
+    const auto retired = partitioned_.before_collective();
+    total = mesh_->tensor().all_reduce(data, "a sum over the tensor-parallel ranks");
+  }
+  if (!is_recorded(term)) return total;
+  auto slice = std::make_shared<std::shared_ptr<void>>();
+  if (recomputing_ && !in_backward()) *slice = partitioned_.partition(total);
+  give_history(total, node_before("SumOfPartsBackward", term,
+                                  [slice](TensorParallelGroup& tp_group, const at::Tensor& whole) {
+                                    if (!torch::autograd::get_current_graph_task_keep_graph())
+                                      slice->reset();
+                                    tp_group.replicas().add_gradient(whole);
+                                    return tp_group.share(whole);
+                                  }));
+  return total;
+}
+
+at::Tensor TensorParallelGroup::share(const at::Tensor& whole) {
+  if (!is_recorded(whole)) return whole;
+  at::Tensor shared = without_history(whole);
+  NodePtr node = last_shared_ ? last_shared_->lock() : NodePtr();
+  // A weight's edge is the same in every pass, and passes must not come to share nodes.
+  if (!node || node->next_edge(0) != gradient_edge(whole) || find_tag(whole)) {
+    node = node_before(
+        "SharedInputBackward", whole,
+        [](TensorParallelGroup& tp_group, const at::Tensor& term) { return tp_group.sum(term); });
+    node->add_input_metadata(shared);
+    last_shared_.emplace(node);
+  }
+  set_gradient_edge(shared, {node, 0});
+  return shared;
+}
+
+at::Tensor TensorParallelGroup::join(const at::Tensor& part, const Split& split) {
+  const at::Tensor data = readable_data(part);
+  at::Tensor whole;
+  {
+    const Unintercepted plain;
+    const NoAutocast no_autocast;
+    const auto retired = partitioned_.before_collective();
+    const std::vector<at::Tensor> parts =
+        mesh_->tensor().all_gather(data, "a gather from the tensor-parallel ranks");
+    std::vector<int64_t> taken(parts.size());
+    std::vector<at::Tensor> pieces;
+    pieces.reserve(split.runs.size());
+    for (const auto& [length, rank] : split.runs) {
+      c10::DimVector expected(data.sizes());
+      expected[split.dim] = split.length(rank);
+      if (taken[rank] == 0 && parts[rank].sizes() != c10::IntArrayRef(expected)) {
+        fail("tensor-parallel rank ", rank, " has a part of shape ", parts[rank].sizes(), ", not ",
+             c10::IntArrayRef(expected), "; these ranks must run the same code on the same data");
+      }
+      pieces.push_back(parts[rank].narrow(split.dim, taken[rank], length));
+      taken[rank] += length;
+    }
+    whole = at::cat(pieces, split.dim).contiguous();
+  }
+  if (!is_recorded(part)) return whole;
+  give_history(whole, node_before("JoinPartsBackward", part,
+                                  [split](TensorParallelGroup& tp_group, auto& gradient) {
+                                    tp_group.replicas().add_gradient(gradient);
+                                    return tp_group.take(gradient, split);
+                                  }));
+  return whole;
+}
+
+at::Tensor TensorParallelGroup::take(const at::Tensor& whole, const Split& split) {
+  const at::Tensor data = without_history(whole);
+  const std::vector<Range> ranges = split.ranges(rank());
+  std::vector<at::Tensor> pieces;
+  pieces.reserve(ranges.size());
+  for (const Range range : ranges)
+    pieces.push_back(data.narrow(split.dim, range.begin, range.size()));
+  at::Tensor part = pieces.size() == 1 ? pieces.front() : at::cat(pieces, split.dim);
+  if (!is_recorded(whole)) return part;
+  {
+    const Unintercepted plain;
+    part = part.tensor_data();
+  }
+  give_history(part, node_before("TakePartBackward", whole,
+                                 [split](TensorParallelGroup& tp_group, auto& gradient) {
+                                   return tp_group.join(gradient, split);
+                                 }));
+  return part;
+}
+
+}  // namespace aliquot

@@ -1,0 +1,77 @@
+// [Note: tensor parallelism]
+// Between operators a tensor is either *whole* (replicated, with the same bits and the same
+// complete gradient on every rank) or *split* (sharded along one dimension; a *part* is a local
+// shard). There is no partial state: a row-parallel matmul all-reduces at once.
+//
+// `sum`, `share`, `join` and `take` are Megatron's reduce_from_, copy_to_, gather_from_ and
+// scatter_to_tensor_model_parallel_region, and are each other's derivatives in pairs. Autograd runs
+// nodes in the reverse of the order in which they were made, so all ranks run the collectives of a
+// backward pass in one order.
+#pragma once
+
+#include "base/placement.h"
+#include "internals/nodes.h"
+#include "tensor/partitioned_activations.h"
+#include "tensor/replica_check.h"
+#include "tensor/replica_sync.h"
+
+namespace aliquot {
+
+std::array<InstalledLayer, 3> install_tensor_parallel_layers();
+
+/// One model's tensor-parallel ranks, and the differentiable collectives among them. For the thread
+/// that is running the model.
+class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGroup> {
+ public:
+  TensorParallelGroup(const std::shared_ptr<Mesh>& mesh, std::vector<ParameterPlacement> placements,
+                      bool recomputing);
+  TensorParallelGroup(const TensorParallelGroup&) = delete;
+  TensorParallelGroup& operator=(const TensorParallelGroup&) = delete;
+
+  int rank() const { return mesh_->tensor().rank(); }
+  int size() const { return mesh_->tensor().size(); }
+  /// How `parameter` is sharded; null if it is on other pipeline ranks.
+  const Split* split_of(int parameter) const;
+  /// Whether matmuls with `parameter` are likely to give the model's outputs, such as logits.
+  bool is_head(int parameter) const { return heads_[parameter]; }
+  void mark_head(int parameter) { heads_[parameter] = true; }
+  ReplicaSync& replica_sync() { return replica_sync_; }
+  ReplicaCheck& replicas() { return *replicas_; }
+
+  /// Collective. All-reduce in forward, identity in backward.
+  at::Tensor sum(const at::Tensor& term);
+  /// Identity in forward, all-reduce in backward. For a replicated input of a sharded operator.
+  at::Tensor share(const at::Tensor& whole);
+  /// Collective. All-gather in forward, slice in backward. The result is contiguous.
+  at::Tensor join(const at::Tensor& part, const Split& split);
+  /// Slice in forward, all-gather in backward. The result may be a view.
+  at::Tensor take(const at::Tensor& whole, const Split& split);
+
+  /// A node that passes a gradient on to `input`, through `backward`.
+  NodePtr node_before(const char* name, const at::Tensor& input,
+                      std::function<at::Tensor(TensorParallelGroup&, const at::Tensor&)> backward);
+
+ private:
+  using WeakNode = std::conditional_t<std::is_same_v<NodePtr, std::shared_ptr<Node>>,
+                                      std::weak_ptr<Node>, c10::weak_intrusive_ptr<Node>>;
+
+  /// Held here because a group lives as long as any of its sharded activations or autograd nodes.
+  std::array<InstalledLayer, 3> layers_ = install_tensor_parallel_layers();
+  std::shared_ptr<Mesh> mesh_;
+  std::vector<ParameterPlacement> placements_;
+  std::vector<bool> heads_;
+  bool recomputing_;
+  std::shared_ptr<ReplicaCheck> replicas_;
+  ReplicaSync replica_sync_;
+  PartitionedActivations partitioned_;
+  /// The node of the last `share`. Queries, keys and values have one input, and so need one
+  /// all-reduce.
+  std::optional<WeakNode> last_shared_;
+};
+
+/// Whether autograd would record an operator on `tensor` now.
+bool is_recorded(const at::Tensor& tensor);
+/// An alias of `tensor` that shares its version counter, and has no autograd history.
+at::Tensor without_history(const at::Tensor& tensor);
+
+}  // namespace aliquot
