@@ -4,51 +4,25 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <list>
+
+#include "activations/activation_layer.h"
 #include "activations/manager.h"
+#include "activations/saved.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "dispatch/pass_context.h"
+#include "graph/tracer.h"
+#include "graph/undo.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
-#include "internals/raw_access.h"
 #include "internals/streams.h"
-#include "internals/tensors.h"
 #include "memory/buffer.h"
 #include "memory/resident.h"
 #include "params/sharded_params.h"
 
 namespace aliquot {
-
-/// What the profiler keeps of a saved tensor: the tensor, or else a meta tensor and a weak storage.
-struct Profiler::Kept {
-  at::Tensor tensor;
-  std::optional<WeakStorage> storage = std::nullopt;
-  int64_t bytes = 0;
-  int saver = 0;
-  /// The real values, if backward is to get them, wait in `allocation` or in `copy`.
-  std::unique_ptr<Allocation> allocation = nullptr;
-  Buffer copy = {};
-};
-
 namespace {
-
-class ProfilerHooks final : public torch::autograd::SavedVariableHooks {
- public:
-  explicit ProfilerHooks(std::weak_ptr<Profiler> profiler) : profiler_(std::move(profiler)) {}
-
-  void call_pack_hook(const at::Tensor& tensor) override { profiler_.lock()->pack(kept_, tensor); }
-
-  at::Tensor call_unpack_hook() override {
-    if (!kept_.storage) return kept_.tensor;
-    const std::shared_ptr<Profiler> profiler = profiler_.lock();
-    if (!profiler)
-      fail("backward has reached a tensor that the model kept from example=; detach it");
-    return on_storage(kept_.tensor, profiler->placeholder_for(kept_));
-  }
-
- private:
-  std::weak_ptr<Profiler> profiler_;
-  Profiler::Kept kept_;
-};
 
 /// Removes `leaf`'s post-accumulate hooks for as long as the result lasts.
 std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
@@ -65,8 +39,7 @@ void dry_run_backward(const at::Tensor& loss, const Weights& weights) {
     hooks.push_back(without_post_accumulate_hooks(weights.tensor(i)));
   for (Node* node : reachable_from(gradient_edge(loss).function.get())) {
     if (!is_accumulator(node)) continue;
-    hooks.push_back(without_post_accumulate_hooks(
-        static_cast<torch::autograd::AccumulateGrad*>(node)->variable));
+    hooks.push_back(without_post_accumulate_hooks(leaf_of(node)));
     hooks.push_back(add_passing_hook(node, [](const TensorList&) { return TensorList(1); }));
   }
   using torch::autograd::AnomalyMode;
@@ -78,39 +51,299 @@ void dry_run_backward(const at::Tensor& loss, const Weights& weights) {
   torch::autograd::backward({loss}, {at::ones_like(loss)});
 }
 
-}  // namespace
+class Profiler final : public ActivationLayer, public std::enable_shared_from_this<Profiler> {
+ public:
+  Profiler(const ProfileSubject& subject, bool real_values)
+      : subject_(subject),
+        device_(subject.params.shards().store().device()),
+        real_values_(real_values),
+        meter_(device_),
+        tracer_(profile_.trace, [this](const at::Tensor& tensor) {
+          const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
+          return tensor.device() == device_ ? meter_.counted_size(bytes) : 0;
+        }) {
+    const int64_t headroom = available_bytes() * 9 / 10;
+    ceiling_ = {headroom, [](int64_t) {},
+                [headroom] {
+                  fail("one step on example= needs more than the ", format_bytes(headroom),
+                       " that this machine has free, even with no activation kept; use a smaller "
+                       "micro-batch");
+                }};
+  }
 
-Profiler::Profiler(const Subject& subject, bool real_values)
-    : subject_(subject),
-      device_(subject.params.shards().store().device()),
-      real_values_(real_values),
-      meter_(device_),
-      tracer_(findings_.trace, [this](const at::Tensor& tensor) {
-        const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-        return tensor.device() == device_ ? meter_.counted_size(bytes) : 0;
-      }) {
-  const int64_t headroom = available_bytes() * 9 / 10;
-  ceiling_ = {headroom, [](int64_t) {},
-              [headroom] {
-                fail("one step on example= needs more than the ", format_bytes(headroom),
-                     " that this machine has free, even with no activation kept; use a smaller "
-                     "micro-batch");
-              }};
-}
+  bool gave_zeros() const { return gave_zeros_; }
 
-Profiler::Findings Profiler::measure(const Subject& subject) {
-  // An accelerator loads each kernel and plans each convolution when it first meets them.
-  if (!subject.params.shards().store().device().is_cpu()) measure_once(subject);
-  return measure_once(subject);
-}
+  PassProfile take() {
+    Trace& trace = profile_.trace;
+    Meter::release_cached_pages();
+    {
+      end_pass();
+      PassContext context = current_pass().with(shared_from_this());
+      context.dry_run = true;
+      const PassScope profiled(context);
+      follow_raw_accesses();
+      for (const at::Tensor& tensor : subject_.lasting) undo_.guard(tensor);
+      // Also after an error, so that `undo_` has all that was written.
+      const auto last_accesses = c10::make_scope_exit([this] { follow_raw_accesses(); });
+      const c10::AutoGradMode with_gradients(true);
+      meter_.start();
+      meter_.take_peak();
+      const auto start = Clock::now();
+      const at::Tensor loss = subject_.loss();
+      follow_raw_accesses();
+      charge_peak();
+      tracer_.notice_frees();
+      if (loss.requires_grad() && !trace.operators.empty()) {
+        backward_at_ = static_cast<int>(trace.operators.size()) - 1;
+        dry_run_backward(loss, subject_.params.weights());
+        charge_peak();
+      }
+      trace.seconds = seconds_since(start);
+    }
+    meter_.stop();
+    Meter::release_cached_pages();
 
-Profiler::Findings Profiler::measure_once(const Subject& subject) {
+    if (trace.operators.empty()) trace.operators.push_back({"the forward pass"});
+    trace.operators.front().forward_peak =
+        std::max(trace.operators.front().forward_peak, early_peak_);
+    tracer_.finish();
+    return std::move(profile_);
+  }
+
+  SavedHooks saved_tensor_hooks() override {
+    if (in_backward() || profile_.trace.operators.empty()) return nullptr;
+    return std::make_unique<Hooks>(weak_from_this());
+  }
+
+ private:
+  /// What is kept of a saved tensor: the tensor, or else a meta tensor and a weak storage.
+  struct Kept {
+    at::Tensor tensor;
+    std::optional<WeakStorage> storage = std::nullopt;
+    int64_t bytes = 0;
+    int saver = 0;
+    /// The real values, if backward is to get them, wait in `allocation` or in `copy`.
+    std::unique_ptr<Allocation> allocation = nullptr;
+    Buffer copy = {};
+  };
+
+  class Hooks final : public torch::autograd::SavedVariableHooks {
+   public:
+    explicit Hooks(std::weak_ptr<Profiler> profiler) : profiler_(std::move(profiler)) {}
+
+    void call_pack_hook(const at::Tensor& tensor) override {
+      profiler_.lock()->pack(kept_, tensor);
+    }
+
+    at::Tensor call_unpack_hook() override {
+      if (!kept_.storage) return kept_.tensor;
+      const std::shared_ptr<Profiler> profiler = profiler_.lock();
+      if (!profiler)
+        fail("backward has reached a tensor that the model kept from example=; detach it");
+      return on_storage(kept_.tensor, profiler->placeholder_for(kept_));
+    }
+
+   private:
+    std::weak_ptr<Profiler> profiler_;
+    Kept kept_;
+  };
+
+  struct Placeholder {
+    WeakStorage storage;
+    StorageId of = nullptr;
+    int64_t bytes = 0;
+  };
+
+  void before_set_data(const at::Tensor& tensor) override { undo_.note_object(tensor); }
+
+  void follow_raw_accesses() override {
+    if (!may_have_raw_accesses()) return;
+    const Unintercepted plain;
+    const std::lock_guard lock(mutex_);
+    const std::lock_guard values_lock(values_mutex());
+    for (const RawAccess& access : take_raw_accesses()) {
+      // Another model's pass may be waiting for its backward pass.
+      part_with_value(access);
+      undo_.note_access(access);
+      if (backward_at_ < 0) tracer_.expose(access.storage);
+    }
+  }
+
+  /// Gives the peak since the last time to the operator that was running, forward or backward.
+  void charge_peak() {
+    std::vector<Trace::Operator>& operators = profile_.trace.operators;
+    const int64_t peak = meter_.take_peak();
+    if (backward_at_ >= 0) {
+      int64_t& most = operators[backward_at_].backward_peak;
+      most = std::max(most, peak - placeholder_bytes_);
+    } else {
+      int64_t& most = operators.empty() ? early_peak_ : operators.back().forward_peak;
+      most = std::max(most, peak);
+    }
+    placeholder_bytes_ = 0;
+    std::erase_if(placeholders_, [&](const Placeholder& each) {
+      placeholder_bytes_ += each.storage.expired() ? 0 : each.bytes;
+      return each.storage.expired();
+    });
+  }
+
+  void move_backward(int op) {
+    if (backward_at_ < 0) return;
+    backward_at_ = op;
+    int64_t& start = profile_.trace.operators[op].backward_start;
+    if (start == 0) start = meter_.live() - placeholder_bytes_;
+  }
+
+  void follow_backward() {
+    charge_peak();
+    const auto node = torch::autograd::get_current_node();
+    if (backward_at_ < 0 || !node || node->sequence_nr() == node_) return;
+    node_ = node->sequence_nr();
+    if (const std::optional<int> maker = tracer_.maker_of(node_)) move_backward(*maker);
+  }
+
+  void run_forward(Call& call, const Next& next, const Operands& operands) {
+    std::vector<int> parameters;
+    if (const int first = call.first_weight().index_in(&subject_.params); first >= 0)
+      parameters.push_back(first);
+    tracer_.record(call, operands, std::move(parameters), [&] {
+      const int64_t before = meter_.live();
+      synchronize(device_);
+      const auto start = Clock::now();
+      next(call);
+      synchronize(device_);
+      Trace::Operator& traced = profile_.trace.operators.back();
+      traced.seconds = seconds_since(start);
+      traced.working_bytes = meter_.peak() - before;
+      follow_raw_accesses();
+    });
+    for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+      if (operands.is_new(result) && call.info.declares_writes()) watch_new_storage(result);
+    });
+  }
+
+  void run_primitive(Call& call, const Next& next) override {
+    const std::lock_guard lock(mutex_);
+    const Operands operands(call);
+    undo_.before(call, operands);
+    follow_backward();
+    const bool started =
+        !profile_.trace.operators.empty() ||
+        (call.first_weight().params == &subject_.params && c10::GradMode::is_enabled());
+    {
+      const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
+      if (backward_at_ < 0 && started) {
+        run_forward(call, next, operands);
+      } else {
+        next(call);
+      }
+    }
+    undo_.after(call, operands);
+    charge_peak();
+    const int64_t aside = device_.is_cpu() ? aside_->held().total() : 0;
+    profile_.other_bytes =
+        std::max(profile_.other_bytes, meter_.uncounted() - subject_.engine_bytes() - aside);
+  }
+
+  void pack(Kept& kept, const at::Tensor& tensor) {
+    const std::lock_guard lock(mutex_);
+    kept.tensor = as_autograd_keeps(tensor);
+    if (!is_activation(tensor)) return;
+    // A mask or an index that the program gave may decide a shape; one that an operator made for
+    // its own backward does not.
+    const bool own_index = tracer_.is_running() && !tracer_.find(tensor);
+    tracer_.save(tensor);
+    kept.saver = static_cast<int>(profile_.trace.operators.size()) - 1;
+    kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
+    const bool any_will_do = tensor.is_floating_point() || tensor.is_complex() || own_index;
+    if (!any_will_do || tensor.device() != device_ || meter_.counted_size(kept.bytes) == 0) return;
+    std::array<c10::IValue, 1> read{tensor};
+    const TrustedAccess by_the_tier(read);
+    kept.storage = tensor.storage().getWeakStorageImpl();
+    kept.tensor = meta_like(tensor);
+    // Zeros could trip an assertion in a custom Function or a checkpointed one. On an accelerator
+    // that spoils the device for the whole process, so there could be no second try.
+    const bool for_torchs_kernel =
+        tracer_.is_running() && profile_.trace.operators.back().name.starts_with("aten::");
+    if (real_values_ || (!device_.is_cpu() && !for_torchs_kernel))
+      put_aside(kept, tensor.storage());
+  }
+
+  void put_aside(Kept& kept, const c10::Storage& storage) {
+    const Unintercepted plain;
+    if (subject_.tier != nullptr) {
+      kept.allocation = subject_.tier->reserve(Kind::kBuffers, kept.bytes);
+      return kept.allocation->write(0, whole_storage(storage))->wait();
+    }
+    if (device_.is_cpu()) meter_.stop();
+    kept.copy = allocate(*aside_, Kind::kBuffers, kept.bytes, at::kByte, at::kCPU);
+    if (device_.is_cpu()) meter_.start();
+    kept.copy.tensor.copy_(whole_storage(storage));
+  }
+
+  c10::Storage placeholder_for(const Kept& kept) {
+    const HiddenFrom inside(Place::kActivations);
+    const std::lock_guard lock(mutex_);
+    follow_backward();
+    // A Function of the user's makes its node before its operators, and saves after them.
+    move_backward(kept.saver);
+    if (auto real = kept.storage->lock()) return {std::move(real)};
+    const StorageId address = storage_id(*kept.storage);
+    for (const Placeholder& each : placeholders_) {
+      if (each.of == address) return {each.storage.lock()};
+    }
+    const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
+    const Unintercepted plain;
+    c10::Storage storage = allocate_storage(kept.bytes, device_);
+    if (kept.allocation) {
+      kept.allocation->read(0, whole_storage(storage))->wait();
+    } else if (kept.copy.tensor.defined()) {
+      whole_storage(storage).copy_(kept.copy.tensor);
+    } else {
+      whole_storage(storage).zero_();
+      gave_zeros_ = true;
+    }
+    if (backward_at_ < 0) early_placeholders_.push_back(storage);
+    const int64_t bytes = backward_at_ < 0 ? 0 : meter_.counted_size(kept.bytes);
+    placeholders_.push_back({storage.getWeakStorageImpl(), address, bytes});
+    placeholder_bytes_ += bytes;
+    return storage;
+  }
+
+  const ProfileSubject& subject_;
+  at::Device device_;
+  /// Backward gets the real values. Without a tier, `aside_` counts the memory that they wait in.
+  bool real_values_;
+  bool gave_zeros_ = false;
+  std::shared_ptr<Ledger> aside_ = std::make_shared<Ledger>();
+  Meter meter_;
+  Meter::Ceiling ceiling_;
+  Undo undo_;
+  std::recursive_mutex mutex_;
+  PassProfile profile_;
+  Tracer tracer_;
+
+  /// The peak before the first traced operator.
+  int64_t early_peak_ = 0;
+
+  /// The operator whose backward is running; -1 until the loss's backward pass.
+  int backward_at_ = -1;
+  uint64_t node_ = UINT64_MAX;
+  std::list<Placeholder> placeholders_;
+  int64_t placeholder_bytes_ = 0;
+  /// The placeholders of a backward pass inside the forward one, which the graph that it builds may
+  /// keep.
+  std::vector<c10::Storage> early_placeholders_;
+};
+
+PassProfile profile_once(const ProfileSubject& subject) {
   {
-    const std::shared_ptr<Profiler> profiler(new Profiler(subject, false));
+    const auto profiler = std::make_shared<Profiler>(subject, false);
     try {
       return profiler->take();
     } catch (const std::exception& error) {
-      if (!profiler->gave_zeros_ || std::string_view(error.what()).starts_with("KeyboardInterrupt"))
+      if (!profiler->gave_zeros() ||
+          std::string_view(error.what()).starts_with("KeyboardInterrupt"))
         throw;
     }
   }
@@ -119,201 +352,15 @@ Profiler::Findings Profiler::measure_once(const Subject& subject) {
         "this model's backward pass needs its real activations, so measuring it takes the memory "
         "of keeping them all; offload_dir= would avoid that");
   }
-  return std::shared_ptr<Profiler>(new Profiler(subject, true))->take();
+  return std::make_shared<Profiler>(subject, true)->take();
 }
 
-Profiler::Findings Profiler::take() {
-  Trace& trace = findings_.trace;
-  Meter::release_cached_pages();
-  {
-    end_pass();
-    PassContext context = current_pass().with(shared_from_this());
-    context.dry_run = true;
-    const PassScope profiled(context);
-    follow_raw_accesses();
-    for (const at::Tensor& tensor : subject_.lasting) undo_.guard(tensor);
-    // Also after an error, so that `undo_` has all that was written.
-    const auto last_accesses = c10::make_scope_exit([this] { follow_raw_accesses(); });
-    const c10::AutoGradMode with_gradients(true);
-    meter_.start();
-    meter_.take_peak();
-    const auto start = Clock::now();
-    const at::Tensor loss = subject_.loss();
-    follow_raw_accesses();
-    charge_peak();
-    tracer_.notice_frees();
-    if (loss.requires_grad() && !trace.operators.empty()) {
-      backward_at_ = static_cast<int>(trace.operators.size()) - 1;
-      dry_run_backward(loss, subject_.params.weights());
-      charge_peak();
-    }
-    trace.seconds = seconds_since(start);
-  }
-  meter_.stop();
-  Meter::release_cached_pages();
+}  // namespace
 
-  if (trace.operators.empty()) trace.operators.push_back({"the forward pass"});
-  trace.operators.front().forward_peak =
-      std::max(trace.operators.front().forward_peak, early_peak_);
-  tracer_.finish();
-  return std::move(findings_);
-}
-
-SavedHooks Profiler::saved_tensor_hooks() {
-  if (in_backward() || findings_.trace.operators.empty()) return nullptr;
-  return std::make_unique<ProfilerHooks>(weak_from_this());
-}
-
-void Profiler::follow_raw_accesses() {
-  if (!may_have_raw_accesses()) return;
-  const Unintercepted plain;
-  const std::lock_guard lock(mutex_);
-  const std::lock_guard values_lock(values_mutex());
-  for (const RawAccess& access : take_raw_accesses()) {
-    // Another model's pass may be waiting for its backward pass.
-    part_with_value(access);
-    undo_.note_access(access);
-    if (backward_at_ < 0) tracer_.expose(access.storage);
-  }
-}
-
-void Profiler::charge_peak() {
-  std::vector<Trace::Operator>& operators = findings_.trace.operators;
-  const int64_t peak = meter_.take_peak();
-  if (backward_at_ >= 0) {
-    int64_t& most = operators[backward_at_].backward_peak;
-    most = std::max(most, peak - placeholder_bytes_);
-  } else {
-    int64_t& most = operators.empty() ? early_peak_ : operators.back().forward_peak;
-    most = std::max(most, peak);
-  }
-  placeholder_bytes_ = 0;
-  std::erase_if(placeholders_, [&](const Placeholder& each) {
-    placeholder_bytes_ += each.storage.expired() ? 0 : each.bytes;
-    return each.storage.expired();
-  });
-}
-
-void Profiler::move_backward(int op) {
-  if (backward_at_ < 0) return;
-  backward_at_ = op;
-  int64_t& start = findings_.trace.operators[op].backward_start;
-  if (start == 0) start = meter_.live() - placeholder_bytes_;
-}
-
-void Profiler::follow_backward() {
-  charge_peak();
-  const auto node = torch::autograd::get_current_node();
-  if (backward_at_ < 0 || !node || node->sequence_nr() == node_) return;
-  node_ = node->sequence_nr();
-  if (const std::optional<int> maker = tracer_.maker_of(node_)) move_backward(*maker);
-}
-
-void Profiler::run_forward(Call& call, const Next& next, const Operands& operands) {
-  std::vector<int> parameters;
-  if (const int first = call.first_weight().index_in(&subject_.params); first >= 0)
-    parameters.push_back(first);
-  tracer_.record(call, operands, std::move(parameters), [&] {
-    const int64_t before = meter_.live();
-    synchronize(device_);
-    const auto start = Clock::now();
-    next(call);
-    synchronize(device_);
-    Trace::Operator& traced = findings_.trace.operators.back();
-    traced.seconds = seconds_since(start);
-    traced.working_bytes = meter_.peak() - before;
-    follow_raw_accesses();
-  });
-  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    if (operands.is_new(result) && call.info.declares_writes()) watch_new_storage(result);
-  });
-}
-
-void Profiler::run_primitive(Call& call, const Next& next) {
-  const std::lock_guard lock(mutex_);
-  const Operands operands(call);
-  undo_.before(call, operands);
-  follow_backward();
-  const bool started =
-      !findings_.trace.operators.empty() ||
-      (call.first_weight().params == &subject_.params && c10::GradMode::is_enabled());
-  {
-    const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
-    if (backward_at_ < 0 && started) {
-      run_forward(call, next, operands);
-    } else {
-      next(call);
-    }
-  }
-  undo_.after(call, operands);
-  charge_peak();
-  const int64_t aside = device_.is_cpu() ? aside_->held().total() : 0;
-  findings_.other_bytes =
-      std::max(findings_.other_bytes, meter_.uncounted() - subject_.engine_bytes() - aside);
-}
-
-void Profiler::pack(Kept& kept, const at::Tensor& tensor) {
-  const std::lock_guard lock(mutex_);
-  kept.tensor = as_autograd_keeps(tensor);
-  if (!is_activation(tensor)) return;
-  // A mask or an index that the program gave may decide a shape; one that an operator made for its
-  // own backward does not.
-  const bool own_index = tracer_.is_running() && !tracer_.find(tensor);
-  tracer_.save(tensor);
-  kept.saver = static_cast<int>(findings_.trace.operators.size()) - 1;
-  kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
-  const bool any_will_do = tensor.is_floating_point() || tensor.is_complex() || own_index;
-  if (!any_will_do || tensor.device() != device_ || meter_.counted_size(kept.bytes) == 0) return;
-  std::array<c10::IValue, 1> read{tensor};
-  const TrustedAccess by_the_tier(read);
-  kept.storage = tensor.storage().getWeakStorageImpl();
-  kept.tensor = meta_like(tensor);
-  // Zeros could trip an assertion in a custom Function or a checkpointed one. On an accelerator
-  // that spoils the device for the whole process, so there could be no second try.
-  const bool for_torchs_kernel =
-      tracer_.is_running() && findings_.trace.operators.back().name.starts_with("aten::");
-  if (real_values_ || (!device_.is_cpu() && !for_torchs_kernel)) put_aside(kept, tensor.storage());
-}
-
-void Profiler::put_aside(Kept& kept, const c10::Storage& storage) {
-  const Unintercepted plain;
-  if (subject_.tier != nullptr) {
-    kept.allocation = subject_.tier->reserve(Kind::kBuffers, kept.bytes);
-    return kept.allocation->write(0, whole_storage(storage))->wait();
-  }
-  if (device_.is_cpu()) meter_.stop();
-  kept.copy = allocate(*aside_, Kind::kBuffers, kept.bytes, at::kByte, at::kCPU);
-  if (device_.is_cpu()) meter_.start();
-  kept.copy.tensor.copy_(whole_storage(storage));
-}
-
-c10::Storage Profiler::placeholder_for(const Kept& kept) {
-  const HiddenFrom inside(Place::kActivations);
-  const std::lock_guard lock(mutex_);
-  follow_backward();
-  // A Function of the user's makes its node before its operators, and saves after them.
-  move_backward(kept.saver);
-  if (auto real = kept.storage->lock()) return {std::move(real)};
-  const StorageId address = storage_id(*kept.storage);
-  for (const Placeholder& each : placeholders_) {
-    if (each.of == address) return {each.storage.lock()};
-  }
-  const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
-  const Unintercepted plain;
-  c10::Storage storage = allocate_storage(kept.bytes, device_);
-  if (kept.allocation) {
-    kept.allocation->read(0, whole_storage(storage))->wait();
-  } else if (kept.copy.tensor.defined()) {
-    whole_storage(storage).copy_(kept.copy.tensor);
-  } else {
-    whole_storage(storage).zero_();
-    gave_zeros_ = true;
-  }
-  if (backward_at_ < 0) early_placeholders_.push_back(storage);
-  const int64_t bytes = backward_at_ < 0 ? 0 : meter_.counted_size(kept.bytes);
-  placeholders_.push_back({storage.getWeakStorageImpl(), address, bytes});
-  placeholder_bytes_ += bytes;
-  return storage;
+PassProfile profile_dry_run(const ProfileSubject& subject) {
+  // An accelerator loads each kernel and plans each convolution when it first meets them.
+  if (!subject.params.shards().store().device().is_cpu()) profile_once(subject);
+  return profile_once(subject);
 }
 
 }  // namespace aliquot

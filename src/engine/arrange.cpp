@@ -137,10 +137,11 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts&
     };
     CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, config);
     request.named = name_cuts(model, blueprint, config);
-    Cutting cutting = choose_cuts(
-        outline_program({loss, blueprint.tensors, splits, model.buffers,
-                         blueprint.mixed || config.precision != Format::kF32, blueprint.device}),
-        request);
+    Cutting cutting =
+        choose_cuts(trace_operator_graph({loss, blueprint.tensors, splits, model.buffers,
+                                          blueprint.mixed || config.precision != Format::kF32,
+                                          blueprint.device}),
+                    request);
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {

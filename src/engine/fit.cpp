@@ -72,7 +72,7 @@ StateOption timed_option(Shards& shards, const ActivationManager& manager, Locat
 }
 
 /// Collective. An error in the example comes out as it is on its own rank.
-Profiler::Findings measure_example(Executor& executor, const ExampleSpec& example, Tier* tier) {
+PassProfile measure_example(Executor& executor, const ExampleSpec& example, Tier* tier) {
   ShardedParams& params = executor.setting().params;
   Shards& shards = params.shards();
   const ShardStore& store = shards.store();
@@ -83,7 +83,7 @@ Profiler::Findings measure_example(Executor& executor, const ExampleSpec& exampl
         store.policy().weights == Placement::kSharded && !store.is_offloaded(StateKind::kWeights);
     return held.total() - shards.setting().transport_bytes - (shared ? held[Kind::kWeights] : 0);
   };
-  Profiler::Findings findings;
+  PassProfile findings;
   std::exception_ptr own;
   // By model: the parameters that have no edit waiting, and must have none afterwards.
   std::vector<std::pair<std::shared_ptr<ShardedParams>, std::vector<int>>> unedited;
@@ -113,7 +113,7 @@ Profiler::Findings measure_example(Executor& executor, const ExampleSpec& exampl
       };
       std::vector<at::Tensor> lasting = example.data;
       for (const NamedTensor& buffer : example.buffers) lasting.push_back(buffer.tensor);
-      findings = Profiler::measure({params, loss, private_bytes, tier, std::move(lasting)});
+      findings = profile_dry_run({params, loss, private_bytes, tier, std::move(lasting)});
     } catch (...) {
       own = std::current_exception();
       executor.abandon_stages("example= failed");
@@ -189,7 +189,7 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
   const Mesh& mesh = executor.setting().mesh;
   Shards& shards = params.shards();
   const ShardStore& store = shards.store();
-  Profiler::Findings findings = measure_example(executor, example, manager.swapper.tier());
+  PassProfile findings = measure_example(executor, example, manager.swapper.tier());
   const int64_t between = executor.bytes_between_stages(config.pipeline.usual_micro_batches());
   for (Trace::Operator& op : findings.trace.operators) {
     for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})

@@ -20,9 +20,9 @@ struct Gap {
 };
 
 /// By operator: the bytes that a cut before it would send.
-std::vector<int64_t> crossing_bytes(const ProgramOutline& outline) {
-  std::vector<int64_t> bytes(outline.operators.size() + 1);
-  for (const ProgramOutline::Value& value : outline.values) {
+std::vector<int64_t> crossing_bytes(const OperatorGraph& graph) {
+  std::vector<int64_t> bytes(graph.operators.size() + 1);
+  for (const OperatorGraph::Value& value : graph.values) {
     if (value.readers.empty()) continue;
     bytes[value.maker + 1] += value.bytes;
     bytes[value.readers.back() + 1] -= value.bytes;
@@ -32,14 +32,14 @@ std::vector<int64_t> crossing_bytes(const ProgramOutline& outline) {
 }
 
 /// Between each two uses of weights, the allowed cut that sends the fewest bytes.
-std::vector<Gap> find_gaps(const ProgramOutline& outline) {
-  const std::vector<int64_t> crossing = crossing_bytes(outline);
+std::vector<Gap> find_gaps(const OperatorGraph& graph) {
+  const std::vector<int64_t> crossing = crossing_bytes(graph);
   std::vector<Gap> gaps;
   Gap best{-1, -1};
-  for (int op = 0; op < std::ssize(outline.operators); ++op) {
-    if (outline.operators[op].may_begin && (best.begin < 0 || crossing[op] < crossing[best.begin]))
+  for (int op = 0; op < std::ssize(graph.operators); ++op) {
+    if (graph.operators[op].may_begin && (best.begin < 0 || crossing[op] < crossing[best.begin]))
       best.begin = op;
-    if (outline.operators[op].parameters.empty()) continue;
+    if (graph.operators[op].parameters.empty()) continue;
     if (best.anchor >= 0 && best.begin >= 0) gaps.push_back(best);
     best = {op, -1};
   }
@@ -51,15 +51,15 @@ int gaps_before(const std::vector<Gap>& gaps, int op) {
   return static_cast<int>(std::ranges::upper_bound(gaps, op, {}, &Gap::begin) - gaps.begin());
 }
 
-LayerChain make_chain(const ProgramOutline& outline, const std::vector<Gap>& gaps,
+LayerChain make_chain(const OperatorGraph& graph, const std::vector<Gap>& gaps,
                       const CuttingRequest& request) {
   const auto scaled = [](int64_t bytes, double share) {
     return static_cast<int64_t>(static_cast<double>(bytes) * share);
   };
   LayerChain chain{std::vector<LayerChain::Layer>(gaps.size() + 1), request.parameters, {}};
   std::vector<std::set<int>> layers_using(request.parameters.size());
-  for (int op = 0; op < std::ssize(outline.operators); ++op) {
-    const ProgramOutline::Operator& each = outline.operators[op];
+  for (int op = 0; op < std::ssize(graph.operators); ++op) {
+    const OperatorGraph::Operator& each = graph.operators[op];
     const int index = gaps_before(gaps, op);
     LayerChain::Layer& layer = chain.layers[index];
     layer.seconds += each.seconds;
@@ -72,7 +72,7 @@ LayerChain make_chain(const ProgramOutline& outline, const std::vector<Gap>& gap
     if (layers.size() < 2) return;
     chain.tensors.push_back({bytes, *layers.begin(), {std::next(layers.begin()), layers.end()}});
   };
-  for (const ProgramOutline::Value& value : outline.values) {
+  for (const OperatorGraph::Value& value : graph.values) {
     std::set<int> layers{gaps_before(gaps, value.maker)};
     for (const int reader : value.readers) layers.insert(gaps_before(gaps, reader));
     add(scaled(value.bytes, request.activation_share), layers);
@@ -83,15 +83,15 @@ LayerChain make_chain(const ProgramOutline& outline, const std::vector<Gap>& gap
   return chain;
 }
 
-std::vector<int> locate(const ProgramOutline& outline, const std::vector<Gap>& gaps,
+std::vector<int> locate(const OperatorGraph& graph, const std::vector<Gap>& gaps,
                         const std::vector<NamedCut>& named) {
   std::vector<int> cuts;
   cuts.reserve(named.size());
   for (const NamedCut& cut : named) {
     int first = -1;
     int last_tied = -1;
-    for (int op = 0; op < std::ssize(outline.operators); ++op) {
-      for (const int parameter : outline.operators[op].parameters) {
+    for (int op = 0; op < std::ssize(graph.operators); ++op) {
+      for (const int parameter : graph.operators[op].parameters) {
         if (first < 0 && std::ranges::count(cut.parameters, parameter) > 0) first = op;
         if (std::ranges::count(cut.tied, parameter) > 0) last_tied = op;
       }
@@ -108,7 +108,7 @@ std::vector<int> locate(const ProgramOutline& outline, const std::vector<Gap>& g
           "but the first, in the order in which they run");
     }
     for (int between = gaps[layer - 1].begin; between < op; ++between) {
-      if (outline.operators[between].parameters.empty()) continue;
+      if (graph.operators[between].parameters.empty()) continue;
       refuse("which lies inside a checkpointed function, or between two uses of a buffer");
     }
     cuts.push_back(layer);
@@ -116,14 +116,14 @@ std::vector<int> locate(const ProgramOutline& outline, const std::vector<Gap>& g
   return cuts;
 }
 
-StagePlan::End end_at(const ProgramOutline& outline, int stage_begin, Gap gap) {
-  StagePlan::End end{outline.operators[gap.anchor].parameters.front()};
+StagePlan::End end_at(const OperatorGraph& graph, int stage_begin, Gap gap) {
+  StagePlan::End end{graph.operators[gap.anchor].parameters.front()};
   for (int op = stage_begin; op < gap.begin; ++op) {
-    const ProgramOutline::Operator& each = outline.operators[op];
+    const OperatorGraph::Operator& each = graph.operators[op];
     end.use += std::ranges::count(each.parameters, end.parameter) > 0 ? 1 : 0;
     end.after += op > gap.anchor && each.counted ? 1 : 0;
   }
-  end.gathers = std::ranges::any_of(outline.values, [&](const ProgramOutline::Value& value) {
+  end.gathers = std::ranges::any_of(graph.values, [&](const OperatorGraph::Value& value) {
     return value.may_be_split && value.maker >= stage_begin && value.maker < gap.begin &&
            !value.readers.empty() && value.readers.back() >= gap.begin;
   });
@@ -144,10 +144,9 @@ void place_unused(std::vector<std::vector<int>>& users) {
   }
 }
 
-std::vector<int64_t> bytes_sent_back(const ProgramOutline& outline,
-                                     const std::vector<Gap>& chosen) {
+std::vector<int64_t> bytes_sent_back(const OperatorGraph& graph, const std::vector<Gap>& chosen) {
   std::vector<int64_t> bytes(chosen.size() + 1);
-  for (const ProgramOutline::Value& value : outline.values) {
+  for (const OperatorGraph::Value& value : graph.values) {
     const int maker = gaps_before(chosen, value.maker);
     std::set<int> stages{maker};
     for (const int reader : value.readers) stages.insert(gaps_before(chosen, reader));
@@ -156,12 +155,12 @@ std::vector<int64_t> bytes_sent_back(const ProgramOutline& outline,
   return bytes;
 }
 
-std::string describe_stages(const ProgramOutline& outline, const std::vector<Gap>& chosen,
+std::string describe_stages(const OperatorGraph& graph, const std::vector<Gap>& chosen,
                             const Partition& found, const CuttingRequest& request) {
   const double slowest = std::ranges::max(found.seconds);
   std::string text = concat("pipeline=", request.partition.pipeline_ranks, ":");
   for (size_t stage = 0; stage <= chosen.size(); ++stage) {
-    auto op = outline.operators.begin() + (stage == 0 ? 0 : chosen[stage - 1].begin);
+    auto op = graph.operators.begin() + (stage == 0 ? 0 : chosen[stage - 1].begin);
     while (op->parameters.empty()) ++op;
     const std::string& name = request.names[op->parameters.front()];
     const int replicas = found.replicas[stage % found.replicas.size()];
@@ -175,8 +174,8 @@ std::string describe_stages(const ProgramOutline& outline, const std::vector<Gap
 
 }  // namespace
 
-Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request) {
-  const std::vector<Gap> gaps = find_gaps(outline);
+Cutting choose_cuts(const OperatorGraph& graph, const CuttingRequest& request) {
+  const std::vector<Gap> gaps = find_gaps(graph);
   PartitionRequest wanted = request.partition;
   const int stages = wanted.pipeline_ranks * wanted.chunks;
   if (std::ssize(gaps) + 1 < stages) {
@@ -186,26 +185,26 @@ Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request
                       ": each stage needs weights, and no cut may lie inside a checkpointed "
                       "function or between two uses of a buffer that is written");
   }
-  wanted.cuts = locate(outline, gaps, request.named);
-  const Partition found = partition(make_chain(outline, gaps, request), wanted);
+  wanted.cuts = locate(graph, gaps, request.named);
+  const Partition found = partition(make_chain(graph, gaps, request), wanted);
 
   StagePlan plan;
   std::vector<Gap> chosen;
   for (const int cut : found.cuts) {
-    plan.ends.push_back(end_at(outline, chosen.empty() ? 0 : chosen.back().begin, gaps[cut - 1]));
+    plan.ends.push_back(end_at(graph, chosen.empty() ? 0 : chosen.back().begin, gaps[cut - 1]));
     chosen.push_back(gaps[cut - 1]);
   }
   plan.users.resize(request.parameters.size());
-  for (int op = 0; op < std::ssize(outline.operators); ++op) {
+  for (int op = 0; op < std::ssize(graph.operators); ++op) {
     const int stage = gaps_before(chosen, op);
-    for (const int parameter : outline.operators[op].parameters) {
+    for (const int parameter : graph.operators[op].parameters) {
       std::vector<int>& users = plan.users[parameter];
       if (users.empty() || users.back() != stage) users.push_back(stage);
     }
   }
   place_unused(plan.users);
-  plan.gradient_bytes = bytes_sent_back(outline, chosen);
-  plan.explanation = describe_stages(outline, chosen, found, request);
+  plan.gradient_bytes = bytes_sent_back(graph, chosen);
+  plan.explanation = describe_stages(graph, chosen, found, request);
   return {std::move(plan), found.replicas};
 }
 

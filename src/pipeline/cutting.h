@@ -1,7 +1,7 @@
 // Partitions a traced program into pipeline stages.
 #pragma once
 
-#include "pipeline/outline.h"
+#include "pipeline/operator_graph.h"
 #include "pipeline/stage_plan.h"
 #include "solver/partition.h"
 
@@ -34,6 +34,6 @@ struct CuttingRequest {
 };
 
 /// Local. Throws OptionError if there are too few places to cut, or a named cut is not allowed.
-Cutting choose_cuts(const ProgramOutline& outline, const CuttingRequest& request);
+Cutting choose_cuts(const OperatorGraph& graph, const CuttingRequest& request);
 
 }  // namespace aliquot

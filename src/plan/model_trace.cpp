@@ -234,13 +234,13 @@ std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
   return put_back;
 }
 
-void outline(ModelTrace& model_trace, const ModelSource& source) {
+void trace_for_cuts(ModelTrace& model_trace, const ModelSource& source) {
   const Blueprint& blueprint = model_trace.blueprint;
   const std::vector<Split> whole(blueprint.specs.size());
   try {
-    model_trace.outline =
-        outline_program({model_trace.model.example, blueprint.tensors, whole,
-                         model_trace.model.buffers, blueprint.mixed, blueprint.device, is_large});
+    model_trace.graph = trace_operator_graph({model_trace.model.example, blueprint.tensors, whole,
+                                              model_trace.model.buffers, blueprint.mixed,
+                                              blueprint.device, is_large});
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
     const size_t begin = text.find(kCannotSplit);
@@ -271,7 +271,7 @@ ModelTrace trace_model(const ModelSource& source, const Hardware& hardware, int 
   if (model_trace.count_parameters() == 0) fail<OptionError>("the model has no parameters");
   model_trace.blueprint.moments = moments;
   model_trace.blueprint.device = hardware.device;
-  if (cutting) outline(model_trace, source);
+  if (cutting) trace_for_cuts(model_trace, source);
 
   const auto fakes = fake_weights(model_trace.blueprint);
   intercept_saved_tensors();

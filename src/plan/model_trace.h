@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/blueprint.h"
-#include "pipeline/outline.h"
+#include "pipeline/operator_graph.h"
 #include "plan/hardware.h"
 #include "solver/trace.h"
 
@@ -34,8 +34,8 @@ struct ModelTrace {
   /// Its tensors have the right shapes, and no data.
   ModelSpec model;
   Blueprint blueprint;
-  /// Where pipeline cuts may lie. If there is no outline, `why_whole` has the reason.
-  std::optional<ProgramOutline> outline = std::nullopt;
+  /// Where pipeline cuts may lie. If there is no graph, `why_whole` has the reason.
+  std::optional<OperatorGraph> graph = std::nullopt;
   std::string why_whole = {};
 
   /// The backward pass's operators follow the forward pass's. It has no peaks.
@@ -52,7 +52,7 @@ struct ModelTrace {
   int64_t count_parameters() const;
 };
 
-/// An error in the model's own code comes out as it is. `cutting` asks for the outline.
+/// An error in the model's own code comes out as it is. `cutting` asks for the graph.
 ModelTrace trace_model(const ModelSource& source, const Hardware& hardware, int moments,
                        bool cutting);
 

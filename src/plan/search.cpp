@@ -111,11 +111,11 @@ const StagePlan& LayoutSearch::cuts(const Config& config) {
                  .forwarded = {},
                  .explanation = {}};
   if (config.pipeline.ranks > 1) {
-    if (!model_trace_.outline) fail<OptionError>(model_trace_.why_whole);
+    if (!model_trace_.graph) fail<OptionError>(model_trace_.why_whole);
     const Grid grid{1, std::vector(config.pipeline.ranks, 1)};
     const Hosts hosts{std::vector<std::string>(config.pipeline.ranks)};
     const std::vector<Split> whole(specs_.size());
-    plan = choose_cuts(*model_trace_.outline,
+    plan = choose_cuts(*model_trace_.graph,
                        request_cuts(model_trace_.blueprint, whole, grid, hosts, config))
                .plan;
   }

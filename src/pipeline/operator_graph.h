@@ -8,7 +8,7 @@ namespace aliquot {
 
 /// The staged operators of one forward pass. Costs are worked out from shapes and not timed, so the
 /// same example always gives the same cuts.
-struct ProgramOutline {
+struct OperatorGraph {
   struct Operator {
     std::vector<int> parameters = {};
     double seconds = 0;
@@ -32,7 +32,7 @@ struct ProgramOutline {
   std::vector<Value> values;
 };
 
-struct OutlineSubject {
+struct GraphSubject {
   std::function<at::Tensor()> loss;
   const std::vector<at::Tensor>& parameters;
   const std::vector<Split>& splits;
@@ -47,6 +47,6 @@ struct OutlineSubject {
 
 /// Takes the memory of one operator's weights and of the tensors that the program holds, and leaves
 /// all tensors and the random state as they were. Throws if the program cannot be split.
-ProgramOutline outline_program(const OutlineSubject& subject);
+OperatorGraph trace_operator_graph(const GraphSubject& subject);
 
 }  // namespace aliquot

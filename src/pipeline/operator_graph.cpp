@@ -1,4 +1,4 @@
-#include "pipeline/outline.h"
+#include "pipeline/operator_graph.h"
 
 #include <ATen/ops/full.h>
 #include <c10/util/ScopeExit.h>
@@ -50,14 +50,14 @@ struct StagedOperator {
 };
 
 /// The first `buffers` values of `trace` are the model's buffers as the pass found them.
-ProgramOutline outline_from(const Trace& trace, const std::vector<StagedOperator>& staged,
-                            int buffers) {
-  ProgramOutline outline;
+OperatorGraph graph_from(const Trace& trace, const std::vector<StagedOperator>& staged,
+                         int buffers) {
+  OperatorGraph graph;
   // By value: the first that its storage held.
   std::vector<int> roots;
   for (const Trace::Value& value : trace.values) {
     roots.push_back(value.previous < 0 ? static_cast<int>(roots.size()) : roots[value.previous]);
-    outline.values.push_back({value.bytes, std::max(value.maker, 0)});
+    graph.values.push_back({value.bytes, std::max(value.maker, 0)});
   }
   struct BufferUses {
     int first = INT_MAX;
@@ -68,7 +68,7 @@ ProgramOutline outline_from(const Trace& trace, const std::vector<StagedOperator
   std::vector<bool> saved(trace.values.size());
   for (int op = 0; op < std::ssize(trace.operators); ++op) {
     const Trace::Operator& traced = trace.operators[op];
-    ProgramOutline::Operator& own = outline.operators.emplace_back(ProgramOutline::Operator{
+    OperatorGraph::Operator& own = graph.operators.emplace_back(OperatorGraph::Operator{
         traced.parameters, traced.seconds, 0, staged[op].counted, !staged[op].continues_region});
     for (const int value : traced.saves) {
       own.saved_bytes += saved[value] ? 0 : trace.values[value].bytes;
@@ -80,19 +80,19 @@ ProgramOutline outline_from(const Trace& trace, const std::vector<StagedOperator
         uses[root] = {std::min(uses[root].first, op), op, uses[root].written};
       const int maker = trace.values[value].maker;
       if (maker < 0 || maker >= op) continue;
-      outline.values[value].readers.push_back(op);
-      reads_sharded = reads_sharded || outline.values[value].may_be_split;
+      graph.values[value].readers.push_back(op);
+      reads_sharded = reads_sharded || graph.values[value].may_be_split;
     }
     for (const int value : traced.makes) {
-      outline.values[value].may_be_split = staged[op].shards_result.value_or(reads_sharded);
+      graph.values[value].may_be_split = staged[op].shards_result.value_or(reads_sharded);
       if (roots[value] < buffers) uses[roots[value]].written = true;
     }
   }
   // A buffer that the pass writes must be one stage's.
   for (const auto& [first, last, written] : uses) {
-    for (int op = last; written && op > first; --op) outline.operators[op].may_begin = false;
+    for (int op = last; written && op > first; --op) graph.operators[op].may_begin = false;
   }
-  return outline;
+  return graph;
 }
 
 /// The time of the forward and backward pass of `call`, which has run on `arguments`.
@@ -126,10 +126,10 @@ double estimate_seconds(const Call& call, ConstArguments arguments, const Progra
 }
 
 /// Traces the staged calls of the example, as the program makes them.
-class Outliner final : public Layer {
+class GraphTracer final : public Layer {
  public:
   /// With `lock_results`, a raw read of a staged result throws.
-  Outliner(const OutlineSubject& subject, bool lock_results)
+  GraphTracer(const GraphSubject& subject, bool lock_results)
       : Layer(Place::kPipelineStage),
         subject_(subject),
         lock_results_(lock_results),
@@ -142,9 +142,9 @@ class Outliner final : public Layer {
     }
     buffers_ = static_cast<int>(trace_.values.size());
   }
-  Outliner(const Outliner&) = delete;
-  Outliner& operator=(const Outliner&) = delete;
-  ~Outliner() override {
+  GraphTracer(const GraphTracer&) = delete;
+  GraphTracer& operator=(const GraphTracer&) = delete;
+  ~GraphTracer() override {
     for (const auto& [address, weak] : locked_) {
       if (const c10::Storage storage{weak.lock()}) unlock_storage(storage);
     }
@@ -152,9 +152,9 @@ class Outliner final : public Layer {
 
   size_t operators() const { return trace_.operators.size(); }
 
-  ProgramOutline finish() {
+  OperatorGraph finish() {
     tracer_.finish();
-    return outline_from(trace_, staged_, buffers_);
+    return graph_from(trace_, staged_, buffers_);
   }
 
   void run(Call& call, const Next& next) override {
@@ -281,7 +281,7 @@ class Outliner final : public Layer {
     traced.seconds = estimate_seconds(call, arguments, called, weights, speeds_of(subject_.device));
   }
 
-  const OutlineSubject& subject_;
+  const GraphSubject& subject_;
   const bool lock_results_;
   Undo undo_;
   Trace trace_;
@@ -296,10 +296,10 @@ class Outliner final : public Layer {
   uint64_t region_ = 0;
 };
 
-void run_example(const OutlineSubject& subject, Outliner& outliner) {
+void run_example(const GraphSubject& subject, GraphTracer& tracer) {
   const Intercepted users_code;
   const c10::AutoGradMode with_gradients(true);
-  const PassScope outlined(outliner);
+  const PassScope traced(tracer);
   // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
   Meter own_pages(at::kCPU);
   own_pages.start();
@@ -312,29 +312,29 @@ void run_example(const OutlineSubject& subject, Outliner& outliner) {
 
 }  // namespace
 
-ProgramOutline outline_program(const OutlineSubject& subject) {
+OperatorGraph trace_operator_graph(const GraphSubject& subject) {
   intercept_saved_tensors();
   std::exception_ptr raw_read;
   size_t read_at = 0;
   {
-    Outliner outliner(subject, true);
+    GraphTracer tracer(subject, true);
     try {
-      run_example(subject, outliner);
-      return outliner.finish();
+      run_example(subject, tracer);
+      return tracer.finish();
     } catch (const std::exception& error) {
       if (std::string_view(error.what()).find(kRawRead) == std::string_view::npos) throw;
       raw_read = std::current_exception();
-      read_at = outliner.operators();
+      read_at = tracer.operators();
     }
   }
   // Only the last stage gets to a read that follows all the weights.
-  Outliner outliner(subject, false);
-  run_example(subject, outliner);
-  ProgramOutline outline = outliner.finish();
-  for (size_t op = read_at; op < outline.operators.size(); ++op) {
-    if (!outline.operators[op].parameters.empty()) std::rethrow_exception(raw_read);
+  GraphTracer tracer(subject, false);
+  run_example(subject, tracer);
+  OperatorGraph graph = tracer.finish();
+  for (size_t op = read_at; op < graph.operators.size(); ++op) {
+    if (!graph.operators[op].parameters.empty()) std::rethrow_exception(raw_read);
   }
-  return outline;
+  return graph;
 }
 
 }  // namespace aliquot
