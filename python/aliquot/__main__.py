@@ -1,15 +1,14 @@
 """The `aliquot` command."""
 
-from __future__ import annotations
-
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch.distributed as dist
 
@@ -22,36 +21,29 @@ from .deepspeed._config import Config
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-class _Progress:
+@contextlib.contextmanager
+def _progress(verb: str) -> Iterator[Callable[[int, int], None]]:
     """On a terminal, one line that is rewritten; elsewhere, a line for each tenth."""
+    terminal, start, printed = sys.stderr.isatty(), time.monotonic(), 0
 
-    def __init__(self, verb: str) -> None:
-        self._verb = verb
-        self._terminal = sys.stderr.isatty()
-        self._shown = 0
-        self._start = time.monotonic()
+    def report(done: int, total: int) -> None:
+        nonlocal printed
+        percent, step = 100 * done // total, 1 if terminal else 10
+        if percent // step != printed // step:
+            printed, seconds = percent, time.monotonic() - start
+            line = f"{verb} {percent:3}% of {_engine.format_bytes(total)}, {seconds:.0f} s"
+            print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
 
-    def __call__(self, done: int, total: int) -> None:
-        percent = 100 * done // total
-        step = 1 if self._terminal else 10
-        if percent // step == self._shown // step:
-            return
-        self._shown = percent
-        line = f"{self._verb} {percent:3}% of {_engine.format_bytes(total)}"
-        line += f", {time.monotonic() - self._start:.0f} s"
-        print(line, end="\r" if self._terminal else "\n", file=sys.stderr, flush=True)
-
-    def __enter__(self) -> _Progress:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._terminal and self._shown:
+    try:
+        yield report
+    finally:
+        if terminal and printed:
             print(file=sys.stderr)
 
 
 def _merge(arguments: argparse.Namespace) -> bytes:
     folder = _zero_checkpoint.follow_latest(arguments.folder)
-    with _Progress("merging") as progress:
+    with _progress("merging") as progress:
         how = arguments.out, arguments.dtype, arguments.trainable_only, progress
         if not _zero_checkpoint.is_one(folder):
             return _engine.merge(folder, *how)
@@ -60,7 +52,7 @@ def _merge(arguments: argparse.Namespace) -> bytes:
 
 
 def _verify(arguments: argparse.Namespace) -> bytes:
-    with _Progress("checking") as progress:
+    with _progress("checking") as progress:
         return _engine.verify(_zero_checkpoint.follow_latest(arguments.folder), progress)
 
 

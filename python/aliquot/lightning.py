@@ -194,17 +194,15 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
         """Lightning has made new optimizers, which start afresh where the old ones' state was."""
         module = self.lightning_module
         algorithms = list(map(_optimizer.native_algorithm, self.optimizers))
-        if None in algorithms or _prepared_with.get(module) != (
-            options,
-            _signature(self.optimizers),
-        ):
+        same = _prepared_with.get(module) == (options, _signature(self.optimizers))
+        if None in algorithms or not same:
             raise Error(
                 "this module is already prepared. It can be fitted again only with the same "
                 "options and parameters, by the same SGD, Adam, AdamW or Lamb; build a new one, "
                 "and load a checkpoint"
             )
         for each, algorithm in zip(self.optimizers, algorithms, strict=True):
-            _optimizer.adopt(each, _model.find(module), algorithm, _traits.StepTraits())
+            _optimizer.adopt(each, _model.find(module), _traits.StepTraits(algorithm=algorithm))
 
     def _is_prepared(self) -> bool:
         return self.lightning_module is not None and _model.is_prepared(self.lightning_module)

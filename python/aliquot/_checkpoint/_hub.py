@@ -178,10 +178,8 @@ def _matching(patterns: Any, names: Any) -> set[str]:
     return {name for name in names if any(re.search(each, name) for each in patterns or ())}
 
 
-def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
+def weight_hints(model: nn.Module, path: bytes) -> _engine.WeightHints:
     """How the model's tensors are found at `path`, which is the `weights` option."""
-    if path is None:
-        return _engine.WeightHints([])
     own = set(map(id, (*model.parameters(), *model.buffers())))
     entries = {
         _model.plain_name(name): value
@@ -189,8 +187,7 @@ def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
         if id(value) in own
     }
     hints = _engine.WeightHints(list(entries.items()))
-    optional = _matching([r"(^|\.)num_batches_tracked$"], entries)
-    hints.optional = optional
+    hints.optional = optional = _matching([r"(^|\.)num_batches_tracked$"], entries)
     inner = _only_pretrained(model)
     try:
         if _zero_checkpoint.is_one(path):
@@ -227,11 +224,11 @@ def weight_hints(model: nn.Module, path: bytes | None) -> _engine.WeightHints:
     return hints
 
 
-def adopt_generation_config(model: nn.Module, path: bytes | None) -> None:
+def adopt_generation_config(model: nn.Module, path: bytes) -> None:
     """As `from_pretrained` does, so that a merged folder stops on the tokens that the first did."""
-    inner: Any = None if path is None else _only_pretrained(model)
+    inner = _only_pretrained(model)
     own = getattr(inner, "generation_config", None)
-    if path is None or own is None or own != type(own).from_model_config(inner.config):
+    if own is None or own != type(own).from_model_config(inner.config):
         return
     folder = Path(os.fsdecode(path))
     if (folder / "generation_config.json").is_file():

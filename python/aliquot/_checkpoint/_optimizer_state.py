@@ -29,16 +29,6 @@ def _data_of(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if _document.is_plain(value)}
 
 
-def _settings(driver: Driver, unowned: dict[Any, Any]) -> dict[str, Any]:
-    """Its state_dict without the parameters' state. `unowned` is the state of no parameter."""
-    settings = driver.plain_state_dict(unowned)
-    settings["param_groups"] = [
-        {name: value for name, value in _data_of(group).items() if name not in _MEMBERS}
-        for group in settings["param_groups"]
-    ]
-    return settings
-
-
 def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     if (other := replace(value)) is not value:
         return other
@@ -98,7 +88,11 @@ def export(driver: Driver) -> _engine.OptimizerState:
     else:
         state = driver.own_state()
         unowned = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
-        settings = _settings(driver, unowned)
+        settings = driver.plain_state_dict(unowned)
+        settings["param_groups"] = [
+            {key: value for key, value in _data_of(group).items() if key not in _MEMBERS}
+            for group in settings["param_groups"]
+        ]
     result.settings = _document.encode(settings, f"{name}.state_dict()")
     result.states = [
         _document.encode(
@@ -135,11 +129,6 @@ def _place(entry: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any]
         elif value is not _document.ABSENT:
             placed[name] = _beside(parameter, value)
     return placed
-
-
-def decode(saved: _engine.OptimizerState) -> tuple[dict[Any, Any], list[dict[Any, Any]]]:
-    """The arguments of `restore`."""
-    return _document.decode(saved.settings), list(map(_document.decode, saved.states))
 
 
 def restore(driver: Driver, settings: dict[Any, Any], states: list[dict[Any, Any]]) -> None:

@@ -16,24 +16,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch.storage import _dtype_to_storage_type_map
 
 from .._engine import Error
 
 _MOST_PICKLE_BYTES = 256 << 20
-_STORAGES = {
-    "Float": torch.float32,
-    "Double": torch.float64,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Untyped": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
+# A quantized tensor's bytes are not its values.
+_STORAGES = {"UntypedStorage": torch.uint8} | {
+    name: dtype for dtype, name in _dtype_to_storage_type_map().items() if name[0] != "Q"
 }
 
 Piece = tuple[bytes, int, int]
@@ -54,9 +44,6 @@ class Stored:
 
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    def meta(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def piece(self, first: int, count: int) -> Piece:
         """The bytes of `count` elements, as they lie in memory."""
@@ -117,8 +104,8 @@ class _Reader(pickle._Unpickler):
         if (known := self._KNOWN.get((module, name))) is not None:
             # A pickle can set attributes of what it is given, so functions go in a wrapper.
             return known if isinstance(known, type) else lambda *given: known(*given)
-        if module in ("torch", "torch.storage") and name.removesuffix("Storage") in _STORAGES:
-            return _STORAGES[name.removesuffix("Storage")]
+        if module in ("torch", "torch.storage") and name in _STORAGES:
+            return _STORAGES[name]
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         return type("Opaque", (Opaque,), {})

@@ -195,7 +195,10 @@ def load(
     def objection(loaded: _engine.TrainingState) -> str:
         try:
             modules.take(loaded)
-            read["optimizers"] = list(map(_optimizer_state.decode, loaded.optimizers))
+            read["optimizers"] = [
+                (_document.decode(each.settings), list(map(_document.decode, each.states)))
+                for each in loaded.optimizers
+            ]
             read["random"] = _document.decode(loaded.random, arrays=bool(sys.modules.get("numpy")))
             read["extra"] = _document.decode(loaded.extra)
         except Error as error:

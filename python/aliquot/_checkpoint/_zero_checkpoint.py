@@ -81,7 +81,8 @@ class _Found:
             raise ValueError("the shards are smaller than the parameters")
 
     def add_whole(self, name: str, tensor: Stored) -> None:
-        self.tensors[name] = tensor.meta(), list(self._span([tensor], 0, tensor.numel()))
+        meta = torch.empty_strided(tensor.shape, tensor.strides, dtype=tensor.dtype, device="meta")
+        self.tensors[name] = meta, list(self._span([tensor], 0, tensor.numel()))
 
     def add(self, name: str, shape: Any, spans: list[tuple[list[Stored], int, int]]) -> None:
         (dtype,) = {part.dtype for run, _, _ in spans for part in run}
@@ -155,9 +156,8 @@ def _second_names(module: dict[str, Stored], known: set[str]) -> dict[str, str]:
 def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
     shards = _load_shards(folder, names)
     stage_3 = _MODEL not in names
-    files = (
-        [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))] if stage_3 else [_MODEL]
-    )
+    by_rank = [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))]
+    files = by_rank if stage_3 else [_MODEL]
     if not files:
         raise Error(f"{folder} has neither {_MODEL} nor the optim_states files with the weights")
     states = [_pickles.load(os.fsencode(folder / name)) for name in files]
@@ -206,6 +206,5 @@ def read(path: bytes) -> Model:
         ) from None
     for file, records in found.records.items():
         _pickles.verify_checksums(file, records)
-    return Model(
-        _engine.WeightFiles(tensors), set(map(plain_name, trainable)), set(map(plain_name, frozen))
-    )
+    files = _engine.WeightFiles(tensors)
+    return Model(files, set(map(plain_name, trainable)), set(map(plain_name, frozen)))

@@ -59,6 +59,10 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
 }
 
 
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.set_defaults(run=_run)
     command.allow_abbrev = False
@@ -72,22 +76,17 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     for title, flags in _FLAGS.items():
         group = command.add_argument_group(title)
         for name, (metavar, summary) in flags.items():
-            flag = "--" + name.replace("_", "-")
             if metavar is None:
-                group.add_argument(flag, action="store_true", help=summary)
+                group.add_argument(_flag(name), action="store_true", help=summary)
             else:
                 kind = int if metavar == "N" else str
-                group.add_argument(flag, metavar=metavar, type=kind, help=summary)
+                group.add_argument(_flag(name), metavar=metavar, type=kind, help=summary)
     command.add_argument(
         "--tensor-plan",
         metavar="PATTERN=STYLE",
         action="append",
         help="an entry of prepare's tensor_plan, as '*.fc1=column'; may be repeated",
     )
-
-
-def _as_flag(keyword: re.Match[str]) -> str:
-    return "--" + keyword[0].replace("_", "-")
 
 
 def _run(arguments: argparse.Namespace) -> bytes:
@@ -106,6 +105,6 @@ def _run(arguments: argparse.Namespace) -> bytes:
             made = plan(model, **options)
     except OptionError as error:
         keywords = "|".join(name for name in options if "_" in name)
-        text = re.sub(rf"(?<![\w/'])({keywords})\b", _as_flag, str(error))
+        text = re.sub(rf"(?<![\w/'])({keywords})\b", lambda found: _flag(found[0]), str(error))
         raise OptionError(text) from None
     return (made.json if arguments.json else made.text).encode()

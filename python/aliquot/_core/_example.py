@@ -1,10 +1,7 @@
 """Runs `example=` for the engine to measure, and leaves no trace of that in Python's objects."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
-import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -16,6 +13,7 @@ from torch import nn
 
 from .. import _engine
 from .._engine import Error, OptionError
+from . import _random_state
 from ._batches import tensors_in
 from ._model import Buffers
 from ._pipeline import leave, naming_the_line
@@ -37,12 +35,6 @@ def as_example(value: object) -> Example:
     if not callable(value[0]):
         raise OptionError(f"example begins with a {type(value[0]).__name__}; {wanted}")
     return Example(*value)
-
-
-def read_example(value: object, settings: _engine.Options) -> Example | None:
-    """None if no option needs an example."""
-    example = None if value is None else as_example(value)
-    return None if settings.memory is None and settings.pipeline == 1 else example
 
 
 def read_loss(result: object) -> tuple[torch.Tensor, float | None]:
@@ -97,20 +89,15 @@ def _containers_in(value: object, depth: int = 3) -> Iterator[Any]:
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """The engine puts back what is in tensors, and torch's random state."""
-    numpy_random: Any = sys.modules.get("numpy.random")
-    states = [(random.setstate, random.getstate())]
-    if numpy_random is not None:
-        states.append((numpy_random.set_state, numpy_random.get_state()))
     containers = [
         (each, copy.copy(each))
         for module in model.modules()
         for each in _containers_in(vars(module))
     ]
     try:
-        yield
+        with _random_state.preserved():
+            yield
     finally:
-        for put_back, state in states:
-            put_back(state)
         for container, before in containers:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(before)

@@ -1,6 +1,7 @@
 """Walks modules, and remembers which engine each prepared one belongs to."""
 
 import contextlib
+import pickle
 import threading
 import weakref
 from collections.abc import Callable
@@ -45,17 +46,16 @@ class Prepared:
     """One model's engine. It lasts as long as any of the model's modules or optimizers."""
 
     def __init__(
-        self, runtime: _engine.Runtime, parameters: Named, buffers: Buffers, optimizer_sharded: bool
+        self, runtime: _engine.Runtime, model: nn.Module, parameters: Named, buffers: Buffers
     ) -> None:
         self.runtime = runtime
         self.names = {id(parameter): name for name, parameter in reversed(parameters)}
         self.buffers = buffers
-        self.optimizer_sharded = optimizer_sharded
-        self.trained = False
+        self.optimizer_sharded = self.trained = False
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()
-        self.late_parameters: LateParameters | None = None
+        self.late_parameters = LateParameters(model, lambda each: owner_of(each) is not None)
         self.zero_grad_calls = 0
         self.unfused_state_bytes: dict[int, int] = {}
         self.stepped_by: list[weakref.ref[Any]] = []
@@ -63,9 +63,12 @@ class Prepared:
     def begin_step(self) -> Named:
         """Checks what a step needs, and returns the buffers that it broadcasts."""
         self.training_thread = threading.get_ident()
-        if self.late_parameters is not None:
-            self.late_parameters.before_step()
+        self.late_parameters.before_step()
         return self.buffers.current()
+
+    def all_gather_object(self, value: object) -> list[Any]:
+        """Collective, while an unfused optimizer has the parameters materialized."""
+        return list(map(pickle.loads, self.runtime.exchange(pickle.dumps(value))))
 
     def step(self) -> None:
         """Steps the optimizers that `train_step` was last given."""
@@ -117,8 +120,7 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
         return
     _engine.intercept_this_thread()
     if torch.is_grad_enabled():
-        if prepared.late_parameters is not None:
-            prepared.late_parameters.before_forward()
+        prepared.late_parameters.before_forward()
         if model.training and prepared.trained and (buffers := prepared.buffers.current()):
             prepared.runtime.back_up_buffers(buffers)
     if prepared.pipelined:
@@ -144,7 +146,6 @@ def _keep_weights_apart() -> None:
 def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
     """Ties the model's modules to `prepared`, and returns a function that undoes that."""
     undo = contextlib.ExitStack()
-    prepared.late_parameters = LateParameters(model, lambda each: owner_of(each) is not None)
     for module in model.modules():
         if module is not model and next(module.parameters(), None) is None:
             continue  # An activation may be shared with other models.

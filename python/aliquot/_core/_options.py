@@ -1,7 +1,5 @@
 """Checks the types of `prepare`'s keywords. src/config declares them, and checks their values."""
 
-from __future__ import annotations
-
 import datetime
 import numbers
 import os
@@ -16,8 +14,6 @@ from .._engine import OptionError
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 _SPECS = _engine.option_specs()
-# Keywords that the package reads itself.
-_OWN = ("example",)
 
 
 def _wrong_type(name: str, value: object, wanted: str) -> OptionError:
@@ -146,8 +142,8 @@ def read_options(given: Mapping[str, Any]) -> _engine.Options:
         if name in READERS:
             if value is not None:
                 setattr(options, name, READERS[name](name, value))
-        elif name not in _OWN:
-            nearest = _engine.nearest(name, [*READERS, *_OWN])
+        elif name != "example":  # `prepare` reads that itself.
+            nearest = _engine.nearest(name, [*READERS, "example"])
             raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
     options.check()
     return options

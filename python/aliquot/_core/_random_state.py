@@ -1,7 +1,9 @@
 """The state of Python's and NumPy's global generators. The engine looks after torch's."""
 
+import contextlib
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -18,3 +20,12 @@ def restore(state: dict[str, Any]) -> None:
         random.setstate(state["python"])
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    before = get()
+    try:
+        yield
+    finally:
+        restore(before)

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import numbers
-import pickle
 import random
 from collections.abc import Callable
 from typing import Any
@@ -63,24 +63,19 @@ class CustomDriver(Driver):
     """Every rank runs all of the optimizer's code: on all the tensors, or traced on its own."""
 
     def __init__(self, optimizer: Optimizer, prepared: Prepared, traits: StepTraits) -> None:
-        super().__init__(optimizer, prepared)
-        self.traits = traits
+        super().__init__(optimizer, prepared, traits)
         self._replaced_step = replaced_step(optimizer)
         self._active: UnfusedCall | None = None
         # During a step: the closure's result, if there was a closure; and then the step's own.
         self._losses: list[Any] = []
         self._result: Any = None
-        self._flow: DataFlow | None = None
+        self.flow: DataFlow | None = None
         self._said_crossed = False
-        self._inputs = Inputs(prepared.names)
-        self._gradients = LostGradients(prepared)
+        self.inputs = Inputs(prepared)
+        self.gradients = LostGradients(prepared)
         if traits.lending == Lending.TRACED:
-            runtime, call = prepared.runtime, f"a method of {self.plain.__name__}"
-
-            def broadcast(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-                return runtime.broadcast_from_owner(parameter, tensor, call)
-
-            self._flow = DataFlow(runtime.owns, broadcast)
+            engine, call = prepared.runtime, f"a method of {self.plain.__name__}"
+            self.flow = DataFlow(engine.owns, lambda p, t: engine.broadcast_from_owner(p, t, call))
 
     @property
     def is_running(self) -> bool:
@@ -105,15 +100,13 @@ class CustomDriver(Driver):
         ]
         tensors = [("a tensor of the optimizer's", each.value.detach()) for each in held]
         self.prepared.runtime.copy_from_rank_0(tensors, fingerprint)
-        generators = [each.value for each in leaves if is_generator(each.value)]
-        if generators:
-            states = next(
-                all_gather(self.prepared, "prepare()", [*map(_generator_state, generators)])
-            )
+        if generators := [each.value for each in leaves if is_generator(each.value)]:
+            own = list(map(_generator_state, generators))
+            states = next(all_gather(self.prepared, "prepare()", own))
             for generator, state in zip(generators, states, strict=True):
                 _set_generator_state(generator, state)
         self._shard_state()
-        self._inputs.remember(optimizer)
+        self.inputs.remember(optimizer)
 
     def take_changed_state(self) -> None:
         """Nothing to do, as `optimizer.state` is the optimizer's own dictionary."""
@@ -126,8 +119,7 @@ class CustomDriver(Driver):
         """Runs code of the optimizer's other than its step. Collective if that uses a parameter."""
         if self._active is not None:
             return body()
-        active = self._new_call(name, self.describe, arguments)
-        result = self._run(active, body, watched=True)
+        result = self._run(UnfusedCall(self, name, arguments), body, watched=True)
         if isinstance(result, contextlib.AbstractContextManager) and result is not self.optimizer:
             return _MaterializingContext(functools.partial(self.call, name), result)
         return result
@@ -143,16 +135,16 @@ class CustomDriver(Driver):
         with torch.enable_grad():
             losses = [] if closure is None else [closure()]
         self._losses, self._result = losses, None
-        self._gradients.before_call(self.optimizer)
+        self.gradients.before_call(self.optimizer)
         try:
             self.engine_step()
             return losses[0] if losses else self._result
         finally:
             self._losses, self._result = [], None
-            self._gradients.after_call()
+            self.gradients.after_call()
 
     def own_step(self) -> None:
-        active = self._new_call("step", None)
+        active = UnfusedCall(self, "step")
         step = self._replaced_step or functools.partial(self.plain.step, self.optimizer)
         if self._losses and inspect.signature(step).parameters:
             step = functools.partial(step, self._repeat(active, self._mean(self._losses[0])))
@@ -162,21 +154,18 @@ class CustomDriver(Driver):
             self._result = self._run(active, step, bool(self._losses or self._replaced_step))
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if (active := self._active) is None:
-            super().zero_grad(*args, **kwargs)
-            self._gradients.note_zero_grad()
-        elif active.is_step:
+        if self.is_running:
             self.plain.zero_grad(self.optimizer, *args, **kwargs)
             self.prepared.zero_grad_calls += 1
-        else:
-            with active.paused():
-                super().zero_grad(*args, **kwargs)
-                self._gradients.note_zero_grad()
+            return
+        with self._active.paused() if self._active else contextlib.nullcontext():
+            super().zero_grad(*args, **kwargs)
+            self.gradients.note_zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._flow is None or self._active is not None:
+        if self.flow is None or self._active is not None:
             return dict(self.call("state_dict", lambda: self.plain.state_dict(self.optimizer)))
-        fetch, state = self._flow.fetch, self.optimizer.state
+        fetch, state = self.flow.fetch, self.optimizer.state
         whole = {
             parameter: tree_map_only(
                 torch.Tensor, lambda t: fetch(t) if is_owned(t) else t, state[parameter]
@@ -187,7 +176,7 @@ class CustomDriver(Driver):
         return self.plain_state_dict({**state, **whole})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._flow is not None and self._active is None:
+        if self.flow is not None and self._active is None:
             by_key = self.parameters_by_key(state_dict, strict=False)
             state = {
                 key: self._own_copy(by_key[key], entry) if key in by_key else entry
@@ -202,7 +191,7 @@ class CustomDriver(Driver):
         self.call("load_state_dict", lambda: self.plain.load_state_dict(self.optimizer, state_dict))
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
-        if self._flow is not None:
+        if self.flow is not None:
             state = self._with_placeholders(state)
         if self.plain.load_state_dict is Optimizer.load_state_dict or has_own_format(self.plain):
             # Torch would cast integer tensors to floats.
@@ -238,24 +227,10 @@ class CustomDriver(Driver):
         return sharded
 
     def _own_copy(self, parameter: torch.Tensor, entry: Any) -> Any:
-        assert self._flow is not None
-        copy = self._flow.own_copy
+        assert self.flow is not None
+        copy = self.flow.own_copy
         return tree_map_only(
             torch.Tensor, lambda t: copy(t, parameter) if _is_shardable(t) else t.clone(), entry
-        )
-
-    def _new_call(
-        self, name: str, describe: Callable[[], _engine.OptimizerSpec] | None, arguments: Any = ()
-    ) -> UnfusedCall:
-        return UnfusedCall(
-            self.optimizer,
-            self.prepared,
-            self._flow,
-            self._inputs,
-            self._gradients,
-            f"optimizer.{name}()",
-            describe,
-            arguments,
         )
 
     def _run(self, active: UnfusedCall, body: Callable[[], Any], watched: bool) -> Any:
@@ -266,7 +241,7 @@ class CustomDriver(Driver):
             self._active = None
         if active.was_opened:
             self._count()
-        if self._flow is not None and self._flow.crossed and not self._said_crossed:
+        if self.flow is not None and self.flow.crossed and not self._said_crossed:
             self._said_crossed = True
             if torch.distributed.get_rank() == 0:
                 _engine.notice(
@@ -279,8 +254,7 @@ class CustomDriver(Driver):
         """Collective. The loss of all ranks' batches, for an optimizer that steps by it."""
         is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
         own = loss.item() if is_tensor else loss
-        sent = pickle.dumps(own if isinstance(own, numbers.Real) else None)
-        losses = map(pickle.loads, self.prepared.runtime.exchange(sent))
+        losses = self.prepared.all_gather_object(own if isinstance(own, numbers.Real) else None)
         known = [each for each in losses if each is not None]
         if not known:
             return loss
@@ -289,23 +263,22 @@ class CustomDriver(Driver):
 
     def _repeat(self, active: UnfusedCall, loss: Any) -> Closure:
         """Replaces the closure, which has run before the gradients were reduced."""
-        calls: list[None] = []
+        calls = itertools.count()
 
         def closure() -> Any:
-            if calls or active.wrote:
+            if next(calls) or active.wrote:
                 raise Error(
                     f"{self.plain.__name__} calls its closure again, or after it has changed the "
                     "weights, and the model cannot be evaluated during a step; run each pass "
                     "between the optimizer's calls, or use one that steps on gradients alone"
                 )
-            calls.append(None)
             return loss
 
         return closure
 
     def _shard_state(self) -> None:
-        if self._flow is not None:
-            self._flow.end(self.optimizer)
+        if self.flow is not None:
+            self.flow.end(self.optimizer)
         self._count()
 
     def _count(self) -> None:
@@ -314,6 +287,6 @@ class CustomDriver(Driver):
             id(tensor): tensor.numel() * tensor.itemsize
             for tensor in tensors
             if id(tensor) not in self.prepared.names
-            and (self._flow is None or self._flow.has_data(tensor))
+            and (self.flow is None or self.flow.has_data(tensor))
         }
         self.count_state(sum(sizes.values()))

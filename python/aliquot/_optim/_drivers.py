@@ -44,17 +44,14 @@ def _settings(group: dict[str, Any], algorithm: Algorithm | None) -> _engine.Set
 
 
 def describe(
-    optimizer: Optimizer,
-    algorithm: Algorithm | None,
-    own_step: Callable[[], None],
-    traits: StepTraits,
+    optimizer: Optimizer, traits: StepTraits, own_step: Callable[[], None]
 ) -> _engine.OptimizerSpec:
     groups = [
-        _engine.GroupSpec(_settings(group, algorithm), list(group["params"]))
+        _engine.GroupSpec(_settings(group, traits.algorithm), list(group["params"]))
         for group in optimizer.param_groups
     ]
     name = type(optimizer).__name__
-    spec = _engine.OptimizerSpec(name, groups, own_step if algorithm is None else None)
+    spec = _engine.OptimizerSpec(name, groups, own_step if traits.algorithm is None else None)
     spec.lending, spec.why_whole = traits.lending, traits.why_whole
     return spec
 
@@ -107,12 +104,9 @@ class ShardedState(MutableMapping[Any, Any]):
 class Driver(abc.ABC):
     """Implements a prepared optimizer's methods. `plain` is the class that it had before."""
 
-    algorithm: Algorithm | None = None
-    traits = StepTraits()
-
-    def __init__(self, optimizer: Optimizer, prepared: Prepared) -> None:
+    def __init__(self, optimizer: Optimizer, prepared: Prepared, traits: StepTraits) -> None:
         self._optimizer = weakref.ref(optimizer)
-        self.prepared = prepared
+        self.prepared, self.traits = prepared, traits
         self.plain = type(optimizer)
 
     @property
@@ -142,7 +136,7 @@ class Driver(abc.ABC):
         """Collective. `settings` is a state_dict without `state`, which is whole at its owners."""
 
     def describe(self) -> _engine.OptimizerSpec:
-        return describe(self.optimizer, self.algorithm, self.own_step, self.traits)
+        return describe(self.optimizer, self.traits, self.own_step)
 
     def step(self, closure: Closure | None) -> Any:
         with torch.enable_grad():
@@ -235,11 +229,9 @@ class _PerParameterDriver(Driver):
 class FusedDriver(_PerParameterDriver):
     """The engine's fused kernels do the update, and the engine holds the state."""
 
-    algorithm: Algorithm
-
-    def __init__(self, optimizer: Optimizer, prepared: Prepared, algorithm: Algorithm) -> None:
-        super().__init__(optimizer, prepared)
-        self.algorithm = algorithm
+    def _moment_names(self) -> list[str]:
+        assert self.traits.algorithm is not None
+        return _engine.moment_names(self.traits.algorithm)
 
     def own_state(self) -> State:
         return {}
@@ -249,18 +241,17 @@ class FusedDriver(_PerParameterDriver):
         self.optimizer.state = ShardedState()
 
     def _whole_state(self) -> State:
-        state, names = {}, _engine.moment_names(self.algorithm)
+        state, names = {}, self._moment_names()
         for parameter in parameters_of(self.optimizer):
             step, moments = self.prepared.runtime.read_optimizer_state(parameter)
             if moments:
-                sgd = self.algorithm == Algorithm.SGD
+                sgd = self.traits.algorithm == Algorithm.SGD
                 count = {} if sgd else {"step": torch.tensor(1.0 * step)}
                 state[parameter] = count | dict(zip(names, moments, strict=False))
         return state
 
     def _take(self, state: State) -> None:
-        parameters, states = parameters_of(self.optimizer), []
-        names = _engine.moment_names(self.algorithm)
+        parameters, names, states = parameters_of(self.optimizer), self._moment_names(), []
         for parameter in parameters:
             entry = state.get(parameter, {})
             moments = [entry[name] for name in names if entry.get(name) is not None]

@@ -3,14 +3,14 @@
 import collections
 import hashlib
 import numbers
-import pickle
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdRef
 
+from .._core._model import Prepared
 from .._engine import Error
 from ._dataflow import is_owned
 from ._walk import is_dense, walk
@@ -52,14 +52,13 @@ class Inputs:
     """Compares across ranks what has changed between the optimizer's calls. What its own code made
     may differ harmlessly, as an `id`, a time or a GPU's rounding does."""
 
-    def __init__(self, parameters: Container[int]) -> None:
-        """`parameters` are the ids of the model's."""
-        self._parameters = parameters
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
         self._stamps: dict[_Place, Any] = {}
 
     def _is_comparable(self, value: Any) -> bool:
         if is_dense(value):
-            return not (id(value) in self._parameters or value.is_meta or is_owned(value))
+            return not (id(value) in self._prepared.names or value.is_meta or is_owned(value))
         return isinstance(value, numbers.Number | str) or hasattr(type(value), "tobytes")
 
     def _values(self, optimizer: Optimizer) -> dict[_Place, tuple[Any, bool]]:
@@ -92,20 +91,13 @@ class Inputs:
         return changed
 
     def require_same(
-        self,
-        optimizer: Optimizer,
-        changes: list[dict[_Place, str]],
-        own: dict[_Place, str],
-        exchange: Callable[[bytes], list[bytes]],
-        call: str,
+        self, optimizer: Optimizer, places: list[_Place], own: dict[_Place, str], call: str
     ) -> None:
-        """Collective. `changes` are every rank's."""
-        if all(each == own for each in changes):
-            return
+        """Collective. `places` have changed on some rank, and `own` is this rank's `changes`."""
         # One rank may have written what the others had already.
-        places, values = sorted(set().union(*changes)), self._values(optimizer)
+        values = self._values(optimizer)
         digests = [own.get(each) or _digest(values.get(each, (None,))[0]) for each in places]
-        of_ranks = map(pickle.loads, exchange(pickle.dumps(digests)))
+        of_ranks = self._prepared.all_gather_object(digests)
         for (name, _), first, *others in zip(places, *of_ranks, strict=True):
             if different := [each for each in others if each != first]:
                 raise Error(

@@ -54,11 +54,11 @@ def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
     return algorithm if known or algorithm == Algorithm.LAMB else None
 
 
-def examine(optimizer: Optimizer, sharded: bool) -> tuple[Algorithm | None, _traits.StepTraits]:
+def examine(optimizer: Optimizer, sharded: bool) -> _traits.StepTraits:
     """How it will be run: by a fused kernel, or else by its own step. Raises if by neither."""
     if (algorithm := native_algorithm(optimizer)) is not None:
-        return algorithm, _traits.StepTraits()
-    return None, _traits.examine(optimizer, sharded)
+        return _traits.StepTraits(algorithm=algorithm)
+    return _traits.examine(optimizer, sharded)
 
 
 class _PreparedOptimizer(_Base):
@@ -133,20 +133,10 @@ def _follow_scheduler(optimizer: Optimizer) -> None:
     vars(optimizer)["step"] = step
 
 
-def adopt(
-    optimizer: Optimizer,
-    prepared: Prepared,
-    algorithm: Algorithm | None,
-    traits: _traits.StepTraits,
-) -> None:
+def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> None:
     """Collective."""
-    driver: Driver
-    if algorithm is not None:
-        driver = FusedDriver(optimizer, prepared, algorithm)
-    elif traits.lending == Lending.OWNED:
-        driver = OwnedDriver(optimizer, prepared)
-    else:
-        driver = CustomDriver(optimizer, prepared, traits)
+    unfused: type[Driver] = OwnedDriver if traits.lending == Lending.OWNED else CustomDriver
+    driver = (unfused if traits.algorithm is None else FusedDriver)(optimizer, prepared, traits)
     plain: type = type(optimizer)
     optimizer.__class__ = _prepared_class(plain, isinstance(driver, CustomDriver))
     assert isinstance(optimizer, _PreparedOptimizer)

@@ -5,12 +5,11 @@ both traced (see `_dataflow`) and whole. A dry run on a miniature only tells whe
 would save anything, and finds the optimizers that cannot work at all.
 """
 
-import contextlib
 import copy
+import functools
 import inspect
 import re
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _engine
 from .._core import _random_state
-from .._engine import Lending, OptionError, is_deferred
+from .._engine import Algorithm, Lending, OptionError, is_deferred
 from ._dataflow import COMMUNICATES, CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
 from ._side_effects import restoring_class_attributes, uses_other_objects
 from ._unfused_call import Uses
@@ -39,7 +38,7 @@ _INDEPENDENT = frozenset(
 
 @dataclass(frozen=True)
 class StepTraits:
-    """How an unfused optimizer's step is run."""
+    """How an optimizer's step is run: by the fused kernel of `algorithm`, or else unfused."""
 
     lending: Lending = Lending.OWNED
     why_whole: str = ""
@@ -47,6 +46,7 @@ class StepTraits:
     may_communicate: bool = False
     # Where its parameters were before `prepare`.
     device: torch.device | None = None
+    algorithm: Algorithm | None = None
 
 
 def replaced_step(optimizer: Optimizer) -> Any:
@@ -100,23 +100,18 @@ def _miniature(optimizer: Optimizer) -> Optimizer:
     return small
 
 
-@contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
-    before = _random_state.get()
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        _random_state.restore(before)
-
-
 def _try_steps(optimizer: Optimizer, flow: DataFlow | None) -> Optimizer:
     """Gives the miniature."""
     small = _miniature(optimizer)
     parameters = [each for each in parameters_of(small) if each.requires_grad]
     generator = torch.Generator().manual_seed(0)
-    with _unnoticed(), restoring_class_attributes(optimizer):
+    with (
+        _random_state.preserved(),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+        restoring_class_attributes(optimizer),
+    ):
+        warnings.simplefilter("ignore")
         for _ in range(_STEPS):
             for p in parameters:
                 p.grad = torch.randn(p.shape, generator=generator, dtype=p.dtype)
@@ -191,15 +186,14 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
     if _needs_argument(optimizer):
         raise closure
     device = next((each.device for each in parameters_of(optimizer)), None)
+    whole = functools.partial(StepTraits, Lending.WHOLE, device=device)
     if replaced_step(optimizer) is not None:
-        return StepTraits(
-            Lending.WHOLE, "its step was replaced before aliquot.prepare", device=device
-        )
+        return whole("its step was replaced before aliquot.prepare")
     if kind in _INDEPENDENT or kind.__module__.startswith("aliquot.deepspeed.ops."):
         return StepTraits()
     _refuse_views_of_parameters(optimizer)
     if uses_other_objects(optimizer):
-        return StepTraits(Lending.WHOLE, "its code uses other objects of the program", True, device)
+        return whole("its code uses other objects of the program", may_communicate=True)
     try:
         untraced = _try_steps(optimizer, None)
     except CommunicatesError:
@@ -209,10 +203,8 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
         # Sharpness-aware optimizers also step in two calls, with the second pass in between.
         if wanted and not hasattr(optimizer, "second_step"):
             raise closure from error
-        return StepTraits(
-            Lending.WHOLE, "a dry run of its step on small tensors failed", True, device
-        )
+        return whole("a dry run of its step on small tensors failed", may_communicate=True)
     if not sharded:
-        return StepTraits(Lending.WHOLE, device=device)
+        return whole()
     obstacle = _obstacle_to_tracing(optimizer, untraced)
-    return StepTraits(Lending.WHOLE if obstacle else Lending.TRACED, obstacle, device=device)
+    return whole(obstacle) if obstacle else StepTraits(Lending.TRACED, device=device)

@@ -3,22 +3,20 @@
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from .. import _engine
 from .._core import _random_state
 from .._core._batches import tensors_among
-from .._core._model import Prepared
 from .._engine import Error
 from ._dataflow import DataFlow, eagerly, is_owned
-from ._inputs import Inputs
-from ._lost_gradients import LostGradients
 from ._walk import storage_of
+
+if TYPE_CHECKING:
+    from ._custom_driver import CustomDriver
 
 # Methods that say the same of a parameter and of its master weight.
 _METADATA = frozenset(
@@ -43,7 +41,7 @@ def _name_of(function: Any) -> str:
 
 
 class Uses(TorchFunctionMode):
-    """Shows `before` each call that may need tensors' values, and has `flow` bring the tensors
+    """Passes to `before` each call that may need tensors' values, and has `flow` bring the tensors
     that are about to be read as raw memory."""
 
     def __init__(
@@ -70,25 +68,14 @@ class UnfusedCall:
     """For a step, the engine has materialized the parameters already. For any other method it does
     so at their first use, so that one which needs none costs nothing, and one rank may call it."""
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        prepared: Prepared,
-        flow: DataFlow | None,
-        inputs: Inputs,
-        gradients: LostGradients,
-        call: str,
-        describe: Callable[[], _engine.OptimizerSpec] | None,
-        arguments: Any,
-    ) -> None:
-        """`describe` is None for a step."""
-        self._optimizer, self._prepared, self._flow = optimizer, prepared, flow
-        self._inputs, self._gradients = inputs, gradients
-        self._describe, self._arguments = describe, arguments
+    def __init__(self, driver: "CustomDriver", method: str, arguments: Any = ()) -> None:
+        self._optimizer, self._prepared, self._flow = driver.optimizer, driver.prepared, driver.flow
+        self._inputs, self._gradients = driver.inputs, driver.gradients
+        self._describe, self._arguments = driver.describe, arguments
         self._modes = contextlib.ExitStack()
         self._own_random: dict[str, Any] | None = None
-        self.call = call
-        self.is_step = describe is None
+        self.call = f"optimizer.{method}()"
+        self.is_step = method == "step"
         self.is_open = False
         self.was_opened = False
         # Whether the optimizer's code has written a parameter; known only where it is `watched`.
@@ -97,7 +84,7 @@ class UnfusedCall:
         # By storage, why a materialized gradient must not be used.
         self._unusable: dict[int, str] = {}
 
-    def run(self, body: Callable[[], Any], watched: bool = True) -> Any:
+    def run(self, body: Callable[[], Any], watched: bool) -> Any:
         try:
             if self.is_step:
                 self._open()
@@ -159,7 +146,7 @@ class UnfusedCall:
 
     def _open(self) -> None:
         runtime = self._prepared.runtime
-        if self._describe is not None:
+        if not self.is_step:
             self._gradients.before_call(self._optimizer)
             runtime.lend(self._describe(), self.call)
         self.is_open = self.was_opened = True
@@ -168,14 +155,12 @@ class UnfusedCall:
         own = _random_state.get()
         changes = self._inputs.changes(self._optimizer, tree_leaves(self._arguments))
         sent = pickle.dumps(own), changes, self._gradients.complaints()
-        states, all_changes, complaints = zip(
-            *map(pickle.loads, runtime.exchange(pickle.dumps(sent))), strict=True
-        )
-        self._inputs.require_same(
-            self._optimizer, list(all_changes), changes, runtime.exchange, self.call
-        )
+        states, all_changes, complaints = zip(*self._prepared.all_gather_object(sent), strict=True)
+        if any(each != changes for each in all_changes):
+            places = sorted(set().union(*all_changes))
+            self._inputs.require_same(self._optimizer, places, changes, self.call)
         self._note_unusable(
-            materialized, {name: why for each in complaints for name, why in each.items()}
+            materialized, {k: why for each in complaints for k, why in each.items()}
         )
         # All ranks draw rank 0's random numbers; the engine sees to torch's generators.
         if states[0] != sent[0]:

@@ -20,7 +20,7 @@ def _listed(names: Any) -> list[str]:
 class TrainerConfig:
     def __init__(self, args: Any) -> None:
         self._args = args
-        self._own = read_own_options(getattr(args, "aliquot", None), "aliquot")
+        self._own = read_own_options(getattr(args, "aliquot", None))
         self._config = Config(args.deepspeed) if args.deepspeed else None
         if args.save_on_each_node:
             raise OptionError("save_on_each_node: checkpoints need a folder that all ranks share")

@@ -29,9 +29,7 @@ _Method = Callable[..., Any]
 class _LocalCount(TorchFunctionMode):
     """A count that is already over the ranks would be added up a second time."""
 
-    def __torch_function__(
-        self, func: _Method, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_collective(func):
             raise Error(
                 "this Trainer's _get_num_items_in_batch counts over the ranks, which Aliquot does "
@@ -202,9 +200,8 @@ class GlobalLoss:
         def step(part: Any) -> Any:
             return self._weighted(plain(model, part, self._for_part(num_items_in_batch, kind)))
 
-        return sum(
-            self._run(self._counted[1] if inputs is self._counted[0] else [Part(inputs)], step)
-        )
+        batch, parts = self._counted
+        return sum(self._run(parts if inputs is batch else [Part(inputs)], step))
 
     def _prediction_step(
         self,

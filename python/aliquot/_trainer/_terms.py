@@ -174,14 +174,11 @@ class LossTerms(TorchFunctionMode):
         for name, by, labels in self._labels.candidates(shift):
             own = denominator(labels, IGNORED, None)
             if math.isclose(count, own, abs_tol=1e-3) or (own, count) == (0, 1):
-                return term._replace(
-                    kind=_Kind.MEAN, own=own, total=self._labels.total(name, by) or 1
-                )
+                total = self._labels.total(name, by) or 1
+                return term._replace(kind=_Kind.MEAN, own=own, total=total)
         return _Term(_Kind.UNKNOWN)
 
-    def __torch_function__(
-        self, func: _Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
         if name in _DIVIDES and len(args) == 2 and self._is_empty_mean(*args):
             args = (args[0], args[1] + 1)
@@ -233,9 +230,7 @@ class LossTerms(TorchFunctionMode):
         elif name in ("stack", "cat") and result.dim() == 1:
             return self._combined(args[0], _places(result, args[0]))
         elif name in _LINEAR and args:
-            mapped = (
-                self._mapped(term, func, name, args, kwargs, result) for term in terms(args[0])
-            )
+            mapped = (self._mapped(t, func, name, args, kwargs, result) for t in terms(args[0]))
             return [term for term in mapped if term]
         elif name.endswith("_like") or name.startswith("new_"):
             return []

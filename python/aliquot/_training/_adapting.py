@@ -43,11 +43,10 @@ def is_empty(model: nn.Module) -> bool:
     return any(map(_engine.is_deferred, model.parameters()))
 
 
-def read_own_options(given: object, name: str) -> dict[str, Any]:
+def read_own_options(given: object) -> dict[str, Any]:
     if given is not None and not isinstance(given, Mapping):
-        raise OptionError(
-            f"{name} is a {type(given).__name__}; it must be a dict of prepare's options"
-        )
+        kind = type(given).__name__
+        raise OptionError(f"aliquot is a {kind}; it must be a dict of prepare's options")
     return dict(given or {})
 
 

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
@@ -87,29 +85,30 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     """
     settings = read_options(options)
     _model.check_model(model)
-    example = _example.read_example(options.get("example"), settings)
+    example = None if options.get("example") is None else _example.as_example(options["example"])
+    if settings.memory is None and settings.pipeline == 1:
+        example = None  # No option runs it.
     optimizers = _optimizer.as_list(optimizer)
     if any(map(_optimizer.is_prepared, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
     parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
-    given_weights = settings.weights
-    if settings.weights is not None and not _zero_checkpoint.has_safetensors(settings.weights):
-        settings.weights = _zero_checkpoint.follow_latest(settings.weights)
-    hints = _hub.weight_hints(model, settings.weights)
+    weights, hints = settings.weights, _engine.WeightHints([])
+    if weights is not None:
+        has_own = _zero_checkpoint.has_safetensors(weights)
+        settings.weights = weights if has_own else _zero_checkpoint.follow_latest(weights)
+        hints = _hub.weight_hints(model, settings.weights)
     device = _device.select(model, settings)
     held = _held_before(model, example, device) if example and settings.memory else 0
     job = _job.join(device, settings)
 
     sharded = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
-    runs = [(each, *_optimizer.examine(each, sharded)) for each in optimizers]
-    specs = [
-        _drivers.describe(each, algorithm, each.step, traits) for each, algorithm, traits in runs
-    ]
+    runs = [(each, _optimizer.examine(each, sharded)) for each in optimizers]
+    specs = [_drivers.describe(each, traits, each.step) for each, traits in runs]
     buffers = _model.Buffers(model)
 
     def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
-        prepared = _model.Prepared(runtime, parameters, buffers, sharded)
-        prepared.trained = bool(optimizers)
+        prepared = _model.Prepared(runtime, model, parameters, buffers)
+        prepared.trained, prepared.optimizer_sharded = bool(optimizers), sharded
         # An error's traceback may keep `prepared`, and the engine's hooks last as the runtime does.
         undo.callback(delattr, prepared, "runtime")
         if runtime.scales_loss():
@@ -138,7 +137,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             on_sharded,
         )
         undo.pop_all()
-    _hub.adopt_generation_config(model, given_weights)
-    for each, algorithm, traits in runs:
-        _optimizer.adopt(each, _model.find(model), algorithm, traits)
+    if weights is not None:
+        _hub.adopt_generation_config(model, weights)
+    for each, traits in runs:
+        _optimizer.adopt(each, _model.find(model), traits)
     return model, optimizer

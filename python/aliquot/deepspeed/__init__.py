@@ -87,7 +87,7 @@ def initialize(
     if (config is None) == (from_args is None):
         raise OptionError("give either config= or args.deepspeed_config")
     read = Config(from_args if config is None else config)
-    options = read_own_options(aliquot, "aliquot")
+    options = read_own_options(aliquot)
     init_distributed(distributed_port=distributed_port, timeout=options.get("timeout"))
     kind = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     engine = kind(model, read, options, optimizer, model_parameters, lr_scheduler, collate_fn)

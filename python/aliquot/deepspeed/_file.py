@@ -14,6 +14,7 @@ from ._values import meant
 
 MOST_KIB = 256
 MOST_DEPTH = 32
+_TOO_DEEP = f"it is nested more than {MOST_DEPTH} deep"
 _UNNAMED = "the DeepSpeed config"
 
 _TOP_KEYS = sorted({path.partition(".")[0] for path in (*KEYS, *SECTIONS, *OLD_NAMES)})
@@ -70,15 +71,11 @@ def _require_config(entries: dict[str, Any]) -> None:
         )
 
 
-def _too_deep() -> OptionError:
-    return OptionError(f"it is nested more than {MOST_DEPTH} deep")
-
-
 def _copy(value: Any, depth: int = 0) -> Any:
     if not isinstance(value, Mapping | list | tuple):
         return value
     if depth == MOST_DEPTH:
-        raise _too_deep()
+        raise OptionError(_TOO_DEEP)
     if isinstance(value, Mapping):
         return {str(key): _copy(item, depth + 1) for key, item in value.items()}
     return [_copy(item, depth + 1) for item in value]
@@ -109,7 +106,7 @@ def _parse(text: str) -> dict[str, Any]:
     except OptionError:
         raise
     except RecursionError:
-        raise _too_deep() from None
+        raise OptionError(_TOO_DEEP) from None
     except (ValueError, IndexError, OverflowError) as error:
         raise OptionError(f"it is not JSON: {error}") from None
     if not isinstance(parsed, dict):

@@ -56,6 +56,7 @@ def whole(least: int, most: int = 2**63) -> Reader:
 
 size = whole(0)
 count = whole(1)
+stage = whole(0, 3)
 
 
 def text(path: str, value: object) -> str:
@@ -73,6 +74,7 @@ def one_of(*choices: str) -> Reader:
     return read
 
 
+tier = one_of("none", "cpu", "nvme")
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 
 

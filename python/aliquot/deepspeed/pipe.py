@@ -6,12 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from .._core._options import read_options
 from .._engine import Error, OptionError
-from .._training._api import eval_step, layout, train_step
+from .._training._api import Layout, eval_step, layout, train_step
 from ._layers import LayerSpec, PipelineModule, TiedLayerSpec
 from .engine import DeepSpeedEngine
 from .utils import RepeatingLoader
@@ -22,8 +21,8 @@ __all__ = ["LayerSpec", "PipelineEngine", "PipelineModule", "TiedLayerSpec"]
 class _Grid:
     """This rank's mesh coordinates, under DeepSpeed's names."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._at = layout(module)
+    def __init__(self, at: Layout) -> None:
+        self._at = at
 
     def get_data_parallel_rank(self) -> int:
         return self._at.data_rank
@@ -45,8 +44,8 @@ class PipelineEngine(DeepSpeedEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.grid = self.mpu = _Grid(self.module)
         at = layout(self.module)
+        self.grid = self.mpu = _Grid(at)
         self.stage_id, self.num_stages = at.pipeline_rank, at.pipeline_size
         self.data_iterator: Iterator[Any] | None = None
         self._batch_fn: Callable[[Any], Any] | None = None
