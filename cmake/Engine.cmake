@@ -15,7 +15,7 @@ if(ALIQUOT_TORCH_VERSION VERSION_LESS 2.11)
 endif()
 
 set(with_all_operators src/api/cpp_interface.cpp src/api/cpp_optimizer.cpp
-  src/plan/cpp_plan.cpp src/internals/matmul_nodes.cpp)
+  src/internals/matmul_nodes.cpp)
 add_library(aliquot SHARED ${with_all_operators})
 # All that the core has not taken.
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" src/*/*.cpp)

@@ -70,7 +70,7 @@ class Engine {
     return run_batches(true, list_batches(loss_fn, micro_batches));
   }
 
-  /// Collective. The same with forward passes alone, and no gradients.
+  /// Collective. Like `train_step`, with forward passes alone and no gradients.
   template <class LossFn, class MicroBatches>
   double eval_step(const LossFn& loss_fn, const MicroBatches& micro_batches) {
     return run_batches(false, list_batches(loss_fn, micro_batches));
@@ -145,7 +145,7 @@ class Engine {
 /// state.
 [[nodiscard]] Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                              const Options& options = {}, const Example& example = nullptr);
-/// The same, for a model that is not trained.
+/// Collective. Prepares a model that is not trained.
 [[nodiscard]] Engine prepare(torch::nn::Module& model, const Options& options = {},
                              const Example& example = nullptr);
 

@@ -28,7 +28,7 @@ struct Cluster {
   int64_t device_memory = 0;
   int64_t host_memory = 0;
   int64_t disk_space = 0;
-  /// What one rank's large matrix products reach, and its device's memory.
+  /// What one rank's large matmuls reach, and its device's memory.
   double flops = 0;
   double memory_bandwidth = 0;
   /// Each way: from a rank to others of its host, from a host to other hosts, from a device to its
@@ -48,7 +48,7 @@ struct PlanOptions {
   std::optional<int64_t> sequence = std::nullopt;
   /// By default bf16, or fp16 on a device that lacks it.
   std::optional<std::string> precision = std::nullopt;
-  /// fp32 numbers of optimizer state for each parameter.
+  /// fp32 values of optimizer state for each parameter.
   int optimizer_floats = 2;
   /// Counts a whole fp32 master weight, and so the ZeRO paper's 16 bytes a parameter.
   bool classic = false;

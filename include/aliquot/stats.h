@@ -54,7 +54,7 @@ struct Stats {
   int64_t peak_gathered_bytes = 0;
 
   int64_t bytes_sent = 0;
-  /// These two add up to `bytes_sent`.
+  /// With `bytes_between_hosts`, it adds up to `bytes_sent`.
   int64_t bytes_within_host = 0;
   int64_t bytes_between_hosts = 0;
   int64_t bytes_received = 0;

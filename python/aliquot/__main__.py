@@ -48,7 +48,7 @@ def _merge(arguments: argparse.Namespace) -> bytes:
         if not _zero_checkpoint.is_one(folder):
             return _engine.merge(folder, *how)
         model = _zero_checkpoint.read(folder)
-        return _engine.merge_foreign(folder, model.files, model.trainable, model.frozen, *how)
+        return _engine.merge_external(folder, model.files, model.trainable, model.frozen, *how)
 
 
 def _verify(arguments: argparse.Namespace) -> bytes:

@@ -13,10 +13,7 @@ namespace {
 using OptionalTensors = std::vector<std::optional<at::Tensor>>;
 
 TensorList as_tensors(const OptionalTensors& given) {
-  TensorList tensors;
-  tensors.reserve(given.size());
-  for (const auto& each : given) tensors.push_back(each.value_or(at::Tensor()));
-  return tensors;
+  return c10::fmap(given, [](const auto& each) { return each.value_or(at::Tensor()); });
 }
 
 /// Torch's releases differ in whether a Function's object owns its node.

@@ -7,36 +7,60 @@
 
 #include "engine/runtime.h"
 
+namespace pybind11::detail {
+
+/// Python sees a struct of two members as a tuple.
+template <class Struct, class First, class Second>
+struct PairCaster {
+  PYBIND11_TYPE_CASTER(Struct, const_name("tuple"));
+
+  bool load(handle source, bool convert) {
+    make_caster<std::pair<First, Second>> pair;
+    if (!pair.load(source, convert)) return false;
+    auto [first, second] = cast_op<std::pair<First, Second>>(pair);
+    value = {std::move(first), std::move(second)};
+    return true;
+  }
+  static handle cast(const Struct& source, return_value_policy /*policy*/, handle /*parent*/) {
+    const auto& [first, second] = source;
+    return pybind11::make_tuple(first, second).release();
+  }
+};
+
+template <>
+struct type_caster<aliquot::NamedTensor>
+    : PairCaster<aliquot::NamedTensor, std::string, at::Tensor> {};
+template <>
+struct type_caster<aliquot::FusedOptimizer::State>
+    : PairCaster<aliquot::FusedOptimizer::State, int64_t, std::vector<at::Tensor>> {};
+
+}  // namespace pybind11::detail
+
 namespace aliquot {
 
 namespace py = pybind11;
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 using RuntimeClass = py::class_<Runtime, std::shared_ptr<Runtime>>;
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
 
-inline NamedTensors named(const Named& pairs) {
-  NamedTensors tensors;
-  for (const auto& [name, tensor] : pairs) tensors.push_back({name, tensor});
-  return tensors;
-}
-
-/// For `def`: calls a method of one of the Runtime's parts, inside an EngineScope.
-template <class Part, class Result, class... Arguments>
-auto forward_to(Runtime::Scoped<Part> (Runtime::*part)(), Result (Part::*method)(Arguments...)) {
+/// For `def`: calls a method of the part of the Runtime that `part` gives.
+template <class Getter, class Part, class Result, class... Arguments>
+auto forward_to(Getter part, Result (Part::*method)(Arguments...)) {
   return [=](Runtime& self, Arguments... arguments) {
-    return ((self.*part)().part.*method)(std::forward<Arguments>(arguments)...);
+    return std::invoke(method, (self.*part)(), std::forward<Arguments>(arguments)...);
   };
 }
 
-/// Gives what `gather`, which runs without the GIL, has from each rank.
-inline std::vector<py::bytes> gather_bytes(
-    const std::function<std::vector<std::string>()>& gather) {
-  const std::vector<std::string> all = [&] {
-    const py::gil_scoped_release unlocked;
-    return gather();
-  }();
-  return {all.begin(), all.end()};
+/// For a call whose result must then be made into Python's objects, which `Unlocked` does not
+/// allow.
+template <class Body>
+auto without_gil(const Body& body) {
+  const py::gil_scoped_release unlocked;
+  return body();
+}
+
+inline std::vector<py::bytes> as_bytes(const std::vector<std::string>& texts) {
+  return {texts.begin(), texts.end()};
 }
 
 /// Torch leaves a Python exception set even if its caller goes on in another way.
@@ -49,7 +73,6 @@ inline void forget_last_error() {
 void bind_backward(py::module_& module);
 void bind_options(py::module_& module);
 void bind_reports(py::module_& module);
-void bind_tensor(py::module_& module);
 void bind_passes(py::module_& module, RuntimeClass runtime);
 void bind_optimizers(py::module_& module, RuntimeClass runtime);
 void bind_checkpoints(py::module_& module, RuntimeClass runtime);

@@ -11,28 +11,18 @@
 namespace aliquot {
 namespace {
 
-Named pairs_of(const NamedTensors& tensors) {
-  Named pairs;
-  for (const auto& [name, tensor] : tensors) pairs.emplace_back(name, tensor);
-  return pairs;
-}
-
 void bind_state(py::module_& module) {
   py::class_<Document>(module, "Document")
-      .def(py::init([](const std::string& json, const Named& tensors) {
-        return Document{json, named(tensors)};
-      }))
+      .def(py::init<std::string, NamedTensors>())
       .def_readonly("json", &Document::json)
-      .def_property_readonly("tensors",
-                             [](const Document& self) { return pairs_of(self.tensors); });
+      .def_readonly("tensors", &Document::tensors);
   py::class_<OptimizerState>(module, "OptimizerState")
       .def(py::init<OptimizerSpec>())
       .def_readwrite("settings", &OptimizerState::settings)
       .def_readwrite("states", &OptimizerState::states);
   py::class_<TrainingState>(module, "TrainingState")
-      .def(py::init([](const Named& entries) { return TrainingState{named(entries)}; }))
-      .def_property_readonly("entries",
-                             [](const TrainingState& self) { return pairs_of(self.entries); })
+      .def(py::init<NamedTensors>())
+      .def_readonly("entries", &TrainingState::entries)
       .def_readwrite("modules", &TrainingState::modules)
       .def_readwrite("hub", &TrainingState::hub)
       .def_readwrite("optimizers", &TrainingState::optimizers)
@@ -61,11 +51,9 @@ void bind_weights(py::module_& module) {
       .def(py::init<std::vector<WeightFiles::Tensor>>())
       .def("names",
            [](const WeightFiles& self) {
-             std::vector<std::string> names;
-             for (const auto& entry : self.tensors()) names.push_back(entry.first);
-             return names;
+             return c10::fmap(self.tensors(), [](const auto& entry) { return entry.first; });
            })
-      .def("outline",
+      .def("meta",
            [](const WeightFiles& self, const std::string& name) {
              const WeightFiles::Tensor& tensor = self.tensors().at(name);
              return at::empty(tensor.shape,
@@ -81,7 +69,7 @@ void bind_weights(py::module_& module) {
   py::class_<WeightHints::Made>(module, "Made")
       .def(py::init<at::Tensor, std::function<at::Tensor()>>());
   py::class_<WeightHints>(module, "WeightHints")
-      .def(py::init([](const Named& entries) { return WeightHints{named(entries)}; }))
+      .def(py::init<NamedTensors>())
       .def_readwrite("renamed", &WeightHints::renamed)
       .def_readwrite("made", &WeightHints::made)
       .def_readwrite("optional", &WeightHints::optional)
@@ -104,12 +92,10 @@ void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
       .def("save",
            [](Runtime& self, const std::string& folder, const TrainingState& state,
               std::optional<int64_t> keep, bool background) {
-             const Path saved = [&] {
-               const py::gil_scoped_release unlocked;
+             return py::bytes(without_gil([&] {
                refuse_nested_call(kSave);
-               return self.checkpointer()->save(folder, state, {keep, background});
-             }();
-             return py::bytes(saved.string());
+               return self.checkpointer()->save(folder, state, {keep, background}).string();
+             }));
            })
       .def("wait_for_save", forward_to(&Runtime::checkpointer, &Checkpointer::wait_for_save),
            Unlocked())
@@ -134,7 +120,7 @@ void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
                          const OnProgress& progress) {
     return py::bytes(merge(folder, out, {dtype, trainable_only}, progress));
   });
-  module.def("merge_foreign",
+  module.def("merge_external",
              [](const std::string& checkpoint, const WeightFiles& files,
                 const std::set<std::string>& trainable, const std::set<std::string>& frozen,
                 const std::string& out, const std::optional<std::string>& dtype,

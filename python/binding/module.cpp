@@ -12,6 +12,7 @@
 namespace aliquot {
 namespace {
 
+using namespace py::literals;
 using TorchStore = c10::intrusive_ptr<c10d::Store>;
 
 void raise_pending_signals() {
@@ -67,8 +68,19 @@ void bind_settings(py::module_& module) {
       .def(py::init<ParameterGroup, std::vector<at::Tensor>>());
   py::class_<OptimizerSpec>(module, "OptimizerSpec")
       .def(py::init<std::string, std::vector<GroupSpec>, std::function<void()>>())
-      .def_readwrite("lending", &OptimizerSpec::materialization)
+      .def_readwrite("materialization", &OptimizerSpec::materialization)
       .def_readwrite("why_whole", &OptimizerSpec::why_whole);
+
+  const auto add_layer = [](TensorHints& self, const std::string& name, bool transposed,
+                            bool embedding, bool vocabulary, int64_t heads,
+                            int64_t key_value_heads) {
+    self.layers.push_back({name, transposed, embedding, vocabulary, heads, key_value_heads});
+  };
+  py::class_<TensorHints>(module, "TensorHints")
+      .def(py::init<>())
+      .def("add_layer", add_layer, "name"_a, "transposed"_a, "embedding"_a, "vocabulary"_a,
+           "heads"_a, "key_value_heads"_a)
+      .def_readwrite("own_plan", &TensorHints::own_plan);
 }
 
 void bind_job(py::module_& module) {
@@ -94,7 +106,6 @@ void bind_job(py::module_& module) {
 }
 
 py::dict as_dict(const Stats& stats) {
-  using namespace py::literals;
   return py::dict(
       "transport"_a = stats.transport, "hosts"_a = stats.hosts, "memory"_a = stats.memory,
       "predicted"_a = stats.predicted, "predicted_peak_bytes"_a = stats.predicted_peak_bytes,
@@ -115,10 +126,11 @@ std::shared_ptr<Runtime> prepare(
     Group& group, TorchStore store,
     const std::function<std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>(
         const std::vector<int>&)>& device_group,
-    const Named& parameters, const Named& buffers, std::vector<OptimizerSpec> optimizers,
-    const WeightHints& hints, const std::optional<TensorHints>& tensor_hints,
-    const std::function<at::Tensor()>& example, at::Device device,
-    const std::set<std::string>& packed, const Options& options, const OnSharded& on_sharded) {
+    const NamedTensors& parameters, const NamedTensors& buffers,
+    std::vector<OptimizerSpec> optimizers, const WeightHints& hints,
+    const std::optional<TensorHints>& tensor_hints, const std::function<at::Tensor()>& example,
+    at::Device device, const std::set<std::string>& packed, const Options& options,
+    const OnSharded& on_sharded) {
   const py::gil_scoped_release unlocked;
   const Job job{&group, to_shared(std::move(store)),
                 [&](const std::vector<int>& ranks) -> BackendPtr {
@@ -127,70 +139,43 @@ std::shared_ptr<Runtime> prepare(
                   return to_shared((*group)->getBackend(device.type()));
                 }};
   return prepare_runtime(job,
-                         ModelSpec{named(parameters), named(buffers), std::move(optimizers), hints,
+                         ModelSpec{parameters, buffers, std::move(optimizers), hints,
                                    tensor_hints.value_or(TensorHints()), example, device, packed},
                          options, on_sharded);
 }
 
 RuntimeClass bind_runtime(py::module_& module) {
   module.def("prepare", &prepare);
-  using State = std::pair<int64_t, std::vector<at::Tensor>>;
   return RuntimeClass(module, "Runtime")
-      .def(
-          "step",
-          [](Runtime& self, const OptimizerSpec& optimizer, const Named& buffers) {
-            self.step(optimizer, named(buffers));
-          },
-          Unlocked())
+      .def("step", &Runtime::step, Unlocked())
       .def(
           "back_up_buffers",
-          [](Runtime& self, const Named& buffers) {
-            if (!self.params().gradients().any_taken())
-              self.params().buffer_backup().take_at_start(named(buffers));
+          [](Runtime& self, const NamedTensors& buffers) {
+            if (!self.model().gradients().any_taken())
+              self.model().params().buffer_backup().take_at_start(buffers);
           },
           Unlocked())
-      .def("scales_loss", [](Runtime& self) { return self.params().traits().loss_scaled; })
+      .def("scales_loss", [](Runtime& self) { return self.model().params().traits().loss_scaled; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
-      .def(
-          "gradients_cleared", [](Runtime& self) { self.passes().gradients_cleared(); }, Unlocked())
+      .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),
+           Unlocked())
       .def("grad_norm", forward_to(&Runtime::view, &FullView::grad_norm), Unlocked())
       .def("full_grad", forward_to(&Runtime::view, &FullView::full_grad), Unlocked())
+      .def("full_state_dict", forward_to(&Runtime::view, &FullView::full_state_dict), Unlocked())
+      .def("enter_gathered", forward_to(&Runtime::view, &FullView::enter_gathered), Unlocked())
+      .def("leave_gathered", forward_to(&Runtime::view, &FullView::leave_gathered), Unlocked())
+      .def("try_to_share_buffers", forward_to(&Runtime::view, &FullView::try_to_share_buffers),
+           Unlocked())
+      .def("read_optimizer_state", forward_to(&Runtime::view, &FullView::read_optimizer_state),
+           Unlocked())
+      .def("write_optimizer_state", forward_to(&Runtime::view, &FullView::write_optimizer_state),
+           Unlocked())
       .def(
-          "full_state_dict",
-          [](Runtime& self, const Named& entries) {
-            return self.view()->full_state_dict(named(entries));
-          },
-          Unlocked())
-      .def("open", forward_to(&Runtime::view, &FullView::enter_gathered), Unlocked())
-      .def("close", forward_to(&Runtime::view, &FullView::leave_gathered), Unlocked())
-      .def(
-          "offer_to_share_buffers",
-          [](Runtime& self, const Named& buffers) {
-            self.view()->try_to_share_buffers(named(buffers));
-          },
-          Unlocked())
-      .def(
-          "read_optimizer_state",
-          [](Runtime& self, const at::Tensor& parameter) {
-            auto [step, moments] = self.view()->read_optimizer_state(parameter);
-            return State(step, std::move(moments));
-          },
-          Unlocked())
-      .def(
-          "write_optimizer_state",
-          [](Runtime& self, const std::vector<at::Tensor>& parameters,
-             const std::vector<State>& pairs) {
-            std::vector<FusedOptimizer::State> states;
-            states.reserve(pairs.size());
-            for (const auto& [step, moments] : pairs) states.push_back({step, moments});
-            self.view()->write_optimizer_state(parameters, std::move(states));
-          },
-          Unlocked())
-      .def("all_gather",
-           [](Runtime& self, const std::string& call, const std::string& own) {
-             return gather_bytes(
-                 [&] { return self.params().shards().world_all_gather_object(call, own); });
-           })
+          "all_gather",
+          [](Runtime& self, const std::string& call, const std::string& own) {
+            Shards& shards = self.model().shards();
+            return as_bytes(without_gil([&] { return shards.world_all_gather_object(call, own); }));
+          })
       .def("owns", &Runtime::owns)
       .def("layout",
            [](const Runtime& self) {
@@ -198,14 +183,8 @@ RuntimeClass bind_runtime(py::module_& module) {
              return py::make_tuple(at.data_rank, at.data_size, at.pipeline_rank, at.pipeline_size,
                                    at.tensor_rank, at.tensor_size);
            })
-      .def("stats", [](Runtime& self) {
-        Stats stats;
-        {
-          const py::gil_scoped_release unlocked;
-          stats = self.stats();
-        }
-        return as_dict(stats);
-      });
+      .def("stats",
+           [](Runtime& self) { return as_dict(without_gil([&] { return self.stats(); })); });
 }
 
 }  // namespace
@@ -225,7 +204,6 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_options(module);
   aliquot::bind_settings(module);
   aliquot::bind_job(module);
-  aliquot::bind_tensor(module);
   const auto runtime = aliquot::bind_runtime(module);
   aliquot::bind_passes(module, runtime);
   aliquot::bind_optimizers(module, runtime);

@@ -1,6 +1,5 @@
 // The part of aliquot._engine that serves optimizers which run their own code.
 #include "binding.h"
-#include "engine/scope.h"
 #include "model/agreement.h"
 
 namespace aliquot {
@@ -36,39 +35,36 @@ void bind_placeholders(py::module_& module) {
   });
 }
 
-void copy_from_rank_0(Runtime& self, const Named& tensors,
-                      const std::vector<std::string>& numbers) {
+void copy_from_rank_0(Runtime& self, const NamedTensors& tensors,
+                      std::vector<std::string> fingerprint) {
   const EngineScope scope;
-  Shards& shards = self.params().shards();
-  std::vector<std::string> fingerprint = numbers;
+  Shards& shards = self.model().shards();
   for (const auto& [name, tensor] : tensors) {
     fingerprint.push_back(concat(name, " is ", tensor.scalar_type(), tensor.sizes()));
   }
-  require_agreement(self.mesh()->job(), kPrepare,
-                    shards.world_all_gather_object(kPrepare, hash_fingerprint(fingerprint)),
-                    fingerprint);
-  for (const NamedTensor& each : named(tensors)) copy_buffers_from_rank_0(shards, {each}, kPrepare);
+  require_agreement(shards, kPrepare, fingerprint);
+  for (const NamedTensor& each : tensors) copy_buffers_from_rank_0(shards, {each}, kPrepare);
 }
 
 }  // namespace
 
 void bind_optimizers(py::module_& module, RuntimeClass runtime) {
-  py::enum_<Materialization>(module, "Lending")
+  py::enum_<Materialization>(module, "Materialization")
       .value("OWNED", Materialization::kOwned)
       .value("TRACED", Materialization::kTraced)
       .value("WHOLE", Materialization::kWhole);
   module.def("notice", &notice);
   bind_placeholders(module);
 
-  runtime.def("lend", &Runtime::materialize, Unlocked())
-      .def("take_back", &Runtime::write_back, Unlocked())
-      .def("cancel_loan", forward_to(&Runtime::unfused, &UnfusedOptimizer::cancel))
-      .def("count_foreign_state", forward_to(&Runtime::unfused, &UnfusedOptimizer::count_state))
+  runtime.def("materialize", &Runtime::materialize, Unlocked())
+      .def("write_back", &Runtime::write_back, Unlocked())
+      .def("cancel_materialization", forward_to(&Runtime::unfused, &UnfusedOptimizer::cancel))
+      .def("count_unfused_state", forward_to(&Runtime::unfused, &UnfusedOptimizer::count_state))
       .def("exchange",
            [](Runtime& self, const std::string& own) {
-             return gather_bytes([&] { return self.unfused()->all_gather(own); });
+             return as_bytes(without_gil([&] { return self.unfused()->all_gather(own); }));
            })
-      .def("lent_parameters", [](Runtime& self) { return self.unfused()->materialized(); })
+      .def("materialized_parameters", [](Runtime& self) { return self.unfused()->materialized(); })
       .def(
           "broadcast_from_owner",
           [](Runtime& self, const at::Tensor& parameter, const at::Tensor& tensor,
@@ -77,9 +73,9 @@ void bind_optimizers(py::module_& module, RuntimeClass runtime) {
           },
           Unlocked())
       .def("copy_from_rank_0", &copy_from_rank_0, Unlocked())
-      .def("acts_at_steps", [](const Runtime& self) {
-        return self.config().max_grad_norm || self.config().steps<config::LocalSgd>() ||
-               self.params().traits().loss_scaled;
+      .def("acts_at_steps", [](Runtime& self) {
+        return self.config().max_grad_norm || self.config().given.average_every ||
+               self.model().params().traits().loss_scaled;
       });
 }
 

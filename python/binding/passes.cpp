@@ -5,15 +5,15 @@ namespace aliquot {
 namespace {
 
 using LossOf = std::function<std::pair<at::Tensor, std::optional<double>>(size_t)>;
-using Buffers = std::function<Named()>;
 
-StepInput make_work(size_t count, const LossOf& loss_of, const std::function<void()>& leave,
-                    std::vector<at::Tensor> data, const Buffers& buffers) {
+StepInput make_step_input(size_t count, const LossOf& loss_of, const std::function<void()>& leave,
+                          std::vector<at::Tensor> data,
+                          const std::function<NamedTensors()>& buffers) {
   const auto loss = [loss_of](size_t index) {
     auto [value, terms] = loss_of(index);
     return terms ? Loss(std::move(value), *terms) : Loss(std::move(value));
   };
-  StepInput input{count, loss, leave, std::move(data), [buffers] { return named(buffers()); }};
+  StepInput input{count, loss, leave, std::move(data), buffers};
   // Autograd keeps its wrapper after the last of Python's hooks has been removed.
   input.is_hooked = [](const at::Tensor& weight) {
     const py::gil_scoped_acquire locked;
@@ -25,35 +25,25 @@ StepInput make_work(size_t count, const LossOf& loss_of, const std::function<voi
 }
 
 ExampleSpec make_example(const std::function<at::Tensor()>& loss,
-                         const std::function<void()>& leave, const Named& buffers,
+                         const std::function<void()>& leave, const NamedTensors& buffers,
                          const std::function<int64_t()>& output_bytes, int64_t held,
                          const std::vector<at::Tensor>& data) {
   const auto run = [loss] {
     forget_last_error();
     return Loss(loss());
   };
-  return {{run, leave}, named(buffers), output_bytes, held, data};
+  return {{run, leave}, buffers, output_bytes, held, data};
 }
 
 }  // namespace
 
 void bind_passes(py::module_& module, RuntimeClass runtime) {
   module.attr("CANNOT_SPLIT") = kCannotSplit;
-  py::class_<StepInput>(module, "Work").def(py::init(&make_work));
+  py::class_<StepInput>(module, "StepInput").def(py::init(&make_step_input));
   py::class_<ExampleSpec>(module, "ExampleSpec").def(py::init(&make_example));
-  using Stepper = const std::function<void()>&;
-  const auto train = [](Runtime& self, const StepInput& input, Stepper step) {
-    return self.passes().train_step(input, step);
-  };
-  const auto evaluate = [](Runtime& self, const StepInput& input) {
-    return self.passes().eval_step(input);
-  };
-  const auto drain = [](Runtime& self, Stepper step, const std::string& call) {
-    self.passes().drain(step, call);
-  };
-  runtime.def("train_step", train, Unlocked())
-      .def("eval_step", evaluate, Unlocked())
-      .def("drain", drain, Unlocked());
+  runtime.def("train_step", forward_to(&Runtime::passes, &Passes::train_step), Unlocked())
+      .def("eval_step", forward_to(&Runtime::passes, &Passes::eval_step), Unlocked())
+      .def("drain", forward_to(&Runtime::passes, &Passes::drain), Unlocked());
 }
 
 }  // namespace aliquot

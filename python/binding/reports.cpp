@@ -6,25 +6,17 @@
 namespace aliquot {
 namespace {
 
-using Built = std::tuple<Named, Named, TensorHints, std::function<at::Tensor()>>;
+using Built = std::tuple<NamedTensors, NamedTensors, TensorHints, std::function<at::Tensor()>>;
 
 void bind_plan_settings(py::module_& module) {
   py::class_<ReportFiles>(module, "ReportFiles")
       .def(py::init<std::optional<std::string>, std::optional<std::string>>());
-  py::class_<Cluster>(module, "Cluster")
-      .def(py::init<>())
+  py::class_<Cluster> cluster(module, "Cluster");
+  cluster.def(py::init<>())
       .def_readwrite("device", &Cluster::device)
       .def_readwrite("ranks", &Cluster::ranks)
-      .def_readwrite("ranks_per_host", &Cluster::ranks_per_host)
-      .def_readwrite("device_memory", &Cluster::device_memory)
-      .def_readwrite("host_memory", &Cluster::host_memory)
-      .def_readwrite("disk_space", &Cluster::disk_space)
-      .def_readwrite("flops", &Cluster::flops)
-      .def_readwrite("memory_bandwidth", &Cluster::memory_bandwidth)
-      .def_readwrite("within_host", &Cluster::within_host)
-      .def_readwrite("between_hosts", &Cluster::between_hosts)
-      .def_readwrite("to_host", &Cluster::to_host)
-      .def_readwrite("to_disk", &Cluster::to_disk);
+      .def_readwrite("ranks_per_host", &Cluster::ranks_per_host);
+  for_each_figure([&](const char* name, auto member) { cluster.def_readwrite(name, member); });
   py::class_<PlanOptions>(module, "PlanOptions")
       .def(py::init<>())
       .def_readwrite("batch", &PlanOptions::batch)
@@ -49,9 +41,8 @@ Plan plan_built(const std::function<Built()>& build, const std::string& name,
                 std::optional<int64_t> sequence, const Cluster& cluster,
                 const PlanOptions& options) {
   const auto describe = [&] {
-    auto [parameters, buffers, hints, example] = build();
-    return ModelSpec{named(parameters), named(buffers),    {}, {},
-                     std::move(hints),  std::move(example)};
+    const auto [parameters, buffers, hints, example] = build();
+    return ModelSpec{parameters, buffers, {}, {}, hints, example};
   };
   return plan_model({describe, name, sequence, forget_last_error}, cluster, options);
 }
@@ -74,8 +65,7 @@ void bind_reports(py::module_& module) {
       .def_readonly("cause", &Peak::cause);
   py::class_<Recording>(module, "Recording")
       .def(py::init([](Runtime& runtime, const ReportFiles& files) {
-             const py::gil_scoped_release unlocked;
-             return std::make_unique<Recording>(runtime, files);
+             return without_gil([&] { return std::make_unique<Recording>(runtime, files); });
            }),
            py::keep_alive<1, 2>())
       .def("finish", &Recording::finish, Unlocked())

@@ -1,4 +1,4 @@
-// include/aliquot/aliquot.h: describes torch::nn modules to a Runtime.
+// include/aliquot/aliquot.h and plan.h: describes torch::nn modules to a Runtime or the planner.
 #include <cstdlib>
 
 #include "aliquot/aliquot.h"
@@ -9,6 +9,7 @@
 #include "engine/recording.h"
 #include "init/deferred.h"
 #include "internals/tensors.h"
+#include "plan/questions.h"
 
 namespace aliquot {
 namespace {
@@ -25,14 +26,6 @@ NamedTensors entries_of(const torch::nn::Module& model) {
   NamedTensors entries = listed(model.named_parameters());
   for (NamedTensor& buffer : listed(model.named_buffers())) entries.push_back(std::move(buffer));
   return entries;
-}
-
-std::vector<at::Tensor> tensors_of(const torch::nn::Module& model) {
-  NamedTensors entries = entries_of(model);
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(entries.size());
-  for (NamedTensor& entry : entries) tensors.push_back(std::move(entry.tensor));
-  return tensors;
 }
 
 /// Not a std::exception, so that the handlers in the user's loss function let it by.
@@ -88,7 +81,7 @@ struct Engine::State {
 Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, const Options& options,
                const Example& example) {
   const Config config = resolve(options);
-  std::vector<at::Tensor> tensors = tensors_of(model);
+  auto tensors = c10::fmap(entries_of(model), [](const NamedTensor& each) { return each.tensor; });
   const at::Device device = select_device(
       options.device, tensors.empty() ? at::kCPU : tensors.front().device(), read_launch().rank);
   tensors.insert(tensors.begin(), at::empty({0}, device));
@@ -125,6 +118,20 @@ Engine prepare(torch::nn::Module& model, torch::optim::Optimizer& optimizer, con
 
 Engine prepare(torch::nn::Module& model, const Options& options, const Example& example) {
   return {model, nullptr, options, example};
+}
+
+Plan plan(const std::function<ModelAndExample()>& build, const Cluster& cluster,
+          const PlanOptions& options) {
+  const auto describe = [&] {
+    const ModelAndExample built = build();
+    if (!built.model || !built.example)
+      fail<OptionError>("the function that builds the model must give it and its example");
+    ModelSpec spec{
+        listed(built.model->named_parameters()), listed(built.model->named_buffers()), {}};
+    spec.example = [built] { return built.example().value; };
+    return spec;
+  };
+  return plan_model({describe, "a module"}, cluster, options);
 }
 
 void Engine::step() {

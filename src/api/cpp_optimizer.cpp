@@ -198,7 +198,7 @@ void CppOptimizer::restore(const OptimizerState& state,
   optimizer_.state().clear();
   for (size_t number = 0; number < groups.size(); ++number) {
     auto& group = optimizer_.param_groups().at(number);
-    with_types(group.options(), [&]<class State>(auto& options, const State& blank) {
+    with_types(group.options(), [&]<class State>(auto& options, const State& fresh) {
       Fields settings;
       for (const auto& entry : groups.get(number).toGenericDict()) {
         settings[entry.key().toStringRef()] = entry.value();
@@ -211,7 +211,7 @@ void CppOptimizer::restore(const OptimizerState& state,
         for (auto& [name, value] : fields) {
           if (value.isTensor()) value = value.toTensor().to(parameter.device());
         }
-        auto restored = std::make_unique<State>(blank);
+        auto restored = std::make_unique<State>(fresh);
         set_members(*restored, fields);
         optimizer_.state()[tensor_id(parameter)] = std::move(restored);
       }

@@ -16,6 +16,8 @@ struct OptimizerTraits {
   bool is_lamb = false;
   /// Every parameter group takes the fused Adam update, without amsgrad.
   bool is_plain_adam = true;
+
+  bool operator==(const OptimizerTraits&) const = default;
 };
 
 /// What the rules ask about besides the options. The defaults, for what is not known yet, break no

@@ -25,33 +25,28 @@ std::string divisors_of(int count) {
   return join_words(divisors, "or");
 }
 
-std::vector<NamedCut> name_cuts(const ModelSpec& model, const Blueprint& blueprint,
-                                const Config& config) {
-  std::vector<NamedCut> cuts;
-  cuts.reserve(config.pipeline.cuts.size());
-  for (const std::string& pattern : config.pipeline.cuts) {
-    NamedCut& cut = cuts.emplace_back(NamedCut{pattern, {}, {}});
-    for (const auto& [name, tensor] : model.parameters) {
-      if (!lies_under(name, pattern)) continue;
-      const int parameter = blueprint.index_of(tensor);
-      (blueprint.specs[parameter].name == name ? cut.parameters : cut.tied).push_back(parameter);
-    }
+NamedCut name_cut(const ModelSpec& model, const Blueprint& blueprint, const std::string& pattern) {
+  NamedCut cut{pattern, {}, {}};
+  for (const auto& [name, tensor] : model.parameters) {
+    if (!lies_under(name, pattern)) continue;
+    const int parameter = blueprint.table.index_of(tensor);
+    (blueprint.specs[parameter].name == name ? cut.parameters : cut.tied).push_back(parameter);
   }
-  return cuts;
+  return cut;
 }
 
 /// With no example, modules are taken to run in the order in which they were added.
 StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint, const Config& config) {
   StagePlan plan;
   plan.ends.resize(config.pipeline.cuts.size());
-  plan.users.resize(blueprint.size());
+  plan.users.resize(blueprint.table.size());
   int stage = 0;
   bool has_weights = false;
   for (const auto& [name, tensor] : model.parameters) {
     if (has_weights && stage + 1 < plan.stages() && lies_under(name, config.pipeline.cuts[stage]))
       ++stage;
     has_weights = stage + 1 == plan.stages() || !lies_under(name, config.pipeline.cuts[stage]);
-    std::vector<int>& users = plan.users[blueprint.index_of(tensor)];
+    std::vector<int>& users = plan.users[blueprint.table.index_of(tensor)];
     if (users.empty() || users.back() != stage) users.push_back(stage);
   }
   if (stage + 1 < plan.stages()) {
@@ -114,14 +109,6 @@ void place_on_hosts(Grid& grid, const Hosts& hosts, const Config& config) {
   grid.local_sgd = config.steps<config::LocalSgd>() && !grid.shard_groups.empty();
 }
 
-/// About how many data-parallel ranks will shard one copy of the state, before they are placed.
-int ranks_that_shard(const Config& config, const Grid& grid, const Hosts& hosts) {
-  using Span = config::ShardGroup::Span;
-  const auto [span, size] = config.shard_group;
-  if (span == Span::kJob) return grid.data;
-  return std::clamp(span == Span::kRanks ? size : hosts.largest() / grid.tensor, 1, grid.data);
-}
-
 Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts& hosts) {
   const Config& config = blueprint.config;
   const int ranks = hosts.ranks();
@@ -136,12 +123,12 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts&
       return value;
     };
     CuttingRequest request = request_cuts(blueprint, splits, grid, hosts, config);
-    request.named = name_cuts(model, blueprint, config);
-    Cutting cutting =
-        choose_cuts(trace_operator_graph({loss, blueprint.tensors, splits, model.buffers,
-                                          blueprint.mixed || config.precision != Format::kF32,
-                                          blueprint.device}),
-                    request);
+    for (const std::string& pattern : config.pipeline.cuts)
+      request.named.push_back(name_cut(model, blueprint, pattern));
+    const bool mixed = blueprint.mixed || config.precision != Format::kF32;
+    const OperatorGraph graph = trace_operator_graph(
+        {loss, blueprint.table.tensors, splits, model.buffers, mixed, blueprint.device});
+    Cutting cutting = choose_cuts(graph, request);
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {
@@ -149,7 +136,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts&
   }
   check_shape(config.pipeline.schedule, {grid.replicas, config.pipeline.chunks});
   place_on_hosts(grid, hosts, config);
-  if (config.steps<config::Delayed>()) forward_tied(plan, grid.pipeline_ranks());
+  if (is_asynchronous(config.pipeline.schedule)) forward_tied(plan, grid.pipeline_ranks());
 
   if (config.tensor > 1) {
     plan.explanation +=
@@ -188,11 +175,11 @@ Grid make_grid(const Config& config, int ranks) {
 
 std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
                              const Config& config) {
-  std::vector<Split> splits(blueprint.size());
+  std::vector<Split> splits(blueprint.table.size());
   const std::vector<Split> by_name =
       plan_splits(model.parameters, config.tensor, config.tensor_plan, model.tensor_hints);
   for (size_t i = 0; i < by_name.size(); ++i) {
-    splits[blueprint.index_of(model.parameters[i].tensor)] = by_name[i];
+    splits[blueprint.table.index_of(model.parameters[i].tensor)] = by_name[i];
   }
   return splits;
 }
@@ -212,7 +199,11 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
   Policy policy = config.policy_on(hosts);
   policy.locations = locations_of(config, blueprint.device);
   policy.separate_sums = policy.separate_sums && grid.data > 1;
-  const int64_t owners = ranks_that_shard(config, grid, hosts);
+  // About how many data-parallel ranks will shard one copy of the state, once they are placed.
+  using Span = config::ShardGroup::Span;
+  const auto [span, size] = config.shard_group;
+  const int group = span == Span::kRanks ? size : hosts.largest() / grid.tensor;
+  const int64_t owners = span == Span::kJob ? grid.data : std::clamp(group, 1, grid.data);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const ParameterSpec& spec = blueprint.specs[i];
     const int64_t elements = spec.numel() / (splits[i].is_whole() ? 1 : grid.tensor);
@@ -225,7 +216,8 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
       state += policy.locations.of(kind) == Location::kDevice ? all[kind] : 0;
     request.names.push_back(spec.name);
     request.parameters.push_back({state, spec.trainable ? bytes : 0});
-    if (blueprint.tensors[i].element_size() > spec.element_bytes) request.activation_share = 0.5;
+    if (blueprint.table.tensors[i].element_size() > spec.element_bytes)
+      request.activation_share = 0.5;
   }
   if (config.activations != config::Activations::kKeep) request.kept_share = kRecomputedShare;
   return request;

@@ -2,11 +2,9 @@
 
 #include <torch/version.h>
 
-#include <cmath>
 #include <map>
 
 #include "base/error.h"
-#include "config/compatibility.h"
 #include "config/declaration.h"
 #include "init/deferred.h"
 #include "internals/storage.h"
@@ -53,8 +51,8 @@ void refuse_overlaps(const Blueprint& blueprint) {
   // A deferred tensor has no address, so its place is counted within its storage.
   using Place = std::pair<StorageId, uintptr_t>;
   std::multimap<Place, size_t> by_start;
-  for (size_t i = 0; i < blueprint.tensors.size(); ++i) {
-    const at::Tensor& tensor = blueprint.tensors[i];
+  for (size_t i = 0; i < blueprint.table.tensors.size(); ++i) {
+    const at::Tensor& tensor = blueprint.table.tensors[i];
     if (tensor.numel() == 0) continue;
     by_start.emplace(is_deferred(tensor)
                          ? Place(storage_id(tensor), tensor.storage_offset() * tensor.itemsize())
@@ -64,7 +62,7 @@ void refuse_overlaps(const Blueprint& blueprint) {
   Place end;
   size_t previous = 0;
   for (const auto& [start, index] : by_start) {
-    const at::Tensor& tensor = blueprint.tensors[index];
+    const at::Tensor& tensor = blueprint.table.tensors[index];
     if (start < end) {
       fail<OptionError>("parameters '", blueprint.specs[previous].name, "' and '",
                         blueprint.specs[index].name,
@@ -102,15 +100,16 @@ void choose_types(Blueprint& blueprint, const ModelSpec& model) {
   const auto is_packed = [&](size_t i) { return model.packed.contains(blueprint.specs[i].name); };
   bool came_in_half = false;
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
-    came_in_half |= !is_packed(i) && is_half(format_of(blueprint.tensors[i].scalar_type()));
+    came_in_half |= !is_packed(i) && is_half(format_of(blueprint.table.tensors[i].scalar_type()));
   }
   Format narrowest = precision.value_or(Format::kF32);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
-    const at::ScalarType own = blueprint.tensors[i].scalar_type();
+    const at::ScalarType own = blueprint.table.tensors[i].scalar_type();
     if (came_in_half && own == at::kFloat && precision != Format::kF32)
-      blueprint.kept_fp32[i] = true;
+      blueprint.table.kept_fp32[i] = true;
     const at::ScalarType type =
-        is_packed(i) ? own : compute_type(own, blueprint.kept_fp32[i] ? Format::kF32 : precision);
+        is_packed(i) ? own
+                     : compute_type(own, blueprint.table.kept_fp32[i] ? Format::kF32 : precision);
     ParameterSpec& spec = blueprint.specs[i];
     spec.type = static_cast<int>(type);
     spec.format = is_packed(i) ? Format::kOther : format_of(type);
@@ -124,7 +123,7 @@ void choose_types(Blueprint& blueprint, const ModelSpec& model) {
 void add_parameters(Blueprint& blueprint, const ModelSpec& model) {
   const Config& config = blueprint.config;
   for (const NamedTensor& named : model.parameters) {
-    const int index = blueprint.index_of(named.tensor);
+    const int index = blueprint.table.index_of(named.tensor);
     if (index == std::ssize(blueprint.specs)) {
       check_parameter(named, config.moves_model ? nullptr : &model.parameters.front());
       blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
@@ -133,12 +132,12 @@ void add_parameters(Blueprint& blueprint, const ModelSpec& model) {
           concat("parameter '", named.name, "' is tied to '", blueprint.specs[index].name, "'"));
     }
     for (const std::string& kept : config.keep_fp32) {
-      if (lies_under(named.name, kept)) blueprint.kept_fp32[index] = true;
+      if (lies_under(named.name, kept)) blueprint.table.kept_fp32[index] = true;
     }
   }
   choose_types(blueprint, model);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
-    const at::Tensor& tensor = blueprint.tensors[i];
+    const at::Tensor& tensor = blueprint.table.tensors[i];
     ParameterSpec& spec = blueprint.specs[i];
     spec.trainable = tensor.requires_grad() && !model.optimizers.empty();
     blueprint.device = model.device.value_or(tensor.device());
@@ -163,20 +162,48 @@ void add_optimizers(Blueprint& blueprint, const ModelSpec& model) {
           std::max(blueprint.moments,
                    optimizer.unfused_step ? kUnfusedMoments : moment_count(group.settings.rule()));
       for (const at::Tensor& tensor : group.parameters) {
-        const std::optional<int> index = blueprint.find(tensor);
+        const std::optional<int> index = blueprint.table.find(tensor);
         if (!index) {
           fail<OptionError>("the optimizer has a tensor of shape ", tensor.sizes(),
                             " that is not a parameter of the model; make the optimizer from this "
                             "model's parameters, or prepare a ModuleList that holds all it trains");
         }
-        if (blueprint.optimized[*index]) {
+        if (blueprint.table.optimized[*index]) {
           fail<OptionError>("parameter '", blueprint.specs[*index].name,
                             "' is given to the optimizers more than once; give it once");
         }
-        blueprint.optimized[*index] = true;
+        blueprint.table.optimized[*index] = true;
       }
     }
   }
+}
+
+}  // namespace
+
+Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
+  Blueprint blueprint{resolve(options), ParameterTable(model.parameters)};
+  const Config& config = blueprint.config;
+  const auto names = c10::fmap(model.parameters, [](const NamedTensor& each) { return each.name; });
+  require_matches("keep_fp32", config.keep_fp32, names);
+  require_matches("cuts", config.pipeline.cuts, names);
+  chosen_kernels();  // Throws for a bad ALIQUOT_KERNELS, before anything has changed.
+  blueprint.fingerprint = fingerprint_of(options);
+  blueprint.fingerprint.push_back(concat("the version of torch is ", TORCH_VERSION));
+  add_parameters(blueprint, model);
+  refuse_overlaps(blueprint);
+  add_optimizers(blueprint, model);
+  const bool host_tier = has_host_tier(blueprint.device);
+  ModelTraits traits{model.example != nullptr, host_tier, std::ssize(model.optimizers)};
+  check_compatibility(options, traits);
+  for (const OptimizerSpec& optimizer : model.optimizers) {
+    traits.optimizer = traits_of(optimizer);
+    check_compatibility(options, traits);
+  }
+  blueprint.fingerprint.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
+  for (std::string& line : describe_buffers(model.buffers))
+    blueprint.fingerprint.push_back(std::move(line));
+  if (config.policy.optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;
+  return blueprint;
 }
 
 OptimizerTraits traits_of(const OptimizerSpec& optimizer) {
@@ -189,44 +216,6 @@ OptimizerTraits traits_of(const OptimizerSpec& optimizer) {
     traits.is_plain_adam &= !traits.unfused && group.settings.rule() == Rule::kAdam;
   }
   return traits;
-}
-
-void check_with_model(const Options& options, const ModelSpec& model, bool host_tier) {
-  ModelTraits traits{model.example != nullptr, host_tier, std::ssize(model.optimizers)};
-  check_compatibility(options, traits);
-  for (const OptimizerSpec& optimizer : model.optimizers) {
-    traits.optimizer = traits_of(optimizer);
-    check_compatibility(options, traits);
-  }
-}
-
-}  // namespace
-
-Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
-  Config config = resolve(options);
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : model.parameters) names.push_back(name);
-  require_matches("keep_fp32", config.keep_fp32, names);
-  require_matches("cuts", config.pipeline.cuts, names);
-  chosen_kernels();  // Throws for a bad ALIQUOT_KERNELS, before anything has changed.
-  Blueprint blueprint(model.parameters);
-  blueprint.config = std::move(config);
-  blueprint.fingerprint = fingerprint_of(options);
-  blueprint.fingerprint.push_back(concat("the version of torch is ", TORCH_VERSION));
-  add_parameters(blueprint, model);
-  refuse_overlaps(blueprint);
-  add_optimizers(blueprint, model);
-  const bool host_tier = has_host_tier(blueprint.device);
-  check_with_model(options, model, host_tier);
-  blueprint.fingerprint.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
-  for (std::string& fact : describe_buffers(model.buffers))
-    blueprint.fingerprint.push_back(std::move(fact));
-  if (blueprint.config.policy.optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;
-  return blueprint;
-}
-
-void check_optimizer(const Config& config, const OptimizerSpec& optimizer) {
-  check_compatibility(config.given, {.optimizer = traits_of(optimizer)});
 }
 
 }  // namespace aliquot

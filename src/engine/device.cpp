@@ -17,14 +17,6 @@ int count_devices() {
   return static_cast<unsigned char>(at::accelerator::deviceCount());
 }
 
-/// Nothing unless the machine really has one.
-std::optional<c10::DeviceType> present_accelerator() {
-  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
-  // Tracing with fake tensors leaves a CUDA device behind that is counted and does not exist.
-  if (type == at::kCUDA && !at::hasCUDA()) return std::nullopt;
-  return type && at::accelerator::deviceCount() > 0 ? type : std::nullopt;
-}
-
 at::Device parse_device(const std::string& option) {
   try {
     return {option};
@@ -48,6 +40,13 @@ c10::DeviceIndex index_for_this_rank(const std::string& option, int rank) {
 }
 
 }  // namespace
+
+std::optional<c10::DeviceType> present_accelerator() {
+  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
+  // Tracing with fake tensors leaves a CUDA device behind that is counted and does not exist.
+  if (type == at::kCUDA && !at::hasCUDA()) return std::nullopt;
+  return type && at::accelerator::deviceCount() > 0 ? type : std::nullopt;
+}
 
 at::Device select_device(const std::optional<std::string>& option, at::Device own, int rank) {
   if (!option) return own;

@@ -9,6 +9,9 @@
 
 namespace aliquot {
 
+/// Nothing unless the machine really has one.
+std::optional<c10::DeviceType> present_accelerator();
+
 /// Where a model that is on `own` is to train. If `option` names an accelerator, that becomes the
 /// current device. `rank` stands in for the local rank if no launcher gave one. Throws OptionError.
 at::Device select_device(const std::optional<std::string>& option, at::Device own, int rank);

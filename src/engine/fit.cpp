@@ -4,6 +4,7 @@
 #include <deque>
 #include <set>
 
+#include "activations/manager.h"
 #include "activations/profiler.h"
 #include "engine/headroom.h"
 #include "engine/offload.h"
@@ -13,7 +14,6 @@
 #include "memory/resident.h"
 #include "model/agreement.h"
 #include "model/sharded_model.h"
-#include "pipeline/executor.h"
 #include "solver/budget.h"
 
 namespace aliquot {
@@ -30,31 +30,30 @@ constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
 // grows between two checks. A budget's margin is at least this, so no plan reaches into it.
 constexpr int64_t kRefusingBytes = 6 * kMiB;
 
-bool may_choose_locations(const Config& config, bool unfused) {
-  return config.memory && !config.offload && !unfused;
-}
-
 /// From near to far.
-std::vector<Locations> candidate_locations(const Config& config, at::Device device, bool unfused) {
-  std::vector<Locations> candidates{locations_of(config, device)};
-  if (!may_choose_locations(config, unfused)) return candidates;
+std::vector<Locations> candidate_locations(const Blueprint& blueprint) {
+  const Config& config = blueprint.config;
+  std::vector<Locations> candidates{locations_of(config, blueprint.device)};
+  if (!config.memory || config.offload || blueprint.unfused) return candidates;
   constexpr Location kHere = Location::kDevice;
   for (const Location far : {Location::kHost, Location::kDisk}) {
-    if (far == Location::kHost ? !has_host_tier(device) : !config.offload_dir) continue;
+    if (far == Location::kHost ? !has_host_tier(blueprint.device) : !config.offload_dir) continue;
     candidates.insert(candidates.end(), {{kHere, kHere, far}, {kHere, far, far}, {far, far, far}});
   }
   return candidates;
 }
 
 StateOption timed_option(Shards& shards, const ActivationManager& manager, Locations locations,
-                         int moments, bool unfused) {
+                         const Blueprint& blueprint) {
   const ShardStore& store = shards.store();
   const Layout& layout = store.layout();
+  const int moments = blueprint.moments;
   Policy policy = store.policy();
   policy.locations = locations;
   const StepPrediction step = predict_step(layout, policy, store.rank(), moments, shards.setting());
   const bool swapping = manager.swapper.tier() != nullptr && !has_host_tier(store.device());
-  StateOption option = state_option(layout, policy, store.rank(), step, swapping, unfused);
+  StateOption option =
+      state_option(layout, policy, store.rank(), step, swapping, blueprint.unfused);
   for (const auto& [location, traffic] : {std::pair(Location::kHost, step.host_traffic),
                                           std::pair(Location::kDisk, step.disk_traffic)}) {
     const auto moved = static_cast<double>(traffic.read + traffic.written);
@@ -167,23 +166,19 @@ int64_t held_before(const std::vector<at::Tensor>& tensors) {
   return bytes;
 }
 
-Locations locations_to_measure_in(const Config& config, const Blueprint& blueprint,
-                                  const Layout& layout) {
-  const std::vector<Locations> candidates =
-      candidate_locations(config, blueprint.device, blueprint.unfused);
-  const auto bytes = [&](Locations locations) {
-    const Policy policy{config.policy.weights, config.policy.gradients, config.policy.optimizer,
-                        locations};
-    return predict_step(layout, policy, 0, blueprint.moments, {!blueprint.device.is_cpu(), true})
-        .device.total();
-  };
+Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layout) {
+  const Policy& given = blueprint.config.policy;
+  const RankSetting setting{!blueprint.device.is_cpu(), true};
   // The nearest of those that take the least.
-  return *std::min_element(candidates.begin(), candidates.end(),
-                           [&](Locations a, Locations b) { return bytes(a) < bytes(b); });
+  return std::ranges::min(candidate_locations(blueprint), {}, [&](Locations locations) {
+    const Policy policy{given.weights, given.gradients, given.optimizer, locations};
+    return predict_step(layout, policy, 0, blueprint.moments, setting).device.total();
+  });
 }
 
-Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
-               bool unfused, int64_t step_bytes) {
+Fit fit_budget(Executor& executor, const Blueprint& blueprint, const ExampleSpec& example,
+               int64_t step_bytes) {
+  const Config& config = blueprint.config;
   ShardedParams& params = executor.setting().params;
   ActivationManager& manager = *executor.setting().manager;
   const Mesh& mesh = executor.setting().mesh;
@@ -199,29 +194,33 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
       std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
 
   std::vector<StateOption> states;
-  auto problem = first_error(shards, kPrepare, [&] {
-    for (const Locations locations : candidate_locations(config, store.device(), unfused)) {
+  run_collectively<OptionError>(shards, kPrepare, [&] {
+    for (const Locations locations : candidate_locations(blueprint)) {
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(StateKind::kWeights))
         continue;
-      states.push_back(timed_option(shards, manager, locations, moments, unfused));
+      states.push_back(timed_option(shards, manager, locations, blueprint));
       states.back().bytes[Kind::kWeights] += executor.stash_bytes();
       states.back().bytes[Kind::kBuffers] += step_bytes;
     }
   });
-  if (problem) fail<OptionError>(*problem);
   const int64_t passes = executor.passes_in_flight(config.pipeline.usual_micro_batches());
   const int64_t usable =
       std::min(*config.memory, device_headroom(store.device(), example.held_before));
+  const std::string shortfall =
+      usable == *config.memory
+          ? ""
+          : concat(". You gave memory=", format_bytes(*config.memory),
+                   ", but the device has room for only ", format_bytes(usable));
   const int64_t host_headroom = share_of_host(
       mesh, store, std::ranges::max(states, {}, &StateOption::on_host).on_host, kPrepare);
 
-  // The second is for where the host has no room for swapped activations.
+  // The second is for where the host has no headroom for swapped activations.
   std::vector<std::shared_ptr<Planner>> planners;
   std::deque<Budget> budgets;
   std::vector<Budget::Choice> choices;
   std::vector<size_t> chosen_by;
-  problem = first_error(shards, kPrepare, [&] {
+  run_collectively<OptionError>(shards, kPrepare, [&] {
     const auto add_budget = [&](Trace trace, bool may_swap) {
       planners.push_back(std::make_shared<Planner>(
           std::move(trace), ActivationPolicy{manager.activation_policy.recompute, may_swap},
@@ -241,12 +240,9 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
       if (state.on_host > host_headroom) choices.back().seconds = HUGE_VAL;
     }
   });
-  if (problem) fail<OptionError>(*problem);
 
   // The slowest rank sets the pace.
-  std::vector<double> seconds;
-  seconds.reserve(choices.size());
-  for (const Budget::Choice& choice : choices) seconds.push_back(choice.seconds);
+  auto seconds = c10::fmap(choices, [](const Budget::Choice& each) { return each.seconds; });
   for (const std::vector<double>& of_rank : shards.all_gather_object(kPrepare, seconds)) {
     for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = std::max(seconds[i], of_rank[i]);
   }
@@ -261,7 +257,7 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
     std::string why = host_is_full ? concat("the offloaded state needs ",
                                             format_bytes(least.on_host), " of the host's memory")
                                    : budget.explain_refusal(least);
-    if (usable < *config.memory) why += explain_device_headroom(*config.memory, usable);
+    why += shortfall;
     if (budgets.size() > 1 ||
         std::ranges::any_of(states, [&](auto& each) { return each.on_host > host_headroom; })) {
       why += concat(". The host has only ", format_bytes(host_headroom),
@@ -272,27 +268,24 @@ Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& exam
     const auto neediest = std::max_element(needs.begin(), needs.end()) - needs.begin();
     fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
                       mesh.all_gather_object(kPrepare, why)[neediest],
-                      remedies(config, store, unfused));
+                      remedies(config, store, blueprint.unfused));
   }
 
   const StateOption& state = states[best];
   Budget::Choice& choice = choices[best];
-  // Between its halves a pass would hold on to much of what the plan drops.
+  // Between dI and dW a pass would hold on to much of what the plan drops.
   const int64_t dropped = choice.plan.outcome.recomputed + choice.plan.outcome.swapped;
   const bool whole_passes = config.pipeline.schedule == Schedule::kZeroBubble &&
                             std::ranges::max(mesh.all_gather_object(kPrepare, dropped)) > 0;
   if (whole_passes) executor.stop_splitting_backward();
-  reserve_disk_space(shards, state.locations, moments, kPrepare);
+  reserve_disk_space(shards, state.locations, blueprint.moments, kPrepare);
   if (state.locations != store.policy().locations) params.relocate(state.locations);
   Fit fit{budgets[chosen_by[best]].explain(state, choice.plan, states.front()),
           state.bytes.by_name(), other,
           predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
-  if (usable < *config.memory) {
-    fit.explanation.insert(fit.explanation.find(".\n"),
-                           explain_device_headroom(*config.memory, usable));
-  }
+  if (!shortfall.empty()) fit.explanation.insert(fit.explanation.find(".\n"), shortfall);
   if (whole_passes)
     fit.explanation += "\n  There is no room to halve backward passes, so expect 1F1B's speed.";
   manager.enforce(

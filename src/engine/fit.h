@@ -1,14 +1,10 @@
 // The `memory` option.
 #pragma once
 
-#include "activations/manager.h"
 #include "engine/blueprint.h"
-#include "pipeline/loss_program.h"
-#include "shard/shards.h"
+#include "pipeline/executor.h"
 
 namespace aliquot {
-
-class Executor;
 
 /// One micro-batch's forward pass.
 struct ExampleSpec {
@@ -39,12 +35,11 @@ struct Fit {
 
 /// Where model state is while the example runs: where training would take the least memory, so that
 /// profiling takes no more than training will.
-Locations locations_to_measure_in(const Config& config, const Blueprint& blueprint,
-                                  const Layout& layout);
+Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layout);
 
 /// Collective. Runs the example, moves the state, and gives the activation manager its plan. Throws
-/// OptionError on all ranks if the budget cannot be met. `unfused` is whether any optimizer is.
-Fit fit_budget(Executor& executor, const Config& config, const ExampleSpec& example, int moments,
-               bool unfused, int64_t step_bytes);
+/// OptionError on all ranks if the budget cannot be met.
+Fit fit_budget(Executor& executor, const Blueprint& blueprint, const ExampleSpec& example,
+               int64_t step_bytes);
 
 }  // namespace aliquot

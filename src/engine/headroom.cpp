@@ -2,7 +2,6 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "base/error.h"
 #include "base/sizes.h"
 #include "memory/resident.h"
 
@@ -19,11 +18,6 @@ int64_t device_headroom(at::Device device, int64_t held_before) try {
   return std::max<int64_t>(1, static_cast<int64_t>(free) + own - held_before - overhead);
 } catch (const c10::NotImplementedError&) {
   return INT64_MAX;
-}
-
-std::string explain_device_headroom(int64_t budget, int64_t headroom) {
-  return concat(". You gave memory=", format_bytes(budget), ", but the device has room for only ",
-                format_bytes(headroom));
 }
 
 int64_t share_of_host(const Mesh& mesh, const ShardStore& store, int64_t wants,

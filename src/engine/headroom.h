@@ -9,8 +9,6 @@ namespace aliquot {
 /// The most that a rank's tensors can take on an accelerator beyond `held_before`. No limit for a
 /// CPU, or where the device does not tell its size.
 int64_t device_headroom(at::Device device, int64_t held_before);
-/// Says that the device has less than the budget. It begins with a full stop, and ends with none.
-std::string explain_device_headroom(int64_t budget, int64_t headroom);
 
 /// Collective. What an accelerator's rank may hold in its host's memory: the ranks of a host divide
 /// what is free in proportion to the state that each `wants` there. No limit for a CPU.

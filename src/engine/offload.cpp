@@ -33,16 +33,4 @@ void reserve_disk_space(Shards& shards, Locations locations, int moments, const 
   });
 }
 
-void report_tiers(const ShardStore& store, Stats& stats) {
-  const Tiers& tiers = store.tiers();
-  const TierAccount& host = *tiers.account(Location::kHost);
-  const TierAccount& disk = *tiers.account(Location::kDisk);
-  stats.memory[tiers.has(Location::kHost) ? "device" : "host"] = store.ledger()->held().by_name();
-  if (host.ledger->peak() > 0) stats.memory["host"] = host.ledger->held().by_name();
-  if (disk.ledger->peak() > 0) stats.memory["disk"] = disk.ledger->held().by_name();
-  stats.disk_bytes_read = disk.bytes_read;
-  stats.disk_bytes_written = disk.bytes_written;
-  stats.seconds["offload"] = host.waited.seconds + disk.waited.seconds;
-}
-
 }  // namespace aliquot

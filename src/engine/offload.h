@@ -1,4 +1,4 @@
-// Where the options put model state, and the accounts of those tiers.
+// Where the options put model state.
 #pragma once
 
 #include "config/config.h"
@@ -13,8 +13,5 @@ Locations locations_of(const Config& config, at::Device device);
 /// full disk or a folder that cannot be used shows before anything has changed. Throws OptionError
 /// on all ranks.
 void reserve_disk_space(Shards& shards, Locations locations, int moments, const std::string& call);
-
-/// Fills in `stats.memory`, the traffic with the disk, and the time waited for tiers.
-void report_tiers(const ShardStore& store, Stats& stats);
 
 }  // namespace aliquot

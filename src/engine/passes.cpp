@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "engine/fit.h"
 #include "engine/scope.h"
 #include "tensor/parallel.h"
 
@@ -18,25 +17,21 @@ double mean_of(const LossTotals& all) {
 
 Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged,
                const Config& config, const std::shared_ptr<Tier>& swap_tier)
-    : model_(model),
-      policy_(policy),
-      setting_{
-          model.params(),
-          *model.mesh(),
-          arranged.arrangement,
-          arranged.stages,
-          config.pipeline.schedule,
-          config.steps<config::Delayed>() && std::get<config::Delayed>(config.step).vertical_sync} {
+    : model_(model), policy_(policy), setting_{model.params(),
+                                               *model.mesh(),
+                                               arranged.arrangement,
+                                               arranged.stages,
+                                               config.pipeline.schedule,
+                                               config.given.vertical_sync} {
   const at::Device device = model.shards().store().device();
-  const ActivationPolicy activation_policy = activation_policy_of(config);
-  if (config.memory || activation_policy != ActivationPolicy{}) {
-    manager_ = ActivationManager::create(model.params(), device, activation_policy, swap_tier);
+  const ActivationPolicy activations = activation_policy_of(config);
+  if (config.memory || activations != ActivationPolicy{}) {
+    manager_ = ActivationManager::create(model.params(), device, activations, swap_tier);
     setting_.manager = manager_.get();
   }
   if (arranged.arrangement.grid.tensor > 1) {
-    tensor_parallel_ =
-        run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
-                            activation_policy.recompute);
+    tensor_parallel_ = run_tensor_parallel(model.shared_params(), model.mesh(),
+                                           arranged.arrangement.placements, activations.recompute);
   }
   if (device.is_cpu() && model.params().traits().trained) pooling_.emplace();
 }

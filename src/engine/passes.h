@@ -1,5 +1,6 @@
 #pragma once
 
+#include "activations/manager.h"
 #include "engine/arrange.h"
 #include "memory/pooling.h"
 #include "step/policy.h"

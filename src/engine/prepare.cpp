@@ -13,7 +13,7 @@
 namespace aliquot {
 namespace {
 
-/// Gives whether this rank shares memory with any other of its data group.
+/// Gives whether this rank shares memory with any other of its shard group.
 bool connect(Shards& shards, Mesh& mesh, const Job& job) {
   const Communicator& communicator = shards.communicator();
   if (communicator.size() > 1 && mesh.may_share_memory(communicator)) {
@@ -26,12 +26,12 @@ bool connect(Shards& shards, Mesh& mesh, const Job& job) {
   return shards.has_intra_host_transport();
 }
 
-std::string name_transport(const Mesh& mesh, bool data_group_shares) {
+std::string name_transport(const Mesh& mesh, bool shard_group_shares) {
   if (mesh.world().size() == 1) return "none";
   if (mesh.world().hosts().count() > 1) {
-    return data_group_shares || mesh.usage().shared_memory ? "shared memory and c10d" : "c10d";
+    return shard_group_shares || mesh.usage().shared_memory ? "shared memory and c10d" : "c10d";
   }
-  const bool sharing = mesh.data().size() > 1 ? data_group_shares : mesh.usage().shared_memory;
+  const bool sharing = mesh.data().size() > 1 ? shard_group_shares : mesh.usage().shared_memory;
   return sharing ? "shared memory" : "c10d";
 }
 
@@ -64,10 +64,10 @@ void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWe
 /// Collective. Does all of preparing but for the budget.
 std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blueprint& blueprint) {
   const Config& config = blueprint.config;
-  DeferredMove move(blueprint.tensors, blueprint.device);
+  DeferredMove move(blueprint.table.tensors, blueprint.device);
   std::optional<InitialWeights> initial;
   if (config.weights) {
-    initial.emplace(spec.hints, blueprint, *config.weights, config.weights_ignore);
+    initial.emplace(spec.hints, blueprint.table, *config.weights, config.weights_ignore);
     for (std::string& line : initial->fingerprint())
       blueprint.fingerprint.push_back(std::move(line));
   }
@@ -87,7 +87,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   };
   Layout layout = layout_of(world.rank());
   Policy policy = config.policy_on(mesh->data().hosts());
-  policy.locations = locations_to_measure_in(config, blueprint, layout);
+  policy.locations = locations_to_measure_in(blueprint, layout);
   const auto shards =
       std::make_shared<Shards>(mesh, local_shards_at(arrangement, blueprint.specs, world.rank()),
                                std::move(layout), policy, blueprint.device, config.offload_dir);
@@ -106,10 +106,10 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   move.commit();
   const bool trained = !spec.optimizers.empty();
   const bool fp16 = config.precision == Format::kF16;
-  const auto params = ShardedParams::create(shards, blueprint.tensors,
+  const auto params = ShardedParams::create(shards, blueprint.table.tensors,
                                             {trained, blueprint.mixed, trained && fp16, fp16},
                                             initial ? initial->provided() : std::vector<bool>());
-  ShardedModel model(blueprint, mesh, shards, params,
+  ShardedModel model(blueprint.table, mesh, shards, params,
                      mesh->is_flat() ? nullptr : std::make_unique<Replicas>(*shards, layout_of));
   for (const NamedTensor& buffer : spec.buffers) make_real(buffer.tensor);
   if (initial) initial->write_buffers();
@@ -165,18 +165,17 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
     const EngineScope scope;
     const Unpooled made_once;
     blueprint = make_blueprint(spec, options);
-    originals = original_options(blueprint);
+    originals = original_options(blueprint.table);
     runtime = shard_model(job, spec, blueprint);
   }
   const std::optional<ExampleSpec> example = on_sharded(runtime);
   if (!example) return runtime;
 
   const EngineScope scope;
-  ShardedModel& model = runtime->model_;
+  ShardedModel& model = runtime->model();
   try {
     runtime->preparation_.fit =
-        fit_budget(runtime->passes().executor(), blueprint.config, *example, blueprint.moments,
-                   blueprint.unfused, runtime->step_bytes());
+        fit_budget(runtime->passes().executor(), blueprint, *example, runtime->step_bytes());
   } catch (...) {
     if (!model.shards().communicator().sequencer().failed()) unshard_model(model, originals);
     throw;

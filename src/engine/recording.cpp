@@ -61,10 +61,8 @@ std::vector<Residence> lasting_residences(const ShardStore& store,
   return residences;
 }
 
-std::vector<std::string> layers_of(const Runtime& runtime) {
-  std::vector<std::string> layers;
-  for (const auto& names : runtime.names()) layers.push_back(layer_named(names, true));
-  return layers;
+std::vector<std::string> layers_of(const ShardedModel& model) {
+  return c10::fmap(model.table().names, [](const auto& names) { return layer_named(names, true); });
 }
 
 std::string describe_run(Runtime& runtime, double seconds) {
@@ -82,18 +80,19 @@ std::string describe_run(Runtime& runtime, double seconds) {
 Recording::Recording(Runtime& runtime, ReportFiles files)
     : runtime_(runtime), files_(std::move(files)) {
   const EngineScope scope;
-  Shards& shards = runtime.params().shards();
+  const ShardedModel& model = runtime.model();
+  Shards& shards = model.shards();
   run_collectively<OptionError>(shards, kRecord, [&] {
     if (Recorder::current()) fail("a run is being recorded already; end that recording first");
-    if (runtime.mesh()->world().rank() == 0) check_report_files(files_);
+    if (model.rank() == 0) check_report_files(files_);
   });
   meter_.emplace(shards.store().device());
   // Only a meter that counts keeps freed pages for the next tensor.
-  if (runtime.manager() == nullptr) meter_->start();
-  const auto ranks = static_cast<size_t>(runtime.mesh()->world().size());
-  recorder_ = Recorder::start({&shards, layers_of(runtime), memory_gauge(shards.store()),
+  if (runtime.passes().manager() == nullptr) meter_->start();
+  const auto ranks = static_cast<size_t>(model.mesh()->world().size());
+  recorder_ = Recorder::start({&shards, layers_of(model), memory_gauge(shards.store()),
                                std::min(Recorder::kMostEvents, kMostEventsInAll / ranks)});
-  timing_ = time_operators(runtime.params(), runtime.names(), recorder_);
+  timing_ = time_operators(model.params(), model.table().names, recorder_);
 }
 
 void Recording::abandon() {
@@ -105,14 +104,14 @@ void Recording::abandon() {
 
 std::vector<Peak> Recording::finish() {
   const EngineScope scope;
-  Shards& shards = runtime_.params().shards();
+  Shards& shards = runtime_.model().shards();
   const bool full = recorder_->is_full();
   RankTimeline own = recorder_->finish();
   abandon();
-  own.rank = runtime_.mesh()->world().rank();
+  own.rank = runtime_.model().rank();
   const double seconds = own.end();
   const std::vector<Residence> lasting =
-      lasting_residences(shards.store(), layers_of(runtime_), seconds);
+      lasting_residences(shards.store(), layers_of(runtime_.model()), seconds);
   own.residences.insert(own.residences.begin(), lasting.begin(), lasting.end());
 
   const std::string call = concat("the end of ", kRecord);
@@ -122,15 +121,13 @@ std::vector<Peak> Recording::finish() {
   if (!shards.world_all_gather_object(call, files_.report || files_.trace).front())
     own = {.rank = own.rank, .peak = own.peak, .peak_cause = own.peak_cause};
   timeline.ranks = shards.world_all_gather_object(call, own);
-  run_collectively<Error>(shards, call, [&] {
+  run_collectively(shards, call, [&] {
     if (own.rank == 0) write_report_files(timeline, files_);
   });
 
-  std::vector<Peak> peaks;
-  peaks.reserve(timeline.ranks.size());
-  for (const RankTimeline& rank : timeline.ranks)
-    peaks.push_back({rank.peak.bytes.total(), rank.peak.bytes.by_name(), rank.peak_cause});
-  return peaks;
+  return c10::fmap(timeline.ranks, [](const RankTimeline& rank) {
+    return Peak{rank.peak.bytes.total(), rank.peak.bytes.by_name(), rank.peak_cause};
+  });
 }
 
 }  // namespace aliquot

@@ -12,13 +12,11 @@ class Recording {
  public:
   /// Collective. Throws OptionError on all ranks if rank 0 could not write the files.
   Recording(Runtime& runtime, ReportFiles files);
-  Recording(const Recording&) = delete;
-  Recording& operator=(const Recording&) = delete;
   ~Recording() { abandon(); }
 
   /// Collective, once. Rank 0 writes the files. Gives each rank's peak.
   std::vector<Peak> finish();
-  /// In place of that: stops, and waits for no one.
+  /// In place of `finish`: stops, and waits for no one.
   void abandon();
 
  private:

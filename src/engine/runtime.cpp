@@ -1,10 +1,8 @@
 #include "engine/runtime.h"
 
 #include "checkpoint/preemption.h"
-#include "engine/offload.h"
 #include "internals/nodes.h"
 #include "params/weight_locks.h"
-#include "solver/memory.h"
 
 namespace aliquot {
 
@@ -27,10 +25,14 @@ Runtime::Runtime(Config config, Preparation preparation, ShardedModel model,
       passes_(model_, *policy_, preparation_.arranged, config_, swap_tier),
       view_(model_, optimizer_, *policy_, preparation_.arranged.arrangement.placements),
       checkpointer_(model_, optimizer_, *policy_, view_,
-                    {config_.given.stage, config_.given.precision, manager() != nullptr}) {}
+                    {config_.given.stage, config_.given.precision, passes_.manager() != nullptr}) {}
 
-std::vector<ParameterGroup> Runtime::checked_groups(const OptimizerSpec& optimizer) const {
-  check_optimizer(config_, optimizer);
+std::vector<ParameterGroup> Runtime::checked_groups(const OptimizerSpec& optimizer) {
+  const OptimizerTraits traits = traits_of(optimizer);
+  if (std::ranges::count(compatible_, traits) == 0) {
+    check_compatibility(config_.given, {.optimizer = traits});
+    compatible_.push_back(traits);
+  }
   return model_.table().groups_of(optimizer);
 }
 
@@ -68,67 +70,22 @@ std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {
   refuse_nested_call(call);
   const Stopwatch watch(model_.shards().times().wait);
   std::set<int> arrived;
-  for (const std::vector<int>& of_rank : mesh()->all_gather_object(call, poll_signals(signals))) {
+  for (const std::vector<int>& of_rank :
+       model_.mesh()->all_gather_object(call, poll_signals(signals))) {
     arrived.insert(of_rank.begin(), of_rank.end());
   }
   return {arrived.begin(), arrived.end()};
 }
 
 RankLayout Runtime::layout() const {
-  const Grid& grid = mesh()->grid();
-  const Grid::Place place = mesh()->place();
+  const Grid& grid = model_.mesh()->grid();
+  const Grid::Place place = model_.mesh()->place();
   return {.data_rank = place.data,
           .data_size = grid.data,
           .pipeline_rank = place.pipeline_rank,
           .pipeline_size = grid.pipeline_ranks(),
           .tensor_rank = place.tensor,
           .tensor_size = grid.tensor};
-}
-
-Stats Runtime::stats() {
-  optimizer_.clipper.wait_for_norm();
-  Shards& shards = model_.shards();
-  const ShardStore& store = shards.store();
-  Stats stats = optimizer_.clipper.stats();
-  stats.transport = preparation_.transport;
-  stats.peak_bytes = store.ledger()->peak();
-
-  Footprint predicted = predict_step(store.layout(), store.policy(), store.rank(),
-                                     preparation_.moments, shards.setting())
-                            .device;
-  predicted[Kind::kBuffers] += step_bytes();
-  stats.predicted = predicted.by_name();
-  stats.data_parallel = preparation_.data_parallel.by_name();
-  stats.plan = preparation_.arranged.stages.explanation;
-
-  if (const Fetcher* fetcher = model_.weights().residency().fetcher()) {
-    stats.gathered_bytes = fetcher->bytes();
-    stats.peak_gathered_bytes = fetcher->peak_bytes();
-  }
-  const Traffic traffic = shards.transport().traffic() + mesh()->usage().traffic;
-  stats.hosts = mesh()->world().hosts().count();
-  stats.bytes_sent = traffic.sent;
-  stats.bytes_within_host = traffic.sent - traffic.between_hosts;
-  stats.bytes_between_hosts = traffic.between_hosts;
-  stats.bytes_received = traffic.received;
-  const PhaseTimes& times = shards.times();
-  for (const PhaseTotal* total : {&times.gather, &times.reduce, &times.wait, &times.update})
-    stats.seconds[total->name] = total->seconds;
-  report_tiers(store, stats);
-  stats.seconds["recompute"] = 0;
-  if (manager() != nullptr) {
-    stats.seconds["recompute"] = manager()->recomputing.seconds;
-    stats.memory[store.tiers().has(Location::kHost) ? "device" : "host"]["activations"] =
-        manager()->account->held().total();
-    stats.peak_activation_bytes = manager()->account->peak();
-  }
-  if (const std::optional<Fit>& fit = preparation_.fit) {
-    stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;
-    stats.predicted = fit->predicted;
-    stats.peak_bytes += fit->other + manager()->meter.peak() - fit->counted_twice;
-  }
-  for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;
-  return stats;
 }
 
 }  // namespace aliquot

@@ -1,27 +1,15 @@
 #pragma once
 
-#include "engine/fit.h"
 #include "engine/passes.h"
 #include "engine/scope.h"
+#include "engine/stats.h"
 #include "state_dict/checkpointer.h"
 
 namespace aliquot {
 
-/// What `prepare_runtime` has decided and predicted, for `Runtime::stats`.
-struct Preparation {
-  Arranged arranged;
-  std::string transport;
-  /// What plain data parallelism would hold.
-  Footprint data_parallel;
-  /// fp32 values of optimizer state for each weight.
-  int moments = 0;
-  /// Empty without a budget.
-  std::optional<Fit> fit = std::nullopt;
-};
-
 class Runtime;
 
-/// Is shown the runtime once the model is sharded, so that the caller can put its hooks in place,
+/// Is given the runtime once the model is sharded, so that the caller can put its hooks in place,
 /// and gives the example if there is a budget. If preparing then fails, the caller must let go of
 /// the runtime, which frees the model of the engine's hooks.
 using OnSharded = std::function<std::optional<ExampleSpec>(const std::shared_ptr<Runtime>&)>;
@@ -46,6 +34,7 @@ class Runtime {
     EngineScope scope = {};
 
     Part* operator->() const { return &part; }
+    Part& operator*() const { return part; }
   };
 
   /// For `prepare_runtime`.
@@ -56,6 +45,7 @@ class Runtime {
   Scoped<FullView> view() { return {view_}; }
   Scoped<UnfusedOptimizer> unfused() { return {optimizer_.unfused}; }
   Scoped<Checkpointer> checkpointer() { return {checkpointer_}; }
+  ShardedModel& model() { return model_; }
   Passes& passes() { return passes_; }
 
   /// See StepPolicy::step.
@@ -77,24 +67,22 @@ class Runtime {
     return model_.owns(model_.table().index_of(parameter));
   }
   RankLayout layout() const;
-  Stats stats();
+  Stats stats() {
+    return collect_stats(model_, optimizer_.clipper, passes_.manager(), preparation_, step_bytes());
+  }
   const Config& config() const { return config_; }
-  ShardedParams& params() const { return model_.params(); }
-  const std::shared_ptr<Mesh>& mesh() const { return model_.mesh(); }
-  /// By parameter: all its names.
-  const std::vector<std::vector<std::string>>& names() const { return model_.table().names; }
-  /// Null if activations are left to autograd.
-  ActivationManager* manager() const { return passes_.manager(); }
 
  private:
   friend std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
                                                   const Options& options,
                                                   const OnSharded& on_sharded);
 
-  std::vector<ParameterGroup> checked_groups(const OptimizerSpec& optimizer) const;
+  std::vector<ParameterGroup> checked_groups(const OptimizerSpec& optimizer);
   int64_t step_bytes() const { return optimizer_.unfused.whole_bytes() + policy_->buffer_bytes(); }
 
   const Config config_;
+  /// Optimizers that are known to break no rule, which spares each step the whole table.
+  std::vector<OptimizerTraits> compatible_;
   Preparation preparation_;
   ShardedModel model_;
   ShardedOptimizer optimizer_;

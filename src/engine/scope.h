@@ -14,8 +14,6 @@ namespace aliquot {
 class EngineScope {
  public:
   EngineScope() { ++depth(); }
-  EngineScope(const EngineScope&) = delete;
-  EngineScope& operator=(const EngineScope&) = delete;
   ~EngineScope() { --depth(); }
 
   /// Whether the calling thread is inside one.

@@ -36,9 +36,8 @@ void copy_buffers(const NamedTensors& buffers, at::Device device, bool source,
   }
 }
 
-/// The ranks of a tensor group must take their buffers from one pipeline, whatever its ranks'
-/// numbers.
-int first_seated(const Grid& grid, const std::vector<int>& ranks) {
+/// The ranks of a tensor-parallel group must take their buffers from one pipeline.
+int first_by_coordinate(const Grid& grid, const std::vector<int>& ranks) {
   return std::ranges::min(ranks, {}, [&](int rank) {
     return std::pair(grid.place(rank).data, grid.place(rank).replica);
   });
@@ -53,21 +52,25 @@ uint64_t hash_fingerprint(const std::vector<std::string>& fingerprint) {
 void require_agreement(const Subgroup& subgroup, const std::string& call,
                        const std::vector<uint64_t>& hashes,
                        const std::vector<std::string>& fingerprint) {
-  const int other = static_cast<int>(
-      std::find_if(hashes.begin(), hashes.end(), [&](uint64_t hash) { return hash != hashes[0]; }) -
-      hashes.begin());
+  const auto differs = [&](uint64_t hash) { return hash != hashes.front(); };
+  const auto other = std::ranges::find_if(hashes, differs) - hashes.begin();
   if (other == std::ssize(hashes)) return;
   const std::vector<int>& ranks = subgroup.ranks();
   const bool asked = subgroup.rank() == ranks[0] || subgroup.rank() == ranks[other];
   const auto all =
       subgroup.all_gather_object(call, asked ? fingerprint : std::vector<std::string>());
-  const auto [first, second] =
-      std::mismatch(all[0].begin(), all[0].end(), all[other].begin(), all[other].end());
+  const auto [first, second] = std::ranges::mismatch(all[0], all[other]);
   const std::string nothing = "there is nothing more";
   fail("the ranks differ in ", call, ": on rank ", ranks[0], " ",
        first == all[0].end() ? nothing : *first, ", but on rank ", ranks[other], " ",
        second == all[other].end() ? nothing : *second,
        "; all ranks must have the same model, options and optimizer settings");
+}
+
+void require_agreement(Shards& shards, const std::string& call,
+                       const std::vector<std::string>& fingerprint) {
+  const auto hashes = shards.world_all_gather_object(call, hash_fingerprint(fingerprint));
+  require_agreement(shards.mesh().job(), call, hashes, fingerprint);
 }
 
 std::optional<std::string> first_error(Shards& shards, const std::string& call,
@@ -82,8 +85,8 @@ std::optional<std::string> first_error(Shards& shards, const std::string& call,
   }
   const std::vector<std::string> all = shards.world_all_gather_object(call, own);
   for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank].empty()) continue;
-    return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
+    if (!all[rank].empty())
+      return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
   }
   return std::nullopt;
 }
@@ -92,15 +95,15 @@ void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool 
   const Mesh& mesh = shards.mesh();
   const int me = mesh.world().rank();
   const std::vector<int>& group = shards.communicator().job_ranks();
-  const int root = first_seated(mesh.grid(), group);
+  const int root = first_by_coordinate(mesh.grid(), group);
   std::vector<int> roots{root};
   if (all_replicas && !mesh.grid().shard_groups.empty()) {
     roots = mesh.grid().leaders(mesh.place().pipeline_rank, mesh.place().tensor);
-    for (int& each : roots) each = first_seated(mesh.grid(), mesh.grid().data_group(each));
+    for (int& each : roots) each = first_by_coordinate(mesh.grid(), mesh.grid().data_group(each));
   }
   if (group.size() == 1 && roots.size() == 1) return;
   copy_buffers(buffers, shards.store().device(), me == roots.front(), [&](at::Tensor packed) {
-    const std::string key = "the first island's buffers";
+    const std::string key = "the first shard group's buffers";
     for (const int other : std::span(roots).subspan(1)) {
       if (me == roots.front()) mesh.p2p().send(other, key, {{}, {packed}});
       if (me == other) packed = mesh.p2p().receive(key, key).tensors.at(0);
@@ -116,9 +119,7 @@ void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers,
   if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, true);
   const bool source = mesh.world().rank() == 0;
   copy_buffers(buffers, shards.store().device(), source, [&](const at::Tensor& packed) {
-    return mesh.world_collectives()
-        .all_gather(source ? packed : packed.narrow(0, 0, 0), call)
-        .front();
+    return mesh.world_collectives().all_gather(source ? packed : packed.narrow(0, 0, 0), call)[0];
   });
 }
 

@@ -13,6 +13,9 @@ uint64_t hash_fingerprint(const std::vector<std::string>& fingerprint);
 void require_agreement(const Subgroup& subgroup, const std::string& call,
                        const std::vector<uint64_t>& hashes,
                        const std::vector<std::string>& fingerprint);
+/// Collective over the job. Exchanges the hashes itself.
+void require_agreement(Shards& shards, const std::string& call,
+                       const std::vector<std::string>& fingerprint);
 
 /// Collective over the job. Runs `body`, and gives on all ranks what it threw on the first rank
 /// where it did.
@@ -27,7 +30,7 @@ void run_collectively(Shards& shards, const std::string& call, const std::functi
   if (const auto problem = first_error(shards, call, body)) fail<Kind>(preface, *problem);
 }
 
-/// Collective over a data group, after its ranks have agreed on `describe_buffers`. All take its
+/// Collective over a shard group, after its ranks have agreed on `describe_buffers`. All take its
 /// first rank's buffers. With `all_replicas`, all HSDP shard groups take the first group's.
 void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_replicas);
 /// Collective over the job, after the ranks have agreed on `describe_buffers`.

@@ -37,10 +37,7 @@ int ParameterTable::index_of(const std::string& name) const {
 }
 
 std::vector<int> ParameterTable::indices_of(const std::vector<at::Tensor>& parameters) const {
-  std::vector<int> indices;
-  indices.reserve(parameters.size());
-  for (const at::Tensor& tensor : parameters) indices.push_back(index_of(tensor));
-  return indices;
+  return c10::fmap(parameters, [&](const at::Tensor& tensor) { return index_of(tensor); });
 }
 
 std::vector<int> ParameterTable::indices_of(const OptimizerSpec& optimizer) const {
@@ -52,12 +49,11 @@ std::vector<int> ParameterTable::indices_of(const OptimizerSpec& optimizer) cons
 }
 
 std::vector<ParameterGroup> ParameterTable::groups_of(const OptimizerSpec& optimizer) const {
-  std::vector<ParameterGroup> groups;
-  groups.reserve(optimizer.groups.size());
-  for (const GroupSpec& group : optimizer.groups) {
-    groups.emplace_back(group.settings).parameters = indices_of(group.parameters);
-  }
-  return groups;
+  return c10::fmap(optimizer.groups, [&](const GroupSpec& group) {
+    ParameterGroup settings = group.settings;
+    settings.parameters = indices_of(group.parameters);
+    return settings;
+  });
 }
 
 }  // namespace aliquot

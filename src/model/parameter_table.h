@@ -11,7 +11,8 @@ namespace aliquot {
 /// the engine knows a parameter by that index, which is also its place in each vector here.
 class ParameterTable {
  public:
-  explicit ParameterTable(const NamedTensors& parameters = {});
+  ParameterTable() = default;
+  explicit ParameterTable(const NamedTensors& parameters);
 
   int size() const { return static_cast<int>(tensors.size()); }
   std::optional<int> find(const at::Tensor& tensor) const;

@@ -32,7 +32,7 @@ std::set<int> units_of(const Layout& layout, const std::vector<int>& parameters)
   return units;
 }
 
-/// For work that throws on a data group's ranks, while the other groups would wait for them.
+/// For work that throws on a shard group's ranks, while the other groups would wait for them.
 void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
   try {
     body();
@@ -56,6 +56,11 @@ ShardedModel::ShardedModel(ParameterTable table, std::shared_ptr<Mesh> mesh,
 SyncReport ShardedModel::synchronize(const Subgroup& ranks, const std::string& call,
                                      const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
+  return agree_and_merge(ranks, call, fingerprint);
+}
+
+SyncReport ShardedModel::agree_and_merge(const Subgroup& ranks, const std::string& call,
+                                         const std::vector<std::string>& fingerprint) {
   end_pass();
   if (weights().edits().is_open() && mesh_->splits_model()) {
     fail(call,
@@ -78,8 +83,6 @@ SyncReport ShardedModel::synchronize(const Subgroup& ranks, const std::string& c
                         gradients().faults().ran_out_of_memory()};
   std::vector<uint64_t> hashes;
   std::vector<RankEdits> edits;
-  hashes.reserve(ranks.ranks().size());
-  edits.reserve(ranks.ranks().size());
   SyncReport report;
   for (SyncMessage& message : shards().all_gather_object(ranks, call, own)) {
     const int sender = ranks.ranks()[hashes.size()];
@@ -93,11 +96,8 @@ SyncReport ShardedModel::synchronize(const Subgroup& ranks, const std::string& c
   for (SyncListener* listener : listeners_) listener->on_arrival();
   require_agreement(ranks, call, hashes, fingerprint);
   for (SyncListener* listener : listeners_) listener->on_edits(edits);
-  std::vector<EditReports> of_group;
-  of_group.reserve(shards().communicator().size());
-  for (const int member : shards().communicator().job_ranks()) {
-    of_group.push_back(edits[ranks.place_of(member)].buffered);
-  }
+  const auto buffered_at = [&](int rank) { return edits[ranks.place_of(rank)].buffered; };
+  const auto of_group = c10::fmap(shards().communicator().job_ranks(), buffered_at);
   const bool trained = gradients().any_taken();
   ending_job_on_error(*mesh_, [&] {
     merge_edits(shards(), weights(), of_group, trained, call);
@@ -114,7 +114,7 @@ SyncReport ShardedModel::finish_reduction(
     const std::function<void(const SyncReport&)>& before_finishing) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   gradients().flush();
-  const SyncReport report = synchronize(ranks, call, fingerprint);
+  const SyncReport report = agree_and_merge(ranks, call, fingerprint);
   before_finishing(report);
   ending_job_on_error(*mesh_, [&] { gradients().finish(call); });
   return report;
@@ -153,19 +153,16 @@ void ShardedModel::publish_weights(const std::vector<int>& parameters,
 
 at::Tensor ShardedModel::full_tensor(int parameter, const std::function<at::Tensor()>& local,
                                      const std::string& call) const {
-  const at::Tensor& form = weights().user_meta(parameter);
+  const at::Tensor& meta = weights().user_meta(parameter);
   if (!mesh_->splits_model()) return weights().unflatten(parameter, local());
-  const LocalShard& local_shard = shards().local_shard(parameter);
-  const bool source = local_shard.first && shards().communicator().rank() == 0;
+  const LocalShard& shard = shards().local_shard(parameter);
+  const bool source = shard.first && shards().communicator().rank() == 0;
   const std::vector<at::Tensor> all = mesh_->world_collectives().all_gather(
-      source ? local() : at::empty({0}, form.options()), call);
-  if (local_shard.split.is_whole()) {
-    return all[local_shard.sources.front()].as_strided(form.sizes(), form.strides());
+      source ? local() : at::empty({0}, meta.options()), call);
+  if (shard.split.is_whole()) {
+    return all[shard.sources.front()].as_strided(meta.sizes(), meta.strides());
   }
-  std::vector<at::Tensor> parts;
-  parts.reserve(local_shard.sources.size());
-  for (const int holder : local_shard.sources) parts.push_back(all[holder]);
-  return local_shard.join(parts);
+  return shard.join(c10::fmap(shard.sources, [&](int holder) { return all[holder]; }));
 }
 
 at::Tensor ShardedModel::full_weights(int parameter, const std::string& call) const {

@@ -73,7 +73,7 @@ class ShardedModel {
   void synchronize(const std::string& call, const std::vector<std::string>& fingerprint = {}) {
     synchronize(mesh_->job(), call, fingerprint);
   }
-  /// Collective over `ranks`. As `synchronize`, and finishes the data group's gradient reduction.
+  /// Collective over `ranks`. As `synchronize`, and finishes the shard group's gradient reduction.
   /// `before_finishing` may still clear the gradients.
   SyncReport finish_reduction(const Subgroup& ranks, const std::string& call,
                               const std::vector<std::string>& fingerprint,
@@ -96,6 +96,10 @@ class ShardedModel {
   at::Tensor full_weights(int parameter, const std::string& call) const;
 
  private:
+  /// All of `synchronize` that follows the listeners' `before_sync`.
+  SyncReport agree_and_merge(const Subgroup& ranks, const std::string& call,
+                             const std::vector<std::string>& fingerprint);
+
   ParameterTable table_;
   std::shared_ptr<Mesh> mesh_;
   std::shared_ptr<Shards> shards_;

@@ -1,11 +1,10 @@
 // A model and its optimizers as the engine sees them, whichever language they were written in.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <ATen/core/functional.h>
 
 #include <functional>
-#include <string>
-#include <vector>
+#include <set>
 
 #include "checkpoint/tensors.h"
 #include "optim/settings.h"

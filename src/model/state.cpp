@@ -60,12 +60,9 @@ std::string Misfits::lines() const {
 }
 
 std::vector<std::string> describe_buffers(const NamedTensors& buffers) {
-  std::vector<std::string> lines;
-  lines.reserve(buffers.size());
-  for (const auto& [name, tensor] : buffers) {
-    lines.push_back(concat("buffer '", name, "' is ", tensor.scalar_type(), tensor.sizes()));
-  }
-  return lines;
+  return c10::fmap(buffers, [](const NamedTensor& each) {
+    return concat("buffer '", each.name, "' is ", each.tensor.scalar_type(), each.tensor.sizes());
+  });
 }
 
 at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& buffer) {

@@ -32,7 +32,7 @@ struct TrainingState {
   std::string problem = {};
   /// For loading: names whose module may take a tensor of any shape, or one where it now has none.
   std::set<std::string> open = {};
-  /// For loading: is shown what was read before anything changes, and may throw to refuse it.
+  /// For loading: is given what was read before anything changes, and may throw to refuse it.
   std::function<void(const TrainingState&)> review = nullptr;
 };
 

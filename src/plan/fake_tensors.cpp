@@ -12,7 +12,7 @@
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
-#include "plan/result_forms.h"
+#include "plan/meta_results.h"
 
 namespace aliquot {
 namespace {
@@ -165,12 +165,12 @@ void FakeTensorLayer::below_autograd(const c10::OperatorHandle& op, torch::jit::
   current_fake_layer()->run_or_skip(op, *stack);
 }
 
-const torch::jit::Stack* FakeTensorLayer::forms_of(const c10::OperatorHandle& op,
+const torch::jit::Stack* FakeTensorLayer::metas_of(const c10::OperatorHandle& op,
                                                    Arguments arguments,
                                                    const std::string& signature) {
-  const auto [entry, fresh] = forms_.try_emplace(signature);
+  const auto [entry, fresh] = metas_.try_emplace(signature);
   try {
-    if (fresh) entry->second = result_forms(op, arguments);
+    if (fresh) entry->second = meta_results(op, arguments);
   } catch (const std::exception&) {
     // If the call is wrong, running it says so in torch's own words.
     if (forget_error_) forget_error_();
@@ -192,17 +192,17 @@ void FakeTensorLayer::run_or_skip(const c10::OperatorHandle& op, torch::jit::Sta
   }
   if (results.size() < schema.returns().size()) {
     const std::string signature = signature_of(op, arguments);
-    const torch::jit::Stack* forms = forms_of(op, arguments, signature);
-    if (forms == nullptr) {
+    const torch::jit::Stack* metas = metas_of(op, arguments, signature);
+    if (metas == nullptr) {
       require_small(op, arguments);
       op.callBoxed(stack);
       if (op.hasTag(at::Tag::dynamic_output_shape) || schema.is_mutable()) return;
-      torch::jit::Stack& known = forms_[signature].emplace(
+      torch::jit::Stack& known = metas_[signature].emplace(
           stack.end() - static_cast<int64_t>(schema.returns().size()), stack.end());
       return replace_tensors(known,
-                             [](size_t, const at::Tensor& tensor) { return form_of(tensor); });
+                             [](size_t, const at::Tensor& tensor) { return meta_of(tensor); });
     }
-    results = *forms;
+    results = *metas;
   }
   if (!any_large(arguments) && !any_large(results)) return op.callBoxed(stack);
 

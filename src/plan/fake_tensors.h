@@ -25,8 +25,6 @@ class FakeTensorLayer final : public Layer {
  public:
   /// `forget_error` is called after each error that is caught, for a language that keeps them.
   explicit FakeTensorLayer(std::function<void()> forget_error);
-  FakeTensorLayer(const FakeTensorLayer&) = delete;
-  FakeTensorLayer& operator=(const FakeTensorLayer&) = delete;
   ~FakeTensorLayer() override;
 
   void run(Call& call, const Next& next) override;
@@ -37,14 +35,14 @@ class FakeTensorLayer final : public Layer {
   static void below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack);
   void run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack);
   /// The call's results as meta tensors. Null if torch cannot tell their shapes.
-  const torch::jit::Stack* forms_of(const c10::OperatorHandle& op, Arguments arguments,
+  const torch::jit::Stack* metas_of(const c10::OperatorHandle& op, Arguments arguments,
                                     const std::string& signature);
 
   std::function<void()> forget_error_;
   at::Generator generator_;
   at::Tensor random_state_;
   std::unordered_map<const c10::OperatorName*, c10::RegistrationHandleRAII> kernels_;
-  std::unordered_map<std::string, std::optional<torch::jit::Stack>> forms_;
+  std::unordered_map<std::string, std::optional<torch::jit::Stack>> metas_;
   std::vector<WeakStorage> storages_;
   std::optional<PassScope> scope_;
 };

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "engine/device.h"
 #include "graph/costs.h"
 #include "plan/measure.h"
 
@@ -42,14 +43,9 @@ constexpr auto kPresets = std::to_array<Preset>({
 });
 
 void fill_from(Cluster& cluster, const Cluster& preset) {
-  const auto fill = [&]<class Figure>(Figure Cluster::*member) {
+  for_each_figure([&](const char* /*name*/, auto member) {
     if (cluster.*member == 0) cluster.*member = preset.*member;
-  };
-  for (const auto member : {&Cluster::device_memory, &Cluster::host_memory, &Cluster::disk_space})
-    fill(member);
-  for (const auto member : {&Cluster::flops, &Cluster::memory_bandwidth, &Cluster::within_host,
-                            &Cluster::between_hosts, &Cluster::to_host, &Cluster::to_disk})
-    fill(member);
+  });
 }
 
 void check_figures(const Cluster& cluster, const PlanOptions& options) {
@@ -58,24 +54,13 @@ void check_figures(const Cluster& cluster, const PlanOptions& options) {
     if (ranks < 0 || ranks > kMostRanksPlanned)
       fail<OptionError>(name, "=", ranks, " is not from 1 to ", kMostRanksPlanned);
   }
-  const std::vector<std::pair<const char*, double>> figures{
-      {"device_memory", cluster.device_memory},
-      {"host_memory", cluster.host_memory},
-      {"disk_space", cluster.disk_space},
-      {"flops", cluster.flops},
-      {"within_host", cluster.within_host},
-      {"memory_bandwidth", cluster.memory_bandwidth},
-      {"between_hosts", cluster.between_hosts},
-      {"to_host", cluster.to_host},
-      {"to_disk", cluster.to_disk}};
-  for (const auto& [name, figure] : figures) {
+  for_each_figure([&](std::string_view name, auto member) {
+    const auto figure = static_cast<double>(cluster.*member);
     // Someone who writes 80 means GB, and would get a plan that is silently wrong.
-    if (figure != 0 && !(figure >= 1e4 && figure <= 1e21)) {
-      fail<OptionError>(name, "=", figure, " is not from 1e4 to 1e21; it counts ",
-                        name == std::string_view("flops") ? "operations" : "bytes",
-                        ", unless it has a unit");
-    }
-  }
+    if (figure == 0 || (figure >= 1e4 && figure <= 1e21)) return;
+    fail<OptionError>(name, "=", figure, " is not from 1e4 to 1e21; it counts ",
+                      name == "flops" ? "operations" : "bytes", ", unless it has a unit");
+  });
   if (options.fewest && cluster.ranks > 0)
     fail<OptionError>("fewest finds the number of ranks; leave ranks=", cluster.ranks, " out");
 }
@@ -107,7 +92,8 @@ Hardware hardware_of(const Cluster& cluster, const PlanOptions& options) {
   if (of_gpus) hardware.precision = preset->precision;
   if (options.precision) hardware.precision = parse_precision("precision", *options.precision);
   Cluster& own = hardware.cluster;
-  if (hardware.here) hardware.device = device_here();
+  if (const auto type = hardware.here ? present_accelerator() : std::nullopt)
+    hardware.device = {*type, 0};
   const int devices = of_gpus ? 8 : count_devices(hardware.device);
   if (options.fewest && own.ranks_per_host == 0 && hardware.device.is_cpu())
     fail<OptionError>("fewest on a CPU needs ranks_per_host, the most that one host takes");

@@ -8,6 +8,20 @@ namespace aliquot {
 
 inline constexpr int kMostRanksPlanned = 1 << 16;
 
+/// Calls `visit(name, member)` for each of a Cluster's sizes and rates.
+template <class Visit>
+void for_each_figure(const Visit& visit) {
+  visit("device_memory", &Cluster::device_memory);
+  visit("host_memory", &Cluster::host_memory);
+  visit("disk_space", &Cluster::disk_space);
+  visit("flops", &Cluster::flops);
+  visit("memory_bandwidth", &Cluster::memory_bandwidth);
+  visit("within_host", &Cluster::within_host);
+  visit("between_hosts", &Cluster::between_hosts);
+  visit("to_host", &Cluster::to_host);
+  visit("to_disk", &Cluster::to_disk);
+}
+
 struct Hardware {
   /// Every figure is filled in; `to_disk` is 0 where there is no disk.
   Cluster cluster;

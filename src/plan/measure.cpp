@@ -34,18 +34,7 @@ double copy_rate(const Hardware& hardware, int64_t bytes, at::TensorOptions from
   return static_cast<double>(bytes) / seconds;
 }
 
-void measure_disk(const std::filesystem::path& folder, Cluster& figures) {
-  Tiers tiers(at::kCPU, std::make_shared<Ledger>(), folder, [](const std::string&) {});
-  figures.to_disk = tiers.find(Location::kDisk)->bandwidth();
-  figures.disk_space = static_cast<int64_t>(std::filesystem::space(folder).available);
-}
-
 }  // namespace
-
-at::Device device_here() {
-  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
-  return type && at::accelerator::deviceCount() > 0 ? at::Device(*type, 0) : at::kCPU;
-}
 
 int count_devices(at::Device device) {
   return device.is_cpu() ? 1 : at::accelerator::deviceCount();
@@ -94,15 +83,14 @@ Cluster measure_here(const Hardware& hardware, const std::optional<std::string>&
   const int64_t side = device.is_cpu() ? 1024 : 8192;
   const int64_t bytes = device.is_cpu() ? 64 * kMiB : 512 * kMiB;
   Cluster figures{.host_memory = available_bytes()};
-  figures.flops = 2 * std::pow(side, 3) / time_on_ranks(hardware, [&]() -> Task {
-                    return [square = at::full({side, side}, 1e-3, at::device(device).dtype(type))] {
-                      at::mm(square, square);
-                    };
-                  });
-  figures.memory_bandwidth =
-      2 * static_cast<double>(bytes) / time_on_ranks(hardware, [&]() -> Task {
-        return [numbers = at::full({bytes / 4}, 1.0F, at::device(device))] { numbers.neg_(); };
-      });
+  const auto matmul = [&]() -> Task {
+    return [x = at::full({side, side}, 1e-3, at::device(device).dtype(type))] { at::mm(x, x); };
+  };
+  const auto negate = [&]() -> Task {
+    return [x = at::full({bytes / 4}, 1.0F, at::device(device))] { x.neg_(); };
+  };
+  figures.flops = 2 * std::pow(side, 3) / time_on_ranks(hardware, matmul);
+  figures.memory_bandwidth = 2 * static_cast<double>(bytes) / time_on_ranks(hardware, negate);
   const at::Device peer = count_devices(device) > 1 ? at::Device(device.type(), 1) : device;
   figures.within_host = copy_rate(hardware, bytes, device, peer);
   if (!device.is_cpu()) {
@@ -110,7 +98,10 @@ Cluster measure_here(const Hardware& hardware, const std::optional<std::string>&
     figures.device_memory =
         static_cast<int64_t>(c10::getDeviceAllocator(device.type())->getMemoryInfo(0).second);
   }
-  if (folder) measure_disk(*folder, figures);
+  if (!folder) return figures;
+  Tiers tiers(at::kCPU, std::make_shared<Ledger>(), *folder, [](const std::string&) {});
+  figures.to_disk = tiers.find(Location::kDisk)->bandwidth();
+  figures.disk_space = static_cast<int64_t>(std::filesystem::space(*folder).available);
   return figures;
 }
 

@@ -5,8 +5,6 @@
 
 namespace aliquot {
 
-/// The accelerator if there is one, or else the CPU.
-at::Device device_here();
 /// How many devices of that type this host has; 1 for a CPU.
 int count_devices(at::Device device);
 

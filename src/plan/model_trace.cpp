@@ -20,45 +20,39 @@ namespace aliquot {
 namespace {
 
 /// Gives each call the layer of the last weight that the forward pass had used by its origin.
-void name_layers(ModelTrace& model_trace) {
-  for (int op = 0; op < model_trace.forward_calls; ++op) {
-    const Trace::Operator& traced = model_trace.trace.operators[op];
+void name_layers(ModelTrace& model) {
+  for (int op = 0; op < model.forward_calls; ++op) {
+    const Trace::Operator& traced = model.trace.operators[op];
     if (!traced.parameters.empty()) {
-      std::string layer = layer_named(model_trace.blueprint.names[traced.parameters.front()],
+      std::string layer = layer_named(model.blueprint.table.names[traced.parameters.front()],
                                       traced.name.starts_with("aten::embedding"));
-      if (layer != model_trace.layers.back()) model_trace.layers.push_back(std::move(layer));
+      if (layer != model.layers.back()) model.layers.push_back(std::move(layer));
     }
-    model_trace.calls[op].layer = static_cast<int>(model_trace.layers.size()) - 1;
+    model.calls[op].layer = static_cast<int>(model.layers.size()) - 1;
   }
-  for (ModelTrace::Call& call : model_trace.calls)
-    call.layer = model_trace.calls[call.origin].layer;
+  for (ModelTrace::Call& call : model.calls) call.layer = model.calls[call.origin].layer;
 }
 
 /// Also marks the terms of a tied parameter's gradient, which autograd adds up before it gives one.
-void mark_gradient(ModelTrace& model_trace, int value, int parameter) {
-  const int maker = model_trace.trace.values[value].maker;
-  if (maker < model_trace.forward_calls ||
-      std::exchange(model_trace.gradient_of[value], parameter) >= 0)
+void mark_gradient(ModelTrace& model, int value, int parameter) {
+  const int maker = model.trace.values[value].maker;
+  if (maker < model.forward_calls || std::exchange(model.gradient_of[value], parameter) >= 0)
     return;
-  const Trace::Operator& traced = model_trace.trace.operators[maker];
+  const Trace::Operator& traced = model.trace.operators[maker];
   if (traced.name != "aten::add" && traced.name != "aten::add_") return;
-  for (const int term : traced.reads) mark_gradient(model_trace, term, parameter);
+  for (const int term : traced.reads) mark_gradient(model, term, parameter);
 }
 
 /// Traces the primitives of the example's forward and backward pass.
 class ModelTracer final : public Layer {
  public:
-  ModelTracer(ModelTrace& model_trace, OperatorCosts& costs, bool accelerator)
-      : Layer(Place::kActivations),
-        model_trace_(model_trace),
-        costs_(costs),
-        accelerator_(accelerator) {}
+  ModelTracer(ModelTrace& model, OperatorCosts& costs, bool accelerator)
+      : Layer(Place::kActivations), model_(model), costs_(costs), accelerator_(accelerator) {}
 
   void trace() {
-    const PassScope with_casts(model_trace_.blueprint.mixed ? std::make_shared<CastLayer>()
-                                                            : nullptr);
+    const PassScope with_casts(model_.blueprint.mixed ? std::make_shared<CastLayer>() : nullptr);
     const PassScope traced(*this);
-    const at::Tensor loss = model_trace_.model.example();
+    const at::Tensor loss = model_.spec.example();
     check_loss(loss);
     if (!loss.requires_grad()) {
       fail<OptionError>(
@@ -66,18 +60,17 @@ class ModelTracer final : public Layer {
     }
     tracer_.notice_frees();
     tracer_.finish();
-    model_trace_.forward_calls = static_cast<int>(model_trace_.calls.size());
-    origin_ = model_trace_.forward_calls - 1;
+    model_.forward_calls = static_cast<int>(model_.calls.size());
+    origin_ = model_.forward_calls - 1;
     const auto hooks = take_gradients();
     torch::autograd::backward({loss}, {at::ones_like(loss)});
     tracer_.notice_frees();
 
-    name_layers(model_trace_);
-    model_trace_.gradient_of.resize(model_trace_.trace.values.size(), -1);
-    for (const auto& [value, parameter] : gradients_) mark_gradient(model_trace_, value, parameter);
-    for (const Trace::Value& value : model_trace_.trace.values) {
-      if (value.maker < 0 && value.freed == Trace::kNever)
-        model_trace_.lasting_bytes += value.bytes;
+    name_layers(model_);
+    model_.gradient_of.resize(model_.trace.values.size(), -1);
+    for (const auto& [value, parameter] : gradients_) mark_gradient(model_, value, parameter);
+    for (const Trace::Value& value : model_.trace.values) {
+      if (value.maker < 0 && value.freed == Trace::kNever) model_.lasting_bytes += value.bytes;
     }
   }
 
@@ -87,9 +80,8 @@ class ModelTracer final : public Layer {
   }
 
   SavedHooks saved_tensor_hooks() override {
-    return model_trace_.forward_calls > 0 || model_trace_.calls.empty()
-               ? nullptr
-               : std::make_unique<Hooks>(tracer_);
+    return model_.forward_calls > 0 || model_.calls.empty() ? nullptr
+                                                            : std::make_unique<Hooks>(tracer_);
   }
 
  private:
@@ -137,7 +129,7 @@ class ModelTracer final : public Layer {
 
   /// Notes which dimension of a weight `call` sums over, if it is a matmul or an embedding.
   void note_summed_dim(ModelTrace::Call& own, const Call& call, const Operand& weight) const {
-    const at::Tensor& whole = model_trace_.blueprint.tensors[weight.tag->parameter];
+    const at::Tensor& whole = model_.blueprint.table.tensors[weight.tag->parameter];
     if (whole.dim() != 2 || weight.tensor.dim() < 2) return;
     const size_t left = call.info.cost == CostRule::kAddMatmul ? 1 : 0;
     const bool matmul = call.info.sharding == ShardingRule::kMatmul && weight.position >= left;
@@ -149,10 +141,10 @@ class ModelTracer final : public Layer {
 
   /// The forward call that the next call is, or is the backward of.
   int next_origin() {
-    if (model_trace_.forward_calls == 0) return static_cast<int>(model_trace_.calls.size());
+    if (model_.forward_calls == 0) return static_cast<int>(model_.calls.size());
     const auto node = torch::autograd::get_current_node();
     const std::optional<int> maker = node ? tracer_.maker_of(node->sequence_nr()) : std::nullopt;
-    if (maker && *maker < model_trace_.forward_calls) origin_ = *maker;
+    if (maker && *maker < model_.forward_calls) origin_ = *maker;
     return origin_;
   }
 
@@ -160,7 +152,7 @@ class ModelTracer final : public Layer {
     const HiddenFrom inside(place());
     const Operands operands(call);
     bool plain = operands.tensors.size() == call.operands().size();
-    ModelTrace::Call& own = model_trace_.calls.emplace_back(ModelTrace::Call{next_origin()});
+    ModelTrace::Call& own = model_.calls.emplace_back(ModelTrace::Call{next_origin()});
     std::vector<int> parameters;
     for (const Operand& operand : operands.tensors) {
       // A weight with an owner is of a prepared model that the planned one calls.
@@ -187,8 +179,8 @@ class ModelTracer final : public Layer {
   /// Takes each gradient as it is made, as the engine does, for as long as the results last.
   std::vector<std::shared_ptr<void>> take_gradients() {
     std::vector<std::shared_ptr<void>> hooks;
-    for (int parameter = 0; parameter < std::ssize(model_trace_.blueprint.tensors); ++parameter) {
-      const at::Tensor& tensor = model_trace_.blueprint.tensors[parameter];
+    for (int parameter = 0; parameter < model_.blueprint.table.size(); ++parameter) {
+      const at::Tensor& tensor = model_.blueprint.table.tensors[parameter];
       if (!tensor.requires_grad()) continue;
       const auto take = [this, parameter](const TensorList& gradients) {
         if (const auto value = tracer_.find(gradients[0]))
@@ -200,10 +192,10 @@ class ModelTracer final : public Layer {
     return hooks;
   }
 
-  ModelTrace& model_trace_;
+  ModelTrace& model_;
   OperatorCosts& costs_;
   const bool accelerator_;
-  Tracer tracer_{model_trace_.trace};
+  Tracer tracer_{model_.trace};
   Undo undo_{is_large};
   /// Each value that a parameter was given as its gradient, and that parameter.
   std::vector<std::pair<int, int>> gradients_;
@@ -215,38 +207,37 @@ class ModelTracer final : public Layer {
 /// again.
 std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
   const Unintercepted plain;
-  std::vector<at::Tensor> own;
-  own.reserve(blueprint.tensors.size());
-  for (const at::Tensor& tensor : blueprint.tensors) own.push_back(tensor.variable_data());
-  std::shared_ptr<void> put_back(nullptr, [tensors = blueprint.tensors, own](void*) {
+  const std::vector<at::Tensor>& tensors = blueprint.table.tensors;
+  const auto own = c10::fmap(tensors, [](const at::Tensor& each) { return each.variable_data(); });
+  std::shared_ptr<void> put_back(nullptr, [tensors, own](void*) {
     const Unintercepted unseen;
     for (size_t i = 0; i < own.size(); ++i) tensors[i].set_data(own[i]);
   });
   const at::NoGradGuard no_grad;
-  for (int parameter = 0; parameter < std::ssize(blueprint.tensors); ++parameter) {
-    const at::Tensor& tensor = blueprint.tensors[parameter];
+  for (int parameter = 0; parameter < std::ssize(tensors); ++parameter) {
+    const at::Tensor& tensor = tensors[parameter];
     const auto type = static_cast<at::ScalarType>(blueprint.specs[parameter].type);
-    const at::Tensor shown = fake_like(tensor, type);
-    tag_storage(shown.storage(), {.owner = {}, .parameter = parameter});
-    point_storage(shown.storage(), fake_like(tensor, type));
-    tensor.set_data(shown);
+    const at::Tensor user = fake_like(tensor, type);
+    tag_storage(user.storage(), {.owner = {}, .parameter = parameter});
+    point_storage(user.storage(), fake_like(tensor, type));
+    tensor.set_data(user);
   }
   return put_back;
 }
 
-void trace_for_cuts(ModelTrace& model_trace, const ModelSource& source) {
-  const Blueprint& blueprint = model_trace.blueprint;
+void trace_for_cuts(ModelTrace& model, const ModelSource& source) {
+  const Blueprint& blueprint = model.blueprint;
   const std::vector<Split> whole(blueprint.specs.size());
   try {
-    model_trace.graph = trace_operator_graph({model_trace.model.example, blueprint.tensors, whole,
-                                              model_trace.model.buffers, blueprint.mixed,
-                                              blueprint.device, is_large});
+    model.graph =
+        trace_operator_graph({model.spec.example, blueprint.table.tensors, whole,
+                              model.spec.buffers, blueprint.mixed, blueprint.device, is_large});
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
     const size_t begin = text.find(kCannotSplit);
     if (begin == std::string_view::npos) throw;
     if (source.forget_error) source.forget_error();
-    model_trace.why_whole = text.substr(begin, text.find('\n', begin) - begin);
+    model.why_whole = text.substr(begin, text.find('\n', begin) - begin);
   }
 }
 
@@ -258,27 +249,27 @@ int64_t ModelTrace::count_parameters() const {
   return count;
 }
 
-ModelTrace trace_model(const ModelSource& source, const Hardware& hardware, int moments,
-                       bool cutting) {
+ModelTrace trace_model(const ModelSource& source, const Hardware& hardware,
+                       const PlanOptions& options) {
   const c10::InferenceMode ordinary(false);
   const c10::AutoGradMode with_gradients(true);
   FakeTensorLayer fake_layer(source.forget_error);
   const Intercepted users_code;
-  ModelTrace model_trace{source.build(), {}};
-  model_trace.model.optimizers = {{"AdamW", {}}};
-  model_trace.blueprint =
-      make_blueprint(model_trace.model, {.precision = precision_name(hardware.precision)});
-  if (model_trace.count_parameters() == 0) fail<OptionError>("the model has no parameters");
-  model_trace.blueprint.moments = moments;
-  model_trace.blueprint.device = hardware.device;
-  if (cutting) trace_for_cuts(model_trace, source);
+  ModelTrace model{source.build(), {}};
+  model.spec.optimizers = {{"AdamW", {}}};
+  model.blueprint = make_blueprint(model.spec, {.precision = precision_name(hardware.precision)});
+  if (model.count_parameters() == 0) fail<OptionError>("the model has no parameters");
+  model.blueprint.moments = options.optimizer_floats;
+  model.blueprint.device = hardware.device;
+  if (options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1)
+    trace_for_cuts(model, source);
 
-  const auto fakes = fake_weights(model_trace.blueprint);
+  const auto fakes = fake_weights(model.blueprint);
   intercept_saved_tensors();
   OperatorCosts costs(hardware, source.forget_error);
-  ModelTracer(model_trace, costs, !hardware.device.is_cpu()).trace();
-  model_trace.model.example = nullptr;
-  return model_trace;
+  ModelTracer(model, costs, !hardware.device.is_cpu()).trace();
+  model.spec.example = nullptr;
+  return model;
 }
 
 }  // namespace aliquot

@@ -32,7 +32,7 @@ struct ModelTrace {
   };
 
   /// Its tensors have the right shapes, and no data.
-  ModelSpec model;
+  ModelSpec spec;
   Blueprint blueprint;
   /// Where pipeline cuts may lie. If there is no graph, `why_whole` has the reason.
   std::optional<OperatorGraph> graph = std::nullopt;
@@ -52,8 +52,8 @@ struct ModelTrace {
   int64_t count_parameters() const;
 };
 
-/// An error in the model's own code comes out as it is. `cutting` asks for the graph.
-ModelTrace trace_model(const ModelSource& source, const Hardware& hardware, int moments,
-                       bool cutting);
+/// An error in the model's own code comes out as it is.
+ModelTrace trace_model(const ModelSource& source, const Hardware& hardware,
+                       const PlanOptions& options);
 
 }  // namespace aliquot

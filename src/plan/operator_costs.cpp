@@ -8,7 +8,7 @@
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "plan/measure.h"
-#include "plan/result_forms.h"
+#include "plan/meta_results.h"
 
 namespace aliquot {
 namespace {

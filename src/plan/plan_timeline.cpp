@@ -100,7 +100,7 @@ class TimelineWriter {
       return 1e-12 + (backward ? pass.backward_seconds[op] : pass.trace.operators[op].seconds);
     };
     const auto layer_of = [&](int64_t op) {
-      return parallelism_.model_trace.calls[pass.calls[op]].layer;
+      return parallelism_.model.calls[pass.calls[op]].layer;
     };
     double total = 0;
     for (int64_t step = 0; step < calls.size(); ++step) total += seconds_of(op_at(step));
@@ -117,8 +117,7 @@ class TimelineWriter {
                            time - opened < (end - begin) / static_cast<double>(details_);
       if (goes_on && step + 1 < calls.size()) continue;
       add(Lane::kLayers, backward ? Activity::kBackward : Activity::kForward,
-          std::exchange(opened, time), time,
-          parallelism_.model_trace.layers[std::exchange(layer, -1)]);
+          std::exchange(opened, time), time, parallelism_.model.layers[std::exchange(layer, -1)]);
       sample(time, held + std::exchange(most, 0));
     }
   }

@@ -10,7 +10,7 @@
 namespace aliquot {
 namespace {
 
-constexpr size_t kBestShown = 8;
+constexpr size_t kBestListed = 8;
 
 using OrderedJson = nlohmann::ordered_json;
 using Cells = std::vector<std::string>;
@@ -97,17 +97,9 @@ std::string json_of(const Plan& plan, const PlanInputs& inputs) {
                    {"cluster",
                     {{"device", cluster.device},
                      {"ranks", cluster.ranks},
-                     {"ranks_per_host", cluster.ranks_per_host},
-                     {"device_memory", cluster.device_memory},
-                     {"host_memory", cluster.host_memory},
-                     {"disk_space", cluster.disk_space},
-                     {"flops", cluster.flops},
-                     {"memory_bandwidth", cluster.memory_bandwidth},
-                     {"within_host", cluster.within_host},
-                     {"between_hosts", cluster.between_hosts},
-                     {"to_host", cluster.to_host},
-                     {"to_disk", cluster.to_disk}}},
+                     {"ranks_per_host", cluster.ranks_per_host}}},
                    {"overhead_bytes", inputs.overhead_bytes}};
+  for_each_figure([&](const char* name, auto member) { data["cluster"][name] = cluster.*member; });
   for (size_t stage = 0; stage < plan.model_state_bytes.size(); ++stage)
     data["model_state_bytes"][concat(stage)] = plan.model_state_bytes.at(stage);
   for (const Forecast& forecast : plan.layouts) data["layouts"].push_back(data_of(forecast));
@@ -146,23 +138,23 @@ std::string describe_inputs(const Plan& plan, const PlanInputs& inputs) {
 
 /// The best layouts; and for comparison, those with the least model parallelism that neither
 /// offload nor recompute.
-std::vector<const Forecast*> shown_of(const Plan& plan) {
+std::vector<const Forecast*> layouts_to_list(const Plan& plan) {
   const auto parallelism = [](const Forecast& each) {
     return each.options.pipeline * each.options.tensor;
   };
   const int simplest = parallelism(std::ranges::min(plan.layouts, {}, parallelism));
-  std::vector<const Forecast*> shown;
+  std::vector<const Forecast*> listed;
   for (const Forecast& each : plan.layouts) {
     const bool plain = !resolve(each.options).offload && keeps_activations(each.options);
-    if (shown.size() < kBestShown || (plain && parallelism(each) == simplest))
-      shown.push_back(&each);
+    if (listed.size() < kBestListed || (plain && parallelism(each) == simplest))
+      listed.push_back(&each);
   }
-  return shown;
+  return listed;
 }
 
 std::string table_of(const Plan& plan) {
-  const std::vector<const Forecast*> shown = shown_of(plan);
-  const bool large = shown.front()->peak.bytes >= 2048 * kMiB;
+  const std::vector<const Forecast*> listed = layouts_to_list(plan);
+  const bool large = listed.front()->peak.bytes >= 2048 * kMiB;
   const auto size = [&](int64_t bytes) {
     const double value = static_cast<double>(bytes) / (large ? 0x1p30 : 0x1p20);
     return bytes == 0 ? "-" : concat(std::fixed, std::setprecision(value < 99.95 ? 1 : 0), value);
@@ -170,7 +162,7 @@ std::string table_of(const Plan& plan) {
   std::vector<Cells> rows{{"stage", "pipeline", "tensor", "offload", "activations", "| weights",
                            "grads", "optim", "buffers", "activ", "total", "| within", "between",
                            "host", "disk", "| bubble", "s/step", "fits"}};
-  for (const Forecast* each : shown) {
+  for (const Forecast* each : listed) {
     const Options& options = each->options;
     const auto kind = [&](const char* name) { return each->peak.by_kind.at(name); };
     const auto link = [&](const char* name) { return size(each->traffic.at(name)); };
@@ -200,7 +192,7 @@ std::string table_of(const Plan& plan) {
     }
   }
   for (const std::string& line : lines) above += "\n" + line;
-  const size_t hidden = plan.layouts.size() - shown.size();
+  const size_t hidden = plan.layouts.size() - listed.size();
   return above + (hidden > 0 ? concat("\n(and ", hidden, " more in the JSON)\n") : "\n");
 }
 

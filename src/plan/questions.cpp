@@ -40,17 +40,11 @@ void check_plan_options(const PlanOptions& options) {
                                  .schedule = options.schedule,
                                  .tensor = options.tensor.value_or(2),
                                  .tensor_plan = options.tensor_plan});
-  if (config.steps<config::Delayed>()) {
+  if (is_asynchronous(config.pipeline.schedule)) {
     fail<OptionError>("schedule=\"", options.schedule,
                       "\" changes the result, and plans cover only the schedules that do not");
   }
   check_report_files(options.files);
-}
-
-ModelTrace sketch_for(const ModelSource& source, const Hardware& hardware,
-                      const PlanOptions& options) {
-  const bool cutting = options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1;
-  return trace_model(source, hardware, options.optimizer_floats, cutting);
 }
 
 /// The least number up to `most` that `will_do`, taking those above it to do as well.
@@ -82,11 +76,11 @@ double capacity_for_state(const Hardware& hardware, const PlanOptions& options) 
 }
 
 /// Each number of ranks on one host is tried, and then whole hosts.
-int fewest_ranks(LayoutSearch& search, const ModelTrace& model_trace, Hardware hardware,
+int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware hardware,
                  const PlanOptions& options) {
   const int group = options.pipeline.value_or(1) * options.tensor.value_or(1);
   const int host = std::lcm(hardware.cluster.ranks_per_host, group);
-  const Layout whole(model_trace.blueprint.specs, 1, kMiB << 20, Cut::kEven);
+  const Layout whole(model.blueprint.specs, 1, kMiB << 20, Cut::kEven);
   const auto state =
       static_cast<double>(predict_state(whole, {}, 0, options.optimizer_floats).total());
   const auto will_do = [&](int64_t ranks) {
@@ -108,16 +102,16 @@ int fewest_ranks(LayoutSearch& search, const ModelTrace& model_trace, Hardware h
 
 Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& options,
              std::string finding) {
-  const ModelTrace model_trace = sketch_for(source, hardware, options);
-  LayoutSearch search(model_trace, options);
+  const ModelTrace model = trace_model(source, hardware, options);
+  LayoutSearch search(model, options);
   if (options.fewest) {
-    hardware.cluster.ranks = fewest_ranks(search, model_trace, hardware, options);
+    hardware.cluster.ranks = fewest_ranks(search, model, hardware, options);
     finding = concat("The fewest ranks that will do: ", hardware.cluster.ranks, ".");
   }
-  Plan plan{model_trace.count_parameters(), hardware.cluster};
+  Plan plan{model.count_parameters(), hardware.cluster};
   plan.layouts = search.layouts(hardware);
   plan.model_state_bytes = search.state_bytes(hardware);
-  present(plan, {source, hardware, options, hardware.overhead_bytes() + model_trace.lasting_bytes,
+  present(plan, {source, hardware, options, hardware.overhead_bytes() + model.lasting_bytes,
                  std::move(finding), search.notes()});
   if (options.files.report || options.files.trace) {
     Timeline timeline = search.picture(hardware, resolve(plan.layouts.front().options));
@@ -156,9 +150,9 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
     return std::llround(std::floor(size / unit) * unit);
   };
   const auto fits = [&](int64_t step) {
-    const ModelTrace model_trace =
-        sketch_for(transformer_of(size_at(step - 1), options), untimed, options);
-    return LayoutSearch(model_trace, options).any_fits(untimed);
+    const ModelTrace model =
+        trace_model(transformer_of(size_at(step - 1), options), untimed, options);
+    return LayoutSearch(model, options).any_fits(untimed);
   };
   const auto steps = std::llround(std::log(kFewestParametersPlanned / most) / std::log(0.99)) + 2;
   const std::optional<int64_t> step = least_that(fits, 0, steps);

@@ -13,10 +13,7 @@ constexpr double kLatencySeconds = 1e-4;
 constexpr double kSkippingSeconds = 1e-5;
 
 Hosts hosts_among(const Hosts& all, const std::vector<int>& ranks) {
-  std::vector<std::string> names;
-  names.reserve(ranks.size());
-  for (const int rank : ranks) names.push_back(std::to_string(all.of(rank)));
-  return Hosts(names);
+  return Hosts(c10::fmap(ranks, [&](int rank) { return std::to_string(all.of(rank)); }));
 }
 
 /// Sends `bytes` in equal parts to each of `peers` but `rank` itself.
@@ -30,8 +27,9 @@ BytesMoved spread_over(const Hosts& hosts, int rank, const std::vector<int>& pee
   return moved;
 }
 
-double sent_in_all_reduce(double bytes, size_t ranks) {
-  return 2 * bytes * static_cast<double>(ranks - 1) / static_cast<double>(ranks);
+BytesMoved all_reducing(const Hosts& hosts, int rank, const std::vector<int>& peers, double bytes) {
+  const auto count = static_cast<double>(peers.size());
+  return spread_over(hosts, rank, peers, 2 * bytes * (count - 1) / count);
 }
 
 }  // namespace
@@ -73,7 +71,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
       layout_, gather_budget(layout_),
       [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
   const auto use = [&](int call) {
-    const std::vector<int>& parameters = parallelism_.model_trace.trace.operators[call].parameters;
+    const std::vector<int>& parameters = parallelism_.model.trace.operators[call].parameters;
     for (const int parameter : parameters) {
       order.approach(parameter, backward);
       order.pin(parameter);
@@ -92,7 +90,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
     backward = true;
     for (size_t stage = stages_.size(); stage-- > 0;) {
       for (const int call : stages_[stage]->backward_calls) {
-        if (const auto again = replays.extract(parallelism_.model_trace.calls[call].origin))
+        if (const auto again = replays.extract(parallelism_.model.calls[call].origin))
           std::ranges::for_each(again.mapped(), use);
         use(call);
       }
@@ -118,10 +116,6 @@ BytesMoved RankForecaster::to_pipeline_rank(double bytes, int pipeline_rank) con
   return moved;
 }
 
-BytesMoved RankForecaster::among_tensor_ranks(double bytes) const {
-  return spread_over(parallelism_.hosts, rank_, grid_.tensor_group(rank_), bytes);
-}
-
 BytesMoved RankForecaster::summing_replicas() const {
   BytesMoved moved;
   for (size_t i = 0; i < local_shards_.size(); ++i) {
@@ -129,48 +123,45 @@ BytesMoved RankForecaster::summing_replicas() const {
     if (!local_shards_[i].is_shared() || !entry.trainable) continue;
     const auto bytes =
         static_cast<double>(entry.numel() * std::max<int64_t>(4, entry.element_bytes));
-    const std::vector<int>& replica_leaders = local_shards_[i].replica_leaders;
-    moved += spread_over(parallelism_.hosts, rank_, replica_leaders,
-                         sent_in_all_reduce(bytes, replica_leaders.size()));
+    moved += all_reducing(parallelism_.hosts, rank_, local_shards_[i].replica_leaders, bytes);
     moved.memory += 4 * bytes;
   }
   return moved * (1.0 / hosts_.ranks());
 }
 
 int64_t RankForecaster::state_bytes(int stage) const {
-  return predict_state(layout_, zero_preset(stage), 0, parallelism_.model_trace.blueprint.moments)
+  return predict_state(layout_, zero_preset(stage), 0, parallelism_.model.blueprint.moments)
       .total();
 }
 
 const RankPass& RankForecaster::pass(bool recomputing) {
   recomputing = recomputing && grid_.tensor > 1;
   if (!passes_.contains(recomputing)) {
-    passes_[recomputing] = pass_through(parallelism_.model_trace, parallelism_.shares, stages_,
-                                        grid_.tensor, recomputing);
+    passes_[recomputing] =
+        pass_through(parallelism_.model, parallelism_.shares, stages_, grid_.tensor, recomputing);
   }
   return passes_.at(recomputing);
 }
 
 const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
-  const ActivationPolicy activation_policy = activation_policy_of(config);
-  const auto [entry, fresh] =
-      outcomes_.try_emplace({activation_policy.recompute, activation_policy.swap});
+  const ActivationPolicy activations = activation_policy_of(config);
+  const auto [entry, fresh] = outcomes_.try_emplace({activations.recompute, activations.swap});
   if (!fresh) return entry->second;
   const Hardware& hardware = parallelism_.hardware;
-  const Trace& trace = pass(activation_policy.recompute).trace;
+  const Trace& trace = pass(activations.recompute).trace;
   Simulator simulator(trace, hardware.device.is_cpu()
                                  ? hardware.cluster.to_disk / hardware.local_ranks()
                                  : hardware.cluster.to_host);
   if (parallelism_.schedule == Schedule::kGPipe && grid_.pipeline_ranks() > 1) {
-    const std::array<PassSegment, 1> whole{{{0, activation_policy}}};
+    const std::array<PassSegment, 1> whole{{{0, activations}}};
     return entry->second = simulator.run(whole, static_cast<int>(trace.operators.size()));
   }
-  entry->second = simulator.run_unplanned(activation_policy, 0);
+  entry->second = simulator.run_unplanned(activations, 0);
   // Segments grow with all that is held, by other passes too.
   const int64_t others =
       std::min<int64_t>(grid_.pipeline_ranks() - pipeline_rank_, parallelism_.micro_batches) - 1;
-  if (activation_policy.recompute && others > 0)
-    entry->second = simulator.run_unplanned(activation_policy, others * entry->second.carried);
+  if (activations.recompute && others > 0)
+    entry->second = simulator.run_unplanned(activations, others * entry->second.carried);
   return entry->second;
 }
 
@@ -188,17 +179,16 @@ RankSetting RankForecaster::setting() const {
 }
 
 StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
-  const ModelTrace& model_trace = parallelism_.model_trace;
+  const ModelTrace& model = parallelism_.model;
   const bool on_cpu = parallelism_.hardware.device.is_cpu();
-  const ActivationPolicy activation_policy = activation_policy_of(config);
+  const ActivationPolicy activations = activation_policy_of(config);
   const auto [in_forward, in_backward] = fetched(config);
   const StepShape shape{parallelism_.micro_batches,
                         (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
-      predict_step(layout_, policy, 0, model_trace.blueprint.moments, setting(), shape);
-  cost.lasting =
-      state_option(layout_, policy, 0, step, activation_policy.swap && on_cpu, false).bytes;
-  cost.pass = &pass(activation_policy.recompute);
+      predict_step(layout_, policy, 0, model.blueprint.moments, setting(), shape);
+  cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu, false).bytes;
+  cost.pass = &pass(activations.recompute);
   cost.outcome = &outcome(config);
   const Simulator::Outcome& one = *cost.outcome;
 
@@ -220,16 +210,13 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
     peak[Kind::kActivations] += in_flight * work->returning_bytes;
   // Swaps in flight hold at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] +=
-      std::min(one.swapped,
-               unplanned_headroom(one.largest_swapped, !parallelism_.hardware.device.is_cpu())) /
-      2;
+      std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu)) / 2;
   const auto forward = std::ranges::find(one.forward, one.peak);
   const bool backward = forward == one.forward.end();
   const auto op = backward ? std::ranges::find(one.backward, one.peak) - one.backward.begin()
                            : forward - one.forward.begin();
-  cost.peak = {
-      peak.total(), peak.by_name(),
-      describe_moment(model_trace.layers[model_trace.calls[cost.pass->calls[op]].layer], backward)};
+  cost.peak = {peak.total(), peak.by_name(),
+               describe_moment(model.layers[model.calls[cost.pass->calls[op]].layer], backward)};
   cost.host_bytes = step.host.total() + (on_cpu ? 0 : in_flight * one.swapped);
   cost.disk_bytes = step.disk.total() + (on_cpu ? in_flight * one.swapped : 0);
   return step;
@@ -276,15 +263,16 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
                               static_cast<double>(cost.outcome->swapped);
   cost.moved = (beside[0] + beside[1] + swapping) * passes;
 
+  const std::vector<int> peers = grid_.tensor_group(rank_);
   const double chunk = 1.0 / static_cast<double>(stages_.size());
   for (const StageWork* work : stages_) {
     Pass& own = cost.passes.emplace_back(
         Pass{static_cast<int>(work - parallelism_.stages.data()), work->seconds});
     // Tensor-parallel collectives and pipeline messages do not overlap with compute.
     std::array<BytesMoved, 2> between{
-        among_tensor_ranks(sent_in_all_reduce(work->summed_forward, grid_.tensor)),
-        among_tensor_ranks(
-            sent_in_all_reduce(work->summed_backward + refetched * chunk / 2, grid_.tensor))};
+        all_reducing(parallelism_.hosts, rank_, peers, work->summed_forward),
+        all_reducing(parallelism_.hosts, rank_, peers,
+                     work->summed_backward + refetched * chunk / 2)};
     for (const auto& [stage, bytes] : work->sent)
       between.at(stage > own.stage ? 0 : 1) +=
           to_pipeline_rank(bytes, stage % grid_.pipeline_ranks());
@@ -320,7 +308,7 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
     closing += summing;
   }
 
-  const int moments = parallelism_.model_trace.blueprint.moments;
+  const int moments = parallelism_.model.blueprint.moments;
   const bool on_host = !on_cpu && policy.locations.optimizer != Location::kDevice;
   const BytesMoved updating{.host = static_cast<double>(step.host_traffic.in_update),
                             .disk = static_cast<double>(step.disk_traffic.in_update)};

@@ -12,7 +12,7 @@ namespace aliquot {
 /// A model on the data, pipeline and tensor axes of a cluster: all of a layout that does not depend
 /// on the ZeRO stage, the offloading or the activation policy.
 struct Parallelism {
-  const ModelTrace& model_trace;
+  const ModelTrace& model;
   const Hardware& hardware;
   /// The parameters, in the formats that `classic` counts them in.
   const std::vector<ParameterSpec>& specs;
@@ -80,8 +80,6 @@ class RankForecaster {
   BytesMoved among_data_ranks(double bytes) const;
   /// What the mean rank sends for a point-to-point message to another pipeline rank.
   BytesMoved to_pipeline_rank(double bytes, int pipeline_rank) const;
-  /// Sends `bytes` in equal parts to the other tensor-parallel ranks.
-  BytesMoved among_tensor_ranks(double bytes) const;
   /// The all-reduce of gradients of parameters that several stages or tensor-parallel ranks hold.
   BytesMoved summing_replicas() const;
 

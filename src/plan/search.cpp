@@ -65,10 +65,8 @@ bool allows_tier(const PlanOptions& options, Location tier) {
 }  // namespace
 
 void check_offload_name(const std::string& name) {
-  std::vector<std::string> names;
-  names.reserve(kOffloadChoices.size());
-  for (const OffloadChoice& choice : kOffloadChoices) names.emplace_back(choice.name);
-  check_choice("offload", name, names);
+  const auto name_of = [](const OffloadChoice& choice) { return std::string(choice.name); };
+  check_choice("offload", name, c10::fmap(kOffloadChoices, name_of));
 }
 
 bool may_offload_to(Location tier, const Hardware& hardware, const PlanOptions& options) {
@@ -80,8 +78,8 @@ std::string offload_name(const Options& options) {
   return options.offload.value_or("none");
 }
 
-LayoutSearch::LayoutSearch(const ModelTrace& model_trace, const PlanOptions& options)
-    : model_trace_(model_trace), options_(options), specs_(model_trace.blueprint.specs) {
+LayoutSearch::LayoutSearch(const ModelTrace& model, const PlanOptions& options)
+    : model_(model), options_(options), specs_(model.blueprint.specs) {
   for (ParameterSpec& spec : specs_) {
     // fp16 has the whole master weight that the paper counts.
     if (options.classic && is_half(spec.format)) spec.format = Format::kF16;
@@ -98,7 +96,7 @@ Config LayoutSearch::base(const Hardware& hardware, int pipeline, int tensor) co
 
 const std::vector<Split>& LayoutSearch::splits(const Config& config) {
   if (!splits_.contains(config.tensor))
-    splits_.emplace(config.tensor, splits_of(model_trace_.model, model_trace_.blueprint, config));
+    splits_.emplace(config.tensor, splits_of(model_.spec, model_.blueprint, config));
   return splits_.at(config.tensor);
 }
 
@@ -106,18 +104,15 @@ const std::vector<Split>& LayoutSearch::splits(const Config& config) {
 const StagePlan& LayoutSearch::cuts(const Config& config) {
   if (const auto found = cuts_.find(config.pipeline.ranks); found != cuts_.end())
     return found->second;
-  StagePlan plan{.ends = {},
-                 .users = std::vector(specs_.size(), std::vector{0}),
-                 .forwarded = {},
-                 .explanation = {}};
+  StagePlan plan;
+  plan.users.assign(specs_.size(), {0});
   if (config.pipeline.ranks > 1) {
-    if (!model_trace_.graph) fail<OptionError>(model_trace_.why_whole);
+    if (!model_.graph) fail<OptionError>(model_.why_whole);
     const Grid grid{1, std::vector(config.pipeline.ranks, 1)};
     const Hosts hosts{std::vector<std::string>(config.pipeline.ranks)};
     const std::vector<Split> whole(specs_.size());
-    plan = choose_cuts(*model_trace_.graph,
-                       request_cuts(model_trace_.blueprint, whole, grid, hosts, config))
-               .plan;
+    plan =
+        choose_cuts(*model_.graph, request_cuts(model_.blueprint, whole, grid, hosts, config)).plan;
   }
   return cuts_.emplace(config.pipeline.ranks, std::move(plan)).first->second;
 }
@@ -130,9 +125,9 @@ Parallelism LayoutSearch::divide(const Hardware& hardware, const Config& config)
   const int64_t rows = options_.micro_batch * grid.data;
   const int64_t batch = options_.batch.value_or(options_.micro_batch * hosts.ranks());
   const PipelineShape shape{grid.replicas, config.pipeline.chunks};
-  TensorShares shares = shares_of(model_trace_, splits(config));
-  std::vector<StageWork> stages = divide_into_stages(model_trace_, shares, cuts(config));
-  return {model_trace_,
+  TensorShares shares = shares_of(model_, splits(config));
+  std::vector<StageWork> stages = divide_into_stages(model_, shares, cuts(config));
+  return {model_,
           hardware,
           specs_,
           std::move(hosts),
@@ -252,12 +247,8 @@ bool LayoutSearch::any_fits(const Hardware& hardware) {
 }
 
 std::array<int64_t, 4> LayoutSearch::state_bytes(const Hardware& hardware) {
-  const StepForecaster forecaster(
-      divide(hardware, base(hardware, options_.pipeline.value_or(1), options_.tensor.value_or(1))));
-  std::array<int64_t, 4> bytes{};
-  for (int stage = 0; stage < std::ssize(bytes); ++stage)
-    bytes.at(stage) = forecaster.state_bytes(stage);
-  return bytes;
+  const Config given = base(hardware, options_.pipeline.value_or(1), options_.tensor.value_or(1));
+  return StepForecaster(divide(hardware, given)).state_bytes();
 }
 
 Timeline LayoutSearch::picture(const Hardware& hardware, const Config& config) {

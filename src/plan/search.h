@@ -17,7 +17,7 @@ bool may_offload_to(Location tier, const Hardware& hardware, const PlanOptions& 
 class LayoutSearch {
  public:
   /// Both arguments must outlive the search.
-  LayoutSearch(const ModelTrace& model_trace, const PlanOptions& options);
+  LayoutSearch(const ModelTrace& model, const PlanOptions& options);
 
   /// In the order of Plan::layouts: for each parallelism and stage its best, and for the simplest
   /// parallelism also the one with no offloading or recomputing. Throws OptionError if the options
@@ -46,7 +46,7 @@ class LayoutSearch {
   const StagePlan& cuts(const Config& config);
   Parallelism divide(const Hardware& hardware, const Config& config);
 
-  const ModelTrace& model_trace_;
+  const ModelTrace& model_;
   const PlanOptions& options_;
   std::vector<ParameterSpec> specs_;
   std::map<int, std::vector<Split>> splits_;

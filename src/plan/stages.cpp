@@ -7,10 +7,10 @@ namespace aliquot {
 namespace {
 
 /// By value: whether one stage makes it for all, as it depends on a weight or a random number.
-std::vector<bool> staged_values(const ModelTrace& model_trace) {
-  std::vector<bool> staged(model_trace.trace.values.size());
-  for (int op = 0; op < model_trace.forward_calls; ++op) {
-    const Trace::Operator& traced = model_trace.trace.operators[op];
+std::vector<bool> staged_values(const ModelTrace& model) {
+  std::vector<bool> staged(model.trace.values.size());
+  for (int op = 0; op < model.forward_calls; ++op) {
+    const Trace::Operator& traced = model.trace.operators[op];
     const bool is = traced.random || !traced.parameters.empty() ||
                     std::ranges::any_of(traced.reads, [&](int value) { return staged[value]; });
     for (const int value : traced.makes) staged[value] = is;
@@ -19,16 +19,16 @@ std::vector<bool> staged_values(const ModelTrace& model_trace) {
 }
 
 /// By forward call: what a stage that began with it would have to be sent.
-std::vector<int64_t> bytes_before(const ModelTrace& model_trace, const std::vector<bool>& staged) {
+std::vector<int64_t> bytes_before(const ModelTrace& model, const std::vector<bool>& staged) {
   std::vector<int> last_read(staged.size(), -1);
-  for (int op = 0; op < model_trace.forward_calls; ++op) {
-    for (const int value : model_trace.trace.operators[op].reads) last_read[value] = op;
+  for (int op = 0; op < model.forward_calls; ++op) {
+    for (const int value : model.trace.operators[op].reads) last_read[value] = op;
   }
-  std::vector<int64_t> bytes(model_trace.forward_calls + 1);
+  std::vector<int64_t> bytes(model.forward_calls + 1);
   for (size_t value = 0; value < staged.size(); ++value) {
     if (!staged[value] || last_read[value] < 0) continue;
-    bytes[model_trace.trace.values[value].maker + 1] += model_trace.trace.values[value].bytes;
-    bytes[last_read[value] + 1] -= model_trace.trace.values[value].bytes;
+    bytes[model.trace.values[value].maker + 1] += model.trace.values[value].bytes;
+    bytes[last_read[value] + 1] -= model.trace.values[value].bytes;
   }
   std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
   return bytes;
@@ -36,14 +36,14 @@ std::vector<int64_t> bytes_before(const ModelTrace& model_trace, const std::vect
 
 /// The plan counts the program's operators and the trace has primitives, so each cut is found
 /// again: between the same two weights, where the least crosses.
-std::vector<StageWork> find_stages(const ModelTrace& model_trace, const StagePlan& plan,
+std::vector<StageWork> find_stages(const ModelTrace& model, const StagePlan& plan,
                                    const std::vector<bool>& staged) {
-  const std::vector<int64_t> crossing = bytes_before(model_trace, staged);
-  std::vector<StageWork> stages{{{0, model_trace.forward_calls}}};
+  const std::vector<int64_t> crossing = bytes_before(model, staged);
+  std::vector<StageWork> stages{{{0, model.forward_calls}}};
   int last_with_weights = -1;
   int uses = 0;
-  for (int op = 0; op < model_trace.forward_calls && std::ssize(stages) < plan.stages(); ++op) {
-    const std::vector<int>& parameters = model_trace.trace.operators[op].parameters;
+  for (int op = 0; op < model.forward_calls && std::ssize(stages) < plan.stages(); ++op) {
+    const std::vector<int>& parameters = model.trace.operators[op].parameters;
     if (parameters.empty()) continue;
     const int stage = static_cast<int>(stages.size()) - 1;
     const StagePlan::End& end = plan.ends[stage];
@@ -53,7 +53,7 @@ std::vector<StageWork> find_stages(const ModelTrace& model_trace, const StagePla
       const auto narrowest =
           std::min_element(crossing.begin() + last_with_weights + 1, crossing.begin() + op + 1);
       stages.back().calls.end = narrowest - crossing.begin();
-      stages.push_back({{narrowest - crossing.begin(), model_trace.forward_calls}});
+      stages.push_back({{narrowest - crossing.begin(), model.forward_calls}});
       uses = 0;
       last_with_weights = -1;
       --op;
@@ -62,7 +62,7 @@ std::vector<StageWork> find_stages(const ModelTrace& model_trace, const StagePla
     uses += anchors ? 1 : 0;
     last_with_weights = op;
   }
-  stages.resize(plan.stages(), {{model_trace.forward_calls, model_trace.forward_calls}});
+  stages.resize(plan.stages(), {{model.forward_calls, model.forward_calls}});
   return stages;
 }
 
@@ -71,14 +71,14 @@ int64_t scaled_bytes(int64_t bytes, double share) {
 }
 
 /// A stage that outputs a sharded value all-gathers every sharded value that is still alive.
-int64_t gathered_at_end(const ModelTrace& model_trace, const TensorShares& shares,
+int64_t gathered_at_end(const ModelTrace& model, const TensorShares& shares,
                         const StageWork& stage) {
   const auto is_split = [&](int value) { return shares.values[value] < 1; };
   if (std::ranges::none_of(stage.outputs, is_split)) return 0;
   int64_t bytes = 0;
   for (int64_t call = stage.calls.begin; call < stage.calls.end; ++call) {
-    for (const int value : model_trace.trace.operators[call].makes) {
-      const Trace::Value& made = model_trace.trace.values[value];
+    for (const int value : model.trace.operators[call].makes) {
+      const Trace::Value& made = model.trace.values[value];
       bytes += is_split(value) && made.freed > stage.calls.end ? made.bytes : 0;
     }
   }
@@ -87,48 +87,48 @@ int64_t gathered_at_end(const ModelTrace& model_trace, const TensorShares& share
 
 /// What tensor-parallel ranks exchange for the gradient of `value`, which `call` is its stage's
 /// first to read, beyond what they would with no cut.
-int64_t summed_for_received(const ModelTrace& model_trace, const TensorShares& shares, int call,
+int64_t summed_for_received(const ModelTrace& model, const TensorShares& shares, int call,
                             int value) {
-  const int64_t bytes = model_trace.trace.values[value].bytes;
+  const int64_t bytes = model.trace.values[value].bytes;
   if (shares.values[value] < 1) return bytes / 2;
   const bool shared_a_sum = shares.calls[call] < 1 && shares.summed_forward[call] == 0 &&
                             shares.summed_backward[call] == 0;
   return shared_a_sum ? bytes : 0;
 }
 
-bool makes_weights_gradient(const ModelTrace& model_trace, int call) {
-  return std::ranges::any_of(model_trace.trace.operators[call].makes,
-                             [&](int value) { return model_trace.gradient_of[value] >= 0; });
+bool makes_weights_gradient(const ModelTrace& model, int call) {
+  return std::ranges::any_of(model.trace.operators[call].makes,
+                             [&](int value) { return model.gradient_of[value] >= 0; });
 }
 
-int64_t held_in_split_backward(const ModelTrace& model_trace, const TensorShares& shares,
+int64_t held_in_split_backward(const ModelTrace& model, const TensorShares& shares,
                                const StageWork& stage) {
   std::set<int> values;
   for (const int call : stage.backward_calls) {
-    const bool of_matmul = model_trace.calls[model_trace.calls[call].origin].summed_parameter >= 0;
-    if (!of_matmul || !makes_weights_gradient(model_trace, call)) continue;
-    const std::vector<int>& reads = model_trace.trace.operators[call].reads;
+    const bool of_matmul = model.calls[model.calls[call].origin].summed_parameter >= 0;
+    if (!of_matmul || !makes_weights_gradient(model, call)) continue;
+    const std::vector<int>& reads = model.trace.operators[call].reads;
     values.insert(reads.begin(), reads.end());
   }
   int64_t bytes = 0;
   for (const int value : values) {
-    if (model_trace.trace.values[value].maker >= 0 && model_trace.gradient_of[value] < 0)
-      bytes += scaled_bytes(model_trace.trace.values[value].bytes, shares.values[value]);
+    if (model.trace.values[value].maker >= 0 && model.gradient_of[value] < 0)
+      bytes += scaled_bytes(model.trace.values[value].bytes, shares.values[value]);
   }
   return bytes;
 }
 
 class PassWriter {
  public:
-  PassWriter(const ModelTrace& model_trace, const TensorShares& shares)
-      : model_trace_(model_trace), shares_(shares) {}
+  PassWriter(const ModelTrace& model, const TensorShares& shares)
+      : model_(model), shares_(shares) {}
 
   void add_forward(const StageWork& stage, int tensor, bool recomputing) {
     first_ = count();
     stage_ = &stage;
     numbers_.clear();
     for (int call = static_cast<int>(stage.calls.begin); call < stage.calls.end; ++call) {
-      const Trace::Operator& whole = model_trace_.trace.operators[call];
+      const Trace::Operator& whole = model_.trace.operators[call];
       Trace::Operator own{whole.name,         whole.parameters,
                           local(whole.reads), local(whole.makes),
                           local(whole.saves), whole.seconds * shares_.calls[call]};
@@ -159,7 +159,7 @@ class PassWriter {
   RankPass finish() {
     if (count() == 0) {
       pass_.trace.operators.emplace_back();
-      pass_.calls.push_back(model_trace_.forward_calls - 1);
+      pass_.calls.push_back(model_.forward_calls - 1);
     }
     pass_.backward_seconds.resize(count());
     changes_.resize(count() + 1);
@@ -176,22 +176,22 @@ class PassWriter {
  private:
   int count() const { return static_cast<int>(pass_.trace.operators.size()); }
   int64_t bytes_of(int value) const {
-    return scaled_bytes(model_trace_.trace.values[value].bytes, shares_.values[value]);
+    return scaled_bytes(model_.trace.values[value].bytes, shares_.values[value]);
   }
   int64_t scratch_of(int call) const {
-    return scaled_bytes(model_trace_.calls[call].scratch_bytes, shares_.calls[call]);
+    return scaled_bytes(model_.calls[call].scratch_bytes, shares_.calls[call]);
   }
 
   /// A value is there from its first use in the stage, until it is freed or the stage ends.
   int local(int value) {
     const auto [entry, fresh] = numbers_.try_emplace(value, std::ssize(pass_.trace.values));
     if (!fresh) return entry->second;
-    Trace::Value own = model_trace_.trace.values[value];
+    Trace::Value own = model_.trace.values[value];
     const int maker = own.maker;
     const auto begin = static_cast<int>(stage_->calls.begin);
     own.maker = maker < begin ? -1 : first_ + maker - begin;
     const bool stays =
-        own.freed > model_trace_.forward_calls && stage_->calls.end == model_trace_.forward_calls;
+        own.freed > model_.forward_calls && stage_->calls.end == model_.forward_calls;
     const int64_t freed = std::min<int64_t>(own.freed, stage_->calls.end) - stage_->calls.begin;
     own.bytes = maker < 0 ? 0 : bytes_of(value);
     own.freed = stays || maker < 0 ? Trace::kNever : first_ + static_cast<int>(freed);
@@ -220,12 +220,11 @@ class PassWriter {
     int64_t bytes = 0;
     std::vector<bool> begun(stage.calls.size());
     for (const int call : stage.backward_calls) {
-      const Trace::Operator& whole = model_trace_.trace.operators[call];
+      const Trace::Operator& whole = model_.trace.operators[call];
       for (; !live.empty() && live.begin()->first <= call; live.erase(live.begin()))
         bytes -= bytes_of(live.begin()->second);
       const auto add = [&](int value, int freed) {
-        if (model_trace_.trace.values[value].maker < model_trace_.forward_calls ||
-            !seen.insert(value).second)
+        if (model_.trace.values[value].maker < model_.forward_calls || !seen.insert(value).second)
           return;
         if (freed <= call) return;
         live.emplace(freed, value);
@@ -233,16 +232,16 @@ class PassWriter {
       };
       // Stages that share a parameter each take their own term of its gradient.
       for (const int value : whole.reads) {
-        if (model_trace_.gradient_of[value] < 0) add(value, model_trace_.trace.values[value].freed);
+        if (model_.gradient_of[value] < 0) add(value, model_.trace.values[value].freed);
       }
-      const int64_t index = model_trace_.calls[call].origin - stage.calls.begin;
+      const int64_t index = model_.calls[call].origin - stage.calls.begin;
       Trace::Operator& own = pass_.trace.operators[first_ + index];
       if (!begun[index]) own.backward_start = bytes;
       begun[index] = true;
       for (const int value : whole.makes) {
-        const int freed = model_trace_.trace.values[value].freed;
+        const int freed = model_.trace.values[value].freed;
         const bool taken =
-            model_trace_.gradient_of[value] >= 0 && freed > stage.backward_calls.back() + 1;
+            model_.gradient_of[value] >= 0 && freed > stage.backward_calls.back() + 1;
         add(value, taken ? call + 1 : freed);
       }
       own.backward_peak = std::max(own.backward_peak, bytes + scratch_of(call));
@@ -257,7 +256,7 @@ class PassWriter {
     }
   }
 
-  const ModelTrace& model_trace_;
+  const ModelTrace& model_;
   const TensorShares& shares_;
   RankPass pass_;
   const StageWork* stage_ = nullptr;
@@ -271,24 +270,24 @@ class PassWriter {
 
 }  // namespace
 
-std::vector<StageWork> divide_into_stages(const ModelTrace& model_trace, const TensorShares& shares,
+std::vector<StageWork> divide_into_stages(const ModelTrace& model, const TensorShares& shares,
                                           const StagePlan& plan) {
-  const std::vector<bool> staged = staged_values(model_trace);
-  std::vector<StageWork> stages = find_stages(model_trace, plan, staged);
+  const std::vector<bool> staged = staged_values(model);
+  std::vector<StageWork> stages = find_stages(model, plan, staged);
   const auto stage_of = [&](int call) {
     const auto end = [](const StageWork& stage) { return stage.calls.end; };
     return static_cast<int>(std::ranges::upper_bound(stages, call, {}, end) - stages.begin());
   };
   // By value: the last stage that it has gone to.
   std::map<int, int> gone;
-  for (int call = 0; call < std::ssize(model_trace.calls); ++call) {
-    const Trace::Operator& traced = model_trace.trace.operators[call];
-    const int stage = stage_of(model_trace.calls[call].origin);
+  for (int call = 0; call < std::ssize(model.calls); ++call) {
+    const Trace::Operator& traced = model.trace.operators[call];
+    const int stage = stage_of(model.calls[call].origin);
     StageWork& own = stages[stage];
     const double seconds = traced.seconds * shares.calls[call];
-    if (call >= model_trace.forward_calls) {
-      (makes_weights_gradient(model_trace, call) ? own.seconds.backward_weight
-                                                 : own.seconds.backward_input) += seconds;
+    if (call >= model.forward_calls) {
+      (makes_weights_gradient(model, call) ? own.seconds.backward_weight
+                                           : own.seconds.backward_input) += seconds;
       own.backward_calls.push_back(call);
       continue;
     }
@@ -297,29 +296,29 @@ std::vector<StageWork> divide_into_stages(const ModelTrace& model_trace, const T
     own.summed_backward += shares.summed_backward[call];
     own.sums += shares.summed_forward[call] > 0 ? 1 : 0;
     for (const int value : traced.reads) {
-      const Trace::Value& read = model_trace.trace.values[value];
+      const Trace::Value& read = model.trace.values[value];
       if (!staged[value] || read.maker >= own.calls.begin) continue;
       const int from = stage_of(read.maker);
       const int before = std::exchange(gone[value], stage);
       if (before == stage) continue;
       if (before == 0) stages[from].outputs.push_back(value);
-      stages[from].sent[stage] += model_trace.trace.values[value].bytes;
+      stages[from].sent[stage] += model.trace.values[value].bytes;
       if (!read.requires_grad) continue;
-      own.sent[from] += model_trace.trace.values[value].bytes;
-      stages[from].returning_bytes += model_trace.trace.values[value].bytes;
-      own.summed_backward += summed_for_received(model_trace, shares, call, value);
+      own.sent[from] += model.trace.values[value].bytes;
+      stages[from].returning_bytes += model.trace.values[value].bytes;
+      own.summed_backward += summed_for_received(model, shares, call, value);
     }
   }
   for (StageWork& stage : stages) {
-    stage.summed_forward += gathered_at_end(model_trace, shares, stage) / 2;
-    stage.split_backward_bytes = held_in_split_backward(model_trace, shares, stage);
+    stage.summed_forward += gathered_at_end(model, shares, stage) / 2;
+    stage.split_backward_bytes = held_in_split_backward(model, shares, stage);
   }
   return stages;
 }
 
-RankPass pass_through(const ModelTrace& model_trace, const TensorShares& shares,
+RankPass pass_through(const ModelTrace& model, const TensorShares& shares,
                       const std::vector<const StageWork*>& stages, int tensor, bool recomputing) {
-  PassWriter writer(model_trace, shares);
+  PassWriter writer(model, shares);
   for (const StageWork* stage : stages) writer.add_forward(*stage, tensor, recomputing);
   return writer.finish();
 }

@@ -30,7 +30,7 @@ struct StageWork {
   std::vector<int> outputs = {};
 };
 
-std::vector<StageWork> divide_into_stages(const ModelTrace& model_trace, const TensorShares& shares,
+std::vector<StageWork> divide_into_stages(const ModelTrace& model, const TensorShares& shares,
                                           const StagePlan& plan);
 
 /// What the profiler would find on a rank that runs `stages`, one after the other.
@@ -44,7 +44,7 @@ struct RankPass {
 
 /// A rank that is `recomputing` keeps its shard of each all-reduce's result, and gathers the rest
 /// again.
-RankPass pass_through(const ModelTrace& model_trace, const TensorShares& shares,
+RankPass pass_through(const ModelTrace& model, const TensorShares& shares,
                       const std::vector<const StageWork*>& stages, int tensor, bool recomputing);
 
 }  // namespace aliquot

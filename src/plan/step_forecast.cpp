@@ -25,9 +25,12 @@ StepForecaster::StepForecaster(Parallelism parallelism) : parallelism_(std::move
     ranks_.emplace_back(parallelism_, rank);
 }
 
-int64_t StepForecaster::state_bytes(int stage) const {
-  int64_t most = 0;
-  for (const RankForecaster& rank : ranks_) most = std::max(most, rank.state_bytes(stage));
+std::array<int64_t, 4> StepForecaster::state_bytes() const {
+  std::array<int64_t, 4> most{};
+  for (const RankForecaster& rank : ranks_) {
+    for (int stage = 0; stage < std::ssize(most); ++stage)
+      most.at(stage) = std::max(most.at(stage), rank.state_bytes(stage));
+  }
   return most;
 }
 
@@ -63,16 +66,12 @@ Forecast StepForecaster::summarise(const Config& config, const Costs& costs) con
   const Hardware& hardware = parallelism_.hardware;
   const Cluster& cluster = hardware.cluster;
   forecast.fits =
-      forecast.peak.bytes + hardware.overhead_bytes() + parallelism_.model_trace.lasting_bytes <=
+      forecast.peak.bytes + hardware.overhead_bytes() + parallelism_.model.lasting_bytes <=
           cluster.device_memory &&
       forecast.host_bytes <= cluster.host_memory / hardware.local_ranks() &&
       (cluster.disk_space == 0 ||
        forecast.disk_bytes <= cluster.disk_space / hardware.local_ranks());
   return forecast;
-}
-
-Forecast StepForecaster::estimate(const Config& config) {
-  return summarise(config, costs(config));
 }
 
 int64_t StepForecaster::simulated_micro_batches() const {

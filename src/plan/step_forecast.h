@@ -13,13 +13,13 @@ class StepForecaster {
   StepForecaster& operator=(const StepForecaster&) = delete;
 
   /// A quick forecast, which leaves the pipeline's bubble out of the time.
-  Forecast estimate(const Config& config);
+  Forecast estimate(const Config& config) { return summarise(config, costs(config)); }
   /// A forecast that simulates the pipeline's schedule.
   Forecast forecast(const Config& config);
   /// A timeline for each pipeline rank. A long step is drawn with fewer micro-batches.
   Timeline picture(const Config& config);
-  /// The model state of the rank that has the most, at a ZeRO stage.
-  int64_t state_bytes(int stage) const;
+  /// By ZeRO stage: the model state of the rank that has the most.
+  std::array<int64_t, 4> state_bytes() const;
 
  private:
   using Costs = std::vector<RankForecaster::Cost>;

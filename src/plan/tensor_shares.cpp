@@ -2,23 +2,22 @@
 
 namespace aliquot {
 
-TensorShares shares_of(const ModelTrace& model_trace, const std::vector<Split>& splits) {
+TensorShares shares_of(const ModelTrace& model, const std::vector<Split>& splits) {
   const auto of_parameter = [&](int parameter) {
     const Split& split = splits[parameter];
     if (split.is_whole()) return 1.0;
     return static_cast<double>(split.length(0)) /
-           static_cast<double>(model_trace.blueprint.specs[parameter].shape[split.dim]);
+           static_cast<double>(model.blueprint.specs[parameter].shape[split.dim]);
   };
-  const Trace& trace = model_trace.trace;
-  TensorShares shares{std::vector(model_trace.calls.size(), 1.0),
-                      std::vector(trace.values.size(), 1.0),
-                      std::vector<int64_t>(model_trace.forward_calls),
-                      std::vector<int64_t>(model_trace.forward_calls)};
+  const Trace& trace = model.trace;
+  TensorShares shares{std::vector(model.calls.size(), 1.0), std::vector(trace.values.size(), 1.0),
+                      std::vector<int64_t>(model.forward_calls),
+                      std::vector<int64_t>(model.forward_calls)};
   // By forward call: the share of the gradients that its backward makes for activations.
-  std::vector<double> of_inputs(model_trace.forward_calls, 1);
+  std::vector<double> of_inputs(model.forward_calls, 1);
   int last_shared = -1;
-  for (int op = 0; op < model_trace.forward_calls; ++op) {
-    const ModelTrace::Call& call = model_trace.calls[op];
+  for (int op = 0; op < model.forward_calls; ++op) {
+    const ModelTrace::Call& call = model.calls[op];
     double weights = 1;
     for (const int parameter : trace.operators[op].parameters)
       weights = std::min(weights, of_parameter(parameter));
@@ -40,11 +39,11 @@ TensorShares shares_of(const ModelTrace& model_trace, const std::vector<Split>& 
         shares.summed_backward[op] += trace.values[value].bytes;
     }
   }
-  for (int op = model_trace.forward_calls; op < std::ssize(model_trace.calls); ++op) {
-    const int origin = model_trace.calls[op].origin;
+  for (int op = model.forward_calls; op < std::ssize(model.calls); ++op) {
+    const int origin = model.calls[op].origin;
     shares.calls[op] = shares.calls[origin];
     for (const int value : trace.operators[op].makes) {
-      const int parameter = model_trace.gradient_of[value];
+      const int parameter = model.gradient_of[value];
       shares.values[value] = parameter >= 0 ? of_parameter(parameter) : of_inputs[origin];
     }
   }

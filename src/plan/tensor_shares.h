@@ -17,6 +17,6 @@ struct TensorShares {
   std::vector<int64_t> summed_backward;
 };
 
-TensorShares shares_of(const ModelTrace& model_trace, const std::vector<Split>& splits);
+TensorShares shares_of(const ModelTrace& model, const std::vector<Split>& splits);
 
 }  // namespace aliquot

@@ -50,19 +50,16 @@ class Checkpointer {
   std::vector<std::pair<std::string, at::Generator>> generators() const;
   Manifest describe(const TrainingState& state, const std::vector<StateEntry>& entries) const;
 
-  void agree_on_stepped(std::vector<StateEntry>& entries);
   Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries);
   /// Collective. Adds the gradients that have been accumulated and not yet stepped.
   void collect_gradients(const TrainingState& state, const std::vector<StateEntry>& entries,
                          Contents& contents);
   /// Collective. Waits for `saving_`, and gives the reason if it failed.
   std::optional<std::string> end_saving(const std::string& call);
-  void finish_saving(const std::string& call);
 
   void read_and_check(Loading& loading, const TrainingState& state);
   void read_optimizers(Loading& loading, const TrainingState& state);
   void apply(Loading& loading, bool resuming);
-  void resume_generators(const Loading& loading);
   /// Collective. Replaces the optimizers' gradients with the checkpoint's, if it has any.
   void resume_gradients(Loading& loading, const TrainingState& state);
 

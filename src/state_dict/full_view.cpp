@@ -12,13 +12,13 @@
 namespace aliquot {
 namespace {
 
-/// The reduced gradient of all that this rank's data group holds of the parameter, flat.
+/// The reduced gradient of all that this rank's shard group holds of the parameter, flat.
 at::Tensor local_gradient(const ShardedModel& model, int parameter) {
   Shards& shards = model.shards();
   const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-  const at::Tensor& form = model.weights().local_meta(parameter);
+  const at::Tensor& meta = model.weights().local_meta(parameter);
   at::Tensor flat =
-      at::empty({entry.numel()}, form.options().dtype(exact_type(form.scalar_type())));
+      at::empty({entry.numel()}, meta.options().dtype(exact_type(meta.scalar_type())));
   if (!shards.reducer().has(parameter)) return flat.zero_();
   for (const int span : entry.spans) {
     const Range range = shards.layout().spans()[span].range;
@@ -96,14 +96,11 @@ void FullView::try_to_share_buffers(const NamedTensors& buffers) {
   const std::vector<std::string> fingerprint = describe_buffers(buffers);
   const bool all = !model_.mesh()->splits_model() && policy_.keeps_replicas_equal();
   const std::string own = encode(hash_fingerprint(fingerprint));
-  std::vector<uint64_t> hashes;
-  for (const std::string& text : all ? model_.mesh()->try_all_gather_object(call, own)
-                                     : model_.shards().try_all_gather_object(call, own)) {
-    hashes.push_back(decode<uint64_t>(text));
-  }
+  const std::vector<std::string> hashes = all ? model_.mesh()->try_all_gather_object(call, own)
+                                              : model_.shards().try_all_gather_object(call, own);
   if (hashes.empty()) return;
   require_agreement(all ? model_.mesh()->job() : Subgroup(model_.shards().communicator()), call,
-                    hashes, fingerprint);
+                    c10::fmap(hashes, decode<uint64_t>), fingerprint);
   copy_buffers_from_leader(model_.shards(), buffers, all);
 }
 

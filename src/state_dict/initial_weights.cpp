@@ -104,8 +104,7 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
   for (const auto& [key, source] : files) names.push_back(key);
   require_matches("weights_ignore", ignore, names);
   const auto ignored = [&](const std::string& name) {
-    return std::any_of(ignore.begin(), ignore.end(),
-                       [&](const std::string& pattern) { return lies_under(name, pattern); });
+    return std::ranges::any_of(ignore, [&](auto& pattern) { return lies_under(name, pattern); });
   };
   Misfits misfits;
   for (StateEntry& entry : group_entries(hints.entries, table)) {
@@ -171,20 +170,19 @@ void InitialWeights::read(Shards& shards) {
       continue;
     }
     const int index = found.entry.index;
-    const LocalShard& local_shard = shards.local_shard(index);
-    if (!local_shard.held) continue;
-    const Source source = part_of(found.sources.front()(), local_shard);
+    const LocalShard& shard = shards.local_shard(index);
+    if (!shard.held) continue;
+    const Source source = part_of(found.sources.front()(), shard);
     for (size_t i = 1; i < found.sources.size(); ++i) {
-      const Source other = part_of(found.sources[i](), local_shard);
+      const Source other = part_of(found.sources[i](), shard);
       if (other.name == source.name) continue;
       for (const Range range : ranges_to_restore(store, index, {}, source)) {
         require_equal(source, other, range);
       }
     }
     const at::Tensor& tensor = found.entry.tensor;
-    const Shape order = local_shard.is_whole()
-                            ? memory_order(prepared_meta(tensor, tensor.scalar_type()))
-                            : Shape();
+    const Shape order =
+        shard.is_whole() ? memory_order(prepared_meta(tensor, tensor.scalar_type())) : Shape();
     restore(store, StateKind::kWeights, index, order, source, scratch);
   }
 }

@@ -14,33 +14,19 @@
 namespace aliquot {
 namespace {
 
-/// Which checkpoint rank 0 has found.
-struct Choice {
-  bool found = false;
-  /// Inside the folder that was given; empty for that folder itself.
-  std::string name;
-
-  auto fields() { return std::tie(found, name); }
-};
-
 /// Collective. Throws `problem` with the name of a checkpoint that all ranks find sound.
 [[noreturn]] void refuse_damaged(Shards& shards, const Path& checkpoint,
                                  const std::string& problem) {
-  const Communicator& communicator = shards.mesh().world();
+  const Communicator& world = shards.mesh().world();
   std::vector<std::string> names;
   for (const Path& path : older_checkpoints(checkpoint)) names.push_back(path.filename());
-  const auto agreed = shards.world_all_gather_object(kLoad, names);
-  std::optional<Path> sound;
-  for (const std::string& name : agreed.front()) {
+  names = shards.world_all_gather_object(kLoad, names).front();
+  for (const std::string& name : names) {
     const Path older = checkpoint.parent_path() / name;
-    if (first_error(shards, kLoad,
-                    [&] { Reader(older).check_files(communicator.rank(), communicator.size()); })) {
-      continue;
-    }
-    sound = older;
-    break;
+    const auto check = [&] { Reader(older).check_files(world.rank(), world.size()); };
+    if (!first_error(shards, kLoad, check)) fail(problem, name_sound_checkpoint(older));
   }
-  fail(problem, name_sound_checkpoint(sound));
+  fail(problem, name_sound_checkpoint(std::nullopt));
 }
 
 /// Throws if the checkpoint has the weights alone, and names the one that `keep` has spared.
@@ -68,14 +54,18 @@ void follow_memory_order(Document& state, const TensorType& saved, const Shape& 
   }
 }
 
+/// Whether the checkpoint has `key`. Throws if it has, in another shape than its parameter's.
+bool has_per_element(Reader& reader, const std::string& key, at::IntArrayRef shape) {
+  if (!reader.has(key)) return false;
+  if (reader.type(key).shape == shape) return true;
+  fail("'", key, "' in ", reader.path().string(), " lacks its parameter's shape");
+}
+
 FusedOptimizer::Progress read_progress(Reader& reader, const std::string& key, Algorithm algorithm,
-                                       const Shape& shape) {
+                                       at::IntArrayRef shape) {
   FusedOptimizer::Progress progress;
   for (const std::string& name : moment_names(algorithm)) {
-    if (!reader.has(concat(key, "/", name))) break;
-    if (reader.type(concat(key, "/", name)).shape != shape) {
-      fail("'", key, "/", name, "' in ", reader.path().string(), " lacks its parameter's shape");
-    }
+    if (!has_per_element(reader, concat(key, "/", name), shape)) break;
     ++progress.moments;
   }
   if (progress.moments == 0) return progress;
@@ -120,12 +110,7 @@ void Checkpointer::read_optimizers(Loading& loading, const TrainingState& state)
         const int index = model_.table().index_of(tensor);
         const std::string key = keys::state(loading.saved[index]->names.front());
         const std::string gradient = keys::gradient(loading.saved[index]->names.front());
-        if (reader.has(gradient)) {
-          if (reader.type(gradient).shape != tensor.sizes()) {
-            fail("'", gradient, "' in ", reader.path().string(), " lacks its parameter's shape");
-          }
-          loading.gradients[index] = gradient;
-        }
+        if (has_per_element(reader, gradient, tensor.sizes())) loading.gradients[index] = gradient;
         if (optimizer.spec.unfused_step) {
           const bool whole = optimizer.spec.materialization == Materialization::kWhole;
           result.states.push_back(read_document(reader, key, whole || model_.owns(index)));
@@ -135,7 +120,7 @@ void Checkpointer::read_optimizers(Loading& loading, const TrainingState& state)
         }
         if (!shards().local_shard(index).held) continue;
         const Algorithm algorithm = group.settings.algorithm;
-        loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes().vec());
+        loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes());
         for (int i = 0; i < loading.progress[index].moments; ++i) {
           loading.fills.push_back(
               {index, moment_state_kind(i), concat(key, "/", moment_names(algorithm).at(i))});
@@ -174,10 +159,10 @@ void Checkpointer::read_and_check(Loading& loading, const TrainingState& state) 
 
   std::vector<Slice> wanted;
   for (const auto& [parameter, state_kind, key] : loading.fills) {
-    const LocalShard& local_shard = shards().local_shard(parameter);
-    const Source source = part_of(source_of(reader, key), local_shard);
+    const LocalShard& shard = shards().local_shard(parameter);
+    const Source source = part_of(source_of(reader, key), shard);
     for (const Range range : ranges_to_restore(store, parameter, order_of(parameter), source)) {
-      const std::vector<Range> pieces = ranges_in_whole(local_shard, source.type.order, range);
+      const std::vector<Range> pieces = ranges_in_whole(shard, source.type.order, range);
       if (!pieces.empty()) wanted.push_back({key, {pieces.front().begin, pieces.back().end}});
     }
   }
@@ -189,19 +174,6 @@ void Checkpointer::read_and_check(Loading& loading, const TrainingState& state) 
     wanted.push_back({key, {0, type.count()}});
   }
   reader.check(wanted);
-}
-
-void Checkpointer::resume_generators(const Loading& loading) {
-  for (auto& [key, generator] : generators()) {
-    if (!loading.generator_states.contains(key)) continue;
-    try {
-      generator.set_state(loading.generator_states.at(key));
-    } catch (const c10::Error& error) {
-      notice(
-          concat("this torch cannot take the saved random state, so random numbers will differ: ",
-                 error.what_without_backtrace()));
-    }
-  }
 }
 
 void Checkpointer::apply(Loading& loading, bool resuming) {
@@ -234,7 +206,16 @@ void Checkpointer::apply(Loading& loading, bool resuming) {
   }
   if (!resuming) return;
   optimizer_.clipper.resume(loading.reader.manifest());
-  resume_generators(loading);
+  for (auto& [key, generator] : generators()) {
+    try {
+      if (const auto saved = loading.generator_states.extract(key))
+        generator.set_state(saved.mapped());
+    } catch (const c10::Error& error) {
+      notice(
+          concat("this torch cannot take the saved random state, so random numbers will differ: ",
+                 error.what_without_backtrace()));
+    }
+  }
 }
 
 void Checkpointer::resume_gradients(Loading& loading, const TrainingState& state) {
@@ -266,36 +247,34 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   // to be good.
   const bool partial_step = policy_.has_partial_step();
   const auto agree = [&](const std::vector<std::string>& fingerprint) {
-    if (!partial_step) return model_.synchronize(kLoad, fingerprint);
-    require_agreement(model_.mesh()->job(), kLoad,
-                      shards().world_all_gather_object(kLoad, hash_fingerprint(fingerprint)),
-                      fingerprint);
+    partial_step ? require_agreement(shards(), kLoad, fingerprint)
+                 : model_.synchronize(kLoad, fingerprint);
   };
   std::vector<StateEntry> entries = state_entries(state.entries);
   agree({concat("missing_ok=", std::boolalpha, missing_ok),
          concat("there are ", state.optimizers.size(), " optimizers")});
-  if (partial_step && state.optimizers.empty()) {
-    policy_.refuse_partial_step("aliquot.load() without the optimizer");
-  }
-  const Communicator& communicator = model_.mesh()->world();
-
   const bool resuming = !state.optimizers.empty();
-  Choice choice;
+  if (partial_step && !resuming)
+    policy_.refuse_partial_step("aliquot.load() without the optimizer");
+
+  const Communicator& world = model_.mesh()->world();
+  // The checkpoint that rank 0 finds, relative to the folder; empty if there is none.
+  std::string choice;
   const Path given = folder.has_filename() ? folder : folder.parent_path();
   run_collectively(shards(), kLoad, [&] {
-    if (communicator.rank() != 0) return;
+    if (world.rank() != 0) return;
     history_.acknowledge(checkpoint_number(given) > 0 ? folder_of(given) : given);
     if (missing_ok && find_checkpoints(given).empty()) return;
     const Path newest = resuming ? history_.choose(given) : newest_checkpoint(given);
-    choice = {true, newest == given ? "" : newest.filename()};
+    choice = newest == given ? "." : newest.filename();
   });
   choice = shards().world_all_gather_object(kLoad, choice).front();
-  if (!choice.found) {
+  if (choice.empty()) {
     // On every rank, since one may see checkpoints that rank 0's host has not mounted.
     run_collectively(shards(), kLoad, [&] { require_fresh_folder(given); });
     return std::nullopt;
   }
-  const Path checkpoint = choice.name.empty() ? given : given / choice.name;
+  const Path checkpoint = choice == "." ? given : given / choice;
   const auto checking = [&](const std::function<void()>& body) {
     if (const auto problem = first_error(shards(), kLoad, body)) {
       refuse_damaged(shards(), checkpoint, *problem);
@@ -304,16 +283,16 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
 
   std::optional<Loading> loading;
   checking([&] {
-    loading.emplace(Loading{Reader(checkpoint, communicator.rank()), std::move(entries)});
-    loading->reader.check_headers(communicator.rank(), communicator.size());
+    loading.emplace(Loading{Reader(checkpoint, world.rank()), std::move(entries)});
+    loading->reader.check_headers(world.rank(), world.size());
   });
   agree({concat("the checkpoint has the id ", loading->reader.manifest().id)});
   run_collectively(shards(), kLoad, [&] {
     loading->saved = match_model(loading->reader, loading->entries, state.open);
+    if (!resuming) return;
     // Under the names that they were saved by, which differ if ties do.
     std::vector<StateEntry> renamed = loading->entries;
     for (size_t i = 0; i < renamed.size(); ++i) renamed[i].names = loading->saved[i]->names;
-    if (state.optimizers.empty()) return;
     refuse_weights_only(loading->reader);
     match_optimizers(loading->reader, describe(state, renamed).optimizers);
   });

@@ -6,16 +6,13 @@ namespace aliquot {
 namespace {
 
 /// libtorch's optimizers keep the state of Python's that have the same names.
-std::string without_namespace(const std::string& name) {
-  const size_t colons = name.rfind("::");
-  return colons == std::string::npos ? name : name.substr(colons + 2);
+std::string bare_name(const Manifest::Optimizer& optimizer) {
+  const size_t colons = optimizer.name.rfind("::");
+  return colons == std::string::npos ? optimizer.name : optimizer.name.substr(colons + 2);
 }
 
 std::string names_of(const std::vector<Manifest::Optimizer>& optimizers) {
-  std::vector<std::string> names;
-  names.reserve(optimizers.size());
-  for (const Manifest::Optimizer& each : optimizers) names.push_back(without_namespace(each.name));
-  return names.empty() ? "no optimizer" : join_words(names, "and");
+  return optimizers.empty() ? "no optimizer" : join_words(c10::fmap(optimizers, bare_name), "and");
 }
 
 /// Those of `names` that `others` lacks.

@@ -15,6 +15,7 @@ namespace aliquot {
 namespace {
 
 constexpr const char* kNothingSaved = "nothing was saved: ";
+constexpr const char* kWaitForSave = "the wait for a background save";
 
 struct Destination {
   std::string name;
@@ -32,10 +33,7 @@ struct KeyedType {
 };
 
 std::vector<KeyedType> keyed(const std::map<std::string, TensorType>& types) {
-  std::vector<KeyedType> list;
-  list.reserve(types.size());
-  for (const auto& [key, type] : types) list.push_back({key, type});
-  return list;
+  return c10::fmap(types, [](const auto& each) { return KeyedType{each.first, each.second}; });
 }
 
 /// A copy, if the tensor's memory is not there to be read.
@@ -116,24 +114,13 @@ Manifest Checkpointer::describe(const TrainingState& state,
   manifest.progress = optimizer_.clipper.progress();
   manifest.files.resize(model_.mesh()->world().size());
   manifest.model.assign(entries.begin(), entries.end());
-  for (const OptimizerState& optimizer : state.optimizers) {
-    auto& groups =
-        manifest.optimizers.emplace_back(Manifest::Optimizer{optimizer.spec.name, {}}).groups;
-    for (const GroupSpec& group : optimizer.spec.groups) {
-      groups.emplace_back();
-      for (const at::Tensor& tensor : group.parameters) {
-        groups.back().push_back(entries[model_.table().index_of(tensor)].names.front());
-      }
-    }
-  }
+  const auto names_in = [&](const GroupSpec& group) {
+    return c10::fmap(model_.table().indices_of(group.parameters),
+                     [&](int parameter) { return entries[parameter].names.front(); });
+  };
+  for (const OptimizerState& each : state.optimizers)
+    manifest.optimizers.push_back({each.spec.name, c10::fmap(each.spec.groups, names_in)});
   return manifest;
-}
-
-void Checkpointer::agree_on_stepped(std::vector<StateEntry>& entries) {
-  const std::string own(model_.table().stepped.begin(), model_.table().stepped.end());
-  for (const std::string& of_rank : shards().world_all_gather_object(kSave, own)) {
-    for (size_t i = 0; i < of_rank.size(); ++i) entries[i].stepped |= of_rank[i] != 0;
-  }
 }
 
 Contents Checkpointer::collect(const TrainingState& state, const std::vector<StateEntry>& entries) {
@@ -222,7 +209,7 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
   bool background = options.background;
   if (saving_) {
     const Path earlier = saving_->claim().path().parent_path();
-    if (const auto problem = end_saving("the wait for a background save")) {
+    if (const auto problem = end_saving(kWaitForSave)) {
       // This save is still written, and at once, so that a fault that lasts is raised.
       background = false;
       Saving::record_failure(earlier, *problem);
@@ -237,7 +224,12 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
                              concat("the model has ", entries.size(), " tensors"),
                              concat("there are ", state.optimizers.size(), " optimizers")});
   policy_.before_save();
-  if (!model_.mesh()->is_flat()) agree_on_stepped(entries);
+  if (!model_.mesh()->is_flat()) {
+    const std::string stepped(model_.table().stepped.begin(), model_.table().stepped.end());
+    for (const std::string& of_rank : shards().world_all_gather_object(kSave, stepped)) {
+      for (size_t i = 0; i < of_rank.size(); ++i) entries[i].stepped |= of_rank[i] != 0;
+    }
+  }
   Manifest manifest = describe(state, entries);
 
   const int rank = model_.rank();
@@ -288,13 +280,13 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
   saving_ = std::make_unique<Saving>(std::move(*claim), std::move(manifest), rank,
                                      Retention{options.keep, history_.own_runs()});
   saving_->write(std::move(contents), background);
-  if (!background) finish_saving(kSave);
+  if (const auto problem = background ? std::nullopt : end_saving(kSave)) fail(*problem);
   if (settings_.metered) trim_heap();
   return folder / destination.name;
 }
 
 void Checkpointer::wait_for_save() {
-  if (saving_) finish_saving("the wait for a background save");
+  if (const auto problem = saving_ ? end_saving(kWaitForSave) : std::nullopt) fail(*problem);
 }
 
 std::optional<std::string> Checkpointer::end_saving(const std::string& call) {
@@ -309,10 +301,6 @@ std::optional<std::string> Checkpointer::end_saving(const std::string& call) {
   first_error(shards(), call, [&] { first ? saving->claim().abandon() : void(); });
   return concat(path.string(),
                 " was not saved, and earlier checkpoints are as they were: ", *problem);
-}
-
-void Checkpointer::finish_saving(const std::string& call) {
-  if (const auto problem = end_saving(call)) fail(*problem);
 }
 
 }  // namespace aliquot

@@ -147,7 +147,7 @@ def _follow_conversions(
     for name, sources in recipes.items():
         convert = functools.partial(_convert, model, name, by_pattern[sources[0][0]], sources)
         try:
-            metas = convert(files.outline)
+            metas = convert(files.meta)
         except Exception as error:
             keys = ", ".join(key for _, key in sources[:8])
             raise _engine.OptionError(

@@ -130,7 +130,7 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
     elif prepared.buffers_may_differ and threading.get_ident() == prepared.training_thread:
         prepared.buffers_may_differ = False
         if buffers := prepared.buffers.current():
-            prepared.runtime.offer_to_share_buffers(buffers)
+            prepared.runtime.try_to_share_buffers(buffers)
 
 
 def _cast_recurrent_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

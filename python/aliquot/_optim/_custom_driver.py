@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _engine
 from .._core._model import Prepared
-from .._engine import Error, Lending
+from .._engine import Error, Materialization
 from ._dataflow import DataFlow, NoCollectives, eagerly, is_owned
 from ._drivers import HALVES, Closure, Driver, State, all_gather
 from ._inputs import Inputs
@@ -73,7 +73,7 @@ class CustomDriver(Driver):
         self._said_crossed = False
         self.inputs = Inputs(prepared)
         self.gradients = LostGradients(prepared)
-        if traits.lending == Lending.TRACED:
+        if traits.materialization == Materialization.TRACED:
             engine, call = prepared.runtime, f"a method of {self.plain.__name__}"
             self.flow = DataFlow(engine.owns, lambda p, t: engine.broadcast_from_owner(p, t, call))
 

@@ -52,7 +52,7 @@ def describe(
     ]
     name = type(optimizer).__name__
     spec = _engine.OptimizerSpec(name, groups, own_step if traits.algorithm is None else None)
-    spec.lending, spec.why_whole = traits.lending, traits.why_whole
+    spec.materialization, spec.why_whole = traits.materialization, traits.why_whole
     return spec
 
 
@@ -174,7 +174,7 @@ class Driver(abc.ABC):
     def count_state(self, size: int) -> None:
         sizes = self.prepared.unfused_state_bytes
         sizes[id(self)] = size
-        self.prepared.runtime.count_foreign_state(sum(sizes.values()))
+        self.prepared.runtime.count_unfused_state(sum(sizes.values()))
 
     @contextlib.contextmanager
     def with_state(self, state: State) -> Iterator[None]:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._core._model import Prepared
-from .._engine import Algorithm, Error, Lending, OptionError
+from .._engine import Algorithm, Error, Materialization, OptionError
 from . import _traits
 from ._custom_driver import CustomDriver
 from ._drivers import HALVES, STEP_HOOKS, Driver, FusedDriver, OwnedDriver, ShardedState
@@ -135,7 +135,9 @@ def _follow_scheduler(optimizer: Optimizer) -> None:
 
 def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> None:
     """Collective."""
-    unfused: type[Driver] = OwnedDriver if traits.lending == Lending.OWNED else CustomDriver
+    unfused: type[Driver] = (
+        OwnedDriver if traits.materialization == Materialization.OWNED else CustomDriver
+    )
     driver = (unfused if traits.algorithm is None else FusedDriver)(optimizer, prepared, traits)
     plain: type = type(optimizer)
     optimizer.__class__ = _prepared_class(plain, isinstance(driver, CustomDriver))

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _engine
 from .._core import _random_state
-from .._engine import Algorithm, Lending, OptionError, is_deferred
+from .._engine import Algorithm, Materialization, OptionError, is_deferred
 from ._dataflow import COMMUNICATES, CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
 from ._side_effects import restoring_class_attributes, uses_other_objects
 from ._unfused_call import Uses
@@ -40,7 +40,7 @@ _INDEPENDENT = frozenset(
 class StepTraits:
     """How an optimizer's step is run: by the fused kernel of `algorithm`, or else unfused."""
 
-    lending: Lending = Lending.OWNED
+    materialization: Materialization = Materialization.OWNED
     why_whole: str = ""
     # No dry run has shown that it calls no collectives.
     may_communicate: bool = False
@@ -186,7 +186,7 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
     if _needs_argument(optimizer):
         raise closure
     device = next((each.device for each in parameters_of(optimizer)), None)
-    whole = functools.partial(StepTraits, Lending.WHOLE, device=device)
+    whole = functools.partial(StepTraits, Materialization.WHOLE, device=device)
     if replaced_step(optimizer) is not None:
         return whole("its step was replaced before aliquot.prepare")
     if kind in _INDEPENDENT or kind.__module__.startswith("aliquot.deepspeed.ops."):
@@ -207,4 +207,4 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
     if not sharded:
         return whole()
     obstacle = _obstacle_to_tracing(optimizer, untraced)
-    return whole(obstacle) if obstacle else StepTraits(Lending.TRACED, device=device)
+    return whole(obstacle) if obstacle else StepTraits(Materialization.TRACED, device=device)

@@ -97,7 +97,7 @@ class UnfusedCall:
             self._restore_random()
             self._gradients.release()
             if self.is_open and not self.is_step:
-                self._prepared.runtime.cancel_loan()
+                self._prepared.runtime.cancel_materialization()
         return result
 
     @contextlib.contextmanager
@@ -148,9 +148,9 @@ class UnfusedCall:
         runtime = self._prepared.runtime
         if not self.is_step:
             self._gradients.before_call(self._optimizer)
-            runtime.lend(self._describe(), self.call)
+            runtime.materialize(self._describe(), self.call)
         self.is_open = self.was_opened = True
-        materialized = runtime.lent_parameters()
+        materialized = runtime.materialized_parameters()
         self._masters = set(map(storage_of, materialized))
         own = _random_state.get()
         changes = self._inputs.changes(self._optimizer, tree_leaves(self._arguments))
@@ -195,7 +195,7 @@ class UnfusedCall:
         self._restore_random()
         self.is_open = False
         if not self.is_step:
-            self._prepared.runtime.take_back()
+            self._prepared.runtime.write_back()
             self._gradients.after_call()
 
     def _restore_random(self) -> None:

@@ -118,7 +118,7 @@ def _work(
     model: _Model,
     loss_fn: Callable[[_Model, _Batch], Any],
     micro_batches: Iterable[_Batch],
-) -> _engine.Work:
+) -> _engine.StepInput:
     if isinstance(micro_batches, torch.Tensor) or hasattr(micro_batches, "keys"):
         raise Error(
             f"micro_batches is a {type(micro_batches).__name__}; it must be a list of batches, "
@@ -132,7 +132,7 @@ def _work(
 
     at = layout(model)
     data = data_in(batches) if at.pipeline_size * at.tensor_size > 1 else []
-    return _engine.Work(len(batches), loss_of, leave, data, prepared.buffers.current)
+    return _engine.StepInput(len(batches), loss_of, leave, data, prepared.buffers.current)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -164,13 +164,13 @@ def gathered(model: nn.Module) -> Iterator[None]:
 def gathered_only(prepared: Prepared, parameters: list[Any] | None) -> Iterator[None]:
     """`gathered`, which need not unshard the other parameters. None stands for all."""
     runtime = prepared.drain("aliquot.gathered()")
-    runtime.open(parameters)
+    runtime.enter_gathered(parameters)
     try:
         yield
     except BaseException:
-        runtime.close(False)
+        runtime.leave_gathered(False)
         raise
-    runtime.close(True)
+    runtime.leave_gathered(True)
 
 
 def grad_norm(model: nn.Module) -> float:

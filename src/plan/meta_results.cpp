@@ -1,4 +1,4 @@
-#include "plan/result_forms.h"
+#include "plan/meta_results.h"
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
@@ -12,7 +12,7 @@ namespace {
 
 /// For the operators of a Transformer whose meta kernels torch has only in Python. Empty for
 /// others.
-torch::jit::Stack known_forms(const std::string& name, const torch::jit::Stack& given) {
+torch::jit::Stack known_results(const std::string& name, const torch::jit::Stack& given) {
   const auto tensor = [&](size_t i) { return given[i].toTensor(); };
   const auto like = [&](size_t i) {
     return given[i].isTensor() && tensor(i).defined() ? tensor(i).new_empty(tensor(i).sizes())
@@ -75,19 +75,19 @@ void set_devices(const c10::FunctionSchema& schema, Arguments arguments, at::Dev
   }
 }
 
-at::Tensor form_of(const at::Tensor& tensor) {
+at::Tensor meta_of(const at::Tensor& tensor) {
   // A number that stands as a tensor has no say in the type of the result.
   if (is_wrapped_number(tensor)) return tensor;
   return at::empty_strided(tensor.sizes(), tensor.strides(),
                            at::TensorOptions(tensor.scalar_type()).device(at::kMeta));
 }
 
-torch::jit::Stack result_forms(const c10::OperatorHandle& op, Arguments arguments) {
+torch::jit::Stack meta_results(const c10::OperatorHandle& op, Arguments arguments) {
   torch::jit::Stack stack(arguments.begin(), arguments.end());
-  replace_tensors(stack, [](size_t, const at::Tensor& tensor) { return form_of(tensor); });
+  replace_tensors(stack, [](size_t, const at::Tensor& tensor) { return meta_of(tensor); });
   set_devices(op.schema(), stack, at::kMeta);
   if (op.operator_name().overload_name.empty()) {
-    torch::jit::Stack known = known_forms(op.operator_name().name, stack);
+    torch::jit::Stack known = known_results(op.operator_name().name, stack);
     if (!known.empty()) return known;
   }
   op.callBoxed(stack);
