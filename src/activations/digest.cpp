@@ -6,7 +6,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 
-#include "base/error.h"
+#include "base/codec.h"
 #include "base/sizes.h"
 #include "internals/keys.h"
 #include "internals/raw_access.h"
@@ -50,6 +50,20 @@ at::Tensor digest_on_device(const at::Tensor& bytes) {
   return (words * multipliers.slice(0, 0, words.numel())).sum();
 }
 
+void append_scalars(std::string& text, const c10::IValue& value) {
+  if (value.isInt() || value.isBool()) {
+    codec::write(text, value.isInt() ? value.toInt() : int64_t{value.toBool()});
+  } else if (value.isScalar()) {
+    const c10::complex<double> number = value.toScalar().toComplexDouble();
+    codec::write(text, number.real());
+    codec::write(text, number.imag());
+  } else if (value.isString()) {
+    text += value.toStringRef();
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) append_scalars(text, item);
+  }
+}
+
 }  // namespace
 
 at::Tensor digest_of(const at::Tensor& tensor) {
@@ -73,6 +87,12 @@ uint64_t digest_of_all(const std::vector<at::Tensor>& tensors) {
   for (size_t i = 0; i < tensors.size(); ++i)
     sum.add(digest_of(tensors[i]), checksum(concat(i, tensors[i].sizes())));
   return sum.take();
+}
+
+std::string name_and_scalars(const Call& call) {
+  std::string text = call.name();
+  for (const c10::IValue& argument : call.arguments()) append_scalars(text, argument);
+  return text;
 }
 
 void DigestSum::add(uint64_t hash, uint64_t place) {

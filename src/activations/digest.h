@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "dispatch/call.h"
 
 namespace aliquot {
 
@@ -10,6 +10,9 @@ at::Tensor digest_of(const at::Tensor& tensor);
 
 /// One hash of the elements and shapes of `tensors`. It waits for their devices.
 uint64_t digest_of_all(const std::vector<at::Tensor>& tensors);
+
+/// The call's name and scalar arguments as bytes, for ranks to compare by hash.
+std::string name_and_scalars(const Call& call);
 
 /// Adds up hashes modulo 2^64, and waits for their devices only when the sum is taken.
 class DigestSum {

@@ -77,8 +77,7 @@ class PassLayer final : public ActivationLayer, public ProcessState {
   std::shared_ptr<ActivationManager> follow_passes(const Call& call) {
     auto& [forward, backward] = *thread_state;
     if (in_backward()) {
-      // A backward pass that builds a graph, as for a gradient penalty, is part of the forward
-      // pass.
+      // A backward pass that builds a graph, as for a gradient penalty, is part of forward.
       if (forward && !c10::GradMode::is_enabled()) {
         backward = forward->manager();
         std::exchange(forward, nullptr)->end_forward();
@@ -108,10 +107,9 @@ class PassLayer final : public ActivationLayer, public ProcessState {
 
 std::shared_ptr<ActivationManager> ActivationManager::create(const ShardedParams& params,
                                                              at::Device device,
-                                                             ActivationPolicy activation_policy,
+                                                             ActivationPolicy policy,
                                                              std::shared_ptr<Tier> tier) {
-  auto manager =
-      std::make_shared<ActivationManager>(params, device, activation_policy, std::move(tier));
+  auto manager = std::make_shared<ActivationManager>(params, device, policy, std::move(tier));
   process_wide<PassLayer>().add(manager);
   // Installed for good, as the values of a pass may outlive its model.
   [[maybe_unused]] static const auto* const kInstalled =
@@ -128,15 +126,15 @@ std::shared_ptr<ActivationManager> ActivationManager::create(const ShardedParams
 void ActivationManager::enforce(Follower plan, Limits given, const std::string& refusal) {
   follower = std::move(plan);
   limits = given;
-  ceiling = {limits.tensors,
-             [this](int64_t bytes) {
-               const std::lock_guard lock(values_mutex());
-               swapper.relieve(bytes);
-             },
-             [refusal] {
-               note_out_of_memory();
-               fail(refusal);
-             }};
+  const auto relieve = [this](int64_t bytes) {
+    const std::lock_guard lock(values_mutex());
+    swapper.relieve(bytes);
+  };
+  const auto refuse = [refusal] {
+    note_out_of_memory();
+    fail(refusal);
+  };
+  ceiling = {limits.tensors, relieve, refuse};
 }
 
 void end_pass() {

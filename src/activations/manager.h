@@ -7,19 +7,18 @@
 
 namespace aliquot {
 
-/// One prepared model's activation policy (keep, recompute or offload), and the state that its
-/// passes share.
+/// One model's activation policy (keep, recompute or offload), and the state that its passes share.
 struct ActivationManager {
   /// Manages the model's passes while the result lives, all by one policy until `enforce` gives a
   /// plan. `tier` is where activations are offloaded to, and may be null.
   static std::shared_ptr<ActivationManager> create(const ShardedParams& params, at::Device device,
-                                                   ActivationPolicy activation_policy,
+                                                   ActivationPolicy policy,
                                                    std::shared_ptr<Tier> tier);
 
-  ActivationManager(const ShardedParams& params, at::Device device,
-                    ActivationPolicy activation_policy, std::shared_ptr<Tier> tier)
+  ActivationManager(const ShardedParams& params, at::Device device, ActivationPolicy policy,
+                    std::shared_ptr<Tier> tier)
       : params(&params),
-        activation_policy(activation_policy),
+        activation_policy(policy),
         meter(device),
         swapper(std::move(tier), device, account) {}
 

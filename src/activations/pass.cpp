@@ -1,10 +1,12 @@
 #include "activations/pass.h"
 
+#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
 
 #include "activations/replay.h"
 #include "activations/saved.h"
 #include "internals/keys.h"
+#include "internals/nodes.h"
 #include "internals/raw_access.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -115,10 +117,6 @@ void Pass::check_process() const {
   if (excess() > 0) manager_->ceiling->refuse();
 }
 
-bool Pass::is_dropped_here(const Value& value) const {
-  return value.step && value.segment == segment_;
-}
-
 /// Records how to recompute the call. Null if none of its results could be dropped.
 std::shared_ptr<Step> Pass::plan_step(const Call& call, const Operands& operands) {
   if (!activation_policy_.recompute || !operands.repeatable) return nullptr;
@@ -208,10 +206,10 @@ void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
   saved->stamp = Stamp(tensor);
   saved->tensor = as_autograd_keeps(tensor);
   if (!is_activation(tensor)) return;
-  if (!is_own_result(tensor)) {
-    saved->object =
-        WeakTensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(tensor_id(tensor)));
-  }
+  // Autograd would keep the program's own object, unless the saving node is the one that made it.
+  const Node* maker = grad_fn_unsafe(tensor);
+  if (maker == nullptr || maker->sequence_nr() + 1 != at::sequence_number::peek())
+    saved->object = WeakTensor(tensor.getIntrusivePtr());
   if (waiting_) return waiting_->push_back(saved);
   const HiddenFrom inside(Place::kActivations);
   const std::lock_guard lock(values_mutex());
@@ -244,8 +242,8 @@ void Pass::file(const std::shared_ptr<Saved>& saved) {
 /// Backward goes through the operators in reverse, so what was saved just before is wanted next.
 void Pass::prefetch(const Saved& current) {
   Swapper& swapper = manager_->swapper;
-  auto at = std::lower_bound(saves_.begin(), saves_.end(), current.position,
-                             [](const auto& entry, int64_t limit) { return entry.first < limit; });
+  auto at = std::ranges::partition_point(saves_,
+                                         [&](auto& save) { return save.first < current.position; });
   for (int seen = 0; at != saves_.begin() && seen < kFurthestPrefetch; ++seen) {
     const std::shared_ptr<Saved> next = (--at)->second.lock();
     if (!next || !next->block) continue;
@@ -264,7 +262,13 @@ void Pass::prefetch(const Saved& current) {
 }
 
 at::Tensor Pass::unpack(const Saved& saved) {
-  check_unchanged(saved.stamp, saved.tensor);
+  TORCH_CHECK(saved.stamp.is_current(),
+              "one of the variables needed for gradient computation has been modified by an "
+              "inplace operation: [",
+              saved.tensor.toString(), " ",
+              saved.tensor.is_nested() ? c10::IntArrayRef() : saved.tensor.sizes(),
+              "] is at version ", saved.stamp.now(), "; expected version ", saved.stamp.then(),
+              " instead. torch.autograd.set_detect_anomaly(True) shows where it was used.");
   if (!saved.block) return saved.tensor;
   const HiddenFrom inside(Place::kActivations);
   const Meter::Enforced enforced(ceiling());

@@ -32,7 +32,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void enter(const Call& call);
   bool is_time_to_cut() const;
   void begin_segment(ActivationPolicy activation_policy);
-  bool is_dropped_here(const Value& value) const;
+  bool is_dropped_here(const Value& value) const { return value.step && value.segment == segment_; }
   std::shared_ptr<Step> plan_step(const Call& call, const Operands& operands);
   void adopt_results(const Call& call, const Operands& operands, const std::shared_ptr<Step>& step);
   void claim(const ValuePtr& value, const at::Tensor& tensor, bool saving);

@@ -55,7 +55,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
  public:
   Profiler(const ProfileSubject& subject, bool real_values)
       : subject_(subject),
-        device_(subject.params.shards().store().device()),
+        device_(subject.params.device()),
         real_values_(real_values),
         meter_(device_),
         tracer_(profile_.trace, [this](const at::Tensor& tensor) {
@@ -331,8 +331,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   uint64_t node_ = UINT64_MAX;
   std::list<Placeholder> placeholders_;
   int64_t placeholder_bytes_ = 0;
-  /// The placeholders of a backward pass inside the forward one, which the graph that it builds may
-  /// keep.
+  /// The placeholders of a backward pass inside forward, which the graph that it builds may keep.
   std::vector<c10::Storage> early_placeholders_;
 };
 
@@ -358,8 +357,8 @@ PassProfile profile_once(const ProfileSubject& subject) {
 }  // namespace
 
 PassProfile profile_dry_run(const ProfileSubject& subject) {
-  // An accelerator loads each kernel and plans each convolution when it first meets them.
-  if (!subject.params.shards().store().device().is_cpu()) profile_once(subject);
+  // An accelerator loads each kernel and plans each convolution at its first use.
+  if (!subject.params.device().is_cpu()) profile_once(subject);
   return profile_once(subject);
 }
 

@@ -139,9 +139,8 @@ std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
   std::optional<at::Generator> generator = call.generator();
   // The only repeatable CPU call that takes no generator is attention, which draws nothing there.
   if (generator && generator->device().is_cpu() &&
-      !call.op.schema().argumentIndexWithName("generator")) {
+      !call.op.schema().argumentIndexWithName("generator"))
     generator.reset();
-  }
   auto step = std::make_shared<Step>(Step{{call.op, call.arguments(), generator}, steps++});
   for (size_t i = 0; i < values.size(); ++i) {
     const auto& [tensor, position, usage, tag] = operands.tensors[i];

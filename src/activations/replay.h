@@ -5,8 +5,7 @@
 
 namespace aliquot {
 
-/// Before the call runs. `values` has one for each of `operands`, null where its contents do not
-/// matter.
+/// Before the call runs. `values` has one for each operand, null where its contents do not matter.
 std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
                                   const std::vector<ValuePtr>& values);
 

@@ -22,7 +22,7 @@ bool is_ours_alone(const Value& value) {
 
 bool is_saved_in(const Value& value, Range positions) {
   const std::shared_ptr<Block> block = value.block.lock();
-  return block && std::any_of(block->saves.begin(), block->saves.end(), [&](const auto& weak) {
+  return block && std::ranges::any_of(block->saves, [&](const auto& weak) {
            const std::shared_ptr<Saved> saved = weak.lock();
            return saved && saved->position >= positions.begin && saved->position < positions.end;
          });
@@ -38,9 +38,6 @@ void go_through(Queue& queue, const Done& done) {
 }
 
 }  // namespace
-
-Swapper::Swapper(std::shared_ptr<Tier> tier, at::Device device, std::shared_ptr<Ledger> account)
-    : tier_(std::move(tier)), device_(device), account_(std::move(account)) {}
 
 void Swapper::add(const ValuePtr& value) {
   if (!tier_ || value->bytes < kSmallestSwapped || value->device != device_) return;

@@ -12,7 +12,8 @@ namespace aliquot {
 class Swapper {
  public:
   /// With no tier, nothing moves. `account` counts what is in memory.
-  Swapper(std::shared_ptr<Tier> tier, at::Device device, std::shared_ptr<Ledger> account);
+  Swapper(std::shared_ptr<Tier> tier, at::Device device, std::shared_ptr<Ledger> account)
+      : tier_(std::move(tier)), device_(device), account_(std::move(account)) {}
 
   /// Makes a value that has just been held a candidate for offloading.
   void add(const ValuePtr& value);

@@ -2,7 +2,6 @@
 
 #include "internals/keys.h"
 #include "internals/raw_access.h"
-#include "internals/tensors.h"
 #include "params/sharded_params.h"
 
 namespace aliquot {
@@ -11,6 +10,7 @@ namespace {
 /// A value's weak pointer keeps its storage's address from being used again.
 struct KnownValues {
   std::unordered_map<StorageId, std::weak_ptr<Value>> by_address;
+  std::recursive_mutex mutex;
   size_t next_sweep = 0;
   std::atomic<bool> any = false;
 };
@@ -79,8 +79,7 @@ void Value::let_go() {
 }
 
 std::recursive_mutex& values_mutex() {
-  static auto* const kMutex = new std::recursive_mutex();
-  return *kMutex;
+  return known_values().mutex;
 }
 
 bool any_values() {

@@ -9,7 +9,6 @@
 
 #include "graph/operands.h"
 #include "graph/recorded_call.h"
-#include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/tier.h"
 

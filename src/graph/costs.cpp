@@ -7,19 +7,15 @@ double flops_of(const Call& call, ConstArguments arguments) {
   const bool backward = call.name().ends_with("_backward");
   // A backward operator takes the result's gradient, and then the forward one's arguments.
   const size_t first = backward ? 1 : 0;
-  const auto tensor = [&](size_t i) -> auto& {
-    return arguments[i].toTensor();
-  };
-  const auto result = [&]() -> auto& {
-    return backward ? tensor(0) : call.results()[0].toTensor();
-  };
+  const auto tensor = [&](size_t i) { return arguments[i].toTensor(); };
+  const auto result = [&] { return backward ? tensor(0) : call.results()[0].toTensor(); };
   const auto elements = [](const at::Tensor& each) { return static_cast<double>(each.numel()); };
   const auto size = [](const at::Tensor& each, int64_t dim) {
     return static_cast<double>(each.size(dim));
   };
   const auto matmul = [&](size_t left) { return 2 * elements(result()) * size(tensor(left), -1); };
   const auto convolution = [&](bool transposed) {
-    const at::Tensor& weight = tensor(first + 1);
+    const at::Tensor weight = tensor(first + 1);
     return 2 * elements(transposed ? tensor(first) : result()) * elements(weight) /
            std::max(1.0, size(weight, 0));
   };

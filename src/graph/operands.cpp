@@ -5,7 +5,6 @@
 #include "internals/keys.h"
 #include "internals/raw_access.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -50,15 +49,21 @@ Operands::Operands(const Call& call) : repeatable(may_be_repeated(call)) {
 }
 
 bool Operands::is_new(const at::Tensor& result) const {
-  return is_plain(result) && std::none_of(tensors.begin(), tensors.end(), [&](const Operand& each) {
+  return is_plain(result) && std::ranges::none_of(tensors, [&](const Operand& each) {
            return storage_id(each.tensor) == storage_id(result);
          });
 }
 
 bool Operands::is_worth_dropping(const at::Tensor& result) const {
-  return std::none_of(tensors.begin(), tensors.end(), [&](const Operand& each) {
+  return std::ranges::none_of(tensors, [&](const Operand& each) {
     return each.tensor.nbytes() > result.storage().nbytes() * kSmallResultDivisor && !each.tag;
   });
+}
+
+const c10::IValue& named_argument(const Call& call, std::string_view name) {
+  static const c10::IValue kNone;
+  const std::optional<int> position = call.op.schema().argumentIndexWithName(name);
+  return position ? call.arguments()[*position] : kNone;
 }
 
 }  // namespace aliquot

@@ -1,12 +1,10 @@
 #pragma once
 
 #include "dispatch/layer.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 
-/// The plain tensors among a call's arguments, in order, and whether a replay could stand in for
-/// it.
+/// The plain tensors among a call's arguments, in order, and whether a replay could replace it.
 struct Operands {
   explicit Operands(const Call& call);
 
@@ -22,5 +20,8 @@ struct Operands {
   /// may be making a buffer for a raw kernel to fill, unless its operands come from such calls.
   bool of_the_model = false;
 };
+
+/// The argument called `name`; None if the operator has no such argument.
+const c10::IValue& named_argument(const Call& call, std::string_view name);
 
 }  // namespace aliquot

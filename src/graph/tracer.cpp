@@ -4,7 +4,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include "internals/storage.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -104,7 +103,7 @@ void Tracer::record_results(const Call& call, const Operands& operands, bool rep
 }
 
 std::optional<int> Tracer::maker_of(uint64_t node) const {
-  const auto maker = std::upper_bound(next_nodes_.begin(), next_nodes_.end(), node);
+  const auto maker = std::ranges::upper_bound(next_nodes_, node);
   if (maker == next_nodes_.end()) return std::nullopt;
   return static_cast<int>(maker - next_nodes_.begin());
 }

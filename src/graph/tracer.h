@@ -16,13 +16,11 @@ class Tracer {
  public:
   using Sizer = std::function<int64_t(const at::Tensor&)>;
 
-  /// `trace` must outlive it. `size_of` gives what a tensor's storage counts for; by default, its
-  /// size.
+  /// `trace` must outlive it. `size_of` gives what a storage counts for; by default, its size.
   explicit Tracer(Trace& trace, Sizer size_of = nullptr)
       : trace_(trace), size_of_(std::move(size_of)) {}
 
-  /// Records `call` as the next operator, around `run`, which runs it. Operands with a tag are
-  /// weights and not values.
+  /// Records `call`, which `run` runs, as the next operator. Tagged operands are not values.
   Trace::Operator& record(const Call& call, const Operands& operands, std::vector<int> parameters,
                           c10::function_ref<void()> run);
   /// Whether the caller is inside `record`'s `run`.

@@ -3,14 +3,8 @@
 #include "base/sizes.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
-namespace {
-
-constexpr int64_t kMostCopiedInAdvance = kMiB;
-
-}  // namespace
 
 void Undo::note_object(const at::Tensor& tensor) {
   if (!is_plain(tensor) || !tensor.is_leaf() || tensor.is_inference() || find_tag(tensor)) return;
@@ -28,6 +22,7 @@ void Undo::guard(const at::Tensor& tensor) {
     return watch_storage(tensor, true);
   }
   // There may be a pointer already. A large storage may be a whole data set.
+  constexpr int64_t kMostCopiedInAdvance = kMiB;
   if (std::cmp_greater(storage.nbytes(), kMostCopiedInAdvance)) return;
   const Unintercepted plain;
   seen_.emplace(storage_id(tensor),
@@ -49,7 +44,7 @@ void Undo::before(const Call& call, const Operands& operands) {
   }
   for (const auto& [tensor, position, usage, tag] : operands.tensors) {
     if (usage != Usage::kRead) note_object(tensor);
-    if (tensor.requires_grad()) note_object(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
+    if (tensor.requires_grad()) note_object(base_of(tensor));
     if (usage == Usage::kRead || seen_.contains(storage_id(tensor)) || find_tag(tensor)) continue;
     if (is_spared_ != nullptr && is_spared_(tensor)) continue;
     const Unintercepted plain;

@@ -9,7 +9,7 @@
 namespace aliquot {
 
 /// Makes a dry run leave no mark. Its destructor restores the generators, and the older tensors
-/// that the calls it was shown have changed. Weights are left to their write buffers.
+/// that the run's calls have changed. Weights are left to their write buffers.
 class Undo {
  public:
   /// Says whether calls leave a tensor as it is anyway, so that it needs no copy. May be null.
@@ -25,7 +25,7 @@ class Undo {
   void after(const Call& call, const Operands& operands);
   /// Call it before `tensor` is given other data, another shape or a gradient.
   void note_object(const at::Tensor& tensor);
-  /// Also undoes raw writes to `tensor`, provided that `note_access` is shown every later access.
+  /// Also undoes raw writes to `tensor`, provided that `note_access` is given every later access.
   void guard(const at::Tensor& tensor);
   void note_access(const RawAccess& access);
 

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "dispatch/layer.h"
+#include "graph/operands.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -20,8 +21,7 @@
 namespace aliquot {
 namespace {
 
-/// An argument that the tape cannot make is copied onto it up to this size; past it, the result
-/// stays real instead.
+/// The largest argument that is copied onto the tape; with a larger one, the result stays real.
 constexpr size_t kLargestConstant = 64 * kKiB;
 
 /// A random number that is drawn after the block is a plain program's only if the initialisation
@@ -98,8 +98,8 @@ Tracked* find_tracked(const at::Tensor& tensor) {
   return found == deferral().tracked.end() ? nullptr : &found->second;
 }
 
-/// Null unless the tape can still make `tensor`. Forgets a storage that has been written unseen, or
-/// that NumPy may share.
+/// Null unless the tape can still make `tensor`. Forgets a storage written unseen, or that NumPy
+/// has.
 Tracked* find_unchanged(const at::Tensor& tensor) {
   Tracked* tracked = find_tracked(tensor);
   if (tracked == nullptr || tracked->deferred) return tracked;
@@ -139,7 +139,7 @@ void drop_materialized(std::vector<StorageId> kept = {}) {
   for (StorageId storage : deferral().materialized) {
     const auto found = deferral().tracked.find(storage);
     if (found == deferral().tracked.end() || !found->second.deferred) continue;
-    if (std::find(kept.begin(), kept.end(), storage) == kept.end()) drop_memory(found->second);
+    if (std::ranges::count(kept, storage) == 0) drop_memory(found->second);
   }
   deferral().materialized = std::move(kept);
 }
@@ -160,8 +160,9 @@ void tidy_up() {
 /// One call of an operator that needs its arguments' data.
 class DeferredCall {
  public:
-  explicit DeferredCall(Call& call)
-      : call_(call), uses_(call.operands().begin(), call.operands().end()) {}
+  /// With `borrowing`, the tape keeps the tensors that it cannot make, and no copies of them.
+  explicit DeferredCall(Call& call, bool borrowing = false)
+      : call_(call), uses_(call.operands().begin(), call.operands().end()), borrowing_(borrowing) {}
 
   /// False if the call is to run as it would without this layer.
   bool handle(const Next& next) {
@@ -174,19 +175,20 @@ class DeferredCall {
       }
     }
     const auto deferred = [](const Operand& use) { return is_deferred(use.tensor); };
-    const bool any_deferred = std::any_of(uses_.begin(), uses_.end(), deferred);
+    const bool any_deferred = std::ranges::any_of(uses_, deferred);
     if (building == 0 && !any_deferred) {
       catch_up_after_the_block();
       return false;
     }
 
-    const auto [some, all] = writes_deferred();
-    // Recording would keep a copy of it, at every step of a loop that keeps an average.
-    const auto is_outside_data = [](const Operand& use) {
-      return building == 0 && use.tensor.dim() > 0 && !is_deferred(use.tensor);
+    const bool some = std::ranges::any_of(
+        uses_, [&](const Operand& use) { return writes(use) && deferred(use); });
+    // Recording would keep a copy of outside data at every step of a loop that keeps an average.
+    const auto needs_real = [&](const Operand& use) {
+      return !deferred(use) && (writes(use) || (building == 0 && use.tensor.dim() > 0));
     };
     if (!call_.info.is_aten || call_.name() == "aten::set_" ||
-        (some && (!all || std::any_of(uses_.begin(), uses_.end(), is_outside_data)))) {
+        (some && std::ranges::any_of(uses_, needs_real))) {
       for (const Operand& use : uses_) make_real(use.tensor);
       return false;
     }
@@ -195,10 +197,30 @@ class DeferredCall {
     return true;
   }
 
-  /// Defers a copy of any tensor, deferred or not. False if it has no elements.
-  bool put_off_copy() {
-    borrowing_ = true;
-    return skip_copy();
+  /// Defers the result of a copy, so that deepcopy and `model.to(...)` take no memory either.
+  bool skip_copy() {
+    if (call_.name() != "aten::clone" && call_.name() != "aten::_to_copy") return false;
+    const at::Tensor& self = uses_[0].tensor;
+    const auto device = named_argument(call_, "device").toOptional<at::Device>();
+    if (!call_.op.operator_name().overload_name.empty() || self.is_conj() || self.is_neg() ||
+        is_recorded(self) || (device && device->is_meta())) {
+      return false;
+    }
+    const auto dtype = named_argument(call_, "dtype").toOptional<at::ScalarType>();
+    const auto format = named_argument(call_, "memory_format").toOptional<at::MemoryFormat>();
+    const at::Tensor like = at::empty_like(
+        at::empty_strided(self.sizes(), self.strides(), self.options().device(at::kMeta)),
+        at::TensorOptions(dtype.value_or(self.scalar_type())),
+        format.value_or(at::MemoryFormat::Preserve));
+    if (like.numel() == 0) return false;
+    const c10::Storage storage =
+        new_storage(static_cast<int64_t>(like.nbytes()), device.value_or(self.device()));
+    const int step = *record(true, true);
+    Tracked& tracked = track(storage, step);
+    deferral().tape.set_results(step, {tracked.version.storage});
+    drop_memory(tracked);
+    call_.finish({view_storage(storage, like.scalar_type(), like)});
+    return true;
   }
 
  private:
@@ -208,27 +230,10 @@ class DeferredCall {
   void catch_up_after_the_block() const {
     if (deferral().tape.skipped_draws() > kMostDrawsToCatchUp) return;
     try {
-      deferral().tape.catch_up(call_.op, call_.arguments());
+      deferral().tape.catch_up(call_.generator());
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
       // A faulty initialisation is for `prepare` to report, not for every later random operator.
     }
-  }
-
-  /// Null if the operator has no such argument, or it is None.
-  const c10::IValue* argument(const char* called) const {
-    const auto index = call_.op.schema().argumentIndexWithName(called);
-    return index && !call_.arguments()[*index].isNone() ? &call_.arguments()[*index] : nullptr;
-  }
-
-  /// Whether some of the tensors that it writes are deferred, and whether all are.
-  std::pair<bool, bool> writes_deferred() const {
-    std::pair<bool, bool> found{false, true};
-    for (const Operand& use : uses_) {
-      if (!writes(use)) continue;
-      const bool deferred = is_deferred(use.tensor);
-      found = {found.first || deferred, found.second && deferred};
-    }
-    return found;
   }
 
   /// Gives the call's step on the tape; or nothing if it is not `required`, and would need a large
@@ -250,16 +255,14 @@ class DeferredCall {
 
   /// Records an in-place call without running it. False if it has to run.
   bool skip_write() {
-    const auto& arguments = call_.op.schema().arguments();
     const auto& returns = call_.op.schema().returns();
-    const auto is_out = [](const c10::Argument& each) { return each.is_out(); };
     const auto in_use = [](const Operand& use) {
       return writes(use) && find_tracked(use.tensor)->has_memory;
     };
     if (call_.op.hasTag(at::Tag::inplace_view) || returns.size() > 1 ||
         (!returns.empty() && (returns[0].alias_info() == nullptr || !writes(uses_[0]))) ||
-        std::any_of(arguments.begin(), arguments.end(), is_out) ||
-        std::any_of(uses_.begin(), uses_.end(), in_use)) {
+        std::ranges::any_of(call_.op.schema().arguments(), &c10::Argument::is_out) ||
+        std::ranges::any_of(uses_, in_use)) {
       return false;
     }
     const int step = *record(true, true);
@@ -268,34 +271,6 @@ class DeferredCall {
     }
     call_.finish(returns.empty() ? torch::jit::Stack()
                                  : torch::jit::Stack{call_.arguments().front()});
-    return true;
-  }
-
-  /// Defers the result of a copy, so that deepcopy and `model.to(...)` take no memory either.
-  bool skip_copy() {
-    if (call_.name() != "aten::clone" && call_.name() != "aten::_to_copy") return false;
-    const at::Tensor& self = uses_[0].tensor;
-    const c10::IValue* device = argument("device");
-    if (!call_.op.operator_name().overload_name.empty() || self.is_conj() || self.is_neg() ||
-        (self.requires_grad() && at::GradMode::is_enabled()) ||
-        (device != nullptr && device->toDevice().is_meta())) {
-      return false;
-    }
-    const c10::IValue* dtype = argument("dtype");
-    const c10::IValue* format = argument("memory_format");
-    const at::Tensor like = at::empty_like(
-        at::empty_strided(self.sizes(), self.strides(), self.options().device(at::kMeta)),
-        at::TensorOptions(dtype != nullptr ? dtype->toScalarType() : self.scalar_type()),
-        format != nullptr ? format->toMemoryFormat() : at::MemoryFormat::Preserve);
-    if (like.numel() == 0) return false;
-    const c10::Storage storage =
-        new_storage(static_cast<int64_t>(like.nbytes()),
-                    device != nullptr ? device->toDevice() : self.device());
-    const int step = *record(true, true);
-    Tracked& tracked = track(storage, step);
-    deferral().tape.set_results(step, {tracked.version.storage});
-    drop_memory(tracked);
-    call_.finish({view_storage(storage, like.scalar_type(), like)});
     return true;
   }
 
@@ -314,7 +289,7 @@ class DeferredCall {
       if (is_deferred(use.tensor))
         materialize_storage(*find_tracked(use.tensor), use.tensor.storage());
     }
-    deferral().tape.catch_up(call_.op, call_.arguments());
+    deferral().tape.catch_up(call_.generator());
 
     const bool uninitialized =
         call_.name() == "aten::empty" || call_.name() == "aten::empty_strided";
@@ -347,10 +322,8 @@ class DeferredCall {
         return lies_in(use.tensor, result.storage());
       };
       storages.push_back(-1);
-      if (!is_tapeable(result) || find_tracked(result) != nullptr ||
-          std::any_of(uses_.begin(), uses_.end(), is_source)) {
-        return;
-      }
+      if (!is_tapeable(result) || find_tracked(result) != nullptr) return;
+      if (std::ranges::any_of(uses_, is_source)) return;
       Tracked& tracked = track(result.storage(), step);
       tracked.hash = contents_hash(result.storage());
       storages.back() = tracked.version.storage;
@@ -362,7 +335,7 @@ class DeferredCall {
   Call& call_;
   /// A copy, as the layers below may rewrite the arguments.
   std::vector<Operand> uses_;
-  bool borrowing_ = false;
+  bool borrowing_;
 };
 
 void DeferredInitLayer::run(Call& call, const Next& next) {
@@ -424,7 +397,7 @@ at::Tensor defer_copy(const at::Tensor& tensor, at::Device device) {
   torch::jit::Stack stack{tensor, none, none, device, none, false, none};
   deferral().activate();
   Call copy(op, {}, stack);
-  if (DeferredCall(copy).put_off_copy()) return stack.back().toTensor();
+  if (DeferredCall(copy, /*borrowing=*/true).skip_copy()) return stack.back().toTensor();
   return at::empty(tensor.sizes(), tensor.options().device(device));
 }
 

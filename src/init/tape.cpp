@@ -145,20 +145,13 @@ c10::Storage Tape::replay(Version version, const c10::Storage& like, Fidelity fi
   return storage;
 }
 
-void Tape::catch_up(at::Generator generator) {
+void Tape::catch_up(std::optional<at::Generator> generator) {
+  if (!generator) return;
   const ReplayScope scope;
-  const int step = marked_step(generator);
+  const int step = marked_step(*generator);
   if (step < 0) return;
   if (!steps_[step].true_end) run_up_to(step, -1, Fidelity::kExact);
-  generator.set_state(steps_[step].true_end->get_state());
-}
-
-void Tape::catch_up(const c10::OperatorHandle& op, ConstArguments arguments) {
-  if (const auto generator = generator_of(op, arguments)) catch_up(*generator);
-}
-
-void Tape::catch_up_all() {
-  for (const at::Generator& generator : marked_) catch_up(generator);
+  generator->set_state(steps_[step].true_end->get_state());
 }
 
 }  // namespace aliquot

@@ -46,10 +46,12 @@ class Tape {
   /// A new storage with the contents of `version`, and the size and device of `like`.
   c10::Storage replay(Version version, const c10::Storage& like, Fidelity fidelity);
 
-  /// Before a random operator really runs: makes its generator's state the true one.
-  void catch_up(const c10::OperatorHandle& op, ConstArguments arguments);
+  /// Before a random operator really runs: makes the state of its generator, if any, the true one.
+  void catch_up(std::optional<at::Generator> generator);
   /// Replaces every generator's marker by its true state.
-  void catch_up_all();
+  void catch_up_all() {
+    for (const at::Generator& generator : marked_) catch_up(generator);
+  }
   /// Roughly how many random numbers the skipped operators would have drawn.
   int64_t skipped_draws() const { return skipped_draws_; }
 
@@ -68,7 +70,6 @@ class Tape {
 
   /// The step whose marker `generator` holds, or -1.
   int marked_step(const at::Generator& generator) const;
-  void catch_up(at::Generator generator);
   /// Replays step `last` and those that it depends on. The result includes storage `kept`.
   Live run_up_to(int last, int kept, Fidelity fidelity);
   void run(Step& step, Live& live);

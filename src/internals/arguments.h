@@ -46,4 +46,15 @@ void replace_tensors(Arguments arguments, const Change& change) {
   }
 }
 
+/// Where `results` have the second tensor of a pair, which took the first's place, puts that back.
+inline void restore_originals(Arguments results,
+                              std::span<const std::pair<at::Tensor, at::Tensor>> swapped) {
+  replace_tensors(results, [&](size_t, const at::Tensor& tensor) {
+    for (const auto& [original, substitute] : swapped) {
+      if (tensor.is_same(substitute)) return original;
+    }
+    return tensor;
+  });
+}
+
 }  // namespace aliquot

@@ -76,4 +76,10 @@ void wrap_backward_passes(TensorList (*run)(const BackwardCall& call)) {
   hook_the_engine();
 }
 
+void run_backward(const Seeds& seeds, bool keep_graph) {
+  if (seeds.edges.empty()) return;
+  autograd::Engine::get_default_engine().execute(seeds.edges, seeds.gradients, keep_graph, false,
+                                                 true);
+}
+
 }  // namespace aliquot

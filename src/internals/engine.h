@@ -1,5 +1,5 @@
-// Two hooks that autograd lacks. The first use of either puts a thin Engine in front of autograd's
-// default one, for good.
+// Starts backward passes from edges, and adds two hooks that autograd lacks. The first use of
+// either hook puts a thin Engine in front of autograd's default one, for good.
 #pragma once
 
 #include <torch/csrc/autograd/edge.h>
@@ -8,6 +8,15 @@
 #include "internals/hooks.h"
 
 namespace aliquot {
+
+/// The edges at which a backward pass starts, and a gradient for each.
+struct Seeds {
+  std::vector<torch::autograd::Edge> edges;
+  TensorList gradients;
+};
+
+/// Accumulates into the leaves' gradients, as `torch.autograd.backward` does.
+void run_backward(const Seeds& seeds, bool keep_graph = false);
 
 using SavedHooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
 
@@ -22,8 +31,7 @@ struct BackwardCall {
   /// One gradient for each root.
   TensorList seeds;
   bool keep_graph = false;
-  /// The pass adds to the leaves' gradients, as `backward` does, and does not return them, as
-  /// `grad` does.
+  /// The pass adds to the leaves' gradients, as `backward` does; `grad` returns them instead.
   bool accumulates = true;
   /// Runs the pass from these seeds, and gives what it returns.
   std::function<TensorList(const TensorList& seeds, bool keep_graph)> run;

@@ -15,8 +15,7 @@ inline constexpr c10::DispatchKeySet kObserverKeys{kInterceptKey, c10::DispatchK
                                                    c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                                    c10::DispatchKey::FuncTorchDynamicLayerBackMode};
 
-/// The keys of tensor subclasses, dispatch modes and transforms, which wrap or replace torch's
-/// kernels.
+/// The keys of tensor subclasses, dispatch modes and transforms, which wrap or replace kernels.
 inline constexpr c10::DispatchKeySet kWrapperKeys{c10::DispatchKey::Python,
                                                   c10::DispatchKey::Functionalize,
                                                   c10::DispatchKey::ZeroTensor,

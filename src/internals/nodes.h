@@ -90,12 +90,9 @@ inline std::shared_ptr<void> add_passing_hook(Node* node,
           }};
 }
 
-inline bool has_tensor_hooks(Node& node) {
-  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
-}
-
 inline bool has_any_hooks(Node& node) {
-  return has_tensor_hooks(node) || !node.pre_hooks().empty() || !node.post_hooks().empty();
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty();
 }
 
 }  // namespace aliquot

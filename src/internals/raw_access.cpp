@@ -9,7 +9,6 @@
 #include "base/process_wide.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
@@ -163,15 +162,6 @@ void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
   watched.since_birth = watched.since_birth && watched.armed;
 }
 
-/// Gives whether the storage had a trap.
-bool disarm_storage(const c10::Storage& storage) {
-  const std::lock_guard lock(storage_watch().mutex);
-  WatchedStorage* watched = find_watched(storage_id(storage));
-  if (watched == nullptr || !std::exchange(watched->armed, false)) return false;
-  clear_trap(storage);
-  return true;
-}
-
 }  // namespace
 
 void watch_storage(const at::Tensor& tensor, bool keep_contents) {
@@ -182,8 +172,12 @@ void watch_new_storage(const at::Tensor& tensor) {
   arm_storage(tensor, false, true);
 }
 
-void stop_watching(const c10::Storage& storage) {
-  disarm_storage(storage);
+bool stop_watching(const c10::Storage& storage) {
+  const std::lock_guard lock(storage_watch().mutex);
+  WatchedStorage* watched = find_watched(storage_id(storage));
+  if (watched == nullptr || !std::exchange(watched->armed, false)) return false;
+  clear_trap(storage);
+  return true;
 }
 
 bool is_exposed(const c10::Storage& storage) {
@@ -215,7 +209,7 @@ TrustedAccess::TrustedAccess(ConstArguments arguments) {
   if (!storage_watch().any_storage) return;
   for_each_tensor(arguments, [&](size_t, const at::Tensor& tensor) {
     const c10::Storage& storage = storage_of(tensor);
-    if (storage && disarm_storage(storage)) paused_.push_back(storage.getWeakStorageImpl());
+    if (storage && stop_watching(storage)) paused_.push_back(storage.getWeakStorageImpl());
   });
 }
 

@@ -15,8 +15,7 @@ namespace aliquot {
 
 struct RawAccess {
   c10::Storage storage;
-  /// The storage's contents just before the access. May be null unless `watch_storage` was asked to
-  /// keep that.
+  /// The contents just before the access. May be null unless `watch_storage` was to keep them.
   c10::Storage before;
 };
 
@@ -24,8 +23,9 @@ struct RawAccess {
 void watch_storage(const at::Tensor& tensor, bool keep_contents);
 /// Watches an operator's fresh result, to which nothing can have a pointer yet.
 void watch_new_storage(const at::Tensor& tensor);
-/// Ignores accesses to a storage that only the engine holds, until the next `watch_storage`.
-void stop_watching(const c10::Storage& storage);
+/// Ignores accesses to a storage that only the engine holds, until the next `watch_storage`. Gives
+/// whether it was being watched.
+bool stop_watching(const c10::Storage& storage);
 
 /// Whether a writable pointer to a watched storage has been taken.
 bool is_exposed(const c10::Storage& storage);

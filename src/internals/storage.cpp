@@ -188,8 +188,8 @@ void free_exported(const c10::Storage& storage, const at::Tensor& user) {
 at::Tensor view_storage(const c10::Storage& storage, at::ScalarType type, const at::Tensor& like) {
   const c10::InferenceMode ordinary(false);
   at::Tensor tensor = at::empty({0}, at::TensorOptions(type).device(storage.device()));
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), 0);
+  set_storage(tensor, storage);
+  set_geometry(tensor, like.sizes(), like.strides(), 0);
   return tensor;
 }
 

@@ -112,8 +112,7 @@ Range extent_of(const at::Tensor& view);
 /// Whether `tensor` is a view of `storage`, which may be locked.
 bool lies_in(const at::Tensor& tensor, const c10::Storage& storage);
 
-/// Changes what `tensor` shows, and nothing that autograd knows of it. Sizes and strides must
-/// match.
+/// Changes what `tensor` shows, and nothing that autograd knows. Sizes and strides must match.
 void show_instead(const at::Tensor& tensor, const at::Tensor& other);
 
 /// A meta tensor: like `tensor`, and on its device, but with an empty storage.

@@ -27,8 +27,7 @@ inline void synchronize_all_streams(c10::Device device) {
 }
 
 /// Sets the device of one of the engine's threads, for good. A new thread is on device 0, and a
-/// library that goes back there after a call makes a context on it, of half a gigabyte for each
-/// rank.
+/// library that goes back there after a call makes a context on it, of half a gigabyte a rank.
 inline void make_current(c10::Device device) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
 }

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 
 namespace aliquot {
 
@@ -40,6 +41,16 @@ inline const void* generator_id(const at::Generator& generator) {
 /// Whether `tensor` stands for a Python scalar, which takes no part in type promotion.
 inline bool is_wrapped_number(const at::Tensor& tensor) {
   return tensor_id(tensor)->is_wrapped_number();
+}
+
+/// The tensor that autograd takes `tensor` for a view of, or else `tensor`.
+inline at::Tensor base_of(const at::Tensor& tensor) {
+  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+}
+
+/// Whether autograd would record an operator on `tensor` now.
+inline bool is_recorded(const at::Tensor& tensor) {
+  return tensor.requires_grad() && c10::GradMode::is_enabled();
 }
 
 /// What autograd compares to notice that a saved tensor was written in place.

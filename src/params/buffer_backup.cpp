@@ -73,8 +73,7 @@ void BufferBackup::restore(const NamedTensors& buffers, const at::Tensor& condit
     if (!can_back_up(buffer) || !have_same_geometry(copy, buffer)) continue;
     if (provisional && c10::isFloat8Type(buffer.scalar_type())) continue;
     if (provisional) copy = at::where(buffer.isfinite(), buffer, copy);
-    // An alias with its own version counter, so that a graph that has saved the buffer stays
-    // usable.
+    // An alias has its own version counter, so a graph that has saved the buffer stays usable.
     at::Tensor target = buffer.variable_data();
     if (condition.defined() && condition.device() == target.device()) {
       at::where_out(target, condition, copy, target);

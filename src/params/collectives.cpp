@@ -1,5 +1,6 @@
 #include "params/collectives.h"
 
+#include "graph/operands.h"
 #include "internals/keys.h"
 #include "memory/user_p2p.h"
 #include "params/sharded_params.h"
@@ -7,14 +8,10 @@
 namespace aliquot {
 namespace {
 
-/// The call's process group. Null for a send or a receive, which only two of its ranks take part
-/// in.
+/// The call's process group. Null for a send or a receive, which only two ranks take part in.
 const c10::IValue* group_of_collective(const Call& call) {
-  const ConstArguments arguments = call.arguments();
-  for (size_t i = 0; call.info.role == Role::kCollective && i < arguments.size(); ++i) {
-    if (call.op.schema().arguments()[i].name() == "process_group") return &arguments[i];
-  }
-  return nullptr;
+  const c10::IValue& group = named_argument(call, "process_group");
+  return call.info.role == Role::kCollective && !group.isNone() ? &group : nullptr;
 }
 
 std::string collective_label(const Call& call) {

@@ -44,10 +44,6 @@ void EditBuffer::add_low_bits(int parameter) {
                  buffer.weights.tensor);
 }
 
-void EditBuffer::hold(int parameter) {
-  if (!std::exchange(slots_[parameter].held, true)) residency_.unshard(parameter);
-}
-
 void EditBuffer::write_whole(int parameter, const at::Tensor& whole) {
   if (tensors_.is_empty(parameter)) return;
   const at::Tensor local = tensors_.local_elements(parameter, whole);

@@ -53,7 +53,9 @@ class EditBuffer {
   /// Gives a write buffer its low bits, if the parameter has a master weight.
   void add_low_bits(int parameter);
   /// Keeps the weight unsharded for as long as its write buffer lasts.
-  void hold(int parameter);
+  void hold(int parameter) {
+    if (!std::exchange(slots_[parameter].held, true)) residency_.unshard(parameter);
+  }
   /// Writes the local part, if there is one, of a tensor of the user shape.
   void write_whole(int parameter, const at::Tensor& whole);
   /// After `parameter.data = ...`: moves the parameter to a new storage, with its value as an edit.

@@ -43,8 +43,7 @@ bool unanimous(const Editors& editors, const Shards& shards) {
   return editors.alike && std::ssize(editors.ranks) == shards.communicator().size();
 }
 
-/// Whether an edit has changed nothing, as after swapping other weights in for an evaluation, and
-/// the old ones back.
+/// Whether an edit has changed nothing, as after swapping other weights in and the old ones back.
 bool is_undone(Shards& shards, Weights& weights, int parameter) {
   const Values base = shards.read_weights(parameter);
   const WriteBuffer& own = *weights.edits().find(parameter);
@@ -65,7 +64,7 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
   const int me = shards.communicator().rank();
   for (const auto& [parameter, editors] : edited) {
     if (unanimous(editors, shards)) continue;
-    bool mine = std::count(editors.ranks.begin(), editors.ranks.end(), me) > 0;
+    bool mine = std::ranges::count(editors.ranks, me) > 0;
     if (mine && is_undone(shards, weights, parameter)) {
       own.undone.push_back(parameter);
       mine = false;
@@ -77,13 +76,12 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const int parameter : all[rank].undone) std::erase(edited.at(parameter).ranks, rank);
   }
+  const std::vector<int>& names = shards.communicator().job_ranks();
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const int parameter : all[rank].stale) {
-      if (edited.at(parameter).ranks.empty()) continue;
-      const std::vector<int>& names = shards.communicator().job_ranks();
       std::vector<int> editors = edited.at(parameter).ranks;
       for (int& editor : editors) editor = names[editor];
-      fail(stale_weights(editors, names[rank], weights.name(parameter)));
+      if (!editors.empty()) fail(stale_weights(editors, names[rank], weights.name(parameter)));
     }
   }
 }

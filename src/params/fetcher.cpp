@@ -18,12 +18,6 @@ Fetcher::Fetcher(Shards& shards)
           [this](int unit) { start(unit); }, [this](int unit) { units_.erase(unit); }),
       acquired_(layout_.parameters().size()) {}
 
-void Fetcher::note_stream() {
-  if (shards_.store().device().is_cpu()) return;
-  const c10::Stream stream = current_stream(shards_.store().device());
-  if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
-}
-
 void Fetcher::start(int unit) {
   // Any stream may still be reading the block, and the all-gather waits only for the current one.
   for (size_t i = 0; streams_.size() > 1 && i < streams_.size(); ++i) {
@@ -48,22 +42,19 @@ void Fetcher::start(int unit) {
 
 const at::Tensor& Fetcher::acquire(int parameter, bool backward) {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
-  note_stream();
+  const at::Device device = shards_.store().device();
+  if (!device.is_cpu() && std::ranges::count(streams_, current_stream(device)) == 0)
+    streams_.push_back(current_stream(device));
   order_.approach(parameter, backward);
   Gathered& gathered = units_.at(entry.unit);
-  const bool arriving = gathered.handle || gathered.copy;
-  if (gathered.handle) {
+  if (gathered.handle || gathered.copy) {
     const Stopwatch watch(shards_.times().gather);
-    shards_.wait(gathered.handle, concat("the other ranks' shards of '", entry.name, "'"));
+    if (gathered.handle)
+      shards_.wait(gathered.handle, concat("the other ranks' shards of '", entry.name, "'"));
+    if (gathered.copy) gathered.copy->wait();
     gathered.handle = nullptr;
-  }
-  if (gathered.copy) {
-    const Stopwatch watch(shards_.times().gather);
-    gathered.copy->wait();
     gathered.copy = nullptr;
-  }
-  if (arriving) {
-    gathered.filled = StreamPoint(shards_.store().device());
+    gathered.filled = StreamPoint(device);
   } else if (streams_.size() > 1) {
     gathered.filled.order_before_current();
   }

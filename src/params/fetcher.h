@@ -44,7 +44,6 @@ class Fetcher {
   };
 
   void start(int unit);
-  void note_stream();
 
   Shards& shards_;
   const Layout& layout_;

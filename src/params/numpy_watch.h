@@ -36,8 +36,7 @@ class NumpyWatch {
   /// Notes whether an array points into the shards, and forgets memory that has no array.
   void scan(int parameter);
   /// The parameters whose shards `scan` has found arrays on since the last call. A write through
-  /// such an array lands in this rank's own copy of a replicated weight, and no operator reveals
-  /// it.
+  /// such an array lands, with no operator, in this rank's own copy of a replicated weight.
   std::set<int> take_exposed() { return std::exchange(exposed_, {}); }
   /// Collective. Throws on all ranks if their copies of one of `parameters` differ; they then count
   /// as exposed, so that the next sync point compares them again.

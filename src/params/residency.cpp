@@ -130,20 +130,12 @@ bool Residency::any_in_use() const {
   return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.users > 0; });
 }
 
-void Residency::forget_uses() {
-  for (Slot& slot : slots_) slot.used = false;
-}
-
 void Residency::withhold(int parameter, bool withheld) {
   Slot& slot = slots_[parameter];
   slot.withheld = withheld;
   if (guarded_ || tensors_.is_empty(parameter)) return;
   if (!withheld) return unlock_storage(slot.storage);
   if (slot.users == 0) lock_storage(slot.storage, withheld_refusal(parameter));
-}
-
-void Residency::require_available(int parameter) const {
-  if (slots_[parameter].withheld) fail(withheld_refusal(parameter));
 }
 
 void Residency::invalidate() {

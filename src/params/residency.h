@@ -22,8 +22,6 @@ class ShardedParams;
 class Residency {
  public:
   explicit Residency(const WeightTensors& tensors);
-  Residency(const Residency&) = delete;
-  Residency& operator=(const Residency&) = delete;
   ~Residency();
 
   /// Tags `storage`, on which the local tensor lies, and points it to the shards, or to a write
@@ -44,11 +42,15 @@ class Residency {
   /// Whether an operator has used the weight since the last step or merge of its edits.
   bool was_used(int parameter) const { return slots_[parameter].used; }
   void forget_use(int parameter) { slots_[parameter].used = false; }
-  void forget_uses();
+  void forget_uses() {
+    for (Slot& slot : slots_) slot.used = false;
+  }
 
   /// While a weight is withheld, the optimizer in backward may be updating it, and any use throws.
   void withhold(int parameter, bool withheld);
-  void require_available(int parameter) const;
+  void require_available(int parameter) const {
+    if (slots_[parameter].withheld) fail(withheld_refusal(parameter));
+  }
 
   /// Points the storage to a write buffer, or back to the shards if `buffer` is undefined.
   void redirect(int parameter, const at::Tensor& buffer);

@@ -108,8 +108,7 @@ TensorList run_at_scale(const BackwardCall& call, const BackwardGraph& graph, do
   return call.run(seeds, keep_graph);
 }
 
-/// For `autograd.grad`. No step follows to notice an overflow, so after one the pass runs again
-/// unscaled.
+/// For `autograd.grad`. No step follows to notice an overflow, so one makes it run again unscaled.
 TensorList return_gradients(const BackwardCall& call, const BackwardGraph& graph, double scale) {
   // A compiled graph may refuse to be kept. An overflow then shows in the result.
   const bool kept = call.keep_graph || !graph.has_node("CompiledFunctionBackward");

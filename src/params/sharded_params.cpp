@@ -1,5 +1,6 @@
 #include "params/sharded_params.h"
 
+#include "base/process_wide.h"
 #include "init/deferred.h"
 #include "params/edits.h"
 #include "params/parameter_layer.h"
@@ -10,18 +11,11 @@
 namespace aliquot {
 namespace {
 
-struct Registry {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<ShardedParams>> all_params;
+struct LiveParams : ProcessState {
+  std::vector<std::weak_ptr<ShardedParams>> all;
 };
 
-Registry& registry() {
-  static auto* const kRegistry = new Registry();
-  return *kRegistry;
-}
-
-/// Collective over the job. The local shard of rank 0's value, flat; undefined if this rank holds
-/// none.
+/// Collective over the job. The local shard of rank 0's value, flat; undefined if there is none.
 at::Tensor first_value(Shards& shards, const Weights& weights, int parameter,
                        Tape::Fidelity fidelity) {
   const at::Tensor& tensor = weights.user_tensor(parameter);
@@ -83,16 +77,18 @@ std::shared_ptr<ShardedParams> ShardedParams::create(const std::shared_ptr<Shard
   trim_heap();
   params->gradients_.attach(params);
 
-  const std::lock_guard lock(registry().mutex);
-  std::erase_if(registry().all_params, [](const auto& weak) { return weak.expired(); });
-  registry().all_params.push_back(params);
+  auto& live = process_wide<LiveParams>();
+  const std::lock_guard lock(live.mutex);
+  std::erase_if(live.all, [](const auto& weak) { return weak.expired(); });
+  live.all.push_back(params);
   return params;
 }
 
 std::vector<std::shared_ptr<ShardedParams>> ShardedParams::all() {
   std::vector<std::shared_ptr<ShardedParams>> all_params;
-  const std::lock_guard lock(registry().mutex);
-  for (const auto& weak : registry().all_params) {
+  auto& live = process_wide<LiveParams>();
+  const std::lock_guard lock(live.mutex);
+  for (const auto& weak : live.all) {
     if (auto params = weak.lock()) all_params.push_back(std::move(params));
   }
   return all_params;

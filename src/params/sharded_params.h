@@ -8,9 +8,9 @@
 #include "params/weights.h"
 
 namespace aliquot {
+class TensorParallelGroup;
 
-/// Ties a model's parameters to their shards. Tags, hooks and layers hold it weakly, so it is freed
-/// with the engine.
+/// Ties a model's parameters to their shards. The engine owns it; tags, hooks and layers do not.
 class ShardedParams {
  public:
   struct Traits {
@@ -32,12 +32,11 @@ class ShardedParams {
 
   ShardedParams(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters,
                 Traits traits);
-  ShardedParams(const ShardedParams&) = delete;
-  ShardedParams& operator=(const ShardedParams&) = delete;
   ~ShardedParams();
 
   const Traits& traits() const { return traits_; }
   Shards& shards() { return *shards_; }
+  at::Device device() { return shards_->store().device(); }
   Weights& weights() { return weights_; }
   Gradients& gradients() { return gradients_; }
   BufferBackup& buffer_backup() { return buffer_backup_; }
@@ -47,10 +46,12 @@ class ShardedParams {
   /// Each location must be the device or a tier that the store has.
   void relocate(Locations locations) { weights_.residency().relocate(locations); }
 
-  /// Call before a write to `parameter`: keeps a loop that edits every weight from all-gathering
-  /// the model.
+  /// Call before a write: keeps a loop that edits every weight from all-gathering the model.
   void limit_write_buffers(int parameter);
   void allow_merging_early(bool allowed) { merge_early_ = allowed; }
+
+  /// Set while the model is prepared, if it is tensor-parallel.
+  std::weak_ptr<TensorParallelGroup> tp_group;
 
  private:
   std::shared_ptr<Shards> shards_;

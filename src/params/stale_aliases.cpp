@@ -39,7 +39,7 @@ void erase_aliases(const std::function<bool(const StaleAlias&)>& condition) {
   table.any = !table.entries.empty();
 }
 
-Range bytes_shown_by(const at::Tensor& view) {
+Range byte_extent_of(const at::Tensor& view) {
   const Range range = extent_of(view);
   return {range.begin * view.element_size(), range.end * view.element_size()};
 }
@@ -63,7 +63,7 @@ void StaleAliases::add(int parameter, const at::Tensor& old) {
   const std::lock_guard lock(table.mutex);
   table.entries.emplace(
       storage_id(old),
-      StaleAlias{this, parameter, old.storage().getWeakStorageImpl(), bytes_shown_by(old)});
+      StaleAlias{this, parameter, old.storage().getWeakStorageImpl(), byte_extent_of(old)});
   table.any = true;
 }
 
@@ -105,7 +105,7 @@ void StaleAliases::refuse_write(const at::Tensor& tensor) {
   const auto [first, last] = table.entries.equal_range(storage_id(tensor));
   for (auto entry = first; entry != last && tensor.numel() > 0; ++entry) {
     const StaleAlias& alias = entry->second;
-    const Range bytes = bytes_shown_by(tensor);
+    const Range bytes = byte_extent_of(tensor);
     if (bytes.begin >= alias.bytes.end || bytes.end <= alias.bytes.begin) continue;
     if (const auto name = alias.owner->namer_(alias.parameter))
       refuse_stale_write("this write would not reach", *name);

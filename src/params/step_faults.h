@@ -13,8 +13,7 @@ class StepFaults {
   /// Whether every loss was finite since gradients were last cleared. Waits for the device.
   bool losses_were_finite() const { return !finite_.defined() || finite_.item<bool>(); }
   bool ran_out_of_memory() const { return out_of_memory_count() != errors_at_step_; }
-  /// Whether the program has run out of memory, then called the optimizer's `zero_grad()`, and made
-  /// no gradient since.
+  /// Whether memory ran out, the optimizer's `zero_grad()` followed, and no gradient came since.
   bool was_abandoned() const { return abandoned_; }
 
   void note_loss(const at::Tensor& loss) {

@@ -30,8 +30,7 @@ class WeightWriteLock {
 
  private:
   bool outermost_ = false;
-  /// This thread's read locks, which it gives up meanwhile so that two such threads cannot
-  /// deadlock.
+  /// This thread's read locks, given up meanwhile so that two such threads cannot deadlock.
   size_t reads_ = 0;
 };
 

@@ -40,18 +40,6 @@ at::Tensor WeightTensors::flatten(int parameter, const at::Tensor& shaped) const
   return with_strides_of(local_meta(parameter), shaped).as_strided({shaped.numel()}, {1});
 }
 
-at::Tensor WeightTensors::unflatten(int parameter, const at::Tensor& flat) const {
-  return flat.as_strided(local_meta(parameter).sizes(), local_meta(parameter).strides());
-}
-
-at::Tensor WeightTensors::local_elements(int parameter, const at::Tensor& whole) const {
-  return flatten(parameter, shards_.local_shard(parameter).take(whole));
-}
-
-at::Tensor WeightTensors::read_shards(int parameter) const {
-  return shards_.read(StateKind::kWeights, placed(parameter).unit, placed(parameter).range);
-}
-
 void WeightTensors::bump_version(int parameter) const {
   increment_version(tensor(parameter));
   if (is_non_local(parameter)) increment_version(user_tensor(parameter));

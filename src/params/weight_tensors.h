@@ -38,11 +38,17 @@ class WeightTensors {
 
   /// The elements of a tensor of the local shape, in the order in which the shards keep them.
   at::Tensor flatten(int parameter, const at::Tensor& shaped) const;
-  at::Tensor unflatten(int parameter, const at::Tensor& flat) const;
+  at::Tensor unflatten(int parameter, const at::Tensor& flat) const {
+    return flat.as_strided(local_meta(parameter).sizes(), local_meta(parameter).strides());
+  }
   /// The local elements, flat, of a tensor of the user shape. This stage must hold the parameter.
-  at::Tensor local_elements(int parameter, const at::Tensor& whole) const;
+  at::Tensor local_elements(int parameter, const at::Tensor& whole) const {
+    return flatten(parameter, shards_.local_shard(parameter).take(whole));
+  }
   /// The local tensor's value in the shards, flat. May wait for other ranks' worker threads.
-  at::Tensor read_shards(int parameter) const;
+  at::Tensor read_shards(int parameter) const {
+    return shards_.read(StateKind::kWeights, placed(parameter).unit, placed(parameter).range);
+  }
   /// Makes a graph that saved the parameter refuse to run backward, as an in-place write does.
   void bump_version(int parameter) const;
 

@@ -2,7 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
-#include <c10/core/GradMode.h>
 
 #include "internals/keys.h"
 #include "internals/tensors.h"
@@ -24,7 +23,7 @@ bool ExactWrite::applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors) 
     // With gradients on, torch must get to refuse the write.
     if (use.written && is_plain_view(use) &&
         store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit) &&
-        !(c10::GradMode::is_enabled() && use.tensor.requires_grad())) {
+        !is_recorded(use.tensor)) {
       ++suitable;
     }
   }
@@ -92,12 +91,7 @@ void ExactWrite::finish(Arguments results) {
   for (const auto& [original, exact] : swapped_) {
     if (!original.is_inference()) increment_version(original);
   }
-  replace_tensors(results, [&](size_t, const at::Tensor& tensor) {
-    for (const auto& [original, exact] : swapped_) {
-      if (tensor.is_same(exact)) return original;
-    }
-    return tensor;
-  });
+  restore_originals(results, swapped_);
 }
 
 }  // namespace aliquot

@@ -38,7 +38,7 @@ class ExactWrite {
   static at::Tensor keep_dropped_bits(const Stretch& stretch);
 
   std::map<WriteBuffer*, Stretch> stretches_;
-  /// Each written argument, and what stood in for it.
+  /// Each written argument, and its fp32 substitute.
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped_;
   bool rounded_source_ = false;
   bool tensor_source_ = false;

@@ -1,7 +1,5 @@
 #include "pipeline/base_tensors.h"
 
-#include "internals/nodes.h"
-#include "internals/tensors.h"
 #include "pipeline/program_call.h"
 
 namespace aliquot {
@@ -50,7 +48,7 @@ void BaseTensors::adopt(const at::Tensor& tensor) {
   bases_[number].inlet = inlet.get();
 }
 
-void BaseTensors::begin_stage(const std::function<int(int, StorageId)>& owner) {
+void BaseTensors::begin_stage(const Owner& owner) {
   first_own_node_ = at::sequence_number::peek();
   for (int number = 0; number < count(); ++number) {
     const Edge edge = history(bases_[number]);
@@ -68,8 +66,7 @@ void BaseTensors::begin_stage(const std::function<int(int, StorageId)>& owner) {
   }
 }
 
-std::map<int, BaseTensors::Outlet> BaseTensors::outlets(
-    int stage, const std::function<int(int, StorageId)>& owner) {
+std::map<int, BaseTensors::Outlet> BaseTensors::outlets(int stage, const Owner& owner) {
   std::map<int, Outlet> found;
   for (int number = 0; number < count(); ++number) {
     Edge edge = history(bases_[number]);

@@ -23,6 +23,8 @@ class BaseTensors {
     at::Tensor gradient = {};
   };
   using Arrivals = std::map<int, Arrival>;
+  /// Maps a base's number and storage to the stage that has its true history.
+  using Owner = std::function<int(int, StorageId)>;
 
   int count() const { return static_cast<int>(bases_.size()); }
   /// Gives the number of `tensor`, which is the next one if it had none.
@@ -32,13 +34,11 @@ class BaseTensors {
   /// Makes a placeholder require a gradient, by giving it an inlet.
   void adopt(const at::Tensor& tensor);
 
-  /// Call where this rank's stage begins: the histories that bases have then are the earlier
-  /// stages'. `owner` maps a base's number and storage to the stage that has its true history.
-  void begin_stage(const std::function<int(int, StorageId)>& owner);
+  /// Call where this rank's stage begins: the bases' histories are then the earlier stages'.
+  void begin_stage(const Owner& owner);
   /// Call where `stage` ends. Gives, by number, the bases that it owns and that need gradients.
-  std::map<int, Outlet> outlets(int stage, const std::function<int(int, StorageId)>& owner);
-  /// Redirects to inlets all edges under `edges` that lead to earlier stages' nodes, which must not
-  /// run here.
+  std::map<int, Outlet> outlets(int stage, const Owner& owner);
+  /// Redirects to inlets the edges under `edges` to earlier stages' nodes, which must not run here.
   void seal(const std::vector<Edge*>& edges);
   void for_each_alive(const std::function<void(const at::Tensor&)>& visit) const;
 
@@ -52,8 +52,7 @@ class BaseTensors {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
     StorageId storage;
     at::Device device;
-    /// The last known history of a base that is itself a view, as its own views do not keep it
-    /// alive.
+    /// The last known history of a base that is itself a view, which its views do not keep alive.
     Edge remembered = {};
     Node* inlet = nullptr;
   };
@@ -63,8 +62,7 @@ class BaseTensors {
 
   std::vector<Base> bases_;
   std::unordered_map<TensorId, int> numbers_;
-  /// From the earlier stages' edges that are not inlets, such as a custom Function's, to their
-  /// bases.
+  /// The bases of the earlier stages' edges that are not inlets, such as a custom Function's.
   std::unordered_map<Edge, int> earlier_edges_;
   uint64_t first_own_node_ = 0;
   std::shared_ptr<Arrivals> arrivals_ = std::make_shared<Arrivals>();

@@ -3,7 +3,6 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "internals/keys.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -31,11 +30,8 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
   const at::Tensor input = arguments[0].toTensor();
   if (input.numel() == 0) return next(call);
   const at::Tensor running = arguments[3].toTensor();
-  RunningMoments& moments =
-      moments_
-          .try_emplace(tensor_id(running),
-                       RunningMoments{running, arguments[4].toTensor(), arguments[6].toDouble()})
-          .first->second;
+  const RunningMoments fresh{running, arguments[4].toTensor(), arguments[6].toDouble()};
+  RunningMoments& moments = moments_.try_emplace(tensor_id(running), fresh).first->second;
   // With a momentum of 1 the kernel leaves this micro-batch's own statistics in the running ones.
   const at::Tensor mean = at::zeros_like(running);
   const at::Tensor variance = at::zeros_like(running);
@@ -62,12 +58,9 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
 void WholeBatchStatistics::commit() {
   const at::NoGradGuard no_grad;
   for (const auto& [key, moments] : std::exchange(moments_, {})) {
-    const auto move = [momentum = moments.momentum](const at::Tensor& running,
-                                                    const at::Tensor& to) {
-      running.copy_(running * (1 - momentum) + to * momentum);
-    };
-    move(moments.running_mean, moments.mean);
-    move(moments.running_variance, moments.squares / (moments.count - 1));
+    const auto& [running_mean, running_variance, momentum, count, mean, squares] = moments;
+    running_mean.copy_(running_mean * (1 - momentum) + mean * momentum);
+    running_variance.copy_(running_variance * (1 - momentum) + squares / (count - 1) * momentum);
   }
 }
 

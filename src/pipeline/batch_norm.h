@@ -1,9 +1,8 @@
 #pragma once
 
-#include <unordered_set>
+#include <unordered_map>
 
 #include "dispatch/layer.h"
-#include "graph/operands.h"
 #include "internals/tensors.h"
 #include "memory/named_tensors.h"
 

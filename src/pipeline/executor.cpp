@@ -1,10 +1,9 @@
 // The executor's calls, and its forward passes.
 #include "pipeline/executor.h"
 
-#include "dispatch/out_of_memory.h"
-
 #include <ATen/ops/zeros.h>
 
+#include "dispatch/out_of_memory.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
 #include "io/checksum.h"
@@ -59,6 +58,11 @@ StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
           std::move(ranks), key_of(micro_batch)};
 }
 
+OperatorLog Executor::receive_log(int stage, int64_t micro_batch, const std::string& what) {
+  const std::string key = key_of(micro_batch, "log", stage - 1);
+  return decode<OperatorLog>(setting_.mesh.p2p().receive(key, what).text);
+}
+
 int64_t Executor::passes_in_flight(int64_t micro_batches) const {
   return whole_passes_in_flight(setting_.schedule, shape_, micro_batches)[place_.pipeline_rank];
 }
@@ -99,7 +103,7 @@ int64_t Executor::open(CallState& state) {
   if (shape_.stages() > 1) {
     register_buffers(storage_records_, state.input.buffers());
   } else if (setting_.mesh.grid().tensor > 1) {
-    align_generators(setting_.mesh.tensor(), setting_.params.shards().store().device(), state.call);
+    align_generators(setting_.mesh.tensor(), setting_.params.device(), state.call);
   }
   if (shape_.stages() == 1 && !async_) return own;
   // All pipelines run the same programs, so that their gradient reductions pair up.
@@ -116,7 +120,7 @@ std::string Executor::tied_hook_refusal(const StepInput& input) const {
     const at::Tensor& weight = weights.user_tensor(parameter);
     if (!weight.requires_grad() || !has_gradient_hooks(weight) || !input.is_hooked(weight))
       continue;
-    return concat("parameter '", setting_.params.shards().layout().parameters()[parameter].name,
+    return concat("parameter '", weights.name(parameter),
                   "' has a gradient hook, but pipeline stages ", users[0], " and ", users[1],
                   " both use it, so the hook would see only each one's share. Remove the hook, "
                   "untie the weight, or choose cuts= that leave its uses in one stage; "
@@ -128,7 +132,7 @@ std::string Executor::tied_hook_refusal(const StepInput& input) const {
 void Executor::close(CallState& state) {
   if (shape_.stages() == 1) return;
   broadcast_buffers(setting_.mesh, storage_records_, state.input.buffers(),
-                    setting_.params.shards().store().device(), state.call);
+                    setting_.params.device(), state.call);
   state.given.compare(setting_.mesh, state.call);
 }
 
@@ -147,9 +151,8 @@ LossTotals Executor::train(const StepInput& input, const std::string& call) {
   CallState state{input, call, async_ ? async_->fed() : 0};
 
   const int64_t count = open(state);
-  std::optional<WholeBatchStatistics> statistics;
   if (setting_.schedule == Schedule::kGPipe)
-    state.statistics = &statistics.emplace(input.buffers());
+    state.statistics = std::make_shared<WholeBatchStatistics>(input.buffers());
   const int64_t errors_before = out_of_memory_count();
   try {
     run(async_ ? async_->feed(count) : make_programs(setting_.schedule, shape_, count), state);
@@ -158,7 +161,7 @@ LossTotals Executor::train(const StepInput& input, const std::string& call) {
     input.on_out_of_memory();
   }
   if (place_.pipeline_rank + 1 == shape_.pipeline_ranks()) agree_on_divisor(0, state);
-  if (statistics) statistics->commit();
+  if (state.statistics) state.statistics->commit();
   close(state);
   return state.totals;
 }
@@ -182,8 +185,7 @@ void Executor::drain(const StepInput& input, const std::string& call) {
 void Executor::run(const std::vector<Program>& programs, CallState& state) try {
   require_gradients_kept();
   Program program = programs[shape_.worker(place_.pipeline_rank, place_.replica)];
-  // A memory budget has no headroom for what is kept between dI and dW, unless the schedule itself
-  // splits backward.
+  // A memory budget has headroom for what is kept between dI and dW only if the schedule has those.
   if (!async_ && !(setting_.manager != nullptr && setting_.manager->follower))
     program = hasten_last_gradients(std::move(program));
   for (size_t i = 0; i < program.size(); ++i) {
@@ -230,7 +232,11 @@ void Executor::perform(const Action& action, std::span<const Action> later, Call
     backward(action, state);
   }
   // P2P messages are buffered as they arrive, so receiving is part of the pass that needs them.
-  if (action.is_joint()) fence_backward();
+  // Each backward pass's gradients get reduction rounds of their own, so that a rank never waits
+  // for a peer to reach a later pass, which might be waiting for this rank.
+  const Communicator& peers = setting_.mesh.data();
+  if (action.is_joint() && shape_.stages() > 1 && peers.size() > 1)
+    peers.sequencer().enqueue({RequestKind::kFence, 0, "a backward pass"});
 }
 
 void Executor::forward(const Action& action, CallState& state) {
@@ -239,8 +245,7 @@ void Executor::forward(const Action& action, CallState& state) {
                             state.input.leave};
   InFlightPass pass{.result = {}, .stash = state.training ? stash_of(version) : nullptr};
 
-  const PassScope with_statistics(state.statistics != nullptr ? unowned(*state.statistics)
-                                                              : nullptr);
+  const PassScope with_statistics(state.statistics);
   const PassScope stashed(pass.stash);
   if (shape_.stages() == 1) {
     pass.result.loss = program.run();
@@ -249,14 +254,11 @@ void Executor::forward(const Action& action, CallState& state) {
     if (stage > 0) {
       const Stopwatch watch(setting_.params.shards().times().wait);
       operator_log =
-          decode<OperatorLog>(setting_.mesh.p2p()
-                                  .receive(key_of(micro_batch, "log", stage - 1),
-                                           concat("the forward pass of stage ", stage - 1))
-                                  .text);
+          receive_log(stage, micro_batch, concat("the forward pass of stage ", stage - 1));
     }
     const HiddenFrom replica_sync(Place::kReplicaSync);
     const ForkedRng rng(checksum(concat(state.seed, " ", micro_batch - state.first)),
-                        setting_.params.shards().store().device());
+                        setting_.params.device());
     StageRun::Setting setting = setting_for(stage, micro_batch);
     setting.data = state.input.data;
     setting.given = &state.given;
@@ -350,23 +352,19 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
   if (shape_.stages() == 1) return program.run().value;
   register_buffers(storage_records_, buffers);
   const HiddenFrom replica_sync(Place::kReplicaSync);
-  const ForkedRng rng(0, setting_.params.shards().store().device());
+  const ForkedRng rng(0, setting_.params.device());
   P2P& p2p = setting_.mesh.p2p();
   at::Tensor total;
   const auto add = [&](const at::Tensor& part) { total = total.defined() ? total + part : part; };
   for (int stage = place_.pipeline_rank; stage < shape_.stages();
        stage += shape_.pipeline_ranks()) {
     const bool again = dry_run_logs_.contains(stage);
-    if (!again) {
-      dry_run_logs_[stage] =
-          stage == 0
-              ? OperatorLog()
-              : decode<OperatorLog>(p2p.receive(key_of(0, "log", stage - 1), "the example").text);
-    }
+    OperatorLog& earlier = dry_run_logs_[stage];
+    if (!again && stage > 0) earlier = receive_log(stage, 0, "the example");
     StageRun::Setting setting = setting_for(stage, 0);
     const bool exposing = !again && place_.replica == 0;
     setting.purpose = exposing ? StageRun::Purpose::kDryRun : StageRun::Purpose::kRepeatedDryRun;
-    StageResult result = StageRun::run(setting, dry_run_logs_.at(stage), program);
+    StageResult result = StageRun::run(setting, earlier, program);
     exposed_bytes_[stage] = result.exposed_bytes;
     if (result.loss) add(result.loss->value.to(at::kFloat).sum());
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));

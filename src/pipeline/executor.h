@@ -66,14 +66,13 @@ class Executor {
 
   const Setting& setting() const { return setting_; }
 
-  /// `train` and `evaluate` give this rank's part of the totals. `call` is the user's name for
-  /// them.
+  /// `train` and `evaluate` give this rank's part of the totals. Errors name them `call`.
   LossTotals train(const StepInput& input, const std::string& call);
   LossTotals evaluate(const StepInput& input, const std::string& call);
 
   /// Whether an asynchronous schedule has passes in flight.
   bool is_streaming() const { return async_ && async_->fed() > 0; }
-  /// Finishes the micro-batches in flight. Only `work.buffers` and `work.update` are used.
+  /// Finishes the micro-batches in flight. Only `input.buffers` and `input.update` are used.
   void drain(const StepInput& input, const std::string& call);
 
   /// The forward passes of this rank's stages on an example; may be repeated. Gives a loss that
@@ -89,9 +88,8 @@ class Executor {
   void stop_splitting_backward() { may_split_backward_ = false; }
   /// The peak size of this rank's stashed weights.
   int64_t stash_bytes() const;
-  /// The memory that a dry run does not show: what the other micro-batches in flight expose to
-  /// later stages, and the gradients that a quicker stage may have sent for all of them. Call after
-  /// one.
+  /// After a dry run, the memory that it does not show: what the other micro-batches in flight
+  /// expose to later stages, and the gradients that a quicker stage may have sent for all of them.
   int64_t bytes_between_stages(int64_t micro_batches) const;
   /// Ends the job if there are other stages, which would wait for this one.
   void abandon_stages(const std::string& cause) const;
@@ -122,7 +120,7 @@ class Executor {
     int64_t first = 0;
     bool training = true;
     uint64_t seed = 0;
-    Layer* statistics = nullptr;
+    std::shared_ptr<WholeBatchStatistics> statistics = nullptr;
     LossTotals totals = {};
     at::Tensor total = {};
     InputCheck given = {};
@@ -132,8 +130,7 @@ class Executor {
   int64_t open(CallState& state);
   /// Empty, or why a hook on a weight that several stages use cannot be given its gradient.
   std::string tied_hook_refusal(const StepInput& input) const;
-  /// Ends a call that had forward passes: broadcasts written buffers, and checks the stages'
-  /// inputs.
+  /// Ends a call that had forward passes: broadcasts written buffers, and compares stages' inputs.
   void close(CallState& state);
   void run(const std::vector<Program>& programs, CallState& state);
   void perform(const Action& action, std::span<const Action> later, CallState& state);
@@ -144,18 +141,18 @@ class Executor {
   Seeds receive_gradients(const Action& action, InFlightPass& pass);
   void send_gradients(const Action& action, InFlightPass& pass);
   void agree_on_divisor(double own_count, CallState& state);
-  void fence_backward();
   void require_gradients_kept();
   void update(std::span<const Action> later, CallState& state);
   std::shared_ptr<Stash> stash_of(int64_t version);
-  /// Frees exposed tensors that later stages are done with, waiting until at most `most`
-  /// micro-batches have any.
+  /// Frees exposed tensors that are done with, waiting until at most `most` micro-batches have any.
   void release(size_t most);
 
   bool is_last(int stage) const { return stage + 1 == shape_.stages(); }
   int rank_of(int stage, int64_t micro_batch) const;
   std::string key_of(int64_t micro_batch, const std::string& what = {}, int stage = 0) const;
   StageRun::Setting setting_for(int stage, int64_t micro_batch);
+  /// The log of the stages before `stage`, which is not the first.
+  OperatorLog receive_log(int stage, int64_t micro_batch, const std::string& what);
 
   Setting setting_;
   PipelineShape shape_;
@@ -169,8 +166,7 @@ class Executor {
   std::map<int, OperatorLog> dry_run_logs_;
   /// By stage: the bytes that its dry run exposed to later stages.
   std::map<int, int64_t> exposed_bytes_;
-  /// Tells one call's P2P messages from another's. An asynchronous schedule's calls share one
-  /// value.
+  /// Tells one call's P2P messages from another's. An asynchronous schedule's calls share one.
   int64_t round_ = 0;
 
   std::optional<AsyncSchedule> async_;

@@ -93,7 +93,7 @@ Seeds Executor::receive_gradients(const Action& action, InFlightPass& pass) {
 
 void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   const Unintercepted plain;
-  const at::Device device = setting_.params.shards().store().device();
+  const at::Device device = setting_.params.device();
   std::map<int, std::pair<GradientHeader, P2PMessage>> by_stage;
   by_stage[action.stage - 1].first = {{}, pass.count, std::move(pass.shortcuts)};
   for (const auto& [base, arrival] : std::exchange(*pass.result.arrivals, {})) {
@@ -139,14 +139,6 @@ void Executor::backward(const Action& action, CallState& state) {
     }
   }
   if (weight_pass || (action.stage == 0 && !pass.split_backward)) in_flight_.erase(key);
-}
-
-/// Fences each backward pass's gradients into reduction rounds of their own, so that a rank never
-/// waits for a peer to reach a later pass, which might be waiting for this rank.
-void Executor::fence_backward() {
-  const Communicator& peers = setting_.mesh.data();
-  if (shape_.stages() > 1 && peers.size() > 1)
-    peers.sequencer().enqueue({RequestKind::kFence, 0, "a backward pass"});
 }
 
 }  // namespace aliquot

@@ -32,10 +32,10 @@ bool rounds_alike(const at::Tensor& left, const at::Tensor& right) {
   };
   const at::Tensor one = trial(left);
   const at::Tensor other = trial(right);
-  const at::Tensor product = one.mm(other);
-  const at::Tensor sum = product.cos();
-  product.add_(sum);
-  return entry->second = sum.addmm_(one, other).equal(product);
+  const at::Tensor unfused = one.mm(other);
+  const at::Tensor sum = unfused.cos();
+  unfused.add_(sum);
+  return entry->second = sum.addmm_(one, other).equal(unfused);
 }
 
 struct AccumulateWeightGradient final : torch::autograd::FunctionPostHook {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "internals/seeds.h"
+#include "internals/engine.h"
+#include "internals/nodes.h"
 #include "params/gradients.h"
 
 namespace aliquot {

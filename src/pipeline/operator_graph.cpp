@@ -32,9 +32,7 @@ class NothingSaved final : public torch::autograd::SavedVariableHooks {
  public:
   explicit NothingSaved(std::function<void(const at::Tensor&)> note) : note_(std::move(note)) {}
   void call_pack_hook(const at::Tensor& tensor) override { std::exchange(note_, nullptr)(tensor); }
-  at::Tensor call_unpack_hook() override {
-    refuse_to_split("it runs a backward pass inside loss_fn, which would have to cross the cuts");
-  }
+  at::Tensor call_unpack_hook() override { refuse_to_split(kBackwardInside); }
 
  private:
   std::function<void(const at::Tensor&)> note_;
@@ -142,8 +140,6 @@ class GraphTracer final : public Layer {
     }
     buffers_ = static_cast<int>(trace_.values.size());
   }
-  GraphTracer(const GraphTracer&) = delete;
-  GraphTracer& operator=(const GraphTracer&) = delete;
   ~GraphTracer() override {
     for (const auto& [address, weak] : locked_) {
       if (const c10::Storage storage{weak.lock()}) unlock_storage(storage);
@@ -158,7 +154,6 @@ class GraphTracer final : public Layer {
   }
 
   void run(Call& call, const Next& next) override {
-    if (in_backward()) NothingSaved(nullptr).call_unpack_hook();
     const ProgramCall called(call);
     const HiddenFrom inside(place());
     std::vector<c10::Storage> opened;

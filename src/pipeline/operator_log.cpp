@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "activations/digest.h"
 #include "base/codec.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
@@ -19,30 +20,10 @@ using ResultKind = OperatorRecord::Result::Kind;
 
 constexpr size_t kMostSignedBytes = 256;
 
-void sign(std::string& text, const c10::IValue& value) {
-  if (value.isInt() || value.isBool()) {
-    codec::write(text, value.isInt() ? value.toInt() : int64_t{value.toBool()});
-  } else if (value.isDouble()) {
-    codec::write(text, value.toDouble());
-  } else if (value.isString()) {
-    text += value.toStringRef();
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) sign(text, item);
-  }
-}
-
 TensorMeta tensor_meta_of(const at::Tensor& tensor) {
-  return {geometry_of(tensor),
-          tensor.scalar_type(),
-          tensor.is_cpu(),
-          tensor.requires_grad(),
-          tensor.is_conj(),
-          -1,
-          static_cast<int64_t>(tensor.storage().nbytes())};
-}
-
-void give_geometry(const at::Tensor& tensor, const Geometry& geometry) {
-  set_geometry(tensor, geometry.sizes, geometry.strides, geometry.offset);
+  return {geometry_of(tensor), tensor.scalar_type(),
+          tensor.is_cpu(),     tensor.requires_grad(),
+          tensor.is_conj(),    static_cast<int64_t>(tensor.storage().nbytes())};
 }
 
 std::vector<at::Tensor> operand_tensors(const ProgramCall& called) {
@@ -165,7 +146,7 @@ at::Tensor imitate(const TensorMeta& meta, const std::vector<at::Tensor>& tensor
   const c10::InferenceMode ordinary(false);
   at::Tensor tensor = at::empty({0}, at::TensorOptions(meta.type).device(storage.device()));
   set_storage(tensor, storage);
-  give_geometry(tensor, meta.geometry);
+  set_geometry(tensor, meta.geometry.sizes, meta.geometry.strides, meta.geometry.offset);
   tensor._set_conj(meta.conjugated);
   return tensor;
 }
@@ -203,10 +184,6 @@ c10::IValue imitate(std::span<const OperatorRecord::Result>& results,
 
 }  // namespace
 
-Geometry geometry_of(const at::Tensor& tensor) {
-  return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
-}
-
 std::string bytes_as_text(const at::Tensor& contiguous) {
   return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
 }
@@ -219,26 +196,23 @@ at::Tensor tensor_of(const std::string& bytes) {
 }
 
 void make_placeholder(const c10::Storage& storage) {
-  static const std::string* const kWhy = new std::string(concat(
-      kCannotSplit,
+  static constexpr const char* kWhy =
       "it reads the memory of a tensor that an earlier stage made, as tolist(), NumPy, printing "
-      "and "
-      "kernels that are not registered with torch.library do; use item() or torch's operators"));
+      "and kernels that are not registered with torch.library do; use item() or torch's operators";
   move_memory(new_storage(0, storage.device()), storage);
-  lock_storage(storage, *kWhy);
+  lock_storage(storage, std::string(kCannotSplit) + kWhy);
 }
 
 uint64_t signature_of(const Call& call, const ProgramCall& called,
                       const std::function<int64_t(const ProgramCall::Operand&)>& place) {
-  std::string text = called.name;
+  std::string text = name_and_scalars(call);
   codec::write(text, c10::GradMode::is_enabled());
-  for (const c10::IValue& argument : call.arguments()) sign(text, argument);
   for (const ProgramCall::Operand& operand : called.operands) {
     const at::Tensor& tensor = operand.tensor;
     const int64_t number = place(operand);
     codec::write(text, number);
     codec::write(text, tensor.scalar_type());
-    codec::write(text, tensor.requires_grad() && c10::GradMode::is_enabled());
+    codec::write(text, is_recorded(tensor));
     if (!is_plain(tensor)) continue;
     for (const int64_t size : tensor.sizes()) codec::write(text, size);
     // Hosts may round differently, which must not count for a table that each has computed.
@@ -269,10 +243,10 @@ std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
   for (const auto& [tensor, written] : called.operands) {
     if (!written) continue;
     const TensorMeta& meta = *after++;
-    if (meta.geometry.sizes != tensor.sizes()) {  // As `out=` resizes.
+    if (c10::IntArrayRef(meta.geometry.sizes) != tensor.sizes()) {  // As `out=` resizes.
       make_placeholder(tensor.storage());
       tensor.storage().set_nbytes(meta.bytes);
-      give_geometry(tensor, meta.geometry);
+      set_geometry(tensor, meta.geometry.sizes, meta.geometry.strides, meta.geometry.offset);
     }
     if (meta.requires_grad && !tensor.requires_grad()) {
       adopt(base_of(tensor), true);

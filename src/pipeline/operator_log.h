@@ -8,19 +8,9 @@
 #pragma once
 
 #include "pipeline/program_call.h"
+#include "tensor/geometry.h"
 
 namespace aliquot {
-
-struct Geometry {
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;
-  int64_t offset = 0;
-
-  auto fields() { return std::tie(sizes, strides, offset); }
-  bool operator==(const Geometry&) const = default;
-};
-
-Geometry geometry_of(const at::Tensor& tensor);
 
 /// One staged operator. It refers to tensors by index: the operands first, and then `made`.
 struct OperatorRecord {
@@ -31,9 +21,9 @@ struct OperatorRecord {
     bool on_cpu = true;
     bool requires_grad = false;
     bool conjugated = false;
+    int64_t bytes = 0;
     /// The index of the tensor whose storage this shares, or -1 for a new storage of `bytes`.
     int on = -1;
-    int64_t bytes = 0;
     /// The storage's data, if `travels_inline`.
     std::string contents = {};
 
@@ -108,11 +98,6 @@ std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
 
 /// Frees the memory of `storage`, and makes raw reads of it throw.
 void make_placeholder(const c10::Storage& storage);
-
-/// The tensor that autograd takes `tensor` for a view of, or else `tensor`.
-inline at::Tensor base_of(const at::Tensor& tensor) {
-  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
-}
 
 std::string bytes_as_text(const at::Tensor& contiguous);
 at::Tensor tensor_of(const std::string& bytes);

@@ -1,16 +1,12 @@
 #include "pipeline/program_call.h"
 
 #include "base/sizes.h"
-#include "dispatch/effects.h"
+#include "internals/backward.h"
 
 namespace aliquot {
-namespace {
-
-constexpr int64_t kInlineBytes = 4 * kKiB;
-
-}  // namespace
 
 ProgramCall::ProgramCall(const Call& call) : name(call.name()), generator(call.generator()) {
+  if (in_backward()) refuse_to_split(kBackwardInside);
   if (call.info.communicates()) {
     refuse_to_split("it calls torch.distributed's ", name.substr(name.find("::") + 2),
                     ", which only some stages would reach; call that outside loss_fn");
@@ -29,6 +25,7 @@ ProgramCall::ProgramCall(const Call& call) : name(call.name()), generator(call.g
 }
 
 bool travels_inline(const at::Tensor& tensor) {
+  constexpr int64_t kInlineBytes = 4 * kKiB;
   return tensor.is_cpu() && c10::isIntegralType(tensor.scalar_type(), true) &&
          std::cmp_less_equal(tensor.storage().nbytes(), kInlineBytes);
 }

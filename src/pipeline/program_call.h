@@ -19,6 +19,9 @@ namespace aliquot {
 
 inline constexpr const char* kCannotSplit = "this model cannot be split into pipeline stages: ";
 
+inline constexpr const char* kBackwardInside =
+    "it runs a backward pass inside loss_fn, which would have to cross the cuts";
+
 template <class... Parts>
 [[noreturn]] void refuse_to_split(const Parts&... why) {
   fail(kCannotSplit, why...);
@@ -37,8 +40,7 @@ struct ProgramCall {
   const std::string& name;
   /// A view, a new tensor of another's shape, or a query of metadata. Such a call is never staged.
   bool dataless = false;
-  /// The call may give a view or a copy, depending on dtypes and strides that the example need not
-  /// share.
+  /// It may give a view or a copy, by dtypes and strides that the example need not share.
   bool converts = false;
   std::optional<at::Generator> generator;
   /// The operands whose data the call needs. Empty if it is `dataless`.

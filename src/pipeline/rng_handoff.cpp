@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 
 #include "internals/keys.h"
-#include "internals/tensors.h"
 #include "io/checksum.h"
 
 namespace aliquot {

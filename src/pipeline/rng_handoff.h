@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "internals/tensors.h"
 #include "pipeline/operator_log.h"
 
 namespace aliquot {
@@ -13,8 +12,7 @@ class RngHandoff {
  public:
   /// For a random operator that this rank skips: takes on the state that its stage recorded.
   void skip(at::Generator generator, const OperatorRecord& record);
-  /// `before` and `after` bracket a random operator of this stage, whose record is then appended to
-  /// the stage log.
+  /// `before` and `after` bracket a random operator of this stage, whose record is logged next.
   void before(const at::Generator& generator, OperatorRecord& record);
   void after(const at::Generator& generator, OperatorRecord& record,
              std::vector<OperatorRecord>& stage_log);

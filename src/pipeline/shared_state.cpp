@@ -38,20 +38,21 @@ uint64_t fingerprint(std::vector<at::Tensor> data) {
 std::map<std::string, int> find_writers(const Grid& grid,
                                         const std::vector<std::vector<BufferUse>>& uses, int data) {
   std::map<std::string, int> writers;
-  for (const bool checking : {false, true}) {
+  const auto for_each_use = [&](const auto& visit) {
     for (int rank = 0; rank < grid.size(); ++rank) {
-      const Grid::Place place = grid.place(rank);
-      if (place.data != data) continue;
-      for (const auto& [name, written] : uses[rank]) {
-        if (!checking && written) writers.emplace(name, place.pipeline_rank);
-        const auto writer = writers.find(name);
-        if (!checking || writer == writers.end() || writer->second == place.pipeline_rank) continue;
-        refuse_to_split("pipeline rank ", writer->second, " writes the buffer '", name, "', and ",
-                        place.pipeline_rank,
-                        " uses it too; choose cuts= that leave both in one stage");
-      }
+      if (grid.place(rank).data != data) continue;
+      for (const BufferUse& use : uses[rank]) visit(use, grid.place(rank).pipeline_rank);
     }
-  }
+  };
+  for_each_use([&](const BufferUse& use, int user) {
+    if (use.written) writers.emplace(use.name, user);
+  });
+  for_each_use([&](const BufferUse& use, int user) {
+    const auto writer = writers.find(use.name);
+    if (writer == writers.end() || writer->second == user) return;
+    refuse_to_split("pipeline rank ", writer->second, " writes the buffer '", use.name, "', and ",
+                    user, " uses it too; choose cuts= that leave both in one stage");
+  });
   return writers;
 }
 
@@ -96,21 +97,18 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::
   return opening;
 }
 
-ForkedRng::ForkedRng(uint64_t seed, at::Device device) {
+ForkedRng::ForkedRng(uint64_t seed, at::Device device) : device_(device) {
   const Unintercepted plain;
+  states_ = random_states(device);
   for (at::Generator& generator : generators_for(device)) {
     const std::lock_guard lock(generator.mutex());
-    states_.emplace_back(generator, generator.get_state());
     generator.set_current_seed(seed);
   }
 }
 
 ForkedRng::~ForkedRng() {
   const Unintercepted plain;
-  for (auto& [generator, state] : states_) {
-    const std::lock_guard lock(generator.mutex());
-    generator.set_state(state);
-  }
+  set_random_states(device_, states_);
 }
 
 void align_generators(TensorGroup& group, at::Device device, const std::string& call) {

@@ -22,9 +22,8 @@ struct Opening {
 Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
                   const std::string& refusal, const std::string& call);
 
-/// Like `torch.random.fork_rng`, with torch's generators seeded by `seed`. They are restored
-/// because stages draw unequal amounts, and ranks that shuffle their data alike must go on doing
-/// so.
+/// Like `torch.random.fork_rng`, with torch's generators seeded by `seed`. They are restored as
+/// stages draw unequal amounts, and ranks that shuffle their data alike must go on doing so.
 class ForkedRng {
  public:
   ForkedRng(uint64_t seed, at::Device device);
@@ -33,7 +32,8 @@ class ForkedRng {
   ~ForkedRng();
 
  private:
-  std::vector<std::pair<at::Generator, at::Tensor>> states_;
+  at::Device device_;
+  std::string states_;
 };
 
 /// Collective over `group`. Broadcasts its first rank's state of torch's generators.
@@ -41,8 +41,7 @@ void align_generators(TensorGroup& group, at::Device device, const std::string& 
 
 void register_buffers(StorageRecords& storage_records, const NamedTensors& buffers);
 
-/// Collective, with no forward pass running. Broadcasts each written buffer from the pipeline rank
-/// that wrote it.
+/// Collective, with no forward pass running. Broadcasts each written buffer from its writer.
 void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
                        const NamedTensors& buffers, at::Device device, const std::string& call);
 

@@ -1,8 +1,8 @@
-// The split backward of zero-bubble schedules: input gradients (dI) first, weight gradients (dW)
-// later.
+// The split backward of zero-bubble schedules: input gradients (dI), and later the weights' (dW).
 #pragma once
 
-#include "internals/seeds.h"
+#include "internals/engine.h"
+#include "internals/nodes.h"
 
 namespace aliquot {
 

@@ -15,8 +15,7 @@ struct StagePlan {
     int parameter = -1;
     int use = 0;
     int after = 0;
-    /// A later stage reads a tensor that tensor parallelism may have sharded, so it is
-    /// all-gathered.
+    /// A later stage reads a tensor that may be tensor-parallel-sharded, so it is all-gathered.
     bool gathers = true;
   };
 
@@ -27,8 +26,7 @@ struct StagePlan {
   /// Tied parameters that the first stage alone keeps, and forwards with each micro-batch. Stages
   /// that update at different times could not keep copies equal.
   std::vector<int> forwarded;
-  /// By stage, if there was an example: the most gradient that later stages send back for a
-  /// micro-batch.
+  /// By stage, given an example: the most gradient that later stages send back for a micro-batch.
   std::vector<int64_t> gradient_bytes = {};
   std::string explanation;
 

@@ -3,11 +3,9 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "internals/backward.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -83,9 +81,6 @@ StageResult StageRun::run(const Setting& setting, OperatorLog operator_log,
 }
 
 void StageRun::run(Call& call, const Next& next) {
-  if (in_backward()) {
-    refuse_to_split("it runs a backward pass inside loss_fn, which would have to cross the cuts");
-  }
   const HiddenFrom engines_own(place());
   std::optional<ProgramCall> called(call);
   const bool borrows = !called->dataless && !forwarded_.empty() && use_forwarded_weights(call);
@@ -139,7 +134,7 @@ int StageRun::parameter_of(const at::Tensor& tensor) const {
   const std::optional<Tag> tag = find_tag(tensor);
   const std::shared_ptr<ShardedParams> owner = tag && !tag->gradient ? tag->owner.lock() : nullptr;
   if (owner.get() == &setting_.params) return tag->parameter;
-  if (owner && owner->traits().trained && tensor.requires_grad() && c10::GradMode::is_enabled()) {
+  if (owner && owner->traits().trained && is_recorded(tensor)) {
     refuse_to_split(
         "it uses the weights of another prepared model, whose gradients only some "
         "stages would make; prepare both in one ModuleList, or use that one under no_grad");
@@ -160,8 +155,7 @@ bool StageRun::is_staged(const ProgramCall& called) {
     // runs the program once for each of several stages.
     const bool lasting =
         written && !common_.contains(storage_id(tensor)) && (reruns() || !is_in_batch(tensor));
-    staged = parameter_of(tensor) >= 0 || staged ||
-             setting_.storage_records.find(storage_id(tensor)) != nullptr || lasting;
+    staged = parameter_of(tensor) >= 0 || staged || record_of(tensor) != nullptr || lasting;
   }
   return staged;
 }
@@ -173,8 +167,7 @@ void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& c
   next(call);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!is_plain(result)) return;
-    // lift_fresh is all that is seen of torch.tensor(), and of from_numpy(), whose memory may be
-    // older.
+    // Only lift_fresh is seen of torch.tensor(), and of from_numpy(), whose memory may be older.
     const bool lifted =
         called.name == "aten::lift_fresh" && (result.storage().resizable() || !reruns());
     if (!lifted && std::ranges::count(given, storage_id(result)) > 0) return;
@@ -192,13 +185,13 @@ const OperatorRecord* StageRun::next_record() {
       refuse_other_way(static_cast<int>(log_stage_), "makes views");
   }
   phase_ = Phase::kRunning;
-  bases_.begin_stage([&](int base, StorageId storage) { return owner_of(base, storage); });
+  bases_.begin_stage(std::bind_front(&StageRun::owner_of, this));
   return nullptr;
 }
 
 uint64_t StageRun::sign(const Call& call, const ProgramCall& called) {
   return signature_of(call, called, [&](const ProgramCall::Operand& operand) -> int64_t {
-    const StorageRecords::Entry* stored = setting_.storage_records.find(storage_id(operand.tensor));
+    const StorageRecords::Entry* stored = record_of(operand.tensor);
     if (stored != nullptr && stored->run == run_) return stored->number + 1;
     return stored != nullptr || operand.written ? 0 : -1;
   });
@@ -210,7 +203,7 @@ void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord&
   digest_inputs(called, stage);
   for (const auto& [tensor, written] : called.operands) {
     if (!written || parameter_of(tensor) >= 0) continue;
-    const StorageRecords::Entry* before = setting_.storage_records.find(storage_id(tensor));
+    const StorageRecords::Entry* before = record_of(tensor);
     const bool this_runs =
         common_.contains(storage_id(tensor)) || (before != nullptr && before->made_in == run_);
     StorageRecords::Entry& stored = claim_written(tensor, stage);
@@ -219,7 +212,7 @@ void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord&
     if (this_runs && tensor.storage().resizable()) make_placeholder(tensor.storage());
   }
   const std::vector<at::Tensor> made =
-      imitate_results(call, called, record, setting_.params.shards().store().device(),
+      imitate_results(call, called, record, setting_.params.device(),
                       [&](const at::Tensor& base, bool needs_gradient) {
                         needs_gradient ? bases_.adopt(base) : void(bases_.add(base));
                       });
@@ -243,7 +236,7 @@ bool StageRun::ends_before(const ProgramCall& called) {
     const int parameter = parameter_of(tensor);
     if (parameter < 0) continue;
     const std::vector<int>& users = setting_.plan.users[parameter];
-    const std::string& name = setting_.params.shards().layout().parameters()[parameter].name;
+    const std::string& name = setting_.params.weights().name(parameter);
     if (written && users.size() > 1)
       refuse_to_split("it writes '", name, "', which several stages use");
     needs_this = needs_this || users.back() <= stage;
@@ -287,8 +280,8 @@ void StageRun::run_own(Call& call, const Next& next, const ProgramCall& called) 
   result_.checkpointed = result_.checkpointed || (region_ != 0 && c10::GradMode::is_enabled());
   next(call);
   const std::vector<at::Tensor> made = describe_results(call, called, record);
-  for (const at::Tensor& base : made) bases_.add(base);
   for (size_t i = 0; i < made.size(); ++i) {
+    bases_.add(made[i]);
     if (record.made[i].on < 0) claim(made[i], setting_.stage).written_here = true;
   }
   if (last_) return;

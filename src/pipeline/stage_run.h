@@ -79,6 +79,9 @@ class StageRun final : private Layer {
   bool use_forwarded_weights(Call& call);
   /// The index of the parameter of this model that `tensor` lies in, or -1.
   int parameter_of(const at::Tensor& tensor) const;
+  StorageRecords::Entry* record_of(const at::Tensor& tensor) const {
+    return setting_.storage_records.find(storage_id(tensor));
+  }
   /// Whether stages are interleaved, so that a rank runs the program more than once a micro-batch.
   bool reruns() const {
     return setting_.plan.stages() > setting_.arrangement.grid.pipeline_ranks();

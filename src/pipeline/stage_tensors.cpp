@@ -9,7 +9,7 @@
 namespace aliquot {
 
 void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
-  StorageRecords::Entry* stored = setting_.storage_records.find(storage_id(tensor));
+  StorageRecords::Entry* stored = record_of(tensor);
   if (stored == nullptr) return;
   stored->read_here = true;
   if (stored->buffer ? stored->writer < 0 || stored->writer == setting_.stage : !stored->absent)
@@ -22,8 +22,8 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
   }
   const Unintercepted plain;
   const c10::Storage& storage = tensor.storage();
-  const at::Tensor bytes = whole_storage(allocate_storage(
-      static_cast<int64_t>(storage.nbytes()), setting_.params.shards().store().device()));
+  const at::Tensor bytes = whole_storage(
+      allocate_storage(static_cast<int64_t>(storage.nbytes()), setting_.params.device()));
   const Stopwatch watch(setting_.params.shards().times().wait);
   if (!setting_.p2p.get(setting_.ranks[stored->writer],
                         concat(setting_.key, "/", stored->writer, "/", stored->number), bytes,
@@ -48,17 +48,13 @@ void StageRun::digest_inputs(const ProgramCall& called, int reader) {
     ++operands_seen_;
     // Python scalars are covered by the operator's signature.
     if (written || !is_plain(tensor) || find_tag(tensor) || is_split(tensor) ||
-        is_wrapped_number(tensor) || setting_.storage_records.find(storage_id(tensor)) != nullptr ||
+        is_wrapped_number(tensor) || record_of(tensor) != nullptr ||
         uninitialised_.contains(storage_id(tensor))) {
       continue;
     }
     const int64_t version = tensor.is_inference() ? -1 : tensor._version();
-    KnownDigest& known =
-        digests_
-            .try_emplace(
-                tensor_id(tensor),
-                KnownDigest{decltype(KnownDigest::tensor)(tensor.getIntrusivePtr()), 0, {}})
-            .first->second;
+    const KnownDigest unknown{WeakTensor(tensor.getIntrusivePtr()), 0, {}};
+    KnownDigest& known = digests_.try_emplace(tensor_id(tensor), unknown).first->second;
     if (!known.digest.defined() || known.version != version) known.digest = digest_of(tensor);
     known.version = version;
     setting_.given->add(setting_.stage, reader, known.digest,
@@ -79,8 +75,8 @@ StorageRecords::Entry& StageRun::claim(const at::Tensor& tensor, int stage) {
 }
 
 StorageRecords::Entry& StageRun::claim_written(const at::Tensor& tensor, int stage) {
-  const bool state = setting_.storage_records.find(storage_id(tensor)) == nullptr &&
-                     !common_.contains(storage_id(tensor)) && !is_in_batch(tensor);
+  const bool state =
+      record_of(tensor) == nullptr && !common_.contains(storage_id(tensor)) && !is_in_batch(tensor);
   StorageRecords::Entry& stored = claim(tensor, stage);
   stored.buffer = stored.buffer || state;
   bases_.add(base_of(tensor));
@@ -90,7 +86,7 @@ StorageRecords::Entry& StageRun::claim_written(const at::Tensor& tensor, int sta
 /// A view that autograd does not follow may yet be given a history, as a custom Function's is.
 void StageRun::number_views(const Call& call) {
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    const StorageRecords::Entry* stored = setting_.storage_records.find(storage_id(result));
+    const StorageRecords::Entry* stored = record_of(result);
     if (stored == nullptr || stored->run != run_) return;
     if (!result.is_view() || !c10::GradMode::is_enabled()) bases_.add(result);
   });
@@ -109,18 +105,15 @@ void StageRun::end_stage() {
     const StorageRecords::Entry* stored = setting_.storage_records.find(address);
     return stored != nullptr && stored->run == run_ && stored->writer == stage && !stored->buffer;
   };
-  if (setting_.plan.ends[stage].gathers && setting_.arrangement.grid.tensor > 1) {
-    bases_.for_each_alive([&](const at::Tensor& base) {
-      if (is_own(storage_id(base))) make_whole(base);
-    });
-  }
-  if (setting_.purpose != Purpose::kWorking) {
-    bases_.for_each_alive([&](const at::Tensor& base) {
-      if (is_own(storage_id(base)) && base.requires_grad()) result_.outputs.push_back(base);
-    });
-  }
+  const bool gathers = setting_.plan.ends[stage].gathers && setting_.arrangement.grid.tensor > 1;
+  bases_.for_each_alive([&](const at::Tensor& base) {
+    if (!is_own(storage_id(base))) return;
+    if (gathers) make_whole(base);
+    if (setting_.purpose != Purpose::kWorking && base.requires_grad())
+      result_.outputs.push_back(base);
+  });
   const Unintercepted plain;
-  const at::Device device = setting_.params.shards().store().device();
+  const at::Device device = setting_.params.device();
   for (const StorageId address : storages_) {
     const StorageRecords::Entry& stored = *setting_.storage_records.find(address);
     const c10::Storage storage(stored.storage.lock());
@@ -133,8 +126,7 @@ void StageRun::end_stage() {
         concat(setting_.key, "/", stage, "/", stored.number), bytes.to(device)));
   }
   result_.operator_log.back().bases = bases_.count();
-  result_.outlets =
-      bases_.outlets(stage, [&](int base, StorageId storage) { return owner_of(base, storage); });
+  result_.outlets = bases_.outlets(stage, std::bind_front(&StageRun::owner_of, this));
   std::vector<Edge*> edges;
   edges.reserve(result_.outlets.size());
   for (auto& [base, outlet] : result_.outlets) edges.push_back(&outlet.edge);

@@ -26,7 +26,7 @@ at::Tensor Stash::stashed(const Operand& operand) const {
     return tensor;
   }
   at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());
-  if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
+  if (is_recorded(tensor)) {
     give_history(copy, make_node("StashedWeights", {gradient_edge(tensor)},
                                  [](TensorList gradients) { return gradients; }));
   }

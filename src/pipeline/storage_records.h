@@ -1,6 +1,7 @@
 #pragma once
 
-#include "graph/operands.h"
+#include <unordered_map>
+
 #include "internals/tensors.h"
 
 namespace aliquot {
@@ -20,8 +21,7 @@ class StorageRecords {
     int64_t made_in = -1;
     /// This rank's copy is a placeholder or is stale, so a read must fetch it first.
     bool absent = false;
-    /// A module's buffer, or other state that outlasts runs. Only the stage that writes it may read
-    /// it.
+    /// A module's buffer, or other state that outlasts runs. Only its writing stage may read it.
     bool buffer = false;
     /// Whether an operator of this rank has read, or written, it since buffers were last broadcast.
     bool read_here = false;
@@ -29,24 +29,22 @@ class StorageRecords {
   };
 
   Entry* find(StorageId address) {
-    const auto found = storage_records_.find(address);
-    return found == storage_records_.end() ? nullptr : &found->second;
+    const auto found = entries_.find(address);
+    return found == entries_.end() ? nullptr : &found->second;
   }
 
   Entry& add(const c10::Storage& storage) {
-    return storage_records_.try_emplace(storage_id(storage), Entry{storage.getWeakStorageImpl()})
-        .first->second;
+    return entries_.emplace(storage_id(storage), Entry{storage.getWeakStorageImpl()}).first->second;
   }
 
   /// Forgets the storages that have been freed, and gives the new run's number.
   int64_t begin_run() {
-    std::erase_if(storage_records_,
-                  [](const auto& entry) { return entry.second.storage.expired(); });
+    std::erase_if(entries_, [](const auto& entry) { return entry.second.storage.expired(); });
     return runs_++;
   }
 
  private:
-  std::unordered_map<StorageId, Entry> storage_records_;
+  std::unordered_map<StorageId, Entry> entries_;
   int64_t runs_ = 0;
 };
 

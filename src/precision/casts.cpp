@@ -13,8 +13,7 @@ bool castable(const at::Tensor& tensor) {
   return format_of(tensor.scalar_type()) != Format::kOther;
 }
 
-/// Clamps, since fp32's lowest value would round to -inf, and a fully masked row would then give
-/// NaN.
+/// Clamps, as fp32's lowest value would round to -inf, and a fully masked row then give NaN.
 at::Tensor narrow_mask(const at::Tensor& mask, at::ScalarType type) {
   if (mask.scalar_type() == type || type == at::kFloat) return mask.to(type);
   const double largest = type == at::kHalf ? double{std::numeric_limits<at::Half>::max()}
@@ -84,13 +83,12 @@ void CastLayer::run(Call& call, const Next& next) {
   // Autocast may yet give the operators inside a composite one several dtypes.
   if (has_one_floating_dtype(call) && !call.keys.has_any(c10::autocast_dispatch_keyset))
     return next.ignore(call);
-  if (call.info.cast != CastRule::kNone) {
-    const auto weight =
-        std::ranges::find_if(call.operands(), [](auto& each) { return each.tag.has_value(); });
-    cast_arguments(call, weight != call.operands().end()
-                             ? std::optional(weight->tensor.scalar_type())
-                             : std::nullopt);
+  if (call.info.cast == CastRule::kNone) return next(call);
+  std::optional<at::ScalarType> weight;
+  for (const Operand& each : call.operands()) {
+    if (each.tag && !weight) weight = each.tensor.scalar_type();
   }
+  cast_arguments(call, weight);
   next(call);
 }
 

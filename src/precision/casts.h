@@ -1,13 +1,12 @@
-// Lets fp32 inputs and buffers meet half-precision weights, with no edit to the model.
+// Lets fp32 inputs and buffers mix with half-precision weights, with no edit to the model.
 #pragma once
 
 #include "dispatch/layer.h"
 
 namespace aliquot {
 
-/// Casts the arguments by the operator's CastRule, differentiably, if their floating-point dtypes
-/// differ in a way that the operator would refuse. `weight` is the dtype of the first parameter
-/// among them.
+/// Casts the arguments by the operator's CastRule, differentiably, if it would refuse their mix of
+/// floating-point dtypes. `weight` is the dtype of the first parameter among them.
 void cast_arguments(Call& call, std::optional<at::ScalarType> weight);
 
 /// Applies `cast_arguments` to every call.

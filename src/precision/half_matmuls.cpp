@@ -25,8 +25,7 @@ bool has_instructions(const char* question) {
   return !op || answer.front().toBool();
 }
 
-/// With AVX-512 alone oneDNN emulates bf16 instructions, at a third to a fifth of its speed in
-/// fp32.
+/// With AVX-512 alone oneDNN emulates bf16 instructions, at a third to a fifth of its fp32 speed.
 bool emulates_bf16() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512f") && !__builtin_cpu_supports("avx512bf16");
@@ -97,14 +96,13 @@ at::Tensor half_addmm(c10::DispatchKeySet keys, const at::Tensor& bias, const at
 
 void speed_up_half_matmuls() {
   // The last key before the back ends, which only factories use.
-  static const torch::Library* const kLibrary = [] {
+  [[maybe_unused]] static const torch::Library* const kLibrary = [] {
     auto* library = new torch::Library(torch::Library::IMPL, "aten",
                                        c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
     library->impl("mm", TORCH_FN(half_mm));
     library->impl("addmm", TORCH_FN(half_addmm));
     return library;
   }();
-  (void)kLibrary;
 }
 
 }  // namespace aliquot

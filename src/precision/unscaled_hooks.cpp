@@ -53,8 +53,7 @@ struct UnscalingPostHook final : Unscaling<FunctionPostHook> {
   }
 };
 
-/// Calls `visit(hook, wrapper)` for each of the node's hooks, with a null pointer of the type that
-/// would wrap it.
+/// Calls `visit(hook, wrapper)` for each hook, with a null pointer of the type that would wrap it.
 template <class Visit>
 void for_each_hook(Node& node, const Visit& visit) {
   UnscalingPreHook* const pre = nullptr;

@@ -5,7 +5,7 @@
 namespace aliquot {
 
 /// While it lives, the program's hooks on `nodes`, and `retain_grad()`, see and give gradients with
-/// the loss scale taken out. fp16 ones are shown in fp32, as they would underflow.
+/// the loss scale taken out. fp16 ones are passed in fp32, as they would underflow.
 class UnscaledHooks {
  public:
   UnscaledHooks(const std::unordered_set<Node*>& nodes, double scale);

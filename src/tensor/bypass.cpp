@@ -12,8 +12,8 @@ bool wants_whole_gradient(const NodePtr& node) {
   if (found != chosen.end() && found->second.captures_) return true;
   if (!is_accumulator(node.get())) return has_any_hooks(*node);
   // The engine's own hooks are on the node.
-  const at::Tensor& weight = static_cast<torch::autograd::AccumulateGrad&>(*node).variable;
-  return (found != chosen.end() && found->second.needed_) || has_gradient_hooks(weight);
+  return (found != chosen.end() && found->second.needed_) ||
+         has_gradient_hooks(leaf_of(node.get()));
 }
 
 }  // namespace

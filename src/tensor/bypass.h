@@ -13,8 +13,7 @@ namespace aliquot {
 at::Tensor part_in_place_of(const at::Tensor& whole, const at::Tensor& part, const Split& split,
                             const std::shared_ptr<TensorParallelGroup>& tp_group);
 
-/// Whether a local shard's gradient may bypass `node`, as it does views. Such nodes save no
-/// tensors.
+/// Whether a local shard's gradient may bypass `node`, as it does views. Such nodes save nothing.
 bool may_be_bypassed(Node& node);
 
 }  // namespace aliquot

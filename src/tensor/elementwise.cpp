@@ -10,21 +10,15 @@
 namespace aliquot {
 namespace {
 
-/// The positions of the arguments that are tensors. Nothing if there is a list of them, or one that
-/// is not strided.
-std::optional<std::vector<size_t>> tensor_positions(const SplitCall& call) {
-  std::vector<size_t> positions;
-  bool simple = true;
-  for_each_tensor(call.original().arguments(), [&](size_t position, const at::Tensor& tensor) {
-    positions.push_back(position);
-    simple = simple && call.given(position).isTensor() && tensor.layout() == at::kStrided &&
-             !tensor.is_nested();
+/// False if the call has a list of tensors, or one that is not strided.
+bool has_simple_operands(const SplitCall& call) {
+  return std::ranges::all_of(call.original().operands(), [&](const Operand& each) {
+    return call.given(each.position).isTensor() && each.tensor.layout() == at::kStrided &&
+           !each.tensor.is_nested();
   });
-  return simple ? std::optional(positions) : std::nullopt;
 }
 
-/// The result's dimension order. Nothing unless it is strided, on the same device, in a plain
-/// format.
+/// The result's dimension order. Nothing unless it is strided, on that device, in a plain format.
 std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef sizes,
                                      const std::vector<at::Tensor>& operands) {
   const c10::IValue device = call.given("device");
@@ -74,18 +68,18 @@ bool sum_across_ranks(SplitCall& call, const Split& split) {
 }  // namespace
 
 bool split_pointwise(SplitCall& call) {
-  const auto positions = tensor_positions(call);
+  const std::span<const Operand> given = call.original().operands();
   const c10::FunctionSchema& schema = call.original().op.schema();
-  if (!positions || schema.returns().size() != 1 ||
+  if (!has_simple_operands(call) || schema.returns().size() != 1 ||
       schema.returns().front().type()->kind() != c10::TypeKind::TensorType) {
     return false;
   }
   std::vector<at::Tensor> operands;
-  operands.reserve(positions->size());
+  operands.reserve(given.size());
   c10::DimVector sizes;
   std::optional<Split> split;
-  for (const size_t position : *positions) {
-    const at::Tensor& operand = operands.emplace_back(call.tensor(position));
+  for (const Operand& each : given) {
+    const at::Tensor& operand = operands.emplace_back(each.tensor);
     sizes = at::infer_size_dimvector(sizes, operand.sizes());
     if (split) continue;
     split = call.split_of(operand);
@@ -100,15 +94,13 @@ bool split_pointwise(SplitCall& call) {
   const std::optional<DimOrder> order = result_order(call, sizes, operands);
   if (!split || !order || (schema.is_mutable() && !is_writable())) return false;
 
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const at::Tensor& operand = operands[i];
-    // A saved view of a replicated operand, such as dropout's noise, would keep all of it in
-    // memory.
+  for (const auto& [operand, position, usage, tag] : given) {
+    // A saved view of a replicated operand, such as dropout's noise, would keep all of it alive.
     const bool copy = c10::GradMode::is_enabled() && !operand.requires_grad() &&
                       operand.sizes() == c10::IntArrayRef(sizes) &&
                       operand.is_non_overlapping_and_dense() && !call.split_of(operand);
     const at::Tensor fitted = call.fit(operand, stretched(*split, split->dim + operand.dim()));
-    call.set((*positions)[i], copy ? fitted.clone() : fitted);
+    call.set(position, copy ? fitted.clone() : fitted);
   }
   if (!schema.is_mutable()) {
     const at::Tensor result = call.run().front().toTensor();
@@ -135,17 +127,15 @@ bool split_native_dropout(SplitCall& call) {
 bool split_along(SplitCall& call) {
   const at::Tensor input = call.tensor(0);
   const std::optional<Split> split = call.split_of(input);
-  const auto positions = tensor_positions(call);
   const bool indexes = call.name() == "index_select";
-  if (!split || !positions || positions->size() != (indexes ? 2 : 1)) return false;
+  if (!split || !has_simple_operands(call) ||
+      call.original().operands().size() != (indexes ? 2 : 1))
+    return false;
   const std::vector<int64_t> dims = dims_of_call(call, input.dim());
-  if (std::find(dims.begin(), dims.end(), split->dim) != dims.end()) {
-    return sum_across_ranks(call, *split);
-  }
+  if (std::ranges::count(dims, split->dim) > 0) return sum_across_ranks(call, *split);
   if (!call.fit(0, *split) || (indexes && !call.fit(2, {-1}))) return false;
   torch::jit::Stack results = call.run();
-  const auto before =
-      std::count_if(dims.begin(), dims.end(), [&](auto d) { return d < split->dim; });
+  const auto before = std::ranges::count_if(dims, [&](int64_t dim) { return dim < split->dim; });
   replace_tensors(results, [&](size_t, const at::Tensor& result) {
     const int64_t dim = split->dim - (result.dim() < input.dim() ? before : 0);
     return call.present(result, stretched(*split, dim));
@@ -156,12 +146,10 @@ bool split_along(SplitCall& call) {
 bool split_norm(SplitCall& call) {
   const at::Tensor input = call.tensor(0);
   const std::optional<Split> split = call.split_of(input);
-  const auto positions = tensor_positions(call);
-  if (!split || !positions || split->dim >= input.dim() - std::ssize(call.given(1).toListRef())) {
-    return false;
-  }
-  for (const size_t position : *positions) {
-    if (!call.fit(position, position == 0 ? *split : Split{-1})) return false;
+  if (!split || !has_simple_operands(call)) return false;
+  if (split->dim >= input.dim() - std::ssize(call.given(1).toListRef())) return false;
+  for (const Operand& each : call.original().operands()) {
+    if (!call.fit(each.position, each.position == 0 ? *split : Split{-1})) return false;
   }
   return call.finish({call.present(call.run().front().toTensor(), *split)});
 }

@@ -12,7 +12,7 @@ constexpr size_t kMostRuns = 1 << 14;
 /// The ranks of a storage's elements, which repeat with a period.
 class Ownership {
  public:
-  Ownership(const Strided& whole, const Split& split, int ranks) : shares_(ranks) {
+  Ownership(const Geometry& whole, const Split& split, int ranks) : shares_(ranks) {
     const std::vector<Split::Run>& runs = split.runs;
     size_t count = 1;
     while (runs.size() % count != 0 ||
@@ -99,13 +99,13 @@ DimOrder pointwise_order(c10::IntArrayRef sizes, const std::vector<at::Tensor>& 
   return order;
 }
 
-Strided Strided::of(const at::Tensor& tensor) {
+Geometry geometry_of(const at::Tensor& tensor) {
   return {c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
           tensor.storage_offset()};
 }
 
-Strided Strided::dense(c10::IntArrayRef sizes, const DimOrder& order) {
-  Strided dense{c10::DimVector(sizes), c10::DimVector(sizes.size())};
+Geometry Geometry::dense(c10::IntArrayRef sizes, const DimOrder& order) {
+  Geometry dense{c10::DimVector(sizes), c10::DimVector(sizes.size())};
   int64_t stride = 1;
   for (size_t place = order.size(); place-- > 0;) {
     dense.strides[order[place]] = std::exchange(stride, stride * sizes[order[place]]);
@@ -113,7 +113,7 @@ Strided Strided::dense(c10::IntArrayRef sizes, const DimOrder& order) {
   return dense;
 }
 
-std::optional<Window> locate(const Strided& whole, const Split& split, const Strided& view,
+std::optional<Window> locate(const Geometry& whole, const Split& split, const Geometry& view,
                              int rank, int ranks) {
   const Ownership owners(whole, split, ranks);
   Window window{{-1}, view};
@@ -153,7 +153,7 @@ std::optional<Window> locate(const Strided& whole, const Split& split, const Str
   return window;
 }
 
-at::Tensor restride(const at::Tensor& contiguous, const Strided& view) {
+at::Tensor restride(const at::Tensor& contiguous, const Geometry& view) {
   const auto& [sizes, strides, offset] = view;
   DimOrder moving;
   c10::DimVector nested;

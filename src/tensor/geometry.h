@@ -18,30 +18,31 @@ DimOrder contiguous_order(int64_t dims);
 DimOrder pointwise_order(c10::IntArrayRef sizes, const std::vector<at::Tensor>& operands);
 
 /// Where a view lies in its storage.
-struct Strided {
+struct Geometry {
   c10::DimVector sizes;
   c10::DimVector strides;
   int64_t offset = 0;
 
-  static Strided of(const at::Tensor& tensor);
-  static Strided dense(c10::IntArrayRef sizes, const DimOrder& order);
-  bool operator==(const Strided&) const = default;
+  static Geometry dense(c10::IntArrayRef sizes, const DimOrder& order);
+  auto fields() { return std::tie(sizes, strides, offset); }
+  bool operator==(const Geometry&) const = default;
 };
 
-/// How a view is sharded, and where it lies in a local shard that is dense and in the full tensor's
-/// order.
+Geometry geometry_of(const at::Tensor& tensor);
+
+/// How a view is sharded, and where it lies in a dense local shard in the full tensor's order.
 struct Window {
   Split split;
-  Strided local;
+  Geometry local;
 };
 
 /// Finds `view` in the shard of `rank`, where `whole` is dense and sharded by `split`. Nothing if
 /// `view` cuts across the shards, or leaves a rank with no element.
-std::optional<Window> locate(const Strided& whole, const Split& split, const Strided& view,
+std::optional<Window> locate(const Geometry& whole, const Split& split, const Geometry& view,
                              int rank, int ranks);
 
 /// Like as_strided from the start of a contiguous tensor, but cheaper in backward where it can be.
-at::Tensor restride(const at::Tensor& contiguous, const Strided& view);
+at::Tensor restride(const at::Tensor& contiguous, const Geometry& view);
 
 /// The global length of the sharded dimension.
 int64_t total_length(const Split& split);

@@ -1,7 +1,6 @@
 // The layers of tensor parallelism, which choose how each operator on a sharded tensor runs.
 #include "tensor/parallel.h"
 
-#include "base/error.h"
 #include "dispatch/layer.h"
 #include "dispatch/region.h"
 #include "internals/nodes.h"
@@ -12,42 +11,19 @@
 namespace aliquot {
 namespace {
 
-/// Null if the operator has no code of its own for shards.
-SplitRule code_of(ShardingRule rule) {
-  switch (rule) {
-    case ShardingRule::kPointwise:
-      return split_pointwise;
-    case ShardingRule::kMatmul:
-      return split_matmul;
-    case ShardingRule::kAttention:
-      return split_attention;
-    case ShardingRule::kEmbedding:
-      return split_embedding;
-    case ShardingRule::kRenormRows:
-      return split_renorm;
-    case ShardingRule::kCrossEntropy:
-      return split_cross_entropy;
-    case ShardingRule::kDropout:
-      return split_native_dropout;
-    case ShardingRule::kNorm:
-      return split_norm;
-    case ShardingRule::kConcatenation:
-      return split_concatenation;
-    case ShardingRule::kAlongDim:
-      return split_along;
-    case ShardingRule::kNone:
-    case ShardingRule::kDecomposes:
-    case ShardingRule::kExposesMemory:
-      break;
-  }
-  return nullptr;
-}
-
-/// Rules write to the first argument, or to none.
-bool has_out_argument(const c10::FunctionSchema& schema) {
-  return std::any_of(schema.arguments().begin(), schema.arguments().end(),
-                     std::mem_fn(&c10::Argument::is_out));
-}
+/// The sharding rules that have code of their own.
+constexpr auto kSplitRules = std::to_array<std::pair<ShardingRule, SplitRule>>({
+    {ShardingRule::kPointwise, split_pointwise},
+    {ShardingRule::kMatmul, split_matmul},
+    {ShardingRule::kAttention, split_attention},
+    {ShardingRule::kEmbedding, split_embedding},
+    {ShardingRule::kRenormRows, split_renorm},
+    {ShardingRule::kCrossEntropy, split_cross_entropy},
+    {ShardingRule::kDropout, split_native_dropout},
+    {ShardingRule::kNorm, split_norm},
+    {ShardingRule::kConcatenation, split_concatenation},
+    {ShardingRule::kAlongDim, split_along},
+});
 
 /// Which of a call's operands are sharded, and by which tensor-parallel group.
 struct SplitSurvey {
@@ -67,7 +43,7 @@ struct SplitSurvey {
       activations = activations || is_split(tensor);
       if (!splitter) splitter = tp_group_of_activation(tensor);
       const std::shared_ptr<ShardedParams> params = tag ? tag->owner.lock() : nullptr;
-      std::shared_ptr<TensorParallelGroup> own = params ? tp_group_of(*params) : nullptr;
+      std::shared_ptr<TensorParallelGroup> own = params ? params->tp_group.lock() : nullptr;
       if (!tag || !own) continue;
       const Split* split = own->split_of(tag->parameter);
       if (tag->gradient || (tag->non_local && split == nullptr)) {
@@ -127,18 +103,21 @@ class TensorParallelLayer final : public Layer {
         (call.info.is_view && call.info.is_aten) || draws_on_a_cpu(call)) {
       return next(call);
     }
-    if (code_of(rule) != nullptr && !has_out_argument(call.op.schema()) &&
-        follow_rule(call, found, exposed)) {
-      return;
+    // Rules write to the first argument, or to none.
+    const bool has_out = std::ranges::any_of(call.op.schema().arguments(), &c10::Argument::is_out);
+    for (const auto& [each, code] : kSplitRules) {
+      if (each == rule && !has_out && follow_rule(code, call, found, exposed)) return;
     }
-    ReplicaCheck::note_kernel(call);
     make_all_whole(call.arguments());
-    found.weights ? run_with_whole_weights(call) : next(call);
+    if (!found.weights) return next(call);
+    // The layer below sees all-gathered copies, which require no gradient in a custom Function.
+    ReplicaCheck::note_kernel(call);
+    run_with_whole_weights(call);
   }
 
  private:
   /// False if the rule does not cover the call.
-  static bool follow_rule(Call& call, const SplitSurvey& found, bool exposed) {
+  static bool follow_rule(SplitRule code, Call& call, const SplitSurvey& found, bool exposed) {
     // The operators that a rule calls have inputs that differ by rank.
     const HiddenFrom unsynchronized(Place::kReplicaSync);
     const HiddenFrom uncompared(Place::kNondeterminism);
@@ -146,7 +125,7 @@ class TensorParallelLayer final : public Layer {
     const bool edits = !found.activations && call.op.schema().is_mutable();
     if (!edits) found.splitter->replicas().add_arguments(call);
     SplitCall split_call(call);
-    if (!code_of(call.info.sharding)(split_call)) return false;
+    if (!code(split_call)) return false;
     const bool for_reading = is_for_reading(call, found);
     if (exposed || for_reading) make_all_whole(call.results());
     // An evaluation has no backward pass to end with the comparison.
@@ -186,26 +165,22 @@ std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<ShardedParams>& 
                                           bool recomputing) {
   if (mesh->grid().tensor == 1) return nullptr;
   auto tp_group = std::make_shared<TensorParallelGroup>(mesh, placements, recomputing);
-  // The last sharded matrix is taken for the model's output head.
-  for (int parameter = params->weights().count() - 1; parameter >= 0; --parameter) {
-    if (placements[parameter].split.is_whole() ||
-        params->weights().user_tensor(parameter).dim() != 2) {
-      continue;
-    }
-    tp_group->mark_head(parameter);
-    break;
-  }
-  auto parts = std::make_shared<std::vector<std::shared_ptr<void>>>();
+  params->tp_group = tp_group;
+  auto kept = std::make_shared<std::vector<std::shared_ptr<void>>>(1, tp_group);
+  int head = -1;
   for (int parameter = 0; parameter < params->weights().count(); ++parameter) {
-    const NodePtr accumulator = try_get_grad_accumulator(params->weights().user_tensor(parameter));
+    const at::Tensor& weight = params->weights().user_tensor(parameter);
+    if (!placements[parameter].split.is_whole() && weight.dim() == 2) head = parameter;
+    const NodePtr accumulator = try_get_grad_accumulator(weight);
     if (!accumulator) continue;
-    parts->push_back(add_passing_hook(accumulator.get(), [tp_group](const TensorList& gradients) {
+    kept->push_back(add_passing_hook(accumulator.get(), [tp_group](const TensorList& gradients) {
       tp_group->replicas().add_gradient(gradients[0]);
       return gradients;
     }));
   }
-  parts->push_back(register_tp_group(*params, std::move(tp_group)));
-  return parts;
+  // The last sharded matrix is taken for the model's output head.
+  if (head >= 0) tp_group->mark_head(head);
+  return kept;
 }
 
 }  // namespace aliquot

@@ -1,5 +1,4 @@
-// Tensor parallelism for an unedited model. See [Note: tensor parallelism], beside the group's
-// class.
+// Tensor parallelism for an unedited model. See [Note: tensor parallelism], in tp_group.h.
 #pragma once
 
 #include "base/placement.h"

@@ -37,8 +37,6 @@ class PartitionedActivations::Partitioned final : public Allocation {
         own_(slice_of(bytes, mesh_->place().tensor, mesh_->grid().tensor).clone()),
         exposed_(mesh_->p2p().expose(key_, own_)),
         entry_(Swapper::count_for_running_pass(own_.numel())) {}
-  Partitioned(const Partitioned&) = delete;
-  Partitioned& operator=(const Partitioned&) = delete;
 
   ~Partitioned() override {
     const std::lock_guard lock(shared_->mutex);
@@ -54,8 +52,8 @@ class PartitionedActivations::Partitioned final : public Allocation {
     const int own = place.tensor;
     const int ranks = mesh_->grid().tensor;
     slice_of(into, own, ranks).copy_(own_);
-    for (int turn = 1; turn < ranks; ++turn) {
-      place.tensor = (own + turn) % ranks;
+    for (int distance = 1; distance < ranks; ++distance) {
+      place.tensor = (own + distance) % ranks;
       fetch(mesh_->grid().rank(place), slice_of(into, place.tensor, ranks));
     }
     return std::make_unique<FinishedCopy>();

@@ -28,17 +28,12 @@ Attempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
   for (const int64_t share : style.parts) {
     const int64_t part = length * share / shares;
     const int64_t blocks = style.heads > 0 ? style.heads : part;
-    if (length * share % shares != 0) {
+    if (length * share % shares != 0)
       return {{}, concat("its ", length, " features do not divide into those parts")};
-    }
-    if (blocks < ranks) {
-      return {{},
-              concat("it has ", blocks, style.heads > 0 ? " heads" : " features",
-                     ", fewer than tensor=", ranks)};
-    }
-    if (part % blocks != 0) {
+    const char* noun = style.heads > 0 ? " heads" : " features";
+    if (blocks < ranks) return {{}, concat("it has ", blocks, noun, ", fewer than tensor=", ranks)};
+    if (part % blocks != 0)
       return {{}, concat(part, " features do not divide into ", blocks, " heads")};
-    }
     for (int rank = 0; rank < ranks; ++rank) {
       const int64_t count = blocks / ranks + (rank < blocks % ranks ? 1 : 0);
       split.runs.push_back({count * (part / blocks), rank});
@@ -158,7 +153,7 @@ std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
   for (const NamedTensor& each : parameters) {
     splits.push_back(chosen.at(tensor_id(each.tensor)).second.split);
   }
-  if (ranks > 1 && std::all_of(splits.begin(), splits.end(), std::mem_fn(&Split::is_whole))) {
+  if (ranks > 1 && std::ranges::all_of(splits, &Split::is_whole)) {
     fail<OptionError>("tensor=", ranks,
                       " would split nothing, as no plan covers this model's layers; name them, "
                       R"(like tensor_plan={"*.fc1": "column", "*.fc2": "row"})");

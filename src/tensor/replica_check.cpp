@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 
-#include "base/codec.h"
 #include "base/error.h"
 #include "dispatch/region.h"
 #include "graph/operands.h"
@@ -32,7 +31,7 @@ bool may_round_differently(const Call& call) {
   if (!call.info.is_aten || (in_custom_function() && !in_backward())) return true;
   if (context.benchmarkCuDNN() && has_any_of(name, {"conv"})) return true;
   if (context.deterministicAlgorithms()) return false;
-  if (name.find("backward") != std::string::npos) {
+  if (has_any_of(name, {"backward"})) {
     return has_any_of(name, {"conv", "attention", "pool", "upsample", "pad", "grid_sampler", "ctc",
                              "embedding_bag", "rnn", "lstm", "gather", "index"});
   }
@@ -41,24 +40,10 @@ bool may_round_differently(const Call& call) {
                            "cumsum", "bincount", "conv_transpose"});
 }
 
-void append_scalars(std::string& text, const c10::IValue& value) {
-  if (value.isInt() || value.isBool()) {
-    codec::write(text, value.isInt() ? value.toInt() : int64_t{value.toBool()});
-  } else if (value.isScalar()) {
-    const c10::complex<double> number = value.toScalar().toComplexDouble();
-    codec::write(text, number.real());
-    codec::write(text, number.imag());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) append_scalars(text, item);
-  }
-}
-
 /// With beta=0 a matmul does not read its first argument, which is often uninitialised.
 bool ignores_self(const Call& call) {
-  const std::string& name = call.name();
-  if (name != "aten::addmm" && name != "aten::baddbmm") return false;
-  const std::optional<int> beta = call.op.schema().argumentIndexWithName("beta");
-  return beta && call.arguments()[*beta].toScalar().equal(0);
+  if (call.name() != "aten::addmm" && call.name() != "aten::baddbmm") return false;
+  return named_argument(call, "beta").toScalar().equal(0);
 }
 
 struct ReplicaHashes {
@@ -70,18 +55,16 @@ struct ReplicaHashes {
 }  // namespace
 
 void ReplicaCheck::note_kernel(const Call& call) {
-  bool on_accelerator = false;
-  bool floating = false;
-  bool differentiated = false;
-  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
-    on_accelerator = on_accelerator || !(tensor.is_cpu() || tensor.is_meta());
-    floating = floating || tensor.is_floating_point();
-    differentiated = differentiated || tensor.requires_grad();
-  });
-  if (!on_accelerator || !floating || call.info.communicates() || !may_round_differently(call))
-    return;
+  const auto any = [&](auto holds) {
+    return std::ranges::any_of(call.operands(), holds, &Operand::tensor);
+  };
+  const auto on_accelerator = [](const at::Tensor& each) {
+    return !each.is_cpu() && !each.is_meta();
+  };
+  if (!any(on_accelerator) || !any(&at::Tensor::is_floating_point)) return;
+  if (call.info.communicates() || !may_round_differently(call)) return;
   ++nondeterministic_kernels;
-  if (differentiated && !in_backward()) nondeterministic_model = true;
+  if (any(&at::Tensor::requires_grad) && !in_backward()) nondeterministic_model = true;
 }
 
 /// The caller holds `mutex_`.
@@ -97,8 +80,7 @@ void ReplicaCheck::add(const at::Tensor& whole) {
 
 void ReplicaCheck::add_arguments(const Call& call) {
   const std::lock_guard lock(mutex_);
-  std::string text = call.name();
-  for (const c10::IValue& argument : call.arguments()) append_scalars(text, argument);
+  std::string text = name_and_scalars(call);
   for (const auto& [tensor, position, usage, tag] : call.operands()) {
     // Which elements of a sharded tensor a view shows may depend on a scalar too.
     if (is_split(tensor)) text += concat(tensor.sizes(), tensor.strides(), tensor.storage_offset());

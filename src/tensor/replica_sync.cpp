@@ -1,7 +1,6 @@
 #include "tensor/replica_sync.h"
 
 #include "base/error.h"
-#include "graph/operands.h"
 #include "internals/backward.h"
 #include "internals/generators.h"
 #include "internals/keys.h"
@@ -26,13 +25,13 @@ void ReplicaSync::before(const Call& call, int parameter) {
   if (!(due_ || again) || !is_layer(call)) return;
   std::vector<at::Tensor> inputs;
   at::Device device = at::kCPU;
-  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
-    if (find_tag(tensor)) {
+  for (const auto& [tensor, position, usage, tag] : call.operands()) {
+    if (tag) {
       device = tensor.device();
     } else if (is_plain(tensor) && !is_split(tensor)) {
       inputs.push_back(tensor);
     }
-  });
+  }
   if (inputs.empty()) return;
   const Unintercepted plain;
   if (in_backward()) return repeat_replacement(device);
@@ -49,18 +48,15 @@ void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device d
   const std::string own = random_states(device);
   const std::vector<std::string> digests =
       group_.all_gather(to_hex(digest_of_all(inputs)) + to_hex(checksum(own)), call);
-  bool same_states = true;
   for (const std::string& digest : digests) {
-    if (digest.compare(0, kHexDigits, digests.front(), 0, kHexDigits) != 0) {
-      fail("the ", group_.size(),
-           " tensor-parallel ranks compute one pass together, but were given different inputs; "
-           "choose and shuffle data by aliquot.layout(model).data_rank and .data_size, not by "
-           "the rank in the job");
-    }
-    same_states = same_states && digest == digests.front();
+    if (digest.compare(0, kHexDigits, digests.front(), 0, kHexDigits) == 0) continue;
+    fail("the ", group_.size(),
+         " tensor-parallel ranks compute one pass together, but were given different inputs; "
+         "choose and shuffle data by aliquot.layout(model).data_rank and .data_size, not by "
+         "the rank in the job");
   }
   replicas_.compare();
-  if (same_states) return;
+  if (std::ranges::count(digests, digests.front()) == std::ssize(digests)) return;
   const std::string common = group_.all_gather(group_.rank() == 0 ? own : "", call).front();
   set_random_states(device, common);
   if (replacements_.size() == kMostReplacements) replacements_.pop_front();

@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "comm/mesh.h"
-#include "dispatch/layer.h"
 #include "tensor/replica_check.h"
 
 namespace aliquot {

@@ -25,22 +25,6 @@ at::Tensor whole_of(const at::Tensor& tensor) {
   return weight ? weight->gather(tensor) : tensor;
 }
 
-SplitCall::SplitCall(Call& call)
-    : call_(call), arguments_(call.arguments().begin(), call.arguments().end()) {}
-
-std::string_view SplitCall::name() const {
-  return std::string_view(call_.name()).substr(std::size("aten::") - 1);
-}
-
-at::Tensor SplitCall::tensor(size_t position) const {
-  return given(position).isTensor() ? given(position).toTensor() : at::Tensor();
-}
-
-c10::IValue SplitCall::given(std::string_view name) const {
-  const std::optional<int> position = call_.op.schema().argumentIndexWithName(name);
-  return position ? call_.arguments()[*position] : c10::IValue();
-}
-
 std::optional<Split> SplitCall::split_of(const at::Tensor& tensor) {
   const std::optional<ShardedTensor> sharded = usable_part(tensor);
   std::optional<Window> window = sharded ? sharded->window(tensor) : std::nullopt;

@@ -2,6 +2,7 @@
 // declines, all-gathers its operands.
 #pragma once
 
+#include "graph/operands.h"
 #include "tensor/sharded_tensor.h"
 
 namespace aliquot {
@@ -9,16 +10,21 @@ namespace aliquot {
 /// A call that has a sharded operand, while a rule turns its arguments into local ones.
 class SplitCall {
  public:
-  explicit SplitCall(Call& call);
+  explicit SplitCall(Call& call)
+      : call_(call), arguments_(call.arguments().begin(), call.arguments().end()) {}
 
   const Call& original() const { return call_; }
   /// The operator's name without "aten::".
-  std::string_view name() const;
+  std::string_view name() const {
+    return std::string_view(call_.name()).substr(std::size("aten::") - 1);
+  }
   const c10::IValue& given(size_t position) const { return call_.arguments()[position]; }
   /// The original argument at `position`; undefined for None.
-  at::Tensor tensor(size_t position) const;
+  at::Tensor tensor(size_t position) const {
+    return given(position).isTensor() ? given(position).toTensor() : at::Tensor();
+  }
   /// The original argument called `name`; None if the operator has no such argument.
-  c10::IValue given(std::string_view name) const;
+  const c10::IValue& given(std::string_view name) const { return named_argument(call_, name); }
   void set(size_t position, c10::IValue value) { arguments_[position] = std::move(value); }
 
   /// How `tensor` is sharded; nothing if it is replicated, or would have to be all-gathered. The
@@ -34,8 +40,7 @@ class SplitCall {
 
   /// Runs the operator on the arguments as they now are.
   torch::jit::Stack run() const;
-  /// Wraps a local result as a sharded tensor, like `DTensor.from_local`. It is contiguous unless
-  /// there is an `order`.
+  /// Wraps a local result as a sharded tensor, like `DTensor.from_local`; contiguous by default.
   at::Tensor present(const at::Tensor& local, const Split& split,
                      const std::optional<DimOrder>& order = std::nullopt) const;
   /// Gives the program its results. Always true, for a rule to return.
@@ -51,8 +56,7 @@ class SplitCall {
 /// in place, and a weight into a copy.
 at::Tensor whole_of(const at::Tensor& tensor);
 
-/// Runs a call on shards. False if the rule declines, having changed nothing that the program can
-/// see.
+/// Runs a call on shards. False if it declines, having changed nothing that the program can see.
 using SplitRule = bool (*)(SplitCall& call);
 
 bool split_matmul(SplitCall& call);

@@ -2,7 +2,6 @@
 
 #include <c10/util/accumulate.h>
 
-#include "base/error.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -29,21 +28,11 @@ ShardedActivation* sharded_activation(const at::Tensor& tensor) {
   return info && !has_data(storage_of(tensor)) ? info->get() : nullptr;
 }
 
-/// The tensor whose history autograd's views of `tensor`'s storage follow.
-at::Tensor base_of_views(const at::Tensor& tensor) {
-  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
-}
-
 void build_bridge(ShardedActivation& state, const at::Tensor& root) {
   const ShardedTensor& sharded = state.sharded;
   const std::optional<Window> window = sharded.window(root);
   TORCH_INTERNAL_ASSERT(window.has_value());
-  state.bridge = sharded.tp_group->node_before(
-      kBridgeName, sharded.part(root),
-      [split = window->split](TensorParallelGroup& tp_group, auto& gradient) {
-        tp_group.replicas().add_gradient(gradient);
-        return tp_group.take(gradient, split);
-      });
+  state.bridge = sharded.tp_group->slicing_node(kBridgeName, sharded.part(root), window->split);
   give_history(root, state.bridge);
 }
 
@@ -56,7 +45,7 @@ at::Tensor make_sharded_activation(const std::shared_ptr<TensorParallelGroup>& t
   c10::DimVector sizes(local.sizes());
   sizes[split.dim] = total_length(split);
   auto state = std::make_shared<ShardedActivation>(
-      ShardedActivation{{tp_group, Strided::dense(sizes, order), split, local}});
+      ShardedActivation{{tp_group, Geometry::dense(sizes, order), split, local}});
   // A write to a view of the shard must reach the shard, so that no view may need a copy.
   if (const at::Tensor inside = without_history(local).permute(order); !inside.is_contiguous()) {
     DimOrder back = order_of(order);
@@ -67,12 +56,12 @@ at::Tensor make_sharded_activation(const std::shared_ptr<TensorParallelGroup>& t
   const Unintercepted plain;
   const c10::Storage storage =
       new_storage(c10::multiply_integers(sizes) * local.element_size(), local.device());
-  at::Tensor facade = view_storage(storage, local.scalar_type(), local);
-  set_geometry(facade, sizes, state->sharded.whole.strides);
-  if (local.requires_grad()) build_bridge(*state, facade);
+  at::Tensor global = view_storage(storage, local.scalar_type(), local);
+  set_geometry(global, sizes, state->sharded.whole.strides);
+  if (local.requires_grad()) build_bridge(*state, global);
   describe_storage(storage, std::move(state));
   lock_storage(storage, kShardedRawRead);
-  return facade;
+  return global;
 }
 
 bool is_split(const at::Tensor& tensor) {
@@ -88,9 +77,7 @@ void make_whole(const at::Tensor& tensor) {
   ShardedActivation* state = sharded_activation(tensor);
   if (state == nullptr) return;
   const Unintercepted plain;
-  ShardedTensor data = state->sharded;
-  data.local = without_history(data.local);
-  const at::Tensor whole = data.collect();
+  const at::Tensor whole = state->sharded.collect();
   *state = {};
   point_storage(storage_of(tensor), whole);
   unlock_storage(storage_of(tensor));
@@ -110,7 +97,7 @@ const ShardedTensor* activation_shard(const at::Tensor& tensor) {
 
 bool can_write_part(const at::Tensor& tensor) {
   const ShardedTensor* sharded = activation_shard(tensor);
-  if (sharded == nullptr || !sharded->window(base_of_views(tensor))) return false;
+  if (sharded == nullptr || !sharded->window(base_of(tensor))) return false;
   // Autograd does not see such a write, and the part's views would not know that.
   return c10::GradMode::is_enabled() || !sharded->local.requires_grad();
 }
@@ -118,7 +105,7 @@ bool can_write_part(const at::Tensor& tensor) {
 void note_write(const at::Tensor& tensor) {
   ShardedActivation& state = *sharded_activation(tensor);
   if (!tensor.is_inference()) increment_version(tensor);
-  if (is_recorded(state.sharded.local)) build_bridge(state, base_of_views(tensor));
+  if (is_recorded(state.sharded.local)) build_bridge(state, base_of(tensor));
 }
 
 }  // namespace aliquot

@@ -1,6 +1,5 @@
 // A tensor-parallel activation as the program sees it, like a DTensor: a tensor of the global
-// shape, whose locked storage has no data and a descriptor with the local shard. Torch's views work
-// on it.
+// shape, whose locked storage has no data and a descriptor with the local shard. Views work on it.
 //
 // An operator with a sharding rule uses the shard and its history, and bypasses the global
 // tensor's. That history is one node, the *bridge*, which slices a full gradient for the shard once

@@ -1,9 +1,5 @@
 #include "tensor/sharded_tensor.h"
 
-#include <c10/core/AutogradState.h>
-#include <c10/core/InferenceMode.h>
-
-#include "internals/backward.h"
 #include "internals/nodes.h"
 
 namespace aliquot {
@@ -17,16 +13,14 @@ at::Tensor in_memory_order(const at::Tensor& tensor, const DimOrder& order) {
 
 std::optional<Window> ShardedTensor::window(const at::Tensor& view) const {
   if (view.dtype() != local.dtype() || view.is_conj() || view.is_neg()) return std::nullopt;
-  const Strided place = Strided::of(view);
+  const Geometry place = geometry_of(view);
   if (place == whole) return Window{split, {}};
   return locate(whole, split, place, tp_group->rank(), tp_group->size());
 }
 
 at::Tensor ShardedTensor::part(const at::Tensor& view) const {
-  const Strided place = Strided::of(view);
-  if (place == whole) return local;
-  const std::optional<Window> found =
-      locate(whole, split, place, tp_group->rank(), tp_group->size());
+  if (geometry_of(view) == whole) return local;
+  const std::optional<Window> found = window(view);
   TORCH_INTERNAL_ASSERT(found.has_value());
   return restride(in_memory_order(local, order_of(whole.strides)).contiguous(), found->local);
 }
@@ -34,7 +28,7 @@ at::Tensor ShardedTensor::part(const at::Tensor& view) const {
 at::Tensor ShardedTensor::collect() const {
   const DimOrder order = order_of(whole.strides);
   const auto dim = std::find(order.begin(), order.end(), split.dim) - order.begin();
-  return tp_group->join(in_memory_order(local, order), stretched(split, dim));
+  return tp_group->join(in_memory_order(without_history(local), order), stretched(split, dim));
 }
 
 bool is_torchs_own(const Node& node) {

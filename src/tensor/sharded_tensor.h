@@ -9,7 +9,7 @@ namespace aliquot {
 /// Like a DTensor: the geometry of a dense full tensor, its sharding, and the local shard.
 struct ShardedTensor {
   std::shared_ptr<TensorParallelGroup> tp_group;
-  Strided whole;
+  Geometry whole;
   Split split;
   at::Tensor local;
 
@@ -17,7 +17,7 @@ struct ShardedTensor {
   std::optional<Window> window(const at::Tensor& view) const;
   /// The local shard of a view that has a `window`.
   at::Tensor part(const at::Tensor& view) const;
-  /// Collective. All-gathers the full storage as a contiguous tensor, with autograd to `local`.
+  /// Collective. All-gathers the full storage as a contiguous tensor with no autograd history.
   at::Tensor collect() const;
 };
 

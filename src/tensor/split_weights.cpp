@@ -10,17 +10,6 @@
 namespace aliquot {
 namespace {
 
-struct TensorParallelGroups {
-  std::mutex mutex;
-  /// Newest first, as a freed model may still be listed when another takes its address.
-  std::vector<std::pair<const ShardedParams*, std::shared_ptr<TensorParallelGroup>>> entries;
-};
-
-TensorParallelGroups& registered_groups() {
-  static auto* const kGroups = new TensorParallelGroups();
-  return *kGroups;
-}
-
 /// An all-gathered copy of a weight for an operator to write. Where there is a master weight it is
 /// fp32, so that what is written is not rounded on its way there.
 class FullWriteBuffer {
@@ -37,7 +26,7 @@ class FullWriteBuffer {
   bool is_widened() const { return widened_; }
 
   at::Tensor view_like(const at::Tensor& view) const {
-    return widened_ ? restride(memory_, Strided::of(view)) : on_storage(view, memory_.storage());
+    return widened_ ? restride(memory_, geometry_of(view)) : on_storage(view, memory_.storage());
   }
 
   void keep() const {
@@ -62,65 +51,37 @@ class FullWriteBuffer {
 
 }  // namespace
 
-std::shared_ptr<void> register_tp_group(const ShardedParams& params,
-                                        std::shared_ptr<TensorParallelGroup> tp_group) {
-  TensorParallelGroups& groups = registered_groups();
-  const std::lock_guard lock(groups.mutex);
-  groups.entries.insert(groups.entries.begin(), {&params, tp_group});
-  return {tp_group.get(), [&groups, tp_group](void*) {
-            const std::lock_guard at_end(groups.mutex);
-            std::erase_if(groups.entries,
-                          [&](const auto& entry) { return entry.second == tp_group; });
-          }};
-}
-
-std::shared_ptr<TensorParallelGroup> tp_group_of(const ShardedParams& params) {
-  TensorParallelGroups& groups = registered_groups();
-  const std::lock_guard lock(groups.mutex);
-  for (const auto& [owner, tp_group] : groups.entries) {
-    if (owner == &params) return tp_group;
-  }
-  return nullptr;
-}
-
 std::optional<SplitWeight> SplitWeight::find(const at::Tensor& view) {
   const std::optional<Tag> tag = find_tag(view);
   if (!tag || !tag->non_local || tag->gradient) return std::nullopt;
   std::shared_ptr<ShardedParams> params = tag->owner.lock();
-  std::shared_ptr<TensorParallelGroup> tp_group = params ? tp_group_of(*params) : nullptr;
+  std::shared_ptr<TensorParallelGroup> tp_group = params ? params->tp_group.lock() : nullptr;
   const Split* split = tp_group ? tp_group->split_of(tag->parameter) : nullptr;
   if (split == nullptr || split->is_whole()) return std::nullopt;
 
-  const at::Tensor& shown = params->weights().user_tensor(tag->parameter);
+  const at::Tensor& user = params->weights().user_tensor(tag->parameter);
   at::Tensor local = params->weights().tensor(tag->parameter);
-  if (local.requires_grad() != shown.requires_grad())
-    local.set_requires_grad(shown.requires_grad());
+  if (local.requires_grad() != user.requires_grad()) local.set_requires_grad(user.requires_grad());
   if (!view.requires_grad()) local = without_history(local);
-  const Strided whole = Strided::of(params->weights().user_meta(tag->parameter));
+  const Geometry whole = geometry_of(params->weights().user_meta(tag->parameter));
   return SplitWeight{
       std::move(params), tag->parameter, {std::move(tp_group), whole, *split, std::move(local)}};
 }
 
 bool SplitWeight::can_bypass(const at::Tensor& view) const {
   if (!is_recorded(view)) return true;
-  const at::Tensor& shown = params->weights().user_tensor(parameter);
-  if (has_gradient_hooks(shown)) {
-    return false;
-  }
-  if (view.is_same(shown)) return true;
+  const at::Tensor& user = params->weights().user_tensor(parameter);
+  if (has_gradient_hooks(user)) return false;
+  if (view.is_same(user)) return true;
   const NodePtr end = behind_views(view);
-  return end && end == try_get_grad_accumulator(shown);
+  return end && end == try_get_grad_accumulator(user);
 }
 
 at::Tensor SplitWeight::gather(const at::Tensor& view) const {
-  ShardedTensor data = sharded;
-  data.local = without_history(data.local);
-  at::Tensor whole = on_storage(view, data.collect().storage());
-  if (is_recorded(view)) {
-    give_history(whole, data.tp_group->node_before(
-                            "WholeWeightBackward", view,
-                            [](TensorParallelGroup&, auto& gradient) { return gradient; }));
-  }
+  at::Tensor whole = on_storage(view, sharded.collect().storage());
+  const auto identity = [](TensorParallelGroup&, auto& gradient) { return gradient; };
+  if (is_recorded(view))
+    give_history(whole, sharded.tp_group->node_before("WholeWeightBackward", view, identity));
   return whole;
 }
 
@@ -137,7 +98,7 @@ void run_with_whole_weights(Call& call) {
     const std::optional<SplitWeight> weight = SplitWeight::find(tensor);
     if (!weight) return tensor;
     if (call.info.communicates()) {
-      fail("parameter '", weight->params->shards().layout().parameters()[weight->parameter].name,
+      fail("parameter '", weight->params->weights().name(weight->parameter),
            "' is split among the tensor-parallel ranks, so torch.distributed cannot send or fill "
            "it; give it a clone, or do this inside `with aliquot.gathered(model):`");
     }
@@ -160,12 +121,7 @@ void run_with_whole_weights(Call& call) {
   }
   call.op.callBoxed(call.stack);
   for (const auto& [key, buffer] : buffers) buffer.keep();
-  replace_tensors(call.results(), [&](size_t, const at::Tensor& tensor) {
-    for (const auto& [original, copy] : written) {
-      if (tensor.is_same(copy)) return original;
-    }
-    return tensor;
-  });
+  restore_originals(call.results(), written);
 }
 
 }  // namespace aliquot

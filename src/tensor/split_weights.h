@@ -6,12 +6,6 @@
 
 namespace aliquot {
 
-/// Registers the tensor-parallel group of a model's parameters, for as long as the result lives.
-std::shared_ptr<void> register_tp_group(const ShardedParams& params,
-                                        std::shared_ptr<TensorParallelGroup> tp_group);
-/// The tensor-parallel group of a model's parameters, or null.
-std::shared_ptr<TensorParallelGroup> tp_group_of(const ShardedParams& params);
-
 struct SplitWeight {
   std::shared_ptr<ShardedParams> params;
   int parameter = 0;
@@ -21,8 +15,7 @@ struct SplitWeight {
   /// Nothing unless `view` lies in a sharded parameter of this pipeline rank.
   static std::optional<SplitWeight> find(const at::Tensor& view);
 
-  /// Whether a gradient may go straight to the local shard, as nothing on its way to the parameter
-  /// would look at it.
+  /// Whether a gradient may go straight to the local shard, as nothing on its way would look at it.
   bool can_bypass(const at::Tensor& view) const;
   /// Collective. An all-gathered copy of `view`, whose gradient flows back to `view`.
   at::Tensor gather(const at::Tensor& view) const;

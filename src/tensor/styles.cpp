@@ -162,7 +162,7 @@ Style parse_style(const std::string& pattern, const std::string& text) {
                       axes.at(static_cast<size_t>(axis)), '"');
   }
   check_choice(option, word, axes);
-  Style style{static_cast<Axis>(std::find(axes.begin(), axes.end(), word) - axes.begin())};
+  Style style{static_cast<Axis>(std::ranges::find(axes, word) - axes.begin())};
   while (words >> word) {
     const std::vector<int64_t> counts = parse_counts(word.substr(word.find('=') + 1));
     if (word == "transposed") {

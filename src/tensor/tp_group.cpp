@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "internals/backward.h"
 #include "internals/keys.h"
-#include "internals/nodes.h"
 #include "internals/storage.h"
 
 namespace aliquot {
@@ -18,10 +17,6 @@ at::Tensor readable_data(const at::Tensor& tensor) {
 }
 
 }  // namespace
-
-bool is_recorded(const at::Tensor& tensor) {
-  return tensor.requires_grad() && c10::GradMode::is_enabled();
-}
 
 at::Tensor without_history(const at::Tensor& tensor) {
   if (tensor._fw_grad(0).defined()) {
@@ -59,6 +54,14 @@ NodePtr TensorParallelGroup::node_before(
       });
 }
 
+NodePtr TensorParallelGroup::slicing_node(const char* name, const at::Tensor& part,
+                                          const Split& split) {
+  return node_before(name, part, [split](TensorParallelGroup& tp_group, auto& gradient) {
+    tp_group.replicas().add_gradient(gradient);
+    return tp_group.take(gradient, split);
+  });
+}
+
 at::Tensor TensorParallelGroup::sum(const at::Tensor& term) {
   const at::Tensor data = readable_data(term);
   at::Tensor total;
@@ -70,13 +73,12 @@ at::Tensor TensorParallelGroup::sum(const at::Tensor& term) {
   if (!is_recorded(term)) return total;
   auto slice = std::make_shared<std::shared_ptr<void>>();
   if (recomputing_ && !in_backward()) *slice = partitioned_.partition(total);
-  give_history(total, node_before("SumOfPartsBackward", term,
-                                  [slice](TensorParallelGroup& tp_group, const at::Tensor& whole) {
-                                    if (!torch::autograd::get_current_graph_task_keep_graph())
-                                      slice->reset();
-                                    tp_group.replicas().add_gradient(whole);
-                                    return tp_group.share(whole);
-                                  }));
+  const auto backward = [slice](TensorParallelGroup& tp_group, const at::Tensor& whole) {
+    if (!torch::autograd::get_current_graph_task_keep_graph()) slice->reset();
+    tp_group.replicas().add_gradient(whole);
+    return tp_group.share(whole);
+  };
+  give_history(total, node_before("SumOfPartsBackward", term, backward));
   return total;
 }
 
@@ -120,12 +122,7 @@ at::Tensor TensorParallelGroup::join(const at::Tensor& part, const Split& split)
     }
     whole = at::cat(pieces, split.dim).contiguous();
   }
-  if (!is_recorded(part)) return whole;
-  give_history(whole, node_before("JoinPartsBackward", part,
-                                  [split](TensorParallelGroup& tp_group, auto& gradient) {
-                                    tp_group.replicas().add_gradient(gradient);
-                                    return tp_group.take(gradient, split);
-                                  }));
+  if (is_recorded(part)) give_history(whole, slicing_node("JoinPartsBackward", part, split));
   return whole;
 }
 
@@ -142,10 +139,10 @@ at::Tensor TensorParallelGroup::take(const at::Tensor& whole, const Split& split
     const Unintercepted plain;
     part = part.tensor_data();
   }
-  give_history(part, node_before("TakePartBackward", whole,
-                                 [split](TensorParallelGroup& tp_group, auto& gradient) {
-                                   return tp_group.join(gradient, split);
-                                 }));
+  const auto backward = [split](auto& tp_group, auto& given) {
+    return tp_group.join(given, split);
+  };
+  give_history(part, node_before("TakePartBackward", whole, backward));
   return part;
 }
 

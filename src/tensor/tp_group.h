@@ -25,8 +25,6 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
  public:
   TensorParallelGroup(const std::shared_ptr<Mesh>& mesh, std::vector<ParameterPlacement> placements,
                       bool recomputing);
-  TensorParallelGroup(const TensorParallelGroup&) = delete;
-  TensorParallelGroup& operator=(const TensorParallelGroup&) = delete;
 
   int rank() const { return mesh_->tensor().rank(); }
   int size() const { return mesh_->tensor().size(); }
@@ -50,6 +48,8 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
   /// A node that passes a gradient on to `input`, through `backward`.
   NodePtr node_before(const char* name, const at::Tensor& input,
                       std::function<at::Tensor(TensorParallelGroup&, const at::Tensor&)> backward);
+  /// A node that passes this rank's shard of a replicated gradient on to `part`.
+  NodePtr slicing_node(const char* name, const at::Tensor& part, const Split& split);
 
  private:
   using WeakNode = std::conditional_t<std::is_same_v<NodePtr, std::shared_ptr<Node>>,
@@ -64,13 +64,10 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
   std::shared_ptr<ReplicaCheck> replicas_;
   ReplicaSync replica_sync_;
   PartitionedActivations partitioned_;
-  /// The node of the last `share`. Queries, keys and values have one input, and so need one
-  /// all-reduce.
+  /// The node of the last `share`. Queries, keys and values share an input, and so one all-reduce.
   std::optional<WeakNode> last_shared_;
 };
 
-/// Whether autograd would record an operator on `tensor` now.
-bool is_recorded(const at::Tensor& tensor);
 /// An alias of `tensor` that shares its version counter, and has no autograd history.
 at::Tensor without_history(const at::Tensor& tensor);
 
