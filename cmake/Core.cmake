@@ -7,7 +7,6 @@ add_library(aliquot_core STATIC
   src/base/launch.cpp
   src/base/layout.cpp
   src/base/patterns.cpp
-  src/base/policy.cpp
   src/base/process_wide.cpp
   src/base/sizes.cpp
   src/io/checksum.cpp
@@ -17,7 +16,6 @@ add_library(aliquot_core STATIC
   src/io/safetensors.cpp
   src/io/swap_file.cpp
   src/io/weight_files.cpp
-  src/schedule/hasten.cpp
   src/schedule/lower.cpp
   src/schedule/program.cpp
   src/schedule/simulate.cpp
@@ -32,7 +30,6 @@ add_library(aliquot_core STATIC
   src/solver/partition.cpp
   src/solver/planner.cpp
   src/solver/simulator.cpp
-  src/solver/spans.cpp
   src/config/compatibility.cpp
   src/config/config.cpp
   src/config/declaration.cpp
@@ -53,7 +50,6 @@ add_library(aliquot_core STATIC
   src/comm/shared_memory.cpp
   src/comm/sequencer.cpp
   src/comm/sequencer_worker.cpp
-  src/comm/stall_inspector.cpp
   src/optim/settings.cpp
   src/checkpoint/claim.cpp
   src/checkpoint/folder.cpp

@@ -1,5 +1,4 @@
-// The messages that ranks send each other. All ranks run one build, so values are copied byte for
-// byte.
+// The messages that ranks send each other. All run one build, so values are copied byte for byte.
 #pragma once
 
 #include <cstring>

@@ -5,6 +5,8 @@
 #include <iostream>
 #include <numeric>
 
+#include "base/transformed.h"
+
 namespace aliquot {
 namespace {
 
@@ -47,10 +49,7 @@ std::string list_some(std::vector<std::string> words, size_t most) {
 }
 
 std::string name_ranks(const std::vector<int>& ranks) {
-  std::vector<std::string> names;
-  names.reserve(ranks.size());
-  for (const int rank : ranks) names.push_back(concat("rank ", rank));
-  return list_some(std::move(names));
+  return list_some(transformed(ranks, [](int rank) { return concat("rank ", rank); }));
 }
 
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
@@ -67,12 +66,10 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
 
 void check_choice(std::string_view option, const std::string& value,
                   const std::vector<std::string>& choices) {
-  if (std::find(choices.begin(), choices.end(), value) != choices.end()) return;
-  std::vector<std::string> quoted;
-  quoted.reserve(choices.size());
-  for (const auto& choice : choices) quoted.push_back(concat('"', choice, '"'));
-  const auto longer = std::find_if(choices.begin(), choices.end(),
-                                   [&](const auto& each) { return each.starts_with(value); });
+  if (std::ranges::count(choices, value) > 0) return;
+  const auto quoted = transformed(choices, [](auto& choice) { return concat('"', choice, '"'); });
+  const auto longer =
+      std::ranges::find_if(choices, [&](auto& each) { return each.starts_with(value); });
   fail<OptionError>(option, "=\"", value, "\" is not one of ", join_words(quoted, "or"),
                     "; the nearest is \"",
                     longer != choices.end() ? *longer : nearest(value, choices), '"');

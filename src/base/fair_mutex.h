@@ -14,7 +14,7 @@ class FairMutex {
   void lock() {
     std::unique_lock lock(mutex_);
     if (owner_ != std::this_thread::get_id()) {
-      turn_.wait(lock, [&, ticket = next_++] { return serving_ == ticket; });
+      turn_.wait(lock, [&, number = next_++] { return serving_ == number; });
       owner_ = std::this_thread::get_id();
     }
     ++depth_;

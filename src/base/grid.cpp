@@ -1,7 +1,6 @@
 #include "base/grid.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <functional>
 #include <numeric>
 #include <set>

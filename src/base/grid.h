@@ -1,5 +1,4 @@
-// The device mesh: each rank's coordinate on the data, pipeline and tensor axes. An unused axis has
-// size one.
+// The device mesh: a rank's place on the data, pipeline and tensor axes. An unused one has size 1.
 #pragma once
 
 #include <tuple>
@@ -34,8 +33,7 @@ struct Grid {
   /// Each rank's HSDP shard group. A shard group has a full copy of its pipeline rank's state, and
   /// shards it among its own ranks. Empty without hybrid sharding.
   std::vector<int> shard_groups = {};
-  /// Local SGD: the shard groups step on their own, and their copies differ until they are
-  /// averaged.
+  /// Local SGD: the shard groups step on their own, and differ until they are averaged.
   bool local_sgd = false;
 
   auto fields() {
@@ -57,8 +55,7 @@ struct Grid {
 
   /// Orders the ranks so that mesh neighbours share a host, and tensor groups do wherever they can.
   void order_by_host(const Hosts& hosts);
-  /// Makes a shard group of each host, or of every `most` data-parallel ranks. Call `order_by_host`
-  /// first.
+  /// After `order_by_host`: makes a shard group of each host, or of `most` data-parallel ranks.
   void divide_by(const Hosts& hosts);
   void divide_by(int most);
 };

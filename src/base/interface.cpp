@@ -22,7 +22,7 @@ constexpr const char* kVariable = "GLOO_SOCKET_IFNAME";
 
 /// What a rank tells the others.
 struct Presence {
-  /// Equal for ranks that share a loopback interface.
+  /// Its `network_name`.
   std::string network;
   /// Where other hosts can reach it. The store's own host may not know.
   std::string address;

@@ -8,8 +8,7 @@
 
 namespace aliquot {
 
-/// An id that is equal for processes that share a loopback interface: those of one boot and network
-/// namespace.
+/// An id of this boot and network namespace: equal for processes that share a loopback interface.
 std::string network_name();
 
 /// Collective. If the ranks are on several hosts and Gloo would listen on loopback here, this sets

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "base/transformed.h"
+
 namespace aliquot {
 namespace {
 
@@ -56,9 +58,7 @@ void Layout::pack(const std::vector<ParameterSpec>& specs) {
 
 // Largest first to the emptiest rank. Trainable units weigh far more, so they are balanced apart.
 void Layout::assign_owners() {
-  std::vector<Unit*> by_size;
-  by_size.reserve(units_.size());
-  for (Unit& unit : units_) by_size.push_back(&unit);
+  std::vector<Unit*> by_size = transformed(units_, [](Unit& unit) { return &unit; });
   std::ranges::stable_sort(by_size, std::greater(), &Unit::size);
   std::map<bool, std::vector<int64_t>> loads;
   for (Unit* unit : by_size) {

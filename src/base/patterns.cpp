@@ -31,8 +31,7 @@ bool lies_under(const std::string& name, const std::string& pattern) {
 void require_matches(std::string_view option, const std::vector<std::string>& patterns,
                      const std::vector<std::string>& names) {
   for (const std::string& pattern : patterns) {
-    const auto matches = [&](const std::string& name) { return lies_under(name, pattern); };
-    if (std::any_of(names.begin(), names.end(), matches)) continue;
+    if (std::ranges::any_of(names, [&](auto& name) { return lies_under(name, pattern); })) continue;
     fail<OptionError>(option, " names \"", pattern,
                       "\", which has no parameters; the nearest is \"",
                       likeliest_meaning(pattern, names), '"');

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/error.h"
 #include "base/kinds.h"
 
 namespace aliquot {
@@ -48,12 +49,20 @@ struct Policy {
   bool compress_gradients = false;
   /// Each of Adam's moments takes a byte.
   bool byte_moments = false;
-  /// Optimizer in backward: a gradient that all ranks reduce together is applied at once, and never
-  /// stored.
+  /// A gradient that all ranks reduce together is applied at once, and never stored.
   bool optimizer_in_backward = false;
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.
-Policy zero_preset(int stage);
+inline Policy zero_preset(int stage) {
+  if (stage < 0 || stage > 3) {
+    fail<OptionError>("stage=", stage, " is not one of 0, 1, 2 or 3; the nearest is ",
+                      std::clamp(stage, 0, 3));
+  }
+  const auto from = [&](int first) {
+    return stage >= first ? Placement::kSharded : Placement::kWhole;
+  };
+  return {.weights = from(3), .gradients = from(2), .optimizer = from(1)};
+}
 
 }  // namespace aliquot

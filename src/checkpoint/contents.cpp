@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/transformed.h"
 #include "checkpoint/parts.h"
 #include "io/direct_file.h"
 
@@ -191,15 +192,12 @@ void Contents::copy_to_memory(Ledger& ledger) {
 }
 
 std::vector<OutgoingSlice> Contents::slices() const {
-  std::vector<OutgoingSlice> slices;
-  slices.reserve(parts_.size());
-  for (const Part& part : parts_) {
-    slices.push_back(
-        {{part.key, part.range}, [&part](void* scratch) {
-           return (part.ready.defined() ? part.ready : part.copy_to(scratch)).const_data_ptr();
-         }});
-  }
-  return slices;
+  return transformed(parts_, [](const Part& part) {
+    const auto bytes = [&part](void* scratch) {
+      return (part.ready.defined() ? part.ready : part.copy_to(scratch)).const_data_ptr();
+    };
+    return OutgoingSlice{{part.key, part.range}, bytes};
+  });
 }
 
 }  // namespace aliquot

@@ -37,13 +37,19 @@ std::optional<Slice> identify(const SafetensorsHeader::Tensor& tensor, const Man
   return slice;
 }
 
-void require_origin(SafetensorsHeader& header, const Path& path, int rank, const std::string& id) {
+/// The header of a file of the save `id`, and its checksum.
+std::pair<SafetensorsHeader, std::string> read_rank_header(const File& file, int rank,
+                                                           const std::string& id) {
+  const Path& path = file.path();
+  const std::string bytes = read_header_bytes(file);
+  SafetensorsHeader header = parse_header(bytes, file.size(), path);
   if (header.metadata["checkpoint"] != id) {
     fail(path.string(), " is damaged, or belongs to another save than the rest of its folder");
   }
   if (header.metadata["rank"] != std::to_string(rank)) {
     fail(path.string(), " is damaged, or is another rank's file under this name");
   }
+  return {std::move(header), to_hex(checksum(bytes))};
 }
 
 }  // namespace
@@ -82,20 +88,15 @@ void write_rank_file(const Path& checkpoint, int rank, const Manifest& manifest,
 
 Manifest::RankFile measure_rank_file(const Path& checkpoint, int rank, const std::string& id) {
   const File file = File::open(rank_file_path(checkpoint, rank));
-  const std::string bytes = read_header_bytes(file);
-  SafetensorsHeader header = parse_header(bytes, file.size(), file.path());
-  require_origin(header, file.path(), rank, id);
-  return {file.size(), to_hex(checksum(bytes))};
+  return {file.size(), read_rank_header(file, rank, id).second};
 }
 
 std::vector<StoredSlice> list_slices(const File& file, int rank, const Manifest& manifest) {
   const std::string name = file.path().string();
-  const std::string bytes = read_header_bytes(file);
-  SafetensorsHeader header = parse_header(bytes, file.size(), file.path());
-  require_origin(header, file.path(), rank, manifest.id);
+  auto [header, header_checksum] = read_rank_header(file, rank, manifest.id);
   const std::string& checksums = header.metadata["checksums"];
   if (file.size() != manifest.files[rank].bytes ||
-      to_hex(checksum(bytes)) != manifest.files[rank].header_checksum ||
+      header_checksum != manifest.files[rank].header_checksum ||
       checksums.size() != kHexDigits * header.tensors.size()) {
     fail(name, " is damaged: its header does not match the manifest");
   }

@@ -7,12 +7,6 @@
 #include "io/checksum.h"
 
 namespace aliquot {
-namespace {
-
-constexpr size_t kMostOpenFiles = 128;
-constexpr int64_t kPrefetchBytes = 64 * kMiB;
-
-}  // namespace
 
 Reader::Reader(Path checkpoint, int first_rank)
     : path_(std::move(checkpoint)), manifest_(read_manifest(path_)), first_rank_(first_rank) {}
@@ -23,6 +17,7 @@ const TensorType& Reader::type(const std::string& key) const {
 }
 
 const File& Reader::file(int rank) {
+  constexpr size_t kMostOpenFiles = 128;
   if (open_.contains(rank)) return open_.at(rank);
   if (open_.size() == kMostOpenFiles) open_.clear();
   return open_.emplace(rank, File::open(rank_file_path(path_, rank))).first->second;
@@ -95,6 +90,7 @@ std::string Reader::read_text(const std::string& key) {
 }
 
 void Reader::check_slices(Slices slices, const OnProgress& progress) {
+  constexpr int64_t kPrefetchBytes = 64 * kMiB;
   std::ranges::sort(slices, {}, [](auto* each) { return std::tie(each->rank, each->bytes.begin); });
   slices.erase(std::unique(slices.begin(), slices.end()), slices.end());
   int64_t total = 0;

@@ -1,17 +1,16 @@
 #include "checkpoint/restore.h"
 
+#include "base/transformed.h"
+
 namespace aliquot {
 
 std::vector<Range> ranges_to_restore(const ShardStore& store, int parameter, const Shape& order,
                                      const Source& source) {
   if (order != source.type.order) return {{0, source.type.count()}};
   const Layout::Parameter& entry = store.layout().parameters()[parameter];
-  std::vector<Range> ranges;
-  ranges.reserve(entry.spans.size());
-  for (const int span : entry.spans) {
-    ranges.push_back(store.held(store.policy().optimizer, span).shifted(-entry.range.begin));
-  }
-  return ranges;
+  return transformed(entry.spans, [&](int span) {
+    return store.held(store.policy().optimizer, span).shifted(-entry.range.begin);
+  });
 }
 
 void restore(ShardStore& store, StateKind state_kind, int parameter, const Shape& order,

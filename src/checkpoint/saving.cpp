@@ -41,12 +41,6 @@ bool is_done(const std::shared_future<void>& written) {
 
 }  // namespace
 
-Saving::Saving(Claim claim, Manifest manifest, int rank, Retention retention)
-    : claim_(std::move(claim)),
-      manifest_(std::move(manifest)),
-      rank_(rank),
-      retention_(std::move(retention)) {}
-
 Saving::~Saving() {
   // A forked process does not have the thread.
   if (written_.valid() && !home_.forked()) written_.wait();
@@ -75,10 +69,6 @@ void Saving::write(Contents contents, bool background) {
     background_saves().started.push_back(written);
   }
   written_ = written;
-}
-
-void Saving::wait() {
-  written_.get();
 }
 
 void Saving::finish() const {

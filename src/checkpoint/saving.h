@@ -14,7 +14,11 @@ namespace aliquot {
 /// A failure in the background stands against the process's exit status until it is excused.
 class Saving {
  public:
-  Saving(Claim claim, Manifest manifest, int rank, Retention retention);
+  Saving(Claim claim, Manifest manifest, int rank, Retention retention)
+      : claim_(std::move(claim)),
+        manifest_(std::move(manifest)),
+        rank_(rank),
+        retention_(std::move(retention)) {}
   ~Saving();
 
   const Claim& claim() const { return claim_; }
@@ -23,7 +27,7 @@ class Saving {
   /// last. `contents` must then have been copied aside.
   void write(Contents contents, bool background);
   /// Waits for `write`, and throws what it threw.
-  void wait();
+  void wait() { written_.get(); }
   /// Once all ranks have written: writes the manifest, unless a rank has, and prunes.
   void finish() const;
 

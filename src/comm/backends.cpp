@@ -4,6 +4,7 @@
 #include <future>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "base/transformed.h"
 #include "comm/c10d.h"
 
 namespace aliquot {
@@ -15,14 +16,12 @@ void connect_backend(const DeviceBackend& which) {
 
 // All at once: freeing a communicator waits for the device, on which another may still be spinning.
 void abort_backends(const std::vector<DeviceBackend>& all) {
-  std::vector<std::future<void>> aborts;
-  aborts.reserve(all.size());
-  for (const DeviceBackend& each : all) {
-    aborts.push_back(std::async(std::launch::async, [&each] {
+  const auto aborts = transformed(all, [](const DeviceBackend& each) {
+    return std::async(std::launch::async, [&each] {
       const c10::DeviceGuard guard(each.device);
       each.backend->abort();
-    }));
-  }
+    });
+  });
   for (const std::future<void>& abort : aborts) abort.wait();
 }
 

@@ -8,9 +8,7 @@
 #include <omp.h>
 #endif
 
-#include "base/sizes.h"
 #include "comm/outboxes.h"
-#include "internals/streams.h"
 #include "memory/meter.h"
 #include "memory/phase.h"
 #include "solver/memory.h"
@@ -20,7 +18,7 @@ namespace aliquot {
 void run_on_worker(at::Device device, const std::optional<c10::Stream>& stream,
                    const std::function<void()>& body) try {
 #ifdef _OPENMP
-  // A second team of threads would compete with the one that is computing.
+  // A second pool of OpenMP threads would compete with the one that is computing.
   at::internal::lazy_init_num_threads();
   omp_set_num_threads(1);
 #endif

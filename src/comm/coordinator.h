@@ -98,15 +98,11 @@ class Coordinator {
 
   /// For a child group. A conflict calls the ranks by `job_ranks`.
   explicit Coordinator(std::vector<int> job_ranks)
-      : job_ranks_(std::move(job_ranks)),
-        queues_(job_ranks_.size()),
-        unordered_(job_ranks_.size()),
-        ranks_(job_ranks_.size()),
-        last_user_collectives_(job_ranks_.size()) {}
+      : job_ranks_(std::move(job_ranks)), ranks_(job_ranks_.size()) {}
 
   void enqueue(Request request);
   void enqueue_unordered(Request request);
-  void retire(int service);
+  void retire(int service) { ++retired_[service]; }
 
   std::optional<Response> next(Clock::time_point now = Clock::now());
   /// While a coalesced request is held back: when to call `next` again, if nothing comes before.
@@ -115,7 +111,7 @@ class Coordinator {
   /// The ranks that the next round is waiting for.
   std::vector<int> absent() const;
   /// The label of the user's collective that `rank` may be stuck in, if that was its last request.
-  const std::string& last_user_collective(int rank) const { return last_user_collectives_[rank]; }
+  const std::string& last_user_collective(int rank) const { return ranks_[rank].user_collective; }
 
  private:
   struct Unordered {
@@ -124,9 +120,15 @@ class Coordinator {
     int64_t enqueued = 0;
   };
   struct RankState {
+    std::deque<Request> queue;
+    std::deque<Unordered> unordered;
     int64_t enqueued = 0;
     /// A coalesced request has waited for it in vain.
     bool away = false;
+    std::string user_collective;
+
+    /// How many ordered requests it has enqueued since its oldest unordered one.
+    int64_t since() const { return unordered.empty() ? 0 : enqueued - unordered.front().enqueued; }
   };
 
   /// The ranks that have yet to reach the place where `rank` made its oldest unordered request.
@@ -138,11 +140,8 @@ class Coordinator {
   std::string describe_conflict() const;
 
   std::vector<int> job_ranks_;
-  std::vector<std::deque<Request>> queues_;
-  std::vector<std::deque<Unordered>> unordered_;
   std::vector<RankState> ranks_;
   std::optional<Clock::time_point> deadline_;
-  std::vector<std::string> last_user_collectives_;
   std::map<int, size_t> retired_;
   int unordered_in_a_row_ = 0;
 };

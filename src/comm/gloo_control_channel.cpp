@@ -23,8 +23,6 @@ class GlooControlChannel final : public ControlChannel {
  public:
   explicit GlooControlChannel(BackendPtr gloo)
       : gloo_(std::move(gloo)), receiving_(gloo_->getSize()) {}
-  GlooControlChannel(const GlooControlChannel&) = delete;
-  GlooControlChannel& operator=(const GlooControlChannel&) = delete;
   ~GlooControlChannel() override { stop(); }
 
   // A thread for each peer, since a receive from any rank is not told when one of them dies.

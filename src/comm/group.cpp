@@ -22,37 +22,22 @@ StorePtr group_store(const StorePtr& store, const char* use, const std::vector<i
   return prefix_store(store, name_of(use, ranks));
 }
 
-/// Called before a rank leaves, as the others may then abort transfers whose results it still
-/// needs.
-void finish_queued_work(at::Device device, const Alarm& alarm) {
-  try {
-    await(StreamPoint(device), alarm);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the job or the device has failed
-  }
+/// Called before a rank leaves, as the others may then abort transfers that it still needs.
+void finish_queued_work(at::Device device, const Alarm& alarm) try {
+  await(StreamPoint(device), alarm);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the job or the device has failed
 }
 
 }  // namespace
 
-struct Group::Links {
-  Hosts hosts;
-  bool one_host = false;
-  bool local = false;
-  std::unique_ptr<ControlChannel> control;
-};
-
 Group::Group(int rank, int size, Links links, Seconds timeout)
-    : hosts_(std::move(links.hosts)),
-      one_host_(links.one_host),
-      local_(links.local),
-      sequencer_(rank, size, std::move(links.control)),
+    : links_(std::move(links)),
+      sequencer_(rank, size, std::move(links_.control)),
       timeout_(timeout) {}
 
 Group::Group(Group& job, const std::vector<int>& ranks, Links links, Sequencer::Worker worker)
-    : hosts_(std::move(links.hosts)),
-      one_host_(links.one_host),
-      local_(links.local),
-      sequencer_(job.sequencer_, ranks, std::move(links.control), worker),
+    : links_(std::move(links)),
+      sequencer_(job.sequencer_, ranks, std::move(links_.control), worker),
       timeout_(job.timeout_) {}
 
 Group::Links Group::link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
@@ -90,8 +75,8 @@ Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Sequen
   if (ranks.size() == 1) worker = Sequencer::Worker::kOwn;
   if (const auto found = children_.find({ranks, worker}); found != children_.end())
     return *found->second;
-  auto* made = new Group(*this, ranks,
-                         link(store, rank_among(ranks, rank()), ranks, local_, timeout), worker);
+  Links links = link(store, rank_among(ranks, rank()), ranks, links_.local, timeout);
+  auto* made = new Group(*this, ranks, std::move(links), worker);
   const std::lock_guard lock(mutex_);
   return *(children_[{ranks, worker}] = made);
 }
@@ -157,10 +142,8 @@ BackendPtr Group::device_backend(const std::vector<c10::DeviceIndex>& devices, a
 }
 
 std::vector<DeviceBackend> Group::device_backends() {
-  std::vector<DeviceBackend> all;
   const std::lock_guard lock(mutex_);
-  all.reserve(device_backends_.size());
-  for (const auto& [devices, backend] : device_backends_) all.push_back(backend);
+  auto all = transformed(device_backends_, [](auto& each) { return each.second; });
   for (const auto& [key, child] : children_) {
     std::ranges::copy(child->device_backends(), std::back_inserter(all));
   }
@@ -177,7 +160,7 @@ const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
 
 SharedMemory::Attempt Group::share_within_host(const StorePtr& store, int64_t bytes,
                                                Seconds timeout) {
-  std::vector<int> local_ranks = hosts_.local_ranks(rank());
+  std::vector<int> local_ranks = hosts().local_ranks(rank());
   const int place = rank_among(local_ranks, rank());
   const auto count = static_cast<int>(local_ranks.size());
   for (int& local_rank : local_ranks) local_rank = sequencer_.job_ranks()[local_rank];

@@ -8,6 +8,7 @@
 #include "base/codec.h"
 #include "base/home_process.h"
 #include "base/hosts.h"
+#include "base/transformed.h"
 #include "comm/c10d.h"
 #include "comm/sequencer.h"
 
@@ -35,9 +36,9 @@ class Group {
 
   int rank() const { return sequencer_.rank(); }
   int size() const { return sequencer_.size(); }
-  const Hosts& hosts() const { return hosts_; }
+  const Hosts& hosts() const { return links_.hosts; }
   /// Whether all ranks are on one host, and have reached each other there by Unix sockets.
-  bool one_host() const { return one_host_; }
+  bool one_host() const { return links_.one_host; }
   Sequencer& sequencer() { return sequencer_; }
 
   /// For the root group. Collective among `ranks` the first time. `store` is a fresh PrefixStore,
@@ -58,7 +59,13 @@ class Group {
   int register_model(Seconds timeout);
 
  private:
-  struct Links;
+  struct Links {
+    Hosts hosts;
+    bool one_host = false;
+    bool local = false;
+    /// Moved into the Sequencer.
+    std::unique_ptr<ControlChannel> control;
+  };
 
   static Links link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
                     bool local_allowed, Seconds timeout);
@@ -68,9 +75,7 @@ class Group {
   std::vector<DeviceBackend> device_backends();
 
   HomeProcess process_;
-  Hosts hosts_;
-  bool one_host_;
-  bool local_;
+  Links links_;
   Sequencer sequencer_;
   BackendPtr gloo_;
   Seconds timeout_;
@@ -123,9 +128,7 @@ struct Communicator {
   std::vector<T> sync_point(RequestKind kind, const std::string& call, const T& value) const {
     const auto handle = sequencer().enqueue({kind, model, call, encode(value)});
     wait(handle, "the other ranks in " + call);
-    std::vector<T> values;
-    for (const std::string& payload : handle->payloads) values.push_back(decode<T>(payload));
-    return values;
+    return transformed(handle->payloads, decode<T>);
   }
 };
 

@@ -20,8 +20,6 @@ class LocalControlChannel final : public ControlChannel {
       : links_(std::move(links)), unsent_(links_.size()), unread_(links_.size()) {
     if (!wake_) fail("could not make an event descriptor: ", system_message());
   }
-  LocalControlChannel(const LocalControlChannel&) = delete;
-  LocalControlChannel& operator=(const LocalControlChannel&) = delete;
   ~LocalControlChannel() override { stop(); }
 
   void start(Listener& listener) override {
@@ -39,9 +37,8 @@ class LocalControlChannel final : public ControlChannel {
     if (!thread_.joinable()) return;
     {
       std::unique_lock lock(mutex_);
-      flushed_.wait_for(lock, std::chrono::seconds(1), [&] {
-        return std::all_of(unsent_.begin(), unsent_.end(), [](auto& text) { return text.empty(); });
-      });
+      flushed_.wait_for(lock, std::chrono::seconds(1),
+                        [&] { return std::ranges::all_of(unsent_, &std::string::empty); });
       stopping_ = true;
     }
     ::eventfd_write(wake_.get(), 1);

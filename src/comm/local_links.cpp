@@ -36,8 +36,7 @@ bool same_user(const Descriptor& link) {
 }
 
 bool all_agree(const AllGather& all_gather, bool yes) {
-  const auto answers = all_gather(yes ? "yes" : "no");
-  return std::find(answers.begin(), answers.end(), "no") == answers.end();
+  return std::ranges::count(all_gather(yes ? "yes" : "no"), "no") == 0;
 }
 
 /// Every rank has connected and said who it is by now, so nothing here has to wait.

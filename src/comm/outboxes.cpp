@@ -30,9 +30,6 @@ int64_t Outboxes::bytes_needed(int size, int64_t capacity) {
   return size * (kCacheLine + 2 * outbox_bytes(size, capacity));
 }
 
-Outboxes::Outboxes(std::byte* memory, int rank, int size, int64_t capacity, const Alarm& alarm)
-    : memory_(memory), rank_(rank), size_(size), capacity_(capacity), alarm_(alarm) {}
-
 uint32_t* Outboxes::counter(int rank) const {
   return reinterpret_cast<uint32_t*>(memory_ + rank * kCacheLine);
 }
@@ -45,14 +42,6 @@ int64_t* Outboxes::offsets(int rank, uint32_t exchange) const {
 
 std::byte* Outboxes::contents(int rank, uint32_t exchange) const {
   return reinterpret_cast<std::byte*>(offsets(rank, exchange)) + table_bytes(size_);
-}
-
-std::byte* Outboxes::outbox() const {
-  return contents(rank_, published_ + 1);
-}
-
-void Outboxes::address(int peer, int64_t offset) const {
-  offsets(rank_, published_ + 1)[peer] = offset;
 }
 
 void Outboxes::publish() {

@@ -18,14 +18,15 @@ class Outboxes {
   static int64_t bytes_needed(int size, int64_t capacity);
 
   /// `memory` is zeroed, aligned to a cache line, and the same on all ranks.
-  Outboxes(std::byte* memory, int rank, int size, int64_t capacity, const Alarm& alarm);
+  Outboxes(std::byte* memory, int rank, int size, int64_t capacity, const Alarm& alarm)
+      : memory_(memory), rank_(rank), size_(size), capacity_(capacity), alarm_(alarm) {}
 
   int64_t capacity() const { return capacity_; }
 
   /// Where to put what the next exchange sends.
-  std::byte* outbox() const;
+  std::byte* outbox() const { return contents(rank_, published_ + 1); }
   /// Says that what `peer` should read starts at `offset` in the outbox.
-  void address(int peer, int64_t offset) const;
+  void address(int peer, int64_t offset) const { offsets(rank_, published_ + 1)[peer] = offset; }
   /// Waits until all ranks have published. Throws once the alarm is raised.
   void publish();
   /// What `peer` addressed to this rank in the last exchange.

@@ -66,8 +66,7 @@ class SequencedP2P final : public P2P, public Service {
     release_sent();
     P2PHeader header{to, key, std::ssize(message.text)};
     if (header.bytes <= kLargestInlineText) header.text = std::move(message.text);
-    header.tensors.reserve(message.tensors.size());
-    for (const at::Tensor& tensor : message.tensors) header.tensors.push_back(header_of(tensor));
+    header.tensors = transformed(message.tensors, header_of);
     const auto handle = request(kSendLabel, header, std::move(message));
     const std::lock_guard lock(mutex_);
     sent_.push_back(handle);

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/interface.h"
+#include "base/transformed.h"
 #include "comm/c10d.h"
 #include "comm/sequencer.h"
 
@@ -49,8 +50,8 @@ StorePtr store_of_this_start(const StorePtr& store, const Launch& launch, Second
       await_keys(*rendezvous, {name}, timeout, waiting, {0});
       name = rendezvous->get_to_str(name);
     }
-    std::vector<std::string> arrivals;
-    for (const int rank : first_ranks(launch.size)) arrivals.push_back(concat(name, "/", rank));
+    const auto arrivals =
+        transformed(first_ranks(launch.size), [&](int rank) { return concat(name, "/", rank); });
     rendezvous->set(arrivals[launch.rank], "here");
     int64_t told = 0;
     await_keys(*rendezvous, arrivals, timeout, waiting, first_ranks(launch.size), [&] {
@@ -105,18 +106,14 @@ AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, 
   return [=, store = std::move(store), what = std::move(what),
           calls = std::make_shared<int>(0)](const std::string& text) {
     const std::string waiting = concat(" (rank ", job_ranks[rank], " was waiting for ", what, ")");
-    std::vector<std::string> keys;
-    keys.reserve(size);
-    for (int peer = 0; peer < size; ++peer) keys.push_back(concat(*calls, "/", peer));
-    ++*calls;
+    const int call = (*calls)++;
+    const auto keys =
+        transformed(first_ranks(size), [&](int peer) { return concat(call, "/", peer); });
     try {
       store->set(keys[rank], "=" + text);
       await_keys(*store, keys, timeout, waiting, job_ranks);
-      std::vector<std::string> texts;
-      for (const auto& value : store->multiGet(keys)) {
-        texts.emplace_back(value.begin() + 1, value.end());
-      }
-      return texts;
+      return transformed(store->multiGet(keys),
+                         [](auto& value) { return std::string(value.begin() + 1, value.end()); });
     } catch (const c10::Error& error) {
       fail_without_store(waiting, error);
     }

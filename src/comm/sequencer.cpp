@@ -1,11 +1,10 @@
 #include "comm/sequencer.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "base/codec.h"
+#include "base/transformed.h"
 
 namespace aliquot {
 namespace {
@@ -60,7 +59,6 @@ Sequencer::Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
       job_ranks_(std::move(job_ranks)),
       rank_(rank),
       size_(static_cast<int>(job_ranks_.size())),
-      process_(::getpid()),
       uses_jobs_worker_(worker == Worker::kJobs),
       control_(std::move(control)),
       coordinator_(rank == 0 ? job_ranks_ : std::vector<int>()),
@@ -83,19 +81,13 @@ Sequencer::Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
   if (failure) abandon(*failure);
 }
 
-Sequencer::~Sequencer() {
-  stop();
-}
-
 void Sequencer::add_service(int id, std::shared_ptr<Service> service) {
   const Lock lock(mutex_);
   services_[id] = std::move(service);
 }
 
 void Sequencer::retire_service(int id) {
-  if (::getpid() != process_) return;
-  const Lock lock(mutex_);
-  if (!failure_) send(0, {ControlMessage::Type::kRetire, Request{.service = id}});
+  if (!home_.forked()) tell_rank_0({ControlMessage::Type::kRetire, Request{.service = id}});
 }
 
 Sequencer::WorkHandle Sequencer::enqueue(Request request, std::any attachment) {
@@ -111,7 +103,7 @@ Sequencer::WorkHandle Sequencer::enqueue_unordered(Request request, std::any att
 Sequencer::WorkHandle Sequencer::submit(const ControlMessage& message, std::any attachment,
                                         std::deque<WorkHandle>& queue) {
   auto handle = std::make_shared<Work>(Work{std::move(attachment)});
-  if (::getpid() != process_) return handle;
+  if (home_.forked()) return handle;
   const Lock lock(mutex_);
   if (failure_) return handle;
   queue.push_back(handle);
@@ -160,18 +152,9 @@ void Sequencer::await(const WorkHandle& handle, Clock::time_point deadline, Idle
   }
 }
 
-void Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view what) {
-  wait(handle, timeout, what, false);
-}
-
-bool Sequencer::wait_unless_stuck(const WorkHandle& handle, Seconds timeout,
-                                  std::string_view what) {
-  return wait(handle, timeout, what, true);
-}
-
 bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view what,
                      bool may_give_up) {
-  if (::getpid() != process_) {
+  if (home_.forked()) {
     fail("a forked process, such as a DataLoader's worker, cannot wait for ", what,
          "; give it a copy of the model made with aliquot.full_state_dict");
   }
@@ -197,7 +180,7 @@ bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view
     lock.lock();
     record_failure(concat(suspects, " after timeout=", timeout.count(), " seconds"));
   }
-  // An order that came before the failure may still be carried out.
+  // A response that came before the failure may still be carried out.
   progress_.wait_for(lock, kGrace, [&] { return handle->done || !working_; });
   if (handle->done) return true;
   fail(failure_.value_or(""), " (rank ", job_.rank_, " was waiting for ", what, ")");
@@ -205,7 +188,7 @@ bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view
 
 void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeout,
                                 std::string_view what, const std::function<void()>& launch) {
-  if (::getpid() != process_ || job_.failed()) return launch();
+  if (home_.forked() || job_.failed()) return launch();
   const auto handle = std::make_shared<Work>();
   {
     const Lock lock(job_.mutex_);
@@ -223,7 +206,7 @@ void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeo
 }
 
 void Sequencer::abandon(const std::string& cause) {
-  if (::getpid() != process_) return;
+  if (home_.forked()) return;
   const Lock lock(mutex_);
   record_failure(cause);
 }
@@ -234,12 +217,11 @@ bool Sequencer::failed() {
 }
 
 void Sequencer::leave(Seconds timeout) {
-  if (::getpid() != process_) return;
+  if (home_.forked()) return;
   std::vector<Sequencer*> all = children();
   all.push_back(this);
-  std::vector<WorkHandle> handles;
-  handles.reserve(all.size());
-  for (Sequencer* each : all) handles.push_back(each->enqueue({RequestKind::kLeave}));
+  const auto handles =
+      transformed(all, [](Sequencer* each) { return each->enqueue({RequestKind::kLeave}); });
   for (size_t i = 0; i < all.size(); ++i) {
     Sequencer& each = *all[i];
     IdleReporter reporter(*this, false);
@@ -296,50 +278,50 @@ void Sequencer::on_closed(int from) {
 }
 
 void Sequencer::process(int from, ControlMessage message) {
+  using enum ControlMessage::Type;
   message.request.rank = from;
   switch (message.type) {
-    case ControlMessage::Type::kEnqueue:
+    case kEnqueue:
       coordinator_.enqueue(std::move(message.request));
       if (coordinator_.absent().empty() || coordinator_.deadline()) work_ready_.notify_one();
       return;
-    case ControlMessage::Type::kEnqueueUnordered:
+    case kEnqueueUnordered:
       coordinator_.enqueue_unordered(std::move(message.request));
       return work_ready_.notify_one();
-    case ControlMessage::Type::kRetire:
+    case kRetire:
       coordinator_.retire(message.request.service);
       return work_ready_.notify_one();
-    case ControlMessage::Type::kResponse:
+    case kResponse:
       responses_.push_back(std::move(message.response));
       return work_ready_.notify_one();
-    case ControlMessage::Type::kChildResponse:
-      message.type = ControlMessage::Type::kResponse;
+    case kChildResponse:
+      message.type = kResponse;
       for (const int rank : message.response.child) send(rank, message);
       return;
-    case ControlMessage::Type::kLaunchSlot:
+    case kLaunchSlot:
       return match_launch_slot(std::move(message.request), message.count);
-    case ControlMessage::Type::kInquire:
-      for (const int peer : stall_inspector_.inquire(from))
-        send(peer, {ControlMessage::Type::kPing});
+    case kInquire:
+      for (const int peer : stall_inspector_.inquire(from)) send(peer, {kPing});
       return report_suspects();
-    case ControlMessage::Type::kPing:
-      return send(0, {ControlMessage::Type::kPong});
-    case ControlMessage::Type::kPong:
+    case kPing:
+      return send(0, {kPong});
+    case kPong:
       stall_inspector_.pong(from);
       return report_suspects();
-    case ControlMessage::Type::kIdle:
+    case kIdle:
       stall_inspector_.count_idle(from, 1);
       if (!stall_inspector_.all_idle()) return;
-      for (int peer = 0; peer < size_; ++peer) send(peer, {ControlMessage::Type::kStandstill});
+      for (int peer = 0; peer < size_; ++peer) send(peer, {kStandstill});
       return;
-    case ControlMessage::Type::kBusy:
+    case kBusy:
       return stall_inspector_.count_idle(from, -1);
-    case ControlMessage::Type::kStandstill:
+    case kStandstill:
       ++standstills_;
       return;
-    case ControlMessage::Type::kSuspects:
+    case kSuspects:
       suspects_ = message.request.label;
       return;
-    case ControlMessage::Type::kFailure:
+    case kFailure:
       return record_failure(message.request.label);
   }
 }

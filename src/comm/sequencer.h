@@ -17,6 +17,7 @@
 #include <thread>
 
 #include "base/clock.h"
+#include "base/home_process.h"
 #include "comm/alarm.h"
 #include "comm/control_channel.h"
 #include "comm/control_message.h"
@@ -56,9 +57,7 @@ class Sequencer final : private ControlChannel::Listener {
   /// For the child group of `job` that has the ranks `job_ranks`. It must last as long as `job`.
   Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
             std::unique_ptr<ControlChannel> control, Worker worker);
-  Sequencer(const Sequencer&) = delete;
-  Sequencer& operator=(const Sequencer&) = delete;
-  ~Sequencer();
+  ~Sequencer() { stop(); }
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -79,10 +78,13 @@ class Sequencer final : private ControlChannel::Listener {
   void complete(const WorkHandle& handle);
   bool done(const WorkHandle& handle);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
-  void wait(const WorkHandle& handle, Seconds timeout, std::string_view what);
-  /// As `wait`, but gives false if the job has child groups and all ranks are waiting for each
-  /// other.
-  bool wait_unless_stuck(const WorkHandle& handle, Seconds timeout, std::string_view what);
+  void wait(const WorkHandle& handle, Seconds timeout, std::string_view what) {
+    wait(handle, timeout, what, false);
+  }
+  /// As `wait`, but gives false if the job has child groups and all ranks wait for each other.
+  bool wait_unless_stuck(const WorkHandle& handle, Seconds timeout, std::string_view what) {
+    return wait(handle, timeout, what, true);
+  }
 
   /// Waits until `count` of the job's ranks have called this with `key`, and calls `launch` on this
   /// thread. On all of them it falls between the same two responses. The root group's worker pauses
@@ -139,7 +141,7 @@ class Sequencer final : private ControlChannel::Listener {
   const std::vector<int> job_ranks_;
   const int rank_;
   const int size_;
-  const pid_t process_;
+  const HomeProcess home_;
   const bool uses_jobs_worker_;
   const std::unique_ptr<ControlChannel> control_;
   Alarm alarm_;

@@ -119,7 +119,8 @@ void Sequencer::carry_out(const Response& response, Lock& lock) {
   std::deque<WorkHandle>& queue =
       response.type == Response::Type::kUnordered ? unordered_ : enqueued_;
   const auto mine = [&](const Request& request) { return request.rank == rank_; };
-  const bool included = std::any_of(response.requests.begin(), response.requests.end(), mine);
+  const auto as_first = [&](const Request& request) { return same_call(request, first); };
+  const bool included = std::ranges::any_of(response.requests, mine);
   // The handle stays in its queue meanwhile, so a failure leaves the attachment alive for good.
   Work* own_work = included ? queue.front().get() : nullptr;
 
@@ -132,14 +133,10 @@ void Sequencer::carry_out(const Response& response, Lock& lock) {
       Service& service = *found->second;
       const std::any none;
       lock.unlock();
-      service.serve(requests, std::any_of(requests.begin(), requests.end(), mine)
-                                  ? own_work->attachment
-                                  : none);
+      service.serve(requests, std::ranges::any_of(requests, mine) ? own_work->attachment : none);
       lock.lock();
     }
-  } else if (std::ssize(response.requests) == size_ &&
-             std::all_of(response.requests.begin(), response.requests.end(),
-                         [&](const Request& request) { return same_call(request, first); })) {
+  } else if (std::ranges::count_if(response.requests, as_first) == size_) {
     for (const Request& request : response.requests) own_work->payloads.push_back(request.payload);
   }
 

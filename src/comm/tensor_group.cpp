@@ -84,9 +84,8 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
 
   void serve(std::span<const Request> requests, const std::any& attachment) override {
     auto& tensors = *std::any_cast<const std::shared_ptr<CollectiveTensors>&>(attachment);
-    std::vector<Collective> all;
-    all.reserve(requests.size());
-    for (const Request& request : requests) all.push_back(decode<Collective>(request.payload));
+    const auto all =
+        transformed(requests, [](const Request& each) { return decode<Collective>(each.payload); });
     tensors.mismatch = find_mismatch(all);
     if (!tensors.mismatch.empty()) return;
     chunked_->run([&] {

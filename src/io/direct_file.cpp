@@ -5,6 +5,8 @@
 #include <sys/resource.h>
 #include <sys/vfs.h>
 
+#include <shared_mutex>
+
 #include "base/process_wide.h"
 
 namespace aliquot {
@@ -13,30 +15,17 @@ namespace {
 /// fork() waits for these to end. Before Linux 6.5, a direct read that is under way during a fork
 /// can land in the child's pages and not the parent's.
 struct RunningTransfers : ProcessState {
-  void before_fork() override {
-    for (int seen = count; seen > 0; seen = count) count.wait(seen);
-  }
+  void before_fork() override { const std::lock_guard wait(running); }
 
-  /// Rises only under the mutex.
-  std::atomic<int> count = 0;
+  /// Each transfer shares it, and takes it only under `mutex`.
+  std::shared_mutex running;
 };
 
-/// Holds fork() off while it lives.
-class ForkBarrier {
- public:
-  ForkBarrier() {
-    const std::lock_guard lock(running_.mutex);
-    ++running_.count;
-  }
-  ForkBarrier(const ForkBarrier&) = delete;
-  ForkBarrier& operator=(const ForkBarrier&) = delete;
-  ~ForkBarrier() {
-    if (--running_.count == 0) running_.count.notify_all();
-  }
-
- private:
-  RunningTransfers& running_ = process_wide<RunningTransfers>();
-};
+std::shared_lock<std::shared_mutex> hold_off_fork() {
+  auto& transfers = process_wide<RunningTransfers>();
+  const std::lock_guard lock(transfers.mutex);
+  return std::shared_lock(transfers.running);
+}
 
 }  // namespace
 
@@ -84,7 +73,7 @@ int DirectFile::grow(int64_t size) {
 }
 
 int DirectFile::transfer(bool writing, Range blocks, std::byte* memory) {
-  const ForkBarrier barrier;
+  const auto no_fork = hold_off_fork();
   const int file = descriptor_.get();
   const bool direct = direct_;
   int code = transfer_all(descriptor_, writing, blocks, memory);

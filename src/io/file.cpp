@@ -9,12 +9,6 @@
 #include "io/checksum.h"
 
 namespace aliquot {
-namespace {
-
-/// The disk starts on what has been written each time this much more has gathered.
-constexpr int64_t kWritebackBytes = 8 * kMiB;
-
-}  // namespace
 
 void fail_on_path(const char* action, const Path& path, int code) {
   fail("cannot ", action, " ", path.string(), ": ", system_message(code));
@@ -86,6 +80,8 @@ void NewFile::refuse(int code) {
 }
 
 void NewFile::write(int64_t offset, const void* data, int64_t bytes) {
+  // The disk starts on what has been written each time this much more has gathered.
+  constexpr int64_t kWritebackBytes = 8 * kMiB;
   const int code =
       transfer_all(descriptor_, true, {offset, offset + bytes}, const_cast<void*>(data));
   if (code != 0) refuse(code);

@@ -100,14 +100,100 @@ struct SwapFile::State {
   State(const Path& folder, OnFailure on_failure, bool direct)
       : folder(folder), on_failure(std::move(on_failure)), file(folder, direct) {}
 
-  // `grow`, `next_part` and `describe_failure` are called under the mutex.
-  void grow(int64_t size);
-  std::list<SwapPart>::iterator next_part();
-  std::string describe_failure(const SwapPart& part, int code) const;
+  /// Needs the mutex.
+  void grow(int64_t size) {
+    const int64_t before = file.size();
+    if (const int code = file.grow(size); code != 0) {
+      fail("offload_dir ", folder.string(), " has no room for ", format_bytes(size), " (", size,
+           " bytes): ", system_message(code),
+           code == ENOSPC
+               ? concat(", with ", format_bytes(before + file.free_bytes()), " to be had")
+               : "",
+           "; make room there, or name a folder on another disk");
+    }
+    unused.add({before, size});
+  }
 
-  Work submit(bool writing, Range bytes, std::byte* memory, AwaitMemory await_memory);
-  int carry_out(const SwapPart& part, Bounce& bounce);
-  void serve(const std::stop_token& stop);
+  SwapFile::Work submit(bool writing, Range bytes, std::byte* memory, AwaitMemory await_memory) {
+    auto work = std::make_shared<Request>(Request{std::move(await_memory)});
+    const std::lock_guard lock(mutex);
+    for (int64_t begin = bytes.begin; begin < bytes.end;) {
+      const int64_t end = std::min(bytes.end, blocks_around({begin, begin}).begin + kSwapPartBytes);
+      SwapPart part{work, writing, {begin, end}, memory + (begin - bytes.begin)};
+      if (writing) {
+        const Range blocks = blocks_around(part.bytes);
+        part.keep_before = written.touches({blocks.begin, begin});
+        part.keep_after = written.touches({end, blocks.end});
+        written.add(part.bytes);
+      } else {
+        part.gaps = written.gaps(part.bytes);
+      }
+      queue.push_back(std::move(part));
+      ++work->parts_left;
+      begin = end;
+    }
+    work_ready.notify_one();
+    return work;
+  }
+
+  /// The first part that is free to start. Needs the mutex.
+  std::list<SwapPart>::iterator next_part() {
+    auto part = queue.begin();
+    for (int seen = 0; part != queue.end() && seen < kSwapLookahead; ++part, ++seen) {
+      const auto blocks_it = [&](const SwapPart& earlier) { return part->must_follow(earlier); };
+      if (!part->started && std::none_of(queue.begin(), part, blocks_it)) return part;
+    }
+    return queue.end();
+  }
+
+  /// Needs the mutex.
+  std::string describe_failure(const SwapPart& part, int code) const {
+    return concat("cannot ", part.writing ? "write to" : "read from", " offload_dir ",
+                  folder.string(), ", where ", format_bytes(file.size()), " (", file.size(),
+                  " bytes) are needed: ", system_message(code),
+                  "; what was offloaded is lost or only partly updated, so start again from a "
+                  "checkpoint, on a sound disk with that much room");
+  }
+
+  int carry_out(const SwapPart& part, Bounce& bounce) {
+    if (!part.all_zero()) {
+      if (const int code = move_part(bounce, file, part); code != 0) return code;
+    }
+    for (const Range gap : part.gaps) std::memset(part.at(gap.begin), 0, gap.size());
+    return 0;
+  }
+
+  void serve(const std::stop_token& stop) {
+    // SIGXFSZ then fails the call instead of the process, and the rest go to the program's threads.
+    sigset_t all;
+    ::sigfillset(&all);
+    ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    const auto bounce = std::make_unique<Bounce>();
+    std::unique_lock lock(mutex);
+    auto part = queue.end();
+    while (work_ready.wait(lock, stop, [&] { return (part = next_part()) != queue.end(); })) {
+      part->started = true;
+      if (next_part() != queue.end()) work_ready.notify_one();
+      if (part->request->await_memory) {
+        lock.unlock();
+        part->request->await_memory();
+        lock.lock();
+      }
+      if (!failure) {
+        lock.unlock();
+        const int code = carry_out(*part, *bounce);
+        lock.lock();
+        if (code != 0 && !failure) {
+          const std::string cause = failure.emplace(describe_failure(*part, code));
+          lock.unlock();
+          if (on_failure) on_failure(cause);
+          lock.lock();
+        }
+      }
+      if (--part->request->parts_left == 0) progress.notify_all();
+      queue.erase(part);
+    }
+  }
 
   const Path folder;
   const OnFailure on_failure;
@@ -124,98 +210,6 @@ struct SwapFile::State {
   /// Last, so that they finish the queue before anything else is destroyed.
   std::vector<std::jthread> threads;
 };
-
-void SwapFile::State::grow(int64_t size) {
-  const int64_t before = file.size();
-  if (const int code = file.grow(size); code != 0) {
-    fail("offload_dir ", folder.string(), " has no room for ", format_bytes(size), " (", size,
-         " bytes): ", system_message(code),
-         code == ENOSPC ? concat(", with ", format_bytes(before + file.free_bytes()), " to be had")
-                        : "",
-         "; make room there, or name a folder on another disk");
-  }
-  unused.add({before, size});
-}
-
-SwapFile::Work SwapFile::State::submit(bool writing, Range bytes, std::byte* memory,
-                                       AwaitMemory await_memory) {
-  auto work = std::make_shared<Request>(Request{std::move(await_memory)});
-  const std::lock_guard lock(mutex);
-  for (int64_t begin = bytes.begin; begin < bytes.end;) {
-    const int64_t end = std::min(bytes.end, blocks_around({begin, begin}).begin + kSwapPartBytes);
-    SwapPart part{work, writing, {begin, end}, memory + (begin - bytes.begin)};
-    if (writing) {
-      const Range blocks = blocks_around(part.bytes);
-      part.keep_before = written.touches({blocks.begin, begin});
-      part.keep_after = written.touches({end, blocks.end});
-      written.add(part.bytes);
-    } else {
-      part.gaps = written.gaps(part.bytes);
-    }
-    queue.push_back(std::move(part));
-    ++work->parts_left;
-    begin = end;
-  }
-  work_ready.notify_one();
-  return work;
-}
-
-std::list<SwapPart>::iterator SwapFile::State::next_part() {
-  auto part = queue.begin();
-  for (int seen = 0; part != queue.end() && seen < kSwapLookahead; ++part, ++seen) {
-    const auto blocks_it = [&](const SwapPart& earlier) { return part->must_follow(earlier); };
-    if (!part->started && std::none_of(queue.begin(), part, blocks_it)) return part;
-  }
-  return queue.end();
-}
-
-std::string SwapFile::State::describe_failure(const SwapPart& part, int code) const {
-  return concat("cannot ", part.writing ? "write to" : "read from", " offload_dir ",
-                folder.string(), ", where ", format_bytes(file.size()), " (", file.size(),
-                " bytes) are needed: ", system_message(code),
-                "; what was offloaded is lost or only partly updated, so start again from a "
-                "checkpoint, on a sound disk with that much room");
-}
-
-int SwapFile::State::carry_out(const SwapPart& part, Bounce& bounce) {
-  if (!part.all_zero()) {
-    if (const int code = move_part(bounce, file, part); code != 0) return code;
-  }
-  for (const Range gap : part.gaps) std::memset(part.at(gap.begin), 0, gap.size());
-  return 0;
-}
-
-void SwapFile::State::serve(const std::stop_token& stop) {
-  // SIGXFSZ then fails the call instead of the process, and the rest go to the program's threads.
-  sigset_t all;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  const auto bounce = std::make_unique<Bounce>();
-  std::unique_lock lock(mutex);
-  auto part = queue.end();
-  while (work_ready.wait(lock, stop, [&] { return (part = next_part()) != queue.end(); })) {
-    part->started = true;
-    if (next_part() != queue.end()) work_ready.notify_one();
-    if (part->request->await_memory) {
-      lock.unlock();
-      part->request->await_memory();
-      lock.lock();
-    }
-    if (!failure) {
-      lock.unlock();
-      const int code = carry_out(*part, *bounce);
-      lock.lock();
-      if (code != 0 && !failure) {
-        const std::string cause = failure.emplace(describe_failure(*part, code));
-        lock.unlock();
-        if (on_failure) on_failure(cause);
-        lock.lock();
-      }
-    }
-    if (--part->request->parts_left == 0) progress.notify_all();
-    queue.erase(part);
-  }
-}
 
 SwapFile::SwapFile(const Path& folder, OnFailure on_failure, bool direct)
     : state_(std::make_unique<State>(folder, std::move(on_failure), direct)) {

@@ -29,8 +29,8 @@ Path choose_file(const Path& folder) {
   }
   for (const std::string_view ending : {kIndex, kPlain}) {
     std::vector<std::string> found;
-    std::copy_if(names.begin(), names.end(), std::back_inserter(found),
-                 [&](const std::string& name) { return name.ends_with(ending); });
+    std::ranges::copy_if(names, std::back_inserter(found),
+                         [&](const std::string& name) { return name.ends_with(ending); });
     if (found.size() == 1) return folder / found.front();
     if (found.empty()) continue;
     fail(folder.string(), " has ", list_some(found), ", and no model", kIndex,
@@ -45,8 +45,8 @@ Path choose_file(const Path& folder) {
 void WeightFiles::Tensor::read(Range bytes, void* out) const {
   int64_t start = 0;
   for (const Piece& piece : pieces) {
-    const Range own{std::max(bytes.begin, start), std::min(bytes.end, start + piece.bytes.size())};
-    if (own.begin < own.end) {
+    const Range own = intersect(bytes, {start, start + piece.bytes.size()});
+    if (!own.empty()) {
       File::open(piece.file)
           .read(own.shifted(piece.bytes.begin - start),
                 static_cast<std::byte*>(out) + (own.begin - bytes.begin));

@@ -1,5 +1,4 @@
-// Launches the kernels of device.h on CUDA. It needs no torch: the caller gives memory and a
-// stream.
+// Launches the kernels of device.h on CUDA. It needs no torch: the caller gives memory and stream.
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -33,8 +32,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 __global__ void __launch_bounds__(kBlockThreads)
     norm_kernel(const __grid_constant__ LaunchList<NormItem> list, double* partials) {
   using Reduction = cub::BlockReduce<double, kBlockThreads>;
-  __shared__ Reduction::TempStorage room;
-  const double total = Reduction(room).Sum(norm_stripe(list.items[blockIdx.y], own_stripe()));
+  __shared__ Reduction::TempStorage scratch;
+  const double total = Reduction(scratch).Sum(norm_stripe(list.items[blockIdx.y], own_stripe()));
   if (threadIdx.x == 0) partials[blockIdx.y * kPartialSums + blockIdx.x] = total;
 }
 

@@ -48,8 +48,7 @@ struct DeviceKernels {
   void (*sum)(DeviceQueue queue, Elements out, const LaunchList<Term>& terms, int64_t size);
   /// If there is a `factor`, gradients are multiplied by it too, and NaN means no update.
   void (*update)(DeviceQueue queue, const LaunchList<UpdateItem>& list, const double* factor);
-  /// Writes kPartialSums values for each item, which add up to the squares of its elements *
-  /// factor.
+  /// Writes kPartialSums values an item, which add up to the squares of its elements * factor.
   void (*norm)(DeviceQueue queue, const LaunchList<NormItem>& list, double* partials);
 };
 

@@ -28,8 +28,7 @@ struct Moments {
   void* first = nullptr;
   void* second = nullptr;
   void* largest = nullptr;
-  /// Where the moments begin in their parameter, so that rounding at random does not depend on the
-  /// layout.
+  /// Where they begin in their parameter, so that random rounding does not depend on the layout.
   int64_t origin = 0;
 };
 

@@ -1,6 +1,5 @@
 #include "memory/buffer.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 #include <malloc.h>
@@ -20,7 +19,7 @@ namespace {
 constexpr int64_t kSmallestMapping = 256 * kKiB;
 constexpr int64_t kTrimPeriod = 32 * kMiB;
 
-/// Outside malloc's heap, so that long-lived state never pins the holes that activations leave,
+/// Outside malloc's heap, so that long-lived state never traps the holes that activations leave,
 /// and on huge pages as far as it fills them.
 at::Tensor mapped_tensor(Kind kind, int64_t size, at::ScalarType type, int64_t bytes) {
   void* data = map_pages(bytes);

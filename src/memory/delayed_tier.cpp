@@ -16,7 +16,7 @@ namespace {
 /// Copies in order, each when it is waited for or has lain a while.
 class LateCopier {
  public:
-  const HomeProcess& home() const { return home_; }
+  explicit LateCopier(TierAccountPtr account) : account(std::move(account)) {}
 
   int64_t start(void* to, const void* from, size_t bytes) {
     const std::lock_guard lock(mutex_);
@@ -28,12 +28,15 @@ class LateCopier {
   bool done(int64_t number) const { return finished_ >= number; }
 
   void wait(int64_t number) {
-    if (done(number) || home_.forked()) return;
+    if (done(number) || home.forked()) return;
     std::unique_lock lock(mutex_);
     wanted_ = std::max(wanted_, number);
     changed_.notify_all();
     changed_.wait(lock, [&] { return done(number); });
   }
+
+  const TierAccountPtr account;
+  const HomeProcess home;
 
  private:
   static constexpr std::chrono::milliseconds kDelay{2};
@@ -56,7 +59,6 @@ class LateCopier {
     }
   }
 
-  HomeProcess home_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<Job> queue_;
@@ -65,36 +67,29 @@ class LateCopier {
   std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
 };
 
-struct LateLink {
-  std::shared_ptr<LateCopier> copier;
-  TierAccountPtr account;
-};
-
 class LateCopy final : public Copy {
  public:
-  LateCopy(LateLink link, int64_t number, std::array<at::Tensor, 2> ends)
-      : link_(std::move(link)), number_(number), ends_(std::move(ends)) {}
-  LateCopy(const LateCopy&) = delete;
-  LateCopy& operator=(const LateCopy&) = delete;
-  ~LateCopy() override { link_.copier->wait(number_); }
+  LateCopy(std::shared_ptr<LateCopier> copier, int64_t number, std::array<at::Tensor, 2> ends)
+      : copier_(std::move(copier)), number_(number), ends_(std::move(ends)) {}
+  ~LateCopy() override { copier_->wait(number_); }
 
-  bool done() const override { return link_.copier->done(number_); }
+  bool done() const override { return copier_->done(number_); }
   void wait() override {
-    link_.copier->home().require();
-    const Stopwatch watch(link_.account->waited);
-    link_.copier->wait(number_);
+    copier_->home.require();
+    const Stopwatch watch(copier_->account->waited);
+    copier_->wait(number_);
   }
 
  private:
-  LateLink link_;
+  std::shared_ptr<LateCopier> copier_;
   int64_t number_;
   std::array<at::Tensor, 2> ends_;
 };
 
 class LateAllocation final : public Allocation {
  public:
-  LateAllocation(LateLink link, Buffer memory)
-      : link_(std::move(link)), memory_(std::move(memory)) {}
+  LateAllocation(std::shared_ptr<LateCopier> copier, Buffer memory)
+      : copier_(std::move(copier)), memory_(std::move(memory)) {}
 
   std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
     return start(address(offset, from), from.const_data_ptr(), from);
@@ -107,42 +102,42 @@ class LateAllocation final : public Allocation {
 
  private:
   void* address(int64_t offset, const at::Tensor& tensor) const {
-    link_.copier->home().require();
+    copier_->home.require();
     return static_cast<std::byte*>(memory_.tensor.data_ptr()) +
            range_in_allocation(memory_.tensor.numel(), offset, tensor).begin;
   }
 
   std::unique_ptr<Copy> start(void* to, const void* from, const at::Tensor& tensor) {
-    return std::make_unique<LateCopy>(link_, link_.copier->start(to, from, tensor.nbytes()),
+    return std::make_unique<LateCopy>(copier_, copier_->start(to, from, tensor.nbytes()),
                                       std::array{memory_.tensor, tensor});
   }
 
-  LateLink link_;
+  std::shared_ptr<LateCopier> copier_;
   Buffer memory_;
 };
 
 class DelayedTier final : public Tier {
  public:
-  explicit DelayedTier(LateLink link) : link_(std::move(link)) {}
+  explicit DelayedTier(std::shared_ptr<LateCopier> copier) : copier_(std::move(copier)) {}
 
   std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override {
     return std::make_unique<LateAllocation>(
-        link_, allocate(*link_.account->ledger, kind, bytes, at::kByte, at::kCPU));
+        copier_, allocate(*copier_->account->ledger, kind, bytes, at::kByte, at::kCPU));
   }
 
  private:
   at::Tensor make_test_buffer() const override { return at::empty({kMiB}, at::kByte); }
 
-  LateLink link_;
+  std::shared_ptr<LateCopier> copier_;
 };
 
 }  // namespace
 
 std::unique_ptr<Tier> make_delayed_tier(TierAccountPtr account) {
-  const std::shared_ptr<LateCopier> copier(new LateCopier(), [](const LateCopier* own) {
-    if (!own->home().forked()) delete own;
+  const std::shared_ptr<LateCopier> copier(new LateCopier(std::move(account)), [](LateCopier* own) {
+    if (!own->home.forked()) delete own;
   });
-  return std::make_unique<DelayedTier>(LateLink{copier, std::move(account)});
+  return std::make_unique<DelayedTier>(copier);
 }
 
 }  // namespace aliquot

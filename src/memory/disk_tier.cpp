@@ -12,11 +12,6 @@ namespace {
 
 /// An accelerator's tensors pass through pinned memory, each way on a stream of its own.
 struct DeviceLink {
-  DeviceLink(at::Device device, Ledger& memory)
-      : pool(std::make_shared<PinnedPool>(memory.shared_from_this(), device)),
-        uploads(new_stream(device, Priority::kNormal)),
-        downloads(new_stream(device, Priority::kNormal)) {}
-
   std::shared_ptr<PinnedPool> pool;
   c10::Stream uploads;
   c10::Stream downloads;
@@ -28,13 +23,15 @@ struct Disk {
       : file(folder, std::move(on_failure)),
         account(std::move(account)),
         buffers(memory.record(Kind::kBuffers, SwapFile::kMemoryBytes)) {
-    if (!device.is_cpu()) link = std::make_unique<DeviceLink>(device, memory);
+    if (device.is_cpu()) return;
+    link = {std::make_shared<PinnedPool>(memory.shared_from_this(), device),
+            new_stream(device, Priority::kNormal), new_stream(device, Priority::kNormal)};
   }
 
   SwapFile file;
   TierAccountPtr account;
   Ledger::Entry buffers;
-  std::unique_ptr<DeviceLink> link;
+  std::optional<DeviceLink> link;
 };
 
 /// A copy of a CPU tensor, which the file's threads use once `ready` has been reached.
@@ -56,8 +53,6 @@ class DiskCopy final : public Copy {
                     : disk_->file.read(bytes, tensor_.data_ptr(), await_memory);
     (writing ? disk_->account->bytes_written : disk_->account->bytes_read) += bytes.size();
   }
-  DiskCopy(const DiskCopy&) = delete;
-  DiskCopy& operator=(const DiskCopy&) = delete;
   ~DiskCopy() override {
     const Stopwatch watch(disk_->account->waited);
     disk_->file.finish(work_);

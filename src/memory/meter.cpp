@@ -18,7 +18,7 @@ struct LockedAllocator {
   std::lock_guard<std::mutex> lock{allocator.mutex};
 };
 
-/// Each thread that runs operators has an OpenMP team of its own, which allocates for it.
+/// Each thread that runs operators has OpenMP threads of its own, which allocate for it.
 void enlist_this_thread() {
   const pid_t thread = CpuAllocator::pass_thread = ::gettid();
   at::parallel_for(0, at::get_num_threads(), 1,

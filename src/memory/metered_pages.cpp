@@ -1,7 +1,6 @@
 #include "memory/metered_pages.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "memory/mapping.h"
 
@@ -65,10 +64,6 @@ void MeteredPages::release_cache() {
   charged_.peak = charged_.live;
   all_.peak = all_.live;
   evict(0);
-}
-
-int64_t MeteredPages::take_recent_peak() {
-  return std::exchange(recent_peak_, all_.live);
 }
 
 }  // namespace aliquot

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 
 namespace aliquot {
 
@@ -30,7 +31,7 @@ class MeteredPages {
   /// Empties the cache, and lowers the peaks that bound it to what is live now.
   void release_cache();
   /// The peak of all blocks from `take` since the last call, whether charged or not.
-  int64_t take_recent_peak();
+  int64_t take_recent_peak() { return std::exchange(recent_peak_, all_.live); }
   int64_t cached_bytes() const { return cached_bytes_; }
   int64_t other_threads_bytes() const { return other_threads_bytes_; }
 

@@ -52,7 +52,7 @@ void unpin_pages(const PageLocker& locker, void* data, size_t bytes, at::Device 
   }
 }
 
-at::Tensor pin_pages(int64_t bytes, at::Device device) {
+at::Tensor pin_pages(const Ledger& ledger, int64_t bytes, at::Device device) try {
   const c10::InferenceMode ordinary(false);
   const c10::DeviceGuard guard(device);
   const PageLocker* locker = page_locker(device);
@@ -73,16 +73,9 @@ at::Tensor pin_pages(int64_t bytes, at::Device device) {
     if (!home.forked()) unpin_pages(*locker, pages, bytes, device);
   };
   return at::from_blob(data, {bytes}, free, at::TensorOptions(at::kByte));
-}
-
-at::Tensor pin_or_explain(const Ledger& ledger, int64_t bytes, at::Device device) {
-  try {
-    return pin_pages(bytes, device);
-  } catch (const std::exception& error) {
-    fail("could not pin ", format_bytes(bytes), " of the host's memory beside ",
-         format_bytes(ledger.held().total()),
-         "; use offload=\"disk\" or more hosts: ", error.what());
-  }
+} catch (const std::exception& error) {
+  fail("could not pin ", format_bytes(bytes), " of the host's memory beside ",
+       format_bytes(ledger.held().total()), "; use offload=\"disk\" or more hosts: ", error.what());
 }
 
 }  // namespace
@@ -92,7 +85,7 @@ void register_page_locker(at::DeviceType type, const PageLocker* locker) {
 }
 
 Buffer allocate_pinned(Ledger& ledger, Kind kind, int64_t bytes, at::Device device) {
-  return {pin_or_explain(ledger, bytes, device), ledger.record(kind, bytes)};
+  return {pin_pages(ledger, bytes, device), ledger.record(kind, bytes)};
 }
 
 Buffer PinnedPool::take(Kind kind, int64_t bytes) {
@@ -106,7 +99,7 @@ Buffer PinnedPool::take(Kind kind, int64_t bytes) {
     std::vector<at::Tensor> idle = remove_idle_slabs();
     lock.unlock();
     idle.clear();
-    at::Tensor slab = pin_or_explain(*ledger_, size, device_);
+    at::Tensor slab = pin_pages(*ledger_, size, device_);
     lock.lock();
     place = {next_slab_, next_slab_ + size};
     slabs_[place->begin] = std::move(slab);

@@ -20,8 +20,7 @@ struct PageLocker {
 /// gets its pinned memory from torch.
 void register_page_locker(at::DeviceType type, const PageLocker* locker);
 
-/// Zeroed, page-locked bytes. Pinning is slow, and freeing waits for all that `device` has been
-/// given.
+/// Zeroed, page-locked bytes. Pinning is slow, and freeing waits for all of `device`'s streams.
 Buffer allocate_pinned(Ledger& ledger, Kind kind, int64_t bytes, at::Device device);
 
 /// Pinned blocks that come and go in every step. It keeps what it has pinned for later blocks,

@@ -28,8 +28,6 @@ class StreamedCopy final : public Copy {
     to_.copy_(from_, /*non_blocking=*/true);
     end_ = StreamPoint(stream);
   }
-  StreamedCopy(const StreamedCopy&) = delete;
-  StreamedCopy& operator=(const StreamedCopy&) = delete;
   ~StreamedCopy() override {
     try {
       finish();

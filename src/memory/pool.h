@@ -1,6 +1,6 @@
 #pragma once
 
-#include <vector>
+#include <deque>
 
 #include "memory/buffer.h"
 
@@ -18,15 +18,14 @@ class Pool {
   /// A block of at least `bytes` and, unless it must be `exact`, under twice that.
   Block take(int64_t bytes, bool exact) {
     Slot* best = nullptr;
-    for (const auto& slot : slots_) {
-      const int64_t size = slot->buffer.tensor.numel();
-      if (slot->taken || size < bytes || size > (exact ? bytes : 2 * bytes - 1)) continue;
-      if (best == nullptr || size < best->buffer.tensor.numel()) best = slot.get();
+    for (Slot& slot : slots_) {
+      const int64_t size = slot.buffer.tensor.numel();
+      if (slot.taken || size < bytes || size > (exact ? bytes : 2 * bytes - 1)) continue;
+      if (best == nullptr || size < best->buffer.tensor.numel()) best = &slot;
     }
     if (best == nullptr) {
-      slots_.push_back(std::make_unique<Slot>(
-          Slot{allocate(*ledger_, Kind::kBuffers, bytes, at::kByte, device_)}));
-      best = slots_.back().get();
+      best =
+          &slots_.emplace_back(Slot{allocate(*ledger_, Kind::kBuffers, bytes, at::kByte, device_)});
     }
     best->taken = true;
     return {&best->buffer.tensor, [best](const at::Tensor*) { best->taken = false; }};
@@ -40,7 +39,7 @@ class Pool {
 
   std::shared_ptr<Ledger> ledger_;
   at::Device device_;
-  std::vector<std::unique_ptr<Slot>> slots_;
+  std::deque<Slot> slots_;
 };
 
 }  // namespace aliquot

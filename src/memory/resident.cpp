@@ -12,8 +12,7 @@
 namespace aliquot {
 
 int64_t page_bytes() {
-  static const int64_t kBytes = ::sysconf(_SC_PAGESIZE);
-  return kBytes;
+  return ::getpagesize();
 }
 
 int64_t resident_bytes(c10::Device device) {

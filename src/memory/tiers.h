@@ -36,8 +36,7 @@ std::unique_ptr<Tier> make_disk_tier(const std::filesystem::path& folder, at::De
                                      TierAccountPtr account, Ledger& memory,
                                      OnTierFailure on_failure);
 
-/// An accelerator's flat tensor as an allocation, for the CPU to work on. It copies on the current
-/// stream.
+/// An accelerator's flat tensor as an allocation for the CPU, which copies on the current stream.
 std::unique_ptr<Allocation> allocation_over(const at::Tensor& memory, TierAccountPtr account);
 
 /// One model's tiers, each made when it is first asked for. Thread-safe.
@@ -71,8 +70,7 @@ class Tiers {
   std::unique_ptr<Tier> disk_;
 };
 
-/// The bytes of an allocation of `size` that `tensor` takes from `offset` on. Throws if it does not
-/// fit.
+/// The bytes that `tensor` takes from `offset` on. Throws if it does not fit in `size`.
 Range range_in_allocation(int64_t size, int64_t offset, const at::Tensor& tensor);
 
 }  // namespace aliquot

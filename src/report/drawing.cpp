@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
 #include <map>
 #include <set>
 
@@ -86,6 +87,56 @@ RankTimeline without_waits(const RankTimeline& rank, double least) {
   }
   return working;
 }
+
+/// An SVG picture, in pixels. Styles are names of classes, and never users' text.
+class Canvas {
+ public:
+  struct Box {
+    double x = 0;
+    double y = 0;
+    double width = 0;
+    double height = 0;
+  };
+
+  Canvas() {
+    body_.imbue(std::locale::classic());
+    body_ << std::fixed << std::setprecision(1);
+  }
+
+  /// `tip` shows when the pointer is over it.
+  void box(Box box, std::string_view style, std::string_view tip = {}) {
+    body_ << R"(<rect class=")" << style << R"(" x=")" << box.x << R"(" y=")" << box.y
+          << R"(" width=")" << box.width << R"(" height=")" << box.height << '"';
+    body_ << (tip.empty() ? "/>" : "><title>" + escaped(tip) + "</title></rect>") << '\n';
+  }
+
+  void text(double x, double y, std::string_view text, std::string_view style = {}) {
+    body_ << R"(<text class=")" << style << R"(" x=")" << x << R"(" y=")" << y << R"(">)"
+          << escaped(text) << "</text>\n";
+  }
+
+  void line(double x1, double y1, double x2, double y2, std::string_view style) {
+    body_ << R"(<path class=")" << style << R"(" d="M)" << x1 << ' ' << y1 << 'L' << x2 << ' ' << y2
+          << "\"/>\n";
+  }
+
+  void polygon(const std::vector<std::pair<double, double>>& corners, std::string_view style,
+               std::string_view tip) {
+    body_ << R"(<polygon class=")" << style << R"(" points=")";
+    for (const auto& [x, y] : corners) body_ << x << ',' << y << ' ';
+    body_ << R"("><title>)" << escaped(tip) << "</title></polygon>\n";
+  }
+
+  std::string finish(double width, double height, std::string_view style_sheet) const {
+    return concat(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", width, R"(" height=")",
+                  height, R"(" viewBox="0 0 )", width, ' ', height, "\">\n<style>", style_sheet,
+                  "</style>\n", R"(<rect width="100%" height="100%" fill="white"/>)", '\n',
+                  body_.str(), "</svg>\n");
+  }
+
+ private:
+  std::ostringstream body_;
+};
 
 class Painter {
  public:
@@ -191,8 +242,8 @@ class Painter {
                   concat(each->name, ": ", 1000 * (each->end - each->begin), " ms"));
       const std::string name =
           lane == Lane::kPasses ? each->name.substr(each->name.rfind(' ') + 1) : each->name;
-      if (const std::string shown = fitted(name, width - 2); !shown.empty())
-        canvas_.text(x + width / 2, y_ + 11, shown, "middle");
+      if (const std::string label = fitted(name, width - 2); !label.empty())
+        canvas_.text(x + width / 2, y_ + 11, label, "middle");
     }
     y_ += kRowHeight;
   }

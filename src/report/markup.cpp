@@ -1,7 +1,5 @@
 #include "report/markup.h"
 
-#include <iomanip>
-
 #include "base/error.h"
 #include "io/json.h"
 
@@ -45,41 +43,6 @@ std::string escaped(std::string_view text) {
     }
   }
   return result;
-}
-
-Canvas::Canvas() {
-  body_.imbue(std::locale::classic());
-  body_ << std::fixed << std::setprecision(1);
-}
-
-void Canvas::box(Box box, std::string_view style, std::string_view tip) {
-  body_ << R"(<rect class=")" << style << R"(" x=")" << box.x << R"(" y=")" << box.y
-        << R"(" width=")" << box.width << R"(" height=")" << box.height << '"';
-  body_ << (tip.empty() ? "/>" : "><title>" + escaped(tip) + "</title></rect>") << '\n';
-}
-
-void Canvas::text(double x, double y, std::string_view text, std::string_view style) {
-  body_ << R"(<text class=")" << style << R"(" x=")" << x << R"(" y=")" << y << R"(">)"
-        << escaped(text) << "</text>\n";
-}
-
-void Canvas::line(double x1, double y1, double x2, double y2, std::string_view style) {
-  body_ << R"(<path class=")" << style << R"(" d="M)" << x1 << ' ' << y1 << 'L' << x2 << ' ' << y2
-        << "\"/>\n";
-}
-
-void Canvas::polygon(const std::vector<std::pair<double, double>>& corners, std::string_view style,
-                     std::string_view tip) {
-  body_ << R"(<polygon class=")" << style << R"(" points=")";
-  for (const auto& [x, y] : corners) body_ << x << ',' << y << ' ';
-  body_ << R"("><title>)" << escaped(tip) << "</title></polygon>\n";
-}
-
-std::string Canvas::finish(double width, double height, std::string_view style_sheet) const {
-  return concat(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", width, R"(" height=")",
-                height, R"(" viewBox="0 0 )", width, ' ', height, "\">\n<style>", style_sheet,
-                "</style>\n", R"(<rect width="100%" height="100%" fill="white"/>)", '\n',
-                body_.str(), "</svg>\n");
 }
 
 }  // namespace aliquot

@@ -26,7 +26,7 @@ std::shared_ptr<Recorder> Recorder::start(Subject subject) {
   const std::lock_guard lock(current.mutex);
   if (current.recorder) fail("a run is being recorded already; end that aliquot.record() first");
   current.recorder = std::make_shared<Recorder>(std::move(subject));
-  current.recorder->sample(0, [] { return "the time between passes"; });
+  current.recorder->sample(0, "the time between passes");
   current.any = true;
   return current.recorder;
 }
@@ -51,18 +51,18 @@ std::shared_ptr<void> Recorder::hold(const void* model, const char* buffer, int 
             if (recorder->finished_) return;
             // Once the buffer has gone, its bytes would be taken for activations.
             recorder->sample(recorder->timeline_.residences[index].end = recorder->now(),
-                             [&] { return recorder->last_cause_; });
+                             recorder->last_cause_);
           }};
 }
 
-void Recorder::sample(double time, const std::function<std::string()>& cause) {
+void Recorder::sample(double time, std::string_view cause) {
   const MemorySample taken{time, subject_.take_peak()};
   std::vector<MemorySample>& memory = timeline_.memory;
   if (memory.size() >= kMostEvents) memory = thinned(memory, kMostSamples);
   memory.push_back(taken);
   if (taken.bytes.total() <= timeline_.peak.bytes.total()) return;
   timeline_.peak = taken;
-  timeline_.peak_cause = cause();
+  timeline_.peak_cause = cause;
 }
 
 void Recorder::add_phase(Lane lane, Activity activity, double begin, std::string name) {
@@ -72,7 +72,7 @@ void Recorder::add_phase(Lane lane, Activity activity, double begin, std::string
   // Another thread's phase says nothing of what the model is doing.
   if (lane != Lane::kTransfers) {
     if (activity == Activity::kUpdate) last_cause_ = "the update";
-    sample(end, [&] { return last_cause_.empty() ? name : last_cause_; });
+    sample(end, last_cause_.empty() ? name : last_cause_);
   }
   const int thread =
       threads_.try_emplace(std::this_thread::get_id(), std::ssize(threads_)).first->second;
@@ -98,7 +98,7 @@ void Recorder::add_operator(double begin, const std::string& layer, bool backwar
       intervals.push_back({Lane::kLayers, activity, begin, end, layer});
     }
   }
-  sample(end, [&] { return last_cause_; });
+  sample(end, last_cause_);
 }
 
 bool Recorder::is_full() const {
@@ -116,7 +116,7 @@ RankTimeline Recorder::finish() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(finished_, true)) return {};
   const double end = now();
-  sample(end, [] { return "the time between passes"; });
+  sample(end, "the time between passes");
   subject_ = {};
   for (Residence& residence : timeline_.residences) residence.end = std::min(residence.end, end);
   timeline_.memory = thinned(timeline_.memory, kMostSamples);

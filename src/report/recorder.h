@@ -45,7 +45,7 @@ class Recorder {
   RankTimeline finish();
 
  private:
-  void sample(double time, const std::function<std::string()>& cause);
+  void sample(double time, std::string_view cause);
 
   Subject subject_;
   const Clock::time_point start_ = Clock::now();

@@ -81,8 +81,7 @@ std::string layer_named(const std::vector<std::string>& names, bool looked_up);
 /// "the backward pass of blocks.3".
 std::string describe_moment(const std::string& layer, bool backward);
 
-/// At most about `most` samples, evenly spread in time. Each is the highest of those that it stands
-/// for.
+/// At most about `most` samples, evenly spread in time, each the highest of those it replaces.
 std::vector<MemorySample> thinned(const std::vector<MemorySample>& samples, int most);
 
 }  // namespace aliquot

@@ -42,10 +42,6 @@ std::vector<Program> AsyncSchedule::drain() {
   return programs;
 }
 
-int64_t AsyncSchedule::fed() const {
-  return fed_;
-}
-
 int64_t AsyncSchedule::oldest_version(int pipeline_rank) const {
   if (schedule_ == Schedule::kPipeDream2BW) return std::max<int64_t>(0, batches_ - 1);
   // All the replicas in a round use one version.
@@ -82,18 +78,18 @@ Orders AsyncSchedule::take_batch(int64_t count) {
   for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
     // This batch's weights come from the batch before last. Replicas can make a batch so few rounds
     // that the warm-up would reach past it.
-    repay(pipeline_rank, latest_turns_, orders);
+    repay(pipeline_rank, latest_rounds_, orders);
     for (int64_t first = fed_; first < end; first += replicas) {
-      const int64_t turn_end = std::min(first + replicas, end);
+      const int64_t round_end = std::min(first + replicas, end);
       orders[pipeline_rank].push_back(
-          {Action::Kind::kForward, pipeline_rank, first, turn_end, oldest_version(pipeline_rank)});
-      owed_[pipeline_rank].push_back({first, turn_end, turn_end == end});
+          {Action::Kind::kForward, pipeline_rank, first, round_end, oldest_version(pipeline_rank)});
+      owed_[pipeline_rank].push_back({first, round_end, round_end == end});
       repay(pipeline_rank, warm_ups_[pipeline_rank], orders);
     }
   }
   fed_ = end;
   ++batches_;
-  latest_turns_ = (count + replicas - 1) / replicas;
+  latest_rounds_ = (count + replicas - 1) / replicas;
   return orders;
 }
 

@@ -21,11 +21,10 @@ class AsyncSchedule {
   /// all their forward passes, and the last stage's backward passes but for a round of PipeDream's
   /// that is not yet full. Gradients may be received for a pass of a later piece.
   std::vector<Program> feed(int64_t count);
-  /// By worker: the remaining work on the micro-batches fed so far. The schedule then starts
-  /// afresh.
+  /// By worker: the remaining work on the micro-batches fed so far. The schedule then starts anew.
   std::vector<Program> drain();
 
-  int64_t fed() const;
+  int64_t fed() const { return fed_; }
   /// No forward pass at `pipeline_rank` that is still to be handed out uses an earlier version.
   int64_t oldest_version(int pipeline_rank) const;
 
@@ -51,7 +50,7 @@ class AsyncSchedule {
   int64_t fed_ = 0;
   /// Of 2BW: how many batches have come, and the rounds of the latest.
   int64_t batches_ = 0;
-  size_t latest_turns_ = 0;
+  size_t latest_rounds_ = 0;
 };
 
 }  // namespace aliquot

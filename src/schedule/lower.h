@@ -15,8 +15,7 @@ struct PassRound {
   int64_t version = 0;
 };
 
-/// The order of computation, by pipeline rank. Each stage takes its micro-batches in order, both
-/// ways.
+/// The order of computation, by pipeline rank. A stage takes its micro-batches in order, both ways.
 using Orders = std::vector<std::vector<PassRound>>;
 
 /// Appends to `programs`, which are by worker, and adds the sends, receives and kSitOut actions.

@@ -12,53 +12,43 @@ namespace aliquot {
 namespace {
 
 /// One pipeline rank's order, as it is written. Rounds with no micro-batch are left out.
-class OrderWriter {
- public:
-  OrderWriter(const PipelineShape& shape, int pipeline_rank, int64_t micro_batches)
-      : positions_(shape.pipeline_ranks()),
-        position_(pipeline_rank),
-        replicas_(shape.replicas[pipeline_rank]),
-        micro_batches_(micro_batches) {}
+struct OrderWriter {
+  int64_t rounds() const { return (micro_batches + replicas - 1) / replicas; }
 
-  int64_t turns() const { return (micro_batches_ + replicas_ - 1) / replicas_; }
-
-  void add(Action::Kind kind, int64_t turn, int64_t chunk = 0) {
-    if (turn < 0 || turn >= turns()) return;
-    order_.push_back({kind, static_cast<int>(chunk) * positions_ + position_, turn * replicas_,
-                      std::min((turn + 1) * replicas_, micro_batches_)});
+  void add(Action::Kind kind, int64_t round, int64_t chunk = 0) {
+    if (round < 0 || round >= rounds()) return;
+    order.push_back({kind, static_cast<int>(chunk) * pipeline_ranks + pipeline_rank,
+                     round * replicas, std::min((round + 1) * replicas, micro_batches)});
   }
 
-  std::vector<PassRound> take() { return std::move(order_); }
-
- private:
-  int positions_;
-  int position_;
-  int replicas_;
-  int64_t micro_batches_;
-  std::vector<PassRound> order_;
+  int pipeline_ranks;
+  int pipeline_rank;
+  int replicas;
+  int64_t micro_batches;
+  std::vector<PassRound>& order;
 };
 
 void write_accumulation(OrderWriter& order, int chunks) {
-  for (int64_t turn = 0; turn < order.turns(); ++turn) {
-    for (int chunk = 0; chunk < chunks; ++chunk) order.add(Action::Kind::kForward, turn, chunk);
-    for (int chunk = chunks; chunk-- > 0;) order.add(Action::Kind::kBackward, turn, chunk);
+  for (int64_t round = 0; round < order.rounds(); ++round) {
+    for (int chunk = 0; chunk < chunks; ++chunk) order.add(Action::Kind::kForward, round, chunk);
+    for (int chunk = chunks; chunk-- > 0;) order.add(Action::Kind::kBackward, round, chunk);
   }
 }
 
 /// GPipe is 1F1B with a warm-up as long as the step.
 void write_alternation(OrderWriter& order, int64_t held) {
-  for (int64_t turn = 0; turn < order.turns() + held; ++turn) {
-    order.add(Action::Kind::kBackward, turn - held);
-    order.add(Action::Kind::kForward, turn);
+  for (int64_t round = 0; round < order.rounds() + held; ++round) {
+    order.add(Action::Kind::kBackward, round - held);
+    order.add(Action::Kind::kForward, round);
   }
 }
 
 /// ZB-H1: 1F1B with each dW put off for as long as the memory allows.
 void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
-  for (int64_t turn = 0; turn < order.turns() + held; ++turn) {
-    order.add(Action::Kind::kBackwardWeight, turn - held);
-    order.add(Action::Kind::kForward, turn);
-    order.add(Action::Kind::kBackwardInput, turn - warm_up);
+  for (int64_t round = 0; round < order.rounds() + held; ++round) {
+    order.add(Action::Kind::kBackwardWeight, round - held);
+    order.add(Action::Kind::kForward, round);
+    order.add(Action::Kind::kBackwardInput, round - warm_up);
   }
 }
 
@@ -66,16 +56,16 @@ void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
 /// is not full keeps the places of those it lacks, as closing the gaps can deadlock.
 void write_interleaving(OrderWriter& order, int pipeline_ranks, int chunks, int64_t held) {
   const int group = pipeline_ranks * chunks;
-  const auto turn = [&](int64_t step) {
+  const auto round = [&](int64_t step) {
     return step / group * pipeline_ranks + step % pipeline_ranks;
   };
   const auto chunk = [&](int64_t step) { return step % group / pipeline_ranks; };
-  const int64_t steps = (order.turns() + pipeline_ranks - 1) / pipeline_ranks * group;
+  const int64_t steps = (order.rounds() + pipeline_ranks - 1) / pipeline_ranks * group;
   for (int64_t step = 0; step < steps + held; ++step) {
     if (step >= held) {
-      order.add(Action::Kind::kBackward, turn(step - held), chunks - 1 - chunk(step - held));
+      order.add(Action::Kind::kBackward, round(step - held), chunks - 1 - chunk(step - held));
     }
-    order.add(Action::Kind::kForward, turn(step), chunk(step));
+    order.add(Action::Kind::kForward, round(step), chunk(step));
   }
 }
 
@@ -87,10 +77,6 @@ std::vector<std::string> schedule_names() {
 
 bool is_asynchronous(Schedule schedule) {
   return schedule == Schedule::kPipeDream || schedule == Schedule::kPipeDream2BW;
-}
-
-int PipelineShape::workers() const {
-  return worker(pipeline_ranks(), 0);
 }
 
 int PipelineShape::worker(int pipeline_rank, int replica) const {
@@ -130,7 +116,8 @@ std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape
   const std::vector<int64_t> warm_up = warm_ups(shape);
   Orders orders(shape.pipeline_ranks());
   for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
-    OrderWriter order(shape, pipeline_rank, micro_batches);
+    OrderWriter order{shape.pipeline_ranks(), pipeline_rank, shape.replicas[pipeline_rank],
+                      micro_batches, orders[pipeline_rank]};
     if (shape.pipeline_ranks() == 1) {
       write_accumulation(order, shape.chunks);
     } else if (shape.chunks > 1) {
@@ -140,7 +127,6 @@ std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape
     } else {
       write_alternation(order, held[pipeline_rank]);
     }
-    orders[pipeline_rank] = order.take();
   }
   std::vector<Program> programs(shape.workers());
   lower(shape, orders, programs);
@@ -182,9 +168,9 @@ std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineSha
   std::vector<int64_t> passes = passes_in_flight(schedule, shape, micro_batches);
   for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
     // A pass between its dI and dW also holds the gradients of its matmuls' outputs.
-    const bool halves = schedule == Schedule::kZeroBubble && pipeline_rank > 0;
+    const bool split = schedule == Schedule::kZeroBubble && pipeline_rank > 0;
     int64_t& count = passes[pipeline_rank];
-    count = ((halves ? 2 * count - 1 : count) + shape.chunks - 1) / shape.chunks;
+    count = ((split ? 2 * count - 1 : count) + shape.chunks - 1) / shape.chunks;
   }
   return passes;
 }

@@ -21,12 +21,11 @@ std::vector<std::string> schedule_names();
 /// Whether a schedule never flushes, and so trains on delayed weights.
 bool is_asynchronous(Schedule schedule);
 
-/// A `pipeline_rank` is a pipeline rank, and a worker is one data-parallel replica of one. Workers
-/// are numbered in the order of their pipeline ranks.
+/// A worker is one data-parallel replica of a pipeline rank, numbered in the order of those ranks.
 struct PipelineShape {
   /// By pipeline rank.
   std::vector<int> replicas = {1};
-  /// How many virtual stages each pipeline rank runs. Stage s is at `s % positions()`.
+  /// How many virtual stages each pipeline rank runs. Stage s is at `s % pipeline_ranks()`.
   int chunks = 1;
 
   int pipeline_ranks() const { return static_cast<int>(replicas.size()); }
@@ -37,7 +36,7 @@ struct PipelineShape {
     return static_cast<int>(micro_batch % replicas[position_of(stage)]);
   }
 
-  int workers() const;
+  int workers() const { return worker(pipeline_ranks(), 0); }
   int worker(int pipeline_rank, int replica) const;
   /// The worker that runs a micro-batch's passes at a stage.
   int worker_of(int stage, int64_t micro_batch) const;
@@ -61,11 +60,9 @@ struct Action {
     kSendGradients,
     kReceiveGradients,
     /// In place of a kBackward or kBackwardWeight, for a replica with no micro-batch in that round.
-    /// A pipeline rank's replicas sum their gradients as they make them, so each of their rounds is
-    /// joint.
+    /// Replicas sum their gradients as they make them, so each of their rounds is joint.
     kSitOut,
-    /// Of an asynchronous schedule: a step on the gradients that the pipeline rank has. It is
-    /// joint.
+    /// Of an asynchronous schedule: a joint step on the gradients that the pipeline rank has.
     kUpdate,
   };
 
@@ -105,8 +102,7 @@ std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_b
 /// micro-batches there are. For GPipe, which has no such bound, it is for `micro_batches`.
 std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                       int64_t micro_batches);
-/// By pipeline rank, for planning memory: `passes_in_flight` counted in passes through all of its
-/// stages.
+/// By pipeline rank, for planning memory: `passes_in_flight` in passes through all of its stages.
 std::vector<int64_t> whole_passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                             int64_t micro_batches);
 

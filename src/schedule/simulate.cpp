@@ -5,6 +5,8 @@
 #include <optional>
 #include <tuple>
 
+#include "base/transformed.h"
+
 namespace aliquot {
 namespace {
 
@@ -23,16 +25,9 @@ class TimedRun {
         while (step(worker)) moved = true;
       }
     }
-    ProgramTimes result{std::ranges::max(workers_, {}, &Worker::clock).clock, {}, {}, {}};
-    result.idle.reserve(workers_.size());
-    result.peak_in_flight.reserve(workers_.size());
-    result.passes.reserve(workers_.size());
-    for (Worker& worker : workers_) {
-      result.passes.push_back(std::move(worker.passes));
-      result.idle.push_back(result.makespan - worker.busy);
-      result.peak_in_flight.push_back(worker.peak);
-    }
-    return result;
+    const double makespan = std::ranges::max(workers_, {}, &Worker::clock).clock;
+    return {makespan, transformed(workers_, [&](Worker& each) { return makespan - each.busy; }),
+            transformed(workers_, &Worker::peak), transformed(workers_, &Worker::passes)};
   }
 
  private:

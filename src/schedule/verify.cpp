@@ -22,7 +22,7 @@ std::string describe_action(const Action& action) {
 }
 
 /// The other end of a send or a receive; any other action itself.
-Action counterpart(const Action& action) {
+Action other_end(const Action& action) {
   using enum Action::Kind;
   switch (action.kind) {
     case kSendActivations:
@@ -98,7 +98,7 @@ class StrictRun {
   }
 
   void check_place(int worker, const Action& action) const {
-    const int peer = counterpart(action).stage;
+    const int peer = other_end(action).stage;
     if (std::min(action.stage, peer) < 0 || std::max(action.stage, peer) >= shape_.stages() ||
         action.micro_batch < 0 || action.micro_batch >= micro_batches_) {
       fail("there is no such thing as ", describe_action(action));
@@ -117,7 +117,7 @@ class StrictRun {
     if (action == nullptr) return false;
     check_place(worker, *action);
     if (action->is_joint()) return step_jointly(*action);
-    const Action other = counterpart(*action);
+    const Action other = other_end(*action);
     const int peer = shape_.worker_of(other.stage, other.micro_batch);
     if (peer == worker) {
       finish(worker);
@@ -191,7 +191,7 @@ class StrictRun {
         if (!did(kBackwardInput, action)) require(kBackward, action);
         break;
       default:
-        require(counterpart(action).kind, counterpart(action));
+        require(other_end(action).kind, other_end(action));
     }
   }
 

@@ -14,13 +14,13 @@ Lead Lead::before(int earlier_replicas) const {
 }
 
 std::vector<int64_t> warm_ups(const PipelineShape& shape) {
-  std::vector<int64_t> turns(shape.pipeline_ranks());
+  std::vector<int64_t> rounds(shape.pipeline_ranks());
   Lead lead{shape.replicas.back()};
   for (int pipeline_rank = shape.pipeline_ranks() - 2; pipeline_rank >= 0; --pipeline_rank) {
     lead = lead.before(shape.replicas[pipeline_rank]);
-    turns[pipeline_rank] = lead.warm_up;
+    rounds[pipeline_rank] = lead.warm_up;
   }
-  return turns;
+  return rounds;
 }
 
 int64_t passes_held(Schedule schedule, int pipeline_ranks, int chunks, int pipeline_rank, Lead lead,

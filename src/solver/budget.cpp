@@ -32,8 +32,8 @@ std::string where_state_is(const Locations& at) {
 }
 
 std::string where_peak_is(const Trace& trace, const Simulator::Outcome& outcome) {
-  const auto in = [&](const std::vector<int64_t>& peaks) {
-    return std::find(peaks.begin(), peaks.end(), outcome.peak) - peaks.begin();
+  const auto in = [&](auto& peaks) {
+    return std::ranges::find(peaks, outcome.peak) - peaks.begin();
   };
   if (const auto op = in(outcome.forward); op < std::ssize(outcome.forward)) {
     return trace.operators[op].name;

@@ -14,8 +14,7 @@ struct StateOption {
   /// What a step may add to `bytes`: gradients that widen if a step has several backward passes,
   /// and more than usual waiting to be summed.
   int64_t reserve = 0;
-  /// The part of `bytes` and `reserve` that is gradients that wait to be summed, which are tensors
-  /// of the pass.
+  /// The part of `bytes` and `reserve` that is the pass's gradients, waiting to be summed.
   int64_t passing = 0;
   int64_t offloaded = 0;
   /// What an accelerator's rank then holds in the host's memory.

@@ -3,15 +3,6 @@
 #include <utility>
 
 namespace aliquot {
-namespace {
-
-constexpr int kLongestLookahead = 64;
-
-bool contains(const std::vector<int>& units, int unit) {
-  return std::find(units.begin(), units.end(), unit) != units.end();
-}
-
-}  // namespace
 
 // Two uses make the key, since a tied weight has a different successor in each of its places.
 uint64_t FetchOrder::link(Use before, Use last) {
@@ -25,6 +16,7 @@ void FetchOrder::record(Use use) {
 
 /// `unit`, then the units that are expected next, as far as the budget goes.
 std::vector<int> FetchOrder::upcoming(int unit) const {
+  constexpr int kLongestLookahead = 64;
   std::vector<int> wanted{unit};
   int64_t bytes = layout_.units()[unit].bytes();
   Use before = before_;
@@ -34,7 +26,7 @@ std::vector<int> FetchOrder::upcoming(int unit) const {
     if (next == successors_.end() || next->second < 0) break;
     before = std::exchange(last, next->second);
     const int expected = layout_.parameters()[last / 2].unit;
-    if (contains(wanted, expected)) continue;
+    if (std::ranges::count(wanted, expected) > 0) continue;
     // Small units, such as a norm's, take too little time to hide the next one's all-gather. So the
     // first unit after those is worth its memory whatever its size; predictions allow for two of
     // each size.
@@ -53,7 +45,7 @@ void FetchOrder::evict_for(const std::vector<int>& wanted) {
   while (bytes_ + missing > budget_) {
     int oldest = -1;
     for (const auto& [unit, kept] : units_) {
-      if (kept.users > 0 || contains(wanted, unit)) continue;
+      if (kept.users > 0 || std::ranges::count(wanted, unit) > 0) continue;
       if (oldest < 0 || kept.last_used < units_.at(oldest).last_used) oldest = unit;
     }
     if (oldest < 0) return;

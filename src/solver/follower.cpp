@@ -67,9 +67,7 @@ int64_t Follower::scaled(int64_t bytes) const {
 
 const PassSegment& Follower::segment() const {
   const std::vector<PassSegment>& segments = plans_.at(growths_).segments;
-  return *std::prev(
-      std::upper_bound(segments.begin(), segments.end(), place_,
-                       [](int op, const PassSegment& each) { return op < each.begin; }));
+  return *std::prev(std::ranges::upper_bound(segments, place_, {}, &PassSegment::begin));
 }
 
 int64_t Follower::forward_headroom(int place) const {

@@ -8,8 +8,7 @@
 
 namespace aliquot {
 
-/// Finds where in the traced pass a running one is, and so which activation policy its operators
-/// get.
+/// Matches a running pass with the traced one, to find which activation policy its operators get.
 ///
 /// The two need not be alike: a use of a parameter says where the pass has got to. If its tensors
 /// turn out larger than the trace's, it goes on under a plan for that size.

@@ -76,8 +76,7 @@ struct TransportSizes {
 };
 TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts);
 
-/// The chunked transport's chunk: the most that goes at a time between stages, or between
-/// tensor-parallel ranks.
+/// The most that the chunked transport moves at a time between stages or tensor-parallel ranks.
 int64_t chunk_capacity(bool accelerator);
 
 /// What a prediction must know of how a rank is connected.

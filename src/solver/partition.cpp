@@ -178,7 +178,7 @@ class CutSearch {
   }
 
   /// Lets the stage before that of `slot` end where `tail` begins.
-  void offer(Slot& slot, const Tail& tail) {
+  void propose(Slot& slot, const Tail& tail) {
     if (slot.earlier.empty())
       slot.earlier = slots_for(slot.stage - 1, slot.workers_left, &slot.lead);
     for (Slot* earlier : slot.earlier) {
@@ -210,7 +210,7 @@ class CutSearch {
         if (hopeless(tail.cost) || outdoes(rival, tail)) continue;
         rival = tail;
         if (slot.stage > 0) {
-          offer(slot, tail);
+          propose(slot, tail);
         } else if (tail.cost < whole.cost) {
           whole = tail;
         }

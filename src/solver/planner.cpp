@@ -72,21 +72,19 @@ Simulator::Outcome Planner::simulate(std::span<const PassSegment> segments) {
 std::vector<Link> Planner::make_links(bool readers_keep) {
   std::vector<Link> links;
   const int pieces = static_cast<int>(cuts_.size()) - 1;
-  constexpr std::array<ActivationPolicy, 4> kActivationPolicies{
+  constexpr std::array<ActivationPolicy, 4> kPolicies{
       {{false, false}, {false, true}, {true, false}, {true, true}}};
   for (int from = 0; from < pieces; ++from) {
-    for (const ActivationPolicy activation_policy : kActivationPolicies) {
-      if (activation_policy.recompute > allowed_.recompute ||
-          activation_policy.swap > allowed_.swap)
-        continue;
+    for (const ActivationPolicy policy : kPolicies) {
+      if (policy.recompute > allowed_.recompute || policy.swap > allowed_.swap) continue;
       // Without recomputing, a longer segment is just several short ones.
-      const int most = activation_policy.recompute ? kMostPiecesInASegment : 1;
+      const int most = policy.recompute ? kMostPiecesInASegment : 1;
       for (int to = from + 1; to <= std::min(pieces, from + most); ++to) {
-        const std::array<PassSegment, 1> alone{{{cuts_[from], activation_policy}}};
+        const std::array<PassSegment, 1> alone{{{cuts_[from], policy}}};
         const Simulator::Outcome outcome = simulator_.run(alone, cuts_[to], readers_keep);
-        if (activation_policy.recompute && outcome.recomputed == 0) continue;
-        if (activation_policy.swap && outcome.swapped == 0) continue;
-        links.push_back({from, to, activation_policy, outcome.peak + waiting_ * outcome.carried,
+        if (policy.recompute && outcome.recomputed == 0) continue;
+        if (policy.swap && outcome.swapped == 0) continue;
+        links.push_back({from, to, policy, outcome.peak + waiting_ * outcome.carried,
                          (1 + waiting_) * outcome.carried, outcome.seconds});
       }
     }

@@ -9,9 +9,8 @@
 
 namespace aliquot {
 
-/// The operators of one pass in the order in which they ran, and the values that they read, make
-/// and save. graph/tracer.h records it; budgets, pipeline cuts and plans are all worked out from
-/// it.
+/// The operators of one pass in order, and the values that they read, make and save. graph/tracer.h
+/// records it; budgets, pipeline cuts and plans are all worked out from it.
 struct Trace {
   static constexpr int kNever = INT_MAX;
 
