@@ -116,6 +116,16 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& 
 
 }  // namespace
 
+std::vector<int> take_gradients(Reducer& reducer, const std::vector<ParameterGroup>& groups) {
+  std::vector<int> taken;
+  for (const ParameterGroup& group : groups) {
+    std::ranges::copy_if(group.parameters, std::back_inserter(taken),
+                         [&](int parameter) { return reducer.has(parameter); });
+  }
+  for (const int parameter : taken) reducer.mark_applied(parameter);
+  return taken;
+}
+
 FusedOptimizer::FusedOptimizer(Shards& shards)
     : shards_(shards), progress_(shards.layout().parameters().size()) {}
 

@@ -112,11 +112,8 @@ void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   Report::Update done{gradient_norm(*shards_, workers(), call)};
   std::vector<int> changed;
   if (done.norm.first_not_finite < 0) {
-    reducer.scale(done.clip_factor = clip_factor(done.norm, max_norm_));
-    for (const ParameterGroup& group : groups) {
-      std::ranges::copy_if(group.parameters, std::back_inserter(changed),
-                           [&](int parameter) { return reducer.has(parameter); });
-    }
+    reducer.clip(done.clip_factor = clip_factor(done.norm, max_norm_));
+    changed = take_gradients(reducer, groups);
     optimizer_->step(groups, workers(), call);
   }
   const std::lock_guard lock(mutex_);

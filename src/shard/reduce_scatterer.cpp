@@ -43,6 +43,17 @@ at::Tensor ReduceScatterer::residual(int bucket, int owner, Range piece) const {
   return part(residuals_.tensor, piece.shifted(start - layout_.slice(bucket, owner).begin));
 }
 
+void ReduceScatterer::clear_residuals(int parameter) {
+  for (const int span : layout_.parameters()[parameter].spans) {
+    const int bucket = layout_.spans()[span].bucket;
+    if (!may_compress(proxy_, bucket)) return;
+    for (const int owner : proxied_) {
+      const Range piece = layout_.piece(span, owner);
+      if (!piece.empty()) residual(bucket, owner, piece).zero_();
+    }
+  }
+}
+
 bool ReduceScatterer::compresses(const Round& round) const {
   return !round.sparse && may_compress(proxy_, round.bucket);
 }

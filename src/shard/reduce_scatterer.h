@@ -32,6 +32,7 @@ class ReduceScatterer {
 
   /// The size of this rank's residuals.
   int64_t bytes() const;
+  void clear_residuals(int parameter);
 
   /// Gives the terms of this rank's piece of every span that any rank has.
   Addends scatter(const Round& round);

@@ -10,6 +10,10 @@
 namespace aliquot {
 namespace {
 
+/// A clip factor below this marks a spike. Rounding leaves out about 1% of a gradient's norm, which
+/// is then more than a tenth of the norm that is allowed.
+constexpr double kSpikeClipFactor = 0.1;
+
 double damping_for(const Layout& layout) {
   const auto is_fp16 = [](const Layout::Unit& unit) { return unit.format == Format::kF16; };
   if (std::ranges::none_of(layout.units(), is_fp16)) return 1;
@@ -46,6 +50,16 @@ void Reducer::clear(int rank, int parameter) {
 void Reducer::drop(int parameter) {
   claims_[parameter].holding.assign(layout_.ranks(), false);
   for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {};
+  if (std::exchange(claims_[parameter].unapplied, false)) discard_residual(parameter);
+}
+
+void Reducer::discard_residual(int parameter) {
+  stale_in_scatterer_.insert(parameter);
+  stale_in_replicas_.insert(parameter);
+}
+
+void Reducer::discard_residuals() {
+  for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) discard_residual(parameter);
 }
 
 void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Tensor>& own,
@@ -55,6 +69,8 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
     contributions[request.rank] = decode<Contribution>(request.payload);
     for (const int parameter : contributions[request.rank].cleared) clear(request.rank, parameter);
   }
+  for (const int parameter : std::exchange(stale_in_scatterer_, {}))
+    scatterer.clear_residuals(parameter);
 
   std::map<int, ReduceScatterer::Round> by_bucket;
   std::vector<double> factors;
@@ -72,6 +88,7 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
       Claims& claims = claims_[span.parameter];
       if (claims.must_drop[rank]) continue;
       claims.holding[rank] = true;
+      claims.unapplied = true;
       claims.sparse_dims = contribution.sparse_dims[i];
       ReduceScatterer::Round& round = by_bucket[span.bucket];
       round.spans.resize(layout_.ranks());
@@ -185,6 +202,7 @@ bool Reducer::add_in_place(int parameter, const std::function<void(at::Tensor, b
 
 void Reducer::expect(int parameter, int sparse_dims) {
   claims_[parameter].sparse_dims = sparse_dims;
+  claims_[parameter].unapplied = true;
   if (has(parameter)) return;
   for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {State::kZero};
 }
@@ -227,6 +245,11 @@ bool Reducer::has(int parameter) const {
 
 void Reducer::scale(double factor) {
   for (Sum& state : sums_) state.factor *= factor;
+}
+
+void Reducer::clip(double factor) {
+  scale(factor);
+  if (factor < kSpikeClipFactor) discard_residuals();
 }
 
 void Reducer::scale_later(std::function<double()> factor) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <span>
 
 #include "comm/coordinator.h"
@@ -93,11 +94,22 @@ class Reducer {
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
   const Sum& sum_of(int span) const { return sums_[span]; }
   void scale(double factor);
+  /// Scales by a clip factor. What quantization left out of a spike is not clipped with it, and so
+  /// is discarded.
+  void clip(double factor);
   /// Scales by a factor that the device has yet to work out. `factor` is called, on either thread,
   /// only if a gradient is still there at the next round or `finish_reduction`.
   void scale_later(std::function<double()> factor);
   /// Sets a gradient to None. All ranks must call it together.
   void drop(int parameter);
+
+  /// An update takes the gradient. One that is dropped without this takes its quantization error
+  /// along, which error feedback would otherwise add to a later step.
+  void mark_applied(int parameter) { claims_[parameter].unapplied = false; }
+  /// Discards the quantization errors of all gradients so far.
+  void discard_residuals();
+  /// The parameters whose errors have been discarded since the last call, for Replicas to clear.
+  std::set<int> take_stale_residuals() { return std::exchange(stale_in_replicas_, {}); }
 
   /// Makes a missing gradient zero, as a replica has one; the next `finish_reduction` stores it.
   /// All ranks must call it together.
@@ -119,9 +131,11 @@ class Reducer {
     std::vector<bool> must_drop;
     int dropped_by = 0;
     int sparse_dims = 0;
+    bool unapplied = false;
   };
 
   void clear(int rank, int parameter);
+  void discard_residual(int parameter);
   void reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer);
   /// Removes the spans that it applies from `by_span`.
   void apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span);
@@ -138,6 +152,9 @@ class Reducer {
   double incoming_factor_;
   std::vector<Claims> claims_;
   std::vector<Sum> sums_;
+  /// Parameters whose residuals must be cleared before their next use.
+  std::set<int> stale_in_scatterer_;
+  std::set<int> stale_in_replicas_;
   std::function<double()> late_factor_;
   Applier applier_;
   Buffer applied_;

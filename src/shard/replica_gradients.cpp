@@ -102,6 +102,7 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
     for (const int span : parameters[parameter].spans) squares[span] = 0;
   }
   if (lacking) finish_reduction();
+  replicas_.clear_residuals(reducer.take_stale_residuals());
 
   const Stopwatch watch(shards_.times().reduce);
   using Run = Replicas::Run;

@@ -103,13 +103,26 @@ bool Replicas::rounds_term_of(const Batch& batch, int rank) const {
 }
 
 void Replicas::allocate_residuals() {
+  const auto quantizes = [&](const Batch& batch) {
+    return batch.compressible && (batch.root == me_ || rounds_term_of(batch, me_));
+  };
   int64_t size = 0;
-  for (Batch& batch : batches_) {
-    if (!batch.compressible || (batch.root != me_ && !rounds_term_of(batch, me_))) continue;
-    for (Run& run : batch.runs) run.residual_offset = std::exchange(size, size + run.range.size());
-  }
+  for (const Batch& batch : batches_) size += quantizes(batch) ? batch.size : 0;
   const ShardStore& store = shards_.store();
   residuals_ = allocate(*store.ledger(), Kind::kBuffers, size, at::kBFloat16, store.device());
+  Slicer all(residuals_.tensor);
+  for (Batch& batch : batches_) {
+    if (!quantizes(batch)) continue;
+    for (Run& run : batch.runs) run.residual = all.take(run.range.size());
+  }
+}
+
+void Replicas::clear_residuals(const std::set<int>& parameters) {
+  for (const Batch& batch : batches_) {
+    for (const Run& run : batch.runs) {
+      if (run.residual.defined() && parameters.contains(run.parameter)) run.residual.zero_();
+    }
+  }
 }
 
 double Replicas::share() const {
@@ -151,9 +164,7 @@ at::Tensor Replicas::quantize_own(const InFlight& in_flight, const Terms& terms)
   for (const Run& run : in_flight.runs) {
     const at::Tensor values = all_values.take(run.range.size());
     const at::Tensor codes = all_codes.take(eight_bit_bytes(values.numel()));
-    to_eight_bits(values, codes,
-                  {residuals_.tensor.narrow(0, run.residual_offset, values.numel()),
-                   terms.gradient_scale(run.parameter).value_or(1)});
+    to_eight_bits(values, codes, {run.residual, terms.gradient_scale(run.parameter).value_or(1)});
     from_eight_bits(codes, values);
   }
   return bytes;

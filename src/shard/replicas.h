@@ -20,8 +20,8 @@ class Replicas {
     int parameter = 0;
     int span = 0;
     Range range;
-    /// Where this rank keeps their quantization error, if it quantizes them.
-    int64_t residual_offset = 0;
+    /// Where this rank keeps their quantization error; undefined unless it quantizes them.
+    at::Tensor residual = {};
 
     Lease lease(const ShardStore& store, StateKind state_kind, bool wide, Access access) const {
       return store.lease(state_kind, wide, store.layout().spans()[span].bucket, range, access);
@@ -61,6 +61,7 @@ class Replicas {
 
   /// Collective among the ranks that hold replicas.
   void sum(const Terms& terms);
+  void clear_residuals(const std::set<int>& parameters);
 
  private:
   /// Runs that the same ranks own. All ranks order batches alike, by their first runs.

@@ -204,6 +204,7 @@ void Checkpointer::apply(Loading& loading, bool resuming) {
     restore(store, state_kind, parameter, order_of(parameter),
             part_of(source_of(loading.reader, key), shards().local_shard(parameter)), scratch);
   }
+  shards().reducer().discard_residuals();
   if (!resuming) return;
   optimizer_.clipper.resume(loading.reader.manifest());
   for (auto& [key, generator] : generators()) {

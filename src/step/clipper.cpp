@@ -24,10 +24,12 @@ bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
   const auto is_lamb = [](const GroupSpec& group) {
     return group.settings.algorithm == Algorithm::kLamb;
   };
-  // The host needs a dynamic loss scale for the next backward pass.
+  // The next backward pass needs the dynamic loss scale, and to know which residuals to keep.
+  const bool has_residuals = model_.shards().store().policy().compress_gradients &&
+                             model_.shards().communicator().hosts().count() > 1;
   if (!settings_.all_have_kernels || settings_.optimizers > 1 || loss_scale_.dynamic() ||
-      forbids_skips_ || optimizer.unfused_step || std::ranges::any_of(optimizer.groups, is_lamb) ||
-      !AsyncNorm::is_possible(model_.shards())) {
+      has_residuals || forbids_skips_ || optimizer.unfused_step ||
+      std::ranges::any_of(optimizer.groups, is_lamb) || !AsyncNorm::is_possible(model_.shards())) {
     return false;
   }
   bool any = false;
@@ -77,7 +79,7 @@ bool GradientClipper::clip_new_gradients(const Subgroup& ranks, const OptimizerS
     return false;
   }
   const double factor = clip_factor(norm, max_norm);
-  shards.reducer().scale(factor);
+  shards.reducer().clip(factor);
   loss_scale_.record(!finite);
   model_.gradients().set_loss_scale(loss_scale_.value());
   if (!finite && forbids_skips_) {

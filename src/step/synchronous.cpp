@@ -80,11 +80,7 @@ void Synchronous::update(const StepCall& step) {
 
 void Synchronous::apply_gradients(const Subgroup& group, const StepCall& step) {
   Shards& shards = model().shards();
-  std::vector<int> changed;
-  for (const ParameterGroup& each : step.groups) {
-    std::ranges::copy_if(each.parameters, std::back_inserter(changed),
-                         [&](int parameter) { return shards.reducer().has(parameter); });
-  }
+  const std::vector<int> changed = take_gradients(shards.reducer(), step.groups);
   for (const int parameter : changed) mark_updated(parameter);
   if (step.optimizer.unfused_step) return optimizer().unfused.step(step.optimizer, group);
   model().all_gather_gradients(changed);

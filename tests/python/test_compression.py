@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import Scenario, assert_identical, assert_same_on_all_ranks, rank, size
+from reference import Scenario, Turn, assert_identical, assert_same_on_all_ranks, rank, size
 from staged import Staged
 from test_memory import stack
 from test_optimizers import FOREIGN
@@ -121,6 +121,38 @@ def test_a_gradient_that_is_not_finite_skips_its_step_alone(shard_within):
     model, _ = Scenario(backward=spoil).sharded(compress="gradients", shard_within=shard_within)
     assert aliquot.stats(model).skipped_steps == 1
     assert all(value.isfinite().all() for value in aliquot.full_state_dict(model).values())
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize("end", ["skipped", "cleared", "clipped", "rolled back"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stage": 1}, {"shard_within": "host"}, {"shard_within": 1}, {"staleness": 0}],
+    ids=str,
+)
+def test_a_spike_leaves_nothing_for_later_steps(end, options, tmp_path):
+    model = nn.Linear(32, 64)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    clip = 1 if end == "clipped" else None
+    aliquot.prepare(model, optimizer, compress="gradients", max_grad_norm=clip, **options)
+    aliquot.save(tmp_path, model, optimizer)
+
+    bad = torch.inf if end == "skipped" else 0
+    (model.weight * Turn(rank(), 0).numbers(64, 32) * 1e12).sum().backward()
+    (model.bias * bad).sum().backward()
+    if end != "cleared":
+        optimizer.step()
+    elif "staleness" not in options:
+        assert aliquot.grad_norm(model) > 1e12
+    optimizer.zero_grad()
+    if end == "rolled back":
+        aliquot.load(tmp_path, model, optimizer)
+
+    before = aliquot.full_state_dict(model)["weight"]
+    (model.weight * 0.01).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(aliquot.full_state_dict(model)["weight"], before - 0.01)
+    assert aliquot.stats(model).skipped_steps == (end == "skipped")
 
 
 @pytest.mark.named_hosts("abab")
