@@ -140,12 +140,14 @@ Subgroup Mesh::job() const {
 }
 
 Subgroup Mesh::stage_group() const {
-  std::vector<std::vector<int>> groups;
-  groups.reserve(grid_.tensor);
-  for (const int rank : grid_.tensor_group(world_.rank())) groups.push_back(grid_.data_group(rank));
+  std::vector<std::vector<int>> groups(grid_.tensor);
+  for (int rank = 0; rank < grid_.size(); ++rank) {
+    const Grid::Place at = grid_.place(rank);
+    if (at.pipeline_rank == place().pipeline_rank) groups[at.tensor].push_back(rank);
+  }
   return join_groups(
       groups, world_.rank(), [this](const std::string& call, const std::string& text) {
-        return tensor_->all_gather(encode(data_.all_gather_object(call, text)), call);
+        return tensor_->all_gather(encode(replicate_group().all_gather_object(call, text)), call);
       });
 }
 

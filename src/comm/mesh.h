@@ -116,7 +116,7 @@ class Mesh {
 
   /// All ranks, with the sync points of `all_gather_object`. It must not outlive the mesh.
   Subgroup job() const;
-  /// All ranks that have this pipeline rank; not for HSDP. It must not outlive the mesh.
+  /// All ranks that have this pipeline rank. It must not outlive the mesh.
   Subgroup stage_group() const;
   /// This rank's replicate group. It must not outlive the mesh.
   Subgroup replicate_group() const;

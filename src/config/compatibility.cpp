@@ -30,6 +30,7 @@ bool is_uneven(const std::optional<std::vector<int>>& replicas) {
 
 std::vector<CompatibilityRule> declare_rules() {
   const Feature stage_below_2{"`stage` 0 or 1", "stage", ALIQUOT_WHEN(options.stage < 2)};
+  const Feature stage_0{"`stage=0`", "stage", ALIQUOT_WHEN(options.stage == 0)};
   const Feature stage_2{"`stage=2`", "stage", ALIQUOT_WHEN(options.stage == 2)};
   const Feature fp16{"fp16", "precision", ALIQUOT_WHEN(options.precision == "fp16")};
   const Feature max_grad_norm = ALIQUOT_SET(max_grad_norm);
@@ -38,12 +39,10 @@ std::vector<CompatibilityRule> declare_rules() {
                                ALIQUOT_WHEN(!options.weights_ignore.empty())};
 
   const Feature memory = ALIQUOT_SET(memory);
-  const Feature offload = ALIQUOT_SET(offload);
-  const Feature offload_optimizer = ALIQUOT_SET(offload_optimizer);
   const Feature offload_dir = ALIQUOT_SET(offload_dir);
-  const Feature offloading{offload.label, "offload",
+  const Feature offloading{"`offload`", "offload",
                            ALIQUOT_WHEN(leaves_device(options.offload, model))};
-  const Feature offloading_optimizer{offload_optimizer.label, "offload_optimizer",
+  const Feature offloading_optimizer{"`offload_optimizer`", "offload_optimizer",
                                      ALIQUOT_WHEN(leaves_device(options.offload_optimizer, model))};
   const Feature on_disk{R"(`offload="disk"`)", "offload", ALIQUOT_WHEN(options.offload == "disk")};
   const Feature optimizer_on_disk{R"(`offload_optimizer="disk"`)", "offload_optimizer",
@@ -75,8 +74,9 @@ std::vector<CompatibilityRule> declare_rules() {
                             ALIQUOT_WHEN(!options.tensor_plan.empty())};
 
   const Feature shard_within = ALIQUOT_SET(shard_within);
+  const Feature hybrid{"`shard_within` without `average_every`", "shard_within",
+                       ALIQUOT_WHEN(options.shard_within && !options.average_every)};
   const Feature host_copy = ALIQUOT_SET(host_copy);
-  const Feature compress = ALIQUOT_SET(compress);
   const Feature compressed_weights{
       "`compress` of weights", "compress",
       ALIQUOT_WHEN(options.compress && options.compress != "gradients")};
@@ -143,14 +143,14 @@ std::vector<CompatibilityRule> declare_rules() {
 
       {in_backward, kExcludes, {max_grad_norm, fp16},
        "each gradient is applied as it is made, and to clip or skip a step needs all of them first"},
-      {in_backward, kExcludes, {stage_below_2},
-       "a shard is updated as backward reduce-scatters its gradient, and below stage 2 gradients "
-       "stay whole until the step", "use stage=2 or 3"},
+      {in_backward, kExcludes, {stage_0},
+       "a shard is updated as backward reduce-scatters its gradient, and stage 0 has no shards",
+       "use stage=1, 2 or 3"},
       {in_backward, kExcludes, {pipeline},
        "each gradient is applied as it is made, and a pipeline adds up several micro-batches"},
-      {in_backward, kExcludes, {tensor, shard_within},
+      {in_backward, kExcludes, {tensor, hybrid},
        "a parameter's replicas sum their gradients only in step(), after backward"},
-      {in_backward, kExcludes, {local_sgd, served, pipedream_2bw}, "each takes the step in its own way"},
+      {in_backward, kExcludes, {served, pipedream_2bw}, "each takes the step in its own way"},
       {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update",
        "put all parameters in the groups of one"},
       {in_backward, kExcludes, {unfused, lamb},
@@ -163,8 +163,6 @@ std::vector<CompatibilityRule> declare_rules() {
       {delayed, kExcludes, {fp16},
        "an overflow must skip the step on all stages, and each updates as soon as it has its "
        "gradients", "use a synchronous schedule, or bf16"},
-      {delayed, kExcludes, {shard_within},
-       "a stage's update counts the micro-batches of one shard group only"},
       {delayed, kExcludes, {local_sgd, served}, "each takes the step in its own way"},
       {delayed_stages, kExcludes, {coupling},
        "the stages step at different times, and one parameter's update may need another's",
@@ -172,10 +170,6 @@ std::vector<CompatibilityRule> declare_rules() {
 
       {local_sgd, kExcludes, {pipeline, tensor},
        "a local step involves one group of data-parallel ranks, which must hold the whole model"},
-      {local_sgd, kExcludes, {host_copy, compress},
-       "that acts inside a shard group, and not on the averaging between groups"},
-      {local_sgd, kExcludes, {byte_moments},
-       "a checkpoint averages the groups' moments, which is written for fp32"},
       {local_sgd, kExcludes, {served}, "each takes the step in its own way"},
 
       {served, kExcludes, {stage_below_2, stage_2},
@@ -186,8 +180,9 @@ std::vector<CompatibilityRule> declare_rules() {
       {served, kExcludes, {pipeline, tensor}, "each rank goes at its own pace, with the whole model"},
       {served, kExcludes, {shard_within}, "the server has one copy of the state, across all ranks"},
       {served, kExcludes, {host_copy}, "each rank fetches its own version of the weights"},
-      {served, kExcludes, {memory, offload, offload_optimizer},
-       "the server keeps its state on the device"},
+      {served, kExcludes, {memory},
+       "a budget is planned for updates between passes, and the server's run during them",
+       "set offload= and activations= yourself"},
       {served, kNeeds, {one_optimizer}, "the server runs one optimizer's update",
        "put all parameters in the groups of one"},
       {served, kExcludes, {unfused},

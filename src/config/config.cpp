@@ -43,8 +43,8 @@ config::Pipeline resolve_pipeline(const Options& options) {
 }
 
 config::StepMode resolve_step(const Options& options, Schedule schedule) {
-  if (options.update_in_backward) return config::InBackward{};
   if (options.average_every) return config::LocalSgd{*options.average_every};
+  if (options.update_in_backward) return config::InBackward{};
   if (options.staleness) return config::Served{*options.staleness};
   if (is_asynchronous(schedule)) return config::Delayed{options.vertical_sync};
   return config::Synchronous{};
@@ -54,6 +54,7 @@ Policy resolve_policy(const Options& options) {
   Policy policy = zero_preset(options.stage);
   policy.served = options.staleness.has_value();
   if (policy.served) policy.gradients = Placement::kWhole;
+  if (options.update_in_backward) policy.gradients = Placement::kSharded;
   policy.host_copy = options.host_copy;
   policy.compress_weights = options.compress && options.compress != "gradients";
   policy.compress_gradients = options.compress && options.compress != "weights";

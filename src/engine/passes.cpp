@@ -67,7 +67,8 @@ void Passes::step_on(double terms, const std::function<void()>& step) {
 
 std::function<void(double)> Passes::stage_update(const std::function<void()>& step) {
   return [this, &step](double own) {
-    const std::vector<double> terms = model_.shards().all_gather_object(kTrainStep, own);
+    const std::vector<double> terms =
+        model_.shards().all_gather_object(model_.mesh()->replicate_group(), kTrainStep, own);
     step_on(std::accumulate(terms.begin(), terms.end(), 0.0), step);
   };
 }

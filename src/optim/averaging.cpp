@@ -33,18 +33,27 @@ void Averaging::average(StateKind state_kind, const std::vector<bool>& wanted,
   const auto lease = [&](const Run& run, Access access) {
     return run.lease(store, state_kind, is_wide(layout.parameters()[run.parameter].unit), access);
   };
+  const auto read = [&](const Run& run, const at::Tensor& term) {
+    Lease own = lease(run, Access::kRead);
+    const auto [stored, low_bits] = own.values();
+    sum({term}, {{{store.decoded(state_kind, stored), low_bits}, replicas_.share()}});
+  };
+  const auto write = [&](const Run& run, const std::vector<Addend>& addends) {
+    Lease own = lease(run, Access::kWrite);
+    if (store.is_coded(state_kind)) {
+      const at::Tensor mean = own.tensor().new_empty({run.range.size()}, at::kFloat);
+      sum({mean}, addends);
+      own.tensor().copy_(store.coded(state_kind, mean));
+    } else {
+      sum(own.values(), addends);
+    }
+  };
   {
     const Stopwatch watch(shards_.times().reduce);
     replicas_.sum({.what = weights ? "weights" : "moments",
                    .wanted = [&](int parameter) { return wanted[parameter]; },
-                   .read =
-                       [&](const Run& run, const at::Tensor& term) {
-                         sum({term}, {{lease(run, Access::kRead).values(), replicas_.share()}});
-                       },
-                   .write =
-                       [&](const Run& run, const std::vector<Addend>& addends) {
-                         sum(lease(run, Access::kWrite).values(), addends);
-                       }});
+                   .read = read,
+                   .write = write});
   }
   store.finish_writes();
 

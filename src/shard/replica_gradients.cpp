@@ -120,7 +120,6 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
                    const at::Tensor& term) { read(run, totals.at(run.parameter), term); },
        .write = write,
        .inspect = [&](const auto& ranks, const auto& terms) { measure_drift(ranks, terms); },
-       .exact = shards_.mesh().grid().shard_groups.empty(),
        .gradient_scale =
            [&](int parameter) {
              const Stored& total = totals.at(parameter);

@@ -93,7 +93,7 @@ bool Replicas::is_compressible(int parameter, const std::vector<int>& ranks) con
   const Hosts& hosts = shards_.mesh().world().hosts();
   const std::vector<int>& groups = shards_.mesh().grid().shard_groups;
   return shards_.store().policy().compress_gradients && entry.trainable &&
-         suits_eight_bits(entry) && !groups.empty() &&
+         suits_eight_bits(entry) && !groups.empty() && !shards_.mesh().grid().local_sgd &&
          std::ranges::any_of(ranks, [&](int rank) { return groups[rank] != groups[me_]; }) &&
          std::ranges::any_of(ranks, [&](int rank) { return !hosts.together(rank, me_); });
 }
@@ -131,24 +131,25 @@ double Replicas::share() const {
          mesh.grid().data_ranks(mesh.place().pipeline_rank);
 }
 
-at::ScalarType Replicas::type_of(const Batch& batch, bool exact) const {
+at::ScalarType Replicas::type_of(const Batch& batch) const {
   const int parameter = batch.runs.front().parameter;
   const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
-  return exact ? exact_type(type) : type;
+  const Grid& grid = shards_.mesh().grid();
+  return grid.shard_groups.empty() || grid.local_sgd ? exact_type(type) : type;
 }
 
-int64_t Replicas::bytes_of(const Batch& batch, bool exact) const {
+int64_t Replicas::bytes_of(const Batch& batch) const {
   const size_t terms = batch.root == me_ ? batch.ranks.size() : 2;
   // Two bytes an element cover a term's 8-bit form with its scales.
-  const size_t width = c10::elementSize(type_of(batch, exact)) + (batch.compressible ? 2 : 0);
+  const size_t width = c10::elementSize(type_of(batch)) + (batch.compressible ? 2 : 0);
   return batch.size * static_cast<int64_t>(terms * width);
 }
 
-int64_t Replicas::peak_bytes(bool exact) const {
+int64_t Replicas::peak_bytes() const {
   if (shards_.mesh().grid().shard_groups.empty()) return 0;
   std::vector<int64_t> sizes;
   sizes.reserve(batches_.size());
-  for (const Batch& batch : batches_) sizes.push_back(bytes_of(batch, exact));
+  for (const Batch& batch : batches_) sizes.push_back(bytes_of(batch));
   std::ranges::sort(sizes, std::greater());
   sizes.resize(2 * kLead + 1);
   return std::accumulate(sizes.begin(), sizes.end(),
@@ -175,10 +176,9 @@ void Replicas::send(InFlight& in_flight, const Terms& terms) {
   const ShardStore& store = shards_.store();
   int64_t size = 0;
   for (const Run& run : in_flight.runs) size += run.range.size();
-  in_flight.own =
-      at::empty({size}, at::TensorOptions(type_of(batch, terms.exact)).device(store.device()));
-  in_flight.counted = store.ledger()->record(
-      Kind::kBuffers, bytes_of(batch, terms.exact) / batch.size * size, true);
+  in_flight.own = at::empty({size}, at::TensorOptions(type_of(batch)).device(store.device()));
+  in_flight.counted =
+      store.ledger()->record(Kind::kBuffers, bytes_of(batch) / batch.size * size, true);
   Slicer own(in_flight.own);
   for (const Run& run : in_flight.runs) terms.read(run, own.take(run.range.size()));
   const bool quantized = in_flight.compressed && rounds_term_of(batch, me_);

@@ -41,8 +41,6 @@ class Replicas {
     /// LocalShard::replica_leaders. Those that were quantized are undefined.
     std::function<void(const std::vector<int>& ranks, const std::vector<at::Tensor>&)> inspect =
         nullptr;
-    /// Whether 16-bit parameters' terms travel in fp32.
-    bool exact = true;
     /// Set for gradients, which may be quantized: what a gradient of 1 is in a parameter's terms,
     /// or nothing if they must stay exact. It must give the same in all groups.
     std::function<std::optional<double>(int parameter)> gradient_scale = nullptr;
@@ -57,7 +55,7 @@ class Replicas {
   double share() const;
 
   /// The most that a `sum` holds, with the quantization errors. It is 0 without HSDP or local SGD.
-  int64_t peak_bytes(bool exact) const;
+  int64_t peak_bytes() const;
 
   /// Collective among the ranks that hold replicas.
   void sum(const Terms& terms);
@@ -86,9 +84,10 @@ class Replicas {
     Ledger::Entry counted = {};
   };
 
-  at::ScalarType type_of(const Batch& batch, bool exact) const;
+  /// 16-bit parameters' terms travel in fp32, but for HSDP's gradients.
+  at::ScalarType type_of(const Batch& batch) const;
   /// What a batch in flight holds on this rank, with the terms that it receives.
-  int64_t bytes_of(const Batch& batch, bool exact) const;
+  int64_t bytes_of(const Batch& batch) const;
   bool is_compressible(int parameter, const std::vector<int>& ranks) const;
   /// Whether the term of `rank` crosses hosts on its way to being summed, in a compressible batch.
   bool rounds_term_of(const Batch& batch, int rank) const;

@@ -228,7 +228,7 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
   int64_t& on_cpu = setting.accelerator ? prediction.host[Kind::kBuffers] : buffers;
   buffers = setting.transport_bytes + predict_waiting_gradients(layout, policy);
   if (policy.optimizer_in_backward) buffers += largest_slice_bytes(layout, rank);
-  if (policy.served && layout.ranks() > 1) {
+  if (policy.served && (fetched || layout.ranks() > 1)) {
     for (const Layout::Unit& unit : layout.units()) buffers += unit.bytes();
   } else if (fetched) {
     buffers += predict_pool(layout);

@@ -94,7 +94,7 @@ std::vector<at::Tensor> FullView::full_state_dict(const NamedTensors& entries) {
 void FullView::try_to_share_buffers(const NamedTensors& buffers) {
   const std::string call = "the first evaluation after training";
   const std::vector<std::string> fingerprint = describe_buffers(buffers);
-  const bool all = !model_.mesh()->splits_model() && policy_.keeps_replicas_equal();
+  const bool all = !model_.mesh()->splits_model() && !model_.mesh()->grid().local_sgd;
   const std::string own = encode(hash_fingerprint(fingerprint));
   const std::vector<std::string> hashes = all ? model_.mesh()->try_all_gather_object(call, own)
                                               : model_.shards().try_all_gather_object(call, own);

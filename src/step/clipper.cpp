@@ -89,12 +89,16 @@ bool GradientClipper::clip_new_gradients(const Subgroup& ranks, const OptimizerS
     count_step({norm.value}, 1, false);
     return true;
   }
-  // No zero_grad() reaches a parameter without an optimizer, so it would spoil every later step.
-  for (int parameter = 0; !finite && parameter < model_.table().size(); ++parameter) {
-    if (!model_.table().optimized[parameter]) model_.gradients().drop(parameter);
-  }
+  if (!finite) clear_unoptimized_gradients();
   count_step(norm, factor, logs);
   return finite;
+}
+
+void GradientClipper::clear_unoptimized_gradients() {
+  const ParameterTable& table = model_.table();
+  for (int parameter = 0; parameter < table.size(); ++parameter) {
+    if (!table.optimized[parameter]) table.tensors[parameter].mutable_grad().reset();
+  }
 }
 
 void GradientClipper::wait_for_norm() {

@@ -40,6 +40,10 @@ class GradientClipper final : public SyncListener {
   /// Counts a step, which was skipped if the norm is not finite. If `logs`, says why.
   void count_step(const GradientNorm& norm, double clip_factor, bool logs);
 
+  /// After a gradient that is not finite. No zero_grad() reaches a parameter without an optimizer,
+  /// so its gradient would spoil every later step.
+  void clear_unoptimized_gradients();
+
   void on_arrival() override { wait_for_norm(); }
   void after_sync() override { raise_fault(); }
   /// Throws, once, if training cannot go on. It is put off until all ranks can throw together.

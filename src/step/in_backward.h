@@ -8,7 +8,7 @@ namespace aliquot {
 
 /// The optimizer in backward: the worker applies each gradient as soon as it is reduced, and the
 /// step does what is left. No gradient is kept, and a step that has begun cannot be skipped.
-class InBackward final : public Synchronous {
+class InBackward : public Synchronous {
  public:
   InBackward(ShardedModel& model, ShardedOptimizer& optimizer) : Synchronous(model, optimizer) {
     optimizer.clipper.forbid_skips("update_in_backward");

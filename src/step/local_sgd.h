@@ -7,29 +7,28 @@
 namespace aliquot {
 
 /// Local SGD: each HSDP shard group steps on its own, and every `period` steps the groups average
-/// their weights.
-class LocalSgd final : public Synchronous {
+/// their weights. `Step` is the policy within a group: Synchronous, or one derived from it.
+template <class Step>
+class LocalSgd final : public Step {
  public:
-  /// Gives the plain policy if all ranks are one shard group.
+  /// Gives a plain `Step` if all ranks are one shard group.
   static std::unique_ptr<StepPolicy> create(ShardedModel& model, ShardedOptimizer& optimizer,
                                             int64_t period) {
-    if (!model.mesh()->grid().shard_groups.empty())
-      return std::make_unique<LocalSgd>(model, optimizer, period);
+    if (model.mesh()->grid().local_sgd) return std::make_unique<LocalSgd>(model, optimizer, period);
     if (model.rank() == 0) {
       notice(
           "all ranks are one group, so average_every= has nothing to average; shard_within= can "
           "divide them");
     }
-    return std::make_unique<Synchronous>(model, optimizer);
+    return std::make_unique<Step>(model, optimizer);
   }
 
   LocalSgd(ShardedModel& model, ShardedOptimizer& optimizer, int64_t period)
-      : Synchronous(model, optimizer),
+      : Step(model, optimizer),
         averaging_(model.shards(), *model.replicas(), *optimizer.fused),
         period_(period) {}
 
   Subgroup ranks() const override { return Subgroup(model().mesh()->data()); }
-  bool keeps_replicas_equal() const override { return false; }
   bool copies_are_equal(const Subgroup& group) const override {
     return group.ranks() == ranks().ranks();
   }
@@ -42,7 +41,7 @@ class LocalSgd final : public Synchronous {
   }
 
   void mark_updated(int parameter) override {
-    Synchronous::mark_updated(parameter);
+    Step::mark_updated(parameter);
     averaging_.mark_changed(parameter);
   }
 
@@ -59,7 +58,7 @@ class LocalSgd final : public Synchronous {
     averaging_.average_moments(kSave);
     if (!model().params().traits().loss_scaled) return;
     // Gradients that are waiting on a rank carry the old scale, which only the shards remember.
-    finish_reduction(ranks(), kSave);
+    this->finish_reduction(ranks(), kSave);
     clipper.share_loss_scale(kSave);
   }
 
@@ -68,8 +67,11 @@ class LocalSgd final : public Synchronous {
   }
 
  private:
+  using Step::model;
+  using Step::optimizer;
+
   void update(const StepCall& step) override {
-    Synchronous::update(step);
+    Step::update(step);
     const GradientClipper& clipper = optimizer().clipper;
     if (clipper.optimizer_steps() % (period_ * clipper.settings().optimizers) != 0) return;
     model().synchronize(concat(kStep, ", which averages the weights"), step.fingerprint);

@@ -20,8 +20,11 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
     return std::make_unique<Served>(model, optimizer, served->staleness);
   if (std::holds_alternative<config::Delayed>(mode))
     return std::make_unique<Delayed>(model, optimizer);
-  if (const auto* local = std::get_if<config::LocalSgd>(&mode))
-    return LocalSgd::create(model, optimizer, local->period);
+  if (const auto* local = std::get_if<config::LocalSgd>(&mode)) {
+    return model.shards().store().policy().optimizer_in_backward
+               ? LocalSgd<InBackward>::create(model, optimizer, local->period)
+               : LocalSgd<Synchronous>::create(model, optimizer, local->period);
+  }
   return std::make_unique<Synchronous>(model, optimizer);
 }
 

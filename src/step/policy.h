@@ -42,8 +42,6 @@ class StepPolicy : public SyncListener {
 
   /// The ranks that take a step together.
   virtual Subgroup ranks() const { return model_.mesh()->job(); }
-  /// Whether all data-parallel replicas have the same weights and buffers after each step.
-  virtual bool keeps_replicas_equal() const { return true; }
   /// Whether shards may change between sync points, so that no rank may look at them alone.
   virtual bool updates_in_background() const { return false; }
   /// The most that a step's own communication buffers take on the device.

@@ -77,14 +77,10 @@ class Served final : public StepPolicy {
   /// Does the training thread's part of the updates that the server has made since the last call.
   void follow_server() {
     const ParameterServer::Report report = server_->take_report();
-    const ParameterTable& table = model().table();
     for (const int parameter : report.changed) mark_updated(parameter);
     model().weights().refresh(report.changed);
     for (const auto& [norm, factor] : report.updates) {
-      // No zero_grad() reaches a parameter without an optimizer, so it would spoil every update.
-      for (int parameter = 0; norm.first_not_finite >= 0 && parameter < table.size(); ++parameter) {
-        if (!table.optimized[parameter]) table.tensors[parameter].mutable_grad().reset();
-      }
+      if (norm.first_not_finite >= 0) optimizer().clipper.clear_unoptimized_gradients();
       optimizer().clipper.count_step(norm, factor, model().rank() == 0);
     }
   }

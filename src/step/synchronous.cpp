@@ -6,11 +6,12 @@ namespace aliquot {
 
 Synchronous::Synchronous(ShardedModel& model, ShardedOptimizer& optimizer)
     : StepPolicy(model, optimizer) {
-  if (model.replicas() != nullptr) replica_gradients_.emplace(model.shards(), *model.replicas());
+  if (model.replicas() != nullptr && !model.mesh()->grid().local_sgd)
+    replica_gradients_.emplace(model.shards(), *model.replicas());
 }
 
 int64_t Synchronous::buffer_bytes() const {
-  return replica_gradients_ ? model().replicas()->peak_bytes(!keeps_replicas_equal()) : 0;
+  return model().replicas() != nullptr ? model().replicas()->peak_bytes() : 0;
 }
 
 SyncReport Synchronous::finish_reduction(const Subgroup& group, const std::string& call,
@@ -31,7 +32,7 @@ void Synchronous::on_out_of_memory(const Subgroup& group, int rank, const std::s
 }
 
 void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& call) {
-  if (!replica_gradients_ || !keeps_replicas_equal()) return;
+  if (!replica_gradients_) return;
   Gradients& gradients = model().gradients();
   const bool changed = std::exchange(all_reduced_at_, gradients.changes()) != gradients.changes();
   replica_gradients_->combine(group, changed, call, [&] { gradients.finish(call); });
@@ -39,7 +40,7 @@ void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& ca
 
 Subgroup Synchronous::reduce_gradients(const std::string& call,
                                        const std::vector<std::string>& fingerprint) {
-  Subgroup group = keeps_replicas_equal() ? model().mesh()->job() : ranks();
+  Subgroup group = model().mesh()->grid().local_sgd ? ranks() : model().mesh()->job();
   finish_reduction(group, call, fingerprint);
   all_reduce_copies(group, call);
   return group;
@@ -74,7 +75,7 @@ void Synchronous::update(const StepCall& step) {
   BufferBackup& backup = model().params().buffer_backup();
   if (!takes_step) backup.restore(step.buffers);
   if (factor.defined() && !step.buffers.empty()) backup.restore(step.buffers, factor.isnan().all());
-  copy_buffers_from_leader(model().shards(), step.buffers, keeps_replicas_equal());
+  copy_buffers_from_leader(model().shards(), step.buffers, !model().mesh()->grid().local_sgd);
   if (takes_step) apply_gradients(group, step);
 }
 

@@ -369,8 +369,7 @@ void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
   for (const int parameter : changed) {
     const at::Tensor result = weights.user_tensor(parameter).detach();
     // Ranks may round differently, or draw from generators of their own.
-    if (materialization_ == Materialization::kWhole &&
-        std::ssize(ranks_->ranks()) < shards.mesh().world().size()) {
+    if (materialization_ == Materialization::kWhole && shards.mesh().grid().local_sgd) {
       copy_buffers_from_leader(shards, {{"", result}}, false);
     } else if (materialization_ == Materialization::kWhole) {
       copy_buffers_from_rank_0(shards, {{"", result}}, call_);

@@ -108,6 +108,8 @@ OPTIONS = {
     "early": {"update_in_backward": True},
     "early with offload": {"update_in_backward": True, "offload": "host"},
     "server": {"staleness": 0},
+    "server with offload": {"staleness": 0, "offload": "host"},
+    "server with an offloaded optimizer": {"staleness": 0, "offload_optimizer": "host"},
     "hybrid": {"shard_within": 1},
 }
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from reference import (
     Scenario,
     Turn,
@@ -14,8 +15,9 @@ from reference import (
 )
 from saved import Run
 from staged import Staged
+from test_compression import distance
 from test_divergence import routed
-from test_memory import count, stack
+from test_memory import count, held, stack
 from test_two_levels import MIXED
 from torch import nn
 
@@ -62,6 +64,54 @@ def test_it_equals_a_simulation(name, stage):
         assert_same_weights(model, simulated(scenario, 2))
 
 
+@pytest.mark.named_hosts(MIXED)
+@pytest.mark.parametrize("name", ["adam", "other_layers"])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_groups_may_update_in_backward(name, stage):
+    scenario = {
+        "adam": Scenario(optimizer=adamw, steps=7),
+        "other_layers": routed(lambda turn: "abc"[turn.rank % 3] + "d", steps=7),
+    }[name]
+    model, _ = scenario.sharded(stage=stage, average_every=3, update_in_backward=True)
+    assert_same_weights(model, simulated(scenario, 3))
+    assert name != "adam" or held(model)["gradients"] == 0
+
+
+@pytest.mark.named_hosts("abba")
+def test_host_copy_and_compress_act_inside_groups_that_span_hosts():
+    scenario = Scenario(steps=7, options={"average_every": 3, "shard_within": 2})
+    expected, _ = scenario.fresh()
+    expected.load_state_dict(aliquot.full_state_dict(scenario.sharded()[0]))
+    assert distance(scenario.sharded(host_copy=True)[0], expected) == 0
+    moved = distance(scenario.prepared()[0], expected)
+    model, _ = scenario.sharded(host_copy=True, compress="both")
+    assert 1e-5 * moved < distance(model, expected) < 0.02 * moved
+    for value in aliquot.full_state_dict(model).values():
+        assert_same_on_all_ranks(value)
+
+
+@pytest.mark.named_hosts("abab")
+def test_the_averaging_is_not_compressed():
+    Scenario().check(average_every=1, compress="both", host_copy=True)
+
+
+@pytest.mark.named_hosts("abab")
+def test_saving_averages_8_bit_moments(stage, tmp_path):
+    scenario = Scenario(optimizer=adamw, steps=2)
+    model, optimizer = scenario.sharded(stage=stage, average_every=3, moments="8bit")
+
+    def moments():
+        state = optimizer.state_dict()["state"].values()
+        return torch.cat([s[key].flatten() for s in state for key in ("exp_avg", "exp_avg_sq")])
+
+    own, mean = moments(), moments() / size()
+    dist.all_reduce(mean)
+    aliquot.save(tmp_path, model, optimizer)
+    assert_same_on_all_ranks(moments())
+    torch.testing.assert_close(moments(), mean, rtol=0.15, atol=1e-7)
+    assert not torch.allclose(own, mean, rtol=0.15, atol=1e-7)
+
+
 @pytest.mark.named_hosts("abab")
 def test_nothing_crosses_between_averages():
     model, optimizer = stack(64, 4, steps=0).sharded(average_every=3)
@@ -77,9 +127,13 @@ def test_nothing_crosses_between_averages():
 
 
 @pytest.mark.named_hosts(MIXED)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_resumed_run_goes_on_as_the_saved_one_does(precision, stage, tmp_path):
-    options = {"stage": stage, "average_every": 3, "precision": precision}
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"precision": "bf16"}, {"moments": "8bit"}, {"update_in_backward": True, "stage": 3}],
+    ids=str,
+)
+def test_a_resumed_run_goes_on_as_the_saved_one_does(more, stage, tmp_path):
+    options = {"stage": stage, "average_every": 3} | more
     first = Run(**options).train(2)
     first.save(tmp_path / "run")
     resumed = Run(seed=1, **options).load(tmp_path / "run")

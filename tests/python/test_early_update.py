@@ -36,7 +36,7 @@ def same_bits_as_at_the_step(scenario, **options):
 
 
 @pytest.mark.ranks(1, 2, 3)
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_it_changes_no_bit_and_keeps_no_gradient(stage, transport):
     Scenario(optimizer=sgd).check(stage=stage, transport=transport, **EARLY)
     model = same_bits_as_at_the_step(
@@ -363,7 +363,8 @@ def test_options_that_need_all_gradients_are_refused():
     for options, reason in (
         ({"max_grad_norm": 1}, "needs all of them first"),
         ({"precision": "fp16"}, "needs all of them first"),
-        ({"stage": 1}, "stay whole until the step"),
+        ({"stage": 0}, "stage 0 has no shards"),
+        ({"shard_within": 1}, "sum their gradients only in step"),
         ({"staleness": 1}, "takes the step in its own way"),
         ({"schedule": "pipedream-2bw"}, "takes the step in its own way"),
     ):

@@ -46,6 +46,8 @@ def test_groups_of_a_given_size_hold_their_share(ranks):
         {"shard_within": "host"},
         {"shard_within": "host", "compress": "gradients"},
         {"average_every": 2},
+        {"average_every": 2, "moments": "8bit", "compress": "gradients"},
+        {"average_every": 2, "update_in_backward": True},
     ],
     ids=str,
 )

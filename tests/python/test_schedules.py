@@ -5,9 +5,10 @@ import tempfile
 
 import pytest
 import torch
-from reference import Turn, adamw, assert_identical, assert_same_weights, linears, rank, size
+from reference import Turn, adamw, assert_identical, assert_same_weights, linears, rank, sgd, size
 from staged import SYNCHRONOUS, Staged, as_sum, rows, squares, tower
 from test_splitting import Tied, tied_loss, words
+from test_two_levels import PLAN
 from torch import nn
 
 import aliquot
@@ -261,12 +262,12 @@ def test_a_custom_function_gets_the_stashed_weights_in_backward():
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("schedule", ["pipedream", "pipedream-2bw"])
-@pytest.mark.parametrize(("stage", "transport"), [(0, "auto"), (2, "auto"), (3, "c10d")])
-def test_delayed_schedules_with_zero_and_tied_weights(schedule, stage, transport):
+@pytest.mark.parametrize(
+    "options", [{"stage": 0}, {"stage": 2}, {"transport": "c10d"}, {"shard_within": 1}], ids=str
+)
+def test_delayed_schedules_with_zero_and_tied_weights(schedule, options):
     scenario = Staged(Tied, tied_loss, words, adamw, count=lambda *_: 3, steps=4)
-    model, optimizer = scenario.prepared(
-        pipeline=2, cuts="body.2", schedule=schedule, stage=stage, transport=transport
-    )
+    model, optimizer = scenario.prepared(pipeline=2, cuts="body.2", schedule=schedule, **options)
     scenario.train(model, optimizer)
     pairs = [zip(scenario.batches(0, s), scenario.batches(1, s), strict=True) for s in range(4)]
     if schedule == "pipedream":
@@ -275,6 +276,41 @@ def test_delayed_schedules_with_zero_and_tied_weights(schedule, stage, transport
     else:
         groups, late = [[b for pair in step for b in pair] for step in pairs], lambda name: True
     assert_delayed(model, simulate(scenario, groups, late, int), scenario, groups)
+
+
+def adagrad(model):
+    return torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1)
+
+
+@pytest.mark.named_hosts("aaba")
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (sgd, {"pipeline": 2, "replicas": [3, 1], "shard_within": "host"}),
+        (sgd, {"pipeline": 1, "shard_within": 2}),
+        (adagrad, {"pipeline": 2, "shard_within": 1}),
+    ],
+    ids=["unequal groups", "one stage", "unfused"],
+)
+def test_shard_groups_do_not_change_pipedreams_result(optimizer, options, tmp_path):
+    scenario = Staged(optimizer=optimizer, count=lambda *_: 5)
+    options = options | {"schedule": "pipedream"}
+    grouped = scenario.prepared(**options)
+    scenario.train(*grouped)
+    weights = aliquot.full_state_dict(grouped[0])
+    torch.testing.assert_close(weights, scenario.weights(**options | {"shard_within": None}))
+
+    resumed = scenario.prepared(**options)
+    aliquot.load(aliquot.save(tmp_path, *grouped), *resumed)
+    assert scenario.train(*resumed) == scenario.train(*grouped)
+    assert_identical(aliquot.full_state_dict(resumed[0]), aliquot.full_state_dict(grouped[0]))
+
+
+@pytest.mark.ranks(8)
+def test_nor_do_shard_groups_of_tensor_groups():
+    options = {"pipeline": 2, "tensor": 2, "tensor_plan": PLAN, "schedule": "pipedream"}
+    weights = Staged().weights(shard_within=1, **options)
+    torch.testing.assert_close(weights, Staged().weights(**options))
 
 
 @pytest.mark.ranks(3)

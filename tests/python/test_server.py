@@ -8,6 +8,7 @@ import torch.distributed as dist
 from reference import Scenario, adamw, assert_identical, assert_same_on_all_ranks, rank, size
 from saved import Run
 from staged import Staged
+from test_memory import STATE, stack
 from test_optimizers import lamb_is_exact
 from test_two_levels import MIXED, PROGRAMS
 from torch import nn
@@ -35,13 +36,13 @@ def test_a_bound_of_0_across_hosts():
     torch.testing.assert_close(aliquot.full_state_dict(model), expected)
 
 
-def counter(staleness):
+def counter(staleness, **options):
     """Every gradient is -1, so a weight is the number of updates that it has had."""
     model = nn.Sequential(*(nn.Linear(40, 1, bias=False) for _ in range(3)))
     for layer in model:
         nn.init.zeros_(layer.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    aliquot.prepare(model, optimizer, staleness=staleness, unit_bytes=160, timeout=60)
+    aliquot.prepare(model, optimizer, staleness=staleness, unit_bytes=160, timeout=60, **options)
 
     def step():
         seen = [layer.weight.sum() for layer in model]
@@ -77,6 +78,42 @@ def test_the_others_go_on_without_a_slow_rank_up_to_the_bound(tmp_path):
     for weight in aliquot.full_state_dict(model).values():
         torch.testing.assert_close(weight, torch.full_like(weight, 8))
     assert aliquot.stats(model).steps == 8
+
+
+OFFLOADS = pytest.mark.parametrize(
+    "offload",
+    [{"offload": "disk"}, {"offload": "host"}, {"offload_optimizer": "disk"}],
+    ids=str,
+)
+
+
+@pytest.mark.ranks(1, 3, ALIQUOT_HOST_TIER="delayed")
+@OFFLOADS
+def test_offloading_is_exact_and_predicted(offload, tmp_path):
+    options = {"staleness": 0, "offload_dir": tmp_path} | offload
+    SYNCHRONOUS["clipped_adam"].check(**options)
+    stats = aliquot.stats(stack(300, 12).sharded(unit_bytes="64KiB", **options)[0])
+    assert 0.7 * stats.predicted_peak_bytes < stats.peak_bytes <= stats.predicted_peak_bytes
+    assert all(stats.memory["device"][kind] == stats.predicted[kind] for kind in STATE)
+    assert stats.memory["device"]["optimizer"] == 0
+
+
+@pytest.mark.ranks(3, ALIQUOT_HOST_TIER="delayed")
+@OFFLOADS
+def test_offloading_loses_no_update_while_ranks_drift(offload, tmp_path):
+    model, step = counter(staleness=2, offload_dir=tmp_path, **offload)
+    for index in range(12):
+        time.sleep(0.03 * (index % 3 == rank()))
+        assert all(index - 2 <= updates == int(updates) for updates in step())
+    for weight in aliquot.full_state_dict(model).values():
+        torch.testing.assert_close(weight, torch.full_like(weight, 12))
+
+    first = Run(staleness=2, precision="bf16", offload_dir=tmp_path, **offload).train(3)
+    first.save(tmp_path / "run")
+    resumed = Run(seed=1, staleness=0, offload_dir=tmp_path, **offload).load(tmp_path / "run")
+    assert_identical(resumed.weights(), first.weights())
+    expected = Run().load(tmp_path / "run").train(5).weights()
+    torch.testing.assert_close(resumed.train(5).weights(), expected)
 
 
 @pytest.mark.ranks(2)
