@@ -6,9 +6,10 @@ import pytest
 import torch
 from devices import accelerator, on_accelerators
 from processes import ON_GPUS
-from reference import Scenario, Turn, assert_same_weights, rank, size
+from reference import Scenario, Turn, assert_same_weights, linears, rank, size
 from staged import Staged, squares
 from staged import tower as residual_tower
+from test_schedules import assert_delayed, simulate
 from test_tensor import check_that_differences_are_refused
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -124,3 +125,22 @@ def test_a_budget_keeps_to_what_the_card_has_free(simulator):
                 Scenario(tower).prepared(**options)
         finally:
             torch.ops.late.set_capacity(64 * 1024 * MIB)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_accelerators(2)
+def test_a_checkpointed_function_runs_again_on_its_stashed_weights(simulator, reentrant):
+    def forward(model, x):
+        return model["c"](checkpoint(model["b"], model["a"](x).tanh(), use_reentrant=reentrant))
+
+    with accelerator(simulator) as device:
+        scenario = Staged(
+            lambda: linears("abc").to(device),
+            lambda model, x: squares(lambda x: forward(model, x), x),
+            steps=2,
+        )
+        model, optimizer = scenario.prepared(pipeline=2, cuts="c", schedule="pipedream")
+        scenario.train(model, optimizer)
+        groups = [[batch] for step in range(2) for batch in scenario.batches(0, step)]
+        expected = simulate(scenario, groups, lambda name: name[0] != "c", int)
+        assert_delayed(model, expected, scenario, groups)

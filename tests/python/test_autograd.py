@@ -7,6 +7,7 @@ import pytest
 import torch
 from reference import Scenario, Turn, chain, linears, mlp, regression
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import aliquot
@@ -97,6 +98,20 @@ def on_another_thread(model, turn):
     return losses[0]
 
 
+def with_sparse_weights(model, turn):
+    """The values of a sparse tensor are a view of what it was made from."""
+    diagonal = torch.arange(9).repeat(2, 1)
+    matrix = torch.sparse_coo_tensor(diagonal, model["b"].bias, (9, 9), check_invariants=False)
+    return torch.sparse.mm(matrix * 0.5, model["a"](turn.numbers(6, 9)).t()).square().mean()
+
+
+def with_a_weight_as_tangent(model, turn):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(turn.numbers(9), model["b"].bias)
+        slope = forward_ad.unpack_dual(dual.sin()).tangent
+    return model["a"](slope).square().mean()
+
+
 SCENARIOS = {
     "used_twice": used_twice(lambda layer, x: layer(x)),
     "checkpointed": used_twice(lambda layer, x: checkpoint(layer, x, use_reentrant=False)),
@@ -113,6 +128,8 @@ SCENARIOS = {
     "thaw_and_freeze": Scenario(frozen_base, adapter, after_step=thaw_and_freeze),
     "vmap": Scenario(loss=lambda m, turn: torch.vmap(m)(turn.numbers(6, 9)).square().mean()),
     "autocast": Scenario(loss=under_autocast, steps=1),
+    "sparse_weights": Scenario(lambda: linears("ab"), with_sparse_weights),
+    "weight_as_tangent": Scenario(lambda: linears("ab"), with_a_weight_as_tangent),
     "other_thread": Scenario(loss=on_another_thread),
 }
 
