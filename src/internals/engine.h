@@ -2,7 +2,7 @@
 // either hook puts a thin Engine in front of autograd's default one, for good.
 #pragma once
 
-#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include "internals/hooks.h"
