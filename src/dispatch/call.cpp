@@ -48,8 +48,9 @@ std::span<const Operand> Call::operands() const {
 
 bool Call::has_tagged_operand() const {
   bool found = false;
-  for_each_tensor(arguments(),
-                  [&](size_t, const at::Tensor& tensor) { found = found || find_tag(tensor); });
+  for_each_tensor(arguments(), [&](size_t, const at::Tensor& tensor) {
+    found = found || has_descriptor(tensor);
+  });
   return found;
 }
 
@@ -74,10 +75,9 @@ bool Call::is_primitive() const {
 
 bool Call::is_self_contained() const {
   if (self_contained_) return *self_contained_;
-  bool contained = info.is_aten && !keys.has_any(kWrapperKeys | kContainerKeys) &&
-                   at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+  bool contained = info.is_aten && runs_only_torch(keys);
   for_each_tensor(arguments(), [&](size_t, const at::Tensor& tensor) {
-    contained = contained && !tensor._fw_grad(0).defined();
+    contained = contained && !has_tangent(tensor);
   });
   return *(self_contained_ = contained);
 }
@@ -91,6 +91,11 @@ Arguments Call::rewrite() {
 void Call::finish(torch::jit::Stack results) {
   torch::jit::drop(stack, info.argument_count);
   std::ranges::move(results, std::back_inserter(stack));
+}
+
+bool runs_only_torch(c10::DispatchKeySet keys) {
+  return !keys.has_any(kWrapperKeys | kContainerKeys) &&
+         at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
 bool is_plain(const at::Tensor& tensor) {

@@ -58,7 +58,7 @@ class Call {
   /// The arguments are surveyed at the first call, which must come before the operator runs. The
   /// survey then lasts, unless a layer rewrites the arguments.
   std::span<const Operand> operands() const;
-  /// Whether any operand has a tag. Quicker than `operands`.
+  /// Whether any operand may have a tag. Quicker than `operands`.
   bool has_tagged_operand() const;
   /// The first prepared parameter whose data it uses, if any.
   Weight first_weight() const;
@@ -97,6 +97,14 @@ class Call {
   mutable bool surveyed_ = false;
   mutable std::optional<bool> self_contained_;
 };
+
+/// False if a call with these keys may run a subclass's, a mode's or a saved-tensor hook's code, or
+/// reach the tensors inside a sparse or nested one.
+bool runs_only_torch(c10::DispatchKeySet keys);
+
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor._fw_grad(0).defined();
+}
 
 /// Whether its storage is all there is to it: it is not sparse, nested, meta or a subclass.
 bool is_plain(const at::Tensor& tensor);

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "base/process_wide.h"
+#include "dispatch/fast_path.h"
 #include "dispatch/out_of_memory.h"
 #include "dispatch/pass_context.h"
 #include "internals/keys.h"
@@ -14,7 +15,6 @@ namespace aliquot {
 namespace {
 
 constexpr size_t kPlaces = static_cast<size_t>(Place::kCount);
-constexpr c10::DispatchKeySet kBelowTheStack(c10::DispatchKeySet::FULL_AFTER, kInterceptKey);
 
 struct Installations final : ProcessState {
   /// By place: how many InstalledLayers hold it.
@@ -56,16 +56,6 @@ struct Next::Frame {
 
 namespace {
 
-void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  Call call(op, keys & kBelowTheStack, *stack);
-  try {
-    Next::Frame().run(call, ~Places{0});
-  } catch (const c10::OutOfMemoryError&) {
-    note_out_of_memory();
-    throw;
-  }
-}
-
 SavedHooks highest_saved_tensor_hooks() {
   const Next::Frame frame;
   for (Places left = frame.occupied; left != 0; left &= left - 1) {
@@ -75,6 +65,18 @@ SavedHooks highest_saved_tensor_hooks() {
 }
 
 }  // namespace
+
+void run_layers(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  Call call(op, keys & kBelowInterceptKey, *stack);
+  counting_out_of_memory([&] { Next::Frame().run(call, ~Places{0}); });
+}
+
+bool all_layers_ignore(c10::DispatchKeySet keys, bool mixed_dtypes) {
+  const bool may_cast = mixed_dtypes || keys.has_any(c10::autocast_dispatch_keyset);
+  const Places ignoring = kIgnoreOrdinaryCalls | (may_cast ? 0 : only(Place::kCast));
+  const Next::Frame frame;
+  return (frame.occupied & ~frame.hidden & ~ignoring) == 0 && runs_only_torch(keys);
+}
 
 void Next::operator()(Call& call) const {
   frame_.run(call, ~(2 * only(place_) - 1));
@@ -113,7 +115,9 @@ void intercept_this_thread() {
   [[maybe_unused]] static const torch::Library* const kLibrary = [] {
     auto* library =
         new torch::Library(torch::Library::IMPL, "_", kInterceptKey, __FILE__, __LINE__);
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&run_layers>());
+    register_fast_paths(
+        *new torch::Library(torch::Library::IMPL, "aten", kInterceptKey, __FILE__, __LINE__));
     return library;
   }();
   include_intercept_key();

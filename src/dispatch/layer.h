@@ -56,6 +56,10 @@ constexpr Places only(Place place) {
   return Places{1} << static_cast<unsigned>(place);
 }
 
+/// The layers that ignore a self-contained call which writes nothing and uses no prepared model.
+inline constexpr Places kIgnoreOrdinaryCalls =
+    only(Place::kAnnounceCollective) | only(Place::kParameters) | only(Place::kLaunchCollective);
+
 class Next;
 
 /// Its methods are called on any intercepted thread that it applies to, autograd's included.
@@ -132,6 +136,12 @@ class HiddenFrom {
  private:
   Places outer_;
 };
+
+/// The dispatcher's fallback: hands a call to the top of the stack.
+void run_layers(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+/// Whether an ATen call with these keys may bypass the stack, if it writes nothing and none of its
+/// operands has a descriptor or a tangent.
+bool all_layers_ignore(c10::DispatchKeySet keys, bool mixed_dtypes);
 
 /// From now on, this thread's operators go through the stack. Autograd's threads inherit that.
 void intercept_this_thread();

@@ -8,6 +8,8 @@ namespace aliquot {
 /// The key of our dispatcher fallback, above autocast and autograd. It is reserved for torchdistx's
 /// deferred initialisation, which therefore cannot share the process.
 inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
+inline constexpr c10::DispatchKeySet kBelowInterceptKey(c10::DispatchKeySet::FULL_AFTER,
+                                                        kInterceptKey);
 
 /// Our key, and those by which Python's dispatch modes and torch.func see and wrap operators.
 inline constexpr c10::DispatchKeySet kObserverKeys{kInterceptKey, c10::DispatchKey::Python,

@@ -50,18 +50,19 @@ void delete_descriptor(void* context);
 std::optional<StorageInfo> copy_storage_info(StorageId storage);
 }  // namespace detail
 
+/// One comparison, and no lock. That is sound as a storage's deleter is written only when it gains
+/// or loses its descriptor, and never when it is repointed.
+inline bool has_descriptor(const at::Tensor& tensor) {
+  const c10::Storage& storage = storage_of(tensor);
+  return storage && storage_id(storage)->_mutable_data_ptr_no_checks().get_deleter() ==
+                        &detail::delete_descriptor;
+}
+
 /// A copy of the descriptor of `tensor`'s storage, if it is an `Info`. Thread-safe.
-///
-/// An ordinary tensor costs one comparison and no lock. That is sound as a storage's deleter is
-/// written only when it gains or loses its descriptor, and never when it is repointed.
 template <class Info>
 std::optional<Info> find_info(const at::Tensor& tensor) {
-  const StorageId storage = storage_id(tensor);
-  if (storage == nullptr ||
-      storage->_mutable_data_ptr_no_checks().get_deleter() != &detail::delete_descriptor) {
-    return std::nullopt;
-  }
-  std::optional<StorageInfo> info = detail::copy_storage_info(storage);
+  if (!has_descriptor(tensor)) return std::nullopt;
+  std::optional<StorageInfo> info = detail::copy_storage_info(storage_id(tensor));
   if (!info || !std::holds_alternative<Info>(*info)) return std::nullopt;
   return std::get<Info>(*std::move(info));
 }

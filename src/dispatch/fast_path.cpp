@@ -1,0 +1,105 @@
+#include "dispatch/fast_path.h"
+
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/contiguous_ops.h>
+#include <ATen/ops/detach_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/expand_ops.h>
+#include <ATen/ops/gelu_backward_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/mean_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/narrow_ops.h>
+#include <ATen/ops/neg_ops.h>
+#include <ATen/ops/pow_ops.h>
+#include <ATen/ops/reshape_ops.h>
+#include <ATen/ops/rsqrt_ops.h>
+#include <ATen/ops/silu_backward_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <ATen/ops/slice_backward_ops.h>
+#include <ATen/ops/slice_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/sum_ops.h>
+#include <ATen/ops/t_ops.h>
+#include <ATen/ops/to_ops.h>
+#include <ATen/ops/transpose_ops.h>
+#include <ATen/ops/unsqueeze_ops.h>
+#include <ATen/ops/view_ops.h>
+
+#include "dispatch/layer.h"
+#include "dispatch/out_of_memory.h"
+#include "internals/keys.h"
+
+namespace aliquot {
+namespace {
+
+/// What the layers would look for among a call's arguments.
+struct Glance {
+  template <class Other>
+  void add(const Other& /*unused*/) {}
+  void add(const at::ITensorListRef& tensors) {
+    for (const at::Tensor& tensor : tensors) add(tensor);
+  }
+  void add(const at::Tensor& tensor) {
+    if (!tensor.defined()) return;
+    special = special || has_descriptor(tensor) || has_tangent(tensor);
+    mixed = mixed || tensor.scalar_type() != dtype.value_or(tensor.scalar_type());
+    dtype = tensor.scalar_type();
+  }
+
+  bool special = false;
+  bool mixed = false;
+  std::optional<at::ScalarType> dtype;
+};
+
+template <class Operator, class Schema = typename Operator::schema>
+struct FastPath;
+
+/// Only for an operator that writes nothing.
+template <class Operator, class... Parameters>
+struct FastPath<Operator, at::Tensor(Parameters...)> {
+  static at::Tensor run(c10::DispatchKeySet keys, Parameters... arguments) {
+    Glance glance;
+    (glance.add(arguments), ...);
+    if (glance.special || !all_layers_ignore(keys, glance.mixed)) {
+      static const c10::OperatorHandle kHandle =
+          c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
+      torch::jit::Stack stack;
+      stack.reserve(sizeof...(arguments));
+      torch::jit::push(stack, arguments...);
+      run_layers(kHandle, keys, &stack);
+      return std::move(stack.back()).toTensor();
+    }
+    const WithoutInterceptKey unboxed;
+    return counting_out_of_memory(
+        [&] { return Operator::redispatch(keys & kBelowInterceptKey, arguments...); });
+  }
+};
+
+template <class... Operators>
+void register_operators(torch::Library& library) {
+  const auto name = [](const std::string& own, const std::string& overload) {
+    return overload.empty() ? own : own + "." + overload;
+  };
+  (library.impl(name(Operators::name, Operators::overload_name).c_str(),
+                TORCH_FN(FastPath<Operators>::run)),
+   ...);
+}
+
+}  // namespace
+
+void register_fast_paths(torch::Library& library) {
+  namespace ops = at::_ops;
+  register_operators<ops::add_Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::mul_Scalar,
+                     ops::div_Tensor, ops::div_Scalar, ops::neg, ops::pow_Tensor_Scalar, ops::rsqrt,
+                     ops::silu, ops::silu_backward, ops::gelu, ops::gelu_backward,
+                     ops::sum_dim_IntList, ops::mean_dim, ops::mm, ops::bmm, ops::cat,
+                     ops::to_dtype, ops::contiguous, ops::detach, ops::view, ops::reshape,
+                     ops::expand, ops::t, ops::transpose_int, ops::unsqueeze, ops::narrow,
+                     ops::slice_Tensor, ops::slice_backward>(library);
+}
+
+}  // namespace aliquot
