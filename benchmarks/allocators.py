@@ -54,7 +54,8 @@ def train(workload: str, name: str) -> None:
     seconds = (last.ru_utime + last.ru_stime - first.ru_utime - first.ru_stime) / STEPS
     peak = (kibibyte_fields("/proc/self/status", "VmHWM") - before) / 2**20
     print(
-        f"| {workload} | {name} | {faults:,.0f} | {before / 2**20:.0f} | {peak:.0f} | {1000 * seconds:.0f} |"
+        f"| {workload} | {name} | {faults:,.0f} | {before / 2**20:.0f} "
+        f"| {peak:.0f} | {1000 * seconds:.0f} |"
     )
 
 
@@ -73,7 +74,8 @@ def main() -> None:
     if arguments.mimalloc:
         rows["mimalloc, tuned"] = {"LD_PRELOAD": arguments.mimalloc, **MIMALLOC}
     print(
-        "| | | faults a step | MiB before | MiB added | CPU ms a step |\n|---|---|---:|---:|---:|---:|",
+        "| | | faults a step | MiB before | MiB added | CPU ms a step |\n"
+        "|---|---|---:|---:|---:|---:|",
         flush=True,
     )
     for workload in ("transformer", "convolutions"):

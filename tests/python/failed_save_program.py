@@ -1,4 +1,4 @@
-"""`failed_save_program.py FOLDER ENDING`: a background save fills the disk, and the program ends."""
+"""`failed_save_program.py FOLDER ENDING`: a background save fills the disk, and it then ends."""
 
 import contextlib
 import multiprocessing

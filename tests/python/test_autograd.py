@@ -101,8 +101,9 @@ def on_another_thread(model, turn):
 def with_sparse_weights(model, turn):
     """The values of a sparse tensor are a view of what it was made from."""
     diagonal = torch.arange(9).repeat(2, 1)
-    matrix = torch.sparse_coo_tensor(diagonal, model["b"].bias, (9, 9), check_invariants=False)
-    return torch.sparse.mm(matrix * 0.5, model["a"](turn.numbers(6, 9)).t()).square().mean()
+    values = model["b"].bias.detach()
+    matrix = torch.sparse_coo_tensor(diagonal, values, (9, 9), check_invariants=False)
+    return (model["a"](turn.numbers(6, 9)) @ (matrix * 0.5).to_dense()).square().mean()
 
 
 def with_a_weight_as_tangent(model, turn):
