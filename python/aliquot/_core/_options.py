@@ -1,5 +1,8 @@
 """Checks the types of `prepare`'s keywords. src/config declares them, and checks their values."""
 
+# tools/generate.py copies the readers' return types to the stub, as they are written.
+from __future__ import annotations
+
 import datetime
 import numbers
 import os
