@@ -6,6 +6,11 @@
 
 namespace aliquot {
 
+int& EngineScope::depth() {
+  thread_local int open = 0;
+  return open;
+}
+
 void refuse_nested_call(const std::string& call) {
   if (!EngineScope::is_open() && torch::autograd::get_current_graph_task_id() < 0) return;
   fail(call,

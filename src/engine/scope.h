@@ -20,10 +20,8 @@ class EngineScope {
   static bool is_open() { return depth() > 0; }
 
  private:
-  static int& depth() {
-    static thread_local int open = 0;
-    return open;
-  }
+  /// Not inline, or the Python binding would count on its own.
+  static int& depth();
 
   struct Interception {
     Interception() {

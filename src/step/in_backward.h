@@ -33,8 +33,11 @@ class InBackward : public Synchronous {
     const std::optional<std::string> error = guard_->end(step.groups);
     try {
       Synchronous::step(std::move(step));
-    } catch (...) {
+    } catch (const std::exception& cause) {
       guard_->spoil();
+      // Under local SGD, the other shard groups would wait for this one at the next average.
+      const Mesh& mesh = *model().mesh();
+      if (!mesh.is_flat()) mesh.world().sequencer().abandon(cause.what());
       throw;
     }
     if (error) fail(*error);
