@@ -31,3 +31,9 @@ def test_all_groups_are_left_in_order(transport):
     with Job(4, [PROGRAM, "none", 0, transport]) as job:
         job.succeed()
         assert all(job.output(rank).strip() == "finished" for rank in range(4))
+
+
+def test_a_shard_group_that_spoils_its_step_ends_the_others():
+    with Job(2, [HERE / "spoilt_group_program.py"]) as job:
+        assert job.wait(0) == 1
+        assert "is not finite" in job.output(0)
