@@ -21,9 +21,9 @@ bool has_simple_operands(const SplitCall& call) {
 /// The result's dimension order. Nothing unless it is strided, on that device, in a plain format.
 std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef sizes,
                                      const std::vector<at::Tensor>& operands) {
-  const c10::IValue device = call.given("device");
-  const c10::IValue layout = call.given("layout");
-  const c10::IValue format = call.given("memory_format");
+  const c10::IValue& device = call.given("device");
+  const c10::IValue& layout = call.given("layout");
+  const c10::IValue& format = call.given("memory_format");
   if ((!device.isNone() && device.toDevice() != operands.front().device()) ||
       (!layout.isNone() && layout.toLayout() != at::kStrided)) {
     return std::nullopt;
@@ -40,7 +40,7 @@ std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef siz
 
 /// The dimensions that the call works along; all of them if it names none.
 std::vector<int64_t> dims_of_call(const SplitCall& call, int64_t dims) {
-  const c10::IValue given = call.given("dim");
+  const c10::IValue& given = call.given("dim");
   std::vector<int64_t> named;
   if (given.isInt()) named = {given.toInt()};
   if (given.isIntList()) named = given.toIntVector();

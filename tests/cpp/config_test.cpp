@@ -14,7 +14,9 @@ namespace {
 
 struct AnyField {
   template <class Type>
-  operator Type() const;
+  operator Type() const {
+    return Type();
+  }
 };
 
 /// The most initialisers that an aggregate takes.
