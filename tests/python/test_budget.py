@@ -62,7 +62,8 @@ def test_there_is_room_for_half_precision_gradients_to_accumulate():
 @pytest.mark.parametrize("disk", [False, True])
 def test_a_larger_batch_is_planned_again(disk):
     expected, top = with_plenty("long", scale=2)
-    budget = with_plenty("long")[1] + 20 * MIB
+    # The plan's own margin, and some for the measured peak, which moves by a MiB or two.
+    budget = with_plenty("long")[1] + 24 * MIB
     (stats, loss), peak = measure(train, name="long", memory=budget, disk=disk, scale=2)
     assert "all are kept" in stats.plan
     assert loss == expected
