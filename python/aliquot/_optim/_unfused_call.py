@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from .._core import _random_state
 from .._core._batches import tensors_among
-from .._engine import Error
+from .._core._model import Prepared
+from .._engine import Error, OptimizerSpec
 from ._dataflow import DataFlow, eagerly, is_owned
+from ._inputs import Inputs
+from ._lost_gradients import LostGradients
 from ._walk import storage_of
-
-if TYPE_CHECKING:
-    from ._custom_driver import CustomDriver
 
 # Methods that say the same of a parameter and of its master weight.
 _METADATA = frozenset(
@@ -64,11 +64,25 @@ class Uses(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class Caller(Protocol):
+    """What a call needs of its optimizer's driver."""
+
+    prepared: Prepared
+    flow: DataFlow | None
+    inputs: Inputs
+    gradients: LostGradients
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer: ...
+
+    def describe(self) -> OptimizerSpec: ...
+
+
 class UnfusedCall:
     """For a step, the engine has materialized the parameters already. For any other method it does
     so at their first use, so that one which needs none costs nothing, and one rank may call it."""
 
-    def __init__(self, driver: "CustomDriver", method: str, arguments: Any = ()) -> None:
+    def __init__(self, driver: Caller, method: str, arguments: Any = ()) -> None:
         self._optimizer, self._prepared, self._flow = driver.optimizer, driver.prepared, driver.flow
         self._inputs, self._gradients = driver.inputs, driver.gradients
         self._describe, self._arguments = driver.describe, arguments
