@@ -13,36 +13,30 @@ double mean_of(const LossTotals& all) {
   return all.count > 0 ? all.loss / all.count : std::nan("");
 }
 
+std::shared_ptr<ActivationManager> make_manager(ShardedParams& params, const Config& config,
+                                                const std::shared_ptr<Tier>& swap_tier) {
+  const ActivationPolicy activations = activation_policy_of(config);
+  if (!config.memory && activations == ActivationPolicy{}) return nullptr;
+  auto manager = ActivationManager::create(params, params.device(), activations, swap_tier);
+  manager->whole_passes = config.pipeline.schedule == Schedule::kGPipe && config.pipeline.ranks > 1;
+  return manager;
+}
+
 }  // namespace
 
 Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged,
                const Config& config, const std::shared_ptr<Tier>& swap_tier)
-    : model_(model), policy_(policy), setting_{model.params(),
-                                               *model.mesh(),
-                                               arranged.arrangement,
-                                               arranged.stages,
-                                               config.pipeline.schedule,
-                                               config.given.vertical_sync} {
-  const at::Device device = model.shards().store().device();
-  const ActivationPolicy activations = activation_policy_of(config);
-  if (config.memory || activations != ActivationPolicy{}) {
-    manager_ = ActivationManager::create(model.params(), device, activations, swap_tier);
-    setting_.manager = manager_.get();
+    : model_(model),
+      policy_(policy),
+      manager_(make_manager(model.params(), config, swap_tier)),
+      executor_({model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
+                 config.pipeline.schedule, config.given.vertical_sync, manager_.get()}) {
+  if (config.tensor > 1) {
+    tensor_parallel_ =
+        run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
+                            activation_policy_of(config).recompute);
   }
-  if (arranged.arrangement.grid.tensor > 1) {
-    tensor_parallel_ = run_tensor_parallel(model.shared_params(), model.mesh(),
-                                           arranged.arrangement.placements, activations.recompute);
-  }
-  if (device.is_cpu() && model.params().traits().trained) pooling_.emplace();
-}
-
-Executor& Passes::executor() {
-  if (executor_) return *executor_;
-  if (manager_) {
-    manager_->whole_passes =
-        setting_.schedule == Schedule::kGPipe && setting_.arrangement.grid.pipeline_ranks() > 1;
-  }
-  return executor_.emplace(setting_);
+  if (model.params().device().is_cpu() && model.params().traits().trained) pooling_.emplace();
 }
 
 void Passes::gradients_cleared() {
@@ -80,9 +74,9 @@ double Passes::train_step(StepInput input, const std::function<void()>& step) {
   std::exception_ptr out_of_memory;
   if (policy_.begin_batch(input))
     input.on_out_of_memory = [&] { out_of_memory = std::current_exception(); };
-  if (!executor().is_streaming()) clear_gradients();
+  if (!executor_.is_streaming()) clear_gradients();
   input.update = stage_update(step);
-  const LossTotals own = executor().train(input, kTrainStep);
+  const LossTotals own = executor_.train(input, kTrainStep);
   if (out_of_memory) clear_gradients();
   const LossTotals all = policy_.end_batch(own, [&](double terms) { step_on(terms, step); });
   if (out_of_memory) std::rethrow_exception(out_of_memory);
@@ -93,14 +87,14 @@ double Passes::eval_step(const StepInput& input) {
   intercept_this_thread();
   const at::NoGradGuard no_grad;
   const std::string call = "aliquot.eval_step()";
-  return mean_of(all_reduce_tally(model_, executor().evaluate(input, call), call));
+  return mean_of(all_reduce_tally(model_, executor_.evaluate(input, call), call));
 }
 
 void Passes::drain(const std::function<void()>& step, const std::string& call) {
   intercept_this_thread();
   const c10::InferenceMode ordinary(false);
   const c10::AutoGradMode with_gradients(true);
-  executor().drain({.update = stage_update(step)}, call);
+  executor_.drain({.update = stage_update(step)}, call);
 }
 
 }  // namespace aliquot

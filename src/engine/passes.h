@@ -30,8 +30,7 @@ class Passes {
 
   /// Null if activations are left to autograd.
   ActivationManager* manager() const { return manager_.get(); }
-  /// Made at the first call.
-  Executor& executor();
+  Executor& executor() { return executor_; }
 
  private:
   void clear_gradients();
@@ -44,8 +43,7 @@ class Passes {
   std::shared_ptr<void> tensor_parallel_;
   std::optional<Pooling> pooling_;
   std::shared_ptr<ActivationManager> manager_;
-  Executor::Setting setting_;
-  std::optional<Executor> executor_;
+  Executor executor_;
 };
 
 }  // namespace aliquot
