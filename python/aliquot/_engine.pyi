@@ -161,9 +161,7 @@ class StepInput:
 class ExampleSpec:
     def __init__(
         self,
-        loss: Callable[[], torch.Tensor],
         leave: Callable[[], None],
-        buffers: _Named,
         output_bytes: Callable[[], int],
         held: int,
         data: list[torch.Tensor],

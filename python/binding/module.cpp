@@ -138,10 +138,19 @@ std::shared_ptr<Runtime> prepare(
                   if (!group) return nullptr;
                   return to_shared((*group)->getBackend(device.type()));
                 }};
-  return prepare_runtime(job,
-                         ModelSpec{parameters, buffers, std::move(optimizers), hints,
-                                   tensor_hints.value_or(TensorHints()), example, device, packed},
-                         options, on_sharded);
+  const std::function<at::Tensor()> run_example = [&] {
+    forget_last_error();
+    return example();
+  };
+  const ModelSpec spec{parameters,
+                       buffers,
+                       std::move(optimizers),
+                       hints,
+                       tensor_hints.value_or(TensorHints()),
+                       example ? run_example : nullptr,
+                       device,
+                       packed};
+  return prepare_runtime(job, spec, options, on_sharded);
 }
 
 RuntimeClass bind_runtime(py::module_& module) {

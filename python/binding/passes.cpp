@@ -24,23 +24,14 @@ StepInput make_step_input(size_t count, const LossOf& loss_of, const std::functi
   return input;
 }
 
-ExampleSpec make_example(const std::function<at::Tensor()>& loss,
-                         const std::function<void()>& leave, const NamedTensors& buffers,
-                         const std::function<int64_t()>& output_bytes, int64_t held,
-                         const std::vector<at::Tensor>& data) {
-  const auto run = [loss] {
-    forget_last_error();
-    return Loss(loss());
-  };
-  return {{run, leave}, buffers, output_bytes, held, data};
-}
-
 }  // namespace
 
 void bind_passes(py::module_& module, RuntimeClass runtime) {
   module.attr("CANNOT_SPLIT") = kCannotSplit;
   py::class_<StepInput>(module, "StepInput").def(py::init(&make_step_input));
-  py::class_<ExampleSpec>(module, "ExampleSpec").def(py::init(&make_example));
+  py::class_<ExampleSpec>(module, "ExampleSpec")
+      .def(py::init<std::function<void()>, std::function<int64_t()>, int64_t,
+                    std::vector<at::Tensor>>());
   runtime.def("train_step", forward_to(&Runtime::passes, &Passes::train_step), Unlocked())
       .def("eval_step", forward_to(&Runtime::passes, &Passes::eval_step), Unlocked())
       .def("drain", forward_to(&Runtime::passes, &Passes::drain), Unlocked());

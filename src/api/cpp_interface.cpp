@@ -96,7 +96,7 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
   spec.device = device;
   const auto measured = [&](const std::shared_ptr<Runtime>&) -> std::optional<ExampleSpec> {
     if (!config.memory) return std::nullopt;
-    return ExampleSpec{{example, leave_stage}, spec.buffers, [] { return 0; }, held};
+    return ExampleSpec{leave_stage, [] { return 0; }, held};
   };
   state_.reset(
       new State{model, adapted, prepare_runtime(join_job(config), spec, options, measured)});

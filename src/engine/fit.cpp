@@ -71,7 +71,8 @@ StateOption timed_option(Shards& shards, const ActivationManager& manager, Locat
 }
 
 /// Collective. An error in the example comes out as it is on its own rank.
-PassProfile measure_example(Executor& executor, const ExampleSpec& example, Tier* tier) {
+PassProfile measure_example(Executor& executor, const ModelSpec& model, const ExampleSpec& example,
+                            Tier* tier) {
   ShardedParams& params = executor.setting().params;
   Shards& shards = params.shards();
   const ShardStore& store = shards.store();
@@ -99,7 +100,7 @@ PassProfile measure_example(Executor& executor, const ExampleSpec& example, Tier
       trim_heap();
       const Intercepted users_code;
       const auto loss = [&] {
-        at::Tensor value = executor.dry_run(example.program, example.buffers);
+        at::Tensor value = executor.dry_run({model.example, example.leave}, model.buffers);
         check_loss(value);
         // A pipeline's first stages may be frozen.
         if (params.traits().trained && !value.requires_grad() &&
@@ -111,7 +112,7 @@ PassProfile measure_example(Executor& executor, const ExampleSpec& example, Tier
         return value;
       };
       std::vector<at::Tensor> lasting = example.data;
-      for (const NamedTensor& buffer : example.buffers) lasting.push_back(buffer.tensor);
+      for (const NamedTensor& buffer : model.buffers) lasting.push_back(buffer.tensor);
       findings = profile_dry_run({params, loss, private_bytes, tier, std::move(lasting)});
     } catch (...) {
       own = std::current_exception();
@@ -176,15 +177,15 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
   });
 }
 
-Fit fit_budget(Executor& executor, const Blueprint& blueprint, const ExampleSpec& example,
-               int64_t step_bytes) {
+Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blueprint,
+               const ExampleSpec& example, int64_t step_bytes) {
   const Config& config = blueprint.config;
   ShardedParams& params = executor.setting().params;
   ActivationManager& manager = *executor.setting().manager;
   const Mesh& mesh = executor.setting().mesh;
   Shards& shards = params.shards();
   const ShardStore& store = shards.store();
-  PassProfile findings = measure_example(executor, example, manager.swapper.tier());
+  PassProfile findings = measure_example(executor, model, example, manager.swapper.tier());
   const int64_t between = executor.bytes_between_stages(config.pipeline.usual_micro_batches());
   for (Trace::Operator& op : findings.trace.operators) {
     for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})
@@ -280,9 +281,10 @@ Fit fit_budget(Executor& executor, const Blueprint& blueprint, const ExampleSpec
   if (whole_passes) executor.stop_splitting_backward();
   reserve_disk_space(shards, state.locations, blueprint.moments, kPrepare);
   if (state.locations != store.policy().locations) params.relocate(state.locations);
+  const int64_t counted_twice =
+      predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2;
   Fit fit{budgets[chosen_by[best]].explain(state, choice.plan, states.front()),
-          state.bytes.by_name(), other,
-          predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2};
+          state.bytes.by_name(), other - counted_twice};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
   if (!shortfall.empty()) fit.explanation.insert(fit.explanation.find(".\n"), shortfall);

@@ -6,11 +6,11 @@
 
 namespace aliquot {
 
-/// One micro-batch's forward pass.
+/// What a budget must know of `ModelSpec::example`.
 struct ExampleSpec {
-  LossProgram program;
-  NamedTensors buffers;
-  /// After `program`: the bytes of what the model returned.
+  /// See LossProgram::leave.
+  std::function<void()> leave;
+  /// Once the example has run: the bytes of what the model returned.
   std::function<int64_t()> output_bytes;
   /// What the process held before the model was built; see `held_before`.
   int64_t held_before = 0;
@@ -27,10 +27,8 @@ struct Fit {
   std::string explanation;
   /// Bytes on the device by kind, "other" included.
   BytesByKind predicted;
-  /// What neither the ledger nor the meter counts.
-  int64_t other = 0;
-  /// The gradients that both the ledger and the meter count.
-  int64_t counted_twice = 0;
+  /// What neither the ledger nor the meter counts, less the gradients that both do.
+  int64_t uncounted = 0;
 };
 
 /// Where model state is while the example runs: where training would take the least memory, so that
@@ -39,7 +37,7 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
 
 /// Collective. Runs the example, moves the state, and gives the activation manager its plan. Throws
 /// OptionError on all ranks if the budget cannot be met.
-Fit fit_budget(Executor& executor, const Blueprint& blueprint, const ExampleSpec& example,
-               int64_t step_bytes);
+Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blueprint,
+               const ExampleSpec& example, int64_t step_bytes);
 
 }  // namespace aliquot

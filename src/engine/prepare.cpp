@@ -175,7 +175,7 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
   ShardedModel& model = runtime->model();
   try {
     runtime->preparation_.fit =
-        fit_budget(runtime->passes().executor(), blueprint, *example, runtime->step_bytes());
+        fit_budget(runtime->passes().executor(), spec, blueprint, *example, runtime->step_bytes());
   } catch (...) {
     if (!model.shards().communicator().sequencer().failed()) unshard_model(model, originals);
     throw;

@@ -51,7 +51,7 @@ Stats collect_stats(const ShardedModel& model, GradientClipper& clipper, Activat
   if (const std::optional<Fit>& fit = preparation.fit) {
     stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;
     stats.predicted = fit->predicted;
-    stats.peak_bytes += fit->other + manager->meter.peak() - fit->counted_twice;
+    stats.peak_bytes += manager->meter.peak() + fit->uncounted;
   }
   for (const auto& [kind, bytes] : stats.predicted) stats.predicted_peak_bytes += bytes;
   return stats;

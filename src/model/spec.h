@@ -73,7 +73,7 @@ struct ModelSpec {
   std::vector<OptimizerSpec> optimizers;
   WeightHints hints = {};
   TensorHints tensor_hints = {};
-  /// One micro-batch's forward pass, to choose a pipeline's cuts by. May be empty.
+  /// One micro-batch's forward pass, for a pipeline's cuts and a budget's plan. May be empty.
   std::function<at::Tensor()> example = nullptr;
   /// Where the model is to train, if that may not be where its parameters are; see select_device.
   std::optional<at::Device> device = std::nullopt;

@@ -15,7 +15,6 @@ from .. import _engine
 from .._engine import Error, OptionError
 from . import _random_state
 from ._batches import tensors_in
-from ._model import Buffers
 from ._pipeline import leave, naming_the_line
 
 
@@ -124,7 +123,7 @@ def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
 
 @contextlib.contextmanager
 def describe(model: nn.Module, example: Example, held: int) -> Iterator[_engine.ExampleSpec]:
-    """What the engine profiles, inside the block, to plan for the `memory` budget."""
+    """What the engine needs, inside the block, to profile the example for the `memory` budget."""
     output_bytes = [0]
 
     def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:
@@ -134,7 +133,5 @@ def describe(model: nn.Module, example: Example, held: int) -> Iterator[_engine.
     with contextlib.ExitStack() as hooks:
         with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
             hooks.enter_context(model.register_forward_hook(count_outputs))
-        buffers = Buffers(model).current()
         data = [*tensors_in(example.micro_batch), *model.buffers()]
-        loss = runner(model, example)
-        yield _engine.ExampleSpec(loss, leave, buffers, lambda: max(output_bytes), held, data)
+        yield _engine.ExampleSpec(leave, lambda: max(output_bytes), held, data)
