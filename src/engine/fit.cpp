@@ -1,7 +1,6 @@
 #include "engine/fit.h"
 
 #include <cmath>
-#include <deque>
 #include <set>
 
 #include "activations/manager.h"
@@ -83,7 +82,7 @@ PassProfile measure_example(Executor& executor, const ModelSpec& model, const Ex
         store.policy().weights == Placement::kSharded && !store.is_offloaded(StateKind::kWeights);
     return held.total() - shards.setting().transport_bytes - (shared ? held[Kind::kWeights] : 0);
   };
-  PassProfile findings;
+  PassProfile profile;
   std::exception_ptr own;
   // By model: the parameters that have no edit waiting, and must have none afterwards.
   std::vector<std::pair<std::shared_ptr<ShardedParams>, std::vector<int>>> unedited;
@@ -113,7 +112,7 @@ PassProfile measure_example(Executor& executor, const ModelSpec& model, const Ex
       };
       std::vector<at::Tensor> lasting = example.data;
       for (const NamedTensor& buffer : model.buffers) lasting.push_back(buffer.tensor);
-      findings = profile_dry_run({params, loss, private_bytes, tier, std::move(lasting)});
+      profile = profile_dry_run({params, loss, private_bytes, tier, std::move(lasting)});
     } catch (...) {
       own = std::current_exception();
       executor.abandon_stages("example= failed");
@@ -128,7 +127,7 @@ PassProfile measure_example(Executor& executor, const ModelSpec& model, const Ex
   }
   if (own) std::rethrow_exception(own);
   if (problem) fail("example= failed ", *problem);
-  return findings;
+  return profile;
 }
 
 std::string remedies(const Config& config, const ShardStore& store, bool unfused) {
@@ -185,14 +184,14 @@ Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blue
   const Mesh& mesh = executor.setting().mesh;
   Shards& shards = params.shards();
   const ShardStore& store = shards.store();
-  PassProfile findings = measure_example(executor, model, example, manager.swapper.tier());
+  PassProfile profile = measure_example(executor, model, example, manager.swapper.tier());
   const int64_t between = executor.bytes_between_stages(config.pipeline.usual_micro_batches());
-  for (Trace::Operator& op : findings.trace.operators) {
+  for (Trace::Operator& op : profile.trace.operators) {
     for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})
       *bytes += between;
   }
   const int64_t other =
-      std::max<int64_t>(0, findings.other_bytes - example.held_before) + kUnmeasuredBytes;
+      std::max<int64_t>(0, profile.other_bytes - example.held_before) + kUnmeasuredBytes;
 
   std::vector<StateOption> states;
   run_collectively<OptionError>(shards, kPrepare, [&] {
@@ -200,9 +199,9 @@ Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blue
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(StateKind::kWeights))
         continue;
-      states.push_back(timed_option(shards, manager, locations, blueprint));
-      states.back().bytes[Kind::kWeights] += executor.stash_bytes();
-      states.back().bytes[Kind::kBuffers] += step_bytes;
+      StateOption& state = states.emplace_back(timed_option(shards, manager, locations, blueprint));
+      state.bytes[Kind::kWeights] += executor.stash_bytes();
+      state.bytes[Kind::kBuffers] += step_bytes;
     }
   });
   const int64_t passes = executor.passes_in_flight(config.pipeline.usual_micro_batches());
@@ -213,32 +212,31 @@ Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blue
           ? ""
           : concat(". You gave memory=", format_bytes(*config.memory),
                    ", but the device has room for only ", format_bytes(usable));
-  const int64_t host_headroom = share_of_host(
-      mesh, store, std::ranges::max(states, {}, &StateOption::on_host).on_host, kPrepare);
+  const int64_t most_on_host = std::ranges::max(states, {}, &StateOption::on_host).on_host;
+  const int64_t host_headroom = share_of_host(mesh, store, most_on_host, kPrepare);
 
-  // The second is for where the host has no headroom for swapped activations.
+  const auto budget_with = [&](const std::shared_ptr<Planner>& planner) {
+    return Budget(usable, other, example.output_bytes(), *planner);
+  };
+  // By state. `without_swaps` is for those that leave the host no headroom for activations.
   std::vector<std::shared_ptr<Planner>> planners;
-  std::deque<Budget> budgets;
   std::vector<Budget::Choice> choices;
-  std::vector<size_t> chosen_by;
+  std::shared_ptr<Planner> without_swaps;
   run_collectively<OptionError>(shards, kPrepare, [&] {
-    const auto add_budget = [&](Trace trace, bool may_swap) {
-      planners.push_back(std::make_shared<Planner>(
-          std::move(trace), ActivationPolicy{manager.activation_policy.recompute, may_swap},
-          may_swap ? manager.swapper.tier()->bandwidth() : 1, passes - 1));
-      budgets.emplace_back(usable, other, example.output_bytes(), *planners.back());
+    const auto make_planner = [&](Trace trace, Tier* swap_to) {
+      const ActivationPolicy allowed{manager.activation_policy.recompute, swap_to != nullptr};
+      return std::make_shared<Planner>(std::move(trace), allowed,
+                                       allowed.swap ? swap_to->bandwidth() : 1, passes - 1);
     };
-    add_budget(std::move(findings.trace),
-               manager.activation_policy.swap && manager.swapper.tier() != nullptr);
+    const auto usual = make_planner(std::move(profile.trace), manager.swapper.tier());
     for (const StateOption& state : states) {
-      choices.push_back(budgets.front().choose(state));
-      const int64_t swapped = passes * choices.back().plan.outcome.swapped;
-      chosen_by.push_back(swapped > 0 && swapped > host_headroom - state.on_host ? 1 : 0);
-      if (chosen_by.back() == 1) {
-        if (budgets.size() == 1) add_budget(planners.front()->trace(), false);
-        choices.back() = budgets.back().choose(state);
-      }
-      if (state.on_host > host_headroom) choices.back().seconds = HUGE_VAL;
+      Budget::Choice& choice = choices.emplace_back(budget_with(usual).choose(state));
+      const int64_t swapped = passes * choice.plan.outcome.swapped;
+      const bool overflows = swapped > 0 && swapped > host_headroom - state.on_host;
+      if (overflows && !without_swaps) without_swaps = make_planner(usual->trace(), nullptr);
+      if (overflows) choice = budget_with(without_swaps).choose(state);
+      if (state.on_host > host_headroom) choice.seconds = HUGE_VAL;
+      planners.push_back(overflows ? without_swaps : usual);
     }
   });
 
@@ -253,14 +251,13 @@ Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blue
       return std::pair(each.on_host > host_headroom, each.bytes.total() + each.reserve);
     };
     const StateOption& least = *std::ranges::min_element(states, {}, cost);
-    const Budget& budget = budgets[chosen_by[&least - states.data()]];
+    const Budget budget = budget_with(planners[&least - states.data()]);
     const bool host_is_full = least.on_host > host_headroom;
     std::string why = host_is_full ? concat("the offloaded state needs ",
                                             format_bytes(least.on_host), " of the host's memory")
                                    : budget.explain_refusal(least);
     why += shortfall;
-    if (budgets.size() > 1 ||
-        std::ranges::any_of(states, [&](auto& each) { return each.on_host > host_headroom; })) {
+    if (without_swaps || most_on_host > host_headroom) {
       why += concat(". The host has only ", format_bytes(host_headroom),
                     " free for this rank, which limits what can be offloaded or swapped");
     }
@@ -283,15 +280,15 @@ Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blue
   if (state.locations != store.policy().locations) params.relocate(state.locations);
   const int64_t counted_twice =
       predict_waiting_gradients(store.layout(), store.policy()) - state.passing / 2;
-  Fit fit{budgets[chosen_by[best]].explain(state, choice.plan, states.front()),
+  Fit fit{budget_with(planners[best]).explain(state, choice.plan, states.front()),
           state.bytes.by_name(), other - counted_twice};
   fit.predicted["activations"] = choice.plan.outcome.peak;
   fit.predicted["other"] = other;
   if (!shortfall.empty()) fit.explanation.insert(fit.explanation.find(".\n"), shortfall);
   if (whole_passes)
-    fit.explanation += "\n  There is no room to halve backward passes, so expect 1F1B's speed.";
+    fit.explanation += "\n  There is no headroom to split backward, so expect 1F1B's speed.";
   manager.enforce(
-      Follower(planners[chosen_by[best]], choice.limit, std::move(choice.plan)),
+      Follower(planners[best], choice.limit, std::move(choice.plan)),
       {*config.memory, choice.ceiling,
        store.device().is_cpu() ? example.held_before + *config.memory - kRefusingBytes : INT64_MAX},
       concat("this batch does not fit memory=", format_bytes(*config.memory), ", which leaves ",
