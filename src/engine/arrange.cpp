@@ -36,22 +36,22 @@ NamedCut name_cut(const ModelSpec& model, const Blueprint& blueprint, const std:
 }
 
 /// With no example, modules are taken to run in the order in which they were added.
-StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint, const Config& config) {
+StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint) {
+  const std::vector<std::string>& cuts = blueprint.config.pipeline.cuts;
   StagePlan plan;
-  plan.ends.resize(config.pipeline.cuts.size());
+  plan.ends.resize(cuts.size());
   plan.users.resize(blueprint.table.size());
   int stage = 0;
   bool has_weights = false;
   for (const auto& [name, tensor] : model.parameters) {
-    if (has_weights && stage + 1 < plan.stages() && lies_under(name, config.pipeline.cuts[stage]))
-      ++stage;
-    has_weights = stage + 1 == plan.stages() || !lies_under(name, config.pipeline.cuts[stage]);
+    if (has_weights && stage + 1 < plan.stages() && lies_under(name, cuts[stage])) ++stage;
+    has_weights = stage + 1 == plan.stages() || !lies_under(name, cuts[stage]);
     std::vector<int>& users = plan.users[blueprint.table.index_of(tensor)];
     if (users.empty() || users.back() != stage) users.push_back(stage);
   }
   if (stage + 1 < plan.stages()) {
     fail<OptionError>(
-        "cuts names \"", config.pipeline.cuts[stage],
+        "cuts names \"", cuts[stage],
         "\", which leaves the stage before it with no weights; name the first module "
         "of each stage but the first, in order. If modules do not run in the order in "
         "which they were added, pass example=");
@@ -132,7 +132,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts&
     plan = std::move(cutting.plan);
     grid.replicas = std::move(cutting.replicas);
   } else {
-    plan = cut_in_order(model, blueprint, config);
+    plan = cut_in_order(model, blueprint);
   }
   check_shape(config.pipeline.schedule, {grid.replicas, config.pipeline.chunks});
   place_on_hosts(grid, hosts, config);

@@ -155,7 +155,6 @@ void add_optimizers(Blueprint& blueprint, const ModelSpec& model) {
     blueprint.fingerprint.push_back(
         concat("the optimizer is ", optimizer.name,
                optimizer.materialization == Materialization::kWhole ? ", run whole" : ""));
-    if (optimizer.unfused_step) blueprint.cut = Cut::kWholeTensors;
     blueprint.unfused = blueprint.unfused || optimizer.unfused_step;
     for (const GroupSpec& group : optimizer.groups) {
       blueprint.moments =
@@ -202,7 +201,6 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   blueprint.fingerprint.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
   for (std::string& line : describe_buffers(model.buffers))
     blueprint.fingerprint.push_back(std::move(line));
-  if (config.policy.optimizer == Placement::kWhole) blueprint.cut = Cut::kEven;
   return blueprint;
 }
 

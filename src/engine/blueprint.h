@@ -15,7 +15,6 @@ struct Blueprint {
   ParameterTable table;
   std::vector<ParameterSpec> specs = {};
   at::Device device = at::kCPU;
-  Cut cut = Cut::kEven;
   /// fp32 values of optimizer state for each weight; a guess for an unfused optimizer.
   int moments = 0;
   bool mixed = false;

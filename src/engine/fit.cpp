@@ -5,7 +5,6 @@
 
 #include "activations/manager.h"
 #include "activations/profiler.h"
-#include "engine/headroom.h"
 #include "engine/offload.h"
 #include "init/deferred.h"
 #include "internals/keys.h"

@@ -31,11 +31,9 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
       manager_(make_manager(model.params(), config, swap_tier)),
       executor_({model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
                  config.pipeline.schedule, config.given.vertical_sync, manager_.get()}) {
-  if (config.tensor > 1) {
-    tensor_parallel_ =
-        run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
-                            activation_policy_of(config).recompute);
-  }
+  tensor_parallel_ =
+      run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
+                          activation_policy_of(config).recompute);
   if (model.params().device().is_cpu() && model.params().traits().trained) pooling_.emplace();
 }
 

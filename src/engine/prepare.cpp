@@ -81,9 +81,10 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   const auto mesh =
       std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device, config.shared_memory);
 
+  const bool by_owner = blueprint.unfused && config.policy.optimizer == Placement::kSharded;
   const auto layout_of = [&](int rank) {
-    return layout_at(arrangement, blueprint.specs, rank, config.unit_bytes, blueprint.cut,
-                     !blueprint.device.is_cpu());
+    return layout_at(arrangement, blueprint.specs, rank, config.unit_bytes,
+                     by_owner ? Cut::kWholeTensors : Cut::kEven, !blueprint.device.is_cpu());
   };
   Layout layout = layout_of(world.rank());
   Policy policy = config.policy_on(mesh->data().hosts());
