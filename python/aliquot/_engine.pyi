@@ -8,7 +8,6 @@ from torch._C._distributed_c10d import Store
 
 _Named: TypeAlias = list[tuple[str, torch.Tensor]]
 _State: TypeAlias = tuple[int, list[torch.Tensor]]
-
 _Progress: TypeAlias = Callable[[int, int], None]
 
 class Error(RuntimeError): ...
@@ -133,17 +132,13 @@ class Group:
     @staticmethod
     def leave_all(cause: str | None, /) -> None: ...
 
-class TensorHints:
-    own_plan: list[tuple[str, str]]
-    def add_layer(
-        self,
-        name: str,
-        transposed: bool,
-        embedding: bool,
-        vocabulary: bool,
-        heads: int,
-        key_value_heads: int,
+class LayerHints:
+    def __init__(
+        self, name: str, transposed: bool, embedding: bool, vocabulary: bool, heads: int, kv: int, /
     ) -> None: ...
+
+class TensorHints:
+    def __init__(self, layers: list[LayerHints], own_plan: list[tuple[str, str]], /) -> None: ...
 
 CANNOT_SPLIT: str
 
@@ -269,7 +264,7 @@ def plan_size(parameters: int, cluster: Cluster, options: PlanOptions, /) -> Pla
 def plan_largest(cluster: Cluster, options: PlanOptions, /) -> Plan: ...
 def nearest(word: str, candidates: list[str], /) -> str: ...
 def parse_bytes(option: str, text: str, /) -> int: ...
-def open_store(launch: Launch, timeout: float, /) -> Store: ...
+def open_store(timeout: float, /) -> Store: ...
 def resident_bytes() -> int: ...
 def held_before(tensors: list[torch.Tensor], /) -> int: ...
 def intercept_this_thread() -> None: ...

@@ -71,16 +71,10 @@ void bind_settings(py::module_& module) {
       .def_readwrite("materialization", &OptimizerSpec::materialization)
       .def_readwrite("why_whole", &OptimizerSpec::why_whole);
 
-  const auto add_layer = [](TensorHints& self, const std::string& name, bool transposed,
-                            bool embedding, bool vocabulary, int64_t heads,
-                            int64_t key_value_heads) {
-    self.layers.push_back({name, transposed, embedding, vocabulary, heads, key_value_heads});
-  };
+  py::class_<TensorHints::Layer>(module, "LayerHints")
+      .def(py::init<std::string, bool, bool, bool, int64_t, int64_t>());
   py::class_<TensorHints>(module, "TensorHints")
-      .def(py::init<>())
-      .def("add_layer", add_layer, "name"_a, "transposed"_a, "embedding"_a, "vocabulary"_a,
-           "heads"_a, "key_value_heads"_a)
-      .def_readwrite("own_plan", &TensorHints::own_plan);
+      .def(py::init<decltype(TensorHints::layers), decltype(TensorHints::own_plan)>());
 }
 
 void bind_job(py::module_& module) {
@@ -88,13 +82,10 @@ void bind_job(py::module_& module) {
       .def(py::init([] { return read_launch(); }))
       .def_readonly("rank", &Launch::rank)
       .def_readonly("size", &Launch::size);
-  module.def(
-      "open_store",
-      [](const Launch& launch, double timeout) {
-        const StorePtr store = open_store(launch, Seconds(timeout));
-        return TorchStore::reclaim_copy(store.get());
-      },
-      Unlocked());
+  const auto open = [](double timeout) {
+    return TorchStore::reclaim_copy(open_store(read_launch(), Seconds(timeout)).get());
+  };
+  module.def("open_store", open, Unlocked());
   py::class_<Group, std::unique_ptr<Group, py::nodelete>>(module, "Group")
       .def_static(
           "connect",

@@ -65,13 +65,7 @@ void bind_optimizers(py::module_& module, RuntimeClass runtime) {
              return as_bytes(without_gil([&] { return self.unfused()->all_gather(own); }));
            })
       .def("materialized_parameters", [](Runtime& self) { return self.unfused()->materialized(); })
-      .def(
-          "broadcast_from_owner",
-          [](Runtime& self, const at::Tensor& parameter, const at::Tensor& tensor,
-             const std::string& call) {
-            return self.broadcast_from_owner(parameter, whole_storage(tensor.storage()), call);
-          },
-          Unlocked())
+      .def("broadcast_from_owner", &Runtime::broadcast_from_owner, Unlocked())
       .def("copy_from_rank_0", &copy_from_rank_0, Unlocked())
       .def("acts_at_steps", [](Runtime& self) {
         return self.config().max_grad_norm || self.config().given.average_every ||

@@ -2,6 +2,7 @@
 
 #include "checkpoint/preemption.h"
 #include "internals/nodes.h"
+#include "internals/storage.h"
 #include "params/weight_locks.h"
 
 namespace aliquot {
@@ -65,9 +66,10 @@ void Runtime::write_back() {
   }
 }
 
-at::Tensor Runtime::broadcast_from_owner(const at::Tensor& parameter, const at::Tensor& bytes,
+at::Tensor Runtime::broadcast_from_owner(const at::Tensor& parameter, const at::Tensor& tensor,
                                          const std::string& call) {
-  return unfused()->broadcast(model_.table().index_of(parameter), bytes, policy_->ranks(), call);
+  return unfused()->broadcast(model_.table().index_of(parameter), whole_storage(tensor.storage()),
+                              policy_->ranks(), call);
 }
 
 std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {

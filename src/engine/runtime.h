@@ -56,8 +56,8 @@ class Runtime {
   /// its parameters as its step does.
   void materialize(const OptimizerSpec& optimizer, const std::string& call);
   void write_back();
-  /// See UnfusedOptimizer::broadcast.
-  at::Tensor broadcast_from_owner(const at::Tensor& parameter, const at::Tensor& bytes,
+  /// UnfusedOptimizer::broadcast, of all of the storage of `tensor`.
+  at::Tensor broadcast_from_owner(const at::Tensor& parameter, const at::Tensor& tensor,
                                   const std::string& call);
   /// Collective. Those of `signals` that have reached any rank; see `poll_signals`.
   std::vector<int> agree_on_signals(const std::vector<int>& signals);

@@ -58,10 +58,9 @@ def make_process_group(device: torch.device, timeout: float) -> None:
     if device.type != "cpu":
         bound = _with_index(device) if _backends.BOUND_AT_CREATION else None
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    store = _engine.open_store(launch, timeout)
     dist.init_process_group(
         backend,
-        store=store,
+        store=_engine.open_store(timeout),
         rank=launch.rank,
         world_size=launch.size,
         timeout=datetime.timedelta(seconds=timeout),
@@ -73,8 +72,7 @@ def _unused_store(size: int, timeout: float) -> Store | None:
     """Under torchrun, the store of the user's group still has what was left before a restart."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
-    launch = _engine.Launch()
-    return _engine.open_store(launch, timeout) if launch.size == size else None
+    return _engine.open_store(timeout) if _engine.Launch().size == size else None
 
 
 def join(device: torch.device, options: _engine.Options) -> Job:

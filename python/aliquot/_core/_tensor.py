@@ -23,10 +23,10 @@ def embeddings_of(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def hints(model: nn.Module) -> _engine.TensorHints:
-    found = _engine.TensorHints()
-    layers = (layer for module in model.modules() for layer in embeddings_of(module))
-    vocabularies = {id(getattr(layer, "base_layer", layer)) for layer in layers}
+    embeddings = (layer for module in model.modules() for layer in embeddings_of(module))
+    vocabularies = {id(getattr(layer, "base_layer", layer)) for layer in embeddings}
     configs: dict[str, object] = {}
+    layers = []
     own_plan: list[tuple[str, str]] = []
     for name, module in model.named_modules(remove_duplicate=False):
         config = vars(module).get("config")
@@ -39,13 +39,8 @@ def hints(model: nn.Module) -> _engine.TensorHints:
         embedding = isinstance(module, nn.Embedding)
         transposed = embedding or type(module).__name__ == "Conv1D"
         if transposed or isinstance(module, nn.Linear):
-            found.add_layer(
-                name,
-                transposed=transposed,
-                embedding=embedding,
-                vocabulary=id(module) in vocabularies,
-                heads=_count(config, "num_attention_heads"),
-                key_value_heads=_count(config, "num_key_value_heads", "num_kv_heads"),
-            )
-    found.own_plan = own_plan
-    return found
+            vocabulary = id(module) in vocabularies
+            heads = _count(config, "num_attention_heads")
+            kv = _count(config, "num_key_value_heads", "num_kv_heads")
+            layers.append(_engine.LayerHints(name, transposed, embedding, vocabulary, heads, kv))
+    return _engine.TensorHints(layers, own_plan)
