@@ -53,41 +53,32 @@ class LateParameters:
                 self._hooked[id(parameter)] = parameter
                 parameter.register_hook(functools.partial(self._on_gradient, id(parameter)))
 
-    def before_step(self) -> None:
-        """For a program that calls the model's parts, and not the model."""
+    def refuse(self, is_trained: Callable[[torch.Tensor], bool]) -> None:
+        """Raises for the first late parameter of which `is_trained` holds."""
         for name, parameter in self._find():
-            if parameter.grad is not None:
-                raise _refusal(name)
-
-    def before_step_of(self, optimizer: Optimizer) -> None:
-        """For a late parameter that has an optimizer of its own."""
-        for name, parameter in self._find():
-            held = (each for group in optimizer.param_groups for each in group["params"])
-            if parameter.grad is not None and any(each is parameter for each in held):
-                raise _refusal(name)
+            if is_trained(parameter):
+                raise Error(
+                    f"parameter '{name}' was added or replaced after aliquot.prepare, so the ranks "
+                    "would train it apart; change the model before aliquot.prepare, or prepare "
+                    "the new module and its optimizer by themselves"
+                )
 
     def _on_gradient(self, identity: int, _gradient: torch.Tensor) -> None:
-        for name, parameter in self._find():
-            if id(parameter) == identity:
-                raise _refusal(name)
+        self.refuse(lambda late: id(late) == identity)
 
 
 @functools.cache
 def _watched() -> weakref.WeakSet[LateParameters]:
-    """The instances that every optimizer's step checks, from the first call on."""
+    """Every optimizer's step checks these, as a late parameter may have an optimizer of its own."""
     watched: weakref.WeakSet[LateParameters] = weakref.WeakSet()
 
     def before_any_step(optimizer: Optimizer, *_: object) -> None:
+        def steps(late: torch.Tensor) -> bool:
+            held = (each for group in optimizer.param_groups for each in group["params"])
+            return late.grad is not None and any(each is late for each in held)
+
         for each in [] if torch.compiler.is_compiling() else list(watched):
-            each.before_step_of(optimizer)
+            each.refuse(steps)
 
     register_optimizer_step_pre_hook(before_any_step)
     return watched
-
-
-def _refusal(name: str) -> Error:
-    return Error(
-        f"parameter '{name}' was added or replaced after aliquot.prepare, so the ranks would train "
-        "it apart; change the model before aliquot.prepare, or prepare the new module and its "
-        "optimizer by themselves"
-    )

@@ -63,7 +63,8 @@ class Prepared:
     def begin_step(self) -> Named:
         """Checks what a step needs, and returns the buffers that it broadcasts."""
         self.training_thread = threading.get_ident()
-        self.late_parameters.before_step()
+        # A program may call the model's parts, and never its forward hook.
+        self.late_parameters.refuse(lambda late: late.grad is not None)
         return self.buffers.current()
 
     def all_gather_object(self, value: object) -> list[Any]:
