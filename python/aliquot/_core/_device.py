@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,15 +44,12 @@ def _move_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return tuple(map(move, args)), {name: move(value) for name, value in kwargs.items()}
 
 
-def move_buffers_and_inputs(model: nn.Module, device: torch.device) -> Callable[[], None]:
-    """Returns a function that undoes the move."""
-    with contextlib.ExitStack() as undo:
-        for buffer in model.buffers():
-            if buffer.device != device:
-                undo.callback(setattr, buffer, "data", buffer.data)
-                buffer.data = buffer.data.to(device)
-        if device.type != "cpu":
-            with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
-                hook = model.register_forward_pre_hook(_move_inputs, prepend=True, with_kwargs=True)
-                undo.callback(hook.remove)
-        return undo.pop_all().close
+def move_buffers_and_inputs(model: nn.Module, to: torch.device, undo: contextlib.ExitStack) -> None:
+    for buffer in model.buffers():
+        if buffer.device != to:
+            undo.callback(setattr, buffer, "data", buffer.data)
+            buffer.data = buffer.data.to(to)
+    if to.type != "cpu":
+        with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+            hook = model.register_forward_pre_hook(_move_inputs, prepend=True, with_kwargs=True)
+            undo.callback(hook.remove)

@@ -15,6 +15,7 @@ from .. import _engine
 from .._engine import Error, OptionError
 from . import _random_state
 from ._batches import tensors_in
+from ._device import home_of
 from ._pipeline import leave, naming_the_line
 
 
@@ -65,12 +66,14 @@ def _note_building(module: nn.Module, _name: str, _parameter: object) -> None:
 nn.modules.module.register_module_parameter_registration_hook(_note_building)
 
 
-def held_before(model: nn.Module, example: Example) -> int:
+def held_before(model: nn.Module, example: Example, device: torch.device) -> int:
     """What the process held before the model was built, or else an estimate of that."""
-    tensors = [*model.parameters(), *model.buffers(), *tensors_in(example.micro_batch)]
+    moves = device != home_of(model)
+    tensors = [torch.empty(0, device=device)] if moves else [*model.parameters(), *model.buffers()]
+    tensors += tensors_in(example.micro_batch)
     owners = [each for each in model.modules() if next(each.parameters(False), None) is not None]
     seen = [_held_when_built[each] for each in owners if _is_key(each) and each in _held_when_built]
-    if not seen or not tensors[0].is_cpu:
+    if moves or not seen or not tensors[0].is_cpu:
         return _engine.held_before(tensors)
     # The others are copies, or were built before this package was imported.
     return min(seen) if len(seen) == len(owners) else min(*seen, _engine.held_before(tensors))

@@ -4,7 +4,6 @@ import contextlib
 import pickle
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -144,9 +143,8 @@ def _keep_weights_apart() -> None:
     """For `flatten_parameters`, which on a GPU would move the weights out of their shards."""
 
 
-def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
-    """Ties the model's modules to `prepared`, and returns a function that undoes that."""
-    undo = contextlib.ExitStack()
+def register(model: nn.Module, prepared: Prepared, undo: contextlib.ExitStack) -> None:
+    """Ties the model's modules to `prepared`, until `undo` is closed."""
     for module in model.modules():
         if module is not model and next(module.parameters(), None) is None:
             continue  # An activation may be shared with other models.
@@ -161,7 +159,6 @@ def register(model: nn.Module, prepared: Prepared) -> Callable[[], None]:
                 undo.callback(module.register_forward_pre_hook(_cast_recurrent_input).remove)
     with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
         undo.callback(model.register_forward_pre_hook(_before_forward).remove)
-    return undo.close
 
 
 def owner_of(parameter: torch.Tensor) -> Prepared | None:

@@ -2,7 +2,6 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -10,19 +9,12 @@ from torch.optim import Optimizer
 from .. import _engine
 from .._checkpoint import _hub, _zero_checkpoint
 from .._core import _backward, _device, _example, _job, _model, _tensor
-from .._core._batches import tensors_in
 from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _drivers, _optimizer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
-
-
-def _held_before(model: nn.Module, example: _example.Example, device: torch.device) -> int:
-    if device == _device.home_of(model):
-        return _example.held_before(model, example)
-    return _engine.held_before([torch.empty(0, device=device), *tensors_in(example.micro_batch)])
 
 
 @overload
@@ -98,7 +90,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         settings.weights = weights if has_own else _zero_checkpoint.follow_latest(weights)
         hints = _hub.weight_hints(model, settings.weights)
     device = _device.select(model, settings)
-    held = _held_before(model, example, device) if example and settings.memory else 0
+    held = _example.held_before(model, example, device) if example and settings.memory else 0
     job = _job.join(device, settings)
 
     sharded = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
@@ -113,14 +105,14 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         undo.callback(delattr, prepared, "runtime")
         if runtime.scales_loss():
             _backward.scale_from_now_on()
-        undo.callback(_model.register(model, prepared))
+        _model.register(model, prepared, undo)
         if example is None or settings.memory is None:
             return None
         return profiling.enter_context(_example.describe(model, example, held))
 
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as profiling:
         if settings.device is not None:
-            undo.callback(_device.move_buffers_and_inputs(model, device))
+            _device.move_buffers_and_inputs(model, device, undo)
         _engine.prepare(
             job.group,
             job.store,
