@@ -133,15 +133,11 @@ std::shared_ptr<Runtime> prepare(
     forget_last_error();
     return example();
   };
-  const ModelSpec spec{parameters,
-                       buffers,
-                       std::move(optimizers),
-                       hints,
-                       tensor_hints.value_or(TensorHints()),
-                       example ? run_example : nullptr,
-                       device,
-                       packed};
-  return prepare_runtime(job, spec, options, on_sharded);
+  const TensorHints layers = tensor_hints.value_or(TensorHints());
+  return prepare_runtime(job,
+                         ModelSpec{parameters, buffers, std::move(optimizers), hints, layers,
+                                   example ? run_example : nullptr, device, packed},
+                         options, on_sharded);
 }
 
 RuntimeClass bind_runtime(py::module_& module) {

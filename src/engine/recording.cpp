@@ -27,16 +27,12 @@ std::function<Footprint()> memory_gauge(const ShardStore& store) {
 }
 
 /// Model state stays where it is, so this rank's part of each layer is there all the time. A part
-/// is in many pieces, and is shown as one, in the order of the ranks.
+/// is in many pieces, and is drawn as one, in the order of the ranks.
 std::vector<Residence> lasting_residences(const ShardStore& store,
                                           const std::vector<std::string>& layers, double end) {
   const Layout& layout = store.layout();
   std::map<std::string, int64_t> sizes;
-  std::vector<std::string> in_order;
-  for (size_t i = 0; i < layers.size(); ++i) {
-    if (!sizes.contains(layers[i])) in_order.push_back(layers[i]);
-    sizes[layers[i]] += layout.parameters()[i].numel();
-  }
+  for (size_t i = 0; i < layers.size(); ++i) sizes[layers[i]] += layout.parameters()[i].numel();
 
   std::vector<Residence> residences;
   const Policy& policy = store.policy();
@@ -50,9 +46,10 @@ std::vector<Residence> lasting_residences(const ShardStore& store,
       if (kind == Kind::kWeights || layout.parameters()[parameter].trainable)
         held[layers[parameter]] += store.held(placement, span).size();
     }
-    for (const std::string& layer : in_order) {
-      if (held[layer] == 0) continue;
-      const double part = static_cast<double>(held[layer]) / static_cast<double>(sizes[layer]);
+    for (const std::string& layer : layers) {
+      const auto elements = static_cast<double>(std::exchange(held[layer], 0));
+      if (elements == 0) continue;
+      const double part = elements / static_cast<double>(sizes[layer]);
       const double from = (1 - part) * store.rank() / std::max(1, layout.ranks() - 1);
       residences.push_back(
           {Footprint::kNames.at(static_cast<size_t>(kind)), layer, 0, end, from, from + part});

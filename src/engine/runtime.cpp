@@ -13,7 +13,7 @@ int& EngineScope::depth() {
 }
 
 void refuse_nested_call(const std::string& call) {
-  if (!EngineScope::is_open() && torch::autograd::get_current_graph_task_id() < 0) return;
+  if (EngineScope::depth() == 0 && torch::autograd::get_current_graph_task_id() < 0) return;
   fail(call,
        " was called in the middle of a backward pass or of another of Aliquot's calls, where the "
        "state is half changed; call it between steps, and for a signal use save_if_preempted");

@@ -16,13 +16,10 @@ class EngineScope {
   EngineScope() { ++depth(); }
   ~EngineScope() { --depth(); }
 
-  /// Whether the calling thread is inside one.
-  static bool is_open() { return depth() > 0; }
-
- private:
-  /// Not inline, or the Python binding would count on its own.
+  /// How many the calling thread is inside. Not inline, or the Python binding would count apart.
   static int& depth();
 
+ private:
   struct Interception {
     Interception() {
       intercept_user_collectives();

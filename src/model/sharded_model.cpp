@@ -44,15 +44,6 @@ void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
 
 }  // namespace
 
-ShardedModel::ShardedModel(ParameterTable table, std::shared_ptr<Mesh> mesh,
-                           std::shared_ptr<Shards> shards, std::shared_ptr<ShardedParams> params,
-                           std::unique_ptr<Replicas> replicas)
-    : table_(std::move(table)),
-      mesh_(std::move(mesh)),
-      shards_(std::move(shards)),
-      params_(std::move(params)),
-      replicas_(std::move(replicas)) {}
-
 SyncReport ShardedModel::synchronize(const Subgroup& ranks, const std::string& call,
                                      const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);

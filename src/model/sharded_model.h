@@ -47,7 +47,12 @@ class ShardedModel {
  public:
   /// `replicas` is null if the mesh is flat.
   ShardedModel(ParameterTable table, std::shared_ptr<Mesh> mesh, std::shared_ptr<Shards> shards,
-               std::shared_ptr<ShardedParams> params, std::unique_ptr<Replicas> replicas);
+               std::shared_ptr<ShardedParams> params, std::unique_ptr<Replicas> replicas)
+      : table_(std::move(table)),
+        mesh_(std::move(mesh)),
+        shards_(std::move(shards)),
+        params_(std::move(params)),
+        replicas_(std::move(replicas)) {}
 
   ParameterTable& table() { return table_; }
   const ParameterTable& table() const { return table_; }

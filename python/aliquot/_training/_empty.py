@@ -8,11 +8,7 @@ from .. import _engine
 
 
 def _hook(act: Callable[[torch.Tensor], None]) -> Callable[..., None]:
-    def on_registration(_module: object, _name: str, tensor: torch.Tensor | None) -> None:
-        if tensor is not None:
-            act(tensor)
-
-    return on_registration
+    return lambda _module, _name, tensor: None if tensor is None else act(tensor)
 
 
 @contextlib.contextmanager
