@@ -25,21 +25,13 @@ from ._unfused_call import UnfusedCall
 from ._walk import is_dense, is_generator, parameters_of, tensors_in, walk
 
 
-def _generator_state(generator: Any) -> Any:
+def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The getter and the setter of a random generator's state."""
     if isinstance(generator, random.Random):
-        return generator.getstate()
-    if hasattr(generator, "bit_generator"):
-        return generator.bit_generator.state
-    return generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
+        return generator.getstate, generator.setstate
+    if bits := getattr(generator, "bit_generator", None):
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    return generator.get_state, generator.set_state
 
 
 def _is_shardable(tensor: torch.Tensor) -> bool:
@@ -77,11 +69,6 @@ class CustomDriver(Driver):
             engine, call = prepared.runtime, f"a method of {self.plain.__name__}"
             self.flow = DataFlow(engine.owns, lambda p, t: engine.broadcast_from_owner(p, t, call))
 
-    @property
-    def is_running(self) -> bool:
-        """Whether the call comes from the optimizer's own step."""
-        return self._active is not None and self._active.is_step
-
     def start(self) -> None:
         """Its constructor may have drawn on this rank's weights, which are now rank 0's."""
         optimizer, names = self.optimizer, self.prepared.names
@@ -100,11 +87,10 @@ class CustomDriver(Driver):
         ]
         tensors = [("a tensor of the optimizer's", each.value.detach()) for each in held]
         self.prepared.runtime.copy_from_rank_0(tensors, fingerprint)
-        if generators := [each.value for each in leaves if is_generator(each.value)]:
-            own = list(map(_generator_state, generators))
-            states = next(all_gather(self.prepared, "prepare()", own))
-            for generator, state in zip(generators, states, strict=True):
-                _set_generator_state(generator, state)
+        if generators := [_state_accessors(value) for value, *_ in leaves if is_generator(value)]:
+            states = next(all_gather(self.prepared, "prepare()", [get() for get, _ in generators]))
+            for (_, restore), state in zip(generators, states, strict=True):
+                restore(state)
         self._shard_state()
         self.inputs.remember(optimizer)
 
@@ -126,6 +112,8 @@ class CustomDriver(Driver):
 
     def step(self, closure: Closure | None) -> Any:
         if (active := self._active) is not None:
+            if active.is_step:
+                return self.plain.step(self.optimizer, *([closure] if closure else []))
             self._active = None
             try:
                 with active.paused():
@@ -154,7 +142,7 @@ class CustomDriver(Driver):
             self._result = self._run(active, step, bool(self._losses or self._replaced_step))
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_running:
+        if self._active is not None and self._active.is_step:
             self.plain.zero_grad(self.optimizer, *args, **kwargs)
             self.prepared.zero_grad_calls += 1
             return
@@ -282,11 +270,6 @@ class CustomDriver(Driver):
         self._count()
 
     def _count(self) -> None:
-        tensors = (each.value for each in tensors_in(self.optimizer))
-        sizes = {
-            id(tensor): tensor.numel() * tensor.itemsize
-            for tensor in tensors
-            if id(tensor) not in self.prepared.names
-            and (self.flow is None or self.flow.has_data(tensor))
-        }
-        self.count_state(sum(sizes.values()))
+        held = {id(each.value): each.value for each in tensors_in(self.optimizer)}
+        state = (tensor for key, tensor in held.items() if key not in self.prepared.names)
+        self.count_state(state if self.flow is None else filter(self.flow.has_data, state))

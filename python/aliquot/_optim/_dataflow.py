@@ -23,13 +23,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .. import _engine
 from .._core._batches import tensors_among
 from .._engine import Error
-from ._walk import is_dense, parameters_of, tensors_in
+from ._walk import is_dense, parameters_of, storage_of, tensors_in
 
 # A storage's attribute: the id of its parameter, or _REPLICATED. Without it the storage is
 # replicated too, but may be the program's, and must keep its data.
 _MARK = "_aliquot_owner"
 _REPLICATED = 0
-
 
 COMMUNICATES = (
     "communicates between ranks itself, which is Aliquot's work; use its single-process form"
@@ -95,9 +94,7 @@ def _op_traits(op: Any) -> _OpTraits:
 
 
 def _mark(tensor: torch.Tensor) -> int | None:
-    if not is_dense(tensor):
-        return None
-    return getattr(tensor.untyped_storage(), _MARK, None)
+    return getattr(tensor.untyped_storage(), _MARK, None) if is_dense(tensor) else None
 
 
 def is_owned(tensor: torch.Tensor) -> bool:
@@ -230,22 +227,17 @@ class DataFlow(TorchDispatchMode):
             ) from self.failure
         found = tensors_in(optimizer)
         places = [(each.value, each.parameter) for each in found]
-        for parameter in parameters_of(optimizer):
-            places += [
-                (each, parameter) for each in (parameter, parameter.grad) if each is not None
-            ]
+        places += [(t, p) for p in parameters_of(optimizer) for t in (p, p.grad) if t is not None]
         homes = collections.defaultdict(set)
         for tensor, home in places:
             if _mark(tensor) != id(home):
                 self.replicate(tensor)
-            if is_dense(tensor):
-                homes[tensor.untyped_storage()._cdata].add(id(home))
+            homes[storage_of(tensor)].add(id(home))
 
         mentions = collections.Counter(id(each.value) for each in found)
         for tensor, container, key, home, _ in found:
-            if home is None or _is_scalar(tensor) or is_owned(tensor):
-                continue
-            if len(homes[tensor.untyped_storage()._cdata]) > 1:
+            shared = len(homes[storage_of(tensor)]) > 1
+            if home is None or shared or _is_scalar(tensor) or is_owned(tensor):
                 continue
             if _mark(tensor) == _REPLICATED:
                 self._give(tensor, self._owner(home))

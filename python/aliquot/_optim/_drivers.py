@@ -7,7 +7,7 @@ import contextlib
 import io
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
 import torch
@@ -30,11 +30,10 @@ State = dict[Any, Any]
 
 def _settings(group: dict[str, Any], algorithm: Algorithm | None) -> _engine.Settings:
     settings = _engine.Settings()
-    if isinstance(group.get("lr"), float | int | torch.Tensor):
+    if algorithm is not None or isinstance(group.get("lr"), float | int | torch.Tensor):
         settings.lr = float(group["lr"])
     if algorithm is not None:
         settings.algorithm = algorithm
-        settings.lr = float(group["lr"])
         settings.beta1, settings.beta2 = map(float, group.get("betas", (0, 0)))
         for name in _SCALARS:
             setattr(settings, name, float(group.get(name, 0)))
@@ -171,9 +170,9 @@ class Driver(abc.ABC):
         # Torch would round the state to the parameters' half precision.
         self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
 
-    def count_state(self, size: int) -> None:
+    def count_state(self, tensors: Iterable[torch.Tensor]) -> None:
         sizes = self.prepared.unfused_state_bytes
-        sizes[id(self)] = size
+        sizes[id(self)] = sum(each.numel() * each.itemsize for each in tensors)
         self.prepared.runtime.count_unfused_state(sum(sizes.values()))
 
     @contextlib.contextmanager
@@ -211,10 +210,11 @@ class _PerParameterDriver(Driver):
 
     def take_changed_state(self) -> None:
         state = self.optimizer.state
-        if not isinstance(state, ShardedState):
+        if isinstance(state, ShardedState):
+            if state.replacement is not None:
+                self._take(state.replacement)
+        elif state is not self.own_state():
             self._take(state)
-        elif state.replacement is not None:
-            self._take(state.replacement)
 
     def state_dict(self) -> dict[str, Any]:
         self.take_changed_state()
@@ -277,10 +277,6 @@ class OwnedDriver(_PerParameterDriver):
         self.optimizer.state = ShardedState() if self.prepared.optimizer_sharded else self._shard
         self._count()
 
-    def take_changed_state(self) -> None:
-        if self.optimizer.state is not self._shard:
-            super().take_changed_state()
-
     def own_step(self) -> None:
         with self.with_state(self._shard):
             super().own_step()
@@ -289,7 +285,7 @@ class OwnedDriver(_PerParameterDriver):
     def _count(self) -> None:
         entries = (entry for entry in self._shard.values() if isinstance(entry, dict))
         values = (value for entry in entries for value in entry.values())
-        self.count_state(sum(v.numel() * v.itemsize for v in values if isinstance(v, torch.Tensor)))
+        self.count_state(each for each in values if isinstance(each, torch.Tensor))
 
     def _whole_state(self) -> State:
         runtime, parameters = self.prepared.runtime, parameters_of(self.optimizer)

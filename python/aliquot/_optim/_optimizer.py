@@ -70,10 +70,7 @@ class _PreparedOptimizer(_Base):
 
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        driver = self._driver
-        if isinstance(driver, CustomDriver) and driver.is_running:
-            return driver.plain.step(self, *([closure] if closure else []))
-        return driver.step(closure)
+        return self._driver.step(closure)
 
     step = Optimizer.profile_hook_step(step)
     step.hooked = True  # type: ignore[attr-defined]
@@ -97,10 +94,8 @@ class _PreparedOptimizer(_Base):
 
 def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def materializing(self: _PreparedOptimizer, *args: Any, **kwargs: Any) -> Any:
-        driver = self._driver
-        assert isinstance(driver, CustomDriver)
-        return driver.call(name, lambda: method(self, *args, **kwargs), (args, kwargs))
+    def materializing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._driver.call(name, lambda: method(self, *args, **kwargs), (args, kwargs))
 
     return materializing
 

@@ -23,7 +23,7 @@ from .._engine import Algorithm, Materialization, OptionError, is_deferred
 from ._dataflow import COMMUNICATES, CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
 from ._side_effects import restoring_class_attributes, uses_other_objects
 from ._unfused_call import Uses
-from ._walk import is_generator, parameters_of, tensors_in, walk
+from ._walk import is_generator, parameters_of, storage_of, tensors_in, walk
 
 _STEPS = 3
 _SIDE = 4
@@ -76,11 +76,8 @@ def _shrink_tensors(value: object, memo: dict[int, Any], seen: set[int]) -> None
             small = torch.nn.Parameter(small, value.requires_grad)
             vars(small).update(vars(value))
         memo[id(value)] = small
-    elif isinstance(value, dict):
-        for item in (*value.keys(), *value.values()):
-            _shrink_tensors(item, memo, seen)
-    elif isinstance(value, list | tuple | set):
-        for item in value:
+    elif isinstance(value, dict | list | tuple | set):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
             _shrink_tensors(item, memo, seen)
     elif isinstance(value, Optimizer | torch.nn.Module):
         _shrink_tensors(vars(value), memo, seen)
@@ -159,22 +156,6 @@ def _obstacle_to_tracing(optimizer: Optimizer, untraced: Optimizer) -> str:
     return ""
 
 
-def _refuse_views_of_parameters(optimizer: Optimizer) -> None:
-    storages = {each.untyped_storage()._cdata for each in parameters_of(optimizer)}
-    for found in tensors_in(optimizer):
-        if found.value.untyped_storage()._cdata in storages:
-            raise OptionError(
-                f"{type(optimizer).__name__} holds a view of a parameter, which cannot follow it "
-                "into the shards; hold the parameter itself, or a clone"
-            )
-
-
-def _needs_argument(optimizer: Optimizer) -> bool:
-    arguments = inspect.signature(type(optimizer).step).parameters.values()
-    ordinary = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return sum(each.kind == ordinary and each.default is each.empty for each in arguments) > 1
-
-
 def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
     """Raises OptionError if the optimizer cannot work. `sharded`: whether its state should be."""
     kind = type(optimizer)
@@ -183,7 +164,9 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
         "evaluates the model during its step cannot be sharded, so use one that steps on "
         "gradients alone"
     )
-    if _needs_argument(optimizer):
+    arguments = inspect.signature(kind.step).parameters.values()
+    required = [each.kind for each in arguments if each.default is each.empty]
+    if required.count(inspect.Parameter.POSITIONAL_OR_KEYWORD) > 1:  # The first is `self`.
         raise closure
     device = next((each.device for each in parameters_of(optimizer)), None)
     whole = functools.partial(StepTraits, Materialization.WHOLE, device=device)
@@ -191,7 +174,12 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
         return whole("its step was replaced before aliquot.prepare")
     if kind in _INDEPENDENT or kind.__module__.startswith("aliquot.deepspeed.ops."):
         return StepTraits()
-    _refuse_views_of_parameters(optimizer)
+    storages = set(map(storage_of, parameters_of(optimizer)))
+    if any(storage_of(found.value) in storages for found in tensors_in(optimizer)):
+        raise OptionError(
+            f"{kind.__name__} holds a view of a parameter, which cannot follow it into the shards; "
+            "hold the parameter itself, or a clone"
+        )
     if uses_other_objects(optimizer):
         return whole("its code uses other objects of the program", may_communicate=True)
     try:

@@ -87,7 +87,8 @@ class UnfusedCall:
         self._inputs, self._gradients = driver.inputs, driver.gradients
         self._describe, self._arguments = driver.describe, arguments
         self._modes = contextlib.ExitStack()
-        self._own_random: dict[str, Any] | None = None
+        # Undone when the call closes, and also when it raises.
+        self._while_open = contextlib.ExitStack()
         self.call = f"optimizer.{method}()"
         self.is_step = method == "step"
         self.is_open = False
@@ -108,8 +109,7 @@ class UnfusedCall:
                 result = body()
             self._close(result)
         finally:
-            self._restore_random()
-            self._gradients.release()
+            self._while_open.close()
             if self.is_open and not self.is_step:
                 self._prepared.runtime.cancel_materialization()
         return result
@@ -166,9 +166,8 @@ class UnfusedCall:
         self.is_open = self.was_opened = True
         materialized = runtime.materialized_parameters()
         self._masters = set(map(storage_of, materialized))
-        own = _random_state.get()
         changes = self._inputs.changes(self._optimizer, tree_leaves(self._arguments))
-        sent = pickle.dumps(own), changes, self._gradients.complaints()
+        sent = pickle.dumps(_random_state.get()), changes, self._gradients.complaints()
         states, all_changes, complaints = zip(*self._prepared.all_gather_object(sent), strict=True)
         if any(each != changes for each in all_changes):
             places = sorted(set().union(*all_changes))
@@ -178,9 +177,10 @@ class UnfusedCall:
         )
         # All ranks draw rank 0's random numbers; the engine sees to torch's generators.
         if states[0] != sent[0]:
-            self._own_random = own
+            self._while_open.enter_context(_random_state.preserved())
             _random_state.restore(pickle.loads(states[0]))
         self._gradients.begin(materialized)
+        self._while_open.callback(self._gradients.release)
         if self._flow is not None:
             self._flow.begin(materialized)
 
@@ -203,16 +203,10 @@ class UnfusedCall:
                 self._flow.replicate(tensor)
             self._flow.end(self._optimizer)
         self._gradients.end(self._optimizer)
-        self._gradients.release()
         self._inputs.remember(self._optimizer)
         self._unusable = {}
-        self._restore_random()
+        self._while_open.close()
         self.is_open = False
         if not self.is_step:
             self._prepared.runtime.write_back()
             self._gradients.after_call()
-
-    def _restore_random(self) -> None:
-        if self._own_random is not None:
-            _random_state.restore(self._own_random)
-            self._own_random = None
