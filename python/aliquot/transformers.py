@@ -150,8 +150,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._aliquot_given is None:
             _adapting.refuse_partitioned(self.model)
             self._aliquot_given = self.optimizer, self.lr_scheduler
-            self._aliquot_config.start(True, *self._aliquot_given)
-            read_options(self._aliquot_config.options(self.model))
+            self._aliquot_config.start(self.args.process_index == 0, *self._aliquot_given)
+            read_options(self._aliquot_config.options_for(self.model))
 
     def _prepare_other_model(
         self,
@@ -207,7 +207,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self.lr_scheduler is None:
-            self.lr_scheduler: Any = self._aliquot_config.make_scheduler(
+            self.lr_scheduler: Any = self._aliquot_config.scheduler_for(
                 optimizer or self.optimizer, num_training_steps
             )
             self._created_lr_scheduler = self.lr_scheduler is not None
@@ -228,7 +228,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _prepare_model(self) -> None:
         model, optimizer = self.model, self.optimizer
-        prepare(model, optimizer, **self._aliquot_config.options(model))
+        prepare(model, optimizer, **self._aliquot_config.options_for(model))
         self._aliquot_model, self._aliquot_optimizer = model, optimizer
         # Accelerate then wraps neither, and asks the optimizer whether to step the scheduler.
         model._is_accelerate_prepared = True
@@ -242,15 +242,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _read_weights_option(self) -> None:
         """`prepare` reads it, which must then come before the weights are loaded or saved."""
-        if not self._is_prepared() and self._aliquot_config.options(self.model).get("weights"):
+        if not self._is_prepared() and self._aliquot_config.options_for(self.model).get("weights"):
             self._wrap_model(self.model, training=False)
 
     # The engine takes the norm and clips within its step.
-    def _clip_grad_norm(self, model: nn.Module) -> None:
+    def _clip_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
         return None
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
-        return None
+    _get_grad_norm = _clip_grad_norm
 
     def _maybe_log_save_evaluate(self, tr_loss: Any, _: Any, *rest: Any, **named: Any) -> None:
         norm = stats(self.model).grad_norm if self.control.should_log else None
@@ -305,11 +304,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 def _saved_parameters(model: nn.Module) -> list[Any]:
     """All of them, or what a PEFT model's file may hold: the adapters and the embeddings."""
-    named = list(model.named_parameters())
-    adapters = list(getattr(model, "peft_config", ()))
-    if not adapters:
-        return [parameter for _, parameter in named]
-    parts = (*adapters, "bias")
+    if not (adapters := list(getattr(model, "peft_config", ()))):
+        return list(model.parameters())
+    named, parts = model.named_parameters(), (*adapters, "bias")
     own = [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
     return own + [p for layer in _tensor.embeddings_of(model) for p in layer.parameters()]
 

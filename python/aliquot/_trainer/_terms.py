@@ -81,14 +81,9 @@ def _is_ranks(number: Any) -> bool:
 
 def _places(joined: torch.Tensor, parts: list[torch.Tensor]) -> list[_Function]:
     """For each part of a vector, what puts a tensor like it in its place among zeros."""
-
-    def place(before: int, after: int) -> _Function:
-        return lambda value: functional.pad(value.flatten(), (before, after))
-
     ends = itertools.accumulate(part.numel() for part in parts)
-    return [
-        place(end - part.numel(), len(joined) - end) for part, end in zip(parts, ends, strict=True)
-    ]
+    pads = [(end - part.numel(), len(joined) - end) for part, end in zip(parts, ends, strict=True)]
+    return [lambda value, pad=pad: functional.pad(value.flatten(), pad) for pad in pads]
 
 
 def is_collective(function: _Function) -> bool:

@@ -1,6 +1,7 @@
 """A DeepSpeed config, checked, and the options of `prepare` that it stands for."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -147,11 +148,6 @@ class Config:
     def get(self, path: str, default: Any = None) -> Any:
         return self._values.get(path, default)
 
-    def fill(self, path: str, value: Any, if_unset: bool = False) -> None:
-        """Gives "auto" its value."""
-        if self.get(path, AUTO if if_unset else None) == AUTO:
-            self._values[path] = value
-
     @property
     def autocast(self) -> str | None:
         enabled = self.get("torch_autocast.enabled") is True
@@ -216,9 +212,8 @@ class Config:
         """
         own = {"optimizer": optimizer, "scheduler": scheduler}
         unused = tuple(name for name, given in own.items() if given is not None)
-        with self._naming():
-            if refusals := [each for each in self._refusals if not each.startswith(unused)]:
-                raise OptionError("Aliquot cannot train with " + "; nor with ".join(refusals))
+        if refused := "; nor with ".join(r for r in self._refusals if not r.startswith(unused)):
+            raise OptionError(f"{self.name}: Aliquot cannot train with {refused}")
         self._refusals = []
         unset = [path for path, value in self._values.items() if value == AUTO]
         notes = self.notes()
@@ -244,20 +239,13 @@ class Config:
         return rows * passes * ranks, rows, passes
 
     def _make(self, kind: _recipes.Kind, first: Any) -> Any:
+        """Of the parameters, or of the optimizer. None if the config names none of this kind."""
         if (name := self.get(f"{kind.section}.type")) is None:
             return None
         prefix = f"{kind.section}.params."
-        given = {
-            path.removeprefix(prefix): value
-            for path, value in self._values.items()
-            if path.startswith(prefix)
-        }
+        given = {k.removeprefix(prefix): v for k, v in self._values.items() if k.startswith(prefix)}
         with self._naming():
             return kind.make(name, first, given)
 
-    def make_optimizer(self, parameters: Any) -> Any:
-        """None if the config names none."""
-        return self._make(_recipes.OPTIMIZER, parameters)
-
-    def make_scheduler(self, optimizer: Any) -> Any:
-        return self._make(_recipes.SCHEDULER, optimizer)
+    make_optimizer = functools.partialmethod(_make, _recipes.OPTIMIZER)
+    make_scheduler = functools.partialmethod(_make, _recipes.SCHEDULER)
