@@ -12,19 +12,24 @@ from .._engine import Error
 
 
 class Accumulation:
-    """Watches a prepared module whose steps have several micro-batches."""
+    """Follows a prepared module's gradients, from when its steps have several micro-batches."""
 
     # Counts those of any engine, as a GAN's loss passes through two.
     _passes_under_way: ClassVar[int] = 0
 
     def __init__(self, module: nn.Module) -> None:
         self._prepared = _model.find(module)
-        self._parameters = [each for each in module.parameters() if each.requires_grad]
+        self._parameters: list[nn.Parameter] = []
         self._stray: torch.Tensor | None = None
         self._held: torch.Tensor | None = None
         self._zero_grad_calls = 0
-        for parameter in self._parameters:
-            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def watch(self, module: nn.Module) -> None:
+        """Until this is called, nothing is held and every check passes."""
+        if not self._parameters:
+            self._parameters = [each for each in module.parameters() if each.requires_grad]
+            for parameter in self._parameters:
+                parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         if not Accumulation._passes_under_way:
@@ -39,13 +44,11 @@ class Accumulation:
         finally:
             Accumulation._passes_under_way -= 1
 
-    def hold(self) -> None:
-        """The gradients so far belong to a step that is still to come."""
-        self._held = next((each for each in self._parameters if each.grad is not None), None)
+    def hold(self, held: bool) -> None:
+        """`held`: the gradients so far belong to a step that is still to come."""
+        with_gradients = (each for each in self._parameters if each.grad is not None)
+        self._held = next(with_gradients, None) if held else None
         self._zero_grad_calls = self._prepared.zero_grad_calls
-
-    def release(self) -> None:
-        self._held = None
 
     def check(self) -> None:
         stray, self._stray = self._stray, None
@@ -56,7 +59,7 @@ class Accumulation:
             )
         cleared = self._zero_grad_calls != self._prepared.zero_grad_calls
         if self._held is not None and (cleared or self._held.grad is None):
-            self.release()
+            self._held = None
             raise Error(
                 "gradients were cleared between two micro-batches of one step, which DeepSpeed "
                 "honours at some stages and not at others; remove the zero_grad(), as step() "

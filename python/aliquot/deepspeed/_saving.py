@@ -47,18 +47,6 @@ def save_tag(
     dist.barrier()
 
 
-def _require_fresh(module: nn.Module, folder: Path) -> None:
-    """A job that lost only its file `latest` must not start again from step 0."""
-    if (found := next(folder.glob("save-*"), None) or next(folder.glob("*/save-*"), None)) is None:
-        load(folder, module, missing_ok=True)  # It raises for any other sign of a run.
-        return
-    raise Error(
-        f"there is no {folder / 'latest'}, but there is a checkpoint in {found.parent}; call "
-        f"load_checkpoint({str(found.parent.parent)!r}, tag={found.parent.name!r}), or give a "
-        "new folder to start afresh"
-    )
-
-
 def find_tag(load_dir: Any, tag: Any, module: nn.Module) -> str | None:
     """The tag's folder, by default the latest's. None if nothing has been saved yet."""
     folder = _folder("load_dir", load_dir)
@@ -66,7 +54,14 @@ def find_tag(load_dir: Any, tag: Any, module: nn.Module) -> str | None:
         return str(folder / str(tag))
     if (folder / "latest").is_file():
         return os.fsdecode(_zero_checkpoint.follow_latest(os.fsencode(folder)))
-    _require_fresh(module, folder)
+    # A job that lost only its file `latest` must not start again from step 0.
+    if found := next(folder.glob("save-*"), None) or next(folder.glob("*/save-*"), None):
+        raise Error(
+            f"there is no {folder / 'latest'}, but there is a checkpoint in {found.parent}; call "
+            f"load_checkpoint({str(found.parent.parent)!r}, tag={found.parent.name!r}), or give a "
+            "new folder to start afresh"
+        )
+    load(folder, module, missing_ok=True)  # It raises for any other sign of a run.
     if dist.get_rank() == 0:
         print(f"aliquot: nothing is loaded, as there is no {folder}/latest", file=sys.stderr)
     return None
@@ -94,22 +89,19 @@ def load_tag(path: str, module: nn.Module, optimizer: Any, strict: bool) -> dict
         ) from None
 
 
-def _whole_entry(
-    module: nn.Module, name: str, value: torch.Tensor, collective: bool
-) -> torch.Tensor | None:
-    """A copy on rank 0's CPU, and None on other ranks."""
-    if collective:
-        (copy,) = _model.find(module).runtime.full_state_dict([(name, value)])
-        return copy.to(value.dtype) if dist.get_rank() == 0 else None
-    return copy_to_cpu(value) if dist.get_rank() == 0 else None
-
-
 def save_16bit_model(
     module: nn.Module, save_dir: Any, name: str, frozen_too: bool, collective: bool
 ) -> None:
     """The device holds one whole tensor at a time. `collective`: reading one takes all ranks."""
     path = _folder("save_dir", save_dir) / name
-    _model.find(module).drain("save_16bit_model()")
+    runtime, writes = _model.find(module).drain("save_16bit_model()"), dist.get_rank() == 0
+
+    def copy_on_rank_0(key: str, value: torch.Tensor) -> torch.Tensor | None:
+        if not collective:
+            return copy_to_cpu(value) if writes else None
+        (whole,) = runtime.full_state_dict([(key, value)])
+        return whole.to(value.dtype) if writes else None
+
     copies: dict[int, Any] = {}
     entries = {}
     for key, value in module.state_dict(keep_vars=True).items():
@@ -117,8 +109,8 @@ def save_16bit_model(
             entries[key] = value
         elif frozen_too or value.requires_grad or not isinstance(value, torch.nn.Parameter):
             if id(value) not in copies:
-                copies[id(value)] = _whole_entry(module, key, value, collective)
+                copies[id(value)] = copy_on_rank_0(key, value)
             entries[key] = copies[id(value)]
-    if dist.get_rank() == 0:
+    if writes:
         path.parent.mkdir(parents=True, exist_ok=True)
         _replace(path, lambda file: torch.save(entries, file))

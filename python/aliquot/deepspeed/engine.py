@@ -46,8 +46,8 @@ class DeepSpeedEngine(nn.Module):
         configured: dict[str, Any] = config.options() | {"device": self.device}
         if configured["precision"] == "fp32":
             configured["precision"] = None  # With neither 16-bit dtype on, DeepSpeed casts nothing.
-        self._options = configured | self._layout_options(module) | dict(options)
-        self._options = config.with_fp32_layers(self._options, module)
+        configured |= self._layout_options(module) | dict(options)
+        self._options = config.with_fp32_layers(configured, module)
         settings = read_options(self._options)
         if settings.pipeline > 1 and type(self) is DeepSpeedEngine:
             raise OptionError("a pipeline needs a PipelineModule, or aliquot.train_step")
@@ -71,12 +71,12 @@ class DeepSpeedEngine(nn.Module):
         self._managed = config.get("managed_gradient_accumulation", True)
         self._boundary: bool | None = None
         self._stepped = False
-        self._accumulation: Accumulation | None = None
+        self._accumulation = Accumulation(module)
         self._watch_accumulation()
 
     def _watch_accumulation(self) -> None:
-        if self._accumulation is None and self._passes > 1:
-            self._accumulation = Accumulation(self.module)
+        if self._passes > 1:
+            self._accumulation.watch(self.module)
 
     def _layout_options(self, module: nn.Module) -> dict[str, Any]:
         return {}
@@ -102,22 +102,20 @@ class DeepSpeedEngine(nn.Module):
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
         """Backpropagate `loss` over the accumulation count, and return that quotient."""
-        if self._accumulation:
-            self._accumulation.check()
+        self._accumulation.check()
         scaled = loss / self._passes if scale_wrt_gas and self._passes > 1 else loss
         with Accumulation.engines_backward():
             scaled.backward(retain_graph=retain_graph)
-        if self._accumulation and not self._managed:
-            self._accumulation.hold()
+        if not self._managed:
+            self._accumulation.hold(True)
         return scaled
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """End a micro-batch. At a boundary: clip, update, clear, and step the scheduler."""
         self._require_optimizer()
         boundary = not self._managed or self.is_gradient_accumulation_boundary()
-        if self._accumulation:
-            self._accumulation.check()
-            (self._accumulation.release if boundary else self._accumulation.hold)()
+        self._accumulation.check()
+        self._accumulation.hold(not boundary)
         self._stepped = False
         if boundary:
             # DeepSpeed's plain fp32 path alone clips by all the model's gradients.
@@ -199,12 +197,12 @@ class DeepSpeedEngine(nn.Module):
     ) -> bool:
         """`aliquot.save` into `save_dir/tag`, always with frozen parameters. All ranks call it."""
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        under_way = self._accumulation is not None and self._accumulation.under_way
+        done = self.micro_steps % self._passes if self._accumulation.under_way else 0
         extra = {
             "global_steps": self.global_steps,
             "global_samples": self.global_samples,
             # The micro-batches of this step that are done, and those of a whole one.
-            "step_so_far": (self.micro_steps % self._passes * under_way, self._passes),
+            "step_so_far": (done, self._passes),
             "client_state": dict(client_state or {}),
             "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
         }
@@ -230,29 +228,26 @@ class DeepSpeedEngine(nn.Module):
         if (extra := _saving.load_tag(path, self.module, optimizer, load_module_strict)) is None:
             return path, {}
         counts = {name: extra.get(name, 0) for name in ("global_steps", "global_samples")}
-        if not load_module_only:
-            schedule = extra.get("lr_scheduler") if load_lr_scheduler_states else None
-            if schedule and self.lr_scheduler is not None:
-                self.lr_scheduler.load_state_dict(schedule)
-            done, of = extra.get("step_so_far", (0, 1))
-            if optimizer is None:  # The gradients come with its state.
-                done = 0
-                self.zero_grad()
-            self._resume_at(**counts, done=done, of=of)
-        return path, counts | extra.get("client_state", {})
-
-    def _resume_at(self, global_steps: int, global_samples: int, done: int, of: int) -> None:
-        """The gradients that were loaded are those of `done` micro-batches of `of`."""
+        client_state = counts | extra.get("client_state", {})
+        if load_module_only:
+            return path, client_state
+        schedule = extra.get("lr_scheduler") if load_lr_scheduler_states else None
+        if schedule and self.lr_scheduler is not None:
+            self.lr_scheduler.load_state_dict(schedule)
+        done, of = extra.get("step_so_far", (0, 1))
+        if optimizer is None:  # The gradients come with its state.
+            done = 0
+            self.zero_grad()
         if done * self._passes % of:
             raise Error(
                 f"this checkpoint was saved after {done} of a step's {of} micro-batches, which is "
                 f"no whole number of the {self._passes} that a step has now; resume with "
                 f"gradient_accumulation_steps={of}, and save again when was_step_applied()"
             )
-        self.global_steps, self.global_samples = global_steps, global_samples
-        self.micro_steps = global_steps * self._passes + done * self._passes // of
-        if self._accumulation:
-            (self._accumulation.hold if done else self._accumulation.release)()
+        self.global_steps, self.global_samples = counts.values()
+        self.micro_steps = self.global_steps * self._passes + done * self._passes // of
+        self._accumulation.hold(done > 0)
+        return path, client_state
 
     def save_16bit_model(
         self,

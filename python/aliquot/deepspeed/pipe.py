@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -10,33 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from .._core._options import read_options
 from .._engine import Error, OptionError
-from .._training._api import Layout, eval_step, layout, train_step
+from .._training._api import eval_step, layout, train_step
 from ._layers import LayerSpec, PipelineModule, TiedLayerSpec
 from .engine import DeepSpeedEngine
 from .utils import RepeatingLoader
 
 __all__ = ["LayerSpec", "PipelineEngine", "PipelineModule", "TiedLayerSpec"]
-
-
-class _Grid:
-    """This rank's mesh coordinates, under DeepSpeed's names."""
-
-    def __init__(self, at: Layout) -> None:
-        self._at = at
-
-    def get_data_parallel_rank(self) -> int:
-        return self._at.data_rank
-
-    def get_data_parallel_world_size(self) -> int:
-        return self._at.data_size
-
-    def get_pipe_parallel_rank(self) -> int:
-        return self._at.pipeline_rank
-
-    def get_pipe_parallel_world_size(self) -> int:
-        return self._at.pipeline_size
-
-    get_stage_id = get_pipe_parallel_rank
 
 
 class PipelineEngine(DeepSpeedEngine):
@@ -45,7 +25,13 @@ class PipelineEngine(DeepSpeedEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         at = layout(self.module)
-        self.grid = self.mpu = _Grid(at)
+        self.grid = self.mpu = SimpleNamespace(
+            get_data_parallel_rank=lambda: at.data_rank,
+            get_data_parallel_world_size=lambda: at.data_size,
+            get_pipe_parallel_rank=lambda: at.pipeline_rank,
+            get_pipe_parallel_world_size=lambda: at.pipeline_size,
+            get_stage_id=lambda: at.pipeline_rank,
+        )
         self.stage_id, self.num_stages = at.pipeline_rank, at.pipeline_size
         self.data_iterator: Iterator[Any] | None = None
         self._batch_fn: Callable[[Any], Any] | None = None
@@ -54,11 +40,8 @@ class PipelineEngine(DeepSpeedEngine):
         places: list[Any] = [None] * self.world_size
         dist.all_gather_object(places, (at.data_rank, at.pipeline_rank))
         timeout = datetime.timedelta(seconds=read_options(self._options).timeout)
-        for data_rank in range(at.data_size):
-            ranks = [rank for rank, place in enumerate(places) if place[0] == data_rank]
-            group = dist.new_group(ranks, timeout, "gloo")
-            if data_rank == at.data_rank:
-                self._group: Any = group
+        pipelines = [[r for r, p in enumerate(places) if p[0] == d] for d in range(at.data_size)]
+        self._group: Any = dist.new_subgroups_by_enumeration(pipelines, timeout, "gloo")[0]
         self._ends = [places.index((at.data_rank, stage)) for stage in (0, self.num_stages - 1)]
 
     def _layout_options(self, module: Any) -> dict[str, Any]:
@@ -112,8 +95,8 @@ class PipelineEngine(DeepSpeedEngine):
         parts = []
         for index, rank in enumerate(self._ends):
             mine = own is not None and rank == self.global_rank
-            # A tuple, as DeepSpeed makes one of the list that a loader collates.
             items = [batch[index] for batch in own or ()] if mine else None
+            # A tuple, as DeepSpeed makes one of the list that a loader collates.
             box = [items and [tuple(x) if isinstance(x, list) else x for x in items]]
             dist.broadcast_object_list(box, rank, self._group)
             parts.append(box[0])
