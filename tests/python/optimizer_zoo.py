@@ -2,11 +2,13 @@
 
 import abc
 import contextlib
+import functools
 import random
 
 import torch
+import torch.distributed as dist
 from reference import rank
-from torch import optim
+from torch import nn, optim
 
 
 class Custom(abc.ABC, optim.Optimizer):
@@ -228,3 +230,82 @@ class ChecksWhatItLoads(Elementwise):
     def load_state_dict(self, state):
         super().load_state_dict(state)
         assert all(self.state[p]["mean"].any() for p in self.group["params"])
+
+
+class CallsClosureTwice(Elementwise):
+    def step(self, closure=None):
+        super().step(closure)
+        super().step(closure)
+
+
+class CallsClosureLate(Elementwise):
+    def step(self, closure=None):
+        self.group["params"][0].data.mul_(2)
+        super().step(closure)
+
+
+class Communicating(Elementwise):
+    def directions(self, parameters):
+        dist.all_reduce(parameters[0].grad.view(31, 9))
+
+
+def with_wrapped_step(model, scheduled):
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    if scheduled:
+        optim.lr_scheduler.StepLR(optimizer, 9)
+    inner = optimizer.step
+
+    @functools.wraps(inner)
+    def step():
+        nn.utils.clip_grad_value_(model.parameters(), 0.05)
+        inner()
+        model[0].weight.data.clamp_(-0.1, 0.1)
+
+    optimizer.step = step
+    return optimizer
+
+
+def using_other_objects(model, form):
+    """An SGD whose step changes an object of the program's, reached as `form` says."""
+    rates, count = (0.1 / (1 + step) for step in range(99)), 0
+
+    class Clamping(optim.SGD):
+        @torch.no_grad()
+        def step(self, closure=None):
+            super().step(closure)
+            model[0].weight.mul_(0.9)
+
+    class Drawing(optim.SGD):
+        def step(self, closure=None):
+            self.param_groups[0]["lr"] = self.rate()
+            super().step(closure)
+
+    class Generating(Drawing):
+        def rate(self):
+            return next(rates)
+
+    class Decaying(Drawing):
+        def rate(self):
+            nonlocal count
+            count += 1
+            return 0.1 / count
+
+    class Sharing(Drawing):
+        rate = functools.partial(next, rates)
+
+    class Looking(Drawing):
+        rate = property(lambda _: rates.__next__)
+
+    class Tallying(Drawing):
+        steps = 0
+
+        def rate(self):
+            type(self).steps += 1
+            return 0.1 / self.steps
+
+    kinds = {"model": Clamping, "generator": Generating, "counter": Decaying}
+    kinds |= {"attribute": Sharing, "property": Looking, "class counter": Tallying}
+    optimizer = kinds.get(form, Drawing)(model.parameters(), 0.1)
+    if form == "function":
+        optimizer.rate = lambda: next(rates)
+    return optimizer

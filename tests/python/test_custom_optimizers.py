@@ -1,14 +1,16 @@
-"""An optimizer whose code Aliquot does not know gives plain PyTorch's weights, divided or whole."""
+"""An optimizer whose code Aliquot does not know gives plain PyTorch's weights, sharded or whole."""
 
 import copy
-import functools
 import random
 
 import pytest
 import torch
 import torch.distributed as dist
 from optimizer_zoo import (
+    CallsClosureLate,
+    CallsClosureTwice,
     ChecksWhatItLoads,
+    Communicating,
     Counting,
     Elementwise,
     Factorizing,
@@ -25,6 +27,8 @@ from optimizer_zoo import (
     Told,
     WholeSwapping,
     ZeroesGradients,
+    using_other_objects,
+    with_wrapped_step,
 )
 from reference import (
     Scenario,
@@ -39,7 +43,7 @@ from reference import (
     size,
 )
 from staged import Staged, tower
-from torch import nn, optim
+from torch import optim
 
 import aliquot
 
@@ -54,7 +58,7 @@ def state_bytes(model):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("kind", "stage", "divided"),
+    ("kind", "stage", "sharded"),
     [
         (Elementwise, 1, True),
         (SelfTuning, 3, True),
@@ -68,11 +72,11 @@ def state_bytes(model):
         (Lookahead, 2, None),
     ],
 )
-def test_any_data_flow_gives_plain_weights(kind, stage, divided):
+def test_any_data_flow_gives_plain_weights(kind, stage, sharded):
     model, _ = using(kind, steps=6).check(stage=stage, transport="c10d" if stage == 3 else "auto")
     whole = 4 * sum(p.numel() for p in model.parameters())
-    if divided is not None:
-        assert state_bytes(model) < 0.7 * whole if divided else state_bytes(model) == whole
+    if sharded is not None:
+        assert state_bytes(model) < 0.7 * whole if sharded else state_bytes(model) == whole
 
 
 @pytest.mark.ranks(2)
@@ -189,7 +193,7 @@ def test_under_a_memory_budget(kind):
 @pytest.mark.parametrize(
     ("kind", "stage"), [(SelfTuning, 0), (Paired, 1), (LateCoupling, 1), (Halving, 1)]
 )
-def test_a_pipeline_shows_it_all_stages(kind, stage):
+def test_a_pipeline_gives_it_all_stages(kind, stage):
     scenario = Staged(lambda: tower(2), optimizer=lambda model: kind(model.parameters()), steps=5)
     scenario.check(pipeline=2, stage=stage)
     with pytest.raises(aliquot.OptionError, match="step at different times"):
@@ -258,23 +262,13 @@ def test_a_step_in_two_calls(stage):
 
 @pytest.mark.ranks(2)
 def test_a_closure_gives_the_mean_loss_once():
-    class Twice(Elementwise):
-        def step(self, closure=None):
-            super().step(closure)
-            super().step(closure)
-
-    class Late(Elementwise):
-        def step(self, closure=None):
-            self.group["params"][0].data.mul_(2)
-            super().step(closure)
-
     def closure():
         regression(model, Turn(rank(), 0)).backward()
         return torch.tensor(1.0 + rank())
 
     model, optimizer = using(Elementwise).prepared()
     assert (optimizer.step(closure), optimizer.loss) == (1 + rank(), 1.5)
-    for kind in (Twice, Late):
+    for kind in (CallsClosureTwice, CallsClosureLate):
         model, optimizer = using(kind).prepared()
         before = aliquot.full_state_dict(model)
         with pytest.raises(aliquot.Error, match="calls its closure again, or after it has changed"):
@@ -285,22 +279,7 @@ def test_a_closure_gives_the_mean_loss_once():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_a_step_that_was_wrapped_before_prepare(scheduled):
-    def wrapped(model):
-        optimizer = optim.SGD(model.parameters(), 0.1)
-        if scheduled:
-            optim.lr_scheduler.StepLR(optimizer, 9)
-        inner = optimizer.step
-
-        @functools.wraps(inner)
-        def step():
-            nn.utils.clip_grad_value_(model.parameters(), 0.05)
-            inner()
-            model[0].weight.data.clamp_(-0.1, 0.1)
-
-        optimizer.step = step
-        return optimizer
-
-    Scenario(optimizer=wrapped, steps=2).check()
+    Scenario(optimizer=lambda model: with_wrapped_step(model, scheduled), steps=2).check()
 
 
 @pytest.mark.ranks(2)
@@ -308,56 +287,12 @@ def test_a_step_that_was_wrapped_before_prepare(scheduled):
     "form", ["model", "generator", "counter", "function", "attribute", "property", "class counter"]
 )
 def test_prepare_does_not_step_the_objects_that_a_step_uses(form):
-    def build(model):
-        rates, count = (0.1 / (1 + step) for step in range(99)), 0
-
-        class Clamping(optim.SGD):
-            @torch.no_grad()
-            def step(self, closure=None):
-                super().step(closure)
-                model[0].weight.mul_(0.9)
-
-        class Drawing(optim.SGD):
-            def step(self, closure=None):
-                self.param_groups[0]["lr"] = self.rate()
-                super().step(closure)
-
-        class Generating(Drawing):
-            def rate(self):
-                return next(rates)
-
-        class Decaying(Drawing):
-            def rate(self):
-                nonlocal count
-                count += 1
-                return 0.1 / count
-
-        class Sharing(Drawing):
-            rate = functools.partial(next, rates)
-
-        class Looking(Drawing):
-            rate = property(lambda _: rates.__next__)
-
-        class Tallying(Drawing):
-            steps = 0
-
-            def rate(self):
-                type(self).steps += 1
-                return 0.1 / self.steps
-
-        kinds = {"model": Clamping, "generator": Generating, "counter": Decaying}
-        kinds |= {"attribute": Sharing, "property": Looking, "class counter": Tallying}
-        optimizer = kinds.get(form, Drawing)(model.parameters(), 0.1)
-        if form == "function":
-            optimizer.rate = lambda: next(rates)
-        return optimizer
-
-    Scenario(optimizer=build, steps=2).check()
+    Scenario(optimizer=lambda model: using_other_objects(model, form), steps=2).check()
 
 
 RESUMED = {
     "checks": ChecksWhatItLoads,
-    "divided": SelfTuning,
+    "sharded": SelfTuning,
     "whole": Paired,
     "own_format": Lookahead,
 }
@@ -419,7 +354,7 @@ def test_traced_state_has_every_key_and_only_the_owners_values():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
-def test_divided_state_raises_until_it_is_replaced(kind):
+def test_sharded_state_raises_until_it_is_replaced(kind):
     model, optimizer = using(kind, steps=1).sharded()
     state, saved = optimizer.state, copy.deepcopy(optimizer.state_dict()["state"])
     entries = dict(zip(model.parameters(), (saved[i] for i in sorted(saved)), strict=True))
@@ -435,11 +370,7 @@ def test_divided_state_raises_until_it_is_replaced(kind):
 
 
 @pytest.mark.ranks(2)
-def test_a_collective_that_the_trial_does_not_reach_raises():
-    class Communicating(Elementwise):
-        def directions(self, parameters):
-            dist.all_reduce(parameters[0].grad.view(31, 9))
-
+def test_a_collective_that_the_dry_run_does_not_reach_raises():
     with pytest.raises(aliquot.Error, match="communicates between ranks"):
         using(Communicating).sharded()
 
