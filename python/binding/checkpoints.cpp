@@ -118,15 +118,15 @@ void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
   module.def("merge", [](const std::string& folder, const std::string& out,
                          const std::optional<std::string>& dtype, bool trainable_only,
                          const OnProgress& progress) {
-    return py::bytes(merge(folder, out, {dtype, trainable_only}, progress));
+    return py::bytes(merge(folder, {out, dtype, trainable_only, progress}));
   });
   module.def("merge_external",
              [](const std::string& checkpoint, const WeightFiles& files,
                 const std::set<std::string>& trainable, const std::set<std::string>& frozen,
                 const std::string& out, const std::optional<std::string>& dtype,
                 bool trainable_only, const OnProgress& progress) {
-               return py::bytes(merge(ForeignModel{checkpoint, files, trainable, frozen}, out,
-                                      {dtype, trainable_only}, progress));
+               return py::bytes(merge_external(checkpoint, files, trainable, frozen,
+                                               {out, dtype, trainable_only, progress}));
              });
   module.def("verify", [](const std::string& folder, const OnProgress& progress) {
     return py::bytes(verify(folder, progress));

@@ -22,20 +22,6 @@ struct Hub {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hub, weights_file, configs, names, adapter)
 
-/// The checkpoint is at fault, and not the request or the place to write.
-struct Damage : Error {
-  using Error::Error;
-};
-
-template <class Body>
-auto reading(const Body& body) {
-  try {
-    return body();
-  } catch (const Error& error) {
-    throw Damage(error.what());
-  }
-}
-
 struct Output {
   Source source;
   std::vector<std::string> names;
@@ -74,7 +60,10 @@ std::vector<Output> choose_outputs(Reader& reader, const Hub& hub, const MergeOp
   std::vector<Output> outputs;
   for (const Manifest::Entry& entry : reader.manifest().model) {
     if (entry.hidden || (options.trainable_only && !hub.adapter && !entry.trainable())) continue;
-    const Source source = source_of(reader, entry.key());
+    Source source = source_of(reader, entry.key());
+    source.read = [&reader, read = source.read](Range range, void* out) {
+      with_advice(reader.path(), [&] { read(range, out); });
+    };
     const bool castable = entry.parameter && !entry.packed;
     Output output{source, {}, merged_type(source, castable, entry.keep_fp32, options)};
     for (const std::string& name : entry.names) {
@@ -127,10 +116,9 @@ SafetensorsHeader write_weights(std::vector<Output> outputs, const Path& path,
   auto first = header.tensors.begin();
   for (const Output& output : outputs) {
     const auto last = first + std::ssize(output.names);
-    const Source source = reading([&] { return output.source.in_order({}); });
+    const Source source = output.source.in_order({});
     for (const Range range : source.chunks({0, source.type.count()})) {
-      const at::Tensor chunk =
-          convert(reading([&] { return source.chunk(range, scratch[0]); }), output, scratch[1]);
+      const at::Tensor chunk = convert(source.chunk(range, scratch[0]), output, scratch[1]);
       const int64_t bytes = range.size() * chunk.element_size();
       for (auto each = first; each != last; ++each, done += bytes) {
         file.write(each->bytes.begin + range.begin * chunk.element_size(), chunk.data_ptr(), bytes);
@@ -153,7 +141,7 @@ void set_dtype(Json& config, const std::string& dtype, bool top) {
   }
 }
 
-void write_configs(const Hub& hub, const Path& folder, const MergeOptions& options) {
+void write_configs(const Hub& hub, const MergeOptions& options) {
   const std::map<std::string, std::string> names{
       {"fp32", "float32"}, {"bf16", "bfloat16"}, {"fp16", "float16"}};
   for (auto [name, text] : hub.configs) {
@@ -162,7 +150,7 @@ void write_configs(const Hub& hub, const Path& folder, const MergeOptions& optio
       set_dtype(config, names.at(options.dtype.value_or("fp32")), true);
       text = config.dump(2) + "\n";
     }
-    write_file(folder / name, text);
+    write_file(options.out / name, text);
   }
 }
 
@@ -187,7 +175,8 @@ bool check_target(const Path& checkpoint, const Path& out) {
 }
 
 std::string write_merged(const Path& checkpoint, std::vector<Output> outputs, const Hub& hub,
-                         const Path& out, const MergeOptions& options, const OnProgress& progress) {
+                         const MergeOptions& options) {
+  const Path& out = options.out;
   const bool folder = check_target(checkpoint, out);
   if (folder && options.trainable_only && !hub.adapter) {
     fail(
@@ -203,60 +192,50 @@ std::string write_merged(const Path& checkpoint, std::vector<Output> outputs, co
     fail(checkpoint.string(), " has no ", options.trainable_only ? "trainable " : "", "tensors");
   const Path path = folder ? out / hub.weights_file : out;
   if (path.has_parent_path()) make_folder(path.parent_path());
-  const SafetensorsHeader header = write_weights(std::move(outputs), path, progress);
-  write_configs(hub, out, options);
+  const SafetensorsHeader header = write_weights(std::move(outputs), path, options.progress);
+  write_configs(hub, options);
   return concat("Merged ", checkpoint.string(), " into ", path.string(), ": ",
                 header.tensors.size(), " tensors, ", format_bytes(header.tensors.back().bytes.end),
                 ".");
 }
 
-std::string merge_checkpoint(const Path& checkpoint, const Path& out, const MergeOptions& options,
-                             const OnProgress& progress) {
-  const bool folder = check_target(checkpoint, out);
-  Reader reader = reading([&] { return Reader(checkpoint); });
-  const Hub hub = reading([&] {
-    reader.check_headers();
-    return folder ? read_hub(reader) : Hub();
+}  // namespace
+
+std::string merge(const Path& folder, const MergeOptions& options) {
+  if (options.dtype) parse_precision("dtype", *options.dtype);
+  const Path checkpoint = newest_checkpoint(folder);
+  const bool to_folder = check_target(checkpoint, options.out);
+  std::optional<Reader> reader;
+  Hub hub;
+  with_advice(checkpoint, [&] {
+    reader.emplace(checkpoint).check_headers();
+    if (to_folder) hub = read_hub(*reader);
   });
   std::string report =
-      write_merged(checkpoint, choose_outputs(reader, hub, options), hub, out, options, progress);
+      write_merged(checkpoint, choose_outputs(*reader, hub, options), hub, options);
   if (hub.adapter) report += "\nThe folder is a PEFT adapter, to be loaded on its base model.";
-  if (folder && hub.configs.empty()) {
+  if (to_folder && hub.configs.empty()) {
     report += "\nThe model is not one of Transformers', so the folder has no config.json.";
   }
-  if (reader.has(keys::kModules)) {
+  if (reader->has(keys::kModules)) {
     report += "\nEntries of the state_dict that are not dense tensors were left out.";
   }
   return report;
 }
 
-}  // namespace
-
-std::string merge(const Path& folder, const Path& out, const MergeOptions& options,
-                  const OnProgress& progress) {
-  if (options.dtype) parse_precision("dtype", *options.dtype);
-  const Path checkpoint = newest_checkpoint(folder);
-  try {
-    return merge_checkpoint(checkpoint, out, options, progress);
-  } catch (const Damage& damage) {
-    fail(damage.what(), advise_on_damage(checkpoint));
-  }
-}
-
-std::string merge(const ForeignModel& model, const Path& out, const MergeOptions& options,
-                  const OnProgress& progress) {
+std::string merge_external(const Path& checkpoint, const WeightFiles& files,
+                           const std::set<std::string>& trainable,
+                           const std::set<std::string>& frozen, const MergeOptions& options) {
   if (options.dtype) parse_precision("dtype", *options.dtype);
   std::vector<Output> outputs;
-  for (const auto& [name, tensor] : model.files.tensors()) {
-    const bool trainable = model.trainable.contains(name);
-    if (options.trainable_only && !trainable) continue;
+  for (const auto& [name, tensor] : files.tensors()) {
+    if (options.trainable_only && !trainable.contains(name)) continue;
     const Source source = source_of(tensor);
-    const bool parameter = trainable || model.frozen.contains(name);
+    const bool parameter = trainable.contains(name) || frozen.contains(name);
     outputs.push_back({source, {name}, merged_type(source, parameter, false, options)});
   }
-  std::string report =
-      write_merged(model.checkpoint, std::move(outputs), {}, out, options, progress);
-  if (is_directory(out) && !exists(out / "config.json"))
+  std::string report = write_merged(checkpoint, std::move(outputs), {}, options);
+  if (is_directory(options.out) && !exists(options.out / "config.json"))
     report += "\nThe checkpoint has no config.json; copy the model's into the folder.";
   return report;
 }

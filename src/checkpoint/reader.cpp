@@ -136,12 +136,6 @@ void Reader::check_files(int first, int step, const OnProgress& progress) {
   check_slices(std::move(slices), progress);
 }
 
-std::string name_sound_checkpoint(const std::optional<Path>& sound) {
-  if (!sound) return ". There is no sound checkpoint before it";
-  return concat(". The newest sound checkpoint before it is ", sound->string(),
-                "; name that folder to use it");
-}
-
 bool passes_check(const Path& checkpoint, bool every_byte) {
   try {
     Reader reader(checkpoint);
@@ -152,11 +146,21 @@ bool passes_check(const Path& checkpoint, bool every_byte) {
   }
 }
 
-std::string advise_on_damage(const Path& checkpoint) {
-  for (const Path& older : older_checkpoints(checkpoint)) {
-    if (passes_check(older, true)) return name_sound_checkpoint(older);
+std::string advise_on_damage(const std::vector<Path>& older,
+                             const std::function<bool(const Path&)>& is_sound) {
+  const auto sound = std::ranges::find_if(older, is_sound);
+  if (sound == older.end()) return ". There is no sound checkpoint before it";
+  return concat(". The newest sound checkpoint before it is ", sound->string(),
+                "; name that folder to use it");
+}
+
+void with_advice(const Path& checkpoint, const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    const auto is_sound = [](const Path& older) { return passes_check(older, true); };
+    fail(error.what(), advise_on_damage(older_checkpoints(checkpoint), is_sound));
   }
-  return name_sound_checkpoint(std::nullopt);
 }
 
 }  // namespace aliquot

@@ -56,9 +56,10 @@ class Reader {
 /// Whether the sizes and headers of a checkpoint's files are right, and with `every_byte` the data.
 bool passes_check(const Path& checkpoint, bool every_byte);
 
-/// The end of a message on a damaged checkpoint, given the newest older one that is `sound`.
-std::string name_sound_checkpoint(const std::optional<Path>& sound);
-/// `name_sound_checkpoint` for what it finds by reading the checkpoints before `checkpoint`.
-std::string advise_on_damage(const Path& checkpoint);
+/// The end of a message on a damaged checkpoint: names the first of `older` that `is_sound`.
+std::string advise_on_damage(const std::vector<Path>& older,
+                             const std::function<bool(const Path&)>& is_sound);
+/// Runs `body`, which reads `checkpoint`. If it throws, the error names an older, sound checkpoint.
+void with_advice(const Path& checkpoint, const std::function<void()>& body);
 
 }  // namespace aliquot

@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "base/error.h"
+#include "base/transformed.h"
 #include "checkpoint/folder.h"
 #include "io/json.h"
 
@@ -50,10 +51,9 @@ std::string describe(Reader& reader) {
   ::gmtime_r(&time, &when);
   int64_t bytes = 0;
   for (const Manifest::RankFile& file : manifest.files) bytes += file.bytes;
-  std::vector<std::string> optimizers;
-  for (const Manifest::Optimizer& each : manifest.optimizers) optimizers.push_back(each.name);
-  std::vector<std::string> older;
-  for (const Path& path : older_checkpoints(reader.path())) older.push_back(path.filename());
+  const auto optimizers = transformed(manifest.optimizers, &Manifest::Optimizer::name);
+  const auto older = transformed(older_checkpoints(reader.path()),
+                                 [](const Path& path) { return path.filename().string(); });
 
   return concat(reader.path().string(), " is sound.",  //
                 "\n  saved:     ", std::put_time(&when, "%F %T UTC"), ", in format ", kFormat, ", ",
@@ -70,13 +70,13 @@ std::string describe(Reader& reader) {
 
 std::string verify(const Path& folder, const OnProgress& progress) {
   const Path checkpoint = newest_checkpoint(folder);
-  try {
+  std::string report;
+  with_advice(checkpoint, [&] {
     Reader reader(checkpoint);
     reader.check_files(0, 1, progress);
-    return describe(reader);
-  } catch (const Error& error) {
-    fail(error.what(), advise_on_damage(checkpoint));
-  }
+    report = describe(reader);
+  });
+  return report;
 }
 
 }  // namespace aliquot

@@ -18,15 +18,15 @@ namespace {
 [[noreturn]] void refuse_damaged(Shards& shards, const Path& checkpoint,
                                  const std::string& problem) {
   const Communicator& world = shards.mesh().world();
-  std::vector<std::string> names;
-  for (const Path& path : older_checkpoints(checkpoint)) names.push_back(path.filename());
-  names = shards.world_all_gather_object(kLoad, names).front();
-  for (const std::string& name : names) {
-    const Path older = checkpoint.parent_path() / name;
-    const auto check = [&] { Reader(older).check_files(world.rank(), world.size()); };
-    if (!first_error(shards, kLoad, check)) fail(problem, name_sound_checkpoint(older));
-  }
-  fail(problem, name_sound_checkpoint(std::nullopt));
+  const auto names = c10::fmap(older_checkpoints(checkpoint),
+                               [](const Path& path) { return path.filename().string(); });
+  const auto older =
+      c10::fmap(shards.world_all_gather_object(kLoad, names).front(),
+                [&](const std::string& name) { return checkpoint.parent_path() / name; });
+  fail(problem, advise_on_damage(older, [&](const Path& path) {
+         const auto check = [&] { Reader(path).check_files(world.rank(), world.size()); };
+         return !first_error(shards, kLoad, check);
+       }));
 }
 
 /// Throws if the checkpoint has the weights alone, and names the one that `keep` has spared.
