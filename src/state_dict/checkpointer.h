@@ -7,6 +7,14 @@
 
 namespace aliquot {
 
+/// The order in which the shards keep a parameter's elements.
+inline Shape shard_order(const ShardedModel& model, int parameter) {
+  return memory_order(model.weights().local_meta(parameter));
+}
+
+/// This rank's torch generators, by their keys in a checkpoint.
+std::vector<std::pair<std::string, at::Generator>> keyed_generators(const ShardedModel& model);
+
 /// Saves one model's checkpoints, one at a time, and loads them. For the training thread. The
 /// public members are collective over the job, and throw on all ranks.
 class Checkpointer {
@@ -37,17 +45,9 @@ class Checkpointer {
                                     bool missing_ok);
 
  private:
-  struct Loading;
-
   Shards& shards() const { return model_.shards(); }
-  /// The order in which the shards keep a parameter's elements.
-  Shape order_of(int parameter) const {
-    return memory_order(model_.weights().local_meta(parameter));
-  }
   /// Parameters first, by their index, those that `named` lacks included.
   std::vector<StateEntry> state_entries(const NamedTensors& named) const;
-  /// Torch's random generators, by their keys in a checkpoint.
-  std::vector<std::pair<std::string, at::Generator>> generators() const;
   Manifest describe(const TrainingState& state, const std::vector<StateEntry>& entries) const;
 
   Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries);
@@ -56,12 +56,6 @@ class Checkpointer {
                          Contents& contents);
   /// Collective. Waits for `saving_`, and gives the reason if it failed.
   std::optional<std::string> end_saving(const std::string& call);
-
-  void read_and_check(Loading& loading, const TrainingState& state);
-  void read_optimizers(Loading& loading, const TrainingState& state);
-  void apply(Loading& loading, bool resuming);
-  /// Collective. Replaces the optimizers' gradients with the checkpoint's, if it has any.
-  void resume_gradients(Loading& loading, const TrainingState& state);
 
   ShardedModel& model_;
   ShardedOptimizer& optimizer_;

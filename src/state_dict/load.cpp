@@ -79,166 +79,166 @@ FusedOptimizer::Progress read_progress(Reader& reader, const std::string& key, A
   return progress;
 }
 
-}  // namespace
-
-struct Checkpointer::Loading {
+/// One rank's part in one load: what it has read, and what it will read into its shards.
+struct Loading {
   struct Fill {
     int parameter;
     StateKind state_kind;
-    std::string key;
+    /// The local shard, named by its key.
+    Source source;
   };
 
+  void plan_fill(int parameter, StateKind state_kind, const std::string& key) {
+    fills.push_back(
+        {parameter, state_kind, part_of(source_of(reader, key), shards.local_shard(parameter))});
+  }
+
+  void read_optimizer(const OptimizerSpec& spec) {
+    const std::string settings = keys::settings(result.optimizers.size());
+    OptimizerState& read = result.optimizers.emplace_back();
+    read.settings = read_document(reader, settings);
+    for (const GroupSpec& group : spec.groups) {
+      for (const int index : model.table().indices_of(group.parameters)) {
+        const at::IntArrayRef shape = entries[index].tensor.sizes();
+        const std::string key = keys::state(saved[index]->names.front());
+        const std::string gradient = keys::gradient(saved[index]->names.front());
+        if (has_per_element(reader, gradient, shape)) gradients[index] = gradient;
+        if (spec.unfused_step) {
+          const bool whole = spec.materialization == Materialization::kWhole;
+          follow_memory_order(
+              read.states.emplace_back(read_document(reader, key, whole || model.owns(index))),
+              reader.type(saved[index]->key()), shard_order(model, index));
+        } else if (shards.local_shard(index).held) {
+          const Algorithm algorithm = group.settings.algorithm;
+          progress[index] = read_progress(reader, key, algorithm, shape);
+          for (int i = 0; i < progress[index].moments; ++i)
+            plan_fill(index, moment_state_kind(i), concat(key, "/", moment_names(algorithm).at(i)));
+        }
+      }
+    }
+  }
+
+  /// Reads all but the `fills` and the `gradients`, and checks those.
+  void read_and_check() {
+    for (const StateEntry& entry : entries) {
+      if (entry.parameter && shards.local_shard(entry.index).held)
+        plan_fill(entry.index, StateKind::kWeights, saved[entry.index]->key());
+    }
+    // What is a buffer now may have been a parameter then.
+    const std::set<const Manifest::Entry*> buffers(saved.begin() + model.table().size(),
+                                                   saved.end());
+    for (const Manifest::Entry& entry : reader.manifest().model) {
+      if (entry.parameter && !buffers.contains(&entry)) continue;
+      const at::Tensor value = source_of(reader, entry.key()).whole();
+      for (const std::string& name : entry.names) result.entries.push_back({name, value});
+    }
+    for (const OptimizerState& each : state.optimizers) read_optimizer(each.spec);
+    if (resuming) {
+      result.random = read_document(reader, keys::of_rank(world.rank(), "random"));
+      for (const auto& [key, generator] : keyed_generators(model)) {
+        if (reader.has(key)) generators.emplace_back(generator, source_of(reader, key).whole());
+      }
+    }
+    result.modules = read_document(reader, keys::kModules);
+    const bool own_extra = std::ssize(reader.manifest().files) == world.size() &&
+                           reader.has(keys::of_rank(world.rank(), "extra"));
+    result.extra = read_document(reader, keys::of_rank(own_extra ? world.rank() : 0, "extra"));
+
+    std::vector<Slice> wanted;
+    for (const auto& [parameter, state_kind, source] : fills) {
+      const Shape order = shard_order(model, parameter);
+      for (const Range range : ranges_to_restore(store, parameter, order, source)) {
+        const auto pieces =
+            ranges_in_whole(shards.local_shard(parameter), source.type.order, range);
+        if (!pieces.empty()) wanted.push_back({source.name, {pieces[0].begin, pieces.back().end}});
+      }
+    }
+    // What resuming does not read is checked too, so that a checkpoint that resumes is sound.
+    for (const auto& [key, type] : reader.manifest().tensors) {
+      const bool divided = key.starts_with("model/") || key.starts_with("state/");
+      const int writer = key.starts_with("rank/") ? std::atoi(key.c_str() + 5) : 0;
+      if (!resuming || divided || writer % world.size() != world.rank()) continue;
+      wanted.push_back({key, {0, type.count()}});
+    }
+    reader.check(wanted);
+  }
+
+  void apply(ShardedOptimizer& optimizer) {
+    std::map<std::string, at::Tensor> values;
+    for (const auto& [name, value] : result.entries) values[name] = value;
+    for (const StateEntry& entry : entries) {
+      if (!entry.parameter) {
+        const at::Tensor& value = values.at(entry.names.front());
+        if (entry.tensor.sizes() == value.sizes()) write_buffer(entry.tensor, value);
+        continue;
+      }
+      const Manifest::Entry& was = *saved[entry.index];
+      model.weights().bump_version(entry.index);
+      model.table().stepped[entry.index] = resuming && was.stepped;
+      if (!shards.local_shard(entry.index).held) continue;
+      // It may have been frozen when this job began, and trained when the last one ended.
+      const int unit = store.layout().parameters()[entry.index].unit;
+      if (resuming && was.trainable() && is_half(store.layout().units()[unit].format) &&
+          reader.type(was.key()).element_bytes() > 2) {
+        store.ensure(StateKind::kWeightsLowBits, unit);
+      }
+    }
+    const Scratch scratch;
+    for (const auto& [parameter, steps] : progress) optimizer.fused->resume(parameter, steps);
+    for (const auto& [parameter, state_kind, source] : fills)
+      restore(store, state_kind, parameter, shard_order(model, parameter), source, scratch);
+    shards.reducer().discard_residuals();
+    if (resuming) optimizer.clipper.resume(reader.manifest());
+    for (auto& [generator, value] : generators) {
+      try {
+        generator.set_state(value);
+      } catch (const c10::Error& error) {
+        notice(
+            concat("this torch cannot take the saved random state, so random numbers will differ: ",
+                   error.what_without_backtrace()));
+      }
+    }
+  }
+
+  /// Collective. Replaces the optimizers' gradients with the checkpoint's, if it has any.
+  void resume_gradients() {
+    for (const OptimizerState& each : state.optimizers) {
+      for (const int i : model.table().indices_of(each.spec))
+        entries[i].tensor.mutable_grad().reset();
+    }
+    model.gradients().note_zero_grad();
+    model.announce_cleared_gradients();
+    if (gradients.empty()) return;
+    // Every rank brings the whole, as the gradient is the mean over ranks.
+    run_collectively(shards, kLoad, [&] {
+      for (const auto& [parameter, key] : gradients) {
+        if (!shards.local_shard(parameter).held) continue;
+        model.gradients().resume(parameter, source_of(reader, key).whole().to(store.device()));
+      }
+      model.gradients().flush();
+    });
+  }
+
+  ShardedModel& model;
+  const TrainingState& state;
   Reader reader;
   std::vector<StateEntry> entries;
+  Shards& shards = model.shards();
+  ShardStore& store = shards.store();
+  const Communicator& world = model.mesh()->world();
+  bool resuming = !state.optimizers.empty();
+
+  /// The checkpoint's entry for each of `entries`.
   std::vector<const Manifest::Entry*> saved = {};
   std::vector<Fill> fills = {};
   /// By parameter: the key of its gradient, if one was saved.
   std::map<int, std::string> gradients = {};
   std::map<int, FusedOptimizer::Progress> progress = {};
-  std::map<std::string, at::Tensor> generator_states = {};
+  std::vector<std::pair<at::Generator, at::Tensor>> generators = {};
   TrainingState result = {};
 };
 
-void Checkpointer::read_optimizers(Loading& loading, const TrainingState& state) {
-  Reader& reader = loading.reader;
-  for (const OptimizerState& optimizer : state.optimizers) {
-    const std::string settings = keys::settings(loading.result.optimizers.size());
-    OptimizerState& result = loading.result.optimizers.emplace_back();
-    result.settings = read_document(reader, settings);
-    for (const GroupSpec& group : optimizer.spec.groups) {
-      for (const at::Tensor& tensor : group.parameters) {
-        const int index = model_.table().index_of(tensor);
-        const std::string key = keys::state(loading.saved[index]->names.front());
-        const std::string gradient = keys::gradient(loading.saved[index]->names.front());
-        if (has_per_element(reader, gradient, tensor.sizes())) loading.gradients[index] = gradient;
-        if (optimizer.spec.unfused_step) {
-          const bool whole = optimizer.spec.materialization == Materialization::kWhole;
-          result.states.push_back(read_document(reader, key, whole || model_.owns(index)));
-          follow_memory_order(result.states.back(), reader.type(loading.saved[index]->key()),
-                              order_of(index));
-          continue;
-        }
-        if (!shards().local_shard(index).held) continue;
-        const Algorithm algorithm = group.settings.algorithm;
-        loading.progress[index] = read_progress(reader, key, algorithm, tensor.sizes());
-        for (int i = 0; i < loading.progress[index].moments; ++i) {
-          loading.fills.push_back(
-              {index, moment_state_kind(i), concat(key, "/", moment_names(algorithm).at(i))});
-        }
-      }
-    }
-  }
-  loading.result.random = read_document(reader, keys::of_rank(model_.rank(), "random"));
-  for (const auto& [key, generator] : generators()) {
-    if (reader.has(key)) loading.generator_states[key] = source_of(reader, key).whole();
-  }
-}
-
-void Checkpointer::read_and_check(Loading& loading, const TrainingState& state) {
-  Reader& reader = loading.reader;
-  const ShardStore& store = shards().store();
-  const Communicator& world = model_.mesh()->world();
-  for (const StateEntry& entry : loading.entries) {
-    if (!entry.parameter || !shards().local_shard(entry.index).held) continue;
-    loading.fills.push_back({entry.index, StateKind::kWeights, loading.saved[entry.index]->key()});
-  }
-  // What is a buffer now may have been a parameter then.
-  const std::set<const Manifest::Entry*> buffers(loading.saved.begin() + model_.weights().count(),
-                                                 loading.saved.end());
-  for (const Manifest::Entry& saved : reader.manifest().model) {
-    if (saved.parameter && !buffers.contains(&saved)) continue;
-    const at::Tensor value = source_of(reader, saved.key()).whole();
-    for (const std::string& name : saved.names) loading.result.entries.push_back({name, value});
-  }
-  if (!state.optimizers.empty()) read_optimizers(loading, state);
-  loading.result.modules = read_document(reader, keys::kModules);
-  const std::string own_extra = keys::of_rank(world.rank(), "extra");
-  const bool same_ranks = std::ssize(reader.manifest().files) == world.size();
-  loading.result.extra = read_document(
-      reader, same_ranks && reader.has(own_extra) ? own_extra : keys::of_rank(0, "extra"));
-
-  std::vector<Slice> wanted;
-  for (const auto& [parameter, state_kind, key] : loading.fills) {
-    const LocalShard& shard = shards().local_shard(parameter);
-    const Source source = part_of(source_of(reader, key), shard);
-    for (const Range range : ranges_to_restore(store, parameter, order_of(parameter), source)) {
-      const std::vector<Range> pieces = ranges_in_whole(shard, source.type.order, range);
-      if (!pieces.empty()) wanted.push_back({key, {pieces.front().begin, pieces.back().end}});
-    }
-  }
-  // What resuming does not read is checked too, so that a checkpoint that resumes is sound.
-  for (const auto& [key, type] : reader.manifest().tensors) {
-    const bool divided = key.starts_with("model/") || key.starts_with("state/");
-    const int writer = key.starts_with("rank/") ? std::atoi(key.c_str() + 5) : 0;
-    if (state.optimizers.empty() || divided || writer % world.size() != world.rank()) continue;
-    wanted.push_back({key, {0, type.count()}});
-  }
-  reader.check(wanted);
-}
-
-void Checkpointer::apply(Loading& loading, bool resuming) {
-  ShardStore& store = shards().store();
-  std::map<std::string, at::Tensor> values;
-  for (const auto& [name, value] : loading.result.entries) values[name] = value;
-  for (size_t i = 0; i < loading.entries.size(); ++i) {
-    const StateEntry& entry = loading.entries[i];
-    if (!entry.parameter) {
-      const at::Tensor& value = values.at(entry.names.front());
-      if (entry.tensor.sizes() == value.sizes()) write_buffer(entry.tensor, value);
-      continue;
-    }
-    model_.weights().bump_version(entry.index);
-    model_.table().stepped[i] = resuming && loading.saved[i]->stepped;
-    if (!shards().local_shard(entry.index).held) continue;
-    // It may have been frozen when this job began, and trained when the last one ended.
-    const int unit = store.layout().parameters()[i].unit;
-    if (resuming && loading.saved[i]->trainable() && is_half(store.layout().units()[unit].format) &&
-        loading.reader.type(loading.saved[i]->key()).element_bytes() > 2) {
-      store.ensure(StateKind::kWeightsLowBits, unit);
-    }
-  }
-  const Scratch scratch;
-  for (const auto& [parameter, progress] : loading.progress)
-    optimizer_.fused->resume(parameter, progress);
-  for (const auto& [parameter, state_kind, key] : loading.fills) {
-    restore(store, state_kind, parameter, order_of(parameter),
-            part_of(source_of(loading.reader, key), shards().local_shard(parameter)), scratch);
-  }
-  shards().reducer().discard_residuals();
-  if (!resuming) return;
-  optimizer_.clipper.resume(loading.reader.manifest());
-  for (auto& [key, generator] : generators()) {
-    try {
-      if (const auto saved = loading.generator_states.extract(key))
-        generator.set_state(saved.mapped());
-    } catch (const c10::Error& error) {
-      notice(
-          concat("this torch cannot take the saved random state, so random numbers will differ: ",
-                 error.what_without_backtrace()));
-    }
-  }
-}
-
-void Checkpointer::resume_gradients(Loading& loading, const TrainingState& state) {
-  Gradients& gradients = model_.gradients();
-  for (const OptimizerState& optimizer : state.optimizers) {
-    for (const GroupSpec& group : optimizer.spec.groups) {
-      for (const at::Tensor& tensor : group.parameters) tensor.mutable_grad().reset();
-    }
-  }
-  gradients.note_zero_grad();
-  model_.announce_cleared_gradients();
-  if (loading.gradients.empty()) return;
-  // Every rank brings the whole, as the gradient is the mean over ranks.
-  run_collectively(shards(), kLoad, [&] {
-    for (const auto& [parameter, key] : loading.gradients) {
-      if (!shards().local_shard(parameter).held) continue;
-      gradients.resume(parameter,
-                       source_of(loading.reader, key).whole().to(shards().store().device()));
-    }
-    gradients.flush();
-  });
-}
+}  // namespace
 
 std::optional<TrainingState> Checkpointer::load(const Path& folder, const TrainingState& state,
                                                 bool missing_ok) {
@@ -284,7 +284,7 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
 
   std::optional<Loading> loading;
   checking([&] {
-    loading.emplace(Loading{Reader(checkpoint, world.rank()), std::move(entries)});
+    loading.emplace(Loading{model_, state, Reader(checkpoint, world.rank()), std::move(entries)});
     loading->reader.check_headers(world.rank(), world.size());
   });
   agree({concat("the checkpoint has the id ", loading->reader.manifest().id)});
@@ -297,13 +297,13 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
     refuse_weights_only(loading->reader);
     match_optimizers(loading->reader, describe(state, renamed).optimizers);
   });
-  checking([&] { read_and_check(*loading, state); });
+  checking([&] { loading->read_and_check(); });
   if (state.review) run_collectively(shards(), kLoad, [&] { state.review(loading->result); });
 
   // A pipeline trains only through train_step, which begins by clearing them.
   if (model_.mesh()->grid().pipeline_ranks() > 1) loading->gradients.clear();
   if (resuming) policy_.before_resume(checkpoint, !loading->gradients.empty());
-  const auto problem = first_error(shards(), kLoad, [&] { apply(*loading, resuming); });
+  const auto problem = first_error(shards(), kLoad, [&] { loading->apply(optimizer_); });
   share_restored_weights(shards());
   shards().barrier(kLoad);
   std::vector<int> all(model_.weights().count());
@@ -311,7 +311,7 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   model_.weights().refresh(all);
   model_.params().buffer_backup().reset();
   if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
-  if (resuming) resume_gradients(*loading, state);
+  if (resuming) loading->resume_gradients();
   // A model that leaves a checkpoint's optimizer state behind does not replace that checkpoint.
   const Manifest& manifest = loading->reader.manifest();
   if (resuming || manifest.optimizers.empty()) history_.resume(manifest);

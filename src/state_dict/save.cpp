@@ -51,19 +51,18 @@ Document readable(Document document) {
 }
 
 /// Adds a fused optimizer's state for one parameter, in the form that torch's optimizers have.
-void add_fused_state(Contents& contents, Shards& shards, const StateEntry& entry,
-                     const Shape& order, FusedOptimizer::Progress progress, Algorithm algorithm) {
+void add_fused_state(Contents& contents, const ShardedModel& model, const std::string& key,
+                     int parameter, FusedOptimizer::Progress progress, Algorithm algorithm) {
   if (progress.moments == 0) return;
-  const std::string key = keys::state(entry.names.front());
   Json state{{"step", progress.step}};
   for (int i = 0; i < progress.moments; ++i) {
     const std::string name = moment_names(algorithm).at(i);
     state[name] = {{"$tensor", name}};
-    contents.add_shards(concat(key, "/", name), shards, moment_state_kind(i), entry.index, order);
+    contents.add_shards(concat(key, "/", name), model.shards(), moment_state_kind(i), parameter,
+                        shard_order(model, parameter));
   }
-  if (shards.mesh().world().rank() == shards.local_shard(entry.index).sources.front()) {
+  if (model.rank() == model.shards().local_shard(parameter).sources.front())
     contents.add_document(key, {state.dump()});
-  }
 }
 
 std::map<std::string, Shape> parameter_shapes_of(const std::vector<StateEntry>& entries) {
@@ -76,21 +75,19 @@ std::map<std::string, Shape> parameter_shapes_of(const std::vector<StateEntry>& 
 
 }  // namespace
 
-std::vector<std::pair<std::string, at::Generator>> Checkpointer::generators() const {
+std::vector<std::pair<std::string, at::Generator>> keyed_generators(const ShardedModel& model) {
   std::vector<std::pair<std::string, at::Generator>> found;
-  for (const at::Generator& generator : generators_for(shards().store().device())) {
+  for (const at::Generator& generator : generators_for(model.shards().store().device())) {
     const std::string name = "generator_" + c10::DeviceTypeName(generator.device().type(), true);
-    found.emplace_back(keys::of_rank(model_.rank(), name.c_str()), generator);
+    found.emplace_back(keys::of_rank(model.rank(), name.c_str()), generator);
   }
   return found;
 }
 
 std::vector<StateEntry> Checkpointer::state_entries(const NamedTensors& named) const {
   const ParameterTable& table = model_.table();
-  std::vector<StateEntry> entries = group_entries(named, table);
-  // Parameters come first, so that each one's place is its number.
   std::vector<StateEntry> ordered(table.size());
-  for (StateEntry& entry : entries) {
+  for (StateEntry& entry : group_entries(named, table)) {
     (entry.parameter ? ordered[entry.index] : ordered.emplace_back()) = std::move(entry);
   }
   for (int i = 0; i < table.size(); ++i) {
@@ -130,7 +127,7 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
   for (const StateEntry& entry : entries) {
     if (entry.parameter) {
       contents.add_shards(entry.key(), shards(), StateKind::kWeights, entry.index,
-                          order_of(entry.index),
+                          shard_order(model_, entry.index),
                           entry.trainable() || store.layout().parameters()[entry.index].trainable);
     } else if (rank == 0) {
       contents.add_tensor(entry.key(), readable(entry.tensor));
@@ -141,16 +138,15 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
     if (rank == 0) contents.add_document(keys::settings(number), readable(optimizer.settings));
     size_t place = 0;
     for (const GroupSpec& group : optimizer.spec.groups) {
-      for (const at::Tensor& tensor : group.parameters) {
-        const int index = model_.table().index_of(tensor);
+      for (const int index : model_.table().indices_of(group.parameters)) {
+        const std::string key = keys::state(entries[index].names.front());
         const int owner = store.layout().unit_of(index).owner;
         if (!optimizer.spec.unfused_step) {
-          add_fused_state(contents, shards(), entries[index], order_of(index),
-                          optimizer_.fused->progress(index), group.settings.algorithm);
+          add_fused_state(contents, model_, key, index, optimizer_.fused->progress(index),
+                          group.settings.algorithm);
         } else if (shards().local_shard(index).first &&
                    store.rank() == (owner >= 0 ? owner : index % store.layout().ranks())) {
-          contents.add_document(keys::state(entries[index].names.front()),
-                                readable(optimizer.states.at(place)));
+          contents.add_document(key, readable(optimizer.states.at(place)));
         }
         ++place;
       }
@@ -160,7 +156,8 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
   if (rank == 0) contents.add_document(keys::kHub, state.hub);
   contents.add_document(keys::of_rank(rank, "extra"), readable(state.extra));
   contents.add_document(keys::of_rank(rank, "random"), state.random);
-  for (auto& [key, generator] : generators()) contents.add_tensor(key, generator.get_state());
+  for (auto& [key, generator] : keyed_generators(model_))
+    contents.add_tensor(key, generator.get_state());
   return contents;
 }
 
