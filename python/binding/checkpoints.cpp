@@ -33,36 +33,35 @@ void bind_state(py::module_& module) {
 }
 
 /// `like` has its type, shape and strides. A piece is a file and a range of bytes.
-WeightFiles::Tensor file_tensor(
-    const std::string& name, const at::Tensor& like,
-    const std::vector<std::tuple<std::string, int64_t, int64_t>>& pieces) {
+FileTensor file_tensor(const std::string& name, const at::Tensor& like,
+                       const std::vector<std::tuple<std::string, int64_t, int64_t>>& pieces) {
   if (!like.is_non_overlapping_and_dense())
     fail("'", name, "' was saved as a view with gaps or repeats, which Aliquot cannot read");
-  WeightFiles::Tensor tensor{
+  FileTensor tensor{
       name, dtype_name(like.scalar_type(), name), like.sizes().vec(), {}, memory_order(like)};
-  for (const auto& [file, begin, end] : pieces) tensor.pieces.push_back({file, {begin, end}});
+  for (const auto& [file, begin, end] : pieces) tensor.pieces.emplace_back(file, Range{begin, end});
   return tensor;
 }
 
 void bind_weights(py::module_& module) {
-  py::class_<WeightFiles::Tensor>(module, "FileTensor").def(py::init(&file_tensor));
+  py::class_<FileTensor>(module, "FileTensor").def(py::init(&file_tensor));
   py::class_<WeightFiles>(module, "WeightFiles")
       .def(py::init<std::string>())
-      .def(py::init<std::vector<WeightFiles::Tensor>>())
+      .def(py::init<std::vector<FileTensor>>())
       .def("names",
            [](const WeightFiles& self) {
-             return c10::fmap(self.tensors(), [](const auto& entry) { return entry.first; });
+             return c10::fmap(self.tensors, [](const auto& entry) { return entry.first; });
            })
       .def("meta",
            [](const WeightFiles& self, const std::string& name) {
-             const WeightFiles::Tensor& tensor = self.tensors().at(name);
+             const FileTensor& tensor = self.tensors.at(name);
              return at::empty(tensor.shape,
                               at::TensorOptions(scalar_type(tensor.dtype, name)).device(at::kMeta));
            })
       .def(
           "read",
           [](const WeightFiles& self, const std::string& name) {
-            return source_of(self.tensors().at(name)).whole();
+            return source_of(self.tensors.at(name)).whole();
           },
           Unlocked());
   module.def("is_checkpoint", [](const std::string& path) { return is_checkpoint(path); });

@@ -228,7 +228,7 @@ std::string merge_external(const Path& checkpoint, const WeightFiles& files,
                            const std::set<std::string>& frozen, const MergeOptions& options) {
   if (options.dtype) parse_precision("dtype", *options.dtype);
   std::vector<Output> outputs;
-  for (const auto& [name, tensor] : files.tensors()) {
+  for (const auto& [name, tensor] : files.tensors) {
     if (options.trainable_only && !trainable.contains(name)) continue;
     const Source source = source_of(tensor);
     const bool parameter = trainable.contains(name) || frozen.contains(name);

@@ -87,7 +87,7 @@ void write_rank_file(const Path& checkpoint, int rank, const Manifest& manifest,
 }
 
 Manifest::RankFile measure_rank_file(const Path& checkpoint, int rank, const std::string& id) {
-  const File file = File::open(rank_file_path(checkpoint, rank));
+  const File file(rank_file_path(checkpoint, rank));
   return {file.size(), read_rank_header(file, rank, id).second};
 }
 

@@ -100,7 +100,7 @@ Source source_of(Reader& reader, const std::string& key) {
           }};
 }
 
-Source source_of(const WeightFiles::Tensor& tensor) {
+Source source_of(const FileTensor& tensor) {
   const TensorType type{tensor.dtype, tensor.shape, tensor.order};
   return {tensor.name, type, [tensor, width = type.element_bytes()](Range range, void* out) {
             tensor.read({range.begin * width, range.end * width}, out);

@@ -56,7 +56,7 @@ struct Source {
 };
 
 Source source_of(Reader& reader, const std::string& key);
-Source source_of(const WeightFiles::Tensor& tensor);
+Source source_of(const FileTensor& tensor);
 Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order = {});
 
 /// Without `large`, the document lacks the tensors that have dimensions.

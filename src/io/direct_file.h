@@ -10,7 +10,7 @@ namespace aliquot {
 inline constexpr int64_t kBlockBytes = 4 * kKiB;
 
 /// A file without a name, so that it is gone however the process ends, and whose bytes stay out of
-/// the page cache. Reading and writing are thread-safe, and give errno, or 0.
+/// the page cache. `transfer` is thread-safe. It and `grow` give errno, or 0.
 class DirectFile {
  public:
   /// Makes the folder if it is missing. Where the file system refuses direct I/O, or if not
@@ -24,11 +24,9 @@ class DirectFile {
   int64_t free_bytes() const;
   bool in_memory() const;
 
-  [[nodiscard]] int read(Range blocks, std::byte* out) { return transfer(false, blocks, out); }
-  [[nodiscard]] int write(Range blocks, std::byte* data) { return transfer(true, blocks, data); }
+  [[nodiscard]] int transfer(bool writing, Range blocks, std::byte* memory);
 
  private:
-  int transfer(bool writing, Range blocks, std::byte* memory);
   void use_cache();
 
   Descriptor descriptor_;

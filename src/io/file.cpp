@@ -26,12 +26,13 @@ int transfer_all(const Descriptor& file, bool writing, Range bytes, void* memory
   return 0;
 }
 
-File File::open(const Path& path) {
-  Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+File::File(Path path)
+    : path_(std::move(path)),
+      descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   struct stat status {};
-  if (!descriptor || ::fstat(descriptor.get(), &status) != 0) fail_on_path("read", path);
-  if (!S_ISREG(status.st_mode)) fail("cannot read ", path.string(), ": it is not a regular file");
-  return {path, std::move(descriptor), status.st_size};
+  if (!descriptor_ || ::fstat(descriptor_.get(), &status) != 0) fail_on_path("read", path_);
+  if (!S_ISREG(status.st_mode)) fail("cannot read ", path_.string(), ": it is not a regular file");
+  size_ = status.st_size;
 }
 
 void File::read(Range bytes, void* out) const {
@@ -51,7 +52,7 @@ void File::prefetch(Range bytes) const {
 }
 
 std::string read_file(const Path& path, int64_t limit) {
-  const File file = File::open(path);
+  const File file(path);
   if (file.size() > limit) {
     fail(path.string(), " has ", format_bytes(file.size()), "; the limit is ", format_bytes(limit));
   }

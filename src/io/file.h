@@ -22,7 +22,7 @@ int transfer_all(const Descriptor& file, bool writing, Range bytes, void* memory
 class File {
  public:
   /// Refuses anything but a regular file, as a pipe would block.
-  static File open(const Path& path);
+  explicit File(Path path);
 
   const Path& path() const { return path_; }
   int64_t size() const { return size_; }
@@ -33,12 +33,9 @@ class File {
   void prefetch(Range bytes) const;
 
  private:
-  File(Path path, Descriptor descriptor, int64_t size)
-      : path_(std::move(path)), descriptor_(std::move(descriptor)), size_(size) {}
-
   Path path_;
   Descriptor descriptor_;
-  int64_t size_;
+  int64_t size_ = 0;
 };
 
 /// All of a file that may have up to `limit` bytes.

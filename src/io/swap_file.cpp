@@ -60,7 +60,7 @@ int move_through(Bounce& bounce, DirectFile& file, const SwapPart& part, Range r
       return bounce.bytes.data() + (offset - blocks.begin);
     };
     const auto keep = [&](int64_t block) {
-      return file.read({block, block + kBlockBytes}, place(block));
+      return file.transfer(false, {block, block + kBlockBytes}, place(block));
     };
     int code = 0;
     if (part.writing) {
@@ -71,9 +71,9 @@ int move_through(Bounce& bounce, DirectFile& file, const SwapPart& part, Range r
         code = keep(blocks.end - kBlockBytes);
       }
       std::memcpy(place(own.begin), part.at(own.begin), own.size());
-      if (code == 0) code = file.write(blocks, place(blocks.begin));
+      if (code == 0) code = file.transfer(true, blocks, place(blocks.begin));
     } else {
-      code = file.read(blocks, place(blocks.begin));
+      code = file.transfer(false, blocks, place(blocks.begin));
       std::memcpy(part.at(own.begin), place(own.begin), own.size());
     }
     if (code != 0) return code;
@@ -87,8 +87,7 @@ int move_part(Bounce& bounce, DirectFile& file, const SwapPart& part) {
   if (inner.empty() || reinterpret_cast<uintptr_t>(part.at(inner.begin)) % kBlockBytes != 0) {
     return move_through(bounce, file, part, bytes);
   }
-  int code = part.writing ? file.write(inner, part.at(inner.begin))
-                          : file.read(inner, part.at(inner.begin));
+  int code = file.transfer(part.writing, inner, part.at(inner.begin));
   if (code == 0) code = move_through(bounce, file, part, {bytes.begin, inner.begin});
   if (code == 0) code = move_through(bounce, file, part, {inner.end, bytes.end});
   return code;
@@ -155,14 +154,6 @@ struct SwapFile::State {
                   "checkpoint, on a sound disk with that much room");
   }
 
-  int carry_out(const SwapPart& part, Bounce& bounce) {
-    if (!part.all_zero()) {
-      if (const int code = move_part(bounce, file, part); code != 0) return code;
-    }
-    for (const Range gap : part.gaps) std::memset(part.at(gap.begin), 0, gap.size());
-    return 0;
-  }
-
   void serve(const std::stop_token& stop) {
     // SIGXFSZ then fails the call instead of the process, and the rest go to the program's threads.
     sigset_t all;
@@ -181,7 +172,8 @@ struct SwapFile::State {
       }
       if (!failure) {
         lock.unlock();
-        const int code = carry_out(*part, *bounce);
+        const int code = part->all_zero() ? 0 : move_part(*bounce, file, *part);
+        for (const Range gap : part->gaps) std::memset(part->at(gap.begin), 0, gap.size());
         lock.lock();
         if (code != 0 && !failure) {
           const std::string cause = failure.emplace(describe_failure(*part, code));
@@ -219,10 +211,8 @@ SwapFile::SwapFile(const Path& folder, OnFailure on_failure, bool direct)
                   " is on tmpfs, which is memory, so offloading there saves none; name a folder "
                   "on a disk"));
   }
-  for (int i = 0; i < kThreads; ++i) {
-    state_->threads.emplace_back(
-        [state = state_.get()](const std::stop_token& stop) { state->serve(stop); });
-  }
+  for (int i = 0; i < kThreads; ++i)
+    state_->threads.emplace_back(std::bind_front(&State::serve, state_.get()));
 }
 
 SwapFile::~SwapFile() {

@@ -40,48 +40,17 @@ Path choose_file(const Path& folder) {
        " file and no checkpoint; pickled weights (.bin, .pt) must be converted first");
 }
 
-}  // namespace
-
-void WeightFiles::Tensor::read(Range bytes, void* out) const {
-  int64_t start = 0;
-  for (const Piece& piece : pieces) {
-    const Range own = intersect(bytes, {start, start + piece.bytes.size()});
-    if (!own.empty()) {
-      File::open(piece.file)
-          .read(own.shifted(piece.bytes.begin - start),
-                static_cast<std::byte*>(out) + (own.begin - bytes.begin));
-    }
-    start += piece.bytes.size();
-  }
-  if (start < bytes.end) fail("the files have only ", start, " bytes of '", name, "'");
-}
-
-WeightFiles::WeightFiles(const std::vector<Tensor>& tensors) {
-  for (const Tensor& tensor : tensors) tensors_.emplace(tensor.name, tensor);
-}
-
-WeightFiles::WeightFiles(const Path& path) {
-  std::error_code error;
-  if (!std::filesystem::exists(path, error) && !error) {
-    fail("there is no file or folder ", path.string(),
-         "; for a model on a hub, pass the folder that huggingface_hub.snapshot_download gives");
-  }
-  const Path file = std::filesystem::is_directory(path, error) ? choose_file(path) : path;
-  file.string().ends_with(kIndex) ? add_index(file) : add_file(file);
-}
-
-void WeightFiles::add_file(const Path& path) {
-  const File file = File::open(path);
-  for (auto& tensor : parse_header(read_header_bytes(file), file.size(), path).tensors) {
-    const auto [entry, fresh] = tensors_.try_emplace(
-        tensor.name, Tensor{tensor.name, tensor.dtype, tensor.shape, {{path, tensor.bytes}}});
+void add_file(WeightFiles& to, const Path& path) {
+  const File file(path);
+  for (auto& [name, dtype, shape, bytes] :
+       parse_header(read_header_bytes(file), file.size(), path).tensors) {
+    const auto [at, fresh] = to.tensors.insert({name, {name, dtype, shape, {{path, bytes}}}});
     if (fresh) continue;
-    fail("'", tensor.name, "' is in both ", entry->second.pieces.front().file.string(), " and ",
-         path.string());
+    fail("'", name, "' is in both ", at->second.pieces[0].first.string(), " and ", path.string());
   }
 }
 
-void WeightFiles::add_index(const Path& path) {
+void add_index(WeightFiles& to, const Path& path) {
   const Json index = parse_json(read_file(path, kLargestIndex), path.string());
   if (!index.contains("weight_map") || !index["weight_map"].is_object()) {
     fail(path.string(), " has no \"weight_map\" from tensors to files");
@@ -94,10 +63,34 @@ void WeightFiles::add_index(const Path& path) {
       fail(path.string(), " puts '", name, "' in ", file, ", which is not a file in its folder");
     }
     const Path whole = path.parent_path() / relative.lexically_normal();
-    if (files.insert(whole).second) add_file(whole);
-    if (tensors_.contains(name)) continue;
+    if (files.insert(whole).second) add_file(to, whole);
+    if (to.tensors.contains(name)) continue;
     fail(path.string(), " puts '", name, "' in ", whole.string(), ", which does not have it");
   }
+}
+
+}  // namespace
+
+void FileTensor::read(Range bytes, void* out) const {
+  int64_t start = 0;
+  for (const auto& [file, piece] : pieces) {
+    if (const Range own = intersect(bytes, {start, start + piece.size()}); !own.empty()) {
+      File(file).read(own.shifted(piece.begin - start),
+                      static_cast<std::byte*>(out) + (own.begin - bytes.begin));
+    }
+    start += piece.size();
+  }
+  if (start < bytes.end) fail("the files have only ", start, " bytes of '", name, "'");
+}
+
+WeightFiles::WeightFiles(const Path& path) {
+  std::error_code error;
+  if (!std::filesystem::exists(path, error) && !error) {
+    fail("there is no file or folder ", path.string(),
+         "; for a model on a hub, pass the folder that huggingface_hub.snapshot_download gives");
+  }
+  const Path file = std::filesystem::is_directory(path, error) ? choose_file(path) : path;
+  file.string().ends_with(kIndex) ? add_index(*this, file) : add_file(*this, file);
 }
 
 }  // namespace aliquot

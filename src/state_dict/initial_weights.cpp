@@ -96,7 +96,7 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
     }
   } else {
     const WeightFiles opened = hints.files ? *hints.files : WeightFiles(path);
-    for (const auto& [name, tensor] : opened.tensors()) files[name] = source_of(tensor);
+    for (const auto& [name, tensor] : opened.tensors) files[name] = source_of(tensor);
   }
   const auto matches = match_names(hints, files);
   std::vector<std::string> names;
