@@ -78,11 +78,6 @@ void clear_debris(const Path& folder) {
   }
 }
 
-/// Gives 0, or errno.
-int make_marker(const Path& path) {
-  return Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) ? 0 : errno;
-}
-
 }  // namespace
 
 void remove_checkpoint(const Path& checkpoint) {
@@ -109,7 +104,9 @@ Claim Claim::start(const Path& folder) {
       fail_on_path("make the folder", path);
     }
     Claim claim(path);
-    if (const int code = make_marker(path / own_marker()); code != 0) {
+    const Path marker = path / own_marker();
+    if (!Descriptor(::open(marker.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666))) {
+      const int code = errno;
       claim.abandon();
       fail_on_path("write to", path, code);
     }

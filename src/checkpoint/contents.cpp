@@ -54,9 +54,9 @@ void Contents::add_shards(const std::string& key, Shards& shards, StateKind stat
   if (!local_shard.first) return;
   const bool low_bits =
       state_kind == StateKind::kWeights && store.has(StateKind::kWeightsLowBits, entry.unit);
-  const bool wide = low_bits && (local_shard.is_whole() || trained);
+  const bool exact = local_shard.is_whole() ? low_bits : trained;
   const at::ScalarType kept = store.type(state_kind, entry.unit);
-  at::ScalarType type = (local_shard.is_whole() ? wide : trained) ? exact_type(kept) : kept;
+  at::ScalarType type = exact ? exact_type(kept) : kept;
   if (store.is_coded(state_kind)) type = at::kFloat;
   const bool ready = type == kept && store.device().is_cpu() && !store.is_offloaded(state_kind);
   const Shape saved_order = local_shard.is_whole() ? order : split_outermost(local_shard);
@@ -68,7 +68,7 @@ void Contents::add_shards(const std::string& key, Shards& shards, StateKind stat
         local_shard, order, piece.shifted(-entry.range.begin), type, [&](Range own, Range whole) {
           const auto lease = [=, &store, bucket = layout.spans()[span].bucket,
                               range = own.shifted(entry.range.begin)] {
-            return store.lease(state_kind, wide, bucket, range, Access::kRead);
+            return store.lease(state_kind, low_bits && exact, bucket, range, Access::kRead);
           };
           parts_.push_back(
               {{key, whole},
@@ -92,15 +92,11 @@ void Contents::add_regrouped(const std::string& key, Shards& shards, StateKind s
   const LocalShard& local_shard = shards.local_shard(parameter);
   const Shape order = split_outermost(local_shard);
   const auto read = [=, &shards, &entry] {
-    Values values{
-        shards.store().decoded(state_kind, shards.read(state_kind, entry.unit, entry.range))};
-    if (values.stored.scalar_type() != type) {
-      if (shards.store().has(StateKind::kWeightsLowBits, entry.unit)) {
-        values.low_bits = shards.read(StateKind::kWeightsLowBits, entry.unit, entry.range);
-      }
-      values = {widen(values)};
-    }
-    return flat_in_order(values.stored.view(entry.shape), order);
+    const bool widened =
+        state_kind == StateKind::kWeights && type != shards.store().type(state_kind, entry.unit);
+    const at::Tensor flat = widened ? widen(shards.read_weights(parameter))
+                                    : shards.read(state_kind, entry.unit, entry.range);
+    return flat_in_order(shards.store().decoded(state_kind, flat).view(entry.shape), order);
   };
   const auto held = std::make_shared<at::Tensor>();
   for_each_slice(local_shard, order, {0, entry.numel()}, type, [&](Range own, Range whole) {
@@ -125,11 +121,11 @@ void Contents::add_tensor(const std::string& key, const at::Tensor& tensor, cons
   if (!own_.emplace(key, type).second) fail("two tensors would be saved as '", key, "'");
   const at::Tensor flat = flat_in_order(tensor.detach().resolve_conj().resolve_neg(), order);
   for (const Range range : into_slices({0, flat.numel()}, flat.scalar_type())) {
-    const at::Tensor numbers = part(flat, range);
+    const at::Tensor elements = part(flat, range);
     parts_.push_back({{key, range},
                       flat.scalar_type(),
-                      [numbers](const at::Tensor& target) { target.copy_(numbers); },
-                      numbers.is_cpu() ? numbers : at::Tensor()});
+                      [elements](const at::Tensor& target) { target.copy_(elements); },
+                      elements.is_cpu() ? elements : at::Tensor()});
   }
 }
 
@@ -147,9 +143,19 @@ void Contents::add_document(const std::string& key, const Document& document) {
 
 void Contents::copy_aside(const ShardStore& store) {
   Ledger& ledger = *store.tiers().cpu_ledger();
-  // Only the CPU reads the copy, so on the host it need not be pinned.
-  const bool to_disk = store.policy().locations.farthest() == Location::kDisk;
-  to_disk ? copy_to_tier(*store.tier(Location::kDisk), ledger) : copy_to_memory(ledger);
+  if (store.policy().locations.farthest() == Location::kDisk)
+    return copy_to_tier(*store.tier(Location::kDisk), ledger);
+  // Only the CPU reads the copy, so it need not be pinned.
+  constexpr int64_t kAlignment = 64;
+  int64_t bytes = 0;
+  for (const Part& part : parts_) bytes += round_up(part.bytes(), kAlignment);
+  copy_ = allocate(ledger, Kind::kBuffers, bytes, at::kByte, at::kCPU);
+  auto* next = static_cast<std::byte*>(copy_.tensor.data_ptr());
+  for (Part& part : parts_) {
+    part.ready = part.copy_to(next);
+    part.fill = nullptr;
+    next += round_up(part.bytes(), kAlignment);
+  }
 }
 
 void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
@@ -175,19 +181,6 @@ void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
   }
   for (const auto& write : writes) {
     if (write) write->wait();
-  }
-}
-
-void Contents::copy_to_memory(Ledger& ledger) {
-  constexpr int64_t kAlignment = 64;
-  int64_t bytes = 0;
-  for (const Part& part : parts_) bytes += round_up(part.bytes(), kAlignment);
-  copy_ = allocate(ledger, Kind::kBuffers, bytes, at::kByte, at::kCPU);
-  auto* next = static_cast<std::byte*>(copy_.tensor.data_ptr());
-  for (Part& part : parts_) {
-    part.ready = part.copy_to(next);
-    part.fill = nullptr;
-    next += round_up(part.bytes(), kAlignment);
   }
 }
 

@@ -24,8 +24,7 @@ class Contents {
   const std::map<std::string, TensorType>& divided() const { return divided_; }
   const std::map<std::string, TensorType>& own() const { return own_; }
 
-  /// Copies everything to host memory, or to the farthest tier that has any of the state, so that
-  /// training may go on.
+  /// Copies everything to host memory, or to disk if any state is there, so training may go on.
   void copy_aside(const ShardStore& store);
 
   /// Valid while this lives.
@@ -46,7 +45,6 @@ class Contents {
 
   void add_regrouped(const std::string& key, Shards& shards, StateKind state_kind, int parameter,
                      at::ScalarType type);
-  void copy_to_memory(Ledger& ledger);
   void copy_to_tier(Tier& tier, Ledger& ledger);
 
   std::map<std::string, TensorType> divided_;

@@ -39,9 +39,8 @@ std::vector<Path> numbered_folders(const Path& folder) {
   for (const auto& entry : fs::directory_iterator(folder, error)) {
     if (checkpoint_number(entry.path()) > 0) found.push_back(entry.path());
   }
-  if (error && error != std::errc::no_such_file_or_directory) {
-    fail("cannot read the folder ", folder.string(), ": ", error.message());
-  }
+  if (error && error != std::errc::no_such_file_or_directory)
+    fail_on_path("read the folder", folder, error.value());
   std::ranges::sort(found, std::greater(), checkpoint_number);
   return found;
 }

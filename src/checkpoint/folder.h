@@ -3,6 +3,8 @@
 // holds a marker, so a checkpoint that has merely lost its manifest is never taken for debris.
 #pragma once
 
+#include <memory>
+
 #include "checkpoint/manifest.h"
 
 namespace aliquot {
@@ -45,5 +47,16 @@ std::vector<Path> older_checkpoints(const Path& checkpoint);
 
 /// Throws if `path`, or a folder above it, is a symbolic link to nothing.
 void refuse_dangling_link(const Path& path);
+
+/// For a folder with no finished checkpoint of its own, from which a job is about to start afresh.
+/// Throws if there is a sign that an earlier job has got further: a checkpoint that is incomplete,
+/// renamed, deeper down or another library's, or a link that leads nowhere.
+void require_fresh_folder(const Path& folder);
+
+/// Keeps other processes from saving in `folder` until the last copy of the result has gone, or the
+/// process has. Forked children do not hold it. Throws if another process does.
+///
+/// It reaches as far as the file system's `flock` does, which may be this host alone, or nowhere.
+std::shared_ptr<const Descriptor> lock_folder(const Path& folder);
 
 }  // namespace aliquot

@@ -1,5 +1,4 @@
-#include "checkpoint/folder_lock.h"
-
+// One job at a time saves in a folder.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -8,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/process_wide.h"
+#include "checkpoint/folder.h"
 
 namespace aliquot {
 namespace {

@@ -1,5 +1,4 @@
-#include "checkpoint/fresh.h"
-
+// Looks for signs that a folder has been trained in before.
 #include <fnmatch.h>
 
 #include <array>

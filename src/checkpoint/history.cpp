@@ -1,7 +1,6 @@
 #include "checkpoint/history.h"
 
 #include "base/error.h"
-#include "checkpoint/folder_lock.h"
 
 namespace aliquot {
 namespace {

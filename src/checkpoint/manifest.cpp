@@ -34,11 +34,9 @@ bool has_only_whole_numbers(const Json& json) {
 }
 
 bool is_possible(const TensorType& type) {
-  Shape dimensions(type.shape.size());
-  std::iota(dimensions.begin(), dimensions.end(), 0);
   return type.element_bytes() > 0 && count_elements(type.shape) &&
-         (type.order.empty() || std::is_permutation(type.order.begin(), type.order.end(),
-                                                    dimensions.begin(), dimensions.end()));
+         (type.order.empty() ||
+          std::ranges::is_permutation(type.order, plain_order(type.shape.size())));
 }
 
 /// Empty if there is none.
@@ -70,6 +68,12 @@ std::string find_contradiction(const Manifest& manifest) {
 }
 
 }  // namespace
+
+Shape plain_order(size_t dimensions) {
+  Shape order(dimensions);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
 
 bool includes_run(const Lineage& lineage, const SaveRun& run) {
   return std::ranges::any_of(

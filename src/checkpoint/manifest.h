@@ -11,6 +11,9 @@ namespace aliquot {
 inline constexpr int kFormat = 1;
 inline constexpr const char* kManifestName = "manifest.json";
 
+/// 0, 1, 2..., which an empty `TensorType::order` stands for.
+Shape plain_order(size_t dimensions);
+
 /// A whole tensor, whose slices may lie in any of the files.
 struct TensorType {
   /// A safetensors dtype, or "C128".

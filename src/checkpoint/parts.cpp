@@ -1,23 +1,12 @@
 #include "checkpoint/parts.h"
 
 #include <cstring>
-#include <numeric>
 
 namespace aliquot {
-namespace {
-
-Shape spelled_out(Shape order, size_t dimensions) {
-  if (!order.empty()) return order;
-  order.resize(dimensions);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
-
-}  // namespace
 
 Shape split_outermost(const LocalShard& local_shard) {
   if (local_shard.split.dim == 0) return {};
-  Shape order = spelled_out({}, local_shard.whole_shape.size());
+  Shape order = plain_order(local_shard.whole_shape.size());
   std::rotate(order.begin(), order.begin() + local_shard.split.dim,
               order.begin() + local_shard.split.dim + 1);
   return order;
@@ -26,7 +15,7 @@ Shape split_outermost(const LocalShard& local_shard) {
 std::vector<Range> ranges_in_whole(const LocalShard& local_shard, const Shape& order, Range range) {
   if (range.empty()) return {};
   if (local_shard.split.is_whole()) return {range};
-  const Shape dimensions = spelled_out(order, local_shard.whole_shape.size());
+  const Shape dimensions = !order.empty() ? order : plain_order(local_shard.whole_shape.size());
   int64_t inner = 1;
   for (auto dim = dimensions.rbegin(); *dim != local_shard.split.dim; ++dim) {
     inner *= local_shard.whole_shape[*dim];

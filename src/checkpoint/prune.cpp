@@ -19,12 +19,6 @@ std::multiset<std::string> optimizer_names(const Manifest& manifest) {
   return names;
 }
 
-bool can_resume(KeptCheckpoint& kept, const std::multiset<std::string>& optimizers) {
-  if (!std::ranges::includes(kept.optimizers, optimizers)) return false;
-  if (!kept.sound.has_value()) kept.sound = passes_check(kept.path, true);
-  return *kept.sound;
-}
-
 }  // namespace
 
 void prune(const Path& newest, const Manifest& manifest, const Retention& retention) {
@@ -37,7 +31,11 @@ void prune(const Path& newest, const Manifest& manifest, const Retention& retent
     const bool ancestor = includes_run(manifest.lineage, run);
     if (!ancestor && !retention.own_runs.contains(run.id)) continue;
     const std::multiset<std::string> optimizers = optimizer_names(*older);
-    const auto replaces = [&](KeptCheckpoint& newer) { return can_resume(newer, optimizers); };
+    const auto replaces = [&](KeptCheckpoint& newer) {
+      if (!std::ranges::includes(newer.optimizers, optimizers)) return false;
+      if (!newer.sound.has_value()) newer.sound = passes_check(newer.path, true);
+      return *newer.sound;
+    };
     if (std::ssize(kept) >= *retention.keep && std::ranges::any_of(kept, replaces)) {
       if (!std::filesystem::is_symlink(checkpoint)) remove_checkpoint(checkpoint);
     } else if (ancestor && passes_check(checkpoint, false)) {

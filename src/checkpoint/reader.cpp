@@ -18,7 +18,8 @@ const TensorType& Reader::type(const std::string& key) const {
 
 const File& Reader::file(int rank) {
   constexpr size_t kMostOpenFiles = 128;
-  if (open_.size() == kMostOpenFiles && !open_.contains(rank)) open_.clear();
+  if (open_.contains(rank)) return open_.at(rank);
+  if (open_.size() == kMostOpenFiles) open_.clear();
   return open_.try_emplace(rank, rank_file_path(path_, rank)).first->second;
 }
 

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty_permuted.h>
 
 #include <cstring>
-#include <numeric>
 
 #include "base/error.h"
 #include "memory/buffer.h"
@@ -52,8 +51,7 @@ at::ScalarType scalar_type(const std::string& dtype, const std::string& what) {
 
 Shape memory_order(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return {};
-  Shape order(tensor.dim());
-  std::iota(order.begin(), order.end(), 0);
+  Shape order = plain_order(tensor.dim());
   // The stride of a dimension of one element means nothing.
   std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) {
     return tensor.size(dim) == 1 ? INT64_MAX : tensor.stride(dim);
@@ -66,10 +64,6 @@ at::Tensor flat_in_order(const at::Tensor& tensor, const Shape& order) {
 }
 
 Scratch::Scratch() : bytes_(at::empty({2 * kSliceBytes}, at::kByte)) {}
-
-at::Tensor Scratch::view(int64_t count, at::ScalarType type) const {
-  return bytes_.view(type).narrow(0, 0, count);
-}
 
 at::Tensor Source::chunk(Range range, const Scratch& scratch) const {
   at::Tensor out = scratch.view(range.size(), scalar_type(type.dtype, name));
@@ -88,10 +82,6 @@ at::Tensor Source::whole() const {
 
 Source Source::in_order(const Shape& order) const {
   return order == type.order ? *this : source_of(name, whole(), order);
-}
-
-std::vector<Range> Source::chunks(Range range) const {
-  return split(range, kSliceBytes / type.element_bytes());
 }
 
 Source source_of(Reader& reader, const std::string& key) {

@@ -32,7 +32,9 @@ at::Tensor flat_in_order(const at::Tensor& tensor, const Shape& order);
 class Scratch {
  public:
   Scratch();
-  at::Tensor view(int64_t count, at::ScalarType type) const;
+  at::Tensor view(int64_t count, at::ScalarType type) const {
+    return bytes_.view(type).narrow(0, 0, count);
+  }
 
  private:
   at::Tensor bytes_;
@@ -52,7 +54,9 @@ struct Source {
   /// This tensor with its elements counted in `order`. Reads all of it now if that is a new order.
   Source in_order(const Shape& order) const;
   /// `range` in parts of at most `kSliceBytes`.
-  std::vector<Range> chunks(Range range) const;
+  std::vector<Range> chunks(Range range) const {
+    return split(range, kSliceBytes / type.element_bytes());
+  }
 };
 
 Source source_of(Reader& reader, const std::string& key);

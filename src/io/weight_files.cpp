@@ -21,7 +21,7 @@ Path choose_file(const Path& folder) {
     const std::string name = entry.path().filename();
     if (!name.starts_with('.')) names.insert(name);
   }
-  if (error) fail("cannot read ", folder.string(), ": ", error.message());
+  if (error) fail_on_path("read", folder, error.value());
   for (const char* stem : {"model", "diffusion_pytorch_model"}) {
     for (const std::string_view ending : {kPlain, kIndex}) {
       if (names.contains(concat(stem, ending))) return folder / concat(stem, ending);

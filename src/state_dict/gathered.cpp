@@ -35,10 +35,8 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
   }
   std::vector<GatheredEdit> own;
   own.reserve(changed.size());
-  for (const auto& [parameter, whole] : changed) {
-    own.push_back(
-        {parameter, hash_as_kept(weights, parameter, whole), weights.is_non_local(parameter)});
-  }
+  for (const auto& [index, whole] : changed)
+    own.push_back({index, hash_as_kept(weights, index, whole), weights.is_non_local(index)});
   struct Versions {
     /// By hash: the first rank that has those values.
     std::map<uint64_t, int> ranks;

@@ -1,6 +1,7 @@
 #include "state_dict/initial_weights.h"
 
 #include "base/patterns.h"
+#include "base/transformed.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/restore.h"
@@ -87,11 +88,11 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
     : table_(table) {
   Sources files;
   if (!hints.files && is_checkpoint(path)) {
-    Reader& reader = reader_.emplace(newest_checkpoint(path));
-    reader.check_headers();
-    for (const Manifest::Entry& entry : reader.manifest().model) {
+    reader_ = std::make_unique<Reader>(newest_checkpoint(path));
+    reader_->check_headers();
+    for (const Manifest::Entry& entry : reader_->manifest().model) {
       for (const std::string& name : entry.names) {
-        if (!entry.hidden) files[name] = source_of(reader, entry.key());
+        if (!entry.hidden) files[name] = source_of(*reader_, entry.key());
       }
     }
   } else {
@@ -99,8 +100,7 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
     for (const auto& [name, tensor] : opened.tensors) files[name] = source_of(tensor);
   }
   const auto matches = match_names(hints, files);
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : hints.entries) names.push_back(name);
+  std::vector<std::string> names = transformed(hints.entries, &NamedTensor::name);
   for (const auto& [key, source] : files) names.push_back(key);
   require_matches("weights_ignore", ignore, names);
   const auto ignored = [&](const std::string& name) {

@@ -16,9 +16,6 @@ class InitialWeights {
   InitialWeights(const WeightHints& hints, const ParameterTable& table, const std::string& path,
                  const std::vector<std::string>& ignore);
 
-  InitialWeights(const InitialWeights&) = delete;
-  InitialWeights& operator=(const InitialWeights&) = delete;
-
   /// By parameter: whether the files have it.
   std::vector<bool> provided() const;
 
@@ -38,7 +35,7 @@ class InitialWeights {
   };
 
   const ParameterTable& table_;
-  std::optional<Reader> reader_;
+  std::unique_ptr<Reader> reader_;
   std::vector<Found> found_;
 };
 

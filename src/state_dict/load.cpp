@@ -2,7 +2,7 @@
 // changes anything, so a checkpoint that is refused costs nothing.
 #include <numeric>
 
-#include "checkpoint/fresh.h"
+#include "checkpoint/folder.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/restore.h"
 #include "io/json.h"
