@@ -1,8 +1,6 @@
 #pragma once
 
-#include <atomic>
-#include <functional>
-#include <mutex>
+#include <stop_token>
 
 #include "base/error.h"
 
@@ -17,39 +15,15 @@ class LinkError : public Error {
 /// Tells the worker thread that the job has failed, so that it stops waiting for other ranks.
 class Alarm {
  public:
-  /// While it lives, raising the alarm calls `interrupt`: for a wait that cannot poll.
-  class Watch {
-   public:
-    Watch(Alarm& alarm, std::function<void()> interrupt) : alarm_(alarm) {
-      const std::lock_guard lock(alarm_.mutex_);
-      alarm_.check();
-      alarm_.interrupt_ = std::move(interrupt);
-    }
-    Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
-    ~Watch() {
-      const std::lock_guard lock(alarm_.mutex_);
-      alarm_.interrupt_ = nullptr;
-    }
-
-   private:
-    Alarm& alarm_;
-  };
-
-  void raise() {
-    const std::lock_guard lock(mutex_);
-    raised_ = true;
-    if (interrupt_) interrupt_();
-  }
-
+  void raise() { source_.request_stop(); }
   void check() const {
-    if (raised_) fail("the job has failed");
+    if (source_.stop_requested()) fail("the job has failed");
   }
+  /// For a std::stop_callback that interrupts a wait which cannot poll.
+  std::stop_token token() const { return source_.get_token(); }
 
  private:
-  std::atomic<bool> raised_ = false;
-  std::mutex mutex_;
-  std::function<void()> interrupt_;
+  std::stop_source source_;
 };
 
 }  // namespace aliquot

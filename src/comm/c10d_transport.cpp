@@ -67,7 +67,8 @@ class C10dTransport final : public Transport {
       }
       for (const auto& pending : pending_) {
         peer = pending.first;
-        const Alarm::Watch watch(alarm_, [&] { pending.second->abort(); });
+        alarm_.check();
+        const std::stop_callback interrupt(alarm_.token(), [&] { pending.second->abort(); });
         if (!pending.second->wait(kGlooForever)) fail("the transfer was given up");
       }
     } catch (const std::exception& error) {
