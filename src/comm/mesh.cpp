@@ -41,7 +41,6 @@ Mesh::Mesh(const Job& job, const Communicator& world, Grid grid, at::Device devi
       world_(world),
       data_(world),
       tensor_communicator_(world),
-      tensor_(make_tensor_group(world, nullptr)),
       device_(device),
       may_share_(may_share && device.is_cpu()),
       store_(fresh_prefix_store(job.store)) {
@@ -140,6 +139,7 @@ Subgroup Mesh::job() const {
 }
 
 Subgroup Mesh::stage_group() const {
+  if (grid_.tensor == 1) return replicate_group();
   std::vector<std::vector<int>> groups(grid_.tensor);
   for (int rank = 0; rank < grid_.size(); ++rank) {
     const Grid::Place at = grid_.place(rank);

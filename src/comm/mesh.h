@@ -96,6 +96,7 @@ class Mesh {
   const Communicator& world() const { return world_; }
   /// This rank's shard group. In a flat mesh it is `world`.
   const Communicator& data() const { return data_; }
+  /// Only for a mesh with several tensor-parallel ranks.
   TensorGroup& tensor() const { return *tensor_; }
   /// A flat mesh has no P2P.
   P2P& p2p() const { return *p2p_; }

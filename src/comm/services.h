@@ -7,7 +7,6 @@
 
 namespace aliquot {
 
-/// `chunked` is null for a group of one.
 std::shared_ptr<TensorGroup> make_tensor_group(const Communicator& communicator,
                                                std::shared_ptr<ChunkedTransport> chunked);
 std::shared_ptr<P2P> make_p2p(const Communicator& world, std::shared_ptr<ChunkedTransport> chunked);

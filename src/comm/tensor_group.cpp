@@ -42,26 +42,6 @@ void add_in_order(at::Tensor out, const std::vector<at::Tensor>& terms) {
   out.copy_(total);
 }
 
-class SingleRankTensorGroup final : public TensorGroup {
- public:
-  int rank() const override { return 0; }
-  int size() const override { return 1; }
-
-  at::Tensor all_reduce(const at::Tensor& tensor, const std::string& /*call*/) override {
-    const AsOnNewThread plain;
-    return tensor.clone(at::MemoryFormat::Contiguous);
-  }
-  std::vector<at::Tensor> all_gather(const at::Tensor& tensor,
-                                     const std::string& /*call*/) override {
-    const AsOnNewThread plain;
-    return {tensor.variable_data().contiguous()};
-  }
-  std::vector<std::string> all_gather(const std::string& text,
-                                      const std::string& /*call*/) override {
-    return {text};
-  }
-};
-
 class SequencedTensorGroup final : public TensorGroup, public Service {
  public:
   SequencedTensorGroup(const Communicator& communicator, std::shared_ptr<ChunkedTransport> chunked)
@@ -137,33 +117,27 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
   }
 
   void gather(const std::vector<Collective>& all, CollectiveTensors& tensors) {
-    std::vector<at::Tensor> bytes(size());
     int64_t most = 0;
     tensors.results.reserve(size());
     for (int peer = 0; peer < size(); ++peer) {
       const TensorHeader& header = all[peer].header;
       tensors.results.push_back(peer == rank() ? tensors.own : chunked_->allocate(header));
-      if (header.bytes() > 0) bytes[peer] = ChunkedTransport::bytes(tensors.results.back());
       most = std::max(most, header.bytes());
     }
+    const std::vector<at::Tensor> bytes = transformed(tensors.results, ChunkedTransport::bytes);
     for (const Range range : split({0, most}, chunked_->capacity())) {
-      std::vector<at::Tensor> pieces(size());
-      for (int peer = 0; peer < size(); ++peer) {
-        if (all[peer].header.bytes() <= range.begin) continue;
-        pieces[peer] = bytes[peer].slice(0, range.begin, range.end);
-      }
-      spread(pieces, at::kByte);
+      spread(transformed(bytes, [&](auto& each) { return each.slice(0, range.begin, range.end); }));
     }
   }
 
-  /// All-gathers `pieces` in place. Those without elements are undefined.
-  void spread(const std::vector<at::Tensor>& pieces, at::ScalarType type) {
-    Transfer transfer(size(), type);
+  /// All-gathers `pieces`, which may be empty, in place.
+  void spread(const std::vector<at::Tensor>& pieces) {
+    Transfer transfer(size(), pieces.front().scalar_type());
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank()) continue;
-      if (pieces[rank()].defined()) transfer.send[peer] = {pieces[rank()]};
-      transfer.into[peer] = pieces[peer];
-      transfer.counts[peer] = pieces[peer].defined() ? pieces[peer].numel() : 0;
+      if (pieces[rank()].numel() > 0) transfer.send[peer] = {pieces[rank()]};
+      transfer.counts[peer] = pieces[peer].numel();
+      if (pieces[peer].numel() > 0) transfer.into[peer] = pieces[peer];
     }
     chunked_->transport().exchange(transfer);
   }
@@ -178,8 +152,7 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
       const auto part_of = [&](const at::Tensor& flat, int owner) {
         if (size() == 2) return flat.slice(0, range.begin, range.end);
         const auto bound = [&](int at) { return range.begin + range.size() * at / size(); };
-        return bound(owner) == bound(owner + 1) ? at::Tensor()
-                                                : flat.slice(0, bound(owner), bound(owner + 1));
+        return flat.slice(0, bound(owner), bound(owner + 1));
       };
       const at::Tensor mine = part_of(own, rank());
       Transfer transfer(size(), own.scalar_type());
@@ -187,13 +160,13 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
       for (int peer = 0; peer < size(); ++peer) {
         totals[peer] = part_of(out, peer);
         if (peer == rank()) continue;
-        if (totals[peer].defined()) transfer.send[peer] = {part_of(own, peer)};
-        transfer.counts[peer] = mine.defined() ? mine.numel() : 0;
+        if (totals[peer].numel() > 0) transfer.send[peer] = {part_of(own, peer)};
+        transfer.counts[peer] = mine.numel();
       }
       std::vector<at::Tensor> terms = chunked_->transport().exchange(transfer);
       terms[rank()] = mine;
-      if (mine.defined()) add_in_order(totals[rank()], terms);
-      if (size() > 2) spread(totals, own.scalar_type());
+      if (mine.numel() > 0) add_in_order(totals[rank()], terms);
+      if (size() > 2) spread(totals);
     }
   }
 
@@ -205,7 +178,6 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
 
 std::shared_ptr<TensorGroup> make_tensor_group(const Communicator& communicator,
                                                std::shared_ptr<ChunkedTransport> chunked) {
-  if (!chunked) return std::make_shared<SingleRankTensorGroup>();
   return register_service(communicator,
                           std::make_shared<SequencedTensorGroup>(communicator, std::move(chunked)));
 }
