@@ -36,9 +36,8 @@ struct OwnRequest {
 struct InFlightMessage {
   int from = 0;
   P2PHeader header;
-  /// At the receiver: the message, and its long text on the device.
-  P2PMessage message = {};
-  at::Tensor text = {};
+  /// At the receiver. A long text travels as one more tensor, the last.
+  std::vector<at::Tensor> tensors = {};
   /// One for each exchange: the source and the target, each defined at its own end.
   std::deque<std::pair<at::Tensor, at::Tensor>> pieces = {};
 };
@@ -150,12 +149,15 @@ class SequencedP2P final : public P2P, public Service {
       }
       move(in_flight);
       for (InFlightMessage& each : in_flight) {
-        if (each.text.defined() && !each.text.is_cpu())
-          bytes_over(each.message.text).copy_(each.text);
+        if (each.header.peer != world_.rank() || each.header.bytes <= kLargestInlineText) continue;
+        each.header.text.resize(each.header.bytes);
+        bytes_over(each.header.text).copy_(each.tensors.back());
+        each.tensors.pop_back();
       }
     });
     for (InFlightMessage& each : in_flight) {
-      if (each.header.peer == world_.rank()) deliver(each.header.key, std::move(each.message));
+      if (each.header.peer != world_.rank()) continue;
+      deliver(each.header.key, {std::move(each.header.text), std::move(each.tensors)});
     }
   }
 
@@ -209,34 +211,29 @@ class SequencedP2P final : public P2P, public Service {
 
   void lay_out(InFlightMessage& in_flight, OwnRequest* own) {
     P2PHeader& header = in_flight.header;
-    P2PMessage& message = in_flight.message;
+    std::vector<at::Tensor> sent =
+        own != nullptr ? own->message.tensors : std::vector<at::Tensor>();
+    if (header.bytes > kLargestInlineText) {
+      header.tensors.push_back({at::kByte, {header.bytes}});
+      if (own != nullptr) sent.push_back(bytes_over(own->message.text).to(chunked_->device()));
+    }
     const bool receiving = header.peer == world_.rank();
-    const auto add = [&](int64_t bytes, const at::Tensor& source, const at::Tensor& target) {
+    for (size_t i = 0; i < header.tensors.size(); ++i) {
+      if (receiving) in_flight.tensors.push_back(chunked_->allocate(header.tensors[i]));
+      if (header.tensors[i].bytes() == 0) continue;
+      const at::Tensor source = own != nullptr ? ChunkedTransport::bytes(sent[i]) : at::Tensor();
+      const at::Tensor target =
+          receiving ? ChunkedTransport::bytes(in_flight.tensors[i]) : at::Tensor();
       if (in_flight.from == header.peer) {
         if (receiving) target.copy_(source);
-        return;
+        continue;
       }
-      for (const Range range : split({0, bytes}, chunked_->capacity())) {
+      for (const Range range : split({0, header.tensors[i].bytes()}, chunked_->capacity())) {
         const auto piece = [&](const at::Tensor& all) {
           return all.defined() ? all.narrow(0, range.begin, range.size()) : all;
         };
         in_flight.pieces.emplace_back(piece(source), piece(target));
       }
-    };
-    message.text = std::move(header.text);
-    if (header.bytes > kLargestInlineText) {
-      const at::Device device = chunked_->device();
-      message.text.resize(receiving ? header.bytes : 0);
-      if (receiving) in_flight.text = bytes_over(message.text).to(device);
-      add(header.bytes, own != nullptr ? bytes_over(own->message.text).to(device) : at::Tensor(),
-          in_flight.text);
-    }
-    for (size_t i = 0; i < header.tensors.size(); ++i) {
-      if (receiving) message.tensors.push_back(chunked_->allocate(header.tensors[i]));
-      if (header.tensors[i].bytes() == 0) continue;
-      add(header.tensors[i].bytes(),
-          own != nullptr ? ChunkedTransport::bytes(own->message.tensors[i]) : at::Tensor(),
-          receiving ? ChunkedTransport::bytes(message.tensors[i]) : at::Tensor());
     }
   }
 
