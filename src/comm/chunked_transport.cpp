@@ -41,15 +41,14 @@ int64_t TensorHeader::bytes() const {
   return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(type));
 }
 
-ChunkedTransport::ChunkedTransport(const Communicator& communicator, at::Device device,
-                                   bool may_share, const std::function<BackendPtr()>& backend,
-                                   const std::function<int64_t(Transport&, int64_t)>& set_hosts)
+ChunkedTransport::ChunkedTransport(Mesh& mesh, const Job& job, const Communicator& communicator,
+                                   at::Device device)
     : alarm_(communicator.sequencer().alarm()),
       device_(device),
       capacity_(chunk_capacity(!device.is_cpu())) {
   const int size = communicator.size();
   const int64_t chunk_bytes = capacity_ + kSpareBytes;
-  if (may_share) {
+  if (mesh.may_share_memory(communicator)) {
     const int64_t bytes = Outboxes::bytes_needed(size, chunk_bytes);
     const SharedMemory::Attempt attempt = communicator.share_memory(bytes, "prepare()");
     if (attempt.memory) {
@@ -65,10 +64,10 @@ ChunkedTransport::ChunkedTransport(const Communicator& communicator, at::Device 
   }
   buffer_bytes_ = 2 * chunk_bytes;
   const at::Tensor both = allocate({at::kByte, {buffer_bytes_}});
-  transport_ = make_c10d_transport(backend(), both.narrow(0, 0, chunk_bytes),
+  transport_ = make_c10d_transport(mesh.backend(job, communicator), both.narrow(0, 0, chunk_bytes),
                                    both.narrow(0, chunk_bytes, chunk_bytes), alarm_,
                                    communicator.job_ranks());
-  const int64_t shared_bytes = set_hosts(*transport_, chunk_bytes);
+  const int64_t shared_bytes = mesh.set_hosts(communicator, *transport_, chunk_bytes);
   shares_memory_ = shared_bytes > 0;
   buffer_bytes_ += shared_bytes;
   if (!device.is_cpu()) stream_ = new_stream(device, Priority::kHigh);
@@ -88,7 +87,7 @@ at::Tensor ChunkedTransport::allocate(const TensorHeader& header) const {
   return at::empty(header.sizes, at::TensorOptions(header.type).device(device_));
 }
 
-void ChunkedTransport::hand_over(const at::Tensor& tensor) const {
+void ChunkedTransport::record_use(const at::Tensor& tensor) const {
   if (device_.is_cpu() || tensor.numel() == 0) return;
   record_stream(current_stream(device_), tensor.storage());
 }

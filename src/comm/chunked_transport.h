@@ -3,7 +3,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "comm/group.h"
+#include "comm/mesh.h"
 #include "internals/streams.h"
 
 namespace aliquot {
@@ -37,11 +37,8 @@ class ChunkedTransport {
   /// What an exchange may carry beyond `capacity`, for a header.
   static constexpr int64_t kSpareBytes = 64;
 
-  /// Collective. Uses shared memory if it `may_share` and there is enough, and else `backend`.
-  /// `set_hosts` is Mesh::set_hosts, for a transport of the given capacity.
-  ChunkedTransport(const Communicator& communicator, at::Device device, bool may_share,
-                   const std::function<BackendPtr()>& backend,
-                   const std::function<int64_t(Transport&, int64_t)>& set_hosts);
+  /// Collective. Uses shared memory if the mesh allows it and there is enough, and else c10d.
+  ChunkedTransport(Mesh& mesh, const Job& job, const Communicator& communicator, at::Device device);
 
   at::Device device() const { return device_; }
   /// The most bytes of a tensor that go in one exchange.
@@ -54,7 +51,7 @@ class ChunkedTransport {
   void run(const std::function<void()>& body) const;
   at::Tensor allocate(const TensorHeader& header) const;
   /// Tensor::record_stream, for the thread that takes a tensor which the worker allocated.
-  void hand_over(const at::Tensor& tensor) const;
+  void record_use(const at::Tensor& tensor) const;
 
   /// The bytes of a dense tensor, flat; a view if it is contiguous.
   static at::Tensor bytes(const at::Tensor& tensor);

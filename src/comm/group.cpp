@@ -158,19 +158,6 @@ const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
   return gloo_;
 }
 
-SharedMemory::Attempt Group::share_within_host(const StorePtr& store, int64_t bytes,
-                                               Seconds timeout) {
-  std::vector<int> local_ranks = hosts().local_ranks(rank());
-  const int place = rank_among(local_ranks, rank());
-  const auto count = static_cast<int>(local_ranks.size());
-  for (int& local_rank : local_ranks) local_rank = sequencer_.job_ranks()[local_rank];
-  return SharedMemory::create(
-      place, count, bytes,
-      store_all_gather(group_store(store, "memory", local_ranks), place, count, timeout,
-                       "the other ranks in prepare()", local_ranks),
-      timeout);
-}
-
 int Group::register_model(Seconds timeout) {
   timeout_ = timeout;
   return ++models_;

@@ -52,9 +52,6 @@ class Group {
   /// an accelerator's tensors, from `make`. It is aborted when the job is left.
   BackendPtr device_backend(const std::vector<c10::DeviceIndex>& devices, at::DeviceType type,
                             const std::function<BackendPtr()>& make, Seconds timeout);
-  /// Collective among the ranks of this host, each time with a fresh `store`; see
-  /// SharedMemory::create.
-  SharedMemory::Attempt share_within_host(const StorePtr& store, int64_t bytes, Seconds timeout);
   /// Gives the next model its service number. The model waits `timeout` for other ranks.
   int register_model(Seconds timeout);
 

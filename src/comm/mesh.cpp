@@ -54,12 +54,8 @@ Mesh::Mesh(const Job& job, const Communicator& world, Grid grid, at::Device devi
   }
 
   const auto chunked_transport_of = [&](const Communicator& communicator) {
-    return chunked_transports_.emplace_back(std::make_shared<ChunkedTransport>(
-        communicator, device, may_share_memory(communicator),
-        [&] { return backend(job, communicator); },
-        [&](Transport& transport, int64_t capacity) {
-          return set_hosts(communicator, transport, capacity);
-        }));
+    return chunked_transports_.emplace_back(
+        std::make_shared<ChunkedTransport>(*this, job, communicator, device));
   };
   const std::shared_ptr<ChunkedTransport> across_job = chunked_transport_of(world_);
   world_collectives_ = make_tensor_group(world_, across_job);
@@ -94,10 +90,14 @@ int64_t Mesh::set_hosts(const Communicator& communicator, Transport& transport, 
   SharedMemory::Attempt attempt;
   if (may_share_ && count > 1) {
     const std::vector<int>& all = communicator.job_ranks();
-    const std::string name = concat("transport ", intra_host_transports_[communicator.group]++,
-                                    " of ", all.front(), "/", all.back(), "/", all.size());
-    attempt = communicator.group->share_within_host(prefix_store(store_, name), bytes,
-                                                    communicator.timeout);
+    const std::vector<int> here = transformed(local_ranks, [&](int rank) { return all[rank]; });
+    const std::string name =
+        concat("transport ", intra_host_transports_[communicator.group]++, " of ", all.front(), "/",
+               all.back(), "/", all.size(), " at ", here.front());
+    const AllGather all_gather =
+        store_all_gather(prefix_store(store_, name), place, count, communicator.timeout,
+                         "the other ranks in prepare()", here);
+    attempt = SharedMemory::create(place, count, bytes, all_gather, communicator.timeout);
   }
   if (!attempt.obstacle.empty() && place == 0) {
     notice(concat("no shared memory on the host of rank ", communicator.job_rank(), " (",
@@ -154,19 +154,16 @@ Subgroup Mesh::stage_group() const {
 Subgroup Mesh::replicate_group() const {
   if (grid_.shard_groups.empty()) return Subgroup(data_);
   const std::vector<int> leaders = grid_.leaders(place().pipeline_rank, place().tensor);
-  std::vector<std::vector<int>> groups;
-  groups.reserve(leaders.size());
-  for (const int leader : leaders) groups.push_back(grid_.data_group(leader));
+  const auto groups = transformed(leaders, [&](int leader) { return grid_.data_group(leader); });
   return join_groups(
       groups, world_.rank(), [=, this](const std::string& call, const std::string& text) {
         const std::string own = encode(data_.all_gather_object(call, text));
         std::vector<std::string> all;
         if (data_.rank() == 0) {
           for (const int leader : leaders) p2p_->send(leader, concat(call, world_.rank()), {own});
-          all.reserve(leaders.size());
-          for (const int leader : leaders) {
-            all.push_back(p2p_->receive(concat(call, leader), "the other ranks in " + call).text);
-          }
+          all = transformed(leaders, [&](int leader) {
+            return p2p_->receive(concat(call, leader), "the other ranks in " + call).text;
+          });
         }
         return data_.all_gather_object(call, all).front();
       });

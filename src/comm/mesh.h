@@ -50,17 +50,12 @@ class Subgroup {
   const std::vector<int>& ranks() const { return ranks_; }
   int rank() const { return rank_; }
   /// The index of a job rank in `ranks`.
-  size_t place_of(int rank) const {
-    return std::ranges::lower_bound(ranks_, rank) - ranks_.begin();
-  }
+  size_t place_of(int rank) const { return rank_among(ranks_, rank); }
 
   /// Collective: a sync point. Gives every rank's `value`, in the order of `ranks`.
   template <class T>
   std::vector<T> all_gather_object(const std::string& call, const T& value) const {
-    std::vector<T> values;
-    values.reserve(ranks_.size());
-    for (const std::string& text : gather_(call, encode(value))) values.push_back(decode<T>(text));
-    return values;
+    return transformed(gather_(call, encode(value)), decode<T>);
   }
 
  private:

@@ -89,7 +89,7 @@ class SequencedP2P final : public P2P, public Service {
     const std::lock_guard lock(mutex_);
     const auto found = arrived_.lower_bound(key);
     if (found == arrived_.end() || found->first != key) return std::nullopt;
-    for (const at::Tensor& tensor : found->second.tensors) chunked_->hand_over(tensor);
+    for (const at::Tensor& tensor : found->second.tensors) chunked_->record_use(tensor);
     return std::move(arrived_.extract(found).mapped());
   }
 

@@ -55,7 +55,7 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
   }
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const std::string& call) override {
     std::vector<at::Tensor> results = join(tensor, false, call);
-    for (const at::Tensor& result : results) chunked_->hand_over(result);
+    for (const at::Tensor& result : results) chunked_->record_use(result);
     return results;
   }
   std::vector<std::string> all_gather(const std::string& text, const std::string& call) override {
