@@ -83,7 +83,8 @@ void ChunkedTransport::run(const std::function<void()>& body) const {
 }
 
 at::Tensor ChunkedTransport::allocate(const TensorHeader& header) const {
-  const Meter::Charged for_the_pass;
+  const Meter::Ceiling unlimited;
+  const Meter::Enforced counted_for_the_pass(&unlimited);
   return at::empty(header.sizes, at::TensorOptions(header.type).device(device_));
 }
 

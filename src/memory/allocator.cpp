@@ -61,10 +61,9 @@ void CpuAllocator::enforce_ceiling(int64_t bytes) {
 void* CpuAllocator::take_metered(int64_t bytes) {
   const bool bounded = ceiling != nullptr;
   if (bounded) enforce_ceiling(bytes);
-  const pid_t thread = bounded ? kAnyPass : pass_thread;
   const std::lock_guard lock(mutex);
-  if (thread == 0) return metered.take_for_other_thread(bytes);
-  return metered.take(bytes, thread == kAnyPass || thread == counted_thread ? counting : nullptr);
+  if (!bounded && pass_thread == 0) return metered.take_for_other_thread(bytes);
+  return metered.take(bytes, bounded || pass_thread == counted_thread ? counting : nullptr);
 }
 
 // Torch's raw interface also frees here what `before_` allocated.

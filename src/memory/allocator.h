@@ -25,8 +25,6 @@ class CpuAllocator final : public c10::Allocator, public ProcessState {
  public:
   static constexpr int64_t kSmallestMetered = 16 * kKiB;
   static constexpr int64_t kSmallestPooled = 32 * kKiB;
-  /// As `pass_thread`: allocate for whichever pass is being counted.
-  static constexpr pid_t kAnyPass = -1;
 
   /// The limit on this thread's allocations, which also makes them count. May be null.
   static inline thread_local const Meter::Ceiling* ceiling = nullptr;

@@ -121,11 +121,4 @@ Meter::Enforced::~Enforced() {
   CpuAllocator::ceiling = outer_;
 }
 
-Meter::Charged::Charged()
-    : outer_(std::exchange(CpuAllocator::pass_thread, CpuAllocator::kAnyPass)) {}
-
-Meter::Charged::~Charged() {
-  CpuAllocator::pass_thread = outer_;
-}
-
 }  // namespace aliquot

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <sys/types.h>
 
 #include <functional>
 #include <memory>
@@ -21,8 +20,8 @@ class Meter {
   ~Meter();
 
   /// Until `stop`, or another Meter's `start`, counts the tensors that are made on this thread, on
-  /// its intra-op threads, and under an `Enforced` ceiling or a `Charged`. So a data loader's are
-  /// left out. On an accelerator it counts all.
+  /// its intra-op threads, and under an `Enforced` ceiling. So a data loader's are left out.
+  /// On an accelerator it counts all.
   void start();
   void stop();
 
@@ -39,9 +38,9 @@ class Meter {
   /// Where it is enforced, a CPU tensor that would take the count over `limit` first
   /// calls `relieve` with the excess, and then, if that was not enough, `refuse`, which must throw.
   struct Ceiling {
-    int64_t limit = 0;
-    std::function<void(int64_t)> relieve;
-    std::function<void()> refuse;
+    int64_t limit = INT64_MAX;
+    std::function<void(int64_t)> relieve = {};
+    std::function<void()> refuse = {};
   };
   /// Puts this thread's allocations under a ceiling while it lives.
   class Enforced {
@@ -54,18 +53,6 @@ class Meter {
 
    private:
     const Ceiling* outer_;
-  };
-
-  /// While it lives, this thread makes tensors for the pass that is running.
-  class Charged {
-   public:
-    Charged();
-    Charged(const Charged&) = delete;
-    Charged& operator=(const Charged&) = delete;
-    ~Charged();
-
-   private:
-    pid_t outer_;
   };
 
   /// Bytes of the CPU tensors of threads that have had no part in any metered pass.
