@@ -14,9 +14,11 @@ namespace aliquot {
 namespace {
 
 /// Copies in order, each when it is waited for or has lain a while.
-class LateCopier {
+class DelayedTier final : public Tier, public std::enable_shared_from_this<DelayedTier> {
  public:
-  explicit LateCopier(TierAccountPtr account) : account(std::move(account)) {}
+  explicit DelayedTier(TierAccountPtr account) : account(std::move(account)) {}
+
+  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override;
 
   int64_t start(void* to, const void* from, size_t bytes) {
     const std::lock_guard lock(mutex_);
@@ -47,6 +49,8 @@ class LateCopier {
     size_t bytes;
   };
 
+  at::Tensor make_test_buffer() const override { return at::empty({kMiB}, at::kByte); }
+
   void work(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     while (changed_.wait(lock, stop, [&] { return !queue_.empty(); })) {
@@ -69,27 +73,27 @@ class LateCopier {
 
 class LateCopy final : public Copy {
  public:
-  LateCopy(std::shared_ptr<LateCopier> copier, int64_t number, std::array<at::Tensor, 2> ends)
-      : copier_(std::move(copier)), number_(number), ends_(std::move(ends)) {}
-  ~LateCopy() override { copier_->wait(number_); }
+  LateCopy(std::shared_ptr<DelayedTier> tier, int64_t number, std::array<at::Tensor, 2> ends)
+      : tier_(std::move(tier)), number_(number), ends_(std::move(ends)) {}
+  ~LateCopy() override { tier_->wait(number_); }
 
-  bool done() const override { return copier_->done(number_); }
+  bool done() const override { return tier_->done(number_); }
   void wait() override {
-    copier_->home.require();
-    const Stopwatch watch(copier_->account->waited);
-    copier_->wait(number_);
+    tier_->home.require();
+    const Stopwatch watch(tier_->account->waited);
+    tier_->wait(number_);
   }
 
  private:
-  std::shared_ptr<LateCopier> copier_;
+  std::shared_ptr<DelayedTier> tier_;
   int64_t number_;
   std::array<at::Tensor, 2> ends_;
 };
 
 class LateAllocation final : public Allocation {
  public:
-  LateAllocation(std::shared_ptr<LateCopier> copier, Buffer memory)
-      : copier_(std::move(copier)), memory_(std::move(memory)) {}
+  LateAllocation(std::shared_ptr<DelayedTier> tier, Buffer memory)
+      : tier_(std::move(tier)), memory_(std::move(memory)) {}
 
   std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
     return start(address(offset, from), from.const_data_ptr(), from);
@@ -102,42 +106,31 @@ class LateAllocation final : public Allocation {
 
  private:
   void* address(int64_t offset, const at::Tensor& tensor) const {
-    copier_->home.require();
+    tier_->home.require();
     return static_cast<std::byte*>(memory_.tensor.data_ptr()) +
            range_in_allocation(memory_.tensor.numel(), offset, tensor).begin;
   }
 
   std::unique_ptr<Copy> start(void* to, const void* from, const at::Tensor& tensor) {
-    return std::make_unique<LateCopy>(copier_, copier_->start(to, from, tensor.nbytes()),
+    return std::make_unique<LateCopy>(tier_, tier_->start(to, from, tensor.nbytes()),
                                       std::array{memory_.tensor, tensor});
   }
 
-  std::shared_ptr<LateCopier> copier_;
+  std::shared_ptr<DelayedTier> tier_;
   Buffer memory_;
 };
 
-class DelayedTier final : public Tier {
- public:
-  explicit DelayedTier(std::shared_ptr<LateCopier> copier) : copier_(std::move(copier)) {}
-
-  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override {
-    return std::make_unique<LateAllocation>(
-        copier_, allocate(*copier_->account->ledger, kind, bytes, at::kByte, at::kCPU));
-  }
-
- private:
-  at::Tensor make_test_buffer() const override { return at::empty({kMiB}, at::kByte); }
-
-  std::shared_ptr<LateCopier> copier_;
-};
+std::unique_ptr<Allocation> DelayedTier::reserve(Kind kind, int64_t bytes) {
+  return std::make_unique<LateAllocation>(
+      shared_from_this(), allocate(*account->ledger, kind, bytes, at::kByte, at::kCPU));
+}
 
 }  // namespace
 
-std::unique_ptr<Tier> make_delayed_tier(TierAccountPtr account) {
-  const std::shared_ptr<LateCopier> copier(new LateCopier(std::move(account)), [](LateCopier* own) {
-    if (!own->home.forked()) delete own;
-  });
-  return std::make_unique<DelayedTier>(copier);
+std::shared_ptr<Tier> make_delayed_tier(TierAccountPtr account) {
+  return {new DelayedTier(std::move(account)), [](DelayedTier* tier) {
+            if (!tier->home.forked()) delete tier;
+          }};
 }
 
 }  // namespace aliquot

@@ -17,15 +17,28 @@ struct DeviceLink {
   c10::Stream downloads;
 };
 
-struct Disk {
-  Disk(const Path& folder, at::Device device, TierAccountPtr account, Ledger& memory,
-       OnTierFailure on_failure)
+struct DiskTier final : Tier, std::enable_shared_from_this<DiskTier> {
+  DiskTier(const Path& folder, at::Device device, TierAccountPtr account, Ledger& memory,
+           OnTierFailure on_failure)
       : file(folder, std::move(on_failure)),
         account(std::move(account)),
         buffers(memory.record(Kind::kBuffers, SwapFile::kMemoryBytes)) {
     if (device.is_cpu()) return;
     link = {std::make_shared<PinnedPool>(memory.shared_from_this(), device),
             new_stream(device, Priority::kNormal), new_stream(device, Priority::kNormal)};
+  }
+
+  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override;
+  void set_aside(int64_t bytes) override { file.set_aside(bytes); }
+
+  at::Tensor make_test_buffer() const override {
+    const auto uncounted = std::make_shared<Ledger>();
+    at::Tensor bytes = allocate(*uncounted, Kind::kBuffers, 2 * kMiB, at::kByte, at::kCPU).tensor;
+    // Noise, as zeros are no work for a disk that compresses.
+    auto* words = static_cast<uint64_t*>(bytes.data_ptr());
+    for (size_t i = 0; i < bytes.nbytes() / sizeof(uint64_t); ++i)
+      words[i] = i * 0x9E3779B97F4A7C15;
+    return bytes;
   }
 
   SwapFile file;
@@ -37,18 +50,15 @@ struct Disk {
 /// A copy of a CPU tensor, which the file's threads use once `ready` has been reached.
 class DiskCopy final : public Copy {
  public:
-  DiskCopy(std::shared_ptr<Disk> disk, bool writing, Range bytes, at::Tensor tensor,
-           const std::optional<StreamPoint>& ready = std::nullopt)
+  DiskCopy(std::shared_ptr<DiskTier> disk, bool writing, Range bytes, at::Tensor tensor,
+           const StreamPoint& ready = StreamPoint(at::kCPU))
       : disk_(std::move(disk)), tensor_(std::move(tensor)) {
-    SwapFile::AwaitMemory await_memory;
-    if (ready) {
-      await_memory = [point = *ready] {
-        try {
-          point.wait();
-        } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the next call says it
-        }
-      };
-    }
+    const auto await_memory = [ready] {
+      try {
+        ready.wait();
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the next call says it
+      }
+    };
     work_ = writing ? disk_->file.write(bytes, tensor_.const_data_ptr(), await_memory)
                     : disk_->file.read(bytes, tensor_.data_ptr(), await_memory);
     (writing ? disk_->account->bytes_written : disk_->account->bytes_read) += bytes.size();
@@ -66,7 +76,7 @@ class DiskCopy final : public Copy {
   }
 
  private:
-  std::shared_ptr<Disk> disk_;
+  std::shared_ptr<DiskTier> disk_;
   at::Tensor tensor_;
   SwapFile::Work work_;
 };
@@ -75,7 +85,7 @@ class DiskCopy final : public Copy {
 /// to the device when it is waited for.
 class DeviceDiskCopy final : public Copy {
  public:
-  DeviceDiskCopy(const std::shared_ptr<Disk>& disk, bool writing, Range bytes,
+  DeviceDiskCopy(const std::shared_ptr<DiskTier>& disk, bool writing, Range bytes,
                  const at::Tensor& tensor)
       : uploads_(disk->link->uploads),
         callers_stream_(current_stream(tensor.device())),
@@ -131,7 +141,7 @@ class DeviceDiskCopy final : public Copy {
 
 class DiskAllocation final : public Allocation {
  public:
-  DiskAllocation(std::shared_ptr<Disk> disk, Kind kind, int64_t bytes)
+  DiskAllocation(std::shared_ptr<DiskTier> disk, Kind kind, int64_t bytes)
       : disk_(std::move(disk)),
         bytes_(bytes),
         reserved_(disk_->file.reserve(bytes)),
@@ -152,41 +162,22 @@ class DiskAllocation final : public Allocation {
     return std::make_unique<DiskCopy>(disk_, writing, bytes, std::move(tensor));
   }
 
-  std::shared_ptr<Disk> disk_;
+  std::shared_ptr<DiskTier> disk_;
   int64_t bytes_;
   Range reserved_;
   Ledger::Entry entry_;
 };
 
-class DiskTier final : public Tier {
- public:
-  explicit DiskTier(std::shared_ptr<Disk> disk) : disk_(std::move(disk)) {}
-
-  std::unique_ptr<Allocation> reserve(Kind kind, int64_t bytes) override {
-    return std::make_unique<DiskAllocation>(disk_, kind, bytes);
-  }
-  void set_aside(int64_t bytes) override { disk_->file.set_aside(bytes); }
-
- private:
-  at::Tensor make_test_buffer() const override {
-    const auto uncounted = std::make_shared<Ledger>();
-    at::Tensor bytes = allocate(*uncounted, Kind::kBuffers, 2 * kMiB, at::kByte, at::kCPU).tensor;
-    // Noise, as zeros are no work for a disk that compresses.
-    auto* words = static_cast<uint64_t*>(bytes.data_ptr());
-    for (size_t i = 0; i < bytes.nbytes() / sizeof(uint64_t); ++i)
-      words[i] = i * 0x9E3779B97F4A7C15;
-    return bytes;
-  }
-
-  std::shared_ptr<Disk> disk_;
-};
+std::unique_ptr<Allocation> DiskTier::reserve(Kind kind, int64_t bytes) {
+  return std::make_unique<DiskAllocation>(shared_from_this(), kind, bytes);
+}
 
 }  // namespace
 
-std::unique_ptr<Tier> make_disk_tier(const Path& folder, at::Device device, TierAccountPtr account,
+std::shared_ptr<Tier> make_disk_tier(const Path& folder, at::Device device, TierAccountPtr account,
                                      Ledger& memory, OnTierFailure on_failure) {
-  return std::make_unique<DiskTier>(
-      std::make_shared<Disk>(folder, device, std::move(account), memory, std::move(on_failure)));
+  return std::make_shared<DiskTier>(folder, device, std::move(account), memory,
+                                    std::move(on_failure));
 }
 
 }  // namespace aliquot

@@ -121,8 +121,8 @@ class PinnedTier final : public Tier {
 
 }  // namespace
 
-std::unique_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account) {
-  return std::make_unique<PinnedTier>(device, std::move(account));
+std::shared_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account) {
+  return std::make_shared<PinnedTier>(device, std::move(account));
 }
 
 std::unique_ptr<Allocation> allocation_over(const at::Tensor& memory, TierAccountPtr account) {

@@ -11,9 +11,6 @@ namespace aliquot {
 /// destroyed.
 class Copy {
  public:
-  Copy() = default;
-  Copy(const Copy&) = delete;
-  Copy& operator=(const Copy&) = delete;
   virtual ~Copy() = default;
   virtual bool done() const = 0;
   /// Afterwards the calling thread's stream may use the tensor. Throws what went wrong.

@@ -29,10 +29,10 @@ using OnTierFailure = std::function<void(const std::string&)>;
 /// CPU, with copies that are carried out late, so that the order of copies can be tested there.
 bool has_host_tier(at::Device device);
 
-std::unique_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account);
-std::unique_ptr<Tier> make_delayed_tier(TierAccountPtr account);
+std::shared_ptr<Tier> make_pinned_tier(at::Device device, TierAccountPtr account);
+std::shared_ptr<Tier> make_delayed_tier(TierAccountPtr account);
 /// For tensors on the CPU or on `device`. `memory` counts its buffers.
-std::unique_ptr<Tier> make_disk_tier(const std::filesystem::path& folder, at::Device device,
+std::shared_ptr<Tier> make_disk_tier(const std::filesystem::path& folder, at::Device device,
                                      TierAccountPtr account, Ledger& memory,
                                      OnTierFailure on_failure);
 
@@ -66,8 +66,8 @@ class Tiers {
   TierAccountPtr disk_account_ = std::make_shared<TierAccount>();
   std::shared_ptr<Ledger> cpu_ledger_;
   std::mutex mutex_;
-  std::unique_ptr<Tier> host_;
-  std::unique_ptr<Tier> disk_;
+  std::shared_ptr<Tier> host_;
+  std::shared_ptr<Tier> disk_;
 };
 
 /// The bytes that `tensor` takes from `offset` on. Throws if it does not fit in `size`.
