@@ -66,18 +66,18 @@ struct Bf16 {
 /// Ties round away from zero: rounding them to even would need a 17th bit to be undone.
 struct WideBf16 {
   uint16_t* values;
-  int16_t* remainders;
+  int16_t* low_bits;
 
   ALIQUOT_INLINE float load(int64_t i) const {
     const uint32_t rounded = uint32_t{values[i]} << 16;
-    const uint32_t exact = rounded + static_cast<uint32_t>(int32_t{remainders[i]});
+    const uint32_t exact = rounded + static_cast<uint32_t>(int32_t{low_bits[i]});
     // A zero written straight into `values` must not borrow from its sign.
     return from_bits(((rounded ^ exact) & kSign) != 0 ? rounded : exact);
   }
   ALIQUOT_INLINE void store(int64_t i, float value) const {
     const uint32_t bits = bits_for_rounding(value);
     values[i] = static_cast<uint16_t>((bits + 0x8000) >> 16);
-    remainders[i] = static_cast<int16_t>(bits);
+    low_bits[i] = static_cast<int16_t>(bits);
   }
 };
 
@@ -92,16 +92,16 @@ struct F16 {
 
 struct WideF16 {
   uint16_t* values;
-  float* exact;
+  float* low_bits;
 
   /// A number written straight into `values` takes the place of the exact one.
   ALIQUOT_INLINE float load(int64_t i) const {
-    const float wide = exact[i];
+    const float exact = low_bits[i];
     const float stored = from_half(values[i]);
-    return to_half(wide) == values[i] ? wide : stored;
+    return to_half(exact) == values[i] ? exact : stored;
   }
   ALIQUOT_INLINE void store(int64_t i, float value) const {
-    exact[i] = value;
+    low_bits[i] = value;
     values[i] = static_cast<uint16_t>(to_half(value));
   }
 };

@@ -33,8 +33,7 @@ ALIQUOT_INLINE void prefetch(const Number* numbers, int64_t at) {
 template <class View>
 ALIQUOT_INLINE void prefetch_view(const View& view, int64_t at) {
   prefetch(view.values, at);
-  if constexpr (requires { view.remainders; }) prefetch(view.remainders, at);
-  if constexpr (requires { view.exact; }) prefetch(view.exact, at);
+  if constexpr (requires { view.low_bits; }) prefetch(view.low_bits, at);
 }
 
 template <Rule kRule>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -33,29 +34,22 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     return held_;
   }
 
-  int64_t peak() const {
-    const std::lock_guard lock(mutex_);
-    return peak_;
-  }
-
+  int64_t peak() const { return peak_; }
   /// The part of `held` that was recorded as `in_tensor`.
-  int64_t in_tensors() const {
-    const std::lock_guard lock(mutex_);
-    return in_tensors_;
-  }
+  int64_t in_tensors() const { return in_tensors_; }
 
  private:
   void add(Kind kind, int64_t bytes, bool in_tensor) {
     const std::lock_guard lock(mutex_);
     in_tensors_ += in_tensor ? bytes : 0;
     held_[kind] += bytes;
-    peak_ = std::max(peak_, held_.total());
+    peak_ = std::max(peak_.load(), held_.total());
   }
 
   mutable std::mutex mutex_;
   Footprint held_;
-  int64_t peak_ = 0;
-  int64_t in_tensors_ = 0;
+  std::atomic<int64_t> peak_ = 0;
+  std::atomic<int64_t> in_tensors_ = 0;
 };
 
 }  // namespace aliquot

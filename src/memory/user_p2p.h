@@ -3,18 +3,30 @@
 // need none of this, as they are launched only when all their ranks have come.
 #pragma once
 
+#include <atomic>
+
 #include "internals/streams.h"
 
 namespace aliquot {
 
+inline std::atomic<bool> user_p2p_pending = false;
+
 /// A user's send or receive is being queued on an accelerator. The program may make any stream wait
 /// for it, at any time.
-void expect_user_p2p();
+inline void expect_user_p2p() {
+  user_p2p_pending = true;
+}
+
 /// Called after a sync point, when every rank has joined the sends and receives before it.
-void forget_user_p2p();
+inline void forget_user_p2p() {
+  user_p2p_pending = false;
+}
 
 /// The current stream's point, for another stream to wait for. Blocks first if a user's send or
 /// receive may still be pending.
-StreamPoint point_past_user_p2p(c10::Device device);
+inline StreamPoint point_past_user_p2p(c10::Device device) {
+  if (user_p2p_pending) synchronize(device);
+  return StreamPoint(device);
+}
 
 }  // namespace aliquot
