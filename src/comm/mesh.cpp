@@ -111,18 +111,21 @@ int64_t Mesh::set_hosts(const Communicator& communicator, Transport& transport, 
   return attempt.memory ? bytes / count : 0;
 }
 
-std::vector<std::string> Mesh::gather(const std::string& call, const std::string& text) const {
-  // A rank's peers in the child groups must know that it has no more work for them.
-  std::vector<std::pair<const Communicator*, Sequencer::WorkHandle>> fences;
-  for (const Communicator* child : {&data_, &tensor_communicator_}) {
-    if (child->group == world_.group) continue;
-    fences.emplace_back(child,
-                        child->sequencer().enqueue({RequestKind::kSyncPoint, child->model, call}));
-  }
-  std::vector<std::string> texts = world_.all_gather_object(call, text);
-  for (const auto& [child, handle] : fences) child->wait(handle, "the other ranks in " + call);
-  if (p2p_) p2p_->flush(call);
-  return texts;
+Subgroup Mesh::job() const {
+  const auto gather = [this](const std::string& call, const std::string& text) {
+    // A rank's peers in the child groups must know that it has no more work for them.
+    std::vector<std::pair<const Communicator*, Sequencer::WorkHandle>> fences;
+    for (const Communicator* child : {&data_, &tensor_communicator_}) {
+      if (child->group == world_.group) continue;
+      fences.emplace_back(
+          child, child->sequencer().enqueue({RequestKind::kSyncPoint, child->model, call}));
+    }
+    std::vector<std::string> texts = world_.all_gather_object(call, text);
+    for (const auto& [child, handle] : fences) child->wait(handle, "the other ranks in " + call);
+    if (p2p_) p2p_->flush(call);
+    return texts;
+  };
+  return {world_.job_ranks(), world_.rank(), gather};
 }
 
 // The shard group goes first: a rank that waited for the other shard groups while its own waited
@@ -131,11 +134,6 @@ std::vector<std::string> Mesh::try_all_gather_object(const std::string& call,
                                                      const std::string& text) const {
   const std::vector<std::string> texts = data_.try_all_gather_object(call, text);
   return texts.empty() || is_flat() ? texts : world_.try_all_gather_object(call, text);
-}
-
-Subgroup Mesh::job() const {
-  return {world_.job_ranks(), world_.rank(),
-          [this](const std::string& call, const std::string& text) { return gather(call, text); }};
 }
 
 Subgroup Mesh::stage_group() const {

@@ -130,8 +130,6 @@ class Mesh {
   Usage usage() const;
 
  private:
-  std::vector<std::string> gather(const std::string& call, const std::string& text) const;
-
   Grid grid_;
   Communicator world_;
   Communicator data_;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <any>
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <memory>

@@ -56,16 +56,13 @@ SharedMemory::Attempt SharedMemory::create(int rank, int size, int64_t bytes,
   const int64_t length = bytes * (rank + 1) / size - begin;
   int error = EINTR;
   while (error == EINTR) error = length > 0 ? ::posix_fallocate(file.get(), begin, length) : 0;
+  void* data = MAP_FAILED;
+  if (error == 0) data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   std::shared_ptr<SharedMemory> memory;
-  if (error == 0) {
-    void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-    if (data == MAP_FAILED) {
-      error = errno;
-    } else {
-      memory = std::make_shared<SharedMemory>(static_cast<std::byte*>(data), bytes);
-    }
-  }
-  if (error != 0) {
+  if (data != MAP_FAILED) {
+    memory = std::make_shared<SharedMemory>(static_cast<std::byte*>(data), bytes);
+  } else {
+    if (error == 0) error = errno;
     obstacle =
         concat("reserving ", format_bytes(bytes), " in ", folder, ": ", system_message(error));
   }

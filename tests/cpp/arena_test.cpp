@@ -51,7 +51,7 @@ TEST(Arena, KeepsAPageUntilItHasLainIdle) {
   EXPECT_FALSE(survives(4));
 }
 
-TEST(Arena, WithNoRoomGivesAndOwnsNothing) {
+TEST(Arena, WithNoCapacityGivesAndOwnsNothing) {
   Arena arena(0);
   EXPECT_EQ(arena.take(1), nullptr);
   EXPECT_FALSE(arena.owns(&arena));

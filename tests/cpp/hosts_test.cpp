@@ -46,7 +46,7 @@ TEST(Hosts, AHostsRanksRelayTheOthersInEvenShares) {
   }
 }
 
-TEST(Grid, SeatsKeepAsManyTensorGroupsOnOneHostAsCanBe) {
+TEST(Grid, OrderByHostKeepsAsManyTensorGroupsOnOneHostAsCanBe) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {
     Grid grid{1 + trial % 3, {1, 1 + trial % 2}, 1 + trial % 4};
@@ -77,7 +77,7 @@ TEST(Grid, APipelineCrossesHostsAndItsDataGroupsDoNot) {
   EXPECT_TRUE(grid.shard_groups.empty());
 }
 
-TEST(Grid, IslandsDivideEachPositionAndKeepTensorGroupsWhole) {
+TEST(Grid, ShardGroupsDivideEachPipelineRankAndKeepTensorGroupsWhole) {
   Grid flat{5};
   flat.divide_by(lettered("abcab"));
   EXPECT_EQ(flat.data_group(4), (std::vector{1, 4}));

@@ -267,7 +267,7 @@ TEST(SharedMemory, AllRanksSeeOneAnothersWrites) {
   });
 }
 
-TEST(SharedMemory, TooLittleRoomIsFoundAtOnceByAllRanks) {
+TEST(SharedMemory, TooLittleSpaceIsFoundAtOnceByAllRanks) {
   run_ranks(2, [](const Rank& place) {
     const auto attempt =
         SharedMemory::create(place.rank, 2, kMiB << 30, place.all_gather, kPatience);
