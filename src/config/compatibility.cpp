@@ -29,9 +29,8 @@ bool is_uneven(const std::optional<std::vector<int>>& replicas) {
 }
 
 std::vector<CompatibilityRule> declare_rules() {
-  const Feature stage_below_2{"`stage` 0 or 1", "stage", ALIQUOT_WHEN(options.stage < 2)};
+  const Feature stage_below_3{"`stage` 0, 1 or 2", "stage", ALIQUOT_WHEN(options.stage < 3)};
   const Feature stage_0{"`stage=0`", "stage", ALIQUOT_WHEN(options.stage == 0)};
-  const Feature stage_2{"`stage=2`", "stage", ALIQUOT_WHEN(options.stage == 2)};
   const Feature fp16{"fp16", "precision", ALIQUOT_WHEN(options.precision == "fp16")};
   const Feature max_grad_norm = ALIQUOT_SET(max_grad_norm);
   const Feature weights = ALIQUOT_SET(weights);
@@ -124,9 +123,9 @@ std::vector<CompatibilityRule> declare_rules() {
       {tensor_plan, kNeeds, {tensor}, "it says how those ranks divide each layer",
        "set that, or leave it out"},
 
-      {host_copy, kExcludes, {stage_below_2, stage_2}, "every rank has all the weights already",
+      {host_copy, kExcludes, {stage_below_3}, "every rank has all the weights already",
        "use stage=3"},
-      {compressed_weights, kExcludes, {stage_below_2, stage_2},
+      {compressed_weights, kExcludes, {stage_below_3},
        "only stage 3 gathers the weights that a pass uses", R"(use compress="gradients")"},
       {uneven_replicas, kExcludes, {interleaving, pipedream_2bw},
        "that schedule is written for stages that all take the same micro-batches",
@@ -172,7 +171,7 @@ std::vector<CompatibilityRule> declare_rules() {
        "a local step involves one group of data-parallel ranks, which must hold the whole model"},
       {local_sgd, kExcludes, {served}, "each takes the step in its own way"},
 
-      {served, kExcludes, {stage_below_2, stage_2},
+      {served, kExcludes, {stage_below_3},
        "every rank has whole weights and gradients, and the server shards the rest",
        "leave stage unset"},
       {served, kExcludes, {fp16}, "ranks at different steps would have different loss scales",

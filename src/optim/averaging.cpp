@@ -1,37 +1,27 @@
 #include "optim/averaging.h"
 
-#include <set>
+#include <map>
 
 namespace aliquot {
 
-Averaging::Averaging(Shards& shards, Replicas& replicas, FusedOptimizer& optimizer)
-    : shards_(shards),
-      replicas_(replicas),
-      optimizer_(optimizer),
-      changed_(shards.layout().parameters().size(), '0') {}
-
 void Averaging::mark_changed(int parameter) {
   const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
-  if (!c10::isIntegralType(type, true)) changed_[parameter] = '1';
+  if (!c10::isIntegralType(type, true)) changed_.insert(parameter);
 }
 
-void Averaging::average(StateKind state_kind, const std::vector<bool>& wanted,
+void Averaging::average(StateKind state_kind, const std::set<int>& parameters,
                         const std::string& call) {
   ShardStore& store = shards_.store();
-  const Layout& layout = store.layout();
   const bool weights = state_kind == StateKind::kWeights;
-  const auto is_wide = [&](int unit) { return weights && is_half(layout.units()[unit].format); };
-  std::set<int> units;
-  for (int parameter = 0; parameter < std::ssize(wanted); ++parameter) {
-    if (wanted[parameter]) units.insert(layout.parameters()[parameter].unit);
-  }
-  for (const int unit : units) {
-    if (is_wide(unit)) store.ensure(StateKind::kWeightsLowBits, unit);
+  std::map<int, bool> wide_by_unit;
+  for (const int parameter : parameters) {
+    const int unit = store.layout().parameters()[parameter].unit;
+    wide_by_unit[unit] = weights && store.ensure_low_bits(unit);
   }
 
   using Run = Replicas::Run;
   const auto lease = [&](const Run& run, Access access) {
-    return run.lease(store, state_kind, is_wide(layout.parameters()[run.parameter].unit), access);
+    return weights ? store.lease_masters(run, access) : store.lease(state_kind, false, run, access);
   };
   const auto read = [&](const Run& run, const at::Tensor& term) {
     Lease own = lease(run, Access::kRead);
@@ -50,61 +40,46 @@ void Averaging::average(StateKind state_kind, const std::vector<bool>& wanted,
   };
   {
     const Stopwatch watch(shards_.times().reduce);
-    replicas_.sum({.what = weights ? "weights" : "moments",
-                   .wanted = [&](int parameter) { return wanted[parameter]; },
-                   .read = read,
-                   .write = write});
+    const auto wanted = [&](int parameter) { return parameters.contains(parameter); };
+    replicas_.sum({weights ? "weights" : "moments", wanted, read, write});
   }
   store.finish_writes();
 
   shards_.barrier(call);
-  const bool whole_optimizer = store.policy().optimizer == Placement::kWhole;
-  for (const int unit : units) {
-    if (weights ? store.policy().weights == Placement::kWhole : whole_optimizer) {
+  const Policy& policy = store.policy();
+  for (const auto& [unit, wide] : wide_by_unit) {
+    if ((weights ? policy.weights : policy.optimizer) == Placement::kWhole)
       shards_.all_gather(state_kind, state_kind, unit);
-    }
-    if (whole_optimizer && is_wide(unit)) {
+    if (wide && policy.optimizer == Placement::kWhole)
       shards_.all_gather(StateKind::kWeightsLowBits, StateKind::kWeightsLowBits, unit);
-    }
   }
   shards_.barrier(call);
 }
 
 std::vector<int> Averaging::average_weights(const std::string& call) {
-  std::vector<bool> wanted(changed_.size());
-  for (const std::string& of_rank : shards_.world_all_gather_object(call, changed_)) {
-    for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = wanted[i] || of_rank[i] == '1';
-  }
-  std::ranges::fill(changed_, '0');
-  std::vector<int> parameters;
-  for (int parameter = 0; parameter < std::ssize(wanted); ++parameter) {
-    if (wanted[parameter]) parameters.push_back(parameter);
-  }
-  if (!parameters.empty()) average(StateKind::kWeights, wanted, call);
-  return parameters;
+  const std::vector<int> own(changed_.begin(), changed_.end());
+  std::set<int> all;
+  for (const std::vector<int>& of_rank : shards_.world_all_gather_object(call, own))
+    all.insert(of_rank.begin(), of_rank.end());
+  changed_.clear();
+  if (!all.empty()) average(StateKind::kWeights, all, call);
+  return {all.begin(), all.end()};
 }
 
 void Averaging::average_moments(const std::string& call) {
-  std::vector<FusedOptimizer::Progress> most(changed_.size());
-  for (int parameter = 0; parameter < std::ssize(most); ++parameter) {
-    most[parameter] = optimizer_.progress(parameter);
-  }
-  // A shard group that has had no gradient for a parameter has zeros for its moments.
-  for (const auto& of_rank : shards_.world_all_gather_object(call, most)) {
-    for (size_t i = 0; i < most.size(); ++i) {
-      most[i] = {std::max(most[i].step, of_rank[i].step),
-                 std::max(most[i].moments, of_rank[i].moments)};
+  const auto all = shards_.world_all_gather_object(call, optimizer_.progress());
+  std::map<StateKind, std::set<int>> by_moment;
+  for (int parameter = 0; parameter < std::ssize(optimizer_.progress()); ++parameter) {
+    FusedOptimizer::Progress most;
+    for (const auto& of_rank : all) {
+      most = {std::max(most.step, of_rank[parameter].step),
+              std::max(most.moments, of_rank[parameter].moments)};
     }
+    // A shard group that has had no gradient for a parameter has zeros for its moments.
+    optimizer_.resume(parameter, most);
+    for (int i = 0; i < most.moments; ++i) by_moment[moment_state_kind(i)].insert(parameter);
   }
-  for (int parameter = 0; parameter < std::ssize(most); ++parameter) {
-    optimizer_.resume(parameter, most[parameter]);
-  }
-  for (int moment = 0;; ++moment) {
-    std::vector<bool> wanted(most.size());
-    for (size_t i = 0; i < most.size(); ++i) wanted[i] = most[i].moments > moment;
-    if (std::ranges::count(wanted, true) == 0) return;
-    average(moment_state_kind(moment), wanted, call);
-  }
+  for (const auto& [state_kind, parameters] : by_moment) average(state_kind, parameters, call);
 }
 
 }  // namespace aliquot

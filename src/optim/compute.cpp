@@ -102,10 +102,7 @@ std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
     }
   });
   std::vector<Squares> squares(all.size());
-  for (const Chunk& chunk : chunks) {
-    squares[chunk.of].weight += chunk.squares.weight;
-    squares[chunk.of].direction += chunk.squares.direction;
-  }
+  for (const Chunk& chunk : chunks) squares[chunk.of] += chunk.squares;
   if (measures.empty()) return squares;
   const at::Tensor here = at::stack(measures).cpu();
   const auto* sums = here.const_data_ptr<double>();

@@ -7,6 +7,10 @@
 
 namespace aliquot {
 
+inline void operator+=(Squares& total, const Squares& more) {
+  total = {total.weight + more.weight, total.direction + more.direction};
+}
+
 struct UpdateOperands {
   Update update;
   Values weights;
@@ -17,8 +21,7 @@ struct UpdateOperands {
 };
 
 /// All operands must be on one device. Under Rule::kLambMeasure it waits for the device, and gives
-/// each update's sums. `factor` is a clip factor on the device (NaN skips the update), or
-/// undefined.
+/// each update's sums. `factor`, if defined, is a clip factor on the device; NaN skips the update.
 std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
                                      const at::Tensor& factor);
 

@@ -1,9 +1,11 @@
 #include "optim/fused.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+#include <omp.h>
 
 #include "optim/compute.h"
-#include "optim/pieces.h"
 #include "optim/threads.h"
 
 namespace aliquot {
@@ -12,7 +14,7 @@ namespace {
 struct PieceTask {
   int parameter = 0;
   Update update;
-  Piece piece;
+  ShardStore::Piece piece;
   /// Undefined if the gradients are in the shards.
   Values gradients = {};
   Squares squares = {};
@@ -28,7 +30,7 @@ int64_t piece_elements(const ShardStore& store) {
 /// Also allocates the state buffers that the update needs.
 Update prepare_update(ShardStore& store, const ParameterGroup& group, int parameter, int64_t step) {
   const int unit = store.layout().parameters()[parameter].unit;
-  if (is_half(store.layout().units()[unit].format)) store.ensure(StateKind::kWeightsLowBits, unit);
+  store.ensure_low_bits(unit);
   for (int i = 0; i < moment_count(group.rule()); ++i) store.ensure(moment_state_kind(i), unit);
   Update update = group.update(step);
   if (store.policy().byte_moments) {
@@ -38,17 +40,16 @@ Update prepare_update(ShardStore& store, const ParameterGroup& group, int parame
   return update;
 }
 
-PieceTask make_task(int parameter, Update update, const Piece& piece) {
-  update.gradient_factor *= static_cast<float>(piece.factor);
-  return {parameter, update, piece};
-}
-
 void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor = {}) {
   ShardStore& store = shards.store();
   // Weights and gradients are fewer bytes to bring to the moments than the reverse.
   const at::Device where = store.is_offloaded(StateKind::kFirstMoment) ? at::kCPU : store.device();
-  std::optional<OffloadedUpdateThreads> threads;
-  if (where.is_cpu() && !store.device().is_cpu()) threads.emplace();
+  // at::set_num_threads would change the count of other threads too, and of libraries.
+  const int threads = at::get_num_threads();
+  const auto restore_threads = c10::make_scope_exit([&] { omp_set_num_threads(threads); });
+  if (where.is_cpu() && !store.device().is_cpu())
+    omp_set_num_threads(
+        offloaded_update_threads(threads, omp_get_num_procs(), process_environment));
   const auto start = [&](size_t index) {
     const PieceTask& task = tasks[index];
     const auto read_under = [&](Rule rule) {
@@ -57,11 +58,11 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
     Leases leases;
     const int moments = moment_count(task.update.rule);
     leases.reserve(2 + moments);
-    leases.push_back(lease_weights(store, task.piece, read_under(Rule::kLambMeasure), where));
+    leases.push_back(store.lease_masters(task.piece, read_under(Rule::kLambMeasure), where));
     leases.push_back(task.gradients.stored.defined() ? Lease()
-                                                     : lease_gradients(shards, task.piece, where));
+                                                     : shards.lease_gradients(task.piece, where));
     for (int i = 0; i < moments; ++i) {
-      leases.push_back(store.lease(moment_state_kind(i), false, task.piece.bucket, task.piece.range,
+      leases.push_back(store.lease(moment_state_kind(i), false, task.piece,
                                    read_under(Rule::kLambApply), where));
     }
     return leases;
@@ -71,10 +72,9 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
     for (Leases& leases : run) {
       const PieceTask& task = tasks[index + all.size()];
       const at::Tensor& given = task.gradients.stored;
-      all.push_back({task.update, leases[0].values(),
-                     given.defined() ? Values{given.to(where)} : leases[1].values()});
-      all.back().origin =
-          task.piece.range.begin - store.layout().parameters()[task.parameter].range.begin;
+      const Values gradients = given.defined() ? Values{given.to(where)} : leases[1].values();
+      all.push_back(
+          {task.update, leases[0].values(), gradients, {}, task.piece.in_parameter.begin});
       for (size_t i = 2; i < leases.size(); ++i) all.back().moments.at(i - 2) = leases[i].tensor();
     }
     for (const Squares& squares : compute_updates(all, factor)) tasks[index++].squares = squares;
@@ -82,8 +82,7 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
   store.finish_writes();
 }
 
-/// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is
-/// zero.
+/// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is 0.
 void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& ranks,
                  const std::string& call) {
   std::erase_if(tasks,
@@ -95,17 +94,13 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& 
     // Copies take one group's sums, as their own would differ by rounding.
     if (!shards.local_shard(task.parameter).counted) continue;
     if (whole && !alone && shards.communicator().rank() != 0) continue;
-    own[task.parameter].weight += task.squares.weight;
-    own[task.parameter].direction += task.squares.direction;
+    own[task.parameter] += task.squares;
   }
   const auto all =
       alone ? std::vector<std::vector<Squares>>{own} : shards.all_gather_object(ranks, call, own);
   for (PieceTask& task : tasks) {
     Squares total;
-    for (const auto& of_rank : all) {
-      total.weight += of_rank[task.parameter].weight;
-      total.direction += of_rank[task.parameter].direction;
-    }
+    for (const auto& of_rank : all) total += of_rank[task.parameter];
     task.update.rule = Rule::kLambApply;
     if (total.weight > 0 && total.direction > 0) {
       task.update.rate *= static_cast<float>(std::sqrt(total.weight / total.direction));
@@ -143,9 +138,12 @@ void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgr
       Progress& progress = progress_[parameter];
       if (moments > 0) progress = {progress.step + 1, std::max(progress.moments, moments)};
       const Update update = prepare_update(store, group, parameter, progress.step);
-      for (const Piece& piece : own_pieces(shards_, parameter, piece_elements(store))) {
-        if (!shards_.reducer().sum_of(piece.span).spent)
-          tasks.push_back(make_task(parameter, update, piece));
+      for (const auto& piece :
+           store.pieces(parameter, store.policy().optimizer, piece_elements(store))) {
+        const Reducer::Sum& sum = shards_.reducer().sum_of(piece.span);
+        if (sum.spent) continue;
+        tasks.push_back({parameter, update, piece});
+        tasks.back().update.gradient_factor *= static_cast<float>(sum.factor);
       }
     }
   }
@@ -159,16 +157,20 @@ void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgr
 void FusedOptimizer::step_span(const ParameterGroup& group, int span, const Values& gradients,
                                double factor) {
   ShardStore& store = shards_.store();
-  const Layout::Span& entry = store.layout().spans()[span];
-  Progress& progress = progress_[entry.parameter];
+  const int parameter = store.layout().spans()[span].parameter;
+  Progress& progress = progress_[parameter];
   // The step may never be counted, and `resume` must then know to clear these.
   progress.moments = std::max(progress.moments, moment_count(group.rule()));
-  const Update update = prepare_update(store, group, entry.parameter, progress.step + 1);
-  const Range own = store.layout().piece(span, store.rank());
+  Update update = prepare_update(store, group, parameter, progress.step + 1);
+  update.gradient_factor *= static_cast<float>(factor);
+  const Range own = store.held(store.policy().optimizer, span);
+  const int64_t first = store.layout().parameters()[parameter].range.begin;
   std::vector<PieceTask> tasks;
   for (const Range range : split(own, std::min(piece_elements(store), own.size()))) {
-    tasks.push_back(make_task(entry.parameter, update, {span, entry.bucket, range, factor}));
-    tasks.back().gradients = gradients.part(range.shifted(-own.begin));
+    tasks.push_back({parameter,
+                     update,
+                     {span, range, range.shifted(-first)},
+                     gradients.part(range.shifted(-own.begin))});
   }
   run(shards_, tasks);
 }
@@ -186,7 +188,8 @@ at::Tensor FusedOptimizer::read_moment(int parameter, int moment) {
 void FusedOptimizer::write_state(int parameter, const State& state) {
   const int given = static_cast<int>(state.moments.size());
   resume(parameter, {state.step, given});
-  for (int i = 0; i < given; ++i) shards_.store().write_moment(parameter, i, state.moments[i]);
+  for (int i = 0; i < given; ++i)
+    shards_.store().write(moment_state_kind(i), parameter, state.moments[i]);
 }
 
 void FusedOptimizer::resume(int parameter, Progress progress) {
@@ -194,10 +197,8 @@ void FusedOptimizer::resume(int parameter, Progress progress) {
   const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
   for (int i = 0; i < progress.moments; ++i) store.ensure(moment_state_kind(i), entry.unit);
   for (int i = progress.moments; i < progress_[parameter].moments; ++i) {
-    const at::Tensor zero = at::zeros(
-        {1},
-        at::TensorOptions(store.type(moment_state_kind(i), entry.unit)).device(store.device()));
-    store.write_moment(parameter, i, zero.expand({entry.numel()}));
+    const at::Tensor zero = at::zeros({1}, store.device());
+    store.write(moment_state_kind(i), parameter, zero.expand({entry.numel()}));
   }
   progress_[parameter] = progress;
 }

@@ -41,6 +41,7 @@ class FusedOptimizer {
   void write_state(int parameter, const State& state);
 
   Progress progress(int parameter) const { return progress_[parameter]; }
+  const std::vector<Progress>& progress() const { return progress_; }
   /// Allocates the moments that `progress` has, for the caller to fill, and zeroes any others. For
   /// all ranks to call together, between two barriers.
   void resume(int parameter, Progress progress);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <tuple>
 
 namespace aliquot {
 
@@ -15,10 +14,7 @@ class LossScale {
 
   bool dynamic() const { return dynamic_; }
   double value() const { return value_; }
-
   int64_t clean_steps() const { return clean_steps_; }
-
-  auto fields() { return std::tie(dynamic_, value_, clean_steps_); }
 
   void resume(double value, int64_t clean_steps) {
     if (!dynamic_) return;
@@ -37,8 +33,7 @@ class LossScale {
   }
 
  private:
-  // Lower than torch's 65536, which no fp16 loss can carry and which costs most runs their first
-  // steps.
+  // Torch's 65536 is more than an fp16 loss can carry, and costs most runs their first steps.
   static constexpr double kFirst = 4096;
   static constexpr double kSmallest = 0x1p-14;
   static constexpr double kLargest = 0x1p24;

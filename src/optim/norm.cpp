@@ -27,10 +27,9 @@ GradientNorm gradient_norm(Shards& shards, const Subgroup& ranks, const std::str
   GradientNorm total;
   for (const GradientNorm& of_rank : shards.all_gather_object(ranks, call, own)) {
     total.value += of_rank.value;
-    if (total.first_not_finite < 0 ||
-        (of_rank.first_not_finite >= 0 && of_rank.first_not_finite < total.first_not_finite)) {
-      total.first_not_finite = of_rank.first_not_finite;
-    }
+    const int first = of_rank.first_not_finite;
+    if (first >= 0 && (total.first_not_finite < 0 || first < total.first_not_finite))
+      total.first_not_finite = first;
   }
   total.value = std::sqrt(total.value);
   return total;

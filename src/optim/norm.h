@@ -8,8 +8,6 @@ struct GradientNorm {
   double value = 0;
   /// The first parameter whose gradient is not finite, or -1.
   int first_not_finite = -1;
-
-  auto fields() { return std::tie(value, first_not_finite); }
 };
 
 /// Collective, once the gradients are reduced. The same bits on every rank, with each element

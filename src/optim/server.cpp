@@ -2,47 +2,30 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "comm/services.h"
 #include "io/checksum.h"
 
 namespace aliquot {
-namespace {
-
-/// The model's own number is taken by its shards.
-Communicator communicator_beside(const Shards& shards) {
-  return {shards.communicator().group, -shards.communicator().model, shards.communicator().timeout};
-}
-
-}  // namespace
-
-std::shared_ptr<ParameterServer> ParameterServer::create(std::shared_ptr<Shards> shards,
-                                                         std::shared_ptr<FusedOptimizer> optimizer,
-                                                         int staleness,
-                                                         std::optional<double> max_norm) {
-  const Communicator communicator = communicator_beside(*shards);
-  return register_service(communicator,
-                          std::make_shared<ParameterServer>(std::move(shards), std::move(optimizer),
-                                                            staleness, max_norm));
-}
 
 ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
                                  std::shared_ptr<FusedOptimizer> optimizer, int staleness,
                                  std::optional<double> max_norm)
     : shards_(std::move(shards)),
       optimizer_(std::move(optimizer)),
-      communicator_(communicator_beside(*shards_)),
+      // The model's own service number is taken by its shards.
+      communicator_{shards_->communicator().group, -shards_->communicator().model,
+                    shards_->communicator().timeout},
       staleness_(staleness),
       max_norm_(max_norm) {}
 
 // A push skips the queues, and a sync point keeps the count: it completes once all ranks have
 // enqueued it, and never before the pushes that they made first.
 void ParameterServer::step(const std::vector<ParameterGroup>& groups,
-                           std::vector<Contribution> gradients, double terms,
+                           std::vector<Contribution> gradients, double count,
                            const std::string& call) {
   Sequencer& sequencer = communicator_.sequencer();
   const Sequencer::WorkHandle pushed =
       sequencer.enqueue_unordered({RequestKind::kWork, communicator_.model, call,
-                                   encode(Push{groups, std::move(gradients), terms})},
+                                   encode(Push{groups, std::move(gradients), count})},
                                   StreamPoint(shards_->store().device()));
   steps_.push_back(sequencer.enqueue({RequestKind::kSyncPoint, shards_->communicator().model, call,
                                       encode(checksum(encode(groups)))}));
@@ -75,18 +58,16 @@ ParameterServer::Report ParameterServer::take_report() {
 void ParameterServer::serve(std::span<const Request> requests, const std::any& attachment) {
   shards_->work(std::any_cast<StreamPoint>(&attachment), [&] {
     while (!requests.empty()) {
-      const size_t count = std::min<size_t>(requests.size(), communicator_.size() - arrivals_);
-      add(requests.first(count));
-      requests = requests.subspan(count);
+      const size_t taken = std::min<size_t>(requests.size(), communicator_.size() - arrivals_);
+      add(requests.first(taken));
+      requests = requests.subspan(taken);
     }
   });
 }
 
 void ParameterServer::add(std::span<const Request> requests) {
-  std::vector<Push> pushes;
-  pushes.reserve(requests.size());
-  for (const Request& request : requests)
-    terms_ += pushes.emplace_back(decode<Push>(request.payload)).terms;
+  const auto pushes = transformed(requests, [](auto& each) { return decode<Push>(each.payload); });
+  for (const Push& push : pushes) count_ += push.count;
   std::vector<Request> round(requests.size());
   for (size_t bucket = 0; bucket < shards_->layout().buckets().size(); ++bucket) {
     for (size_t i = 0; i < round.size(); ++i) {
@@ -96,19 +77,19 @@ void ParameterServer::add(std::span<const Request> requests) {
   }
   arrivals_ += static_cast<int>(requests.size());
   if (arrivals_ < communicator_.size()) return;
-  if (terms_ > 0) update(pushes.back().groups);
+  if (count_ > 0) update(pushes.back().groups);
   for (int parameter = 0; parameter < std::ssize(shards_->layout().parameters()); ++parameter) {
     shards_->reducer().drop(parameter);
   }
   arrivals_ = 0;
-  terms_ = 0;
+  count_ = 0;
 }
 
 void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   const std::string call = "an update";
   Reducer& reducer = shards_->reducer();
   reducer.finish_reduction(communicator_.job_ranks());
-  reducer.scale(communicator_.size() / terms_);
+  reducer.scale(communicator_.size() / count_);
   Report::Update done{gradient_norm(*shards_, workers(), call)};
   std::vector<int> changed;
   if (done.norm.first_not_finite < 0) {
@@ -125,12 +106,12 @@ Subgroup ParameterServer::workers() {
   const auto gather = [this](const std::string& /*call*/, const std::string& text) {
     std::vector<std::string> texts(communicator_.size(), text);
     const at::Device device = shards_->store().device();
-    for (int root = 0; root < communicator_.size(); ++root) {
-      const at::Tensor here = at::from_blob(texts[root].data(), {std::ssize(text)}, at::kByte);
-      const at::Tensor there = here.to(device);
-      shards_->gatherer().broadcast(root, there);
-      if (!device.is_cpu()) here.copy_(there);
-    }
+    const auto here = transformed(texts, [](std::string& each) {
+      return at::from_blob(each.data(), {std::ssize(each)}, at::kByte);
+    });
+    const auto there = transformed(here, [&](const at::Tensor& each) { return each.to(device); });
+    shards_->gatherer().fill(there);
+    for (size_t rank = 0; rank < here.size(); ++rank) here[rank].copy_(there[rank]);
     return texts;
   };
   return {communicator_.job_ranks(), communicator_.job_rank(), gather};

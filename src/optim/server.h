@@ -21,18 +21,15 @@ class ParameterServer final : public Service {
     std::vector<int> changed = {};
   };
 
-  /// The ranks must pass a barrier between making the server and using it.
-  static std::shared_ptr<ParameterServer> create(std::shared_ptr<Shards> shards,
-                                                 std::shared_ptr<FusedOptimizer> optimizer,
-                                                 int staleness, std::optional<double> max_norm);
+  /// The caller registers it under `communicator()`, and the ranks pass a barrier before using it.
   ParameterServer(std::shared_ptr<Shards> shards, std::shared_ptr<FusedOptimizer> optimizer,
                   int staleness, std::optional<double> max_norm);
 
-  /// Returns once `gradients`, which are sums of `terms` terms, have been taken, and no rank is
-  /// more than `staleness` steps behind this one. Throws if ranks had other `groups` at the same
-  /// step.
+  const Communicator& communicator() const { return communicator_; }
+  /// Returns once `gradients`, of a loss summed over `count` items, have been taken, and no rank is
+  /// more than `staleness` steps behind. Throws if ranks had other `groups` at the same step.
   void step(const std::vector<ParameterGroup>& groups, std::vector<Contribution> gradients,
-            double terms, const std::string& call);
+            double count, const std::string& call);
   Report take_report();
 
   void serve(std::span<const Request> requests, const std::any& attachment) override;
@@ -42,9 +39,9 @@ class ParameterServer final : public Service {
     std::vector<ParameterGroup> groups;
     /// By bucket.
     std::vector<Contribution> gradients;
-    double terms = 1;
+    double count = 1;
 
-    auto fields() { return std::tie(groups, gradients, terms); }
+    auto fields() { return std::tie(groups, gradients, count); }
   };
 
   void add(std::span<const Request> requests);
@@ -59,9 +56,9 @@ class ParameterServer final : public Service {
   const std::optional<double> max_norm_;
   /// The training thread's: the steps that not all ranks are known to have taken.
   std::deque<Sequencer::WorkHandle> steps_;
-  /// The worker's: the pushes, and the terms of their losses, since the last update.
+  /// The worker's: the pushes, and their losses' counts, since the last update.
   int arrivals_ = 0;
-  double terms_ = 0;
+  double count_ = 0;
   std::mutex mutex_;
   Report report_;
 };

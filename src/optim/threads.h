@@ -16,17 +16,4 @@ inline int offloaded_update_threads(int current, int allowed, const Environment&
   return std::max(1, allowed / ranks);
 }
 
-/// While one lives, this thread's parallel loops on the CPU have `offloaded_update_threads`
-/// threads. Their results do not depend on the count.
-class OffloadedUpdateThreads {
- public:
-  OffloadedUpdateThreads();
-  OffloadedUpdateThreads(const OffloadedUpdateThreads&) = delete;
-  OffloadedUpdateThreads& operator=(const OffloadedUpdateThreads&) = delete;
-  ~OffloadedUpdateThreads();
-
- private:
-  int before_;
-};
-
 }  // namespace aliquot

@@ -2,15 +2,6 @@
 
 namespace aliquot {
 
-InBackwardGuard::InBackwardGuard(Weights& weights, const Layout& layout,
-                                 std::shared_ptr<InBackwardUpdate> update,
-                                 std::function<Groups()> current)
-    : weights_(weights),
-      layout_(layout),
-      update_(std::move(update)),
-      current_(std::move(current)),
-      states_(weights.count()) {}
-
 bool InBackwardGuard::is_edited(int parameter) const {
   return weights_.edits().find(parameter) != nullptr || !find_tag(weights_.user_tensor(parameter));
 }
@@ -18,7 +9,7 @@ bool InBackwardGuard::is_edited(int parameter) const {
 bool InBackwardGuard::before_gradient(int parameter) {
   if (spoilt_) refuse("backward()");
   if (states_[parameter] != State::kNone) {
-    fail("parameter '", name(parameter),
+    fail("parameter '", weights_.name(parameter),
          "' has a gradient already, and update_in_backward cannot add to one; make one backward "
          "pass for each step, with use_reentrant=False in any checkpoint, and call "
          "optimizer.zero_grad() after the step");
@@ -55,7 +46,7 @@ void InBackwardGuard::abandon() {
 std::optional<std::string> InBackwardGuard::end(Groups& groups) {
   if (spoilt_) refuse("optimizer.step()");
   if (const auto stale = std::ranges::find(states_, State::kStepped); stale != states_.end()) {
-    fail("the gradient of '", name(static_cast<int>(stale - states_.begin())),
+    fail("the gradient of '", weights_.name(static_cast<int>(stale - states_.begin())),
          "' is from the step before, and update_in_backward has not kept it; call "
          "optimizer.zero_grad() after each step");
   }
@@ -66,7 +57,7 @@ std::optional<std::string> InBackwardGuard::end(Groups& groups) {
     weights_.residency().withhold(parameter, false);
     if (std::exchange(states_[parameter], State::kStepped) == State::kHeld || !is_edited(parameter))
       continue;
-    error = concat("parameter '", name(parameter),
+    error = concat("parameter '", weights_.name(parameter),
                    "' was changed between backward() and optimizer.step(), after "
                    "update_in_backward had updated it; change it after the step");
   }

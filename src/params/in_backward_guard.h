@@ -13,8 +13,9 @@ class InBackwardGuard {
   using Groups = std::vector<ParameterGroup>;
 
   /// `current` gives the optimizer's settings as they are now.
-  InBackwardGuard(Weights& weights, const Layout& layout, std::shared_ptr<InBackwardUpdate> update,
-                  std::function<Groups()> current);
+  InBackwardGuard(Weights& weights, std::shared_ptr<InBackwardUpdate> update,
+                  std::function<Groups()> current)
+      : weights_(weights), update_(std::move(update)), current_(std::move(current)) {}
 
   /// Before a gradient is taken. Gives whether the worker may apply it at once.
   bool before_gradient(int parameter);
@@ -47,14 +48,12 @@ class InBackwardGuard {
     kGiven,
   };
 
-  const std::string& name(int parameter) const { return layout_.parameters()[parameter].name; }
   bool is_edited(int parameter) const;
 
   Weights& weights_;
-  const Layout& layout_;
   std::shared_ptr<InBackwardUpdate> update_;
   std::function<Groups()> current_;
-  std::vector<State> states_;
+  std::vector<State> states_ = std::vector<State>(weights_.count());
   bool begun_ = false;
   bool spoilt_ = false;
 };

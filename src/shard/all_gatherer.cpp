@@ -1,5 +1,6 @@
 #include "shard/all_gatherer.h"
 
+#include "base/transformed.h"
 #include "comm/coordinator.h"
 #include "shard/eight_bits.h"
 #include "solver/memory.h"
@@ -26,11 +27,10 @@ AllGatherer::AllGatherer(ProxyBuffers& proxy)
 }
 
 AllGatherer::Pass AllGatherer::pass_over(const Read& read, int bucket, Range range) const {
-  Pass pass{proxy_.store.type(read.state_kind, read.unit), std::vector<int64_t>(hosts_.ranks()),
-            std::vector<at::Tensor>(hosts_.ranks())};
-  for (int owner = 0; owner < hosts_.ranks(); ++owner) {
-    pass.sizes[owner] = intersect(range, layout_.slice(bucket, owner)).size();
-  }
+  Pass pass{proxy_.store.type(read.state_kind, read.unit)};
+  pass.targets.resize(hosts_.ranks());
+  for (int owner = 0; owner < hosts_.ranks(); ++owner)
+    pass.sizes.push_back(intersect(range, layout_.slice(bucket, owner)).size());
   pass.compressed = read.version >= 0 && proxy_.store.policy().compress_weights &&
                     suits_eight_bits(layout_, read.unit);
   return pass;
@@ -70,21 +70,18 @@ void AllGatherer::read(const Read& read, const std::vector<int>& readers, const 
   }
 }
 
-void AllGatherer::broadcast(int root, const at::Tensor& bytes) {
-  const std::vector<int> everyone = first_ranks(hosts_.ranks());
-  for (const Range range : split({0, bytes.numel()}, proxy_.capacity)) {
-    Pass pass{at::kByte, std::vector<int64_t>(hosts_.ranks()),
-              std::vector<at::Tensor>(hosts_.ranks())};
-    pass.sizes[root] = range.size();
-    (root == me_ ? pass.source : pass.targets[root]) = part(bytes, range);
-    spread(pass, everyone);
+void AllGatherer::fill(const std::vector<at::Tensor>& parts) {
+  const auto sizes = transformed(parts, &at::Tensor::numel);
+  const int64_t senders = std::max<int64_t>(1, hosts_.ranks() - std::ranges::count(sizes, 0));
+  const int64_t most = proxy_.capacity / parts.front().element_size() / senders;
+  for (const Range range : split({0, std::ranges::max(sizes)}, most)) {
+    Pass pass{parts.front().scalar_type()};
+    for (const at::Tensor& each : parts)
+      pass.sizes.push_back(
+          pass.targets.emplace_back(each.slice(0, range.begin, range.end)).numel());
+    if (pass.sizes[me_] > 0) pass.source = pass.targets[me_];
+    spread(pass, first_ranks(hosts_.ranks()));
   }
-}
-
-void AllGatherer::fill_rows(const at::Tensor& rows) {
-  Pass pass{rows.scalar_type(), std::vector<int64_t>(hosts_.ranks(), rows.size(1)), rows.unbind()};
-  pass.source = pass.targets[me_];
-  spread(pass, first_ranks(hosts_.ranks()));
 }
 
 int64_t AllGatherer::landing_bytes(const Pass& pass, int proxy) const {

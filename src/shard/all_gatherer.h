@@ -26,22 +26,18 @@ class AllGatherer {
 
   explicit AllGatherer(ProxyBuffers& proxy);
 
-  /// The size of this rank's part of the host copy.
-  int64_t bytes() const { return host_copy_.tensor.defined() ? host_copy_.tensor.numel() : 0; }
-
   /// `readers` are in ascending order, and `into` is defined on those ranks.
   void read(const Read& read, const std::vector<int>& readers, const at::Tensor& into);
-  void broadcast(int root, const at::Tensor& bytes);
-  /// All-gathers in place: each rank has its own short row of `rows`, and gets the others.
-  void fill_rows(const at::Tensor& rows);
+  /// All-gathers in place. `parts` are flat and by rank, and each rank fills in the others'.
+  void fill(const std::vector<at::Tensor>& parts);
 
  private:
   /// One exchange, and a second from the proxies to their local ranks.
   struct Pass {
     at::ScalarType type = at::kByte;
     /// By owner: how many elements it gives, and where they go if this rank reads them.
-    std::vector<int64_t> sizes;
-    std::vector<at::Tensor> targets;
+    std::vector<int64_t> sizes = {};
+    std::vector<at::Tensor> targets = {};
     at::Tensor source = {};
     bool compressed = false;
     /// This rank's part of the host copy, if the pass uses that.

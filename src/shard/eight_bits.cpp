@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "base/transformed.h"
 #include "shard/arithmetic.h"
 
 namespace aliquot {
@@ -16,10 +17,18 @@ int64_t scale_count(int64_t size) {
   return (size + kScaledTogether - 1) / kScaledTogether;
 }
 
-/// `body` is given a range of the elements, its scales as a column, its codes, and fp32 scratch
-/// with a row for each scale.
-template <class Body>
-void by_stretches(const at::Tensor& bytes, int64_t size, const Body& body) {
+/// Whole blocks, which are quantized together.
+struct Stretch {
+  Range range;
+  /// A column, with a row for each block.
+  at::Tensor scales;
+  at::Tensor codes;
+  /// fp32 scratch, which all stretches share: a row for each block, and the elements of `range`.
+  at::Tensor blocks;
+  at::Tensor flat;
+};
+
+std::vector<Stretch> stretches_of(const at::Tensor& bytes, int64_t size) {
   const int64_t scale_bytes = scale_count(size) * int64_t{sizeof(float)};
   const at::Tensor scales = bytes.narrow(0, 0, scale_bytes).view(at::kFloat).view({-1, 1});
   const at::Tensor codes = bytes.narrow(0, scale_bytes, size).view(at::kChar);
@@ -27,11 +36,11 @@ void by_stretches(const at::Tensor& bytes, int64_t size, const Body& body) {
   const int64_t most = bytes.is_cpu() ? kChunk / 2 : round_up(size, kScaledTogether);
   const at::Tensor scratch =
       at::empty({scale_count(std::min(most, size)), kScaledTogether}, scales.options());
-  for (const Range range : split({0, size}, most)) {
+  return transformed(split({0, size}, most), [&](Range range) {
     const int64_t rows = scale_count(range.size());
-    body(range, scales.narrow(0, range.begin / kScaledTogether, rows), part(codes, range),
-         scratch.narrow(0, 0, rows));
-  }
+    return Stretch{range, scales.narrow(0, range.begin / kScaledTogether, rows), part(codes, range),
+                   scratch.narrow(0, 0, rows), scratch.view({-1}).narrow(0, 0, range.size())};
+  });
 }
 
 }  // namespace
@@ -52,38 +61,29 @@ int64_t eight_bit_bytes(int64_t size) {
 
 void to_eight_bits(const at::Tensor& elements, const at::Tensor& bytes, const Residual& residual) {
   if (elements.numel() == 0) return;
-  by_stretches(bytes, elements.numel(),
-               [&](Range range, const at::Tensor& scales, const at::Tensor& codes,
-                   const at::Tensor& blocks) {
-                 const auto flat = [&](const at::Tensor& rows) {
-                   return rows.view({-1}).narrow(0, 0, range.size());
-                 };
-                 const at::Tensor left =
-                     residual.values.defined() ? part(residual.values, range) : at::Tensor();
-                 std::vector<Addend> addends{{{part(elements, range)}}};
-                 if (left.defined()) addends.push_back({{left}, residual.unit});
-                 if (range.size() < blocks.numel()) blocks[-1].zero_();
-                 sum({flat(blocks)}, addends);
-                 at::Tensor rounded = blocks.abs();
-                 scales.copy_(rounded.amax(1, true).div_(kLargestCode))
-                     .clamp_min_(std::numeric_limits<float>::min());
-                 codes.copy_(flat(rounded.copy_(blocks).div_(scales).round_()));
-                 if (!left.defined()) return;
-                 blocks.sub_(rounded.mul_(scales)).div_(residual.unit).nan_to_num_(0, 0, 0);
-                 left.copy_(flat(blocks));
-               });
+  for (const auto& [range, scales, codes, blocks, flat] : stretches_of(bytes, elements.numel())) {
+    const at::Tensor left = residual.values.defined() ? part(residual.values, range) : at::Tensor();
+    std::vector<Addend> addends{{{part(elements, range)}}};
+    if (left.defined()) addends.push_back({{left}, residual.unit});
+    if (range.size() < blocks.numel()) blocks[-1].zero_();
+    sum({flat}, addends);
+    at::Tensor rounded = blocks.abs();
+    scales.copy_(rounded.amax(1, true).div_(kLargestCode))
+        .clamp_min_(std::numeric_limits<float>::min());
+    codes.copy_(rounded.copy_(blocks).div_(scales).round_().view({-1}).narrow(0, 0, range.size()));
+    if (!left.defined()) continue;
+    blocks.sub_(rounded.mul_(scales)).div_(residual.unit).nan_to_num_(0, 0, 0);
+    left.copy_(flat);
+  }
 }
 
 void from_eight_bits(const at::Tensor& bytes, const at::Tensor& elements) {
   if (elements.numel() == 0) return;
-  by_stretches(bytes, elements.numel(),
-               [&](Range range, const at::Tensor& scales, const at::Tensor& codes,
-                   const at::Tensor& blocks) {
-                 const at::Tensor flat = blocks.view({-1}).narrow(0, 0, range.size());
-                 flat.copy_(codes);
-                 blocks.mul_(scales);
-                 part(elements, range).copy_(flat);
-               });
+  for (const auto& [range, scales, codes, blocks, flat] : stretches_of(bytes, elements.numel())) {
+    flat.copy_(codes);
+    blocks.mul_(scales);
+    part(elements, range).copy_(flat);
+  }
 }
 
 }  // namespace aliquot

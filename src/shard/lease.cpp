@@ -1,40 +1,30 @@
 #include "shard/lease.h"
 
 #include <deque>
+#include <exception>
 
 namespace aliquot {
 
-void Lease::swap(Lease& other) noexcept {
-  std::swap(parts_, other.parts_);
-  std::swap(used_at_, other.used_at_);
-}
-
 // Only a device that has failed throws here, and going on would lose the write without a word.
-Lease::~Lease() {  // NOLINT(bugprone-exception-escape)
-  for (Part& part : parts_) {
-    if (part.staging == nullptr) continue;
-    part.fetch = nullptr;
-    const bool written = part.home && used_at_ == std::uncaught_exceptions();
-    part.staging->give_back(std::move(part.block),
-                            written ? part.home->write(part.offset, part.tensor) : nullptr);
-  }
+Lease::Staged::~Staged() {  // NOLINT(bugprone-exception-escape)
+  if (!tensor.defined()) return;
+  fetch = nullptr;
+  const bool written = home && used_at == std::uncaught_exceptions();
+  staging->give_back(std::move(block), written ? home->write(offset, tensor) : nullptr);
 }
 
 Values Lease::values() {
-  for (Part& part : parts_) {
-    if (part.fetch) part.fetch->wait();
-    part.fetch = nullptr;
+  for (Staged& copy : copies_) {
+    if (const auto fetch = std::move(copy.fetch)) fetch->wait();
   }
-  used_at_ = std::uncaught_exceptions();
-  return {parts_[0].tensor, parts_[1].tensor};
+  for (Staged& copy : copies_) copy.used_at = std::uncaught_exceptions();
+  return values_;
 }
 
 int64_t Lease::staged_bytes() const {
   int64_t bytes = 0;
-  for (const Part& part : parts_) {
-    if (part.staging != nullptr)
-      bytes += std::max(part.block.place.size(), part.block.bytes.numel());
-  }
+  for (const Staged& copy : copies_)
+    bytes += std::max(copy.block.place.size(), copy.block.bytes.numel());
   return bytes;
 }
 

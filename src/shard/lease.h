@@ -1,8 +1,7 @@
 #pragma once
 
-#include <array>
-#include <exception>
 #include <functional>
+#include <list>
 #include <span>
 
 #include "memory/staging.h"
@@ -24,27 +23,6 @@ enum class Access : uint8_t {
 /// the buffer is not offloaded it is only a view. It must not outlive its ShardStore.
 class Lease {
  public:
-  /// One of the two tensors of Values.
-  struct Part {
-    at::Tensor tensor = {};
-    /// This member and those below are set only if `tensor` is a staged copy.
-    Staging* staging = nullptr;
-    Staging::Block block = {};
-    std::unique_ptr<Copy> fetch = nullptr;
-    /// Where to write it back; null if it is only read.
-    std::shared_ptr<Allocation> home = nullptr;
-    int64_t offset = 0;
-  };
-
-  Lease() = default;
-  Lease(Lease&& other) noexcept { swap(other); }
-  Lease& operator=(Lease&& other) noexcept {
-    swap(other);
-    return *this;
-  }
-  /// Writes nothing back if it was never used, or ends by an exception.
-  ~Lease();
-
   /// Waits for the fetch. Valid while the lease lasts.
   Values values();
   at::Tensor tensor() { return values().stored; }
@@ -54,11 +32,25 @@ class Lease {
 
  private:
   friend class ShardStore;
-  void swap(Lease& other) noexcept;
 
-  std::array<Part, 2> parts_;
-  /// How many exceptions were in flight when `values` was called, or -1 if it never was.
-  int used_at_ = -1;
+  /// A copy of offloaded elements, in the staging buffer.
+  struct Staged {
+    /// Writes nothing back if the copy was never used, or ends by an exception.
+    ~Staged();
+
+    Staging* staging = nullptr;
+    Staging::Block block;
+    at::Tensor tensor;
+    std::unique_ptr<Copy> fetch;
+    /// Where to write it back; null if it is only read.
+    std::shared_ptr<Allocation> home;
+    int64_t offset = 0;
+    /// How many exceptions were in flight when `values` was called, or -1 if it never was.
+    int used_at = -1;
+  };
+
+  Values values_;
+  std::list<Staged> copies_;
 };
 
 using Leases = std::vector<Lease>;

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/cat.h>
 
+#include "base/transformed.h"
+
 namespace aliquot {
 
 std::vector<int64_t> LocalShard::shape() const {
@@ -13,11 +15,9 @@ std::vector<int64_t> LocalShard::shape() const {
 
 at::Tensor LocalShard::take(const at::Tensor& whole) const {
   if (split.is_whole()) return whole;
-  const std::vector<Range> ranges = split.ranges(tensor_rank);
-  std::vector<at::Tensor> runs;
-  runs.reserve(ranges.size());
-  for (const Range range : ranges)
-    runs.push_back(whole.narrow(split.dim, range.begin, range.size()));
+  const auto runs = transformed(split.ranges(tensor_rank), [&](Range range) {
+    return whole.narrow(split.dim, range.begin, range.size());
+  });
   if (runs.empty()) return whole.narrow(split.dim, 0, 0);
   return runs.size() == 1 ? runs.front() : at::cat(runs, split.dim);
 }

@@ -11,29 +11,26 @@ void MasterBackup::keep(int parameter) {
     return;
   store_.ensure(StateKind::kBackup, unit);
   store_.ensure(StateKind::kBackupLowBits, unit);
-  for_each_piece(parameter, Access::kWrite, Access::kRead,
-                 [](const Values& backup, const Values& current) {
-                   backup.stored.copy_(current.stored);
-                   backup.low_bits.copy_(current.low_bits);
-                 });
+  for_each_piece(parameter, Access::kWrite, Access::kRead, [](auto& backup, auto& current) {
+    backup.stored.copy_(current.stored);
+    backup.low_bits.copy_(current.low_bits);
+  });
 }
 
 bool MasterBackup::matches(int parameter) {
   bool all = true;
-  for_each_piece(parameter, Access::kRead, Access::kRead,
-                 [&](const Values& backup, const Values& current) {
-                   all = all && current.stored.equal(backup.stored);
-                 });
+  for_each_piece(parameter, Access::kRead, Access::kRead, [&](auto& backup, auto& current) {
+    all = all && current.stored.equal(backup.stored);
+  });
   return all;
 }
 
 void MasterBackup::restore(int parameter, bool all_match) {
-  for_each_piece(parameter, Access::kRead, Access::kUpdate,
-                 [&](const Values& backup, const Values& current) {
-                   at::Tensor back = current.stored == backup.stored;
-                   if (!all_match) back &= widen(current) == current.stored;
-                   current.low_bits.copy_(at::where(back, backup.low_bits, current.low_bits));
-                 });
+  for_each_piece(parameter, Access::kRead, Access::kUpdate, [&](auto& backup, auto& current) {
+    at::Tensor back = current.stored == backup.stored;
+    if (!all_match) back &= widen(current) == current.stored;
+    current.low_bits.copy_(at::where(back, backup.low_bits, current.low_bits));
+  });
 }
 
 void MasterBackup::forget(const std::vector<int>& parameters) {
@@ -54,12 +51,9 @@ void MasterBackup::forget(const std::vector<int>& parameters) {
 void MasterBackup::for_each_piece(int parameter, Access backup, Access current,
                                   const std::function<void(const Values&, const Values&)>& use) {
   if (!kept_.contains(parameter)) return;
-  for (const int span : store_.layout().parameters()[parameter].spans) {
-    const int bucket = store_.layout().spans()[span].bucket;
-    const Range own = store_.held(store_.policy().optimizer, span);
-    if (own.empty()) continue;
-    use(store_.lease(StateKind::kBackup, true, bucket, own, backup).values(),
-        store_.lease(StateKind::kWeights, true, bucket, own, current).values());
+  for (const ShardStore::Piece& piece : store_.pieces(parameter, store_.policy().optimizer)) {
+    use(store_.lease(StateKind::kBackup, true, piece, backup).values(),
+        store_.lease_masters(piece, current).values());
   }
 }
 

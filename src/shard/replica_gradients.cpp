@@ -3,7 +3,7 @@
 #include <ATen/ops/stack.h>
 
 namespace aliquot {
-/// Gives those of this rank's parameters that have a gradient in some group.
+
 std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& subgroup,
                                                                 bool changed,
                                                                 const std::string& call) {
@@ -51,8 +51,8 @@ void ReplicaGradients::read(const Replicas::Run& run, const Stored& total, const
   }
   const bool averaged = shards_.local_shard(run.parameter).split.is_whole();
   const double divisor = total.factor * (averaged ? shards_.mesh().grid().tensor : 1);
-  Lease lease = run.lease(shards_.store(), StateKind::kGradients,
-                          state.state == Reducer::State::kWidened, Access::kRead);
+  const bool wide = state.state == Reducer::State::kWidened;
+  Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kRead);
   sum({term}, {{lease.values(), state.factor * replicas_.share() / divisor}});
 }
 
@@ -107,24 +107,22 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
   const Stopwatch watch(shards_.times().reduce);
   using Run = Replicas::Run;
   const auto write = [&](const Run& run, const std::vector<Addend>& addends) {
-    Lease lease = run.lease(shards_.store(), StateKind::kGradients, totals.at(run.parameter).wide,
-                            Access::kWrite);
+    const bool wide = totals.at(run.parameter).wide;
+    Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kWrite);
     const std::optional<double> of_run = sum(lease.values(), addends);
     std::optional<double>& of_span = squares.at(run.span);
     of_span = of_span && of_run ? std::optional(*of_span + *of_run) : std::nullopt;
   };
-  replicas_.sum(
-      {.what = "gradients",
-       .wanted = [&](int parameter) { return totals.contains(parameter); },
-       .read = [&](const Run& run,
-                   const at::Tensor& term) { read(run, totals.at(run.parameter), term); },
-       .write = write,
-       .inspect = [&](const auto& ranks, const auto& terms) { measure_drift(ranks, terms); },
-       .gradient_scale =
-           [&](int parameter) {
-             const Stored& total = totals.at(parameter);
-             return total.sparse_dims > 0 ? std::nullopt : std::optional(1 / total.factor);
-           }});
+  const auto scale = [&](int parameter) {
+    const Stored& total = totals.at(parameter);
+    return total.sparse_dims > 0 ? std::nullopt : std::optional(1 / total.factor);
+  };
+  replicas_.sum({.what = "gradients",
+                 .wanted = [&](int parameter) { return totals.contains(parameter); },
+                 .read = [&](auto& run, auto& term) { read(run, totals.at(run.parameter), term); },
+                 .write = write,
+                 .inspect = [&](auto& ranks, auto& terms) { measure_drift(ranks, terms); },
+                 .gradient_scale = scale});
   require_little_drift();
   const Mesh& mesh = shards_.mesh();
   for (const auto& [parameter, total] : totals) {

@@ -24,10 +24,9 @@ class ReplicaGradients {
     bool wide = false;
     int sparse_dims = 0;
     double factor = 0;
-
-    auto fields() { return std::tie(parameter, wide, sparse_dims, factor); }
   };
 
+  /// Gives those of this rank's parameters that have a gradient in some group.
   std::map<int, Stored> agree(const Subgroup& subgroup, bool changed, const std::string& call);
   void read(const Replicas::Run& run, const Stored& total, const at::Tensor& term);
   void measure_drift(const std::vector<int>& ranks, const std::vector<at::Tensor>& terms);

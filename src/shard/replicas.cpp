@@ -81,7 +81,7 @@ Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layo
             {concat("parameter ", parameter, " from ", range.begin), ranks, root, compressible});
       }
       Batch& batch = batches_[series.open];
-      batch.runs.push_back({parameter, span, range.shifted(entry.range.begin)});
+      batch.runs.push_back({{span, range.shifted(entry.range.begin), range}, parameter});
       batch.size += range.size();
     }
   }
@@ -147,16 +147,14 @@ int64_t Replicas::bytes_of(const Batch& batch) const {
 
 int64_t Replicas::peak_bytes() const {
   if (shards_.mesh().grid().shard_groups.empty()) return 0;
-  std::vector<int64_t> sizes;
-  sizes.reserve(batches_.size());
-  for (const Batch& batch : batches_) sizes.push_back(bytes_of(batch));
+  auto sizes = transformed(batches_, [&](const Batch& batch) { return bytes_of(batch); });
   std::ranges::sort(sizes, std::greater());
   sizes.resize(2 * kLead + 1);
   return std::accumulate(sizes.begin(), sizes.end(),
                          static_cast<int64_t>(residuals_.tensor.nbytes()));
 }
 
-at::Tensor Replicas::quantize_own(const InFlight& in_flight, const Terms& terms) const {
+at::Tensor Replicas::quantize_own(const InFlight& in_flight) {
   int64_t size = 0;
   for (const Run& run : in_flight.runs) size += eight_bit_bytes(run.range.size());
   at::Tensor bytes = in_flight.own.new_empty({size}, at::kByte);
@@ -165,14 +163,15 @@ at::Tensor Replicas::quantize_own(const InFlight& in_flight, const Terms& terms)
   for (const Run& run : in_flight.runs) {
     const at::Tensor values = all_values.take(run.range.size());
     const at::Tensor codes = all_codes.take(eight_bit_bytes(values.numel()));
-    to_eight_bits(values, codes, {run.residual, terms.gradient_scale(run.parameter).value_or(1)});
+    const double scale = in_flight.terms.gradient_scale(run.parameter).value_or(1);
+    to_eight_bits(values, codes, {run.residual, scale});
     from_eight_bits(codes, values);
   }
   return bytes;
 }
 
-void Replicas::send(InFlight& in_flight, const Terms& terms) {
-  const Batch& batch = *in_flight.batch;
+void Replicas::send(InFlight& in_flight) {
+  const Batch& batch = in_flight.batch;
   const ShardStore& store = shards_.store();
   int64_t size = 0;
   for (const Run& run : in_flight.runs) size += run.range.size();
@@ -180,21 +179,19 @@ void Replicas::send(InFlight& in_flight, const Terms& terms) {
   in_flight.counted =
       store.ledger()->record(Kind::kBuffers, bytes_of(batch) / batch.size * size, true);
   Slicer own(in_flight.own);
-  for (const Run& run : in_flight.runs) terms.read(run, own.take(run.range.size()));
+  for (const Run& run : in_flight.runs) in_flight.terms.read(run, own.take(run.range.size()));
   const bool quantized = in_flight.compressed && rounds_term_of(batch, me_);
-  const at::Tensor term = quantized ? quantize_own(in_flight, terms) : in_flight.own;
+  const at::Tensor term = quantized ? quantize_own(in_flight) : in_flight.own;
   for (const int rank : batch.ranks) {
     if (rank == me_ || (batch.root >= 0 && rank != batch.root)) continue;
     p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {term}});
   }
 }
 
-at::Tensor Replicas::receive(const InFlight& in_flight, const Terms& terms, int from,
-                             bool quantized) {
+at::Tensor Replicas::receive(const InFlight& in_flight, int from, bool quantized) {
   const std::string& name = shards_.layout().parameters()[in_flight.runs.front().parameter].name;
-  at::Tensor received = p2p_.receive(concat(in_flight.batch->key, " at ", from),
-                                     concat("the other replicas' ", terms.what, " of '", name, "'"))
-                            .tensors.at(0);
+  const std::string what = concat("the other replicas' ", in_flight.terms.what, " of '", name, "'");
+  at::Tensor received = p2p_.receive(concat(in_flight.batch.key, " at ", from), what).tensors.at(0);
   if (!quantized) return received;
   at::Tensor term = in_flight.own.new_empty(in_flight.own.sizes());
   Slicer codes(received);
@@ -205,38 +202,34 @@ at::Tensor Replicas::receive(const InFlight& in_flight, const Terms& terms, int 
   return term;
 }
 
-void Replicas::collect(InFlight& in_flight, const Terms& terms) {
-  const Batch& batch = *in_flight.batch;
+void Replicas::collect(InFlight& in_flight) {
+  const Batch& batch = in_flight.batch;
   if (batch.root >= 0 && batch.root != me_) return;
   std::vector<at::Tensor> unrounded;
   for (const int rank : batch.ranks) {
     const bool quantized = in_flight.compressed && rounds_term_of(batch, rank);
     in_flight.addends.push_back(
-        {{rank == me_ ? in_flight.own : receive(in_flight, terms, rank, quantized)}});
+        {{rank == me_ ? in_flight.own : receive(in_flight, rank, quantized)}});
     unrounded.push_back(quantized ? at::Tensor() : in_flight.addends.back().values.stored);
   }
-  if (terms.inspect) terms.inspect(batch.ranks, unrounded);
+  if (in_flight.terms.inspect) in_flight.terms.inspect(batch.ranks, unrounded);
   if (batch.root < 0) return;
   aliquot::sum({in_flight.own}, in_flight.addends);
   in_flight.addends.assign(1, Addend{{in_flight.own}});
-  const at::Tensor total = in_flight.compressed ? quantize_own(in_flight, terms) : in_flight.own;
+  const at::Tensor total = in_flight.compressed ? quantize_own(in_flight) : in_flight.own;
   for (const int rank : batch.ranks) {
     if (rank != me_) p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {total}});
   }
 }
 
-void Replicas::finish(InFlight in_flight, const Terms& terms) {
-  if (in_flight.addends.empty()) {
-    in_flight.addends.push_back(
-        {{receive(in_flight, terms, in_flight.batch->root, in_flight.compressed)}});
-  }
-  std::vector<Addend> addends(in_flight.addends.size());
+void Replicas::finish(InFlight in_flight) {
+  if (in_flight.addends.empty())
+    in_flight.addends.push_back({{receive(in_flight, in_flight.batch.root, in_flight.compressed)}});
   Range place;
   for (const Run& run : in_flight.runs) {
     place = {place.end, place.end + run.range.size()};
-    for (size_t i = 0; i < addends.size(); ++i)
-      addends[i] = {in_flight.addends[i].values.part(place)};
-    terms.write(run, addends);
+    const auto in_run = [&](const Addend& all) { return Addend{all.values.part(place)}; };
+    in_flight.terms.write(run, transformed(in_flight.addends, in_run));
   }
 }
 
@@ -250,14 +243,14 @@ void Replicas::sum(const Terms& terms) {
                             std::ranges::all_of(runs, [&](const Run& run) {
                               return terms.gradient_scale(run.parameter).has_value();
                             });
-    if (!runs.empty()) batches.push_back({&batch, std::move(runs), compressed});
+    if (!runs.empty()) batches.push_back({batch, terms, std::move(runs), compressed});
   }
   const int64_t lead = shards_.mesh().grid().shard_groups.empty() ? 0 : kLead;
   const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(batches); };
   for (int64_t next = 0; next < std::ssize(batches) + 2 * lead; ++next) {
-    if (is_there(next)) send(batches[next], terms);
-    if (is_there(next - lead)) collect(batches[next - lead], terms);
-    if (is_there(next - 2 * lead)) finish(std::move(batches[next - 2 * lead]), terms);
+    if (is_there(next)) send(batches[next]);
+    if (is_there(next - lead)) collect(batches[next - lead]);
+    if (is_there(next - 2 * lead)) finish(std::move(batches[next - 2 * lead]));
   }
   p2p_.flush(concat("the other replicas to take their ", terms.what));
 }

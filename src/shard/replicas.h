@@ -15,17 +15,11 @@ namespace aliquot {
 /// All-reduces over the owners of each element of the replicated parameters, by P2P.
 class Replicas {
  public:
-  /// Elements of one parameter that have the same owners. `span` and `range` are this rank's.
-  struct Run {
+  /// Elements of one parameter that have the same owners, as this rank holds them.
+  struct Run : ShardStore::Piece {
     int parameter = 0;
-    int span = 0;
-    Range range;
     /// Where this rank keeps their quantization error; undefined unless it quantizes them.
     at::Tensor residual = {};
-
-    Lease lease(const ShardStore& store, StateKind state_kind, bool wide, Access access) const {
-      return store.lease(state_kind, wide, store.layout().spans()[span].bucket, range, access);
-    }
   };
 
   /// What a `sum` adds up, and where the result goes.
@@ -74,7 +68,8 @@ class Replicas {
   };
   /// A batch that is on its way.
   struct InFlight {
-    const Batch* batch;
+    const Batch& batch;
+    const Terms& terms;
     std::vector<Run> runs;
     /// Whether its gradients cross hosts in 8 bits this time.
     bool compressed = false;
@@ -93,11 +88,11 @@ class Replicas {
   bool rounds_term_of(const Batch& batch, int rank) const;
   void allocate_residuals();
   /// Gives `own` in 8 bits, and rounds it in place to what the receivers will make of those.
-  at::Tensor quantize_own(const InFlight& in_flight, const Terms& terms) const;
-  void send(InFlight& in_flight, const Terms& terms);
-  void collect(InFlight& in_flight, const Terms& terms);
-  void finish(InFlight in_flight, const Terms& terms);
-  at::Tensor receive(const InFlight& in_flight, const Terms& terms, int from, bool quantized);
+  static at::Tensor quantize_own(const InFlight& in_flight);
+  void send(InFlight& in_flight);
+  void collect(InFlight& in_flight);
+  void finish(InFlight in_flight);
+  at::Tensor receive(const InFlight& in_flight, int from, bool quantized);
 
   Shards& shards_;
   P2P& p2p_;

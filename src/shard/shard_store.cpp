@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
-#include "shard/byte_moments.h"
+#include "kernels/formats.h"
 #include "solver/memory.h"
 
 namespace aliquot {
@@ -17,10 +17,6 @@ Kind kind_of(StateKind state_kind) {
 
 StateKind low_bits_of(StateKind state_kind) {
   return static_cast<StateKind>(static_cast<int>(state_kind) + 1);
-}
-
-int moment_of(StateKind state_kind) {
-  return static_cast<int>(state_kind) - static_cast<int>(StateKind::kFirstMoment);
 }
 
 Range in_bytes(Range elements, at::ScalarType type) {
@@ -94,12 +90,32 @@ at::ScalarType ShardStore::type(StateKind state_kind, int unit) const {
 }
 
 at::Tensor ShardStore::decoded(StateKind state_kind, const at::Tensor& stored) const {
-  return is_coded(state_kind) ? moment_from_bytes(moment_of(state_kind), stored).to(stored.device())
-                              : stored;
+  if (!is_coded(state_kind)) return stored;
+  const at::Tensor bytes = stored.cpu();
+  const at::Tensor values = bytes.new_empty({bytes.numel()}, at::kFloat);
+  auto* from = bytes.data_ptr<uint8_t>();
+  auto* to = values.data_ptr<float>();
+  for (int64_t i = 0, size = bytes.numel(); i < size; ++i) {
+    to[i] = state_kind == StateKind::kFirstMoment ? formats::FirstByte{from}.load(i)
+                                                  : formats::SecondByte{from}.load(i);
+  }
+  return values.to(stored.device());
 }
 
 at::Tensor ShardStore::coded(StateKind state_kind, const at::Tensor& values) const {
-  return is_coded(state_kind) ? moment_to_bytes(moment_of(state_kind), values) : values;
+  if (!is_coded(state_kind)) return values;
+  const at::Tensor here = values.cpu().to(at::kFloat).contiguous();
+  at::Tensor bytes = here.new_empty({here.numel()}, at::kByte);
+  const auto* from = here.const_data_ptr<float>();
+  auto* to = bytes.data_ptr<uint8_t>();
+  for (int64_t i = 0, size = here.numel(); i < size; ++i) {
+    if (state_kind == StateKind::kFirstMoment) {
+      formats::FirstByte{to}.store(i, from[i], formats::kEvenChance);
+    } else {
+      formats::SecondByte{to}.store(i, from[i], formats::kEvenChance);
+    }
+  }
+  return bytes;
 }
 
 Placement ShardStore::placement(StateKind state_kind) const {
@@ -133,12 +149,11 @@ void ShardStore::replace(StateKind state_kind, int unit, Slot fresh) {
     if (!present.exists()) break;
     const Range range = placement(state_kind) == Placement::kWhole ? layout_.buckets()[bucket].range
                                                                    : layout_.slice(bucket, rank_);
-    Lease from;
-    Lease to;
-    from.parts_[0] = borrow(present, state_kind, bucket, range, Access::kRead, device_);
-    to.parts_[0] = borrow(fresh, state_kind, bucket, range, Access::kWrite, device_);
-    const at::Tensor elements = from.tensor();
-    to.tensor().copy_(elements);
+    Lease both;
+    both.values_ = {borrow(both, fresh, state_kind, bucket, range, Access::kWrite, device_)};
+    const at::Tensor from =
+        borrow(both, present, state_kind, bucket, range, Access::kRead, device_);
+    both.tensor().copy_(from);
   }
   present = std::move(fresh);
 }
@@ -149,12 +164,16 @@ void ShardStore::ensure(StateKind state_kind, int unit) {
   if (!has(state_kind, unit)) slot(state_kind, unit) = make_slot(state_kind, unit);
 }
 
+bool ShardStore::ensure_low_bits(int unit) {
+  const bool half = is_half(layout_.units()[unit].format);
+  if (half) ensure(StateKind::kWeightsLowBits, unit);
+  return half;
+}
+
 void ShardStore::ensure_weights() {
   for (int unit = 0; unit < std::ssize(slots_); ++unit) {
     ensure(StateKind::kWeights, unit);
-    if (layout_.units()[unit].trainable && is_half(layout_.units()[unit].format)) {
-      ensure(StateKind::kWeightsLowBits, unit);
-    }
+    if (layout_.units()[unit].trainable) ensure_low_bits(unit);
   }
 }
 
@@ -180,12 +199,12 @@ bool ShardStore::is_offloaded(StateKind state_kind) const {
   return policy_.locations.of(kind_of(state_kind)) != Location::kDevice;
 }
 
-Lease::Part ShardStore::borrow(const Slot& found, StateKind state_kind, int bucket, Range range,
-                               Access access, at::Device where) const {
+at::Tensor ShardStore::borrow(Lease& lease, const Slot& found, StateKind state_kind, int bucket,
+                              Range range, Access access, at::Device where) const {
   const at::ScalarType element = type(state_kind, layout_.buckets()[bucket].unit);
   const Range place = found.whole ? range : layout_.in_shard(bucket, rank_, range);
-  if (!found.allocation && where == device_) return {part(found.buffer.tensor, place)};
-  if (range.empty()) return {at::empty({0}, at::TensorOptions(element).device(where))};
+  if (!found.allocation && where == device_) return part(found.buffer.tensor, place);
+  if (range.empty()) return at::empty({0}, at::TensorOptions(element).device(where));
 
   const Range bytes = in_bytes(place, element);
   std::shared_ptr<Allocation> allocation = found.allocation;
@@ -193,28 +212,35 @@ Lease::Part ShardStore::borrow(const Slot& found, StateKind state_kind, int buck
     allocation = allocation_over(found.buffer.tensor, tiers_.account(Location::kHost));
   if (where.is_cpu()) {
     if (const at::Tensor there = allocation->on_cpu(bytes); there.defined())
-      return {there.view(element)};
+      return there.view(element);
   }
-  Lease::Part copy{.staging = where == device_ ? &staging_ : &cpu_staging_, .offset = bytes.begin};
+  Lease::Staged& copy = lease.copies_.emplace_back();
+  copy.staging = where == device_ ? &staging_ : &cpu_staging_;
+  copy.offset = bytes.begin;
   copy.block = copy.staging->take(bytes);
   copy.tensor = copy.block.bytes.view(element);
   if (access != Access::kWrite) copy.fetch = allocation->read(bytes.begin, copy.tensor);
   if (access != Access::kRead) copy.home = std::move(allocation);
-  return copy;
+  return copy.tensor;
 }
 
 Lease ShardStore::lease(StateKind state_kind, bool wide, int bucket, Range range, Access access,
                         std::optional<at::Device> where) const {
   const int unit = layout_.buckets()[bucket].unit;
   Lease lease;
-  lease.parts_[0] =
-      borrow(slot(state_kind, unit), state_kind, bucket, range, access, where.value_or(device_));
-  if (wide) {
-    lease.parts_[1] =
-        borrow(slot(low_bits_of(state_kind), unit), low_bits_of(state_kind), bucket, range,
-               access == Access::kWiden ? Access::kWrite : access, where.value_or(device_));
-  }
+  const auto tensor_of = [&](StateKind kind, Access as) {
+    return borrow(lease, slot(kind, unit), kind, bucket, range, as, where.value_or(device_));
+  };
+  lease.values_.stored = tensor_of(state_kind, access);
+  if (access == Access::kWiden) access = Access::kWrite;
+  if (wide) lease.values_.low_bits = tensor_of(low_bits_of(state_kind), access);
   return lease;
+}
+
+Lease ShardStore::lease_masters(const Piece& piece, Access access,
+                                std::optional<at::Device> where) const {
+  const int unit = layout_.buckets()[layout_.spans()[piece.span].bucket].unit;
+  return lease(StateKind::kWeights, has(StateKind::kWeightsLowBits, unit), piece, access, where);
 }
 
 void ShardStore::finish_writes() {
@@ -242,59 +268,53 @@ Range ShardStore::held(Placement placement, int span) const {
   return placement == Placement::kWhole ? layout_.spans()[span].range : layout_.piece(span, rank_);
 }
 
-void ShardStore::write_weights(int parameter, const at::Tensor& value) {
+std::vector<ShardStore::Piece> ShardStore::pieces(int parameter, Placement placement,
+                                                  int64_t most) const {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
-  const bool wide = has(StateKind::kWeightsLowBits, entry.unit);
+  std::vector<Piece> all;
   for (const int span : entry.spans) {
-    const int bucket = layout_.spans()[span].bucket;
-    const Range range = held(policy_.weights, span);
-    const Range own = held(policy_.optimizer, span);
-    const auto source = [&](Range of) { return part(value, of.shifted(-entry.range.begin)); };
-    if (range != own) {
-      // Through temporary low bits, so that every rank rounds as the owner does.
-      Lease all = lease(StateKind::kWeights, false, bucket, range, Access::kWrite);
-      Values rounded = all.values();
-      if (wide) {
-        rounded.low_bits =
-            rounded.stored.new_empty({range.size()}, type(StateKind::kWeightsLowBits, entry.unit));
-      }
-      assign(rounded, source(range));
-    }
-    assign(lease(StateKind::kWeights, wide, bucket, own, Access::kWrite).values(), source(own));
+    for (const Range range : split(held(placement, span), std::min(most, entry.numel())))
+      all.push_back({span, range, range.shifted(-entry.range.begin)});
   }
+  return all;
 }
 
-void ShardStore::write_moment(int parameter, int moment, const at::Tensor& value) {
-  const Layout::Parameter& entry = layout_.parameters()[parameter];
-  for (const int span : entry.spans) {
-    const Range own = held(policy_.optimizer, span);
-    lease(moment_state_kind(moment), false, layout_.spans()[span].bucket, own, Access::kWrite)
-        .tensor()
-        .copy_(coded(moment_state_kind(moment), part(value, own.shifted(-entry.range.begin))));
+void ShardStore::write_weights(int parameter, const at::Tensor& value) {
+  const int unit = layout_.parameters()[parameter].unit;
+  if (policy_.weights != policy_.optimizer && layout_.ranks() > 1) {
+    for (const Piece& piece : pieces(parameter, policy_.weights)) {
+      // Through temporary low bits, so that every rank rounds as the owner does.
+      Lease all = lease(StateKind::kWeights, false, piece, Access::kWrite);
+      Values rounded = all.values();
+      if (has(StateKind::kWeightsLowBits, unit)) {
+        rounded.low_bits =
+            rounded.stored.new_empty({piece.range.size()}, type(StateKind::kWeightsLowBits, unit));
+      }
+      assign(rounded, part(value, piece.in_parameter));
+    }
+  }
+  for (const Piece& piece : pieces(parameter, policy_.optimizer))
+    assign(lease_masters(piece, Access::kWrite).values(), part(value, piece.in_parameter));
+}
+
+void ShardStore::write(StateKind state_kind, int parameter, const at::Tensor& value) {
+  for (const Piece& piece : pieces(parameter, placement(state_kind))) {
+    const at::Tensor elements = coded(state_kind, part(value, piece.in_parameter));
+    lease(state_kind, false, piece, Access::kWrite).tensor().copy_(elements);
   }
 }
 
 void ShardStore::write_edit(int parameter, const Values& value) {
-  const Layout::Parameter& entry = layout_.parameters()[parameter];
-  for (const int span : entry.spans) {
-    const int bucket = layout_.spans()[span].bucket;
-    if (has(StateKind::kWeightsLowBits, entry.unit)) {
-      const Range own = held(policy_.optimizer, span);
-      const Values after = value.part(own.shifted(-entry.range.begin));
-      if (after.low_bits.defined()) {
-        lease(StateKind::kWeightsLowBits, false, bucket, own, Access::kWrite)
-            .tensor()
-            .copy_(after.low_bits);
-      } else {
-        carry_low_bits(lease(StateKind::kWeights, true, bucket, own, Access::kUpdate).values(),
-                       after.stored);
-      }
+  const bool wide = has(StateKind::kWeightsLowBits, layout_.parameters()[parameter].unit);
+  if (wide && value.low_bits.defined()) {
+    write(StateKind::kWeightsLowBits, parameter, value.low_bits);
+  } else if (wide) {
+    for (const Piece& piece : pieces(parameter, policy_.optimizer)) {
+      carry_low_bits(lease_masters(piece, Access::kUpdate).values(),
+                     part(value.stored, piece.in_parameter));
     }
-    const Range range = held(policy_.weights, span);
-    lease(StateKind::kWeights, false, bucket, range, Access::kWrite)
-        .tensor()
-        .copy_(part(value.stored, range.shifted(-entry.range.begin)));
   }
+  write(StateKind::kWeights, parameter, value.stored);
 }
 
 }  // namespace aliquot

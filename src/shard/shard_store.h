@@ -44,6 +44,14 @@ inline StateKind moment_state_kind(int index) {
 /// only inside a collective call, when no rank is reading.
 class ShardStore {
  public:
+  /// Consecutive elements of one parameter, in one bucket.
+  struct Piece {
+    int span = 0;
+    /// Counted from the start of the unit, and from that of the parameter.
+    Range range;
+    Range in_parameter;
+  };
+
   /// `folder` is the disk tier's. `on_failure` must end the job, as state has been lost.
   ShardStore(Layout layout, Policy policy, int rank, at::Device device,
              const std::optional<std::filesystem::path>& folder, OnTierFailure on_failure);
@@ -74,11 +82,13 @@ class ShardStore {
   }
   /// Gives 8-bit moments in fp32, and any other buffer's elements as they are.
   at::Tensor decoded(StateKind state_kind, const at::Tensor& stored) const;
-  /// The inverse of `decoded`.
+  /// The inverse of `decoded`. 8-bit moments are rounded to the nearest, and are on the CPU.
   at::Tensor coded(StateKind state_kind, const at::Tensor& values) const;
   bool has(StateKind state_kind, int unit) const { return slot(state_kind, unit).exists(); }
   /// Makes the buffer, zeroed, if it is not there. New low bits do not change the weights' values.
   void ensure(StateKind state_kind, int unit);
+  /// Gives a unit's weights low bits if they are 16-bit, and says whether they are.
+  bool ensure_low_bits(int unit);
   void release(StateKind state_kind, int unit) { slot(state_kind, unit) = {}; }
 
   /// Makes every unit's weights, with low bits where they are trained in 16 bits. On a CPU they
@@ -101,6 +111,13 @@ class ShardStore {
   /// lease has the low bits too. The elements come to the device, or else to `where`, the CPU.
   Lease lease(StateKind state_kind, bool wide, int bucket, Range range, Access access,
               std::optional<at::Device> where = std::nullopt) const;
+  Lease lease(StateKind state_kind, bool wide, const Piece& piece, Access access,
+              std::optional<at::Device> where = std::nullopt) const {
+    return lease(state_kind, wide, layout_.spans()[piece.span].bucket, piece.range, access, where);
+  }
+  /// The piece's weights, with their low bits if they have any.
+  Lease lease_masters(const Piece& piece, Access access,
+                      std::optional<at::Device> where = std::nullopt) const;
   /// How far `stream_leases` may prefetch, and leave as much staging memory for write-backs.
   int64_t bytes_ahead() const { return staging_.capacity() * 2 / 5; }
   /// Waits for what leases are writing back, and throws if that failed.
@@ -114,11 +131,13 @@ class ShardStore {
 
   /// The part of a span that this rank is to write, under `placement`.
   Range held(Placement placement, int span) const;
+  /// What this rank holds of a parameter under `placement`, in pieces of at most `most` elements.
+  std::vector<Piece> pieces(int parameter, Placement placement, int64_t most = INT64_MAX) const;
 
-  /// Sets what this rank holds of a parameter's weights from the whole, flat `value`.
+  /// Sets what this rank holds of a parameter's master weights from the whole, flat `value`.
   void write_weights(int parameter, const at::Tensor& value);
-  /// Sets what this rank holds of one of a parameter's moments from the whole, flat `value`.
-  void write_moment(int parameter, int moment, const at::Tensor& value);
+  /// Sets a parameter's elements in one state buffer from the whole, flat `value`.
+  void write(StateKind state_kind, int parameter, const at::Tensor& value);
   /// Stores a user's edit, in the weights' own dtype. If `value` has no low bits, the elements that
   /// did not change keep theirs.
   void write_edit(int parameter, const Values& value);
@@ -143,8 +162,9 @@ class ShardStore {
   Slot make_slot(StateKind state_kind, int unit);
   /// Copies over what this rank holds, if the buffer exists.
   void replace(StateKind state_kind, int unit, Slot fresh);
-  Lease::Part borrow(const Slot& found, StateKind state_kind, int bucket, Range range,
-                     Access access, at::Device where) const;
+  /// Gives the elements of one buffer: a view, or a staged copy that `lease` keeps.
+  at::Tensor borrow(Lease& lease, const Slot& found, StateKind state_kind, int bucket, Range range,
+                    Access access, at::Device where) const;
 
   Layout layout_;
   Policy policy_;

@@ -11,8 +11,7 @@ namespace {
 
 constexpr const char* kReduce = "reduce";
 constexpr const char* kRead = "read";
-constexpr const char* kBroadcast = "broadcast";
-constexpr const char* kStack = "stack";
+constexpr const char* kFill = "broadcast";
 
 using Read = AllGatherer::Read;
 
@@ -31,8 +30,8 @@ Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<LocalShard> local_shards,
              [communicator = communicator_](const std::string& cause) {
                end_job(communicator, cause);
              }),
-      capacity_(transport_sizes(store_.layout(), communicator_.hosts()).capacity),
-      mesh_entry_(store_.ledger()->record(Kind::kBuffers, mesh_->usage().buffer_bytes)) {
+      capacity_(transport_sizes(store_.layout(), communicator_.hosts()).capacity) {
+  count_buffer(mesh_->usage().buffer_bytes);
   if (!device.is_cpu()) {
     stream_ = new_stream(device, Priority::kHigh);
     home_stream_ = current_stream(device);
@@ -47,11 +46,6 @@ Shards::~Shards() {
     StreamPoint(*home_stream_).order_before(*stream_);
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call says it
   }
-}
-
-RankSetting Shards::setting() const {
-  return {!store_.device().is_cpu(), shared_memory_,
-          transport_bytes_ + mesh_->usage().buffer_bytes};
 }
 
 SharedMemory::Attempt Shards::share_weight_memory(Location location,
@@ -75,25 +69,22 @@ std::optional<std::string> Shards::use_shared_memory() {
   shared_memory_ = true;
   transport_ = make_shared_memory_transport(attempt.memory, communicator_.rank(), size, capacity_,
                                             communicator_.sequencer().alarm());
-  transport_bytes_ = outboxes / size;
-  transport_entry_ = store_.ledger()->record(Kind::kBuffers, transport_bytes_);
+  count_buffer(outboxes / size);
   make_proxy(capacity_);
   return std::nullopt;
 }
 
 void Shards::use_c10d(BackendPtr backend) {
   const auto [capacity, send, receive] = transport_sizes(layout(), communicator_.hosts());
-  transport_bytes_ = send + receive;
   Buffer both =
-      allocate(*store_.ledger(), Kind::kBuffers, transport_bytes_, at::kByte, store_.device());
+      allocate(*store_.ledger(), Kind::kBuffers, send + receive, at::kByte, store_.device());
   transport_ = make_c10d_transport(std::move(backend), both.tensor.narrow(0, 0, send),
                                    both.tensor.narrow(0, send, receive),
                                    communicator_.sequencer().alarm(), communicator_.job_ranks());
-  transport_entry_ = std::move(both.entry);
+  entries_.push_back(std::move(both.entry));
   const int64_t shared_bytes = mesh_->set_hosts(communicator_, *transport_, send);
   has_intra_host_transport_ = shared_bytes > 0;
-  intra_host_entry_ = store_.ledger()->record(Kind::kBuffers, shared_bytes);
-  transport_bytes_ += shared_bytes;
+  count_buffer(shared_bytes);
   make_proxy(send);
 }
 
@@ -103,16 +94,15 @@ void Shards::make_proxy(int64_t buffer_bytes) {
   const bool compressing = policy.compress_weights || policy.compress_gradients;
   const auto scratch = [&](bool needed) {
     const int64_t bytes = needed && hosts.count() > 1 ? buffer_bytes : 0;
-    transport_bytes_ += bytes;
     return allocate(*store_.ledger(), Kind::kBuffers, bytes, at::kByte, store_.device());
   };
   proxy_.emplace(
       ProxyBuffers{store_, hosts, *transport_, capacity_,
                    scratch(compressing || hosts.local_ranks(communicator_.rank()).size() > 1),
                    scratch(compressing), scratch(policy.compress_gradients)});
-  gatherer_ = std::make_unique<AllGatherer>(*proxy_);
-  scatterer_ = std::make_unique<ReduceScatterer>(*proxy_);
-  transport_bytes_ += gatherer_->bytes() + scatterer_->bytes();
+  gatherer_.emplace(*proxy_);
+  scatterer_.emplace(*proxy_);
+  buffer_bytes_ = store_.ledger()->held()[Kind::kBuffers];
 }
 
 void Shards::relocate(Locations locations, const std::string& call) {
@@ -140,12 +130,17 @@ void Shards::relocate(Locations locations, const std::string& call) {
   barrier(call);
 }
 
-Request Shards::make_request(const char* label, std::string payload) const {
-  return {RequestKind::kWork, communicator_.model, label, std::move(payload)};
+Sequencer::WorkHandle Shards::enqueue(const char* label, std::string payload,
+                                      std::vector<at::Tensor> tensors) {
+  return communicator_.sequencer().enqueue(
+      {RequestKind::kWork, communicator_.model, label, std::move(payload)},
+      Attachment{point_past_user_p2p(store_.device()), std::move(tensors)});
 }
 
-std::any Shards::attach(std::vector<at::Tensor> tensors) const {
-  return Attachment{point_past_user_p2p(store_.device()), std::move(tensors)};
+Sequencer::WorkHandle Shards::start_read(const Read& read, at::Tensor into, RequestKind kind) {
+  return communicator_.sequencer().enqueue_unordered(
+      {kind, communicator_.model, kRead, encode(read)},
+      Attachment{point_past_user_p2p(store_.device()), {std::move(into)}});
 }
 
 void Shards::wait(const Sequencer::WorkHandle& handle, std::string_view what) const {
@@ -159,23 +154,21 @@ void Shards::follow(const Sequencer::WorkHandle& handle) {
 
 Sequencer::WorkHandle Shards::contribute(const Contribution& contribution,
                                          std::vector<at::Tensor> gradients) {
-  return communicator_.sequencer().enqueue(make_request(kReduce, encode(contribution)),
-                                           attach(std::move(gradients)));
+  return enqueue(kReduce, encode(contribution), std::move(gradients));
 }
 
 Sequencer::WorkHandle Shards::start_fetch(int unit, at::Tensor into) {
-  Request request = make_request(
-      kRead, encode(Read{.unit = unit, .end = layout().units()[unit].size, .version = version_}));
   // Served together, a host's ranks share the bytes that cross, both ways of a link are busy, and a
   // disk is read once. Accelerators have links even on one host.
   const Policy& policy = store_.policy();
   const bool crosses =
       communicator_.hosts().count() > 1 ? !policy.host_copy : stream_ && communicator_.size() > 1;
   const bool from_disk = communicator_.size() > 1 && policy.locations.weights == Location::kDisk;
-  if ((crosses || from_disk) && !policy.served) request.kind = RequestKind::kCoalesced;
+  const bool together = (crosses || from_disk) && !policy.served;
   // A prefetched unit may never be waited for.
   if (stream_) record_stream(*stream_, into.storage());
-  return communicator_.sequencer().enqueue_unordered(std::move(request), attach({std::move(into)}));
+  return start_read({.unit = unit, .end = layout().units()[unit].size, .version = version_},
+                    std::move(into), together ? RequestKind::kCoalesced : RequestKind::kWork);
 }
 
 at::Tensor Shards::read(StateKind state_kind, int unit, Range range) {
@@ -188,9 +181,7 @@ at::Tensor Shards::read(StateKind state_kind, int unit, Range range) {
   at::Tensor into = at::empty(
       {range.size()}, at::TensorOptions(store_.type(state_kind, unit)).device(store_.device()));
   const Stopwatch watch(times_.gather);
-  const Request request =
-      make_request(kRead, encode(Read{state_kind, unit, range.begin, range.end}));
-  wait(communicator_.sequencer().enqueue_unordered(request, attach({into})),
+  wait(start_read({state_kind, unit, range.begin, range.end}, into, RequestKind::kWork),
        "the other ranks' shards");
   return into;
 }
@@ -204,16 +195,24 @@ Values Shards::read_weights(int parameter) {
   return values;
 }
 
+Lease Shards::lease_gradients(const ShardStore::Piece& piece, at::Device where) const {
+  if (store_.policy().optimizer == Placement::kWhole)
+    return store_.lease(StateKind::kLocal, false, piece, Access::kRead, where);
+  const bool wide = reducer_.sum_of(piece.span).state == Reducer::State::kWidened;
+  return store_.lease(StateKind::kGradients, wide, piece, Access::kRead, where);
+}
+
 void Shards::all_gather(StateKind from, StateKind to, int unit) {
-  const Read read{from, unit, 0, layout().units()[unit].size, true, to};
-  communicator_.sequencer().enqueue(make_request(kRead, encode(read)), attach({}));
+  enqueue(kRead, encode(Read{from, unit, 0, layout().units()[unit].size, true, to}), {});
 }
 
 void Shards::broadcast(const at::Tensor& tensor, int root) {
   if (communicator_.size() == 1 || tensor.numel() == 0) return;
   const Stopwatch watch(times_.wait);
-  wait(communicator_.sequencer().enqueue(make_request(kBroadcast, encode(root)),
-                                         attach({tensor.view({-1}).view(at::kByte)})),
+  const at::Tensor bytes = tensor.view({-1}).view(at::kByte);
+  std::vector<at::Tensor> parts(communicator_.size(), bytes.narrow(0, 0, 0));
+  parts[root] = bytes;
+  wait(enqueue(kFill, {}, std::move(parts)),
        concat("tensors from rank ", communicator_.job_ranks()[root]));
 }
 
@@ -221,8 +220,7 @@ at::Tensor Shards::stack_rows(const at::Tensor& row) {
   if (communicator_.size() == 1) return row.unsqueeze(0);
   at::Tensor rows = row.repeat({communicator_.size(), 1});
   const Stopwatch watch(times_.wait);
-  wait(communicator_.sequencer().enqueue(make_request(kStack, {}), attach({rows})),
-       "the other ranks' norms");
+  wait(enqueue(kFill, {}, rows.unbind()), "the other ranks' norms");
   return rows;
 }
 
@@ -240,15 +238,13 @@ void Shards::serve(std::span<const Request> requests, const std::any& attachment
   const std::vector<at::Tensor>& tensors = own != nullptr ? own->tensors : none;
   const std::string& label = requests.front().label;
   const Phase phase(Lane::kTransfers, Activity::kTransfer,
-                    label == kReduce ? "sum" : (label == kRead ? "gather" : kBroadcast));
+                    label == kReduce ? "sum" : (label == kRead ? "gather" : kFill));
   run_on_worker(store_.device(), stream_, [&] {
     if (own != nullptr) own->ready.order_before_current();
     if (label == kReduce) {
       reducer_.reduce(requests, tensors, *scatterer_);
-    } else if (label == kBroadcast) {
-      gatherer_->broadcast(decode<int>(requests.front().payload), tensors.at(0));
-    } else if (label == kStack) {
-      gatherer_->fill_rows(tensors.at(0));
+    } else if (label == kFill) {
+      gatherer_->fill(tensors);
     } else {
       serve_reads(requests, tensors);
     }

@@ -52,7 +52,7 @@ class Shards final : public Service {
   const Transport& transport() const { return *transport_; }
   /// Whether the ranks of this host share memory, though the group is on several hosts.
   bool has_intra_host_transport() const { return has_intra_host_transport_; }
-  RankSetting setting() const;
+  RankSetting setting() const { return {!store_.device().is_cpu(), shared_memory_, buffer_bytes_}; }
   PhaseTimes& times() { return times_; }
 
   /// Waits for a handle that this class gave. The current stream may then use its tensors.
@@ -75,6 +75,9 @@ class Shards final : public Service {
   at::Tensor read(StateKind state_kind, int unit, Range range);
   /// A parameter's whole, flat weights, with their low bits if they have any.
   Values read_weights(int parameter);
+  /// Inside a step, once the gradients are reduced and, if the optimizer is not sharded,
+  /// all-gathered. The piece's gradient is these values times its Reducer::Sum's factor.
+  Lease lease_gradients(const ShardStore::Piece& piece, at::Device where) const;
 
   /// Collective, straight after a sync point. Fills the unsharded buffer `to` with every rank's
   /// slices of `from`, and is done by the next sync point.
@@ -141,13 +144,18 @@ class Shards final : public Service {
     return values;
   }
 
-  Request make_request(const char* label, std::string payload) const;
-  std::any attach(std::vector<at::Tensor> tensors) const;
+  Sequencer::WorkHandle enqueue(const char* label, std::string payload,
+                                std::vector<at::Tensor> tensors);
+  Sequencer::WorkHandle start_read(const AllGatherer::Read& read, at::Tensor into,
+                                   RequestKind kind);
 
   /// Gives no memory and no obstacle unless weights at `location` should exist once on the host.
   SharedMemory::Attempt share_weight_memory(Location location, const std::string& call) const;
-  /// `buffer_bytes` is the size of the transport's send buffer.
+  /// Ends connecting. `buffer_bytes` is the size of the transport's send buffer.
   void make_proxy(int64_t buffer_bytes);
+  void count_buffer(int64_t bytes) {
+    entries_.push_back(store_.ledger()->record(Kind::kBuffers, bytes));
+  }
   void serve_reads(std::span<const Request> requests, const std::vector<at::Tensor>& tensors);
 
   std::shared_ptr<Mesh> mesh_;
@@ -158,16 +166,14 @@ class Shards final : public Service {
   int64_t capacity_;
   std::unique_ptr<Transport> transport_;
   std::optional<ProxyBuffers> proxy_;
-  std::unique_ptr<AllGatherer> gatherer_;
-  std::unique_ptr<ReduceScatterer> scatterer_;
-  /// With the buffers of the proxy, the all-gather and the reduce-scatter.
-  int64_t transport_bytes_ = 0;
+  std::optional<AllGatherer> gatherer_;
+  std::optional<ReduceScatterer> scatterer_;
+  /// The buffers of the mesh, the transport, the proxy, the all-gather and the reduce-scatter.
+  int64_t buffer_bytes_ = 0;
   int64_t version_ = 0;
   bool shared_memory_ = false;
   bool has_intra_host_transport_ = false;
-  Ledger::Entry transport_entry_;
-  Ledger::Entry intra_host_entry_;
-  Ledger::Entry mesh_entry_;
+  std::vector<Ledger::Entry> entries_;
   /// The worker's stream, on an accelerator.
   std::optional<c10::Stream> stream_;
   /// The stream that was current when the model was prepared.

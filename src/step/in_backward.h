@@ -15,10 +15,8 @@ class InBackward : public Synchronous {
   }
 
   void follow_optimizer(const std::function<std::vector<ParameterGroup>()>& groups) override {
-    Shards& shards = model().shards();
     auto guard = std::make_unique<InBackwardGuard>(
-        model().weights(), shards.layout(), InBackwardUpdate::create(shards, optimizer().fused),
-        groups);
+        model().weights(), InBackwardUpdate::create(model().shards(), optimizer().fused), groups);
     guard_ = guard.get();
     model().gradients().set_in_backward_guard(std::move(guard));
   }

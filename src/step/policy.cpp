@@ -67,18 +67,17 @@ void StepPolicy::mark_updated(int parameter) {
 LossTotals all_reduce_tally(const ShardedModel& model, const LossTotals& own,
                             const std::string& call) {
   const Stopwatch watch(model.shards().times().wait);
-  const std::vector<LossTotals> tallies = model.mesh()->all_gather_object(call, own);
+  const std::vector<LossTotals> by_rank = model.mesh()->all_gather_object(call, own);
   LossTotals all;
-  for (int rank = 0; rank < std::ssize(tallies); ++rank) {
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     if (model.mesh()->grid().place(rank).tensor > 0) continue;
-    const LossTotals& totals = tallies[rank];
+    const LossTotals& totals = by_rank[rank];
     all = {all.loss + totals.loss, all.count + totals.count, all.means + totals.means,
            all.sums + totals.sums, std::max(all.divisor, totals.divisor)};
   }
-  if (all.means > 0 && all.sums > 0) {
+  if (all.means > 0 && all.sums > 0)
     fail(
         "loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");
-  }
   return all;
 }
 

@@ -36,7 +36,8 @@ struct StepCall {
 /// which policy is in use. For the training thread.
 class StepPolicy : public SyncListener {
  public:
-  using StepOnTerms = std::function<void(double terms)>;
+  /// Takes a step on gradients of a loss that was summed over `count` items, such as tokens.
+  using StepOnMean = std::function<void(double count)>;
 
   StepPolicy(ShardedModel& model, ShardedOptimizer& optimizer);
 
@@ -62,11 +63,11 @@ class StepPolicy : public SyncListener {
   /// step, if a rank runs out of memory.
   virtual bool begin_batch(const StepInput& /*input*/) const { return false; }
   /// After this rank's passes in `train_step`. Calls `step` unless the schedule does, and gives the
-  /// tally whose mean loss is returned.
-  virtual LossTotals end_batch(const LossTotals& own, const StepOnTerms& step) = 0;
-  /// Collective over `ranks()`. Makes the next step use the mean over the loss's `terms`, which
-  /// `end_batch` or the schedule has counted. Gives false if no step is to be taken.
-  virtual bool divide_gradients(double terms) = 0;
+  /// totals whose mean loss is returned.
+  virtual LossTotals end_batch(const LossTotals& own, const StepOnMean& step) = 0;
+  /// Collective over `ranks()`. Makes the next step use the mean over the loss's `count` items,
+  /// which `end_batch` or the schedule has summed. Gives false if no step is to be taken.
+  virtual bool divide_gradients(double count) = 0;
 
   /// Collective over the job, after a sync point. Leaves all replicas with the same weights.
   virtual void before_reading_weights(const std::string& /*call*/) {}
@@ -100,7 +101,7 @@ class StepPolicy : public SyncListener {
 std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimizer& optimizer,
                                              const config::StepMode& mode);
 
-/// Collective over the job. Adds up all ranks' tallies, counting a tensor-parallel group once.
+/// Collective over the job. Adds up all ranks' totals, counting a tensor-parallel group once.
 LossTotals all_reduce_tally(const ShardedModel& model, const LossTotals& own,
                             const std::string& call);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "activations/manager.h"
+#include "comm/services.h"
 #include "optim/server.h"
 #include "step/policy.h"
 
@@ -11,10 +12,11 @@ namespace aliquot {
 class Served final : public StepPolicy {
  public:
   Served(ShardedModel& model, ShardedOptimizer& optimizer, int staleness)
-      : StepPolicy(model, optimizer),
-        server_(ParameterServer::create(model.shared_shards(), optimizer.fused, staleness,
-                                        optimizer.clipper.settings().max_norm)),
-        staleness_(staleness) {}
+      : StepPolicy(model, optimizer), staleness_(staleness) {
+    const auto server = std::make_shared<ParameterServer>(
+        model.shared_shards(), optimizer.fused, staleness, optimizer.clipper.settings().max_norm);
+    server_ = register_service(server->communicator(), server);
+  }
 
   bool updates_in_background() const override { return true; }
   bool copies_are_equal(const Subgroup& /*ranks*/) const override { return false; }
@@ -40,14 +42,14 @@ class Served final : public StepPolicy {
          "aliquot.stats(model).grad_norm is that of the last update");
   }
 
-  LossTotals end_batch(const LossTotals& own, const StepOnTerms& step) override {
+  LossTotals end_batch(const LossTotals& own, const StepOnMean& step) override {
     step(own.count);
     return own;
   }
 
-  /// The server divides, by the terms of all the pushes that make up an update.
-  bool divide_gradients(double terms) override {
-    terms_ = terms;
+  /// The server divides, by the counts of all the pushes that make up an update.
+  bool divide_gradients(double count) override {
+    count_ = count;
     return true;
   }
 
@@ -70,7 +72,7 @@ class Served final : public StepPolicy {
     if (!report_edits(weights).empty())
       model().synchronize(concat(kStep, " after changing weights in place"));
     pushed_ = true;
-    server_->step(step.groups, model().gradients().local_sums(), std::exchange(terms_, 1), kStep);
+    server_->step(step.groups, model().gradients().local_sums(), std::exchange(count_, 1), kStep);
     follow_server();
   }
 
@@ -87,8 +89,8 @@ class Served final : public StepPolicy {
 
   std::shared_ptr<ParameterServer> server_;
   int staleness_;
-  /// How many terms of the loss the next push sums.
-  double terms_ = 1;
+  /// How many items the next push's loss is summed over.
+  double count_ = 1;
   /// This rank has pushed since the last sync point, so the server may be updating at any time.
   bool pushed_ = false;
 };

@@ -46,17 +46,17 @@ Subgroup Synchronous::reduce_gradients(const std::string& call,
   return group;
 }
 
-LossTotals Synchronous::end_batch(const LossTotals& own, const StepOnTerms& step) {
+LossTotals Synchronous::end_batch(const LossTotals& own, const StepOnMean& step) {
   const LossTotals all = all_reduce_tally(model(), own, kTrainStep);
   step(all.count / all.divisor);
   return all;
 }
 
-bool Synchronous::divide_gradients(double terms) {
+bool Synchronous::divide_gradients(double count) {
   const Mesh& mesh = *model().mesh();
   // The reduction has divided by the number of data-parallel ranks.
-  if (terms > 0) scale_gradients(mesh.grid().data_ranks(mesh.place().pipeline_rank) / terms);
-  return terms > 0;
+  if (count > 0) scale_gradients(mesh.grid().data_ranks(mesh.place().pipeline_rank) / count);
+  return count > 0;
 }
 
 void Synchronous::scale_gradients(double factor) {

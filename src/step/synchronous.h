@@ -16,8 +16,8 @@ class Synchronous : public StepPolicy {
   bool begin_batch(const StepInput& /*input*/) const override {
     return !model().mesh()->splits_model();
   }
-  LossTotals end_batch(const LossTotals& own, const StepOnTerms& step) override;
-  bool divide_gradients(double terms) override;
+  LossTotals end_batch(const LossTotals& own, const StepOnMean& step) override;
+  bool divide_gradients(double count) override;
 
  protected:
   void update(const StepCall& step) override;

@@ -3,13 +3,13 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sparse_coo_tensor.h>
+#include <c10/util/ScopeExit.h>
 
 #include <set>
 
 #include "internals/generators.h"
 #include "internals/keys.h"
 #include "model/agreement.h"
-#include "optim/pieces.h"
 
 namespace aliquot {
 namespace {
@@ -28,10 +28,6 @@ at::Tensor sparse_rows(const at::Tensor& dense, int sparse_dims) {
                                dense.options().layout(at::kSparse), /*is_coalesced=*/true);
 }
 
-at::Tensor shaped_as(const at::Tensor& form, const at::Tensor& flat) {
-  return flat.as_strided(form.sizes(), form.strides());
-}
-
 bool has_same_values(const at::Tensor& one, const at::Tensor& other) {
   return ((one == other) | (one.isnan() & other.isnan())).all().item<bool>();
 }
@@ -42,8 +38,6 @@ struct UnfusedOptimizer::GradientInfo {
   int parameter = 0;
   bool has_gradient = false;
   int sparse_dims = 0;
-
-  auto fields() { return std::tie(parameter, has_gradient, sparse_dims); }
 };
 
 /// What the optimizer did, by parameter.
@@ -85,15 +79,15 @@ UnfusedOptimizer::UnfusedOptimizer(ShardedModel& model,
                                    const std::vector<OptimizerSpec>& optimizers)
     : model_(model) {
   model.listen(*this);
-  const bool sharded = model.mesh()->splits_model() ||
-                       (model.mesh()->world().size() > 1 &&
-                        model.shards().store().policy().optimizer != Placement::kWhole);
+  const bool sharded =
+      model.mesh()->splits_model() ||
+      (model.mesh()->world().size() > 1 && shards_.store().policy().optimizer != Placement::kWhole);
   for (const OptimizerSpec& optimizer : optimizers) {
     if (optimizer.materialization != Materialization::kWhole) continue;
     int64_t elements = 0;
     for (const int parameter : model.table().indices_of(optimizer)) {
-      if (!model.weights().user_tensor(parameter).requires_grad()) continue;
-      const int64_t count = model.weights().user_meta(parameter).numel();
+      if (!weights_.user_tensor(parameter).requires_grad()) continue;
+      const int64_t count = weights_.user_meta(parameter).numel();
       elements += count;
       if (!model_.owns(parameter)) whole_bytes_ += count * kWholeBytesAnElement;
     }
@@ -109,12 +103,12 @@ UnfusedOptimizer::~UnfusedOptimizer() = default;
 void UnfusedOptimizer::count_state(int64_t bytes) {
   // The old entry goes first, or the ledger's peak would count both.
   state_ = {};
-  state_ = model_.shards().store().ledger()->record(Kind::kOptimizer, bytes, true);
+  state_ = shards_.store().ledger()->record(Kind::kOptimizer, bytes, true);
 }
 
 void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Subgroup& ranks) {
   {
-    const Stopwatch watch(model_.shards().times().update);
+    const Stopwatch watch(shards_.times().update);
     materialize(optimizer, ranks, kStep);
     try {
       const Intercepted users_code;
@@ -128,21 +122,19 @@ void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Subgroup& rank
 }
 
 bool UnfusedOptimizer::is_source(int parameter) const {
-  const Shards& shards = model_.shards();
-  return shards.local_shard(parameter).first &&
-         shards.communicator().rank() == std::max(shards.layout().unit_of(parameter).owner, 0);
+  return shards_.local_shard(parameter).first &&
+         shards_.communicator().rank() == std::max(shards_.layout().unit_of(parameter).owner, 0);
 }
 
 at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
-  Shards& shards = model_.shards();
   if (own.numel() == 0) return own;
-  if (shards.mesh().splits_model()) {
+  if (shards_.mesh().splits_model()) {
     const at::Tensor given = is_source(parameter) ? own : own.narrow(0, 0, 0);
-    for (const at::Tensor& each : shards.mesh().world_collectives().all_gather(given, call_)) {
+    for (const at::Tensor& each : shards_.mesh().world_collectives().all_gather(given, call_)) {
       if (each.numel() > 0 && !is_source(parameter)) own.copy_(each);
     }
-  } else if (const int owner = shards.layout().unit_of(parameter).owner; owner >= 0) {
-    shards.broadcast(own, owner);
+  } else if (const int owner = shards_.layout().unit_of(parameter).owner; owner >= 0) {
+    shards_.broadcast(own, owner);
   }
   return own;
 }
@@ -151,7 +143,6 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
                                        const Subgroup& step_ranks, const std::string& call) {
   const Subgroup& ranks = ranks_ ? *ranks_ : step_ranks;
   const int64_t size = bytes.numel();
-  Shards& shards = model_.shards();
   const std::vector<std::string> fingerprint{
       concat("the optimizer needs ", size, " bytes that come from '", model_.name(parameter), "'")};
   struct Inquiry {
@@ -166,7 +157,7 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
   }
   std::vector<uint64_t> hashes;
   std::string first;
-  for (const Inquiry& each : shards.all_gather_object(ranks, call, own)) {
+  for (const Inquiry& each : shards_.all_gather_object(ranks, call, own)) {
     hashes.push_back(each.fingerprint);
     if (first.empty()) first = each.bytes;
   }
@@ -177,21 +168,18 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
     return received;
   }
   if (!ranks_) call_ = call;
-  const at::Device device = shards.store().device();
+  const at::Device device = shards_.store().device();
   if (model_.owns(parameter)) return from_source(parameter, bytes.to(device));
   return from_source(parameter, at::empty({size}, at::TensorOptions(at::kByte).device(device)));
 }
 
 std::vector<at::Tensor> UnfusedOptimizer::materialized() const {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(materialized_.size());
-  for (const Materialized& held : materialized_) tensors.push_back(held.tensor);
-  return tensors;
+  return transformed(materialized_, &Materialized::tensor);
 }
 
 std::vector<std::string> UnfusedOptimizer::all_gather(const std::string& text) {
   if (!ranks_) fail("the optimizer has no materialized parameters");
-  return model_.shards().all_gather_object(*ranks_, call_, text);
+  return shards_.all_gather_object(*ranks_, call_, text);
 }
 
 void UnfusedOptimizer::before_sync(const std::string& call) const {
@@ -202,49 +190,43 @@ void UnfusedOptimizer::before_sync(const std::string& call) const {
 }
 
 at::Tensor UnfusedOptimizer::new_flat(int parameter, bool with_data) const {
-  const at::Tensor& form = model_.weights().user_meta(parameter);
-  const at::ScalarType type = exact_type(form.scalar_type());
-  if (with_data || form.numel() == 0) return at::empty({form.numel()}, form.options().dtype(type));
-  const auto bytes = static_cast<int64_t>(form.numel() * c10::elementSize(type));
-  const c10::Storage storage = new_storage(bytes, form.device());
-  at::Tensor placeholder = view_storage(storage, type, at::empty({form.numel()}, at::kMeta));
+  const at::Tensor& meta = weights_.user_meta(parameter);
+  const at::ScalarType type = exact_type(meta.scalar_type());
+  if (with_data || meta.numel() == 0) return at::empty({meta.numel()}, meta.options().dtype(type));
+  const auto bytes = static_cast<int64_t>(meta.numel() * c10::elementSize(type));
+  const c10::Storage storage = new_storage(bytes, meta.device());
+  at::Tensor placeholder = view_storage(storage, type, at::empty({meta.numel()}, at::kMeta));
   lock_storage(storage, kOnAnotherRank);
   return placeholder;
 }
 
-at::Tensor UnfusedOptimizer::read_master(int parameter, const at::Tensor& into) {
-  Shards& shards = model_.shards();
-  const int64_t begin = shards.layout().parameters()[parameter].range.begin;
-  for (const Piece& piece : own_pieces(shards, parameter, INT64_MAX)) {
-    Lease weights = lease_weights(shards.store(), piece, Access::kRead, into.device());
-    sum({part(into, piece.range.shifted(-begin))}, {{weights.values()}});
+at::Tensor UnfusedOptimizer::read(StateKind what, int parameter, const at::Tensor& flat,
+                                  bool everywhere) {
+  const ShardStore& store = shards_.store();
+  const bool masters = what == StateKind::kWeights;
+  for (const ShardStore::Piece& piece : store.pieces(parameter, store.policy().optimizer)) {
+    Lease lease = masters ? store.lease_masters(piece, Access::kRead)
+                          : shards_.lease_gradients(piece, store.device());
+    const double factor = masters ? 1 : shards_.reducer().sum_of(piece.span).factor;
+    sum({part(flat, piece.in_parameter)}, {{lease.values(), factor}});
   }
-  return into;
-}
-
-at::Tensor UnfusedOptimizer::read_gradient(int parameter, const at::Tensor& into) {
-  Shards& shards = model_.shards();
-  const int64_t begin = shards.layout().parameters()[parameter].range.begin;
-  for (const Piece& piece : own_pieces(shards, parameter, INT64_MAX)) {
-    Lease gradients = lease_gradients(shards, piece, into.device());
-    sum({part(into, piece.range.shifted(-begin))}, {{gradients.values(), piece.factor}});
-  }
-  return into;
+  if (everywhere) from_source(parameter, flat);
+  const at::Tensor& meta = weights_.user_meta(parameter);
+  return flat.as_strided(meta.sizes(), meta.strides());
 }
 
 std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients(
     const std::vector<int>& parameters) {
-  Shards& shards = model_.shards();
   std::vector<GradientInfo> own;
   for (const int parameter : parameters) {
-    if (!shards.local_shard(parameter).held) continue;
-    const bool has = shards.reducer().has(parameter);
-    if (!has && !shards.layout().parameters()[parameter].trainable) continue;
-    own.push_back({parameter, has, has ? shards.reducer().sparse_dims(parameter) : 0});
+    if (!shards_.local_shard(parameter).held) continue;
+    const bool has = shards_.reducer().has(parameter);
+    if (!has && !shards_.layout().parameters()[parameter].trainable) continue;
+    own.push_back({parameter, has, has ? shards_.reducer().sparse_dims(parameter) : 0});
   }
-  if (materialization_ == Materialization::kOwned || !shards.mesh().splits_model()) return own;
+  if (materialization_ == Materialization::kOwned || !shards_.mesh().splits_model()) return own;
   std::map<int, GradientInfo> by_parameter;
-  for (const std::vector<GradientInfo>& of_rank : shards.all_gather_object(*ranks_, call_, own)) {
+  for (const std::vector<GradientInfo>& of_rank : shards_.all_gather_object(*ranks_, call_, own)) {
     for (const GradientInfo& info : of_rank) by_parameter.emplace(info.parameter, info);
   }
   own.clear();
@@ -254,8 +236,7 @@ std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients
 
 void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
   const int parameter = info.parameter;
-  const at::Tensor& form = model_.weights().user_meta(parameter);
-  Materialized& held = materialized_.emplace_back(info, model_.weights().user_tensor(parameter));
+  Materialized& held = materialized_.emplace_back(info, weights_.user_tensor(parameter));
   const bool owned = model_.owns(parameter);
   const bool whole = materialization_ == Materialization::kWhole;
   if (!owned && materialization_ == Materialization::kOwned) return;
@@ -267,58 +248,45 @@ void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
       master = view_storage(c10::Storage(std::move(kept)), master.scalar_type(), master);
     }
   }
-  if (owned) read_master(parameter, master);
-  if (whole) from_source(parameter, master);
-  show_instead(held.tensor, shaped_as(form, master));
+  show_instead(held.tensor, read(StateKind::kWeights, parameter, master, whole));
   if (owned || whole) {
     const auto bytes = static_cast<int64_t>(master.nbytes()) * (info.has_gradient ? 2 : 1);
-    held.entry = model_.shards().store().ledger()->record(Kind::kBuffers, bytes, true);
+    held.entry = shards_.store().ledger()->record(Kind::kBuffers, bytes, true);
   }
   if (!info.has_gradient) return;
 
   // The shape of a sparse tensor's values depends on data, so it has no placeholder.
   const bool everywhere =
       whole || (materialization_ == Materialization::kTraced && info.sparse_dims > 0);
-  const at::Tensor gradient = new_flat(parameter, owned || everywhere);
-  if (owned) read_gradient(parameter, gradient);
-  if (everywhere) from_source(parameter, gradient);
-  const at::Tensor shaped = shaped_as(form, gradient);
-  held.tensor.mutable_grad() =
-      info.sparse_dims > 0 ? sparse_rows(shaped, info.sparse_dims) : shaped;
+  const at::Tensor dense =
+      read(StateKind::kGradients, parameter, new_flat(parameter, owned || everywhere), everywhere);
+  held.tensor.mutable_grad() = info.sparse_dims > 0 ? sparse_rows(dense, info.sparse_dims) : dense;
 }
 
 void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Subgroup& ranks,
                                    const std::string& call) {
-  Shards& shards = model_.shards();
-  ShardStore& store = shards.store();
+  ShardStore& store = shards_.store();
   const std::vector<int> parameters = model_.table().indices_of(optimizer);
   ranks_ = ranks;
   materialization_ = optimizer.materialization;
   call_ = call;
-  try {
-    std::vector<int> with_gradients;
-    for (const int parameter : parameters) {
-      if (!shards.reducer().has(parameter)) continue;
-      with_gradients.push_back(parameter);
-      const int unit = store.layout().parameters()[parameter].unit;
-      if (is_half(store.layout().units()[unit].format))
-        store.ensure(StateKind::kWeightsLowBits, unit);
+  auto on_error = c10::make_scope_exit([&] { cancel(); });
+  std::vector<int> with_gradients = parameters;
+  std::erase_if(with_gradients, [&](int parameter) { return !shards_.reducer().has(parameter); });
+  for (const int parameter : with_gradients)
+    store.ensure_low_bits(store.layout().parameters()[parameter].unit);
+  model_.all_gather_gradients(with_gradients);
+  // The optimizer may read from any rank, so all state buffers must be there.
+  shards_.barrier(call);
+  if (materialization_ != Materialization::kOwned && ranks.ranks().size() > 1) {
+    const std::string own = random_states(store.device());
+    if (const std::string first = all_gather(own).front(); first != own) {
+      own_random_states_ = own;
+      set_random_states(store.device(), first);
     }
-    model_.all_gather_gradients(with_gradients);
-    // The optimizer may read from any rank, so all state buffers must be there.
-    shards.barrier(call);
-    if (materialization_ != Materialization::kOwned && ranks.ranks().size() > 1) {
-      const std::string own = random_states(store.device());
-      if (const std::string first = all_gather(own).front(); first != own) {
-        own_random_states_ = own;
-        set_random_states(store.device(), first);
-      }
-    }
-    for (const GradientInfo& info : agree_on_gradients(parameters)) materialize_one(info);
-  } catch (...) {
-    cancel();
-    throw;
   }
+  for (const GradientInfo& info : agree_on_gradients(parameters)) materialize_one(info);
+  on_error.release();
   model_.params().allow_merging_early(false);
 }
 
@@ -326,7 +294,7 @@ void UnfusedOptimizer::cancel() {
   materialized_.clear();
   ranks_.reset();
   if (!own_random_states_.empty()) {
-    set_random_states(model_.shards().store().device(), std::exchange(own_random_states_, {}));
+    set_random_states(shards_.store().device(), std::exchange(own_random_states_, {}));
   }
   model_.params().allow_merging_early(true);
 }
@@ -335,19 +303,19 @@ UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
   Outcome outcome;
   for (const Materialized& held : materialized_) {
     const int parameter = held.info.parameter;
-    const at::Tensor& form = model_.weights().user_meta(parameter);
-    if (held.tensor.sizes() != form.sizes()) {
+    const at::Tensor& meta = weights_.user_meta(parameter);
+    if (held.tensor.sizes() != meta.sizes()) {
       fail(call_, " gave parameter '", model_.name(parameter), "' the shape ", held.tensor.sizes(),
-           ", but it was prepared with ", form.sizes());
+           ", but it was prepared with ", meta.sizes());
     }
     if (materialization_ == Materialization::kOwned) outcome.changed.push_back(parameter);
     if (materialization_ == Materialization::kOwned || !model_.owns(parameter)) continue;
     const bool method = purpose == Purpose::kMethod;
-    const auto scratch = [&] { return new_flat(parameter, true); };
-    if (!method || !has_same_values(held.tensor.detach(),
-                                    shaped_as(form, read_master(parameter, scratch())))) {
+    const auto stored = [&](StateKind what) {
+      return read(what, parameter, new_flat(parameter, true));
+    };
+    if (!method || !has_same_values(held.tensor.detach(), stored(StateKind::kWeights)))
       outcome.changed.push_back(parameter);
-    }
     const at::Tensor& gradient = held.tensor.grad();
     if (!held.info.has_gradient) {
       if (method && gradient.defined()) outcome.rewritten.push_back(parameter);
@@ -355,8 +323,7 @@ UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
       outcome.dropped.push_back(parameter);
     } else if (gradient.is_sparse() ? gradient._nnz() == 0 : !gradient.any().item<bool>()) {
       outcome.zeroed.push_back(parameter);
-    } else if (method && !has_same_values(gradient.to_dense(),
-                                          shaped_as(form, read_gradient(parameter, scratch())))) {
+    } else if (method && !has_same_values(gradient.to_dense(), stored(StateKind::kGradients))) {
       outcome.rewritten.push_back(parameter);
     }
   }
@@ -364,24 +331,22 @@ UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
 }
 
 void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
-  Shards& shards = model_.shards();
-  Weights& weights = model_.weights();
   for (const int parameter : changed) {
-    const at::Tensor result = weights.user_tensor(parameter).detach();
+    const at::Tensor result = weights_.user_tensor(parameter).detach();
     // Ranks may round differently, or draw from generators of their own.
-    if (materialization_ == Materialization::kWhole && shards.mesh().grid().local_sgd) {
-      copy_buffers_from_leader(shards, {{"", result}}, false);
+    if (materialization_ == Materialization::kWhole && shards_.mesh().grid().local_sgd) {
+      copy_buffers_from_leader(shards_, {{"", result}}, false);
     } else if (materialization_ == Materialization::kWhole) {
-      copy_buffers_from_rank_0(shards, {{"", result}}, call_);
+      copy_buffers_from_rank_0(shards_, {{"", result}}, call_);
     }
     if (model_.owns(parameter))
-      shards.store().write_weights(parameter, weights.flatten(parameter, result));
+      shards_.store().write_weights(parameter, weights_.flatten(parameter, result));
 
-    const at::Tensor& form = weights.user_meta(parameter);
+    const at::Tensor& meta = weights_.user_meta(parameter);
     masters_.erase(parameter);
     if (materialization_ != Materialization::kOwned && !find_tag(result) &&
-        result.strides() == form.strides() &&
-        result.scalar_type() == exact_type(form.scalar_type()) &&
+        result.strides() == meta.strides() &&
+        result.scalar_type() == exact_type(meta.scalar_type()) &&
         result.storage().nbytes() == result.nbytes()) {
       masters_.emplace(parameter, result.storage().getWeakStorageImpl());
     }
@@ -389,16 +354,15 @@ void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
 }
 
 std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
-  Shards& shards = model_.shards();
-  Weights& weights = model_.weights();
   Outcome all;
-  try {
+  {
+    const auto put_back = c10::make_scope_exit([&] { cancel(); });
     all = find_changes(purpose);
     // An optimizer may read parameters that it has no gradient for, so the shards change only now.
     if (materialization_ == Materialization::kOwned) {
-      shards.barrier(call_);
+      shards_.barrier(call_);
     } else {
-      const auto outcomes = shards.all_gather_object(*ranks_, call_, all);
+      const auto outcomes = shards_.all_gather_object(*ranks_, call_, all);
       for (const auto list :
            {&Outcome::changed, &Outcome::dropped, &Outcome::zeroed, &Outcome::rewritten}) {
         std::set<int> joined;
@@ -414,19 +378,15 @@ std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
            "or clip them with max_grad_norm=");
     }
     store_weights(all.changed);
-  } catch (...) {
-    cancel();
-    throw;
   }
-  cancel();
 
-  std::erase_if(all.changed, [&](int parameter) { return !shards.local_shard(parameter).held; });
+  std::erase_if(all.changed, [&](int parameter) { return !shards_.local_shard(parameter).held; });
   model_.publish_weights(all.changed, call_);
 
   Gradients& gradients = model_.gradients();
-  for (const int parameter : all.dropped) weights.user_tensor(parameter).mutable_grad().reset();
+  for (const int parameter : all.dropped) weights_.user_tensor(parameter).mutable_grad().reset();
   for (const int parameter : all.zeroed)
-    gradients.zero(parameter, weights.user_tensor(parameter).grad());
+    gradients.zero(parameter, weights_.user_tensor(parameter).grad());
   if (!all.dropped.empty() || !all.zeroed.empty()) model_.announce_cleared_gradients();
   return all.changed;
 }

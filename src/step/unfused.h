@@ -18,8 +18,6 @@ class UnfusedOptimizer final : public SyncListener {
 
   /// Rank 0 says which of `optimizers` run whole on every rank, why, and what that costs.
   UnfusedOptimizer(ShardedModel& model, const std::vector<OptimizerSpec>& optimizers);
-  UnfusedOptimizer(const UnfusedOptimizer&) = delete;
-  UnfusedOptimizer& operator=(const UnfusedOptimizer&) = delete;
   ~UnfusedOptimizer() override;
 
   /// What optimizers that run whole may need on this rank, beyond what sharded ones would.
@@ -59,14 +57,17 @@ class UnfusedOptimizer final : public SyncListener {
   /// Collective, straight after a barrier. `own` is flat, and has values at the source.
   at::Tensor from_source(int parameter, const at::Tensor& own);
   std::vector<GradientInfo> agree_on_gradients(const std::vector<int>& parameters);
-  at::Tensor read_master(int parameter, const at::Tensor& into);
-  at::Tensor read_gradient(int parameter, const at::Tensor& into);
+  /// Fills `flat` with the master weights or the gradient, at the owner or, collectively,
+  /// `everywhere`. Gives it in the parameter's shape.
+  at::Tensor read(StateKind what, int parameter, const at::Tensor& flat, bool everywhere = false);
   at::Tensor new_flat(int parameter, bool with_data) const;
   void materialize_one(const GradientInfo& info);
   Outcome find_changes(Purpose purpose);
   void store_weights(const std::vector<int>& changed);
 
   ShardedModel& model_;
+  Shards& shards_ = model_.shards();
+  Weights& weights_ = model_.weights();
   int64_t whole_bytes_ = 0;
   Ledger::Entry state_;
   /// By parameter: the storage that it last had, which the optimizer may have kept a view of.
