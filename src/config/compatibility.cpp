@@ -30,7 +30,6 @@ bool is_uneven(const std::optional<std::vector<int>>& replicas) {
 
 std::vector<CompatibilityRule> declare_rules() {
   const Feature stage_below_3{"`stage` 0, 1 or 2", "stage", ALIQUOT_WHEN(options.stage < 3)};
-  const Feature stage_0{"`stage=0`", "stage", ALIQUOT_WHEN(options.stage == 0)};
   const Feature fp16{"fp16", "precision", ALIQUOT_WHEN(options.precision == "fp16")};
   const Feature max_grad_norm = ALIQUOT_SET(max_grad_norm);
   const Feature weights = ALIQUOT_SET(weights);
@@ -142,13 +141,11 @@ std::vector<CompatibilityRule> declare_rules() {
 
       {in_backward, kExcludes, {max_grad_norm, fp16},
        "each gradient is applied as it is made, and to clip or skip a step needs all of them first"},
-      {in_backward, kExcludes, {stage_0},
-       "a shard is updated as backward reduce-scatters its gradient, and stage 0 has no shards",
-       "use stage=1, 2 or 3"},
       {in_backward, kExcludes, {pipeline},
        "each gradient is applied as it is made, and a pipeline adds up several micro-batches"},
-      {in_backward, kExcludes, {tensor, hybrid},
-       "a parameter's replicas sum their gradients only in step(), after backward"},
+      {in_backward, kExcludes, {hybrid},
+       "its groups run backward apart, so every gradient would be kept for their sum in step()",
+       "use host_copy=True or stage=2, which send no more between hosts in a step of one pass"},
       {in_backward, kExcludes, {served, pipedream_2bw}, "each takes the step in its own way"},
       {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update",
        "put all parameters in the groups of one"},

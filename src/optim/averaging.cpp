@@ -41,7 +41,7 @@ void Averaging::average(StateKind state_kind, const std::set<int>& parameters,
   {
     const Stopwatch watch(shards_.times().reduce);
     const auto wanted = [&](int parameter) { return parameters.contains(parameter); };
-    replicas_.sum({weights ? "weights" : "moments", wanted, read, write});
+    replicas_.sum({weights ? "weights" : "moments", /*averages=*/true, wanted, read, write});
   }
   store.finish_writes();
 

@@ -32,7 +32,7 @@ class FusedOptimizer {
             const std::string& call, const at::Tensor& factor = {});
   /// Takes back the last step's counts, as its `factor` turned out to be NaN.
   void uncount_step() { progress_ = progress_before_; }
-  /// On the worker: updates this rank's piece of a span as the next step would. Not for LAMB.
+  /// On the worker: updates what this rank holds of a span as the next step would. Not for LAMB.
   void step_span(const ParameterGroup& group, int span, const Values& gradients, double factor);
 
   /// A flat copy. The other ranks need not call it.

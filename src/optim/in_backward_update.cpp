@@ -2,25 +2,49 @@
 
 namespace aliquot {
 
-std::shared_ptr<InBackwardUpdate> InBackwardUpdate::create(
-    Shards& shards, std::shared_ptr<FusedOptimizer> optimizer) {
-  auto early = std::make_shared<InBackwardUpdate>();
-  early->group_of_.assign(shards.layout().parameters().size(), -1);
-  shards.reducer().apply_in_backward(
-      [early, optimizer = std::move(optimizer), &layout = shards.layout()](
-          int span, const Values& gradients, double factor) {
-        const int group = early->group_of_[layout.spans()[span].parameter];
-        optimizer->step_span(early->groups_.at(group), span, gradients, factor);
-      });
-  return early;
+InBackwardUpdate::InBackwardUpdate(Shards& shards, std::shared_ptr<FusedOptimizer> optimizer)
+    : shards_(shards), optimizer_(std::move(optimizer)) {
+  const ShardStore& store = shards.store();
+  const bool gathers = store.policy().optimizer == Placement::kWhole && layout_.ranks() > 1;
+  bucket_ = allocate(*store.ledger(), Kind::kBuffers, gathers ? layout_.send_bytes() : 0, at::kByte,
+                     store.device());
 }
 
 void InBackwardUpdate::set_groups(std::vector<ParameterGroup> groups) {
   groups_ = std::move(groups);
-  std::ranges::fill(group_of_, -1);
+  group_of_.clear();
   for (int group = 0; group < std::ssize(groups_); ++group) {
     for (const int parameter : groups_[group].parameters) group_of_[parameter] = group;
   }
+}
+
+void InBackwardUpdate::apply(int span, const Values& gradients, double factor) {
+  const int group = group_of_.at(layout_.spans()[span].parameter);
+  optimizer_->step_span(groups_[group], span, gradients, factor);
+}
+
+at::Tensor InBackwardUpdate::in_bucket(int span, Range range) const {
+  const Layout::Bucket& bucket = layout_.buckets()[layout_.spans()[span].bucket];
+  const at::ScalarType type = shards_.store().type(StateKind::kGradients, bucket.unit);
+  return part(Slicer(bucket_.tensor).take(bucket.range.size(), type),
+              range.shifted(-bucket.range.begin));
+}
+
+void InBackwardUpdate::on_sum(int span, const Values& sum, double factor) {
+  if (buffer_bytes() == 0) return apply(span, sum, factor);
+  in_bucket(span, layout_.piece(span, shards_.store().rank())).copy_(sum.stored);
+  waiting_[span] = factor;
+}
+
+// All ranks have brought these spans, so the round had one bucket.
+void InBackwardUpdate::after_round() {
+  if (waiting_.empty()) return;
+  const int first = waiting_.begin()->first;
+  shards_.gatherer().fill(transformed(first_ranks(layout_.ranks()), [&](int rank) {
+    return in_bucket(first, layout_.slice(layout_.spans()[first].bucket, rank));
+  }));
+  for (const auto& [span, factor] : std::exchange(waiting_, {}))
+    apply(span, {in_bucket(span, layout_.spans()[span].range)}, factor);
 }
 
 }  // namespace aliquot

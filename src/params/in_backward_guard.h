@@ -42,7 +42,8 @@ class InBackwardGuard {
     kNone,
     /// The gradient is from the last step, and has not been cleared.
     kStepped,
-    /// The step will update the parameter, which has an edit to merge or a NumPy array on it.
+    /// The step will update the parameter, which has an edit to merge, a NumPy array on it, or
+    /// replicas to all-reduce its gradient with.
     kHeld,
     /// The worker may be updating the parameter.
     kGiven,

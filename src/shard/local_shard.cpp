@@ -40,39 +40,38 @@ std::vector<LocalShard> local_shards_at(const Arrangement& arrangement,
                                         const std::vector<ParameterSpec>& specs, int rank) {
   const Grid& grid = arrangement.grid;
   const Grid::Place own = grid.place(rank);
-  // By pipeline rank and tensor rank.
-  std::vector<std::vector<std::vector<int>>> leaders(grid.pipeline_ranks());
+  // By pipeline rank: its shard groups' leaders, the tensor ranks of one group side by side.
+  std::vector<std::vector<int>> leaders(grid.pipeline_ranks());
   for (int pipeline_rank = 0; pipeline_rank < grid.pipeline_ranks(); ++pipeline_rank) {
-    leaders[pipeline_rank].reserve(grid.tensor);
-    for (int tensor = 0; tensor < grid.tensor; ++tensor) {
-      leaders[pipeline_rank].push_back(grid.leaders(pipeline_rank, tensor));
+    for (const int leader : grid.leaders(pipeline_rank, 0)) {
+      for (const int beside : grid.tensor_group(leader))
+        leaders[pipeline_rank].push_back(grid.data_group(beside).front());
     }
   }
   const int own_leader = grid.data_group(rank).front();
   std::vector<LocalShard> local_shards;
   local_shards.reserve(specs.size());
   for (const ParameterSpec& spec : specs) {
-    ParameterPlacement placement = arrangement.placements.at(local_shards.size());
     // A parameter without elements is the user's own object everywhere.
-    if (spec.numel() == 0) placement = ParameterPlacement{{own.pipeline_rank}};
-    LocalShard local_shard{
-        spec.shape, placement.is_at(own.pipeline_rank), false, placement.split, own.tensor, {}, {}};
-    for (int tensor = 0; tensor < (placement.split.is_whole() ? 1 : grid.tensor); ++tensor) {
-      local_shard.sources.push_back(
-          leaders[spec.numel() == 0 ? 0 : placement.pipeline_ranks.at(0)][tensor].front());
-    }
+    const bool empty = spec.numel() == 0;
+    const auto placement =
+        empty ? ParameterPlacement{{0}} : arrangement.placements.at(local_shards.size());
+    const bool whole = placement.split.is_whole();
+    LocalShard shard{spec.shape, empty || placement.is_at(own.pipeline_rank), false,
+                     placement.split, own.tensor};
     for (const int pipeline_rank : placement.pipeline_ranks) {
-      for (size_t shard_group = 0; shard_group < leaders[pipeline_rank].front().size();
-           ++shard_group) {
-        for (int tensor = 0; tensor < grid.tensor && spec.numel() > 0; ++tensor) {
-          if (!placement.split.is_whole() && tensor != own.tensor) continue;
-          local_shard.replica_leaders.push_back(leaders[pipeline_rank][tensor][shard_group]);
-        }
+      for (const int leader : leaders[pipeline_rank]) {
+        const bool replica = whole || grid.place(leader).tensor == own.tensor;
+        if (replica) shard.replica_leaders.push_back(leader);
+        if (std::ssize(shard.sources) < (whole ? 1 : grid.tensor)) shard.sources.push_back(leader);
+        if (grid.local_sgd && grid.shard_groups[leader] != grid.shard_groups[rank]) continue;
+        if (replica) shard.step_leaders.push_back(leader);
       }
     }
-    local_shard.first = std::ranges::count(local_shard.sources, own_leader) > 0;
-    local_shard.counted = local_shard.first || grid.local_sgd;
-    local_shards.push_back(std::move(local_shard));
+    shard.first = shard.replica_leaders.front() == own_leader;
+    shard.counted = shard.step_leaders.front() == own_leader;
+    if (empty) shard.replica_leaders = shard.step_leaders = {};
+    local_shards.push_back(std::move(shard));
   }
   return local_shards;
 }

@@ -13,19 +13,21 @@ namespace aliquot {
 struct LocalShard {
   std::vector<int64_t> whole_shape;
   bool held = true;
-  /// No earlier group holds the same elements, so this is the one to count and save them.
+  /// No earlier group holds the same elements, so this is the one to save them.
   bool first = true;
   Split split = {};
   int tensor_rank = 0;
   /// The groups that hold the same elements as this one does, or would on their pipeline ranks.
-  std::vector<int> replica_leaders = {0};
+  std::vector<int> replica_leaders = {};
+  /// The `replica_leaders` that this group all-reduces gradients with: all, but under local SGD.
+  std::vector<int> step_leaders = {};
   /// The groups that are `first`: one, or one for each tensor rank.
-  std::vector<int> sources = {0};
-  /// Whether this group counts it in a gradient norm: if it is `first`, and always under local SGD.
+  std::vector<int> sources = {};
+  /// Whether this group is the first of `step_leaders`, and so counts it in a gradient norm.
   bool counted = true;
 
   bool is_whole() const { return held && split.is_whole(); }
-  bool is_shared() const { return held && replica_leaders.size() > 1; }
+  bool is_shared() const { return held && step_leaders.size() > 1; }
   /// The local shape, which has no elements unless the parameter is `held`.
   std::vector<int64_t> shape() const;
 

@@ -29,7 +29,7 @@ std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& 
     for (const Stored& stored : all[place].gradients) {
       const LocalShard& local_shard = shards_.local_shard(stored.parameter);
       if (!local_shard.held ||
-          std::ranges::count(local_shard.replica_leaders, subgroup.ranks()[place]) == 0)
+          std::ranges::count(local_shard.step_leaders, subgroup.ranks()[place]) == 0)
         continue;
       Stored& total = totals.try_emplace(stored.parameter, stored).first->second;
       total.wide = total.wide || stored.wide;
@@ -88,7 +88,6 @@ void ReplicaGradients::require_little_drift() {
 
 void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std::string& call,
                                const std::function<void()>& finish_reduction) {
-  if (!replicas_.any()) return;
   const std::map<int, Stored> totals = agree(subgroup, changed, call);
   Reducer& reducer = shards_.reducer();
   const auto& parameters = shards_.layout().parameters();
@@ -127,7 +126,7 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
   const Mesh& mesh = shards_.mesh();
   for (const auto& [parameter, total] : totals) {
     const int first_pipeline_rank =
-        mesh.grid().place(shards_.local_shard(parameter).replica_leaders.front()).pipeline_rank;
+        mesh.grid().place(shards_.local_shard(parameter).step_leaders.front()).pipeline_rank;
     for (const int span : parameters[parameter].spans) {
       reducer.replace(span,
                       {.state = total.wide ? Reducer::State::kWidened : Reducer::State::kNative,

@@ -38,27 +38,32 @@ std::vector<Owned> owners_in(const Layout& layout, const std::vector<int>& ranks
 
 Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layout_of)
     : shards_(shards), p2p_(shards.mesh().p2p()), me_(shards.mesh().world().rank()) {
-  const int64_t most = shards.store().device().is_cpu() ? 128 * kKiB : 8 * kMiB;
+  add_batches(false, layout_of);
+  if (shards.mesh().grid().local_sgd) add_batches(true, layout_of);
+  allocate_residuals();
+}
+
+void Replicas::add_batches(bool averages, const std::function<Layout(int leader)>& layout_of) {
+  const Grid& grid = shards_.mesh().grid();
+  const Grid::Place place = shards_.mesh().place();
+  const std::vector<int> replicate_group = grid.leaders(place.pipeline_rank, place.tensor);
+  const int64_t most = shards_.store().device().is_cpu() ? 128 * kKiB : 8 * kMiB;
   std::map<int, std::pair<Layout, std::vector<int>>> by_leader;
   struct Series {
     size_t open = 0;
     size_t batches = 0;
   };
   std::map<std::tuple<std::vector<int>, int, bool>, Series> all_series;
-  for (int parameter = 0; parameter < std::ssize(shards.layout().parameters()); ++parameter) {
-    const LocalShard& local_shard = shards.local_shard(parameter);
-    any_ = any_ || local_shard.replica_leaders.size() > 1;
-    if (!local_shard.is_shared()) continue;
-    const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-    std::vector<std::vector<Owned>> groups;
-    groups.reserve(local_shard.replica_leaders.size());
-    for (const int leader : local_shard.replica_leaders) {
-      if (!by_leader.contains(leader)) {
-        by_leader.try_emplace(leader, layout_of(leader), shards.mesh().grid().data_group(leader));
-      }
-      groups.push_back(
-          owners_in(by_leader.at(leader).first, by_leader.at(leader).second, parameter));
-    }
+  for (int parameter = 0; parameter < std::ssize(shards_.layout().parameters()); ++parameter) {
+    const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
+    const auto& leaders = averages ? replicate_group : shards_.local_shard(parameter).step_leaders;
+    any_ = any_ || (!averages && leaders.size() > 1);
+    if (entry.numel() == 0 || leaders.size() < 2) continue;
+    const auto groups = transformed(leaders, [&](int leader) {
+      if (!by_leader.contains(leader))
+        by_leader.try_emplace(leader, layout_of(leader), grid.data_group(leader));
+      return owners_in(by_leader.at(leader).first, by_leader.at(leader).second, parameter);
+    });
     std::vector<size_t> next(groups.size());
     for (Range range; range.end < entry.numel();) {
       range = {range.end, range.end + most};
@@ -77,15 +82,14 @@ Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layo
       if (series.batches == 0 || batches_[series.open].size + range.size() > most) {
         const int root = ranks.size() > 2 ? ranks[series.batches % ranks.size()] : -1;
         series = {batches_.size(), series.batches + 1};
-        batches_.push_back(
-            {concat("parameter ", parameter, " from ", range.begin), ranks, root, compressible});
+        const std::string key = concat("parameter ", parameter, " from ", range.begin);
+        batches_.push_back({key, ranks, root, averages, compressible});
       }
       Batch& batch = batches_[series.open];
       batch.runs.push_back({{span, range.shifted(entry.range.begin), range}, parameter});
       batch.size += range.size();
     }
   }
-  allocate_residuals();
 }
 
 bool Replicas::is_compressible(int parameter, const std::vector<int>& ranks) const {
@@ -237,6 +241,7 @@ void Replicas::finish(InFlight in_flight) {
 void Replicas::sum(const Terms& terms) {
   std::vector<InFlight> batches;
   for (const Batch& batch : batches_) {
+    if (batch.averages != terms.averages) continue;
     std::vector<Run> runs = batch.runs;
     std::erase_if(runs, [&](const Run& run) { return !terms.wanted(run.parameter); });
     const bool compressed = batch.compressible && terms.gradient_scale &&

@@ -1,7 +1,8 @@
 // [Note: replicas]
 // Several shard groups hold a *replica* of a parameter if it is tied across pipeline stages, if
 // tensor parallelism does not shard it, or under HSDP. Groups may differ in size, so their shards
-// need not line up; but each element has one owner in every group.
+// need not line up; but each element has one owner in every group. Replicas that step together
+// all-reduce their gradients. Under local SGD, those of a replicate group average their weights.
 //
 // With compress="gradients", a sum between HSDP shard groups sends 8 bits wherever it crosses
 // hosts. A rank that quantizes goes on with the dequantized values, so that all replicas get the
@@ -26,13 +27,15 @@ class Replicas {
   struct Terms {
     /// "gradients", say, for errors.
     const char* what;
+    /// Whether it is local SGD's sum, over the replicate group, and not one within a step.
+    bool averages = false;
     /// Must give the same in all groups.
     std::function<bool(int parameter)> wanted;
     std::function<void(const Run&, const at::Tensor& term)> read;
     /// All owners are given the same addends.
     std::function<void(const Run&, const std::vector<Addend>&)> write;
     /// If set, at least one owner is shown all owners' terms, in the order of
-    /// LocalShard::replica_leaders. Those that were quantized are undefined.
+    /// LocalShard::step_leaders. Those that were quantized are undefined.
     std::function<void(const std::vector<int>& ranks, const std::vector<at::Tensor>&)> inspect =
         nullptr;
     /// Set for gradients, which may be quantized: what a gradient of 1 is in a parameter's terms,
@@ -43,7 +46,7 @@ class Replicas {
   /// `layout_of` gives the layout of the shard group that has that leader.
   Replicas(Shards& shards, const std::function<Layout(int leader)>& layout_of);
 
-  /// Whether any parameter has several replicas, on this rank or another.
+  /// Whether any parameter has several replicas that step together, on this rank or another.
   bool any() const { return any_; }
   /// This shard group's weight in a mean over its replicate group.
   double share() const;
@@ -62,6 +65,7 @@ class Replicas {
     std::vector<int> ranks;
     /// More than two owners send their terms to this one of them, who sends back the sum. Else -1.
     int root = -1;
+    bool averages = false;
     bool compressible = false;
     std::vector<Run> runs = {};
     int64_t size = 0;
@@ -79,6 +83,7 @@ class Replicas {
     Ledger::Entry counted = {};
   };
 
+  void add_batches(bool averages, const std::function<Layout(int leader)>& layout_of);
   /// 16-bit parameters' terms travel in fp32, but for HSDP's gradients.
   at::ScalarType type_of(const Batch& batch) const;
   /// What a batch in flight holds on this rank, with the terms that it receives.

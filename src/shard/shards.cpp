@@ -203,6 +203,7 @@ Lease Shards::lease_gradients(const ShardStore::Piece& piece, at::Device where) 
 }
 
 void Shards::all_gather(StateKind from, StateKind to, int unit) {
+  store_.ensure(to, unit);
   enqueue(kRead, encode(Read{from, unit, 0, layout().units()[unit].size, true, to}), {});
 }
 
@@ -243,6 +244,7 @@ void Shards::serve(std::span<const Request> requests, const std::any& attachment
     if (own != nullptr) own->ready.order_before_current();
     if (label == kReduce) {
       reducer_.reduce(requests, tensors, *scatterer_);
+      if (after_round_) after_round_();
     } else if (label == kFill) {
       gatherer_->fill(tensors);
     } else {

@@ -123,7 +123,9 @@ class Shards final : public Service {
   void work(const StreamPoint* ready, const std::function<void()>& body);
   /// Only inside `work`. Runs a reduction round; the requests' payloads are Contributions.
   void reduce(std::span<const Request> requests) { reducer_.reduce(requests, {}, *scatterer_); }
-  /// Only inside `work`.
+  /// `hook` runs on the worker after each round of `contribute`, when the transport is free again.
+  void after_rounds(std::function<void()> hook) { after_round_ = std::move(hook); }
+  /// Only inside `work`, or the hook of `after_rounds`.
   AllGatherer& gatherer() { return *gatherer_; }
 
  private:
@@ -170,6 +172,7 @@ class Shards final : public Service {
   std::optional<ReduceScatterer> scatterer_;
   /// The buffers of the mesh, the transport, the proxy, the all-gather and the reduce-scatter.
   int64_t buffer_bytes_ = 0;
+  std::function<void()> after_round_;
   int64_t version_ = 0;
   bool shared_memory_ = false;
   bool has_intra_host_transport_ = false;

@@ -10,13 +10,34 @@ namespace aliquot {
 /// step does what is left. No gradient is kept, and a step that has begun cannot be skipped.
 class InBackward : public Synchronous {
  public:
-  InBackward(ShardedModel& model, ShardedOptimizer& optimizer) : Synchronous(model, optimizer) {
+  InBackward(ShardedModel& model, ShardedOptimizer& optimizer)
+      : Synchronous(model, optimizer),
+        update_(std::make_shared<InBackwardUpdate>(model.shards(), optimizer.fused)) {
     optimizer.clipper.forbid_skips("update_in_backward");
+    // The shards keep it alive, as other ranks may send gradients after this one has freed its
+    // model.
+    model.shards().reducer().apply_in_backward(std::bind_front(&InBackwardUpdate::on_sum, update_));
+    model.shards().after_rounds(std::bind_front(&InBackwardUpdate::after_round, update_));
+  }
+
+  /// With the gradients of units that wait for the step, as a parameter of theirs has replicas.
+  int64_t buffer_bytes() const override {
+    Shards& shards = model().shards();
+    const ShardStore& store = shards.store();
+    const auto is_shared = [&](int parameter) { return shards.local_shard(parameter).is_shared(); };
+    int64_t bytes = Synchronous::buffer_bytes() + update_->buffer_bytes();
+    if (store.is_offloaded(StateKind::kGradients)) return bytes;
+    for (int index = 0; index < std::ssize(store.layout().units()); ++index) {
+      const Layout::Unit& unit = store.layout().units()[index];
+      if (!unit.trainable || std::ranges::none_of(unit.parameters, is_shared)) continue;
+      const int64_t gathered = store.policy().optimizer == Placement::kWhole ? unit.bytes() : 0;
+      bytes += store.layout().shard_size(index, store.rank()) * unit.element_bytes + gathered;
+    }
+    return bytes;
   }
 
   void follow_optimizer(const std::function<std::vector<ParameterGroup>()>& groups) override {
-    auto guard = std::make_unique<InBackwardGuard>(
-        model().weights(), InBackwardUpdate::create(model().shards(), optimizer().fused), groups);
+    auto guard = std::make_unique<InBackwardGuard>(model().weights(), update_, groups);
     guard_ = guard.get();
     model().gradients().set_in_backward_guard(std::move(guard));
   }
@@ -35,7 +56,7 @@ class InBackward : public Synchronous {
       guard_->spoil();
       // Under local SGD, the other shard groups would wait for this one at the next average.
       const Mesh& mesh = *model().mesh();
-      if (!mesh.is_flat()) mesh.world().sequencer().abandon(cause.what());
+      if (mesh.grid().local_sgd) mesh.world().sequencer().abandon(cause.what());
       throw;
     }
     if (error) fail(*error);
@@ -95,6 +116,7 @@ class InBackward : public Synchronous {
   void on_out_of_memory(const Subgroup& /*group*/, int /*rank*/,
                         const std::string& /*call*/) override {}
 
+  std::shared_ptr<InBackwardUpdate> update_;
   /// The gradient hooks own it. Null until `follow_optimizer`.
   InBackwardGuard* guard_ = nullptr;
 };

@@ -6,7 +6,7 @@ namespace aliquot {
 
 Synchronous::Synchronous(ShardedModel& model, ShardedOptimizer& optimizer)
     : StepPolicy(model, optimizer) {
-  if (model.replicas() != nullptr && !model.mesh()->grid().local_sgd)
+  if (model.replicas() != nullptr && model.replicas()->any())
     replica_gradients_.emplace(model.shards(), *model.replicas());
 }
 
@@ -84,7 +84,12 @@ void Synchronous::apply_gradients(const Subgroup& group, const StepCall& step) {
   const std::vector<int> changed = take_gradients(shards.reducer(), step.groups);
   for (const int parameter : changed) mark_updated(parameter);
   if (step.optimizer.unfused_step) return optimizer().unfused.step(step.optimizer, group);
-  model().all_gather_gradients(changed);
+  std::vector<int> stored = changed;
+  std::erase_if(stored, [&](int parameter) {
+    const auto is_spent = [&](int span) { return shards.reducer().sum_of(span).spent; };
+    return std::ranges::all_of(shards.layout().parameters()[parameter].spans, is_spent);
+  });
+  model().all_gather_gradients(stored);
   if (shards.store().policy().optimizer == Placement::kWhole) shards.barrier(kStep);
   optimizer().fused->step(step.groups, group, kStep, optimizer().clipper.device_factor());
   model().publish_weights(changed, kStep);

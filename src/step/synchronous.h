@@ -36,7 +36,7 @@ class Synchronous : public StepPolicy {
   void all_reduce_copies(const Subgroup& group, const std::string& call);
   void apply_gradients(const Subgroup& group, const StepCall& step);
 
-  /// Empty if the mesh is flat, and under local SGD.
+  /// Empty unless replicas step together.
   std::optional<ReplicaGradients> replica_gradients_;
   /// The gradients' count of changes when their copies were last all-reduced, or -1.
   int64_t all_reduced_at_ = 0;

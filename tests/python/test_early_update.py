@@ -20,6 +20,7 @@ from reference import (
     sgd,
 )
 from test_memory import held, stack
+from test_tensor import PAIR, between, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -36,7 +37,6 @@ def same_bits_as_at_the_step(scenario, **options):
 
 
 @pytest.mark.ranks(1, 2, 3)
-@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_it_changes_no_bit_and_keeps_no_gradient(stage, transport):
     Scenario(optimizer=sgd).check(stage=stage, transport=transport, **EARLY)
     model = same_bits_as_at_the_step(
@@ -54,10 +54,60 @@ def test_it_combines_with(options, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_the_prediction_holds():
-    stats = aliquot.stats(stack(101, 8).sharded(precision="bf16", **EARLY)[0])
+@pytest.mark.parametrize("stage", [0, 3])
+def test_the_prediction_holds(stage):
+    stats = aliquot.stats(stack(101, 8).sharded(stage=stage, precision="bf16", **EARLY)[0])
     assert stats.predicted["gradients"] == 0
     assert 0.85 * stats.predicted_peak_bytes < stats.peak_bytes <= stats.predicted_peak_bytes
+
+
+def resumes_exactly(scenario, folder, **options):
+    first = scenario.sharded(**options, **EARLY)
+    resumed = scenario.prepared(**options, **EARLY)
+    aliquot.load(aliquot.save(folder, *first), *resumed)
+    for run in (first, resumed):
+        scenario.run(*run, [aliquot.layout(run[0]).data_rank], None)
+    assert_identical(aliquot.full_state_dict(resumed[0]), aliquot.full_state_dict(first[0]))
+
+
+@pytest.mark.named_hosts("abcab")
+def test_stage_0_updates_whole_weights_of_several_buckets(tmp_path):
+    scenario = dataclasses.replace(stack(200, 2), options={"unit_bytes": 400})
+    model, _ = scenario.check(stage=0, **EARLY)
+    assert held(model)["gradients"] == 0
+    assert held(model)["optimizer"] >= 8 * 2 * 200 * 200
+    for loop in ("different paths", "edits after the step", "zeros for cleared gradients"):
+        LOOPS[loop].check(stage=0, **EARLY)
+    resumes_exactly(Scenario(optimizer=adamw, steps=2), tmp_path, stage=0, precision="bf16")
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("tensor", "stage"), [(2, 0), (2, 3), (4, 3)])
+def test_split_weights_are_updated_in_backward(tensor, stage, tmp_path):
+    def loss(model, turn):
+        skips = (turn.rank + turn.step) % 2
+        hidden = model.before(turn.numbers(6, 9))
+        return (hidden if skips else model[2:](hidden)).square().mean()
+
+    pair(tensor=tensor).check(stage=stage, **EARLY)
+    pair(tensor=tensor, loss=loss).check(stage=stage, **EARLY)
+    scenario = pair(tensor=tensor, optimizer=adamw, steps=2)
+    same_bits_as_at_the_step(scenario, stage=stage, precision="bf16")
+    resumes_exactly(scenario, tmp_path, stage=stage)
+
+
+@pytest.mark.ranks(2)
+def test_only_the_gradients_of_weights_that_are_not_split_are_kept():
+    def build():
+        layers = {"before": nn.Linear(9, 64), "norm": nn.LayerNorm(64)}
+        return nn.ModuleDict(layers | {"up": nn.Linear(64, 512), "down": nn.Linear(512, 64)})
+
+    scenario = pair(build=build, loss=between(lambda _, hidden: hidden.tanh()))
+    model, _ = scenario.check(unit_bytes=4096, **EARLY)
+    whole = [p for name, p in model.named_parameters() if name.split(".")[0] not in PAIR]
+    assert held(model)["gradients"] == 4 * (sum(p.numel() for p in whole) + 64)
+    stats = aliquot.stats(model)
+    assert stats.peak_bytes <= stats.predicted_peak_bytes
 
 
 def halve_the_rate(_model, optimizer, _step):
@@ -363,8 +413,7 @@ def test_options_that_need_all_gradients_are_refused():
     for options, reason in (
         ({"max_grad_norm": 1}, "needs all of them first"),
         ({"precision": "fp16"}, "needs all of them first"),
-        ({"stage": 0}, "stage 0 has no shards"),
-        ({"shard_within": 1}, "sum their gradients only in step"),
+        ({"shard_within": 1}, "every gradient would be kept"),
         ({"staleness": 1}, "takes the step in its own way"),
         ({"schedule": "pipedream-2bw"}, "takes the step in its own way"),
     ):
