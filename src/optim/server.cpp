@@ -96,6 +96,7 @@ void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
     reducer.clip(done.clip_factor = clip_factor(done.norm, max_norm_));
     changed = take_gradients(reducer, groups);
     optimizer_->step(groups, workers(), call);
+    shards_->gatherer().invalidate();
   }
   const std::lock_guard lock(mutex_);
   report_.updates.push_back(done);

@@ -28,6 +28,8 @@ class AllGatherer {
 
   /// `readers` are in ascending order, and `into` is defined on those ranks.
   void read(const Read& read, const std::vector<int>& readers, const at::Tensor& into);
+  /// The worker has changed the weights, so the host copy is out of date.
+  void invalidate() { std::ranges::fill(copy_versions_, -1); }
   /// All-gathers in place. `parts` are flat and by rank, and each rank fills in the others'.
   void fill(const std::vector<at::Tensor>& parts);
 

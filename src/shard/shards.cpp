@@ -165,9 +165,12 @@ Sequencer::WorkHandle Shards::start_fetch(int unit, at::Tensor into) {
       communicator_.hosts().count() > 1 ? !policy.host_copy : stream_ && communicator_.size() > 1;
   const bool from_disk = communicator_.size() > 1 && policy.locations.weights == Location::kDisk;
   const bool together = (crosses || from_disk) && !policy.served;
+  // A server's ranks are at different steps. Its updates invalidate the host copy themselves, and
+  // any other change comes before a sync point.
+  const int64_t version = policy.served ? sync_points_ : version_;
   // A prefetched unit may never be waited for.
   if (stream_) record_stream(*stream_, into.storage());
-  return start_read({.unit = unit, .end = layout().units()[unit].size, .version = version_},
+  return start_read({.unit = unit, .end = layout().units()[unit].size, .version = version},
                     std::move(into), together ? RequestKind::kCoalesced : RequestKind::kWork);
 }
 

@@ -141,6 +141,7 @@ class Shards final : public Service {
     const Stopwatch watch(times_.wait);
     if (stream_) point_past_user_p2p(store_.device()).order_before(*stream_);
     auto values = sync_point();
+    if (!values.empty()) ++sync_points_;
     if (stream_) StreamPoint(*stream_).order_before_current();
     if (stream_ && std::ssize(values) == mesh_->world().size()) forget_user_p2p();
     return values;
@@ -174,6 +175,7 @@ class Shards final : public Service {
   int64_t buffer_bytes_ = 0;
   std::function<void()> after_round_;
   int64_t version_ = 0;
+  int64_t sync_points_ = 0;
   bool shared_memory_ = false;
   bool has_intra_host_transport_ = false;
   std::vector<Ledger::Entry> entries_;

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from reference import Scenario, adamw, assert_identical, assert_same_on_all_ranks, rank, size
 from saved import Run
 from staged import Staged
-from test_memory import STATE, stack
+from test_memory import STATE, count, stack
 from test_optimizers import lamb_is_exact
 from test_two_levels import MIXED, PROGRAMS
 from torch import nn
@@ -78,6 +78,38 @@ def test_the_others_go_on_without_a_slow_rank_up_to_the_bound(tmp_path):
     for weight in aliquot.full_state_dict(model).values():
         torch.testing.assert_close(weight, torch.full_like(weight, 8))
     assert aliquot.stats(model).steps == 8
+
+
+@pytest.mark.named_hosts(MIXED)
+def test_a_host_copy_is_never_out_of_date(tmp_path):
+    Scenario().check(staleness=0, host_copy=True)
+    model, step = counter(staleness=2, host_copy=True)
+    for index in range(8):
+        time.sleep(0.02 * (index % size() == rank()))
+        assert all(index - 2 <= updates == int(updates) for updates in step())
+    with aliquot.gathered(model), torch.no_grad():
+        model[0].weight.fill_(100)
+    assert step()[0] >= 100
+
+    first = Run(staleness=0, host_copy=True).train(2)
+    first.save(tmp_path)
+    weights = first.train(4).weights()
+    torch.testing.assert_close(first.load(tmp_path).train(4).weights(), weights)
+
+
+@pytest.mark.named_hosts("abab")
+def test_with_a_host_copy_an_update_crosses_once_for_each_host():
+    scenario = stack(300, 2, steps=1)
+    model, _ = scenario.sharded(staleness=1, host_copy=True)
+    aliquot.full_state_dict(model)
+    before = aliquot.stats(model).bytes_between_hosts
+    for reader in range(size()):
+        dist.barrier()
+        if rank() == reader:
+            model(torch.ones(300))
+    dist.barrier()
+    sent = aliquot.stats(model).bytes_between_hosts - before
+    assert sent == pytest.approx(4 * count(model) / size(), rel=0.05)
 
 
 OFFLOADS = pytest.mark.parametrize(
