@@ -73,11 +73,6 @@ std::optional<Locations> resolve_offload(const Options& options) {
   return Locations{all, all, location(options.offload_optimizer, all)};
 }
 
-std::optional<config::Activations> resolve_activations(const Options& options) {
-  if (!options.activations) return std::nullopt;
-  return enumerator<config::Activations>(activations_names(), *options.activations);
-}
-
 config::ShardGroup resolve_shard_group(const Options& options) {
   using Span = config::ShardGroup::Span;
   if (!options.shard_within) return {options.average_every ? Span::kHost : Span::kJob};
@@ -103,12 +98,15 @@ Config resolve(const Options& options) {
   const config::Pipeline pipeline = resolve_pipeline(options);
   std::optional<Format> precision;
   if (options.precision != "auto") precision = parse_precision("precision", options.precision);
+  std::optional<config::Activations> activations;
+  if (options.activations)
+    activations = enumerator<config::Activations>(activations_names(), *options.activations);
   return {.given = options,
           .step = resolve_step(options, pipeline.schedule),
           .policy = policy,
           .offload = resolve_offload(options),
           .offload_dir = options.offload_dir,
-          .activations = resolve_activations(options),
+          .activations = activations,
           .memory = options.memory,
           .precision = precision,
           .keep_fp32 = options.keep_fp32,

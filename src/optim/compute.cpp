@@ -58,15 +58,6 @@ at::Tensor run_with_aten(const UpdateOperands& operands) {
   });
 }
 
-void run_on_device(const std::vector<UpdateItem>& items, at::Device device,
-                   const at::Tensor& factor) {
-  const c10::DeviceGuard guard(device);
-  in_launches(items, [&](const LaunchList<UpdateItem>& list, int64_t) {
-    device_kernels(device)->update(current_queue(device), list,
-                                   factor.defined() ? factor.const_data_ptr<double>() : nullptr);
-  });
-}
-
 }  // namespace
 
 std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
@@ -91,7 +82,12 @@ std::vector<Squares> compute_updates(const std::vector<UpdateOperands>& all,
       measures.push_back(std::move(sums));
     }
   }
-  if (!launched.empty()) run_on_device(launched, all.front().weights.stored.device(), factor);
+  in_launches(launched, [&](const LaunchList<UpdateItem>& list, int64_t) {
+    const at::Device device = all.front().weights.stored.device();
+    const c10::DeviceGuard guard(device);
+    device_kernels(device)->update(current_queue(device), list,
+                                   factor.defined() ? factor.const_data_ptr<double>() : nullptr);
+  });
 
   // Chunks differ in size, so threads take the next one rather than a fixed share.
   std::atomic<size_t> next = 0;

@@ -20,11 +20,13 @@ struct PieceTask {
   Squares squares = {};
 };
 
-/// A CPU cuts alike in every tier, so that LAMB's sums have one order.
-int64_t piece_elements(const ShardStore& store) {
+/// What this rank updates. A CPU cuts alike in every tier, so that LAMB's sums have one order.
+std::vector<ShardStore::Piece> pieces_to_update(const ShardStore& store, int parameter) {
+  const Policy& policy = store.policy();
   const bool on_device =
-      !store.device().is_cpu() && store.policy().locations.farthest() == Location::kDevice;
-  return on_device ? INT64_MAX : update_elements(store.layout());
+      !store.device().is_cpu() && policy.locations.farthest() == Location::kDevice;
+  return store.pieces(parameter, policy.optimizer,
+                      on_device ? INT64_MAX : update_elements(store.layout()));
 }
 
 /// Also allocates the state buffers that the update needs.
@@ -90,11 +92,10 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& 
   std::vector<Squares> own(shards.layout().parameters().size());
   const bool whole = shards.store().policy().optimizer == Placement::kWhole;
   const bool alone = whole && shards.mesh().is_flat();
+  const bool counts = !whole || alone || shards.communicator().rank() == 0;
   for (const PieceTask& task : tasks) {
     // Copies take one group's sums, as their own would differ by rounding.
-    if (!shards.local_shard(task.parameter).counted) continue;
-    if (whole && !alone && shards.communicator().rank() != 0) continue;
-    own[task.parameter] += task.squares;
+    if (counts && shards.local_shard(task.parameter).counted) own[task.parameter] += task.squares;
   }
   const auto all =
       alone ? std::vector<std::vector<Squares>>{own} : shards.all_gather_object(ranks, call, own);
@@ -121,9 +122,6 @@ std::vector<int> take_gradients(Reducer& reducer, const std::vector<ParameterGro
   return taken;
 }
 
-FusedOptimizer::FusedOptimizer(Shards& shards)
-    : shards_(shards), progress_(shards.layout().parameters().size()) {}
-
 void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgroup& ranks,
                           const std::string& call, const at::Tensor& factor) {
   ShardStore& store = shards_.store();
@@ -138,8 +136,7 @@ void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgr
       Progress& progress = progress_[parameter];
       if (moments > 0) progress = {progress.step + 1, std::max(progress.moments, moments)};
       const Update update = prepare_update(store, group, parameter, progress.step);
-      for (const auto& piece :
-           store.pieces(parameter, store.policy().optimizer, piece_elements(store))) {
+      for (const ShardStore::Piece& piece : pieces_to_update(store, parameter)) {
         const Reducer::Sum& sum = shards_.reducer().sum_of(piece.span);
         if (sum.spent) continue;
         tasks.push_back({parameter, update, piece});
@@ -163,14 +160,11 @@ void FusedOptimizer::step_span(const ParameterGroup& group, int span, const Valu
   progress.moments = std::max(progress.moments, moment_count(group.rule()));
   Update update = prepare_update(store, group, parameter, progress.step + 1);
   update.gradient_factor *= static_cast<float>(factor);
-  const Range own = store.held(store.policy().optimizer, span);
-  const int64_t first = store.layout().parameters()[parameter].range.begin;
+  const int64_t first = store.held(store.policy().optimizer, span).begin;
   std::vector<PieceTask> tasks;
-  for (const Range range : split(own, std::min(piece_elements(store), own.size()))) {
-    tasks.push_back({parameter,
-                     update,
-                     {span, range, range.shifted(-first)},
-                     gradients.part(range.shifted(-own.begin))});
+  for (const ShardStore::Piece& piece : pieces_to_update(store, parameter)) {
+    if (piece.span != span) continue;
+    tasks.push_back({parameter, update, piece, gradients.part(piece.range.shifted(-first))});
   }
   run(shards_, tasks);
 }

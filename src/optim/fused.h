@@ -24,7 +24,8 @@ class FusedOptimizer {
     int moments = 0;
   };
 
-  explicit FusedOptimizer(Shards& shards);
+  explicit FusedOptimizer(Shards& shards)
+      : shards_(shards), progress_(shards.layout().parameters().size()) {}
 
   /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
   /// `factor` is a clip factor on the device (NaN skips the update), or undefined.

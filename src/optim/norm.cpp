@@ -40,15 +40,6 @@ double clip_factor(const GradientNorm& norm, std::optional<double> max_norm) {
   return std::min(1.0, *max_norm / (norm.value + kClipEpsilon));
 }
 
-bool AsyncNorm::is_possible(Shards& shards) {
-  const ShardStore& store = shards.store();
-  const auto has_kernels = [](const Layout::Unit& unit) {
-    return unit.format != Format::kOther || !unit.trainable;
-  };
-  return shards.mesh().is_flat() && store.policy().locations.farthest() == Location::kDevice &&
-         std::ranges::all_of(store.layout().units(), has_kernels);
-}
-
 AsyncNorm::AsyncNorm(Shards& shards, std::optional<double> max_norm)
     : alarm_(shards.communicator().sequencer().alarm()) {
   std::vector<int> spans;
@@ -61,7 +52,9 @@ AsyncNorm::AsyncNorm(Shards& shards, std::optional<double> max_norm)
   const at::Tensor squares = shards.reducer().squares_on_device(spans);
   // How many spans come before the first that is not finite.
   const at::Tensor finite = squares.isfinite().cumprod(0, at::kDouble).sum();
-  const at::Tensor by_rank = shards.stack_rows(at::stack({squares.sum(), finite}));
+  const at::Tensor by_rank =
+      at::stack({squares.sum(), finite}).repeat({shards.layout().ranks(), 1});
+  shards.fill(by_rank.unbind(), "the other ranks' norms");
   const at::Tensor norm = by_rank.select(1, 0).sum().sqrt();
   factor_ = at::ones_like(norm);
   if (max_norm) factor_ = (factor_ * *max_norm / (norm + kClipEpsilon)).clamp_max(1);

@@ -20,11 +20,8 @@ double clip_factor(const GradientNorm& norm, std::optional<double> max_norm);
 /// The gradient norm and the clip factor, computed on an accelerator while the host goes on.
 class AsyncNorm {
  public:
-  /// Whether the data group is the whole job and nothing is offloaded. The caller must also see
-  /// that all ranks have kernels.
-  static bool is_possible(Shards& shards);
-
-  /// Collective, once the gradients are reduced. Some parameter must have one.
+  /// Collective, once the gradients are reduced. Some parameter must have one, the mesh must be
+  /// flat, and nothing may be offloaded.
   AsyncNorm(Shards& shards, std::optional<double> max_norm);
 
   /// On the device: the clip factor, or NaN if the norm is not finite.

@@ -37,12 +37,6 @@ ShardStore::ShardStore(Layout layout, Policy policy, int rank, at::Device device
       staging_(ledger_, device, at::kCPU, staging_bytes(layout_)),
       cpu_staging_(tiers_.cpu_ledger(), at::kCPU, device, staging_.capacity()) {}
 
-int64_t ShardStore::shared_weight_bytes(const Layout& layout) {
-  int64_t bytes = 0;
-  for (const Layout::Unit& unit : layout.units()) bytes += unit.bytes();
-  return bytes;
-}
-
 void ShardStore::share_weights(const std::shared_ptr<SharedMemory>& memory) {
   int64_t offset = 0;
   for (int index = 0; index < std::ssize(slots_); ++index) {
@@ -159,8 +153,7 @@ void ShardStore::replace(StateKind state_kind, int unit, Slot fresh) {
 }
 
 void ShardStore::ensure(StateKind state_kind, int unit) {
-  // An fp16 weight that differs from its low bits counts as exact, so zeros suit it as they do
-  // bf16.
+  // An fp16 weight that differs from its low bits counts as exact, so zeros suit it as well.
   if (!has(state_kind, unit)) slot(state_kind, unit) = make_slot(state_kind, unit);
 }
 

@@ -68,7 +68,6 @@ class ShardStore {
 
   /// Moves the weights to shared memory, where each rank writes its shard and reads them all.
   void share_weights(const std::shared_ptr<SharedMemory>& memory);
-  static int64_t shared_weight_bytes(const Layout& layout);
 
   /// Moves the weights and their low bits between tiers, a bucket at a time; the weights to shared
   /// memory if that is given. The store must have weights alone, and no lease may be out.

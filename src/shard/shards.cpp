@@ -50,7 +50,8 @@ Shards::~Shards() {
 
 SharedMemory::Attempt Shards::share_weight_memory(Location location,
                                                   const std::string& call) const {
-  const int64_t bytes = ShardStore::shared_weight_bytes(layout());
+  int64_t bytes = 0;
+  for (const Layout::Unit& unit : layout().units()) bytes += unit.bytes();
   const bool wanted = store_.policy().weights == Placement::kSharded && !store_.policy().served &&
                       location == Location::kDevice;
   return wanted && bytes > 0 ? communicator_.share_memory(bytes, call) : SharedMemory::Attempt();
@@ -175,8 +176,7 @@ Sequencer::WorkHandle Shards::start_fetch(int unit, at::Tensor into) {
 }
 
 at::Tensor Shards::read(StateKind state_kind, int unit, Range range) {
-  // A gradient buffer that aliases the local one is whole, but only this rank's slices hold the
-  // sum.
+  // A gradient buffer that aliases the local one is whole, but has the sum only in this shard.
   const bool here = state_kind == StateKind::kGradients ? communicator_.size() == 1
                                                         : store_.is_whole(state_kind, unit);
   if (here) return store_.read(state_kind, unit, range);
@@ -212,20 +212,16 @@ void Shards::all_gather(StateKind from, StateKind to, int unit) {
 
 void Shards::broadcast(const at::Tensor& tensor, int root) {
   if (communicator_.size() == 1 || tensor.numel() == 0) return;
-  const Stopwatch watch(times_.wait);
   const at::Tensor bytes = tensor.view({-1}).view(at::kByte);
   std::vector<at::Tensor> parts(communicator_.size(), bytes.narrow(0, 0, 0));
   parts[root] = bytes;
-  wait(enqueue(kFill, {}, std::move(parts)),
-       concat("tensors from rank ", communicator_.job_ranks()[root]));
+  fill(std::move(parts), concat("tensors from rank ", communicator_.job_ranks()[root]));
 }
 
-at::Tensor Shards::stack_rows(const at::Tensor& row) {
-  if (communicator_.size() == 1) return row.unsqueeze(0);
-  at::Tensor rows = row.repeat({communicator_.size(), 1});
+void Shards::fill(std::vector<at::Tensor> parts, std::string_view what) {
+  if (communicator_.size() == 1) return;
   const Stopwatch watch(times_.wait);
-  wait(enqueue(kFill, {}, rows.unbind()), "the other ranks' norms");
-  return rows;
+  wait(enqueue(kFill, {}, std::move(parts)), what);
 }
 
 void Shards::work(const StreamPoint* ready, const std::function<void()>& body) {

@@ -84,8 +84,8 @@ class Shards final : public Service {
   void all_gather(StateKind from, StateKind to, int unit);
   /// Collective, straight after a sync point. `tensor` is contiguous, on the device.
   void broadcast(const at::Tensor& tensor, int root);
-  /// Collective, straight after a sync point. Gives a matrix with every rank's `row`.
-  at::Tensor stack_rows(const at::Tensor& row);
+  /// Collective, straight after a sync point. See AllGatherer::fill; errors say `what` was awaited.
+  void fill(std::vector<at::Tensor> parts, std::string_view what);
 
   /// Collective: a sync point, which gives every rank's `value`. What any rank has written to its
   /// state before is then there for the others to read.

@@ -24,12 +24,17 @@ bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
   const auto is_lamb = [](const GroupSpec& group) {
     return group.settings.algorithm == Algorithm::kLamb;
   };
+  const auto lacks_kernels = [](const Layout::Unit& unit) {
+    return unit.trainable && unit.format == Format::kOther;
+  };
+  const Policy& policy = model_.shards().store().policy();
   // The next backward pass needs the dynamic loss scale, and to know which residuals to keep.
-  const bool has_residuals = model_.shards().store().policy().compress_gradients &&
-                             model_.shards().communicator().hosts().count() > 1;
+  const bool has_residuals = policy.compress_gradients && model_.mesh()->data().hosts().count() > 1;
   if (!settings_.all_have_kernels || settings_.optimizers > 1 || loss_scale_.dynamic() ||
-      has_residuals || forbids_skips_ || optimizer.unfused_step ||
-      std::ranges::any_of(optimizer.groups, is_lamb) || !AsyncNorm::is_possible(model_.shards())) {
+      has_residuals || forbids_skips_ || optimizer.unfused_step || !model_.mesh()->is_flat() ||
+      policy.locations.farthest() != Location::kDevice ||
+      std::ranges::any_of(optimizer.groups, is_lamb) ||
+      std::ranges::any_of(model_.shards().layout().units(), lacks_kernels)) {
     return false;
   }
   bool any = false;
@@ -172,8 +177,7 @@ void GradientClipper::resume(const Manifest& manifest) {
   stats_.steps = progress.steps;
   stats_.skipped_steps = progress.skipped_steps;
   skipped_in_a_row_ = progress.skipped_in_a_row;
-  shared_ = {};
-  shared_.uses = progress.shared_steps;
+  shared_ = {.uses = progress.shared_steps};
   if (manifest.precision != "fp16") return;
   loss_scale_.resume(std::exp2(progress.loss_scale_log2), progress.clean_steps);
   model_.gradients().set_loss_scale(loss_scale_.value());

@@ -67,7 +67,7 @@ class GradientClipper final : public SyncListener {
   struct SharedResult {
     bool takes_step = true;
     /// Those that have used the result, each by its first parameter. Empty before the first step.
-    std::set<TensorId> optimizers;
+    std::set<TensorId> optimizers = {};
     /// The optimizer steps that have not been counted, as they shared another's result.
     int64_t uses = 0;
   };

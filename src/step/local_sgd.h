@@ -11,18 +11,6 @@ namespace aliquot {
 template <class Step>
 class LocalSgd final : public Step {
  public:
-  /// Gives a plain `Step` if all ranks are one shard group.
-  static std::unique_ptr<StepPolicy> create(ShardedModel& model, ShardedOptimizer& optimizer,
-                                            int64_t period) {
-    if (model.mesh()->grid().local_sgd) return std::make_unique<LocalSgd>(model, optimizer, period);
-    if (model.rank() == 0) {
-      notice(
-          "all ranks are one group, so average_every= has nothing to average; shard_within= can "
-          "divide them");
-    }
-    return std::make_unique<Step>(model, optimizer);
-  }
-
   LocalSgd(ShardedModel& model, ShardedOptimizer& optimizer, int64_t period)
       : Step(model, optimizer),
         averaging_(model.shards(), *model.replicas(), *optimizer.fused),

@@ -14,17 +14,22 @@ namespace aliquot {
 
 std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimizer& optimizer,
                                              const config::StepMode& mode) {
-  if (std::holds_alternative<config::InBackward>(mode))
-    return std::make_unique<InBackward>(model, optimizer);
   if (const auto* served = std::get_if<config::Served>(&mode))
     return std::make_unique<Served>(model, optimizer, served->staleness);
   if (std::holds_alternative<config::Delayed>(mode))
     return std::make_unique<Delayed>(model, optimizer);
-  if (const auto* local = std::get_if<config::LocalSgd>(&mode)) {
-    return model.shards().store().policy().optimizer_in_backward
-               ? LocalSgd<InBackward>::create(model, optimizer, local->period)
-               : LocalSgd<Synchronous>::create(model, optimizer, local->period);
+  const bool in_backward = model.shards().store().policy().optimizer_in_backward;
+  const auto* local = std::get_if<config::LocalSgd>(&mode);
+  if (local != nullptr && model.mesh()->grid().local_sgd) {
+    if (in_backward) return std::make_unique<LocalSgd<InBackward>>(model, optimizer, local->period);
+    return std::make_unique<LocalSgd<Synchronous>>(model, optimizer, local->period);
   }
+  if (local != nullptr && model.rank() == 0) {
+    notice(
+        "all ranks are one group, so average_every= has nothing to average; shard_within= can "
+        "divide them");
+  }
+  if (in_backward) return std::make_unique<InBackward>(model, optimizer);
   return std::make_unique<Synchronous>(model, optimizer);
 }
 

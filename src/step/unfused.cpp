@@ -5,8 +5,6 @@
 #include <ATen/ops/sparse_coo_tensor.h>
 #include <c10/util/ScopeExit.h>
 
-#include <set>
-
 #include "internals/generators.h"
 #include "internals/keys.h"
 #include "model/agreement.h"
@@ -40,15 +38,12 @@ struct UnfusedOptimizer::GradientInfo {
   int sparse_dims = 0;
 };
 
-/// What the optimizer did, by parameter.
-struct UnfusedOptimizer::Outcome {
-  std::vector<int> changed;
-  std::vector<int> dropped;
-  std::vector<int> zeroed;
-  /// Those whose gradients have other values.
-  std::vector<int> rewritten;
+/// Something that the optimizer did to a parameter.
+struct UnfusedOptimizer::Change {
+  enum class Type : uint8_t { kWeights, kDroppedGradient, kZeroedGradient, kRewrittenGradient };
 
-  auto fields() { return std::tie(changed, dropped, zeroed, rewritten); }
+  Type type = Type::kWeights;
+  int parameter = 0;
 };
 
 /// One materialized parameter. The destructor puts it back as it was, whatever the optimizer did.
@@ -145,21 +140,17 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
   const int64_t size = bytes.numel();
   const std::vector<std::string> fingerprint{
       concat("the optimizer needs ", size, " bytes that come from '", model_.name(parameter), "'")};
-  struct Inquiry {
-    uint64_t fingerprint = 0;
-    std::string bytes = {};
-
-    auto fields() { return std::tie(fingerprint, bytes); }
-  } own{hash_fingerprint(fingerprint)};
+  std::string own;
   if (size <= kMostBytesInline && model_.owns(parameter)) {
     const at::Tensor here = bytes.cpu();
-    own.bytes.assign(static_cast<const char*>(here.const_data_ptr()), size);
+    own.assign(static_cast<const char*>(here.const_data_ptr()), size);
   }
   std::vector<uint64_t> hashes;
   std::string first;
-  for (const Inquiry& each : shards_.all_gather_object(ranks, call, own)) {
-    hashes.push_back(each.fingerprint);
-    if (first.empty()) first = each.bytes;
+  const std::vector message{encode(hash_fingerprint(fingerprint)), own};
+  for (const std::vector<std::string>& each : shards_.all_gather_object(ranks, call, message)) {
+    hashes.push_back(decode<uint64_t>(each.front()));
+    if (first.empty()) first = each.back();
   }
   require_agreement(ranks, call, hashes, fingerprint);
   if (size <= kMostBytesInline) {
@@ -229,9 +220,7 @@ std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients
   for (const std::vector<GradientInfo>& of_rank : shards_.all_gather_object(*ranks_, call_, own)) {
     for (const GradientInfo& info : of_rank) by_parameter.emplace(info.parameter, info);
   }
-  own.clear();
-  for (const auto& [parameter, info] : by_parameter) own.push_back(info);
-  return own;
+  return transformed(by_parameter, [](const auto& entry) { return entry.second; });
 }
 
 void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
@@ -299,8 +288,9 @@ void UnfusedOptimizer::cancel() {
   model_.params().allow_merging_early(true);
 }
 
-UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
-  Outcome outcome;
+std::vector<UnfusedOptimizer::Change> UnfusedOptimizer::find_changes(Purpose purpose) {
+  using Type = Change::Type;
+  std::vector<Change> changes;
   for (const Materialized& held : materialized_) {
     const int parameter = held.info.parameter;
     const at::Tensor& meta = weights_.user_meta(parameter);
@@ -308,29 +298,29 @@ UnfusedOptimizer::Outcome UnfusedOptimizer::find_changes(Purpose purpose) {
       fail(call_, " gave parameter '", model_.name(parameter), "' the shape ", held.tensor.sizes(),
            ", but it was prepared with ", meta.sizes());
     }
-    if (materialization_ == Materialization::kOwned) outcome.changed.push_back(parameter);
+    if (materialization_ == Materialization::kOwned) changes.push_back({Type::kWeights, parameter});
     if (materialization_ == Materialization::kOwned || !model_.owns(parameter)) continue;
     const bool method = purpose == Purpose::kMethod;
     const auto stored = [&](StateKind what) {
       return read(what, parameter, new_flat(parameter, true));
     };
     if (!method || !has_same_values(held.tensor.detach(), stored(StateKind::kWeights)))
-      outcome.changed.push_back(parameter);
+      changes.push_back({Type::kWeights, parameter});
     const at::Tensor& gradient = held.tensor.grad();
     if (!held.info.has_gradient) {
-      if (method && gradient.defined()) outcome.rewritten.push_back(parameter);
+      if (method && gradient.defined()) changes.push_back({Type::kRewrittenGradient, parameter});
     } else if (!gradient.defined()) {
-      outcome.dropped.push_back(parameter);
+      changes.push_back({Type::kDroppedGradient, parameter});
     } else if (gradient.is_sparse() ? gradient._nnz() == 0 : !gradient.any().item<bool>()) {
-      outcome.zeroed.push_back(parameter);
+      changes.push_back({Type::kZeroedGradient, parameter});
     } else if (method && !has_same_values(gradient.to_dense(), stored(StateKind::kGradients))) {
-      outcome.rewritten.push_back(parameter);
+      changes.push_back({Type::kRewrittenGradient, parameter});
     }
   }
-  return outcome;
+  return changes;
 }
 
-void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
+void UnfusedOptimizer::store_weights(const std::set<int>& changed) {
   for (const int parameter : changed) {
     const at::Tensor result = weights_.user_tensor(parameter).detach();
     // Ranks may round differently, or draw from generators of their own.
@@ -354,41 +344,36 @@ void UnfusedOptimizer::store_weights(const std::vector<int>& changed) {
 }
 
 std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
-  Outcome all;
+  using Type = Change::Type;
+  std::map<Type, std::set<int>> all;
   {
     const auto put_back = c10::make_scope_exit([&] { cancel(); });
-    all = find_changes(purpose);
     // An optimizer may read parameters that it has no gradient for, so the shards change only now.
-    if (materialization_ == Materialization::kOwned) {
-      shards_.barrier(call_);
-    } else {
-      const auto outcomes = shards_.all_gather_object(*ranks_, call_, all);
-      for (const auto list :
-           {&Outcome::changed, &Outcome::dropped, &Outcome::zeroed, &Outcome::rewritten}) {
-        std::set<int> joined;
-        for (const Outcome& each : outcomes)
-          joined.insert((each.*list).begin(), (each.*list).end());
-        (all.*list).assign(joined.begin(), joined.end());
-      }
+    const Subgroup ranks =
+        materialization_ == Materialization::kOwned ? Subgroup(shards_.communicator()) : *ranks_;
+    for (const auto& of_rank : shards_.all_gather_object(ranks, call_, find_changes(purpose))) {
+      for (const auto [type, parameter] : of_rank) all[type].insert(parameter);
     }
     // A method that changes weights is a step, after which gradients are of no more use.
-    if (all.changed.empty() && !all.rewritten.empty()) {
-      fail(call_, " changes the gradient of '", model_.name(all.rewritten.front()),
+    if (!all.contains(Type::kWeights) && all.contains(Type::kRewrittenGradient)) {
+      fail(call_, " changes the gradient of '", model_.name(*all[Type::kRewrittenGradient].begin()),
            "', which has been summed into shards; change gradients inside the optimizer's step, "
            "or clip them with max_grad_norm=");
     }
-    store_weights(all.changed);
+    store_weights(all[Type::kWeights]);
   }
 
-  std::erase_if(all.changed, [&](int parameter) { return !shards_.local_shard(parameter).held; });
-  model_.publish_weights(all.changed, call_);
+  std::vector<int> changed(all[Type::kWeights].begin(), all[Type::kWeights].end());
+  std::erase_if(changed, [&](int parameter) { return !shards_.local_shard(parameter).held; });
+  model_.publish_weights(changed, call_);
 
-  Gradients& gradients = model_.gradients();
-  for (const int parameter : all.dropped) weights_.user_tensor(parameter).mutable_grad().reset();
-  for (const int parameter : all.zeroed)
-    gradients.zero(parameter, weights_.user_tensor(parameter).grad());
-  if (!all.dropped.empty() || !all.zeroed.empty()) model_.announce_cleared_gradients();
-  return all.changed;
+  const std::set<int>& dropped = all[Type::kDroppedGradient];
+  const std::set<int>& zeroed = all[Type::kZeroedGradient];
+  for (const int parameter : dropped) weights_.user_tensor(parameter).mutable_grad().reset();
+  for (const int parameter : zeroed)
+    model_.gradients().zero(parameter, weights_.user_tensor(parameter).grad());
+  if (!dropped.empty() || !zeroed.empty()) model_.announce_cleared_gradients();
+  return changed;
 }
 
 }  // namespace aliquot

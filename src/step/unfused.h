@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "model/sharded_model.h"
 
@@ -50,7 +51,7 @@ class UnfusedOptimizer final : public SyncListener {
  private:
   class Materialized;
   struct GradientInfo;
-  struct Outcome;
+  struct Change;
 
   /// Whether this is the one rank that sends the parameter to the others.
   bool is_source(int parameter) const;
@@ -62,8 +63,8 @@ class UnfusedOptimizer final : public SyncListener {
   at::Tensor read(StateKind what, int parameter, const at::Tensor& flat, bool everywhere = false);
   at::Tensor new_flat(int parameter, bool with_data) const;
   void materialize_one(const GradientInfo& info);
-  Outcome find_changes(Purpose purpose);
-  void store_weights(const std::vector<int>& changed);
+  std::vector<Change> find_changes(Purpose purpose);
+  void store_weights(const std::set<int>& changed);
 
   ShardedModel& model_;
   Shards& shards_ = model_.shards();
