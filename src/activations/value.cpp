@@ -20,10 +20,6 @@ KnownValues& known_values() {
   return *kKnown;
 }
 
-WeakStorage no_storage() {
-  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>());
-}
-
 ValuePtr value_known_as(StorageId address) {
   const auto found = known_values().by_address.find(address);
   ValuePtr value = found == known_values().by_address.end() ? nullptr : found->second.lock();
@@ -39,7 +35,7 @@ at::Tensor versioned(const at::Tensor& tensor) {
 
 /// Moves `old`'s saved tensors to a new value of its storage. Gives that, or null if it has none.
 ValuePtr succeed(Value& old, const at::Tensor& tensor) {
-  old.known_as = no_storage();
+  old.known_as.reset();
   const std::shared_ptr<Block> block = std::exchange(old.block, {}).lock();
   if (!block) return nullptr;
   auto next = std::make_shared<Value>(tensor);
@@ -57,7 +53,6 @@ Stamp::Stamp(const at::Tensor& tensor) : counter_(version_counter(tensor)), then
 Value::Value(const at::Tensor& tensor)
     : bytes(static_cast<int64_t>(tensor.storage().nbytes())),
       device(tensor.device()),
-      known_as(no_storage()),
       stamp(versioned(tensor)) {}
 
 c10::Storage Value::in_memory() const {

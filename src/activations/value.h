@@ -82,7 +82,7 @@ struct Value {
   const int64_t bytes;
   const at::Device device;
   /// The storage that the program may know it by. Empty once that has been written over.
-  WeakStorage known_as;
+  WeakStorage known_as{c10::intrusive_ptr<c10::StorageImpl>()};
   /// Shows writes that no operator made: an optimizer's step, or a kernel of the user's.
   Stamp stamp;
   std::weak_ptr<Block> block;

@@ -12,12 +12,12 @@ int Tracer::new_value(const at::Tensor& tensor) {
   trace_.values.push_back(
       {size_of_ ? size_of_(tensor) : static_cast<int64_t>(tensor.storage().nbytes())});
   successors_.push_back(-1);
-  live_.insert_or_assign(storage_id(tensor), Known{tensor.storage().getWeakStorageImpl(), value});
+  live_.add(tensor.storage()) = {value};
   return value;
 }
 
 std::optional<int> Tracer::find(const at::Tensor& tensor) const {
-  const auto found = live_.find(storage_id(tensor));
+  const auto found = live_.find(tensor);
   return found == live_.end() ? std::nullopt : std::optional(found->second.value);
 }
 
@@ -32,14 +32,13 @@ int Tracer::latest(int value) const {
 }
 
 void Tracer::alias(const c10::Storage& storage, int value) {
-  live_.insert_or_assign(storage_id(storage),
-                         Known{storage.getWeakStorageImpl(), latest(value), true});
+  live_.add(storage) = {latest(value), true};
 }
 
 void Tracer::expose(const c10::Storage& storage) {
-  const auto found = live_.find(storage_id(storage));
-  if (found == live_.end()) return;
-  const int old = found->second.value;
+  const Known* known = live_.lookup(storage);
+  if (known == nullptr) return;
+  const int old = known->value;
   const int value = new_value(whole_storage(storage));
   successors_[old] = value;
   trace_.values[old].freed = static_cast<int>(trace_.operators.size());
@@ -47,8 +46,8 @@ void Tracer::expose(const c10::Storage& storage) {
 
 void Tracer::notice_frees() {
   std::erase_if(live_, [&](const auto& entry) {
-    const Known& known = entry.second;
-    if (!known.storage.expired()) return false;
+    const auto& [storage, known] = entry;
+    if (!storage.expired()) return false;
     if (!known.is_alias)
       trace_.values[known.value].freed = static_cast<int>(trace_.operators.size());
     return true;

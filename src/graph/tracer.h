@@ -2,10 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <unordered_map>
-
 #include "graph/operands.h"
-#include "internals/tensors.h"
+#include "graph/storage_map.h"
 #include "solver/trace.h"
 
 namespace aliquot {
@@ -49,8 +47,6 @@ class Tracer {
 
  private:
   struct Known {
-    /// Keeps the address from being used again.
-    WeakStorage storage;
     int value = 0;
     bool is_alias = false;
   };
@@ -62,7 +58,7 @@ class Tracer {
 
   Trace& trace_;
   Sizer size_of_;
-  std::unordered_map<StorageId, Known> live_;
+  StorageMap<Known> live_;
   /// By value: the one that was written over it, or -1.
   std::vector<int> successors_;
   /// By operator: the sequence number of the first autograd node after it.

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <set>
 #include <unordered_map>
 
 #include "graph/operands.h"
+#include "graph/storage_map.h"
 #include "internals/raw_access.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 
@@ -30,22 +31,19 @@ class Undo {
   void note_access(const RawAccess& access);
 
  private:
-  struct Seen {
-    WeakStorage storage;
-    /// Undefined if the dry run made the storage.
-    at::Tensor contents = {};
-  };
-
   struct Object {
     at::Tensor tensor;
     at::Tensor data;
     at::Tensor gradient;
   };
 
+  void copy_contents(const c10::Storage& storage);
+
   IsSpared is_spared_;
   std::unordered_map<TensorId, Object> objects_;
-  std::unordered_map<StorageId, Seen> seen_;
-  std::unordered_map<StorageId, WeakStorage> guarded_;
+  /// What each storage held before the dry run; undefined if the dry run made it.
+  StorageMap<at::Tensor> contents_;
+  std::set<WeakStorage, ByStorage> guarded_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
 };
 

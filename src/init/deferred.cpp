@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "dispatch/layer.h"
 #include "graph/operands.h"
+#include "graph/storage_map.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -35,7 +36,6 @@ constexpr const char* kNoMemory =
 
 /// A storage whose contents the tape can make.
 struct Tracked {
-  WeakStorage storage;
   Tape::Version version;
   /// Shows a write that went round the dispatcher. A deferred storage is locked against those.
   uint64_t hash = 0;
@@ -53,9 +53,9 @@ class DeferredInitLayer final : public Layer {
 struct Deferral {
   std::recursive_mutex mutex;
   Tape tape;
-  std::unordered_map<StorageId, Tracked> tracked;
+  StorageMap<Tracked> tracked;
   /// The deferred storages that may still have memory from the last operator that read them.
-  std::vector<StorageId> materialized;
+  std::vector<WeakStorage> materialized;
   int builders = 0;
   std::optional<Unpooled> unpooled;
   /// Set while a model is being built, or a tensor is deferred.
@@ -93,9 +93,7 @@ uint64_t contents_hash(const c10::Storage& storage) {
 }
 
 Tracked* find_tracked(const at::Tensor& tensor) {
-  if (!is_tapeable(tensor)) return nullptr;
-  const auto found = deferral().tracked.find(storage_id(tensor));
-  return found == deferral().tracked.end() ? nullptr : &found->second;
+  return is_tapeable(tensor) ? deferral().tracked.lookup(tensor) : nullptr;
 }
 
 /// Null unless the tape can still make `tensor`. Forgets a storage written unseen, or that NumPy
@@ -112,15 +110,12 @@ Tracked* find_unchanged(const at::Tensor& tensor) {
 }
 
 Tracked& track(const c10::Storage& storage, int step) {
-  const Tracked fresh{storage.getWeakStorageImpl(), {deferral().tape.new_storage_number(), step}};
-  return deferral().tracked.insert_or_assign(storage_id(storage), fresh).first->second;
+  return deferral().tracked.add(storage) = {{deferral().tape.new_storage_number(), step}};
 }
 
-void drop_memory(Tracked& tracked) {
+void drop_memory(Tracked& tracked, const c10::Storage& storage) {
   tracked.deferred = true;
   tracked.has_memory = false;
-  const c10::Storage storage(tracked.storage.lock());
-  if (!storage) return;
   move_memory(new_storage(0, storage.device()), storage);
   lock_storage(storage, kNoMemory);
 }
@@ -135,11 +130,12 @@ void materialize_storage(Tracked& tracked, const c10::Storage& storage) {
 }
 
 /// Drops the memory that earlier operators were given, but for that of `kept`.
-void drop_materialized(std::vector<StorageId> kept = {}) {
-  for (StorageId storage : deferral().materialized) {
-    const auto found = deferral().tracked.find(storage);
-    if (found == deferral().tracked.end() || !found->second.deferred) continue;
-    if (std::ranges::count(kept, storage) == 0) drop_memory(found->second);
+void drop_materialized(std::vector<WeakStorage> kept = {}) {
+  for (const WeakStorage& weak : deferral().materialized) {
+    const c10::Storage storage(weak.lock());
+    Tracked* tracked = storage ? deferral().tracked.lookup(storage) : nullptr;
+    if (tracked != nullptr && tracked->deferred && std::ranges::count(kept, weak) == 0)
+      drop_memory(*tracked, storage);
   }
   deferral().materialized = std::move(kept);
 }
@@ -149,9 +145,8 @@ void tidy_up() {
   Deferral& state = deferral();
   drop_materialized();
   if (state.builders > 0) return;
-  std::erase_if(state.tracked, [](const auto& entry) {
-    return !entry.second.deferred || entry.second.storage.expired();
-  });
+  std::erase_if(state.tracked,
+                [](const auto& entry) { return !entry.second.deferred || entry.first.expired(); });
   if (!state.tracked.empty()) return;
   state.tape = {};
   state.layer.reset();
@@ -218,7 +213,7 @@ class DeferredCall {
     const int step = *record(true, true);
     Tracked& tracked = track(storage, step);
     deferral().tape.set_results(step, {tracked.version.storage});
-    drop_memory(tracked);
+    drop_memory(tracked, storage);
     call_.finish({view_storage(storage, like.scalar_type(), like)});
     return true;
   }
@@ -275,9 +270,10 @@ class DeferredCall {
   }
 
   void run(bool writes_deferred, const Next& next) {
-    std::vector<StorageId> materialized;
+    std::vector<WeakStorage> materialized;
     for (const Operand& use : uses_) {
-      if (is_deferred(use.tensor)) materialized.push_back(storage_id(use.tensor));
+      if (is_deferred(use.tensor))
+        materialized.push_back(use.tensor.storage().getWeakStorageImpl());
     }
     if (!materialized.empty()) drop_materialized(materialized);
     const auto lock_again = c10::make_scope_exit([&] {
@@ -371,9 +367,8 @@ void defer(const at::Tensor& tensor) {
   const DeferralLock lock(deferral().mutex);
   const Unintercepted plain;
   Tracked* tracked = find_unchanged(tensor);
-  if (tracked != nullptr && !tracked->deferred && tensor.storage().nbytes() > 0) {
-    drop_memory(*tracked);
-  }
+  if (tracked != nullptr && !tracked->deferred && tensor.storage().nbytes() > 0)
+    drop_memory(*tracked, tensor.storage());
 }
 
 bool is_deferred(const at::Tensor& tensor) {
@@ -410,7 +405,7 @@ at::Tensor value_of(const at::Tensor& tensor, Tape::Fidelity fidelity) {
 
 void forget_deferred(const c10::Storage& storage) {
   const DeferralLock lock(deferral().mutex);
-  deferral().tracked.erase(storage_id(storage));
+  deferral().tracked.erase(storage.getWeakStorageImpl());
 }
 
 void finish_deferred(Tape::Fidelity fidelity) {

@@ -7,8 +7,8 @@ namespace aliquot {
 int BaseTensors::add(const at::Tensor& tensor) {
   const auto [entry, fresh] = numbers_.try_emplace(tensor_id(tensor), count());
   if (fresh) {
-    bases_.push_back(
-        {decltype(Base::tensor)(tensor.getIntrusivePtr()), storage_id(tensor), tensor.device()});
+    bases_.push_back({decltype(Base::tensor)(tensor.getIntrusivePtr()),
+                      storage_of(tensor).getWeakStorageImpl(), tensor.device()});
   }
   return entry->second;
 }

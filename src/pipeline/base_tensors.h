@@ -24,7 +24,7 @@ class BaseTensors {
   };
   using Arrivals = std::map<int, Arrival>;
   /// Maps a base's number and storage to the stage that has its true history.
-  using Owner = std::function<int(int, StorageId)>;
+  using Owner = std::function<int(int, const WeakStorage&)>;
 
   int count() const { return static_cast<int>(bases_.size()); }
   /// Gives the number of `tensor`, which is the next one if it had none.
@@ -50,7 +50,7 @@ class BaseTensors {
 
   struct Base {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
-    StorageId storage;
+    WeakStorage storage;
     at::Device device;
     /// The last known history of a base that is itself a view, which its views do not keep alive.
     Edge remembered = {};

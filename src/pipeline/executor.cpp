@@ -53,9 +53,9 @@ StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
   std::vector<int> ranks(shape_.stages());
   for (int each = 0; each < shape_.stages(); ++each) ranks[each] = rank_of(each, micro_batch);
   ranks[stage] = setting_.mesh.world().rank();
-  return {setting_.params,  setting_.mesh.p2p(),  storage_records_,
-          setting_.plan,    setting_.arrangement, stage,
-          std::move(ranks), key_of(micro_batch)};
+  return {setting_.params, setting_.mesh.p2p(),  storage_records_,
+          setting_.plan,   setting_.arrangement, runs_++,
+          stage,           std::move(ranks),     key_of(micro_batch)};
 }
 
 OperatorLog Executor::receive_log(int stage, int64_t micro_batch, const std::string& what) {

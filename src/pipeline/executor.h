@@ -158,6 +158,7 @@ class Executor {
   PipelineShape shape_;
   Grid::Place place_;
   StorageRecords storage_records_;
+  int64_t runs_ = 0;
   bool may_split_backward_ = true;
   std::map<PassKey, InFlightPass> in_flight_;
   /// Exposed tensors of passes that an error cut short. A stage that had yet to hear of the error,

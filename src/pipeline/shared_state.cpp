@@ -57,7 +57,7 @@ std::map<std::string, int> find_writers(const Grid& grid,
 }
 
 void overwrite(StorageRecords& storage_records, const at::Tensor& buffer, const at::Tensor& value) {
-  const StorageRecords::Entry* stored = storage_records.find(storage_id(buffer));
+  const StorageRecord* stored = storage_records.lookup(buffer);
   const c10::InferenceMode any_tensor(buffer.is_inference());
   // A module that assigned the buffer anew has left a placeholder there.
   if ((stored != nullptr && stored->made_in >= 0) || buffer.sizes() != value.sizes() ||
@@ -131,7 +131,7 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
   std::map<std::string, at::Tensor> by_name;
   for (const auto& [name, buffer] : buffers) {
     by_name[name] = buffer;
-    StorageRecords::Entry* stored = storage_records.find(storage_id(buffer));
+    StorageRecord* stored = storage_records.lookup(buffer);
     if (stored != nullptr && (stored->read_here || stored->written_here))
       own.push_back({name, stored->written_here});
   }
@@ -171,8 +171,7 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
     }
   }
   for (const auto& [name, buffer] : buffers) {
-    if (StorageRecords::Entry* stored = storage_records.find(storage_id(buffer)))
-      *stored = {.storage = stored->storage, .buffer = true};
+    if (StorageRecord* stored = storage_records.lookup(buffer)) *stored = {.buffer = true};
   }
 }
 

@@ -49,8 +49,8 @@ StageRun::StageRun(const Setting& setting, OperatorLog operator_log, const LossP
     : Layer(Place::kPipelineStage),
       setting_(setting),
       program_(program),
-      run_(setting.storage_records.begin_run()),
       last_(setting.stage + 1 == setting.plan.stages()) {
+  std::erase_if(setting.storage_records, [](const auto& entry) { return entry.first.expired(); });
   result_.operator_log = std::move(operator_log);
   result_.operator_log.emplace_back();
   result_.arrivals = bases_.arrivals();
@@ -153,8 +153,7 @@ bool StageRun::is_staged(const ProgramCall& called) {
   for (const auto& [tensor, written] : called.operands) {
     // State that outlasts the run must have one owner. Each rank may write its own batch, unless it
     // runs the program once for each of several stages.
-    const bool lasting =
-        written && !common_.contains(storage_id(tensor)) && (reruns() || !is_in_batch(tensor));
+    const bool lasting = written && !common_.contains(tensor) && (reruns() || !is_in_batch(tensor));
     staged = parameter_of(tensor) >= 0 || staged || record_of(tensor) != nullptr || lasting;
   }
   return staged;
@@ -171,8 +170,7 @@ void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& c
     const bool lifted =
         called.name == "aten::lift_fresh" && (result.storage().resizable() || !reruns());
     if (!lifted && std::ranges::count(given, storage_id(result)) > 0) return;
-    common_.try_emplace(storage_id(result), result.storage().getWeakStorageImpl());
-    if (called.name.find("empty") != std::string::npos) uninitialised_.insert(storage_id(result));
+    common_.add(result.storage()) |= called.name.find("empty") != std::string::npos;
   });
 }
 
@@ -191,9 +189,8 @@ const OperatorRecord* StageRun::next_record() {
 
 uint64_t StageRun::sign(const Call& call, const ProgramCall& called) {
   return signature_of(call, called, [&](const ProgramCall::Operand& operand) -> int64_t {
-    const StorageRecords::Entry* stored = record_of(operand.tensor);
-    if (stored != nullptr && stored->run == run_) return stored->number + 1;
-    return stored != nullptr || operand.written ? 0 : -1;
+    if (const StorageRecord* stored = claimed(operand.tensor)) return stored->number + 1;
+    return record_of(operand.tensor) != nullptr || operand.written ? 0 : -1;
   });
 }
 
@@ -203,10 +200,10 @@ void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord&
   digest_inputs(called, stage);
   for (const auto& [tensor, written] : called.operands) {
     if (!written || parameter_of(tensor) >= 0) continue;
-    const StorageRecords::Entry* before = record_of(tensor);
+    const StorageRecord* before = record_of(tensor);
     const bool this_runs =
-        common_.contains(storage_id(tensor)) || (before != nullptr && before->made_in == run_);
-    StorageRecords::Entry& stored = claim_written(tensor, stage);
+        common_.contains(tensor) || (before != nullptr && before->made_in == setting_.run);
+    StorageRecord& stored = claim_written(tensor, stage);
     // State that outlasts a run may have been written by this rank, in an earlier stage of its own.
     stored.absent = this_runs || setting_.ranks[stage] != setting_.ranks[setting_.stage];
     if (this_runs && tensor.storage().resizable()) make_placeholder(tensor.storage());
@@ -219,9 +216,9 @@ void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord&
   for (size_t i = 0; i < made.size(); ++i) {
     const OperatorRecord::TensorMeta& meta = record.made[i];
     if (meta.on >= 0) continue;
-    StorageRecords::Entry& stored = claim(made[i], stage);
+    StorageRecord& stored = claim(made[i], stage);
     stored.absent = std::ssize(meta.contents) < meta.bytes;
-    stored.made_in = run_;
+    stored.made_in = setting_.run;
   }
   if (called.generator) rng_.skip(*called.generator, record);
 }

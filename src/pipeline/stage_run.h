@@ -1,6 +1,6 @@
 #pragma once
 
-#include <unordered_map>
+#include <map>
 
 #include "base/placement.h"
 #include "comm/p2p.h"
@@ -52,6 +52,8 @@ class StageRun final : private Layer {
     StorageRecords& storage_records;
     const StagePlan& plan;
     const Arrangement& arrangement;
+    /// No two runs on a rank have the same number.
+    int64_t run = 0;
     int stage = 0;
     /// By stage: the rank that runs it for this micro-batch.
     std::vector<int> ranks;
@@ -79,8 +81,13 @@ class StageRun final : private Layer {
   bool use_forwarded_weights(Call& call);
   /// The index of the parameter of this model that `tensor` lies in, or -1.
   int parameter_of(const at::Tensor& tensor) const;
-  StorageRecords::Entry* record_of(const at::Tensor& tensor) const {
-    return setting_.storage_records.find(storage_id(tensor));
+  StorageRecord* record_of(const auto& storage) const {
+    return setting_.storage_records.lookup(storage);
+  }
+  /// Null unless a staged operator of this run has made or written `storage`.
+  StorageRecord* claimed(const auto& storage) const {
+    StorageRecord* stored = record_of(storage);
+    return stored != nullptr && stored->run == setting_.run ? stored : nullptr;
   }
   /// Whether stages are interleaved, so that a rank runs the program more than once a micro-batch.
   bool reruns() const {
@@ -98,16 +105,15 @@ class StageRun final : private Layer {
   bool ends_before(const ProgramCall& called);
   void run_own(Call& call, const Next& next, const ProgramCall& called);
   void fetch(const at::Tensor& tensor, const std::string& reader);
-  StorageRecords::Entry& claim(const at::Tensor& tensor, int stage);
-  StorageRecords::Entry& claim_written(const at::Tensor& tensor, int stage);
+  StorageRecord& claim(const at::Tensor& tensor, int stage);
+  StorageRecord& claim_written(const at::Tensor& tensor, int stage);
   void number_views(const Call& call);
-  int owner_of(int base, StorageId storage);
+  int owner_of(int base, const WeakStorage& storage);
   void end_stage();
   void finish(const Loss& loss);
 
   const Setting& setting_;
   const LossProgram& program_;
-  const int64_t run_;
   const bool last_;
   StageResult result_;
   Phase phase_ = Phase::kSkipping;
@@ -115,18 +121,13 @@ class StageRun final : private Layer {
   size_t log_stage_ = 0;
   size_t place_ = 0;
   BaseTensors bases_;
-  std::vector<StorageId> storages_;
-  /// Storages that unstaged operators have made in this run, and so every stage has.
-  std::unordered_map<StorageId, WeakStorage> common_;
-  /// The storages in `common_` whose memory was not initialised.
-  std::unordered_set<StorageId> uninitialised_;
-  /// A digest, cached by tensor and version, as every layer may read the same mask or table.
-  struct KnownDigest {
-    WeakTensor tensor;
-    int64_t version = 0;
-    at::Tensor digest;
-  };
-  std::unordered_map<TensorId, KnownDigest> digests_;
+  /// The storages that this run has claimed, by number.
+  std::vector<WeakStorage> storages_;
+  /// Storages that unstaged operators have made in this run, and so every stage has. True for those
+  /// whose memory was not initialised.
+  StorageMap<bool> common_;
+  /// Digests by tensor and version, as every layer may read the same mask or table.
+  std::map<std::pair<WeakTensor, int64_t>, at::Tensor> digests_;
   uint64_t operands_seen_ = 0;
   std::map<int, at::Tensor> forwarded_;
   RngHandoff rng_;

@@ -9,12 +9,12 @@
 namespace aliquot {
 
 void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
-  StorageRecords::Entry* stored = record_of(tensor);
+  StorageRecord* stored = record_of(tensor);
   if (stored == nullptr) return;
   stored->read_here = true;
   if (stored->buffer ? stored->writer < 0 || stored->writer == setting_.stage : !stored->absent)
     return;
-  if (stored->buffer || stored->run != run_) {
+  if (stored->buffer || stored->run != setting_.run) {
     refuse_to_split(reader, " in stage ", setting_.stage, " reads ",
                     stored->buffer ? "a buffer or other lasting tensor that stage "
                                    : "a tensor kept from an earlier pass, which stage ",
@@ -46,38 +46,36 @@ void StageRun::digest_inputs(const ProgramCall& called, int reader) {
   if (setting_.given == nullptr) return;
   for (const auto& [tensor, written] : called.operands) {
     ++operands_seen_;
+    const bool* uninitialised = common_.lookup(tensor);
     // Python scalars are covered by the operator's signature.
     if (written || !is_plain(tensor) || find_tag(tensor) || is_split(tensor) ||
         is_wrapped_number(tensor) || record_of(tensor) != nullptr ||
-        uninitialised_.contains(storage_id(tensor))) {
+        (uninitialised != nullptr && *uninitialised)) {
       continue;
     }
     const int64_t version = tensor.is_inference() ? -1 : tensor._version();
-    const KnownDigest unknown{WeakTensor(tensor.getIntrusivePtr()), 0, {}};
-    KnownDigest& known = digests_.try_emplace(tensor_id(tensor), unknown).first->second;
-    if (!known.digest.defined() || known.version != version) known.digest = digest_of(tensor);
-    known.version = version;
-    setting_.given->add(setting_.stage, reader, known.digest,
+    at::Tensor& digest = digests_[{WeakTensor(tensor.getIntrusivePtr()), version}];
+    if (!digest.defined()) digest = digest_of(tensor);
+    setting_.given->add(setting_.stage, reader, digest,
                         !c10::isIntegralType(tensor.scalar_type(), true),
                         checksum(setting_.key) + operands_seen_);
   }
 }
 
-StorageRecords::Entry& StageRun::claim(const at::Tensor& tensor, int stage) {
-  StorageRecords::Entry& stored = setting_.storage_records.add(tensor.storage());
-  if (stored.run != run_) {
-    stored.run = run_;
+StorageRecord& StageRun::claim(const at::Tensor& tensor, int stage) {
+  StorageRecord& stored = setting_.storage_records.add(tensor.storage());
+  if (std::exchange(stored.run, setting_.run) != setting_.run) {
     stored.number = static_cast<int>(storages_.size());
-    storages_.push_back(storage_id(tensor));
+    storages_.push_back(tensor.storage().getWeakStorageImpl());
   }
   stored.writer = stage;
   return stored;
 }
 
-StorageRecords::Entry& StageRun::claim_written(const at::Tensor& tensor, int stage) {
+StorageRecord& StageRun::claim_written(const at::Tensor& tensor, int stage) {
   const bool state =
-      record_of(tensor) == nullptr && !common_.contains(storage_id(tensor)) && !is_in_batch(tensor);
-  StorageRecords::Entry& stored = claim(tensor, stage);
+      record_of(tensor) == nullptr && !common_.contains(tensor) && !is_in_batch(tensor);
+  StorageRecord& stored = claim(tensor, stage);
   stored.buffer = stored.buffer || state;
   bases_.add(base_of(tensor));
   return stored;
@@ -86,44 +84,42 @@ StorageRecords::Entry& StageRun::claim_written(const at::Tensor& tensor, int sta
 /// A view that autograd does not follow may yet be given a history, as a custom Function's is.
 void StageRun::number_views(const Call& call) {
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    const StorageRecords::Entry* stored = record_of(result);
-    if (stored == nullptr || stored->run != run_) return;
+    if (claimed(result) == nullptr) return;
     if (!result.is_view() || !c10::GradMode::is_enabled()) bases_.add(result);
   });
 }
 
-int StageRun::owner_of(int base, StorageId storage) {
+int StageRun::owner_of(int base, const WeakStorage& storage) {
   int stage = 0;
   while (stage < setting_.stage && base >= result_.operator_log[stage].bases) ++stage;
-  const StorageRecords::Entry* stored = setting_.storage_records.find(storage);
-  return stored != nullptr && stored->run == run_ ? std::max(stage, stored->writer) : stage;
+  const StorageRecord* stored = claimed(storage);
+  return stored != nullptr ? std::max(stage, stored->writer) : stage;
 }
 
 void StageRun::end_stage() {
   const int stage = setting_.stage;
-  const auto is_own = [&](StorageId address) {
-    const StorageRecords::Entry* stored = setting_.storage_records.find(address);
-    return stored != nullptr && stored->run == run_ && stored->writer == stage && !stored->buffer;
+  const auto is_own = [&](const auto& storage) {
+    const StorageRecord* stored = claimed(storage);
+    return stored != nullptr && stored->writer == stage && !stored->buffer;
   };
   const bool gathers = setting_.plan.ends[stage].gathers && setting_.arrangement.grid.tensor > 1;
   bases_.for_each_alive([&](const at::Tensor& base) {
-    if (!is_own(storage_id(base))) return;
+    if (!is_own(base)) return;
     if (gathers) make_whole(base);
     if (setting_.purpose != Purpose::kWorking && base.requires_grad())
       result_.outputs.push_back(base);
   });
   const Unintercepted plain;
   const at::Device device = setting_.params.device();
-  for (const StorageId address : storages_) {
-    const StorageRecords::Entry& stored = *setting_.storage_records.find(address);
-    const c10::Storage storage(stored.storage.lock());
-    if (!storage || !is_own(address)) continue;
+  for (size_t number = 0; number < storages_.size(); ++number) {
+    const c10::Storage storage(storages_[number].lock());
+    if (!storage || !is_own(storage)) continue;
     const at::Tensor bytes = whole_storage(storage);
     if (is_split(bytes)) continue;
     result_.exposed_bytes += bytes.numel();
     if (setting_.purpose == Purpose::kRepeatedDryRun) continue;
-    result_.exposed.push_back(setting_.p2p.expose(
-        concat(setting_.key, "/", stage, "/", stored.number), bytes.to(device)));
+    result_.exposed.push_back(
+        setting_.p2p.expose(concat(setting_.key, "/", stage, "/", number), bytes.to(device)));
   }
   result_.operator_log.back().bases = bases_.count();
   result_.outlets = bases_.outlets(stage, std::bind_front(&StageRun::owner_of, this));
