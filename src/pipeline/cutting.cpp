@@ -22,10 +22,14 @@ struct Gap {
 /// By operator: the bytes that a cut before it would send.
 std::vector<int64_t> crossing_bytes(const OperatorGraph& graph) {
   std::vector<int64_t> bytes(graph.operators.size() + 1);
-  for (const OperatorGraph::Value& value : graph.values) {
-    if (value.readers.empty()) continue;
-    bytes[value.maker + 1] += value.bytes;
-    bytes[value.readers.back() + 1] -= value.bytes;
+  std::vector<bool> read_later(graph.values.size());
+  for (size_t op = graph.operators.size(); op-- > 0;) {
+    for (const int value : graph.operators[op].reads) {
+      if (read_later[value]) continue;
+      read_later[value] = true;
+      bytes[graph.values[value].maker + 1] += graph.values[value].bytes;
+      bytes[op + 1] -= graph.values[value].bytes;
+    }
   }
   std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
   return bytes;
@@ -37,7 +41,7 @@ std::vector<Gap> find_gaps(const OperatorGraph& graph) {
   std::vector<Gap> gaps;
   Gap best{-1, -1};
   for (int op = 0; op < std::ssize(graph.operators); ++op) {
-    if (graph.operators[op].may_begin && (best.begin < 0 || crossing[op] < crossing[best.begin]))
+    if (graph.may_begin[op] && (best.begin < 0 || crossing[op] < crossing[best.begin]))
       best.begin = op;
     if (graph.operators[op].parameters.empty()) continue;
     if (best.anchor >= 0 && best.begin >= 0) gaps.push_back(best);
@@ -51,34 +55,50 @@ int gaps_before(const std::vector<Gap>& gaps, int op) {
   return static_cast<int>(std::ranges::upper_bound(gaps, op, {}, &Gap::begin) - gaps.begin());
 }
 
+/// For each parameter and value: the parts between some gaps that use, make or read it, in order.
+struct PartsUsing {
+  PartsUsing(const OperatorGraph& graph, const std::vector<Gap>& gaps, size_t parameter_count)
+      : parameters(parameter_count), values(graph.values.size()) {
+    for (int op = 0; op < std::ssize(graph.operators); ++op) {
+      const auto add = [part = gaps_before(gaps, op)](std::vector<int>& parts) {
+        if (parts.empty() || parts.back() != part) parts.push_back(part);
+      };
+      for (const int parameter : graph.operators[op].parameters) add(parameters[parameter]);
+      for (const int value : graph.operators[op].reads) add(values[value]);
+      for (const int value : graph.operators[op].makes) add(values[value]);
+    }
+  }
+
+  std::vector<std::vector<int>> parameters;
+  std::vector<std::vector<int>> values;
+};
+
 LayerChain make_chain(const OperatorGraph& graph, const std::vector<Gap>& gaps,
                       const CuttingRequest& request) {
   const auto scaled = [](int64_t bytes, double share) {
     return static_cast<int64_t>(static_cast<double>(bytes) * share);
   };
   LayerChain chain{std::vector<LayerChain::Layer>(gaps.size() + 1), request.parameters, {}};
-  std::vector<std::set<int>> layers_using(request.parameters.size());
+  std::set<int> saved;
   for (int op = 0; op < std::ssize(graph.operators); ++op) {
-    const OperatorGraph::Operator& each = graph.operators[op];
-    const int index = gaps_before(gaps, op);
-    LayerChain::Layer& layer = chain.layers[index];
-    layer.seconds += each.seconds;
-    layer.saved_bytes += scaled(each.saved_bytes, request.activation_share * request.kept_share);
-    for (const int parameter : each.parameters) {
-      if (layers_using[parameter].insert(index).second) layer.parameters.push_back(parameter);
-    }
+    int64_t saved_bytes = 0;
+    for (const int value : graph.operators[op].saves)
+      saved_bytes += saved.insert(value).second ? graph.values[value].bytes : 0;
+    LayerChain::Layer& layer = chain.layers[gaps_before(gaps, op)];
+    layer.seconds += graph.operators[op].seconds;
+    layer.saved_bytes += scaled(saved_bytes, request.activation_share * request.kept_share);
   }
-  const auto add = [&](int64_t bytes, const std::set<int>& layers) {
+  const auto add = [&](int64_t bytes, const std::vector<int>& layers) {
     if (layers.size() < 2) return;
-    chain.tensors.push_back({bytes, *layers.begin(), {std::next(layers.begin()), layers.end()}});
+    chain.tensors.push_back({bytes, layers.front(), {layers.begin() + 1, layers.end()}});
   };
-  for (const OperatorGraph::Value& value : graph.values) {
-    std::set<int> layers{gaps_before(gaps, value.maker)};
-    for (const int reader : value.readers) layers.insert(gaps_before(gaps, reader));
-    add(scaled(value.bytes, request.activation_share), layers);
-  }
-  for (size_t parameter = 0; parameter < layers_using.size(); ++parameter) {
-    add(request.parameters[parameter].gradient_bytes / kMicroBatchesAStep, layers_using[parameter]);
+  const PartsUsing layers(graph, gaps, request.parameters.size());
+  for (size_t value = 0; value < graph.values.size(); ++value)
+    add(scaled(graph.values[value].bytes, request.activation_share), layers.values[value]);
+  for (int parameter = 0; parameter < std::ssize(request.parameters); ++parameter) {
+    const std::vector<int>& users = layers.parameters[parameter];
+    for (const int layer : users) chain.layers[layer].parameters.push_back(parameter);
+    add(request.parameters[parameter].gradient_bytes / kMicroBatchesAStep, users);
   }
   return chain;
 }
@@ -117,16 +137,11 @@ std::vector<int> locate(const OperatorGraph& graph, const std::vector<Gap>& gaps
 }
 
 StagePlan::End end_at(const OperatorGraph& graph, int stage_begin, Gap gap) {
-  StagePlan::End end{graph.operators[gap.anchor].parameters.front()};
+  StagePlan::End end{.parameter = graph.operators[gap.anchor].first_parameter(), .gathers = false};
   for (int op = stage_begin; op < gap.begin; ++op) {
-    const OperatorGraph::Operator& each = graph.operators[op];
-    end.use += std::ranges::count(each.parameters, end.parameter) > 0 ? 1 : 0;
-    end.after += op > gap.anchor && each.counted ? 1 : 0;
+    end.use += std::ranges::count(graph.operators[op].parameters, end.parameter) > 0 ? 1 : 0;
+    end.after += op > gap.anchor && graph.counted[op] ? 1 : 0;
   }
-  end.gathers = std::ranges::any_of(graph.values, [&](const OperatorGraph::Value& value) {
-    return value.may_be_split && value.maker >= stage_begin && value.maker < gap.begin &&
-           !value.readers.empty() && value.readers.back() >= gap.begin;
-  });
   return end;
 }
 
@@ -142,17 +157,6 @@ void place_unused(std::vector<std::vector<int>>& users) {
     std::fill(first, last, std::vector<int>(stages.begin(), stages.end()));
     first = std::find_if_not(last, users.end(), is_used);
   }
-}
-
-std::vector<int64_t> bytes_sent_back(const OperatorGraph& graph, const std::vector<Gap>& chosen) {
-  std::vector<int64_t> bytes(chosen.size() + 1);
-  for (const OperatorGraph::Value& value : graph.values) {
-    const int maker = gaps_before(chosen, value.maker);
-    std::set<int> stages{maker};
-    for (const int reader : value.readers) stages.insert(gaps_before(chosen, reader));
-    bytes[maker] += (std::ssize(stages) - 1) * value.bytes;
-  }
-  return bytes;
 }
 
 std::string describe_stages(const OperatorGraph& graph, const std::vector<Gap>& chosen,
@@ -194,16 +198,17 @@ Cutting choose_cuts(const OperatorGraph& graph, const CuttingRequest& request) {
     plan.ends.push_back(end_at(graph, chosen.empty() ? 0 : chosen.back().begin, gaps[cut - 1]));
     chosen.push_back(gaps[cut - 1]);
   }
-  plan.users.resize(request.parameters.size());
-  for (int op = 0; op < std::ssize(graph.operators); ++op) {
-    const int stage = gaps_before(chosen, op);
-    for (const int parameter : graph.operators[op].parameters) {
-      std::vector<int>& users = plan.users[parameter];
-      if (users.empty() || users.back() != stage) users.push_back(stage);
-    }
-  }
+  const PartsUsing users(graph, chosen, request.parameters.size());
+  plan.users = users.parameters;
   place_unused(plan.users);
-  plan.gradient_bytes = bytes_sent_back(graph, chosen);
+  plan.gradient_bytes.resize(plan.stages());
+  for (int value = 0; value < std::ssize(graph.values); ++value) {
+    const int64_t readers = std::ssize(users.values[value]) - 1;
+    if (readers < 1) continue;
+    const int maker = users.values[value].front();
+    plan.gradient_bytes[maker] += readers * graph.values[value].bytes;
+    if (graph.sharded.contains(value)) plan.ends[maker].gathers = true;
+  }
   plan.explanation = describe_stages(graph, chosen, found, request);
   return {std::move(plan), found.replicas};
 }

@@ -38,61 +38,6 @@ class NothingSaved final : public torch::autograd::SavedVariableHooks {
   std::function<void(const at::Tensor&)> note_;
 };
 
-/// What cuts need to know of a traced operator, beside the graph.
-struct StagedOperator {
-  bool counted = true;
-  /// It is in the same region as the operator before it.
-  bool continues_region = false;
-  /// Whether its result is tensor-parallel-sharded, if a sharded weight decides that.
-  std::optional<bool> shards_result = std::nullopt;
-};
-
-/// The first `buffers` values of `trace` are the model's buffers as the pass found them.
-OperatorGraph graph_from(const Trace& trace, const std::vector<StagedOperator>& staged,
-                         int buffers) {
-  OperatorGraph graph;
-  // By value: the first that its storage held.
-  std::vector<int> roots;
-  for (const Trace::Value& value : trace.values) {
-    roots.push_back(value.previous < 0 ? static_cast<int>(roots.size()) : roots[value.previous]);
-    graph.values.push_back({value.bytes, std::max(value.maker, 0)});
-  }
-  struct BufferUses {
-    int first = INT_MAX;
-    int last = -1;
-    bool written = false;
-  };
-  std::vector<BufferUses> uses(buffers);
-  std::vector<bool> saved(trace.values.size());
-  for (int op = 0; op < std::ssize(trace.operators); ++op) {
-    const Trace::Operator& traced = trace.operators[op];
-    OperatorGraph::Operator& own = graph.operators.emplace_back(OperatorGraph::Operator{
-        traced.parameters, traced.seconds, 0, staged[op].counted, !staged[op].continues_region});
-    for (const int value : traced.saves) {
-      own.saved_bytes += saved[value] ? 0 : trace.values[value].bytes;
-      saved[value] = true;
-    }
-    bool reads_sharded = false;
-    for (const int value : traced.reads) {
-      if (const int root = roots[value]; root < buffers)
-        uses[root] = {std::min(uses[root].first, op), op, uses[root].written};
-      const int maker = trace.values[value].maker;
-      if (maker < 0 || maker >= op) continue;
-      graph.values[value].readers.push_back(op);
-      reads_sharded = reads_sharded || graph.values[value].may_be_split;
-    }
-    for (const int value : traced.makes) {
-      graph.values[value].may_be_split = staged[op].shards_result.value_or(reads_sharded);
-      if (roots[value] < buffers) uses[roots[value]].written = true;
-    }
-  }
-  // A buffer that the pass writes must be one stage's.
-  for (const auto& [first, last, written] : uses) {
-    for (int op = last; written && op > first; --op) graph.operators[op].may_begin = false;
-  }
-  return graph;
-}
-
 /// The time of the forward and backward pass of `call`, which has run on `arguments`.
 double estimate_seconds(const Call& call, ConstArguments arguments, const ProgramCall& called,
                         const std::vector<at::Tensor>& weights, const Speeds& speeds) {
@@ -136,21 +81,36 @@ class GraphTracer final : public Layer {
       parameters_.emplace(storage_id(subject.parameters[i]), i);
     }
     for (const auto& [name, buffer] : subject.buffers) {
-      if (is_plain(buffer)) tracer_.value_of(buffer);
+      if (is_plain(buffer)) buffers_.add(buffer.storage());
     }
-    buffers_ = static_cast<int>(trace_.values.size());
   }
   ~GraphTracer() override {
-    for (const auto& [address, weak] : locked_) {
+    for (const WeakStorage& weak : locked_) {
       if (const c10::Storage storage{weak.lock()}) unlock_storage(storage);
     }
   }
 
-  size_t operators() const { return trace_.operators.size(); }
+  int operators() const { return static_cast<int>(graph_.operators.size()); }
 
-  OperatorGraph finish() {
+  OperatorGraph trace() {
+    const Intercepted users_code;
+    const c10::AutoGradMode with_gradients(true);
+    const PassScope traced(*this);
+    // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
+    Meter own_pages(at::kCPU);
+    own_pages.start();
+    const auto at_end = c10::make_scope_exit([&] {
+      own_pages.stop();
+      Meter::release_cached_pages();
+    });
+    subject_.loss();
     tracer_.finish();
-    return graph_from(trace_, staged_, buffers_);
+    for (int op = 0; op < operators(); ++op) {
+      std::erase_if(graph_.operators[op].reads, [&](int value) {
+        return graph_.values[value].maker < 0 || graph_.values[value].maker >= op;
+      });
+    }
+    return graph_;
   }
 
   void run(Call& call, const Next& next) override {
@@ -158,13 +118,13 @@ class GraphTracer final : public Layer {
     const HiddenFrom inside(place());
     std::vector<c10::Storage> opened;
     for (const Operand& operand : call.operands()) {
-      if (locked_.contains(storage_id(operand.tensor)))
+      if (locked_.contains(operand.tensor))
         unlock_storage(opened.emplace_back(operand.tensor.storage()));
     }
     const auto is_staged = [&](const ProgramCall::Operand& each) {
       const std::optional<int> value = tracer_.find(each.tensor);
-      return parameters_.contains(storage_id(each.tensor)) ||
-             (value && (*value < buffers_ || trace_.values[*value].maker >= 0));
+      return parameters_.contains(storage_id(each.tensor)) || buffers_.contains(each.tensor) ||
+             (value && graph_.values[*value].maker >= 0);
     };
     const bool staged = called.generator || std::ranges::any_of(called.operands, is_staged);
     staged ? run_staged(call, next, called) : run_undoably(call, next);
@@ -182,6 +142,11 @@ class GraphTracer final : public Layer {
   }
 
  private:
+  struct BufferUses {
+    int first = INT_MAX;
+    bool written = false;
+  };
+
   void run_undoably(Call& call, const Next& next) {
     const Operands operands(call);
     undo_.before(call, operands);
@@ -190,7 +155,7 @@ class GraphTracer final : public Layer {
   }
 
   void lock(const c10::Storage& storage) {
-    locked_.try_emplace(storage_id(storage), storage.getWeakStorageImpl());
+    locked_.insert(storage.getWeakStorageImpl());
     lock_storage(storage, concat(kCannotSplit, kRawRead));
   }
 
@@ -219,36 +184,36 @@ class GraphTracer final : public Layer {
            subject_.splits[parameter].dim == ((called.name == "aten::linear") == turned ? 1 : 0);
   }
 
-  /// The operands whose data a stage needs. It needs a tensor even to overwrite it.
-  Operands staged_operands(const Call& call, const ProgramCall& called) const {
-    Operands operands(call);
-    operands.tensors.clear();
-    for (const auto& [tensor, written] : called.operands) {
-      if (!is_plain(tensor)) continue;
-      const bool weight = parameters_.contains(storage_id(tensor));
-      operands.tensors.push_back({.tensor = tensor,
-                                  .usage = written ? Usage::kUpdate : Usage::kRead,
-                                  .tag = weight ? std::optional(Tag()) : std::nullopt});
-    }
-    return operands;
+  /// Allows no cut between the uses of a buffer that the pass writes, as it must be one stage's.
+  void use_buffer(BufferUses& uses, bool written) {
+    uses = {std::min(uses.first, operators()), uses.written || written};
+    for (int op = operators(); uses.written && op > uses.first; --op) graph_.may_begin[op] = false;
   }
 
   void run_staged(Call& call, const Next& next, const ProgramCall& called) {
     const uint64_t region = current_region();
-    StagedOperator& own = staged_.emplace_back(
-        StagedOperator{!called.converts, std::exchange(region_, region) == region && region != 0});
+    graph_.counted.push_back(!called.converts);
+    graph_.may_begin.push_back(std::exchange(region_, region) != region || region == 0);
     std::vector<int> parameters;
     std::vector<at::Tensor> weights;
+    std::optional<bool> sharded_by_weight;
+    // The operands whose data a stage needs. It needs a tensor even to overwrite it.
+    Operands operands(call);
+    operands.tensors.clear();
     for (const auto& [tensor, written] : called.operands) {
-      const auto found = parameters_.find(storage_id(tensor));
-      if (found == parameters_.end()) continue;
-      parameters.push_back(found->second);
-      weights.push_back(tensor);
-      if (!own.shards_result && !subject_.splits[found->second].is_whole())
-        own.shards_result = shards_result(called, tensor, found->second);
+      Operand operand{tensor, 0, written ? Usage::kUpdate : Usage::kRead, std::nullopt};
+      if (const auto found = parameters_.find(storage_id(tensor)); found != parameters_.end()) {
+        operand.tag.emplace();
+        parameters.push_back(found->second);
+        weights.push_back(tensor);
+        if (!sharded_by_weight && !subject_.splits[found->second].is_whole())
+          sharded_by_weight = shards_result(called, tensor, found->second);
+      } else if (BufferUses* uses = buffers_.lookup(tensor)) {
+        use_buffer(*uses, written);
+      }
+      if (is_plain(tensor)) operands.tensors.push_back(std::move(operand));
     }
 
-    const Operands operands = staged_operands(call, called);
     const torch::jit::Stack arguments(call.arguments().begin(), call.arguments().end());
     Trace::Operator& traced = tracer_.record(call, operands, std::move(parameters), [&] {
       replace_deferred_weights(call);
@@ -260,6 +225,9 @@ class GraphTracer final : public Layer {
     });
     if (!placeholders_.empty()) trim_heap_after(static_cast<int64_t>(weights.front().nbytes()));
     placeholders_.clear();
+    const auto is_sharded = [&](int value) { return graph_.sharded.contains(value); };
+    if (sharded_by_weight.value_or(std::ranges::any_of(traced.reads, is_sharded)))
+      graph_.sharded.insert(traced.makes.begin(), traced.makes.end());
 
     const auto require_plain = [&](const at::Tensor& tensor) {
       if (!is_plain(tensor))
@@ -279,43 +247,26 @@ class GraphTracer final : public Layer {
   const GraphSubject& subject_;
   const bool lock_results_;
   Undo undo_;
-  Trace trace_;
-  Tracer tracer_{trace_};
-  std::vector<StagedOperator> staged_;
-  int buffers_ = 0;
+  OperatorGraph graph_;
+  Tracer tracer_{graph_};
   std::unordered_map<StorageId, int> parameters_;
-  /// The weak pointers keep these addresses from being used again.
-  std::unordered_map<StorageId, WeakStorage> locked_;
+  StorageMap<BufferUses> buffers_;
+  std::set<WeakStorage, ByStorage> locked_;
   /// What stands for the deferred weights of the running call.
   std::unordered_set<StorageId> placeholders_;
   uint64_t region_ = 0;
 };
-
-void run_example(const GraphSubject& subject, GraphTracer& tracer) {
-  const Intercepted users_code;
-  const c10::AutoGradMode with_gradients(true);
-  const PassScope traced(tracer);
-  // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
-  Meter own_pages(at::kCPU);
-  own_pages.start();
-  const auto at_end = c10::make_scope_exit([&] {
-    own_pages.stop();
-    Meter::release_cached_pages();
-  });
-  subject.loss();
-}
 
 }  // namespace
 
 OperatorGraph trace_operator_graph(const GraphSubject& subject) {
   intercept_saved_tensors();
   std::exception_ptr raw_read;
-  size_t read_at = 0;
+  int read_at = 0;
   {
     GraphTracer tracer(subject, true);
     try {
-      run_example(subject, tracer);
-      return tracer.finish();
+      return tracer.trace();
     } catch (const std::exception& error) {
       if (std::string_view(error.what()).find(kRawRead) == std::string_view::npos) throw;
       raw_read = std::current_exception();
@@ -323,10 +274,8 @@ OperatorGraph trace_operator_graph(const GraphSubject& subject) {
     }
   }
   // Only the last stage gets to a read that follows all the weights.
-  GraphTracer tracer(subject, false);
-  run_example(subject, tracer);
-  OperatorGraph graph = tracer.finish();
-  for (size_t op = read_at; op < graph.operators.size(); ++op) {
+  OperatorGraph graph = GraphTracer(subject, false).trace();
+  for (int op = read_at; op < std::ssize(graph.operators); ++op) {
     if (!graph.operators[op].parameters.empty()) std::rethrow_exception(raw_read);
   }
   return graph;

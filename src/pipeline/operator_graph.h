@@ -1,35 +1,24 @@
 // Runs the example once, before any weight has moved, to see where the program may be cut.
 #pragma once
 
+#include <set>
+
 #include "base/placement.h"
 #include "memory/named_tensors.h"
+#include "solver/trace.h"
 
 namespace aliquot {
 
-/// The staged operators of one forward pass. Costs are worked out from shapes and not timed, so the
-/// same example always gives the same cuts.
-struct OperatorGraph {
-  struct Operator {
-    std::vector<int> parameters = {};
-    double seconds = 0;
-    int64_t saved_bytes = 0;
-    /// Whether `StagePlan::End::after` counts the operator.
-    bool counted = true;
-    /// Whether a stage may begin with the operator.
-    bool may_begin = true;
-  };
-
-  struct Value {
-    int64_t bytes = 0;
-    int maker = 0;
-    /// Empty for a value that no staged operator made, as every stage has that.
-    std::vector<int> readers = {};
-    /// It may be tensor-parallel-sharded.
-    bool may_be_split = false;
-  };
-
-  std::vector<Operator> operators;
-  std::vector<Value> values;
+/// The trace of one forward pass's staged operators. Their `reads` leave out the values that no
+/// staged operator made, as every stage has those. Costs are worked out from shapes and not timed,
+/// so the same example always gives the same cuts.
+struct OperatorGraph : Trace {
+  /// By operator: whether `StagePlan::End::after` counts it.
+  std::vector<bool> counted;
+  /// By operator: whether a stage may begin with it.
+  std::vector<bool> may_begin;
+  /// The values that may be tensor-parallel-sharded.
+  std::set<int> sharded;
 };
 
 struct GraphSubject {
