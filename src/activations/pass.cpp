@@ -192,7 +192,7 @@ void Pass::run(Call& call, const Next& next) {
 
   waiting_.emplace();
   const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
-  step ? run_recorded(call, next, *step) : next(call);
+  step ? step->call.run_original(call, next, step->number) : next(call);
 
   lock.lock();
   follow_raw_accesses();

@@ -6,7 +6,6 @@
 
 #include "activations/digest.h"
 #include "base/error.h"
-#include "dispatch/effects.h"
 #include "internals/raw_access.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -141,7 +140,7 @@ std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
   if (generator && generator->device().is_cpu() &&
       !call.op.schema().argumentIndexWithName("generator"))
     generator.reset();
-  auto step = std::make_shared<Step>(Step{{call.op, call.arguments(), generator}, steps++});
+  auto step = std::make_shared<Step>(Step{{call, generator}, steps++});
   for (size_t i = 0; i < values.size(); ++i) {
     const auto& [tensor, position, usage, tag] = operands.tensors[i];
     step->inputs.push_back({is_wrapped_number(tensor) ? nullptr : values[i], usage != Usage::kRead,
@@ -154,11 +153,6 @@ std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
     }
   }
   return step;
-}
-
-void run_recorded(Call& call, const Next& next, const Step& step) {
-  step.call.run_original(
-      Arguments(call.stack).last(call.info.argument_count), [&] { next(call); }, step.number);
 }
 
 c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account) {

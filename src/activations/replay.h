@@ -9,9 +9,6 @@ namespace aliquot {
 std::shared_ptr<Step> record_step(const Call& call, const Operands& operands,
                                   const std::vector<ValuePtr>& values);
 
-/// Runs the call that `step` records, so that a replay will draw the same random numbers.
-void run_recorded(Call& call, const Next& next, const Step& step);
-
 /// A storage that holds `value`: from memory, from its tier, or recomputed. Saved activations that
 /// are recomputed on the way are held from then on, and counted in `account`.
 c10::Storage recall(const ValuePtr& value, Swapper& swapper, Ledger& account);

@@ -16,9 +16,11 @@ void RecordedCall::Settings::apply() const {
   at::globalContext().setUserEnabledCuDNN(cudnn);
 }
 
-RecordedCall::RecordedCall(const c10::OperatorHandle& op, ConstArguments arguments,
-                           std::optional<at::Generator> generator, InputMap constant)
-    : op_(op), arguments_(arguments.begin(), arguments.end()), generator_(std::move(generator)) {
+RecordedCall::RecordedCall(const Call& call, std::optional<at::Generator> generator,
+                           InputMap constant)
+    : op_(call.op),
+      arguments_(call.arguments().begin(), call.arguments().end()),
+      generator_(std::move(generator)) {
   replace_tensors(arguments_, [&](size_t, const at::Tensor& tensor) {
     // A copy of a Python scalar would take part in type promotion as a tensor.
     at::Tensor kept = is_wrapped_number(tensor) ? tensor : at::Tensor();
@@ -73,13 +75,12 @@ std::optional<at::Generator> RecordedCall::replay(torch::jit::Stack& stack,
   return shared.clone();
 }
 
-void RecordedCall::run_original(Arguments arguments, c10::function_ref<void()> run,
-                                int64_t salt) const {
-  c10::IValue* argument = generator_argument(arguments);
-  if (argument == nullptr) return run();
+void RecordedCall::run_original(Call& call, const Next& next, int64_t salt) const {
+  c10::IValue* argument = generator_argument(Arguments(call.stack).last(arguments_.size()));
+  if (argument == nullptr) return next(call);
   const at::Generator own = start_->clone();
   *argument = own;
-  run();
+  next(call);
   const Unintercepted plain;
   at::Generator shared = *generator_;
   const std::lock_guard lock(shared.mutex());

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <ATen/Context.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/util/FunctionRef.h>
 
-#include "internals/arguments.h"
+#include "dispatch/layer.h"
 
 namespace aliquot {
 
@@ -20,8 +19,8 @@ class RecordedCall {
   /// Call it before the operator runs. `generator` is the one that the operator draws from.
   /// `constant`, if given, returns a tensor to keep in an input's place, or an undefined one.
   /// Python scalars are always kept. Of any other input only a meta tensor is.
-  RecordedCall(const c10::OperatorHandle& op, ConstArguments arguments,
-               std::optional<at::Generator> generator, InputMap constant = nullptr);
+  RecordedCall(const Call& call, std::optional<at::Generator> generator,
+               InputMap constant = nullptr);
 
   const std::string& name() const { return op_.operator_name().name; }
   const std::optional<at::Generator>& generator() const { return generator_; }
@@ -37,9 +36,9 @@ class RecordedCall {
   std::optional<at::Generator> replay(torch::jit::Stack& stack,
                                       const std::optional<at::Generator>& start) const;
 
-  /// Wraps `run`, the original call on `arguments`, so that it draws what a replay from `start()`
-  /// will, even if another thread uses the CPU's generator meanwhile. `salt` is unique to the call.
-  void run_original(Arguments arguments, c10::function_ref<void()> run, int64_t salt) const;
+  /// Runs the original `call` so that it draws what a replay from `start()` will, even if another
+  /// thread uses the CPU's generator meanwhile. `salt` is unique to the call.
+  void run_original(Call& call, const Next& next, int64_t salt) const;
 
  private:
   /// By default, the current ones.

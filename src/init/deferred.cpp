@@ -245,7 +245,7 @@ class DeferredCall {
                              ? Tape::Operand{.borrowed = borrowing_}
                              : Tape::Operand{tracked->version, use.usage == Usage::kOverwrite});
     }
-    return deferral().tape.record(call_.op, call_.arguments(), std::move(operands), skipped);
+    return deferral().tape.record(call_, std::move(operands), skipped);
   }
 
   /// Records an in-place call without running it. False if it has to run.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "graph/recorded_call.h"
@@ -17,6 +18,8 @@ class Tape {
   struct Version {
     int storage = -1;
     int step = -1;
+
+    auto operator<=>(const Version&) const = default;
   };
 
   /// Where a step gets one of its inputs. If `version` names no storage, the step keeps a copy.
@@ -36,8 +39,7 @@ class Tape {
 
   /// Before the operator runs, or in its place if `skipped`. `operands` has one for each tensor.
   /// Gives the step's number.
-  int record(const c10::OperatorHandle& op, ConstArguments arguments, std::vector<Operand> operands,
-             bool skipped);
+  int record(const Call& call, std::vector<Operand> operands, bool skipped);
   /// `storages` has the storage number of each tensor that the step returns; -1 if it is not new.
   void set_results(int step, std::vector<int> storages) {
     steps_[step].results = std::move(storages);
@@ -66,13 +68,13 @@ class Tape {
     std::optional<at::Generator> true_end = std::nullopt;
   };
 
-  using Live = std::unordered_map<int, c10::Storage>;
+  using Live = std::map<Version, c10::Storage>;
 
   /// The step whose marker `generator` holds, or -1.
   int marked_step(const at::Generator& generator) const;
-  /// Replays step `last` and those that it depends on. The result includes storage `kept`.
-  Live run_up_to(int last, int kept, Fidelity fidelity);
-  void run(Step& step, Live& live);
+  /// Replays the step of `wanted` and those that it depends on. Null if `wanted` names no storage.
+  c10::Storage run_up_to(Version wanted, Fidelity fidelity);
+  void run(int number, Live& live);
 
   std::vector<Step> steps_;
   int storages_ = 0;
