@@ -7,7 +7,6 @@
 #include "internals/nodes.h"
 #include "internals/tensors.h"
 #include "io/checksum.h"
-#include "pipeline/shared_state.h"
 #include "schedule/hasten.h"
 #include "tensor/parallel.h"
 
@@ -133,7 +132,7 @@ void Executor::close(CallState& state) {
   if (shape_.stages() == 1) return;
   broadcast_buffers(setting_.mesh, storage_records_, state.input.buffers(),
                     setting_.params.device(), state.call);
-  state.given.compare(setting_.mesh, state.call);
+  compare_inputs(setting_.mesh, std::move(state.given), state.call);
 }
 
 /// 2BW's calls end in the middle of a batch's backward passes.
@@ -257,8 +256,8 @@ void Executor::forward(const Action& action, CallState& state) {
           receive_log(stage, micro_batch, concat("the forward pass of stage ", stage - 1));
     }
     const HiddenFrom replica_sync(Place::kReplicaSync);
-    const ForkedRng rng(checksum(concat(state.seed, " ", micro_batch - state.first)),
-                        setting_.params.device());
+    const auto rng = fork_rng(checksum(concat(state.seed, " ", micro_batch - state.first)),
+                              setting_.params.device());
     StageRun::Setting setting = setting_for(stage, micro_batch);
     setting.data = state.input.data;
     setting.given = &state.given;
@@ -352,7 +351,7 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
   if (shape_.stages() == 1) return program.run().value;
   register_buffers(storage_records_, buffers);
   const HiddenFrom replica_sync(Place::kReplicaSync);
-  const ForkedRng rng(0, setting_.params.device());
+  const auto rng = fork_rng(0, setting_.params.device());
   P2P& p2p = setting_.mesh.p2p();
   at::Tensor total;
   const auto add = [&](const at::Tensor& part) { total = total.defined() ? total + part : part; };
@@ -362,13 +361,12 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
     OperatorLog& earlier = dry_run_logs_[stage];
     if (!again && stage > 0) earlier = receive_log(stage, 0, "the example");
     StageRun::Setting setting = setting_for(stage, 0);
-    const bool exposing = !again && place_.replica == 0;
-    setting.purpose = exposing ? StageRun::Purpose::kDryRun : StageRun::Purpose::kRepeatedDryRun;
+    setting.exposes = !again && place_.replica == 0;
     StageResult result = StageRun::run(setting, earlier, program);
     exposed_bytes_[stage] = result.exposed_bytes;
     if (result.loss) add(result.loss->value.to(at::kFloat).sum());
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));
-    if (!exposing || is_last(stage)) continue;
+    if (!setting.exposes || is_last(stage)) continue;
     const int pipeline_rank = shape_.position_of(stage + 1);
     for (int replica = 0; replica < shape_.replicas[pipeline_rank]; ++replica) {
       p2p.send(rank_of(stage + 1, replica), key_of(0, "log", stage), {encode(result.operator_log)});

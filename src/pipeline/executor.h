@@ -123,7 +123,7 @@ class Executor {
     std::shared_ptr<WholeBatchStatistics> statistics = nullptr;
     LossTotals totals = {};
     at::Tensor total = {};
-    InputCheck given = {};
+    InputDigests given = {};
   };
 
   /// Starts a call, and gives the most micro-batches that any pipeline has.

@@ -6,6 +6,7 @@
 
 #include "activations/digest.h"
 #include "base/codec.h"
+#include "base/transformed.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -26,13 +27,6 @@ TensorMeta tensor_meta_of(const at::Tensor& tensor) {
           tensor.is_conj(),    static_cast<int64_t>(tensor.storage().nbytes())};
 }
 
-std::vector<at::Tensor> operand_tensors(const ProgramCall& called) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(called.operands.size() + 1);
-  for (const ProgramCall::Operand& operand : called.operands) tensors.push_back(operand.tensor);
-  return tensors;
-}
-
 /// Equal for views that show the same elements by the same strides, however they are expanded.
 std::pair<int64_t, std::set<std::pair<int64_t, int64_t>>> elements_of_view(
     const at::Tensor& tensor) {
@@ -47,7 +41,9 @@ std::pair<int64_t, std::set<std::pair<int64_t, int64_t>>> elements_of_view(
 class Describer {
  public:
   Describer(const ProgramCall& called, OperatorRecord& record)
-      : called_(called), record_(record), tensors_(operand_tensors(called)) {}
+      : called_(called),
+        record_(record),
+        tensors_(transformed(called.operands, &ProgramCall::Operand::tensor)) {}
 
   void add(const c10::IValue& value) {
     auto& results = record_.results;
@@ -57,14 +53,13 @@ class Describer {
       results.push_back({ResultKind::kList, std::ssize(value.toListRef())});
       for (const c10::IValue& item : value.toListRef()) add(item);
     } else if (value.isInt()) {
-      results.push_back({ResultKind::kInt, value.toInt()});
+      results.push_back({ResultKind::kScalar, 0, value.toInt()});
     } else if (value.isBool()) {
-      results.push_back({ResultKind::kBool, value.toBool() ? 1 : 0});
+      results.push_back({ResultKind::kScalar, 0, value.toBool()});
     } else if (value.isDouble()) {
-      results.push_back({ResultKind::kDouble, 0, value.toDouble()});
+      results.push_back({ResultKind::kScalar, 0, value.toDouble()});
     } else if (value.isComplexDouble()) {
-      results.push_back({ResultKind::kComplex, 0, value.toComplexDouble().real(),
-                         value.toComplexDouble().imag()});
+      results.push_back({ResultKind::kScalar, 0, value.toComplexDouble()});
     } else if (value.isNone()) {
       results.emplace_back();
     } else {
@@ -165,14 +160,8 @@ c10::IValue imitate(std::span<const OperatorRecord::Result>& results,
     case ResultKind::kView:
       return tensors.at(result.number)
           .as_strided(result.view.sizes, result.view.strides, result.view.offset);
-    case ResultKind::kInt:
-      return result.number;
-    case ResultKind::kBool:
-      return result.number != 0;
-    case ResultKind::kDouble:
-      return result.real;
-    case ResultKind::kComplex:
-      return c10::complex<double>(result.real, result.imaginary);
+    case ResultKind::kScalar:
+      return std::visit([](auto scalar) { return c10::IValue(scalar); }, result.scalar);
     case ResultKind::kList:
       break;
   }
@@ -254,7 +243,7 @@ std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
       increment_version(tensor);
     }
   }
-  std::vector<at::Tensor> tensors = operand_tensors(called);
+  std::vector<at::Tensor> tensors = transformed(called.operands, &ProgramCall::Operand::tensor);
   for (const TensorMeta& meta : record.made) {
     tensors.push_back(imitate(meta, tensors, device));
     adopt(tensors.back(), meta.requires_grad);

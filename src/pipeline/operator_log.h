@@ -7,6 +7,8 @@
 // needs a meta kernel.
 #pragma once
 
+#include <variant>
+
 #include "pipeline/program_call.h"
 #include "tensor/geometry.h"
 
@@ -33,26 +35,15 @@ struct OperatorRecord {
   };
 
   struct Result {
-    enum class Kind : uint8_t {
-      kNone,
-      kUndefined,
-      kTensor,
-      kView,
-      kList,
-      kInt,
-      kBool,
-      kDouble,
-      kComplex
-    };
+    enum class Kind : uint8_t { kNone, kUndefined, kTensor, kView, kList, kScalar };
 
     Kind kind = Kind::kNone;
-    /// By `kind`: a tensor's index, the length of the list that follows, or an integer value.
+    /// By `kind`: a tensor's index, or the length of the list that follows.
     int64_t number = 0;
-    double real = 0;
-    double imaginary = 0;
+    std::variant<int64_t, bool, double, c10::complex<double>> scalar = {};
     Geometry view = {};
 
-    auto fields() { return std::tie(kind, number, real, imaginary, view); }
+    auto fields() { return std::tie(kind, number, scalar, view); }
   };
 
   /// From `signature_of`. A mismatch shows that a rank's program has diverged.

@@ -1,8 +1,10 @@
 #include "pipeline/shared_state.h"
 
+#include <ATen/Version.h>
 #include <ATen/ops/randint.h>
 
-#include "activations/digest.h"
+#include <set>
+
 #include "internals/generators.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
@@ -29,31 +31,37 @@ struct BufferUse {
   auto fields() { return std::tie(name, written); }
 };
 
-uint64_t fingerprint(std::vector<at::Tensor> data) {
-  std::erase_if(data, [](const at::Tensor& each) { return !is_plain(each) || find_tag(each); });
-  return digest_of_all(data);
-}
+struct InputReport {
+  std::string processor;
+  std::vector<InputKey> keys = {};
+  std::vector<uint64_t> digests = {};
 
-/// By buffer name: the pipeline rank that wrote it, in the pipeline of data rank `data`.
-std::map<std::string, int> find_writers(const Grid& grid,
-                                        const std::vector<std::vector<BufferUse>>& uses, int data) {
-  std::map<std::string, int> writers;
-  const auto for_each_use = [&](const auto& visit) {
-    for (int rank = 0; rank < grid.size(); ++rank) {
-      if (grid.place(rank).data != data) continue;
-      for (const BufferUse& use : uses[rank]) visit(use, grid.place(rank).pipeline_rank);
+  auto fields() { return std::tie(processor, keys, digests); }
+};
+
+/// By pipeline rank: the buffers that it wrote in this rank's pipeline. Checks all pipelines.
+std::map<int, std::set<std::string>> find_writers(const Mesh& mesh,
+                                                  const std::vector<std::vector<BufferUse>>& uses) {
+  std::map<std::pair<int, std::string>, int> writers;
+  std::map<int, std::set<std::string>> own;
+  for (int rank = 0; rank < std::ssize(uses); ++rank) {
+    const Grid::Place place = mesh.grid().place(rank);
+    for (const auto& [name, written] : uses[rank]) {
+      if (written) writers.try_emplace({place.data, name}, place.pipeline_rank);
+      if (written && place.data == mesh.place().data) own[place.pipeline_rank].insert(name);
     }
-  };
-  for_each_use([&](const BufferUse& use, int user) {
-    if (use.written) writers.emplace(use.name, user);
-  });
-  for_each_use([&](const BufferUse& use, int user) {
-    const auto writer = writers.find(use.name);
-    if (writer == writers.end() || writer->second == user) return;
-    refuse_to_split("pipeline rank ", writer->second, " writes the buffer '", use.name, "', and ",
-                    user, " uses it too; choose cuts= that leave both in one stage");
-  });
-  return writers;
+  }
+  for (int rank = 0; rank < std::ssize(uses); ++rank) {
+    const Grid::Place place = mesh.grid().place(rank);
+    for (const auto& [name, written] : uses[rank]) {
+      const auto writer = writers.find({place.data, name});
+      if (writer == writers.end() || writer->second == place.pipeline_rank) continue;
+      refuse_to_split("pipeline rank ", writer->second, " writes the buffer '", name, "', and ",
+                      place.pipeline_rank,
+                      " uses it too; choose cuts= that leave both in one stage");
+    }
+  }
+  return own;
 }
 
 void overwrite(StorageRecords& storage_records, const at::Tensor& buffer, const at::Tensor& value) {
@@ -70,11 +78,12 @@ void overwrite(StorageRecords& storage_records, const at::Tensor& buffer, const 
 
 }  // namespace
 
-Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
+Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor> data,
                   const std::string& refusal, const std::string& call) {
   const Unintercepted plain;
+  std::erase_if(data, [](const at::Tensor& each) { return !is_plain(each) || find_tag(each); });
   const bool staged = mesh.grid().pipeline_ranks() > 1;
-  const Declaration own{static_cast<int64_t>(micro_batches), fingerprint(data),
+  const Declaration own{static_cast<int64_t>(micro_batches), digest_of_all(data),
                         staged ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>() : 0,
                         refusal};
   const std::vector<Declaration> all = mesh.all_gather_object(call, own);
@@ -97,18 +106,50 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::
   return opening;
 }
 
-ForkedRng::ForkedRng(uint64_t seed, at::Device device) : device_(device) {
+void compare_inputs(const Mesh& mesh, InputDigests digests, const std::string& call) {
+  InputReport own{at::get_cpu_capability()};
+  for (auto& [key, sum] : digests) {
+    own.keys.push_back(key);
+    own.digests.push_back(sum.take());
+  }
+  const std::vector<InputReport> all = mesh.all_gather_object(call, own);
+  // Processors of two kinds may round a table of sines differently.
+  const bool alike =
+      std::ranges::all_of(all, [&](auto& each) { return each.processor == own.processor; });
+
+  // A stage's replicas take its micro-batches round-robin, so their digests add up.
+  std::map<std::tuple<int, int, int, int>, uint64_t> totals;
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    const Grid::Place place = mesh.grid().place(rank);
+    for (size_t i = 0; i < all[rank].keys.size(); ++i) {
+      const auto [stage, reader, floating] = all[rank].keys[i];
+      totals[{place.data, place.tensor, reader, stage}] +=
+          alike || !floating ? all[rank].digests[i] : 0;
+    }
+  }
+  for (const auto& [key, total] : totals) {
+    const auto [data, tensor, reader, stage] = key;
+    const auto of_reader = totals.find({data, tensor, reader, reader});
+    if (of_reader != totals.end() && of_reader->second == total) continue;
+    fail("in ", call, ", loss_fn gave stage ", reader,
+         " other data than it made on the rank of stage ", stage,
+         ". Every stage runs loss_fn from its start, so that must do the same each time for one "
+         "micro-batch: pass all data in the micro-batches, and draw Python's and NumPy's random "
+         "numbers from one seed on all ranks, or draw torch's");
+  }
+}
+
+std::shared_ptr<void> fork_rng(uint64_t seed, at::Device device) {
   const Unintercepted plain;
-  states_ = random_states(device);
+  std::shared_ptr<void> restore(nullptr, [device, states = random_states(device)](void*) {
+    const Unintercepted unseen;
+    set_random_states(device, states);
+  });
   for (at::Generator& generator : generators_for(device)) {
     const std::lock_guard lock(generator.mutex());
     generator.set_current_seed(seed);
   }
-}
-
-ForkedRng::~ForkedRng() {
-  const Unintercepted plain;
-  set_random_states(device_, states_);
+  return restore;
 }
 
 void align_generators(TensorGroup& group, at::Device device, const std::string& call) {
@@ -137,25 +178,17 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
   }
   const Grid& grid = mesh.grid();
   const Grid::Place place = mesh.place();
-  const auto uses = mesh.all_gather_object(call, own);
-  std::map<std::string, int> writers;
-  for (int data = 0; data < grid.data; ++data) {
-    auto found = find_writers(grid, uses, data);
-    if (data == place.data) writers = std::move(found);
-  }
-
-  std::map<int, std::vector<std::string>> by_writer;
-  for (const auto& [name, pipeline_rank] : writers) by_writer[pipeline_rank].push_back(name);
-  for (const auto& [pipeline_rank, names] : by_writer) {
+  for (const auto& [pipeline_rank, names] : find_writers(mesh, mesh.all_gather_object(call, own))) {
     const std::string key = concat("buffers/", pipeline_rank);
     const int source = grid.rank({place.data, pipeline_rank, 0, place.tensor});
     if (source != mesh.world().rank()) {
       const P2PMessage message = mesh.p2p().receive(key, "the other stages' buffers");
-      for (size_t i = 0; i < names.size(); ++i) {
-        if (!by_name.contains(names[i]))
-          refuse_to_split("it adds the buffer '", names[i],
+      auto value = message.tensors.begin();
+      for (const std::string& name : names) {
+        if (!by_name.contains(name))
+          refuse_to_split("it adds the buffer '", name,
                           "' while it runs; run it once before prepare");
-        overwrite(storage_records, by_name.at(names[i]), message.tensors[i]);
+        overwrite(storage_records, by_name.at(name), *value++);
       }
       continue;
     }

@@ -1,8 +1,7 @@
-// What the ranks of one pipeline must have alike: micro-batches, RNG states and buffers.
+// What the ranks of one pipeline must have alike: micro-batches, inputs, RNG states and buffers.
 #pragma once
 
-#include <ATen/core/Generator.h>
-
+#include "activations/digest.h"
 #include "comm/mesh.h"
 #include "memory/named_tensors.h"
 #include "pipeline/storage_records.h"
@@ -19,22 +18,28 @@ struct Opening {
 
 /// Collective. With several stages, takes one number from torch's generator. Throws on all ranks if
 /// those of some pipeline were given different batches, or any has a `refusal`.
-Opening open_call(const Mesh& mesh, size_t micro_batches, const std::vector<at::Tensor>& data,
+Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor> data,
                   const std::string& refusal, const std::string& call);
 
-/// Like `torch.random.fork_rng`, with torch's generators seeded by `seed`. They are restored as
-/// stages draw unequal amounts, and ranks that shuffle their data alike must go on doing so.
-class ForkedRng {
- public:
-  ForkedRng(uint64_t seed, at::Device device);
-  ForkedRng(const ForkedRng&) = delete;
-  ForkedRng& operator=(const ForkedRng&) = delete;
-  ~ForkedRng();
+/// The unstaged floats, or integers, that the runs of `stage` gave to operators of stage `reader`.
+struct InputKey {
+  int stage = 0;
+  int reader = 0;
+  bool floating = false;
 
- private:
-  at::Device device_;
-  std::string states_;
+  auto operator<=>(const InputKey&) const = default;
 };
+
+/// Every stage makes labels, masks and the like for itself. Later stages skip the operators that
+/// read those, so only digests show that they had other values than the stage that ran them.
+using InputDigests = std::map<InputKey, DigestSum>;
+
+/// Collective. Throws on all ranks if the stages of some pipeline disagree.
+void compare_inputs(const Mesh& mesh, InputDigests digests, const std::string& call);
+
+/// Like `torch.random.fork_rng`: seeds torch's generators while the result lasts. They are restored
+/// as stages draw unequal amounts, and ranks that shuffle their data alike must go on doing so.
+std::shared_ptr<void> fork_rng(uint64_t seed, at::Device device);
 
 /// Collective over `group`. Broadcasts its first rank's state of torch's generators.
 void align_generators(TensorGroup& group, at::Device device, const std::string& call);

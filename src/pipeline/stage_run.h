@@ -2,19 +2,25 @@
 
 #include <map>
 
+#include "aliquot/loss.h"
 #include "base/placement.h"
 #include "comm/p2p.h"
 #include "internals/tensors.h"
 #include "params/sharded_params.h"
 #include "pipeline/base_tensors.h"
-#include "pipeline/input_check.h"
-#include "pipeline/loss_program.h"
 #include "pipeline/operator_log.h"
 #include "pipeline/rng_handoff.h"
+#include "pipeline/shared_state.h"
 #include "pipeline/stage_plan.h"
-#include "pipeline/storage_records.h"
 
 namespace aliquot {
+
+/// The user's program, for one micro-batch.
+struct LossProgram {
+  std::function<Loss()> run;
+  /// Throws the exception, in the program's language, that unwinds `run` where a stage ends.
+  std::function<void()> leave;
+};
 
 /// What one stage's forward pass leaves behind.
 struct StageResult {
@@ -39,13 +45,6 @@ struct StageResult {
 /// in program_call.h.
 class StageRun final : private Layer {
  public:
-  enum class Purpose : uint8_t {
-    kWorking,
-    kDryRun,
-    /// A dry run that exposes nothing, as later stages get their tensors from another.
-    kRepeatedDryRun,
-  };
-
   struct Setting {
     ShardedParams& params;
     P2P& p2p;
@@ -61,9 +60,10 @@ class StageRun final : private Layer {
     std::string key;
     /// The micro-batches' tensors, as far as they are known.
     std::span<const at::Tensor> data = {};
-    Purpose purpose = Purpose::kWorking;
     /// Where to add digests of unstaged inputs; null in a dry run.
-    InputCheck* given = nullptr;
+    InputDigests* given = nullptr;
+    /// False for a repeated dry run, as later stages get their tensors from another.
+    bool exposes = true;
   };
 
   /// Runs the stage's forward pass. `operator_log` covers the earlier stages.

@@ -1,4 +1,5 @@
 // A stage's run: which stage has each tensor, and how it gets to the others.
+#include "base/transformed.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
@@ -56,9 +57,8 @@ void StageRun::digest_inputs(const ProgramCall& called, int reader) {
     const int64_t version = tensor.is_inference() ? -1 : tensor._version();
     at::Tensor& digest = digests_[{WeakTensor(tensor.getIntrusivePtr()), version}];
     if (!digest.defined()) digest = digest_of(tensor);
-    setting_.given->add(setting_.stage, reader, digest,
-                        !c10::isIntegralType(tensor.scalar_type(), true),
-                        checksum(setting_.key) + operands_seen_);
+    const InputKey key{setting_.stage, reader, !c10::isIntegralType(tensor.scalar_type(), true)};
+    (*setting_.given)[key].add(digest, checksum(setting_.key) + operands_seen_);
   }
 }
 
@@ -106,8 +106,7 @@ void StageRun::end_stage() {
   bases_.for_each_alive([&](const at::Tensor& base) {
     if (!is_own(base)) return;
     if (gathers) make_whole(base);
-    if (setting_.purpose != Purpose::kWorking && base.requires_grad())
-      result_.outputs.push_back(base);
+    if (setting_.given == nullptr && base.requires_grad()) result_.outputs.push_back(base);
   });
   const Unintercepted plain;
   const at::Device device = setting_.params.device();
@@ -117,16 +116,13 @@ void StageRun::end_stage() {
     const at::Tensor bytes = whole_storage(storage);
     if (is_split(bytes)) continue;
     result_.exposed_bytes += bytes.numel();
-    if (setting_.purpose == Purpose::kRepeatedDryRun) continue;
+    if (!setting_.exposes) continue;
     result_.exposed.push_back(
         setting_.p2p.expose(concat(setting_.key, "/", stage, "/", number), bytes.to(device)));
   }
   result_.operator_log.back().bases = bases_.count();
   result_.outlets = bases_.outlets(stage, std::bind_front(&StageRun::owner_of, this));
-  std::vector<Edge*> edges;
-  edges.reserve(result_.outlets.size());
-  for (auto& [base, outlet] : result_.outlets) edges.push_back(&outlet.edge);
-  bases_.seal(edges);
+  bases_.seal(transformed(result_.outlets, [](auto& entry) { return &entry.second.edge; }));
   phase_ = Phase::kEnded;
 }
 
