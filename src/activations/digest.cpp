@@ -8,6 +8,7 @@
 
 #include "base/codec.h"
 #include "base/sizes.h"
+#include "base/transformed.h"
 #include "internals/keys.h"
 #include "internals/raw_access.h"
 #include "internals/streams.h"
@@ -112,9 +113,7 @@ void DigestSum::add(const at::Tensor& digest, uint64_t place) {
 void DigestSum::read_waiting() {
   if (waiting_.empty()) return;
   const Unintercepted plain;
-  std::vector<at::Tensor> digests;
-  digests.reserve(waiting_.size());
-  for (const auto& [digest, place] : waiting_) digests.push_back(digest);
+  const auto digests = transformed(waiting_, [](const auto& each) { return each.first; });
   // They may have been made on any stream.
   synchronize(digests.front().device());
   const at::Tensor hashes = at::stack(digests).cpu();

@@ -19,7 +19,9 @@ class Tape {
     int storage = -1;
     int step = -1;
 
-    auto operator<=>(const Version&) const = default;
+    bool operator<(const Version& other) const {
+      return storage != other.storage ? storage < other.storage : step < other.step;
+    }
   };
 
   /// Where a step gets one of its inputs. If `version` names no storage, the step keeps a copy.

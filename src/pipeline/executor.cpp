@@ -284,16 +284,15 @@ void Executor::forward(const Action& action, CallState& state) {
 void Executor::count_loss(InFlightPass& pass, CallState& state) {
   const Loss& loss = *pass.result.loss;
   check_loss(loss.value);
-  pass.count = loss.count.value_or(1);
-  if (!(pass.count >= 0 && std::isfinite(pass.count))) {
-    fail("loss_fn returned a count of ", pass.count, "; it must be 0 or more");
-  }
+  const double count = pass.header.count = loss.count.value_or(1);
+  if (!(count >= 0 && std::isfinite(count)))
+    fail("loss_fn returned a count of ", count, "; it must be 0 or more");
   ++(loss.count ? state.totals.sums : state.totals.means);
   // A mean over nothing, multiplied back into a sum, is NaN.
-  if (pass.count == 0 && !(loss.value.requires_grad() && loss.value.isfinite().item<bool>())) {
+  if (count == 0 && !(loss.value.requires_grad() && loss.value.isfinite().item<bool>())) {
     return pass.result.loss.reset();
   }
-  state.totals.count += pass.count;
+  state.totals.count += count;
   const at::Tensor value = loss.value.detach().to(at::kDouble).reshape({});
   state.total = state.total.defined() ? state.total.add(value) : value;
 }

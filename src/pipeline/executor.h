@@ -95,6 +95,18 @@ class Executor {
   void abandon_stages(const std::string& cause) const;
 
  private:
+  /// The header of a P2P message of gradients. The message to the previous stage is always sent,
+  /// and announces those that skip a stage.
+  struct GradientHeader {
+    /// The number of terms in the micro-batch's loss.
+    double count = 0;
+    /// Pairs of stages, from and to, between which gradients skip a stage.
+    std::vector<std::array<int, 2>> shortcuts = {};
+    std::vector<int> bases = {};
+
+    auto fields() { return std::tie(count, shortcuts, bases); }
+  };
+
   /// One micro-batch in one stage, from forward until backward has ended.
   struct InFlightPass {
     StageResult result;
@@ -105,10 +117,8 @@ class Executor {
     /// Set between dI and dW, along with the seeds of dW.
     bool split_backward = false;
     Seeds rest = {};
-    /// The number of terms in the micro-batch's loss.
-    double count = 0;
-    /// Pairs of stages, from and to, between which gradients skip a stage.
-    std::vector<int> shortcuts = {};
+    /// For the message to the previous stage.
+    GradientHeader header = {};
   };
   using PassKey = std::pair<int64_t, int>;
 

@@ -9,20 +9,6 @@
 #include "pipeline/fused_accumulation.h"
 
 namespace aliquot {
-namespace {
-
-/// The header of a P2P message of gradients. The message to the previous stage is always sent, and
-/// announces those that skip a stage.
-struct GradientHeader {
-  std::vector<int> bases;
-  double count = 0;
-  /// Pairs of stages, from and to, between which gradients skip a stage.
-  std::vector<int> shortcuts = {};
-
-  auto fields() { return std::tie(bases, count, shortcuts); }
-};
-
-}  // namespace
 
 /// The total count is not known until the end, and a sum's gradient may overflow fp16. So backward
 /// runs on the sum over a typical count, which the last stage's ranks agree on.
@@ -37,7 +23,7 @@ void Executor::agree_on_divisor(double own_count, CallState& state) {
 }
 
 Seeds Executor::seed_from_loss(InFlightPass& pass, CallState& state) {
-  agree_on_divisor(pass.count, state);
+  agree_on_divisor(pass.header.count, state);
   const std::optional<Loss> loss = std::exchange(pass.result.loss, {});
   if (!loss) return {};
   if (!loss->value.requires_grad())
@@ -72,14 +58,12 @@ Seeds Executor::receive_gradients(const Action& action, InFlightPass& pass) {
     return header;
   };
   const GradientHeader header = receive(action.stage + 1);
-  pass.count = header.count;
-  for (size_t i = 0; i < header.shortcuts.size(); i += 2) {
-    const int from = header.shortcuts[i];
-    const int to = header.shortcuts[i + 1];
+  pass.header.count = header.count;
+  for (const auto& [from, to] : header.shortcuts) {
     if (to == action.stage) {
       receive(from);
     } else {
-      pass.shortcuts.insert(pass.shortcuts.end(), {from, to});
+      pass.header.shortcuts.push_back({from, to});
     }
   }
   if (std::exchange(pass.awaits_release, false)) {
@@ -95,7 +79,7 @@ void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   const Unintercepted plain;
   const at::Device device = setting_.params.device();
   std::map<int, std::pair<GradientHeader, P2PMessage>> by_stage;
-  by_stage[action.stage - 1].first = {{}, pass.count, std::move(pass.shortcuts)};
+  by_stage[action.stage - 1].first = pass.header;
   for (const auto& [base, arrival] : std::exchange(*pass.result.arrivals, {})) {
     if (!arrival.gradient.defined()) continue;
     by_stage[arrival.stage].first.bases.push_back(base);
@@ -103,8 +87,8 @@ void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   }
   // The previous stage's message comes last, as it announces the others.
   for (auto& [stage, load] : by_stage) {
-    std::vector<int>& shortcuts = by_stage.at(action.stage - 1).first.shortcuts;
-    if (stage + 1 < action.stage) shortcuts.insert(shortcuts.end(), {action.stage, stage});
+    auto& shortcuts = by_stage.at(action.stage - 1).first.shortcuts;
+    if (stage + 1 < action.stage) shortcuts.push_back({action.stage, stage});
     load.second.text = encode(load.first);
     setting_.mesh.p2p().send(
         rank_of(stage, action.micro_batch),
@@ -121,7 +105,7 @@ void Executor::backward(const Action& action, CallState& state) {
   Seeds seeds = weight_pass             ? std::move(pass.rest)
                 : is_last(action.stage) ? seed_from_loss(pass, state)
                                         : receive_gradients(action, pass);
-  if (!weight_pass) terms_since_update_ += pass.count;
+  if (!weight_pass) terms_since_update_ += pass.header.count;
   {
     std::optional<PassScope> scaled;
     if (shape_.stages() > 1 && is_installed(Place::kLossScale))
@@ -131,7 +115,7 @@ void Executor::backward(const Action& action, CallState& state) {
     const PassScope stashed(pass.stash);
     pass.split_backward = action.kind == Action::Kind::kBackwardInput;
     if (pass.split_backward && may_split_backward_ && !pass.result.checkpointed) {
-      pass.rest = run_backward_input(std::move(seeds), BaseTensors::is_inlet);
+      pass.rest = run_backward_input(std::move(seeds));
     } else {
       if (shape_.stages() > 1 && setting_.manager == nullptr && !pass.stash)
         fuse_gradient_accumulation(seeds, setting_.params.gradients());

@@ -227,7 +227,7 @@ std::vector<at::Tensor> describe_results(const Call& call, const ProgramCall& ca
 
 std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
                                         const OperatorRecord& record, at::Device device,
-                                        const std::function<void(const at::Tensor&, bool)>& adopt) {
+                                        BaseTensors& bases) {
   auto after = record.written.begin();
   for (const auto& [tensor, written] : called.operands) {
     if (!written) continue;
@@ -238,7 +238,7 @@ std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
       set_geometry(tensor, meta.geometry.sizes, meta.geometry.strides, meta.geometry.offset);
     }
     if (meta.requires_grad && !tensor.requires_grad()) {
-      adopt(base_of(tensor), true);
+      bases.adopt(base_of(tensor));
       // Its views then take up that history.
       increment_version(tensor);
     }
@@ -246,7 +246,8 @@ std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
   std::vector<at::Tensor> tensors = transformed(called.operands, &ProgramCall::Operand::tensor);
   for (const TensorMeta& meta : record.made) {
     tensors.push_back(imitate(meta, tensors, device));
-    adopt(tensors.back(), meta.requires_grad);
+    bases.add(tensors.back());
+    if (meta.requires_grad) bases.adopt(tensors.back());
   }
   torch::jit::Stack imitated;
   for (std::span results(record.results); !results.empty();) {

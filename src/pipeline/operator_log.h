@@ -9,6 +9,7 @@
 
 #include <variant>
 
+#include "pipeline/base_tensors.h"
 #include "pipeline/program_call.h"
 #include "tensor/geometry.h"
 
@@ -81,11 +82,10 @@ std::vector<at::Tensor> describe_results(const Call& call, const ProgramCall& ca
                                          OperatorRecord& record);
 
 /// Finishes the call with placeholders from `record`, and gives those that are no views. `device`
-/// is the model's. `adopt` is told of each and whether it requires a gradient, and of each operand
-/// that comes to require one.
+/// is the model's. They are added to `bases`, as is each operand that comes to require a gradient.
 std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
                                         const OperatorRecord& record, at::Device device,
-                                        const std::function<void(const at::Tensor&, bool)>& adopt);
+                                        BaseTensors& bases);
 
 /// Frees the memory of `storage`, and makes raw reads of it throw.
 void make_placeholder(const c10::Storage& storage);

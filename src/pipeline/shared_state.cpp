@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "base/transformed.h"
 #include "internals/generators.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
@@ -33,7 +34,7 @@ struct BufferUse {
 
 struct InputReport {
   std::string processor;
-  std::vector<InputKey> keys = {};
+  std::vector<InputDigests::key_type> keys = {};
   std::vector<uint64_t> digests = {};
 
   auto fields() { return std::tie(processor, keys, digests); }
@@ -124,7 +125,7 @@ void compare_inputs(const Mesh& mesh, InputDigests digests, const std::string& c
     for (size_t i = 0; i < all[rank].keys.size(); ++i) {
       const auto [stage, reader, floating] = all[rank].keys[i];
       totals[{place.data, place.tensor, reader, stage}] +=
-          alike || !floating ? all[rank].digests[i] : 0;
+          alike || floating == 0 ? all[rank].digests[i] : 0;
     }
   }
   for (const auto& [key, total] : totals) {
@@ -193,10 +194,9 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
       continue;
     }
     P2PMessage message;
-    message.tensors.reserve(names.size());
-    for (const std::string& name : names)
-      message.tensors.push_back(
-          by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true));
+    message.tensors = transformed(names, [&](const std::string& name) {
+      return by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true);
+    });
     for (int rank = 0; rank < grid.size(); ++rank) {
       const Grid::Place other = grid.place(rank);
       if (rank != source && other.data == place.data && other.tensor == place.tensor)

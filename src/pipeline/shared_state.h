@@ -1,6 +1,8 @@
 // What the ranks of one pipeline must have alike: micro-batches, inputs, RNG states and buffers.
 #pragma once
 
+#include <array>
+
 #include "activations/digest.h"
 #include "comm/mesh.h"
 #include "memory/named_tensors.h"
@@ -21,18 +23,10 @@ struct Opening {
 Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor> data,
                   const std::string& refusal, const std::string& call);
 
-/// The unstaged floats, or integers, that the runs of `stage` gave to operators of stage `reader`.
-struct InputKey {
-  int stage = 0;
-  int reader = 0;
-  bool floating = false;
-
-  auto operator<=>(const InputKey&) const = default;
-};
-
 /// Every stage makes labels, masks and the like for itself. Later stages skip the operators that
-/// read those, so only digests show that they had other values than the stage that ran them.
-using InputDigests = std::map<InputKey, DigestSum>;
+/// read those, so only digests show that they had other values than the stage that ran them. The
+/// key is the stage that made the tensors, the one whose operators read them, and 1 for floats.
+using InputDigests = std::map<std::array<int, 3>, DigestSum>;
 
 /// Collective. Throws on all ranks if the stages of some pipeline disagree.
 void compare_inputs(const Mesh& mesh, InputDigests digests, const std::string& call);

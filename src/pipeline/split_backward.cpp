@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "pipeline/base_tensors.h"
 #include "tensor/bypass.h"
 
 namespace aliquot {
@@ -16,9 +17,8 @@ bool has_separable_matmul(const Node& node) {
          name == "BmmBackward0" || name == "LinearBackward0";
 }
 
-/// Each node under `edges`, and whether an input lies under it.
-std::unordered_map<Node*, bool> find_input_paths(const torch::autograd::edge_list& edges,
-                                                 const std::function<bool(const Node&)>& is_input) {
+/// Each node under `edges`, and whether an inlet lies under it.
+std::unordered_map<Node*, bool> find_input_paths(const torch::autograd::edge_list& edges) {
   std::unordered_map<Node*, bool> leads;
   std::vector<std::pair<Node*, size_t>> path;
   const auto enter = [&](Node* node) {
@@ -33,11 +33,11 @@ std::unordered_map<Node*, bool> find_input_paths(const torch::autograd::edge_lis
         continue;
       }
       path.pop_back();
-      leads[node] = node->num_outputs() == 0
-                        ? is_input(*node)
-                        : std::ranges::any_of(node->next_edges(), [&](const Edge& each) {
-                            return each.is_valid() && leads[each.function.get()];
-                          });
+      const auto to_inlet = [&](const Edge& each) {
+        return each.is_valid() && leads[each.function.get()];
+      };
+      leads[node] = node->num_outputs() == 0 ? BaseTensors::is_inlet(*node)
+                                             : std::ranges::any_of(node->next_edges(), to_inlet);
     }
   }
   return leads;
@@ -79,8 +79,8 @@ std::unordered_set<Node*> rejoin_shared(const Seeds& seeds, std::vector<Fork>& f
 }  // namespace
 
 // dI runs with the forks' edges to weights cut, and dW with their edges to inputs cut.
-Seeds run_backward_input(Seeds seeds, const std::function<bool(const Node&)>& is_input) {
-  const std::unordered_map<Node*, bool> leads = find_input_paths(seeds.edges, is_input);
+Seeds run_backward_input(Seeds seeds) {
+  const std::unordered_map<Node*, bool> leads = find_input_paths(seeds.edges);
   const auto is_input_path = [&](const Edge& edge) {
     return edge.is_valid() && leads.at(edge.function.get());
   };

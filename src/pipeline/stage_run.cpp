@@ -209,10 +209,7 @@ void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord&
     if (this_runs && tensor.storage().resizable()) make_placeholder(tensor.storage());
   }
   const std::vector<at::Tensor> made =
-      imitate_results(call, called, record, setting_.params.device(),
-                      [&](const at::Tensor& base, bool needs_gradient) {
-                        needs_gradient ? bases_.adopt(base) : void(bases_.add(base));
-                      });
+      imitate_results(call, called, record, setting_.params.device(), bases_);
   for (size_t i = 0; i < made.size(); ++i) {
     const OperatorRecord::TensorMeta& meta = record.made[i];
     if (meta.on >= 0) continue;

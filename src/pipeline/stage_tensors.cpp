@@ -57,8 +57,9 @@ void StageRun::digest_inputs(const ProgramCall& called, int reader) {
     const int64_t version = tensor.is_inference() ? -1 : tensor._version();
     at::Tensor& digest = digests_[{WeakTensor(tensor.getIntrusivePtr()), version}];
     if (!digest.defined()) digest = digest_of(tensor);
-    const InputKey key{setting_.stage, reader, !c10::isIntegralType(tensor.scalar_type(), true)};
-    (*setting_.given)[key].add(digest, checksum(setting_.key) + operands_seen_);
+    const int floating = c10::isIntegralType(tensor.scalar_type(), true) ? 0 : 1;
+    DigestSum& sum = (*setting_.given)[{setting_.stage, reader, floating}];
+    sum.add(digest, checksum(setting_.key) + operands_seen_);
   }
 }
 
