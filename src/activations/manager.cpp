@@ -8,7 +8,6 @@
 #include "base/process_wide.h"
 #include "dispatch/out_of_memory.h"
 #include "internals/backward.h"
-#include "internals/raw_access.h"
 
 namespace aliquot {
 namespace {

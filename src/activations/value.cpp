@@ -1,6 +1,5 @@
 #include "activations/value.h"
 
-#include "internals/keys.h"
 #include "internals/raw_access.h"
 #include "params/sharded_params.h"
 

@@ -7,7 +7,6 @@
 #include "dispatch/effects.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
-#include "io/checksum.h"
 #include "memory/buffer.h"
 
 namespace aliquot {

@@ -8,7 +8,6 @@
 #include "internals/tensors.h"
 #include "io/checksum.h"
 #include "schedule/hasten.h"
-#include "tensor/parallel.h"
 
 namespace aliquot {
 namespace {

@@ -9,7 +9,6 @@
 #include "graph/tracer.h"
 #include "graph/undo.h"
 #include "init/deferred.h"
-#include "internals/backward.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
