@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "dispatch/out_of_memory.h"
+#include "graph/program_scope.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
 #include "io/checksum.h"
@@ -243,8 +244,8 @@ void Executor::forward(const Action& action, CallState& state) {
                             state.input.leave};
   InFlightPass pass{.result = {}, .stash = state.training ? stash_of(version) : nullptr};
 
-  const PassScope with_statistics(state.statistics);
-  const PassScope stashed(pass.stash);
+  const ProgramScope with_statistics(state.statistics);
+  const ProgramScope stashed(pass.stash);
   if (shape_.stages() == 1) {
     pass.result.loss = program.run();
   } else {

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "graph/costs.h"
+#include "graph/program_scope.h"
 #include "graph/tracer.h"
 #include "graph/undo.h"
 #include "init/deferred.h"
@@ -94,7 +95,7 @@ class GraphTracer final : public Layer {
   OperatorGraph trace() {
     const Intercepted users_code;
     const c10::AutoGradMode with_gradients(true);
-    const PassScope traced(*this);
+    const ProgramScope traced(unowned(*this));
     // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
     Meter own_pages(at::kCPU);
     own_pages.start();

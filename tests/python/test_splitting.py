@@ -331,3 +331,30 @@ def test_zero_bubble_runs_a_checkpointed_function_again_only_once():
         pipeline=2, schedule="zero-bubble"
     )
     assert model[1][1].num_batches_tracked == expected[1][1].num_batches_tracked
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "pipedream"])
+@pytest.mark.parametrize("inside", ["start", "stop"])
+def test_loss_fn_may_start_or_stop_torchs_profiler(schedule, inside):
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    calls = []
+
+    def loss(model, x):
+        calls.append(None)
+        if len(calls) == 3:
+            getattr(profile, inside)()
+        return squares(model, x)
+
+    options = {"pipeline": 2, "schedule": schedule}
+    scenario = Staged(loss=loss)
+    model, optimizer = scenario.prepared(**options)
+    calls.clear()
+    if inside == "stop":
+        profile.start()
+    scenario.train(model, optimizer)
+    if inside == "start":
+        profile.stop()
+    assert sum(event.name == "aliquot::forward" for event in profile.events()) > 1
+    assert any(event.name == "aten::addmm" for event in profile.events())
+    assert_identical(aliquot.full_state_dict(model), Staged().weights(**options))
