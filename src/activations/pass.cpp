@@ -203,7 +203,7 @@ void Pass::run(Call& call, const Next& next) {
 void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
   // Metering starts at the first save, as until then the program may only be inspecting a weight.
   if (!std::exchange(has_saved_, true)) manager_->meter.start();
-  saved->stamp = Stamp(tensor);
+  saved->stamp = {version_counter(tensor)};
   saved->tensor = as_autograd_keeps(tensor);
   if (!is_activation(tensor)) return;
   // Autograd would keep the program's own object, unless the saving node is the one that made it.
@@ -267,7 +267,7 @@ at::Tensor Pass::unpack(const Saved& saved) {
               "inplace operation: [",
               saved.tensor.toString(), " ",
               saved.tensor.is_nested() ? c10::IntArrayRef() : saved.tensor.sizes(),
-              "] is at version ", saved.stamp.now(), "; expected version ", saved.stamp.then(),
+              "] is at version ", saved.stamp.now(), "; expected version ", saved.stamp.then,
               " instead. torch.autograd.set_detect_anomaly(True) shows where it was used.");
   if (!saved.block) return saved.tensor;
   const HiddenFrom inside(Place::kActivations);
@@ -288,7 +288,7 @@ at::Tensor Pass::unpack(const Saved& saved) {
   watch.reset();
   // Kernels put gradients in place of what they saved.
   watch_storage(tensor, value->must_outlast_writes());
-  set_version_counter(tensor, saved.stamp.counter());
+  set_version_counter(tensor, saved.stamp.counter);
   swapper.drop_far(saved.position);
   if (swapper.tier() != nullptr) prefetch(saved);
   return tensor;

@@ -47,12 +47,10 @@ ValuePtr succeed(Value& old, const at::Tensor& tensor) {
 
 }  // namespace
 
-Stamp::Stamp(const at::Tensor& tensor) : counter_(version_counter(tensor)), then_(now()) {}
-
 Value::Value(const at::Tensor& tensor)
     : bytes(static_cast<int64_t>(tensor.storage().nbytes())),
       device(tensor.device()),
-      stamp(versioned(tensor)) {}
+      stamp{version_counter(versioned(tensor))} {}
 
 c10::Storage Value::in_memory() const {
   if (held) return arriving ? c10::Storage() : held;

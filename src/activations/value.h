@@ -21,19 +21,12 @@ class Pass;
 using ValuePtr = std::shared_ptr<Value>;
 
 /// A tensor's version counter, and the version that it showed when the stamp was made.
-class Stamp {
- public:
-  Stamp() = default;
-  explicit Stamp(const at::Tensor& tensor);
+struct Stamp {
+  uint32_t now() const { return counter.enabled() ? counter.current_version() : 0; }
+  bool is_current() const { return now() == then; }
 
-  uint32_t then() const { return then_; }
-  uint32_t now() const { return counter_.enabled() ? counter_.current_version() : 0; }
-  bool is_current() const { return now() == then_; }
-  const c10::VariableVersion& counter() const { return counter_; }
-
- private:
-  c10::VariableVersion counter_{c10::VariableVersion::DISABLED};
-  uint32_t then_ = 0;
+  c10::VariableVersion counter{c10::VariableVersion::DISABLED};
+  uint32_t then = now();
 };
 
 /// A recorded call of the forward pass, which recomputes its results from its inputs.

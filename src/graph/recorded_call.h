@@ -23,7 +23,6 @@ class RecordedCall {
                InputMap constant = nullptr);
 
   const std::string& name() const { return op_.operator_name().name; }
-  const std::optional<at::Generator>& generator() const { return generator_; }
   /// A copy of the generator from before the call.
   const std::optional<at::Generator>& start() const { return start_; }
 

@@ -18,24 +18,22 @@ Stash::Stash(ShardedParams& params)
   entry_ = params.shards().store().ledger()->record(Kind::kWeights, bytes, true);
 }
 
-at::Tensor Stash::stashed(const Operand& operand) const {
-  const auto& [tensor, position, usage, tag] = operand;
-  // An operand that is viewed or written stays the parameter itself.
-  if (usage != Usage::kRead || !tag || tag->non_local || tag->gradient ||
-      tag->owner.lock().get() != &params_ || !copies_[tag->parameter].defined()) {
-    return tensor;
-  }
-  at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());
-  if (is_recorded(tensor)) {
-    give_history(copy, make_node("StashedWeights", {gradient_edge(tensor)},
-                                 [](TensorList gradients) { return gradients; }));
-  }
-  return copy;
-}
-
 void Stash::run(Call& call, const Next& next) {
-  if (call.info.role == Role::kOrdinary && call.has_tagged_operand())
-    call.replace_operands([&](const Operand& operand) { return stashed(operand); });
+  if (call.info.role != Role::kOrdinary || !call.has_tagged_operand()) return next(call);
+  call.replace_operands([&](const Operand& operand) {
+    const auto& [tensor, position, usage, tag] = operand;
+    // An operand that is viewed or written stays the parameter itself.
+    if (usage != Usage::kRead || !tag || tag->non_local || tag->gradient ||
+        tag->owner.lock().get() != &params_ || !copies_[tag->parameter].defined()) {
+      return operand.tensor;
+    }
+    at::Tensor copy = on_storage(tensor, copies_[tag->parameter].storage());
+    if (is_recorded(tensor)) {
+      give_history(copy, make_node("StashedWeights", {gradient_edge(tensor)},
+                                   [](TensorList gradients) { return gradients; }));
+    }
+    return copy;
+  });
   next(call);
 }
 

@@ -16,8 +16,6 @@ class Stash final : public Layer {
   void run(Call& call, const Next& next) override;
 
  private:
-  at::Tensor stashed(const Operand& operand) const;
-
   const ShardedParams& params_;
   /// Indexed by parameter; undefined for a frozen one.
   std::vector<at::Tensor> copies_;
