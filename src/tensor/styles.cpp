@@ -12,69 +12,6 @@ namespace {
 
 using Axis = Style::Axis;
 
-enum class Duty : uint8_t {
-  kQuery,
-  kKeyOrValue,
-  kKeyAndValue,
-  kQueryKeyValue,
-  kAttentionOutput,
-  kUp,
-  kGateAndUp,
-  kDown,
-};
-
-/// A layer's role, by the end of its name. The first match counts.
-constexpr auto kDuties = std::to_array<std::pair<const char*, Duty>>({
-    // GPT-2
-    {"crossattention.q_attn", Duty::kQuery},
-    {"crossattention.c_attn", Duty::kKeyAndValue},
-    {"crossattention.c_proj", Duty::kAttentionOutput},
-    {"attn.c_attn", Duty::kQueryKeyValue},
-    {"attn.c_proj", Duty::kAttentionOutput},
-    {"mlp.c_fc", Duty::kUp},
-    {"mlp.c_proj", Duty::kDown},
-    // Llama and its like
-    {"q_proj", Duty::kQuery},
-    {"k_proj", Duty::kKeyOrValue},
-    {"v_proj", Duty::kKeyOrValue},
-    {"qkv_proj", Duty::kQueryKeyValue},
-    {"o_proj", Duty::kAttentionOutput},
-    {"self_attn.out_proj", Duty::kAttentionOutput},
-    {"encoder_attn.out_proj", Duty::kAttentionOutput},
-    {"gate_proj", Duty::kUp},
-    {"up_proj", Duty::kUp},
-    {"gate_up_proj", Duty::kGateAndUp},
-    {"down_proj", Duty::kDown},
-    // BERT
-    {"self.query", Duty::kQuery},
-    {"self.key", Duty::kKeyOrValue},
-    {"self.value", Duty::kKeyOrValue},
-    {"attention.output.dense", Duty::kAttentionOutput},
-    {"crossattention.output.dense", Duty::kAttentionOutput},
-    {"intermediate.dense", Duty::kUp},
-    {"output.dense", Duty::kDown},
-    // ViT
-    {"attention.query", Duty::kQuery},
-    {"attention.key", Duty::kKeyOrValue},
-    {"attention.value", Duty::kKeyOrValue},
-    // T5
-    {"SelfAttention.q", Duty::kQuery},
-    {"SelfAttention.k", Duty::kKeyOrValue},
-    {"SelfAttention.v", Duty::kKeyOrValue},
-    {"SelfAttention.o", Duty::kAttentionOutput},
-    {"EncDecAttention.q", Duty::kQuery},
-    {"EncDecAttention.k", Duty::kKeyOrValue},
-    {"EncDecAttention.v", Duty::kKeyOrValue},
-    {"EncDecAttention.o", Duty::kAttentionOutput},
-    {"DenseReluDense.wi", Duty::kUp},
-    {"DenseReluDense.wi_0", Duty::kUp},
-    {"DenseReluDense.wi_1", Duty::kUp},
-    {"DenseReluDense.wo", Duty::kDown},
-    // The MLPs of Bloom and Falcon
-    {"dense_h_to_4h", Duty::kUp},
-    {"dense_4h_to_h", Duty::kDown},
-});
-
 constexpr auto kTransformersStyles = std::to_array<std::pair<const char*, Axis>>({
     {"colwise", Axis::kColumn},
     {"colwise_rep", Axis::kColumn},
@@ -85,40 +22,50 @@ constexpr auto kTransformersStyles = std::to_array<std::pair<const char*, Axis>>
     {"embedding_rowwise", Axis::kVocabulary},
 });
 
-std::optional<Duty> duty_of(const std::string& name) {
-  for (const auto& [ending, duty] : kDuties) {
-    if (name == ending || name.ends_with(concat('.', ending))) return duty;
-  }
-  return std::nullopt;
+/// The heads among which queries are sharded. They go by key/value group, so that a query is with
+/// its keys. If there are too few groups, keys and values are replicated, and queries go by head.
+int64_t query_blocks(const TensorHints::Layer& layer, int ranks) {
+  return layer.key_value_heads >= ranks ? layer.key_value_heads : layer.heads;
 }
 
-/// Heads are sharded by key/value group, so that a query is with its keys. If there are too few
-/// groups, keys and values are replicated, and the queries are sharded head by head.
-Style style_for(Duty duty, const TensorHints::Layer& layer, int ranks) {
-  const int64_t groups = layer.key_value_heads > 0 ? layer.key_value_heads : layer.heads;
-  const int64_t queries = groups >= ranks ? groups : layer.heads;
+/// The style for a name as in Llama, GPT-2, BERT, ViT, T5, Bloom or Falcon. The first match counts.
+std::optional<Style> style_by_name(const std::string& name, const TensorHints::Layer& layer,
+                                   int ranks) {
+  const auto is = [&](std::initializer_list<std::string> endings) {
+    return std::ranges::any_of(endings, [&](const std::string& ending) {
+      return name == ending || name.ends_with('.' + ending);
+    });
+  };
   const auto by_heads = [](Axis axis, std::vector<int64_t> parts, int64_t heads) {
     return heads > 0 ? Style{axis, std::move(parts), heads} : Style{};
   };
-  switch (duty) {
-    case Duty::kQuery:
-      return by_heads(Axis::kColumn, {1}, queries);
-    case Duty::kKeyOrValue:
-      return by_heads(Axis::kColumn, {1}, groups);
-    case Duty::kKeyAndValue:
-      return by_heads(Axis::kColumn, {1, 1}, groups);
-    case Duty::kQueryKeyValue:
-      return by_heads(Axis::kColumn, {layer.heads, groups, groups}, groups);
-    case Duty::kAttentionOutput:
-      return by_heads(Axis::kRow, {1}, queries);
-    case Duty::kUp:
-      return {Axis::kColumn};
-    case Duty::kGateAndUp:
-      return {Axis::kColumn, {1, 1}};
-    case Duty::kDown:
-      return {Axis::kRow};
+  const int64_t groups = layer.key_value_heads > 0 ? layer.key_value_heads : layer.heads;
+
+  if (is({"q_proj", "crossattention.q_attn", "self.query", "attention.query", "SelfAttention.q",
+          "EncDecAttention.q"})) {
+    return by_heads(Axis::kColumn, {1}, query_blocks(layer, ranks));
   }
-  return {};
+  if (is({"k_proj", "self.key", "attention.key", "SelfAttention.k", "EncDecAttention.k"}) ||
+      is({"v_proj", "self.value", "attention.value", "SelfAttention.v", "EncDecAttention.v"})) {
+    return by_heads(Axis::kColumn, {1}, groups);
+  }
+  if (is({"crossattention.c_attn"})) return by_heads(Axis::kColumn, {1, 1}, groups);
+  if (is({"qkv_proj", "attn.c_attn"}))
+    return by_heads(Axis::kColumn, {layer.heads, groups, groups}, groups);
+  if (is({"o_proj", "self_attn.out_proj", "encoder_attn.out_proj", "attn.c_proj",
+          "crossattention.c_proj", "attention.output.dense", "crossattention.output.dense",
+          "SelfAttention.o", "EncDecAttention.o"})) {
+    return by_heads(Axis::kRow, {1}, query_blocks(layer, ranks));
+  }
+
+  if (is({"gate_proj", "up_proj", "mlp.c_fc", "intermediate.dense", "DenseReluDense.wi",
+          "DenseReluDense.wi_0", "DenseReluDense.wi_1", "dense_h_to_4h"})) {
+    return Style{Axis::kColumn};
+  }
+  if (is({"gate_up_proj"})) return Style{Axis::kColumn, {1, 1}};
+  if (is({"down_proj", "mlp.c_proj", "output.dense", "DenseReluDense.wo", "dense_4h_to_h"}))
+    return Style{Axis::kRow};
+  return std::nullopt;
 }
 
 std::optional<Axis> own_axis(const std::string& name, const TensorHints& hints) {
@@ -188,14 +135,11 @@ std::optional<Style> known_style(const TensorHints::Layer& layer, const TensorHi
   const std::string name = layer.name.substr(
       0, layer.name.size() - (layer.name.ends_with(kAdapted) ? kAdapted.size() : 0));
   const std::optional<Axis> own = own_axis(name, hints);
-  if (const std::optional<Duty> duty = layer.embedding ? std::nullopt : duty_of(name)) {
-    const Style style = style_for(*duty, layer, ranks);
-    if (!own || style.axis == *own) return style;
-  }
-  if (!own) return std::nullopt;
+  std::optional<Style> named = layer.embedding ? std::nullopt : style_by_name(name, layer, ranks);
+  if (!own || (named && named->axis == *own)) return named;
   const bool attends =
       name.find("attn") != std::string::npos || name.find("attention") != std::string::npos;
-  return Style{*own, {1}, attends ? style_for(Duty::kQuery, layer, ranks).heads : 0};
+  return Style{*own, {1}, attends ? query_blocks(layer, ranks) : 0};
 }
 
 }  // namespace aliquot

@@ -21,7 +21,7 @@ struct Style {
 /// `text` is like "column parts=4:1:1 heads=2". Throws OptionError, which names `pattern`.
 Style parse_style(const std::string& pattern, const std::string& text);
 
-/// A layer's style from the model's own plan, or else from the tables. Nothing if neither has it.
+/// A layer's style from the model's own plan, or else by its name. Nothing if neither has it.
 std::optional<Style> known_style(const TensorHints::Layer& layer, const TensorHints& hints,
                                  int ranks);
 
