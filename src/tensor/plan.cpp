@@ -1,5 +1,7 @@
 #include "tensor/plan.h"
 
+#include <ATen/core/functional.h>
+
 #include <numeric>
 #include <unordered_map>
 
@@ -10,11 +12,6 @@
 
 namespace aliquot {
 namespace {
-
-/// The module's name with its dot, or nothing for the model itself.
-std::string prefix_of(const std::string& name) {
-  return name.substr(0, name.rfind('.') + 1);
-}
 
 /// A sharding, or why there can be none.
 struct Attempt {
@@ -42,117 +39,80 @@ Attempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
   return {split};
 }
 
-class SplitChooser {
- public:
-  struct Choice {
-    /// Where the names of a tied parameter disagree, the higher authority wins.
-    enum class Authority : uint8_t { kNone, kKnown, kUser };
+using TensorsByName = std::unordered_map<std::string, at::Tensor>;
 
-    Authority authority = Authority::kNone;
-    Split split = {};
-  };
-
-  SplitChooser(const NamedTensors& parameters, int ranks,
-               const std::vector<std::pair<std::string, std::string>>& plan,
-               const TensorHints& hints)
-      : ranks_(ranks), hints_(hints) {
-    std::vector<std::string> names;
-    names.reserve(parameters.size());
-    for (const auto& [name, tensor] : parameters) tensors_[names.emplace_back(name)] = tensor;
-    for (const TensorHints::Layer& layer : hints.layers) {
-      layers_[layer.name.empty() ? "" : layer.name + '.'] = &layer;
-    }
-    entries_.reserve(plan.size());
-    for (const auto& [pattern, text] : plan) {
-      entries_.push_back({pattern, text, parse_style(pattern, text)});
-      require_matches("tensor_plan", {pattern}, names);
-    }
+/// Applies `style` to the parameter `name`. `layer` is null if nothing is known of its module.
+Attempt attempt(const TensorsByName& tensors, const std::string& name, const Style& style,
+                const TensorHints::Layer* layer, int ranks) {
+  if (style.axis == Style::Axis::kWhole || ranks == 1) return {};
+  const at::Tensor& tensor = tensors.at(name);
+  const bool of_inputs = style.axis == Style::Axis::kRow ||
+                         (style.axis == Style::Axis::kVocabulary && layer && layer->embedding);
+  if (tensor.dim() == 2) {
+    const bool transposed = style.transposed || (layer != nullptr && layer->transposed);
+    const int dim = of_inputs == transposed ? 0 : 1;
+    return deal_out(dim, tensor.size(dim), style, ranks);
   }
-
-  Choice choose(const std::string& name) const {
-    const auto found = layers_.find(prefix_of(name));
-    const TensorHints::Layer* layer = found == layers_.end() ? nullptr : found->second;
-    for (const Entry& entry : entries_) {
-      if (!lies_under(name, entry.pattern)) continue;
-      const Attempt made = attempt(name, entry.style, layer);
-      if (!made.obstacle.empty()) {
-        fail<OptionError>("tensor_plan[\"", entry.pattern, "\"]=\"", entry.text,
-                          "\" cannot split '", name, "': ", made.obstacle,
-                          "; change the style, or name it first with \"whole\"");
-      }
-      return {Choice::Authority::kUser, made.split};
-    }
-    const auto style = layer != nullptr ? known_style(*layer, hints_, ranks_) : std::nullopt;
-    if (!style || (name != found->first + "weight" && name != found->first + "bias")) return {};
-    return {Choice::Authority::kKnown, attempt(name, *style, layer).split};
+  // As "in_proj_bias" goes with "in_proj_weight".
+  const std::string stem = name.substr(0, name.rfind(name.ends_with("_bias") ? '_' : '.') + 1);
+  const auto weight = tensors.find(stem + "weight");
+  if (tensor.dim() != 1 || weight == tensors.end() || weight->second.dim() != 2) {
+    return {
+        {},
+        concat("its shape is ", tensor.sizes(), ", and only a matrix and its bias can be split")};
   }
-
- private:
-  struct Entry {
-    std::string pattern;
-    std::string text;
-    Style style;
-  };
-
-  Attempt attempt(const std::string& name, const Style& style,
-                  const TensorHints::Layer* layer) const {
-    if (style.axis == Style::Axis::kWhole || ranks_ == 1) return {};
-    const at::Tensor& tensor = tensors_.at(name);
-    const bool of_inputs = style.axis == Style::Axis::kRow ||
-                           (style.axis == Style::Axis::kVocabulary && layer && layer->embedding);
-    if (tensor.dim() == 2) {
-      const bool transposed = style.transposed || (layer != nullptr && layer->transposed);
-      const int dim = of_inputs == transposed ? 0 : 1;
-      return deal_out(dim, tensor.size(dim), style, ranks_);
-    }
-    // As "in_proj_bias" goes with "in_proj_weight".
-    const auto weight = tensors_.find(
-        (name.ends_with("_bias") ? name.substr(0, name.rfind('_') + 1) : prefix_of(name)) +
-        "weight");
-    if (tensor.dim() != 1 || weight == tensors_.end() || weight->second.dim() != 2) {
-      return {
-          {},
-          concat("its shape is ", tensor.sizes(), ", and only a matrix and its bias can be split")};
-    }
-    return of_inputs ? Attempt{} : deal_out(0, tensor.size(0), style, ranks_);
-  }
-
-  int ranks_;
-  const TensorHints& hints_;
-  std::vector<Entry> entries_;
-  std::unordered_map<std::string, at::Tensor> tensors_;
-  /// Keyed by `prefix_of` their parameters' names.
-  std::unordered_map<std::string, const TensorHints::Layer*> layers_;
-};
+  return of_inputs ? Attempt{} : deal_out(0, tensor.size(0), style, ranks);
+}
 
 }  // namespace
 
 std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
                                const std::vector<std::pair<std::string, std::string>>& plan,
                                const TensorHints& hints) {
-  using Choice = SplitChooser::Choice;
-  const SplitChooser chooser(parameters, ranks, plan, hints);
-  std::unordered_map<TensorId, std::pair<std::string, Choice>> chosen;
-  for (const auto& [name, tensor] : parameters) {
-    const Choice choice = chooser.choose(name);
-    auto& [first, held] = chosen[tensor_id(tensor)];
-    if (choice.authority > held.authority) {
-      first = name;
-      held = choice;
-    } else if (choice.authority == held.authority && choice.split != held.split) {
-      if (choice.authority == Choice::Authority::kUser) {
+  const auto names = c10::fmap(parameters, [](const NamedTensor& each) { return each.name; });
+  const std::vector<Style> styles = c10::fmap(plan, [&](const auto& entry) {
+    Style style = parse_style(entry.first, entry.second);
+    require_matches("tensor_plan", {entry.first}, names);
+    return style;
+  });
+  TensorsByName tensors;
+  for (const auto& [name, tensor] : parameters) tensors[name] = tensor;
+  std::unordered_map<std::string, const TensorHints::Layer*> layers;
+  for (const auto& layer : hints.layers)
+    layers[layer.name.empty() ? "" : layer.name + '.'] = &layer;
+
+  // What `plan` says under any name of a tied parameter wins over the known styles.
+  std::unordered_map<TensorId, std::pair<std::string, Split>> given;
+  std::unordered_map<TensorId, Split> known;
+  for (const std::string& name : names) {
+    const TensorId id = tensor_id(tensors.at(name));
+    const std::string prefix = name.substr(0, name.rfind('.') + 1);
+    const TensorHints::Layer* layer = layers[prefix];
+    const auto entry =
+        std::ranges::find_if(plan, [&](const auto& each) { return lies_under(name, each.first); });
+    if (entry != plan.end()) {
+      const Attempt made = attempt(tensors, name, styles[entry - plan.begin()], layer, ranks);
+      if (!made.obstacle.empty()) {
+        fail<OptionError>("tensor_plan[\"", entry->first, "\"]=\"", entry->second,
+                          "\" cannot split '", name, "': ", made.obstacle,
+                          "; change the style, or name it first with \"whole\"");
+      }
+      const auto& [first, split] = given.try_emplace(id, name, made.split).first->second;
+      if (split != made.split) {
         fail<OptionError>("tensor_plan splits '", first, "' and '", name,
                           "' in different ways, but they are tied; give them one style, or name "
                           "only one of them");
       }
-      held.split = {};
+    } else if (layer != nullptr && (name == prefix + "weight" || name == prefix + "bias")) {
+      const std::optional<Style> style = known_style(*layer, hints, ranks);
+      if (!style) continue;
+      const Split split = attempt(tensors, name, *style, layer, ranks).split;
+      if (known.try_emplace(id, split).first->second != split) known[id] = {};
     }
   }
-  std::vector<Split> splits;
-  splits.reserve(parameters.size());
-  for (const NamedTensor& each : parameters) {
-    splits.push_back(chosen.at(tensor_id(each.tensor)).second.split);
-  }
+  for (const auto& [id, choice] : given) known[id] = choice.second;
+  std::vector<Split> splits =
+      c10::fmap(parameters, [&](const NamedTensor& each) { return known[tensor_id(each.tensor)]; });
   if (ranks > 1 && std::ranges::all_of(splits, &Split::is_whole)) {
     fail<OptionError>("tensor=", ranks,
                       " would split nothing, as no plan covers this model's layers; name them, "
