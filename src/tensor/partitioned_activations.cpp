@@ -29,18 +29,14 @@ struct FinishedCopy final : Copy {
 class PartitionedActivations::Partitioned final : public Allocation {
  public:
   /// The caller holds `values_mutex`.
-  Partitioned(const PartitionedActivations& slices, std::string key, const at::Tensor& bytes)
-      : mesh_(slices.mesh_),
-        shared_(slices.shared_),
-        made_after_(shared_->collectives),
-        key_(std::move(key)),
-        own_(slice_of(bytes, mesh_->place().tensor, mesh_->grid().tensor).clone()),
-        exposed_(mesh_->p2p().expose(key_, own_)),
+  Partitioned(std::shared_ptr<PartitionedActivations> owner, const at::Tensor& bytes)
+      : owner_(std::move(owner)),
+        own_(slice_of(bytes, mesh_.place().tensor, mesh_.grid().tensor).clone()),
         entry_(Swapper::count_for_running_pass(own_.numel())) {}
 
   ~Partitioned() override {
-    const std::lock_guard lock(shared_->mutex);
-    shared_->retired.push_back(std::move(exposed_));
+    const std::lock_guard lock(owner_->mutex_);
+    owner_->retired_.push_back(std::move(exposed_));
   }
 
   std::unique_ptr<Copy> write(int64_t /*offset*/, at::Tensor /*from*/) override {
@@ -48,13 +44,13 @@ class PartitionedActivations::Partitioned final : public Allocation {
   }
 
   std::unique_ptr<Copy> read(int64_t /*offset*/, at::Tensor into) override {
-    Grid::Place place = mesh_->place();
+    Grid::Place place = mesh_.place();
     const int own = place.tensor;
-    const int ranks = mesh_->grid().tensor;
+    const int ranks = mesh_.grid().tensor;
     slice_of(into, own, ranks).copy_(own_);
     for (int distance = 1; distance < ranks; ++distance) {
       place.tensor = (own + distance) % ranks;
-      fetch(mesh_->grid().rank(place), slice_of(into, place.tensor, ranks));
+      fetch(mesh_.grid().rank(place), slice_of(into, place.tensor, ranks));
     }
     return std::make_unique<FinishedCopy>();
   }
@@ -63,8 +59,8 @@ class PartitionedActivations::Partitioned final : public Allocation {
   /// Retries, since until the next collective the other rank may have yet to expose its slice.
   void fetch(int from, const at::Tensor& into) const {
     const auto deadline = std::chrono::steady_clock::now() + kLongestWaitForSlice;
-    while (!mesh_->p2p().get(from, key_, into, "a slice of an activation")) {
-      if (shared_->collectives != made_after_ || std::chrono::steady_clock::now() > deadline) {
+    while (!mesh_.p2p().get(from, key_, into, "a slice of an activation")) {
+      if (owner_->collectives_ != made_after_ || std::chrono::steady_clock::now() > deadline) {
         fail("rank ", from,
              " does not have its slice of an activation that backward needs; tensor-parallel "
              "ranks must make the same forward and backward passes");
@@ -73,12 +69,13 @@ class PartitionedActivations::Partitioned final : public Allocation {
     }
   }
 
-  std::shared_ptr<Mesh> mesh_;
-  std::shared_ptr<Shared> shared_;
-  int64_t made_after_;
-  std::string key_;
+  /// Shared, as an allocation may outlive its model.
+  std::shared_ptr<PartitionedActivations> owner_;
+  const Mesh& mesh_ = *owner_->mesh_;
+  int64_t made_after_ = owner_->collectives_;
+  std::string key_ = concat("activation ", made_after_, " of model ", owner_->model_);
   at::Tensor own_;
-  std::shared_ptr<void> exposed_;
+  std::shared_ptr<void> exposed_ = mesh_.p2p().expose(key_, own_);
   Ledger::Entry entry_;
 };
 
@@ -93,17 +90,16 @@ std::shared_ptr<void> PartitionedActivations::partition(const at::Tensor& whole)
   const Unintercepted plain;
   const std::lock_guard lock(values_mutex());
   const ValuePtr value = value_for(whole);
-  value->allocation = std::make_unique<Partitioned>(
-      *this, concat("activation ", shared_->collectives.load(), " of model ", model_),
-      whole_storage(whole.storage()));
+  value->allocation =
+      std::make_unique<Partitioned>(shared_from_this(), whole_storage(whole.storage()));
   watch_new_storage(whole);
   return value;
 }
 
 std::vector<std::shared_ptr<void>> PartitionedActivations::before_collective() {
-  const std::lock_guard lock(shared_->mutex);
-  ++shared_->collectives;
-  return std::exchange(shared_->retired, {});
+  const std::lock_guard lock(mutex_);
+  ++collectives_;
+  return std::exchange(retired_, {});
 }
 
 }  // namespace aliquot

@@ -10,7 +10,7 @@ namespace aliquot {
 
 /// One model's partitioned activations. Ranks may choose differently what to recompute, so they
 /// read each other's slices by one-sided gets and not by an all-gather.
-class PartitionedActivations {
+class PartitionedActivations : public std::enable_shared_from_this<PartitionedActivations> {
  public:
   explicit PartitionedActivations(std::shared_ptr<Mesh> mesh);
 
@@ -24,17 +24,13 @@ class PartitionedActivations {
 
  private:
   class Partitioned;
-  /// State that the partitioned allocations share, as they may outlive their model.
-  struct Shared {
-    std::mutex mutex;
-    std::vector<std::shared_ptr<void>> retired;
-    std::atomic<int64_t> collectives = 0;
-  };
 
   std::shared_ptr<Mesh> mesh_;
   /// The model's index in P2P keys. Equal on all ranks, as they prepare their models in one order.
   int64_t model_;
-  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  std::atomic<int64_t> collectives_ = 0;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<void>> retired_;
 };
 
 }  // namespace aliquot

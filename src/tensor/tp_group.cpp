@@ -1,11 +1,11 @@
 #include "tensor/tp_group.h"
 
-#include <ATen/ops/cat.h>
-
 #include "base/error.h"
 #include "internals/backward.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
+#include "shard/local_shard.h"
+#include "tensor/geometry.h"
 
 namespace aliquot {
 namespace {
@@ -19,23 +19,11 @@ at::Tensor readable_data(const at::Tensor& tensor) {
 }  // namespace
 
 at::Tensor without_history(const at::Tensor& tensor) {
-  if (tensor._fw_grad(0).defined()) {
+  if (has_tangent(tensor))
     fail("forward-mode differentiation cannot pass through split layers; use tensor=1");
-  }
   const Unintercepted plain;
   return tensor.requires_grad() ? tensor.tensor_data() : tensor;
 }
-
-TensorParallelGroup::TensorParallelGroup(const std::shared_ptr<Mesh>& mesh,
-                                         std::vector<ParameterPlacement> placements,
-                                         bool recomputing)
-    : mesh_(mesh),
-      placements_(std::move(placements)),
-      heads_(placements_.size()),
-      recomputing_(recomputing),
-      replicas_(std::make_shared<ReplicaCheck>(mesh)),
-      replica_sync_(mesh->tensor(), *replicas_),
-      partitioned_(mesh) {}
 
 const Split* TensorParallelGroup::split_of(int parameter) const {
   const ParameterPlacement& placement = placements_[parameter];
@@ -67,12 +55,12 @@ at::Tensor TensorParallelGroup::sum(const at::Tensor& term) {
   at::Tensor total;
   {
     const Unintercepted plain;
-    const auto retired = partitioned_.before_collective();
+    const auto retired = partitioned_->before_collective();
     total = mesh_->tensor().all_reduce(data, "a sum over the tensor-parallel ranks");
   }
   if (!is_recorded(term)) return total;
   auto slice = std::make_shared<std::shared_ptr<void>>();
-  if (recomputing_ && !in_backward()) *slice = partitioned_.partition(total);
+  if (recomputing_ && !in_backward()) *slice = partitioned_->partition(total);
   const auto backward = [slice](TensorParallelGroup& tp_group, const at::Tensor& whole) {
     if (!torch::autograd::get_current_graph_task_keep_graph()) slice->reset();
     tp_group.replicas().add_gradient(whole);
@@ -104,36 +92,26 @@ at::Tensor TensorParallelGroup::join(const at::Tensor& part, const Split& split)
   {
     const Unintercepted plain;
     const NoAutocast no_autocast;
-    const auto retired = partitioned_.before_collective();
+    const auto retired = partitioned_->before_collective();
     const std::vector<at::Tensor> parts =
         mesh_->tensor().all_gather(data, "a gather from the tensor-parallel ranks");
-    std::vector<int64_t> taken(parts.size());
-    std::vector<at::Tensor> pieces;
-    pieces.reserve(split.runs.size());
-    for (const auto& [length, rank] : split.runs) {
-      c10::DimVector expected(data.sizes());
-      expected[split.dim] = split.length(rank);
-      if (taken[rank] == 0 && parts[rank].sizes() != c10::IntArrayRef(expected)) {
-        fail("tensor-parallel rank ", rank, " has a part of shape ", parts[rank].sizes(), ", not ",
-             c10::IntArrayRef(expected), "; these ranks must run the same code on the same data");
-      }
-      pieces.push_back(parts[rank].narrow(split.dim, taken[rank], length));
-      taken[rank] += length;
+    std::vector<int64_t> sizes = data.sizes().vec();
+    for (int rank = 0; rank < size(); ++rank) {
+      sizes[split.dim] = split.length(rank);
+      if (parts[rank].sizes() == sizes) continue;
+      fail("tensor-parallel rank ", rank, " has a part of shape ", parts[rank].sizes(), ", not ",
+           c10::IntArrayRef(sizes), "; these ranks must run the same code on the same data");
     }
-    whole = at::cat(pieces, split.dim).contiguous();
+    sizes[split.dim] = total_length(split);
+    whole = LocalShard{.whole_shape = sizes, .split = split}.join(parts).contiguous();
   }
   if (is_recorded(part)) give_history(whole, slicing_node("JoinPartsBackward", part, split));
   return whole;
 }
 
 at::Tensor TensorParallelGroup::take(const at::Tensor& whole, const Split& split) {
-  const at::Tensor data = without_history(whole);
-  const std::vector<Range> ranges = split.ranges(rank());
-  std::vector<at::Tensor> pieces;
-  pieces.reserve(ranges.size());
-  for (const Range range : ranges)
-    pieces.push_back(data.narrow(split.dim, range.begin, range.size()));
-  at::Tensor part = pieces.size() == 1 ? pieces.front() : at::cat(pieces, split.dim);
+  const LocalShard own{.whole_shape = whole.sizes().vec(), .split = split, .tensor_rank = rank()};
+  at::Tensor part = own.take(without_history(whole));
   if (!is_recorded(whole)) return part;
   {
     const Unintercepted plain;

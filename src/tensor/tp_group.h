@@ -23,8 +23,9 @@ std::array<InstalledLayer, 3> install_tensor_parallel_layers();
 /// that is running the model.
 class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGroup> {
  public:
-  TensorParallelGroup(const std::shared_ptr<Mesh>& mesh, std::vector<ParameterPlacement> placements,
-                      bool recomputing);
+  TensorParallelGroup(std::shared_ptr<Mesh> mesh, std::vector<ParameterPlacement> placements,
+                      bool recomputing)
+      : mesh_(std::move(mesh)), placements_(std::move(placements)), recomputing_(recomputing) {}
 
   int rank() const { return mesh_->tensor().rank(); }
   int size() const { return mesh_->tensor().size(); }
@@ -59,11 +60,12 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
   std::array<InstalledLayer, 3> layers_ = install_tensor_parallel_layers();
   std::shared_ptr<Mesh> mesh_;
   std::vector<ParameterPlacement> placements_;
-  std::vector<bool> heads_;
   bool recomputing_;
-  std::shared_ptr<ReplicaCheck> replicas_;
-  ReplicaSync replica_sync_;
-  PartitionedActivations partitioned_;
+  std::vector<bool> heads_ = std::vector<bool>(placements_.size());
+  std::shared_ptr<ReplicaCheck> replicas_ = std::make_shared<ReplicaCheck>(mesh_);
+  ReplicaSync replica_sync_{mesh_->tensor(), *replicas_};
+  std::shared_ptr<PartitionedActivations> partitioned_ =
+      std::make_shared<PartitionedActivations>(mesh_);
   /// The node of the last `share`. Queries, keys and values share an input, and so one all-reduce.
   std::optional<WeakNode> last_shared_;
 };
