@@ -23,30 +23,24 @@ std::optional<DimOrder> result_order(const SplitCall& call, c10::IntArrayRef siz
                                      const std::vector<at::Tensor>& operands) {
   const c10::IValue& device = call.given("device");
   const c10::IValue& layout = call.given("layout");
-  const c10::IValue& format = call.given("memory_format");
   if ((!device.isNone() && device.toDevice() != operands.front().device()) ||
       (!layout.isNone() && layout.toLayout() != at::kStrided)) {
     return std::nullopt;
   }
-  if (call.name() == "masked_fill" ||
-      (!format.isNone() && format.toMemoryFormat() == at::MemoryFormat::Contiguous)) {
+  const auto format = call.given("memory_format").toOptional<at::MemoryFormat>();
+  if (call.name() == "masked_fill" || format == at::MemoryFormat::Contiguous)
     return contiguous_order(std::ssize(sizes));
-  }
-  if (!format.isNone() && format.toMemoryFormat() != at::MemoryFormat::Preserve) {
-    return std::nullopt;
-  }
+  if (format && format != at::MemoryFormat::Preserve) return std::nullopt;
   return pointwise_order(sizes, operands);
 }
 
 /// The dimensions that the call works along; all of them if it names none.
-std::vector<int64_t> dims_of_call(const SplitCall& call, int64_t dims) {
+c10::DimVector dims_of_call(const SplitCall& call, int64_t dims) {
   const c10::IValue& given = call.given("dim");
-  std::vector<int64_t> named;
+  c10::DimVector named = given.isIntList() ? given.toDimVector() : c10::DimVector();
   if (given.isInt()) named = {given.toInt()};
-  if (given.isIntList()) named = given.toIntVector();
   for (int64_t& dim : named) dim = c10::maybe_wrap_dim(dim, dims);
-  const DimOrder all = contiguous_order(dims);
-  return named.empty() ? std::vector(all.begin(), all.end()) : named;
+  return named.empty() ? contiguous_order(dims) : named;
 }
 
 bool sum_across_ranks(SplitCall& call, const Split& split) {
@@ -57,7 +51,7 @@ bool sum_across_ranks(SplitCall& call, const Split& split) {
       !call.fit(0, split)) {
     return false;
   }
-  at::Tensor term = call.run().front().toTensor();
+  at::Tensor term = call.run();
   if (call.name() == "mean") {
     term = term * (static_cast<double>(split.length(call.tp_group().rank())) /
                    static_cast<double>(total_length(split)));
@@ -103,8 +97,9 @@ bool split_pointwise(SplitCall& call) {
     call.set(position, copy ? fitted.clone() : fitted);
   }
   if (!schema.is_mutable()) {
-    const at::Tensor result = call.run().front().toTensor();
-    return call.finish({call.present(result, stretched(*split, split->dim + result.dim()), order)});
+    const at::Tensor result = call.run();
+    return call.finish(
+        {call.from_local(result, stretched(*split, split->dim + result.dim()), order)});
   }
   // Another operand may share the storage of `self`, and have all-gathered it.
   if (!is_writable()) return false;
@@ -121,7 +116,7 @@ bool split_native_dropout(SplitCall& call) {
   const auto [noise, mask] = at::native_dropout(at::ones_like(input), call.given(1).toDouble(),
                                                 call.given(2).toOptional<bool>());
   const at::Tensor result = call.fit(input, *split) * call.fit(noise, *split).clone();
-  return call.finish({call.present(result, *split, order_of(noise.strides())), mask});
+  return call.finish({call.from_local(result, *split, order_of(noise.strides())), mask});
 }
 
 bool split_along(SplitCall& call) {
@@ -131,14 +126,14 @@ bool split_along(SplitCall& call) {
   if (!split || !has_simple_operands(call) ||
       call.original().operands().size() != (indexes ? 2 : 1))
     return false;
-  const std::vector<int64_t> dims = dims_of_call(call, input.dim());
+  const c10::DimVector dims = dims_of_call(call, input.dim());
   if (std::ranges::count(dims, split->dim) > 0) return sum_across_ranks(call, *split);
   if (!call.fit(0, *split) || (indexes && !call.fit(2, {-1}))) return false;
-  torch::jit::Stack results = call.run();
+  torch::jit::Stack results = call.run_boxed();
   const auto before = std::ranges::count_if(dims, [&](int64_t dim) { return dim < split->dim; });
   replace_tensors(results, [&](size_t, const at::Tensor& result) {
     const int64_t dim = split->dim - (result.dim() < input.dim() ? before : 0);
-    return call.present(result, stretched(*split, dim));
+    return call.from_local(result, stretched(*split, dim));
   });
   return call.finish(std::move(results));
 }
@@ -151,7 +146,7 @@ bool split_norm(SplitCall& call) {
   for (const Operand& each : call.original().operands()) {
     if (!call.fit(each.position, each.position == 0 ? *split : Split{-1})) return false;
   }
-  return call.finish({call.present(call.run().front().toTensor(), *split)});
+  return call.finish({call.from_local(call.run(), *split)});
 }
 
 bool split_concatenation(SplitCall& call) {
@@ -181,7 +176,7 @@ bool split_concatenation(SplitCall& call) {
     for (const Split::Run& run : own->runs) append_run(joined, run);
   }
   call.set(0, tensors);
-  return call.finish({call.present(call.run().front().toTensor(), joined)});
+  return call.finish({call.from_local(call.run(), joined)});
 }
 
 }  // namespace aliquot

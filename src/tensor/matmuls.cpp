@@ -14,14 +14,14 @@ namespace {
 /// The label of the contracted dimension. Any other's is its negative index in the result.
 constexpr int64_t kContracted = 0;
 
+/// An operand of a matmul, with a label for each of its dimensions, as in einsum.
 struct Factor {
   size_t position;
   at::Tensor tensor;
-  /// One label for each dimension of `tensor`.
   c10::DimVector labels = {};
 
   Factor(const SplitCall& call, size_t at) : position(at), tensor(call.tensor(at)) {
-    for (int64_t dim = tensor.defined() ? -tensor.dim() : 0; dim < 0; ++dim) labels.push_back(dim);
+    for (int64_t dim = -tensor.dim(); dim < 0; ++dim) labels.push_back(dim);
   }
 
   /// The dimension that has `label`, or -1.
@@ -30,27 +30,6 @@ struct Factor {
     return found == labels.end() ? -1 : found - labels.begin();
   }
 };
-
-/// A row-parallel matmul: all-reduces the partial results, and then adds the bias once.
-bool finish_row_parallel(SplitCall& call, const at::Tensor& left, const at::Tensor& right,
-                         const Factor* bias) {
-  const bool linear = call.name() == "linear";
-  at::Tensor term;
-  if (bias != nullptr && !linear) {
-    term = left.matmul(right);
-    if (const at::Scalar alpha = call.given("alpha").toScalar(); !alpha.equal(1))
-      term = term * alpha;
-  } else {
-    if (linear) call.set(2, {});
-    term = call.run().front().toTensor();
-  }
-  at::Tensor total = call.tp_group().sum(term);
-  const at::Scalar beta = bias != nullptr && !linear ? call.given("beta").toScalar() : 1;
-  if (bias != nullptr && bias->tensor.defined() && !beta.equal(0)) {
-    total = total.add(whole_of(bias->tensor).to(total.scalar_type()), beta);
-  }
-  return call.finish({total});
-}
 
 /// The keys or values for this rank's query heads, under grouped-query attention.
 at::Tensor fit_groups(SplitCall& call, const at::Tensor& grouped, const Split& heads) {
@@ -69,7 +48,7 @@ at::Tensor fit_groups(SplitCall& call, const at::Tensor& grouped, const Split& h
 
 /// A fused kernel draws its own dropout mask. Each rank's heads need a different one, and
 /// afterwards the ranks need equal RNG states again.
-torch::jit::Stack run_with_forked_rng(const SplitCall& call, at::Generator generator) {
+at::Tensor run_with_forked_rng(const SplitCall& call, at::Generator generator) {
   at::Tensor state;
   {
     const Unintercepted plain;
@@ -91,8 +70,8 @@ bool split_matmul(SplitCall& call) {
   const bool adds = call.name() == "addmm" || call.name() == "baddbmm";
   Factor left(call, adds ? 1 : 0);
   Factor right(call, adds ? 2 : 1);
-  std::optional<Factor> bias;
-  if (linear || adds) bias.emplace(call, adds ? 0 : 2);
+  const size_t bias_position = adds ? 0 : 2;
+  const at::Tensor bias = linear || adds ? call.tensor(bias_position) : at::Tensor();
   const int64_t dims = right.tensor.dim();
   if (dims < 2 || left.tensor.dim() < (dims == 2 ? 1 : 2) || (linear && dims != 2) ||
       !call.given("out_dtype").isNone()) {
@@ -117,12 +96,20 @@ bool split_matmul(SplitCall& call) {
   const at::Tensor left_part = fit(left);
   const at::Tensor right_part = fit(right);
   if (!left_part.defined() || !right_part.defined()) return false;
-  if (label == kContracted) {
-    return finish_row_parallel(call, left_part, right_part, bias ? &*bias : nullptr);
+  if (label != kContracted) {
+    if (bias.defined() && !fit({call, bias_position}).defined()) return false;
+    const at::Tensor result = call.run();
+    return call.finish({call.from_local(result, stretched(*split, result.dim() + label))});
   }
-  if (bias && bias->tensor.defined() && !fit(*bias).defined()) return false;
-  const at::Tensor result = call.run().front().toTensor();
-  return call.finish({call.present(result, stretched(*split, result.dim() + label))});
+
+  // Row-parallel: all-reduces the partial results, and then adds the bias once.
+  const at::Scalar alpha = adds ? call.given("alpha").toScalar() : 1;
+  const at::Scalar beta = adds ? call.given("beta").toScalar() : 1;
+  if (linear) call.set(bias_position, {});
+  const at::Tensor term = adds ? left_part.matmul(right_part) : call.run();
+  const at::Tensor total = call.tp_group().sum(alpha.equal(1) ? term : term * alpha);
+  if (!bias.defined() || beta.equal(0)) return call.finish({total});
+  return call.finish({total.add(whole_of(bias).to(total.scalar_type()), beta)});
 }
 
 bool split_attention(SplitCall& call) {
@@ -130,9 +117,7 @@ bool split_attention(SplitCall& call) {
   const std::optional<Split> split = call.split_of(query);
   if (!split || split->dim > query.dim() - 3) return false;
   const int64_t label = split->dim - query.dim();
-  for (const size_t position : {1, 2}) {
-    if (call.tensor(position).dim() != query.dim()) return false;
-  }
+  if (call.tensor(1).dim() != query.dim() || call.tensor(2).dim() != query.dim()) return false;
   for (const size_t position : {0, 1, 2, 3}) {
     const at::Tensor tensor = call.tensor(position);
     if (!tensor.defined()) continue;
@@ -145,13 +130,12 @@ bool split_attention(SplitCall& call) {
       return false;
     }
   }
-  const torch::jit::Stack results =
+  const at::Tensor result =
       call.given("dropout_p").toDouble() > 0
           ? run_with_forked_rng(call, at::globalContext().defaultGenerator(query.device()))
           : call.run();
   // Torch's fused kernels lay their result out like the query.
-  const DimOrder order = pointwise_order(query.sizes(), {query});
-  return call.finish({call.present(results.front().toTensor(), *split, order)});
+  return call.finish({call.from_local(result, *split, pointwise_order(query.sizes(), {query}))});
 }
 
 }  // namespace aliquot

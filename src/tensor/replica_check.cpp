@@ -10,7 +10,6 @@
 #include "internals/tensors.h"
 #include "io/checksum.h"
 #include "tensor/parallel.h"
-#include "tensor/sharded_tensor.h"
 
 namespace aliquot {
 namespace {

@@ -54,14 +54,14 @@ bool SplitCall::fit(size_t position, const Split& split) {
   return fitted.defined();
 }
 
-torch::jit::Stack SplitCall::run() const {
+torch::jit::Stack SplitCall::run_boxed() const {
   torch::jit::Stack stack = arguments_;
   call_.op.callBoxed(stack);
   return stack;
 }
 
-at::Tensor SplitCall::present(const at::Tensor& local, const Split& split,
-                              const std::optional<DimOrder>& order) const {
+at::Tensor SplitCall::from_local(const at::Tensor& local, const Split& split,
+                                 const std::optional<DimOrder>& order) const {
   return make_sharded_activation(tp_group_, local, split,
                                  order ? *order : contiguous_order(local.dim()));
 }

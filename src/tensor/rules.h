@@ -39,10 +39,12 @@ class SplitCall {
   [[nodiscard]] bool fit(size_t position, const Split& split);
 
   /// Runs the operator on the arguments as they now are.
-  torch::jit::Stack run() const;
+  torch::jit::Stack run_boxed() const;
+  /// Runs an operator whose result is one tensor.
+  at::Tensor run() const { return run_boxed().front().toTensor(); }
   /// Wraps a local result as a sharded tensor, like `DTensor.from_local`; contiguous by default.
-  at::Tensor present(const at::Tensor& local, const Split& split,
-                     const std::optional<DimOrder>& order = std::nullopt) const;
+  at::Tensor from_local(const at::Tensor& local, const Split& split,
+                        const std::optional<DimOrder>& order = std::nullopt) const;
   /// Gives the program its results. Always true, for a rule to return.
   bool finish(torch::jit::Stack results) const;
 

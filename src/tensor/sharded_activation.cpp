@@ -47,11 +47,9 @@ at::Tensor make_sharded_activation(const std::shared_ptr<TensorParallelGroup>& t
   auto state = std::make_shared<ShardedActivation>(
       ShardedActivation{{tp_group, Geometry::dense(sizes, order), split, local}});
   // A write to a view of the shard must reach the shard, so that no view may need a copy.
-  if (const at::Tensor inside = without_history(local).permute(order); !inside.is_contiguous()) {
-    DimOrder back = order_of(order);
-    std::reverse(back.begin(), back.end());
-    state->sharded.local = local.permute(order).contiguous().permute(back);
-  }
+  if (!without_history(local).permute(order).is_contiguous())
+    state->sharded.local =
+        local.permute(order).contiguous().movedim(contiguous_order(local.dim()), order);
 
   const Unintercepted plain;
   const c10::Storage storage =
@@ -88,11 +86,9 @@ const ShardedTensor* activation_shard(const at::Tensor& tensor) {
   if (state == nullptr) return nullptr;
   if (!c10::GradMode::is_enabled()) return &state->sharded;
   if (tensor.requires_grad() != state->sharded.local.requires_grad()) return nullptr;
-  if (tensor.requires_grad() &&
-      (behind_views(tensor) != state->bridge || has_any_hooks(*state->bridge))) {
-    return nullptr;
-  }
-  return &state->sharded;
+  if (!tensor.requires_grad()) return &state->sharded;
+  const bool unhooked = behind_views(tensor) == state->bridge && !has_any_hooks(*state->bridge);
+  return unhooked ? &state->sharded : nullptr;
 }
 
 bool can_write_part(const at::Tensor& tensor) {

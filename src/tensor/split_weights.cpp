@@ -3,7 +3,6 @@
 #include <map>
 
 #include "base/error.h"
-#include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
 
@@ -12,41 +11,36 @@ namespace {
 
 /// An all-gathered copy of a weight for an operator to write. Where there is a master weight it is
 /// fp32, so that what is written is not rounded on its way there.
-class FullWriteBuffer {
- public:
-  FullWriteBuffer(SplitWeight weight, const at::Tensor& view) : weight_(std::move(weight)) {
-    ShardedTensor& sharded = weight_.sharded;
-    sharded.local = sharded.local.detach();
-    memory_ = sharded.collect();
-    widened_ = weight_.params->traits().mixed && view.dtype() == memory_.dtype() &&
-               at::isReducedFloatingType(memory_.scalar_type());
-    if (widened_) memory_ = memory_.to(at::kFloat);
-  }
+struct FullWriteBuffer {
+  SplitWeight weight;
+  at::Tensor memory;
+  bool widened;
 
-  bool is_widened() const { return widened_; }
+  FullWriteBuffer(SplitWeight original, const at::Tensor& view) : weight(std::move(original)) {
+    weight.sharded.local = weight.sharded.local.detach();
+    memory = weight.sharded.collect();
+    widened = weight.params->traits().mixed && view.dtype() == memory.dtype() &&
+              at::isReducedFloatingType(memory.scalar_type());
+    if (widened) memory = memory.to(at::kFloat);
+  }
 
   at::Tensor view_like(const at::Tensor& view) const {
-    return widened_ ? restride(memory_, geometry_of(view)) : on_storage(view, memory_.storage());
+    return widened ? restride(memory, geometry_of(view)) : on_storage(view, memory.storage());
   }
 
-  void keep() const {
+  void write_back() const {
     const at::NoGradGuard no_grad;
-    const auto& [tp_group, whole, split, local] = weight_.sharded;
-    const at::Tensor part = tp_group->take(restride(memory_.detach(), whole), split);
-    if (widened_) {
+    const auto& [tp_group, whole, split, local] = weight.sharded;
+    const at::Tensor part = tp_group->take(restride(memory.detach(), whole), split);
+    if (widened) {
       // Elements that were left alone keep the bits that only their master weights have.
       const at::Tensor changed = part != local;
       local.masked_scatter_(changed, part.masked_select(changed));
     } else {
       local.copy_(part);
     }
-    weight_.note_write();
+    weight.note_write();
   }
-
- private:
-  SplitWeight weight_;
-  at::Tensor memory_;
-  bool widened_ = false;
 };
 
 }  // namespace
@@ -108,19 +102,19 @@ void run_with_whole_weights(Call& call) {
     const FullWriteBuffer& buffer =
         buffers.try_emplace({weight->params.get(), weight->parameter}, *weight, tensor)
             .first->second;
-    widened = widened || buffer.is_widened();
+    widened = widened || buffer.widened;
     return written.emplace_back(tensor, buffer.view_like(tensor)).second;
   });
   if (widened) {
     call.replace_operands([&](const Operand& operand) {
       const at::Tensor& tensor = operand.tensor;
-      const bool narrow =
+      const bool half =
           operand.usage < Usage::kUpdate && at::isReducedFloatingType(tensor.scalar_type());
-      return narrow ? tensor.to(at::kFloat) : tensor;
+      return half ? tensor.to(at::kFloat) : tensor;
     });
   }
   call.op.callBoxed(call.stack);
-  for (const auto& [key, buffer] : buffers) buffer.keep();
+  for (const auto& [key, buffer] : buffers) buffer.write_back();
   restore_originals(call.results(), written);
 }
 

@@ -31,34 +31,31 @@ bool holds_ids(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt;
 }
 
-/// By row: the negative log of the target's probability, and the mean of that over all classes.
-struct RowLosses {
-  at::Tensor of_target;
-  at::Tensor of_all;
-};
-
-/// One all-gather of a few values a row, and no collective in backward.
-RowLosses row_losses(TensorParallelGroup& tp_group, const at::Tensor& logits,
-                     const at::Tensor& targets, Range own, int64_t classes, bool smoothing) {
+/// Each row's cross-entropy. One all-gather of a few values a row, and no collective in backward.
+at::Tensor row_losses(TensorParallelGroup& tp_group, const at::Tensor& logits,
+                      const at::Tensor& targets, Range own, int64_t classes, double smoothing) {
   const at::Tensor mine = is_among(targets, own);
   const at::Tensor rows = at::arange(logits.size(0), targets.options());
   const at::Tensor picked = logits.index({rows, local_ids(targets, own, mine, classes)});
   // All of a rank's logits may be masked with minus infinity.
   const at::Tensor most = logits.detach().amax(1).clamp_min(std::numeric_limits<float>::lowest());
-  std::vector<at::Tensor> numbers{most, (logits - most.unsqueeze(1)).exp_().sum(1),
-                                  picked.masked_fill(mine.logical_not(), 0)};
-  if (smoothing) numbers.push_back(logits.sum(1));
+  std::vector<at::Tensor> values{most, (logits - most.unsqueeze(1)).exp_().sum(1),
+                                 picked.masked_fill(mine.logical_not(), 0)};
+  if (smoothing > 0) values.push_back(logits.sum(1));
 
   Split by_rank;
   for (int rank = 0; rank < tp_group.size(); ++rank) append_run(by_rank, {1, rank});
   const std::vector<at::Tensor> all =
-      tp_group.join(at::stack(numbers).unsqueeze(0), by_rank).unbind(1);
+      tp_group.join(at::stack(values).unsqueeze(0), by_rank).unbind(1);
   const at::Tensor each_most = all[0].detach();
   const at::Tensor top = each_most.amax(0);
   const at::Tensor log_sum = (all[1] * (each_most - top).exp()).sum(0).log();
-  RowLosses losses{log_sum + (top - all[2].sum(0)), {}};
-  if (smoothing) losses.of_all = log_sum + (top - all[3].sum(0) / classes);
-  return losses;
+  at::Tensor loss = log_sum + (top - all[2].sum(0));
+  if (smoothing > 0) {
+    const at::Tensor of_all_classes = log_sum + (top - all[3].sum(0) / classes);
+    loss = loss * (1 - smoothing) + of_all_classes * smoothing;
+  }
+  return loss;
 }
 
 }  // namespace
@@ -72,7 +69,7 @@ bool split_embedding(SplitCall& call) {
   call.set(1, ids);
   if (split->dim == 1) {
     return call.fit(0, *split) &&
-           call.finish({call.present(call.run().front().toTensor(), stretched(*split, ids.dim()))});
+           call.finish({call.from_local(call.run(), stretched(*split, ids.dim()))});
   }
   const std::optional<Range> own = own_ids(*split, call.tp_group());
   if (!own || call.given("scale_grad_by_freq").toBool() || !call.fit(0, *split)) return false;
@@ -81,7 +78,7 @@ bool split_embedding(SplitCall& call) {
   const int64_t padding = call.given("padding_idx").toInt();
   call.set(1, local_ids(ids, *own, mine, weight.size(0)));
   call.set(2, padding >= own->begin && padding < own->end ? padding - own->begin : -1);
-  const at::Tensor rows = call.run().front().toTensor();
+  const at::Tensor rows = call.run();
   return call.finish({call.tp_group().sum(rows.masked_fill(mine.logical_not().unsqueeze(-1), 0))});
 }
 
@@ -123,10 +120,8 @@ bool split_cross_entropy(SplitCall& call) {
   const at::Tensor ignored = targets == call.given("ignore_index").toInt();
   targets = targets.masked_fill(ignored, 0);
 
-  const RowLosses rows =
-      row_losses(call.tp_group(), logits.to(exact), targets, *own, classes, smoothing > 0);
-  at::Tensor loss = rows.of_target;
-  if (smoothing > 0) loss = loss * (1 - smoothing) + rows.of_all * smoothing;
+  at::Tensor loss =
+      row_losses(call.tp_group(), logits.to(exact), targets, *own, classes, smoothing);
   at::Tensor shares = ignored.logical_not().to(exact);
   if (weights.defined()) {
     shares = shares * weights.index_select(0, targets).to(exact);
