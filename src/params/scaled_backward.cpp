@@ -2,7 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 
-#include "internals/keys.h"
 #include "internals/tensors.h"
 #include "params/sharded_params.h"
 #include "precision/unscaled_hooks.h"
@@ -96,8 +95,7 @@ TensorList run_at_scale(const BackwardCall& call, const BackwardGraph& graph, do
                         const TensorList& seeds, bool keep_graph) {
   const PassScope scope(scaled_pass_context(scale));
   if (call.accumulates) scaled_pass()->models = graph.models;
-  const UnscaledHooks hooks(graph.nodes, scale);
-  std::vector<std::shared_ptr<void>> unscaling;
+  std::vector<std::shared_ptr<void>> unscaling = unscale_hooks(graph.nodes, scale);
   for (Node* leaf : call.accumulates ? graph.other_leaves : std::vector<Node*>()) {
     // A pass inside this one that reaches the same leaf has a hook of its own.
     unscaling.push_back(

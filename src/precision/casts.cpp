@@ -14,12 +14,12 @@ bool castable(const at::Tensor& tensor) {
 }
 
 /// Clamps, as fp32's lowest value would round to -inf, and a fully masked row then give NaN.
-at::Tensor narrow_mask(const at::Tensor& mask, at::ScalarType type) {
+at::Tensor cast_mask(const at::Tensor& mask, at::ScalarType type) {
   if (mask.scalar_type() == type || type == at::kFloat) return mask.to(type);
   const double largest = type == at::kHalf ? double{std::numeric_limits<at::Half>::max()}
                                            : double{std::numeric_limits<at::BFloat16>::max()};
-  const at::Tensor wide = mask.to(at::kFloat);
-  return wide.where(wide.isinf(), wide.clamp(-largest, largest)).to(type);
+  const at::Tensor fp32 = mask.to(at::kFloat);
+  return fp32.where(fp32.isinf(), fp32.clamp(-largest, largest)).to(type);
 }
 
 /// A cast would turn a write into one to a copy. A scatter's `self` is never cast.
@@ -75,7 +75,7 @@ void cast_arguments(Call& call, std::optional<at::ScalarType> weight) {
   const bool keep_input = rule == CastRule::kNorm && statistics == at::kFloat;
   replace_tensors(call.rewrite(), [&](size_t position, const at::Tensor& tensor) {
     if (exempt(position, tensor) || (keep_input && position == 0)) return tensor;
-    return is_mask(position) ? narrow_mask(tensor, target) : tensor.to(target);
+    return is_mask(position) ? cast_mask(tensor, target) : tensor.to(target);
   });
 }
 

@@ -54,10 +54,8 @@ bool is_worth_widening(c10::DispatchKeySet keys, const at::Tensor& a, const at::
          a.numel() * b.size(1) >= kFewestMultiplications && (a.size(0) > 1 || b.stride(0) != 1);
 }
 
-/// `a @ b`, a block at a time. `finish` gets each fp32 block, and a function that slices that block
-/// out of a tensor of the result's shape.
-template <class Finish>
-at::Tensor by_blocks(const at::Tensor& a, const at::Tensor& b, const Finish& finish) {
+/// `a @ b + bias`, a block at a time in fp32. `bias` is undefined, or has the result's shape.
+at::Tensor by_blocks(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias = {}) {
   const Unintercepted plain;
   const NoAutocast no_autocast;
   at::Tensor out = a.new_empty({a.size(0), b.size(1)});
@@ -68,9 +66,9 @@ at::Tensor by_blocks(const at::Tensor& a, const at::Tensor& b, const Finish& fin
       const auto block_of = [&](const at::Tensor& whole) {
         return whole.narrow(0, rows.begin, rows.size()).narrow(1, columns.begin, columns.size());
       };
-      at::Tensor product = at::mm(left, b.narrow(1, columns.begin, columns.size()).to(at::kFloat));
-      finish(product, block_of);
-      block_of(out).copy_(product);
+      at::Tensor block = at::mm(left, b.narrow(1, columns.begin, columns.size()).to(at::kFloat));
+      if (bias.defined()) block.add_(block_of(bias));
+      block_of(out).copy_(block);
     }
   }
   return out;
@@ -78,7 +76,7 @@ at::Tensor by_blocks(const at::Tensor& a, const at::Tensor& b, const Finish& fin
 
 at::Tensor half_mm(c10::DispatchKeySet keys, const at::Tensor& a, const at::Tensor& b) {
   if (!is_worth_widening(keys, a, b)) return at::_ops::mm::redispatch(keys & kBackends, a, b);
-  return by_blocks(a, b, [](const at::Tensor&, const auto&) {});
+  return by_blocks(a, b);
 }
 
 at::Tensor half_addmm(c10::DispatchKeySet keys, const at::Tensor& bias, const at::Tensor& a,
@@ -87,9 +85,7 @@ at::Tensor half_addmm(c10::DispatchKeySet keys, const at::Tensor& bias, const at
       !alpha.equal(1)) {
     return at::_ops::addmm::redispatch(keys & kBackends, bias, a, b, beta, alpha);
   }
-  const at::Tensor spread = bias.expand({a.size(0), b.size(1)});
-  return by_blocks(
-      a, b, [&](at::Tensor& product, const auto& block_of) { product.add_(block_of(spread)); });
+  return by_blocks(a, b, bias.expand({a.size(0), b.size(1)}));
 }
 
 }  // namespace
