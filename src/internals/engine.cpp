@@ -11,12 +11,13 @@ namespace autograd = torch::autograd;
 std::atomic<SavedHooks (*)()> make_saved_hooks = nullptr;
 std::atomic<TensorList (*)(const BackwardCall&)> backward_wrapper = nullptr;
 
-/// A template, as torch's releases differ in what `execute` takes.
-template <class Execute>
-class PassingEngine;
+/// Stands in front of the default engine, which autograd also asks for saved-tensor hooks. A
+/// template, as torch's releases differ in what `execute` takes.
+template <class Execute = decltype(&autograd::Engine::execute)>
+class HookedEngine;
 
 template <class Roots, class Seeds, class... Rest>
-class PassingEngine<TensorList (autograd::Engine::*)(Roots, Seeds, bool, bool, bool, Rest...)>
+class HookedEngine<TensorList (autograd::Engine::*)(Roots, Seeds, bool, bool, bool, Rest...)> final
     : public autograd::Engine {
  public:
   TensorList execute(Roots roots, Seeds seeds, bool keep_graph, bool create_graph, bool accumulates,
@@ -27,18 +28,6 @@ class PassingEngine<TensorList (autograd::Engine::*)(Roots, Seeds, bool, bool, b
     const auto wrapper = backward_wrapper.load();
     return wrapper != nullptr ? wrapper({roots, seeds, keep_graph, accumulates, run})
                               : run(seeds, keep_graph);
-  }
-
- protected:
-  Engine& real_ = get_default_engine();
-};
-
-/// Autograd asks its default engine for saved-tensor hooks, so this stands in front of that engine.
-class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::execute)> {
- public:
-  static Engine& get() {
-    static auto* const kEngine = new HookedEngine();
-    return *kEngine;
   }
 
   std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
@@ -56,11 +45,14 @@ class HookedEngine final : public PassingEngine<decltype(&autograd::Engine::exec
     const auto make = make_saved_hooks.load();
     return users || make == nullptr ? std::move(users) : make();
   }
+
+ private:
+  Engine& real_ = get_default_engine();
 };
 
 void hook_the_engine() {
-  HookedEngine::get();
-  autograd::set_default_engine_stub(&HookedEngine::get);
+  static auto* const kEngine = new HookedEngine<>();
+  autograd::set_default_engine_stub([]() -> autograd::Engine& { return *kEngine; });
 }
 
 }  // namespace

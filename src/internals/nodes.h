@@ -11,9 +11,8 @@
 
 namespace aliquot {
 
-using torch::autograd::Node;
-
 using torch::autograd::Edge;
+using torch::autograd::Node;
 /// An owning pointer to a node. Torch's releases differ in its kind.
 using NodePtr = decltype(Edge::function);
 
@@ -44,17 +43,11 @@ inline NodePtr make_node(const char* name, torch::autograd::edge_list next,
     const char* label = nullptr;
     std::function<TensorList(TensorList)> body;
   };
-  const auto node = []<class Pointer>(Pointer*) {
-    if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
-      return std::make_shared<Lambda>();
-    } else {
-      return c10::make_intrusive<std::conditional_t<true, Lambda, Pointer>>();
-    }
-  }(static_cast<NodePtr*>(nullptr));
+  auto node = std::make_unique<Lambda>();
   node->label = name;
   node->body = std::move(body);
   node->set_next_edges(std::move(next));
-  return node;
+  return NodePtr(std::move(node));
 }
 
 /// Makes `tensor` the next result of `node`, whatever history it had.

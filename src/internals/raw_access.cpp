@@ -141,7 +141,9 @@ void free_dead_traps() {
 
 #endif
 
-void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
+}  // namespace
+
+void watch_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
   const c10::Storage& storage = storage_of(tensor);
   if (!has_data(storage) || find_tag(tensor)) return;
   StorageWatch& watch = storage_watch();
@@ -160,16 +162,6 @@ void arm_storage(const at::Tensor& tensor, bool keep_contents, bool is_new) {
   if (watched.armed || watched.exposed) return;
   watched.armed = set_trap(storage);
   watched.since_birth = watched.since_birth && watched.armed;
-}
-
-}  // namespace
-
-void watch_storage(const at::Tensor& tensor, bool keep_contents) {
-  arm_storage(tensor, keep_contents, false);
-}
-
-void watch_new_storage(const at::Tensor& tensor) {
-  arm_storage(tensor, false, true);
 }
 
 bool stop_watching(const c10::Storage& storage) {

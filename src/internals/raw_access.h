@@ -20,9 +20,11 @@ struct RawAccess {
 };
 
 /// The next access to the storage of `tensor` is queued, unless it is a weight or has no data.
-void watch_storage(const at::Tensor& tensor, bool keep_contents);
+void watch_storage(const at::Tensor& tensor, bool keep_contents, bool is_new = false);
 /// Watches an operator's fresh result, to which nothing can have a pointer yet.
-void watch_new_storage(const at::Tensor& tensor);
+inline void watch_new_storage(const at::Tensor& tensor) {
+  watch_storage(tensor, false, true);
+}
 /// Ignores accesses to a storage that only the engine holds, until the next `watch_storage`. Gives
 /// whether it was being watched.
 bool stop_watching(const c10::Storage& storage);

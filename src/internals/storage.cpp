@@ -215,9 +215,7 @@ at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage) {
 }
 
 Range extent_of(const at::Tensor& view) {
-  int64_t last = view.storage_offset();
-  for (int64_t dim = 0; dim < view.dim(); ++dim) last += (view.size(dim) - 1) * view.stride(dim);
-  return {view.storage_offset(), last + 1};
+  return Range{0, span_bytes(view, at::kByte)}.shifted(view.storage_offset());
 }
 
 bool lies_in(const at::Tensor& tensor, const c10::Storage& storage) {
