@@ -16,6 +16,7 @@ constexpr double kRelativeTolerance = 1e-5;
 constexpr double kHalfTolerance = 0x1p-7;
 constexpr double kAbsoluteTolerance = 1e-8;
 
+/// The ranks of a shard group that have edited one parameter, and what their edits have in common.
 struct Editors {
   std::vector<int> ranks;
   uint64_t hash = 0;
@@ -55,7 +56,7 @@ bool is_undone(Shards& shards, Weights& weights, int parameter) {
 /// rank has made gradients from weights that another had changed.
 void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bool trained,
             const std::string& call) {
-  struct Account {
+  struct Review {
     std::vector<int> undone;
     std::vector<int> stale;
 
@@ -72,7 +73,7 @@ void review(Shards& shards, Weights& weights, std::map<int, Editors>& edited, bo
     if (!mine && !editors.only_rows && trained && weights.residency().was_used(parameter))
       own.stale.push_back(parameter);
   }
-  const std::vector<Account> all = shards.all_gather_object(call, own);
+  const std::vector<Review> all = shards.all_gather_object(call, own);
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const int parameter : all[rank].undone) std::erase(edited.at(parameter).ranks, rank);
   }
@@ -212,8 +213,8 @@ at::Tensor exact_weights(Shards& shards, Weights& weights, int parameter) {
   if (edited) weights.edits().add_low_bits(parameter);
   const Values values = edited ? buffer->values() : shards.read_weights(parameter);
   // Packed codes may lie in a 16-bit dtype.
-  const bool numbers = shards.layout().parameters()[parameter].format != Format::kOther;
-  return numbers ? widen(values) : values.stored.clone();
+  const bool has_values = shards.layout().parameters()[parameter].format != Format::kOther;
+  return has_values ? widen(values) : values.stored.clone();
 }
 
 }  // namespace aliquot

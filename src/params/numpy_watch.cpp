@@ -1,5 +1,7 @@
 #include "params/numpy_watch.h"
 
+#include <ATen/core/functional.h>
+
 #include "internals/storage.h"
 
 namespace aliquot {
@@ -47,12 +49,10 @@ void NumpyWatch::require_equal_copies(const Subgroup& group, const std::set<int>
                                       const std::string& call) {
   if (parameters.empty()) return;
   exposed_.insert(parameters.begin(), parameters.end());
-  std::vector<uint64_t> own;
-  own.reserve(parameters.size());
-  for (const int parameter : parameters) {
-    own.push_back(
-        tensors_.is_non_local(parameter) ? 0 : checksum_of(tensors_.read_shards(parameter).cpu()));
-  }
+  const std::vector<uint64_t> own = c10::fmap(parameters, [&](int parameter) {
+    return tensors_.is_non_local(parameter) ? 0
+                                            : checksum_of(tensors_.read_shards(parameter).cpu());
+  });
   const auto all = tensors_.shards().all_gather_object(group, call, own);
   size_t index = 0;
   for (const int parameter : parameters) {

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 #include "memory/buffer.h"
 
 namespace aliquot {
@@ -105,8 +104,7 @@ void StaleAliases::refuse_write(const at::Tensor& tensor) {
   const auto [first, last] = table.entries.equal_range(storage_id(tensor));
   for (auto entry = first; entry != last && tensor.numel() > 0; ++entry) {
     const StaleAlias& alias = entry->second;
-    const Range bytes = byte_extent_of(tensor);
-    if (bytes.begin >= alias.bytes.end || bytes.end <= alias.bytes.begin) continue;
+    if (intersect(byte_extent_of(tensor), alias.bytes).empty()) continue;
     if (const auto name = alias.owner->namer_(alias.parameter))
       refuse_stale_write("this write would not reach", *name);
   }

@@ -4,8 +4,6 @@
 
 #include <functional>
 
-#include "base/layout.h"
-
 namespace aliquot {
 
 /// Memory that a model's parameters have left, and that the program may still hold: by a view or an

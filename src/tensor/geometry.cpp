@@ -10,21 +10,27 @@ namespace {
 constexpr size_t kMostRuns = 1 << 14;
 
 /// The ranks of a storage's elements, which repeat with a period.
-class Ownership {
- public:
-  Ownership(const Geometry& whole, const Split& split, int ranks) : shares_(ranks) {
+struct Ownership {
+  struct Span {
+    Range range;
+    int rank;
+    /// Where `range` begins in one period's share of `rank`.
+    int64_t local;
+  };
+
+  Ownership(const Geometry& whole, const Split& split, int ranks) : shares(ranks) {
     const std::vector<Split::Run>& runs = split.runs;
     size_t count = 1;
     while (runs.size() % count != 0 ||
            !std::equal(runs.begin() + static_cast<int64_t>(count), runs.end(), runs.begin())) {
       ++count;
     }
-    spans_.reserve(count);
+    spans.reserve(count);
     for (const Split::Run& run : std::span(runs).first(count)) {
       const int64_t length = run.length * whole.strides[split.dim];
-      spans_.push_back({{period_, period_ + length}, run.rank, shares_[run.rank]});
-      period_ += length;
-      shares_[run.rank] += length;
+      spans.push_back({{period, period + length}, run.rank, shares[run.rank]});
+      period += length;
+      shares[run.rank] += length;
     }
   }
 
@@ -37,27 +43,17 @@ class Ownership {
   };
 
   Place find(int64_t offset) const {
-    const int64_t within = offset % period_;
-    const Span& span = *std::partition_point(
-        spans_.begin(), spans_.end(), [&](const Span& each) { return each.range.end <= within; });
-    return {span.rank,
-            offset / period_ * shares_[span.rank] + span.local + within - span.range.begin,
+    const int64_t within = offset % period;
+    const Span& span = *std::ranges::partition_point(
+        spans, [&](const Span& each) { return each.range.end <= within; });
+    return {span.rank, offset / period * shares[span.rank] + span.local + within - span.range.begin,
             span.range.end - within};
   }
 
-  int64_t period() const { return period_; }
-  int64_t share(int rank) const { return shares_[rank]; }
-
- private:
-  struct Span {
-    Range range;
-    int rank;
-    int64_t local;
-  };
-
-  std::vector<Span> spans_;
-  std::vector<int64_t> shares_;
-  int64_t period_ = 0;
+  int64_t period = 0;
+  /// The runs of one period, and by rank how many of its elements each has.
+  std::vector<Span> spans;
+  std::vector<int64_t> shares;
 };
 
 }  // namespace
@@ -122,8 +118,8 @@ std::optional<Window> locate(const Geometry& whole, const Split& split, const Ge
   for (const int64_t dim : order_of(view.strides)) {
     if (view.sizes[dim] == 0) return std::nullopt;
     if (view.sizes[dim] == 1) continue;
-    if (view.strides[dim] % owners.period() == 0) {
-      window.local.strides[dim] = view.strides[dim] / owners.period() * owners.share(rank);
+    if (view.strides[dim] % owners.period == 0) {
+      window.local.strides[dim] = view.strides[dim] / owners.period * owners.shares[rank];
     } else if (window.split.dim < 0) {
       window.split.dim = static_cast<int>(dim);
     } else {
@@ -148,7 +144,7 @@ std::optional<Window> locate(const Geometry& whole, const Split& split, const Ge
     append_run(window.split, {count, place.rank});
     index += count;
   }
-  if (std::find(next.begin(), next.end(), -1) != next.end()) return std::nullopt;
+  if (std::ranges::count(next, -1) > 0) return std::nullopt;
   window.local.sizes[window.split.dim] = window.split.length(rank);
   return window;
 }

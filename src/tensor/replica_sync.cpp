@@ -60,7 +60,7 @@ void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device d
   const std::string common = group_.all_gather(group_.rank() == 0 ? own : "", call).front();
   set_random_states(device, common);
   if (replacements_.size() == kMostReplacements) replacements_.pop_front();
-  replacements_.push_back({own, common});
+  replacements_.emplace_back(own, common);
 }
 
 /// torch.utils.checkpoint runs a pass again from the state that it saw before the first layer.
@@ -68,8 +68,8 @@ void ReplicaSync::repeat_replacement(at::Device device) const {
   if (replacements_.empty()) return;
   const std::string now = random_states(device);
   const auto found = std::find_if(replacements_.rbegin(), replacements_.rend(),
-                                  [&](const Replacement& each) { return each.own == now; });
-  if (found != replacements_.rend()) set_random_states(device, found->common);
+                                  [&](const auto& each) { return each.first == now; });
+  if (found != replacements_.rend()) set_random_states(device, found->second);
 }
 
 }  // namespace aliquot

@@ -20,11 +20,6 @@ class ReplicaSync {
   void note_backward() { due_ = true; }
 
  private:
-  struct Replacement {
-    std::string own;
-    std::string common;
-  };
-
   void begin_pass(const std::vector<at::Tensor>& inputs, at::Device device);
   void repeat_replacement(at::Device device) const;
 
@@ -33,8 +28,8 @@ class ReplicaSync {
   std::atomic<bool> due_ = true;
   const c10::OperatorName* first_operator_ = nullptr;
   int first_parameter_ = -1;
-  /// The latest RNG states that were replaced, for recomputation to repeat.
-  std::deque<Replacement> replacements_;
+  /// The latest RNG states that were replaced, each with rank 0's, for recomputation to repeat.
+  std::deque<std::pair<std::string, std::string>> replacements_;
 };
 
 }  // namespace aliquot
