@@ -17,7 +17,7 @@ namespace {
 struct Context {
   StorageInfo info;
   at::Tensor memory = {};
-  /// Earlier memory that NumPy arrays may still show.
+  /// Earlier memory that NumPy arrays may still point to.
   std::vector<at::Tensor> exported = {};
 };
 
@@ -45,7 +45,7 @@ bool keeps(const Context& context, const at::Tensor& memory) {
   });
 }
 
-/// Shows the memory of `own`, and keeps that of `kept` alive.
+/// Points to the memory of `own`, and keeps that of `kept` alive.
 c10::DataPtr also_keeping(c10::DataPtr own, c10::DataPtr kept) {
   using Both = std::pair<c10::DataPtr, c10::DataPtr>;
   auto* both = new Both(std::move(own), std::move(kept));

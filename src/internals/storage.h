@@ -39,7 +39,7 @@ struct FakeInfo {
 
 using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo>;
 
-/// Frees what `storage` held and gives it a descriptor. It then shows `data`, which `info` owns.
+/// Frees what `storage` held, gives it a descriptor, and points it to `data`, which `info` owns.
 void describe_storage(const c10::Storage& storage, StorageInfo info, void* data = nullptr);
 inline void tag_storage(const c10::Storage& storage, Tag tag) {
   describe_storage(storage, std::move(tag));
@@ -73,25 +73,25 @@ inline std::optional<Tag> find_tag(const at::Tensor& tensor) {
 /// A storage of `bytes` that has no memory yet.
 c10::Storage new_storage(int64_t bytes, at::Device device);
 
-/// Makes a storage with a descriptor show `memory`, and keep it alive. Views follow, and versions
-/// stay. Memory that it showed before stays alive too if a NumPy array was made of it.
+/// Points a storage with a descriptor to `memory`, which it keeps alive. Views follow, and versions
+/// stay. Its earlier memory stays alive too if a NumPy array was made of it.
 void point_storage(const c10::Storage& storage, const at::Tensor& memory);
 
-/// Replaces a storage's descriptor by its own copy of `memory`. What NumPy arrays show stays alive.
+/// Replaces a storage's descriptor by its own copy of `memory`. NumPy arrays' memory stays alive.
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory);
 
 /// Gives `to` the memory of `from`, which is left with none. Sizes stay.
 void move_memory(const c10::Storage& from, const c10::Storage& to);
 
-/// While it is locked, anything that asks for its data pointer throws `message`.
+/// While a storage is locked, anything that asks for its data pointer throws `message`.
 void lock_storage(const c10::Storage& storage, const std::string& message);
 void unlock_storage(const c10::Storage& storage);
 /// Locks a storage with the message that it was last locked with, and allocates nothing.
 void relock_storage(const c10::Storage& storage);
 
-/// Whether a NumPy array may show the memory of a storage with a descriptor.
+/// Whether a NumPy array may point to the memory of a storage with a descriptor.
 bool is_exported(const c10::Storage& storage);
-/// Whether a NumPy array may show `memory`, which `storage` showed before.
+/// Whether a NumPy array may point to `memory`, which `storage` pointed to before.
 bool was_exported(const c10::Storage& storage, const at::Tensor& memory);
 /// Frees the memory that was kept for NumPy arrays, if `storage` and `user` are all that hold it.
 void free_exported(const c10::Storage& storage, const at::Tensor& user);
@@ -107,13 +107,13 @@ int64_t span_bytes(const at::Tensor& like, at::ScalarType type);
 /// A tensor like `tensor` in every way but its storage, and unknown to autograd.
 at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage);
 
-/// The elements of its storage from the first that `view` shows to the last.
+/// The range of its storage's elements from the first of `view` to the last.
 Range extent_of(const at::Tensor& view);
 
 /// Whether `tensor` is a view of `storage`, which may be locked.
 bool lies_in(const at::Tensor& tensor, const c10::Storage& storage);
 
-/// Changes what `tensor` shows, and nothing that autograd knows. Sizes and strides must match.
+/// Gives `tensor` the storage and dtype of `other`, unknown to autograd. Their shapes must match.
 void show_instead(const at::Tensor& tensor, const at::Tensor& other);
 
 /// A meta tensor: like `tensor`, and on its device, but with an empty storage.

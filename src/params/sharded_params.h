@@ -10,26 +10,34 @@
 namespace aliquot {
 class TensorParallelGroup;
 
-/// Ties a model's parameters to their shards. The engine owns it; tags, hooks and layers do not.
+/// Ties one model's Parameter objects to `shards`, which holds this rank's share of their bytes.
+/// While it lives, a parameter is unsharded for each operator that uses it (`weights`), and its
+/// gradient is taken from autograd to be reduce-scattered (`gradients`).
+///
+/// The runtime owns it. A parameter's storage leads back here by a weak pointer, in its `Tag`.
 class ShardedParams {
  public:
+  /// Decides which layers the model needs in the dispatch stack.
   struct Traits {
     /// The model has an optimizer.
     bool trained = true;
-    /// The weights' dtype differs from that of the inputs or buffers, so arguments may need casts.
+    /// Some weight is 16-bit or was cast by `prepare`, so an operator may be given several dtypes.
     bool mixed = false;
+    /// The model is trained in fp16, so backward passes multiply their seeds by a loss scale.
     bool loss_scaled = false;
+    /// The model computes in fp16, so operators that would overflow run in fp32.
     bool fp16 = false;
   };
 
-  /// Collective. Starts every rank from rank 0's weights, and frees the parameters' own memory.
-  /// `loaded` marks the parameters that are in the shards already; it is empty if no file was read.
+  /// Collective over the job. Writes rank 0's weights to the shards, and frees the parameters' own
+  /// memory. `loaded` marks those that a file has put in the shards; it is empty if none was read.
   static std::shared_ptr<ShardedParams> create(const std::shared_ptr<Shards>& shards,
                                                const std::vector<at::Tensor>& parameters,
                                                Traits traits, const std::vector<bool>& loaded);
-  /// The parameters of all prepared models that are alive in this process.
+  /// The parameters of all prepared models that are alive in this process. Thread-safe.
   static std::vector<std::shared_ptr<ShardedParams>> all();
 
+  /// For `create` alone.
   ShardedParams(std::shared_ptr<Shards> shards, const std::vector<at::Tensor>& parameters,
                 Traits traits);
   ~ShardedParams();
@@ -41,16 +49,17 @@ class ShardedParams {
   Gradients& gradients() { return gradients_; }
   BufferBackup& buffer_backup() { return buffer_backup_; }
 
-  /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
-  /// weights and their low bits a bucket at a time, and frees the buffers that are then not needed.
-  /// Each location must be the device or a tier that the store has.
+  /// Collective. Moves the weights to or from offload; `Residency::relocate` says when it may.
   void relocate(Locations locations) { weights_.residency().relocate(locations); }
 
-  /// Call before a write: keeps a loop that edits every weight from all-gathering the model.
+  /// Call before an in-place write to `parameter`. A written weight has a full private copy until
+  /// the next sync point, so a loop over all weights would come to hold the whole model. Past a
+  /// limit, this waits for the other ranks and merges the copies into the shards.
   void limit_write_buffers(int parameter);
+  /// Whether `limit_write_buffers` may merge. It must not during a dry run or an unfused step.
   void allow_merging_early(bool allowed) { merge_early_ = allowed; }
 
-  /// Set while the model is prepared, if it is tensor-parallel.
+  /// The ranks that the weights are also sharded across by tensor parallelism; empty without that.
   std::weak_ptr<TensorParallelGroup> tp_group;
 
  private:

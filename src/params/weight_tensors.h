@@ -27,13 +27,10 @@ class WeightTensors {
   /// Whether the local tensor has no elements.
   bool is_empty(int parameter) const { return local_meta(parameter).numel() == 0; }
 
-  /// The local tensor.
+  /// The local tensor, which is the user's unless the parameter `is_non_local`.
   const at::Tensor& tensor(int parameter) const { return entries_[parameter].local; }
-  /// The local tensor's meta tensor.
   const at::Tensor& local_meta(int parameter) const { return entries_[parameter].local_meta; }
-  /// The user tensor.
   const at::Tensor& user_tensor(int parameter) const { return entries_[parameter].user; }
-  /// The user tensor's meta tensor.
   const at::Tensor& user_meta(int parameter) const { return entries_[parameter].user_meta; }
 
   /// The elements of a tensor of the local shape, in the order in which the shards keep them.
