@@ -3,6 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 
 #include "dispatch/effects.h"
+#include "internals/backward.h"
 #include "internals/keys.h"
 
 namespace aliquot {
@@ -11,6 +12,9 @@ namespace {
 /// Those of tensors that hold other tensors, which may be views of a weight.
 constexpr c10::DispatchKeySet kContainerKeys{c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
                                              c10::DispatchKey::NestedTensor};
+
+/// Spares programs without forward-mode AD the lock of `in_dual_level` at every operator.
+std::atomic<bool> made_dual = false;
 
 bool updates_statistics(const Call& call) {
   const c10::FunctionSchema& schema = call.op.schema();
@@ -36,6 +40,15 @@ Usage usage_of(const Call& call, size_t position, const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
+    : op(op),
+      info(info_of(op)),
+      keys(keys),
+      stack(stack),
+      self_contained_(info.is_aten && !info.makes_dual && runs_only_torch(keys)) {
+  if (info.makes_dual) made_dual = true;
+}
 
 std::span<const Operand> Call::operands() const {
   if (!std::exchange(surveyed_, true)) {
@@ -73,15 +86,6 @@ bool Call::is_primitive() const {
          op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
 }
 
-bool Call::is_self_contained() const {
-  if (self_contained_) return *self_contained_;
-  bool contained = info.is_aten && runs_only_torch(keys);
-  for_each_tensor(arguments(), [&](size_t, const at::Tensor& tensor) {
-    contained = contained && !has_tangent(tensor);
-  });
-  return *(self_contained_ = contained);
-}
-
 Arguments Call::rewrite() {
   operands_.clear();
   surveyed_ = false;
@@ -94,7 +98,7 @@ void Call::finish(torch::jit::Stack results) {
 }
 
 bool runs_only_torch(c10::DispatchKeySet keys) {
-  return !keys.has_any(kWrapperKeys | kContainerKeys) &&
+  return !keys.has_any(kWrapperKeys | kContainerKeys) && !(made_dual && in_dual_level()) &&
          at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 

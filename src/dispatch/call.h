@@ -8,7 +8,7 @@
 
 namespace aliquot {
 
-/// What a call does to the data of one of its tensors. Later values are writes.
+/// What a call does to the data of one of its tensors. All values after kRead are writes.
 enum class Usage : uint8_t {
   /// The result may be a view of it. If the call copies instead, as `reshape` may, it calls another
   /// operator for that.
@@ -47,18 +47,17 @@ class Call {
     int index_in(const ShardedParams* model) const { return params == model ? parameter : -1; }
   };
 
-  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
-      : op(op), info(info_of(op)), keys(keys), stack(stack) {}
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 
   /// Like "aten::addmm".
   const std::string& name() const { return op.operator_name().name; }
   ConstArguments arguments() const { return Arguments(stack).last(info.argument_count); }
   Arguments results() const { return Arguments(stack).last(info.result_count); }
 
-  /// The arguments are surveyed at the first call, which must come before the operator runs. The
-  /// survey then lasts, unless a layer rewrites the arguments.
+  /// The tensors among the arguments. They are found once, which must be before the operator runs,
+  /// and again only if a layer rewrites the arguments.
   std::span<const Operand> operands() const;
-  /// Whether any operand may have a tag. Quicker than `operands`.
+  /// Whether any operand's storage has a descriptor. Quicker than `operands`.
   bool has_tagged_operand() const;
   /// The first prepared parameter whose data it uses, if any.
   Weight first_weight() const;
@@ -69,9 +68,8 @@ class Call {
   /// that autograd sees in its place. Its dtypes are then final.
   bool is_primitive() const;
   /// Whether only torch's own kernels will run for it, which reach no tensors but its operands.
-  /// False for a custom operator, a tensor subclass, a sparse tensor, a forward-mode tangent, a
-  /// dispatch mode or a saved-tensor hook. To be asked before the operator runs.
-  bool is_self_contained() const;
+  /// False for a custom operator, and where `runs_only_torch` is.
+  bool is_self_contained() const { return self_contained_; }
 
   /// The arguments, for a layer to change. Spans from `operands` are then invalid.
   Arguments rewrite();
@@ -95,16 +93,12 @@ class Call {
  private:
   mutable c10::SmallVector<Operand, 4> operands_;
   mutable bool surveyed_ = false;
-  mutable std::optional<bool> self_contained_;
+  const bool self_contained_;
 };
 
 /// False if a call with these keys may run a subclass's, a mode's or a saved-tensor hook's code, or
-/// reach the tensors inside a sparse or nested one.
+/// reach the tensors inside a sparse or nested one, or a forward-mode tangent.
 bool runs_only_torch(c10::DispatchKeySet keys);
-
-inline bool has_tangent(const at::Tensor& tensor) {
-  return tensor._fw_grad(0).defined();
-}
 
 /// Whether its storage is all there is to it: it is not sparse, nested, meta or a subclass.
 bool is_plain(const at::Tensor& tensor);

@@ -36,8 +36,8 @@
 namespace aliquot {
 namespace {
 
-/// What the layers would look for among a call's arguments.
-struct Glance {
+/// What a layer's Interest depends on, found from typed arguments.
+struct ArgumentTraits {
   template <class Other>
   void add(const Other& /*unused*/) {}
   void add(const at::ITensorListRef& tensors) {
@@ -45,12 +45,12 @@ struct Glance {
   }
   void add(const at::Tensor& tensor) {
     if (!tensor.defined()) return;
-    special = special || has_descriptor(tensor) || has_tangent(tensor);
+    descriptor = descriptor || has_descriptor(tensor);
     mixed = mixed || tensor.scalar_type() != dtype.value_or(tensor.scalar_type());
     dtype = tensor.scalar_type();
   }
 
-  bool special = false;
+  bool descriptor = false;
   bool mixed = false;
   std::optional<at::ScalarType> dtype;
 };
@@ -62,11 +62,15 @@ struct FastPath;
 template <class Operator, class... Parameters>
 struct FastPath<Operator, at::Tensor(Parameters...)> {
   static at::Tensor run(c10::DispatchKeySet keys, Parameters... arguments) {
-    Glance glance;
-    (glance.add(arguments), ...);
-    if (glance.special || !all_layers_ignore(keys, glance.mixed)) {
-      static const c10::OperatorHandle kHandle =
-          c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
+    static const c10::OperatorHandle kHandle =
+        c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
+    // A composite view, such as `reshape`, may go on to copy.
+    static const bool kReads = !info_of(kHandle).is_view || info_of(kHandle).is_composite;
+    ArgumentTraits traits;
+    (traits.add(arguments), ...);
+    const bool may_cast = traits.mixed || keys.has_any(c10::autocast_dispatch_keyset);
+    if ((kReads && traits.descriptor) || !runs_only_torch(keys) ||
+        !all_layers_below(may_cast ? Interest::kMixedDtypes : Interest::kAllCalls)) {
       torch::jit::Stack stack;
       stack.reserve(sizeof...(arguments));
       torch::jit::push(stack, arguments...);

@@ -1,6 +1,5 @@
 #include "dispatch/layer.h"
 
-#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <bit>
@@ -51,7 +50,7 @@ struct Next::Frame {
 
   const PassContext& pass = current_pass();
   Places occupied = pass.own | (pass.installed & installed_places.load(std::memory_order_acquire));
-  Places& hidden = hidden_places;
+  const Places& hidden = hidden_places;
 };
 
 namespace {
@@ -71,11 +70,12 @@ void run_layers(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
   counting_out_of_memory([&] { Next::Frame().run(call, ~Places{0}); });
 }
 
-bool all_layers_ignore(c10::DispatchKeySet keys, bool mixed_dtypes) {
-  const bool may_cast = mixed_dtypes || keys.has_any(c10::autocast_dispatch_keyset);
-  const Places ignoring = kIgnoreOrdinaryCalls | (may_cast ? 0 : only(Place::kCast));
+bool all_layers_below(Interest interest) {
   const Next::Frame frame;
-  return (frame.occupied & ~frame.hidden & ~ignoring) == 0 && runs_only_torch(keys);
+  for (Places left = frame.occupied & ~frame.hidden; left != 0; left &= left - 1) {
+    if (frame.at(std::countr_zero(left)).interest() >= interest) return false;
+  }
+  return true;
 }
 
 void Next::operator()(Call& call) const {
@@ -83,8 +83,7 @@ void Next::operator()(Call& call) const {
 }
 
 void Next::opaque(Call& call) const {
-  const auto show = c10::make_scope_exit([this, outer = frame_.hidden] { frame_.hidden = outer; });
-  frame_.hidden |= only(place_);
+  const HiddenFrom inner_calls(place_);
   (*this)(call);
 }
 
@@ -103,12 +102,8 @@ InstalledLayer::~InstalledLayer() {
     installed_places &= ~only(place_);
 }
 
-HiddenFrom::HiddenFrom(Place place) : outer_(hidden_places) {
-  hidden_places |= only(place);
-}
-
-HiddenFrom::~HiddenFrom() {
-  hidden_places = outer_;
+HiddenFrom::HiddenFrom(Place place) : hidden_(hidden_places), outer_(hidden_) {
+  hidden_ |= only(place);
 }
 
 void intercept_this_thread() {

@@ -56,24 +56,32 @@ constexpr Places only(Place place) {
   return Places{1} << static_cast<unsigned>(place);
 }
 
-/// The layers that ignore a self-contained call which writes nothing and uses no prepared model.
-inline constexpr Places kIgnoreOrdinaryCalls =
-    only(Place::kAnnounceCollective) | only(Place::kParameters) | only(Place::kLaunchCollective);
+/// The calls that a layer acts on; each value includes those before it. A layer may be given others
+/// too, and passes them to `next.ignore`. A call that no layer acts on may bypass the stack.
+enum class Interest : uint8_t {
+  /// Calls that write, read a storage with a descriptor, or are not self-contained.
+  kWritesAndDescriptors,
+  /// Calls whose tensors differ in dtype, or may come to under autocast.
+  kMixedDtypes,
+  kAllCalls,
+};
 
 class Next;
 
-/// Its methods are called on any intercepted thread that it applies to, autograd's included.
+/// Its methods may be called on several threads at once: on the program's and on autograd's.
 class Layer {
  public:
-  explicit Layer(Place place) : place_(place) {}
+  explicit Layer(Place place, Interest interest = Interest::kAllCalls)
+      : place_(place), interest_(interest) {}
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
   virtual ~Layer() = default;
 
   Place place() const { return place_; }
+  Interest interest() const { return interest_; }
 
-  /// Must leave the call's results on its stack: by `next`, or else by `call.finish`. It may
-  /// rewrite the arguments first, and may call `next` on many calls of its own making.
+  /// Must give the call its results: by `next`, or else by `call.finish`. It may rewrite
+  /// the arguments first, and may call `next` on many calls of its own making.
   virtual void run(Call& call, const Next& next) = 0;
   /// Hooks for a tensor that autograd is about to save, or null. The user's hooks win, and then the
   /// highest layer's. They are asked for only after `intercept_saved_tensors`.
@@ -83,6 +91,7 @@ class Layer {
 
  private:
   Place place_;
+  Interest interest_;
 };
 
 /// The layers below one, and then torch. Valid during that layer's `run`.
@@ -104,11 +113,12 @@ class Next {
   Place place_;
 };
 
-/// While one lives, `layer` is in the stack of every intercepted thread. Several may hold the same
-/// layer, which must never be destroyed, as another thread may still be running it.
+/// While one lives, `layer` is in the stack of every thread that has called `intercept_this_thread`.
+/// Several may hold the same layer, which must never be destroyed, as another thread may still be
+/// running it.
 class InstalledLayer {
  public:
-  explicit InstalledLayer(Layer& layer);
+  [[nodiscard]] explicit InstalledLayer(Layer& layer);
   InstalledLayer(const InstalledLayer&) = delete;
   InstalledLayer& operator=(const InstalledLayer&) = delete;
   ~InstalledLayer();
@@ -128,20 +138,20 @@ Type& process_layer() {
 /// keeps its own operators from coming back to it.
 class HiddenFrom {
  public:
-  explicit HiddenFrom(Place place);
+  [[nodiscard]] explicit HiddenFrom(Place place);
   HiddenFrom(const HiddenFrom&) = delete;
   HiddenFrom& operator=(const HiddenFrom&) = delete;
-  ~HiddenFrom();
+  ~HiddenFrom() { hidden_ = outer_; }
 
  private:
+  Places& hidden_;
   Places outer_;
 };
 
 /// The dispatcher's fallback: hands a call to the top of the stack.
 void run_layers(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
-/// Whether an ATen call with these keys may bypass the stack, if it writes nothing and none of its
-/// operands has a descriptor or a tangent.
-bool all_layers_ignore(c10::DispatchKeySet keys, bool mixed_dtypes);
+/// Whether every layer that would see this thread's next call has less interest than `interest`.
+bool all_layers_below(Interest interest);
 
 /// From now on, this thread's operators go through the stack. Autograd's threads inherit that.
 void intercept_this_thread();

@@ -22,6 +22,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
     set(&OperatorInfo::stateful, true,
         "_cudnn_rnn miopen_rnn _cudnn_init_dropout_state set_ resize_ resize_as_");
     set(&OperatorInfo::precedes_set_data, true, "_has_compatible_shallow_copy_type");
+    set(&OperatorInfo::makes_dual, true, "_make_dual");
   }
 
  private:

@@ -11,6 +11,7 @@ enum class Role : uint8_t {
   kNoData,
   /// ones_like, with which autograd seeds a backward pass.
   kSeed,
+  /// zero_, the one operator that a placeholder gradient takes.
   kZero,
   /// An embedding's max_norm.
   kRenormRows,
@@ -94,6 +95,8 @@ struct OperatorInfo {
   bool stateful = false;
   /// `tensor.data = other` calls this, and no other operator.
   bool precedes_set_data = false;
+  /// It gives a tensor a forward-mode tangent.
+  bool makes_dual = false;
 
   // The fields below come from the schema.
   bool is_aten = false;

@@ -28,27 +28,27 @@ void zero_gradients(Call& call, const WeightUses& gradients) {
   if (call.info.result_count == 0) call.finish({});
 }
 
-/// Keeps weights unsharded while it lives, if `take` has been called.
-class Pins {
+/// Keeps weights unsharded while it lives.
+class Unsharded {
  public:
-  explicit Pins(const WeightUses& uses) : uses_(uses) {}
-  Pins(const Pins&) = delete;
-  Pins& operator=(const Pins&) = delete;
-  ~Pins() {
-    for (size_t i = 0; i < pinned_; ++i)
-      uses_[i].params->weights().residency().reshard(uses_[i].parameter);
-  }
-
-  void take() {
-    for (; pinned_ < uses_.size(); ++pinned_) {
-      uses_[pinned_].params->weights().residency().unshard(uses_[pinned_].parameter);
+  // Delegating makes the destructor run if an `unshard` throws.
+  explicit Unsharded(const WeightUses& uses) : Unsharded() {
+    for (const WeightUse& use : uses) {
+      use.params->weights().residency().unshard(use.parameter);
+      uses_ = {uses.data(), uses_.size() + 1};
     }
+  }
+  Unsharded(const Unsharded&) = delete;
+  Unsharded& operator=(const Unsharded&) = delete;
+  ~Unsharded() {
+    for (const WeightUse& use : uses_) use.params->weights().residency().reshard(use.parameter);
   }
 
  private:
-  const WeightUses& uses_;
+  Unsharded() = default;
+
   WeightReadLock lock_;
-  size_t pinned_ = 0;
+  std::span<const WeightUse> uses_;
 };
 
 void start_edits(const OperatorInfo& info, const WeightUses& uses) {
@@ -80,8 +80,7 @@ void note_copies(const Call& call, const WeightUses& uses) {
 void write_weights(Call& call, const Next& next, const WeightUses& uses) {
   start_edits(call.info, uses);
   note_copies(call, uses);
-  Pins pins(uses);
-  pins.take();
+  const Unsharded unsharded(uses);
   const size_t written = std::ranges::count_if(
       call.operands(), [](const Operand& each) { return each.usage >= Usage::kUpdate; });
   if (!call.info.communicates() && ExactWrite::applies(uses, written)) {
@@ -104,8 +103,7 @@ void read_weights(Call& call, const Next& next, const WeightUses& uses) {
       use.params->buffer_backup().take();
   }
   note_copies(call, uses);
-  Pins pins(uses);
-  pins.take();
+  const Unsharded unsharded(uses);
   // Others may copy a weight inside, as `hstack` does, or write one that their schema does not
   // name.
   const bool only_reads =

@@ -10,7 +10,7 @@ namespace aliquot {
 /// `generate()`, and C++ modules have none.
 class ParameterLayer final : public Layer {
  public:
-  ParameterLayer() : Layer(Place::kParameters) {}
+  ParameterLayer() : Layer(Place::kParameters, Interest::kWritesAndDescriptors) {}
 
   void run(Call& call, const Next& next) override;
 };

@@ -11,6 +11,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "internals/flat_view.h"
 
 namespace aliquot {
 namespace {
@@ -58,7 +59,7 @@ void sum_on_device(const DeviceKernels& kernels, const Values& out,
 
 at::Tensor part(const at::Tensor& flat, Range range) {
   if (range.size() == flat.numel()) return flat;
-  return flat.narrow(0, range.empty() ? 0 : range.begin, range.size());
+  return flat_view(flat, range.empty() ? 0 : range.begin, range.size());
 }
 
 Values Values::part(Range range) const {

@@ -31,7 +31,6 @@ GradientQueue::GradientQueue(Shards& shards)
 void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int sparse_dims,
                         bool last) {
   if (gradient.numel() == 0) return;
-  const Stopwatch watch(shards_.times().reduce);
   // The holes that gradients leave in the heap would add up to what offloading is to save.
   if (gradient.is_cpu() && shards_.store().is_offloaded(StateKind::kGradients)) {
     trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
@@ -52,8 +51,12 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   batch->gradients[parameter] = {std::move(gradient), sparse_dims,
                                  shards_.store().ledger()->record(Kind::kBuffers, bytes, true),
                                  Recorder::hold(&shards_, "to be summed", parameter)};
-  if (batch->gradients.size() == expected_[unit]) send(batch);
+  const bool complete = batch->gradients.size() == expected_[unit];
+  const int64_t waiting = total_bytes(open_);
+  if (!complete && waiting <= layout_.unit_bytes() && waiting + total_bytes(sent_) <= budget_) return;
 
+  const Stopwatch watch(shards_.times().reduce);
+  if (complete) send(batch);
   // A unit with an unused parameter is never complete.
   while (total_bytes(open_) > layout_.unit_bytes()) {
     send(std::max_element(open_.begin(), open_.end(),
@@ -98,6 +101,7 @@ void GradientQueue::prepare_local(int parameter) {
 
 void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, double factor,
                                 int sparse_dims) {
+  const Stopwatch watch(shards_.times().reduce);
   ShardStore& store = shards_.store();
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   Local& local = local_[parameter];
