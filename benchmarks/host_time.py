@@ -10,7 +10,6 @@ import argparse
 import copy
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
@@ -59,15 +58,14 @@ def main() -> None:
         model, torch.optim.AdamW(model.parameters(), lr=1e-5), stage=arguments.stage
     )
 
-    # A thread that has never called Aliquot is not intercepted.
-    with ThreadPoolExecutor(1) as untouched:
-        turns = [
-            (
-                untouched.submit(time_step, plain, optimizer, tokens).result(),
-                time_step(*prepared, tokens),
-            )
-            for _ in range(WARM_UP + arguments.steps)
-        ][WARM_UP:]
+    # Both run on this thread, as threads differ by several percent in their heap and their core.
+    intercept_key = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("DeferredInit"))
+    turns = []
+    for _ in range(WARM_UP + arguments.steps):
+        with torch._C._ExcludeDispatchKeyGuard(intercept_key):
+            without_engine = time_step(plain, optimizer, tokens)
+        turns.append((without_engine, time_step(*prepared, tokens)))
+    del turns[:WARM_UP]
     print("| | Plain, ms | Aliquot, ms | Ratio |\n|---|---|---|---|")
     for column, name in enumerate(("Forward and backward", "With fused AdamW's step")):
         pairs = [(bare[column], ours[column]) for bare, ours in turns]

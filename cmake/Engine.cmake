@@ -34,6 +34,8 @@ target_compile_definitions(aliquot PRIVATE ${torch_definitions})
 target_link_libraries(aliquot PUBLIC Aliquot::torch PRIVATE Threads::Threads aliquot_cuda)
 # Torch has a CUDA runtime of its own, which may be of another version.
 target_link_options(aliquot PRIVATE -Wl,--exclude-libs,libcudart_static.a)
+# Every operator passes through many short functions, which would otherwise be called through the PLT.
+target_compile_options(aliquot PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden -fno-plt)
 # at::parallel_for is inline OpenMP. The runtime that is loaded is the one that torch ships.
 target_compile_options(aliquot PRIVATE -fopenmp)
 target_link_options(aliquot PRIVATE -fopenmp)

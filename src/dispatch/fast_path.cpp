@@ -67,9 +67,9 @@ struct FastPath<Operator, at::Tensor(Parameters...)> {
     // A composite view, such as `reshape`, may go on to copy.
     static const bool kReads = !info_of(kHandle).is_view || info_of(kHandle).is_composite;
     ArgumentTraits traits;
-    (traits.add(arguments), ...);
+    if (kReads) (traits.add(arguments), ...);
     const bool may_cast = traits.mixed || keys.has_any(c10::autocast_dispatch_keyset);
-    if ((kReads && traits.descriptor) || !runs_only_torch(keys) ||
+    if (traits.descriptor || !runs_only_torch(keys) ||
         !all_layers_below(may_cast ? Interest::kMixedDtypes : Interest::kAllCalls)) {
       torch::jit::Stack stack;
       stack.reserve(sizeof...(arguments));
