@@ -67,8 +67,9 @@ endef
 test-cpp: $(VENV)/.dependencies
 	$(call cpp_tests,core,)
 
-# Tests that start whole jobs mostly wait, so those on long-lived ranks run beside them.
-POOLED := (ranks or hosts or named_hosts or cmake)
+# Tests of whole jobs and of several hosts mostly wait, so those on one host's long-lived ranks run
+# beside them.
+POOLED := (ranks or cmake)
 test-python: setup
 	@# Hundreds of processes import these, and PYTHONDONTWRITEBYTECODE may be set.
 	@$(BIN)/python -m compileall -q python tests/python

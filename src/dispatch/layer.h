@@ -113,9 +113,9 @@ class Next {
   Place place_;
 };
 
-/// While one lives, `layer` is in the stack of every thread that has called `intercept_this_thread`.
-/// Several may hold the same layer, which must never be destroyed, as another thread may still be
-/// running it.
+/// While one lives, `layer` is in the stack of every thread that has called
+/// `intercept_this_thread`. Several may hold the same layer, which must never be destroyed, as
+/// another thread may still be running it.
 class InstalledLayer {
  public:
   [[nodiscard]] explicit InstalledLayer(Layer& layer);

@@ -53,7 +53,8 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
                                  Recorder::hold(&shards_, "to be summed", parameter)};
   const bool complete = batch->gradients.size() == expected_[unit];
   const int64_t waiting = total_bytes(open_);
-  if (!complete && waiting <= layout_.unit_bytes() && waiting + total_bytes(sent_) <= budget_) return;
+  if (!complete && waiting <= layout_.unit_bytes() && waiting + total_bytes(sent_) <= budget_)
+    return;
 
   const Stopwatch watch(shards_.times().reduce);
   if (complete) send(batch);

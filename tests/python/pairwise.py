@@ -1,8 +1,9 @@
 """Draws from a test's cases so that every pair of values is still run together.
 
-The axes are the job's size, the stage, the transport, and all the test's own arguments as one. On
-one rank the stage and the transport change little, so a case there covers no pair with them, unless
-the test has no other size. Ties are broken by the test's name, so tests differ in their triples.
+The axes are the job's size, the stage, the transport, and each of the test's own arguments; every
+combination of those arguments also runs once. On one rank the stage and the transport change little,
+so a case there covers no pair with them, unless the test has no other size. Ties are broken by the
+test's name, so tests differ in their triples.
 """
 
 import itertools
@@ -14,12 +15,12 @@ CROSSED = ("job_size", "stage", "transport")
 def pairs_of(values, alone_counts):
     """`values` has a case's arguments by name, as hashable stand-ins."""
     own = tuple(value for name, value in values.items() if name not in CROSSED)
-    axes = [("own", own)] + [(name, values[name]) for name in CROSSED if name in values]
+    axes = list(values.items())
     if values.get("job_size") == 1:
         idle = ("transport",) if alone_counts else ("stage", "transport")
-        pairs = {(("job_size", 1), axis) for axis in axes if axis[0] != "transport"}
+        pairs = {own} | {(("job_size", 1), axis) for axis in axes if axis[0] != "transport"}
         return pairs | set(itertools.combinations([a for a in axes if a[0] not in idle], 2))
-    return set(itertools.combinations(axes, 2)) | {(axis,) for axis in axes}
+    return {own} | set(itertools.combinations(axes, 2)) | {(axis,) for axis in axes}
 
 
 def draw(cases):
