@@ -20,7 +20,6 @@ add_library(aliquot_core STATIC
   src/schedule/program.cpp
   src/schedule/simulate.cpp
   src/schedule/async_schedule.cpp
-  src/schedule/verify.cpp
   src/schedule/warm_up.cpp
   src/solver/budget.cpp
   src/solver/chain.cpp

@@ -29,7 +29,7 @@ struct ProgramTimes {
   std::vector<std::vector<TimedPass>> passes;
 };
 
-/// `times` is by stage. The programs must be ones that `verify_programs` accepts.
+/// `times` is by stage. The programs must be complete, and free of deadlock.
 ProgramTimes time_programs(const PipelineShape& shape, const std::vector<Program>& programs,
                            const std::vector<PassTimes>& times);
 

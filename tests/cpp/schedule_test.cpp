@@ -10,12 +10,11 @@
 #include "schedule/async_schedule.h"
 #include "schedule/hasten.h"
 #include "schedule/simulate.h"
-#include "schedule/verify.h"
+#include "verify_programs.h"
 
 namespace aliquot {
 namespace {
 
-using enum Action::Kind;
 using enum Schedule;
 using Programs = std::vector<Program>;
 

@@ -1,4 +1,4 @@
-#include "schedule/verify.h"
+#include "verify_programs.h"
 
 #include <algorithm>
 #include <array>
@@ -23,7 +23,6 @@ std::string describe_action(const Action& action) {
 
 /// The other end of a send or a receive; any other action itself.
 Action other_end(const Action& action) {
-  using enum Action::Kind;
   switch (action.kind) {
     case kSendActivations:
       return {kReceiveActivations, action.stage + 1, action.micro_batch};
@@ -39,8 +38,6 @@ Action other_end(const Action& action) {
 }
 
 class StrictRun {
-  using enum Action::Kind;
-
  public:
   StrictRun(const PipelineShape& shape, int64_t micro_batches)
       : shape_(shape),

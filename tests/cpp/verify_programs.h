@@ -6,6 +6,8 @@
 
 namespace aliquot {
 
+using enum Action::Kind;
+
 enum class Directions : uint8_t { kForward, kBoth };
 
 /// Throws Error, saying what is wrong, unless the programs run each pass of each micro-batch once,
