@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "schedule/warm_up.h"
 
 namespace aliquot {
 
@@ -12,18 +11,15 @@ AsyncSchedule::AsyncSchedule(Schedule schedule, PipelineShape shape, bool vertic
     : schedule_(schedule), shape_(std::move(shape)), vertical_sync_(vertical_sync) {
   if (!is_asynchronous(schedule)) fail("a synchronous schedule has steps; use make_programs");
   check_shape(schedule, shape_);
-  warm_ups_ = warm_ups(shape_);
+  leads_ = leads_of(shape_);
   owed_.resize(shape_.pipeline_ranks());
 }
 
 std::vector<Program> AsyncSchedule::feed(int64_t count) {
+  if (schedule_ == Schedule::kPipeDream2BW && count > 0) return lower(shape_, take_batch(count));
+  // One at a time, so that where a receive is placed does not depend on `count`.
   std::vector<Program> programs(shape_.workers());
-  if (schedule_ == Schedule::kPipeDream) {
-    // One at a time, so that where a receive is placed does not depend on `count`.
-    for (int64_t taken = 0; taken < count; ++taken) lower(shape_, take_micro_batch(), programs);
-  } else if (count > 0) {
-    lower(shape_, take_batch(count), programs);
-  }
+  while (count-- > 0) programs = lower(shape_, take_micro_batch(), std::move(programs));
   return programs;
 }
 
@@ -37,9 +33,7 @@ std::vector<Program> AsyncSchedule::drain() {
     repay(pipeline_rank, 0, orders);
   }
   fed_ = batches_ = 0;
-  std::vector<Program> programs(shape_.workers());
-  lower(shape_, orders, programs);
-  return programs;
+  return lower(shape_, orders);
 }
 
 int64_t AsyncSchedule::oldest_version(int pipeline_rank) const {
@@ -47,9 +41,9 @@ int64_t AsyncSchedule::oldest_version(int pipeline_rank) const {
   // All the replicas in a round use one version.
   const int replicas = shape_.replicas[pipeline_rank];
   const int64_t first = fed_ - fed_ % replicas;
-  const int leader = vertical_sync_ ? 0 : pipeline_rank;
-  const int64_t updates = std::max<int64_t>(0, first / shape_.replicas[leader] - warm_ups_[leader]);
-  return updates * shape_.replicas[leader] / replicas;
+  const Lead leader = leads_[vertical_sync_ ? 0 : pipeline_rank];
+  const int64_t updates = std::max<int64_t>(0, first / leader.replicas - leader.warm_up);
+  return updates * leader.replicas / replicas;
 }
 
 Orders AsyncSchedule::take_micro_batch() {
@@ -60,7 +54,7 @@ Orders AsyncSchedule::take_micro_batch() {
         {Action::Kind::kForward, pipeline_rank, fed_, end, oldest_version(pipeline_rank)});
     const int replicas = shape_.replicas[pipeline_rank];
     if (end % replicas == 0) owed_[pipeline_rank].push_back({end - replicas, end, true});
-    repay(pipeline_rank, warm_ups_[pipeline_rank], orders);
+    repay(pipeline_rank, leads_[pipeline_rank].warm_up, orders);
   }
   fed_ = end;
   return orders;
@@ -84,7 +78,7 @@ Orders AsyncSchedule::take_batch(int64_t count) {
       orders[pipeline_rank].push_back(
           {Action::Kind::kForward, pipeline_rank, first, round_end, oldest_version(pipeline_rank)});
       owed_[pipeline_rank].push_back({first, round_end, round_end == end});
-      repay(pipeline_rank, warm_ups_[pipeline_rank], orders);
+      repay(pipeline_rank, leads_[pipeline_rank].warm_up, orders);
     }
   }
   fed_ = end;

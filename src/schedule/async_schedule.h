@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "schedule/lower.h"
-#include "schedule/program.h"
+#include "schedule/warm_up.h"
 
 namespace aliquot {
 
@@ -45,7 +45,7 @@ class AsyncSchedule {
   PipelineShape shape_;
   bool vertical_sync_;
   /// By pipeline rank.
-  std::vector<int64_t> warm_ups_;
+  std::vector<Lead> leads_;
   std::vector<std::deque<Owed>> owed_;
   int64_t fed_ = 0;
   /// Of 2BW: how many batches have come, and the rounds of the latest.

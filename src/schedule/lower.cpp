@@ -40,7 +40,9 @@ void append_round(const PipelineShape& shape, const PassRound& round,
 
 }  // namespace
 
-void lower(const PipelineShape& shape, const Orders& orders, std::vector<Program>& programs) {
+std::vector<Program> lower(const PipelineShape& shape, const Orders& orders,
+                           std::vector<Program> programs) {
+  programs.resize(shape.workers());
   // By stage and direction: the first micro-batch that has yet to be sent to it.
   std::vector<int64_t> unsent(2 * size_t(shape.stages()), std::numeric_limits<int64_t>::max());
   const auto unsent_to = [&](int stage, const PassRound& round) -> int64_t* {
@@ -65,7 +67,7 @@ void lower(const PipelineShape& shape, const Orders& orders, std::vector<Program
       tick.push_back(&round);
       ++done[pipeline_rank];
     }
-    if (finished) return;
+    if (finished) return programs;
     if (tick.empty()) fail("the stages of a schedule wait for each other");
     for (const PassRound* round : tick) {
       append_round(shape, *round, programs);

@@ -18,11 +18,12 @@ struct PassRound {
 /// The order of computation, by pipeline rank. A stage takes its micro-batches in order, both ways.
 using Orders = std::vector<std::vector<PassRound>>;
 
-/// Appends to `programs`, which are by worker, and adds the sends, receives and kSitOut actions.
+/// By worker: `programs`, continued with `orders` and their sends, receives and kSitOut actions.
 /// Passes that come before those in `orders` count as done.
 ///
 /// It runs the rounds on a simulated clock, and the sender places the matching receive. So every
 /// program is a part of one sequence, in which a transfer is one event, and none can deadlock.
-void lower(const PipelineShape& shape, const Orders& orders, std::vector<Program>& programs);
+std::vector<Program> lower(const PipelineShape& shape, const Orders& orders,
+                           std::vector<Program> programs = {});
 
 }  // namespace aliquot

@@ -3,70 +3,44 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <optional>
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "schedule/lower.h"
 #include "schedule/warm_up.h"
 
 namespace aliquot {
 namespace {
 
-/// One pipeline rank's order, as it is written. Rounds with no micro-batch are left out.
-struct OrderWriter {
-  int64_t rounds() const { return (micro_batches + replicas - 1) / replicas; }
-
-  void add(Action::Kind kind, int64_t round, int64_t chunk = 0) {
-    if (round < 0 || round >= rounds()) return;
-    order.push_back({kind, static_cast<int>(chunk) * pipeline_ranks + pipeline_rank,
-                     round * replicas, std::min((round + 1) * replicas, micro_batches)});
-  }
-
-  int pipeline_ranks;
-  int pipeline_rank;
-  int replicas;
-  int64_t micro_batches;
-  std::vector<PassRound>& order;
-};
-
-void write_accumulation(OrderWriter& order, int chunks) {
-  for (int64_t round = 0; round < order.rounds(); ++round) {
-    for (int chunk = 0; chunk < chunks; ++chunk) order.add(Action::Kind::kForward, round, chunk);
-    for (int chunk = chunks; chunk-- > 0;) order.add(Action::Kind::kBackward, round, chunk);
-  }
-}
-
-/// GPipe is 1F1B with a warm-up as long as the step.
-void write_alternation(OrderWriter& order, int64_t held) {
-  for (int64_t round = 0; round < order.rounds() + held; ++round) {
-    order.add(Action::Kind::kBackward, round - held);
-    order.add(Action::Kind::kForward, round);
-  }
-}
-
-/// ZB-H1: 1F1B with each dW put off for as long as the memory allows.
-void write_zero_bubble(OrderWriter& order, int64_t warm_up, int64_t held) {
-  for (int64_t round = 0; round < order.rounds() + held; ++round) {
-    order.add(Action::Kind::kBackwardWeight, round - held);
-    order.add(Action::Kind::kForward, round);
-    order.add(Action::Kind::kBackwardInput, round - warm_up);
-  }
-}
-
-/// Megatron's order takes `pipeline_ranks` rounds through each chunk at a time. A last group that
-/// is not full keeps the places of those it lacks, as closing the gaps can deadlock.
-void write_interleaving(OrderWriter& order, int pipeline_ranks, int chunks, int64_t held) {
-  const int group = pipeline_ranks * chunks;
-  const auto round = [&](int64_t step) {
-    return step / group * pipeline_ranks + step % pipeline_ranks;
+/// One pipeline rank's order under any synchronous schedule: forward passes run `held` ahead of the
+/// ends of their backward passes. That is 1F1B, and GPipe if `held` is as long as the step. With
+/// `input_lag` it is ZB-H1: dI follows that far behind its forward pass, and only dW waits longer.
+///
+/// Interleaved stages go in Megatron's order, `pipeline_ranks` rounds through each chunk at a time.
+/// A last group that is not full keeps the places of those it lacks: closing the gaps can deadlock.
+std::vector<PassRound> order_passes(const PipelineShape& shape, int pipeline_rank,
+                                    int64_t micro_batches, int64_t held,
+                                    std::optional<int64_t> input_lag) {
+  using enum Action::Kind;
+  const int ranks = shape.pipeline_ranks();
+  const int replicas = shape.replicas[pipeline_rank];
+  std::vector<PassRound> order;
+  const auto add = [&](Action::Kind kind, int64_t step) {
+    const int64_t first = (step / shape.stages() * ranks + step % ranks) * replicas;
+    if (step < 0 || first >= micro_batches) return;
+    const auto nth = static_cast<int>(step % shape.stages() / ranks);
+    const int chunk = kind == kForward ? nth : shape.chunks - 1 - nth;
+    order.push_back(
+        {kind, chunk * ranks + pipeline_rank, first, std::min(first + replicas, micro_batches)});
   };
-  const auto chunk = [&](int64_t step) { return step % group / pipeline_ranks; };
-  const int64_t steps = (order.rounds() + pipeline_ranks - 1) / pipeline_ranks * group;
-  for (int64_t step = 0; step < steps + held; ++step) {
-    if (step >= held) {
-      order.add(Action::Kind::kBackward, round(step - held), chunks - 1 - chunk(step - held));
-    }
-    order.add(Action::Kind::kForward, round(step), chunk(step));
+  const int64_t rounds = (micro_batches + replicas - 1) / replicas;
+  for (int64_t step = 0; step < round_up(rounds, ranks) * shape.chunks + held; ++step) {
+    add(input_lag ? kBackwardWeight : kBackward, step - held);
+    add(kForward, step);
+    if (input_lag) add(kBackwardInput, step - *input_lag);
   }
+  return order;
 }
 
 }  // namespace
@@ -113,24 +87,14 @@ std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape
   if (is_asynchronous(schedule))
     fail("an asynchronous schedule has no steps; use an AsyncSchedule");
   const std::vector<int64_t> held = passes_in_flight(schedule, shape, micro_batches);
-  const std::vector<int64_t> warm_up = warm_ups(shape);
+  const std::vector<Lead> leads = leads_of(shape);
   Orders orders(shape.pipeline_ranks());
-  for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
-    OrderWriter order{shape.pipeline_ranks(), pipeline_rank, shape.replicas[pipeline_rank],
-                      micro_batches, orders[pipeline_rank]};
-    if (shape.pipeline_ranks() == 1) {
-      write_accumulation(order, shape.chunks);
-    } else if (shape.chunks > 1) {
-      write_interleaving(order, shape.pipeline_ranks(), shape.chunks, held[pipeline_rank]);
-    } else if (schedule == Schedule::kZeroBubble && pipeline_rank > 0) {
-      write_zero_bubble(order, warm_up[pipeline_rank], held[pipeline_rank]);
-    } else {
-      write_alternation(order, held[pipeline_rank]);
-    }
+  for (int rank = 0; rank < shape.pipeline_ranks(); ++rank) {
+    const bool split = schedule == Schedule::kZeroBubble && rank > 0;
+    orders[rank] = order_passes(shape, rank, micro_batches, held[rank],
+                                split ? std::optional(leads[rank].warm_up) : std::nullopt);
   }
-  std::vector<Program> programs(shape.workers());
-  lower(shape, orders, programs);
-  return programs;
+  return lower(shape, orders);
 }
 
 std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_batches) {
@@ -145,21 +109,17 @@ std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_b
       }
     }
   }
-  std::vector<Program> programs(shape.workers());
-  lower(shape, orders, programs);
-  return programs;
+  return lower(shape, orders);
 }
 
 std::vector<int64_t> passes_in_flight(Schedule schedule, const PipelineShape& shape,
                                       int64_t micro_batches) {
   check_shape(schedule, shape);
-  const std::vector<int64_t> warm_up = warm_ups(shape);
-  std::vector<int64_t> passes(shape.pipeline_ranks());
-  for (int pipeline_rank = 0; pipeline_rank < shape.pipeline_ranks(); ++pipeline_rank) {
-    passes[pipeline_rank] =
-        passes_held(schedule, shape.pipeline_ranks(), shape.chunks, pipeline_rank,
-                    {shape.replicas[pipeline_rank], warm_up[pipeline_rank]}, micro_batches);
-  }
+  const std::vector<Lead> leads = leads_of(shape);
+  const int ranks = shape.pipeline_ranks();
+  std::vector<int64_t> passes(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    passes[rank] = passes_held(schedule, ranks, shape.chunks, rank, leads[rank], micro_batches);
   return passes;
 }
 

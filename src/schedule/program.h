@@ -91,7 +91,7 @@ using Program = std::vector<Action>;
 
 /// By worker: one step of a synchronous schedule. Any count will do, 0 too. A stage takes its
 /// micro-batches in order, both ways. Zero-bubble does not split the first stage's backward passes,
-/// as no one waits for their dI. On one pipeline rank all schedules are plain accumulation.
+/// as no one waits for their dI. With one stage all schedules are plain accumulation.
 std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape,
                                    int64_t micro_batches);
 

@@ -13,14 +13,11 @@ Lead Lead::before(int earlier_replicas) const {
   return {earlier_replicas, 1 + (ahead + earlier_replicas - 1) / earlier_replicas};
 }
 
-std::vector<int64_t> warm_ups(const PipelineShape& shape) {
-  std::vector<int64_t> rounds(shape.pipeline_ranks());
-  Lead lead{shape.replicas.back()};
-  for (int pipeline_rank = shape.pipeline_ranks() - 2; pipeline_rank >= 0; --pipeline_rank) {
-    lead = lead.before(shape.replicas[pipeline_rank]);
-    rounds[pipeline_rank] = lead.warm_up;
-  }
-  return rounds;
+std::vector<Lead> leads_of(const PipelineShape& shape) {
+  std::vector<Lead> leads(shape.pipeline_ranks(), {shape.replicas.back()});
+  for (int rank = shape.pipeline_ranks() - 1; rank-- > 0;)
+    leads[rank] = leads[rank + 1].before(shape.replicas[rank]);
+  return leads;
 }
 
 int64_t passes_held(Schedule schedule, int pipeline_ranks, int chunks, int pipeline_rank, Lead lead,

@@ -16,8 +16,8 @@ struct Lead {
   Lead before(int earlier_replicas) const;
 };
 
-/// By pipeline rank: the rounds of 1F1B's warm-up.
-std::vector<int64_t> warm_ups(const PipelineShape& shape);
+/// By pipeline rank.
+std::vector<Lead> leads_of(const PipelineShape& shape);
 
 /// The most stage passes that a worker at `pipeline_rank` holds at once.
 int64_t passes_held(Schedule schedule, int pipeline_ranks, int chunks, int pipeline_rank, Lead lead,

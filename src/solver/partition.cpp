@@ -252,14 +252,12 @@ std::optional<Partition> priced_search(const LayerChain& chain, const PartitionR
   std::optional<Partition> found = CutSearch(chain, request, goal).run();
   if (!found) return found;
   const PipelineShape shape{found->replicas, request.chunks};
-  const std::vector<int64_t> warm_up = warm_ups(shape);
+  const std::vector<Lead> leads = leads_of(shape);
   LayerSpans spans(chain);
   found->seconds.resize(shape.stages());
   found->bytes.resize(shape.stages());
   for (int stage = 0; stage < shape.stages(); ++stage) {
-    const int pipeline_rank = shape.position_of(stage);
-    const StagePrices prices(request, stage,
-                             {shape.replicas[pipeline_rank], warm_up[pipeline_rank]});
+    const StagePrices prices(request, stage, leads[shape.position_of(stage)]);
     const size_t end = stage < shape.stages() - 1 ? found->cuts[stage] : chain.layers.size();
     const LayerSpan& span = spans.from(stage > 0 ? found->cuts[stage - 1] : 0)[end];
     found->seconds[stage] = prices.seconds(span);
@@ -280,7 +278,7 @@ std::optional<Partition> quickest_partition(const LayerChain& chain,
 }
 
 /// Checks a request, and fills in `workers`, and `replicas` where there is no choice.
-PartitionRequest settle_request(PartitionRequest request, int layers) {
+PartitionRequest completed_request(PartitionRequest request, int layers) {
   const int stages = request.pipeline_ranks * request.chunks;
   if (stages < 1 || layers < stages) fail(layers, " layers cannot make ", stages, " stages");
   if (!request.replicas.empty()) {
@@ -310,18 +308,19 @@ PartitionRequest settle_request(PartitionRequest request, int layers) {
 }  // namespace
 
 Partition partition(const LayerChain& chain, const PartitionRequest& request) {
-  const PartitionRequest settled = settle_request(request, static_cast<int>(chain.layers.size()));
+  const PartitionRequest complete =
+      completed_request(request, static_cast<int>(chain.layers.size()));
   const auto certain = [](std::optional<Partition> found) {
     if (!found) fail("the layers' times or the bandwidth are not finite");
     return *std::move(found);
   };
   // Without a limit the search need not tell warm-ups apart, and is much the quicker.
-  Partition unlimited = certain(quickest_partition(chain, settled, kAnyBytes));
+  Partition unlimited = certain(quickest_partition(chain, complete, kAnyBytes));
   const int64_t limit = request.memory ? *request.memory / request.chunks : kAnyBytes;
   if (std::ranges::max(unlimited.bytes) <= limit) return unlimited;
-  if (std::optional<Partition> found = quickest_partition(chain, settled, limit)) return *found;
-  const Partition smallest = certain(priced_search(chain, settled, {CutGoal::Measure::kLargest}));
-  return certain(quickest_partition(chain, settled, std::ranges::max(smallest.bytes)));
+  if (std::optional<Partition> found = quickest_partition(chain, complete, limit)) return *found;
+  const Partition smallest = certain(priced_search(chain, complete, {CutGoal::Measure::kLargest}));
+  return certain(quickest_partition(chain, complete, std::ranges::max(smallest.bytes)));
 }
 
 }  // namespace aliquot
