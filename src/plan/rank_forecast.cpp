@@ -211,10 +211,7 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   // Swaps in flight hold at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] +=
       std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu)) / 2;
-  const auto forward = std::ranges::find(one.forward, one.peak);
-  const bool backward = forward == one.forward.end();
-  const auto op = backward ? std::ranges::find(one.backward, one.peak) - one.backward.begin()
-                           : forward - one.forward.begin();
+  const auto [op, backward] = one.peak_moment();
   cost.peak = {peak.total(), peak.by_name(),
                describe_moment(model.layers[model.calls[cost.pass->calls[op]].layer], backward)};
   cost.host_bytes = step.host.total() + (on_cpu ? 0 : in_flight * one.swapped);

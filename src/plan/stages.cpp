@@ -18,27 +18,11 @@ std::vector<bool> staged_values(const ModelTrace& model) {
   return staged;
 }
 
-/// By forward call: what a stage that began with it would have to be sent.
-std::vector<int64_t> bytes_before(const ModelTrace& model, const std::vector<bool>& staged) {
-  std::vector<int> last_read(staged.size(), -1);
-  for (int op = 0; op < model.forward_calls; ++op) {
-    for (const int value : model.trace.operators[op].reads) last_read[value] = op;
-  }
-  std::vector<int64_t> bytes(model.forward_calls + 1);
-  for (size_t value = 0; value < staged.size(); ++value) {
-    if (!staged[value] || last_read[value] < 0) continue;
-    bytes[model.trace.values[value].maker + 1] += model.trace.values[value].bytes;
-    bytes[last_read[value] + 1] -= model.trace.values[value].bytes;
-  }
-  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
-  return bytes;
-}
-
 /// The plan counts the program's operators and the trace has primitives, so each cut is found
 /// again: between the same two weights, where the least crosses.
 std::vector<StageWork> find_stages(const ModelTrace& model, const StagePlan& plan,
                                    const std::vector<bool>& staged) {
-  const std::vector<int64_t> crossing = bytes_before(model, staged);
+  const std::vector<int64_t> crossing = bytes_across_cuts(model.trace, model.forward_calls, staged);
   std::vector<StageWork> stages{{{0, model.forward_calls}}};
   int last_with_weights = -1;
   int uses = 0;

@@ -32,13 +32,8 @@ std::string where_state_is(const Locations& at) {
 }
 
 std::string where_peak_is(const Trace& trace, const Simulator::Outcome& outcome) {
-  const auto in = [&](auto& peaks) {
-    return std::ranges::find(peaks, outcome.peak) - peaks.begin();
-  };
-  if (const auto op = in(outcome.forward); op < std::ssize(outcome.forward)) {
-    return trace.operators[op].name;
-  }
-  return "the backward of " + trace.operators.at(in(outcome.backward)).name;
+  const auto [op, backward] = outcome.peak_moment();
+  return (backward ? "the backward of " : "") + trace.operators.at(op).name;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace aliquot {
 namespace {
@@ -16,33 +17,17 @@ constexpr int kSearchSteps = 12;
 /// of the bytes, the one that the fewest bytes cross.
 std::vector<int> choose_cuts(const Trace& trace) {
   const int count = static_cast<int>(trace.operators.size());
-  std::vector<int> last_read(trace.values.size(), -1);
+  const auto crossing = bytes_across_cuts(trace, count, std::vector(trace.values.size(), true));
   int64_t total = 0;
-  for (int op = 0; op < count; ++op) {
-    for (const int value : trace.operators[op].reads) last_read[value] = op;
-    total += trace.operators[op].result_bytes + 1;
-  }
+  for (const Trace::Operator& op : trace.operators) total += op.result_bytes + 1;
   std::vector<int> cuts{0};
-  std::vector<int64_t> ending(count);
-  int64_t crossing = 0;
-  int64_t narrowest = 0;
   int64_t made = 0;
   int64_t last_stretch = -1;
-  for (int op = 0; op + 1 < count; ++op) {
-    for (const int value : trace.operators[op].makes) {
-      if (last_read[value] <= op) continue;
-      crossing += trace.values[value].bytes;
-      ending[last_read[value]] += trace.values[value].bytes;
-    }
-    crossing -= ending[op];
-    made += trace.operators[op].result_bytes + 1;
-    const int64_t stretch = count <= kMostPieces ? op : made / (total / kMostPieces + 1);
-    if (stretch != last_stretch) cuts.emplace_back();
-    if (stretch != last_stretch || crossing < narrowest) {
-      cuts.back() = op + 1;
-      narrowest = crossing;
-    }
-    last_stretch = stretch;
+  for (int cut = 1; cut < count; ++cut) {
+    made += trace.operators[cut - 1].result_bytes + 1;
+    const int64_t stretch = count <= kMostPieces ? cut : made / (total / kMostPieces + 1);
+    if (std::exchange(last_stretch, stretch) != stretch) cuts.push_back(cut);
+    if (crossing[cut] < crossing[cuts.back()]) cuts.back() = cut;
   }
   cuts.push_back(count);
   return cuts;

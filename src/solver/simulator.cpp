@@ -14,6 +14,12 @@ constexpr double kSecondsToStartAnything = 2e-5;
 
 }  // namespace
 
+std::pair<int64_t, bool> Simulator::Outcome::peak_moment() const {
+  const bool in_backward = std::ranges::count(forward, peak) == 0;
+  const std::vector<int64_t>& peaks = in_backward ? backward : forward;
+  return {std::ranges::find(peaks, peak) - peaks.begin(), in_backward};
+}
+
 Simulator::Simulator(const Trace& trace, double bandwidth)
     : trace_(trace),
       bandwidth_(bandwidth),
@@ -104,9 +110,7 @@ void Simulator::forward(int op, int segment, ActivationPolicy activation_policy)
     for (const int input : traced.reads) claim(input, segment, activation_policy, false);
   }
   for (const int value : traced.saves) {
-    if (state(value).saves++ == 0 && trace_.values[value].freed != Trace::kNever) {
-      outcome_.saved += trace_.values[value].bytes;
-    }
+    ++state(value).saves;
     claim(value, segment, activation_policy, true);
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
 #include "solver/trace.h"
 
@@ -21,8 +22,7 @@ class Simulator {
     /// What stays in memory for these operators while later ones run.
     int64_t carried = 0;
     double seconds = 0;
-    /// Of the saved bytes: all, those made again, and those that go to the tier.
-    int64_t saved = 0;
+    /// Of the saved bytes: those made again, and those that go to the tier.
     int64_t recomputed = 0;
     int64_t swapped = 0;
     int64_t largest_swapped = 0;
@@ -31,6 +31,9 @@ class Simulator {
     std::vector<int64_t> backward = {};
     /// The operators that run again.
     std::vector<Replay> replayed = {};
+
+    /// The first operator at which `peak` is reached, and whether that is in its backward.
+    std::pair<int64_t, bool> peak_moment() const;
   };
 
   /// `trace` must outlive it. `bandwidth` is the tier's, in bytes a second.

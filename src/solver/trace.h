@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 #include <cstdint>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -55,6 +56,26 @@ struct Trace {
   /// The time of the whole pass, forward and backward.
   double seconds = 0;
 };
+
+/// For a cut before each of the first `end` operators: the bytes of the `counted` values that are
+/// made before the cut, and read between it and `end`.
+inline std::vector<int64_t> bytes_across_cuts(const Trace& trace, int end,
+                                              const std::vector<bool>& counted) {
+  std::vector<int> last_read(trace.values.size(), -1);
+  for (int op = 0; op < end; ++op) {
+    for (const int value : trace.operators[op].reads) last_read[value] = op;
+  }
+  std::vector<int64_t> bytes(end + 1);
+  for (int op = 0; op < end; ++op) {
+    for (const int value : trace.operators[op].makes) {
+      if (!counted[value] || last_read[value] <= op) continue;
+      bytes[op + 1] += trace.values[value].bytes;
+      bytes[last_read[value] + 1] -= trace.values[value].bytes;
+    }
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  return bytes;
+}
 
 /// An activation policy: what becomes of the tensors that a run of operators saves for backward.
 struct ActivationPolicy {
