@@ -62,21 +62,9 @@ std::optional<int64_t> least_that(const std::function<bool(int64_t)>& will_do, i
   return enough;
 }
 
-/// The bytes that a rank has for model state, wherever the options let it go.
-double capacity_for_state(const Hardware& hardware, const PlanOptions& options) {
-  const Cluster& cluster = hardware.cluster;
-  auto bytes = static_cast<double>(cluster.device_memory);
-  if (may_offload_to(Location::kHost, hardware, options))
-    bytes += static_cast<double>(cluster.host_memory) / hardware.local_ranks();
-  if (may_offload_to(Location::kDisk, hardware, options))
-    bytes += cluster.disk_space > 0
-                 ? static_cast<double>(cluster.disk_space) / hardware.local_ranks()
-                 : HUGE_VAL;
-  return bytes;
-}
-
-/// Each number of ranks on one host is tried, and then whole hosts.
-int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware hardware,
+/// Tries each number of ranks on one host, and then whole hosts, by changing the search's
+/// `hardware`.
+int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware& hardware,
                  const PlanOptions& options) {
   const int group = options.pipeline.value_or(1) * options.tensor.value_or(1);
   const int host = std::lcm(hardware.cluster.ranks_per_host, group);
@@ -86,7 +74,7 @@ int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware hardwar
   const auto will_do = [&](int64_t ranks) {
     hardware.cluster.ranks = static_cast<int>(ranks);
     return state <= static_cast<double>(ranks) * capacity_for_state(hardware, options) &&
-           search.any_fits(hardware);
+           search.any_fits();
   };
   for (int ranks = group; ranks <= host; ranks += group) {
     if (will_do(ranks)) return ranks;
@@ -103,18 +91,19 @@ int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware hardwar
 Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& options,
              std::string finding) {
   const ModelTrace model = trace_model(source, hardware, options);
-  LayoutSearch search(model, options);
+  LayoutSearch search(model, hardware, options);
   if (options.fewest) {
     hardware.cluster.ranks = fewest_ranks(search, model, hardware, options);
     finding = concat("The fewest ranks that will do: ", hardware.cluster.ranks, ".");
   }
   Plan plan{model.count_parameters(), hardware.cluster};
-  plan.layouts = search.layouts(hardware);
-  plan.model_state_bytes = search.state_bytes(hardware);
+  plan.layouts = search.layouts();
+  plan.model_state_bytes = search.state_bytes();
   present(plan, {source, hardware, options, hardware.overhead_bytes() + model.lasting_bytes,
                  std::move(finding), search.notes()});
   if (options.files.report || options.files.trace) {
-    Timeline timeline = search.picture(hardware, resolve(plan.layouts.front().options));
+    const Config best = resolve(plan.layouts.front().options);
+    Timeline timeline = StepForecaster(search.divide(best)).picture(best);
     timeline.text = plan.text + "\n\n" + timeline.text;
     write_report_files(timeline, options.files);
   }
@@ -152,7 +141,7 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
   const auto fits = [&](int64_t step) {
     const ModelTrace model =
         trace_model(transformer_of(size_at(step - 1), options), untimed, options);
-    return LayoutSearch(model, options).any_fits(untimed);
+    return LayoutSearch(model, untimed, options).any_fits();
   };
   const auto steps = std::llround(std::log(kFewestParametersPlanned / most) / std::log(0.99)) + 2;
   const std::optional<int64_t> step = least_that(fits, 0, steps);

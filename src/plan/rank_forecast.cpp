@@ -129,11 +129,6 @@ BytesMoved RankForecaster::summing_replicas() const {
   return moved * (1.0 / hosts_.ranks());
 }
 
-int64_t RankForecaster::state_bytes(int stage) const {
-  return predict_state(layout_, zero_preset(stage), 0, parallelism_.model.blueprint.moments)
-      .total();
-}
-
 const RankPass& RankForecaster::pass(bool recomputing) {
   recomputing = recomputing && grid_.tensor > 1;
   if (!passes_.contains(recomputing)) {

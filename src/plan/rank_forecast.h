@@ -63,7 +63,7 @@ class RankForecaster {
   RankForecaster(const Parallelism& parallelism, int pipeline_rank);
 
   int rank() const { return rank_; }
-  int64_t state_bytes(int stage) const;
+  const Layout& layout() const { return layout_; }
   Cost cost(const Config& config);
 
  private:

@@ -1,6 +1,7 @@
 #include "plan/search.h"
 
 #include <bit>
+#include <cmath>
 
 #include "base/error.h"
 #include "comm/sequencer.h"
@@ -69,8 +70,16 @@ void check_offload_name(const std::string& name) {
   check_choice("offload", name, c10::fmap(kOffloadChoices, name_of));
 }
 
-bool may_offload_to(Location tier, const Hardware& hardware, const PlanOptions& options) {
-  return has_tier(hardware, tier) && allows_tier(options, tier);
+double capacity_for_state(const Hardware& hardware, const PlanOptions& options) {
+  const Cluster& cluster = hardware.cluster;
+  const auto share = [&](Location tier, double bytes) {
+    const bool usable = has_tier(hardware, tier) && allows_tier(options, tier);
+    return usable ? bytes / hardware.local_ranks() : 0;
+  };
+  const double disk = cluster.disk_space > 0 ? static_cast<double>(cluster.disk_space) : HUGE_VAL;
+  return static_cast<double>(cluster.device_memory) +
+         share(Location::kHost, static_cast<double>(cluster.host_memory)) +
+         share(Location::kDisk, disk);
 }
 
 std::string offload_name(const Options& options) {
@@ -78,17 +87,18 @@ std::string offload_name(const Options& options) {
   return options.offload.value_or("none");
 }
 
-LayoutSearch::LayoutSearch(const ModelTrace& model, const PlanOptions& options)
-    : model_(model), options_(options), specs_(model.blueprint.specs) {
+LayoutSearch::LayoutSearch(const ModelTrace& model, const Hardware& hardware,
+                           const PlanOptions& options)
+    : model_(model), hardware_(hardware), options_(options), specs_(model.blueprint.specs) {
   for (ParameterSpec& spec : specs_) {
     // fp16 has the whole master weight that the paper counts.
     if (options.classic && is_half(spec.format)) spec.format = Format::kF16;
   }
 }
 
-Config LayoutSearch::base(const Hardware& hardware, int pipeline, int tensor) const {
+Config LayoutSearch::base(int pipeline, int tensor) const {
   Options options{
-      .precision = precision_name(hardware.precision), .pipeline = pipeline, .tensor = tensor};
+      .precision = precision_name(hardware_.precision), .pipeline = pipeline, .tensor = tensor};
   if (pipeline > 1) options.schedule = options_.schedule;
   if (tensor > 1) options.tensor_plan = options_.tensor_plan;
   return resolve(options);
@@ -117,9 +127,9 @@ const StagePlan& LayoutSearch::cuts(const Config& config) {
   return cuts_.emplace(config.pipeline.ranks, std::move(plan)).first->second;
 }
 
-Parallelism LayoutSearch::divide(const Hardware& hardware, const Config& config) {
+Parallelism LayoutSearch::divide(const Config& config) {
   check_interrupt();
-  Hosts hosts = hardware.hosts();
+  Hosts hosts = hardware_.hosts();
   Grid grid = make_grid(config, hosts.ranks());
   grid.order_by_host(hosts);
   const int64_t rows = options_.micro_batch * grid.data;
@@ -128,7 +138,7 @@ Parallelism LayoutSearch::divide(const Hardware& hardware, const Config& config)
   TensorShares shares = shares_of(model_, splits(config));
   std::vector<StageWork> stages = divide_into_stages(model_, shares, cuts(config));
   return {model_,
-          hardware,
+          hardware_,
           specs_,
           std::move(hosts),
           {std::move(grid), placements_of(cuts(config), splits(config), config.pipeline.ranks)},
@@ -139,18 +149,18 @@ Parallelism LayoutSearch::divide(const Hardware& hardware, const Config& config)
           (batch + rows - 1) / rows};
 }
 
-std::vector<Config> LayoutSearch::parallelisms(const Hardware& hardware) {
-  const int ranks = hardware.cluster.ranks;
+std::vector<Config> LayoutSearch::parallelisms() {
+  const int ranks = hardware_.cluster.ranks;
   const int fixed = options_.pipeline.value_or(1);
   // What was asked for must be possible. What is only tried need not be.
-  make_grid(base(hardware, fixed, options_.tensor.value_or(1)), ranks);
-  splits(base(hardware, 1, options_.tensor.value_or(1)));
-  cuts(base(hardware, fixed, 1));
+  make_grid(base(fixed, options_.tensor.value_or(1)), ranks);
+  splits(base(1, options_.tensor.value_or(1)));
+  cuts(base(fixed, 1));
   std::vector<Config> found;
-  for (const int tensor : degrees(options_.tensor, ranks / fixed, hardware.local_ranks())) {
+  for (const int tensor : degrees(options_.tensor, ranks / fixed, hardware_.local_ranks())) {
     for (const int pipeline : degrees(options_.pipeline, ranks / tensor, kLongestPipelineTried)) {
       try {
-        const Config config = base(hardware, pipeline, tensor);
+        const Config config = base(pipeline, tensor);
         splits(config);
         cuts(config);
         const int64_t rows = options_.micro_batch * (ranks / tensor / pipeline);
@@ -170,25 +180,24 @@ std::vector<Config> LayoutSearch::parallelisms(const Hardware& hardware) {
   return found;
 }
 
-std::vector<int> LayoutSearch::stages(const Hardware& hardware, const Config& parallelism) const {
+std::vector<int> LayoutSearch::stages(const Config& parallelism) const {
   if (options_.stage) return {*options_.stage};
-  const bool alone = parallelism.pipeline.ranks * parallelism.tensor == hardware.cluster.ranks;
+  const bool alone = parallelism.pipeline.ranks * parallelism.tensor == hardware_.cluster.ranks;
   return alone ? std::vector{3} : std::vector{0, 1, 2, 3};
 }
 
-std::vector<Config> LayoutSearch::memory_options(const Hardware& hardware,
-                                                 const Config& parallelism, int stage) const {
-  const Location swap_tier = hardware.device.is_cpu() ? Location::kDisk : Location::kHost;
+std::vector<Config> LayoutSearch::memory_options(const Config& parallelism, int stage) const {
+  const Location swap_tier = hardware_.device.is_cpu() ? Location::kDisk : Location::kHost;
   std::vector<Config> found;
   for (const OffloadChoice& offload : kOffloadChoices) {
-    if (!is_allowed(offload, options_) || !has_tier(hardware, offload.tier)) continue;
+    if (!is_allowed(offload, options_) || !has_tier(hardware_, offload.tier)) continue;
     for (const std::string& activations : activations_names()) {
       if (options_.activations.value_or(activations) != activations) continue;
       Options options = parallelism.given;
       options.stage = stage;
       options.activations = activations;
       const bool swaps = activation_policy_of(resolve(options)).swap;
-      if (swaps && !has_tier(hardware, swap_tier)) continue;
+      if (swaps && !has_tier(hardware_, swap_tier)) continue;
       if (offload.option != nullptr)
         options.*offload.option = offload.tier == Location::kHost ? "host" : "disk";
       if (offload.tier == Location::kDisk || (swaps && swap_tier == Location::kDisk))
@@ -204,13 +213,13 @@ std::vector<Config> LayoutSearch::memory_options(const Hardware& hardware,
   return found;
 }
 
-std::vector<Forecast> LayoutSearch::layouts(const Hardware& hardware) {
+std::vector<Forecast> LayoutSearch::layouts() {
   std::vector<Forecast> found;
-  for (const Config& parallelism : parallelisms(hardware)) {
+  for (const Config& parallelism : parallelisms()) {
     const bool simplest = found.empty();
-    StepForecaster forecaster(divide(hardware, parallelism));
-    for (const int stage : stages(hardware, parallelism)) {
-      const std::vector<Config> tried = memory_options(hardware, parallelism, stage);
+    StepForecaster forecaster(divide(parallelism));
+    for (const int stage : stages(parallelism)) {
+      const std::vector<Config> tried = memory_options(parallelism, stage);
       std::vector<Forecast> estimates;
       // Offloading and recomputing cost time, so they are tried only if the first does not fit.
       for (size_t i = 0; i < tried.size() && (i == 0 || !estimates.front().fits); ++i)
@@ -223,36 +232,42 @@ std::vector<Forecast> LayoutSearch::layouts(const Hardware& hardware) {
   }
   if (found.empty()) {
     fail<OptionError>(
-        "no layout on ", hardware.cluster.ranks,
+        "no layout on ", hardware_.cluster.ranks,
         " ranks gives each data-parallel rank an equal share of batch=", options_.batch.value_or(0),
-        "; use a multiple of ", options_.micro_batch * hardware.cluster.ranks);
+        "; use a multiple of ", options_.micro_batch * hardware_.cluster.ranks);
   }
   std::ranges::stable_sort(found, is_better);
   return found;
 }
 
-bool LayoutSearch::any_fits(const Hardware& hardware) {
-  std::vector<Config> all = parallelisms(hardware);
+bool LayoutSearch::any_fits() {
+  std::vector<Config> all = parallelisms();
   // The state is spread alike in all, and tensor parallelism leaves the least beside it.
   std::ranges::stable_sort(all, std::greater(), &Config::tensor);
   for (const Config& parallelism : all) {
-    StepForecaster forecaster(divide(hardware, parallelism));
+    StepForecaster forecaster(divide(parallelism));
     // Lower stages only hold more, but for a few buffers.
-    const int stage = stages(hardware, parallelism).back();
-    for (const Config& config : memory_options(hardware, parallelism, stage)) {
+    const int stage = stages(parallelism).back();
+    for (const Config& config : memory_options(parallelism, stage)) {
       if (forecaster.estimate(config).fits) return true;
     }
   }
   return false;
 }
 
-std::array<int64_t, 4> LayoutSearch::state_bytes(const Hardware& hardware) {
-  const Config given = base(hardware, options_.pipeline.value_or(1), options_.tensor.value_or(1));
-  return StepForecaster(divide(hardware, given)).state_bytes();
-}
-
-Timeline LayoutSearch::picture(const Hardware& hardware, const Config& config) {
-  return StepForecaster(divide(hardware, config)).picture(config);
+std::array<int64_t, 4> LayoutSearch::state_bytes() {
+  const Parallelism given =
+      divide(base(options_.pipeline.value_or(1), options_.tensor.value_or(1)));
+  std::array<int64_t, 4> most{};
+  for (int rank = 0; rank < given.shape.pipeline_ranks(); ++rank) {
+    const RankForecaster forecaster(given, rank);
+    for (int stage = 0; stage < std::ssize(most); ++stage) {
+      const Footprint state =
+          predict_state(forecaster.layout(), zero_preset(stage), 0, model_.blueprint.moments);
+      most.at(stage) = std::max(most.at(stage), state.total());
+    }
+  }
+  return most;
 }
 
 }  // namespace aliquot

@@ -1,6 +1,7 @@
 #include "plan/step_forecast.h"
 
 #include "base/error.h"
+#include "base/transformed.h"
 
 namespace aliquot {
 namespace {
@@ -25,20 +26,8 @@ StepForecaster::StepForecaster(Parallelism parallelism) : parallelism_(std::move
     ranks_.emplace_back(parallelism_, rank);
 }
 
-std::array<int64_t, 4> StepForecaster::state_bytes() const {
-  std::array<int64_t, 4> most{};
-  for (const RankForecaster& rank : ranks_) {
-    for (int stage = 0; stage < std::ssize(most); ++stage)
-      most.at(stage) = std::max(most.at(stage), rank.state_bytes(stage));
-  }
-  return most;
-}
-
 StepForecaster::Costs StepForecaster::costs(const Config& config) {
-  Costs all;
-  all.reserve(ranks_.size());
-  for (RankForecaster& rank : ranks_) all.push_back(rank.cost(config));
-  return all;
+  return transformed(ranks_, [&](RankForecaster& rank) { return rank.cost(config); });
 }
 
 Forecast StepForecaster::summarise(const Config& config, const Costs& costs) const {

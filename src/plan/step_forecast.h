@@ -18,8 +18,6 @@ class StepForecaster {
   Forecast forecast(const Config& config);
   /// A timeline for each pipeline rank. A long step is drawn with fewer micro-batches.
   Timeline picture(const Config& config);
-  /// By ZeRO stage: the model state of the rank that has the most.
-  std::array<int64_t, 4> state_bytes() const;
 
  private:
   using Costs = std::vector<RankForecaster::Cost>;
