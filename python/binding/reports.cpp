@@ -8,7 +8,19 @@ namespace {
 
 using Built = std::tuple<NamedTensors, NamedTensors, TensorHints, std::function<at::Tensor()>>;
 
-void bind_plan_settings(py::module_& module) {
+Plan plan_built(const std::function<Built()>& build, const std::string& name,
+                std::optional<int64_t> sequence, const Cluster& cluster,
+                const PlanOptions& options) {
+  const auto describe = [&] {
+    const auto [parameters, buffers, hints, example] = build();
+    return ModelSpec{parameters, buffers, {}, {}, hints, example};
+  };
+  return plan_model({describe, name, sequence, forget_last_error}, cluster, options);
+}
+
+}  // namespace
+
+void bind_reports(py::module_& module) {
   py::class_<ReportFiles>(module, "ReportFiles")
       .def(py::init<std::optional<std::string>, std::optional<std::string>>());
   py::class_<Cluster> cluster(module, "Cluster");
@@ -35,22 +47,6 @@ void bind_plan_settings(py::module_& module) {
       .def_readwrite("offload_dir", &PlanOptions::offload_dir)
       .def_readwrite("fewest", &PlanOptions::fewest)
       .def_readwrite("files", &PlanOptions::files);
-}
-
-Plan plan_built(const std::function<Built()>& build, const std::string& name,
-                std::optional<int64_t> sequence, const Cluster& cluster,
-                const PlanOptions& options) {
-  const auto describe = [&] {
-    const auto [parameters, buffers, hints, example] = build();
-    return ModelSpec{parameters, buffers, {}, {}, hints, example};
-  };
-  return plan_model({describe, name, sequence, forget_last_error}, cluster, options);
-}
-
-}  // namespace
-
-void bind_reports(py::module_& module) {
-  bind_plan_settings(module);
   py::class_<Plan>(module, "Plan")
       .def_readonly("text", &Plan::text)
       .def_readonly("json", &Plan::json);

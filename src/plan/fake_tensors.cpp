@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/functional.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
@@ -30,10 +31,7 @@ FakeTensorLayer* current_fake_layer() {
 }
 
 /// Torch's table of kernels is the process's.
-std::mutex& fake_kernels_mutex() {
-  static std::mutex mutex;
-  return mutex;
-}
+std::mutex fake_kernels_mutex;
 
 bool any_large(Arguments arguments) {
   bool found = false;
@@ -56,13 +54,12 @@ bool must_run(const c10::OperatorHandle& op, Arguments arguments) {
          (!schema.returns().empty() && std::ranges::none_of(schema.returns(), is_tensor));
 }
 
-/// The argument that a result is, if it is one.
-const c10::IValue* argument_for(const c10::FunctionSchema& schema, size_t result,
+/// The argument that `result` is, if it is one.
+const c10::IValue* argument_for(const c10::FunctionSchema& schema, const c10::Argument& result,
                                 Arguments arguments) {
-  const c10::AliasInfo* alias = schema.returns()[result].alias_info();
-  for (size_t i = 0; alias != nullptr && i < arguments.size(); ++i) {
+  for (size_t i = 0; result.alias_info() != nullptr && i < arguments.size(); ++i) {
     const c10::AliasInfo* own = schema.arguments()[i].alias_info();
-    if (own != nullptr && *own == *alias) return &arguments[i];
+    if (own != nullptr && *own == *result.alias_info()) return &arguments[i];
   }
   return nullptr;
 }
@@ -116,7 +113,7 @@ FakeTensorLayer::FakeTensorLayer(std::function<void()> forget_error)
       random_state_(generator_.get_state()) {
   if (current_fake_layer() != nullptr)
     fail("a model that is being planned has called aliquot.plan itself; only build it there");
-  fake_kernels_mutex().lock();
+  fake_kernels_mutex.lock();
   intercept_this_thread();
   // The plan's model is not a prepared one, though it may call one.
   scope_.emplace(PassContext{.installed = only(Place::kParameters)}.with(unowned(*this)));
@@ -125,7 +122,7 @@ FakeTensorLayer::FakeTensorLayer(std::function<void()> forget_error)
 FakeTensorLayer::~FakeTensorLayer() {
   scope_.reset();
   kernels_.clear();
-  fake_kernels_mutex().unlock();
+  fake_kernels_mutex.unlock();
   generator_.set_state(random_state_);
   for (const auto& weak : storages_) {
     if (const c10::Storage storage(weak.lock()); storage) {
@@ -165,41 +162,30 @@ void FakeTensorLayer::below_autograd(const c10::OperatorHandle& op, torch::jit::
   current_fake_layer()->run_or_skip(op, *stack);
 }
 
-const torch::jit::Stack* FakeTensorLayer::metas_of(const c10::OperatorHandle& op,
-                                                   Arguments arguments,
-                                                   const std::string& signature) {
-  const auto [entry, fresh] = metas_.try_emplace(signature);
-  try {
-    if (fresh) entry->second = meta_results(op, arguments);
-  } catch (const std::exception&) {
-    // If the call is wrong, running it says so in torch's own words.
-    if (forget_error_) forget_error_();
-  }
-  return entry->second ? &*entry->second : nullptr;
-}
-
 void FakeTensorLayer::run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = Arguments(stack).last(schema.arguments().size());
   set_devices(schema, arguments, at::kCPU);
   if (must_run(op, arguments)) return op.callBoxed(stack);
 
-  torch::jit::Stack results;
-  while (results.size() < schema.returns().size()) {
-    const c10::IValue* argument = argument_for(schema, results.size(), arguments);
-    if (argument == nullptr) break;
-    results.push_back(*argument);
-  }
-  if (results.size() < schema.returns().size()) {
-    const std::string signature = signature_of(op, arguments);
-    const torch::jit::Stack* metas = metas_of(op, arguments, signature);
-    if (metas == nullptr) {
+  const auto aliased = c10::fmap(schema.returns(), [&](const c10::Argument& result) {
+    return argument_for(schema, result, arguments);
+  });
+  torch::jit::Stack results(aliased.size());
+  if (std::ranges::count(aliased, nullptr) > 0) {
+    const auto [entry, fresh] = metas_.try_emplace(signature_of(op, arguments));
+    std::optional<torch::jit::Stack>& metas = entry->second;
+    try {
+      if (fresh) metas = meta_results(op, arguments);
+    } catch (const std::exception&) {
+      // If the call is wrong, running it says so in torch's own words.
+      if (forget_error_) forget_error_();
+    }
+    if (!metas) {
       require_small(op, arguments);
       op.callBoxed(stack);
       if (op.hasTag(at::Tag::dynamic_output_shape) || schema.is_mutable()) return;
-      torch::jit::Stack& known = metas_[signature].emplace(
-          stack.end() - static_cast<int64_t>(schema.returns().size()), stack.end());
-      return replace_tensors(known,
+      return replace_tensors(metas.emplace(stack.end() - std::ssize(results), stack.end()),
                              [](size_t, const at::Tensor& tensor) { return meta_of(tensor); });
     }
     results = *metas;
@@ -210,7 +196,7 @@ void FakeTensorLayer::run_or_skip(const c10::OperatorHandle& op, torch::jit::Sta
     return tensor.is_meta() ? fake_like(tensor, tensor.scalar_type()) : tensor;
   });
   for (size_t i = 0; i < results.size(); ++i) {
-    if (const c10::IValue* argument = argument_for(schema, i, arguments)) results[i] = *argument;
+    if (aliased[i] != nullptr) results[i] = *aliased[i];
   }
   torch::jit::drop(stack, arguments.size());
   stack.insert(stack.end(), results.begin(), results.end());

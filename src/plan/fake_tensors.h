@@ -34,14 +34,12 @@ class FakeTensorLayer final : public Layer {
  private:
   static void below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack);
   void run_or_skip(const c10::OperatorHandle& op, torch::jit::Stack& stack);
-  /// The call's results as meta tensors. Null if torch cannot tell their shapes.
-  const torch::jit::Stack* metas_of(const c10::OperatorHandle& op, Arguments arguments,
-                                    const std::string& signature);
 
   std::function<void()> forget_error_;
   at::Generator generator_;
   at::Tensor random_state_;
   std::unordered_map<const c10::OperatorName*, c10::RegistrationHandleRAII> kernels_;
+  /// By signature: a call's results as meta tensors, if their shapes are known.
   std::unordered_map<std::string, std::optional<torch::jit::Stack>> metas_;
   std::vector<WeakStorage> storages_;
   std::optional<PassScope> scope_;

@@ -40,7 +40,6 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
       pipeline_rank_(pipeline_rank),
       rank_(grid_.data_group(grid_.rank({.pipeline_rank = pipeline_rank})).front()),
       hosts_(hosts_among(parallelism.hosts, grid_.data_group(rank_))),
-      local_shards_(local_shards_at(parallelism.arrangement, parallelism.specs, rank_)),
       layout_(layout_at(parallelism.arrangement, parallelism.specs, rank_, std::nullopt, Cut::kEven,
                         !parallelism.hardware.device.is_cpu())) {
   for (size_t stage = pipeline_rank; stage < parallelism.stages.size();
@@ -50,7 +49,16 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
     weight_bytes_ += static_cast<double>(unit.bytes());
     gradient_bytes_ += static_cast<double>(unit.trainable ? unit.bytes() : 0);
   }
-  replica_sums_ = summing_replicas();
+  const auto shards = local_shards_at(parallelism.arrangement, parallelism.specs, rank_);
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const Layout::Parameter& entry = layout_.parameters()[i];
+    if (!shards[i].is_shared() || !entry.trainable) continue;
+    const auto bytes =
+        static_cast<double>(entry.numel() * std::max<int64_t>(4, entry.element_bytes));
+    replica_sums_ += all_reducing(parallelism.hosts, rank_, shards[i].replica_leaders, bytes);
+    replica_sums_.memory += 4 * bytes;
+  }
+  replica_sums_ = replica_sums_ * (1.0 / hosts_.ranks());
 }
 
 const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
@@ -114,19 +122,6 @@ BytesMoved RankForecaster::to_pipeline_rank(double bytes, int pipeline_rank) con
     moved += spread_over(parallelism_.hosts, pair.front(), pair, bytes / grid_.data);
   }
   return moved;
-}
-
-BytesMoved RankForecaster::summing_replicas() const {
-  BytesMoved moved;
-  for (size_t i = 0; i < local_shards_.size(); ++i) {
-    const Layout::Parameter& entry = layout_.parameters()[i];
-    if (!local_shards_[i].is_shared() || !entry.trainable) continue;
-    const auto bytes =
-        static_cast<double>(entry.numel() * std::max<int64_t>(4, entry.element_bytes));
-    moved += all_reducing(parallelism_.hosts, rank_, local_shards_[i].replica_leaders, bytes);
-    moved.memory += 4 * bytes;
-  }
-  return moved * (1.0 / hosts_.ranks());
 }
 
 const RankPass& RankForecaster::pass(bool recomputing) {

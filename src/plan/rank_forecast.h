@@ -80,21 +80,19 @@ class RankForecaster {
   BytesMoved among_data_ranks(double bytes) const;
   /// What the mean rank sends for a point-to-point message to another pipeline rank.
   BytesMoved to_pipeline_rank(double bytes, int pipeline_rank) const;
-  /// The all-reduce of gradients of parameters that several stages or tensor-parallel ranks hold.
-  BytesMoved summing_replicas() const;
 
   const Parallelism& parallelism_;
   const Grid& grid_;
   const int pipeline_rank_;
   const int rank_;
   const Hosts hosts_;
-  const std::vector<LocalShard> local_shards_;
   const Layout layout_;
   std::vector<const StageWork*> stages_;
   /// The unsharded bytes of all units.
   double weight_bytes_ = 0;
   /// The unsharded bytes of the trainable units.
   double gradient_bytes_ = 0;
+  /// The all-reduce of gradients of parameters that several stages or tensor-parallel ranks hold.
   BytesMoved replica_sums_;
   /// Caches, by the parts of the activation policy that each depends on.
   std::map<bool, RankPass> passes_;
