@@ -35,13 +35,13 @@ class TimelineWriter {
       add(Lane::kTransfers, Activity::kTransfer,
           std::max(timed.begin, timed.end - pass.moving.at(way)), timed.end, "transfers");
     }
-    if (backward && action.kind != ActionKind::kBackwardWeight) {
+    if (action.computes_di()) {
       const bool swaps = cost_.outcome->swapped > 0;
       add(Lane::kEngine, swaps ? Activity::kWait : Activity::kRecompute, begin,
           begin + pass.recomputing, swaps ? "offload" : "recompute");
       begin += pass.recomputing;
     }
-    in_flight_ -= backward && action.kind != ActionKind::kBackwardInput ? 1 : 0;
+    in_flight_ -= action.computes_dw() ? 1 : 0;
     if (action.kind == ActionKind::kBackwardWeight) {
       add(Lane::kLayers, activity, begin, end, "the weights' gradients");
       sample(end, others(in_flight_ + 1));

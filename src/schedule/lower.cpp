@@ -11,9 +11,7 @@ namespace {
 /// The stage that is sent the round's results. It may be beyond either end of the pipeline.
 int addressee(const PassRound& round) {
   if (round.kind == Action::Kind::kForward) return round.stage + 1;
-  const bool makes_gradients =
-      round.kind == Action::Kind::kBackward || round.kind == Action::Kind::kBackwardInput;
-  return makes_gradients ? round.stage - 1 : -1;
+  return Action{round.kind}.computes_di() ? round.stage - 1 : -1;
 }
 
 void append_round(const PipelineShape& shape, const PassRound& round,

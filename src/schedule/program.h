@@ -74,11 +74,10 @@ struct Action {
   int64_t version = 0;
 
   bool operator==(const Action&) const = default;
+  bool computes_di() const { return kind == Kind::kBackward || kind == Kind::kBackwardInput; }
+  bool computes_dw() const { return kind == Kind::kBackward || kind == Kind::kBackwardWeight; }
   /// Whether it is collective: the replicas of a pipeline rank each do a joint action at once.
-  bool is_joint() const {
-    return kind == Kind::kBackward || kind == Kind::kBackwardWeight || kind == Kind::kSitOut ||
-           kind == Kind::kUpdate;
-  }
+  bool is_joint() const { return computes_dw() || kind == Kind::kSitOut || kind == Kind::kUpdate; }
 };
 
 /// What follows "forward" or "backward" in the name of a pass. It ends with the micro-batch.

@@ -47,24 +47,15 @@ class TimedRun {
 
   double duration(const Action& action) const {
     const PassTimes& times = times_[action.stage];
-    switch (action.kind) {
-      case kForward:
-        return times.forward;
-      case kBackward:
-        return times.backward_input + times.backward_weight;
-      case kBackwardInput:
-        return times.backward_input;
-      case kBackwardWeight:
-        return times.backward_weight;
-      default:
-        return 0;
-    }
+    if (action.kind == kForward) return times.forward;
+    return (action.computes_di() ? times.backward_input : 0) +
+           (action.computes_dw() ? times.backward_weight : 0);
   }
 
   /// When an action's input arrived, if that has been sent.
   std::optional<double> arrival(const Action& action) const {
     const bool forward = action.kind == kForward;
-    if (!forward && action.kind != kBackward && action.kind != kBackwardInput) return 0;
+    if (!forward && !action.computes_di()) return 0;
     const int sender = action.stage + (forward ? -1 : 1);
     if (sender < 0 || sender == shape_.stages()) return 0;
     const auto sent =
@@ -98,7 +89,7 @@ class TimedRun {
     worker.busy += duration(action);
     if (duration(action) > 0) worker.passes.push_back({action, time - duration(action), time});
     if (action.kind == kForward) worker.peak = std::max(worker.peak, ++worker.in_flight);
-    if (action.kind == kBackward || action.kind == kBackwardWeight) --worker.in_flight;
+    if (action.computes_dw()) --worker.in_flight;
     if (action.kind == kSendActivations || action.kind == kSendGradients) {
       sent_[{action.kind, action.stage, action.micro_batch}] = time;
     }
