@@ -1,4 +1,5 @@
-// Lays a pipeline rank's forecast out in time.
+// Lays a forecast out in time.
+#include "base/error.h"
 #include "plan/step_forecast.h"
 
 namespace aliquot {
@@ -7,6 +8,7 @@ namespace {
 /// The most intervals of layers, and samples of memory, that are drawn for one rank.
 constexpr int64_t kMostDetails = 2000;
 
+/// Writes one pipeline rank's timeline, from its passes in order.
 class TimelineWriter {
  public:
   TimelineWriter(const Parallelism& parallelism, const RankForecaster::Cost& cost, size_t passes)
@@ -53,6 +55,7 @@ class TimelineWriter {
     sample(now_ = timed.end, others(in_flight_));
   }
 
+  /// The step closes from `makespan` on.
   RankTimeline finish(double makespan) {
     add_idle(makespan);
     const double updating = makespan + cost_.closing_seconds;
@@ -133,11 +136,23 @@ class TimelineWriter {
 
 }  // namespace
 
-RankTimeline plan_timeline(const Parallelism& parallelism, const RankForecaster::Cost& cost,
-                           const std::vector<TimedPass>& passes, double makespan) {
-  TimelineWriter writer(parallelism, cost, passes.size());
-  for (const TimedPass& pass : passes) writer.add_pass(pass);
-  return writer.finish(makespan);
+Timeline StepForecaster::picture(const Config& config) {
+  const Costs all = costs(config);
+  const ProgramTimes times = simulate(all);
+  Timeline timeline{"A plan for Aliquot"};
+  timeline.text = "The pictures are a simulation of the first layout, on one rank of each stage";
+  if (simulated_micro_batches() < parallelism_.micro_batches) {
+    timeline.text += concat(", with ", simulated_micro_batches(), " of its ",
+                            parallelism_.micro_batches, " micro-batches");
+  }
+  timeline.text += ".";
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    TimelineWriter writer(parallelism_, all[rank], times.passes[rank].size());
+    for (const TimedPass& pass : times.passes[rank]) writer.add_pass(pass);
+    timeline.ranks.push_back(writer.finish(times.makespan));
+    timeline.ranks.back().rank = ranks_[rank].rank();
+  }
+  return timeline;
 }
 
 }  // namespace aliquot

@@ -1,6 +1,5 @@
 #include "plan/step_forecast.h"
 
-#include "base/error.h"
 #include "base/transformed.h"
 
 namespace aliquot {
@@ -94,24 +93,6 @@ Forecast StepForecaster::forecast(const Config& config) {
   const auto count = static_cast<double>(parallelism_.micro_batches);
   forecast.bubble = 1 - count * busy / (count * pace_of(all) + filling);
   return forecast;
-}
-
-Timeline StepForecaster::picture(const Config& config) {
-  const Costs all = costs(config);
-  const ProgramTimes times = simulate(all);
-  Timeline timeline{"A plan for Aliquot"};
-  timeline.text = "The pictures are a simulation of the first layout, on one rank of each stage";
-  if (simulated_micro_batches() < parallelism_.micro_batches) {
-    timeline.text += concat(", with ", simulated_micro_batches(), " of its ",
-                            parallelism_.micro_batches, " micro-batches");
-  }
-  timeline.text += ".";
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    timeline.ranks.push_back(
-        plan_timeline(parallelism_, all[rank], times.passes[rank], times.makespan));
-    timeline.ranks.back().rank = ranks_[rank].rank();
-  }
-  return timeline;
 }
 
 }  // namespace aliquot

@@ -33,8 +33,4 @@ class StepForecaster {
   std::vector<Program> programs_;
 };
 
-/// One rank's part of `picture`. `passes` are its own, and the step closes from `makespan` on.
-RankTimeline plan_timeline(const Parallelism& parallelism, const RankForecaster::Cost& cost,
-                           const std::vector<TimedPass>& passes, double makespan);
-
 }  // namespace aliquot

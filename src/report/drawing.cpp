@@ -91,22 +91,16 @@ RankTimeline without_waits(const RankTimeline& rank, double least) {
 /// An SVG picture, in pixels. Styles are names of classes, and never users' text.
 class Canvas {
  public:
-  struct Box {
-    double x = 0;
-    double y = 0;
-    double width = 0;
-    double height = 0;
-  };
-
   Canvas() {
     body_.imbue(std::locale::classic());
     body_ << std::fixed << std::setprecision(1);
   }
 
   /// `tip` shows when the pointer is over it.
-  void box(Box box, std::string_view style, std::string_view tip = {}) {
-    body_ << R"(<rect class=")" << style << R"(" x=")" << box.x << R"(" y=")" << box.y
-          << R"(" width=")" << box.width << R"(" height=")" << box.height << '"';
+  void box(double x, double y, double width, double height, std::string_view style,
+           std::string_view tip = {}) {
+    body_ << R"(<rect class=")" << style << R"(" x=")" << x << R"(" y=")" << y << R"(" width=")"
+          << width << R"(" height=")" << height << '"';
     body_ << (tip.empty() ? "/>" : "><title>" + escaped(tip) + "</title></rect>") << '\n';
   }
 
@@ -127,11 +121,12 @@ class Canvas {
     body_ << R"("><title>)" << escaped(tip) << "</title></polygon>\n";
   }
 
-  std::string finish(double width, double height, std::string_view style_sheet) const {
-    return concat(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", width, R"(" height=")",
-                  height, R"(" viewBox="0 0 )", width, ' ', height, "\">\n<style>", style_sheet,
-                  "</style>\n", R"(<rect width="100%" height="100%" fill="white"/>)", '\n',
-                  body_.str(), "</svg>\n");
+  std::string finish(double height) const {
+    return concat(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", kPictureWidth,
+                  R"(" height=")", height, R"(" viewBox="0 0 )", kPictureWidth, ' ', height,
+                  "\">\n<style>", kStyleSheet, "</style>\n",
+                  R"(<rect width="100%" height="100%" fill="white"/>)", '\n', body_.str(),
+                  "</svg>\n");
   }
 
  private:
@@ -161,7 +156,7 @@ class Painter {
       buffers(*rank);
       axis();
     }
-    return canvas_.finish(kPictureWidth, y_ + 6, kStyleSheet);
+    return canvas_.finish(y_ + 6);
   }
 
  private:
@@ -174,14 +169,14 @@ class Painter {
 
   void begin_row(const std::string& label) {
     canvas_.text(kPlotLeft - 6, y_ + 11, fitted(label, kPlotLeft - 10), "right");
-    canvas_.box({kPlotLeft, y_, kPlotWidth, kRowHeight - 1}, "empty");
+    canvas_.box(kPlotLeft, y_, kPlotWidth, kRowHeight - 1, "empty");
   }
 
   void legend(const std::string& label, const std::vector<std::string>& styles) {
     canvas_.text(kPlotLeft - 6, y_ + 11, label, "right");
     double x = kPlotLeft;
     for (const std::string& style : styles) {
-      canvas_.box({x, y_ + 2, 11, 11}, style);
+      canvas_.box(x, y_ + 2, 11, 11, style);
       canvas_.text(x + 15, y_ + 11, style);
       x += 110;
     }
@@ -229,7 +224,7 @@ class Painter {
     }
     for (const auto& [place, width] : filled) {
       if (width < 0.1) continue;
-      canvas_.box({1.0 * place.second, y_, std::min(1.0, width), kRowHeight - 1},
+      canvas_.box(1.0 * place.second, y_, std::min(1.0, width), kRowHeight - 1,
                   style_of(place.first));
     }
     // Those within others come on top.
@@ -237,7 +232,7 @@ class Painter {
     for (const Interval* each : wide) {
       const double x = x_of(each->begin);
       const double width = x_of(each->end) - x;
-      canvas_.box({x, y_, width, kRowHeight - 1},
+      canvas_.box(x, y_, width, kRowHeight - 1,
                   style_of(each->activity) + (width > 3 ? " edged" : ""),
                   concat(each->name, ": ", 1000 * (each->end - each->begin), " ms"));
       const std::string name =
@@ -303,8 +298,8 @@ class Painter {
           if (each.buffer != buffer || each.layer != layer) continue;
           const double height = kRowHeight - 1;
           canvas_.box(
-              {x_of(each.begin), y_ + height * each.from,
-               std::max(1.0, x_of(each.end) - x_of(each.begin)), height * (each.to - each.from)},
+              x_of(each.begin), y_ + height * each.from,
+              std::max(1.0, x_of(each.end) - x_of(each.begin)), height * (each.to - each.from),
               lasting ? buffer : "buffers",
               concat(buffer, ": ", std::lround(100 * (each.to - each.from)), "% of ", layer));
         }
