@@ -58,13 +58,13 @@ const at::Tensor& Fetcher::acquire(int parameter, bool backward) {
   } else if (streams_.size() > 1) {
     gathered.filled.order_before_current();
   }
-  order_.pin(parameter);
+  order_.acquire(parameter);
   acquired_[parameter] = true;
   return gathered.values;
 }
 
 void Fetcher::release(int parameter) {
-  if (acquired_[parameter]) order_.unpin(parameter);
+  if (acquired_[parameter]) order_.release(parameter);
   acquired_[parameter] = false;
 }
 

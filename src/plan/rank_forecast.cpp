@@ -82,9 +82,9 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
     const std::vector<int>& parameters = parallelism_.model.trace.operators[call].parameters;
     for (const int parameter : parameters) {
       order.approach(parameter, backward);
-      order.pin(parameter);
+      order.acquire(parameter);
     }
-    for (const int parameter : parameters) order.unpin(parameter);
+    for (const int parameter : parameters) order.release(parameter);
   };
   // The first round records the order that the second prefetches by.
   for (int round = 0; round < 2; ++round) {

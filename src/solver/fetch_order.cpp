@@ -75,12 +75,12 @@ void FetchOrder::approach(int parameter, bool backward) {
   }
 }
 
-void FetchOrder::pin(int parameter) {
+void FetchOrder::acquire(int parameter) {
   Kept& kept = units_.at(layout_.parameters()[parameter].unit);
   kept = {kept.users + 1, ++clock_};
 }
 
-void FetchOrder::unpin(int parameter) {
+void FetchOrder::release(int parameter) {
   --units_.at(layout_.parameters()[parameter].unit).users;
 }
 

@@ -20,9 +20,9 @@ class FetchOrder {
 
   /// Starts the parameter's unit unless that is there, and those that are expected next.
   void approach(int parameter, bool backward);
-  /// After `approach`: keeps the parameter's unit until the matching release.
-  void pin(int parameter);
-  void unpin(int parameter);
+  /// After `approach`: keeps the parameter's unit until the matching `release`.
+  void acquire(int parameter);
+  void release(int parameter);
   /// Evicts every unit that is not in use, and takes the next use for the first of a pass.
   void clear();
 

@@ -80,7 +80,7 @@ TEST(FetchOrder, ItFetchesAheadOnceItHasSeenAPass) {
   EXPECT_EQ(std::exchange(started, {}), (std::vector{0, 1, 2, 3, 4, 5}));
   order.approach(0, false);
   EXPECT_EQ(started, (std::vector{0, 1, 2}));
-  order.pin(0);
+  order.acquire(0);
   order.clear();
   EXPECT_EQ(order.bytes(), kKiB);
   EXPECT_EQ(order.peak_bytes(), 3 * kKiB);
