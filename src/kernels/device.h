@@ -28,7 +28,7 @@ struct UpdateItem {
 };
 
 struct NormItem {
-  Elements numbers;
+  Elements values;
   int64_t size = 0;
   double factor = 1;
 };
@@ -70,7 +70,7 @@ ALIQUOT_INLINE void sum_stripe(Elements out, const LaunchList<Term>& terms, int6
     for (int i = 0; i < terms.count; ++i) {
       const Term& term = terms.items[i];
       total +=
-          formats::with_view(term.numbers, [&](auto view) { return view.load(at); }) * term.factor;
+          formats::with_view(term.values, [&](auto view) { return view.load(at); }) * term.factor;
     }
     formats::with_view(out, [&](auto view) { view.store(at, total); });
   }
@@ -98,7 +98,7 @@ ALIQUOT_INLINE void update_stripe(const UpdateItem& item, const double* factor, 
 }
 
 ALIQUOT_INLINE double norm_stripe(const NormItem& item, Stripe stripe) {
-  return formats::with_view(item.numbers, [&](auto view) {
+  return formats::with_view(item.values, [&](auto view) {
     double total = 0;
     for (int64_t at = stripe.first; at < item.size; at += stripe.stride) {
       const double value = view.load(at);

@@ -19,7 +19,7 @@ struct Elements {
 };
 
 struct Term {
-  Elements numbers;
+  Elements values;
   float factor = 1;
 };
 

@@ -90,7 +90,7 @@ double sum(Elements out, const Term* terms, int count, int64_t size) {
     for (float& value : tile) value = -0.0F;
     for (int term = 0; term < count; ++term) {
       const float factor = terms[term].factor;
-      formats::with_view(terms[term].numbers, [&](auto view) {
+      formats::with_view(terms[term].values, [&](auto view) {
         prefetch_view(view, base);
         for_run(length,
                 [&](int64_t i) ALIQUOT_INLINED { tile[i] += view.load(base + i) * factor; });

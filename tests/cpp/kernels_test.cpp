@@ -220,8 +220,8 @@ TEST(DeviceKernels, GiveTheCpusBits) {
                 train(cpu, adamw(), format, wide, true));
       Stored numbers(cpu, format, wide, normal(1));
       const Term term{numbers.numbers()};
-      EXPECT_NEAR(kAsOnADevice.sum(term.numbers, &term, 1, kSize),
-                  cpu.sum(term.numbers, &term, 1, kSize), 1e-9);
+      EXPECT_NEAR(kAsOnADevice.sum(term.values, &term, 1, kSize),
+                  cpu.sum(term.values, &term, 1, kSize), 1e-9);
     }
   }
 }

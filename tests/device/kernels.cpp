@@ -32,7 +32,7 @@ void sum_kernel(DeviceQueue queue, Elements out, const LaunchList<aliquot::Term>
                 int64_t size) {
   std::vector<Bytes> reads;
   std::vector<Bytes> writes;
-  for (int i = 0; i < terms.count; ++i) note_numbers(reads, terms.items.at(i).numbers, size);
+  for (int i = 0; i < terms.count; ++i) note_numbers(reads, terms.items.at(i).values, size);
   note_numbers(writes, out, size);
   launch(stream_of(queue), "the sum", reads, writes, [=] {
     for (int64_t i = 0; i < kThreads; ++i) sum_stripe(out, terms, size, {i, kThreads});
@@ -63,7 +63,7 @@ void norm_kernel(DeviceQueue queue, const LaunchList<aliquot::NormItem>& list, d
   constexpr int64_t kSums = aliquot::kPartialSums;
   std::vector<Bytes> reads;
   for (int i = 0; i < list.count; ++i)
-    note_numbers(reads, list.items.at(i).numbers, list.items.at(i).size);
+    note_numbers(reads, list.items.at(i).values, list.items.at(i).size);
   launch(stream_of(queue), "the norm", reads, {{partials, list.count * kSums * sizeof(double)}},
          [=] {
            for (int64_t i = 0; i < list.count * kSums; ++i) {
