@@ -1,11 +1,16 @@
 #include "internals/backward.h"
 
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/forward_grad.h>
 
 namespace aliquot {
 
 bool in_backward() {
   return torch::autograd::get_current_graph_task_id() >= 0;
+}
+
+bool in_dual_level() {
+  return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
 }
 
 bool BackwardEnd::arm(std::function<void()> callback) {

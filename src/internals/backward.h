@@ -7,6 +7,8 @@
 namespace aliquot {
 
 bool in_backward();
+/// Whether any thread is in forward-mode AD's `dual_level`. Takes a lock.
+bool in_dual_level();
 
 /// Runs something once at the end of a backward pass, however often it is asked to during the pass.
 class BackwardEnd {

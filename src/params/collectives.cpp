@@ -20,7 +20,7 @@ std::string collective_label(const Call& call) {
 
 class AnnounceCollectiveLayer final : public Layer {
  public:
-  AnnounceCollectiveLayer() : Layer(Place::kAnnounceCollective) {}
+  AnnounceCollectiveLayer() : Layer(Place::kAnnounceCollective, Interest::kWritesAndDescriptors) {}
 
   void run(Call& call, const Next& next) override {
     if (call.info.communicates()) {
@@ -36,7 +36,7 @@ class AnnounceCollectiveLayer final : public Layer {
 
 class LaunchCollectiveLayer final : public Layer {
  public:
-  LaunchCollectiveLayer() : Layer(Place::kLaunchCollective) {}
+  LaunchCollectiveLayer() : Layer(Place::kLaunchCollective, Interest::kWritesAndDescriptors) {}
 
   void run(Call& call, const Next& next) override {
     if (!call.info.communicates()) return next.ignore(call);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "internals/flat_view.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 
@@ -37,7 +38,7 @@ WeightTensors::WeightTensors(Shards& shards, const std::vector<at::Tensor>& para
 }
 
 at::Tensor WeightTensors::flatten(int parameter, const at::Tensor& shaped) const {
-  return with_strides_of(local_meta(parameter), shaped).as_strided({shaped.numel()}, {1});
+  return flat_view(with_strides_of(local_meta(parameter), shaped), 0, shaped.numel());
 }
 
 void WeightTensors::bump_version(int parameter) const {

@@ -12,7 +12,7 @@ void cast_arguments(Call& call, std::optional<at::ScalarType> weight);
 /// Applies `cast_arguments` to every call.
 class CastLayer final : public Layer {
  public:
-  CastLayer() : Layer(Place::kCast) {}
+  CastLayer() : Layer(Place::kCast, Interest::kMixedDtypes) {}
 
   void run(Call& call, const Next& next) override;
 };
