@@ -1,8 +1,8 @@
 #include "dispatch/call.h"
 
+#include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
 
-#include "dispatch/effects.h"
 #include "internals/backward.h"
 #include "internals/keys.h"
 
@@ -59,7 +59,7 @@ std::span<const Operand> Call::operands() const {
   return {operands_.data(), operands_.size()};
 }
 
-bool Call::has_tagged_operand() const {
+bool Call::has_descriptors() const {
   bool found = false;
   for_each_tensor(arguments(), [&](size_t, const at::Tensor& tensor) {
     found = found || has_descriptor(tensor);
@@ -76,7 +76,16 @@ Call::Weight Call::first_weight() const {
 }
 
 std::optional<at::Generator> Call::generator() const {
-  return info.is_random ? generator_of(op, arguments()) : std::nullopt;
+  if (!info.is_random) return std::nullopt;
+  std::optional<at::Device> device;
+  for (const c10::IValue& argument : arguments()) {
+    if (argument.isGenerator()) return argument.toGenerator();
+    if (argument.isDevice()) device = argument.toDevice();
+    if (argument.isTensor() && !device && argument.toTensor().defined())
+      device = argument.toTensor().device();
+  }
+  if (device && device->is_meta()) return std::nullopt;
+  return at::globalContext().defaultGenerator(device.value_or(at::kCPU));
 }
 
 bool Call::is_primitive() const {

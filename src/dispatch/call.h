@@ -58,7 +58,7 @@ class Call {
   /// and again only if a layer rewrites the arguments.
   std::span<const Operand> operands() const;
   /// Whether any operand's storage has a descriptor. Quicker than `operands`.
-  bool has_tagged_operand() const;
+  bool has_descriptors() const;
   /// The first prepared parameter whose data it uses, if any.
   Weight first_weight() const;
   /// The generator that it draws from, if it is random.

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "dispatch/effects.h"
+#include "graph/move_aside.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "memory/buffer.h"

@@ -112,10 +112,8 @@ void Gradients::before_accumulation(int parameter, bool is_user) {
   const Unintercepted plain;
   if (!backward_end_.armed()) {
     backward_end_.arm([this, owner = owner_] {
-      if (const auto alive = owner.lock()) {
-        const Unintercepted plain_at_end;
-        send_taken();
-      }
+      const Unintercepted plain_at_end;
+      if (const auto alive = owner.lock()) send_taken();
     });
     take_assigned();
   }

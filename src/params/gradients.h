@@ -21,8 +21,6 @@ class Gradients {
  public:
   /// If not `wanted`, there is no optimizer, and gradients are dropped as they come.
   Gradients(Shards& shards, Weights& weights, bool wanted);
-  Gradients(const Gradients&) = delete;
-  Gradients& operator=(const Gradients&) = delete;
 
   /// Hooks all parameters, frozen ones too, so that they may thaw.
   void attach(const std::weak_ptr<ShardedParams>& owner);
@@ -36,10 +34,8 @@ class Gradients {
   /// hand; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const GradientQueue::Adder& adder);
 
-  /// Null unless the optimizer runs in backward.
-  InBackwardGuard* handover() { return in_backward_.get(); }
-  void set_in_backward_guard(std::unique_ptr<InBackwardGuard> handover) {
-    in_backward_ = std::move(handover);
+  void set_in_backward_guard(std::unique_ptr<InBackwardGuard> guard) {
+    in_backward_ = std::move(guard);
   }
 
   /// The factor that the shards' gradients carry.
@@ -63,14 +59,6 @@ class Gradients {
   const StepFaults& faults() const { return faults_; }
   /// A step has been taken or skipped.
   void end_step();
-
-  struct OutOfMemory {
-    bool happened = false;
-    bool abandoned = false;
-  };
-  OutOfMemory out_of_memory() const {
-    return {faults_.ran_out_of_memory(), faults_.was_abandoned()};
-  }
   /// The program has called the optimizer's `zero_grad()`.
   void note_zero_grad() { faults_.note_zero_grad(); }
   /// Drops all of this rank's gradients.
@@ -136,6 +124,7 @@ class Gradients {
   GradientQueue queue_;
   PlaceholderGradients placeholders_;
   StepFaults faults_;
+  /// Null unless the optimizer runs in backward.
   std::unique_ptr<InBackwardGuard> in_backward_;
   std::vector<Slot> slots_;
   /// The parameter of each accumulator node, or -1 where that is non-local.

@@ -104,8 +104,7 @@ void read_weights(Call& call, const Next& next, const WeightUses& uses) {
   }
   note_copies(call, uses);
   const Unsharded unsharded(uses);
-  // Others may copy a weight inside, as `hstack` does, or write one that their schema does not
-  // name.
+  // Others may copy a weight inside, as `hstack` does, or write one despite their schema.
   const bool only_reads =
       (call.info.cast != CastRule::kNone && call.info.cast != CastRule::kFollowSelf) ||
       (call.info.sharding == ShardingRule::kPointwise && !call.info.is_composite);
@@ -115,7 +114,7 @@ void read_weights(Call& call, const Next& next, const WeightUses& uses) {
 }  // namespace
 
 void ParameterLayer::run(Call& call, const Next& next) {
-  const bool tagged = call.has_tagged_operand();
+  const bool tagged = call.has_descriptors();
   if (!call.info.reads_data()) return tagged ? next(call) : next.ignore(call);
   if (!tagged && !call.info.is_mutable) return next.ignore(call);
 

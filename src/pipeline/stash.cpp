@@ -19,7 +19,7 @@ Stash::Stash(ShardedParams& params)
 }
 
 void Stash::run(Call& call, const Next& next) {
-  if (call.info.role != Role::kOrdinary || !call.has_tagged_operand()) return next(call);
+  if (call.info.role != Role::kOrdinary || !call.has_descriptors()) return next(call);
   call.replace_operands([&](const Operand& operand) {
     const auto& [tensor, position, usage, tag] = operand;
     // An operand that is viewed or written stays the parameter itself.

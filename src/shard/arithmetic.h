@@ -41,8 +41,7 @@ at::ScalarType exact_type(at::ScalarType type);
 
 /// The CPU kernels for `tensor`, or null if it is on an accelerator or ATen must do its arithmetic.
 const Kernels* kernels_for(const at::Tensor& tensor);
-/// The accelerator's kernels for `tensor`, or null if it is on a CPU or ATen must do its
-/// arithmetic.
+/// The accelerator's kernels for `tensor`, or null if it is on a CPU or ATen must compute.
 const DeviceKernels* device_kernels_for(const at::Tensor& tensor);
 Elements elements_at(const Values& values, int64_t offset);
 

@@ -58,8 +58,7 @@ bool ReduceScatterer::compresses(const Round& round) const {
   return !round.sparse && may_compress(proxy_, round.bucket);
 }
 
-/// Whether `host` sums its gradients before it sends them. Otherwise each of its ranks sends its
-/// own.
+/// Whether `host` sums its gradients before it sends them, or else each rank sends its own.
 bool ReduceScatterer::sums_first(const Round& round, int host) const {
   return hosts_.count() > 1 && (hosts_.members(host).size() > 1 || compresses(round));
 }

@@ -3,7 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/error.h"
-#include "dispatch/effects.h"
+#include "graph/move_aside.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "tensor/rules.h"

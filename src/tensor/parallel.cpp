@@ -69,7 +69,7 @@ class ReplicaSyncLayer final : public Layer {
   ReplicaSyncLayer() : Layer(Place::kReplicaSync) {}
 
   void run(Call& call, const Next& next) override {
-    if (call.has_tagged_operand()) {
+    if (call.has_descriptors()) {
       const SplitSurvey found(call);
       if (found.tp_group && !found.without_data)
         found.tp_group->replica_sync().before(call, found.parameter);

@@ -1,0 +1,22 @@
+#include "graph/move_aside.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "base/error.h"
+#include "io/checksum.h"
+#include "memory/buffer.h"
+
+namespace aliquot {
+
+void move_aside(at::Generator generator, const std::string& signature) {
+  const at::Tensor state = generator.get_state();
+  const uint64_t seed = checksum(concat(checksum_of(state), signature));
+  if (!generator.device().is_cpu()) return generator.set_offset(seed << 8 >> 4);
+  at::mt19937 engine(seed);
+  at::mt19937_data_pod data = engine.data();
+  data.seed_ = generator.current_seed();
+  engine.set_data(data);
+  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
+}
+
+}  // namespace aliquot
