@@ -1,8 +1,8 @@
 #pragma once
 
+#include "engine/fit.h"
 #include "engine/passes.h"
 #include "engine/scope.h"
-#include "engine/stats.h"
 #include "state_dict/checkpointer.h"
 
 namespace aliquot {
@@ -22,6 +22,18 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
 /// Throws if this thread is inside another call into the engine or a backward pass, as a signal
 /// handler or a hook may be. The state is then half changed, and the other ranks are elsewhere.
 void refuse_nested_call(const std::string& call);
+
+/// What `prepare_runtime` has decided and predicted.
+struct Preparation {
+  Arranged arranged;
+  std::string transport;
+  /// What plain data parallelism would hold.
+  Footprint data_parallel;
+  /// fp32 values of optimizer state for each weight.
+  int moments = 0;
+  /// Empty without a budget.
+  std::optional<Fit> fit = std::nullopt;
+};
 
 /// One prepared model: what the Python package and the C++ interface both drive. It owns the parts
 /// and forwards to them, and their headers have the contracts. For the training thread.
@@ -67,9 +79,8 @@ class Runtime {
     return model_.owns(model_.table().index_of(parameter));
   }
   RankLayout layout() const;
-  Stats stats() {
-    return collect_stats(model_, optimizer_.clipper, passes_.manager(), preparation_, step_bytes());
-  }
+  /// Waits for the last step's norm.
+  Stats stats();
   const Config& config() const { return config_; }
 
  private:

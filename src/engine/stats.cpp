@@ -1,30 +1,28 @@
-#include "engine/stats.h"
+#include "engine/runtime.h"
 
 namespace aliquot {
 
-Stats collect_stats(const ShardedModel& model, GradientClipper& clipper, ActivationManager* manager,
-                    const Preparation& preparation, int64_t step_bytes) {
-  clipper.wait_for_norm();
-  Shards& shards = model.shards();
+Stats Runtime::stats() {
+  optimizer_.clipper.wait_for_norm();
+  Shards& shards = model_.shards();
   const ShardStore& store = shards.store();
-  Stats stats = clipper.stats();
-  stats.transport = preparation.transport;
+  Stats stats = optimizer_.clipper.stats();
+  stats.transport = preparation_.transport;
   stats.peak_bytes = store.ledger()->peak();
 
-  Footprint predicted = predict_step(store.layout(), store.policy(), store.rank(),
-                                     preparation.moments, shards.setting())
-                            .device;
-  predicted[Kind::kBuffers] += step_bytes;
-  stats.predicted = predicted.by_name();
-  stats.data_parallel = preparation.data_parallel.by_name();
-  stats.plan = preparation.arranged.stages.explanation;
+  StepPrediction step = predict_step(store.layout(), store.policy(), store.rank(),
+                                     preparation_.moments, shards.setting());
+  step.device[Kind::kBuffers] += step_bytes();
+  stats.predicted = step.device.by_name();
+  stats.data_parallel = preparation_.data_parallel.by_name();
+  stats.plan = preparation_.arranged.stages.explanation;
 
-  if (const Fetcher* fetcher = model.weights().residency().fetcher()) {
+  if (const Fetcher* fetcher = model_.weights().residency().fetcher()) {
     stats.gathered_bytes = fetcher->bytes();
     stats.peak_gathered_bytes = fetcher->peak_bytes();
   }
-  const Traffic traffic = shards.transport().traffic() + model.mesh()->usage().traffic;
-  stats.hosts = model.mesh()->world().hosts().count();
+  const Traffic traffic = shards.transport().traffic() + model_.mesh()->usage().traffic;
+  stats.hosts = model_.mesh()->world().hosts().count();
   stats.bytes_sent = traffic.sent;
   stats.bytes_within_host = traffic.sent - traffic.between_hosts;
   stats.bytes_between_hosts = traffic.between_hosts;
@@ -43,12 +41,13 @@ Stats collect_stats(const ShardedModel& model, GradientClipper& clipper, Activat
   stats.disk_bytes_written = disk.bytes_written;
   stats.seconds["offload"] = host.waited.seconds + disk.waited.seconds;
   stats.seconds["recompute"] = 0;
+  ActivationManager* const manager = passes_.manager();
   if (manager != nullptr) {
     stats.seconds["recompute"] = manager->recomputing.seconds;
     on_device["activations"] = manager->account->held().total();
     stats.peak_activation_bytes = manager->account->peak();
   }
-  if (const std::optional<Fit>& fit = preparation.fit) {
+  if (const std::optional<Fit>& fit = preparation_.fit) {
     stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;
     stats.predicted = fit->predicted;
     stats.peak_bytes += manager->meter.peak() + fit->uncounted;
