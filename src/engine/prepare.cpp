@@ -50,10 +50,8 @@ std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards, cons
 /// the other ranks read this one's shards.
 void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWeights>& initial) {
   shards->store().ensure_weights();
-  if (initial) {
-    run_collectively<OptionError>(
-        *shards, kPrepare, [&] { initial->read(*shards); }, "weights: ");
-  }
+  const auto read = [&] { initial->read(*shards); };
+  if (initial) run_collectively<OptionError>(*shards, kPrepare, read, "weights: ");
   shards->communicator().sequencer().add_service(shards->mesh().world().model, shards);
   shards->barrier(kPrepare);
   if (!initial) return;
@@ -68,8 +66,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   std::optional<InitialWeights> initial;
   if (config.weights) {
     initial.emplace(spec.hints, blueprint.table, *config.weights, config.weights_ignore);
-    for (std::string& line : initial->fingerprint())
-      blueprint.fingerprint.push_back(std::move(line));
+    std::ranges::copy(initial->fingerprint, std::back_inserter(blueprint.fingerprint));
   }
   Communicator world{job.group, 0, Seconds(config.timeout)};
   require_agreement(Subgroup(world), kPrepare,
@@ -109,7 +106,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   const bool fp16 = config.precision == Format::kF16;
   const auto params = ShardedParams::create(shards, blueprint.table.tensors,
                                             {trained, blueprint.mixed, trained && fp16, fp16},
-                                            initial ? initial->provided() : std::vector<bool>());
+                                            initial ? initial->provided : std::vector<bool>());
   ShardedModel model(blueprint.table, mesh, shards, params,
                      mesh->is_flat() ? nullptr : std::make_unique<Replicas>(*shards, layout_of));
   for (const NamedTensor& buffer : spec.buffers) make_real(buffer.tensor);

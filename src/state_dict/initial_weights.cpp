@@ -85,11 +85,12 @@ bool is_checkpoint(const Path& weights) {
 
 InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& table,
                                const std::string& path, const std::vector<std::string>& ignore) try
-    : table_(table) {
+    : provided(table.size()) {
   Sources files;
   if (!hints.files && is_checkpoint(path)) {
     reader_ = std::make_unique<Reader>(newest_checkpoint(path));
     reader_->check_headers();
+    fingerprint.push_back("weights is the checkpoint with the id " + reader_->manifest().id);
     for (const Manifest::Entry& entry : reader_->manifest().model) {
       for (const std::string& name : entry.names) {
         if (!entry.hidden) files[name] = source_of(*reader_, entry.key());
@@ -124,6 +125,7 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
       }
     }
     if (!found.sources.empty()) {
+      if (found.entry.parameter) provided[found.entry.index] = true;
       found_.push_back(std::move(found));
     } else if (needed) {
       misfits.missing.push_back(found.entry.names.front());
@@ -139,26 +141,11 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
          "\nName those that are meant to differ in weights_ignore=; the model's then keep their "
          "own initialisation");
   }
+  for (int i = 0; i < table.size(); ++i) {
+    if (!provided[i]) fingerprint.push_back(concat("weights lacks '", table.names[i].front(), "'"));
+  }
 } catch (const Error& error) {
   fail<OptionError>("weights: ", error.what());
-}
-
-std::vector<bool> InitialWeights::provided() const {
-  std::vector<bool> provided(table_.size());
-  for (const Found& found : found_) {
-    if (found.entry.parameter) provided[found.entry.index] = true;
-  }
-  return provided;
-}
-
-std::vector<std::string> InitialWeights::fingerprint() const {
-  std::vector<std::string> lines;
-  if (reader_) lines.push_back("weights is the checkpoint with the id " + reader_->manifest().id);
-  const std::vector<bool> has = provided();
-  for (size_t i = 0; i < has.size(); ++i) {
-    if (!has[i]) lines.push_back(concat("weights lacks '", table_.names[i].front(), "'"));
-  }
-  return lines;
 }
 
 void InitialWeights::read(Shards& shards) {

@@ -11,20 +11,18 @@ bool is_checkpoint(const Path& weights);
 /// The `weights` option: finds each of the model's tensors in the files, and reads it.
 class InitialWeights {
  public:
-  /// Reads headers alone. Throws OptionError, listing all that does not fit. `table` must outlive
-  /// the calls of `provided` and `fingerprint`.
+  /// Reads headers alone. Throws OptionError, listing all that does not fit.
   InitialWeights(const WeightHints& hints, const ParameterTable& table, const std::string& path,
                  const std::vector<std::string>& ignore);
-
-  /// By parameter: whether the files have it.
-  std::vector<bool> provided() const;
-
-  /// What the ranks must agree on: which checkpoint it is, and what the files lack.
-  std::vector<std::string> fingerprint() const;
 
   /// Reads this rank's part of the parameters into the shards, and the buffers aside.
   void read(Shards& shards);
   void write_buffers() const;
+
+  /// By parameter: whether the files have it.
+  std::vector<bool> provided;
+  /// What the ranks must agree on: which checkpoint it is, and what the files lack.
+  std::vector<std::string> fingerprint;
 
  private:
   struct Found {
@@ -34,7 +32,6 @@ class InitialWeights {
     at::Tensor value = {};
   };
 
-  const ParameterTable& table_;
   std::unique_ptr<Reader> reader_;
   std::vector<Found> found_;
 };
