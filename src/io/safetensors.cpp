@@ -46,19 +46,13 @@ SafetensorsHeader::Tensor read_tensor(const std::string& name, const Json& entry
   if (bits == 0) refuse_file(path, "'", name, "' has the unknown dtype ", entry["dtype"]);
   const auto count = count_elements(tensor.shape);
   if (!count || *count * bits % 8 != 0 || *count * bits / 8 != tensor.bytes.size()) {
-    refuse_file(path, "'", name, "' is ", tensor.dtype, format_shape(tensor.shape), " but has ",
+    refuse_file(path, "'", name, "' is ", tensor.dtype, entry["shape"], " but has ",
                 tensor.bytes.size(), " bytes");
   }
   return tensor;
 }
 
 }  // namespace
-
-std::string format_shape(const Shape& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += concat(text.empty() ? "" : ", ", size);
-  return "[" + text + "]";
-}
 
 std::optional<int64_t> count_elements(const Shape& shape) {
   int64_t count = 1;

@@ -13,8 +13,6 @@ namespace aliquot {
 
 using Shape = std::vector<int64_t>;
 
-/// "[3, 4]".
-std::string format_shape(const Shape& shape);
 /// The product of the sizes. Nothing if a size is negative, or the tensor could not exist.
 std::optional<int64_t> count_elements(const Shape& shape);
 /// The width of a dtype such as "BF16"; 0 if the format has no such dtype.

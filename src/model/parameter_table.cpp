@@ -1,7 +1,6 @@
 #include "model/parameter_table.h"
 
 #include "base/error.h"
-#include "base/patterns.h"
 
 namespace aliquot {
 

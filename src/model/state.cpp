@@ -1,24 +1,18 @@
 #include "model/state.h"
 
-#include <unordered_map>
-
 #include "base/error.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 
 namespace aliquot {
 
 std::vector<StateEntry> group_entries(const NamedTensors& entries, const ParameterTable& table) {
   std::vector<StateEntry> grouped;
-  std::unordered_map<TensorId, size_t> places;
-  for (const auto& [name, tensor] : entries) {
-    const auto [place, fresh] = places.try_emplace(tensor_id(tensor), grouped.size());
-    if (fresh) {
-      const std::optional<int> index = table.find(tensor);
-      if (!index) refuse_late_parameter(name, tensor);
-      grouped.push_back({{{}, index.has_value()}, tensor, index.value_or(-1)});
-    }
-    grouped[place->second].names.push_back(name);
+  const ParameterTable distinct(entries);
+  for (int i = 0; i < distinct.size(); ++i) {
+    const at::Tensor& tensor = distinct.tensors[i];
+    const std::optional<int> index = table.find(tensor);
+    if (!index) refuse_late_parameter(distinct.names[i].front(), tensor);
+    grouped.push_back({{distinct.names[i], index.has_value()}, tensor, index.value_or(-1)});
   }
   return grouped;
 }
@@ -32,31 +26,29 @@ void refuse_late_parameter(const std::string& name, const at::Tensor& tensor) {
 
 void Misfits::compare(const StateEntry& entry, const TensorType& saved) {
   const std::string& name = entry.names.front();
-  const Shape shape = entry.tensor.sizes().vec();
-  if (shape != saved.shape) {
-    misshapen.push_back(concat(name, " (", format_shape(saved.shape), " in the file, ",
-                               format_shape(shape), " in the model)"));
-    return;
-  }
+  const auto differs = [&](const auto& in_file, const auto& in_model) {
+    misshapen.push_back(concat(name, " (", in_file, " in the file, ", in_model, " in the model)"));
+  };
+  const at::IntArrayRef shape = saved.shape;
+  if (shape != entry.tensor.sizes()) return differs(shape, entry.tensor.sizes());
   // A cast between these kinds would take quantised values for plain ones, or drop a part.
   const auto kind = [](at::ScalarType type) {
     if (c10::isFloat8Type(type)) return 3;
     return c10::isComplexType(type) ? 2 : static_cast<int>(c10::isFloatingType(type));
   };
   const at::ScalarType type = scalar_type(saved.dtype, name);
-  if (entry.parameter && kind(type) != kind(entry.tensor.scalar_type())) {
-    misshapen.push_back(concat(name, " (", saved.dtype, " in the file, ",
-                               dtype_name(entry.tensor.scalar_type(), name), " in the model)"));
-  }
+  if (entry.parameter && kind(type) != kind(entry.tensor.scalar_type()))
+    differs(saved.dtype, dtype_name(entry.tensor.scalar_type(), name));
 }
 
-std::string Misfits::lines() const {
+void Misfits::require_none(const std::string& heading, const std::string& advice) const {
+  if (missing.empty() && extra.empty() && misshapen.empty()) return;
   constexpr size_t kMostListed = 40;
   const auto line = [](const char* label, const std::vector<std::string>& names) {
     return names.empty() ? "" : concat("\n  ", label, ": ", list_some(names, kMostListed));
   };
-  return line("missing from the file", missing) + line("extra in the file", extra) +
-         line("misshapen", misshapen);
+  fail(heading, line("missing from the file", missing), line("extra in the file", extra),
+       line("misshapen", misshapen), advice);
 }
 
 std::vector<std::string> describe_buffers(const NamedTensors& buffers) {

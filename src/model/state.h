@@ -57,8 +57,8 @@ struct Misfits {
 
   /// Adds `entry` to `misshapen` if it cannot take values of type `saved`.
   void compare(const StateEntry& entry, const TensorType& saved);
-  /// A line for each kind; empty if all fits.
-  std::string lines() const;
+  /// Unless all fits, throws with a line for each kind between `heading` and `advice`.
+  void require_none(const std::string& heading, const std::string& advice = "") const;
 };
 
 /// For a fingerprint: lines such as "buffer 'x' is Float[3]".

@@ -136,11 +136,9 @@ InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& t
   for (const auto& [key, tensor] : files) {
     if (!used.contains(key) && !ignored(key)) misfits.extra.push_back(key);
   }
-  if (const std::string lines = misfits.lines(); !lines.empty()) {
-    fail(path, " does not fit the model:", lines,
-         "\nName those that are meant to differ in weights_ignore=; the model's then keep their "
-         "own initialisation");
-  }
+  misfits.require_none(path + " does not fit the model:",
+                       "\nName those that are meant to differ in weights_ignore=; the model's then "
+                       "keep their own initialisation");
   for (int i = 0; i < table.size(); ++i) {
     if (!provided[i]) fingerprint.push_back(concat("weights lacks '", table.names[i].front(), "'"));
   }

@@ -53,9 +53,7 @@ std::vector<const Manifest::Entry*> match_model(const Reader& reader,
   for (const auto& [name, saved] : by_name) {
     if (saved->parameter || !open.contains(name)) misfits.extra.push_back(name);
   }
-  if (const std::string lines = misfits.lines(); !lines.empty()) {
-    fail(reader.path().string(), " is of another model:", lines);
-  }
+  misfits.require_none(reader.path().string() + " is of another model:");
   return matches;
 }
 
