@@ -4,7 +4,6 @@
 #include "binding.h"
 #include "checkpoint/merge.h"
 #include "checkpoint/preemption.h"
-#include "checkpoint/verify.h"
 #include "init/deferred.h"
 #include "state_dict/initial_weights.h"
 

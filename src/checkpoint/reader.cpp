@@ -8,9 +8,6 @@
 
 namespace aliquot {
 
-Reader::Reader(Path checkpoint, int first_rank)
-    : path_(std::move(checkpoint)), manifest_(read_manifest(path_)), first_rank_(first_rank) {}
-
 const TensorType& Reader::type(const std::string& key) const {
   if (!has(key)) fail((path_ / kManifestName).string(), " is damaged: it lacks '", key, "'");
   return manifest_.tensors.at(key);

@@ -14,7 +14,8 @@ using OnProgress = std::function<void(int64_t done, int64_t total)>;
 class Reader {
  public:
   /// Opens files as it needs them, from `first_rank`'s on: that one is enough for the same layout.
-  explicit Reader(Path checkpoint, int first_rank = 0);
+  explicit Reader(Path checkpoint, int first_rank = 0)
+      : path_(std::move(checkpoint)), manifest_(read_manifest(path_)), first_rank_(first_rank) {}
 
   const Path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
@@ -55,6 +56,8 @@ class Reader {
 
 /// Whether the sizes and headers of a checkpoint's files are right, and with `every_byte` the data.
 bool passes_check(const Path& checkpoint, bool every_byte);
+/// Checks every byte of the newest checkpoint in `folder`, and says in a few lines what it holds.
+std::string verify(const Path& folder, const OnProgress& progress);
 
 /// The end of a message on a damaged checkpoint: names the first of `older` that `is_sound`.
 std::string advise_on_damage(const std::vector<Path>& older,

@@ -1,11 +1,11 @@
-#include "checkpoint/verify.h"
-
+// `aliquot verify`.
 #include <ctime>
 #include <iomanip>
 
 #include "base/error.h"
 #include "base/transformed.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/reader.h"
 #include "io/json.h"
 
 namespace aliquot {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "checkpoint/claim.h"
-#include "checkpoint/verify.h"
+#include "checkpoint/reader.h"
 #include "errors.h"
 #include "io/checksum.h"
 #include "io/json.h"
