@@ -1,9 +1,6 @@
 #include "checkpoint/contents.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-
-#include <cstring>
 
 #include "base/error.h"
 #include "base/transformed.h"
@@ -63,23 +60,19 @@ void Contents::add_shards(const std::string& key, Shards& shards, StateKind stat
   divided_[key] = {dtype_name(type, key), local_shard.whole_shape, saved_order};
   if (saved_order != order) return add_regrouped(key, shards, state_kind, parameter, type);
   for (const int span : entry.spans) {
-    const Range piece = layout.piece(span, store.rank());
-    for_each_slice(
-        local_shard, order, piece.shifted(-entry.range.begin), type, [&](Range own, Range whole) {
-          const auto lease = [=, &store, bucket = layout.spans()[span].bucket,
-                              range = own.shifted(entry.range.begin)] {
-            return store.lease(state_kind, low_bits && exact, bucket, range, Access::kRead);
-          };
-          parts_.push_back(
-              {{key, whole},
-               type,
-               [lease, state_kind, &store](const at::Tensor& target) {
-                 Lease held = lease();
-                 const Values values = held.values();
-                 copy_exactly(target, {store.decoded(state_kind, values.stored), values.low_bits});
-               },
-               ready ? lease().tensor() : at::Tensor()});
-        });
+    const Range piece = layout.piece(span, store.rank()).shifted(-entry.range.begin);
+    for_each_slice(local_shard, order, piece, type, [&](Range own, Range whole) {
+      const auto lease = [=, &store, bucket = layout.spans()[span].bucket,
+                          range = own.shifted(entry.range.begin)] {
+        return store.lease(state_kind, low_bits && exact, bucket, range, Access::kRead);
+      };
+      const auto fill = [lease, state_kind, &store](const at::Tensor& target) {
+        Lease held = lease();
+        const Values values = held.values();
+        copy_exactly(target, {store.decoded(state_kind, values.stored), values.low_bits});
+      };
+      parts_.push_back({{key, whole}, type, fill, ready ? lease().tensor() : at::Tensor()});
+    });
   }
 }
 
@@ -122,18 +115,16 @@ void Contents::add_tensor(const std::string& key, const at::Tensor& tensor, cons
   const at::Tensor flat = flat_in_order(tensor.detach().resolve_conj().resolve_neg(), order);
   for (const Range range : into_slices({0, flat.numel()}, flat.scalar_type())) {
     const at::Tensor elements = part(flat, range);
-    parts_.push_back({{key, range},
-                      flat.scalar_type(),
-                      [elements](const at::Tensor& target) { target.copy_(elements); },
-                      elements.is_cpu() ? elements : at::Tensor()});
+    const auto fill = [elements](const at::Tensor& target) { target.copy_(elements); };
+    const at::Tensor ready = elements.is_cpu() ? elements : at::Tensor();
+    parts_.push_back({{key, range}, flat.scalar_type(), fill, ready});
   }
 }
 
 void Contents::add_document(const std::string& key, const Document& document) {
   if (document.json.empty()) return;
-  const at::Tensor text = at::empty({std::ssize(document.json)}, at::kByte);
-  std::memcpy(text.data_ptr(), document.json.data(), document.json.size());
-  add_tensor(key, text);
+  auto* text = const_cast<char*>(document.json.data());
+  add_tensor(key, at::from_blob(text, {std::ssize(document.json)}, at::kByte).clone());
   for (const auto& [name, tensor] : document.tensors) {
     const bool dense = tensor.layout() == at::kStrided && !tensor.is_nested() &&
                        tensor.is_non_overlapping_and_dense();
@@ -169,9 +160,8 @@ void Contents::copy_to_tier(Tier& tier, Ledger& ledger) {
   size_t half = 0;
   for (Part& part : parts_) {
     if (writes.at(half)) writes.at(half)->wait();
-    writes.at(half) = allocation->write(
-        offset,
-        part.copy_to(static_cast<std::byte*>(scratch.tensor.data_ptr()) + half * kSliceBytes));
+    void* out = static_cast<std::byte*>(scratch.tensor.data_ptr()) + half * kSliceBytes;
+    writes.at(half) = allocation->write(offset, part.copy_to(out));
     part.fill = [allocation, offset](const at::Tensor& target) {
       allocation->read(offset, target)->wait();
     };

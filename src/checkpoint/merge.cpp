@@ -95,9 +95,9 @@ at::Tensor convert(const at::Tensor& saved, const Output& output, const Scratch&
   return converted;
 }
 
-/// Gives the header that it wrote.
-SafetensorsHeader write_weights(std::vector<Output> outputs, const Path& path,
-                                const OnProgress& progress) {
+/// Says how much it wrote.
+std::string write_weights(std::vector<Output> outputs, const Path& path,
+                          const OnProgress& progress) {
   // The format allows no padding, so this is what keeps every tensor aligned.
   std::ranges::stable_sort(outputs, std::greater(),
                            [](const Output& each) { return c10::elementSize(each.type); });
@@ -128,7 +128,7 @@ SafetensorsHeader write_weights(std::vector<Output> outputs, const Path& path,
     first = last;
   }
   file.finish();
-  return header;
+  return concat(header.tensors.size(), " tensors, ", format_bytes(total));
 }
 
 /// Transformers takes the type to load in from the config, and from each config inside it.
@@ -192,11 +192,9 @@ std::string write_merged(const Path& checkpoint, std::vector<Output> outputs, co
     fail(checkpoint.string(), " has no ", options.trainable_only ? "trainable " : "", "tensors");
   const Path path = folder ? out / hub.weights_file : out;
   if (path.has_parent_path()) make_folder(path.parent_path());
-  const SafetensorsHeader header = write_weights(std::move(outputs), path, options.progress);
+  const std::string written = write_weights(std::move(outputs), path, options.progress);
   write_configs(hub, options);
-  return concat("Merged ", checkpoint.string(), " into ", path.string(), ": ",
-                header.tensors.size(), " tensors, ", format_bytes(header.tensors.back().bytes.end),
-                ".");
+  return concat("Merged ", checkpoint.string(), " into ", path.string(), ": ", written, ".");
 }
 
 }  // namespace

@@ -85,9 +85,8 @@ Source Source::in_order(const Shape& order) const {
 }
 
 Source source_of(Reader& reader, const std::string& key) {
-  return {key, reader.type(key), [&reader, key](Range range, void* out) {
-            reader.read({key, range}, out);
-          }};
+  const auto read = [&reader, key](Range range, void* out) { reader.read({key, range}, out); };
+  return {key, reader.type(key), read};
 }
 
 Source source_of(const FileTensor& tensor) {
@@ -98,13 +97,11 @@ Source source_of(const FileTensor& tensor) {
 }
 
 Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order) {
-  const at::Tensor flat = flat_in_order(tensor, order).cpu();
-  return {name,
-          {dtype_name(tensor.scalar_type(), name), tensor.sizes().vec(), order},
-          [flat](Range range, void* out) {
-            const auto* data = static_cast<const std::byte*>(flat.const_data_ptr());
-            std::memcpy(out, data + range.begin * flat.itemsize(), range.size() * flat.itemsize());
-          }};
+  const auto read = [flat = flat_in_order(tensor, order).cpu()](Range range, void* out) {
+    const auto* data = static_cast<const std::byte*>(flat.const_data_ptr());
+    std::memcpy(out, data + range.begin * flat.itemsize(), range.size() * flat.itemsize());
+  };
+  return {name, {dtype_name(tensor.scalar_type(), name), tensor.sizes().vec(), order}, read};
 }
 
 Document read_document(Reader& reader, const std::string& key, bool large) {

@@ -98,6 +98,7 @@ void adopt_precision(Config& config, Format precision) {
 void choose_types(Blueprint& blueprint, const ModelSpec& model) {
   const std::optional<Format> precision = blueprint.config.precision;
   const auto is_packed = [&](size_t i) { return model.packed.contains(blueprint.specs[i].name); };
+  std::vector<bool>& kept_fp32 = blueprint.table.kept_fp32;
   bool came_in_half = false;
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     came_in_half |= !is_packed(i) && is_half(format_of(blueprint.table.tensors[i].scalar_type()));
@@ -105,11 +106,9 @@ void choose_types(Blueprint& blueprint, const ModelSpec& model) {
   Format narrowest = precision.value_or(Format::kF32);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const at::ScalarType own = blueprint.table.tensors[i].scalar_type();
-    if (came_in_half && own == at::kFloat && precision != Format::kF32)
-      blueprint.table.kept_fp32[i] = true;
+    if (came_in_half && own == at::kFloat && precision != Format::kF32) kept_fp32[i] = true;
     const at::ScalarType type =
-        is_packed(i) ? own
-                     : compute_type(own, blueprint.table.kept_fp32[i] ? Format::kF32 : precision);
+        is_packed(i) ? own : compute_type(own, kept_fp32[i] ? Format::kF32 : precision);
     ParameterSpec& spec = blueprint.specs[i];
     spec.type = static_cast<int>(type);
     spec.format = is_packed(i) ? Format::kOther : format_of(type);
@@ -199,8 +198,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
     check_compatibility(options, traits);
   }
   blueprint.fingerprint.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
-  for (std::string& line : describe_buffers(model.buffers))
-    blueprint.fingerprint.push_back(std::move(line));
+  std::ranges::move(describe_buffers(model.buffers), std::back_inserter(blueprint.fingerprint));
   return blueprint;
 }
 

@@ -28,9 +28,8 @@ Path choose_file(const Path& folder) {
     }
   }
   for (const std::string_view ending : {kIndex, kPlain}) {
-    std::vector<std::string> found;
-    std::ranges::copy_if(names, std::back_inserter(found),
-                         [&](const std::string& name) { return name.ends_with(ending); });
+    std::vector<std::string> found(names.begin(), names.end());
+    std::erase_if(found, [&](const std::string& name) { return !name.ends_with(ending); });
     if (found.size() == 1) return folder / found.front();
     if (found.empty()) continue;
     fail(folder.string(), " has ", list_some(found), ", and no model", kIndex,

@@ -1,7 +1,5 @@
 // Checkpointer's loading. All that the ranks will read is checked before any of them
 // changes anything, so a checkpoint that is refused costs nothing.
-#include <numeric>
-
 #include "checkpoint/folder.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/restore.h"
@@ -34,10 +32,8 @@ void refuse_weights_only(const Reader& reader) {
   if (!reader.manifest().optimizers.empty()) return;
   for (const Path& path : older_checkpoints(reader.path())) {
     const std::optional<Manifest> older = try_read_manifest(path);
-    if (!older || older->optimizers.empty() ||
-        !includes_run(reader.manifest().lineage, older->origin())) {
-      continue;
-    }
+    if (!older || older->optimizers.empty()) continue;
+    if (!includes_run(reader.manifest().lineage, older->origin())) continue;
     fail(reader.path().string(), " was saved with no optimizer; name ", path.string(),
          " to resume from the newest that has one, or pass none to load the weights alone");
   }
@@ -94,9 +90,8 @@ struct Loading {
   }
 
   void read_optimizer(const OptimizerSpec& spec) {
-    const std::string settings = keys::settings(result.optimizers.size());
     OptimizerState& read = result.optimizers.emplace_back();
-    read.settings = read_document(reader, settings);
+    read.settings = read_document(reader, keys::settings(result.optimizers.size() - 1));
     for (const GroupSpec& group : spec.groups) {
       for (const int index : model.table().indices_of(group.parameters)) {
         const at::IntArrayRef shape = entries[index].tensor.sizes();
@@ -147,9 +142,9 @@ struct Loading {
     std::vector<Slice> wanted;
     for (const auto& [parameter, state_kind, source] : fills) {
       const Shape order = shard_order(model, parameter);
+      const LocalShard& shard = shards.local_shard(parameter);
       for (const Range range : ranges_to_restore(store, parameter, order, source)) {
-        const auto pieces =
-            ranges_in_whole(shards.local_shard(parameter), source.type.order, range);
+        const auto pieces = ranges_in_whole(shard, source.type.order, range);
         if (!pieces.empty()) wanted.push_back({source.name, {pieces[0].begin, pieces.back().end}});
       }
     }
@@ -193,9 +188,8 @@ struct Loading {
       try {
         generator.set_state(value);
       } catch (const c10::Error& error) {
-        notice(
-            concat("this torch cannot take the saved random state, so random numbers will differ: ",
-                   error.what_without_backtrace()));
+        notice(concat("this torch cannot take the saved random state, so random numbers will ",
+                      "differ: ", error.what_without_backtrace()));
       }
     }
   }
@@ -306,9 +300,7 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   const auto problem = first_error(shards(), kLoad, [&] { loading->apply(optimizer_); });
   share_restored_weights(shards());
   shards().barrier(kLoad);
-  std::vector<int> all(model_.weights().count());
-  std::iota(all.begin(), all.end(), 0);
-  model_.weights().refresh(all);
+  model_.weights().refresh(model_.table().indices_of(model_.table().tensors));
   model_.params().buffer_backup().reset();
   if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
   if (resuming) loading->resume_gradients();
