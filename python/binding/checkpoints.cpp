@@ -44,25 +44,22 @@ FileTensor file_tensor(const std::string& name, const at::Tensor& like,
 
 void bind_weights(py::module_& module) {
   py::class_<FileTensor>(module, "FileTensor").def(py::init(&file_tensor));
+  const auto names = [](const WeightFiles& self) {
+    return c10::fmap(self.tensors, [](const auto& entry) { return entry.first; });
+  };
+  const auto meta = [](const WeightFiles& self, const std::string& name) {
+    const FileTensor& tensor = self.tensors.at(name);
+    return at::empty(tensor.shape, at::dtype(scalar_type(tensor.dtype, name)).device(at::kMeta));
+  };
+  const auto read = [](const WeightFiles& self, const std::string& name) {
+    return source_of(self.tensors.at(name)).whole();
+  };
   py::class_<WeightFiles>(module, "WeightFiles")
       .def(py::init<std::string>())
       .def(py::init<std::vector<FileTensor>>())
-      .def("names",
-           [](const WeightFiles& self) {
-             return c10::fmap(self.tensors, [](const auto& entry) { return entry.first; });
-           })
-      .def("meta",
-           [](const WeightFiles& self, const std::string& name) {
-             const FileTensor& tensor = self.tensors.at(name);
-             return at::empty(tensor.shape,
-                              at::TensorOptions(scalar_type(tensor.dtype, name)).device(at::kMeta));
-           })
-      .def(
-          "read",
-          [](const WeightFiles& self, const std::string& name) {
-            return source_of(self.tensors.at(name)).whole();
-          },
-          Unlocked());
+      .def("names", names)
+      .def("meta", meta)
+      .def("read", read, Unlocked());
   module.def("is_checkpoint", [](const std::string& path) { return is_checkpoint(path); });
   py::class_<WeightHints::Made>(module, "Made")
       .def(py::init<at::Tensor, std::function<at::Tensor()>>());
@@ -86,29 +83,27 @@ void bind_weights(py::module_& module) {
 void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
   bind_state(module);
   bind_weights(module);
-  runtime
-      .def("save",
-           [](Runtime& self, const std::string& folder, const TrainingState& state,
-              std::optional<int64_t> keep, bool background) {
-             return py::bytes(without_gil([&] {
-               refuse_nested_call(kSave);
-               return self.checkpointer()->save(folder, state, {keep, background}).string();
-             }));
-           })
+  const auto save = [](Runtime& self, const std::string& folder, const TrainingState& state,
+                       std::optional<int64_t> keep, bool background) {
+    return py::bytes(without_gil([&] {
+      refuse_nested_call(kSave);
+      return self.checkpointer()->save(folder, state, {keep, background}).string();
+    }));
+  };
+  const auto load = [](Runtime& self, const std::string& folder, TrainingState state,
+                       bool missing_ok,
+                       const std::function<std::string(const TrainingState&)>& objection) {
+    state.review = [&](const TrainingState& read) {
+      if (const std::string why = objection(read); !why.empty()) fail(why);
+    };
+    refuse_nested_call(kLoad);
+    return self.checkpointer()->load(folder, state, missing_ok).has_value();
+  };
+  runtime.def("save", save)
+      .def("load", load, Unlocked())
       .def("wait_for_save", forward_to(&Runtime::checkpointer, &Checkpointer::wait_for_save),
            Unlocked())
-      .def("agree_on_signals", &Runtime::agree_on_signals, Unlocked())
-      .def(
-          "load",
-          [](Runtime& self, const std::string& folder, TrainingState state, bool missing_ok,
-             const std::function<std::string(const TrainingState&)>& objection) {
-            state.review = [&](const TrainingState& read) {
-              if (const std::string why = objection(read); !why.empty()) fail(why);
-            };
-            refuse_nested_call(kLoad);
-            return self.checkpointer()->load(folder, state, missing_ok).has_value();
-          },
-          Unlocked());
+      .def("agree_on_signals", &Runtime::agree_on_signals, Unlocked());
   module.def("wait_for_all_saves", &Saving::wait_for_all, Unlocked());
   module.def("exit_if_a_save_failed", &Saving::exit_if_failed, Unlocked());
   module.def("poll_signals", &poll_signals);

@@ -86,13 +86,11 @@ void bind_job(py::module_& module) {
     return TorchStore::reclaim_copy(open_store(read_launch(), Seconds(timeout)).get());
   };
   module.def("open_store", open, Unlocked());
+  const auto connect = [](TorchStore store, int rank, int size, bool local, double timeout) {
+    return &Group::connect(to_shared(std::move(store)), rank, size, local, Seconds(timeout));
+  };
   py::class_<Group, std::unique_ptr<Group, py::nodelete>>(module, "Group")
-      .def_static(
-          "connect",
-          [](TorchStore store, int rank, int size, bool local, double timeout) -> Group& {
-            return Group::connect(to_shared(std::move(store)), rank, size, local, Seconds(timeout));
-          },
-          py::return_value_policy::reference, Unlocked())
+      .def_static("connect", connect, py::return_value_policy::reference, Unlocked())
       .def_static("leave_all", &Group::leave_all, Unlocked());
 }
 
@@ -129,28 +127,29 @@ std::shared_ptr<Runtime> prepare(
                   if (!group) return nullptr;
                   return to_shared((*group)->getBackend(device.type()));
                 }};
-  const std::function<at::Tensor()> run_example = [&] {
+  const auto run_example = [&] {
     forget_last_error();
     return example();
   };
-  const TensorHints layers = tensor_hints.value_or(TensorHints());
-  return prepare_runtime(job,
-                         ModelSpec{parameters, buffers, std::move(optimizers), hints, layers,
-                                   example ? run_example : nullptr, device, packed},
-                         options, on_sharded);
+  ModelSpec spec{parameters, buffers, std::move(optimizers), hints, {}, nullptr, device, packed};
+  if (tensor_hints) spec.tensor_hints = *tensor_hints;
+  if (example) spec.example = run_example;
+  return prepare_runtime(job, spec, options, on_sharded);
 }
 
 RuntimeClass bind_runtime(py::module_& module) {
+  const auto back_up_buffers = [](Runtime& self, const NamedTensors& buffers) {
+    const ShardedModel& model = self.model();
+    if (!model.gradients().any_taken()) model.params().buffer_backup().take_at_start(buffers);
+  };
+  const auto all_gather = [](Runtime& self, const std::string& call, const std::string& own) {
+    Shards& shards = self.model().shards();
+    return as_bytes(without_gil([&] { return shards.world_all_gather_object(call, own); }));
+  };
   module.def("prepare", &prepare);
   return RuntimeClass(module, "Runtime")
       .def("step", &Runtime::step, Unlocked())
-      .def(
-          "back_up_buffers",
-          [](Runtime& self, const NamedTensors& buffers) {
-            if (!self.model().gradients().any_taken())
-              self.model().params().buffer_backup().take_at_start(buffers);
-          },
-          Unlocked())
+      .def("back_up_buffers", back_up_buffers, Unlocked())
       .def("scales_loss", [](Runtime& self) { return self.model().params().traits().loss_scaled; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
       .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),
@@ -166,12 +165,7 @@ RuntimeClass bind_runtime(py::module_& module) {
            Unlocked())
       .def("write_optimizer_state", forward_to(&Runtime::view, &FullView::write_optimizer_state),
            Unlocked())
-      .def(
-          "all_gather",
-          [](Runtime& self, const std::string& call, const std::string& own) {
-            Shards& shards = self.model().shards();
-            return as_bytes(without_gil([&] { return shards.world_all_gather_object(call, own); }));
-          })
+      .def("all_gather", all_gather)
       .def("owns", &Runtime::owns)
       .def("layout",
            [](const Runtime& self) {
