@@ -51,8 +51,7 @@ auto forward_to(Getter part, Result (Part::*method)(Arguments...)) {
   };
 }
 
-/// For a call whose result must then be made into Python's objects, which `Unlocked` does not
-/// allow.
+/// For a call whose result must then become Python's objects, which `Unlocked` does not allow.
 template <class Body>
 auto without_gil(const Body& body) {
   const py::gil_scoped_release unlocked;

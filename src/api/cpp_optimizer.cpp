@@ -89,8 +89,7 @@ void for_each_member(T& object, const Visit& visit) {
 #undef ALIQUOT_MEMBER
 }
 
-/// Calls `body` with `options` as what they are, and with a new state of the kind that they go
-/// with.
+/// Calls `body` with `options` as their own type, and with a new state of the matching type.
 template <class Body>
 void with_types(optim::OptimizerOptions& options, const Body& body) {
   const auto attempt = [&]<class Options, class State>(Options*, State state) {

@@ -10,8 +10,7 @@ class Contents {
  public:
   /// This rank's pieces of a parameter's master weights, or of a moment. `order` is the shards'.
   /// All ranks of a data group make the same calls. A tensor-parallel shard of 16-bit weights is
-  /// saved in fp32 if they are `trained`: all its ranks agree on that, though only some may hold
-  /// low bits.
+  /// saved in fp32 if `trained`, which all its ranks agree on, though only some may hold low bits.
   void add_shards(const std::string& key, Shards& shards, StateKind state_kind, int parameter,
                   const Shape& order, bool trained = true);
   /// Adds a tensor that this rank alone writes.

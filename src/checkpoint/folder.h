@@ -30,8 +30,7 @@ int64_t checkpoint_number(const Path& path);
 /// Whatever in `folder` is named as a checkpoint is, newest first.
 std::vector<Path> numbered_folders(const Path& folder);
 
-/// Whether the checkpoint has a manifest. In doubt it has: then nothing is cleared, and a reader
-/// reports the cause.
+/// Whether `checkpoint` has a manifest. In doubt yes: it is kept, and a reader reports the cause.
 bool is_finished(const Path& checkpoint);
 CheckpointState state_of_checkpoint(const Path& checkpoint);
 /// Whether a save gives a file this name, markers aside.

@@ -7,8 +7,7 @@
 
 namespace aliquot {
 
-/// The order with the split dimension outermost, in which a local shard is a few long ranges of the
-/// whole.
+/// The order with the split dimension outermost, in which a local shard is a few long ranges.
 Shape split_outermost(const LocalShard& local_shard);
 
 /// Where `range` of the local shard lies in the whole, piece by piece.

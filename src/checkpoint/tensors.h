@@ -16,8 +16,7 @@ struct Document {
   NamedTensors tensors = {};
 };
 
-/// Between torch's dtypes and those of safetensors. Each throws, naming `what`, for a dtype that
-/// the other side lacks.
+/// Between torch's dtypes and safetensors'. Each throws, naming `what`, for one the other lacks.
 std::string dtype_name(at::ScalarType type, const std::string& what);
 at::ScalarType scalar_type(const std::string& dtype, const std::string& what);
 

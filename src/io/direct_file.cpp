@@ -54,8 +54,7 @@ bool DirectFile::in_memory() const {
          (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
 }
 
-// Asking first spares the disk from being filled by a request that must fail, and the process from
-// SIGXFSZ.
+// Asking first keeps a request that must fail from filling the disk, or from raising SIGXFSZ.
 int DirectFile::grow(int64_t size) {
   if (size <= size_) return 0;
   rlimit limit{};

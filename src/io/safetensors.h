@@ -1,5 +1,4 @@
-// The safetensors format: an 8-byte length, a JSON header of that length, then the tensors' bytes
-// end to end.
+// The safetensors format: an 8-byte length, a JSON header that long, then the tensors end to end.
 #pragma once
 
 #include <map>

@@ -20,8 +20,7 @@ class SwapFile {
   using Work = std::shared_ptr<Request>;
   /// Told of the first failure, on one of the file's threads, since nobody may be waiting for it.
   using OnFailure = std::function<void(const std::string&)>;
-  /// Waits until a request's memory may be used, on each of the file's threads that is about to. It
-  /// must not throw.
+  /// Called by each thread before it uses a request's memory, to wait until it may. Must not throw.
   using AwaitMemory = std::function<void()>;
 
   static constexpr int kThreads = 4;

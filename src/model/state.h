@@ -10,8 +10,7 @@ struct OptimizerState {
   /// The groups' settings, and whatever else belongs to no parameter.
   Document settings = {};
   /// An unfused optimizer's state, for each parameter of its groups in turn. Whole at the rank that
-  /// owns the parameter; elsewhere it is not saved, and is loaded without the tensors that have
-  /// dimensions.
+  /// owns the parameter; elsewhere it is not saved, and of its tensors only scalars are loaded.
   std::vector<Document> states = {};
 };
 

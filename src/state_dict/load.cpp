@@ -39,8 +39,7 @@ void refuse_weights_only(const Reader& reader) {
   }
 }
 
-/// State that lay in memory as its parameter did goes on doing so; fused kernels take that for
-/// granted.
+/// State that lay in memory as its parameter did goes on doing so, as fused kernels assume.
 void follow_memory_order(Document& state, const TensorType& saved, const Shape& order) {
   for (auto& [name, tensor] : state.tensors) {
     if (order != saved.order && tensor.sizes() == saved.shape &&
@@ -238,8 +237,7 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
                                                 bool missing_ok) {
   wait_for_save();
   if (settings_.metered) Meter::release_cached_pages();
-  // Edits cannot be merged into a partial step, which is given up only once the checkpoint is known
-  // to be good.
+  // Edits cannot be merged into a partial step, which is given up only for a good checkpoint.
   const bool partial_step = policy_.has_partial_step();
   const auto agree = [&](const std::vector<std::string>& fingerprint) {
     partial_step ? require_agreement(shards(), kLoad, fingerprint)
