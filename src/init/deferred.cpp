@@ -16,7 +16,6 @@
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/buffer.h"
-#include "memory/pages.h"
 #include "memory/pooling.h"
 
 namespace aliquot {

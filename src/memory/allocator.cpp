@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "memory/pooling.h"
-#include "memory/resident.h"
 
 namespace aliquot {
 namespace {
@@ -14,7 +13,7 @@ namespace {
 int64_t arena_capacity() {
   rlimit limit{};
   const bool rationed = ::getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
-  return rationed ? 0 : ::sysconf(_SC_PHYS_PAGES) * page_bytes();
+  return rationed ? 0 : ::sysconf(_SC_PHYS_PAGES) * ::getpagesize();
 }
 
 }  // namespace
@@ -35,7 +34,7 @@ void CpuAllocator::age_arena(int rounds) {
 c10::DataPtr CpuAllocator::allocate(size_t size) {
   const auto bytes = static_cast<int64_t>(size);
   if (bytes < kSmallestMetered) return before_->allocate(size);
-  void* data = meters > 0 ? take_metered(round_up(bytes, page_bytes())) : nullptr;
+  void* data = meters > 0 ? take_metered(round_up(bytes, ::getpagesize())) : nullptr;
   if (data == nullptr && bytes >= kSmallestPooled && poolings > 0 && pauses == 0) {
     const std::lock_guard lock(mutex);
     data = arena_->take(bytes);

@@ -20,6 +20,9 @@ at::Tensor bytes_of(const at::Tensor& tensor);
 
 /// The checksum of a dense CPU tensor's bytes.
 uint64_t checksum_of(const at::Tensor& tensor);
+/// A checksum of those pages of a block that are in memory, so that one which was never written
+/// costs neither time nor memory.
+uint64_t checksum_of_touched(const void* data, size_t bytes);
 
 /// Hands memory that malloc and the arena are keeping for later back to the system.
 void trim_heap();

@@ -91,7 +91,7 @@ int64_t Meter::take_peak() {
 
 int64_t Meter::counted_size(int64_t bytes) const {
   if (!device_.is_cpu()) return bytes;
-  return bytes < CpuAllocator::kSmallestMetered ? 0 : round_up(bytes, page_bytes());
+  return bytes < CpuAllocator::kSmallestMetered ? 0 : round_up(bytes, ::getpagesize());
 }
 
 int64_t Meter::uncounted() const {

@@ -5,8 +5,6 @@
 
 namespace aliquot {
 
-int64_t page_bytes();
-
 /// What the process holds on `device`. On a CPU: private pages, and those of libraries and other
 /// files, but not shared memory. On an accelerator: its tensors.
 int64_t resident_bytes(c10::Device device);
