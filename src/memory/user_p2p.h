@@ -9,18 +9,10 @@
 
 namespace aliquot {
 
+/// Set as a user's send or receive is queued on an accelerator, since the program may make any
+/// stream wait for it at any time. Cleared after a sync point of the job, when every rank has
+/// joined it.
 inline std::atomic<bool> user_p2p_pending = false;
-
-/// A user's send or receive is being queued on an accelerator. The program may make any stream wait
-/// for it, at any time.
-inline void expect_user_p2p() {
-  user_p2p_pending = true;
-}
-
-/// Called after a sync point, when every rank has joined the sends and receives before it.
-inline void forget_user_p2p() {
-  user_p2p_pending = false;
-}
 
 /// The current stream's point, for another stream to wait for. Blocks first if a user's send or
 /// receive may still be pending.

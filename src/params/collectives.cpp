@@ -46,7 +46,7 @@ class LaunchCollectiveLayer final : public Layer {
         accelerator = each.tensor.device().type();
     }
     const c10::IValue* group = group_of_collective(call);
-    if (accelerator && group == nullptr) expect_user_p2p();
+    if (accelerator && group == nullptr) user_p2p_pending = true;
     if (!accelerator || group == nullptr || process_group_size(*group) == 1) return next(call);
     // A back end may be built on other process groups, whose calls then belong to this launch.
     Group::launch_user_collective(communicator_of(*group, *accelerator), collective_label(call),

@@ -143,7 +143,7 @@ class Shards final : public Service {
     auto values = sync_point();
     if (!values.empty()) ++sync_points_;
     if (stream_) StreamPoint(*stream_).order_before_current();
-    if (stream_ && std::ssize(values) == mesh_->world().size()) forget_user_p2p();
+    if (stream_ && std::ssize(values) == mesh_->world().size()) user_p2p_pending = false;
     return values;
   }
 
