@@ -30,15 +30,11 @@ void finish_queued_work(at::Device device, const Alarm& alarm) try {
 
 }  // namespace
 
-Group::Group(int rank, int size, Links links, Seconds timeout)
+Group::Group(int rank, const std::vector<int>& job_ranks, Links links, Seconds timeout,
+             Sequencer* job, Sequencer::Worker worker)
     : links_(std::move(links)),
-      sequencer_(rank, size, std::move(links_.control)),
+      sequencer_(rank, job_ranks, std::move(links_.control), job, worker),
       timeout_(timeout) {}
-
-Group::Group(Group& job, const std::vector<int>& ranks, Links links, Sequencer::Worker worker)
-    : links_(std::move(links)),
-      sequencer_(job.sequencer_, ranks, std::move(links_.control), worker),
-      timeout_(job.timeout_) {}
 
 Group::Links Group::link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
                          bool local_allowed, Seconds timeout) {
@@ -65,7 +61,7 @@ Group::Links Group::link(const StorePtr& store, int rank, const std::vector<int>
 Group& Group::connect(const StorePtr& store, int rank, int size, bool local_allowed,
                       Seconds timeout) {
   Links links = link(fresh_prefix_store(store), rank, first_ranks(size), local_allowed, timeout);
-  return *all_groups().emplace_back(new Group(rank, size, std::move(links), timeout));
+  return *all_groups().emplace_back(new Group(rank, first_ranks(size), std::move(links), timeout));
 }
 
 Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Sequencer::Worker worker,
@@ -75,8 +71,9 @@ Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Sequen
   if (ranks.size() == 1) worker = Sequencer::Worker::kOwn;
   if (const auto found = children_.find({ranks, worker}); found != children_.end())
     return *found->second;
-  Links links = link(store, rank_among(ranks, rank()), ranks, links_.local, timeout);
-  auto* made = new Group(*this, ranks, std::move(links), worker);
+  const int own = rank_among(ranks, rank());
+  Links links = link(store, own, ranks, links_.local, timeout);
+  auto* made = new Group(own, ranks, std::move(links), timeout_, &sequencer_, worker);
   const std::lock_guard lock(mutex_);
   return *(children_[{ranks, worker}] = made);
 }

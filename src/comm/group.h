@@ -66,8 +66,8 @@ class Group {
 
   static Links link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
                     bool local_allowed, Seconds timeout);
-  Group(int rank, int size, Links links, Seconds timeout);
-  Group(Group& job, const std::vector<int>& ranks, Links links, Sequencer::Worker worker);
+  Group(int rank, const std::vector<int>& job_ranks, Links links, Seconds timeout,
+        Sequencer* job = nullptr, Sequencer::Worker worker = Sequencer::Worker::kOwn);
   /// The back ends of this group and of its children.
   std::vector<DeviceBackend> device_backends();
 

@@ -53,8 +53,8 @@ class Sequencer::IdleReporter {
   int64_t standstills_ = 0;
 };
 
-Sequencer::Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
-                     std::unique_ptr<ControlChannel> control, Worker worker)
+Sequencer::Sequencer(int rank, std::vector<int> job_ranks, std::unique_ptr<ControlChannel> control,
+                     Sequencer* job, Worker worker)
     : job_(job != nullptr ? *job : *this),
       job_ranks_(std::move(job_ranks)),
       rank_(rank),
@@ -65,18 +65,11 @@ Sequencer::Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
       stall_inspector_(rank == 0 ? size_ : 0) {
   control_->start(*this);
   worker_ = std::thread([this] { work(); });
-}
-
-Sequencer::Sequencer(int rank, int size, std::unique_ptr<ControlChannel> control)
-    : Sequencer(nullptr, rank, first_ranks(size), std::move(control), Worker::kOwn) {}
-
-Sequencer::Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
-                     std::unique_ptr<ControlChannel> control, Worker worker)
-    : Sequencer(&job, rank_among(job_ranks, job.rank_), job_ranks, std::move(control), worker) {
-  Lock lock(job.mutex_);
-  job.children_.push_back(this);
-  job.has_children_ = true;
-  const std::optional<std::string> failure = job.failure_;
+  if (job == nullptr) return;
+  Lock lock(job_.mutex_);
+  job_.children_.push_back(this);
+  job_.has_children_ = true;
+  const std::optional<std::string> failure = job_.failure_;
   lock.unlock();
   if (failure) abandon(*failure);
 }

@@ -51,13 +51,12 @@ class Sequencer final : private ControlChannel::Listener {
   };
   using WorkHandle = std::shared_ptr<Work>;
 
-  Sequencer(int rank, int size, std::unique_ptr<ControlChannel> control);
   /// Whose worker carries out a child group's responses; see [Note: launch order].
   enum class Worker : uint8_t { kOwn, kJobs };
 
-  /// For the child group of `job` that has the ranks `job_ranks`. It must last as long as `job`.
-  Sequencer(Sequencer& job, const std::vector<int>& job_ranks,
-            std::unique_ptr<ControlChannel> control, Worker worker);
+  /// A child group is given the root group's sequencer as `job`, and must last as long as that.
+  Sequencer(int rank, std::vector<int> job_ranks, std::unique_ptr<ControlChannel> control,
+            Sequencer* job = nullptr, Worker worker = Worker::kOwn);
   ~Sequencer() { stop(); }
 
   int rank() const { return rank_; }
@@ -79,9 +78,9 @@ class Sequencer final : private ControlChannel::Listener {
   void complete(const WorkHandle& handle);
   bool done(const WorkHandle& handle);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
-  void wait(const WorkHandle& handle, Seconds timeout, std::string_view what) {
-    wait(handle, timeout, what, false);
-  }
+  /// Gives true, unless it `may_give_up`; see `wait_unless_stuck`.
+  bool wait(const WorkHandle& handle, Seconds timeout, std::string_view what,
+            bool may_give_up = false);
   /// As `wait`, but gives false if the job has child groups and all ranks wait for each other.
   bool wait_unless_stuck(const WorkHandle& handle, Seconds timeout, std::string_view what) {
     return wait(handle, timeout, what, true);
@@ -108,9 +107,6 @@ class Sequencer final : private ControlChannel::Listener {
   /// How long to let a message that is already on its way arrive.
   static constexpr std::chrono::milliseconds kGrace{500};
 
-  Sequencer(Sequencer* job, int rank, std::vector<int> job_ranks,
-            std::unique_ptr<ControlChannel> control, Worker worker);
-  bool wait(const WorkHandle& handle, Seconds timeout, std::string_view what, bool may_give_up);
   void tell_rank_0(const ControlMessage& message);
   std::vector<Sequencer*> children();
   void on_message(int from, const std::string& message) override;

@@ -64,7 +64,7 @@ std::string stress(int size) {
     auto attempt = SharedMemory::create(place.rank, size, Outboxes::bytes_needed(size, kCapacity),
                                         place.all_gather, kPatience);
     if (place.rank == 0) memory = attempt.memory;
-    Sequencer sequencer(place.rank, size, place.control_channel());
+    Sequencer sequencer(place.rank, first_ranks(size), place.control_channel());
     const auto letters = std::make_shared<Letters>(memory->data(), place, sequencer.alarm());
     sequencer.add_service(1, letters);
     call(sequencer, "start");
@@ -114,7 +114,7 @@ TEST(Threads, AFailureAtAnyMomentReachesEveryRank) {
   for (int moment = 0; moment < 30; ++moment) {
     std::vector<std::byte> memory(Outboxes::bytes_needed(kSize, kCapacity));
     run_ranks(kSize, [&](const Rank& place) {
-      Sequencer sequencer(place.rank, kSize, place.control_channel());
+      Sequencer sequencer(place.rank, first_ranks(kSize), place.control_channel());
       sequencer.add_service(1, std::make_shared<Letters>(memory.data(), place, sequencer.alarm()));
       place.all_gather("");
       const std::string error = error_of([&] {
@@ -134,7 +134,8 @@ TEST(Threads, ATimeoutNamesTheRankThatIsAbsentOrSilent) {
     run_ranks(3, [&](const Rank& place) {
       auto control_channel = place.control_channel();
       std::optional<Sequencer> sequencer;
-      if (place.rank != 1 || !silent) sequencer.emplace(place.rank, 3, std::move(control_channel));
+      if (place.rank != 1 || !silent)
+        sequencer.emplace(place.rank, first_ranks(3), std::move(control_channel));
       if (place.rank != 1) {
         const std::string error = error_of([&] { call(*sequencer, "step", "", Seconds(2)); });
         EXPECT_TRUE(
@@ -155,8 +156,8 @@ void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& bo
                          const std::vector<std::string> all = place.all_gather(text);
                          return std::vector{all[first], all[first + 1]};
                        }};
-    Sequencer job(place.rank, 4, place.control_channel());
-    Sequencer pair(job, {first, first + 1}, in_pair.control_channel(), worker);
+    Sequencer job(place.rank, first_ranks(4), place.control_channel());
+    Sequencer pair(in_pair.rank, {first, first + 1}, in_pair.control_channel(), &job, worker);
     call(job, "start");
     body(job, pair);
     place.all_gather("");
@@ -217,7 +218,7 @@ TEST(Threads, TheJobsWorkItsPartsAndTurnsFallIntoOneOrder) {
 
 TEST(Threads, ATurnEndsWithItsErrorOrTheTimeoutAndAFailedJobHoldsNone) {
   run_ranks(2, [](const Rank& place) {
-    Sequencer job(place.rank, 2, place.control_channel());
+    Sequencer job(place.rank, first_ranks(2), place.control_channel());
     const auto turn = [&] {
       return error_of(
           [&] { job.launch_in_order("key", 2, kPatience, "a turn", [] { fail("no"); }); });
