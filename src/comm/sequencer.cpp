@@ -42,7 +42,7 @@ class Sequencer::IdleReporter {
     if (idle == idle_ || !job_.has_children_) return;
     idle_ = idle;
     standstills_ = job_.standstills_;
-    job_.tell_rank_0({idle ? ControlMessage::Type::kIdle : ControlMessage::Type::kBusy});
+    job_.tell_rank_0({idle ? kIdle : kBusy});
   }
   bool gives_up() const { return may_give_up_ && idle_ && job_.standstills_ != standstills_; }
 
@@ -80,26 +80,23 @@ void Sequencer::add_service(int id, std::shared_ptr<Service> service) {
 }
 
 void Sequencer::retire_service(int id) {
-  if (!home_.forked()) tell_rank_0({ControlMessage::Type::kRetire, Request{.service = id}});
+  if (!home_.forked()) tell_rank_0({kRetire, Request{.service = id}});
 }
 
 Sequencer::WorkHandle Sequencer::enqueue(Request request, std::any attachment) {
-  return submit({ControlMessage::Type::kEnqueue, std::move(request)}, std::move(attachment),
-                enqueued_);
+  return submit({kEnqueue, std::move(request)}, std::move(attachment));
 }
 
 Sequencer::WorkHandle Sequencer::enqueue_unordered(Request request, std::any attachment) {
-  return submit({ControlMessage::Type::kEnqueueUnordered, std::move(request)},
-                std::move(attachment), unordered_);
+  return submit({kEnqueueUnordered, std::move(request)}, std::move(attachment));
 }
 
-Sequencer::WorkHandle Sequencer::submit(const ControlMessage& message, std::any attachment,
-                                        std::deque<WorkHandle>& queue) {
+Sequencer::WorkHandle Sequencer::submit(const Message& message, std::any attachment) {
   auto handle = std::make_shared<Work>(Work{std::move(attachment)});
   if (home_.forked()) return handle;
   const Lock lock(mutex_);
   if (failure_) return handle;
-  queue.push_back(handle);
+  (message.type == kEnqueue ? enqueued_ : unordered_).push_back(handle);
   send(0, message);
   return handle;
 }
@@ -115,9 +112,9 @@ void Sequencer::complete(const WorkHandle& handle) {
   progress_.notify_all();
 }
 
-void Sequencer::tell_rank_0(const ControlMessage& message) {
+void Sequencer::tell_rank_0(const Message& message) {
   const Lock lock(mutex_);
-  if (message.type == ControlMessage::Type::kInquire) suspects_.reset();
+  if (message.type == kInquire) suspects_.reset();
   if (!failure_) send(0, message);
 }
 
@@ -160,7 +157,7 @@ bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view
   await(handle, after(start, timeout - inquiry), reporter, lock);
   if (pending() && !reporter.gives_up()) {
     lock.unlock();
-    job_.tell_rank_0({ControlMessage::Type::kInquire});
+    job_.tell_rank_0({kInquire});
     lock.lock();
     await(handle, after(start, timeout - inquiry / 10), reporter, lock);
   }
@@ -187,7 +184,7 @@ void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeo
     const Lock lock(job_.mutex_);
     job_.launch_slots_.emplace(key, handle);
   }
-  job_.tell_rank_0({ControlMessage::Type::kLaunchSlot, Request{.label = key}, {}, count});
+  job_.tell_rank_0({kLaunchSlot, Request{.label = key}, {}, count});
   job_.wait(handle, timeout, what);
   try {
     launch();
@@ -240,7 +237,7 @@ void Sequencer::stop() {
 void Sequencer::record_failure(const std::string& cause) {
   if (failure_) return;
   failure_ = cause;
-  const ControlMessage message{ControlMessage::Type::kFailure, Request{.label = cause}};
+  const Message message{kFailure, Request{.label = cause}};
   if (rank_ != 0) send(0, message);
   for (int peer = 1; rank_ == 0 && peer < size_; ++peer) send(peer, message);
   alarm_.raise();
@@ -248,7 +245,7 @@ void Sequencer::record_failure(const std::string& cause) {
   progress_.notify_all();
 }
 
-void Sequencer::send(int to, const ControlMessage& message) {
+void Sequencer::send(int to, const Message& message) {
   if (to == rank_) {
     process(rank_, message);
   } else {
@@ -259,7 +256,7 @@ void Sequencer::send(int to, const ControlMessage& message) {
 void Sequencer::on_message(int from, const std::string& message) {
   const Lock lock(mutex_);
   try {
-    process(from, decode<ControlMessage>(message));
+    process(from, decode<Message>(message));
   } catch (const Error& error) {
     record_failure(concat("rank ", job_ranks_[from], ": ", error.what()));
   }
@@ -270,8 +267,7 @@ void Sequencer::on_closed(int from) {
   record_failure(concat("rank ", job_ranks_[from], " died, or the link to it broke"));
 }
 
-void Sequencer::process(int from, ControlMessage message) {
-  using enum ControlMessage::Type;
+void Sequencer::process(int from, Message message) {
   message.request.rank = from;
   switch (message.type) {
     case kEnqueue:
@@ -323,17 +319,15 @@ void Sequencer::match_launch_slot(Request request, int count) {
   const auto waiting = awaiting_launch_.try_emplace(request.label).first;
   waiting->second.push_back(std::move(request));
   if (std::ssize(waiting->second) < count) return;
-  for (const Request& each : waiting->second) {
-    send(each.rank,
-         {ControlMessage::Type::kResponse, {}, Response{Response::Type::kLaunchSlot, {each}}});
-  }
+  for (const Request& each : waiting->second)
+    send(each.rank, {kResponse, {}, Response{Response::Type::kLaunchSlot, {each}}});
   awaiting_launch_.erase(waiting);
 }
 
 void Sequencer::report_suspects() {
   const std::string text = stall_inspector_.diagnose(coordinator_, has_children_);
   for (const int rank : stall_inspector_.ranks_to_answer()) {
-    send(rank, {ControlMessage::Type::kSuspects, Request{.label = text}});
+    send(rank, {kSuspects, Request{.label = text}});
   }
 }
 

@@ -17,11 +17,10 @@
 #include <span>
 #include <thread>
 
-#include "base/clock.h"
 #include "base/home_process.h"
 #include "comm/alarm.h"
 #include "comm/control_channel.h"
-#include "comm/control_message.h"
+#include "comm/coordinator.h"
 #include "comm/stall_inspector.h"
 
 namespace aliquot {
@@ -102,17 +101,48 @@ class Sequencer final : private ControlChannel::Listener {
   void leave(Seconds timeout);
 
  private:
+  /// What the ranks' Sequencers send each other over a ControlChannel.
+  struct Message {
+    enum class Type : uint8_t {
+      // To rank 0.
+      kEnqueue,
+      kEnqueueUnordered,
+      kRetire,
+      kInquire,
+      kPong,
+      kIdle,
+      kBusy,
+      kLaunchSlot,
+      kChildResponse,
+      // From rank 0.
+      kResponse,
+      kPing,
+      kSuspects,
+      kStandstill,
+      // Either way.
+      kFailure,
+    };
+
+    Type type = Type::kEnqueue;
+    Request request = {};
+    Response response = {};
+    /// For kLaunchSlot: how many ranks make the call.
+    int count = 0;
+
+    auto fields() { return std::tie(type, request, response, count); }
+  };
+
+  using enum Message::Type;
   class IdleReporter;
   using Lock = std::unique_lock<std::mutex>;
   /// How long to let a message that is already on its way arrive.
   static constexpr std::chrono::milliseconds kGrace{500};
 
-  void tell_rank_0(const ControlMessage& message);
+  void tell_rank_0(const Message& message);
   std::vector<Sequencer*> children();
   void on_message(int from, const std::string& message) override;
   void on_closed(int from) override;
-  WorkHandle submit(const ControlMessage& message, std::any attachment,
-                    std::deque<WorkHandle>& queue);
+  WorkHandle submit(const Message& message, std::any attachment);
   void stop();
   void work();
   void end_work(const std::string& cause);
@@ -124,8 +154,8 @@ class Sequencer final : private ControlChannel::Listener {
   void resume();
 
   // Called with the lock held.
-  void send(int to, const ControlMessage& message);
-  void process(int from, ControlMessage message);
+  void send(int to, const Message& message);
+  void process(int from, Message message);
   void report_suspects();
   void match_launch_slot(Request request, int count);
   std::optional<Response> next_response();

@@ -13,8 +13,7 @@ std::optional<Response> Sequencer::next_response() {
     response = std::move(responses_.front());
     responses_.pop_front();
   } else if (rank_ == 0 && !failure_ && (response = coordinator_.next()) && !uses_jobs_worker_) {
-    for (int peer = 1; peer < size_; ++peer)
-      send(peer, {ControlMessage::Type::kResponse, {}, *response});
+    for (int peer = 1; peer < size_; ++peer) send(peer, {kResponse, {}, *response});
   }
   return response;
 }
@@ -69,7 +68,7 @@ void Sequencer::hand_to_job(Response response, Lock& lock) {
   response.child = job_ranks_;
   paused_ = true;
   lock.unlock();
-  job_.tell_rank_0({ControlMessage::Type::kChildResponse, {}, std::move(response)});
+  job_.tell_rank_0({kChildResponse, {}, std::move(response)});
   lock.lock();
   work_ready_.wait(lock, [&] { return !paused_ || failure_; });
 }
