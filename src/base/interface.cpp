@@ -86,9 +86,7 @@ std::string network_name() {
          std::filesystem::read_symlink("/proc/thread-self/ns/net", ignored).string();
 }
 
-void choose_gloo_interface(
-    const std::string& store_host,
-    const std::function<std::vector<std::string>(const std::string&)>& all_gather) {
+void choose_gloo_interface(const std::string& store_host, const AllGather& all_gather) {
   const bool chosen = process_environment(kVariable).has_value();
   const std::string named = chosen ? "" : own_address(machine_name(), ::bind);
   const Presence own{network_name(), named.empty() ? own_address(store_host, ::connect) : named};

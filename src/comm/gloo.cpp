@@ -1,6 +1,5 @@
 // The only file that sees ProcessGroupGloo. Torch does not ship Gloo's headers, so where they are
-// missing the build supplies cmake/gloo_declarations: this class holds Gloo's types by pointer
-// only.
+// missing the build supplies cmake/gloo_declarations: the class only points to Gloo's types.
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -30,7 +29,7 @@ BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeo
       std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
   // Sending and receiving use none of its threads.
   options->threads = 1;
-  return to_shared<c10d::Backend>(c10::make_intrusive<c10d::ProcessGroupGloo>(
+  return to_shared(c10::make_intrusive<c10d::ProcessGroupGloo>(
       c10::intrusive_ptr<c10d::Store>::reclaim_copy(store.get()), rank, size, options));
 }
 

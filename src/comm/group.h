@@ -103,14 +103,17 @@ struct Communicator {
   /// Collective: a sync point. Waits until all ranks have made `call` and all work enqueued before
   /// it is done, and gives every rank's `value`.
   template <class T>
-  std::vector<T> all_gather_object(const std::string& call, const T& value) const {
-    return sync_point(RequestKind::kSyncPoint, call, value);
+  std::vector<T> all_gather_object(const std::string& call, const T& value,
+                                   RequestKind kind = RequestKind::kSyncPoint) const {
+    const auto handle = sequencer().enqueue({kind, model, call, encode(value)});
+    wait(handle, "the other ranks in " + call);
+    return transformed(handle->payloads, decode<T>);
   }
 
   /// An optional `all_gather_object`: gives nothing if the other ranks are doing something else.
   template <class T>
   std::vector<T> try_all_gather_object(const std::string& call, const T& value) const {
-    return sync_point(RequestKind::kOptionalSyncPoint, call, value);
+    return all_gather_object(call, value, RequestKind::kOptionalSyncPoint);
   }
 
   /// Collective; see SharedMemory::create.
@@ -118,14 +121,6 @@ struct Communicator {
     return SharedMemory::create(
         rank(), size(), bytes,
         [&](const std::string& text) { return all_gather_object(call, text); }, timeout);
-  }
-
- private:
-  template <class T>
-  std::vector<T> sync_point(RequestKind kind, const std::string& call, const T& value) const {
-    const auto handle = sequencer().enqueue({kind, model, call, encode(value)});
-    wait(handle, "the other ranks in " + call);
-    return transformed(handle->payloads, decode<T>);
   }
 };
 

@@ -49,8 +49,7 @@ bool accept_ranks(const Descriptor& listener, LocalLinks& links) {
       links[rank] = std::move(link);
     }
   }
-  return std::all_of(links.begin() + 1, links.end(),
-                     [](const Descriptor& link) { return static_cast<bool>(link); });
+  return std::ranges::all_of(links.begin() + 1, links.end(), &Descriptor::operator bool);
 }
 
 /// A one-byte message that can carry one descriptor.

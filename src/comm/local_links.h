@@ -2,18 +2,14 @@
 // so nothing is left behind, and both ends check that the other belongs to the same user.
 #pragma once
 
-#include <functional>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/interface.h"
 
 namespace aliquot {
-
-/// Collective: gives every rank's text, by rank.
-using AllGather = std::function<std::vector<std::string>(const std::string&)>;
 
 /// Sockets by peer. Rank 0 has one for every other rank, and those have one for rank 0.
 using LocalLinks = std::vector<Descriptor>;

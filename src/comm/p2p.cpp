@@ -155,9 +155,12 @@ class SequencedP2P final : public P2P, public Service {
         each.tensors.pop_back();
       }
     });
-    for (InFlightMessage& each : in_flight) {
-      if (each.header.peer != world_.rank()) continue;
-      deliver(each.header.key, {std::move(each.header.text), std::move(each.tensors)});
+    const std::lock_guard lock(mutex_);
+    for (auto& [from, header, tensors, pieces] : in_flight) {
+      if (header.peer != world_.rank()) continue;
+      arrived_.emplace(header.key, P2PMessage{std::move(header.text), std::move(tensors)});
+      while (const auto waiting = awaited_.extract(header.key))
+        world_.sequencer().complete(waiting.mapped());
     }
   }
 
@@ -183,13 +186,6 @@ class SequencedP2P final : public P2P, public Service {
     for (; !sent_.empty() && world_.sequencer().done(sent_.front()); sent_.pop_front()) {
       over.push_back(std::move(sent_.front()));
     }
-  }
-
-  void deliver(const std::string& key, P2PMessage message) {
-    const std::lock_guard lock(mutex_);
-    arrived_.emplace(key, std::move(message));
-    while (const auto waiting = awaited_.extract(key))
-      world_.sequencer().complete(waiting.mapped());
   }
 
   /// Each message has another sender, so one exchange takes a chunk of every one, and both ways of

@@ -68,7 +68,7 @@ StorePtr store_of_this_start(const StorePtr& store, const Launch& launch, Second
 }  // namespace
 
 StorePtr open_store(const Launch& launch, Seconds timeout) {
-  if (launch.size == 1) return to_shared<c10d::Store>(c10::make_intrusive<c10d::HashStore>());
+  if (launch.size == 1) return to_shared(c10::make_intrusive<c10d::HashStore>());
   c10d::TCPStoreOptions options;
   options.port = static_cast<uint16_t>(launch.master_port);
   options.isServer = launch.rank == 0 && !launch.agent_serves_store;
@@ -77,8 +77,7 @@ StorePtr open_store(const Launch& launch, Seconds timeout) {
   options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(timeout);
   StorePtr store;
   try {
-    store =
-        to_shared<c10d::Store>(c10::make_intrusive<c10d::TCPStore>(launch.master_address, options));
+    store = to_shared(c10::make_intrusive<c10d::TCPStore>(launch.master_address, options));
   } catch (const std::exception& error) {
     fail("rank ", launch.rank, " could not reach rank 0 at ", launch.master_address, ":",
          launch.master_port, " (MASTER_ADDR, MASTER_PORT): ", error.what());
@@ -97,7 +96,7 @@ StorePtr fresh_prefix_store(const StorePtr& store) {
 
 StorePtr prefix_store(const StorePtr& store, const std::string& prefix) {
   auto inner = c10::intrusive_ptr<c10d::Store>::reclaim_copy(store.get());
-  return to_shared<c10d::Store>(c10::make_intrusive<c10d::PrefixStore>(prefix, std::move(inner)));
+  return to_shared(c10::make_intrusive<c10d::PrefixStore>(prefix, std::move(inner)));
 }
 
 AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what,
