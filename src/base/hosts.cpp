@@ -17,7 +17,6 @@ std::string host_name() {
 
 Hosts::Hosts(const std::vector<std::string>& names) {
   std::map<std::string, int> numbers;
-  hosts_.reserve(names.size());
   for (const std::string& name : names) {
     const auto [entry, fresh] = numbers.try_emplace(name, count());
     if (fresh) members_.emplace_back();

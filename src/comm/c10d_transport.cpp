@@ -1,5 +1,6 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "base/transformed.h"
 #include "comm/c10d.h"
 
 namespace aliquot {
@@ -43,11 +44,8 @@ class C10dTransport final : public Transport {
     } else {
       // One group of NCCL sends and receives, in bytes as it lacks some of torch's types. Waiting
       // orders the stream and does not block.
-      std::vector<at::Tensor> incoming_bytes;
-      for (size_t peer = 0; peer < size; ++peer) {
-        incoming_bytes.push_back(incoming[peer].view(at::kByte));
-        outgoing[peer] = outgoing[peer].view(at::kByte);
-      }
+      auto incoming_bytes = transformed(incoming, [](auto& each) { return each.view(at::kByte); });
+      for (at::Tensor& each : outgoing) each = each.view(at::kByte);
       backend_->alltoall(incoming_bytes, outgoing)->wait();
     }
     return incoming;

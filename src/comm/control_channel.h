@@ -13,11 +13,9 @@ class ControlChannel {
   /// Called on the channel's own threads, which hold none of its locks.
   class Listener {
    public:
+    virtual ~Listener() = default;
     virtual void on_message(int from, const std::string& message) = 0;
     virtual void on_closed(int from) = 0;
-
-   protected:
-    ~Listener() = default;
   };
 
   virtual ~ControlChannel() = default;

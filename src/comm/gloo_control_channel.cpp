@@ -71,12 +71,10 @@ class GlooControlChannel final : public ControlChannel {
   /// Appends one frame to `text`. False if the channel is stopping.
   bool receive(int from, size_t bytes, std::string& text) {
     std::vector<at::Tensor> tensors{at::empty({static_cast<int64_t>(bytes)}, at::kByte)};
-    WorkPtr work;
-    {
-      const std::lock_guard lock(mutex_);
-      if (stopping_) return false;
-      work = receiving_[from] = gloo_->recv(tensors, from, 0);
-    }
+    std::unique_lock lock(mutex_);
+    if (stopping_) return false;
+    const WorkPtr work = receiving_[from] = gloo_->recv(tensors, from, 0);
+    lock.unlock();
     if (!work->wait(kGlooForever)) return false;
     text.append(static_cast<const char*>(tensors[0].data_ptr()), bytes);
     return true;

@@ -75,11 +75,10 @@ class SequencedP2P final : public P2P, public Service {
     while (true) {
       if (std::optional<P2PMessage> message = poll(key)) return std::move(*message);
       const auto handle = std::make_shared<Sequencer::Work>();
-      {
-        const std::lock_guard lock(mutex_);
-        if (arrived_.contains(key)) continue;
-        awaited_.emplace(key, handle);
-      }
+      std::unique_lock lock(mutex_);
+      if (arrived_.contains(key)) continue;
+      awaited_.emplace(key, handle);
+      lock.unlock();
       world_.wait(handle, what);
     }
   }
@@ -94,12 +93,10 @@ class SequencedP2P final : public P2P, public Service {
   }
 
   void flush(std::string_view what) override {
-    Sequencer::WorkHandle last;
-    {
-      const std::lock_guard lock(mutex_);
-      if (sent_.empty()) return;
-      last = sent_.back();
-    }
+    std::unique_lock lock(mutex_);
+    if (sent_.empty()) return;
+    const Sequencer::WorkHandle last = sent_.back();
+    lock.unlock();
     world_.wait(last, what);
     release_sent();
   }
@@ -235,12 +232,10 @@ class SequencedP2P final : public P2P, public Service {
 
   /// Gives an undefined tensor unless one of the right size is exposed.
   at::Tensor find_exposed(const P2PHeader& header, Availability& found) {
-    std::shared_ptr<Exposures::Entry> entry;
-    {
-      const std::lock_guard lock(exposures_->mutex);
-      const auto place = exposures_->entries.find(header.key);
-      if (place != exposures_->entries.end()) entry = place->second.lock();
-    }
+    std::unique_lock lock(exposures_->mutex);
+    const auto place = exposures_->entries.find(header.key);
+    const auto entry = place != exposures_->entries.end() ? place->second.lock() : nullptr;
+    lock.unlock();
     if (!entry) return {};
     const bool fits = static_cast<int64_t>(entry->bytes.nbytes()) == header.bytes;
     found = fits ? Availability::kThere : Availability::kOtherSize;

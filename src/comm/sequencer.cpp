@@ -83,14 +83,6 @@ void Sequencer::retire_service(int id) {
   if (!home_.forked()) tell_rank_0({kRetire, Request{.service = id}});
 }
 
-Sequencer::WorkHandle Sequencer::enqueue(Request request, std::any attachment) {
-  return submit({kEnqueue, std::move(request)}, std::move(attachment));
-}
-
-Sequencer::WorkHandle Sequencer::enqueue_unordered(Request request, std::any attachment) {
-  return submit({kEnqueueUnordered, std::move(request)}, std::move(attachment));
-}
-
 Sequencer::WorkHandle Sequencer::submit(const Message& message, std::any attachment) {
   auto handle = std::make_shared<Work>(Work{std::move(attachment)});
   if (home_.forked()) return handle;
@@ -180,10 +172,9 @@ void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeo
                                 std::string_view what, const std::function<void()>& launch) {
   if (home_.forked() || job_.failed()) return launch();
   const auto handle = std::make_shared<Work>();
-  {
-    const Lock lock(job_.mutex_);
-    job_.launch_slots_.emplace(key, handle);
-  }
+  Lock lock(job_.mutex_);
+  job_.launch_slots_.emplace(key, handle);
+  lock.unlock();
   job_.tell_rank_0({kLaunchSlot, Request{.label = key}, {}, count});
   job_.wait(handle, timeout, what);
   try {
@@ -246,11 +237,8 @@ void Sequencer::record_failure(const std::string& cause) {
 }
 
 void Sequencer::send(int to, const Message& message) {
-  if (to == rank_) {
-    process(rank_, message);
-  } else {
-    control_->send(to, encode(message));
-  }
+  if (to == rank_) return process(rank_, message);
+  control_->send(to, encode(message));
 }
 
 void Sequencer::on_message(int from, const std::string& message) {

@@ -56,7 +56,7 @@ class Sequencer final : private ControlChannel::Listener {
   /// A child group is given the root group's sequencer as `job`, and must last as long as that.
   Sequencer(int rank, std::vector<int> job_ranks, std::unique_ptr<ControlChannel> control,
             Sequencer* job = nullptr, Worker worker = Worker::kOwn);
-  ~Sequencer() { stop(); }
+  ~Sequencer() override { stop(); }
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -69,9 +69,13 @@ class Sequencer final : private ControlChannel::Listener {
   void retire_service(int id);
 
   /// Adds a request to this rank's queue. Does not wait.
-  WorkHandle enqueue(Request request, std::any attachment = {});
+  WorkHandle enqueue(Request request, std::any attachment = {}) {
+    return submit({kEnqueue, std::move(request)}, std::move(attachment));
+  }
   /// Asks for work that changes no state, ahead of the queues. Does not wait.
-  WorkHandle enqueue_unordered(Request request, std::any attachment = {});
+  WorkHandle enqueue_unordered(Request request, std::any attachment = {}) {
+    return submit({kEnqueueUnordered, std::move(request)}, std::move(attachment));
+  }
 
   /// Completes a Work that a service has made itself, for a thread to wait on.
   void complete(const WorkHandle& handle);

@@ -70,8 +70,4 @@ SharedMemory::Attempt SharedMemory::create(int rank, int size, int64_t bytes,
   return {obstacle.empty() ? memory : nullptr, obstacle};
 }
 
-SharedMemory::~SharedMemory() {
-  ::munmap(data_, bytes_);
-}
-
 }  // namespace aliquot

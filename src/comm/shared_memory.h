@@ -5,6 +5,7 @@
 #include <string>
 
 #include "comm/local_links.h"
+#include "memory/mapping.h"
 
 namespace aliquot {
 
@@ -25,7 +26,7 @@ class SharedMemory {
   SharedMemory(std::byte* data, int64_t bytes) : data_(data), bytes_(bytes) {}
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;
-  ~SharedMemory();
+  ~SharedMemory() { unmap_pages(data_, bytes_); }
 
   std::byte* data() const { return data_; }
 

@@ -118,7 +118,6 @@ class SequencedTensorGroup final : public TensorGroup, public Service {
 
   void gather(const std::vector<Collective>& all, CollectiveTensors& tensors) {
     int64_t most = 0;
-    tensors.results.reserve(size());
     for (int peer = 0; peer < size(); ++peer) {
       const TensorHeader& header = all[peer].header;
       tensors.results.push_back(peer == rank() ? tensors.own : chunked_->allocate(header));

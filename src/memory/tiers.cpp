@@ -30,13 +30,12 @@ bool Tiers::has(Location location) const {
 
 Tier* Tiers::find(Location location) {
   home_.require();
+  if (!has(location)) return nullptr;
   const std::lock_guard lock(mutex_);
   if (location == Location::kDisk) {
-    if (folder_ && !disk_)
-      disk_ = make_disk_tier(*folder_, device_, disk_account_, *cpu_ledger_, on_failure_);
+    if (!disk_) disk_ = make_disk_tier(*folder_, device_, disk_account_, *cpu_ledger_, on_failure_);
     return disk_.get();
   }
-  if (!has(location)) return nullptr;
   if (!host_) {
     host_ = device_.is_cpu() ? make_delayed_tier(host_account_)
                              : make_pinned_tier(device_, host_account_);
