@@ -95,27 +95,17 @@ class LateAllocation final : public Allocation {
   LateAllocation(std::shared_ptr<DelayedTier> tier, Buffer memory)
       : tier_(std::move(tier)), memory_(std::move(memory)) {}
 
-  std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
-    return start(address(offset, from), from.const_data_ptr(), from);
-  }
-  std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) override {
-    const void* from = address(offset, into);
-    if (into.numel() > 0) std::memset(into.data_ptr(), 0xFF, into.nbytes());
-    return start(into.data_ptr(), from, into);
+  std::unique_ptr<Copy> start(bool writing, int64_t offset, at::Tensor tensor) override {
+    tier_->home.require();
+    const Range bytes = range_in_allocation(memory_.tensor.numel(), offset, tensor);
+    void* kept = static_cast<std::byte*>(memory_.tensor.data_ptr()) + bytes.begin;
+    if (!writing && !bytes.empty()) std::memset(tensor.data_ptr(), 0xFF, bytes.size());
+    const int64_t number = writing ? tier_->start(kept, tensor.const_data_ptr(), bytes.size())
+                                   : tier_->start(tensor.data_ptr(), kept, bytes.size());
+    return std::make_unique<LateCopy>(tier_, number, std::array{memory_.tensor, tensor});
   }
 
  private:
-  void* address(int64_t offset, const at::Tensor& tensor) const {
-    tier_->home.require();
-    return static_cast<std::byte*>(memory_.tensor.data_ptr()) +
-           range_in_allocation(memory_.tensor.numel(), offset, tensor).begin;
-  }
-
-  std::unique_ptr<Copy> start(void* to, const void* from, const at::Tensor& tensor) {
-    return std::make_unique<LateCopy>(tier_, tier_->start(to, from, tensor.nbytes()),
-                                      std::array{memory_.tensor, tensor});
-  }
-
   std::shared_ptr<DelayedTier> tier_;
   Buffer memory_;
 };

@@ -148,20 +148,13 @@ class DiskAllocation final : public Allocation {
         entry_(disk_->account->ledger->record(kind, bytes)) {}
   ~DiskAllocation() override { disk_->file.release(reserved_); }
 
-  std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
-    return start(true, offset, std::move(from));
-  }
-  std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) override {
-    return start(false, offset, std::move(into));
-  }
-
- private:
-  std::unique_ptr<Copy> start(bool writing, int64_t offset, at::Tensor tensor) {
+  std::unique_ptr<Copy> start(bool writing, int64_t offset, at::Tensor tensor) override {
     const Range bytes = range_in_allocation(bytes_, offset, tensor).shifted(reserved_.begin);
     if (!tensor.is_cpu()) return std::make_unique<DeviceDiskCopy>(disk_, writing, bytes, tensor);
     return std::make_unique<DiskCopy>(disk_, writing, bytes, std::move(tensor));
   }
 
+ private:
   std::shared_ptr<DiskTier> disk_;
   int64_t bytes_;
   Range reserved_;

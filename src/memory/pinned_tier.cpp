@@ -61,14 +61,11 @@ class StreamedAllocation final : public Allocation {
   StreamedAllocation(Buffer memory, bool unset, c10::Stream stream, TierAccountPtr account)
       : memory_(std::move(memory)), unset_(unset), stream_(stream), account_(std::move(account)) {}
 
-  std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) override {
-    const at::Tensor to = bytes_at(range_in_allocation(memory_.tensor.numel(), offset, from), true);
-    return std::make_unique<StreamedCopy>(to, bytes_of(from), from.is_cpu(), stream_, account_);
-  }
-  std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) override {
-    const at::Tensor from =
-        bytes_at(range_in_allocation(memory_.tensor.numel(), offset, into), false);
-    return std::make_unique<StreamedCopy>(bytes_of(into), from, into.is_cpu(), stream_, account_);
+  std::unique_ptr<Copy> start(bool writing, int64_t offset, at::Tensor tensor) override {
+    at::Tensor to = bytes_at(range_in_allocation(memory_.tensor.numel(), offset, tensor), writing);
+    at::Tensor from = bytes_of(tensor);
+    if (!writing) std::swap(to, from);
+    return std::make_unique<StreamedCopy>(to, from, tensor.is_cpu(), stream_, account_);
   }
   at::Tensor on_cpu(Range bytes) override {
     if (!memory_.tensor.is_cpu()) return {};

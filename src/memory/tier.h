@@ -23,8 +23,15 @@ class Copy {
 class Allocation {
  public:
   virtual ~Allocation() = default;
-  [[nodiscard]] virtual std::unique_ptr<Copy> write(int64_t offset, at::Tensor from) = 0;
-  [[nodiscard]] virtual std::unique_ptr<Copy> read(int64_t offset, at::Tensor into) = 0;
+  /// Starts a copy of `tensor` to the bytes from `offset` on or, unless `writing`, from them.
+  [[nodiscard]] virtual std::unique_ptr<Copy> start(bool writing, int64_t offset,
+                                                    at::Tensor tensor) = 0;
+  [[nodiscard]] auto write(int64_t offset, at::Tensor from) {
+    return start(true, offset, std::move(from));
+  }
+  [[nodiscard]] auto read(int64_t offset, at::Tensor into) {
+    return start(false, offset, std::move(into));
+  }
   /// The bytes themselves, once earlier copies are done, if the CPU can work on them in place.
   virtual at::Tensor on_cpu(Range /*bytes*/) { return {}; }
 };

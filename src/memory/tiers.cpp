@@ -63,8 +63,7 @@ double Tier::bandwidth() {
     for (const bool writing : {true, false}) {
       std::vector<std::unique_ptr<Copy>> copies;
       for (int64_t offset = 0; offset < kMeasuredBytes; offset += step, moved += step) {
-        copies.push_back(writing ? allocation->write(offset, buffer)
-                                 : allocation->read(offset, buffer));
+        copies.push_back(allocation->start(writing, offset, buffer));
       }
       for (const auto& copy : copies) copy->wait();
       synchronize(buffer.device());

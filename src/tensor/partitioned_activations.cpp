@@ -39,11 +39,9 @@ class PartitionedActivations::Partitioned final : public Allocation {
     owner_->retired_.push_back(std::move(exposed_));
   }
 
-  std::unique_ptr<Copy> write(int64_t /*offset*/, at::Tensor /*from*/) override {
-    fail("an activation that is divided among the tensor-parallel ranks cannot be written");
-  }
-
-  std::unique_ptr<Copy> read(int64_t /*offset*/, at::Tensor into) override {
+  std::unique_ptr<Copy> start(bool writing, int64_t /*offset*/, at::Tensor into) override {
+    if (writing)
+      fail("an activation that is divided among the tensor-parallel ranks cannot be written");
     Grid::Place place = mesh_.place();
     const int own = place.tensor;
     const int ranks = mesh_.grid().tensor;
