@@ -1,5 +1,7 @@
 """`aliquot.deepspeed` against plain PyTorch."""
 
+import copy
+
 import pytest
 import torch
 from reference import Turn, assert_same_weights, rank, size
@@ -152,6 +154,13 @@ def test_without_a_schedule_a_step_still_says_whether_it_was_applied():
         engine.backward(engine(torch.ones(2, 9)).sum() * factor)
         engine.step()
         assert engine.was_step_applied() == (factor == 1)
+
+
+@pytest.mark.ranks(2)
+def test_an_engine_without_an_optimizer_can_be_copied():
+    engine = start(net(), train_batch_size=4, optimizer=None, scheduler=None)
+    x = torch.ones(2, 9)
+    assert torch.equal(copy.deepcopy(engine)(x), net()(x))
 
 
 @pytest.mark.ranks(2)

@@ -18,16 +18,16 @@ class Accumulation:
     _passes_under_way: ClassVar[int] = 0
 
     def __init__(self, module: nn.Module) -> None:
-        self._prepared = _model.find(module)
+        self._module = module
         self._parameters: list[nn.Parameter] = []
         self._stray: torch.Tensor | None = None
         self._held: torch.Tensor | None = None
         self._zero_grad_calls = 0
 
-    def watch(self, module: nn.Module) -> None:
+    def watch(self) -> None:
         """Until this is called, nothing is held and every check passes."""
         if not self._parameters:
-            self._parameters = [each for each in module.parameters() if each.requires_grad]
+            self._parameters = [each for each in self._module.parameters() if each.requires_grad]
             for parameter in self._parameters:
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
@@ -48,7 +48,7 @@ class Accumulation:
         """`held`: the gradients so far belong to a step that is still to come."""
         with_gradients = (each for each in self._parameters if each.grad is not None)
         self._held = next(with_gradients, None) if held else None
-        self._zero_grad_calls = self._prepared.zero_grad_calls
+        self._zero_grad_calls = _model.find(self._module).zero_grad_calls
 
     def check(self) -> None:
         stray, self._stray = self._stray, None
@@ -57,7 +57,7 @@ class Accumulation:
                 "with gradient accumulation, call engine.backward(loss) and not loss.backward(), "
                 "so that the loss is divided by the number of micro-batches"
             )
-        cleared = self._zero_grad_calls != self._prepared.zero_grad_calls
+        cleared = self._zero_grad_calls != _model.find(self._module).zero_grad_calls
         if self._held is not None and (cleared or self._held.grad is None):
             self._held = None
             raise Error(

@@ -76,7 +76,7 @@ class DeepSpeedEngine(nn.Module):
 
     def _watch_accumulation(self) -> None:
         if self._passes > 1:
-            self._accumulation.watch(self.module)
+            self._accumulation.watch()
 
     def _layout_options(self, module: nn.Module) -> dict[str, Any]:
         return {}
