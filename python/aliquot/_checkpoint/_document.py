@@ -31,18 +31,15 @@ class _Encoder:
     def _place(self, path: tuple[object, ...]) -> str:
         return self._what + "".join(f"[{key!r}]" for key in path[:8])
 
-    def _keep(self, tensor: torch.Tensor, path: tuple[object, ...]) -> str:
+    def _tensor(self, tensor: torch.Tensor, path: tuple[object, ...]) -> object:
+        if tensor.layout == torch.sparse_coo:
+            parts = [tensor._indices(), tensor._values(), [*tensor.shape], tensor.is_coalesced()]
+            return {"$sparse": self.encode(parts, path)}
         name = "/".join(ascii(str(key))[1:-1][:100] for key in path)
         while name in self.tensors:
             name += "'"
         self.tensors[name] = tensor
-        return name
-
-    def _tensor(self, tensor: torch.Tensor, path: tuple[object, ...]) -> object:
-        if tensor.layout != torch.sparse_coo:
-            return {"$tensor": self._keep(tensor, path)}
-        parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
-        return {"$sparse": self.encode(parts, path)}
+        return {"$tensor": name}
 
     def _mapping(self, value: Mapping[Any, Any], path: tuple[object, ...]) -> object:
         counter = isinstance(value, collections.Counter)
@@ -103,8 +100,7 @@ def is_plain(value: object) -> bool:
 
 
 def _dtype(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise ValueError(f"this torch has no dtype {name!r}")
     return dtype
 

@@ -19,7 +19,8 @@ import torch
 from torch import nn
 
 from .. import _engine
-from .._core import _model
+from .._core._model import plain_name
+from .._engine import OptionError
 from . import _zero_checkpoint
 
 # What PEFT's wrappers add to the names of the base model's tensors.
@@ -42,14 +43,10 @@ def _describe_pretrained(model: Any, entries: Mapping[str, Any]) -> dict[str, An
     configs = {"config.json": config.to_json_string(use_diff=True)}
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         configs["generation_config.json"] = model.generation_config.to_json_string(use_diff=True)
-    tensors = {_model.plain_name(name): value for name, value in entries.items()}
+    tensors = {plain_name(name): value for name, value in entries.items()}
     # from_pretrained ties a name again only if the file lacks it.
     tied = getattr(model, "all_tied_weights_keys", {})
-    names = {
-        name: name
-        for name, value in tensors.items()
-        if tensors.get(tied.get(name, "")) is not value
-    }
+    names = {k: k for k, value in tensors.items() if tensors.get(tied.get(k, "")) is not value}
     return {"weights_file": "model.safetensors", "configs": configs, "names": names}
 
 
@@ -72,7 +69,7 @@ def _describe_adapter(model: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
     saved = sys.modules["peft"].get_peft_model_state_dict(
         model, dict(entries), model.active_adapter, save_embedding_layers=_was_resized(model)
     )
-    ours = {id(value): _model.plain_name(name) for name, value in entries.items()}
+    ours = {id(value): plain_name(name) for name, value in entries.items()}
     settings = config.to_dict() | {"inference_mode": True}
     return {
         "weights_file": "adapter_model.safetensors",
@@ -150,9 +147,7 @@ def _follow_conversions(
             metas = convert(files.meta)
         except Exception as error:
             keys = ", ".join(key for _, key in sources[:8])
-            raise _engine.OptionError(
-                f"weights: cannot make '{name}' of {keys}: {error}"
-            ) from error
+            raise OptionError(f"weights: cannot make '{name}' of {keys}: {error}") from error
         for result, like in metas.items():
             made[result] = _engine.Made(like, functools.partial(_pick, convert, files.read, result))
     return renamed, made, {key for sources in recipes.values() for _, key in sources}
@@ -167,7 +162,7 @@ def _refuse_derived_adapters(model: nn.Module) -> None:
             or getattr(config, "use_dora", False)
             or getattr(config, "trainable_token_indices", None)
         ):
-            raise _engine.OptionError(
+            raise OptionError(
                 f"weights: the adapter '{name}' may start from the base model's weights, as DoRA "
                 "and PiSSA do, and was made before they were read; load the base model with "
                 "from_pretrained instead, or give a file that has the adapter too"
@@ -181,11 +176,8 @@ def _matching(patterns: Any, names: Any) -> set[str]:
 def weight_hints(model: nn.Module, path: bytes) -> _engine.WeightHints:
     """How the model's tensors are found at `path`, which is the `weights` option."""
     own = set(map(id, (*model.parameters(), *model.buffers())))
-    entries = {
-        _model.plain_name(name): value
-        for name, value in model.state_dict(keep_vars=True).items()
-        if id(value) in own
-    }
+    saved = model.state_dict(keep_vars=True)
+    entries = {plain_name(name): value for name, value in saved.items() if id(value) in own}
     hints = _engine.WeightHints(list(entries.items()))
     hints.optional = optional = _matching([r"(^|\.)num_batches_tracked$"], entries)
     inner = _only_pretrained(model)
@@ -197,18 +189,15 @@ def weight_hints(model: nn.Module, path: bytes) -> _engine.WeightHints:
             return hints
         files = _engine.WeightFiles(path)
     except _engine.Error as error:
-        raise _engine.OptionError(f"weights: {error}") from None
+        raise OptionError(f"weights: {error}") from None
     if inner is not model and not entries.keys().isdisjoint(files.names()):
         return hints  # The file is of the wrapper.
     _refuse_derived_adapters(model)
 
     start = next(name for name, module in model.named_modules() if module is inner)
-    start = _model.plain_name(f"{start}.") if start else ""
-    theirs = {
-        name: _PEFT_PARTS.sub("", name.removeprefix(start))
-        for name in entries
-        if name.startswith(start)
-    }
+    start = plain_name(f"{start}.") if start else ""
+    inside = (name for name in entries if name.startswith(start))
+    theirs = {name: _PEFT_PARTS.sub("", name.removeprefix(start)) for name in inside}
     known = {name: entries[ours] for ours, name in theirs.items()}
     renamed, made, spent = _follow_conversions(inner, files, known)
     hints.renamed = {ours: renamed[name] for ours, name in theirs.items() if name in renamed}

@@ -1,6 +1,6 @@
 """The part of a model's state_dict that its modules, and not the engine, have to take back."""
 
-import collections
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,16 +45,10 @@ class Restoration:
         self.entries = [entry for entry in dense(self._own) if id(entry[1]) in registered]
         self._written = dict(self.entries)
         # Such as quantisation's observers, which resize their buffers to what they are given.
-        resizable = {
-            id(buffer)
-            for module in filter(_loads_in_its_own_way, model.modules())
-            for buffer in module.buffers(recurse=False)
-        }
-        self.open = {
-            name
-            for name in map(plain_name, self._own)
-            if name not in self._written or id(self._written[name]) in resizable
-        }
+        special = filter(_loads_in_its_own_way, model.modules())
+        resizable = {id(buffer) for module in special for buffer in module.buffers(recurse=False)}
+        fixed = {name for name, value in self._written.items() if id(value) not in resizable}
+        self.open = set(map(plain_name, self._own)) - fixed
 
     def take(self, loaded: _engine.TrainingState) -> None:
         """Raises unless the checkpoint has the same entries. Changes nothing in the model."""
@@ -76,9 +70,7 @@ class Restoration:
             return
         # A module may look for all its buffers, so it is given those that are loaded already too.
         buffers = set(map(id, self._model.buffers()))
-        state: Any = collections.OrderedDict(
-            item for item in self._own.items() if id(item[1]) in buffers
-        )
+        state: Any = OrderedDict(item for item in self._own.items() if id(item[1]) in buffers)
         state._metadata = getattr(self._own, "_metadata", None)
         state.update(self._left)
         self._model.load_state_dict(state, strict=False)

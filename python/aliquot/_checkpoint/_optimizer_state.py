@@ -94,13 +94,9 @@ def export(driver: Driver) -> _engine.OptimizerState:
             for group in settings["param_groups"]
         ]
     result.settings = _document.encode(settings, f"{name}.state_dict()")
-    result.states = [
-        _document.encode(
-            state.get(parameter, {}) if driver.prepared.runtime.owns(parameter) else {},
-            f"{name}.state[...]",
-        )
-        for parameter in parameters_of(driver.optimizer)
-    ]
+    owns = driver.prepared.runtime.owns
+    entries = (state.get(p, {}) if owns(p) else {} for p in parameters_of(driver.optimizer))
+    result.states = [_document.encode(entry, f"{name}.state[...]") for entry in entries]
     return result
 
 
@@ -120,11 +116,8 @@ def _place(entry: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any]
     on_device = group.get("fused") or group.get("capturable")
     placed = {}
     for name, value in entry.items():
-        if (
-            isinstance(value, torch.Tensor)
-            and value.dim() == 0
-            and (parameter.dim() > 0 or name == "step")
-        ):
+        scalar = isinstance(value, torch.Tensor) and value.dim() == 0
+        if scalar and (parameter.dim() > 0 or name == "step"):
             placed[name] = value.to(parameter.device) if on_device else value
         elif value is not _document.ABSENT:
             placed[name] = _beside(parameter, value)

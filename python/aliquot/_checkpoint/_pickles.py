@@ -3,8 +3,6 @@
 `torch.load(weights_only=True)` refuses the objects that DeepSpeed saves beside its tensors.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import os
@@ -56,16 +54,13 @@ class Stored:
 class Opaque:
     """Stands for an object of any other class, or the result of any other call."""
 
-    def __init__(self, *arguments: Any, **_: Any) -> None:
-        self.arguments = arguments
-
-    def _ignore(self, *_: Any) -> None:
+    def _ignore(self, *_: Any, **__: Any) -> None:
         pass
 
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
-    def __call__(self, *arguments: Any) -> Opaque:
-        return Opaque(*arguments)
+    def __call__(self, *_: Any) -> "Opaque":
+        return Opaque()
 
 
 def _whole_numbers(values: Any) -> tuple[int, ...]:

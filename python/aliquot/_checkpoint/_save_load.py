@@ -16,16 +16,15 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._core import _model, _preemption, _random_state, _signal_handlers
-from .._core._options import read_path
+from .._core._options import PathLike, read_path
 from .._engine import Error, OptionError
 from .._optim import _optimizer
 from . import _document, _hub, _module_state, _optimizer_state
 
-_Folder = str | os.PathLike[str]
 _Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
-def _find_whole(model: nn.Module) -> _model.Prepared:
+def _drain_whole(model: nn.Module, call: str) -> _model.Prepared:
     prepared = _model.find(model)
     present = set(map(id, model.parameters()))
     if missing := [name for key, name in prepared.names.items() if key not in present]:
@@ -34,6 +33,7 @@ def _find_whole(model: nn.Module) -> _model.Prepared:
             f"'{missing[-1]}'; save and load the whole model, as it was given to aliquot.prepare. "
             "If they were removed, as by merge_and_unload(), save aliquot.full_state_dict(model)"
         )
+    prepared.drain(call)
     return prepared
 
 
@@ -66,7 +66,7 @@ def _watch_exit(_process: int) -> None:
 
 
 def save(
-    folder: _Folder,
+    folder: PathLike,
     model: nn.Module,
     optimizer: _Optimizers = None,
     extra: Mapping[Any, Any] | None = None,
@@ -89,8 +89,7 @@ def save(
     _signal_handlers.refuse_inside("aliquot.save()")
     path, keep = read_path("folder", folder), _read_keep(keep)
     _check_extra(extra)
-    prepared = _find_whole(model)
-    prepared.drain("aliquot.save()")
+    prepared = _drain_whole(model, "aliquot.save()")
     entries = model.state_dict(keep_vars=True)
     state = _engine.TrainingState(_module_state.dense(entries))
     drivers = _optimizer.drivers_of(prepared, optimizer)
@@ -110,7 +109,7 @@ def save(
 
 
 def save_if_preempted(
-    folder: _Folder,
+    folder: PathLike,
     model: nn.Module,
     optimizer: _Optimizers = None,
     extra: Mapping[Any, Any] | Callable[[], Mapping[Any, Any]] | None = None,
@@ -157,7 +156,7 @@ def wait_for_save(model: nn.Module) -> None:
 
 @overload
 def load(
-    folder: _Folder,
+    folder: PathLike,
     model: nn.Module,
     optimizer: _Optimizers = None,
     *,
@@ -165,10 +164,10 @@ def load(
 ) -> dict[Any, Any]: ...
 @overload
 def load(
-    folder: _Folder, model: nn.Module, optimizer: _Optimizers = None, *, missing_ok: bool
+    folder: PathLike, model: nn.Module, optimizer: _Optimizers = None, *, missing_ok: bool
 ) -> dict[Any, Any] | None: ...
 def load(
-    folder: _Folder, model: nn.Module, optimizer: _Optimizers = None, *, missing_ok: bool = False
+    folder: PathLike, model: nn.Module, optimizer: _Optimizers = None, *, missing_ok: bool = False
 ) -> dict[Any, Any] | None:
     """Resume from the newest finished checkpoint in `folder`, and return its `extra`.
 
@@ -183,8 +182,7 @@ def load(
     """
     _signal_handlers.refuse_inside("aliquot.load()")
     path = read_path("folder", folder)
-    prepared = _find_whole(model)
-    prepared.drain("aliquot.load()")
+    prepared = _drain_whole(model, "aliquot.load()")
     drivers = _optimizer.drivers_of(prepared, optimizer)
     modules = _module_state.Restoration(model)
     state = _engine.TrainingState(modules.entries)

@@ -26,6 +26,8 @@ _REFUSED = {
     r".*expert.*_states\.pt": "is of a mixture of experts that was split across ranks",
     r"offloaded_tensors": "has its weights in NVMe swap files",
 }
+# Tensors whose elements are taken to lie end to end.
+_Run = list[Stored]
 
 
 @dataclass
@@ -69,8 +71,7 @@ class _Found:
         self.tensors: dict[str, tuple[torch.Tensor, list[Piece]]] = {}
         self.records: dict[bytes, set[str]] = defaultdict(set)
 
-    def _span(self, run: list[Stored], first: int, count: int) -> Iterator[Piece]:
-        """A range of the elements of tensors that are taken to lie end to end."""
+    def _span(self, run: _Run, first: int, count: int) -> Iterator[Piece]:
         for part in run:
             if (taken := min(count, part.numel() - first)) > 0:
                 self.records[part.file].add(part.record)
@@ -84,24 +85,18 @@ class _Found:
         meta = torch.empty_strided(tensor.shape, tensor.strides, dtype=tensor.dtype, device="meta")
         self.tensors[name] = meta, list(self._span([tensor], 0, tensor.numel()))
 
-    def add(self, name: str, shape: Any, spans: list[tuple[list[Stored], int, int]]) -> None:
+    def add(self, name: str, shape: Any, spans: list[tuple[_Run, int, int]]) -> None:
         (dtype,) = {part.dtype for run, _, _ in spans for part in run}
         pieces = [piece for span in spans for piece in self._span(*span)]
         self.tensors[name] = torch.empty(shape, dtype=dtype, device="meta"), pieces
 
-    def add_partitioned(
-        self, name: str, shape: Any, by_rank: list[list[Stored]], first: int
-    ) -> int:
+    def add_partitioned(self, name: str, shape: Any, by_rank: list[_Run], first: int) -> int:
         """A tensor as stage 3 partitions it. Returns the length of a rank's shard."""
         count = math.prod(shape)
         share = -(-count // len(by_rank))
         counts = [max(0, min(share, count - rank * share)) for rank in range(len(by_rank))]
         self.add(name, shape, [(run, first, n) for run, n in zip(by_rank, counts, strict=True)])
         return share
-
-
-def _length(run: list[Stored]) -> int:
-    return sum(part.numel() for part in run)
 
 
 def _add_flat_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
@@ -113,7 +108,7 @@ def _add_flat_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
         for position, (name, shape) in enumerate(shapes.items()):
             found.add(name, shape, [(run, first, math.prod(shape))])
             first += math.prod(shape) + (paddings[index][position] if paddings else 0)
-        if _length(run) - first >= 2 * len(shards):
+        if sum(map(Stored.numel, run)) - first >= 2 * len(shards):
             raise ValueError("the shards are larger than the parameters")
 
 
@@ -123,7 +118,7 @@ def _add_partitioned_groups(found: _Found, groups: Any, shards: list[Any]) -> No
     for shapes in groups:
         for name, shape in shapes.items():
             first += found.add_partitioned(name, shape, by_rank, first)
-    if any(_length(run) != first for run in by_rank):
+    if any(sum(map(Stored.numel, run)) != first for run in by_rank):
         raise ValueError("the shards are larger than the parameters")
 
 

@@ -15,8 +15,9 @@ from .. import _engine
 from .._engine import OptionError
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
 _SPECS = _engine.option_specs()
+
+PathLike = str | os.PathLike[str]
 
 
 def _wrong_type(name: str, value: object, wanted: str) -> OptionError:

@@ -1,5 +1,4 @@
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,9 +6,7 @@ from torch import nn
 
 from .. import _engine
 from .._core._model import find
-from .._core._options import read_path
-
-PathLike = str | os.PathLike[str]
+from .._core._options import PathLike, read_path
 
 
 @dataclass(frozen=True)
