@@ -14,6 +14,7 @@ from torch import nn
 from ._checkpoint import _zero_checkpoint
 from ._checkpoint._save_load import load, save
 from ._core import _model, _tensor
+from ._core._attributes import replaced
 from ._core._options import read_options
 from ._engine import Error, Launch, OptionError
 from ._trainer._config import TrainerConfig
@@ -58,10 +59,9 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         # Transformers would start DeepSpeed itself, and CPU ranks would each train alone.
-        config, self.deepspeed = vars(self)["deepspeed"], None
         self.use_cpu: bool = self.use_cpu or _adapting.accelerator() is None
-        super().__post_init__()
-        self.deepspeed = config
+        with replaced(self, deepspeed=None):
+            super().__post_init__()
 
     @property
     def place_model_on_device(self) -> Any:

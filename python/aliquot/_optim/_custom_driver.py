@@ -1,12 +1,12 @@
 """What a prepared optimizer's methods do, for an unfused optimizer whose code is unknown."""
 
-import contextlib
 import functools
 import inspect
 import itertools
 import numbers
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from .. import _engine
+from .._core._attributes import replaced
 from .._core._model import Prepared
 from .._engine import Error, Materialization
-from ._dataflow import DataFlow, NoCollectives, eagerly, is_owned
+from ._dataflow import DataFlow, NoCollectives, eagerly
 from ._drivers import HALVES, Closure, Driver, State, all_gather
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
@@ -38,7 +39,7 @@ def _is_shardable(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and tensor.dim() > 0
 
 
-class _MaterializingContext(contextlib.AbstractContextManager[Any]):
+class _MaterializingContext(AbstractContextManager[Any]):
     """A context manager that a method returned. The optimizer's code runs at both of its ends."""
 
     def __init__(self, run: Callable[[Callable[[], Any]], Any], context: Any) -> None:
@@ -106,7 +107,7 @@ class CustomDriver(Driver):
         if self._active is not None:
             return body()
         result = self._run(UnfusedCall(self, name, arguments), body, watched=True)
-        if isinstance(result, contextlib.AbstractContextManager) and result is not self.optimizer:
+        if isinstance(result, AbstractContextManager) and result is not self.optimizer:
             return _MaterializingContext(functools.partial(self.call, name), result)
         return result
 
@@ -114,12 +115,8 @@ class CustomDriver(Driver):
         if (active := self._active) is not None:
             if active.is_step:
                 return self.plain.step(self.optimizer, *([closure] if closure else []))
-            self._active = None
-            try:
-                with active.paused():
-                    return self.step(closure)
-            finally:
-                self._active = active
+            with replaced(self, _active=None), active.paused():
+                return self.step(closure)
         with torch.enable_grad():
             losses = [] if closure is None else [closure()]
         self._losses, self._result = losses, None
@@ -136,9 +133,8 @@ class CustomDriver(Driver):
         step = self._replaced_step or functools.partial(self.plain.step, self.optimizer)
         if self._losses and inspect.signature(step).parameters:
             step = functools.partial(step, self._repeat(active, self._mean(self._losses[0])))
-        with self.without_hooks(), contextlib.ExitStack() as guards:
-            if self.traits.may_communicate:
-                guards.enter_context(eagerly(NoCollectives()))
+        guard = eagerly(NoCollectives()) if self.traits.may_communicate else nullcontext()
+        with self.without_hooks(), guard:
             self._result = self._run(active, step, bool(self._losses or self._replaced_step))
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -146,7 +142,7 @@ class CustomDriver(Driver):
             self.plain.zero_grad(self.optimizer, *args, **kwargs)
             self.prepared.zero_grad_calls += 1
             return
-        with self._active.paused() if self._active else contextlib.nullcontext():
+        with self._active.paused() if self._active else nullcontext():
             super().zero_grad(*args, **kwargs)
             self.gradients.note_zero_grad()
 
@@ -154,13 +150,8 @@ class CustomDriver(Driver):
         if self.flow is None or self._active is not None:
             return dict(self.call("state_dict", lambda: self.plain.state_dict(self.optimizer)))
         fetch, state = self.flow.fetch, self.optimizer.state
-        whole = {
-            parameter: tree_map_only(
-                torch.Tensor, lambda t: fetch(t) if is_owned(t) else t, state[parameter]
-            )
-            for parameter in parameters_of(self.optimizer)
-            if parameter in state
-        }
+        held = (each for each in parameters_of(self.optimizer) if each in state)
+        whole = {each: tree_map_only(torch.Tensor, fetch, state[each]) for each in held}
         return self.plain_state_dict({**state, **whole})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -202,11 +193,8 @@ class CustomDriver(Driver):
             for index, parameter in enumerate(parameters)
             if parameter in state and owns(parameter)
         }
-        metas = {
-            index: entry
-            for of_rank in all_gather(self.prepared, "aliquot.load()", own)
-            for index, entry in of_rank.items()
-        }
+        by_rank = all_gather(self.prepared, "aliquot.load()", own)
+        metas = {index: entry for entries in by_rank for index, entry in entries.items()}
         sharded = {key: entry for key, entry in state.items() if not isinstance(key, torch.Tensor)}
         for index in sorted(metas):
             parameter = parameters[index]
@@ -222,11 +210,8 @@ class CustomDriver(Driver):
         )
 
     def _run(self, active: UnfusedCall, body: Callable[[], Any], watched: bool) -> Any:
-        self._active = active
-        try:
+        with replaced(self, _active=active):
             result = active.run(body, watched)
-        finally:
-            self._active = None
         if active.was_opened:
             self._count()
         if self.flow is not None and self.flow.crossed and not self._said_crossed:

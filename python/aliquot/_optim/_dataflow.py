@@ -13,6 +13,7 @@ the same broadcasts in the same order.
 import collections
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,14 +31,12 @@ from ._walk import is_dense, parameters_of, storage_of, tensors_in
 _MARK = "_aliquot_owner"
 _REPLICATED = 0
 
-COMMUNICATES = (
-    "communicates between ranks itself, which is Aliquot's work; use its single-process form"
-)
-
 
 class CommunicatesError(Error):
+    why = "communicates between ranks itself, which is Aliquot's work; use its single-process form"
+
     def __init__(self) -> None:
-        super().__init__(f"this optimizer {COMMUNICATES}")
+        super().__init__(f"this optimizer {self.why}")
 
 
 class NoCollectives(TorchDispatchMode):
@@ -76,21 +75,13 @@ def _op_traits(op: Any) -> _OpTraits:
     restrides = torch.Tag.inplace_view in op.tags
     resizes = name.startswith(("resize", "set_"))
     random = torch.Tag.nondeterministic_seeded in op.tags
-    may_fail = name != "linalg_vector_norm" and any(
-        part in name for part in ("linalg", "cholesky", "assert")
-    )
+    may_fail = name != "linalg_vector_norm" and bool(re.search("linalg|cholesky|assert", name))
     gives_tensors = all(str(each.type) in ("Tensor", "List[Tensor]") for each in schema.returns)
     returns_fit = len(schema.returns) in (0, len(written)) if written else bool(schema.returns)
-    return _OpTraits(
-        written,
-        view=op.is_view or name == "_unsafe_view" or (restrides and not resizes),
-        random=random,
-        may_fail=may_fail,
-        local=op.namespace == "aten"
-        and gives_tensors
-        and returns_fit
-        and not (random or resizes or (may_fail and written)),
-    )
+    view = op.is_view or name == "_unsafe_view" or (restrides and not resizes)
+    for_all_ranks = random or resizes or (may_fail and written)
+    local = op.namespace == "aten" and gives_tensors and returns_fit and not for_all_ranks
+    return _OpTraits(written, view, random, may_fail, local)
 
 
 def _mark(tensor: torch.Tensor) -> int | None:
@@ -130,15 +121,9 @@ def _predict(op: Any, args: Any, names: tuple[str, ...], values: Any) -> Any:
         results = op(*_as_meta(args), **dict(zip(names, _as_meta(values), strict=True)))
     except Exception:
         return None
-    dense = all(
-        each.layout == torch.strided and each.storage_offset() == 0
-        for each in tensors_among([results])
-    )
+    metas = tensors_among([results])
+    dense = all(each.layout == torch.strided and each.storage_offset() == 0 for each in metas)
     return results if dense else None
-
-
-def _like(results: Any, tensors: list[torch.Tensor]) -> Any:
-    return tensors[0] if isinstance(results, torch.Tensor) else type(results)(tensors)
 
 
 def _laid_out_as(meta: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -193,8 +178,10 @@ class DataFlow(TorchDispatchMode):
         return self._give(torch.empty_like(tensor, device=parameter.device).copy_(tensor), owner)
 
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Collective. A CPU copy of an owned tensor."""
-        parameter, _ = self._owners[getattr(tensor.untyped_storage(), _MARK)]
+        """Collective, if it is owned, and then a CPU copy. Any other tensor is given as it is."""
+        if not (owner := _mark(tensor)):
+            return tensor
+        parameter, _ = self._owners[owner]
         values = self._broadcast(parameter, tensor).to("cpu", copy=True).view(tensor.dtype)
         return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -311,7 +298,8 @@ class DataFlow(TorchDispatchMode):
         ):
             return NotImplemented
         in_place = bool(places) and places[0][0] == 0
-        predicted, metas = None, []
+        predicted: Any = None
+        metas = []
         if not in_place:
             predicted = _predict(op, _describe(args), (*kwargs,), _describe([*kwargs.values()]))
             metas = list(tensors_among([predicted]))
@@ -340,5 +328,5 @@ class DataFlow(TorchDispatchMode):
             if _mark(tensor) != owner:
                 self._give(tensor, owner)
         if not places:
-            return _like(predicted, results)
+            return results[0] if isinstance(predicted, torch.Tensor) else type(predicted)(results)
         return (None, targets[0], tuple(targets))[min(len(op._schema.returns), 2)]

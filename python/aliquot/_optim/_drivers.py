@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _engine
+from .._core._attributes import replaced
 from .._core._model import Prepared
 from .._engine import Algorithm, Error
 from ._traits import StepTraits
@@ -159,29 +160,17 @@ class Driver(abc.ABC):
         self.prepared.runtime.gradients_cleared()
 
     def plain_state_dict(self, state: State) -> dict[str, Any]:
-        with self.with_state(state):
+        with replaced(self.optimizer, state=state):
             return self.plain.state_dict(self.optimizer)
 
     def parameters_by_key(self, state_dict: dict[str, Any], strict: bool) -> dict[Any, Any]:
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         return dict(zip(keys, parameters_of(self.optimizer), strict=strict))
 
-    def load_settings(self, state_dict: dict[str, Any]) -> None:
-        # Torch would round the state to the parameters' half precision.
-        self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
-
     def count_state(self, tensors: Iterable[torch.Tensor]) -> None:
         sizes = self.prepared.unfused_state_bytes
         sizes[id(self)] = sum(each.numel() * each.itemsize for each in tensors)
         self.prepared.runtime.count_unfused_state(sum(sizes.values()))
-
-    @contextlib.contextmanager
-    def with_state(self, state: State) -> Iterator[None]:
-        own, self.optimizer.state = self.optimizer.state, state
-        try:
-            yield
-        finally:
-            self.optimizer.state = own
 
     @contextlib.contextmanager
     def without_hooks(self) -> Iterator[None]:
@@ -207,6 +196,10 @@ class _PerParameterDriver(Driver):
 
     def start(self) -> None:
         self._take(self.optimizer.state)
+
+    def load_settings(self, state_dict: dict[str, Any]) -> None:
+        # Torch would round the state to the parameters' half precision.
+        self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
 
     def take_changed_state(self) -> None:
         state = self.optimizer.state
@@ -278,7 +271,7 @@ class OwnedDriver(_PerParameterDriver):
         self._count()
 
     def own_step(self) -> None:
-        with self.with_state(self._shard):
+        with replaced(self.optimizer, state=self._shard):
             super().own_step()
         self._count()
 

@@ -102,11 +102,8 @@ class LostGradients:
 
     def begin(self, materialized: list[torch.Tensor]) -> None:
         owns = self._prepared.runtime.owns
-        self._materialized = [
-            (p, p.grad, _fingerprint(p.grad))
-            for p in materialized
-            if p.grad is not None and owns(p)
-        ]
+        pairs = ((p, p.grad) for p in materialized if p.grad is not None and owns(p))
+        self._materialized = [(p, grad, _fingerprint(grad)) for p, grad in pairs]
 
     def end(self, optimizer: Optimizer) -> None:
         """While the parameters are still materialized."""

@@ -5,7 +5,7 @@ import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch._compile import _disable_dynamo
@@ -29,11 +29,6 @@ _ALGORITHMS: dict[type[Optimizer], Algorithm] = {
 }
 _OVERRIDDEN = ("step", "zero_grad", "state_dict", "load_state_dict", "__reduce_ex__")
 
-if TYPE_CHECKING:
-    _Base = Optimizer
-else:
-    _Base = object
-
 
 def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
     """The engine's fused kernel for the optimizer, or None if its own step has to run."""
@@ -47,10 +42,8 @@ def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
         if algorithm == Algorithm.LAMB:
             raise OptionError("wrap aliquot.Lamb's step after aliquot.prepare, not before")
         return None
-    known = all(
-        parameter.dtype in (torch.float32, *HALVES) or not parameter.requires_grad
-        for parameter in parameters_of(optimizer)
-    )
+    dtypes = {each.dtype for each in parameters_of(optimizer) if each.requires_grad}
+    known = dtypes <= {torch.float32, *HALVES}
     return algorithm if known or algorithm == Algorithm.LAMB else None
 
 
@@ -61,7 +54,7 @@ def examine(optimizer: Optimizer, sharded: bool) -> _traits.StepTraits:
     return _traits.examine(optimizer, sharded)
 
 
-class _PreparedOptimizer(_Base):
+class _PreparedOptimizer:
     """The last base of a prepared optimizer's class. Python lets an object change its class only
     for one with the same first base, so the `_OVERRIDDEN` methods are copied in."""
 
@@ -101,7 +94,7 @@ def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[...,
 
 
 @functools.cache
-def _prepared_class(plain: type, custom: bool) -> type[_PreparedOptimizer]:
+def _prepared_class(plain: type, custom: bool) -> Any:
     members: dict[str, Any] = {"__module__": plain.__module__}
     for name in dir(plain) if custom else ():
         method = inspect.getattr_static(plain, name)
@@ -130,13 +123,11 @@ def _follow_scheduler(optimizer: Optimizer) -> None:
 
 def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> None:
     """Collective."""
-    unfused: type[Driver] = (
-        OwnedDriver if traits.materialization == Materialization.OWNED else CustomDriver
-    )
+    custom = traits.materialization != Materialization.OWNED
+    unfused: type[Driver] = CustomDriver if custom else OwnedDriver
     driver = (unfused if traits.algorithm is None else FusedDriver)(optimizer, prepared, traits)
     plain: type = type(optimizer)
-    optimizer.__class__ = _prepared_class(plain, isinstance(driver, CustomDriver))
-    assert isinstance(optimizer, _PreparedOptimizer)
+    optimizer.__class__ = _prepared_class(plain, custom)
     vars(optimizer)["_driver"] = driver
     for name in STEP_HOOKS:
         vars(optimizer).setdefault(name, OrderedDict())
@@ -145,17 +136,16 @@ def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) 
     prepared.runtime.follow_optimizer(functools.partial(_describe_if_alive, weakref.ref(optimizer)))
 
 
-def _describe_if_alive(reference: weakref.ref[_PreparedOptimizer]) -> _engine.OptimizerSpec:
-    optimizer = reference()
-    if optimizer is None:
+def _describe_if_alive(reference: weakref.ref[Any]) -> _engine.OptimizerSpec:
+    if (optimizer := reference()) is None:
         raise Error("update_in_backward needs the optimizer, which has been freed")
-    state: object = optimizer.state
-    if not isinstance(state, ShardedState) or state.replacement is not None:
+    if not isinstance(optimizer.state, ShardedState) or optimizer.state.replacement is not None:
         raise Error(
             "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
             "use optimizer.load_state_dict()"
         )
-    return optimizer._driver.describe()
+    driver: Driver = optimizer._driver
+    return driver.describe()
 
 
 def is_prepared(optimizer: Optimizer) -> bool:

@@ -8,6 +8,7 @@ would save anything, and finds the optimizers that cannot work at all.
 import copy
 import functools
 import inspect
+import operator
 import re
 import warnings
 from dataclasses import dataclass
@@ -20,20 +21,17 @@ from torch.utils._pytree import tree_leaves
 from .. import _engine
 from .._core import _random_state
 from .._engine import Algorithm, Materialization, OptionError, is_deferred
-from ._dataflow import COMMUNICATES, CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
+from ._dataflow import CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
 from ._side_effects import restoring_class_attributes, uses_other_objects
 from ._unfused_call import Uses
 from ._walk import is_generator, parameters_of, storage_of, tensors_in, walk
 
 _STEPS = 3
 _SIDE = 4
-_INDEPENDENT = frozenset(
-    getattr(torch.optim, name)
-    for name in (
-        *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
-        *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
-    )
-)
+_INDEPENDENT = operator.attrgetter(
+    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
+    *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
+)(torch.optim)
 
 
 @dataclass(frozen=True)
@@ -66,12 +64,10 @@ def _shrink_tensors(value: object, memo: dict[int, Any], seen: set[int]) -> None
         return
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
-        corner = value.detach()[(slice(_SIDE),) * value.dim()]
+        part = value.detach()[(slice(_SIDE),) * value.dim()]
         # Its real values would cost its whole initialisation.
-        corner = (
-            torch.ones_like(corner, device="cpu") if is_deferred(value) else corner.cpu().clone()
-        )
-        small = corner.float() if corner.dtype in (torch.bfloat16, torch.float16) else corner
+        part = torch.ones_like(part, device="cpu") if is_deferred(value) else part.cpu().clone()
+        small = part.float() if part.dtype in (torch.bfloat16, torch.float16) else part
         if isinstance(value, torch.nn.Parameter):
             small = torch.nn.Parameter(small, value.requires_grad)
             vars(small).update(vars(value))
@@ -184,8 +180,8 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
         return whole("its code uses other objects of the program", may_communicate=True)
     try:
         untraced = _try_steps(optimizer, None)
-    except CommunicatesError:
-        raise OptionError(f"{kind.__name__} {COMMUNICATES}") from None
+    except CommunicatesError as error:
+        raise OptionError(f"{kind.__name__} {error.why}") from None
     except Exception as error:
         wanted = re.search(r"(?i:closure)|'NoneType' object is not callable", str(error))
         # Sharpness-aware optimizers also step in two calls, with the second pass in between.

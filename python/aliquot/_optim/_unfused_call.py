@@ -2,7 +2,8 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -34,6 +35,8 @@ _CLEARING = frozenset({"data", "detach", "detach_", "grad", "grad_fn", "zero_", 
 _ASSIGNMENTS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 
+_Before = Callable[[Any, str, Any, list[torch.Tensor]], None]
+
 
 def _name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", "")
@@ -44,11 +47,7 @@ class Uses(TorchFunctionMode):
     """Passes to `before` each call that may need tensors' values, and has `flow` bring the tensors
     that are about to be read as raw memory."""
 
-    def __init__(
-        self,
-        flow: DataFlow | None,
-        before: Callable[[Any, str, Any, list[torch.Tensor]], None] | None = None,
-    ) -> None:
+    def __init__(self, flow: DataFlow | None, before: _Before | None = None) -> None:
         super().__init__()
         self._flow, self._before = flow, before
 
@@ -138,9 +137,7 @@ class UnfusedCall:
         if self.is_step:
             in_place = name.endswith("_") and not name.endswith("__")
             if not self.wrote and (in_place or getattr(function, "__name__", "") in _ASSIGNMENTS):
-                self.wrote = any(
-                    storage_of(each) in self._masters for each in tensors_among(args[:1])
-                )
+                self.wrote = not self._masters.isdisjoint(map(storage_of, tensors_among(args[:1])))
             return
         parameters = [each for each in tensors if id(each) in self._prepared.names]
         if not self.is_open and (parameters or (self._flow and any(map(is_owned, tensors)))):
@@ -148,11 +145,8 @@ class UnfusedCall:
         if self._unusable and name not in _CLEARING:
             for storage in filter(self._unusable.__contains__, map(storage_of, tensors)):
                 raise Error(f"in {self.call}, {self._unusable[storage]}")
-        if (
-            name == "grad"
-            and any(each.grad is not None for each in parameters)
-            and self._prepared.runtime.acts_at_steps()
-        ):
+        reads_gradients = name == "grad" and any(each.grad is not None for each in parameters)
+        if reads_gradients and self._prepared.runtime.acts_at_steps():
             raise Error(
                 f"{self.call} reads the gradients, but max_grad_norm, fp16 and average_every act "
                 "only in step(); train this optimizer without them"
@@ -172,9 +166,7 @@ class UnfusedCall:
         if any(each != changes for each in all_changes):
             places = sorted(set().union(*all_changes))
             self._inputs.require_same(self._optimizer, places, changes, self.call)
-        self._note_unusable(
-            materialized, {k: why for each in complaints for k, why in each.items()}
-        )
+        self._note_unusable(materialized, ChainMap(*reversed(complaints)))
         # All ranks draw rank 0's random numbers; the engine sees to torch's generators.
         if states[0] != sent[0]:
             self._while_open.enter_context(_random_state.preserved())
@@ -184,7 +176,9 @@ class UnfusedCall:
         if self._flow is not None:
             self._flow.begin(materialized)
 
-    def _note_unusable(self, materialized: list[torch.Tensor], complaints: dict[str, str]) -> None:
+    def _note_unusable(
+        self, materialized: list[torch.Tensor], complaints: Mapping[str, str]
+    ) -> None:
         """A step uses all gradients. Another method is refused only when it reads one."""
         for parameter in materialized:
             why = complaints.get(self._prepared.names[id(parameter)])

@@ -61,9 +61,8 @@ def walk(optimizer: Optimizer) -> Iterator[Found]:
     seen = {id(optimizer), *map(id, parameters_of(optimizer))}
 
     def visit(members: Any, parameter: torch.Tensor | None, outer: str) -> Iterator[Found]:
-        for key, value in list(
-            members.items() if isinstance(members, dict) else enumerate(members)
-        ):
+        items = members.items() if isinstance(members, dict) else enumerate(members)
+        for key, value in list(items):
             if id(value) in seen:
                 continue
             home = key if members is state and isinstance(key, torch.Tensor) else parameter

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from .._core._attributes import replaced
 from .._engine import Error
 from .._training._adapting import wrap_method
 from ._batches import Part, parts_of, remember_last_rows
@@ -79,10 +80,8 @@ class GlobalLoss:
                 self._loader = self._trainer.accelerator.gradient_state.active_dataloader
                 yield batch
 
-        try:
+        with replaced(self, _loader=None):
             return plain(batches(), *more, **named)
-        finally:
-            self._loader = None
 
     def _count(self, plain: _Method, batch_samples: list[Any], device: torch.device) -> Any:
         """The ranks' mean. Transformers then need not multiply the whole loss by their number."""
@@ -130,19 +129,16 @@ class GlobalLoss:
             dist.all_gather_object(by_rank, real)
         everyones = [labels for each in by_rank for labels in each]
         expects_sum = self._trainer.compute_loss_func is not None
-        results, self._parts = [], parts
-        try:
+        results = []
+        with replaced(self, _parts=parts, _terms=None, _watch=None):
             for labels, part in zip(own, parts, strict=True):
                 self._terms = LossTerms(LabelCounts(labels, everyones), part.weight, expects_sum)
                 self._watch = contextlib.ExitStack()
                 with self._weighted_smoother(self._terms), self._watch:
                     results.append(step(part.inputs))
-        finally:
-            self._parts, self._terms, self._watch = [], None, None
         return results
 
-    @contextlib.contextmanager
-    def _weighted_smoother(self, terms: LossTerms) -> Iterator[None]:
+    def _weighted_smoother(self, terms: LossTerms) -> contextlib.AbstractContextManager[None]:
         """Given no count, Transformers' label smoother takes its own mean over the labels."""
         plain = self._trainer.label_smoother
 
@@ -153,11 +149,7 @@ class GlobalLoss:
             targets = labels[..., 1:] if shift_labels else labels
             return terms.add_mean(loss, targets, IGNORED, None)
 
-        self._trainer.label_smoother = plain and smooth
-        try:
-            yield
-        finally:
-            self._trainer.label_smoother = plain
+        return replaced(self._trainer, label_smoother=plain and smooth)
 
     def _corrected(self, loss: Any) -> Any:
         return loss if self._terms is None else self._terms.corrected(loss)
@@ -221,11 +213,10 @@ class GlobalLoss:
             loss, *rest = plain(model, part, prediction_loss_only, *more, **named)
             return self._corrected(loss), *rest
 
+        def part_loss(part: Any) -> Any:
+            return self._weighted(plain(model, part, True, *more, **named)[0])
+
         ((loss, *rest),) = self._run([Part(inputs)], whole)
         if loss is not None and parts[0].inputs is not inputs:
-            loss = sum(
-                self._run(
-                    parts, lambda part: self._weighted(plain(model, part, True, *more, **named)[0])
-                )
-            )
+            loss = sum(self._run(parts, part_loss))
         return (None if loss is None else accelerator.reduce(loss.float(), "mean"), *rest)
