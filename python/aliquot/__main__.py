@@ -105,12 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=run)
-        command.add_argument(
-            "folder",
-            metavar="FOLDER",
-            type=_path,
-            help="a checkpoint, or a folder of them, whose newest is taken",
-        )
+        newest = "a checkpoint, or a folder of them, whose newest is taken"
+        command.add_argument("folder", metavar="FOLDER", type=_path, help=newest)
     merge = commands.choices["merge"]
     merge.add_argument("out", metavar="OUT", type=_path, help="NAME.safetensors, or a folder")
     merge.add_argument(
@@ -130,8 +126,7 @@ def main(command_line: Sequence[str] | None = None) -> int:
     # As Ctrl-C does, so that a partial file is removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        result: bytes | int = arguments.run(arguments)
-        if isinstance(result, int):
+        if isinstance(result := arguments.run(arguments), int):
             return result
         print(result.decode(errors="replace"))
     except RuntimeError as error:

@@ -46,10 +46,7 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "tensor": ("N", "ranks that shard each layer"),
         "offload": ("WHAT", "none, optimizer-host, host, optimizer-disk or disk"),
         "activations": ("HOW", "keep, recompute or swap"),
-        "schedule": (
-            "NAME",
-            "1f1b (the default, and not searched), gpipe, interleaved, zero-bubble",
-        ),
+        "schedule": ("NAME", "1f1b (the default; not searched), gpipe, interleaved, zero-bubble"),
     },
     "the output": {
         "json": (None, "print all layouts as data, in place of the table"),

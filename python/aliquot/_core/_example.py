@@ -25,15 +25,13 @@ class Example(NamedTuple):
 
 
 def as_example(value: object) -> Example:
-    wanted = (
-        "it must be a pair (loss_fn, micro_batch), where loss_fn(model, micro_batch) is the loss"
-    )
+    wanted = "a pair (loss_fn, micro_batch), where loss_fn(model, micro_batch) is the loss"
     if not isinstance(value, tuple | list):
-        raise OptionError(f"example is a {type(value).__name__}; {wanted}")
+        raise OptionError(f"example is a {type(value).__name__}; it must be {wanted}")
     if len(value) != 2:
-        raise OptionError(f"example has {len(value)} items; {wanted}")
+        raise OptionError(f"example has {len(value)} items; it must be {wanted}")
     if not callable(value[0]):
-        raise OptionError(f"example begins with a {type(value[0]).__name__}; {wanted}")
+        raise OptionError(f"example begins with a {type(value[0]).__name__}; it must be {wanted}")
     return Example(*value)
 
 
@@ -91,11 +89,8 @@ def _containers_in(value: object, depth: int = 3) -> Iterator[Any]:
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """The engine puts back what is in tensors, and torch's random state."""
-    containers = [
-        (each, copy.copy(each))
-        for module in model.modules()
-        for each in _containers_in(vars(module))
-    ]
+    found = (each for module in model.modules() for each in _containers_in(vars(module)))
+    containers = [(each, copy.copy(each)) for each in found]
     try:
         with _random_state.preserved():
             yield

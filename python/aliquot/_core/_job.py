@@ -68,13 +68,6 @@ def make_process_group(device: torch.device, timeout: float) -> None:
     )
 
 
-def _unused_store(size: int, timeout: float) -> Store | None:
-    """Under torchrun, the store of the user's group still has what was left before a restart."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return None
-    return _engine.open_store(timeout) if _engine.Launch().size == size else None
-
-
 def join(device: torch.device, options: _engine.Options) -> Job:
     """Collective. Connects the engine to torch's default group, once for each such group."""
     global _current
@@ -84,14 +77,13 @@ def join(device: torch.device, options: _engine.Options) -> Job:
     world = dist.group.WORLD
     assert world is not None
     if _current is None or _current.world() is not world:
-        store = _unused_store(world.size(), options.timeout) if users_own else None
-        group = _engine.Group.connect(
-            store or dist.distributed_c10d._get_default_store(),
-            world.rank(),
-            world.size(),
-            options.transport == "auto",
-            options.timeout,
-        )
+        # Under torchrun, the store of the user's group still has what was left before a restart.
+        stale = users_own and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        reopen = stale and _engine.Launch().size == world.size()
+        store = _engine.open_store(options.timeout) if reopen else None
+        shared = store or dist.distributed_c10d._get_default_store()
+        local = options.transport == "auto"
+        group = _engine.Group.connect(shared, world.rank(), world.size(), local, options.timeout)
         if _current is None:
             atexit.register(_leave)
             # A rank that multiprocessing has forked runs its finalizers, and not atexit's.

@@ -37,11 +37,8 @@ class LateParameters:
         model = self._model()
         if model is None or self._current_members() == self._members:
             return []
-        late = [
-            (name, parameter)
-            for name, parameter in model.named_parameters()
-            if isinstance(parameter, nn.Parameter) and not self._is_prepared(parameter)
-        ]
+        named = (each for each in model.named_parameters() if isinstance(each[1], nn.Parameter))
+        late = [(name, parameter) for name, parameter in named if not self._is_prepared(parameter)]
         if not late:
             self._remember(model)
         return late

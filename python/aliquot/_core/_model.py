@@ -105,14 +105,9 @@ def check_model(model: object) -> None:
 
 def packed_names(parameters: Named) -> set[str]:
     """Libraries mark quantised weights by their class, and may keep the codes in any dtype."""
-    return {
-        name
-        for name, parameter in parameters
-        if not parameter.requires_grad
-        and (
-            type(parameter) not in (nn.Parameter, torch.Tensor) or hasattr(parameter, "quant_state")
-        )
-    }
+    frozen = ((name, each) for name, each in parameters if not each.requires_grad)
+    plain = (nn.Parameter, torch.Tensor)
+    return {name for name, p in frozen if type(p) not in plain or hasattr(p, "quant_state")}
 
 
 def _before_forward(model: nn.Module, _inputs: Any) -> None:

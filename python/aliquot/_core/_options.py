@@ -114,11 +114,9 @@ def _shard_group(name: str, value: object) -> int | str:
 
 
 def _tensor_plan(name: str, value: object) -> list[tuple[str, str]]:
-    if not isinstance(value, Mapping) or not all(
-        isinstance(each, str) for pair in value.items() for each in pair
-    ):
-        raise OptionError(f'{name} must be a dict of strings, such as {{"*.fc1": "column"}}')
-    return list(value.items())
+    if isinstance(value, Mapping) and all(isinstance(x, str) for x in (*value, *value.values())):
+        return list(value.items())
+    raise OptionError(f'{name} must be a dict of strings, such as {{"*.fc1": "column"}}')
 
 
 _READER_OF_KIND: dict[str, Callable[[str, object], object]] = {

@@ -1,5 +1,6 @@
 """Reads counts and rates as people write them: "7.5B", "312 TFLOP/s", "100Gbit/s"."""
 
+import contextlib
 import math
 import numbers
 import re
@@ -11,13 +12,13 @@ _NUMBER = r"(?P<number>(?:\d{1,3}(?:[,_]\d{3})+|\d+)(?:\.\d*)?(?:e[+-]?\d+)?|\.\
 _COUNT = re.compile(_NUMBER + r"(?P<prefix>[kmbgt]?)", re.IGNORECASE)
 _FLOPS = re.compile(_NUMBER + r"(?P<prefix>[kmgtp]?)(?:flops?(?:/s)?)?", re.IGNORECASE)
 _BITS = re.compile(_NUMBER + r"(?P<prefix>[kKMGT]?)(?:b/s|bps|[bB]its?(?:/s)?)")
+_BITS_OR_BYTES = re.compile(r"[kKMGT]b\s*$|(?i:[kmgt]i?(/s|ps)?)\s*$")
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "p": 1e15}
 _LONGEST = 64
 
 
 def _match(pattern: re.Pattern[str], text: str) -> float | None:
-    found = pattern.fullmatch(text.strip()) if len(text) <= _LONGEST else None
-    if found is None:
+    if len(text) > _LONGEST or not (found := pattern.fullmatch(text.strip())):
         return None
     return float(re.sub("[,_]", "", found["number"])) * _PREFIXES[found["prefix"].lower()]
 
@@ -53,14 +54,10 @@ def size(name: str, value: object) -> int:
 
 def rate(name: str, value: object) -> float:
     """In bytes a second. A small b is a bit."""
-    number = value
+    number = None if isinstance(value, str) else value
     if isinstance(value, str) and (bits := _match(_BITS, value)) is not None:
         number = bits / 8
-    elif isinstance(value, str):
-        try:
+    elif isinstance(value, str) and not _BITS_OR_BYTES.search(value):
+        with contextlib.suppress(OptionError):
             number = _engine.parse_bytes(name, re.sub(r"(/s|ps)\s*$", "", value))
-        except OptionError:
-            number = None
-        if re.search(r"[kKMGT]b\s*$|(?i:[kmgt]i?(/s|ps)?)\s*$", value):
-            number = None  # Bits or bytes?
     return _positive(name, value, number, '"25GB/s" or "200Gbit/s"')

@@ -40,10 +40,9 @@ def source_of(model: object, micro_batch: int | None, sequence: int | None) -> S
         )
     if isinstance(model, str | os.PathLike):
         text = os.path.expanduser(os.fsdecode(model))
-        named = None if os.path.exists(text) else _FUNCTION.fullmatch(text)
-        model = _find_function(**named.groupdict()) if named else _read_config(text)
-        if not named:
-            return _from_config(model, text, micro_batch or 1, sequence)
+        if os.path.exists(text) or not (named := _FUNCTION.fullmatch(text)):
+            return _from_config(_read_config(text), text, micro_batch or 1, sequence)
+        model = _find_function(**named.groupdict())
     if hasattr(model, "model_type") and hasattr(model, "to_dict"):
         return _from_config(model, type(model).__name__, micro_batch or 1, sequence)
     if not callable(model):
@@ -98,9 +97,8 @@ def _transformers() -> Any:
 
 
 def _read_config(place: str) -> Any:
-    path = Path(place) / "config.json" if os.path.isdir(place) else Path(place)
     if os.path.exists(place) or place.endswith((".json", ".py")):
-        return _read_config_file(path)
+        return _read_config_file(Path(place, "config.json" if os.path.isdir(place) else ""))
     if re.fullmatch(r"[\d.,_ ]+[A-Za-z]*", place):
         raise OptionError(f"{place!r} is not a count such as 7.5B, 350M or 7.5e9")
     try:

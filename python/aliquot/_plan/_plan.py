@@ -60,16 +60,12 @@ def _positive(name: str, value: object) -> int:
     return count
 
 
-def _device(name: str, value: object) -> str:
-    return _options.read_text(name, value).lower()
-
-
 _Readers = dict[str, Callable[[str, object], object]]
 _RATES = ("memory_bandwidth", "within_host", "between_hosts", "to_host", "to_disk")
 _OF_PREPARE = ("stage", "precision", "pipeline", "tensor", "activations", "schedule")
 
 CLUSTER: _Readers = {
-    "device": _device,
+    "device": lambda name, value: _options.read_text(name, value).lower(),
     "ranks": _positive,
     "ranks_per_host": _positive,
     **dict.fromkeys(("device_memory", "host_memory", "disk_space"), _figures.size),

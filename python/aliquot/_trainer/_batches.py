@@ -43,12 +43,6 @@ def remember_last_rows(loader: Any) -> Any:
     return loader
 
 
-def _remembering_sampler(loader: Any) -> _RememberingSampler | None:
-    while loader is not None and not isinstance(loader, _RememberingSampler):
-        loader = getattr(loader, "batch_sampler", None)
-    return loader
-
-
 def parts_of(inputs: Any, loader: Any, accelerator: Any, one_pass: bool) -> list[Part]:
     """Cuts the batch that `loader` gave last. Only its last batch is ever cut.
 
@@ -57,7 +51,10 @@ def parts_of(inputs: Any, loader: Any, accelerator: Any, one_pass: bool) -> list
     ranks = accelerator.num_processes
     if loader is None or not loader.end_of_dataloader:
         return [Part(inputs)]
-    if sampler := _remembering_sampler(loader):
+    sampler = loader
+    while sampler is not None and not isinstance(sampler, _RememberingSampler):
+        sampler = getattr(sampler, "batch_sampler", None)
+    if sampler:
         real, rows = len(sampler.rest), sampler.rows // ranks
     elif isinstance(loader.dataset, IterableDataset) and loader.remainder > 0:
         real, rows = loader.remainder, find_batch_size(inputs)

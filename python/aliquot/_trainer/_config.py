@@ -73,9 +73,7 @@ class TrainerConfig(Config):
         refuse_split_models(options, "a Trainer")
         for name in ("bf16", "fp16"):
             if getattr(self._args, f"{name}_full_eval") and options["precision"] != name:
-                raise OptionError(
-                    f"{name}_full_eval needs {name}, as a prepared model has one dtype"
-                )
+                raise OptionError(f"{name}_full_eval needs {name}: a prepared model has one dtype")
         options = self.with_fp32_layers(options, model)
         # TRL's cast of the head leaves no trace on a model that is all fp32.
         wanted = getattr(self._args, "cast_lm_head_to_fp32", False) and "keep_fp32" in options

@@ -143,18 +143,16 @@ class LossTerms(TorchFunctionMode):
                 "ranks, but under Aliquot that count is already the ranks' mean; multiply "
                 "only `if self.args.average_tokens_across_devices`"
             )
-        if (term.kind is _Kind.SUM and (term.ambiguous or unreachable)) or (
-            term.kind is _Kind.OTHER_SUM and self._expects_sum
-        ):
+        unclear_sum = term.kind is _Kind.SUM and (term.ambiguous or unreachable)
+        if unclear_sum or (term.kind is _Kind.OTHER_SUM and self._expects_sum):
             raise Error(
                 "the loss has a sum over this rank's rows that is multiplied by a number, added "
                 "to another kind of term, or not the result of a torch loss function that "
                 "autograd recorded, so it is not known whether the ranks' losses add up or "
                 "average; divide that sum by num_items_in_batch or by the number of rows"
             )
-        if (
-            term.kind is _Kind.UNKNOWN or (term.kind is _Kind.MEAN and unreachable)
-        ) and self._labels.differ():
+        unclear_mean = term.kind is _Kind.UNKNOWN or (term.kind is _Kind.MEAN and unreachable)
+        if unclear_mean and self._labels.differ():
             raise Error(
                 "the ranks have different numbers of labels, and the loss has a mean that is "
                 "not over the batch's labels, is made inside a custom Function or a reentrant "
@@ -242,8 +240,7 @@ class LossTerms(TorchFunctionMode):
             for each in operands
         ]
         found = [term.then(f) for terms, f in zip(by_operand, maps, strict=True) for term in terms]
-        unreduced = [term for term in found if term.kind in (_Kind.UNREDUCED, _Kind.SELECTED)]
-        if unreduced:
+        if unreduced := [t for t in found if t.kind in (_Kind.UNREDUCED, _Kind.SELECTED)]:
             # Such a term stands for its whole tensor.
             means = any(term.kind in (_Kind.MEAN, _Kind.UNKNOWN) for term in found)
             ambiguous = any(term.ambiguous for term in unreduced)

@@ -114,10 +114,7 @@ def eval_step(
 
 
 def _work(
-    prepared: Prepared,
-    model: _Model,
-    loss_fn: Callable[[_Model, _Batch], Any],
-    micro_batches: Iterable[_Batch],
+    prepared: Prepared, model: _Model, loss_fn: Callable[..., Any], micro_batches: Iterable[Any]
 ) -> _engine.StepInput:
     if isinstance(micro_batches, torch.Tensor) or hasattr(micro_batches, "keys"):
         raise Error(

@@ -39,16 +39,14 @@ def _is_comment(name: str) -> bool:
 
 def _check_unknown(section: str, name: str) -> None:
     """DeepSpeed ignores unknown keys at the top, and refuses them in a section."""
-    beside = [path.rpartition(".")[2] for path in _NAMES if path.rpartition(".")[0] == section]
+    places = [path.rpartition(".")[::2] for path in _NAMES]
     where = f" in {section}" if section else ""
-    if real := meant(name, beside):
+    if real := meant(name, [key for home, key in places if home == section]):
         raise OptionError(f"there is no key {name!r:.80}{where}; did you mean '{real}'?")
-    for path in _NAMES:
-        if name in (path, path.rpartition(".")[2]):
-            home = path.rpartition(".")[0]
-            raise OptionError(
-                f"the key '{name}'{where} belongs {f'in {home}' if home else 'at the top'}"
-            )
+    for home, key in places:
+        if name in (key, f"{home}.{key}" if home else key):
+            belongs = f"in {home}" if home else "at the top"
+            raise OptionError(f"the key '{name}'{where} belongs {belongs}")
     if section:
         raise OptionError(f"there is no key {name!r:.80}{where}")
 

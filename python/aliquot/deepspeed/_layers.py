@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -95,16 +96,14 @@ class PipelineModule(nn.Module):
         first = self.tied_modules.setdefault(spec.key, module)
         if module is first:
             return module
-        names = [name for name, _ in module.named_parameters()]
-        loose = [name for name in names if name not in spec.tied_weight_attr]
+        loose = [name for name, _ in module.named_parameters() if name not in spec.tied_weight_attr]
         if loose and type(module) is type(first):
             raise OptionError(
                 f"the tied layer '{spec.key}' also has {', '.join(loose)}, which DeepSpeed ties "
                 "only within a stage; add them to tied_weight_attr"
             )
-        theirs, own = (
-            dict(each.named_parameters(remove_duplicate=False)) for each in (first, module)
-        )
+        theirs = dict(first.named_parameters(remove_duplicate=False))
+        own = dict(module.named_parameters(remove_duplicate=False))
         for name in spec.tied_weight_attr:
             if name not in theirs or name not in own or theirs[name].shape != own[name].shape:
                 raise OptionError(f"the layers tied as '{spec.key}' need a '{name}' of one shape")
@@ -114,10 +113,9 @@ class PipelineModule(nn.Module):
 
     def _choose_cuts(self, method: str) -> list[str]:
         """Each cut is at a layer with weights of its own. The choice changes no result."""
-        sizes: dict[str, int] = {}
+        sizes: Counter[str] = Counter()
         for name, parameter in self.named_parameters():
-            index = name.partition(".")[0]
-            sizes[index] = sizes.get(index, 0) + parameter.numel()
+            sizes[name.partition(".")[0]] += parameter.numel()
         if len(sizes) < self.num_stages:
             raise OptionError(
                 f"num_stages={self.num_stages}, but only {len(sizes)} layers have their own weights"

@@ -54,12 +54,8 @@ def _adam(
 
 
 def _classes(module: Any, base: type) -> dict[str, Callable[..., Any]]:
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, base) and name[0] != "_"
-        if value is not base
-    }
+    public = (each for each in inspect.getmembers(module, inspect.isclass) if each[0][0] != "_")
+    return {name: kind for name, kind in public if issubclass(kind, base) and kind is not base}
 
 
 @dataclass(frozen=True)

@@ -213,9 +213,8 @@ class OneCycle(_Schedule):
         self._stairs_down = self._stairs_up if second is None else second
         self._decay_steps = decay_step_size
         self._rate_decay, self._beta_decay = decay_lr_rate, decay_mom_rate
-        self._betas = (
-            _values.flag("cycle_momentum", cycle_momentum) and "betas" in optimizer.defaults
-        )
+        cycles = _values.flag("cycle_momentum", cycle_momentum)
+        self._betas = cycles and "betas" in optimizer.defaults
         super().__init__(optimizer, last_batch_iteration)
 
     def _height(self) -> float:

@@ -31,7 +31,7 @@ def GatheredParameters(
 ) -> Iterator[None]:
     """`aliquot.gathered` for some parameters. What any rank writes is kept, and reaches all."""
     given = [params] if params is None or isinstance(params, torch.Tensor) else list(params)
-    by_owner: dict[_model.Prepared | None, list[torch.Tensor]] = defaultdict(list)
+    by_owner: dict[Any, list[torch.Tensor]] = defaultdict(list)
     for parameter in given if enabled else ():
         if parameter is not None:
             by_owner[_model.owner_of(parameter)].append(parameter)
@@ -42,7 +42,6 @@ def GatheredParameters(
         _engine.make_real(parameter)
     with contextlib.ExitStack() as stack:
         for prepared, parameters in by_owner.items():
-            assert prepared is not None
             stack.enter_context(gathered_only(prepared, parameters))
         yield
     for parameter in sent:
