@@ -94,8 +94,8 @@ def export(driver: Driver) -> _engine.OptimizerState:
             for group in settings["param_groups"]
         ]
     result.settings = _document.encode(settings, f"{name}.state_dict()")
-    owns = driver.prepared.runtime.owns
-    entries = (state.get(p, {}) if owns(p) else {} for p in parameters_of(driver.optimizer))
+    owns, parameters = driver.prepared.runtime.owns, parameters_of(driver.optimizer)
+    entries: list[Any] = [state.get(each, {}) if owns(each) else {} for each in parameters]
     result.states = [_document.encode(entry, f"{name}.state[...]") for entry in entries]
     return result
 

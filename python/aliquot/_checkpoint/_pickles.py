@@ -54,10 +54,13 @@ class Stored:
 class Opaque:
     """Stands for an object of any other class, or the result of any other call."""
 
-    def _ignore(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = add = _ignore
 
     def __call__(self, *_: Any) -> "Opaque":
         return Opaque()

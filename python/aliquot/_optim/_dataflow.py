@@ -178,7 +178,7 @@ class DataFlow(TorchDispatchMode):
         return self._give(torch.empty_like(tensor, device=parameter.device).copy_(tensor), owner)
 
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Collective, if it is owned, and then a CPU copy. Any other tensor is given as it is."""
+        """Collective for an owned tensor, of which it gives a CPU copy. Any other is returned."""
         if not (owner := _mark(tensor)):
             return tensor
         parameter, _ = self._owners[owner]

@@ -2,8 +2,7 @@
 
 import contextlib
 import pickle
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -166,7 +165,8 @@ class UnfusedCall:
         if any(each != changes for each in all_changes):
             places = sorted(set().union(*all_changes))
             self._inputs.require_same(self._optimizer, places, changes, self.call)
-        self._note_unusable(materialized, ChainMap(*reversed(complaints)))
+        by_name = {name: why for each in complaints for name, why in each.items()}
+        self._note_unusable(materialized, by_name)
         # All ranks draw rank 0's random numbers; the engine sees to torch's generators.
         if states[0] != sent[0]:
             self._while_open.enter_context(_random_state.preserved())
@@ -176,9 +176,7 @@ class UnfusedCall:
         if self._flow is not None:
             self._flow.begin(materialized)
 
-    def _note_unusable(
-        self, materialized: list[torch.Tensor], complaints: Mapping[str, str]
-    ) -> None:
+    def _note_unusable(self, materialized: list[torch.Tensor], complaints: dict[str, str]) -> None:
         """A step uses all gradients. Another method is refused only when it reads one."""
         for parameter in materialized:
             why = complaints.get(self._prepared.names[id(parameter)])
