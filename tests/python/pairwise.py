@@ -1,9 +1,9 @@
 """Draws from a test's cases so that every pair of values is still run together.
 
 The axes are the job's size, the stage, the transport, and each of the test's own arguments; every
-combination of those arguments also runs once. On one rank the stage and the transport change little,
-so a case there covers no pair with them, unless the test has no other size. Ties are broken by the
-test's name, so tests differ in their triples.
+combination of those arguments also runs once. On one rank the stage and the transport change
+little, so a case there covers no pair with them, unless the test has no other size. Ties are broken
+by the test's name, so tests differ in their triples.
 """
 
 import itertools
