@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/sizes.h"
 
 namespace aliquot {
 
@@ -25,12 +26,10 @@ std::vector<Program> AsyncSchedule::feed(int64_t count) {
 
 std::vector<Program> AsyncSchedule::drain() {
   Orders orders(shape_.pipeline_ranks());
-  for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
-    const int64_t unfilled = fed_ % shape_.replicas[pipeline_rank];
-    if (schedule_ == Schedule::kPipeDream && unfilled > 0) {
-      owed_[pipeline_rank].push_back({fed_ - unfilled, fed_, true});
-    }
-    repay(pipeline_rank, 0, orders);
+  for (int rank = 0; rank < shape_.pipeline_ranks(); ++rank) {
+    const int64_t first = fed_ - fed_ % shape_.replicas[rank];
+    if (schedule_ == Schedule::kPipeDream && first < fed_) owed_[rank].push_back({first, fed_});
+    repay(rank, 0, orders);
   }
   fed_ = batches_ = 0;
   return lower(shape_, orders);
@@ -49,12 +48,10 @@ int64_t AsyncSchedule::oldest_version(int pipeline_rank) const {
 Orders AsyncSchedule::take_micro_batch() {
   Orders orders(shape_.pipeline_ranks());
   const int64_t end = fed_ + 1;
-  for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
-    orders[pipeline_rank].push_back(
-        {Action::Kind::kForward, pipeline_rank, fed_, end, oldest_version(pipeline_rank)});
-    const int replicas = shape_.replicas[pipeline_rank];
-    if (end % replicas == 0) owed_[pipeline_rank].push_back({end - replicas, end, true});
-    repay(pipeline_rank, leads_[pipeline_rank].warm_up, orders);
+  for (int rank = 0; rank < shape_.pipeline_ranks(); ++rank) {
+    orders[rank].push_back({Action::Kind::kForward, rank, fed_, end, oldest_version(rank)});
+    if (end % shape_.replicas[rank] == 0) owed_[rank].push_back({end - shape_.replicas[rank], end});
+    repay(rank, leads_[rank].warm_up, orders);
   }
   fed_ = end;
   return orders;
@@ -67,23 +64,20 @@ Orders AsyncSchedule::take_batch(int64_t count) {
          "; give more, or use schedule='1f1b'");
   }
   Orders orders(shape_.pipeline_ranks());
-  const int replicas = shape_.replicas[0];
-  const int64_t end = fed_ + count;
-  for (int pipeline_rank = 0; pipeline_rank < shape_.pipeline_ranks(); ++pipeline_rank) {
+  const std::vector<Range> rounds = split({fed_, fed_ + count}, shape_.replicas[0]);
+  for (int rank = 0; rank < shape_.pipeline_ranks(); ++rank) {
     // This batch's weights come from the batch before last. Replicas can make a batch so few rounds
     // that the warm-up would reach past it.
-    repay(pipeline_rank, latest_rounds_, orders);
-    for (int64_t first = fed_; first < end; first += replicas) {
-      const int64_t round_end = std::min(first + replicas, end);
-      orders[pipeline_rank].push_back(
-          {Action::Kind::kForward, pipeline_rank, first, round_end, oldest_version(pipeline_rank)});
-      owed_[pipeline_rank].push_back({first, round_end, round_end == end});
-      repay(pipeline_rank, leads_[pipeline_rank].warm_up, orders);
+    repay(rank, latest_rounds_, orders);
+    for (const auto [first, end] : rounds) {
+      orders[rank].push_back({Action::Kind::kForward, rank, first, end, oldest_version(rank)});
+      owed_[rank].push_back({first, end, end == fed_ + count});
+      repay(rank, leads_[rank].warm_up, orders);
     }
   }
-  fed_ = end;
+  fed_ += count;
   ++batches_;
-  latest_rounds_ = (count + replicas - 1) / replicas;
+  latest_rounds_ = rounds.size();
   return orders;
 }
 

@@ -33,7 +33,7 @@ class AsyncSchedule {
   struct Owed {
     int64_t first = 0;
     int64_t end = 0;
-    bool updates = false;
+    bool updates = true;
   };
 
   Orders take_micro_batch();

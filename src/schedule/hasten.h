@@ -10,13 +10,11 @@ namespace aliquot {
 /// last backward pass, and sends the inputs' gradients (dI) before it computes the weights' (dW).
 /// The order of passes stays.
 inline Program hasten_last_gradients(Program program) {
-  const auto found = std::find_if(program.rbegin(), program.rend(),
-                                  [](const Action& action) { return action.is_joint(); });
-  if (found == program.rend() || found->kind != Action::Kind::kBackward || found->stage == 0) {
-    return program;
-  }
-  found->kind = Action::Kind::kBackwardInput;
-  program.push_back({Action::Kind::kBackwardWeight, found->stage, found->micro_batch});
+  using enum Action::Kind;
+  const auto last = std::ranges::find_if(program.rbegin(), program.rend(), &Action::is_joint);
+  if (last == program.rend() || last->kind != kBackward || last->stage == 0) return program;
+  last->kind = kBackwardInput;
+  program.push_back({kBackwardWeight, last->stage, last->micro_batch});
   return program;
 }
 

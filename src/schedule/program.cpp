@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
-#include <optional>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -14,31 +13,31 @@ namespace aliquot {
 namespace {
 
 /// One pipeline rank's order under any synchronous schedule: forward passes run `held` ahead of the
-/// ends of their backward passes. That is 1F1B, and GPipe if `held` is as long as the step. With
-/// `input_lag` it is ZB-H1: dI follows that far behind its forward pass, and only dW waits longer.
+/// ends of their backward passes. That is 1F1B, and GPipe if `held` is as long as the step. In
+/// ZB-H1, dI follows its forward pass as it would in 1F1B, and only dW waits longer.
 ///
 /// Interleaved stages go in Megatron's order, `pipeline_ranks` rounds through each chunk at a time.
 /// A last group that is not full keeps the places of those it lacks: closing the gaps can deadlock.
-std::vector<PassRound> order_passes(const PipelineShape& shape, int pipeline_rank,
-                                    int64_t micro_batches, int64_t held,
-                                    std::optional<int64_t> input_lag) {
+std::vector<PassRound> order_passes(Schedule schedule, const PipelineShape& shape, int rank,
+                                    Lead lead, int64_t micro_batches) {
   using enum Action::Kind;
   const int ranks = shape.pipeline_ranks();
-  const int replicas = shape.replicas[pipeline_rank];
+  const int64_t held = passes_held(schedule, ranks, shape.chunks, rank, lead, micro_batches);
+  const bool splits = schedule == Schedule::kZeroBubble && rank > 0;
   std::vector<PassRound> order;
   const auto add = [&](Action::Kind kind, int64_t step) {
-    const int64_t first = (step / shape.stages() * ranks + step % ranks) * replicas;
+    const int64_t first = (step / shape.stages() * ranks + step % ranks) * lead.replicas;
     if (step < 0 || first >= micro_batches) return;
     const auto nth = static_cast<int>(step % shape.stages() / ranks);
     const int chunk = kind == kForward ? nth : shape.chunks - 1 - nth;
     order.push_back(
-        {kind, chunk * ranks + pipeline_rank, first, std::min(first + replicas, micro_batches)});
+        {kind, chunk * ranks + rank, first, std::min(first + lead.replicas, micro_batches)});
   };
-  const int64_t rounds = (micro_batches + replicas - 1) / replicas;
+  const int64_t rounds = (micro_batches + lead.replicas - 1) / lead.replicas;
   for (int64_t step = 0; step < round_up(rounds, ranks) * shape.chunks + held; ++step) {
-    add(input_lag ? kBackwardWeight : kBackward, step - held);
+    add(splits ? kBackwardWeight : kBackward, step - held);
     add(kForward, step);
-    if (input_lag) add(kBackwardInput, step - *input_lag);
+    if (splits) add(kBackwardInput, step - lead.warm_up);
   }
   return order;
 }
@@ -86,27 +85,22 @@ std::vector<Program> make_programs(Schedule schedule, const PipelineShape& shape
                                    int64_t micro_batches) {
   if (is_asynchronous(schedule))
     fail("an asynchronous schedule has no steps; use an AsyncSchedule");
-  const std::vector<int64_t> held = passes_in_flight(schedule, shape, micro_batches);
+  check_shape(schedule, shape);
   const std::vector<Lead> leads = leads_of(shape);
   Orders orders(shape.pipeline_ranks());
-  for (int rank = 0; rank < shape.pipeline_ranks(); ++rank) {
-    const bool split = schedule == Schedule::kZeroBubble && rank > 0;
-    orders[rank] = order_passes(shape, rank, micro_batches, held[rank],
-                                split ? std::optional(leads[rank].warm_up) : std::nullopt);
-  }
+  for (int rank = 0; rank < shape.pipeline_ranks(); ++rank)
+    orders[rank] = order_passes(schedule, shape, rank, leads[rank], micro_batches);
   return lower(shape, orders);
 }
 
 std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_batches) {
-  // Enough to keep every worker busy until the first comes round to its next chunk.
-  const int group = shape.workers();
   Orders orders(shape.pipeline_ranks());
-  for (int64_t first = 0; first < micro_batches; first += group) {
+  // A group keeps every worker busy until the first comes round to its next chunk.
+  for (const Range group : split({0, micro_batches}, shape.workers())) {
     for (int stage = 0; stage < shape.stages(); ++stage) {
-      for (int64_t batch = first; batch < std::min(first + group, micro_batches); ++batch) {
-        orders[shape.position_of(stage)].push_back(
-            {Action::Kind::kForward, stage, batch, batch + 1});
-      }
+      std::vector<PassRound>& order = orders[shape.position_of(stage)];
+      for (int64_t batch = group.begin; batch < group.end; ++batch)
+        order.push_back({Action::Kind::kForward, stage, batch, batch + 1});
     }
   }
   return lower(shape, orders);
