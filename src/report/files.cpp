@@ -70,45 +70,32 @@ std::string report_page(const Timeline& timeline) {
 std::string trace_events(const Timeline& timeline) {
   constexpr int kThreadsALane = 1000;
   std::string events;
-  const auto add = [&](const Json& event) {
-    events += events.empty() ? "" : ",\n";
-    events += event.dump(-1, ' ', false, Json::error_handler_t::replace);
-  };
   // Whole nanoseconds, so that rounding cannot make neighbours overlap.
   const auto microseconds = [](double seconds) { return std::round(1e9 * seconds) / 1e3; };
   for (const RankTimeline& rank : timeline.ranks) {
-    // Perfetto takes process 0 for the kernel.
-    const int process = rank.rank + 1;
-    const auto name = [&](const char* what, int thread, const std::string& text) {
-      add({{"ph", "M"},
-           {"name", what},
-           {"pid", process},
-           {"tid", thread},
-           {"args", {{"name", text}}}});
+    const auto add = [&](const char* phase, const std::string& name, Json event) {
+      // Perfetto takes process 0 for the kernel.
+      event.update(Json{{"ph", phase}, {"name", name}, {"pid", rank.rank + 1}});
+      events += events.empty() ? "" : ",\n";
+      events += event.dump(-1, ' ', false, Json::error_handler_t::replace);
     };
-    name("process_name", 0, concat("rank ", rank.rank));
+    add("M", "process_name", {{"tid", 0}, {"args", {{"name", concat("rank ", rank.rank)}}}});
     std::set<int> threads;
     for (const Interval& each : rank.intervals) {
       const auto lane = static_cast<int>(each.lane);
       const int thread = (lane + 1) * kThreadsALane + each.thread;
-      if (threads.insert(thread).second) name("thread_name", thread, kLaneNames.at(lane));
+      if (threads.insert(thread).second)
+        add("M", "thread_name", {{"tid", thread}, {"args", {{"name", kLaneNames.at(lane)}}}});
       const double begin = microseconds(each.begin);
-      add({{"ph", "X"},
-           {"name", each.lane == Lane::kLayers
-                        ? describe_moment(each.name, each.activity == Activity::kBackward)
-                        : each.name},
-           {"pid", process},
-           {"tid", thread},
-           {"ts", begin},
-           {"dur", std::max(0.0, microseconds(each.end - begin / 1e6 - 2e-9))}});
+      const double length = std::max(0.0, microseconds(each.end - begin / 1e6 - 2e-9));
+      const bool backward = each.activity == Activity::kBackward;
+      add("X", each.lane == Lane::kLayers ? describe_moment(each.name, backward) : each.name,
+          {{"tid", thread}, {"ts", begin}, {"dur", length}});
     }
     double time = 0;
     for (const MemorySample& sample : rank.memory) {
-      add({{"ph", "C"},
-           {"name", "memory"},
-           {"pid", process},
-           {"ts", microseconds(std::exchange(time, sample.time))},
-           {"args", sample.bytes.by_name()}});
+      add("C", "memory", {{"ts", microseconds(time)}, {"args", sample.bytes.by_name()}});
+      time = sample.time;
     }
   }
   return "{\"traceEvents\": [\n" + events + "\n]}\n";

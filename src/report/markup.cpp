@@ -18,11 +18,8 @@ std::string cleaned(std::string_view text, bool with_line_breaks) {
     // XML has no place for U+FFFE and U+FFFF.
     const bool barred = rest.starts_with("\xEF\xBF\xBE") || rest.starts_with("\xEF\xBF\xBF");
     i += barred ? 2 : 0;
-    if (barred || byte == 0x7F || (byte < ' ' && !(byte == '\n' && with_line_breaks))) {
-      result += kReplacement;
-    } else {
-      result += valid[i];
-    }
+    const bool control = byte == 0x7F || (byte < ' ' && !(byte == '\n' && with_line_breaks));
+    result += barred || control ? kReplacement : rest.substr(0, 1);
   }
   return result;
 }
@@ -36,11 +33,8 @@ std::string printable(std::string_view text) {
 std::string escaped(std::string_view text) {
   std::string result;
   for (const char letter : cleaned(text, true)) {
-    if (std::string_view("&<>\"'").find(letter) == std::string_view::npos) {
-      result += letter;
-    } else {
-      result += concat("&#", static_cast<int>(letter), ';');
-    }
+    const bool plain = std::string_view("&<>\"'").find(letter) == std::string_view::npos;
+    result += plain ? std::string(1, letter) : concat("&#", static_cast<int>(letter), ';');
   }
   return result;
 }
