@@ -48,10 +48,8 @@ std::optional<std::vector<Link>> quickest_chain(const std::vector<Link>& links, 
   keep_unbeaten(ways[pieces]);
   if (ways[pieces].empty()) return std::nullopt;
   std::vector<Link> chain;
-  for (const Way* way = &ways[pieces].back(); way->last != nullptr; way = way->before) {
-    chain.push_back(*way->last);
-  }
-  std::reverse(chain.begin(), chain.end());
+  for (const Way* way = &ways[pieces].back(); way->last != nullptr; way = way->before)
+    chain.insert(chain.begin(), *way->last);
   return chain;
 }
 

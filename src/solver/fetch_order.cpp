@@ -28,8 +28,7 @@ std::vector<int> FetchOrder::upcoming(int unit) const {
     const int expected = layout_.parameters()[last / 2].unit;
     if (std::ranges::count(wanted, expected) > 0) continue;
     // Small units, such as a norm's, take too little time to hide the next one's all-gather. So the
-    // first unit after those is worth its memory whatever its size; predictions allow for two of
-    // each size.
+    // first unit after those is worth its memory, however large; predictions allow two of a size.
     const bool needed = bytes - layout_.units()[unit].bytes() < layout_.unit_bytes() / 2;
     bytes += layout_.units()[expected].bytes();
     if (bytes > budget_ && !needed) break;

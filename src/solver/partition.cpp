@@ -74,14 +74,9 @@ class CutSearch {
 
  public:
   CutSearch(const LayerChain& chain, const PartitionRequest& request, CutGoal goal)
-      : request_(request),
-        goal_(goal),
-        stages_(request.pipeline_ranks * request.chunks),
-        spans_(chain),
-        seconds_before_(chain.layers.size() + 1) {
-    for (size_t layer = 0; layer < chain.layers.size(); ++layer) {
-      seconds_before_[layer + 1] = seconds_before_[layer] + chain.layers[layer].seconds;
-    }
+      : request_(request), goal_(goal), spans_(chain) {
+    for (const LayerChain::Layer& layer : chain.layers)
+      seconds_before_.push_back(seconds_before_.back() + layer.seconds);
   }
 
   /// Only `cuts` and `replicas` are filled in.
@@ -120,8 +115,7 @@ class CutSearch {
   int layers() const { return static_cast<int>(seconds_before_.size()) - 1; }
   bool counts_bytes() const { return goal_.measure == kLargest || goal_.bytes != kAnyBytes; }
 
-  /// The least that a whole partition can cost, if `workers` must yet run the layers before
-  /// `first`.
+  /// The least that a partition can cost, if `workers` must yet run the layers before `first`.
   double at_best(double cost, int first, int workers) const {
     if (first == 0 || goal_.measure == kLargest) return cost;
     const double each = seconds_before_[first] / workers;
@@ -141,13 +135,11 @@ class CutSearch {
     if (!request_.replicas.empty())
       least = most = request_.replicas[stage % request_.pipeline_ranks];
     std::vector<Slot*> slots;
-    slots.reserve(most - least + 1);
     for (int replicas = least; replicas <= most; ++replicas) {
       const Lead lead = next != nullptr && counts_bytes() ? next->before(replicas) : Lead{replicas};
-      const int left = workers - replicas;
-      slots.push_back(
-          &slots_.try_emplace({stage, left, replicas, lead.warm_up}, Slot{stage, left, lead})
-               .first->second);
+      const Slot fresh{stage, workers - replicas, lead};
+      const std::tuple key{stage, fresh.workers_left, replicas, lead.warm_up};
+      slots.push_back(&slots_.try_emplace(key, fresh).first->second);
     }
     return slots;
   }
@@ -240,9 +232,9 @@ class CutSearch {
 
   const PartitionRequest& request_;
   CutGoal goal_;
-  int stages_;
+  int stages_ = request_.pipeline_ranks * request_.chunks;
   LayerSpans spans_;
-  std::vector<double> seconds_before_;
+  std::vector<double> seconds_before_ = {0};
   /// By stage, workers left, replicas and warm-up.
   std::map<std::tuple<int, int, int, int64_t>, Slot> slots_;
 };
@@ -254,14 +246,12 @@ std::optional<Partition> priced_search(const LayerChain& chain, const PartitionR
   const PipelineShape shape{found->replicas, request.chunks};
   const std::vector<Lead> leads = leads_of(shape);
   LayerSpans spans(chain);
-  found->seconds.resize(shape.stages());
-  found->bytes.resize(shape.stages());
   for (int stage = 0; stage < shape.stages(); ++stage) {
     const StagePrices prices(request, stage, leads[shape.position_of(stage)]);
     const size_t end = stage < shape.stages() - 1 ? found->cuts[stage] : chain.layers.size();
     const LayerSpan& span = spans.from(stage > 0 ? found->cuts[stage - 1] : 0)[end];
-    found->seconds[stage] = prices.seconds(span);
-    found->bytes[stage] = prices.bytes(span);
+    found->seconds.push_back(prices.seconds(span));
+    found->bytes.push_back(prices.bytes(span));
   }
   return found;
 }

@@ -25,10 +25,8 @@ class LayerSpans {
       : chain_(chain), uses_(chain.layers.size()), row_(chain.layers.size() + 1) {
     std::vector<int> latest(chain.parameters.size(), -1);
     for (int layer = 0; layer < std::ssize(chain.layers); ++layer) {
-      uses_[layer].parameters.reserve(chain.layers[layer].parameters.size());
-      for (const int parameter : chain.layers[layer].parameters) {
+      for (const int parameter : chain.layers[layer].parameters)
         uses_[layer].parameters.push_back({parameter, std::exchange(latest.at(parameter), layer)});
-      }
     }
     for (int index = 0; index < std::ssize(chain.tensors); ++index) {
       const LayerChain::Tensor& tensor = chain.tensors[index];
