@@ -12,7 +12,6 @@
 #include "dispatch/layer.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 #include "plan/meta_results.h"
 
 namespace aliquot {
@@ -79,10 +78,6 @@ bool is_large(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex()
              ? tensor.numel() >= kFewestFakeElements
              : tensor.numel() * tensor.element_size() > kMostRealBytes;
-}
-
-bool is_fake(const at::Tensor& tensor) {
-  return find_info<FakeInfo>(tensor).has_value();
 }
 
 c10::Storage fake_storage(int64_t bytes) {

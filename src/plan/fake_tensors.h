@@ -14,8 +14,6 @@ namespace aliquot {
 
 /// Whether an operator that reads or makes `tensor` is skipped.
 bool is_large(const at::Tensor& tensor);
-/// True also for each result of a skipped call, however small.
-bool is_fake(const at::Tensor& tensor);
 c10::Storage fake_storage(int64_t bytes);
 at::Tensor fake_like(const at::Tensor& tensor, at::ScalarType type);
 

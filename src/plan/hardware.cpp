@@ -1,7 +1,5 @@
 #include "plan/hardware.h"
 
-#include <cmath>
-
 #include "base/error.h"
 #include "base/sizes.h"
 #include "engine/device.h"

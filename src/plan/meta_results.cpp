@@ -10,8 +10,7 @@
 namespace aliquot {
 namespace {
 
-/// For the operators of a Transformer whose meta kernels torch has only in Python. Empty for
-/// others.
+/// For a Transformer's operators whose meta kernels torch has only in Python. Empty for others.
 torch::jit::Stack known_results(const std::string& name, const torch::jit::Stack& given) {
   const auto tensor = [&](size_t i) { return given[i].toTensor(); };
   const auto like = [&](size_t i) {

@@ -94,7 +94,8 @@ class ModelTracer final : public Layer {
       tensor_ = as_autograd_keeps(tensor);
       if (!is_activation(tensor)) return;
       const int value = tracer_.save(tensor_);
-      if (!is_large(tensor_) && !is_fake(tensor_)) return;
+      // The results of a skipped call are fake however small they are.
+      if (!is_large(tensor_) && !find_info<FakeInfo>(tensor_)) return;
       value_ = value;
       bytes_ = static_cast<int64_t>(tensor_.storage().nbytes());
       tensor_ = meta_like(tensor_);
@@ -121,9 +122,8 @@ class ModelTracer final : public Layer {
     if (name == "aten::scaled_dot_product_attention") arguments[4] = 0.0;
     if (name != "aten::dropout" || !arguments[2].toBool() || arguments[1].toDouble() == 0)
       return false;
-    at::Tensor result =
-        std::get<0>(at::native_dropout(arguments[0].toTensor(), arguments[1].toDouble(), true));
-    call.finish({std::move(result)});
+    const at::Tensor& input = arguments[0].toTensor();
+    call.finish({std::get<0>(at::native_dropout(input, arguments[1].toDouble(), true))});
     return true;
   }
 
@@ -171,9 +171,7 @@ class ModelTracer final : public Layer {
                     [&](size_t, const at::Tensor& result) { plain = plain && is_plain(result); });
     if (!plain) return;
     const Unintercepted unseen;
-    const auto [seconds, scratch] = costs_.of(call, arguments);
-    traced.seconds = seconds;
-    own.scratch_bytes = scratch;
+    std::tie(traced.seconds, own.scratch_bytes) = costs_.of(call, arguments);
   }
 
   /// Takes each gradient as it is made, as the engine does, for as long as the results last.
@@ -203,8 +201,7 @@ class ModelTracer final : public Layer {
 };
 
 /// Gives the weights fake data as `prepare` would leave them: of the compute dtype, and tagged,
-/// though with no owner. When the result is dropped, a model that was built earlier has its own
-/// again.
+/// though with no owner. Dropping the result gives a model that was built earlier its own again.
 std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
   const Unintercepted plain;
   const std::vector<at::Tensor>& tensors = blueprint.table.tensors;
@@ -243,12 +240,6 @@ void trace_for_cuts(ModelTrace& model, const ModelSource& source) {
 
 }  // namespace
 
-int64_t ModelTrace::count_parameters() const {
-  int64_t count = 0;
-  for (const ParameterSpec& spec : blueprint.specs) count += spec.numel();
-  return count;
-}
-
 ModelTrace trace_model(const ModelSource& source, const Hardware& hardware,
                        const PlanOptions& options) {
   const c10::InferenceMode ordinary(false);
@@ -258,7 +249,8 @@ ModelTrace trace_model(const ModelSource& source, const Hardware& hardware,
   ModelTrace model{source.build(), {}};
   model.spec.optimizers = {{"AdamW", {}}};
   model.blueprint = make_blueprint(model.spec, {.precision = precision_name(hardware.precision)});
-  if (model.count_parameters() == 0) fail<OptionError>("the model has no parameters");
+  for (const ParameterSpec& spec : model.blueprint.specs) model.parameter_count += spec.numel();
+  if (model.parameter_count == 0) fail<OptionError>("the model has no parameters");
   model.blueprint.moments = options.optimizer_floats;
   model.blueprint.device = hardware.device;
   if (options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1)

@@ -48,8 +48,7 @@ struct ModelTrace {
 
   /// The size of what the pass reads and did not make: the micro-batch, and buffers.
   int64_t lasting_bytes = 0;
-
-  int64_t count_parameters() const;
+  int64_t parameter_count = 0;
 };
 
 /// An error in the model's own code comes out as it is.

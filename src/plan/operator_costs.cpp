@@ -52,7 +52,7 @@ std::optional<double> OperatorCosts::time(const c10::OperatorHandle& op,
   }
 }
 
-OperatorCosts::Cost OperatorCosts::of(const Call& call, Arguments arguments) {
+std::pair<double, int64_t> OperatorCosts::of(const Call& call, Arguments arguments) {
   const OperatorWork work = work_of(call, arguments);
   double seconds = work.flops / hardware_.cluster.flops +
                    static_cast<double>(work.bytes) / hardware_.cluster.memory_bandwidth;
@@ -66,7 +66,7 @@ OperatorCosts::Cost OperatorCosts::of(const Call& call, Arguments arguments) {
     }
     seconds = entry->second.value_or(seconds);
   }
-  if (!hardware_.device.is_cpu()) return {std::max(seconds, kSecondsBetweenOperators)};
+  if (!hardware_.device.is_cpu()) return {std::max(seconds, kSecondsBetweenOperators), 0};
   return {seconds + kSecondsBetweenOperators, work.cpu_scratch_bytes};
 }
 

@@ -11,18 +11,13 @@ namespace aliquot {
 /// distinct call that is small enough.
 class OperatorCosts {
  public:
-  struct Cost {
-    double seconds = 0;
-    /// What the kernel holds while it runs, beside its operands and results.
-    int64_t scratch_bytes = 0;
-  };
-
   /// See FakeTensorLayer for `forget_error`.
   OperatorCosts(const Hardware& hardware, std::function<void()> forget_error)
       : hardware_(hardware), forget_error_(std::move(forget_error)) {}
 
-  /// The cost of `call`, which has run. `arguments` is a copy of those that it had.
-  Cost of(const Call& call, Arguments arguments);
+  /// The seconds of `call`, which has run, and the bytes that its kernel holds beside its operands
+  /// and results. `arguments` is a copy of those that it had.
+  std::pair<double, int64_t> of(const Call& call, Arguments arguments);
 
  private:
   std::optional<double> time(const c10::OperatorHandle& op, Arguments arguments) const;

@@ -96,7 +96,7 @@ Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& op
     hardware.cluster.ranks = fewest_ranks(search, model, hardware, options);
     finding = concat("The fewest ranks that will do: ", hardware.cluster.ranks, ".");
   }
-  Plan plan{model.count_parameters(), hardware.cluster};
+  Plan plan{model.parameter_count, hardware.cluster};
   plan.layouts = search.layouts();
   plan.model_state_bytes = search.state_bytes();
   present(plan, {source, hardware, options, hardware.overhead_bytes() + model.lasting_bytes,

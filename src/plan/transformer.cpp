@@ -11,6 +11,7 @@
 
 #include <bit>
 #include <cmath>
+#include <functional>
 
 #include "base/error.h"
 
@@ -114,9 +115,7 @@ ModelSource transformer_of(int64_t parameters, const PlanOptions& options) {
   }
   const Proportions own = proportions_of(parameters);
   const int64_t sequence = options.sequence.value_or(kUsualSequence);
-  return {[own, sequence, rows = options.micro_batch] {
-            return build_transformer(own, rows, sequence);
-          },
+  return {std::bind_front(build_transformer, own, options.micro_batch, sequence),
           concat("a GPT of ", counted(own.layers, "layer"), " and width ", own.width), sequence};
 }
 
