@@ -22,8 +22,7 @@ struct BytesMoved {
   }
   BytesMoved& operator+=(const BytesMoved& other) { return *this = *this + other; }
 
-  /// The time that cannot overlap with compute. Between CPU ranks of a host, the cores do the
-  /// copying.
+  /// The time that cannot overlap with compute. Between CPU ranks of a host, the cores copy.
   double working_seconds(const Hardware& hardware) const {
     return memory / hardware.cluster.memory_bandwidth +
            (hardware.device.is_cpu() ? within_host / hardware.cluster.within_host : 0);

@@ -17,9 +17,9 @@ class TimelineWriter {
         details_(std::max<int64_t>(1, kMostDetails / std::max<int64_t>(1, passes))) {}
 
   void add_pass(const TimedPass& timed) {
-    using ActionKind = Action::Kind;
+    using enum Action::Kind;
     const Action& action = timed.action;
-    const bool backward = action.kind != ActionKind::kForward;
+    const bool backward = action.kind != kForward;
     const Activity activity = backward ? Activity::kBackward : Activity::kForward;
     add_idle(timed.begin);
     if (parallelism_.shape.stages() > 1 || parallelism_.micro_batches > 1) {
@@ -31,7 +31,7 @@ class TimelineWriter {
     const size_t way = backward ? 1 : 0;
     double begin = timed.begin;
     double end = timed.end;
-    if (action.kind != ActionKind::kBackwardInput) {
+    if (action.kind != kBackwardInput) {
       end -= pass.waiting.at(way);
       add(Lane::kEngine, Activity::kWait, end, timed.end, "wait");
       add(Lane::kTransfers, Activity::kTransfer,
@@ -44,12 +44,12 @@ class TimelineWriter {
       begin += pass.recomputing;
     }
     in_flight_ -= action.computes_dw() ? 1 : 0;
-    if (action.kind == ActionKind::kBackwardWeight) {
+    if (action.kind == kBackwardWeight) {
       add(Lane::kLayers, activity, begin, end, "the weights' gradients");
       sample(end, others(in_flight_ + 1));
     } else {
       add_operators(action.stage, backward, begin, end,
-                    others(in_flight_ - (action.kind == ActionKind::kBackwardInput ? 1 : 0)));
+                    others(in_flight_ - (action.kind == kBackwardInput ? 1 : 0)));
     }
     in_flight_ += backward ? 0 : 1;
     sample(now_ = timed.end, others(in_flight_));

@@ -179,17 +179,15 @@ std::string table_of(const Plan& plan) {
   std::string above;
   for (size_t column = 0; column < rows.front().size(); ++column) {
     const std::string& head = rows.front()[column];
-    size_t width = 0;
-    for (const Cells& row : rows) width = std::max(width, row[column].size());
+    int width = 0;
+    for (const Cells& row : rows) width = std::max(width, static_cast<int>(row[column].size()));
     if (head == "| weights" || head == "| within") {
       above.resize(lines.front().size() + 1 + width - head.size(), ' ');
       above += concat(head == "| weights" ? "| a rank's peak, " : "| its traffic, ",
                       large ? "GiB" : "MiB");
     }
-    for (size_t row = 0; row < rows.size(); ++row) {
-      lines[row] +=
-          concat(std::setw(static_cast<int>(width) + (column > 0 ? 1 : 0)), rows[row][column]);
-    }
+    for (size_t row = 0; row < rows.size(); ++row)
+      lines[row] += concat(column > 0 ? " " : "", std::setw(width), rows[row][column]);
   }
   for (const std::string& line : lines) above += "\n" + line;
   const size_t hidden = plan.layouts.size() - listed.size();
@@ -232,8 +230,7 @@ std::string format_count(int64_t count) {
 void present(Plan& plan, const PlanInputs& inputs) {
   for (Forecast& forecast : plan.layouts) forecast.call = call_of(forecast.options);
   plan.json = json_of(plan, inputs);
-  plan.text = inputs.finding.empty() ? "" : inputs.finding + "\n\n";
-  plan.text += describe_inputs(plan, inputs) + "\n" + table_of(plan);
+  plan.text = describe_inputs(plan, inputs) + "\n" + table_of(plan);
   for (const std::string& note : inputs.notes) plan.text += "Left out: " + printable(note) + "\n";
   plan.text += "\n" + advice_of(plan.layouts.front(), inputs);
 }

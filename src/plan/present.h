@@ -14,8 +14,6 @@ struct PlanInputs {
   const PlanOptions& options;
   /// What a rank needs beside a forecast's peak.
   int64_t overhead_bytes;
-  /// The first line of the text, after a search for the `fewest` ranks or the largest model.
-  std::string finding;
   /// Why kinds of layout were left out.
   std::set<std::string> notes;
 };

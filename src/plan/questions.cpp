@@ -100,7 +100,8 @@ Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& op
   plan.layouts = search.layouts();
   plan.model_state_bytes = search.state_bytes();
   present(plan, {source, hardware, options, hardware.overhead_bytes() + model.lasting_bytes,
-                 std::move(finding), search.notes()});
+                 search.notes()});
+  if (!finding.empty()) plan.text = finding + "\n\n" + plan.text;
   if (options.files.report || options.files.trace) {
     const Config best = resolve(plan.layouts.front().options);
     Timeline timeline = StepForecaster(search.divide(best)).picture(best);

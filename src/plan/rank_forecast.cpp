@@ -36,12 +36,11 @@ BytesMoved all_reducing(const Hosts& hosts, int rank, const std::vector<int>& pe
 
 RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank)
     : parallelism_(parallelism),
-      grid_(parallelism.arrangement.grid),
       pipeline_rank_(pipeline_rank),
       rank_(grid_.data_group(grid_.rank({.pipeline_rank = pipeline_rank})).front()),
       hosts_(hosts_among(parallelism.hosts, grid_.data_group(rank_))),
       layout_(layout_at(parallelism.arrangement, parallelism.specs, rank_, std::nullopt, Cut::kEven,
-                        !parallelism.hardware.device.is_cpu())) {
+                        !on_cpu_)) {
   for (size_t stage = pipeline_rank; stage < parallelism.stages.size();
        stage += grid_.pipeline_ranks())
     stages_.push_back(&parallelism.stages[stage]);
@@ -78,8 +77,8 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
   FetchOrder order(
       layout_, gather_budget(layout_),
       [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
-  const auto use = [&](int call) {
-    const std::vector<int>& parameters = parallelism_.model.trace.operators[call].parameters;
+  const auto use = [&](int64_t call) {
+    const std::vector<int>& parameters = model_.trace.operators[call].parameters;
     for (const int parameter : parameters) {
       order.approach(parameter, backward);
       order.acquire(parameter);
@@ -92,13 +91,12 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
     auto replays = all_replays;
     backward = false;
     for (const StageWork* stage : stages_) {
-      for (int64_t call = stage->calls.begin; call < stage->calls.end; ++call)
-        use(static_cast<int>(call));
+      for (int64_t call = stage->calls.begin; call < stage->calls.end; ++call) use(call);
     }
     backward = true;
     for (size_t stage = stages_.size(); stage-- > 0;) {
       for (const int call : stages_[stage]->backward_calls) {
-        if (const auto again = replays.extract(parallelism_.model.calls[call].origin))
+        if (const auto again = replays.extract(model_.calls[call].origin))
           std::ranges::for_each(again.mapped(), use);
         use(call);
       }
@@ -126,22 +124,19 @@ BytesMoved RankForecaster::to_pipeline_rank(double bytes, int pipeline_rank) con
 
 const RankPass& RankForecaster::pass(bool recomputing) {
   recomputing = recomputing && grid_.tensor > 1;
-  if (!passes_.contains(recomputing)) {
-    passes_[recomputing] =
-        pass_through(parallelism_.model, parallelism_.shares, stages_, grid_.tensor, recomputing);
-  }
-  return passes_.at(recomputing);
+  const auto [entry, fresh] = passes_.try_emplace(recomputing);
+  if (fresh)
+    entry->second = pass_through(model_, parallelism_.shares, stages_, grid_.tensor, recomputing);
+  return entry->second;
 }
 
 const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
   const ActivationPolicy activations = activation_policy_of(config);
   const auto [entry, fresh] = outcomes_.try_emplace({activations.recompute, activations.swap});
   if (!fresh) return entry->second;
-  const Hardware& hardware = parallelism_.hardware;
   const Trace& trace = pass(activations.recompute).trace;
-  Simulator simulator(trace, hardware.device.is_cpu()
-                                 ? hardware.cluster.to_disk / hardware.local_ranks()
-                                 : hardware.cluster.to_host);
+  const Cluster& cluster = hardware_.cluster;
+  Simulator simulator(trace, on_cpu_ ? cluster.to_disk / hardware_.local_ranks() : cluster.to_host);
   if (parallelism_.schedule == Schedule::kGPipe && grid_.pipeline_ranks() > 1) {
     const std::array<PassSegment, 1> whole{{{0, activations}}};
     return entry->second = simulator.run(whole, static_cast<int>(trace.operators.size()));
@@ -149,45 +144,41 @@ const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
   entry->second = simulator.run_unplanned(activations, 0);
   // Segments grow with all that is held, by other passes too.
   const int64_t others =
-      std::min<int64_t>(grid_.pipeline_ranks() - pipeline_rank_, parallelism_.micro_batches) - 1;
+      std::min<int64_t>(grid_.pipeline_ranks() - pipeline_rank_, micro_batches_) - 1;
   if (activations.recompute && others > 0)
     entry->second = simulator.run_unplanned(activations, others * entry->second.carried);
   return entry->second;
 }
 
 RankSetting RankForecaster::setting() const {
-  const bool accelerator = !parallelism_.hardware.device.is_cpu();
-  const bool shared = !accelerator && hosts_.count() == 1 && hosts_.ranks() > 1;
+  const bool shared = on_cpu_ && hosts_.count() == 1 && hosts_.ranks() > 1;
   const auto [capacity, send, receive] = transport_sizes(layout_, hosts_);
   // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
   int64_t bytes = shared ? 2 * capacity : send + receive;
-  if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (accelerator ? 1 : 3) * send;
+  if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (on_cpu_ ? 3 : 1) * send;
   const bool splits = grid_.pipeline_ranks() > 1 || grid_.tensor > 1;
   const int chunked_transports =
       (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
-  return {accelerator, shared, bytes + 2 * chunk_capacity(accelerator) * chunked_transports};
+  return {!on_cpu_, shared, bytes + 2 * chunk_capacity(!on_cpu_) * chunked_transports};
 }
 
 StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
-  const ModelTrace& model = parallelism_.model;
-  const bool on_cpu = parallelism_.hardware.device.is_cpu();
   const ActivationPolicy activations = activation_policy_of(config);
   const auto [in_forward, in_backward] = fetched(config);
-  const StepShape shape{parallelism_.micro_batches,
-                        (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
+  const StepShape shape{micro_batches_, (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
-      predict_step(layout_, policy, 0, model.blueprint.moments, setting(), shape);
-  cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu, false).bytes;
+      predict_step(layout_, policy, 0, model_.blueprint.moments, setting(), shape);
+  cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu_, false).bytes;
   cost.pass = &pass(activations.recompute);
   cost.outcome = &outcome(config);
   const Simulator::Outcome& one = *cost.outcome;
 
   // Zero-bubble has 1F1B's passes in flight, and more that are between dI and dW.
+  const int chunks = parallelism_.shape.chunks;
   const auto held_under = [&](Schedule schedule) {
     const int64_t passes =
-        passes_in_flight(schedule, parallelism_.shape, parallelism_.micro_batches)[pipeline_rank_];
-    return std::min((passes + parallelism_.shape.chunks - 1) / parallelism_.shape.chunks,
-                    parallelism_.micro_batches);
+        passes_in_flight(schedule, parallelism_.shape, micro_batches_)[pipeline_rank_];
+    return std::min((passes + chunks - 1) / chunks, micro_batches_);
   };
   const bool splits_backward = parallelism_.schedule == Schedule::kZeroBubble;
   const int64_t in_flight = held_under(splits_backward ? Schedule::k1F1B : parallelism_.schedule);
@@ -200,21 +191,19 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
     peak[Kind::kActivations] += in_flight * work->returning_bytes;
   // Swaps in flight hold at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] +=
-      std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu)) / 2;
+      std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu_)) / 2;
   const auto [op, backward] = one.peak_moment();
   cost.peak = {peak.total(), peak.by_name(),
-               describe_moment(model.layers[model.calls[cost.pass->calls[op]].layer], backward)};
-  cost.host_bytes = step.host.total() + (on_cpu ? 0 : in_flight * one.swapped);
-  cost.disk_bytes = step.disk.total() + (on_cpu ? in_flight * one.swapped : 0);
+               describe_moment(model_.layers[model_.calls[cost.pass->calls[op]].layer], backward)};
+  cost.host_bytes = step.host.total() + (on_cpu_ ? 0 : in_flight * one.swapped);
+  cost.disk_bytes = step.disk.total() + (on_cpu_ ? in_flight * one.swapped : 0);
   return step;
 }
 
 RankForecaster::Cost RankForecaster::cost(const Config& config) {
-  const Hardware& hardware = parallelism_.hardware;
-  const bool on_cpu = hardware.device.is_cpu();
-  const auto passes = static_cast<double>(parallelism_.micro_batches);
+  const auto passes = static_cast<double>(micro_batches_);
   Policy policy = config.policy_on(hosts_);
-  policy.locations = locations_of(config, hardware.device);
+  policy.locations = locations_of(config, hardware_.device);
   Cost cost;
   const StepPrediction step = add_memory(cost, config, policy);
 
@@ -223,7 +212,7 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   const auto gathering = [&](double bytes) {
     // A CPU copies what it has received once more.
     return among_data_ranks(bytes) +
-           BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu ? 2 : 1) * bytes : 0};
+           BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu_ ? 2 : 1) * bytes : 0};
   };
   const bool fetching = !setting().shared_memory || policy.locations.weights != Location::kDevice;
   for (size_t way = 0; way < 2 && policy.weights == Placement::kSharded && fetching; ++way)
@@ -244,9 +233,8 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
 
   double refetched = 0;
   for (const Simulator::Replay& replay : cost.outcome->replayed)
-    refetched +=
-        static_cast<double>(parallelism_.shares.summed_forward[cost.pass->calls[replay.op]]);
-  const BytesMoved swapping = BytesMoved{.host = on_cpu ? 0.0 : 2, .disk = on_cpu ? 2.0 : 0} *
+    refetched += parallelism_.shares.summed_forward[cost.pass->calls[replay.op]];
+  const BytesMoved swapping = BytesMoved{.host = on_cpu_ ? 0.0 : 2, .disk = on_cpu_ ? 2.0 : 0} *
                               static_cast<double>(cost.outcome->swapped);
   cost.moved = (beside[0] + beside[1] + swapping) * passes;
 
@@ -266,18 +254,18 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
     cost.moved += (between[0] + between[1]) * passes;
 
     own.recomputing = cost.outcome->seconds * chunk;
-    own.seconds.forward += on_cpu ? kSkippingSeconds * static_cast<double>(work->calls.begin) : 0;
+    own.seconds.forward += on_cpu_ ? kSkippingSeconds * static_cast<double>(work->calls.begin) : 0;
     own.seconds.backward_input += own.recomputing;
     const std::array computing{own.seconds.forward,
                                own.seconds.backward_input + own.seconds.backward_weight};
     for (size_t way = 0; way < 2; ++way) {
       const BytesMoved moved = beside.at(way) * chunk;
-      const double blocked = between.at(way).seconds(hardware) +
+      const double blocked = between.at(way).seconds(hardware_) +
                              kLatencySeconds * static_cast<double>(work->sums + work->sent.size());
-      own.moving.at(way) =
-          blocked + std::max(moved.working_seconds(hardware), moved.link_seconds(hardware));
-      own.waiting.at(way) = blocked + std::max(moved.working_seconds(hardware),
-                                               moved.link_seconds(hardware) - computing.at(way));
+      const double working = moved.working_seconds(hardware_);
+      const double crossing = moved.link_seconds(hardware_);
+      own.moving.at(way) = blocked + std::max(working, crossing);
+      own.waiting.at(way) = blocked + std::max(working, crossing - computing.at(way));
     }
     own.seconds.forward += own.waiting[0];
     own.seconds.backward_weight += own.waiting[1];
@@ -285,26 +273,25 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
 
   BytesMoved closing = replica_sums_;
   if (policy.weights == Placement::kWhole) closing += gathering(gradient_bytes_);
-  cost.closing_seconds = closing.seconds(hardware);
+  cost.closing_seconds = closing.seconds(hardware_);
   if (local && hosts_.ranks() > 1) {
     // Between hosts the reduction overlaps with the last backward pass.
     const PassTimes& last = cost.passes.front().seconds;
     const double hidden = policy.separate_sums ? last.backward_input + last.backward_weight : 0;
-    cost.closing_seconds +=
-        summing.working_seconds(hardware) + std::max(0.0, summing.link_seconds(hardware) - hidden);
+    cost.closing_seconds += summing.working_seconds(hardware_) +
+                            std::max(0.0, summing.link_seconds(hardware_) - hidden);
     closing += summing;
   }
 
-  const int moments = parallelism_.model.blueprint.moments;
-  const bool on_host = !on_cpu && policy.locations.optimizer != Location::kDevice;
+  const int moments = model_.blueprint.moments;
+  const bool on_host = !on_cpu_ && policy.locations.optimizer != Location::kDevice;
   const BytesMoved updating{.host = static_cast<double>(step.host_traffic.in_update),
                             .disk = static_cast<double>(step.disk_traffic.in_update)};
-  cost.update_seconds = std::max(
-      on_host ? predict_host_update_seconds(layout_, policy, moments, parallelism_.micro_batches)
-              : static_cast<double>(
-                    predict_updated_bytes(layout_, policy, moments, parallelism_.micro_batches)) /
-                    hardware.cluster.memory_bandwidth,
-      updating.link_seconds(hardware));
+  const double stepping =
+      on_host ? predict_host_update_seconds(layout_, policy, moments, micro_batches_)
+              : predict_updated_bytes(layout_, policy, moments, micro_batches_) /
+                    hardware_.cluster.memory_bandwidth;
+  cost.update_seconds = std::max(stepping, updating.link_seconds(hardware_));
   cost.moved += closing + updating;
   return cost;
 }

@@ -17,12 +17,12 @@ struct Parallelism {
   /// The parameters, in the formats that `classic` counts them in.
   const std::vector<ParameterSpec>& specs;
   Hosts hosts;
-  Arrangement arrangement;
-  TensorShares shares;
-  std::vector<StageWork> stages;
   Schedule schedule;
-  PipelineShape shape;
-  int64_t micro_batches;
+  PipelineShape shape = {};
+  Arrangement arrangement = {};
+  TensorShares shares = {};
+  std::vector<StageWork> stages = {};
+  int64_t micro_batches = 0;
 };
 
 /// Predicts the memory, traffic and time of one pipeline rank, from its first data-parallel rank.
@@ -82,7 +82,11 @@ class RankForecaster {
   BytesMoved to_pipeline_rank(double bytes, int pipeline_rank) const;
 
   const Parallelism& parallelism_;
-  const Grid& grid_;
+  const ModelTrace& model_ = parallelism_.model;
+  const Hardware& hardware_ = parallelism_.hardware;
+  const Grid& grid_ = parallelism_.arrangement.grid;
+  const bool on_cpu_ = hardware_.device.is_cpu();
+  const int64_t micro_batches_ = parallelism_.micro_batches;
   const int pipeline_rank_;
   const int rank_;
   const Hosts hosts_;

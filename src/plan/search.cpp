@@ -13,11 +13,9 @@ namespace {
 
 constexpr int kLongestPipelineTried = 64;
 
-bool is_better(const Forecast& one, const Forecast& other) {
-  if (one.fits != other.fits) return one.fits;
-  if (!one.fits)
-    return std::pair(one.peak.bytes, one.seconds) < std::pair(other.peak.bytes, other.seconds);
-  return std::pair(one.seconds, one.peak.bytes) < std::pair(other.seconds, other.peak.bytes);
+/// Orders those that fit from the quickest, and then the others from the smallest.
+auto preference(const Forecast& each) {
+  return std::tuple(!each.fits, each.fits ? each.seconds : 0, each.peak.bytes, each.seconds);
 }
 
 /// The one that is `given`; or else those up to `most` that divide `ranks` and are a power of two,
@@ -129,24 +127,17 @@ const StagePlan& LayoutSearch::cuts(const Config& config) {
 
 Parallelism LayoutSearch::divide(const Config& config) {
   check_interrupt();
-  Hosts hosts = hardware_.hosts();
-  Grid grid = make_grid(config, hosts.ranks());
-  grid.order_by_host(hosts);
+  Parallelism own{model_, hardware_, specs_, hardware_.hosts(), config.pipeline.schedule};
+  Grid grid = make_grid(config, own.hosts.ranks());
+  grid.order_by_host(own.hosts);
+  own.shape = {grid.replicas, config.pipeline.chunks};
+  own.shares = shares_of(model_, splits(config));
+  own.stages = divide_into_stages(model_, own.shares, cuts(config));
+  own.arrangement = {grid, placements_of(cuts(config), splits(config), config.pipeline.ranks)};
   const int64_t rows = options_.micro_batch * grid.data;
-  const int64_t batch = options_.batch.value_or(options_.micro_batch * hosts.ranks());
-  const PipelineShape shape{grid.replicas, config.pipeline.chunks};
-  TensorShares shares = shares_of(model_, splits(config));
-  std::vector<StageWork> stages = divide_into_stages(model_, shares, cuts(config));
-  return {model_,
-          hardware_,
-          specs_,
-          std::move(hosts),
-          {std::move(grid), placements_of(cuts(config), splits(config), config.pipeline.ranks)},
-          std::move(shares),
-          std::move(stages),
-          config.pipeline.schedule,
-          shape,
-          (batch + rows - 1) / rows};
+  const int64_t batch = options_.batch.value_or(options_.micro_batch * own.hosts.ranks());
+  own.micro_batches = (batch + rows - 1) / rows;
+  return own;
 }
 
 std::vector<Config> LayoutSearch::parallelisms() {
@@ -224,7 +215,7 @@ std::vector<Forecast> LayoutSearch::layouts() {
       // Offloading and recomputing cost time, so they are tried only if the first does not fit.
       for (size_t i = 0; i < tried.size() && (i == 0 || !estimates.front().fits); ++i)
         estimates.push_back(forecaster.estimate(tried[i]));
-      const auto best = std::ranges::min_element(estimates, is_better);
+      const auto best = std::ranges::min_element(estimates, {}, preference);
       found.push_back(forecaster.forecast(tried[best - estimates.begin()]));
       if (simplest && best != estimates.begin())
         found.push_back(forecaster.forecast(tried.front()));
@@ -236,7 +227,7 @@ std::vector<Forecast> LayoutSearch::layouts() {
         " ranks gives each data-parallel rank an equal share of batch=", options_.batch.value_or(0),
         "; use a multiple of ", options_.micro_batch * hardware_.cluster.ranks);
   }
-  std::ranges::stable_sort(found, is_better);
+  std::ranges::stable_sort(found, {}, preference);
   return found;
 }
 

@@ -19,9 +19,8 @@ class LayoutSearch {
   /// The arguments must outlive the search. The cluster's `ranks` may change between calls.
   LayoutSearch(const ModelTrace& model, const Hardware& hardware, const PlanOptions& options);
 
-  /// In the order of Plan::layouts: for each parallelism and stage its best, and for the simplest
-  /// parallelism also the one with no offloading or recomputing. Throws OptionError if the options
-  /// leave none.
+  /// In the order of Plan::layouts: the best of each parallelism and stage, and for the simplest
+  /// also the one with no offloading or recomputing. Throws OptionError if the options leave none.
   std::vector<Forecast> layouts();
   bool any_fits();
   /// For Plan::model_state_bytes.

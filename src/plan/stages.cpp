@@ -120,9 +120,8 @@ class PassWriter {
         const Trace::Value& made = pass_.trace.values[value];
         own.result_bytes += made.previous < 0 ? made.bytes : 0;
       }
-      own.forward_peak = scratch_of(call);
       // Each rank's term is as large as the sum.
-      own.forward_peak += shares_.summed_forward[call];
+      own.forward_peak = scratch_of(call) + shares_.summed_forward[call];
       own.working_bytes = own.result_bytes + own.forward_peak;
       if (recomputing && shares_.summed_forward[call] > 0) {
         own.reads = {static_cast<int>(pass_.trace.values.size())};
@@ -208,9 +207,8 @@ class PassWriter {
       for (; !live.empty() && live.begin()->first <= call; live.erase(live.begin()))
         bytes -= bytes_of(live.begin()->second);
       const auto add = [&](int value, int freed) {
-        if (model_.trace.values[value].maker < model_.forward_calls || !seen.insert(value).second)
-          return;
-        if (freed <= call) return;
+        if (model_.trace.values[value].maker < model_.forward_calls) return;
+        if (!seen.insert(value).second || freed <= call) return;
         live.emplace(freed, value);
         bytes += bytes_of(value);
       };
@@ -233,10 +231,8 @@ class PassWriter {
     }
     // An operator with no backward of its own has what the next one starts with.
     for (int64_t index = 1; index < stage.calls.size(); ++index) {
-      Trace::Operator& own = pass_.trace.operators[first_ + index];
-      if (begun[index]) continue;
-      own.backward_start = own.backward_peak =
-          pass_.trace.operators[first_ + index - 1].backward_start;
+      const auto own = pass_.trace.operators.begin() + first_ + index;
+      if (!begun[index]) own->backward_start = own->backward_peak = std::prev(own)->backward_start;
     }
   }
 

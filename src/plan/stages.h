@@ -42,8 +42,7 @@ struct RankPass {
   std::vector<double> backward_seconds;
 };
 
-/// A rank that is `recomputing` keeps its shard of each all-reduce's result, and gathers the rest
-/// again.
+/// A rank that is `recomputing` keeps its shard of each all-reduce's result, and regathers it.
 RankPass pass_through(const ModelTrace& model, const TensorShares& shares,
                       const std::vector<const StageWork*>& stages, int tensor, bool recomputing);
 
