@@ -147,9 +147,8 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
   const auto steps = std::llround(std::log(kFewestParametersPlanned / most) / std::log(0.99)) + 2;
   const std::optional<int64_t> step = least_that(fits, 0, steps);
   if (!step) {
-    fail<OptionError>(
-        "no model fits this cluster with micro-batches of this size; try a smaller "
-        "sequence or micro_batch");
+    fail<OptionError>("no model fits this cluster with micro-batches of this size; ",
+                      "try a smaller sequence or micro_batch");
   }
   const int64_t size = size_at(*step - 1);
   return plan_on(transformer_of(size, options), hardware, options,

@@ -53,12 +53,11 @@ Forecast StepForecaster::summarise(const Config& config, const Costs& costs) con
 
   const Hardware& hardware = parallelism_.hardware;
   const Cluster& cluster = hardware.cluster;
-  forecast.fits =
-      forecast.peak.bytes + hardware.overhead_bytes() + parallelism_.model.lasting_bytes <=
-          cluster.device_memory &&
-      forecast.host_bytes <= cluster.host_memory / hardware.local_ranks() &&
-      (cluster.disk_space == 0 ||
-       forecast.disk_bytes <= cluster.disk_space / hardware.local_ranks());
+  const int64_t overhead = hardware.overhead_bytes() + parallelism_.model.lasting_bytes;
+  const int ranks = hardware.local_ranks();
+  forecast.fits = forecast.peak.bytes + overhead <= cluster.device_memory &&
+                  forecast.host_bytes <= cluster.host_memory / ranks &&
+                  (cluster.disk_space == 0 || forecast.disk_bytes <= cluster.disk_space / ranks);
   return forecast;
 }
 

@@ -54,7 +54,6 @@ std::vector<Program> lower(const PipelineShape& shape, const Orders& orders,
   }
   std::vector<size_t> done(orders.size());
   std::vector<const PassRound*> tick;
-  tick.reserve(orders.size());
   for (;; tick.clear()) {
     bool finished = true;
     for (size_t pipeline_rank = 0; pipeline_rank < orders.size(); ++pipeline_rank) {

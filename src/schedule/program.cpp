@@ -56,10 +56,6 @@ int PipelineShape::worker(int pipeline_rank, int replica) const {
   return std::accumulate(replicas.begin(), replicas.begin() + pipeline_rank, replica);
 }
 
-int PipelineShape::worker_of(int stage, int64_t micro_batch) const {
-  return worker(position_of(stage), replica_of(stage, micro_batch));
-}
-
 bool allows_uneven_replicas(Schedule schedule, int chunks) {
   return chunks == 1 && schedule != Schedule::kPipeDream2BW;
 }

@@ -39,7 +39,9 @@ struct PipelineShape {
   int workers() const { return worker(pipeline_ranks(), 0); }
   int worker(int pipeline_rank, int replica) const;
   /// The worker that runs a micro-batch's passes at a stage.
-  int worker_of(int stage, int64_t micro_batch) const;
+  int worker_of(int stage, int64_t micro_batch) const {
+    return worker(position_of(stage), replica_of(stage, micro_batch));
+  }
 };
 
 /// Whether a schedule's pipeline ranks may have different numbers of replicas.

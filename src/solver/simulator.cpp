@@ -229,16 +229,15 @@ bool Simulator::is_time_to_cut(int op, int64_t held_elsewhere) const {
   return ends_segment(born_.size(), dropped, held_ + held_elsewhere, crossing);
 }
 
-Simulator::Outcome Simulator::run_unplanned(ActivationPolicy activation_policy,
-                                            int64_t held_elsewhere) {
+Simulator::Outcome Simulator::run_unplanned(ActivationPolicy policy, int64_t held_elsewhere) {
   const int all = static_cast<int>(trace_.operators.size());
   begin_ = 0;
   for (int op = 0, segment = 0; op < all; ++op) {
-    if (activation_policy.recompute && is_time_to_cut(op, held_elsewhere)) {
+    if (policy.recompute && is_time_to_cut(op, held_elsewhere)) {
       end_segment(all, true);
       ++segment;
     }
-    forward(op, segment, activation_policy);
+    forward(op, segment, policy);
   }
   end_segment(all, true);
   return run_backward(all);

@@ -44,7 +44,7 @@ class Simulator {
   /// from it, and so have it kept.
   Outcome run(std::span<const PassSegment> segments, int end, bool readers_keep = true);
   /// The whole pass as it runs with no plan, while other passes hold `held_elsewhere`.
-  Outcome run_unplanned(ActivationPolicy activation_policy, int64_t held_elsewhere);
+  Outcome run_unplanned(ActivationPolicy policy, int64_t held_elsewhere);
 
  private:
   struct State {
