@@ -19,7 +19,7 @@ at::Tensor readable_data(const at::Tensor& tensor) {
 }  // namespace
 
 at::Tensor without_history(const at::Tensor& tensor) {
-  if (has_tangent(tensor))
+  if (tensor._fw_grad(0).defined())
     fail("forward-mode differentiation cannot pass through split layers; use tensor=1");
   const Unintercepted plain;
   return tensor.requires_grad() ? tensor.tensor_data() : tensor;
