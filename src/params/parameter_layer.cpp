@@ -71,23 +71,10 @@ void start_edits(const OperatorInfo& info, const WeightUses& uses) {
   }
 }
 
-void note_copies(const Call& call, const WeightUses& uses) {
-  for (const WeightUse& use : uses) {
-    if (call.info.copies && !use.written) use.params->weights().edits().note_copied(use.parameter);
-  }
-}
-
 void write_weights(Call& call, const Next& next, const WeightUses& uses) {
   start_edits(call.info, uses);
-  note_copies(call, uses);
   const Unsharded unsharded(uses);
-  const size_t written = std::ranges::count_if(
-      call.operands(), [](const Operand& each) { return each.usage >= Usage::kUpdate; });
-  if (!call.info.communicates() && ExactWrite::applies(uses, written)) {
-    ExactWrite exact(uses, call.rewrite());
-    call.op.callBoxed(call.stack);
-    return exact.finish(call.results());
-  }
+  if (!call.info.communicates() && write_exactly(call, uses)) return;
   // What the renormalisation does inside is not a second edit.
   std::optional<Unintercepted> plain;
   if (call.info.role == Role::kRenormRows) plain.emplace();
@@ -102,7 +89,6 @@ void read_weights(Call& call, const Next& next, const WeightUses& uses) {
     if (use.params->traits().trained && at::GradMode::is_enabled())
       use.params->buffer_backup().take();
   }
-  note_copies(call, uses);
   const Unsharded unsharded(uses);
   // Others may copy a weight inside, as `hstack` does, or write one despite their schema.
   const bool only_reads =
@@ -133,6 +119,9 @@ void ParameterLayer::run(Call& call, const Next& next) {
   if (!gradients.empty()) return zero_gradients(call, gradients);
   // A composite view, such as `reshape`, may go on to copy a weight.
   if (weights.empty()) return tagged && call.info.is_composite ? next(call) : next.ignore(call);
+  for (const WeightUse& use : weights) {
+    if (call.info.copies && !use.written) use.params->weights().edits().note_copied(use.parameter);
+  }
   std::ranges::any_of(weights, &WeightUse::written) ? write_weights(call, next, weights)
                                                     : read_weights(call, next, weights);
 }

@@ -9,66 +9,46 @@
 namespace aliquot {
 namespace {
 
-bool is_plain_view(const WeightUse& use) {
-  return use.tensor.numel() > 0 &&
-         use.tensor.dtype() == use.params->weights().local_meta(use.parameter).dtype();
+bool can_write_exactly(const WeightUse& use) {
+  const ShardStore& store = use.params->shards().store();
+  // With gradients on, torch must get to refuse the write.
+  return use.written && use.tensor.numel() > 0 && !is_recorded(use.tensor) &&
+         use.tensor.dtype() == use.params->weights().local_meta(use.parameter).dtype() &&
+         store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit);
 }
 
-}  // namespace
-
-bool ExactWrite::applies(c10::ArrayRef<WeightUse> uses, size_t written_tensors) {
-  size_t suitable = 0;
-  for (const WeightUse& use : uses) {
-    const ShardStore& store = use.params->shards().store();
-    // With gradients on, torch must get to refuse the write.
-    if (use.written && is_plain_view(use) &&
-        store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit) &&
-        !is_recorded(use.tensor)) {
-      ++suitable;
-    }
-  }
-  return suitable > 0 && suitable == written_tensors;
+WriteBuffer* write_buffer_of(const WeightUse& use) {
+  return use.params->weights().edits().find(use.parameter);
 }
 
-ExactWrite::ExactWrite(c10::ArrayRef<WeightUse> uses, Arguments arguments) {
-  const auto buffer_of = [](const WeightUse& use) {
-    return use.params->weights().edits().find(use.parameter);
-  };
-  {
-    const Unintercepted plain;
-    for (const WeightUse& use : uses) {
-      if (!use.written) continue;
-      use.params->weights().edits().add_low_bits(use.parameter);
-      const Range range = extent_of(use.tensor);
-      Range& all = stretches_.try_emplace(buffer_of(use), Stretch{&use, range}).first->second.range;
-      all = {std::min(all.begin, range.begin), std::max(all.end, range.end)};
-    }
-    for (auto& [buffer, stretch] : stretches_) {
-      stretch.values = buffer->values().part(stretch.range);
-      stretch.exact = widen(stretch.values);
-    }
-  }
-  std::unordered_map<TensorId, at::Tensor> exact_views;
+/// The range of a write buffer that holds all that a call writes to it, and its fp32 copy.
+struct Stretch {
+  const WeightUse* use;
+  Range range;
+  Values values = {};
+  at::Tensor exact = {};
+};
+
+std::map<WriteBuffer*, Stretch> widen_written(c10::ArrayRef<WeightUse> uses) {
+  const Unintercepted plain;
+  std::map<WriteBuffer*, Stretch> stretches;
   for (const WeightUse& use : uses) {
     if (!use.written) continue;
-    const Stretch& stretch = stretches_.at(buffer_of(use));
-    swapped_.emplace_back(
-        use.tensor, stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(),
-                                             use.tensor.storage_offset() - stretch.range.begin));
-    exact_views[tensor_id(use.tensor)] = swapped_.back().second;
+    use.params->weights().edits().add_low_bits(use.parameter);
+    const Range own = extent_of(use.tensor);
+    Range& all = stretches.emplace(write_buffer_of(use), Stretch{&use, own}).first->second.range;
+    all = {std::min(all.begin, own.begin), std::max(all.end, own.end)};
   }
-  replace_tensors(arguments, [&](size_t, const at::Tensor& tensor) {
-    const auto found = exact_views.find(tensor_id(tensor));
-    if (found != exact_views.end()) return found->second;
-    rounded_source_ = rounded_source_ || is_half(format_of(tensor.scalar_type()));
-    tensor_source_ = tensor_source_ || !is_wrapped_number(tensor);
-    return tensor.to(exact_type(tensor.scalar_type()));
-  });
+  for (auto& [buffer, stretch] : stretches) {
+    stretch.values = buffer->values().part(stretch.range);
+    stretch.exact = widen(stretch.values);
+  }
+  return stretches;
 }
 
 /// `p.copy_(p.clamp(...))`, or putting back a copy of `p`, writes each weight's own rounding. That
 /// must not take away the small updates that its master has gathered.
-at::Tensor ExactWrite::keep_dropped_bits(const Stretch& stretch) {
+at::Tensor keep_dropped_bits(const Stretch& stretch) {
   Shards& shards = stretch.use->params->shards();
   const Layout::Parameter& entry = shards.layout().parameters()[stretch.use->parameter];
   const Range range = stretch.range.shifted(entry.range.begin);
@@ -79,19 +59,47 @@ at::Tensor ExactWrite::keep_dropped_bits(const Stretch& stretch) {
                    at::where(written == shared.stored, widen(shared), written));
 }
 
-void ExactWrite::finish(Arguments results) {
-  const Unintercepted plain;
-  for (const auto& [buffer, stretch] : stretches_) {
-    assign(stretch.values, rounded_source_ ? keep_dropped_bits(stretch) : stretch.exact.detach());
-    const WeightUse& use = *stretch.use;
-    const bool widened = tensor_source_ && use.params->weights().edits().was_copied(use.parameter);
-    buffer->low_bits_source = widened ? EditSource::kWidened : EditSource::kExact;
-    if (rounded_source_) buffer->low_bits_source = EditSource::kRounded;
+}  // namespace
+
+bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses) {
+  const auto is_updated = [](const Operand& each) { return each.usage >= Usage::kUpdate; };
+  const auto suitable = std::ranges::count_if(uses, can_write_exactly);
+  if (suitable == 0 || suitable != std::ranges::count_if(call.operands(), is_updated)) return false;
+
+  const std::map<WriteBuffer*, Stretch> stretches = widen_written(uses);
+  std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
+  std::unordered_map<TensorId, at::Tensor> exact_views;
+  for (const WeightUse& use : uses) {
+    if (!use.written) continue;
+    const Stretch& stretch = stretches.at(write_buffer_of(use));
+    const int64_t offset = use.tensor.storage_offset() - stretch.range.begin;
+    at::Tensor view = stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(), offset);
+    exact_views[tensor_id(use.tensor)] = swapped.emplace_back(use.tensor, std::move(view)).second;
   }
-  for (const auto& [original, exact] : swapped_) {
+  bool from_rounded = false;
+  bool from_tensor = false;
+  replace_tensors(call.rewrite(), [&](size_t, const at::Tensor& tensor) {
+    const auto found = exact_views.find(tensor_id(tensor));
+    if (found != exact_views.end()) return found->second;
+    from_rounded = from_rounded || is_half(format_of(tensor.scalar_type()));
+    from_tensor = from_tensor || !is_wrapped_number(tensor);
+    return tensor.to(exact_type(tensor.scalar_type()));
+  });
+  call.op.callBoxed(call.stack);
+
+  const Unintercepted plain;
+  for (const auto& [buffer, stretch] : stretches) {
+    assign(stretch.values, from_rounded ? keep_dropped_bits(stretch) : stretch.exact.detach());
+    const WeightUse& use = *stretch.use;
+    const bool widened = from_tensor && use.params->weights().edits().was_copied(use.parameter);
+    buffer->low_bits_source = widened ? EditSource::kWidened : EditSource::kExact;
+    if (from_rounded) buffer->low_bits_source = EditSource::kRounded;
+  }
+  for (const auto& [original, exact] : swapped) {
     if (!original.is_inference()) increment_version(original);
   }
-  restore_originals(results, swapped_);
+  restore_originals(call.results(), swapped);
+  return true;
 }
 
 }  // namespace aliquot
