@@ -130,7 +130,7 @@ void ActivationManager::enforce(Follower plan, Limits given, const std::string& 
     swapper.relieve(bytes);
   };
   const auto refuse = [refusal] {
-    note_out_of_memory();
+    ++out_of_memory_count;
     fail(refusal);
   };
   ceiling = {limits.tensors, relieve, refuse};

@@ -28,6 +28,8 @@ thread_local Places hidden_places = 0;
 
 }  // namespace
 
+std::atomic<int64_t> out_of_memory_count = 0;
+
 /// The stack as one call found it.
 struct Next::Frame {
   /// The layer at an occupied place.
@@ -52,18 +54,6 @@ struct Next::Frame {
   Places occupied = pass.own | (pass.installed & installed_places.load(std::memory_order_acquire));
   const Places& hidden = hidden_places;
 };
-
-namespace {
-
-SavedHooks highest_saved_tensor_hooks() {
-  const Next::Frame frame;
-  for (Places left = frame.occupied; left != 0; left &= left - 1) {
-    if (SavedHooks hooks = frame.at(std::countr_zero(left)).saved_tensor_hooks()) return hooks;
-  }
-  return nullptr;
-}
-
-}  // namespace
 
 void run_layers(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   Call call(op, keys & kBelowInterceptKey, *stack);
@@ -119,7 +109,13 @@ void intercept_this_thread() {
 }
 
 void intercept_saved_tensors() {
-  set_default_saved_hooks(&highest_saved_tensor_hooks);
+  set_default_saved_hooks([]() -> SavedHooks {
+    const Next::Frame frame;
+    for (Places left = frame.occupied; left != 0; left &= left - 1) {
+      if (SavedHooks hooks = frame.at(std::countr_zero(left)).saved_tensor_hooks()) return hooks;
+    }
+    return nullptr;
+  });
 }
 
 void announce_unseen_write(const at::Tensor& tensor) {

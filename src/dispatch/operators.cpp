@@ -32,8 +32,12 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
     for (std::string name; words >> name;) (*this)[name].*field = value;
   }
 
+  void add(Role role, const char* names) { set(&OperatorInfo::role, role, names); }
+  void add(CastRule rule, const char* names) { set(&OperatorInfo::cast, rule, names); }
+  void add(CostRule rule, const char* names) { set(&OperatorInfo::cost, rule, names); }
+  void add(ShardingRule rule, const char* names) { set(&OperatorInfo::sharding, rule, names); }
+
   void add_roles() {
-    const auto add = [&](Role role, const char* names) { set(&OperatorInfo::role, role, names); };
     add(Role::kNoData,
         "empty_like zeros_like full_like rand_like randn_like randint_like new_empty new_zeros "
         "new_ones new_full new_empty_strided size stride numel dim sym_size sym_stride sym_numel "
@@ -50,9 +54,6 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
   }
 
   void add_casts() {
-    const auto add = [&](CastRule rule, const char* names) {
-      set(&OperatorInfo::cast, rule, names);
-    };
     add(CastRule::kFollowWeight,
         "linear bilinear matmul linalg_matmul mm bmm mv dot vdot inner addmm addbmm baddbmm addmv "
         "addr einsum tensordot linalg_multi_dot linalg_vecdot _grouped_mm conv1d conv2d conv3d "
@@ -81,9 +82,6 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
   }
 
   void add_costs() {
-    const auto add = [&](CostRule rule, const char* names) {
-      set(&OperatorInfo::cost, rule, names);
-    };
     add(CostRule::kAllocation,
         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
     add(CostRule::kLookup,
@@ -104,9 +102,6 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
   }
 
   void add_sharding_rules() {
-    const auto add = [&](ShardingRule rule, const char* names) {
-      set(&OperatorInfo::sharding, rule, names);
-    };
     add(ShardingRule::kMatmul, "linear matmul mm bmm addmm baddbmm");
     add(ShardingRule::kAttention, "scaled_dot_product_attention");
     add(ShardingRule::kEmbedding, "embedding");

@@ -12,7 +12,7 @@ class StepFaults {
  public:
   /// Whether every loss was finite since gradients were last cleared. Waits for the device.
   bool losses_were_finite() const { return !finite_.defined() || finite_.item<bool>(); }
-  bool ran_out_of_memory() const { return out_of_memory_count() != errors_at_step_; }
+  bool ran_out_of_memory() const { return out_of_memory_count != errors_at_step_; }
   /// Whether memory ran out, the optimizer's `zero_grad()` followed, and no gradient came since.
   bool was_abandoned() const { return abandoned_; }
 
@@ -22,13 +22,13 @@ class StepFaults {
   }
   void forget_losses() { finite_.reset(); }
   void note_gradient() {
-    errors_at_gradient_ = out_of_memory_count();
+    errors_at_gradient_ = out_of_memory_count;
     abandoned_ = false;
   }
-  void note_zero_grad() { abandoned_ = out_of_memory_count() != errors_at_gradient_; }
+  void note_zero_grad() { abandoned_ = out_of_memory_count != errors_at_gradient_; }
   void reset() {
     *this = {};
-    errors_at_step_ = errors_at_gradient_ = out_of_memory_count();
+    errors_at_step_ = errors_at_gradient_ = out_of_memory_count;
   }
 
  private:

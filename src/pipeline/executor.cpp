@@ -152,11 +152,11 @@ LossTotals Executor::train(const StepInput& input, const std::string& call) {
   const int64_t count = open(state);
   if (setting_.schedule == Schedule::kGPipe)
     state.statistics = std::make_shared<WholeBatchStatistics>(input.buffers());
-  const int64_t errors_before = out_of_memory_count();
+  const int64_t errors_before = out_of_memory_count;
   try {
     run(async_ ? async_->feed(count) : make_programs(setting_.schedule, shape_, count), state);
   } catch (const std::exception&) {
-    if (!input.on_out_of_memory || out_of_memory_count() == errors_before) throw;
+    if (!input.on_out_of_memory || out_of_memory_count == errors_before) throw;
     input.on_out_of_memory();
   }
   if (place_.pipeline_rank + 1 == shape_.pipeline_ranks()) agree_on_divisor(0, state);
