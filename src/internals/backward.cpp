@@ -13,8 +13,8 @@ bool in_dual_level() {
   return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
 }
 
-bool BackwardEnd::arm(std::function<void()> callback) {
-  if (armed()) return false;
+void BackwardEnd::arm(std::function<void()> callback) {
+  if (armed()) return;
   // The pass owns the token, so that it expires even if the pass throws.
   auto holder = std::make_shared<std::shared_ptr<void>>(std::make_shared<bool>());
   token_ = *holder;
@@ -23,7 +23,6 @@ bool BackwardEnd::arm(std::function<void()> callback) {
         holder->reset();
         callback();
       });
-  return true;
 }
 
 }  // namespace aliquot

@@ -13,9 +13,9 @@ bool in_dual_level();
 /// Runs something once at the end of a backward pass, however often it is asked to during the pass.
 class BackwardEnd {
  public:
-  /// Call inside a backward pass. True if this is the first call of the pass. A pass that throws
-  /// does not run `callback`. With reentrant checkpoints, "the pass" may be an inner one.
-  bool arm(std::function<void()> callback);
+  /// Call inside a backward pass; only the first call of the pass counts. A pass that throws does
+  /// not run `callback`. With reentrant checkpoints, "the pass" may be an inner one.
+  void arm(std::function<void()> callback);
   bool armed() const { return !token_.expired(); }
 
  private:

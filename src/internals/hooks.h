@@ -19,24 +19,22 @@ inline std::unique_ptr<torch::autograd::FunctionPreHook> pre_hook(
     std::function<TensorList(const TensorList&)> body) {
   struct Hook final : torch::autograd::FunctionPreHook, EngineHook {
     std::function<TensorList(const TensorList&)> body;
+    explicit Hook(decltype(body) given) : body(std::move(given)) {}
     TensorList operator()(const TensorList& gradients) override { return body(gradients); }
   };
-  auto hook = std::make_unique<Hook>();
-  hook->body = std::move(body);
-  return hook;
+  return std::make_unique<Hook>(std::move(body));
 }
 
 inline std::unique_ptr<torch::autograd::FunctionPostHook> post_hook(std::function<void()> body) {
   struct Hook final : torch::autograd::FunctionPostHook, EngineHook {
     std::function<void()> body;
+    explicit Hook(decltype(body) given) : body(std::move(given)) {}
     TensorList operator()(const TensorList& outputs, const TensorList& /*inputs*/) override {
       body();
       return outputs;
     }
   };
-  auto hook = std::make_unique<Hook>();
-  hook->body = std::move(body);
-  return hook;
+  return std::make_unique<Hook>(std::move(body));
 }
 
 }  // namespace aliquot

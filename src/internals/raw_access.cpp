@@ -90,10 +90,7 @@ struct CloneTrap {
 };
 
 /// By the address of the data.
-std::unordered_map<const void*, CloneTrap>& clone_traps() {
-  static auto* const kTraps = new std::unordered_map<const void*, CloneTrap>();
-  return *kTraps;
-}
+auto& clone_traps = *new std::unordered_map<const void*, CloneTrap>();
 
 class TrapAllocator final : public c10::Allocator {
  public:
@@ -103,7 +100,7 @@ class TrapAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t count) const override {
     real_->copy_data(to, from, count);
     std::unique_lock lock(storage_watch().mutex);
-    const auto trap = clone_traps().extract(from);
+    const auto trap = clone_traps.extract(from);
     lock.unlock();
     if (!trap) return;
     const c10::Storage storage(trap.mapped().storage.lock());
@@ -119,24 +116,24 @@ bool set_trap(const c10::Storage& storage) {
   static auto* const kAllocators = new std::map<c10::Allocator*, TrapAllocator>();
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   if (impl.allocator() == nullptr || !c10::impl::cow::has_simple_data_ptr(impl)) return false;
-  clone_traps().emplace(storage.data(), CloneTrap{storage.getWeakStorageImpl(),
-                                                  c10::impl::cow::lazy_clone_storage(impl)});
+  clone_traps.emplace(storage.data(), CloneTrap{storage.getWeakStorageImpl(),
+                                                c10::impl::cow::lazy_clone_storage(impl)});
   impl.set_allocator(&kAllocators->try_emplace(impl.allocator(), impl.allocator()).first->second);
   return true;
 }
 
 void clear_trap(const c10::Storage& storage) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  const auto trap = clone_traps().find(impl._mutable_data_ptr_no_checks().get());
-  if (trap == clone_traps().end()) return;
+  const auto trap = clone_traps.find(impl._mutable_data_ptr_no_checks().get());
+  if (trap == clone_traps.end()) return;
   impl.set_allocator(trap->second.clone.allocator());
-  clone_traps().erase(trap);
+  clone_traps.erase(trap);
   // As the last owner, it takes the memory back with no copy.
   impl.mutable_data();
 }
 
 void free_dead_traps() {
-  std::erase_if(clone_traps(), [](const auto& entry) { return entry.second.storage.expired(); });
+  std::erase_if(clone_traps, [](const auto& entry) { return entry.second.storage.expired(); });
 }
 
 #endif

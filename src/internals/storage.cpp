@@ -172,8 +172,7 @@ bool was_exported(const c10::Storage& storage, const at::Tensor& memory) {
 
 void free_exported(const c10::Storage& storage, const at::Tensor& user) {
   c10::StorageImpl* impl = storage_id(storage);
-  // An array keeps a tensor of its own. A Python object, as torch.save makes, lasts with the
-  // storage.
+  // An array has its own tensor. A Python object, as torch.save makes, lasts with the storage.
   const size_t others =
       (lies_in(user, storage) ? 1 : 0) + (impl->pyobj_slot()->load_pyobj() != nullptr ? 1 : 0);
   if (storage.use_count() > 1 + others) return;
@@ -224,9 +223,8 @@ bool lies_in(const at::Tensor& tensor, const c10::Storage& storage) {
 }
 
 void show_instead(const at::Tensor& tensor, const at::Tensor& other) {
-  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-  impl->set_storage_and_dtype(other.storage(), other.dtype());
-  impl->set_sizes_and_strides(other.sizes(), other.strides(), other.storage_offset());
+  tensor_id(tensor)->set_storage_and_dtype(other.storage(), other.dtype());
+  set_geometry(tensor, other.sizes(), other.strides(), other.storage_offset());
 }
 
 at::Tensor meta_like(const at::Tensor& tensor) {

@@ -41,9 +41,6 @@ using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo>;
 
 /// Frees what `storage` held, gives it a descriptor, and points it to `data`, which `info` owns.
 void describe_storage(const c10::Storage& storage, StorageInfo info, void* data = nullptr);
-inline void tag_storage(const c10::Storage& storage, Tag tag) {
-  describe_storage(storage, std::move(tag));
-}
 
 namespace detail {
 void delete_descriptor(void* context);

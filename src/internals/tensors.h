@@ -78,6 +78,18 @@ inline void set_storage(const at::Tensor& tensor, c10::Storage storage) {
   tensor_id(tensor)->set_storage_keep_dtype(std::move(storage));
 }
 
+/// `size` consecutive elements of a dense tensor's memory, from its element `begin` on. It is no
+/// operator, which makes it several times quicker than `narrow`, and autograd does not know of it.
+inline at::Tensor flat_view(const at::Tensor& dense, int64_t begin, int64_t size) {
+  TORCH_INTERNAL_ASSERT(dense.is_non_overlapping_and_dense());
+  TORCH_INTERNAL_ASSERT(begin >= 0 && size >= 0 && begin + size <= dense.numel());
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(dense.storage()), dense.key_set(), dense.dtype());
+  tensor_id(view)->set_storage_offset(dense.storage_offset() + begin);
+  tensor_id(view)->set_sizes_contiguous({size});
+  return view;
+}
+
 /// False for a storage that has a size and no memory. It does not throw if that is locked.
 inline bool has_data(const c10::Storage& storage) {
   return storage_id(storage)->_mutable_data_ptr_no_checks().get() != nullptr;

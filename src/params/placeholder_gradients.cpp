@@ -15,7 +15,7 @@ void PlaceholderGradients::put(int parameter, const std::weak_ptr<ShardedParams>
   if (!slot.issued && (!slot.original.defined() || !slot.original.storage().unique())) {
     const at::Tensor& meta = tensors_.user_meta(parameter);
     const c10::Storage storage = new_storage(static_cast<int64_t>(meta.nbytes()), meta.device());
-    tag_storage(storage, {owner, parameter, true});
+    describe_storage(storage, Tag{owner, parameter, true});
     lock_storage(storage, refusal(parameter));
     slot.original = view_storage(storage, meta.scalar_type(), meta);
   }

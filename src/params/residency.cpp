@@ -64,7 +64,7 @@ void Residency::attach(int parameter, c10::Storage storage,
   Slot& slot = slots_[parameter];
   slot.storage = std::move(storage);
   if (tensors_.is_empty(parameter)) return;
-  tag_storage(slot.storage, {owner, parameter});
+  describe_storage(slot.storage, Tag{owner, parameter});
   redirect(parameter, buffer);
   if (guarded_) lock_storage(slot.storage, refusal(parameter));
   if (slot.users > 0) unlock_storage(slot.storage);

@@ -26,16 +26,12 @@ struct AliasTable {
   std::atomic<bool> any = false;
 };
 
-AliasTable& alias_table() {
-  static auto* const kTable = new AliasTable();
-  return *kTable;
-}
+AliasTable& alias_table = *new AliasTable();
 
 void erase_aliases(const std::function<bool(const StaleAlias&)>& condition) {
-  AliasTable& table = alias_table();
-  const std::lock_guard lock(table.mutex);
-  std::erase_if(table.entries, [&](const auto& entry) { return condition(entry.second); });
-  table.any = !table.entries.empty();
+  const std::lock_guard lock(alias_table.mutex);
+  std::erase_if(alias_table.entries, [&](const auto& entry) { return condition(entry.second); });
+  alias_table.any = !alias_table.entries.empty();
 }
 
 Range byte_extent_of(const at::Tensor& view) {
@@ -58,12 +54,10 @@ StaleAliases::~StaleAliases() {
 
 void StaleAliases::add(int parameter, const at::Tensor& old) {
   if (old.numel() == 0) return;
-  AliasTable& table = alias_table();
-  const std::lock_guard lock(table.mutex);
-  table.entries.emplace(
-      storage_id(old),
-      StaleAlias{this, parameter, old.storage().getWeakStorageImpl(), byte_extent_of(old)});
-  table.any = true;
+  const std::lock_guard lock(alias_table.mutex);
+  const StaleAlias alias{this, parameter, old.storage().getWeakStorageImpl(), byte_extent_of(old)};
+  alias_table.entries.emplace(storage_id(old), alias);
+  alias_table.any = true;
 }
 
 void StaleAliases::forget(int parameter) {
@@ -72,14 +66,13 @@ void StaleAliases::forget(int parameter) {
 }
 
 void StaleAliases::refuse_raw_writes() {
-  AliasTable& table = alias_table();
-  if (!table.any) return;
+  if (!alias_table.any) return;
   erase_aliases([](const StaleAlias& alias) { return alias.storage.expired(); });
   // Declared first, as freeing a storage may need Python.
   std::vector<c10::Storage> storages;
-  const std::lock_guard lock(table.mutex);
+  const std::lock_guard lock(alias_table.mutex);
   std::optional<std::string> written;
-  for (auto& [address, alias] : table.entries) {
+  for (auto& [address, alias] : alias_table.entries) {
     if (alias.owner != this) continue;
     const c10::Storage& storage = storages.emplace_back(alias.storage.lock());
     // NumPy marks a storage as not resizable. So do torch.load and mapped files, which may be large
@@ -98,10 +91,9 @@ void StaleAliases::refuse_raw_writes() {
 }
 
 void StaleAliases::refuse_write(const at::Tensor& tensor) {
-  AliasTable& table = alias_table();
-  if (!table.any || tensor.layout() != at::kStrided || tensor.is_nested()) return;
-  const std::lock_guard lock(table.mutex);
-  const auto [first, last] = table.entries.equal_range(storage_id(tensor));
+  if (!alias_table.any || tensor.layout() != at::kStrided || tensor.is_nested()) return;
+  const std::lock_guard lock(alias_table.mutex);
+  const auto [first, last] = alias_table.entries.equal_range(storage_id(tensor));
   for (auto entry = first; entry != last && tensor.numel() > 0; ++entry) {
     const StaleAlias& alias = entry->second;
     if (intersect(byte_extent_of(tensor), alias.bytes).empty()) continue;

@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "internals/flat_view.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 

@@ -65,7 +65,7 @@ void Weights::take_over(int parameter, const std::weak_ptr<ShardedParams>& owner
 void Weights::set_placeholder(int parameter, const c10::Storage& storage) {
   placeholders_[parameter] = storage;
   move_onto(user_tensor(parameter), storage, user_meta(parameter));
-  tag_storage(storage, {owner_, parameter, false, true});
+  describe_storage(storage, Tag{owner_, parameter, false, true});
   lock_storage(storage, refusal(parameter));
 }
 

@@ -215,7 +215,7 @@ std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
     const at::Tensor& tensor = tensors[parameter];
     const auto type = static_cast<at::ScalarType>(blueprint.specs[parameter].type);
     const at::Tensor user = fake_like(tensor, type);
-    tag_storage(user.storage(), {.owner = {}, .parameter = parameter});
+    describe_storage(user.storage(), Tag{.owner = {}, .parameter = parameter});
     point_storage(user.storage(), fake_like(tensor, type));
     tensor.set_data(user);
   }

@@ -11,7 +11,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "internals/flat_view.h"
+#include "internals/tensors.h"
 
 namespace aliquot {
 namespace {
