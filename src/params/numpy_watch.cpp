@@ -1,7 +1,6 @@
 #include "params/numpy_watch.h"
 
-#include <ATen/core/functional.h>
-
+#include "base/transformed.h"
 #include "internals/storage.h"
 
 namespace aliquot {
@@ -49,7 +48,7 @@ void NumpyWatch::require_equal_copies(const Subgroup& group, const std::set<int>
                                       const std::string& call) {
   if (parameters.empty()) return;
   exposed_.insert(parameters.begin(), parameters.end());
-  const std::vector<uint64_t> own = c10::fmap(parameters, [&](int parameter) {
+  const std::vector<uint64_t> own = transformed(parameters, [&](int parameter) {
     return tensors_.is_non_local(parameter) ? 0
                                             : checksum_of(tensors_.read_shards(parameter).cpu());
   });

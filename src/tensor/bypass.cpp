@@ -22,8 +22,7 @@ at::Tensor part_in_place_of(const at::Tensor& whole, const at::Tensor& part, con
                             const std::shared_ptr<TensorParallelGroup>& tp_group) {
   if (!is_recorded(whole) || !part.requires_grad()) return part;
   std::vector<NodePtr> bypassed;
-  NodePtr last = behind_views(whole, &bypassed);
-  bypassed.push_back(std::move(last));
+  bypassed.push_back(behind_views(whole, &bypassed));
   const auto route = [bypassed = std::move(bypassed), split,
                       tp_group](TensorList given) -> TensorList {
     if (!given[0].defined() || std::ranges::none_of(bypassed, wants_whole_gradient))

@@ -3,6 +3,7 @@
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/ones_like.h>
 
+#include "base/transformed.h"
 #include "tensor/rules.h"
 #include "tensor/sharded_activation.h"
 #include "tensor/split_weights.h"
@@ -68,12 +69,10 @@ bool split_pointwise(SplitCall& call) {
       schema.returns().front().type()->kind() != c10::TypeKind::TensorType) {
     return false;
   }
-  std::vector<at::Tensor> operands;
-  operands.reserve(given.size());
+  const std::vector<at::Tensor> operands = transformed(given, &Operand::tensor);
   c10::DimVector sizes;
   std::optional<Split> split;
-  for (const Operand& each : given) {
-    const at::Tensor& operand = operands.emplace_back(each.tensor);
+  for (const at::Tensor& operand : operands) {
     sizes = at::infer_size_dimvector(sizes, operand.sizes());
     if (split) continue;
     split = call.split_of(operand);
@@ -123,9 +122,8 @@ bool split_along(SplitCall& call) {
   const at::Tensor input = call.tensor(0);
   const std::optional<Split> split = call.split_of(input);
   const bool indexes = call.name() == "index_select";
-  if (!split || !has_simple_operands(call) ||
-      call.original().operands().size() != (indexes ? 2 : 1))
-    return false;
+  if (!split || !has_simple_operands(call)) return false;
+  if (call.original().operands().size() != (indexes ? 2 : 1)) return false;
   const c10::DimVector dims = dims_of_call(call, input.dim());
   if (std::ranges::count(dims, split->dim) > 0) return sum_across_ranks(call, *split);
   if (!call.fit(0, *split) || (indexes && !call.fit(2, {-1}))) return false;

@@ -195,11 +195,8 @@ Split stretched(const Split& split, int64_t dim, int64_t factor) {
 }
 
 void append_run(Split& split, Split::Run run) {
-  if (!split.runs.empty() && split.runs.back().rank == run.rank) {
-    split.runs.back().length += run.length;
-  } else {
-    split.runs.push_back(run);
-  }
+  if (split.runs.empty() || split.runs.back().rank != run.rank) return split.runs.push_back(run);
+  split.runs.back().length += run.length;
 }
 
 }  // namespace aliquot

@@ -1,12 +1,11 @@
 #include "tensor/plan.h"
 
-#include <ATen/core/functional.h>
-
 #include <numeric>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "base/patterns.h"
+#include "base/transformed.h"
 #include "internals/tensors.h"
 #include "tensor/styles.h"
 
@@ -57,9 +56,8 @@ Attempt attempt(const TensorsByName& tensors, const std::string& name, const Sty
   const std::string stem = name.substr(0, name.rfind(name.ends_with("_bias") ? '_' : '.') + 1);
   const auto weight = tensors.find(stem + "weight");
   if (tensor.dim() != 1 || weight == tensors.end() || weight->second.dim() != 2) {
-    return {
-        {},
-        concat("its shape is ", tensor.sizes(), ", and only a matrix and its bias can be split")};
+    const char* why = ", and only a matrix and its bias can be split";
+    return {{}, concat("its shape is ", tensor.sizes(), why)};
   }
   return of_inputs ? Attempt{} : deal_out(0, tensor.size(0), style, ranks);
 }
@@ -69,8 +67,8 @@ Attempt attempt(const TensorsByName& tensors, const std::string& name, const Sty
 std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
                                const std::vector<std::pair<std::string, std::string>>& plan,
                                const TensorHints& hints) {
-  const auto names = c10::fmap(parameters, [](const NamedTensor& each) { return each.name; });
-  const std::vector<Style> styles = c10::fmap(plan, [&](const auto& entry) {
+  const auto names = transformed(parameters, &NamedTensor::name);
+  const std::vector<Style> styles = transformed(plan, [&](const auto& entry) {
     Style style = parse_style(entry.first, entry.second);
     require_matches("tensor_plan", {entry.first}, names);
     return style;
@@ -111,8 +109,7 @@ std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
     }
   }
   for (const auto& [id, choice] : given) known[id] = choice.second;
-  std::vector<Split> splits =
-      c10::fmap(parameters, [&](const NamedTensor& each) { return known[tensor_id(each.tensor)]; });
+  auto splits = transformed(parameters, [&](auto& each) { return known[tensor_id(each.tensor)]; });
   if (ranks > 1 && std::ranges::all_of(splits, &Split::is_whole)) {
     fail<OptionError>("tensor=", ranks,
                       " would split nothing, as no plan covers this model's layers; name them, "

@@ -57,9 +57,7 @@ void ReplicaCheck::note_kernel(const Call& call) {
   const auto any = [&](auto holds) {
     return std::ranges::any_of(call.operands(), holds, &Operand::tensor);
   };
-  const auto on_accelerator = [](const at::Tensor& each) {
-    return !each.is_cpu() && !each.is_meta();
-  };
+  const auto on_accelerator = [](const auto& each) { return !each.is_cpu() && !each.is_meta(); };
   if (!any(on_accelerator) || !any(&at::Tensor::is_floating_point)) return;
   if (call.info.communicates() || !may_round_differently(call)) return;
   ++nondeterministic_kernels;

@@ -9,7 +9,6 @@ namespace aliquot {
 namespace {
 
 std::optional<ShardedTensor> usable_part(const at::Tensor& tensor) {
-  if (!tensor.defined()) return std::nullopt;
   if (const ShardedTensor* sharded = activation_shard(tensor)) return *sharded;
   std::optional<SplitWeight> weight = SplitWeight::find(tensor);
   if (!weight || !weight->can_bypass(tensor)) return std::nullopt;
@@ -19,7 +18,6 @@ std::optional<ShardedTensor> usable_part(const at::Tensor& tensor) {
 }  // namespace
 
 at::Tensor whole_of(const at::Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
   make_whole(tensor);
   const std::optional<SplitWeight> weight = SplitWeight::find(tensor);
   return weight ? weight->gather(tensor) : tensor;

@@ -84,7 +84,7 @@ void SplitWeight::note_write() const {
 }
 
 void run_with_whole_weights(Call& call) {
-  std::map<std::pair<const ShardedParams*, int>, FullWriteBuffer> buffers;
+  std::map<std::pair<ShardedParams*, int>, FullWriteBuffer> buffers;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   bool widened = false;
   call.replace_operands([&](const Operand& operand) {
@@ -99,9 +99,8 @@ void run_with_whole_weights(Call& call) {
     if (operand.usage < Usage::kUpdate) return weight->gather(tensor);
     TORCH_CHECK(!is_recorded(tensor),
                 "a leaf Variable that requires grad is being used in an in-place operation.");
-    const FullWriteBuffer& buffer =
-        buffers.try_emplace({weight->params.get(), weight->parameter}, *weight, tensor)
-            .first->second;
+    const std::pair key(weight->params.get(), weight->parameter);
+    const FullWriteBuffer& buffer = buffers.try_emplace(key, *weight, tensor).first->second;
     widened = widened || buffer.widened;
     return written.emplace_back(tensor, buffer.view_like(tensor)).second;
   });

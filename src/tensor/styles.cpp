@@ -2,8 +2,8 @@
 
 #include <fnmatch.h>
 
-#include <array>
 #include <charconv>
+#include <map>
 
 #include "base/error.h"
 
@@ -12,7 +12,7 @@ namespace {
 
 using Axis = Style::Axis;
 
-constexpr auto kTransformersStyles = std::to_array<std::pair<const char*, Axis>>({
+const std::map<std::string, Axis> kTransformersStyles{
     {"colwise", Axis::kColumn},
     {"colwise_rep", Axis::kColumn},
     {"colwise_gather_output", Axis::kColumn},
@@ -20,7 +20,7 @@ constexpr auto kTransformersStyles = std::to_array<std::pair<const char*, Axis>>
     {"rowwise_rep", Axis::kRow},
     {"rowwise_split_input", Axis::kRow},
     {"embedding_rowwise", Axis::kVocabulary},
-});
+};
 
 /// The heads among which queries are sharded. They go by key/value group, so that a query is with
 /// its keys. If there are too few groups, keys and values are replicated, and queries go by head.
@@ -71,10 +71,7 @@ std::optional<Style> style_by_name(const std::string& name, const TensorHints::L
 std::optional<Axis> own_axis(const std::string& name, const TensorHints& hints) {
   for (const auto& [pattern, word] : hints.own_plan) {
     if (::fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
-    for (const auto& [known, axis] : kTransformersStyles) {
-      if (word == known) return axis;
-    }
-    return Axis::kWhole;
+    return kTransformersStyles.contains(word) ? kTransformersStyles.at(word) : Axis::kWhole;
   }
   return std::nullopt;
 }
@@ -103,10 +100,9 @@ Style parse_style(const std::string& pattern, const std::string& text) {
   std::istringstream words(text);
   std::string word;
   words >> word;
-  for (const auto& [theirs, axis] : kTransformersStyles) {
-    if (word != theirs) continue;
+  if (kTransformersStyles.contains(word)) {
     fail<OptionError>(option, "=\"", word, "\" is Transformers' name; use \"",
-                      axes.at(static_cast<size_t>(axis)), '"');
+                      axes.at(static_cast<size_t>(kTransformersStyles.at(word))), '"');
   }
   check_choice(option, word, axes);
   Style style{static_cast<Axis>(std::ranges::find(axes, word) - axes.begin())};

@@ -33,13 +33,12 @@ const Split* TensorParallelGroup::split_of(int parameter) const {
 NodePtr TensorParallelGroup::node_before(
     const char* name, const at::Tensor& input,
     std::function<at::Tensor(TensorParallelGroup&, const at::Tensor&)> backward) {
-  return make_node(
-      name, {gradient_edge(input)},
-      [tp_group = shared_from_this(), backward = std::move(backward)](TensorList given) {
-        tp_group->replica_sync().note_backward();
-        if (given[0].defined()) given[0] = backward(*tp_group, given[0]);
-        return given;
-      });
+  auto body = [tp_group = shared_from_this(), backward = std::move(backward)](TensorList given) {
+    tp_group->replica_sync().note_backward();
+    if (given[0].defined()) given[0] = backward(*tp_group, given[0]);
+    return given;
+  };
+  return make_node(name, {gradient_edge(input)}, std::move(body));
 }
 
 NodePtr TensorParallelGroup::slicing_node(const char* name, const at::Tensor& part,
@@ -76,9 +75,7 @@ at::Tensor TensorParallelGroup::share(const at::Tensor& whole) {
   NodePtr node = last_shared_ ? last_shared_->lock() : NodePtr();
   // A weight's edge is the same in every pass, and passes must not come to share nodes.
   if (!node || node->next_edge(0) != gradient_edge(whole) || find_tag(whole)) {
-    node = node_before(
-        "SharedInputBackward", whole,
-        [](TensorParallelGroup& tp_group, const at::Tensor& term) { return tp_group.sum(term); });
+    node = node_before("SharedInputBackward", whole, &TensorParallelGroup::sum);
     node->add_input_metadata(shared);
     last_shared_.emplace(node);
   }
@@ -117,9 +114,7 @@ at::Tensor TensorParallelGroup::take(const at::Tensor& whole, const Split& split
     const Unintercepted plain;
     part = part.tensor_data();
   }
-  const auto backward = [split](auto& tp_group, auto& given) {
-    return tp_group.join(given, split);
-  };
+  const auto backward = [split](auto& group, auto& given) { return group.join(given, split); };
   give_history(part, node_before("TakePartBackward", whole, backward));
   return part;
 }
