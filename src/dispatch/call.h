@@ -10,8 +10,7 @@ namespace aliquot {
 
 /// What a call does to the data of one of its tensors. All values after kRead are writes.
 enum class Usage : uint8_t {
-  /// The result may be a view of it. If the call copies instead, as `reshape` may, it calls another
-  /// operator for that.
+  /// The result may be a view of it. A copy instead, as by `reshape`, is a call of its own.
   kView,
   kRead,
   /// Running statistics are updated, and no result depends on that.

@@ -1,6 +1,5 @@
-// Merges the ranks' write buffers into the shards. An edit that every rank makes takes effect once;
-// one that only some make takes effect too, unless another rank has meanwhile trained on the old
-// value.
+// Merges the ranks' write buffers into the shards. An edit that every rank makes takes effect once.
+// So does one that only some make, unless another rank has meanwhile trained on the old value.
 #pragma once
 
 #include "params/weights.h"

@@ -15,8 +15,7 @@ struct Node;
 namespace aliquot {
 
 /// Takes each gradient from autograd as soon as it is accumulated, queues it for the reduction, and
-/// leaves a placeholder in `parameter.grad`. Thread-safe, as autograd runs hooks on a thread for
-/// each device.
+/// leaves a placeholder in `parameter.grad`. Thread-safe, as autograd has a thread for each device.
 class Gradients {
  public:
   /// If not `wanted`, there is no optimizer, and gradients are dropped as they come.
@@ -47,8 +46,7 @@ class Gradients {
   /// Grows whenever this rank adds to a gradient or clears one.
   int64_t changes() const { return changes_; }
 
-  /// Whether this rank has added to the gradient since it was last stepped or cleared. It is
-  /// current after a flush.
+  /// After a flush: whether this rank has added to the gradient since it was stepped or cleared.
   bool is_unstepped(int parameter) const { return slots_[parameter].unstepped; }
   void mark_stepped(int parameter) { slots_[parameter].unstepped = false; }
   /// Adds a checkpoint's gradient, whole and unscaled, as this rank's contribution.
@@ -112,8 +110,7 @@ class Gradients {
   void notice_clears();
   void before_clearing(int parameter);
   void take_assigned();
-  /// Queues a gradient that carries `scale`, and has the user shape if `is_user`, or else the
-  /// local.
+  /// Queues a gradient that carries `scale`. It has the user shape if `is_user`, else the local.
   void take(int parameter, const at::Tensor& gradient, double scale, bool is_user = true);
 
   Shards& shards_;

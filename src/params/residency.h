@@ -17,15 +17,13 @@ class ShardedParams;
 /// Sharded or offloaded weights are *guarded*: their storages are locked except between `unshard`
 /// and `reshard`, even in shared memory, so that code which bypasses the dispatcher fails loudly.
 ///
-/// `unshard`, `reshard`, `withhold` and `redirect` are thread-safe; the rest is for the training
-/// thread.
+/// For the training thread, but `unshard`, `reshard`, `withhold` and `redirect` are thread-safe.
 class Residency {
  public:
   explicit Residency(const WeightTensors& tensors);
   ~Residency();
 
-  /// Tags `storage`, on which the local tensor lies, and points it to the shards, or to a write
-  /// buffer if one is given.
+  /// Tags the local tensor's `storage`, and points it to a write `buffer`, or else to the shards.
   void attach(int parameter, c10::Storage storage, const std::weak_ptr<ShardedParams>& owner,
               const at::Tensor& buffer = {});
   /// Leaves the storage to the program.

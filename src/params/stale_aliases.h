@@ -26,8 +26,7 @@ class StaleAliases {
   void add(int parameter, const at::Tensor& old);
   void forget(int parameter);
 
-  /// Forgets the aliases that the program has let go. Throws, once, if an alias was written through
-  /// NumPy since the last call.
+  /// Forgets freed aliases. Throws, once, if one was written through NumPy since the last call.
   void refuse_raw_writes();
   /// Before an operator writes `tensor`: throws if that is a stale alias of any model's parameter.
   static void refuse_write(const at::Tensor& tensor);

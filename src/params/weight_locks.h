@@ -7,8 +7,7 @@
 
 namespace aliquot {
 
-/// Held around an operator that uses weights. A backward pass works for the training thread, so its
-/// operators lock nothing.
+/// Held around an operator that uses weights; not in backward, which works for the training thread.
 class WeightReadLock {
  public:
   WeightReadLock();

@@ -19,8 +19,7 @@ namespace aliquot {
 
 std::array<InstalledLayer, 3> install_tensor_parallel_layers();
 
-/// One model's tensor-parallel ranks, and the differentiable collectives among them. For the thread
-/// that is running the model.
+/// A model's tensor-parallel ranks and their differentiable collectives, for the thread running it.
 class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGroup> {
  public:
   TensorParallelGroup(std::shared_ptr<Mesh> mesh, std::vector<ParameterPlacement> placements,

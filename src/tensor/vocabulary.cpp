@@ -19,8 +19,7 @@ at::Tensor is_among(const at::Tensor& ids, Range range) {
   return (ids >= range.begin).logical_and(ids < range.end);
 }
 
-/// Other ranks' ids become 0. One that is in no rank's range stays out of range, so that torch
-/// refuses it on every rank.
+/// Other ranks' ids become 0. An invalid one stays out of range, so torch refuses it on every rank.
 at::Tensor local_ids(const at::Tensor& ids, Range own, const at::Tensor& mine, int64_t total) {
   return (ids - own.begin)
       .masked_fill(mine.logical_not(), 0)
