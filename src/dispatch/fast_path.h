@@ -1,6 +1,5 @@
 // Boxing an operator's arguments for the stack costs about as much as a small kernel. So the most
-// common operators have typed kernels, which go straight to torch with a call that every layer in
-// the stack would only ignore.
+// common operators have typed kernels, which go straight to torch if all layers ignore the call.
 #pragma once
 
 #include <torch/library.h>

@@ -5,9 +5,8 @@
 
 namespace aliquot {
 
-// An evicted unit's read that is still on its way may be left to it: reads are served in the order
-// they were asked for, so it is over before the block's next one begins. A copy from a tier waits
-// when it is destroyed.
+// Eviction need not wait for a unit's read: reads are served in the order they were asked for, so
+// it ends before the block's next one begins. A copy from a tier waits when it is destroyed.
 Fetcher::Fetcher(Shards& shards)
     : shards_(shards),
       layout_(shards.layout()),

@@ -49,8 +49,8 @@ void NumpyWatch::require_equal_copies(const Subgroup& group, const std::set<int>
   if (parameters.empty()) return;
   exposed_.insert(parameters.begin(), parameters.end());
   const std::vector<uint64_t> own = transformed(parameters, [&](int parameter) {
-    return tensors_.is_non_local(parameter) ? 0
-                                            : checksum_of(tensors_.read_shards(parameter).cpu());
+    if (tensors_.is_non_local(parameter)) return uint64_t{0};
+    return checksum_of(tensors_.read_shards(parameter).cpu());
   });
   const auto all = tensors_.shards().all_gather_object(group, call, own);
   size_t index = 0;

@@ -13,12 +13,10 @@ Residency::Residency(const WeightTensors& tensors) : tensors_(tensors), slots_(t
 }
 
 Residency::~Residency() {
+  const char* freed =
+      " and its model has been freed; aliquot.full_state_dict(model) makes copies that outlive it";
   for (int parameter = 0; guarded_ && parameter < tensors_.count(); ++parameter) {
-    if (!storage(parameter)) continue;
-    lock_storage(storage(parameter),
-                 concat(absence(parameter),
-                        " and its model has been freed; "
-                        "aliquot.full_state_dict(model) makes copies that outlive it"));
+    if (storage(parameter)) lock_storage(storage(parameter), absence(parameter) + freed);
   }
 }
 

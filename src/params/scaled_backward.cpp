@@ -9,9 +9,8 @@
 namespace aliquot {
 namespace {
 
-/// Takes the LossLayer's place in a backward pass whose gradients carry a loss scale. A leaf that
-/// is made inside the pass, as by a reentrant checkpoint, hands its gradient back to the pass, so
-/// it must stay scaled.
+/// Takes the LossLayer's place in a scaled backward pass. A leaf that is made inside the pass, as
+/// by a reentrant checkpoint, hands its gradient back to the pass, so that must stay scaled.
 struct ScaledPass final : Layer {
   ScaledPass() : Layer(Place::kLossScale) {}
 
@@ -96,13 +95,12 @@ TensorList run_at_scale(const BackwardCall& call, const BackwardGraph& graph, do
   const PassScope scope(scaled_pass_context(scale));
   if (call.accumulates) scaled_pass()->models = graph.models;
   std::vector<std::shared_ptr<void>> unscaling = unscale_hooks(graph.nodes, scale);
-  for (Node* leaf : call.accumulates ? graph.other_leaves : std::vector<Node*>()) {
-    // A pass inside this one that reaches the same leaf has a hook of its own.
-    unscaling.push_back(
-        add_passing_hook(leaf, [own = scaled_pass(), scale](const TensorList& gradients) {
-          return scaled_pass() == own ? times(gradients, 1 / scale) : gradients;
-        }));
-  }
+  // A pass inside this one that reaches the same leaf has a hook of its own.
+  const auto unscale_leaf = [own = scaled_pass(), scale](const TensorList& gradients) {
+    return scaled_pass() == own ? times(gradients, 1 / scale) : gradients;
+  };
+  for (Node* leaf : call.accumulates ? graph.other_leaves : std::vector<Node*>())
+    unscaling.push_back(add_passing_hook(leaf, unscale_leaf));
   return call.run(seeds, keep_graph);
 }
 

@@ -1,8 +1,7 @@
 // Matmuls in bf16 and fp16 on CPUs that have no instructions for them.
 //
 // Torch's own fallback sums in fp32 and rounds once, with loops that are 3 to 100 times slower than
-// its fp32 matmuls. This gives the same values, up to the order of the sums, by upcasting a block
-// at a time.
+// its fp32 matmuls. Upcasting a block at a time gives the same values, up to the sums' order.
 #pragma once
 
 namespace aliquot {

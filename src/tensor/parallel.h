@@ -18,9 +18,8 @@ std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<ShardedParams>& 
 /// Whether `tensor` is an activation of which this rank has only a shard.
 bool is_split(const at::Tensor& tensor);
 
-/// All-gathers `tensor` in place if it `is_split`, which is collective over the tensor-parallel
-/// group. It is an ordinary tensor from then on, as are all that share its storage, and gradients
-/// flow through it.
+/// If `tensor` `is_split`, all-gathers it in place: collective over the tensor-parallel group. It
+/// and all that share its storage are then ordinary tensors, and gradients flow through them.
 void make_whole(const at::Tensor& tensor);
 
 }  // namespace aliquot

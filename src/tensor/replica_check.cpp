@@ -67,8 +67,7 @@ void ReplicaCheck::note_kernel(const Call& call) {
 /// The caller holds `mutex_`.
 void ReplicaCheck::add(const at::Tensor& whole) {
   if (!is_plain(whole) || find_tag(whole) || is_split(whole)) return;
-  const bool is_number = is_wrapped_number(whole);
-  if (is_number || c10::isIntegralType(whole.scalar_type(), true)) {
+  if (is_wrapped_number(whole) || c10::isIntegralType(whole.scalar_type(), true)) {
     exact_.add(digest_of(whole), ++exact_count_);
   } else if (!nondeterministic_model && nondeterministic_kernels == kernels_before_) {
     floats_.add(digest_of(whole), ++float_count_);
