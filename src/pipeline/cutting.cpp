@@ -1,7 +1,6 @@
 #include "pipeline/cutting.h"
 
 #include <iomanip>
-#include <numeric>
 #include <set>
 
 #include "base/error.h"
@@ -19,28 +18,13 @@ struct Gap {
   int begin = 0;
 };
 
-/// By operator: the bytes that a cut before it would send.
-std::vector<int64_t> crossing_bytes(const OperatorGraph& graph) {
-  std::vector<int64_t> bytes(graph.operators.size() + 1);
-  std::vector<bool> read_later(graph.values.size());
-  for (size_t op = graph.operators.size(); op-- > 0;) {
-    for (const int value : graph.operators[op].reads) {
-      if (read_later[value]) continue;
-      read_later[value] = true;
-      bytes[graph.values[value].maker + 1] += graph.values[value].bytes;
-      bytes[op + 1] -= graph.values[value].bytes;
-    }
-  }
-  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
-  return bytes;
-}
-
 /// Between each two uses of weights, the allowed cut that sends the fewest bytes.
 std::vector<Gap> find_gaps(const OperatorGraph& graph) {
-  const std::vector<int64_t> crossing = crossing_bytes(graph);
+  const auto count = static_cast<int>(graph.operators.size());
+  const auto crossing = bytes_across_cuts(graph, count, std::vector(graph.values.size(), true));
   std::vector<Gap> gaps;
   Gap best{-1, -1};
-  for (int op = 0; op < std::ssize(graph.operators); ++op) {
+  for (int op = 0; op < count; ++op) {
     if (graph.may_begin[op] && (best.begin < 0 || crossing[op] < crossing[best.begin]))
       best.begin = op;
     if (graph.operators[op].parameters.empty()) continue;
@@ -64,7 +48,10 @@ struct PartsUsing {
         if (parts.empty() || parts.back() != part) parts.push_back(part);
       };
       for (const int parameter : graph.operators[op].parameters) add(parameters[parameter]);
-      for (const int value : graph.operators[op].reads) add(values[value]);
+      // Every stage has the values that no staged operator made.
+      for (const int value : graph.operators[op].reads) {
+        if (graph.values[value].maker >= 0 && graph.values[value].maker < op) add(values[value]);
+      }
       for (const int value : graph.operators[op].makes) add(values[value]);
     }
   }
@@ -106,7 +93,6 @@ LayerChain make_chain(const OperatorGraph& graph, const std::vector<Gap>& gaps,
 std::vector<int> locate(const OperatorGraph& graph, const std::vector<Gap>& gaps,
                         const std::vector<NamedCut>& named) {
   std::vector<int> cuts;
-  cuts.reserve(named.size());
   for (const NamedCut& cut : named) {
     int first = -1;
     int last_tied = -1;

@@ -105,11 +105,6 @@ class GraphTracer final : public Layer {
     });
     subject_.loss();
     tracer_.finish();
-    for (int op = 0; op < operators(); ++op) {
-      std::erase_if(graph_.operators[op].reads, [&](int value) {
-        return graph_.values[value].maker < 0 || graph_.values[value].maker >= op;
-      });
-    }
     return graph_;
   }
 

@@ -9,9 +9,8 @@
 
 namespace aliquot {
 
-/// The trace of one forward pass's staged operators. Their `reads` leave out the values that no
-/// staged operator made, as every stage has those. Costs are worked out from shapes and not timed,
-/// so the same example always gives the same cuts.
+/// The trace of one forward pass's staged operators. Costs are worked out from shapes and not
+/// timed, so the same example always gives the same cuts.
 struct OperatorGraph : Trace {
   /// By operator: whether `StagePlan::End::after` counts it.
   std::vector<bool> counted;
