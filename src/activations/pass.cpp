@@ -19,18 +19,6 @@ namespace {
 constexpr int kFurthestPrefetch = 64;
 constexpr int kOperatorsBetweenChecks = 32;
 
-class PassHooks final : public torch::autograd::SavedVariableHooks {
- public:
-  explicit PassHooks(std::shared_ptr<Pass> pass)
-      : saved_(std::make_shared<Saved>(Saved{std::move(pass)})) {}
-
-  void call_pack_hook(const at::Tensor& tensor) override { saved_->pass->pack(saved_, tensor); }
-  at::Tensor call_unpack_hook() override { return saved_->pass->unpack(*saved_); }
-
- private:
-  std::shared_ptr<Saved> saved_;
-};
-
 }  // namespace
 
 Pass::Pass(std::shared_ptr<ActivationManager> manager) : manager_(std::move(manager)) {
@@ -57,7 +45,9 @@ void Pass::follow_raw_accesses() {
 }
 
 SavedHooks Pass::hooks() {
-  return std::make_unique<PassHooks>(shared_from_this());
+  const auto saved = std::make_shared<Saved>(Saved{shared_from_this()});
+  return saved_hooks([saved](const at::Tensor& tensor) { saved->pass->pack(saved, tensor); },
+                     [saved] { return saved->pass->unpack(*saved); });
 }
 
 void Pass::begin_segment(ActivationPolicy activation_policy) {

@@ -112,7 +112,15 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
 
   SavedHooks saved_tensor_hooks() override {
     if (in_backward() || profile_.trace.operators.empty()) return nullptr;
-    return std::make_unique<Hooks>(weak_from_this());
+    const auto kept = std::make_shared<Kept>();
+    const auto unpack = [kept, weak = weak_from_this()] {
+      if (!kept->storage) return kept->tensor;
+      const std::shared_ptr<Profiler> profiler = weak.lock();
+      if (!profiler)
+        fail("backward has reached a tensor that the model kept from example=; detach it");
+      return on_storage(kept->tensor, profiler->placeholder_for(*kept));
+    };
+    return saved_hooks([this, kept](const at::Tensor& tensor) { pack(*kept, tensor); }, unpack);
   }
 
  private:
@@ -125,27 +133,6 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     /// The real values, if backward is to get them, wait in `allocation` or in `copy`.
     std::unique_ptr<Allocation> allocation = nullptr;
     Buffer copy = {};
-  };
-
-  class Hooks final : public torch::autograd::SavedVariableHooks {
-   public:
-    explicit Hooks(std::weak_ptr<Profiler> profiler) : profiler_(std::move(profiler)) {}
-
-    void call_pack_hook(const at::Tensor& tensor) override {
-      profiler_.lock()->pack(kept_, tensor);
-    }
-
-    at::Tensor call_unpack_hook() override {
-      if (!kept_.storage) return kept_.tensor;
-      const std::shared_ptr<Profiler> profiler = profiler_.lock();
-      if (!profiler)
-        fail("backward has reached a tensor that the model kept from example=; detach it");
-      return on_storage(kept_.tensor, profiler->placeholder_for(kept_));
-    }
-
-   private:
-    std::weak_ptr<Profiler> profiler_;
-    Kept kept_;
   };
 
   struct Placeholder {

@@ -5,6 +5,7 @@
 
 #include <unordered_set>
 
+#include "activations/saved.h"
 #include "graph/costs.h"
 #include "graph/program_scope.h"
 #include "graph/tracer.h"
@@ -26,17 +27,6 @@ constexpr const char* kRawRead =
     "it reads a tensor's memory directly, as tolist(), NumPy, printing and kernels that are not "
     "registered with torch.library do, and later stages do not have that memory. Use item() or "
     "torch's operators, or do it after the last weight is used";
-
-/// Shows each saved tensor to `note` and drops it, as the example has no backward pass.
-class NothingSaved final : public torch::autograd::SavedVariableHooks {
- public:
-  explicit NothingSaved(std::function<void(const at::Tensor&)> note) : note_(std::move(note)) {}
-  void call_pack_hook(const at::Tensor& tensor) override { std::exchange(note_, nullptr)(tensor); }
-  at::Tensor call_unpack_hook() override { refuse_to_split(kBackwardInside); }
-
- private:
-  std::function<void(const at::Tensor&)> note_;
-};
 
 /// The time of the forward and backward pass of `call`, which has run on `arguments`.
 double estimate_seconds(const Call& call, ConstArguments arguments, const ProgramCall& called,
@@ -126,14 +116,16 @@ class GraphTracer final : public Layer {
     for (const c10::Storage& storage : opened) lock(storage);
   }
 
+  /// Saved tensors are traced and dropped, as the example has no backward pass.
   SavedHooks saved_tensor_hooks() override {
-    return std::make_unique<NothingSaved>([this](const at::Tensor& tensor) {
+    const auto pack = [this](const at::Tensor& tensor) {
       if (operators() > 0 && is_plain(tensor) && !(tensor.is_leaf() && tensor.requires_grad()) &&
           !parameters_.contains(storage_id(tensor)) &&
           !placeholders_.contains(storage_id(tensor))) {
         tracer_.save(tensor);
       }
-    });
+    };
+    return saved_hooks(pack, []() -> at::Tensor { refuse_to_split(kBackwardInside); });
   }
 
  private:
