@@ -15,9 +15,8 @@ int BaseTensors::add(const at::Tensor& tensor) {
 
 void BaseTensors::remember_history(const at::Tensor& tensor) {
   if (!tensor.is_view() || !tensor.requires_grad()) return;
-  if (const auto found = numbers_.find(tensor_id(tensor)); found != numbers_.end()) {
-    bases_[found->second].remembered = history(bases_[found->second]);
-  }
+  const auto found = numbers_.find(tensor_id(tensor));
+  if (found != numbers_.end()) bases_[found->second].remembered = history(bases_[found->second]);
 }
 
 Edge BaseTensors::history(const Base& base) {

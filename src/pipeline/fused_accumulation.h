@@ -1,7 +1,6 @@
 #pragma once
 
 #include "internals/engine.h"
-#include "internals/nodes.h"
 #include "params/gradients.h"
 
 namespace aliquot {

@@ -216,15 +216,11 @@ class GraphTracer final : public Layer {
     if (sharded_by_weight.value_or(std::ranges::any_of(traced.reads, is_sharded)))
       graph_.sharded.insert(traced.makes.begin(), traced.makes.end());
 
-    const auto require_plain = [&](const at::Tensor& tensor) {
-      if (!is_plain(tensor))
-        refuse_to_split(called.name, " gives a sparse, nested or other special tensor");
-    };
     for (const auto& [tensor, written] : called.operands) {
-      if (written) require_plain(tensor);
+      if (written && !is_plain(tensor)) refuse_to_split(called.name, kSpecialResult);
     }
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-      require_plain(result);
+      if (!is_plain(result)) refuse_to_split(called.name, kSpecialResult);
       if (lock_results_ && operands.is_new(result) && !travels_inline(result))
         lock(result.storage());
     });

@@ -38,15 +38,14 @@ std::pair<int64_t, std::set<std::pair<int64_t, int64_t>>> elements_of_view(
   return {tensor.storage_offset(), std::move(dims)};
 }
 
-class Describer {
- public:
-  Describer(const ProgramCall& called, OperatorRecord& record)
-      : called_(called),
-        record_(record),
-        tensors_(transformed(called.operands, &ProgramCall::Operand::tensor)) {}
+struct Describer {
+  const ProgramCall& called;
+  OperatorRecord& record;
+  /// The operands, and then the tensors that the call has made.
+  std::vector<at::Tensor> tensors = transformed(called.operands, &ProgramCall::Operand::tensor);
 
   void add(const c10::IValue& value) {
-    auto& results = record_.results;
+    auto& results = record.results;
     if (value.isTensor()) {
       results.push_back(describe(value.toTensor()));
     } else if (value.isTensorList()) {
@@ -63,29 +62,21 @@ class Describer {
     } else if (value.isNone()) {
       results.emplace_back();
     } else {
-      refuse_to_split(called_.name, " gives a ", value.tagKind(), ", which cannot cross a cut");
+      refuse_to_split(called.name, " gives a ", value.tagKind(), ", which cannot cross a cut");
     }
   }
 
-  std::vector<at::Tensor> made() const {
-    return {tensors_.begin() + std::ssize(called_.operands), tensors_.end()};
-  }
-
- private:
   template <class Fits>
   int find(const Fits& fits) const {
-    const auto found = std::ranges::find_if(tensors_, fits);
-    return found == tensors_.end() ? -1 : static_cast<int>(found - tensors_.begin());
+    const auto found = std::ranges::find_if(tensors, fits);
+    return found == tensors.end() ? -1 : static_cast<int>(found - tensors.begin());
   }
 
   OperatorRecord::Result describe(const at::Tensor& tensor) {
     if (!tensor.defined()) return {ResultKind::kUndefined};
-    if (const int same = find([&](auto& each) { return each.is_same(tensor); }); same >= 0) {
+    if (const int same = find([&](auto& each) { return each.is_same(tensor); }); same >= 0)
       return {ResultKind::kTensor, same};
-    }
-    if (!is_plain(tensor) || tensor.is_neg()) {
-      refuse_to_split(called_.name, " gives a sparse, nested or other special tensor");
-    }
+    if (!is_plain(tensor) || tensor.is_neg()) refuse_to_split(called.name, kSpecialResult);
     const auto is_alike = [&](const at::Tensor& other) {
       return other.dtype() == tensor.dtype() && other.is_conj() == tensor.is_conj();
     };
@@ -94,18 +85,18 @@ class Describer {
       return base_of(each).is_same(base) && is_alike(each);
     };
     int viewed = find(is_kin);
-    if (std::ranges::count_if(tensors_, is_kin) > 1) {
+    if (std::ranges::count_if(tensors, is_kin) > 1) {
       // As with broadcast_tensors. The gradient must pass through the one that it was made from.
       viewed = find([&](auto& each) {
         return is_kin(each) && elements_of_view(each) == elements_of_view(tensor);
       });
       if (viewed < 0) viewed = find([&](auto& each) { return each.is_same(base); });
       if (viewed < 0)
-        refuse_to_split(called_.name,
+        refuse_to_split(called.name,
                         " gives a view of one of several views of a tensor; clone them");
     }
     if (viewed < 0) {
-      viewed = static_cast<int>(tensors_.size());
+      viewed = static_cast<int>(tensors.size());
       make(base);
     }
     if (base.is_same(tensor)) return {ResultKind::kTensor, viewed};
@@ -113,17 +104,13 @@ class Describer {
   }
 
   void make(const at::Tensor& base) {
-    TensorMeta& meta = record_.made.emplace_back(tensor_meta_of(base));
+    TensorMeta& meta = record.made.emplace_back(tensor_meta_of(base));
     meta.on = find([&](auto& each) { return storage_id(each) == storage_id(base); });
     if (meta.on < 0 && travels_inline(base) && !is_split(base)) {
       meta.contents = bytes_as_text(whole_storage(base.storage()));
     }
-    tensors_.push_back(base);
+    tensors.push_back(base);
   }
-
-  const ProgramCall& called_;
-  OperatorRecord& record_;
-  std::vector<at::Tensor> tensors_;
 };
 
 at::Tensor imitate(const TensorMeta& meta, const std::vector<at::Tensor>& tensors,
@@ -166,7 +153,6 @@ c10::IValue imitate(std::span<const OperatorRecord::Result>& results,
       break;
   }
   c10::List<at::Tensor> list;
-  list.reserve(result.number);
   for (int64_t i = 0; i < result.number; ++i) list.push_back(imitate(results, tensors).toTensor());
   return list;
 }
@@ -220,9 +206,9 @@ std::vector<at::Tensor> describe_results(const Call& call, const ProgramCall& ca
   for (const auto& [tensor, written] : called.operands) {
     if (written) record.written.push_back(tensor_meta_of(tensor));
   }
-  Describer describer(called, record);
+  Describer describer{called, record};
   for (const c10::IValue& result : call.results()) describer.add(result);
-  return describer.made();
+  return {describer.tensors.begin() + std::ssize(called.operands), describer.tensors.end()};
 }
 
 std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
@@ -250,9 +236,8 @@ std::vector<at::Tensor> imitate_results(Call& call, const ProgramCall& called,
     if (meta.requires_grad) bases.adopt(tensors.back());
   }
   torch::jit::Stack imitated;
-  for (std::span results(record.results); !results.empty();) {
+  for (std::span results(record.results); !results.empty();)
     imitated.push_back(imitate(results, tensors));
-  }
   call.finish(std::move(imitated));
   return {tensors.begin() + std::ssize(called.operands), tensors.end()};
 }

@@ -21,6 +21,7 @@ inline constexpr const char* kCannotSplit = "this model cannot be split into pip
 
 inline constexpr const char* kBackwardInside =
     "it runs a backward pass inside loss_fn, which would have to cross the cuts";
+inline constexpr const char* kSpecialResult = " gives a sparse, nested or other special tensor";
 
 template <class... Parts>
 [[noreturn]] void refuse_to_split(const Parts&... why) {

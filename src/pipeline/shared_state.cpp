@@ -9,7 +9,6 @@
 #include "internals/generators.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
-#include "internals/tensors.h"
 #include "io/checksum.h"
 #include "pipeline/operator_log.h"
 

@@ -20,29 +20,20 @@ namespace {
       "calls, or read what a later stage writes. One seed on all ranks may mend the first");
 }
 
-/// Modes that a program may set and later restore without a `with` block. A program that is unwound
-/// early never restores them, so this does.
-class ProgramModes {
- public:
-  explicit ProgramModes(const Weights& weights) : weights_(weights), trained_(weights.count()) {
-    for (int i = 0; i < weights.count(); ++i) trained_[i] = weights.user_tensor(i).requires_grad();
-  }
-
-  void put_back() const {
-    c10::AutogradState::set_tls_state(autograd_);
-    set_local_keys(keys_);
-    for (int i = 0; i < weights_.count(); ++i) {
-      if (weights_.user_tensor(i).requires_grad() != trained_[i])
-        weights_.user_tensor(i).set_requires_grad(trained_[i]);
+/// Gives a function that restores the modes which a program may set and later restore without a
+/// `with` block. A program that is unwound early never does so itself.
+auto remember_modes(const Weights& weights) {
+  std::vector<bool> trained(weights.count());
+  for (int i = 0; i < weights.count(); ++i) trained[i] = weights.user_tensor(i).requires_grad();
+  return [&weights, trained, autograd = c10::AutogradState::get_tls_state(), keys = local_keys()] {
+    c10::AutogradState::set_tls_state(autograd);
+    set_local_keys(keys);
+    for (int i = 0; i < weights.count(); ++i) {
+      const at::Tensor& weight = weights.user_tensor(i);
+      if (weight.requires_grad() != trained[i]) weight.set_requires_grad(trained[i]);
     }
-  }
-
- private:
-  const Weights& weights_;
-  std::vector<bool> trained_;
-  c10::AutogradState autograd_ = c10::AutogradState::get_tls_state();
-  LocalKeys keys_ = local_keys();
-};
+  };
+}
 
 }  // namespace
 
@@ -61,7 +52,7 @@ StageResult StageRun::run(const Setting& setting, OperatorLog operator_log,
                           const LossProgram& program) {
   // A cast that autocast has kept would have the history of another micro-batch.
   at::autocast::clear_cache();
-  const ProgramModes modes(setting.params.weights());
+  const auto restore_modes = remember_modes(setting.params.weights());
   StageRun run(setting, std::move(operator_log), program);
   try {
     const Loss loss = [&] {
@@ -77,7 +68,7 @@ StageResult StageRun::run(const Setting& setting, OperatorLog operator_log,
   } catch (...) {
     if (run.phase_ != Phase::kEnded) throw;
   }
-  if (!run.last_) modes.put_back();
+  if (!run.last_) restore_modes();
   return std::move(run.result_);
 }
 
@@ -177,11 +168,10 @@ void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& c
 
 const OperatorRecord* StageRun::next_record() {
   if (phase_ != Phase::kSkipping) return nullptr;
-  for (; std::cmp_less(log_stage_, setting_.stage); ++log_stage_, place_ = 0) {
+  for (; log_stage_ < setting_.stage; ++log_stage_, place_ = 0) {
     const StageLog& stage_log = result_.operator_log[log_stage_];
     if (place_ < stage_log.operators.size()) return &stage_log.operators[place_++];
-    if (bases_.count() != stage_log.bases)
-      refuse_other_way(static_cast<int>(log_stage_), "makes views");
+    if (bases_.count() != stage_log.bases) refuse_other_way(log_stage_, "makes views");
   }
   phase_ = Phase::kRunning;
   bases_.begin_stage(std::bind_front(&StageRun::owner_of, this));
@@ -196,7 +186,7 @@ uint64_t StageRun::sign(const Call& call, const ProgramCall& called) {
 }
 
 void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord& record) {
-  const int stage = static_cast<int>(log_stage_);
+  const int stage = log_stage_;
   if (sign(call, called) != record.signature) refuse_other_way(stage, "calls " + called.name);
   digest_inputs(called, stage);
   for (const auto& [tensor, written] : called.operands) {
@@ -212,10 +202,9 @@ void StageRun::skip(Call& call, const ProgramCall& called, const OperatorRecord&
   const std::vector<at::Tensor> made =
       imitate_results(call, called, record, setting_.params.device(), bases_);
   for (size_t i = 0; i < made.size(); ++i) {
-    const OperatorRecord::TensorMeta& meta = record.made[i];
-    if (meta.on >= 0) continue;
+    if (record.made[i].on >= 0) continue;
     StorageRecord& stored = claim(made[i], stage);
-    stored.absent = std::ssize(meta.contents) < meta.bytes;
+    stored.absent = std::ssize(record.made[i].contents) < record.made[i].bytes;
     stored.made_in = setting_.run;
   }
   if (called.generator) rng_.skip(*called.generator, record);
@@ -265,8 +254,7 @@ void StageRun::run_own(Call& call, const Next& next, const ProgramCall& called) 
     const int parameter = parameter_of(tensor);
     anchor = anchor || (!last_ && parameter >= 0 &&
                         parameter == setting_.plan.ends[setting_.stage].parameter);
-    if (!written || parameter >= 0) continue;
-    claim_written(tensor, setting_.stage).written_here = true;
+    if (written && parameter < 0) claim_written(tensor, setting_.stage).written_here = true;
   }
   anchor_uses_ += anchor ? 1 : 0;
   since_anchor_ = anchor ? 0 : since_anchor_ + (called.converts ? 0 : 1);
@@ -285,7 +273,7 @@ void StageRun::run_own(Call& call, const Next& next, const ProgramCall& called) 
 }
 
 void StageRun::finish(const Loss& loss) {
-  if (next_record() != nullptr) refuse_other_way(static_cast<int>(log_stage_), "ends");
+  if (next_record() != nullptr) refuse_other_way(log_stage_, "ends");
   if (!last_) return end_stage();
   result_.loss = loss;
   if (!loss.value.defined()) return;

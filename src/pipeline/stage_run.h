@@ -118,7 +118,7 @@ class StageRun final : private Layer {
   StageResult result_;
   Phase phase_ = Phase::kSkipping;
   /// The stage, and the index in its log, of the next operator to skip.
-  size_t log_stage_ = 0;
+  int log_stage_ = 0;
   size_t place_ = 0;
   BaseTensors bases_;
   /// The storages that this run has claimed, by number.
