@@ -13,8 +13,6 @@
 namespace aliquot {
 namespace {
 
-using ActionType = Action::Kind;
-
 std::string first_line_of(const std::exception& error) {
   const std::string text = error.what();
   // Python's traceback follows its message.
@@ -44,8 +42,7 @@ int Executor::rank_of(int stage, int64_t micro_batch) const {
 }
 
 std::string Executor::key_of(int64_t micro_batch, const std::string& what, int stage) const {
-  return what.empty() ? concat(round_, "/", micro_batch)
-                      : concat(round_, "/", micro_batch, "/", what, stage);
+  return concat(round_, "/", micro_batch, "/", what, stage);
 }
 
 StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
@@ -54,7 +51,7 @@ StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
   ranks[stage] = setting_.mesh.world().rank();
   return {setting_.params, setting_.mesh.p2p(),  storage_records_,
           setting_.plan,   setting_.arrangement, runs_++,
-          stage,           std::move(ranks),     key_of(micro_batch)};
+          stage,           std::move(ranks),     concat(round_, "/", micro_batch)};
 }
 
 OperatorLog Executor::receive_log(int stage, int64_t micro_batch, const std::string& what) {
@@ -95,9 +92,8 @@ int64_t Executor::open(CallState& state) {
   const auto own = static_cast<int64_t>(state.input.count);
   // Ranks that only accumulate gradients need no sync point.
   if (!setting_.mesh.splits_model() && !async_) return own;
-  const Opening opening =
-      open_call(setting_.mesh, state.input.count, state.input.data,
-                state.training ? tied_hook_refusal(state.input) : "", state.call);
+  const Opening opening = open_call(setting_.mesh, state.input.count, state.input.data,
+                                    tied_hook_refusal(state), state.call);
   state.seed = opening.seed;
   if (shape_.stages() > 1) {
     register_buffers(storage_records_, state.input.buffers());
@@ -111,13 +107,13 @@ int64_t Executor::open(CallState& state) {
   return opening.micro_batches;
 }
 
-std::string Executor::tied_hook_refusal(const StepInput& input) const {
+std::string Executor::tied_hook_refusal(const CallState& state) const {
   const Weights& weights = setting_.params.weights();
   for (int parameter = 0; parameter < std::ssize(setting_.plan.users); ++parameter) {
     const std::vector<int>& users = setting_.plan.users[parameter];
-    if (users.size() < 2) continue;
+    if (users.size() < 2 || !state.training) continue;
     const at::Tensor& weight = weights.user_tensor(parameter);
-    if (!weight.requires_grad() || !has_gradient_hooks(weight) || !input.is_hooked(weight))
+    if (!weight.requires_grad() || !has_gradient_hooks(weight) || !state.input.is_hooked(weight))
       continue;
     return concat("parameter '", weights.name(parameter),
                   "' has a gradient hook, but pipeline stages ", users[0], " and ", users[1],
@@ -211,22 +207,23 @@ void Executor::run(const std::vector<Program>& programs, CallState& state) try {
 }
 
 void Executor::perform(const Action& action, std::span<const Action> later, CallState& state) {
-  if (action.kind == ActionType::kUpdate) return update(later, state);
-  const bool missing = action.kind == ActionType::kSitOut || missing_.contains(action.micro_batch);
+  if (action.kind == Action::Kind::kUpdate) return update(later, state);
+  const bool missing =
+      action.kind == Action::Kind::kSitOut || missing_.contains(action.micro_batch);
+  const bool is_backward = action.is_joint() || action.kind == Action::Kind::kBackwardInput;
   const PassKey key{action.micro_batch, action.stage};
   if (missing) {
-    if (is_last(action.stage) && (action.is_joint() || action.kind == ActionType::kBackwardInput))
-      agree_on_divisor(0, state);
-  } else if (action.kind == ActionType::kForward) {
+    if (is_backward && is_last(action.stage)) agree_on_divisor(0, state);
+  } else if (action.kind == Action::Kind::kForward) {
     const Phase phase(Lane::kPasses, Activity::kForward, "forward", describe_pass(action));
     forward(action, state);
-  } else if (action.kind == ActionType::kSendActivations) {
+  } else if (action.kind == Action::Kind::kSendActivations) {
     setting_.mesh.p2p().send(rank_of(action.stage + 1, action.micro_batch),
                              key_of(action.micro_batch, "log", action.stage),
                              {encode(std::exchange(in_flight_.at(key).result.operator_log, {}))});
-  } else if (action.kind == ActionType::kSendGradients) {
+  } else if (action.kind == Action::Kind::kSendGradients) {
     send_gradients(action, in_flight_.at(key));
-  } else if (action.is_joint() || action.kind == ActionType::kBackwardInput) {
+  } else if (is_backward) {
     const Phase phase(Lane::kPasses, Activity::kBackward, "backward", describe_pass(action));
     backward(action, state);
   }
@@ -263,19 +260,15 @@ void Executor::forward(const Action& action, CallState& state) {
     setting.given = &state.given;
     pass.result = StageRun::run(setting, std::move(operator_log), program);
     // loss_fn itself may have added a hook.
-    if (const std::string refusal = tied_hook_refusal(state.input);
-        state.training && !refusal.empty())
-      fail(refusal);
+    if (const std::string refusal = tied_hook_refusal(state); !refusal.empty()) fail(refusal);
   }
   if (shape_.stages() > 1 || async_) pass.suspended = suspend_pass();
 
   // Otherwise little is exposed but what autograd keeps anyway, and it may stay until backward.
   const bool releasing = setting_.manager != nullptr || !state.training;
   pass.awaits_release = releasing && !is_last(stage);
-  for (int earlier = 0; releasing && is_last(stage) && earlier < stage; ++earlier) {
-    setting_.mesh.p2p().send(rank_of(earlier, micro_batch), key_of(micro_batch, "release", earlier),
-                             {});
-  }
+  for (int to = 0; releasing && is_last(stage) && to < stage; ++to)
+    setting_.mesh.p2p().send(rank_of(to, micro_batch), key_of(micro_batch, "release", to), {});
   if (is_last(stage)) count_loss(pass, state);
   if (state.training || !is_last(stage))
     in_flight_.emplace(PassKey(micro_batch, stage), std::move(pass));
@@ -289,9 +282,8 @@ void Executor::count_loss(InFlightPass& pass, CallState& state) {
     fail("loss_fn returned a count of ", count, "; it must be 0 or more");
   ++(loss.count ? state.totals.sums : state.totals.means);
   // A mean over nothing, multiplied back into a sum, is NaN.
-  if (count == 0 && !(loss.value.requires_grad() && loss.value.isfinite().item<bool>())) {
+  if (count == 0 && !(loss.value.requires_grad() && loss.value.isfinite().item<bool>()))
     return pass.result.loss.reset();
-  }
   state.totals.count += count;
   const at::Tensor value = loss.value.detach().to(at::kDouble).reshape({});
   state.total = state.total.defined() ? state.total.add(value) : value;
@@ -328,21 +320,18 @@ std::shared_ptr<Stash> Executor::stash_of(int64_t version) {
 void Executor::update(std::span<const Action> later, CallState& state) {
   int64_t oldest = is_streaming() ? async_->oldest_version(place_.pipeline_rank) : INT64_MAX;
   for (const Action& action : later) {
-    if (action.kind == ActionType::kForward) oldest = std::min(oldest, action.version);
+    if (action.kind == Action::Kind::kForward) oldest = std::min(oldest, action.version);
   }
   stashes_.erase(stashes_.begin(), stashes_.lower_bound(oldest));
   if (oldest <= version_ && !stashes_.contains(version_))
     stashes_[version_] = std::make_shared<Stash>(setting_.params);
   // A custom Function that has saved a parameter reads it from the stash, so the update must not
   // show in the version counter.
-  std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
-  versions.reserve(setting_.params.weights().count());
-  for (int i = 0; i < setting_.params.weights().count(); ++i) {
-    const c10::VariableVersion& counter = version_counter(setting_.params.weights().user_tensor(i));
-    versions.emplace_back(counter, counter.current_version());
-  }
+  const Weights& weights = setting_.params.weights();
+  std::vector<Stamp> stamps(weights.count());
+  for (int i = 0; i < weights.count(); ++i) stamps[i] = {version_counter(weights.user_tensor(i))};
   state.input.update(std::exchange(terms_since_update_, 0));
-  for (auto& [counter, version] : versions) counter.set_version(version);
+  for (Stamp& stamp : stamps) stamp.counter.set_version(stamp.then);
   ++version_;
 }
 
@@ -366,10 +355,8 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
     if (result.loss) add(result.loss->value.to(at::kFloat).sum());
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));
     if (!setting.exposes || is_last(stage)) continue;
-    const int pipeline_rank = shape_.position_of(stage + 1);
-    for (int replica = 0; replica < shape_.replicas[pipeline_rank]; ++replica) {
+    for (int replica = 0; replica < shape_.replicas[shape_.position_of(stage + 1)]; ++replica)
       p2p.send(rank_of(stage + 1, replica), key_of(0, "log", stage), {encode(result.operator_log)});
-    }
     in_flight_[{0, stage}].result.exposed = std::move(result.exposed);
   }
   return total.defined() ? total : at::zeros({});

@@ -139,7 +139,7 @@ class Executor {
   /// Starts a call, and gives the most micro-batches that any pipeline has.
   int64_t open(CallState& state);
   /// Empty, or why a hook on a weight that several stages use cannot be given its gradient.
-  std::string tied_hook_refusal(const StepInput& input) const;
+  std::string tied_hook_refusal(const CallState& state) const;
   /// Ends a call that had forward passes: broadcasts written buffers, and compares stages' inputs.
   void close(CallState& state);
   void run(const std::vector<Program>& programs, CallState& state);
@@ -159,7 +159,7 @@ class Executor {
 
   bool is_last(int stage) const { return stage + 1 == shape_.stages(); }
   int rank_of(int stage, int64_t micro_batch) const;
-  std::string key_of(int64_t micro_batch, const std::string& what = {}, int stage = 0) const;
+  std::string key_of(int64_t micro_batch, const std::string& what, int stage) const;
   StageRun::Setting setting_for(int stage, int64_t micro_batch);
   /// The log of the stages before `stage`, which is not the first.
   OperatorLog receive_log(int stage, int64_t micro_batch, const std::string& what);

@@ -1,6 +1,5 @@
 // The executor's backward passes, and the gradients between stages.
 #include <ATen/ops/full_like.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include "internals/keys.h"
 #include "internals/nodes.h"
@@ -57,19 +56,14 @@ Seeds Executor::receive_gradients(const Action& action, InFlightPass& pass) {
     }
     return header;
   };
-  const GradientHeader header = receive(action.stage + 1);
-  pass.header.count = header.count;
-  for (const auto& [from, to] : header.shortcuts) {
-    if (to == action.stage) {
-      receive(from);
-    } else {
-      pass.header.shortcuts.push_back({from, to});
-    }
+  pass.header = receive(action.stage + 1);
+  pass.header.bases.clear();
+  for (const auto& [from, to] : pass.header.shortcuts) {
+    if (to == action.stage) receive(from);
   }
-  if (std::exchange(pass.awaits_release, false)) {
-    p2p.receive(key_of(action.micro_batch, "release", action.stage),
-                "the last stage's forward pass");
-  }
+  const std::string release_key = key_of(action.micro_batch, "release", action.stage);
+  if (std::exchange(pass.awaits_release, false))
+    p2p.receive(release_key, "the last stage's forward pass");
   pass.result.exposed.clear();
   pass.result.outlets.clear();
   return seeds;
@@ -79,7 +73,7 @@ void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   const Unintercepted plain;
   const at::Device device = setting_.params.device();
   std::map<int, std::pair<GradientHeader, P2PMessage>> by_stage;
-  by_stage[action.stage - 1].first = pass.header;
+  GradientHeader& to_previous = by_stage[action.stage - 1].first = pass.header;
   for (const auto& [base, arrival] : std::exchange(*pass.result.arrivals, {})) {
     if (!arrival.gradient.defined()) continue;
     by_stage[arrival.stage].first.bases.push_back(base);
@@ -87,13 +81,10 @@ void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   }
   // The previous stage's message comes last, as it announces the others.
   for (auto& [stage, load] : by_stage) {
-    auto& shortcuts = by_stage.at(action.stage - 1).first.shortcuts;
-    if (stage + 1 < action.stage) shortcuts.push_back({action.stage, stage});
+    if (stage + 1 < action.stage) to_previous.shortcuts.push_back({action.stage, stage});
     load.second.text = encode(load.first);
-    setting_.mesh.p2p().send(
-        rank_of(stage, action.micro_batch),
-        key_of(action.micro_batch, concat("gradients", action.stage, "/"), stage),
-        std::move(load.second));
+    const auto key = key_of(action.micro_batch, concat("gradients", action.stage, "/"), stage);
+    setting_.mesh.p2p().send(rank_of(stage, action.micro_batch), key, std::move(load.second));
   }
   if (!pass.split_backward) in_flight_.erase({action.micro_batch, action.stage});
 }
