@@ -67,11 +67,8 @@ bool Pass::is_time_to_cut() const {
   int64_t dropped = 0;
   int64_t crossing = 0;
   for (const ValuePtr& value : born_) {
-    if (!value->known_as.expired()) {
-      crossing += value->bytes;
-    } else if (!value->block.expired()) {
-      dropped += value->bytes;
-    }
+    if (!value->known_as.expired()) crossing += value->bytes;
+    if (value->known_as.expired() && !value->block.expired()) dropped += value->bytes;
   }
   return ends_segment(born_.size(), dropped, manager_->account->held().total(), crossing);
 }
@@ -213,9 +210,8 @@ void Pass::file(const std::shared_ptr<Saved>& saved) {
   saved->block = value->block.lock();
   if (!saved->block) value->block = saved->block = std::make_shared<Block>(Block{value});
   // A buffer may be saved by every pass.
-  if (std::has_single_bit(saved->block->saves.size())) {
+  if (std::has_single_bit(saved->block->saves.size()))
     std::erase_if(saved->block->saves, [](const auto& weak) { return weak.expired(); });
-  }
   saved->block->saves.push_back(saved);
   claim(value, saved->tensor, true);
   saved->tensor = meta_like(saved->tensor);

@@ -4,8 +4,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include <list>
-
 #include "activations/activation_layer.h"
 #include "activations/manager.h"
 #include "activations/saved.h"
@@ -159,14 +157,10 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   /// Gives the peak since the last time to the operator that was running, forward or backward.
   void charge_peak() {
     std::vector<Trace::Operator>& operators = profile_.trace.operators;
-    const int64_t peak = meter_.take_peak();
-    if (backward_at_ >= 0) {
-      int64_t& most = operators[backward_at_].backward_peak;
-      most = std::max(most, peak - placeholder_bytes_);
-    } else {
-      int64_t& most = operators.empty() ? early_peak_ : operators.back().forward_peak;
-      most = std::max(most, peak);
-    }
+    int64_t& most = backward_at_ >= 0   ? operators[backward_at_].backward_peak
+                    : operators.empty() ? early_peak_
+                                        : operators.back().forward_peak;
+    most = std::max(most, meter_.take_peak() - placeholder_bytes_);
     placeholder_bytes_ = 0;
     std::erase_if(placeholders_, [&](const Placeholder& each) {
       placeholder_bytes_ += each.storage.expired() ? 0 : each.bytes;
@@ -190,10 +184,8 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   }
 
   void run_forward(Call& call, const Next& next, const Operands& operands) {
-    std::vector<int> parameters;
-    if (const int first = call.first_weight().index_in(&subject_.params); first >= 0)
-      parameters.push_back(first);
-    tracer_.record(call, operands, std::move(parameters), [&] {
+    const int first = call.first_weight().index_in(&subject_.params);
+    tracer_.record(call, operands, first < 0 ? std::vector<int>() : std::vector{first}, [&] {
       const int64_t before = meter_.live();
       synchronize(device_);
       const auto start = Clock::now();
@@ -219,11 +211,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
         (call.first_weight().params == &subject_.params && c10::GradMode::is_enabled());
     {
       const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
-      if (backward_at_ < 0 && started) {
-        run_forward(call, next, operands);
-      } else {
-        next(call);
-      }
+      backward_at_ < 0 && started ? run_forward(call, next, operands) : next(call);
     }
     undo_.after(call, operands);
     charge_peak();
@@ -316,7 +304,8 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   /// The operator whose backward is running; -1 until the loss's backward pass.
   int backward_at_ = -1;
   uint64_t node_ = UINT64_MAX;
-  std::list<Placeholder> placeholders_;
+  std::vector<Placeholder> placeholders_;
+  /// Always 0 until the loss's backward pass.
   int64_t placeholder_bytes_ = 0;
   /// The placeholders of a backward pass inside forward, which the graph that it builds may keep.
   std::vector<c10::Storage> early_placeholders_;

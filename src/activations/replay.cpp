@@ -114,9 +114,7 @@ class Replay {
              " gave a result of another shape when it was recomputed; keep torch.backends as they "
              "were until after backward, or use activations=\"swap\"");
       }
-      if (const auto found = passing_.find(value.get()); found != passing_.end()) {
-        found->second.storage = tensor.storage();
-      }
+      if (passing_.contains(value.get())) passing_[value.get()].storage = tensor.storage();
       if (value->block.expired()) return;
       value->hold(tensor.storage(), &account_);
       value->swap = false;

@@ -36,9 +36,7 @@ double flops_of(const Call& call, ConstArguments arguments) {
       return convolution(true);
     case CostRule::kConvolution: {
       // Backward's last argument says whether the input and the weight want gradients.
-      const auto wanted = [&](size_t i) {
-        return arguments.back().toListRef()[i].toBool() ? 1 : 0;
-      };
+      const auto wanted = [&](size_t i) { return int{arguments.back().toListRef()[i].toBool()}; };
       return (backward ? wanted(0) + wanted(1) : 1) * convolution(arguments[first + 6].toBool());
     }
     case CostRule::kAttention:

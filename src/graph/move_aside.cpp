@@ -9,8 +9,7 @@
 namespace aliquot {
 
 void move_aside(at::Generator generator, const std::string& signature) {
-  const at::Tensor state = generator.get_state();
-  const uint64_t seed = checksum(concat(checksum_of(state), signature));
+  const uint64_t seed = checksum(concat(checksum_of(generator.get_state()), signature));
   if (!generator.device().is_cpu()) return generator.set_offset(seed << 8 >> 4);
   at::mt19937 engine(seed);
   at::mt19937_data_pod data = engine.data();

@@ -4,7 +4,6 @@
 
 #include "internals/keys.h"
 #include "internals/raw_access.h"
-#include "internals/storage.h"
 
 namespace aliquot {
 namespace {
@@ -27,9 +26,8 @@ Operands::Operands(const Call& call) : repeatable(may_be_repeated(call)) {
   const std::optional<at::Generator> generator = call.generator();
   of_the_model = call.first_weight().params != nullptr || generator;
   // Threads share a CPU's generator, so a call must take a copy. Attention has no dropout there.
-  if (generator && generator->device().is_cpu() && !schema.argumentIndexWithName("generator")) {
+  if (generator && generator->device().is_cpu() && !schema.argumentIndexWithName("generator"))
     repeatable = repeatable && schema.name().find("attention") != std::string::npos;
-  }
   for (Operand operand : call.operands()) {
     const at::Tensor& tensor = operand.tensor;
     if (!is_plain(tensor)) {

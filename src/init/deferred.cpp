@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/transformed.h"
 #include "dispatch/layer.h"
 #include "graph/operands.h"
 #include "graph/storage_map.h"
@@ -95,15 +96,13 @@ Tracked* find_tracked(const at::Tensor& tensor) {
   return is_tapeable(tensor) ? deferral().tracked.lookup(tensor) : nullptr;
 }
 
-/// Null unless the tape can still make `tensor`. Forgets a storage written unseen, or that NumPy
-/// has.
+/// Null unless the tape can still make `tensor`. Forgets a storage written unseen or lent to NumPy.
 Tracked* find_unchanged(const at::Tensor& tensor) {
   Tracked* tracked = find_tracked(tensor);
   if (tracked == nullptr || tracked->deferred) return tracked;
   const c10::Storage& storage = tensor.storage();
-  if (!find_tag(tensor) && storage.resizable() && contents_hash(storage) == tracked->hash) {
+  if (!find_tag(tensor) && storage.resizable() && contents_hash(storage) == tracked->hash)
     return tracked;
-  }
   forget_deferred(storage);
   return nullptr;
 }
@@ -164,9 +163,8 @@ class DeferredCall {
     if (std::ranges::count(uses_, Usage::kView, &Operand::usage) > 0) return false;
     for (const Operand& use : uses_) {
       // C++ has no hook for a new parameter, but its initialisation gives it away.
-      if (building > 0 && writes(use) && use.tensor.requires_grad() && use.tensor.is_leaf()) {
+      if (building > 0 && writes(use) && use.tensor.requires_grad() && use.tensor.is_leaf())
         defer(use.tensor);
-      }
     }
     const auto deferred = [](const Operand& use) { return is_deferred(use.tensor); };
     const bool any_deferred = std::ranges::any_of(uses_, deferred);
@@ -269,21 +267,17 @@ class DeferredCall {
   }
 
   void run(bool writes_deferred, const Next& next) {
-    std::vector<WeakStorage> materialized;
-    for (const Operand& use : uses_) {
-      if (is_deferred(use.tensor))
-        materialized.push_back(use.tensor.storage().getWeakStorageImpl());
-    }
-    if (!materialized.empty()) drop_materialized(materialized);
+    std::vector<Operand> deferred = uses_;
+    std::erase_if(deferred, [](const Operand& use) { return !is_deferred(use.tensor); });
+    const auto weak = [](const Operand& use) { return use.tensor.storage().getWeakStorageImpl(); };
+    if (!deferred.empty()) drop_materialized(transformed(deferred, weak));
     const auto lock_again = c10::make_scope_exit([&] {
-      for (const Operand& use : uses_) {
+      for (const Operand& use : deferred) {
         if (is_deferred(use.tensor)) lock_storage(use.tensor.storage(), kNoMemory);
       }
     });
-    for (const Operand& use : uses_) {
-      if (is_deferred(use.tensor))
-        materialize_storage(*find_tracked(use.tensor), use.tensor.storage());
-    }
+    for (const Operand& use : deferred)
+      materialize_storage(*find_tracked(use.tensor), use.tensor.storage());
     deferral().tape.catch_up(call_.generator());
 
     const bool uninitialized =
@@ -299,11 +293,8 @@ class DeferredCall {
 
     for (const Operand& use : uses_) {
       Tracked* tracked = writes(use) ? find_tracked(use.tensor) : nullptr;
-      if (tracked == nullptr) continue;
-      if (!step) {
-        forget_deferred(use.tensor.storage());
-        continue;
-      }
+      if (tracked != nullptr && !step) forget_deferred(use.tensor.storage());
+      if (tracked == nullptr || !step) continue;
       tracked->version.step = *step;
       if (!tracked->deferred) tracked->hash = contents_hash(use.tensor.storage());
     }
