@@ -45,7 +45,7 @@ void Pass::follow_raw_accesses() {
 }
 
 SavedHooks Pass::hooks() {
-  const auto saved = std::make_shared<Saved>(Saved{shared_from_this()});
+  auto saved = std::make_shared<Saved>(Saved{shared_from_this()});
   return saved_hooks([saved](const at::Tensor& tensor) { saved->pass->pack(saved, tensor); },
                      [saved] { return saved->pass->unpack(*saved); });
 }
@@ -67,8 +67,11 @@ bool Pass::is_time_to_cut() const {
   int64_t dropped = 0;
   int64_t crossing = 0;
   for (const ValuePtr& value : born_) {
-    if (!value->known_as.expired()) crossing += value->bytes;
-    if (value->known_as.expired() && !value->block.expired()) dropped += value->bytes;
+    if (!value->known_as.expired()) {
+      crossing += value->bytes;
+    } else if (!value->block.expired()) {
+      dropped += value->bytes;
+    }
   }
   return ends_segment(born_.size(), dropped, manager_->account->held().total(), crossing);
 }
