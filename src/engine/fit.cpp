@@ -77,8 +77,8 @@ PassProfile measure_example(Executor& executor, const ModelSpec& model, const Ex
   const auto private_bytes = [&] {
     const Footprint held = store.ledger()->held();
     if (!shards.setting().shared_memory) return held.total();
-    const bool shared =
-        store.policy().weights == Placement::kSharded && !store.is_offloaded(StateKind::kWeights);
+    const bool shared = store.policy().weights == Placement::kSharded && !store.policy().served &&
+                        !store.is_offloaded(StateKind::kWeights);
     return held.total() - shards.setting().transport_bytes - (shared ? held[Kind::kWeights] : 0);
   };
   PassProfile profile;
@@ -170,7 +170,11 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
   const RankSetting setting{!blueprint.device.is_cpu(), true};
   // The nearest of those that take the least.
   return std::ranges::min(candidate_locations(blueprint), {}, [&](Locations locations) {
-    const Policy policy{given.weights, given.gradients, given.optimizer, locations};
+    const Policy policy{.weights = given.weights,
+                        .gradients = given.gradients,
+                        .optimizer = given.optimizer,
+                        .locations = locations,
+                        .served = given.served};
     return predict_step(layout, policy, 0, blueprint.moments, setting).device.total();
   });
 }

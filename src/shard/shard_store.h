@@ -118,7 +118,7 @@ class ShardStore {
   Lease lease_masters(const Piece& piece, Access access,
                       std::optional<at::Device> where = std::nullopt) const;
   /// How far `stream_leases` may prefetch, and leave as much staging memory for write-backs.
-  int64_t bytes_ahead() const { return staging_.capacity() * 2 / 5; }
+  int64_t bytes_ahead() const { return cpu_staging_.capacity() * 2 / 5; }
   /// Waits for what leases are writing back, and throws if that failed.
   void finish_writes();
 
@@ -173,7 +173,7 @@ class ShardStore {
   mutable Tiers tiers_;
   std::vector<std::array<Slot, static_cast<size_t>(StateKind::kLargestMoment) + 1>> slots_;
   mutable Staging staging_;
-  /// For an accelerator whose update runs on the CPU.
+  /// For an accelerator whose update runs on the CPU. It has one thread's capacity.
   mutable Staging cpu_staging_;
 };
 

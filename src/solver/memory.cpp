@@ -87,6 +87,9 @@ Footprint predict_state(const StateShare& share, const Policy& policy, int momen
         (share.element_bytes + (passes > 1 ? low_bits_bytes(share.format) : 0));
   }
   if (policy.separate_sums) bytes[Kind::kGradients] += share.shard * share.element_bytes;
+  // A server adds up the ranks' pushes as they arrive.
+  if (policy.served && share.shard < share.whole)
+    bytes[Kind::kGradients] += share.shard * low_bits_bytes(share.format);
   bytes[Kind::kMaster] = held(policy.optimizer) * low_bits_bytes(share.format);
   const int64_t width =
       policy.byte_moments ? 1 : std::max<int64_t>(share.element_bytes, sizeof(float));
@@ -233,7 +236,8 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
   } else if (fetched) {
     buffers += predict_pool(layout);
   }
-  if (at.farthest() != Location::kDevice) buffers += staging_bytes(layout);
+  if (at.farthest() != Location::kDevice)
+    buffers += staging_bytes(layout) * staging_threads(policy);
   if (at.farthest() == Location::kDisk) on_cpu += SwapFile::kMemoryBytes;
   const bool update_on_cpu = setting.accelerator && at.optimizer != Location::kDevice;
   if (update_on_cpu && at != Locations{Location::kHost, Location::kHost, Location::kHost}) {

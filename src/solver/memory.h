@@ -59,8 +59,12 @@ int64_t largest_slice_bytes(const Layout& layout, int rank);
 /// How many elements of a parameter the update takes at a time. The same in every tier.
 int64_t update_elements(const Layout& layout);
 
-/// The size of the buffer through which offloaded state is leased.
+/// The size of the buffer through which offloaded state is leased, for one thread at a time.
 int64_t staging_bytes(const Layout& layout);
+/// How many threads lease at once: a server's worker does while the training thread runs backward.
+inline int staging_threads(const Policy& policy) {
+  return policy.served ? 2 : 1;
+}
 
 /// Pieces that a hierarchical collective's proxy lays end to end start at multiples of this, so
 /// that any dtype may view them.

@@ -1,13 +1,25 @@
 """`staleness`: a parameter server."""
 
+import dataclasses
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from reference import Scenario, adamw, assert_identical, assert_same_on_all_ranks, rank, size
+from reference import (
+    Scenario,
+    Turn,
+    adamw,
+    assert_identical,
+    assert_same_on_all_ranks,
+    rank,
+    regression,
+    sgd,
+    size,
+)
 from saved import Run
 from staged import Staged
+from test_budget import TEXT, next_word, prepare_at_the_smallest, words
 from test_memory import STATE, count, stack
 from test_optimizers import lamb_is_exact
 from test_two_levels import MIXED, PROGRAMS
@@ -146,6 +158,30 @@ def test_offloading_loses_no_update_while_ranks_drift(offload, tmp_path):
     assert_identical(resumed.weights(), first.weights())
     expected = Run().load(tmp_path / "run").train(5).weights()
     torch.testing.assert_close(resumed.train(5).weights(), expected)
+
+
+@pytest.mark.ranks(3, ALIQUOT_HOST_TIER="delayed")
+def test_the_prediction_holds_while_backward_and_the_server_both_offload():
+    scenario = stack(1000, 2, steps=3)
+    scenario.passes = lambda rank, step: 2 + (rank + step) % 3
+    options = {"precision": "bf16", "offload": "host", "unit_bytes": "1MiB"}
+    model, _ = scenario.sharded(staleness=2, **options)
+    aliquot.full_state_dict(model)
+    stats = aliquot.stats(model)
+    assert stats.peak_bytes <= stats.predicted_peak_bytes
+
+
+@pytest.mark.ranks(2)
+def test_a_tight_budget_changes_no_weight(tmp_path):
+    options = {"precision": "bf16", "unit_bytes": 16384, "offload_dir": tmp_path}
+    example = (next_word, words(Turn(0, 9)))
+    text = dataclasses.replace(TEXT, optimizer=sgd)
+    expected = aliquot.full_state_dict(text.sharded(staleness=0, **options)[0])
+    model, optimizer = prepare_at_the_smallest(text, example, staleness=0, **options)
+    assert "all are kept" not in aliquot.stats(model).plan
+    text.run(model, optimizer, [rank()], None)
+    torch.testing.assert_close(aliquot.full_state_dict(model), expected, atol=1e-3, rtol=0)
+    Scenario().check(staleness=0, memory="1GiB", example=(regression, Turn(0, 0)))
 
 
 @pytest.mark.ranks(2)

@@ -144,9 +144,9 @@ def test_memory_is_predicted(options):
     model, _ = stack(101, 8).sharded(precision="bf16", **options)
     aliquot.full_state_dict(model)
     stats = aliquot.stats(model)
-    if "staleness" not in options:  # whose sums widen as they arrive
+    if "staleness" not in options:  # whose sums widen only if pushes arrive apart
         assert [held(model)[kind] for kind in STATE] == [stats.predicted[kind] for kind in STATE]
-        assert stats.peak_bytes <= stats.predicted_peak_bytes
+    assert stats.peak_bytes <= stats.predicted_peak_bytes
     assert stats.peak_bytes == pytest.approx(stats.predicted_peak_bytes, rel=0.15)
     assert stats.hosts == 3
     assert stats.transport == ("c10d" if rank() == 2 else "shared memory and c10d")
