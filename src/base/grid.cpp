@@ -73,6 +73,14 @@ std::vector<int> Grid::tensor_group(int rank) const {
   return ranks;
 }
 
+std::vector<int> Grid::step_group(int rank) const {
+  std::vector<int> ranks;
+  for (int other = 0; other < size(); ++other) {
+    if (!local_sgd || shard_groups[other] == shard_groups[rank]) ranks.push_back(other);
+  }
+  return ranks;
+}
+
 std::vector<int> Grid::leaders(int pipeline_rank, int tensor_rank) const {
   std::vector<int> found;
   std::set<int> seen;
@@ -102,21 +110,29 @@ void Grid::order_by_host(const Hosts& hosts) {
   std::ranges::sort(groups, {}, [&](const std::vector<int>& group) {
     return std::pair(hosts.of(group.front()), group.front());
   });
-  index_by_rank.resize(size());
+  std::vector<int> indices(size());
+  std::iota(indices.begin(), indices.end(), 0);
+  if (local_sgd)
+    std::ranges::stable_sort(indices, {}, [&](int index) { return place(index).data; });
+  index_by_rank = rank_by_index = indices;
+  auto index = indices.begin();
   for (const std::vector<int>& group : groups) {
     for (const int rank : group) {
-      index_by_rank[rank] = static_cast<int>(rank_by_index.size());
-      rank_by_index.push_back(rank);
+      index_by_rank[rank] = *index;
+      rank_by_index[*index++] = rank;
     }
   }
 }
 
 void Grid::divide_by(const Hosts& hosts) {
-  assign_shard_groups(*this, [&](int rank, int) { return hosts.of(rank); });
+  assign_shard_groups(*this, [&](int first, int) {
+    return hosts.of(local_sgd ? rank({.data = place(first).data}) : first);
+  });
 }
 
 void Grid::divide_by(int most) {
-  assign_shard_groups(*this, [&](int, int index) { return index / most; });
+  assign_shard_groups(
+      *this, [&](int first, int index) { return (local_sgd ? place(first).data : index) / most; });
 }
 
 }  // namespace aliquot

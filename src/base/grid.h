@@ -33,7 +33,8 @@ struct Grid {
   /// Each rank's HSDP shard group. A shard group has a full copy of its pipeline rank's state, and
   /// shards it among its own ranks. Empty without hybrid sharding.
   std::vector<int> shard_groups = {};
-  /// Local SGD: the shard groups step on their own, and differ until they are averaged.
+  /// Local SGD: a shard group is of whole pipelines, and the ranks that have its number step on
+  /// their own until they are averaged.
   bool local_sgd = false;
 
   auto fields() {
@@ -48,12 +49,15 @@ struct Grid {
   /// The ranks that hold the same parameters as `rank` and shard them with it; in order.
   std::vector<int> data_group(int rank) const;
   std::vector<int> tensor_group(int rank) const;
+  /// The ranks that hold one version of the model: all, but under local SGD. In order.
+  std::vector<int> step_group(int rank) const;
   /// The size of the replicate group: the data-parallel ranks of all shard groups together.
   int data_ranks(int pipeline_rank) const { return data * replicas[pipeline_rank]; }
   /// The first rank of each shard group.
   std::vector<int> leaders(int pipeline_rank, int tensor_rank) const;
 
   /// Orders the ranks so that mesh neighbours share a host, and tensor groups do wherever they can.
+  /// Under local SGD, the ranks of a pipeline are neighbours.
   void order_by_host(const Hosts& hosts);
   /// After `order_by_host`: makes a shard group of each host, or of `most` data-parallel ranks.
   void divide_by(const Hosts& hosts);

@@ -40,18 +40,23 @@ Mesh::Mesh(const Job& job, const Communicator& world, Grid grid, at::Device devi
     : grid_(std::move(grid)),
       world_(world),
       data_(world),
-      tensor_communicator_(world),
+      step_(world),
       device_(device),
       may_share_(may_share && device.is_cpu()),
       store_(fresh_prefix_store(job.store)) {
   if (is_flat()) return;
-  const std::vector<int> data_ranks = grid_.data_group(world.rank());
-  const std::vector<int> tensor_ranks = grid_.tensor_group(world.rank());
   const auto worker = device.is_cpu() ? Sequencer::Worker::kOwn : Sequencer::Worker::kJobs;
-  data_.group = &world.group->child(store_, data_ranks, worker, world.timeout);
-  if (grid_.tensor > 1) {
-    tensor_communicator_.group = &world.group->child(store_, tensor_ranks, worker, world.timeout);
-  }
+  const auto child = [&](const std::vector<int>& ranks) {
+    Communicator made = world;
+    made.group = &world.group->child(store_, ranks, worker, world.timeout);
+    if (made.group != world.group &&
+        std::ranges::count(children_, made.group, &Communicator::group) == 0)
+      children_.push_back(made);
+    return made;
+  };
+  data_ = child(grid_.data_group(world.rank()));
+  const Communicator tensor = grid_.tensor > 1 ? child(grid_.tensor_group(world.rank())) : world;
+  step_ = child(grid_.step_group(world.rank()));
 
   const auto chunked_transport_of = [&](const Communicator& communicator) {
     return chunked_transports_.emplace_back(
@@ -61,12 +66,13 @@ Mesh::Mesh(const Job& job, const Communicator& world, Grid grid, at::Device devi
   world_collectives_ = make_tensor_group(world_, across_job);
   // The model's own service number is taken by the world's tensor collectives.
   p2p_ = make_p2p({world.group, -world.model, world.timeout}, across_job);
-  if (grid_.tensor > 1) {
-    tensor_ =
-        tensor_communicator_.group == world.group
-            ? world_collectives_
-            : make_tensor_group(tensor_communicator_, chunked_transport_of(tensor_communicator_));
-  }
+  const auto collectives_of = [&](const Communicator& communicator) {
+    if (communicator.group == world.group) return world_collectives_;
+    return make_tensor_group(communicator, chunked_transport_of(communicator));
+  };
+  if (grid_.tensor > 1) tensor_ = collectives_of(tensor);
+  if (splits_model())
+    step_collectives_ = tensor_ && step_.group == tensor.group ? tensor_ : collectives_of(step_);
   barrier("prepare()");
 }
 
@@ -111,21 +117,21 @@ int64_t Mesh::set_hosts(const Communicator& communicator, Transport& transport, 
   return attempt.memory ? bytes / count : 0;
 }
 
-Subgroup Mesh::job() const {
-  const auto gather = [this](const std::string& call, const std::string& text) {
+Subgroup Mesh::with_children(const Communicator& parent) const {
+  const auto gather = [this, &parent](const std::string& call, const std::string& text) {
     // A rank's peers in the child groups must know that it has no more work for them.
     std::vector<std::pair<const Communicator*, Sequencer::WorkHandle>> fences;
-    for (const Communicator* child : {&data_, &tensor_communicator_}) {
-      if (child->group == world_.group) continue;
-      fences.emplace_back(
-          child, child->sequencer().enqueue({RequestKind::kSyncPoint, child->model, call}));
+    for (const Communicator& child : children_) {
+      if (child.group == parent.group) continue;
+      fences.emplace_back(&child,
+                          child.sequencer().enqueue({RequestKind::kSyncPoint, child.model, call}));
     }
-    std::vector<std::string> texts = world_.all_gather_object(call, text);
+    std::vector<std::string> texts = parent.all_gather_object(call, text);
     for (const auto& [child, handle] : fences) child->wait(handle, "the other ranks in " + call);
     if (p2p_) p2p_->flush(call);
     return texts;
   };
-  return {world_.job_ranks(), world_.rank(), gather};
+  return {parent.job_ranks(), world_.rank(), gather};
 }
 
 // The shard group goes first: a rank that waited for the other shard groups while its own waited

@@ -3,7 +3,8 @@
 // one pipeline rank and one tensor rank hold the same parameters: they are a *replicate group*.
 // ZeRO shards state within a *shard group*. That is the whole replicate group, unless HSDP
 // (`shard_within`) or local SGD divides it into several, each with a replica of the state. A shard
-// group is known by its *leader*, the lowest of its job ranks.
+// group is known by its *leader*, the lowest of its job ranks. A *step group* has the ranks that
+// hold one version of the whole model: the job, unless local SGD divides that into several.
 #pragma once
 
 #include "base/grid.h"
@@ -97,6 +98,8 @@ class Mesh {
   P2P& p2p() const { return *p2p_; }
   /// Tensor collectives over the whole job. A flat mesh has none.
   TensorGroup& world_collectives() const { return *world_collectives_; }
+  /// Tensor collectives over the step group, for a mesh that splits the model.
+  TensorGroup& step_collectives() const { return *step_collectives_; }
 
   /// Collective over the whole job. Gives every rank's `value`. Unlike a sync point of `world`, it
   /// lets the child groups' work go on without this rank, and waits for that work.
@@ -111,7 +114,9 @@ class Mesh {
                                                  const std::string& text) const;
 
   /// All ranks, with the sync points of `all_gather_object`. It must not outlive the mesh.
-  Subgroup job() const;
+  Subgroup job() const { return with_children(world_); }
+  /// This rank's step group, whose sync points are like the job's. It must not outlive the mesh.
+  Subgroup step_group() const { return with_children(step_); }
   /// All ranks that have this pipeline rank. It must not outlive the mesh.
   Subgroup stage_group() const;
   /// This rank's replicate group. It must not outlive the mesh.
@@ -130,13 +135,17 @@ class Mesh {
   Usage usage() const;
 
  private:
+  Subgroup with_children(const Communicator& parent) const;
+
   Grid grid_;
   Communicator world_;
   Communicator data_;
-  /// `world_` if there is no tensor axis.
-  Communicator tensor_communicator_;
+  Communicator step_;
+  /// Each group once that has this rank and is smaller than the job.
+  std::vector<Communicator> children_;
   std::shared_ptr<TensorGroup> tensor_;
   std::shared_ptr<TensorGroup> world_collectives_;
+  std::shared_ptr<TensorGroup> step_collectives_;
   std::shared_ptr<P2P> p2p_;
   std::vector<std::shared_ptr<ChunkedTransport>> chunked_transports_;
   at::Device device_;

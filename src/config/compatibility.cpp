@@ -164,8 +164,6 @@ std::vector<CompatibilityRule> declare_rules() {
        "the stages step at different times, and one parameter's update may need another's",
        R"(use one of torch's optimizers, or schedule="1f1b")"},
 
-      {local_sgd, kExcludes, {pipeline, tensor},
-       "a local step involves one group of data-parallel ranks, which must hold the whole model"},
       {local_sgd, kExcludes, {served}, "each takes the step in its own way"},
 
       {served, kExcludes, {stage_below_3},

@@ -95,18 +95,19 @@ std::string describe_splits(const Blueprint& blueprint, const std::vector<Split>
 void place_on_hosts(Grid& grid, const Hosts& hosts, const Config& config) {
   using Span = config::ShardGroup::Span;
   const auto [span, size] = config.shard_group;
+  grid.local_sgd = config.steps<config::LocalSgd>();
   grid.order_by_host(hosts);
   if (span == Span::kHost) grid.divide_by(hosts);
   if (span == Span::kRanks) {
     for (int pipeline_rank = 0; pipeline_rank < grid.pipeline_ranks(); ++pipeline_rank) {
-      if (grid.data_ranks(pipeline_rank) % size == 0) continue;
-      fail<OptionError>("shard_within=", size, " does not divide the ",
-                        grid.data_ranks(pipeline_rank),
+      const int ranks = grid.local_sgd ? grid.data : grid.data_ranks(pipeline_rank);
+      if (ranks % size == 0) continue;
+      fail<OptionError>("shard_within=", size, " does not divide the ", ranks,
                         " data-parallel ranks; use a number that does, or \"host\"");
     }
     grid.divide_by(size);
   }
-  grid.local_sgd = config.steps<config::LocalSgd>() && !grid.shard_groups.empty();
+  grid.local_sgd = grid.local_sgd && !grid.shard_groups.empty();
 }
 
 Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts& hosts) {
@@ -202,7 +203,8 @@ CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>
   // About how many data-parallel ranks will shard one copy of the state, once they are placed.
   using Span = config::ShardGroup::Span;
   const auto [span, size] = config.shard_group;
-  const int group = span == Span::kRanks ? size : hosts.largest() / grid.tensor;
+  const int width = config.steps<config::LocalSgd>() ? hosts.ranks() / grid.data : grid.tensor;
+  const int group = span == Span::kRanks ? size : hosts.largest() / width;
   const int64_t owners = span == Span::kJob ? grid.data : std::clamp(group, 1, grid.data);
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const ParameterSpec& spec = blueprint.specs[i];

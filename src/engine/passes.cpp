@@ -85,7 +85,7 @@ double Passes::eval_step(const StepInput& input) {
   intercept_this_thread();
   const at::NoGradGuard no_grad;
   const std::string call = "aliquot.eval_step()";
-  return mean_of(all_reduce_tally(model_, executor_.evaluate(input, call), call));
+  return mean_of(all_reduce_losses(model_, executor_.evaluate(input, call), call));
 }
 
 void Passes::drain(const std::function<void()>& step, const std::string& call) {

@@ -113,13 +113,14 @@ void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool 
   });
 }
 
-void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers,
-                              const std::string& call) {
+void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const std::string& call,
+                              bool in_step_group) {
   const Mesh& mesh = shards.mesh();
-  if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, true);
-  const bool source = mesh.world().rank() == 0;
-  copy_buffers(buffers, shards.store().device(), source, [&](const at::Tensor& packed) {
-    return mesh.world_collectives().all_gather(source ? packed : packed.narrow(0, 0, 0), call)[0];
+  const bool all = !in_step_group || !mesh.grid().local_sgd;
+  if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, all);
+  TensorGroup& group = all ? mesh.world_collectives() : mesh.step_collectives();
+  copy_buffers(buffers, shards.store().device(), group.rank() == 0, [&](const at::Tensor& packed) {
+    return group.all_gather(group.rank() == 0 ? packed : packed.narrow(0, 0, 0), call)[0];
   });
 }
 

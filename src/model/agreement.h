@@ -33,7 +33,9 @@ void run_collectively(Shards& shards, const std::string& call, const std::functi
 /// Collective over a shard group, after its ranks have agreed on `describe_buffers`. All take its
 /// first rank's buffers. With `all_replicas`, all HSDP shard groups take the first group's.
 void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool all_replicas);
-/// Collective over the job, after the ranks have agreed on `describe_buffers`.
-void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const std::string& call);
+/// Collective over the job, after the ranks have agreed on `describe_buffers`. With `in_step_group`
+/// it is over the step group, whose ranks take its first rank's.
+void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const std::string& call,
+                              bool in_step_group = false);
 
 }  // namespace aliquot

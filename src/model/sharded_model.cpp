@@ -147,13 +147,14 @@ at::Tensor ShardedModel::full_tensor(int parameter, const std::function<at::Tens
   const at::Tensor& meta = weights().user_meta(parameter);
   if (!mesh_->splits_model()) return weights().unflatten(parameter, local());
   const LocalShard& shard = shards().local_shard(parameter);
-  const bool source = shard.first && shards().communicator().rank() == 0;
-  const std::vector<at::Tensor> all = mesh_->world_collectives().all_gather(
-      source ? local() : at::empty({0}, meta.options()), call);
-  if (shard.split.is_whole()) {
-    return all[shard.sources.front()].as_strided(meta.sizes(), meta.strides());
-  }
-  return shard.join(c10::fmap(shard.sources, [&](int holder) { return all[holder]; }));
+  const bool source = shard.counted && shards().communicator().rank() == 0;
+  const std::vector<at::Tensor> all =
+      mesh_->step_collectives().all_gather(source ? local() : at::empty({0}, meta.options()), call);
+  const Subgroup group = mesh_->step_group();
+  const auto parts =
+      c10::fmap(shard.sources, [&](int holder) { return all[group.place_of(holder)]; });
+  if (shard.split.is_whole()) return parts.front().as_strided(meta.sizes(), meta.strides());
+  return shard.join(parts);
 }
 
 at::Tensor ShardedModel::full_weights(int parameter, const std::string& call) const {

@@ -94,7 +94,8 @@ class ShardedModel {
   void publish_weights(const std::vector<int>& parameters, const std::string& call) const;
 
   /// A tensor of the parameter's full shape, from the flat local shards that `local` gives on the
-  /// ranks where it is called. If the mesh splits the model it is collective, after a sync point.
+  /// ranks where it is called. If the mesh splits the model it is collective over the step group,
+  /// after a sync point.
   at::Tensor full_tensor(int parameter, const std::function<at::Tensor()>& local,
                          const std::string& call) const;
   /// The master weights, as `full_tensor` gives them.

@@ -70,6 +70,7 @@ void Averaging::average_moments(const std::string& call) {
   const auto all = shards_.world_all_gather_object(call, optimizer_.progress());
   std::map<StateKind, std::set<int>> by_moment;
   for (int parameter = 0; parameter < std::ssize(optimizer_.progress()); ++parameter) {
+    if (!shards_.local_shard(parameter).held) continue;
     FusedOptimizer::Progress most;
     for (const auto& of_rank : all) {
       most = {std::max(most.step, of_rank[parameter].step),

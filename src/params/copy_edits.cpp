@@ -9,13 +9,14 @@ struct CopyEdit {
   bool only_rows = true;
 };
 
-/// Whether every rank that holds the parameter wrote the same as the others with its elements.
-bool is_alike_everywhere(const Grid& grid, const LocalShard& local_shard, const CopyEdit& edit) {
+/// Whether all of `ranks` that hold the parameter wrote the same as the others with its elements.
+bool is_alike_everywhere(const Grid& grid, const std::vector<int>& ranks,
+                         const LocalShard& local_shard, const CopyEdit& edit) {
   std::set<int> pipeline_ranks;
   for (const int leader : local_shard.replica_leaders)
     pipeline_ranks.insert(grid.place(leader).pipeline_rank);
   std::map<int, uint64_t> by_part;
-  for (int rank = 0; rank < grid.size(); ++rank) {
+  for (const int rank : ranks) {
     const Grid::Place place = grid.place(rank);
     if (!pipeline_ranks.contains(place.pipeline_rank)) continue;
     const auto found = edit.hashes.find(rank);
@@ -26,18 +27,17 @@ bool is_alike_everywhere(const Grid& grid, const LocalShard& local_shard, const 
   return true;
 }
 
-/// Under local SGD, shard groups may each make an edit in their own way.
-bool is_made_in_every_shard_group(const Grid& grid, const Subgroup& subgroup,
-                                  const CopyEdit& edit) {
+/// Under local SGD, step groups may each make an edit in their own way.
+bool is_made_in_every_step_group(const Grid& grid, const Subgroup& subgroup, const CopyEdit& edit) {
   std::set<int> lacking;
   for (const int rank : subgroup.ranks()) lacking.insert(grid.shard_groups[rank]);
   for (const auto& [rank, hash] : edit.hashes) lacking.erase(grid.shard_groups[rank]);
   return lacking.empty();
 }
 
-/// Gives the value of the first group that edited it, to the ranks of the other groups.
+/// Gives the value of the first of the `leaders`' groups that edited it, to the others' ranks.
 at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const CopyEdit& edit,
-                        bool trained, std::string& objection) {
+                        const std::vector<int>& leaders, bool trained, std::string& objection) {
   const Mesh& mesh = shards.mesh();
   const LocalShard& local_shard = shards.local_shard(parameter);
   const std::string& name = weights.name(parameter);
@@ -46,15 +46,14 @@ at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const C
   std::map<int, int> editors;
   for (const auto& [rank, hash] : edit.hashes) {
     const int leader = mesh.grid().data_group(rank).front();
-    if (std::ranges::count(local_shard.replica_leaders, leader) > 0)
-      editors.try_emplace(leader, rank);
+    if (std::ranges::count(leaders, leader) > 0) editors.try_emplace(leader, rank);
   }
   if (!local_shard.held || editors.empty()) return {};
   const auto [source, editor] = *editors.begin();
   const int own_leader = mesh.data().job_ranks().front();
   if (me == source) {
     const at::Tensor value = exact_weights(shards, weights, parameter);
-    for (const int leader : local_shard.replica_leaders) {
+    for (const int leader : leaders) {
       if (leader == source) continue;
       for (const int rank : mesh.grid().data_group(leader)) {
         mesh.p2p().send(rank, key, {{}, {value}});
@@ -91,12 +90,14 @@ void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
   for (const auto& [parameter, edit] : edits) {
     const LocalShard& local_shard = shards.local_shard(parameter);
     const Grid& grid = shards.mesh().grid();
-    if (local_shard.replica_leaders.size() < 2 || is_alike_everywhere(grid, local_shard, edit) ||
-        (grid.local_sgd && is_made_in_every_shard_group(grid, subgroup, edit))) {
+    const bool apart = grid.local_sgd && is_made_in_every_step_group(grid, subgroup, edit);
+    const std::vector<int>& leaders =
+        apart ? local_shard.step_leaders : local_shard.replica_leaders;
+    if (leaders.size() < 2 || is_alike_everywhere(grid, subgroup.ranks(), local_shard, edit))
       continue;
-    }
     std::string objection;
-    const at::Tensor value = pass_on_edit(shards, weights, parameter, edit, trained, objection);
+    const at::Tensor value =
+        pass_on_edit(shards, weights, parameter, edit, leaders, trained, objection);
     for (const std::string& each : shards.all_gather_object(subgroup, call, objection)) {
       if (!each.empty()) fail(each);
     }

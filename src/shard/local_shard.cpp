@@ -63,9 +63,9 @@ std::vector<LocalShard> local_shards_at(const Arrangement& arrangement,
       for (const int leader : leaders[pipeline_rank]) {
         const bool replica = whole || grid.place(leader).tensor == own.tensor;
         if (replica) shard.replica_leaders.push_back(leader);
-        if (std::ssize(shard.sources) < (whole ? 1 : grid.tensor)) shard.sources.push_back(leader);
         if (grid.local_sgd && grid.shard_groups[leader] != grid.shard_groups[rank]) continue;
         if (replica) shard.step_leaders.push_back(leader);
+        if (std::ssize(shard.sources) < (whole ? 1 : grid.tensor)) shard.sources.push_back(leader);
       }
     }
     shard.first = shard.replica_leaders.front() == own_leader;

@@ -19,11 +19,11 @@ struct LocalShard {
   int tensor_rank = 0;
   /// The groups that hold the same elements as this one does, or would on their pipeline ranks.
   std::vector<int> replica_leaders = {};
-  /// The `replica_leaders` that this group all-reduces gradients with: all, but under local SGD.
+  /// The `replica_leaders` in this rank's step group, with which it all-reduces gradients.
   std::vector<int> step_leaders = {};
-  /// The groups that are `first`: one, or one for each tensor rank.
+  /// The first groups of the step group that hold it: one, or one for each tensor rank.
   std::vector<int> sources = {};
-  /// Whether this group is the first of `step_leaders`, and so counts it in a gradient norm.
+  /// Whether this group is one of the `sources`, and so counts it in a gradient norm.
   bool counted = true;
 
   bool is_whole() const { return held && split.is_whole(); }

@@ -50,10 +50,12 @@ void ReplicaGradients::read(const Replicas::Run& run, const Stored& total, const
     return;
   }
   const bool averaged = shards_.local_shard(run.parameter).split.is_whole();
-  const double divisor = total.factor * (averaged ? shards_.mesh().grid().tensor : 1);
+  const Grid& grid = shards_.mesh().grid();
+  const double divisor = total.factor * (averaged ? grid.tensor : 1);
+  const double share = grid.local_sgd ? 1 : replicas_.share();
   const bool wide = state.state == Reducer::State::kWidened;
   Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kRead);
-  sum({term}, {{lease.values(), state.factor * replicas_.share() / divisor}});
+  sum({term}, {{lease.values(), state.factor * share / divisor}});
 }
 
 void ReplicaGradients::measure_drift(const std::vector<int>& ranks,

@@ -46,8 +46,7 @@ at::Tensor FullView::full_grad(const std::string& name) {
       policy_.reduce_gradients(call, {concat("the parameter is '", model_.name(index), "'")});
   const std::vector<bool> has =
       model_.shards().all_gather_object(ranks, call, model_.shards().reducer().has(index));
-  if (!has[model_.mesh()->splits_model() ? model_.shards().local_shard(index).sources.front() : 0])
-    return {};
+  if (!has[ranks.place_of(model_.shards().local_shard(index).sources.front())]) return {};
   at::Tensor whole = model_.full_tensor(
       index, [&] { return local_gradient(model_, index); }, call);
   model_.shards().barrier(ranks, call);
@@ -112,9 +111,10 @@ FusedOptimizer::State FullView::read_optimizer_state(const at::Tensor& parameter
   if (policy_.updates_in_background()) model_.shards().barrier(call);
   FusedOptimizer::Progress progress = optimizer_.fused->progress(index);
   if (model_.mesh()->splits_model()) {
-    progress = model_.shards().world_all_gather_object(
-        concat(call, " for '", model_.name(index), "'"),
-        progress)[model_.shards().local_shard(index).sources.front()];
+    const Subgroup group = model_.mesh()->step_group();
+    const auto all = model_.shards().all_gather_object(
+        group, concat(call, " for '", model_.name(index), "'"), progress);
+    progress = all[group.place_of(model_.shards().local_shard(index).sources.front())];
   }
   FusedOptimizer::State state{progress.step};
   state.moments.reserve(progress.moments);

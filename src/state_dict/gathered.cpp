@@ -25,8 +25,8 @@ uint64_t hash_as_kept(const Weights& weights, int parameter, const at::Tensor& w
   return hash_of(flat_in_order(whole, memory_order(weights.user_meta(parameter))));
 }
 
-/// Collective over the job. Turns the changes that any rank made to its non-local parameters into
-/// write buffers at the ranks that hold them.
+/// Collective over the step group. Turns the changes that any rank made to its non-local parameters
+/// into write buffers at the ranks that hold them.
 void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::Tensor> changed) {
   for (const EditReport& report : report_edits(weights)) {
     if (weights.is_non_local(report.parameter)) continue;
@@ -44,9 +44,10 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
     bool from_holder = false;
   };
   std::map<int, Versions> edited;
-  const auto all = shards.world_all_gather_object(kLeaveGathered, own);
-  for (int rank = 0; rank < std::ssize(all); ++rank) {
-    for (const GatheredEdit& edit : all[rank]) {
+  const Subgroup group = shards.mesh().step_group();
+  const auto all = shards.all_gather_object(group, kLeaveGathered, own);
+  for (const int rank : group.ranks()) {
+    for (const GatheredEdit& edit : all[group.place_of(rank)]) {
       Versions& versions = edited[edit.parameter];
       versions.ranks.try_emplace(edit.hash, rank);
       (edit.non_local ? versions.from_non_holder : versions.from_holder) = true;
@@ -61,8 +62,8 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
       const at::Tensor given = editor == shards.mesh().world().rank()
                                    ? changed.at(parameter)
                                    : at::empty({0}, weights.local_meta(parameter).options());
-      const at::Tensor value =
-          shards.mesh().world_collectives().all_gather(given, kLeaveGathered)[editor];
+      const at::Tensor value = shards.mesh().step_collectives().all_gather(
+          given, kLeaveGathered)[group.place_of(editor)];
       if (!first.defined()) {
         first = value;
       } else if (!are_same_edit(first, value, value.scalar_type())) {

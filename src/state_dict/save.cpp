@@ -61,7 +61,8 @@ void add_fused_state(Contents& contents, const ShardedModel& model, const std::s
     contents.add_shards(concat(key, "/", name), model.shards(), moment_state_kind(i), parameter,
                         shard_order(model, parameter));
   }
-  if (model.rank() == model.shards().local_shard(parameter).sources.front())
+  const LocalShard& shard = model.shards().local_shard(parameter);
+  if (shard.first && model.rank() == shard.sources.front())
     contents.add_document(key, {state.dump()});
 }
 

@@ -17,7 +17,7 @@ class Delayed final : public Synchronous {
   bool begin_batch(const StepInput& /*input*/) const override { return false; }
 
   LossTotals end_batch(const LossTotals& own, const StepOnMean& /*step*/) override {
-    return all_reduce_tally(model(), own, kTrainStep);
+    return all_reduce_losses(model(), own, kTrainStep);
   }
 };
 

@@ -54,7 +54,7 @@ class InBackward : public Synchronous {
       Synchronous::step(std::move(step));
     } catch (const std::exception& cause) {
       guard_->spoil();
-      // Under local SGD, the other shard groups would wait for this one at the next average.
+      // Under local SGD, the other groups would wait for this one at the next average.
       const Mesh& mesh = *model().mesh();
       if (mesh.grid().local_sgd) mesh.world().sequencer().abandon(cause.what());
       throw;

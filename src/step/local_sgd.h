@@ -6,8 +6,8 @@
 
 namespace aliquot {
 
-/// Local SGD: each HSDP shard group steps on its own, and every `period` steps the groups average
-/// their weights. `Step` is the policy within a group: Synchronous, or one derived from it.
+/// Local SGD: each step group (see Mesh) steps on its own, and every `period` steps the groups
+/// average their weights. `Step` is the policy within a group: Synchronous, or one derived from it.
 template <class Step>
 class LocalSgd final : public Step {
  public:
@@ -16,9 +16,8 @@ class LocalSgd final : public Step {
         averaging_(model.shards(), *model.replicas(), *optimizer.fused),
         period_(period) {}
 
-  Subgroup ranks() const override { return Subgroup(model().mesh()->data()); }
   bool copies_are_equal(const Subgroup& group) const override {
-    return group.ranks() == ranks().ranks();
+    return group.ranks() == this->ranks().ranks();
   }
 
   void on_edits(const std::vector<RankEdits>& edits) override {
@@ -46,7 +45,7 @@ class LocalSgd final : public Step {
     averaging_.average_moments(kSave);
     if (!model().params().traits().loss_scaled) return;
     // Gradients that are waiting on a rank carry the old scale, which only the shards remember.
-    this->finish_reduction(ranks(), kSave);
+    this->finish_reduction(this->ranks(), kSave);
     clipper.share_loss_scale(kSave);
   }
 

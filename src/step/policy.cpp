@@ -69,8 +69,8 @@ void StepPolicy::mark_updated(int parameter) {
   model_.weights().bump_version(parameter);
 }
 
-LossTotals all_reduce_tally(const ShardedModel& model, const LossTotals& own,
-                            const std::string& call) {
+LossTotals all_reduce_losses(const ShardedModel& model, const LossTotals& own,
+                             const std::string& call) {
   const Stopwatch watch(model.shards().times().wait);
   const std::vector<LossTotals> by_rank = model.mesh()->all_gather_object(call, own);
   LossTotals all;

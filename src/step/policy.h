@@ -42,7 +42,7 @@ class StepPolicy : public SyncListener {
   StepPolicy(ShardedModel& model, ShardedOptimizer& optimizer);
 
   /// The ranks that take a step together.
-  virtual Subgroup ranks() const { return model_.mesh()->job(); }
+  virtual Subgroup ranks() const { return model_.mesh()->step_group(); }
   /// Whether shards may change between sync points, so that no rank may look at them alone.
   virtual bool updates_in_background() const { return false; }
   /// The most that a step's own communication buffers take on the device.
@@ -102,7 +102,7 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
                                              const config::StepMode& mode);
 
 /// Collective over the job. Adds up all ranks' totals, counting a tensor-parallel group once.
-LossTotals all_reduce_tally(const ShardedModel& model, const LossTotals& own,
-                            const std::string& call);
+LossTotals all_reduce_losses(const ShardedModel& model, const LossTotals& own,
+                             const std::string& call);
 
 }  // namespace aliquot

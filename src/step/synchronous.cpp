@@ -40,14 +40,14 @@ void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& ca
 
 Subgroup Synchronous::reduce_gradients(const std::string& call,
                                        const std::vector<std::string>& fingerprint) {
-  Subgroup group = model().mesh()->grid().local_sgd ? ranks() : model().mesh()->job();
+  Subgroup group = model().mesh()->step_group();
   finish_reduction(group, call, fingerprint);
   all_reduce_copies(group, call);
   return group;
 }
 
 LossTotals Synchronous::end_batch(const LossTotals& own, const StepOnMean& step) {
-  const LossTotals all = all_reduce_tally(model(), own, kTrainStep);
+  const LossTotals all = all_reduce_losses(model(), own, kTrainStep);
   step(all.count / all.divisor);
   return all;
 }

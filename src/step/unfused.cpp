@@ -117,7 +117,7 @@ void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Subgroup& rank
 }
 
 bool UnfusedOptimizer::is_source(int parameter) const {
-  return shards_.local_shard(parameter).first &&
+  return shards_.local_shard(parameter).counted &&
          shards_.communicator().rank() == std::max(shards_.layout().unit_of(parameter).owner, 0);
 }
 
@@ -125,7 +125,7 @@ at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
   if (own.numel() == 0) return own;
   if (shards_.mesh().splits_model()) {
     const at::Tensor given = is_source(parameter) ? own : own.narrow(0, 0, 0);
-    for (const at::Tensor& each : shards_.mesh().world_collectives().all_gather(given, call_)) {
+    for (const at::Tensor& each : shards_.mesh().step_collectives().all_gather(given, call_)) {
       if (each.numel() > 0 && !is_source(parameter)) own.copy_(each);
     }
   } else if (const int owner = shards_.layout().unit_of(parameter).owner; owner >= 0) {
@@ -324,11 +324,8 @@ void UnfusedOptimizer::store_weights(const std::set<int>& changed) {
   for (const int parameter : changed) {
     const at::Tensor result = weights_.user_tensor(parameter).detach();
     // Ranks may round differently, or draw from generators of their own.
-    if (materialization_ == Materialization::kWhole && shards_.mesh().grid().local_sgd) {
-      copy_buffers_from_leader(shards_, {{"", result}}, false);
-    } else if (materialization_ == Materialization::kWhole) {
-      copy_buffers_from_rank_0(shards_, {{"", result}}, call_);
-    }
+    if (materialization_ == Materialization::kWhole)
+      copy_buffers_from_rank_0(shards_, {{"", result}}, call_, /*in_step_group=*/true);
     if (model_.owns(parameter))
       shards_.store().write_weights(parameter, weights_.flatten(parameter, result));
 

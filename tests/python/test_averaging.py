@@ -1,8 +1,11 @@
 """`average_every`: local SGD."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.distributed as dist
+from optimizer_zoo import Paired, SelfTuning
 from reference import (
     Scenario,
     Turn,
@@ -14,19 +17,22 @@ from reference import (
     size,
 )
 from saved import Run
-from staged import Staged
+from staged import Staged, tower
 from test_compression import distance
 from test_divergence import routed
+from test_hybrid import tied_words
 from test_memory import count, held, stack
-from test_two_levels import MIXED
+from test_tensor import pair
+from test_two_levels import MIXED, PLAN
 from torch import nn
 
 import aliquot
 
 
-def simulated(scenario, every):
-    """A plain model for each host, and their mean by ranks."""
-    hosts = [[each for each in range(size()) if MIXED[each] == name] for name in "abc"]
+def simulated(scenario, every, hosts=None):
+    """A plain model for each host, or other group of data ranks, and their mean by ranks."""
+    hosts = hosts or [[each for each in range(size()) if MIXED[each] == name] for name in "abc"]
+    total = sum(map(len, hosts))
     runs = [scenario.fresh() for _ in hosts]
     for step in range(scenario.steps):
         for ranks, (model, optimizer) in zip(hosts, runs, strict=True):
@@ -39,7 +45,7 @@ def simulated(scenario, every):
         if (step + 1) % every and step + 1 < scenario.steps:
             continue
         for copies in zip(*(model.parameters() for model, _ in runs), strict=True):
-            mean = sum(p * len(ranks) / size() for p, ranks in zip(copies, hosts, strict=True))
+            mean = sum(p * len(ranks) / total for p, ranks in zip(copies, hosts, strict=True))
             for copy in copies:
                 copy.data.copy_(mean)
     return runs[0][0]
@@ -75,6 +81,93 @@ def test_groups_may_update_in_backward(name, stage):
     model, _ = scenario.sharded(stage=stage, average_every=3, update_in_backward=True)
     assert_same_weights(model, simulated(scenario, 3))
     assert name != "adam" or held(model)["gradients"] == 0
+
+
+def equals_a_simulation(staged, groups, **options):
+    def loss(model, turn):
+        results = [staged.loss(model, each) for each in staged.batches(turn.rank, turn.step)]
+        return sum(total for total, _ in results) / sum(count for _, count in results)
+
+    model, optimizer = staged.prepared(average_every=2, **options)
+    staged.train(model, optimizer)
+    plain = Scenario(staged.build, loss, staged.optimizer, clip=staged.clip, steps=staged.steps)
+    assert_same_weights(model, simulated(plain, 2, groups), 1e-5)
+    with pytest.raises(AssertionError):
+        assert_same_weights(model, simulated(plain, 3, groups), 1e-5)
+    return model, optimizer
+
+
+def two_batches(**fields):
+    return Staged(lambda: tower(2), count=lambda *_: 2, **fields)
+
+
+AXES = {"pipeline": {"pipeline": 2}, "tensor": {"tensor": 2, "tensor_plan": PLAN}}
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize(("axis", "stage"), [("pipeline", 0), ("pipeline", 3), ("tensor", 3)])
+def test_a_group_is_a_whole_model_of_several_ranks(axis, stage, tmp_path):
+    options = AXES[axis] | {"stage": stage}
+    staged = tied_words() if axis == "pipeline" else two_batches()
+    equals_a_simulation(dataclasses.replace(staged, clip=0.5), [[0], [1]], **options)
+
+    staged = dataclasses.replace(staged, optimizer=adamw, count=lambda *_: 1, steps=1)
+    options |= {"average_every": 3, "precision": "bf16"}
+    first, resumed = staged.prepared(**options), staged.prepared(**options)
+    crossed = aliquot.stats(first[0]).bytes_between_hosts
+    staged.train(*first)
+    assert aliquot.stats(first[0]).bytes_between_hosts == crossed
+    aliquot.load(aliquot.save(tmp_path, *first), *resumed)
+    for run in (first, resumed):
+        dataclasses.replace(staged, steps=3).train(*run)
+    assert_identical(aliquot.full_state_dict(resumed[0]), aliquot.full_state_dict(first[0]))
+
+
+@pytest.mark.ranks(8)
+def test_groups_with_two_axes():
+    staged = two_batches(clip=0.5)
+    equals_a_simulation(staged, [[0], [1]], shard_within=1, **AXES["pipeline"], **AXES["tensor"])
+    equals_a_simulation(staged, [[0, 1], [2, 3]], shard_within=2, **AXES["pipeline"])
+    equals_a_simulation(staged, [[0], [1]], shard_within=1, pipeline=2, replicas=[3, 1])
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize(("kind", "lr"), [(SelfTuning, 1), (Paired, 0.05)])
+def test_a_pipelines_own_optimizer_sees_only_its_group(kind, lr):
+    def optimizer(model):
+        made = kind(model.parameters())
+        made.group["lr"] = lr
+        return made
+
+    equals_a_simulation(two_batches(optimizer=optimizer), [[0], [1]], pipeline=2)
+
+
+@pytest.mark.named_hosts("abab")
+def test_a_tensor_group_sees_and_edits_its_own_model():
+    scenario = pair(tensor=2, steps=1)
+    model, optimizer = scenario.sharded(average_every=4, update_in_backward=True)
+    data_rank = aliquot.layout(model).data_rank
+    own, own_optimizer = scenario.run(*scenario.fresh(), [data_rank], None)
+    with aliquot.gathered(model), torch.no_grad():
+        torch.testing.assert_close(model.state_dict(), own.state_dict())
+        model.up.weight.mul_(0.5)
+        if rank() == 3:
+            model.down.weight.fill_(7)
+    torch.testing.assert_close(optimizer.state_dict()["state"], own_optimizer.state_dict()["state"])
+    if aliquot.layout(model).tensor_rank == 1:
+        model.norm.bias.data.fill_(data_rank)
+    weights = aliquot.full_state_dict(model)
+    mean = own.up.weight.detach() / size()
+    dist.all_reduce(mean)
+    torch.testing.assert_close(weights["up.weight"], mean / 2)
+    assert (weights["down.weight"] == 7).all()
+    assert (weights["norm.bias"] == 0.5).all()
+
+    model, _ = scenario.prepared(average_every=4)
+    own, _ = scenario.fresh()
+    for each in (model, own):
+        scenario.loss(each, Turn(data_rank, 0)).backward()
+    torch.testing.assert_close(aliquot.full_grad(model, "up.weight"), own.up.weight.grad)
 
 
 @pytest.mark.named_hosts("abba")

@@ -47,7 +47,7 @@ import aliquot
         ({"compress": "both", "stage": 2}, 'with stage=2: .*; use compress="gradients"'),
         ({"host_copy": True, "stage": 1}, "stage=1: every rank has all the weights"),
         ({"average_every": 0}, "average_every=0 is not"),
-        ({"average_every": 2, "tensor": 2}, "average_every=2 cannot be used with tensor=2"),
+        ({"staleness": 2, "tensor": 2}, "staleness=2 cannot be used with tensor=2"),
         ({"staleness": -1}, "staleness=-1 is not"),
         ({"staleness": 1, "stage": 1}, "stage=1: .*; leave stage unset"),
         ({"staleness": 1, "precision": "fp16"}, 'staleness=1 cannot be used with precision="fp16"'),
