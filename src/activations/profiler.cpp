@@ -9,7 +9,7 @@
 #include "activations/saved.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "graph/program_scope.h"
+#include "dispatch/pass_context.h"
 #include "graph/tracer.h"
 #include "graph/undo.h"
 #include "internals/keys.h"
@@ -78,7 +78,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
       end_pass();
       PassContext context = current_pass().with(shared_from_this());
       context.dry_run = true;
-      const ProgramScope profiled(context);
+      const PassScope profiled(context);
       follow_raw_accesses();
       for (const at::Tensor& tensor : subject_.lasting) undo_.guard(tensor);
       // Also after an error, so that `undo_` has all that was written.

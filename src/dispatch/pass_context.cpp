@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "internals/backward.h"
+#include "internals/debug_info.h"
 
 namespace aliquot {
 namespace {
@@ -14,24 +15,13 @@ struct CarriedContext final : c10::DebugInfoBase {
   const std::thread::id thread = std::this_thread::get_id();
 };
 
-constexpr std::string_view kContextName = "aliquot's pass";
 const PassContext& no_pass = *new PassContext();
-
-/// Older releases of torch have only a fixed list of kinds.
-template <class Kind = c10::DebugInfoKind>
-Kind context_kind() {
-  if constexpr (std::is_enum_v<Kind>) {
-    return Kind::TEST_INFO_2;
-  } else {
-    return Kind(&kContextName);
-  }
-}
 
 }  // namespace
 
 const PassContext& current_pass() {
   const auto* carried =
-      static_cast<const CarriedContext*>(c10::ThreadLocalDebugInfo::get(context_kind()));
+      static_cast<const CarriedContext*>(c10::ThreadLocalDebugInfo::get(debug_info_kind()));
   // Torch also copies its state to asynchronous work, such as Gloo's, which may outlast the layers.
   const bool applies =
       carried != nullptr && (carried->thread == std::this_thread::get_id() || in_backward());
@@ -53,13 +43,17 @@ PassContext PassContext::without(Place place) const {
   return context;
 }
 
-PassScope::PassScope(const PassContext& context)
-    : guard_(std::in_place, context_kind(), std::make_shared<CarriedContext>(context)) {}
-
 PassScope::PassScope(std::shared_ptr<Layer> layer) {
-  if (layer)
-    guard_.emplace(context_kind(),
-                   std::make_shared<CarriedContext>(current_pass().with(std::move(layer))));
+  if (layer) enter(current_pass().with(std::move(layer)));
+}
+
+void PassScope::enter(const PassContext& context) {
+  auto carried = std::make_shared<CarriedContext>(context);
+  beneath_profiler([&] { guard_.emplace(debug_info_kind(), std::move(carried)); });
+}
+
+PassScope::~PassScope() {
+  if (guard_) beneath_profiler([&] { guard_.reset(); });
 }
 
 }  // namespace aliquot

@@ -39,14 +39,17 @@ const PassContext& current_pass();
 /// Changes the context of the calling thread, and of its backward passes, while it lives.
 class PassScope {
  public:
-  [[nodiscard]] explicit PassScope(const PassContext& context);
+  [[nodiscard]] explicit PassScope(const PassContext& context) { enter(context); }
   /// Adds `layer` to the current context; null adds none. When a backward pass throws, autograd's
   /// other threads may go on for a moment, so a layer that they can see must be shared.
   [[nodiscard]] explicit PassScope(std::shared_ptr<Layer> layer);
   /// For a layer that outlives the scope and all of its backward passes.
   [[nodiscard]] explicit PassScope(Layer& layer) : PassScope(unowned(layer)) {}
+  ~PassScope();
 
  private:
+  void enter(const PassContext& context);
+
   std::optional<c10::DebugInfoGuard> guard_;
 };
 

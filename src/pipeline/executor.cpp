@@ -4,7 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "dispatch/out_of_memory.h"
-#include "graph/program_scope.h"
+#include "dispatch/pass_context.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
 #include "io/checksum.h"
@@ -37,7 +37,7 @@ Executor::Executor(const Setting& setting)
 }
 
 int Executor::rank_of(int stage, int64_t micro_batch) const {
-  return setting_.arrangement.grid.rank({place_.data, shape_.position_of(stage),
+  return setting_.arrangement.grid.rank({place_.data, shape_.pipeline_rank_of(stage),
                                          shape_.replica_of(stage, micro_batch), place_.tensor});
 }
 
@@ -241,8 +241,8 @@ void Executor::forward(const Action& action, CallState& state) {
                             state.input.leave};
   InFlightPass pass{.result = {}, .stash = state.training ? stash_of(version) : nullptr};
 
-  const ProgramScope with_statistics(state.statistics);
-  const ProgramScope stashed(pass.stash);
+  const PassScope with_statistics(state.statistics);
+  const PassScope stashed(pass.stash);
   if (shape_.stages() == 1) {
     pass.result.loss = program.run();
   } else {
@@ -355,7 +355,7 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
     if (result.loss) add(result.loss->value.to(at::kFloat).sum());
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));
     if (!setting.exposes || is_last(stage)) continue;
-    for (int replica = 0; replica < shape_.replicas[shape_.position_of(stage + 1)]; ++replica)
+    for (int replica = 0; replica < shape_.replicas[shape_.pipeline_rank_of(stage + 1)]; ++replica)
       p2p.send(rank_of(stage + 1, replica), key_of(0, "log", stage), {encode(result.operator_log)});
     in_flight_[{0, stage}].result.exposed = std::move(result.exposed);
   }

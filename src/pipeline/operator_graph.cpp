@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "activations/saved.h"
+#include "dispatch/pass_context.h"
 #include "graph/costs.h"
-#include "graph/program_scope.h"
 #include "graph/tracer.h"
 #include "graph/undo.h"
 #include "init/deferred.h"
@@ -85,7 +85,7 @@ class GraphTracer final : public Layer {
   OperatorGraph trace() {
     const Intercepted users_code;
     const c10::AutoGradMode with_gradients(true);
-    const ProgramScope traced(unowned(*this));
+    const PassScope traced(*this);
     // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
     Meter own_pages(at::kCPU);
     own_pages.start();

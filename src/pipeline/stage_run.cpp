@@ -3,7 +3,7 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "graph/program_scope.h"
+#include "dispatch/pass_context.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
@@ -56,7 +56,7 @@ StageResult StageRun::run(const Setting& setting, OperatorLog operator_log,
   StageRun run(setting, std::move(operator_log), program);
   try {
     const Loss loss = [&] {
-      const ProgramScope staged(unowned(run));
+      const PassScope staged(static_cast<Layer&>(run));
       run.clone_forwarded_weights();
       return program.run();
     }();

@@ -19,7 +19,7 @@ void append_round(const PipelineShape& shape, const PassRound& round,
   using enum Action::Kind;
   const bool forward = round.kind == kForward;
   const int peer = addressee(round);
-  const int replicas = shape.replicas[shape.position_of(round.stage)];
+  const int replicas = shape.replicas[shape.pipeline_rank_of(round.stage)];
   for (int64_t batch = round.first; batch < round.first + replicas; ++batch) {
     Program& own = programs[shape.worker_of(round.stage, batch)];
     const Action action{round.kind, round.stage, batch, round.version};

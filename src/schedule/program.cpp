@@ -94,7 +94,7 @@ std::vector<Program> make_evaluation(const PipelineShape& shape, int64_t micro_b
   // A group keeps every worker busy until the first comes round to its next chunk.
   for (const Range group : split({0, micro_batches}, shape.workers())) {
     for (int stage = 0; stage < shape.stages(); ++stage) {
-      std::vector<PassRound>& order = orders[shape.position_of(stage)];
+      std::vector<PassRound>& order = orders[shape.pipeline_rank_of(stage)];
       for (int64_t batch = group.begin; batch < group.end; ++batch)
         order.push_back({Action::Kind::kForward, stage, batch, batch + 1});
     }

@@ -30,17 +30,17 @@ struct PipelineShape {
 
   int pipeline_ranks() const { return static_cast<int>(replicas.size()); }
   int stages() const { return pipeline_ranks() * chunks; }
-  int position_of(int stage) const { return stage % pipeline_ranks(); }
+  int pipeline_rank_of(int stage) const { return stage % pipeline_ranks(); }
   /// A pipeline rank's replicas take the micro-batches round-robin.
   int replica_of(int stage, int64_t micro_batch) const {
-    return static_cast<int>(micro_batch % replicas[position_of(stage)]);
+    return static_cast<int>(micro_batch % replicas[pipeline_rank_of(stage)]);
   }
 
   int workers() const { return worker(pipeline_ranks(), 0); }
   int worker(int pipeline_rank, int replica) const;
   /// The worker that runs a micro-batch's passes at a stage.
   int worker_of(int stage, int64_t micro_batch) const {
-    return worker(position_of(stage), replica_of(stage, micro_batch));
+    return worker(pipeline_rank_of(stage), replica_of(stage, micro_batch));
   }
 };
 

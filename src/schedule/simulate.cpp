@@ -67,7 +67,7 @@ class TimedRun {
     const Action* action = head(worker);
     if (action == nullptr) return false;
     const bool joint = action->is_joint();
-    const int pipeline_rank = shape_.position_of(action->stage);
+    const int pipeline_rank = shape_.pipeline_rank_of(action->stage);
     const int first = joint ? shape_.worker(pipeline_rank, 0) : worker;
     const int end = joint ? shape_.worker(pipeline_rank + 1, 0) : worker + 1;
     double start = 0;

@@ -247,7 +247,7 @@ std::optional<Partition> priced_search(const LayerChain& chain, const PartitionR
   const std::vector<Lead> leads = leads_of(shape);
   LayerSpans spans(chain);
   for (int stage = 0; stage < shape.stages(); ++stage) {
-    const StagePrices prices(request, stage, leads[shape.position_of(stage)]);
+    const StagePrices prices(request, stage, leads[shape.pipeline_rank_of(stage)]);
     const size_t end = stage < shape.stages() - 1 ? found->cuts[stage] : chain.layers.size();
     const LayerSpan& span = spans.from(stage > 0 ? found->cuts[stage - 1] : 0)[end];
     found->seconds.push_back(prices.seconds(span));

@@ -72,7 +72,7 @@ Partition price_by_definition(const LayerChain& chain, const PartitionRequest& r
       if (inside(maker) && !std::ranges::all_of(readers, inside)) sent += bytes;
       if (!inside(maker) && std::ranges::any_of(readers, inside)) received += bytes;
     }
-    const int pipeline_rank = shape.position_of(stage);
+    const int pipeline_rank = shape.pipeline_rank_of(stage);
     const int r = replicas[pipeline_rank];
     priced.seconds[stage] =
         (seconds + (2 * (received + sent) + 4.0 * gradients * (r - 1) / r) / request.bandwidth) / r;

@@ -100,7 +100,7 @@ class StrictRun {
         action.micro_batch < 0 || action.micro_batch >= micro_batches_) {
       fail("there is no such thing as ", describe_action(action));
     }
-    const int pipeline_rank = shape_.position_of(action.stage);
+    const int pipeline_rank = shape_.pipeline_rank_of(action.stage);
     const bool own = action.kind == kSitOut || action.kind == kUpdate
                          ? worker >= shape_.worker(pipeline_rank, 0) &&
                                worker < shape_.worker(pipeline_rank + 1, 0)
@@ -128,7 +128,7 @@ class StrictRun {
   }
 
   bool step_jointly(const Action& action) {
-    const int pipeline_rank = shape_.position_of(action.stage);
+    const int pipeline_rank = shape_.pipeline_rank_of(action.stage);
     const int first = shape_.worker(pipeline_rank, 0);
     const int end = shape_.worker(pipeline_rank + 1, 0);
     for (int worker = first; worker < end; ++worker) {
