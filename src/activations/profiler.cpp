@@ -211,7 +211,11 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
         (call.first_weight().params == &subject_.params && c10::GradMode::is_enabled());
     {
       const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
-      backward_at_ < 0 && started ? run_forward(call, next, operands) : next(call);
+      if (backward_at_ < 0 && started) {
+        run_forward(call, next, operands);
+      } else {
+        next(call);
+      }
     }
     undo_.after(call, operands);
     charge_peak();

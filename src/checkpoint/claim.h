@@ -7,7 +7,7 @@
 
 namespace aliquot {
 
-/// Removes a checkpoint's files, and its folder if that leaves it empty. Ranks may do it at once.
+/// Removes a checkpoint's files, and its folder if that leaves it empty. Safe on several ranks.
 void remove_checkpoint(const Path& checkpoint);
 
 /// One rank's claim on an unfinished checkpoint. While any lasts, no save takes it for debris.

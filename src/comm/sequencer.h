@@ -81,7 +81,7 @@ class Sequencer final : private ControlChannel::Listener {
   void complete(const WorkHandle& handle);
   bool done(const WorkHandle& handle);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
-  /// Gives true, unless it `may_give_up`; see `wait_unless_stuck`.
+  /// Gives false only if it `may_give_up`; see `wait_unless_stuck`.
   bool wait(const WorkHandle& handle, Seconds timeout, std::string_view what,
             bool may_give_up = false);
   /// As `wait`, but gives false if the job has child groups and all ranks wait for each other.

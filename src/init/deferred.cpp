@@ -293,8 +293,11 @@ class DeferredCall {
 
     for (const Operand& use : uses_) {
       Tracked* tracked = writes(use) ? find_tracked(use.tensor) : nullptr;
-      if (tracked != nullptr && !step) forget_deferred(use.tensor.storage());
-      if (tracked == nullptr || !step) continue;
+      if (tracked == nullptr) continue;
+      if (!step) {
+        forget_deferred(use.tensor.storage());
+        continue;
+      }
       tracked->version.step = *step;
       if (!tracked->deferred) tracked->hash = contents_hash(use.tensor.storage());
     }

@@ -67,6 +67,7 @@ bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses) {
   if (suitable == 0 || suitable != std::ranges::count_if(call.operands(), is_updated)) return false;
 
   const std::map<WriteBuffer*, Stretch> stretches = widen_written(uses);
+  // Each written argument, and its fp32 substitute.
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
   std::unordered_map<TensorId, at::Tensor> exact_views;
   for (const WeightUse& use : uses) {
@@ -74,7 +75,8 @@ bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses) {
     const Stretch& stretch = stretches.at(write_buffer_of(use));
     const int64_t offset = use.tensor.storage_offset() - stretch.range.begin;
     at::Tensor view = stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(), offset);
-    exact_views[tensor_id(use.tensor)] = swapped.emplace_back(use.tensor, std::move(view)).second;
+    swapped.emplace_back(use.tensor, view);
+    exact_views[tensor_id(use.tensor)] = std::move(view);
   }
   bool from_rounded = false;
   bool from_tensor = false;

@@ -61,6 +61,7 @@ Seeds Executor::receive_gradients(const Action& action, InFlightPass& pass) {
   for (const auto& [from, to] : pass.header.shortcuts) {
     if (to == action.stage) receive(from);
   }
+  std::erase_if(pass.header.shortcuts, [&](const auto& each) { return each[1] == action.stage; });
   const std::string release_key = key_of(action.micro_batch, "release", action.stage);
   if (std::exchange(pass.awaits_release, false))
     p2p.receive(release_key, "the last stage's forward pass");

@@ -204,9 +204,9 @@ TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts) {
   if (hosts.count() == 1)
     return {capacity, layout.ranks() > 1 ? capacity : 0, layout.receive_bytes()};
   // A proxy passes on up to a whole bucket, whose pieces are padded.
-  const int64_t room = round_up(std::max(capacity, layout.receive_bytes()), kProxyAlignment) +
-                       4 * kProxyAlignment * layout.ranks();
-  return {capacity, room, room};
+  const int64_t bytes = round_up(std::max(capacity, layout.receive_bytes()), kProxyAlignment) +
+                        4 * kProxyAlignment * layout.ranks();
+  return {capacity, bytes, bytes};
 }
 
 // On a CPU, a piece should still be in the cache when the other rank reads it.

@@ -298,7 +298,8 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   const auto problem = first_error(shards(), kLoad, [&] { loading->apply(optimizer_); });
   share_restored_weights(shards());
   shards().barrier(kLoad);
-  model_.weights().refresh(model_.table().indices_of(model_.table().tensors));
+  const std::vector<int> all = model_.table().indices_of(model_.table().tensors);
+  model_.weights().refresh(all);
   model_.params().buffer_backup().reset();
   if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
   if (resuming) loading->resume_gradients();

@@ -127,7 +127,7 @@ def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) 
     unfused: type[Driver] = CustomDriver if custom else OwnedDriver
     driver = (unfused if traits.algorithm is None else FusedDriver)(optimizer, prepared, traits)
     plain: type = type(optimizer)
-    optimizer.__class__ = _prepared_class(plain, custom)
+    optimizer.__class__ = _prepared_class(plain, isinstance(driver, CustomDriver))
     vars(optimizer)["_driver"] = driver
     for name in STEP_HOOKS:
         vars(optimizer).setdefault(name, OrderedDict())

@@ -57,8 +57,10 @@ class Accumulation:
                 "with gradient accumulation, call engine.backward(loss) and not loss.backward(), "
                 "so that the loss is divided by the number of micro-batches"
             )
+        if self._held is None:
+            return
         cleared = self._zero_grad_calls != _model.find(self._module).zero_grad_calls
-        if self._held is not None and (cleared or self._held.grad is None):
+        if cleared or self._held.grad is None:
             self._held = None
             raise Error(
                 "gradients were cleared between two micro-batches of one step, which DeepSpeed "
