@@ -19,16 +19,13 @@ ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
 
 // A push skips the queues, and a sync point keeps the count: it completes once all ranks have
 // enqueued it, and never before the pushes that they made first.
-void ParameterServer::step(const std::vector<ParameterGroup>& groups,
-                           std::vector<Contribution> gradients, double count,
-                           const std::string& call) {
+void ParameterServer::step(const Push& push, const std::string& call) {
   Sequencer& sequencer = communicator_.sequencer();
   const Sequencer::WorkHandle pushed =
-      sequencer.enqueue_unordered({RequestKind::kWork, communicator_.model, call,
-                                   encode(Push{groups, std::move(gradients), count})},
+      sequencer.enqueue_unordered({RequestKind::kWork, communicator_.model, call, encode(push)},
                                   StreamPoint(shards_->store().device()));
   steps_.push_back(sequencer.enqueue({RequestKind::kSyncPoint, shards_->communicator().model, call,
-                                      encode(checksum(encode(groups)))}));
+                                      encode(checksum(encode(push.groups)))}));
   {
     const Stopwatch watch(shards_->times().reduce);
     communicator_.wait(pushed, "the other ranks to take its gradients");
@@ -67,7 +64,10 @@ void ParameterServer::serve(std::span<const Request> requests, const std::any& a
 
 void ParameterServer::add(std::span<const Request> requests) {
   const auto pushes = transformed(requests, [](auto& each) { return decode<Push>(each.payload); });
-  for (const Push& push : pushes) count_ += push.count;
+  for (size_t i = 0; i < pushes.size(); ++i) {
+    count_ += pushes[i].count;
+    if (pushes[i].abandoned) out_of_memory_ = requests[i].rank;
+  }
   std::vector<Request> round(requests.size());
   for (size_t bucket = 0; bucket < shards_->layout().buckets().size(); ++bucket) {
     for (size_t i = 0; i < round.size(); ++i) {
@@ -77,7 +77,12 @@ void ParameterServer::add(std::span<const Request> requests) {
   }
   arrivals_ += static_cast<int>(requests.size());
   if (arrivals_ < communicator_.size()) return;
-  if (count_ > 0) update(pushes.back().groups);
+  if (out_of_memory_) {
+    const std::lock_guard lock(mutex_);
+    report_.updates.push_back({.norm = {}, .out_of_memory = std::exchange(out_of_memory_, {})});
+  } else if (count_ > 0) {
+    update(pushes.back().groups);
+  }
   for (int parameter = 0; parameter < std::ssize(shards_->layout().parameters()); ++parameter) {
     shards_->reducer().drop(parameter);
   }

@@ -11,11 +11,25 @@ namespace aliquot {
 /// that the ranks take, and if none is ahead of another they are those of synchronous training.
 class ParameterServer final : public Service {
  public:
+  /// One rank's step.
+  struct Push {
+    std::vector<ParameterGroup> groups;
+    /// By bucket.
+    std::vector<Contribution> gradients;
+    /// How many items the loss was summed over.
+    double count = 1;
+    /// The rank has given up its gradients for want of memory, so the update must be skipped.
+    bool abandoned = false;
+
+    auto fields() { return std::tie(groups, gradients, count, abandoned); }
+  };
   /// What the workers have done, for the training thread to take.
   struct Report {
     struct Update {
       GradientNorm norm;
       double clip_factor = 1;
+      /// The rank whose want of memory made the workers skip it.
+      std::optional<int> out_of_memory = std::nullopt;
     };
     std::vector<Update> updates = {};
     std::vector<int> changed = {};
@@ -26,24 +40,14 @@ class ParameterServer final : public Service {
                   int staleness, std::optional<double> max_norm);
 
   const Communicator& communicator() const { return communicator_; }
-  /// Returns once `gradients`, of a loss summed over `count` items, have been taken, and no rank is
-  /// more than `staleness` steps behind. Throws if ranks had other `groups` at the same step.
-  void step(const std::vector<ParameterGroup>& groups, std::vector<Contribution> gradients,
-            double count, const std::string& call);
+  /// Returns once the gradients have been taken, and no rank is more than `staleness` steps behind.
+  /// Throws if ranks had other `groups` at the same step.
+  void step(const Push& push, const std::string& call);
   Report take_report();
 
   void serve(std::span<const Request> requests, const std::any& attachment) override;
 
  private:
-  struct Push {
-    std::vector<ParameterGroup> groups;
-    /// By bucket.
-    std::vector<Contribution> gradients;
-    double count = 1;
-
-    auto fields() { return std::tie(groups, gradients, count); }
-  };
-
   void add(std::span<const Request> requests);
   void update(const std::vector<ParameterGroup>& groups);
   /// All ranks' worker threads, which exchange values of one size over the transport.
@@ -59,6 +63,7 @@ class ParameterServer final : public Service {
   /// The worker's: the pushes, and their losses' counts, since the last update.
   int arrivals_ = 0;
   double count_ = 0;
+  std::optional<int> out_of_memory_;
   std::mutex mutex_;
   Report report_;
 };

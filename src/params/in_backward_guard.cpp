@@ -12,7 +12,11 @@ bool InBackwardGuard::before_gradient(int parameter) {
     fail("parameter '", weights_.name(parameter),
          "' has a gradient already, and update_in_backward cannot add to one; make one backward "
          "pass for each step, with use_reentrant=False in any checkpoint, and call "
-         "optimizer.zero_grad() after the step");
+         "optimizer.zero_grad() after the step",
+         weights_.is_non_local(parameter)
+             ? ". A tensor-parallel weight also gets two if one pass uses it both in shards and "
+               "whole, as a custom Function does; such a model cannot have this option"
+             : "");
   }
   if (!begun_) update_->set_groups(current_());
   begun_ = true;

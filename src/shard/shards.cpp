@@ -225,6 +225,7 @@ void Shards::fill(std::vector<at::Tensor> parts, std::string_view what) {
 }
 
 void Shards::work(const StreamPoint* ready, const std::function<void()>& body) {
+  worker_ = std::this_thread::get_id();
   run_on_worker(store_.device(), stream_, [&] {
     if (ready != nullptr) ready->order_before_current();
     body();

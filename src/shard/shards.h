@@ -138,6 +138,8 @@ class Shards final : public Service {
 
   template <class SyncPoint>
   auto between_streams(const SyncPoint& sync_point) {
+    // The parameter server's exchanges are in order on the worker's stream, and are no sync points.
+    if (std::this_thread::get_id() == worker_) return sync_point();
     const Stopwatch watch(times_.wait);
     if (stream_) point_past_user_p2p(store_.device()).order_before(*stream_);
     auto values = sync_point();
@@ -176,6 +178,8 @@ class Shards final : public Service {
   std::function<void()> after_round_;
   int64_t version_ = 0;
   int64_t sync_points_ = 0;
+  /// The thread that runs `work`.
+  std::atomic<std::thread::id> worker_;
   bool shared_memory_ = false;
   bool has_intra_host_transport_ = false;
   std::vector<Ledger::Entry> entries_;

@@ -42,8 +42,9 @@ class FullView {
   ShardedOptimizer& optimizer_;
   StepPolicy& policy_;
   const std::vector<ParameterPlacement>& placements_;
-  /// Inside `gathered`, for each non-local parameter: a hash of the values that it was given.
-  std::map<int, uint64_t> filled_;
+  /// Inside `gathered`, for each non-local parameter: a hash of the values that it was given, and
+  /// its version then.
+  std::map<int, std::pair<uint64_t, uint32_t>> filled_;
 };
 
 }  // namespace aliquot

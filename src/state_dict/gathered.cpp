@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "model/agreement.h"
 #include "params/edits.h"
 #include "state_dict/full_view.h"
 
@@ -23,6 +24,34 @@ struct GatheredEdit {
 
 uint64_t hash_as_kept(const Weights& weights, int parameter, const at::Tensor& whole) {
   return hash_of(flat_in_order(whole, memory_order(weights.user_meta(parameter))));
+}
+
+uint32_t version_of(const Weights& weights, int parameter) {
+  return version_counter(weights.user_tensor(parameter)).current_version();
+}
+
+/// Collective over the job, under local SGD. An edit that only some groups make reaches the others,
+/// and a write through `.data` that changes nothing cannot be told from none. `edited` has this
+/// rank's edits of split weights, each with whether it went around the version counter.
+void refuse_ambiguous_edits(Shards& shards, const std::vector<std::array<int, 2>>& edited) {
+  const std::vector<int>& groups = shards.mesh().grid().shard_groups;
+  const auto all = shards.world_all_gather_object(kLeaveGathered, edited);
+  std::map<int, std::set<int>> editing_groups;
+  std::map<int, int> unversioned;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    for (const auto& [parameter, around] : all[rank]) {
+      editing_groups[parameter].insert(groups[rank]);
+      unversioned[parameter] += around;
+    }
+  }
+  const std::set<int> every_group(groups.begin(), groups.end());
+  for (const auto& [parameter, ranks] : unversioned) {
+    if (ranks < 2 || editing_groups[parameter] == every_group) continue;
+    fail("parameter '", shards.layout().parameters()[parameter].name,
+         "' was changed through .data or NumPy in some of average_every's groups and not in "
+         "others, which may or may not be meant to keep their own values; write to the parameter "
+         "itself under torch.no_grad(), or on one rank only");
+  }
 }
 
 /// Collective over the step group. Turns the changes that any rank made to its non-local parameters
@@ -98,7 +127,8 @@ void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only
       const at::Tensor whole = model_.full_tensor(parameter, own, kEnterGathered);
       if (!weights.is_non_local(parameter)) continue;
       weights.materialize(parameter, whole);
-      filled_[parameter] = hash_as_kept(weights, parameter, whole);
+      filled_[parameter] = {hash_as_kept(weights, parameter, whole),
+                            version_of(weights, parameter)};
     }
   }
   if (only && !needs_all_ranks()) return weights.edits().open(model_.table().indices_of(*only));
@@ -112,9 +142,15 @@ void FullView::leave_gathered(bool share) {
   weights.edits().close();
   if (weights.edits().is_open()) return;
   std::map<int, at::Tensor> changed;
-  for (const auto& [parameter, hash] : std::exchange(filled_, {})) {
+  std::vector<std::array<int, 2>> split_edits;
+  const bool local_sgd = model_.mesh()->grid().local_sgd;
+  for (const auto& [parameter, filled] : std::exchange(filled_, {})) {
+    // Under local SGD, a group that writes its own values again must not be given another's.
+    const bool written = local_sgd && version_of(weights, parameter) != filled.second;
     const at::Tensor whole = weights.dematerialize(parameter);
-    if (hash_as_kept(weights, parameter, whole) != hash) changed[parameter] = whole;
+    if (!written && hash_as_kept(weights, parameter, whole) == filled.first) continue;
+    changed[parameter] = whole;
+    if (!placements_[parameter].split.is_whole()) split_edits.push_back({parameter, int{!written}});
   }
   const auto keep_changes = [&] {
     for (const auto& [parameter, whole] : changed) weights.edits().write_whole(parameter, whole);
@@ -126,8 +162,11 @@ void FullView::leave_gathered(bool share) {
     keep_changes();
     throw;
   }
-  if (model_.mesh()->splits_model())
-    send_edits_to_holders(model_.shards(), weights, std::move(changed));
+  if (model_.mesh()->splits_model()) {
+    if (local_sgd) refuse_ambiguous_edits(model_.shards(), split_edits);
+    run_collectively(model_.shards(), kLeaveGathered,
+                     [&] { send_edits_to_holders(model_.shards(), weights, std::move(changed)); });
+  }
   if (needs_all_ranks()) return model_.synchronize(kLeaveGathered);
   // A rank that only looked needs nothing from the others, who may have gone.
   const EditReports own = report_edits(weights);

@@ -65,7 +65,7 @@ bool GradientClipper::clip_new_gradients(const Subgroup& ranks, const OptimizerS
                                          const SyncReport& report) {
   const bool logs = ranks.rank() == ranks.ranks().front();
   if (const auto rank = std::exchange(out_of_memory_, std::nullopt)) {
-    count_skip(concat("rank ", *rank, " ran out of memory"), "use smaller micro-batches", logs);
+    count_out_of_memory(*rank, logs);
     return false;
   }
   Shards& shards = model_.shards();
@@ -133,6 +133,10 @@ void GradientClipper::count_step(const GradientNorm& norm, double clip_factor, b
                   ", and moments=\"8bit\" caps an element's moments at those of a gradient of ",
                   formats::kLargestByteMoment, "; a max_grad_norm up to that rules this out"));
   }
+}
+
+void GradientClipper::count_out_of_memory(int rank, bool logs) {
+  count_skip(concat("rank ", rank, " ran out of memory"), "use smaller micro-batches", logs);
 }
 
 void GradientClipper::count_skip(const std::string& cause, const std::string& remedy, bool logs) {

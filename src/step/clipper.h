@@ -39,6 +39,8 @@ class GradientClipper final : public SyncListener {
   void wait_for_norm();
   /// Counts a step, which was skipped if the norm is not finite. If `logs`, says why.
   void count_step(const GradientNorm& norm, double clip_factor, bool logs);
+  /// Counts a step that was skipped as `rank` ran out of memory.
+  void count_out_of_memory(int rank, bool logs);
 
   /// After a gradient that is not finite. No zero_grad() reaches a parameter without an optimizer,
   /// so its gradient would spoil every later step.

@@ -21,12 +21,12 @@ class InBackward : public Synchronous {
   }
 
   /// With the gradients of units that wait for the step, as a parameter of theirs has replicas.
+  /// They count even if they are offloaded now, as a budget may yet move them to the device.
   int64_t buffer_bytes() const override {
     Shards& shards = model().shards();
     const ShardStore& store = shards.store();
     const auto is_shared = [&](int parameter) { return shards.local_shard(parameter).is_shared(); };
     int64_t bytes = Synchronous::buffer_bytes() + update_->buffer_bytes();
-    if (store.is_offloaded(StateKind::kGradients)) return bytes;
     for (int index = 0; index < std::ssize(store.layout().units()); ++index) {
       const Layout::Unit& unit = store.layout().units()[index];
       if (!unit.trainable || std::ranges::none_of(unit.parameters, is_shared)) continue;
@@ -112,9 +112,11 @@ class InBackward : public Synchronous {
          "loss_fn that returns a mean");
   }
 
-  /// Gradients that have been applied cannot be given up.
-  void on_out_of_memory(const Subgroup& /*group*/, int /*rank*/,
-                        const std::string& /*call*/) override {}
+  void skip_step(const Subgroup& /*group*/, int rank, const std::string& /*call*/) override {
+    fail("rank ", rank,
+         " ran out of memory, and update_in_backward cannot skip a step; load a checkpoint, and "
+         "use smaller batches");
+  }
 
   std::shared_ptr<InBackwardUpdate> update_;
   /// The gradient hooks own it. Null until `follow_optimizer`.

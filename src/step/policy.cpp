@@ -25,9 +25,8 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
     return std::make_unique<LocalSgd<Synchronous>>(model, optimizer, local->period);
   }
   if (local != nullptr && model.rank() == 0) {
-    notice(
-        "all ranks are one group, so average_every= has nothing to average; shard_within= can "
-        "divide them");
+    notice(concat("all ranks are one group, so average_every= has nothing to average",
+                  model.mesh()->grid().data > 1 ? "; shard_within= can divide them" : ""));
   }
   if (in_backward) return std::make_unique<InBackward>(model, optimizer);
   return std::make_unique<Synchronous>(model, optimizer);

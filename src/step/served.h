@@ -42,6 +42,8 @@ class Served final : public StepPolicy {
          "aliquot.stats(model).grad_norm is that of the last update");
   }
 
+  bool begin_batch(const StepInput& /*input*/) const override { return true; }
+
   LossTotals end_batch(const LossTotals& own, const StepOnMean& step) override {
     step(own.count);
     return own;
@@ -66,13 +68,16 @@ class Served final : public StepPolicy {
            "it after the block");
     }
     end_pass();
-    model().gradients().flush();
+    Gradients& gradients = model().gradients();
+    gradients.flush();
     weights.notice_raw_edits();
     // An edit must take effect once, which needs a sync point.
     if (!report_edits(weights).empty())
       model().synchronize(concat(kStep, " after changing weights in place"));
     pushed_ = true;
-    server_->step(step.groups, model().gradients().local_sums(), std::exchange(count_, 1), kStep);
+    server_->step({step.groups, gradients.local_sums(), std::exchange(count_, 1),
+                   gradients.faults().was_abandoned()},
+                  kStep);
     follow_server();
   }
 
@@ -81,9 +86,14 @@ class Served final : public StepPolicy {
     const ParameterServer::Report report = server_->take_report();
     for (const int parameter : report.changed) mark_updated(parameter);
     model().weights().refresh(report.changed);
-    for (const auto& [norm, factor] : report.updates) {
-      if (norm.first_not_finite >= 0) optimizer().clipper.clear_unoptimized_gradients();
-      optimizer().clipper.count_step(norm, factor, model().rank() == 0);
+    GradientClipper& clipper = optimizer().clipper;
+    for (const auto& [norm, factor, out_of_memory] : report.updates) {
+      if (norm.first_not_finite >= 0) clipper.clear_unoptimized_gradients();
+      if (out_of_memory) {
+        clipper.count_out_of_memory(*out_of_memory, model().rank() == 0);
+      } else {
+        clipper.count_step(norm, factor, model().rank() == 0);
+      }
     }
   }
 

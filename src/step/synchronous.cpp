@@ -17,18 +17,19 @@ int64_t Synchronous::buffer_bytes() const {
 SyncReport Synchronous::finish_reduction(const Subgroup& group, const std::string& call,
                                          const std::vector<std::string>& fingerprint) {
   return model().finish_reduction(group, call, fingerprint, [&](const SyncReport& report) {
-    if (report.out_of_memory) on_out_of_memory(group, *report.out_of_memory, call);
+    if (!report.out_of_memory) return;
+    Shards& shards = model().shards();
+    const bool lost =
+        model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
+    if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) > 0)
+      skip_step(group, *report.out_of_memory, call);
   });
 }
 
-void Synchronous::on_out_of_memory(const Subgroup& group, int rank, const std::string& call) {
-  Shards& shards = model().shards();
-  const bool lost =
-      model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
-  if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) == 0) return;
+void Synchronous::skip_step(const Subgroup& group, int rank, const std::string& call) {
   optimizer().clipper.skip_next_step(rank);
   model().gradients().clear_all();
-  shards.barrier(group, call);
+  model().shards().barrier(group, call);
 }
 
 void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& call) {

@@ -23,9 +23,9 @@ class Synchronous : public StepPolicy {
   void update(const StepCall& step) override;
   /// Collective over `ranks()`. Multiplies the gradients made so far.
   virtual void scale_gradients(double factor);
-  /// Collective over `group`, after a sync point at which `rank` had run out of memory. If any rank
-  /// has given up its gradients, all do, and the next step is skipped.
-  virtual void on_out_of_memory(const Subgroup& group, int rank, const std::string& call);
+  /// Collective over `group`, once a rank has given up its gradients as `rank` ran out of memory.
+  /// All give up theirs, and the next step is skipped.
+  virtual void skip_step(const Subgroup& group, int rank, const std::string& call);
   /// Collective over `group`. Each data group then has its reduced gradients.
   SyncReport finish_reduction(const Subgroup& group, const std::string& call,
                               const std::vector<std::string>& fingerprint = {});

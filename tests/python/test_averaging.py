@@ -170,6 +170,37 @@ def test_a_tensor_group_sees_and_edits_its_own_model():
     torch.testing.assert_close(aliquot.full_grad(model, "up.weight"), own.up.weight.grad)
 
 
+@pytest.mark.named_hosts("abab")
+def test_an_edit_that_changes_nothing_in_one_group_leaves_it_its_weights():
+    model, _ = pair(tensor=2, steps=1).sharded(average_every=4)
+    factor = 1 + aliquot.layout(model).data_rank
+    with aliquot.gathered(model), torch.no_grad():
+        expected = model.up.weight.mul_(factor).clone()
+    with (
+        pytest.raises(aliquot.Error, match="write to the parameter itself"),
+        aliquot.gathered(model),
+    ):
+        model.up.weight.data.mul_(factor)
+    with aliquot.gathered(model):
+        assert torch.equal(model.up.weight, expected)
+
+
+@pytest.mark.named_hosts("abab")
+def test_edits_that_conflict_in_one_group_raise_in_all():
+    model, _ = pair(tensor=2, steps=1).sharded(average_every=4)
+    with pytest.raises(aliquot.Error, match=r"up\.weight"), aliquot.gathered(model):
+        if aliquot.layout(model).data_rank == 1:
+            nn.init.constant_(model.up.weight, rank())
+
+
+@pytest.mark.named_hosts("abab")
+def test_an_unfused_optimizer_shows_its_own_groups_state():
+    scenario = Scenario(optimizer=lambda model: torch.optim.RMSprop(model.parameters()), steps=1)
+    _, optimizer = scenario.sharded(average_every=4)
+    _, own = scenario.run(*scenario.fresh(), [rank() % 2, rank() % 2 + 2], None)
+    torch.testing.assert_close(optimizer.state_dict()["state"], own.state_dict()["state"])
+
+
 @pytest.mark.named_hosts("abba")
 def test_host_copy_and_compress_act_inside_groups_that_span_hosts():
     scenario = Scenario(steps=7, options={"average_every": 3, "shard_within": 2})

@@ -150,3 +150,33 @@ def test_a_smaller_batch_in_place_of_one_that_did_not_fit_is_trained_on():
     of_rows(model, 8).backward()
     optimizer.step()
     assert aliquot.stats(model).skipped_steps == 0
+
+
+def give_up_on_the_last_rank(model, optimizer):
+    try:
+        of_rows(model, 10**6 if rank() == size() - 1 else 8).backward()
+    except RuntimeError:
+        optimizer.zero_grad()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.ranks(2)
+def test_a_server_skips_the_update_that_a_rank_gave_up():
+    model, optimizer = Scenario().prepared(staleness=0, memory="96MiB", example=(of_rows, 8))
+    before = aliquot.full_state_dict(model)
+    give_up_on_the_last_rank(model, optimizer)
+    with pytest.raises(RuntimeError, match="memory") if rank() == 1 else contextlib.nullcontext():
+        aliquot.train_step(model, optimizer, of_rows, [2 * 10**6 if rank() == 1 else 8])
+    assert_identical(aliquot.full_state_dict(model), before)
+    aliquot.train_step(model, optimizer, of_rows, [8])
+    assert not torch.equal(aliquot.full_state_dict(model)["5.bias"], before["5.bias"])
+    stats = aliquot.stats(model)
+    assert (stats.steps, stats.skipped_steps) == (3, 2)
+
+
+@pytest.mark.ranks(2)
+def test_an_update_in_backward_does_not_go_on_without_a_ranks_batch():
+    options = {"update_in_backward": True, "memory": "96MiB", "example": (of_rows, 8)}
+    with pytest.raises(aliquot.Error, match="rank 1 ran out of memory, and update_in_backward"):
+        give_up_on_the_last_rank(*Scenario().prepared(**options))

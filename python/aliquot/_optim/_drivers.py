@@ -286,8 +286,10 @@ class OwnedDriver(_PerParameterDriver):
         if not self.prepared.optimizer_sharded:
             return state
         own = {i: state[p] for i, p in enumerate(parameters) if p in state and runtime.owns(p)}
-        for entries in all_gather(self.prepared, "optimizer.state_dict()", own):
-            state.update({parameters[index]: entry for index, entry in entries.items()})
+        group = runtime.step_group()
+        for rank, entries in enumerate(all_gather(self.prepared, "optimizer.state_dict()", own)):
+            if rank in group:
+                state.update({parameters[index]: entry for index, entry in entries.items()})
         return state
 
     def _take(self, state: State) -> None:
