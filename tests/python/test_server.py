@@ -160,10 +160,10 @@ def test_offloading_loses_no_update_while_ranks_drift(offload, tmp_path):
     torch.testing.assert_close(resumed.train(5).weights(), expected)
 
 
-@pytest.mark.ranks(3, ALIQUOT_HOST_TIER="delayed")
+@pytest.mark.ranks(2, ALIQUOT_HOST_TIER="delayed")
 def test_the_prediction_holds_while_backward_and_the_server_both_offload():
-    scenario = stack(1000, 2, steps=3)
-    scenario.passes = lambda rank, step: 2 + (rank + step) % 3
+    scenario = stack(1400, 2, steps=6)
+    scenario.passes = lambda rank, step: 1 + 4 * ((rank + step) % 2)
     options = {"precision": "bf16", "offload": "host", "unit_bytes": "1MiB"}
     model, _ = scenario.sharded(staleness=2, **options)
     aliquot.full_state_dict(model)
