@@ -10,8 +10,7 @@ namespace {
 Subgroup join_groups(const std::vector<std::vector<int>>& groups, int rank,
                      Subgroup::Gather by_group) {
   std::vector<int> ranks;
-  for (const std::vector<int>& group : groups)
-    ranks.insert(ranks.end(), group.begin(), group.end());
+  for (const auto& group : groups) ranks.insert(ranks.end(), group.begin(), group.end());
   std::vector<int> sorted = ranks;
   std::ranges::sort(sorted);
   return {sorted, rank,
@@ -149,28 +148,26 @@ Subgroup Mesh::stage_group() const {
     const Grid::Place at = grid_.place(rank);
     if (at.pipeline_rank == place().pipeline_rank) groups[at.tensor].push_back(rank);
   }
-  return join_groups(
-      groups, world_.rank(), [this](const std::string& call, const std::string& text) {
-        return tensor_->all_gather(encode(replicate_group().all_gather_object(call, text)), call);
-      });
+  return join_groups(groups, world_.rank(), [this](const auto& call, const auto& text) {
+    return tensor_->all_gather(encode(replicate_group().all_gather_object(call, text)), call);
+  });
 }
 
 Subgroup Mesh::replicate_group() const {
   if (grid_.shard_groups.empty()) return Subgroup(data_);
   const std::vector<int> leaders = grid_.leaders(place().pipeline_rank, place().tensor);
   const auto groups = transformed(leaders, [&](int leader) { return grid_.data_group(leader); });
-  return join_groups(
-      groups, world_.rank(), [=, this](const std::string& call, const std::string& text) {
-        const std::string own = encode(data_.all_gather_object(call, text));
-        std::vector<std::string> all;
-        if (data_.rank() == 0) {
-          for (const int leader : leaders) p2p_->send(leader, concat(call, world_.rank()), {own});
-          all = transformed(leaders, [&](int leader) {
-            return p2p_->receive(concat(call, leader), "the other ranks in " + call).text;
-          });
-        }
-        return data_.all_gather_object(call, all).front();
+  return join_groups(groups, world_.rank(), [=, this](const auto& call, const auto& text) {
+    const std::string own = encode(data_.all_gather_object(call, text));
+    std::vector<std::string> all;
+    if (data_.rank() == 0) {
+      for (const int leader : leaders) p2p_->send(leader, concat(call, world_.rank()), {own});
+      all = transformed(leaders, [&](int leader) {
+        return p2p_->receive(concat(call, leader), "the other ranks in " + call).text;
       });
+    }
+    return data_.all_gather_object(call, all).front();
+  });
 }
 
 Mesh::Usage Mesh::usage() const {

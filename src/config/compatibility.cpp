@@ -102,25 +102,25 @@ std::vector<CompatibilityRule> declare_rules() {
   const std::string name_a_folder = "name a folder on a fast local disk";
   const std::string pass_example = "pass example=(loss_fn, micro_batch)";
   const std::string use_fused = "use torch's SGD, Adam or AdamW, or aliquot.Lamb";
+  const std::string set_that = "set that, or leave it out";
+  const std::string own_state = "it runs its own step, and keeps its own state in memory";
+  const std::string merge_groups = "put all parameters in the groups of one";
   // clang-format off
   return {
-      {weights_ignore, kNeeds, {weights}, "it names what not to read from that file",
-       "set that, or leave it out"},
+      {weights_ignore, kNeeds, {weights}, "it names what not to read from that file", set_that},
       {on_disk, kNeeds, {offload_dir}, "the state goes to files there", name_a_folder},
       {optimizer_on_disk, kNeeds, {offload_dir}, "the state goes to files there", name_a_folder},
       {swap_on_cpu, kNeeds, {offload_dir}, "a CPU can swap only to a disk", name_a_folder},
       {memory, kNeeds, {example}, "the model is measured by running it",
        pass_example + ", with the largest micro-batch"},
-      {replicas, kNeeds, {pipeline}, "it counts the ranks of each stage",
-       "set that, or leave it out"},
+      {replicas, kNeeds, {pipeline}, "it counts the ranks of each stage", set_that},
       {chosen_cuts, kNeeds, {example}, "the cuts are chosen by running it",
        pass_example + ", or cuts="},
       {chosen_replicas, kNeeds, {example}, "the replicas are chosen by running it",
        pass_example + ", or a number for each stage"},
       {vertical_sync, kNeeds, {pipedream}, R"(only "pipedream" has versions to choose among)",
        "use that, or leave it out"},
-      {tensor_plan, kNeeds, {tensor}, "it says how those ranks divide each layer",
-       "set that, or leave it out"},
+      {tensor_plan, kNeeds, {tensor}, "it says how those ranks divide each layer", set_that},
 
       {host_copy, kExcludes, {stage_below_3}, "every rank has all the weights already",
        "use stage=3"},
@@ -131,10 +131,8 @@ std::vector<CompatibilityRule> declare_rules() {
        R"(make them equal, or use schedule="1f1b" or "pipedream")"},
       {tensor, kExcludes, {unfused},
        "it runs its own step on whole tensors, and a rank has only parts", use_fused},
-      {offloading, kExcludes, {unfused},
-       "it runs its own step, and keeps its own state in memory", use_fused},
-      {offloading_optimizer, kExcludes, {unfused},
-       "it runs its own step, and keeps its own state in memory", use_fused},
+      {offloading, kExcludes, {unfused}, own_state, use_fused},
+      {offloading_optimizer, kExcludes, {unfused}, own_state, use_fused},
       {byte_moments, kExcludes, {not_adam},
        "the 8-bit kernel takes torch's Adam or AdamW, without amsgrad or fp64",
        "use one of those, or fp32 moments"},
@@ -147,8 +145,7 @@ std::vector<CompatibilityRule> declare_rules() {
        "its groups run backward apart, so every gradient would be kept for their sum in step()",
        "use host_copy=True or stage=2, which send no more between hosts in a step of one pass"},
       {in_backward, kExcludes, {served, pipedream_2bw}, "each takes the step in its own way"},
-      {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update",
-       "put all parameters in the groups of one"},
+      {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update", merge_groups},
       {in_backward, kExcludes, {unfused, lamb},
        "it needs whole tensors, and backward updates a shard at a time",
        "use torch's SGD, Adam or AdamW"},
@@ -178,8 +175,7 @@ std::vector<CompatibilityRule> declare_rules() {
       {served, kExcludes, {shard_within},
        "each group's server would need every rank's gradients, in one order, to stay equal",
        "use host_copy=True to fetch weights within a host"},
-      {served, kNeeds, {one_optimizer}, "the server runs one optimizer's update",
-       "put all parameters in the groups of one"},
+      {served, kNeeds, {one_optimizer}, "the server runs one optimizer's update", merge_groups},
       {served, kExcludes, {unfused},
        "the server updates on a thread of its own, which cannot run the optimizer's step",
        use_fused},

@@ -20,8 +20,7 @@ struct OptimizerTraits {
   bool operator==(const OptimizerTraits&) const = default;
 };
 
-/// What the rules ask about besides the options. The defaults, for what is not known yet, break no
-/// rule.
+/// What the rules ask about besides the options. The defaults mean unknown, and break no rule.
 struct ModelTraits {
   bool has_example = true;
   /// Whether the device's memory is other than the host's.
@@ -30,8 +29,7 @@ struct ModelTraits {
   OptimizerTraits optimizer = {};
 };
 
-/// Something that a call of `prepare` uses or not: an option, some of its values, or a kind of
-/// optimizer.
+/// What a call of `prepare` uses or not: an option, some of its values, or a kind of optimizer.
 struct Feature {
   /// Its name in the docs, in Markdown.
   std::string label;

@@ -23,8 +23,7 @@ struct LocalSgd {
   int period = 1;
 };
 
-/// A parameter server updates the weights, and a rank may be `staleness` steps ahead of the
-/// slowest.
+/// A parameter server updates the weights, and a rank may lead the slowest by `staleness` steps.
 struct Served {
   int staleness = 0;
 };

@@ -34,8 +34,7 @@ struct OptionSpec {
                           std::optional<std::string>, decltype(Options::replicas),
                           decltype(Options::tensor_plan), decltype(Options::shard_within)>;
 
-  /// The values that are valid: a string among `choices`, if there are any, or a number in the
-  /// interval (`above`, `most`].
+  /// The valid values: a string among `choices`, if there are any, or a number in (above, most].
   struct Domain {
     std::vector<std::string> choices = {};
     double above = std::numeric_limits<double>::lowest();

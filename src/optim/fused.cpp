@@ -87,8 +87,7 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
 /// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is 0.
 void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& ranks,
                  const std::string& call) {
-  std::erase_if(tasks,
-                [](const PieceTask& task) { return task.update.rule != Rule::kLambMeasure; });
+  std::erase_if(tasks, [](auto& task) { return task.update.rule != Rule::kLambMeasure; });
   std::vector<Squares> own(shards.layout().parameters().size());
   const bool whole = shards.store().policy().optimizer == Placement::kWhole;
   const bool alone = whole && shards.mesh().is_flat();
@@ -97,8 +96,7 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& 
     // Copies take one group's sums, as their own would differ by rounding.
     if (counts && shards.local_shard(task.parameter).counted) own[task.parameter] += task.squares;
   }
-  const auto all =
-      alone ? std::vector<std::vector<Squares>>{own} : shards.all_gather_object(ranks, call, own);
+  const auto all = alone ? std::vector(1, own) : shards.all_gather_object(ranks, call, own);
   for (PieceTask& task : tasks) {
     Squares total;
     for (const auto& of_rank : all) total += of_rank[task.parameter];

@@ -8,8 +8,7 @@ namespace aliquot {
 /// Gives those of the groups' parameters that have a gradient, and marks these as applied.
 std::vector<int> take_gradients(Reducer& reducer, const std::vector<ParameterGroup>& groups);
 
-/// The fused optimizer: SGD, Adam and LAMB on this rank's shards, in one pass over memory (two for
-/// LAMB).
+/// SGD, Adam and LAMB on this rank's shards, in one pass over memory (two for LAMB).
 class FusedOptimizer {
  public:
   /// One parameter's state, whole and flat.

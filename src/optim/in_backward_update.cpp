@@ -6,8 +6,7 @@ InBackwardUpdate::InBackwardUpdate(Shards& shards, std::shared_ptr<FusedOptimize
     : shards_(shards), optimizer_(std::move(optimizer)) {
   const ShardStore& store = shards.store();
   const bool gathers = store.policy().optimizer == Placement::kWhole && layout_.ranks() > 1;
-  bucket_ = allocate(*store.ledger(), Kind::kBuffers, gathers ? layout_.send_bytes() : 0, at::kByte,
-                     store.device());
+  bucket_ = store.new_buffer(gathers ? layout_.send_bytes() : 0);
 }
 
 void InBackwardUpdate::set_groups(std::vector<ParameterGroup> groups) {

@@ -52,8 +52,7 @@ AsyncNorm::AsyncNorm(Shards& shards, std::optional<double> max_norm)
   const at::Tensor squares = shards.reducer().squares_on_device(spans);
   // How many spans come before the first that is not finite.
   const at::Tensor finite = squares.isfinite().cumprod(0, at::kDouble).sum();
-  const at::Tensor by_rank =
-      at::stack({squares.sum(), finite}).repeat({shards.layout().ranks(), 1});
+  const auto by_rank = at::stack({squares.sum(), finite}).repeat({shards.layout().ranks(), 1});
   shards.fill(by_rank.unbind(), "the other ranks' norms");
   const at::Tensor norm = by_rank.select(1, 0).sum().sqrt();
   factor_ = at::ones_like(norm);

@@ -36,8 +36,7 @@ struct ParameterGroup {
 
   /// LAMB takes two rules, and this gives the first.
   Rule rule() const;
-  /// The coefficients of a parameter's update number `step`, from 1. The gradient factor is only a
-  /// sign, for `maximize`.
+  /// The coefficients of update number `step`, from 1. The gradient factor is `maximize`'s sign.
   Update update(int64_t step) const;
 };
 

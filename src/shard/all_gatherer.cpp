@@ -22,8 +22,7 @@ AllGatherer::AllGatherer(ProxyBuffers& proxy)
     place = copy_places_.emplace_back(Range{place.end, place.end + landing_bytes(pass, me_)});
   }
   copy_versions_.assign(layout_.units().size(), -1);
-  host_copy_ =
-      allocate(*proxy.store.ledger(), Kind::kBuffers, place.end, at::kByte, proxy.store.device());
+  host_copy_ = proxy.store.new_buffer(place.end);
 }
 
 AllGatherer::Pass AllGatherer::pass_over(const Read& read, int bucket, Range range) const {

@@ -13,8 +13,7 @@ class AllGatherer {
     int unit = 0;
     int64_t begin = 0;
     int64_t end = 0;
-    /// Whether every rank writes the result to its unsharded state buffer `to`, and not to a
-    /// tensor.
+    /// Whether the result goes to every rank's unsharded state buffer `to`, and not to a tensor.
     bool to_buffer = false;
     StateKind to = StateKind::kWeights;
     /// For a whole unit of weights to compute with: how often they have changed. Only such a read

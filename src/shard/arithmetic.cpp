@@ -10,7 +10,7 @@
 #include <limits>
 #include <numeric>
 
-#include "base/error.h"
+#include "base/transformed.h"
 #include "internals/tensors.h"
 
 namespace aliquot {
@@ -39,9 +39,11 @@ void store(const Values& out, const at::Tensor& value) {
   out.low_bits.copy_(bits.bitwise_left_shift(16).bitwise_right_shift(16));
 }
 
-at::Tensor sum_of_squares(const at::Tensor& tensor) {
-  const auto type = tensor.is_complex() ? at::kComplexDouble : at::kDouble;
-  return at::linalg_vector_norm(tensor, 2, std::nullopt, false, type).square();
+at::Tensor squares_with_aten(const Addend& addend) {
+  const at::Tensor values = load(addend.values);
+  const auto type = values.is_complex() ? at::kComplexDouble : at::kDouble;
+  return at::linalg_vector_norm(values, 2, std::nullopt, false, type).square() *
+         (addend.factor * addend.factor);
 }
 
 void sum_on_device(const DeviceKernels& kernels, const Values& out,
@@ -139,19 +141,11 @@ at::Tensor sums_of_squares(const std::vector<Addend>& addends) {
   const auto has_kernels = [](const Addend& each) {
     return device_kernels_for(each.values.stored) != nullptr;
   };
-  if (!std::ranges::all_of(addends, has_kernels)) {
-    std::vector<at::Tensor> sums;
-    sums.reserve(addends.size());
-    for (const auto& [values, factor] : addends) {
-      sums.push_back(sum_of_squares(load(values)) * (factor * factor));
-    }
-    return at::stack(sums);
-  }
-  std::vector<NormItem> items;
-  items.reserve(addends.size());
-  for (const auto& [values, factor] : addends) {
-    items.push_back({elements_at(values, 0), values.stored.numel(), factor});
-  }
+  if (!std::ranges::all_of(addends, has_kernels))
+    return at::stack(transformed(addends, squares_with_aten));
+  const auto items = transformed(addends, [](const Addend& each) {
+    return NormItem{elements_at(each.values, 0), each.values.stored.numel(), each.factor};
+  });
   const at::Tensor& any = addends.front().values.stored;
   const at::Tensor partials = any.new_empty({std::ssize(items), kPartialSums}, at::kDouble);
   const c10::DeviceGuard guard(any.device());

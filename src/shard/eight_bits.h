@@ -7,8 +7,7 @@
 
 namespace aliquot {
 
-/// Whether it is a matrix, of a dtype that is worth quantizing. Biases and norms are too few bytes
-/// to matter, and suffer most.
+/// Whether it is a matrix of a kernel's dtype. Biases and norms save few bytes, and suffer most.
 bool suits_eight_bits(const Layout::Parameter& parameter);
 /// Whether any parameter of `unit` is worth quantizing.
 bool suits_eight_bits(const Layout& layout, int unit);
@@ -22,8 +21,7 @@ struct Residual {
   double unit = 1;
 };
 
-/// Tensors are flat. An element that is not finite makes its whole block so, and leaves no
-/// residual.
+/// Tensors are flat. A non-finite element makes its whole block so, and leaves no residual.
 void to_eight_bits(const at::Tensor& elements, const at::Tensor& bytes,
                    const Residual& residual = {});
 void from_eight_bits(const at::Tensor& bytes, const at::Tensor& elements);

@@ -39,7 +39,7 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
     return add_locally(parameter, gradient, factor, sparse_dims);
   }
   const int unit = layout_.parameters()[parameter].unit;
-  auto batch = std::find_if(open_.begin(), open_.end(), [&](auto& b) { return b.unit == unit; });
+  auto batch = std::ranges::find(open_, unit, &Batch::unit);
   if (batch != open_.end() && (batch->gradients.contains(parameter) || batch->factor != factor)) {
     send(batch);
     batch = open_.end();
@@ -59,10 +59,8 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   const Stopwatch watch(shards_.times().reduce);
   if (complete) send(batch);
   // A unit with an unused parameter is never complete.
-  while (total_bytes(open_) > layout_.unit_bytes()) {
-    send(std::max_element(open_.begin(), open_.end(),
-                          [](const Batch& a, const Batch& b) { return a.bytes < b.bytes; }));
-  }
+  while (total_bytes(open_) > layout_.unit_bytes())
+    send(std::ranges::max_element(open_, {}, &Batch::bytes));
   release_sent(budget_ - total_bytes(open_));
 }
 
@@ -202,15 +200,14 @@ void GradientQueue::enqueue(Batch& batch, bool every_bucket) {
 }
 
 void GradientQueue::release_sent(int64_t bytes_allowed) {
+  const Communicator& communicator = shards_.communicator();
   for (; !sent_.empty(); sent_.pop_front()) {
     const Batch& batch = sent_.front();
     // Freeing it on an accelerator holds up this stream until it is summed, so that is put off.
-    if (shards_.store().device().is_cpu() &&
-        shards_.communicator().sequencer().done(batch.handles.back()))
+    if (shards_.store().device().is_cpu() && communicator.sequencer().done(batch.handles.back()))
       continue;
     if (total_bytes(sent_) <= bytes_allowed) return;
     const std::string& name = layout_.parameters()[batch.gradients.begin()->first].name;
-    const Communicator& communicator = shards_.communicator();
     if (communicator.sequencer().wait_unless_stuck(
             batch.handles.back(), communicator.timeout,
             concat("the gradient of '", name, "' to be summed"))) {

@@ -49,8 +49,7 @@ class GradientQueue {
     bool last = true;
     int64_t bytes = 0;
     std::map<int, Gradient> gradients = {};
-    /// One for each bucket, in order. They and the tensors are freed on this thread, as that may
-    /// need Python.
+    /// By bucket, in order. They and the tensors are freed on this thread, as that may need Python.
     std::vector<Sequencer::WorkHandle> handles = {};
   };
   struct Local {

@@ -55,9 +55,8 @@ class Lease {
 
 using Leases = std::vector<Lease>;
 
-/// Works through `count` items in order, while prefetching the leases of the next ones, up to about
-/// `ahead` bytes. `use` gets a run of items from `first` on: all of them at once if nothing has to
-/// be fetched.
+/// Works through `count` items in order, prefetching about `ahead` bytes of the next ones' leases.
+/// `use` gets a run of items from `first` on: all of them at once if nothing has to be fetched.
 void stream_leases(size_t count, int64_t ahead, const std::function<Leases(size_t)>& start,
                    const std::function<void(size_t first, std::span<Leases>)>& use);
 

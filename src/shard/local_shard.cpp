@@ -26,7 +26,6 @@ at::Tensor LocalShard::join(const std::vector<at::Tensor>& parts) const {
   std::vector<int64_t> used(parts.size());
   std::vector<int64_t> local = whole_shape;
   std::vector<at::Tensor> runs;
-  runs.reserve(split.runs.size());
   for (const auto& [length, rank] : split.runs) {
     if (length == 0) continue;
     local[split.dim] = split.length(rank);
@@ -50,7 +49,6 @@ std::vector<LocalShard> local_shards_at(const Arrangement& arrangement,
   }
   const int own_leader = grid.data_group(rank).front();
   std::vector<LocalShard> local_shards;
-  local_shards.reserve(specs.size());
   for (const ParameterSpec& spec : specs) {
     // A parameter without elements is the user's own object everywhere.
     const bool empty = spec.numel() == 0;

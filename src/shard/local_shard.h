@@ -7,9 +7,8 @@
 
 namespace aliquot {
 
-/// What one rank's shard group holds of a parameter after pipeline and tensor parallelism, like a
-/// DTensor's local tensor. ZeRO shards that further. Shard groups are named by their leaders; see
-/// [Note: the mesh].
+/// What a shard group holds of a parameter after pipeline and tensor parallelism and before ZeRO,
+/// like a DTensor's local tensor. Shard groups are named by their leaders; see [Note: the mesh].
 struct LocalShard {
   std::vector<int64_t> whole_shape;
   bool held = true;
@@ -33,8 +32,7 @@ struct LocalShard {
 
   /// This rank's part of `whole`; a view where that can be. The parameter must be `held`.
   at::Tensor take(const at::Tensor& whole) const;
-  /// The whole tensor, new, from each tensor rank's flat part. Only for a tensor-parallel
-  /// parameter.
+  /// A tensor-parallel parameter's whole tensor, new, from each tensor rank's flat part.
   at::Tensor join(const std::vector<at::Tensor>& parts) const;
 };
 

@@ -29,12 +29,7 @@ ReduceScatterer::ReduceScatterer(ProxyBuffers& proxy)
     residual_places_[bucket] = size;
     for (const int owner : proxied_) size += layout_.slice(bucket, owner).size();
   }
-  residuals_ =
-      allocate(*proxy.store.ledger(), Kind::kBuffers, size, at::kBFloat16, proxy.store.device());
-}
-
-int64_t ReduceScatterer::bytes() const {
-  return static_cast<int64_t>(residuals_.tensor.nbytes());
+  residuals_ = proxy.store.new_buffer(size, at::kBFloat16);
 }
 
 at::Tensor ReduceScatterer::residual(int bucket, int owner, Range piece) const {

@@ -30,8 +30,6 @@ class ReduceScatterer {
 
   explicit ReduceScatterer(ProxyBuffers& proxy);
 
-  /// The size of this rank's residuals.
-  int64_t bytes() const;
   void clear_residuals(int parameter);
 
   /// Gives the terms of this rank's piece of every span that any rank has.

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "base/codec.h"
+#include "base/transformed.h"
 #include "solver/memory.h"
 
 namespace aliquot {
@@ -112,11 +113,9 @@ void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatt
   Lease local;
   if (store_.policy().gradients == Placement::kWhole && !spans.empty()) {
     local = store_.lease(StateKind::kLocal, false, round.bucket, bucket.range, Access::kRead);
-    round.own.reserve(spans.size());
-    for (const int span : spans) {
-      round.own.push_back(
-          part(local.tensor(), layout_.spans()[span].range.shifted(-bucket.range.begin)));
-    }
+    round.own = transformed(spans, [&](int span) {
+      return part(local.tensor(), layout_.spans()[span].range.shifted(-bucket.range.begin));
+    });
   }
   ReduceScatterer::Addends addends = scatterer.scatter(round);
   if (last) apply(round, addends);
@@ -126,21 +125,16 @@ void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatt
 
 void Reducer::apply_in_backward(Applier applier) {
   applier_ = std::move(applier);
-  applied_ = allocate(*store_.ledger(), Kind::kBuffers, largest_slice_bytes(layout_, store_.rank()),
-                      at::kByte, store_.device());
+  applied_ = store_.new_buffer(largest_slice_bytes(layout_, store_.rank()));
 }
 
 void Reducer::apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span) {
-  const at::ScalarType type =
-      store_.type(StateKind::kGradients, layout_.buckets()[round.bucket].unit);
+  const auto type = store_.type(StateKind::kGradients, layout_.buckets()[round.bucket].unit);
   for (const int span : round.spans.front()) {
-    const auto has_it = [&](const std::vector<int>& spans) {
-      return std::ranges::binary_search(spans, span);
-    };
+    const auto has_it = [&](auto& spans) { return std::ranges::binary_search(spans, span); };
     if (sums_[span].state >= State::kNative || !std::ranges::all_of(round.spans, has_it)) continue;
     const int64_t size = layout_.piece(span, store_.rank()).size();
-    const auto bytes = size * static_cast<int64_t>(c10::elementSize(type));
-    const Values total{applied_.tensor.narrow(0, 0, bytes).view(type)};
+    const Values total{Slicer(applied_.tensor).take(size, type)};
     Sum& state = sums_[span];
     state = {State::kNative, incoming_factor_, sum(total, by_span[span])};
     if (!state.squares) state.device_squares = sums_of_squares({{total}});
@@ -269,10 +263,9 @@ Lease Reducer::lease_sum(int span) const {
 }
 
 at::Tensor Reducer::squares_on_device(const std::vector<int>& spans) const {
-  std::vector<Addend> all;
-  all.reserve(spans.size());
-  for (const int span : spans) all.push_back({lease_sum(span).values(), sums_[span].factor});
-  return sums_of_squares(all);
+  return sums_of_squares(transformed(spans, [&](int span) {
+    return Addend{lease_sum(span).values(), sums_[span].factor};
+  }));
 }
 
 std::vector<double> Reducer::squares() {

@@ -21,8 +21,7 @@ struct Contribution {
   std::vector<int> sparse_dims = {};
   /// Brings its gradients to the scale that the reducer expects.
   double factor = 1;
-  /// With the optimizer in backward: the rank will not add to these spans, nor use their weights,
-  /// before the step.
+  /// For the optimizer in backward: no more use of these spans' weights or gradients this step.
   bool last = false;
 
   auto fields() { return std::tie(cleared, zeroed, spans, sparse_dims, factor, last); }
@@ -36,8 +35,7 @@ struct Contribution {
 class Reducer {
  public:
   /// kNone is not kZero: an optimizer leaves a parameter without a gradient alone. A kNative sum
-  /// has the parameter's dtype; a 16-bit one gets low bits when it is added to, and is then
-  /// kWidened.
+  /// has the parameter's dtype; adding to a 16-bit one gives it low bits, and makes it kWidened.
   enum class State : uint8_t { kNone, kZero, kNative, kWidened };
 
   /// The gradient of one span.
@@ -85,17 +83,15 @@ class Reducer {
 
   /// Whether `finish_reduction` would throw.
   bool was_cleared_unevenly() const;
-  /// Throws if some ranks dropped a gradient that others kept, calling them by `job_ranks`.
-  /// Otherwise counts every rank as holding every gradient, and stores the zeros that so far were
-  /// only a State.
+  /// Throws, naming `job_ranks`, if some ranks dropped a gradient that others kept. Otherwise
+  /// counts every rank as holding every gradient, and stores the zeros of kZero sums.
   void finish_reduction(const std::vector<int>& job_ranks);
 
   bool has(int parameter) const;
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
   const Sum& sum_of(int span) const { return sums_[span]; }
   void scale(double factor);
-  /// Scales by a clip factor. What quantization left out of a spike is not clipped with it, and so
-  /// is discarded.
+  /// Scales by a clip factor. A spike's quantization error would escape that, and is discarded.
   void clip(double factor);
   /// Scales by a factor that the device has yet to work out. `factor` is called, on either thread,
   /// only if a gradient is still there at the next round or `finish_reduction`.
@@ -146,8 +142,7 @@ class Reducer {
 
   ShardStore& store_;
   const Layout& layout_;
-  /// A power of two on each contribution, which keeps an fp16 sum over ranks from overflowing where
-  /// the mean would not.
+  /// A power of two on each contribution, so that an fp16 sum overflows only if the mean would.
   double damping_;
   double incoming_factor_;
   std::vector<Claims> claims_;

@@ -28,9 +28,8 @@ std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& 
   for (size_t place = 0; place < all.size(); ++place) {
     for (const Stored& stored : all[place].gradients) {
       const LocalShard& local_shard = shards_.local_shard(stored.parameter);
-      if (!local_shard.held ||
-          std::ranges::count(local_shard.step_leaders, subgroup.ranks()[place]) == 0)
-        continue;
+      const int leader = subgroup.ranks()[place];
+      if (!local_shard.held || std::ranges::count(local_shard.step_leaders, leader) == 0) continue;
       Stored& total = totals.try_emplace(stored.parameter, stored).first->second;
       total.wide = total.wide || stored.wide;
       total.sparse_dims = std::min(total.sparse_dims, stored.sparse_dims);
@@ -76,10 +75,8 @@ void ReplicaGradients::measure_drift(const std::vector<int>& ranks,
 void ReplicaGradients::require_little_drift() {
   constexpr double kMostDrift = 0.02;
   const at::Tensor drift = std::exchange(drift_, {});
-  if (!drift.defined() || !((drift[0] / drift[1]).item<double>() > kMostDrift * kMostDrift) ||
-      !drift.isfinite().all().item<bool>()) {
-    return;
-  }
+  if (!drift.defined() || !((drift[0] / drift[1]).item<double>() > kMostDrift * kMostDrift)) return;
+  if (!drift.isfinite().all().item<bool>()) return;
   const std::string cause =
       "the tensor-parallel ranks have not made the same pass, as their gradients differ. Give the "
       "ranks of one aliquot.layout(model).data_rank the same batches, and the same seeds for "
@@ -106,8 +103,7 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
   replicas_.clear_residuals(reducer.take_stale_residuals());
 
   const Stopwatch watch(shards_.times().reduce);
-  using Run = Replicas::Run;
-  const auto write = [&](const Run& run, const std::vector<Addend>& addends) {
+  const auto write = [&](const Replicas::Run& run, const std::vector<Addend>& addends) {
     const bool wide = totals.at(run.parameter).wide;
     Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kWrite);
     const std::optional<double> of_run = sum(lease.values(), addends);
@@ -127,14 +123,13 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
   require_little_drift();
   const Mesh& mesh = shards_.mesh();
   for (const auto& [parameter, total] : totals) {
-    const int first_pipeline_rank =
-        mesh.grid().place(shards_.local_shard(parameter).step_leaders.front()).pipeline_rank;
+    const auto first = mesh.grid().place(shards_.local_shard(parameter).step_leaders.front());
     for (const int span : parameters[parameter].spans) {
       reducer.replace(span,
                       {.state = total.wide ? Reducer::State::kWidened : Reducer::State::kNative,
                        .factor = total.factor,
                        .squares = squares.at(span),
-                       .from_other_stages = mesh.place().pipeline_rank != first_pipeline_rank});
+                       .from_other_stages = mesh.place().pipeline_rank != first.pipeline_rank});
     }
   }
 }

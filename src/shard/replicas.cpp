@@ -112,8 +112,7 @@ void Replicas::allocate_residuals() {
   };
   int64_t size = 0;
   for (const Batch& batch : batches_) size += quantizes(batch) ? batch.size : 0;
-  const ShardStore& store = shards_.store();
-  residuals_ = allocate(*store.ledger(), Kind::kBuffers, size, at::kBFloat16, store.device());
+  residuals_ = shards_.store().new_buffer(size, at::kBFloat16);
   Slicer all(residuals_.tensor);
   for (Batch& batch : batches_) {
     if (!quantizes(batch)) continue;
@@ -212,9 +211,9 @@ void Replicas::collect(InFlight& in_flight) {
   std::vector<at::Tensor> unrounded;
   for (const int rank : batch.ranks) {
     const bool quantized = in_flight.compressed && rounds_term_of(batch, rank);
-    in_flight.addends.push_back(
-        {{rank == me_ ? in_flight.own : receive(in_flight, rank, quantized)}});
-    unrounded.push_back(quantized ? at::Tensor() : in_flight.addends.back().values.stored);
+    const at::Tensor term = rank == me_ ? in_flight.own : receive(in_flight, rank, quantized);
+    in_flight.addends.push_back({{term}});
+    unrounded.push_back(quantized ? at::Tensor() : term);
   }
   if (in_flight.terms.inspect) in_flight.terms.inspect(batch.ranks, unrounded);
   if (batch.root < 0) return;

@@ -55,21 +55,19 @@ void ShardStore::relocate(Locations locations, const std::shared_ptr<SharedMemor
   const Locations before = std::exchange(policy_.locations, locations);
   if (memory) share_weights(memory);
   for (int unit = 0; unit < std::ssize(slots_); ++unit) {
-    if (!memory && locations.weights != before.weights) {
-      replace(StateKind::kWeights, unit, make_slot(StateKind::kWeights, unit));
-    }
-    if (has(StateKind::kWeightsLowBits, unit) && locations.optimizer != before.optimizer) {
-      replace(StateKind::kWeightsLowBits, unit, make_slot(StateKind::kWeightsLowBits, unit));
-    }
+    const auto remake = [&](StateKind kind) { replace(kind, unit, make_slot(kind, unit)); };
+    if (!memory && locations.weights != before.weights) remake(StateKind::kWeights);
+    if (has(StateKind::kWeightsLowBits, unit) && locations.optimizer != before.optimizer)
+      remake(StateKind::kWeightsLowBits);
   }
   staging_.shrink();
   cpu_staging_.shrink();
 }
 
 bool ShardStore::has_weights_alone() const {
-  return std::all_of(slots_.begin(), slots_.end(), [](const auto& buffers) {
+  return std::ranges::all_of(slots_, [](const auto& buffers) {
     return std::none_of(buffers.begin() + static_cast<size_t>(StateKind::kGradients), buffers.end(),
-                        [](const Slot& each) { return each.exists(); });
+                        std::mem_fn(&Slot::exists));
   });
 }
 
@@ -203,10 +201,8 @@ at::Tensor ShardStore::borrow(Lease& lease, const Slot& found, StateKind state_k
   std::shared_ptr<Allocation> allocation = found.allocation;
   if (!allocation)
     allocation = allocation_over(found.buffer.tensor, tiers_.account(Location::kHost));
-  if (where.is_cpu()) {
-    if (const at::Tensor there = allocation->on_cpu(bytes); there.defined())
-      return there.view(element);
-  }
+  const at::Tensor there = where.is_cpu() ? allocation->on_cpu(bytes) : at::Tensor();
+  if (there.defined()) return there.view(element);
   Lease::Staged& copy = lease.copies_.emplace_back();
   copy.staging = where == device_ ? &staging_ : &cpu_staging_;
   copy.offset = bytes.begin;

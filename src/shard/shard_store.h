@@ -62,6 +62,10 @@ class ShardStore {
   at::Device device() const { return device_; }
   /// Counts the device's memory. Each tier has its own.
   const std::shared_ptr<Ledger>& ledger() const { return ledger_; }
+  /// Zeroed memory on the device, which the ledger counts among the buffers.
+  Buffer new_buffer(int64_t size, at::ScalarType element = at::kByte) const {
+    return allocate(*ledger_, Kind::kBuffers, size, element, device_);
+  }
   const Tiers& tiers() const { return tiers_; }
   /// Made at the first call. Null for the device, and for a tier that this model cannot have.
   Tier* tier(Location location) const { return tiers_.find(location); }
@@ -137,8 +141,7 @@ class ShardStore {
   void write_weights(int parameter, const at::Tensor& value);
   /// Sets a parameter's elements in one state buffer from the whole, flat `value`.
   void write(StateKind state_kind, int parameter, const at::Tensor& value);
-  /// Stores a user's edit, in the weights' own dtype. If `value` has no low bits, the elements that
-  /// did not change keep theirs.
+  /// Stores an edit in the weights' dtype. If `value` lacks low bits, equal elements keep theirs.
   void write_edit(int parameter, const Values& value);
 
  private:

@@ -27,9 +27,7 @@ Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<LocalShard> local_shards,
       communicator_(mesh_->data()),
       local_shards_(std::move(local_shards)),
       store_(std::move(layout), policy, communicator_.rank(), device, folder,
-             [communicator = communicator_](const std::string& cause) {
-               end_job(communicator, cause);
-             }),
+             std::bind_front(end_job, communicator_)),
       capacity_(transport_sizes(store_.layout(), communicator_.hosts()).capacity) {
   count_buffer(mesh_->usage().buffer_bytes);
   if (!device.is_cpu()) {
@@ -63,8 +61,7 @@ std::optional<std::string> Shards::use_shared_memory() {
   const int64_t outboxes = Outboxes::bytes_needed(size, capacity_);
   const SharedMemory::Attempt attempt = communicator_.share_memory(outboxes, call);
   if (!attempt.memory) return attempt.obstacle;
-  const SharedMemory::Attempt weights =
-      share_weight_memory(store_.policy().locations.weights, call);
+  const auto weights = share_weight_memory(store_.policy().locations.weights, call);
   if (!weights.obstacle.empty()) return weights.obstacle;
   if (weights.memory) store_.share_weights(weights.memory);
   shared_memory_ = true;
@@ -77,8 +74,7 @@ std::optional<std::string> Shards::use_shared_memory() {
 
 void Shards::use_c10d(BackendPtr backend) {
   const auto [capacity, send, receive] = transport_sizes(layout(), communicator_.hosts());
-  Buffer both =
-      allocate(*store_.ledger(), Kind::kBuffers, send + receive, at::kByte, store_.device());
+  Buffer both = store_.new_buffer(send + receive);
   transport_ = make_c10d_transport(std::move(backend), both.tensor.narrow(0, 0, send),
                                    both.tensor.narrow(0, send, receive),
                                    communicator_.sequencer().alarm(), communicator_.job_ranks());
@@ -94,8 +90,7 @@ void Shards::make_proxy(int64_t buffer_bytes) {
   const Policy& policy = store_.policy();
   const bool compressing = policy.compress_weights || policy.compress_gradients;
   const auto scratch = [&](bool needed) {
-    const int64_t bytes = needed && hosts.count() > 1 ? buffer_bytes : 0;
-    return allocate(*store_.ledger(), Kind::kBuffers, bytes, at::kByte, store_.device());
+    return store_.new_buffer(needed && hosts.count() > 1 ? buffer_bytes : 0);
   };
   proxy_.emplace(
       ProxyBuffers{store_, hosts, *transport_, capacity_,
@@ -109,9 +104,8 @@ void Shards::make_proxy(int64_t buffer_bytes) {
 void Shards::relocate(Locations locations, const std::string& call) {
   barrier(call);
   // Only now is every round over.
-  for (const bool alone : all_gather_object(call, store_.has_weights_alone())) {
-    if (!alone) fail("model state cannot change its tier once there are gradients or moments");
-  }
+  if (std::ranges::count(all_gather_object(call, int{store_.has_weights_alone()}), 0) > 0)
+    fail("model state cannot change its tier once there are gradients or moments");
   SharedMemory::Attempt weights;
   if (shared_memory_ && locations.weights != store_.policy().locations.weights) {
     weights = share_weight_memory(locations.weights, call);
@@ -248,21 +242,19 @@ void Shards::serve(std::span<const Request> requests, const std::any& attachment
     } else if (label == kFill) {
       gatherer_->fill(tensors);
     } else {
-      serve_reads(requests, tensors);
+      serve_reads(requests, tensors.empty() ? at::Tensor() : tensors.front());
     }
     if (own != nullptr) *own->done = StreamPoint(store_.device());
   });
 }
 
-void Shards::serve_reads(std::span<const Request> requests,
-                         const std::vector<at::Tensor>& tensors) {
+void Shards::serve_reads(std::span<const Request> requests, const at::Tensor& into) {
   std::map<std::string, std::vector<int>> readers;
   for (const Request& request : requests) readers[request.payload].push_back(request.rank);
   for (auto& [payload, ranks] : readers) {
     std::ranges::sort(ranks);
     const bool mine = std::ranges::binary_search(ranks, communicator_.rank());
-    gatherer_->read(decode<Read>(payload), ranks,
-                    mine && !tensors.empty() ? tensors.front() : at::Tensor());
+    gatherer_->read(decode<Read>(payload), ranks, mine ? into : at::Tensor());
   }
 }
 

@@ -29,8 +29,6 @@ class Shards final : public Service {
   /// `folder` is the disk tier's.
   Shards(std::shared_ptr<Mesh> mesh, std::vector<LocalShard> local_shards, Layout layout,
          Policy policy, at::Device device, const std::optional<std::filesystem::path>& folder);
-  Shards(const Shards&) = delete;
-  Shards& operator=(const Shards&) = delete;
   ~Shards() override;
 
   /// Collective. Connects the ranks by shared memory, or gives the reason why it cannot.
@@ -60,8 +58,7 @@ class Shards final : public Service {
   /// Orders the current stream after a handle that this class gave, and that is done.
   static void follow(const Sequencer::WorkHandle& handle);
 
-  /// Enqueues gradients for a reduction round. They must not change or be freed until the handle
-  /// has been waited for.
+  /// Enqueues gradients for a round. They must live, unchanged, until the handle is waited for.
   Sequencer::WorkHandle contribute(const Contribution& contribution,
                                    std::vector<at::Tensor> gradients);
 
@@ -161,7 +158,7 @@ class Shards final : public Service {
   void count_buffer(int64_t bytes) {
     entries_.push_back(store_.ledger()->record(Kind::kBuffers, bytes));
   }
-  void serve_reads(std::span<const Request> requests, const std::vector<at::Tensor>& tensors);
+  void serve_reads(std::span<const Request> requests, const at::Tensor& into);
 
   std::shared_ptr<Mesh> mesh_;
   Communicator communicator_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "base/transformed.h"
 #include "io/swap_file.h"
 
 namespace aliquot {
@@ -19,9 +20,8 @@ int64_t predict_pool(const Layout& layout) {
   }
   int64_t bytes = 0;
   for (const auto& [block, sizes] : by_block) {
-    const int64_t smallest = *std::min_element(sizes.begin(), sizes.end());
-    bytes +=
-        block * std::min(std::ssize(sizes), std::max<int64_t>(2, gather_budget(layout) / smallest));
+    const int64_t fitting = gather_budget(layout) / std::ranges::min(sizes);
+    bytes += block * std::min(std::ssize(sizes), std::max<int64_t>(2, fitting));
   }
   return bytes;
 }
@@ -31,8 +31,7 @@ void add_traffic(StepPrediction& prediction, const Layout& layout, const Policy&
   bool updating = false;
   const auto move = [&](Location location, int64_t read, int64_t written) {
     if (location == Location::kDevice) return;
-    TierTraffic& traffic =
-        location == Location::kHost ? prediction.host_traffic : prediction.disk_traffic;
+    auto& traffic = location == Location::kHost ? prediction.host_traffic : prediction.disk_traffic;
     traffic = {traffic.read + read, traffic.written + written,
                traffic.in_update + (updating ? read + written : 0)};
   };
@@ -128,8 +127,7 @@ int64_t predict_updated_bytes(const Layout& layout, const Policy& policy, int mo
 Footprint predict_data_parallel(const Layout& layout, int moments) {
   Footprint bytes;
   for (const auto& parameter : layout.parameters()) {
-    const int64_t size =
-        parameter.numel() * (is_half(parameter.format) ? 4 : parameter.element_bytes);
+    const auto size = parameter.numel() * (is_half(parameter.format) ? 4 : parameter.element_bytes);
     bytes[Kind::kWeights] += size;
     if (!parameter.trainable) continue;
     bytes[Kind::kGradients] += size;
@@ -150,10 +148,7 @@ std::vector<int64_t> gather_block_bytes(const Layout& layout) {
   for (const Layout::Unit& unit : layout.units()) {
     largest[size_class(unit)] = std::max(largest[size_class(unit)], unit.bytes());
   }
-  std::vector<int64_t> bytes;
-  bytes.reserve(layout.units().size());
-  for (const Layout::Unit& unit : layout.units()) bytes.push_back(largest[size_class(unit)]);
-  return bytes;
+  return transformed(layout.units(), [&](auto& unit) { return largest[size_class(unit)]; });
 }
 
 int64_t gradient_budget(const Layout& layout) {

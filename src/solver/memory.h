@@ -66,8 +66,7 @@ inline int staging_threads(const Policy& policy) {
   return policy.served ? 2 : 1;
 }
 
-/// Pieces that a hierarchical collective's proxy lays end to end start at multiples of this, so
-/// that any dtype may view them.
+/// The pieces in a proxy's buffer start at multiples of this, so that any dtype may view them.
 inline constexpr int64_t kProxyAlignment = 16;
 
 /// The buffers through which a data-parallel group exchanges buckets.

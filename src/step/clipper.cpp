@@ -21,9 +21,7 @@ GradientClipper::GradientClipper(ShardedModel& model, FusedOptimizer& fused, Set
 }
 
 bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
-  const auto is_lamb = [](const GroupSpec& group) {
-    return group.settings.algorithm == Algorithm::kLamb;
-  };
+  const auto is_lamb = [](auto& group) { return group.settings.algorithm == Algorithm::kLamb; };
   const auto lacks_kernels = [](const Layout::Unit& unit) {
     return unit.trainable && unit.format == Format::kOther;
   };
@@ -48,10 +46,9 @@ bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
 
 bool GradientClipper::clip(const Subgroup& ranks, const OptimizerSpec& optimizer,
                            const SyncReport& report) {
-  const auto group = std::ranges::find_if(
-      optimizer.groups, [](const GroupSpec& each) { return !each.parameters.empty(); });
-  TensorId identity =
-      group == optimizer.groups.end() ? nullptr : tensor_id(group->parameters.front());
+  const auto& groups = optimizer.groups;
+  const auto first = std::ranges::find_if(groups, [](auto& of) { return !of.parameters.empty(); });
+  TensorId identity = first == groups.end() ? nullptr : tensor_id(first->parameters.front());
   if (settings_.optimizers > 1 && !report.with_gradients && !out_of_memory_ &&
       !shared_.optimizers.empty() && shared_.optimizers.insert(identity).second) {
     ++shared_.uses;

@@ -32,8 +32,7 @@ class GradientClipper final : public SyncListener {
   /// Collective, once the gradients are reduced. Gives false if the step must be skipped. Where it
   /// can, it gives true at once and leaves the decision to the device; see `device_factor`.
   bool clip(const Subgroup& ranks, const OptimizerSpec& optimizer, const SyncReport& report);
-  /// While an asynchronous norm is pending: the clip factor on the device, or NaN to skip the step.
-  /// Otherwise undefined.
+  /// The clip factor on the device, or NaN to skip the step. Undefined unless a norm is pending.
   at::Tensor device_factor() const { return pending_ ? pending_->norm->factor() : at::Tensor(); }
   /// Waits for an asynchronous norm, if one is pending, and counts its step.
   void wait_for_norm();

@@ -14,8 +14,7 @@ class InBackward : public Synchronous {
       : Synchronous(model, optimizer),
         update_(std::make_shared<InBackwardUpdate>(model.shards(), optimizer.fused)) {
     optimizer.clipper.forbid_skips("update_in_backward");
-    // The shards keep it alive, as other ranks may send gradients after this one has freed its
-    // model.
+    // The shards keep it alive, as other ranks may send gradients after this model is freed.
     model.shards().reducer().apply_in_backward(std::bind_front(&InBackwardUpdate::on_sum, update_));
     model.shards().after_rounds(std::bind_front(&InBackwardUpdate::after_round, update_));
   }
@@ -80,8 +79,8 @@ class InBackward : public Synchronous {
     // An update that backward has begun must not land on what is loaded.
     model().gradients().send_taken();
     end_pass();
-    return std::ranges::count(
-               model().shards().world_all_gather_object(kLoad, int{guard_->has_begun()}), 1) > 0;
+    const auto begun = model().shards().world_all_gather_object(kLoad, int{guard_->has_begun()});
+    return std::ranges::count(begun, 1) > 0;
   }
 
   void refuse_partial_step(const std::string& call) const override { guard_->refuse(call); }

@@ -54,8 +54,6 @@ class UnfusedOptimizer::Materialized {
         tensor(std::move(parameter)),
         data_(tensor.variable_data()),
         gradient_(std::exchange(tensor.mutable_grad(), {})) {}
-  Materialized(const Materialized&) = delete;
-  Materialized& operator=(const Materialized&) = delete;
   ~Materialized() {
     show_instead(tensor, data_);
     tensor.mutable_grad() = gradient_;
@@ -301,9 +299,7 @@ std::vector<UnfusedOptimizer::Change> UnfusedOptimizer::find_changes(Purpose pur
     if (materialization_ == Materialization::kOwned) changes.push_back({Type::kWeights, parameter});
     if (materialization_ == Materialization::kOwned || !model_.owns(parameter)) continue;
     const bool method = purpose == Purpose::kMethod;
-    const auto stored = [&](StateKind what) {
-      return read(what, parameter, new_flat(parameter, true));
-    };
+    const auto stored = [&](auto what) { return read(what, parameter, new_flat(parameter, true)); };
     if (!method || !has_same_values(held.tensor.detach(), stored(StateKind::kWeights)))
       changes.push_back({Type::kWeights, parameter});
     const at::Tensor& gradient = held.tensor.grad();
