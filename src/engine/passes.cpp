@@ -29,8 +29,11 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
     : model_(model),
       policy_(policy),
       manager_(make_manager(model.params(), config, swap_tier)),
-      executor_({model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
-                 config.pipeline.schedule, config.given.vertical_sync, manager_.get()}) {
+      executor_(
+          {model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
+           config.pipeline.schedule,
+           config.steps<config::Delayed>() && std::get<config::Delayed>(config.step).vertical_sync,
+           manager_.get()}) {
   tensor_parallel_ =
       run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
                           activation_policy_of(config).recompute);
