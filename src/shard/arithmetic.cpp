@@ -61,7 +61,10 @@ void sum_on_device(const DeviceKernels& kernels, const Values& out,
 
 at::Tensor part(const at::Tensor& flat, Range range) {
   if (range.size() == flat.numel()) return flat;
-  return flat_view(flat, range.empty() ? 0 : range.begin, range.size());
+  const int64_t begin = range.empty() ? 0 : range.begin;
+  // A moment that is being cleared is one zero, expanded.
+  if (!flat.is_contiguous()) return flat.narrow(0, begin, range.size());
+  return flat_view(flat, begin, range.size());
 }
 
 Values Values::part(Range range) const {
