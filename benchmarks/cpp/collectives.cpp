@@ -64,7 +64,7 @@ Seconds time_collective(Collective collective, int64_t bytes) {
     const auto attempt = SharedMemory::create(place.rank, 2, Outboxes::bytes_needed(2, bytes / 2),
                                               place.all_gather, kTimeout);
     if (!attempt.memory) fail(attempt.obstacle);
-    Sequencer sequencer(place.rank, 2, place.control_channel());
+    Sequencer sequencer(place.rank, {0, 1}, place.control_channel());
     sequencer.add_service(1, std::make_shared<Halves>(collective, place.rank, bytes,
                                                       attempt.memory->data(), sequencer.alarm()));
     const RequestKind kind =

@@ -52,13 +52,13 @@ struct Describer {
       results.push_back({ResultKind::kList, std::ssize(value.toListRef())});
       for (const c10::IValue& item : value.toListRef()) add(item);
     } else if (value.isInt()) {
-      results.push_back({ResultKind::kScalar, 0, value.toInt()});
+      results.push_back({ResultKind::kScalar, 0, {value.toInt()}});
     } else if (value.isBool()) {
-      results.push_back({ResultKind::kScalar, 0, value.toBool()});
+      results.push_back({ResultKind::kScalar, 0, {value.toBool()}});
     } else if (value.isDouble()) {
-      results.push_back({ResultKind::kScalar, 0, value.toDouble()});
+      results.push_back({ResultKind::kScalar, 0, {value.toDouble()}});
     } else if (value.isComplexDouble()) {
-      results.push_back({ResultKind::kScalar, 0, value.toComplexDouble()});
+      results.push_back({ResultKind::kScalar, 0, {value.toComplexDouble()}});
     } else if (value.isNone()) {
       results.emplace_back();
     } else {
@@ -148,7 +148,7 @@ c10::IValue imitate(std::span<const OperatorRecord::Result>& results,
       return tensors.at(result.number)
           .as_strided(result.view.sizes, result.view.strides, result.view.offset);
     case ResultKind::kScalar:
-      return std::visit([](auto scalar) { return c10::IValue(scalar); }, result.scalar);
+      return std::visit([](auto scalar) { return c10::IValue(scalar); }, result.scalar.at(0));
     case ResultKind::kList:
       break;
   }

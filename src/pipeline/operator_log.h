@@ -41,7 +41,8 @@ struct OperatorRecord {
     Kind kind = Kind::kNone;
     /// By `kind`: a tensor's index, or the length of the list that follows.
     int64_t number = 0;
-    std::variant<int64_t, bool, double, c10::complex<double>> scalar = {};
+    /// Empty unless it is a kScalar, to keep the log small.
+    std::vector<std::variant<int64_t, bool, double, c10::complex<double>>> scalar = {};
     Geometry view = {};
 
     auto fields() { return std::tie(kind, number, scalar, view); }

@@ -55,7 +55,9 @@ class InBackward : public Synchronous {
       guard_->spoil();
       // Under local SGD, the other groups would wait for this one at the next average.
       const Mesh& mesh = *model().mesh();
-      if (mesh.grid().local_sgd) mesh.world().sequencer().abandon(cause.what());
+      if (mesh.grid().local_sgd)
+        mesh.world().sequencer().abandon(
+            concat(cause.what(), ", in a new job: this one has ended"));
       throw;
     }
     if (error) fail(*error);
