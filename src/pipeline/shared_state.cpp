@@ -108,9 +108,9 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor
 
 void compare_inputs(const Mesh& mesh, InputDigests digests, const std::string& call) {
   InputReport own{at::get_cpu_capability()};
-  for (auto& [key, sum] : digests) {
-    own.keys.push_back(key);
-    own.digests.push_back(sum.take());
+  for (auto& entry : digests) {
+    own.keys.push_back(entry.first);
+    own.digests.push_back(entry.second.take());
   }
   const std::vector<InputReport> all = mesh.all_gather_object(call, own);
   // Processors of two kinds may round a table of sines differently.

@@ -18,28 +18,29 @@ int64_t scale_count(int64_t size) {
 }
 
 /// Whole blocks, which are quantized together.
-struct Stretch {
+struct BlockRun {
   Range range;
   /// A column, with a row for each block.
   at::Tensor scales;
   at::Tensor codes;
-  /// fp32 scratch, which all stretches share: a row for each block, and the elements of `range`.
+  /// fp32 scratch, which all runs share: a row for each block, and the elements of `range`.
   at::Tensor blocks;
   at::Tensor flat;
 };
 
-std::vector<Stretch> stretches_of(const at::Tensor& bytes, int64_t size) {
+std::vector<BlockRun> runs_of(const at::Tensor& bytes, int64_t size) {
   const int64_t scale_bytes = scale_count(size) * int64_t{sizeof(float)};
   const at::Tensor scales = bytes.narrow(0, 0, scale_bytes).view(at::kFloat).view({-1, 1});
   const at::Tensor codes = bytes.narrow(0, scale_bytes, size).view(at::kChar);
-  // On a CPU, a stretch stays in the cache from one operator to the next.
+  // On a CPU, a run stays in the cache from one operator to the next.
   const int64_t most = bytes.is_cpu() ? kChunk / 2 : round_up(size, kScaledTogether);
   const at::Tensor scratch =
       at::empty({scale_count(std::min(most, size)), kScaledTogether}, scales.options());
   return transformed(split({0, size}, most), [&](Range range) {
     const int64_t rows = scale_count(range.size());
-    return Stretch{range, scales.narrow(0, range.begin / kScaledTogether, rows), part(codes, range),
-                   scratch.narrow(0, 0, rows), scratch.view({-1}).narrow(0, 0, range.size())};
+    return BlockRun{range, scales.narrow(0, range.begin / kScaledTogether, rows),
+                    part(codes, range), scratch.narrow(0, 0, rows),
+                    scratch.view({-1}).narrow(0, 0, range.size())};
   });
 }
 
@@ -61,7 +62,7 @@ int64_t eight_bit_bytes(int64_t size) {
 
 void to_eight_bits(const at::Tensor& elements, const at::Tensor& bytes, const Residual& residual) {
   if (elements.numel() == 0) return;
-  for (const auto& [range, scales, codes, blocks, flat] : stretches_of(bytes, elements.numel())) {
+  for (const auto& [range, scales, codes, blocks, flat] : runs_of(bytes, elements.numel())) {
     const at::Tensor left = residual.values.defined() ? part(residual.values, range) : at::Tensor();
     std::vector<Addend> addends{{{part(elements, range)}}};
     if (left.defined()) addends.push_back({{left}, residual.unit});
@@ -79,7 +80,7 @@ void to_eight_bits(const at::Tensor& elements, const at::Tensor& bytes, const Re
 
 void from_eight_bits(const at::Tensor& bytes, const at::Tensor& elements) {
   if (elements.numel() == 0) return;
-  for (const auto& [range, scales, codes, blocks, flat] : stretches_of(bytes, elements.numel())) {
+  for (const auto& [range, scales, codes, blocks, flat] : runs_of(bytes, elements.numel())) {
     flat.copy_(codes);
     blocks.mul_(scales);
     part(elements, range).copy_(flat);
