@@ -50,7 +50,8 @@ void refuse_ambiguous_edits(Shards& shards, const std::vector<std::array<int, 2>
     fail("parameter '", shards.layout().parameters()[parameter].name,
          "' was changed through .data or NumPy in some of average_every's groups and not in "
          "others, which may or may not be meant to keep their own values; write to the parameter "
-         "itself under torch.no_grad(), or on one rank only");
+         "itself under torch.no_grad(), or on one rank only. The block's changes to split weights "
+         "were dropped, and its others kept");
   }
 }
 

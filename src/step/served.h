@@ -75,10 +75,14 @@ class Served final : public StepPolicy {
     if (!report_edits(weights).empty())
       model().synchronize(concat(kStep, " after changing weights in place"));
     pushed_ = true;
-    server_->step({step.groups, gradients.local_sums(), std::exchange(count_, 1),
-                   gradients.faults().was_abandoned()},
+    const bool abandoned = gradients.faults().was_abandoned();
+    server_->step({step.groups, gradients.local_sums(), std::exchange(count_, 1), abandoned},
                   kStep);
+    const int64_t skipped = optimizer().clipper.stats().skipped_steps;
     follow_server();
+    // With staleness, the update that was skipped may be of other steps than this one.
+    if (abandoned || (staleness_ == 0 && optimizer().clipper.stats().skipped_steps > skipped))
+      model().params().buffer_backup().restore(step.buffers);
   }
 
   /// Does the training thread's part of the updates that the server has made since the last call.

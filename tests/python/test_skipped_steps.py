@@ -49,6 +49,14 @@ def test_buffers_are_as_they_were(steps, stage):
 
 
 @pytest.mark.ranks(2)
+def test_so_they_are_under_a_synchronous_server():
+    model, optimizer = Scenario(with_statistics, steps=2).sharded(staleness=0)
+    before = aliquot.full_state_dict(model)
+    skip_a_step(model, optimizer, model)
+    assert_identical(aliquot.full_state_dict(model), before)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("way", ["call", "forward", "clamping"])
 def test_no_nan_stays_and_the_programs_own_write_does(way):
     model, optimizer = Scenario(lambda: nn.Sequential(nn.BatchNorm1d(9), *mlp()), steps=1).sharded()
