@@ -69,16 +69,19 @@ std::string stress(int size) {
     sequencer.add_service(1, letters);
     call(sequencer, "start");
 
-    std::atomic<bool> training = true;
-    std::jthread reader([&] {
-      while (training) {
+    // A fixed number, as reads that went on until the end would grow with the machine's load.
+    const auto read = [&] {
+      for (int reads = 0; reads < 8; ++reads) {
         sequencer.wait(sequencer.enqueue_unordered({RequestKind::kWork, 1, "read", encode(33)}, 33),
                        kPatience, "a read");
         std::this_thread::sleep_for(std::chrono::microseconds(300));
       }
-    });
+    };
+    std::jthread reader;
     std::mt19937 random(place.rank);
     for (int step = 0; step < 40; ++step) {
+      if (reader.joinable()) reader.join();
+      reader = std::jthread(read);
       for (auto work = random() % 30; work > 0; --work) {
         const int letter = 'a' + static_cast<int>(random() % 26);
         const auto handle =
@@ -90,7 +93,6 @@ std::string stress(int size) {
       const std::string payload(step == 7 ? kMiB : 8, static_cast<char>(step));
       EXPECT_EQ(call(sequencer, "step", payload)->payloads, std::vector(size, payload));
     }
-    training = false;
     reader.join();
     sequencer.retire_service(1);
     sequencer.leave(kPatience);
