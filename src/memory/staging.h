@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <thread>
 
 #include "base/extents.h"
 #include "base/home_process.h"
@@ -23,8 +24,14 @@ class Staging {
   };
 
   /// The buffer is on `device`. If that is the CPU and `far` is not, it is pinned for `far`.
-  Staging(std::shared_ptr<Ledger> ledger, at::Device device, at::Device far, int64_t capacity)
-      : ledger_(std::move(ledger)), device_(device), far_(far), capacity_(capacity) {}
+  /// Each of `threads` threads that hold blocks at once has `capacity` bytes of it.
+  Staging(std::shared_ptr<Ledger> ledger, at::Device device, at::Device far, int64_t capacity,
+          int threads = 1)
+      : ledger_(std::move(ledger)),
+        device_(device),
+        far_(far),
+        capacity_(capacity),
+        parts_(threads) {}
 
   int64_t capacity() const { return capacity_; }
 
@@ -45,6 +52,15 @@ class Staging {
     std::unique_ptr<Copy> write;
   };
 
+  /// The bytes that one thread takes its blocks from. Threads that shared would fragment them.
+  struct Part {
+    Extents unused;
+    std::thread::id holder;
+    int blocks_out = 0;
+  };
+
+  Part& own_part();
+  Part& part_of(const Block& block) { return parts_[block.place.begin / capacity_]; }
   Buffer make_buffer(int64_t bytes) const;
   void reclaim(std::list<Returned>::iterator returned);
 
@@ -55,8 +71,8 @@ class Staging {
   int64_t capacity_;
   std::mutex mutex_;
   Buffer buffer_;
-  Extents unused_;
-  /// No stream uses the `unused_` bytes after this point. They may go to another thread than the
+  std::vector<Part> parts_;
+  /// No stream uses the `unused` bytes after this point. They may go to another thread than the
   /// one that freed them.
   StreamPoint reclaimed_{at::kCPU};
   std::list<Returned> returned_;

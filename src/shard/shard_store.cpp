@@ -34,7 +34,7 @@ ShardStore::ShardStore(Layout layout, Policy policy, int rank, at::Device device
       device_(device),
       tiers_(device, ledger_, folder, std::move(on_failure)),
       slots_(layout_.units().size()),
-      staging_(ledger_, device, at::kCPU, staging_bytes(layout_) * staging_threads(policy)),
+      staging_(ledger_, device, at::kCPU, staging_bytes(layout_), staging_threads(policy)),
       cpu_staging_(tiers_.cpu_ledger(), at::kCPU, device, staging_bytes(layout_)) {}
 
 void ShardStore::share_weights(const std::shared_ptr<SharedMemory>& memory) {

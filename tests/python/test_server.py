@@ -160,8 +160,6 @@ def test_offloading_loses_no_update_while_ranks_drift(offload, tmp_path):
     torch.testing.assert_close(resumed.train(5).weights(), expected)
 
 
-# On a busy machine this fails now and then, from a fault that docs/hosts.md states.
-@pytest.mark.slow
 @pytest.mark.ranks(2, ALIQUOT_HOST_TIER="delayed")
 def test_the_prediction_holds_while_backward_and_the_server_both_offload():
     scenario = stack(1400, 2, steps=6)
