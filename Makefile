@@ -94,8 +94,9 @@ WITH_GPU_BUILD := PYTHONPATH=$(GPU_BUILD)/site$${PYTHONPATH:+:$$PYTHONPATH} $(PY
 test-gpu bench-gpu gpu-build: export PATH := $(GIVEN_PATH)
 
 # Each part builds for itself, and ends within 10 minutes. PART=shared-card runs one.
+# The first cases run beside the build, so the simulated device must be there before.
 PART ?= one-rank shared-card numbers
-test-gpu:
+test-gpu: $(if $(filter late,$(GPU)),gpu-build)
 	failed=0; for part in $(PART); do \
 		$(PYTHON) tests/gpu/run.py $$part --device $(GPU) --build '$(MAKE) gpu-build' \
 			--site $(GPU_BUILD)/site --simulator $(GPU_BUILD)/simulator \
