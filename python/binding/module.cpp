@@ -142,16 +142,17 @@ RuntimeClass bind_runtime(py::module_& module) {
     const ShardedModel& model = self.model();
     if (!model.gradients().any_taken()) model.params().buffer_backup().take_at_start(buffers);
   };
-  const auto all_gather = [](Runtime& self, const std::string& call, const std::string& own) {
+  const auto all_gather = [](Runtime& self, const std::string& call, const std::string& own,
+                             bool in_step_group) {
     Shards& shards = self.model().shards();
-    return as_bytes(without_gil([&] { return shards.world_all_gather_object(call, own); }));
+    const Subgroup group = in_step_group ? shards.mesh().step_group() : shards.mesh().job();
+    return as_bytes(without_gil([&] { return shards.all_gather_object(group, call, own); }));
   };
   module.def("prepare", &prepare);
   return RuntimeClass(module, "Runtime")
       .def("step", &Runtime::step, Unlocked())
       .def("back_up_buffers", back_up_buffers, Unlocked())
       .def("scales_loss", [](Runtime& self) { return self.model().params().traits().loss_scaled; })
-      .def("step_group", [](Runtime& self) { return self.model().mesh()->step_group().ranks(); })
       .def("follow_optimizer", &Runtime::follow_optimizer)
       .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),
            Unlocked())

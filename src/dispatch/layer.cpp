@@ -28,8 +28,6 @@ thread_local Places hidden_places = 0;
 
 }  // namespace
 
-std::atomic<int64_t> out_of_memory_count = 0;
-
 /// The stack as one call found it.
 struct Next::Frame {
   /// The layer at an occupied place.

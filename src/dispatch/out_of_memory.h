@@ -7,7 +7,7 @@
 namespace aliquot {
 
 /// How many passes of this process have run out of memory, on the device or of a budget.
-extern std::atomic<int64_t> out_of_memory_count;
+inline std::atomic<int64_t> out_of_memory_count = 0;
 
 template <class Run>
 auto counting_out_of_memory(const Run& run) {

@@ -78,20 +78,22 @@ class Served final : public StepPolicy {
     const bool abandoned = gradients.faults().was_abandoned();
     server_->step({step.groups, gradients.local_sums(), std::exchange(count_, 1), abandoned},
                   kStep);
-    const int64_t skipped = optimizer().clipper.stats().skipped_steps;
-    follow_server();
+    const bool skipped = follow_server();
     // With staleness, the update that was skipped may be of other steps than this one.
-    if (abandoned || (staleness_ == 0 && optimizer().clipper.stats().skipped_steps > skipped))
+    if (abandoned || (staleness_ == 0 && skipped))
       model().params().buffer_backup().restore(step.buffers);
   }
 
   /// Does the training thread's part of the updates that the server has made since the last call.
-  void follow_server() {
+  /// Gives whether it has skipped one.
+  bool follow_server() {
     const ParameterServer::Report report = server_->take_report();
     for (const int parameter : report.changed) mark_updated(parameter);
     model().weights().refresh(report.changed);
     GradientClipper& clipper = optimizer().clipper;
+    bool skipped = false;
     for (const auto& [norm, factor, out_of_memory] : report.updates) {
+      skipped = skipped || out_of_memory || norm.first_not_finite >= 0;
       if (norm.first_not_finite >= 0) clipper.clear_unoptimized_gradients();
       if (out_of_memory) {
         clipper.count_out_of_memory(*out_of_memory, model().rank() == 0);
@@ -99,6 +101,7 @@ class Served final : public StepPolicy {
         clipper.count_step(norm, factor, model().rank() == 0);
       }
     }
+    return skipped;
   }
 
   std::shared_ptr<ParameterServer> server_;

@@ -286,10 +286,8 @@ class OwnedDriver(_PerParameterDriver):
         if not self.prepared.optimizer_sharded:
             return state
         own = {i: state[p] for i, p in enumerate(parameters) if p in state and runtime.owns(p)}
-        group = runtime.step_group()
-        for rank, entries in enumerate(all_gather(self.prepared, "optimizer.state_dict()", own)):
-            if rank in group:
-                state.update({parameters[index]: entry for index, entry in entries.items()})
+        for entries in all_gather(self.prepared, "optimizer.state_dict()", own, in_step_group=True):
+            state.update({parameters[index]: entry for index, entry in entries.items()})
         return state
 
     def _take(self, state: State) -> None:
@@ -311,9 +309,11 @@ class OwnedDriver(_PerParameterDriver):
         return part
 
 
-def all_gather(prepared: Prepared, call: str, value: Any) -> Iterator[Any]:
+def all_gather(
+    prepared: Prepared, call: str, value: Any, in_step_group: bool = False
+) -> Iterator[Any]:
     """Collective. Every rank's `value`, with its tensors on the CPU unless they are meta."""
     own = io.BytesIO()
     torch.save(value, own)
-    for saved in prepared.runtime.all_gather(call, own.getvalue()):
+    for saved in prepared.runtime.all_gather(call, own.getvalue(), in_step_group):
         yield torch.load(io.BytesIO(saved), lambda storage, _: storage, weights_only=False)
