@@ -25,11 +25,14 @@ concept Sequence = requires(T& value) {
 };
 
 template <class T>
+concept Set = std::same_as<typename T::key_type, typename T::value_type>;
+
+template <class T>
 void write(std::string& out, const T& value) {
   if constexpr (Record<T>) {
     std::apply([&](const auto&... field) { (write(out, field), ...); },
                const_cast<T&>(value).fields());
-  } else if constexpr (Sequence<T>) {
+  } else if constexpr (Sequence<T> || Set<T>) {
     write(out, uint64_t{value.size()});
     if constexpr (std::is_same_v<T, std::string>) {
       out += value;
@@ -50,6 +53,10 @@ template <class T>
 void read(std::string_view& in, T& value) {
   if constexpr (Record<T>) {
     std::apply([&](auto&... field) { (read(in, field), ...); }, value.fields());
+  } else if constexpr (Set<T>) {
+    std::vector<typename T::value_type> items;
+    read(in, items);
+    value = T(items.begin(), items.end());
   } else if constexpr (Sequence<T>) {
     uint64_t size = 0;
     read(in, size);

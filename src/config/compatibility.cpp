@@ -72,8 +72,9 @@ std::vector<CompatibilityRule> declare_rules() {
                             ALIQUOT_WHEN(!options.tensor_plan.empty())};
 
   const Feature shard_within = ALIQUOT_SET(shard_within);
-  const Feature hybrid{"`shard_within` without `average_every`", "shard_within",
-                       ALIQUOT_WHEN(options.shard_within && !options.average_every)};
+  const Feature hybrid_tensor{
+      "`shard_within` with `tensor`, without `average_every`", "shard_within",
+      ALIQUOT_WHEN(options.shard_within && options.tensor > 1 && !options.average_every)};
   const Feature host_copy = ALIQUOT_SET(host_copy);
   const Feature compressed_weights{
       "`compress` of weights", "compress",
@@ -141,9 +142,9 @@ std::vector<CompatibilityRule> declare_rules() {
        "each gradient is applied as it is made, and to clip or skip a step needs all of them first"},
       {in_backward, kExcludes, {pipeline},
        "each gradient is applied as it is made, and a pipeline adds up several micro-batches"},
-      {in_backward, kExcludes, {hybrid},
-       "its groups run backward apart, so every gradient would be kept for their sum in step()",
-       "in its place use host_copy=True or stage=2, which send no more between hosts"},
+      {in_backward, kExcludes, {hybrid_tensor},
+       "the groups all-reduce in backward, where tensor-parallel ranks may be waiting for each other",
+       "leave out tensor=, or in place of shard_within use host_copy=True or stage=2"},
       {in_backward, kExcludes, {served, pipedream_2bw}, "each takes the step in its own way"},
       {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update", merge_groups},
       {in_backward, kExcludes, {unfused, lamb},

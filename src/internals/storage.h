@@ -16,6 +16,7 @@
 
 namespace aliquot {
 
+class MaterializedWeight;
 class ShardedParams;
 struct ShardedActivation;
 
@@ -37,7 +38,10 @@ struct FakeInfo {
   std::shared_ptr<void> pages;
 };
 
-using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo>;
+/// The descriptor of a non-local parameter's whole copy. It expires when `gathered` ends.
+using MaterializedInfo = std::weak_ptr<MaterializedWeight>;
+
+using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo, MaterializedInfo>;
 
 /// Frees what `storage` held, gives it a descriptor, and points it to `data`, which `info` owns.
 void describe_storage(const c10::Storage& storage, StorageInfo info, void* data = nullptr);

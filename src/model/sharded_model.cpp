@@ -16,7 +16,7 @@ struct SyncMessage {
   uint64_t fingerprint = 0;
   RankEdits edits;
   /// Parameters that the rank may have written through NumPy.
-  std::vector<int> exposed = {};
+  std::set<int> exposed = {};
   bool has_gradients = false;
   bool losses_finite = true;
   bool out_of_memory = false;
@@ -65,13 +65,13 @@ SyncReport ShardedModel::agree_and_merge(const Subgroup& ranks, const std::strin
     if (!listener->copies_are_equal(ranks)) exposed.clear();
   }
   for (const int parameter : exposed) weights().edits().notice_array_write(parameter);
-  const std::set<int> merged = weights().edits().take_merged();
-  const SyncMessage own{hash_fingerprint(fingerprint),
-                        {report_edits(weights()), {merged.begin(), merged.end()}},
-                        {exposed.begin(), exposed.end()},
-                        gradients().any_taken(),
-                        gradients().faults().losses_were_finite(),
-                        gradients().faults().ran_out_of_memory()};
+  const SyncMessage own{
+      hash_fingerprint(fingerprint),
+      {report_edits(weights()), weights().edits().take_merged(), weights().edits().take_touched()},
+      exposed,
+      gradients().any_taken(),
+      gradients().faults().losses_were_finite(),
+      gradients().faults().ran_out_of_memory()};
   std::vector<uint64_t> hashes;
   std::vector<RankEdits> edits;
   SyncReport report;

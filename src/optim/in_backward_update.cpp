@@ -37,9 +37,29 @@ void InBackwardUpdate::on_sum(int span, const Values& sum, double factor) {
 
 // All ranks have brought these spans, so the round had one bucket.
 void InBackwardUpdate::after_round() {
+  apply_waiting([&](const auto& parts) { shards_.gatherer().fill(parts); });
+}
+
+void InBackwardUpdate::apply_stored(const std::set<int>& parameters, const std::string& call) {
+  std::map<int, std::vector<int>> by_bucket;
+  for (const int parameter : parameters) {
+    for (const int span : layout_.parameters()[parameter].spans)
+      by_bucket[layout_.spans()[span].bucket].push_back(span);
+  }
+  for (const auto& [bucket, spans] : by_bucket) {
+    for (const int span : spans) shards_.reducer().spend(span);
+    apply_waiting([&](const auto& parts) { shards_.fill(parts, "the other ranks' gradients"); });
+  }
+  // No rank may fetch from a shard that is being updated.
+  shards_.barrier(call);
+  shards_.reducer().release_spent();
+}
+
+void InBackwardUpdate::apply_waiting(
+    const std::function<void(const std::vector<at::Tensor>&)>& fill) {
   if (waiting_.empty()) return;
   const int first = waiting_.begin()->first;
-  shards_.gatherer().fill(transformed(first_ranks(layout_.ranks()), [&](int rank) {
+  fill(transformed(first_ranks(layout_.ranks()), [&](int rank) {
     return in_bucket(first, layout_.slice(layout_.spans()[first].bucket, rank));
   }));
   for (const auto& [span, factor] : std::exchange(waiting_, {}))

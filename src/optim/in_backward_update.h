@@ -18,12 +18,18 @@ class InBackwardUpdate {
   bool trains(int parameter) const { return group_of_.contains(parameter); }
   int64_t buffer_bytes() const { return bucket_.tensor.numel(); }
 
-  /// On the worker: a Reducer::Applier.
+  /// Collective, on the training thread after a sync point. Applies stored gradients, and frees
+  /// them.
+  void apply_stored(const std::set<int>& parameters, const std::string& call);
+
+  /// A Reducer::Applier.
   void on_sum(int span, const Values& sum, double factor);
   /// On the worker, and collective.
   void after_round();
 
  private:
+  /// Applies the waiting spans, once `fill` has all-gathered each rank's part of their bucket.
+  void apply_waiting(const std::function<void(const std::vector<at::Tensor>&)>& fill);
   void apply(int span, const Values& gradients, double factor);
   /// A view of `bucket_`, for a range of the span's bucket.
   at::Tensor in_bucket(int span, Range range) const;

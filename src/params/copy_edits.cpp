@@ -27,12 +27,17 @@ bool is_alike_everywhere(const Grid& grid, const std::vector<int>& ranks,
   return true;
 }
 
-/// Under local SGD, step groups may each make an edit in their own way.
-bool is_made_in_every_step_group(const Grid& grid, const Subgroup& subgroup, const CopyEdit& edit) {
-  std::set<int> lacking;
-  for (const int rank : subgroup.ranks()) lacking.insert(grid.shard_groups[rank]);
-  for (const auto& [rank, hash] : edit.hashes) lacking.erase(grid.shard_groups[rank]);
-  return lacking.empty();
+/// Under local SGD, step groups may each make an edit in their own way, which may change nothing.
+bool is_made_in_every_step_group(const Grid& grid, const Subgroup& subgroup,
+                                 const std::vector<RankEdits>& all, int parameter,
+                                 const CopyEdit& edit) {
+  std::map<int, bool> made;
+  for (size_t place = 0; place < all.size(); ++place) {
+    const int rank = subgroup.ranks()[place];
+    made[grid.shard_groups[rank]] |=
+        edit.hashes.contains(rank) || all[place].touched.contains(parameter);
+  }
+  return std::ranges::all_of(made, [](const auto& group) { return group.second; });
 }
 
 /// Gives the value of the first of the `leaders`' groups that edited it, to the others' ranks.
@@ -66,8 +71,7 @@ at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const C
   if (!editors.contains(own_leader)) {
     if (trained && weights.residency().was_used(parameter))
       objection = stale_weights({editor}, me, name);
-  } else if (!are_same_edit(value, exact_weights(shards, weights, parameter),
-                            value.scalar_type())) {
+  } else if (!are_same_edit(value, exact_weights(shards, weights, parameter))) {
     objection = different_edits(editor, editors.at(own_leader), name);
   }
   return value;
@@ -90,7 +94,8 @@ void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
   for (const auto& [parameter, edit] : edits) {
     const LocalShard& local_shard = shards.local_shard(parameter);
     const Grid& grid = shards.mesh().grid();
-    const bool apart = grid.local_sgd && is_made_in_every_step_group(grid, subgroup, edit);
+    const bool apart =
+        grid.local_sgd && is_made_in_every_step_group(grid, subgroup, all, parameter, edit);
     const std::vector<int>& leaders =
         apart ? local_shard.step_leaders : local_shard.replica_leaders;
     if (leaders.size() < 2 || is_alike_everywhere(grid, subgroup.ranks(), local_shard, edit))

@@ -10,9 +10,11 @@ namespace aliquot {
 struct RankEdits {
   EditReports buffered;
   /// The parameters whose edits its data-parallel group has merged already.
-  std::vector<int> merged = {};
+  std::set<int> merged = {};
+  /// See EditBuffer::note_touched.
+  std::set<int> touched = {};
 
-  auto fields() { return std::tie(buffered, merged); }
+  auto fields() { return std::tie(buffered, merged, touched); }
 };
 
 /// Collective, once each data-parallel group has merged its edits. `all` is by rank in the process

@@ -44,12 +44,14 @@ void EditBuffer::add_low_bits(int parameter) {
                  buffer.weights.tensor);
 }
 
-void EditBuffer::write_whole(int parameter, const at::Tensor& whole) {
+void EditBuffer::write_whole(int parameter, const WholeEdit& edit) {
   if (tensors_.is_empty(parameter)) return;
-  const at::Tensor local = tensors_.local_elements(parameter, whole);
+  const at::Tensor local = tensors_.local_elements(parameter, edit.values);
   WriteBuffer& buffer = start(parameter, Edit::kAny);
-  buffer.weights.tensor.copy_(local);
   buffer.low_bits = {};
+  buffer.low_bits_source = edit.source;
+  if (local.dtype() != buffer.weights.tensor.dtype()) add_low_bits(parameter);
+  assign(buffer.values(), local);
 }
 
 void EditBuffer::adopt(int parameter, const std::weak_ptr<ShardedParams>& owner) {

@@ -38,6 +38,12 @@ struct WriteBuffer {
   Values values() const { return {weights.tensor, low_bits.tensor}; }
 };
 
+/// New values for all of a parameter, in the user shape: its master weight if they are in fp32.
+struct WholeEdit {
+  at::Tensor values;
+  EditSource source = EditSource::kRounded;
+};
+
 /// Keeps the program's writes away from the shards, which other ranks read. A weight is copied on
 /// write to a write buffer, which this rank uses until the ranks merge their edits (see edits.h).
 ///
@@ -56,8 +62,8 @@ class EditBuffer {
   void hold(int parameter) {
     if (!std::exchange(slots_[parameter].held, true)) residency_.unshard(parameter);
   }
-  /// Writes the local part, if there is one, of a tensor of the user shape.
-  void write_whole(int parameter, const at::Tensor& whole);
+  /// Writes the local part, if there is one.
+  void write_whole(int parameter, const WholeEdit& edit);
   /// After `parameter.data = ...`: moves the parameter to a new storage, with its value as an edit.
   void adopt(int parameter, const std::weak_ptr<ShardedParams>& owner);
   /// Marks a write buffer as edited if a write that no operator made has changed it, and otherwise
@@ -82,6 +88,9 @@ class EditBuffer {
   /// Records an edit that the data-parallel group has merged between sync points.
   void note_merged(int parameter) { merged_.insert(parameter); }
   std::set<int> take_merged() { return std::exchange(merged_, {}); }
+  /// Records that the program may have written the weight, even if no edit shows.
+  void note_touched(int parameter) { touched_.insert(parameter); }
+  std::set<int> take_touched() { return std::exchange(touched_, {}); }
 
  private:
   struct Slot {
@@ -100,6 +109,7 @@ class EditBuffer {
   std::mutex mutex_;
   std::vector<Slot> slots_;
   std::set<int> merged_;
+  std::set<int> touched_;
   int depth_ = 0;
   int64_t bytes_ = 0;
 };

@@ -99,8 +99,7 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
       merged = theirs;
     } else if (editors.only_rows) {
       merged = at::where(merged == base, theirs, merged);
-    } else if (hash_of(theirs) != hash_of(merged) &&
-               !are_same_edit(theirs, merged, merged.scalar_type())) {
+    } else if (hash_of(theirs) != hash_of(merged) && !are_same_edit(theirs, merged)) {
       const std::vector<int>& names = shards.communicator().job_ranks();
       fail(different_edits(names[editors.ranks.front()], names[rank], weights.name(parameter)));
     }
@@ -157,9 +156,11 @@ uint64_t hash_of(const at::Tensor& flat) {
   return flat.defined() ? checksum_of(flat.cpu()) : 0;
 }
 
-bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type) {
+bool are_same_edit(const at::Tensor& one, const at::Tensor& other) {
+  const at::ScalarType type =
+      (one.element_size() < other.element_size() ? one : other).scalar_type();
   const double relative = is_half(format_of(type)) ? kHalfTolerance : kRelativeTolerance;
-  return at::allclose(one, other, relative, kAbsoluteTolerance, true);
+  return at::allclose(one.to(type), other.to(type), relative, kAbsoluteTolerance, true);
 }
 
 std::string stale_weights(const std::vector<int>& editors, int rank, const std::string& name) {

@@ -31,8 +31,8 @@ void merge_edits(Shards& shards, Weights& weights, const std::vector<EditReports
 /// False if nothing was merged.
 bool try_merge_edits(Shards& shards, Weights& weights);
 
-/// Whether two values of a parameter that ranks computed in `type` differ by no more than rounding.
-bool are_same_edit(const at::Tensor& one, const at::Tensor& other, at::ScalarType type);
+/// Whether two values of a parameter differ by no more than the narrower one's rounding.
+bool are_same_edit(const at::Tensor& one, const at::Tensor& other);
 /// The error for training on a weight that `editors` had changed. Ranks are global.
 std::string stale_weights(const std::vector<int>& editors, int rank, const std::string& name);
 /// The error for two global ranks that wrote different values.

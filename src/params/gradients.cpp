@@ -228,6 +228,7 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
   if (dense.dtype() != meta.dtype()) dense = dense.to(meta.scalar_type());
   queue_.add(parameter, weights_.flatten(parameter, dense), loss_scale_ / scale,
              gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
+  if (in_backward_) in_backward_->after_gradient(parameter);
 }
 
 void Gradients::resume(int parameter, const at::Tensor& gradient) {

@@ -21,11 +21,12 @@ bool InBackwardGuard::before_gradient(int parameter) {
   if (!begun_) update_->set_groups(current_());
   begun_ = true;
   if (!update_->trains(parameter)) return false;
+  const bool replicated = weights_.shards().local_shard(parameter).is_shared();
   const bool held = is_edited(parameter) || weights_.numpy().has_array(parameter) ||
-                    weights_.shards().local_shard(parameter).is_shared();
+                    (replicated && !on_replicated_);
   states_[parameter] = held ? State::kHeld : State::kGiven;
   weights_.residency().withhold(parameter, true);
-  return states_[parameter] == State::kGiven;
+  return !held && !replicated;
 }
 
 void InBackwardGuard::refuse(const std::string& what) const {

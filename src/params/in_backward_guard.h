@@ -12,13 +12,22 @@ class InBackwardGuard {
  public:
   using Groups = std::vector<ParameterGroup>;
 
-  /// `current` gives the optimizer's settings as they are now.
+  /// Told of each queued gradient of a parameter that has replicas, and may update that parameter.
+  using OnReplicated = std::function<void(int parameter)>;
+
+  /// `current` gives the optimizer's settings as they are now. `on_replicated` may be empty.
   InBackwardGuard(Weights& weights, std::shared_ptr<InBackwardUpdate> update,
-                  std::function<Groups()> current)
-      : weights_(weights), update_(std::move(update)), current_(std::move(current)) {}
+                  std::function<Groups()> current, OnReplicated on_replicated)
+      : weights_(weights),
+        update_(std::move(update)),
+        current_(std::move(current)),
+        on_replicated_(std::move(on_replicated)) {}
 
   /// Before a gradient is taken. Gives whether the worker may apply it at once.
   bool before_gradient(int parameter);
+  void after_gradient(int parameter) {
+    if (on_replicated_ && states_[parameter] == State::kGiven) on_replicated_(parameter);
+  }
   /// Whether the parameter's gradient is waiting for the step.
   bool is_pending(int parameter) const { return states_[parameter] >= State::kHeld; }
   /// Whether this rank's backward has begun a step that has not ended well.
@@ -45,7 +54,7 @@ class InBackwardGuard {
     /// The step will update the parameter, which has an edit to merge, a NumPy array on it, or
     /// replicas to all-reduce its gradient with.
     kHeld,
-    /// The worker may be updating the parameter.
+    /// The parameter may be updated at any time.
     kGiven,
   };
 
@@ -54,6 +63,7 @@ class InBackwardGuard {
   Weights& weights_;
   std::shared_ptr<InBackwardUpdate> update_;
   std::function<Groups()> current_;
+  OnReplicated on_replicated_;
   std::vector<State> states_ = std::vector<State>(weights_.count());
   bool begun_ = false;
   bool spoilt_ = false;

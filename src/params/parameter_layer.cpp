@@ -34,14 +34,16 @@ class Unsharded {
   // Delegating makes the destructor run if an `unshard` throws.
   explicit Unsharded(const WeightUses& uses) : Unsharded() {
     for (const WeightUse& use : uses) {
-      use.params->weights().residency().unshard(use.parameter);
+      if (!use.whole) use.params->weights().residency().unshard(use.parameter);
       uses_ = {uses.data(), uses_.size() + 1};
     }
   }
   Unsharded(const Unsharded&) = delete;
   Unsharded& operator=(const Unsharded&) = delete;
   ~Unsharded() {
-    for (const WeightUse& use : uses_) use.params->weights().residency().reshard(use.parameter);
+    for (const WeightUse& use : uses_) {
+      if (!use.whole) use.params->weights().residency().reshard(use.parameter);
+    }
   }
 
  private:
@@ -60,7 +62,8 @@ void start_edits(const OperatorInfo& info, const WeightUses& uses) {
   const bool renorms = info.role == Role::kRenormRows;
   bool first = true;
   for (const WeightUse& use : uses) {
-    if (!use.written) continue;
+    if (use.written && use.whole) use.whole->start_edit();
+    if (!use.written || use.whole) continue;
     if (std::exchange(first, false) && !info.communicates())
       use.params->limit_write_buffers(use.parameter);
     // Whatever loads weights loads buffers too.
@@ -80,7 +83,7 @@ void write_weights(Call& call, const Next& next, const WeightUses& uses) {
   if (call.info.role == Role::kRenormRows) plain.emplace();
   next(call);
   for (const WeightUse& use : uses) {
-    if (use.written) use.params->weights().edits().find(use.parameter)->low_bits = {};
+    if (use.written) use.write_buffer()->low_bits = {};
   }
 }
 
@@ -110,11 +113,16 @@ void ParameterLayer::run(Call& call, const Next& next) {
     const std::optional<Tag>& tag = operand.tag;
     if (!tag && operand.usage >= Usage::kUpdate && !call.info.communicates())
       StaleAliases::refuse_write(operand.tensor);
-    auto params = tag && operand.usage != Usage::kView ? tag->owner.lock() : nullptr;
-    if (!tag || !params) continue;
-    if (tag->non_local && !tag->gradient) fail(params->weights().refusal(tag->parameter));
-    (tag->gradient ? gradients : weights)
-        .push_back({std::move(params), tag->parameter, operand.tensor, operand.is_written()});
+    if (operand.usage == Usage::kView) continue;
+    if (auto params = tag ? tag->owner.lock() : nullptr) {
+      if (tag->non_local && !tag->gradient) fail(params->weights().refusal(tag->parameter));
+      (tag->gradient ? gradients : weights)
+          .push_back({std::move(params), tag->parameter, operand.tensor, operand.is_written()});
+    } else if (const auto info = find_info<MaterializedInfo>(operand.tensor)) {
+      if (const auto whole = info->lock())
+        weights.push_back(
+            {whole->owner.lock(), whole->parameter, operand.tensor, operand.is_written(), whole});
+    }
   }
   if (!gradients.empty()) return zero_gradients(call, gradients);
   // A composite view, such as `reshape`, may go on to copy a weight.

@@ -82,15 +82,28 @@ void Weights::give_back(int parameter, const at::Tensor& value) {
 }
 
 void Weights::materialize(int parameter, const at::Tensor& whole) {
-  user_tensor(parameter).set_data(with_strides_of(user_meta(parameter), whole));
+  const auto& copy = materialized_.emplace_back(
+      std::make_shared<MaterializedWeight>(owner_, parameter, user_meta(parameter), whole));
+  describe_storage(copy->storage, MaterializedInfo(copy));
+  point_storage(copy->storage, copy->buffer.weights.tensor);
+  move_onto(user_tensor(parameter), copy->storage, user_meta(parameter));
 }
 
-at::Tensor Weights::dematerialize(int parameter) {
-  require_geometry(parameter);
-  at::Tensor whole = user_tensor(parameter).variable_data();
-  move_onto(user_tensor(parameter), placeholders_[parameter], user_meta(parameter));
-  aliases_.add(parameter, whole);
-  return whole;
+std::map<int, WholeEdit> Weights::dematerialize() {
+  std::map<int, WholeEdit> changes;
+  for (std::shared_ptr<MaterializedWeight>& each : std::exchange(materialized_, {})) {
+    const auto copy = std::move(each);
+    const int parameter = copy->parameter;
+    require_geometry(parameter);
+    const at::Tensor whole = user_tensor(parameter).variable_data();
+    move_onto(user_tensor(parameter), placeholders_[parameter], user_meta(parameter));
+    aliases_.add(parameter, whole);
+    if (const auto edit = copy->edit(whole)) changes[parameter] = *edit;
+    if (copy->buffer.edit != Edit::kNone || !lies_in(whole, copy->storage) ||
+        is_exported(copy->storage))
+      edits_.note_touched(parameter);
+  }
+  return changes;
 }
 
 bool Weights::is_replaced(int parameter) const {
@@ -139,7 +152,7 @@ void Weights::adopt_replacement(int parameter) {
   aliases_.forget(parameter);
   aliases_.add(parameter, user_tensor(parameter));
   if (!is_non_local(parameter)) return edits_.adopt(parameter, owner_);
-  edits_.write_whole(parameter, user_tensor(parameter).detach());
+  edits_.write_whole(parameter, {user_tensor(parameter).detach()});
   // Whoever kept the old `parameter.data` has no values to put back, and must not seem to.
   const c10::Storage& old = placeholders_[parameter];
   move_memory(new_storage(0, old.device()), old);
@@ -151,6 +164,8 @@ void Weights::notice_raw_edits() {
   refuse_lost_writes();
   bool adopted = false;
   for (int parameter = 0; parameter < count(); ++parameter) {
+    if (edits_.find(parameter) != nullptr && is_exported(residency_.storage(parameter)))
+      edits_.note_touched(parameter);
     numpy_.scan(parameter);
     if (is_replaced(parameter)) {
       adopt_replacement(parameter);
@@ -167,6 +182,7 @@ void Weights::discard_edits() {
   notice_raw_edits();
   for (int parameter = 0; parameter < count(); ++parameter) edits_.drop(parameter);
   edits_.take_merged();
+  edits_.take_touched();
   numpy_.take_exposed();
 }
 

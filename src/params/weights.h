@@ -1,7 +1,7 @@
 #pragma once
 
 #include "internals/storage.h"
-#include "params/edit_buffer.h"
+#include "params/materialized.h"
 #include "shard/master_backup.h"
 
 namespace aliquot {
@@ -24,10 +24,11 @@ class Weights : public WeightTensors {
   /// What to tell code that reads the user tensor while it has no data.
   std::string refusal(int parameter) const;
 
-  /// For `aliquot.gathered()`: gives a non-local parameter's user tensor the values of `whole`.
+  /// For `aliquot.gathered()`: gives a non-local parameter's user tensor the values of `whole`,
+  /// which is in fp32 if there is a master weight.
   void materialize(int parameter, const at::Tensor& whole);
-  /// Undoes `materialize`, and gives the values that the user tensor has by then.
-  at::Tensor dematerialize(int parameter);
+  /// Undoes every `materialize`, and gives the changes, by parameter.
+  std::map<int, WholeEdit> dematerialize();
 
   /// Throws, once, if a NumPy array was written to that no longer points to its parameter.
   void refuse_lost_writes();
@@ -60,6 +61,7 @@ class Weights : public WeightTensors {
   std::weak_ptr<ShardedParams> owner_;
   /// By parameter: the storage, locked and without data, of a non-local one's user tensor.
   std::vector<c10::Storage> placeholders_;
+  std::vector<std::shared_ptr<MaterializedWeight>> materialized_;
 };
 
 }  // namespace aliquot

@@ -9,16 +9,11 @@
 namespace aliquot {
 namespace {
 
-bool can_write_exactly(const WeightUse& use) {
+bool writes_master_weight(const WeightUse& use) {
+  if (!use.written || use.tensor.numel() == 0) return false;
+  if (use.whole) return use.whole->original().low_bits.defined();
   const ShardStore& store = use.params->shards().store();
-  // With gradients on, torch must get to refuse the write.
-  return use.written && use.tensor.numel() > 0 && !is_recorded(use.tensor) &&
-         use.tensor.dtype() == use.params->weights().local_meta(use.parameter).dtype() &&
-         store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit);
-}
-
-WriteBuffer* write_buffer_of(const WeightUse& use) {
-  return use.params->weights().edits().find(use.parameter);
+  return store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit);
 }
 
 /// The range of a write buffer that holds all that a call writes to it, and its fp32 copy.
@@ -33,10 +28,10 @@ std::map<WriteBuffer*, Stretch> widen_written(c10::ArrayRef<WeightUse> uses) {
   const Unintercepted plain;
   std::map<WriteBuffer*, Stretch> stretches;
   for (const WeightUse& use : uses) {
-    if (!use.written) continue;
-    use.params->weights().edits().add_low_bits(use.parameter);
+    use.whole ? use.whole->add_low_bits()
+              : use.params->weights().edits().add_low_bits(use.parameter);
     const Range own = extent_of(use.tensor);
-    Range& all = stretches.emplace(write_buffer_of(use), Stretch{&use, own}).first->second.range;
+    Range& all = stretches.emplace(use.write_buffer(), Stretch{&use, own}).first->second.range;
     all = {std::min(all.begin, own.begin), std::max(all.end, own.end)};
   }
   for (auto& [buffer, stretch] : stretches) {
@@ -46,14 +41,23 @@ std::map<WriteBuffer*, Stretch> widen_written(c10::ArrayRef<WeightUse> uses) {
   return stretches;
 }
 
-/// `p.copy_(p.clamp(...))`, or putting back a copy of `p`, writes each weight's own rounding. That
-/// must not take away the small updates that its master has gathered.
-at::Tensor keep_dropped_bits(const Stretch& stretch) {
+/// The stretch's values before any edit.
+Values unedited(const Stretch& stretch) {
+  if (const auto& whole = stretch.use->whole) {
+    const Values values = whole->original().part(stretch.range);
+    return {values.stored.to(stretch.exact.device()), values.low_bits.to(stretch.exact.device())};
+  }
   Shards& shards = stretch.use->params->shards();
   const Layout::Parameter& entry = shards.layout().parameters()[stretch.use->parameter];
   const Range range = stretch.range.shifted(entry.range.begin);
-  const Values shared{shards.read(StateKind::kWeights, entry.unit, range),
-                      shards.read(StateKind::kWeightsLowBits, entry.unit, range)};
+  return {shards.read(StateKind::kWeights, entry.unit, range),
+          shards.read(StateKind::kWeightsLowBits, entry.unit, range)};
+}
+
+/// `p.copy_(p.clamp(...))`, or putting back a copy of `p`, writes each weight's own rounding. That
+/// must not take away the small updates that its master has gathered.
+at::Tensor keep_dropped_bits(const Stretch& stretch) {
+  const Values shared = unedited(stretch);
   const at::Tensor written = stretch.exact.detach();
   return at::where(written == stretch.values.stored, widen(stretch.values),
                    at::where(written == shared.stored, widen(shared), written));
@@ -61,18 +65,29 @@ at::Tensor keep_dropped_bits(const Stretch& stretch) {
 
 }  // namespace
 
-bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses) {
-  const auto is_updated = [](const Operand& each) { return each.usage >= Usage::kUpdate; };
-  const auto suitable = std::ranges::count_if(uses, can_write_exactly);
-  if (suitable == 0 || suitable != std::ranges::count_if(call.operands(), is_updated)) return false;
+bool write_exactly(Call& call, c10::ArrayRef<WeightUse> all_uses) {
+  std::vector<WeightUse> uses;
+  std::ranges::copy_if(all_uses, std::back_inserter(uses), writes_master_weight);
+  const auto is_reinterpreted = [](const WeightUse& use) {
+    return use.tensor.dtype() != use.write_buffer()->weights.tensor.dtype();
+  };
+  if (uses.empty() || std::ranges::any_of(uses, is_reinterpreted)) return false;
+  std::set<TensorId> written;
+  for (const Operand& operand : call.operands()) {
+    if (!operand.is_written()) continue;
+    // With gradients on, torch must get to refuse the write.
+    if (is_recorded(operand.tensor)) return false;
+    written.insert(tensor_id(operand.tensor));
+  }
 
   const std::map<WriteBuffer*, Stretch> stretches = widen_written(uses);
-  // Each written argument, and its fp32 substitute.
+  // Each written argument and its fp32 substitute. Those without a master, such as frozen weights
+  // in a foreach operator's list, are `rounded` back.
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
+  std::vector<std::pair<at::Tensor, at::Tensor>> rounded;
   std::unordered_map<TensorId, at::Tensor> exact_views;
   for (const WeightUse& use : uses) {
-    if (!use.written) continue;
-    const Stretch& stretch = stretches.at(write_buffer_of(use));
+    const Stretch& stretch = stretches.at(use.write_buffer());
     const int64_t offset = use.tensor.storage_offset() - stretch.range.begin;
     at::Tensor view = stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(), offset);
     swapped.emplace_back(use.tensor, view);
@@ -83,13 +98,19 @@ bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses) {
   replace_tensors(call.rewrite(), [&](size_t, const at::Tensor& tensor) {
     const auto found = exact_views.find(tensor_id(tensor));
     if (found != exact_views.end()) return found->second;
+    at::Tensor wide = tensor.to(exact_type(tensor.scalar_type()));
+    if (written.contains(tensor_id(tensor))) {
+      if (!wide.is_same(tensor)) swapped.push_back(rounded.emplace_back(tensor, wide));
+      return exact_views[tensor_id(tensor)] = wide;
+    }
     from_rounded = from_rounded || is_half(format_of(tensor.scalar_type()));
     from_tensor = from_tensor || !is_wrapped_number(tensor);
-    return tensor.to(exact_type(tensor.scalar_type()));
+    return wide;
   });
   call.op.callBoxed(call.stack);
 
   const Unintercepted plain;
+  for (const auto& [original, wide] : rounded) original.copy_(wide);
   for (const auto& [buffer, stretch] : stretches) {
     assign(stretch.values, from_rounded ? keep_dropped_bits(stretch) : stretch.exact.detach());
     const WeightUse& use = *stretch.use;

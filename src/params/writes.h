@@ -10,11 +10,17 @@ struct WeightUse {
   int parameter = 0;
   at::Tensor tensor;
   bool written = false;
+  /// Set if the tensor lies in that copy, and not in the local tensor.
+  std::shared_ptr<MaterializedWeight> whole = nullptr;
+
+  WriteBuffer* write_buffer() const {
+    return whole ? &whole->buffer : params->weights().edits().find(parameter);
+  }
 };
 
 /// Runs an in-place operator on fp32 master weights instead of their 16-bit roundings, so that
 /// loading fp32 weights loses nothing and a small change is not rounded away. The written `uses`
-/// must have write buffers. False, with nothing done, unless all that it writes has master weights.
+/// must have write buffers. False, with nothing done, if it writes no master weight.
 bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses);
 
 }  // namespace aliquot

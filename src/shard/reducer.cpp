@@ -135,12 +135,28 @@ void Reducer::apply(const ReduceScatterer::Round& round, ReduceScatterer::Addend
     if (sums_[span].state >= State::kNative || !std::ranges::all_of(round.spans, has_it)) continue;
     const int64_t size = layout_.piece(span, store_.rank()).size();
     const Values total{Slicer(applied_.tensor).take(size, type)};
-    Sum& state = sums_[span];
-    state = {State::kNative, incoming_factor_, sum(total, by_span[span])};
-    if (!state.squares) state.device_squares = sums_of_squares({{total}});
-    state.spent = true;
+    sums_[span] = {State::kNative, incoming_factor_, sum(total, by_span[span])};
     by_span.erase(span);
-    applier_(span, total, state.factor);
+    spend(span, total);
+  }
+}
+
+void Reducer::spend(int span, const Values& total) {
+  Sum& state = sums_[span];
+  if (!state.squares) state.device_squares = sums_of_squares({{total}});
+  state.spent = true;
+  applier_(span, total, state.factor);
+}
+
+void Reducer::release_spent() {
+  std::vector<bool> needed(layout_.units().size());
+  for (int span = 0; span < std::ssize(sums_); ++span) {
+    if (sums_[span].state >= State::kNative && !sums_[span].spent)
+      needed[layout_.parameters()[layout_.spans()[span].parameter].unit] = true;
+  }
+  store_.finish_writes();
+  for (int unit = 0; unit < std::ssize(needed); ++unit) {
+    if (!needed[unit]) store_.release(StateKind::kGradients, unit);
   }
 }
 

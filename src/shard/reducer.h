@@ -75,6 +75,11 @@ class Reducer {
   /// one round goes to `applier`, and is not stored.
   void apply_in_backward(Applier applier);
 
+  /// Gives a span's stored sum to the applier, which leaves it spent. All ranks must call it.
+  void spend(int span) { spend(span, lease_sum(span).values()); }
+  /// Frees the gradient buffer of each unit that has no stored sum left.
+  void release_spent();
+
   /// For a group of one that has no round to come; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const std::function<void(at::Tensor, bool)>& adder);
 
@@ -135,6 +140,7 @@ class Reducer {
   void reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer);
   /// Removes the spans that it applies from `by_span`.
   void apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span);
+  void spend(int span, const Values& total);
   void catch_up(Sum& sum) const;
   Lease lease_sum(int span) const;
   void add(ReduceScatterer::Addends by_span);

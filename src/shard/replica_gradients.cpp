@@ -6,7 +6,8 @@ namespace aliquot {
 
 std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& subgroup,
                                                                 bool changed,
-                                                                const std::string& call) {
+                                                                const std::string& call,
+                                                                const std::set<int>* only) {
   struct Report {
     bool changed = false;
     std::vector<Stored> gradients = {};
@@ -19,6 +20,7 @@ std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& 
     if (shards_.communicator().rank() != 0) break;
     if (!shards_.local_shard(parameter).is_shared() || !reducer.has(parameter)) continue;
     const Reducer::Sum& sum = reducer.sum_of(parameters[parameter].spans.front());
+    if (sum.spent || (only != nullptr && !only->contains(parameter))) continue;
     own.gradients.push_back({parameter, sum.state == Reducer::State::kWidened,
                              reducer.sparse_dims(parameter), std::abs(sum.factor)});
   }
@@ -86,8 +88,9 @@ void ReplicaGradients::require_little_drift() {
 }
 
 void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std::string& call,
-                               const std::function<void()>& finish_reduction) {
-  const std::map<int, Stored> totals = agree(subgroup, changed, call);
+                               const std::function<void()>& finish_reduction,
+                               const std::set<int>* only) {
+  const std::map<int, Stored> totals = agree(subgroup, changed, call, only);
   Reducer& reducer = shards_.reducer();
   const auto& parameters = shards_.layout().parameters();
   bool lacking = false;

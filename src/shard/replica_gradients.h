@@ -13,9 +13,10 @@ class ReplicaGradients {
   /// Collective, once each shard group has reduced its gradients. Sums them over pipeline ranks,
   /// and averages them over tensor ranks and HSDP shard groups, unless they have `changed` on no
   /// rank since the last time. If only other groups had a gradient for some parameter, all ranks of
-  /// this shard group call `finish_reduction`, which must store its zeros.
+  /// this shard group call `finish_reduction`, which must store its zeros. Leaves out the gradients
+  /// that are spent, and any that are not in `only`.
   void combine(const Subgroup& subgroup, bool changed, const std::string& call,
-               const std::function<void()>& finish_reduction);
+               const std::function<void()>& finish_reduction, const std::set<int>* only = nullptr);
 
  private:
   /// How a parameter's gradient is stored, in one group or, once combined, in all.
@@ -27,7 +28,8 @@ class ReplicaGradients {
   };
 
   /// Gives those of this rank's parameters that have a gradient in some group.
-  std::map<int, Stored> agree(const Subgroup& subgroup, bool changed, const std::string& call);
+  std::map<int, Stored> agree(const Subgroup& subgroup, bool changed, const std::string& call,
+                              const std::set<int>* only);
   void read(const Replicas::Run& run, const Stored& total, const at::Tensor& term);
   void measure_drift(const std::vector<int>& ranks, const std::vector<at::Tensor>& terms);
   void require_little_drift();

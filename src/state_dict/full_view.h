@@ -34,6 +34,8 @@ class FullView {
                              std::vector<FusedOptimizer::State> states);
 
  private:
+  /// Collective. Gives every rank a whole copy of each weight that is not local to it.
+  void materialize_weights();
   bool needs_all_ranks() const {
     return model_.mesh()->splits_model() || policy_.updates_in_background();
   }
@@ -42,9 +44,6 @@ class FullView {
   ShardedOptimizer& optimizer_;
   StepPolicy& policy_;
   const std::vector<ParameterPlacement>& placements_;
-  /// Inside `gathered`, for each non-local parameter: a hash of the values that it was given, and
-  /// its version then.
-  std::map<int, std::pair<uint64_t, uint32_t>> filled_;
 };
 
 }  // namespace aliquot

@@ -18,60 +18,32 @@ struct GatheredEdit {
   int parameter = 0;
   uint64_t hash = 0;
   bool non_local = false;
+  EditSource source = EditSource::kExact;
 
-  auto fields() { return std::tie(parameter, hash, non_local); }
+  auto fields() { return std::tie(parameter, hash, non_local, source); }
 };
-
-uint64_t hash_as_kept(const Weights& weights, int parameter, const at::Tensor& whole) {
-  return hash_of(flat_in_order(whole, memory_order(weights.user_meta(parameter))));
-}
-
-uint32_t version_of(const Weights& weights, int parameter) {
-  return version_counter(weights.user_tensor(parameter)).current_version();
-}
-
-/// Collective over the job, under local SGD. An edit that only some groups make reaches the others,
-/// and a write through `.data` that changes nothing cannot be told from none. `edited` has this
-/// rank's edits of split weights, each with whether it went around the version counter.
-void refuse_ambiguous_edits(Shards& shards, const std::vector<std::array<int, 2>>& edited) {
-  const std::vector<int>& groups = shards.mesh().grid().shard_groups;
-  const auto all = shards.world_all_gather_object(kLeaveGathered, edited);
-  std::map<int, std::set<int>> editing_groups;
-  std::map<int, int> unversioned;
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    for (const auto& [parameter, around] : all[rank]) {
-      editing_groups[parameter].insert(groups[rank]);
-      unversioned[parameter] += around;
-    }
-  }
-  const std::set<int> every_group(groups.begin(), groups.end());
-  for (const auto& [parameter, ranks] : unversioned) {
-    if (ranks < 2 || editing_groups[parameter] == every_group) continue;
-    fail("parameter '", shards.layout().parameters()[parameter].name,
-         "' was changed through .data or NumPy in some of average_every's groups and not in "
-         "others, which may or may not be meant to keep their own values; write to the parameter "
-         "itself under torch.no_grad(), or on one rank only. The block's changes to split weights "
-         "were dropped, and its others kept");
-  }
-}
 
 /// Collective over the step group. Turns the changes that any rank made to its non-local parameters
 /// into write buffers at the ranks that hold them.
-void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::Tensor> changed) {
+void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, WholeEdit> changed) {
   for (const EditReport& report : report_edits(weights)) {
     if (weights.is_non_local(report.parameter)) continue;
-    changed[report.parameter] =
-        weights.unflatten(report.parameter, weights.edits().find(report.parameter)->weights.tensor);
+    const Values values = weights.edits().find(report.parameter)->values();
+    const at::Tensor flat = values.low_bits.defined() ? widen(values) : values.stored;
+    changed[report.parameter] = {weights.unflatten(report.parameter, flat), report.source};
   }
   std::vector<GatheredEdit> own;
   own.reserve(changed.size());
-  for (const auto& [index, whole] : changed)
-    own.push_back({index, hash_as_kept(weights, index, whole), weights.is_non_local(index)});
+  for (const auto& [index, edit] : changed) {
+    const at::Tensor flat = flat_in_order(edit.values, memory_order(weights.user_meta(index)));
+    own.push_back({index, hash_of(flat), weights.is_non_local(index), edit.source});
+  }
   struct Versions {
     /// By hash: the first rank that has those values.
     std::map<uint64_t, int> ranks;
     bool from_non_holder = false;
     bool from_holder = false;
+    EditSource source = EditSource::kRounded;
   };
   std::map<int, Versions> edited;
   const Subgroup group = shards.mesh().step_group();
@@ -80,6 +52,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
     for (const GatheredEdit& edit : all[group.place_of(rank)]) {
       Versions& versions = edited[edit.parameter];
       versions.ranks.try_emplace(edit.hash, rank);
+      versions.source = std::min(versions.source, edit.source);
       (edit.non_local ? versions.from_non_holder : versions.from_holder) = true;
     }
   }
@@ -90,48 +63,50 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, at::T
     at::Tensor first;
     for (const int editor : editors) {
       const at::Tensor given = editor == shards.mesh().world().rank()
-                                   ? changed.at(parameter)
+                                   ? changed.at(parameter).values
                                    : at::empty({0}, weights.local_meta(parameter).options());
       const at::Tensor value = shards.mesh().step_collectives().all_gather(
           given, kLeaveGathered)[group.place_of(editor)];
-      if (!first.defined()) {
-        first = value;
-      } else if (!are_same_edit(first, value, value.scalar_type())) {
-        fail(different_edits(*editors.begin(), editor,
-                             shards.layout().parameters()[parameter].name));
-      }
+      if (!first.defined()) first = value;
+      if (!first.is_same(value) && !are_same_edit(first, value))
+        fail(different_edits(*editors.begin(), editor, weights.name(parameter)));
     }
-    // A holder's own write buffer may have more precision, and reaches the other holders as any
-    // edit does.
-    if (!versions.from_holder) weights.edits().write_whole(parameter, first);
+    // A holder's own write buffer reaches the other holders as any edit does.
+    if (!versions.from_holder) weights.edits().write_whole(parameter, {first, versions.source});
     changed.erase(parameter);
   }
 }
 
 }  // namespace
 
+void FullView::materialize_weights() {
+  Shards& shards = model_.shards();
+  Weights& weights = model_.weights();
+  const std::vector<int> has_masters = transformed(shards.layout().parameters(), [&](auto& entry) {
+    return int{entry.numel() > 0 && shards.store().has(StateKind::kWeightsLowBits, entry.unit)};
+  });
+  const auto all =
+      shards.all_gather_object(shards.mesh().step_group(), kEnterGathered, has_masters);
+  for (int parameter = 0; parameter < weights.count(); ++parameter) {
+    const ParameterPlacement& placement = placements_[parameter];
+    const bool everywhere =
+        std::ssize(placement.pipeline_ranks) == shards.mesh().grid().pipeline_ranks();
+    if (everywhere && placement.split.is_whole()) continue;
+    const auto rounded = [&] { return weights.read_shards(parameter); };
+    const at::Tensor whole =
+        std::ranges::any_of(all, [&](const auto& of_rank) { return of_rank[parameter] != 0; })
+            ? model_.full_weights(parameter, kEnterGathered)
+            : model_.full_tensor(parameter, rounded, kEnterGathered);
+    if (weights.is_non_local(parameter)) weights.materialize(parameter, whole);
+  }
+}
+
 void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only) {
   Weights& weights = model_.weights();
   optimizer_.unfused.before_sync(kEnterGathered);
   // Ranks that are all here have no update on its way, which would look like an edit.
   if (needs_all_ranks() && !weights.edits().is_open()) model_.synchronize(kEnterGathered);
-  if (model_.mesh()->splits_model() && !weights.edits().is_open()) {
-    for (int parameter = 0; parameter < weights.count(); ++parameter) {
-      const ParameterPlacement& placement = placements_[parameter];
-      const bool everywhere =
-          std::ssize(placement.pipeline_ranks) == model_.mesh()->grid().pipeline_ranks();
-      if (everywhere && placement.split.is_whole()) continue;
-      const Layout::Parameter& entry = model_.shards().layout().parameters()[parameter];
-      const auto own = [&] {
-        return model_.shards().read(StateKind::kWeights, entry.unit, entry.range);
-      };
-      const at::Tensor whole = model_.full_tensor(parameter, own, kEnterGathered);
-      if (!weights.is_non_local(parameter)) continue;
-      weights.materialize(parameter, whole);
-      filled_[parameter] = {hash_as_kept(weights, parameter, whole),
-                            version_of(weights, parameter)};
-    }
-  }
+  if (model_.mesh()->splits_model() && !weights.edits().is_open()) materialize_weights();
   if (only && !needs_all_ranks()) return weights.edits().open(model_.table().indices_of(*only));
   std::vector<int> parameters(weights.count());
   std::iota(parameters.begin(), parameters.end(), 0);
@@ -142,17 +117,7 @@ void FullView::leave_gathered(bool share) {
   Weights& weights = model_.weights();
   weights.edits().close();
   if (weights.edits().is_open()) return;
-  std::map<int, at::Tensor> changed;
-  std::vector<std::array<int, 2>> split_edits;
-  const bool local_sgd = model_.mesh()->grid().local_sgd;
-  for (const auto& [parameter, filled] : std::exchange(filled_, {})) {
-    // Under local SGD, a group that writes its own values again must not be given another's.
-    const bool written = local_sgd && version_of(weights, parameter) != filled.second;
-    const at::Tensor whole = weights.dematerialize(parameter);
-    if (!written && hash_as_kept(weights, parameter, whole) == filled.first) continue;
-    changed[parameter] = whole;
-    if (!placements_[parameter].split.is_whole()) split_edits.push_back({parameter, int{!written}});
-  }
+  std::map<int, WholeEdit> changed = weights.dematerialize();
   const auto keep_changes = [&] {
     for (const auto& [parameter, whole] : changed) weights.edits().write_whole(parameter, whole);
   };
@@ -164,7 +129,6 @@ void FullView::leave_gathered(bool share) {
     throw;
   }
   if (model_.mesh()->splits_model()) {
-    if (local_sgd) refuse_ambiguous_edits(model_.shards(), split_edits);
     run_collectively(model_.shards(), kLeaveGathered,
                      [&] { send_edits_to_holders(model_.shards(), weights, std::move(changed)); });
   }

@@ -19,24 +19,13 @@ class InBackward : public Synchronous {
     model.shards().after_rounds(std::bind_front(&InBackwardUpdate::after_round, update_));
   }
 
-  /// With the gradients of units that wait for the step, as a parameter of theirs has replicas.
-  /// They count even if they are offloaded now, as a budget may yet move them to the device.
   int64_t buffer_bytes() const override {
-    Shards& shards = model().shards();
-    const ShardStore& store = shards.store();
-    const auto is_shared = [&](int parameter) { return shards.local_shard(parameter).is_shared(); };
-    int64_t bytes = Synchronous::buffer_bytes() + update_->buffer_bytes();
-    for (int index = 0; index < std::ssize(store.layout().units()); ++index) {
-      const Layout::Unit& unit = store.layout().units()[index];
-      if (!unit.trainable || std::ranges::none_of(unit.parameters, is_shared)) continue;
-      const int64_t gathered = store.policy().optimizer == Placement::kWhole ? unit.bytes() : 0;
-      bytes += store.layout().shard_size(index, store.rank()) * unit.element_bytes + gathered;
-    }
-    return bytes;
+    return Synchronous::buffer_bytes() + update_->buffer_bytes() + stored_gradient_bytes();
   }
 
   void follow_optimizer(const std::function<std::vector<ParameterGroup>()>& groups) override {
-    auto guard = std::make_unique<InBackwardGuard>(model().weights(), update_, groups);
+    auto guard =
+        std::make_unique<InBackwardGuard>(model().weights(), update_, groups, on_replicated());
     guard_ = guard.get();
     model().gradients().set_in_backward_guard(std::move(guard));
   }
@@ -104,6 +93,25 @@ class InBackward : public Synchronous {
     weights.discard_edits();
     model().synchronize(kLoad);
   }
+
+ protected:
+  /// The gradients of units that wait for the step, as a parameter of theirs has replicas. They
+  /// count even if they are offloaded now, as a budget may yet move them to the device.
+  virtual int64_t stored_gradient_bytes() const {
+    Shards& shards = model().shards();
+    const ShardStore& store = shards.store();
+    const auto is_shared = [&](int parameter) { return shards.local_shard(parameter).is_shared(); };
+    int64_t bytes = 0;
+    for (int index = 0; index < std::ssize(store.layout().units()); ++index) {
+      const Layout::Unit& unit = store.layout().units()[index];
+      if (!unit.trainable || std::ranges::none_of(unit.parameters, is_shared)) continue;
+      const int64_t gathered = store.policy().optimizer == Placement::kWhole ? unit.bytes() : 0;
+      bytes += store.layout().shard_size(index, store.rank()) * unit.element_bytes + gathered;
+    }
+    return bytes;
+  }
+  virtual InBackwardGuard::OnReplicated on_replicated() { return nullptr; }
+  InBackwardUpdate& in_backward_update() const { return *update_; }
 
  private:
   void scale_gradients(double factor) override {

@@ -6,7 +6,7 @@
 #include "model/agreement.h"
 #include "model/state.h"
 #include "step/delayed.h"
-#include "step/in_backward.h"
+#include "step/hybrid_in_backward.h"
 #include "step/local_sgd.h"
 #include "step/served.h"
 
@@ -28,6 +28,8 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
     notice(concat("all ranks are one group, so average_every= has nothing to average",
                   model.mesh()->grid().data > 1 ? "; shard_within= can divide them" : ""));
   }
+  if (in_backward && !model.mesh()->grid().shard_groups.empty())
+    return std::make_unique<HybridInBackward>(model, optimizer);
   if (in_backward) return std::make_unique<InBackward>(model, optimizer);
   return std::make_unique<Synchronous>(model, optimizer);
 }

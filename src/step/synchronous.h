@@ -29,6 +29,7 @@ class Synchronous : public StepPolicy {
   /// Collective over `group`. Each data group then has its reduced gradients.
   SyncReport finish_reduction(const Subgroup& group, const std::string& call,
                               const std::vector<std::string>& fingerprint = {});
+  ReplicaGradients& replica_gradients() { return replica_gradients_.value(); }
 
  private:
   /// Collective, straight after `finish_reduction`. Gives all data groups that hold a copy of a

@@ -170,19 +170,27 @@ def test_a_tensor_group_sees_and_edits_its_own_model():
     torch.testing.assert_close(aliquot.full_grad(model, "up.weight"), own.up.weight.grad)
 
 
+WAYS_TO_SCALE = {
+    "operator": lambda weight, factor: weight.mul_(factor),
+    "data": lambda weight, factor: weight.data.mul_(factor),
+    "assignment": lambda weight, factor: setattr(weight, "data", weight * factor),
+    "numpy": lambda weight, factor: weight.detach().numpy().__imul__(factor),
+}
+
+
 @pytest.mark.named_hosts("abab")
-def test_an_edit_that_changes_nothing_in_one_group_leaves_it_its_weights():
-    model, _ = pair(tensor=2, steps=1).sharded(average_every=4)
-    factor = 1 + aliquot.layout(model).data_rank
+@pytest.mark.parametrize("tensor", [1, 2])
+@pytest.mark.parametrize("way", WAYS_TO_SCALE)
+def test_an_edit_that_changes_nothing_in_one_group_leaves_it_its_weights(way, tensor):
+    scenario = pair(tensor=2, steps=1) if tensor > 1 else Scenario(steps=1)
+    model, _ = scenario.sharded(average_every=4)
+    factor = 1 + (aliquot.layout(model).data_rank if tensor > 1 else rank() % 2)
     with aliquot.gathered(model), torch.no_grad():
-        expected = model.up.weight.mul_(factor).clone()
-    with (
-        pytest.raises(aliquot.Error, match="write to the parameter itself"),
-        aliquot.gathered(model),
-    ):
-        model.up.weight.data.mul_(factor)
+        expected = [weight * factor for weight in model.parameters()]
+        for weight in model.parameters():
+            WAYS_TO_SCALE[way](weight, factor)
     with aliquot.gathered(model):
-        assert torch.equal(model.up.weight, expected)
+        assert all(map(torch.equal, model.parameters(), expected))
 
 
 @pytest.mark.named_hosts("abab")

@@ -150,6 +150,52 @@ def test_plain_pytorchs_weights_with(loop, transport):
     LOOPS[loop].check(transport=transport, **EARLY)
 
 
+HSDP = {"shard_within": "host"}
+
+
+@pytest.mark.named_hosts("abcab")
+@pytest.mark.parametrize("loop", LOOPS)
+def test_shard_groups_give_plain_pytorchs_weights_with(loop, stage):
+    LOOPS[loop].check(stage=stage, **HSDP, **EARLY)
+
+
+@pytest.mark.named_hosts("abcab")
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "bf16"}, {"offload": "disk"}, {"unit_bytes": None}], ids=str
+)
+def test_shard_groups_change_no_bit_and_keep_no_gradient(options, stage, tmp_path):
+    options = options | HSDP | {"stage": stage, "offload_dir": tmp_path}
+    model = same_bits_as_at_the_step(Scenario(optimizer=adamw, steps=3), **options)
+    assert held(model)["gradients"] == 0
+    resumes_exactly(Scenario(optimizer=adamw, steps=1), tmp_path / "run", **options)
+
+
+@pytest.mark.named_hosts("abcab")
+@pytest.mark.parametrize("stage", [0, 3])
+def test_shard_groups_of_unequal_size_hold_few_gradients_at_once(stage):
+    scenario = stack(200, 24, steps=2)
+    early, late = (
+        aliquot.stats(scenario.sharded(stage=stage, unit_bytes=None, **HSDP, **extra)[0])
+        for extra in (EARLY, {})
+    )
+    assert early.peak_bytes <= early.predicted_peak_bytes
+    assert early.peak_bytes < late.peak_bytes - late.predicted["gradients"] / 2
+
+
+@pytest.mark.named_hosts("abcab")
+def test_a_checkpoint_mends_shard_groups_whose_backward_raised(tmp_path):
+    scenario = Scenario(optimizer=adamw)
+    model, optimizer = scenario.prepared(**HSDP, **EARLY)
+    aliquot.save(tmp_path, model, optimizer)
+    if rank() == 2:
+        fail_halfway_back(model)
+    else:
+        regression(model, Turn(rank(), 0)).backward()
+    aliquot.load(tmp_path, model, optimizer)
+    scenario.run(model, optimizer, [rank()], None)
+    assert_same_weights(model, scenario.plain()[0])
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("schedule", ["1f1b", "pipedream"])
 def test_train_step_takes_one_micro_batch(schedule):

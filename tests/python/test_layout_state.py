@@ -199,6 +199,60 @@ def test_gathered_runs_the_whole_model_and_keeps_writes(layout, writers):
     assert_copies_are_equal(run)
 
 
+def scale_all(weights):
+    torch._foreach_mul_(weights, 0.9)
+
+
+def nudge_rows(weights):
+    for weight in weights:
+        weight.data.view(-1)[1:].add_(1e-5)
+
+
+def load_fp32(weights):
+    for weight in weights:
+        weight.copy_(torch.linspace(-1, 1, weight.numel()).view(weight.shape))
+
+
+def swap_and_scale(weights):
+    for weight in weights:
+        kept = weight.clone()
+        weight.copy_(torch.full_like(weight, 3)).copy_(kept).mul_(0.9)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("layout", ["both", "uneven"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("writers", ["all", "last"])
+@pytest.mark.parametrize("edit", [scale_all, nudge_rows, load_fp32, swap_and_scale])
+def test_edits_inside_gathered_act_on_master_weights(layout, precision, writers, edit):
+    run = Climb(layout, precision=precision)
+    expected = run.weights()
+    edit([expected[name] for name, p in run.model.named_parameters() if p.requires_grad])
+    del expected["frozen.weight"], expected["frozen.bias"]
+    with aliquot.gathered(run.model), torch.no_grad():
+        if writers == "all" or rank() == size() - 1:
+            edit(list(run.model.parameters()))
+    weights = run.weights()
+    assert_identical({name: weights[name] for name in expected}, expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("layout", ["pipeline", "tensor"])
+@pytest.mark.parametrize("kept_as", [torch.bfloat16, torch.float32])
+def test_weights_that_are_put_back_in_a_later_block_keep_their_masters(layout, kept_as):
+    run = Climb(layout, precision="bf16").train(1)
+    expected = run.weights()
+    with aliquot.gathered(run.model), torch.no_grad():
+        kept = [weight.to(kept_as, copy=True) for weight in run.model.parameters()]
+        for weight in run.model.parameters():
+            weight.fill_(3)
+    with aliquot.gathered(run.model), torch.no_grad():
+        for weight, old in zip(run.model.parameters(), kept, strict=True):
+            if rank() == 0:
+                weight.copy_(old)
+    assert_identical(run.weights(), expected)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("layout", ["pipeline", "tensor"])
 def test_edits_reach_every_copy(layout):

@@ -94,3 +94,19 @@ def test_an_exact_value_is_not_taken_for_a_rounding_that_is_put_back():
         assert (aliquot.full_state_dict(model)["0.weight"] == value).all()
     model[0].weight.data.copy_(torch.ones(model[0].weight.shape))
     assert (aliquot.full_state_dict(model)["0.weight"] == 1).all()
+
+
+@pytest.mark.ranks(1)
+def test_a_foreach_edit_reaches_masters_beside_weights_that_have_none():
+    def build():
+        model = mlp()
+        model[0].requires_grad_(False)
+        return model
+
+    model, _ = Scenario(build).prepared(precision="bf16", keep_fp32=["2"])
+    expected = {name: weight * 0.9 for name, weight in aliquot.full_state_dict(model).items()}
+    for name in ("0.weight", "0.bias"):
+        expected[name] = expected[name].bfloat16().float()
+    with torch.no_grad():
+        torch._foreach_mul_(list(model.parameters()), 0.9)
+    assert_identical(aliquot.full_state_dict(model), expected)

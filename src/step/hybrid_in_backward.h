@@ -1,0 +1,72 @@
+#pragma once
+
+#include "step/in_backward.h"
+
+namespace aliquot {
+
+/// The optimizer in backward under HSDP. A shard group stores a few units' gradients; the job then
+/// all-reduces and applies those that every rank has made, and frees them. The ranks do that at
+/// optional sync points, so on different paths they never deadlock, and the step does the rest.
+class HybridInBackward final : public InBackward {
+ public:
+  using InBackward::InBackward;
+
+  void step(StepCall step) override {
+    while (!waiting_.empty() && apply_common_gradients()) continue;
+    waiting_.clear();
+    InBackward::step(std::move(step));
+  }
+
+  void before_resume(const Path& checkpoint, bool has_gradients) override {
+    InBackward::before_resume(checkpoint, has_gradients);
+    waiting_.clear();
+  }
+
+ private:
+  int64_t stored_gradient_bytes() const override {
+    const ShardStore& store = model().shards().store();
+    return predict_waiting_gradients(store.layout(), store.policy()) / store.layout().ranks();
+  }
+
+  InBackwardGuard::OnReplicated on_replicated() override {
+    return [this](int parameter) {
+      waiting_.insert(parameter);
+      // Groups of other sizes have other units. One that is ahead tries again as the rest catch up.
+      while (exceeds_one_unit() && apply_common_gradients()) continue;
+    };
+  }
+
+  bool exceeds_one_unit() const {
+    const Layout& layout = model().shards().layout();
+    std::set<int> units;
+    int64_t bytes = 0;
+    for (const int parameter : waiting_) {
+      if (units.insert(layout.parameters()[parameter].unit).second)
+        bytes += layout.unit_of(parameter).bytes();
+    }
+    return bytes > layout.unit_bytes();
+  }
+
+  /// An optional sync point of the job. Gives whether it applied any gradient.
+  bool apply_common_gradients() {
+    const std::string call = "update_in_backward's all-reduce";
+    Shards& shards = model().shards();
+    model().gradients().send_taken();
+    const std::vector<std::string> all =
+        shards.mesh().try_all_gather_object(call, encode(waiting_));
+    std::set<int> common = all.empty() ? std::set<int>() : waiting_;
+    for (const std::set<int>& theirs : transformed(all, decode<std::set<int>>))
+      std::erase_if(common, [&](int each) { return !theirs.contains(each); });
+    if (common.empty()) return false;
+    replica_gradients().combine(
+        shards.mesh().job(), true, call, [] {}, &common);
+    in_backward_update().apply_stored(common, call);
+    for (const int parameter : common) waiting_.erase(parameter);
+    return true;
+  }
+
+  /// The parameters whose gradient this rank has made, and which are not updated yet.
+  std::set<int> waiting_;
+};
+
+}  // namespace aliquot
