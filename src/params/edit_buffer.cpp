@@ -123,7 +123,7 @@ void EditBuffer::open(const std::vector<int>& parameters) {
     if (!tensors_.is_empty(parameter) && !std::exchange(slots_[parameter].opened, true))
       residency_.unshard(parameter, false);
   }
-  ++depth_;
+  if (depth_++ == 0) touched_.clear();
 }
 
 void EditBuffer::close() {

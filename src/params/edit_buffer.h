@@ -17,9 +17,10 @@ enum class Edit : uint8_t {
 /// What an edit's values came from, which says whether it may be putting old weights back.
 enum class EditSource : uint8_t {
   kExact,
-  /// An fp32 tensor, after the parameter was copied: it may hold that copy's roundings.
+  /// Arithmetic on a 16-bit tensor, or an fp32 tensor after the parameter was copied. Either may
+  /// give a weight's rounding.
   kWidened,
-  /// A 16-bit tensor, or a write that no operator made.
+  /// A copy of a 16-bit tensor, or a write that no operator made.
   kRounded,
 };
 

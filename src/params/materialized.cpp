@@ -17,24 +17,17 @@ MaterializedWeight::MaterializedWeight(std::weak_ptr<ShardedParams> owner, int p
     values = {flat.new_empty(flat.sizes(), meta.scalar_type()),
               flat.new_empty(flat.sizes(), low_bits_type(format_of(meta.scalar_type())))};
     assign(values, flat);
-    original_.low_bits = values.low_bits.cpu();
+    original_ = {values.stored.to(at::kCPU, false, /*copy=*/true), values.low_bits.cpu()};
   }
   buffer.weights.tensor = values.stored;
   hash_ = hash_of(values.stored);
 }
 
-void MaterializedWeight::start_edit() {
-  if (std::exchange(buffer.edit, Edit::kAny) == Edit::kNone && original_.low_bits.defined())
-    original_.stored =
-        buffer.weights.tensor.to(at::Device(at::kCPU), meta_.scalar_type(), false, true);
-}
-
 void MaterializedWeight::add_low_bits() {
-  if (buffer.low_bits.tensor.defined() || !original_.low_bits.defined()) return;
+  if (buffer.low_bits.tensor.defined()) return;
   const c10::InferenceMode ordinary(false);
   const at::Device device = meta_.device();
-  buffer.low_bits.tensor =
-      original_.low_bits.to(device, original_.low_bits.scalar_type(), false, true);
+  buffer.low_bits.tensor = original_.low_bits.to(device, false, /*copy=*/true);
   carry_low_bits({original_.stored.to(device), buffer.low_bits.tensor}, buffer.weights.tensor);
 }
 

@@ -6,18 +6,17 @@ namespace aliquot {
 
 /// A non-local parameter's whole weight, inside `aliquot.gathered()`. Operators write it as they do
 /// a local weight, in a write buffer with low bits, so that an edit acts on the master weight.
-/// It carries its old low bits from the start, as their holders take no part in a write.
+/// It carries the master weight from the start, as its holders take no part in a write.
 class MaterializedWeight {
  public:
   /// `whole` has the user shape, and is in fp32 if there is a master weight.
   MaterializedWeight(std::weak_ptr<ShardedParams> owner, int parameter, const at::Tensor& meta,
                      const at::Tensor& whole);
 
-  /// Before an operator writes it.
-  void start_edit();
-  /// After `start_edit`. Gives the buffer its low bits, if there is a master weight.
+  bool has_master() const { return original_.low_bits.defined(); }
+  /// Gives the buffer its low bits. There must be a master weight.
   void add_low_bits();
-  /// The values that it was given, on the CPU. Only the low bits, until `start_edit`.
+  /// The master weight that it was given, on the CPU.
   const Values& original() const { return original_; }
   /// What the block has made of the weight, given its user tensor; nothing if that is as it was.
   std::optional<WholeEdit> edit(const at::Tensor& user) const;

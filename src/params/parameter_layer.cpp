@@ -62,7 +62,7 @@ void start_edits(const OperatorInfo& info, const WeightUses& uses) {
   const bool renorms = info.role == Role::kRenormRows;
   bool first = true;
   for (const WeightUse& use : uses) {
-    if (use.written && use.whole) use.whole->start_edit();
+    if (use.written && use.whole) use.whole->buffer.edit = Edit::kAny;
     if (!use.written || use.whole) continue;
     if (std::exchange(first, false) && !info.communicates())
       use.params->limit_write_buffers(use.parameter);
@@ -75,9 +75,11 @@ void start_edits(const OperatorInfo& info, const WeightUses& uses) {
 }
 
 void write_weights(Call& call, const Next& next, const WeightUses& uses) {
+  const auto is_mixed = [](const WeightUse& use) { return use.params->traits().mixed; };
+  if (std::ranges::any_of(uses, is_mixed) && split_foreach(call)) return;
   start_edits(call.info, uses);
   const Unsharded unsharded(uses);
-  if (!call.info.communicates() && write_exactly(call, uses)) return;
+  if (!call.info.communicates() && !call.info.stateful && write_exactly(call, uses)) return;
   // What the renormalisation does inside is not a second edit.
   std::optional<Unintercepted> plain;
   if (call.info.role == Role::kRenormRows) plain.emplace();

@@ -164,7 +164,8 @@ void Weights::notice_raw_edits() {
   refuse_lost_writes();
   bool adopted = false;
   for (int parameter = 0; parameter < count(); ++parameter) {
-    if (edits_.find(parameter) != nullptr && is_exported(residency_.storage(parameter)))
+    // NumPy has marked the storage if an array was made of the write buffer.
+    if (edits_.find(parameter) != nullptr && !residency_.storage(parameter).resizable())
       edits_.note_touched(parameter);
     numpy_.scan(parameter);
     if (is_replaced(parameter)) {

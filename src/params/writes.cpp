@@ -9,11 +9,13 @@
 namespace aliquot {
 namespace {
 
-bool writes_master_weight(const WeightUse& use) {
-  if (!use.written || use.tensor.numel() == 0) return false;
-  if (use.whole) return use.whole->original().low_bits.defined();
+bool can_write_exactly(const WeightUse& use) {
   const ShardStore& store = use.params->shards().store();
-  return store.has(StateKind::kWeightsLowBits, store.layout().parameters()[use.parameter].unit);
+  const int unit = store.layout().parameters()[use.parameter].unit;
+  // With gradients on, torch must get to refuse the write.
+  return use.written && use.tensor.numel() > 0 && !is_recorded(use.tensor) &&
+         use.tensor.dtype() == use.write_buffer()->weights.tensor.dtype() &&
+         (use.whole ? use.whole->has_master() : store.has(StateKind::kWeightsLowBits, unit));
 }
 
 /// The range of a write buffer that holds all that a call writes to it, and its fp32 copy.
@@ -28,6 +30,7 @@ std::map<WriteBuffer*, Stretch> widen_written(c10::ArrayRef<WeightUse> uses) {
   const Unintercepted plain;
   std::map<WriteBuffer*, Stretch> stretches;
   for (const WeightUse& use : uses) {
+    if (!use.written) continue;
     use.whole ? use.whole->add_low_bits()
               : use.params->weights().edits().add_low_bits(use.parameter);
     const Range own = extent_of(use.tensor);
@@ -65,28 +68,42 @@ at::Tensor keep_dropped_bits(const Stretch& stretch) {
 
 }  // namespace
 
-bool write_exactly(Call& call, c10::ArrayRef<WeightUse> all_uses) {
-  std::vector<WeightUse> uses;
-  std::ranges::copy_if(all_uses, std::back_inserter(uses), writes_master_weight);
-  const auto is_reinterpreted = [](const WeightUse& use) {
-    return use.tensor.dtype() != use.write_buffer()->weights.tensor.dtype();
+bool split_foreach(Call& call) {
+  if (!call.name().starts_with("aten::_foreach_") || call.info.result_count > 0) return false;
+  const size_t count = call.arguments().front().toListRef().size();
+  const auto is_uneven = [&](const c10::IValue& each) {
+    return each.isList() && each.toListRef().size() != count;
   };
-  if (uses.empty() || std::ranges::any_of(uses, is_reinterpreted)) return false;
-  std::set<TensorId> written;
-  for (const Operand& operand : call.operands()) {
-    if (!operand.is_written()) continue;
-    // With gradients on, torch must get to refuse the write.
-    if (is_recorded(operand.tensor)) return false;
-    written.insert(tensor_id(operand.tensor));
+  if (count < 2 || std::ranges::any_of(call.arguments(), is_uneven)) return false;
+  for (size_t index = 0; index < count; ++index) {
+    torch::jit::Stack one;
+    for (const c10::IValue& argument : call.arguments()) {
+      if (argument.isList()) {
+        one.emplace_back(c10::List<c10::IValue>(argument.toList().elementType()));
+        one.back().toList().push_back(argument.toListRef()[index]);
+      } else if (call.op.schema().arguments()[one.size()].name() == "scalars") {
+        one.emplace_back(argument.toTensor().narrow(0, static_cast<int64_t>(index), 1));
+      } else {
+        one.push_back(argument);
+      }
+    }
+    call.op.callBoxed(one);
   }
+  call.finish({});
+  return true;
+}
+
+bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses) {
+  const auto is_updated = [](const Operand& each) { return each.usage >= Usage::kUpdate; };
+  const auto suitable = std::ranges::count_if(uses, can_write_exactly);
+  if (suitable == 0 || suitable != std::ranges::count_if(call.operands(), is_updated)) return false;
 
   const std::map<WriteBuffer*, Stretch> stretches = widen_written(uses);
-  // Each written argument and its fp32 substitute. Those without a master, such as frozen weights
-  // in a foreach operator's list, are `rounded` back.
+  // Each written argument, and its fp32 substitute.
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
-  std::vector<std::pair<at::Tensor, at::Tensor>> rounded;
   std::unordered_map<TensorId, at::Tensor> exact_views;
   for (const WeightUse& use : uses) {
+    if (!use.written) continue;
     const Stretch& stretch = stretches.at(use.write_buffer());
     const int64_t offset = use.tensor.storage_offset() - stretch.range.begin;
     at::Tensor view = stretch.exact.as_strided(use.tensor.sizes(), use.tensor.strides(), offset);
@@ -98,25 +115,20 @@ bool write_exactly(Call& call, c10::ArrayRef<WeightUse> all_uses) {
   replace_tensors(call.rewrite(), [&](size_t, const at::Tensor& tensor) {
     const auto found = exact_views.find(tensor_id(tensor));
     if (found != exact_views.end()) return found->second;
-    at::Tensor wide = tensor.to(exact_type(tensor.scalar_type()));
-    if (written.contains(tensor_id(tensor))) {
-      if (!wide.is_same(tensor)) swapped.push_back(rounded.emplace_back(tensor, wide));
-      return exact_views[tensor_id(tensor)] = wide;
-    }
     from_rounded = from_rounded || is_half(format_of(tensor.scalar_type()));
     from_tensor = from_tensor || !is_wrapped_number(tensor);
-    return wide;
+    return tensor.to(exact_type(tensor.scalar_type()));
   });
   call.op.callBoxed(call.stack);
 
   const Unintercepted plain;
-  for (const auto& [original, wide] : rounded) original.copy_(wide);
   for (const auto& [buffer, stretch] : stretches) {
     assign(stretch.values, from_rounded ? keep_dropped_bits(stretch) : stretch.exact.detach());
     const WeightUse& use = *stretch.use;
-    const bool widened = from_tensor && use.params->weights().edits().was_copied(use.parameter);
+    const bool widened =
+        from_rounded || (from_tensor && use.params->weights().edits().was_copied(use.parameter));
     buffer->low_bits_source = widened ? EditSource::kWidened : EditSource::kExact;
-    if (from_rounded) buffer->low_bits_source = EditSource::kRounded;
+    if (from_rounded && call.info.copies) buffer->low_bits_source = EditSource::kRounded;
   }
   for (const auto& [original, exact] : swapped) {
     if (!original.is_inference()) increment_version(original);

@@ -18,9 +18,13 @@ struct WeightUse {
   }
 };
 
+/// Runs an in-place foreach operator as one call for each index of its lists, so that each weight
+/// is written in its own precision. False, with nothing done, for any other call.
+bool split_foreach(Call& call);
+
 /// Runs an in-place operator on fp32 master weights instead of their 16-bit roundings, so that
 /// loading fp32 weights loses nothing and a small change is not rounded away. The written `uses`
-/// must have write buffers. False, with nothing done, if it writes no master weight.
+/// must have write buffers. False, with nothing done, unless all that it writes has master weights.
 bool write_exactly(Call& call, c10::ArrayRef<WeightUse> uses);
 
 }  // namespace aliquot

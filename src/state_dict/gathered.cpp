@@ -26,17 +26,20 @@ struct GatheredEdit {
 /// Collective over the step group. Turns the changes that any rank made to its non-local parameters
 /// into write buffers at the ranks that hold them.
 void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, WholeEdit> changed) {
-  for (const EditReport& report : report_edits(weights)) {
-    if (weights.is_non_local(report.parameter)) continue;
-    const Values values = weights.edits().find(report.parameter)->values();
-    const at::Tensor flat = values.low_bits.defined() ? widen(values) : values.stored;
-    changed[report.parameter] = {weights.unflatten(report.parameter, flat), report.source};
-  }
+  const auto values_of = [&](int parameter) {
+    if (weights.is_non_local(parameter)) return changed.at(parameter).values;
+    const Values own = weights.edits().find(parameter)->values();
+    return weights.unflatten(parameter, own.low_bits.defined() ? widen(own) : own.stored);
+  };
   std::vector<GatheredEdit> own;
-  own.reserve(changed.size());
-  for (const auto& [index, edit] : changed) {
-    const at::Tensor flat = flat_in_order(edit.values, memory_order(weights.user_meta(index)));
-    own.push_back({index, hash_of(flat), weights.is_non_local(index), edit.source});
+  const auto report = [&](int parameter, EditSource source) {
+    const Shape order = memory_order(weights.user_meta(parameter));
+    own.push_back({parameter, hash_of(flat_in_order(values_of(parameter), order)),
+                   weights.is_non_local(parameter), source});
+  };
+  for (const auto& [parameter, edit] : changed) report(parameter, edit.source);
+  for (const EditReport& edit : report_edits(weights)) {
+    if (!weights.is_non_local(edit.parameter)) report(edit.parameter, edit.source);
   }
   struct Versions {
     /// By hash: the first rank that has those values.
@@ -63,7 +66,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
     at::Tensor first;
     for (const int editor : editors) {
       const at::Tensor given = editor == shards.mesh().world().rank()
-                                   ? changed.at(parameter).values
+                                   ? values_of(parameter)
                                    : at::empty({0}, weights.local_meta(parameter).options());
       const at::Tensor value = shards.mesh().step_collectives().all_gather(
           given, kLeaveGathered)[group.place_of(editor)];
@@ -106,11 +109,16 @@ void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only
   optimizer_.unfused.before_sync(kEnterGathered);
   // Ranks that are all here have no update on its way, which would look like an edit.
   if (needs_all_ranks() && !weights.edits().is_open()) model_.synchronize(kEnterGathered);
-  if (model_.mesh()->splits_model() && !weights.edits().is_open()) materialize_weights();
-  if (only && !needs_all_ranks()) return weights.edits().open(model_.table().indices_of(*only));
   std::vector<int> parameters(weights.count());
   std::iota(parameters.begin(), parameters.end(), 0);
-  weights.edits().open(parameters);
+  if (only && !needs_all_ranks()) parameters = model_.table().indices_of(*only);
+  try {
+    if (model_.mesh()->splits_model() && !weights.edits().is_open()) materialize_weights();
+    weights.edits().open(parameters);
+  } catch (...) {
+    if (!weights.edits().is_open()) weights.dematerialize();
+    throw;
+  }
 }
 
 void FullView::leave_gathered(bool share) {

@@ -59,7 +59,11 @@ void StepPolicy::step(StepCall step) {
   if (backs_up_after_step_) backup.take();
   gradients.end_step();
   for (const ParameterGroup& group : step.groups) {
-    for (const int parameter : group.parameters) gradients.mark_stepped(parameter);
+    for (const int parameter : group.parameters) {
+      gradients.mark_stepped(parameter);
+      if (!model_.shards().local_shard(parameter).held)
+        model_.weights().edits().note_copied(parameter, false);
+    }
   }
   Pooling::end_step();
   optimizer_.clipper.raise_fault();

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "internals/nodes.h"
 #include "internals/tensors.h"
+#include "params/writes.h"
 
 namespace aliquot {
 namespace {
@@ -84,6 +85,7 @@ void SplitWeight::note_write() const {
 }
 
 void run_with_whole_weights(Call& call) {
+  if (split_foreach(call)) return;
   std::map<std::pair<ShardedParams*, int>, FullWriteBuffer> buffers;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   bool widened = false;
@@ -97,6 +99,7 @@ void run_with_whole_weights(Call& call) {
            "it; give it a clone, or do this inside `with aliquot.gathered(model):`");
     }
     if (operand.usage < Usage::kUpdate) return weight->gather(tensor);
+    if (call.info.stateful) fail(weight->params->weights().refusal(weight->parameter));
     TORCH_CHECK(!is_recorded(tensor),
                 "a leaf Variable that requires grad is being used in an in-place operation.");
     const std::pair key(weight->params.get(), weight->parameter);

@@ -194,6 +194,16 @@ def test_an_edit_that_changes_nothing_in_one_group_leaves_it_its_weights(way, te
 
 
 @pytest.mark.named_hosts("abab")
+def test_an_array_from_before_the_block_does_not_keep_an_edit_from_spreading():
+    model, _ = Scenario(steps=1).sharded(average_every=4, stage=2)
+    assert model[0].weight.detach().numpy().any()
+    with aliquot.gathered(model), torch.no_grad():
+        if rank() == 0:
+            model[0].weight.zero_()
+    assert not model[0].weight.any()
+
+
+@pytest.mark.named_hosts("abab")
 def test_edits_that_conflict_in_one_group_raise_in_all():
     model, _ = pair(tensor=2, steps=1).sharded(average_every=4)
     with pytest.raises(aliquot.Error, match=r"up\.weight"), aliquot.gathered(model):

@@ -213,6 +213,12 @@ def load_fp32(weights):
         weight.copy_(torch.linspace(-1, 1, weight.numel()).view(weight.shape))
 
 
+def write_raw_and_scale(weights):
+    for weight in weights:
+        weight.detach().view(-1).view(torch.uint8).numpy()[: weight.element_size()] = 0
+        weight.mul_(0.9)
+
+
 def swap_and_scale(weights):
     for weight in weights:
         kept = weight.clone()
@@ -223,7 +229,9 @@ def swap_and_scale(weights):
 @pytest.mark.parametrize("layout", ["both", "uneven"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("writers", ["all", "last"])
-@pytest.mark.parametrize("edit", [scale_all, nudge_rows, load_fp32, swap_and_scale])
+@pytest.mark.parametrize(
+    "edit", [scale_all, nudge_rows, load_fp32, write_raw_and_scale, swap_and_scale]
+)
 def test_edits_inside_gathered_act_on_master_weights(layout, precision, writers, edit):
     run = Climb(layout, precision=precision)
     expected = run.weights()
@@ -251,6 +259,28 @@ def test_weights_that_are_put_back_in_a_later_block_keep_their_masters(layout, k
             if rank() == 0:
                 weight.copy_(old)
     assert_identical(run.weights(), expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_foreach_copy_of_roundings_keeps_the_masters_of_split_and_whole_weights():
+    run = Climb("tensor", precision="bf16").train(1)
+    expected, weights = run.weights(), list(run.model.parameters())
+    with torch.no_grad():
+        torch._foreach_copy_(weights, [weight.clamp(-9, 9) for weight in weights])
+    assert_identical(run.weights(), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("layout", ["pipeline", "tensor"])
+def test_a_weight_is_given_other_memory_inside_gathered(layout):
+    run = Climb(layout, precision="bf16")
+    weight = run.model.first.up.weight
+    if layout == "tensor":
+        with torch.no_grad(), pytest.raises(RuntimeError, match="gathered"):
+            weight.set_(torch.zeros(weight.shape, dtype=weight.dtype))
+    with aliquot.gathered(run.model), torch.no_grad():
+        weight.set_(torch.full_like(weight, 3))
+    assert (run.weights()["first.up.weight"] == 3).all()
 
 
 @pytest.mark.ranks(2)

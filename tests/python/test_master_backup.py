@@ -110,3 +110,15 @@ def test_a_foreach_edit_reaches_masters_beside_weights_that_have_none():
     with torch.no_grad():
         torch._foreach_mul_(list(model.parameters()), 0.9)
     assert_identical(aliquot.full_state_dict(model), expected)
+
+
+@pytest.mark.ranks(1)
+def test_adding_a_16_bit_tensor_that_changes_no_rounding_moves_the_master():
+    model, _ = Scenario().prepared(precision="bf16")
+    weight = model[2].weight
+    with torch.no_grad():
+        weight.add_(torch.full_like(weight, 2**-12))
+        torch._foreach_addcmul_(
+            [weight] * 2, [weight * 1] * 2, [weight * 1] * 2, torch.tensor([2**-12, 2**-11])
+        )
+    assert (aliquot.full_state_dict(model)["2.weight"] == 1 + 2**-10).all()
