@@ -136,20 +136,16 @@ void ActivationManager::enforce(Follower plan, Limits given, const std::string& 
   ceiling = {limits.tensors, relieve, refuse};
 }
 
-void end_pass() {
-  if (thread_state == nullptr) return;
+std::shared_ptr<ActivationManager> end_pass() {
+  if (thread_state == nullptr) return nullptr;
+  std::shared_ptr<ActivationManager> in_forward;
   if (const std::shared_ptr<Pass> pass = std::exchange(thread_state->forward, nullptr)) {
+    in_forward = pass->manager();
     pass->end_forward();
-    pass->manager()->meter.stop();
+    in_forward->meter.stop();
   }
   if (const auto manager = std::exchange(thread_state->backward, {}).lock()) manager->meter.stop();
-}
-
-std::shared_ptr<ActivationManager> suspend_pass() {
-  if (thread_state == nullptr || !thread_state->forward) return nullptr;
-  std::shared_ptr<ActivationManager> manager = thread_state->forward->manager();
-  end_pass();
-  return manager;
+  return in_forward;
 }
 
 void resume_backward(const std::shared_ptr<ActivationManager>& manager) {

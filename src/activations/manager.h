@@ -50,11 +50,10 @@ struct ActivationManager {
   PhaseTotal recomputing{"recompute", Activity::kRecompute};
 };
 
-/// Ends this thread's pass, if it has one: what the program does next is not part of it.
-void end_pass();
-/// Ends a forward pass whose backward pass comes after other work. Gives its manager, or null.
-std::shared_ptr<ActivationManager> suspend_pass();
-/// Call just before the backward pass of a forward pass that `suspend_pass` ended.
+/// Ends this thread's pass, if it has one: what the program does next is not part of it. Gives its
+/// manager if it was in forward, or else null.
+std::shared_ptr<ActivationManager> end_pass();
+/// Call just before the backward pass of a forward pass that `end_pass` ended.
 void resume_backward(const std::shared_ptr<ActivationManager>& manager);
 
 }  // namespace aliquot

@@ -262,7 +262,7 @@ void Executor::forward(const Action& action, CallState& state) {
     // loss_fn itself may have added a hook.
     if (const std::string refusal = tied_hook_refusal(state); !refusal.empty()) fail(refusal);
   }
-  if (shape_.stages() > 1 || async_) pass.suspended = suspend_pass();
+  if (shape_.stages() > 1 || async_) pass.suspended = end_pass();
 
   // Otherwise little is exposed but what autograd keeps anyway, and it may stay until backward.
   const bool releasing = setting_.manager != nullptr || !state.training;
