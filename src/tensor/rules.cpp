@@ -35,14 +35,11 @@ std::optional<Split> SplitCall::split_of(const at::Tensor& tensor) {
 at::Tensor SplitCall::fit(const at::Tensor& tensor, const Split& split) {
   if (split.dim < 0 || tensor.size(split.dim) == 1) return tp_group_->share(whole_of(tensor));
   if (tensor.size(split.dim) != total_length(split)) return {};
-  const std::optional<ShardedTensor> sharded = usable_part(tensor);
-  const std::optional<Window> window = sharded ? sharded->window(tensor) : std::nullopt;
-  if (!sharded || !window || window->split != split)
-    return tp_group_->take(whole_of(tensor), split);
+  if (split_of(tensor) != split) return tp_group_->take(whole_of(tensor), split);
+  const at::Tensor part = usable_part(tensor)->part(tensor);
   // A write must reach the local shard's own history, from which the full tensor's is then rebuilt.
   const bool written = call_.op.schema().is_mutable() && tensor.is_same(this->tensor(0));
-  return written ? sharded->part(tensor)
-                 : part_in_place_of(tensor, sharded->part(tensor), split, tp_group_);
+  return written ? part : part_in_place_of(tensor, part, split, tp_group_);
 }
 
 bool SplitCall::fit(size_t position, const Split& split) {
