@@ -12,8 +12,6 @@ namespace {
 
 constexpr std::chrono::minutes kLongestWaitForSlice(1);
 
-std::atomic<int64_t> models_with_slices = 0;
-
 at::Tensor slice_of(const at::Tensor& bytes, int rank, int ranks) {
   return bytes.slice(0, bytes.numel() * rank / ranks, bytes.numel() * (rank + 1) / ranks);
 }
@@ -76,9 +74,6 @@ class PartitionedActivations::Partitioned final : public Allocation {
   std::shared_ptr<void> exposed_ = mesh_.p2p().expose(key_, own_);
   Ledger::Entry entry_;
 };
-
-PartitionedActivations::PartitionedActivations(std::shared_ptr<Mesh> mesh)
-    : mesh_(std::move(mesh)), model_(models_with_slices++) {}
 
 std::shared_ptr<void> PartitionedActivations::partition(const at::Tensor& whole) {
   if (std::cmp_less(whole.nbytes(), mesh_->grid().tensor) ||

@@ -12,7 +12,7 @@ namespace aliquot {
 /// read each other's slices by one-sided gets and not by an all-gather.
 class PartitionedActivations : public std::enable_shared_from_this<PartitionedActivations> {
  public:
-  explicit PartitionedActivations(std::shared_ptr<Mesh> mesh);
+  explicit PartitionedActivations(std::shared_ptr<Mesh> mesh) : mesh_(std::move(mesh)) {}
 
   /// All ranks call this right after the collective that gave `whole`; it does not wait.
   /// Recomputing then keeps only this rank's slice, which is exposed while the result lives.
@@ -25,9 +25,10 @@ class PartitionedActivations : public std::enable_shared_from_this<PartitionedAc
  private:
   class Partitioned;
 
+  static inline std::atomic<int64_t> models_ = 0;
   std::shared_ptr<Mesh> mesh_;
   /// The model's index in P2P keys. Equal on all ranks, as they prepare their models in one order.
-  int64_t model_;
+  int64_t model_ = models_++;
   std::atomic<int64_t> collectives_ = 0;
   std::mutex mutex_;
   std::vector<std::shared_ptr<void>> retired_;
