@@ -52,14 +52,7 @@ void dry_run_backward(const at::Tensor& loss, const Weights& weights) {
 class Profiler final : public ActivationLayer, public std::enable_shared_from_this<Profiler> {
  public:
   Profiler(const ProfileSubject& subject, bool real_values)
-      : subject_(subject),
-        device_(subject.params.device()),
-        real_values_(real_values),
-        meter_(device_),
-        tracer_(profile_.trace, [this](const at::Tensor& tensor) {
-          const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-          return tensor.device() == device_ ? meter_.counted_size(bytes) : 0;
-        }) {
+      : subject_(subject), real_values_(real_values) {
     const int64_t headroom = available_bytes() * 9 / 10;
     ceiling_ = {headroom, [](int64_t) {},
                 [headroom] {
@@ -138,6 +131,12 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     StorageId of = nullptr;
     int64_t bytes = 0;
   };
+
+  /// What the meter counts for `tensor`'s storage.
+  int64_t counted_bytes(const at::Tensor& tensor) const {
+    const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
+    return tensor.device() == device_ ? meter_.counted_size(bytes) : 0;
+  }
 
   void before_set_data(const at::Tensor& tensor) override { undo_.note_object(tensor); }
 
@@ -235,7 +234,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     kept.saver = static_cast<int>(profile_.trace.operators.size()) - 1;
     kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
     const bool any_will_do = tensor.is_floating_point() || tensor.is_complex() || own_index;
-    if (!any_will_do || tensor.device() != device_ || meter_.counted_size(kept.bytes) == 0) return;
+    if (!any_will_do || counted_bytes(tensor) == 0) return;
     std::array<c10::IValue, 1> read{tensor};
     const TrustedAccess by_the_tier(read);
     kept.storage = tensor.storage().getWeakStorageImpl();
@@ -290,17 +289,17 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   }
 
   const ProfileSubject& subject_;
-  at::Device device_;
+  at::Device device_ = subject_.params.device();
   /// Backward gets the real values. Without a tier, `aside_` counts the memory that they wait in.
   bool real_values_;
   bool gave_zeros_ = false;
   std::shared_ptr<Ledger> aside_ = std::make_shared<Ledger>();
-  Meter meter_;
+  Meter meter_{device_};
   Meter::Ceiling ceiling_;
   Undo undo_;
   std::recursive_mutex mutex_;
   PassProfile profile_;
-  Tracer tracer_;
+  Tracer tracer_{profile_.trace, std::bind_front(&Profiler::counted_bytes, this)};
 
   /// The peak before the first traced operator.
   int64_t early_peak_ = 0;

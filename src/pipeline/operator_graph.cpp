@@ -63,10 +63,7 @@ class GraphTracer final : public Layer {
  public:
   /// With `lock_results`, a raw read of a staged result throws.
   GraphTracer(const GraphSubject& subject, bool lock_results)
-      : Layer(Place::kPipelineStage),
-        subject_(subject),
-        lock_results_(lock_results),
-        undo_(subject.is_spared) {
+      : Layer(Place::kPipelineStage), subject_(subject), lock_results_(lock_results) {
     for (int i = 0; i < std::ssize(subject.parameters); ++i) {
       parameters_.emplace(storage_id(subject.parameters[i]), i);
     }
@@ -229,7 +226,7 @@ class GraphTracer final : public Layer {
 
   const GraphSubject& subject_;
   const bool lock_results_;
-  Undo undo_;
+  Undo undo_{subject_.is_spared};
   OperatorGraph graph_;
   Tracer tracer_{graph_};
   std::unordered_map<StorageId, int> parameters_;
