@@ -19,18 +19,16 @@
 namespace aliquot {
 namespace {
 
-/// Gives each call the layer of the last weight that the forward pass had used by its origin.
 void name_layers(ModelTrace& model) {
+  std::string layer;
   for (int op = 0; op < model.forward_calls; ++op) {
     const Trace::Operator& traced = model.trace.operators[op];
     if (!traced.parameters.empty()) {
-      std::string layer = layer_named(model.blueprint.table.names[traced.parameters.front()],
-                                      traced.name.starts_with("aten::embedding"));
-      if (layer != model.layers.back()) model.layers.push_back(std::move(layer));
+      layer = layer_named(model.blueprint.table.names[traced.parameters.front()],
+                          traced.name.starts_with("aten::embedding"));
     }
-    model.calls[op].layer = static_cast<int>(model.layers.size()) - 1;
+    model.layers.push_back(layer);
   }
-  for (ModelTrace::Call& call : model.calls) call.layer = model.calls[call.origin].layer;
 }
 
 /// Also marks the terms of a tied parameter's gradient, which autograd adds up before it gives one.

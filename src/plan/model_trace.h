@@ -24,7 +24,6 @@ struct ModelTrace {
   struct Call {
     /// The forward call that it is, or is the backward of.
     int origin = 0;
-    int layer = 0;
     int64_t scratch_bytes = 0;
     /// Of a matmul with a weight, or a lookup in one: the weight's dimension that is summed over.
     int summed_parameter = -1;
@@ -44,7 +43,8 @@ struct ModelTrace {
   std::vector<Call> calls = {};
   /// By value: the parameter whose gradient it is, or is a term of; or -1.
   std::vector<int> gradient_of = {};
-  std::vector<std::string> layers = {""};
+  /// By forward call: the layer of the last weight that has been used by then.
+  std::vector<std::string> layers = {};
 
   /// The size of what the pass reads and did not make: the micro-batch, and buffers.
   int64_t lasting_bytes = 0;

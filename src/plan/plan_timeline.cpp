@@ -102,25 +102,23 @@ class TimelineWriter {
     const auto seconds_of = [&](int64_t op) {
       return 1e-12 + (backward ? pass.backward_seconds[op] : pass.trace.operators[op].seconds);
     };
-    const auto layer_of = [&](int64_t op) {
-      return parallelism_.model.calls[pass.calls[op]].layer;
+    const auto layer_at = [&](int64_t step) -> const std::string& {
+      return parallelism_.model.layers[pass.calls[op_at(step)]];
     };
     double total = 0;
     for (int64_t step = 0; step < calls.size(); ++step) total += seconds_of(op_at(step));
     double time = begin;
     double opened = begin;
-    int layer = -1;
+    int64_t opening_step = 0;
     int64_t most = 0;
     for (int64_t step = 0; step < calls.size(); ++step) {
       const int64_t op = op_at(step);
-      layer = layer < 0 ? layer_of(op) : layer;
       time = std::min(end, time + (end - begin) * seconds_of(op) / total);
       most = std::max(most, (backward ? cost_.outcome->backward : cost_.outcome->forward)[op]);
-      const bool goes_on = layer_of(op_at(std::min(step + 1, calls.size() - 1))) == layer_of(op) ||
-                           time - opened < (end - begin) / static_cast<double>(details_);
-      if (goes_on && step + 1 < calls.size()) continue;
+      const bool brief = time - opened < (end - begin) / static_cast<double>(details_);
+      if (step + 1 < calls.size() && (brief || layer_at(step + 1) == layer_at(step))) continue;
       add(Lane::kLayers, backward ? Activity::kBackward : Activity::kForward,
-          std::exchange(opened, time), time, parallelism_.model.layers[std::exchange(layer, -1)]);
+          std::exchange(opened, time), time, layer_at(std::exchange(opening_step, step + 1)));
       sample(time, held + std::exchange(most, 0));
     }
   }

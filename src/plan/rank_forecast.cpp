@@ -194,7 +194,7 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
       std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu_)) / 2;
   const auto [op, backward] = one.peak_moment();
   cost.peak = {peak.total(), peak.by_name(),
-               describe_moment(model_.layers[model_.calls[cost.pass->calls[op]].layer], backward)};
+               describe_moment(model_.layers[cost.pass->calls[op]], backward)};
   cost.host_bytes = step.host.total() + (on_cpu_ ? 0 : in_flight * one.swapped);
   cost.disk_bytes = step.disk.total() + (on_cpu_ ? in_flight * one.swapped : 0);
   return step;
