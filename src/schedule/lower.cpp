@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "base/error.h"
 
@@ -52,25 +53,21 @@ std::vector<Program> lower(const PipelineShape& shape, const Orders& orders,
       if (int64_t* next = unsent_to(addressee(round), round)) *next = std::min(*next, round.first);
     }
   }
-  std::vector<size_t> done(orders.size());
-  std::vector<const PassRound*> tick;
-  for (;; tick.clear()) {
-    bool finished = true;
-    for (size_t pipeline_rank = 0; pipeline_rank < orders.size(); ++pipeline_rank) {
-      if (done[pipeline_rank] == orders[pipeline_rank].size()) continue;
-      finished = false;
-      const PassRound& round = orders[pipeline_rank][done[pipeline_rank]];
-      if (round.end > *unsent_to(round.stage, round)) continue;
-      tick.push_back(&round);
-      ++done[pipeline_rank];
+  std::vector<std::span<const PassRound>> left(orders.begin(), orders.end());
+  while (!std::ranges::all_of(left, std::ranges::empty)) {
+    std::vector<const PassRound*> tick;
+    for (std::span<const PassRound>& order : left) {
+      if (order.empty() || order[0].end > *unsent_to(order[0].stage, order[0])) continue;
+      tick.push_back(&order.front());
+      order = order.subspan(1);
     }
-    if (finished) return programs;
     if (tick.empty()) fail("the stages of a schedule wait for each other");
     for (const PassRound* round : tick) {
       append_round(shape, *round, programs);
       if (int64_t* next = unsent_to(addressee(*round), *round)) *next = round->end;
     }
   }
+  return programs;
 }
 
 }  // namespace aliquot

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <span>
 #include <tuple>
 
 #include "base/transformed.h"
@@ -16,12 +17,14 @@ class TimedRun {
  public:
   TimedRun(const PipelineShape& shape, const std::vector<Program>& programs,
            const std::vector<PassTimes>& times)
-      : shape_(shape), programs_(programs), times_(times), workers_(programs.size()) {}
+      : shape_(shape), times_(times) {
+    for (const Program& program : programs) workers_.push_back({program});
+  }
 
   ProgramTimes run() {
     for (bool moved = true; moved;) {
       moved = false;
-      for (int worker = 0; worker < shape_.workers(); ++worker) {
+      for (Worker& worker : workers_) {
         while (step(worker)) moved = true;
       }
     }
@@ -32,18 +35,13 @@ class TimedRun {
 
  private:
   struct Worker {
-    size_t next = 0;
+    std::span<const Action> left;
     double clock = 0;
     double busy = 0;
     int64_t in_flight = 0;
     int64_t peak = 0;
-    std::vector<TimedPass> passes;
+    std::vector<TimedPass> passes = {};
   };
-
-  const Action* head(int worker) const {
-    const size_t next = workers_[worker].next;
-    return next < programs_[worker].size() ? &programs_[worker][next] : nullptr;
-  }
 
   double duration(const Action& action) const {
     const PassTimes& times = times_[action.stage];
@@ -63,28 +61,28 @@ class TimedRun {
     return sent == sent_.end() ? std::nullopt : std::optional(sent->second);
   }
 
-  bool step(int worker) {
-    const Action* action = head(worker);
-    if (action == nullptr) return false;
-    const bool joint = action->is_joint();
-    const int pipeline_rank = shape_.pipeline_rank_of(action->stage);
-    const int first = joint ? shape_.worker(pipeline_rank, 0) : worker;
-    const int end = joint ? shape_.worker(pipeline_rank + 1, 0) : worker + 1;
+  bool step(Worker& worker) {
+    if (worker.left.empty()) return false;
+    const bool joint = worker.left.front().is_joint();
+    const int rank = shape_.pipeline_rank_of(worker.left.front().stage);
+    std::span<Worker> together(&worker, 1);
+    if (joint)
+      together = std::span(workers_).subspan(shape_.worker(rank, 0), shape_.replicas[rank]);
     double start = 0;
     double longest = 0;
-    for (int each = first; each < end; ++each) {
-      if (head(each) == nullptr || head(each)->is_joint() != joint) return false;
-      const std::optional<double> ready = arrival(*head(each));
+    for (const Worker& each : together) {
+      if (each.left.empty() || each.left.front().is_joint() != joint) return false;
+      const std::optional<double> ready = arrival(each.left.front());
       if (!ready) return false;
-      start = std::max({start, *ready, workers_[each].clock});
-      longest = std::max(longest, duration(*head(each)));
+      start = std::max({start, *ready, each.clock});
+      longest = std::max(longest, duration(each.left.front()));
     }
-    for (int each = first; each < end; ++each) finish(workers_[each], *head(each), start + longest);
+    for (Worker& each : together) finish(each, each.left.front(), start + longest);
     return true;
   }
 
   void finish(Worker& worker, const Action& action, double time) {
-    ++worker.next;
+    worker.left = worker.left.subspan(1);
     worker.clock = time;
     worker.busy += duration(action);
     if (duration(action) > 0) worker.passes.push_back({action, time - duration(action), time});
@@ -96,7 +94,6 @@ class TimedRun {
   }
 
   const PipelineShape& shape_;
-  const std::vector<Program>& programs_;
   const std::vector<PassTimes>& times_;
   std::vector<Worker> workers_;
   std::map<std::tuple<Action::Kind, int, int64_t>, double> sent_;
