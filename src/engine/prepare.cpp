@@ -1,4 +1,5 @@
 // `prepare_runtime`: from a model and options to a Runtime.
+#include "base/transformed.h"
 #include "checkpoint/restore.h"
 #include "engine/device.h"
 #include "engine/offload.h"
@@ -124,16 +125,6 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   return runtime;
 }
 
-/// Each parameter's dtype and device; empty if some have no memory, and so no values to go back to.
-std::vector<at::TensorOptions> original_options(const ParameterTable& table) {
-  std::vector<at::TensorOptions> originals;
-  for (const at::Tensor& tensor : table.tensors) {
-    if (is_deferred(tensor)) return {};
-    originals.push_back(tensor.options());
-  }
-  return originals;
-}
-
 /// Collective. Makes the parameters plain tensors again.
 void unshard_model(ShardedModel& model, const std::vector<at::TensorOptions>& originals) {
   for (int parameter = 0; parameter < std::ssize(originals); ++parameter) {
@@ -163,7 +154,9 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
     const EngineScope scope;
     const Unpooled made_once;
     blueprint = make_blueprint(spec, options);
-    originals = original_options(blueprint.table);
+    // Parameters that have no memory have no values to go back to.
+    if (std::ranges::none_of(blueprint.table.tensors, is_deferred))
+      originals = transformed(blueprint.table.tensors, &at::Tensor::options);
     runtime = shard_model(job, spec, blueprint);
   }
   const std::optional<ExampleSpec> example = on_sharded(runtime);
