@@ -13,10 +13,6 @@
 namespace aliquot {
 namespace {
 
-int count_devices() {
-  return static_cast<unsigned char>(at::accelerator::deviceCount());
-}
-
 at::Device parse_device(const std::string& option) {
   try {
     return {option};
@@ -27,8 +23,7 @@ at::Device parse_device(const std::string& option) {
 }
 
 /// A launcher may show each rank its own device alone, and a script may have chosen one.
-c10::DeviceIndex index_for_this_rank(const std::string& option, int rank) {
-  const int count = count_devices();
+c10::DeviceIndex index_for_this_rank(const std::string& option, int rank, int count) {
   const c10::DeviceIndex current = at::accelerator::getDeviceIndex();
   if (count == 1 || current != 0) return current;
   const int local_rank = read_local_rank().value_or(rank % count);
@@ -40,6 +35,10 @@ c10::DeviceIndex index_for_this_rank(const std::string& option, int rank) {
 }
 
 }  // namespace
+
+int count_devices(at::Device device) {
+  return device.is_cpu() ? 1 : static_cast<unsigned char>(at::accelerator::deviceCount());
+}
 
 std::optional<c10::DeviceType> present_accelerator() {
   const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
@@ -57,7 +56,8 @@ at::Device select_device(const std::optional<std::string>& option, at::Device ow
     fail<OptionError>("device=\"", *option, "\" is not available to torch here; \"auto\" takes a ",
                       "GPU if there is one, and otherwise the CPU");
   }
-  if (const int count = count_devices(); device.index() >= count) {
+  const int count = count_devices(device);
+  if (device.index() >= count) {
     fail<OptionError>("device=\"", *option, "\" is past this host's ", counted(count, "device"),
                       "; leave the number out to take this rank's");
   }
@@ -65,7 +65,7 @@ at::Device select_device(const std::optional<std::string>& option, at::Device ow
     // A bare `model.cuda()` puts every rank's model on the first.
     device.set_index(own.type() == device.type() && own.index() != 0
                          ? own.index()
-                         : index_for_this_rank(*option, rank));
+                         : index_for_this_rank(*option, rank, count));
   }
   at::accelerator::setDeviceIndex(device.index());
   return device;

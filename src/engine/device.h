@@ -9,6 +9,8 @@
 
 namespace aliquot {
 
+/// How many devices of that type this host has; 1 for a CPU.
+int count_devices(at::Device device);
 /// Nothing unless the machine really has one.
 std::optional<c10::DeviceType> present_accelerator();
 

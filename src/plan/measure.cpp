@@ -1,6 +1,5 @@
 #include "plan/measure.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -13,6 +12,7 @@
 #include <future>
 
 #include "dispatch/pass_context.h"
+#include "engine/device.h"
 #include "internals/streams.h"
 #include "memory/resident.h"
 #include "memory/tiers.h"
@@ -35,10 +35,6 @@ double copy_rate(const Hardware& hardware, int64_t bytes, at::TensorOptions from
 }
 
 }  // namespace
-
-int count_devices(at::Device device) {
-  return device.is_cpu() ? 1 : at::accelerator::deviceCount();
-}
 
 double time_on_ranks(const Hardware& hardware, const std::function<Task()>& make_task) {
   cpu_set_t allowed;

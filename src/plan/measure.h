@@ -5,9 +5,6 @@
 
 namespace aliquot {
 
-/// How many devices of that type this host has; 1 for a CPU.
-int count_devices(at::Device device);
-
 using Task = std::function<void()>;
 /// The seconds that a task takes while a host's other ranks do the same. Each of them calls
 /// `make_task` on a thread of its own, and has its share of the cores.
