@@ -4,11 +4,9 @@
 #include "io/json.h"
 
 namespace aliquot {
-namespace {
 
-constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
-
-std::string cleaned(std::string_view text, bool with_line_breaks) {
+std::string printable(std::string_view text, bool with_line_breaks) {
+  constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
   const std::string valid =
       Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
   std::string result;
@@ -24,15 +22,9 @@ std::string cleaned(std::string_view text, bool with_line_breaks) {
   return result;
 }
 
-}  // namespace
-
-std::string printable(std::string_view text) {
-  return cleaned(text, false);
-}
-
 std::string escaped(std::string_view text) {
   std::string result;
-  for (const char letter : cleaned(text, true)) {
+  for (const char letter : printable(text, true)) {
     const bool plain = std::string_view("&<>\"'").find(letter) == std::string_view::npos;
     result += plain ? std::string(1, letter) : concat("&#", static_cast<int>(letter), ';');
   }
