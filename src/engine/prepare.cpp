@@ -165,7 +165,7 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
   const EngineScope scope;
   ShardedModel& model = runtime->model();
   try {
-    runtime->preparation_.fit =
+    runtime->preparation().fit =
         fit_budget(runtime->passes().executor(), spec, blueprint, *example, runtime->step_bytes());
   } catch (...) {
     if (!model.shards().communicator().sequencer().failed()) unshard_model(model, originals);
@@ -173,7 +173,7 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
   }
   model.params().buffer_backup().reset();
   model.gradients().end_step();
-  print_plan(*model.mesh(), *runtime->preparation_.fit);
+  print_plan(*model.mesh(), *runtime->preparation().fit);
   return runtime;
 }
 

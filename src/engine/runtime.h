@@ -49,10 +49,12 @@ class Runtime {
     Part& operator*() const { return part; }
   };
 
-  /// For `prepare_runtime`.
+  /// For `prepare_runtime`, as are `preparation` and `step_bytes`.
   Runtime(Config config, Preparation preparation, ShardedModel model,
           const std::vector<OptimizerSpec>& optimizers, bool all_have_kernels,
           const std::shared_ptr<Tier>& swap_tier);
+  Preparation& preparation() { return preparation_; }
+  int64_t step_bytes() const { return optimizer_.unfused.whole_bytes() + policy_->buffer_bytes(); }
 
   Scoped<FullView> view() { return {view_}; }
   Scoped<UnfusedOptimizer> unfused() { return {optimizer_.unfused}; }
@@ -84,12 +86,7 @@ class Runtime {
   const Config& config() const { return config_; }
 
  private:
-  friend std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
-                                                  const Options& options,
-                                                  const OnSharded& on_sharded);
-
   std::vector<ParameterGroup> checked_groups(const OptimizerSpec& optimizer);
-  int64_t step_bytes() const { return optimizer_.unfused.whole_bytes() + policy_->buffer_bytes(); }
 
   const Config config_;
   /// Optimizers that are known to break no rule, which spares each step the whole table.
