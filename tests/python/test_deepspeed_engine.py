@@ -1,6 +1,7 @@
 """`aliquot.deepspeed` against plain PyTorch."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -302,6 +303,8 @@ def test_a_pipeline_module_trains_as_its_layers_would(method):
     config = {"train_batch_size": 12, "train_micro_batch_size_per_gpu": 2, "optimizer": SGD}
     data = torch.utils.data.TensorDataset(tokens, labels)
     engine, *_ = deepspeed.initialize(model=module, config=config, training_data=data)
+    grid = pickle.loads(pickle.dumps(engine.grid))
+    assert (grid.get_stage_id(), grid.get_pipe_parallel_world_size()) == (engine.stage_id, stages)
 
     plain = plain_layers()
     optimizer = torch.optim.SGD(plain.parameters(), **SGD["params"])

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -25,12 +26,13 @@ class PipelineEngine(DeepSpeedEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         at = layout(self.module)
+        # Partials, as lambdas cannot be pickled.
         self.grid = self.mpu = SimpleNamespace(
-            get_data_parallel_rank=lambda: at.data_rank,
-            get_data_parallel_world_size=lambda: at.data_size,
-            get_pipe_parallel_rank=lambda: at.pipeline_rank,
-            get_pipe_parallel_world_size=lambda: at.pipeline_size,
-            get_stage_id=lambda: at.pipeline_rank,
+            get_data_parallel_rank=partial(int, at.data_rank),
+            get_data_parallel_world_size=partial(int, at.data_size),
+            get_pipe_parallel_rank=partial(int, at.pipeline_rank),
+            get_pipe_parallel_world_size=partial(int, at.pipeline_size),
+            get_stage_id=partial(int, at.pipeline_rank),
         )
         self.stage_id, self.num_stages = at.pipeline_rank, at.pipeline_size
         self.data_iterator: Iterator[Any] | None = None
