@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -73,25 +72,6 @@ def is_fp16(options: Mapping[str, Any]) -> bool:
 
 def is_bf16(options: Mapping[str, Any]) -> bool:
     return options["precision"] in ("bf16", torch.bfloat16)
-
-
-def with_fp32_layers(
-    options: dict[str, Any], model: nn.Module, patterns: list[str] | None = None
-) -> dict[str, Any]:
-    """Adds `keep_fp32` for what the patterns match; by default, what Transformers keeps in fp32."""
-    fp16 = is_fp16(options)
-    if not fp16 and not is_bf16(options):
-        return options
-    if patterns is None:
-        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * fp16]
-        patterns = [
-            f"^{re.escape(prefix and prefix + '.')}.*{name.replace('*', '.*')}"
-            for prefix, module in model.named_modules()
-            for attribute in lists
-            for name in getattr(module, attribute, None) or ()
-        ]
-    names = [n for n, _ in model.named_parameters() if any(re.search(p, n) for p in patterns)]
-    return {"keep_fp32": names} | options
 
 
 def round_like(reference: nn.Module, policy: nn.Module, options: Mapping[str, Any]) -> None:

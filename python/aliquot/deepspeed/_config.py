@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from .._engine import OptionError
-from .._training._adapting import with_fp32_layers
+from .._training._adapting import is_bf16, is_fp16
 from . import _file, _recipes
 from ._keys import BATCH, KEYS, OLD_NAMES, SECTIONS, ZERO
 from ._values import meant
@@ -193,9 +194,20 @@ class Config:
         } | {name: value for name, value in optional.items() if value is not None}
 
     def with_fp32_layers(self, options: dict[str, Any], model: Any) -> dict[str, Any]:
-        """Adds `keep_fp32`, which depends on the model."""
-        patterns = self.get("data_types.keep_in_fp32_modules", AUTO)
-        return with_fp32_layers(options, model, None if patterns == AUTO else patterns)
+        """Adds `keep_fp32` for what the config names, or else what Transformers keeps in fp32."""
+        fp16 = is_fp16(options)
+        if not fp16 and not is_bf16(options):
+            return options
+        if (patterns := self.get("data_types.keep_in_fp32_modules", AUTO)) == AUTO:
+            lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * fp16]
+            patterns = [
+                f"^{re.escape(prefix and prefix + '.')}.*{name.replace('*', '.*')}"
+                for prefix, module in model.named_modules()
+                for attribute in lists
+                for name in getattr(module, attribute, None) or ()
+            ]
+        names = [n for n, _ in model.named_parameters() if any(re.search(p, n) for p in patterns)]
+        return {"keep_fp32": names} | options
 
     def notes(self) -> list[str]:
         notes = [f"needless, as {why}: {', '.join(keys)}" for why, keys in self._needless.items()]
