@@ -41,14 +41,14 @@ def _progress(verb: str) -> Iterator[Callable[[int, int], None]]:
             print(file=sys.stderr)
 
 
-def _merge(arguments: argparse.Namespace) -> bytes:
-    folder = _zero_checkpoint.follow_latest(arguments.folder)
+def _merge(given: argparse.Namespace) -> bytes:
+    folder = _zero_checkpoint.follow_latest(given.folder)
     with _progress("merging") as progress:
-        how = arguments.out, arguments.dtype, arguments.trainable_only, progress
+        how = _engine.MergeOptions(given.out, given.dtype, given.trainable_only, progress)
         if not _zero_checkpoint.is_one(folder):
-            return _engine.merge(folder, *how)
+            return _engine.merge(folder, how)
         model = _zero_checkpoint.read(folder)
-        return _engine.merge_external(folder, model.files, model.trainable, model.frozen, *how)
+        return _engine.merge_external(folder, model.files, model.trainable, model.frozen, how)
 
 
 def _verify(arguments: argparse.Namespace) -> bytes:

@@ -108,18 +108,16 @@ void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
   module.def("exit_if_a_save_failed", &Saving::exit_if_failed, Unlocked());
   module.def("poll_signals", &poll_signals);
   module.def("forget_signals", &forget_signals);
-  module.def("merge", [](const std::string& folder, const std::string& out,
-                         const std::optional<std::string>& dtype, bool trainable_only,
-                         const OnProgress& progress) {
-    return py::bytes(merge(folder, {out, dtype, trainable_only, progress}));
+  py::class_<MergeOptions>(module, "MergeOptions")
+      .def(py::init<std::string, std::optional<std::string>, bool, OnProgress>());
+  module.def("merge", [](const std::string& folder, const MergeOptions& options) {
+    return py::bytes(merge(folder, options));
   });
   module.def("merge_external",
              [](const std::string& checkpoint, const WeightFiles& files,
                 const std::set<std::string>& trainable, const std::set<std::string>& frozen,
-                const std::string& out, const std::optional<std::string>& dtype,
-                bool trainable_only, const OnProgress& progress) {
-               return py::bytes(merge_external(checkpoint, files, trainable, frozen,
-                                               {out, dtype, trainable_only, progress}));
+                const MergeOptions& options) {
+               return py::bytes(merge_external(checkpoint, files, trainable, frozen, options));
              });
   module.def("verify", [](const std::string& folder, const OnProgress& progress) {
     return py::bytes(verify(folder, progress));
