@@ -55,16 +55,16 @@ void bind_reports(py::module_& module) {
              Unlocked());
   module.def("plan_largest", &plan_largest, Unlocked());
 
-  py::class_<Peak>(module, "Peak")
-      .def_readonly("bytes", &Peak::bytes)
-      .def_readonly("by_kind", &Peak::by_kind)
-      .def_readonly("cause", &Peak::cause);
+  const auto finish = [](Recording& self) {
+    return c10::fmap(self.finish(),
+                     [](const Peak& p) { return std::tuple(p.bytes, p.by_kind, p.cause); });
+  };
   py::class_<Recording>(module, "Recording")
       .def(py::init([](Runtime& runtime, const ReportFiles& files) {
              return without_gil([&] { return std::make_unique<Recording>(runtime, files); });
            }),
            py::keep_alive<1, 2>())
-      .def("finish", &Recording::finish, Unlocked())
+      .def("finish", finish, Unlocked())
       .def("abandon", &Recording::abandon, Unlocked());
 }
 

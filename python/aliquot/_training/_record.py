@@ -41,4 +41,4 @@ def record(
     except BaseException:
         recording.abandon()
         raise
-    peaks.extend(Peak(each.bytes, each.by_kind, each.cause) for each in recording.finish())
+    peaks.extend(Peak(*each) for each in recording.finish())
