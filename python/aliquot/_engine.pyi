@@ -166,7 +166,7 @@ class ExampleSpec:
 def prepare(
     group: Group,
     store: Store,
-    device_group: Callable[[list[int]], dist.ProcessGroup | None],
+    device_group: Callable[[list[int]], dist.ProcessGroup],
     parameters: _Named,
     buffers: _Named,
     optimizers: list[OptimizerSpec],

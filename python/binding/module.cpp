@@ -113,20 +113,16 @@ py::dict as_dict(const Stats& stats) {
 
 std::shared_ptr<Runtime> prepare(
     Group& group, TorchStore store,
-    const std::function<std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>(
-        const std::vector<int>&)>& device_group,
+    const std::function<c10::intrusive_ptr<c10d::ProcessGroup>(std::vector<int>)>& device_group,
     const NamedTensors& parameters, const NamedTensors& buffers,
     std::vector<OptimizerSpec> optimizers, const WeightHints& hints,
     const std::optional<TensorHints>& tensor_hints, const std::function<at::Tensor()>& example,
     at::Device device, const std::set<std::string>& packed, const Options& options,
     const OnSharded& on_sharded) {
   const py::gil_scoped_release unlocked;
-  const Job job{&group, to_shared(std::move(store)),
-                [&](const std::vector<int>& ranks) -> BackendPtr {
-                  const auto group = device_group(ranks);
-                  if (!group) return nullptr;
-                  return to_shared((*group)->getBackend(device.type()));
-                }};
+  const auto backend = [&](const std::vector<int>& ranks) -> BackendPtr {
+    return to_shared(device_group(ranks)->getBackend(device.type()));
+  };
   const auto run_example = [&] {
     forget_last_error();
     return example();
@@ -134,7 +130,7 @@ std::shared_ptr<Runtime> prepare(
   ModelSpec spec{parameters, buffers, std::move(optimizers), hints, {}, nullptr, device, packed};
   if (tensor_hints) spec.tensor_hints = *tensor_hints;
   if (example) spec.example = run_example;
-  return prepare_runtime(job, spec, options, on_sharded);
+  return prepare_runtime({&group, to_shared(std::move(store)), backend}, spec, options, on_sharded);
 }
 
 RuntimeClass bind_runtime(py::module_& module) {
