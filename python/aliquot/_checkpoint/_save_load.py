@@ -37,19 +37,15 @@ def _drain_whole(model: nn.Module, call: str) -> _model.Prepared:
     return prepared
 
 
-def _read_keep(keep: object) -> int | None:
-    if keep is None:
-        return None
-    if isinstance(keep, bool) or not isinstance(keep, numbers.Integral):
+def _read_arguments(folder: object, keep: object, extra: object) -> tuple[bytes, int | None]:
+    path = read_path("folder", folder)
+    if isinstance(keep, bool) or not isinstance(keep, numbers.Integral | None):
         raise OptionError(f"keep={keep!r} is a {type(keep).__name__}; it must be a whole number")
-    if int(keep) < 1:
+    if keep is not None and int(keep) < 1:
         raise OptionError(f"keep={keep} is not at least 1; leave it unset to keep all")
-    return min(int(keep), 1 << 62)
-
-
-def _check_extra(extra: object) -> None:
     if extra is not None and not isinstance(extra, Mapping):
         raise Error(f"extra is a {type(extra).__name__}; it must be a dict")
+    return path, None if keep is None else min(int(keep), 1 << 62)
 
 
 def _exit_if_a_save_failed() -> None:
@@ -87,8 +83,7 @@ def save(
         background: Return once the state is copied; see `wait_for_save`.
     """
     _signal_handlers.refuse_inside("aliquot.save()")
-    path, keep = read_path("folder", folder), _read_keep(keep)
-    _check_extra(extra)
+    path, keep = _read_arguments(folder, keep, extra)
     prepared = _drain_whole(model, "aliquot.save()")
     entries = model.state_dict(keep_vars=True)
     state = _engine.TrainingState(_module_state.dense(entries))
@@ -128,9 +123,7 @@ def save_if_preempted(
         signals: Those that announce the end of the job.
     """
     # A mistake must not wait for the signal to show.
-    read_path("folder", folder)
-    _read_keep(keep)
-    _check_extra(None if callable(extra) else extra)
+    _read_arguments(folder, keep, None if callable(extra) else extra)
     prepared = _model.find(model)
     _optimizer.drivers_of(prepared, optimizer)
     watched = list(signals) if isinstance(signals, Iterable) else [signals]
