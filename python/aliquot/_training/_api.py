@@ -109,8 +109,7 @@ def eval_step(
     """
     prepared = find(model)
     work = _work(prepared, model, loss_fn, micro_batches)
-    prepared.drain("aliquot.eval_step()")
-    return prepared.runtime.eval_step(work)
+    return prepared.drain("aliquot.eval_step()").eval_step(work)
 
 
 def _work(
