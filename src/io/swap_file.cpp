@@ -113,28 +113,6 @@ struct SwapFile::State {
     unused.add({before, size});
   }
 
-  SwapFile::Work submit(bool writing, Range bytes, std::byte* memory, AwaitMemory await_memory) {
-    auto work = std::make_shared<Request>(Request{std::move(await_memory)});
-    const std::lock_guard lock(mutex);
-    for (int64_t begin = bytes.begin; begin < bytes.end;) {
-      const int64_t end = std::min(bytes.end, blocks_around({begin, begin}).begin + kSwapPartBytes);
-      SwapPart part{work, writing, {begin, end}, memory + (begin - bytes.begin)};
-      if (writing) {
-        const Range blocks = blocks_around(part.bytes);
-        part.keep_before = written.touches({blocks.begin, begin});
-        part.keep_after = written.touches({end, blocks.end});
-        written.add(part.bytes);
-      } else {
-        part.gaps = written.gaps(part.bytes);
-      }
-      queue.push_back(std::move(part));
-      ++work->parts_left;
-      begin = end;
-    }
-    work_ready.notify_one();
-    return work;
-  }
-
   /// The first part that is free to start. Needs the mutex.
   std::list<SwapPart>::iterator next_part() {
     auto part = queue.begin();
@@ -250,15 +228,28 @@ int64_t SwapFile::size() const {
   return state_->file.size();
 }
 
-SwapFile::Work SwapFile::read(Range bytes, void* out, AwaitMemory await_memory) {
+SwapFile::Work SwapFile::start(bool writing, Range bytes, void* memory, AwaitMemory await_memory) {
   home_.require();
-  return state_->submit(false, bytes, static_cast<std::byte*>(out), std::move(await_memory));
-}
-
-SwapFile::Work SwapFile::write(Range bytes, const void* data, AwaitMemory await_memory) {
-  home_.require();
-  return state_->submit(true, bytes, static_cast<std::byte*>(const_cast<void*>(data)),
-                        std::move(await_memory));
+  auto work = std::make_shared<Request>(Request{std::move(await_memory)});
+  const std::lock_guard lock(state_->mutex);
+  for (int64_t begin = bytes.begin; begin < bytes.end;) {
+    const int64_t end = std::min(bytes.end, blocks_around({begin, begin}).begin + kSwapPartBytes);
+    SwapPart part{
+        work, writing, {begin, end}, static_cast<std::byte*>(memory) + (begin - bytes.begin)};
+    if (writing) {
+      const Range blocks = blocks_around(part.bytes);
+      part.keep_before = state_->written.touches({blocks.begin, begin});
+      part.keep_after = state_->written.touches({end, blocks.end});
+      state_->written.add(part.bytes);
+    } else {
+      part.gaps = state_->written.gaps(part.bytes);
+    }
+    state_->queue.push_back(std::move(part));
+    ++work->parts_left;
+    begin = end;
+  }
+  state_->work_ready.notify_one();
+  return work;
 }
 
 bool SwapFile::done(const Work& work) const {

@@ -41,9 +41,9 @@ class SwapFile {
   void release(Range reserved);
   int64_t size() const;
 
-  /// The memory is in use until the work is done.
-  [[nodiscard]] Work read(Range bytes, void* out, AwaitMemory await_memory = nullptr);
-  [[nodiscard]] Work write(Range bytes, const void* data, AwaitMemory await_memory = nullptr);
+  /// Starts a write or a read. The memory is in use until the work is done.
+  [[nodiscard]] Work start(bool writing, Range bytes, void* memory,
+                           AwaitMemory await_memory = nullptr);
   bool done(const Work& work) const;
   /// Waits until the memory is free again, whether or not the request succeeded.
   void finish(const Work& work) const noexcept;

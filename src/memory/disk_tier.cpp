@@ -59,8 +59,8 @@ class DiskCopy final : public Copy {
       } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the next call says it
       }
     };
-    work_ = writing ? disk_->file.write(bytes, tensor_.const_data_ptr(), await_memory)
-                    : disk_->file.read(bytes, tensor_.data_ptr(), await_memory);
+    void* memory = writing ? const_cast<void*>(tensor_.const_data_ptr()) : tensor_.data_ptr();
+    work_ = disk_->file.start(writing, bytes, memory, await_memory);
     (writing ? disk_->account->bytes_written : disk_->account->bytes_read) += bytes.size();
   }
   ~DiskCopy() override {

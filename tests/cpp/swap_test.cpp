@@ -42,7 +42,7 @@ class FileSizeLimit {
 
 std::string read_back(SwapFile& file, Range bytes) {
   std::string text(bytes.size(), '?');
-  file.wait(file.read(bytes, text.data()));
+  file.wait(file.start(false, bytes, text.data()));
   return text;
 }
 
@@ -68,10 +68,10 @@ void compare_with_memory(SwapFile& file, int64_t size, int requests, unsigned se
         std::fill_n(next.bytes.data + at, std::min<int64_t>(251, length - at), random());
       }
       model.replace(begin, length, next.bytes.data, length);
-      next.work = file.write(bytes, next.bytes.data);
+      next.work = file.start(true, bytes, next.bytes.data);
     } else {
       next.expected = model.substr(begin, length);
-      next.work = file.read(bytes, next.bytes.data);
+      next.work = file.start(false, bytes, next.bytes.data);
     }
   }
   for (const Pending& each : pending) {
@@ -134,9 +134,10 @@ TEST(SwapFile, ThreadsShareItAndNeverSeeEachOthersBytes) {
 TEST(SwapFile, HasNoNameAndReusesItsSpace) {
   const TempFolder folder;
   SwapFile file(folder.path / "made");
-  const std::string text(10'000, 'x');
+  std::string text(10'000, 'x');
   const Range first = file.reserve(std::ssize(text));
-  const auto unfinished = file.write({first.begin, first.begin + std::ssize(text)}, text.data());
+  const auto unfinished =
+      file.start(true, {first.begin, first.begin + std::ssize(text)}, text.data());
   file.release(first);
   const Range second = file.reserve(20'000);
   EXPECT_EQ(file.size(), round_up(20'000, kBlockBytes));
@@ -165,7 +166,7 @@ TEST(SwapFile, AFailedWriteThatNobodyWaitsForIsNotLost) {
   const Range room = file.reserve(2 * kMiB);
   {
     const FileSizeLimit limit(kMiB);
-    file.finish(file.write({room.end - 4, room.end}, "lost"));
+    file.finish(file.start(true, {room.end - 4, room.end}, std::string("lost").data()));
   }
   EXPECT_NE(reported.find("cannot write to offload_dir " + folder.path.string()),
             std::string::npos);
@@ -175,11 +176,11 @@ TEST(SwapFile, AFailedWriteThatNobodyWaitsForIsNotLost) {
 TEST(SwapFile, AForkedProcessIsRefusedAndHarmsNothing) {
   const TempFolder folder;
   auto file = std::make_unique<SwapFile>(folder.path);
-  const std::string text(4 * kMiB, 'x');
+  std::string text(4 * kMiB, 'x');
   const Range room = file->reserve(std::ssize(text));
-  file->wait(file->write(room, text.data()));
+  file->wait(file->start(true, room, text.data()));
   const PlacedBytes read(room.size(), 0);
-  const auto work = file->read(room, read.data);
+  const auto work = file->start(false, room, read.data);
   const pid_t child = ::fork();
   if (child == 0) {
     const bool refused = error_of([&] { file->wait(work); }).starts_with("a forked process");
