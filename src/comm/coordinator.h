@@ -91,12 +91,11 @@ int rank_among(const std::vector<int>& ranks, int rank);
 /// Not thread-safe.
 class Coordinator {
  public:
-  explicit Coordinator(int size) : Coordinator(first_ranks(size)) {}
   /// The longest that a coalesced request waits for a rank. No request then waits for that rank
   /// again until it has made one itself.
   static constexpr std::chrono::seconds kPatience{2};
 
-  /// For a child group. A conflict calls the ranks by `job_ranks`.
+  /// A conflict calls the ranks by `job_ranks`.
   explicit Coordinator(std::vector<int> job_ranks)
       : job_ranks_(std::move(job_ranks)), ranks_(job_ranks_.size()) {}
 

@@ -24,7 +24,7 @@ std::string next_ranks(Coordinator& coordinator) {
 }
 
 TEST(Coordinator, ARoundWaitsForEveryRankButARequestDoesNot) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   coordinator.enqueue(request(0, RequestKind::kWork));
   EXPECT_EQ(next_ranks(coordinator), "nothing");
   EXPECT_EQ(coordinator.absent(), std::vector{1});
@@ -35,7 +35,7 @@ TEST(Coordinator, ARoundWaitsForEveryRankButARequestDoesNot) {
 }
 
 TEST(Coordinator, EndlessRequestsDoNotStarveARoundThatCameBeforeThem) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   coordinator.enqueue(request(0, RequestKind::kWork));
   coordinator.enqueue(request(1, RequestKind::kWork));
   std::string orders;
@@ -47,7 +47,7 @@ TEST(Coordinator, EndlessRequestsDoNotStarveARoundThatCameBeforeThem) {
 }
 
 TEST(Coordinator, AMarkWaitsForAllRequestsThatCameBeforeIt) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   for (int i = 0; i < 9; ++i) coordinator.enqueue_unordered(request(1, RequestKind::kWork));
   coordinator.enqueue(request(0, RequestKind::kSyncPoint));
   coordinator.enqueue(request(1, RequestKind::kSyncPoint));
@@ -60,7 +60,7 @@ Request common(int rank, const std::string& unit) {
 }
 
 TEST(Coordinator, CommonWorkWaitsForRanksThatAreOnTheirWay) {
-  Coordinator coordinator(3);
+  Coordinator coordinator(first_ranks(3));
   coordinator.enqueue_unordered(common(0, "a"));
   coordinator.enqueue_unordered(common(1, "a"));
   EXPECT_EQ(next_ranks(coordinator), "nothing");
@@ -76,7 +76,7 @@ TEST(Coordinator, CommonWorkWaitsForRanksThatAreOnTheirWay) {
 }
 
 TEST(Coordinator, CommonWorkWaitsOnceForARankThatIsAway) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   const auto start = Clock::now();
   coordinator.enqueue_unordered(common(0, "a"));
   EXPECT_FALSE(coordinator.next(start));
@@ -92,7 +92,7 @@ TEST(Coordinator, CommonWorkWaitsOnceForARankThatIsAway) {
 }
 
 TEST(Coordinator, ARankThatIsAheadInItsReadsLetsTheOthersCatchUp) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   coordinator.enqueue_unordered(common(0, "b"));
   coordinator.enqueue_unordered(common(1, "a"));
   coordinator.enqueue_unordered(common(1, "b"));
@@ -101,7 +101,7 @@ TEST(Coordinator, ARankThatIsAheadInItsReadsLetsTheOthersCatchUp) {
 }
 
 TEST(Coordinator, TheWeakestGoFirst) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   coordinator.enqueue(request(1, RequestKind::kSyncPoint, "step"));
   for (const RequestKind kind :
        {RequestKind::kWork, RequestKind::kFence, RequestKind::kUserSubgroupCollective,
@@ -128,7 +128,7 @@ TEST(Coordinator, JointWorkNeedsEveryRankAtTheSamePlace) {
 
 TEST(Coordinator, ConflictsSayWhoDidWhat) {
   const auto conflict = [](const Request& first, const Request& second) {
-    Coordinator coordinator(2);
+    Coordinator coordinator(first_ranks(2));
     coordinator.enqueue(first);
     coordinator.enqueue(second);
     const std::string text = next_ranks(coordinator);
@@ -147,7 +147,7 @@ TEST(Coordinator, ConflictsSayWhoDidWhat) {
 }
 
 TEST(Coordinator, AServiceIsDroppedOnlyOnceAllHaveRetiredIt) {
-  Coordinator coordinator(2);
+  Coordinator coordinator(first_ranks(2));
   coordinator.retire(4);
   EXPECT_EQ(next_ranks(coordinator), "nothing");
   coordinator.retire(4);
@@ -172,7 +172,7 @@ TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
         left += programs[rank].size();
       }
       random.seed(timing);
-      Coordinator coordinator(kRanks);
+      Coordinator coordinator(first_ranks(kRanks));
       std::string& transcript = transcripts.emplace_back();
       for (int turn = 0; left > 0; ++turn) {
         ASSERT_LT(turn, 100'000) << "deadlock";
