@@ -109,17 +109,14 @@ Buffer PinnedPool::take(Kind kind, int64_t bytes) {
   std::byte* data = static_cast<std::byte*>(slab.data_ptr()) + (place->begin - begin);
   lock.unlock();
   const auto free = [pool = shared_from_this(), place = *place, home = HomeProcess()](void*) {
-    if (!home.forked()) pool->give_back(place);
+    if (home.forked()) return;
+    const std::lock_guard guard(pool->mutex_);
+    pool->unused_.add(place);
+    pool->count_idle(place.size());
   };
   const c10::InferenceMode ordinary(false);
   return {at::from_blob(data, {bytes}, free, at::TensorOptions(at::kByte)),
           ledger_->record(kind, size)};
-}
-
-void PinnedPool::give_back(Range place) {
-  const std::lock_guard lock(mutex_);
-  unused_.add(place);
-  count_idle(place.size());
 }
 
 std::vector<at::Tensor> PinnedPool::remove_idle_slabs() {

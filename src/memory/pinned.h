@@ -35,8 +35,7 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   Buffer take(Kind kind, int64_t bytes);
 
  private:
-  void give_back(Range place);
-  // `remove_idle_slabs` and `count_idle` are called under the mutex.
+  // Called under the mutex.
   std::vector<at::Tensor> remove_idle_slabs();
   void count_idle(int64_t change);
 
