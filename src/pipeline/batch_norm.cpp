@@ -31,7 +31,6 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
   if (input.numel() == 0) return next(call);
   const at::Tensor running = arguments[3].toTensor();
   const RunningMoments fresh{running, arguments[4].toTensor(), arguments[6].toDouble()};
-  RunningMoments& moments = moments_.try_emplace(tensor_id(running), fresh).first->second;
   // With a momentum of 1 the kernel leaves this micro-batch's own statistics in the running ones.
   const at::Tensor mean = at::zeros_like(running);
   const at::Tensor variance = at::zeros_like(running);
@@ -41,6 +40,7 @@ void WholeBatchStatistics::normalise(Call& call, const Next& next) {
   next(call);
 
   const Unintercepted plain;
+  RunningMoments& moments = moments_.try_emplace(tensor_id(running), fresh).first->second;
   const auto count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
   const at::Tensor squares = variance.to(at::kDouble) * (count - 1);
   if (moments.count == 0) {
