@@ -29,6 +29,9 @@ enum class RequestKind : uint8_t {
   kWork,
   /// Keeps this rank's later work behind the earlier work of the others.
   kFence,
+  /// An optional sync point at a place that the program did not choose, which gives way to all of
+  /// the fences below.
+  kYieldingSyncPoint,
   /// The rank is entering a collective of the user's that involves only some ranks.
   kUserSubgroupCollective,
   /// An optional sync point: it succeeds if all ranks happen to be at it, and is otherwise dropped.

@@ -22,8 +22,8 @@ bool InBackwardGuard::before_gradient(int parameter) {
   begun_ = true;
   if (!update_->trains(parameter)) return false;
   const bool replicated = weights_.shards().local_shard(parameter).is_shared();
-  const bool held = is_edited(parameter) || weights_.numpy().has_array(parameter) ||
-                    (replicated && !on_replicated_);
+  const bool held =
+      is_edited(parameter) || weights_.numpy().has_array(parameter) || (replicated && !on_given_);
   states_[parameter] = held ? State::kHeld : State::kGiven;
   weights_.residency().withhold(parameter, true);
   return !held && !replicated;

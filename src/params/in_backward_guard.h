@@ -12,21 +12,21 @@ class InBackwardGuard {
  public:
   using Groups = std::vector<ParameterGroup>;
 
-  /// Told of each queued gradient of a parameter that has replicas, and may update that parameter.
-  using OnReplicated = std::function<void(int parameter)>;
+  /// Told of each queued gradient that may be applied. It takes on those that have replicas.
+  using OnGiven = std::function<void(int parameter)>;
 
-  /// `current` gives the optimizer's settings as they are now. `on_replicated` may be empty.
+  /// `current` gives the optimizer's settings as they are now. `on_given` may be empty.
   InBackwardGuard(Weights& weights, std::shared_ptr<InBackwardUpdate> update,
-                  std::function<Groups()> current, OnReplicated on_replicated)
+                  std::function<Groups()> current, OnGiven on_given)
       : weights_(weights),
         update_(std::move(update)),
         current_(std::move(current)),
-        on_replicated_(std::move(on_replicated)) {}
+        on_given_(std::move(on_given)) {}
 
   /// Before a gradient is taken. Gives whether the worker may apply it at once.
   bool before_gradient(int parameter);
   void after_gradient(int parameter) {
-    if (on_replicated_ && states_[parameter] == State::kGiven) on_replicated_(parameter);
+    if (on_given_ && states_[parameter] == State::kGiven) on_given_(parameter);
   }
   /// Whether the parameter's gradient is waiting for the step.
   bool is_pending(int parameter) const { return states_[parameter] >= State::kHeld; }
@@ -63,7 +63,7 @@ class InBackwardGuard {
   Weights& weights_;
   std::shared_ptr<InBackwardUpdate> update_;
   std::function<Groups()> current_;
-  OnReplicated on_replicated_;
+  OnGiven on_given_;
   std::vector<State> states_ = std::vector<State>(weights_.count());
   bool begun_ = false;
   bool spoilt_ = false;

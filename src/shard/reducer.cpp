@@ -143,6 +143,7 @@ void Reducer::apply(const ReduceScatterer::Round& round, ReduceScatterer::Addend
 
 void Reducer::spend(int span, const Values& total) {
   Sum& state = sums_[span];
+  TORCH_INTERNAL_ASSERT(state.state >= State::kNative && !state.spent);
   if (!state.squares) state.device_squares = sums_of_squares({{total}});
   state.spent = true;
   applier_(span, total, state.factor);
@@ -156,7 +157,9 @@ void Reducer::release_spent() {
   }
   store_.finish_writes();
   for (int unit = 0; unit < std::ssize(needed); ++unit) {
-    if (!needed[unit]) store_.release(StateKind::kGradients, unit);
+    if (needed[unit]) continue;
+    store_.release(StateKind::kGradients, unit);
+    store_.release(StateKind::kGradientsLowBits, unit);
   }
 }
 

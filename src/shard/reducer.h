@@ -55,7 +55,7 @@ class Reducer {
     bool awaits_factor = false;
   };
 
-  /// Applies the gradient `values` times `factor` to this rank's piece of a span, on the worker.
+  /// Applies the gradient `values` times `factor` to this rank's piece of a span.
   using Applier = std::function<void(int span, const Values& values, double factor)>;
 
   explicit Reducer(ShardStore& store);

@@ -6,12 +6,13 @@ namespace aliquot {
 
 /// The optimizer in backward under HSDP. A shard group stores a few units' gradients; the job then
 /// all-reduces and applies those that every rank has made, and frees them. The ranks do that at
-/// optional sync points, so on different paths they never deadlock, and the step does the rest.
+/// optional sync points, so they may take different paths, and the step does the rest.
 class HybridInBackward final : public InBackward {
  public:
   using InBackward::InBackward;
 
   void step(StepCall step) override {
+    model().gradients().flush();
     while (!waiting_.empty() && apply_common_gradients()) continue;
     waiting_.clear();
     InBackward::step(std::move(step));
@@ -28,7 +29,7 @@ class HybridInBackward final : public InBackward {
     return predict_waiting_gradients(store.layout(), store.policy()) / store.layout().ranks();
   }
 
-  InBackwardGuard::OnReplicated on_replicated() override {
+  InBackwardGuard::OnGiven on_given() override {
     return [this](int parameter) {
       waiting_.insert(parameter);
       // Groups of other sizes have other units. One that is ahead tries again as the rest catch up.
@@ -52,15 +53,24 @@ class HybridInBackward final : public InBackward {
     const std::string call = "update_in_backward's all-reduce";
     Shards& shards = model().shards();
     model().gradients().send_taken();
-    const std::vector<std::string> all =
-        shards.mesh().try_all_gather_object(call, encode(waiting_));
+    // So that the shard group's rounds go on without this rank meanwhile.
+    shards.communicator().sequencer().enqueue({RequestKind::kOptionalSyncPoint, 0, call});
+    const Communicator& world = shards.mesh().world();
+    const auto all = world.all_gather_object(call, waiting_, RequestKind::kYieldingSyncPoint);
     std::set<int> common = all.empty() ? std::set<int>() : waiting_;
-    for (const std::set<int>& theirs : transformed(all, decode<std::set<int>>))
+    for (const std::set<int>& theirs : all)
       std::erase_if(common, [&](int each) { return !theirs.contains(each); });
     if (common.empty()) return false;
-    replica_gradients().combine(
-        shards.mesh().job(), true, call, [] {}, &common);
-    in_backward_update().apply_stored(common, call);
+    try {
+      shards.barrier(call);
+      replica_gradients().combine(
+          shards.mesh().job(), true, call, [] {}, &common);
+      in_backward_update().apply_stored(common, call);
+    } catch (const std::exception& error) {
+      // Some gradients may have been applied, and the other ranks would wait for the rest.
+      world.sequencer().abandon(concat("rank ", world.rank(), " failed: ", error.what()));
+      throw;
+    }
     for (const int parameter : common) waiting_.erase(parameter);
     return true;
   }

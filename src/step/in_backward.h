@@ -24,8 +24,7 @@ class InBackward : public Synchronous {
   }
 
   void follow_optimizer(const std::function<std::vector<ParameterGroup>()>& groups) override {
-    auto guard =
-        std::make_unique<InBackwardGuard>(model().weights(), update_, groups, on_replicated());
+    auto guard = std::make_unique<InBackwardGuard>(model().weights(), update_, groups, on_given());
     guard_ = guard.get();
     model().gradients().set_in_backward_guard(std::move(guard));
   }
@@ -110,7 +109,7 @@ class InBackward : public Synchronous {
     }
     return bytes;
   }
-  virtual InBackwardGuard::OnReplicated on_replicated() { return nullptr; }
+  virtual InBackwardGuard::OnGiven on_given() { return nullptr; }
   InBackwardUpdate& in_backward_update() const { return *update_; }
 
  private:

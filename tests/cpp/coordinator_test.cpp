@@ -104,8 +104,9 @@ TEST(Coordinator, TheWeakestGoFirst) {
   Coordinator coordinator(first_ranks(2));
   coordinator.enqueue(request(1, RequestKind::kSyncPoint, "step"));
   for (const RequestKind kind :
-       {RequestKind::kWork, RequestKind::kFence, RequestKind::kUserSubgroupCollective,
-        RequestKind::kOptionalSyncPoint, RequestKind::kUserCollective}) {
+       {RequestKind::kWork, RequestKind::kFence, RequestKind::kYieldingSyncPoint,
+        RequestKind::kUserSubgroupCollective, RequestKind::kOptionalSyncPoint,
+        RequestKind::kUserCollective}) {
     coordinator.enqueue(request(0, kind));
     EXPECT_EQ(next_ranks(coordinator), "0");
   }

@@ -19,6 +19,7 @@ from reference import (
     regression,
     sgd,
 )
+from test_budget import prepare_at_the_smallest
 from test_memory import held, stack
 from test_tensor import PAIR, between, pair
 from torch import nn
@@ -129,7 +130,15 @@ def checkpointed(model, turn):
     return checkpoint(model[3:], hidden, use_reentrant=False).square().mean()
 
 
+def assign_gradients(loss, model, _turn):
+    for weight, gradient in zip(
+        model.parameters(), torch.autograd.grad(loss, list(model.parameters())), strict=True
+    ):
+        weight.grad = gradient if weight.grad is None else weight.grad + gradient
+
+
 LOOPS = {
+    "assigned gradients": Scenario(backward=assign_gradients),
     "a schedule": Scenario(after_step=halve_the_rate),
     "edits after the step": Scenario(after_step=clamp),
     "different paths": Scenario(lambda: linears("abcd"), different_paths, adamw),
@@ -180,6 +189,47 @@ def test_shard_groups_of_unequal_size_hold_few_gradients_at_once(stage):
     )
     assert early.peak_bytes <= early.predicted_peak_bytes
     assert early.peak_bytes < late.peak_bytes - late.predicted["gradients"] / 2
+
+
+@pytest.mark.named_hosts("abcab")
+def test_shard_groups_give_way_to_a_subgroups_collective_in_backward():
+    members = [0, 2]
+    subgroup = dist.new_group(members)
+
+    def loss(model, turn):
+        hidden = turn.numbers(6, 9)
+        for name in "abcd"[: 4 - turn.rank % 3]:
+            hidden = model[name](hidden).tanh()
+            if name == "a" and turn.rank == rank() in members:
+                hidden.register_hook(lambda _: dist.barrier(subgroup))
+        return hidden.square().mean()
+
+    Scenario(lambda: linears("abcd"), loss).check(timeout=20, **HSDP, **EARLY)
+
+
+@pytest.mark.named_hosts("abcab")
+def test_shard_groups_give_way_to_another_models_step():
+    other, optimizer = Scenario().prepared(timeout=20)
+
+    def step_the_other(*_):
+        regression(other, Turn(rank(), 0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    scenario = LOOPS["a rank without a pass"]
+    model, _ = dataclasses.replace(scenario, before_step=step_the_other).sharded(
+        timeout=20, **HSDP, **EARLY
+    )
+    assert_same_weights(model, scenario.plain()[0])
+
+
+@pytest.mark.named_hosts("abab")
+def test_shard_groups_train_in_the_smallest_budget():
+    scenario = stack(100, 24, steps=2)
+    example = (scenario.loss, Turn(0, 0))
+    model, optimizer = prepare_at_the_smallest(scenario, example, **HSDP, **EARLY)
+    scenario.run(model, optimizer, [rank()], None)
+    assert_same_weights(model, scenario.plain()[0], scenario.tolerance)
 
 
 @pytest.mark.named_hosts("abcab")

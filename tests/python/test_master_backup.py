@@ -105,8 +105,9 @@ def test_a_foreach_edit_reaches_masters_beside_weights_that_have_none():
 
     model, _ = Scenario(build).prepared(precision="bf16", keep_fp32=["2"])
     expected = {name: weight * 0.9 for name, weight in aliquot.full_state_dict(model).items()}
-    for name in ("0.weight", "0.bias"):
-        expected[name] = expected[name].bfloat16().float()
+    frozen = {f"0.{name}": weight.clone() for name, weight in model[0].named_parameters()}
+    torch._foreach_mul_(list(frozen.values()), 0.9)
+    expected |= {name: weight.float() for name, weight in frozen.items()}
     with torch.no_grad():
         torch._foreach_mul_(list(model.parameters()), 0.9)
     assert_identical(aliquot.full_state_dict(model), expected)
