@@ -1,33 +1,12 @@
 #include "dispatch/fast_path.h"
 
-#include <ATen/ops/add_ops.h>
-#include <ATen/ops/bmm_ops.h>
+#include <ATen/MethodOperators.h>
 #include <ATen/ops/cat_ops.h>
-#include <ATen/ops/contiguous_ops.h>
-#include <ATen/ops/detach_ops.h>
-#include <ATen/ops/div_ops.h>
-#include <ATen/ops/expand_ops.h>
 #include <ATen/ops/gelu_backward_ops.h>
 #include <ATen/ops/gelu_ops.h>
-#include <ATen/ops/mean_ops.h>
-#include <ATen/ops/mm_ops.h>
-#include <ATen/ops/mul_ops.h>
-#include <ATen/ops/narrow_ops.h>
-#include <ATen/ops/neg_ops.h>
-#include <ATen/ops/pow_ops.h>
-#include <ATen/ops/reshape_ops.h>
-#include <ATen/ops/rsqrt_ops.h>
 #include <ATen/ops/silu_backward_ops.h>
 #include <ATen/ops/silu_ops.h>
 #include <ATen/ops/slice_backward_ops.h>
-#include <ATen/ops/slice_ops.h>
-#include <ATen/ops/sub_ops.h>
-#include <ATen/ops/sum_ops.h>
-#include <ATen/ops/t_ops.h>
-#include <ATen/ops/to_ops.h>
-#include <ATen/ops/transpose_ops.h>
-#include <ATen/ops/unsqueeze_ops.h>
-#include <ATen/ops/view_ops.h>
 
 #include "dispatch/layer.h"
 #include "dispatch/out_of_memory.h"
