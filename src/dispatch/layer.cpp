@@ -1,11 +1,8 @@
 #include "dispatch/layer.h"
 
-#include <torch/library.h>
-
 #include <bit>
 
 #include "base/process_wide.h"
-#include "dispatch/fast_path.h"
 #include "dispatch/out_of_memory.h"
 #include "dispatch/pass_context.h"
 #include "internals/keys.h"
@@ -92,18 +89,6 @@ InstalledLayer::~InstalledLayer() {
 
 HiddenFrom::HiddenFrom(Place place) : hidden_(hidden_places), outer_(hidden_) {
   hidden_ |= only(place);
-}
-
-void intercept_this_thread() {
-  [[maybe_unused]] static const torch::Library* const kLibrary = [] {
-    auto* library =
-        new torch::Library(torch::Library::IMPL, "_", kInterceptKey, __FILE__, __LINE__);
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&run_layers>());
-    register_fast_paths(
-        *new torch::Library(torch::Library::IMPL, "aten", kInterceptKey, __FILE__, __LINE__));
-    return library;
-  }();
-  include_intercept_key();
 }
 
 void intercept_saved_tensors() {

@@ -1,5 +1,7 @@
-#include "dispatch/fast_path.h"
-
+// Registers the stack of layers with torch's dispatcher.
+//
+// Boxing an operator's arguments for the stack costs about as much as a small kernel. So the most
+// common operators have typed kernels, which go straight to torch if all layers ignore the call.
 #include <ATen/MethodOperators.h>
 #include <ATen/ops/cat_ops.h>
 #include <ATen/ops/gelu_backward_ops.h>
@@ -7,6 +9,7 @@
 #include <ATen/ops/silu_backward_ops.h>
 #include <ATen/ops/silu_ops.h>
 #include <ATen/ops/slice_backward_ops.h>
+#include <torch/library.h>
 
 #include "dispatch/layer.h"
 #include "dispatch/out_of_memory.h"
@@ -63,26 +66,35 @@ struct FastPath<Operator, at::Tensor(Parameters...)> {
 };
 
 template <class... Operators>
-void register_operators(torch::Library& library) {
-  const auto name = [](const std::string& own, const std::string& overload) {
-    return overload.empty() ? own : own + "." + overload;
-  };
-  (library.impl(name(Operators::name, Operators::overload_name).c_str(),
+void register_fast_paths(torch::Library& library) {
+  (library.impl(c10::toString(c10::OperatorName(Operators::name, Operators::overload_name)).c_str(),
                 TORCH_FN(FastPath<Operators>::run)),
    ...);
 }
 
+/// The libraries are never destroyed, which would deregister their kernels.
+torch::Library* register_kernels() {
+  const auto new_library = [](const char* name_space) {
+    return new torch::Library(torch::Library::IMPL, name_space, kInterceptKey, __FILE__, __LINE__);
+  };
+  torch::Library* library = new_library("_");
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&run_layers>());
+  namespace ops = at::_ops;
+  register_fast_paths<ops::add_Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::mul_Scalar,
+                      ops::div_Tensor, ops::div_Scalar, ops::neg, ops::pow_Tensor_Scalar,
+                      ops::rsqrt, ops::silu, ops::silu_backward, ops::gelu, ops::gelu_backward,
+                      ops::sum_dim_IntList, ops::mean_dim, ops::mm, ops::bmm, ops::cat,
+                      ops::to_dtype, ops::contiguous, ops::detach, ops::view, ops::reshape,
+                      ops::expand, ops::t, ops::transpose_int, ops::unsqueeze, ops::narrow,
+                      ops::slice_Tensor, ops::slice_backward>(*new_library("aten"));
+  return library;
+}
+
 }  // namespace
 
-void register_fast_paths(torch::Library& library) {
-  namespace ops = at::_ops;
-  register_operators<ops::add_Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::mul_Scalar,
-                     ops::div_Tensor, ops::div_Scalar, ops::neg, ops::pow_Tensor_Scalar, ops::rsqrt,
-                     ops::silu, ops::silu_backward, ops::gelu, ops::gelu_backward,
-                     ops::sum_dim_IntList, ops::mean_dim, ops::mm, ops::bmm, ops::cat,
-                     ops::to_dtype, ops::contiguous, ops::detach, ops::view, ops::reshape,
-                     ops::expand, ops::t, ops::transpose_int, ops::unsqueeze, ops::narrow,
-                     ops::slice_Tensor, ops::slice_backward>(library);
+void intercept_this_thread() {
+  [[maybe_unused]] static const torch::Library* const kLibrary = register_kernels();
+  include_intercept_key();
 }
 
 }  // namespace aliquot
