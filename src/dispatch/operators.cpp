@@ -12,32 +12,6 @@ namespace {
 class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
  public:
   OperatorTable() {
-    add_roles();
-    add_casts();
-    add_sharding_rules();
-    add_costs();
-    set(&OperatorInfo::copies, true, "clone _to_copy copy_ _foreach_copy_ cat stack");
-    set(&OperatorInfo::overwrites_self, true, "uniform_ normal_ bernoulli_ fill_ zero_ copy_");
-    // Those that keep their random state in a tensor, and those that change a storage.
-    set(&OperatorInfo::stateful, true,
-        "_cudnn_rnn miopen_rnn _cudnn_init_dropout_state set_ resize_ resize_as_");
-    set(&OperatorInfo::precedes_set_data, true, "_has_compatible_shallow_copy_type");
-    set(&OperatorInfo::makes_dual, true, "_make_dual");
-  }
-
- private:
-  template <class Field>
-  void set(Field OperatorInfo::*field, Field value, const char* names) {
-    std::istringstream words(names);
-    for (std::string name; words >> name;) (*this)[name].*field = value;
-  }
-
-  void add(Role role, const char* names) { set(&OperatorInfo::role, role, names); }
-  void add(CastRule rule, const char* names) { set(&OperatorInfo::cast, rule, names); }
-  void add(CostRule rule, const char* names) { set(&OperatorInfo::cost, rule, names); }
-  void add(ShardingRule rule, const char* names) { set(&OperatorInfo::sharding, rule, names); }
-
-  void add_roles() {
     add(Role::kNoData,
         "empty_like zeros_like full_like rand_like randn_like randint_like new_empty new_zeros "
         "new_ones new_full new_empty_strided size stride numel dim sym_size sym_stride sym_numel "
@@ -51,9 +25,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
     add(Role::kRenormRows, "embedding_renorm_");
     add(Role::kOrdinary, "c10d::check_for_nan");
     add(Role::kPointToPoint, "c10d::send c10d::recv_ c10d::recv_any_source_");
-  }
 
-  void add_casts() {
     add(CastRule::kFollowWeight,
         "linear bilinear matmul linalg_matmul mm bmm mv dot vdot inner addmm addbmm baddbmm addmv "
         "addr einsum tensordot linalg_multi_dot linalg_vecdot _grouped_mm conv1d conv2d conv3d "
@@ -79,29 +51,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits "
         "ctc_loss cosine_embedding_loss hinge_embedding_loss margin_ranking_loss soft_margin_loss "
         "multi_margin_loss multilabel_margin_loss triplet_margin_loss");
-  }
 
-  void add_costs() {
-    add(CostRule::kAllocation,
-        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
-    add(CostRule::kLookup,
-        "index index_select gather nll_loss_forward nll_loss_backward nll_loss2d_forward "
-        "nll_loss2d_backward");
-    add(CostRule::kEmbedding, "embedding embedding_bag embedding_renorm_");
-    add(CostRule::kMatmul, "linear matmul mm bmm mv");
-    add(CostRule::kAddMatmul, "addmm baddbmm");
-    add(CostRule::kGroupedMatmul, "_grouped_mm");
-    add(CostRule::kConvNd, "conv1d conv2d conv3d conv_tbc");
-    add(CostRule::kConvTransposeNd, "conv_transpose1d conv_transpose2d conv_transpose3d");
-    add(CostRule::kConvolution, "convolution convolution_backward");
-    add(CostRule::kAttention, "scaled_dot_product_attention");
-    add(CostRule::kCpuFlashAttention,
-        "_scaled_dot_product_flash_attention_for_cpu "
-        "_scaled_dot_product_flash_attention_for_cpu_backward");
-    add(CostRule::kRnnLayer, "mkldnn_rnn_layer mkldnn_rnn_layer_backward");
-  }
-
-  void add_sharding_rules() {
     add(ShardingRule::kMatmul, "linear matmul mm bmm addmm baddbmm");
     add(ShardingRule::kAttention, "scaled_dot_product_attention");
     add(ShardingRule::kEmbedding, "embedding");
@@ -124,7 +74,45 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "concatenate linalg_matmul multiply divide subtract _scaled_dot_product_attention_math "
         "_fused_sdp_choice repeat_interleave.self_int");
     add(ShardingRule::kExposesMemory, "detach resolve_conj resolve_neg");
+
+    add(CostRule::kAllocation,
+        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
+    add(CostRule::kLookup,
+        "index index_select gather nll_loss_forward nll_loss_backward nll_loss2d_forward "
+        "nll_loss2d_backward");
+    add(CostRule::kEmbedding, "embedding embedding_bag embedding_renorm_");
+    add(CostRule::kMatmul, "linear matmul mm bmm mv");
+    add(CostRule::kAddMatmul, "addmm baddbmm");
+    add(CostRule::kGroupedMatmul, "_grouped_mm");
+    add(CostRule::kConvNd, "conv1d conv2d conv3d conv_tbc");
+    add(CostRule::kConvTransposeNd, "conv_transpose1d conv_transpose2d conv_transpose3d");
+    add(CostRule::kConvolution, "convolution convolution_backward");
+    add(CostRule::kAttention, "scaled_dot_product_attention");
+    add(CostRule::kCpuFlashAttention,
+        "_scaled_dot_product_flash_attention_for_cpu "
+        "_scaled_dot_product_flash_attention_for_cpu_backward");
+    add(CostRule::kRnnLayer, "mkldnn_rnn_layer mkldnn_rnn_layer_backward");
+
+    set(&OperatorInfo::copies, true, "clone _to_copy copy_ _foreach_copy_ cat stack");
+    set(&OperatorInfo::overwrites_self, true, "uniform_ normal_ bernoulli_ fill_ zero_ copy_");
+    // Those that keep their random state in a tensor, and those that change a storage.
+    set(&OperatorInfo::stateful, true,
+        "_cudnn_rnn miopen_rnn _cudnn_init_dropout_state set_ resize_ resize_as_");
+    set(&OperatorInfo::precedes_set_data, true, "_has_compatible_shallow_copy_type");
+    set(&OperatorInfo::makes_dual, true, "_make_dual");
   }
+
+ private:
+  template <class Field>
+  void set(Field OperatorInfo::*field, Field value, const char* names) {
+    std::istringstream words(names);
+    for (std::string name; words >> name;) (*this)[name].*field = value;
+  }
+
+  void add(Role role, const char* names) { set(&OperatorInfo::role, role, names); }
+  void add(CastRule rule, const char* names) { set(&OperatorInfo::cast, rule, names); }
+  void add(CostRule rule, const char* names) { set(&OperatorInfo::cost, rule, names); }
+  void add(ShardingRule rule, const char* names) { set(&OperatorInfo::sharding, rule, names); }
 };
 
 OperatorInfo look_up(const c10::OperatorHandle& op) {
