@@ -19,53 +19,6 @@ Domain positive(std::string description) {
   return {.above = 0, .description = std::move(description)};
 }
 
-std::vector<OptionSpec> declare_options() {
-  using Kind = OptionKind;
-  const Domain tiers = one_of({"host", "disk"});
-  return {
-      {"stage", &Options::stage, Kind::kCount},
-      {"precision", &Options::precision, Kind::kPrecision,
-       one_of({"auto", "fp32", "bf16", "fp16"})},
-      {"keep_fp32", &Options::keep_fp32, Kind::kNames},
-      {"max_grad_norm", &Options::max_grad_norm, Kind::kNumber,
-       positive("above 0; leave it unset for no clipping")},
-      {"transport", &Options::transport, Kind::kChoice, one_of({"auto", "c10d"})},
-      {"unit_bytes", &Options::unit_bytes, Kind::kSize,
-       positive("above 0; leave it unset to have it chosen")},
-      {"timeout", &Options::timeout, Kind::kSeconds,
-       Domain{.above = 0, .most = 1e7, .description = "a number of seconds above 0 and up to 1e7"},
-       /*may_differ_by_rank=*/true},
-      {"weights", &Options::weights, Kind::kPath},
-      {"weights_ignore", &Options::weights_ignore, Kind::kNames},
-      {"offload", &Options::offload, Kind::kChoice, tiers},
-      {"offload_optimizer", &Options::offload_optimizer, Kind::kChoice, tiers},
-      {"offload_dir", &Options::offload_dir, Kind::kPath},
-      {"activations", &Options::activations, Kind::kChoice, one_of(activations_names())},
-      {"memory", &Options::memory, Kind::kSize, positive("above 0; leave it unset for no budget")},
-      {"pipeline", &Options::pipeline, Kind::kCount, positive("at least 1")},
-      {"schedule", &Options::schedule, Kind::kChoice, one_of(schedule_names())},
-      {"cuts", &Options::cuts, Kind::kNames},
-      {"replicas", &Options::replicas, Kind::kReplicas},
-      {"vertical_sync", &Options::vertical_sync, Kind::kFlag},
-      {"tensor", &Options::tensor, Kind::kCount, positive("at least 1")},
-      {"tensor_plan", &Options::tensor_plan, Kind::kTensorPlan},
-      {"shard_within", &Options::shard_within, Kind::kShardGroup,
-       Domain{.choices = {"host"},
-              .above = 0,
-              .description = R"("host" or a number of ranks of at least 1)"}},
-      {"host_copy", &Options::host_copy, Kind::kFlag},
-      {"compress", &Options::compress, Kind::kChoice, one_of({"weights", "gradients", "both"})},
-      {"average_every", &Options::average_every, Kind::kCount,
-       positive("a number of steps of at least 1")},
-      {"staleness", &Options::staleness, Kind::kCount,
-       Domain{.above = -1, .description = "a number of steps of at least 0"}},
-      {"moments", &Options::moments, Kind::kChoice, one_of({"fp32", "8bit"})},
-      {"update_in_backward", &Options::update_in_backward, Kind::kFlag},
-      // The ranks compare the type of device that each parameter ends up on.
-      {"device", &Options::device, Kind::kDevice, {}, /*may_differ_by_rank=*/true},
-  };
-}
-
 /// Calls `use` with the value of an option, out of its optional and variant. Unset is nullopt.
 template <class Value, class Use>
 auto unwrap(const Value& value, const Use& use) {
@@ -116,7 +69,49 @@ std::vector<std::string> activations_names() {
 }
 
 const std::vector<OptionSpec>& option_specs() {
-  static const std::vector<OptionSpec> kSpecs = declare_options();
+  using Kind = OptionKind;
+  static const std::vector<OptionSpec> kSpecs = {
+      {"stage", &Options::stage, Kind::kCount},
+      {"precision", &Options::precision, Kind::kPrecision,
+       one_of({"auto", "fp32", "bf16", "fp16"})},
+      {"keep_fp32", &Options::keep_fp32, Kind::kNames},
+      {"max_grad_norm", &Options::max_grad_norm, Kind::kNumber,
+       positive("above 0; leave it unset for no clipping")},
+      {"transport", &Options::transport, Kind::kChoice, one_of({"auto", "c10d"})},
+      {"unit_bytes", &Options::unit_bytes, Kind::kSize,
+       positive("above 0; leave it unset to have it chosen")},
+      {"timeout", &Options::timeout, Kind::kSeconds,
+       Domain{.above = 0, .most = 1e7, .description = "a number of seconds above 0 and up to 1e7"},
+       /*may_differ_by_rank=*/true},
+      {"weights", &Options::weights, Kind::kPath},
+      {"weights_ignore", &Options::weights_ignore, Kind::kNames},
+      {"offload", &Options::offload, Kind::kChoice, one_of({"host", "disk"})},
+      {"offload_optimizer", &Options::offload_optimizer, Kind::kChoice, one_of({"host", "disk"})},
+      {"offload_dir", &Options::offload_dir, Kind::kPath},
+      {"activations", &Options::activations, Kind::kChoice, one_of(activations_names())},
+      {"memory", &Options::memory, Kind::kSize, positive("above 0; leave it unset for no budget")},
+      {"pipeline", &Options::pipeline, Kind::kCount, positive("at least 1")},
+      {"schedule", &Options::schedule, Kind::kChoice, one_of(schedule_names())},
+      {"cuts", &Options::cuts, Kind::kNames},
+      {"replicas", &Options::replicas, Kind::kReplicas},
+      {"vertical_sync", &Options::vertical_sync, Kind::kFlag},
+      {"tensor", &Options::tensor, Kind::kCount, positive("at least 1")},
+      {"tensor_plan", &Options::tensor_plan, Kind::kTensorPlan},
+      {"shard_within", &Options::shard_within, Kind::kShardGroup,
+       Domain{.choices = {"host"},
+              .above = 0,
+              .description = R"("host" or a number of ranks of at least 1)"}},
+      {"host_copy", &Options::host_copy, Kind::kFlag},
+      {"compress", &Options::compress, Kind::kChoice, one_of({"weights", "gradients", "both"})},
+      {"average_every", &Options::average_every, Kind::kCount,
+       positive("a number of steps of at least 1")},
+      {"staleness", &Options::staleness, Kind::kCount,
+       Domain{.above = -1, .description = "a number of steps of at least 0"}},
+      {"moments", &Options::moments, Kind::kChoice, one_of({"fp32", "8bit"})},
+      {"update_in_backward", &Options::update_in_backward, Kind::kFlag},
+      // The ranks compare the type of device that each parameter ends up on.
+      {"device", &Options::device, Kind::kDevice, {}, /*may_differ_by_rank=*/true},
+  };
   return kSpecs;
 }
 
