@@ -34,12 +34,10 @@ WriteBuffer& EditBuffer::start(int parameter, Edit edit) {
 
 void EditBuffer::add_low_bits(int parameter) {
   WriteBuffer& buffer = *find(parameter);
-  ShardStore& store = tensors_.shards().store();
-  const int unit = store.layout().parameters()[parameter].unit;
-  if (buffer.low_bits.tensor.defined() || !store.has(StateKind::kWeightsLowBits, unit)) return;
+  if (buffer.low_bits.tensor.defined() || !tensors_.has_master(parameter)) return;
   const Values shared = tensors_.shards().read_weights(parameter);
-  buffer.low_bits = allocate(*store.ledger(), Kind::kBuffers, shared.low_bits.numel(),
-                             shared.low_bits.scalar_type(), store.device());
+  buffer.low_bits =
+      tensors_.shards().store().new_buffer(shared.low_bits.numel(), shared.low_bits.scalar_type());
   carry_low_bits({shared.stored, buffer.low_bits.tensor.copy_(shared.low_bits)},
                  buffer.weights.tensor);
 }

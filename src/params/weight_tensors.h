@@ -26,6 +26,11 @@ class WeightTensors {
   bool is_non_local(int parameter) const { return !shards_.local_shard(parameter).is_whole(); }
   /// Whether the local tensor has no elements.
   bool is_empty(int parameter) const { return local_meta(parameter).numel() == 0; }
+  /// Whether the shards keep low bits for the local tensor.
+  bool has_master(int parameter) const {
+    return !is_empty(parameter) &&
+           shards_.store().has(StateKind::kWeightsLowBits, placed(parameter).unit);
+  }
 
   /// The local tensor, which is the user's unless the parameter `is_non_local`.
   const at::Tensor& tensor(int parameter) const { return entries_[parameter].local; }

@@ -10,12 +10,10 @@ namespace aliquot {
 namespace {
 
 bool can_write_exactly(const WeightUse& use) {
-  const ShardStore& store = use.params->shards().store();
-  const int unit = store.layout().parameters()[use.parameter].unit;
   // With gradients on, torch must get to refuse the write.
   return use.written && use.tensor.numel() > 0 && !is_recorded(use.tensor) &&
          use.tensor.dtype() == use.write_buffer()->weights.tensor.dtype() &&
-         (use.whole ? use.whole->has_master() : store.has(StateKind::kWeightsLowBits, unit));
+         (use.whole ? use.whole->has_master() : use.params->weights().has_master(use.parameter));
 }
 
 /// The range of a write buffer that holds all that a call writes to it, and its fp32 copy.

@@ -85,21 +85,21 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
 void FullView::materialize_weights() {
   Shards& shards = model_.shards();
   Weights& weights = model_.weights();
-  const std::vector<int> has_masters = transformed(shards.layout().parameters(), [&](auto& entry) {
-    return int{entry.numel() > 0 && shards.store().has(StateKind::kWeightsLowBits, entry.unit)};
-  });
-  const auto all =
-      shards.all_gather_object(shards.mesh().step_group(), kEnterGathered, has_masters);
+  std::set<int> masters;
+  for (int parameter = 0; parameter < weights.count(); ++parameter) {
+    if (weights.has_master(parameter)) masters.insert(parameter);
+  }
+  const Subgroup group = shards.mesh().step_group();
+  for (auto& more : shards.all_gather_object(group, kEnterGathered, masters)) masters.merge(more);
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
     const ParameterPlacement& placement = placements_[parameter];
     const bool everywhere =
         std::ssize(placement.pipeline_ranks) == shards.mesh().grid().pipeline_ranks();
     if (everywhere && placement.split.is_whole()) continue;
     const auto rounded = [&] { return weights.read_shards(parameter); };
-    const at::Tensor whole =
-        std::ranges::any_of(all, [&](const auto& of_rank) { return of_rank[parameter] != 0; })
-            ? model_.full_weights(parameter, kEnterGathered)
-            : model_.full_tensor(parameter, rounded, kEnterGathered);
+    const at::Tensor whole = masters.contains(parameter)
+                                 ? model_.full_weights(parameter, kEnterGathered)
+                                 : model_.full_tensor(parameter, rounded, kEnterGathered);
     if (weights.is_non_local(parameter)) weights.materialize(parameter, whole);
   }
 }
