@@ -111,21 +111,19 @@ at::Tensor reconcile(Shards& shards, Weights& weights, int parameter, const Edit
 void restore_masters(Shards& shards, MasterBackup& backup, const std::map<int, Editors>& edited,
                      const std::string& call) {
   std::vector<int> parameters;
-  std::vector<int> own;
+  std::set<int> unmatched;
   for (const auto& [parameter, editors] : edited) {
     if (editors.source == EditSource::kExact ||
         !is_half(shards.layout().parameters()[parameter].format)) {
       continue;
     }
     parameters.push_back(parameter);
-    own.push_back(editors.source == EditSource::kRounded && backup.matches(parameter) ? 1 : 0);
+    if (editors.source != EditSource::kRounded || !backup.matches(parameter))
+      unmatched.insert(parameter);
   }
   if (parameters.empty()) return;
-  const std::vector<std::vector<int>> all = shards.all_gather_object(call, own);
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const auto matches = [&](const std::vector<int>& of_rank) { return of_rank[i] != 0; };
-    backup.restore(parameters[i], std::ranges::all_of(all, matches));
-  }
+  for (auto& of_rank : shards.all_gather_object(call, unmatched)) unmatched.merge(of_rank);
+  for (const int parameter : parameters) backup.restore(parameter, !unmatched.contains(parameter));
 }
 
 void commit(Shards& shards, Weights& weights, const std::map<int, Editors>& edited,

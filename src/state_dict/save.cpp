@@ -165,19 +165,16 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
 void Checkpointer::collect_gradients(const TrainingState& state,
                                      const std::vector<StateEntry>& entries, Contents& contents) {
   Gradients& gradients = model_.gradients();
-  std::vector<int> own;
+  std::set<int> unstepped;
   run_collectively(shards(), kSave, [&] {
     if (!state.optimizers.empty()) gradients.flush();
     for (const OptimizerState& optimizer : state.optimizers) {
       for (const int parameter : model_.table().indices_of(optimizer.spec)) {
-        if (gradients.is_unstepped(parameter)) own.push_back(parameter);
+        if (gradients.is_unstepped(parameter)) unstepped.insert(parameter);
       }
     }
   });
-  std::set<int> unstepped;
-  for (const std::vector<int>& of_rank : shards().world_all_gather_object(kSave, own)) {
-    unstepped.insert(of_rank.begin(), of_rank.end());
-  }
+  for (auto& of_rank : shards().world_all_gather_object(kSave, unstepped)) unstepped.merge(of_rank);
   const Communicator& world = model_.mesh()->world();
   int turn = 0;
   for (const int parameter : unstepped) {
