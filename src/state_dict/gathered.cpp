@@ -1,8 +1,6 @@
 // FullView's part in `aliquot.gathered()`.
 #include <ATen/ops/empty.h>
 
-#include <numeric>
-
 #include "model/agreement.h"
 #include "params/edits.h"
 #include "state_dict/full_view.h"
@@ -42,8 +40,9 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
     if (!weights.is_non_local(edit.parameter)) report(edit.parameter, edit.source);
   }
   struct Versions {
-    /// By hash: the first rank that has those values.
-    std::map<uint64_t, int> ranks;
+    std::set<uint64_t> hashes;
+    /// For each hash, the first rank that has it.
+    std::vector<int> editors;
     bool from_non_holder = false;
     bool from_holder = false;
     EditSource source = EditSource::kRounded;
@@ -54,17 +53,15 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
   for (const int rank : group.ranks()) {
     for (const GatheredEdit& edit : all[group.place_of(rank)]) {
       Versions& versions = edited[edit.parameter];
-      versions.ranks.try_emplace(edit.hash, rank);
+      if (versions.hashes.insert(edit.hash).second) versions.editors.push_back(rank);
       versions.source = std::min(versions.source, edit.source);
       (edit.non_local ? versions.from_non_holder : versions.from_holder) = true;
     }
   }
   for (const auto& [parameter, versions] : edited) {
     if (!versions.from_non_holder) continue;
-    std::set<int> editors;
-    for (const auto& [hash, rank] : versions.ranks) editors.insert(rank);
     at::Tensor first;
-    for (const int editor : editors) {
+    for (const int editor : versions.editors) {
       const at::Tensor given = editor == shards.mesh().world().rank()
                                    ? values_of(parameter)
                                    : at::empty({0}, weights.local_meta(parameter).options());
@@ -72,7 +69,7 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
           given, kLeaveGathered)[group.place_of(editor)];
       if (!first.defined()) first = value;
       if (!first.is_same(value) && !are_same_edit(first, value))
-        fail(different_edits(*editors.begin(), editor, weights.name(parameter)));
+        fail(different_edits(versions.editors.front(), editor, weights.name(parameter)));
     }
     // A holder's own write buffer reaches the other holders as any edit does.
     if (!versions.from_holder) weights.edits().write_whole(parameter, {first, versions.source});
@@ -109,9 +106,8 @@ void FullView::enter_gathered(const std::optional<std::vector<at::Tensor>>& only
   optimizer_.unfused.before_sync(kEnterGathered);
   // Ranks that are all here have no update on its way, which would look like an edit.
   if (needs_all_ranks() && !weights.edits().is_open()) model_.synchronize(kEnterGathered);
-  std::vector<int> parameters(weights.count());
-  std::iota(parameters.begin(), parameters.end(), 0);
-  if (only && !needs_all_ranks()) parameters = model_.table().indices_of(*only);
+  const std::vector<int> parameters =
+      model_.table().indices_of(only && !needs_all_ranks() ? *only : model_.table().tensors);
   try {
     if (model_.mesh()->splits_model() && !weights.edits().is_open()) materialize_weights();
     weights.edits().open(parameters);
