@@ -17,7 +17,7 @@ MaterializedWeight::MaterializedWeight(std::weak_ptr<ShardedParams> owner, int p
     values = {flat.new_empty(flat.sizes(), meta.scalar_type()),
               flat.new_empty(flat.sizes(), low_bits_type(format_of(meta.scalar_type())))};
     assign(values, flat);
-    original_ = {values.stored.to(at::kCPU, false, /*copy=*/true), values.low_bits.cpu()};
+    original = {values.stored.to(at::kCPU, false, /*copy=*/true), values.low_bits.cpu()};
   }
   buffer.weights.tensor = values.stored;
   hash_ = hash_of(values.stored);
@@ -27,8 +27,8 @@ void MaterializedWeight::add_low_bits() {
   if (buffer.low_bits.tensor.defined()) return;
   const c10::InferenceMode ordinary(false);
   const at::Device device = meta_.device();
-  buffer.low_bits.tensor = original_.low_bits.to(device, false, /*copy=*/true);
-  carry_low_bits({original_.stored.to(device), buffer.low_bits.tensor}, buffer.weights.tensor);
+  buffer.low_bits.tensor = original.low_bits.to(device, false, /*copy=*/true);
+  carry_low_bits({original.stored.to(device), buffer.low_bits.tensor}, buffer.weights.tensor);
 }
 
 std::optional<WholeEdit> MaterializedWeight::edit(const at::Tensor& user) const {
@@ -39,7 +39,7 @@ std::optional<WholeEdit> MaterializedWeight::edit(const at::Tensor& user) const 
   if (same_rounding && (!exact || buffer.source() == EditSource::kRounded)) return std::nullopt;
   if (!exact) return WholeEdit{user};
   const at::Tensor master = widen(buffer.values());
-  if (same_rounding && master.cpu().equal(widen(original_))) return std::nullopt;
+  if (same_rounding && master.cpu().equal(widen(original))) return std::nullopt;
   return WholeEdit{master.as_strided(meta_.sizes(), meta_.strides()), buffer.source()};
 }
 

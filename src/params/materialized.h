@@ -13,23 +13,22 @@ class MaterializedWeight {
   MaterializedWeight(std::weak_ptr<ShardedParams> owner, int parameter, const at::Tensor& meta,
                      const at::Tensor& whole);
 
-  bool has_master() const { return original_.low_bits.defined(); }
+  bool has_master() const { return original.low_bits.defined(); }
   /// Gives the buffer its low bits. There must be a master weight.
   void add_low_bits();
-  /// The master weight that it was given, on the CPU.
-  const Values& original() const { return original_; }
   /// What the block has made of the weight, given its user tensor; nothing if that is as it was.
   std::optional<WholeEdit> edit(const at::Tensor& user) const;
 
   const std::weak_ptr<ShardedParams> owner;
   const int parameter;
   WriteBuffer buffer;
+  /// The master weight that it was given, on the CPU.
+  Values original;
   /// For the user tensor. It points to `buffer`, and keeps that memory alive.
   const c10::Storage storage;
 
  private:
   at::Tensor meta_;
-  Values original_;
   uint64_t hash_ = 0;
 };
 

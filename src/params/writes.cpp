@@ -45,7 +45,7 @@ std::map<WriteBuffer*, Stretch> widen_written(c10::ArrayRef<WeightUse> uses) {
 /// The stretch's values before any edit.
 Values unedited(const Stretch& stretch) {
   if (const auto& whole = stretch.use->whole) {
-    const Values values = whole->original().part(stretch.range);
+    const Values values = whole->original.part(stretch.range);
     return {values.stored.to(stretch.exact.device()), values.low_bits.to(stretch.exact.device())};
   }
   Shards& shards = stretch.use->params->shards();
