@@ -1,8 +1,5 @@
 #include "params/edit_buffer.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
-
 #include "internals/storage.h"
 #include "params/weight_locks.h"
 
@@ -86,11 +83,10 @@ void EditBuffer::notice_array_write(int parameter) {
   if (shards.layout().parameters()[parameter].format != Format::kF16) return;
   const Values values = shards.read_weights(parameter);
   if (!values.low_bits.defined() || find(parameter) != nullptr) return;
-  const at::Tensor written = values.low_bits.to(at::kHalf) != values.stored;
-  if (!written.any().item<bool>()) return;
+  if (values.low_bits.to(at::kHalf).equal(values.stored)) return;
   WriteBuffer& buffer = start(parameter, Edit::kAny);
   add_low_bits(parameter);
-  buffer.low_bits.tensor.copy_(at::where(written, values.stored.to(at::kFloat), values.low_bits));
+  buffer.low_bits.tensor.copy_(widen(values));
   buffer.low_bits_source = EditSource::kExact;
 }
 

@@ -171,11 +171,8 @@ struct Loading {
       model.table().stepped[entry.index] = resuming && was.stepped;
       if (!shards.local_shard(entry.index).held) continue;
       // It may have been frozen when this job began, and trained when the last one ended.
-      const int unit = store.layout().parameters()[entry.index].unit;
-      if (resuming && was.trainable() && is_half(store.layout().units()[unit].format) &&
-          reader.type(was.key()).element_bytes() > 2) {
-        store.ensure(StateKind::kWeightsLowBits, unit);
-      }
+      if (resuming && was.trainable() && reader.type(was.key()).element_bytes() > 2)
+        store.ensure_low_bits(store.layout().parameters()[entry.index].unit);
     }
     const Scratch scratch;
     for (const auto& [parameter, steps] : progress) optimizer.fused->resume(parameter, steps);
