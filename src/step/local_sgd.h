@@ -12,9 +12,7 @@ template <class Step>
 class LocalSgd final : public Step {
  public:
   LocalSgd(ShardedModel& model, ShardedOptimizer& optimizer, int64_t period)
-      : Step(model, optimizer),
-        averaging_(model.shards(), *model.replicas(), *optimizer.fused),
-        period_(period) {}
+      : Step(model, optimizer), period_(period) {}
 
   bool copies_are_equal(const Subgroup& group) const override {
     return group.ranks() == this->ranks().ranks();
@@ -22,18 +20,19 @@ class LocalSgd final : public Step {
 
   void on_edits(const std::vector<RankEdits>& edits) override {
     for (const RankEdits& of_rank : edits) {
-      for (const EditReport& report : of_rank.buffered) averaging_.mark_changed(report.parameter);
-      for (const int parameter : of_rank.merged) averaging_.mark_changed(parameter);
+      for (const EditReport& report : of_rank.buffered) changed_.insert(report.parameter);
+      changed_.insert(of_rank.merged.begin(), of_rank.merged.end());
     }
   }
 
   void mark_updated(int parameter) override {
     Step::mark_updated(parameter);
-    averaging_.mark_changed(parameter);
+    changed_.insert(parameter);
   }
 
   void before_reading_weights(const std::string& call) override {
-    const std::vector<int> averaged = averaging_.average_weights(call);
+    const std::vector<int> averaged =
+        average_weights(model().shards(), *model().replicas(), std::exchange(changed_, {}), call);
     for (const int parameter : averaged) model().weights().bump_version(parameter);
     model().weights().refresh(averaged);
   }
@@ -42,7 +41,7 @@ class LocalSgd final : public Step {
     GradientClipper& clipper = optimizer().clipper;
     model().synchronize(kSave, {concat(clipper.stats().steps, " steps have been taken")});
     before_reading_weights(kSave);
-    averaging_.average_moments(kSave);
+    average_moments(model().shards(), *model().replicas(), *optimizer().fused, kSave);
     if (!model().params().traits().loss_scaled) return;
     // Gradients that are waiting on a rank carry the old scale, which only the shards remember.
     this->finish_reduction(this->ranks(), kSave);
@@ -66,7 +65,8 @@ class LocalSgd final : public Step {
     copy_buffers_from_leader(model().shards(), step.buffers, true);
   }
 
-  Averaging averaging_;
+  /// The parameters that this group has changed since the last average.
+  std::set<int> changed_;
   int64_t period_;
 };
 
