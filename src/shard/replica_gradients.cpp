@@ -3,36 +3,45 @@
 #include <ATen/ops/stack.h>
 
 namespace aliquot {
+namespace {
 
-std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& subgroup,
-                                                                bool changed,
-                                                                const std::string& call,
-                                                                const std::set<int>* only) {
+/// How a parameter's gradient is stored, in one group or, once combined, in all.
+struct StoredGradient {
+  int parameter = 0;
+  bool wide = false;
+  int sparse_dims = 0;
+  double factor = 0;
+};
+
+/// Gives those of this rank's parameters that have a gradient in some group.
+std::map<int, StoredGradient> agree_on_totals(Shards& shards, const Subgroup& subgroup,
+                                              bool changed, const std::string& call,
+                                              const std::set<int>* only) {
   struct Report {
     bool changed = false;
-    std::vector<Stored> gradients = {};
+    std::vector<StoredGradient> gradients = {};
 
     auto fields() { return std::tie(changed, gradients); }
   } own{changed};
-  const Reducer& reducer = shards_.reducer();
-  const auto& parameters = shards_.layout().parameters();
+  const Reducer& reducer = shards.reducer();
+  const auto& parameters = shards.layout().parameters();
   for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
-    if (shards_.communicator().rank() != 0) break;
-    if (!shards_.local_shard(parameter).is_shared() || !reducer.has(parameter)) continue;
+    if (shards.communicator().rank() != 0) break;
+    if (!shards.local_shard(parameter).is_shared() || !reducer.has(parameter)) continue;
     const Reducer::Sum& sum = reducer.sum_of(parameters[parameter].spans.front());
     if (sum.spent || (only != nullptr && !only->contains(parameter))) continue;
     own.gradients.push_back({parameter, sum.state == Reducer::State::kWidened,
                              reducer.sparse_dims(parameter), std::abs(sum.factor)});
   }
-  const std::vector<Report> all = shards_.all_gather_object(subgroup, call, own);
-  std::map<int, Stored> totals;
+  const std::vector<Report> all = shards.all_gather_object(subgroup, call, own);
+  std::map<int, StoredGradient> totals;
   if (std::ranges::none_of(all, &Report::changed)) return totals;
   for (size_t place = 0; place < all.size(); ++place) {
-    for (const Stored& stored : all[place].gradients) {
-      const LocalShard& local_shard = shards_.local_shard(stored.parameter);
+    for (const StoredGradient& stored : all[place].gradients) {
+      const LocalShard& local_shard = shards.local_shard(stored.parameter);
       const int leader = subgroup.ranks()[place];
       if (!local_shard.held || std::ranges::count(local_shard.step_leaders, leader) == 0) continue;
-      Stored& total = totals.try_emplace(stored.parameter, stored).first->second;
+      StoredGradient& total = totals.try_emplace(stored.parameter, stored).first->second;
       total.wide = total.wide || stored.wide;
       total.sparse_dims = std::min(total.sparse_dims, stored.sparse_dims);
       // The stored elements then keep the loss scale, without which fp16 would lose them.
@@ -43,54 +52,39 @@ std::map<int, ReplicaGradients::Stored> ReplicaGradients::agree(const Subgroup& 
   return totals;
 }
 
-/// This rank's term, in the scale in which the total is stored.
-void ReplicaGradients::read(const Replicas::Run& run, const Stored& total, const at::Tensor& term) {
-  const Reducer::Sum& state = shards_.reducer().sum_of(run.span);
-  if (state.from_other_stages) {
-    sum({term}, {});
-    return;
-  }
-  const bool averaged = shards_.local_shard(run.parameter).split.is_whole();
-  const Grid& grid = shards_.mesh().grid();
-  const double divisor = total.factor * (averaged ? grid.tensor : 1);
-  const double share = grid.local_sgd ? 1 : replicas_.share();
-  const bool wide = state.state == Reducer::State::kWidened;
-  Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kRead);
-  sum({term}, {{lease.values(), state.factor * share / divisor}});
-}
-
-void ReplicaGradients::measure_drift(const std::vector<int>& ranks,
-                                     const std::vector<at::Tensor>& terms) {
-  const Grid& grid = shards_.mesh().grid();
+/// Adds two squared norms to `drift`: of the differences between tensor ranks' terms, and of those.
+void measure_drift(const Grid& grid, const std::vector<int>& ranks,
+                   const std::vector<at::Tensor>& terms, at::Tensor& drift) {
   for (size_t i = 1; i < terms.size(); ++i) {
     // Tensor-parallel ranks' terms are neighbours.
     if (grid.place(ranks[i]).tensor <= grid.place(ranks[i - 1]).tensor) continue;
     if (!terms[i].defined() || !terms[i - 1].defined()) continue;
     const at::Tensor norms =
         at::stack({(terms[i] - terms[i - 1]).norm(), terms[i].norm()}).to(at::kDouble).square();
-    drift_ = drift_.defined() ? drift_ + norms : norms;
+    drift = drift.defined() ? drift + norms : norms;
   }
 }
 
 /// Kernels need not be deterministic, but tensor-parallel ranks that made the same pass have nearly
 /// the same gradients for what they all hold.
-void ReplicaGradients::require_little_drift() {
+void require_little_drift(const Mesh& mesh, const at::Tensor& drift) {
   constexpr double kMostDrift = 0.02;
-  const at::Tensor drift = std::exchange(drift_, {});
   if (!drift.defined() || !((drift[0] / drift[1]).item<double>() > kMostDrift * kMostDrift)) return;
   if (!drift.isfinite().all().item<bool>()) return;
   const std::string cause =
       "the tensor-parallel ranks have not made the same pass, as their gradients differ. Give the "
       "ranks of one aliquot.layout(model).data_rank the same batches, and the same seeds for "
       "Python's and NumPy's random numbers";
-  shards_.mesh().world().sequencer().abandon(cause);
+  mesh.world().sequencer().abandon(cause);
   fail(cause);
 }
+
+}  // namespace
 
 void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std::string& call,
                                const std::function<void()>& finish_reduction,
                                const std::set<int>* only) {
-  const std::map<int, Stored> totals = agree(subgroup, changed, call, only);
+  const auto totals = agree_on_totals(shards_, subgroup, changed, call, only);
   Reducer& reducer = shards_.reducer();
   const auto& parameters = shards_.layout().parameters();
   bool lacking = false;
@@ -106,6 +100,21 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
   replicas_.clear_residuals(reducer.take_stale_residuals());
 
   const Stopwatch watch(shards_.times().reduce);
+  const Mesh& mesh = shards_.mesh();
+  const double share = mesh.grid().local_sgd ? 1 : replicas_.share();
+  // This rank's term, in the scale in which the total is stored.
+  const auto read = [&](const Replicas::Run& run, const at::Tensor& term) {
+    const Reducer::Sum& state = reducer.sum_of(run.span);
+    if (state.from_other_stages) {
+      sum({term}, {});
+      return;
+    }
+    const bool averaged = shards_.local_shard(run.parameter).split.is_whole();
+    const double divisor = totals.at(run.parameter).factor * (averaged ? mesh.grid().tensor : 1);
+    const bool wide = state.state == Reducer::State::kWidened;
+    Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kRead);
+    sum({term}, {{lease.values(), state.factor * share / divisor}});
+  };
   const auto write = [&](const Replicas::Run& run, const std::vector<Addend>& addends) {
     const bool wide = totals.at(run.parameter).wide;
     Lease lease = shards_.store().lease(StateKind::kGradients, wide, run, Access::kWrite);
@@ -114,17 +123,20 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
     of_span = of_span && of_run ? std::optional(*of_span + *of_run) : std::nullopt;
   };
   const auto scale = [&](int parameter) {
-    const Stored& total = totals.at(parameter);
+    const StoredGradient& total = totals.at(parameter);
     return total.sparse_dims > 0 ? std::nullopt : std::optional(1 / total.factor);
+  };
+  at::Tensor drift;
+  const auto inspect = [&](auto& ranks, auto& terms) {
+    measure_drift(mesh.grid(), ranks, terms, drift);
   };
   replicas_.sum({.what = "gradients",
                  .wanted = [&](int parameter) { return totals.contains(parameter); },
-                 .read = [&](auto& run, auto& term) { read(run, totals.at(run.parameter), term); },
+                 .read = read,
                  .write = write,
-                 .inspect = [&](auto& ranks, auto& terms) { measure_drift(ranks, terms); },
+                 .inspect = inspect,
                  .gradient_scale = scale});
-  require_little_drift();
-  const Mesh& mesh = shards_.mesh();
+  require_little_drift(mesh, drift);
   for (const auto& [parameter, total] : totals) {
     const auto first = mesh.grid().place(shards_.local_shard(parameter).step_leaders.front());
     for (const int span : parameters[parameter].spans) {

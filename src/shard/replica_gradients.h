@@ -19,25 +19,8 @@ class ReplicaGradients {
                const std::function<void()>& finish_reduction, const std::set<int>* only = nullptr);
 
  private:
-  /// How a parameter's gradient is stored, in one group or, once combined, in all.
-  struct Stored {
-    int parameter = 0;
-    bool wide = false;
-    int sparse_dims = 0;
-    double factor = 0;
-  };
-
-  /// Gives those of this rank's parameters that have a gradient in some group.
-  std::map<int, Stored> agree(const Subgroup& subgroup, bool changed, const std::string& call,
-                              const std::set<int>* only);
-  void read(const Replicas::Run& run, const Stored& total, const at::Tensor& term);
-  void measure_drift(const std::vector<int>& ranks, const std::vector<at::Tensor>& terms);
-  void require_little_drift();
-
   Shards& shards_;
   Replicas& replicas_;
-  /// Two squared norms: of the differences between tensor ranks' gradients, and of the gradients.
-  at::Tensor drift_;
 };
 
 }  // namespace aliquot
