@@ -52,12 +52,11 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
   if (where.is_cpu() && !store.device().is_cpu())
     omp_set_num_threads(
         offloaded_update_threads(threads, omp_get_num_procs(), process_environment));
-  const auto start = [&](size_t index) {
+  const auto start = [&](size_t index, Leases& leases) {
     const PieceTask& task = tasks[index];
     const auto read_under = [&](Rule rule) {
       return task.update.rule == rule ? Access::kRead : Access::kUpdate;
     };
-    Leases leases;
     const int moments = moment_count(task.update.rule);
     leases.reserve(2 + moments);
     leases.push_back(store.lease_masters(task.piece, read_under(Rule::kLambMeasure), where));
@@ -67,7 +66,6 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
       leases.push_back(store.lease(moment_state_kind(i), false, task.piece,
                                    read_under(Rule::kLambApply), where));
     }
-    return leases;
   };
   stream_leases(tasks.size(), store.bytes_ahead(), start, [&](size_t index, std::span<Leases> run) {
     std::vector<UpdateOperands> all;

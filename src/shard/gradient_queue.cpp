@@ -112,11 +112,9 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
   const auto span_at = [&](size_t index) -> auto& {
     return layout_.spans()[entry.spans[index]];
   };
-  const auto start = [&](size_t index) {
-    Leases leases;
+  const auto start = [&](size_t index, Leases& leases) {
     leases.push_back(store.lease(StateKind::kLocal, wide, span_at(index).bucket,
                                  span_at(index).range, Reducer::access_to_add(local.state)));
-    return leases;
   };
   const auto use = [&](size_t index, std::span<Leases> run) {
     for (Leases& leases : run) {

@@ -28,7 +28,8 @@ int64_t Lease::staged_bytes() const {
   return bytes;
 }
 
-void stream_leases(size_t count, int64_t ahead, const std::function<Leases(size_t)>& start,
+void stream_leases(size_t count, int64_t ahead,
+                   const std::function<void(size_t item, Leases& into)>& start,
                    const std::function<void(size_t first, std::span<Leases>)>& use) {
   struct Run {
     std::vector<Leases> items;
@@ -40,7 +41,8 @@ void stream_leases(size_t count, int64_t ahead, const std::function<Leases(size_
     for (; started < count && staged < ahead; ++started) {
       // Small items go together, so that there is work for several threads.
       if (runs.empty() || runs.back().bytes >= ahead / 8) runs.emplace_back();
-      for (const Lease& lease : runs.back().items.emplace_back(start(started))) {
+      start(started, runs.back().items.emplace_back());
+      for (const Lease& lease : runs.back().items.back()) {
         runs.back().bytes += lease.staged_bytes();
         staged += lease.staged_bytes();
       }

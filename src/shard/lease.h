@@ -57,7 +57,8 @@ using Leases = std::vector<Lease>;
 
 /// Works through `count` items in order, prefetching about `ahead` bytes of the next ones' leases.
 /// `use` gets a run of items from `first` on: all of them at once if nothing has to be fetched.
-void stream_leases(size_t count, int64_t ahead, const std::function<Leases(size_t)>& start,
+void stream_leases(size_t count, int64_t ahead,
+                   const std::function<void(size_t item, Leases& into)>& start,
                    const std::function<void(size_t first, std::span<Leases>)>& use);
 
 }  // namespace aliquot

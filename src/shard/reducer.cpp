@@ -166,17 +166,15 @@ void Reducer::release_spent() {
 void Reducer::add(ReduceScatterer::Addends by_span) {
   auto fetched = by_span.begin();
   auto summed = by_span.begin();
-  const auto start = [&](size_t) {
+  const auto start = [&](size_t, Leases& leases) {
     const int span = fetched++->first;
     const int bucket = layout_.spans()[span].bucket;
     const int unit = layout_.buckets()[bucket].unit;
     const State state = sums_[span].state;
     const bool wide = state >= State::kNative && is_half(layout_.units()[unit].format);
     if (wide) store_.ensure(StateKind::kGradientsLowBits, unit);
-    Leases leases;
     leases.push_back(store_.lease(StateKind::kGradients, wide, bucket,
                                   layout_.piece(span, store_.rank()), access_to_add(state)));
-    return leases;
   };
   stream_leases(by_span.size(), store_.bytes_ahead(), start, [&](size_t, std::span<Leases> run) {
     for (Leases& leases : run) {
