@@ -12,8 +12,7 @@ int64_t AllGatherer::Pass::proxied_bytes(int owner) const {
   return round_up(sizes[owner] * static_cast<int64_t>(c10::elementSize(type)), kProxyAlignment);
 }
 
-AllGatherer::AllGatherer(ProxyBuffers& proxy)
-    : proxy_(proxy), layout_(proxy.store.layout()), hosts_(proxy.hosts), me_(proxy.store.rank()) {
+AllGatherer::AllGatherer(ProxyBuffers& proxy) : proxy_(proxy) {
   if (!proxy.store.policy().host_copy || hosts_.count() == 1) return;
   Range place;
   for (int bucket = 0; bucket < std::ssize(layout_.buckets()); ++bucket) {

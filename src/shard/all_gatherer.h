@@ -60,9 +60,9 @@ class AllGatherer {
   void pass_on(const Pass& pass, const std::vector<int>& readers, const at::Tensor& landing);
 
   ProxyBuffers& proxy_;
-  const Layout& layout_;
-  const Hosts& hosts_;
-  const int me_;
+  const Layout& layout_ = proxy_.store.layout();
+  const Hosts& hosts_ = proxy_.hosts;
+  const int me_ = proxy_.store.rank();
   Buffer host_copy_;
   /// By bucket: its bytes in `host_copy_`.
   std::vector<Range> copy_places_;

@@ -17,12 +17,7 @@ bool may_compress(const ProxyBuffers& proxy, int bucket) {
 }  // namespace
 
 ReduceScatterer::ReduceScatterer(ProxyBuffers& proxy)
-    : proxy_(proxy),
-      layout_(proxy.store.layout()),
-      hosts_(proxy.hosts),
-      me_(proxy.store.rank()),
-      proxied_(hosts_.proxied_by(me_)),
-      residual_places_(layout_.buckets().size()) {
+    : proxy_(proxy), residual_places_(layout_.buckets().size()) {
   int64_t size = 0;
   for (int bucket = 0; bucket < std::ssize(layout_.buckets()); ++bucket) {
     if (!may_compress(proxy, bucket)) continue;
@@ -75,16 +70,15 @@ int64_t ReduceScatterer::count(const std::vector<int>& spans, int owner) const {
 void ReduceScatterer::send_pieces(const Round& round, int owner,
                                   std::vector<at::Tensor>& to) const {
   Addends own;
-  int64_t unused = 0;
-  add_pieces(round, me_, owner, {}, unused, own);
+  Slicer nothing{at::Tensor()};
+  add_pieces(round, me_, owner, nothing, own);
   for (const auto& [span, addends] : own) {
     if (!addends.empty()) to.push_back(addends.front().values.stored);
   }
 }
 
-/// Adds the pieces that `rank` has for `owner`. Another rank's lie in `received`, from `used` on.
-void ReduceScatterer::add_pieces(const Round& round, int rank, int owner,
-                                 const at::Tensor& received, int64_t& used,
+/// Adds the pieces that `rank` has for `owner`. Another rank's are the next in `received`.
+void ReduceScatterer::add_pieces(const Round& round, int rank, int owner, Slicer& received,
                                  Addends& addends) const {
   for (size_t i = 0; i < round.spans[rank].size(); ++i) {
     const int span = round.spans[rank][i];
@@ -93,7 +87,7 @@ void ReduceScatterer::add_pieces(const Round& round, int rank, int owner,
     if (piece.empty()) continue;
     const at::Tensor elements =
         rank == me_ ? part(round.own[i], piece.shifted(-layout_.spans()[span].range.begin))
-                    : received.narrow(0, std::exchange(used, used + piece.size()), piece.size());
+                    : received.take(piece.size());
     terms.push_back({{elements}, round.factors[rank]});
   }
 }
@@ -112,13 +106,13 @@ void ReduceScatterer::sum_within_host(const Round& round, Transfer& onward) {
       hosts_.largest() > 1 ? proxy_.transport.exchange(transfer) : transfer.into;
   if (!sums_first(round, home)) return;
 
-  std::vector<int64_t> used(hosts_.ranks());
+  std::vector<Slicer> unread(received.begin(), received.end());
   Slicer plain(proxy_.plain.tensor);
   Slicer leaving(proxy_.leaving.tensor);
   for (const int owner : proxied_) {
     Addends addends;
     for (const int local_rank : hosts_.local_ranks(me_)) {
-      add_pieces(round, local_rank, owner, received[local_rank], used[local_rank], addends);
+      add_pieces(round, local_rank, owner, unread[local_rank], addends);
     }
     std::erase_if(addends, [](const auto& entry) { return entry.second.empty(); });
     for (const auto& [span, terms] : addends) {
@@ -165,8 +159,9 @@ ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
   Addends addends;
   Slicer plain(proxy_.plain.tensor);
   for (int rank = 0; rank < hosts_.ranks(); ++rank) {
-    if (int64_t used = 0; hosts_.of(rank) == home || !sums_first(round, hosts_.of(rank))) {
-      add_pieces(round, rank, me_, received[rank], used, addends);
+    if (Slicer unread(received[rank]);
+        hosts_.of(rank) == home || !sums_first(round, hosts_.of(rank))) {
+      add_pieces(round, rank, me_, unread, addends);
     }
     if (!sums.contains(rank)) continue;
     Slicer pieces(transfer.counts[rank] > 0 ? received[rank].view(at::kByte) : at::Tensor());

@@ -41,17 +41,17 @@ class ReduceScatterer {
   std::vector<int> spans_on(const Round& round, int host) const;
   int64_t count(const std::vector<int>& spans, int owner) const;
   void send_pieces(const Round& round, int owner, std::vector<at::Tensor>& to) const;
-  void add_pieces(const Round& round, int rank, int owner, const at::Tensor& received,
-                  int64_t& used, Addends& addends) const;
+  void add_pieces(const Round& round, int rank, int owner, Slicer& received,
+                  Addends& addends) const;
   /// Puts this host's sums into `onward`, for the owners whose proxy this rank is.
   void sum_within_host(const Round& round, Transfer& onward);
   at::Tensor residual(int bucket, int owner, Range piece) const;
 
   ProxyBuffers& proxy_;
-  const Layout& layout_;
-  const Hosts& hosts_;
-  const int me_;
-  const std::vector<int> proxied_;
+  const Layout& layout_ = proxy_.store.layout();
+  const Hosts& hosts_ = proxy_.hosts;
+  const int me_ = proxy_.store.rank();
+  const std::vector<int> proxied_ = hosts_.proxied_by(me_);
   /// Error feedback: what quantization has left out of the sums that this rank sent.
   Buffer residuals_;
   /// By bucket: where its elements start in `residuals_`.
