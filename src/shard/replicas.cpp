@@ -37,16 +37,15 @@ std::vector<Owned> owners_in(const Layout& layout, const std::vector<int>& ranks
 }  // namespace
 
 Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layout_of)
-    : shards_(shards), p2p_(shards.mesh().p2p()), me_(shards.mesh().world().rank()) {
+    : shards_(shards) {
   add_batches(false, layout_of);
-  if (shards.mesh().grid().local_sgd) add_batches(true, layout_of);
+  if (grid_.local_sgd) add_batches(true, layout_of);
   allocate_residuals();
 }
 
 void Replicas::add_batches(bool averages, const std::function<Layout(int leader)>& layout_of) {
-  const Grid& grid = shards_.mesh().grid();
   const Grid::Place place = shards_.mesh().place();
-  const std::vector<int> replicate_group = grid.leaders(place.pipeline_rank, place.tensor);
+  const std::vector<int> replicate_group = grid_.leaders(place.pipeline_rank, place.tensor);
   const int64_t most = shards_.store().device().is_cpu() ? 128 * kKiB : 8 * kMiB;
   std::map<int, std::pair<Layout, std::vector<int>>> by_leader;
   struct Series {
@@ -61,7 +60,7 @@ void Replicas::add_batches(bool averages, const std::function<Layout(int leader)
     if (entry.numel() == 0 || leaders.size() < 2) continue;
     const auto groups = transformed(leaders, [&](int leader) {
       if (!by_leader.contains(leader))
-        by_leader.try_emplace(leader, layout_of(leader), grid.data_group(leader));
+        by_leader.try_emplace(leader, layout_of(leader), grid_.data_group(leader));
       return owners_in(by_leader.at(leader).first, by_leader.at(leader).second, parameter);
     });
     std::vector<size_t> next(groups.size());
@@ -95,9 +94,9 @@ void Replicas::add_batches(bool averages, const std::function<Layout(int leader)
 bool Replicas::is_compressible(int parameter, const std::vector<int>& ranks) const {
   const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
   const Hosts& hosts = shards_.mesh().world().hosts();
-  const std::vector<int>& groups = shards_.mesh().grid().shard_groups;
+  const std::vector<int>& groups = grid_.shard_groups;
   return shards_.store().policy().compress_gradients && entry.trainable &&
-         suits_eight_bits(entry) && !groups.empty() && !shards_.mesh().grid().local_sgd &&
+         suits_eight_bits(entry) && !groups.empty() && !grid_.local_sgd &&
          std::ranges::any_of(ranks, [&](int rank) { return groups[rank] != groups[me_]; }) &&
          std::ranges::any_of(ranks, [&](int rank) { return !hosts.together(rank, me_); });
 }
@@ -129,16 +128,14 @@ void Replicas::clear_residuals(const std::set<int>& parameters) {
 }
 
 double Replicas::share() const {
-  const Mesh& mesh = shards_.mesh();
-  return static_cast<double>(mesh.data().size()) /
-         mesh.grid().data_ranks(mesh.place().pipeline_rank);
+  return static_cast<double>(shards_.communicator().size()) /
+         grid_.data_ranks(shards_.mesh().place().pipeline_rank);
 }
 
 at::ScalarType Replicas::type_of(const Batch& batch) const {
   const int parameter = batch.runs.front().parameter;
   const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
-  const Grid& grid = shards_.mesh().grid();
-  return grid.shard_groups.empty() || grid.local_sgd ? exact_type(type) : type;
+  return grid_.shard_groups.empty() || grid_.local_sgd ? exact_type(type) : type;
 }
 
 int64_t Replicas::bytes_of(const Batch& batch) const {
@@ -149,7 +146,7 @@ int64_t Replicas::bytes_of(const Batch& batch) const {
 }
 
 int64_t Replicas::peak_bytes() const {
-  if (shards_.mesh().grid().shard_groups.empty()) return 0;
+  if (grid_.shard_groups.empty()) return 0;
   auto sizes = transformed(batches_, [&](const Batch& batch) { return bytes_of(batch); });
   std::ranges::sort(sizes, std::greater());
   sizes.resize(2 * kLead + 1);
@@ -249,7 +246,7 @@ void Replicas::sum(const Terms& terms) {
                             });
     if (!runs.empty()) batches.push_back({batch, terms, std::move(runs), compressed});
   }
-  const int64_t lead = shards_.mesh().grid().shard_groups.empty() ? 0 : kLead;
+  const int64_t lead = grid_.shard_groups.empty() ? 0 : kLead;
   const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(batches); };
   for (int64_t next = 0; next < std::ssize(batches) + 2 * lead; ++next) {
     if (is_there(next)) send(batches[next]);

@@ -100,8 +100,9 @@ class Replicas {
   at::Tensor receive(const InFlight& in_flight, int from, bool quantized);
 
   Shards& shards_;
-  P2P& p2p_;
-  const int me_;
+  const Grid& grid_ = shards_.mesh().grid();
+  P2P& p2p_ = shards_.mesh().p2p();
+  const int me_ = shards_.mesh().world().rank();
   bool any_ = false;
   std::vector<Batch> batches_;
   Buffer residuals_;
