@@ -114,18 +114,28 @@ std::optional<Response> Coordinator::next(Clock::time_point now) {
     return Response{Response::Type::kDrop,
                     {Request{.service = retired_.extract(entry).key(), .rank = -1}}};
   }
+  for (RankState& rank : ranks_) {
+    if (!yielding_ || !rank.is_at(RequestKind::kYieldingSyncPoint)) continue;
+    Response response{Response::Type::kFences, {std::move(rank.queue.front())}};
+    rank.queue.pop_front();
+    return response;
+  }
   if (!absent().empty()) return std::nullopt;
 
   RequestKind weakest = RequestKind::kLeave;
-  bool leaving = false;
   bool unanimous = true;
   for (const RankState& rank : ranks_) {
     weakest = std::min(weakest, rank.queue.front().kind);
-    leaving = leaving || rank.queue.front().kind == RequestKind::kLeave;
     unanimous = unanimous && same_call(rank.queue.front(), ranks_[0].queue.front());
   }
+  const auto any_at = [&](RequestKind kind) {
+    return std::ranges::any_of(ranks_, [&](const RankState& rank) { return rank.is_at(kind); });
+  };
+  if (weakest == RequestKind::kYieldingSyncPoint)
+    yielding_ = any_at(RequestKind::kUserSubgroupCollective);
+  if (weakest == RequestKind::kSyncPoint) yielding_ = false;
   if (!unanimous && (weakest >= RequestKind::kSyncPoint ||
-                     (weakest == RequestKind::kUserCollective && leaving))) {
+                     (weakest == RequestKind::kUserCollective && any_at(RequestKind::kLeave)))) {
     return Response{Response::Type::kConflict, {Request{.label = describe_conflict(), .rank = -1}}};
   }
   const bool work = weakest == RequestKind::kWork || weakest == RequestKind::kCollective;

@@ -129,6 +129,7 @@ class Coordinator {
     bool away = false;
     std::string user_collective;
 
+    bool is_at(RequestKind kind) const { return !queue.empty() && queue.front().kind == kind; }
     /// How many ordered requests it has enqueued since its oldest unordered one.
     int64_t since() const { return unordered.empty() ? 0 : enqueued - unordered.front().enqueued; }
   };
@@ -146,6 +147,9 @@ class Coordinator {
   std::optional<Clock::time_point> deadline_;
   std::map<int, size_t> retired_;
   int unordered_in_a_row_ = 0;
+  /// Since the last sync point, a yielding one has given way to a subgroup's collective. A rank may
+  /// then be waiting in one whose fence is gone, so the yielding ones are all dropped at once.
+  bool yielding_ = false;
 };
 
 /// Whether two requests have one kind, service and label.

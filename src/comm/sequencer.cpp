@@ -259,6 +259,7 @@ void Sequencer::process(int from, Message message) {
   message.request.rank = from;
   switch (message.type) {
     case kEnqueue:
+      if (message.request.kind == RequestKind::kYieldingSyncPoint) work_ready_.notify_one();
       coordinator_.enqueue(std::move(message.request));
       if (coordinator_.absent().empty() || coordinator_.deadline()) work_ready_.notify_one();
       return;

@@ -71,8 +71,8 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
     std::vector<UpdateOperands> all;
     for (Leases& leases : run) {
       const PieceTask& task = tasks[index + all.size()];
-      const at::Tensor& given = task.gradients.stored;
-      const Values gradients = given.defined() ? Values{given.to(where)} : leases[1].values();
+      const Values& given = task.gradients;
+      const Values gradients = given.stored.defined() ? given.to(where) : leases[1].values();
       all.push_back(
           {task.update, leases[0].values(), gradients, {}, task.piece.in_parameter.begin});
       for (size_t i = 2; i < leases.size(); ++i) all.back().moments.at(i - 2) = leases[i].tensor();

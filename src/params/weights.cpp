@@ -94,7 +94,11 @@ std::map<int, WholeEdit> Weights::dematerialize() {
   for (std::shared_ptr<MaterializedWeight>& each : std::exchange(materialized_, {})) {
     const auto copy = std::move(each);
     const int parameter = copy->parameter;
-    require_geometry(parameter);
+    try {
+      require_geometry(parameter);
+    } catch (const Error&) {
+      continue;  // `notice_raw_edits` throws it, once the other weights' changes are safe.
+    }
     const at::Tensor whole = user_tensor(parameter).variable_data();
     move_onto(user_tensor(parameter), placeholders_[parameter], user_meta(parameter));
     aliases_.add(parameter, whole);

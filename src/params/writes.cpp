@@ -44,10 +44,8 @@ std::map<WriteBuffer*, Stretch> widen_written(c10::ArrayRef<WeightUse> uses) {
 
 /// The stretch's values before any edit.
 Values unedited(const Stretch& stretch) {
-  if (const auto& whole = stretch.use->whole) {
-    const Values values = whole->original.part(stretch.range);
-    return {values.stored.to(stretch.exact.device()), values.low_bits.to(stretch.exact.device())};
-  }
+  if (const auto& whole = stretch.use->whole)
+    return whole->original.part(stretch.range).to(stretch.exact.device());
   Shards& shards = stretch.use->params->shards();
   const Layout::Parameter& entry = shards.layout().parameters()[stretch.use->parameter];
   const Range range = stretch.range.shifted(entry.range.begin);
@@ -69,7 +67,10 @@ at::Tensor keep_dropped_bits(const Stretch& stretch) {
 bool split_foreach(Call& call) {
   if (!call.name().starts_with("aten::_foreach_") || call.info.result_count > 0) return false;
   const size_t count = call.arguments().front().toListRef().size();
+  // addcmul_ and addcdiv_ may be given their scalars as a vector.
+  const auto is_vector = [](auto& each) { return each.isTensor() && each.toTensor().dim() == 1; };
   const auto is_uneven = [&](const c10::IValue& each) {
+    if (is_vector(each)) return static_cast<size_t>(each.toTensor().numel()) != count;
     return each.isList() && each.toListRef().size() != count;
   };
   if (count < 2 || std::ranges::any_of(call.arguments(), is_uneven)) return false;
@@ -79,7 +80,7 @@ bool split_foreach(Call& call) {
       if (argument.isList()) {
         one.emplace_back(c10::List<c10::IValue>(argument.toList().elementType()));
         one.back().toList().push_back(argument.toListRef()[index]);
-      } else if (call.op.schema().arguments()[one.size()].name() == "scalars") {
+      } else if (is_vector(argument)) {
         one.emplace_back(argument.toTensor().narrow(0, static_cast<int64_t>(index), 1));
       } else {
         one.push_back(argument);

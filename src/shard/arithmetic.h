@@ -21,6 +21,9 @@ struct Values {
   at::Tensor low_bits = {};
 
   Values part(Range range) const;
+  Values to(at::Device device) const {
+    return {stored.to(device), low_bits.defined() ? low_bits.to(device) : low_bits};
+  }
 };
 
 /// One term of a sum: `values` times `factor`.

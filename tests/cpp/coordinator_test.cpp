@@ -114,6 +114,19 @@ TEST(Coordinator, TheWeakestGoFirst) {
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
+TEST(Coordinator, AYieldingSyncPointWaitsForNoRankThatASubgroupMayHoldUp) {
+  Coordinator coordinator(first_ranks(2));
+  coordinator.enqueue(request(0, RequestKind::kUserSubgroupCollective));
+  coordinator.enqueue(request(0, RequestKind::kYieldingSyncPoint));
+  coordinator.enqueue(request(1, RequestKind::kYieldingSyncPoint));
+  coordinator.enqueue(request(1, RequestKind::kUserSubgroupCollective));
+  for (const char* ranks : {"1", "0 1", "0"}) EXPECT_EQ(next_ranks(coordinator), ranks);
+  for (const int rank : {0, 1}) coordinator.enqueue(request(rank, RequestKind::kSyncPoint));
+  EXPECT_EQ(next_ranks(coordinator), "0 1");
+  coordinator.enqueue(request(0, RequestKind::kYieldingSyncPoint));
+  EXPECT_FALSE(coordinator.next());
+}
+
 TEST(Coordinator, JointWorkNeedsEveryRankAtTheSamePlace) {
   Coordinator coordinator(std::vector{4, 6});
   coordinator.enqueue(request(0, RequestKind::kCollective, "a sum"));

@@ -208,6 +208,32 @@ def test_shard_groups_give_way_to_a_subgroups_collective_in_backward():
 
 
 @pytest.mark.named_hosts("abcab")
+def test_shard_groups_give_way_to_sends_around_backward():
+    def send(source, target):
+        if rank() == source:
+            dist.send(torch.ones(1), target)
+        if rank() == target:
+            dist.recv(torch.ones(1), source)
+
+    def backward(loss, *_):
+        send(0, 3)
+        loss.backward()
+        send(0, 2)
+
+    model, _ = Scenario(backward=backward).sharded(timeout=20, **HSDP, **EARLY)
+    assert_same_weights(model, Scenario().plain()[0])
+
+
+@pytest.mark.named_hosts("abcab")
+def test_shard_groups_apply_a_sum_with_its_low_bits():
+    scenario = Scenario(lambda: linears("abc"), different_paths, sgd, steps=1)
+    early, late = (scenario.sharded(precision="bf16", **HSDP, **extra)[0] for extra in (EARLY, {}))
+    torch.testing.assert_close(
+        aliquot.full_state_dict(early), aliquot.full_state_dict(late), atol=1e-7, rtol=0
+    )
+
+
+@pytest.mark.named_hosts("abcab")
 def test_shard_groups_give_way_to_another_models_step():
     other, optimizer = Scenario().prepared(timeout=20)
 

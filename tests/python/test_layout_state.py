@@ -284,6 +284,17 @@ def test_a_weight_is_given_other_memory_inside_gathered(layout):
 
 
 @pytest.mark.ranks(2)
+def test_a_cast_inside_gathered_raises_and_the_other_edits_are_kept():
+    run = Climb("tensor")
+    cast = run.model.first.down.weight
+    with pytest.raises(aliquot.Error, match="cast, move or resize"), aliquot.gathered(run.model):
+        run.model.first.up.weight.data.fill_(3)
+        cast.data = cast.data.double()
+    cast.data = cast.data.float()
+    assert (run.weights()["first.up.weight"] == 3).all()
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("layout", ["pipeline", "tensor"])
 def test_edits_reach_every_copy(layout):
     plain, run = Climb(), Climb(layout)
