@@ -180,7 +180,7 @@ TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
       for (int rank = 0; rank < kRanks; ++rank) {
         for (auto i = random() % 30; i > 0; --i) {
           programs[rank].push_back(
-              request(rank, static_cast<RequestKind>(random() % 5), concat(i)));
+              request(rank, static_cast<RequestKind>(random() % 6), concat(i)));
         }
         programs[rank].push_back(request(rank, RequestKind::kSyncPoint, "step"));
         left += programs[rank].size();
@@ -195,7 +195,10 @@ TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
           requests.pop_front();
         }
         if (const auto response = random() % 2 == 0 ? coordinator.next() : std::nullopt) {
-          transcript += encode(*response);
+          // Ranks' yielding sync points that are dropped one by one may go in any order.
+          const bool dropped = response->requests.size() == 1 &&
+                               response->requests.front().kind == RequestKind::kYieldingSyncPoint;
+          if (!dropped) transcript += encode(*response);
           left -= response->requests.size();
         }
       }
