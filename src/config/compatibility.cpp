@@ -143,7 +143,8 @@ std::vector<CompatibilityRule> declare_rules() {
       {in_backward, kExcludes, {pipeline},
        "each gradient is applied as it is made, and a pipeline adds up several micro-batches"},
       {in_backward, kExcludes, {hybrid_tensor},
-       "the groups all-reduce in backward, where tensor-parallel ranks may be waiting for each other",
+       "with tensor= as well, the groups would all-reduce in backward while tensor-parallel ranks "
+       "wait for each other",
        "leave out tensor=, or in place of shard_within use host_copy=True or stage=2"},
       {in_backward, kExcludes, {served, pipedream_2bw}, "each takes the step in its own way"},
       {in_backward, kNeeds, {one_optimizer}, "backward runs one optimizer's update", merge_groups},

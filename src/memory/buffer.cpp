@@ -10,6 +10,7 @@
 #include "base/descriptor.h"
 #include "base/error.h"
 #include "io/checksum.h"
+#include "memory/allocator.h"
 #include "memory/mapping.h"
 #include "memory/pooling.h"
 
@@ -38,7 +39,10 @@ Buffer allocate(Ledger& ledger, Kind kind, int64_t size, at::ScalarType type, at
   const int64_t bytes = size * static_cast<int64_t>(c10::elementSize(type));
   try {
     const c10::InferenceMode ordinary(false);
-    at::Tensor tensor = device.is_cpu() && bytes >= kSmallestMapping
+    // A Meter would count a tensor that the ledger has, such as a moment that backward makes.
+    const bool metered = CpuAllocator::pass_thread != 0 && process_wide<CpuAllocator>().meters > 0;
+    const int64_t smallest = metered ? CpuAllocator::kSmallestMetered : kSmallestMapping;
+    at::Tensor tensor = device.is_cpu() && bytes >= smallest
                             ? mapped_tensor(kind, size, type, bytes)
                             : at::zeros({size}, at::TensorOptions(type).device(device));
     return {std::move(tensor), ledger.record(kind, bytes)};

@@ -136,8 +136,8 @@ void Weights::require_geometry(int parameter) const {
   if (now.sizes() != was.sizes() || now.dtype() != was.dtype() || now.device() != was.device()) {
     fail("parameter '", name(parameter), "' was ", was.scalar_type(), was.sizes(), " on ",
          was.device(), " and is now ", now.scalar_type(), now.sizes(), " on ", now.device(),
-         "; cast, move or resize the model before aliquot.prepare, and name layers that must be "
-         "fp32 in keep_fp32=");
+         "; cast, move or resize the model before aliquot.prepare, name layers that must be fp32 "
+         "in keep_fp32=, and load values of another dtype with copy_");
   }
   if (find_tag(now)) {
     fail("parameter '", name(parameter),

@@ -117,7 +117,7 @@ class InBackward : public Synchronous {
     if (factor == 1) return;
     fail(kTrainStep, " would scale the gradients by ", factor,
          ", but update_in_backward has applied them; give every rank one micro-batch, and a "
-         "loss_fn that returns a mean");
+         "loss_fn that returns a mean, and go on from a checkpoint");
   }
 
   void skip_step(const Subgroup& /*group*/, int rank, const std::string& /*call*/) override {

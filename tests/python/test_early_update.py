@@ -251,11 +251,13 @@ def test_shard_groups_give_way_to_another_models_step():
 
 @pytest.mark.named_hosts("abab")
 def test_shard_groups_train_in_the_smallest_budget():
-    scenario = stack(100, 24, steps=2)
+    scenario = stack(200, 24, steps=2)
     example = (scenario.loss, Turn(0, 0))
     model, optimizer = prepare_at_the_smallest(scenario, example, **HSDP, **EARLY)
     scenario.run(model, optimizer, [rank()], None)
     assert_same_weights(model, scenario.plain()[0], scenario.tolerance)
+    stats = aliquot.stats(model)
+    assert stats.peak_bytes <= stats.predicted_peak_bytes
 
 
 @pytest.mark.named_hosts("abcab")
