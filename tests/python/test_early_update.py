@@ -537,7 +537,7 @@ def test_options_that_need_all_gradients_are_refused():
     for options, reason in (
         ({"max_grad_norm": 1}, "needs all of them first"),
         ({"precision": "fp16"}, "needs all of them first"),
-        ({"shard_within": 1}, "every gradient would be kept"),
+        ({"shard_within": 1, "tensor": 2}, "with tensor= as well"),
         ({"staleness": 1}, "takes the step in its own way"),
         ({"schedule": "pipedream-2bw"}, "takes the step in its own way"),
     ):
