@@ -1,9 +1,10 @@
 """Draws from a test's cases so that every pair of values is still run together.
 
-The axes are the job's size, the stage, the transport, and each of the test's own arguments; every
-combination of those arguments also runs once. On one rank the stage and the transport change
-little, so a case there covers no pair with them, unless the test has no other size. Ties are broken
-by the test's name, so tests differ in their triples.
+The axes are the job's size, the stage, the transport, and each of the test's own arguments. Beside
+an argument, stages 0 to 2 count as one value, as do all sizes above one, and the transport is left
+out. On one rank the stage and the transport change little, so a case there covers no pair with
+them, unless the test has no other size. Ties are broken by the test's name, so tests differ in the
+rest.
 """
 
 import itertools
@@ -14,13 +15,20 @@ CROSSED = ("job_size", "stage", "transport")
 
 def pairs_of(values, alone_counts):
     """`values` has a case's arguments by name, as hashable stand-ins."""
-    own = tuple(value for name, value in values.items() if name not in CROSSED)
-    axes = list(values.items())
-    if values.get("job_size") == 1:
-        idle = ("transport",) if alone_counts else ("stage", "transport")
-        pairs = {own} | {(("job_size", 1), axis) for axis in axes if axis[0] != "transport"}
-        return pairs | set(itertools.combinations([a for a in axes if a[0] not in idle], 2))
-    return {own} | set(itertools.combinations(axes, 2)) | {(axis,) for axis in axes}
+    own = [(name, value) for name, value in values.items() if name not in CROSSED]
+    crossed = {name: value for name, value in values.items() if name in CROSSED}
+    if crossed.get("job_size") == 1:
+        crossed.pop("transport", None)
+        if not alone_counts:
+            crossed.pop("stage", None)
+    coarse = [
+        (name, crossed[name] == value)
+        for name, value in (("job_size", 1), ("stage", 3))
+        if name in crossed
+    ]
+    pairs = {(), *((axis,) for axis in [*own, *crossed.items()])}
+    pairs.update(itertools.combinations(own, 2), itertools.combinations(crossed.items(), 2))
+    return pairs | set(itertools.product(own, coarse))
 
 
 def draw(cases):

@@ -33,7 +33,9 @@ def smallest(name, disk):
     return smallest_in(measure(train, name=name, memory=MIB, disk=disk).result)
 
 
-@pytest.mark.parametrize(("disk", "share"), [(False, 0), (True, 0), (True, 0.5)])
+@pytest.mark.parametrize(
+    ("disk", "share"), [(False, 0), (True, 0), pytest.param(True, 0.5, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["unet", "long", "wide"])
 def test_the_peak_is_within_the_budget_and_near_the_prediction(name, disk, share):
     expected, top = with_plenty(name)

@@ -31,9 +31,9 @@ def test_on_one_host(name, options, tmp_path):
     ("name", "options"),
     [
         ("llama", {"stage": 3}),
-        ("llama", {"stage": 1, "batch": 8}),
+        pytest.param("llama", {"stage": 1, "batch": 8}, marks=pytest.mark.slow),
         ("gpt2", {"stage": 3, "tensor": 2, "activations": "recompute"}),
-        ("gpt2", {"stage": 2, "pipeline": 2, "batch": 8}),
+        pytest.param("gpt2", {"stage": 2, "pipeline": 2, "batch": 8}, marks=pytest.mark.slow),
         ("llama", {"pipeline": 2, "tensor": 2, "schedule": "interleaved"}),
     ],
     ids=case_name,

@@ -36,6 +36,7 @@ def torchrun(hosts, folder, flags, elastic=False, **options):
     return Job(len(hosts), arguments, hosts=hosts, variables=lambda *_: variables)
 
 
+@pytest.mark.slow
 def test_torchrun_goes_on_when_a_cut_link_is_mended(make_network, tmp_path):
     hosts = make_network(2, DEBIAN).hosts
     (tmp_path / "hold-5").touch()
