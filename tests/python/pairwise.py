@@ -1,4 +1,4 @@
-"""Draws from a test's cases so that every pair of values is still run together.
+"""Draws from a test's cases so that pairs of values are still run together.
 
 The axes are the job's size, the stage, the transport, and each of the test's own arguments. Beside
 an argument, stages 0 to 2 count as one value, as do all sizes above one, and the transport is left

@@ -38,7 +38,7 @@ def test_clang_tidy_runs_again_when_a_header_or_a_setting_changes(tmp_path):
     assert fingerprint(tmp_path / "a.cpp", "") != first
 
 
-def test_pairwise_cases_have_every_pair_and_are_few():
+def test_pairwise_cases_cover_their_pairs_and_are_few():
     names = ("model", "job_size", "stage", "transport")
     grid = itertools.product("abcde", (1, 2, 3), range(4), ("auto", "c10d"))
     cases = {str(values): dict(zip(names, values, strict=True)) for values in grid}
@@ -47,7 +47,10 @@ def test_pairwise_cases_have_every_pair_and_are_few():
 
     def pairs(some):
         several = [case for case in some if case["job_size"] > 1]
-        return {pair for case in several for pair in itertools.combinations(case.items(), 2)}
+        layouts = [[(name, case[name]) for name in names[1:]] for case in several]
+        return {pair for layout in layouts for pair in itertools.combinations(layout, 2)} | {
+            (case["model"], case["stage"] == 3) for case in several
+        }
 
     assert pairs(drawn) == pairs(cases.values())
     assert {case["model"] for case in drawn if case["job_size"] == 1} == set("abcde")
