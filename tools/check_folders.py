@@ -9,9 +9,10 @@ from pathlib import Path
 
 TORCH_FREE = ["base", "io", "schedule", "solver", "config", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
-LAYERS = ["dispatch", "graph", "init", "precision", "params", "activations", "tensor", "pipeline"]
+LAYERS = ["dispatch", "graph", "init", "precision", "params", "tiles", "activations"]
+PARALLEL = ["tensor", "pipeline"]
 RUNTIME = ["model", "step", "state_dict", "engine"]
-WITH_TORCH = [*STATE, *LAYERS, *RUNTIME, "plan", "api"]
+WITH_TORCH = [*STATE, *LAYERS, *PARALLEL, *RUNTIME, "plan", "api"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
 SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}

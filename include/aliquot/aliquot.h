@@ -55,6 +55,10 @@ using Extra = std::map<std::string, c10::IValue>;
 /// the model.
 using Example = std::function<Loss()>;
 
+/// Gives a tiled tensor ordinary memory, whatever the budget, and returns it. Code that takes a
+/// pointer needs that, as `torch::save` and `accessor` do. Other tensors stay as they are.
+torch::Tensor untile(const torch::Tensor& tensor);
+
 /// A prepared model. Copies are handles on the same one, and the model's weights last only as long
 /// as some handle does. The model and the optimizer must outlive them all.
 class Engine {

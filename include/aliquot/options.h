@@ -39,6 +39,8 @@ struct Options {
   std::optional<std::string> activations = std::nullopt;
   /// Bytes that a rank may add to what it held before the model was built.
   std::optional<int64_t> memory = std::nullopt;
+  /// Larger activations exist only as tiles. Unset, `memory` chooses; 0 never divides an operator.
+  std::optional<int64_t> tile_bytes = std::nullopt;
   /// How many ranks one pass goes through in turn.
   int pipeline = 1;
   /// "1f1b", "gpipe", "interleaved", "zero-bubble", "pipedream" or "pipedream-2bw".

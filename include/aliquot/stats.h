@@ -44,6 +44,11 @@ struct Stats {
   int64_t peak_bytes = 0;
   /// The most that was in memory at once of the tensors saved for backward.
   int64_t peak_activation_bytes = 0;
+  /// How many operators have been divided into tiles, and how many that were given a tiled tensor
+  /// have had to run whole; and the most that stored tiles have taken, in memory and in a tier.
+  int64_t divided_operators = 0;
+  int64_t undivided_operators = 0;
+  int64_t peak_tiled_bytes = 0;
   /// Under a budget: what was chosen, and why.
   std::string plan;
   /// What each rank needs for the same model under plain data parallelism.

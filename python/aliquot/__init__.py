@@ -20,6 +20,7 @@ from ._training._api import (
     layout,
     stats,
     train_step,
+    untile,
 )
 from ._training._empty import empty_weights
 from ._training._prepare import prepare
@@ -50,5 +51,6 @@ __all__ = [
     "save_if_preempted",
     "stats",
     "train_step",
+    "untile",
     "wait_for_save",
 ]

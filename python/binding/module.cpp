@@ -98,7 +98,7 @@ py::dict as_dict(const Stats& stats) {
   return py::dict(
       "transport"_a = stats.transport, "hosts"_a = stats.hosts, "memory"_a = stats.memory,
       "predicted"_a = stats.predicted, "predicted_peak_bytes"_a = stats.predicted_peak_bytes,
-      "peak_bytes"_a = stats.peak_bytes, "peak_activation_bytes"_a = stats.peak_activation_bytes,
+      "peak_bytes"_a = stats.peak_bytes, "divided_operators"_a = stats.divided_operators, "undivided_operators"_a = stats.undivided_operators, "peak_tiled_bytes"_a = stats.peak_tiled_bytes, "peak_activation_bytes"_a = stats.peak_activation_bytes,
       "plan"_a = stats.plan, "data_parallel"_a = stats.data_parallel,
       "gathered_bytes"_a = stats.gathered_bytes,
       "peak_gathered_bytes"_a = stats.peak_gathered_bytes, "bytes_sent"_a = stats.bytes_sent,
@@ -187,6 +187,8 @@ PYBIND11_MODULE(_engine, module) {
     const aliquot::Kernels* kernels = aliquot::chosen_kernels();
     return std::string(kernels != nullptr ? kernels->name : "aten");
   });
+  module.def("is_tiled", &aliquot::is_tiled);
+  module.def("untile", &aliquot::tiles::untile, aliquot::Unlocked());
   module.def("held_before", &aliquot::held_before);
   module.def("resident_bytes", [] { return aliquot::resident_bytes(at::kCPU); });
   aliquot::bind_options(module);

@@ -12,6 +12,9 @@
 namespace aliquot {
 namespace {
 
+/// With no plan, a pass keeps what it saves until that is this share of the room for tensors.
+constexpr int64_t kKeptDivisor = 3;
+
 /// Never freed, as operators still run after a thread's objects have been destroyed at exit.
 struct ThreadState {
   /// Set from the first use of a weight until backward begins.
@@ -107,8 +110,8 @@ class PassLayer final : public ActivationLayer, public ProcessState {
 std::shared_ptr<ActivationManager> ActivationManager::create(const ShardedParams& params,
                                                              at::Device device,
                                                              ActivationPolicy policy,
-                                                             std::shared_ptr<Tier> tier) {
-  auto manager = std::make_shared<ActivationManager>(params, device, policy, std::move(tier));
+                                                             std::shared_ptr<Tier> tier, std::shared_ptr<tiles::Tiler> tiler) {
+  auto manager = std::make_shared<ActivationManager>(params, device, policy, std::move(tier), std::move(tiler));
   process_wide<PassLayer>().add(manager);
   // Installed for good, as the values of a pass may outlive its model.
   [[maybe_unused]] static const auto* const kInstalled =
@@ -118,26 +121,63 @@ std::shared_ptr<ActivationManager> ActivationManager::create(const ShardedParams
             if (thread_state != nullptr && thread_state->forward &&
                 thread_state->forward->manager() == manager)
               end_pass();
+            if (manager->tiler) manager->tiler->forget_model();
             std::exchange(manager, nullptr)->params = nullptr;
           }};
 }
 
-void ActivationManager::enforce(Follower plan, Limits given, const std::string& refusal) {
+void ActivationManager::enforce(std::optional<Follower> plan, bool whole, const MemoryLimits& given,
+                                const std::string& refusal) {
   follower = std::move(plan);
+  planned_whole = whole;
   limits = given;
-  const auto relieve = [this](int64_t bytes) {
+  // The tiler's copies of these may be called after the manager has gone.
+  const std::weak_ptr<ActivationManager> weak = weak_from_this();
+  const auto relieve = [weak](int64_t bytes) {
+    const std::shared_ptr<ActivationManager> self = weak.lock();
+    if (self && self->tiler) bytes -= self->tiler->workspace()->relieve(bytes);
+    if (!self || bytes <= 0) return;
     const std::lock_guard lock(values_mutex());
-    swapper.relieve(bytes);
+    self->swapper.relieve(bytes);
   };
-  const auto refuse = [refusal] {
+  const auto refuse = [weak, refusal](int64_t excess) {
+    const std::shared_ptr<ActivationManager> self = weak.lock();
+    // What the program keeps of an evaluation's results is its own data.
+    if (!self || (self->tiler && excess <= self->tiler->followed_bytes())) return;
     ++out_of_memory_count;
     fail(refusal);
   };
-  ceiling = {limits.tensors, relieve, refuse};
+  ceiling = {limits.tensors, relieve, refuse, meter.count()};
+  if (!tiler) return;
+  tiler->ceiling = ceiling;
+  tiler->workspace()->bounds = limits.for_tiles([weak, limits = limits] {
+    const std::shared_ptr<ActivationManager> self = weak.lock();
+    return self ? limits.free_beside(self->meter) : 0;
+  });
+  tiler->reachable_bytes = [weak] {
+    const std::shared_ptr<ActivationManager> self = weak.lock();
+    if (!self) return INT64_MAX;
+    return self->limits.tensors - self->meter.live() +
+           self->tiler->workspace()->cache.evictable_bytes() +
+           (self->swapper.tier() != nullptr ? self->account->held().total() : 0);
+  };
+}
+
+ActivationPolicy ActivationManager::unplanned_policy() const {
+  if (!ceiling) return activation_policy;
+  if (account->held().total() < limits.tensors / kKeptDivisor) return {};
+  const bool swap = swapper.tier() != nullptr;
+  return {activation_policy.recompute && !swap, swap};
+}
+
+tiles::Trigger ActivationManager::trigger() const {
+  const bool fits = follower && planned_whole && !follower->cannot_fit(limits.tensors);
+  return fits ? tiles::Trigger::kLastResort : tiles::Trigger::kLarge;
 }
 
 std::shared_ptr<ActivationManager> end_pass() {
   if (thread_state == nullptr) return nullptr;
+  tiles::Tiler::leave_pass();
   std::shared_ptr<ActivationManager> in_forward;
   if (const std::shared_ptr<Pass> pass = std::exchange(thread_state->forward, nullptr)) {
     in_forward = pass->manager();
@@ -152,6 +192,7 @@ void resume_backward(const std::shared_ptr<ActivationManager>& manager) {
   end_pass();
   thread_state->backward = manager;
   manager->meter.start();
+  if (manager->tiler) manager->tiler->enter_pass(manager->trigger());
 }
 
 }  // namespace aliquot

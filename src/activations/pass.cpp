@@ -18,12 +18,15 @@ namespace {
 
 constexpr int kFurthestPrefetch = 64;
 constexpr int kOperatorsBetweenChecks = 32;
+/// With no plan, copies in flight may take this share of a budget's room for tensors.
+constexpr int64_t kInFlightDivisor = 8;
 
 }  // namespace
 
 Pass::Pass(std::shared_ptr<ActivationManager> manager) : manager_(std::move(manager)) {
   if (manager_->follower) manager_->follower->restart();
-  begin_segment(manager_->activation_policy);
+  if (manager_->tiler) manager_->tiler->workspace()->progress.begin("this step");
+  begin_segment(manager_->unplanned_policy());
 }
 
 void Pass::follow_raw_accesses() {
@@ -79,20 +82,31 @@ bool Pass::is_time_to_cut() const {
 void Pass::enter(const Call& call) {
   ++manager_->position;
   std::optional<Follower>& follower = manager_->follower;
-  if (!follower) {
-    if (activation_policy_.recompute && is_time_to_cut()) begin_segment(activation_policy_);
-    return manager_->swapper.send(manager_->swapper.unplanned_headroom());
+  const int before = follower ? follower->place() : 0;
+  if (follower) follower->advance(call.name(), call.first_weight().index_in(manager_->params));
+  if (manager_->follows_plan()) {
+    const PassSegment& planned = follower->segment();
+    if (std::exchange(planned_begin_, planned.begin) != planned.begin || follower->place() < before ||
+        planned.activation_policy != activation_policy_) {
+      begin_segment(planned.activation_policy);
+    }
+  } else if (const ActivationPolicy policy = manager_->unplanned_policy();
+             policy != activation_policy_ || (policy.recompute && is_time_to_cut())) {
+    begin_segment(policy);
   }
-  const int before = follower->place();
-  follower->advance(call.name(), call.first_weight().index_in(manager_->params));
-  const PassSegment& planned = follower->segment();
-  if (std::exchange(planned_begin_, planned.begin) != planned.begin || follower->place() < before ||
-      planned.activation_policy != activation_policy_) {
-    begin_segment(planned.activation_policy);
-  }
-  manager_->swapper.send(follower->forward_headroom(follower->place()));
-  if (manager_->position % kOperatorsBetweenChecks == 0 && has_saved_ && follower->has_outgrown())
+  manager_->swapper.send(manager_->follows_plan() ? follower->forward_headroom(follower->place())
+                                                  : unplanned_headroom());
+  if (manager_->position % kOperatorsBetweenChecks == 0 && ceiling() != nullptr &&
+      (!follower || follower->has_outgrown())) {
     check_process();
+  }
+  // Until it saves a tensor, the program may only be inspecting a weight.
+  const bool trains = has_saved_ || (c10::GradMode::is_enabled() && call.first_weight().params != nullptr);
+  manager_->tiler && trains ? manager_->tiler->enter_pass(manager_->trigger()) : tiles::Tiler::leave_pass();
+}
+
+int64_t Pass::unplanned_headroom() const {
+  return std::min(manager_->swapper.unplanned_headroom(), manager_->limits.tensors / kInFlightDivisor);
 }
 
 /// The ceiling does not see small tensors, nor autograd's graph.
@@ -100,11 +114,13 @@ void Pass::check_process() const {
   const auto excess = [&] {
     return resident_bytes(at::kCPU) - Meter::other_threads_bytes() - manager_->limits.process;
   };
-  if (manager_->limits.process == INT64_MAX || excess() <= 0) return;
+  if (!manager_->limits.device.is_cpu() || excess() <= 0) return;
   Meter::release_cached_pages();
   trim_heap();
-  manager_->swapper.relieve(excess());
-  if (excess() > 0) manager_->ceiling->refuse();
+  manager_->ceiling->relieve(excess());
+  Meter::release_cached_pages();
+  // With no example, there is no telling the pass's small tensors from the program's own data.
+  if (manager_->follower && manager_->planned_whole && excess() > 0) manager_->ceiling->refuse(excess());
 }
 
 /// Records how to recompute the call. Null if none of its results could be dropped.
@@ -174,7 +190,7 @@ void Pass::run(Call& call, const Next& next) {
   const Operands operands(call);
   std::unique_lock lock(values_mutex());
   enter(call);
-  const std::shared_ptr<Step> step = plan_step(call, operands);
+  std::shared_ptr<Step> step = plan_step(call, operands);
   for (const auto& [tensor, position, usage, tag] : operands.tensors) {
     if (usage != Usage::kRead) part_with_value(tensor);
   }
@@ -182,7 +198,9 @@ void Pass::run(Call& call, const Next& next) {
 
   waiting_.emplace();
   const auto not_running = c10::make_scope_exit([&] { waiting_.reset(); });
+  const int64_t divided = tiles::divided_operators();
   step ? step->call.run_original(call, next, step->number) : next(call);
+  if (tiles::divided_operators() != divided) step = nullptr;
 
   lock.lock();
   follow_raw_accesses();
@@ -238,8 +256,8 @@ void Pass::prefetch(const Saved& current) {
     if (!next || !next->block) continue;
     for (const ValuePtr& value : swapped_sources(next->block->value)) {
       if (value->held) continue;
-      int64_t headroom = swapper.any_prefetched() ? swapper.unplanned_headroom() : INT64_MAX;
-      if (manager_->follower)
+      int64_t headroom = swapper.any_prefetched() ? unplanned_headroom() : INT64_MAX;
+      if (manager_->follows_plan())
         headroom = manager_->follower->backward_headroom(current.place, next->place);
       const bool may_pass_ceiling = ceiling() != nullptr && value->device.is_cpu() &&
                                     manager_->meter.live() + value->bytes + kMiB > ceiling()->limit;
@@ -265,8 +283,8 @@ at::Tensor Pass::unpack(const Saved& saved) {
   follow_raw_accesses();
   Swapper& swapper = manager_->swapper;
   const std::optional<Follower>& follower = manager_->follower;
-  swapper.send(follower ? follower->backward_headroom(saved.place, saved.place)
-                        : swapper.unplanned_headroom(),
+  swapper.send(manager_->follows_plan() ? follower->backward_headroom(saved.place, saved.place)
+                        : unplanned_headroom(),
                saved.position);
   swapper.drop_far(saved.position);
 

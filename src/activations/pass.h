@@ -39,6 +39,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void file(const std::shared_ptr<Saved>& saved);
   void prefetch(const Saved& current);
   void check_process() const;
+  int64_t unplanned_headroom() const;
   const Meter::Ceiling* ceiling() const {
     return has_saved_ && manager_->ceiling ? &*manager_->ceiling : nullptr;
   }

@@ -9,6 +9,7 @@
 #include "activations/saved.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "dispatch/out_of_memory.h"
 #include "dispatch/pass_context.h"
 #include "graph/tracer.h"
 #include "graph/undo.h"
@@ -21,6 +22,15 @@
 
 namespace aliquot {
 namespace {
+
+constexpr int64_t kFewestNamedElements = 4096;
+
+c10::DimVector largest_shape(ConstArguments values, c10::DimVector largest) {
+  for_each_tensor(values, [&](size_t, const at::Tensor& tensor) {
+    if (!tensor.is_nested() && tensor.numel() > c10::multiply_integers(largest)) largest = tensor.sizes();
+  });
+  return largest;
+}
 
 /// Removes `leaf`'s post-accumulate hooks for as long as the result lasts.
 std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
@@ -53,13 +63,11 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
  public:
   Profiler(const ProfileSubject& subject, bool real_values)
       : subject_(subject), real_values_(real_values) {
-    const int64_t headroom = available_bytes() * 9 / 10;
-    ceiling_ = {headroom, [](int64_t) {},
-                [headroom] {
-                  fail("one step on example= needs more than the ", format_bytes(headroom),
-                       " that this machine has free, even with no activation kept; use a smaller "
-                       "micro-batch");
-                }};
+    const auto relieve = [this](int64_t bytes) {
+      if (workspace_) workspace_->relieve(bytes);
+    };
+    ceiling_ = {headroom_, relieve, [this](int64_t) { refuse(); }};
+    follow_limits(meter_.uncounted());
   }
 
   bool gave_zeros() const { return gave_zeros_; }
@@ -72,6 +80,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
       PassContext context = current_pass().with(shared_from_this());
       context.dry_run = true;
       const PassScope profiled(context);
+      const std::shared_ptr<void> tiling = begin_tiling();
       follow_raw_accesses();
       for (const at::Tensor& tensor : subject_.lasting) undo_.guard(tensor);
       // Also after an error, so that `undo_` has all that was written.
@@ -132,6 +141,48 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     int64_t bytes = 0;
   };
 
+  [[noreturn]] void refuse() const {
+    ++out_of_memory_count;
+    fail("one step on example= needs more than the ", format_bytes(ceiling_.limit),
+         subject_.gives_up ? " that the budget leaves" : " that this machine has free",
+         ", even with no activation kept; use a smaller micro-batch");
+  }
+
+  /// `uncounted` grows as the pass pages in code.
+  void follow_limits(int64_t uncounted) {
+    if (subject_.gives_up) ceiling_.limit = std::min(headroom_, subject_.limits.process - uncounted);
+  }
+
+  /// Puts the workspace under this run's meter for as long as the result lasts.
+  std::shared_ptr<void> begin_tiling() {
+    if (!workspace_) return nullptr;
+    workspace_->bounds = subject_.limits.for_tiles([this] { return subject_.limits.free_beside(meter_); });
+    workspace_->set_measuring(true);
+    workspace_->progress.begin("measuring the example");
+    return {nullptr, [this](void*) {
+              tiles::Tiler::leave_pass();
+              workspace_->set_measuring(false);
+              workspace_->bounds = {};
+              profile_.divided = workspace_->divided_operators.exchange(0);
+workspace_->undivided_operators = 0;
+            }};
+  }
+
+  /// Of the tensors that are neither placeholders nor pages that could be evicted.
+  int64_t live_bytes() const { return meter_.live() - placeholder_bytes_ - evictable_bytes(); }
+  int64_t evictable_bytes() const { return workspace_ ? workspace_->cache.evictable_bytes() : 0; }
+
+  /// The same bytes at their peak since the last call. An operator that was divided took whatever
+  /// was free, so it is charged for what it needed beyond the workspace.
+  int64_t take_peak() {
+    const int64_t evictable = std::exchange(evictable_then_, evictable_bytes());
+    const int64_t peak = meter_.take_peak() - placeholder_bytes_ - evictable;
+    if (!workspace_) return peak;
+    const int64_t demand = workspace_->take_demand();
+    if (demand == 0) return peak;
+    return live_bytes() + std::max<int64_t>(0, demand - workspace_->working_bytes());
+  }
+
   /// What the meter counts for `tensor`'s storage.
   int64_t counted_bytes(const at::Tensor& tensor) const {
     const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
@@ -159,7 +210,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     int64_t& most = backward_at_ >= 0   ? operators[backward_at_].backward_peak
                     : operators.empty() ? early_peak_
                                         : operators.back().forward_peak;
-    most = std::max(most, meter_.take_peak() - placeholder_bytes_);
+    most = std::max(most, take_peak());
     placeholder_bytes_ = 0;
     std::erase_if(placeholders_, [&](const Placeholder& each) {
       placeholder_bytes_ += each.storage.expired() ? 0 : each.bytes;
@@ -171,7 +222,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     if (backward_at_ < 0) return;
     backward_at_ = op;
     int64_t& start = profile_.trace.operators[op].backward_start;
-    if (start == 0) start = meter_.live() - placeholder_bytes_;
+    if (start == 0) start = live_bytes();
   }
 
   void follow_backward() {
@@ -182,10 +233,22 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     if (const std::optional<int> maker = tracer_.maker_of(node_)) move_backward(*maker);
   }
 
-  void run_forward(Call& call, const Next& next, const Operands& operands) {
+  /// Says where the operator that has just run is, if it is large enough to be a pass's peak.
+  void name_place(const Call& call, const c10::DimVector& of_arguments) {
+    const c10::DimVector shape = largest_shape(call.results(), of_arguments);
+    if (c10::multiply_integers(shape) < kFewestNamedElements || last_parameter_ < 0) return;
+    profile_.trace.operators.back().place =
+        concat(tiles::module_of(subject_.params.weights().name(last_parameter_)),
+               ", with a tensor of shape ", at::IntArrayRef(shape));
+  }
+
+  void run_forward(Call& call, const Next& next, Operands& operands) {
     const int first = call.first_weight().index_in(&subject_.params);
+    if (first >= 0) last_parameter_ = first;
+    const c10::DimVector largest = largest_shape(call.arguments(), {});
     tracer_.record(call, operands, first < 0 ? std::vector<int>() : std::vector{first}, [&] {
       const int64_t before = meter_.live();
+      const int64_t divided = tiles::divided_operators();
       synchronize(device_);
       const auto start = Clock::now();
       next(call);
@@ -193,8 +256,10 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
       Trace::Operator& traced = profile_.trace.operators.back();
       traced.seconds = seconds_since(start);
       traced.working_bytes = meter_.peak() - before;
+      operands.repeatable = operands.repeatable && tiles::divided_operators() == divided;
       follow_raw_accesses();
     });
+    name_place(call, largest);
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
       if (operands.is_new(result) && call.info.declares_writes()) watch_new_storage(result);
     });
@@ -202,12 +267,13 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
 
   void run_primitive(Call& call, const Next& next) override {
     const std::lock_guard lock(mutex_);
-    const Operands operands(call);
+    Operands operands(call);
     undo_.before(call, operands);
     follow_backward();
     const bool started =
         !profile_.trace.operators.empty() ||
         (call.first_weight().params == &subject_.params && c10::GradMode::is_enabled());
+    if (started && subject_.tiler != nullptr) subject_.tiler->enter_pass(subject_.trigger);
     {
       const Meter::Enforced enforced(device_.is_cpu() ? &ceiling_ : nullptr);
       if (backward_at_ < 0 && started) {
@@ -217,10 +283,15 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
       }
     }
     undo_.after(call, operands);
+    // Nothing stops an accelerator's allocations, so they are judged afterwards.
+    if (subject_.gives_up && !device_.is_cpu() && meter_.peak() - evictable_then_ > ceiling_.limit) refuse();
     charge_peak();
+    if (workspace_) workspace_->progress.tick();
+    const int64_t uncounted = meter_.uncounted();
+    follow_limits(uncounted);
     const int64_t aside = device_.is_cpu() ? aside_->held().total() : 0;
     profile_.other_bytes =
-        std::max(profile_.other_bytes, meter_.uncounted() - subject_.engine_bytes() - aside);
+        std::max(profile_.other_bytes, uncounted - subject_.engine_bytes() - aside);
   }
 
   void pack(Kept& kept, const at::Tensor& tensor) {
@@ -295,7 +366,12 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   bool gave_zeros_ = false;
   std::shared_ptr<Ledger> aside_ = std::make_shared<Ledger>();
   Meter meter_{device_};
+  /// What the machine has free.
+  int64_t headroom_ = device_.is_cpu() ? available_bytes() * 9 / 10 : INT64_MAX;
   Meter::Ceiling ceiling_;
+  std::shared_ptr<tiles::Workspace> workspace_ = subject_.tiler != nullptr ? subject_.tiler->workspace() : nullptr;
+  int64_t evictable_then_ = 0;
+  int last_parameter_ = -1;
   Undo undo_;
   std::recursive_mutex mutex_;
   PassProfile profile_;
@@ -316,11 +392,12 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
 
 PassProfile profile_once(const ProfileSubject& subject) {
   {
+    const int64_t errors = out_of_memory_count;
     const auto profiler = std::make_shared<Profiler>(subject, false);
     try {
       return profiler->take();
     } catch (const std::exception& error) {
-      if (!profiler->gave_zeros() ||
+      if (!profiler->gave_zeros() || out_of_memory_count != errors ||
           std::string_view(error.what()).starts_with("KeyboardInterrupt"))
         throw;
     }
@@ -335,10 +412,17 @@ PassProfile profile_once(const ProfileSubject& subject) {
 
 }  // namespace
 
-PassProfile profile_dry_run(const ProfileSubject& subject) {
-  // An accelerator loads each kernel and plans each convolution at its first use.
-  if (!subject.params.device().is_cpu()) profile_once(subject);
-  return profile_once(subject);
+std::optional<PassProfile> profile_dry_run(const ProfileSubject& subject) {
+  const int64_t errors = out_of_memory_count;
+  try {
+    // An accelerator loads each kernel and plans each convolution at its first use.
+    if (!subject.params.device().is_cpu()) profile_once(subject);
+    return profile_once(subject);
+  } catch (const std::exception&) {
+    if (!subject.gives_up || out_of_memory_count == errors) throw;
+  }
+  Meter::release_cached_pages();
+  return std::nullopt;
 }
 
 }  // namespace aliquot

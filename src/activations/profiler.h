@@ -2,8 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "activations/limits.h"
 #include "memory/tier.h"
 #include "solver/trace.h"
+#include "tiles/tiler.h"
 
 namespace aliquot {
 
@@ -13,6 +15,8 @@ struct PassProfile {
   Trace trace;
   /// The most that the process held beside the pass's tensors and what `engine_bytes` gave.
   int64_t other_bytes = 0;
+  /// How many of its operators were divided. The trace leaves out the workspace for their tiles.
+  int64_t divided = 0;
 };
 
 struct ProfileSubject {
@@ -24,6 +28,12 @@ struct ProfileSubject {
   Tier* tier = nullptr;
   /// The buffers and the example's tensors, which raw kernels might write.
   std::vector<at::Tensor> lasting = {};
+  /// May be null.
+  tiles::Tiler* tiler = nullptr;
+  tiles::Trigger trigger = tiles::Trigger::kMeasure;
+  /// Tiles are evicted to keep within these. With `gives_up`, the run ends if it cannot.
+  MemoryLimits limits = {};
+  bool gives_up = false;
 };
 
 /// The budget's profiler: traces a dry run, forward and backward, in less memory than any plan
@@ -32,6 +42,8 @@ struct ProfileSubject {
 /// The operators really run, so any model can be measured and scratch space is counted. But what
 /// they save is thrown away, and backward is given zeros in its place: its gradients mean nothing,
 /// and are dropped. If backward cannot do with zeros, it is measured again with the real values.
-PassProfile profile_dry_run(const ProfileSubject& subject);
+///
+/// Empty if it has given up.
+std::optional<PassProfile> profile_dry_run(const ProfileSubject& subject);
 
 }  // namespace aliquot

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "activations/digest.h"
+#include "graph/digest.h"
 #include "base/error.h"
 #include "internals/raw_access.h"
 #include "internals/storage.h"
@@ -100,6 +100,7 @@ class Replay {
       // As the kernel first ran: below autograd but in grad mode, which some kernels ask about.
       const c10::AutoGradMode as_in_forward(true);
       const at::AutoDispatchBelowADInplaceOrView no_graph;
+      const HiddenFrom whole(Place::kTiles);
       const TrustedAccess by_the_kernel(stack);
       step.call.replay(stack, step.call.start());
     }

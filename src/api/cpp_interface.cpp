@@ -67,6 +67,11 @@ EmptyWeights::~EmptyWeights() {
   end_empty_weights();
 }
 
+torch::Tensor untile(const torch::Tensor& tensor) {
+  tiles::untile(tensor);
+  return tensor;
+}
+
 struct Engine::State {
   torch::nn::Module& model;
   std::optional<CppOptimizer> optimizer;

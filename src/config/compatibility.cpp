@@ -36,7 +36,6 @@ std::vector<CompatibilityRule> declare_rules() {
   const Feature weights_ignore{"`weights_ignore`", "weights_ignore",
                                ALIQUOT_WHEN(!options.weights_ignore.empty())};
 
-  const Feature memory = ALIQUOT_SET(memory);
   const Feature offload_dir = ALIQUOT_SET(offload_dir);
   const Feature offloading{"`offload`", "offload",
                            ALIQUOT_WHEN(leaves_device(options.offload, model))};
@@ -80,6 +79,9 @@ std::vector<CompatibilityRule> declare_rules() {
       "`compress` of weights", "compress",
       ALIQUOT_WHEN(options.compress && options.compress != "gradients")};
 
+  const Feature tile_bytes{"`tile_bytes`", "tile_bytes", ALIQUOT_WHEN(options.tile_bytes > 0)};
+  const Feature staged_memory{"`memory` with `pipeline`", "memory",
+                              ALIQUOT_WHEN(options.memory && options.pipeline > 1)};
   const Feature in_backward = ALIQUOT_SET(update_in_backward);
   const Feature local_sgd = ALIQUOT_SET(average_every);
   const Feature served = ALIQUOT_SET(staleness);
@@ -112,7 +114,7 @@ std::vector<CompatibilityRule> declare_rules() {
       {on_disk, kNeeds, {offload_dir}, "the state goes to files there", name_a_folder},
       {optimizer_on_disk, kNeeds, {offload_dir}, "the state goes to files there", name_a_folder},
       {swap_on_cpu, kNeeds, {offload_dir}, "a CPU can swap only to a disk", name_a_folder},
-      {memory, kNeeds, {example}, "the model is measured by running it",
+      {staged_memory, kNeeds, {example}, "each stage is measured by running it",
        pass_example + ", with the largest micro-batch"},
       {replicas, kNeeds, {pipeline}, "it counts the ranks of each stage", set_that},
       {chosen_cuts, kNeeds, {example}, "the cuts are chosen by running it",
@@ -130,6 +132,8 @@ std::vector<CompatibilityRule> declare_rules() {
       {uneven_replicas, kExcludes, {interleaving, pipedream_2bw},
        "that schedule is written for stages that all take the same micro-batches",
        R"(make them equal, or use schedule="1f1b" or "pipedream")"},
+      {tile_bytes, kExcludes, {pipeline, tensor},
+       "a tensor is either cut into tiles on one rank or passed between ranks, but not both"},
       {tensor, kExcludes, {unfused},
        "it runs its own step on whole tensors, and a rank has only parts", use_fused},
       {offloading, kExcludes, {unfused}, own_state, use_fused},

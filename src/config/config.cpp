@@ -108,6 +108,9 @@ Config resolve(const Options& options) {
           .offload_dir = options.offload_dir,
           .activations = activations,
           .memory = options.memory,
+          .tiling = options.tile_bytes ? *options.tile_bytes > 0
+                                       : options.memory && !activations && pipeline.ranks == 1 && options.tensor == 1,
+          .tile_bytes = options.tile_bytes == 0 ? std::nullopt : options.tile_bytes,
           .precision = precision,
           .keep_fp32 = options.keep_fp32,
           .max_grad_norm = options.max_grad_norm,

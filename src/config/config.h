@@ -78,6 +78,9 @@ struct Config {
   std::optional<std::string> offload_dir;
   std::optional<config::Activations> activations;
   std::optional<int64_t> memory;
+  /// Whether operators may be divided, and the size of a tile if the user has fixed it.
+  bool tiling = false;
+  std::optional<int64_t> tile_bytes;
 
   /// Unset if each parameter keeps its type.
   std::optional<Format> precision;

@@ -90,6 +90,8 @@ const std::vector<OptionSpec>& option_specs() {
       {"offload_dir", &Options::offload_dir, Kind::kPath},
       {"activations", &Options::activations, Kind::kChoice, one_of(activations_names())},
       {"memory", &Options::memory, Kind::kSize, positive("above 0; leave it unset for no budget")},
+      {"tile_bytes", &Options::tile_bytes, Kind::kSize,
+       Domain{.above = -1, .description = "a size, or 0 for no tiling; leave it unset to have it chosen"}},
       {"pipeline", &Options::pipeline, Kind::kCount, positive("at least 1")},
       {"schedule", &Options::schedule, Kind::kChoice, one_of(schedule_names())},
       {"cuts", &Options::cuts, Kind::kNames},

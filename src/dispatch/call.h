@@ -99,7 +99,7 @@ class Call {
 /// reach the tensors inside a sparse or nested one, or a forward-mode tangent.
 bool runs_only_torch(c10::DispatchKeySet keys);
 
-/// Whether its storage is all there is to it: it is not sparse, nested, meta or a subclass.
+/// Whether its storage is all there is to it: it is not sparse, nested, meta, tiled or a subclass.
 bool is_plain(const at::Tensor& tensor);
 
 }  // namespace aliquot

@@ -33,6 +33,10 @@ struct Next::Frame {
     return own != nullptr ? *own : *installed_layers[place].load(std::memory_order_relaxed);
   }
 
+  void for_each(const auto& visit) const {
+    for (Places left = occupied; left != 0; left &= left - 1) visit(at(std::countr_zero(left)));
+  }
+
   /// Hands the call to the highest layer among `places`, or else to torch.
   void run(Call& call, Places places) const {
     const Places watching = occupied & ~hidden;
@@ -102,9 +106,15 @@ void intercept_saved_tensors() {
 }
 
 void announce_unseen_write(const at::Tensor& tensor) {
-  const Next::Frame frame;
-  for (Places left = frame.occupied; left != 0; left &= left - 1)
-    frame.at(std::countr_zero(left)).before_unseen_write(tensor);
+  Next::Frame().for_each([&](Layer& layer) { layer.before_unseen_write(tensor); });
+}
+
+void announce_unseen_read(const at::Tensor& tensor) {
+  Next::Frame().for_each([&](Layer& layer) { layer.before_unseen_read(tensor); });
+}
+
+void announce_weights_change() {
+  Next::Frame().for_each([](Layer& layer) { layer.before_weights_change(); });
 }
 
 bool is_installed(Place place) {

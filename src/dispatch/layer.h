@@ -43,6 +43,8 @@ enum class Place : uint8_t {
   kCast,
   /// Recomputes, swaps, profiles or traces what autograd saves.
   kActivations,
+  /// Divides operators whose tensors are too large for the budget.
+  kTiles,
   /// Skips the kernels of fake tensors.
   kFake,
   /// Launches the user's collectives in one order with the engine's.
@@ -88,6 +90,10 @@ class Layer {
   virtual SavedHooks saved_tensor_hooks() { return nullptr; }
   /// `tensor` is about to be given other contents in a way that no call will show.
   virtual void before_unseen_write(const at::Tensor& /*tensor*/) {}
+  /// The memory of `tensor` is about to be read in such a way.
+  virtual void before_unseen_read(const at::Tensor& /*tensor*/) {}
+  /// The weights of a prepared model are about to change in their shards.
+  virtual void before_weights_change() {}
 
  private:
   Place place_;
@@ -157,8 +163,10 @@ bool all_layers_below(Interest interest);
 void intercept_this_thread();
 /// From now on, autograd asks the layers for their `saved_tensor_hooks`.
 void intercept_saved_tensors();
-/// Calls `before_unseen_write` of this thread's layers.
+/// Each of these calls the `before_` method of its name, of this thread's layers.
 void announce_unseen_write(const at::Tensor& tensor);
+void announce_unseen_read(const at::Tensor& tensor);
+void announce_weights_change();
 /// Whether an InstalledLayer holds that place.
 bool is_installed(Place place);
 

@@ -75,6 +75,8 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "_fused_sdp_choice repeat_interleave.self_int");
     add(ShardingRule::kExposesMemory, "detach resolve_conj resolve_neg");
 
+    add_tiling_rules();
+
     add(CostRule::kAllocation,
         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
     add(CostRule::kLookup,
@@ -103,6 +105,71 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
   }
 
  private:
+  void add_tiling_rules() {
+    add(TilingRule::kDecomposes,
+        "empty_like empty_permuted new_empty new_empty_strided zeros ones full zeros_like "
+        "ones_like full_like new_zeros new_ones new_full rand randn randint rand_like randn_like "
+        "randint_like bernoulli slice_backward select_backward constant_pad_nd repeat stack "
+        "index_put index_put_ masked_scatter masked_scatter_backward slice_scatter select_scatter");
+    add(TilingRule::kMetadata,
+        "t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_ is_set_to is_same_size is_pinned "
+        "record_stream _fused_sdp_choice _has_same_storage_numel");
+    add(TilingRule::kAllocation, "empty empty_strided");
+    add(TilingRule::kFill, "fill_ zero_");
+    add(TilingRule::kCopy, "clone _to_copy copy_");
+    add(TilingRule::kConcatenation, "cat");
+    // Beside those that run pointwise on tensor-parallel shards, and their in-place forms.
+    add(TilingRule::kPointwise,
+        "leaky_relu_backward elu_backward mish_backward softplus_backward hardtanh_backward "
+        "hardswish_backward hardsigmoid_backward softshrink_backward log_sigmoid_forward "
+        "log_sigmoid_backward _prelu_kernel _prelu_kernel_backward floor_divide floor_divide_ abs_ "
+        "eq_ ne_ lt_ le_ gt_ ge_ polar complex");
+    add(TilingRule::kPointwiseLoss,
+        "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
+        "huber_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy "
+        "binary_cross_entropy_backward binary_cross_entropy_with_logits");
+    add(TilingRule::kTriangle, "tril triu tril_ triu_");
+    add(TilingRule::kRandom, "bernoulli_ uniform_ normal_ random_ exponential_");
+    add(TilingRule::kDropout, "native_dropout");
+    add(TilingRule::kAlongDim,
+        "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ cumsum "
+        "cumsum_ cumprod logcumsumexp sort topk glu glu_backward");
+    add(TilingRule::kSoftmax,
+        "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data");
+    add(TilingRule::kReduction,
+        "sum mean prod amax amin aminmax max min argmax argmin any all count_nonzero logsumexp var std "
+        "var_mean std_mean norm linalg_vector_norm");
+    add(TilingRule::kNllLoss,
+        "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward");
+    add(TilingRule::kEmbedding, "embedding embedding_dense_backward");
+    add(TilingRule::kIndexing,
+        "index _index_put_impl_ index_select index_add index_add_ masked_select masked_scatter_");
+    add(TilingRule::kMatmul, "mm bmm mv dot addmm addmm_ baddbmm baddbmm_ addmv");
+    add(TilingRule::kConvolution, "convolution convolution_backward");
+    add(TilingRule::kMaxPool,
+        "max_pool2d_with_indices max_pool2d_with_indices_backward max_pool3d_with_indices "
+        "max_pool3d_with_indices_backward");
+    add(TilingRule::kResampling, "flip");
+    add_with_backward(
+        TilingRule::kResampling,
+        "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
+        "_upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d "
+        "upsample_trilinear3d upsample_bicubic2d avg_pool2d avg_pool3d _adaptive_avg_pool2d "
+        "_adaptive_avg_pool3d reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d "
+        "replication_pad2d replication_pad3d");
+    add_with_backward(TilingRule::kBatchNorm, "native_batch_norm cudnn_batch_norm");
+    add_with_backward(TilingRule::kGroupNorm, "native_group_norm");
+    add_with_backward(TilingRule::kLayerNorm, "native_layer_norm _fused_rms_norm");
+    add_with_backward(TilingRule::kAttention,
+                      "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
+                      "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention");
+  }
+
+  void add_with_backward(TilingRule rule, const char* names) {
+    std::istringstream words(names);
+    for (std::string name; words >> name;) (*this)[name].tiling = (*this)[name + "_backward"].tiling = rule;
+  }
+
   template <class Field>
   void set(Field OperatorInfo::*field, Field value, const char* names) {
     std::istringstream words(names);
@@ -112,6 +179,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
   void add(Role role, const char* names) { set(&OperatorInfo::role, role, names); }
   void add(CastRule rule, const char* names) { set(&OperatorInfo::cast, rule, names); }
   void add(CostRule rule, const char* names) { set(&OperatorInfo::cost, rule, names); }
+  void add(TilingRule rule, const char* names) { set(&OperatorInfo::tiling, rule, names); }
   void add(ShardingRule rule, const char* names) { set(&OperatorInfo::sharding, rule, names); }
 };
 
@@ -140,6 +208,12 @@ OperatorInfo look_up(const c10::OperatorHandle& op) {
   if (info.sharding == ShardingRule::kNone && is_aten && !info.is_random &&
       op.hasTag(at::Tag::pointwise)) {
     info.sharding = ShardingRule::kPointwise;
+  }
+  // An overload such as `max.other` is pointwise, whatever its name says.
+  const bool unlisted = info.tiling == TilingRule::kNone || info.tiling == TilingRule::kReduction;
+  if (unlisted && is_aten && !info.is_random &&
+      (info.sharding == ShardingRule::kPointwise || op.hasTag(at::Tag::pointwise))) {
+    info.tiling = TilingRule::kPointwise;
   }
   return info;
 }

@@ -80,10 +80,47 @@ enum class CostRule : uint8_t {
   kRnnLayer,
 };
 
+/// How an operator is divided when its tensors are tiled; src/tiles/rules.h has the code of each.
+/// A rule also covers the operators' backward ones, where those are listed.
+enum class TilingRule : uint8_t {
+  /// It runs whole, if that fits.
+  kNone,
+  /// Its kernel only calls other operators, which have rules.
+  kDecomposes,
+  /// It touches no data.
+  kMetadata,
+  kAllocation,
+  kFill,
+  kCopy,
+  kConcatenation,
+  kPointwise,
+  /// Pointwise, and then reduced as its argument `reduction` says.
+  kPointwiseLoss,
+  kTriangle,
+  kRandom,
+  kDropout,
+  /// It works on each row along its argument `dim`.
+  kAlongDim,
+  kSoftmax,
+  kReduction,
+  kNllLoss,
+  kEmbedding,
+  kIndexing,
+  kMatmul,
+  kConvolution,
+  kMaxPool,
+  kResampling,
+  kBatchNorm,
+  kGroupNorm,
+  kLayerNorm,
+  kAttention,
+};
+
 struct OperatorInfo {
   Role role = Role::kOrdinary;
   CastRule cast = CastRule::kNone;
   ShardingRule sharding = ShardingRule::kNone;
+  TilingRule tiling = TilingRule::kNone;
   CostRule cost = CostRule::kMemoryBound;
   /// Its result or a sum inside it may pass fp16's range, so it runs in fp32, as under autocast.
   bool overflows_fp16 = false;

@@ -16,8 +16,16 @@ double mean_of(const LossTotals& all) {
 std::shared_ptr<ActivationManager> make_manager(ShardedParams& params, const Config& config,
                                                 const std::shared_ptr<Tier>& swap_tier) {
   const ActivationPolicy activations = activation_policy_of(config);
-  if (!config.memory && activations == ActivationPolicy{}) return nullptr;
-  auto manager = ActivationManager::create(params, params.device(), activations, swap_tier);
+  if (!config.memory && !config.tiling && activations == ActivationPolicy{}) return nullptr;
+  std::shared_ptr<tiles::Tiler> tiler;
+  if (config.tiling) {
+    const bool speaks = params.shards().mesh().world().rank() == 0;
+    const auto workspace = std::make_shared<tiles::Workspace>(params.device(), swap_tier, speaks);
+    workspace->tile_bytes = config.tile_bytes.value_or(0);
+    tiler = tiles::Tiler::create(params, workspace);
+  }
+  auto manager = ActivationManager::create(params, params.device(), activations,
+                                           activations.swap ? swap_tier : nullptr, tiler);
   manager->whole_passes = config.pipeline.schedule == Schedule::kGPipe && config.pipeline.ranks > 1;
   return manager;
 }

@@ -12,7 +12,7 @@ namespace aliquot {
 /// the user's code.
 class Passes {
  public:
-  /// `swap_tier` is null if activations are not to be swapped.
+  /// `swap_tier` is where activations and tiles may go, or null.
   Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged, const Config& config,
          const std::shared_ptr<Tier>& swap_tier);
 

@@ -4,6 +4,7 @@
 #include "engine/device.h"
 #include "engine/offload.h"
 #include "engine/runtime.h"
+#include "engine/state_options.h"
 #include "init/deferred.h"
 #include "kernels/device.h"
 #include "model/agreement.h"
@@ -36,9 +37,9 @@ std::string name_transport(const Mesh& mesh, bool shard_group_shares) {
   return sharing ? "shared memory" : "c10d";
 }
 
-/// Collective. Null if activations are not to be swapped, or have nowhere to go.
+/// Collective. Null if activations are neither swapped nor tiled, or have nowhere to go.
 std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards, const Config& config) {
-  if (!activation_policy_of(config).swap) return nullptr;
+  if (!activation_policy_of(config).swap && !config.tiling) return nullptr;
   const ShardStore& store = shards->store();
   Tier* tier = nullptr;
   run_collectively<OptionError>(*shards, kPrepare, [&] {

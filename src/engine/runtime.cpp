@@ -140,6 +140,13 @@ Stats Runtime::stats() {
     on_device["activations"] = manager->account->held().total();
     stats.peak_activation_bytes = manager->account->peak();
   }
+  if (manager != nullptr && manager->tiler) {
+    const tiles::Workspace& workspace = *manager->tiler->workspace();
+    on_device["activations"] += workspace.cache.bytes();
+    stats.divided_operators = workspace.divided_operators;
+    stats.undivided_operators = workspace.undivided_operators;
+    stats.peak_tiled_bytes = workspace.cache.peak_stored_bytes();
+  }
   if (const std::optional<Fit>& fit = preparation_.fit) {
     stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;
     stats.predicted = fit->predicted;

@@ -11,6 +11,10 @@ inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit
 inline constexpr c10::DispatchKeySet kBelowInterceptKey(c10::DispatchKeySet::FULL_AFTER,
                                                         kInterceptKey);
 
+/// The key of the kernels that divide operators: just above the back ends, and unused by torch. No
+/// tensor has it, only the calls that are sent there.
+inline constexpr c10::DispatchKey kTilingKey = c10::DispatchKey::CustomRNGKeyId;
+
 /// Our key, and those by which Python's dispatch modes and torch.func see and wrap operators.
 inline constexpr c10::DispatchKeySet kObserverKeys{kInterceptKey, c10::DispatchKey::Python,
                                                    c10::DispatchKey::PythonTLSSnapshot,

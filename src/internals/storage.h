@@ -19,6 +19,7 @@ namespace aliquot {
 class MaterializedWeight;
 class ShardedParams;
 struct ShardedActivation;
+struct TiledStorage;
 
 /// The descriptor of a prepared parameter's storage, which has data only while it is unsharded.
 struct Tag {
@@ -41,7 +42,10 @@ struct FakeInfo {
 /// The descriptor of a non-local parameter's whole copy. It expires when `gathered` ends.
 using MaterializedInfo = std::weak_ptr<MaterializedWeight>;
 
-using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo, MaterializedInfo>;
+/// The descriptor of a tiled tensor, whose storage has the whole tensor's size.
+using TiledInfo = std::shared_ptr<TiledStorage>;
+
+using StorageInfo = std::variant<Tag, ShardedActivationInfo, FakeInfo, MaterializedInfo, TiledInfo>;
 
 /// Frees what `storage` held, gives it a descriptor, and points it to `data`, which `info` owns.
 void describe_storage(const c10::Storage& storage, StorageInfo info, void* data = nullptr);
@@ -69,6 +73,10 @@ std::optional<Info> find_info(const at::Tensor& tensor) {
 }
 inline std::optional<Tag> find_tag(const at::Tensor& tensor) {
   return find_info<Tag>(tensor);
+}
+
+inline bool is_tiled(const at::Tensor& tensor) {
+  return find_info<TiledInfo>(tensor).has_value();
 }
 
 /// A storage of `bytes` that has no memory yet.

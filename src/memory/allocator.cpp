@@ -48,13 +48,14 @@ void CpuAllocator::enforce_ceiling(int64_t bytes) {
   const Meter::Ceiling& enforced = *ceiling;
   const auto excess = [&] {
     const std::lock_guard lock(mutex);
-    return (counting ? counting->live : 0) + bytes - enforced.limit;
+    const std::shared_ptr<PageCount>& count = counting ? counting : enforced.count;
+    return (count ? count->live : 0) + bytes - enforced.limit;
   };
   const int64_t over = excess();
   if (over <= 0) return;
   const Meter::Enforced none(nullptr);  // The callbacks may allocate.
   enforced.relieve(over);
-  if (excess() > 0) enforced.refuse();
+  if (const int64_t left = excess(); left > 0) enforced.refuse(left);
 }
 
 void* CpuAllocator::take_metered(int64_t bytes) {
@@ -62,6 +63,7 @@ void* CpuAllocator::take_metered(int64_t bytes) {
   if (bounded) enforce_ceiling(bytes);
   const std::lock_guard lock(mutex);
   if (!bounded && pass_thread == 0) return metered.take_for_other_thread(bytes);
+  if (bounded && !counting) return metered.take(bytes, ceiling->count);
   return metered.take(bytes, bounded || pass_thread == counted_thread ? counting : nullptr);
 }
 

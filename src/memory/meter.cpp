@@ -110,6 +110,10 @@ int64_t Meter::take_overall_peak(c10::Device device) {
   return LockedAllocator()->metered.take_recent_peak();
 }
 
+int64_t Meter::cached_bytes() {
+  return LockedAllocator()->metered.cached_bytes();
+}
+
 void Meter::release_cached_pages() {
   LockedAllocator()->metered.release_cache();
 }

@@ -32,15 +32,19 @@ class Meter {
   /// Gives the peak, and begins a new one.
   int64_t take_peak();
 
+  /// For a Ceiling.
+  const std::shared_ptr<PageCount>& count() const { return count_; }
   /// What `live` would count for a tensor of `bytes`.
   int64_t counted_size(int64_t bytes) const;
 
   /// Where it is enforced, a CPU tensor that would take the count over `limit` first
-  /// calls `relieve` with the excess, and then, if that was not enough, `refuse`, which must throw.
+  /// calls `relieve` with the excess, and then `refuse` with what is left of it, which may throw.
   struct Ceiling {
     int64_t limit = INT64_MAX;
     std::function<void(int64_t)> relieve = {};
-    std::function<void()> refuse = {};
+    std::function<void(int64_t)> refuse = {};
+    /// Counts such tensors if no Meter is started. May be null.
+    std::shared_ptr<PageCount> count = nullptr;
   };
   /// Puts this thread's allocations under a ceiling while it lives.
   class Enforced {
@@ -63,6 +67,8 @@ class Meter {
   /// While any Meter lives: the most that all tensors have taken since the last call, whoever
   /// counts them. On an accelerator it is what they take now.
   static int64_t take_overall_peak(c10::Device device);
+  /// Bytes of the freed pages that are kept for the next tensors.
+  static int64_t cached_bytes();
   /// Unmaps the cached pages, and forgets the peak that bounds that cache.
   static void release_cached_pages();
 

@@ -51,6 +51,8 @@ void Gradients::hook(int parameter, bool is_user) {
   // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
   node->add_pre_hook(
       pre_hook([this, owner = owner_, parameter, is_user](const TensorList& gradients) {
+        // A dry run takes the memory that a real one will.
+        if (current_pass().dry_run && gradients[0].defined()) announce_unseen_read(gradients[0]);
         if (current_pass().dry_run) return TensorList(1);
         const auto alive = owner.lock();
         if (!alive) return gradients;
@@ -139,6 +141,7 @@ bool Gradients::keeps_sum(int parameter) const {
 
 void Gradients::take_or_keep(int parameter, const at::Tensor& gradient, double scale) {
   if (!keeps_sum(parameter)) return take(parameter, gradient, scale);
+  announce_unseen_read(gradient);
   slots_[parameter].kept = gradient.detach();
   placeholders_.put(parameter, owner_);
   note_taken(parameter);
@@ -217,6 +220,7 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
         "' cannot be trained: as a frozen subclass of Parameter it was taken for packed codes, and "
         "has no master weight; unfreeze it before aliquot.prepare, and freeze it afterwards");
   }
+  announce_unseen_read(gradient);
   const bool last = in_backward_ && in_backward_->before_gradient(parameter);
   note_taken(parameter);
   // Below autograd, results are detached, and views cost no tracking.
@@ -285,6 +289,7 @@ void Gradients::take_assigned() {
            "after each change");
     }
     if (!gradient.defined() || placeholders_.is_placeholder(parameter, gradient)) continue;
+    announce_unseen_read(gradient);
     take_or_keep(parameter, gradient.detach().clone(), 1);
     const c10::VariableVersion& version = version_counter(gradient);
     if (version.enabled()) assigned.emplace(version, version.current_version());

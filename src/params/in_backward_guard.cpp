@@ -1,5 +1,6 @@
 #include "params/in_backward_guard.h"
 
+#include "dispatch/layer.h"
 namespace aliquot {
 
 bool InBackwardGuard::is_edited(int parameter) const {
@@ -25,6 +26,7 @@ bool InBackwardGuard::before_gradient(int parameter) {
   const bool held =
       is_edited(parameter) || weights_.numpy().has_array(parameter) || (replicated && !on_given_);
   states_[parameter] = held ? State::kHeld : State::kGiven;
+  announce_unseen_write(weights_.tensor(parameter));
   weights_.residency().withhold(parameter, true);
   return !held && !replicated;
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/process_wide.h"
+#include "dispatch/layer.h"
 #include "internals/backward.h"
 
 namespace aliquot {
@@ -54,6 +55,7 @@ WeightReadLock::~WeightReadLock() {
 }
 
 WeightWriteLock::WeightWriteLock() {
+  announce_weights_change();
   auto& state = process_wide<WeightLockState>();
   const std::thread::id me = std::this_thread::get_id();
   std::unique_lock lock(state.mutex);

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "activations/digest.h"
+#include "graph/digest.h"
 #include "base/codec.h"
 #include "base/transformed.h"
 #include "internals/keys.h"

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "activations/digest.h"
+#include "graph/digest.h"
 #include "comm/mesh.h"
 #include "memory/named_tensors.h"
 #include "pipeline/storage_records.h"

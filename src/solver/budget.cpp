@@ -11,12 +11,6 @@ namespace {
 
 constexpr double kLastResortSeconds = 1e6;
 
-/// Headroom for what differs from one pass to the next, such as the holes in malloc's heap, and for
-/// the code that a save or an error pages in.
-int64_t margin_of(int64_t bytes) {
-  return bytes / 64 + 6 * kMiB;
-}
-
 std::string where_state_is(const Locations& at) {
   std::vector<std::string> places;
   for (const Location location : {Location::kHost, Location::kDisk}) {
@@ -29,6 +23,16 @@ std::string where_state_is(const Locations& at) {
                      (location == Location::kHost ? " on the host" : " on the disk"));
   }
   return join_words(places, "and");
+}
+
+std::string describe(const TilePlan& tiles) {
+  const std::string text = concat("\n  tiles: ", counted(tiles.operators, "operator"), " on tensors over ",
+                                  format_bytes(tiles.tile_bytes), tiles.operators == 1 ? " is" : " are", " divided, and up to ", format_bytes(tiles.stored), " is stored");
+  if (tiles.cached >= tiles.stored) return text + " in memory";
+  return text + "; what memory has no room for " +
+         (tiles.tier == Location::kDevice ? "is computed again, which offload_dir= would spare"
+          : tiles.tier == Location::kHost ? "waits on the host"
+                                          : "waits on the disk");
 }
 
 std::string where_peak_is(const Trace& trace, const Simulator::Outcome& outcome) {
@@ -83,15 +87,20 @@ int64_t Budget::predicted_peak(const StateOption& state, const ActivationPlan& p
 }
 
 int64_t Budget::smallest(const StateOption& state) const {
-  const int64_t needed = predicted_peak(state, planner_.smallest()) + state.reserve + outputs_;
-  return round_up(needed + margin_of(needed) + needed / 128 + 2 * kMiB, kMiB);
+  return covering(predicted_peak(state, planner_.smallest()) + state.reserve + outputs_);
+}
+
+std::string Budget::describe_state(const StateOption& state) {
+  const std::string text = concat("\n  model state: ", format_bytes(state.bytes.total()));
+  if (state.offloaded == 0) return text;
+  return concat(text, "; ", format_bytes(state.offloaded), " more is ", where_state_is(state.locations));
 }
 
 std::string Budget::explain(const StateOption& state, const ActivationPlan& plan,
-                            const StateOption& nearest) const {
+                            const StateOption& nearest, const TilePlan& tiles) const {
   const Simulator::Outcome& outcome = plan.outcome;
   std::string text = concat("memory=", format_bytes(bytes_), ": the peak should be ",
-                            format_bytes(predicted_peak(state, plan)),
+                            format_bytes(predicted_peak(state, plan) + tiles.cached),
                             ".\n  activations: ", format_bytes(outcome.peak), " in ",
                             where_peak_is(planner_.trace(), outcome));
   if (outcome.recomputed + outcome.swapped == 0) {
@@ -105,10 +114,9 @@ std::string Budget::explain(const StateOption& state, const ActivationPlan& plan
     if (outcome.swapped > 0) means.push_back(format_bytes(outcome.swapped) + " is swapped out");
     text += join_words(means, "and");
   }
-  text += concat("\n  model state: ", format_bytes(state.bytes.total()));
+  if (tiles.operators > 0) text += describe(tiles);
+  text += describe_state(state);
   if (state.offloaded > 0) {
-    text +=
-        concat("; ", format_bytes(state.offloaded), " more is ", where_state_is(state.locations));
     text += state.locations == nearest.locations ? ", as asked"
             : choose(nearest).seconds >= kLastResortSeconds
                 ? ", as it would not fit"
@@ -131,7 +139,8 @@ std::string Budget::explain_refusal(const StateOption& state) const {
   const Simulator::Outcome& outcome = planner_.smallest().outcome;
   std::vector<std::pair<int64_t, std::string>> parts{
       {outcome.peak + outputs_,
-       "activations (in " + where_peak_is(planner_.trace(), outcome) + ")"},
+       "activations (in " + where_peak_is(planner_.trace(), outcome) +
+ planner_.trace().operators.at(outcome.peak_moment().first).place + ")"},
       {state.bytes.total() + state.reserve, "model state"},
       {other_, "libraries and the rest"}};
   std::sort(parts.rbegin(), parts.rend());

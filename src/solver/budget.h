@@ -28,6 +28,17 @@ struct StateOption {
 StateOption state_option(const Layout& layout, const Policy& policy, int rank,
                          const StepPrediction& step, bool swapping, bool unfused);
 
+/// What a pass did with tiles, if it divided any operator.
+struct TilePlan {
+  int64_t operators = 0;
+  int64_t tile_bytes = 0;
+  /// The most that stored tiles take, and how much of that has room beyond the plan's peak.
+  int64_t stored = 0;
+  int64_t cached = 0;
+  /// Where the others wait; kDevice if they are computed again.
+  Location tier = Location::kDevice;
+};
+
 class Budget {
  public:
   struct Choice {
@@ -52,9 +63,19 @@ class Budget {
 
   /// A few lines on what was chosen, and why. `nearest` has no state offloaded that could be kept.
   std::string explain(const StateOption& state, const ActivationPlan& plan,
-                      const StateOption& nearest) const;
+                      const StateOption& nearest, const TilePlan& tiles = {}) const;
   /// Why the budget cannot be met even with `state`, the smallest.
   std::string explain_refusal(const StateOption& state) const;
+
+  /// Headroom for what differs from one pass to the next, such as the holes in malloc's heap, and
+  /// for the code that a save or an error pages in.
+  static int64_t margin_of(int64_t bytes) { return bytes / 64 + 6 * kMiB; }
+  /// A budget that leaves `needed` beside its margin, also when that is measured again.
+  static int64_t covering(int64_t needed) {
+    return round_up(needed + margin_of(needed) + needed / 128 + 2 * kMiB, kMiB);
+  }
+  /// The line of an explanation on where the state is.
+  static std::string describe_state(const StateOption& state);
 
  private:
   int64_t headroom(const StateOption& state) const;

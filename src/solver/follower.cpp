@@ -21,6 +21,7 @@ Follower::Follower(std::shared_ptr<Planner> planner, int64_t limit, ActivationPl
 
 void Follower::restart() {
   growths_ = place_ = next_ = 0;
+  ratio_ = 1;
   operators_ = seen_bytes_ = traced_bytes_ = 0;
 }
 
@@ -50,8 +51,8 @@ void Follower::count_results(int64_t bytes) {
   seen_bytes_ += bytes;
   traced_bytes_ += planner_->trace().operators[place_].result_bytes;
   if (traced_bytes_ == 0 || seen_bytes_ <= scaled(traced_bytes_) * 101 / 100) return;
-  growths_ = static_cast<int>(
-      std::ceil(std::log(static_cast<double>(seen_bytes_) / traced_bytes_) / std::log(kGrowth)));
+  ratio_ = static_cast<double>(seen_bytes_) / traced_bytes_;
+  growths_ = static_cast<int>(std::ceil(std::log(ratio_) / std::log(kGrowth)));
   if (plans_.contains(growths_)) return;
   plans_[growths_] = planner_->within(std::llround(limit_ / std::pow(kGrowth, growths_)));
 }
@@ -59,6 +60,10 @@ void Follower::count_results(int64_t bytes) {
 bool Follower::has_outgrown() const {
   return growths_ > 0 ||
          operators_ > std::ssize(planner_->trace().operators) * 11 / 10 + kLookahead;
+}
+
+bool Follower::cannot_fit(int64_t bytes) const {
+  return growths_ > 0 && ratio_ * planner_->smallest().outcome.peak > bytes;
 }
 
 int64_t Follower::scaled(int64_t bytes) const {

@@ -25,6 +25,9 @@ class Follower {
   /// Whether the running pass has more operators than the traced one, or larger results.
   bool has_outgrown() const;
 
+  /// Whether its results have been so much larger that no plan keeps it within `bytes`.
+  bool cannot_fit(int64_t bytes) const;
+
   /// The traced operator that the latest running one is matched with.
   int place() const { return place_; }
   const PassSegment& segment() const;
@@ -43,6 +46,8 @@ class Follower {
   std::map<int, ActivationPlan> plans_;
   std::map<int, std::vector<int>> uses_;
   int growths_ = 0;
+  /// The most by which the results so far have been larger than the trace's.
+  double ratio_ = 1;
   int place_ = 0;
   int next_ = 0;
   bool matched_ = false;

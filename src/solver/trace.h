@@ -47,6 +47,8 @@ struct Trace {
     int64_t backward_start = 0;
     int64_t backward_peak = 0;
     bool random = false;
+    /// For messages: its module and its largest tensor's shape, if they are known.
+    std::string place = {};
 
     int first_parameter() const { return parameters.empty() ? -1 : parameters.front(); }
   };

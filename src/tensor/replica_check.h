@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "activations/digest.h"
+#include "graph/digest.h"
 #include "comm/mesh.h"
 #include "dispatch/layer.h"
 #include "internals/backward.h"

@@ -64,11 +64,15 @@ def _note_building(module: nn.Module, _name: str, _parameter: object) -> None:
 nn.modules.module.register_module_parameter_registration_hook(_note_building)
 
 
-def held_before(model: nn.Module, example: Example, device: torch.device) -> int:
+def _data_of(example: Example | None) -> list[torch.Tensor]:
+    return list(tensors_in(example.micro_batch)) if example else []
+
+
+def held_before(model: nn.Module, example: Example | None, device: torch.device) -> int:
     """What the process held before the model was built, or else an estimate of that."""
     moves = device != home_of(model)
     tensors = [torch.empty(0, device=device)] if moves else [*model.parameters(), *model.buffers()]
-    tensors += tensors_in(example.micro_batch)
+    tensors += _data_of(example)
     owners = [each for each in model.modules() if next(each.parameters(False), None) is not None]
     seen = [_held_when_built[each] for each in owners if _is_key(each) and each in _held_when_built]
     if moves or not seen or not tensors[0].is_cpu:
@@ -120,16 +124,22 @@ def runner(model: nn.Module, example: Example) -> Callable[[], torch.Tensor]:
 
 
 @contextlib.contextmanager
-def describe(model: nn.Module, example: Example, held: int) -> Iterator[_engine.ExampleSpec]:
+def describe(model: nn.Module, example: Example | None, held: int) -> Iterator[_engine.ExampleSpec]:
     """What the engine needs, inside the block, to profile the example for the `memory` budget."""
     output_bytes = [0]
 
     def count_outputs(_model: nn.Module, _inputs: object, outputs: object) -> None:
         unique = {id(tensor): tensor for tensor in tensors_in(outputs)}.values()
-        output_bytes.append(sum(each.numel() * each.element_size() for each in unique))
+        whole = (each for each in unique if not _engine.is_tiled(each))
+        output_bytes.append(sum(each.numel() * each.element_size() for each in whole))
+
+    def take_output_bytes() -> int:
+        most = max(output_bytes)
+        output_bytes[:] = [0]
+        return most
 
     with contextlib.ExitStack() as hooks:
         with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
             hooks.enter_context(model.register_forward_hook(count_outputs))
-        data = [*tensors_in(example.micro_batch), *model.buffers()]
-        yield _engine.ExampleSpec(leave, lambda: max(output_bytes), held, data)
+        data = [*_data_of(example), *model.buffers()]
+        yield _engine.ExampleSpec(leave, take_output_bytes, held, data)

@@ -50,6 +50,9 @@ class Stats:
     predicted_peak_bytes: int
     peak_bytes: int
     peak_activation_bytes: int
+    divided_operators: int
+    undivided_operators: int
+    peak_tiled_bytes: int
     plan: str
     data_parallel: dict[str, int]
     gathered_bytes: int
@@ -167,6 +170,15 @@ def gathered_only(prepared: Prepared, parameters: list[Any] | None) -> Iterator[
         runtime.leave_gathered(False)
         raise
     runtime.leave_gathered(True)
+
+
+def untile(tensor: torch.Tensor) -> torch.Tensor:
+    """Give a tiled tensor ordinary memory, whatever the budget, and return it.
+
+    Code that takes a pointer needs that, as `torch.save` does. Other tensors stay as they are.
+    """
+    _engine.untile(tensor)
+    return tensor
 
 
 def grad_norm(model: nn.Module) -> float:

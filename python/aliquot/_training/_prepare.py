@@ -54,6 +54,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         activations: "keep", "recompute" or "swap". With `memory`, the only means to use.
         memory: Bytes that a rank may add to what it held before the model was built, as "6GiB" or
             a number. The quickest way to fit is chosen for what is left unset above.
+        tile_bytes: Larger activations exist only as tiles. By default `memory` chooses, and tiles
+            only where it must; 0 never does.
         pipeline: The pipeline-parallel degree. It needs `train_step`.
         schedule: "1f1b" (the default), "gpipe", "interleaved" or "zero-bubble"; or "pipedream" or
             "pipedream-2bw", which train on delayed weights.
@@ -69,7 +71,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         staleness: Lossy. A parameter server lets a rank be so many steps ahead of the slowest.
         moments: "fp32" (the default), or the lossy "8bit" for Adam's and AdamW's.
         update_in_backward: Each weight is updated as its gradient is made, and none is kept.
-        example: `(loss_fn, micro_batch)`, which `memory` and `pipeline` run to see the model.
+        example: `(loss_fn, micro_batch)`, which `memory` and `pipeline` run to see the model. With
+            it, `memory` plans ahead, and refuses at once what cannot fit.
 
     Raises:
         OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.
@@ -90,7 +93,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         settings.weights = weights if has_own else _zero_checkpoint.follow_latest(weights)
         hints = _hub.weight_hints(model, settings.weights)
     device = _device.select(model, settings)
-    held = _example.held_before(model, example, device) if example and settings.memory else 0
+    held = _example.held_before(model, example, device) if settings.memory else 0
     job = _job.join(device, settings)
 
     sharded = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
@@ -106,7 +109,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         if runtime.scales_loss():
             _backward.scale_from_now_on()
         _model.register(model, prepared, undo)
-        if example is None or settings.memory is None:
+        if settings.memory is None:
             return None
         return profiling.enter_context(_example.describe(model, example, held))
 

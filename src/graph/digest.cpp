@@ -1,4 +1,4 @@
-#include "activations/digest.h"
+#include "graph/digest.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>

@@ -1,0 +1,27 @@
+// How large tiles are under a budget.
+#pragma once
+
+#include <vector>
+
+#include "base/sizes.h"
+
+namespace aliquot {
+
+inline constexpr int64_t kSmallestTileBytes = kMiB;
+
+/// For a pass that has `room` for its tensors. Nine tiles' worth is the workspace, and the rest is
+/// for the tensors that are too small to tile.
+inline int64_t tile_size_for(int64_t room) {
+  constexpr int64_t kTilesInRoom = 16;
+  return std::max(room / kTilesInRoom / kMiB * kMiB, kSmallestTileBytes);
+}
+
+/// From that size down to the smallest.
+inline std::vector<int64_t> tile_sizes_to_try(int64_t room) {
+  std::vector<int64_t> sizes{tile_size_for(room)};
+  while (sizes.back() > kSmallestTileBytes)
+    sizes.push_back(std::max(sizes.back() / 4, kSmallestTileBytes));
+  return sizes;
+}
+
+}  // namespace aliquot

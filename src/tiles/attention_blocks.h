@@ -1,0 +1,30 @@
+// Attention between one block of queries and one of keys.
+#pragma once
+
+#include "tiles/node.h"
+
+namespace aliquot::tiles {
+
+/// Tensors of [batch, heads, length, width]; there may be fewer heads of keys and values.
+struct AttentionBlock {
+  /// The result as if there were no other keys, and the log-sum-exp of each row's scores, with a
+  /// last dimension of 1. Both are in fp32 at least. A row that sees no key has zeros and -inf.
+  Tiles forward() const;
+  /// The block's shares of the gradients of the query, the key and the value. `output` and `lse`
+  /// are over all keys.
+  Tiles backward(const at::Tensor& gradient, const at::Tensor& output, const at::Tensor& lse) const;
+
+  /// Whether a block of such tensors runs in a fused kernel, which never holds all its scores.
+  static bool is_fused(at::TensorOptions options);
+
+  at::Tensor query = {};
+  at::Tensor key = {};
+  at::Tensor value = {};
+  /// Added to the scores. May be undefined.
+  at::Tensor mask = {};
+  /// The block is on the diagonal of a causal mask.
+  bool causal = false;
+  double scale = 1;
+};
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,145 @@
+#include "tiles/box.h"
+
+#include <numeric>
+
+namespace aliquot::tiles {
+
+Box box_of(at::IntArrayRef sizes) {
+  Box box;
+  for (const int64_t size : sizes) box.push_back({0, size});
+  return box;
+}
+
+Shape sizes_of(const Box& box) {
+  Shape sizes;
+  for (const Range range : box) sizes.push_back(range.size());
+  return sizes;
+}
+
+int64_t volume(const Box& box) {
+  int64_t count = 1;
+  for (const Range range : box) count *= std::max<int64_t>(range.size(), 0);
+  return count;
+}
+
+Box overlap(const Box& one, const Box& other) {
+  Box both = one;
+  for (size_t dim = 0; dim < both.size(); ++dim) both[dim] = intersect(one[dim], other[dim]);
+  return both;
+}
+
+Box hull(const Box& one, const Box& other) {
+  Box both = one;
+  for (size_t dim = 0; dim < both.size(); ++dim) {
+    both[dim] = {std::min(one[dim].begin, other[dim].begin),
+                 std::max(one[dim].end, other[dim].end)};
+  }
+  return both;
+}
+
+Dims dims_between(int64_t first, int64_t end) {
+  Dims dims;
+  for (int64_t dim = first; dim < end; ++dim) dims.set(dim);
+  return dims;
+}
+
+at::Tensor crop(const at::Tensor& tile, const Box& held, const Box& wanted) {
+  if (held == wanted) return tile;
+  int64_t offset = tile.storage_offset();
+  for (size_t dim = 0; dim < held.size(); ++dim)
+    offset += (wanted[dim].begin - held[dim].begin) * tile.strides()[dim];
+  return tile.as_strided(sizes_of(wanted), tile.strides(), offset);
+}
+
+Shape memory_order(at::IntArrayRef strides) {
+  Shape order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return strides[dim]; });
+  return order;
+}
+
+Shape dense_strides(at::IntArrayRef sizes, at::IntArrayRef order) {
+  Shape strides(sizes.size());
+  int64_t stride = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    strides[*dim] = stride;
+    stride *= std::max<int64_t>(sizes[*dim], 1);
+  }
+  return strides;
+}
+
+Shape row_major_strides(at::IntArrayRef sizes) {
+  return dense_strides(sizes, memory_order(Shape(sizes.size())));
+}
+
+Shape strides_like(at::IntArrayRef sizes, const at::Tensor& like) {
+  const bool expanded = std::ranges::count(like.strides(), 0) > 0;
+  if (expanded || like.is_contiguous()) return row_major_strides(sizes);
+  return dense_strides(sizes, memory_order(like.strides()));
+}
+
+TileGrid::TileGrid(const Box& box, at::IntArrayRef extents) : cuts_(box.size()) {
+  for (size_t dim = 0; dim < box.size(); ++dim) {
+    for (int64_t cut = box[dim].begin; cut < box[dim].end; cut += extents[dim])
+      cuts_[dim].push_back(cut);
+    cuts_[dim].push_back(box[dim].end);
+  }
+}
+
+int64_t TileGrid::count() const {
+  int64_t tiles = 1;
+  for (size_t dim = 0; dim < cuts_.size(); ++dim) tiles *= count(dim);
+  return tiles;
+}
+
+Box TileGrid::tile(int64_t number) const {
+  Box box(cuts_.size());
+  for (size_t dim = cuts_.size(); dim-- > 0; number /= count(dim)) {
+    const int64_t position = number % count(dim);
+    box[dim] = {cuts_[dim][position], cuts_[dim][position + 1]};
+  }
+  return box;
+}
+
+Box TileGrid::positions(const Box& box) const {
+  Box found;
+  for (size_t dim = 0; dim < cuts_.size(); ++dim) {
+    const std::vector<int64_t>& cuts = cuts_[dim];
+    found.push_back({std::ranges::upper_bound(cuts, box[dim].begin) - cuts.begin() - 1,
+                     std::ranges::lower_bound(cuts, box[dim].end) - cuts.begin()});
+  }
+  return found;
+}
+
+std::vector<int64_t> TileGrid::touching(const Box& box) const {
+  std::vector<int64_t> numbers{0};
+  const Box touched = positions(box);
+  for (size_t dim = 0; dim < cuts_.size(); ++dim) {
+    std::vector<int64_t> longer;
+    for (const int64_t number : numbers) {
+      for (int64_t position = touched[dim].begin; position < touched[dim].end; ++position)
+        longer.push_back(number * count(dim) + position);
+    }
+    numbers = std::move(longer);
+  }
+  return numbers;
+}
+
+Box TileGrid::cover(const Box& box) const {
+  Box covering = positions(box);
+  for (size_t dim = 0; dim < cuts_.size(); ++dim)
+    covering[dim] = {cuts_[dim][covering[dim].begin], cuts_[dim][covering[dim].end]};
+  return covering;
+}
+
+TileGrid TileGrid::refined(size_t dim, int64_t extent) const {
+  std::vector<std::vector<int64_t>> cuts = cuts_;
+  cuts[dim].resize(1);
+  for (int64_t position = 0; position < count(dim); ++position) {
+    for (const Range piece : split({cuts_[dim][position], cuts_[dim][position + 1]}, extent))
+      cuts[dim].push_back(piece.end);
+  }
+  return TileGrid(std::move(cuts));
+}
+
+}  // namespace aliquot::tiles

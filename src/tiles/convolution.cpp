@@ -1,0 +1,240 @@
+// Convolutions in one to three dimensions, and their gradients. The gradient of one's input is the
+// transposed one, and the other way round. Channels are never cut.
+#include <ATen/native/ConvUtils.h>
+
+#include "tiles/convolution_kernels.h"
+#include "tiles/reduce.h"
+#include "tiles/rules.h"
+#include "tiles/session.h"
+
+namespace aliquot::tiles {
+namespace {
+
+struct Convolution {
+  explicit Convolution(const RuleCall& call)
+      : input(call.tensor("input")),
+        weight(call.tensor("weight")),
+        transposed(call["transposed"].toBool()),
+        groups(call["groups"].toInt()) {
+    const int64_t rank = weight.dim() - 2;
+    if (rank < 1 || rank > 3 || input.dim() != weight.dim() || groups < 1) return;
+    window = {Shape(weight.sizes().slice(2)), call.ints("stride", rank), call.ints("dilation", rank),
+              call.ints("padding", rank)};
+    output_padding = call.ints("output_padding", rank);
+    for (const Shape* list : {&window.stride, &window.dilation, &window.padding}) {
+      if (std::ssize(*list) != rank || std::ranges::min(*list) < (list == &window.padding ? 0 : 1))
+        return;
+    }
+    if (input.size(1) != (transposed ? weight.size(0) : weight.size(1) * groups) ||
+        input.dtype() != weight.dtype() || (transposed && std::ssize(output_padding) != rank)) {
+      return;
+    }
+    sizes = {input.size(0), transposed ? weight.size(1) * groups : weight.size(0)};
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      const int64_t size = input.size(axis + 2);
+      const int64_t beyond = window.reach(axis) - 2 * window.padding[axis];
+      sizes.push_back(transposed ? (size - 1) * window.stride[axis] + beyond + output_padding[axis]
+                                 : floor_div(size - beyond, window.stride[axis]) + 1);
+    }
+    if (std::ranges::min(sizes) < 1 || input.numel() == 0) sizes.clear();
+  }
+
+  /// As torch lays out the result, and the input's gradient.
+  Shape strides_for(at::IntArrayRef own) const {
+    const auto is_last = [](const at::Tensor& each) {
+      return each.suggest_memory_format() != at::MemoryFormat::Contiguous;
+    };
+    if (!is_last(input) && !is_last(weight)) return row_major_strides(own);
+    return Shape(own.size() == 4 ? c10::get_channels_last_strides_2d(own)
+                                 : c10::get_channels_last_strides_3d(own));
+  }
+
+  at::Tensor input;
+  at::Tensor weight;
+  bool transposed;
+  int64_t groups;
+  Window window;
+  Shape output_padding;
+  /// Of the result. Empty if torch would refuse the call.
+  Shape sizes;
+};
+
+Region all_of(const NodePtr& node) {
+  return {node, box_of(node->sizes)};
+}
+
+Box with_channels_of(const Node& node, Box box) {
+  box[1] = {0, node.sizes[1]};
+  return box;
+}
+
+double flops_for(const Node& weight, int64_t channels) {
+  return 2 * static_cast<double>(c10::multiply_integers(weight.sizes)) / static_cast<double>(channels);
+}
+
+/// `inputs` are the input, the weight, and the bias if there is one.
+NodePtr direct(const std::vector<NodePtr>& inputs, const Window& window, int64_t groups,
+               at::IntArrayRef sizes) {
+  Recipe recipe{inputs};
+  const NodePtr input = recipe.inputs[0] = window.pad(inputs[0], sizes, 0);
+  const std::vector<NodePtr> parameters(inputs.begin() + 1, inputs.end());
+  recipe.regions = [=](const Box& box) {
+    Regions regions = window.regions(input, with_channels_of(*input, box));
+    for (const NodePtr& parameter : parameters) regions.push_back(all_of(parameter));
+    return regions;
+  };
+  recipe.kernel = [=](const Box& box, const Tiles& tiles) {
+    const bool biased = parameters.size() > 1;
+    return convolve(window.patch(with_channels_of(*input, box), tiles),
+                    tiles[tiles.size() - parameters.size()], biased ? tiles.back() : at::Tensor(),
+                    window.stride, groups);
+  };
+  recipe.whole.set(1);
+  recipe.scratch = convolution_scratch(*inputs[1]);
+  recipe.flops = flops_for(*inputs[1], sizes[1]);
+  return lazy(sizes, input->options, std::move(recipe));
+}
+
+/// With a stride of 1, a transposed convolution is a direct one with this weight.
+NodePtr mirrored(const NodePtr& weight, int64_t groups) {
+  Shape sizes = weight->sizes;
+  sizes[0] = weight->sizes[1] * groups;
+  sizes[1] = weight->sizes[0] / groups;
+  const Dims all = dims_between(0, weight->dim());
+  Recipe recipe = reading({broadcast(weight, sizes, all)});
+  recipe.kernel = [=](const Box&, const Tiles& in) {
+    return in[0].unflatten(0, {groups, -1}).transpose(1, 2).reshape(sizes).flip(listed(all >> 2 << 2));
+  };
+  recipe.whole = all;
+  return lazy(sizes, weight->options, std::move(recipe));
+}
+
+/// `window` is that of the direct convolution from the result to the input.
+NodePtr transposed(std::vector<NodePtr> inputs, Window window, int64_t groups, const Shape& sizes) {
+  if (std::ranges::max(window.stride) == 1) {
+    for (int64_t axis = 0; axis < window.rank(); ++axis)
+      window.padding[axis] = window.reach(axis) - 1 - window.padding[axis];
+    inputs[1] = mirrored(inputs[1], groups);
+    return direct(inputs, window, groups, sizes);
+  }
+  const NodePtr input = inputs[0];
+  const auto source = [=](const Box& box) {
+    return window.outputs_of(with_channels_of(*input, box), input->sizes);
+  };
+  Recipe recipe{inputs};
+  recipe.regions = [=](const Box& box) {
+    Regions regions{{input, source(box)}};
+    for (size_t i = 1; i < inputs.size(); ++i) regions.push_back(all_of(inputs[i]));
+    return regions;
+  };
+  recipe.kernel = [=](const Box& box, const Tiles& tiles) {
+    Box reached = window.inputs_of(source(box));
+    reached[1] = box[1];
+    const at::Tensor result =
+        tiles[0].numel() == 0
+            ? tiles[0].new_zeros(sizes_of(box))
+            : pad_tile(convolve_transposed(tiles[0], tiles[1], window, groups), reached, box, 0);
+    Shape by_channel(window.rank() + 1, 1);
+    by_channel[0] = -1;
+    return tiles.size() > 2 ? result.add_(tiles[2].reshape(by_channel)) : result;
+  };
+  recipe.whole.set(1);
+  recipe.scratch = 2 * convolution_scratch(*inputs[1]);
+  recipe.flops =
+      flops_for(*inputs[1], sizes[1]) / static_cast<double>(c10::multiply_integers(window.stride));
+  return lazy(sizes, input->options, std::move(recipe));
+}
+
+/// The gradients of the weight of a direct convolution from `input` to `output`, and with `biased`
+/// the sum of each of the output's channels.
+Tiles parameter_gradients(const Convolution& convolution, const NodePtr& input,
+                          const NodePtr& output, bool biased) {
+  const Window& window = convolution.window;
+  const NodePtr weight = constant(convolution.weight.sizes(), input->options, 0);
+  const NodePtr source = window.pad(input, output->sizes, 0);
+  Sweep sweep{box_of(output->sizes), [&](const Box& box) {
+                Regions regions = window.regions(source, with_channels_of(*source, box));
+                regions.push_back({output, box});
+                return regions;
+              }};
+  sweep.own_bytes = [&](const Box& box) {
+    double read = 0;
+    for (const Region& region : sweep.regions(box))
+      read += static_cast<double>(region.node->bytes(region.box));
+    return static_cast<int64_t>(2 * convolution_scratch(*weight) * read) + 3 * weight->bytes();
+  };
+  sweep.whole.set(1);
+  Tiles totals;
+  sweep.run([&](const Box& box, const Tiles& tiles) {
+    Tiles shares{weight_gradient(window.patch(with_channels_of(*source, box), tiles), tiles.back(),
+                                 weight->sizes, window.stride, convolution.groups)};
+    if (biased) shares.push_back(sum_over(tiles.back(), dims_between(0, output->dim()).reset(1)));
+    add_to(totals, shares);
+  });
+  return totals;
+}
+
+Results convolution_backward(const RuleCall& call, const Convolution& convolution) {
+  const c10::List<bool> wanted = call["output_mask"].toBoolList();
+  const NodePtr gradient = call.node("grad_output");
+  const at::ScalarType type = gradient->type();
+  torch::jit::Stack results(3, at::Tensor());
+  Tiles totals;
+  if (wanted[1]) {
+    const NodePtr input = node_of(convolution.input);
+    totals = convolution.transposed ? parameter_gradients(convolution, gradient, input, false)
+                                    : parameter_gradients(convolution, input, gradient, wanted[2]);
+    results[1] = totals[0].to(type);
+  }
+  if (wanted[2]) {
+    const Dims others = dims_between(0, gradient->dim()).reset(1);
+    const at::Tensor sum =
+        totals.size() > 1 ? totals[1] : read(sums({gradient}, others, 1, std::identity())[0]);
+    results[2] = sum.flatten().to(type, false, /*copy=*/true);
+  }
+  if (!wanted[0]) return results;
+  const Shape sizes(convolution.input.sizes());
+  const NodePtr node = product({gradient, node_of(convolution.weight)}, [&](const auto& inputs) {
+    return convolution.transposed ? direct(inputs, convolution.window, convolution.groups, sizes)
+                                  : transposed(inputs, convolution.window, convolution.groups, sizes);
+  });
+  results[0] = tensor_of(node, convolution.strides_for(sizes));
+  return results;
+}
+
+}  // namespace
+
+Demand convolution_demand(const RuleCall& call) {
+  using at::native::ConvBackend;
+  const Convolution convolution(call);
+  if (convolution.sizes.empty()) return {};
+  const auto& [input, weight, is_transposed, groups, window, output_padding, sizes] = convolution;
+  const int64_t in = bytes_of(input.sizes(), input);
+  const int64_t out = bytes_of(sizes, input);
+  Demand demand{call.is_backward() ? in : out, in + out};
+  if (!input.is_cpu()) return demand;
+  const auto symbolic = [](const Shape& list) { return c10::fromIntArrayRefSlow(list); };
+  const ConvBackend backend = at::native::select_conv_backend(
+      input, weight, std::nullopt, symbolic(window.stride), symbolic(window.padding),
+      symbolic(window.dilation), is_transposed, symbolic(output_padding), groups, std::nullopt);
+  if (backend == ConvBackend::Mkldnn || backend == ConvBackend::MkldnnTranspose) return demand;
+  const at::IntArrayRef positions = is_transposed ? input.sizes() : at::IntArrayRef(sizes);
+  demand.scratch = bytes_of(positions, input) / positions[1] * (weight.numel() / weight.size(0));
+  return demand;
+}
+
+Results convolution(const RuleCall& call) {
+  const Convolution convolution(call);
+  if (convolution.sizes.empty() || convolution.input.is_complex()) return std::nullopt;
+  if (call.is_backward()) return convolution_backward(call, convolution);
+  std::vector<NodePtr> inputs{node_of(convolution.input), node_of(convolution.weight)};
+  if (const NodePtr bias = call.node("bias")) inputs.push_back(bias);
+  const Shape& sizes = convolution.sizes;
+  const NodePtr node = product(inputs, [&](const auto& own) {
+    return convolution.transposed ? transposed(own, convolution.window, convolution.groups, sizes)
+                                  : direct(own, convolution.window, convolution.groups, sizes);
+  });
+  return call.give(node, convolution.strides_for(sizes));
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,179 @@
+#include "tiles/leaf.h"
+
+#include "base/error.h"
+#include "graph/digest.h"
+#include "internals/raw_access.h"
+#include "params/sharded_params.h"
+#include "tiles/session.h"
+#include "tiles/stored.h"
+#include "tiles/views.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// Tensors up to this size are cloned at once, which is cheaper than keeping track of them.
+constexpr int64_t kMostClonedBytes = 16 * kKiB;
+
+std::atomic<int64_t> borrowing_leaves = 0;
+
+class FixedLeaf final : public Node {
+ public:
+  explicit FixedLeaf(at::Tensor tensor)
+      : Node(tensor.sizes(), tensor.options()), tensor_(std::move(tensor)) {}
+
+  at::Tensor compute(const Box& box, const Tiles& /*tiles*/) override {
+    return crop(tensor_, box_of(sizes), box);
+  }
+  Cost cost(const Box& /*box*/) const override { return {}; }
+
+ private:
+  at::Tensor tensor_;
+};
+
+/// Reads a tensor of the program's, until `preserve` has copied it.
+class BorrowingLeaf final : public Node {
+ public:
+  explicit BorrowingLeaf(const at::Tensor& tensor)
+      : Node(tensor.sizes(), tensor.options()),
+        workspace(Session::workspace().shared_from_this()),
+        tensor_(tensor.tensor_data()),
+        tag_(find_tag(tensor)) {
+    ++borrowing_leaves;
+  }
+  ~BorrowingLeaf() override { borrowing_leaves -= copy_ ? 0 : 1; }
+
+  at::Tensor compute(const Box& box, const Tiles& tiles) override {
+    if (copy_) return copy_->compute(box, tiles);
+    if (std::exchange(session_, Session::number()) != session_) open();
+    return crop(tensor_, box_of(sizes), box);
+  }
+  Cost cost(const Box& box) const override { return copy_ ? copy_->cost(box) : Cost(); }
+  void prefetch(const Box& box) override {
+    if (copy_) copy_->prefetch(box);
+  }
+
+  /// Undefined once it has been copied.
+  const at::Tensor& tensor() const { return tensor_; }
+  bool is_weight() const { return tag_.has_value(); }
+
+  void preserve() {
+    open();
+    copy_ = snapshot(fixed(tensor_));
+    tensor_ = at::Tensor();
+    --borrowing_leaves;
+  }
+
+  /// Its operator is about to return.
+  void outlast_operator() {
+    if (tag_) return;
+    if (bytes() <= workspace->tile_bytes) return preserve();
+    digest_ = digest();
+  }
+
+  const std::shared_ptr<Workspace> workspace;
+
+ private:
+  uint64_t digest() const {
+    DigestSum sum;
+    uint64_t place = 0;
+    Sweep::over(fixed(tensor_)).run(digest_grid_, [&](const Box&, const Tiles& tiles) {
+      sum.add(digest_of(tiles[0]), ++place);
+    });
+    return sum.take();
+  }
+
+  /// Makes the tensor readable for the rest of the session.
+  void open() {
+    if (const std::shared_ptr<ShardedParams> params = tag_ ? tag_->owner.lock() : nullptr) {
+      const int parameter = tag_->parameter;
+      params->weights().residency().unshard(parameter, false);
+      Session::hold({nullptr, [params, parameter](void*) {
+                       params->weights().residency().reshard(parameter);
+                     }});
+    }
+    const c10::IValue read = tensor_;
+    Session::hold(std::make_shared<TrustedAccess>(ConstArguments(&read, 1)));
+    if (!digest_ || *digest_ == digest()) return;
+    fail("a tensor of shape ", at::IntArrayRef(sizes), " that ", *origin,
+         " was given has changed since, through NumPy, a pointer or another thread, and a tiled "
+         "result still has to read it; give the model a clone, or leave the tensor as it is until "
+         "backward has run and the outputs are dropped");
+  }
+
+  at::Tensor tensor_;
+  std::optional<Tag> tag_;
+  std::shared_ptr<StoredNode> copy_;
+  TileGrid digest_grid_{box_of(sizes), Sweep::over(fixed(tensor_)).choose_extents()};
+  std::optional<uint64_t> digest_;
+  int64_t session_ = -1;
+};
+
+/// Guarded by the sessions' mutex.
+struct Leaves {
+  std::vector<std::weak_ptr<BorrowingLeaf>> recent;
+  std::vector<std::weak_ptr<BorrowingLeaf>> lasting;
+};
+Leaves& leaves = *new Leaves();
+
+void forget_unneeded_leaves() {
+  std::erase_if(leaves.lasting, [](const auto& weak) {
+    const std::shared_ptr<BorrowingLeaf> each = weak.lock();
+    return !each || !each->tensor().defined();
+  });
+}
+
+}  // namespace
+
+NodePtr fixed(const at::Tensor& tensor) {
+  return std::make_shared<FixedLeaf>(tensor);
+}
+
+NodePtr leaf(const at::Tensor& tensor) {
+  Shape distinct(tensor.sizes());
+  for (size_t dim = 0; dim < distinct.size(); ++dim) {
+    if (tensor.strides()[dim] == 0) distinct[dim] = std::min<int64_t>(distinct[dim], 1);
+  }
+  if (distinct != tensor.sizes())
+    return expand(leaf(tensor.as_strided(distinct, tensor.strides())), tensor.sizes());
+  if (std::cmp_less_equal(tensor.nbytes(), kMostClonedBytes)) return fixed(tensor.clone());
+  const auto node = std::make_shared<BorrowingLeaf>(tensor);
+  leaves.recent.push_back(node);
+  return node;
+}
+
+bool is_in_memory(const NodePtr& node) {
+  return Evaluation({{node, box_of(node->sizes)}}).working_bytes() == 0;
+}
+
+bool is_weight(const Node& node) {
+  const auto* borrowing = dynamic_cast<const BorrowingLeaf*>(&node);
+  return borrowing != nullptr && borrowing->is_weight();
+}
+
+void keep_leaves() {
+  for (const auto& weak : std::exchange(leaves.recent, {})) {
+    const std::shared_ptr<BorrowingLeaf> each = weak.lock();
+    if (!each) continue;
+    leaves.lasting.push_back(each);
+    each->outlast_operator();
+  }
+  forget_unneeded_leaves();
+}
+
+bool any_leaves() {
+  return borrowing_leaves > 0;
+}
+
+void preserve_leaves(const std::function<bool(const at::Tensor&)>& will_change) {
+  const WeightReadLock as_a_session_does;
+  const std::lock_guard lock(Session::mutex());
+  forget_unneeded_leaves();
+  for (const auto& weak : std::vector(leaves.lasting)) {
+    const std::shared_ptr<BorrowingLeaf> each = weak.lock();
+    if (!each || !will_change(each->tensor())) continue;
+    const Session session(each->workspace, "keeping the values that a tiled tensor reads");
+    each->preserve();
+  }
+}
+
+}  // namespace aliquot::tiles

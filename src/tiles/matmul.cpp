@@ -1,0 +1,87 @@
+// Matrix products. Any of the batch, the rows, the columns and the inner dimension may be cut.
+#include <ATen/ExpandUtils.h>
+
+#include "tiles/reduce.h"
+#include "tiles/rules.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// The positions of the two factors, which are the last tensors.
+std::pair<at::Tensor, at::Tensor> factors_of(const RuleCall& call) {
+  const size_t first = call["beta"].isNone() ? 0 : 1;
+  return {call.tensor(first), call.tensor(first + 1)};
+}
+
+NodePtr multiplied(const NodePtr& left, const NodePtr& right) {
+  const bool batched = left->dim() == 3;
+  const int64_t inner = left->dim();
+  Shape sizes = left->sizes;
+  sizes.back() = right->sizes.back();
+  const auto reading_factors = [&](const std::vector<NodePtr>& factors, int64_t along) {
+    return reading({{factors[0], batched ? Shape{0, 1, along} : Shape{0, along}},
+                    {factors[1], batched ? Shape{0, along, 2} : Shape{along, 1}}});
+  };
+
+  // A CPU multiplies half precision in fp32 anyway, and its partial sums then lose nothing.
+  const at::ScalarType type = math_type(left->type());
+  Reduction in_parts{sizes, Dims().set(inner), reading_factors({left, right}, inner),
+                     left->options.dtype(type)};
+  in_parts.domain.push_back(left->sizes.back());
+  in_parts.reads.scratch = type == left->type() ? 0 : 2;
+  in_parts.step = [type](Tiles& totals, const Box&, Tiles in) {
+    if (in[0].is_cpu()) in = {in[0].to(type), in[1].to(type)};
+    if (totals.empty()) return totals.push_back(in[0].matmul(in[1]).to(type).unsqueeze(-1));
+    at::Tensor total = totals[0].squeeze(-1);
+    if (in[0].scalar_type() != type) {
+      total += in[0].matmul(in[1]);
+    } else {
+      total.dim() == 2 ? total.addmm_(in[0], in[1]) : total.baddbmm_(in[0], in[1]);
+    }
+  };
+  if (in_parts.sweep().choose_extents().back() < left->sizes.back())
+    return cast(reshape(reduce(in_parts)[0], sizes), left->type());
+
+  return product({left, right}, [&](const std::vector<NodePtr>& factors) {
+    Recipe recipe = reading_factors(factors, Input::kAll);
+    recipe.kernel = [](const Box&, const Tiles& in) { return in[0].matmul(in[1]); };
+    recipe.flops = 2 * static_cast<double>(left->sizes.back());
+    recipe.scratch = in_parts.reads.scratch;
+    return lazy(sizes, left->options, std::move(recipe));
+  });
+}
+
+}  // namespace
+
+Demand matmul_demand(const RuleCall& call) {
+  const auto [left, right] = factors_of(call);
+  if (left.numel() == 0 || left.dim() == 0 || right.dim() < 2) return {};
+  return {bytes_of({left.numel() / left.size(-1), right.size(-1)}, left)};
+}
+
+Results matmul(const RuleCall& call) {
+  const auto [left, right] = factors_of(call);
+  const std::vector<size_t> positions = call.tensor_positions();
+  Tiles miniatures;
+  for (const size_t position : positions) miniatures.push_back(miniature(call.tensor(position), 0));
+  const at::Tensor small = TileKernel(call, positions)(miniatures)[0];
+  if (left.numel() == 0 || right.numel() == 0 || small.dtype() != left.dtype()) return std::nullopt;
+  TORCH_CHECK(left.size(-1) == right.size(std::max<int64_t>(right.dim() - 2, 0)) &&
+                  (left.dim() < 3 || left.size(0) == right.size(0)),
+              "mat1 and mat2 shapes cannot be multiplied (", left.sizes(), " and ", right.sizes(), ")");
+
+  // A vector is a row on the left, and a column on the right.
+  NodePtr result =
+      multiplied(left.dim() == 1 ? reshape(node_of(left), {1, left.size(0)}) : node_of(left),
+                 right.dim() == 1 ? reshape(node_of(right), {right.size(0), 1}) : node_of(right));
+  if (right.dim() == 1) result = reshape(result, left.sizes().slice(0, left.dim() - 1));
+  if (call["beta"].isNone()) return call.give(result);
+  const auto add = [alpha = call["alpha"].toScalar(), beta = call["beta"].toScalar()](const Tiles& in) {
+    const at::Tensor scaled = alpha.equal(1) ? in[0] : in[0] * alpha;
+    return beta.equal(0) ? scaled : scaled.add(in[1], beta);
+  };
+  if (!at::is_expandable_to(call.tensor(0).sizes(), result->sizes)) return std::nullopt;
+  return call.give(elementwise({result, call.node("self")}, result->type(), add));
+}
+
+}  // namespace aliquot::tiles

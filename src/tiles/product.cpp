@@ -1,0 +1,57 @@
+// Whether the result of a matmul or a convolution is stored, or computed each time it is read.
+#include <c10/core/GradMode.h>
+
+#include "internals/backward.h"
+#include "tiles/rules.h"
+#include "tiles/session.h"
+#include "tiles/stored.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// A result that is less than this many times its largest input is always stored, as it then lets
+/// go of as much as it takes. Beyond the second bound it never is.
+constexpr double kLeastLazyGrowth = 2;
+constexpr double kMostStoredGrowth = 8;
+/// What a device computes in the time that a byte takes to go to its tier and come back. Constants,
+/// as measured speeds would make reruns differ.
+constexpr double kCpuFlopsPerTierByte = 32;
+constexpr double kAcceleratorFlopsPerTierByte = 16384;
+constexpr int kMostLazyNodesInAnInput = 16;
+
+bool is_dear(const NodePtr& node) {
+  int nodes = 0;
+  double flops = 0;
+  for_each_upstream(node, [&](const NodePtr& each) {
+    const auto* lazy_node = dynamic_cast<const LazyNode*>(each.get());
+    if (lazy_node == nullptr || lazy_node->recipe.is_view) return;
+    ++nodes;
+    flops += lazy_node->recipe.flops;
+  });
+  return flops > 0 || nodes > kMostLazyNodesInAnInput;
+}
+
+}  // namespace
+
+NodePtr product(std::vector<NodePtr> inputs,
+                const std::function<NodePtr(const std::vector<NodePtr>&)>& make) {
+  const NodePtr node = make(inputs);
+  const Workspace& workspace = Session::workspace();
+  if (node->bytes() <= workspace.tile_bytes) return node;
+  int64_t largest = 1;
+  for (const NodePtr& input : inputs) largest = std::max(largest, input->bytes());
+  const double growth = static_cast<double>(node->bytes()) / static_cast<double>(largest);
+  const double flops_per_byte = dynamic_cast<const LazyNode&>(*node).recipe.flops /
+                                static_cast<double>(node->options.dtype().itemsize());
+  const bool is_read_often = c10::GradMode::is_enabled() || in_backward();
+  const bool tier_is_quicker =
+      workspace.cache.has_tier() &&
+      flops_per_byte >= (workspace.device.is_cpu() ? kCpuFlopsPerTierByte : kAcceleratorFlopsPerTierByte);
+  if (growth < kLeastLazyGrowth || (growth <= kMostStoredGrowth && is_read_often && tier_is_quicker))
+    return stored(node);
+  if (std::ranges::none_of(inputs, is_dear)) return node;
+  for (NodePtr& input : inputs) input = is_dear(input) ? stored(input) : input;
+  return make(inputs);
+}
+
+}  // namespace aliquot::tiles

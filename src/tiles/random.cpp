@@ -1,0 +1,117 @@
+// Random tensors. They are drawn at once and in the order of memory, as plain PyTorch draws them,
+// and stored. Masks take a byte an element.
+#include <ATen/Context.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/native_dropout.h>
+#include <ATen/ops/ones.h>
+
+#include "base/error.h"
+#include "tiles/leaf.h"
+#include "tiles/rules.h"
+#include "tiles/session.h"
+#include "tiles/stored.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// The CPU's `normal_` transforms this many uniform numbers at a time, and redraws a shorter end.
+constexpr int64_t kDrawnTogether = 16;
+constexpr int64_t kDrawnTilesInAPage = 8;
+
+/// Gives the next so many numbers, flat.
+using Draw = std::function<at::Tensor(int64_t)>;
+
+/// Whether drawing in pieces gives the numbers of drawing whole, and leaves the generator alike.
+/// A CPU's serial kernels do; kernels that number their threads, as CUDA's do, do not.
+bool draws_in_order(const Draw& draw, at::Generator generator) {
+  const at::Tensor start = generator.get_state();
+  const at::Tensor whole = draw(5 * kDrawnTogether + 3);
+  const at::Tensor end = generator.get_state();
+  generator.set_state(start);
+  const at::Tensor first = draw(3 * kDrawnTogether);
+  const bool same =
+      at::cat({first, draw(2 * kDrawnTogether + 3)}).equal(whole) && generator.get_state().equal(end);
+  generator.set_state(start);
+  return same;
+}
+
+/// A node like `tensor`, but of `type`, whose elements are drawn in the order of its memory.
+NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
+              const at::Generator& generator) {
+  Workspace& workspace = Session::workspace();
+  const Shape order = memory_order(tensor.strides());
+  Shape sizes;
+  for (const int64_t dim : order) sizes.push_back(tensor.size(dim));
+  if (!draws_in_order(draw, generator)) {
+    const int64_t whole = 3 * bytes_of(sizes, tensor);
+    if (whole <= workspace.bounds.most / 2) {
+      workspace.make_room(whole);
+      return permute(snapshot(fixed(draw(tensor.numel()).to(type).view(sizes))), inverse(order));
+    }
+    static std::once_flag said;
+    std::call_once(said, notice,
+                   concat(*Session::origin(), " is too large to draw whole, and this device's ",
+                          "kernel numbers its pieces otherwise: its random numbers have the same ",
+                          "distribution as in plain PyTorch, but not the same values"));
+  }
+  Shape extents = sizes;
+  int64_t room =
+      std::max<int64_t>(workspace.tile_bytes / kDrawnTilesInAPage / tensor.element_size(), 1);
+  for (auto extent = extents.rbegin(); extent != extents.rend(); ++extent) {
+    const int64_t size = std::exchange(*extent, std::min(*extent, room));
+    room = std::max<int64_t>(room / size, 1);
+  }
+  const TileGrid grid(box_of(sizes), extents);
+  const auto node =
+      std::make_shared<StoredNode>(sizes, tensor.options().dtype(type), grid, StoredNode::Source());
+  at::Tensor ready = at::empty({0}, node->options);
+  int64_t undrawn = tensor.numel();
+  for (int64_t number = 0; number < grid.count(); ++number) {
+    const Box box = grid.tile(number);
+    workspace.make_room();
+    if (ready.numel() < volume(box)) {
+      int64_t count = round_up(volume(box) - ready.numel(), kDrawnTogether);
+      if (undrawn - count < kDrawnTogether) count = undrawn;
+      undrawn -= count;
+      ready = at::cat({ready, draw(count).to(type)});
+    }
+    node->write(box, ready.slice(0, 0, volume(box)).view(sizes_of(box)));
+    ready = ready.slice(0, volume(box));
+  }
+  return permute(node, inverse(order));
+}
+
+at::Generator generator_of(const RuleCall& call, at::Device device) {
+  const c10::IValue& given = call["generator"];
+  return given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(device);
+}
+
+}  // namespace
+
+Results random_fill(const RuleCall& call) {
+  const at::Tensor self = call.tensor("self");
+  if (call.tensor_positions().size() > 1 || !self.is_non_overlapping_and_dense())
+    return std::nullopt;
+  const TileKernel kernel(call, {0});
+  const Draw draw = [&](int64_t count) { return kernel({at::empty({count}, self.options())})[0]; };
+  const at::ScalarType type = call.name() == "bernoulli_" ? at::kBool : self.scalar_type();
+  return call.give(drawn(self, type, draw, generator_of(call, self.device())));
+}
+
+Results dropout(const RuleCall& call) {
+  const at::Tensor input = call.tensor("input");
+  const double probability = call["p"].toDouble();
+  if (!call["train"].toOptional<bool>().value_or(true) || !input.is_non_overlapping_and_dense())
+    return std::nullopt;
+  const Draw draw = [&](int64_t count) {
+    return std::get<1>(at::native_dropout(at::ones({count}, input.options()), probability, true));
+  };
+  const NodePtr mask = drawn(input, at::kBool, draw, generator_of(call, input.device()));
+  const double scale = probability == 1 ? 0 : 1 / (1 - probability);
+  const NodePtr output = elementwise({node_of(input), mask}, input.scalar_type(),
+                                     [scale](const Tiles& in) { return in[0] * in[1] * scale; });
+  return {{tensor_of(output, input.strides()), tensor_of(mask, input.strides())}};
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,35 @@
+#include "tiles/session.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// Guarded by the sessions' mutex.
+Session* innermost_session = nullptr;
+int64_t sessions_begun = 0;
+
+}  // namespace
+
+std::recursive_mutex& Session::mutex() {
+  static auto* const kMutex = new std::recursive_mutex();
+  return *kMutex;
+}
+
+Session& Session::current() {
+  TORCH_INTERNAL_ASSERT(innermost_session != nullptr);
+  return *innermost_session;
+}
+
+Session::Session(std::shared_ptr<Workspace> workspace, const std::string& what)
+    : outer_(innermost_session),
+      workspace_(std::move(workspace)),
+      origin_(std::make_shared<const std::string>(what + workspace_->progress.place())),
+      number_(outer_ != nullptr ? outer_->number_ : ++sessions_begun) {
+  innermost_session = this;
+}
+
+Session::~Session() {
+  held_.clear();
+  innermost_session = outer_;
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,229 @@
+// The layer that sends operators to their rules. It decides above autograd, like every layer, and
+// the rule runs below it, as the operator's kernel.
+#include <ATen/ops/max_pool1d_with_indices.h>
+#include <c10/util/ScopeExit.h>
+
+#include <unordered_set>
+
+#include "base/error.h"
+#include "base/process_wide.h"
+#include "params/sharded_params.h"
+#include "tiles/leaf.h"
+#include "tiles/rules.h"
+#include "tiles/session.h"
+#include "tiles/sweep.h"
+#include "tiles/tiler.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// What a call on this thread passes down to its kernel, or to the operators that it calls.
+struct Handover {
+  std::shared_ptr<Workspace> workspace;
+  /// Set if the operators inside a decomposed one are to be judged as it would be.
+  std::shared_ptr<Tiler> tiler = nullptr;
+  bool in_pass = false;
+  /// It was given a tiled tensor.
+  bool tiled = false;
+  bool decomposes = false;
+};
+thread_local const Handover* handover = nullptr;
+thread_local int64_t rules_run = 0;
+/// The result of this thread's last call, if that detached a tiled tensor.
+thread_local TensorId just_detached = nullptr;
+
+void hand_over(const Handover& given, Call& call, const Next& next) {
+  const auto restore = c10::make_scope_exit([outer = handover] { handover = outer; });
+  handover = &given;
+  next(call);
+}
+
+void run_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::shared_ptr<Workspace> workspace = handover->workspace;
+  const Session session(workspace, op.operator_name().name);
+  const size_t count = op.schema().arguments().size();
+  const RuleCall call(op, Arguments(*stack).last(count));
+  const Rule rule = rule_for(info_of(op).tiling);
+  const bool has_out = std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out);
+  Results results =
+      rule.divide != nullptr && (!has_out || rule.divide == pointwise) ? rule.divide(call) : Results();
+  ++rules_run;
+  if (results) ++workspace->divided_operators;
+  if (!results) results = run_whole(call);
+  keep_leaves();
+  torch::jit::drop(*stack, count);
+  std::ranges::move(*results, std::back_inserter(*stack));
+}
+
+/// Makes `run_rule` the kernel of this call, and of no other.
+void redirect(Call& call) {
+  struct Redirected : ProcessState {
+    std::unordered_set<const c10::OperatorName*> operators;
+  };
+  auto& redirected = process_wide<Redirected>();
+  const std::lock_guard lock(redirected.mutex);
+  if (redirected.operators.insert(&call.op.operator_name()).second) {
+    // Never destroyed, which would take the kernel away again.
+    [[maybe_unused]] const auto* kept =
+        new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+            call.op.operator_name(), kTilingKey,
+            c10::KernelFunction::makeFromBoxedFunction<&run_rule>(), std::nullopt, nullptr,
+            "aliquot's tiled tensors"));
+  }
+  call.keys = call.keys.add(kTilingKey).remove(c10::DispatchKey::BackendSelect);
+}
+
+std::shared_ptr<Workspace> workspace_in(const Call& call) {
+  std::shared_ptr<Workspace> found;
+  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
+    if (!found) found = workspace_of(tensor);
+  });
+  return found;
+}
+
+/// For code that takes pointers, such as a custom operator's or a collective's.
+void untile_within_budget(const at::Tensor& tensor, const std::string& user,
+                          const std::string& why) {
+  const std::shared_ptr<Workspace> workspace = workspace_of(tensor);
+  if (!workspace) return;
+  const Session session(workspace, user);
+  workspace->require(static_cast<int64_t>(tensor.storage().nbytes()), [&] {
+    return concat(*Session::origin(), why, " a tensor of shape ", tensor.sizes());
+  });
+  untile(tensor);
+}
+
+/// `resolve_conj` comes just before `numpy` and `tolist` take a pointer; `numpy` detaches first. An
+/// array must share the tensor's memory, but a list is a copy, and printing makes many.
+void expose_memory(Call& call, const Next& next, bool for_numpy) {
+  const at::Tensor tensor = call.arguments()[0].toTensor();
+  const bool most = 4 * tensor.nbytes() >= tensor.storage().nbytes();
+  if (!most && !for_numpy) {
+    const Session session(workspace_of(tensor), call.name());
+    const at::Tensor values = tensor.new_empty(tensor.sizes());
+    read_into(node_of(tensor), values);
+    return call.finish({values});
+  }
+  if (most) untile(tensor);
+  untile_within_budget(tensor, "numpy()",
+                       " of a part, unless that is cloned first, takes all of the tiled tensor for");
+  next(call);
+}
+
+class TileLayer final : public Layer {
+ public:
+  TileLayer() : Layer(Place::kTiles) {}
+
+  void run(Call& call, const Next& next) override {
+    const TensorId detached = std::exchange(just_detached, nullptr);
+    const std::shared_ptr<Workspace> tiled = call.has_descriptors() ? workspace_in(call) : nullptr;
+    if (tiled && call.name() == "aten::resolve_conj")
+      return expose_memory(call, next, tensor_id(call.arguments()[0].toTensor()) == detached);
+    if (tiled && call.name() == "aten::max_pool1d") return pool_with_indices(call);
+    if (call.is_primitive() && !call.keys.has_any(kWrapperKeys)) return run_primitive(call, next, tiled);
+    call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
+    if (tiled && call.name() == "aten::detach") just_detached = tensor_id(call.results()[0].toTensor());
+  }
+
+  void before_unseen_read(const at::Tensor& tensor) override {
+    untile_within_budget(tensor, "the optimizer", " cannot take in pieces the gradient that is");
+  }
+
+  void before_unseen_write(const at::Tensor& tensor) override {
+    if (!any_leaves() || !tensor.has_storage()) return;
+    preserve_leaves([&](const at::Tensor& read) { return lies_in(read, storage_of(tensor)); });
+  }
+
+  void before_weights_change() override {
+    if (any_leaves()) preserve_leaves([](const at::Tensor& read) { return find_tag(read).has_value(); });
+  }
+
+ private:
+  /// Without gradients, the CPU's composite `max_pool1d` reads its input's memory itself.
+  static void pool_with_indices(Call& call) {
+    const ConstArguments in = call.arguments();
+    call.finish({std::get<0>(at::max_pool1d_with_indices(
+        in[0].toTensor(), in[1].toDimVector(), in[2].toDimVector(), in[3].toDimVector(),
+        in[4].toDimVector(), in[5].toBool()))});
+  }
+
+  /// Whether a call on ordinary tensors is to be divided.
+  static bool is_too_large(const Call& call, const Handover& own) {
+    const Rule rule = rule_for(call.info.tiling);
+    if (rule.demand == nullptr ||
+        !std::ranges::all_of(call.operands(), is_plain, &Operand::tensor)) {
+      return false;
+    }
+    const Demand demand = rule.demand(RuleCall(call.op, call.arguments()));
+    const bool inside = handover != nullptr && handover->decomposes;
+    if (inside && handover->tiled) return demand.result > own.workspace->tile_bytes;
+    // A kernel that takes pointers may be about to fill a bare allocation.
+    const bool doubtful = !own.tiler || (call.info.tiling == TilingRule::kAllocation && !inside);
+    if (doubtful && demand.result <= own.workspace->bounds.most / 4) return false;
+    return !own.tiler || own.tiler->divides(demand, own.in_pass);
+  }
+
+  static Handover handover_for(const Call& call, const std::shared_ptr<Workspace>& tiled) {
+    const bool inside = handover != nullptr && handover->decomposes;
+    Handover own = inside ? *handover : Handover();
+    if (!inside) std::tie(own.tiler, own.in_pass) = Tiler::of(call);
+    if (own.tiler) own.workspace = own.tiler->workspace();
+    if (tiled) own.workspace = tiled;
+    // The loss of an evaluation makes tensors of its own, such as one-hot labels.
+    if (!own.workspace && std::ranges::none_of(call.operands(), [](const Operand& each) { return each.tag.has_value(); })) {
+      if (const auto tiler = Tiler::with_tiled_results()) own.workspace = tiler->workspace();
+    }
+    own.tiled = own.tiled || tiled != nullptr;
+    own.decomposes = call.info.tiling == TilingRule::kDecomposes;
+    return own;
+  }
+
+  void run_primitive(Call& call, const Next& next, const std::shared_ptr<Workspace>& tiled) {
+    for (size_t i = 0; call.info.is_mutable && i < call.operands().size(); ++i) {
+      if (call.operands()[i].is_written()) before_unseen_write(call.operands()[i].tensor);
+    }
+    if (call.info.tiling == TilingRule::kMetadata) return next.opaque(call);
+    const Handover own = handover_for(call, tiled);
+    if (!own.workspace) return next.opaque(call);
+    if (const auto [params, parameter] = call.first_weight(); params != nullptr)
+      own.workspace->progress.note_weight(const_cast<ShardedParams*>(params)->weights().name(parameter));
+
+    const bool in_evaluation = own.tiler && !own.in_pass && own.tiler->ceiling;
+    std::optional<Meter::Enforced> enforced;
+    if (in_evaluation) enforced.emplace(&*own.tiler->ceiling);
+    if (own.decomposes) {
+      hand_over(own, call, next);
+    } else if (tiled ? has_kernel_of_ours(call) : is_too_large(call, own)) {
+      redirect(call);
+      hand_over(own, call, next);
+    } else {
+      for (const Operand& operand : call.operands())
+        untile_within_budget(operand.tensor, call.name(), " cannot be divided, is given");
+      own.workspace->leave_room();
+      next.opaque(call);
+    }
+    for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+      if (own.tiler) own.tiler->follow(result, own.in_pass);
+    });
+  }
+
+  /// Whether `run_rule` may stand in for the operator's kernel.
+  static bool has_kernel_of_ours(const Call& call) {
+    return call.info.is_aten && !call.info.stateful &&
+           std::ranges::all_of(call.operands(), [](const Operand& operand) {
+             return is_plain(operand.tensor) || workspace_of(operand.tensor);
+           });
+  }
+};
+
+}  // namespace
+
+int64_t divided_operators() {
+  return rules_run;
+}
+
+Layer& tile_layer() {
+  return process_layer<TileLayer>();
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,146 @@
+#include "tiles/tiled_tensor.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "base/error.h"
+#include "internals/storage.h"
+#include "tiles/leaf.h"
+#include "tiles/session.h"
+#include "tiles/stored.h"
+
+namespace aliquot::tiles {
+namespace {
+
+constexpr const char* kRawAccessRefusal =
+    "this tensor is too large for the budget and exists only as tiles, but this code reads its "
+    "memory directly, as torch.save and kernels that take a pointer do, or runs on a thread that "
+    "has not called the model. Call aliquot.untile(tensor) first, which makes it whole, or give "
+    "prepare a tile_bytes= that is larger than the tensor";
+
+/// A lazy tensor is stored once computing it reads this many times its own size: when it is used
+/// again, or else at the second bound. The third bounds the length of a recipe.
+constexpr double kMostReadAgain = 2.5;
+constexpr double kMostRead = 6;
+constexpr int kMostLazyNodes = 64;
+
+bool is_worth_storing(const TiledStorage& storage) {
+  const NodePtr& node = storage.contents.node;
+  int lazy_nodes = 0;
+  int64_t read = 0;
+  for_each_upstream(node, [&](const NodePtr& each) {
+    const auto* lazy_node = dynamic_cast<const LazyNode*>(each.get());
+    if (lazy_node != nullptr) lazy_nodes += lazy_node->recipe.is_view ? 0 : 1;
+    if (lazy_node == nullptr && !is_weight(*each)) read += each->bytes();
+  });
+  const double most = storage.readers > 0 ? kMostReadAgain : kMostRead;
+  return lazy_nodes > kMostLazyNodes ||
+         static_cast<double>(read) > most * static_cast<double>(node->bytes());
+}
+
+void bound_pending_work(const NodePtr& node) {
+  for_each_upstream(node, [](const NodePtr& each) {
+    if (auto* pending = dynamic_cast<StoredNode*>(each.get())) pending->complete_inputs();
+  });
+}
+
+void require_room_for_storage(const at::Tensor& tensor, const std::string& use) {
+  Session::workspace().require(static_cast<int64_t>(tensor.storage().nbytes()), [&] {
+    return concat(*Session::origin(), use, " a tiled tensor of shape ", tensor.sizes(),
+                  " in a way that cannot be divided");
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Workspace> workspace_of(const at::Tensor& tensor) {
+  const std::optional<TiledInfo> storage = find_info<TiledInfo>(tensor);
+  return storage ? (*storage)->workspace : nullptr;
+}
+
+NodePtr node_of(const at::Tensor& tensor) {
+  const std::optional<TiledInfo> found = find_info<TiledInfo>(tensor);
+  if (!found) return leaf(tensor);
+  TiledStorage& storage = **found;
+  if (is_worth_storing(storage)) {
+    storage.contents.node = stored(storage.contents.node);
+    bound_pending_work(storage.contents.node);
+  }
+  ++storage.readers;
+  Contents contents = storage.contents;
+  const at::ScalarType type = tensor.scalar_type();
+  if (c10::elementSize(type) != c10::elementSize(contents.node->type())) {
+    require_room_for_storage(tensor, " reinterprets");
+    untile(tensor);
+    return leaf(tensor);
+  }
+  if (type != contents.node->type()) {
+    contents.node =
+        elementwise({contents.node}, type, [type](const Tiles& in) { return in[0].view(type); });
+  }
+  const NodePtr node = strided(contents, Geometry::of(tensor));
+  if (!tensor.is_conj() && !tensor.is_neg()) return node;
+  return elementwise({node}, type, [conj = tensor.is_conj(), neg = tensor.is_neg()](const Tiles& in) {
+    const at::Tensor tile = conj ? in[0].conj_physical() : in[0];
+    return neg ? tile.neg() : tile;
+  });
+}
+
+at::Tensor tensor_of(const NodePtr& node, at::IntArrayRef strides) {
+  Workspace& workspace = Session::workspace();
+  const Shape layout = strides.empty() ? row_major_strides(node->sizes) : Shape(strides);
+  if (node->bytes() <= workspace.tile_bytes || node->options.device() != workspace.device) {
+    at::Tensor tensor = at::empty_strided(node->sizes, layout, node->options);
+    read_into(node, tensor);
+    return tensor;
+  }
+  bound_pending_work(node);
+  const c10::Storage storage = new_storage(node->bytes(), workspace.device);
+  describe_storage(storage, std::make_shared<TiledStorage>(
+                                TiledStorage{workspace.shared_from_this(), {node, layout}}));
+  at::Tensor tensor = at::empty({0}, node->options);
+  set_storage(tensor, storage);
+  set_geometry(tensor, node->sizes, layout, 0);
+  lock_storage(storage, kRawAccessRefusal);
+  return tensor;
+}
+
+void assign(const at::Tensor& tensor, const NodePtr& node) {
+  const std::optional<TiledInfo> found = find_info<TiledInfo>(tensor);
+  const NodePtr values = cast(node, tensor.scalar_type());
+  if (found && !tensor.is_conj() && !tensor.is_neg() &&
+      tensor.scalar_type() == (*found)->contents.node->type()) {
+    TiledStorage& storage = **found;
+    if (is_worth_storing(storage) && tensor.nbytes() < tensor.storage().nbytes())
+      storage.contents.node = stored(storage.contents.node);
+    if (auto contents = overwritten(storage.contents, Geometry::of(tensor), values)) {
+      bound_pending_work(contents->node);
+      storage.contents = *std::move(contents);
+      storage.readers = 0;
+      return;
+    }
+  }
+  if (found) require_room_for_storage(tensor, " writes to");
+  untile(tensor);
+  read_into(values, tensor);
+}
+
+NodePtr settled(const NodePtr& node) {
+  return node->bytes() <= Session::workspace().tile_bytes / 4 ? fixed(tensor_of(node)) : node;
+}
+
+void untile(const at::Tensor& tensor) {
+  const std::shared_ptr<Workspace> workspace = workspace_of(tensor);
+  if (!workspace) return;
+  const Session session(workspace, "making a tiled tensor whole");
+  const std::optional<TiledInfo> storage = find_info<TiledInfo>(tensor);
+  if (!storage) return;
+  const auto [node, strides] = (*storage)->contents;
+  workspace->make_room(node->bytes());
+  const at::Tensor whole = at::empty_strided(node->sizes, strides, node->options);
+  read_into(node, whole);
+  unlock_storage(tensor.storage());
+  move_memory(whole.storage(), tensor.storage());
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,146 @@
+#include "tiles/tiler.h"
+
+#include "base/process_wide.h"
+#include "internals/backward.h"
+
+namespace aliquot::tiles {
+namespace {
+
+constexpr int64_t kSmallestFollowed = 16 * kKiB;
+/// Outside a pass, large operators are divided once they would fill this share of the room, which
+/// leaves the rest for the workspace.
+constexpr double kFullShare = 0.4;
+
+struct Tilers final : ProcessState {
+  void in_forked_child() override { all.clear(); }
+
+  std::vector<std::weak_ptr<Tiler>> all;
+  /// Of the latest pass that has not ended. An accelerator's backward has a thread of its own.
+  std::weak_ptr<Tiler> in_backward;
+};
+
+/// Never freed, as operators still run after a thread's objects have been destroyed at exit.
+thread_local std::weak_ptr<Tiler>* tiler_in_pass = nullptr;
+
+std::vector<std::shared_ptr<Tiler>> living_tilers() {
+  auto& tilers = process_wide<Tilers>();
+  const std::lock_guard lock(tilers.mutex);
+  std::vector<std::shared_ptr<Tiler>> living;
+  std::erase_if(tilers.all, [&](const std::weak_ptr<Tiler>& weak) {
+    if (std::shared_ptr<Tiler> tiler = weak.lock()) living.push_back(std::move(tiler));
+    return weak.expired();
+  });
+  return living;
+}
+
+std::shared_ptr<Tiler> tiler_of_pass() {
+  if (auto own = tiler_in_pass != nullptr ? tiler_in_pass->lock() : nullptr) return own;
+  if (!in_backward()) return nullptr;
+  auto& tilers = process_wide<Tilers>();
+  const std::lock_guard lock(tilers.mutex);
+  return tilers.in_backward.lock();
+}
+
+}  // namespace
+
+std::shared_ptr<Tiler> Tiler::create(const ShardedParams& params,
+                                     std::shared_ptr<Workspace> workspace) {
+  // Tiled tensors may outlive their model.
+  [[maybe_unused]] static const auto* const kInstalled = new InstalledLayer(tile_layer());
+  auto tiler = std::make_shared<Tiler>(params, std::move(workspace));
+  auto& tilers = process_wide<Tilers>();
+  const std::lock_guard lock(tilers.mutex);
+  tilers.all.insert(tilers.all.begin(), tiler);
+  return tiler;
+}
+
+void Tiler::enter_pass(Trigger trigger) {
+  trigger_ = trigger;
+  if (tiler_in_pass == nullptr) tiler_in_pass = new std::weak_ptr<Tiler>();
+  if (tiler_in_pass->lock().get() == this) return;
+  auto& tilers = process_wide<Tilers>();
+  const std::lock_guard lock(tilers.mutex);
+  tilers.in_backward = *tiler_in_pass = weak_from_this();
+}
+
+void Tiler::leave_pass() {
+  const auto own = tiler_in_pass != nullptr ? std::exchange(*tiler_in_pass, {}).lock() : nullptr;
+  if (!own) return;
+  auto& tilers = process_wide<Tilers>();
+  const std::lock_guard lock(tilers.mutex);
+  if (tilers.in_backward.lock() == own) tilers.in_backward.reset();
+}
+
+std::pair<std::shared_ptr<Tiler>, bool> Tiler::of(const Call& call) {
+  if (std::shared_ptr<Tiler> tiler = tiler_of_pass()) return {std::move(tiler), true};
+  // Copies and updates of weights are not the model at work.
+  const bool computes = call.info.cost != CostRule::kMemoryBound || call.info.cast != CastRule::kNone ||
+                        call.info.has_statistics;
+  const ShardedParams* params = computes ? call.first_weight().params : nullptr;
+  for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
+    const std::lock_guard lock(tiler->mutex_);
+    if (params != nullptr && tiler->params_ == params) {
+      tiler->forget_freed();
+      if (tiler->followed_.empty()) tiler->workspace_->progress.begin("this evaluation");
+      return {tiler, false};
+    }
+    if (tiler->followed_.empty()) continue;
+    for (const Operand& operand : call.operands()) {
+      if (tiler->followed_.contains(operand.tensor)) return {tiler, false};
+    }
+  }
+  return {};
+}
+
+std::shared_ptr<Tiler> Tiler::with_tiled_results() {
+  for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
+    const std::lock_guard lock(tiler->mutex_);
+    for (const auto& [storage, followed] : tiler->followed_) {
+      if (followed.tiled && !storage.expired()) return tiler;
+    }
+  }
+  return nullptr;
+}
+
+bool Tiler::divides(Demand demand, bool in_pass) {
+  const std::lock_guard lock(mutex_);
+  const int64_t bytes = demand.result + demand.scratch;
+  if (in_pass && trigger_ == Trigger::kMeasure) {
+    largest_measured_ = std::max(largest_measured_, bytes);
+    if (bytes > workspace_->tile_bytes && !in_backward())
+      fullest_measured_ = std::max(fullest_measured_, followed_bytes() + bytes);
+    return false;
+  }
+  if (demand.result <= workspace_->tile_bytes && bytes <= workspace_->working_bytes()) return false;
+  if (!ceiling || (in_pass && trigger_ == Trigger::kLarge)) return true;
+  if (in_pass) return bytes > largest_measured_ && bytes > reachable_bytes();
+  const int64_t followed = followed_bytes();
+  return std::ranges::any_of(followed_, [](const auto& entry) { return entry.second.tiled; }) ||
+         followed + bytes > std::max(fullest_measured_,
+                                     static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
+}
+
+void Tiler::follow(const at::Tensor& result, bool in_pass) {
+  if ((in_pass && trigger_ != Trigger::kMeasure) || !result.has_storage() || find_tag(result)) return;
+  const auto bytes = static_cast<int64_t>(result.storage().nbytes());
+  const bool tiled = workspace_of(result) != nullptr;
+  if (bytes < std::min(kSmallestFollowed, workspace_->tile_bytes / 16)) return;
+  const std::lock_guard lock(mutex_);
+  followed_.add(result.storage(), {tiled ? 0 : bytes, tiled});
+  if (followed_.size() >= next_sweep_) forget_freed();
+}
+
+void Tiler::forget_freed() {
+  std::erase_if(followed_, [](const auto& entry) { return entry.first.expired(); });
+  next_sweep_ = 2 * followed_.size() + 64;
+}
+
+int64_t Tiler::followed_bytes() {
+  const std::lock_guard lock(mutex_);
+  forget_freed();
+  int64_t bytes = 0;
+  for (const auto& [storage, followed] : followed_) bytes += followed.bytes;
+  return bytes;
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "dispatch/layer.h"
+#include "graph/storage_map.h"
+#include "memory/meter.h"
+#include "tiles/rule_call.h"
+
+namespace aliquot::tiles {
+
+/// When an operator on ordinary tensors is divided. One that is given a tiled tensor always is.
+enum class Trigger : uint8_t {
+  /// Never; what it would take is measured.
+  kMeasure,
+  /// As a last resort: it is larger than any that was measured, and does not fit.
+  kLastResort,
+  /// Its result is larger than `tile_bytes`, or its scratch space than the workspace.
+  kLarge,
+};
+
+/// Decides which of one model's operators are divided. Inside a training pass the activation
+/// manager gives it the trigger. Outside one, as in inference, it follows the tensors that come from
+/// the model's weights, and divides large operators once those fill much of the budget. Thread-safe.
+class Tiler : public std::enable_shared_from_this<Tiler> {
+ public:
+  /// Puts the layer that divides operators in the stack, for good.
+  static std::shared_ptr<Tiler> create(const ShardedParams& params,
+                                       std::shared_ptr<Workspace> workspace);
+  Tiler(const ShardedParams& params, std::shared_ptr<Workspace> workspace)
+      : params_(&params), workspace_(std::move(workspace)) {}
+
+  /// This thread's operators, and those of backward passes, belong to a pass of this model.
+  void enter_pass(Trigger trigger);
+  static void leave_pass();
+
+  /// The tiler that a call belongs to, if any, and whether that is by a pass.
+  static std::pair<std::shared_ptr<Tiler>, bool> of(const Call& call);
+  /// For a call that belongs to none: that of a model whose tiled results the program holds.
+  static std::shared_ptr<Tiler> with_tiled_results();
+
+  bool divides(Demand demand, bool in_pass);
+  /// Follows a result that is made outside a pass, or is measured.
+  void follow(const at::Tensor& result, bool in_pass);
+  /// The size of the ordinary tensors that it follows.
+  int64_t followed_bytes();
+  /// Another model may come to have its address.
+  void forget_model() { params_ = nullptr; }
+
+  const std::shared_ptr<Workspace>& workspace() const { return workspace_; }
+
+  /// Set between passes. With no budget, every large operator is divided.
+  std::optional<Meter::Ceiling> ceiling;
+  /// What the budget leaves for tensors, from figures that are the same in every run.
+  int64_t nominal_room = 0;
+  /// What could be allocated if all that can leave memory did.
+  std::function<int64_t()> reachable_bytes;
+
+ private:
+  struct Followed {
+    int64_t bytes = 0;
+    bool tiled = false;
+  };
+
+  void forget_freed();
+
+  std::atomic<const ShardedParams*> params_;
+  std::shared_ptr<Workspace> workspace_;
+  std::atomic<Trigger> trigger_ = Trigger::kLarge;
+  std::recursive_mutex mutex_;
+  StorageMap<Followed> followed_;
+  size_t next_sweep_ = 0;
+  /// The largest operator that was measured, and the most that one and the live tensors took.
+  int64_t largest_measured_ = 0;
+  int64_t fullest_measured_ = 0;
+};
+
+/// How many operators this thread has divided. Such a one must not be recomputed whole.
+int64_t divided_operators();
+
+/// The layer at Place::kTiles.
+Layer& tile_layer();
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,89 @@
+#include "tiles/workspace.h"
+
+#include "base/error.h"
+#include "dispatch/out_of_memory.h"
+#include "tiles/session.h"
+
+namespace aliquot::tiles {
+namespace {
+
+/// With no budget, pages beyond this many tiles go to the tier, if there is one.
+constexpr int64_t kUnbudgetedTiles = 16;
+/// A dry run gives up sooner, so that the passes after it have a margin.
+constexpr double kMostRecomputationsMeasured = 6;
+constexpr double kMostRecomputations = 48;
+
+}  // namespace
+
+int64_t Workspace::excess(int64_t coming) const {
+  if (!bounds.free_bytes)
+    return cache.has_tier() ? cache.bytes() - kUnbudgetedTiles * tile_bytes : -INT32_MAX;
+  const int64_t wanted = std::max(kReservedTiles * tile_bytes, coming + tile_bytes);
+  return std::min(wanted - bounds.free_bytes(), cache.evictable_bytes() - kCachedTiles * tile_bytes - more_cache_);
+}
+
+void Workspace::make_room(int64_t bytes) {
+  const int64_t over = excess(bytes);
+  spare_ = (over > 0 ? cache.evict(over) : 0) - over;
+  cache.write_ahead(tile_bytes - spare_);
+}
+
+void Workspace::leave_room() {
+  if (cache.evictable_bytes() == 0) return;
+  const std::unique_lock lock(Session::mutex(), std::try_to_lock);
+  const Unintercepted plain;
+  if (lock) make_room();
+}
+
+bool Workspace::skips(int64_t bytes, const std::string& what) {
+  if (!measuring_ || bytes / 2 <= bounds.most) return false;
+  skipped = std::max(skipped, {bytes, what});
+  demand_ = bytes;
+  return true;
+}
+
+void Workspace::prefetch(const PagePtr& page) {
+  const int64_t bytes = cache.expect(page);
+  if (bytes == 0) return;
+  if (spare_ < bytes) spare_ += cache.evict_unused(bytes - spare_);
+  if (spare_ < bytes) return;
+  spare_ -= bytes;
+  cache.start_reading(page);
+}
+
+void Workspace::require(int64_t bytes, const std::function<std::string()>& what) {
+  demand_ = std::max(demand_.load(), bytes);
+  if (bytes <= bounds.most) return;
+  ++out_of_memory_count;
+  fail(what(), ", and needs ", format_bytes(bytes), " at once", bounds.advice(bytes));
+}
+
+int64_t Workspace::relieve(int64_t bytes) {
+  const std::unique_lock lock(Session::mutex(), std::try_to_lock);
+  if (!lock) return 0;
+  const Unintercepted plain;
+  return cache.evict(bytes);
+}
+
+bool Workspace::note_thrashing(double times) {
+  if (times <= (measuring_ ? kMostRecomputationsMeasured : kMostRecomputations)) return false;
+  if (measuring_) {
+    more_cache_ = std::max(more_cache_, cache.evictable_bytes()) * 5 / 4 + tile_bytes;
+    require(more_cache_, [] { return "with no offload_dir=, tiles must stay in memory"; });
+    return true;
+  }
+  ++out_of_memory_count;
+  fail("this batch does not fit: so few of its tiles stay in memory that ", *Session::origin(),
+       " has computed some of them ", kMostRecomputations,
+       " times over. Give offload_dir=, so that they can wait on a disk, or more memory. The "
+       "gradients may be incomplete, so call zero_grad() before going on");
+}
+
+void Workspace::set_measuring(bool measuring) {
+  measuring_ = measuring;
+  if (!measuring) return;
+  more_cache_ = 0;
+  skipped = {};
+}
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+
+#include "tiles/page_cache.h"
+#include "tiles/progress.h"
+
+namespace aliquot::tiles {
+
+/// The memory that one model's tiles are computed and cached in. Its methods need a Session, unless
+/// they say otherwise. Tiled tensors keep it alive.
+class Workspace : public std::enable_shared_from_this<Workspace> {
+ public:
+  /// A sweep's tiles are as large as this many times `tile_bytes` allows, for all that they need.
+  static constexpr int64_t kWorkingTiles = 4;
+  /// What is kept free beside the pages: a sweep may start another, to compute a stored tile.
+  static constexpr int64_t kReservedTiles = 6;
+  /// The least that pages are given.
+  static constexpr int64_t kCachedTiles = 3;
+
+  /// How a budget bounds it.
+  struct Bounds {
+    /// What the pass may still allocate; negative if it is over.
+    std::function<int64_t()> free_bytes = nullptr;
+    /// The most that one tile of an operator could ever be given.
+    int64_t most = INT64_MAX;
+    /// The end of the error for an operator whose tile takes so many bytes.
+    std::function<std::string(int64_t)> advice = nullptr;
+  };
+
+  /// `tier` is where pages go when memory is full, and may be null.
+  Workspace(at::Device device, std::shared_ptr<Tier> tier, bool prints_progress)
+      : device(device), cache(std::move(tier)), progress(prints_progress) {}
+
+  int64_t working_bytes() const { return kWorkingTiles * tile_bytes; }
+  /// What tiling needs beside the ordinary tensors.
+  int64_t least_bytes() const { return (kReservedTiles + kCachedTiles) * tile_bytes + more_cache_; }
+
+  /// Evicts pages until `bytes` and the reserve are free, as far as it can.
+  void make_room(int64_t bytes = 0);
+  /// The same before an operator that runs whole. Needs no Session, and waits for none.
+  void leave_room();
+  /// Starts to read a page from the tier, if there is room beside those that are in use.
+  void prefetch(const PagePtr& page);
+  /// Throws unless `bytes` could be had at once. `what` is the subject of the message.
+  void require(int64_t bytes, const std::function<std::string()>& what);
+  /// Whether a dry run is to skip an operator that needs `bytes` at once, and go on to learn what
+  /// budget would do. `what` is as for `require`.
+  bool skips(int64_t bytes, const std::string& what);
+  /// Frees `bytes` if it can, and gives how many it freed. Needs no Session, and waits for none.
+  int64_t relieve(int64_t bytes);
+
+  /// A node has been computed `times` over for one operator, as its pages do not stay in memory.
+  /// Throws if that is hopeless. Gives true if the cache has grown instead.
+  bool note_thrashing(double times);
+  /// While `measuring`, the cache grows beyond the bounds rather than thrash, and `least_bytes`
+  /// follows. Turning it on forgets what was measured before.
+  void set_measuring(bool measuring);
+
+  /// The most that was asked for at once since the last call. Thread-safe.
+  int64_t take_demand() { return demand_.exchange(0); }
+
+  const at::Device device;
+  /// Larger results are tiled. Set between passes, as are the bounds.
+  int64_t tile_bytes = 0;
+  Bounds bounds;
+  PageCache cache;
+  Progress progress;
+  /// What the largest operator that was skipped needs, and what it is.
+  std::pair<int64_t, std::string> skipped;
+  /// See Stats.
+  std::atomic<int64_t> divided_operators = 0;
+  std::atomic<int64_t> undivided_operators = 0;
+  std::atomic<int64_t> computed_tiles = 0;
+
+ private:
+  /// How far the pages are over what they may take; negative if there is room.
+  int64_t excess(int64_t coming) const;
+
+  bool measuring_ = false;
+  int64_t more_cache_ = 0;
+  /// What `prefetch` may allocate before it must evict.
+  int64_t spare_ = 0;
+  std::atomic<int64_t> demand_ = 0;
+};
+
+}  // namespace aliquot::tiles

@@ -1,0 +1,61 @@
+"""Runs a function on tiled tensors and on ordinary ones, and compares values and gradients."""
+
+import torch
+from reference import to_device
+from torch import nn
+
+import aliquot
+
+
+class Applies(nn.Module):
+    """Calls a function on its weights. Each is first made an activation, which can be tiled."""
+
+    def __init__(self, function, shapes, dtype):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(torch.randn(shape, dtype=dtype) for shape in shapes)
+
+    def forward(self):
+        results = self.function(*(weight.tanh() * 2 for weight in self.weights))
+        return results if isinstance(results, tuple | list) else [results]
+
+
+def run(model):
+    """The results and the random state after them, with a backward pass that weighs each element."""
+    torch.manual_seed(1)
+    results = model()
+    state = torch.get_rng_state()
+    terms = [
+        (each * to_device(torch.randn(each.shape, dtype=each.dtype))).sum()
+        for each in results
+        if each.requires_grad
+    ]
+    if terms:
+        sum(terms).backward()
+    return results, state
+
+
+def check(function, shapes, tile_bytes, dtype=torch.float64, tolerance=1e-9, whole=0, **options):
+    """`whole` is how many operators may run undivided."""
+
+    def build():
+        torch.manual_seed(0)
+        return Applies(function, shapes, dtype).to(to_device(torch.zeros(())).device)
+
+    plain, model = build(), build()
+    expected, state = run(plain)
+    aliquot.prepare(model, torch.optim.SGD(model.parameters()), tile_bytes=tile_bytes, **options)
+    results, own_state = run(model)
+    stats = aliquot.stats(model)
+    assert stats.divided_operators > 0
+    assert stats.undivided_operators == whole
+    assert torch.equal(own_state, state)
+    close = {"atol": tolerance, "rtol": tolerance, "equal_nan": True}
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.is_contiguous() or not wanted.is_contiguous()
+        torch.testing.assert_close(aliquot.untile(result).detach(), wanted.detach(), **close)
+    for name, weight in plain.named_parameters():
+        gradient = aliquot.full_grad(model, name)
+        assert (gradient is None) == (weight.grad is None)
+        if gradient is not None:
+            torch.testing.assert_close(gradient.cpu().to(dtype), weight.grad.cpu(), **close)
