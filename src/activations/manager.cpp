@@ -110,8 +110,10 @@ class PassLayer final : public ActivationLayer, public ProcessState {
 std::shared_ptr<ActivationManager> ActivationManager::create(const ShardedParams& params,
                                                              at::Device device,
                                                              ActivationPolicy policy,
-                                                             std::shared_ptr<Tier> tier, std::shared_ptr<tiles::Tiler> tiler) {
-  auto manager = std::make_shared<ActivationManager>(params, device, policy, std::move(tier), std::move(tiler));
+                                                             std::shared_ptr<Tier> tier,
+                                                             std::shared_ptr<tiles::Tiler> tiler) {
+  auto manager = std::make_shared<ActivationManager>(params, device, policy, std::move(tier),
+                                                     std::move(tiler));
   process_wide<PassLayer>().add(manager);
   // Installed for good, as the values of a pass may outlive its model.
   [[maybe_unused]] static const auto* const kInstalled =

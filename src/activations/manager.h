@@ -12,8 +12,8 @@ namespace aliquot {
 /// One model's activation policy (keep, recompute or offload), and the state that its passes share.
 struct ActivationManager : std::enable_shared_from_this<ActivationManager> {
   /// Manages the model's passes while the result lives, all by one policy until `enforce` gives a
-  /// budget. `tier` is where activations are offloaded to, and `tiler` divides operators; either may
-  /// be null.
+  /// budget. `tier` is where activations are offloaded to, and `tiler` divides operators; either
+  /// may be null.
   static std::shared_ptr<ActivationManager> create(const ShardedParams& params, at::Device device,
                                                    ActivationPolicy policy,
                                                    std::shared_ptr<Tier> tier,

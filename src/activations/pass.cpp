@@ -86,8 +86,8 @@ void Pass::enter(const Call& call) {
   if (follower) follower->advance(call.name(), call.first_weight().index_in(manager_->params));
   if (manager_->follows_plan()) {
     const PassSegment& planned = follower->segment();
-    if (std::exchange(planned_begin_, planned.begin) != planned.begin || follower->place() < before ||
-        planned.activation_policy != activation_policy_) {
+    if (std::exchange(planned_begin_, planned.begin) != planned.begin ||
+        follower->place() < before || planned.activation_policy != activation_policy_) {
       begin_segment(planned.activation_policy);
     }
   } else if (const ActivationPolicy policy = manager_->unplanned_policy();
@@ -101,12 +101,15 @@ void Pass::enter(const Call& call) {
     check_process();
   }
   // Until it saves a tensor, the program may only be inspecting a weight.
-  const bool trains = has_saved_ || (c10::GradMode::is_enabled() && call.first_weight().params != nullptr);
-  manager_->tiler && trains ? manager_->tiler->enter_pass(manager_->trigger()) : tiles::Tiler::leave_pass();
+  const bool trains =
+      has_saved_ || (c10::GradMode::is_enabled() && call.first_weight().params != nullptr);
+  manager_->tiler&& trains ? manager_->tiler->enter_pass(manager_->trigger())
+                           : tiles::Tiler::leave_pass();
 }
 
 int64_t Pass::unplanned_headroom() const {
-  return std::min(manager_->swapper.unplanned_headroom(), manager_->limits.tensors / kInFlightDivisor);
+  return std::min(manager_->swapper.unplanned_headroom(),
+                  manager_->limits.tensors / kInFlightDivisor);
 }
 
 /// The ceiling does not see small tensors, nor autograd's graph.
@@ -120,7 +123,8 @@ void Pass::check_process() const {
   manager_->ceiling->relieve(excess());
   Meter::release_cached_pages();
   // With no example, there is no telling the pass's small tensors from the program's own data.
-  if (manager_->follower && manager_->planned_whole && excess() > 0) manager_->ceiling->refuse(excess());
+  if (manager_->follower && manager_->planned_whole && excess() > 0)
+    manager_->ceiling->refuse(excess());
 }
 
 /// Records how to recompute the call. Null if none of its results could be dropped.
@@ -284,7 +288,7 @@ at::Tensor Pass::unpack(const Saved& saved) {
   Swapper& swapper = manager_->swapper;
   const std::optional<Follower>& follower = manager_->follower;
   swapper.send(manager_->follows_plan() ? follower->backward_headroom(saved.place, saved.place)
-                        : unplanned_headroom(),
+                                        : unplanned_headroom(),
                saved.position);
   swapper.drop_far(saved.position);
 

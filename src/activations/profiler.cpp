@@ -27,7 +27,8 @@ constexpr int64_t kFewestNamedElements = 4096;
 
 c10::DimVector largest_shape(ConstArguments values, c10::DimVector largest) {
   for_each_tensor(values, [&](size_t, const at::Tensor& tensor) {
-    if (!tensor.is_nested() && tensor.numel() > c10::multiply_integers(largest)) largest = tensor.sizes();
+    if (!tensor.is_nested() && tensor.numel() > c10::multiply_integers(largest))
+      largest = tensor.sizes();
   });
   return largest;
 }
@@ -150,13 +151,15 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
 
   /// `uncounted` grows as the pass pages in code.
   void follow_limits(int64_t uncounted) {
-    if (subject_.gives_up) ceiling_.limit = std::min(headroom_, subject_.limits.process - uncounted);
+    if (subject_.gives_up)
+      ceiling_.limit = std::min(headroom_, subject_.limits.process - uncounted);
   }
 
   /// Puts the workspace under this run's meter for as long as the result lasts.
   std::shared_ptr<void> begin_tiling() {
     if (!workspace_) return nullptr;
-    workspace_->bounds = subject_.limits.for_tiles([this] { return subject_.limits.free_beside(meter_); });
+    workspace_->bounds =
+        subject_.limits.for_tiles([this] { return subject_.limits.free_beside(meter_); });
     workspace_->set_measuring(true);
     workspace_->progress.begin("measuring the example");
     return {nullptr, [this](void*) {
@@ -164,7 +167,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
               workspace_->set_measuring(false);
               workspace_->bounds = {};
               profile_.divided = workspace_->divided_operators.exchange(0);
-workspace_->undivided_operators = 0;
+              workspace_->undivided_operators = 0;
             }};
   }
 
@@ -284,7 +287,8 @@ workspace_->undivided_operators = 0;
     }
     undo_.after(call, operands);
     // Nothing stops an accelerator's allocations, so they are judged afterwards.
-    if (subject_.gives_up && !device_.is_cpu() && meter_.peak() - evictable_then_ > ceiling_.limit) refuse();
+    if (subject_.gives_up && !device_.is_cpu() && meter_.peak() - evictable_then_ > ceiling_.limit)
+      refuse();
     charge_peak();
     if (workspace_) workspace_->progress.tick();
     const int64_t uncounted = meter_.uncounted();
@@ -369,7 +373,8 @@ workspace_->undivided_operators = 0;
   /// What the machine has free.
   int64_t headroom_ = device_.is_cpu() ? available_bytes() * 9 / 10 : INT64_MAX;
   Meter::Ceiling ceiling_;
-  std::shared_ptr<tiles::Workspace> workspace_ = subject_.tiler != nullptr ? subject_.tiler->workspace() : nullptr;
+  std::shared_ptr<tiles::Workspace> workspace_ =
+      subject_.tiler != nullptr ? subject_.tiler->workspace() : nullptr;
   int64_t evictable_then_ = 0;
   int last_parameter_ = -1;
   Undo undo_;

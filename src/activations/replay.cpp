@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "graph/digest.h"
 #include "base/error.h"
+#include "graph/digest.h"
 #include "internals/raw_access.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"

@@ -109,7 +109,8 @@ Config resolve(const Options& options) {
           .activations = activations,
           .memory = options.memory,
           .tiling = options.tile_bytes ? *options.tile_bytes > 0
-                                       : options.memory && !activations && pipeline.ranks == 1 && options.tensor == 1,
+                                       : options.memory && !activations && pipeline.ranks == 1 &&
+                                             options.tensor == 1,
           .tile_bytes = options.tile_bytes == 0 ? std::nullopt : options.tile_bytes,
           .precision = precision,
           .keep_fp32 = options.keep_fp32,

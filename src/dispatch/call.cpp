@@ -113,8 +113,8 @@ bool runs_only_torch(c10::DispatchKeySet keys) {
 
 bool is_plain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.key_set().has_any(kWrapperKeys) &&
-         !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_meta() && tensor.has_storage() &&
- !is_tiled(tensor);
+         !tensor.is_nested() && !tensor.is_quantized() && !tensor.is_meta() &&
+         tensor.has_storage() && !is_tiled(tensor);
 }
 
 }  // namespace aliquot

@@ -137,7 +137,8 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
     add(TilingRule::kSoftmax,
         "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data");
     add(TilingRule::kReduction,
-        "sum mean prod amax amin aminmax max min argmax argmin any all count_nonzero logsumexp var std "
+        "sum mean prod amax amin aminmax max min argmax argmin any all count_nonzero logsumexp var "
+        "std "
         "var_mean std_mean norm linalg_vector_norm");
     add(TilingRule::kNllLoss,
         "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward");
@@ -160,14 +161,16 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
     add_with_backward(TilingRule::kBatchNorm, "native_batch_norm cudnn_batch_norm");
     add_with_backward(TilingRule::kGroupNorm, "native_group_norm");
     add_with_backward(TilingRule::kLayerNorm, "native_layer_norm _fused_rms_norm");
-    add_with_backward(TilingRule::kAttention,
-                      "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
-                      "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention");
+    add_with_backward(
+        TilingRule::kAttention,
+        "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
+        "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention");
   }
 
   void add_with_backward(TilingRule rule, const char* names) {
     std::istringstream words(names);
-    for (std::string name; words >> name;) (*this)[name].tiling = (*this)[name + "_backward"].tiling = rule;
+    for (std::string name; words >> name;)
+      (*this)[name].tiling = (*this)[name + "_backward"].tiling = rule;
   }
 
   template <class Field>

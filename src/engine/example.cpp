@@ -40,15 +40,15 @@ int64_t held_before(const std::vector<at::Tensor>& tensors) {
 
 int64_t private_bytes(Shards& shards) {
   const ShardStore& store = shards.store();
-    const Footprint held = store.ledger()->held();
-    if (!shards.setting().shared_memory) return held.total();
-    const bool shared = store.policy().weights == Placement::kSharded && !store.policy().served &&
-                        !store.is_offloaded(StateKind::kWeights);
-    return held.total() - shards.setting().transport_bytes - (shared ? held[Kind::kWeights] : 0);
+  const Footprint held = store.ledger()->held();
+  if (!shards.setting().shared_memory) return held.total();
+  const bool shared = store.policy().weights == Placement::kSharded && !store.policy().served &&
+                      !store.is_offloaded(StateKind::kWeights);
+  return held.total() - shards.setting().transport_bytes - (shared ? held[Kind::kWeights] : 0);
 }
 
-std::optional<PassProfile> measure_example(Executor& executor, const ModelSpec& model, const ExampleSpec& example,
-                            const Attempt& attempt) {
+std::optional<PassProfile> measure_example(Executor& executor, const ModelSpec& model,
+                                           const ExampleSpec& example, const Attempt& attempt) {
   ShardedParams& params = executor.setting().params;
   Shards& shards = params.shards();
   const ActivationManager& manager = *executor.setting().manager;
@@ -82,7 +82,9 @@ std::optional<PassProfile> measure_example(Executor& executor, const ModelSpec& 
       };
       std::vector<at::Tensor> lasting = example.data;
       for (const NamedTensor& buffer : model.buffers) lasting.push_back(buffer.tensor);
-      profile = profile_dry_run({params, loss, [&] { return private_bytes(shards); }, manager.swapper.tier(), std::move(lasting), manager.tiler.get(), attempt.trigger, attempt.limits, attempt.gives_up});
+      profile = profile_dry_run({params, loss, [&] { return private_bytes(shards); },
+                                 manager.swapper.tier(), std::move(lasting), manager.tiler.get(),
+                                 attempt.trigger, attempt.limits, attempt.gives_up});
     } catch (...) {
       own = std::current_exception();
       executor.abandon_stages("example= failed");

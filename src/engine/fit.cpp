@@ -74,25 +74,30 @@ class Fitter {
   }
 
   Fit without_example() {
-    const size_t index = std::ranges::max(mesh_.all_gather_object(kPrepare, &roomy_state() - states_.data()));
+    const size_t index =
+        std::ranges::max(mesh_.all_gather_object(kPrepare, &roomy_state() - states_.data()));
     const StateOption& state = states_[index];
     trim_heap();
     const int64_t other = held_now() - private_bytes(shards_) + allowance();
     const int64_t overhead = std::max<int64_t>(other, 0) + state.bytes.total() + state.reserve;
     const int64_t room = usable_ - Budget::margin_of(usable_) - overhead;
     const int64_t needed = Budget::covering(overhead + kLeastRoom);
-    const std::string why = concat(
-        "this model does not fit the budget; the smallest that would do is ", needed / kMiB,
-        " MiB, and memory is ", format_bytes(usable_), ". Model state takes ",
-        format_bytes(state.bytes.total() + state.reserve), ", and ", format_bytes(other),
-        " is set aside for libraries and the rest", shortfall());
+    const std::string why =
+        concat("this model does not fit the budget; the smallest that would do is ", needed / kMiB,
+               " MiB, and memory is ", format_bytes(usable_), ". Model state takes ",
+               format_bytes(state.bytes.total() + state.reserve), ", and ", format_bytes(other),
+               " is set aside for libraries and the rest", shortfall());
     if (agreed_least(room) < kLeastRoom) fail_as_neediest(needed - usable_, why, state, 0);
 
     const int64_t tile_bytes = set_tiles(agreed_least(nominal_room(state)) * 2 / 3);
-    Fit fit{concat("memory=", format_bytes(usable_), shortfall(), ": with no example, each pass is fitted as it runs.\n  activations: up to ", format_bytes(room),
-                   tile_bytes > 0 ? "; tensors over " + format_bytes(tile_bytes) + " are tiled" : "",
-                   Budget::describe_state(state), "\n  libraries and the rest: about ", format_bytes(other)),
-            state.bytes.by_name()};
+    Fit fit{
+        concat("memory=", format_bytes(usable_), shortfall(),
+               ": with no example, each pass is fitted as it runs.\n  activations: up to ",
+               format_bytes(room),
+               tile_bytes > 0 ? "; tensors over " + format_bytes(tile_bytes) + " are tiled" : "",
+               Budget::describe_state(state), "\n  libraries and the rest: about ",
+               format_bytes(other)),
+        state.bytes.by_name()};
     return enforce(std::move(fit), state, room, other, std::nullopt, false, room + state.passing);
   }
 
@@ -101,7 +106,9 @@ class Fitter {
     return std::ranges::min(mesh_.all_gather_object(kPrepare, own));
   }
   int64_t held_now() const { return resident_bytes(store_.device()) - example_.held_before; }
-  int64_t allowance() const { return store_.device().is_cpu() ? kCpuLibraryBytes : kAcceleratorLibraryBytes; }
+  int64_t allowance() const {
+    return store_.device().is_cpu() ? kCpuLibraryBytes : kAcceleratorLibraryBytes;
+  }
 
   /// What the budget leaves for tensors. It holds no measured figure, so that reruns tile alike.
   int64_t nominal_room(const StateOption& state) const {
@@ -126,11 +133,13 @@ class Fitter {
   int64_t set_tiles(int64_t room) const {
     if (!manager_.tiler) return 0;
     manager_.tiler->nominal_room = room;
-    return manager_.tiler->workspace()->tile_bytes = config_.tile_bytes.value_or(tile_size_for(room));
+    return manager_.tiler->workspace()->tile_bytes =
+               config_.tile_bytes.value_or(tile_size_for(room));
   }
 
   MemoryLimits limits(int64_t tensors) const {
-    const int64_t spare = store_.device().is_cpu() ? kRefusingBytes : Budget::margin_of(usable_) / 2;
+    const int64_t spare =
+        store_.device().is_cpu() ? kRefusingBytes : Budget::margin_of(usable_) / 2;
     return {store_.device(), *config_.memory, tensors, example_.held_before + usable_ - spare};
   }
 
@@ -153,7 +162,8 @@ class Fitter {
     }
     const Attempt attempt{tile_bytes > 0 ? tiles::Trigger::kLarge : tiles::Trigger::kMeasure,
                           limits(last ? std::max(room, kLeastRoomToMeasure) : room), !last};
-    const bool hopeless = agreed_least(room + private_bytes(shards_) - least_state().bytes.total()) <= 0;
+    const bool hopeless =
+        agreed_least(room + private_bytes(shards_) - least_state().bytes.total()) <= 0;
     if (hopeless && !last) return std::nullopt;
     example_.output_bytes();
     std::optional<PassProfile> profile = measure_example(executor_, model_, example_, attempt);
@@ -168,8 +178,9 @@ class Fitter {
   }
 
   Choices choose(PassProfile profile) {
-    Choices choices{std::max<int64_t>(0, profile.other_bytes - example_.held_before) + kUnmeasuredBytes,
-                    profile.divided, example_.output_bytes()};
+    Choices choices{
+        std::max<int64_t>(0, profile.other_bytes - example_.held_before) + kUnmeasuredBytes,
+        profile.divided, example_.output_bytes()};
     const int64_t passes = executor_.passes_in_flight(config_.pipeline.usual_micro_batches());
     run_collectively<OptionError>(shards_, kPrepare, [&] {
       const auto make_planner = [&](Trace trace, Tier* swap_to) {
@@ -180,7 +191,8 @@ class Fitter {
       const auto usual = make_planner(std::move(profile.trace), manager_.swapper.tier());
       std::shared_ptr<Planner> without_swaps;
       for (const StateOption& state : states_) {
-        Budget::Choice& choice = choices.each.emplace_back(budget_with(choices, *usual).choose(state));
+        Budget::Choice& choice =
+            choices.each.emplace_back(budget_with(choices, *usual).choose(state));
         const int64_t swapped = passes * choice.plan.outcome.swapped;
         const bool overflows = swapped > 0 && swapped > host_headroom_ - state.on_host;
         if (overflows && !without_swaps) without_swaps = make_planner(usual->trace(), nullptr);
@@ -225,8 +237,9 @@ class Fitter {
                                      const StateOption& state, int64_t activations) {
     const std::vector<int64_t> needs = mesh_.all_gather_object(kPrepare, missing);
     const auto neediest = std::ranges::max_element(needs) - needs.begin();
-    fail<OptionError>(needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
-                      mesh_.all_gather_object(kPrepare, why + remedies(state, activations))[neediest]);
+    fail<OptionError>(
+        needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
+        mesh_.all_gather_object(kPrepare, why + remedies(state, activations))[neediest]);
   }
 
   /// Those that would lower a part that is not negligible.
@@ -241,7 +254,8 @@ class Fitter {
       if (config_.activations) ways.emplace_back("leaving activations= unset");
       if (config_.given.tile_bytes) ways.emplace_back("leaving tile_bytes= unset");
     }
-    if (state_matters && blueprint_.unfused) ways.emplace_back("an optimizer that can be offloaded");
+    if (state_matters && blueprint_.unfused)
+      ways.emplace_back("an optimizer that can be offloaded");
     if (state_matters && config_.policy.weights == Placement::kWhole && store_.layout().ranks() > 1)
       ways.emplace_back("a higher stage");
     if (state_matters && config_.policy.optimizer == Placement::kSharded) {
@@ -267,14 +281,18 @@ class Fitter {
       const tiles::Workspace& workspace = *manager_.tiler->workspace();
       tiles.tile_bytes = workspace.tile_bytes;
       tiles.stored = workspace.cache.peak_stored_bytes();
-      tiles.cached = std::clamp<int64_t>(choice.ceiling - state.passing - outcome.peak, 0, tiles.stored);
+      tiles.cached =
+          std::clamp<int64_t>(choice.ceiling - state.passing - outcome.peak, 0, tiles.stored);
       if (workspace.cache.has_tier())
         tiles.tier = store_.tiers().has(Location::kHost) ? Location::kHost : Location::kDisk;
-    } else if (const auto nearest = std::ranges::find_if(states_, [&](const StateOption& each) { return nominal_room(each) > 0; }); nearest != states_.end()) {
+    } else if (const auto nearest = std::ranges::find_if(
+                   states_, [&](const StateOption& each) { return nominal_room(each) > 0; });
+               nearest != states_.end()) {
       // For larger batches. Which state is chosen depends on timings, so none may be assumed.
       set_tiles(nominal_room(*nearest));
     }
-    Fit fit{budget_with(choices, *choices.planners[best]).explain(state, choice.plan, states_.front(), tiles),
+    Fit fit{budget_with(choices, *choices.planners[best])
+                .explain(state, choice.plan, states_.front(), tiles),
             state.bytes.by_name()};
     fit.explanation.insert(fit.explanation.find(".\n"), shortfall());
     if (whole_passes)
@@ -291,7 +309,8 @@ class Fitter {
     if (state.locations != store_.policy().locations) params_.relocate(state.locations);
     fit.predicted["activations"] = activations;
     fit.predicted["other"] = other;
-    fit.uncounted = other - predict_waiting_gradients(store_.layout(), store_.policy()) + state.passing / 2;
+    fit.uncounted =
+        other - predict_waiting_gradients(store_.layout(), store_.policy()) + state.passing / 2;
     MemoryLimits enforced = limits(ceiling);
     enforced.state_to_come = [all = state.bytes.total() + state.reserve, ledger = store_.ledger()] {
       return std::max<int64_t>(0, all - ledger->held().total());
@@ -319,7 +338,8 @@ class Fitter {
   Shards& shards_ = params_.shards();
   const ShardStore& store_ = shards_.store();
   /// The budget, or less if the device has less.
-  int64_t usable_ = std::min(*config_.memory, device_headroom(store_.device(), example_.held_before));
+  int64_t usable_ =
+      std::min(*config_.memory, device_headroom(store_.device(), example_.held_before));
   std::vector<StateOption> states_;
   int64_t most_on_host_;
   int64_t host_headroom_;

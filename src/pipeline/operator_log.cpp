@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "graph/digest.h"
 #include "base/codec.h"
 #include "base/transformed.h"
+#include "graph/digest.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "graph/digest.h"
 #include "comm/mesh.h"
+#include "graph/digest.h"
 #include "memory/named_tensors.h"
 #include "pipeline/storage_records.h"
 

@@ -26,8 +26,10 @@ std::string where_state_is(const Locations& at) {
 }
 
 std::string describe(const TilePlan& tiles) {
-  const std::string text = concat("\n  tiles: ", counted(tiles.operators, "operator"), " on tensors over ",
-                                  format_bytes(tiles.tile_bytes), tiles.operators == 1 ? " is" : " are", " divided, and up to ", format_bytes(tiles.stored), " is stored");
+  const std::string text =
+      concat("\n  tiles: ", counted(tiles.operators, "operator"), " on tensors over ",
+             format_bytes(tiles.tile_bytes), tiles.operators == 1 ? " is" : " are",
+             " divided, and up to ", format_bytes(tiles.stored), " is stored");
   if (tiles.cached >= tiles.stored) return text + " in memory";
   return text + "; what memory has no room for " +
          (tiles.tier == Location::kDevice ? "is computed again, which offload_dir= would spare"
@@ -93,7 +95,8 @@ int64_t Budget::smallest(const StateOption& state) const {
 std::string Budget::describe_state(const StateOption& state) {
   const std::string text = concat("\n  model state: ", format_bytes(state.bytes.total()));
   if (state.offloaded == 0) return text;
-  return concat(text, "; ", format_bytes(state.offloaded), " more is ", where_state_is(state.locations));
+  return concat(text, "; ", format_bytes(state.offloaded), " more is ",
+                where_state_is(state.locations));
 }
 
 std::string Budget::explain(const StateOption& state, const ActivationPlan& plan,
@@ -140,7 +143,7 @@ std::string Budget::explain_refusal(const StateOption& state) const {
   std::vector<std::pair<int64_t, std::string>> parts{
       {outcome.peak + outputs_,
        "activations (in " + where_peak_is(planner_.trace(), outcome) +
- planner_.trace().operators.at(outcome.peak_moment().first).place + ")"},
+           planner_.trace().operators.at(outcome.peak_moment().first).place + ")"},
       {state.bytes.total() + state.reserve, "model state"},
       {other_, "libraries and the rest"}};
   std::sort(parts.rbegin(), parts.rend());

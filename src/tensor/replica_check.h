@@ -5,9 +5,9 @@
 
 #include <mutex>
 
-#include "graph/digest.h"
 #include "comm/mesh.h"
 #include "dispatch/layer.h"
+#include "graph/digest.h"
 #include "internals/backward.h"
 
 namespace aliquot {

@@ -72,7 +72,8 @@ NodePtr softmax_backward_in_two_sweeps(const RuleCall& call, const std::vector<N
 Results along_dim(const RuleCall& call) {
   const std::vector<size_t> positions = call.tensor_positions();
   // A gather's result has the shape of its index.
-  const at::Tensor like = call.name() == "gather" ? call.tensor("index") : call.tensor(positions[0]);
+  const at::Tensor like =
+      call.name() == "gather" ? call.tensor("index") : call.tensor(positions[0]);
   if (like.dim() == 0 || like.numel() == 0) return std::nullopt;
   const int64_t dim = at::maybe_wrap_dim(call["dim"].toInt(), like.dim());
   int64_t row_bytes = 0;
@@ -132,7 +133,8 @@ Results softmax(const RuleCall& call) {
   on_last_dim.set("dim", int64_t{-1});
   Recipe recipe = reading_rows(nodes, self->sizes, dim);
   recipe.kernel = [=](const Box& box, Tiles tiles) {
-    if (tiles.back().stride(dim) != 1 || box[dim].size() < kShortestFastRow) return kernel(tiles)[0];
+    if (tiles.back().stride(dim) != 1 || box[dim].size() < kShortestFastRow)
+      return kernel(tiles)[0];
     for (at::Tensor& tile : tiles) tile = tile.movedim(dim, -1);
     return on_last_dim(tiles)[0].movedim(-1, dim);
   };

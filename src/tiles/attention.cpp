@@ -148,7 +148,8 @@ Results attention_forward(const RuleCall& call, const Attention& attention) {
 Results attention_backward(const RuleCall& call, const Attention& attention) {
   const Shape& sizes = attention.query->sizes;
   const at::Tensor saved = call.tensor("logsumexp");
-  const NodePtr lse = narrow(reshape(node_of(saved), {sizes[0], sizes[1], saved.size(2), 1}), 2, {0, sizes[2]});
+  const NodePtr lse =
+      narrow(reshape(node_of(saved), {sizes[0], sizes[1], saved.size(2), 1}), 2, {0, sizes[2]});
   const std::vector<NodePtr> of_queries{attention.query, stored(node_of(call.tensor(0))),
                                         call.node("out"), lse};
   std::vector<std::shared_ptr<StoredNode>> gradients;

@@ -58,17 +58,19 @@ Tiles AttentionBlock::forward() const {
       with_whole_rows(query), with_whole_rows(key), with_whole_rows(value), 0, causal,
       mask_for_kernel(*this), scale);
   if (!mask.defined()) return {output, lse.unsqueeze(-1)};
-  const at::Tensor seen = causal ? hide_future(mask.expand({-1, -1, query.size(2), key.size(2)})) : mask;
+  const at::Tensor seen =
+      causal ? hide_future(mask.expand({-1, -1, query.size(2), key.size(2)})) : mask;
   return {output, lse.unsqueeze(-1).masked_fill(seen.amax(-1, true) == -HUGE_VAL, -HUGE_VAL)};
 }
 
 Tiles AttentionBlock::backward(const at::Tensor& gradient, const at::Tensor& output,
                                const at::Tensor& lse) const {
   if (is_fused(query.options())) {
-    const auto [of_query, of_key, of_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        with_whole_rows(gradient), with_whole_rows(query), with_whole_rows(key),
-        with_whole_rows(value), with_whole_rows(output), lse.squeeze(-1), 0, causal,
-        mask_for_kernel(*this), scale);
+    const auto [of_query, of_key, of_value] =
+        at::_scaled_dot_product_flash_attention_for_cpu_backward(
+            with_whole_rows(gradient), with_whole_rows(query), with_whole_rows(key),
+            with_whole_rows(value), with_whole_rows(output), lse.squeeze(-1), 0, causal,
+            mask_for_kernel(*this), scale);
     return {of_query, of_key, of_value};
   }
   const at::Tensor weights = scores_of(*this).sub_(grouped(lse, *this)).exp_();

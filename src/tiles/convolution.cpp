@@ -18,8 +18,8 @@ struct Convolution {
         groups(call["groups"].toInt()) {
     const int64_t rank = weight.dim() - 2;
     if (rank < 1 || rank > 3 || input.dim() != weight.dim() || groups < 1) return;
-    window = {Shape(weight.sizes().slice(2)), call.ints("stride", rank), call.ints("dilation", rank),
-              call.ints("padding", rank)};
+    window = {Shape(weight.sizes().slice(2)), call.ints("stride", rank),
+              call.ints("dilation", rank), call.ints("padding", rank)};
     output_padding = call.ints("output_padding", rank);
     for (const Shape* list : {&window.stride, &window.dilation, &window.padding}) {
       if (std::ssize(*list) != rank || std::ranges::min(*list) < (list == &window.padding ? 0 : 1))
@@ -69,7 +69,8 @@ Box with_channels_of(const Node& node, Box box) {
 }
 
 double flops_for(const Node& weight, int64_t channels) {
-  return 2 * static_cast<double>(c10::multiply_integers(weight.sizes)) / static_cast<double>(channels);
+  return 2 * static_cast<double>(c10::multiply_integers(weight.sizes)) /
+         static_cast<double>(channels);
 }
 
 /// `inputs` are the input, the weight, and the bias if there is one.
@@ -103,7 +104,11 @@ NodePtr mirrored(const NodePtr& weight, int64_t groups) {
   const Dims all = dims_between(0, weight->dim());
   Recipe recipe = reading({broadcast(weight, sizes, all)});
   recipe.kernel = [=](const Box&, const Tiles& in) {
-    return in[0].unflatten(0, {groups, -1}).transpose(1, 2).reshape(sizes).flip(listed(all >> 2 << 2));
+    return in[0]
+        .unflatten(0, {groups, -1})
+        .transpose(1, 2)
+        .reshape(sizes)
+        .flip(listed(all >> 2 << 2));
   };
   recipe.whole = all;
   return lazy(sizes, weight->options, std::move(recipe));
@@ -195,8 +200,9 @@ Results convolution_backward(const RuleCall& call, const Convolution& convolutio
   if (!wanted[0]) return results;
   const Shape sizes(convolution.input.sizes());
   const NodePtr node = product({gradient, node_of(convolution.weight)}, [&](const auto& inputs) {
-    return convolution.transposed ? direct(inputs, convolution.window, convolution.groups, sizes)
-                                  : transposed(inputs, convolution.window, convolution.groups, sizes);
+    return convolution.transposed
+               ? direct(inputs, convolution.window, convolution.groups, sizes)
+               : transposed(inputs, convolution.window, convolution.groups, sizes);
   });
   results[0] = tensor_of(node, convolution.strides_for(sizes));
   return results;

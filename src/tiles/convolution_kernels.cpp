@@ -50,9 +50,9 @@ at::Tensor convolve_transposed(const at::Tensor& input, const at::Tensor& weight
   const Shape none(window.rank());
   // Unfolding wastes nothing where windows do not overlap.
   const bool onednn = asks_for_onednn(input) && window.kernel != window.stride;
-  const at::Tensor result =
-      at::convolution(onednn ? for_kernel(input).to_mkldnn() : for_kernel(input), for_kernel(weight),
-                      {}, window.stride, none, window.dilation, true, none, groups);
+  const at::Tensor result = at::convolution(
+      onednn ? for_kernel(input).to_mkldnn() : for_kernel(input), for_kernel(weight), {},
+      window.stride, none, window.dilation, true, none, groups);
   return result.to_dense();
 }
 

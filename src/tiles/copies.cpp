@@ -23,7 +23,8 @@ std::optional<at::TensorOptions> options_asked(const RuleCall& call, at::TensorO
 }
 
 Shape strides_in(at::MemoryFormat format, at::IntArrayRef sizes) {
-  if (format == at::MemoryFormat::ChannelsLast) return Shape(c10::get_channels_last_strides_2d(sizes));
+  if (format == at::MemoryFormat::ChannelsLast)
+    return Shape(c10::get_channels_last_strides_2d(sizes));
   if (format == at::MemoryFormat::ChannelsLast3d)
     return Shape(c10::get_channels_last_strides_3d(sizes));
   return row_major_strides(sizes);

@@ -39,7 +39,9 @@ struct Selection {
   Shape sizes;
 
   NodePtr join(const NodePtr& node) const { return reshape(permute(node, order), joined); }
-  NodePtr split(const NodePtr& node) const { return permute(reshape(node, permuted), inverse(order)); }
+  NodePtr split(const NodePtr& node) const {
+    return permute(reshape(node, permuted), inverse(order));
+  }
 };
 
 /// Empty if torch would refuse the indices.
@@ -62,7 +64,8 @@ std::optional<Selection> select_by(const at::Tensor& self, const c10::IValue& in
     NodePtr own = on_device(node_of(tensor), self.device());
     own = mask ? positions_in(own) : cast(own, at::kLong);
     if (!mask && require_indices(own, {-size, size}, size).begin < 0)
-      own = elementwise({own}, at::kLong, [size](const Tiles& in) { return in[0].remainder(size); });
+      own =
+          elementwise({own}, at::kLong, [size](const Tiles& in) { return in[0].remainder(size); });
     linear = !linear ? own : elementwise({linear, own}, at::kLong, [size](const Tiles& in) {
       return in[0] * size + in[1];
     });
@@ -89,7 +92,8 @@ std::optional<Selection> select_by(const at::Tensor& self, const c10::IValue& in
 /// `self[mask] = number`, which needs no positions.
 Results fill_where(const RuleCall& call, const at::Tensor& self) {
   const c10::ArrayRef<c10::IValue> indices = call["indices"].toListRef();
-  const at::Tensor mask = indices.size() == 1 && indices[0].isTensor() ? indices[0].toTensor() : self;
+  const at::Tensor mask =
+      indices.size() == 1 && indices[0].isTensor() ? indices[0].toTensor() : self;
   if (mask.is_same(self) || mask.scalar_type() != at::kBool || call["accumulate"].toBool() ||
       call.tensor("values").numel() != 1 || mask.dim() > self.dim() ||
       mask.sizes() != self.sizes().slice(0, mask.dim())) {
@@ -97,10 +101,10 @@ Results fill_where(const RuleCall& call, const at::Tensor& self) {
   }
   Shape sizes(mask.sizes());
   sizes.resize(self.dim(), 1);
-  return call.give(elementwise({node_of(self), on_device(reshape(node_of(mask), sizes), self.device()),
-                                on_device(reshape(call.node("values"), {}), self.device())},
-                               self.scalar_type(),
-                               [](const Tiles& in) { return in[2].where(in[1], in[0]); }));
+  return call.give(
+      elementwise({node_of(self), on_device(reshape(node_of(mask), sizes), self.device()),
+                   on_device(reshape(call.node("values"), {}), self.device())},
+                  self.scalar_type(), [](const Tiles& in) { return in[2].where(in[1], in[0]); }));
 }
 
 Results index_by_tensors(const RuleCall& call, const at::Tensor& self) {
@@ -111,13 +115,15 @@ Results index_by_tensors(const RuleCall& call, const at::Tensor& self) {
   if (!selection) return std::nullopt;
   const NodePtr joined = selection->join(node_of(self));
   if (!values.defined())
-    return call.give(reshape(take_rows(joined, selection->dim, selection->index), selection->sizes));
+    return call.give(
+        reshape(take_rows(joined, selection->dim, selection->index), selection->sizes));
   if (!at::is_expandable_to(values.sizes(), selection->sizes)) return std::nullopt;
   Shape rows = selection->joined;
   rows[selection->dim] = selection->index->sizes[0];
   const NodePtr each = expand(on_device(node_of(values), self.device()), selection->sizes);
-  return call.give(selection->split(put_rows(
-      joined, {selection->dim, selection->index, reshape(each, rows), call["accumulate"].toBool()})));
+  return call.give(
+      selection->split(put_rows(joined, {selection->dim, selection->index, reshape(each, rows),
+                                         call["accumulate"].toBool()})));
 }
 
 /// For `masked_select` and `masked_scatter_`.
@@ -144,7 +150,8 @@ Results index_along_dim(const RuleCall& call, const at::Tensor& self) {
   if (!source.defined()) return call.give(take_rows(node_of(self), dim, rows));
   Shape sizes(self.sizes());
   sizes[dim] = index.numel();
-  if (source.sizes() != at::IntArrayRef(sizes) || source.dtype() != self.dtype()) return std::nullopt;
+  if (source.sizes() != at::IntArrayRef(sizes) || source.dtype() != self.dtype())
+    return std::nullopt;
   const NodePtr values =
       elementwise({node_of(source)}, self.scalar_type(),
                   [alpha = call["alpha"].toScalar()](const Tiles& in) { return in[0] * alpha; });
@@ -168,13 +175,15 @@ Results embedding(const RuleCall& call) {
     if (table.dim() != 2) return std::nullopt;
     Shape sizes(indices.sizes());
     sizes.push_back(width);
-    return call.give(reshape(take_rows(node_of(table), 0, row_numbers(indices, table.size(0))), sizes));
+    return call.give(
+        reshape(take_rows(node_of(table), 0, row_numbers(indices, table.size(0))), sizes));
   }
   if (call["scale_grad_by_freq"].toBool()) return std::nullopt;
   const int64_t rows = call["num_weights"].toInt();
-  return call.give(put_rows(constant({rows, width}, table.options(), 0),
-                            {0, row_numbers(indices, rows), reshape(node_of(table), {indices.numel(), width}),
-                             true, call["padding_idx"].toInt()}));
+  return call.give(
+      put_rows(constant({rows, width}, table.options(), 0),
+               {0, row_numbers(indices, rows), reshape(node_of(table), {indices.numel(), width}),
+                true, call["padding_idx"].toInt()}));
 }
 
 Results indexing(const RuleCall& call) {

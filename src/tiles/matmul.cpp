@@ -68,7 +68,8 @@ Results matmul(const RuleCall& call) {
   if (left.numel() == 0 || right.numel() == 0 || small.dtype() != left.dtype()) return std::nullopt;
   TORCH_CHECK(left.size(-1) == right.size(std::max<int64_t>(right.dim() - 2, 0)) &&
                   (left.dim() < 3 || left.size(0) == right.size(0)),
-              "mat1 and mat2 shapes cannot be multiplied (", left.sizes(), " and ", right.sizes(), ")");
+              "mat1 and mat2 shapes cannot be multiplied (", left.sizes(), " and ", right.sizes(),
+              ")");
 
   // A vector is a row on the left, and a column on the right.
   NodePtr result =
@@ -76,7 +77,8 @@ Results matmul(const RuleCall& call) {
                  right.dim() == 1 ? reshape(node_of(right), {right.size(0), 1}) : node_of(right));
   if (right.dim() == 1) result = reshape(result, left.sizes().slice(0, left.dim() - 1));
   if (call["beta"].isNone()) return call.give(result);
-  const auto add = [alpha = call["alpha"].toScalar(), beta = call["beta"].toScalar()](const Tiles& in) {
+  const auto add = [alpha = call["alpha"].toScalar(),
+                    beta = call["beta"].toScalar()](const Tiles& in) {
     const at::Tensor scaled = alpha.equal(1) ? in[0] : in[0] * alpha;
     return beta.equal(0) ? scaled : scaled.add(in[1], beta);
   };

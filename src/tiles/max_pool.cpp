@@ -19,8 +19,10 @@ at::Tensor plane_positions(const Window& window, const Box& box, const Window::P
     const int64_t dim = std::ssize(box) - window.rank() + axis;
     at::Tensor own = at::arange(patch.input.size(dim), positions.options());
     const int64_t slab = patch.dilation[axis];
-    if (slab != window.dilation[axis]) own = own.div(slab, "floor") * window.dilation[axis] + own % slab;
-    positions = positions.unsqueeze(-1) * input[dim] + (own + inputs[dim].begin).clamp(0, input[dim] - 1);
+    if (slab != window.dilation[axis])
+      own = own.div(slab, "floor") * window.dilation[axis] + own % slab;
+    positions =
+        positions.unsqueeze(-1) * input[dim] + (own + inputs[dim].begin).clamp(0, input[dim] - 1);
   }
   return positions;
 }
@@ -49,8 +51,8 @@ Results max_pool_forward(const RuleCall& call, const at::Tensor& self, const Win
       return indices ? plane_positions(window, box, patch, whole).take(pooled[1]) : pooled[0];
     };
     recipe.scratch = 1.5;
-    const NodePtr node =
-        lazy(sizes, self.options().dtype(indices ? at::kLong : self.scalar_type()), std::move(recipe));
+    const NodePtr node = lazy(sizes, self.options().dtype(indices ? at::kLong : self.scalar_type()),
+                              std::move(recipe));
     results.emplace_back(tensor_of(node, strides_like(sizes, self)));
   }
   return results;
@@ -90,8 +92,8 @@ Results max_pool_backward(const RuleCall& call, const at::Tensor& self, const Wi
 Results max_pool(const RuleCall& call) {
   const at::Tensor self = call.tensor("self");
   const int64_t rank = call.name().starts_with("max_pool2d") ? 2 : 3;
-  Window window{call.ints("kernel_size", rank), call.ints("stride", rank), call.ints("dilation", rank),
-                call.ints("padding", rank)};
+  Window window{call.ints("kernel_size", rank), call.ints("stride", rank),
+                call.ints("dilation", rank), call.ints("padding", rank)};
   if (window.stride.empty()) window.stride = window.kernel;
   for (const Shape* list : {&window.kernel, &window.stride, &window.dilation, &window.padding}) {
     if (std::ssize(*list) != rank) return std::nullopt;

@@ -43,8 +43,8 @@ std::pair<at::Tensor, at::Tensor> find_targets(const at::Tensor& targets, Range 
 Results nll_forward(const RuleCall& call, const at::Tensor& self, const Targets& targets) {
   const int64_t ignored = call["ignore_index"].toInt();
   const Dims all = dims_between(0, self.dim());
-  const std::vector<NodePtr> totals =
-      sums({targets.weights, targets.classes}, all, 2, [&, classes = self.size(1)](const Tiles& in) {
+  const std::vector<NodePtr> totals = sums(
+      {targets.weights, targets.classes}, all, 2, [&, classes = self.size(1)](const Tiles& in) {
         const at::Tensor wrong = (in[1] < 0).logical_or_(in[1] >= classes) & (in[1] != ignored);
         return Tiles{in[0], wrong.to(in[0].dtype())};
       });
@@ -54,11 +54,11 @@ Results nll_forward(const RuleCall& call, const at::Tensor& self, const Targets&
 
   const int64_t reduction = call["reduction"].toInt();
   const bool each = reduction == at::Reduction::None;
-  Reduction picking{Shape(self.sizes()), each ? Dims().set(1) : all,
-                    reading({broadcast(node_of(self), self.sizes()),
-                             broadcast(targets.classes, self.sizes()),
-                             broadcast(targets.weights, self.sizes())}),
-                    self.options().dtype(at::kDouble)};
+  Reduction picking{
+      Shape(self.sizes()), each ? Dims().set(1) : all,
+      reading({broadcast(node_of(self), self.sizes()), broadcast(targets.classes, self.sizes()),
+               broadcast(targets.weights, self.sizes())}),
+      self.options().dtype(at::kDouble)};
   picking.reads.scratch = self.size(1) < 16 ? 2 : 0.25;
   picking.step = [ignored, dims = picking.reduced](Tiles& sum, const Box& box, const Tiles& in) {
     const auto [index, counts] = find_targets(in[1], box[1], ignored);
@@ -70,8 +70,9 @@ Results nll_forward(const RuleCall& call, const at::Tensor& self, const Targets&
              self.new_zeros({})}};
   }
   const at::Tensor sum = read(losses).squeeze();
-  return {{(reduction == at::Reduction::Mean ? sum / total_weight : sum).to(self.dtype(), false, true),
-           total_weight.to(self.dtype(), false, true)}};
+  return {
+      {(reduction == at::Reduction::Mean ? sum / total_weight : sum).to(self.dtype(), false, true),
+       total_weight.to(self.dtype(), false, true)}};
 }
 
 Results nll_backward(const RuleCall& call, const at::Tensor& self, const Targets& targets) {
@@ -80,8 +81,9 @@ Results nll_backward(const RuleCall& call, const at::Tensor& self, const Targets
   if (reduction == at::Reduction::None) gradient = reshape(gradient, targets.classes->sizes);
   if (reduction == at::Reduction::Mean)
     gradient = fixed(read(gradient).to(targets.weights->type()) / call.tensor("total_weight"));
-  Recipe recipe = reading({broadcast(gradient, self.sizes()), broadcast(targets.classes, self.sizes()),
-                           broadcast(targets.weights, self.sizes())});
+  Recipe recipe =
+      reading({broadcast(gradient, self.sizes()), broadcast(targets.classes, self.sizes()),
+               broadcast(targets.weights, self.sizes())});
   recipe.kernel = [ignored = call["ignore_index"].toInt(), type = self.scalar_type()](
                       const Box& box, const Tiles& in) {
     const auto [index, counts] = find_targets(in[1], box[1], ignored);

@@ -125,8 +125,8 @@ NodePtr on_device(const NodePtr& node, at::Device device) {
 
 NodePtr constant(at::IntArrayRef sizes, at::TensorOptions options, const at::Scalar& value) {
   const at::Tensor one = at::scalar_tensor(value, options);
-  return lazy(sizes, options, {.kernel = [one](const Box&, const Tiles&) { return one; },
-                               .is_view = true});
+  return lazy(sizes, options,
+              {.kernel = [one](const Box&, const Tiles&) { return one; }, .is_view = true});
 }
 
 void for_each_upstream(const NodePtr& node, const std::function<void(const NodePtr&)>& visit) {

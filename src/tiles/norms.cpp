@@ -116,7 +116,10 @@ struct Groups {
     return by_channel.reshape({sizes[0], count, -1}).mean(-1);
   }
   at::Tensor spread(const at::Tensor& by_group) const {
-    return by_group.to(at::kDouble).reshape({sizes[0], count, 1}).expand({-1, -1, sizes[1] / count}).reshape(sizes);
+    return by_group.to(at::kDouble)
+        .reshape({sizes[0], count, 1})
+        .expand({-1, -1, sizes[1] / count})
+        .reshape(sizes);
   }
 
   int64_t count;
@@ -162,7 +165,8 @@ Results layer_norm_backward(const RuleCall& call, const Rows& rows, at::IntArray
   const at::ScalarType math = math_type(rows.input->type());
   const NodePtr gradient = cast(call.node("grad_out"), math);
   const NodePtr rstd = cast(call.node("rstd"), math);
-  const NodePtr mean = rows.centred ? cast(call.node("mean"), math) : constant({}, rstd->options, 0);
+  const NodePtr mean =
+      rows.centred ? cast(call.node("mean"), math) : constant({}, rstd->options, 0);
   const NodePtr unit = elementwise({rows.input, mean, rstd}, math,
                                    [](const Tiles& in) { return (in[0] - in[1]).mul_(in[2]); });
   const auto terms = [](const Tiles& in) { return Tiles{in[0] * in[1], in[0]}; };
@@ -211,7 +215,8 @@ Results batch_norm(const RuleCall& call) {
     const at::Tensor squares = read(found[1]);
     const auto count = static_cast<double>(count_over(input.sizes(), dims));
     const double momentum = either(call, "momentum", "exponential_average_factor").toDouble();
-    const auto update = [&](const at::Tensor& running, const at::Tensor& old, const at::Tensor& now) {
+    const auto update = [&](const at::Tensor& running, const at::Tensor& old,
+                            const at::Tensor& now) {
       if (running.defined()) assign(running, fixed(old.lerp(now, momentum).view(running.sizes())));
     };
     update(running_mean, mean, read(found[0]));
@@ -250,7 +255,8 @@ Results group_norm(const RuleCall& call) {
   const at::Tensor weight = call.tensor("weight");
   const at::Tensor scale = groups.spread(rstd) * channels.of(weight, 1);
   const at::ScalarType type = input.is_cpu() ? saved_type(input, {weight}) : input.scalar_type();
-  return {{channels.combine({node}, {scale}, channels.of(call.tensor("bias")) - groups.spread(mean) * scale),
+  return {{channels.combine({node}, {scale},
+                            channels.of(call.tensor("bias")) - groups.spread(mean) * scale),
            mean.to(type), rstd.to(type)}};
 }
 
@@ -258,8 +264,8 @@ Results layer_norm(const RuleCall& call) {
   const at::Tensor input = call.tensor("input");
   const Shape normalized = call["normalized_shape"].toDimVector();
   const int64_t first = input.dim() - std::ssize(normalized);
-  if (first < 0 || input.sizes().slice(first) != at::IntArrayRef(normalized) || input.numel() == 0 ||
-      !input.is_floating_point()) {
+  if (first < 0 || input.sizes().slice(first) != at::IntArrayRef(normalized) ||
+      input.numel() == 0 || !input.is_floating_point()) {
     return std::nullopt;
   }
   const at::ScalarType math = math_type(input.scalar_type());
@@ -273,10 +279,12 @@ Results layer_norm(const RuleCall& call) {
 
   const std::vector<NodePtr> found = moments(rows.input, rows.dims);
   const double eps = call["eps"].toOptional<double>().value_or(
-      math == at::kDouble ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon());
-  const NodePtr rstd = settled(elementwise(found, math, [=, count = rows.count, centred = rows.centred](const Tiles& in) {
-    return (in[1] / count + eps).add_(in[0].square(), centred ? 0 : 1).rsqrt_();
-  }));
+      math == at::kDouble ? std::numeric_limits<double>::epsilon()
+                          : std::numeric_limits<float>::epsilon());
+  const NodePtr rstd = settled(
+      elementwise(found, math, [=, count = rows.count, centred = rows.centred](const Tiles& in) {
+        return (in[1] / count + eps).add_(in[0].square(), centred ? 0 : 1).rsqrt_();
+      }));
   const NodePtr mean = or_else(rows.centred ? settled(cast(found[0], math)) : nullptr, 0);
   const NodePtr output = elementwise(
       {rows.input, mean, rstd, rows.weight, or_else(call.node("bias"), 0)}, input.scalar_type(),

@@ -54,7 +54,8 @@ Demand broadcast_demand(const RuleCall& call) {
   size_t element = dtype.isNone() ? 1 : c10::elementSize(dtype.toScalarType());
   for_each_tensor(call.arguments, [&](size_t, const at::Tensor& tensor) {
     if (tensor.dim() == 0) return;
-    if (tensor.dim() > std::ssize(sizes)) sizes.insert(sizes.begin(), tensor.dim() - sizes.size(), 1);
+    if (tensor.dim() > std::ssize(sizes))
+      sizes.insert(sizes.begin(), tensor.dim() - sizes.size(), 1);
     for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
       int64_t& size = sizes[sizes.size() - tensor.dim() + dim];
       if (size == 1) size = tensor.size(dim);
@@ -79,10 +80,10 @@ Results pointwise(const RuleCall& call) {
   torch::jit::Stack results;
   for (size_t i = 0; i < small.size(); ++i) {
     // An accelerator's log_sigmoid has an empty buffer among its results.
-    results.emplace_back(small[i].numel() == 0 && c10::multiply_integers(operands.sizes) > 0
-                             ? small[i]
-                             : tensor_of(operands.result(i, small[i]),
-                                         strides_like(operands.sizes, small[i])));
+    results.emplace_back(
+        small[i].numel() == 0 && c10::multiply_integers(operands.sizes) > 0
+            ? small[i]
+            : tensor_of(operands.result(i, small[i]), strides_like(operands.sizes, small[i])));
   }
   return results;
 }

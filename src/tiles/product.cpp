@@ -46,8 +46,10 @@ NodePtr product(std::vector<NodePtr> inputs,
   const bool is_read_often = c10::GradMode::is_enabled() || in_backward();
   const bool tier_is_quicker =
       workspace.cache.has_tier() &&
-      flops_per_byte >= (workspace.device.is_cpu() ? kCpuFlopsPerTierByte : kAcceleratorFlopsPerTierByte);
-  if (growth < kLeastLazyGrowth || (growth <= kMostStoredGrowth && is_read_often && tier_is_quicker))
+      flops_per_byte >=
+          (workspace.device.is_cpu() ? kCpuFlopsPerTierByte : kAcceleratorFlopsPerTierByte);
+  if (growth < kLeastLazyGrowth ||
+      (growth <= kMostStoredGrowth && is_read_often && tier_is_quicker))
     return stored(node);
   if (std::ranges::none_of(inputs, is_dear)) return node;
   for (NodePtr& input : inputs) input = is_dear(input) ? stored(input) : input;

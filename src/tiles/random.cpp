@@ -30,8 +30,8 @@ bool draws_in_order(const Draw& draw, at::Generator generator) {
   const at::Tensor end = generator.get_state();
   generator.set_state(start);
   const at::Tensor first = draw(3 * kDrawnTogether);
-  const bool same =
-      at::cat({first, draw(2 * kDrawnTogether + 3)}).equal(whole) && generator.get_state().equal(end);
+  const bool same = at::cat({first, draw(2 * kDrawnTogether + 3)}).equal(whole) &&
+                    generator.get_state().equal(end);
   generator.set_state(start);
   return same;
 }

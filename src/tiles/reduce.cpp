@@ -61,7 +61,8 @@ void add_to(Tiles& totals, const Tiles& shares) {
 
 Sweep Reduction::sweep() const {
   const auto own_bytes = [reduced = reduced, reads = reads,
-                          each = results * static_cast<int64_t>(options.dtype().itemsize())](Box box) {
+                          each =
+                              results * static_cast<int64_t>(options.dtype().itemsize())](Box box) {
     double read = 0;
     for (const Region& region : reads.regions(box))
       read += static_cast<double>(region.node->bytes(region.box));
@@ -95,9 +96,9 @@ std::vector<NodePtr> reduce(const Reduction& reduction) {
   const auto first_regions = [=](const Box& tile) {
     return sweep.regions(TileGrid(domain_of(tile), extents).tile(0));
   };
-  const NodePtr all = std::make_shared<StoredNode>(
-      sizes, reduction.options, TileGrid(box_of(sizes), own_extents),
-      StoredNode::Source{reduction.reads.inputs, fill, first_regions});
+  const NodePtr all =
+      std::make_shared<StoredNode>(sizes, reduction.options, TileGrid(box_of(sizes), own_extents),
+                                   StoredNode::Source{reduction.reads.inputs, fill, first_regions});
   std::vector<NodePtr> results;
   results.reserve(reduction.results);
   for (int64_t i = 0; i < reduction.results; ++i) {

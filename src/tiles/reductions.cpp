@@ -13,7 +13,8 @@ namespace {
 using Transform = std::function<at::Tensor(const at::Tensor&)>;
 
 NodePtr transformed(const NodePtr& node, const Transform& transform) {
-  return elementwise({node}, node->type(), [transform](const Tiles& in) { return transform(in[0]); });
+  return elementwise({node}, node->type(),
+                     [transform](const Tiles& in) { return transform(in[0]); });
 }
 
 NodePtr sum_of(const NodePtr& node, Dims dims, const Transform& term) {
@@ -30,7 +31,8 @@ Reduction reducing(const NodePtr& node, Dims dims, int results) {
 NodePtr extreme(const NodePtr& node, Dims dims, bool greatest) {
   Reduction reduction = reducing(node, dims, 1);
   reduction.step = [=](Tiles& totals, const Box&, const Tiles& in) {
-    const at::Tensor own = greatest ? in[0].amax(listed(dims), true) : in[0].amin(listed(dims), true);
+    const at::Tensor own =
+        greatest ? in[0].amax(listed(dims), true) : in[0].amin(listed(dims), true);
     totals = {totals.empty() ? own : greatest ? own.maximum(totals[0]) : own.minimum(totals[0])};
   };
   return reduce(reduction)[0];
@@ -65,10 +67,11 @@ NodePtr product_over(const NodePtr& node, Dims dims) {
 }
 
 NodePtr norm_over(const NodePtr& node, Dims dims, double order) {
-  const NodePtr size = elementwise({node}, math_type(node->type()),
-                                   [](const Tiles& in) { return in[0].abs(); });
+  const NodePtr size =
+      elementwise({node}, math_type(node->type()), [](const Tiles& in) { return in[0].abs(); });
   if (std::isinf(order)) return extreme(size, dims, order > 0);
-  if (order == 0) return sum_of(size, dims, [](const at::Tensor& x) { return (x != 0).to(x.dtype()); });
+  if (order == 0)
+    return sum_of(size, dims, [](const at::Tensor& x) { return (x != 0).to(x.dtype()); });
   return transformed(sum_of(size, dims, [order](const at::Tensor& x) { return x.pow(order); }),
                      [order](const at::Tensor& sum) { return sum.pow(1 / order); });
 }
@@ -76,8 +79,9 @@ NodePtr norm_over(const NodePtr& node, Dims dims, double order) {
 /// For `var`, `std`, `var_mean` and `std_mean`.
 std::vector<NodePtr> spread(const RuleCall& call, const NodePtr& node, Dims dims) {
   const c10::IValue& correction = call["correction"];
-  const double freedom = std::max(0.0, static_cast<double>(count_over(node->sizes, dims)) -
-                                           (correction.isNone() ? 1 : correction.toScalar().toDouble()));
+  const double freedom =
+      std::max(0.0, static_cast<double>(count_over(node->sizes, dims)) -
+                        (correction.isNone() ? 1 : correction.toScalar().toDouble()));
   const std::vector<NodePtr> found = moments(node, dims);
   const bool root = call.name().starts_with("std");
   return {transformed(found[1],
@@ -113,9 +117,11 @@ std::vector<NodePtr> reduced(const RuleCall& call, const NodePtr& node, Dims dim
   if (name.starts_with("var") || name.starts_with("std")) return spread(call, node, dims);
   if (name.starts_with("arg")) {
     if (dims.count() == 1) return {extreme_with_index(node, listed(dims)[0], greatest)[1]};
-    return {extreme_with_index(reshape(node, {c10::multiply_integers(node->sizes)}), 0, greatest)[1]};
+    return {
+        extreme_with_index(reshape(node, {c10::multiply_integers(node->sizes)}), 0, greatest)[1]};
   }
-  if (call.op.schema().returns().size() == 2) return extreme_with_index(node, listed(dims)[0], greatest);
+  if (call.op.schema().returns().size() == 2)
+    return extreme_with_index(node, listed(dims)[0], greatest);
   return {extreme(node, dims, greatest)};
 }
 
@@ -126,7 +132,8 @@ Results reduction(const RuleCall& call) {
   const c10::IValue& given = call["dim"];
   const Shape list = given.isInt() ? Shape{given.toInt()} : call.ints("dim", 1);
   // For these two, an empty list means no dimension rather than all.
-  const bool of_none = given.isList() && list.empty() && (call.name() == "any" || call.name() == "all");
+  const bool of_none =
+      given.isList() && list.empty() && (call.name() == "any" || call.name() == "all");
   if (self.numel() == 0 || self.dim() == 0 || self.is_complex() || of_none) return std::nullopt;
   TileKernel kernel(call, {0});
   kernel.set("correction", 0);

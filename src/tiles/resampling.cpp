@@ -46,11 +46,13 @@ std::function<Taps(int64_t)> interpolation(const RuleCall& call, int64_t in, int
     int64_t index = 0;
     Real fraction = 0;
     native::guard_index_and_lambda(
-        native::area_pixel_compute_source_index<Real>(ratio, at, corners, true), in, index, fraction);
+        native::area_pixel_compute_source_index<Real>(ratio, at, corners, true), in, index,
+        fraction);
     std::array<Real, 4> weights{};
     native::get_cubic_upsample_coefficients<Real>(weights.data(), fraction);
     Taps taps;
-    for (const Real weight : weights) taps.push_back({std::clamp<int64_t>(index++ - 1, 0, in - 1), weight});
+    for (const Real weight : weights)
+      taps.push_back({std::clamp<int64_t>(index++ - 1, 0, in - 1), weight});
     return taps;
   };
 }
@@ -64,7 +66,8 @@ Axes upsampling(const RuleCall& call, const Shape& input) {
     const auto scale = call.arguments[call.arguments.size() - rank + axis].toOptional<double>();
     const auto taps =
         call.tensor(0).scalar_type() == at::kDouble ? interpolation<double> : interpolation<float>;
-    axes.push_back(axis_of(dim, input[dim], output[axis], taps(call, input[dim], output[axis], scale)));
+    axes.push_back(
+        axis_of(dim, input[dim], output[axis], taps(call, input[dim], output[axis], scale)));
   }
   return axes;
 }
@@ -105,10 +108,12 @@ Axes adaptive_pooling(const RuleCall& call, const Shape& input) {
   Axes axes;
   for (int64_t axis = 0; axis < std::ssize(output); ++axis) {
     const int64_t dim = std::ssize(input) - rank + axis;
-    axes.push_back(axis_of(dim, input[dim], output[axis], [in = input[dim], out = output[axis]](int64_t at) {
-      const Range window{at::native::start_index(at, out, in), at::native::end_index(at, out, in)};
-      return even_taps(window, window.size());
-    }));
+    axes.push_back(
+        axis_of(dim, input[dim], output[axis], [in = input[dim], out = output[axis]](int64_t at) {
+          const Range window{at::native::start_index(at, out, in),
+                             at::native::end_index(at, out, in)};
+          return even_taps(window, window.size());
+        }));
   }
   return axes;
 }
@@ -118,7 +123,8 @@ Axis reflection(int64_t dim, int64_t size, int64_t before, int64_t after) {
               "input dimension, but got padding (", before, ", ", after, ") for a size of ", size);
   const int64_t last = size - 1;
   const auto source = [=](int64_t at) { return last - std::abs(last - std::abs(at - before)); };
-  Axis axis = axis_of(dim, size, before + size + after, [=](int64_t at) { return Taps{{source(at)}}; });
+  Axis axis =
+      axis_of(dim, size, before + size + after, [=](int64_t at) { return Taps{{source(at)}}; });
   axis.inputs_of = [=](Range outputs) {
     const auto [low, high] = std::minmax({source(outputs.begin), source(outputs.end - 1)});
     const auto has = [&](int64_t at) { return at >= outputs.begin && at < outputs.end; };
@@ -190,11 +196,13 @@ Demand resampling_demand(const RuleCall& call) {
 Results resampling(const RuleCall& call) {
   const at::Tensor source = call.tensor(0);
   const Axes axes = axes_of(call);
-  const bool only_picks = is_named(call, "nearest") || is_named(call, "pad") || call.name() == "flip";
+  const bool only_picks =
+      is_named(call, "nearest") || is_named(call, "pad") || call.name() == "flip";
   if (axes.empty() || !(source.is_floating_point() || only_picks)) return std::nullopt;
   const NodePtr node = resample(node_of(source), axes);
   const bool last = source.suggest_memory_format() != at::MemoryFormat::Contiguous;
-  return call.give(node, last || call.name() == "flip" ? strides_like(node->sizes, source) : Shape());
+  return call.give(node,
+                   last || call.name() == "flip" ? strides_like(node->sizes, source) : Shape());
 }
 
 }  // namespace aliquot::tiles

@@ -20,7 +20,9 @@ Range span_of(const at::Tensor& indices) {
 
 /// The places in `indices` of those that lie in `range`.
 at::Tensor hits_in(const at::Tensor& indices, Range range, int64_t skipped = -1) {
-  return ((indices >= range.begin) & (indices < range.end) & (indices != skipped)).nonzero().squeeze(1);
+  return ((indices >= range.begin) & (indices < range.end) & (indices != skipped))
+      .nonzero()
+      .squeeze(1);
 }
 
 c10::List<std::optional<at::Tensor>> along(int64_t dim, const at::Tensor& indices) {
@@ -45,9 +47,8 @@ Dims whole_rows(const Node& node, int64_t dim) {
 
 Range require_indices(const NodePtr& index, Range allowed, int64_t size) {
   Range all{INT64_MAX, INT64_MIN};
-  Sweep::over(index).run([&](const Box&, const Tiles& tiles) {
-    all = hull({all}, {span_of(tiles[0])})[0];
-  });
+  Sweep::over(index).run(
+      [&](const Box&, const Tiles& tiles) { all = hull({all}, {span_of(tiles[0])})[0]; });
   TORCH_CHECK_INDEX(all.begin >= allowed.begin && all.end <= allowed.end, "index ",
                     all.begin < allowed.begin ? all.begin : all.end - 1,
                     " is out of range for a dimension of size ", size);
@@ -113,8 +114,8 @@ NodePtr put_rows(const NodePtr& base, const Put& put) {
       const at::Tensor rows = indices.index_select(0, hits) - box[dim].begin;
       const at::Tensor picked = read(values, part).index(along(dim, hits - needed.begin)).to(type);
       // Of the two, each device has one that adds in a fixed order.
-      accumulate && result.is_cpu() ? result.index_add_(dim, rows, picked)
-                                    : result.index_put_(along(dim, rows), picked, accumulate);
+      accumulate&& result.is_cpu() ? result.index_add_(dim, rows, picked)
+                                   : result.index_put_(along(dim, rows), picked, accumulate);
     }
     return result;
   };

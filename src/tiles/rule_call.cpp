@@ -78,7 +78,8 @@ void TileKernel::set(std::string_view argument, c10::IValue value) {
 Tiles TileKernel::operator()(const Tiles& tiles) const {
   torch::jit::Stack stack = arguments_;
   for (size_t i = 0; i < positions_.size(); ++i)
-    stack[positions_[i]] = writes(op_.schema().arguments()[positions_[i]]) ? tiles[i].clone() : tiles[i];
+    stack[positions_[i]] =
+        writes(op_.schema().arguments()[positions_[i]]) ? tiles[i].clone() : tiles[i];
   op_.callBoxed(stack);
   Tiles results;
   for (c10::IValue& result : stack) results.push_back(std::move(result).toTensor());

@@ -19,32 +19,56 @@ Demand operand_demand(const RuleCall& call) {
 
 Rule rule_for(TilingRule family) {
   switch (family) {
-    case TilingRule::kPointwise: return {pointwise, broadcast_demand};
-    case TilingRule::kPointwiseLoss: return {pointwise_loss, broadcast_demand};
-    case TilingRule::kTriangle: return {triangle, broadcast_demand};
-    case TilingRule::kAllocation: return {allocation, allocation_demand};
-    case TilingRule::kFill: return {fill, broadcast_demand};
-    case TilingRule::kCopy: return {copy, broadcast_demand};
-    case TilingRule::kConcatenation: return {cat, cat_demand};
-    case TilingRule::kRandom: return {random_fill, broadcast_demand};
-    case TilingRule::kDropout: return {dropout, operand_demand};
-    case TilingRule::kAlongDim: return {along_dim, operand_demand};
-    case TilingRule::kSoftmax: return {softmax, operand_demand};
-    case TilingRule::kReduction: return {reduction, operand_demand};
-    case TilingRule::kNllLoss: return {nll_loss, operand_demand};
-    case TilingRule::kEmbedding: return {embedding, embedding_demand};
-    case TilingRule::kIndexing: return {indexing, operand_demand};
-    case TilingRule::kMatmul: return {matmul, matmul_demand};
-    case TilingRule::kConvolution: return {convolution, convolution_demand};
-    case TilingRule::kMaxPool: return {max_pool, operand_demand};
-    case TilingRule::kResampling: return {resampling, resampling_demand};
-    case TilingRule::kBatchNorm: return {batch_norm, operand_demand};
-    case TilingRule::kGroupNorm: return {group_norm, operand_demand};
-    case TilingRule::kLayerNorm: return {layer_norm, operand_demand};
-    case TilingRule::kAttention: return {attention, operand_demand};
+    case TilingRule::kPointwise:
+      return {pointwise, broadcast_demand};
+    case TilingRule::kPointwiseLoss:
+      return {pointwise_loss, broadcast_demand};
+    case TilingRule::kTriangle:
+      return {triangle, broadcast_demand};
+    case TilingRule::kAllocation:
+      return {allocation, allocation_demand};
+    case TilingRule::kFill:
+      return {fill, broadcast_demand};
+    case TilingRule::kCopy:
+      return {copy, broadcast_demand};
+    case TilingRule::kConcatenation:
+      return {cat, cat_demand};
+    case TilingRule::kRandom:
+      return {random_fill, broadcast_demand};
+    case TilingRule::kDropout:
+      return {dropout, operand_demand};
+    case TilingRule::kAlongDim:
+      return {along_dim, operand_demand};
+    case TilingRule::kSoftmax:
+      return {softmax, operand_demand};
+    case TilingRule::kReduction:
+      return {reduction, operand_demand};
+    case TilingRule::kNllLoss:
+      return {nll_loss, operand_demand};
+    case TilingRule::kEmbedding:
+      return {embedding, embedding_demand};
+    case TilingRule::kIndexing:
+      return {indexing, operand_demand};
+    case TilingRule::kMatmul:
+      return {matmul, matmul_demand};
+    case TilingRule::kConvolution:
+      return {convolution, convolution_demand};
+    case TilingRule::kMaxPool:
+      return {max_pool, operand_demand};
+    case TilingRule::kResampling:
+      return {resampling, resampling_demand};
+    case TilingRule::kBatchNorm:
+      return {batch_norm, operand_demand};
+    case TilingRule::kGroupNorm:
+      return {group_norm, operand_demand};
+    case TilingRule::kLayerNorm:
+      return {layer_norm, operand_demand};
+    case TilingRule::kAttention:
+      return {attention, operand_demand};
     case TilingRule::kNone:
     case TilingRule::kDecomposes:
-    case TilingRule::kMetadata: break;
+    case TilingRule::kMetadata:
+      break;
   }
   return {};
 }

@@ -30,7 +30,8 @@ at::Tensor apply_taps(const at::Tensor& tile, int64_t dim, int64_t first_input,
     std::vector<int64_t> inputs;
     std::vector<double> weights;
     for (const Taps& taps : table) {
-      inputs.push_back(taps.empty() ? 0 : taps[std::min(column, taps.size() - 1)].input - first_input);
+      inputs.push_back(taps.empty() ? 0
+                                    : taps[std::min(column, taps.size() - 1)].input - first_input);
       weights.push_back(column < taps.size() ? taps[column].weight : 0);
     }
     c10::List<std::optional<at::Tensor>> index;
@@ -63,7 +64,8 @@ NodePtr resample_along(const NodePtr& node, const Axis& axis) {
 
 }  // namespace
 
-Axis axis_of(int64_t dim, int64_t inputs, int64_t outputs, const std::function<Taps(int64_t)>& taps) {
+Axis axis_of(int64_t dim, int64_t inputs, int64_t outputs,
+             const std::function<Taps(int64_t)>& taps) {
   Axis axis{dim, inputs, outputs};
   axis.table = [taps](Range range) {
     std::vector<Taps> table;
@@ -74,8 +76,9 @@ Axis axis_of(int64_t dim, int64_t inputs, int64_t outputs, const std::function<T
     return Range{taps(range.begin).front().input, taps(range.end - 1).back().input + 1};
   };
   axis.outputs_of = [taps, outputs](Range range) {
-    return Range{first_where(outputs, [&](int64_t at) { return taps(at).back().input >= range.begin; }),
-                 first_where(outputs, [&](int64_t at) { return taps(at).front().input >= range.end; })};
+    return Range{
+        first_where(outputs, [&](int64_t at) { return taps(at).back().input >= range.begin; }),
+        first_where(outputs, [&](int64_t at) { return taps(at).front().input >= range.end; })};
   };
   return axis;
 }

@@ -59,7 +59,10 @@ std::optional<Tiling> best_halving(const Sweep& sweep, const Tiling& now) {
 }  // namespace
 
 Sweep Sweep::over(const NodePtr& node, const Box& box) {
-  return {box, [node](const Box& tile) { return Regions{{node, tile}}; },
+  return {box,
+          [node](const Box& tile) {
+            return Regions{{node, tile}};
+          },
           // A view costs nothing until it is copied.
           [node](const Box& tile) { return node->bytes(tile); }};
 }

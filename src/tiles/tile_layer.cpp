@@ -45,8 +45,9 @@ void run_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const RuleCall call(op, Arguments(*stack).last(count));
   const Rule rule = rule_for(info_of(op).tiling);
   const bool has_out = std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out);
-  Results results =
-      rule.divide != nullptr && (!has_out || rule.divide == pointwise) ? rule.divide(call) : Results();
+  Results results = rule.divide != nullptr && (!has_out || rule.divide == pointwise)
+                        ? rule.divide(call)
+                        : Results();
   ++rules_run;
   if (results) ++workspace->divided_operators;
   if (!results) results = run_whole(call);
@@ -105,8 +106,9 @@ void expose_memory(Call& call, const Next& next, bool for_numpy) {
     return call.finish({values});
   }
   if (most) untile(tensor);
-  untile_within_budget(tensor, "numpy()",
-                       " of a part, unless that is cloned first, takes all of the tiled tensor for");
+  untile_within_budget(
+      tensor, "numpy()",
+      " of a part, unless that is cloned first, takes all of the tiled tensor for");
   next(call);
 }
 
@@ -120,9 +122,11 @@ class TileLayer final : public Layer {
     if (tiled && call.name() == "aten::resolve_conj")
       return expose_memory(call, next, tensor_id(call.arguments()[0].toTensor()) == detached);
     if (tiled && call.name() == "aten::max_pool1d") return pool_with_indices(call);
-    if (call.is_primitive() && !call.keys.has_any(kWrapperKeys)) return run_primitive(call, next, tiled);
+    if (call.is_primitive() && !call.keys.has_any(kWrapperKeys))
+      return run_primitive(call, next, tiled);
     call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
-    if (tiled && call.name() == "aten::detach") just_detached = tensor_id(call.results()[0].toTensor());
+    if (tiled && call.name() == "aten::detach")
+      just_detached = tensor_id(call.results()[0].toTensor());
   }
 
   void before_unseen_read(const at::Tensor& tensor) override {
@@ -135,16 +139,17 @@ class TileLayer final : public Layer {
   }
 
   void before_weights_change() override {
-    if (any_leaves()) preserve_leaves([](const at::Tensor& read) { return find_tag(read).has_value(); });
+    if (any_leaves())
+      preserve_leaves([](const at::Tensor& read) { return find_tag(read).has_value(); });
   }
 
  private:
   /// Without gradients, the CPU's composite `max_pool1d` reads its input's memory itself.
   static void pool_with_indices(Call& call) {
     const ConstArguments in = call.arguments();
-    call.finish({std::get<0>(at::max_pool1d_with_indices(
-        in[0].toTensor(), in[1].toDimVector(), in[2].toDimVector(), in[3].toDimVector(),
-        in[4].toDimVector(), in[5].toBool()))});
+    call.finish({std::get<0>(at::max_pool1d_with_indices(in[0].toTensor(), in[1].toDimVector(),
+                                                         in[2].toDimVector(), in[3].toDimVector(),
+                                                         in[4].toDimVector(), in[5].toBool()))});
   }
 
   /// Whether a call on ordinary tensors is to be divided.
@@ -170,7 +175,9 @@ class TileLayer final : public Layer {
     if (own.tiler) own.workspace = own.tiler->workspace();
     if (tiled) own.workspace = tiled;
     // The loss of an evaluation makes tensors of its own, such as one-hot labels.
-    if (!own.workspace && std::ranges::none_of(call.operands(), [](const Operand& each) { return each.tag.has_value(); })) {
+    if (!own.workspace && std::ranges::none_of(call.operands(), [](const Operand& each) {
+          return each.tag.has_value();
+        })) {
       if (const auto tiler = Tiler::with_tiled_results()) own.workspace = tiler->workspace();
     }
     own.tiled = own.tiled || tiled != nullptr;
@@ -186,7 +193,8 @@ class TileLayer final : public Layer {
     const Handover own = handover_for(call, tiled);
     if (!own.workspace) return next.opaque(call);
     if (const auto [params, parameter] = call.first_weight(); params != nullptr)
-      own.workspace->progress.note_weight(const_cast<ShardedParams*>(params)->weights().name(parameter));
+      own.workspace->progress.note_weight(
+          const_cast<ShardedParams*>(params)->weights().name(parameter));
 
     const bool in_evaluation = own.tiler && !own.in_pass && own.tiler->ceiling;
     std::optional<Meter::Enforced> enforced;

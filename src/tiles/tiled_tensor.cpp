@@ -80,10 +80,11 @@ NodePtr node_of(const at::Tensor& tensor) {
   }
   const NodePtr node = strided(contents, Geometry::of(tensor));
   if (!tensor.is_conj() && !tensor.is_neg()) return node;
-  return elementwise({node}, type, [conj = tensor.is_conj(), neg = tensor.is_neg()](const Tiles& in) {
-    const at::Tensor tile = conj ? in[0].conj_physical() : in[0];
-    return neg ? tile.neg() : tile;
-  });
+  return elementwise({node}, type,
+                     [conj = tensor.is_conj(), neg = tensor.is_neg()](const Tiles& in) {
+                       const at::Tensor tile = conj ? in[0].conj_physical() : in[0];
+                       return neg ? tile.neg() : tile;
+                     });
 }
 
 at::Tensor tensor_of(const NodePtr& node, at::IntArrayRef strides) {

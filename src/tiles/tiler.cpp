@@ -74,8 +74,8 @@ void Tiler::leave_pass() {
 std::pair<std::shared_ptr<Tiler>, bool> Tiler::of(const Call& call) {
   if (std::shared_ptr<Tiler> tiler = tiler_of_pass()) return {std::move(tiler), true};
   // Copies and updates of weights are not the model at work.
-  const bool computes = call.info.cost != CostRule::kMemoryBound || call.info.cast != CastRule::kNone ||
-                        call.info.has_statistics;
+  const bool computes = call.info.cost != CostRule::kMemoryBound ||
+                        call.info.cast != CastRule::kNone || call.info.has_statistics;
   const ShardedParams* params = computes ? call.first_weight().params : nullptr;
   for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
     const std::lock_guard lock(tiler->mutex_);
@@ -116,12 +116,14 @@ bool Tiler::divides(Demand demand, bool in_pass) {
   if (in_pass) return bytes > largest_measured_ && bytes > reachable_bytes();
   const int64_t followed = followed_bytes();
   return std::ranges::any_of(followed_, [](const auto& entry) { return entry.second.tiled; }) ||
-         followed + bytes > std::max(fullest_measured_,
-                                     static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
+         followed + bytes >
+             std::max(fullest_measured_,
+                      static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
 }
 
 void Tiler::follow(const at::Tensor& result, bool in_pass) {
-  if ((in_pass && trigger_ != Trigger::kMeasure) || !result.has_storage() || find_tag(result)) return;
+  if ((in_pass && trigger_ != Trigger::kMeasure) || !result.has_storage() || find_tag(result))
+    return;
   const auto bytes = static_cast<int64_t>(result.storage().nbytes());
   const bool tiled = workspace_of(result) != nullptr;
   if (bytes < std::min(kSmallestFollowed, workspace_->tile_bytes / 16)) return;

@@ -18,8 +18,9 @@ enum class Trigger : uint8_t {
 };
 
 /// Decides which of one model's operators are divided. Inside a training pass the activation
-/// manager gives it the trigger. Outside one, as in inference, it follows the tensors that come from
-/// the model's weights, and divides large operators once those fill much of the budget. Thread-safe.
+/// manager gives it the trigger. Outside one, as in inference, it follows the tensors that come
+/// from the model's weights, and divides large operators once those fill much of the budget.
+/// Thread-safe.
 class Tiler : public std::enable_shared_from_this<Tiler> {
  public:
   /// Puts the layer that divides operators in the stack, for good.

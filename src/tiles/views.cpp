@@ -17,7 +17,8 @@ class ViewMap {
       : sizes_(contents.node->sizes),
         strides_(contents.strides),
         view_(std::move(view)),
-        most_wasted_(tile_bytes / 4 / static_cast<int64_t>(contents.node->options.dtype().itemsize())) {
+        most_wasted_(tile_bytes / 4 /
+                     static_cast<int64_t>(contents.node->options.dtype().itemsize())) {
     for (const int64_t dim : memory_order(strides_)) {
       if (sizes_[dim] > 1) order_.push_back(dim);
     }
@@ -179,9 +180,9 @@ NodePtr overlay(const NodePtr& base, const Lattice& lattice, const NodePtr& valu
     Box found;
     for (size_t dim = 0; dim < box.size(); ++dim) {
       const Range from_start = box[dim].shifted(-lattice.start[dim]);
-      found.push_back(intersect({0, lattice.count[dim]},
-                                {ceil_div(from_start.begin, lattice.step[dim]),
-                                 ceil_div(from_start.end, lattice.step[dim])}));
+      found.push_back(
+          intersect({0, lattice.count[dim]}, {ceil_div(from_start.begin, lattice.step[dim]),
+                                              ceil_div(from_start.end, lattice.step[dim])}));
     }
     return found;
   };
@@ -294,8 +295,8 @@ at::Tensor pad_tile(const at::Tensor& tile, const Box& held, const Box& window,
   if (volume(inner) == 0) return result.fill_(fill);
   for (size_t dim = 0; dim < window.size(); ++dim) {
     Box border = window;
-    for (const Range side : {Range{window[dim].begin, inner[dim].begin},
-                             Range{inner[dim].end, window[dim].end}}) {
+    for (const Range side :
+         {Range{window[dim].begin, inner[dim].begin}, Range{inner[dim].end, window[dim].end}}) {
       border[dim] = side;
       if (!side.empty()) crop(result, window, border).fill_(fill);
     }
@@ -313,7 +314,9 @@ NodePtr padded(const NodePtr& node, const Box& window, const at::Scalar& fill) {
   };
   return lazy(sizes_of(window), node->options,
               {{node},
-               [=](const Box& box) { return Regions{{node, overlap(shifted(box), all)}}; },
+               [=](const Box& box) {
+                 return Regions{{node, overlap(shifted(box), all)}};
+               },
                [=](const Box& box, const Tiles& tiles) {
                  return pad_tile(tiles[0], overlap(shifted(box), all), shifted(box), fill);
                }});

@@ -74,7 +74,8 @@ Window::Patch Window::patch(const Box& box, const Tiles& tiles) const {
   if (slabs.boxes.size() == 1) return {tiles[0], slabs.dilation};
   const Box all = hull(slabs.boxes.front().second, slabs.boxes.back().second);
   const Shape sizes = sizes_of(all);
-  const at::Tensor joined = at::empty_strided(sizes, strides_like(sizes, tiles[0]), tiles[0].options());
+  const at::Tensor joined =
+      at::empty_strided(sizes, strides_like(sizes, tiles[0]), tiles[0].options());
   for (size_t i = 0; i < slabs.boxes.size(); ++i)
     crop(joined, all, slabs.boxes[i].second).copy_(tiles[i]);
   return {joined, slabs.dilation};

@@ -19,7 +19,8 @@ int64_t Workspace::excess(int64_t coming) const {
   if (!bounds.free_bytes)
     return cache.has_tier() ? cache.bytes() - kUnbudgetedTiles * tile_bytes : -INT32_MAX;
   const int64_t wanted = std::max(kReservedTiles * tile_bytes, coming + tile_bytes);
-  return std::min(wanted - bounds.free_bytes(), cache.evictable_bytes() - kCachedTiles * tile_bytes - more_cache_);
+  return std::min(wanted - bounds.free_bytes(),
+                  cache.evictable_bytes() - kCachedTiles * tile_bytes - more_cache_);
 }
 
 void Workspace::make_room(int64_t bytes) {

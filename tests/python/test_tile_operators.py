@@ -126,8 +126,14 @@ CASES = {
     "max pool2d": (lambda x: F.max_pool2d(x, 3, 2, 1, (1, 2), ceil_mode=True), IMAGE),
     "max pool1d": (lambda x: (F.max_pool1d(x, 2, 1, 0, 50), F.max_pool1d(x.detach(), 3)), SIGNAL),
     "avg pool3d": (lambda x: F.avg_pool3d(x, 3, 2, 1, True, False), VOLUME),
-    "avg pool2d": (lambda x: (F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 3, 0, divisor_override=5)), IMAGE),
-    "adaptive pool": (lambda x: (F.adaptive_avg_pool3d(x, (4, 9, 3)), F.adaptive_avg_pool3d(x, 1)), VOLUME),
+    "avg pool2d": (
+        lambda x: (F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 3, 0, divisor_override=5)),
+        IMAGE,
+    ),
+    "adaptive pool": (
+        lambda x: (F.adaptive_avg_pool3d(x, (4, 9, 3)), F.adaptive_avg_pool3d(x, 1)),
+        VOLUME,
+    ),
     "nearest": (resized(scale_factor=(2, 1.5, 0.7)), VOLUME),
     "nearest exact": (resized(size=(30, 11), mode="nearest-exact"), IMAGE),
     "trilinear": (resized(scale_factor=1.6, mode="trilinear"), VOLUME),
@@ -155,7 +161,11 @@ CASES = {
     "cross-entropy": (cross_entropy(2, 9, 7, 8), VOLUME),
     "cross-entropy of each": (cross_entropy(2, 19, 17, reduction="none"), IMAGE),
     "cross-entropy of many classes": (cross_entropy(9, label_smoothing=0.1), (9, 300)),
-    "regression losses": (lambda x, y: (F.mse_loss(x, y), F.huber_loss(x, y), F.l1_loss(x, y)), ROWS, ROWS),
+    "regression losses": (
+        lambda x, y: (F.mse_loss(x, y), F.huber_loss(x, y), F.l1_loss(x, y)),
+        ROWS,
+        ROWS,
+    ),
     "binary losses": (
         lambda x, y: (
             F.binary_cross_entropy_with_logits(x, y.sigmoid()),
@@ -184,7 +194,9 @@ def test_so_do_the_quick_kernels_of_fp32(name):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("name", ["conv3d", "causal attention", "group norm", "linear", "trilinear"])
+@pytest.mark.parametrize(
+    "name", ["conv3d", "causal attention", "group norm", "linear", "trilinear"]
+)
 def test_half_precision_is_as_near_as_its_rounding(name):
     function, *shapes = CASES[name]
     check(function, shapes, 1024, torch.bfloat16, 0.25)
