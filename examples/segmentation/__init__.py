@@ -1,0 +1,1 @@
+"""The parts of segment3d.py. Bad input ends the program with its cause and a remedy."""
