@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node gpu examples/finetune.py  # without a GPU
 torchrun --standalone --nproc-per-node 2 examples/finetune.py --model gpt2 --text book.txt
 python examples/finetune.py --from-scratch
 python examples/finetune.py --checkpoints runs/first  # run it again to resume
+python examples/finetune.py --from-scratch --sequence 8192 --batch 1 --memory 256MiB --offload-dir .
 """
 
 from __future__ import annotations
@@ -64,7 +65,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=positive, help="default: what takes about two minutes")
     parser.add_argument("--batch", type=positive, default=2, help="windows a rank and step")
-    parser.add_argument("--length", type=positive, default=128, help="tokens a window")
+    parser.add_argument(
+        "--sequence", "--length", type=positive, default=128, help="tokens a window"
+    )
+    parser.add_argument("--memory", help="a rank's budget, such as 2GiB; default: none")
+    parser.add_argument(
+        "--offload-dir", type=Path, metavar="FOLDER", help="for what --memory has no room for"
+    )
     parser.add_argument("--lr", type=float, help="default: 1e-4, or 2e-3 from scratch")
     parser.add_argument("--prompt", help="default: the start of the held-out text")
     parser.add_argument(
@@ -72,8 +79,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--save-every", type=positive, default=20, metavar="STEPS")
     arguments = parser.parse_args()
-    if arguments.length < 2:
-        parser.error("--length must be at least 2")
+    if arguments.sequence < 2:
+        parser.error("--sequence must be at least 2")
+    if arguments.memory and arguments.memory.lower() == "none":
+        arguments.memory = None
+    if arguments.offload_dir and not arguments.memory:
+        parser.error("--offload-dir is used only under a budget; give --memory too")
     arguments.precision = arguments.precision or ("bf16" if has_fast_bf16() else "fp32")
     pretrained_steps = 80 if has_fast_bf16() else 20
     arguments.steps = arguments.steps or (400 if arguments.from_scratch else pretrained_steps)
@@ -123,7 +134,7 @@ def load_model(arguments: argparse.Namespace) -> tuple[Any, Codec, Path | None]:
             intermediate_size=384,
             num_hidden_layers=4,
             num_attention_heads=4,
-            max_position_embeddings=max(arguments.length, 256),
+            max_position_embeddings=max(arguments.sequence, 256),
             eos_token_id=None,
         )
         codec = Codec(
@@ -148,9 +159,16 @@ def load_model(arguments: argparse.Namespace) -> tuple[Any, Codec, Path | None]:
 def split_text(tokens: list[int], length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Tokens to train on, and whole windows from the end that are held out."""
     if len(tokens) < 2 * length:
-        sys.exit(f"the text has {len(tokens)} tokens; --length {length} needs {2 * length}")
+        sys.exit(f"the text has {len(tokens)} tokens; --sequence {length} needs {2 * length}")
     held = length * max(1, min(HELD_OUT_WINDOWS, len(tokens) // length // 10))
     return torch.tensor(tokens[:-held]), torch.tensor(tokens[-held:]).view(-1, length)
+
+
+def loss_fn(model: Any, windows: torch.Tensor) -> torch.Tensor:
+    """Keeps neither the logits nor a cache of keys and values, which grow with the sequence."""
+    windows = windows.to(model.device)
+    loss: torch.Tensor = model(windows, labels=windows, use_cache=False).loss
+    return loss
 
 
 @torch.no_grad()
@@ -158,8 +176,8 @@ def held_out_loss(model: Any, windows: torch.Tensor) -> float:
     place = aliquot.layout(model)
     model.eval()
     total = torch.zeros(())
-    for window in windows[place.data_rank :: place.data_size, None].to(model.device):
-        total += model(window, labels=window).loss.cpu()
+    for window in windows[place.data_rank :: place.data_size, None]:
+        total += loss_fn(model, window).cpu()
     model.train()
     dist.all_reduce(total)
     return total.item() / len(windows)
@@ -175,6 +193,11 @@ def memory_table(stats: aliquot.Stats) -> str:
     rows.append(("total", sum(held.values()), sum(stats.data_parallel.values())))
     lines = [f"{'MiB a rank':12}{'Aliquot':>9}{'plain data parallelism':>24}"]
     lines += [f"{kind:12}{ours / 2**20:9.1f}{plain / 2**20:24.1f}" for kind, ours, plain in rows]
+    if stats.divided_operators:
+        lines.append(
+            f"{stats.divided_operators:,} operators were divided into tiles, which took up to "
+            f"{stats.peak_tiled_bytes / 2**20:,.0f} MiB in memory and offloaded"
+        )
     return "\n".join(lines)
 
 
@@ -200,21 +223,28 @@ def main() -> None:
     torch.manual_seed(0)
     text = read_text(arguments.text)
     model, codec, weights = load_model(arguments)
-    positions = getattr(model.config, "max_position_embeddings", None) or 2 * arguments.length
-    if arguments.length > positions:
-        sys.exit(f"--length {arguments.length} is more than the model's {positions} positions")
-    training, held_out = split_text(codec.encode(text), arguments.length)
+    positions = getattr(model.config, "max_position_embeddings", None) or 2 * arguments.sequence
+    if arguments.sequence > positions:
+        sys.exit(f"--sequence {arguments.sequence} is more than the model's {positions} positions")
+    training, held_out = split_text(codec.encode(text), arguments.sequence)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
-    model, optimizer = aliquot.prepare(
-        model,
-        optimizer,
-        device="auto",
-        stage=arguments.stage,
-        precision=arguments.precision,
-        max_grad_norm=1.0,
-        weights=weights,
-    )
+    windows = training.unfold(0, arguments.sequence, 1)
+    try:
+        model, optimizer = aliquot.prepare(
+            model,
+            optimizer,
+            device="auto",
+            stage=arguments.stage,
+            precision=arguments.precision,
+            max_grad_norm=1.0,
+            weights=weights,
+            memory=arguments.memory,
+            offload_dir=arguments.offload_dir,
+            example=(loss_fn, windows[:1].repeat(arguments.batch, 1)),
+        )
+    except aliquot.OptionError as error:
+        sys.exit(str(error))
     steps = arguments.steps
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (1 + steps // 10), 1 - 0.9 * step / steps)
@@ -242,12 +272,11 @@ def main() -> None:
     if done:
         say(f"resumed from {arguments.checkpoints}")
     say(f"step {done:4}/{steps}  held-out loss {held_out_loss(model, held_out):.3f}")
-    windows = training.unfold(0, arguments.length, 1)
     seconds = 0.0
     for step in range(done + 1, steps + 1):
         start = time.perf_counter()
-        batch = windows[torch.randint(len(windows), (arguments.batch,))].to(model.device)
-        loss = model(batch, labels=batch).loss
+        batch = windows[torch.randint(len(windows), (arguments.batch,))]
+        loss = loss_fn(model, batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -262,8 +291,9 @@ def main() -> None:
             say(f"step {step:4}/{steps}  training loss {loss.item():.3f}  {speed}")
         if arguments.checkpoints and (step % arguments.save_every == 0 or step == steps):
             extra = {"step": step, "scheduler": scheduler.state_dict()}
+            # A save in the background takes a copy of the state, which a budget does not cover.
             path = aliquot.save(
-                arguments.checkpoints, model, optimizer, extra, keep=2, background=True
+                arguments.checkpoints, model, optimizer, extra, keep=2, background=not arguments.memory
             )
             say(f"saving {path}")
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -38,7 +39,7 @@ import aliquot
 
 REPORTS = 10
 SECONDS_BETWEEN_REPORTS = 60
-PREEMPTED = 143
+TERMINATED = 143
 
 
 def scratch_folder(parent: Path | None) -> tempfile.TemporaryDirectory[str]:
@@ -127,7 +128,7 @@ def train(
             since, losses = time.perf_counter(), []
         if saves and aliquot.save_if_preempted(saves, model, optimizer, {"step": step}, keep=2):
             print(f"saved after step {step}; run the same command to resume")
-            sys.exit(PREEMPTED)
+            sys.exit(TERMINATED)
         if saves and (step % arguments.save_every == 0 or step == steps):
             aliquot.save(saves, model, optimizer, {"step": step}, keep=2)
         if arguments.validate_every and step % arguments.validate_every == 0 and step < steps:
@@ -248,6 +249,7 @@ def main() -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         sys.exit("this program runs on one rank; start it with python")
     torch.manual_seed(0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # To remove the scratch folder.
     with scratch_folder(arguments.offload_dir) as scratch:
         try:
             (run_prediction if arguments.predict else run_training)(arguments, Path(scratch))

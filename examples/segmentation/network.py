@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 
 import torch
@@ -18,7 +19,8 @@ SPACE = (0, 2, 3, 4)
 
 
 def builder(kind: str, width: int, channels: int, classes: int) -> Callable[[], nn.Module]:
-    """Imports what the network needs now, as a budget counts from when it is built."""
+    """Imports what training needs now, as a budget counts from when it is built."""
+    importlib.import_module("torch._dynamo")  # Or the first optimizer would: over 100 MiB.
     if kind == "dilated":
         return lambda: dilated(width, channels, classes)
     from monai.networks.nets import UNet  # It takes seconds.

@@ -128,6 +128,7 @@ def uneven_evaluation(device):
 
 def run_example(name, *arguments):
     sys.argv = [f"examples/{name}.py", *map(str, arguments)]
+    sys.path.insert(0, "examples")  # As python does for a script.
     output = io.StringIO()
     try:
         with contextlib.redirect_stdout(output):

@@ -86,6 +86,13 @@ def test_finetune_from_scratch_saves_and_resumes(launch, tmp_path):
     assert again.split("Sample:")[1] == output.split("Sample:")[1]
 
 
+def test_finetune_names_the_smallest_budget(tmp_path):
+    arguments = [FINETUNE, "--from-scratch", "--steps", 1, "--batch", 1, "--sequence", 64]
+    with Job(1, [*arguments, "--offload-dir", tmp_path, "--memory", "8MiB"]) as job:
+        assert job.wait(0) == 1 and "Traceback" not in job.output(0)
+        assert "the smallest that would do is" in job.output(0)
+
+
 GENERATE = """
 import sys, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
