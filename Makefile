@@ -51,8 +51,9 @@ demo: setup
 	OMP_NUM_THREADS=$$(( ($(JOBS) + ranks - 1) / ranks )) $(BIN)/torchrun --standalone \
 		--nproc-per-node $$ranks examples/finetune.py $(ARGS)
 
+# Without ARGS, a phantom that needs many times its budget.
 demo-3d: setup
-	$(BIN)/python examples/segment3d.py $(ARGS)
+	$(BIN)/python examples/segment3d.py $(or $(ARGS),--size 160 --memory 192MiB --steps 12 --lr 0.03)
 
 test: test-cpp test-python
 

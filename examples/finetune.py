@@ -293,7 +293,12 @@ def main() -> None:
             extra = {"step": step, "scheduler": scheduler.state_dict()}
             # A save in the background takes a copy of the state, which a budget does not cover.
             path = aliquot.save(
-                arguments.checkpoints, model, optimizer, extra, keep=2, background=not arguments.memory
+                arguments.checkpoints,
+                model,
+                optimizer,
+                extra,
+                keep=2,
+                background=not arguments.memory,
             )
             say(f"saving {path}")
 

@@ -10,6 +10,7 @@ docs/imaging.md is the manual.
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import random
@@ -248,6 +249,8 @@ def main() -> None:
     arguments = parse_arguments(__doc__)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         sys.exit("this program runs on one rank; start it with python")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")
     torch.manual_seed(0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # To remove the scratch folder.
     with scratch_folder(arguments.offload_dir) as scratch:

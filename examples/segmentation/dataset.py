@@ -92,8 +92,8 @@ def read_label_names(path: Path) -> dict[int, str] | None:
             if key.isdecimal() and isinstance(value, str):
                 key, value = value, key
             ids = list(map(int, value if isinstance(value, list) else [value]))
-            names = {each: "" for each in ids} | names | ({ids[0]: key} if len(ids) == 1 else {})
-    except (OSError, ValueError) as error:
+            names = dict.fromkeys(ids, "") | names | ({ids[0]: key} if len(ids) == 1 else {})
+    except (OSError, ValueError, OverflowError) as error:
         sys.exit(f"cannot read {path}: {error}")
     except (KeyError, TypeError, AttributeError):
         sys.exit(f'{path} needs an entry like "labels": {{"background": 0, "liver": 1}}')

@@ -36,5 +36,7 @@ def table(scores: list[Array], classes: dict[int, str]) -> str:
     lines = [f"{'label':{width}}  cases   Dice"]
     for title, column in zip(titles, np.transpose(scores), strict=True):
         count = np.count_nonzero(~np.isnan(column))
-        lines.append(f"{title:{width}}  {count:5}  " + (f"{mean(column):.3f}" if count else "    -"))
+        lines.append(
+            f"{title:{width}}  {count:5}  " + (f"{mean(column):.3f}" if count else "    -")
+        )
     return "\n".join([*lines, f"{'mean':{width}}  {len(scores):5}  {overall(scores):.3f}"])

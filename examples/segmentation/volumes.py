@@ -72,7 +72,7 @@ def normalize(voxels: Array) -> bool:
     if not ranges or np.min(ranges) == np.max(ranges):
         voxels[:] = 0
         return False
-    low, high = np.min(ranges), np.max(ranges)
+    low = np.min(ranges)
     for plane in voxels:
         plane[~np.isfinite(plane)] = low
     step = math.ceil((voxels.size / PERCENTILE_SAMPLES) ** (1 / 3))

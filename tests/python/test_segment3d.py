@@ -6,6 +6,7 @@ import shutil
 
 import nibabel
 import numpy as np
+import pytest
 from PIL import Image
 from processes import ROOT, Job
 from scans import TURNED, scan, write
@@ -82,8 +83,9 @@ def test_a_folder_is_learnt_resumed_and_predicted(tmp_path):
     assert "could be overwritten" in refusal
 
 
+@pytest.mark.slow
 def test_a_volume_that_needs_more_than_the_budget_is_trained_and_validated_within_it(tmp_path):
-    output = run(tmp_path, "--size", 61, "--width", 32, "--steps", 1, "--memory", "112MiB")
+    output = run(tmp_path, "--size", 93, "--steps", 1, "--memory", "144MiB")
     (peak,), (plain,) = figures("peak memory:", output), figures("plain PyTorch:", output)
-    assert 50 < peak <= 112 < plain / 1.5
+    assert 50 < peak <= 144 < plain / 2
     assert "(held out)" in output and "operators divided, 0 not" in output
