@@ -151,6 +151,7 @@ RuntimeClass bind_runtime(py::module_& module) {
       .def("step", &Runtime::step, Unlocked())
       .def("back_up_buffers", back_up_buffers, Unlocked())
       .def("scales_loss", [](Runtime& self) { return self.model().params().traits().loss_scaled; })
+      .def("tiles", [](const Runtime& self) { return self.config().tiling; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
       .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),
            Unlocked())

@@ -17,6 +17,8 @@ class ActivationLayer : public Layer {
   /// Before each call: deals with the queue of raw_access.h.
   virtual void follow_raw_accesses() = 0;
   virtual void run_primitive(Call& call, const Next& next) = 0;
+  /// Whether the running primitive was called by `aten::dropout`.
+  static bool in_dropout();
   /// Before `tensor.data = other`.
   virtual void before_set_data(const at::Tensor& /*tensor*/) {}
 };

@@ -1,8 +1,10 @@
 #include "activations/pass.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/ScopeExit.h>
 
+#include "activations/encoding.h"
 #include "activations/replay.h"
 #include "activations/saved.h"
 #include "internals/keys.h"
@@ -63,6 +65,8 @@ void Pass::begin_segment(ActivationPolicy activation_policy) {
 void Pass::end_forward() {
   const std::lock_guard lock(values_mutex());
   begin_segment({});
+  encode_dropped();
+  encodable_.clear();
 }
 
 bool Pass::is_time_to_cut() const {
@@ -189,11 +193,13 @@ void Pass::adopt_results(const Call& call, const Operands& operands,
   if (manager_->follower) manager_->follower->count_results(new_bytes);
 }
 
-void Pass::run(Call& call, const Next& next) {
+void Pass::run(Call& call, const Next& next, bool in_dropout) {
   const Meter::Enforced enforced(ceiling());
   const Operands operands(call);
   std::unique_lock lock(values_mutex());
+  encode_dropped();
   enter(call);
+  const Encodings encodings = manager_->ceiling ? encodings_for(call, in_dropout) : nullptr;
   std::shared_ptr<Step> step = plan_step(call, operands);
   for (const auto& [tensor, position, usage, tag] : operands.tensors) {
     if (usage != Usage::kRead) part_with_value(tensor);
@@ -209,7 +215,47 @@ void Pass::run(Call& call, const Next& next) {
   lock.lock();
   follow_raw_accesses();
   adopt_results(call, operands, step);
-  for (const std::shared_ptr<Saved>& saved : *waiting_) file(saved);
+  for (const std::shared_ptr<Saved>& saved : *waiting_) {
+    const c10::Storage storage = saved->tensor.storage();
+    if (encodings && manager_->meter.counted_size(static_cast<int64_t>(storage.nbytes())) > 0)
+      saved->encoding = encodings(saved->tensor);
+    file(saved);
+    if (saved->encoding && saved->block->saves.size() == 1) encodable_.emplace_back(saved->block, storage);
+  }
+}
+
+// Not before the program has dropped a tensor, as until then it may be written or saved again.
+void Pass::encode_dropped() {
+  std::erase_if(encodable_, [&](const auto& entry) {
+    const auto& [weak, storage] = entry;
+    const std::shared_ptr<Block> block = weak.lock();
+    const auto needs_all = [](const std::weak_ptr<Saved>& each) {
+      const std::shared_ptr<Saved> saved = each.lock();
+      return saved && saved->block && !saved->encoding;
+    };
+    if (!block || std::ranges::any_of(block->saves, needs_all)) return true;
+    const bool held = storage_id(block->value->held) == storage_id(storage);
+    if (storage.use_count() > (held ? 2 : 1)) return false;
+    encode(*block, storage);
+    return true;
+  });
+}
+
+void Pass::encode(Block& block, const c10::Storage& storage) {
+  const Unintercepted plain;
+  const at::AutoDispatchBelowADInplaceOrView no_graph;
+  stop_watching(storage);
+  for (const std::weak_ptr<Saved>& weak : block.saves) {
+    const std::shared_ptr<Saved> saved = weak.lock();
+    if (!saved || !saved->block) continue;
+    const at::Tensor code = saved->encoding->encode(on_storage(saved->tensor, storage));
+    const ValuePtr value = value_for(code);
+    value->swap = block.value->swap.value_or(false);
+    value->block = saved->block = std::make_shared<Block>(Block{value, {saved}});
+    value->hold(code.storage(), manager_->account.get());
+    manager_->swapper.add(value);
+    saved->original = std::exchange(saved->tensor, meta_like(code));
+  }
 }
 
 void Pass::pack(const std::shared_ptr<Saved>& saved, const at::Tensor& tensor) {
@@ -299,6 +345,11 @@ at::Tensor Pass::unpack(const Saved& saved) {
   watch.reset();
   // Kernels put gradients in place of what they saved.
   watch_storage(tensor, value->must_outlast_writes());
+  if (saved.original.defined()) {
+    const Unintercepted plain;
+    const at::AutoDispatchBelowADInplaceOrView no_graph;
+    tensor = saved.encoding->decode(tensor, saved.original);
+  }
   set_version_counter(tensor, saved.stamp.counter);
   swapper.drop_far(saved.position);
   if (swapper.tier() != nullptr) prefetch(saved);

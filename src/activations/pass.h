@@ -21,7 +21,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   static void follow_raw_accesses();
 
   /// Runs a call for which `is_primitive` holds, and records how to recompute its results.
-  void run(Call& call, const Next& next);
+  void run(Call& call, const Next& next, bool in_dropout);
   SavedHooks hooks();
   void end_forward();
 
@@ -37,6 +37,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void adopt_results(const Call& call, const Operands& operands, const std::shared_ptr<Step>& step);
   void claim(const ValuePtr& value, const at::Tensor& tensor, bool saving);
   void file(const std::shared_ptr<Saved>& saved);
+  void encode_dropped();
+  void encode(Block& block, const c10::Storage& storage);
   void prefetch(const Saved& current);
   void check_process() const;
   int64_t unplanned_headroom() const;
@@ -56,6 +58,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
   size_t next_sweep_ = 0;
   /// The tensors saved by the running operator, whose results are not known yet.
   std::optional<std::vector<std::shared_ptr<Saved>>> waiting_;
+  /// The storages that the program still holds, and of which all that is saved could be encoded.
+  std::vector<std::pair<std::weak_ptr<Block>, c10::Storage>> encodable_;
   bool has_saved_ = false;
 };
 

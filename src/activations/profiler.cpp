@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "activations/activation_layer.h"
+#include "activations/encoding.h"
 #include "activations/manager.h"
 #include "activations/saved.h"
 #include "base/clock.h"
@@ -19,6 +20,7 @@
 #include "memory/buffer.h"
 #include "memory/resident.h"
 #include "params/sharded_params.h"
+#include "solver/encoded.h"
 
 namespace aliquot {
 namespace {
@@ -108,6 +110,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     trace.operators.front().forward_peak =
         std::max(trace.operators.front().forward_peak, early_peak_);
     tracer_.finish();
+    encode_saves(trace, encodable_);
     return std::move(profile_);
   }
 
@@ -248,6 +251,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
   void run_forward(Call& call, const Next& next, Operands& operands) {
     const int first = call.first_weight().index_in(&subject_.params);
     if (first >= 0) last_parameter_ = first;
+    encodings_ = encodings_for(call, in_dropout());
     const c10::DimVector largest = largest_shape(call.arguments(), {});
     tracer_.record(call, operands, first < 0 ? std::vector<int>() : std::vector{first}, [&] {
       const int64_t before = meter_.live();
@@ -308,6 +312,11 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     tracer_.save(tensor);
     kept.saver = static_cast<int>(profile_.trace.operators.size()) - 1;
     kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
+    const auto encoding = tracer_.is_running() && counted_bytes(tensor) > 0 ? encodings_(tensor) : nullptr;
+    if (encoding) {
+      encodable_.push_back({kept.saver, profile_.trace.operators.back().saves.size() - 1,
+                            tensor.numel(), tensor.numel() * encoding->bits / CHAR_BIT});
+    }
     const bool any_will_do = tensor.is_floating_point() || tensor.is_complex() || own_index;
     if (!any_will_do || counted_bytes(tensor) == 0) return;
     std::array<c10::IValue, 1> read{tensor};
@@ -377,6 +386,9 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
       subject_.tiler != nullptr ? subject_.tiler->workspace() : nullptr;
   int64_t evictable_then_ = 0;
   int last_parameter_ = -1;
+  /// Of the operator that is running.
+  Encodings encodings_;
+  std::vector<EncodableSave> encodable_;
   Undo undo_;
   std::recursive_mutex mutex_;
   PassProfile profile_;

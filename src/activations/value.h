@@ -14,6 +14,7 @@
 
 namespace aliquot {
 
+struct Encoding;
 struct Value;
 struct RawAccess;
 struct Saved;
@@ -108,6 +109,10 @@ struct Saved {
   /// The index of the operator that saved it: among all that have run, and in the profile.
   int64_t position = 0;
   int place = 0;
+  /// Null if backward needs all of it. Once it has been encoded, `tensor` and `block` are of the
+  /// code, and `original` is a meta tensor.
+  std::shared_ptr<const Encoding> encoding = nullptr;
+  at::Tensor original = {};
 };
 
 std::recursive_mutex& values_mutex();

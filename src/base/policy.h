@@ -51,6 +51,8 @@ struct Policy {
   bool byte_moments = false;
   /// A gradient that all ranks reduce together is applied at once, and never stored.
   bool optimizer_in_backward = false;
+  /// For predictions: larger units are tiled, and never whole; see Residency::tile_units_over.
+  int64_t tiled_units_over = INT64_MAX;
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.

@@ -77,6 +77,13 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
 
     add_tiling_rules();
 
+    add(SaveRule::kRelu, "relu relu_");
+    add(SaveRule::kLeakyRelu, "leaky_relu leaky_relu_");
+    add(SaveRule::kShape,
+        "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d reflection_pad1d "
+        "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d");
+    add(SaveRule::kMaxPool, "max_pool2d_with_indices max_pool3d_with_indices");
+
     add(CostRule::kAllocation,
         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
     add(CostRule::kLookup,
@@ -128,6 +135,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
         "huber_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy "
         "binary_cross_entropy_backward binary_cross_entropy_with_logits");
+    add(TilingRule::kEqual, "equal");
     add(TilingRule::kTriangle, "tril triu tril_ triu_");
     add(TilingRule::kRandom, "bernoulli_ uniform_ normal_ random_ exponential_");
     add(TilingRule::kDropout, "native_dropout");
@@ -182,6 +190,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
   void add(Role role, const char* names) { set(&OperatorInfo::role, role, names); }
   void add(CastRule rule, const char* names) { set(&OperatorInfo::cast, rule, names); }
   void add(CostRule rule, const char* names) { set(&OperatorInfo::cost, rule, names); }
+  void add(SaveRule rule, const char* names) { set(&OperatorInfo::saves, rule, names); }
   void add(TilingRule rule, const char* names) { set(&OperatorInfo::tiling, rule, names); }
   void add(ShardingRule rule, const char* names) { set(&OperatorInfo::sharding, rule, names); }
 };

@@ -96,6 +96,7 @@ enum class TilingRule : uint8_t {
   kPointwise,
   /// Pointwise, and then reduced as its argument `reduction` says.
   kPointwiseLoss,
+  kEqual,
   kTriangle,
   kRandom,
   kDropout,
@@ -116,11 +117,24 @@ enum class TilingRule : uint8_t {
   kAttention,
 };
 
+/// What an operator's backward needs of the floating-point tensors that it saves;
+/// activations/encoding.cpp keeps no more.
+enum class SaveRule : uint8_t {
+  kAll,
+  /// Their signs.
+  kRelu,
+  kLeakyRelu,
+  kShape,
+  /// Their shapes, and where in its window each maximum was.
+  kMaxPool,
+};
+
 struct OperatorInfo {
   Role role = Role::kOrdinary;
   CastRule cast = CastRule::kNone;
   ShardingRule sharding = ShardingRule::kNone;
   TilingRule tiling = TilingRule::kNone;
+  SaveRule saves = SaveRule::kAll;
   CostRule cost = CostRule::kMemoryBound;
   /// Its result or a sum inside it may pass fp16's range, so it runs in fp32, as under autocast.
   bool overflows_fp16 = false;

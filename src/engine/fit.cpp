@@ -53,7 +53,8 @@ class Fitter {
         model_(model),
         blueprint_(blueprint),
         example_(example),
-        states_(state_options(executor, blueprint, step_bytes)),
+        step_bytes_(step_bytes),
+        states_(states_beside(manager_.tiler ? config_.tile_bytes.value_or(tile_size_for(*config_.memory)) : 0)),
         most_on_host_(std::ranges::max(states_, {}, &StateOption::on_host).on_host),
         host_headroom_(share_of_host(mesh_, store_, most_on_host_, kPrepare)) {}
 
@@ -102,6 +103,13 @@ class Fitter {
   }
 
  private:
+  /// Tiles the weights that go with tiles of `tile_bytes`, or none for 0, and gives the options then.
+  std::vector<StateOption> states_beside(int64_t tile_bytes) {
+    const int64_t over = tiled_units_over(store_, tile_bytes);
+    if (std::exchange(tiled_over_, over) != over) params_.weights().residency().tile_units_over(over);
+    return state_options(executor_, blueprint_, step_bytes_, over);
+  }
+
   int64_t agreed_least(int64_t own) {
     return std::ranges::min(mesh_.all_gather_object(kPrepare, own));
   }
@@ -155,6 +163,8 @@ class Fitter {
 
   /// Empty if any rank has given up. The `last` attempt runs to the end, to learn what would do.
   std::optional<Choices> try_tiles(int64_t tile_bytes, bool last) {
+    states_ = states_beside(tile_bytes);
+    trim_heap();
     const int64_t room = usable_ - held_now();
     if (manager_.tiler) {
       set_tiles(nominal_room(roomy_state()));
@@ -309,8 +319,9 @@ class Fitter {
     if (state.locations != store_.policy().locations) params_.relocate(state.locations);
     fit.predicted["activations"] = activations;
     fit.predicted["other"] = other;
-    fit.uncounted =
-        other - predict_waiting_gradients(store_.layout(), store_.policy()) + state.passing / 2;
+    Policy policy = store_.policy();
+    policy.tiled_units_over = tiled_over_;
+    fit.uncounted = other - predict_waiting_gradients(store_.layout(), policy) + state.passing / 2;
     MemoryLimits enforced = limits(ceiling);
     enforced.state_to_come = [all = state.bytes.total() + state.reserve, ledger = store_.ledger()] {
       return std::max<int64_t>(0, all - ledger->held().total());
@@ -340,6 +351,9 @@ class Fitter {
   /// The budget, or less if the device has less.
   int64_t usable_ =
       std::min(*config_.memory, device_headroom(store_.device(), example_.held_before));
+  int64_t step_bytes_;
+  /// The size beyond which units are tiled in `states_`.
+  int64_t tiled_over_ = INT64_MAX;
   std::vector<StateOption> states_;
   int64_t most_on_host_;
   int64_t host_headroom_;

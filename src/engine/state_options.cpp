@@ -4,6 +4,7 @@
 #include "engine/offload.h"
 #include "model/agreement.h"
 #include "model/sharded_model.h"
+#include "solver/tile_sizes.h"
 
 namespace aliquot {
 namespace {
@@ -22,12 +23,13 @@ std::vector<Locations> candidate_locations(const Blueprint& blueprint) {
 }
 
 StateOption timed_option(Shards& shards, const ActivationManager& manager, Locations locations,
-                         const Blueprint& blueprint) {
+                         const Blueprint& blueprint, int64_t tiled_over) {
   const ShardStore& store = shards.store();
   const Layout& layout = store.layout();
   const int moments = blueprint.moments;
   Policy policy = store.policy();
   policy.locations = locations;
+  policy.tiled_units_over = tiled_over;
   const StepPrediction step = predict_step(layout, policy, store.rank(), moments, shards.setting());
   const bool swapping = manager.swapper.tier() != nullptr && !has_host_tier(store.device());
   StateOption option =
@@ -59,13 +61,20 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
                         .gradients = given.gradients,
                         .optimizer = given.optimizer,
                         .locations = locations,
-                        .served = given.served};
+                        .served = given.served,
+ .tiled_units_over = blueprint.config.tiling ? layout.unit_bytes() : INT64_MAX};
     return predict_step(layout, policy, 0, blueprint.moments, setting).device.total();
   });
 }
 
+int64_t tiled_units_over(const ShardStore& store, int64_t tile_bytes) {
+  const Policy& policy = store.policy();
+  if (tile_bytes == 0 || policy.served || policy.host_copy || policy.compress_weights) return INT64_MAX;
+  return tiled_weight_size(tile_bytes, store.layout().unit_bytes());
+}
+
 std::vector<StateOption> state_options(Executor& executor, const Blueprint& blueprint,
-                                       int64_t step_bytes) {
+                                       int64_t step_bytes, int64_t tiled_over) {
   Shards& shards = executor.setting().params.shards();
   const ShardStore& store = shards.store();
   const ActivationManager& manager = *executor.setting().manager;
@@ -75,7 +84,7 @@ std::vector<StateOption> state_options(Executor& executor, const Blueprint& blue
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(StateKind::kWeights))
         continue;
-      StateOption& state = states.emplace_back(timed_option(shards, manager, locations, blueprint));
+      StateOption& state = states.emplace_back(timed_option(shards, manager, locations, blueprint, tiled_over));
       state.bytes[Kind::kWeights] += executor.stash_bytes();
       state.bytes[Kind::kBuffers] += step_bytes;
     }

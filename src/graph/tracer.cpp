@@ -13,6 +13,7 @@ int Tracer::new_value(const at::Tensor& tensor) {
       {size_of_ ? size_of_(tensor) : static_cast<int64_t>(tensor.storage().nbytes())});
   successors_.push_back(-1);
   live_.add(tensor.storage()) = {value};
+  if (trace_.values[value].bytes > 0) sizeable_.insert(tensor.storage().getWeakStorageImpl());
   return value;
 }
 
@@ -52,11 +53,24 @@ void Tracer::notice_frees() {
       trace_.values[known.value].freed = static_cast<int>(trace_.operators.size());
     return true;
   });
+  std::erase_if(sizeable_, [](const WeakStorage& storage) { return storage.expired(); });
+  next_sweep_ = 2 * live_.size();
+}
+
+void Tracer::notice_sizeable_frees() {
+  if (live_.size() >= next_sweep_) return notice_frees();
+  std::erase_if(sizeable_, [&](const WeakStorage& storage) {
+    if (!storage.expired()) return false;
+    const auto entry = live_.extract(storage);
+    if (entry && !entry.mapped().is_alias)
+      trace_.values[entry.mapped().value].freed = static_cast<int>(trace_.operators.size());
+    return true;
+  });
 }
 
 Trace::Operator& Tracer::record(const Call& call, const Operands& operands,
                                 std::vector<int> parameters, c10::function_ref<void()> run) {
-  notice_frees();
+  notice_sizeable_frees();
   Trace::Operator& traced =
       trace_.operators.emplace_back(Trace::Operator{call.name(), std::move(parameters)});
   traced.random = call.generator().has_value();

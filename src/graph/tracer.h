@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include <c10/util/FunctionRef.h>
 
 #include "graph/operands.h"
@@ -51,6 +53,8 @@ class Tracer {
     bool is_alias = false;
   };
 
+  /// `notice_frees`, but values that count for no bytes only now and then.
+  void notice_sizeable_frees();
   int new_value(const at::Tensor& tensor);
   /// The value that `value`'s storage holds after all writes so far.
   int latest(int value) const;
@@ -59,6 +63,9 @@ class Tracer {
   Trace& trace_;
   Sizer size_of_;
   StorageMap<Known> live_;
+  /// Those of `live_` that count for some bytes.
+  std::set<WeakStorage, ByStorage> sizeable_;
+  size_t next_sweep_ = 0;
   /// By value: the one that was written over it, or -1.
   std::vector<int> successors_;
   /// By operator: the sequence number of the first autograd node after it.

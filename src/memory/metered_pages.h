@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -14,16 +16,15 @@ struct PageCount {
   int64_t peak = 0;
 };
 
-/// The CPU allocator's metering mode: each block is a mapping of its own. A freed one is cached for
-/// the next request of its size, but only while the cache and the live blocks together stay below
-/// the live blocks' peak. So the process's resident size is that peak and no more. Not thread-safe.
+/// The CPU allocator's metering mode: each block has pages of its own. Freed pages are cached for
+/// the next requests, but only while the cache and the live blocks together stay near the live
+/// blocks' peak. So the process's resident size is that peak and little more. Not thread-safe.
 class MeteredPages {
  public:
   /// A block of `bytes`, a multiple of the page size, that `count` is charged for until it is
   /// freed. `count` may be null. Gives null if the kernel refuses.
   void* take(int64_t bytes, std::shared_ptr<PageCount> count);
-  /// A block for a thread that has no part in a metered pass. It is never cached, and shows in no
-  /// figure but `other_threads_bytes`.
+  /// A block for a thread that has no part in a metered pass. It shows in no figure but `other_threads_bytes`.
   void* take_for_other_thread(int64_t bytes);
   bool owns(void* data) const { return blocks_.contains(data); }
   void give_back(void* data, bool may_cache);
@@ -47,9 +48,15 @@ class MeteredPages {
   /// Unmaps cached blocks until `coming` more bytes would not overshoot, or none is left.
   void evict(int64_t coming);
 
+  /// From the smallest cached run that is large enough, or else new. Null if the kernel refuses.
+  std::byte* pages_for(int64_t bytes);
+  void cache(std::byte* data, int64_t bytes);
+  void uncache(std::byte* data);
+
   std::unordered_map<void*, Block> blocks_;
-  /// By size.
-  std::multimap<int64_t, void*> cache_;
+  /// The cached runs of pages, of which no two touch: their sizes by address, and by size.
+  std::map<std::byte*, int64_t> cache_;
+  std::set<std::pair<int64_t, std::byte*>> by_size_;
   int64_t cached_bytes_ = 0;
   int64_t other_threads_bytes_ = 0;
   /// The blocks that are charged to any count.

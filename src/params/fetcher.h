@@ -21,6 +21,8 @@ class Fetcher {
   /// Does nothing unless the parameter is acquired.
   void release(int parameter);
 
+  void prefetch_up_to(int64_t bytes) { order_.prefetch_up_to(bytes); }
+
   /// When the shards change: forgets every unit that is not in use.
   void clear() { order_.clear(); }
   /// Forgets the units that are not in use, unless the policy keeps them until the shards change.

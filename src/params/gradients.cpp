@@ -23,6 +23,21 @@ at::Tensor densify(const at::Tensor& sparse) {
   return merged.values().new_full(merged.sizes(), -0.0).index_put_(indices, merged.values() + 0.0);
 }
 
+/// Reads a tiled gradient, in the dtype and the order of memory of its weight's `meta`.
+GradientQueue::Pieces pieces_of(const at::Tensor& gradient, const at::Tensor& meta) {
+  const Intercepted by_the_layer_of_tiles;
+  const at::Tensor laid_out =
+      gradient.strides() == meta.strides()
+          ? gradient
+          : gradient.new_empty_strided(meta.sizes(), meta.strides()).copy_(gradient);
+  return [laid_out, type = meta.scalar_type()](Range range) {
+    const Intercepted again;
+    at::Tensor piece = flat_view(laid_out, range.begin, range.size()).to(type, false, /*copy=*/true);
+    announce_unseen_read(piece);
+    return piece;
+  };
+}
+
 }  // namespace
 
 Gradients::Gradients(Shards& shards, Weights& weights, bool wanted)
@@ -52,7 +67,7 @@ void Gradients::hook(int parameter, bool is_user) {
   node->add_pre_hook(
       pre_hook([this, owner = owner_, parameter, is_user](const TensorList& gradients) {
         // A dry run takes the memory that a real one will.
-        if (current_pass().dry_run && gradients[0].defined()) announce_unseen_read(gradients[0]);
+        if (current_pass().dry_run && gradients[0].defined() && !weights_.residency().has_tiled_gradient(parameter)) announce_unseen_read(gradients[0]);
         if (current_pass().dry_run) return TensorList(1);
         const auto alive = owner.lock();
         if (!alive) return gradients;
@@ -220,18 +235,23 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
         "' cannot be trained: as a frozen subclass of Parameter it was taken for packed codes, and "
         "has no master weight; unfreeze it before aliquot.prepare, and freeze it afterwards");
   }
-  announce_unseen_read(gradient);
+  const bool in_pieces = weights_.residency().has_tiled_gradient(parameter) && is_tiled(gradient);
+  if (!in_pieces) announce_unseen_read(gradient);
   const bool last = in_backward_ && in_backward_->before_gradient(parameter);
   note_taken(parameter);
   // Below autograd, results are detached, and views cost no tracking.
   const at::AutoDispatchBelowADInplaceOrView untracked;
-  at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient;
-  // A copy, so that the whole is not kept while the part waits.
-  if (is_user && !local_shard.is_whole())
-    dense = local_shard.take(dense).clone(at::MemoryFormat::Contiguous);
-  if (dense.dtype() != meta.dtype()) dense = dense.to(meta.scalar_type());
-  queue_.add(parameter, weights_.flatten(parameter, dense), loss_scale_ / scale,
-             gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
+  if (in_pieces) {
+    queue_.add_in_pieces(parameter, pieces_of(gradient, meta), loss_scale_ / scale, last);
+  } else {
+    at::Tensor dense = gradient.is_sparse() ? densify(gradient) : gradient;
+    // A copy, so that the whole is not kept while the part waits.
+    if (is_user && !local_shard.is_whole())
+      dense = local_shard.take(dense).clone(at::MemoryFormat::Contiguous);
+    if (dense.dtype() != meta.dtype()) dense = dense.to(meta.scalar_type());
+    queue_.add(parameter, weights_.flatten(parameter, dense), loss_scale_ / scale,
+               gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
+  }
   if (in_backward_) in_backward_->after_gradient(parameter);
 }
 

@@ -89,11 +89,16 @@ void write_weights(Call& call, const Next& next, const WeightUses& uses) {
   }
 }
 
-void read_weights(Call& call, const Next& next, const WeightUses& uses) {
+void read_weights(Call& call, const Next& next, WeightUses uses) {
   for (const WeightUse& use : uses) {
     if (use.params->traits().trained && at::GradMode::is_enabled())
       use.params->buffer_backup().take();
   }
+  // The layer of tiles reads such a weight from the shards.
+  const auto is_tiled = [&](const WeightUse& use) {
+    return call.info.is_aten && !use.whole && use.params->weights().residency().is_tiled(use.parameter);
+  };
+  uses.erase(std::remove_if(uses.begin(), uses.end(), is_tiled), uses.end());
   const Unsharded unsharded(uses);
   // Others may copy a weight inside, as `hstack` does, or write one despite their schema.
   const bool only_reads =
@@ -133,7 +138,7 @@ void ParameterLayer::run(Call& call, const Next& next) {
     if (call.info.copies && !use.written) use.params->weights().edits().note_copied(use.parameter);
   }
   std::ranges::any_of(weights, &WeightUse::written) ? write_weights(call, next, weights)
-                                                    : read_weights(call, next, weights);
+                                                    : read_weights(call, next, std::move(weights));
 }
 
 }  // namespace aliquot

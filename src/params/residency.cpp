@@ -30,6 +30,34 @@ void Residency::follow_store() {
   } else if (!fetcher_) {
     fetcher_ = std::make_unique<Fetcher>(tensors_.shards());
   }
+  if (fetcher_) fetcher_->prefetch_up_to(tiled_over_);
+}
+
+void Residency::tile_units_over(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  tiled_over_ = bytes;
+  // Its pool keeps the blocks of the units that were gathered before.
+  if (!any_in_use()) fetcher_ = nullptr;
+  follow_store();
+  for (int parameter = 0; fetcher_ && parameter < tensors_.count(); ++parameter) {
+    if (!tensors_.is_empty(parameter) && slots_[parameter].state == State::kSharded) redirect(parameter, {});
+  }
+}
+
+bool Residency::has_tiled_gradient(int parameter) const {
+  const Layout::Unit& unit = tensors_.shards().layout().unit_of(parameter);
+  return unit.bytes() > tiled_over_ && unit.parameters.size() == 1;
+}
+
+bool Residency::is_tiled(int parameter) const {
+  return has_tiled_gradient(parameter) && slots_[parameter].state == State::kSharded;
+}
+
+at::Tensor Residency::read_tile(int parameter, Range elements) {
+  require_available(parameter);
+  slots_[parameter].used = true;
+  const Layout::Parameter& entry = tensors_.shards().layout().parameters()[parameter];
+  return tensors_.shards().read(StateKind::kWeights, entry.unit, elements.shifted(entry.range.begin));
 }
 
 std::string Residency::absence(int parameter) const {

@@ -37,6 +37,16 @@ class Residency {
   void unshard(int parameter, bool counts_as_use = true);
   void reshard(int parameter);
   bool any_in_use() const;
+
+  /// Units larger than `bytes`, each of which is one parameter, are *tiled*: operators read their
+  /// rows from the shards, and their gradients are reduce-scattered a bucket at a time.
+  void tile_units_over(int64_t bytes);
+  bool has_tiled_gradient(int parameter) const;
+  /// Whether it is tiled and has no memory now.
+  bool is_tiled(int parameter) const;
+  /// Some consecutive elements of a tiled weight.
+  at::Tensor read_tile(int parameter, Range elements);
+
   /// Whether an operator has used the weight since the last step or merge of its edits.
   bool was_used(int parameter) const { return slots_[parameter].used; }
   void forget_use(int parameter) { slots_[parameter].used = false; }
@@ -91,6 +101,7 @@ class Residency {
   const WeightTensors& tensors_;
   bool guarded_ = false;
   bool offloaded_ = false;
+  int64_t tiled_over_ = INT64_MAX;
   std::unique_ptr<Fetcher> fetcher_;
   std::weak_ptr<ShardedParams> owner_;
   FairMutex mutex_;

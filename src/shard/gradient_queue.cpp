@@ -36,7 +36,7 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
     trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
   }
   if (shards_.store().policy().gradients == Placement::kWhole) {
-    return add_locally(parameter, gradient, factor, sparse_dims);
+    return add_locally(parameter, [&](Range range) { return part(gradient, range); }, factor, sparse_dims);
   }
   const int unit = layout_.parameters()[parameter].unit;
   auto batch = std::ranges::find(open_, unit, &Batch::unit);
@@ -62,6 +62,23 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   while (total_bytes(open_) > layout_.unit_bytes())
     send(std::ranges::max_element(open_, {}, &Batch::bytes));
   release_sent(budget_ - total_bytes(open_));
+}
+
+void GradientQueue::add_in_pieces(int parameter, const Pieces& pieces, double factor, bool last) {
+  if (shards_.store().policy().gradients == Placement::kWhole)
+    return add_locally(parameter, pieces, factor, 0);
+  const Layout::Parameter& entry = layout_.parameters()[parameter];
+  for (const int span : entry.spans) {
+    at::Tensor values = pieces(layout_.spans()[span].range.shifted(-entry.range.begin));
+    const auto bytes = static_cast<int64_t>(values.nbytes());
+    const auto batch = open_.insert(open_.end(), Batch{entry.unit, factor, last, bytes});
+    batch->gradients[parameter] = {std::move(values), 0,
+                                   shards_.store().ledger()->record(Kind::kBuffers, bytes, true),
+                                   Recorder::hold(&shards_, "to be summed", parameter), span};
+    const Stopwatch watch(shards_.times().reduce);
+    send(batch);
+    release_sent(budget_ - total_bytes(open_));
+  }
 }
 
 bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
@@ -98,7 +115,7 @@ void GradientQueue::prepare_local(int parameter) {
   if (local_[parameter].summed) shards_.store().separate_gradients(unit);
 }
 
-void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, double factor,
+void GradientQueue::add_locally(int parameter, const Pieces& pieces, double factor,
                                 int sparse_dims) {
   const Stopwatch watch(shards_.times().reduce);
   ShardStore& store = shards_.store();
@@ -123,7 +140,7 @@ void GradientQueue::add_locally(int parameter, const at::Tensor& gradient, doubl
       if (adding)
         addends.push_back({local.state == Reducer::State::kWidened ? total : Values{total.stored}});
       addends.push_back(
-          {{part(gradient, span_at(index++).range.shifted(-entry.range.begin))}, factor});
+          {{pieces(span_at(index++).range.shifted(-entry.range.begin))}, factor});
       sum(total, addends);
     }
   };
@@ -179,12 +196,12 @@ std::pair<Contribution, std::vector<at::Tensor>> GradientQueue::contribution_of(
   for (const int index : layout_.buckets()[bucket].spans) {
     const Layout::Span& span = layout_.spans()[index];
     const auto found = batch.gradients.find(span.parameter);
-    if (found == batch.gradients.end()) continue;
+    if (found == batch.gradients.end() || (found->second.span >= 0 && found->second.span != index)) continue;
     contribution.spans.push_back(index);
     contribution.sparse_dims.push_back(found->second.sparse_dims);
     if (!found->second.values.defined()) continue;
     const int64_t start = layout_.parameters()[span.parameter].range.begin;
-    pieces.push_back(part(found->second.values, span.range.shifted(-start)));
+    pieces.push_back(found->second.span >= 0 ? found->second.values : part(found->second.values, span.range.shifted(-start)));
   }
   return {std::move(contribution), std::move(pieces)};
 }

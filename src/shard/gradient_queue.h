@@ -16,11 +16,16 @@ class GradientQueue {
   /// Adds a gradient to `sum`; or, unless it is `adding`, writes one there.
   using Adder = std::function<void(at::Tensor sum, bool adding)>;
 
+  /// Gives a range of a flat gradient's elements.
+  using Pieces = std::function<at::Tensor(Range)>;
+
   explicit GradientQueue(Shards& shards);
 
   /// `gradient` is flat, and nothing else may change it. Waits while too many bytes are in flight.
   /// See Contribution::last for `last`.
   void add(int parameter, at::Tensor gradient, double factor, int sparse_dims, bool last);
+  /// The same for a dense gradient that is too large to be whole, and has a unit to itself.
+  void add_in_pieces(int parameter, const Pieces& pieces, double factor, bool last);
   /// Lets `adder` accumulate an fp32 parameter's gradient in place. False, with nothing done,
   /// unless the whole accumulator is on this rank's device.
   bool add_in_place(int parameter, const Adder& adder);
@@ -41,6 +46,8 @@ class GradientQueue {
     int sparse_dims = 0;
     Ledger::Entry entry;
     std::shared_ptr<void> recorded;
+    /// The one span that `values` are of; -1 if they are all of the gradient.
+    int span = -1;
   };
   /// Gradients of one unit, by parameter.
   struct Batch {
@@ -63,7 +70,7 @@ class GradientQueue {
   };
 
   void prepare_local(int parameter);
-  void add_locally(int parameter, const at::Tensor& gradient, double factor, int sparse_dims);
+  void add_locally(int parameter, const Pieces& pieces, double factor, int sparse_dims);
   void count_local_pass(int parameter);
   Batch local_batch(int unit) const;
   /// Gives the handle of the unit's last bucket.

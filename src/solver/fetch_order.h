@@ -26,6 +26,9 @@ class FetchOrder {
   /// Evicts every unit that is not in use, and takes the next use for the first of a pass.
   void clear();
 
+  /// Larger units are gathered only when they are asked for.
+  void prefetch_up_to(int64_t bytes) { most_prefetched_ = bytes; }
+
   bool keeps_all() const { return budget_ == INT64_MAX; }
   int64_t bytes() const { return bytes_; }
   int64_t peak_bytes() const { return peak_bytes_; }
@@ -52,6 +55,7 @@ class FetchOrder {
   int64_t bytes_ = 0;
   int64_t peak_bytes_ = 0;
   int64_t clock_ = 0;
+  int64_t most_prefetched_ = INT64_MAX;
 
   std::unordered_map<uint64_t, Use> successors_;
   Use before_ = -1;

@@ -12,11 +12,11 @@ namespace {
 
 /// The pool keeps its blocks. Each size needs as many as fit the budget, and two at least: one in
 /// use and one on its way.
-int64_t predict_pool(const Layout& layout) {
+int64_t predict_pool(const Layout& layout, const Policy& policy) {
   const std::vector<int64_t> blocks = gather_block_bytes(layout);
   std::map<int64_t, std::vector<int64_t>> by_block;
   for (size_t unit = 0; unit < blocks.size(); ++unit) {
-    if (blocks[unit] > 0) by_block[blocks[unit]].push_back(layout.units()[unit].bytes());
+    if (blocks[unit] > 0 && layout.units()[unit].bytes() <= policy.tiled_units_over) by_block[blocks[unit]].push_back(layout.units()[unit].bytes());
   }
   int64_t bytes = 0;
   for (const auto& [block, sizes] : by_block) {
@@ -161,7 +161,7 @@ int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy) {
   int64_t all = 0;
   for (const Layout::Unit& unit : layout.units()) {
     if (!unit.trainable) continue;
-    largest = std::max(largest, unit.bytes());
+    largest = std::max(largest, unit.bytes() > policy.tiled_units_over ? layout.unit_bytes() : unit.bytes());
     all += unit.bytes();
   }
   return std::min(all, gradient_budget(layout) + largest);
@@ -229,7 +229,7 @@ StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank
   if (policy.served && (fetched || layout.ranks() > 1)) {
     for (const Layout::Unit& unit : layout.units()) buffers += unit.bytes();
   } else if (fetched) {
-    buffers += predict_pool(layout);
+    buffers += predict_pool(layout, policy);
   }
   if (at.farthest() != Location::kDevice)
     buffers += staging_bytes(layout) * staging_threads(policy);

@@ -25,9 +25,12 @@ bool asks_for_onednn(const at::Tensor& tile) {
 }  // namespace
 
 double convolution_scratch(const Node& weight) {
-  const double widening = math_type(weight.type()) == weight.type() ? 1 : 2;
-  if (has_onednn(weight.options) || !weight.options.device().is_cpu()) return widening * widening;
-  return static_cast<double>(c10::multiply_integers(at::IntArrayRef(weight.sizes).slice(2)));
+  return math_type(weight.type()) == weight.type() ? 1 : 4;
+}
+
+double unfolded_elements(const Node& weight, int64_t groups) {
+  if (has_onednn(weight.options) || !weight.options.device().is_cpu()) return 0;
+  return static_cast<double>(groups * c10::multiply_integers(at::IntArrayRef(weight.sizes).slice(1)));
 }
 
 at::Tensor convolve(const Window::Patch& patch, const at::Tensor& weight, const at::Tensor& bias,

@@ -10,6 +10,8 @@ namespace aliquot::tiles {
 
 /// Scratch space, in multiples of what the kernel reads and writes.
 double convolution_scratch(const Node& weight);
+/// How many elements the kernel unfolds for each position of its window; 0 if it does not.
+double unfolded_elements(const Node& weight, int64_t groups);
 
 at::Tensor convolve(const Window::Patch& patch, const at::Tensor& weight, const at::Tensor& bias,
                     at::IntArrayRef stride, int64_t groups);

@@ -30,24 +30,58 @@ class FixedLeaf final : public Node {
   at::Tensor tensor_;
 };
 
+/// A weight that is never whole. It is read from its shards, some rows at a time.
+class ShardsLeaf final : public Node {
+ public:
+  ShardsLeaf(const at::Tensor& weight, Tag tag)
+      : Node(weight.sizes(), weight.options()), strides_(weight.strides()), tag_(std::move(tag)) {
+    for (const int64_t dim : memory_order(strides_)) {
+      if (sizes[outer_] == 1 || (sizes[dim] > 1 && strides_[dim] > strides_[outer_])) outer_ = dim;
+    }
+  }
+
+  Box widen(const Box& box) const override {
+    Box rows = box_of(sizes);
+    rows[outer_] = box[outer_];
+    return rows;
+  }
+  at::Tensor compute(const Box& box, const Tiles& /*tiles*/) override {
+    const std::shared_ptr<ShardedParams> params = tag_.owner.lock();
+    if (!params) fail("a tiled tensor is computed from a weight whose model has been freed");
+    const Range rows = box[outer_];
+    return params->weights()
+        .residency()
+        .read_tile(tag_.parameter, {rows.begin * strides_[outer_], rows.end * strides_[outer_]})
+        .as_strided(sizes_of(box), strides_);
+  }
+
+ private:
+  Shape strides_;
+  Tag tag_;
+  int64_t outer_ = 0;
+};
+
 /// Reads a tensor of the program's, until `preserve` has copied it.
 class BorrowingLeaf final : public Node {
  public:
-  explicit BorrowingLeaf(const at::Tensor& tensor)
+  /// `source` reads it from the shards; null if its own memory does.
+  BorrowingLeaf(const at::Tensor& tensor, const NodePtr& source)
       : Node(tensor.sizes(), tensor.options()),
         workspace(Session::workspace().shared_from_this()),
         tensor_(tensor.tensor_data()),
-        tag_(find_tag(tensor)) {
+        tag_(find_tag(tensor)),
+ in_shards_(source != nullptr),
+ source_(in_shards_ ? source : fixed(tensor_)) {
     ++borrowing_leaves;
   }
   ~BorrowingLeaf() override { borrowing_leaves -= copy_ ? 0 : 1; }
 
+  Box widen(const Box& box) const override { return copy_ ? box : source_->widen(box); }
   at::Tensor compute(const Box& box, const Tiles& tiles) override {
-    if (copy_) return copy_->compute(box, tiles);
-    if (std::exchange(session_, Session::number()) != session_) open();
-    return crop(tensor_, box_of(sizes), box);
+    if (!copy_ && std::exchange(session_, Session::number()) != session_) open();
+    return (copy_ ? copy_ : source_)->compute(box, tiles);
   }
-  Cost cost(const Box& box) const override { return copy_ ? copy_->cost(box) : Cost(); }
+  Cost cost(const Box& box) const override { return (copy_ ? copy_ : source_)->cost(box); }
   void prefetch(const Box& box) override {
     if (copy_) copy_->prefetch(box);
   }
@@ -58,7 +92,8 @@ class BorrowingLeaf final : public Node {
 
   void preserve() {
     open();
-    copy_ = snapshot(fixed(tensor_));
+    copy_ = snapshot(source_);
+    source_ = nullptr;
     tensor_ = at::Tensor();
     --borrowing_leaves;
   }
@@ -67,6 +102,7 @@ class BorrowingLeaf final : public Node {
   void outlast_operator() {
     if (tag_) return;
     if (bytes() <= workspace->tile_bytes) return preserve();
+    digest_grid_.emplace(box_of(sizes), Sweep::over(source_).choose_extents());
     digest_ = digest();
   }
 
@@ -76,7 +112,7 @@ class BorrowingLeaf final : public Node {
   uint64_t digest() const {
     DigestSum sum;
     uint64_t place = 0;
-    Sweep::over(fixed(tensor_)).run(digest_grid_, [&](const Box&, const Tiles& tiles) {
+    Sweep::over(source_).run(digest_grid_.value(), [&](const Box&, const Tiles& tiles) {
       sum.add(digest_of(tiles[0]), ++place);
     });
     return sum.take();
@@ -84,6 +120,7 @@ class BorrowingLeaf final : public Node {
 
   /// Makes the tensor readable for the rest of the session.
   void open() {
+    if (in_shards_) return;
     if (const std::shared_ptr<ShardedParams> params = tag_ ? tag_->owner.lock() : nullptr) {
       const int parameter = tag_->parameter;
       params->weights().residency().unshard(parameter, false);
@@ -102,8 +139,10 @@ class BorrowingLeaf final : public Node {
 
   at::Tensor tensor_;
   std::optional<Tag> tag_;
-  std::shared_ptr<StoredNode> copy_;
-  TileGrid digest_grid_{box_of(sizes), Sweep::over(fixed(tensor_)).choose_extents()};
+  bool in_shards_;
+  NodePtr source_;
+  NodePtr copy_;
+  std::optional<TileGrid> digest_grid_;
   std::optional<uint64_t> digest_;
   int64_t session_ = -1;
 };
@@ -128,7 +167,21 @@ NodePtr fixed(const at::Tensor& tensor) {
   return std::make_shared<FixedLeaf>(tensor);
 }
 
+std::shared_ptr<ShardedParams> owner_if_tiled(const at::Tensor& tensor) {
+  const std::optional<Tag> tag = find_tag(tensor);
+  std::shared_ptr<ShardedParams> params = tag && !tag->gradient ? tag->owner.lock() : nullptr;
+  return params && params->weights().residency().is_tiled(tag->parameter) ? params : nullptr;
+}
+
 NodePtr leaf(const at::Tensor& tensor) {
+  if (const std::shared_ptr<ShardedParams> params = owner_if_tiled(tensor)) {
+    const Tag tag = find_tag(tensor).value();
+    const at::Tensor& weight = params->weights().tensor(tag.parameter);
+    if (weight.dtype() != tensor.dtype()) fail(*Session::origin(), " views a tiled weight as another dtype");
+    const auto node = std::make_shared<BorrowingLeaf>(weight, std::make_shared<ShardsLeaf>(weight, tag));
+    leaves.recent.push_back(node);
+    return strided({node, Shape(weight.strides())}, Geometry::of(tensor));
+  }
   Shape distinct(tensor.sizes());
   for (size_t dim = 0; dim < distinct.size(); ++dim) {
     if (tensor.strides()[dim] == 0) distinct[dim] = std::min<int64_t>(distinct[dim], 1);
@@ -136,7 +189,7 @@ NodePtr leaf(const at::Tensor& tensor) {
   if (distinct != tensor.sizes())
     return expand(leaf(tensor.as_strided(distinct, tensor.strides())), tensor.sizes());
   if (std::cmp_less_equal(tensor.nbytes(), kMostClonedBytes)) return fixed(tensor.clone());
-  const auto node = std::make_shared<BorrowingLeaf>(tensor);
+  const auto node = std::make_shared<BorrowingLeaf>(tensor, nullptr);
   leaves.recent.push_back(node);
   return node;
 }

@@ -2,6 +2,7 @@
 // and must then still see the values that they had.
 #pragma once
 
+#include "internals/storage.h"
 #include "tiles/node.h"
 
 namespace aliquot::tiles {
@@ -11,6 +12,9 @@ namespace aliquot::tiles {
 NodePtr leaf(const at::Tensor& tensor);
 /// A node for a tensor that nothing will write.
 NodePtr fixed(const at::Tensor& tensor);
+
+/// The model that `tensor` is a tiled weight of, or a view of one; see Residency::is_tiled.
+std::shared_ptr<ShardedParams> owner_if_tiled(const at::Tensor& tensor);
 
 /// Whether reading `node` takes no memory: it is a leaf, or a view of one.
 bool is_in_memory(const NodePtr& node);

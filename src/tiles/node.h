@@ -88,6 +88,8 @@ struct Recipe {
   /// Floating-point operations for each element, if it is a matmul or a convolution.
   double flops = 0;
   bool is_view = false;
+  /// More scratch space, in multiples of what it writes.
+  double unfolding = 0;
 };
 
 class LazyNode final : public Node {

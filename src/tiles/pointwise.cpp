@@ -110,6 +110,15 @@ Results pointwise_loss(const RuleCall& call) {
                                [count](const Tiles& in) { return in[0] / count; }));
 }
 
+Results equal(const RuleCall& call) {
+  const NodePtr self = call.node("self");
+  const NodePtr other = call.node("other");
+  bool same = self->sizes == other->sizes;
+  const Sweep sweep{box_of(self->sizes), [&](const Box& box) { return Regions{{self, box}, {other, box}}; }};
+  if (same) sweep.run([&](const Box&, const Tiles& in) { same = same && in[0].equal(in[1]); });
+  return {{same}};
+}
+
 Results triangle(const RuleCall& call) {
   const NodePtr self = call.node("self");
   if (self->dim() < 2) return std::nullopt;

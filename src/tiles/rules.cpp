@@ -23,6 +23,8 @@ Rule rule_for(TilingRule family) {
       return {pointwise, broadcast_demand};
     case TilingRule::kPointwiseLoss:
       return {pointwise_loss, broadcast_demand};
+    case TilingRule::kEqual:
+ return {equal};
     case TilingRule::kTriangle:
       return {triangle, broadcast_demand};
     case TilingRule::kAllocation:

@@ -28,6 +28,7 @@ NodePtr product(std::vector<NodePtr> inputs,
 // pointwise.cpp
 Results pointwise(const RuleCall& call);
 Results pointwise_loss(const RuleCall& call);
+Results equal(const RuleCall& call);
 Results triangle(const RuleCall& call);
 Demand broadcast_demand(const RuleCall& call);
 

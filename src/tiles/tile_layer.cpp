@@ -29,7 +29,7 @@ struct Handover {
 };
 thread_local const Handover* handover = nullptr;
 thread_local int64_t rules_run = 0;
-/// The result of this thread's last call, if that detached a tiled tensor.
+/// The result of this thread's last call but for `to`, if that detached a tiled tensor.
 thread_local TensorId just_detached = nullptr;
 
 void hand_over(const Handover& given, Call& call, const Next& next) {
@@ -78,6 +78,7 @@ std::shared_ptr<Workspace> workspace_in(const Call& call) {
   std::shared_ptr<Workspace> found;
   for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
     if (!found) found = workspace_of(tensor);
+    if (const auto params = found ? nullptr : owner_if_tiled(tensor)) found = Tiler::workspace_of(*params);
   });
   return found;
 }
@@ -117,9 +118,10 @@ class TileLayer final : public Layer {
   TileLayer() : Layer(Place::kTiles) {}
 
   void run(Call& call, const Next& next) override {
-    const TensorId detached = std::exchange(just_detached, nullptr);
+    const TensorId detached = just_detached;
+    if (detached != nullptr && call.name() != "aten::to") just_detached = nullptr;
     const std::shared_ptr<Workspace> tiled = call.has_descriptors() ? workspace_in(call) : nullptr;
-    if (tiled && call.name() == "aten::resolve_conj")
+    if (tiled && call.name() == "aten::resolve_conj" && is_tiled(call.arguments()[0].toTensor()))
       return expose_memory(call, next, tensor_id(call.arguments()[0].toTensor()) == detached);
     if (tiled && call.name() == "aten::max_pool1d") return pool_with_indices(call);
     if (call.is_primitive() && !call.keys.has_any(kWrapperKeys))

@@ -102,6 +102,13 @@ std::shared_ptr<Tiler> Tiler::with_tiled_results() {
   return nullptr;
 }
 
+std::shared_ptr<Workspace> Tiler::workspace_of(const ShardedParams& params) {
+  for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
+    if (tiler->params_ == &params) return tiler->workspace_;
+  }
+  return nullptr;
+}
+
 bool Tiler::divides(Demand demand, bool in_pass) {
   const std::lock_guard lock(mutex_);
   const int64_t bytes = demand.result + demand.scratch;
@@ -125,7 +132,7 @@ void Tiler::follow(const at::Tensor& result, bool in_pass) {
   if ((in_pass && trigger_ != Trigger::kMeasure) || !result.has_storage() || find_tag(result))
     return;
   const auto bytes = static_cast<int64_t>(result.storage().nbytes());
-  const bool tiled = workspace_of(result) != nullptr;
+  const bool tiled = is_tiled(result);
   if (bytes < std::min(kSmallestFollowed, workspace_->tile_bytes / 16)) return;
   const std::lock_guard lock(mutex_);
   followed_.add(result.storage(), {tiled ? 0 : bytes, tiled});

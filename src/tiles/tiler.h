@@ -38,6 +38,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   /// For a call that belongs to none: that of a model whose tiled results the program holds.
   static std::shared_ptr<Tiler> with_tiled_results();
 
+  static std::shared_ptr<Workspace> workspace_of(const ShardedParams& params);
+
   bool divides(Demand demand, bool in_pass);
   /// Follows a result that is made outside a pass, or is measured.
   void follow(const at::Tensor& result, bool in_pass);

@@ -32,6 +32,10 @@ Results meta_results_of(const RuleCall& call) {
   return stack;
 }
 
+bool is_absent(const at::Tensor& tensor) {
+  return is_tiled(tensor) || owner_if_tiled(tensor);
+}
+
 int64_t bytes_in(ConstArguments values) {
   int64_t bytes = 0;
   for_each_tensor(values,
@@ -46,7 +50,7 @@ torch::jit::Stack run_whole(const RuleCall& call) {
   int64_t copied = 0;
   at::Tensor largest;
   for_each_tensor(call.arguments, [&](size_t, const at::Tensor& tensor) {
-    if (workspace_of(tensor)) copied += bytes_of(tensor.sizes(), tensor);
+    if (is_absent(tensor)) copied += bytes_of(tensor.sizes(), tensor);
     if (!largest.defined() || tensor.numel() > largest.numel()) largest = tensor;
   });
   if (copied > workspace.tile_bytes) {
@@ -70,7 +74,7 @@ torch::jit::Stack run_whole(const RuleCall& call) {
   torch::jit::Stack stack(call.arguments.begin(), call.arguments.end());
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   replace_tensors(stack, [&](size_t position, const at::Tensor& tensor) {
-    if (!workspace_of(tensor)) return tensor;
+    if (!is_absent(tensor)) return tensor;
     const c10::Argument& argument = call.op.schema().arguments()[position];
     at::Tensor whole =
         at::empty_strided(tensor.sizes(), strides_like(tensor.sizes(), tensor), tensor.options());

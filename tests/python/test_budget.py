@@ -107,7 +107,8 @@ def deep():
 
 
 def prepare_at_the_smallest(scenario, example, **options):
-    """The same model is refused, and then taken."""
+    """The same model is refused, and then taken, with no tiles."""
+    options["tile_bytes"] = 0
     model, optimizer = scenario.fresh()
     with pytest.raises(aliquot.OptionError, match="do not fit the budget") as refusal:
         aliquot.prepare(model, optimizer, memory=1, example=example, **options)
@@ -163,7 +164,7 @@ def test_a_refusal_names_activations_where_they_dominate():
     volume = torch.randn(1, 1, 64, 64, 64)
     denoise(UNet(), Turn(0, 0), 32).backward()  # so that the libraries are in
     with pytest.raises(aliquot.OptionError, match=r"main cost is activations \(in .*convolution"):
-        Scenario(UNet).prepared(memory="8MiB", example=(lambda m, x: m(x).mean(), volume))
+        Scenario(UNet).prepared(memory="8MiB", tile_bytes=0, example=(lambda m, x: m(x).mean(), volume))
 
 
 class Restless(nn.Module):
@@ -326,7 +327,6 @@ def predict(model, rows):
 @pytest.mark.parametrize(
     ("example", "message"),
     [
-        (None, "memory=.* needs example"),
         ("batch", "must be a pair"),
         ((1, 2), "must be a pair"),
         ((len, 1, 2), "has 3 items"),
@@ -334,6 +334,6 @@ def predict(model, rows):
         ((predict, 2), r"a tensor of shape \[2, 2\]"),
     ],
 )
-def test_a_missing_or_wrong_example_is_refused(example, message):
+def test_a_wrong_example_is_refused(example, message):
     with pytest.raises(aliquot.Error, match=message):
         Scenario().prepared(memory=PLENTY, example=example)

@@ -104,7 +104,7 @@ def smallest_in(error):
     return int(re.search(r"smallest that would do is (\d+) MiB", str(error))[1]) * MIB
 
 
-def train(name, memory, disk, scale=1, steps=2, passes=1, hold_outputs=False):
+def train(name, memory, disk, scale=1, steps=2, passes=1, hold_outputs=False, tile_bytes=0):
     """Gives the stats and the last loss, or the error's text."""
     torch.manual_seed(0)
     nn.Linear(1, 1)  # A forked process has none of the libraries' pages yet.
@@ -118,6 +118,7 @@ def train(name, memory, disk, scale=1, steps=2, passes=1, hold_outputs=False):
                 memory=memory,
                 example=(loss_fn, make_batch(1)),
                 offload_dir=folder if disk else None,
+                tile_bytes=tile_bytes,
                 **options,
             )
             held = {}

@@ -1,0 +1,190 @@
+"""`memory=` for inputs that are too large for it, measured from outside."""
+
+import functools
+import tempfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from footprint import mark_baseline, measure
+from reference import Scenario, Turn, assert_identical
+from torch import nn
+from workloads import MIB, language_model, next_word, smallest_in
+
+import aliquot
+
+
+def smoother(width=16):
+    middle = nn.Conv2d(width, 4, 3, padding=1)
+    return nn.Sequential(
+        nn.Conv2d(1, width, 3, padding=1), nn.InstanceNorm2d(width), nn.ReLU(), middle, nn.Conv2d(4, 2, 1)
+    )
+
+
+def energy(model, x):
+    return model(x).square().mean()
+
+
+def image(rows):
+    return torch.randn(1, 1, rows, 1024, generator=torch.Generator().manual_seed(0))
+
+
+def words(rows):
+    return torch.randint(256, (rows, 16), generator=torch.Generator().manual_seed(0))
+
+
+def spectrum(model, x):
+    return torch.fft.rfft(model[:3](x)).abs().mean()
+
+
+def unfolding():
+    return nn.Sequential(nn.Conv3d(1, 16, 1), nn.ReLU(), nn.Conv3d(16, 4, 3, padding=1))
+
+
+# Each: the model, its loss, and a batch of a given size.
+WORKLOADS = {
+    "image": (smoother, energy, image),
+    "logits": (lambda: language_model(16, 1, 20_000).eval(), next_word, words),
+    "spectrum": (smoother, spectrum, image),
+    "volume": (unfolding, energy, lambda depth: torch.ones(1, 1, depth, 40, 64)),
+}
+
+
+def run(name, size, memory=None, example=None, disk=True, training=True):
+    """The stats and the loss after one step, or the refusal. `example` is the example's size."""
+    build, loss_fn, make_batch = WORKLOADS[name]
+    batch, shown = make_batch(size), example and (loss_fn, make_batch(example))
+    torch.manual_seed(0)
+    loss_fn(build(), make_batch(8)).backward()  # A forked process has none of the libraries' pages.
+    torch.optim.SGD([torch.zeros(1)])
+    mark_baseline()
+    model = build()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            options = {"offload_dir": folder if disk else None, "example": shown}
+            aliquot.prepare(model, optimizer, memory=memory, **options)
+            if training:
+                loss_fn(model, batch).backward()
+                optimizer.step()
+            with torch.no_grad():
+                return aliquot.stats(model), loss_fn(model, batch).item()
+        except RuntimeError as error:
+            return str(error)
+
+
+@functools.cache
+def whole(name, size, training=True):
+    (_, loss), peak = measure(run, name=name, size=size, training=training)
+    return loss, peak
+
+
+BUDGET = 72 * MIB
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "example", "disk"),
+    [
+        ("image", 1024, 1024, True),
+        ("image", 1024, None, True),
+        ("image", 1024, 32, True),
+        ("image", 1024, 1024, False),
+        ("logits", 64, 64, False),
+        ("logits", 64, 2, True),
+    ],
+)
+def test_an_input_of_several_budgets_trains_within_it(name, size, example, disk):
+    expected, top = whole(name, size)
+    (stats, loss), peak = measure(run, name=name, size=size, memory=BUDGET, example=example, disk=disk)
+    assert loss == pytest.approx(expected, rel=1e-4)
+    assert peak <= BUDGET < top / 3
+    assert stats.divided_operators > 0
+    assert ("are divided" in stats.plan) == (example == size)
+
+
+@pytest.mark.parametrize("example", [None, 32])
+def test_evaluating_a_larger_input_keeps_to_the_budget(example):
+    expected, top = whole("image", 1024, training=False)
+    (_, loss), peak = measure(run, name="image", size=1024, memory=BUDGET, example=example, training=False)
+    assert loss == pytest.approx(expected, rel=1e-4)
+    assert peak <= BUDGET < top
+
+
+def test_a_smaller_volume_trains_though_torch_would_unfold_it():
+    (_, loss), peak = measure(run, name="volume", size=32, memory=BUDGET, example=40)
+    assert loss == pytest.approx(whole("volume", 32)[0], rel=1e-4)
+    assert peak <= BUDGET < whole("volume", 32)[1]
+
+
+def test_the_smallest_budget_holds_and_hardly_grows_with_the_input():
+    small, large = (
+        smallest_in(measure(run, name="image", size=size, memory=MIB, example=size).result)
+        for size in (64, 640)
+    )
+    assert large <= 1.5 * small
+    (stats, _), peak = measure(run, name="image", size=640, memory=large, example=640)
+    assert stats.divided_operators > 0
+    assert peak <= large
+
+
+@pytest.mark.parametrize("example", [512, None])
+def test_an_operator_that_cannot_be_divided_is_named_with_a_budget_that_does(example):
+    options = {"name": "spectrum", "size": 512, "example": example}
+    refusal, peak = measure(run, memory=BUDGET, **options)
+    assert "aten::_fft_r2c at module '0' cannot be divided" in refusal
+    assert "[1, 16, 512, 1024]" in refusal
+    assert "more ranks" not in refusal
+    assert peak <= BUDGET
+    (stats, _), peak = measure(run, memory=smallest_in(refusal), **options)
+    assert peak <= smallest_in(refusal)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("example", [True, False])
+def test_a_budget_that_needs_no_tiles_changes_no_bit(example):
+    scenario = Scenario(smoother, lambda model, turn: energy(model, turn.numbers(1, 1, 64, 64)), steps=2)
+    model, _ = scenario.sharded(memory="1GiB", example=(scenario.loss, Turn(0, 0)) if example else None)
+    assert aliquot.stats(model).divided_operators == 0
+    assert_identical(aliquot.full_state_dict(model), aliquot.full_state_dict(scenario.sharded()[0]))
+
+
+@pytest.mark.ranks(1)
+def test_compiled_code_runs_eagerly_while_a_model_may_be_tiled():
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    model = torch.compile(smoother(), backend=backend)
+    aliquot.prepare(model, tile_bytes="64KiB")
+    model(image(16))
+    assert aliquot.stats(model).divided_operators > 0
+    assert not graphs
+
+
+ENCODED = {
+    "relu and max pool": lambda x: F.max_pool2d(x.relu(), 3, 2, 1, (1, 2), ceil_mode=True),
+    "max pool3d": lambda x: F.max_pool3d(x.unsqueeze(0), 2),
+    "leaky relu and average pool": lambda x: F.avg_pool2d(F.leaky_relu(x), 2),
+    "dropout": lambda x: F.dropout(x, 0.3).mT,
+    "mask": lambda x: x.masked_fill(x > 1, 0),
+    "written unseen": lambda x: (y := x.relu(), y.data.sub_(0.5))[0] + 1,
+}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", ENCODED)
+def test_signs_masks_and_pooling_indices_are_kept_small_and_without_loss(name):
+    def loss(model, turn):
+        torch.manual_seed(turn.step)
+        x = model.weight.sum() + turn.numbers(1, 4, 99, 101)
+        return (ENCODED[name](x).mean(-1).sin() * 9).mean()
+
+    scenario = Scenario(lambda: nn.Linear(1, 1), loss, steps=2)
+    expected = aliquot.full_state_dict(scenario.sharded()[0])
+    model, optimizer = scenario.sharded(memory="1GiB")
+    assert_identical(aliquot.full_state_dict(model), expected)
+    kept = loss(model, Turn(0, 0))
+    assert kept.requires_grad
+    assert 0 < aliquot.stats(model).memory["host"]["activations"] < 4 * 99 * 101 * 0.55
