@@ -19,6 +19,8 @@ constexpr int64_t kUnmeasuredBytes = 2 * kMiB;
 // The first error to pass through torch pages in 3 to 4 MiB of unwind tables and code, and a pass
 // grows between two checks. A budget's margin is at least this, so no plan reaches into it.
 constexpr int64_t kRefusingBytes = 6 * kMiB;
+// With Python's traceback and the backtrace of the C++ error.
+constexpr int64_t kGivingUpBytes = 8 * kMiB;
 
 // What a first pass adds for good: code and oneDNN's kernels, or cuBLAS's workspaces.
 constexpr int64_t kCpuLibraryBytes = 32 * kMiB;
@@ -167,6 +169,7 @@ class Fitter {
     trim_heap();
     const int64_t room = usable_ - held_now();
     if (manager_.tiler) {
+      manager_.tiler->forget_measurements();
       set_tiles(nominal_room(roomy_state()));
       if (tile_bytes > 0) manager_.tiler->workspace()->tile_bytes = tile_bytes;
     }
@@ -177,6 +180,7 @@ class Fitter {
     if (hopeless && !last) return std::nullopt;
     example_.output_bytes();
     std::optional<PassProfile> profile = measure_example(executor_, model_, example_, attempt);
+    gave_up_ = gave_up_ || !profile;
     if (agreed_least(profile ? 1 : 0) == 0) return std::nullopt;
     const int64_t beside = executor_.bytes_between_stages(config_.pipeline.usual_micro_batches()) +
                            (profile->divided > 0 ? manager_.tiler->workspace()->least_bytes() : 0);
@@ -223,7 +227,9 @@ class Fitter {
     return choices;
   }
 
-  [[noreturn]] void refuse(const Choices& choices) {
+  [[noreturn]] void refuse(Choices choices) {
+    // Under the budget that is named, a first attempt will give up, and page in an error's code.
+    if (choices.divided > 0 && !gave_up_ && store_.device().is_cpu()) choices.other += kGivingUpBytes;
     const StateOption& least = least_state();
     Planner& planner = *choices.planners[&least - states_.data()];
     const Budget budget = budget_with(choices, planner);
@@ -357,6 +363,7 @@ class Fitter {
   std::vector<StateOption> states_;
   int64_t most_on_host_;
   int64_t host_headroom_;
+  bool gave_up_ = false;
 };
 
 }  // namespace

@@ -139,6 +139,11 @@ void Tiler::follow(const at::Tensor& result, bool in_pass) {
   if (followed_.size() >= next_sweep_) forget_freed();
 }
 
+void Tiler::forget_measurements() {
+  const std::lock_guard lock(mutex_);
+  largest_measured_ = fullest_measured_ = 0;
+}
+
 void Tiler::forget_freed() {
   std::erase_if(followed_, [](const auto& entry) { return entry.first.expired(); });
   next_sweep_ = 2 * followed_.size() + 64;

@@ -45,6 +45,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   void follow(const at::Tensor& result, bool in_pass);
   /// The size of the ordinary tensors that it follows.
   int64_t followed_bytes();
+  /// For a measured pass that does not fit.
+  void forget_measurements();
   /// Another model may come to have its address.
   void forget_model() { params_ = nullptr; }
 

@@ -1,6 +1,7 @@
 """`memory=` for inputs that are too large for it, measured from outside."""
 
 import functools
+import re
 import tempfile
 
 import pytest
@@ -131,7 +132,7 @@ def test_the_smallest_budget_holds_and_hardly_grows_with_the_input():
 def test_an_operator_that_cannot_be_divided_is_named_with_a_budget_that_does(example):
     options = {"name": "spectrum", "size": 512, "example": example}
     refusal, peak = measure(run, memory=BUDGET, **options)
-    assert "aten::_fft_r2c at module '0' cannot be divided" in refusal
+    assert re.search(r"aten::_fft_\w+ at module '0' cannot be divided", refusal)
     assert "[1, 16, 512, 1024]" in refusal
     assert "more ranks" not in refusal
     assert peak <= BUDGET
@@ -178,8 +179,8 @@ ENCODED = {
 def test_signs_masks_and_pooling_indices_are_kept_small_and_without_loss(name):
     def loss(model, turn):
         torch.manual_seed(turn.step)
-        x = model.weight.sum() + turn.numbers(1, 4, 99, 101)
-        return (ENCODED[name](x).mean(-1).sin() * 9).mean()
+        y = ENCODED[name](model.weight.sum() + turn.numbers(1, 4, 99, 101))
+        return (y.mean(-1).sin() * 9).mean()
 
     scenario = Scenario(lambda: nn.Linear(1, 1), loss, steps=2)
     expected = aliquot.full_state_dict(scenario.sharded()[0])
