@@ -5,19 +5,10 @@
 #include "tiles/rules.h"
 #include "tiles/session.h"
 #include "tiles/stored.h"
+#include "tiles/storing.h"
 
 namespace aliquot::tiles {
 namespace {
-
-/// A result that is less than this many times its largest input is always stored, as it then lets
-/// go of as much as it takes. Beyond the second bound it never is.
-constexpr double kLeastLazyGrowth = 2;
-constexpr double kMostStoredGrowth = 8;
-/// What a device computes in the time that a byte takes to go to its tier and come back. Constants,
-/// as measured speeds would make reruns differ.
-constexpr double kCpuFlopsPerTierByte = 32;
-constexpr double kAcceleratorFlopsPerTierByte = 16384;
-constexpr int kMostLazyNodesInAnInput = 16;
 
 bool is_dear(const NodePtr& node) {
   int nodes = 0;
@@ -28,7 +19,7 @@ bool is_dear(const NodePtr& node) {
     ++nodes;
     flops += lazy_node->recipe.flops;
   });
-  return flops > 0 || nodes > kMostLazyNodesInAnInput;
+  return stores_factor(nodes, flops > 0);
 }
 
 }  // namespace
@@ -44,12 +35,8 @@ NodePtr product(std::vector<NodePtr> inputs,
   const double flops_per_byte = dynamic_cast<const LazyNode&>(*node).recipe.flops /
                                 static_cast<double>(node->options.dtype().itemsize());
   const bool is_read_often = c10::GradMode::is_enabled() || in_backward();
-  const bool tier_is_quicker =
-      workspace.cache.has_tier() &&
-      flops_per_byte >=
-          (workspace.device.is_cpu() ? kCpuFlopsPerTierByte : kAcceleratorFlopsPerTierByte);
-  if (growth < kLeastLazyGrowth ||
-      (growth <= kMostStoredGrowth && is_read_often && tier_is_quicker))
+  if (stores_product(growth, flops_per_byte, is_read_often && workspace.cache.has_tier(),
+                     workspace.device.is_cpu()))
     return stored(node);
   if (std::ranges::none_of(inputs, is_dear)) return node;
   for (NodePtr& input : inputs) input = is_dear(input) ? stored(input) : input;

@@ -8,6 +8,7 @@
 #include "tiles/leaf.h"
 #include "tiles/session.h"
 #include "tiles/stored.h"
+#include "tiles/storing.h"
 
 namespace aliquot::tiles {
 namespace {
@@ -18,12 +19,6 @@ constexpr const char* kRawAccessRefusal =
     "has not called the model. Call aliquot.untile(tensor) first, which makes it whole, or give "
     "prepare a tile_bytes= that is larger than the tensor";
 
-/// A lazy tensor is stored once computing it reads this many times its own size: when it is used
-/// again, or else at the second bound. The third bounds the length of a recipe.
-constexpr double kMostReadAgain = 2.5;
-constexpr double kMostRead = 6;
-constexpr int kMostLazyNodes = 64;
-
 bool is_worth_storing(const TiledStorage& storage) {
   const NodePtr& node = storage.contents.node;
   int lazy_nodes = 0;
@@ -33,9 +28,8 @@ bool is_worth_storing(const TiledStorage& storage) {
     if (lazy_node != nullptr) lazy_nodes += lazy_node->recipe.is_view ? 0 : 1;
     if (lazy_node == nullptr && !is_weight(*each)) read += each->bytes();
   });
-  const double most = storage.readers > 0 ? kMostReadAgain : kMostRead;
-  return lazy_nodes > kMostLazyNodes ||
-         static_cast<double>(read) > most * static_cast<double>(node->bytes());
+  return stores_operand(lazy_nodes, static_cast<double>(read) / static_cast<double>(node->bytes()),
+                        storage.readers > 0);
 }
 
 void bound_pending_work(const NodePtr& node) {
