@@ -62,14 +62,36 @@ std::vector<std::string> layers_of(const ShardedModel& model) {
   return c10::fmap(model.table().names, [](const auto& names) { return layer_named(names, true); });
 }
 
-std::string describe_run(Runtime& runtime, double seconds) {
+/// Lines on what rank 0, which writes the report, has done with tiles and its disk.
+std::string describe_tiles_and_disk(const Stats& before, const Stats& after) {
+  std::vector<std::string> parts;
+  const auto since = [&](int64_t Stats::*count) { return after.*count - before.*count; };
+  if (since(&Stats::divided_operators) + since(&Stats::undivided_operators) > 0) {
+    parts.push_back(concat("divided ", counted(since(&Stats::divided_operators), "operator"),
+                           " into tiles, and ran ", since(&Stats::undivided_operators),
+                           " whole on tiled tensors. Its stored tiles have taken up to ",
+                           format_bytes(after.peak_tiled_bytes),
+                           " since prepare; those in memory are drawn as activations."));
+  }
+  if (since(&Stats::disk_bytes_written) + since(&Stats::disk_bytes_read) > 0) {
+    parts.push_back(concat("wrote ", format_bytes(since(&Stats::disk_bytes_written)),
+                           " to the disk, and read ", format_bytes(since(&Stats::disk_bytes_read)),
+                           "."));
+  }
+  std::string text;
+  for (const std::string& part : parts) text += "\nRank 0 " + part;
+  return text;
+}
+
+std::string describe_run(Runtime& runtime, const Stats& before, double seconds) {
   const Options& options = runtime.config().given;
   const RankLayout at = runtime.layout();
   const Stats stats = runtime.stats();
   return concat("stage=", options.stage, ", precision=", options.precision, "; ", at.data_size,
                 " data-parallel x ", at.pipeline_size, " pipeline x ", at.tensor_size,
                 " tensor-parallel ranks; transport: ", stats.transport, "\n", seconds,
-                " s were recorded.", stats.plan.empty() ? "" : "\n", stats.plan);
+                " s were recorded.", describe_tiles_and_disk(before, stats),
+                stats.plan.empty() ? "" : "\n", stats.plan);
 }
 
 }  // namespace
@@ -83,6 +105,7 @@ Recording::Recording(Runtime& runtime, ReportFiles files)
     if (Recorder::current()) fail("a run is being recorded already; end that recording first");
     if (model.rank() == 0) check_report_files(files_);
   });
+  before_ = runtime.stats();
   meter_.emplace(shards.store().device());
   // Only a meter that counts keeps freed pages for the next tensor.
   if (runtime.passes().manager() == nullptr) meter_->start();
@@ -112,7 +135,7 @@ std::vector<Peak> Recording::finish() {
   own.residences.insert(own.residences.begin(), lasting.begin(), lasting.end());
 
   const std::string call = concat("the end of ", kRecord);
-  Timeline timeline{"A run with Aliquot", describe_run(runtime_, seconds)};
+  Timeline timeline{"A run with Aliquot", describe_run(runtime_, before_, seconds)};
   if (full) timeline.text += "\nThe timeline is cut short; record fewer steps to see all of it.";
   // Every rank is sent all, so nothing is sent that no file needs.
   if (!shards.world_all_gather_object(call, files_.report || files_.trace).front())

@@ -22,6 +22,7 @@ class Recording {
  private:
   Runtime& runtime_;
   ReportFiles files_;
+  Stats before_;
   std::optional<Meter> meter_;
   std::shared_ptr<Recorder> recorder_;
   std::shared_ptr<void> timing_;
