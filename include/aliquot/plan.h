@@ -83,6 +83,10 @@ struct Forecast {
   /// The most that a rank keeps in its host's memory, beside an accelerator's, and on the disk.
   int64_t host_bytes = 0;
   int64_t disk_bytes = 0;
+  /// The size of a tile, or 0 if nothing is tiled; and the most that stored tiles take, in memory
+  /// and in the tier.
+  int64_t tile_bytes = 0;
+  int64_t tiled_bytes = 0;
   /// A rank's mean bytes in a step: sent "within_host" and "between_hosts", and moved to and from
   /// the "host" and the "disk".
   std::map<std::string, int64_t> traffic = {};

@@ -71,6 +71,11 @@ int64_t Hardware::overhead_bytes() const {
   return device.is_cpu() ? 32 * kMiB : kGiB + cluster.device_memory / 32;
 }
 
+int64_t Hardware::budget(int64_t beside) const {
+  // A budget counts a CPU's libraries, but not a GPU's context.
+  return (cluster.device_memory - beside - (device.is_cpu() ? 0 : overhead_bytes())) / kMiB * kMiB;
+}
+
 Hosts Hardware::hosts() const {
   std::vector<std::string> names(cluster.ranks);
   for (int rank = 0; rank < cluster.ranks; ++rank)

@@ -34,6 +34,9 @@ struct Hardware {
   int local_ranks() const { return std::min(cluster.ranks, cluster.ranks_per_host); }
   /// What a rank needs on its device beside the tensors that a plan counts.
   int64_t overhead_bytes() const;
+  /// The `memory` of a rank that holds `beside` apart from what `prepare` counts.
+  int64_t budget(int64_t beside) const;
+  bool has_tier_for_activations() const { return !device.is_cpu() || cluster.to_disk > 0; }
   Hosts hosts() const;
 };
 

@@ -2,22 +2,28 @@
 
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/ones_like.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "activations/saved.h"
+#include "graph/costs.h"
 #include "graph/tracer.h"
 #include "graph/undo.h"
 #include "internals/keys.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
+#include "memory/meter.h"
 #include "pipeline/executor.h"
 #include "pipeline/program_call.h"
 #include "plan/fake_tensors.h"
 #include "plan/operator_costs.h"
+#include "plan/saved_contents.h"
 #include "precision/casts.h"
 
 namespace aliquot {
 namespace {
+
+constexpr size_t kLeastSharedBytes = 64 * kKiB;
 
 void name_layers(ModelTrace& model) {
   std::string layer;
@@ -50,6 +56,13 @@ class ModelTracer final : public Layer {
   void trace() {
     const PassScope with_casts(model_.blueprint.mixed ? std::make_shared<CastLayer>() : nullptr);
     const PassScope traced(*this);
+    // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
+    Meter own_pages(at::kCPU);
+    own_pages.start();
+    const auto at_end = c10::make_scope_exit([&] {
+      own_pages.stop();
+      Meter::release_cached_pages();
+    });
     const at::Tensor loss = model_.spec.example();
     check_loss(loss);
     if (!loss.requires_grad()) {
@@ -78,22 +91,28 @@ class ModelTracer final : public Layer {
   }
 
   SavedHooks saved_tensor_hooks() override {
-    return model_.forward_calls > 0 || model_.calls.empty() ? nullptr
-                                                            : std::make_unique<Hooks>(tracer_);
+    return model_.forward_calls > 0 || model_.calls.empty()
+               ? nullptr
+               : std::make_unique<Hooks>(tracer_, saved_);
   }
 
  private:
-  /// Drops a large or fake saved tensor, so that the trace shows when the program frees it.
+  /// Drops a saved tensor unless it is small and real, so that it takes no memory and the trace
+  /// shows when the program frees it.
   class Hooks final : public torch::autograd::SavedVariableHooks {
    public:
-    explicit Hooks(Tracer& tracer) : tracer_(tracer) {}
+    Hooks(Tracer& tracer, SavedContents& saved) : tracer_(tracer), saved_(saved) {}
 
     void call_pack_hook(const at::Tensor& tensor) override {
       tensor_ = as_autograd_keeps(tensor);
       if (!is_activation(tensor)) return;
       const int value = tracer_.save(tensor_);
       // The results of a skipped call are fake however small they are.
-      if (!is_large(tensor_) && !find_info<FakeInfo>(tensor_)) return;
+      if (!is_large(tensor_) && !find_info<FakeInfo>(tensor_)) {
+        // A few rows of a larger storage may be part of a whole data set.
+        if (tensor_.nbytes() < std::max(kLeastSharedBytes, tensor_.storage().nbytes() / 2)) return;
+        contents_ = saved_.share(tensor_.storage());
+      }
       value_ = value;
       bytes_ = static_cast<int64_t>(tensor_.storage().nbytes());
       tensor_ = meta_like(tensor_);
@@ -101,14 +120,19 @@ class ModelTracer final : public Layer {
 
     at::Tensor call_unpack_hook() override {
       if (value_ < 0) return tensor_;
-      const c10::Storage storage = fake_storage(bytes_);
+      const Unintercepted plain;
+      const c10::Storage storage =
+          contents_.defined() ? contents_.clone().storage() : fake_storage(bytes_);
       tracer_.alias(storage, value_);
       return on_storage(tensor_, storage);
     }
 
    private:
     Tracer& tracer_;
+    SavedContents& saved_;
     at::Tensor tensor_;
+    /// Undefined if it reads as zeros.
+    at::Tensor contents_;
     int value_ = -1;
     int64_t bytes_ = 0;
   };
@@ -169,6 +193,10 @@ class ModelTracer final : public Layer {
                     [&](size_t, const at::Tensor& result) { plain = plain && is_plain(result); });
     if (!plain) return;
     const Unintercepted unseen;
+    if (call.info.reads_data() || call.info.tiling != TilingRule::kNone)
+      own.tiling = call.info.tiling;
+    own.flops = work_of(call, arguments).flops;
+    own.operand_bytes = bytes_in(arguments) + bytes_in(call.results());
     std::tie(traced.seconds, own.scratch_bytes) = costs_.of(call, arguments);
   }
 
@@ -193,6 +221,7 @@ class ModelTracer final : public Layer {
   const bool accelerator_;
   Tracer tracer_{model_.trace};
   Undo undo_{is_large};
+  SavedContents saved_;
   /// Each value that a parameter was given as its gradient, and that parameter.
   std::vector<std::pair<int, int>> gradients_;
   int origin_ = 0;

@@ -1,6 +1,7 @@
 // One forward and backward pass of a whole model, traced on fake tensors.
 #pragma once
 
+#include "dispatch/operators.h"
 #include "engine/blueprint.h"
 #include "pipeline/operator_graph.h"
 #include "plan/hardware.h"
@@ -28,6 +29,10 @@ struct ModelTrace {
     /// Of a matmul with a weight, or a lookup in one: the weight's dimension that is summed over.
     int summed_parameter = -1;
     int summed_dim = 0;
+    TilingRule tiling = TilingRule::kMetadata;
+    double flops = 0;
+    /// Of its arguments and results.
+    int64_t operand_bytes = 0;
   };
 
   /// Its tensors have the right shapes, and no data.

@@ -1,6 +1,7 @@
 // Lays a forecast out in time.
 #include "base/error.h"
 #include "plan/step_forecast.h"
+#include "tiles/workspace.h"
 
 namespace aliquot {
 namespace {
@@ -74,6 +75,13 @@ class TimelineWriter {
     return stage_passes / parallelism_.shape.chunks * cost_.outcome->carried;
   }
 
+  int64_t in_tiles(int call, bool backward) const {
+    const TiledPass* pass = parallelism_.tiles;
+    if (pass == nullptr) return 0;
+    return tiles::Workspace::kReservedTiles * pass->tile_bytes +
+           std::min(cost_.cached_tiles, pass->stored_at.at(backward ? 1 : 0)[call]);
+  }
+
   void add(Lane lane, Activity activity, double begin, double end, std::string name) {
     if (end > begin) timeline_.intervals.push_back({lane, activity, begin, end, std::move(name)});
   }
@@ -114,7 +122,8 @@ class TimelineWriter {
     for (int64_t step = 0; step < calls.size(); ++step) {
       const int64_t op = op_at(step);
       time = std::min(end, time + (end - begin) * seconds_of(op) / total);
-      most = std::max(most, (backward ? cost_.outcome->backward : cost_.outcome->forward)[op]);
+      most = std::max(most, (backward ? cost_.outcome->backward : cost_.outcome->forward)[op] +
+                                in_tiles(pass.calls[op], backward));
       const bool brief = time - opened < (end - begin) / static_cast<double>(details_);
       if (step + 1 < calls.size() && (brief || layer_at(step + 1) == layer_at(step))) continue;
       add(Lane::kLayers, backward ? Activity::kBackward : Activity::kForward,

@@ -32,6 +32,10 @@ bool keeps_activations(const Options& options) {
   return activation_policy_of(resolve(options)) == ActivationPolicy{};
 }
 
+std::string activations_name(const Forecast& forecast) {
+  return forecast.tile_bytes > 0 ? "tile" : forecast.options.activations.value_or("keep");
+}
+
 OrderedJson keywords_of(const Options& options) {
   OrderedJson keywords{{"stage", options.stage}, {"precision", options.precision}};
   if (options.pipeline > 1) keywords["pipeline"] = options.pipeline;
@@ -41,6 +45,10 @@ OrderedJson keywords_of(const Options& options) {
   if (options.offload) keywords["offload"] = *options.offload;
   if (options.offload_optimizer) keywords["offload_optimizer"] = *options.offload_optimizer;
   if (options.offload_dir) keywords["offload_dir"] = *options.offload_dir;
+  if (options.memory) {
+    keywords["memory"] = concat(*options.memory / kMiB, "MiB");
+    return keywords;
+  }
   Options by_default = options;
   by_default.activations.reset();
   // A reader takes its absence to mean "keep", and GPipe recomputes by default.
@@ -55,7 +63,8 @@ std::string call_of(const Options& options) {
   const OrderedJson keywords = keywords_of(options);
   for (const auto& entry : keywords.items())
     call += concat(", ", entry.key(), "=", dumped(entry.value()));
-  return call + (options.pipeline > 1 ? ", example=(loss_fn, micro_batch))" : ")");
+  return call +
+         (options.pipeline > 1 || options.memory ? ", example=(loss_fn, micro_batch))" : ")");
 }
 
 OrderedJson data_of(const Forecast& forecast) {
@@ -64,7 +73,7 @@ OrderedJson data_of(const Forecast& forecast) {
           {"pipeline", options.pipeline},
           {"tensor", options.tensor},
           {"offload", offload_name(options)},
-          {"activations", options.activations.value_or("keep")},
+          {"activations", activations_name(forecast)},
           {"data_size", forecast.data_size},
           {"micro_batches", forecast.micro_batches},
           {"peak",
@@ -73,6 +82,8 @@ OrderedJson data_of(const Forecast& forecast) {
             {"cause", forecast.peak.cause}}},
           {"host_bytes", forecast.host_bytes},
           {"disk_bytes", forecast.disk_bytes},
+          {"tile_bytes", forecast.tile_bytes},
+          {"tiled_bytes", forecast.tiled_bytes},
           {"traffic", forecast.traffic},
           {"bubble", forecast.bubble},
           {"seconds", forecast.seconds},
@@ -145,7 +156,7 @@ std::vector<const Forecast*> layouts_to_list(const Plan& plan) {
   const int simplest = parallelism(std::ranges::min(plan.layouts, {}, parallelism));
   std::vector<const Forecast*> listed;
   for (const Forecast& each : plan.layouts) {
-    const bool plain = !resolve(each.options).offload && keeps_activations(each.options);
+    const bool plain = !resolve(each.options).offload && activations_name(each) == "keep";
     if (listed.size() < kBestListed || (plain && parallelism(each) == simplest))
       listed.push_back(&each);
   }
@@ -167,11 +178,10 @@ std::string table_of(const Plan& plan) {
     const auto kind = [&](const char* name) { return each->peak.by_kind.at(name); };
     const auto link = [&](const char* name) { return size(each->traffic.at(name)); };
     rows.push_back({concat(options.stage), concat(options.pipeline), concat(options.tensor),
-                    offload_name(options), options.activations.value_or("keep"),
-                    size(kind("weights")), size(kind("gradients")),
-                    size(kind("master") + kind("optimizer")), size(kind("buffers")),
-                    size(kind("activations")), size(each->peak.bytes), link("within_host"),
-                    link("between_hosts"), link("host"), link("disk"),
+                    offload_name(options), activations_name(*each), size(kind("weights")),
+                    size(kind("gradients")), size(kind("master") + kind("optimizer")),
+                    size(kind("buffers")), size(kind("activations")), size(each->peak.bytes),
+                    link("within_host"), link("between_hosts"), link("host"), link("disk"),
                     concat(std::lround(100 * each->bubble), "%"), rounded(each->seconds),
                     each->fits ? "yes" : "no"});
   }
@@ -199,6 +209,13 @@ std::string advice_of(const Forecast& best, const PlanInputs& inputs) {
                                : "# No layout fits; this takes the least of a device. ";
   text += concat("Its peak is ", format_bytes(best.peak.bytes), ", in ", printable(best.peak.cause),
                  ".\n");
+  if (best.tile_bytes > 0) {
+    text += concat("# Tensors over ", format_bytes(best.tile_bytes), " exist only as tiles",
+                   best.tiled_bytes > 0
+                       ? ", of which up to " + format_bytes(best.tiled_bytes) + " is stored"
+                       : "",
+                   ".\n");
+  }
   if (best.host_bytes + best.disk_bytes > 0) {
     std::vector<std::string> places;
     if (best.host_bytes > 0) places.push_back(format_bytes(best.host_bytes) + " on its host");

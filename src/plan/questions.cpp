@@ -73,7 +73,8 @@ int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware& hardwa
       static_cast<double>(predict_state(whole, {}, 0, options.optimizer_floats).total());
   const auto will_do = [&](int64_t ranks) {
     hardware.cluster.ranks = static_cast<int>(ranks);
-    return state <= static_cast<double>(ranks) * capacity_for_state(hardware, options) &&
+    return hardware.cluster.device_memory > hardware.overhead_bytes() &&
+           state <= static_cast<double>(ranks) * capacity_for_state(hardware, options) &&
            search.any_fits();
   };
   for (int ranks = group; ranks <= host; ranks += group) {
@@ -103,8 +104,7 @@ Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& op
                  search.notes()});
   if (!finding.empty()) plan.text = finding + "\n\n" + plan.text;
   if (options.files.report || options.files.trace) {
-    const Config best = resolve(plan.layouts.front().options);
-    Timeline timeline = StepForecaster(search.divide(best)).picture(best);
+    Timeline timeline = search.picture(plan.layouts.front());
     timeline.text = plan.text + "\n\n" + timeline.text;
     write_report_files(timeline, options.files);
   }

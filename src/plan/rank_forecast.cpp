@@ -3,6 +3,7 @@
 #include "engine/offload.h"
 #include "solver/budget.h"
 #include "solver/fetch_order.h"
+#include "tiles/workspace.h"
 
 namespace aliquot {
 namespace {
@@ -33,6 +34,12 @@ BytesMoved all_reducing(const Hosts& hosts, int rank, const std::vector<int>& pe
 }
 
 }  // namespace
+
+int64_t Parallelism::overhead_bytes() const {
+  // Tiling runs under `memory`, which keeps a margin.
+  const int64_t margin = tiles != nullptr ? Budget::margin_of(hardware.cluster.device_memory) : 0;
+  return hardware.overhead_bytes() + model.lasting_bytes + margin;
+}
 
 RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank)
     : parallelism_(parallelism),
@@ -162,6 +169,27 @@ RankSetting RankForecaster::setting() const {
   return {!on_cpu_, shared, bytes + 2 * chunk_capacity(!on_cpu_) * chunked_transports};
 }
 
+int64_t RankForecaster::add_tiles(Cost& cost, int64_t peak) const {
+  using tiles::Workspace;
+  const TiledPass& pass = *parallelism_.tiles;
+  const int64_t reserved = Workspace::kReservedTiles * pass.tile_bytes;
+  const int64_t room =
+      hardware_.cluster.device_memory - parallelism_.overhead_bytes() - peak - reserved;
+  // Pages take all the room that there is.
+  cost.cached_tiles = pass.stored_bytes;
+  if (hardware_.has_tier_for_activations()) {
+    cost.cached_tiles =
+        std::min(pass.stored_bytes, std::max(room, Workspace::kCachedTiles * pass.tile_bytes));
+  }
+  if (cost.cached_tiles < pass.stored_bytes) {
+    // A page that has come back keeps its place in the tier.
+    (on_cpu_ ? cost.disk_bytes : cost.host_bytes) += pass.stored_bytes;
+    (on_cpu_ ? cost.paging.disk : cost.paging.host) =
+        static_cast<double>(pass.traffic(cost.cached_tiles));
+  }
+  return reserved + cost.cached_tiles;
+}
+
 StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
   const ActivationPolicy activations = activation_policy_of(config);
   const auto [in_forward, in_backward] = fetched(config);
@@ -192,11 +220,12 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   // Swaps in flight hold at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] +=
       std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu_)) / 2;
+  cost.host_bytes = step.host.total() + (on_cpu_ ? 0 : in_flight * one.swapped);
+  cost.disk_bytes = step.disk.total() + (on_cpu_ ? in_flight * one.swapped : 0);
+  if (parallelism_.tiles != nullptr) peak[Kind::kActivations] += add_tiles(cost, peak.total());
   const auto [op, backward] = one.peak_moment();
   cost.peak = {peak.total(), peak.by_name(),
                describe_moment(model_.layers[cost.pass->calls[op]], backward)};
-  cost.host_bytes = step.host.total() + (on_cpu_ ? 0 : in_flight * one.swapped);
-  cost.disk_bytes = step.disk.total() + (on_cpu_ ? in_flight * one.swapped : 0);
   return step;
 }
 
@@ -225,6 +254,8 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   const double forward_part = policy.locations.weights == Location::kDevice ? 0 : 1.0 / 3;
   beside[0] += tiers * forward_part;
   beside[1] += tiers * (1 - forward_part);
+  beside[0] += cost.paging * (1.0 / 3);
+  beside[1] += cost.paging * (2.0 / 3);
 
   const BytesMoved summing = among_data_ranks(gradient_bytes_) +
                              BytesMoved{.memory = gradient_bytes_ * (1 + 2.0 / hosts_.ranks())};

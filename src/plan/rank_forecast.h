@@ -3,6 +3,7 @@
 #include "config/config.h"
 #include "plan/bytes_moved.h"
 #include "plan/stages.h"
+#include "plan/tiled_pass.h"
 #include "shard/local_shard.h"
 #include "solver/memory.h"
 #include "solver/simulator.h"
@@ -12,6 +13,9 @@ namespace aliquot {
 /// A model on the data, pipeline and tensor axes of a cluster: all of a layout that does not depend
 /// on the ZeRO stage, the offloading or the activation policy.
 struct Parallelism {
+  /// What a rank needs on its device beside a forecast's peak.
+  int64_t overhead_bytes() const;
+
   const ModelTrace& model;
   const Hardware& hardware;
   /// The parameters, in the formats that `classic` counts them in.
@@ -23,6 +27,8 @@ struct Parallelism {
   TensorShares shares = {};
   std::vector<StageWork> stages = {};
   int64_t micro_batches = 0;
+  /// Null unless large tensors are tiled. `model` is then its model.
+  const TiledPass* tiles = nullptr;
 };
 
 /// Predicts the memory, traffic and time of one pipeline rank, from its first data-parallel rank.
@@ -50,6 +56,9 @@ class RankForecaster {
     Peak peak = {};
     int64_t host_bytes = 0;
     int64_t disk_bytes = 0;
+    /// The most that stored tiles take in memory, and what a pass moves of them.
+    int64_t cached_tiles = 0;
+    BytesMoved paging = {};
 
     std::vector<Pass> passes = {};
     /// The collectives that follow the last pass.
@@ -74,6 +83,8 @@ class RankForecaster {
   const Simulator::Outcome& outcome(const Config& config);
   const Fetched& fetched(const Config& config);
   RankSetting setting() const;
+  /// Gives what tiles add to the `peak` of all else.
+  int64_t add_tiles(Cost& cost, int64_t peak) const;
   StepPrediction add_memory(Cost& cost, const Config& config, const Policy& policy);
 
   /// What the mean data-parallel rank sends in a reduce-scatter or all-gather of `bytes`.

@@ -12,6 +12,7 @@ namespace aliquot {
 namespace {
 
 constexpr int kLongestPipelineTried = 64;
+constexpr const char* kUsualOffloadDir = "scratch";
 
 /// Orders those that fit from the quickest, and then the others from the smallest.
 auto preference(const Forecast& each) {
@@ -192,7 +193,7 @@ std::vector<Config> LayoutSearch::memory_options(const Config& parallelism, int 
       if (offload.option != nullptr)
         options.*offload.option = offload.tier == Location::kHost ? "host" : "disk";
       if (offload.tier == Location::kDisk || (swaps && swap_tier == Location::kDisk))
-        options.offload_dir = options_.offload_dir.value_or("scratch");
+        options.offload_dir = options_.offload_dir.value_or(kUsualOffloadDir);
       found.push_back(resolve(options));
     }
   }
@@ -204,8 +205,21 @@ std::vector<Config> LayoutSearch::memory_options(const Config& parallelism, int 
   return found;
 }
 
+TiledLayout LayoutSearch::tiled(const Config& parallelism, int stage) {
+  if (options_.activations || parallelism.pipeline.ranks > 1 || parallelism.tensor > 1) return {};
+  return search_tiles(divide(parallelism), memory_options(parallelism, stage),
+                      options_.offload_dir.value_or(kUsualOffloadDir));
+}
+
+Timeline LayoutSearch::picture(const Forecast& layout) {
+  const Config config = resolve(layout.options);
+  if (layout.tile_bytes == 0) return StepForecaster(divide(config)).picture(config);
+  return picture_tiles(divide(config), tiled(base(1, 1), layout.options.stage));
+}
+
 std::vector<Forecast> LayoutSearch::layouts() {
   std::vector<Forecast> found;
+  std::string why_not_tiled;
   for (const Config& parallelism : parallelisms()) {
     const bool simplest = found.empty();
     StepForecaster forecaster(divide(parallelism));
@@ -219,6 +233,10 @@ std::vector<Forecast> LayoutSearch::layouts() {
       found.push_back(forecaster.forecast(tried[best - estimates.begin()]));
       if (simplest && best != estimates.begin())
         found.push_back(forecaster.forecast(tried.front()));
+      if (best->fits) continue;
+      const TiledLayout with_tiles = tiled(parallelism, stage);
+      if (with_tiles.forecast) found.push_back(*with_tiles.forecast);
+      if (with_tiles.forecast || !with_tiles.why_not.empty()) why_not_tiled = with_tiles.why_not;
     }
   }
   if (found.empty()) {
@@ -228,6 +246,7 @@ std::vector<Forecast> LayoutSearch::layouts() {
         "; use a multiple of ", options_.micro_batch * hardware_.cluster.ranks);
   }
   std::ranges::stable_sort(found, {}, preference);
+  if (!found.front().fits && !why_not_tiled.empty()) notes_.insert(why_not_tiled);
   return found;
 }
 
@@ -242,6 +261,7 @@ bool LayoutSearch::any_fits() {
     for (const Config& config : memory_options(parallelism, stage)) {
       if (forecaster.estimate(config).fits) return true;
     }
+    if (tiled(parallelism, stage).forecast) return true;
   }
   return false;
 }

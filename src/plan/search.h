@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "plan/step_forecast.h"
+#include "plan/tiled_search.h"
 
 namespace aliquot {
 
@@ -20,13 +20,14 @@ class LayoutSearch {
   LayoutSearch(const ModelTrace& model, const Hardware& hardware, const PlanOptions& options);
 
   /// In the order of Plan::layouts: the best of each parallelism and stage, and for the simplest
-  /// also the one with no offloading or recomputing. Throws OptionError if the options leave none.
+  /// also the one with no offloading or recomputing. Where a stage fits only with tiling, that
+  /// too. Throws OptionError if the options leave none.
   std::vector<Forecast> layouts();
   bool any_fits();
   /// For Plan::model_state_bytes.
   std::array<int64_t, 4> state_bytes();
-  /// The model on the axes of `config`, which must be possible.
-  Parallelism divide(const Config& config);
+  /// The pictures of one of `layouts`.
+  Timeline picture(const Forecast& layout);
 
   /// Why kinds of layout were left out.
   const std::set<std::string>& notes() const { return notes_; }
@@ -36,6 +37,10 @@ class LayoutSearch {
   std::vector<Config> parallelisms();
   /// `parallelism` at that ZeRO stage, with each `offload` and `activations`; the quickest first.
   std::vector<Config> memory_options(const Config& parallelism, int stage) const;
+  /// What tiling makes of that ZeRO stage; nothing where `prepare` would not tile.
+  TiledLayout tiled(const Config& parallelism, int stage);
+  /// The model on the axes of `config`, which must be possible.
+  Parallelism divide(const Config& config);
   /// The ZeRO stages that are worth trying.
   std::vector<int> stages(const Config& parallelism) const;
   Config base(int pipeline, int tensor) const;

@@ -50,15 +50,20 @@ Forecast StepForecaster::summarise(const Config& config, const Costs& costs) con
                       {"disk", whole(moved.disk)}};
   forecast.seconds =
       static_cast<double>(parallelism_.micro_batches) * pace_of(costs) + closing + updating;
-
-  const Hardware& hardware = parallelism_.hardware;
-  const Cluster& cluster = hardware.cluster;
-  const int64_t overhead = hardware.overhead_bytes() + parallelism_.model.lasting_bytes;
-  const int ranks = hardware.local_ranks();
-  forecast.fits = forecast.peak.bytes + overhead <= cluster.device_memory &&
-                  forecast.host_bytes <= cluster.host_memory / ranks &&
-                  (cluster.disk_space == 0 || forecast.disk_bytes <= cluster.disk_space / ranks);
+  if (const TiledPass* tiles = parallelism_.tiles) {
+    forecast.tile_bytes = tiles->tile_bytes;
+    forecast.tiled_bytes = tiles->stored_bytes;
+  }
+  forecast.fits = fits(forecast);
   return forecast;
+}
+
+bool StepForecaster::fits(const Forecast& forecast) const {
+  const Cluster& cluster = parallelism_.hardware.cluster;
+  const int ranks = parallelism_.hardware.local_ranks();
+  return forecast.peak.bytes + parallelism_.overhead_bytes() <= cluster.device_memory &&
+         forecast.host_bytes <= cluster.host_memory / ranks &&
+         (cluster.disk_space == 0 || forecast.disk_bytes <= cluster.disk_space / ranks);
 }
 
 int64_t StepForecaster::simulated_micro_batches() const {

@@ -16,6 +16,7 @@ class StepForecaster {
   Forecast estimate(const Config& config) { return summarise(config, costs(config)); }
   /// A forecast that simulates the pipeline's schedule.
   Forecast forecast(const Config& config);
+  bool fits(const Forecast& forecast) const;
   /// A timeline for each pipeline rank. A long step is drawn with fewer micro-batches.
   Timeline picture(const Config& config);
 

@@ -98,6 +98,29 @@ def test_a_trillion_parameters_take_no_memory():
     assert {1, 2, 64} < {each.pipeline for each in plan.layouts}
 
 
+class Selects(nn.Linear):
+    """Like sparse attention, it makes 4 MiB of indices and saves them."""
+
+    def forward(self, x):
+        scores = super().forward(x)
+        order = torch.arange(512).repeat(1024, 1) % 511
+        return scores.gather(1, order.flip(0))
+
+
+def plan_layers_with_indices():
+    def build(layers):
+        model = nn.Sequential(*(Selects(512, 512) for _ in range(layers)))
+        return model, (lambda model, x: model(x).sum(), torch.ones(1024, 512))
+
+    aliquot.plan(lambda: build(2))
+    mark_baseline()
+    aliquot.plan(lambda: build(50))
+
+
+def test_masks_and_indices_take_no_memory_for_each_layer():
+    assert measure(plan_layers_with_indices).peak_bytes < 60 * 2**20
+
+
 def keywords_in(call):
     keywords = ast.parse(call).body[0].value.keywords
     return {each.arg: ast.literal_eval(each.value) for each in keywords if each.arg != "example"}

@@ -30,6 +30,8 @@ class Forecast:
     peak: Peak
     host_bytes: int
     disk_bytes: int
+    tile_bytes: int
+    tiled_bytes: int
     traffic: dict[str, int]
     bubble: float
     seconds: float
@@ -128,6 +130,7 @@ def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan
         ranks, ranks_per_host, device_memory, host_memory, disk_space, flops, memory_bandwidth,
             within_host, between_hosts, to_host, to_disk: Each replaces the preset's figure.
         stage, pipeline, tensor, activations: As for `prepare`. Those left out are searched.
+            Tiling is tried where nothing else fits, unless `activations` is given.
         offload: Searched likewise: "none", "optimizer-host", "host", "optimizer-disk" or "disk".
         precision, schedule, tensor_plan, offload_dir: As for `prepare`; bf16 by default.
         optimizer_floats: fp32 values of optimizer state a parameter; Adam's 2 by default.
