@@ -190,6 +190,7 @@ PYBIND11_MODULE(_engine, module) {
     const aliquot::Kernels* kernels = aliquot::chosen_kernels();
     return std::string(kernels != nullptr ? kernels->name : "aten");
   });
+  module.def("announce_unseen_read", &aliquot::announce_unseen_read, aliquot::Unlocked());
   module.def("is_tiled", &aliquot::is_tiled);
   module.def("untile", &aliquot::tiles::untile, aliquot::Unlocked());
   module.def("held_before", &aliquot::held_before);

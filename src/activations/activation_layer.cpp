@@ -27,7 +27,8 @@ void ActivationLayer::run(Call& call, const Next& next) {
     update_values(call.arguments().front().toTensor(), follow_object);
   }
   if (call.info.is_random && (call.name() == "aten::dropout" || call.name() == "aten::dropout_")) {
-    const auto leave = c10::make_scope_exit([outer = std::exchange(inside_dropout, true)] { inside_dropout = outer; });
+    const auto leave = c10::make_scope_exit(
+        [outer = std::exchange(inside_dropout, true)] { inside_dropout = outer; });
     return next(call);
   }
   if (!call.is_primitive())

@@ -40,15 +40,16 @@ at::Tensor pack_bits(const at::Tensor& tensor,
 /// Ones and zeros.
 at::Tensor unpack_bits(const at::Tensor& code, const at::Tensor& like) {
   const auto one_bit_of_each_byte = static_cast<int64_t>(0x8040201008040201);
-  const at::Tensor flags = code.to(at::kLong).mul_(0x0101010101010101).bitwise_and_(one_bit_of_each_byte);
+  const at::Tensor flags =
+      code.to(at::kLong).mul_(0x0101010101010101).bitwise_and_(one_bit_of_each_byte);
   const at::Tensor tensor = allocate_like(like);
   flat_elements(tensor).copy_(flags.view(at::kByte).narrow(0, 0, like.numel()).clamp_max_(1));
   return tensor;
 }
 
 EncodingPtr flags_of(void (*test)(const at::Tensor&, at::Tensor&)) {
-  return std::make_shared<Encoding>(
-      Encoding{[test](const at::Tensor& tensor) { return pack_bits(tensor, test); }, unpack_bits, 1});
+  return std::make_shared<Encoding>(Encoding{
+      [test](const at::Tensor& tensor) { return pack_bits(tensor, test); }, unpack_bits, 1});
 }
 
 void is_set(const at::Tensor& values, at::Tensor& flags) {
@@ -74,7 +75,8 @@ EncodingPtr shape_alone() {
                [](const at::Tensor&, const at::Tensor& like) { return allocate_like(like); }, 0});
 }
 
-/// A max pooling's index as the number of its element in its window. Null if a byte cannot hold that.
+/// A max pooling's index as the number of its element in its window. Null if a byte cannot hold
+/// that.
 EncodingPtr window_taps(const Call& call, int64_t rank) {
   const auto list = [&](std::string_view name) {
     const c10::DimVector given = named_argument(call, name).toDimVector();
@@ -88,7 +90,8 @@ EncodingPtr window_taps(const Call& call, int64_t rank) {
   if (input.dim() <= rank || c10::multiply_integers(kernel) > kMostTaps) return nullptr;
   const c10::DimVector plane(input.sizes().slice(input.dim() - rank));
   // Positions in the input's plane: of `counts` elements along each axis, `steps` apart.
-  const auto lattice = [=](const at::Tensor& like, at::IntArrayRef counts, const c10::DimVector& steps, int64_t shift) {
+  const auto lattice = [=](const at::Tensor& like, at::IntArrayRef counts,
+                           const c10::DimVector& steps, int64_t shift) {
     at::Tensor positions = like.new_zeros({});
     for (int64_t axis = 0; axis < rank; ++axis) {
       positions = positions.unsqueeze(-1) * plane[axis] +
@@ -128,19 +131,28 @@ Encodings encodings_for(const Call& call, bool in_dropout) {
   EncodingPtr of_floats;
   EncodingPtr of_indices;
   switch (call.info.saves) {
-    case SaveRule::kAll: break;
-    case SaveRule::kRelu: of_floats = kNotOff; break;
-    case SaveRule::kLeakyRelu: of_floats = kPositive; break;
+    case SaveRule::kAll:
+      break;
+    case SaveRule::kRelu:
+      of_floats = kNotOff;
+      break;
+    case SaveRule::kLeakyRelu:
+      of_floats = kPositive;
+      break;
     case SaveRule::kMaxPool:
       of_indices = window_taps(call, call.name().starts_with("aten::max_pool2d") ? 2 : 3);
       [[fallthrough]];
-    case SaveRule::kShape: of_floats = kShape; break;
+    case SaveRule::kShape:
+      of_floats = kShape;
+      break;
   }
   if (in_dropout && call.name().starts_with("aten::mul")) of_floats = kNoise;
   return [of_floats, of_indices](const at::Tensor& tensor) -> EncodingPtr {
     if (!is_plain(tensor) || !tensor.is_non_overlapping_and_dense()) return nullptr;
     if (tensor.scalar_type() == at::kBool) return kMask;
-    return tensor.is_floating_point() ? of_floats : tensor.scalar_type() == at::kLong ? of_indices : nullptr;
+    return tensor.is_floating_point()          ? of_floats
+           : tensor.scalar_type() == at::kLong ? of_indices
+                                               : nullptr;
   };
 }
 

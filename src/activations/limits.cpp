@@ -23,7 +23,7 @@ tiles::Workspace::Bounds MemoryLimits::for_tiles(std::function<int64_t()> free_b
                   " MiB. Give that, or use a smaller input. The gradients may be incomplete, so "
                   "call zero_grad() before going on");
   };
-  return {std::move(free_bytes), tensors, advice};
+  return {std::move(free_bytes), tensors, INT64_MAX, advice};
 }
 
 }  // namespace aliquot

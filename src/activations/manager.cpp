@@ -64,7 +64,8 @@ class PassLayer final : public ActivationLayer, public ProcessState {
   void run_primitive(Call& call, const Next& next) override {
     if (thread_state == nullptr) thread_state = new ThreadState();
     const std::shared_ptr<ActivationManager> in_backward_of = follow_passes(call);
-    if (const std::shared_ptr<Pass> pass = thread_state->forward) return pass->run(call, next, in_dropout());
+    if (const std::shared_ptr<Pass> pass = thread_state->forward)
+      return pass->run(call, next, in_dropout());
     if (call.info.is_mutable) {
       for (const Operand& operand : call.operands()) {
         if (operand.is_written()) before_unseen_write(operand.tensor);

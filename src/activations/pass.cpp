@@ -220,7 +220,8 @@ void Pass::run(Call& call, const Next& next, bool in_dropout) {
     if (encodings && manager_->meter.counted_size(static_cast<int64_t>(storage.nbytes())) > 0)
       saved->encoding = encodings(saved->tensor);
     file(saved);
-    if (saved->encoding && saved->block->saves.size() == 1) encodable_.emplace_back(saved->block, storage);
+    if (saved->encoding && saved->block->saves.size() == 1)
+      encodable_.emplace_back(saved->block, storage);
   }
 }
 

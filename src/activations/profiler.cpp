@@ -163,6 +163,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     if (!workspace_) return nullptr;
     workspace_->bounds =
         subject_.limits.for_tiles([this] { return subject_.limits.free_beside(meter_); });
+    if (!subject_.gives_up) workspace_->bounds.most_run = subject_.limits.tensors;
     workspace_->set_measuring(true);
     workspace_->progress.begin("measuring the example");
     return {nullptr, [this](void*) {
@@ -312,7 +313,8 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     tracer_.save(tensor);
     kept.saver = static_cast<int>(profile_.trace.operators.size()) - 1;
     kept.bytes = static_cast<int64_t>(tensor.storage().nbytes());
-    const auto encoding = tracer_.is_running() && counted_bytes(tensor) > 0 ? encodings_(tensor) : nullptr;
+    const auto encoding =
+        tracer_.is_running() && counted_bytes(tensor) > 0 ? encodings_(tensor) : nullptr;
     if (encoding) {
       encodable_.push_back({kept.saver, profile_.trace.operators.back().saves.size() - 1,
                             tensor.numel(), tensor.numel() * encoding->bits / CHAR_BIT});

@@ -29,7 +29,7 @@ constexpr int64_t kAcceleratorLibraryBytes = 64 * kMiB;
 // With no example, a budget must leave this much for tensors.
 constexpr int64_t kLeastRoom = 16 * kMiB;
 // A budget that is refused anyway is passed by up to this much, to measure what cannot be divided.
-constexpr int64_t kLeastRoomToMeasure = 64 * kMiB;
+constexpr int64_t kLeastRoomToMeasure = 32 * kMiB;
 
 /// What the planners make of one profile, for each state option.
 struct Choices {
@@ -56,7 +56,8 @@ class Fitter {
         blueprint_(blueprint),
         example_(example),
         step_bytes_(step_bytes),
-        states_(states_beside(manager_.tiler ? config_.tile_bytes.value_or(tile_size_for(*config_.memory)) : 0)),
+        states_(states_beside(
+            manager_.tiler ? config_.tile_bytes.value_or(tile_size_for(*config_.memory)) : 0)),
         most_on_host_(std::ranges::max(states_, {}, &StateOption::on_host).on_host),
         host_headroom_(share_of_host(mesh_, store_, most_on_host_, kPrepare)) {}
 
@@ -105,10 +106,12 @@ class Fitter {
   }
 
  private:
-  /// Tiles the weights that go with tiles of `tile_bytes`, or none for 0, and gives the options then.
+  /// Tiles the weights that go with tiles of `tile_bytes`, or none for 0, and gives the options
+  /// then.
   std::vector<StateOption> states_beside(int64_t tile_bytes) {
     const int64_t over = tiled_units_over(store_, tile_bytes);
-    if (std::exchange(tiled_over_, over) != over) params_.weights().residency().tile_units_over(over);
+    if (std::exchange(tiled_over_, over) != over)
+      params_.weights().residency().tile_units_over(over);
     return state_options(executor_, blueprint_, step_bytes_, over);
   }
 
@@ -229,7 +232,8 @@ class Fitter {
 
   [[noreturn]] void refuse(Choices choices) {
     // Under the budget that is named, a first attempt will give up, and page in an error's code.
-    if (choices.divided > 0 && !gave_up_ && store_.device().is_cpu()) choices.other += kGivingUpBytes;
+    if (choices.divided > 0 && !gave_up_ && store_.device().is_cpu())
+      choices.other += kGivingUpBytes;
     const StateOption& least = least_state();
     Planner& planner = *choices.planners[&least - states_.data()];
     const Budget budget = budget_with(choices, planner);

@@ -23,7 +23,8 @@ std::shared_ptr<ActivationManager> make_manager(ShardedParams& params, const Con
     const bool speaks = params.shards().mesh().world().rank() == 0;
     const auto workspace = std::make_shared<tiles::Workspace>(params.device(), swap_tier, speaks);
     workspace->tile_bytes = config.tile_bytes.value_or(0);
-    params.weights().residency().tile_units_over(tiled_units_over(params.shards().store(), workspace->tile_bytes));
+    params.weights().residency().tile_units_over(
+        tiled_units_over(params.shards().store(), workspace->tile_bytes));
     tiler = tiles::Tiler::create(params, workspace);
   }
   auto manager = ActivationManager::create(params, params.device(), activations,

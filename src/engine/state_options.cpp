@@ -57,19 +57,21 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
   const RankSetting setting{!blueprint.device.is_cpu(), true};
   // The nearest of those that take the least.
   return std::ranges::min(candidate_locations(blueprint), {}, [&](Locations locations) {
-    const Policy policy{.weights = given.weights,
-                        .gradients = given.gradients,
-                        .optimizer = given.optimizer,
-                        .locations = locations,
-                        .served = given.served,
- .tiled_units_over = blueprint.config.tiling ? layout.unit_bytes() : INT64_MAX};
+    const Policy policy{
+        .weights = given.weights,
+        .gradients = given.gradients,
+        .optimizer = given.optimizer,
+        .locations = locations,
+        .served = given.served,
+        .tiled_units_over = blueprint.config.tiling ? layout.unit_bytes() : INT64_MAX};
     return predict_step(layout, policy, 0, blueprint.moments, setting).device.total();
   });
 }
 
 int64_t tiled_units_over(const ShardStore& store, int64_t tile_bytes) {
   const Policy& policy = store.policy();
-  if (tile_bytes == 0 || policy.served || policy.host_copy || policy.compress_weights) return INT64_MAX;
+  if (tile_bytes == 0 || policy.served || policy.host_copy || policy.compress_weights)
+    return INT64_MAX;
   return tiled_weight_size(tile_bytes, store.layout().unit_bytes());
 }
 
@@ -84,7 +86,8 @@ std::vector<StateOption> state_options(Executor& executor, const Blueprint& blue
       // Weights that were not worth moving away to be measured never are.
       if (locations.weights != Location::kDevice && !store.is_offloaded(StateKind::kWeights))
         continue;
-      StateOption& state = states.emplace_back(timed_option(shards, manager, locations, blueprint, tiled_over));
+      StateOption& state =
+          states.emplace_back(timed_option(shards, manager, locations, blueprint, tiled_over));
       state.bytes[Kind::kWeights] += executor.stash_bytes();
       state.bytes[Kind::kBuffers] += step_bytes;
     }

@@ -16,8 +16,8 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
 std::vector<StateOption> state_options(Executor& executor, const Blueprint& blueprint,
                                        int64_t step_bytes, int64_t tiled_over);
 
-/// The size beyond which the model's units are tiled, beside tiles of `tile_bytes`; INT64_MAX for 0,
-/// and where weights are not fetched as they are in the shards.
+/// The size beyond which the model's units are tiled, beside tiles of `tile_bytes`; INT64_MAX for
+/// 0, and where weights are not fetched as they are in the shards.
 int64_t tiled_units_over(const ShardStore& store, int64_t tile_bytes);
 
 }  // namespace aliquot

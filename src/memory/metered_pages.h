@@ -24,7 +24,8 @@ class MeteredPages {
   /// A block of `bytes`, a multiple of the page size, that `count` is charged for until it is
   /// freed. `count` may be null. Gives null if the kernel refuses.
   void* take(int64_t bytes, std::shared_ptr<PageCount> count);
-  /// A block for a thread that has no part in a metered pass. It shows in no figure but `other_threads_bytes`.
+  /// A block for a thread that has no part in a metered pass. It shows in no figure but
+  /// `other_threads_bytes`.
   void* take_for_other_thread(int64_t bytes);
   bool owns(void* data) const { return blocks_.contains(data); }
   void give_back(void* data, bool may_cache);

@@ -32,7 +32,8 @@ GradientQueue::Pieces pieces_of(const at::Tensor& gradient, const at::Tensor& me
           : gradient.new_empty_strided(meta.sizes(), meta.strides()).copy_(gradient);
   return [laid_out, type = meta.scalar_type()](Range range) {
     const Intercepted again;
-    at::Tensor piece = flat_view(laid_out, range.begin, range.size()).to(type, false, /*copy=*/true);
+    at::Tensor piece =
+        flat_view(laid_out, range.begin, range.size()).to(type, false, /*copy=*/true);
     announce_unseen_read(piece);
     return piece;
   };
@@ -67,7 +68,9 @@ void Gradients::hook(int parameter, bool is_user) {
   node->add_pre_hook(
       pre_hook([this, owner = owner_, parameter, is_user](const TensorList& gradients) {
         // A dry run takes the memory that a real one will.
-        if (current_pass().dry_run && gradients[0].defined() && !weights_.residency().has_tiled_gradient(parameter)) announce_unseen_read(gradients[0]);
+        if (current_pass().dry_run && gradients[0].defined() &&
+            !weights_.residency().has_tiled_gradient(parameter))
+          announce_unseen_read(gradients[0]);
         if (current_pass().dry_run) return TensorList(1);
         const auto alive = owner.lock();
         if (!alive) return gradients;

@@ -40,7 +40,8 @@ void Residency::tile_units_over(int64_t bytes) {
   if (!any_in_use()) fetcher_ = nullptr;
   follow_store();
   for (int parameter = 0; fetcher_ && parameter < tensors_.count(); ++parameter) {
-    if (!tensors_.is_empty(parameter) && slots_[parameter].state == State::kSharded) redirect(parameter, {});
+    if (!tensors_.is_empty(parameter) && slots_[parameter].state == State::kSharded)
+      redirect(parameter, {});
   }
 }
 
@@ -57,7 +58,8 @@ at::Tensor Residency::read_tile(int parameter, Range elements) {
   require_available(parameter);
   slots_[parameter].used = true;
   const Layout::Parameter& entry = tensors_.shards().layout().parameters()[parameter];
-  return tensors_.shards().read(StateKind::kWeights, entry.unit, elements.shifted(entry.range.begin));
+  return tensors_.shards().read(StateKind::kWeights, entry.unit,
+                                elements.shifted(entry.range.begin));
 }
 
 std::string Residency::absence(int parameter) const {

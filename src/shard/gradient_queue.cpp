@@ -36,7 +36,8 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
     trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
   }
   if (shards_.store().policy().gradients == Placement::kWhole) {
-    return add_locally(parameter, [&](Range range) { return part(gradient, range); }, factor, sparse_dims);
+    return add_locally(
+        parameter, [&](Range range) { return part(gradient, range); }, factor, sparse_dims);
   }
   const int unit = layout_.parameters()[parameter].unit;
   auto batch = std::ranges::find(open_, unit, &Batch::unit);
@@ -139,8 +140,7 @@ void GradientQueue::add_locally(int parameter, const Pieces& pieces, double fact
       std::vector<Addend> addends;
       if (adding)
         addends.push_back({local.state == Reducer::State::kWidened ? total : Values{total.stored}});
-      addends.push_back(
-          {{pieces(span_at(index++).range.shifted(-entry.range.begin))}, factor});
+      addends.push_back({{pieces(span_at(index++).range.shifted(-entry.range.begin))}, factor});
       sum(total, addends);
     }
   };
@@ -196,12 +196,15 @@ std::pair<Contribution, std::vector<at::Tensor>> GradientQueue::contribution_of(
   for (const int index : layout_.buckets()[bucket].spans) {
     const Layout::Span& span = layout_.spans()[index];
     const auto found = batch.gradients.find(span.parameter);
-    if (found == batch.gradients.end() || (found->second.span >= 0 && found->second.span != index)) continue;
+    if (found == batch.gradients.end() || (found->second.span >= 0 && found->second.span != index))
+      continue;
     contribution.spans.push_back(index);
     contribution.sparse_dims.push_back(found->second.sparse_dims);
     if (!found->second.values.defined()) continue;
     const int64_t start = layout_.parameters()[span.parameter].range.begin;
-    pieces.push_back(found->second.span >= 0 ? found->second.values : part(found->second.values, span.range.shifted(-start)));
+    pieces.push_back(found->second.span >= 0
+                         ? found->second.values
+                         : part(found->second.values, span.range.shifted(-start)));
   }
   return {std::move(contribution), std::move(pieces)};
 }

@@ -33,7 +33,9 @@ inline void encode_saves(Trace& trace, const std::vector<EncodableSave>& saves) 
     value = static_cast<int>(trace.values.size());
     trace.values.push_back({.bytes = save.code_bytes, .freed = original.freed, .maker = save.op});
     trace.operators[original.freed - 1].forward_peak += scratch(save, original.bytes);
-    op.backward_peak = std::max(op.backward_peak, op.backward_start + scratch(save, original.bytes)) + original.bytes;
+    op.backward_peak =
+        std::max(op.backward_peak, op.backward_start + scratch(save, original.bytes)) +
+        original.bytes;
   }
 }
 

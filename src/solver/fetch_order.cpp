@@ -26,7 +26,9 @@ std::vector<int> FetchOrder::upcoming(int unit) const {
     if (next == successors_.end() || next->second < 0) break;
     before = std::exchange(last, next->second);
     const int expected = layout_.parameters()[last / 2].unit;
-    if (std::ranges::count(wanted, expected) > 0 || layout_.units()[expected].bytes() > most_prefetched_) continue;
+    if (std::ranges::count(wanted, expected) > 0 ||
+        layout_.units()[expected].bytes() > most_prefetched_)
+      continue;
     // Small units, such as a norm's, take too little time to hide the next one's all-gather. So the
     // first unit after those is worth its memory, however large; predictions allow two of a size.
     const bool needed = bytes - layout_.units()[unit].bytes() < layout_.unit_bytes() / 2;

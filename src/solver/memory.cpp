@@ -16,7 +16,8 @@ int64_t predict_pool(const Layout& layout, const Policy& policy) {
   const std::vector<int64_t> blocks = gather_block_bytes(layout);
   std::map<int64_t, std::vector<int64_t>> by_block;
   for (size_t unit = 0; unit < blocks.size(); ++unit) {
-    if (blocks[unit] > 0 && layout.units()[unit].bytes() <= policy.tiled_units_over) by_block[blocks[unit]].push_back(layout.units()[unit].bytes());
+    if (blocks[unit] > 0 && layout.units()[unit].bytes() <= policy.tiled_units_over)
+      by_block[blocks[unit]].push_back(layout.units()[unit].bytes());
   }
   int64_t bytes = 0;
   for (const auto& [block, sizes] : by_block) {
@@ -161,7 +162,8 @@ int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy) {
   int64_t all = 0;
   for (const Layout::Unit& unit : layout.units()) {
     if (!unit.trainable) continue;
-    largest = std::max(largest, unit.bytes() > policy.tiled_units_over ? layout.unit_bytes() : unit.bytes());
+    largest = std::max(largest,
+                       unit.bytes() > policy.tiled_units_over ? layout.unit_bytes() : unit.bytes());
     all += unit.bytes();
   }
   return std::min(all, gradient_budget(layout) + largest);

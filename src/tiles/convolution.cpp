@@ -146,7 +146,8 @@ NodePtr transposed(std::vector<NodePtr> inputs, Window window, int64_t groups, c
   };
   recipe.whole.set(1);
   recipe.scratch = 2 * convolution_scratch(*inputs[1]);
-  recipe.unfolding = unfolded_elements(*inputs[1], groups) / static_cast<double>(sizes[1] * c10::multiply_integers(window.stride));
+  recipe.unfolding = unfolded_elements(*inputs[1], groups) /
+                     static_cast<double>(sizes[1] * c10::multiply_integers(window.stride));
   recipe.flops =
       flops_for(*inputs[1], sizes[1]) / static_cast<double>(c10::multiply_integers(window.stride));
   return lazy(sizes, input->options, std::move(recipe));
@@ -168,8 +169,11 @@ Tiles parameter_gradients(const Convolution& convolution, const NodePtr& input,
     double read = 0;
     for (const Region& region : sweep.regions(box))
       read += static_cast<double>(region.node->bytes(region.box));
-    const double unfolded = unfolded_elements(*weight, convolution.groups) * static_cast<double>(output->bytes(box)) / static_cast<double>(output->sizes[1]);
-    return static_cast<int64_t>(2 * convolution_scratch(*weight) * read + unfolded) + 3 * weight->bytes();
+    const double unfolded = unfolded_elements(*weight, convolution.groups) *
+                            static_cast<double>(output->bytes(box)) /
+                            static_cast<double>(output->sizes[1]);
+    return static_cast<int64_t>(2 * convolution_scratch(*weight) * read + unfolded) +
+           3 * weight->bytes();
   };
   sweep.whole.set(1);
   Tiles totals;

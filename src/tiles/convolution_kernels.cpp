@@ -30,7 +30,8 @@ double convolution_scratch(const Node& weight) {
 
 double unfolded_elements(const Node& weight, int64_t groups) {
   if (has_onednn(weight.options) || !weight.options.device().is_cpu()) return 0;
-  return static_cast<double>(groups * c10::multiply_integers(at::IntArrayRef(weight.sizes).slice(1)));
+  return static_cast<double>(groups *
+                             c10::multiply_integers(at::IntArrayRef(weight.sizes).slice(1)));
 }
 
 at::Tensor convolve(const Window::Patch& patch, const at::Tensor& weight, const at::Tensor& bias,

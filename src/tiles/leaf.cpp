@@ -70,8 +70,8 @@ class BorrowingLeaf final : public Node {
         workspace(Session::workspace().shared_from_this()),
         tensor_(tensor.tensor_data()),
         tag_(find_tag(tensor)),
- in_shards_(source != nullptr),
- source_(in_shards_ ? source : fixed(tensor_)) {
+        in_shards_(source != nullptr),
+        source_(in_shards_ ? source : fixed(tensor_)) {
     ++borrowing_leaves;
   }
   ~BorrowingLeaf() override { borrowing_leaves -= copy_ ? 0 : 1; }
@@ -177,8 +177,10 @@ NodePtr leaf(const at::Tensor& tensor) {
   if (const std::shared_ptr<ShardedParams> params = owner_if_tiled(tensor)) {
     const Tag tag = find_tag(tensor).value();
     const at::Tensor& weight = params->weights().tensor(tag.parameter);
-    if (weight.dtype() != tensor.dtype()) fail(*Session::origin(), " views a tiled weight as another dtype");
-    const auto node = std::make_shared<BorrowingLeaf>(weight, std::make_shared<ShardsLeaf>(weight, tag));
+    if (weight.dtype() != tensor.dtype())
+      fail(*Session::origin(), " views a tiled weight as another dtype");
+    const auto node =
+        std::make_shared<BorrowingLeaf>(weight, std::make_shared<ShardsLeaf>(weight, tag));
     leaves.recent.push_back(node);
     return strided({node, Shape(weight.strides())}, Geometry::of(tensor));
   }

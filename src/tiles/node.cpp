@@ -60,7 +60,8 @@ Cost LazyNode::cost(const Box& box) const {
   Cost cost = Node::cost(box);
   int64_t read = 0;
   for (const Region& region : regions(box)) read += region.node->bytes(region.box);
-  cost.scratch = static_cast<int64_t>(recipe.scratch * static_cast<double>(read + cost.bytes) + recipe.unfolding * static_cast<double>(cost.bytes));
+  cost.scratch = static_cast<int64_t>(recipe.scratch * static_cast<double>(read + cost.bytes) +
+                                      recipe.unfolding * static_cast<double>(cost.bytes));
   cost.work += static_cast<double>(read) +
                recipe.flops * static_cast<double>(volume(box)) / kFlopsPerByteCopied;
   return cost;

@@ -114,7 +114,9 @@ Results equal(const RuleCall& call) {
   const NodePtr self = call.node("self");
   const NodePtr other = call.node("other");
   bool same = self->sizes == other->sizes;
-  const Sweep sweep{box_of(self->sizes), [&](const Box& box) { return Regions{{self, box}, {other, box}}; }};
+  const Sweep sweep{box_of(self->sizes), [&](const Box& box) {
+                      return Regions{{self, box}, {other, box}};
+                    }};
   if (same) sweep.run([&](const Box&, const Tiles& in) { same = same && in[0].equal(in[1]); });
   return {{same}};
 }

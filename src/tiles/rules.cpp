@@ -5,7 +5,7 @@
 namespace aliquot::tiles {
 namespace {
 
-/// For an operator whose results are no larger than its largest operand, weights aside.
+/// For an operator whose result is as large as its largest operand, weights aside.
 Demand operand_demand(const RuleCall& call) {
   Demand demand;
   for_each_tensor(call.arguments, [&](size_t, const at::Tensor& tensor) {
@@ -15,6 +15,11 @@ Demand operand_demand(const RuleCall& call) {
   return demand;
 }
 
+/// For one that may give much less than it is given.
+Demand doubtful_demand(const RuleCall& call) {
+  return {0, operand_demand(call).result};
+}
+
 }  // namespace
 
 Rule rule_for(TilingRule family) {
@@ -22,9 +27,9 @@ Rule rule_for(TilingRule family) {
     case TilingRule::kPointwise:
       return {pointwise, broadcast_demand};
     case TilingRule::kPointwiseLoss:
-      return {pointwise_loss, broadcast_demand};
+      return {pointwise_loss, doubtful_demand};
     case TilingRule::kEqual:
- return {equal};
+      return {equal};
     case TilingRule::kTriangle:
       return {triangle, broadcast_demand};
     case TilingRule::kAllocation:
@@ -40,23 +45,23 @@ Rule rule_for(TilingRule family) {
     case TilingRule::kDropout:
       return {dropout, operand_demand};
     case TilingRule::kAlongDim:
-      return {along_dim, operand_demand};
+      return {along_dim, doubtful_demand};
     case TilingRule::kSoftmax:
       return {softmax, operand_demand};
     case TilingRule::kReduction:
-      return {reduction, operand_demand};
+      return {reduction, doubtful_demand};
     case TilingRule::kNllLoss:
-      return {nll_loss, operand_demand};
+      return {nll_loss, doubtful_demand};
     case TilingRule::kEmbedding:
       return {embedding, embedding_demand};
     case TilingRule::kIndexing:
-      return {indexing, operand_demand};
+      return {indexing, doubtful_demand};
     case TilingRule::kMatmul:
       return {matmul, matmul_demand};
     case TilingRule::kConvolution:
       return {convolution, convolution_demand};
     case TilingRule::kMaxPool:
-      return {max_pool, operand_demand};
+      return {max_pool, doubtful_demand};
     case TilingRule::kResampling:
       return {resampling, resampling_demand};
     case TilingRule::kBatchNorm:
@@ -66,7 +71,7 @@ Rule rule_for(TilingRule family) {
     case TilingRule::kLayerNorm:
       return {layer_norm, operand_demand};
     case TilingRule::kAttention:
-      return {attention, operand_demand};
+      return {attention, doubtful_demand};
     case TilingRule::kNone:
     case TilingRule::kDecomposes:
     case TilingRule::kMetadata:

@@ -26,6 +26,8 @@ struct Handover {
   /// It was given a tiled tensor.
   bool tiled = false;
   bool decomposes = false;
+  /// It only allocates, and a kernel that takes pointers may be about to fill the result.
+  bool bare = false;
 };
 thread_local const Handover* handover = nullptr;
 thread_local int64_t rules_run = 0;
@@ -78,7 +80,8 @@ std::shared_ptr<Workspace> workspace_in(const Call& call) {
   std::shared_ptr<Workspace> found;
   for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
     if (!found) found = workspace_of(tensor);
-    if (const auto params = found ? nullptr : owner_if_tiled(tensor)) found = Tiler::workspace_of(*params);
+    if (const auto params = found ? nullptr : owner_if_tiled(tensor))
+      found = Tiler::workspace_of(*params);
   });
   return found;
 }
@@ -132,7 +135,7 @@ class TileLayer final : public Layer {
   }
 
   void before_unseen_read(const at::Tensor& tensor) override {
-    untile_within_budget(tensor, "the optimizer", " cannot take in pieces the gradient that is");
+    untile_within_budget(tensor, "code that reads memory directly", " cannot be divided, is given");
   }
 
   void before_unseen_write(const at::Tensor& tensor) override {
@@ -164,9 +167,7 @@ class TileLayer final : public Layer {
     const Demand demand = rule.demand(RuleCall(call.op, call.arguments()));
     const bool inside = handover != nullptr && handover->decomposes;
     if (inside && handover->tiled) return demand.result > own.workspace->tile_bytes;
-    // A kernel that takes pointers may be about to fill a bare allocation.
-    const bool doubtful = !own.tiler || (call.info.tiling == TilingRule::kAllocation && !inside);
-    if (doubtful && demand.result <= own.workspace->bounds.most / 4) return false;
+    if ((!own.tiler || own.bare) && demand.result <= own.workspace->bounds.most / 4) return false;
     return !own.tiler || own.tiler->divides(demand, own.in_pass);
   }
 
@@ -182,6 +183,7 @@ class TileLayer final : public Layer {
         })) {
       if (const auto tiler = Tiler::with_tiled_results()) own.workspace = tiler->workspace();
     }
+    if (!inside) own.bare = call.info.cost == CostRule::kAllocation;
     own.tiled = own.tiled || tiled != nullptr;
     own.decomposes = call.info.tiling == TilingRule::kDecomposes;
     return own;
@@ -191,6 +193,9 @@ class TileLayer final : public Layer {
     for (size_t i = 0; call.info.is_mutable && i < call.operands().size(); ++i) {
       if (call.operands()[i].is_written()) before_unseen_write(call.operands()[i].tensor);
     }
+    // These two ask about memory, of which a tiled tensor has none.
+    if (tiled && call.name() == "aten::is_pinned") return call.finish({false});
+    if (tiled && call.name() == "aten::record_stream") return call.finish({});
     if (call.info.tiling == TilingRule::kMetadata) return next.opaque(call);
     const Handover own = handover_for(call, tiled);
     if (!own.workspace) return next.opaque(call);

@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kRawAccessRefusal =
     "this tensor is too large for the budget and exists only as tiles, but this code reads its "
-    "memory directly, as torch.save and kernels that take a pointer do, or runs on a thread that "
+    "memory directly, as a C++ extension does, or runs on a thread that "
     "has not called the model. Call aliquot.untile(tensor) first, which makes it whole, or give "
     "prepare a tile_bytes= that is larger than the tensor";
 
@@ -61,18 +61,14 @@ NodePtr node_of(const at::Tensor& tensor) {
     bound_pending_work(storage.contents.node);
   }
   ++storage.readers;
-  Contents contents = storage.contents;
   const at::ScalarType type = tensor.scalar_type();
-  if (c10::elementSize(type) != c10::elementSize(contents.node->type())) {
+  const std::optional<Contents> contents = reinterpreted(storage.contents, type);
+  if (!contents) {
     require_room_for_storage(tensor, " reinterprets");
     untile(tensor);
     return leaf(tensor);
   }
-  if (type != contents.node->type()) {
-    contents.node =
-        elementwise({contents.node}, type, [type](const Tiles& in) { return in[0].view(type); });
-  }
-  const NodePtr node = strided(contents, Geometry::of(tensor));
+  const NodePtr node = strided(*contents, Geometry::of(tensor));
   if (!tensor.is_conj() && !tensor.is_neg()) return node;
   return elementwise({node}, type,
                      [conj = tensor.is_conj(), neg = tensor.is_neg()](const Tiles& in) {

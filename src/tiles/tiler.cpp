@@ -1,6 +1,8 @@
 #include "tiles/tiler.h"
 
+#include "base/error.h"
 #include "base/process_wide.h"
+#include "dispatch/out_of_memory.h"
 #include "internals/backward.h"
 
 namespace aliquot::tiles {
@@ -113,6 +115,13 @@ bool Tiler::divides(Demand demand, bool in_pass) {
   const std::lock_guard lock(mutex_);
   const int64_t bytes = demand.result + demand.scratch;
   if (in_pass && trigger_ == Trigger::kMeasure) {
+    // Nothing stops an accelerator's allocations, so an attempt to run whole gives up here.
+    const Workspace::Bounds& bounds = workspace_->bounds;
+    if (!workspace_->device.is_cpu() && demand.result > workspace_->tile_bytes &&
+        demand.result > bounds.free_bytes()) {
+      ++out_of_memory_count;
+      fail("the example does not fit the budget whole");
+    }
     largest_measured_ = std::max(largest_measured_, bytes);
     if (bytes > workspace_->tile_bytes && !in_backward())
       fullest_measured_ = std::max(fullest_measured_, followed_bytes() + bytes);

@@ -258,6 +258,31 @@ std::optional<Contents> overwritten(const Contents& contents, const Geometry& vi
   return std::nullopt;
 }
 
+std::optional<Contents> reinterpreted(const Contents& contents, at::ScalarType type) {
+  if (type == contents.node->type()) return contents;
+  const auto had = static_cast<int64_t>(contents.node->options.dtype().itemsize());
+  const auto has = static_cast<int64_t>(c10::elementSize(type));
+  // In the order of memory, with a last dimension of the elements that make one of the larger type.
+  Shape sizes;
+  for (const int64_t dim : memory_order(contents.strides)) {
+    if (contents.node->sizes[dim] > 1) sizes.push_back(contents.node->sizes[dim]);
+  }
+  const int64_t joined = std::max<int64_t>(has / had, 1);
+  if (sizes.empty() || sizes.back() % joined != 0) return std::nullopt;
+  sizes.back() /= joined;
+  sizes.push_back(joined);
+  const NodePtr source = strided(contents, {sizes, row_major_strides(sizes)});
+  sizes.back() = std::max<int64_t>(had / has, 1);
+  const Dims last = Dims().set(sizes.size() - 1);
+  Recipe recipe = reading({broadcast(source, sizes, last)});
+  recipe.whole = last;
+  recipe.kernel = [type](const Box& box, const Tiles& in) {
+    return in[0].new_empty(in[0].sizes()).copy_(in[0]).flatten().view(type).view(sizes_of(box));
+  };
+  return Contents{lazy(sizes, source->options.dtype(type), std::move(recipe)),
+                  row_major_strides(sizes)};
+}
+
 NodePtr reshape(const NodePtr& node, at::IntArrayRef sizes) {
   return row_major_view(node, {Shape(sizes), row_major_strides(sizes)});
 }

@@ -30,6 +30,9 @@ NodePtr strided(const Contents& contents, const Geometry& view);
 std::optional<Contents> overwritten(const Contents& contents, const Geometry& view,
                                     const NodePtr& values);
 
+/// The same bytes as elements of `type`, as in `view_as_real`. Empty if those would straddle rows.
+std::optional<Contents> reinterpreted(const Contents& contents, at::ScalarType type);
+
 NodePtr reshape(const NodePtr& node, at::IntArrayRef sizes);
 NodePtr permute(const NodePtr& node, at::IntArrayRef dims);
 NodePtr expand(const NodePtr& node, at::IntArrayRef sizes);

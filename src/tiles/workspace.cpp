@@ -37,7 +37,7 @@ void Workspace::leave_room() {
 }
 
 bool Workspace::skips(int64_t bytes, const std::string& what) {
-  if (!measuring_ || bytes / 2 <= bounds.most) return false;
+  if (bytes <= bounds.most_run) return false;
   skipped = std::max(skipped, {bytes, what});
   demand_ = bytes;
   return true;

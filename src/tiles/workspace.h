@@ -24,6 +24,8 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
     std::function<int64_t()> free_bytes = nullptr;
     /// The most that one tile of an operator could ever be given.
     int64_t most = INT64_MAX;
+    /// A dry run skips an operator that needs more, and goes on to learn what budget would do.
+    int64_t most_run = INT64_MAX;
     /// The end of the error for an operator whose tile takes so many bytes.
     std::function<std::string(int64_t)> advice = nullptr;
   };
@@ -44,8 +46,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   void prefetch(const PagePtr& page);
   /// Throws unless `bytes` could be had at once. `what` is the subject of the message.
   void require(int64_t bytes, const std::function<std::string()>& what);
-  /// Whether a dry run is to skip an operator that needs `bytes` at once, and go on to learn what
-  /// budget would do. `what` is as for `require`.
+  /// Whether to skip an operator that needs `bytes` at once. `what` is as for `require`.
   bool skips(int64_t bytes, const std::string& what);
   /// Frees `bytes` if it can, and gives how many it freed. Needs no Session, and waits for none.
   int64_t relieve(int64_t bytes);

@@ -164,7 +164,9 @@ def test_a_refusal_names_activations_where_they_dominate():
     volume = torch.randn(1, 1, 64, 64, 64)
     denoise(UNet(), Turn(0, 0), 32).backward()  # so that the libraries are in
     with pytest.raises(aliquot.OptionError, match=r"main cost is activations \(in .*convolution"):
-        Scenario(UNet).prepared(memory="8MiB", tile_bytes=0, example=(lambda m, x: m(x).mean(), volume))
+        Scenario(UNet).prepared(
+            memory="8MiB", tile_bytes=0, example=(lambda m, x: m(x).mean(), volume)
+        )
 
 
 class Restless(nn.Module):

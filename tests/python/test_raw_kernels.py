@@ -180,10 +180,12 @@ def test_a_tight_budget_has_room_for_what_kernels_write(write):
     example = (scenario.loss, Turn(0, 0))
     scenario.plain()  # so that the libraries are in
     with pytest.raises(aliquot.OptionError, match="do not fit the budget") as refusal:
-        scenario.prepared(memory=1, example=example)
+        scenario.prepared(memory=1, example=example, tile_bytes=0)
     # What the planner finds varies by two tensors with the operators' times.
     budget = smallest_in(refusal.value) + 6 * MIB
-    model, optimizer = scenario.prepared(memory=budget, example=example, unit_bytes=2**16)
+    model, optimizer = scenario.prepared(
+        memory=budget, example=example, unit_bytes=2**16, tile_bytes=0
+    )
     assert "recomputed" in aliquot.stats(model).plan
     scenario.run(model, optimizer, [0], None)
     kept, _ = scenario.sharded(unit_bytes=2**16)

@@ -18,7 +18,11 @@ import aliquot
 def smoother(width=16):
     middle = nn.Conv2d(width, 4, 3, padding=1)
     return nn.Sequential(
-        nn.Conv2d(1, width, 3, padding=1), nn.InstanceNorm2d(width), nn.ReLU(), middle, nn.Conv2d(4, 2, 1)
+        nn.Conv2d(1, width, 3, padding=1),
+        nn.InstanceNorm2d(width),
+        nn.ReLU(),
+        middle,
+        nn.Conv2d(4, 2, 1),
     )
 
 
@@ -96,7 +100,9 @@ BUDGET = 72 * MIB
 )
 def test_an_input_of_several_budgets_trains_within_it(name, size, example, disk):
     expected, top = whole(name, size)
-    (stats, loss), peak = measure(run, name=name, size=size, memory=BUDGET, example=example, disk=disk)
+    (stats, loss), peak = measure(
+        run, name=name, size=size, memory=BUDGET, example=example, disk=disk
+    )
     assert loss == pytest.approx(expected, rel=1e-4)
     assert peak <= BUDGET < top / 3
     assert stats.divided_operators > 0
@@ -106,7 +112,9 @@ def test_an_input_of_several_budgets_trains_within_it(name, size, example, disk)
 @pytest.mark.parametrize("example", [None, 32])
 def test_evaluating_a_larger_input_keeps_to_the_budget(example):
     expected, top = whole("image", 1024, training=False)
-    (_, loss), peak = measure(run, name="image", size=1024, memory=BUDGET, example=example, training=False)
+    (_, loss), peak = measure(
+        run, name="image", size=1024, memory=BUDGET, example=example, training=False
+    )
     assert loss == pytest.approx(expected, rel=1e-4)
     assert peak <= BUDGET < top
 
@@ -143,8 +151,12 @@ def test_an_operator_that_cannot_be_divided_is_named_with_a_budget_that_does(exa
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("example", [True, False])
 def test_a_budget_that_needs_no_tiles_changes_no_bit(example):
-    scenario = Scenario(smoother, lambda model, turn: energy(model, turn.numbers(1, 1, 64, 64)), steps=2)
-    model, _ = scenario.sharded(memory="1GiB", example=(scenario.loss, Turn(0, 0)) if example else None)
+    scenario = Scenario(
+        smoother, lambda model, turn: energy(model, turn.numbers(1, 1, 64, 64)), steps=2
+    )
+    model, _ = scenario.sharded(
+        memory="1GiB", example=(scenario.loss, Turn(0, 0)) if example else None
+    )
     assert aliquot.stats(model).divided_operators == 0
     assert_identical(aliquot.full_state_dict(model), aliquot.full_state_dict(scenario.sharded()[0]))
 

@@ -76,6 +76,10 @@ CASES = {
     "activations": (lambda x, w: F.prelu(F.elu(F.mish(F.logsigmoid(x))) + 0.3, w), IMAGE, (4,)),
     "in place": (lambda x: F.leaky_relu_(x * 2).clamp(max=1).mul_(x.detach()), IMAGE),
     "casts": (lambda x: (x.float().double(), (x * 9).long() // 2, x.view(torch.int64)), ROWS),
+    "complex": (
+        lambda x: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))).conj() * 1j),
+        ROWS,
+    ),
     "views": (lambda x: x.permute(3, 0, 4, 1, 2)[1:, :, ::3].reshape(12, -1).T * 2, VOLUME),
     "overlapping views": (lambda x: x.detach().unfold(2, 5, 2) + x.diagonal(0, 2, 3).sum(), IMAGE),
     "channels last": (lambda x: x.contiguous(memory_format=torch.channels_last).exp(), IMAGE),

@@ -1,6 +1,7 @@
 """Whole models on tiles: drawn networks, the libraries' own, other options, and the program's view."""
 
 import copy
+import ctypes
 import io
 import random
 import tempfile
@@ -84,14 +85,18 @@ def gradients(scenario, **options):
     model, _ = scenario.prepared(**options) if options else scenario.fresh()
     scenario.loss(model, Turn(0, 0)).backward()
     names = dict(model.named_parameters())
-    found = {name: aliquot.full_grad(model, name) if options else names[name].grad for name in names}
+    found = {
+        name: aliquot.full_grad(model, name) if options else names[name].grad for name in names
+    }
     assert not options or aliquot.stats(model).undivided_operators == 0
     assert not options or aliquot.stats(model).divided_operators > 0
     return found | dict(model.named_buffers())
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))])
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))]
+)
 def test_a_drawn_network_has_plain_pytorchs_gradients_and_the_same_bits_again(seed):
     draw = random.Random(seed)
     share, samples = draw.uniform(0.4, 1.4), draw.randint(1, 2)
@@ -103,7 +108,10 @@ def test_a_drawn_network_has_plain_pytorchs_gradients_and_the_same_bits_again(se
     tiled = gradients(scenario, tile_bytes=tile_bytes)
     torch.testing.assert_close(tiled, gradients(scenario), atol=1e-10, rtol=1e-8)
     with tempfile.TemporaryDirectory() as folder:
-        assert_identical(gradients(scenario, tile_bytes=tile_bytes, offload_dir=folder), gradients(scenario, tile_bytes=tile_bytes, offload_dir=folder))
+        assert_identical(
+            gradients(scenario, tile_bytes=tile_bytes, offload_dir=folder),
+            gradients(scenario, tile_bytes=tile_bytes, offload_dir=folder),
+        )
 
 
 def monai_network(name):
@@ -151,7 +159,9 @@ def test_language_models_are_divided_throughout(family, options):
     def build():
         sizes = {"hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 1}
         heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-        config = getattr(transformers, f"{family}Config")(vocab_size=200, **sizes, **heads, **options)
+        config = getattr(transformers, f"{family}Config")(
+            vocab_size=200, **sizes, **heads, **options
+        )
         model = getattr(transformers, f"{family}ForCausalLM")(config)
         if family == "Qwen3":
             model.gradient_checkpointing_enable()
@@ -196,7 +206,9 @@ def test_a_weight_larger_than_a_tile_is_never_whole(option):
     scenario.options = {"tile_bytes": 24000, "update_in_backward": option == "update_in_backward"}
     scenario.passes = lambda rank, step: 1 + (option == "accumulation")
     with tempfile.TemporaryDirectory() as folder:
-        model, _ = scenario.check(offload="disk", offload_dir=folder, stage=1 + 2 * (option != "accumulation"))
+        model, _ = scenario.check(
+            offload="disk", offload_dir=folder, stage=1 + 2 * (option != "accumulation")
+        )
         assert 0 < aliquot.stats(model).peak_gathered_bytes < model[0].weight.nbytes
         with aliquot.gathered(model):
             assert model[0].weight.detach().numpy().shape == (2100, 16)
@@ -213,9 +225,12 @@ def test_tiles_combine_with_half_precision(precision):
     options = {} if precision == "autocast" else {"precision": precision}
     start = scenario.fresh()[0].state_dict()
     whole, tiled = (
-        aliquot.full_state_dict(scenario.sharded(tile_bytes=size, **options)[0]) for size in (0, 3000)
+        aliquot.full_state_dict(scenario.sharded(tile_bytes=size, **options)[0])
+        for size in (0, 3000)
     )
-    apart, moved = (sum((whole[k] - each[k]).square().sum() for k in start) for each in (tiled, start))
+    apart, moved = (
+        sum((whole[k] - each[k]).square().sum() for k in start) for each in (tiled, start)
+    )
     assert 0 < apart < 1e-3 * moved
 
 
@@ -247,14 +262,20 @@ def test_operators_are_divided_on_an_accelerator(simulator, name):
 @on_accelerators(1)
 def test_an_accelerators_tiles_wait_on_the_host_within_its_budget(simulator):
     def build():
-        return nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 8))
+        return nn.Sequential(
+            nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 8)
+        )
 
-    scenario = Scenario(build, lambda model, turn: model(turn.numbers(12288, 8)).square().mean(), steps=1)
+    scenario = Scenario(
+        build, lambda model, turn: model(turn.numbers(12288, 8)).square().mean(), steps=1
+    )
     with accelerator(simulator):
         expected, _ = scenario.plain()
         before = torch.accelerator.memory_allocated()
         torch.accelerator.reset_peak_memory_stats()
-        model, _ = scenario.sharded(memory="40MiB", example=(scenario.loss, Turn(0, 0)), unit_bytes=None)
+        model, _ = scenario.sharded(
+            memory="40MiB", example=(scenario.loss, Turn(0, 0)), unit_bytes=None
+        )
         assert torch.accelerator.max_memory_allocated() - before <= 40 * 2**20
         assert "waits on the host" in aliquot.stats(model).plan
         torch.testing.assert_close(aliquot.full_state_dict(model), expected.cpu().state_dict())
@@ -278,7 +299,9 @@ def test_a_result_keeps_its_value_when_what_it_is_computed_from_changes(change):
     elif change == "edit":
         model.weight.data.zero_()
     elif change == "load":
-        model.load_state_dict({name: each * 0 for name, each in aliquot.full_state_dict(model).items()})
+        model.load_state_dict(
+            {name: each * 0 for name, each in aliquot.full_state_dict(model).items()}
+        )
     elif change == "input":
         x.zero_()
     else:
@@ -295,13 +318,15 @@ def test_an_input_that_changes_unseen_is_an_error():
 
 
 @pytest.mark.ranks(1)
-def test_a_result_can_be_printed_listed_and_made_an_array():
+def test_a_result_can_be_printed_saved_and_made_an_array():
     _, _, _, result, expected = outputs()
     result = result.detach()
     assert str(result) == str(expected)
     assert result[7, :3].tolist() == pytest.approx(expected[7, :3].tolist(), abs=1e-5)
-    with pytest.raises(RuntimeError, match=r"aliquot\.untile"):
-        torch.save(result, io.BytesIO())
+    torch.save(result * 2, file := io.BytesIO())
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), expected * 2)
+    torch.testing.assert_close(copy.deepcopy(result + 1), expected + 1)
+    torch.testing.assert_close(torch.from_dlpack(result - 1), expected - 1)
     result[3].numpy()[:] = 0
     assert result[3].count_nonzero() == 0
     np.testing.assert_allclose(result.numpy()[4:], expected[4:], atol=1e-5)
@@ -338,6 +363,19 @@ class Doubled(torch.autograd.Function):
         return 2 * gradient * ctx.saved_tensors[0]
 
 
+class NegatedByPointer(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x):
+        result = torch.empty_like(x)
+        negated = -x
+        ctypes.memmove(result.data_ptr(), negated.data_ptr(), x.nbytes)
+        return result
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return -gradient
+
+
 def penalised(x):
     (slope,) = torch.autograd.grad(x.sin().softmax(1).square().sum(), x, create_graph=True)
     return slope
@@ -345,6 +383,7 @@ def penalised(x):
 
 AUTOGRAD = {
     "function": Doubled.apply,
+    "raw kernel": NegatedByPointer.apply,
     "reentrant checkpoint": lambda x: checkpoint(F.dropout, x.exp(), use_reentrant=True),
     "checkpoint": lambda x: checkpoint(lambda y: F.dropout(y.exp()).sin(), x, use_reentrant=False),
     "double backward": penalised,

@@ -21,7 +21,7 @@ class Applies(nn.Module):
 
 
 def run(model):
-    """The results and the random state after them, with a backward pass that weighs each element."""
+    """The results and the random state after them. A backward pass weighs each element."""
     torch.manual_seed(1)
     results = model()
     state = torch.get_rng_state()

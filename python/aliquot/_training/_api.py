@@ -175,7 +175,8 @@ def gathered_only(prepared: Prepared, parameters: list[Any] | None) -> Iterator[
 def untile(tensor: torch.Tensor) -> torch.Tensor:
     """Give a tiled tensor ordinary memory, whatever the budget, and return it.
 
-    Code that takes a pointer needs that, as `torch.save` does. Other tensors stay as they are.
+    Another thread needs that, and so does a C++ extension that is not an operator. Other tensors
+    stay as they are.
     """
     _engine.untile(tensor)
     return tensor

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._checkpoint import _hub, _zero_checkpoint
-from .._core import _backward, _compiled, _device, _example, _job, _model, _tensor
+from .._core import _backward, _device, _example, _job, _model, _tensor, _tiled
 from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _drivers, _optimizer
@@ -110,7 +110,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             _backward.scale_from_now_on()
         _model.register(model, prepared, undo)
         if runtime.tiles():
-            _compiled.run_eagerly_while(prepared, undo)
+            _tiled.run_eagerly_while(prepared, undo)
+            _tiled.untile_for_pointers()
         if settings.memory is None:
             return None
         return profiling.enter_context(_example.describe(model, example, held))
