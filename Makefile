@@ -22,7 +22,7 @@ GIVEN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-all test-cpp test-python test-install sanitize lint format generate bench \
-	bench-checkpoints bench-largest bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
+	bench-checkpoints bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
 	bench-papers bench-host bench-allocators bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
 
@@ -172,6 +172,9 @@ bench-checkpoints: setup
 
 bench-largest: setup
 	$(BIN)/python benchmarks/largest.py --folder $(BUILD) $(ARGS)
+
+bench-inputs: setup
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/inputs.py --folder $(BUILD) $(ARGS)
 
 bench-stages: setup
 	$(BIN)/python benchmarks/stages.py $(ARGS)

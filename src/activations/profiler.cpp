@@ -294,6 +294,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     // Nothing stops an accelerator's allocations, so they are judged afterwards.
     if (subject_.gives_up && !device_.is_cpu() && meter_.peak() - evictable_then_ > ceiling_.limit)
       refuse();
+    if (subject_.gives_up && subject_.tiler->has_overflowed()) refuse();
     charge_peak();
     if (workspace_) workspace_->progress.tick();
     const int64_t uncounted = meter_.uncounted();

@@ -95,6 +95,12 @@ bool Call::is_primitive() const {
          op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
 }
 
+bool Call::can_be_tiled() const {
+  return info.is_aten && !info.stateful && std::ranges::all_of(operands(), [](const Operand& each) {
+           return is_plain(each.tensor) || is_tiled(each.tensor);
+         });
+}
+
 Arguments Call::rewrite() {
   operands_.clear();
   surveyed_ = false;

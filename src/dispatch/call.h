@@ -70,6 +70,9 @@ class Call {
   /// False for a custom operator, and where `runs_only_torch` is.
   bool is_self_contained() const { return self_contained_; }
 
+  /// Whether a kernel that reads tiles could stand in for its own.
+  bool can_be_tiled() const;
+
   /// The arguments, for a layer to change. Spans from `operands` are then invalid.
   Arguments rewrite();
   /// Replaces each operand with the tensor `change(operand)`.

@@ -117,20 +117,23 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "empty_like empty_permuted new_empty new_empty_strided zeros ones full zeros_like "
         "ones_like full_like new_zeros new_ones new_full rand randn randint rand_like randn_like "
         "randint_like bernoulli slice_backward select_backward constant_pad_nd repeat stack "
-        "index_put index_put_ masked_scatter masked_scatter_backward slice_scatter select_scatter");
+        "index_put index_put_ masked_scatter masked_scatter_backward slice_scatter select_scatter "
+        "fill");
     add(TilingRule::kMetadata,
         "t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_ is_set_to is_same_size is_pinned "
-        "record_stream _fused_sdp_choice _has_same_storage_numel");
+        "unsafe_split unsafe_split_with_sizes record_stream _fused_sdp_choice "
+        "_has_same_storage_numel");
     add(TilingRule::kAllocation, "empty empty_strided");
     add(TilingRule::kFill, "fill_ zero_");
     add(TilingRule::kCopy, "clone _to_copy copy_");
     add(TilingRule::kConcatenation, "cat");
+    add(TilingRule::kRearranging, "roll pixel_shuffle pixel_unshuffle");
     // Beside those that run pointwise on tensor-parallel shards, and their in-place forms.
     add(TilingRule::kPointwise,
         "leaky_relu_backward elu_backward mish_backward softplus_backward hardtanh_backward "
         "hardswish_backward hardsigmoid_backward softshrink_backward log_sigmoid_forward "
         "log_sigmoid_backward _prelu_kernel _prelu_kernel_backward floor_divide floor_divide_ abs_ "
-        "eq_ ne_ lt_ le_ gt_ ge_ polar complex");
+        "eq_ ne_ lt_ le_ gt_ ge_ polar complex hardshrink_backward rsub");
     add(TilingRule::kPointwiseLoss,
         "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
         "huber_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy "
@@ -152,7 +155,8 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward");
     add(TilingRule::kEmbedding, "embedding embedding_dense_backward");
     add(TilingRule::kIndexing,
-        "index _index_put_impl_ index_select index_add index_add_ masked_select masked_scatter_");
+        "index _index_put_impl_ index_select index_add index_add_ masked_select masked_scatter_ "
+        "nonzero");
     add(TilingRule::kMatmul, "mm bmm mv dot addmm addmm_ baddbmm baddbmm_ addmv");
     add(TilingRule::kConvolution, "convolution convolution_backward");
     add(TilingRule::kMaxPool,

@@ -93,6 +93,7 @@ enum class TilingRule : uint8_t {
   kFill,
   kCopy,
   kConcatenation,
+  kRearranging,
   kPointwise,
   /// Pointwise, and then reduced as its argument `reduction` says.
   kPointwiseLoss,

@@ -59,7 +59,12 @@ class Fitter {
         states_(states_beside(
             manager_.tiler ? config_.tile_bytes.value_or(tile_size_for(*config_.memory)) : 0)),
         most_on_host_(std::ranges::max(states_, {}, &StateOption::on_host).on_host),
-        host_headroom_(share_of_host(mesh_, store_, most_on_host_, kPrepare)) {}
+        host_headroom_(share_of_host(mesh_, store_, most_on_host_, kPrepare)) {
+    if (!manager_.tiler || !store_.tiers().has(Location::kHost)) return;
+    // Half, as other activations are swapped there too.
+    manager_.tiler->workspace()->cache.limit_tier(
+        std::max<int64_t>(0, host_headroom_ - most_on_host_) / 2, store_.tier(Location::kDisk));
+  }
 
   Fit with_example() {
     std::vector<int64_t> sizes;
@@ -176,15 +181,18 @@ class Fitter {
       set_tiles(nominal_room(roomy_state()));
       if (tile_bytes > 0) manager_.tiler->workspace()->tile_bytes = tile_bytes;
     }
+    // A rank that stopped early would leave the others waiting in the model's own collectives.
+    const bool gives_up = !last && mesh_.world().size() == 1;
     const Attempt attempt{tile_bytes > 0 ? tiles::Trigger::kLarge : tiles::Trigger::kMeasure,
-                          limits(last ? std::max(room, kLeastRoomToMeasure) : room), !last};
+                          limits(gives_up ? room : std::max(room, kLeastRoomToMeasure)), gives_up};
     const bool hopeless =
         agreed_least(room + private_bytes(shards_) - least_state().bytes.total()) <= 0;
     if (hopeless && !last) return std::nullopt;
     example_.output_bytes();
     std::optional<PassProfile> profile = measure_example(executor_, model_, example_, attempt);
     gave_up_ = gave_up_ || !profile;
-    if (agreed_least(profile ? 1 : 0) == 0) return std::nullopt;
+    const bool ran_as_asked = profile && !(manager_.tiler && manager_.tiler->has_overflowed());
+    if (agreed_least(ran_as_asked ? 1 : 0) == 0) return std::nullopt;
     const int64_t beside = executor_.bytes_between_stages(config_.pipeline.usual_micro_batches()) +
                            (profile->divided > 0 ? manager_.tiler->workspace()->least_bytes() : 0);
     for (Trace::Operator& op : profile->trace.operators) {
@@ -232,7 +240,7 @@ class Fitter {
 
   [[noreturn]] void refuse(Choices choices) {
     // Under the budget that is named, a first attempt will give up, and page in an error's code.
-    if (choices.divided > 0 && !gave_up_ && store_.device().is_cpu())
+    if (choices.divided > 0 && !gave_up_ && mesh_.world().size() == 1 && store_.device().is_cpu())
       choices.other += kGivingUpBytes;
     const StateOption& least = least_state();
     Planner& planner = *choices.planners[&least - states_.data()];

@@ -154,6 +154,10 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
   {
     const EngineScope scope;
     const Unpooled made_once;
+    // They may have been made while another model's tiled results were alive.
+    for (const NamedTensors* tensors : {&spec.parameters, &spec.buffers}) {
+      for (const NamedTensor& each : *tensors) tiles::untile(each.tensor);
+    }
     blueprint = make_blueprint(spec, options);
     // Parameters that have no memory have no values to go back to.
     if (std::ranges::none_of(blueprint.table.tensors, is_deferred))

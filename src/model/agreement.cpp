@@ -1,6 +1,7 @@
 #include "model/agreement.h"
 
 #include <ATen/ops/empty.h>
+#include "dispatch/layer.h"
 
 #include "internals/storage.h"
 #include "model/state.h"
@@ -17,6 +18,7 @@ void copy_buffers(const NamedTensors& buffers, at::Device device, bool source,
   for (const auto& [name, tensor] : buffers) {
     if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.numel() == 0) continue;
     if (find_tag(tensor)) continue;  // a view of a weight
+    announce_unseen_read(tensor);
     at::Tensor target = distinct_elements(tensor, tensor);
     const Range range{bytes, bytes + static_cast<int64_t>(target.nbytes())};
     places.emplace_back(std::move(target), range);

@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/where.h>
 
+#include "dispatch/layer.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 
@@ -53,6 +54,7 @@ void BufferBackup::copy_buffers() {
   const Unintercepted plain;
   const at::NoGradGuard no_grad;
   for (const auto& [name, buffer] : buffers_) {
+    announce_unseen_read(buffer);
     at::Tensor& copy = copies_[name];
     if (!can_back_up(buffer)) {
       copy.reset();
@@ -69,6 +71,7 @@ void BufferBackup::restore(const NamedTensors& buffers, const at::Tensor& condit
   if (!is_taken()) return;
   const bool provisional = state_ == State::kProvisional;
   for (const auto& [name, buffer] : buffers) {
+    announce_unseen_read(buffer);
     at::Tensor copy = copies_[name];
     if (!can_back_up(buffer) || !have_same_geometry(copy, buffer)) continue;
     if (provisional && c10::isFloat8Type(buffer.scalar_type())) continue;

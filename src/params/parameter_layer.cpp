@@ -96,8 +96,8 @@ void read_weights(Call& call, const Next& next, WeightUses uses) {
   }
   // The layer of tiles reads such a weight from the shards.
   const auto is_tiled = [&](const WeightUse& use) {
-    return call.info.is_aten && !use.whole &&
-           use.params->weights().residency().is_tiled(use.parameter);
+    return !use.whole && use.params->weights().residency().is_tiled(use.parameter) &&
+           call.can_be_tiled();
   };
   uses.erase(std::remove_if(uses.begin(), uses.end(), is_tiled), uses.end());
   const Unsharded unsharded(uses);

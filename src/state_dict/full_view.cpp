@@ -58,6 +58,7 @@ std::vector<at::Tensor> FullView::full_state_dict(const NamedTensors& entries) {
   for (const NamedTensor& entry : entries) {
     if (!model_.table().find(entry.tensor) && !find_tag(entry.tensor)) {
       refuse_late_parameter(entry.name, entry.tensor);
+      announce_unseen_read(entry.tensor);
       buffers.push_back(entry);
     }
   }

@@ -38,6 +38,7 @@ std::vector<KeyedType> keyed(const std::map<std::string, TensorType>& types) {
 
 /// A copy, if the tensor's memory is not there to be read.
 at::Tensor readable(const at::Tensor& tensor) {
+  announce_unseen_read(tensor);
   if (!find_tag(tensor) && !is_deferred(tensor)) return tensor;
   const Intercepted by_operators;
   at::Tensor copy = tensor.detach().clone();

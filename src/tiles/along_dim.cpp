@@ -6,6 +6,7 @@
 #include "tiles/reduce.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"
+#include "tiles/stored.h"
 
 namespace aliquot::tiles {
 namespace {
@@ -85,7 +86,7 @@ Results along_dim(const RuleCall& call) {
     }
     row_bytes += tensor.size(dim) * tensor.element_size();
   }
-  if (row_bytes > Session::workspace().working_bytes()) return std::nullopt;
+  if (row_bytes > Session::workspace().working_bytes()) return along_long_row(call);
 
   const TileKernel kernel(call, positions);
   std::vector<NodePtr> nodes;
@@ -105,8 +106,11 @@ Results along_dim(const RuleCall& call) {
     Recipe recipe = reading_rows(nodes, sizes, dim);
     recipe.kernel = [kernel, i](const Box&, const Tiles& tiles) { return kernel(tiles)[i]; };
     const NodePtr result = lazy(sizes, of_a_row[i].options(), std::move(recipe));
-    if (of_a_row.size() == 1) return call.give(result);
-    results.emplace_back(tensor_of(result));
+    // A row of an ordinary tensor must be read whole before any of it is written.
+    if (const at::Tensor target = call.written(); target.defined())
+      return call.give(workspace_of(target) ? result : snapshot(result));
+    const bool keeps_layout = call.name() == "glu" || call.name() == "sort";
+    results.emplace_back(tensor_of(result, keeps_layout ? strides_like(sizes, like) : Shape()));
   }
   return results;
 }

@@ -18,6 +18,7 @@ namespace {
 /// The tensors of a block's rows that backward holds at once, and of its scores.
 constexpr int64_t kRowTensors = 6;
 constexpr int64_t kScoreTensors = 3;
+constexpr double kSwallowingScore = -1e8;
 
 /// A block of one of the operands: some samples, and some of its rows.
 Box block_of(const Node& node, Range samples, Range rows) {
@@ -99,6 +100,9 @@ struct Attention {
       if (!mask_block(block, box[0], box[2], keys)) return;
       const Tiles own = block.forward();
       const at::Tensor share = (own[1] - lse).sigmoid_().masked_fill_(own[1] == -HUGE_VAL, 0);
+      // A mask of the least finite number swallows the scores, and all keys then count alike.
+      share.masked_fill_((own[1] == lse) & (lse < kSwallowingScore) & lse.isfinite(),
+                         static_cast<double>(keys.size()) / static_cast<double>(keys.end));
       output.lerp_(own[0], share);
       lse.copy_(lse.logaddexp(own[1]));
     });
@@ -130,7 +134,9 @@ Results attention_forward(const RuleCall& call, const Attention& attention) {
       std::make_shared<StoredNode>(sizes, attention.options, attention.grid_for(sizes), source);
   const NodePtr output = cast(narrow(both, 3, {0, width}), query.scalar_type());
   torch::jit::Stack results{
-      tensor_of(output, strides_like(output->sizes, query)),
+      tensor_of(output, call.name().find("efficient") == std::string_view::npos
+                            ? strides_like(output->sizes, query)
+                            : dense_strides(output->sizes, {0, 2, 1, 3})),
       tensor_of(reshape(narrow(both, 3, {width, width + 1}), query.sizes().slice(0, 3)))};
   // An accelerator's kernels give more, for their own backward, which a tiled output never reaches.
   for (const c10::Argument& more : std::span(call.op.schema().returns()).subspan(2)) {
@@ -200,11 +206,14 @@ Results attention_backward(const RuleCall& call, const Attention& attention) {
 
 Results attention(const RuleCall& call) {
   const at::Tensor query = call.tensor("query");
-  const c10::IValue& wanted = call["grad_input_mask"];
-  const bool learns_mask = !wanted.isNone() && wanted.toBoolList().get(3);
-  if (call["dropout_p"].toDouble() != 0 || learns_mask || query.dim() != 4 || query.numel() == 0 ||
-      call.tensor("key").numel() == 0 || call.tensor("key").size(0) != query.size(0) ||
-      !call.op.schema().overload_name().empty()) {
+  const at::Tensor bias = call.tensor("attn_bias");
+  // CUDA's flash kernel aligns a causal mask with the last key, and the others with the first.
+  const bool from_the_end =
+      !query.is_cpu() && call.name().find("flash") != std::string_view::npos &&
+      call["is_causal"].toBool() && query.size(-2) != call.tensor("key").size(-2);
+  if (call["dropout_p"].toDouble() != 0 || (bias.defined() && bias.requires_grad()) ||
+      from_the_end || query.dim() != 4 || query.numel() == 0 || call.tensor("key").numel() == 0 ||
+      call.tensor("key").size(0) != query.size(0) || !call.op.schema().overload_name().empty()) {
     return std::nullopt;
   }
   return (call.is_backward() ? attention_backward : attention_forward)(call, Attention(call));

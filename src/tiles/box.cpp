@@ -78,6 +78,14 @@ Shape strides_like(at::IntArrayRef sizes, const at::Tensor& like) {
   return dense_strides(sizes, memory_order(like.strides()));
 }
 
+Shape strides_in(at::MemoryFormat format, at::IntArrayRef sizes) {
+  if (format == at::MemoryFormat::ChannelsLast)
+    return Shape(c10::get_channels_last_strides_2d(sizes));
+  if (format == at::MemoryFormat::ChannelsLast3d)
+    return Shape(c10::get_channels_last_strides_3d(sizes));
+  return row_major_strides(sizes);
+}
+
 TileGrid::TileGrid(const Box& box, at::IntArrayRef extents) : cuts_(box.size()) {
   for (size_t dim = 0; dim < box.size(); ++dim) {
     for (int64_t cut = box[dim].begin; cut < box[dim].end; cut += extents[dim])

@@ -35,6 +35,12 @@ Shape row_major_strides(at::IntArrayRef sizes);
 /// The strides of a tensor of `sizes` that is laid out as `like` is.
 Shape strides_like(at::IntArrayRef sizes, const at::Tensor& like);
 
+Shape strides_in(at::MemoryFormat format, at::IntArrayRef sizes);
+/// Channels-last if `like` is, and otherwise row-major, as most of torch's kernels choose.
+inline Shape suggested_strides(at::IntArrayRef sizes, const at::Tensor& like) {
+  return strides_in(like.suggest_memory_format(), sizes);
+}
+
 inline int64_t floor_div(int64_t value, int64_t by) {
   return value / by - (value % by < 0 ? 1 : 0);
 }

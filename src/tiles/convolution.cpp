@@ -39,14 +39,17 @@ struct Convolution {
     if (std::ranges::min(sizes) < 1 || input.numel() == 0) sizes.clear();
   }
 
-  /// As torch lays out the result, and the input's gradient.
+  /// The kernel that torch would run it whole with.
+  at::native::ConvBackend backend() const {
+    const auto symbolic = [](const Shape& list) { return c10::fromIntArrayRefSlow(list); };
+    return at::native::select_conv_backend(
+        input, weight, std::nullopt, symbolic(window.stride), symbolic(window.padding),
+        symbolic(window.dilation), transposed, symbolic(output_padding), groups, std::nullopt);
+  }
+
+  /// As that lays out the result, and the input's gradient.
   Shape strides_for(at::IntArrayRef own) const {
-    const auto is_last = [](const at::Tensor& each) {
-      return each.suggest_memory_format() != at::MemoryFormat::Contiguous;
-    };
-    if (!is_last(input) && !is_last(weight)) return row_major_strides(own);
-    return Shape(own.size() == 4 ? c10::get_channels_last_strides_2d(own)
-                                 : c10::get_channels_last_strides_3d(own));
+    return strides_in(at::native::_determine_backend_memory_format(input, weight, backend()), own);
   }
 
   at::Tensor input;
@@ -226,10 +229,7 @@ Demand convolution_demand(const RuleCall& call) {
   const int64_t out = bytes_of(sizes, input);
   Demand demand{call.is_backward() ? in : out, in + out};
   if (!input.is_cpu()) return demand;
-  const auto symbolic = [](const Shape& list) { return c10::fromIntArrayRefSlow(list); };
-  const ConvBackend backend = at::native::select_conv_backend(
-      input, weight, std::nullopt, symbolic(window.stride), symbolic(window.padding),
-      symbolic(window.dilation), is_transposed, symbolic(output_padding), groups, std::nullopt);
+  const ConvBackend backend = convolution.backend();
   if (backend == ConvBackend::Mkldnn || backend == ConvBackend::MkldnnTranspose) return demand;
   const at::IntArrayRef positions = is_transposed ? input.sizes() : at::IntArrayRef(sizes);
   demand.scratch = bytes_of(positions, input) / positions[1] * (weight.numel() / weight.size(0));

@@ -22,14 +22,6 @@ std::optional<at::TensorOptions> options_asked(const RuleCall& call, at::TensorO
   return at::empty({0}, base).options();
 }
 
-Shape strides_in(at::MemoryFormat format, at::IntArrayRef sizes) {
-  if (format == at::MemoryFormat::ChannelsLast)
-    return Shape(c10::get_channels_last_strides_2d(sizes));
-  if (format == at::MemoryFormat::ChannelsLast3d)
-    return Shape(c10::get_channels_last_strides_3d(sizes));
-  return row_major_strides(sizes);
-}
-
 at::MemoryFormat format_asked(const RuleCall& call, at::MemoryFormat otherwise) {
   const c10::IValue& format = call["memory_format"];
   return format.isNone() ? otherwise : format.toMemoryFormat();

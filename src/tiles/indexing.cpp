@@ -89,6 +89,20 @@ std::optional<Selection> select_by(const at::Tensor& self, const c10::IValue& in
   return selection;
 }
 
+/// As torch lays out what `index` gives.
+Shape selected_strides(const RuleCall& call, at::IntArrayRef sizes) {
+  torch::jit::Stack stack(call.arguments.begin(), call.arguments.end());
+  replace_tensors(stack, [](size_t, const at::Tensor& tensor) { return miniature(tensor, 0); });
+  // Masks of other lengths than the indices would not broadcast with them.
+  const auto is_mask = [](const c10::IValue& each) {
+    return each.isTensor() && each.toTensor().scalar_type() == at::kBool;
+  };
+  if (call.tensor("self").is_contiguous() || std::ranges::any_of(stack[1].toListRef(), is_mask))
+    return {};
+  call.op.callBoxed(stack);
+  return strides_like(sizes, stack[0].toTensor());
+}
+
 /// `self[mask] = number`, which needs no positions.
 Results fill_where(const RuleCall& call, const at::Tensor& self) {
   const c10::ArrayRef<c10::IValue> indices = call["indices"].toListRef();
@@ -115,8 +129,8 @@ Results index_by_tensors(const RuleCall& call, const at::Tensor& self) {
   if (!selection) return std::nullopt;
   const NodePtr joined = selection->join(node_of(self));
   if (!values.defined())
-    return call.give(
-        reshape(take_rows(joined, selection->dim, selection->index), selection->sizes));
+    return call.give(reshape(take_rows(joined, selection->dim, selection->index), selection->sizes),
+                     selected_strides(call, selection->sizes));
   if (!at::is_expandable_to(values.sizes(), selection->sizes)) return std::nullopt;
   Shape rows = selection->joined;
   rows[selection->dim] = selection->index->sizes[0];
@@ -138,6 +152,18 @@ Results index_by_mask(const RuleCall& call, const at::Tensor& self) {
   if (source.dtype() != self.dtype() || source.numel() < positions->sizes[0]) return std::nullopt;
   const NodePtr values = narrow(flattened(node_of(source)), 0, {0, positions->sizes[0]});
   return call.give(reshape(put_rows(flat, {0, positions, values}), self.sizes()));
+}
+
+Results nonzero(const RuleCall& call, const at::Tensor& self) {
+  const NodePtr positions = positions_in(node_of(self));
+  std::vector<NodePtr> columns;
+  for (const int64_t stride : row_major_strides(self.sizes())) {
+    columns.push_back(elementwise({reshape(positions, {positions->sizes[0], 1})}, at::kLong,
+                                  [stride, size = self.size(std::ssize(columns))](const Tiles& in) {
+                                    return in[0].div(stride, "trunc").remainder_(size);
+                                  }));
+  }
+  return call.give(concatenate(columns, 1), {1, std::max<int64_t>(positions->sizes[0], 1)});
 }
 
 /// For `index_select` and `index_add`.
@@ -189,6 +215,7 @@ Results embedding(const RuleCall& call) {
 Results indexing(const RuleCall& call) {
   const at::Tensor self = call.tensor("self");
   if (self.numel() == 0 || self.dim() == 0) return std::nullopt;
+  if (call.name() == "nonzero") return nonzero(call, self);
   if (!call["indices"].isNone()) return index_by_tensors(call, self);
   return call["mask"].isNone() ? index_along_dim(call, self) : index_by_mask(call, self);
 }

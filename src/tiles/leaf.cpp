@@ -1,5 +1,7 @@
 #include "tiles/leaf.h"
 
+#include <map>
+
 #include "base/error.h"
 #include "graph/digest.h"
 #include "internals/raw_access.h"
@@ -90,18 +92,33 @@ class BorrowingLeaf final : public Node {
   const at::Tensor& tensor() const { return tensor_; }
   bool is_weight() const { return tag_.has_value(); }
 
-  void preserve() {
-    open();
-    copy_ = snapshot(source_);
+  /// Gives the copy. `copy` is one that was made of the same elements, or null.
+  NodePtr preserve(NodePtr copy = nullptr) {
+    if (!copy) open();
+    copy_ = copy ? std::move(copy) : snapshot(source_);
     source_ = nullptr;
     tensor_ = at::Tensor();
     --borrowing_leaves;
+    return copy_;
+  }
+
+  /// A node to stand for it where there is no room for a copy. Only reading that is an error.
+  NodePtr lost() const {
+    return lazy(
+        sizes, options, {.kernel = [origin = origin](const Box&, const Tiles&) -> at::Tensor {
+          fail("this tiled tensor is computed from a weight or an input of ", *origin,
+               " that has changed since, and the budget had no room for a copy. Use it before the "
+               "change, which may be optimizer.step(), or give offload_dir=");
+        }});
   }
 
   /// Its operator is about to return.
   void outlast_operator() {
     if (tag_) return;
-    if (bytes() <= workspace->tile_bytes) return preserve();
+    if (bytes() <= workspace->tile_bytes) {
+      preserve();
+      return;
+    }
     digest_grid_.emplace(box_of(sizes), Sweep::over(source_).choose_extents());
     digest_ = digest();
   }
@@ -223,11 +240,20 @@ void preserve_leaves(const std::function<bool(const at::Tensor&)>& will_change) 
   const WeightReadLock as_a_session_does;
   const std::lock_guard lock(Session::mutex());
   forget_unneeded_leaves();
+  // A weight may have been used many times.
+  std::map<
+      std::tuple<StorageId, int64_t, at::ScalarType, std::vector<int64_t>, std::vector<int64_t>>,
+      NodePtr>
+      copies;
   for (const auto& weak : std::vector(leaves.lasting)) {
     const std::shared_ptr<BorrowingLeaf> each = weak.lock();
     if (!each || !will_change(each->tensor())) continue;
     const Session session(each->workspace, "keeping the values that a tiled tensor reads");
-    each->preserve();
+    const at::Tensor tensor = each->tensor();
+    NodePtr& copy = copies[{storage_id(tensor), tensor.storage_offset(), tensor.scalar_type(),
+                            tensor.sizes().vec(), tensor.strides().vec()}];
+    if (!copy && !each->workspace->can_keep(each->bytes())) copy = each->lost();
+    copy = each->preserve(copy);
   }
 }
 

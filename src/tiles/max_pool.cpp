@@ -53,7 +53,7 @@ Results max_pool_forward(const RuleCall& call, const at::Tensor& self, const Win
     recipe.scratch = 1.5;
     const NodePtr node = lazy(sizes, self.options().dtype(indices ? at::kLong : self.scalar_type()),
                               std::move(recipe));
-    results.emplace_back(tensor_of(node, strides_like(sizes, self)));
+    results.emplace_back(tensor_of(node, suggested_strides(sizes, self)));
   }
   return results;
 }
@@ -84,7 +84,7 @@ Results max_pool_backward(const RuleCall& call, const at::Tensor& self, const Wi
   };
   recipe.scratch = 2;
   return call.give(lazy(self.sizes(), self.options(), std::move(recipe)),
-                   strides_like(self.sizes(), self));
+                   suggested_strides(self.sizes(), self));
 }
 
 }  // namespace

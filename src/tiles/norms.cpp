@@ -58,7 +58,7 @@ class Channels {
       return count > 1 ? result.addcmul_(in[1], in[count + 1]) : result;
     };
     return tensor_of(elementwise(inputs, input_.scalar_type(), kernel),
-                     strides_like(input_.sizes(), input_));
+                     suggested_strides(input_.sizes(), input_));
   }
 
   /// The sums over `dims` of the gradient, and of that times the input's distance from `mean`.

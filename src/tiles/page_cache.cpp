@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include "base/error.h"
+#include "dispatch/out_of_memory.h"
 #include "internals/storage.h"
 
 namespace aliquot::tiles {
@@ -74,7 +76,17 @@ at::Tensor PageCache::get(const PagePtr& page) {
 
 void PageCache::start_writing(Page& page) {
   if (page.allocation) return;
-  std::unique_ptr<Allocation> allocation = tier_->reserve(Kind::kActivations, bytes_in(page));
+  page.in_tier = nullptr;
+  const bool is_full = in_tier_->held().total() + bytes_in(page) > tier_limit_;
+  if (is_full && next_tier_ == nullptr) {
+    ++out_of_memory_count;
+    fail("this batch does not fit: its tiles fill the ", format_bytes(tier_limit_),
+         " that the host has free for this rank. Give offload_dir=, so that the rest can wait on a "
+         "disk");
+  }
+  if (!is_full) page.in_tier = in_tier_->record(Kind::kActivations, bytes_in(page));
+  std::unique_ptr<Allocation> allocation =
+      (is_full ? next_tier_ : tier_.get())->reserve(Kind::kActivations, bytes_in(page));
   page.copy = allocation->write(0, flat_view(page.data, 0, page.data.numel()));
   page.allocation = std::move(allocation);
 }

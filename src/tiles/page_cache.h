@@ -13,8 +13,9 @@ struct Page {
   bool is_missing() const { return !data.defined() && !allocation; }
 
   at::Tensor data;
-  /// Count it while it is in memory, and while it exists.
+  /// Count it while it is in memory, in the first tier, and anywhere.
   Ledger::Entry entry;
+  Ledger::Entry in_tier;
   Ledger::Entry stored;
   /// A meta tensor like `data`.
   at::Tensor layout;
@@ -38,6 +39,12 @@ class PageCache {
   explicit PageCache(std::shared_ptr<Tier> tier) : tier_(std::move(tier)) {}
 
   bool has_tier() const { return tier_ != nullptr; }
+  /// Once `bytes` are in the tier, pages go to `next`; or, if that is null, are refused. What owns
+  /// the tier must own `next`.
+  void limit_tier(int64_t bytes, Tier* next) {
+    tier_limit_ = bytes;
+    next_tier_ = next;
+  }
 
   /// Gives `page` new contents: a dense tensor that nothing else will write.
   void put(const PagePtr& page, at::Tensor data);
@@ -69,6 +76,9 @@ class PageCache {
   int64_t evict(int64_t bytes, int64_t used_before);
 
   std::shared_ptr<Tier> tier_;
+  int64_t tier_limit_ = INT64_MAX;
+  Tier* next_tier_ = nullptr;
+  std::shared_ptr<Ledger> in_tier_ = std::make_shared<Ledger>();
   std::shared_ptr<Ledger> account_ = std::make_shared<Ledger>();
   std::shared_ptr<Ledger> stored_ = std::make_shared<Ledger>();
   /// The evictable pages that are in memory, and some that have been destroyed.

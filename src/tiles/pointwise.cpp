@@ -21,10 +21,14 @@ struct Pointwise {
     }
   }
 
-  /// Python's numbers stay in the call, as they take no part in type promotion.
+  /// Python's numbers stay in the call, as they take no part in type promotion. So does the
+  /// empty buffer of an accelerator's log_sigmoid.
   static std::vector<size_t> positions_in(const RuleCall& call) {
     std::vector<size_t> positions = call.tensor_positions();
-    std::erase_if(positions, [&](size_t each) { return is_wrapped_number(call.tensor(each)); });
+    std::erase_if(positions, [&](size_t each) {
+      const bool is_buffer = call.op.schema().arguments()[each].name() == "buffer";
+      return is_wrapped_number(call.tensor(each)) || (is_buffer && call.tensor(each).numel() == 0);
+    });
     return positions;
   }
 

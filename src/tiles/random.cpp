@@ -93,8 +93,14 @@ Results random_fill(const RuleCall& call) {
   const at::Tensor self = call.tensor("self");
   if (call.tensor_positions().size() > 1 || !self.is_non_overlapping_and_dense())
     return std::nullopt;
-  const TileKernel kernel(call, {0});
-  const Draw draw = [&](int64_t count) { return kernel({at::empty({count}, self.options())})[0]; };
+  // The CPU's `normal_` draws in another way for a tensor that is not contiguous.
+  const int64_t step = self.is_cpu() && !self.is_contiguous() ? 2 : 1;
+  const Draw draw = [&](int64_t count) {
+    torch::jit::Stack stack(call.arguments.begin(), call.arguments.end());
+    stack[0] = at::empty({count, step}, self.options()).select(1, 0);
+    call.op.callBoxed(stack);
+    return stack[0].toTensor().contiguous();
+  };
   const at::ScalarType type = call.name() == "bernoulli_" ? at::kBool : self.scalar_type();
   return call.give(drawn(self, type, draw, generator_of(call, self.device())));
 }

@@ -11,6 +11,9 @@
 namespace aliquot::tiles {
 namespace {
 
+/// Each element of a window takes a kernel of its own.
+constexpr int64_t kWidestWindow = 4096;
+
 using Axes = std::vector<Axis>;
 
 bool is_named(const RuleCall& call, std::string_view part) {
@@ -64,6 +67,9 @@ Axes upsampling(const RuleCall& call, const Shape& input) {
   for (int64_t axis = 0; axis < std::ssize(output); ++axis) {
     const int64_t dim = std::ssize(input) - rank + axis;
     const auto scale = call.arguments[call.arguments.size() - rank + axis].toOptional<double>();
+    // Some of torch's nearest kernels ignore a scale that makes no other size than 1 or 2 would.
+    const bool doubles = output[axis] == input[dim] || output[axis] == 2 * input[dim];
+    if (is_named(call, "nearest") && doubles && scale && *scale != std::floor(*scale)) return {};
     const auto taps =
         call.tensor(0).scalar_type() == at::kDouble ? interpolation<double> : interpolation<float>;
     axes.push_back(
@@ -179,7 +185,7 @@ Axes axes_of(const RuleCall& call) {
               : is_named(call, "pool")     ? average_pooling(call, input)
                                            : padding(call, input);
   for (Axis& axis : axes) {
-    if (axis.outputs < 1) return {};
+    if (axis.outputs < 1 || axis.inputs > kWidestWindow * axis.outputs) return {};
     if (call.is_backward()) axis = transpose_of(axis);
   }
   return axes;
@@ -200,9 +206,9 @@ Results resampling(const RuleCall& call) {
       is_named(call, "nearest") || is_named(call, "pad") || call.name() == "flip";
   if (axes.empty() || !(source.is_floating_point() || only_picks)) return std::nullopt;
   const NodePtr node = resample(node_of(source), axes);
-  const bool last = source.suggest_memory_format() != at::MemoryFormat::Contiguous;
+  if (call.name() == "flip") return call.give(node, strides_like(node->sizes, source));
   return call.give(node,
-                   last || call.name() == "flip" ? strides_like(node->sizes, source) : Shape());
+                   is_named(call, "pool3d") ? Shape() : suggested_strides(node->sizes, source));
 }
 
 }  // namespace aliquot::tiles

@@ -86,11 +86,9 @@ Tiles TileKernel::operator()(const Tiles& tiles) const {
   return results;
 }
 
-at::Tensor miniature(const at::Tensor& tensor, const at::Scalar& value, Dims kept) {
+at::Tensor miniature(const at::Tensor& tensor, const at::Scalar& value) {
   Shape sizes(tensor.sizes());
-  for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    if (!kept[dim]) sizes[dim] = std::min<int64_t>(sizes[dim], 2);
-  }
+  for (int64_t& size : sizes) size = std::min<int64_t>(size, 2);
   Shape distinct = sizes;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (tensor.strides()[dim] == 0) distinct[dim] = std::min<int64_t>(sizes[dim], 1);

@@ -59,9 +59,9 @@ class TileKernel {
   std::vector<size_t> positions_;
 };
 
-/// A small tensor of `value`s that is laid out like `tensor`, with at most two elements along the
-/// dimensions outside `kept`. An operator on such tensors shows its errors, dtypes and layouts.
-at::Tensor miniature(const at::Tensor& tensor, const at::Scalar& value, Dims kept = {});
+/// A small tensor of `value`s that is laid out like `tensor`, with at most two elements along each
+/// dimension. An operator on such tensors shows its errors, dtypes and layouts.
+at::Tensor miniature(const at::Tensor& tensor, const at::Scalar& value);
 
 /// What an operator would allocate if it ran whole, as far as its arguments show.
 struct Demand {

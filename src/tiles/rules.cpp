@@ -40,6 +40,8 @@ Rule rule_for(TilingRule family) {
       return {copy, broadcast_demand};
     case TilingRule::kConcatenation:
       return {cat, cat_demand};
+    case TilingRule::kRearranging:
+      return {rearranging, operand_demand};
     case TilingRule::kRandom:
       return {random_fill, broadcast_demand};
     case TilingRule::kDropout:

@@ -40,6 +40,12 @@ Results cat(const RuleCall& call);
 Demand allocation_demand(const RuleCall& call);
 Demand cat_demand(const RuleCall& call);
 
+// rearranging.cpp
+Results rearranging(const RuleCall& call);
+
+// long_rows.cpp
+Results along_long_row(const RuleCall& call);
+
 // random.cpp
 Results random_fill(const RuleCall& call);
 Results dropout(const RuleCall& call);

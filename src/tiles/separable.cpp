@@ -58,6 +58,9 @@ NodePtr resample_along(const NodePtr& node, const Axis& axis) {
     return apply_taps(in[0], axis.dim, axis.inputs_of(outputs).begin, axis.table(outputs));
   };
   recipe.scratch = 1;
+  // The table of taps matters where an output is little more than one element.
+  recipe.unfolding =
+      static_cast<double>(2 * sizeof(Taps) * axis.inputs) / static_cast<double>(node->bytes());
   const NodePtr result = lazy(sizes, node->options, std::move(recipe));
   return axis.inputs > kMostLazyShrinking * axis.outputs ? stored(result) : result;
 }

@@ -1,5 +1,7 @@
 #include "tiles/session.h"
 
+#include "base/process_wide.h"
+
 namespace aliquot::tiles {
 namespace {
 
@@ -7,11 +9,20 @@ namespace {
 Session* innermost_session = nullptr;
 int64_t sessions_begun = 0;
 
+struct SessionLock final : ProcessState {
+  /// The thread that held it does not exist in a child.
+  void in_forked_child() override {
+    std::construct_at(&sessions);
+    innermost_session = nullptr;
+  }
+
+  std::recursive_mutex sessions;
+};
+
 }  // namespace
 
 std::recursive_mutex& Session::mutex() {
-  static auto* const kMutex = new std::recursive_mutex();
-  return *kMutex;
+  return process_wide<SessionLock>().sessions;
 }
 
 Session& Session::current() {

@@ -11,7 +11,6 @@
 #include "tiles/leaf.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"
-#include "tiles/sweep.h"
 #include "tiles/tiler.h"
 
 namespace aliquot::tiles {
@@ -31,8 +30,6 @@ struct Handover {
 };
 thread_local const Handover* handover = nullptr;
 thread_local int64_t rules_run = 0;
-/// The result of this thread's last call but for `to`, if that detached a tiled tensor.
-thread_local TensorId just_detached = nullptr;
 
 void hand_over(const Handover& given, Call& call, const Next& next) {
   const auto restore = c10::make_scope_exit([outer = handover] { handover = outer; });
@@ -98,40 +95,17 @@ void untile_within_budget(const at::Tensor& tensor, const std::string& user,
   untile(tensor);
 }
 
-/// `resolve_conj` comes just before `numpy` and `tolist` take a pointer; `numpy` detaches first. An
-/// array must share the tensor's memory, but a list is a copy, and printing makes many.
-void expose_memory(Call& call, const Next& next, bool for_numpy) {
-  const at::Tensor tensor = call.arguments()[0].toTensor();
-  const bool most = 4 * tensor.nbytes() >= tensor.storage().nbytes();
-  if (!most && !for_numpy) {
-    const Session session(workspace_of(tensor), call.name());
-    const at::Tensor values = tensor.new_empty(tensor.sizes());
-    read_into(node_of(tensor), values);
-    return call.finish({values});
-  }
-  if (most) untile(tensor);
-  untile_within_budget(
-      tensor, "numpy()",
-      " of a part, unless that is cloned first, takes all of the tiled tensor for");
-  next(call);
-}
-
 class TileLayer final : public Layer {
  public:
   TileLayer() : Layer(Place::kTiles) {}
 
   void run(Call& call, const Next& next) override {
-    const TensorId detached = just_detached;
-    if (detached != nullptr && call.name() != "aten::to") just_detached = nullptr;
+    if (Tiler::is_in_forked_child()) return next.ignore(call);
     const std::shared_ptr<Workspace> tiled = call.has_descriptors() ? workspace_in(call) : nullptr;
-    if (tiled && call.name() == "aten::resolve_conj" && is_tiled(call.arguments()[0].toTensor()))
-      return expose_memory(call, next, tensor_id(call.arguments()[0].toTensor()) == detached);
     if (tiled && call.name() == "aten::max_pool1d") return pool_with_indices(call);
     if (call.is_primitive() && !call.keys.has_any(kWrapperKeys))
       return run_primitive(call, next, tiled);
     call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
-    if (tiled && call.name() == "aten::detach")
-      just_detached = tensor_id(call.results()[0].toTensor());
   }
 
   void before_unseen_read(const at::Tensor& tensor) override {
@@ -139,7 +113,7 @@ class TileLayer final : public Layer {
   }
 
   void before_unseen_write(const at::Tensor& tensor) override {
-    if (!any_leaves() || !tensor.has_storage()) return;
+    if (!any_leaves() || Tiler::is_in_forked_child() || !tensor.has_storage()) return;
     preserve_leaves([&](const at::Tensor& read) { return lies_in(read, storage_of(tensor)); });
   }
 
@@ -203,12 +177,15 @@ class TileLayer final : public Layer {
       own.workspace->progress.note_weight(
           const_cast<ShardedParams*>(params)->weights().name(parameter));
 
+    // What the program makes of a tiled weight alone, such as a backup, is its own data.
+    const bool copies_weight = tiled && !own.tiler && handover == nullptr &&
+                               std::ranges::none_of(call.operands(), is_tiled, &Operand::tensor);
     const bool in_evaluation = own.tiler && !own.in_pass && own.tiler->ceiling;
     std::optional<Meter::Enforced> enforced;
     if (in_evaluation) enforced.emplace(&*own.tiler->ceiling);
     if (own.decomposes) {
       hand_over(own, call, next);
-    } else if (tiled ? has_kernel_of_ours(call) : is_too_large(call, own)) {
+    } else if (tiled ? call.can_be_tiled() : is_too_large(call, own)) {
       redirect(call);
       hand_over(own, call, next);
     } else {
@@ -219,15 +196,8 @@ class TileLayer final : public Layer {
     }
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
       if (own.tiler) own.tiler->follow(result, own.in_pass);
+      if (copies_weight) untile(result);
     });
-  }
-
-  /// Whether `run_rule` may stand in for the operator's kernel.
-  static bool has_kernel_of_ours(const Call& call) {
-    return call.info.is_aten && !call.info.stateful &&
-           std::ranges::all_of(call.operands(), [](const Operand& operand) {
-             return is_plain(operand.tensor) || workspace_of(operand.tensor);
-           });
   }
 };
 

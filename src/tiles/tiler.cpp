@@ -1,8 +1,6 @@
 #include "tiles/tiler.h"
 
-#include "base/error.h"
 #include "base/process_wide.h"
-#include "dispatch/out_of_memory.h"
 #include "internals/backward.h"
 
 namespace aliquot::tiles {
@@ -13,16 +11,22 @@ constexpr int64_t kSmallestFollowed = 16 * kKiB;
 /// leaves the rest for the workspace.
 constexpr double kFullShare = 0.4;
 
-struct Tilers final : ProcessState {
-  void in_forked_child() override { all.clear(); }
+/// Never freed, as operators still run after a thread's objects have been destroyed at exit.
+thread_local std::weak_ptr<Tiler>* tiler_in_pass = nullptr;
 
+struct Tilers final : ProcessState {
+  void in_forked_child() override {
+    all.clear();
+    in_backward.reset();
+    tiler_in_pass = nullptr;
+    forked = true;
+  }
+
+  std::atomic<bool> forked = false;
   std::vector<std::weak_ptr<Tiler>> all;
   /// Of the latest pass that has not ended. An accelerator's backward has a thread of its own.
   std::weak_ptr<Tiler> in_backward;
 };
-
-/// Never freed, as operators still run after a thread's objects have been destroyed at exit.
-thread_local std::weak_ptr<Tiler>* tiler_in_pass = nullptr;
 
 std::vector<std::shared_ptr<Tiler>> living_tilers() {
   auto& tilers = process_wide<Tilers>();
@@ -52,8 +56,13 @@ std::shared_ptr<Tiler> Tiler::create(const ShardedParams& params,
   auto tiler = std::make_shared<Tiler>(params, std::move(workspace));
   auto& tilers = process_wide<Tilers>();
   const std::lock_guard lock(tilers.mutex);
+  tilers.forked = false;
   tilers.all.insert(tilers.all.begin(), tiler);
   return tiler;
+}
+
+bool Tiler::is_in_forked_child() {
+  return process_wide<Tilers>().forked;
 }
 
 void Tiler::enter_pass(Trigger trigger) {
@@ -114,21 +123,18 @@ std::shared_ptr<Workspace> Tiler::workspace_of(const ShardedParams& params) {
 bool Tiler::divides(Demand demand, bool in_pass) {
   const std::lock_guard lock(mutex_);
   const int64_t bytes = demand.result + demand.scratch;
-  if (in_pass && trigger_ == Trigger::kMeasure) {
-    // Nothing stops an accelerator's allocations, so an attempt to run whole gives up here.
-    const Workspace::Bounds& bounds = workspace_->bounds;
-    if (!workspace_->device.is_cpu() && demand.result > workspace_->tile_bytes &&
-        demand.result > bounds.free_bytes()) {
-      ++out_of_memory_count;
-      fail("the example does not fit the budget whole");
-    }
+  const bool measuring = in_pass && trigger_ == Trigger::kMeasure;
+  if (measuring && demand.result > workspace_->tile_bytes &&
+      demand.result > workspace_->bounds.free_bytes())
+    overflowed_ = true;
+  if (measuring && !overflowed_) {
     largest_measured_ = std::max(largest_measured_, bytes);
     if (bytes > workspace_->tile_bytes && !in_backward())
       fullest_measured_ = std::max(fullest_measured_, followed_bytes() + bytes);
     return false;
   }
   if (demand.result <= workspace_->tile_bytes && bytes <= workspace_->working_bytes()) return false;
-  if (!ceiling || (in_pass && trigger_ == Trigger::kLarge)) return true;
+  if (!ceiling || (in_pass && trigger_ != Trigger::kLastResort)) return true;
   if (in_pass) return bytes > largest_measured_ && bytes > reachable_bytes();
   const int64_t followed = followed_bytes();
   return std::ranges::any_of(followed_, [](const auto& entry) { return entry.second.tiled; }) ||
@@ -151,6 +157,7 @@ void Tiler::follow(const at::Tensor& result, bool in_pass) {
 void Tiler::forget_measurements() {
   const std::lock_guard lock(mutex_);
   largest_measured_ = fullest_measured_ = 0;
+  overflowed_ = false;
 }
 
 void Tiler::forget_freed() {

@@ -9,7 +9,7 @@ namespace aliquot::tiles {
 
 /// When an operator on ordinary tensors is divided. One that is given a tiled tensor always is.
 enum class Trigger : uint8_t {
-  /// Never; what it would take is measured.
+  /// What it would take is measured. Once a result would not fit, it is as `kLarge`.
   kMeasure,
   /// As a last resort: it is larger than any that was measured, and does not fit.
   kLastResort,
@@ -38,6 +38,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   /// For a call that belongs to none: that of a model whose tiled results the program holds.
   static std::shared_ptr<Tiler> with_tiled_results();
 
+  /// A forked process has none of the threads that copy, so it tiles nothing of its parent's.
+  static bool is_in_forked_child();
   static std::shared_ptr<Workspace> workspace_of(const ShardedParams& params);
 
   bool divides(Demand demand, bool in_pass);
@@ -45,6 +47,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   void follow(const at::Tensor& result, bool in_pass);
   /// The size of the ordinary tensors that it follows.
   int64_t followed_bytes();
+  /// Whether the measured pass has had to divide an operator.
+  bool has_overflowed() const { return overflowed_; }
   /// For a measured pass that does not fit.
   void forget_measurements();
   /// Another model may come to have its address.
@@ -70,6 +74,7 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   std::atomic<const ShardedParams*> params_;
   std::shared_ptr<Workspace> workspace_;
   std::atomic<Trigger> trigger_ = Trigger::kLarge;
+  std::atomic<bool> overflowed_ = false;
   std::recursive_mutex mutex_;
   StorageMap<Followed> followed_;
   size_t next_sweep_ = 0;

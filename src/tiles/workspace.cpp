@@ -85,6 +85,7 @@ void Workspace::set_measuring(bool measuring) {
   if (!measuring) return;
   more_cache_ = 0;
   skipped = {};
+  demand_ = 0;
 }
 
 }  // namespace aliquot::tiles

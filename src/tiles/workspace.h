@@ -46,6 +46,10 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   void prefetch(const PagePtr& page);
   /// Throws unless `bytes` could be had at once. `what` is the subject of the message.
   void require(int64_t bytes, const std::function<std::string()>& what);
+  /// Whether there is room for `bytes` more of pages that could not be computed again.
+  bool can_keep(int64_t bytes) const {
+    return cache.has_tier() || cache.bytes() - cache.evictable_bytes() + bytes <= bounds.most / 4;
+  }
   /// Whether to skip an operator that needs `bytes` at once. `what` is as for `require`.
   bool skips(int64_t bytes, const std::string& what);
   /// Frees `bytes` if it can, and gives how many it freed. Needs no Session, and waits for none.

@@ -230,10 +230,31 @@ TEST(Interface, RecomputingSwappingOffloadingAndBudgetsChangeNoBit) {
       train({.offload = "disk", .offload_dir = scratch, .activations = "swap"});
   EXPECT_TRUE(swapped.equal(expected));
   EXPECT_GT(swapping.disk_bytes_read, 20 << 20);
-  const auto [fitted, fitting] = train({.memory = 30 << 20});
+  const auto [fitted, fitting] = train({.memory = 30 << 20, .tile_bytes = 0});
   EXPECT_TRUE(fitted.equal(expected));
   EXPECT_GT(fitting.seconds.at("recompute"), 0);
   EXPECT_THROW(train({.memory = 1 << 20}), aliquot::OptionError);
+}
+
+TEST(Interface, AnInputLargerThanTheBudgetIsTiled) {
+  const torch::Tensor image = torch::arange(512.0 * 1024).sin().view({1, 1, 512, 1024});
+  const auto train = [&](const aliquot::Options& options) {
+    torch::manual_seed(0);
+    torch::nn::Sequential model(torch::nn::Conv2d(1, 24, 3), torch::nn::GroupNorm(2, 24),
+                                torch::nn::ReLU(), torch::nn::Conv2d(24, 4, 1));
+    optim::SGD optimizer(model->parameters(), 0.1);
+    aliquot::Engine engine = aliquot::prepare(*model, optimizer, options);
+    const torch::Tensor output = model->forward(image);
+    output.square().mean().backward();
+    engine.step();
+    const float corner = *aliquot::untile(output).const_data_ptr<float>();
+    return std::tuple(engine.full_state_dict()["0.weight"], corner, engine.stats());
+  };
+  const auto [expected, expected_corner, whole] = train({});
+  const auto [weight, corner, tiled] = train({.memory = 72 << 20});
+  EXPECT_GT(tiled.divided_operators, 0);
+  EXPECT_TRUE(weight.allclose(expected, 1e-3, 1e-4));
+  EXPECT_NEAR(corner, expected_corner, 1e-4);
 }
 
 torch::nn::Sequential tower() {

@@ -176,6 +176,18 @@ def test_compiled_code_runs_eagerly_while_a_model_may_be_tiled():
     assert not graphs
 
 
+@pytest.mark.ranks(1)
+def test_outputs_that_are_held_over_a_step_do_not_copy_a_large_weight_with_no_disk():
+    model, optimizer = Scenario(lambda: nn.Linear(64, 60000)).prepared(
+        memory="128MiB", unit_bytes=None
+    )
+    outputs = model(torch.ones(512, 64))[:, :8]
+    outputs.sum().backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="no room for a copy"):
+        outputs.sum()
+
+
 ENCODED = {
     "relu and max pool": lambda x: F.max_pool2d(x.relu(), 3, 2, 1, (1, 2), ceil_mode=True),
     "max pool3d": lambda x: F.max_pool3d(x.unsqueeze(0), 2),

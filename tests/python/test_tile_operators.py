@@ -55,6 +55,38 @@ def masked_attention(q, k, v):
     return attention(attn_mask=mask)(q, k, v)
 
 
+def attention_on_padding(q, k, v):
+    mask = q.new_zeros(2, 1, 37, 37)
+    mask[:, :, :5] = torch.finfo(q.dtype).min
+    return attention(attn_mask=mask)(q.detach(), k.detach(), v.detach())
+
+
+def hardest(x):
+    return [
+        x.flatten().topk(400, largest=each, sorted=False)[0].square().mean()
+        for each in (True, False)
+    ]
+
+
+def in_other_layouts(x):
+    results = []
+    for volume in (x.transpose(1, 4), x.contiguous(memory_format=torch.channels_last_3d)):
+        image, weight = (
+            volume[:, :, 1],
+            x.detach()[0, :, :1, :1, :1].repeat(1, volume.size(1), 1, 1),
+        )
+        results += [F.batch_norm(volume, None, None, training=True), F.group_norm(volume, 2)]
+        results += [
+            F.max_pool3d(volume, 2, 1),
+            F.avg_pool3d(volume, 2, 1),
+            F.avg_pool2d(image, 2, 1),
+        ]
+        results += [F.conv3d(volume, weight[..., None]), F.interpolate(volume, scale_factor=2)]
+        results += [volume[:, :, numbers(7, 5)], torch.randn_like(volume), volume.roll(1, 2)]
+        results += [F.pad(volume, [1] * 6, "reflect"), volume.softmax(1), torch.cat([volume] * 2)]
+    return results
+
+
 def cross_entropy(*target, **options):
     def function(x):
         weight = to_device(torch.linspace(1, 2, x.size(1), dtype=x.dtype))
@@ -90,6 +122,12 @@ CASES = {
     "split": (lambda x: [each * 2 for each in (*x.chunk(3, 1), x.unbind(0)[1])], ROWS),
     "repeat": (lambda x: (x.repeat(2, 1, 2), x.repeat_interleave(2, 1)), ROWS),
     "triangles": (lambda x: (x.tril(2), x.triu(-3)), ROWS),
+    "roll": (lambda x: (x.roll((2, -11), (2, 4)), x.roll(77)), VOLUME),
+    "pixel shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2)[..., 2:, 1:], 3), IMAGE),
+    "nonzero": (lambda x: (x > 1).nonzero(), IMAGE),
+    "hardest voxels": (hardest, VOLUME),
+    "other layouts": (in_other_layouts, VOLUME),
+    "attention on padding": (attention_on_padding, HEADS, KV, KV),
     "flip": (lambda x: x.flip(2, 4), VOLUME),
     "sums": (lambda x: (x.sum(), x.sum(1), x.mean((2, 4), True), (x > 0).sum(3)), VOLUME),
     "spreads": (lambda x: (x.var(), x.std((2, 3)), *torch.var_mean(x + 1e3, 1)), VOLUME),

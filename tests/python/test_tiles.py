@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import io
+import os
 import random
 import tempfile
 import threading
@@ -210,6 +211,7 @@ def test_a_weight_larger_than_a_tile_is_never_whole(option):
             offload="disk", offload_dir=folder, stage=1 + 2 * (option != "accumulation")
         )
         assert 0 < aliquot.stats(model).peak_gathered_bytes < model[0].weight.nbytes
+        assert not aliquot._engine.is_tiled(model[0].weight.detach().clone())
         with aliquot.gathered(model):
             assert model[0].weight.detach().numpy().shape == (2100, 16)
 
@@ -350,6 +352,50 @@ def test_another_thread_is_told_to_untile():
         aliquot.untile(result)
     assert "aliquot.untile" in seen[0]
     torch.testing.assert_close(seen[1], expected.sum(), atol=0.05, rtol=0)
+
+
+class Bank(nn.Linear):
+    def __init__(self):
+        super().__init__(9, 90)
+        self.register_buffer("bank", torch.zeros(60, 90))
+
+    def forward(self, x):
+        result = super().forward(x)
+        self.bank = 0.9 * self.bank + result.detach()
+        return result * self.bank
+
+
+@pytest.mark.ranks(1)
+def test_a_buffer_that_is_replaced_by_a_tiled_tensor_trains_and_is_saved():
+    scenario = Scenario(Bank, lambda model, turn: model(turn.numbers(60, 9)).mean(), steps=2)
+    model, optimizer = scenario.check(tile_bytes=8000)
+    result = model(Turn(0, 0).numbers(60, 9)).detach()
+    with tempfile.TemporaryDirectory() as folder:
+        aliquot.save(folder, model, optimizer, extra={"result": result})
+        again, _ = scenario.prepared()
+        assert torch.equal(aliquot.load(folder, again)["result"], result)
+    assert torch.equal(again.bank, model.bank)
+
+
+@pytest.mark.ranks(1)
+def test_a_forked_process_tiles_nothing():
+    _, _, _, result, _ = outputs()
+    assert result.requires_grad
+    if (child := os.fork()) == 0:
+        os._exit(int(aliquot._engine.is_tiled(torch.ones(99, 999).mul_(2) + 1)))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.ranks(2)
+def test_ranks_of_which_one_needs_tiles_stay_in_step_in_the_examples_collectives():
+    def loss(model, rows):
+        hidden = model(torch.ones(rows, 9))
+        torch.distributed.all_reduce(hidden.detach().mean())
+        return hidden.square().mean()
+
+    scenario = Scenario(lambda: nn.Linear(9, 4096))
+    model, _ = scenario.prepared(memory="96MiB", example=(loss, 8 + 8000 * rank()), unit_bytes=None)
+    assert ("are divided" in aliquot.stats(model).plan) == (rank() == 1)
 
 
 class Doubled(torch.autograd.Function):

@@ -35,6 +35,10 @@ def run(model):
     return results, state
 
 
+def strides(tensor):
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
 def check(function, shapes, tile_bytes, dtype=torch.float64, tolerance=1e-9, whole=0, **options):
     """`whole` is how many operators may run undivided."""
 
@@ -51,8 +55,9 @@ def check(function, shapes, tile_bytes, dtype=torch.float64, tolerance=1e-9, who
     assert stats.undivided_operators == whole
     assert torch.equal(own_state, state)
     close = {"atol": tolerance, "rtol": tolerance, "equal_nan": True}
-    for result, wanted in zip(results, expected, strict=True):
-        assert result.is_contiguous() or not wanted.is_contiguous()
+    for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        # A later view, and the order in which dropout draws, depend on them.
+        assert wanted.numel() == 0 or strides(result) == strides(wanted), index
         torch.testing.assert_close(aliquot.untile(result).detach(), wanted.detach(), **close)
     for name, weight in plain.named_parameters():
         gradient = aliquot.full_grad(model, name)

@@ -18,9 +18,7 @@ _stance = contextlib.ExitStack()
 def _release(key: int) -> None:
     _owners.discard(key)
     if not _owners:
-        # The collector may run this inside a compiled function, where the stance cannot change.
-        with contextlib.suppress(RuntimeError):
-            _stance.close()
+        _stance.close()
 
 
 def run_eagerly_while(owner: object, undo: contextlib.ExitStack) -> None:
@@ -39,13 +37,37 @@ def run_eagerly_while(owner: object, undo: contextlib.ExitStack) -> None:
     undo.callback(release)
 
 
-def _untiling_first(name: str, untile: Callable[[torch.Tensor], None]) -> None:
+def _within_budget(tensor: torch.Tensor) -> torch.Tensor:
+    _engine.announce_unseen_read(tensor)
+    return tensor
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    _engine.untile(tensor)
+    return tensor
+
+
+def _for_array(tensor: torch.Tensor) -> torch.Tensor:
+    """An array shares the tensor's memory, so even one of a small part takes all of it."""
+    if 4 * tensor.nbytes >= tensor.untyped_storage().nbytes():
+        return _whole(tensor)
+    try:
+        return _within_budget(tensor)
+    except _engine.Error as error:
+        raise _engine.Error(f"{error}. For an array of this part alone, clone() it first") from None
+
+
+def _for_list(tensor: torch.Tensor) -> torch.Tensor:
+    return _whole(tensor.detach().clone())
+
+
+def _wrap(name: str, prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
     method = getattr(torch.Tensor, name)
 
     @functools.wraps(method)
     def wrapper(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling() and _engine.is_tiled(tensor):
-            untile(tensor)
+            tensor = prepare(tensor)
         return method(tensor, *arguments, **options)
 
     setattr(torch.Tensor, name, wrapper)
@@ -53,11 +75,13 @@ def _untiling_first(name: str, untile: Callable[[torch.Tensor], None]) -> None:
 
 @functools.cache
 def untile_for_pointers() -> None:
-    """From now on, Triton, ctypes, DLPack, pickle and deepcopy are given whole tensors.
+    """From now on NumPy, lists, Triton, DLPack, pickle and deepcopy are given whole tensors.
 
     Torch has no hook that runs before a locked storage refuses its pointer.
     """
+    _wrap("numpy", _for_array)
+    _wrap("tolist", _for_list)
     for name in ("data_ptr", "__dlpack__"):
-        _untiling_first(name, _engine.announce_unseen_read)
+        _wrap(name, _within_budget)
     for name in ("__reduce_ex__", "__deepcopy__"):
-        _untiling_first(name, _engine.untile)
+        _wrap(name, _whole)
