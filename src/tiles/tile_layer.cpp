@@ -178,7 +178,8 @@ class TileLayer final : public Layer {
           const_cast<ShardedParams*>(params)->weights().name(parameter));
 
     // What the program makes of a tiled weight alone, such as a backup, is its own data.
-    const bool copies_weight = tiled && !own.tiler && handover == nullptr &&
+    const bool copies_weight = tiled && (!own.tiler || call.name() == "aten::clone") &&
+                               handover == nullptr &&
                                std::ranges::none_of(call.operands(), is_tiled, &Operand::tensor);
     const bool in_evaluation = own.tiler && !own.in_pass && own.tiler->ceiling;
     std::optional<Meter::Enforced> enforced;
