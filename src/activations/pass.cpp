@@ -104,11 +104,11 @@ void Pass::enter(const Call& call) {
       (!follower || follower->has_outgrown())) {
     check_process();
   }
-  // Until it saves a tensor, the program may only be inspecting a weight.
+  // Until it saves a tensor, the program may only be inspecting or copying a weight.
   const bool trains =
-      has_saved_ || (c10::GradMode::is_enabled() && call.first_weight().params != nullptr);
-  manager_->tiler&& trains ? manager_->tiler->enter_pass(manager_->trigger())
-                           : tiles::Tiler::leave_pass();
+      has_saved_ || (c10::GradMode::is_enabled() && tiles::model_at_work(call) != nullptr);
+  if (!trains || !manager_->tiler) return tiles::Tiler::leave_pass();
+  manager_->tiler->enter_pass(manager_->trigger());
 }
 
 int64_t Pass::unplanned_headroom() const {

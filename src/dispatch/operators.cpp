@@ -158,6 +158,7 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "index _index_put_impl_ index_select index_add index_add_ masked_select masked_scatter_ "
         "nonzero");
     add(TilingRule::kMatmul, "mm bmm mv dot addmm addmm_ baddbmm baddbmm_ addmv");
+    add(TilingRule::kGroupedMatmul, "_grouped_mm");
     add(TilingRule::kConvolution, "convolution convolution_backward");
     add(TilingRule::kMaxPool,
         "max_pool2d_with_indices max_pool2d_with_indices_backward max_pool3d_with_indices "

@@ -109,6 +109,7 @@ enum class TilingRule : uint8_t {
   kEmbedding,
   kIndexing,
   kMatmul,
+  kGroupedMatmul,
   kConvolution,
   kMaxPool,
   kResampling,

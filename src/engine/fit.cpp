@@ -91,11 +91,11 @@ class Fitter {
     const int64_t overhead = std::max<int64_t>(other, 0) + state.bytes.total() + state.reserve;
     const int64_t room = usable_ - Budget::margin_of(usable_) - overhead;
     const int64_t needed = Budget::covering(overhead + kLeastRoom);
-    const std::string why =
-        concat("this model does not fit the budget; the smallest that would do is ", needed / kMiB,
-               " MiB, and memory is ", format_bytes(usable_), ". Model state takes ",
-               format_bytes(state.bytes.total() + state.reserve), ", and ", format_bytes(other),
-               " is set aside for libraries and the rest", shortfall());
+    const std::string why = concat(
+        "this model does not fit the budget; the smallest that would do is ", needed / kMiB,
+        " MiB, and memory is ", format_bytes(usable_), ". Model state takes ",
+        format_bytes(state.bytes.total() + state.reserve), ", and ", format_bytes(other),
+        " is set aside for libraries and the rest, which example= would measure", shortfall());
     if (agreed_least(room) < kLeastRoom) fail_as_neediest(needed - usable_, why, state, 0);
 
     const int64_t tile_bytes = set_tiles(agreed_least(nominal_room(state)) * 2 / 3);

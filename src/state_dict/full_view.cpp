@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
+#include "tiles/tiled_tensor.h"
 
 #include "internals/keys.h"
 #include "model/agreement.h"
@@ -80,6 +81,7 @@ std::vector<at::Tensor> FullView::full_state_dict(const NamedTensors& entries) {
     if (!index) {
       const Intercepted may_be_a_view_of_a_weight;
       copies.push_back(tensor.detach().to(at::Device(at::kCPU), tensor.scalar_type(), false, true));
+      tiles::untile(copies.back());
       continue;
     }
     at::Tensor& copy = by_parameter[*index];

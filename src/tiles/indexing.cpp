@@ -166,18 +166,29 @@ Results nonzero(const RuleCall& call, const at::Tensor& self) {
   return call.give(concatenate(columns, 1), {1, std::max<int64_t>(positions->sizes[0], 1)});
 }
 
-/// For `index_select` and `index_add`.
+/// For `index_select`, `index_add`, `index_copy` and `index_fill_`.
 Results index_along_dim(const RuleCall& call, const at::Tensor& self) {
   const at::Tensor index = call.tensor("index");
   if (index.dim() > 1 || index.numel() == 0 || !is_index(index)) return std::nullopt;
   const int64_t dim = at::maybe_wrap_dim(call["dim"].toInt(), self.dim());
+  // Only `index_fill_` counts negative indices from the end.
+  if (!call["value"].isNone() &&
+      require_indices(node_of(index), {INT64_MIN, self.size(dim)}, self.size(dim)).begin < 0)
+    return std::nullopt;
   const NodePtr rows = row_numbers(index, self.size(dim));
   const at::Tensor source = call.tensor("source");
-  if (!source.defined()) return call.give(take_rows(node_of(self), dim, rows));
+  if (call.name() == "index_select") return call.give(take_rows(node_of(self), dim, rows));
   Shape sizes(self.sizes());
   sizes[dim] = index.numel();
+  if (call["value"].isScalar()) {
+    const NodePtr values = constant(sizes, self.options(), call["value"].toScalar());
+    return call.give(put_rows(node_of(self), {dim, rows, values}));
+  }
+  if (!source.defined()) return std::nullopt;
   if (source.sizes() != at::IntArrayRef(sizes) || source.dtype() != self.dtype())
     return std::nullopt;
+  if (call["alpha"].isNone())
+    return call.give(put_rows(node_of(self), {dim, rows, node_of(source)}));
   const NodePtr values =
       elementwise({node_of(source)}, self.scalar_type(),
                   [alpha = call["alpha"].toScalar()](const Tiles& in) { return in[0] * alpha; });

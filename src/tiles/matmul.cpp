@@ -53,6 +53,50 @@ NodePtr multiplied(const NodePtr& left, const NodePtr& right) {
 
 }  // namespace
 
+Demand grouped_matmul_demand(const RuleCall& call) {
+  const auto [left, right] = factors_of(call);
+  const at::Tensor ends = call.tensor("offs");
+  if (left.dim() != 2 || !ends.defined()) return {};
+  return {bytes_of({right.dim() == 2 ? ends.numel() : 1, left.size(0), right.size(-1)}, left)};
+}
+
+// Experts' groups divide the rows of the left factor; or, for their weights' gradient, the inner
+// dimension.
+Results grouped_matmul(const RuleCall& call) {
+  const auto [left, right] = factors_of(call);
+  const at::Tensor offsets = call.tensor("offs");
+  const bool by_rows = right.dim() == 3;
+  if (left.dim() != 2 || right.dim() < 2 || !offsets.defined() || call.tensor("bias").defined() ||
+      left.size(1) != right.size(-2) || left.dtype() != right.dtype() || left.numel() == 0 ||
+      (by_rows && right.size(0) != offsets.numel())) {
+    return std::nullopt;
+  }
+  const NodePtr first = node_of(left);
+  const NodePtr second = node_of(right);
+  const at::Tensor ends = read(node_of(offsets)).to(at::kCPU, at::kLong);
+  const int64_t columns = right.size(-1);
+  const Range all{0, left.size(by_rows ? 0 : 1)};
+  std::vector<NodePtr> parts;
+  Range group;
+  for (int64_t i = 0; i < ends.numel(); ++i) {
+    group = intersect({group.end, ends[i].item<int64_t>()}, all);
+    if (by_rows && !group.empty()) {
+      const NodePtr expert = reshape(narrow(second, 0, {i, i + 1}), {right.size(1), columns});
+      parts.push_back(multiplied(narrow(first, 0, group), expert));
+    } else if (!by_rows) {
+      const Shape sizes{1, left.size(0), columns};
+      parts.push_back(
+          group.empty()
+              ? constant(sizes, left.options(), 0)
+              : reshape(multiplied(narrow(first, 1, group), narrow(second, 0, group)), sizes));
+    }
+  }
+  if (by_rows && group.end < all.end)
+    parts.push_back(constant({all.end - group.end, columns}, left.options(), 0));
+  const auto type = call["out_dtype"].toOptional<at::ScalarType>().value_or(left.scalar_type());
+  return call.give(cast(concatenate(parts, 0), type));
+}
+
 Demand matmul_demand(const RuleCall& call) {
   const auto [left, right] = factors_of(call);
   if (left.numel() == 0 || left.dim() == 0 || right.dim() < 2) return {};

@@ -60,6 +60,8 @@ Rule rule_for(TilingRule family) {
       return {indexing, doubtful_demand};
     case TilingRule::kMatmul:
       return {matmul, matmul_demand};
+    case TilingRule::kGroupedMatmul:
+      return {grouped_matmul, grouped_matmul_demand};
     case TilingRule::kConvolution:
       return {convolution, convolution_demand};
     case TilingRule::kMaxPool:

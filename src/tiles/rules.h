@@ -67,6 +67,8 @@ Demand embedding_demand(const RuleCall& call);
 
 // matmul.cpp
 Results matmul(const RuleCall& call);
+Results grouped_matmul(const RuleCall& call);
+Demand grouped_matmul_demand(const RuleCall& call);
 Demand matmul_demand(const RuleCall& call);
 
 // convolution.cpp

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/process_wide.h"
+#include "dispatch/out_of_memory.h"
 #include "params/sharded_params.h"
 #include "tiles/leaf.h"
 #include "tiles/rules.h"
@@ -95,6 +96,24 @@ void untile_within_budget(const at::Tensor& tensor, const std::string& user,
   untile(tensor);
 }
 
+void run_undivided(Call& call, const Next& next, Workspace& workspace) {
+  workspace.leave_room();
+  if (call.info.tiling != TilingRule::kNone) return next.opaque(call);
+  Shape largest;
+  for (const Operand& operand : call.operands()) {
+    if (is_plain(operand.tensor) && operand.tensor.numel() > c10::multiply_integers(largest))
+      largest = operand.tensor.sizes();
+  }
+  const int64_t errors = out_of_memory_count;
+  try {
+    next.opaque(call);
+  } catch (const Error& error) {
+    if (out_of_memory_count == errors) throw;
+    fail(call.name(), workspace.progress.place(), " cannot be divided, is given a tensor of shape ",
+         at::IntArrayRef(largest), ", and ", error.what());
+  }
+}
+
 class TileLayer final : public Layer {
  public:
   TileLayer() : Layer(Place::kTiles) {}
@@ -178,8 +197,7 @@ class TileLayer final : public Layer {
           const_cast<ShardedParams*>(params)->weights().name(parameter));
 
     // What the program makes of a tiled weight alone, such as a backup, is its own data.
-    const bool copies_weight = tiled && (!own.tiler || call.name() == "aten::clone") &&
-                               handover == nullptr &&
+    const bool copies_weight = tiled && !own.tiler && handover == nullptr &&
                                std::ranges::none_of(call.operands(), is_tiled, &Operand::tensor);
     const bool in_evaluation = own.tiler && !own.in_pass && own.tiler->ceiling;
     std::optional<Meter::Enforced> enforced;
@@ -192,8 +210,7 @@ class TileLayer final : public Layer {
     } else {
       for (const Operand& operand : call.operands())
         untile_within_budget(operand.tensor, call.name(), " cannot be divided, is given");
-      own.workspace->leave_room();
-      next.opaque(call);
+      run_undivided(call, next, *own.workspace);
     }
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
       if (own.tiler) own.tiler->follow(result, own.in_pass);

@@ -49,6 +49,12 @@ std::shared_ptr<Tiler> tiler_of_pass() {
 
 }  // namespace
 
+const ShardedParams* model_at_work(const Call& call) {
+  const bool computes = call.info.cost != CostRule::kMemoryBound ||
+                        call.info.cast != CastRule::kNone || call.info.has_statistics;
+  return computes ? call.first_weight().params : nullptr;
+}
+
 std::shared_ptr<Tiler> Tiler::create(const ShardedParams& params,
                                      std::shared_ptr<Workspace> workspace) {
   // Tiled tensors may outlive their model.
@@ -84,10 +90,7 @@ void Tiler::leave_pass() {
 
 std::pair<std::shared_ptr<Tiler>, bool> Tiler::of(const Call& call) {
   if (std::shared_ptr<Tiler> tiler = tiler_of_pass()) return {std::move(tiler), true};
-  // Copies and updates of weights are not the model at work.
-  const bool computes = call.info.cost != CostRule::kMemoryBound ||
-                        call.info.cast != CastRule::kNone || call.info.has_statistics;
-  const ShardedParams* params = computes ? call.first_weight().params : nullptr;
+  const ShardedParams* params = model_at_work(call);
   for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
     const std::lock_guard lock(tiler->mutex_);
     if (params != nullptr && tiler->params_ == params) {

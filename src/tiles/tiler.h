@@ -83,6 +83,9 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   int64_t fullest_measured_ = 0;
 };
 
+/// The model whose weights a call computes with, if any. Copies and updates of them do not count.
+const ShardedParams* model_at_work(const Call& call);
+
 /// How many operators this thread has divided. Such a one must not be recomputed whole.
 int64_t divided_operators();
 

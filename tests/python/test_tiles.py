@@ -152,6 +152,7 @@ def test_monais_networks_and_losses_are_divided_throughout(name):
         ("Llama", {"tie_word_embeddings": True}),
         ("Gemma2", {"sliding_window": 16, "head_dim": 8, "attn_implementation": "eager"}),
         ("Qwen3", {"head_dim": 8}),
+        ("Mixtral", {"num_local_experts": 3}),
     ],
 )
 def test_language_models_are_divided_throughout(family, options):
@@ -375,6 +376,16 @@ def test_a_buffer_that_is_replaced_by_a_tiled_tensor_trains_and_is_saved():
         again, _ = scenario.prepared()
         assert torch.equal(aliquot.load(folder, again)["result"], result)
     assert torch.equal(again.bank, model.bank)
+
+
+@pytest.mark.ranks(1)
+def test_copies_of_weights_are_ordinary_and_safetensors_saves_a_tiled_result():
+    from safetensors.torch import load, save
+
+    model, _ = Scenario(lambda: nn.Linear(20, 300)).prepared(tile_bytes=20_000)
+    assert not aliquot._engine.is_tiled(model.weight.detach().to(torch.float64))
+    _, _, _, result, expected = outputs()
+    torch.testing.assert_close(load(save({"result": result.detach()}))["result"], expected)
 
 
 @pytest.mark.ranks(1)

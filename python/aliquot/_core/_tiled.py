@@ -49,7 +49,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def _for_array(tensor: torch.Tensor) -> torch.Tensor:
     """An array shares the tensor's memory, so even one of a small part takes all of it."""
-    if 4 * tensor.nbytes >= tensor.untyped_storage().nbytes():
+    if 4 * tensor.nbytes >= torch._C.TensorBase.untyped_storage(tensor).nbytes():
         return _whole(tensor)
     try:
         return _within_budget(tensor)
@@ -81,7 +81,7 @@ def untile_for_pointers() -> None:
     """
     _wrap("numpy", _for_array)
     _wrap("tolist", _for_list)
-    for name in ("data_ptr", "__dlpack__"):
+    for name in ("data_ptr", "storage", "untyped_storage", "__dlpack__"):
         _wrap(name, _within_budget)
     for name in ("__reduce_ex__", "__deepcopy__"):
         _wrap(name, _whole)
