@@ -117,7 +117,8 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "empty_like empty_permuted new_empty new_empty_strided zeros ones full zeros_like "
         "ones_like full_like new_zeros new_ones new_full rand randn randint rand_like randn_like "
         "randint_like bernoulli slice_backward select_backward constant_pad_nd repeat stack "
-        "index_put index_put_ masked_scatter masked_scatter_backward slice_scatter select_scatter "
+        "index_fill index_put index_put_ masked_scatter masked_scatter_backward slice_scatter "
+        "select_scatter "
         "fill");
     add(TilingRule::kMetadata,
         "t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_ is_set_to is_same_size is_pinned "
@@ -155,7 +156,8 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward");
     add(TilingRule::kEmbedding, "embedding embedding_dense_backward");
     add(TilingRule::kIndexing,
-        "index _index_put_impl_ index_select index_add index_add_ masked_select masked_scatter_ "
+        "index _index_put_impl_ index_select index_add index_add_ index_copy index_copy_ "
+        "index_fill_ masked_select masked_scatter_ "
         "nonzero");
     add(TilingRule::kMatmul, "mm bmm mv dot addmm addmm_ baddbmm baddbmm_ addmv");
     add(TilingRule::kGroupedMatmul, "_grouped_mm");

@@ -274,7 +274,7 @@ class Fitter {
   std::string remedies(const StateOption& state, int64_t activations) const {
     const int64_t sharded = state.bytes.total() - state.bytes[Kind::kBuffers];
     const bool state_matters = sharded > std::max(activations / 4, kMiB);
-    const bool activations_matter = activations > state.bytes.total() / 4;
+    const bool activations_matter = activations > std::max(state.bytes.total() / 4, kLeastRoom);
     std::vector<std::string> ways;
     if (!config_.offload_dir) ways.emplace_back("offload_dir=");
     if (activations_matter) {

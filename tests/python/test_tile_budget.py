@@ -144,7 +144,7 @@ def test_an_operator_that_cannot_be_divided_is_named_with_a_budget_that_does(exa
     assert "[1, 16, 512, 1024]" in refusal
     assert "more ranks" not in refusal
     assert peak <= BUDGET
-    (stats, _), peak = measure(run, memory=smallest_in(refusal), **options)
+    (_stats, _), peak = measure(run, memory=smallest_in(refusal), **options)
     assert peak <= smallest_in(refusal)
 
 
@@ -208,7 +208,7 @@ def test_signs_masks_and_pooling_indices_are_kept_small_and_without_loss(name):
 
     scenario = Scenario(lambda: nn.Linear(1, 1), loss, steps=2)
     expected = aliquot.full_state_dict(scenario.sharded()[0])
-    model, optimizer = scenario.sharded(memory="1GiB")
+    model, _optimizer = scenario.sharded(memory="1GiB")
     assert_identical(aliquot.full_state_dict(model), expected)
     kept = loss(model, Turn(0, 0))
     assert kept.requires_grad

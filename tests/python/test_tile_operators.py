@@ -148,6 +148,11 @@ CASES = {
     "indices": (lambda x: x[numbers(2, 30, 1), :, numbers(19, 9, low=-19)], IMAGE),
     "index select": (lambda x: x.index_select(1, numbers(37, 50)), ROWS),
     "index add": (lambda x, y: x.index_add(1, numbers(37, 37), y, alpha=2), ROWS, ROWS),
+    "index copy": (
+        lambda x, y: x.index_copy(1, numbers(999, 37).argsort()[:30], y),
+        ROWS,
+        (2, 30, 24),
+    ),
     "embedding": (lambda table: F.embedding(numbers(90, 3, 40), table, 5), (90, 12)),
     "linear": (F.linear, ROWS, (50, 24), (50,)),
     "bmm": (lambda x, y: (x @ y.mT).relu() @ y, ROWS, ROWS),

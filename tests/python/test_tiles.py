@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import io
+import itertools
 import os
 import random
 import tempfile
@@ -33,7 +34,7 @@ class DrawnNet(nn.Module):
         self.size += [self.size[0] + draw.randint(-2, 3) for _ in range(self.rank - 1)]
         self.mode = draw.choice(["nearest", ["linear", "bilinear", "trilinear"][self.rank - 1]])
         widths = [2, *(draw.choice([2, 4]) for _ in range(2))]
-        self.blocks = nn.ModuleList(self.block(draw, a, b) for a, b in zip(widths, widths[1:]))
+        self.blocks = nn.ModuleList(self.block(draw, a, b) for a, b in itertools.pairwise(widths))
         width = widths[1]
         self.down = draw.choice(
             [
