@@ -3,6 +3,7 @@
 #include <ATen/native/ConvUtils.h>
 
 #include "tiles/convolution_kernels.h"
+#include "tiles/joins.h"
 #include "tiles/reduce.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
 
+#include "tiles/joins.h"
 #include "tiles/rules.h"
 
 namespace aliquot::tiles {

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/WrapDimUtils.h>
 
+#include "tiles/joins.h"
 #include "tiles/reduce.h"
 #include "tiles/rows.h"
 #include "tiles/rules.h"

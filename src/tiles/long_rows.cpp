@@ -2,6 +2,7 @@
 // that train on a volume's hardest voxels.
 #include <ATen/TensorOperators.h>
 
+#include "tiles/joins.h"
 #include "tiles/rows.h"
 #include "tiles/rules.h"
 #include "tiles/stored.h"

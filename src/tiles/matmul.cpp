@@ -1,6 +1,7 @@
 // Matrix products. Any of the batch, the rows, the columns and the inner dimension may be cut.
 #include <ATen/ExpandUtils.h>
 
+#include "tiles/joins.h"
 #include "tiles/reduce.h"
 #include "tiles/rules.h"
 

@@ -1,6 +1,7 @@
 // Operators that only move elements: rolls and shuffles.
 #include <ATen/WrapDimUtils.h>
 
+#include "tiles/joins.h"
 #include "tiles/rules.h"
 
 namespace aliquot::tiles {

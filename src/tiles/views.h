@@ -37,13 +37,7 @@ NodePtr reshape(const NodePtr& node, at::IntArrayRef sizes);
 NodePtr permute(const NodePtr& node, at::IntArrayRef dims);
 NodePtr expand(const NodePtr& node, at::IntArrayRef sizes);
 NodePtr narrow(const NodePtr& node, int64_t dim, Range range);
-/// The box `window` of `node`, with `fill` wherever that lies outside it.
-NodePtr padded(const NodePtr& node, const Box& window, const at::Scalar& fill);
-NodePtr concatenate(const std::vector<NodePtr>& nodes, int64_t dim);
 
-/// The same as `padded`, for a `tile` that holds `held`.
-at::Tensor pad_tile(const at::Tensor& tile, const Box& held, const Box& window,
-                    const at::Scalar& fill);
 /// The permutation that undoes `dims`.
 Shape inverse(at::IntArrayRef dims);
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "tiles/views.h"
+#include "tiles/joins.h"
 
 namespace aliquot::tiles {
 namespace {
