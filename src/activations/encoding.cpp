@@ -42,7 +42,7 @@ at::Tensor unpack_bits(const at::Tensor& code, const at::Tensor& like) {
   const auto one_bit_of_each_byte = static_cast<int64_t>(0x8040201008040201);
   const at::Tensor flags =
       code.to(at::kLong).mul_(0x0101010101010101).bitwise_and_(one_bit_of_each_byte);
-  const at::Tensor tensor = allocate_like(like);
+  at::Tensor tensor = allocate_like(like);
   flat_elements(tensor).copy_(flags.view(at::kByte).narrow(0, 0, like.numel()).clamp_max_(1));
   return tensor;
 }

@@ -93,7 +93,7 @@ int64_t Budget::smallest(const StateOption& state) const {
 }
 
 std::string Budget::describe_state(const StateOption& state) {
-  const std::string text = concat("\n  model state: ", format_bytes(state.bytes.total()));
+  std::string text = concat("\n  model state: ", format_bytes(state.bytes.total()));
   if (state.offloaded == 0) return text;
   return concat(text, "; ", format_bytes(state.offloaded), " more is ",
                 where_state_is(state.locations));

@@ -13,12 +13,12 @@ namespace aliquot {
 namespace {
 
 /// A sharding, or why there can be none.
-struct Attempt {
+struct SplitAttempt {
   Split split = {};
   std::string obstacle = {};
 };
 
-Attempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
+SplitAttempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
   const int64_t shares = std::accumulate(style.parts.begin(), style.parts.end(), int64_t{0});
   Split split{dim};
   for (const int64_t share : style.parts) {
@@ -41,8 +41,8 @@ Attempt deal_out(int dim, int64_t length, const Style& style, int ranks) {
 using TensorsByName = std::unordered_map<std::string, at::Tensor>;
 
 /// Applies `style` to the parameter `name`. `layer` is null if nothing is known of its module.
-Attempt attempt(const TensorsByName& tensors, const std::string& name, const Style& style,
-                const TensorHints::Layer* layer, int ranks) {
+SplitAttempt attempt(const TensorsByName& tensors, const std::string& name, const Style& style,
+                     const TensorHints::Layer* layer, int ranks) {
   if (style.axis == Style::Axis::kWhole || ranks == 1) return {};
   const at::Tensor& tensor = tensors.at(name);
   const bool of_inputs = style.axis == Style::Axis::kRow ||
@@ -59,7 +59,7 @@ Attempt attempt(const TensorsByName& tensors, const std::string& name, const Sty
     const char* why = ", and only a matrix and its bias can be split";
     return {{}, concat("its shape is ", tensor.sizes(), why)};
   }
-  return of_inputs ? Attempt{} : deal_out(0, tensor.size(0), style, ranks);
+  return of_inputs ? SplitAttempt{} : deal_out(0, tensor.size(0), style, ranks);
 }
 
 }  // namespace
@@ -89,7 +89,7 @@ std::vector<Split> plan_splits(const NamedTensors& parameters, int ranks,
     const auto entry =
         std::ranges::find_if(plan, [&](const auto& each) { return lies_under(name, each.first); });
     if (entry != plan.end()) {
-      const Attempt made = attempt(tensors, name, styles[entry - plan.begin()], layer, ranks);
+      const SplitAttempt made = attempt(tensors, name, styles[entry - plan.begin()], layer, ranks);
       if (!made.obstacle.empty()) {
         fail<OptionError>("tensor_plan[\"", entry->first, "\"]=\"", entry->second,
                           "\" cannot split '", name, "': ", made.obstacle,

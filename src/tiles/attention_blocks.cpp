@@ -27,7 +27,7 @@ at::Tensor grouped(const at::Tensor& tile, const AttentionBlock& block) {
   return widened(tile).unflatten(1, {block.key.size(1), -1});
 }
 
-at::Tensor hide_future(at::Tensor scores) {
+at::Tensor hide_future(const at::Tensor& scores) {
   const at::Tensor future = scores.new_ones({scores.size(-2), scores.size(-1)}, at::kBool).triu_(1);
   return scores.masked_fill(future, -HUGE_VAL);
 }

@@ -61,9 +61,9 @@ Shape memory_order(at::IntArrayRef strides) {
 Shape dense_strides(at::IntArrayRef sizes, at::IntArrayRef order) {
   Shape strides(sizes.size());
   int64_t stride = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    strides[*dim] = stride;
-    stride *= std::max<int64_t>(sizes[*dim], 1);
+  for (size_t place = order.size(); place-- > 0;) {
+    strides[order[place]] = stride;
+    stride *= std::max<int64_t>(sizes[order[place]], 1);
   }
   return strides;
 }

@@ -21,7 +21,7 @@ bool is_index(const at::Tensor& tensor) {
 
 /// A flat node of a tensor of indices that must be from 0 to before `size`.
 NodePtr row_numbers(const at::Tensor& indices, int64_t size) {
-  const NodePtr node = cast(flattened(node_of(indices)), at::kLong);
+  NodePtr node = cast(flattened(node_of(indices)), at::kLong);
   require_indices(node, {0, size}, size);
   return node;
 }

@@ -17,7 +17,7 @@ constexpr int64_t kDigits = int64_t{1} << kDigitBits;
 NodePtr ordered_keys(const NodePtr& values, bool reversed) {
   return elementwise({values}, at::kLong, [reversed](const Tiles& in) {
     const at::Tensor wide = in[0].to(at::kDouble);
-    const at::Tensor bits = wide.where(wide == wide, NAN).contiguous().view(at::kLong);
+    const at::Tensor bits = wide.masked_fill(wide.isnan(), NAN).contiguous().view(at::kLong);
     const at::Tensor keys = bits.where(bits >= 0, bits ^ INT64_MAX);
     return reversed ? ~keys : keys;
   });

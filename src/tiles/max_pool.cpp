@@ -67,7 +67,7 @@ Results max_pool_backward(const RuleCall& call, const at::Tensor& self, const Wi
                 }};
   recipe.kernel = [first = self.dim() - window.rank(), whole = Shape(self.sizes())](
                       const Box& box, const Tiles& in) {
-    const at::Tensor result = in[0].new_zeros(sizes_of(box), math_type(in[0].scalar_type()));
+    at::Tensor result = in[0].new_zeros(sizes_of(box), math_type(in[0].scalar_type()));
     if (in[0].numel() == 0) return result;
     at::Tensor rest = in[1];
     at::Tensor inside = rest >= 0;

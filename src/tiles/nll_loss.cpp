@@ -26,7 +26,7 @@ Targets targets_of(const RuleCall& call, const at::Tensor& self) {
   const at::Tensor table = given.defined() ? read(node_of(given)).to(type, false, true) : given;
   return {classes, elementwise({classes}, type,
                                [table, ignored = call["ignore_index"].toInt()](const Tiles& in) {
-                                 const at::Tensor counts = in[0] != ignored;
+                                 at::Tensor counts = in[0] != ignored;
                                  if (!table.defined()) return counts;
                                  return table.take(in[0].clamp(0, table.numel() - 1)) * counts;
                                })};

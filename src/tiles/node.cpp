@@ -125,9 +125,10 @@ NodePtr on_device(const NodePtr& node, at::Device device) {
 }
 
 NodePtr constant(at::IntArrayRef sizes, at::TensorOptions options, const at::Scalar& value) {
-  const at::Tensor one = at::scalar_tensor(value, options);
+  at::Tensor one = at::scalar_tensor(value, options);
   return lazy(sizes, options,
-              {.kernel = [one](const Box&, const Tiles&) { return one; }, .is_view = true});
+              {.kernel = [one = std::move(one)](const Box&, const Tiles&) { return one; },
+               .is_view = true});
 }
 
 void for_each_upstream(const NodePtr& node, const std::function<void(const NodePtr&)>& visit) {

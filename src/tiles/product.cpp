@@ -26,7 +26,7 @@ bool is_dear(const NodePtr& node) {
 
 NodePtr product(std::vector<NodePtr> inputs,
                 const std::function<NodePtr(const std::vector<NodePtr>&)>& make) {
-  const NodePtr node = make(inputs);
+  NodePtr node = make(inputs);
   const Workspace& workspace = Session::workspace();
   if (node->bytes() <= workspace.tile_bytes) return node;
   int64_t largest = 1;

@@ -58,9 +58,9 @@ NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
   Shape extents = sizes;
   int64_t room =
       std::max<int64_t>(workspace.tile_bytes / kDrawnTilesInAPage / tensor.element_size(), 1);
-  for (auto extent = extents.rbegin(); extent != extents.rend(); ++extent) {
-    const int64_t size = std::exchange(*extent, std::min(*extent, room));
-    room = std::max<int64_t>(room / size, 1);
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    extents[dim] = std::min(sizes[dim], room);
+    room = std::max<int64_t>(room / sizes[dim], 1);
   }
   const TileGrid grid(box_of(sizes), extents);
   const auto node =

@@ -50,7 +50,7 @@ std::vector<NodePtr> extreme_with_index(const NodePtr& node, int64_t dim, bool g
       return;
     }
     const at::Tensor wins = (greatest ? own[0] > totals[0] : own[0] < totals[0])
-                                .logical_or_(own[0].isnan().logical_and_(totals[0] == totals[0]));
+                                .logical_or_(own[0].isnan().logical_and_(~totals[0].isnan()));
     totals = {own[0].where(wins, totals[0]), own[1].where(wins, totals[1])};
   };
   return reduce(reduction);

@@ -86,8 +86,8 @@ void Sweep::run(const TileGrid& grid, const Visit& visit) const {
   std::optional<Evaluation> next;
   for (int64_t number = 0; number < grid.count(); ++number) {
     const Box box = grid.tile(number);
-    const Evaluation evaluation = next ? *std::move(next) : Evaluation(regions(box));
-    next.reset();
+    const Evaluation evaluation =
+        next ? std::exchange(next, std::nullopt).value() : Evaluation(regions(box));
     if (number + 1 < grid.count()) next.emplace(regions(grid.tile(number + 1)));
     const int64_t own = own_bytes ? own_bytes(box) : 0;
     evaluation.require_room(own);

@@ -68,7 +68,7 @@ NodePtr node_of(const at::Tensor& tensor) {
     untile(tensor);
     return leaf(tensor);
   }
-  const NodePtr node = strided(*contents, Geometry::of(tensor));
+  NodePtr node = strided(*contents, Geometry::of(tensor));
   if (!tensor.is_conj() && !tensor.is_neg()) return node;
   return elementwise({node}, type,
                      [conj = tensor.is_conj(), neg = tensor.is_neg()](const Tiles& in) {

@@ -92,13 +92,14 @@ class ViewMap {
   Piece locate(const Box& box) const {
     Piece piece{box, box_of(sizes_), digits(position_of(box)), {}};
     int64_t carry = 0;
-    for (auto dim = order_.rbegin(); dim != order_.rend(); ++dim) {
-      int64_t last = piece.first[*dim] + carry;
+    for (size_t place = order_.size(); place-- > 0;) {
+      const int64_t dim = order_[place];
+      int64_t last = piece.first[dim] + carry;
       for (size_t own = 0; own < box.size(); ++own)
-        last += (box[own].size() - 1) * steps_[own][*dim];
-      carry = last / sizes_[*dim];
-      piece.carries[*dim] = carry > 0;
-      if (carry == 0) piece.source[*dim] = {piece.first[*dim], last + 1};
+        last += (box[own].size() - 1) * steps_[own][dim];
+      carry = last / sizes_[dim];
+      piece.carries[dim] = carry > 0;
+      if (carry == 0) piece.source[dim] = {piece.first[dim], last + 1};
     }
     return piece;
   }
@@ -216,7 +217,7 @@ NodePtr row_major_view(const NodePtr& node, const Geometry& view) {
 }  // namespace
 
 NodePtr strided(const Contents& contents, const Geometry& view) {
-  const NodePtr node = contents.node;
+  NodePtr node = contents.node;
   bool same = view.sizes == node->sizes && view.offset == 0;
   for (size_t dim = 0; same && dim < view.sizes.size(); ++dim)
     same = view.sizes[dim] == 1 || view.strides[dim] == contents.strides[dim];

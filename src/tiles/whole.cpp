@@ -57,8 +57,8 @@ torch::jit::Stack run_whole(const RuleCall& call) {
     ++workspace.undivided_operators;
     Results metas = meta_results_of(call);
     const int64_t bytes = copied + (metas ? bytes_in(*metas) : copied);
-    const std::string what = concat(
-        *Session::origin(), " cannot be divided, is given a tensor of shape ", largest.sizes());
+    std::string what = concat(*Session::origin(), " cannot be divided, is given a tensor of shape ",
+                              largest.sizes());
     // A kernel's scratch space is not known until it has run; most take no more than this again.
     if (metas && workspace.skips(2 * bytes, what)) {
       replace_tensors(*metas, [&](size_t, const at::Tensor& meta) {

@@ -93,9 +93,9 @@ BUDGET = 72 * MIB
         ("image", 1024, 1024, True),
         ("image", 1024, None, True),
         ("image", 1024, 32, True),
-        ("image", 1024, 1024, False),
+        pytest.param("image", 1024, 1024, False, marks=pytest.mark.slow),
         ("logits", 64, 64, False),
-        ("logits", 64, 2, True),
+        pytest.param("logits", 64, 2, True, marks=pytest.mark.slow),
     ],
 )
 def test_an_input_of_several_budgets_trains_within_it(name, size, example, disk):
