@@ -13,7 +13,11 @@ from aliquot._cli import _hostfile
 
 SCRIPT = """
 import json, os, sys
-json.dump({"arguments": sys.argv[1:], **os.environ}, open(f"rank{os.environ['RANK']}.json", "w"))
+name = f"rank{os.environ['RANK']}"
+# A rank may be ended at any moment, once another has failed.
+with open(name, "w") as file:
+    json.dump({"arguments": sys.argv[1:], **os.environ}, file)
+os.rename(name, f"{name}.json")
 sys.exit(7 if "fail" in sys.argv and os.environ["RANK"] == "1" else 0)
 """
 SSH = """#!/bin/sh

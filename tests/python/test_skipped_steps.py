@@ -112,10 +112,14 @@ def of_rows(model, rows):
     return model(torch.ones(rows, 9)).square().mean()
 
 
+# With tiles, no batch would be too large.
+UNTILED_BUDGET = {"memory": "96MiB", "example": (of_rows, 8), "tile_bytes": 0}
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("passes_before", [0, 1])
 def test_all_ranks_skip_a_step_that_one_gave_up_for_want_of_memory(passes_before, stage):
-    model, optimizer = Scenario().prepared(stage=stage, memory="96MiB", example=(of_rows, 8))
+    model, optimizer = Scenario().prepared(stage=stage, **UNTILED_BUDGET)
     before = aliquot.full_state_dict(model)
     try:
         for rows in [8] * passes_before + [10**6 if rank() == size() - 1 else 8]:
@@ -136,9 +140,7 @@ def test_all_ranks_skip_a_step_that_one_gave_up_for_want_of_memory(passes_before
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("passes_before", [0, 1])
 def test_train_step_raises_on_that_rank_and_the_job_goes_on(precision, passes_before):
-    model, optimizer = Scenario().prepared(
-        precision=precision, memory="96MiB", example=(of_rows, 8)
-    )
+    model, optimizer = Scenario().prepared(precision=precision, **UNTILED_BUDGET)
     before = aliquot.full_state_dict(model)
     batches = [8] * passes_before + [2 * 10**6 if rank() == 1 else 8]
     with pytest.raises(RuntimeError, match="memory") if rank() == 1 else contextlib.nullcontext():
@@ -151,7 +153,7 @@ def test_train_step_raises_on_that_rank_and_the_job_goes_on(precision, passes_be
 
 @pytest.mark.ranks(2)
 def test_a_smaller_batch_in_place_of_one_that_did_not_fit_is_trained_on():
-    model, optimizer = Scenario().prepared(memory="96MiB", example=(of_rows, 8))
+    model, optimizer = Scenario().prepared(**UNTILED_BUDGET)
     with pytest.raises(RuntimeError, match="memory"):
         of_rows(model, 10**6)
     optimizer.zero_grad()
@@ -171,7 +173,7 @@ def give_up_on_the_last_rank(model, optimizer):
 
 @pytest.mark.ranks(2)
 def test_a_server_skips_the_update_that_a_rank_gave_up():
-    model, optimizer = Scenario().prepared(staleness=0, memory="96MiB", example=(of_rows, 8))
+    model, optimizer = Scenario().prepared(staleness=0, **UNTILED_BUDGET)
     before = aliquot.full_state_dict(model)
     give_up_on_the_last_rank(model, optimizer)
     with pytest.raises(RuntimeError, match="memory") if rank() == 1 else contextlib.nullcontext():
@@ -185,6 +187,6 @@ def test_a_server_skips_the_update_that_a_rank_gave_up():
 
 @pytest.mark.ranks(2)
 def test_an_update_in_backward_does_not_go_on_without_a_ranks_batch():
-    options = {"update_in_backward": True, "memory": "96MiB", "example": (of_rows, 8)}
+    options = {"update_in_backward": True, **UNTILED_BUDGET}
     with pytest.raises(aliquot.Error, match="rank 1 ran out of memory, and update_in_backward"):
         give_up_on_the_last_rank(*Scenario().prepared(**options))

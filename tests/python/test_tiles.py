@@ -92,7 +92,7 @@ def gradients(scenario, **options):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
-    "seed", [*range(1, 6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))]
+    "seed", [*range(1, 5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 60))]
 )
 def test_a_drawn_network_has_plain_pytorchs_gradients_and_the_same_bits_again(seed):
     draw = random.Random(seed)
@@ -124,7 +124,10 @@ def monai_network(name):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("name", ["DynUNet", "UNet", "SegResNet"])
+@pytest.mark.parametrize(
+    "name",
+    ["DynUNet", *(pytest.param(each, marks=pytest.mark.slow) for each in ("UNet", "SegResNet"))],
+)
 def test_monais_networks_and_losses_are_divided_throughout(name):
     losses = pytest.importorskip("monai.losses")
 
