@@ -27,14 +27,6 @@ namespace {
 
 constexpr int64_t kFewestNamedElements = 4096;
 
-c10::DimVector largest_shape(ConstArguments values, c10::DimVector largest) {
-  for_each_tensor(values, [&](size_t, const at::Tensor& tensor) {
-    if (!tensor.is_nested() && tensor.numel() > c10::multiply_integers(largest))
-      largest = tensor.sizes();
-  });
-  return largest;
-}
-
 /// Removes `leaf`'s post-accumulate hooks for as long as the result lasts.
 std::shared_ptr<void> without_post_accumulate_hooks(const at::Tensor& leaf) {
   auto& hooks = post_acc_grad_hooks(leaf);
@@ -242,7 +234,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
 
   /// Says where the operator that has just run is, if it is large enough to be a pass's peak.
   void name_place(const Call& call, const c10::DimVector& of_arguments) {
-    const c10::DimVector shape = largest_shape(call.results(), of_arguments);
+    const c10::DimVector shape = tiles::largest_shape(call.results(), of_arguments);
     if (c10::multiply_integers(shape) < kFewestNamedElements || last_parameter_ < 0) return;
     profile_.trace.operators.back().place =
         concat(tiles::module_of(subject_.params.weights().name(last_parameter_)),
@@ -253,7 +245,7 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     const int first = call.first_weight().index_in(&subject_.params);
     if (first >= 0) last_parameter_ = first;
     encodings_ = encodings_for(call, in_dropout());
-    const c10::DimVector largest = largest_shape(call.arguments(), {});
+    const c10::DimVector largest = tiles::largest_shape(call.arguments());
     tracer_.record(call, operands, first < 0 ? std::vector<int>() : std::vector{first}, [&] {
       const int64_t before = meter_.live();
       const int64_t divided = tiles::divided_operators();

@@ -188,8 +188,8 @@ class Fitter {
     const bool hopeless =
         agreed_least(room + private_bytes(shards_) - least_state().bytes.total()) <= 0;
     if (hopeless && !last) return std::nullopt;
-    example_.output_bytes();
     std::optional<PassProfile> profile = measure_example(executor_, model_, example_, attempt);
+    const int64_t outputs = example_.output_bytes();
     gave_up_ = gave_up_ || !profile;
     const bool ran_as_asked = profile && !(manager_.tiler && manager_.tiler->has_overflowed());
     if (agreed_least(ran_as_asked ? 1 : 0) == 0) return std::nullopt;
@@ -199,13 +199,13 @@ class Fitter {
       for (int64_t* bytes : {&op.forward_peak, &op.backward_start, &op.backward_peak})
         *bytes += beside;
     }
-    return choose(*std::move(profile));
+    return choose(*std::move(profile), outputs);
   }
 
-  Choices choose(PassProfile profile) {
+  Choices choose(PassProfile profile, int64_t outputs) {
     Choices choices{
         std::max<int64_t>(0, profile.other_bytes - example_.held_before) + kUnmeasuredBytes,
-        profile.divided, example_.output_bytes()};
+        profile.divided, outputs};
     const int64_t passes = executor_.passes_in_flight(config_.pipeline.usual_micro_batches());
     run_collectively<OptionError>(shards_, kPrepare, [&] {
       const auto make_planner = [&](Trace trace, Tier* swap_to) {

@@ -31,10 +31,7 @@ bool rows_fit(const NodePtr& node, int64_t dim) {
 }
 
 Recipe reading_rows(const std::vector<NodePtr>& nodes, at::IntArrayRef sizes, int64_t dim) {
-  std::vector<Input> inputs;
-  inputs.reserve(nodes.size());
-  for (const NodePtr& node : nodes) inputs.push_back(broadcast(node, sizes, Dims().set(dim)));
-  Recipe recipe = reading(std::move(inputs));
+  Recipe recipe = broadcasting(nodes, sizes, Dims().set(dim));
   recipe.whole.set(dim);
   recipe.scratch = 0.5;
   return recipe;
@@ -46,7 +43,10 @@ NodePtr softmax_in_two_sweeps(const RuleCall& call, const NodePtr& self, Dims di
   const at::ScalarType math = math_type(type);
   const bool logarithm = call.name() == "_log_softmax";
   const bool safe = call.name() == "_safe_softmax";
-  return elementwise({self, settled(cast(found[0], math)), settled(cast(found[1], math))}, type,
+  // One score of +inf makes its whole row NaN.
+  const NodePtr sum = elementwise(
+      {found[1]}, math, [](const Tiles& in) { return in[0].masked_fill(in[0].isinf(), NAN); });
+  return elementwise({self, settled(cast(found[0], math)), settled(sum)}, type,
                      [=](const Tiles& in) {
                        at::Tensor shifted = in[0] - in[1];
                        if (logarithm) return shifted.sub_(in[2].log());

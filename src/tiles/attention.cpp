@@ -1,5 +1,5 @@
-// Fused attention, as square blocks of queries and keys whose results are merged by their
-// log-sum-exp.
+// Fused attention, as square blocks of queries and keys whose results are merged as in
+// an online softmax.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -18,7 +18,8 @@ namespace {
 /// The tensors of a block's rows that backward holds at once, and of its scores.
 constexpr int64_t kRowTensors = 6;
 constexpr int64_t kScoreTensors = 3;
-constexpr double kSwallowingScore = -1e8;
+/// Below this, the log-sum-exp of a row that is all masked is too coarse to merge blocks by.
+constexpr double kSwallowingScore = -1e3;
 
 /// A block of one of the operands: some samples, and some of its rows.
 Box block_of(const Node& node, Range samples, Range rows) {
@@ -88,25 +89,34 @@ struct Attention {
 
   /// A block of the output, with the log-sum-exp as one more column.
   at::Tensor forward(const Box& box) const {
+    at::Tensor result = merge(box, &AttentionBlock::forward);
+    const bool swallowed = mask && AttentionBlock::is_fused(query->options) &&
+                           result.select(3, -1).min().item<double>() < kSwallowingScore;
+    return swallowed ? merge(box, &AttentionBlock::forward_by_heads) : result;
+  }
+
+  at::Tensor merge(const Box& box, Tiles (AttentionBlock::*attend)() const) const {
     AttentionBlock block{read(query, block_of(*query, box[0], box[2]))};
     Shape sizes = sizes_of(box);
     at::Tensor result = at::zeros(sizes, options);
     const at::Tensor output = result.narrow(3, 0, sizes[3] - 1);
-    const at::Tensor lse = result.narrow(3, sizes[3] - 1, 1).fill_(-HUGE_VAL);
+    const at::Tensor shift = result.narrow(3, sizes[3] - 1, 1).fill_(-HUGE_VAL);
+    at::Tensor sum = at::zeros(shift.sizes(), options);
     const Range all{0, causal ? std::min(key->sizes[2], box[2].end) : key->sizes[2]};
     for_each_block({key, value}, box[0], all, [&](Range keys, const Tiles& tiles) {
       block.key = tiles[0];
       block.value = tiles[1];
       if (!mask_block(block, box[0], box[2], keys)) return;
-      const Tiles own = block.forward();
-      const at::Tensor share = (own[1] - lse).sigmoid_().masked_fill_(own[1] == -HUGE_VAL, 0);
-      // A mask of the least finite number swallows the scores, and all keys then count alike.
-      share.masked_fill_((own[1] == lse) & (lse < kSwallowingScore) & lse.isfinite(),
-                         static_cast<double>(keys.size()) / static_cast<double>(keys.end));
-      output.lerp_(own[0], share);
-      lse.copy_(lse.logaddexp(own[1]));
+      const Tiles own = (block.*attend)();
+      const at::Tensor most = shift.maximum(own[1]);
+      const at::Tensor finite = most.masked_fill(most == -HUGE_VAL, 0);
+      const at::Tensor added = (own[1] - finite).exp_().mul_(own[2]);
+      sum.mul_((shift - finite).exp_()).add_(added);
+      // Unless a row has seen no key, its sum is at least 1.
+      output.lerp_(own[0], added / sum.clamp_min(1));
+      shift.copy_(most);
     });
-    lse.masked_fill_(lse == -HUGE_VAL, 0);
+    shift.add_(sum.log_()).masked_fill_(shift == -HUGE_VAL, 0);
     return result;
   }
 

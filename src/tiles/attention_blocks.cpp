@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+#include <ATen/ops/cat.h>
 
 #include <cmath>
 
@@ -39,6 +40,15 @@ at::Tensor scores_of(const AttentionBlock& block) {
   return block.causal ? hide_future(scores) : scores;
 }
 
+Tiles forward_in_matmuls(const AttentionBlock& block) {
+  const at::Tensor scores = scores_of(block);
+  const at::Tensor most = scores.amax(-1, true);
+  const at::Tensor weights = scores.sub_(most.masked_fill(most == -HUGE_VAL, 0)).exp_();
+  const at::Tensor sum = weights.sum(-1, true).clamp_min_(1);
+  return {weights.matmul(grouped(block.value, block)).div_(sum).flatten(1, 2), most.flatten(1, 2),
+          sum.flatten(1, 2)};
+}
+
 }  // namespace
 
 // An accelerator's fused kernels differ in how they lay out the log-sum-exp and align a causal
@@ -48,19 +58,28 @@ bool AttentionBlock::is_fused(at::TensorOptions options) {
 }
 
 Tiles AttentionBlock::forward() const {
-  if (!is_fused(query.options())) {
-    const at::Tensor scores = scores_of(*this);
-    const at::Tensor lse = scores.logsumexp(-1, true);
-    const at::Tensor weights = scores.softmax(-1).masked_fill_(lse == -HUGE_VAL, 0);
-    return {weights.matmul(grouped(value, *this)).flatten(1, 2), lse.flatten(1, 2)};
-  }
+  if (!is_fused(query.options())) return forward_in_matmuls(*this);
   const auto [output, lse] = at::_scaled_dot_product_flash_attention_for_cpu(
       with_whole_rows(query), with_whole_rows(key), with_whole_rows(value), 0, causal,
       mask_for_kernel(*this), scale);
-  if (!mask.defined()) return {output, lse.unsqueeze(-1)};
+  const at::Tensor one = lse.new_ones({});
+  if (!mask.defined()) return {output, lse.unsqueeze(-1), one};
   const at::Tensor seen =
       causal ? hide_future(mask.expand({-1, -1, query.size(2), key.size(2)})) : mask;
-  return {output, lse.unsqueeze(-1).masked_fill(seen.amax(-1, true) == -HUGE_VAL, -HUGE_VAL)};
+  return {output, lse.unsqueeze(-1).masked_fill(seen.amax(-1, true) == -HUGE_VAL, -HUGE_VAL), one};
+}
+
+Tiles AttentionBlock::forward_by_heads() const {
+  const int64_t heads = query.size(1);
+  std::array<Tiles, 3> parts;
+  for (int64_t head = 0; head < heads; ++head) {
+    AttentionBlock own = *this;
+    for (at::Tensor* each : {&own.query, &own.key, &own.value, &own.mask})
+      *each = each->narrow(1, head * each->size(1) / heads, 1);
+    const Tiles results = forward_in_matmuls(own);
+    for (size_t i = 0; i < parts.size(); ++i) parts.at(i).push_back(results[i]);
+  }
+  return {at::cat(parts[0], 1), at::cat(parts[1], 1), at::cat(parts[2], 1)};
 }
 
 Tiles AttentionBlock::backward(const at::Tensor& gradient, const at::Tensor& output,

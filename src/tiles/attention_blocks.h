@@ -7,9 +7,13 @@ namespace aliquot::tiles {
 
 /// Tensors of [batch, heads, length, width]; there may be fewer heads of keys and values.
 struct AttentionBlock {
-  /// The result as if there were no other keys, and the log-sum-exp of each row's scores, with a
-  /// last dimension of 1. Both are in fp32 at least. A row that sees no key has zeros and -inf.
+  /// The result as if there were no other keys; then, with a last dimension of 1, a shift for each
+  /// row's scores and the sum of their shifted exponentials. All are in fp32 at least. A row that
+  /// sees no key has a result of zeros, and a shift of -inf.
   Tiles forward() const;
+  /// The same with each row's greatest score as its shift. A fused kernel's is the log-sum-exp, in
+  /// which a huge mask swallows the sum.
+  Tiles forward_by_heads() const;
   /// The block's shares of the gradients of the query, the key and the value. `output` and `lse`
   /// are over all keys.
   Tiles backward(const at::Tensor& gradient, const at::Tensor& output, const at::Tensor& lse) const;

@@ -1,5 +1,6 @@
 #include "tiles/box.h"
 
+#include <ATen/ExpandUtils.h>
 #include <numeric>
 
 namespace aliquot::tiles {
@@ -73,8 +74,10 @@ Shape row_major_strides(at::IntArrayRef sizes) {
 }
 
 Shape strides_like(at::IntArrayRef sizes, const at::Tensor& like) {
-  const bool expanded = std::ranges::count(like.strides(), 0) > 0;
-  if (expanded || like.is_contiguous()) return row_major_strides(sizes);
+  if (like.is_contiguous()) return row_major_strides(sizes);
+  if (std::ranges::count(like.strides(), 0) > 0)
+    return dense_strides(sizes,
+                         memory_order(at::infer_dense_strides(like.sizes(), like.strides())));
   return dense_strides(sizes, memory_order(like.strides()));
 }
 

@@ -37,19 +37,31 @@ struct Convolution {
       sizes.push_back(transposed ? (size - 1) * window.stride[axis] + beyond + output_padding[axis]
                                  : floor_div(size - beyond, window.stride[axis]) + 1);
     }
-    if (std::ranges::min(sizes) < 1 || input.numel() == 0) sizes.clear();
+    const at::Tensor bias = call.tensor("bias");
+    if (std::ranges::min(sizes) < 1 || input.numel() == 0 ||
+        (bias.defined() && !bias.sizes().equals({sizes[1]}))) {
+      sizes.clear();
+    }
   }
 
   /// The kernel that torch would run it whole with.
   at::native::ConvBackend backend() const {
-    const auto symbolic = [](const Shape& list) { return c10::fromIntArrayRefSlow(list); };
+    // Torch runs one dimension as two. Given one, it would copy the input to choose.
+    const bool flat = window.rank() == 1;
+    const auto symbolic = [flat](const Shape& list, int64_t first) {
+      std::vector<c10::SymInt> all(list.begin(), list.end());
+      if (flat) all.insert(all.begin(), first);
+      return all;
+    };
     return at::native::select_conv_backend(
-        input, weight, std::nullopt, symbolic(window.stride), symbolic(window.padding),
-        symbolic(window.dilation), transposed, symbolic(output_padding), groups, std::nullopt);
+        flat ? input.unsqueeze(2) : input, flat ? weight.unsqueeze(2) : weight, std::nullopt,
+        symbolic(window.stride, 1), symbolic(window.padding, 0), symbolic(window.dilation, 1),
+        transposed, symbolic(output_padding, 0), groups, std::nullopt);
   }
 
   /// As that lays out the result, and the input's gradient.
   Shape strides_for(at::IntArrayRef own) const {
+    if (window.rank() == 1) return row_major_strides(own);
     return strides_in(at::native::_determine_backend_memory_format(input, weight, backend()), own);
   }
 
@@ -230,6 +242,9 @@ Demand convolution_demand(const RuleCall& call) {
   const int64_t out = bytes_of(sizes, input);
   Demand demand{call.is_backward() ? in : out, in + out};
   if (!input.is_cpu()) return demand;
+  // Layers would take the views that choosing makes for the program's own.
+  const Unintercepted plain;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const ConvBackend backend = convolution.backend();
   if (backend == ConvBackend::Mkldnn || backend == ConvBackend::MkldnnTranspose) return demand;
   const at::IntArrayRef positions = is_transposed ? input.sizes() : at::IntArrayRef(sizes);

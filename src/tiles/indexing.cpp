@@ -38,6 +38,8 @@ struct Selection {
   NodePtr index;
   /// The sizes of what is selected.
   Shape sizes;
+  /// Of the broadcast indices' last dimension.
+  int64_t last_size = 1;
 
   NodePtr join(const NodePtr& node) const { return reshape(permute(node, order), joined); }
   NodePtr split(const NodePtr& node) const {
@@ -87,21 +89,25 @@ std::optional<Selection> select_by(const at::Tensor& self, const c10::IValue& in
   selection.sizes.insert(selection.sizes.begin() + selection.dim, linear->sizes.begin(),
                          linear->sizes.end());
   selection.index = flattened(linear);
+  if (linear->dim() > 0) selection.last_size = linear->sizes.back();
   return selection;
 }
 
 /// As torch lays out what `index` gives.
-Shape selected_strides(const RuleCall& call, at::IntArrayRef sizes) {
-  torch::jit::Stack stack(call.arguments.begin(), call.arguments.end());
-  replace_tensors(stack, [](size_t, const at::Tensor& tensor) { return miniature(tensor, 0); });
-  // Masks of other lengths than the indices would not broadcast with them.
-  const auto is_mask = [](const c10::IValue& each) {
-    return each.isTensor() && each.toTensor().scalar_type() == at::kBool;
-  };
-  if (call.tensor("self").is_contiguous() || std::ranges::any_of(stack[1].toListRef(), is_mask))
-    return {};
-  call.op.callBoxed(stack);
-  return strides_like(sizes, stack[0].toTensor());
+Shape selected_strides(const RuleCall& call, const Selection& selection) {
+  const at::Tensor self = miniature(call.tensor("self"), 0);
+  c10::List<std::optional<at::Tensor>> indices;
+  for (const c10::IValue& item : call["indices"].toListRef()) {
+    const at::Tensor tensor = item.isTensor() ? item.toTensor() : at::Tensor();
+    if (!tensor.defined() || is_index(tensor)) {
+      indices.push_back(tensor.defined() ? miniature(tensor, 0) : tensor);
+      continue;
+    }
+    // A mask stands for an index along each of its dimensions.
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+      indices.push_back(self.new_zeros({std::min<int64_t>(selection.last_size, 2)}, at::kLong));
+  }
+  return strides_like(selection.sizes, self.index(indices));
 }
 
 /// `self[mask] = number`, which needs no positions.
@@ -131,7 +137,7 @@ Results index_by_tensors(const RuleCall& call, const at::Tensor& self) {
   const NodePtr joined = selection->join(node_of(self));
   if (!values.defined())
     return call.give(reshape(take_rows(joined, selection->dim, selection->index), selection->sizes),
-                     selected_strides(call, selection->sizes));
+                     selected_strides(call, *selection));
   if (!at::is_expandable_to(values.sizes(), selection->sizes)) return std::nullopt;
   Shape rows = selection->joined;
   rows[selection->dim] = selection->index->sizes[0];

@@ -114,11 +114,13 @@ class BorrowingLeaf final : public Node {
 
   /// Its operator is about to return.
   void outlast_operator() {
-    if (tag_) return;
-    if (bytes() <= workspace->tile_bytes) {
+    // No array can be made of these.
+    if (tag_ && (in_shards_ || !tensor_.is_cpu())) return;
+    if (!tag_ && bytes() <= workspace->tile_bytes) {
       preserve();
       return;
     }
+    if (tag_) open();
     digest_grid_.emplace(box_of(sizes), Sweep::over(source_).choose_extents());
     digest_ = digest();
   }
@@ -148,10 +150,11 @@ class BorrowingLeaf final : public Node {
     const c10::IValue read = tensor_;
     Session::hold(std::make_shared<TrustedAccess>(ConstArguments(&read, 1)));
     if (!digest_ || *digest_ == digest()) return;
-    fail("a tensor of shape ", at::IntArrayRef(sizes), " that ", *origin,
+    fail(tag_ ? "a weight" : "a tensor", " of shape ", at::IntArrayRef(sizes), " that ", *origin,
          " was given has changed since, through NumPy, a pointer or another thread, and a tiled "
-         "result still has to read it; give the model a clone, or leave the tensor as it is until "
-         "backward has run and the outputs are dropped");
+         "result still has to read it; ",
+         tag_ ? "" : "give the model a clone, or ",
+         "leave it as it is until backward has run and the outputs are dropped");
   }
 
   at::Tensor tensor_;

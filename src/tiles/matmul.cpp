@@ -14,7 +14,15 @@ std::pair<at::Tensor, at::Tensor> factors_of(const RuleCall& call) {
   return {call.tensor(first), call.tensor(first + 1)};
 }
 
-NodePtr multiplied(const NodePtr& left, const NodePtr& right) {
+/// The kernel scales its wide sums, which may not fit fp16 before that.
+at::Tensor scaled_product(const Tiles& in, const at::Scalar& alpha) {
+  if (alpha.equal(1)) return in[0].matmul(in[1]);
+  const at::Tensor none = in[0].new_zeros({});
+  return in[0].dim() == 2 ? none.addmm(in[0], in[1], 0, alpha)
+                          : none.baddbmm(in[0], in[1], 0, alpha);
+}
+
+NodePtr multiplied(const NodePtr& left, const NodePtr& right, const at::Scalar& alpha = 1) {
   const bool batched = left->dim() == 3;
   const int64_t inner = left->dim();
   Shape sizes = left->sizes;
@@ -30,14 +38,15 @@ NodePtr multiplied(const NodePtr& left, const NodePtr& right) {
                      left->options.dtype(type)};
   in_parts.domain.push_back(left->sizes.back());
   in_parts.reads.scratch = type == left->type() ? 0 : 2;
-  in_parts.step = [type](Tiles& totals, const Box&, Tiles in) {
+  in_parts.step = [type, alpha](Tiles& totals, const Box&, Tiles in) {
     if (in[0].is_cpu()) in = {in[0].to(type), in[1].to(type)};
-    if (totals.empty()) return totals.push_back(in[0].matmul(in[1]).to(type).unsqueeze(-1));
+    if (totals.empty()) return totals.push_back(scaled_product(in, alpha).to(type).unsqueeze(-1));
     at::Tensor total = totals[0].squeeze(-1);
     if (in[0].scalar_type() != type) {
-      total += in[0].matmul(in[1]);
+      total += scaled_product(in, alpha);
     } else {
-      total.dim() == 2 ? total.addmm_(in[0], in[1]) : total.baddbmm_(in[0], in[1]);
+      total.dim() == 2 ? total.addmm_(in[0], in[1], 1, alpha)
+                       : total.baddbmm_(in[0], in[1], 1, alpha);
     }
   };
   if (in_parts.sweep().choose_extents().back() < left->sizes.back())
@@ -45,7 +54,7 @@ NodePtr multiplied(const NodePtr& left, const NodePtr& right) {
 
   return product({left, right}, [&](const std::vector<NodePtr>& factors) {
     Recipe recipe = reading_factors(factors, Input::kAll);
-    recipe.kernel = [](const Box&, const Tiles& in) { return in[0].matmul(in[1]); };
+    recipe.kernel = [alpha](const Box&, const Tiles& in) { return scaled_product(in, alpha); };
     recipe.flops = 2 * static_cast<double>(left->sizes.back());
     recipe.scratch = in_parts.reads.scratch;
     return lazy(sizes, left->options, std::move(recipe));
@@ -119,13 +128,12 @@ Results matmul(const RuleCall& call) {
   // A vector is a row on the left, and a column on the right.
   NodePtr result =
       multiplied(left.dim() == 1 ? reshape(node_of(left), {1, left.size(0)}) : node_of(left),
-                 right.dim() == 1 ? reshape(node_of(right), {right.size(0), 1}) : node_of(right));
+                 right.dim() == 1 ? reshape(node_of(right), {right.size(0), 1}) : node_of(right),
+                 call["alpha"].toOptional<at::Scalar>().value_or(1));
   if (right.dim() == 1) result = reshape(result, left.sizes().slice(0, left.dim() - 1));
   if (call["beta"].isNone()) return call.give(result);
-  const auto add = [alpha = call["alpha"].toScalar(),
-                    beta = call["beta"].toScalar()](const Tiles& in) {
-    const at::Tensor scaled = alpha.equal(1) ? in[0] : in[0] * alpha;
-    return beta.equal(0) ? scaled : scaled.add(in[1], beta);
+  const auto add = [beta = call["beta"].toScalar()](const Tiles& in) {
+    return beta.equal(0) ? in[0] : in[0].add(in[1], beta);
   };
   if (!at::is_expandable_to(call.tensor(0).sizes(), result->sizes)) return std::nullopt;
   return call.give(elementwise({result, call.node("self")}, result->type(), add));

@@ -21,8 +21,10 @@ at::Tensor plane_positions(const Window& window, const Box& box, const Window::P
     const int64_t slab = patch.dilation[axis];
     if (slab != window.dilation[axis])
       own = own.div(slab, "floor") * window.dilation[axis] + own % slab;
-    positions =
-        positions.unsqueeze(-1) * input[dim] + (own + inputs[dim].begin).clamp(0, input[dim] - 1);
+    own += inputs[dim].begin;
+    // Padding wins only a window that is all -inf, where torch gives the first element inside.
+    own = own.where(own >= 0, own.remainder(window.dilation[axis])).clamp_max(input[dim] - 1);
+    positions = positions.unsqueeze(-1) * input[dim] + own;
   }
   return positions;
 }

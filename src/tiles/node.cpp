@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
+#include <ATen/core/functional.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <unordered_set>
@@ -97,14 +98,21 @@ Recipe reading(std::vector<Input> inputs) {
   return recipe;
 }
 
+Recipe broadcasting(const std::vector<NodePtr>& nodes, at::IntArrayRef sizes, Dims whole) {
+  return reading(
+      c10::fmap(nodes, [&](const NodePtr& node) { return broadcast(node, sizes, whole); }));
+}
+
+Shape broadcast_sizes(const std::vector<NodePtr>& nodes) {
+  Shape sizes;
+  for (const NodePtr& node : nodes) sizes = at::infer_size_dimvector(sizes, node->sizes);
+  return sizes;
+}
+
 NodePtr elementwise(const std::vector<NodePtr>& inputs, at::ScalarType type,
                     std::function<at::Tensor(const Tiles&)> kernel) {
-  Shape sizes;
-  for (const NodePtr& input : inputs) sizes = at::infer_size_dimvector(sizes, input->sizes);
-  std::vector<Input> aligned;
-  aligned.reserve(inputs.size());
-  for (const NodePtr& input : inputs) aligned.push_back(broadcast(input, sizes));
-  Recipe recipe = reading(std::move(aligned));
+  const Shape sizes = broadcast_sizes(inputs);
+  Recipe recipe = broadcasting(inputs, sizes);
   recipe.kernel = [kernel = std::move(kernel)](const Box&, const Tiles& tiles) {
     return kernel(tiles);
   };

@@ -121,6 +121,10 @@ struct Input {
 Input broadcast(NodePtr node, at::IntArrayRef sizes, Dims whole = {});
 /// A recipe that reads `inputs`, and still needs its kernel.
 Recipe reading(std::vector<Input> inputs);
+/// The same for `nodes` that are each broadcast to `sizes`.
+Recipe broadcasting(const std::vector<NodePtr>& nodes, at::IntArrayRef sizes, Dims whole = {});
+/// The sizes that `nodes` broadcast to.
+Shape broadcast_sizes(const std::vector<NodePtr>& nodes);
 
 /// Applies `kernel` to the broadcast tiles of `inputs`, and casts what it gives to `type`.
 NodePtr elementwise(const std::vector<NodePtr>& inputs, at::ScalarType type,

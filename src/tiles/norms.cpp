@@ -268,6 +268,9 @@ Results layer_norm(const RuleCall& call) {
       input.numel() == 0 || !input.is_floating_point()) {
     return std::nullopt;
   }
+  for (const at::Tensor& each : {call.tensor("weight"), call.tensor("bias")}) {
+    if (each.defined() && each.sizes() != at::IntArrayRef(normalized)) return std::nullopt;
+  }
   const at::ScalarType math = math_type(input.scalar_type());
   const auto or_else = [&](const NodePtr& node, int value) {
     return node ? node : constant({}, input.options().dtype(math), value);

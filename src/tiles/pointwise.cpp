@@ -15,7 +15,9 @@ struct Pointwise {
   explicit Pointwise(const RuleCall& call) : kernel(call, positions_in(call)) {
     for (const size_t position : positions_in(call)) {
       const at::Tensor tensor = call.tensor(position);
-      sizes = at::infer_size_dimvector(sizes, tensor.sizes());
+      // An `out=` of other sizes is resized, not broadcast.
+      if (!call.op.schema().arguments()[position].is_out())
+        sizes = at::infer_size_dimvector(sizes, tensor.sizes());
       nodes.push_back(node_of(tensor));
       miniatures.push_back(miniature(tensor, 1));
     }
@@ -34,10 +36,7 @@ struct Pointwise {
 
   /// The result of that index, of which `small` is the miniature.
   NodePtr result(size_t index, const at::Tensor& small) const {
-    std::vector<Input> inputs;
-    inputs.reserve(nodes.size());
-    for (const NodePtr& node : nodes) inputs.push_back(broadcast(node, sizes));
-    Recipe recipe = reading(std::move(inputs));
+    Recipe recipe = broadcasting(nodes, sizes);
     recipe.kernel = [kernel = kernel, index](const Box&, const Tiles& tiles) {
       return kernel(tiles)[index];
     };
@@ -94,6 +93,7 @@ Results pointwise(const RuleCall& call) {
 
 Results pointwise_loss(const RuleCall& call) {
   Pointwise operands(call);
+  if (c10::multiply_integers(operands.sizes) == 0) return std::nullopt;
   const int64_t reduction = call["reduction"].toInt();
   const double count = reduction == at::Reduction::Mean
                            ? static_cast<double>(c10::multiply_integers(operands.sizes))

@@ -1,6 +1,7 @@
 // Random tensors. They are drawn at once and in the order of memory, as plain PyTorch draws them,
 // and stored. Masks take a byte an element.
 #include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_dropout.h>
@@ -91,9 +92,13 @@ at::Generator generator_of(const RuleCall& call, at::Device device) {
 
 Results random_fill(const RuleCall& call) {
   const at::Tensor self = call.tensor("self");
-  if (call.tensor_positions().size() > 1 || !self.is_non_overlapping_and_dense())
+  // The CPU's `normal_` draws in another way for a tensor that is not contiguous, so a dense copy
+  // cannot stand for a slice.
+  if (call.tensor_positions().size() > 1 || self.numel() == 0 ||
+      !(self.is_non_overlapping_and_dense() || call.name() == "normal_")) {
     return std::nullopt;
-  // The CPU's `normal_` draws in another way for a tensor that is not contiguous.
+  }
+  at::assert_no_internal_overlap(self);
   const int64_t step = self.is_cpu() && !self.is_contiguous() ? 2 : 1;
   const Draw draw = [&](int64_t count) {
     torch::jit::Stack stack(call.arguments.begin(), call.arguments.end());
@@ -108,8 +113,10 @@ Results random_fill(const RuleCall& call) {
 Results dropout(const RuleCall& call) {
   const at::Tensor input = call.tensor("input");
   const double probability = call["p"].toDouble();
-  if (!call["train"].toOptional<bool>().value_or(true) || !input.is_non_overlapping_and_dense())
+  if (!call["train"].toOptional<bool>().value_or(true) || input.numel() == 0 ||
+      !input.is_non_overlapping_and_dense()) {
     return std::nullopt;
+  }
   const Draw draw = [&](int64_t count) {
     return std::get<1>(at::native_dropout(at::ones({count}, input.options()), probability, true));
   };

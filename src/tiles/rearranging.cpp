@@ -20,9 +20,14 @@ Results roll(const RuleCall& call, const NodePtr& self) {
   const Shape dims = flat ? Shape{0} : call.ints("dims", 1);
   if (shifts.size() != dims.size()) return std::nullopt;
   NodePtr node = flat ? reshape(self, {c10::multiply_integers(self->sizes)}) : self;
-  for (size_t i = 0; i < dims.size(); ++i)
-    node = rolled(node, at::maybe_wrap_dim(dims[i], node->dim()), shifts[i]);
-  return call.give(reshape(node, self->sizes), suggested_strides(self->sizes, call.tensor("self")));
+  // Torch lays the result out otherwise after a shift that moves nothing.
+  Shape moves;
+  for (size_t i = 0; i < dims.size(); ++i) {
+    const NodePtr next = rolled(node, at::maybe_wrap_dim(dims[i], node->dim()), shifts[i]);
+    moves.push_back(std::exchange(node, next) == next ? 0 : 1);
+  }
+  const at::Tensor small = miniature(call.tensor("self"), 0).roll(moves, call.ints("dims", 1));
+  return call.give(reshape(node, self->sizes), strides_like(self->sizes, small));
 }
 
 }  // namespace

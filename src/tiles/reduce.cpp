@@ -1,28 +1,19 @@
 #include "tiles/reduce.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/ops/stack.h>
 
 #include "tiles/stored.h"
 #include "tiles/views.h"
 
 namespace aliquot::tiles {
-namespace {
 
-/// A reduction of broadcast inputs, which still needs its step.
-Reduction reduction_of(const std::vector<NodePtr>& inputs, Dims dims, int results) {
-  Shape sizes;
-  for (const NodePtr& input : inputs) sizes = at::infer_size_dimvector(sizes, input->sizes);
-  std::vector<Input> aligned;
-  aligned.reserve(inputs.size());
-  for (const NodePtr& input : inputs) aligned.push_back(broadcast(input, sizes));
-  Reduction reduction{sizes, dims, reading(std::move(aligned)),
+Reduction reduction_of(const std::vector<NodePtr>& inputs, Dims dims, int results, double scratch) {
+  const Shape sizes = broadcast_sizes(inputs);
+  Reduction reduction{sizes, dims, broadcasting(inputs, sizes),
                       inputs[0]->options.dtype(wide_type(inputs[0]->type())), results};
-  reduction.reads.scratch = 2;
+  reduction.reads.scratch = scratch;
   return reduction;
 }
-
-}  // namespace
 
 Shape listed(Dims dims) {
   Shape list;
@@ -110,7 +101,7 @@ std::vector<NodePtr> reduce(const Reduction& reduction) {
 
 std::vector<NodePtr> sums(const std::vector<NodePtr>& inputs, Dims dims, int count,
                           const std::function<Tiles(const Tiles&)>& terms) {
-  Reduction reduction = reduction_of(inputs, dims, count);
+  Reduction reduction = reduction_of(inputs, dims, count, /*scratch=*/2);
   reduction.step = [dims, terms](Tiles& totals, const Box& box, const Tiles& tiles) {
     Tiles shares = terms(tiles);
     for (at::Tensor& share : shares) share = sum_over(share.expand(sizes_of(box)), dims);
@@ -122,7 +113,7 @@ std::vector<NodePtr> sums(const std::vector<NodePtr>& inputs, Dims dims, int cou
 // Each tile's squares are taken about its own mean, and joined by Chan's formula, so a mean that is
 // far from zero costs no precision.
 std::vector<NodePtr> moments(const NodePtr& node, Dims dims) {
-  Reduction reduction = reduction_of({node}, dims, 3);
+  Reduction reduction = reduction_of({node}, dims, 3, /*scratch=*/2);
   reduction.step = [dims](Tiles& totals, const Box&, const Tiles& tiles) {
     const auto count = static_cast<double>(count_over(tiles[0].sizes(), dims));
     const at::Tensor own_mean = sum_over(tiles[0], dims) / count;
@@ -144,7 +135,7 @@ std::vector<NodePtr> moments(const NodePtr& node, Dims dims) {
 
 std::vector<NodePtr> exponentials(const NodePtr& node, Dims dims) {
   const auto finite = [](const at::Tensor& most) { return most.masked_fill(most.isinf(), 0); };
-  Reduction reduction = reduction_of({node}, dims, 2);
+  Reduction reduction = reduction_of({node}, dims, 2, /*scratch=*/2);
   reduction.step = [=](Tiles& totals, const Box&, const Tiles& tiles) {
     const at::Tensor tile = tiles[0].to(math_type(tiles[0].scalar_type()));
     at::Tensor most = tile.amax(listed(dims), true).to(at::kDouble);

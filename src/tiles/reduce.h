@@ -20,6 +20,9 @@ struct Reduction {
   Sweep sweep() const;
 };
 
+/// A reduction of broadcast inputs, which still needs its step.
+Reduction reduction_of(const std::vector<NodePtr>& inputs, Dims dims, int results, double scratch);
+
 /// A stored node for each result.
 std::vector<NodePtr> reduce(const Reduction& reduction);
 

@@ -21,15 +21,8 @@ NodePtr sum_of(const NodePtr& node, Dims dims, const Transform& term) {
   return sums({node}, dims, 1, [term](const Tiles& in) { return Tiles{term(in[0])}; })[0];
 }
 
-Reduction reducing(const NodePtr& node, Dims dims, int results) {
-  Reduction reduction{node->sizes, dims, reading({broadcast(node, node->sizes)}),
-                      node->options.dtype(wide_type(node->type())), results};
-  reduction.reads.scratch = 1;
-  return reduction;
-}
-
 NodePtr extreme(const NodePtr& node, Dims dims, bool greatest) {
-  Reduction reduction = reducing(node, dims, 1);
+  Reduction reduction = reduction_of({node}, dims, 1, /*scratch=*/1);
   reduction.step = [=](Tiles& totals, const Box&, const Tiles& in) {
     const at::Tensor own =
         greatest ? in[0].amax(listed(dims), true) : in[0].amin(listed(dims), true);
@@ -40,7 +33,7 @@ NodePtr extreme(const NodePtr& node, Dims dims, bool greatest) {
 
 /// The extremes along `dim`, and the first index of each. NaN beats any number.
 std::vector<NodePtr> extreme_with_index(const NodePtr& node, int64_t dim, bool greatest) {
-  Reduction reduction = reducing(node, Dims().set(dim), 2);
+  Reduction reduction = reduction_of({node}, Dims().set(dim), 2, /*scratch=*/1);
   reduction.step = [=, wide = wide_type(node->type())](Tiles& totals, const Box& box,
                                                        const Tiles& in) {
     const auto [values, indices] = greatest ? in[0].max(dim, true) : in[0].min(dim, true);
@@ -57,7 +50,7 @@ std::vector<NodePtr> extreme_with_index(const NodePtr& node, int64_t dim, bool g
 }
 
 NodePtr product_over(const NodePtr& node, Dims dims) {
-  Reduction reduction = reducing(node, dims, 1);
+  Reduction reduction = reduction_of({node}, dims, 1, /*scratch=*/1);
   reduction.step = [dims](Tiles& totals, const Box&, const Tiles& in) {
     at::Tensor own = in[0].to(wide_type(in[0].scalar_type()));
     for (const int64_t dim : listed(dims)) own = own.prod(dim, true);
@@ -82,7 +75,8 @@ std::vector<NodePtr> spread(const RuleCall& call, const NodePtr& node, Dims dims
   const double freedom =
       std::max(0.0, static_cast<double>(count_over(node->sizes, dims)) -
                         (correction.isNone() ? 1 : correction.toScalar().toDouble()));
-  const std::vector<NodePtr> found = moments(node, dims);
+  // In fp32 the mean of equal numbers may differ from them, and their deviation would not be 0.
+  const std::vector<NodePtr> found = moments(cast(node, at::kDouble), dims);
   const bool root = call.name().starts_with("std");
   return {transformed(found[1],
                       [=](const at::Tensor& squares) {

@@ -70,6 +70,8 @@ Axes upsampling(const RuleCall& call, const Shape& input) {
     // Some of torch's nearest kernels ignore a scale that makes no other size than 1 or 2 would.
     const bool doubles = output[axis] == input[dim] || output[axis] == 2 * input[dim];
     if (is_named(call, "nearest") && doubles && scale && *scale != std::floor(*scale)) return {};
+    // So does bicubic's backward, where the size stays.
+    if (is_named(call, "cubic") && output[axis] == input[dim] && scale && *scale != 1) return {};
     const auto taps =
         call.tensor(0).scalar_type() == at::kDouble ? interpolation<double> : interpolation<float>;
     axes.push_back(

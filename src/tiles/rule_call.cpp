@@ -86,6 +86,14 @@ Tiles TileKernel::operator()(const Tiles& tiles) const {
   return results;
 }
 
+Shape largest_shape(ConstArguments values, Shape largest) {
+  for_each_tensor(values, [&](size_t, const at::Tensor& tensor) {
+    if (!tensor.is_nested() && tensor.numel() > c10::multiply_integers(largest))
+      largest = tensor.sizes();
+  });
+  return largest;
+}
+
 at::Tensor miniature(const at::Tensor& tensor, const at::Scalar& value) {
   Shape sizes(tensor.sizes());
   for (int64_t& size : sizes) size = std::min<int64_t>(size, 2);

@@ -63,6 +63,9 @@ class TileKernel {
 /// dimension. An operator on such tensors shows its errors, dtypes and layouts.
 at::Tensor miniature(const at::Tensor& tensor, const at::Scalar& value);
 
+/// The shape of the largest tensor among `values`, or `largest` if none is larger.
+Shape largest_shape(ConstArguments values, Shape largest = {});
+
 /// What an operator would allocate if it ran whole, as far as its arguments show.
 struct Demand {
   int64_t result = 0;

@@ -4,6 +4,8 @@
 // code. A `_demand` function runs before that, on any call, and may only look at shapes.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "dispatch/operators.h"
 #include "tiles/rule_call.h"
 
@@ -19,6 +21,9 @@ Rule rule_for(TilingRule family);
 /// Runs an operator that could not be divided, on whole copies of its tiled operands. Throws,
 /// naming it, if those do not fit.
 torch::jit::Stack run_whole(const RuleCall& call);
+/// Calls `run`, which runs `call` undivided. If memory runs out, the error names the operator, and
+/// a budget that has room for it. Needs no Session.
+void run_or_refuse(Workspace& workspace, const RuleCall& call, c10::function_ref<void()> run);
 
 /// The result of a matmul or a convolution of `inputs`, which `make` builds. It is stored unless it
 /// is much larger than they are, as logits are, or quicker to compute again than to keep.

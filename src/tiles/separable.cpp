@@ -29,10 +29,12 @@ at::Tensor apply_taps(const at::Tensor& tile, int64_t dim, int64_t first_input,
   for (size_t column = 0; column < std::max<size_t>(width, 1); ++column) {
     std::vector<int64_t> inputs;
     std::vector<double> weights;
+    std::vector<int64_t> without_tap;
     for (const Taps& taps : table) {
+      if (column >= taps.size()) without_tap.push_back(std::ssize(inputs));
       inputs.push_back(taps.empty() ? 0
                                     : taps[std::min(column, taps.size() - 1)].input - first_input);
-      weights.push_back(column < taps.size() ? taps[column].weight : 0);
+      weights.push_back(column < taps.size() ? taps[column].weight : 1);
     }
     c10::List<std::optional<at::Tensor>> index;
     index.resize(dim);
@@ -40,6 +42,9 @@ at::Tensor apply_taps(const at::Tensor& tile, int64_t dim, int64_t first_input,
     at::Tensor term = tile.index(index);
     if (std::ranges::count(weights, 1.0) < std::ssize(weights))
       term.mul_(at::tensor(weights, at::kDouble).to(tile.options()).view(by_output));
+    // A weight of 0 would make NaN of an infinity.
+    if (!without_tap.empty())
+      term.index_fill_(dim, at::tensor(without_tap, at::kLong).to(tile.device()), 0);
     result = result.defined() ? result.add_(term) : term;
   }
   return result;

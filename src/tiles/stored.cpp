@@ -19,6 +19,7 @@ constexpr int64_t kKeptGradientDivisor = 8;
 /// Pages are thin along the first dimension that is cut, where neighbouring tiles are furthest
 /// apart in a sweep, so that a halo brings little else with it.
 TileGrid pages_of(const TileGrid& grid, const Node& node, int64_t tile_bytes) {
+  if (grid.count() == 0) return grid;
   const Box first = grid.tile(0);
   const int64_t wanted =
       std::max(tile_bytes / kPagesInATile, std::min(tile_bytes, kSmallestPageBytes));
@@ -64,6 +65,11 @@ StoredNode::StoredNode(at::IntArrayRef sizes, at::TensorOptions options, TileGri
       filled_(grid_.count()),
       unfilled_(grid_.count()) {
   for (PagePtr& page : pages_) page = std::make_shared<Page>();
+}
+
+StoredNode::~StoredNode() {
+  pages_.clear();
+  workspace_->release_idle_memory();
 }
 
 Cost StoredNode::cost(const Box& box) const {

@@ -22,6 +22,7 @@ class StoredNode final : public Node {
 
   /// With no `fill`, each tile must be written before it is read.
   StoredNode(at::IntArrayRef sizes, at::TensorOptions options, TileGrid grid, Source source);
+  ~StoredNode() override;
 
   at::Tensor compute(const Box& box, const Tiles& tiles) override;
   Cost cost(const Box& box) const override;

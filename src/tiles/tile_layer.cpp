@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "base/process_wide.h"
-#include "dispatch/out_of_memory.h"
 #include "params/sharded_params.h"
 #include "tiles/leaf.h"
 #include "tiles/rules.h"
@@ -99,19 +98,10 @@ void untile_within_budget(const at::Tensor& tensor, const std::string& user,
 void run_undivided(Call& call, const Next& next, Workspace& workspace) {
   workspace.leave_room();
   if (call.info.tiling != TilingRule::kNone) return next.opaque(call);
-  Shape largest;
-  for (const Operand& operand : call.operands()) {
-    if (is_plain(operand.tensor) && operand.tensor.numel() > c10::multiply_integers(largest))
-      largest = operand.tensor.sizes();
-  }
-  const int64_t errors = out_of_memory_count;
-  try {
-    next.opaque(call);
-  } catch (const Error& error) {
-    if (out_of_memory_count == errors) throw;
-    fail(call.name(), workspace.progress.place(), " cannot be divided, is given a tensor of shape ",
-         at::IntArrayRef(largest), ", and ", error.what());
-  }
+  // The kernel may take them from the stack.
+  const c10::SmallVector<c10::IValue, 8> arguments(call.arguments().begin(),
+                                                   call.arguments().end());
+  run_or_refuse(workspace, RuleCall(call.op, arguments), [&] { next.opaque(call); });
 }
 
 class TileLayer final : public Layer {
@@ -145,9 +135,10 @@ class TileLayer final : public Layer {
   /// Without gradients, the CPU's composite `max_pool1d` reads its input's memory itself.
   static void pool_with_indices(Call& call) {
     const ConstArguments in = call.arguments();
-    call.finish({std::get<0>(at::max_pool1d_with_indices(in[0].toTensor(), in[1].toDimVector(),
-                                                         in[2].toDimVector(), in[3].toDimVector(),
-                                                         in[4].toDimVector(), in[5].toBool()))});
+    const at::Tensor pooled = std::get<0>(
+        at::max_pool1d_with_indices(in[0].toTensor(), in[1].toDimVector(), in[2].toDimVector(),
+                                    in[3].toDimVector(), in[4].toDimVector(), in[5].toBool()));
+    call.finish({pooled.is_cpu() && !pooled.requires_grad() ? pooled.contiguous() : pooled});
   }
 
   /// Whether a call on ordinary tensors is to be divided.

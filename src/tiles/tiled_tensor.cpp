@@ -97,6 +97,7 @@ at::Tensor tensor_of(const NodePtr& node, at::IntArrayRef strides) {
 }
 
 void assign(const at::Tensor& tensor, const NodePtr& node) {
+  if (tensor.numel() == 0) return;
   const std::optional<TiledInfo> found = find_info<TiledInfo>(tensor);
   const NodePtr values = cast(node, tensor.scalar_type());
   if (found && !tensor.is_conj() && !tensor.is_neg() &&

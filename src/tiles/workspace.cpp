@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "dispatch/out_of_memory.h"
+#include "memory/meter.h"
 #include "tiles/session.h"
 
 namespace aliquot::tiles {
@@ -12,6 +13,8 @@ constexpr int64_t kUnbudgetedTiles = 16;
 /// A dry run gives up sooner, so that the passes after it have a margin.
 constexpr double kMostRecomputationsMeasured = 6;
 constexpr double kMostRecomputations = 48;
+/// The allocator may cache this share of the room.
+constexpr int64_t kIdleDivisor = 4;
 
 }  // namespace
 
@@ -54,9 +57,16 @@ void Workspace::prefetch(const PagePtr& page) {
 
 void Workspace::require(int64_t bytes, const std::function<std::string()>& what) {
   demand_ = std::max(demand_.load(), bytes);
-  if (bytes <= bounds.most) return;
+  if (bytes > bounds.most) refuse(bytes, what());
+}
+
+void Workspace::refuse(int64_t bytes, const std::string& what) const {
   ++out_of_memory_count;
-  fail(what(), ", and needs ", format_bytes(bytes), " at once", bounds.advice(bytes));
+  fail(what, ", and needs ", format_bytes(bytes), " at once", bounds.advice(bytes));
+}
+
+void Workspace::release_idle_memory() const {
+  if (Meter::cached_bytes() > bounds.most / kIdleDivisor) Meter::release_cached_pages();
 }
 
 int64_t Workspace::relieve(int64_t bytes) {

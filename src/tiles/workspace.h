@@ -46,6 +46,8 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   void prefetch(const PagePtr& page);
   /// Throws unless `bytes` could be had at once. `what` is the subject of the message.
   void require(int64_t bytes, const std::function<std::string()>& what);
+  /// Throws that error, with the smallest budget that would do.
+  [[noreturn]] void refuse(int64_t bytes, const std::string& what) const;
   /// Whether there is room for `bytes` more of pages that could not be computed again.
   bool can_keep(int64_t bytes) const {
     return cache.has_tier() || cache.bytes() - cache.evictable_bytes() + bytes <= bounds.most / 4;
@@ -54,6 +56,9 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   bool skips(int64_t bytes, const std::string& what);
   /// Frees `bytes` if it can, and gives how many it freed. Needs no Session, and waits for none.
   int64_t relieve(int64_t bytes);
+  /// Pages fill whatever is free. Once they have gone, the CPU's allocator must not keep their
+  /// memory from the program's arrays, such as its next batch. Needs no Session.
+  void release_idle_memory() const;
 
   /// A node has been computed `times` over for one operator, as its pages do not stay in memory.
   /// Throws if that is hopeless. Gives true if the cache has grown instead.

@@ -4,6 +4,7 @@ import functools
 import re
 import tempfile
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,11 @@ def spectrum(model, x):
     return torch.fft.rfft(model[:3](x)).abs().mean()
 
 
+def distances(model, x):
+    points = model(x).view(-1, 8)
+    return torch.cdist(points, points, p=1).mean()
+
+
 def unfolding():
     return nn.Sequential(nn.Conv3d(1, 16, 1), nn.ReLU(), nn.Conv3d(16, 4, 3, padding=1))
 
@@ -51,6 +57,7 @@ WORKLOADS = {
     "image": (smoother, energy, image),
     "logits": (lambda: language_model(16, 1, 20_000).eval(), next_word, words),
     "spectrum": (smoother, spectrum, image),
+    "distances": (smoother, distances, image),
     "volume": (unfolding, energy, lambda depth: torch.ones(1, 1, depth, 40, 64)),
 }
 
@@ -146,6 +153,31 @@ def test_an_operator_that_cannot_be_divided_is_named_with_a_budget_that_does(exa
     assert peak <= BUDGET
     (_stats, _), peak = measure(run, memory=smallest_in(refusal), **options)
     assert peak <= smallest_in(refusal)
+
+
+def test_so_is_one_that_makes_a_large_result_of_small_tensors():
+    refusal, peak = measure(run, name="distances", size=16, memory=BUDGET)
+    assert re.search(r"_cdist_forward at module '4' cannot be divided.*\[4096, 8\]", refusal)
+    assert peak <= BUDGET
+    (_stats, _), peak = measure(run, name="distances", size=16, memory=smallest_in(refusal))
+    assert peak <= smallest_in(refusal)
+
+
+def load_an_array_after_a_step():
+    batch = image(512)
+    energy(smoother(), image(8)).backward()
+    torch.optim.SGD([torch.zeros(1)])
+    mark_baseline()
+    model = smoother()
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"memory": BUDGET, "offload_dir": folder}
+        aliquot.prepare(model, torch.optim.SGD(model.parameters()), **options)
+        energy(model, batch).backward()
+        return np.ones(BUDGET // 3, np.uint8).nbytes
+
+
+def test_the_memory_of_tiles_is_free_for_the_next_batch():
+    assert measure(load_an_array_after_a_step).peak_bytes <= BUDGET
 
 
 @pytest.mark.ranks(2)

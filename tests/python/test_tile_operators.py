@@ -61,6 +61,38 @@ def attention_on_padding(q, k, v):
     return attention(attn_mask=mask)(q.detach(), k.detach(), v.detach())
 
 
+def causal_attention_on_padding(q, k, v):
+    results = []
+    for least in (-1e9, torch.finfo(q.dtype).min):
+        mask = q.new_full((2, 1, 37, 37), -torch.inf).triu(1)
+        mask[0, :, :, :20] += least
+        results.append(attention(attn_mask=mask)(q.detach(), k.detach(), v.detach()))
+    return results
+
+
+def rearranged_layouts(x):
+    both = to_device(torch.tensor([True, True]))
+    last = x.contiguous(memory_format=torch.channels_last)
+    return [
+        *(x.mT[both], last[:, :, x[0, 0] > 0], x[:, :, numbers(19, 9, 10).T]),
+        *(last.roll(5), last.roll((0, 3), (2, 3)), last.roll((3, 0), (2, 3))),
+        x[:1].mT.expand(3, -1, -1, -1).flip(1),
+        F.max_pool1d(x.detach().flatten(2).mT, 2),
+    ]
+
+
+def empty_views(x):
+    none = x.detach()[:0]
+    loss = F.mse_loss(none, none, reduction="sum")
+    return none.normal_(), torch.native_dropout(none, 0.5, True)[0], loss
+
+
+def with_infinities(x):
+    low = x.detach().masked_fill(x > 1.9, -torch.inf)
+    pooled = F.max_pool2d(x.detach() - torch.inf, 3, 1, 1, 2, return_indices=True)
+    return F.avg_pool2d(low, 3, 1, 1), *pooled, low.neg().flatten(2).softmax(-1)
+
+
 def hardest(x):
     return [
         x.flatten().topk(400, largest=each, sorted=False)[0].square().mean()
@@ -128,6 +160,15 @@ CASES = {
     "hardest voxels": (hardest, VOLUME),
     "other layouts": (in_other_layouts, VOLUME),
     "attention on padding": (attention_on_padding, HEADS, KV, KV),
+    "causal attention on padding": (causal_attention_on_padding, HEADS, KV, KV),
+    "rearranged layouts": (rearranged_layouts, IMAGE),
+    "empty views": (empty_views, ROWS),
+    "infinities": (with_infinities, IMAGE),
+    "equal numbers": (lambda x: (x * 0 + 0.1).float().std(2).double(), ROWS),
+    "noise in a slice": (written(lambda x: x.detach()[:, :20].normal_()), ROWS),
+    "strided copy": (lambda x: torch.as_strided_copy(x.detach()[1], (5, 5), (24, 1), 3), ROWS),
+    "scaled bmm": (lambda x, y: x[..., :1].baddbmm(x, y.mT, beta=2, alpha=0.3), ROWS, ROWS),
+    "conv1d over rows": (lambda x, w: F.conv1d(x.mT[:, :, 1:], w), ROWS, (24, 24, 3)),
     "flip": (lambda x: x.flip(2, 4), VOLUME),
     "sums": (lambda x: (x.sum(), x.sum(1), x.mean((2, 4), True), (x > 0).sum(3)), VOLUME),
     "spreads": (lambda x: (x.var(), x.std((2, 3)), *torch.var_mean(x + 1e3, 1)), VOLUME),
@@ -250,8 +291,30 @@ def test_half_precision_is_as_near_as_its_rounding(name):
 
 
 @pytest.mark.ranks(1)
-def test_an_operator_with_no_rule_runs_whole():
-    check(lambda x: (x.cummax(1).values * 2).sum(0), [ROWS], 2048, whole=1)
+def test_a_product_is_scaled_before_it_could_overflow_fp16():
+    def scores(x):
+        return x.new_zeros(()).baddbmm(x * 100, x.mT * 100, alpha=1e-3).detach()
+
+    check(scores, [ROWS], 1024, torch.half, 0.25)
+
+
+# Each with how many operators it runs whole.
+UNDIVIDED = {
+    "no rule": (lambda x: (x.cummax(1).values * 2).sum(0), 1),
+    "resized out": (lambda x: torch.add(x.detach(), 1, out=x.new_empty(0)), 1),
+    "overlapping writes": (
+        written(lambda x: torch._foreach_add_([x.detach()[:, :30], x.detach()[:, 10:]], 1)),
+        0,
+    ),
+    "bicubic to the same size": (lambda x: resized(scale_factor=1.02, mode="bicubic")(x[None]), 2),
+}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", UNDIVIDED)
+def test_an_operator_that_cannot_be_divided_runs_whole(name):
+    function, whole = UNDIVIDED[name]
+    check(function, [ROWS], 2048, whole=whole)
 
 
 WRONG = {
@@ -261,6 +324,8 @@ WRONG = {
     "dtype": (lambda x: x.long().add_(x), "can't be cast"),
     "index": (lambda x: F.embedding(numbers(80, 99), x.flatten(0, 1)), "out of range"),
     "target": (lambda x: F.cross_entropy(x, numbers(38, 2, 24, low=30)), "out of bounds"),
+    "bias": (lambda x: F.conv_transpose1d(x, x[0, :, :9].view(37, 3, 3), x[0, 0, :1], 2), "bias"),
+    "norm": (lambda x: F.layer_norm(x, (24,), x[0, 0, :1]), "same shape"),
     "channels": (lambda x: F.conv1d(x, x[:, :5, :3]), "channel"),
 }
 

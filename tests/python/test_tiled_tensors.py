@@ -48,9 +48,10 @@ def test_a_result_keeps_its_value_when_what_it_is_computed_from_changes(change):
 
 
 @pytest.mark.ranks(1)
-def test_an_input_that_changes_unseen_is_an_error():
-    _, _, x, result, _ = outputs()
-    x.numpy()[5] = 1
+@pytest.mark.parametrize("changed", ["input", "weight"])
+def test_what_changes_unseen_is_an_error(changed):
+    model, _, x, result, _ = outputs()
+    (x if changed == "input" else model.weight.detach()).numpy()[5] = 1
     with pytest.raises(RuntimeError, match="has changed since"):
         result.sum()
 

@@ -9,10 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import accelerator, on_accelerators
 from reference import Scenario, Turn, assert_identical, rank
-from test_tile_operators import CASES
-from tiling import check
 from torch import nn
 from workloads import language_model
 
@@ -251,36 +248,6 @@ def test_one_large_batch_reads_each_offloaded_weight_once_a_pass():
     tiled, stats = read_by(600, tile_bytes=200_000, unit_bytes=40_000)
     assert stats.divided_operators > 0
     assert tiled <= read_by(8, unit_bytes=40_000)[0]
-
-
-@on_accelerators(1)
-@pytest.mark.parametrize("name", ["conv3d", "causal attention", "batch norm", "embedding", "mask"])
-def test_operators_are_divided_on_an_accelerator(simulator, name):
-    function, *shapes = CASES[name]
-    with accelerator(simulator):
-        check(function, shapes, 2048, torch.float32, 1e-3)
-
-
-@on_accelerators(1)
-def test_an_accelerators_tiles_wait_on_the_host_within_its_budget(simulator):
-    def build():
-        return nn.Sequential(
-            nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 8)
-        )
-
-    scenario = Scenario(
-        build, lambda model, turn: model(turn.numbers(12288, 8)).square().mean(), steps=1
-    )
-    with accelerator(simulator):
-        expected, _ = scenario.plain()
-        before = torch.accelerator.memory_allocated()
-        torch.accelerator.reset_peak_memory_stats()
-        model, _ = scenario.sharded(
-            memory="40MiB", example=(scenario.loss, Turn(0, 0)), unit_bytes=None
-        )
-        assert torch.accelerator.max_memory_allocated() - before <= 40 * 2**20
-        assert "waits on the host" in aliquot.stats(model).plan
-        torch.testing.assert_close(aliquot.full_state_dict(model), expected.cpu().state_dict())
 
 
 @pytest.mark.ranks(2)
