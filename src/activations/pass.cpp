@@ -106,7 +106,7 @@ void Pass::enter(const Call& call) {
   }
   // Until it saves a tensor, the program may only be inspecting or copying a weight.
   const bool trains =
-      has_saved_ || (c10::GradMode::is_enabled() && tiles::model_at_work(call) != nullptr);
+      has_saved_ || (c10::GradMode::is_enabled() && tiles::tiler_at_work(call) != nullptr);
   if (!trains || !manager_->tiler) return tiles::Tiler::leave_pass();
   manager_->tiler->enter_pass(manager_->trigger());
 }

@@ -118,7 +118,8 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
         "ones_like full_like new_zeros new_ones new_full rand randn randint rand_like randn_like "
         "randint_like bernoulli slice_backward select_backward constant_pad_nd repeat stack "
         "index_fill index_put index_put_ masked_scatter masked_scatter_backward slice_scatter "
-        "select_scatter as_strided_copy as_strided_scatter fill");
+        "select_scatter as_strided_copy as_strided_scatter fill rot90");
+    add(TilingRule::kReadsMemory, "quantile nanquantile");
     add(TilingRule::kMetadata,
         "t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_ is_set_to is_same_size is_pinned "
         "unsafe_split unsafe_split_with_sizes record_stream _fused_sdp_choice "

@@ -89,6 +89,8 @@ enum class TilingRule : uint8_t {
   kDecomposes,
   /// It touches no data.
   kMetadata,
+  /// It is composite, and still takes pointers to tensors, so none of those may be tiled.
+  kReadsMemory,
   kAllocation,
   kFill,
   kCopy,

@@ -347,8 +347,11 @@ class Fitter {
     manager_.enforce(
         std::move(plan), whole, enforced,
         concat("this batch does not fit memory=", format_bytes(*config_.memory), ", which leaves ",
-               format_bytes(ceiling),
-               " for a pass's tensors. Use a smaller batch, or pass this one as example= "
+               format_bytes(ceiling), " for a pass's tensors. ",
+               manager_.tiler && !manager_.tiler->workspace()->cache.has_tier()
+                   ? "Give offload_dir=, use"
+                   : "Use",
+               " a smaller batch, or pass this one as example= "
                "to learn the budget that it needs. If it is no larger than the example, "
                "the loop holds results that loss_fn does not; let go of them sooner. The "
                "gradients may be incomplete, so call zero_grad() before going on"));

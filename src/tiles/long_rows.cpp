@@ -1,6 +1,8 @@
-// `topk`, `gather` and `scatter` on a flat tensor that is too long to be one row, as in the losses
-// that train on a volume's hardest voxels.
+// `topk` on a flat tensor, and `gather` and `scatter` on any, where one row is too long to be
+// whole, as in the losses that train on a volume's hardest voxels.
 #include <ATen/TensorOperators.h>
+#include <ATen/WrapDimUtils.h>
+#include <ATen/ops/arange.h>
 
 #include "tiles/joins.h"
 #include "tiles/rows.h"
@@ -63,22 +65,41 @@ Results unsorted_topk(const RuleCall& call, const at::Tensor& self) {
   return {{tensor_of(take_rows(values, 0, indices)), tensor_of(indices)}};
 }
 
+/// Indices along `dim` of a tensor of `sizes`, as a flat list of indices into it once flattened.
+NodePtr flat_indices(const NodePtr& given, at::IntArrayRef sizes, int64_t dim) {
+  const NodePtr index = cast(given, at::kLong);
+  require_indices(index, {0, sizes[dim]}, sizes[dim]);
+  Recipe recipe = broadcasting({index}, index->sizes);
+  recipe.kernel = [dim, strides = row_major_strides(sizes)](const Box& box, const Tiles& in) {
+    at::Tensor flat = in[0] * strides[dim];
+    for (int64_t other = 0; other < flat.dim(); ++other) {
+      if (other == dim) continue;
+      flat.movedim(other, -1).add_(at::arange(box[other].begin, box[other].end, flat.options()),
+                                   strides[other]);
+    }
+    return flat;
+  };
+  return reshape(lazy(index->sizes, index->options, std::move(recipe)),
+                 {c10::multiply_integers(index->sizes)});
+}
+
 }  // namespace
 
 Results along_long_row(const RuleCall& call) {
   const at::Tensor self = call.tensor("self");
-  if (self.dim() != 1) return std::nullopt;
-  if (call.name() == "topk") return unsorted_topk(call, self);
+  if (call.name() == "topk") return self.dim() == 1 ? unsorted_topk(call, self) : std::nullopt;
   const at::Tensor index = call.tensor("index");
   const at::Tensor source = call.tensor("src");
   const bool scatters = source.defined() && source.sizes() == index.sizes() &&
                         source.dtype() == self.dtype() && call["reduce"].isNone();
   if ((!scatters && call.name() != "gather") || index.numel() == 0) return std::nullopt;
-  const NodePtr rows = cast(node_of(index), at::kLong);
-  require_indices(rows, {0, self.numel()}, self.numel());
-  if (!scatters) return call.give(take_rows(node_of(self), 0, rows));
-  return call.give(
-      put_rows(node_of(self), {0, rows, node_of(source), call.name().starts_with("scatter_add")}));
+  const NodePtr rows = flat_indices(node_of(index), self.sizes(),
+                                    at::maybe_wrap_dim(call["dim"].toInt(), self.dim()));
+  const NodePtr flat = reshape(node_of(self), {self.numel()});
+  if (!scatters) return call.give(reshape(take_rows(flat, 0, rows), index.sizes()));
+  const NodePtr values = reshape(node_of(source), {source.numel()});
+  return call.give(reshape(
+      put_rows(flat, {0, rows, values, call.name().starts_with("scatter_add")}), self.sizes()));
 }
 
 }  // namespace aliquot::tiles

@@ -79,6 +79,7 @@ Rule rule_for(TilingRule family) {
     case TilingRule::kNone:
     case TilingRule::kDecomposes:
     case TilingRule::kMetadata:
+    case TilingRule::kReadsMemory:
       break;
   }
   return {};

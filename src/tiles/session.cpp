@@ -30,11 +30,13 @@ Session& Session::current() {
   return *innermost_session;
 }
 
-Session::Session(std::shared_ptr<Workspace> workspace, const std::string& what)
+Session::Session(std::shared_ptr<Workspace> workspace, const std::string& what,
+                 std::optional<int64_t> largest_whole)
     : outer_(innermost_session),
       workspace_(std::move(workspace)),
       origin_(std::make_shared<const std::string>(what + workspace_->progress.place())),
-      number_(outer_ != nullptr ? outer_->number_ : ++sessions_begun) {
+      number_(outer_ != nullptr ? outer_->number_ : ++sessions_begun),
+      largest_whole_(largest_whole.value_or(workspace_->tile_bytes)) {
   innermost_session = this;
 }
 

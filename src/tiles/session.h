@@ -15,8 +15,9 @@ namespace aliquot::tiles {
 /// layers. Sessions nest.
 class Session {
  public:
-  /// `what` names the work in messages.
-  Session(std::shared_ptr<Workspace> workspace, const std::string& what);
+  /// `what` names the work in messages. `largest_whole` is a tile unless it is given.
+  Session(std::shared_ptr<Workspace> workspace, const std::string& what,
+          std::optional<int64_t> largest_whole = std::nullopt);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -24,6 +25,8 @@ class Session {
   /// These are of the innermost session, of which there must be one.
   static Workspace& workspace() { return *current().workspace_; }
   static std::shared_ptr<const std::string> origin() { return current().origin_; }
+  /// Larger results are tiled.
+  static int64_t largest_whole() { return current().largest_whole_; }
   /// Differs between the outermost sessions.
   static int64_t number() { return current().number_; }
   /// Keeps `held` until the session ends.
@@ -45,6 +48,7 @@ class Session {
   std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<const std::string> origin_;
   int64_t number_;
+  int64_t largest_whole_;
   std::vector<std::shared_ptr<void>> held_;
 };
 

@@ -1,6 +1,5 @@
 // The layer that sends operators to their rules. It decides above autograd, like every layer, and
 // the rule runs below it, as the operator's kernel.
-#include <ATen/ops/max_pool1d_with_indices.h>
 #include <c10/util/ScopeExit.h>
 
 #include <unordered_set>
@@ -9,6 +8,7 @@
 #include "base/process_wide.h"
 #include "params/sharded_params.h"
 #include "tiles/leaf.h"
+#include "tiles/rewrites.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"
 #include "tiles/tiler.h"
@@ -27,6 +27,12 @@ struct Handover {
   bool decomposes = false;
   /// It only allocates, and a kernel that takes pointers may be about to fill the result.
   bool bare = false;
+  /// Set while autocast prepares a call that computes with this one's weights.
+  std::shared_ptr<Tiler> autocasts_for = nullptr;
+
+  int64_t largest_whole() const {
+    return tiler ? tiler->largest_whole(in_pass) : workspace->tile_bytes;
+  }
 };
 thread_local const Handover* handover = nullptr;
 thread_local int64_t rules_run = 0;
@@ -39,7 +45,7 @@ void hand_over(const Handover& given, Call& call, const Next& next) {
 
 void run_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::shared_ptr<Workspace> workspace = handover->workspace;
-  const Session session(workspace, op.operator_name().name);
+  const Session session(workspace, op.operator_name().name, handover->largest_whole());
   const size_t count = op.schema().arguments().size();
   const RuleCall call(op, Arguments(*stack).last(count));
   const Rule rule = rule_for(info_of(op).tiling);
@@ -95,6 +101,18 @@ void untile_within_budget(const at::Tensor& tensor, const std::string& user,
   untile(tensor);
 }
 
+/// For a composite operator that takes pointers to its operands, or to tensors of its own.
+void run_on_whole_copies(Call& call, const Next& next) {
+  replace_tensors(call.rewrite(), [&](size_t, const at::Tensor& tensor) {
+    if (!is_tiled(tensor)) return tensor;
+    at::Tensor copy = tensor.clone();
+    untile_within_budget(copy, call.name(), " cannot be divided, is given");
+    return copy;
+  });
+  const HiddenFrom untiled(Place::kTiles);
+  next(call);
+}
+
 void run_undivided(Call& call, const Next& next, Workspace& workspace) {
   workspace.leave_room();
   if (call.info.tiling != TilingRule::kNone) return next.opaque(call);
@@ -111,9 +129,13 @@ class TileLayer final : public Layer {
   void run(Call& call, const Next& next) override {
     if (Tiler::is_in_forked_child()) return next.ignore(call);
     const std::shared_ptr<Workspace> tiled = call.has_descriptors() ? workspace_in(call) : nullptr;
-    if (tiled && call.name() == "aten::max_pool1d") return pool_with_indices(call);
+    if (tiled && run_as_other_operators(call)) return;
     if (call.is_primitive() && !call.keys.has_any(kWrapperKeys))
       return run_primitive(call, next, tiled);
+    if (call.keys.has_any(c10::autocast_dispatch_keyset) && call.info.cast != CastRule::kNone)
+      return hand_over({.workspace = nullptr, .autocasts_for = tiler_at_work(call)}, call, next);
+    if (call.info.tiling == TilingRule::kReadsMemory) return run_on_whole_copies(call, next);
+    if (call.name() == "aten::_unsafe_view") return run_unsafe_view(call, next);
     call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
   }
 
@@ -132,13 +154,11 @@ class TileLayer final : public Layer {
   }
 
  private:
-  /// Without gradients, the CPU's composite `max_pool1d` reads its input's memory itself.
-  static void pool_with_indices(Call& call) {
-    const ConstArguments in = call.arguments();
-    const at::Tensor pooled = std::get<0>(
-        at::max_pool1d_with_indices(in[0].toTensor(), in[1].toDimVector(), in[2].toDimVector(),
-                                    in[3].toDimVector(), in[4].toDimVector(), in[5].toBool()));
-    call.finish({pooled.is_cpu() && !pooled.requires_grad() ? pooled.contiguous() : pooled});
+  /// Unlike a view, its result does not keep its operand's object alive.
+  static void run_unsafe_view(Call& call, const Next& next) {
+    const auto [tiler, in_pass] = Tiler::of(call);
+    next(call);
+    if (in_pass) tiler->follow(call.results()[0].toTensor(), true);
   }
 
   /// Whether a call on ordinary tensors is to be divided.
@@ -150,7 +170,7 @@ class TileLayer final : public Layer {
     }
     const Demand demand = rule.demand(RuleCall(call.op, call.arguments()));
     const bool inside = handover != nullptr && handover->decomposes;
-    if (inside && handover->tiled) return demand.result > own.workspace->tile_bytes;
+    if (inside && handover->tiled) return demand.result > own.largest_whole();
     if ((!own.tiler || own.bare) && demand.result <= own.workspace->bounds.most / 4) return false;
     return !own.tiler || own.tiler->divides(demand, own.in_pass);
   }
@@ -182,7 +202,16 @@ class TileLayer final : public Layer {
     if (tiled && call.name() == "aten::record_stream") return call.finish({});
     if (call.info.tiling == TilingRule::kMetadata) return next.opaque(call);
     const Handover own = handover_for(call, tiled);
-    if (!own.workspace) return next.opaque(call);
+    // A clone is the program's own, as a backup or another model's weight is.
+    const bool may_derive = !own.tiler && !call.info.is_mutable && call.name() != "aten::clone";
+    const std::shared_ptr<Tiler> source = may_derive ? Tiler::with_weight_in(call) : nullptr;
+    own.workspace ? run_in_workspace(call, next, own, tiled != nullptr) : next.opaque(call);
+    if (!source) return;
+    for_each_tensor(call.results(),
+                    [&](size_t, const at::Tensor& result) { source->note_made_of_weight(result); });
+  }
+
+  static void run_in_workspace(Call& call, const Next& next, const Handover& own, bool tiled) {
     if (const auto [params, parameter] = call.first_weight(); params != nullptr)
       own.workspace->progress.note_weight(
           const_cast<ShardedParams*>(params)->weights().name(parameter));
@@ -211,6 +240,13 @@ class TileLayer final : public Layer {
 };
 
 }  // namespace
+
+std::shared_ptr<Tiler> tiler_at_work(const Call& call) {
+  if (handover != nullptr && handover->autocasts_for) return handover->autocasts_for;
+  const bool computes = call.info.cost != CostRule::kMemoryBound ||
+                        call.info.cast != CastRule::kNone || call.info.has_statistics;
+  return computes ? Tiler::with_weight_in(call) : nullptr;
+}
 
 int64_t divided_operators() {
   return rules_run;

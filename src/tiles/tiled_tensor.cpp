@@ -38,6 +38,12 @@ void bound_pending_work(const NodePtr& node) {
   });
 }
 
+at::Tensor whole_copy(const NodePtr& node, at::IntArrayRef strides) {
+  at::Tensor tensor = at::empty_strided(node->sizes, strides, node->options);
+  read_into(node, tensor);
+  return tensor;
+}
+
 void require_room_for_storage(const at::Tensor& tensor, const std::string& use) {
   Session::workspace().require(static_cast<int64_t>(tensor.storage().nbytes()), [&] {
     return concat(*Session::origin(), use, " a tiled tensor of shape ", tensor.sizes(),
@@ -80,11 +86,8 @@ NodePtr node_of(const at::Tensor& tensor) {
 at::Tensor tensor_of(const NodePtr& node, at::IntArrayRef strides) {
   Workspace& workspace = Session::workspace();
   const Shape layout = strides.empty() ? row_major_strides(node->sizes) : Shape(strides);
-  if (node->bytes() <= workspace.tile_bytes || node->options.device() != workspace.device) {
-    at::Tensor tensor = at::empty_strided(node->sizes, layout, node->options);
-    read_into(node, tensor);
-    return tensor;
-  }
+  if (node->bytes() <= Session::largest_whole() || node->options.device() != workspace.device)
+    return whole_copy(node, layout);
   bound_pending_work(node);
   const c10::Storage storage = new_storage(node->bytes(), workspace.device);
   describe_storage(storage, std::make_shared<TiledStorage>(
@@ -118,7 +121,8 @@ void assign(const at::Tensor& tensor, const NodePtr& node) {
 }
 
 NodePtr settled(const NodePtr& node) {
-  return node->bytes() <= Session::workspace().tile_bytes / 4 ? fixed(tensor_of(node)) : node;
+  if (node->bytes() > Session::largest_whole() / 4) return node;
+  return fixed(whole_copy(node, row_major_strides(node->sizes)));
 }
 
 void untile(const at::Tensor& tensor) {
@@ -129,8 +133,7 @@ void untile(const at::Tensor& tensor) {
   if (!storage) return;
   const auto [node, strides] = (*storage)->contents;
   workspace->make_room(node->bytes());
-  const at::Tensor whole = at::empty_strided(node->sizes, strides, node->options);
-  read_into(node, whole);
+  const at::Tensor whole = whole_copy(node, strides);
   unlock_storage(tensor.storage());
   move_memory(whole.storage(), tensor.storage());
 }

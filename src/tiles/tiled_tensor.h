@@ -21,7 +21,7 @@ std::shared_ptr<Workspace> workspace_of(const at::Tensor& tensor);
 
 /// The value that a strided tensor, tiled or not, has now.
 NodePtr node_of(const at::Tensor& tensor);
-/// A new tensor with the value of `node`: tiled if it is larger than `tile_bytes`, and otherwise
+/// A new tensor with the value of `node`: tiled if it is over Session::largest_whole, and otherwise
 /// computed now. It is row-major if `strides` is empty.
 at::Tensor tensor_of(const NodePtr& node, at::IntArrayRef strides = {});
 /// Like `tensor.copy_`, from a node of its shape.

@@ -10,6 +10,11 @@ constexpr int64_t kSmallestFollowed = 16 * kKiB;
 /// Outside a pass, large operators are divided once they would fill this share of the room, which
 /// leaves the rest for the workspace.
 constexpr double kFullShare = 0.4;
+/// In a pass, the ordinary results that are held may take this share of the room, or this many
+/// tiles if that is less. Beyond that, a result of a 64th of a tile is tiled.
+constexpr int64_t kHeldDivisor = 3;
+constexpr int64_t kMostHeldTiles = 16;
+constexpr int64_t kSmallestTiledDivisor = 64;
 
 /// Never freed, as operators still run after a thread's objects have been destroyed at exit.
 thread_local std::weak_ptr<Tiler>* tiler_in_pass = nullptr;
@@ -49,12 +54,6 @@ std::shared_ptr<Tiler> tiler_of_pass() {
 
 }  // namespace
 
-const ShardedParams* model_at_work(const Call& call) {
-  const bool computes = call.info.cost != CostRule::kMemoryBound ||
-                        call.info.cast != CastRule::kNone || call.info.has_statistics;
-  return computes ? call.first_weight().params : nullptr;
-}
-
 std::shared_ptr<Tiler> Tiler::create(const ShardedParams& params,
                                      std::shared_ptr<Workspace> workspace) {
   // Tiled tensors may outlive their model.
@@ -90,20 +89,35 @@ void Tiler::leave_pass() {
 
 std::pair<std::shared_ptr<Tiler>, bool> Tiler::of(const Call& call) {
   if (std::shared_ptr<Tiler> tiler = tiler_of_pass()) return {std::move(tiler), true};
-  const ShardedParams* params = model_at_work(call);
+  if (std::shared_ptr<Tiler> tiler = tiler_at_work(call)) {
+    const std::lock_guard lock(tiler->mutex_);
+    tiler->forget_freed();
+    if (tiler->followed_.empty()) tiler->workspace_->progress.begin("this evaluation");
+    return {tiler, false};
+  }
   for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
     const std::lock_guard lock(tiler->mutex_);
-    if (params != nullptr && tiler->params_ == params) {
-      tiler->forget_freed();
-      if (tiler->followed_.empty()) tiler->workspace_->progress.begin("this evaluation");
-      return {tiler, false};
-    }
     if (tiler->followed_.empty()) continue;
     for (const Operand& operand : call.operands()) {
       if (tiler->followed_.contains(operand.tensor)) return {tiler, false};
     }
   }
   return {};
+}
+
+std::shared_ptr<Tiler> Tiler::with_weight_in(const Call& call) {
+  const ShardedParams* params = call.first_weight().params;
+  for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
+    const std::lock_guard lock(tiler->mutex_);
+    const auto is_made_of_weight = [&](const Operand& each) {
+      return tiler->made_of_weights_.contains(each.tensor);
+    };
+    if (params != nullptr
+            ? tiler->params_ == params
+            : tiler->params_ != nullptr && std::ranges::any_of(call.operands(), is_made_of_weight))
+      return tiler;
+  }
+  return nullptr;
 }
 
 std::shared_ptr<Tiler> Tiler::with_tiled_results() {
@@ -132,29 +146,61 @@ bool Tiler::divides(Demand demand, bool in_pass) {
     overflowed_ = true;
   if (measuring && !overflowed_) {
     largest_measured_ = std::max(largest_measured_, bytes);
-    if (bytes > workspace_->tile_bytes && !in_backward())
+    if (bytes > smallest_tiled() && !in_backward())
       fullest_measured_ = std::max(fullest_measured_, followed_bytes() + bytes);
     return false;
   }
+  if (demand.result > smallest_tiled() && largest_whole(in_pass) < workspace_->tile_bytes)
+    return true;
   if (demand.result <= workspace_->tile_bytes && bytes <= workspace_->working_bytes()) return false;
   if (!ceiling || (in_pass && trigger_ != Trigger::kLastResort)) return true;
   if (in_pass) return bytes > largest_measured_ && bytes > reachable_bytes();
-  const int64_t followed = followed_bytes();
   return std::ranges::any_of(followed_, [](const auto& entry) { return entry.second.tiled; }) ||
-         followed + bytes >
-             std::max(fullest_measured_,
-                      static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
+         followed_bytes() + bytes > evaluation_limit();
+}
+
+int64_t Tiler::smallest_tiled() const {
+  const int64_t tile_bytes = workspace_->tile_bytes;
+  return std::min(tile_bytes, std::max(tile_bytes / kSmallestTiledDivisor, kSmallestFollowed));
+}
+
+int64_t Tiler::evaluation_limit() const {
+  return std::max(fullest_measured_,
+                  static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
+}
+
+int64_t Tiler::largest_whole(bool in_pass) {
+  const std::lock_guard lock(mutex_);
+  const int64_t tile_bytes = workspace_->tile_bytes;
+  if (!workspace_->bounds.free_bytes) return tile_bytes;
+  // An evaluation's pages could not be computed again, so with no tier they would save nothing.
+  const bool crowded =
+      in_pass
+          ? held_.bytes() > std::min(nominal_room / kHeldDivisor, kMostHeldTiles * tile_bytes) &&
+                (trigger_ == Trigger::kLarge || held_.any_tiled())
+          : workspace_->cache.has_tier() && followed_bytes() > evaluation_limit();
+  return crowded ? smallest_tiled() : tile_bytes;
 }
 
 void Tiler::follow(const at::Tensor& result, bool in_pass) {
-  if ((in_pass && trigger_ != Trigger::kMeasure) || !result.has_storage() || find_tag(result))
-    return;
+  if (!result.has_storage() || find_tag(result)) return;
   const auto bytes = static_cast<int64_t>(result.storage().nbytes());
   const bool tiled = is_tiled(result);
   if (bytes < std::min(kSmallestFollowed, workspace_->tile_bytes / 16)) return;
   const std::lock_guard lock(mutex_);
+  if (in_pass && bytes > smallest_tiled() && result.device() == workspace_->device)
+    held_.add(result, tiled);
+  if (in_pass && trigger_ != Trigger::kMeasure) return;
   followed_.add(result.storage(), {tiled ? 0 : bytes, tiled});
   if (followed_.size() >= next_sweep_) forget_freed();
+}
+
+void Tiler::note_made_of_weight(const at::Tensor& result) {
+  if (!result.has_storage() || result.device() != workspace_->device || find_tag(result)) return;
+  const std::lock_guard lock(mutex_);
+  made_of_weights_.add(result.storage());
+  if (std::has_single_bit(made_of_weights_.size()))
+    std::erase_if(made_of_weights_, [](const auto& entry) { return entry.first.expired(); });
 }
 
 void Tiler::forget_measurements() {

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <variant>
+
 #include "dispatch/layer.h"
 #include "graph/storage_map.h"
 #include "memory/meter.h"
+#include "tiles/held_results.h"
 #include "tiles/rule_call.h"
 
 namespace aliquot::tiles {
@@ -35,6 +38,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
 
   /// The tiler that a call belongs to, if any, and whether that is by a pass.
   static std::pair<std::shared_ptr<Tiler>, bool> of(const Call& call);
+  /// That of the model of which a call is given a weight, or a tensor that was made of one.
+  static std::shared_ptr<Tiler> with_weight_in(const Call& call);
   /// For a call that belongs to none: that of a model whose tiled results the program holds.
   static std::shared_ptr<Tiler> with_tiled_results();
 
@@ -43,9 +48,14 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   static std::shared_ptr<Workspace> workspace_of(const ShardedParams& params);
 
   bool divides(Demand demand, bool in_pass);
-  /// Follows a result that is made outside a pass, or is measured.
+  /// The largest result that stays an ordinary tensor. That is a tile, until so many smaller ones
+  /// are held, as a key-value cache's are, that they would crowd the workspace out.
+  int64_t largest_whole(bool in_pass);
+  /// Counts a result for as long as it is held.
   void follow(const at::Tensor& result, bool in_pass);
-  /// The size of the ordinary tensors that it follows.
+  /// Lets a cast or scaled weight stand for the weight.
+  void note_made_of_weight(const at::Tensor& result);
+  /// The size of the ordinary tensors that were made outside a pass, or in a measured one.
   int64_t followed_bytes();
   /// Whether the measured pass has had to divide an operator.
   bool has_overflowed() const { return overflowed_; }
@@ -70,6 +80,9 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   };
 
   void forget_freed();
+  int64_t smallest_tiled() const;
+  /// What an evaluation's ordinary tensors may take.
+  int64_t evaluation_limit() const;
 
   std::atomic<const ShardedParams*> params_;
   std::shared_ptr<Workspace> workspace_;
@@ -77,14 +90,17 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   std::atomic<bool> overflowed_ = false;
   std::recursive_mutex mutex_;
   StorageMap<Followed> followed_;
+  StorageMap<std::monostate> made_of_weights_;
+  HeldResults held_;
   size_t next_sweep_ = 0;
   /// The largest operator that was measured, and the most that one and the live tensors took.
   int64_t largest_measured_ = 0;
   int64_t fullest_measured_ = 0;
 };
 
-/// The model whose weights a call computes with, if any. Copies and updates of them do not count.
-const ShardedParams* model_at_work(const Call& call);
+/// That of the model whose weights a call computes with, if any. Copies and updates of them do not
+/// count, but autocast's casts for such a call do.
+std::shared_ptr<Tiler> tiler_at_work(const Call& call);
 
 /// How many operators this thread has divided. Such a one must not be recomputed whole.
 int64_t divided_operators();

@@ -48,6 +48,23 @@ def distances(model, x):
     return torch.cdist(points, points, p=1).mean()
 
 
+def row_by_row(model, ids):
+    """As TRL's losses are."""
+    return torch.stack([row.logsumexp(-1) for row in model(ids)]).mean()
+
+
+def cached(model, x):
+    """It holds many small results to its end, as a key-value cache does."""
+    cache = [model(x)]
+    for _ in range(79):
+        cache.append(model(cache[-1]).tanh() * 2 + x)
+    return sum(each.square().mean() for each in cache)
+
+
+def scaled(model, x):
+    return F.conv2d(x, model[0].weight * 2).square().mean()
+
+
 def unfolding():
     return nn.Sequential(nn.Conv3d(1, 16, 1), nn.ReLU(), nn.Conv3d(16, 4, 3, padding=1))
 
@@ -58,6 +75,14 @@ WORKLOADS = {
     "logits": (lambda: language_model(16, 1, 20_000).eval(), next_word, words),
     "spectrum": (smoother, spectrum, image),
     "distances": (smoother, distances, image),
+    "rows": (lambda: language_model(16, 1, 14_000).eval(), row_by_row, words),
+    "cache": (lambda: nn.Linear(32, 32), cached, lambda rows: image(rows).view(1, -1, 32)),
+    "scaled": (smoother, scaled, image),
+    "autocast": (
+        smoother,
+        torch.autocast("cpu")(lambda model, x: energy(model[0], x).float()),
+        image,
+    ),
     "volume": (unfolding, energy, lambda depth: torch.ones(1, 1, depth, 40, 64)),
 }
 
@@ -102,6 +127,11 @@ BUDGET = 72 * MIB
         ("image", 1024, 32, True),
         pytest.param("image", 1024, 1024, False, marks=pytest.mark.slow),
         ("logits", 64, 64, False),
+        ("rows", 128, None, True),
+        ("scaled", 1024, None, True),
+        ("autocast", 2048, 2048, True),
+        pytest.param("rows", 128, 2, False, marks=pytest.mark.slow),
+        ("cache", 240, None, True),
         pytest.param("logits", 64, 2, True, marks=pytest.mark.slow),
     ],
 )
@@ -116,11 +146,20 @@ def test_an_input_of_several_budgets_trains_within_it(name, size, example, disk)
     assert ("are divided" in stats.plan) == (example == size)
 
 
-@pytest.mark.parametrize("example", [None, 32])
-def test_evaluating_a_larger_input_keeps_to_the_budget(example):
-    expected, top = whole("image", 1024, training=False)
+@pytest.mark.parametrize(
+    ("name", "size", "example"),
+    [
+        ("image", 1024, None),
+        ("image", 1024, 32),
+        ("cache", 240, None),
+        ("scaled", 1024, None),
+        ("autocast", 2048, None),
+    ],
+)
+def test_evaluating_a_larger_input_keeps_to_the_budget(name, size, example):
+    expected, top = whole(name, size, training=False)
     (_, loss), peak = measure(
-        run, name="image", size=1024, memory=BUDGET, example=example, training=False
+        run, name=name, size=size, memory=BUDGET, example=example, training=False
     )
     assert loss == pytest.approx(expected, rel=1e-4)
     assert peak <= BUDGET < top

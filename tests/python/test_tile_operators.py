@@ -169,6 +169,9 @@ CASES = {
     "strided copy": (lambda x: torch.as_strided_copy(x.detach()[1], (5, 5), (24, 1), 3), ROWS),
     "scaled bmm": (lambda x, y: x[..., :1].baddbmm(x, y.mT, beta=2, alpha=0.3), ROWS, ROWS),
     "conv1d over rows": (lambda x, w: F.conv1d(x.mT[:, :, 1:], w), ROWS, (24, 24, 3)),
+    "long rows": (lambda x: (x.max(1)[0], x.gather(1, numbers(1100, 2, 7, 3))), (2, 1100, 3)),
+    "global max pool": (lambda x: F.adaptive_max_pool2d(x, 1, return_indices=True), (2, 3, 40, 30)),
+    "rot90": (lambda x: x.rot90(1, (2, 3)), IMAGE),
     "flip": (lambda x: x.flip(2, 4), VOLUME),
     "sums": (lambda x: (x.sum(), x.sum(1), x.mean((2, 4), True), (x > 0).sum(3)), VOLUME),
     "spreads": (lambda x: (x.var(), x.std((2, 3)), *torch.var_mean(x + 1e3, 1)), VOLUME),
@@ -301,6 +304,7 @@ def test_a_product_is_scaled_before_it_could_overflow_fp16():
 # Each with how many operators it runs whole.
 UNDIVIDED = {
     "no rule": (lambda x: (x.cummax(1).values * 2).sum(0), 1),
+    "quantile": (lambda x: x[1].quantile(0.9, 1), 0),
     "resized out": (lambda x: torch.add(x.detach(), 1, out=x.new_empty(0)), 1),
     "overlapping writes": (
         written(lambda x: torch._foreach_add_([x.detach()[:, :30], x.detach()[:, 10:]], 1)),

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "internals/storage.h"
+#include "internals/tensors.h"
+
+namespace aliquot::tiles {
+
+/// The results of training passes that the program, or autograd's list of gradients, still holds.
+/// It follows tensor objects, as a storage also lives while it is saved or is being swapped out. So
+/// its figures are the same in every run. Not thread-safe.
+class HeldResults {
+ public:
+  /// `result` takes the place of any earlier tensor over its storage.
+  void add(const at::Tensor& result, bool tiled);
+  /// The size of the ordinary ones.
+  int64_t bytes();
+  bool any_tiled();
+
+ private:
+  struct Entry {
+    WeakTensor tensor;
+    /// 0 if it is tiled.
+    int64_t bytes = 0;
+  };
+
+  void forget_dropped();
+
+  std::unordered_map<StorageId, Entry> entries_;
+  size_t next_sweep_ = 0;
+};
+
+}  // namespace aliquot::tiles
