@@ -1,9 +1,6 @@
 #pragma once
 
-#include <unordered_map>
-
-#include "internals/storage.h"
-#include "internals/tensors.h"
+#include "graph/storage_map.h"
 
 namespace aliquot::tiles {
 
@@ -16,7 +13,8 @@ class HeldResults {
   void add(const at::Tensor& result, bool tiled);
   /// The size of the ordinary ones.
   int64_t bytes();
-  bool any_tiled();
+  /// Tiled ones count while they are saved too, as they are never swapped.
+  bool any_tiled() const;
 
  private:
   struct Entry {
@@ -27,7 +25,7 @@ class HeldResults {
 
   void forget_dropped();
 
-  std::unordered_map<StorageId, Entry> entries_;
+  StorageMap<Entry> entries_;
   size_t next_sweep_ = 0;
 };
 

@@ -21,25 +21,57 @@ constexpr int64_t kDrawnTogether = 16;
 constexpr int64_t kDrawnTilesInAPage = 8;
 
 /// Gives the next so many numbers, flat.
-using Draw = std::function<at::Tensor(int64_t)>;
+using Draw = std::function<at::Tensor(int64_t, const at::Generator&)>;
 
 /// Whether drawing in pieces gives the numbers of drawing whole, and leaves the generator alike.
 /// A CPU's serial kernels do; kernels that number their threads, as CUDA's do, do not.
 bool draws_in_order(const Draw& draw, at::Generator generator) {
   const at::Tensor start = generator.get_state();
-  const at::Tensor whole = draw(5 * kDrawnTogether + 3);
+  const at::Tensor whole = draw(5 * kDrawnTogether + 3, generator);
   const at::Tensor end = generator.get_state();
   generator.set_state(start);
-  const at::Tensor first = draw(3 * kDrawnTogether);
-  const bool same = at::cat({first, draw(2 * kDrawnTogether + 3)}).equal(whole) &&
+  const at::Tensor first = draw(3 * kDrawnTogether, generator);
+  const bool same = at::cat({first, draw(2 * kDrawnTogether + 3, generator)}).equal(whole) &&
                     generator.get_state().equal(end);
   generator.set_state(start);
   return same;
 }
 
-/// A node like `tensor`, but of `type`, whose elements are drawn in the order of its memory.
+/// Gives a grid's tiles in turn. Numbers are drawn in whole groups, so some may wait for the next.
+struct Stream {
+  at::Tensor next(const Draw& draw, const at::Generator& generator, const Box& box) {
+    if (ready.numel() < volume(box)) {
+      int64_t count = round_up(volume(box) - ready.numel(), kDrawnTogether);
+      if (undrawn - count < kDrawnTogether) count = undrawn;
+      undrawn -= count;
+      ready = at::cat({ready, draw(count, generator).to(ready.dtype())});
+    }
+    const at::Tensor all = std::exchange(ready, ready.slice(0, volume(box)).clone());
+    return all.slice(0, 0, volume(box)).view(sizes_of(box));
+  }
+
+  at::Tensor ready;
+  int64_t undrawn = 0;
+};
+
+/// With no tier, each tile keeps the generator as it was, so that its pages can be dropped.
+StoredNode::Source redrawing(const TileGrid& grid, Stream stream, const Draw& draw,
+                             const at::Generator& generator) {
+  std::vector<std::pair<Stream, at::Generator>> starts;
+  for (int64_t number = 0; number < grid.count(); ++number) {
+    starts.emplace_back(stream, generator.clone());
+    stream.next(draw, generator, grid.tile(number));
+  }
+  return {.fill = [grid, draw, starts = std::move(starts)](const Box& box) {
+    auto [own, state] = starts[grid.touching(box).front()];
+    return own.next(draw, state.clone(), box);
+  }};
+}
+
+/// A node like `tensor`, but of `type`, whose elements are drawn in the order of its memory. It is
+/// `repeatable` if `draw` heeds the generator that it is given.
 NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
-              const at::Generator& generator) {
+              const at::Generator& generator, bool repeatable) {
   Workspace& workspace = Session::workspace();
   const Shape order = memory_order(tensor.strides());
   Shape sizes;
@@ -48,7 +80,8 @@ NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
     const int64_t whole = 3 * bytes_of(sizes, tensor);
     if (whole <= workspace.bounds.most / 2) {
       workspace.make_room(whole);
-      return permute(snapshot(fixed(draw(tensor.numel()).to(type).view(sizes))), inverse(order));
+      return permute(snapshot(fixed(draw(tensor.numel(), generator).to(type).view(sizes))),
+                     inverse(order));
     }
     static std::once_flag said;
     std::call_once(said, notice,
@@ -64,21 +97,15 @@ NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
     room = std::max<int64_t>(room / sizes[dim], 1);
   }
   const TileGrid grid(box_of(sizes), extents);
-  const auto node =
-      std::make_shared<StoredNode>(sizes, tensor.options().dtype(type), grid, StoredNode::Source());
-  at::Tensor ready = at::empty({0}, node->options);
-  int64_t undrawn = tensor.numel();
-  for (int64_t number = 0; number < grid.count(); ++number) {
-    const Box box = grid.tile(number);
+  const at::TensorOptions options = tensor.options().dtype(type);
+  Stream stream{at::empty({0}, options), tensor.numel()};
+  const bool redraws = repeatable && workspace.bounds.free_bytes && !workspace.cache.has_tier();
+  const auto node = std::make_shared<StoredNode>(
+      sizes, options, grid,
+      redraws ? redrawing(grid, stream, draw, generator) : StoredNode::Source());
+  for (int64_t number = 0; !redraws && number < grid.count(); ++number) {
     workspace.make_room();
-    if (ready.numel() < volume(box)) {
-      int64_t count = round_up(volume(box) - ready.numel(), kDrawnTogether);
-      if (undrawn - count < kDrawnTogether) count = undrawn;
-      undrawn -= count;
-      ready = at::cat({ready, draw(count).to(type)});
-    }
-    node->write(box, ready.slice(0, 0, volume(box)).view(sizes_of(box)));
-    ready = ready.slice(0, volume(box));
+    node->write(grid.tile(number), stream.next(draw, generator, grid.tile(number)));
   }
   return permute(node, inverse(order));
 }
@@ -100,14 +127,18 @@ Results random_fill(const RuleCall& call) {
   }
   at::assert_no_internal_overlap(self);
   const int64_t step = self.is_cpu() && !self.is_contiguous() ? 2 : 1;
-  const Draw draw = [&](int64_t count) {
-    torch::jit::Stack stack(call.arguments.begin(), call.arguments.end());
-    stack[0] = at::empty({count, step}, self.options()).select(1, 0);
-    call.op.callBoxed(stack);
+  torch::jit::Stack arguments(call.arguments.begin(), call.arguments.end());
+  arguments[0] = c10::IValue();
+  const Draw draw = [=, op = call.op, options = self.options()](int64_t count,
+                                                                const at::Generator& generator) {
+    torch::jit::Stack stack = arguments;
+    stack[0] = at::empty({count, step}, options).select(1, 0);
+    stack[op.schema().argumentIndexWithName("generator").value()] = generator;
+    op.callBoxed(stack);
     return stack[0].toTensor().contiguous();
   };
   const at::ScalarType type = call.name() == "bernoulli_" ? at::kBool : self.scalar_type();
-  return call.give(drawn(self, type, draw, generator_of(call, self.device())));
+  return call.give(drawn(self, type, draw, generator_of(call, self.device()), true));
 }
 
 Results dropout(const RuleCall& call) {
@@ -117,10 +148,10 @@ Results dropout(const RuleCall& call) {
       !input.is_non_overlapping_and_dense()) {
     return std::nullopt;
   }
-  const Draw draw = [&](int64_t count) {
+  const Draw draw = [&](int64_t count, const at::Generator&) {
     return std::get<1>(at::native_dropout(at::ones({count}, input.options()), probability, true));
   };
-  const NodePtr mask = drawn(input, at::kBool, draw, generator_of(call, input.device()));
+  const NodePtr mask = drawn(input, at::kBool, draw, generator_of(call, input.device()), false);
   const double scale = probability == 1 ? 0 : 1 / (1 - probability);
   const NodePtr output = elementwise({node_of(input), mask}, input.scalar_type(),
                                      [scale](const Tiles& in) { return in[0] * in[1] * scale; });

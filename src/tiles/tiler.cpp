@@ -169,16 +169,23 @@ int64_t Tiler::evaluation_limit() const {
                   static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
 }
 
+// It stays so for a while: a tiled result of ordinary temporaries has to keep copies of them.
+bool Tiler::is_pass_crowded() {
+  const int64_t most =
+      std::min(nominal_room / kHeldDivisor, kMostHeldTiles * workspace_->tile_bytes);
+  crowded_ = held_.bytes() > (crowded_ ? most / 2 : most) &&
+             (trigger_ == Trigger::kLarge || held_.any_tiled());
+  return crowded_;
+}
+
 int64_t Tiler::largest_whole(bool in_pass) {
   const std::lock_guard lock(mutex_);
   const int64_t tile_bytes = workspace_->tile_bytes;
   if (!workspace_->bounds.free_bytes) return tile_bytes;
   // An evaluation's pages could not be computed again, so with no tier they would save nothing.
-  const bool crowded =
-      in_pass
-          ? held_.bytes() > std::min(nominal_room / kHeldDivisor, kMostHeldTiles * tile_bytes) &&
-                (trigger_ == Trigger::kLarge || held_.any_tiled())
-          : workspace_->cache.has_tier() && followed_bytes() > evaluation_limit();
+  const bool crowded = in_pass
+                           ? is_pass_crowded()
+                           : workspace_->cache.has_tier() && followed_bytes() > evaluation_limit();
   return crowded ? smallest_tiled() : tile_bytes;
 }
 

@@ -80,6 +80,7 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   };
 
   void forget_freed();
+  bool is_pass_crowded();
   int64_t smallest_tiled() const;
   /// What an evaluation's ordinary tensors may take.
   int64_t evaluation_limit() const;
@@ -92,6 +93,7 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   StorageMap<Followed> followed_;
   StorageMap<std::monostate> made_of_weights_;
   HeldResults held_;
+  bool crowded_ = false;
   size_t next_sweep_ = 0;
   /// The largest operator that was measured, and the most that one and the live tensors took.
   int64_t largest_measured_ = 0;

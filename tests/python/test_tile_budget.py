@@ -65,6 +65,12 @@ def scaled(model, x):
     return F.conv2d(x, model[0].weight * 2).square().mean()
 
 
+def noisy(model, x):
+    torch.manual_seed(0)
+    y = F.dropout(model[0](x))
+    return (y * torch.randn_like(y)).square().mean()
+
+
 def unfolding():
     return nn.Sequential(nn.Conv3d(1, 16, 1), nn.ReLU(), nn.Conv3d(16, 4, 3, padding=1))
 
@@ -77,6 +83,7 @@ WORKLOADS = {
     "distances": (smoother, distances, image),
     "rows": (lambda: language_model(16, 1, 14_000).eval(), row_by_row, words),
     "cache": (lambda: nn.Linear(32, 32), cached, lambda rows: image(rows).view(1, -1, 32)),
+    "noise": (smoother, noisy, image),
     "scaled": (smoother, scaled, image),
     "autocast": (
         smoother,
@@ -129,6 +136,7 @@ BUDGET = 72 * MIB
         ("logits", 64, 64, False),
         ("rows", 128, None, True),
         ("scaled", 1024, None, True),
+        pytest.param("noise", 1024, None, False, marks=pytest.mark.slow),
         ("autocast", 2048, 2048, True),
         pytest.param("rows", 128, 2, False, marks=pytest.mark.slow),
         ("cache", 240, None, True),

@@ -294,6 +294,13 @@ def test_half_precision_is_as_near_as_its_rounding(name):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", ["dropout", "noise"])
+def test_numbers_that_are_drawn_again_with_no_disk_are_the_same(name):
+    function, *shapes = CASES[name]
+    check(function, shapes, 2048, memory="1GiB")
+
+
+@pytest.mark.ranks(1)
 def test_a_product_is_scaled_before_it_could_overflow_fp16():
     def scores(x):
         return x.new_zeros(()).baddbmm(x * 100, x.mT * 100, alpha=1e-3).detach()
