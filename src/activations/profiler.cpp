@@ -156,6 +156,12 @@ class Profiler final : public ActivationLayer, public std::enable_shared_from_th
     workspace_->bounds =
         subject_.limits.for_tiles([this] { return subject_.limits.free_beside(meter_); });
     if (!subject_.gives_up) workspace_->bounds.most_run = subject_.limits.tensors;
+    workspace_->bounds.run_kernel = [this](const std::function<void()>& kernel) {
+      meter_.take_peak();
+      const int64_t before = meter_.live() - evictable_bytes();
+      kernel();
+      return meter_.peak() - evictable_bytes() - before;
+    };
     workspace_->set_measuring(true);
     workspace_->progress.begin("measuring the example");
     return {nullptr, [this](void*) {

@@ -15,9 +15,15 @@ Demand operand_demand(const RuleCall& call) {
   return demand;
 }
 
-/// For one that may give much less than it is given.
+/// For one that may give much less than it is given. Sums and selections first widen masks to
+/// int64.
 Demand doubtful_demand(const RuleCall& call) {
-  return {0, operand_demand(call).result};
+  int64_t widened = 0;
+  for_each_tensor(call.arguments, [&](size_t, const at::Tensor& tensor) {
+    if (c10::isIntegralType(tensor.scalar_type(), true))
+      widened = std::max(widened, tensor.numel() * int64_t{sizeof(int64_t)});
+  });
+  return {0, std::max(operand_demand(call).result, widened)};
 }
 
 }  // namespace

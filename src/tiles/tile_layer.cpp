@@ -90,13 +90,13 @@ std::shared_ptr<Workspace> workspace_in(const Call& call) {
 }
 
 /// For code that takes pointers, such as a custom operator's or a collective's.
-void untile_within_budget(const at::Tensor& tensor, const std::string& user,
-                          const std::string& why) {
+void untile_within_budget(const at::Tensor& tensor, const std::string& user, int64_t copies = 1) {
   const std::shared_ptr<Workspace> workspace = workspace_of(tensor);
   if (!workspace) return;
   const Session session(workspace, user);
-  workspace->require(static_cast<int64_t>(tensor.storage().nbytes()), [&] {
-    return concat(*Session::origin(), why, " a tensor of shape ", tensor.sizes());
+  workspace->require(copies * static_cast<int64_t>(tensor.storage().nbytes()), [&] {
+    return concat(*Session::origin(), " cannot be divided, is given a tensor of shape ",
+                  tensor.sizes());
   });
   untile(tensor);
 }
@@ -106,15 +106,24 @@ void run_on_whole_copies(Call& call, const Next& next) {
   replace_tensors(call.rewrite(), [&](size_t, const at::Tensor& tensor) {
     if (!is_tiled(tensor)) return tensor;
     at::Tensor copy = tensor.clone();
-    untile_within_budget(copy, call.name(), " cannot be divided, is given");
+    // With a sorted copy, and its indices.
+    untile_within_budget(copy, call.name(), /*copies=*/5);
     return copy;
   });
   const HiddenFrom untiled(Place::kTiles);
   next(call);
 }
 
-void run_undivided(Call& call, const Next& next, Workspace& workspace) {
-  workspace.leave_room();
+/// Empty if the call has no rule.
+std::optional<Demand> demand_of(const Call& call) {
+  const Rule rule = rule_for(call.info.tiling);
+  if (rule.demand == nullptr || !std::ranges::all_of(call.operands(), is_plain, &Operand::tensor))
+    return std::nullopt;
+  return rule.demand(RuleCall(call.op, call.arguments()));
+}
+
+void run_undivided(Call& call, const Next& next, Workspace& workspace, Demand demand) {
+  workspace.leave_room(demand.result + demand.scratch);
   if (call.info.tiling != TilingRule::kNone) return next.opaque(call);
   // The kernel may take them from the stack.
   const c10::SmallVector<c10::IValue, 8> arguments(call.arguments().begin(),
@@ -140,7 +149,7 @@ class TileLayer final : public Layer {
   }
 
   void before_unseen_read(const at::Tensor& tensor) override {
-    untile_within_budget(tensor, "code that reads memory directly", " cannot be divided, is given");
+    untile_within_budget(tensor, "code that reads memory directly");
   }
 
   void before_unseen_write(const at::Tensor& tensor) override {
@@ -162,16 +171,12 @@ class TileLayer final : public Layer {
   }
 
   /// Whether a call on ordinary tensors is to be divided.
-  static bool is_too_large(const Call& call, const Handover& own) {
-    const Rule rule = rule_for(call.info.tiling);
-    if (rule.demand == nullptr ||
-        !std::ranges::all_of(call.operands(), is_plain, &Operand::tensor)) {
-      return false;
-    }
-    const Demand demand = rule.demand(RuleCall(call.op, call.arguments()));
+  static bool is_too_large(Demand demand, const Handover& own) {
     const bool inside = handover != nullptr && handover->decomposes;
     if (inside && handover->tiled) return demand.result > own.largest_whole();
-    if ((!own.tiler || own.bare) && demand.result <= own.workspace->bounds.most / 4) return false;
+    if ((!own.tiler || own.bare) &&
+        demand.result + demand.scratch <= own.workspace->bounds.most / 4)
+      return false;
     return !own.tiler || own.tiler->divides(demand, own.in_pass);
   }
 
@@ -222,15 +227,16 @@ class TileLayer final : public Layer {
     const bool in_evaluation = own.tiler && !own.in_pass && own.tiler->ceiling;
     std::optional<Meter::Enforced> enforced;
     if (in_evaluation) enforced.emplace(&*own.tiler->ceiling);
+    const std::optional<Demand> demand = tiled ? std::nullopt : demand_of(call);
     if (own.decomposes) {
       hand_over(own, call, next);
-    } else if (tiled ? call.can_be_tiled() : is_too_large(call, own)) {
+    } else if (tiled ? call.can_be_tiled() : demand && is_too_large(*demand, own)) {
       redirect(call);
       hand_over(own, call, next);
     } else {
       for (const Operand& operand : call.operands())
-        untile_within_budget(operand.tensor, call.name(), " cannot be divided, is given");
-      run_undivided(call, next, *own.workspace);
+        untile_within_budget(operand.tensor, call.name());
+      run_undivided(call, next, *own.workspace, demand.value_or(Demand()));
     }
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
       if (own.tiler) own.tiler->follow(result, own.in_pass);

@@ -66,8 +66,9 @@ void untile_aliases(const RuleCall& call) {
 
 [[noreturn]] void refuse_undivided(const RuleCall& call, bool trains, const std::string& error) {
   bool plain = true;
-  for_each_tensor(call.arguments,
-                  [&](size_t, const at::Tensor& tensor) { plain = plain && is_plain(tensor); });
+  for_each_tensor(call.arguments, [&](size_t, const at::Tensor& tensor) {
+    plain = plain && (is_plain(tensor) || is_absent(tensor));
+  });
   if (plain) {
     const Results metas = meta_results_of(call);
     const int64_t given = bytes_in(call.arguments);
@@ -132,7 +133,7 @@ torch::jit::Stack run_whole(const RuleCall& call) {
   };
   run_or_refuse(workspace, call, [&] {
     replace_tensors(stack, make_whole);
-    call.op.callBoxed(stack);
+    workspace.run_whole(copied, [&] { call.op.callBoxed(stack); });
   });
   for (const auto& [tensor, whole] : written) {
     if (tensor.sizes() != whole.sizes()) fail(*Session::origin(), " cannot resize a tiled tensor");

@@ -32,11 +32,11 @@ void Workspace::make_room(int64_t bytes) {
   cache.write_ahead(tile_bytes - spare_);
 }
 
-void Workspace::leave_room() {
+void Workspace::leave_room(int64_t bytes) {
   if (cache.evictable_bytes() == 0) return;
   const std::unique_lock lock(Session::mutex(), std::try_to_lock);
   const Unintercepted plain;
-  if (lock) make_room();
+  if (lock) make_room(bytes);
 }
 
 bool Workspace::skips(int64_t bytes, const std::string& what) {
@@ -44,6 +44,12 @@ bool Workspace::skips(int64_t bytes, const std::string& what) {
   skipped = std::max(skipped, {bytes, what});
   demand_ = bytes;
   return true;
+}
+
+void Workspace::run_whole(int64_t copied, const std::function<void()>& kernel) {
+  if (!bounds.run_kernel || copied <= tile_bytes) return kernel();
+  const int64_t bytes = copied + bounds.run_kernel(kernel);
+  demand_ = std::max(demand_.load(), bytes);
 }
 
 void Workspace::prefetch(const PagePtr& page) {

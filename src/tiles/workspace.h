@@ -28,6 +28,8 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
     int64_t most_run = INT64_MAX;
     /// The end of the error for an operator whose tile takes so many bytes.
     std::function<std::string(int64_t)> advice = nullptr;
+    /// In a dry run: runs the kernel of an undivided operator, and gives what it allocated at once.
+    std::function<int64_t(const std::function<void()>&)> run_kernel = nullptr;
   };
 
   /// `tier` is where pages go when memory is full, and may be null.
@@ -41,7 +43,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   /// Evicts pages until `bytes` and the reserve are free, as far as it can.
   void make_room(int64_t bytes = 0);
   /// The same before an operator that runs whole. Needs no Session, and waits for none.
-  void leave_room();
+  void leave_room(int64_t bytes);
   /// Starts to read a page from the tier, if there is room beside those that are in use.
   void prefetch(const PagePtr& page);
   /// Throws unless `bytes` could be had at once. `what` is the subject of the message.
@@ -52,6 +54,9 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   bool can_keep(int64_t bytes) const {
     return cache.has_tier() || cache.bytes() - cache.evictable_bytes() + bytes <= bounds.most / 4;
   }
+  /// Runs such an operator's `kernel`, beside whole copies of its operands that take `copied`
+  /// bytes.
+  void run_whole(int64_t copied, const std::function<void()>& kernel);
   /// Whether to skip an operator that needs `bytes` at once. `what` is as for `require`.
   bool skips(int64_t bytes, const std::string& what);
   /// Frees `bytes` if it can, and gives how many it freed. Needs no Session, and waits for none.

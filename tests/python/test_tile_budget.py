@@ -71,6 +71,12 @@ def noisy(model, x):
     return (y * torch.randn_like(y)).square().mean()
 
 
+def ranked(model, x):
+    """`kthvalue` takes three times its operand as scratch space."""
+    y = model[0](x)
+    return y.square().mean() * y.detach().sum(1).flatten().kthvalue(9)[0]
+
+
 def unfolding():
     return nn.Sequential(nn.Conv3d(1, 16, 1), nn.ReLU(), nn.Conv3d(16, 4, 3, padding=1))
 
@@ -84,6 +90,7 @@ WORKLOADS = {
     "rows": (lambda: language_model(16, 1, 14_000).eval(), row_by_row, words),
     "cache": (lambda: nn.Linear(32, 32), cached, lambda rows: image(rows).view(1, -1, 32)),
     "noise": (smoother, noisy, image),
+    "ranked": (smoother, ranked, image),
     "scaled": (smoother, scaled, image),
     "autocast": (
         smoother,
@@ -208,6 +215,12 @@ def test_so_is_one_that_makes_a_large_result_of_small_tensors():
     assert peak <= BUDGET
     (_stats, _), peak = measure(run, name="distances", size=16, memory=smallest_in(refusal))
     assert peak <= smallest_in(refusal)
+
+
+@pytest.mark.slow
+def test_prepare_counts_such_an_operators_scratch_space():
+    refusal, _ = measure(run, name="ranked", size=2560, example=2560, memory=60 * MIB)
+    assert re.search(r"smallest that would do.*activations \(in aten::kthvalue", refusal)
 
 
 def load_an_array_after_a_step():
