@@ -27,7 +27,10 @@ constexpr int64_t kInFlightDivisor = 8;
 
 Pass::Pass(std::shared_ptr<ActivationManager> manager) : manager_(std::move(manager)) {
   if (manager_->follower) manager_->follower->restart();
-  if (manager_->tiler) manager_->tiler->workspace()->progress.begin("this step");
+  if (manager_->tiler) {
+    manager_->tiler->begin_forward();
+    manager_->tiler->workspace()->progress.begin("this step");
+  }
   begin_segment(manager_->unplanned_policy());
 }
 

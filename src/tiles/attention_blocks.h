@@ -11,8 +11,8 @@ struct AttentionBlock {
   /// row's scores and the sum of their shifted exponentials. All are in fp32 at least. A row that
   /// sees no key has a result of zeros, and a shift of -inf.
   Tiles forward() const;
-  /// The same with each row's greatest score as its shift. A fused kernel's is the log-sum-exp, in
-  /// which a huge mask swallows the sum.
+  /// Like `forward`, with each row's greatest score as its shift. A fused kernel's is the
+  /// log-sum-exp, in which a huge mask swallows the sum.
   Tiles forward_by_heads() const;
   /// The block's shares of the gradients of the query, the key and the value. `output` and `lse`
   /// are over all keys.

@@ -4,23 +4,27 @@
 
 namespace aliquot::tiles {
 
-/// The results of training passes that the program, or autograd's list of gradients, still holds.
-/// It follows tensor objects, as a storage also lives while it is saved or is being swapped out. So
-/// its figures are the same in every run. Not thread-safe.
+/// The results of one pass that the program, or autograd's list of gradients, still holds. In
+/// training it follows tensor objects, as a storage also lives while it is saved or is being
+/// swapped out, for a time that differs between runs. Not thread-safe.
 class HeldResults {
  public:
-  /// `result` takes the place of any earlier tensor over its storage.
-  void add(const at::Tensor& result, bool tiled);
+  /// One that is never `swapped` counts for as long as its storage lives.
+  void add(const at::Tensor& result, bool tiled, bool swapped);
+  /// If the storage of `alias` is counted, it counts while that tensor lives too.
+  void add_alias(const at::Tensor& alias);
+  void clear() { entries_.clear(); }
+
   /// The size of the ordinary ones.
   int64_t bytes();
-  /// Tiled ones count while they are saved too, as they are never swapped.
   bool any_tiled() const;
 
  private:
   struct Entry {
-    WeakTensor tensor;
-    /// 0 if it is tiled.
     int64_t bytes = 0;
+    bool tiled = false;
+    /// Empty if the storage's own life counts.
+    std::vector<WeakTensor> tensors = {};
   };
 
   void forget_dropped();

@@ -114,24 +114,29 @@ class BorrowingLeaf final : public Node {
 
   /// Its operator is about to return.
   void outlast_operator() {
-    // No array can be made of these.
+    // NumPy cannot reach a weight that is in shards, or on an accelerator.
     if (tag_ && (in_shards_ || !tensor_.is_cpu())) return;
     if (!tag_ && bytes() <= workspace->tile_bytes) {
       preserve();
       return;
     }
     if (tag_) open();
-    digest_grid_.emplace(box_of(sizes), Sweep::over(source_).choose_extents());
+    const Sweep sweep = Sweep::over(in_memory_order());
+    digest_grid_.emplace(sweep.domain, sweep.choose_extents());
     digest_ = digest();
   }
 
   const std::shared_ptr<Workspace> workspace;
 
  private:
+  NodePtr in_memory_order() const {
+    return fixed(tensor_.permute(memory_order(tensor_.strides())));
+  }
+
   uint64_t digest() const {
     DigestSum sum;
     uint64_t place = 0;
-    Sweep::over(source_).run(digest_grid_.value(), [&](const Box&, const Tiles& tiles) {
+    Sweep::over(in_memory_order()).run(digest_grid_.value(), [&](const Box&, const Tiles& tiles) {
       sum.add(digest_of(tiles[0]), ++place);
     });
     return sum.take();

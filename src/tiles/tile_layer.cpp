@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/process_wide.h"
+#include "internals/backward.h"
 #include "params/sharded_params.h"
 #include "tiles/leaf.h"
 #include "tiles/rewrites.h"
@@ -18,7 +19,7 @@ namespace {
 
 /// What a call on this thread passes down to its kernel, or to the operators that it calls.
 struct Handover {
-  std::shared_ptr<Workspace> workspace;
+  std::shared_ptr<Workspace> workspace = nullptr;
   /// Set if the operators inside a decomposed one are to be judged as it would be.
   std::shared_ptr<Tiler> tiler = nullptr;
   bool in_pass = false;
@@ -142,9 +143,10 @@ class TileLayer final : public Layer {
     if (call.is_primitive() && !call.keys.has_any(kWrapperKeys))
       return run_primitive(call, next, tiled);
     if (call.keys.has_any(c10::autocast_dispatch_keyset) && call.info.cast != CastRule::kNone)
-      return hand_over({.workspace = nullptr, .autocasts_for = tiler_at_work(call)}, call, next);
+      return hand_over({.autocasts_for = tiler_at_work(call)}, call, next);
     if (call.info.tiling == TilingRule::kReadsMemory) return run_on_whole_copies(call, next);
-    if (call.name() == "aten::_unsafe_view") return run_unsafe_view(call, next);
+    if (call.name() == "aten::_unsafe_view" || call.name() == "aten::detach")
+      return run_alias(call, next);
     call.info.is_view && !call.info.is_composite ? next.ignore(call) : next(call);
   }
 
@@ -163,11 +165,12 @@ class TileLayer final : public Layer {
   }
 
  private:
-  /// Unlike a view, its result does not keep its operand's object alive.
-  static void run_unsafe_view(Call& call, const Next& next) {
-    const auto [tiler, in_pass] = Tiler::of(call);
-    next(call);
-    if (in_pass) tiler->follow(call.results()[0].toTensor(), true);
+  /// Unlike views, the results of `detach` and `_unsafe_view` do not keep their operand alive.
+  static void run_alias(Call& call, const Next& next) {
+    // A weight's gradient is held for as long as its reduction takes.
+    const std::shared_ptr<Tiler> tiler = in_backward() ? nullptr : Tiler::of(call).first;
+    next.ignore(call);
+    if (tiler) tiler->follow_alias(call.results()[0].toTensor());
   }
 
   /// Whether a call on ordinary tensors is to be divided.
@@ -209,11 +212,13 @@ class TileLayer final : public Layer {
     const Handover own = handover_for(call, tiled);
     // A clone is the program's own, as a backup or another model's weight is.
     const bool may_derive = !own.tiler && !call.info.is_mutable && call.name() != "aten::clone";
-    const std::shared_ptr<Tiler> source = may_derive ? Tiler::with_weight_in(call) : nullptr;
+    const auto source =
+        may_derive ? Tiler::with_weight_in(call) : std::pair<std::shared_ptr<Tiler>, WeightUse>();
     own.workspace ? run_in_workspace(call, next, own, tiled != nullptr) : next.opaque(call);
-    if (!source) return;
-    for_each_tensor(call.results(),
-                    [&](size_t, const at::Tensor& result) { source->note_made_of_weight(result); });
+    if (!source.first) return;
+    for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+      source.first->follow_copy(result, source.second);
+    });
   }
 
   static void run_in_workspace(Call& call, const Next& next, const Handover& own, bool tiled) {
@@ -239,7 +244,7 @@ class TileLayer final : public Layer {
       run_undivided(call, next, *own.workspace, demand.value_or(Demand()));
     }
     for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-      if (own.tiler) own.tiler->follow(result, own.in_pass);
+      if (own.tiler) own.tiler->follow(call, result, own.in_pass);
       if (copies_weight) untile(result);
     });
   }
@@ -251,7 +256,7 @@ std::shared_ptr<Tiler> tiler_at_work(const Call& call) {
   if (handover != nullptr && handover->autocasts_for) return handover->autocasts_for;
   const bool computes = call.info.cost != CostRule::kMemoryBound ||
                         call.info.cast != CastRule::kNone || call.info.has_statistics;
-  return computes ? Tiler::with_weight_in(call) : nullptr;
+  return computes ? Tiler::with_weight_in(call).first : nullptr;
 }
 
 int64_t divided_operators() {

@@ -14,10 +14,10 @@ namespace aliquot::tiles {
 namespace {
 
 constexpr const char* kRawAccessRefusal =
-    "this tensor is too large for the budget and exists only as tiles, but this code reads its "
-    "memory directly, as a C++ extension does, or runs on a thread that "
-    "has not called the model. Call aliquot.untile(tensor) first, which makes it whole, or give "
-    "prepare a tile_bytes= that is larger than the tensor";
+    "this tensor is too large for the budget, or one of too many, and exists only as tiles, but "
+    "this code reads its memory directly, as a C++ extension does, or runs in a thread or process "
+    "that has not called the model. Call aliquot.untile(tensor) first, which makes it whole, or "
+    "give prepare tile_bytes=0";
 
 bool is_worth_storing(const TiledStorage& storage) {
   const NodePtr& node = storage.contents.node;

@@ -93,6 +93,11 @@ std::pair<std::shared_ptr<Tiler>, bool> Tiler::of(const Call& call) {
     const std::lock_guard lock(tiler->mutex_);
     tiler->forget_freed();
     if (tiler->followed_.empty()) tiler->workspace_->progress.begin("this evaluation");
+    const std::optional<WeightUse> use = call.info.cost >= CostRule::kEmbedding
+                                             ? tiler->copies_.use_by(call, tiler->params_)
+                                             : std::nullopt;
+    if (use && tiler->multiplied_.contains(use->parameter)) tiler->begin_forward();
+    if (use) tiler->multiplied_.insert(use->parameter);
     return {tiler, false};
   }
   for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
@@ -105,19 +110,15 @@ std::pair<std::shared_ptr<Tiler>, bool> Tiler::of(const Call& call) {
   return {};
 }
 
-std::shared_ptr<Tiler> Tiler::with_weight_in(const Call& call) {
-  const ShardedParams* params = call.first_weight().params;
+std::pair<std::shared_ptr<Tiler>, WeightUse> Tiler::with_weight_in(const Call& call) {
   for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
     const std::lock_guard lock(tiler->mutex_);
-    const auto is_made_of_weight = [&](const Operand& each) {
-      return tiler->made_of_weights_.contains(each.tensor);
-    };
-    if (params != nullptr
-            ? tiler->params_ == params
-            : tiler->params_ != nullptr && std::ranges::any_of(call.operands(), is_made_of_weight))
-      return tiler;
+    const ShardedParams* params = tiler->params_;
+    if (params == nullptr) continue;
+    if (const std::optional<WeightUse> use = tiler->copies_.use_by(call, params))
+      return {tiler, *use};
   }
-  return nullptr;
+  return {};
 }
 
 std::shared_ptr<Tiler> Tiler::with_tiled_results() {
@@ -169,7 +170,8 @@ int64_t Tiler::evaluation_limit() const {
                   static_cast<int64_t>(kFullShare * static_cast<double>(nominal_room)));
 }
 
-// It stays so for a while: a tiled result of ordinary temporaries has to keep copies of them.
+// A pass stays crowded until half has been let go. If temporaries could tip it back and forth,
+// tiled results would be made of ordinary ones, and would have to keep copies of them.
 bool Tiler::is_pass_crowded() {
   const int64_t most =
       std::min(nominal_room / kHeldDivisor, kMostHeldTiles * workspace_->tile_bytes);
@@ -183,37 +185,47 @@ int64_t Tiler::largest_whole(bool in_pass) {
   const int64_t tile_bytes = workspace_->tile_bytes;
   if (!workspace_->bounds.free_bytes) return tile_bytes;
   // An evaluation's pages could not be computed again, so with no tier they would save nothing.
-  const bool crowded = in_pass
-                           ? is_pass_crowded()
-                           : workspace_->cache.has_tier() && followed_bytes() > evaluation_limit();
+  const bool crowded = in_pass ? is_pass_crowded()
+                               : workspace_->cache.has_tier() && held_.bytes() > evaluation_limit();
   return crowded ? smallest_tiled() : tile_bytes;
 }
 
-void Tiler::follow(const at::Tensor& result, bool in_pass) {
+void Tiler::follow(const Call& call, const at::Tensor& result, bool in_pass) {
   if (!result.has_storage() || find_tag(result)) return;
   const auto bytes = static_cast<int64_t>(result.storage().nbytes());
   const bool tiled = is_tiled(result);
   if (bytes < std::min(kSmallestFollowed, workspace_->tile_bytes / 16)) return;
   const std::lock_guard lock(mutex_);
-  if (in_pass && bytes > smallest_tiled() && result.device() == workspace_->device)
-    held_.add(result, tiled);
+  if (!call.info.is_mutable && bytes > smallest_tiled() && result.device() == workspace_->device)
+    held_.add(result, tiled, in_pass && !tiled);
   if (in_pass && trigger_ != Trigger::kMeasure) return;
   followed_.add(result.storage(), {tiled ? 0 : bytes, tiled});
   if (followed_.size() >= next_sweep_) forget_freed();
 }
 
-void Tiler::note_made_of_weight(const at::Tensor& result) {
-  if (!result.has_storage() || result.device() != workspace_->device || find_tag(result)) return;
+void Tiler::follow_alias(const at::Tensor& alias) {
   const std::lock_guard lock(mutex_);
-  made_of_weights_.add(result.storage());
-  if (std::has_single_bit(made_of_weights_.size()))
-    std::erase_if(made_of_weights_, [](const auto& entry) { return entry.first.expired(); });
+  held_.add_alias(alias);
+}
+
+void Tiler::follow_copy(const at::Tensor& result, const WeightUse& use) {
+  if (!is_plain(result) || result.device() != workspace_->device || find_tag(result)) return;
+  const std::lock_guard lock(mutex_);
+  copies_.add(result, use);
+}
+
+void Tiler::begin_forward() {
+  const std::lock_guard lock(mutex_);
+  held_.clear();
+  multiplied_.clear();
+  crowded_ = false;
 }
 
 void Tiler::forget_measurements() {
   const std::lock_guard lock(mutex_);
   largest_measured_ = fullest_measured_ = 0;
   overflowed_ = false;
+  begin_forward();
 }
 
 void Tiler::forget_freed() {

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <variant>
+#include <unordered_set>
 
 #include "dispatch/layer.h"
 #include "graph/storage_map.h"
 #include "memory/meter.h"
 #include "tiles/held_results.h"
 #include "tiles/rule_call.h"
+#include "tiles/weight_copies.h"
 
 namespace aliquot::tiles {
 
@@ -38,8 +39,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
 
   /// The tiler that a call belongs to, if any, and whether that is by a pass.
   static std::pair<std::shared_ptr<Tiler>, bool> of(const Call& call);
-  /// That of the model of which a call is given a weight, or a tensor that was made of one.
-  static std::shared_ptr<Tiler> with_weight_in(const Call& call);
+  /// That of the model whose weights, or copies of them, a call is given; or null.
+  static std::pair<std::shared_ptr<Tiler>, WeightUse> with_weight_in(const Call& call);
   /// For a call that belongs to none: that of a model whose tiled results the program holds.
   static std::shared_ptr<Tiler> with_tiled_results();
 
@@ -51,10 +52,13 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   /// The largest result that stays an ordinary tensor. That is a tile, until so many smaller ones
   /// are held, as a key-value cache's are, that they would crowd the workspace out.
   int64_t largest_whole(bool in_pass);
-  /// Counts a result for as long as it is held.
-  void follow(const at::Tensor& result, bool in_pass);
-  /// Lets a cast or scaled weight stand for the weight.
-  void note_made_of_weight(const at::Tensor& result);
+  /// Counts a call's result for as long as it is held.
+  void follow(const Call& call, const at::Tensor& result, bool in_pass);
+  /// See HeldResults::add_alias and WeightCopies::add.
+  void follow_alias(const at::Tensor& alias);
+  void follow_copy(const at::Tensor& result, const WeightUse& use);
+  /// A forward pass begins. What the program has kept of earlier ones is its own data.
+  void begin_forward();
   /// The size of the ordinary tensors that were made outside a pass, or in a measured one.
   int64_t followed_bytes();
   /// Whether the measured pass has had to divide an operator.
@@ -91,9 +95,11 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   std::atomic<bool> overflowed_ = false;
   std::recursive_mutex mutex_;
   StorageMap<Followed> followed_;
-  StorageMap<std::monostate> made_of_weights_;
+  WeightCopies copies_;
   HeldResults held_;
   bool crowded_ = false;
+  /// The parameters that an evaluation has multiplied by. When one comes again, another has begun.
+  std::unordered_set<int> multiplied_;
   size_t next_sweep_ = 0;
   /// The largest operator that was measured, and the most that one and the live tensors took.
   int64_t largest_measured_ = 0;

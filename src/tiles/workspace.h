@@ -54,8 +54,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   bool can_keep(int64_t bytes) const {
     return cache.has_tier() || cache.bytes() - cache.evictable_bytes() + bytes <= bounds.most / 4;
   }
-  /// Runs such an operator's `kernel`, beside whole copies of its operands that take `copied`
-  /// bytes.
+  /// Runs an undivided operator's `kernel`. Whole copies of its operands take `copied` bytes.
   void run_whole(int64_t copied, const std::function<void()>& kernel);
   /// Whether to skip an operator that needs `bytes` at once. `what` is as for `require`.
   bool skips(int64_t bytes, const std::string& what);

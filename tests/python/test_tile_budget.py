@@ -53,12 +53,17 @@ def row_by_row(model, ids):
     return torch.stack([row.logsumexp(-1) for row in model(ids)]).mean()
 
 
+def layers():
+    return nn.ModuleList(nn.Linear(32, 32) for _ in range(120))
+
+
 def cached(model, x):
     """It holds many small results to its end, as a key-value cache does."""
-    cache = [model(x)]
-    for _ in range(79):
-        cache.append(model(cache[-1]).tanh() * 2 + x)
-    return sum(each.square().mean() for each in cache)
+    cache, y = [], x
+    for layer in model:
+        y = layer(y).tanh() * 2 + x
+        cache.append(y.detach())
+    return y.square().mean() + sum(each.mean() for each in cache)
 
 
 def scaled(model, x):
@@ -88,7 +93,7 @@ WORKLOADS = {
     "spectrum": (smoother, spectrum, image),
     "distances": (smoother, distances, image),
     "rows": (lambda: language_model(16, 1, 14_000).eval(), row_by_row, words),
-    "cache": (lambda: nn.Linear(32, 32), cached, lambda rows: image(rows).view(1, -1, 32)),
+    "cache": (layers, cached, lambda rows: image(rows).view(1, -1, 32)),
     "noise": (smoother, noisy, image),
     "ranked": (smoother, ranked, image),
     "scaled": (smoother, scaled, image),
@@ -251,6 +256,27 @@ def test_a_budget_that_needs_no_tiles_changes_no_bit(example):
     )
     assert aliquot.stats(model).divided_operators == 0
     assert_identical(aliquot.full_state_dict(model), aliquot.full_state_dict(scenario.sharded()[0]))
+
+
+@pytest.mark.ranks(1)
+def test_what_the_program_keeps_of_earlier_passes_makes_nothing_tiled():
+    x, old = torch.ones(256, 512), torch.empty(60, 256, 512)
+    with tempfile.TemporaryDirectory() as folder:
+        model, _optimizer = Scenario(lambda: nn.Linear(512, 512)).prepared(
+            memory="96MiB", offload_dir=folder, unit_bytes=None
+        )
+        kept = []
+        for _ in range(48):
+            kept.append(model(x))
+            kept[-1].sum().backward()
+        kept.clear()
+        with torch.no_grad():
+            for row in old:
+                kept.append(model(x))
+                row.copy_(model(x))
+            scale = model.weight.abs().max()
+            (torch.ones(20_000, 512) * scale) @ x[:9].T
+        assert aliquot.stats(model).divided_operators == 0
 
 
 @pytest.mark.ranks(1)
