@@ -4,7 +4,8 @@ torchrun --standalone --nproc-per-node gpu examples/finetune.py  # without a GPU
 torchrun --standalone --nproc-per-node 2 examples/finetune.py --model gpt2 --text book.txt
 python examples/finetune.py --from-scratch
 python examples/finetune.py --checkpoints runs/first  # run it again to resume
-python examples/finetune.py --from-scratch --sequence 16384 --batch 1 --memory 128MiB --offload-dir .
+python examples/finetune.py --from-scratch --sequence 16384 --batch 1 \\
+    --memory 128MiB --offload-dir .
 """
 
 from __future__ import annotations
