@@ -97,8 +97,8 @@ REFUSED = {
     "'a.weight' and 'b.weight' are two objects that share memory": aliased,
     "more than once": twice_optimized,
     "already belongs to a prepared model": already_prepared,
-    "wrapped in DistributedDataParallel": lambda: (
-        nn.parallel.DistributedDataParallel(mlp()),
+    "wrapped in DataParallel": lambda: (
+        nn.DataParallel(mlp()),
         None,
     ),
 }

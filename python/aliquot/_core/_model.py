@@ -93,10 +93,10 @@ def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise OptionError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
     for name, module in model.named_modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if isinstance(module, nn.DataParallel):
             raise OptionError(
-                f"'{name or 'the model'}' is wrapped in {type(module).__name__}, whose work "
-                "Aliquot does; prepare the plain module"
+                f"'{name or 'the model'}' is wrapped in DataParallel, which copies it to each "
+                "device; prepare the plain module, with a process for each device"
             )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._checkpoint import _hub, _zero_checkpoint
-from .._core import _backward, _device, _example, _job, _model, _tensor, _tiled
+from .._core import _backward, _ddp, _device, _example, _job, _model, _raw_access, _tensor, _tiled
 from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _drivers, _optimizer
@@ -80,6 +80,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     """
     settings = read_options(options)
     _model.check_model(model)
+    wrapped, model = model, _ddp.unwrap(model)
     example = None if options.get("example") is None else _example.as_example(options["example"])
     if settings.memory is None and settings.pipeline == 1:
         example = None  # No option runs it.
@@ -109,14 +110,16 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         if runtime.scales_loss():
             _backward.scale_from_now_on()
         _model.register(model, prepared, undo)
+        _raw_access.allow_from_now_on()
         if runtime.tiles():
             _tiled.run_eagerly_while(prepared, undo)
             _tiled.untile_for_pointers()
         if settings.memory is None:
             return None
-        return profiling.enter_context(_example.describe(model, example, held))
+        return profiling.enter_context(_example.describe(wrapped, example, held))
 
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as profiling:
+        free_buckets = _ddp.idle_wrappers(wrapped, undo)
         if settings.device is not None:
             _device.move_buffers_and_inputs(model, device, undo)
         _engine.prepare(
@@ -128,15 +131,17 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             specs,
             hints,
             _tensor.hints(model) if settings.tensor > 1 else None,
-            None if example is None else _example.runner(model, example),
+            None if example is None else _example.runner(wrapped, example),
             device,
             _model.packed_names(parameters),
             settings,
             on_sharded,
         )
         undo.pop_all()
+    free_buckets()
+    _ddp.idle_later_wrappers(_model.owner_of)
     if weights is not None:
         _hub.adopt_generation_config(model, weights)
     for each, traits in runs:
         _optimizer.adopt(each, _model.find(model), traits)
-    return model, optimizer
+    return wrapped, optimizer
