@@ -11,7 +11,7 @@ TORCH_FREE = ["base", "io", "schedule", "solver", "config", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
 LAYERS = ["dispatch", "graph", "init", "precision", "params", "tiles", "activations"]
 PARALLEL = ["tensor", "pipeline"]
-RUNTIME = ["model", "step", "state_dict", "engine"]
+RUNTIME = ["model", "step", "gradients", "state_dict", "engine"]
 WITH_TORCH = [*STATE, *LAYERS, *PARALLEL, *RUNTIME, "plan", "api"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.

@@ -70,6 +70,8 @@ inline void forget_last_error() {
 }
 
 void bind_backward(py::module_& module);
+void bind_raw_access(py::module_& module);
+void bind_regions(py::module_& module);
 void bind_options(py::module_& module);
 void bind_reports(py::module_& module);
 void bind_passes(py::module_& module, RuntimeClass runtime);

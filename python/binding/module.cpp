@@ -190,9 +190,6 @@ PYBIND11_MODULE(_engine, module) {
     const aliquot::Kernels* kernels = aliquot::chosen_kernels();
     return std::string(kernels != nullptr ? kernels->name : "aten");
   });
-  module.def("announce_unseen_read", &aliquot::announce_unseen_read, aliquot::Unlocked());
-  module.def("is_tiled", &aliquot::is_tiled);
-  module.def("untile", &aliquot::tiles::untile, aliquot::Unlocked());
   module.def("held_before", &aliquot::held_before);
   module.def("resident_bytes", [] { return aliquot::resident_bytes(at::kCPU); });
   aliquot::bind_options(module);
@@ -204,4 +201,6 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_checkpoints(module, runtime);
   aliquot::bind_reports(module);
   aliquot::bind_backward(module);
+  aliquot::bind_regions(module);
+  aliquot::bind_raw_access(module);
 }

@@ -29,6 +29,11 @@ int process_group_size(const c10::IValue& group) {
   return group.toCustomClass<c10d::ProcessGroup>()->getSize();
 }
 
+void wait_for_work(const c10::IValue& result) {
+  if (!result.isCustomClass()) return;
+  if (const auto work = result.toCustomClass<c10d::Work>()) work->wait();
+}
+
 UserCommunicator communicator_of(const c10::IValue& group, at::DeviceType type) {
   const auto backend = group.toCustomClass<c10d::ProcessGroup>()->getBackend(type);
   UserCommunicator found{concat(backend->getGroupUid(), "/", backend->getSize()),

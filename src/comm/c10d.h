@@ -65,6 +65,8 @@ std::unique_ptr<Transport> make_c10d_transport(BackendPtr backend, at::Tensor se
 
 /// `group` is the process group that an operator of torch.distributed was given.
 int process_group_size(const c10::IValue& group);
+/// If `result` of such an operator is its Work, waits for that.
+void wait_for_work(const c10::IValue& result);
 
 /// The back end that one of the user's process groups has for one type of device.
 struct UserCommunicator {

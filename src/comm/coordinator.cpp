@@ -136,8 +136,9 @@ std::optional<Response> Coordinator::next(Clock::time_point now) {
   if (weakest == RequestKind::kSyncPoint) yielding_ = false;
   if (!unanimous && (weakest >= RequestKind::kSyncPoint ||
                      (weakest == RequestKind::kUserCollective && any_at(RequestKind::kLeave)))) {
-    return Response{Response::Type::kConflict, {Request{.label = describe_conflict(), .rank = -1}}};
+    return conflict();
   }
+  if (weakest == RequestKind::kInterrupt) return interrupt();
   const bool work = weakest == RequestKind::kWork || weakest == RequestKind::kCollective;
   Response response{work ? Response::Type::kRound : Response::Type::kFences};
   for (RankState& rank : ranks_) {
@@ -146,6 +147,24 @@ std::optional<Response> Coordinator::next(Clock::time_point now) {
     rank.queue.pop_front();
   }
   return response;
+}
+
+Response Coordinator::interrupt() {
+  std::optional<Request> chosen;
+  for (const RankState& rank : ranks_) {
+    if (rank.is_at(RequestKind::kInterrupt)) {
+      if (!chosen || rank.queue.front().payload < chosen->payload) chosen = rank.queue.front();
+    } else if (!rank.is_at(RequestKind::kSyncPoint) &&
+               !rank.is_at(RequestKind::kOptionalSyncPoint)) {
+      return conflict();
+    }
+  }
+  for (RankState& rank : ranks_) rank.queue.pop_front();
+  return {Response::Type::kInterrupt, {chosen.value()}};
+}
+
+Response Coordinator::conflict() const {
+  return {Response::Type::kConflict, {Request{.label = describe_conflict(), .rank = -1}}};
 }
 
 std::vector<int> Coordinator::absent() const {

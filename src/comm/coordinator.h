@@ -9,7 +9,9 @@
 // released. Rounds thus depend on each rank's program and never on timing, and so do the sums.
 //
 // An *unordered* request changes no state (it reads other ranks' shards, say) and skips the queues.
-// A *sync point* is a fence that all ranks enqueue, and that all-gathers their payloads.
+// A *sync point* is a fence that all ranks enqueue, and that all-gathers their payloads. A rank
+// that alone needs the others' training threads *interrupts* them at whatever sync points they are
+// waiting in: all run a service's handler together, and the others then enqueue their fences again.
 #pragma once
 
 #include <deque>
@@ -34,6 +36,8 @@ enum class RequestKind : uint8_t {
   kYieldingSyncPoint,
   /// The rank is entering a collective of the user's that involves only some ranks.
   kUserSubgroupCollective,
+  /// Interrupts the other ranks' sync points. Of several, the one with the least payload is taken.
+  kInterrupt,
   /// An optional sync point: it succeeds if all ranks happen to be at it, and is otherwise dropped.
   kOptionalSyncPoint,
   /// The rank is entering a collective of the user's, and has no work until that is over.
@@ -68,6 +72,8 @@ struct Response {
     kUnordered,
     /// Releases fences.
     kFences,
+    /// Takes every rank's fence away, for the handler of the one request's service to run.
+    kInterrupt,
     /// No rank needs the service of the one request any more.
     kDrop,
     /// The ranks cannot go on; the label of the one request says why.
@@ -140,6 +146,8 @@ class Coordinator {
   Response take_unordered(Clock::time_point now);
   /// Whether the queues' heads have waited long enough behind unordered requests that came later.
   bool is_overdue() const;
+  Response interrupt();
+  Response conflict() const;
   std::string describe_conflict() const;
 
   std::vector<int> job_ranks_;

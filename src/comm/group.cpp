@@ -155,6 +155,30 @@ const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
   return gloo_;
 }
 
+std::vector<std::string> Communicator::pass_fence(const Request& fence,
+                                                  std::span<const Communicator> beside) const {
+  const std::string what = "the other ranks in " + fence.label;
+  const auto enqueue_to = [&](const Communicator& other) {
+    return other.sequencer().enqueue({fence.kind, other.model, fence.label});
+  };
+  while (true) {
+    std::vector<std::pair<const Communicator*, Sequencer::WorkHandle>> others;
+    for (const Communicator& other : beside) {
+      if (other.group != group) others.emplace_back(&other, enqueue_to(other));
+    }
+    const Sequencer::WorkHandle handle = sequencer().enqueue(fence);
+    wait(handle, what);
+    for (auto& [other, its] : others) {
+      // An interrupt that is over may have been left in that group's queues.
+      for (other->wait(its, what); its->interrupted_for && !handle->interrupted_for;)
+        other->wait(its = enqueue_to(*other), what);
+    }
+    if (handle->interrupted_for) sequencer().handle_interrupt(*handle->interrupted_for);
+    if (!handle->interrupted_for || fence.kind == RequestKind::kInterrupt)
+      return std::move(handle->payloads);
+  }
+}
+
 int Group::register_model(Seconds timeout) {
   timeout_ = timeout;
   return ++models_;

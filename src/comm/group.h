@@ -100,14 +100,17 @@ struct Communicator {
     sequencer().wait(handle, timeout, what);
   }
 
+  /// Waits at a fence, and gives its payloads. It handles interrupts meanwhile; a fence that is one
+  /// ends with its handler. The same fence is put to the groups `beside`, unless they are this one.
+  std::vector<std::string> pass_fence(const Request& fence,
+                                      std::span<const Communicator> beside = {}) const;
+
   /// Collective: a sync point. Waits until all ranks have made `call` and all work enqueued before
   /// it is done, and gives every rank's `value`.
   template <class T>
   std::vector<T> all_gather_object(const std::string& call, const T& value,
                                    RequestKind kind = RequestKind::kSyncPoint) const {
-    const auto handle = sequencer().enqueue({kind, model, call, encode(value)});
-    wait(handle, "the other ranks in " + call);
-    return transformed(handle->payloads, decode<T>);
+    return transformed(pass_fence({kind, model, call, encode(value)}), decode<T>);
   }
 
   /// An optional `all_gather_object`: gives nothing if the other ranks are doing something else.

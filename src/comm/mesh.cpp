@@ -119,14 +119,8 @@ int64_t Mesh::set_hosts(const Communicator& communicator, Transport& transport, 
 Subgroup Mesh::with_children(const Communicator& parent) const {
   const auto gather = [this, &parent](const std::string& call, const std::string& text) {
     // A rank's peers in the child groups must know that it has no more work for them.
-    std::vector<std::pair<const Communicator*, Sequencer::WorkHandle>> fences;
-    for (const Communicator& child : children_) {
-      if (child.group == parent.group) continue;
-      fences.emplace_back(&child,
-                          child.sequencer().enqueue({RequestKind::kSyncPoint, child.model, call}));
-    }
-    std::vector<std::string> texts = parent.all_gather_object(call, text);
-    for (const auto& [child, handle] : fences) child->wait(handle, "the other ranks in " + call);
+    std::vector<std::string> texts =
+        parent.pass_fence({RequestKind::kSyncPoint, parent.model, call, text}, children_);
     if (p2p_) p2p_->flush(call);
     return texts;
   };
@@ -139,6 +133,14 @@ std::vector<std::string> Mesh::try_all_gather_object(const std::string& call,
                                                      const std::string& text) const {
   const std::vector<std::string> texts = data_.try_all_gather_object(call, text);
   return texts.empty() || is_flat() ? texts : world_.try_all_gather_object(call, text);
+}
+
+void Mesh::interrupt(const std::string& call, const std::string& priority) const {
+  step_.pass_fence({RequestKind::kInterrupt, step_.model, call, priority}, children_);
+}
+
+void Mesh::allow_interrupts(const std::string& call) const {
+  step_.pass_fence({RequestKind::kOptionalSyncPoint, step_.model, call}, children_);
 }
 
 Subgroup Mesh::stage_group() const {

@@ -113,6 +113,16 @@ class Mesh {
   std::vector<std::string> try_all_gather_object(const std::string& call,
                                                  const std::string& text) const;
 
+  /// What all ranks of the step group run, on their training threads, when one interrupts them.
+  void on_interrupt(std::function<void()> handler) const {
+    step_.sequencer().on_interrupt(step_.model, std::move(handler));
+  }
+  /// Waits until the step group is at sync points, and runs a handler with it: another model's, if
+  /// some rank interrupts for that with a lower `priority`.
+  void interrupt(const std::string& call, const std::string& priority) const;
+  /// Before this rank waits outside the engine: waits until no other has a reason to interrupt it.
+  void allow_interrupts(const std::string& call) const;
+
   /// All ranks, with the sync points of `all_gather_object`. It must not outlive the mesh.
   Subgroup job() const { return with_children(world_); }
   /// This rank's step group, whose sync points are like the job's. It must not outlive the mesh.

@@ -197,6 +197,38 @@ bool Sequencer::failed() {
   return failure_.has_value();
 }
 
+void Sequencer::drain(Seconds timeout, std::string_view what) {
+  Lock lock(mutex_);
+  if (enqueued_.empty()) return;
+  const WorkHandle last = enqueued_.back();
+  lock.unlock();
+  wait(last, timeout, what);
+}
+
+void Sequencer::on_interrupt(int id, std::function<void()> handler) {
+  if (home_.forked()) return;
+  const Lock lock(mutex_);
+  if (handler) {
+    interrupt_handlers_[id] = std::move(handler);
+  } else {
+    interrupt_handlers_.erase(id);
+  }
+}
+
+void Sequencer::handle_interrupt(int id) {
+  Lock lock(mutex_);
+  const auto found = interrupt_handlers_.find(id);
+  const std::function<void()> handler =
+      found == interrupt_handlers_.end() ? nullptr : found->second;
+  lock.unlock();
+  if (handler) return handler();
+  const std::string cause =
+      concat("another rank is reading gradients, for which rank ", job_.rank_,
+             " is needed, but that has freed the model or gone on; read them on all ranks");
+  abandon(cause);
+  fail(cause);
+}
+
 void Sequencer::leave(Seconds timeout) {
   if (home_.forked()) return;
   std::vector<Sequencer*> all = children();

@@ -47,6 +47,8 @@ class Sequencer final : private ControlChannel::Listener {
     bool done = false;
     /// For a sync point that all ranks reached: their payloads.
     std::vector<std::string> payloads = {};
+    /// For a fence that was taken away: the service whose handler the waiting thread must run.
+    std::optional<int> interrupted_for = std::nullopt;
   };
   using WorkHandle = std::shared_ptr<Work>;
 
@@ -67,6 +69,10 @@ class Sequencer final : private ControlChannel::Listener {
   /// The service lives until every rank has retired it, as the others may still read from it.
   void add_service(int id, std::shared_ptr<Service> service);
   void retire_service(int id);
+  /// What a training thread does when it is interrupted for service `id`. Null removes it.
+  void on_interrupt(int id, std::function<void()> handler);
+  /// Runs that handler. Ends the job if there is none, as the other ranks are in theirs.
+  void handle_interrupt(int id);
 
   /// Adds a request to this rank's queue. Does not wait.
   WorkHandle enqueue(Request request, std::any attachment = {}) {
@@ -80,6 +86,8 @@ class Sequencer final : private ControlChannel::Listener {
   /// Completes a Work that a service has made itself, for a thread to wait on.
   void complete(const WorkHandle& handle);
   bool done(const WorkHandle& handle);
+  /// Waits until this rank's queue is empty. No round can then run until it enqueues again.
+  void drain(Seconds timeout, std::string_view what);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
   /// Gives false only if it `may_give_up`; see `wait_unless_stuck`.
   bool wait(const WorkHandle& handle, Seconds timeout, std::string_view what,
@@ -181,6 +189,7 @@ class Sequencer final : private ControlChannel::Listener {
   std::condition_variable work_ready_;
   std::condition_variable progress_;
   std::map<int, std::shared_ptr<Service>> services_;
+  std::map<int, std::function<void()>> interrupt_handlers_;
   std::deque<WorkHandle> enqueued_;
   std::deque<WorkHandle> unordered_;
   std::deque<Response> responses_;

@@ -119,11 +119,14 @@ void Sequencer::carry_out(const Response& response, Lock& lock) {
       response.type == Response::Type::kUnordered ? unordered_ : enqueued_;
   const auto mine = [&](const Request& request) { return request.rank == rank_; };
   const auto as_first = [&](const Request& request) { return same_call(request, first); };
-  const bool included = std::ranges::any_of(response.requests, mine);
+  const bool interrupts = response.type == Response::Type::kInterrupt;
+  const bool included = interrupts || std::ranges::any_of(response.requests, mine);
   // The handle stays in its queue meanwhile, so a failure leaves the attachment alive for good.
   Work* own_work = included ? queue.front().get() : nullptr;
 
-  if (response.type != Response::Type::kFences) {
+  if (interrupts) {
+    own_work->interrupted_for = first.service;
+  } else if (response.type != Response::Type::kFences) {
     std::map<int, std::vector<Request>> by_service;
     for (const Request& request : response.requests) by_service[request.service].push_back(request);
     for (const auto& [id, requests] : by_service) {

@@ -17,6 +17,8 @@ namespace aliquot {
 enum class Place : uint8_t {
   /// Finds the loss of an fp16 backward pass, and the leaves that it makes.
   kLossScale,
+  /// Runs operators on `.grad` on the gradients' shards, or gathers them.
+  kGradients,
   /// Runs one pipeline stage's operators, and skips those of the stages before.
   kPipelineStage,
   /// GPipe's running statistics for batch normalisation.

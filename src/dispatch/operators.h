@@ -11,7 +11,7 @@ enum class Role : uint8_t {
   kNoData,
   /// ones_like, with which autograd seeds a backward pass.
   kSeed,
-  /// zero_, the one operator that a placeholder gradient takes.
+  /// zero_, which clears a gradient.
   kZero,
   /// An embedding's max_norm.
   kRenormRows,

@@ -2,8 +2,9 @@
 // A region is code that autograd runs as one node, and that may hand any tensor to a kernel which
 // reads or writes its memory with no operator: a custom Function, a compiled graph (which runs as
 // one) or a checkpointed function. The layers see the operators inside a region, but not all that
-// it does. So tensor parallelism all-gathers what a region is given, no pipeline cut lies inside
-// one, and what it may have written is never recomputed (internals/raw_access.h).
+// it does. So the weights that a region is given are unsharded around it (params/held_weights.h),
+// tensor parallelism all-gathers its inputs, no pipeline cut lies inside one, and what it may have
+// written is never recomputed (internals/raw_access.h).
 #pragma once
 
 #include <cstdint>

@@ -57,10 +57,13 @@ std::optional<StorageInfo> copy_storage_info(StorageId storage);
 
 /// One comparison, and no lock. That is sound as a storage's deleter is written only when it gains
 /// or loses its descriptor, and never when it is repointed.
-inline bool has_descriptor(const at::Tensor& tensor) {
-  const c10::Storage& storage = storage_of(tensor);
+inline bool has_descriptor(const c10::Storage& storage) {
   return storage && storage_id(storage)->_mutable_data_ptr_no_checks().get_deleter() ==
                         &detail::delete_descriptor;
+}
+
+inline bool has_descriptor(const at::Tensor& tensor) {
+  return has_descriptor(storage_of(tensor));
 }
 
 /// A copy of the descriptor of `tensor`'s storage, if it is an `Info`. Thread-safe.

@@ -75,8 +75,8 @@ void require_agreement(Shards& shards, const std::string& call,
   require_agreement(shards.mesh().job(), call, hashes, fingerprint);
 }
 
-std::optional<std::string> first_error(Shards& shards, const std::string& call,
-                                       const std::function<void()>& body) {
+std::optional<std::string> first_error(Shards& shards, const Subgroup& ranks,
+                                       const std::string& call, const std::function<void()>& body) {
   std::string own;
   try {
     body();
@@ -85,10 +85,10 @@ std::optional<std::string> first_error(Shards& shards, const std::string& call,
   } catch (const std::exception& error) {
     own = error.what();
   }
-  const std::vector<std::string> all = shards.world_all_gather_object(call, own);
+  const std::vector<std::string> all = shards.all_gather_object(ranks, call, own);
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (!all[rank].empty())
-      return rank == 0 ? all[rank] : concat("on rank ", rank, ", ", all[rank]);
+      return rank == 0 ? all[rank] : concat("on rank ", ranks.ranks()[rank], ", ", all[rank]);
   }
   return std::nullopt;
 }

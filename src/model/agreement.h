@@ -17,10 +17,15 @@ void require_agreement(const Subgroup& subgroup, const std::string& call,
 void require_agreement(Shards& shards, const std::string& call,
                        const std::vector<std::string>& fingerprint);
 
-/// Collective over the job. Runs `body`, and gives on all ranks what it threw on the first rank
+/// Collective. Runs `body`, and gives on all ranks what it threw on the first rank
 /// where it did.
-std::optional<std::string> first_error(Shards& shards, const std::string& call,
-                                       const std::function<void()>& body);
+std::optional<std::string> first_error(Shards& shards, const Subgroup& ranks,
+                                       const std::string& call, const std::function<void()>& body);
+/// Collective over the job.
+inline std::optional<std::string> first_error(Shards& shards, const std::string& call,
+                                              const std::function<void()>& body) {
+  return first_error(shards, shards.mesh().job(), call, body);
+}
 
 /// Collective over the job. Runs `body`, and if it throws on any rank, all throw a `Kind` with
 /// `preface` before the message.

@@ -100,15 +100,15 @@ SyncReport ShardedModel::agree_and_merge(const Subgroup& ranks, const std::strin
   return report;
 }
 
-SyncReport ShardedModel::finish_reduction(
-    const Subgroup& ranks, const std::string& call, const std::vector<std::string>& fingerprint,
-    const std::function<void(const SyncReport&)>& before_finishing) {
+SyncReport ShardedModel::flush_and_synchronize(const Subgroup& ranks, const std::string& call,
+                                               const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   gradients().flush();
-  const SyncReport report = agree_and_merge(ranks, call, fingerprint);
-  before_finishing(report);
+  return agree_and_merge(ranks, call, fingerprint);
+}
+
+void ShardedModel::finish_gradients(const std::string& call) const {
   ending_job_on_error(*mesh_, [&] { gradients().finish(call); });
-  return report;
 }
 
 void ShardedModel::announce_cleared_gradients() const {

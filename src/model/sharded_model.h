@@ -78,11 +78,11 @@ class ShardedModel {
   void synchronize(const std::string& call, const std::vector<std::string>& fingerprint = {}) {
     synchronize(mesh_->job(), call, fingerprint);
   }
-  /// Collective over `ranks`. As `synchronize`, and finishes the shard group's gradient reduction.
-  /// `before_finishing` may still clear the gradients.
-  SyncReport finish_reduction(const Subgroup& ranks, const std::string& call,
-                              const std::vector<std::string>& fingerprint,
-                              const std::function<void(const SyncReport&)>& before_finishing);
+  /// Collective over `ranks`. As `synchronize`, after this rank has sent all of its gradients.
+  SyncReport flush_and_synchronize(const Subgroup& ranks, const std::string& call,
+                                   const std::vector<std::string>& fingerprint);
+  /// Collective, after such a sync point. Finishes the shard group's gradient reduction.
+  void finish_gradients(const std::string& call) const;
   /// Tells the other ranks which gradients were cleared, and fences the next ones off from theirs.
   void announce_cleared_gradients() const;
 

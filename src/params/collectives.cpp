@@ -14,10 +14,6 @@ const c10::IValue* group_of_collective(const Call& call) {
   return call.info.role == Role::kCollective && !group.isNone() ? &group : nullptr;
 }
 
-std::string collective_label(const Call& call) {
-  return concat("torch.distributed's ", call.name().substr(6));
-}
-
 class AnnounceCollectiveLayer final : public Layer {
  public:
   AnnounceCollectiveLayer() : Layer(Place::kAnnounceCollective, Interest::kWritesAndDescriptors) {}
@@ -55,6 +51,10 @@ class LaunchCollectiveLayer final : public Layer {
 };
 
 }  // namespace
+
+std::string collective_label(const Call& call) {
+  return concat("torch.distributed's ", call.name().substr(6));
+}
 
 void intercept_user_collectives() {
   [[maybe_unused]] static const auto* const kInstalled =

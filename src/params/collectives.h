@@ -1,5 +1,7 @@
 #pragma once
 
+#include "dispatch/call.h"
+
 namespace aliquot {
 
 /// Installs, for good, the two layers that see the program's own calls of torch.distributed.
@@ -8,5 +10,8 @@ namespace aliquot {
 /// to wait for any. On an accelerator, a collective also waits on the host for its other ranks: a
 /// kernel that waited for them could keep this rank from launching transfers that they still need.
 void intercept_user_collectives();
+
+/// What errors call a call of torch.distributed.
+std::string collective_label(const Call& call);
 
 }  // namespace aliquot

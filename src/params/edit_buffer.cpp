@@ -29,6 +29,17 @@ WriteBuffer& EditBuffer::start(int parameter, Edit edit) {
   return *buffer;
 }
 
+void EditBuffer::expose(int parameter, Exposure exposure) {
+  for (int other = 0; other < tensors_.count(); ++other) {
+    if (other != parameter && slots_[other].exposure == Exposure::kArray &&
+        !numpy_.has_array(other))
+      notice_raw_write(other);
+  }
+  start(parameter, Edit::kNone);
+  hold(parameter);
+  slots_[parameter].exposure = std::max(slots_[parameter].exposure, exposure);
+}
+
 void EditBuffer::add_low_bits(int parameter) {
   WriteBuffer& buffer = *find(parameter);
   if (buffer.low_bits.tensor.defined() || !tensors_.has_master(parameter)) return;
@@ -94,6 +105,7 @@ void EditBuffer::drop(int parameter) {
   const std::lock_guard lock(mutex_);
   Slot& slot = slots_[parameter];
   if (!slot.buffer) return;
+  slot.exposure = Exposure::kNone;
   if (std::exchange(slot.held, false)) residency_.reshard(parameter);
   Buffer weights = std::move(std::exchange(slot.buffer, nullptr)->weights);
   if (slot.opened) {

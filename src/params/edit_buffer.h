@@ -63,6 +63,10 @@ class EditBuffer {
   void hold(int parameter) {
     if (!std::exchange(slots_[parameter].held, true)) residency_.unshard(parameter);
   }
+  enum class Exposure : uint8_t { kNone, kArray, kPointer };
+  /// Holds the weight in a write buffer, for the program to take a NumPy array or a pointer. Drops
+  /// the buffers that were made for arrays which are gone and wrote nothing.
+  void expose(int parameter, Exposure exposure);
   /// Writes the local part, if there is one.
   void write_whole(int parameter, const WholeEdit& edit);
   /// After `parameter.data = ...`: moves the parameter to a new storage, with its value as an edit.
@@ -99,6 +103,7 @@ class EditBuffer {
     /// Whether `hold` and `open` have each unsharded the weight.
     bool held = false;
     bool opened = false;
+    Exposure exposure = Exposure::kNone;
     std::atomic<bool> copied = false;
   };
 

@@ -131,11 +131,13 @@ void Gradients::before_accumulation(int parameter, bool is_user) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   if (!backward_end_.armed()) {
+    ++passes_;
     backward_end_.arm([this, owner = owner_] {
       const Unintercepted plain_at_end;
       if (const auto alive = owner.lock()) send_taken();
     });
     take_assigned();
+    if (!why_no_more_passes_.empty()) fail(std::exchange(why_no_more_passes_, {}));
   }
   if (!is_user) return;
   Slot& slot = slots_[parameter];
@@ -177,6 +179,7 @@ void Gradients::take_kept() {
 
 void Gradients::note_taken(int parameter) {
   any_taken_ = slots_[parameter].unstepped = true;
+  slots_[parameter].reduced = false;
   ++changes_;
   faults_.note_gradient();
 }
@@ -193,7 +196,26 @@ void Gradients::note_loss(const at::Tensor& loss) {
 void Gradients::end_step() {
   const std::lock_guard lock(mutex_);
   any_taken_ = false;
+  passes_ = 0;
+  why_no_more_passes_.clear();
   faults_.reset();
+}
+
+void Gradients::mark_reduced() {
+  const std::lock_guard lock(mutex_);
+  for (Slot& slot : slots_) slot.reduced = true;
+  reduced_at_ = changes_;
+  ++reductions_;
+}
+
+void Gradients::show(int parameter) {
+  const std::lock_guard lock(mutex_);
+  placeholders_.put(parameter, owner_);
+}
+
+void Gradients::forget_kept(int parameter) {
+  const std::lock_guard lock(mutex_);
+  slots_[parameter].kept = slots_[parameter].sent = at::Tensor();
 }
 
 void Gradients::clear_all() {
@@ -268,7 +290,8 @@ void Gradients::resume(int parameter, const at::Tensor& gradient) {
 
 void Gradients::before_clearing(int parameter) {
   Slot& slot = slots_[parameter];
-  slot.unstepped = false;
+  slot.unstepped = slot.reduced = false;
+  why_no_more_passes_.clear();
   slot.kept = slot.sent = at::Tensor();
   faults_.forget_losses();
   if (!in_backward_) return;

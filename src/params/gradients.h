@@ -46,6 +46,30 @@ class Gradients {
   /// Grows whenever this rank adds to a gradient or clears one.
   int64_t changes() const { return changes_; }
 
+  /// The backward passes that have made gradients on this rank since the last step.
+  int64_t passes() const { return passes_; }
+  /// The next backward pass throws `why`, unless a step or a clearing comes first.
+  void refuse_more_passes(std::string why) { why_no_more_passes_ = std::move(why); }
+
+  /// Collective. The gradients are reduced over all ranks that step together, replicas included.
+  void mark_reduced();
+  /// Whether this rank has changed no gradient since then.
+  bool are_reduced() const { return changes_ == reduced_at_; }
+  /// Whether the shard group still has the gradient as it was then. No round may be on its way.
+  bool is_reduced(int parameter) const {
+    return slots_[parameter].reduced && !shards_.reducer().is_unfinished(parameter);
+  }
+  /// Grows at each `mark_reduced`.
+  int64_t reductions() const { return reductions_; }
+  /// Gives a parameter a placeholder, as another pipeline stage has its gradient.
+  void show(int parameter);
+  /// The program has edited the reduced gradient, so this rank's own sum is no part of it any more.
+  void forget_kept(int parameter);
+  /// Whether `tensor` is a view of the parameter's present placeholder.
+  bool is_current(int parameter, const at::Tensor& tensor) const {
+    return placeholders_.is_placeholder(parameter, tensor);
+  }
+
   /// After a flush: whether this rank has added to the gradient since it was stepped or cleared.
   bool is_unstepped(int parameter) const { return slots_[parameter].unstepped; }
   void mark_stepped(int parameter) { slots_[parameter].unstepped = false; }
@@ -64,7 +88,7 @@ class Gradients {
 
   /// `parameter.grad.zero_()`.
   void zero(int parameter, const at::Tensor& placeholder);
-  /// What to tell code that reads a placeholder gradient.
+  /// What to tell code that cannot be given a placeholder's values.
   std::string refusal(int parameter) const { return placeholders_.refusal(parameter); }
 
   /// Tells the other ranks of the gradients that were set to None. Does not wait.
@@ -92,6 +116,7 @@ class Gradients {
     /// Autograd is accumulating, so the placeholder is away.
     bool accumulating = false;
     bool unstepped = false;
+    bool reduced = false;
     /// A post-accumulate hook must see the sum of this rank's passes, so that is kept here, whole
     /// and unscaled, until the next flush; `sent` is what that flush found.
     at::Tensor kept;
@@ -130,6 +155,10 @@ class Gradients {
   double loss_scale_ = 1;
   bool any_taken_ = false;
   int64_t changes_ = 0;
+  int64_t reduced_at_ = 0;
+  int64_t reductions_ = 0;
+  int64_t passes_ = 0;
+  std::string why_no_more_passes_;
 };
 
 }  // namespace aliquot

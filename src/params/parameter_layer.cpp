@@ -1,6 +1,7 @@
 #include "params/parameter_layer.h"
 
 #include "internals/keys.h"
+#include "params/held_weights.h"
 #include "params/weight_locks.h"
 #include "params/writes.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 using WeightUses = c10::SmallVector<WeightUse, 2>;
 
-/// Zeroing is the one thing that can be done to a placeholder gradient.
+/// Zeroing clears a gradient. Any other use that has come this far, no layer above could serve.
 void zero_gradients(Call& call, const WeightUses& gradients) {
   for (const WeightUse& use : gradients) {
     if (call.info.role != Role::kZero ||
@@ -106,6 +107,15 @@ void read_weights(Call& call, const Next& next, WeightUses uses) {
       (call.info.cast != CastRule::kNone && call.info.cast != CastRule::kFollowSelf) ||
       (call.info.sharding == ShardingRule::kPointwise && !call.info.is_composite);
   only_reads ? next.ignore(call) : next(call);
+  if (call.info.is_aten) return;
+  // A custom operator may be a C++ Function, whose backward is no operator.
+  std::set<Node*> nodes;
+  for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
+    const NodePtr node = result.grad_fn();
+    if (node && node->name().find("CppNode") != std::string::npos &&
+        nodes.insert(node.get()).second)
+      hold_in_backward(node, c10::fmap(uses, [](auto& use) { return use.tensor; }));
+  });
 }
 
 }  // namespace

@@ -14,10 +14,13 @@ void PlaceholderGradients::put(int parameter, const std::weak_ptr<ShardedParams>
   Slot& slot = slots_[parameter];
   if (!slot.issued && (!slot.original.defined() || !slot.original.storage().unique())) {
     const at::Tensor& meta = tensors_.user_meta(parameter);
-    const c10::Storage storage = new_storage(static_cast<int64_t>(meta.nbytes()), meta.device());
+    const at::ScalarType type = placeholder_type(meta);
+    // Or `p.grad = p.grad * 2` would be refused.
+    if (type != meta.scalar_type()) tensors_.user_tensor(parameter).set_grad_dtype(std::nullopt);
+    const c10::Storage storage = new_storage(span_bytes(meta, type), meta.device());
     describe_storage(storage, Tag{owner, parameter, true});
     lock_storage(storage, refusal(parameter));
-    slot.original = view_storage(storage, meta.scalar_type(), meta);
+    slot.original = view_storage(storage, type, meta);
   }
   slot.issued = true;
   at::Tensor& gradient = tensors_.user_tensor(parameter).mutable_grad();
@@ -36,10 +39,9 @@ bool PlaceholderGradients::is_placeholder(int parameter, const at::Tensor& gradi
 std::string PlaceholderGradients::refusal(int parameter) const {
   return concat(
       "the gradient of '", tensors_.name(parameter), "' is ",
-      kept_ ? "divided among the ranks, so .grad cannot be read or changed. In place of "
-              "clip_grad_norm_, pass max_grad_norm= to aliquot.prepare; in place of a GradScaler, "
-              "pass precision=\"fp16\". aliquot.grad_norm(model) and aliquot.full_grad(model, "
-              "name) read gradients. An optimizer must be passed to aliquot.prepare"
+      kept_ ? "divided among the ranks, and this code reads its memory directly, as a kernel or a "
+              "compiled graph does, or runs on a thread that has not called the model. Give it "
+              ".grad.clone(), and write the result back with copy_"
             : "not kept, as its model was prepared with no optimizer; pass the optimizer to "
               "aliquot.prepare");
 }

@@ -6,9 +6,14 @@ namespace aliquot {
 
 class ShardedParams;
 
+/// The dtype of a parameter's `.grad`. An fp16 gradient would underflow without its loss scale.
+inline at::ScalarType placeholder_type(const at::Tensor& parameter) {
+  return parameter.scalar_type() == at::kHalf ? at::kFloat : parameter.scalar_type();
+}
+
 /// The tensors without data that `parameter.grad` holds while the engine has the gradient. Through
-/// them `zero_grad()` is noticed in any of its forms, and code that would read a gradient raises
-/// where it would have found None and done nothing. The caller locks.
+/// them `zero_grad()` is noticed in any of its forms, and operators reach the gradient's shards.
+/// The caller locks.
 class PlaceholderGradients {
  public:
   /// `kept` says that the model has an optimizer, and so keeps its gradients.
@@ -26,7 +31,7 @@ class PlaceholderGradients {
   void revoke(int parameter) { slots_[parameter].issued = false; }
   bool is_issued(int parameter) const { return slots_[parameter].issued; }
   bool is_placeholder(int parameter, const at::Tensor& gradient) const;
-  /// What to tell code that reads a placeholder.
+  /// What to tell code that cannot be given a placeholder's values.
   std::string refusal(int parameter) const;
 
  private:

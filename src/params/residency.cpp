@@ -68,12 +68,13 @@ std::string Residency::absence(int parameter) const {
 }
 
 std::string Residency::refusal(int parameter) const {
-  return concat(absence(parameter),
-                ", and this code reads its memory directly, as printing, NumPy, torch.save, "
-                "deepcopy of a state_dict, save_pretrained and torch.compile do, or runs on a "
-                "thread that has not called the model. Run it inside "
-                "`with aliquot.gathered(model):`, save aliquot.full_state_dict(model), or use ",
-                offloaded_ ? "offload_optimizer= in place of offload=" : "stage=2");
+  return concat(
+      absence(parameter),
+      ", and this code reads its memory directly, as a C++ extension does, or runs on a "
+      "thread that has not called the model. Pass the weight to a torch.autograd.Function "
+      "or a custom operator that calls the code, run it inside "
+      "`with aliquot.gathered(model):`, or use ",
+      offloaded_ ? "offload_optimizer= in place of offload=" : "stage=2");
 }
 
 std::string Residency::withheld_refusal(int parameter) const {

@@ -37,6 +37,9 @@ class Residency {
   void unshard(int parameter, bool counts_as_use = true);
   void reshard(int parameter);
   bool any_in_use() const;
+  bool is_in_use(int parameter) const { return slots_[parameter].users > 0; }
+  /// Counts a use by a region that may take a pointer, and gives how many there have been.
+  uint64_t count_raw_use(int parameter) { return ++slots_[parameter].raw_uses; }
 
   /// Units larger than `bytes`, each of which is one parameter, are *tiled*: operators read their
   /// rows from the shards, and their gradients are reduce-scattered a bucket at a time.
@@ -56,6 +59,7 @@ class Residency {
 
   /// While a weight is withheld, the optimizer in backward may be updating it, and any use throws.
   void withhold(int parameter, bool withheld);
+  bool is_withheld(int parameter) const { return slots_[parameter].withheld; }
   void require_available(int parameter) const {
     if (slots_[parameter].withheld) fail(withheld_refusal(parameter));
   }
@@ -88,6 +92,7 @@ class Residency {
     const void* unit = nullptr;
     /// Atomic, as a weight that is not guarded is used without the mutex.
     std::atomic<int> users = 0;
+    std::atomic<uint64_t> raw_uses = 0;
     std::atomic<bool> used = false;
     std::atomic<bool> withheld = false;
   };

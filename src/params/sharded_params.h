@@ -8,6 +8,7 @@
 #include "params/weights.h"
 
 namespace aliquot {
+class GradientAccess;
 class TensorParallelGroup;
 
 /// Ties one model's Parameter objects to `shards`, which holds this rank's share of their bytes.
@@ -61,6 +62,8 @@ class ShardedParams {
 
   /// The ranks that the weights are also sharded across by tensor parallelism; empty without that.
   std::weak_ptr<TensorParallelGroup> tp_group;
+  /// What operators on `.grad` go through; empty if the model has no optimizer.
+  std::weak_ptr<GradientAccess> gradient_access;
 
  private:
   std::shared_ptr<Shards> shards_;

@@ -54,6 +54,12 @@ WeightReadLock::~WeightReadLock() {
   if (state.writers > 0) state.changed.notify_all();
 }
 
+bool is_reading_weights() {
+  auto& state = process_wide<WeightLockState>();
+  const std::lock_guard lock(state.mutex);
+  return std::ranges::count(state.readers, std::this_thread::get_id()) > 0;
+}
+
 WeightWriteLock::WeightWriteLock() {
   announce_weights_change();
   auto& state = process_wide<WeightLockState>();

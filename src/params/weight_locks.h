@@ -19,6 +19,9 @@ class WeightReadLock {
   bool counted_;
 };
 
+/// Whether this thread holds a WeightReadLock.
+bool is_reading_weights();
+
 /// Held around a change of the shards.
 class WeightWriteLock {
  public:

@@ -64,8 +64,8 @@ at::Tensor keep_dropped_bits(const Stretch& stretch) {
 
 }  // namespace
 
-bool split_foreach(Call& call) {
-  if (!call.name().starts_with("aten::_foreach_") || call.info.result_count > 0) return false;
+std::vector<torch::jit::Stack> foreach_items(const Call& call) {
+  if (!call.name().starts_with("aten::_foreach_") || call.info.result_count > 0) return {};
   const size_t count = call.arguments().front().toListRef().size();
   // addcmul_ and addcdiv_ may be given their scalars as a vector.
   const auto is_vector = [](auto& each) { return each.isTensor() && each.toTensor().dim() == 1; };
@@ -73,9 +73,10 @@ bool split_foreach(Call& call) {
     if (is_vector(each)) return static_cast<size_t>(each.toTensor().numel()) != count;
     return each.isList() && each.toListRef().size() != count;
   };
-  if (count < 2 || std::ranges::any_of(call.arguments(), is_uneven)) return false;
+  if (std::ranges::any_of(call.arguments(), is_uneven)) return {};
+  std::vector<torch::jit::Stack> items(count);
   for (size_t index = 0; index < count; ++index) {
-    torch::jit::Stack one;
+    torch::jit::Stack& one = items[index];
     for (const c10::IValue& argument : call.arguments()) {
       if (argument.isList()) {
         one.emplace_back(c10::List<c10::IValue>(argument.toList().elementType()));
@@ -86,8 +87,14 @@ bool split_foreach(Call& call) {
         one.push_back(argument);
       }
     }
-    call.op.callBoxed(one);
   }
+  return items;
+}
+
+bool split_foreach(Call& call) {
+  std::vector<torch::jit::Stack> items = foreach_items(call);
+  if (items.size() < 2) return false;
+  for (torch::jit::Stack& item : items) call.op.callBoxed(item);
   call.finish({});
   return true;
 }

@@ -18,6 +18,10 @@ struct WeightUse {
   }
 };
 
+/// The arguments of an in-place foreach operator, for each index of its lists alone. Empty for any
+/// other call.
+std::vector<torch::jit::Stack> foreach_items(const Call& call);
+
 /// Runs an in-place foreach operator as one call for each index of its lists, so that each weight
 /// is written in its own precision. False, with nothing done, for any other call.
 bool split_foreach(Call& call);

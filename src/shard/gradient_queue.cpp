@@ -106,7 +106,24 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
   return sent_.empty() && shards_.reducer().add_in_place(parameter, adder);
 }
 
+// A rank reads only while its queue is empty, so a round that has run is past all such reads.
+void GradientQueue::wait_for_readers(int parameter) {
+  const Policy& policy = shards_.store().policy();
+  if (layout_.ranks() == 1 || policy.optimizer_in_backward || policy.separate_sums) return;
+  const bool summed = local_[parameter].summed;
+  if (!std::exchange(summed ? sums_are_readable_ : cleared_sums_are_readable_, false)) return;
+  announce_clears();
+  if (summed) cleared_ = shards_.contribute({}, {});
+  const Communicator& communicator = shards_.communicator();
+  if (const Sequencer::WorkHandle handle = std::exchange(cleared_, {});
+      handle && communicator.sequencer().wait_unless_stuck(handle, communicator.timeout,
+                                                           "gradients to be cleared")) {
+    Shards::follow(handle);
+  }
+}
+
 void GradientQueue::prepare_local(int parameter) {
+  wait_for_readers(parameter);
   const int unit = layout_.parameters()[parameter].unit;
   if (const Sequencer::WorkHandle handle = std::exchange(sent_early_[unit], {})) {
     shards_.wait(handle, concat("the gradient of '", layout_.parameters()[parameter].name,
@@ -165,6 +182,7 @@ void GradientQueue::count_local_pass(int parameter) {
 void GradientQueue::clear(int parameter, bool zero) {
   // What came before the clearing must reach the reducer before it.
   while (!open_.empty()) send(open_.begin());
+  cleared_sums_are_readable_ = cleared_sums_are_readable_ || local_[parameter].summed;
   const bool was_zeroed = std::exchange(local_[parameter], {.zeroed = zero}).zeroed;
   if (shards_.store().policy().served) return;
 
@@ -287,6 +305,7 @@ void GradientQueue::send_local_sums(const std::string& call) {
 
 void GradientQueue::finish(const std::string& call) {
   sent_.clear();
+  sums_are_readable_ = true;
   if (shards_.store().policy().gradients == Placement::kWhole) send_local_sums(call);
   for (int parameter = 0; parameter < std::ssize(local_); ++parameter) {
     Local& local = local_[parameter];

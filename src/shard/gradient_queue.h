@@ -69,6 +69,8 @@ class GradientQueue {
     int passes = 0;
   };
 
+  /// The local buffer may be the memory of the last sum, which a slower rank may still be reading.
+  void wait_for_readers(int parameter);
   void prepare_local(int parameter);
   void add_locally(int parameter, const Pieces& pieces, double factor, int sparse_dims);
   void count_local_pass(int parameter);
@@ -88,6 +90,9 @@ class GradientQueue {
   const Layout& layout_;
   Contribution clears_;
   Sequencer::WorkHandle cleared_;
+  /// No round of this rank's is known to have run since the last `finish`; or none with its clears.
+  bool sums_are_readable_ = false;
+  bool cleared_sums_are_readable_ = false;
   std::deque<Batch> open_;
   std::deque<Batch> sent_;
   std::vector<Local> local_;

@@ -46,6 +46,7 @@ void Reducer::clear(int rank, int parameter) {
     drop(parameter);
   }
   claims.must_drop[rank] = false;
+  claims.unfinished = true;
 }
 
 void Reducer::drop(int parameter) {
@@ -89,7 +90,7 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
       Claims& claims = claims_[span.parameter];
       if (claims.must_drop[rank]) continue;
       claims.holding[rank] = true;
-      claims.unapplied = true;
+      claims.unapplied = claims.unfinished = true;
       claims.sparse_dims = contribution.sparse_dims[i];
       ReduceScatterer::Round& round = by_bucket[span.bucket];
       round.spans.resize(layout_.ranks());
@@ -236,6 +237,7 @@ void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
            "optimizer.zero_grad() at the same points");
     }
     if (has(parameter)) claims.holding.assign(layout_.ranks(), true);
+    claims.unfinished = false;
   }
   for (int span = 0; span < std::ssize(sums_); ++span) {
     catch_up(sums_[span]);
@@ -258,6 +260,15 @@ void Reducer::scale(double factor) {
   for (Sum& state : sums_) state.factor *= factor;
 }
 
+void Reducer::scale(int parameter, double factor) {
+  for (const int span : layout_.parameters()[parameter].spans) sums_[span].factor *= factor;
+  if (factor < kSpikeClipFactor) discard_residual(parameter);
+}
+
+void Reducer::catch_up(int parameter) {
+  for (const int span : layout_.parameters()[parameter].spans) catch_up(sums_[span]);
+}
+
 void Reducer::clip(double factor) {
   scale(factor);
   if (factor < kSpikeClipFactor) discard_residuals();
@@ -273,10 +284,9 @@ void Reducer::catch_up(Sum& sum) const {
     sum.factor *= late_factor_();
 }
 
-Lease Reducer::lease_sum(int span) const {
+Lease Reducer::lease_sum(int span, Access access) const {
   return store_.lease(StateKind::kGradients, sums_[span].state == State::kWidened,
-                      layout_.spans()[span].bucket, layout_.piece(span, store_.rank()),
-                      Access::kRead);
+                      layout_.spans()[span].bucket, layout_.piece(span, store_.rank()), access);
 }
 
 at::Tensor Reducer::squares_on_device(const std::vector<int>& spans) const {

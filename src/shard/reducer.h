@@ -96,6 +96,13 @@ class Reducer {
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
   const Sum& sum_of(int span) const { return sums_[span]; }
   void scale(double factor);
+  /// Whether a round has changed the gradient since the last `finish_reduction`.
+  bool is_unfinished(int parameter) const { return claims_[parameter].unfinished; }
+  /// Gives the gradient's sums the factor of `scale_later`, which may wait for the device.
+  void catch_up(int parameter);
+
+  /// The program multiplies one gradient. All ranks must call it together.
+  void scale(int parameter, double factor);
   /// Scales by a clip factor. A spike's quantization error would escape that, and is discarded.
   void clip(double factor);
   /// Scales by a factor that the device has yet to work out. `factor` is called, on either thread,
@@ -118,6 +125,8 @@ class Reducer {
   /// Records that the caller has written the replicas' sum to the span's shard, on all ranks.
   void replace(int span, Sum sum) { sums_[span] = std::move(sum); }
 
+  /// This rank's elements of a span's sum, without its factor.
+  Lease lease_sum(int span, Access access = Access::kRead) const;
   /// By parameter: the sum of the gradient's squares over this rank's shard.
   std::vector<double> squares();
   /// The squared norm of each of `spans` over this rank's shard, with no wait for the device. They
@@ -133,6 +142,7 @@ class Reducer {
     int dropped_by = 0;
     int sparse_dims = 0;
     bool unapplied = false;
+    bool unfinished = false;
   };
 
   void clear(int rank, int parameter);
@@ -142,7 +152,6 @@ class Reducer {
   void apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span);
   void spend(int span, const Values& total);
   void catch_up(Sum& sum) const;
-  Lease lease_sum(int span) const;
   void add(ReduceScatterer::Addends by_span);
   void add_to(int span, const Values& total, std::vector<Addend>& addends);
 

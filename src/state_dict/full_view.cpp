@@ -1,43 +1,34 @@
 #include "state_dict/full_view.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
-#include "tiles/tiled_tensor.h"
 
+#include "gradients/layer.h"
 #include "internals/keys.h"
 #include "model/agreement.h"
 #include "model/state.h"
 #include "optim/norm.h"
 #include "params/edits.h"
+#include "tiles/tiled_tensor.h"
 
 namespace aliquot {
-namespace {
 
-/// The reduced gradient of all that this rank's shard group holds of the parameter, flat.
-at::Tensor local_gradient(const ShardedModel& model, int parameter) {
-  Shards& shards = model.shards();
-  const Layout::Parameter& entry = shards.layout().parameters()[parameter];
-  const at::Tensor& meta = model.weights().local_meta(parameter);
-  at::Tensor flat =
-      at::empty({entry.numel()}, meta.options().dtype(exact_type(meta.scalar_type())));
-  if (!shards.reducer().has(parameter)) return flat.zero_();
-  for (const int span : entry.spans) {
-    const Range range = shards.layout().spans()[span].range;
-    const Reducer::Sum& state = shards.reducer().sum_of(span);
-    Values values{shards.read(StateKind::kGradients, entry.unit, range)};
-    if (state.state == Reducer::State::kWidened) {
-      values.low_bits = shards.read(StateKind::kGradientsLowBits, entry.unit, range);
-    }
-    sum({part(flat, range.shifted(-entry.range.begin))}, {{values, state.factor}});
-  }
-  return flat;
+FullView::FullView(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy& policy,
+                   const std::vector<ParameterPlacement>& placements)
+    : model_(model),
+      optimizer_(optimizer),
+      policy_(policy),
+      placements_(placements),
+      gradient_layer_(process_layer<GradientLayer>()) {
+  if (!model.params().traits().trained) return;
+  model.params().gradient_access = gradients_ = std::make_shared<GradientAccess>(model, policy);
 }
-
-}  // namespace
 
 double FullView::grad_norm() {
   const std::string call = "aliquot.grad_norm()";
-  return gradient_norm(model_.shards(), policy_.reduce_gradients(call, {}), call).value;
+  const double norm =
+      gradient_norm(model_.shards(), policy_.reduce_gradients(call, {}), call).value;
+  if (gradients_ && model_.mesh()->splits_model()) gradients_->reduce(2);
+  return norm;
 }
 
 at::Tensor FullView::full_grad(const std::string& name) {
@@ -49,7 +40,7 @@ at::Tensor FullView::full_grad(const std::string& name) {
       model_.shards().all_gather_object(ranks, call, model_.shards().reducer().has(index));
   if (!has[ranks.place_of(model_.shards().local_shard(index).sources.front())]) return {};
   at::Tensor whole = model_.full_tensor(
-      index, [&] { return local_gradient(model_, index); }, call);
+      index, [&] { return read_gradient(model_.shards(), index); }, call);
   model_.shards().barrier(ranks, call);
   return whole;
 }

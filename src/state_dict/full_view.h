@@ -1,6 +1,6 @@
 #pragma once
 
-#include "step/policy.h"
+#include "gradients/access.h"
 
 namespace aliquot {
 
@@ -9,10 +9,9 @@ namespace aliquot {
 class FullView {
  public:
   FullView(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy& policy,
-           const std::vector<ParameterPlacement>& placements)
-      : model_(model), optimizer_(optimizer), policy_(policy), placements_(placements) {}
+           const std::vector<ParameterPlacement>& placements);
 
-  /// Collective.
+  /// Collective. Every parameter for which any rank has a gradient then has a `.grad`.
   double grad_norm();
   /// Collective. Undefined if no rank has a gradient for the parameter.
   at::Tensor full_grad(const std::string& name);
@@ -44,6 +43,9 @@ class FullView {
   ShardedOptimizer& optimizer_;
   StepPolicy& policy_;
   const std::vector<ParameterPlacement>& placements_;
+  /// Null if the model has no optimizer.
+  std::shared_ptr<GradientAccess> gradients_;
+  InstalledLayer gradient_layer_;
 };
 
 }  // namespace aliquot

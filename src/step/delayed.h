@@ -14,6 +14,12 @@ class Delayed final : public Synchronous {
     return mesh.grid().pipeline_ranks() > 1 ? mesh.stage_group() : mesh.job();
   }
 
+  const char* why_gradients_are_hidden() const override {
+    if (model().mesh()->grid().pipeline_ranks() == 1) return nullptr;
+    return " needs all stages' gradients of one batch, and under PipeDream's schedules each stage "
+           "steps by itself; use schedule=\"1f1b\"";
+  }
+
   bool begin_batch(const StepInput& /*input*/) const override { return false; }
 
   LossTotals end_batch(const LossTotals& own, const StepOnMean& /*step*/) override {

@@ -51,11 +51,9 @@ class InBackward : public Synchronous {
     if (error) fail(*error);
   }
 
-  Subgroup reduce_gradients(const std::string& call,
-                            const std::vector<std::string>& /*fingerprint*/) override {
-    fail(call,
-         " needs the gradients, which update_in_backward does not keep; "
-         "aliquot.stats(model).grad_norm is that of the last step");
+  const char* why_gradients_are_hidden() const override {
+    return " needs the gradients, which update_in_backward does not keep; "
+           "aliquot.stats(model).grad_norm is that of the last step";
   }
 
   bool begin_batch(const StepInput& input) const override {

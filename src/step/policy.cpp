@@ -69,6 +69,14 @@ void StepPolicy::step(StepCall step) {
   optimizer_.clipper.raise_fault();
 }
 
+Subgroup StepPolicy::reduce_gradients(const std::string& call,
+                                      const std::vector<std::string>& fingerprint) {
+  if (const char* why = why_gradients_are_hidden()) fail(call, why);
+  Subgroup group = model_.mesh()->step_group();
+  finish_gradients(call, model_.flush_and_synchronize(group, call, fingerprint).out_of_memory);
+  return group;
+}
+
 void StepPolicy::mark_updated(int parameter) {
   model_.table().stepped[parameter] = true;
   model_.weights().bump_version(parameter);

@@ -56,8 +56,14 @@ class StepPolicy : public SyncListener {
   virtual void mark_updated(int parameter);
   /// Collective. Finishes the gradients for a reader, and gives the ranks that they are reduced
   /// over. Throws if the policy never has such gradients.
-  virtual Subgroup reduce_gradients(const std::string& call,
-                                    const std::vector<std::string>& fingerprint) = 0;
+  Subgroup reduce_gradients(const std::string& call, const std::vector<std::string>& fingerprint);
+
+  /// Null, or the end of a sentence that says why the program cannot have the reduced gradients.
+  virtual const char* why_gradients_are_hidden() const { return nullptr; }
+  /// Collective over the step group, straight after a sync point that followed a flush. Finishes
+  /// the gradients, and leaves the weights' edits alone.
+  virtual void finish_gradients(const std::string& /*call*/, std::optional<int> /*out_of_memory*/) {
+  }
 
   /// Before `train_step` runs `input`; may refuse it. Gives whether the job can go on, skipping the
   /// step, if a rank runs out of memory.

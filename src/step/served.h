@@ -35,11 +35,10 @@ class Served final : public StepPolicy {
          "dropped; make it inside `with aliquot.gathered(model):`");
   }
 
-  Subgroup reduce_gradients(const std::string& call,
-                            const std::vector<std::string>& /*fingerprint*/) override {
-    fail(call,
-         " needs the sum of all ranks' gradients, which staleness= takes only as it updates; "
-         "aliquot.stats(model).grad_norm is that of the last update");
+  const char* why_gradients_are_hidden() const override {
+    return " needs the sum of all ranks' gradients, which staleness= takes only as it updates; "
+           "clip with "
+           "max_grad_norm=, and aliquot.stats(model).grad_norm is that of the last update";
   }
 
   bool begin_batch(const StepInput& /*input*/) const override { return true; }

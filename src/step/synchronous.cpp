@@ -16,14 +16,27 @@ int64_t Synchronous::buffer_bytes() const {
 
 SyncReport Synchronous::finish_reduction(const Subgroup& group, const std::string& call,
                                          const std::vector<std::string>& fingerprint) {
-  return model().finish_reduction(group, call, fingerprint, [&](const SyncReport& report) {
-    if (!report.out_of_memory) return;
-    Shards& shards = model().shards();
-    const bool lost =
-        model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
-    if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) > 0)
-      skip_step(group, *report.out_of_memory, call);
-  });
+  const SyncReport report = model().flush_and_synchronize(group, call, fingerprint);
+  skip_if_lost(group, report.out_of_memory, call);
+  model().finish_gradients(call);
+  return report;
+}
+
+void Synchronous::skip_if_lost(const Subgroup& group, std::optional<int> out_of_memory,
+                               const std::string& call) {
+  if (!out_of_memory) return;
+  Shards& shards = model().shards();
+  const bool lost =
+      model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
+  if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) > 0)
+    skip_step(group, *out_of_memory, call);
+}
+
+void Synchronous::finish_gradients(const std::string& call, std::optional<int> out_of_memory) {
+  const Subgroup group = model().mesh()->step_group();
+  skip_if_lost(group, out_of_memory, call);
+  model().finish_gradients(call);
+  all_reduce_copies(group, call);
 }
 
 void Synchronous::skip_step(const Subgroup& group, int rank, const std::string& call) {
@@ -33,18 +46,11 @@ void Synchronous::skip_step(const Subgroup& group, int rank, const std::string& 
 }
 
 void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& call) {
-  if (!replica_gradients_) return;
   Gradients& gradients = model().gradients();
   const bool changed = std::exchange(all_reduced_at_, gradients.changes()) != gradients.changes();
-  replica_gradients_->combine(group, changed, call, [&] { gradients.finish(call); });
-}
-
-Subgroup Synchronous::reduce_gradients(const std::string& call,
-                                       const std::vector<std::string>& fingerprint) {
-  Subgroup group = model().mesh()->step_group();
-  finish_reduction(group, call, fingerprint);
-  all_reduce_copies(group, call);
-  return group;
+  if (replica_gradients_)
+    replica_gradients_->combine(group, changed, call, [&] { gradients.finish(call); });
+  gradients.mark_reduced();
 }
 
 LossTotals Synchronous::end_batch(const LossTotals& own, const StepOnMean& step) {

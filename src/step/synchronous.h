@@ -11,8 +11,7 @@ class Synchronous : public StepPolicy {
   Synchronous(ShardedModel& model, ShardedOptimizer& optimizer);
 
   int64_t buffer_bytes() const override;
-  Subgroup reduce_gradients(const std::string& call,
-                            const std::vector<std::string>& fingerprint) override;
+  void finish_gradients(const std::string& call, std::optional<int> out_of_memory) override;
   bool begin_batch(const StepInput& /*input*/) const override {
     return !model().mesh()->splits_model();
   }
@@ -32,6 +31,9 @@ class Synchronous : public StepPolicy {
   ReplicaGradients& replica_gradients() { return replica_gradients_.value(); }
 
  private:
+  /// Collective. Calls `skip_step` if a rank that ran `out_of_memory` has lost gradients.
+  void skip_if_lost(const Subgroup& group, std::optional<int> out_of_memory,
+                    const std::string& call);
   /// Collective, straight after `finish_reduction`. Gives all data groups that hold a copy of a
   /// parameter the same, total gradient.
   void all_reduce_copies(const Subgroup& group, const std::string& call);

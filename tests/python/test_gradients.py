@@ -84,25 +84,6 @@ def test_clipping_spans_groups_and_reports_both_norms(norm, stage):
     assert aliquot.stats(model).clipped_grad_norm == pytest.approx(min(norm, 1), rel=1e-5)
 
 
-LEFTOVERS = {
-    "clip_grad_norm_": lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1),
-    "clip_grad_value_": lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1),
-    "scaling": lambda model, _: model[0].bias.grad.data.div_(2),
-    "partly_zeroing": lambda model, _: model[0].bias.grad[:3].zero_(),
-    "numpy": lambda model, _: model[0].bias.grad.numpy(),
-    "other_optimizer": lambda model, _: sgd(model).step(),
-}
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", LEFTOVERS)
-def test_touching_a_gradient_names_the_call_to_use(name, stage):
-    model, optimizer = Scenario().prepared(stage=stage)
-    regression(model, Turn(rank(), 0)).backward()
-    with pytest.raises(RuntimeError, match=r"max_grad_norm=.*aliquot\.full_grad"):
-        LEFTOVERS[name](model, optimizer)
-
-
 @pytest.mark.ranks(3)
 def test_gradients_can_be_read_at_any_point(stage, transport):
     scenario = Scenario(lambda: linears("abc"))

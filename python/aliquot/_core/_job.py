@@ -1,6 +1,7 @@
 """Joins torch's process group, or makes one, and leaves the job in order when Python exits."""
 
 import atexit
+import contextlib
 import datetime
 import multiprocessing.util
 import os
@@ -42,6 +43,10 @@ def _leave() -> None:
     # The interpreter sets this when an exception ends the program, but also at a prompt.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     summary = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": ")[:300]
+    if error is None:
+        # Another rank may yet print a gradient. A failure is that rank's to report.
+        with contextlib.suppress(_engine.Error):
+            _engine.serve_gradients_before("exit", None)
     _engine.Group.leave_all(None if error is None else f"raised {summary}")
     _engine.wait_for_all_saves()
 

@@ -1,0 +1,236 @@
+#include "gradients/access.h"
+
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <iomanip>
+
+#include "internals/backward.h"
+#include "internals/keys.h"
+#include "model/agreement.h"
+
+namespace aliquot {
+namespace {
+
+constexpr const char* kUseOfGrad = "an operator on .grad";
+/// Among `partial_norms`: the rank's shard group has no such gradient.
+constexpr double kNoGradient = -1;
+
+}  // namespace
+
+GradientAccess::GradientAccess(ShardedModel& model, StepPolicy& policy)
+    : model_(model), policy_(policy) {
+  model.mesh()->on_interrupt([this] { serve(); });
+}
+
+GradientAccess::~GradientAccess() {
+  model_.mesh()->on_interrupt(nullptr);
+}
+
+void GradientAccess::require_readable() const {
+  if (const char* why = policy_.why_gradients_are_hidden()) fail(kUseOfGrad, why);
+  if (in_backward()) {
+    fail(
+        "a parameter's .grad was used during backward, while the ranks are still summing it; use "
+        "it after backward(), or in that parameter's own register_post_accumulate_grad_hook");
+  }
+}
+
+void GradientAccess::require_usable(int parameter, const at::Tensor& placeholder) const {
+  require_readable();
+  if (model_.gradients().is_current(parameter, placeholder)) return;
+  fail("this tensor was the gradient of '", model_.name(parameter),
+       "', whose shards have been cleared since; to keep a gradient, take .grad.clone()");
+}
+
+bool GradientAccess::is_at_hand(int parameter) const {
+  const Communicator& group = model_.shards().communicator();
+  group.sequencer().drain(group.timeout, concat("the other ranks in ", kUseOfGrad));
+  return model_.gradients().is_reduced(parameter);
+}
+
+bool GradientAccess::has_norms(double order) const {
+  return norms_at_ == model_.gradients().reductions() && norms_.contains(order);
+}
+
+void GradientAccess::reduce(double order) {
+  require_readable();
+  request({Use::Type::kNorms, order});
+}
+
+double GradientAccess::norm(int parameter, double order) {
+  const bool splits = model_.mesh()->splits_model();
+  // What another stage does to its gradients shows here only as this stage's changes.
+  const bool at_hand = is_at_hand(parameter) && (!splits || model_.gradients().are_reduced());
+  if (at_hand && has_norms(order)) return norms_.at(order)[parameter];
+  // After the step, the other ranks may be in their next pass.
+  if (at_hand && !splits && !model_.gradients().any_taken())
+    return gather(parameter).norm(order).item<double>();
+  request({Use::Type::kNorms, order});
+  return norms_.at(order)[parameter];
+}
+
+at::Tensor GradientAccess::gather(int parameter) {
+  if (model_.mesh()->splits_model()) {
+    request({.type = Use::Type::kGather, .parameter = parameter});
+    return std::exchange(gathered_, {});
+  }
+  if (!is_at_hand(parameter)) request({Use::Type::kNorms});
+  return model_.weights().unflatten(parameter, read_gradient(model_.shards(), parameter));
+}
+
+void GradientAccess::scale(const std::vector<std::pair<int, double>>& factors) {
+  // Clipping that does not bite costs nothing, and so one rank may call it for its result.
+  if (std::ranges::all_of(factors, [](const auto& each) { return each.second == 1; })) return;
+  std::string all;
+  for (const auto& [parameter, factor] : factors)
+    all += encode(parameter) + encode(std::isnan(factor) ? -1 : factor);
+  const auto [first, by] = factors.front();
+  request({.type = Use::Type::kEdit,
+           .description = concat("multiplies the gradient of '", model_.name(first), "' by ",
+                                 std::setprecision(9), by, ", of ", factors.size(), " with hash ",
+                                 std::hex, std::hash<std::string>()(all))});
+  for (const auto& [parameter, factor] : factors) {
+    model_.shards().reducer().scale(parameter, factor);
+    model_.gradients().forget_kept(parameter);
+    for (auto& [order, norms] : norms_) norms[parameter] *= factor;
+  }
+}
+
+void GradientAccess::edit(const std::vector<std::pair<int, GradientEdit>>& edits,
+                          const std::string& description) {
+  request({.type = Use::Type::kEdit, .description = description});
+  Shards& shards = model_.shards();
+  const auto apply = [&] {
+    for (const auto& [parameter, edit] : edits) {
+      if (shards.reducer().has(parameter) && shards.reducer().sparse_dims(parameter) > 0) {
+        fail("the gradient of '", model_.name(parameter),
+             "' is sparse, so it can be scaled but not otherwise edited; make it dense, as with "
+             "sparse=False");
+      }
+      edit_gradient(shards, parameter, edit, model_.params().traits().loss_scaled);
+      model_.gradients().forget_kept(parameter);
+    }
+  };
+  const auto problem = first_error(shards, model_.mesh()->step_group(), kUseOfGrad, apply);
+  norms_.clear();
+  take_norms(2);
+  if (problem) fail(*problem);
+}
+
+bool GradientAccess::serve_before(const std::string& call) const {
+  if (!model_.gradients().any_taken() || policy_.why_gradients_are_hidden() != nullptr)
+    return false;
+  model_.mesh()->allow_interrupts(call);
+  return true;
+}
+
+void GradientAccess::request(Use use) {
+  const auto forget = c10::make_scope_exit([&] { wanted_ = {}; });
+  wanted_ = std::move(use);
+  // The shard group's rounds may need these before its other ranks get to a sync point.
+  model_.gradients().flush();
+  const Stopwatch watch(model_.shards().times().wait);
+  const std::string priority = wanted_.type == Use::Type::kEdit ? "1" : "0";
+  while (wanted_.type != Use::Type::kNothing) model_.mesh()->interrupt(kUseOfGrad, priority);
+}
+
+void GradientAccess::serve() {
+  const c10::InferenceMode ordinary(false);
+  const at::NoGradGuard no_grad;
+  const Unintercepted plain;
+  Gradients& gradients = model_.gradients();
+  gradients.flush();
+  Use own = wanted_;
+  own.passes = gradients.passes();
+  own.reduced = gradients.are_reduced();
+  own.out_of_memory = gradients.faults().ran_out_of_memory();
+  const Subgroup group = model_.mesh()->step_group();
+  const std::vector<Use> uses = model_.shards().all_gather_object(group, kUseOfGrad, own);
+
+  const auto is_read = [](const Use& use) {
+    return use.type == Use::Type::kNorms || use.type == Use::Type::kGather;
+  };
+  const bool reads = std::ranges::any_of(uses, is_read);
+  if (!reads) require_one_edit(group, uses);
+  if (!std::ranges::all_of(uses, &Use::reduced)) {
+    std::optional<int> out_of_memory;
+    if (const auto first = std::ranges::find_if(uses, &Use::out_of_memory); first != uses.end())
+      out_of_memory = group.ranks()[first - uses.begin()];
+    policy_.finish_gradients(kUseOfGrad, out_of_memory);
+  }
+  if (!has_norms(2)) take_norms(2);
+  if (!reads) {
+    wanted_ = {};
+    return;
+  }
+
+  std::vector<Use> served = uses;
+  std::erase_if(served, std::not_fn(is_read));
+  const int64_t fewest = std::ranges::min(served, {}, &Use::passes).passes;
+  std::erase_if(served, [&](const Use& use) { return use.passes > fewest; });
+  const bool is_served = is_read(own) && own.passes == fewest;
+  serve_reads(group, served);
+  if (!is_served) return;
+  wanted_ = {};
+  const auto ahead = std::ranges::max_element(uses, {}, &Use::passes);
+  if (ahead->passes == fewest) return;
+  gradients.refuse_more_passes(
+      concat("rank ", group.rank(), " read .grad between two backward passes, when rank ",
+             group.ranks()[ahead - uses.begin()],
+             " had made more of them, so it saw those too; read gradients after the step's last "
+             "backward pass, or on all ranks"));
+}
+
+void GradientAccess::serve_reads(const Subgroup& group, const std::vector<Use>& uses) {
+  std::set<int> parameters;
+  for (const Use& use : uses) {
+    if (use.type == Use::Type::kGather) parameters.insert(use.parameter);
+    if (!has_norms(use.order)) take_norms(use.order);
+  }
+  for (const int parameter : parameters) {
+    const at::Tensor whole = model_.full_tensor(
+        parameter, [&] { return read_gradient(model_.shards(), parameter); }, kUseOfGrad);
+    if (wanted_.type == Use::Type::kGather && wanted_.parameter == parameter) gathered_ = whole;
+  }
+  if (!parameters.empty()) model_.shards().barrier(group, kUseOfGrad);
+}
+
+void GradientAccess::require_one_edit(const Subgroup& group, const std::vector<Use>& uses) const {
+  const auto other = std::ranges::find_if(
+      uses, [&](const Use& use) { return use.description != uses.front().description; });
+  if (other == uses.end()) return;
+  const auto action = [](const Use& use) {
+    return use.description.empty() ? "does not" : use.description;
+  };
+  fail("all ranks must edit .grad alike, as it is their mean, but rank ", group.ranks().front(),
+       " ", action(uses.front()), ", and rank ", group.ranks()[other - uses.begin()], " ",
+       action(*other),
+       ". Draw random numbers from one seed. If the ranks use different parameters, call "
+       "aliquot.grad_norm(model) first, which gives all of them a .grad");
+}
+
+void GradientAccess::take_norms(double order) {
+  Shards& shards = model_.shards();
+  if (norms_at_ != model_.gradients().reductions()) norms_.clear();
+  norms_at_ = model_.gradients().reductions();
+  std::vector<double> own = partial_norms(shards, order);
+  for (int parameter = 0; parameter < std::ssize(own); ++parameter) {
+    if (!shards.local_shard(parameter).counted) own[parameter] = 0;
+    if (!shards.reducer().has(parameter)) own[parameter] = kNoGradient;
+  }
+  const auto all = shards.all_gather_object(model_.mesh()->step_group(), kUseOfGrad, own);
+  std::vector<double>& norms = norms_[order] = std::vector<double>(own.size());
+  for (int parameter = 0; parameter < std::ssize(own); ++parameter) {
+    bool exists = false;
+    for (const std::vector<double>& of_rank : all) {
+      if (of_rank[parameter] == kNoGradient) continue;
+      exists = true;
+      norms[parameter] = add_partial_norm(norms[parameter], of_rank[parameter], order);
+    }
+    if (!std::isinf(order)) norms[parameter] = std::pow(norms[parameter], 1 / order);
+    if (exists && own[parameter] == kNoGradient) model_.gradients().show(parameter);
+  }
+}
+
+}  // namespace aliquot
