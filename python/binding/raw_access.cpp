@@ -34,8 +34,12 @@ void bind_raw_access(py::module_& module) {
   module.def("weight_in", [](py::handle storage) -> std::optional<at::Tensor> {
     if (!THPStorage_Check(storage.ptr()) || !has_descriptor(THPStorage_Unpack(storage.ptr())))
       return std::nullopt;
-    at::Tensor bytes = whole_storage(THPStorage_Unpack(storage.ptr()));
-    return absence_of(bytes) == Absence::kWeight ? std::optional(bytes) : std::nullopt;
+    const at::Tensor bytes = whole_storage(THPStorage_Unpack(storage.ptr()));
+    const std::optional<Tag> tag = find_tag(bytes);
+    const auto params = tag ? tag->owner.lock() : nullptr;
+    if (!tag || !params || absence_of(bytes) != Absence::kWeight) return std::nullopt;
+    const at::Tensor& meta = params->weights().local_meta(tag->parameter);
+    return view_storage(bytes.storage(), meta.scalar_type(), meta);
   });
   module.def("is_locked_weight", &is_locked_weight);
   const auto expose = [](const at::Tensor& tensor, bool to_array) {

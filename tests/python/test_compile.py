@@ -1,0 +1,95 @@
+"""`torch.compile`, with its default back end, at every stage."""
+
+import tempfile
+
+import nanogpt
+import pytest
+import torch
+import torch.distributed as dist
+from reference import Scenario, Turn, assert_same_weights, rank
+from torch import nn
+
+import aliquot
+from aliquot._core import _regions
+from aliquot._core._attributes import replaced
+
+WIDTH = 32
+PLACES = {
+    "stage 0": {"stage": 0},
+    "stage 2": {"stage": 2},
+    "shared": {},
+    "fetched": {"transport": "c10d"},
+    "offloaded": {"offload": "disk", "offload_dir": tempfile.gettempdir()},
+}
+
+
+def blocks(count=2):
+    layers = ((nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH, False), nn.Tanh()) for _ in range(count))
+    return nn.Sequential(*(nn.Sequential(*each) for each in layers))
+
+
+def loss(model, turn):
+    return (model(turn.numbers(6, WIDTH)) - 1).square().mean()
+
+
+def compile_blocks(model):
+    for block in model:
+        block.compile()
+    return model
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_compiled_blocks(when, place):
+    scenario = Scenario(blocks, loss, clip=0.5)
+    model, optimizer = scenario.fresh()
+    if when == "before":
+        loss(compile_blocks(model), Turn(0, 0))
+    aliquot.prepare(model, optimizer, unit_bytes=4096, **PLACES[place])
+    scenario.run(compile_blocks(model), optimizer, [rank()], scenario.clip)
+    assert_same_weights(model, scenario.plain()[0])
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_model_is_divided_frozen_weights_included():
+    def build():
+        model = blocks(8)
+        for block in model:
+            block[1].requires_grad_(False)
+        return model
+
+    scenario, unit = Scenario(build, loss, tolerance=2e-5), WIDTH * WIDTH * 4
+    model, optimizer = scenario.prepared(transport="c10d", unit_bytes=unit)
+    torch.compiler.reset()
+    with replaced(_regions, _LEAST_GRAPH_BYTES=unit):
+        scenario.run(torch.compile(model), optimizer, [rank()], None)
+    assert_same_weights(model, scenario.plain()[0], scenario.tolerance)
+    assert aliquot.stats(model).peak_gathered_bytes < 6 * unit
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("place", ["stage 2", "shared", "fetched"])
+def test_a_compiled_function_that_writes_weights(place):
+    @torch.compile
+    def decay(weight):
+        weight.mul_(0.9).add_(0.01)
+
+    scenario = Scenario(after_step=lambda model, *_: decay(model[0].weight.detach()))
+    scenario.check(**PLACES[place])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("stage", "compiles"), [(0, False), (1, False), (2, False), (3, True)])
+def test_a_nanogpt_script_needs_only_prepare(stage, compiles):
+    def prepare(model, optimizer):
+        return aliquot.prepare(model, optimizer, stage=stage, transport="c10d", unit_bytes=2048)
+
+    with tempfile.TemporaryDirectory() as folder:
+        dist.broadcast_object_list(shared := [folder])
+        for resumes in (False, True):
+            expected = nanogpt.train(f"{shared[0]}/ddp", lambda *both: both, False, resumes)
+            got = nanogpt.train(f"{shared[0]}/ours", prepare, compiles, resumes)
+            torch.testing.assert_close(got[0], expected[0], atol=1e-4, rtol=1e-4)
+            weights = {k.removeprefix("_orig_mod."): v for k, v in got[1].items()}
+            torch.testing.assert_close(weights, expected[1], atol=2e-5, rtol=0)
