@@ -23,6 +23,7 @@ ALIQUOT_OPTIONS: dict[str, dict[str, Any]] = {
     "compress": {"compress": "both"},
     "8bit": {"moments": "8bit"},
     "early": {"update_in_backward": True, "max_grad_norm": None},
+    "clip": {"max_grad_norm": None},
 }
 
 
@@ -84,9 +85,7 @@ def _loop(model: Any, finish: Callable[[], object], autocast: bool = False) -> S
     return step
 
 
-def _clip_and_step(model: torch.nn.Module) -> Callable[[], None]:
-    optimizer = adamw(model)
-
+def _clip_and_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     def finish() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -130,14 +129,16 @@ def shard_with_fsdp2(workload: Workload) -> Any:
 
 def make_step(engine: str, workload: Workload) -> Step:
     model, half = workload.model, workload.dtype == torch.bfloat16
-    library, *details = engine.split("-")
+    library, *details = engine.removesuffix("-compiled").split("-")
+    for block in workload.blocks if engine.endswith("-compiled") else ():
+        block.compile()
     if library == "bare":
         return _loop(model.to(workload.dtype), lambda: None)
     if library == "ddp":
         replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        return _loop(replica, _clip_and_step(model), autocast=half)
+        return _loop(replica, _clip_and_step(model, adamw(model)), autocast=half)
     if library == "fsdp2":
-        return _loop(shard_with_fsdp2(workload), _clip_and_step(model))
+        return _loop(shard_with_fsdp2(workload), _clip_and_step(model, adamw(model)))
     if library == "deepspeed":
         return _deepspeed(model, int(details[0]), half)
 
@@ -153,4 +154,4 @@ def make_step(engine: str, workload: Workload) -> Step:
         precision="bf16" if half else "fp32",
         **options,
     )
-    return _loop(model, optimizer.step)
+    return _loop(model, _clip_and_step(model, optimizer) if "clip" in details else optimizer.step)

@@ -21,7 +21,9 @@ from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 WARM_UP_STEPS = 2
-ENGINE = re.compile(r"bare|ddp|fsdp2|deepspeed-[0-3]|aliquot-[0-3](-c10d)?(-8bit)?(-early)?")
+ENGINE = re.compile(
+    r"(bare|ddp|fsdp2|deepspeed-[0-3]|aliquot-[0-3](-c10d)?(-8bit)?(-early|-clip)?)(-compiled)?"
+)
 DEFAULT_ENGINES = ["bare", "fsdp2", "deepspeed-3", "aliquot-3", "aliquot-3-c10d"]
 
 

@@ -38,7 +38,7 @@ _prepared_with = weakref.WeakKeyDictionary()
 
 
 class _Precision(pl.plugins.Precision):  # type: ignore[misc]
-    """Leaves casting, loss scaling and clipping to the engine."""
+    """Leaves casting and loss scaling to the engine, and the clipping that its step does."""
 
     def __init__(self, precision: str, limit: float | None, optimizers: int) -> None:
         self.precision, self._limit, self._optimizers = precision, limit, optimizers
@@ -46,16 +46,13 @@ class _Precision(pl.plugins.Precision):  # type: ignore[misc]
     def clip_gradients(
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
     ) -> None:
-        if clip_val > 0 and self._optimizers > 1:
-            raise Error(
-                "Aliquot cannot clip one optimizer's gradients apart from another's; the "
-                "Strategy's max_grad_norm clips by the norm of all the module's gradients"
-            )
-        if clip_val > 0 and (clip_val != self._limit or gradient_clip_algorithm != "norm"):
-            raise Error(
-                "Aliquot clips by the norm, within the step, at one limit; give that as the "
-                "Trainer's gradient_clip_val or the Strategy's max_grad_norm"
-            )
+        by_engine = (clip_val, gradient_clip_algorithm, self._optimizers) == (
+            self._limit,
+            "norm",
+            1,
+        )
+        if not by_engine:
+            super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
 
     def _after_closure(self, model: nn.Module, optimizer: Optimizer) -> None:
         super()._after_closure(model, optimizer)
@@ -138,15 +135,10 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
                 f"Aliquot does the work of the precision plugin, so "
                 f"{type(self.precision_plugin).__name__} would not run; remove it"
             )
-        limit = trainer.gradient_clip_val or None
         own_hook = type(self.lightning_module).configure_gradient_clipping
-        if limit and own_hook is not pl.LightningModule.configure_gradient_clipping:
-            raise OptionError(
-                "Aliquot clips within every step, whatever configure_gradient_clipping does; "
-                "remove that method, or gradient_clip_val"
-            )
-        if limit and trainer.gradient_clip_algorithm not in (None, "norm"):
-            raise OptionError("gradient_clip_algorithm must be 'norm'")
+        usual = own_hook is pl.LightningModule.configure_gradient_clipping
+        by_norm = trainer.gradient_clip_algorithm in (None, "norm")
+        limit = (trainer.gradient_clip_val or None) if usual and by_norm else None
         return {"precision": _PRECISIONS[bits], "max_grad_norm": limit} | self._options
 
     def setup(self, trainer: Any) -> None:

@@ -135,12 +135,19 @@ def run_requeued(folder, _label):
         torch.save([call.args[0] for call in command.call_args_list], folder / "commands.pt")
 
 
-def fit(optimizers=1, epochs=1, plugins=None, dtype=torch.float32, **arguments):
+def weights_of(trainer):
+    return {name: each.clone() for name, each in trainer.lightning_module.state_dict().items()}
+
+
+def fit(optimizers=1, epochs=1, plugins=None, dtype=torch.float32, strategy=None, **arguments):
     class Clipping(pl.LightningModule):
         def training_step(self, x, _index):
             self.manual_backward(self.layers(x).sum())
-            self.clip_gradients(self.trainer.optimizers[0], 1.0, "norm")
-            self.optimizers().step()
+            for each, algorithm in zip(
+                self.trainer.strategy._lightning_optimizers, ("norm", "value"), strict=False
+            ):
+                self.clip_gradients(each, 1.0 if optimizers == 1 else 0.1, algorithm)
+                each.step()
 
         def configure_optimizers(self):
             return [torch.optim.SGD(each.parameters(), 0.1) for each in self.layers]
@@ -148,12 +155,13 @@ def fit(optimizers=1, epochs=1, plugins=None, dtype=torch.float32, **arguments):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["no_plain_data"] = Path()
 
+    torch.manual_seed(0)
     model = Clipping()
     model.automatic_optimization = False
     model.layers = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(optimizers)))
     model.to(dtype)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    strategy = Strategy(max_grad_norm=1.0)
+    strategy = strategy or Strategy(max_grad_norm=1.0)
     trainer = pl.Trainer(
         accelerator="cpu", strategy=strategy, max_epochs=epochs, plugins=plugins, **quiet
     )
@@ -174,7 +182,7 @@ def run_alone(folder, _label):
     seen = {
         "steps": fit(epochs=2, ckpt_path=folder / "a.ckpt", weights_only=False).global_step,
         "type": fit(dtype=torch.bfloat16).lightning_module.layers[0].weight.dtype,
-        "two": refusal(lambda: fit(optimizers=2)),
+        "two": [weights_of(fit(optimizers=2, strategy=each)) for each in (Strategy(), "auto")],
         "plugin": refusal(lambda: fit(plugins=type("Mine", (pl.plugins.Precision,), {})())),
         "options": {
             name: refusal(lambda: Strategy(**{name: value}))  # noqa: B023

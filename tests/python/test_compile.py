@@ -14,6 +14,7 @@ from aliquot._core import _regions
 from aliquot._core._attributes import replaced
 
 WIDTH = 32
+UNIT = WIDTH * WIDTH * 4
 PLACES = {
     "stage 0": {"stage": 0},
     "stage 2": {"stage": 2},
@@ -51,21 +52,33 @@ def test_compiled_blocks(when, place):
     assert_same_weights(model, scenario.plain()[0])
 
 
-@pytest.mark.ranks(2)
-def test_a_whole_model_is_divided_frozen_weights_included():
+def train_whole(backend):
     def build():
         model = blocks(8)
         for block in model:
             block[1].requires_grad_(False)
         return model
 
-    scenario, unit = Scenario(build, loss, tolerance=2e-5), WIDTH * WIDTH * 4
-    model, optimizer = scenario.prepared(transport="c10d", unit_bytes=unit)
+    scenario = Scenario(build, loss, tolerance=2e-5)
+    model, optimizer = scenario.prepared(transport="c10d", unit_bytes=UNIT)
     torch.compiler.reset()
-    with replaced(_regions, _LEAST_GRAPH_BYTES=unit):
-        scenario.run(torch.compile(model), optimizer, [rank()], None)
+    with replaced(_regions, _LEAST_GRAPH_BYTES=UNIT):
+        scenario.run(torch.compile(model, backend=backend), optimizer, [rank()], None)
     assert_same_weights(model, scenario.plain()[0], scenario.tolerance)
-    assert aliquot.stats(model).peak_gathered_bytes < 6 * unit
+    return model
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_models_graph_is_divided_by_its_weights_frozen_or_not():
+    graphs = []
+    train_whole(lambda graph, _inputs: graphs.append(graph) or graph.forward)
+    assert len(graphs) >= 8
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_its_parts_gather_their_own_weights():
+    assert aliquot.stats(train_whole("inductor")).peak_gathered_bytes < 6 * UNIT
 
 
 @pytest.mark.ranks(2)

@@ -62,8 +62,11 @@ def test_a_bad_option_is_refused_at_once(runs, option):
 def test_weights_only_reaches_the_loader_and_what_would_be_dropped_is_refused(runs):
     seen = torch.load(runs / "alone.pt")
     assert seen["steps"] == 4
-    assert "one optimizer's gradients apart" in seen["two"][1]
     assert seen["plugin"][0] == "OptionError" and "Mine would not run" in seen["plugin"][1]
+
+
+def test_each_optimizer_is_clipped_in_its_own_way(runs):
+    torch.testing.assert_close(*torch.load(runs / "alone.pt")["two"])
 
 
 def test_the_default_precision_leaves_a_modules_type(runs):

@@ -59,24 +59,20 @@ def _divide_graphs(module: Any) -> None:
 
     class Divider(module.DDPOptimizer):  # type: ignore[misc]
         def __init__(self, bucket_bytes_cap: int, *args: Any, **kwargs: Any) -> None:
-            super().__init__(bucket_bytes_cap, *args, **kwargs)
             self._is_ours = DistributedDataParallel._active_ddp_module is None
-            if self._is_ours:
-                self.first_bucket_cap = bucket_bytes_cap
+            if self._is_ours and not args:
+                kwargs.setdefault("first_bucket_cap", bucket_bytes_cap)
+            super().__init__(bucket_bytes_cap, *args, **kwargs)
 
         def add_param_args(self, bucket: Any, node: torch.fx.Node) -> None:
             """Frozen weights count too, as they are gathered."""
             super().add_param_args(bucket, node)
             for given in node.all_input_nodes if self._is_ours else ():
                 value = given.meta.get("example_value") if given.op == "placeholder" else None
-                if type(value).__name__ == "FakeTensor" and _is_frozen_weight(value):
+                if isinstance(value, torch.nn.Parameter) and not value.requires_grad:
                     self.add_param(bucket, value, str(given.target))
 
     module.DDPOptimizer = Divider
-
-
-def _is_frozen_weight(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) and not value.requires_grad
 
 
 def _buckets(active: Callable[[], Any]) -> Any:
