@@ -23,6 +23,14 @@ using torch::autograd::impl::post_acc_grad_hooks;
 using torch::autograd::impl::set_gradient_edge;
 using torch::autograd::impl::try_get_grad_accumulator;
 
+/// Makes `node` the one that accumulates the leaf's gradient. For null, autograd makes a new one.
+inline void set_accumulator(const at::Tensor& leaf, const NodePtr& node) {
+  const auto call = [&]<class Weak>(void (*set)(const at::Tensor&, Weak)) {
+    set(leaf, Weak(node));
+  };
+  call(&torch::autograd::impl::set_grad_accumulator);
+}
+
 /// Whether the program has hooked a leaf's gradient, before or after its accumulation.
 inline bool has_gradient_hooks(const at::Tensor& leaf) {
   return !torch::autograd::impl::hooks(leaf).empty() || post_acc_grad_hooks(leaf) != nullptr;

@@ -67,13 +67,13 @@ void Gradients::hook(int parameter, bool is_user) {
   // On the node, since a tensor has one slot for a post-accumulate hook, and that is the user's.
   node->add_pre_hook(
       pre_hook([this, owner = owner_, parameter, is_user](const TensorList& gradients) {
+        const auto alive = owner.lock();
+        if (!alive || slots_[parameter].accumulators.empty()) return gradients;
         // A dry run takes the memory that a real one will.
         if (current_pass().dry_run && gradients[0].defined() &&
             !weights_.residency().has_tiled_gradient(parameter))
           announce_unseen_read(gradients[0]);
         if (current_pass().dry_run) return TensorList(1);
-        const auto alive = owner.lock();
-        if (!alive) return gradients;
         before_accumulation(parameter, is_user);
         const double scale = current_pass().loss_scale;
         const bool scaled = keeps_sum(parameter) && (scale != 1 || alive->traits().loss_scaled);
@@ -83,12 +83,32 @@ void Gradients::hook(int parameter, bool is_user) {
         return TensorList{unscale(gradients[0], scale)};
       }));
   node->add_post_hook(post_hook([this, owner = owner_, parameter, is_user] {
-    if (const auto alive = owner.lock(); alive && !current_pass().dry_run)
+    if (const auto alive = owner.lock();
+        alive && !current_pass().dry_run && !slots_[parameter].accumulators.empty())
       after_accumulation(parameter, is_user);
   }));
   nodes_.emplace(node.get(), weights_.is_non_local(parameter) ? -1 : parameter);
   // The tensor holds the node weakly, and the hooks would go with it.
-  slots_[parameter].accumulators.push_back(std::make_shared<decltype(node)>(std::move(node)));
+  slots_[parameter].accumulators.push_back(std::make_shared<NodePtr>(std::move(node)));
+}
+
+void Gradients::before_set_data(int parameter, at::IntArrayRef sizes) {
+  const std::lock_guard lock(mutex_);
+  const Slot& slot = slots_[parameter];
+  if (slot.accumulators.empty() || weights_.shards().mesh().splits_model()) return;
+  const bool fits = sizes == weights_.user_meta(parameter).sizes();
+  if (!fits) placeholders_.take_away(parameter);
+  set_accumulator(weights_.user_tensor(parameter),
+                  fits ? *std::static_pointer_cast<NodePtr>(slot.accumulators.front()) : NodePtr());
+}
+
+void Gradients::detach() {
+  const std::lock_guard lock(mutex_);
+  for (int parameter = 0; parameter < weights_.count(); ++parameter) {
+    placeholders_.take_away(parameter);
+    placeholders_.revoke(parameter);
+    slots_[parameter].accumulators.clear();
+  }
 }
 
 int Gradients::unwatched(torch::autograd::Node* accumulator) const {
@@ -334,7 +354,15 @@ void Gradients::take_assigned() {
            "' has changed since, but its value had already been summed; assign it to .grad again "
            "after each change");
     }
-    if (!gradient.defined() || placeholders_.is_placeholder(parameter, gradient)) continue;
+    if (!gradient.defined() || placeholders_.is_placeholder(parameter, gradient) ||
+        weights_.is_reshaped(parameter)) {
+      continue;
+    }
+    if (const auto tag = find_tag(gradient); tag && tag->gradient) {
+      fail("the gradient of '", weights_.name(parameter),
+           "' was set to another parameter's .grad, or to one that has been cleared since; assign "
+           "a clone() of that");
+    }
     announce_unseen_read(gradient);
     take_or_keep(parameter, gradient.detach().clone(), 1);
     const c10::VariableVersion& version = version_counter(gradient);
@@ -373,7 +401,8 @@ void Gradients::finish(const std::string& call) {
   const std::lock_guard lock(mutex_);
   queue_.finish(call);
   for (int parameter = 0; parameter < weights_.count(); ++parameter) {
-    if (shards_.reducer().has(parameter)) placeholders_.put(parameter, owner_);
+    if (shards_.reducer().has(parameter) && !weights_.is_reshaped(parameter))
+      placeholders_.put(parameter, owner_);
   }
 }
 

@@ -23,6 +23,11 @@ class Gradients {
 
   /// Hooks all parameters, frozen ones too, so that they may thaw.
   void attach(const std::weak_ptr<ShardedParams>& owner);
+  /// `parameter.data` is about to have these sizes. While they are not its own, its gradient is
+  /// left to autograd, as the hooked node would refuse it.
+  void before_set_data(int parameter, at::IntArrayRef sizes);
+  /// The hooks do nothing from now on, and the placeholders are taken away.
+  void detach();
   bool owns(const torch::autograd::Node* accumulator) const { return nodes_.contains(accumulator); }
 
   /// The parameter of one of its accumulator nodes if no hook would see that gradient, or else -1.

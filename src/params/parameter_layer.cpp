@@ -54,6 +54,19 @@ class Unsharded {
   std::span<const WeightUse> uses_;
 };
 
+/// Only a parameter's own data are of interest. It may have left its tagged storage before.
+void before_set_data(const Call& call) {
+  const at::Tensor& tensor = call.arguments()[0].toTensor();
+  const at::Tensor& data = call.arguments()[1].toTensor();
+  if (tensor.is_nested() || data.is_nested() || tensor.sym_sizes() == data.sym_sizes()) return;
+  for (const auto& params : ShardedParams::all()) {
+    for (int parameter = 0; parameter < params->weights().count(); ++parameter) {
+      if (params->weights().user_tensor(parameter).is_same(tensor))
+        params->gradients().before_set_data(parameter, data.sizes());
+    }
+  }
+}
+
 void start_edits(const OperatorInfo& info, const WeightUses& uses) {
   for (const WeightUse& use : uses) {
     if (use.written) announce_unseen_write(use.tensor);
@@ -122,6 +135,7 @@ void read_weights(Call& call, const Next& next, WeightUses uses) {
 
 void ParameterLayer::run(Call& call, const Next& next) {
   const bool tagged = call.has_descriptors();
+  if (call.info.precedes_set_data) before_set_data(call);
   if (!call.info.reads_data()) return tagged ? next(call) : next.ignore(call);
   if (!tagged && !call.info.is_mutable) return next.ignore(call);
 

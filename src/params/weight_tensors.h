@@ -26,6 +26,12 @@ class WeightTensors {
   bool is_non_local(int parameter) const { return !shards_.local_shard(parameter).is_whole(); }
   /// Whether the local tensor has no elements.
   bool is_empty(int parameter) const { return local_meta(parameter).numel() == 0; }
+  /// Whether the program has given a parameter of a model that is not split another shape, by
+  /// `parameter.data = ...`. It is an ordinary tensor then, until the model is sharded again.
+  bool is_reshaped(int parameter) const {
+    return user_tensor(parameter).sizes() != user_meta(parameter).sizes() &&
+           !shards_.mesh().splits_model();
+  }
   /// Whether the shards keep low bits for the local tensor.
   bool has_master(int parameter) const {
     return !is_empty(parameter) &&

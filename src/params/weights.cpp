@@ -11,7 +11,7 @@ namespace {
 /// Keeping a parameter's storage lets views that were taken earlier follow it.
 c10::Storage storage_for(const at::Tensor& tensor, const at::Tensor& meta) {
   const c10::Storage& own = tensor.storage();
-  if (tensor.dtype() != meta.dtype() || !own.resizable() || meta.numel() == 0 ||
+  if (tensor.dtype() != meta.dtype() || !own.resizable() || is_exported(own) || meta.numel() == 0 ||
       !tensor.is_non_overlapping_and_dense() || own.nbytes() != meta.nbytes()) {
     return new_storage(static_cast<int64_t>(meta.nbytes()), meta.device());
   }
@@ -54,7 +54,7 @@ std::string Weights::refusal(int parameter) const {
 void Weights::take_over(int parameter, const std::weak_ptr<ShardedParams>& owner) {
   owner_ = owner;
   const at::Tensor& user = user_tensor(parameter);
-  const at::Tensor old = is_deferred(user) ? at::Tensor() : user.variable_data();
+  const at::Tensor old = is_deferred(user) || find_tag(user) ? at::Tensor() : user.variable_data();
   if (is_non_local(parameter)) set_placeholder(parameter, storage_for(user, user_meta(parameter)));
   const c10::Storage storage = storage_for(tensor(parameter), local_meta(parameter));
   move_onto(tensor(parameter), storage, local_meta(parameter));
@@ -130,6 +130,12 @@ void Weights::require_geometries() const {
   }
 }
 
+void Weights::require_shapes() const {
+  for (int parameter = 0; parameter < count(); ++parameter) {
+    if (is_reshaped(parameter)) require_geometry(parameter);
+  }
+}
+
 void Weights::require_geometry(int parameter) const {
   const at::Tensor& now = user_tensor(parameter);
   const at::Tensor& was = user_meta(parameter);
@@ -172,7 +178,7 @@ void Weights::notice_raw_edits() {
     if (edits_.find(parameter) != nullptr && !residency_.storage(parameter).resizable())
       edits_.note_touched(parameter);
     numpy_.scan(parameter);
-    if (is_replaced(parameter)) {
+    if (is_replaced(parameter) && !is_reshaped(parameter)) {
       adopt_replacement(parameter);
       adopted = true;
     }

@@ -37,6 +37,8 @@ class Weights : public WeightTensors {
   void notice_raw_edits();
   /// Throws if a parameter was cast, moved, resized or tied since it was prepared.
   void require_geometries() const;
+  /// Throws if one `is_reshaped`, which `notice_raw_edits` lets pass.
+  void require_shapes() const;
   /// Forgets all edits, as the weights are about to be overwritten.
   void discard_edits();
   /// After an update or a load: `parameters` lose their edits and their master weights' backup.

@@ -39,6 +39,8 @@ class Checkpointer {
   Path save(const Path& folder, const TrainingState& state, const SaveOptions& options);
   /// Returns once a background save is on the disk, or throws why it is not.
   void wait_for_save();
+  /// Goes on with the lineage and the folders of the same model's earlier checkpointer.
+  void take_over(Checkpointer& earlier) { history_ = std::move(earlier.history_); }
   /// Restores what the engine holds, and the buffers, and gives the rest. Of `state` it reads the
   /// entries and the optimizers' specs; with no optimizers it restores the model alone.
   std::optional<TrainingState> load(const Path& folder, const TrainingState& state,

@@ -46,6 +46,7 @@ at::Tensor FullView::full_grad(const std::string& name) {
 }
 
 std::vector<at::Tensor> FullView::full_state_dict(const NamedTensors& entries) {
+  model_.weights().require_shapes();
   NamedTensors buffers;
   for (const NamedTensor& entry : entries) {
     if (!model_.table().find(entry.tensor) && !find_tag(entry.tensor)) {

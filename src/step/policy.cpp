@@ -40,6 +40,7 @@ StepPolicy::StepPolicy(ShardedModel& model, ShardedOptimizer& optimizer)
 }
 
 void StepPolicy::step(StepCall step) {
+  model_.weights().require_shapes();
   step.fingerprint = describe_buffers(step.buffers);
   for (const ParameterGroup& group : step.groups) {
     for (const int parameter : group.parameters) model_.table().optimized[parameter] = true;

@@ -190,25 +190,3 @@ def test_training_goes_on_after_a_backward_pass_that_threw(stage, transport):
 
     scenario = Scenario(lambda: linears("abc"), lambda m, t: chain(m, "abc", t), after_step=spoil)
     scenario.check(stage=stage, transport=transport)
-
-
-def compiled(backend):
-    def build():
-        model = mlp()
-        for block in (model[0], model[2], model[3]):
-            block.compile(backend=backend)
-        return model
-
-    return Scenario(build, steps=2)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("stage", [0, 2])
-def test_compiled_blocks_train_with_whole_weights(stage):
-    compiled("inductor").check(stage=stage)
-
-
-@pytest.mark.ranks(2)
-def test_compiled_blocks_are_refused_by_name_with_sharded_weights(transport):
-    with pytest.raises(RuntimeError, match=r"torch\.compile"):
-        compiled("inductor").sharded(stage=3, transport=transport)

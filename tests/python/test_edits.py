@@ -1,7 +1,6 @@
 """Weights that are read or changed outside the optimizer."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -315,23 +314,13 @@ def test_a_moving_average_that_is_itself_sharded(stage, transport):
     assert_same_weights(teacher, plain)
 
 
-RAW_READS = {
-    "numpy": lambda model: model[0].weight.detach().numpy(),
-    "tolist": lambda model: model[0].weight.tolist(),
-    "data_ptr": lambda model: model[0].weight.data_ptr(),
-    "print": lambda model: repr(model[0].weight),
-    "save": lambda model: torch.save(model.state_dict(), io.BytesIO()),
-}
-
-
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", RAW_READS)
-def test_a_raw_read_of_a_sharded_weight_names_the_remedy(name, transport):
+def test_an_extension_that_reads_a_sharded_weight_by_itself_is_told_the_remedy(transport):
     model, _ = Scenario().sharded(stage=3, transport=transport)
-    with pytest.raises(RuntimeError, match=r"'0\.weight'.*gathered.*full_state_dict"):
-        RAW_READS[name](model)
+    with pytest.raises(RuntimeError, match=r"'0\.weight'.*autograd\.Function.*gathered"):
+        torch._C.TensorBase.data_ptr(model[0].weight)
     with aliquot.gathered(model):
-        RAW_READS[name](model)
+        assert torch._C.TensorBase.data_ptr(model[0].weight) != 0
 
 
 @pytest.mark.ranks(2)

@@ -243,7 +243,7 @@ def test_a_gradient_that_was_put_aside_cannot_be_put_back(stage):
     optimizer.zero_grad()
     regression(model, Turn(0, 1)).backward()
     model[0].bias.grad = aside
-    with pytest.raises(RuntimeError, match=r"aliquot\.full_grad"):
+    with pytest.raises(RuntimeError, match=r"cleared since.*clone"):
         optimizer.step()
 
 

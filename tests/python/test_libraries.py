@@ -193,17 +193,11 @@ def test_generate_to_different_lengths(transport):
 
 
 @pytest.mark.ranks(2)
-def test_save_pretrained_writes_the_weights_or_names_the_call_to_use(stage, transport):
+def test_save_pretrained_writes_the_weights(stage, transport):
     model, _ = family("LlamaForCausalLM").sharded(stage=stage, transport=transport)
     weights = aliquot.full_state_dict(model)
     with tempfile.TemporaryDirectory() as folder:
-        if rank() == 0 and stage == 3:
-            with pytest.raises(RuntimeError, match=r"aliquot\.gathered"):
-                model.save_pretrained(folder)
-            with aliquot.gathered(model):
-                model.save_pretrained(folder)
-        elif rank() == 0:
-            model.save_pretrained(folder)
         if rank() == 0:
+            model.save_pretrained(folder)
             assert_identical(type(model).from_pretrained(folder).state_dict(), weights)
     assert_same_weights(model, family("LlamaForCausalLM").plain()[0], 2e-5)

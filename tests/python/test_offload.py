@@ -147,7 +147,7 @@ def test_a_raw_read_says_that_the_weight_is_offloaded(tmp_path):
     model, _ = aliquot.prepare(mlp(), offload="disk", offload_dir=tmp_path)
     model(torch.ones(9))
     with pytest.raises(RuntimeError, match=r"'0\.weight' is offloaded.*aliquot\.gathered"):
-        model[0].weight.detach().numpy()
+        torch._C.TensorBase.data_ptr(model[0].weight)
 
 
 @pytest.mark.ranks(1)

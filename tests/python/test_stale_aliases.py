@@ -13,6 +13,7 @@ STALE = "not reach(ed)? parameter '0.weight'"
 
 @pytest.mark.ranks(2)
 def test_a_view_from_before_a_cast_refuses_writes(stage):
+    torch.manual_seed(0)
     model = mlp()
     view = model[0].weight.data[1]
     aliquot.prepare(model, sgd(model), stage=stage, precision="bf16")

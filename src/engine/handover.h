@@ -1,0 +1,33 @@
+#pragma once
+
+#include "engine/runtime.h"
+
+namespace aliquot {
+
+/// Moves a model's state from its runtime to a new one, a tensor at a time, after the model has
+/// gained parameters or reshaped some. The members are collective, and are called in their order.
+class Handover {
+ public:
+  /// Merges the edits, and finishes the gradients. `table` is the new runtime's. Throws, with
+  /// nothing lost, if the ranks have already trained a new parameter from different values.
+  Handover(Runtime& from, const ParameterTable& table);
+
+  /// Where the state is now, and stays.
+  Locations locations() const;
+  /// Writes the master weights to the new shards, and gives the parameters that it has them for.
+  std::vector<bool> write_weights(Shards& shards);
+  /// Once `to` has the parameters: gives it the moments, the gradients and the counts. The old
+  /// runtime has no state after that.
+  void finish(Runtime& to);
+
+ private:
+  void require_equal_starts(const ParameterTable& table) const;
+  void move_unit(const Layout::Unit& unit, Runtime& to);
+
+  Runtime& from_;
+  ShardedModel& old_ = from_.model();
+  /// By old index: the new one, unless the parameter is gone or has another shape.
+  std::map<int, int> places_;
+};
+
+}  // namespace aliquot
