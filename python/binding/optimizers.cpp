@@ -35,6 +35,28 @@ void bind_placeholders(py::module_& module) {
   });
 }
 
+void bind_pager(py::module_& module) {
+  py::enum_<Paging>(module, "Paging")
+      .value("BY_CALL", Paging::kByCall)
+      .value("BY_USE", Paging::kByUse);
+  py::reinterpret_borrow<py::class_<OptimizerSpec>>(module.attr("OptimizerSpec"))
+      .def_readwrite("paging", &OptimizerSpec::paging);
+  // These run at every operator, and keep Python's lock: a tier's threads do not need it.
+  using InEngine = py::call_guard<EngineScope>;
+  const auto add = [](Pager& self, const Pager::Tensors& tensors) {
+    self.add(tensors, Kind::kOptimizer);
+  };
+  py::class_<Pager>(module, "Pager")
+      .def_property_readonly("capacity", &Pager::capacity)
+      .def("has", &Pager::has)
+      .def("add", add, InEngine())
+      .def("forget", &Pager::forget, InEngine())
+      .def("use", &Pager::use, InEngine())
+      .def("pin", &Pager::pin, InEngine())
+      .def("settle", &Pager::settle, InEngine())
+      .def("copy_to_cpu", &Pager::copy_to_cpu, InEngine());
+}
+
 void copy_from_rank_0(Runtime& self, const NamedTensors& tensors,
                       std::vector<std::string> fingerprint) {
   const EngineScope scope;
@@ -55,6 +77,7 @@ void bind_optimizers(py::module_& module, RuntimeClass runtime) {
       .value("WHOLE", Materialization::kWhole);
   module.def("notice", &notice);
   bind_placeholders(module);
+  bind_pager(module);
 
   runtime.def("materialize", &Runtime::materialize, Unlocked())
       .def("write_back", &Runtime::write_back, Unlocked())
@@ -66,6 +89,21 @@ void bind_optimizers(py::module_& module, RuntimeClass runtime) {
            })
       .def("materialized_parameters", [](Runtime& self) { return self.unfused()->materialized(); })
       .def("broadcast_from_owner", &Runtime::broadcast_from_owner, Unlocked())
+      .def(
+          "pager",
+          [](Runtime& self) {
+            Pager& pager = self.unfused()->pager();
+            return pager.is_on() ? &pager : nullptr;
+          },
+          py::return_value_policy::reference_internal)
+      .def(
+          "fused_progress",
+          [](Runtime& self, const std::vector<at::Tensor>& parameters) {
+            return transformed(self.fused_progress(parameters), [](FusedOptimizer::Progress each) {
+              return std::pair(each.step, each.moments);
+            });
+          },
+          Unlocked())
       .def("copy_from_rank_0", &copy_from_rank_0, Unlocked())
       .def("acts_at_steps", [](Runtime& self) {
         return self.config().max_grad_norm || self.config().given.average_every ||

@@ -96,6 +96,8 @@ std::vector<CompatibilityRule> declare_rules() {
   const Feature unfused{"an unfused optimizer", "", ALIQUOT_WHEN(model.optimizer.unfused)};
   const Feature coupling{"an unfused optimizer that is not torch's", "",
                          ALIQUOT_WHEN(model.optimizer.couples_parameters)};
+  const Feature unfused_in_cpp{"an unfused optimizer of the C++ interface", "",
+                               ALIQUOT_WHEN(!model.optimizer.can_offload)};
   const Feature lamb{"LAMB", "", ALIQUOT_WHEN(model.optimizer.is_lamb)};
   const Feature not_adam{"an optimizer other than plain Adam or AdamW", "",
                          ALIQUOT_WHEN(!model.optimizer.is_plain_adam)};
@@ -134,10 +136,8 @@ std::vector<CompatibilityRule> declare_rules() {
        R"(make them equal, or use schedule="1f1b" or "pipedream")"},
       {tile_bytes, kExcludes, {pipeline, tensor},
        "a tensor is either cut into tiles on one rank or passed between ranks, but not both"},
-      {tensor, kExcludes, {unfused},
-       "it runs its own step on whole tensors, and a rank has only parts", use_fused},
-      {offloading, kExcludes, {unfused}, own_state, use_fused},
-      {offloading_optimizer, kExcludes, {unfused}, own_state, use_fused},
+      {offloading, kExcludes, {unfused_in_cpp}, own_state, use_fused},
+      {offloading_optimizer, kExcludes, {unfused_in_cpp}, own_state, use_fused},
       {byte_moments, kExcludes, {not_adam},
        "the 8-bit kernel takes torch's Adam or AdamW, without amsgrad or fp64",
        "use one of those, or fp32 moments"},

@@ -13,6 +13,8 @@ struct OptimizerTraits {
   bool unfused = false;
   /// Unfused, and not known to update each parameter independently of the others.
   bool couples_parameters = false;
+  /// False for an unfused optimizer of libtorch's, whose state the engine cannot reach.
+  bool can_offload = true;
   bool is_lamb = false;
   /// Every parameter group takes the fused Adam update, without amsgrad.
   bool is_plain_adam = true;

@@ -50,7 +50,7 @@ struct Choices {
 class Fitter {
  public:
   Fitter(Executor& executor, const ModelSpec& model, const Blueprint& blueprint,
-         const ExampleSpec& example, int64_t step_bytes)
+         const ExampleSpec& example, StepBytes step_bytes)
       : executor_(executor),
         model_(model),
         blueprint_(blueprint),
@@ -282,7 +282,7 @@ class Fitter {
       if (config_.activations) ways.emplace_back("leaving activations= unset");
       if (config_.given.tile_bytes) ways.emplace_back("leaving tile_bytes= unset");
     }
-    if (state_matters && blueprint_.unfused)
+    if (state_matters && !blueprint_.can_offload)
       ways.emplace_back("an optimizer that can be offloaded");
     if (state_matters && config_.policy.weights == Placement::kWhole && store_.layout().ranks() > 1)
       ways.emplace_back("a higher stage");
@@ -372,7 +372,7 @@ class Fitter {
   /// The budget, or less if the device has less.
   int64_t usable_ =
       std::min(*config_.memory, device_headroom(store_.device(), example_.held_before));
-  int64_t step_bytes_;
+  StepBytes step_bytes_;
   /// The size beyond which units are tiled in `states_`.
   int64_t tiled_over_ = INT64_MAX;
   std::vector<StateOption> states_;
@@ -384,7 +384,7 @@ class Fitter {
 }  // namespace
 
 Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blueprint,
-               const ExampleSpec& example, int64_t step_bytes) {
+               const ExampleSpec& example, StepBytes step_bytes) {
   Fitter fitter(executor, model, blueprint, example, step_bytes);
   return model.example ? fitter.with_example() : fitter.without_example();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/example.h"
+#include "step/step_bytes.h"
 
 namespace aliquot {
 
@@ -20,6 +21,6 @@ struct Fit {
 /// Tiling reorders sums, so the example first runs whole, and gives up as soon as it would pass the
 /// budget. Only if no plan fits is it run with tiles, and then with smaller and smaller ones.
 Fit fit_budget(Executor& executor, const ModelSpec& model, const Blueprint& blueprint,
-               const ExampleSpec& example, int64_t step_bytes);
+               const ExampleSpec& example, StepBytes step_bytes);
 
 }  // namespace aliquot

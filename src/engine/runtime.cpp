@@ -3,6 +3,7 @@
 #include "checkpoint/preemption.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
+#include "model/agreement.h"
 #include "params/weight_locks.h"
 
 namespace aliquot {
@@ -32,6 +33,13 @@ Runtime::Runtime(Config config, Preparation preparation, ShardedModel model,
       view_(model_, optimizer_, *policy_, preparation_.arranged.arrangement.placements),
       checkpointer_(model_, optimizer_, *policy_, view_,
                     {config_.given.stage, config_.given.precision, passes_.manager() != nullptr}) {}
+
+StepBytes Runtime::step_bytes() const {
+  StepBytes bytes = optimizer_.unfused.step_bytes();
+  bytes.resident += policy_->buffer_bytes();
+  bytes.offloaded += policy_->buffer_bytes();
+  return bytes;
+}
 
 std::vector<ParameterGroup> Runtime::checked_groups(const OptimizerSpec& optimizer) {
   const OptimizerTraits traits = traits_of(optimizer);
@@ -72,6 +80,28 @@ at::Tensor Runtime::broadcast_from_owner(const at::Tensor& parameter, const at::
                               policy_->ranks(), call);
 }
 
+std::vector<FusedOptimizer::Progress> Runtime::fused_progress(
+    const std::vector<at::Tensor>& parameters) {
+  const EngineScope scope;
+  const std::string call = "optimizer.state";
+  Shards& shards = model_.shards();
+  policy_->before_sync(call);
+  optimizer_.clipper.wait_for_norm();
+  if (policy_->updates_in_background()) shards.barrier(call);
+  const std::vector<int> indices = model_.table().indices_of(parameters);
+  auto progress = transformed(indices, [&](int each) { return optimizer_.fused->progress(each); });
+  if (!model_.mesh()->splits_model()) return progress;
+  const Subgroup group = model_.mesh()->step_group();
+  require_agreement(
+      group, call, shards.all_gather_object(group, call, hash_fingerprint({encode(indices)})),
+      transformed(indices,
+                  [&](int each) { return concat("'", model_.name(each), "' is looked up"); }));
+  const auto all = shards.all_gather_object(group, call, progress);
+  for (size_t i = 0; i < indices.size(); ++i)
+    progress[i] = all[group.place_of(shards.local_shard(indices[i]).sources.front())][i];
+  return progress;
+}
+
 std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {
   const std::string call = "aliquot.save_if_preempted()";
   refuse_nested_call(call);
@@ -105,7 +135,7 @@ Stats Runtime::stats() {
 
   StepPrediction step = predict_step(store.layout(), store.policy(), store.rank(),
                                      preparation_.moments, shards.setting());
-  step.device[Kind::kBuffers] += step_bytes();
+  step.device[Kind::kBuffers] += step_bytes().on_device(store.policy().locations);
   stats.predicted = step.device.by_name();
   stats.data_parallel = preparation_.data_parallel.by_name();
   stats.plan = preparation_.arranged.stages.explanation;

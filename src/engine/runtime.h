@@ -54,7 +54,7 @@ class Runtime {
           const std::vector<OptimizerSpec>& optimizers, bool all_have_kernels,
           const std::shared_ptr<Tier>& swap_tier);
   Preparation& preparation() { return preparation_; }
-  int64_t step_bytes() const { return optimizer_.unfused.whole_bytes() + policy_->buffer_bytes(); }
+  StepBytes step_bytes() const;
 
   Scoped<FullView> view() { return {view_}; }
   Scoped<UnfusedOptimizer> unfused() { return {optimizer_.unfused}; }
@@ -73,12 +73,15 @@ class Runtime {
   /// UnfusedOptimizer::broadcast, of all of the storage of `tensor`.
   at::Tensor broadcast_from_owner(const at::Tensor& parameter, const at::Tensor& tensor,
                                   const std::string& call);
+  /// A fused optimizer's counts, as FullView::read_optimizer_state would give them. Collective if
+  /// that is.
+  std::vector<FusedOptimizer::Progress> fused_progress(const std::vector<at::Tensor>& parameters);
   /// Collective. Those of `signals` that have reached any rank; see `poll_signals`.
   std::vector<int> agree_on_signals(const std::vector<int>& signals);
 
   /// Whether an unfused optimizer updates the parameter on this rank.
   bool owns(const at::Tensor& parameter) const {
-    return model_.owns(model_.table().index_of(parameter));
+    return optimizer_.unfused.owners().owns(model_.table().index_of(parameter));
   }
   RankLayout layout() const;
   /// Waits for the last step's norm.

@@ -13,7 +13,7 @@ namespace {
 std::vector<Locations> candidate_locations(const Blueprint& blueprint) {
   const Config& config = blueprint.config;
   std::vector<Locations> candidates{locations_of(config, blueprint.device)};
-  if (!config.memory || config.offload || blueprint.unfused) return candidates;
+  if (!config.memory || config.offload || !blueprint.can_offload) return candidates;
   constexpr Location kHere = Location::kDevice;
   for (const Location far : {Location::kHost, Location::kDisk}) {
     if (far == Location::kHost ? !has_host_tier(blueprint.device) : !config.offload_dir) continue;
@@ -76,7 +76,7 @@ int64_t tiled_units_over(const ShardStore& store, int64_t tile_bytes) {
 }
 
 std::vector<StateOption> state_options(Executor& executor, const Blueprint& blueprint,
-                                       int64_t step_bytes, int64_t tiled_over) {
+                                       StepBytes step_bytes, int64_t tiled_over) {
   Shards& shards = executor.setting().params.shards();
   const ShardStore& store = shards.store();
   const ActivationManager& manager = *executor.setting().manager;
@@ -89,7 +89,8 @@ std::vector<StateOption> state_options(Executor& executor, const Blueprint& blue
       StateOption& state =
           states.emplace_back(timed_option(shards, manager, locations, blueprint, tiled_over));
       state.bytes[Kind::kWeights] += executor.stash_bytes();
-      state.bytes[Kind::kBuffers] += step_bytes;
+      state.bytes[Kind::kBuffers] += step_bytes.on_device(locations);
+      if (locations.optimizer == Location::kHost) state.on_host += step_bytes.in_tier;
     }
   });
   return states;

@@ -4,6 +4,7 @@
 #include "engine/blueprint.h"
 #include "pipeline/executor.h"
 #include "solver/budget.h"
+#include "step/step_bytes.h"
 
 namespace aliquot {
 
@@ -14,7 +15,7 @@ Locations locations_to_measure_in(const Blueprint& blueprint, const Layout& layo
 /// Collective. From near to far. `step_bytes` is what the step policy holds beside the state.
 /// Units over `tiled_over` bytes are taken to be tiled.
 std::vector<StateOption> state_options(Executor& executor, const Blueprint& blueprint,
-                                       int64_t step_bytes, int64_t tiled_over);
+                                       StepBytes step_bytes, int64_t tiled_over);
 
 /// The size beyond which the model's units are tiled, beside tiles of `tile_bytes`; INT64_MAX for
 /// 0, and where weights are not fetched as they are in the shards.

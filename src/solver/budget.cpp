@@ -61,7 +61,7 @@ StateOption state_option(const Layout& layout, const Policy& policy, int rank,
                       predict_state(layout, policy, rank, 0, 1).total();
   }
   // Whole copies of the weights and gradients, and as much again as a moment for its own use.
-  if (unfused)
+  if (unfused && policy.locations.optimizer == Location::kDevice)
     option.bytes[Kind::kBuffers] += predict_state(layout, policy, rank, 3)[Kind::kOptimizer];
   return option;
 }

@@ -8,12 +8,11 @@
 #include "internals/generators.h"
 #include "internals/keys.h"
 #include "model/agreement.h"
+#include "step/unfused_memory.h"
 
 namespace aliquot {
 namespace {
 
-// The weight, the gradient, two moments and a temporary, in fp32.
-constexpr int64_t kWholeBytesAnElement = 20;
 // So few bytes travel with the ranks' check of each other, which saves a round trip.
 constexpr int64_t kMostBytesInline = 64;
 
@@ -62,6 +61,8 @@ class UnfusedOptimizer::Materialized {
   GradientInfo info;
   at::Tensor tensor;
   Ledger::Entry entry;
+  /// The master weight that it was given, which the optimizer may keep while it puts another in.
+  std::optional<WeakStorage> master;
 
  private:
   at::Tensor data_;
@@ -70,25 +71,14 @@ class UnfusedOptimizer::Materialized {
 
 UnfusedOptimizer::UnfusedOptimizer(ShardedModel& model,
                                    const std::vector<OptimizerSpec>& optimizers)
-    : model_(model) {
+    : model_(model),
+      owners_(model, std::ranges::any_of(
+                         optimizers,
+                         [](const OptimizerSpec& each) { return each.unfused_step != nullptr; })),
+      pager_(shards_.store(), pager_capacity(model, owners_, optimizers)),
+      step_bytes_(predict_unfused_steps(model, owners_, optimizers)) {
   model.listen(*this);
-  const bool sharded =
-      model.mesh()->splits_model() ||
-      (model.mesh()->world().size() > 1 && shards_.store().policy().optimizer != Placement::kWhole);
-  for (const OptimizerSpec& optimizer : optimizers) {
-    if (optimizer.materialization != Materialization::kWhole) continue;
-    int64_t elements = 0;
-    for (const int parameter : model.table().indices_of(optimizer)) {
-      if (!weights_.user_tensor(parameter).requires_grad()) continue;
-      const int64_t count = weights_.user_meta(parameter).numel();
-      elements += count;
-      if (!model_.owns(parameter)) whole_bytes_ += count * kWholeBytesAnElement;
-    }
-    if (!sharded || optimizer.why_whole.empty() || model.rank() != 0) continue;
-    notice(concat(optimizer.name, " runs whole on every rank, as ", optimizer.why_whole,
-                  ": each rank keeps all of its state, and ", format_bytes(8 * elements),
-                  " of fp32 weights and gradients during a step"));
-  }
+  announce_whole_optimizers(model, optimizers);
 }
 
 UnfusedOptimizer::~UnfusedOptimizer() = default;
@@ -114,17 +104,12 @@ void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Subgroup& rank
   write_back(Purpose::kStep);
 }
 
-bool UnfusedOptimizer::is_source(int parameter) const {
-  return shards_.local_shard(parameter).counted &&
-         shards_.communicator().rank() == std::max(shards_.layout().unit_of(parameter).owner, 0);
-}
-
 at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
   if (own.numel() == 0) return own;
   if (shards_.mesh().splits_model()) {
-    const at::Tensor given = is_source(parameter) ? own : own.narrow(0, 0, 0);
+    const at::Tensor given = owners_.is_source(parameter) ? own : own.narrow(0, 0, 0);
     for (const at::Tensor& each : shards_.mesh().step_collectives().all_gather(given, call_)) {
-      if (each.numel() > 0 && !is_source(parameter)) own.copy_(each);
+      if (each.numel() > 0 && !owners_.is_source(parameter)) own.copy_(each);
     }
   } else if (const int owner = shards_.layout().unit_of(parameter).owner; owner >= 0) {
     shards_.broadcast(own, owner);
@@ -139,7 +124,8 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
   const std::vector<std::string> fingerprint{
       concat("the optimizer needs ", size, " bytes that come from '", model_.name(parameter), "'")};
   std::string own;
-  if (size <= kMostBytesInline && model_.owns(parameter)) {
+  pager_.use({bytes});
+  if (size <= kMostBytesInline && owners_.owns(parameter)) {
     const at::Tensor here = bytes.cpu();
     own.assign(static_cast<const char*>(here.const_data_ptr()), size);
   }
@@ -158,7 +144,7 @@ at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
   }
   if (!ranks_) call_ = call;
   const at::Device device = shards_.store().device();
-  if (model_.owns(parameter)) return from_source(parameter, bytes.to(device));
+  if (owners_.owns(parameter)) return from_source(parameter, bytes.to(device));
   return from_source(parameter, at::empty({size}, at::TensorOptions(at::kByte).device(device)));
 }
 
@@ -191,17 +177,34 @@ at::Tensor UnfusedOptimizer::new_flat(int parameter, bool with_data) const {
 
 at::Tensor UnfusedOptimizer::read(StateKind what, int parameter, const at::Tensor& flat,
                                   bool everywhere) {
-  const ShardStore& store = shards_.store();
-  const bool masters = what == StateKind::kWeights;
-  for (const ShardStore::Piece& piece : store.pieces(parameter, store.policy().optimizer)) {
-    Lease lease = masters ? store.lease_masters(piece, Access::kRead)
-                          : shards_.lease_gradients(piece, store.device());
-    const double factor = masters ? 1 : shards_.reducer().sum_of(piece.span).factor;
-    sum({part(flat, piece.in_parameter)}, {{lease.values(), factor}});
-  }
+  owners_.read(what, parameter, flat);
   if (everywhere) from_source(parameter, flat);
   const at::Tensor& meta = weights_.user_meta(parameter);
   return flat.as_strided(meta.sizes(), meta.strides());
+}
+
+at::Tensor UnfusedOptimizer::read_paged(StateKind what, int parameter, bool everywhere,
+                                        const c10::Storage& kept) {
+  const at::Tensor& meta = weights_.user_meta(parameter);
+  const at::ScalarType type = exact_type(meta.scalar_type());
+  const auto bytes = static_cast<int64_t>(meta.numel() * c10::elementSize(type));
+  const bool with_data = everywhere || owners_.owns(parameter);
+  const bool is_sent =
+      everywhere &&
+      (shards_.mesh().splits_model() ||
+       (shards_.layout().unit_of(parameter).owner >= 0 && shards_.communicator().size() > 1));
+  if (with_data && !kept && !is_sent && !owners_.is_split(parameter) && pager_.takes(bytes)) {
+    const auto source = [=, this](const at::Tensor& into) {
+      owners_.read(what, parameter, into.view(type));
+    };
+    return view_storage(pager_.add_unread(bytes, source), type, meta);
+  }
+  const at::Tensor flat = kept ? view_storage(kept, type, at::empty({meta.numel()}, at::kMeta))
+                               : new_flat(parameter, with_data);
+  pager_.use({}, {flat});
+  at::Tensor shaped = read(what, parameter, flat, everywhere);
+  if (with_data) pager_.add({flat}, Kind::kBuffers);
+  return shaped;
 }
 
 std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients(
@@ -213,10 +216,15 @@ std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients
     if (!has && !shards_.layout().parameters()[parameter].trainable) continue;
     own.push_back({parameter, has, has ? shards_.reducer().sparse_dims(parameter) : 0});
   }
-  if (materialization_ == Materialization::kOwned || !shards_.mesh().splits_model()) return own;
+  const bool by_owner = materialization_ == Materialization::kOwned;
+  if (by_owner ? shards_.mesh().grid().tensor == 1 : !shards_.mesh().splits_model()) return own;
   std::map<int, GradientInfo> by_parameter;
   for (const std::vector<GradientInfo>& of_rank : shards_.all_gather_object(*ranks_, call_, own)) {
-    for (const GradientInfo& info : of_rank) by_parameter.emplace(info.parameter, info);
+    for (const GradientInfo& info : of_rank) {
+      if (by_owner && !shards_.local_shard(info.parameter).held) continue;
+      GradientInfo& agreed = by_parameter.try_emplace(info.parameter, info).first->second;
+      if (!agreed.has_gradient) agreed = info;
+    }
   }
   return transformed(by_parameter, [](const auto& entry) { return entry.second; });
 }
@@ -224,30 +232,34 @@ std::vector<UnfusedOptimizer::GradientInfo> UnfusedOptimizer::agree_on_gradients
 void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
   const int parameter = info.parameter;
   Materialized& held = materialized_.emplace_back(info, weights_.user_tensor(parameter));
-  const bool owned = model_.owns(parameter);
+  const bool owned = owners_.owns(parameter);
   const bool whole = materialization_ == Materialization::kWhole;
-  if (!owned && materialization_ == Materialization::kOwned) return;
+  if (!owned && materialization_ == Materialization::kOwned) {
+    // This rank may have a part to send.
+    owners_.read(StateKind::kWeights, parameter, {});
+    if (info.has_gradient) owners_.read(StateKind::kGradients, parameter, {});
+    return;
+  }
 
   // A view that the optimizer has kept goes on showing the weight, as in plain PyTorch.
-  at::Tensor master = new_flat(parameter, owned || whole);
-  if (const auto found = masters_.find(parameter); found != masters_.end()) {
-    if (auto kept = found->second.lock()) {
-      master = view_storage(c10::Storage(std::move(kept)), master.scalar_type(), master);
-    }
-  }
-  show_instead(held.tensor, read(StateKind::kWeights, parameter, master, whole));
-  if (owned || whole) {
+  const auto found = masters_.find(parameter);
+  const c10::Storage kept =
+      found == masters_.end() ? c10::Storage() : c10::Storage(found->second.lock());
+  const at::Tensor master = read_paged(StateKind::kWeights, parameter, whole, kept);
+  show_instead(held.tensor, master);
+  held.master = master.storage().getWeakStorageImpl();
+  if ((owned || whole) && !pager_.has(master)) {
     const auto bytes = static_cast<int64_t>(master.nbytes()) * (info.has_gradient ? 2 : 1);
     held.entry = shards_.store().ledger()->record(Kind::kBuffers, bytes, true);
   }
   if (!info.has_gradient) return;
 
   // The shape of a sparse tensor's values depends on data, so it has no placeholder.
-  const bool everywhere =
-      whole || (materialization_ == Materialization::kTraced && info.sparse_dims > 0);
-  const at::Tensor dense =
-      read(StateKind::kGradients, parameter, new_flat(parameter, owned || everywhere), everywhere);
-  held.tensor.mutable_grad() = info.sparse_dims > 0 ? sparse_rows(dense, info.sparse_dims) : dense;
+  const bool sparse = info.sparse_dims > 0;
+  const bool everywhere = whole || (materialization_ == Materialization::kTraced && sparse);
+  const at::Tensor dense = read_paged(StateKind::kGradients, parameter, everywhere);
+  if (sparse) pager_.use({dense});
+  held.tensor.mutable_grad() = sparse ? sparse_rows(dense, info.sparse_dims) : dense;
 }
 
 void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Subgroup& ranks,
@@ -299,17 +311,25 @@ std::vector<UnfusedOptimizer::Change> UnfusedOptimizer::find_changes(Purpose pur
     if (materialization_ == Materialization::kOwned) changes.push_back({Type::kWeights, parameter});
     if (materialization_ == Materialization::kOwned || !model_.owns(parameter)) continue;
     const bool method = purpose == Purpose::kMethod;
-    const auto stored = [&](auto what) { return read(what, parameter, new_flat(parameter, true)); };
-    if (!method || !has_same_values(held.tensor.detach(), stored(StateKind::kWeights)))
+    const bool owned = owners_.owns(parameter);
+    const auto stored = [&](StateKind what, bool is_needed) {
+      return is_needed ? read(what, parameter, new_flat(parameter, owned)) : at::Tensor();
+    };
+    const at::Tensor old_weight = stored(StateKind::kWeights, method);
+    const at::Tensor old_gradient = stored(StateKind::kGradients, method && held.info.has_gradient);
+    if (!owned) continue;
+    if (method) pager_.use({held.tensor});
+    if (!method || !has_same_values(held.tensor.detach(), old_weight))
       changes.push_back({Type::kWeights, parameter});
     const at::Tensor& gradient = held.tensor.grad();
+    if (gradient.defined()) pager_.use({gradient.is_sparse() ? gradient._values() : gradient});
     if (!held.info.has_gradient) {
       if (method && gradient.defined()) changes.push_back({Type::kRewrittenGradient, parameter});
     } else if (!gradient.defined()) {
       changes.push_back({Type::kDroppedGradient, parameter});
     } else if (gradient.is_sparse() ? gradient._nnz() == 0 : !gradient.any().item<bool>()) {
       changes.push_back({Type::kZeroedGradient, parameter});
-    } else if (method && !has_same_values(gradient.to_dense(), stored(StateKind::kGradients))) {
+    } else if (method && !has_same_values(gradient.to_dense(), old_gradient)) {
       changes.push_back({Type::kRewrittenGradient, parameter});
     }
   }
@@ -317,13 +337,19 @@ std::vector<UnfusedOptimizer::Change> UnfusedOptimizer::find_changes(Purpose pur
 }
 
 void UnfusedOptimizer::store_weights(const std::set<int>& changed) {
-  for (const int parameter : changed) {
-    const at::Tensor result = weights_.user_tensor(parameter).detach();
+  const bool whole = materialization_ == Materialization::kWhole;
+  // Each is let go once it is stored, or the pager would write it to its tier again.
+  for (; !materialized_.empty(); materialized_.pop_front()) {
+    const Materialized& held = materialized_.front();
+    const int parameter = held.info.parameter;
+    if (!changed.contains(parameter)) continue;
+    const at::Tensor result = held.tensor.detach();
+    // The first master weight can no longer be read from the shards.
+    const c10::Storage first = held.master ? c10::Storage(held.master->lock()) : c10::Storage();
+    pager_.use({}, {result, first && !lies_in(result, first) ? whole_storage(first) : result});
     // Ranks may round differently, or draw from generators of their own.
-    if (materialization_ == Materialization::kWhole)
-      copy_buffers_from_rank_0(shards_, {{"", result}}, call_, /*in_step_group=*/true);
-    if (model_.owns(parameter))
-      shards_.store().write_weights(parameter, weights_.flatten(parameter, result));
+    if (whole) copy_buffers_from_rank_0(shards_, {{"", result}}, call_, /*in_step_group=*/true);
+    owners_.write(parameter, result, whole);
 
     const at::Tensor& meta = weights_.user_meta(parameter);
     masters_.erase(parameter);
@@ -334,6 +360,8 @@ void UnfusedOptimizer::store_weights(const std::set<int>& changed) {
       masters_.emplace(parameter, result.storage().getWeakStorageImpl());
     }
   }
+  pager_.detach_sources();
+  shards_.store().finish_writes();
 }
 
 std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {

@@ -3,13 +3,15 @@
 #include <list>
 #include <set>
 
-#include "model/sharded_model.h"
+#include "step/owners.h"
+#include "step/pager.h"
+#include "step/step_bytes.h"
 
 namespace aliquot {
 
 /// Runs the code of an optimizer that the engine has no kernel for. Meanwhile its parameters are
 /// materialized: they have whole fp32 master weights and reduced gradients, and the shards change
-/// only when they are written back.
+/// only when they are written back. If the optimizer is offloaded, those tensors are the pager's.
 ///
 /// For the training thread. Collective members involve the `ranks` given to `materialize`.
 class UnfusedOptimizer final : public SyncListener {
@@ -17,13 +19,15 @@ class UnfusedOptimizer final : public SyncListener {
   /// What the optimizer's code is: a step is taken to change every parameter that it has.
   enum class Purpose : uint8_t { kStep, kMethod };
 
-  /// Rank 0 says which of `optimizers` run whole on every rank, why, and what that costs.
+  /// Collective over the job. Rank 0 says which of `optimizers` run whole on every rank, why, and
+  /// what that costs.
   UnfusedOptimizer(ShardedModel& model, const std::vector<OptimizerSpec>& optimizers);
   ~UnfusedOptimizer() override;
 
-  /// What optimizers that run whole may need on this rank, beyond what sharded ones would.
-  int64_t whole_bytes() const { return whole_bytes_; }
-  /// Tells the ledger how much state the unfused optimizers hold.
+  const Owners& owners() const { return owners_; }
+  Pager& pager() { return pager_; }
+  const StepBytes& step_bytes() const { return step_bytes_; }
+  /// Tells the ledger how much state the unfused optimizers hold that is not the pager's.
   void count_state(int64_t bytes);
 
   /// Collective, once the gradients are reduced and clipped. Materializes, steps and writes back.
@@ -53,14 +57,15 @@ class UnfusedOptimizer final : public SyncListener {
   struct GradientInfo;
   struct Change;
 
-  /// Whether this is the one rank that sends the parameter to the others.
-  bool is_source(int parameter) const;
   /// Collective, straight after a barrier. `own` is flat, and has values at the source.
   at::Tensor from_source(int parameter, const at::Tensor& own);
   std::vector<GradientInfo> agree_on_gradients(const std::vector<int>& parameters);
   /// Fills `flat` with the master weights or the gradient, at the owner or, collectively,
   /// `everywhere`. Gives it in the parameter's shape.
   at::Tensor read(StateKind what, int parameter, const at::Tensor& flat, bool everywhere = false);
+  /// `read` into a new tensor, or `kept`, which is the pager's if that is on.
+  at::Tensor read_paged(StateKind what, int parameter, bool everywhere,
+                        const c10::Storage& kept = {});
   at::Tensor new_flat(int parameter, bool with_data) const;
   void materialize_one(const GradientInfo& info);
   std::vector<Change> find_changes(Purpose purpose);
@@ -69,7 +74,9 @@ class UnfusedOptimizer final : public SyncListener {
   ShardedModel& model_;
   Shards& shards_ = model_.shards();
   Weights& weights_ = model_.weights();
-  int64_t whole_bytes_ = 0;
+  Owners owners_;
+  Pager pager_;
+  StepBytes step_bytes_;
   Ledger::Entry state_;
   /// By parameter: the storage that it last had, which the optimizer may have kept a view of.
   std::map<int, WeakStorage> masters_;

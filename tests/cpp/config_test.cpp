@@ -90,7 +90,8 @@ TEST(Config, ARefusalGivesBothValuesTheReasonAndARemedy) {
 }
 
 TEST(Config, OffloadingToTheHostOfACpuRefusesNoOptimizer) {
-  ModelTraits model{.has_host_tier = false, .optimizer = {.name = "Lion", .unfused = true}};
+  ModelTraits model{.has_host_tier = false,
+                    .optimizer = {.name = "RMSprop", .unfused = true, .can_offload = false}};
   EXPECT_NO_THROW(check_compatibility({.offload = "host"}, model));
   model.has_host_tier = true;
   EXPECT_THROW(check_compatibility({.offload = "host"}, model), OptionError);

@@ -1,9 +1,13 @@
 """Small optimizers, each with one trait of a published one that makes it hard to shard."""
 
 import abc
+import collections
 import contextlib
+import dataclasses
+import enum
 import functools
 import random
+import types
 
 import torch
 import torch.distributed as dist
@@ -31,7 +35,7 @@ class Custom(abc.ABC, optim.Optimizer):
         parameters = [p for p in self.group["params"] if p.grad is not None]
         for p, direction in zip(parameters, self.directions(parameters), strict=True):
             if "mean" not in self.state[p]:
-                self.state[p]["mean"] = torch.zeros(p.shape)
+                self.state[p]["mean"] = torch.zeros(p.shape, device=p.device)
             p.sub_(self.state[p]["mean"].lerp_(direction, 0.5), alpha=self.group["lr"])
 
 
@@ -148,6 +152,59 @@ class Told(Custom):
     def shrink(self, factor):
         for p in self.group["params"]:
             p.data.mul_(factor)
+
+
+class Side(enum.Enum):
+    LEFT = enum.auto()
+    RIGHT = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class Basis:
+    vectors: torch.Tensor | None = None
+    projector: object = None
+
+
+class Projector:
+    """As GaLore's: an object in the state, with a slice of a factorization in it."""
+
+    def __init__(self, parameter):
+        self.parameter, self.shape, self.side = parameter, parameter.shape, Side.RIGHT
+        self.basis = Basis(projector=self)
+
+    def project(self, count):
+        gradient = self.parameter.grad.view(self.shape.numel() // self.shape[-1], -1)
+        if count % 4 == 1 and self.basis.projector.side is Side.RIGHT:
+            self.basis.vectors = torch.linalg.svd(gradient, full_matrices=False).Vh[:2]
+        return (gradient @ self.basis.vectors.T @ self.basis.vectors).view(self.shape)
+
+
+class Projecting(Custom):
+    def directions(self, parameters):
+        for p in parameters:
+            if "projector" not in self.state[p]:
+                self.state[p]["projector"] = Projector(p)
+            yield self.state[p]["projector"].project(self.group["count"])
+
+
+class Noting(Custom):
+    """Its objects hold no tensors of their own, so it is traced."""
+
+    def directions(self, parameters):
+        for p in parameters:
+            note = self.state[p].setdefault("note", types.SimpleNamespace(parameter=p, rate=1.0))
+            note.rate *= 0.9
+            yield note.parameter.grad * note.rate
+
+
+class Shifting(Custom):
+    """As AdaShift, it has a queue of gradients."""
+
+    def directions(self, parameters):
+        for p in parameters:
+            queue = self.state[p].setdefault("queue", collections.deque(maxlen=2))
+            queue.append(p.grad.clone())
+            yield queue[0]
 
 
 class Lookahead(optim.Optimizer):

@@ -13,6 +13,7 @@ import test_transparency
 import torch
 import torch.distributed as dist
 from devices import accelerator, never_waiting, on_accelerators
+from optimizer_zoo import Elementwise, Paired
 from processes import HERE, ON_GPUS, Job, torchrun_variables
 from reference import (
     Scenario,
@@ -119,6 +120,22 @@ OPTIONS = {
 def test_so_does_each_option(name, simulator, tmp_path):
     with accelerator(simulator):
         check(WIDE, offload_dir=tmp_path, **OPTIONS[name])
+
+
+@on_accelerators(2)
+@pytest.mark.parametrize(
+    ("kind", "tier"), [(torch.optim.NAdam, "disk"), (Elementwise, "host"), (Paired, "host")]
+)
+def test_so_does_an_offloaded_optimizer_with_its_own_step(kind, tier, simulator, tmp_path):
+    def make(model):
+        return kind(model.parameters(), **({"eps": 1e-3} if tier == "disk" else {}))
+
+    with accelerator(simulator):
+        scenario = dataclasses.replace(WIDE, optimizer=make, steps=2)
+        model, optimizer = scenario.check(offload=tier, offload_dir=tmp_path / "swap")
+        aliquot.load(aliquot.save(tmp_path / "run", model, optimizer), model, optimizer)
+        memory = aliquot.stats(model).memory
+        assert memory[tier]["optimizer"] > 10 * memory["device"]["optimizer"]
 
 
 @on_accelerators(2, 4)

@@ -43,7 +43,6 @@ from reference import (
     size,
 )
 from staged import Staged, tower
-from torch import optim
 
 import aliquot
 
@@ -350,23 +349,6 @@ def test_traced_state_has_every_key_and_only_the_owners_values():
             assert "values are on another rank" in str(error)
     dist.all_reduce(readable)
     assert readable.eq(1).all()
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
-def test_sharded_state_raises_until_it_is_replaced(kind):
-    model, optimizer = using(kind, steps=1).sharded()
-    state, saved = optimizer.state, copy.deepcopy(optimizer.state_dict()["state"])
-    entries = dict(zip(model.parameters(), (saved[i] for i in sorted(saved)), strict=True))
-    uses = [len, bool, dict, copy.copy, type(state).popitem, type(state).copy]
-    uses += [lambda s: s.update(entries), lambda s: s.setdefault(0, {}), lambda s: [*s.keys()]]
-    for use in (*uses, lambda s: s.__ior__(entries), lambda s: s | {}, lambda s: s == {}):
-        with pytest.raises(aliquot.Error, match=r"use optimizer\.state_dict\(\)"):
-            use(state)
-    state.clear()
-    assert not state
-    state.update(entries)
-    torch.testing.assert_close(optimizer.state_dict()["state"], saved)
 
 
 @pytest.mark.ranks(2)

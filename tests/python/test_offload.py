@@ -156,14 +156,6 @@ def test_the_host_is_where_a_cpu_model_is_already():
     assert list(aliquot.stats(model).memory) == ["host"]
 
 
-@pytest.mark.ranks(1)
-def test_an_optimizer_with_its_own_step_is_refused(tmp_path):
-    model = mlp()
-    optimizer = torch.optim.RMSprop(model.parameters())
-    with pytest.raises(aliquot.OptionError, match=r"RMSprop.*runs its own step"):
-        aliquot.prepare(model, optimizer, offload="disk", offload_dir=tmp_path)
-
-
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("stage", [1, 3])

@@ -288,9 +288,7 @@ def test_groups_may_be_added_and_state_cleared(stage):
     scenario = Scenario(
         optimizer=first_layer_waits, clear=lambda model, *_: model.zero_grad(), after_step=change
     )
-    _, optimizer = scenario.check(stage=stage)
-    with pytest.raises(aliquot.Error, match=r"optimizer\.state_dict\(\)"):
-        optimizer.state[optimizer.param_groups[0]["params"][0]]
+    scenario.check(stage=stage)
 
 
 @pytest.mark.ranks(2)

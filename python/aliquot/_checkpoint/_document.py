@@ -23,12 +23,15 @@ ABSENT = object()
 """Stands for a tensor that this rank did not read."""
 
 
-class _Encoder:
+class Encoder:
+    # What to do about a value that cannot be saved, if that does not depend on the value.
+    remedy = ""
+
     def __init__(self, what: str) -> None:
         self._what = what
         self.tensors: dict[str, torch.Tensor] = {}
 
-    def _place(self, path: tuple[object, ...]) -> str:
+    def place(self, path: tuple[object, ...]) -> str:
         return self._what + "".join(f"[{key!r}]" for key in path[:8])
 
     def _tensor(self, tensor: torch.Tensor, path: tuple[object, ...]) -> object:
@@ -50,7 +53,7 @@ class _Encoder:
 
     def encode(self, value: Any, path: tuple[object, ...]) -> object:
         if len(path) > _DEEPEST:
-            raise Error(f"{self._place(path)}... holds itself, or is nested over {_DEEPEST} deep")
+            raise Error(f"{self.place(path)}... holds itself, or is nested over {_DEEPEST} deep")
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic):
             value = value.item()
@@ -66,6 +69,8 @@ class _Encoder:
             if isinstance(value, kind):
                 items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
                 return items if kind is list else {f"${kind.__name__}": items}
+        if isinstance(value, collections.deque):
+            return {"$deque": [self.encode(list(value), path), value.maxlen]}
         if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
             array = numpy.array(value, dtype=value.dtype.newbyteorder("="))
             return {"$numpy": self._tensor(torch.from_numpy(array), path)}
@@ -77,23 +82,25 @@ class _Encoder:
             if isinstance(value, known):
                 return {tag: str(value).removeprefix("torch." if tag == "$dtype" else "")}
         called = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
-        remedy = "its state_dict()" if hasattr(value, "state_dict") else "what it is made from"
+        source = "its state_dict()" if hasattr(value, "state_dict") else "what it is made from"
         raise Error(
-            f"{self._place(path)} is a {called}, and a checkpoint holds only plain "
-            f"data and tensors; save {remedy}"
+            f"{self.place(path)} is a {called}, and a checkpoint holds only plain "
+            f"data and tensors; {self.remedy or f'save {source}'}"
         )
+
+    def document(self, value: Mapping[Any, Any]) -> _engine.Document:
+        text = json.dumps(self.encode(value, ()), separators=(",", ":")) if value else ""
+        return _engine.Document(text, list(self.tensors.items()))
 
 
 def encode(value: Mapping[Any, Any], what: str) -> _engine.Document:
     """`what` names the mapping in errors. An empty one takes no space."""
-    encoder = _Encoder(what)
-    text = json.dumps(encoder.encode(value, ()), separators=(",", ":")) if value else ""
-    return _engine.Document(text, list(encoder.tensors.items()))
+    return Encoder(what).document(value)
 
 
 def is_plain(value: object) -> bool:
     try:
-        _Encoder("").encode(value, ())
+        Encoder("").encode(value, ())
     except Error:
         return False
     return True
@@ -120,6 +127,7 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
     "$set": set,
     "$frozenset": frozenset,
     "$dict": dict,
+    "$deque": lambda parts: collections.deque(*parts),
     "$counter": lambda pairs: collections.Counter(dict(pairs)),
     "$bytes": base64.b64decode,
     "$complex": lambda parts: complex(*parts),
@@ -131,10 +139,16 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def decode(document: _engine.Document, *, arrays: bool = True) -> dict[Any, Any]:
-    """Without `arrays`, NumPy's arrays stay tensors, and NumPy is not needed."""
+def decode(
+    document: _engine.Document,
+    *,
+    arrays: bool = True,
+    more: Mapping[str, Callable[[Any], object]] | None = None,
+) -> dict[Any, Any]:
+    """Without `arrays`, NumPy's arrays stay tensors, and NumPy is not needed. `more` has
+    the decoders of other tags."""
     tensors = dict(document.tensors)
-    decoders = _DECODERS | {"$tensor": lambda name: tensors.get(name, ABSENT)}
+    decoders = _DECODERS | dict(more or {}) | {"$tensor": lambda name: tensors.get(name, ABSENT)}
     if not arrays:
         decoders["$numpy"] = lambda tensor: tensor
 
@@ -144,5 +158,7 @@ def decode(document: _engine.Document, *, arrays: bool = True) -> dict[Any, Any]
 
     try:
         return dict(json.loads(document.json or "{}", object_hook=revive))
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+    except Error:
+        raise
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"the checkpoint has a value that cannot be read: {error!r}") from error

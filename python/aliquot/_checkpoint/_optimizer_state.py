@@ -12,10 +12,13 @@ import torch
 from .. import _engine
 from .._core._model import plain_name
 from .._engine import Error
-from .._optim._drivers import Driver
+from .._optim._drivers import Driver, all_gather
+from .._optim._objects import is_plain_class, map_tensors, reachable
 from .._optim._traits import has_own_format
-from .._optim._walk import parameters_of
-from . import _document
+from .._optim._walk import is_shardable, parameters_of
+from . import _document, _object_document
+from ._classes import known_classes
+from ._object_document import Vocabulary
 
 # The checkpoint knows parameters by their names in the model, so their order may change.
 _MEMBERS = ("params", "param_names")
@@ -79,10 +82,44 @@ def _restore_own_format(driver: Driver, settings: dict[Any, Any]) -> None:
     driver.load_state_dict(_with_groups(saved, driver.state_dict(), lambda old, new: new | old))
 
 
+def _vocabulary(driver: Driver) -> Vocabulary:
+    shown = map(type, reachable(driver.traits.sample))
+    parameters = dict(zip(_names(driver), parameters_of(driver.optimizer), strict=True))
+    classes = known_classes(driver.plain, set(shown))
+    return Vocabulary(classes, parameters, driver.optimizer.param_groups)
+
+
+def _refuse_shared_objects(name: str, entries: list[Any]) -> None:
+    """Each entry is saved apart, so each would resume with a copy of its own."""
+    seen: set[int] = set()
+    for entry in entries:
+        for each in reachable(entry):
+            if is_plain_class(type(each)) and id(each) in seen:
+                raise Error(
+                    f"{name}.state has one {type(each).__name__} under several parameters, whose "
+                    f"states a checkpoint holds apart; {_object_document.REMEDY}"
+                )
+            seen.add(id(each))
+
+
+def warn_if_unsaveable(driver: Driver) -> None:
+    """After `prepare`, by the dry run's state. A program that never saves may go on."""
+    if not driver.traits.sample or has_own_format(driver.plain) or torch.distributed.get_rank():
+        return
+    name, vocabulary = driver.plain.__name__, _vocabulary(driver)
+    try:
+        for entry in driver.traits.sample:
+            _object_document.encode({"...": entry}, f"{name}.state", vocabulary)
+        _refuse_shared_objects(name, driver.traits.sample)
+    except Error as error:
+        _engine.notice(f"aliquot.save will raise for this optimizer: {error}")
+
+
 def export(driver: Driver) -> _engine.OptimizerState:
     name = driver.plain.__name__
     result = _engine.OptimizerState(driver.describe())
     state: dict[Any, Any] = {}
+    vocabulary, readable = _vocabulary(driver), driver.residence.readable
     if has_own_format(driver.plain):
         settings = _in_own_format(driver)
     else:
@@ -93,35 +130,70 @@ def export(driver: Driver) -> _engine.OptimizerState:
             {key: value for key, value in _data_of(group).items() if key not in _MEMBERS}
             for group in settings["param_groups"]
         ]
-    result.settings = _document.encode(settings, f"{name}.state_dict()")
+    result.settings = _object_document.encode(
+        readable(settings), f"{name}.state_dict()", vocabulary
+    )
     owns, parameters = driver.prepared.runtime.owns, parameters_of(driver.optimizer)
     entries: list[Any] = [state.get(each, {}) if owns(each) else {} for each in parameters]
-    result.states = [_document.encode(entry, f"{name}.state[...]") for entry in entries]
+    result.states = [
+        _object_document.encode(readable(entry), f"{name}.state[...]", vocabulary)
+        for entry in entries
+    ]
+    _refuse_shared_objects(name, list(state.values()))
     return result
 
 
-def _beside(parameter: torch.Tensor, value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        fp64 = parameter.dtype == torch.float64 and value.is_floating_point()
-        return value.to(parameter.device, torch.float64 if fp64 else None)
-    if isinstance(value, dict):
-        value.update({key: _beside(parameter, item) for key, item in value.items()})
-    elif isinstance(value, list | tuple):
-        return type(value)(_beside(parameter, item) for item in value)
-    return value
+def read(
+    driver: Driver, saved: _engine.OptimizerState
+) -> tuple[dict[Any, Any], list[dict[Any, Any]]]:
+    """The last two arguments of `restore`. Changes nothing."""
+    vocabulary = _vocabulary(driver)
+    states = [_object_document.decode(each, vocabulary) for each in saved.states]
+    return _object_document.decode(saved.settings, vocabulary), states
 
 
-def _place(entry: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any]) -> Any:
+def _place(
+    entry: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any], driver: Driver
+) -> Any:
     """As torch's optimizers keep it: scalars on the CPU, unless a kernel reads them."""
-    on_device = group.get("fused") or group.get("capturable")
-    placed = {}
-    for name, value in entry.items():
-        scalar = isinstance(value, torch.Tensor) and value.dim() == 0
-        if scalar and (parameter.dim() > 0 or name == "step"):
-            placed[name] = value.to(parameter.device) if on_device else value
-        elif value is not _document.ABSENT:
-            placed[name] = _beside(parameter, value)
-    return placed
+    scalars = {
+        id(value)
+        for name, value in entry.items()
+        if isinstance(value, torch.Tensor) and value.dim() == 0
+        if parameter.dim() > 0 or name == "step"
+    }
+
+    def beside(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta:
+            return tensor
+        if id(tensor) in scalars:
+            on_device = group.get("fused") or group.get("capturable")
+            return tensor.to(parameter.device) if on_device else tensor
+        fp64 = parameter.dtype == torch.float64 and tensor.is_floating_point()
+        return tensor.to(parameter.device, torch.float64 if fp64 else None)
+
+    present = {name: value for name, value in entry.items() if value is not _document.ABSENT}
+    return map_tensors(beside, present, only=lambda each: id(each) not in driver.prepared.names)
+
+
+def _with_outlines(driver: Driver, states: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    """Collective. The owners describe the tensors that the other ranks have not read."""
+    vocabulary, owns = _vocabulary(driver), driver.prepared.runtime.owns
+    own = {}
+    for index, parameter in enumerate(parameters_of(driver.optimizer)):
+        if owns(parameter):
+            outline = map_tensors(
+                lambda tensor: torch.empty_like(tensor, device="meta"),
+                states[index],
+                only=lambda each: is_shardable(each) and id(each) not in driver.prepared.names,
+            )
+            document = _object_document.encode(outline, "the state", vocabulary)
+            own[index] = document.json, document.tensors
+    result = list(states)
+    for of_rank in all_gather(driver.prepared, "aliquot.load()", own):
+        for index in of_rank.keys() - own.keys():
+            result[index] = _object_document.decode(_engine.Document(*of_rank[index]), vocabulary)
+    return result
 
 
 def restore(driver: Driver, settings: dict[Any, Any], states: list[dict[Any, Any]]) -> None:
@@ -130,13 +202,16 @@ def restore(driver: Driver, settings: dict[Any, Any], states: list[dict[Any, Any
     current = driver.plain_state_dict({})
     groups = zip(current["param_groups"], settings["param_groups"], strict=True)
     merged = current | settings | {"param_groups": [a | b for a, b in groups]}
+    if driver.traits.materialization == _engine.Materialization.TRACED:
+        states = _with_outlines(driver, states)
     state = dict(settings.get("state", {}))
     members = [(p, group) for group in driver.optimizer.param_groups for p in group["params"]]
     # There are no `states` where the engine holds them.
     for (parameter, group), entry in zip(members, states, strict=False):
         if type(entry.get("step")) is int and driver.plain.__module__.startswith("torch.optim"):
             entry["step"] = torch.tensor(float(entry["step"]))  # The engine's kernels counted it.
-        if placed := _place(entry, parameter, group):
-            state[parameter] = placed
+        with driver.residence.paging():
+            if placed := _place(entry, parameter, group, driver):
+                state[parameter] = placed
         entry.clear()
     return driver.resume(merged, state)

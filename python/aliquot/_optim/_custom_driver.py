@@ -1,5 +1,6 @@
 """What a prepared optimizer's methods do, for an unfused optimizer whose code is unknown."""
 
+import collections
 import functools
 import inspect
 import itertools
@@ -11,19 +12,21 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from .. import _engine
 from .._core._attributes import replaced
 from .._core._model import Prepared
 from .._engine import Error, Materialization
-from ._dataflow import DataFlow, NoCollectives, eagerly
-from ._drivers import HALVES, Closure, Driver, State, all_gather
+from ._dataflow import DataFlow, NoCollectives, is_owned
+from ._drivers import HALVES, Closure, Driver, all_gather
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
+from ._objects import map_tensors, reachable
+from ._operators import eagerly
+from ._state import State
 from ._traits import StepTraits, has_own_format, replaced_step
 from ._unfused_call import UnfusedCall
-from ._walk import is_dense, is_generator, parameters_of, tensors_in, walk
+from ._walk import is_dense, is_generator, is_shardable, parameters_of, tensors_in, walk
 
 
 def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -33,10 +36,6 @@ def _state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any],
     if bits := getattr(generator, "bit_generator", None):
         return lambda: bits.state, functools.partial(setattr, bits, "state")
     return generator.get_state, generator.set_state
-
-
-def _is_shardable(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and tensor.dim() > 0
 
 
 class _MaterializingContext(AbstractContextManager[Any]):
@@ -68,9 +67,20 @@ class CustomDriver(Driver):
         self.gradients = LostGradients(prepared)
         if traits.materialization == Materialization.TRACED:
             engine, call = prepared.runtime, f"a method of {self.plain.__name__}"
-            self.flow = DataFlow(engine.owns, lambda p, t: engine.broadcast_from_owner(p, t, call))
+            self.flow = DataFlow(
+                engine.owns,
+                lambda p, t: engine.broadcast_from_owner(p, t, call),
+                self.residence.release,
+            )
 
     def start(self) -> None:
+        self._take_rank_0s()
+        self._shard_state()
+        with self.residence.paging():
+            self.inputs.remember(self.optimizer)
+        self.settle()
+
+    def _take_rank_0s(self) -> None:
         """Its constructor may have drawn on this rank's weights, which are now rank 0's."""
         optimizer, names = self.optimizer, self.prepared.names
         held = [each for each in tensors_in(optimizer) if id(each.value) not in names]
@@ -92,8 +102,6 @@ class CustomDriver(Driver):
             states = next(all_gather(self.prepared, "prepare()", [get() for get, _ in generators]))
             for (_, restore), state in zip(generators, states, strict=True):
                 restore(state)
-        self._shard_state()
-        self.inputs.remember(optimizer)
 
     def take_changed_state(self) -> None:
         """Nothing to do, as `optimizer.state` is the optimizer's own dictionary."""
@@ -148,11 +156,13 @@ class CustomDriver(Driver):
 
     def state_dict(self) -> dict[str, Any]:
         if self.flow is None or self._active is not None:
-            return dict(self.call("state_dict", lambda: self.plain.state_dict(self.optimizer)))
+            saved = dict(self.call("state_dict", lambda: self.plain.state_dict(self.optimizer)))
+            return saved if self._active is not None else dict(self.residence.readable(saved))
         fetch, state = self.flow.fetch, self.optimizer.state
         held = (each for each in parameters_of(self.optimizer) if each in state)
-        whole = {each: tree_map_only(torch.Tensor, fetch, state[each]) for each in held}
-        return self.plain_state_dict({**state, **whole})
+        whole = {each: map_tensors(fetch, state[each], self._is_state) for each in held}
+        self.settle()
+        return dict(self.residence.readable(self.plain_state_dict({**state, **whole})))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.flow is not None and self._active is None:
@@ -163,7 +173,8 @@ class CustomDriver(Driver):
             }
             state_dict = {**state_dict, "state": state}
         self._load(state_dict)
-        self._count()
+        if self._active is None:
+            self._offload_given()
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         # Torch casts the state to its parameter's dtype, which is then the master weight's.
@@ -171,7 +182,10 @@ class CustomDriver(Driver):
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
         if self.flow is not None:
-            state = self._with_placeholders(state)
+            for parameter in filter(torch.is_tensor, state):
+                state[parameter] = self._own_copy(parameter, state[parameter])
+        else:
+            self.residence.add(t for t in reachable(state) if is_dense(t) and self._is_state(t))
         if self.plain.load_state_dict is Optimizer.load_state_dict or has_own_format(self.plain):
             # Torch would cast integer tensors to floats.
             self._load({**settings, "state": {}})
@@ -181,39 +195,27 @@ class CustomDriver(Driver):
             self._load({**settings, "state": {places.get(id(k), k): v for k, v in state.items()}})
         self._shard_state()
 
-    def _with_placeholders(self, state: State) -> State:
-        """Collective. The owners say what the others have not read."""
-        parameters, owns = parameters_of(self.optimizer), self.prepared.runtime.owns
-
-        def as_meta(tensor: torch.Tensor) -> torch.Tensor:
-            return torch.empty_like(tensor, device="meta") if _is_shardable(tensor) else tensor
-
-        own = {
-            index: tree_map_only(torch.Tensor, as_meta, state[parameter])
-            for index, parameter in enumerate(parameters)
-            if parameter in state and owns(parameter)
-        }
-        by_rank = all_gather(self.prepared, "aliquot.load()", own)
-        metas = {index: entry for entries in by_rank for index, entry in entries.items()}
-        sharded = {key: entry for key, entry in state.items() if not isinstance(key, torch.Tensor)}
-        for index in sorted(metas):
-            parameter = parameters[index]
-            entry = state.pop(parameter) if owns(parameter) else metas[index]
-            sharded[parameter] = self._own_copy(parameter, entry)
-        return sharded
-
     def _own_copy(self, parameter: torch.Tensor, entry: Any) -> Any:
         assert self.flow is not None
         copy = self.flow.own_copy
-        return tree_map_only(
-            torch.Tensor, lambda t: copy(t, parameter) if _is_shardable(t) else t.clone(), entry
-        )
+        with self.residence.paging():
+            return map_tensors(
+                lambda t: copy(t, parameter) if is_shardable(t) else t.clone(),
+                entry,
+                self._is_state,
+            )
+
+    def _is_state(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) not in self.prepared.names
 
     def _run(self, active: UnfusedCall, body: Callable[[], Any], watched: bool) -> Any:
-        with replaced(self, _active=active):
-            result = active.run(body, watched)
-        if active.was_opened:
-            self._count()
+        try:
+            with replaced(self, _active=active):
+                result = active.run(body, watched)
+        finally:
+            # A step settles once the engine has stored its weights.
+            if not active.is_step and (active.was_opened or self.residence.is_offloaded):
+                self.settle()
         if self.flow is not None and self.flow.crossed and not self._said_crossed:
             self._said_crossed = True
             if torch.distributed.get_rank() == 0:
@@ -251,10 +253,33 @@ class CustomDriver(Driver):
 
     def _shard_state(self) -> None:
         if self.flow is not None:
-            self.flow.end(self.optimizer)
-        self._count()
+            with self.residence.paging():
+                self.flow.end(self.optimizer)
+        self._offload_given()
 
-    def _count(self) -> None:
+    def _offload_given(self) -> None:
+        """The state that the optimizer was made or loaded with may be the program's too, so copies
+        take its place. A traced optimizer has its own already."""
+        if self.flow is not None:
+            self.residence.add(filter(is_owned, self.state_tensors()))
+        elif self.residence.is_offloaded:
+            found = tensors_in(self.optimizer)
+            mentions = collections.Counter(id(each.value) for each in found)
+            while found:
+                tensor, container, key, parameter, _ = found.pop()
+                if (
+                    (parameter is not None or isinstance(key, torch.Tensor))
+                    and type(tensor) is torch.Tensor
+                    and is_shardable(tensor)
+                    and not isinstance(container, tuple)
+                    and mentions[id(tensor)] == 1
+                    and not (self.residence.has(tensor) or _engine.has_views(tensor))
+                ):
+                    container[key] = tensor.detach().clone()
+                    self.residence.add([container[key]])
+        self.settle()
+
+    def state_tensors(self) -> list[torch.Tensor]:
         held = {id(each.value): each.value for each in tensors_in(self.optimizer)}
-        state = (tensor for key, tensor in held.items() if key not in self.prepared.names)
-        self.count_state(state if self.flow is None else filter(self.flow.has_data, state))
+        state = filter(self._is_state, held.values())
+        return list(state if self.flow is None else filter(self.flow.has_data, state))

@@ -11,10 +11,9 @@ the same broadcasts in the same order.
 """
 
 import collections
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +23,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .. import _engine
 from .._core._batches import tensors_among
 from .._engine import Error
+from ._operators import (
+    is_composite,
+    is_over_lists,
+    one_at_a_time,
+    written_arguments,
+    written_places,
+)
 from ._walk import is_dense, parameters_of, storage_of, tensors_in
 
 # A storage's attribute: the id of its parameter, or _REPLICATED. Without it the storage is
@@ -46,13 +52,6 @@ class NoCollectives(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def eagerly(mode: TorchDispatchMode) -> Iterator[None]:
-    """Under a dispatch mode, a function compiled with fullgraph=True would raise."""
-    with torch.compiler.set_stance("force_eager"), mode:
-        yield
-
-
 class _OpTraits(NamedTuple):
     # The positions and names of the arguments that the operator writes.
     written: tuple[tuple[int, str], ...]
@@ -67,11 +66,7 @@ class _OpTraits(NamedTuple):
 @functools.cache
 def _op_traits(op: Any) -> _OpTraits:
     schema, name = op._schema, op.overloadpacket.__name__
-    written = tuple(
-        (position, argument.name)
-        for position, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    )
+    written = written_places(op)
     restrides = torch.Tag.inplace_view in op.tags
     resizes = name.startswith(("resize", "set_"))
     random = torch.Tag.nondeterministic_seeded in op.tags
@@ -139,15 +134,17 @@ def _laid_out_as(meta: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 class DataFlow(TorchDispatchMode):
     """`owns` says whether a parameter is this rank's. `broadcast` is collective, and gives the
-    bytes of a tensor's storage as the owner of a parameter has them."""
+    bytes of a tensor's storage as the owner of a parameter has them. `release` makes a tensor a
+    placeholder."""
 
     def __init__(
         self,
         owns: Callable[[torch.Tensor], bool],
         broadcast: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        release: Callable[[torch.Tensor], None] = _engine.release_storage,
     ) -> None:
         super().__init__()
-        self._owns, self._broadcast = owns, broadcast
+        self._owns, self._broadcast, self._release = owns, broadcast, release
         self._owners: dict[int, tuple[torch.Tensor, bool]] = {}
         # Whether more than scalars have been broadcast, and random numbers drawn.
         self.crossed = False
@@ -162,7 +159,7 @@ class DataFlow(TorchDispatchMode):
 
     def _give(self, tensor: torch.Tensor, owner: int) -> torch.Tensor:
         if not self._owners[owner][1]:
-            _engine.release_storage(tensor)
+            self._release(tensor)
         setattr(tensor.untyped_storage(), _MARK, owner)
         return tensor
 
@@ -241,23 +238,12 @@ class DataFlow(TorchDispatchMode):
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
             raise CommunicatesError
-        # inference_mode does not decompose composite operators, whose schemas hide their copies.
-        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
-        if not op.__name__.startswith("_foreach_") or not any(map(is_owned, tensors_among(args))):
-            return self._run(op, args, kwargs)
-
-        def member(position: int, index: int) -> Any:
-            value = args[position]
-            listed = op._schema.arguments[position].name == "scalars"
-            return value[index : index + 1] if listed or isinstance(value, list | tuple) else value
-
-        results = [
-            self._run(op, [member(position, index) for position in range(len(args))], kwargs)
-            for index in range(len(args[0]))
-        ]
-        return [each[0] for each in results] if op._schema.returns else None
+        if is_over_lists(op) and any(map(is_owned, tensors_among(args))):
+            return one_at_a_time(self._run, op, args, kwargs)
+        return self._run(op, args, kwargs)
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = _op_traits(op)
@@ -289,7 +275,7 @@ class DataFlow(TorchDispatchMode):
     ) -> Any:
         """NotImplemented if all ranks must run it."""
         places = _op_traits(op).written
-        targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+        targets = written_arguments(op, args, kwargs)
         written = list(tensors_among(targets))
         # A scalar may be a sum over parameters, or for the program to read.
         if not all(

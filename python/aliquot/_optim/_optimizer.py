@@ -16,8 +16,10 @@ from .._core._model import Prepared
 from .._engine import Algorithm, Error, Materialization, OptionError
 from . import _traits
 from ._custom_driver import CustomDriver
-from ._drivers import HALVES, STEP_HOOKS, Driver, FusedDriver, OwnedDriver, ShardedState
+from ._drivers import HALVES, STEP_HOOKS, Driver
+from ._known_drivers import FusedDriver, OwnedDriver
 from ._lamb import Lamb
+from ._state import ShardedState
 from ._walk import parameters_of
 
 # Exact classes only: a subclass may step in its own way.
@@ -85,6 +87,21 @@ class _PreparedOptimizer:
         raise Error("a prepared optimizer cannot be copied or pickled; use its state_dict()")
 
 
+def _refusing_plain_steps(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For `_init_group`, with which the step of one of torch's optimizers begins."""
+
+    @functools.wraps(method)
+    def refusing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.state, ShardedState):
+            raise Error(
+                "this `step` was taken before aliquot.prepare, and knows nothing of the shards; "
+                "call optimizer.step() itself"
+            )
+        return method(self, *args, **kwargs)
+
+    return refusing
+
+
 def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def materializing(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +119,10 @@ def _prepared_class(plain: type, custom: bool) -> Any:
         special = name.startswith("__") and name not in ("__call__", "__enter__", "__exit__")
         if inspect.isfunction(method) and not inherited and not special:
             members[name] = _with_master_weights(name, method)
+    if not custom and (first := getattr(plain, "_init_group", None)):
+        members["_init_group"] = _refusing_plain_steps(first)
+    # GradScaler would leave the unscaling and the skipping to the step, which does neither.
+    members["_step_supports_amp_scaling"] = property(lambda _: False, lambda _, __: None)
     members.update({name: vars(_PreparedOptimizer)[name] for name in _OVERRIDDEN})
     return type(plain.__name__, (plain, _PreparedOptimizer), members)
 
@@ -121,7 +142,7 @@ def _follow_scheduler(optimizer: Optimizer) -> None:
     vars(optimizer)["step"] = step
 
 
-def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> None:
+def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> Driver:
     """Collective."""
     custom = traits.materialization != Materialization.OWNED
     unfused: type[Driver] = CustomDriver if custom else OwnedDriver
@@ -134,6 +155,7 @@ def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) 
     _follow_scheduler(optimizer)
     driver.start()
     prepared.runtime.follow_optimizer(functools.partial(_describe_if_alive, weakref.ref(optimizer)))
+    return driver
 
 
 def _describe_if_alive(reference: weakref.ref[Any]) -> _engine.OptimizerSpec:
@@ -144,6 +166,7 @@ def _describe_if_alive(reference: weakref.ref[Any]) -> _engine.OptimizerSpec:
             "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
             "use optimizer.load_state_dict()"
         )
+    optimizer.state.require_complete()
     driver: Driver = optimizer._driver
     return driver.describe()
 

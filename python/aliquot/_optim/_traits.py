@@ -11,7 +11,7 @@ import inspect
 import operator
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,14 +20,17 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _engine
 from .._core import _random_state
-from .._engine import Algorithm, Materialization, OptionError, is_deferred
-from ._dataflow import CommunicatesError, DataFlow, NoCollectives, eagerly, is_owned
+from .._engine import Algorithm, Materialization, OptionError, Paging, is_deferred
+from ._dataflow import CommunicatesError, DataFlow, NoCollectives, is_owned
+from ._operators import eagerly
+from ._residence import Residence
 from ._side_effects import restoring_class_attributes, uses_other_objects
 from ._unfused_call import Uses
 from ._walk import is_generator, parameters_of, storage_of, tensors_in, walk
 
 _STEPS = 3
 _SIDE = 4
+_UNFOLLOWED = "its step uses tensors in ways that cannot be followed"
 _INDEPENDENT = operator.attrgetter(
     *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
     *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
@@ -45,6 +48,9 @@ class StepTraits:
     # Where its parameters were before `prepare`.
     device: torch.device | None = None
     algorithm: Algorithm | None = None
+    paging: Paging = Paging.BY_USE
+    # The entries of the state that the dry run left.
+    sample: list[Any] = field(default_factory=list)
 
 
 def replaced_step(optimizer: Optimizer) -> Any:
@@ -111,7 +117,7 @@ def _try_steps(optimizer: Optimizer, flow: DataFlow | None) -> Optimizer:
             if flow is not None:
                 flow.end(small)
                 flow.begin(parameters)
-            with eagerly(flow or NoCollectives()), Uses(flow):
+            with eagerly(flow or NoCollectives()), Uses(flow, Residence()):
                 # A schedule-free optimizer steps only in this mode.
                 getattr(small, "train", lambda: None)()
                 small.step()
@@ -148,8 +154,13 @@ def _obstacle_to_tracing(optimizer: Optimizer, untraced: Optimizer) -> str:
         received = iter(sent)
         _try_steps(optimizer, DataFlow(lambda _: False, lambda *_: next(received)))
     except Exception:
-        return "its step uses tensors in ways that cannot be followed"
+        return _UNFOLLOWED
     return ""
+
+
+def _entries_of(miniature: Optimizer) -> list[Any]:
+    state = getattr(miniature, "state", None)
+    return list(state.values()) if isinstance(state, dict) else []
 
 
 def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
@@ -187,8 +198,17 @@ def examine(optimizer: Optimizer, sharded: bool) -> StepTraits:
         # Sharpness-aware optimizers also step in two calls, with the second pass in between.
         if wanted and not hasattr(optimizer, "second_step"):
             raise closure from error
-        return whole("a dry run of its step on small tensors failed", may_communicate=True)
+        # Perhaps it has a kernel for accelerators alone, which reads memory with no operator.
+        return whole(
+            "a dry run of its step on small tensors failed",
+            may_communicate=True,
+            paging=Paging.BY_CALL,
+        )
+    sample = _entries_of(untraced)
     if not sharded:
-        return whole()
+        return whole(sample=sample)
     obstacle = _obstacle_to_tracing(optimizer, untraced)
-    return whole(obstacle) if obstacle else StepTraits(Materialization.TRACED, device=device)
+    if not obstacle:
+        return StepTraits(Materialization.TRACED, device=device, sample=sample)
+    paging = Paging.BY_CALL if obstacle == _UNFOLLOWED else Paging.BY_USE
+    return whole(obstacle, paging=paging, sample=sample)

@@ -13,17 +13,13 @@ from .._core import _random_state
 from .._core._batches import tensors_among
 from .._core._model import Prepared
 from .._engine import Error, OptimizerSpec
-from ._dataflow import DataFlow, eagerly, is_owned
+from ._dataflow import DataFlow, is_owned
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
-from ._walk import storage_of
+from ._operators import METADATA, eagerly, name_of
+from ._residence import Residence
+from ._walk import storage_of, tensors_in
 
-# Methods that say the same of a parameter and of its master weight.
-_METADATA = frozenset(
-    {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
-    | {"device", "is_cpu", "is_cuda", "layout", "is_sparse", "is_complex", "is_floating_point"}
-    | {"requires_grad", "requires_grad_", "is_leaf", "retains_grad", "__hash__"}
-)
 # Methods that read memory without an operator.
 _RAW = frozenset(
     {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "apply_", "tensor"}
@@ -37,28 +33,27 @@ _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 _Before = Callable[[Any, str, Any, list[torch.Tensor]], None]
 
 
-def _name_of(function: Any) -> str:
-    name: str = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-
-
 class Uses(TorchFunctionMode):
-    """Passes to `before` each call that may need tensors' values, and has `flow` bring the tensors
-    that are about to be read as raw memory."""
+    """Passes to `before` each call that may need tensors' values, and has `flow` and `residence`
+    bring the tensors that are about to be read as raw memory."""
 
-    def __init__(self, flow: DataFlow | None, before: _Before | None = None) -> None:
+    def __init__(
+        self, flow: DataFlow | None, residence: Residence, before: _Before | None = None
+    ) -> None:
         super().__init__()
-        self._flow, self._before = flow, before
+        self._flow, self._residence, self._before = flow, residence, before
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name_of(func)
-        if name not in _METADATA:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name not in METADATA:
             tensors = list(tensors_among((*args, *kwargs.values())))
             if self._before is not None:
                 self._before(func, name, args, tensors)
-            if self._flow is not None and name in _RAW:
-                for tensor in tensors:
-                    self._flow.replicate(tensor)
+            if name in _RAW:
+                if self._flow is not None:
+                    for tensor in tensors:
+                        self._flow.replicate(tensor)
+                self._residence.pin(tensors)
         return func(*args, **kwargs)
 
 
@@ -67,6 +62,7 @@ class Caller(Protocol):
 
     prepared: Prepared
     flow: DataFlow | None
+    residence: Residence
     inputs: Inputs
     gradients: LostGradients
 
@@ -74,6 +70,8 @@ class Caller(Protocol):
     def optimizer(self) -> torch.optim.Optimizer: ...
 
     def describe(self) -> OptimizerSpec: ...
+
+    def settle(self) -> None: ...
 
 
 class UnfusedCall:
@@ -83,8 +81,11 @@ class UnfusedCall:
     def __init__(self, driver: Caller, method: str, arguments: Any = ()) -> None:
         self._optimizer, self._prepared, self._flow = driver.optimizer, driver.prepared, driver.flow
         self._inputs, self._gradients = driver.inputs, driver.gradients
-        self._describe, self._arguments = driver.describe, arguments
+        self._describe, self._settle, self._arguments = driver.describe, driver.settle, arguments
+        self._residence = driver.residence
         self._modes = contextlib.ExitStack()
+        # Outside the modes, as opening and closing run operators too.
+        self._paging = contextlib.ExitStack()
         # Undone when the call closes, and also when it raises.
         self._while_open = contextlib.ExitStack()
         self.call = f"optimizer.{method}()"
@@ -99,14 +100,16 @@ class UnfusedCall:
 
     def run(self, body: Callable[[], Any], watched: bool) -> Any:
         try:
+            self._paging.enter_context(self._residence.paging())
             if self.is_step:
                 self._open()
-            if watched or self._flow is not None:
+            if watched or self._flow is not None or self._residence.is_offloaded:
                 self._enter_modes()
             with self._modes:
                 result = body()
             self._close(result)
         finally:
+            self._paging.close()
             self._while_open.close()
             if self.is_open and not self.is_step:
                 self._prepared.runtime.cancel_materialization()
@@ -117,13 +120,16 @@ class UnfusedCall:
         """Inside a method: the model is the program's again."""
         self._modes.close()
         self._close(None)
+        self._paging.close()
+        self._settle()
         try:
             yield
         finally:
+            self._paging.enter_context(self._residence.paging())
             self._enter_modes()
 
     def _enter_modes(self) -> None:
-        self._modes.enter_context(Uses(self._flow, self._before))
+        self._modes.enter_context(Uses(self._flow, self._residence, self._before))
         if self._flow is not None:
             self._modes.enter_context(eagerly(self._flow))
 
@@ -159,6 +165,7 @@ class UnfusedCall:
         self.is_open = self.was_opened = True
         materialized = runtime.materialized_parameters()
         self._masters = set(map(storage_of, materialized))
+        self._residence.begin_call(self._tensors(materialized))
         changes = self._inputs.changes(self._optimizer, tree_leaves(self._arguments))
         sent = pickle.dumps(_random_state.get()), changes, self._gradients.complaints()
         states, all_changes, complaints = zip(*self._prepared.all_gather_object(sent), strict=True)
@@ -175,6 +182,11 @@ class UnfusedCall:
         self._while_open.callback(self._gradients.release)
         if self._flow is not None:
             self._flow.begin(materialized)
+
+    def _tensors(self, materialized: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        yield from materialized
+        yield from (each.grad for each in materialized if each.grad is not None)
+        yield from (each.value for each in tensors_in(self._optimizer))
 
     def _note_unusable(self, materialized: list[torch.Tensor], complaints: dict[str, str]) -> None:
         """A step uses all gradients. Another method is refused only when it reads one."""

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch.optim import Optimizer
 
+from ._objects import attributes_of, is_plain_class
+
 
 class Found(NamedTuple):
     value: Any
@@ -34,6 +36,11 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     )
 
 
+def is_shardable(tensor: torch.Tensor) -> bool:
+    """Whether a traced optimizer's state has the tensor only at its parameter's owner."""
+    return is_dense(tensor) and tensor.dim() > 0
+
+
 def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if is_dense(tensor) else 0
 
@@ -52,6 +59,8 @@ def _members(value: Any, in_state: bool) -> Any:
         return vars(value)
     # Elsewhere, an object may lead to the whole program.
     helper = in_state and not (callable(value) or is_generator(value))
+    if helper and hasattr(value, "__slots__") and is_plain_class(type(value)):
+        return attributes_of(value)
     return getattr(value, "__dict__", None) if helper else None
 
 
