@@ -132,10 +132,11 @@ def test_so_does_an_offloaded_optimizer_with_its_own_step(kind, tier, simulator,
 
     with accelerator(simulator):
         scenario = dataclasses.replace(WIDE, optimizer=make, steps=2)
-        model, optimizer = scenario.check(offload=tier, offload_dir=tmp_path / "swap")
+        model, optimizer = check(scenario, offload=tier, offload_dir=tmp_path / "swap")
         aliquot.load(aliquot.save(tmp_path / "run", model, optimizer), model, optimizer)
         memory = aliquot.stats(model).memory
-        assert memory[tier]["optimizer"] > 10 * memory["device"]["optimizer"]
+        # Two moments of the biases and of the last weight are too small to be offloaded.
+        assert memory["device"]["optimizer"] < 10_000 < memory[tier]["optimizer"]
 
 
 @on_accelerators(2, 4)
