@@ -155,6 +155,7 @@ void add_optimizers(Blueprint& blueprint, const ModelSpec& model) {
         concat("the optimizer is ", optimizer.name,
                optimizer.materialization == Materialization::kWhole ? ", run whole" : ""));
     blueprint.unfused = blueprint.unfused || optimizer.unfused_step;
+    blueprint.can_offload = blueprint.can_offload && traits_of(optimizer).can_offload;
     for (const GroupSpec& group : optimizer.groups) {
       blueprint.moments =
           std::max(blueprint.moments,
@@ -206,7 +207,8 @@ OptimizerTraits traits_of(const OptimizerSpec& optimizer) {
   OptimizerTraits traits{
       .name = optimizer.name,
       .unfused = optimizer.unfused_step != nullptr,
-      .couples_parameters = optimizer.materialization != Materialization::kOwned};
+      .couples_parameters = optimizer.materialization != Materialization::kOwned,
+      .can_offload = !optimizer.unfused_step || optimizer.paging != Paging::kNever};
   for (const GroupSpec& group : optimizer.groups) {
     traits.is_lamb |= group.settings.algorithm == Algorithm::kLamb;
     traits.is_plain_adam &= !traits.unfused && group.settings.rule() == Rule::kAdam;

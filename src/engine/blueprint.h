@@ -20,6 +20,8 @@ struct Blueprint {
   bool mixed = false;
   /// Some optimizer runs its own step.
   bool unfused = false;
+  /// Whether every optimizer's state can be offloaded.
+  bool can_offload = true;
   /// All that the ranks must agree on, as lines that an error can quote.
   std::vector<std::string> fingerprint = {};
 };

@@ -24,6 +24,16 @@ enum class Materialization : uint8_t {
   kWhole,
 };
 
+/// When an unfused optimizer's caller pages in its offloaded tensors; see [Note: paging].
+enum class Paging : uint8_t {
+  /// It never does, so the optimizer cannot be offloaded.
+  kNever,
+  /// All of them for each call, as the code may read any without an operator.
+  kByCall,
+  /// A few at a time.
+  kByUse,
+};
+
 struct GroupSpec {
   ParameterGroup settings;
   std::vector<at::Tensor> parameters;
@@ -40,6 +50,7 @@ struct OptimizerSpec {
   Materialization materialization = Materialization::kOwned;
   /// A clause that tells the user why every rank runs the whole optimizer.
   std::string why_whole = {};
+  Paging paging = Paging::kNever;
 };
 
 /// How the model's tensors correspond to those in the files of the `weights` option.

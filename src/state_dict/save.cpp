@@ -146,7 +146,7 @@ Contents Checkpointer::collect(const TrainingState& state, const std::vector<Sta
         if (!optimizer.spec.unfused_step) {
           add_fused_state(contents, model_, key, index, optimizer_.fused->progress(index),
                           group.settings.algorithm);
-        } else if (shards().local_shard(index).first &&
+        } else if (shards().local_shard(index).first && optimizer_.unfused.owners().owns(index) &&
                    store.rank() == (owner >= 0 ? owner : index % store.layout().ranks())) {
           contents.add_document(key, readable(optimizer.states.at(place)));
         }

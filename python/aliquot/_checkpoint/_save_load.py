@@ -187,8 +187,8 @@ def load(
         try:
             modules.take(loaded)
             read["optimizers"] = [
-                (_document.decode(each.settings), list(map(_document.decode, each.states)))
-                for each in loaded.optimizers
+                _optimizer_state.read(*each)
+                for each in zip(drivers, loaded.optimizers, strict=True)
             ]
             read["random"] = _document.decode(loaded.random, arrays=bool(sys.modules.get("numpy")))
             read["extra"] = _document.decode(loaded.extra)

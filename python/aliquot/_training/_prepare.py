@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
-from .._checkpoint import _hub, _zero_checkpoint
+from .._checkpoint import _hub, _optimizer_state, _zero_checkpoint
 from .._core import _backward, _ddp, _device, _example, _job, _model, _raw_access, _tensor, _tiled
 from .._core._options import read_options
 from .._engine import OptionError
@@ -97,7 +97,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     held = _example.held_before(model, example, device) if settings.memory else 0
     job = _job.join(device, settings)
 
-    sharded = settings.pipeline > 1 or (settings.stage > 0 and dist.get_world_size() > 1)
+    splits_model = settings.pipeline > 1 or settings.tensor > 1
+    sharded = splits_model or (settings.stage > 0 and dist.get_world_size() > 1)
     runs = [(each, _optimizer.examine(each, sharded)) for each in optimizers]
     specs = [_drivers.describe(each, traits, each.step) for each, traits in runs]
     buffers = _model.Buffers(model)
@@ -143,5 +144,5 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     if weights is not None:
         _hub.adopt_generation_config(model, weights)
     for each, traits in runs:
-        _optimizer.adopt(each, _model.find(model), traits)
+        _optimizer_state.warn_if_unsaveable(_optimizer.adopt(each, _model.find(model), traits))
     return wrapped, optimizer
