@@ -5,6 +5,8 @@
 #include "checkpoint/merge.h"
 #include "checkpoint/preemption.h"
 #include "init/deferred.h"
+#include "init/quantising.h"
+#include "internals/keys.h"
 #include "state_dict/initial_weights.h"
 
 namespace aliquot {
@@ -42,6 +44,28 @@ FileTensor file_tensor(const std::string& name, const at::Tensor& like,
   return tensor;
 }
 
+at::Tensor meta_of(const std::string& name, const std::string& dtype, const Shape& shape) {
+  return at::empty(shape, at::dtype(scalar_type(dtype, name)).device(at::kMeta));
+}
+
+void bind_sources(py::module_& module) {
+  const auto names = [](const WeightSources& self) {
+    return c10::fmap(self.tensors, [](const auto& entry) { return entry.first; });
+  };
+  const auto meta = [](const WeightSources& self, const std::string& name) {
+    const TensorType& type = self.tensors.at(name).type;
+    return meta_of(name, type.dtype, type.shape);
+  };
+  const auto read = [](const WeightSources& self, const std::string& name) {
+    return self.tensors.at(name).whole();
+  };
+  py::class_<WeightSources>(module, "WeightSources")
+      .def(py::init<std::string, std::optional<WeightFiles>>())
+      .def("names", names)
+      .def("meta", meta)
+      .def("read", read, Unlocked());
+}
+
 void bind_weights(py::module_& module) {
   py::class_<FileTensor>(module, "FileTensor").def(py::init(&file_tensor));
   const auto names = [](const WeightFiles& self) {
@@ -49,17 +73,22 @@ void bind_weights(py::module_& module) {
   };
   const auto meta = [](const WeightFiles& self, const std::string& name) {
     const FileTensor& tensor = self.tensors.at(name);
-    return at::empty(tensor.shape, at::dtype(scalar_type(tensor.dtype, name)).device(at::kMeta));
+    return meta_of(name, tensor.dtype, tensor.shape);
   };
   const auto read = [](const WeightFiles& self, const std::string& name) {
     return source_of(self.tensors.at(name)).whole();
+  };
+  const auto read_later = [](const WeightFiles& self, const std::string& name) {
+    return defer_read(self.tensors.at(name));
   };
   py::class_<WeightFiles>(module, "WeightFiles")
       .def(py::init<std::string>())
       .def(py::init<std::vector<FileTensor>>())
       .def("names", names)
       .def("meta", meta)
-      .def("read", read, Unlocked());
+      .def("read", read, Unlocked())
+      .def("defer", read_later, Unlocked());
+  bind_sources(module);
   module.def("is_checkpoint", [](const std::string& path) { return is_checkpoint(path); });
   py::class_<WeightHints::Made>(module, "Made")
       .def(py::init<at::Tensor, std::function<at::Tensor()>>());
@@ -74,6 +103,13 @@ void bind_weights(py::module_& module) {
   module.def("end_empty_weights", &end_empty_weights, Unlocked());
   module.def("is_deferred", &is_deferred, Unlocked());
   module.def("defer", &defer, Unlocked());
+  module.def("call_intercepted", [](const py::function& body) {
+    const ForcedKeys keys(local_keys().included_, local_keys().excluded_.remove(kInterceptKey));
+    return body();
+  });
+  module.def("defer_together", &defer_together, Unlocked());
+  module.def("can_recompute_from", &can_recompute_from, Unlocked());
+  module.def("recompute_from", &recompute_from, Unlocked());
   module.def("make_real", &make_real, Unlocked());
 }
 

@@ -19,6 +19,8 @@ struct Hub {
   /// From the name in that file to the model's. Empty if the model is not theirs.
   std::map<std::string, std::string> names = {};
   bool adapter = false;
+  /// For the file's header, which is where torchao keeps how its tensors are put together.
+  std::map<std::string, std::string> metadata = {};
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hub, weights_file, configs, names, adapter)
 
@@ -33,7 +35,9 @@ Hub read_hub(Reader& reader) {
   if (text.empty()) return {};
   const std::string what = concat("the Hugging Face settings in ", reader.path().string());
   try {
-    Hub hub = parse_json(text, what).get<Hub>();
+    const Json json = parse_json(text, what);
+    Hub hub = json.get<Hub>();
+    hub.metadata = json.value("metadata", hub.metadata);
     const auto require_name = [&](const Path& name, const char* ending) {
       if (name != name.filename() || name.extension() != ending) fail(what, " name a wrong file");
     };
@@ -96,12 +100,13 @@ at::Tensor convert(const at::Tensor& saved, const Output& output, const Scratch&
 }
 
 /// Says how much it wrote.
-std::string write_weights(std::vector<Output> outputs, const Path& path,
+std::string write_weights(std::vector<Output> outputs, const Hub& hub, const Path& path,
                           const OnProgress& progress) {
   // The format allows no padding, so this is what keeps every tensor aligned.
   std::ranges::stable_sort(outputs, std::greater(),
                            [](const Output& each) { return c10::elementSize(each.type); });
-  SafetensorsHeader header{{}, {{"format", "pt"}}};
+  SafetensorsHeader header{{}, hub.metadata};
+  header.metadata["format"] = "pt";
   for (const Output& output : outputs) {
     for (const std::string& name : output.names) {
       header.tensors.push_back({name, dtype_name(output.type, name), output.source.type.shape});
@@ -192,7 +197,7 @@ std::string write_merged(const Path& checkpoint, std::vector<Output> outputs, co
     fail(checkpoint.string(), " has no ", options.trainable_only ? "trainable " : "", "tensors");
   const Path path = folder ? out / hub.weights_file : out;
   if (path.has_parent_path()) make_folder(path.parent_path());
-  const std::string written = write_weights(std::move(outputs), path, options.progress);
+  const std::string written = write_weights(std::move(outputs), hub, path, options.progress);
   write_configs(hub, options);
   return concat("Merged ", checkpoint.string(), " into ", path.string(), ": ", written, ".");
 }

@@ -31,7 +31,8 @@ void check_parameter(const NamedTensor& named, const NamedTensor* first) {
       tensor.key_set().has(c10::DispatchKey::Python) || tensor.is_conj() || tensor.is_neg()) {
     refuse(
         "is sparse, quantized, distributed or another special kind of tensor; only plain dense "
-        "tensors can be sharded");
+        "tensors can be sharded, and subclasses that wrap them if they are frozen and not "
+        "distributed");
   }
   if (tensor.is_inference()) refuse("was made under inference_mode; build the model outside it");
   if (!tensor.is_leaf()) refuse("is computed from other tensors; only leaves can be trained");

@@ -1,25 +1,21 @@
 #include "init/deferred.h"
 
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
 
-#include <mutex>
-
 #include "base/error.h"
 #include "base/transformed.h"
 #include "dispatch/layer.h"
 #include "graph/operands.h"
-#include "graph/storage_map.h"
+#include "init/deferral.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "memory/buffer.h"
-#include "memory/pooling.h"
 
-namespace aliquot {
+namespace aliquot::deferring {
 namespace {
 
 /// The largest argument that is copied onto the tape; with a larger one, the result stays real.
@@ -29,125 +25,14 @@ constexpr size_t kLargestConstant = 64 * kKiB;
 /// runs first. Past this that takes minutes, which `weights=` is meant to spare.
 constexpr int64_t kMostDrawsToCatchUp = int64_t{1} << 30;
 
-constexpr const char* kNoMemory =
-    "this tensor is a parameter made under aliquot.empty_weights(), or a copy of one, and has no "
-    "memory until aliquot.prepare. Torch's operators work on it; printing, NumPy, tolist(), "
-    "torch.save, deepcopy of .data and other threads do not";
-
-/// A storage whose contents the tape can make.
-struct Tracked {
-  Tape::Version version;
-  /// Shows a write that went round the dispatcher. A deferred storage is locked against those.
-  uint64_t hash = 0;
-  bool deferred = false;
-  bool has_memory = true;
-};
-
-class DeferredInitLayer final : public Layer {
- public:
-  DeferredInitLayer() : Layer(Place::kDeferredInit) {}
-
-  void run(Call& call, const Next& next) override;
-};
-
-struct Deferral {
-  std::recursive_mutex mutex;
-  Tape tape;
-  StorageMap<Tracked> tracked;
-  /// The deferred storages that may still have memory from the last operator that read them.
-  std::vector<WeakStorage> materialized;
-  int builders = 0;
-  std::optional<Unpooled> unpooled;
-  /// Set while a model is being built, or a tensor is deferred.
-  std::optional<InstalledLayer> layer;
-
-  void activate() {
-    if (!layer) layer.emplace(process_layer<DeferredInitLayer>());
-  }
-};
-
-Deferral& deferral() {
-  static auto* const kDeferral = new Deferral();
-  return *kDeferral;
-}
-
 /// How many blocks of `empty_weights` this thread is in.
 thread_local int building = 0;
 
-using DeferralLock = std::lock_guard<std::recursive_mutex>;
-
-bool is_tapeable(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_meta() && !tensor.is_nested() &&
-         !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python) &&
-         storage_of(tensor);
-}
-
-uint64_t contents_hash(const c10::Storage& storage) {
-  if (storage.device().is_cpu()) return checksum_of_touched(storage.data(), storage.nbytes());
-  const Unintercepted plain;
-  const auto bytes = static_cast<int64_t>(storage.nbytes());
-  const at::Tensor all = whole_storage(storage);
-  const int64_t words = bytes / 8 * 8;
-  return bytes +
-         (all.slice(0, 0, words).view(at::kLong).sum() + all.slice(0, words).sum()).item<int64_t>();
-}
-
-Tracked* find_tracked(const at::Tensor& tensor) {
-  return is_tapeable(tensor) ? deferral().tracked.lookup(tensor) : nullptr;
-}
-
-/// Null unless the tape can still make `tensor`. Forgets a storage written unseen or lent to NumPy.
-Tracked* find_unchanged(const at::Tensor& tensor) {
-  Tracked* tracked = find_tracked(tensor);
-  if (tracked == nullptr || tracked->deferred) return tracked;
-  const c10::Storage& storage = tensor.storage();
-  if (!find_tag(tensor) && storage.resizable() && contents_hash(storage) == tracked->hash)
-    return tracked;
-  forget_deferred(storage);
-  return nullptr;
-}
-
-Tracked& track(const c10::Storage& storage, int step) {
-  return deferral().tracked.add(storage) = {{deferral().tape.new_storage_number(), step}};
-}
-
-void drop_memory(Tracked& tracked, const c10::Storage& storage) {
-  tracked.deferred = true;
-  tracked.has_memory = false;
-  move_memory(new_storage(0, storage.device()), storage);
-  lock_storage(storage, kNoMemory);
-}
-
-/// Replays a deferred storage's contents if it has no memory, and leaves it unlocked.
-void materialize_storage(Tracked& tracked, const c10::Storage& storage) {
-  if (!tracked.has_memory) {
-    move_memory(deferral().tape.replay(tracked.version, storage, Tape::Fidelity::kExact), storage);
-  }
-  tracked.has_memory = true;
-  unlock_storage(storage);
-}
-
-/// Drops the memory that earlier operators were given, but for that of `kept`.
-void drop_materialized(std::vector<WeakStorage> kept = {}) {
-  for (const WeakStorage& weak : deferral().materialized) {
-    const c10::Storage storage(weak.lock());
-    Tracked* tracked = storage ? deferral().tracked.lookup(storage) : nullptr;
-    if (tracked != nullptr && tracked->deferred && std::ranges::count(kept, weak) == 0)
-      drop_memory(*tracked, storage);
-  }
-  deferral().materialized = std::move(kept);
-}
-
-/// Once no model is being built, forgets the real storages; and the tape, if none is deferred.
-void tidy_up() {
-  Deferral& state = deferral();
-  drop_materialized();
-  if (state.builders > 0) return;
-  std::erase_if(state.tracked,
-                [](const auto& entry) { return !entry.second.deferred || entry.first.expired(); });
-  if (!state.tracked.empty()) return;
-  state.tape = {};
-  state.layer.reset();
+/// A library's operator may have effects that its schema does not show. Quantisers' do not.
+bool is_replayable(const Call& call) {
+  if (call.info.is_aten) return call.name() != "aten::set_";
+  return !call.op.schema().is_mutable() &&
+         (call.name().starts_with("bitsandbytes::") || call.name().starts_with("torchao::"));
 }
 
 /// One call of an operator that needs its arguments' data.
@@ -161,6 +46,11 @@ class DeferredCall {
   bool handle(const Next& next) {
     // One that may copy instead, as `to` and `reshape` do, calls another operator for that.
     if (std::ranges::count(uses_, Usage::kView, &Operand::usage) > 0) return false;
+    // So does a tensor subclass, on the tensors inside it.
+    const auto is_subclass = [](const Operand& use) {
+      return use.tensor.key_set().has(c10::DispatchKey::Python);
+    };
+    if (std::ranges::any_of(uses_, is_subclass)) return false;
     for (const Operand& use : uses_) {
       // C++ has no hook for a new parameter, but its initialisation gives it away.
       if (building > 0 && writes(use) && use.tensor.requires_grad() && use.tensor.is_leaf())
@@ -179,8 +69,7 @@ class DeferredCall {
     const auto needs_real = [&](const Operand& use) {
       return !deferred(use) && (writes(use) || (building == 0 && use.tensor.dim() > 0));
     };
-    if (!call_.info.is_aten || call_.name() == "aten::set_" ||
-        (some && std::ranges::any_of(uses_, needs_real))) {
+    if (!is_replayable(call_) || (some && std::ranges::any_of(uses_, needs_real))) {
       for (const Operand& use : uses_) make_real(use.tensor);
       return false;
     }
@@ -327,6 +216,8 @@ class DeferredCall {
   bool borrowing_;
 };
 
+}  // namespace
+
 void DeferredInitLayer::run(Call& call, const Next& next) {
   if (call.info.precedes_set_data && is_deferred(call.arguments().front().toTensor()))
     defer(call.arguments().back().toTensor());
@@ -337,74 +228,77 @@ void DeferredInitLayer::run(Call& call, const Next& next) {
   next(call);
 }
 
-}  // namespace
+}  // namespace aliquot::deferring
+
+namespace aliquot {
 
 void begin_empty_weights() {
   intercept_this_thread();
-  const DeferralLock lock(deferral().mutex);
-  tidy_up();
-  ++building;
-  if (++deferral().builders == 1) deferral().unpooled.emplace();
-  deferral().activate();
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  deferring::tidy_up();
+  ++deferring::building;
+  if (++deferring::deferral().builders == 1) deferring::deferral().unpooled.emplace();
+  deferring::deferral().activate();
 }
 
 void end_empty_weights() {
-  const DeferralLock lock(deferral().mutex);
-  --building;
-  if (--deferral().builders == 0) deferral().unpooled.reset();
-  tidy_up();
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  --deferring::building;
+  if (--deferring::deferral().builders == 0) deferring::deferral().unpooled.reset();
+  deferring::tidy_up();
 }
 
 void defer(const at::Tensor& tensor) {
   if (!is_installed(Place::kDeferredInit)) return;
-  const DeferralLock lock(deferral().mutex);
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
   const Unintercepted plain;
-  Tracked* tracked = find_unchanged(tensor);
+  deferring::Tracked* tracked = deferring::find_unchanged(tensor);
   if (tracked != nullptr && !tracked->deferred && tensor.storage().nbytes() > 0)
-    drop_memory(*tracked, tensor.storage());
+    deferring::drop_memory(*tracked, tensor.storage());
 }
 
 bool is_deferred(const at::Tensor& tensor) {
   if (!is_installed(Place::kDeferredInit)) return false;
-  const DeferralLock lock(deferral().mutex);
-  const Tracked* tracked = find_tracked(tensor);
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  const deferring::Tracked* tracked = deferring::find_tracked(tensor);
   return tracked != nullptr && tracked->deferred;
 }
 
 void make_real(const at::Tensor& tensor) {
   if (!is_deferred(tensor)) return;
-  const DeferralLock lock(deferral().mutex);
-  materialize_storage(*find_tracked(tensor), tensor.storage());
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  deferring::materialize_storage(*deferring::find_tracked(tensor), tensor.storage());
   forget_deferred(tensor.storage());
 }
 
 at::Tensor defer_copy(const at::Tensor& tensor, at::Device device) {
-  const DeferralLock lock(deferral().mutex);
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_to_copy", "");
   const c10::IValue none;
   torch::jit::Stack stack{tensor, none, none, device, none, false, none};
-  deferral().activate();
+  deferring::deferral().activate();
   Call copy(op, {}, stack);
-  if (DeferredCall(copy, /*borrowing=*/true).skip_copy()) return stack.back().toTensor();
+  if (deferring::DeferredCall(copy, /*borrowing=*/true).skip_copy()) return stack.back().toTensor();
   return at::empty(tensor.sizes(), tensor.options().device(device));
 }
 
 at::Tensor value_of(const at::Tensor& tensor, Tape::Fidelity fidelity) {
   if (!is_deferred(tensor)) return tensor.detach();
-  const DeferralLock lock(deferral().mutex);
-  return on_storage(
-      tensor, deferral().tape.replay(find_tracked(tensor)->version, tensor.storage(), fidelity));
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  return on_storage(tensor,
+                    deferring::deferral().tape.replay(deferring::find_tracked(tensor)->version,
+                                                      tensor.storage(), fidelity));
 }
 
 void forget_deferred(const c10::Storage& storage) {
-  const DeferralLock lock(deferral().mutex);
-  deferral().tracked.erase(storage.getWeakStorageImpl());
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  deferring::deferral().tracked.erase(storage.getWeakStorageImpl());
 }
 
 void finish_deferred(Tape::Fidelity fidelity) {
-  const DeferralLock lock(deferral().mutex);
-  if (fidelity == Tape::Fidelity::kExact) deferral().tape.catch_up_all();
-  tidy_up();
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  if (fidelity == Tape::Fidelity::kExact) deferring::deferral().tape.catch_up_all();
+  deferring::tidy_up();
 }
 
 }  // namespace aliquot

@@ -53,7 +53,12 @@ int Tape::record(const Call& call, std::vector<Operand> operands, bool skipped) 
   const std::optional<at::Generator> generator = call.generator();
   RecordedCall recorded(call, generator, constant);
   const int number = static_cast<int>(steps_.size());
-  Step& step = steps_.emplace_back(Step{std::move(recorded), std::move(operands)});
+  const bool gives_number =
+      std::ranges::any_of(call.op.schema().returns(), [](const c10::Argument& result) {
+        return result.type()->isSubtypeOf(*c10::NumberType::get()) ||
+               result.type()->kind() == c10::TypeKind::BoolType;
+      });
+  Step& step = steps_.emplace_back(Step{std::move(recorded), std::move(operands), gives_number});
   if (!generator) return number;
 
   const ReplayScope scope;
@@ -67,11 +72,18 @@ int Tape::record(const Call& call, std::vector<Operand> operands, bool skipped) 
   return number;
 }
 
-void Tape::run(int number, Live& live) {
+c10::Storage Tape::first_contents(int storage, const c10::Storage& like) const {
+  const auto source = sources_.find(storage);
+  return source == sources_.end() ? allocate_like(like, true) : source->second();
+}
+
+void Tape::run(int number, Contents& live) {
   Step& step = steps_[number];
   torch::jit::Stack stack = step.call.bind([&](size_t input, const at::Tensor& meta) {
     const Operand& operand = step.operands[input];
     c10::Storage& storage = live[operand.version];
+    if (!storage && !operand.overwritten && operand.version.step < 0)
+      storage = first_contents(operand.version.storage, meta.storage());
     if (!storage || storage.nbytes() < meta.storage().nbytes())
       storage = allocate_like(meta.storage(), !operand.overwritten);
     // If the step does not write the storage, nothing reads this version.
@@ -97,33 +109,44 @@ void Tape::run(int number, Live& live) {
   });
 }
 
-c10::Storage Tape::run_up_to(Version wanted, Fidelity fidelity) {
+Tape::Contents Tape::run_up_to(const std::vector<Version>& wanted, Fidelity fidelity,
+                               Contents live) {
   // A step needs only earlier ones, so going backward finds them all.
-  std::set<int> needed{wanted.step};
+  std::set<int> needed;
   // A storage goes once nothing will read what it holds, even if it is to be overwritten.
-  std::map<Version, int> last_reader{{wanted, INT_MAX}};
+  std::map<Version, int> last_reader;
+  for (const Version& version : wanted) {
+    if (version.step >= 0) needed.insert(version.step);
+    last_reader[version] = INT_MAX;
+  }
   for (auto at = needed.end(); at != needed.begin();) {
     const Step& step = steps_[*--at];
     for (const auto& [version, overwritten, borrowed] : step.operands) {
-      if (overwritten || version.step < 0) continue;
-      needed.insert(version.step);
+      if (overwritten || version.storage < 0) continue;
+      if (version.step >= 0 && !live.contains(version)) needed.insert(version.step);
       last_reader.emplace(version, *at);
     }
     if (fidelity == Fidelity::kExact && step.draws_after >= 0 && !steps_[step.draws_after].true_end)
       needed.insert(step.draws_after);
   }
-  Live live;
   for (const int number : needed) {
     run(number, live);
     std::erase_if(live, [&](const auto& entry) { return last_reader[entry.first] <= number; });
   }
-  return live[wanted];
+  return live;
 }
 
 c10::Storage Tape::replay(Version version, const c10::Storage& like, Fidelity fidelity) {
   const ReplayScope scope;
-  if (version.step < 0) return allocate_like(like, true);
-  c10::Storage storage = run_up_to(version, fidelity);
+  if (version.step < 0) return first_contents(version.storage, like);
+  if (!spare_.contains(version) || spare_fidelity_ != fidelity) {
+    const auto group = joined_.find(version);
+    spare_.clear();
+    spare_ = run_up_to(group == joined_.end() ? std::vector{version} : group->second, fidelity);
+    spare_fidelity_ = fidelity;
+  }
+  c10::Storage storage = std::move(spare_[version]);
+  spare_.erase(version);
   if (!storage || storage.nbytes() != like.nbytes()) {
     fail(steps_[version.step].call.name(),
          " gave a result of another size when it ran again, so this model cannot be built under "
@@ -132,12 +155,32 @@ c10::Storage Tape::replay(Version version, const c10::Storage& like, Fidelity fi
   return storage;
 }
 
+Tape::Contents Tape::replay_from(Version origin, c10::Storage contents,
+                                 const std::vector<Version>& wanted) {
+  const ReplayScope scope;
+  return run_up_to(wanted, Fidelity::kQuick, {{origin, std::move(contents)}});
+}
+
+bool Tape::follows_from(Version origin, const std::vector<Version>& wanted) const {
+  std::set<Version> derived{origin};
+  const auto is_derived = [&](const Version& version) { return derived.contains(version); };
+  const int last = std::ranges::max(wanted, {}, &Version::step).step;
+  for (int number = origin.step + 1; number <= last; ++number) {
+    const Step& step = steps_[number];
+    if (std::ranges::none_of(step.operands, is_derived, &Operand::version)) continue;
+    if (step.gives_number) return false;
+    for (const Operand& operand : step.operands) derived.insert({operand.version.storage, number});
+    for (const int storage : step.results) derived.insert({storage, number});
+  }
+  return std::ranges::any_of(wanted, is_derived);
+}
+
 void Tape::catch_up(std::optional<at::Generator> generator) {
   if (!generator) return;
   const ReplayScope scope;
   const int step = marked_step(*generator);
   if (step < 0) return;
-  if (!steps_[step].true_end) run_up_to({.step = step}, Fidelity::kExact);
+  if (!steps_[step].true_end) run_up_to({Version{.step = step}}, Fidelity::kExact);
   generator->set_state(steps_[step].true_end->get_state());
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <unordered_map>
 
@@ -14,7 +15,7 @@ namespace aliquot {
 /// the true states in turn, so the values are those that eager initialisation would have given.
 class Tape {
  public:
-  /// The contents of a storage after a step. With no step they are zeros.
+  /// The contents of a storage after a step. With no step they are its source's, or zeros.
   struct Version {
     int storage = -1;
     int step = -1;
@@ -37,7 +38,17 @@ class Tape {
   /// only moved the generator, and gives other numbers of the same distribution.
   enum class Fidelity : uint8_t { kExact, kQuick };
 
+  using Contents = std::map<Version, c10::Storage>;
+
   int new_storage_number() { return storages_++; }
+  /// `read` gives a new storage with what `storage` holds before any step writes it.
+  void set_source(int storage, std::function<c10::Storage()> read) {
+    sources_[storage] = std::move(read);
+  }
+  /// Replaying one of `versions` makes them all, and keeps the others until the next replay.
+  void join(const std::vector<Version>& versions) {
+    for (const Version& version : versions) joined_[version] = versions;
+  }
 
   /// Before the operator runs, or in its place if `skipped`. `operands` has one for each tensor.
   /// Gives the step's number.
@@ -49,6 +60,11 @@ class Tape {
 
   /// A new storage with the contents of `version`, and the size and device of `like`.
   c10::Storage replay(Version version, const c10::Storage& like, Fidelity fidelity);
+  /// What `wanted` would have held if `origin` had held `contents`.
+  Contents replay_from(Version origin, c10::Storage contents, const std::vector<Version>& wanted);
+  /// Whether some of `wanted` were computed from `origin`, with no number read on the way, by which
+  /// the program could have chosen its later calls.
+  bool follows_from(Version origin, const std::vector<Version>& wanted) const;
 
   /// Before a random operator really runs: makes the state of its generator, if any, the true one.
   void catch_up(std::optional<at::Generator> generator);
@@ -63,6 +79,7 @@ class Tape {
   struct Step {
     RecordedCall call;
     std::vector<Operand> operands;
+    bool gives_number;
     std::vector<int> results = {};
     /// The step whose marker the generator held before this one, or -1 if it held a true state.
     int draws_after = -1;
@@ -70,16 +87,20 @@ class Tape {
     std::optional<at::Generator> true_end = std::nullopt;
   };
 
-  using Live = std::map<Version, c10::Storage>;
-
   /// The step whose marker `generator` holds, or -1.
   int marked_step(const at::Generator& generator) const;
-  /// Replays the step of `wanted` and those that it depends on. Null if `wanted` names no storage.
-  c10::Storage run_up_to(Version wanted, Fidelity fidelity);
-  void run(int number, Live& live);
+  /// Replays the steps of `wanted`, and those that they depend on for what `live` lacks.
+  Contents run_up_to(const std::vector<Version>& wanted, Fidelity fidelity, Contents live = {});
+  void run(int number, Contents& live);
+  c10::Storage first_contents(int storage, const c10::Storage& like) const;
 
   std::vector<Step> steps_;
   int storages_ = 0;
+  std::unordered_map<int, std::function<c10::Storage()>> sources_;
+  std::map<Version, std::vector<Version>> joined_;
+  /// What the last replay made beside what it was asked for.
+  Contents spare_;
+  Fidelity spare_fidelity_ = Fidelity::kExact;
   int64_t skipped_draws_ = 0;
   /// The step of each marker, by the marker's checksum.
   std::unordered_map<uint64_t, int> markers_;

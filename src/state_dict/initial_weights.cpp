@@ -83,23 +83,27 @@ bool is_checkpoint(const Path& weights) {
   return true;
 }
 
+WeightSources::WeightSources(const std::string& path, const std::optional<WeightFiles>& files) {
+  if (files || !is_checkpoint(path)) {
+    const WeightFiles opened = files ? *files : WeightFiles(path);
+    for (const auto& [name, tensor] : opened.tensors) tensors[name] = source_of(tensor);
+    return;
+  }
+  reader = std::make_shared<Reader>(newest_checkpoint(path));
+  reader->check_headers();
+  for (const Manifest::Entry& entry : reader->manifest().model) {
+    for (const std::string& name : entry.names) {
+      if (!entry.hidden) tensors[name] = source_of(*reader, entry.key());
+    }
+  }
+}
+
 InitialWeights::InitialWeights(const WeightHints& hints, const ParameterTable& table,
                                const std::string& path, const std::vector<std::string>& ignore) try
-    : provided(table.size()) {
-  Sources files;
-  if (!hints.files && is_checkpoint(path)) {
-    reader_ = std::make_unique<Reader>(newest_checkpoint(path));
-    reader_->check_headers();
-    fingerprint.push_back("weights is the checkpoint with the id " + reader_->manifest().id);
-    for (const Manifest::Entry& entry : reader_->manifest().model) {
-      for (const std::string& name : entry.names) {
-        if (!entry.hidden) files[name] = source_of(*reader_, entry.key());
-      }
-    }
-  } else {
-    const WeightFiles opened = hints.files ? *hints.files : WeightFiles(path);
-    for (const auto& [name, tensor] : opened.tensors) files[name] = source_of(tensor);
-  }
+    : provided(table.size()), sources_(path, hints.files) {
+  const Sources& files = sources_.tensors;
+  if (const auto& reader = sources_.reader)
+    fingerprint.push_back("weights is the checkpoint with the id " + reader->manifest().id);
   const auto matches = match_names(hints, files);
   std::vector<std::string> names = transformed(hints.entries, &NamedTensor::name);
   for (const auto& [key, source] : files) names.push_back(key);

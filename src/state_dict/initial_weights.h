@@ -8,6 +8,16 @@ namespace aliquot {
 /// Whether the `weights` option names a checkpoint of ours, or a folder of them.
 bool is_checkpoint(const Path& weights);
 
+/// The tensors that the `weights` option names, be they in safetensors files or a checkpoint.
+struct WeightSources {
+  /// Reads headers alone. `files`, if given, says where the tensors lie.
+  explicit WeightSources(const std::string& path, const std::optional<WeightFiles>& files = {});
+
+  /// Null unless it is a checkpoint.
+  std::shared_ptr<Reader> reader;
+  std::map<std::string, Source> tensors;
+};
+
 /// The `weights` option: finds each of the model's tensors in the files, and reads it.
 class InitialWeights {
  public:
@@ -32,7 +42,7 @@ class InitialWeights {
     at::Tensor value = {};
   };
 
-  std::unique_ptr<Reader> reader_;
+  WeightSources sources_;
   std::vector<Found> found_;
 };
 

@@ -4,6 +4,7 @@ Neither is imported here: a model can be theirs only if they are loaded already.
 """
 
 import copy
+import dataclasses
 import functools
 import importlib
 import json
@@ -20,8 +21,11 @@ from torch import nn
 
 from .. import _engine
 from .._core._model import plain_name
+from .._core._quantised import is_wrapper, plain_tensors
 from .._engine import OptionError
 from . import _zero_checkpoint
+from ._entries import Entries
+from ._quantised_weights import QuantisedWeights, Stored
 
 # What PEFT's wrappers add to the names of the base model's tensors.
 _PEFT_PARTS = re.compile(r"(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
@@ -37,17 +41,29 @@ def _is_pretrained(module: nn.Module) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def _describe_pretrained(model: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
+def _torchao_metadata(entries: Mapping[str, Any]) -> dict[str, str]:
+    """What torchao's `flatten_tensor_state_dict` gives, which would copy all the weights."""
+    if not any(type(each).__module__.startswith("torchao.") for each in entries.values()):
+        return {}
+    utilities = importlib.import_module("torchao.prototype.safetensors.safetensors_utils")
+    encode = functools.partial(json.dumps, cls=utilities.TensorSubclassAttributeJSONEncoder)
+    described = {k: encode(v if is_wrapper(v) else {"_type": "Tensor"}) for k, v in entries.items()}
+    return described | {"tensor_names": json.dumps(list(entries))}
+
+
+def _describe_pretrained(model: Any, entries: Entries) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     configs = {"config.json": config.to_json_string(use_diff=True)}
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         configs["generation_config.json"] = model.generation_config.to_json_string(use_diff=True)
-    tensors = {plain_name(name): value for name, value in entries.items()}
+    tensors = {plain_name(name): value for name, value in entries.own.items()}
     # from_pretrained ties a name again only if the file lacks it.
     tied = getattr(model, "all_tied_weights_keys", {})
-    names = {k: k for k, value in tensors.items() if tensors.get(tied.get(k, "")) is not value}
-    return {"weights_file": "model.safetensors", "configs": configs, "names": names}
+    kept = {k: value for k, value in tensors.items() if tensors.get(tied.get(k, "")) is not value}
+    names = {name: name for each in kept.items() for name, _ in plain_tensors(*each)}
+    found = {"weights_file": "model.safetensors", "configs": configs, "names": names}
+    return found | {"metadata": _torchao_metadata(kept)}
 
 
 def _was_resized(model: Any) -> bool:
@@ -62,14 +78,14 @@ def _was_resized(model: Any) -> bool:
     return bool(original.vocab_size != model.config.vocab_size)
 
 
-def _describe_adapter(model: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_adapter(model: Any, entries: Entries) -> dict[str, Any]:
     config = model.active_peft_config
     if config.is_prompt_learning:  # Its file holds what its encoder computes.
         return {}
     saved = sys.modules["peft"].get_peft_model_state_dict(
-        model, dict(entries), model.active_adapter, save_embedding_layers=_was_resized(model)
+        model, dict(entries.own), model.active_adapter, save_embedding_layers=_was_resized(model)
     )
-    ours = {id(value): plain_name(name) for name, value in entries.items()}
+    ours = {id(value): plain_name(name) for name, value in entries.own.items()}
     settings = config.to_dict() | {"inference_mode": True}
     return {
         "weights_file": "adapter_model.safetensors",
@@ -78,7 +94,7 @@ def _describe_adapter(model: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def describe(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, Any]:
+def describe(model: nn.Module, entries: Entries) -> dict[str, Any]:
     """What `aliquot merge` needs to write a folder that `from_pretrained` opens, if any does."""
     model = getattr(model, "_orig_mod", model)
     adapter = _is_instance(model, "peft.peft_model", "PeftModel")
@@ -115,8 +131,8 @@ def _pick(convert: Callable[..., dict[str, torch.Tensor]], read: object, name: s
 
 
 def _follow_conversions(
-    model: Any, files: _engine.WeightFiles, known: Mapping[str, object]
-) -> tuple[dict[str, str], dict[str, _engine.Made], set[str]]:
+    model: Any, files: _engine.WeightSources, known: Mapping[str, object]
+) -> tuple[dict[str, str], dict[str, Stored], set[str]]:
     """Renames and reshapes as `from_pretrained` does: by the model's name, the file's or a recipe;
     and the file's names that the recipes use."""
     try:
@@ -149,7 +165,7 @@ def _follow_conversions(
             keys = ", ".join(key for _, key in sources[:8])
             raise OptionError(f"weights: cannot make '{name}' of {keys}: {error}") from error
         for result, like in metas.items():
-            made[result] = _engine.Made(like, functools.partial(_pick, convert, files.read, result))
+            made[result] = Stored(like, functools.partial(_pick, convert, files.read, result))
     return renamed, made, {key for sources in recipes.values() for _, key in sources}
 
 
@@ -173,44 +189,88 @@ def _matching(patterns: Any, names: Any) -> set[str]:
     return {name for name in names if any(re.search(each, name) for each in patterns or ())}
 
 
-def weight_hints(model: nn.Module, path: bytes) -> _engine.WeightHints:
-    """How the model's tensors are found at `path`, which is the `weights` option."""
-    own = set(map(id, (*model.parameters(), *model.buffers())))
-    saved = model.state_dict(keep_vars=True)
-    entries = {plain_name(name): value for name, value in saved.items() if id(value) in own}
-    hints = _engine.WeightHints(list(entries.items()))
-    hints.optional = optional = _matching([r"(^|\.)num_batches_tracked$"], entries)
-    inner = _only_pretrained(model)
-    try:
-        if _zero_checkpoint.is_one(path):
-            hints.files = _zero_checkpoint.read(path).files
-            return hints
-        if inner is None or _engine.is_checkpoint(path):
-            return hints
-        files = _engine.WeightFiles(path)
-    except _engine.Error as error:
-        raise OptionError(f"weights: {error}") from None
-    if inner is not model and not entries.keys().isdisjoint(files.names()):
-        return hints  # The file is of the wrapper.
-    _refuse_derived_adapters(model)
+@dataclasses.dataclass
+class _Whereabouts:
+    """As the fields of `WeightHints`, by the model's names."""
 
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)
+    made: dict[str, Stored] = dataclasses.field(default_factory=dict)
+    spent: set[str] = dataclasses.field(default_factory=set)
+    optional: set[str] = dataclasses.field(default_factory=set)
+
+
+def _locate_in_pretrained(
+    model: nn.Module, inner: Any, entries: Mapping[str, object], files: _engine.WeightSources
+) -> _Whereabouts:
     start = next(name for name, module in model.named_modules() if module is inner)
     start = plain_name(f"{start}.") if start else ""
     inside = (name for name in entries if name.startswith(start))
     theirs = {name: _PEFT_PARTS.sub("", name.removeprefix(start)) for name in inside}
     known = {name: entries[ours] for ours, name in theirs.items()}
     renamed, made, spent = _follow_conversions(inner, files, known)
-    hints.renamed = {ours: renamed[name] for ours, name in theirs.items() if name in renamed}
-    hints.made = {ours: made[name] for ours, name in theirs.items() if name in made}
 
     needless = [_NO_LONGER_SAVED, *(inner._keys_to_ignore_on_load_unexpected or ())]
-    hints.spent = spent | (_matching(needless, files.names()) - known.keys())
     lacking = _matching(inner._keys_to_ignore_on_load_missing, known)
-    optional |= {ours for ours, name in theirs.items() if name in lacking}
+    optional = {ours for ours, name in theirs.items() if name in lacking}
     for adapter in getattr(model, "peft_config", ()):
         optional |= _matching([rf"\.{re.escape(adapter)}(\.|$)"], entries)
-    hints.optional = optional
-    return hints
+    return _Whereabouts(
+        {ours: renamed[name] for ours, name in theirs.items() if name in renamed},
+        {ours: made[name] for ours, name in theirs.items() if name in made},
+        spent | (_matching(needless, files.names()) - known.keys()),
+        optional,
+    )
+
+
+def _unquantised_dtype(model: nn.Module, inner: Any) -> torch.dtype | None:
+    given = None if inner is None else getattr(inner.config, "dtype", None)
+    plain = (each for each in model.parameters() if type(each) is nn.Parameter)
+    first = next((each.dtype for each in plain if each.is_floating_point()), None)
+    return given if isinstance(given, torch.dtype) else first
+
+
+def _transposed_weights(model: nn.Module) -> set[str]:
+    """Transformers puts bitsandbytes' linear layers in the place of its `Conv1D`."""
+    kinds = ((name, vars(each).get("source_cls")) for name, each in model.named_modules())
+    found = (name for name, kind in kinds if getattr(kind, "__name__", "") == "Conv1D")
+    return {plain_name(f"{name}.weight") for name in found}
+
+
+def weight_hints(model: nn.Module, path: bytes) -> tuple[_engine.WeightHints, Callable[[], None]]:
+    """How the model's tensors are found at `path`, which is the `weights` option; and what to call
+    once they have been read."""
+    saved, inner = Entries(model), _only_pretrained(model)
+    flat = {plain_name(name): value for name, value in saved.flat.items()}
+    quantised = QuantisedWeights(saved, _unquantised_dtype(model, inner))
+    entries = {name: value for name, value in flat.items() if id(value) in saved.registered}
+    wanted = dict.fromkeys(quantised.names(), torch.empty(0)) | entries
+    try:
+        theirs = _zero_checkpoint.read(path).files if _zero_checkpoint.is_one(path) else None
+        is_pretrained = inner is not None and theirs is None and not _engine.is_checkpoint(path)
+        files = _engine.WeightSources(path, theirs)
+    except _engine.Error as error:
+        raise OptionError(f"weights: {error}") from None
+    keys, at = set(files.names()), _Whereabouts()
+    # The file may be of a wrapper around the Transformers model.
+    if is_pretrained and (inner is model or keys.isdisjoint(entries)):
+        _refuse_derived_adapters(model)
+        at = _locate_in_pretrained(model, inner, wanted, files)
+
+    def find(name: str) -> Stored | None:
+        if name in at.made or (key := at.renamed.get(name, name)) not in keys:
+            return at.made.get(name)
+        return Stored(files.meta(key), functools.partial(files.read, key))
+
+    for name in quantised.follow(find, _transposed_weights(model)):
+        at.spent.add(at.renamed.pop(name, name))
+    entries |= quantised.entries
+    hints = _engine.WeightHints([(name, entries[name]) for name in flat if name in entries])
+    hints.files, hints.renamed, hints.spent = theirs, at.renamed, at.spent
+    made = at.made | quantised.made
+    hints.made = {name: _engine.Made(each.like, each.read) for name, each in made.items()}
+    counters = _matching([r"(^|\.)num_batches_tracked$"], entries)
+    hints.optional = at.optional | quantised.optional | counters
+    return hints, quantised.finish
 
 
 def adopt_generation_config(model: nn.Module, path: bytes) -> None:

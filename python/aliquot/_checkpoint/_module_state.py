@@ -11,6 +11,7 @@ from .. import _engine
 from .._core._model import Named, plain_name
 from .._engine import Error
 from . import _document
+from ._entries import Entries, decode_settings
 
 _NEVER_RESIZE = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
 
@@ -39,10 +40,12 @@ class Restoration:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._own = model.state_dict(keep_vars=True)
+        entries = Entries(model)
+        self._own, self._quantised = entries.flat, entries.settings
+        self._metadata = getattr(entries.own, "_metadata", None)
+        self._settings: dict[str, dict[str, Any]] = {}
         self._left: dict[str, Any] = {}
-        registered = set(map(id, (*model.parameters(), *model.buffers())))
-        self.entries = [entry for entry in dense(self._own) if id(entry[1]) in registered]
+        self.entries = [entry for entry in dense(self._own) if id(entry[1]) in entries.registered]
         self._written = dict(self.entries)
         # Such as quantisation's observers, which resize their buffers to what they are given.
         special = filter(_loads_in_its_own_way, model.modules())
@@ -60,17 +63,21 @@ class Restoration:
             if names:
                 raise Error(f"it is of another model; {label}: {', '.join(sorted(names))}")
         for own_name in self._own:
-            if (name := plain_name(own_name)) in self.open and not (
+            if (name := plain_name(own_name)) in self._quantised:
+                self._settings[name] = decode_settings(name, self._quantised[name], values[name])
+            elif name in self.open and not (
                 name in self._written and self._written[name].shape == values[name].shape
             ):
                 self._left[own_name] = values[name]
 
     def finish(self) -> None:
+        for name, settings in self._settings.items():
+            self._quantised[name].adopt(settings)
         if not self._left:
             return
         # A module may look for all its buffers, so it is given those that are loaded already too.
         buffers = set(map(id, self._model.buffers()))
         state: Any = OrderedDict(item for item in self._own.items() if id(item[1]) in buffers)
-        state._metadata = getattr(self._own, "_metadata", None)
+        state._metadata = self._metadata
         state.update(self._left)
         self._model.load_state_dict(state, strict=False)

@@ -15,18 +15,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
-from .._core import _model, _preemption, _random_state, _signal_handlers
+from .._core import _model, _preemption, _quantised, _random_state, _signal_handlers
 from .._core._options import PathLike, read_path
 from .._engine import Error, OptionError
 from .._optim import _optimizer
 from . import _document, _hub, _module_state, _optimizer_state
+from ._entries import Entries
 
 _Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
 def _drain_whole(model: nn.Module, call: str) -> _model.Prepared:
     prepared = _model.find(model)
-    present = set(map(id, model.parameters()))
+    prepared.restore_parts()
+    present = {id(each) for _, each in _quantised.parameters_of(model)}
     if missing := [name for key, name in prepared.names.items() if key not in present]:
         raise Error(
             f"this {type(model).__name__} lacks parameters that it was prepared with, such as "
@@ -85,13 +87,13 @@ def save(
     _signal_handlers.refuse_inside("aliquot.save()")
     path, keep = _read_arguments(folder, keep, extra)
     prepared = _drain_whole(model, "aliquot.save()")
-    entries = model.state_dict(keep_vars=True)
-    state = _engine.TrainingState(_module_state.dense(entries))
+    entries = Entries(model)
+    state = _engine.TrainingState(_module_state.dense(entries.flat))
     drivers = _optimizer.drivers_of(prepared, optimizer)
     for each in drivers:
         each.take_changed_state()
     try:
-        state.modules = _module_state.export(entries)
+        state.modules = _module_state.export(entries.flat)
         state.hub = _document.encode(_hub.describe(model, entries), "the model's config")
         state.optimizers = [_optimizer_state.export(each) for each in drivers]
         state.extra = _document.encode(extra or {}, "extra")

@@ -17,6 +17,7 @@ from . import _random_state
 from ._batches import tensors_in
 from ._device import home_of
 from ._pipeline import leave, naming_the_line
+from ._quantised import parameters_of
 
 
 class Example(NamedTuple):
@@ -71,7 +72,8 @@ def _data_of(example: Example | None) -> list[torch.Tensor]:
 def held_before(model: nn.Module, example: Example | None, device: torch.device) -> int:
     """What the process held before the model was built, or else an estimate of that."""
     moves = device != home_of(model)
-    tensors = [torch.empty(0, device=device)] if moves else [*model.parameters(), *model.buffers()]
+    own = [*(each for _, each in parameters_of(model)), *model.buffers()]
+    tensors = [torch.empty(0, device=device)] if moves else own
     tensors += _data_of(example)
     owners = [each for each in model.modules() if next(each.parameters(False), None) is not None]
     seen = [_held_when_built[each] for each in owners if _is_key(each) and each in _held_when_built]

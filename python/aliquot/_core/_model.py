@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _engine
 from .._engine import Error, OptionError
+from . import _quantised
 from ._late_parameters import LateParameters
 
 Named = list[tuple[str, torch.Tensor]]
@@ -49,12 +50,17 @@ class Prepared:
     ) -> None:
         self.runtime = runtime
         self.names = {id(parameter): name for name, parameter in reversed(parameters)}
+        self.wrappers = {
+            id(each): (name, wrapper, dict(wrapper.parts("")))
+            for name, each in model.named_parameters()
+            if _quantised.is_wrapper(each) and (wrapper := _quantised.Wrapper(each))
+        }
         self.buffers = buffers
         self.optimizer_sharded = self.trained = False
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()
-        self.late_parameters = LateParameters(model, lambda each: owner_of(each) is not None)
+        self.late_parameters = LateParameters(model, _is_prepared_parameter)
         self.zero_grad_calls = 0
         self.unfused_state_bytes: dict[int, int] = {}
         self.stepped_by: list[weakref.ref[Any]] = []
@@ -64,7 +70,19 @@ class Prepared:
         self.training_thread = threading.get_ident()
         # A program may call the model's parts, and never its forward hook.
         self.late_parameters.refuse(lambda late: late.grad is not None)
+        for name, wrapper, _ in self.wrappers.values():
+            if wrapper.weight.requires_grad:
+                raise Error(
+                    f"parameter '{name}' cannot be trained: it is a "
+                    f"{type(wrapper.weight).__name__}, whose inner tensors are sharded as frozen "
+                    "ones; leave its requires_grad False"
+                )
         return self.buffers.current()
+
+    def restore_parts(self) -> None:
+        """Before the wrappers' parts are given to the engine, which knows them by identity."""
+        for _, wrapper, parts in self.wrappers.values():
+            wrapper.restore_parts(parts)
 
     def all_gather_object(self, value: object) -> list[Any]:
         """Collective, while an unfused optimizer has the parameters materialized."""
@@ -101,13 +119,6 @@ def check_model(model: object) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise OptionError(f"'{name}' is lazy and has no shape yet; run the model once first")
-
-
-def packed_names(parameters: Named) -> set[str]:
-    """Libraries mark quantised weights by their class, and may keep the codes in any dtype."""
-    frozen = ((name, each) for name, each in parameters if not each.requires_grad)
-    plain = (nn.Parameter, torch.Tensor)
-    return {name for name, p in frozen if type(p) not in plain or hasattr(p, "quant_state")}
 
 
 def _before_forward(model: nn.Module, _inputs: Any) -> None:
@@ -159,6 +170,11 @@ def register(model: nn.Module, prepared: Prepared, undo: contextlib.ExitStack) -
 def owner_of(parameter: torch.Tensor) -> Prepared | None:
     known = set(_prepared.values())
     return next((each for each in known if id(parameter) in each.names), None)
+
+
+def _is_prepared_parameter(parameter: torch.Tensor) -> bool:
+    known = set(_prepared.values())
+    return any(id(parameter) in each.names or id(parameter) in each.wrappers for each in known)
 
 
 def is_prepared(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _engine
-from .._core import _example, _model, _options, _tensor
+from .._core import _example, _model, _options, _quantised, _tensor
 from .._engine import OptionError
 from .._training._record import Peak, report_files
 from . import _figures
@@ -109,7 +109,7 @@ def _describe(
     model = built[0]
     _model.check_model(model)
     example = _example.runner(model, _example.as_example(built[1]))
-    parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
+    parameters = _quantised.parameters_of(model)
     return parameters, _model.Buffers(model).current(), _tensor.hints(model), example
 
 

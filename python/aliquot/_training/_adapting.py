@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
+from .._core import _quantised
 from .._engine import OptionError
 from .._optim._walk import parameters_of
 from ._api import stats
@@ -39,7 +40,7 @@ def take_device() -> torch.device:
 
 
 def is_empty(model: nn.Module) -> bool:
-    return any(map(_engine.is_deferred, model.parameters()))
+    return any(_engine.is_deferred(each) for _, each in _quantised.parameters_of(model))
 
 
 def read_own_options(given: object) -> dict[str, Any]:
@@ -86,7 +87,11 @@ def round_like(reference: nn.Module, policy: nn.Module, options: Mapping[str, An
         return
     kept = tuple(f"{name}." for name in options["keep_fp32"])
     for name, trained in policy.named_parameters():
-        if trained.requires_grad and name in named and not f"{name}.".startswith(kept):
+        if (
+            trained.requires_grad
+            and type(named.get(name)) is nn.Parameter
+            and not f"{name}.".startswith(kept)
+        ):
             bits = named[name].detach().view(torch.int32)
             bits |= (bits & 0xFFFF) == 0x8000
 
@@ -120,7 +125,7 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     """All-gathers a sharded weight only for this copy, and without the other ranks' programs."""
-    return tensor.detach().to("cpu", copy=True)
+    return _quantised.rebuilt(tensor, lambda part: part.detach().to("cpu", copy=True))
 
 
 @contextlib.contextmanager
@@ -134,6 +139,9 @@ def state_dicts_on_cpu(model: nn.Module, wanted: list[Any]) -> Iterator[None]:
                 if copies[id(parameter)] is None:
                     copies[id(parameter)] = copy_to_cpu(parameter)
                 entries[prefix + name] = copies[id(parameter)]
+                if quantised := _quantised.recognise(parameter, module):
+                    scales = quantised.parts(prefix + name)[1:]
+                    entries.update((key, copy_to_cpu(x)) for key, x in scales if key in entries)
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
+from .._core import _quantised
 from .._core._batches import data_in
 from .._core._example import read_loss
 from .._core._model import Prepared, find
@@ -139,12 +140,19 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     All ranks call it, and all get the same. Tied names share one tensor.
     """
-    runtime = find(model).drain("aliquot.full_state_dict()")
+    prepared = find(model)
+    runtime = prepared.drain("aliquot.full_state_dict()")
+    prepared.restore_parts()
     entries = model.state_dict(keep_vars=True)
-    tensors = [(name, value) for name, value in entries.items() if torch.is_tensor(value)]
-    copies = dict(zip(dict(tensors), runtime.full_state_dict(tensors), strict=True))
+    tensors = {name: value for name, value in entries.items() if torch.is_tensor(value)}
+    parts = [part for each in tensors.items() for part in _quantised.plain_tensors(*each)]
+    wholes = zip(parts, runtime.full_state_dict(parts), strict=True)
+    copies = {id(part): whole for (_, part), whole in wholes}
     for name, value in entries.items():
-        entries[name] = copies[name] if name in copies else copy.deepcopy(value)
+        if name in tensors:
+            entries[name] = _quantised.rebuilt(value, lambda part: copies[id(part)])
+        else:
+            entries[name] = copy.deepcopy(value)
     return entries
 
 
@@ -163,6 +171,9 @@ def gathered(model: nn.Module) -> Iterator[None]:
 def gathered_only(prepared: Prepared, parameters: list[Any] | None) -> Iterator[None]:
     """`gathered`, which need not unshard the other parameters. None stands for all."""
     runtime = prepared.drain("aliquot.gathered()")
+    if parameters is not None:
+        prepared.restore_parts()
+        parameters = [part for each in parameters for _, part in _quantised.plain_tensors("", each)]
     runtime.enter_gathered(parameters)
     try:
         yield

@@ -7,11 +7,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
-from .._checkpoint import _hub, _optimizer_state, _zero_checkpoint
-from .._core import _backward, _ddp, _device, _example, _job, _model, _raw_access, _tensor, _tiled
+from .._checkpoint import _hub, _optimizer_state, _quantised_weights, _zero_checkpoint
+from .._core import (
+    _backward,
+    _ddp,
+    _device,
+    _example,
+    _job,
+    _model,
+    _quantised,
+    _raw_access,
+    _tensor,
+    _tiled,
+)
 from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _drivers, _optimizer
+from ._quantised_layers import QuantisedLayers, finish_quantising
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -46,7 +58,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         unit_bytes: Target size of the units that are all-gathered and reduce-scattered.
         timeout: Seconds to wait for another rank; 1800 by default.
         weights: A safetensors file, a Hugging Face folder, or a checkpoint of Aliquot's or
-            DeepSpeed's. It is read straight into the shards.
+            DeepSpeed's. It is read straight into the shards, and quantised where the model is.
         weights_ignore: Names of modules or tensors, in the model or that file, not to read from it.
         offload: "host" or "disk": where weights, gradients and optimizer state live.
         offload_optimizer: As `offload`, for optimizer state alone. It overrides `offload`.
@@ -87,23 +99,25 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     optimizers = _optimizer.as_list(optimizer)
     if any(map(_optimizer.is_prepared, optimizers)):
         raise OptionError("the optimizer is already prepared; prepare each model only once")
-    parameters: _model.Named = list(model.named_parameters(remove_duplicate=False))
-    weights, hints = settings.weights, _engine.WeightHints([])
+    device = _device.select(model, settings)
+    finish_quantising(model, device)
+    quantised, parameters = QuantisedLayers(model), _quantised.parameters_of(model)
+    weights, hints, after_reading = settings.weights, _engine.WeightHints([]), lambda: None
     if weights is not None:
         has_own = _zero_checkpoint.has_safetensors(weights)
         settings.weights = weights if has_own else _zero_checkpoint.follow_latest(weights)
-        hints = _hub.weight_hints(model, settings.weights)
-    device = _device.select(model, settings)
+        hints, after_reading = _hub.weight_hints(model, settings.weights)
     held = _example.held_before(model, example, device) if settings.memory else 0
     job = _job.join(device, settings)
 
     splits_model = settings.pipeline > 1 or settings.tensor > 1
     sharded = splits_model or (settings.stage > 0 and dist.get_world_size() > 1)
-    runs = [(each, _optimizer.examine(each, sharded)) for each in optimizers]
-    specs = [_drivers.describe(each, traits, each.step) for each, traits in runs]
     buffers = _model.Buffers(model)
 
     def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
+        quantised.follow_parts()
+        after_reading()
+        quantised.share_settings(runtime)
         prepared = _model.Prepared(runtime, model, parameters, buffers)
         prepared.trained, prepared.optimizer_sharded = bool(optimizers), sharded
         # An error's traceback may keep `prepared`, and the engine's hooks last as the runtime does.
@@ -120,6 +134,9 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         return profiling.enter_context(_example.describe(wrapped, example, held))
 
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as profiling:
+        quantised.adapt(optimizers, undo)
+        runs = [(each, _optimizer.examine(each, sharded)) for each in optimizers]
+        specs = [_drivers.describe(each, traits, each.step) for each, traits in runs]
         free_buckets = _ddp.idle_wrappers(wrapped, undo)
         if settings.device is not None:
             _device.move_buffers_and_inputs(model, device, undo)
@@ -132,14 +149,15 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             specs,
             hints,
             _tensor.hints(model) if settings.tensor > 1 else None,
-            None if example is None else _example.runner(wrapped, example),
+            None if example is None else quantised.following(_example.runner(wrapped, example)),
             device,
-            _model.packed_names(parameters),
+            quantised.packed_names(parameters),
             settings,
             on_sharded,
         )
         undo.pop_all()
     free_buckets()
+    _quantised_weights.forget_origins(model)
     _ddp.idle_later_wrappers(_model.owner_of)
     if weights is not None:
         _hub.adopt_generation_config(model, weights)
