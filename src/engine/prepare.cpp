@@ -159,6 +159,8 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
       for (const NamedTensor& each : *tensors) tiles::untile(each.tensor);
     }
     blueprint = make_blueprint(spec, options);
+    // Gives autograd's fields to a tensor that never wanted a gradient; its hooks are looked up.
+    for (const at::Tensor& tensor : blueprint.table.tensors) tensor.mutable_grad();
     // Parameters that have no memory have no values to go back to.
     if (std::ranges::none_of(blueprint.table.tensors, is_deferred))
       originals = transformed(blueprint.table.tensors, &at::Tensor::options);

@@ -191,6 +191,8 @@ class DeferredCall {
       if (!tracked->deferred) tracked->hash = contents_hash(use.tensor.storage());
     }
     if (step) track_results(*step);
+    // A quantiser's scratch space is many times its result.
+    if (!call_.info.is_aten) trim_heap();
   }
 
   void track_results(int step) {

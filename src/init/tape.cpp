@@ -101,6 +101,8 @@ void Tape::run(int number, Contents& live) {
          ", put off by aliquot.empty_weights(), failed: ", error.what_without_backtrace());
   }
 
+  // A quantiser's scratch space is many times its result.
+  if (!step.call.name().starts_with("aten::")) trim_heap();
   auto result = step.results.begin();
   for_each_tensor(stack, [&](size_t, const at::Tensor& tensor) {
     if (result == step.results.end() || *result++ < 0) return;

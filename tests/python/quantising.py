@@ -110,4 +110,5 @@ def contents(value):
     if hasattr(value, "__tensor_flatten__"):
         return contents({name: getattr(value, name) for name in value.__tensor_flatten__()[0]})
     value = torch.as_tensor(value).detach()
-    return {"": value.view(torch.int16) if value.dtype == torch.bfloat16 else value}
+    are_codes = value.dtype == torch.bfloat16 and value.shape[1:] == (1,)
+    return {"": value.view(torch.int16) if are_codes else value}

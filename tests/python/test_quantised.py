@@ -48,9 +48,7 @@ def test_codes_and_scales_are_sharded(kind):
     layer = network(kind, width=256).first
     whole = sum(each.nbytes for each in contents(layer.state_dict()).values())
     aliquot.prepare(layer, transport="c10d")
-    assert sum(aliquot.stats(layer).memory["weights"].values()) == pytest.approx(
-        whole / 2, rel=0.02
-    )
+    assert aliquot.stats(layer).memory["host"]["weights"] == pytest.approx(whole / 2, rel=0.02)
 
 
 @pytest.mark.ranks(2)

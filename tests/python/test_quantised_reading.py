@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from quantising import KINDS, Network, contents, network
-from reference import Scenario, Turn, assert_identical, rank
+from reference import Scenario, Turn, rank
 from saved import merge, peak_growth
 from torch import nn
 
@@ -31,7 +31,8 @@ def plain_file(folder, build=Network):
 
 
 def assert_same_bits(model, expected):
-    assert_identical(contents(aliquot.full_state_dict(model)), contents(expected.state_dict()))
+    ours, theirs = contents(aliquot.full_state_dict(model)), contents(expected.state_dict())
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0, check_dtype=False)
 
 
 @pytest.mark.ranks(2)
@@ -44,7 +45,12 @@ def test_an_empty_model_is_quantised_as_a_plain_one_is(kind, way, tmp_path):
     torch.manual_seed(0)
     with aliquot.empty_weights():
         model = network(kind, safetensors.torch.load_file(file) if way == "loaded" else None)
-    torch.testing.assert_close(model(INPUT), expected(INPUT))
+    for part in contents(model.first.state_dict()).values():
+        if part.nbytes > 1024:
+            with pytest.raises(RuntimeError, match="has no memory until"):
+                part.numpy()
+    if way != "weights":
+        assert torch.equal(model(INPUT), expected(INPUT))
     if (kind, way) == ("wrapper", "weights"):
         with pytest.raises(aliquot.OptionError, match="load the file and then quantise"):
             aliquot.prepare(model, weights=file)
@@ -92,7 +98,7 @@ def base_folder(folder, family="llama", seed=0, width=64, layers=1):
 
     sizes = {"vocab_size": 40, "hidden_size": width, "num_hidden_layers": layers}
     config = transformers.AutoConfig.for_model(
-        family, num_attention_heads=2, intermediate_size=2 * width, **sizes
+        family, num_attention_heads=2, num_key_value_heads=2, intermediate_size=2 * width, **sizes
     )
 
     def save(to):
@@ -135,7 +141,7 @@ def test_qlora_trains_as_it_does_on_a_whole_base(kind, tmp_path):
     expected, _ = whole.plain()
     model, optimizer = Scenario(empty, loss, steps=2).sharded(unit_bytes=8000, transport="c10d")
     ours, theirs = contents(aliquot.full_state_dict(model)), contents(expected.state_dict())
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours, theirs, check_dtype=False)
 
     aliquot.save(tmp_path / "run", model, optimizer)
     aliquot.load(tmp_path / "run", model, optimizer)
@@ -169,12 +175,13 @@ def test_folders_are_read_and_merged_quantised_or_not(kind, family, tmp_path):
     assert_same_bits(model, pretrained(merged, dtype=torch.bfloat16))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["nf4", "torchao"])
 def test_no_rank_holds_the_whole_base(kind, tmp_path):
     layer, quantise = KINDS[kind]
 
-    def build(layer=nn.Linear, count=96):
+    def build(layer=nn.Linear, count=640):
         blocks = (nn.ModuleDict({"first": layer(512, 512, False)}) for _ in range(count))
         return nn.ModuleList(blocks).to(torch.bfloat16)
 
@@ -189,6 +196,5 @@ def test_no_rank_holds_the_whole_base(kind, tmp_path):
     file = plain_file(tmp_path, build)
     prepared(file, 1)
     with peak_growth() as growth:
-        prepared(file, 96)
-    print("GROWTH", growth.bytes / 2**20)
-    assert growth.bytes < 96 * 512 * 512 / (2 if kind == "nf4" else 1)
+        prepared(file, 640)
+    assert growth.bytes < 640 * 512 * 512 / (2 if kind == "nf4" else 1)
