@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from devices import accelerator, on_accelerators
 from quantising import KINDS, contents, network, scenario
 from reference import Turn, assert_identical, rank, regression, sgd
 from saved import merge
@@ -134,6 +135,28 @@ def test_a_layer_may_compute_in_another_dtype_than_its_bias():
     torch.testing.assert_close(
         outputs(run.sharded()[0]), outputs(run.plain()[0]), atol=0.02, rtol=0
     )
+
+
+@pytest.mark.ranks(2)
+def test_evaluating_does_not_repack_the_codes():
+    """As bitsandbytes does on a CPU with AVX512-BF16."""
+    expected, model = scenario("nested").fresh()[0], scenario("nested").fresh()[0]
+    model.first.support_avx512bf16_for_cpu = True
+    expected.first.support_avx512bf16_for_cpu = expected.second.support_avx512bf16_for_cpu = False
+    aliquot.prepare(model)
+    assert torch.equal(outputs(model.eval()), outputs(expected.eval()))
+    assert_same_state(model, expected)
+
+
+@on_accelerators(2)
+@pytest.mark.parametrize("kind", ["wrapper", "int8"])
+def test_the_parts_go_to_the_device(kind, simulator):
+    expected, model = scenario(kind).fresh()[0], scenario(kind).fresh()[0]
+    with accelerator(simulator) as device:
+        aliquot.prepare(model, device="auto", offload="host")
+        assert {each.device for each in model.parameters()} == {device}
+        torch.testing.assert_close(outputs(model).cpu(), outputs(expected), atol=0.02, rtol=0)
+        assert_same_state(model, expected)
 
 
 @pytest.mark.ranks(2)

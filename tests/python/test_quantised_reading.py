@@ -1,5 +1,6 @@
 """Weights are quantised as they are read, to what the library itself would give."""
 
+import contextlib
 import os
 
 import pytest
@@ -62,9 +63,10 @@ def test_an_empty_model_is_quantised_as_a_plain_one_is(kind, way, tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["nested", "int8"])
-def test_prepare_quantises_layers_that_were_never_moved(kind, tmp_path):
+@pytest.mark.parametrize("building", [aliquot.empty_weights, contextlib.nullcontext])
+def test_prepare_quantises_layers_that_were_never_moved(kind, building, tmp_path):
     file = plain_file(tmp_path)
-    with aliquot.empty_weights():
+    with building():
         model = Network(KINDS[kind][0])
     aliquot.prepare(model, weights=file)
     assert_same_bits(model, network(kind, safetensors.torch.load_file(file)))

@@ -142,8 +142,8 @@ class QuantisedWeights:
             value = value.T if transposed else value
             own = dict(weight.parts(name))
             if isinstance(weight, _quantised.Wrapper):
-                origin, made = _origins[weight.weight], weight
-                parts = _engine.recompute_from(origin, value, list(own.values()))
+                made: Quantised = weight
+                parts = _engine.recompute_from(_origins[weight.weight], value, list(own.values()))
             else:
                 made = _quantise(weight, value, self._dtype)
                 parts = [each for _, each in made.parts(name)]

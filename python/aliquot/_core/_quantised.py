@@ -90,10 +90,12 @@ def _intercept_dispatch(kind: Any) -> None:
     kind.__torch_dispatch__ = classmethod(dispatch)
 
 
-def _hollow_like(wrapper: torch.Tensor, device: torch.device) -> Any:
-    return torch.Tensor._make_wrapper_subclass(
+def _shallow_copy(wrapper: torch.Tensor, device: torch.device) -> Any:
+    copy = torch.Tensor._make_wrapper_subclass(
         type(wrapper), wrapper.shape, wrapper.stride(), dtype=wrapper.dtype, device=device
     )
+    vars(copy).update(vars(wrapper), _is_param=False)
+    return copy
 
 
 def rebuilt(tensor: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -105,8 +107,8 @@ def rebuilt(tensor: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> tor
         context = tensor.__tensor_flatten__()[1]
         copy = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
     else:
-        copy = _hollow_like(tensor, next(iter(inner.values())).device)
-        vars(copy).update(vars(tensor) | inner, _is_param=False)
+        copy = _shallow_copy(tensor, next(iter(inner.values())).device)
+        vars(copy).update(inner)
     assert isinstance(copy, torch.Tensor)
     return copy
 
@@ -153,7 +155,7 @@ class Wrapper(Quantised):
         """Undoes `Module.to`, which leaves other objects on the same memory. Takes `parts("")`."""
         for path, wrapper, attribute, tensor in list(self._places()):
             earlier = parts.get(self._beside("", path), tensor)
-            if earlier is not tensor and torch._C._is_alias_of(earlier, tensor):
+            if earlier is not tensor and earlier.untyped_storage() is tensor.untyped_storage():
                 setattr(wrapper, attribute, earlier)
 
     def _plain_attributes(self) -> Iterator[tuple[str, Any, str]]:
@@ -181,7 +183,7 @@ class Wrapper(Quantised):
         for _, wrapper in self._wrappers():
             if wrapper.device != device:
                 with torch._C.DisableTorchFunctionSubclass():
-                    wrapper.data = _hollow_like(wrapper, device)
+                    wrapper.data = _shallow_copy(wrapper, device)
 
 
 def plain_tensors(name: str, tensor: torch.Tensor) -> Named:

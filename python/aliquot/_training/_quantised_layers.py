@@ -23,15 +23,28 @@ def _is_waiting(weight: Any) -> bool:
     return is_eight and bool(weight.is_floating_point())
 
 
+def _quantise_on(device: torch.device, weight: torch.Tensor, layer: nn.Module) -> None:
+    """Leaves nothing large on that device."""
+    home, deferred = weight.device, _engine.is_deferred(weight)
+    with empty_weights() if deferred else contextlib.nullcontext():
+        weight.to(device)
+        if (found := _quantised.recognise(weight, layer)) is None:
+            return
+        parts = [part for _, part in found.parts("")]
+        if deferred:
+            _engine.defer_together(parts)
+            return
+        for part in parts:
+            part.data = part.data.to(home)
+        found.move_rest(home)
+
+
 def finish_quantising(model: nn.Module, device: torch.device) -> None:
     """bitsandbytes quantises in `model.to(device)`, whose place `prepare` takes."""
     for layer in model.modules():
         for weight in layer.parameters(recurse=False):
             if _is_waiting(weight) and not weight.is_meta:
-                with empty_weights() if _engine.is_deferred(weight) else contextlib.nullcontext():
-                    weight.to(device)
-                    if found := _quantised.recognise(weight, layer):
-                        _engine.defer_together([part for _, part in found.parts("")])
+                _quantise_on(device, weight, layer)
             if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
                 layer.state_dict()  # Puts the codes back in their usual order.
 
