@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from reference import Scenario
 from torch import nn
@@ -71,6 +72,16 @@ KINDS = {
     "nested": (functools.partial(four_bits, quant_storage=torch.bfloat16), move),
     "int8": (eight_bits, move),
 }
+
+
+def some_pairs(ways):
+    """Each kind with every other way; `--exhaustive` runs the rest."""
+    pairs = [
+        pytest.param(kind, way, marks=[pytest.mark.slow] * ((row + column) % 2))
+        for row, kind in enumerate(KINDS)
+        for column, way in enumerate(ways)
+    ]
+    return pytest.mark.parametrize(("kind", "way"), pairs)
 
 
 class Network(nn.Module):

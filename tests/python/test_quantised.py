@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from devices import accelerator, on_accelerators
-from quantising import KINDS, contents, network, scenario
+from quantising import KINDS, contents, network, scenario, some_pairs
 from reference import Turn, assert_identical, rank, regression, sgd
 from saved import merge
 from torch import nn
@@ -26,8 +26,7 @@ def outputs(model):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("way", ["stage 0", "shared", "c10d", "disk", "recompute", "budget"])
+@some_pairs(["stage 0", "shared", "c10d", "disk", "recompute", "budget"])
 def test_training_is_plain_pytorchs(kind, way, tmp_path):
     options = {
         "stage 0": {"stage": 0},
@@ -99,8 +98,7 @@ def test_a_checkpoint_resumes_on_other_ranks_and_merges(on_ranks, tmp_path):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("way", ["cuts", "example", "tensor"])
+@some_pairs(["cuts", "example", "tensor"])
 def test_a_split_model_is_plain_pytorchs(kind, way, tmp_path):
     def loss(model, x):
         return model(x).square().sum(), len(x)

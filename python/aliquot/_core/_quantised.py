@@ -87,7 +87,7 @@ def _intercept_dispatch(kind: Any) -> None:
     def dispatch(cls: type, *given: Any, **named: Any) -> Any:
         return _engine.call_intercepted(lambda: plain.__get__(None, cls)(*given, **named))
 
-    kind.__torch_dispatch__ = classmethod(dispatch)
+    kind.__torch_dispatch__ = classmethod(torch._disable_dynamo(dispatch))
 
 
 def _shallow_copy(wrapper: torch.Tensor, device: torch.device) -> Any:
@@ -182,7 +182,7 @@ class Wrapper(Quantised):
     def move_rest(self, device: torch.device) -> None:
         for _, wrapper in self._wrappers():
             if wrapper.device != device:
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
                     wrapper.data = _shallow_copy(wrapper, device)
 
 

@@ -4,22 +4,22 @@ A loader then runs as it is, quantising if it likes, and `prepare` does that aga
 """
 
 import contextlib
+import contextvars
 import functools
-import importlib
-import importlib.util
 import os
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import _engine
+from .._core._patching import when_imported, wrap
 
 # Loaders parse small tensors, such as bitsandbytes' settings, through NumPy.
 _LARGEST_READ_AT_ONCE = 2048
 _NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+
+_inside = contextvars.ContextVar("inside_empty_weights", default=False)
 
 
 class _Slice:
@@ -56,7 +56,7 @@ class _File:
             return False
 
     def get_tensor(self, name: str) -> Any:
-        if _BLOCKS.includes_this_thread() and self._is_large(name):
+        if _inside.get() and self._is_large(name):
             return self._tensors.defer(name).to(self._device)
         return self._plain.get_tensor(name)
 
@@ -69,65 +69,35 @@ class _File:
 
 def _open(plain: Any, filename: Any, framework: str, device: Any = "cpu", **others: Any) -> Any:
     opened = plain(filename, framework, device, **others)
-    deferred = framework == "pt" and _BLOCKS.includes_this_thread()
+    deferred = framework == "pt" and _inside.get()
     return _File(opened, filename, device) if deferred else opened
 
 
 def _warm_up(plain: Any, *given: Any, **named: Any) -> None:
     """Transformers would reserve a device's memory for the whole model."""
-    if not _BLOCKS.includes_this_thread():
+    if not _inside.get():
         plain(*given, **named)
 
 
-def _replace(undo: contextlib.ExitStack, module_name: str, name: str, wrapper: Any) -> None:
-    module = importlib.import_module(module_name)
-    if (plain := getattr(module, name, None)) is not None:
-        setattr(module, name, functools.partial(wrapper, plain))
-        undo.callback(setattr, module, name, plain)
+def _stand_in_transformers(module: object) -> None:
+    for name, around in (("safe_open", _open), ("caching_allocator_warmup", _warm_up)):
+        if hasattr(module, name):
+            wrap(module, name, around)
 
 
-class _Blocks:
-    """Keeps the libraries' functions replaced for as long as any thread is inside a block."""
-
-    def __init__(self) -> None:
-        self._threads: list[int] = []
-        self._lock = threading.Lock()
-        self._undo = contextlib.ExitStack()
-
-    def includes_this_thread(self) -> bool:
-        return threading.get_ident() in self._threads
-
-    def enter(self) -> None:
-        with self._lock:
-            if not self._threads:
-                self._replace_all()
-            self._threads.append(threading.get_ident())
-
-    def leave(self) -> None:
-        with self._lock:
-            self._threads.remove(threading.get_ident())
-            if not self._threads:
-                self._undo.close()
-
-    def _replace_all(self) -> None:
-        if importlib.util.find_spec("safetensors") and importlib.util.find_spec("numpy"):
-            _replace(self._undo, "safetensors.torch", "safe_open", _open)
-        if not sys.modules.get("transformers"):
-            return
-        _replace(self._undo, "transformers.modeling_utils", "safe_open", _open)
-        _replace(self._undo, "transformers.modeling_utils", "caching_allocator_warmup", _warm_up)
-        if _NO_LOADING_THREADS not in os.environ:
-            os.environ[_NO_LOADING_THREADS] = "1"
-            self._undo.callback(os.environ.pop, _NO_LOADING_THREADS, None)
-
-
-_BLOCKS = _Blocks()
+@functools.cache
+def _stand_in() -> None:
+    """Outside a block, and on other threads, the libraries' functions do as they did."""
+    when_imported("safetensors.torch", lambda module: wrap(module, "safe_open", _open))
+    when_imported("transformers.modeling_utils", _stand_in_transformers)
 
 
 @contextlib.contextmanager
 def deferring_reads() -> Iterator[None]:
-    _BLOCKS.enter()
-    try:
+    _stand_in()
+    with contextlib.ExitStack() as undo:
+        undo.callback(_inside.reset, _inside.set(True))
+        if _NO_LOADING_THREADS not in os.environ:
+            os.environ[_NO_LOADING_THREADS] = "1"
+            undo.callback(os.environ.pop, _NO_LOADING_THREADS, None)
         yield
-    finally:
-        _BLOCKS.leave()
