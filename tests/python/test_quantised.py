@@ -149,7 +149,10 @@ def test_evaluating_does_not_repack_the_codes():
 @on_accelerators(2)
 @pytest.mark.parametrize("kind", ["wrapper", "int8"])
 def test_the_parts_go_to_the_device(kind, simulator):
-    expected, model = scenario(kind).fresh()[0], scenario(kind).fresh()[0]
+    torch.manual_seed(0)
+    expected = network(kind)
+    torch.manual_seed(0)
+    model = network(kind)
     with accelerator(simulator) as device:
         aliquot.prepare(model, device="auto", offload="host")
         assert {each.device for each in model.parameters()} == {device}

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from .. import _engine
 
@@ -87,7 +88,7 @@ def _intercept_dispatch(kind: Any) -> None:
     def dispatch(cls: type, *given: Any, **named: Any) -> Any:
         return _engine.call_intercepted(lambda: plain.__get__(None, cls)(*given, **named))
 
-    kind.__torch_dispatch__ = classmethod(torch._disable_dynamo(dispatch))
+    kind.__torch_dispatch__ = classmethod(_disable_dynamo(dispatch))
 
 
 def _shallow_copy(wrapper: torch.Tensor, device: torch.device) -> Any:
