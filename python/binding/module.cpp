@@ -120,7 +120,7 @@ std::shared_ptr<Runtime> prepare(
     std::vector<OptimizerSpec> optimizers, const WeightHints& hints,
     const std::optional<TensorHints>& tensor_hints, const std::function<at::Tensor()>& example,
     at::Device device, const std::set<std::string>& packed, const Options& options,
-    const OnSharded& on_sharded) {
+    const OnSharded& on_sharded, Runtime* previous) {
   const py::gil_scoped_release unlocked;
   const auto backend = [&](const std::vector<int>& ranks) -> BackendPtr {
     return to_shared(device_group(ranks)->getBackend(device.type()));
@@ -132,7 +132,8 @@ std::shared_ptr<Runtime> prepare(
   ModelSpec spec{parameters, buffers, std::move(optimizers), hints, {}, nullptr, device, packed};
   if (tensor_hints) spec.tensor_hints = *tensor_hints;
   if (example) spec.example = run_example;
-  return prepare_runtime({&group, to_shared(std::move(store)), backend}, spec, options, on_sharded);
+  return prepare_runtime({&group, to_shared(std::move(store)), backend}, spec, options, on_sharded,
+                         previous);
 }
 
 RuntimeClass bind_runtime(py::module_& module) {
@@ -151,11 +152,21 @@ RuntimeClass bind_runtime(py::module_& module) {
       .def("step", &Runtime::step, Unlocked())
       .def("back_up_buffers", back_up_buffers, Unlocked())
       .def("scales_loss", [](Runtime& self) { return self.model().params().traits().loss_scaled; })
+      .def("reshaped",
+           [](Runtime& self) {
+             const Weights& weights = self.model().weights();
+             std::vector<at::Tensor> found;
+             for (int parameter = 0; parameter < weights.count(); ++parameter) {
+               if (weights.is_reshaped(parameter)) found.push_back(weights.user_tensor(parameter));
+             }
+             return found;
+           })
       .def("tiles", [](const Runtime& self) { return self.config().tiling; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
       .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),
            Unlocked())
       .def("grad_norm", forward_to(&Runtime::view, &FullView::grad_norm), Unlocked())
+      .def("show_gradients", forward_to(&Runtime::view, &FullView::show_gradients), Unlocked())
       .def("full_grad", forward_to(&Runtime::view, &FullView::full_grad), Unlocked())
       .def("full_state_dict", forward_to(&Runtime::view, &FullView::full_state_dict), Unlocked())
       .def("enter_gathered", forward_to(&Runtime::view, &FullView::enter_gathered), Unlocked())

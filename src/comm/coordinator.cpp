@@ -156,7 +156,11 @@ Response Coordinator::interrupt() {
       if (!chosen || rank.queue.front().payload < chosen->payload) chosen = rank.queue.front();
     } else if (!rank.is_at(RequestKind::kSyncPoint) &&
                !rank.is_at(RequestKind::kOptionalSyncPoint)) {
-      return conflict();
+      Response refusal = conflict();
+      refusal.requests.front().label +=
+          ". A rank may use .grad alone only while the others are at optimizer.step(), or have "
+          "gradients too and are at optimizer.zero_grad() or a blocking collective";
+      return refusal;
     }
   }
   for (RankState& rank : ranks_) rank.queue.pop_front();

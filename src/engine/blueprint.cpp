@@ -49,13 +49,13 @@ void check_parameter(const NamedTensor& named, const NamedTensor* first) {
 
 /// Two parameters over the same memory train as one in PyTorch, and would come apart here.
 void refuse_overlaps(const Blueprint& blueprint) {
-  // A deferred tensor has no address, so its place is counted within its storage.
+  // A deferred or sharded tensor has no address, so its place is counted within its storage.
   using Place = std::pair<StorageId, uintptr_t>;
   std::multimap<Place, size_t> by_start;
   for (size_t i = 0; i < blueprint.table.tensors.size(); ++i) {
     const at::Tensor& tensor = blueprint.table.tensors[i];
     if (tensor.numel() == 0) continue;
-    by_start.emplace(is_deferred(tensor)
+    by_start.emplace(is_deferred(tensor) || find_tag(tensor)
                          ? Place(storage_id(tensor), tensor.storage_offset() * tensor.itemsize())
                          : Place(nullptr, reinterpret_cast<uintptr_t>(tensor.const_data_ptr())),
                      i);
@@ -120,12 +120,13 @@ void choose_types(Blueprint& blueprint, const ModelSpec& model) {
   if (narrowest != precision) adopt_precision(blueprint.config, narrowest);
 }
 
-void add_parameters(Blueprint& blueprint, const ModelSpec& model) {
+void add_parameters(Blueprint& blueprint, const ModelSpec& model, const ParameterTable& prepared) {
   const Config& config = blueprint.config;
   for (const NamedTensor& named : model.parameters) {
     const int index = blueprint.table.index_of(named.tensor);
     if (index == std::ssize(blueprint.specs)) {
-      check_parameter(named, config.moves_model ? nullptr : &model.parameters.front());
+      if (!prepared.find(named.tensor))
+        check_parameter(named, config.moves_model ? nullptr : &model.parameters.front());
       blueprint.specs.push_back({named.name, named.tensor.sizes().vec()});
     } else {
       blueprint.fingerprint.push_back(
@@ -180,7 +181,8 @@ void add_optimizers(Blueprint& blueprint, const ModelSpec& model) {
 
 }  // namespace
 
-Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
+Blueprint make_blueprint(const ModelSpec& model, const Options& options,
+                         const ParameterTable& prepared) {
   Blueprint blueprint{resolve(options), ParameterTable(model.parameters)};
   const Config& config = blueprint.config;
   const auto names = c10::fmap(model.parameters, [](const NamedTensor& each) { return each.name; });
@@ -189,7 +191,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options) {
   chosen_kernels();  // Throws for a bad ALIQUOT_KERNELS, before anything has changed.
   blueprint.fingerprint = fingerprint_of(options);
   blueprint.fingerprint.push_back(concat("the version of torch is ", TORCH_VERSION));
-  add_parameters(blueprint, model);
+  add_parameters(blueprint, model, prepared);
   refuse_overlaps(blueprint);
   add_optimizers(blueprint, model);
   const bool host_tier = has_host_tier(blueprint.device);

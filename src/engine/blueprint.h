@@ -22,12 +22,15 @@ struct Blueprint {
   bool unfused = false;
   /// Whether every optimizer's state can be offloaded.
   bool can_offload = true;
+  /// Set if there is state already, which a budget cannot move.
+  std::optional<Locations> locations = std::nullopt;
   /// All that the ranks must agree on, as lines that an error can quote.
   std::vector<std::string> fingerprint = {};
 };
 
 /// Throws OptionError.
-Blueprint make_blueprint(const ModelSpec& model, const Options& options);
+Blueprint make_blueprint(const ModelSpec& model, const Options& options,
+                         const ParameterTable& prepared = {});
 
 /// What the compatibility rules ask about the optimizer, as it now stands.
 OptimizerTraits traits_of(const OptimizerSpec& optimizer);

@@ -5,11 +5,6 @@
 #include "shard/reduced_gradients.h"
 
 namespace aliquot {
-namespace {
-
-constexpr const char* kShardAgain = "the sharding of a model that has changed";
-
-}  // namespace
 
 Handover::Handover(Runtime& from, const ParameterTable& table) : from_(from) {
   for (int parameter = 0; parameter < table.size(); ++parameter) {

@@ -4,6 +4,8 @@
 
 namespace aliquot {
 
+inline constexpr const char* kShardAgain = "the sharding of a model that has changed";
+
 /// Moves a model's state from its runtime to a new one, a tensor at a time, after the model has
 /// gained parameters or reshaped some. The members are collective, and are called in their order.
 class Handover {

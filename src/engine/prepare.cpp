@@ -2,6 +2,7 @@
 #include "base/transformed.h"
 #include "checkpoint/restore.h"
 #include "engine/device.h"
+#include "engine/handover.h"
 #include "engine/offload.h"
 #include "engine/runtime.h"
 #include "engine/state_options.h"
@@ -61,8 +62,9 @@ void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWe
   shards->barrier(kPrepare);
 }
 
-/// Collective. Does all of preparing but for the budget.
-std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blueprint& blueprint) {
+/// Collective. Does all of preparing but for the budget. `handover` may be null.
+std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blueprint& blueprint,
+                                     Handover* handover) {
   const Config& config = blueprint.config;
   DeferredMove move(blueprint.table.tensors, blueprint.device);
   std::optional<InitialWeights> initial;
@@ -104,11 +106,12 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   if (!config.moves_model && blueprint.device.is_cpu() && world.rank() == 0)
     mention_idle_accelerator();
   move.commit();
+  std::vector<bool> written = initial ? initial->provided : std::vector<bool>();
+  if (handover != nullptr) written = handover->write_weights(*shards);
   const bool trained = !spec.optimizers.empty();
   const bool fp16 = config.precision == Format::kF16;
-  const auto params = ShardedParams::create(shards, blueprint.table.tensors,
-                                            {trained, blueprint.mixed, trained && fp16, fp16},
-                                            initial ? initial->provided : std::vector<bool>());
+  const auto params = ShardedParams::create(
+      shards, blueprint.table.tensors, {trained, blueprint.mixed, trained && fp16, fp16}, written);
   ShardedModel model(blueprint.table, mesh, shards, params,
                      mesh->is_flat() ? nullptr : std::make_unique<Replicas>(*shards, layout_of));
   for (const NamedTensor& buffer : spec.buffers) make_real(buffer.tensor);
@@ -123,6 +126,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   auto runtime = std::make_shared<Runtime>(config, std::move(preparation), std::move(model),
                                            spec.optimizers, all_have, swap_tier);
   shards->world_barrier(kPrepare);
+  if (handover != nullptr) handover->finish(*runtime);
   return runtime;
 }
 
@@ -147,7 +151,9 @@ void print_plan(const Mesh& mesh, const Fit& fit) {
 }  // namespace
 
 std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
-                                         const Options& options, const OnSharded& on_sharded) {
+                                         const Options& options, const OnSharded& on_sharded,
+                                         Runtime* previous) {
+  if (previous != nullptr) refuse_nested_call(kShardAgain);
   Blueprint blueprint;
   std::vector<at::TensorOptions> originals;
   std::shared_ptr<Runtime> runtime;
@@ -158,13 +164,17 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
     for (const NamedTensors* tensors : {&spec.parameters, &spec.buffers}) {
       for (const NamedTensor& each : *tensors) tiles::untile(each.tensor);
     }
-    blueprint = make_blueprint(spec, options);
+    blueprint =
+        make_blueprint(spec, options, previous ? previous->model().table() : ParameterTable());
+    std::optional<Handover> handover;
+    if (previous != nullptr)
+      blueprint.locations = handover.emplace(*previous, blueprint.table).locations();
     // Gives autograd's fields to a tensor that never wanted a gradient; its hooks are looked up.
     for (const at::Tensor& tensor : blueprint.table.tensors) tensor.mutable_grad();
     // Parameters that have no memory have no values to go back to.
-    if (std::ranges::none_of(blueprint.table.tensors, is_deferred))
+    if (!handover && std::ranges::none_of(blueprint.table.tensors, is_deferred))
       originals = transformed(blueprint.table.tensors, &at::Tensor::options);
-    runtime = shard_model(job, spec, blueprint);
+    runtime = shard_model(job, spec, blueprint, handover ? &*handover : nullptr);
   }
   const std::optional<ExampleSpec> example = on_sharded(runtime);
   if (!example) return runtime;
@@ -178,6 +188,7 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
     if (!model.shards().communicator().sequencer().failed()) unshard_model(model, originals);
     throw;
   }
+  if (previous != nullptr) return runtime;
   model.params().buffer_backup().reset();
   model.gradients().end_step();
   print_plan(*model.mesh(), *runtime->preparation().fit);

@@ -16,8 +16,12 @@ using OnSharded = std::function<std::optional<ExampleSpec>(const std::shared_ptr
 
 /// Collective. Gives a runtime that is ready to train. If it throws an OptionError, or the ranks
 /// differ, a model that was built with its weights still has them.
+///
+/// A model that has changed is given with its `previous` runtime, whose state the new one takes
+/// before `on_sharded`. If the budget is then refused, the new one stands, and keeps none.
 std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
-                                         const Options& options, const OnSharded& on_sharded);
+                                         const Options& options, const OnSharded& on_sharded,
+                                         Runtime* previous = nullptr);
 
 /// Throws if this thread is inside another call into the engine or a backward pass, as a signal
 /// handler or a hook may be. The state is then half changed, and the other ranks are elsewhere.
@@ -55,6 +59,9 @@ class Runtime {
           const std::shared_ptr<Tier>& swap_tier);
   Preparation& preparation() { return preparation_; }
   StepBytes step_bytes() const;
+  /// For a Handover.
+  ShardedOptimizer& optimizer() { return optimizer_; }
+  StepPolicy& policy() { return *policy_; }
 
   Scoped<FullView> view() { return {view_}; }
   Scoped<UnfusedOptimizer> unfused() { return {optimizer_.unfused}; }

@@ -11,6 +11,7 @@ namespace {
 
 /// From near to far.
 std::vector<Locations> candidate_locations(const Blueprint& blueprint) {
+  if (blueprint.locations) return {*blueprint.locations};
   const Config& config = blueprint.config;
   std::vector<Locations> candidates{locations_of(config, blueprint.device)};
   if (!config.memory || config.offload || !blueprint.can_offload) return candidates;

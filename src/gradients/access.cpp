@@ -1,12 +1,11 @@
 #include "gradients/access.h"
 
-#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <iomanip>
 
 #include "internals/backward.h"
-#include "internals/keys.h"
+#include "internals/own_operators.h"
 #include "model/agreement.h"
 
 namespace aliquot {
@@ -32,12 +31,20 @@ void GradientAccess::require_readable() const {
   if (in_backward()) {
     fail(
         "a parameter's .grad was used during backward, while the ranks are still summing it; use "
-        "it after backward(), or in that parameter's own register_post_accumulate_grad_hook");
+        "it after backward(), or in that parameter's own register_post_accumulate_grad_hook. If "
+        "the "
+        "model is in DistributedDataParallel, give aliquot.prepare the wrapper");
   }
 }
 
 void GradientAccess::require_usable(int parameter, const at::Tensor& placeholder) const {
   require_readable();
+  if (model_.gradients().has_graph(parameter) && at::GradMode::is_enabled() &&
+      base_of(placeholder).is_same(model_.weights().user_tensor(parameter).grad())) {
+    fail("the gradient of '", model_.name(parameter),
+         "' was made with create_graph=True, and its sum over the ranks has no graph; take it from "
+         "torch.autograd.grad to differentiate it, or use .grad.detach()");
+  }
   if (model_.gradients().is_current(parameter, placeholder)) return;
   fail("this tensor was the gradient of '", model_.name(parameter),
        "', whose shards have been cleared since; to keep a gradient, take .grad.clone()");
@@ -46,7 +53,9 @@ void GradientAccess::require_usable(int parameter, const at::Tensor& placeholder
 bool GradientAccess::is_at_hand(int parameter) const {
   const Communicator& group = model_.shards().communicator();
   group.sequencer().drain(group.timeout, concat("the other ranks in ", kUseOfGrad));
-  return model_.gradients().is_reduced(parameter);
+  const Gradients& gradients = model_.gradients();
+  // After another pass, other ranks may have added to a gradient that this one has not.
+  return gradients.is_reduced(parameter) && (gradients.are_reduced() || !gradients.any_taken());
 }
 
 bool GradientAccess::has_norms(double order) const {
@@ -136,9 +145,7 @@ void GradientAccess::request(Use use) {
 }
 
 void GradientAccess::serve() {
-  const c10::InferenceMode ordinary(false);
-  const at::NoGradGuard no_grad;
-  const Unintercepted plain;
+  const OwnOperators own_operators;
   Gradients& gradients = model_.gradients();
   gradients.flush();
   Use own = wanted_;

@@ -71,7 +71,9 @@ void run_on_gathered(Call& call, const Next& next) {
 /// A rank that is in a collective of all ranks could not be interrupted.
 void serve_before_collective(const Call& call) {
   const c10::IValue& group = named_argument(call, "process_group");
-  if (group.isNone() || in_backward()) return;
+  const c10::IValue& returns_at_once = named_argument(call, "async_op");
+  if (group.isNone() || in_backward() || (returns_at_once.isBool() && returns_at_once.toBool()))
+    return;
   serve_gradients_before(collective_label(call), process_group_size(group));
 }
 

@@ -186,6 +186,11 @@ bool unscale_on_shards(Call& call) {
   bool finite = true;
   for (const at::Tensor& tensor : call.arguments().front().toTensorVector()) {
     if (const auto gradient = GradientOperand::of(tensor)) {
+      if (gradient->access->weights().shards().mesh().grid().local_sgd) {
+        fail(
+            "a GradScaler would skip a step in one group alone, and with average_every= all must "
+            "call optimizer.step() equally often; pass precision=\"fp16\" instead");
+      }
       const OwnOperators own;
       finite = std::isfinite(gradient->access->norm(gradient->parameter, 2)) && finite;
       factors.add(*gradient, factor);

@@ -1,20 +1,9 @@
 #pragma once
 
-#include <c10/core/InferenceMode.h>
-
 #include "gradients/access.h"
-#include "internals/keys.h"
+#include "internals/own_operators.h"
 
 namespace aliquot {
-
-/// While it lives, this thread's operators are the engine's own, whatever modes the program has
-/// set.
-class OwnOperators {
-  c10::InferenceMode ordinary_{false};
-  at::NoGradGuard no_grad_;
-  Unintercepted plain_;
-  NoAutocast exact_;
-};
 
 /// An argument of an operator that is a placeholder gradient, or a view of one.
 struct GradientOperand {

@@ -257,6 +257,7 @@ void Gradients::after_accumulation(int parameter, bool is_user) {
   slots_[parameter].accumulating = false;
   const at::Tensor gradient = weights_.user_tensor(parameter).grad();
   if (gradient.defined()) {
+    slots_[parameter].has_graph = slots_[parameter].has_graph || gradient.requires_grad();
     take_or_keep(parameter, gradient, current_pass().loss_scale);
   } else if (placeholders_.is_issued(parameter) && !slots_[parameter].kept.defined()) {
     placeholders_.put(parameter, owner_);
@@ -310,7 +311,7 @@ void Gradients::resume(int parameter, const at::Tensor& gradient) {
 
 void Gradients::before_clearing(int parameter) {
   Slot& slot = slots_[parameter];
-  slot.unstepped = slot.reduced = false;
+  slot.unstepped = slot.reduced = slot.has_graph = false;
   why_no_more_passes_.clear();
   slot.kept = slot.sent = at::Tensor();
   faults_.forget_losses();
@@ -354,13 +355,14 @@ void Gradients::take_assigned() {
            "' has changed since, but its value had already been summed; assign it to .grad again "
            "after each change");
     }
-    if (!gradient.defined() || placeholders_.is_placeholder(parameter, gradient) ||
-        weights_.is_reshaped(parameter)) {
+    if (!gradient.defined() || weights_.is_reshaped(parameter)) continue;
+    if (placeholders_.is_placeholder(parameter, gradient) &&
+        gradient.strides() == weights_.user_meta(parameter).strides()) {
       continue;
     }
     if (const auto tag = find_tag(gradient); tag && tag->gradient) {
       fail("the gradient of '", weights_.name(parameter),
-           "' was set to another parameter's .grad, or to one that has been cleared since; assign "
+           "' was set to a .grad that is another parameter's, transposed, or cleared since; assign "
            "a clone() of that");
     }
     announce_unseen_read(gradient);

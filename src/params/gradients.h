@@ -64,6 +64,8 @@ class Gradients {
   bool is_reduced(int parameter) const {
     return slots_[parameter].reduced && !shards_.reducer().is_unfinished(parameter);
   }
+  /// Whether autograd made some of the gradient with `create_graph`.
+  bool has_graph(int parameter) const { return slots_[parameter].has_graph; }
   /// Grows at each `mark_reduced`.
   int64_t reductions() const { return reductions_; }
   /// Gives a parameter a placeholder, as another pipeline stage has its gradient.
@@ -122,6 +124,7 @@ class Gradients {
     bool accumulating = false;
     bool unstepped = false;
     bool reduced = false;
+    bool has_graph = false;
     /// A post-accumulate hook must see the sum of this rank's passes, so that is kept here, whole
     /// and unscaled, until the next flush; `sent` is what that flush found.
     at::Tensor kept;

@@ -1,11 +1,9 @@
 #include "params/held_weights.h"
 
-#include <c10/core/InferenceMode.h>
-
 #include <bit>
 
 #include "internals/backward.h"
-#include "internals/keys.h"
+#include "internals/own_operators.h"
 #include "params/edits.h"
 
 namespace aliquot {
@@ -45,9 +43,7 @@ void HeldWeights::hold(const at::Tensor& tensor, Use use) {
   Residency& residency = weights.residency();
   if (use == Use::kWrite) {
     announce_unseen_write(tensor);
-    const c10::InferenceMode ordinary(false);
-    const at::NoGradGuard no_grad;
-    const Unintercepted plain;
+    const OwnOperators own_operators;
     weights.edits().start(parameter, Edit::kAny).low_bits = {};
   } else if (!residency.is_guarded() || residency.is_withheld(parameter) ||
              (use == Use::kUnknown && residency.is_tiled(parameter))) {
@@ -143,9 +139,7 @@ at::Tensor expose_weight(const at::Tensor& tensor, EditBuffer::Exposure exposure
   }
   // A parameter server's update would look like an edit of the copy.
   if (params->shards().store().policy().served) return tensor;
-  const c10::InferenceMode ordinary(false);
-  const at::NoGradGuard no_grad;
-  const Unintercepted plain;
+  const OwnOperators own_operators;
   const WeightReadLock lock;
   weights.edits().expose(tag->parameter, exposure);
   return tensor;

@@ -234,7 +234,8 @@ void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
            layout_.parameters()[parameter].name, "' but rank ",
            job_ranks[kept_by - claims.must_drop.begin()],
            " kept it; gradients are summed as they are made, so all ranks must call "
-           "optimizer.zero_grad() at the same points");
+           "optimizer.zero_grad() at the same points. Unlike model.zero_grad(), that also waits "
+           "for a rank that is reading them");
     }
     if (has(parameter)) claims.holding.assign(layout_.ranks(), true);
     claims.unfinished = false;

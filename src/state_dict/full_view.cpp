@@ -27,8 +27,12 @@ double FullView::grad_norm() {
   const std::string call = "aliquot.grad_norm()";
   const double norm =
       gradient_norm(model_.shards(), policy_.reduce_gradients(call, {}), call).value;
-  if (gradients_ && model_.mesh()->splits_model()) gradients_->reduce(2);
+  if (model_.mesh()->splits_model()) show_gradients();
   return norm;
+}
+
+void FullView::show_gradients() {
+  if (gradients_ && policy_.why_gradients_are_hidden() == nullptr) gradients_->reduce(2);
 }
 
 at::Tensor FullView::full_grad(const std::string& name) {

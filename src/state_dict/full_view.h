@@ -13,6 +13,9 @@ class FullView {
 
   /// Collective. Every parameter for which any rank has a gradient then has a `.grad`.
   double grad_norm();
+  /// Collective. Gives every rank a `.grad` for the other pipeline stages' parameters, unless the
+  /// policy hides the gradients.
+  void show_gradients();
   /// Collective. Undefined if no rank has a gradient for the parameter.
   at::Tensor full_grad(const std::string& name);
   /// Collective. CPU copies of `entries`, in which a tied parameter is still one tensor.

@@ -87,6 +87,7 @@ std::vector<std::pair<std::string, at::Generator>> keyed_generators(const Sharde
 }
 
 std::vector<StateEntry> Checkpointer::state_entries(const NamedTensors& named) const {
+  model_.weights().require_shapes();
   const ParameterTable& table = model_.table();
   std::vector<StateEntry> ordered(table.size());
   for (StateEntry& entry : group_entries(named, table)) {

@@ -83,6 +83,13 @@ UnfusedOptimizer::UnfusedOptimizer(ShardedModel& model,
 
 UnfusedOptimizer::~UnfusedOptimizer() = default;
 
+void UnfusedOptimizer::take_over(const UnfusedOptimizer& earlier,
+                                 const std::map<int, int>& places) {
+  for (const auto& [parameter, storage] : earlier.masters_) {
+    if (places.contains(parameter)) masters_.emplace(places.at(parameter), storage);
+  }
+}
+
 void UnfusedOptimizer::count_state(int64_t bytes) {
   // The old entry goes first, or the ledger's peak would count both.
   state_ = {};

@@ -30,6 +30,10 @@ class UnfusedOptimizer final : public SyncListener {
   /// Tells the ledger how much state the unfused optimizers hold that is not the pager's.
   void count_state(int64_t bytes);
 
+  /// Views that an optimizer kept under `earlier` go on showing the weights. `places` are the
+  /// parameters' indices here, by their indices there.
+  void take_over(const UnfusedOptimizer& earlier, const std::map<int, int>& places);
+
   /// Collective, once the gradients are reduced and clipped. Materializes, steps and writes back.
   void step(const OptimizerSpec& optimizer, const Subgroup& ranks);
 

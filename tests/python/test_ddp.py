@@ -1,5 +1,7 @@
 """A script that was written for DistributedDataParallel needs only `prepare` added."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -56,3 +58,23 @@ def test_a_wrapper_that_does_other_work_is_refused_and_still_works():
         aliquot.prepare(model)
     model(torch.ones(2)).backward()
     assert model.module.bias.grad.item() == size()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:`broadcast_buffers`")
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_buffers_that_are_not_broadcast_stay_each_ranks_own(when):
+    def train(prepare):
+        model, optimizer = Scenario(lambda: nn.BatchNorm1d(9)).fresh()
+        if when == "after":
+            prepare(model, optimizer)
+        wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+        if when == "before":
+            prepare(wrapped, optimizer)
+        for step in range(2):
+            wrapped(Turn(rank(), step).numbers(6, 9)).sum().backward()
+            optimizer.step()
+        assert not wrapped.broadcast_buffers and not wrapped.find_unused_parameters
+        return copy.deepcopy(wrapped).state_dict()
+
+    torch.testing.assert_close(train(aliquot.prepare), train(lambda *_: None))

@@ -8,7 +8,18 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from reference import Scenario, Turn, assert_same_weights, chain, linears, rank, regression, size
+from reference import (
+    Scenario,
+    Turn,
+    assert_same_weights,
+    chain,
+    linears,
+    rank,
+    regression,
+    sgd,
+    size,
+)
+from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from towers import Climb
 
@@ -318,3 +329,66 @@ def test_what_cannot_be_served_says_why():
     regression(model, Turn(rank(), 0)).backward()
     with pytest.raises(RuntimeError, match="update_in_backward does not keep"):
         clip_grad_norm_(model.parameters(), 1)
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_logs_a_gans_gradients_before_they_are_cleared(stage):
+    def train(prepare, ranks):
+        torch.manual_seed(0)
+        maker, judge, log = nn.Linear(9, 9), nn.Linear(9, 1), []
+        (_, making), (_, judging) = (prepare(each, sgd(each)) for each in (maker, judge))
+        for step in range(3):
+            rows = torch.cat([Turn(each, step).numbers(4, 9) for each in ranks])
+            making.zero_grad()
+            judging.zero_grad()
+            judge(rows).square().mean().backward()
+            judging.step()
+            judge(maker(rows)).tanh().mean().backward()
+            making.step()
+            if rank() == 0:
+                log += [each.norm() for each in gradients(judge) + gradients(maker)]
+        return log
+
+    expected = train(lambda *both: both, range(size()))
+    got = train(lambda *both: aliquot.prepare(*both, stage=stage), [rank()])
+    dist.barrier()
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_read_between_passes_sees_what_only_another_rank_added(stage):
+    scenario = Scenario(lambda: linears("ab"))
+    plain, _ = scenario.fresh()
+    model, _ = scenario.prepared(stage=stage)
+    for index, names in enumerate((["ab", "ab"], ["a", "b"])):
+        for each in range(size()):
+            (chain(plain, names[each], Turn(each, 0, index)) / size()).backward()
+        chain(model, names[rank()], Turn(rank(), 0, index)).backward()
+        torch.testing.assert_close(model.b.weight.grad.clone(), plain.b.weight.grad)
+
+
+@pytest.mark.ranks(2)
+def test_an_asynchronous_collective_does_not_wait():
+    model, _ = Scenario().prepared()
+    regression(model, Turn(rank(), 0)).backward()
+    total, note = torch.ones(1), torch.ones(1)
+    if rank() == 1:
+        dist.recv(note, 0)
+    work = dist.all_reduce(total, async_op=True)
+    if rank() == 0:
+        dist.send(note, 1)
+    work.wait()
+    assert total == size()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_gradient_that_would_have_had_a_graph_is_not_taken_for_a_constant():
+    model, optimizer = Scenario().prepared()
+    regression(model, Turn(0, 0)).backward(create_graph=True)
+    with pytest.raises(RuntimeError, match=r"create_graph.*autograd\.grad"):
+        model[0].weight.grad.view(-1).square()
+    assert model[0].weight.grad.detach().norm() > 0
+    model[2].weight.grad = model[2].bias.grad
+    with pytest.raises(RuntimeError, match="another parameter's"):
+        optimizer.step()

@@ -2,12 +2,11 @@
 
 import copy
 import sys
-from unittest import mock
 
 import pytest
 import torch
 from optimizer_zoo import Elementwise, Noting, Projecting, Shifting
-from reference import Scenario, Turn, adamw, assert_identical, rank, regression, sgd
+from reference import Scenario, adamw, assert_identical, rank, sgd
 from test_tensor import pair
 from torch import optim
 
@@ -204,12 +203,6 @@ class KeepsAFunction(Elementwise):
 
 
 @pytest.mark.ranks(1)
-def test_prepare_says_if_the_state_cannot_be_saved(tmp_path):
-    with mock.patch("aliquot._engine.notice") as notice:
-        model, optimizer = using(KeepsAFunction, 1).prepared()
-    (said,) = notice.call_args.args
-    assert "aliquot.save will raise" in said and "['rule'] is a builtin_function" in said
-    regression(model, Turn(0, 0)).backward()
-    optimizer.step()
-    with pytest.raises(aliquot.Error, match=r"give aliquot\.save no optimizer"):
-        aliquot.save(tmp_path, model, optimizer)
+def test_prepare_refuses_state_that_cannot_be_saved():
+    with pytest.raises(aliquot.OptionError, match=r"\['rule'\] is a builtin_function.*state_dict"):
+        using(KeepsAFunction, 1).prepared()

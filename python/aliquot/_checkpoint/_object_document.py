@@ -14,7 +14,10 @@ from .._optim._walk import is_dense
 from . import _document
 from ._classes import is_named_tuple, name_of
 
-REMEDY = "save optimizer.state_dict() yourself, and give aliquot.save no optimizer"
+REMEDY = (
+    "keep that outside optimizer.state, or give the class a state_dict and a load_state_dict that "
+    "leave it out"
+)
 
 _Path = tuple[object, ...]
 

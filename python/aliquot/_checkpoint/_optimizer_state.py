@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from .. import _engine
 from .._core._model import plain_name
-from .._engine import Error
+from .._engine import Error, OptionError
 from .._optim._drivers import Driver, all_gather
 from .._optim._objects import is_plain_class, map_tensors, reachable
-from .._optim._traits import has_own_format
+from .._optim._traits import StepTraits, has_own_format
 from .._optim._walk import is_shardable, parameters_of
 from . import _document, _object_document
 from ._classes import known_classes
@@ -102,17 +103,20 @@ def _refuse_shared_objects(name: str, entries: list[Any]) -> None:
             seen.add(id(each))
 
 
-def warn_if_unsaveable(driver: Driver) -> None:
-    """After `prepare`, by the dry run's state. A program that never saves may go on."""
-    if not driver.traits.sample or has_own_format(driver.plain) or torch.distributed.get_rank():
+def refuse_unsaveable(optimizer: Optimizer, traits: StepTraits) -> None:
+    """For `prepare`, by the dry run's state."""
+    kind = type(optimizer)
+    if not traits.sample or has_own_format(kind):
         return
-    name, vocabulary = driver.plain.__name__, _vocabulary(driver)
+    classes = known_classes(kind, set(map(type, reachable(traits.sample))))
+    parameters = {str(index): each for index, each in enumerate(parameters_of(optimizer))}
+    vocabulary = Vocabulary(classes, parameters, optimizer.param_groups)
     try:
-        for entry in driver.traits.sample:
-            _object_document.encode({"...": entry}, f"{name}.state", vocabulary)
-        _refuse_shared_objects(name, driver.traits.sample)
+        for entry in traits.sample:
+            _object_document.encode({"...": entry}, f"{kind.__name__}.state", vocabulary)
+        _refuse_shared_objects(kind.__name__, traits.sample)
     except Error as error:
-        _engine.notice(f"aliquot.save will raise for this optimizer: {error}")
+        raise OptionError(f"no checkpoint could hold this optimizer: {error}") from None
 
 
 def export(driver: Driver) -> _engine.OptimizerState:

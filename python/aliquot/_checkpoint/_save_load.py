@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._core import _model, _preemption, _quantised, _random_state, _signal_handlers
+from .._core._ddp import unwrap
 from .._core._options import PathLike, read_path
 from .._engine import Error, OptionError
 from .._optim import _optimizer
@@ -27,9 +28,11 @@ _Optimizers = Optimizer | Sequence[Optimizer] | None
 
 def _drain_whole(model: nn.Module, call: str) -> _model.Prepared:
     prepared = _model.find(model)
+    prepared.follow_changes()
     prepared.restore_parts()
     present = {id(each) for _, each in _quantised.parameters_of(model)}
-    if missing := [name for key, name in prepared.names.items() if key not in present]:
+    absent = (name for key, name in prepared.names.items() if key not in present)
+    if missing := [name for name in absent if not name.startswith(_model.OUTSIDE)]:
         raise Error(
             f"this {type(model).__name__} lacks parameters that it was prepared with, such as "
             f"'{missing[-1]}'; save and load the whole model, as it was given to aliquot.prepare. "
@@ -86,6 +89,7 @@ def save(
     """
     _signal_handlers.refuse_inside("aliquot.save()")
     path, keep = _read_arguments(folder, keep, extra)
+    model = unwrap(model)
     prepared = _drain_whole(model, "aliquot.save()")
     entries = Entries(model)
     state = _engine.TrainingState(_module_state.dense(entries.flat))
@@ -177,6 +181,7 @@ def load(
     """
     _signal_handlers.refuse_inside("aliquot.load()")
     path = read_path("folder", folder)
+    model = unwrap(model)
     prepared = _drain_whole(model, "aliquot.load()")
     drivers = _optimizer.drivers_of(prepared, optimizer)
     modules = _module_state.Restoration(model)

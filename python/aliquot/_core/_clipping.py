@@ -12,14 +12,13 @@ import torch
 from torch._compile import _disable_dynamo
 
 from .. import _engine
+from ._model import follow_changes_of
 from ._patching import wrap
 
 
 def _reduced(parameters: Any, order: float) -> Any:
-    if isinstance(parameters, torch.Tensor):
-        _engine.reduce_gradients_of([parameters], order)
-        return parameters
-    listed = list(parameters)
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    follow_changes_of(listed)
     _engine.reduce_gradients_of(listed, order)
     # Torch warns of a generator that is used up.
     return listed or parameters

@@ -1,6 +1,7 @@
 """Lets a model stay in DistributedDataParallel, or be put in it, while the engine does its work."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,12 +15,17 @@ from torch.distributed.utils import _recursive_to
 from torch.nn.parallel import DistributedDataParallel
 
 from .._engine import Error, OptionError
+from ._model import local_buffers
 
 # They give the mean, or a rounding of it.
 _MEAN_HOOKS = (
     default_hooks.allreduce_hook,
     default_hooks.fp16_compress_hook,
     default_hooks.bf16_compress_hook,
+)
+_KEPT_ARGUMENTS = (
+    *("device_ids", "output_device", "dim", "find_unused_parameters", "static_graph"),
+    *("gradient_as_bucket_view", "mixed_precision"),
 )
 _SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
 
@@ -52,6 +58,17 @@ def _check(wrapper: Any) -> None:
         _check_hook(hook)
 
 
+def _keep_buffers_apart(wrapper: Any, undo: contextlib.ExitStack) -> None:
+    """Those that the wrapper would not have broadcast."""
+    syncs = vars(wrapper).get("forward_sync_buffers", vars(wrapper).get("broadcast_buffers"))
+    for prefix, module in wrapper.module.named_modules():
+        ignored = wrapper.parameters_to_ignore
+        names = {n for n in module._buffers if not syncs or f"{prefix}.{n}".lstrip(".") in ignored}
+        if names:
+            local_buffers[module] = names
+            undo.callback(local_buffers.pop, module, None)
+
+
 class _PassThrough(DistributedDataParallel):
     """Has `module` and `no_sync()`, moves its inputs to `device_ids`, and does nothing else."""
 
@@ -61,17 +78,23 @@ class _PassThrough(DistributedDataParallel):
         bound.apply_defaults()
         given = bound.arguments
         self.module, mesh = given["module"], given["device_mesh"]
+        syncs = given.get("forward_sync_buffers")
         vars(self).update(
+            {name: given[name] for name in _KEPT_ARGUMENTS},
             device=next(self.module.parameters()).device,
-            device_ids=given["device_ids"],
             process_group=mesh.get_group() if mesh else given["process_group"] or dist.group.WORLD,
-            mixed_precision=given["mixed_precision"],
             parameters_to_ignore=set(getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())),
             require_backward_grad_sync=True,
+            require_forward_param_sync=True,
             _delay_all_reduce_params=given["delay_all_reduce_named_params"],
             _comm_hooks=[],
         )
+        # Torch's releases differ in its name.
+        vars(self)["forward_sync_buffers"] = vars(self)["broadcast_buffers"] = (
+            given["broadcast_buffers"] is not False if syncs is None else syncs
+        )
         _check(self)
+        _keep_buffers_apart(self, contextlib.ExitStack())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids:
@@ -93,10 +116,17 @@ class _PassThrough(DistributedDataParallel):
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.join_hook()
 
-    def __getstate__(self) -> NoReturn:
-        raise Error(
-            "a wrapper around a prepared model cannot be copied or pickled; use its .module"
+    def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
+        """The copy of a prepared model is a plain one, so it gets a wrapper that works."""
+        return DistributedDataParallel(
+            copy.deepcopy(self.module, memo),
+            self.device_ids,
+            process_group=self.process_group,
+            init_sync=False,
         )
+
+    def __getstate__(self) -> NoReturn:
+        raise Error("a wrapper around a prepared model cannot be pickled; use its .module")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -110,8 +140,9 @@ def idle_wrappers(model: nn.Module, undo: contextlib.ExitStack) -> Callable[[], 
     wrappers: list[Any] = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
     for wrapper in wrappers:
         _check(wrapper)
+        _keep_buffers_apart(wrapper, undo)
         undo.callback(setattr, wrapper, "__class__", type(wrapper))
-        wrapper.__class__ = _idle_class(type(wrapper))
+        wrapper.__class__ = _idle_class(wrapper.__class__)
 
     def free_buckets() -> None:
         for wrapper in wrappers:
@@ -147,4 +178,4 @@ def idle_later_wrappers(is_prepared: Callable[[torch.Tensor], object]) -> None:
             )
         return object.__new__(_idle_class(cls) if True in prepared else cls)
 
-    DistributedDataParallel.__new__ = new  # type: ignore[assignment, method-assign]
+    DistributedDataParallel.__new__ = new  # type: ignore[method-assign]

@@ -44,11 +44,15 @@ def _move_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return tuple(map(move, args)), {name: move(value) for name, value in kwargs.items()}
 
 
-def move_buffers_and_inputs(model: nn.Module, to: torch.device, undo: contextlib.ExitStack) -> None:
+def move_buffers(model: nn.Module, to: torch.device, undo: contextlib.ExitStack) -> None:
     for buffer in model.buffers():
         if buffer.device != to:
             undo.callback(setattr, buffer, "data", buffer.data)
             buffer.data = buffer.data.to(to)
+
+
+def move_buffers_and_inputs(model: nn.Module, to: torch.device, undo: contextlib.ExitStack) -> None:
+    move_buffers(model, to, undo)
     if to.type != "cpu":
         with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
             hook = model.register_forward_pre_hook(_move_inputs, prepend=True, with_kwargs=True)

@@ -1,25 +1,36 @@
 """Walks modules, and remembers which engine each prepared one belongs to."""
 
 import contextlib
+import functools
 import pickle
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _engine
 from .._engine import Error, OptionError
 from . import _quantised
+from ._attributes import replaced
 from ._late_parameters import LateParameters
 
 Named = list[tuple[str, torch.Tensor]]
+# With a number, the name of a tensor that an optimizer trains and the model does not have.
+OUTSIDE = "(optimizer)."
 
 
 def plain_name(name: str) -> str:
     """A name in a state_dict, as it is when no module is wrapped by `torch.compile`."""
     return name.replace("_orig_mod.", "")
+
+
+# By module: the names of the buffers that each rank keeps for itself.
+local_buffers = WeakIdKeyDictionary()
 
 
 class Buffers:
@@ -39,6 +50,7 @@ class Buffers:
             if (module := holder()) is not None
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
+            if not (local_buffers and name in local_buffers.get(module, ()))
         ]
 
 
@@ -46,8 +58,26 @@ class Prepared:
     """One model's engine. It lasts as long as any of the model's modules or optimizers."""
 
     def __init__(
-        self, runtime: _engine.Runtime, model: nn.Module, parameters: Named, buffers: Buffers
+        self,
+        runtime: _engine.Runtime,
+        model: nn.Module,
+        parameters: Named,
+        reshard: Callable[["Prepared", str], None],
     ) -> None:
+        self.model = weakref.ref(model)
+        self.optimizers: list[weakref.ref[Any]] = []
+        # None while it runs. It is given what has changed, for errors.
+        self._reshard: Callable[[Prepared, str], None] | None = reshard
+        self.track(runtime, model, parameters)
+        self.optimizer_sharded = self.trained = False
+        self.pipelined = runtime.layout()[3] > 1
+        self.buffers_may_differ = False
+        self.training_thread = threading.get_ident()
+        self.zero_grad_calls = 0
+        self.unfused_state_bytes: dict[int, int] = {}
+        self.stepped_by: list[weakref.ref[Any]] = []
+
+    def track(self, runtime: _engine.Runtime, model: nn.Module, parameters: Named) -> None:
         self.runtime = runtime
         self.names = {id(parameter): name for name, parameter in reversed(parameters)}
         self.wrappers = {
@@ -55,21 +85,41 @@ class Prepared:
             for name, each in model.named_parameters()
             if _quantised.is_wrapper(each) and (wrapper := _quantised.Wrapper(each))
         }
-        self.buffers = buffers
-        self.optimizer_sharded = self.trained = False
-        self.pipelined = runtime.layout()[3] > 1
-        self.buffers_may_differ = False
-        self.training_thread = threading.get_ident()
-        self.late_parameters = LateParameters(model, _is_prepared_parameter)
-        self.zero_grad_calls = 0
-        self.unfused_state_bytes: dict[int, int] = {}
-        self.stepped_by: list[weakref.ref[Any]] = []
+        self.buffers = Buffers(model)
+        self._late = LateParameters(model, is_prepared_parameter)
+
+    def late_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        """The trainable parameters that the model has gained, and no engine has."""
+        return self._late.find(lambda model: setattr(self, "buffers", Buffers(model)))
+
+    def live_optimizers(self) -> list[Any]:
+        return [optimizer for each in self.optimizers if (optimizer := each()) is not None]
+
+    def follow_changes(self, all_late: bool = True) -> None:
+        """Collective if the model has changed, which is then sharded again.
+
+        Without `all_late`, a new parameter that no optimizer has is left for a later call, as the
+        program may yet prepare its module by itself.
+        """
+        if (reshard := self._reshard) is None or (change := self._change(all_late)) is None:
+            return
+        with replaced(self, _reshard=None):
+            reshard(self, change)
+
+    def _change(self, all_late: bool) -> str | None:
+        for each in self.runtime.reshaped():
+            return f"parameter '{self.names[id(each)]}' has changed its shape"
+        late = self.late_parameters()
+        for name, _ in late if all_late else ():
+            return f"parameter '{name}' was added or replaced"
+        groups = (group for each in self.live_optimizers() for group in each.param_groups)
+        if not all(id(each) in self.names for group in groups for each in group["params"]):
+            return "the optimizer was given a new tensor"
+        return None
 
     def begin_step(self) -> Named:
         """Checks what a step needs, and returns the buffers that it broadcasts."""
         self.training_thread = threading.get_ident()
-        # A program may call the model's parts, and never its forward hook.
-        self.late_parameters.refuse(lambda late: late.grad is not None)
         for name, wrapper, _ in self.wrappers.values():
             if wrapper.weight.requires_grad:
                 raise Error(
@@ -95,6 +145,9 @@ class Prepared:
                 raise Error(
                     "steps are still under way, and their optimizer has been freed; keep it"
                 )
+            if self.pipelined and optimizer._optimizer_step_pre_hooks:
+                # A hook is to find the other stages' gradients too.
+                self.runtime.show_gradients()
             optimizer.step()
 
     def drain(self, call: str) -> _engine.Runtime:
@@ -126,7 +179,8 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
         return
     _engine.intercept_this_thread()
     if torch.is_grad_enabled():
-        prepared.late_parameters.before_forward()
+        if threading.get_ident() == prepared.training_thread:
+            prepared.follow_changes(all_late=False)
         if model.training and prepared.trained and (buffers := prepared.buffers.current()):
             prepared.runtime.back_up_buffers(buffers)
     if prepared.pipelined:
@@ -150,8 +204,11 @@ def _keep_weights_apart() -> None:
 
 
 def register(model: nn.Module, prepared: Prepared, undo: contextlib.ExitStack) -> None:
-    """Ties the model's modules to `prepared`, until `undo` is closed."""
+    """Ties the model's modules to `prepared`, those that are not yet, until `undo` is closed."""
+    is_new = _prepared.get(id(model)) is not prepared
     for module in model.modules():
+        if not is_new and id(module) in _prepared:
+            continue
         if module is not model and next(module.parameters(), None) is None:
             continue  # An activation may be shared with other models.
         _prepared[id(module)] = prepared
@@ -163,8 +220,45 @@ def register(model: nn.Module, prepared: Prepared, undo: contextlib.ExitStack) -
             undo.callback(vars(module).pop, "flatten_parameters")
             if next(module.parameters()).dtype.itemsize == 2:
                 undo.callback(module.register_forward_pre_hook(_cast_recurrent_input).remove)
-    with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
-        undo.callback(model.register_forward_pre_hook(_before_forward).remove)
+    if is_new:
+        with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+            undo.callback(model.register_forward_pre_hook(_before_forward).remove)
+        _follow_other_optimizers()
+
+
+def follow_changes_of(parameters: list[torch.Tensor]) -> None:
+    """Before their gradients are used: shards again each model that has one as a new parameter."""
+    given = set(map(id, parameters))
+    for prepared in dict.fromkeys(list(_prepared.values())):
+        new = [*prepared.runtime.reshaped(), *(each for _, each in prepared.late_parameters())]
+        if not any(id(each) in given for each in new):
+            continue
+        if not prepared.trained:
+            raise Error(
+                "a parameter was added to a model that was prepared with no optimizer, so the "
+                "ranks would train it apart; prepare the new module and its optimizer by themselves"
+            )
+        prepared.follow_changes()
+
+
+@functools.cache
+def _follow_other_optimizers() -> None:
+    """A late parameter may have an optimizer of its own, which is not prepared."""
+
+    def before_any_step(optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and not hasattr(optimizer, "_driver"):
+            follow_changes_of([p for group in optimizer.param_groups for p in group["params"]])
+
+    register_optimizer_step_pre_hook(before_any_step)
+
+
+def parameters_of(model: nn.Module, optimizers: list[Optimizer]) -> Named:
+    """The engine's parameters: the model's, and then the tensors that only optimizers have."""
+    own = _quantised.parameters_of(model)
+    known = {id(each) for _, each in own} | set(map(id, model.parameters()))
+    held = (each for it in optimizers for group in it.param_groups for each in group["params"])
+    outside = {id(each): each for each in held if id(each) not in known}
+    return own + [(f"{OUTSIDE}{index}", each) for index, each in enumerate(outside.values())]
 
 
 def owner_of(parameter: torch.Tensor) -> Prepared | None:
@@ -172,7 +266,7 @@ def owner_of(parameter: torch.Tensor) -> Prepared | None:
     return next((each for each in known if id(parameter) in each.names), None)
 
 
-def _is_prepared_parameter(parameter: torch.Tensor) -> bool:
+def is_prepared_parameter(parameter: torch.Tensor) -> bool:
     known = set(_prepared.values())
     return any(id(parameter) in each.names or id(parameter) in each.wrappers for each in known)
 

@@ -1,12 +1,10 @@
-"""Python code that reaches a tensor's memory with no operator, while tensors may be tiled."""
+"""Runs compiled code eagerly while tensors may be tiled."""
 
 import contextlib
 import sys
 import weakref
 
 import torch
-
-from ._raw_access import untile_storages_from_now_on
 
 _owners: set[int] = set()
 _stance = contextlib.ExitStack()
@@ -32,7 +30,3 @@ def run_eagerly_while(owner: object, undo: contextlib.ExitStack) -> None:
     release = weakref.finalize(owner, _release, id(owner))
     release.atexit = False
     undo.callback(release)
-
-
-def untile_for_pointers() -> None:
-    untile_storages_from_now_on()

@@ -18,7 +18,7 @@ from .._core._attributes import replaced
 from .._core._model import Prepared
 from .._engine import Error, Materialization
 from ._dataflow import DataFlow, NoCollectives, is_owned
-from ._drivers import HALVES, Closure, Driver, all_gather
+from ._drivers import HALVES, Closure, Driver, all_gather, with_only
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
 from ._objects import map_tensors, reachable
@@ -61,12 +61,15 @@ class CustomDriver(Driver):
         # During a step: the closure's result, if there was a closure; and then the step's own.
         self._losses: list[Any] = []
         self._result: Any = None
-        self.flow: DataFlow | None = None
         self._said_crossed = False
         self.inputs = Inputs(prepared)
         self.gradients = LostGradients(prepared)
-        if traits.materialization == Materialization.TRACED:
-            engine, call = prepared.runtime, f"a method of {self.plain.__name__}"
+
+    def bind(self) -> None:
+        super().bind()
+        self.flow: DataFlow | None = None
+        if self.traits.materialization == Materialization.TRACED:
+            engine, call = self.prepared.runtime, f"a method of {self.plain.__name__}"
             self.flow = DataFlow(
                 engine.owns,
                 lambda p, t: engine.broadcast_from_owner(p, t, call),
@@ -75,6 +78,9 @@ class CustomDriver(Driver):
 
     def start(self) -> None:
         self._take_rank_0s()
+        self._take_state_as_it_is()
+
+    def _take_state_as_it_is(self) -> None:
         self._shard_state()
         with self.residence.paging():
             self.inputs.remember(self.optimizer)
@@ -103,6 +109,28 @@ class CustomDriver(Driver):
             for (_, restore), state in zip(generators, states, strict=True):
                 restore(state)
 
+    def leave(self, kept: list[torch.Tensor]) -> State:
+        if self.flow is None and self.residence.is_offloaded:
+            raise Error(
+                f"{self.plain.__name__} runs whole and is offloaded, so its state cannot follow a "
+                "change of the model; make that before aliquot.prepare"
+            )
+        state, wanted = self.optimizer.state, set(map(id, kept))
+        for gone in [key for key in state if torch.is_tensor(key) and id(key) not in wanted]:
+            del state[gone]
+        if self.flow is None:
+            return {}
+        with with_only(self.optimizer, kept):
+            saved = self.state_dict()
+            by_key = self.parameters_by_key(saved, strict=True)
+        return {by_key.get(key, key): entry for key, entry in saved["state"].items()}
+
+    def restore(self, state: State) -> None:
+        if self.flow is not None:
+            self.optimizer.state.clear()
+            self.load_state_dict(self.plain_state_dict(state))
+        self._take_state_as_it_is()
+
     def take_changed_state(self) -> None:
         """Nothing to do, as `optimizer.state` is the optimizer's own dictionary."""
 
@@ -127,6 +155,7 @@ class CustomDriver(Driver):
                 return self.step(closure)
         with torch.enable_grad():
             losses = [] if closure is None else [closure()]
+        self.prepared.follow_changes()
         self._losses, self._result = losses, None
         self.gradients.before_call(self.optimizer)
         try:

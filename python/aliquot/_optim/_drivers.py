@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import io
 import weakref
 from collections import OrderedDict
@@ -16,9 +17,9 @@ from torch.optim import Optimizer
 from .. import _engine
 from .._core._attributes import replaced
 from .._core._model import Prepared
-from .._engine import Algorithm
+from .._engine import Algorithm, Error
 from ._residence import Offloaded, Residence
-from ._state import State
+from ._state import ShardedState, State
 from ._traits import StepTraits
 from ._walk import parameters_of
 
@@ -58,6 +59,19 @@ def describe(
     return spec
 
 
+@contextlib.contextmanager
+def with_only(optimizer: Optimizer, parameters: list[torch.Tensor]) -> Iterator[None]:
+    wanted = set(map(id, parameters))
+    members = [(group, group["params"]) for group in optimizer.param_groups]
+    try:
+        for group, every in members:
+            group["params"] = [each for each in every if id(each) in wanted]
+        yield
+    finally:
+        for group, every in members:
+            group["params"] = every
+
+
 class Driver(abc.ABC):
     """Implements a prepared optimizer's methods. `plain` is the class that it had before."""
 
@@ -65,8 +79,12 @@ class Driver(abc.ABC):
         self._optimizer = weakref.ref(optimizer)
         self.prepared, self.traits = prepared, traits
         self.plain = type(optimizer)
-        pager = prepared.runtime.pager()
-        self.residence = Residence() if pager is None else Offloaded(pager, traits.paging)
+        self.bind()
+
+    def bind(self) -> None:
+        """Takes what it keeps of the model's present runtime."""
+        pager = self.prepared.runtime.pager()
+        self.residence = Residence() if pager is None else Offloaded(pager, self.traits.paging)
 
     @property
     def optimizer(self) -> Any:
@@ -95,12 +113,34 @@ class Driver(abc.ABC):
         """Collective. `settings` is a state_dict without `state`, which is whole at its
         owners. A traced optimizer's has meta tensors elsewhere."""
 
+    @abc.abstractmethod
+    def leave(self, kept: list[torch.Tensor]) -> State:
+        """Collective, before the model is sharded again. The whole state of those parameters, but
+        for what stays where it is or is moved by the engine."""
+
+    @abc.abstractmethod
+    def restore(self, state: State) -> None:
+        """Collective. Takes what `leave` gave."""
+
+    def rejoin(self, state: State) -> None:
+        """Collective, once the model has its new runtime."""
+        self.bind()
+        self.restore(state)
+        self.tell_engine()
+
+    def tell_engine(self) -> None:
+        """For the optimizer in backward, which reads its settings."""
+        self.prepared.runtime.follow_optimizer(
+            functools.partial(_describe_if_alive, self._optimizer)
+        )
+
     def describe(self) -> _engine.OptimizerSpec:
         return describe(self.optimizer, self.traits, self.own_step)
 
     def step(self, closure: Closure | None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self.prepared.follow_changes()
         self.take_changed_state()
         self.engine_step()
         return loss
@@ -117,6 +157,7 @@ class Driver(abc.ABC):
         raise NotImplementedError
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        _engine.serve_gradients_before("optimizer.zero_grad()", None)
         self.plain.zero_grad(self.optimizer, *args, **kwargs)
         self.prepared.zero_grad_calls += 1
         self.prepared.runtime.gradients_cleared()
@@ -154,6 +195,19 @@ class Driver(abc.ABC):
             yield
         finally:
             members.update(hooks)
+
+
+def _describe_if_alive(reference: weakref.ref[Any]) -> _engine.OptimizerSpec:
+    if (optimizer := reference()) is None:
+        raise Error("update_in_backward needs the optimizer, which has been freed")
+    if not isinstance(optimizer.state, ShardedState) or optimizer.state.replacement is not None:
+        raise Error(
+            "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
+            "use optimizer.load_state_dict()"
+        )
+    optimizer.state.require_complete()
+    driver: Driver = optimizer._driver
+    return driver.describe()
 
 
 def all_gather(

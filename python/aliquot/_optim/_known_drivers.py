@@ -1,10 +1,9 @@
 """What a prepared optimizer's methods do, for the optimizers whose code is known."""
 
 import abc
-import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from .. import _engine
 from .._core._attributes import replaced
 from .._core._model import Prepared
 from .._engine import Algorithm, Error
-from ._drivers import HALVES, Driver, all_gather
+from ._drivers import HALVES, Driver, all_gather, with_only
 from ._state import Entry, Like, ShardedState, State, Store, with_values
 from ._traits import StepTraits
 from ._walk import parameters_of
@@ -28,12 +27,12 @@ class _PerParameterDriver(Driver):
 
     def __init__(self, optimizer: Optimizer, prepared: Prepared, traits: StepTraits) -> None:
         super().__init__(optimizer, prepared, traits)
-        self._parameters: dict[int, torch.Tensor] = {}
         reference = weakref.ref(self)
 
         def store() -> Store:
             if (driver := reference()) is None or driver.optimizer is None:
                 raise Error("the optimizer that this state belongs to has been freed")
+            driver.prepared.follow_changes(all_late=False)
             driver.prepared.drain(_CALL)
             return driver
 
@@ -71,6 +70,10 @@ class _PerParameterDriver(Driver):
         self.parameters()
         self._take(self.optimizer.state)
 
+    def bind(self) -> None:
+        super().bind()
+        self._parameters: dict[int, torch.Tensor] = {}
+
     def load_settings(self, state_dict: dict[str, Any]) -> None:
         # Torch would round the state to the parameters' half precision.
         self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
@@ -107,6 +110,14 @@ class FusedDriver(_PerParameterDriver):
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
         self.load_settings(settings)
+        self._show_view()
+
+    def leave(self, kept: list[torch.Tensor]) -> State:
+        with with_only(self.optimizer, kept):
+            self.take_changed_state()
+        return {}
+
+    def restore(self, state: State) -> None:
         self._show_view()
 
     def _entry(self, step: Any, moments: list[Any]) -> Entry:
@@ -162,19 +173,6 @@ def _tensors_of(entries: Iterable[Any]) -> list[torch.Tensor]:
     return [each for each in values if isinstance(each, torch.Tensor)]
 
 
-@contextlib.contextmanager
-def _with_only(optimizer: Optimizer, parameters: list[torch.Tensor]) -> Iterator[None]:
-    wanted = set(map(id, parameters))
-    members = [(group, group["params"]) for group in optimizer.param_groups]
-    try:
-        for group, every in members:
-            group["params"] = [each for each in every if id(each) in wanted]
-        yield
-    finally:
-        for group, every in members:
-            group["params"] = every
-
-
 class OwnedDriver(_PerParameterDriver):
     """An unfused optimizer whose step sees, on each rank, the gradients that the rank owns."""
 
@@ -186,6 +184,14 @@ class OwnedDriver(_PerParameterDriver):
     def resume(self, settings: dict[str, Any], state: State) -> None:
         self.load_settings(settings)
         self._keep({key: entry for key, entry in state.items() if self._is_kept(key)})
+
+    def leave(self, kept: list[torch.Tensor]) -> State:
+        with with_only(self.optimizer, kept):
+            self.take_changed_state()
+            return self._whole_state()
+
+    def restore(self, state: State) -> None:
+        self._store_whole(state)
 
     def _is_kept(self, key: Any) -> bool:
         return not isinstance(key, torch.Tensor) or self.prepared.runtime.owns(key)
@@ -211,7 +217,7 @@ class OwnedDriver(_PerParameterDriver):
             for batch in self.residence.batches(stepped):
                 gradients: list[Any] = [each.grad for each in batch]
                 self.residence.use(gradients, batch + _tensors_of(map(self._shard.get, batch)))
-                with _with_only(self.optimizer, batch):
+                with with_only(self.optimizer, batch):
                     step(self.optimizer)
                 self.residence.add(_tensors_of(map(self._shard.get, batch)))
 

@@ -11,7 +11,6 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
-from .. import _engine
 from .._core._model import Prepared
 from .._engine import Algorithm, Error, Materialization, OptionError
 from . import _traits
@@ -75,11 +74,13 @@ class _PreparedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. The plain optimizer's: whole, and in fp32."""
+        self._driver.prepared.follow_changes(all_late=False)
         self._driver.prepared.drain("optimizer.state_dict()")
         return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Takes the plain optimizer's, and keeps this rank's shard."""
+        self._driver.prepared.follow_changes()
         self._driver.prepared.drain("optimizer.load_state_dict()")
         self._driver.load_state_dict(state_dict)
 
@@ -102,6 +103,16 @@ def _refusing_plain_steps(method: Callable[..., Any]) -> Callable[..., Any]:
     return refusing
 
 
+def _then_following(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def following(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        self._driver.prepared.follow_changes(all_late=False)
+        return result
+
+    return following
+
+
 def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def materializing(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +122,7 @@ def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[...,
 
 
 @functools.cache
-def _prepared_class(plain: type, custom: bool) -> Any:
+def _prepared_class(plain: Any, custom: bool) -> Any:
     members: dict[str, Any] = {"__module__": plain.__module__}
     for name in dir(plain) if custom else ():
         method = inspect.getattr_static(plain, name)
@@ -121,6 +132,9 @@ def _prepared_class(plain: type, custom: bool) -> Any:
             members[name] = _with_master_weights(name, method)
     if not custom and (first := getattr(plain, "_init_group", None)):
         members["_init_group"] = _refusing_plain_steps(first)
+    members["add_param_group"] = _then_following(
+        members.get("add_param_group", plain.add_param_group)
+    )
     # GradScaler would leave the unscaling and the skipping to the step, which does neither.
     members["_step_supports_amp_scaling"] = property(lambda _: False, lambda _, __: None)
     members.update({name: vars(_PreparedOptimizer)[name] for name in _OVERRIDDEN})
@@ -142,7 +156,7 @@ def _follow_scheduler(optimizer: Optimizer) -> None:
     vars(optimizer)["step"] = step
 
 
-def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> Driver:
+def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) -> None:
     """Collective."""
     custom = traits.materialization != Materialization.OWNED
     unfused: type[Driver] = CustomDriver if custom else OwnedDriver
@@ -154,21 +168,13 @@ def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) 
         vars(optimizer).setdefault(name, OrderedDict())
     _follow_scheduler(optimizer)
     driver.start()
-    prepared.runtime.follow_optimizer(functools.partial(_describe_if_alive, weakref.ref(optimizer)))
-    return driver
-
-
-def _describe_if_alive(reference: weakref.ref[Any]) -> _engine.OptimizerSpec:
-    if (optimizer := reference()) is None:
-        raise Error("update_in_backward needs the optimizer, which has been freed")
-    if not isinstance(optimizer.state, ShardedState) or optimizer.state.replacement is not None:
-        raise Error(
-            "optimizer.state was cleared or replaced, which update_in_backward would see too late; "
-            "use optimizer.load_state_dict()"
-        )
-    optimizer.state.require_complete()
-    driver: Driver = optimizer._driver
-    return driver.describe()
+    driver.tell_engine()
+    # Lightning makes new optimizers for a second fit, which take the old ones' place.
+    own = set(map(id, parameters_of(optimizer)))
+    others = (
+        each for each in prepared.live_optimizers() if own.isdisjoint(map(id, parameters_of(each)))
+    )
+    prepared.optimizers = list(map(weakref.ref, (*others, optimizer)))
 
 
 def is_prepared(optimizer: Optimizer) -> bool:

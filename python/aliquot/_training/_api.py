@@ -98,6 +98,7 @@ def train_step(
     drivers = _optimizer.drivers_of(prepared, optimizer)
     if not drivers:
         raise Error("train_step needs the optimizer that was prepared with this model")
+    prepared.follow_changes()
     prepared.stepped_by = [weakref.ref(each.optimizer) for each in drivers]
     work = _work(prepared, model, loss_fn, micro_batches)
     return prepared.runtime.train_step(work, prepared.step)
@@ -140,6 +141,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     All ranks call it, and all get the same. Tied names share one tensor.
     """
+    find(model).follow_changes()
     prepared = find(model)
     runtime = prepared.drain("aliquot.full_state_dict()")
     prepared.restore_parts()
@@ -158,7 +160,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Unsharded weights, for code that reads their memory: NumPy, `save_pretrained`, own kernels.
+    """All the weights, unsharded at once: for C++ extensions, and on a model that is split.
 
     Any ranks may enter it. Writes are kept, and if all ranks enter, a write by one reaches them all
     when the block ends.
@@ -195,9 +197,11 @@ def untile(tensor: torch.Tensor) -> torch.Tensor:
 
 def grad_norm(model: nn.Module) -> float:
     """The global norm of the gradients, as they are now. All ranks call it."""
+    find(model).follow_changes()
     return find(model).runtime.grad_norm()
 
 
 def full_grad(model: nn.Module, name: str) -> torch.Tensor | None:
     """A copy of one parameter's whole gradient, or None if it has none. All ranks call it."""
+    find(model).follow_changes()
     return find(model).runtime.full_grad(name)

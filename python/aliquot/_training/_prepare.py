@@ -15,7 +15,6 @@ from .._core import (
     _example,
     _job,
     _model,
-    _quantised,
     _raw_access,
     _tensor,
     _tiled,
@@ -24,6 +23,7 @@ from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _drivers, _optimizer
 from ._quantised_layers import QuantisedLayers, finish_quantising
+from ._reshard import Resharder
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -42,9 +42,10 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     0's weights. The training loop then stays as it is.
 
     Args:
-        model: Any module. Without `device`, it trains where its parameters are.
-        optimizer: A `torch.optim.Optimizer` of the model's parameters, a list of them, or None
-            for a model that is not trained.
+        model: Any module, in DistributedDataParallel or not. Without `device`, it trains where its
+            parameters are.
+        optimizer: A `torch.optim.Optimizer`, a list of them, or None for a model that is not
+            trained.
 
     Keyword Args:
         stage: The ZeRO stage: 3 (the default), 0, 1 or 2.
@@ -101,7 +102,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         raise OptionError("the optimizer is already prepared; prepare each model only once")
     device = _device.select(model, settings)
     finish_quantising(model, device)
-    quantised, parameters = QuantisedLayers(model), _quantised.parameters_of(model)
+    quantised, parameters = QuantisedLayers(model), _model.parameters_of(model, optimizers)
     weights, hints, after_reading = settings.weights, _engine.WeightHints([]), lambda: None
     if weights is not None:
         has_own = _zero_checkpoint.has_safetensors(weights)
@@ -112,13 +113,13 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
 
     splits_model = settings.pipeline > 1 or settings.tensor > 1
     sharded = splits_model or (settings.stage > 0 and dist.get_world_size() > 1)
-    buffers = _model.Buffers(model)
+    resharder = Resharder(options, device, held)
 
     def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
         quantised.follow_parts()
         after_reading()
         quantised.share_settings(runtime)
-        prepared = _model.Prepared(runtime, model, parameters, buffers)
+        prepared = _model.Prepared(runtime, model, parameters, resharder)
         prepared.trained, prepared.optimizer_sharded = bool(optimizers), sharded
         # An error's traceback may keep `prepared`, and the engine's hooks last as the runtime does.
         undo.callback(delattr, prepared, "runtime")
@@ -128,7 +129,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         _raw_access.allow_from_now_on()
         if runtime.tiles():
             _tiled.run_eagerly_while(prepared, undo)
-            _tiled.untile_for_pointers()
+            _raw_access.untile_storages_from_now_on()
         if settings.memory is None:
             return None
         return profiling.enter_context(_example.describe(wrapped, example, held))
@@ -136,6 +137,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as profiling:
         quantised.adapt(optimizers, undo)
         runs = [(each, _optimizer.examine(each, sharded)) for each in optimizers]
+        for each, traits in runs:
+            _optimizer_state.refuse_unsaveable(each, traits)
         specs = [_drivers.describe(each, traits, each.step) for each, traits in runs]
         free_buckets = _ddp.idle_wrappers(wrapped, undo)
         if settings.device is not None:
@@ -145,7 +148,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             job.store,
             job.device_group,
             parameters,
-            buffers.current(),
+            _model.Buffers(model).current(),
             specs,
             hints,
             _tensor.hints(model) if settings.tensor > 1 else None,
@@ -154,6 +157,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             quantised.packed_names(parameters),
             settings,
             on_sharded,
+            None,
         )
         undo.pop_all()
     free_buckets()
@@ -162,5 +166,5 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     if weights is not None:
         _hub.adopt_generation_config(model, weights)
     for each, traits in runs:
-        _optimizer_state.warn_if_unsaveable(_optimizer.adopt(each, _model.find(model), traits))
+        _optimizer.adopt(each, _model.find(model), traits)
     return wrapped, optimizer
