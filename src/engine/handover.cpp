@@ -108,6 +108,8 @@ void Handover::finish(Runtime& to) {
     for (int kind = 0; kind <= static_cast<int>(StateKind::kLargestMoment); ++kind)
       store.release(static_cast<StateKind>(kind), unit);
   }
+  // The gradients that new parameters have made already.
+  to.model().gradients().flush();
 }
 
 }  // namespace aliquot

@@ -17,8 +17,9 @@ constexpr double kNoGradient = -1;
 
 }  // namespace
 
-GradientAccess::GradientAccess(ShardedModel& model, StepPolicy& policy)
-    : model_(model), policy_(policy) {
+GradientAccess::GradientAccess(ShardedModel& model, StepPolicy& policy,
+                               const UnfusedOptimizer& unfused)
+    : model_(model), policy_(policy), unfused_(unfused) {
   model.mesh()->on_interrupt([this] { serve(); });
 }
 
@@ -63,6 +64,7 @@ bool GradientAccess::has_norms(double order) const {
 }
 
 void GradientAccess::reduce(double order) {
+  if (!unfused_.materialized().empty()) return;
   require_readable();
   request({Use::Type::kNorms, order});
 }
@@ -72,9 +74,9 @@ double GradientAccess::norm(int parameter, double order) {
   // What another stage does to its gradients shows here only as this stage's changes.
   const bool at_hand = is_at_hand(parameter) && (!splits || model_.gradients().are_reduced());
   if (at_hand && has_norms(order)) return norms_.at(order)[parameter];
-  // After the step, the other ranks may be in their next pass.
-  if (at_hand && !splits && !model_.gradients().any_taken())
-    return gather(parameter).norm(order).item<double>();
+  // From the step on, the other ranks cannot be interrupted.
+  const bool steps = !model_.gradients().any_taken() || !unfused_.materialized().empty();
+  if (at_hand && !splits && steps) return gather(parameter).norm(order).item<double>();
   request({Use::Type::kNorms, order});
   return norms_.at(order)[parameter];
 }
@@ -128,13 +130,15 @@ void GradientAccess::edit(const std::vector<std::pair<int, GradientEdit>>& edits
 }
 
 bool GradientAccess::serve_before(const std::string& call) const {
-  if (!model_.gradients().any_taken() || policy_.why_gradients_are_hidden() != nullptr)
+  if (!model_.gradients().any_taken() || !unfused_.materialized().empty() ||
+      policy_.why_gradients_are_hidden() != nullptr)
     return false;
   model_.mesh()->allow_interrupts(call);
   return true;
 }
 
 void GradientAccess::request(Use use) {
+  unfused_.before_sync(kUseOfGrad);
   const auto forget = c10::make_scope_exit([&] { wanted_ = {}; });
   wanted_ = std::move(use);
   // The shard group's rounds may need these before its other ranks get to a sync point.

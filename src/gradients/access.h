@@ -19,7 +19,7 @@ namespace aliquot {
 /// thread, whose operators must be the engine's own meanwhile.
 class GradientAccess {
  public:
-  GradientAccess(ShardedModel& model, StepPolicy& policy);
+  GradientAccess(ShardedModel& model, StepPolicy& policy, const UnfusedOptimizer& unfused);
   GradientAccess(const GradientAccess&) = delete;
   GradientAccess& operator=(const GradientAccess&) = delete;
   ~GradientAccess();
@@ -77,6 +77,8 @@ class GradientAccess {
 
   ShardedModel& model_;
   StepPolicy& policy_;
+  /// While its code runs, the gradients are reduced, and some `.grad`s are its own copies.
+  const UnfusedOptimizer& unfused_;
   /// This rank's, until it is served.
   Use wanted_;
   at::Tensor gathered_;

@@ -20,7 +20,8 @@ FullView::FullView(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy&
       placements_(placements),
       gradient_layer_(process_layer<GradientLayer>()) {
   if (!model.params().traits().trained) return;
-  model.params().gradient_access = gradients_ = std::make_shared<GradientAccess>(model, policy);
+  model.params().gradient_access = gradients_ =
+      std::make_shared<GradientAccess>(model, policy, optimizer.unfused);
 }
 
 double FullView::grad_norm() {

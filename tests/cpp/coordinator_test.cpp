@@ -207,5 +207,18 @@ TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
   }
 }
 
+TEST(Coordinator, AnInterruptTakesEveryRanksSyncPointAndWaitsForWork) {
+  Coordinator coordinator(first_ranks(3));
+  coordinator.enqueue({RequestKind::kInterrupt, 1, "edit", "1", 0});
+  coordinator.enqueue({RequestKind::kInterrupt, 2, "read", "0", 1});
+  coordinator.enqueue({RequestKind::kWork, 1, "reduce", "", 2});
+  coordinator.enqueue({RequestKind::kSyncPoint, 1, "step", "", 2});
+  EXPECT_EQ(coordinator.next().value().type, Response::Type::kRound);
+  const Response response = coordinator.next().value();
+  EXPECT_EQ(response.type, Response::Type::kInterrupt);
+  EXPECT_EQ(response.requests.front().service, 2);
+  EXPECT_EQ(coordinator.absent(), first_ranks(3));
+}
+
 }  // namespace
 }  // namespace aliquot

@@ -347,11 +347,11 @@ def test_one_rank_logs_a_gans_gradients_before_they_are_cleared(stage):
             making.step()
             if rank() == 0:
                 log += [each.norm() for each in gradients(judge) + gradients(maker)]
+        dist.barrier()
         return log
 
     expected = train(lambda *both: both, range(size()))
     got = train(lambda *both: aliquot.prepare(*both, stage=stage), [rank()])
-    dist.barrier()
     torch.testing.assert_close(got, expected)
 
 
@@ -392,3 +392,18 @@ def test_a_gradient_that_would_have_had_a_graph_is_not_taken_for_a_constant():
     model[2].weight.grad = model[2].bias.grad
     with pytest.raises(RuntimeError, match="another parameter's"):
         optimizer.step()
+
+
+class Clipping(torch.optim.SGD):
+    def step(self):
+        clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+        super().step()
+
+
+@pytest.mark.ranks(2)
+def test_clipping_inside_the_step_of_an_optimizer_that_has_frozen_parameters(stage):
+    def optimizer(model):
+        model[2].requires_grad_(False)
+        return Clipping(model.parameters(), 0.1)
+
+    Scenario(optimizer=optimizer).check(stage=stage)
