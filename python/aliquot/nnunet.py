@@ -5,6 +5,9 @@ from typing import Any, ClassVar
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
+from . import _engine
+from ._core import _job
+from ._core._options import read_options
 from ._training import _adapting
 from ._training._prepare import prepare
 
@@ -31,6 +34,11 @@ class Trainer(nnUNetTrainer):  # type: ignore[misc]
         device: torch.device = torch.device("cuda"),  # noqa: B008
     ) -> None:
         _adapting.refuse_split_models(self.options, "nnU-Net")
+        launch = _engine.Launch()
+        if launch.size > 1 and not torch.distributed.is_initialized():  # As under torchrun.
+            if device.type == "cuda":
+                torch.cuda.set_device(launch.rank)
+            _job.make_process_group(device, read_options(self.options).timeout)
         super().__init__(plans, configuration, fold, dataset_json, device)
         if device.type == "cpu":  # nnU-Net takes several ranks to mean GPUs.
             self.device, self.grad_scaler = device, None

@@ -147,6 +147,7 @@ RuntimeClass bind_runtime(py::module_& module) {
     const Subgroup group = in_step_group ? shards.mesh().step_group() : shards.mesh().job();
     return as_bytes(without_gil([&] { return shards.all_gather_object(group, call, own); }));
   };
+  module.attr("OUTSIDE_MODEL") = kOutsideModel;
   module.def("prepare", &prepare);
   return RuntimeClass(module, "Runtime")
       .def("step", &Runtime::step, Unlocked())
@@ -155,12 +156,15 @@ RuntimeClass bind_runtime(py::module_& module) {
       .def("reshaped",
            [](Runtime& self) {
              const Weights& weights = self.model().weights();
-             std::vector<at::Tensor> found;
+             std::vector<std::pair<at::Tensor, std::vector<int64_t>>> found;
              for (int parameter = 0; parameter < weights.count(); ++parameter) {
-               if (weights.is_reshaped(parameter)) found.push_back(weights.user_tensor(parameter));
+               if (!weights.is_reshaped(parameter)) continue;
+               found.emplace_back(weights.user_tensor(parameter),
+                                  weights.user_meta(parameter).sizes().vec());
              }
              return found;
            })
+      .def("is_gathered", [](Runtime& self) { return self.model().weights().edits().is_open(); })
       .def("tiles", [](const Runtime& self) { return self.config().tiling; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
       .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),

@@ -186,7 +186,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options,
   Blueprint blueprint{resolve(options), ParameterTable(model.parameters)};
   const Config& config = blueprint.config;
   const auto names = c10::fmap(model.parameters, [](const NamedTensor& each) { return each.name; });
-  require_matches("keep_fp32", config.keep_fp32, names);
+  if (prepared.size() == 0) require_matches("keep_fp32", config.keep_fp32, names);
   require_matches("cuts", config.pipeline.cuts, names);
   chosen_kernels();  // Throws for a bad ALIQUOT_KERNELS, before anything has changed.
   blueprint.fingerprint = fingerprint_of(options);

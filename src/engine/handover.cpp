@@ -7,6 +7,11 @@
 namespace aliquot {
 
 Handover::Handover(Runtime& from, const ParameterTable& table) : from_(from) {
+  if (old_.weights().edits().is_open()) {
+    fail(
+        "the model has changed, and cannot be sharded again inside aliquot.gathered(); leave the "
+        "block before training or saving it");
+  }
   for (int parameter = 0; parameter < table.size(); ++parameter) {
     const std::optional<int> before = old_.table().find(table.tensors[parameter]);
     if (before && !old_.weights().is_reshaped(*before)) places_[*before] = parameter;
@@ -91,6 +96,13 @@ void Handover::finish(Runtime& to) {
   for (const auto [before, now] : places_) {
     if (lies_in(old_.weights().user_tensor(before), residency.storage(before)))
       residency.detach(before);
+  }
+  for (int before = 0; before < old_.table().size(); ++before) {
+    // The program may still hold a parameter that has left the model, and even bring it back.
+    const at::Tensor& tensor = old_.weights().user_tensor(before);
+    if (to.model().table().find(tensor) || !lies_in(tensor, residency.storage(before))) continue;
+    old_.weights().give_back(before,
+                             old_.weights().unflatten(before, old_.weights().read_shards(before)));
   }
   Manifest counts;
   counts.progress = from_.optimizer().clipper.progress();

@@ -14,6 +14,7 @@ class Handover {
   /// nothing lost, if the ranks have already trained a new parameter from different values.
   Handover(Runtime& from, const ParameterTable& table);
 
+  bool was_trained() const { return old_.params().traits().trained; }
   /// Where the state is now, and stays.
   Locations locations() const;
   /// Writes the master weights to the new shards, and gives the parameters that it has them for.

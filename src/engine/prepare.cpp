@@ -108,7 +108,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   move.commit();
   std::vector<bool> written = initial ? initial->provided : std::vector<bool>();
   if (handover != nullptr) written = handover->write_weights(*shards);
-  const bool trained = !spec.optimizers.empty();
+  const bool trained = !spec.optimizers.empty() || (handover != nullptr && handover->was_trained());
   const bool fp16 = config.precision == Format::kF16;
   const auto params = ShardedParams::create(
       shards, blueprint.table.tensors, {trained, blueprint.mixed, trained && fp16, fp16}, written);

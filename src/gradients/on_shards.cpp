@@ -140,10 +140,10 @@ void edit_pointwise(const Call& call, const std::vector<torch::jit::Stack>& item
 }  // namespace
 
 bool take_norms_on_shards(Call& call) {
-  const bool foreach = call.name() == "aten::_foreach_norm";
+  const bool over_lists = call.name() == "aten::_foreach_norm";
   const bool single = call.name() == "aten::linalg_vector_norm" || call.name() == "aten::norm" ||
                       (call.name() == "aten::linalg_norm" && call.arguments()[1].isNone());
-  if (!(foreach || single) || call.info.is_mutable) return false;
+  if (!(over_lists || single) || call.info.is_mutable) return false;
   const c10::IValue& given = call.arguments()[1];
   const c10::IValue& dims = named_argument(call, "dim");
   const c10::IValue& keeps_dims = named_argument(call, "keepdim");
@@ -169,7 +169,7 @@ bool take_norms_on_shards(Call& call) {
     norms.push_back(at::scalar_tensor(norm, operand.tensor.options().dtype(at::kDouble))
                         .to(c10::toRealValueType(type)));
   }
-  call.finish({foreach ? c10::IValue(norms) : c10::IValue(norms.front())});
+  call.finish({over_lists ? c10::IValue(norms) : c10::IValue(norms.front())});
   return true;
 }
 
@@ -209,8 +209,8 @@ bool unscale_on_shards(Call& call) {
 
 bool edit_on_shards(Call& call) {
   std::vector<torch::jit::Stack> items = foreach_items(call);
-  const bool foreach = !items.empty();
-  if (!foreach && call.info.sharding != ShardingRule::kPointwise) return false;
+  const bool over_lists = !items.empty();
+  if (!over_lists && call.info.sharding != ShardingRule::kPointwise) return false;
   for (const Operand& operand : call.operands()) {
     const auto gradient = GradientOperand::of(operand.tensor);
     const bool suits = operand.position == 0
@@ -218,7 +218,7 @@ bool edit_on_shards(Call& call) {
                            : !operand.is_written();
     if (!suits) return false;
   }
-  if (!foreach) items.emplace_back(call.arguments().begin(), call.arguments().end());
+  if (!over_lists) items.emplace_back(call.arguments().begin(), call.arguments().end());
 
   const auto is_large = [](const Operand& each) {
     return each.position > 0 && each.tensor.dim() > 0;
@@ -231,16 +231,11 @@ bool edit_on_shards(Call& call) {
     for (const auto& [access, each] : factors) access->scale(each);
   } else if (std::ranges::none_of(call.operands(), is_large)) {
     edit_pointwise(call, items);
-  } else if (!foreach || (std::ranges::all_of(call.operands(), [&](const Operand& each) {
-               return !is_large(each) || call.arguments()[each.position].isList();
-             }))) {
-    // Each takes a whole copy of its other operands.
-    for (const torch::jit::Stack& item : items) edit_pointwise(call, {item});
   } else {
-    return false;
+    // One at a time, as each takes a whole copy of its other operands.
+    for (const torch::jit::Stack& item : items) edit_pointwise(call, {item});
   }
-  foreach
-    ? call.finish({}) : call.finish({call.arguments().front()});
+  call.finish(over_lists ? torch::jit::Stack() : torch::jit::Stack{call.arguments().front()});
   return true;
 }
 

@@ -5,6 +5,9 @@
 
 namespace aliquot {
 
+/// With a number, the name of a tensor that an optimizer trains and the model does not have.
+inline constexpr const char* kOutsideModel = "(optimizer).";
+
 struct OptimizerState {
   OptimizerSpec spec;
   /// The groups' settings, and whatever else belongs to no parameter.

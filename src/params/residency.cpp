@@ -71,7 +71,7 @@ std::string Residency::refusal(int parameter) const {
   return concat(
       absence(parameter),
       ", and this code reads its memory directly, as a C++ extension does, or runs on a "
-      "thread that has not called the model. Pass the weight to a torch.autograd.Function "
+      "thread that has not called the model. Pass the weight to a Python torch.autograd.Function "
       "or a custom operator that calls the code, run it inside "
       "`with aliquot.gathered(model):`, or use ",
       offloaded_ ? "offload_optimizer= in place of offload=" : "stage=2");

@@ -51,6 +51,8 @@ std::vector<const Manifest::Entry*> match_model(const Reader& reader,
       misfits.compare(entry, reader.type(match->key()));
   }
   for (const auto& [name, saved] : by_name) {
+    // What only an optimizer had is for `match_optimizers` to miss.
+    if (name.starts_with(kOutsideModel)) continue;
     if (saved->parameter || !open.contains(name)) misfits.extra.push_back(name);
   }
   misfits.require_none(reader.path().string() + " is of another model:");

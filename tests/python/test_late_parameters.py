@@ -1,5 +1,6 @@
 """A model that gains parameters, or reshapes them, after `prepare` is sharded again."""
 
+import contextlib
 import tempfile
 
 import pytest
@@ -11,6 +12,7 @@ from towers import Climb
 from workloads import MIB
 
 import aliquot
+from aliquot._core._model import is_prepared
 
 
 def new_head(model, optimizer):
@@ -204,6 +206,7 @@ def test_a_tensor_that_only_the_optimizer_has_is_trained_and_resumed(stage):
         dist.broadcast_object_list(folder := [own])
         aliquot.save(folder[0], *first[:2])
         aliquot.load(folder[0], *second[:2])
+        aliquot.load(folder[0], aliquot.prepare(mlp())[0])
     train(*second, [rank()], range(2, 4))
     torch.testing.assert_close(aliquot.full_state_dict(second[0]), plain[0].state_dict())
     torch.testing.assert_close(second[2].clone(), plain[2])
@@ -230,3 +233,130 @@ def test_a_split_model_is_refused(layout):
     run = Climb(layout)
     with pytest.raises(aliquot.Error, match=f"with {layout}= a model cannot be sharded again"):
         run.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(2))]})
+
+
+def grown(model, optimizer):
+    def pad_weight(each, dim):
+        each.data = torch.cat([each.data, 0.5 * each.data], dim)
+
+    def pad_moments(each, dim):
+        entry = optimizer.state[each]
+        for name in [name for name, value in entry.items() if value.dim() > 0]:
+            entry[name] = torch.cat([entry[name], torch.zeros_like(entry[name])], dim)
+
+    for each in ((model[3].weight, 0), (model[3].bias, 0), (model[5].weight, 1)):
+        for pad in (pad_weight, pad_moments):
+            pad(*each)
+
+
+def state_moved(model, optimizer):
+    """As Gaussian splatting does it."""
+    for layer, name, dim in (
+        (model[3], "weight", 0),
+        (model[3], "bias", 0),
+        (model[5], "weight", 1),
+    ):
+        old, members = getattr(layer, name), optimizer.param_groups[0]["params"]
+        entry = optimizer.state.get(old)
+        for key in [key for key, value in entry.items() if value.dim() > 0]:
+            entry[key] = torch.cat([entry[key], torch.zeros_like(entry[key])], dim)
+        del optimizer.state[old]
+        setattr(layer, name, new := nn.Parameter(torch.cat([old.data, 0.5 * old.data], dim)))
+        members[[each is old for each in members].index(True)] = new
+        optimizer.state[new] = entry
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("optimizer", ["fused", "owned"])
+@pytest.mark.parametrize("change", [grown, state_moved], ids=lambda each: each.__name__)
+def test_moments_that_the_program_pads_are_kept(optimizer, change, stage):
+    check(changing(change, optimizer=OPTIMIZERS.get(optimizer, adamw)), stage=stage)
+
+
+@pytest.mark.ranks(2)
+def test_state_keeps_its_dtype_and_follows_its_entry_to_a_new_parameter(stage):
+    class Counting(Signed):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                self.state[each].setdefault(
+                    "wraps", torch.zeros_like(each, dtype=torch.uint8)
+                ).add_(99)
+                each.data.add_(self.state[each]["wraps"], alpha=1e-4)
+            super().step()
+
+    def replace(model, optimizer):
+        old, model[5].bias = model[5].bias, nn.Parameter(torch.zeros(2))
+        optimizer.param_groups[0]["params"][-1] = model[5].bias
+        optimizer.state[model[5].bias] = optimizer.state.pop(old)
+
+    check(changing(replace, optimizer=lambda model: Counting(model.parameters())), stage=stage)
+
+
+def narrowed(model, optimizer):
+    for each, kept in ((model[3].weight, ...), (model[3].bias, ...), (model[5].weight, None)):
+        each.data = each.data[:5] if kept else each.data[:, :5]
+        optimizer.state.pop(each)
+
+
+def weight_norm(model, optimizer):
+    nn.utils.parametrizations.weight_norm(model[5])
+    optimizer.add_param_group({"params": [model[5].parametrizations.weight.original0]})
+
+
+def head_comes_back(model, optimizer):
+    old, members = model[5], optimizer.param_groups[0]["params"]
+    del members[-2:], optimizer.state[old.weight], optimizer.state[old.bias]
+    for model[5] in (nn.Linear(11, 2), old):
+        optimizer.add_param_group({"params": model[5].parameters()})
+
+
+def inside_gathered(model, optimizer):
+    with aliquot.gathered(model) if is_prepared(model) else contextlib.nullcontext():
+        widened(model, optimizer)
+        new_head(model, optimizer)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "change", [narrowed, weight_norm, head_comes_back, inside_gathered], ids=lambda f: f.__name__
+)
+def test_changes_that_use_the_sharded_weights(change, transport):
+    check(changing(change), transport=transport)
+
+
+@pytest.mark.ranks(2)
+def test_a_module_that_is_attached_and_never_trained_changes_nothing():
+    model, optimizer = Scenario(steps=1).sharded(average_every=2)
+    if rank() == 0:
+        model[0].probe = nn.Linear(2, 2)
+    Scenario().run(model, optimizer, [rank()], None)
+    assert aliquot.stats(model).steps == 6
+
+
+SECOND = {
+    "fused": lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, fused=True),
+    "owned": OPTIMIZERS["owned"],
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("second", SECOND)
+def test_an_optimizer_that_is_made_later_is_sharded_and_clipped(second, stage):
+    scenario = Scenario(clip=0.01, steps=2)
+
+    def go_on(model, ranks, clip):
+        torch.manual_seed(1)
+        optimizer = SECOND[second](model.append(nn.Linear(2, 2)))
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        Scenario(after_step=lambda *_: schedule.step(), steps=3).run(model, optimizer, ranks, clip)
+
+    plain, _ = scenario.plain()
+    go_on(plain, range(size()), scenario.clip)
+    model, first = scenario.sharded(stage=stage)
+    go_on(model, [rank()], None)
+    torch.testing.assert_close(aliquot.full_state_dict(model), plain.state_dict())
+    assert aliquot.stats(model).steps == 5
+    with pytest.raises(aliquot.Error, match="a later optimizer has taken"):
+        first.step()
+    with pytest.raises(aliquot.Error, match=r"Signed .* was not given to aliquot\.prepare"):
+        Signed(model.parameters()).step()

@@ -1,6 +1,7 @@
 """`optimizer.state` reads and changes as PyTorch's does, and plain objects in it are saved."""
 
 import copy
+import json
 import sys
 
 import pytest
@@ -11,6 +12,8 @@ from test_tensor import pair
 from torch import optim
 
 import aliquot
+from aliquot import _engine
+from aliquot._checkpoint import _classes, _object_document
 
 
 def nadam(model):
@@ -130,7 +133,6 @@ def test_what_the_shards_cannot_follow_raises():
     mean = entry["exp_avg"]
     for use, message in [
         (lambda: entry.update(mask=torch.ones(1)), "no place for 'mask'"),
-        (lambda: entry.update(exp_avg=torch.ones(1)), r"has shape \[1\]"),
         (lambda: optimizer.state["count"], "only for the parameters"),
         (mean.data_ptr, "no memory of its own"),
         (mean.t_, "no memory of its own"),
@@ -139,8 +141,11 @@ def test_what_the_shards_cannot_follow_raises():
     ]:
         with pytest.raises((aliquot.Error, ValueError), match=message):
             use()
+    entry.update(exp_avg=torch.ones(1))
+    with pytest.raises(aliquot.Error, match="in its parameter's shape"):
+        optimizer.step()
     del entry["step"]
-    with pytest.raises(aliquot.Error, match="has only 'exp_avg', 'exp_avg_sq'"):
+    with pytest.raises(aliquot.Error, match="with 'exp_avg', 'exp_avg_sq', is incomplete"):
         optimizer.step()
     optimizer.state.clear()
     with pytest.raises(aliquot.Error, match="look it up again"):
@@ -195,6 +200,19 @@ def test_a_class_that_a_file_names_is_never_imported(tmp_path):
         aliquot.load(tmp_path, model, optimizer)
     assert "this" not in sys.modules
     assert_identical(aliquot.full_state_dict(model), before)
+
+
+@pytest.mark.parametrize("tag", ["$tuple", "$set", "$float", "$path", "$size"])
+def test_a_file_cannot_have_an_objects_method_called(tag):
+    calls = []
+    methods = ("__iter__", "__hash__", "__float__", "__fspath__")
+    kind = type("Local", (), dict.fromkeys(methods, lambda _: calls.append(tag)))
+    made = {"$object": [_classes.name_of(kind), 0, {}]}
+    document = _engine.Document(json.dumps({"x": {tag: [made] if tag == "$set" else made}}), [])
+    vocabulary = _object_document.Vocabulary(_classes.known_classes(Elementwise, {kind}), {}, [])
+    with pytest.raises(aliquot.Error, match="cannot be read"):
+        _object_document.decode(document, vocabulary)
+    assert not calls
 
 
 class KeepsAFunction(Elementwise):

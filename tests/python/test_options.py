@@ -90,7 +90,7 @@ def already_prepared():
 REFUSED = {
     "must be a torch.nn.Module": lambda: ("model", None),
     "must be a torch.optim.Optimizer": lambda: (mlp(), "adam"),
-    "not a parameter of the model": lambda: (mlp(), sgd(mlp())),
+    "no tensor that is a parameter of the model": lambda: (mlp(), sgd(mlp())),
     "on the meta device": lambda: (mlp().to("meta"), None),
     "is lazy": lambda: (nn.LazyLinear(3), None),
     "inference_mode": lambda: (torch.inference_mode()(mlp)(), None),

@@ -3,6 +3,7 @@
 import enum
 import random
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -172,4 +173,14 @@ def decode(document: _engine.Document, vocabulary: Vocabulary) -> dict[Any, Any]
             parts[1]
         ],
     }
+
+    def inert(parts: list[Any]) -> object:
+        """Whatever would call a method of the object's fails on this."""
+        name, number, attributes = parts
+        hash((number, *dict(attributes)))
+        hashed_by_id = find(name, is_plain_class).__hash__ is object.__hash__
+        return object() if hashed_by_id else SimpleNamespace()
+
+    # A file could otherwise have a decoder convert, hash or iterate over an object of its making.
+    _document.decode(document, more=decoders | {"$object": inert})
     return _document.decode(document, more=decoders)

@@ -28,11 +28,11 @@ _Optimizers = Optimizer | Sequence[Optimizer] | None
 
 def _drain_whole(model: nn.Module, call: str) -> _model.Prepared:
     prepared = _model.find(model)
-    prepared.follow_changes()
+    prepared.follow_changes(_model.always)
     prepared.restore_parts()
     present = {id(each) for _, each in _quantised.parameters_of(model)}
     absent = (name for key, name in prepared.names.items() if key not in present)
-    if missing := [name for name in absent if not name.startswith(_model.OUTSIDE)]:
+    if missing := [name for name in absent if not name.startswith(_engine.OUTSIDE_MODEL)]:
         raise Error(
             f"this {type(model).__name__} lacks parameters that it was prepared with, such as "
             f"'{missing[-1]}'; save and load the whole model, as it was given to aliquot.prepare. "

@@ -1,7 +1,6 @@
 """Walks modules, and remembers which engine each prepared one belongs to."""
 
 import contextlib
-import functools
 import pickle
 import threading
 import weakref
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _engine
@@ -20,8 +19,6 @@ from ._attributes import replaced
 from ._late_parameters import LateParameters
 
 Named = list[tuple[str, torch.Tensor]]
-# With a number, the name of a tensor that an optimizer trains and the model does not have.
-OUTSIDE = "(optimizer)."
 
 
 def plain_name(name: str) -> str:
@@ -31,6 +28,14 @@ def plain_name(name: str) -> str:
 
 # By module: the names of the buffers that each rank keeps for itself.
 local_buffers = WeakIdKeyDictionary()
+
+
+def has_gradient(parameter: torch.Tensor) -> bool:
+    return parameter.grad is not None
+
+
+def always(_parameter: torch.Tensor) -> bool:
+    return True
 
 
 class Buffers:
@@ -62,12 +67,12 @@ class Prepared:
         runtime: _engine.Runtime,
         model: nn.Module,
         parameters: Named,
-        reshard: Callable[["Prepared", str], None],
+        reshard: Callable[..., None],
     ) -> None:
         self.model = weakref.ref(model)
         self.optimizers: list[weakref.ref[Any]] = []
         # None while it runs. It is given what has changed, for errors.
-        self._reshard: Callable[[Prepared, str], None] | None = reshard
+        self._reshard: Callable[..., None] | None = reshard
         self.track(runtime, model, parameters)
         self.optimizer_sharded = self.trained = False
         self.pipelined = runtime.layout()[3] > 1
@@ -95,27 +100,37 @@ class Prepared:
     def live_optimizers(self) -> list[Any]:
         return [optimizer for each in self.optimizers if (optimizer := each()) is not None]
 
-    def follow_changes(self, all_late: bool = True) -> None:
+    def follow_changes(self, late: Callable[[torch.Tensor], bool] = lambda _: False) -> None:
         """Collective if the model has changed, which is then sharded again.
 
-        Without `all_late`, a new parameter that no optimizer has is left for a later call, as the
-        program may yet prepare its module by itself.
+        A new parameter that no optimizer has is a change only if `late` holds of it. The program
+        may yet prepare its module by itself, or never train it.
         """
-        if (reshard := self._reshard) is None or (change := self._change(all_late)) is None:
-            return
-        with replaced(self, _reshard=None):
-            reshard(self, change)
+        if self._reshard is not None and (change := self._change(late)) is not None:
+            self.shard_again(change)
 
-    def _change(self, all_late: bool) -> str | None:
-        for each in self.runtime.reshaped():
+    def shard_again(self, change: str, joining: Optimizer | None = None) -> None:
+        """Collective. `joining` takes the place of the optimizers that have its parameters."""
+        reshard = self._reshard
+        assert reshard is not None
+        with replaced(self, _reshard=None):
+            reshard(self, change, joining)
+
+    def _change(self, late: Callable[[torch.Tensor], bool]) -> str | None:
+        for each, _ in self.runtime.reshaped():
             return f"parameter '{self.names[id(each)]}' has changed its shape"
-        late = self.late_parameters()
-        for name, _ in late if all_late else ():
-            return f"parameter '{name}' was added or replaced"
+        for name, each in self.late_parameters():
+            if late(each):
+                return f"parameter '{name}' was added or replaced"
         groups = (group for each in self.live_optimizers() for group in each.param_groups)
         if not all(id(each) in self.names for group in groups for each in group["params"]):
             return "the optimizer was given a new tensor"
         return None
+
+    def is_settled(self, parameter: object) -> bool:
+        """Whether the engine has it, in the shape that it has now."""
+        reshaped = (each for each, _ in self.runtime.reshaped())
+        return id(parameter) in self.names and not any(each is parameter for each in reshaped)
 
     def begin_step(self) -> Named:
         """Checks what a step needs, and returns the buffers that it broadcasts."""
@@ -180,7 +195,7 @@ def _before_forward(model: nn.Module, _inputs: Any) -> None:
     _engine.intercept_this_thread()
     if torch.is_grad_enabled():
         if threading.get_ident() == prepared.training_thread:
-            prepared.follow_changes(all_late=False)
+            prepared.follow_changes()
         if model.training and prepared.trained and (buffers := prepared.buffers.current()):
             prepared.runtime.back_up_buffers(buffers)
     if prepared.pipelined:
@@ -223,33 +238,26 @@ def register(model: nn.Module, prepared: Prepared, undo: contextlib.ExitStack) -
     if is_new:
         with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
             undo.callback(model.register_forward_pre_hook(_before_forward).remove)
-        _follow_other_optimizers()
+
+
+def all_prepared() -> list[Prepared]:
+    return list(dict.fromkeys(list(_prepared.values())))
 
 
 def follow_changes_of(parameters: list[torch.Tensor]) -> None:
     """Before their gradients are used: shards again each model that has one as a new parameter."""
     given = set(map(id, parameters))
-    for prepared in dict.fromkeys(list(_prepared.values())):
-        new = [*prepared.runtime.reshaped(), *(each for _, each in prepared.late_parameters())]
-        if not any(id(each) in given for each in new):
+    for prepared in all_prepared():
+        reshaped = (each for each, _ in prepared.runtime.reshaped())
+        late = (each for _, each in prepared.late_parameters() if has_gradient(each))
+        if not any(id(each) in given for each in (*reshaped, *late)):
             continue
         if not prepared.trained:
             raise Error(
                 "a parameter was added to a model that was prepared with no optimizer, so the "
                 "ranks would train it apart; prepare the new module and its optimizer by themselves"
             )
-        prepared.follow_changes()
-
-
-@functools.cache
-def _follow_other_optimizers() -> None:
-    """A late parameter may have an optimizer of its own, which is not prepared."""
-
-    def before_any_step(optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and not hasattr(optimizer, "_driver"):
-            follow_changes_of([p for group in optimizer.param_groups for p in group["params"]])
-
-    register_optimizer_step_pre_hook(before_any_step)
+        prepared.follow_changes(has_gradient)
 
 
 def parameters_of(model: nn.Module, optimizers: list[Optimizer]) -> Named:
@@ -258,7 +266,9 @@ def parameters_of(model: nn.Module, optimizers: list[Optimizer]) -> Named:
     known = {id(each) for _, each in own} | set(map(id, model.parameters()))
     held = (each for it in optimizers for group in it.param_groups for each in group["params"])
     outside = {id(each): each for each in held if id(each) not in known}
-    return own + [(f"{OUTSIDE}{index}", each) for index, each in enumerate(outside.values())]
+    return own + [
+        (f"{_engine.OUTSIDE_MODEL}{index}", each) for index, each in enumerate(outside.values())
+    ]
 
 
 def owner_of(parameter: torch.Tensor) -> Prepared | None:

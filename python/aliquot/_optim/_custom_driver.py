@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._core._attributes import replaced
-from .._core._model import Prepared
+from .._core._model import Prepared, has_gradient
 from .._engine import Error, Materialization
 from ._dataflow import DataFlow, NoCollectives, is_owned
-from ._drivers import HALVES, Closure, Driver, all_gather, with_only
+from ._drivers import HALVES, Closure, Driver, all_gather
 from ._inputs import Inputs
 from ._lost_gradients import LostGradients
 from ._objects import map_tensors, reachable
@@ -76,6 +76,10 @@ class CustomDriver(Driver):
                 self.residence.release,
             )
 
+    @property
+    def is_running(self) -> bool:
+        return self._active is not None
+
     def start(self) -> None:
         self._take_rank_0s()
         self._take_state_as_it_is()
@@ -109,26 +113,26 @@ class CustomDriver(Driver):
             for (_, restore), state in zip(generators, states, strict=True):
                 restore(state)
 
-    def leave(self, kept: list[torch.Tensor]) -> State:
+    def leave(self) -> State:
         if self.flow is None and self.residence.is_offloaded:
             raise Error(
                 f"{self.plain.__name__} runs whole and is offloaded, so its state cannot follow a "
                 "change of the model; make that before aliquot.prepare"
             )
-        state, wanted = self.optimizer.state, set(map(id, kept))
-        for gone in [key for key in state if torch.is_tensor(key) and id(key) not in wanted]:
-            del state[gone]
+        state = self.optimizer.state
+        for key in self.are_outgrown(state):
+            del state[key]
         if self.flow is None:
             return {}
-        with with_only(self.optimizer, kept):
-            saved = self.state_dict()
-            by_key = self.parameters_by_key(saved, strict=True)
-        return {by_key.get(key, key): entry for key, entry in saved["state"].items()}
+        fetch, held = self.flow.fetch, list(filter(torch.is_tensor, state))
+        whole = {each: map_tensors(fetch, state[each], self._is_state) for each in held}
+        self.settle()
+        return dict(self.residence.readable(dict(state) | whole))
 
     def restore(self, state: State) -> None:
         if self.flow is not None:
             self.optimizer.state.clear()
-            self.load_state_dict(self.plain_state_dict(state))
+            self.resume(self.plain_state_dict({}), state)
         self._take_state_as_it_is()
 
     def take_changed_state(self) -> None:
@@ -155,7 +159,7 @@ class CustomDriver(Driver):
                 return self.step(closure)
         with torch.enable_grad():
             losses = [] if closure is None else [closure()]
-        self.prepared.follow_changes()
+        self.prepared.follow_changes(has_gradient)
         self._losses, self._result = losses, None
         self.gradients.before_call(self.optimizer)
         try:

@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 
 from .. import _engine
 from .._core._attributes import replaced
-from .._core._model import Prepared
+from .._core._model import Prepared, has_gradient
 from .._engine import Algorithm, Error
+from ._objects import reachable
 from ._residence import Offloaded, Residence
 from ._state import ShardedState, State
 from ._traits import StepTraits
@@ -59,19 +60,6 @@ def describe(
     return spec
 
 
-@contextlib.contextmanager
-def with_only(optimizer: Optimizer, parameters: list[torch.Tensor]) -> Iterator[None]:
-    wanted = set(map(id, parameters))
-    members = [(group, group["params"]) for group in optimizer.param_groups]
-    try:
-        for group, every in members:
-            group["params"] = [each for each in every if id(each) in wanted]
-        yield
-    finally:
-        for group, every in members:
-            group["params"] = every
-
-
 class Driver(abc.ABC):
     """Implements a prepared optimizer's methods. `plain` is the class that it had before."""
 
@@ -89,6 +77,11 @@ class Driver(abc.ABC):
     @property
     def optimizer(self) -> Any:
         return self._optimizer()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether code of the optimizer's is running that may step optimizers of its own."""
+        return False
 
     @abc.abstractmethod
     def start(self) -> None:
@@ -114,9 +107,18 @@ class Driver(abc.ABC):
         owners. A traced optimizer's has meta tensors elsewhere."""
 
     @abc.abstractmethod
-    def leave(self, kept: list[torch.Tensor]) -> State:
-        """Collective, before the model is sharded again. The whole state of those parameters, but
-        for what stays where it is or is moved by the engine."""
+    def leave(self) -> State:
+        """Collective, before the model is sharded again. The whole state, but for what stays where
+        it is or is moved by the engine, and for entries that `are_outgrown`."""
+
+    def are_outgrown(self, state: State) -> list[Any]:
+        """The keys of reshaped parameters whose entries still have a tensor of the old shape."""
+        return [
+            parameter
+            for parameter, shape in self.prepared.runtime.reshaped()
+            for values in [reachable(state.get(parameter))]
+            if any(torch.is_tensor(each) and list(each.shape) == shape for each in values)
+        ]
 
     @abc.abstractmethod
     def restore(self, state: State) -> None:
@@ -125,7 +127,8 @@ class Driver(abc.ABC):
     def rejoin(self, state: State) -> None:
         """Collective, once the model has its new runtime."""
         self.bind()
-        self.restore(state)
+        names = self.prepared.names
+        self.restore({k: v for k, v in state.items() if not torch.is_tensor(k) or id(k) in names})
         self.tell_engine()
 
     def tell_engine(self) -> None:
@@ -140,7 +143,7 @@ class Driver(abc.ABC):
     def step(self, closure: Closure | None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self.prepared.follow_changes()
+        self.prepared.follow_changes(has_gradient)
         self.take_changed_state()
         self.engine_step()
         return loss

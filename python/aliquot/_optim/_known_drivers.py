@@ -1,9 +1,10 @@
 """What a prepared optimizer's methods do, for the optimizers whose code is known."""
 
 import abc
+import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,12 +14,25 @@ from .. import _engine
 from .._core._attributes import replaced
 from .._core._model import Prepared
 from .._engine import Algorithm, Error
-from ._drivers import HALVES, Driver, all_gather, with_only
+from ._drivers import HALVES, Driver, all_gather
 from ._state import Entry, Like, ShardedState, State, Store, with_values
 from ._traits import StepTraits
 from ._walk import parameters_of
 
 _CALL = "optimizer.state"
+
+
+@contextlib.contextmanager
+def _with_only(optimizer: Optimizer, parameters: list[torch.Tensor]) -> Iterator[None]:
+    wanted = set(map(id, parameters))
+    members = [(group, group["params"]) for group in optimizer.param_groups]
+    try:
+        for group, every in members:
+            group["params"] = [each for each in every if id(each) in wanted]
+        yield
+    finally:
+        for group, every in members:
+            group["params"] = every
 
 
 class _PerParameterDriver(Driver):
@@ -32,7 +46,6 @@ class _PerParameterDriver(Driver):
         def store() -> Store:
             if (driver := reference()) is None or driver.optimizer is None:
                 raise Error("the optimizer that this state belongs to has been freed")
-            driver.prepared.follow_changes(all_late=False)
             driver.prepared.drain(_CALL)
             return driver
 
@@ -74,6 +87,25 @@ class _PerParameterDriver(Driver):
         super().bind()
         self._parameters: dict[int, torch.Tensor] = {}
 
+    def is_settled(self, parameter: torch.Tensor) -> bool:
+        return self.prepared.is_settled(parameter)
+
+    @abc.abstractmethod
+    def _carried(self, parameters: list[torch.Tensor]) -> State:
+        """Collective. The entries that the engine will not move itself."""
+
+    def leave(self) -> State:
+        plain = self.optimizer.state
+        if plain is self._view:
+            plain = plain.unsettled if plain.replacement is None else plain.replacement
+        keys = [key for key in plain if torch.is_tensor(key) and not self.is_settled(key)]
+        given = {key: with_values(plain.pop(key)) for key in keys}
+        for key in self.are_outgrown(given):
+            del given[key]
+        with _with_only(self.optimizer, list(filter(self.is_settled, self.parameters()))):
+            self.take_changed_state()
+        return self._carried(list(filter(self.is_settled, self.parameters()))) | given
+
     def load_settings(self, state_dict: dict[str, Any]) -> None:
         # Torch would round the state to the parameters' half precision.
         self.plain.load_state_dict(self.optimizer, {**state_dict, "state": {}})
@@ -112,13 +144,13 @@ class FusedDriver(_PerParameterDriver):
         self.load_settings(settings)
         self._show_view()
 
-    def leave(self, kept: list[torch.Tensor]) -> State:
-        with with_only(self.optimizer, kept):
-            self.take_changed_state()
+    def _carried(self, parameters: list[torch.Tensor]) -> State:
         return {}
 
     def restore(self, state: State) -> None:
         self._show_view()
+        for parameter, entry in state.items():
+            self._view.write(parameter, entry)
 
     def _entry(self, step: Any, moments: list[Any]) -> Entry:
         count = {"step": step} if moments and self.traits.algorithm != Algorithm.SGD else {}
@@ -163,6 +195,8 @@ class FusedDriver(_PerParameterDriver):
             )
         # Only amsgrad has a third moment.
         complete = all(entry.get(name) is not None for name in known[:3])
+        # A program may pad the moments first, and then the parameter.
+        complete = complete and all(t.shape == parameter.shape for t in self._for_engine(entry)[1])
         stored = self._for_engine(entry if complete else {})
         self.prepared.runtime.write_optimizer_state([parameter], [stored])
         return complete or all(value is None for value in entry.values())
@@ -184,11 +218,6 @@ class OwnedDriver(_PerParameterDriver):
     def resume(self, settings: dict[str, Any], state: State) -> None:
         self.load_settings(settings)
         self._keep({key: entry for key, entry in state.items() if self._is_kept(key)})
-
-    def leave(self, kept: list[torch.Tensor]) -> State:
-        with with_only(self.optimizer, kept):
-            self.take_changed_state()
-            return self._whole_state()
 
     def restore(self, state: State) -> None:
         self._store_whole(state)
@@ -217,7 +246,7 @@ class OwnedDriver(_PerParameterDriver):
             for batch in self.residence.batches(stepped):
                 gradients: list[Any] = [each.grad for each in batch]
                 self.residence.use(gradients, batch + _tensors_of(map(self._shard.get, batch)))
-                with with_only(self.optimizer, batch):
+                with _with_only(self.optimizer, batch):
                     step(self.optimizer)
                 self.residence.add(_tensors_of(map(self._shard.get, batch)))
 
@@ -260,7 +289,9 @@ class OwnedDriver(_PerParameterDriver):
         return True
 
     def _whole_state(self) -> State:
-        parameters = parameters_of(self.optimizer)
+        return self._carried(parameters_of(self.optimizer))
+
+    def _carried(self, parameters: list[torch.Tensor]) -> State:
         entries = self._from_owners("optimizer.state_dict()", parameters, self.residence.readable)
         others = {k: v for k, v in self._shard.items() if not isinstance(k, torch.Tensor)}
         return {p: entry for p, entry in zip(parameters, entries, strict=True) if entry} | others

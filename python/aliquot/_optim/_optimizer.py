@@ -74,7 +74,7 @@ class _PreparedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. The plain optimizer's: whole, and in fp32."""
-        self._driver.prepared.follow_changes(all_late=False)
+        self._driver.prepared.follow_changes()
         self._driver.prepared.drain("optimizer.state_dict()")
         return self._driver.state_dict()
 
@@ -107,7 +107,9 @@ def _then_following(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def following(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        self._driver.prepared.follow_changes(all_late=False)
+        prepared = self._driver.prepared
+        if not prepared.runtime.is_gathered():
+            prepared.follow_changes()
         return result
 
     return following
@@ -169,12 +171,27 @@ def adopt(optimizer: Optimizer, prepared: Prepared, traits: _traits.StepTraits) 
     _follow_scheduler(optimizer)
     driver.start()
     driver.tell_engine()
-    # Lightning makes new optimizers for a second fit, which take the old ones' place.
+    prepared.optimizers = list(map(weakref.ref, (*beside(optimizer, prepared), optimizer)))
+
+
+def beside(optimizer: Optimizer, prepared: Prepared) -> list[Optimizer]:
+    """The model's optimizers that have none of this one's parameters."""
     own = set(map(id, parameters_of(optimizer)))
-    others = (
+    return [
         each for each in prepared.live_optimizers() if own.isdisjoint(map(id, parameters_of(each)))
-    )
-    prepared.optimizers = list(map(weakref.ref, (*others, optimizer)))
+    ]
+
+
+class _Retired:
+    def __getattr__(self, _name: str) -> NoReturn:
+        raise Error(
+            "a later optimizer has taken this one's parameters, and the place of its state in the "
+            "shards; give each parameter to one optimizer at a time"
+        )
+
+
+def retire(optimizer: Optimizer) -> None:
+    vars(optimizer).update(_driver=_Retired(), state={})
 
 
 def is_prepared(optimizer: Optimizer) -> bool:

@@ -31,6 +31,9 @@ class Store(Protocol):
     def parameters(self) -> list[torch.Tensor]:
         """Those that the optimizer has, or has had."""
 
+    def is_settled(self, parameter: torch.Tensor) -> bool:
+        """False for one that is new or reshaped, until the model is sharded again."""
+
     def outline_entries(self, parameters: list[torch.Tensor]) -> list[Entry]: ...
 
     def read_entry(self, parameter: torch.Tensor) -> Entry:
@@ -104,7 +107,7 @@ class _EntryView(MutableMapping[Any, Any]):
     def _change(self, added: Entry, removed: Any) -> None:
         old = self.values_now()
         if self.detached is None:
-            kept = {name: value for name, value in old.items() if name not in removed}
+            kept = {name: old[name] for name in old if name in added or name not in removed}
             self._state.write(self._parameter, kept | added)
             self._state.detach_tensors(self._parameter, {n: old[n] for n in removed if n in old})
             return
@@ -145,12 +148,12 @@ class _EntryView(MutableMapping[Any, Any]):
         return repr(self.values_now())
 
 
-def _unless_cleared(method: Callable[..., Any]) -> Any:
+def _unless_plain(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def forwarding(self: ShardedState, *arguments: Any) -> Any:
-        if self.replacement is None:
+        if (plain := self.dictionary_for(*arguments)) is None:
             return method(self, *arguments)
-        return getattr(self.replacement, method.__name__)(*arguments)
+        return getattr(plain, method.__name__)(*arguments)
 
     return forwarding
 
@@ -164,6 +167,8 @@ class ShardedState(MutableMapping[Any, Any]):
         self.replacement: State | None = None
         # Entries that the store cannot have: empty ones, and those that are being filled.
         self._incomplete: State = {}
+        # The plain entries of parameters that the store cannot have yet.
+        self.unsettled: State = defaultdict(dict)
         self._entries = weakref.WeakValueDictionary[int, _EntryView]()
         self._cells = weakref.WeakValueDictionary[tuple[int, Any], _Cell]()
         self._tensors = weakref.WeakValueDictionary[tuple[int, Any], StateTensor]()
@@ -174,7 +179,7 @@ class ShardedState(MutableMapping[Any, Any]):
             entry.is_outdated = True
         for cell in self._cells.values():
             cell.is_outdated = True
-        for views in (self._entries, self._cells, self._tensors, self._incomplete):
+        for views in (self._entries, self._cells, self._tensors, self._incomplete, self.unsettled):
             views.clear()
         self.replacement = None
 
@@ -182,8 +187,8 @@ class ShardedState(MutableMapping[Any, Any]):
         """Before the store's entries are used."""
         for entry in filter(None, self._incomplete.values()):
             raise Error(
-                f"an entry of optimizer.state has only {', '.join(map(repr, entry))}; give it its "
-                "step and all of its moments, or clear it"
+                f"an entry of optimizer.state, with {', '.join(map(repr, entry))}, is incomplete; "
+                "give it its step and all of its moments in its parameter's shape, or clear it"
             )
         self._incomplete.clear()
 
@@ -222,6 +227,17 @@ class ShardedState(MutableMapping[Any, Any]):
             view.detached = old
         return old
 
+    def dictionary_for(self, key: Any = None, *_: Any) -> State | None:
+        """The plain dictionary that has the key's entry, if the store does not."""
+        if self.replacement is not None or not torch.is_tensor(key):
+            return self.replacement
+        if self._store().is_settled(key):
+            return None
+        if self._is_parameter(key) and self.outline(key):
+            self.unsettled[key] = self._replace(key, {})
+            del self._incomplete[key]
+        return self.unsettled
+
     def _is_parameter(self, key: Any) -> bool:
         return any(key is each for each in self._store().parameters())
 
@@ -241,13 +257,13 @@ class ShardedState(MutableMapping[Any, Any]):
         self.reset()
         self.replacement = defaultdict(dict)
 
-    @_unless_cleared
+    @_unless_plain
     def __getitem__(self, key: Any) -> _EntryView:
         self._require_parameter(key)
         self._incomplete.setdefault(key, {})
         return self._entries.setdefault(id(key), _EntryView(self, key))
 
-    @_unless_cleared
+    @_unless_plain
     def __setitem__(self, key: Any, entry: Mapping[Any, Any]) -> None:
         self._require_parameter(key)
         if not isinstance(entry, Mapping):
@@ -255,7 +271,7 @@ class ShardedState(MutableMapping[Any, Any]):
         if entry is not self._entries.get(id(key)):
             self._replace(key, dict(with_values(entry)))
 
-    @_unless_cleared
+    @_unless_plain
     def pop(self, key: Any, *default: Any) -> Any:
         if key not in self:
             return {}.pop(key, *default)
@@ -263,36 +279,36 @@ class ShardedState(MutableMapping[Any, Any]):
         del self._incomplete[key]
         return old
 
-    @_unless_cleared
+    @_unless_plain
     def __delitem__(self, key: Any) -> None:
         self.pop(key)
 
-    @_unless_cleared
+    @_unless_plain
     def __contains__(self, key: Any) -> bool:
         return self._is_parameter(key) and (bool(self.outline(key)) or key in self._incomplete)
 
-    @_unless_cleared
+    @_unless_plain
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self._keys())
 
-    @_unless_cleared
+    @_unless_plain
     def __len__(self) -> int:
         return len(self._keys())
 
     # The base class does the next two by a lookup, which would make the entry.
-    @_unless_cleared
+    @_unless_plain
     def get(self, key: Any, default: Any = None) -> Any:
         if key not in self:
             return default
         return self[key]
 
-    @_unless_cleared
+    @_unless_plain
     def setdefault(self, key: Any, default: Any = None) -> Any:
         if key not in self:
             self[key] = default
         return self[key]
 
-    @_unless_cleared
+    @_unless_plain
     def copy(self) -> State:
         return defaultdict(dict, self.items())
 

@@ -16,7 +16,7 @@ from .. import _engine
 from .._core import _quantised
 from .._core._batches import data_in
 from .._core._example import read_loss
-from .._core._model import Prepared, find
+from .._core._model import Prepared, always, find, has_gradient
 from .._core._pipeline import leave, naming_the_line
 from .._engine import Error
 from .._optim import _optimizer
@@ -141,7 +141,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     All ranks call it, and all get the same. Tied names share one tensor.
     """
-    find(model).follow_changes()
+    find(model).follow_changes(always)
     prepared = find(model)
     runtime = prepared.drain("aliquot.full_state_dict()")
     prepared.restore_parts()
@@ -197,11 +197,11 @@ def untile(tensor: torch.Tensor) -> torch.Tensor:
 
 def grad_norm(model: nn.Module) -> float:
     """The global norm of the gradients, as they are now. All ranks call it."""
-    find(model).follow_changes()
+    find(model).follow_changes(has_gradient)
     return find(model).runtime.grad_norm()
 
 
 def full_grad(model: nn.Module, name: str) -> torch.Tensor | None:
     """A copy of one parameter's whole gradient, or None if it has none. All ranks call it."""
-    find(model).follow_changes()
+    find(model).follow_changes(has_gradient)
     return find(model).runtime.full_grad(name)

@@ -22,11 +22,23 @@ from .._core import (
 from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _drivers, _optimizer
+from .._optim._walk import parameters_of
+from . import _late_optimizers
 from ._quantised_layers import QuantisedLayers, finish_quantising
 from ._reshard import Resharder
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+
+def _refuse_another_models(model: nn.Module, optimizers: list[Optimizer]) -> None:
+    held = {id(parameter) for each in optimizers for parameter in parameters_of(each)}
+    own = list(model.parameters())
+    if held and held.isdisjoint(map(id, own)) and any(each.requires_grad for each in own):
+        raise OptionError(
+            "the optimizer has no tensor that is a parameter of the model; make it from this "
+            "model's parameters, or freeze the model if only other tensors are to be trained"
+        )
 
 
 @overload
@@ -103,6 +115,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     device = _device.select(model, settings)
     finish_quantising(model, device)
     quantised, parameters = QuantisedLayers(model), _model.parameters_of(model, optimizers)
+    _refuse_another_models(model, optimizers)
     weights, hints, after_reading = settings.weights, _engine.WeightHints([]), lambda: None
     if weights is not None:
         has_own = _zero_checkpoint.has_safetensors(weights)
@@ -162,6 +175,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         undo.pop_all()
     free_buckets()
     _quantised_weights.forget_origins(model)
+    _late_optimizers.adopt_from_now_on()
     _ddp.idle_later_wrappers(_model.owner_of)
     if weights is not None:
         _hub.adopt_generation_config(model, weights)

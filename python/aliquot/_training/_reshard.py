@@ -4,17 +4,39 @@ import contextlib
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from .. import _engine
 from .._core import _device, _example, _job, _model
 from .._core._model import Prepared
 from .._core._options import read_options
 from .._engine import Error
-from .._optim._walk import parameters_of
-from ._quantised_layers import QuantisedLayers
+from .._optim import _drivers, _optimizer
+from .._optim._walk import storage_of
+from ._quantised_layers import QuantisedLayers, finish_quantising
 
 # Weights are not read twice, and an example is not kept.
 _USED_ONCE = ("weights", "weights_ignore", "example")
+
+
+def _is_in_model(name: str) -> bool:
+    return not name.startswith(_engine.OUTSIDE_MODEL)
+
+
+def _unshare(prepared: Prepared, parameters: _model.Named) -> None:
+    """Copies new data that are a view of a weight which is going, as `weight_norm` leaves them."""
+    staying, new = set(), []
+    for name, each in parameters:
+        if _engine.absence_of(each) != _engine.Absence.WEIGHT:
+            continue
+        if not prepared.is_settled(each):
+            new.append(each)
+        # An optimizer often keeps a parameter that has left the model.
+        elif _is_in_model(name) or not _is_in_model(prepared.names[id(each)]):
+            staying.add(storage_of(each))
+    for each in new:
+        if storage_of(each) not in staying:
+            each.data = each.data.clone()
 
 
 class Resharder:
@@ -35,37 +57,46 @@ class Resharder:
                 "again; change it before aliquot.prepare"
             )
 
-    def __call__(self, prepared: Prepared, change: str) -> None:
+    def __call__(self, prepared: Prepared, change: str, joining: Optimizer | None) -> None:
         """Collective."""
         self._refuse_fixed_layouts(change)
         if (model := prepared.model()) is None:
             raise Error(f"{change} after the prepared model was freed; keep the model")
-        settings, optimizers = read_options(self._options), prepared.live_optimizers()
+        settings = read_options(self._options)
+        new = [
+            (each, _optimizer.examine(each, prepared.optimizer_sharded))
+            for each in filter(None, [joining])
+        ]
+        staying: list[Any] = (
+            _optimizer.beside(joining, prepared) if joining else prepared.live_optimizers()
+        )
+        optimizers = staying + [each for each, _ in new]
         prepared.restore_parts()
+        finish_quantising(model, self._device)
         parameters = [
             (name, each)
             for name, each in _model.parameters_of(model, optimizers)
             if _model.owner_of(each) in (None, prepared)
         ]
-        reshaped = set(map(id, prepared.runtime.reshaped()))
-        drivers = [each._driver for each in optimizers]
-        states = [
-            driver.leave(
-                [
-                    p
-                    for p in parameters_of(each)
-                    if id(p) in prepared.names and id(p) not in reshaped
-                ]
-            )
-            for each, driver in zip(optimizers, drivers, strict=True)
-        ]
+        _unshare(prepared, parameters)
+        quantised = QuantisedLayers(model)
+        quantised.adapt(optimizers, contextlib.ExitStack())
+        drivers = [each._driver for each in staying]
+        states = [each.leave() for each in drivers]
         job = _job.join(self._device, settings)
 
         def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
+            quantised.follow_parts()
+            quantised.share_settings(runtime)
             prepared.track(runtime, model, parameters)
             _model.register(model, prepared, contextlib.ExitStack())
             while drivers:
                 drivers.pop(0).rejoin(states.pop(0))
+            for each, traits in new:
+                for old in prepared.live_optimizers():
+                    if old not in staying:
+                        _optimizer.retire(old)
+                _optimizer.adopt(each, prepared, traits)
             if settings.memory is None:
                 return None
             return profiling.enter_context(_example.describe(model, None, self._held))
@@ -79,12 +110,13 @@ class Resharder:
                 job.device_group,
                 parameters,
                 _model.Buffers(model).current(),
-                [each.describe() for each in drivers],
+                [each.describe() for each in drivers]
+                + [_drivers.describe(each, traits, each.step) for each, traits in new],
                 _engine.WeightHints([]),
                 None,
                 None,
                 self._device,
-                QuantisedLayers(model).packed_names(parameters),
+                quantised.packed_names(parameters),
                 settings,
                 on_sharded,
                 prepared.runtime,
