@@ -147,9 +147,10 @@ def test_what_the_shards_cannot_follow_raises():
     del entry["step"]
     with pytest.raises(aliquot.Error, match="with 'exp_avg', 'exp_avg_sq', is incomplete"):
         optimizer.step()
+    variance = optimizer.state[model[3].weight]["exp_avg_sq"]
     optimizer.state.clear()
     with pytest.raises(aliquot.Error, match="look it up again"):
-        mean.zero_()
+        variance.zero_()
 
 
 class OwnSgd(optim.SGD):
