@@ -17,6 +17,7 @@ from ._core import _model, _tensor
 from ._core._attributes import replaced
 from ._core._options import read_options
 from ._engine import Error, Launch, OptionError
+from ._trainer._compiled import compile_blocks
 from ._trainer._config import TrainerConfig
 from ._trainer._loss import GlobalLoss
 from ._training import _adapting
@@ -230,6 +231,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         model, optimizer = self.model, self.optimizer
         prepare(model, optimizer, **self._aliquot_config.options_for(model))
         self._aliquot_model, self._aliquot_optimizer = model, optimizer
+        if self.args.torch_compile:
+            compile_blocks(model, self.args.torch_compile_backend, self.args.torch_compile_mode)
         # Accelerate then wraps neither, and asks the optimizer whether to step the scheduler.
         model._is_accelerate_prepared = True
         if optimizer is not None:

@@ -168,6 +168,12 @@ def llama(takes_count=True):
     return model
 
 
+def compiled_whole():
+    model = Tagger(over_own_count)
+    model.compile(backend="eager")
+    return model
+
+
 def tagger(loss, kind=Tagger):
     return lambda: kind(loss)
 
@@ -179,6 +185,12 @@ CASES = {
     "llama": {"model": llama},
     "llama without a count": {"model": lambda: llama(False)},
     "llama smoothed without a count": {"model": lambda: llama(False), "args": SMOOTHED},
+    "compiled blocks": {
+        "model": lambda: llama(False),
+        "args": {"gradient_checkpointing": True},
+        "ours": {"torch_compile_backend": "eager"},
+    },
+    "a compiled model": {"model": compiled_whole},
     "a count and a penalty": {"model": tagger(with_penalty, CountingTagger)},
     "a mean by row": {"model": tagger(by_row, CountingTagger)},
     "a sum": {"model": tagger(lambda *given: entropy(*given[:2], reduction="sum"))},
@@ -210,7 +222,7 @@ CASES = {
     "one pass": {
         "model": tagger(mean),
         "args": {"gradient_accumulation_steps": 1},
-        "aliquot": {"update_in_backward": True},
+        "ours": {"aliquot": {"update_in_backward": True}},
     },
 }
 
@@ -228,7 +240,7 @@ def run(folder, name):
     case, ranks = CASES[name], int(os.environ["WORLD_SIZE"])
     library = aliquot.transformers if ranks > 1 else transformers
     settings = {"gradient_accumulation_steps": 2} | case.get("args", {})
-    settings |= {"aliquot": case.get("aliquot")} if ranks > 1 else {"use_cpu": True}
+    settings |= case.get("ours", {}) if ranks > 1 else {"use_cpu": True}
     args = library.TrainingArguments(
         folder,
         per_device_train_batch_size=ROWS // ranks,
@@ -255,5 +267,7 @@ def run(folder, name):
         "weights": dict(aliquot.full_state_dict(model) if ranks > 1 else model.state_dict()),
         "log": {key: [row[key] for row in trainer.state.log_history if key in row] for key in keys},
     }
+    if ranks > 1:
+        assert bool(torch._dynamo.utils.counters.pop("stats", None)) == args.torch_compile
     if args.process_index == 0:
         torch.save(seen, folder / f"{ranks}-{name}.pt")

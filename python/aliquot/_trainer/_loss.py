@@ -21,6 +21,7 @@ from .._core._attributes import replaced
 from .._engine import Error
 from .._training._adapting import wrap_method
 from ._batches import Part, parts_of, remember_last_rows
+from ._compiled import watching
 from ._counts import IGNORED, Count, LabelCounts, Labels
 from ._terms import LossTerms, is_collective
 
@@ -167,7 +168,7 @@ class GlobalLoss:
     def _loss_context(self, plain: _Method) -> Iterator[None]:
         """Watches until the step ends, as a step of a subclass's may go on to scale the loss."""
         if self._watch is not None and self._terms is not None:
-            self._watch.enter_context(self._terms)
+            self._watch.enter_context(watching(self._trainer.model, self._terms))
             self._watch = None
         with plain():
             yield

@@ -12,12 +12,12 @@ from .._core import (
     _backward,
     _ddp,
     _device,
+    _eager,
     _example,
     _job,
     _model,
     _raw_access,
     _tensor,
-    _tiled,
 )
 from .._core._options import read_options
 from .._engine import OptionError
@@ -141,7 +141,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         _model.register(model, prepared, undo)
         _raw_access.allow_from_now_on()
         if runtime.tiles():
-            _tiled.run_eagerly_while(prepared, undo)
+            _eager.run_eagerly_while(prepared, undo)
             _raw_access.untile_storages_from_now_on()
         if settings.memory is None:
             return None

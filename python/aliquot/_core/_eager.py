@@ -1,4 +1,7 @@
-"""Runs compiled code eagerly while tensors may be tiled."""
+"""Runs compiled code eagerly, for what must see each operator.
+
+A compiled graph allocates whole tensors, so none of them could be tiled, recomputed or refused.
+"""
 
 import contextlib
 import sys
@@ -17,10 +20,7 @@ def _release(key: int) -> None:
 
 
 def run_eagerly_while(owner: object, undo: contextlib.ExitStack) -> None:
-    """Until `owner` is freed, or `undo` is closed, compiled code runs eagerly.
-
-    A compiled graph allocates whole tensors, so none of them could be tiled, recomputed or refused.
-    """
+    """Until `owner` is freed, or `undo` is closed, compiled code runs eagerly."""
     # Importing the compiler would itself take much of a small budget. Any optimizer has done so.
     if "torch._dynamo" not in sys.modules:
         return
