@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <random>
 
 #include "base/codec.h"
@@ -171,6 +172,10 @@ TEST(Coordinator, AServiceIsDroppedOnlyOnceAllHaveRetiredIt) {
 
 TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
   constexpr int kRanks = 4;
+  using enum RequestKind;
+  constexpr std::array kNeverInConflict{
+      kWork,          kFence, kYieldingSyncPoint, kUserSubgroupCollective, kOptionalSyncPoint,
+      kUserCollective};
   for (unsigned program = 0; program < 50; ++program) {
     std::vector<std::string> transcripts;
     for (unsigned timing = 0; timing < 4; ++timing) {
@@ -180,7 +185,7 @@ TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
       for (int rank = 0; rank < kRanks; ++rank) {
         for (auto i = random() % 30; i > 0; --i) {
           programs[rank].push_back(
-              request(rank, static_cast<RequestKind>(random() % 6), concat(i)));
+              request(rank, kNeverInConflict[random() % kNeverInConflict.size()], concat(i)));
         }
         programs[rank].push_back(request(rank, RequestKind::kSyncPoint, "step"));
         left += programs[rank].size();
