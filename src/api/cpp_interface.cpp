@@ -53,6 +53,14 @@ const Job& join_job(const Config& config) {
   return *kJob;
 }
 
+/// A libtorch optimizer's own step has no hook, and knows nothing of master weights or clipping.
+void refuse_plain_step() {
+  if (at::GradMode::is_enabled()) return;
+  fail(
+      "a whole gradient was read under NoGradGuard, as optimizer.step() does; step with "
+      "Engine::step(), and read a gradient there with Engine::full_grad()");
+}
+
 }  // namespace
 
 torch::Tensor Lamb::step(LossClosure /*closure*/) {
@@ -109,6 +117,7 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
   finish_deferred(Tape::Fidelity::kQuick);
   state_->runtime->follow_optimizer(
       [state = state_.get()] { return state->trained_by().describe(); });
+  if (adapted) state_->runtime->view()->before_gradients_are_gathered(refuse_plain_step);
   for (const auto& [name, tensor] : spec.parameters) {
     if (adapted && !adapted->runs_whole() && !state_->runtime->owns(tensor)) {
       optimizer->state().erase(tensor_id(tensor));

@@ -69,6 +69,10 @@ void GradientAccess::reduce(double order) {
   request({Use::Type::kNorms, order});
 }
 
+void GradientAccess::reduce_together() {
+  if (unfused_.materialized().empty()) request({.type = Use::Type::kNorms, .passes = 0});
+}
+
 double GradientAccess::norm(int parameter, double order) {
   const bool splits = model_.mesh()->splits_model();
   // What another stage does to its gradients shows here only as this stage's changes.
@@ -153,7 +157,7 @@ void GradientAccess::serve() {
   Gradients& gradients = model_.gradients();
   gradients.flush();
   Use own = wanted_;
-  own.passes = gradients.passes();
+  if (own.passes == Use::kOwnPasses) own.passes = gradients.passes();
   own.reduced = gradients.are_reduced();
   own.out_of_memory = gradients.faults().ran_out_of_memory();
   const Subgroup group = model_.mesh()->step_group();

@@ -30,6 +30,8 @@ class GradientAccess {
   /// Finishes the reduction, and takes the norms of this `order`. Every parameter for which any
   /// rank has a gradient then has a `.grad`.
   void reduce(double order);
+  /// Collective. Does that for all ranks at once, however many passes each has made.
+  void reduce_together();
   /// `order` is positive, and may be infinite.
   double norm(int parameter, double order);
   /// A copy of the whole gradient, in the `exact_type`.
@@ -46,15 +48,20 @@ class GradientAccess {
 
   const Weights& weights() const { return model_.weights(); }
 
+  /// Called before an operator of the program's is given a whole gradient, and may throw.
+  std::function<void()> before_gather = [] {};
+
  private:
   /// What a rank has come for.
   struct Use {
     enum class Type : uint8_t { kNothing, kNorms, kGather, kEdit };
+    static constexpr int64_t kOwnPasses = -1;
     Type type = Type::kNothing;
     double order = 2;
     int parameter = 0;
     std::string description = {};
-    int64_t passes = 0;
+    /// The rank's backward passes, but in a collective call.
+    int64_t passes = kOwnPasses;
     bool reduced = true;
     bool out_of_memory = false;
     auto fields() {

@@ -20,6 +20,7 @@ bool GradientOperand::is_whole() const {
 }
 
 at::Tensor GradientOperand::gather() const {
+  access->before_gather();
   const OwnOperators own;
   const at::Tensor& meta = access->weights().user_meta(parameter);
   const at::Tensor values = with_strides_of(meta, access->gather(parameter));

@@ -37,6 +37,7 @@ void EditBuffer::expose(int parameter, Exposure exposure) {
   }
   start(parameter, Edit::kNone);
   hold(parameter);
+  if (slots_[parameter].opened) note_touched(parameter);
   slots_[parameter].exposure = std::max(slots_[parameter].exposure, exposure);
 }
 

@@ -33,7 +33,7 @@ double FullView::grad_norm() {
 }
 
 void FullView::show_gradients() {
-  if (gradients_ && policy_.why_gradients_are_hidden() == nullptr) gradients_->reduce(2);
+  if (gradients_ && policy_.why_gradients_are_hidden() == nullptr) gradients_->reduce_together();
 }
 
 at::Tensor FullView::full_grad(const std::string& name) {

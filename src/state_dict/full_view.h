@@ -16,6 +16,10 @@ class FullView {
   /// Collective. Gives every rank a `.grad` for the other pipeline stages' parameters, unless the
   /// policy hides the gradients.
   void show_gradients();
+  /// See GradientAccess::before_gather. The model must have an optimizer.
+  void before_gradients_are_gathered(std::function<void()> check) {
+    gradients_->before_gather = std::move(check);
+  }
   /// Collective. Undefined if no rank has a gradient for the parameter.
   at::Tensor full_grad(const std::string& name);
   /// Collective. CPU copies of `entries`, in which a tied parameter is still one tensor.

@@ -6,6 +6,7 @@
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim.h>
 #include <torch/utils.h>
 
@@ -351,6 +352,7 @@ TEST(Interface, MistakesAreErrors) {
   EXPECT_THROW((void)aliquot::prepare(model, needs_closure), aliquot::OptionError);
   const aliquot::Engine engine = aliquot::prepare(model, optimizer);
   model.loss(0, 0).backward();
+  EXPECT_GT(torch::nn::utils::clip_grad_norm_(model.parameters(), 0.01), 0.01);
   EXPECT_THROW(optimizer.step(), aliquot::Error);
 }
 

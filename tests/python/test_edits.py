@@ -383,8 +383,7 @@ def test_a_stale_weight_is_noticed_under_no_grad_too():
 
 
 @pytest.mark.ranks(2)
-def test_a_parameter_that_was_added_later_is_not_saved_as_if_shared():
+def test_a_parameter_that_was_added_later_is_saved_with_the_first_ranks_value():
     model, _ = Scenario().prepared()
-    model[5] = nn.Linear(11, 3)
-    with pytest.raises(aliquot.Error, match=r"'5\.weight' was added or replaced"):
-        aliquot.full_state_dict(model)
+    model[5].weight = nn.Parameter(torch.full((3, 11), 1.0 + rank()))
+    assert aliquot.full_state_dict(model)["5.weight"].equal(torch.ones(3, 11))

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 from devices import accelerator, on_accelerators
 from processes import ON_GPUS
 from reference import Scenario, Turn, assert_same_weights, rank, size
@@ -69,13 +70,14 @@ def test_sync_batch_norm_is_batch_norm_over_all_ranks(simulator, stage):
         layers = ((nn.Linear(9, 9), nn.BatchNorm1d(9), nn.Tanh()) for _ in range(2))
         return nn.Sequential(*(nn.Sequential(*each) for each in layers))
 
-    with accelerator(simulator):
+    with accelerator(simulator) as device:
+        group = dist.new_group(backend=dist.get_default_backend_for_device(device))
         if not ON_GPUS:
             simulated_kernels()
         plain, optimizer = Scenario(build).fresh()
         train(plain, optimizer, range(size()))
         model, optimizer = Scenario(build).prepared(stage=stage)
-        model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model))
+        model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model, group))
         train(model, optimizer, [rank()])
         assert_same_weights(model.module, plain, 2e-5)
         torch.testing.assert_close(list(model.buffers()), list(plain.buffers()))

@@ -11,7 +11,7 @@ from torch import nn
 
 import aliquot
 
-INPUT = Turn(0, 9).numbers(5, 9)
+INPUT = torch.randn(5, 9, generator=Turn(0, 9).generator())
 
 
 def assert_same_state(model, expected, tolerance=5e-6):
@@ -22,7 +22,7 @@ def assert_same_state(model, expected, tolerance=5e-6):
 def outputs(model):
     """In training mode: the 8-bit layers otherwise round their inputs, which magnifies errors."""
     with torch.no_grad():
-        return model(INPUT)
+        return model(INPUT.to(model.stem.weight.device))
 
 
 @pytest.mark.ranks(2)
