@@ -173,6 +173,16 @@ class QueuedBackend final : public c10d::Backend {
     });
   }
 
+  WorkHandle _allgather_base(at::Tensor& output, at::Tensor& input,
+                             const c10d::AllgatherOptions&) override {
+    return queue("allgather", {input}, {output},
+                 [link = link_](TensorVector& from, TensorVector& to) {
+                   TensorVector parts = to.front().view(-1).chunk(link->gloo->getSize());
+                   TensorVector own(parts.size(), from.front().view(-1));
+                   link->exchange(own, parts);
+                 });
+  }
+
   WorkHandle allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
     return queue("allreduce", {}, tensors,
                  [link = link_, options](TensorVector&, TensorVector& to) {
