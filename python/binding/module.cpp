@@ -164,6 +164,12 @@ RuntimeClass bind_runtime(py::module_& module) {
              }
              return found;
            })
+      .def("give_back",
+           [](Runtime& self, const at::Tensor& parameter, const at::Tensor& value) {
+             refuse_nested_call("giving a parameter back");
+             const EngineScope scope;
+             self.model().weights().give_back(self.model().table().index_of(parameter), value);
+           })
       .def("is_gathered", [](Runtime& self) { return self.model().weights().edits().is_open(); })
       .def("tiles", [](const Runtime& self) { return self.config().tiling; })
       .def("follow_optimizer", &Runtime::follow_optimizer)

@@ -1,6 +1,7 @@
 """A model that gains parameters, or reshapes them, after `prepare` is sharded again."""
 
 import contextlib
+import gc
 import tempfile
 
 import pytest
@@ -322,6 +323,22 @@ def inside_gathered(model, optimizer):
 )
 def test_changes_that_use_the_sharded_weights(change, transport):
     check(changing(change), transport=transport)
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_that_only_the_optimizer_has_outlives_the_model(stage, transport):
+    model, prompt = mlp(), nn.Parameter(torch.zeros(500))
+    optimizer = torch.optim.SGD([*model.parameters(), prompt], 1.0)
+    aliquot.prepare(model, optimizer, stage=stage, transport=transport)
+    (prompt * rank()).sum().backward()
+    optimizer.step()
+    view = prompt.detach().mul_(2)[1:]
+    del model, optimizer
+    if rank() == 0:
+        gc.collect()
+    dist.barrier()
+    gc.collect()
+    assert view.tolist() == [-1] * 499
 
 
 @pytest.mark.ranks(2)

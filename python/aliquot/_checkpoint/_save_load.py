@@ -32,7 +32,7 @@ def _drain_whole(model: nn.Module, call: str) -> _model.Prepared:
     prepared.restore_parts()
     present = {id(each) for _, each in _quantised.parameters_of(model)}
     absent = (name for key, name in prepared.names.items() if key not in present)
-    if missing := [name for name in absent if not name.startswith(_engine.OUTSIDE_MODEL)]:
+    if missing := [name for name in absent if _model.is_in_model(name)]:
         raise Error(
             f"this {type(model).__name__} lacks parameters that it was prepared with, such as "
             f"'{missing[-1]}'; save and load the whole model, as it was given to aliquot.prepare. "

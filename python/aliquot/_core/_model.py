@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,10 @@ def plain_name(name: str) -> str:
 
 # By module: the names of the buffers that each rank keeps for itself.
 local_buffers = WeakIdKeyDictionary()
+
+
+def is_in_model(name: str) -> bool:
+    return not name.startswith(_engine.OUTSIDE_MODEL)
 
 
 def has_gradient(parameter: torch.Tensor) -> bool:
@@ -85,6 +90,7 @@ class Prepared:
     def track(self, runtime: _engine.Runtime, model: nn.Module, parameters: Named) -> None:
         self.runtime = runtime
         self.names = {id(parameter): name for name, parameter in reversed(parameters)}
+        self._outside = [each for name, each in parameters if not is_in_model(name)]
         self.wrappers = {
             id(each): (name, wrapper, dict(wrapper.parts("")))
             for name, each in model.named_parameters()
@@ -92,6 +98,14 @@ class Prepared:
         }
         self.buffers = Buffers(model)
         self._late = LateParameters(model, is_prepared_parameter)
+
+    def __del__(self) -> None:
+        """Tensors that only an optimizer had are the program's, and outlive the model."""
+        for each in () if sys.is_finalizing() else self._outside:
+            # One that cannot be read, as after a failure, says so when it is used.
+            with contextlib.suppress(RuntimeError):
+                if _engine.absence_of(each) == _engine.Absence.WEIGHT:
+                    self.runtime.give_back(each, each.detach().clone())
 
     def late_parameters(self) -> list[tuple[str, nn.Parameter]]:
         """The trainable parameters that the model has gained, and no engine has."""

@@ -19,10 +19,6 @@ from ._quantised_layers import QuantisedLayers, finish_quantising
 _USED_ONCE = ("weights", "weights_ignore", "example")
 
 
-def _is_in_model(name: str) -> bool:
-    return not name.startswith(_engine.OUTSIDE_MODEL)
-
-
 def _unshare(prepared: Prepared, parameters: _model.Named) -> None:
     """Copies new data that are a view of a weight which is going, as `weight_norm` leaves them."""
     staying, new = set(), []
@@ -32,7 +28,7 @@ def _unshare(prepared: Prepared, parameters: _model.Named) -> None:
         if not prepared.is_settled(each):
             new.append(each)
         # An optimizer often keeps a parameter that has left the model.
-        elif _is_in_model(name) or not _is_in_model(prepared.names[id(each)]):
+        elif _model.is_in_model(name) or not _model.is_in_model(prepared.names[id(each)]):
             staying.add(storage_of(each))
     for each in new:
         if storage_of(each) not in staying:
