@@ -57,12 +57,12 @@ Locations Handover::locations() const {
 
 std::vector<bool> Handover::write_weights(Shards& shards) {
   std::vector<bool> written(shards.layout().parameters().size());
-  for (const auto [before, now] : places_) {
+  for (const auto& [before, now] : places_) {
     // A parameter that is frozen for now keeps its master weight.
     if (old_.weights().has_master(before))
       shards.store().ensure_low_bits(shards.layout().parameters()[now].unit);
   }
-  for (const auto [before, now] : places_) {
+  for (const auto& [before, now] : places_) {
     written[now] = true;
     if (!old_.weights().is_empty(before))
       shards.store().write_weights(now, exact_weights(old_.shards(), old_.weights(), before));
@@ -93,7 +93,7 @@ void Handover::move_unit(const Layout::Unit& unit, Runtime& to) {
 
 void Handover::finish(Runtime& to) {
   Residency& residency = old_.weights().residency();
-  for (const auto [before, now] : places_) {
+  for (const auto& [before, now] : places_) {
     if (lies_in(old_.weights().user_tensor(before), residency.storage(before)))
       residency.detach(before);
   }

@@ -124,7 +124,7 @@ void read_weights(Call& call, const Next& next, WeightUses uses) {
   // A custom operator may be a C++ Function, whose backward is no operator.
   std::set<Node*> nodes;
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
-    const NodePtr node = result.grad_fn();
+    const NodePtr& node = result.grad_fn();
     if (node && node->name().find("CppNode") != std::string::npos &&
         nodes.insert(node.get()).second)
       hold_in_backward(node, c10::fmap(uses, [](auto& use) { return use.tensor; }));
