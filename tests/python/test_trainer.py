@@ -80,6 +80,7 @@ def test_what_would_differ_from_one_process_is_refused(runs):
     assert ["add up or average" in each for each in seen["sums"]] == [True] * 4
     assert "reentrant checkpoint" in seen["reentrant"]
     assert "inside compute_loss" in seen["divided late"]
+    assert "in compiled code inside one of the model's blocks" in seen["compiled"]
     assert "enable_jit_checkpoint" in seen["jit"]
 
 

@@ -174,6 +174,32 @@ def compiled_whole():
     return model
 
 
+class Head(nn.Module):
+    """A block that compiles a kernel of its own, or has the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.scale = nn.Identity(), nn.Parameter(torch.ones(()))
+
+    def forward(self, logits, labels=None):
+        logits = self.inner(logits)
+        if labels is not None:
+            return entropy(logits * self.scale, labels)
+        return torch.compile(lambda x: x * self.scale, backend="eager")(logits)
+
+
+def with_blocks(has_loss=False):
+    def loss(logits, labels, _count):
+        for block in model.blocks[:-1]:
+            logits = block(logits)
+        return model.blocks[-1](logits, labels) if has_loss else entropy(logits, labels)
+
+    model = CountingTagger(loss)
+    model.blocks = nn.ModuleList(Head() for _ in range(3))
+    model.blocks[1].inner.register_forward_hook(lambda _, __, output: 2 * output)
+    return model
+
+
 def tagger(loss, kind=Tagger):
     return lambda: kind(loss)
 
@@ -189,6 +215,14 @@ CASES = {
         "model": lambda: llama(False),
         "args": {"gradient_checkpointing": True},
         "ours": {"torch_compile_backend": "eager"},
+    },
+    "a hook in one compiled block": {
+        "model": with_blocks,
+        "ours": {"torch_compile_backend": "eager"},
+    },
+    "a compiled kernel and a loss in blocks": {
+        "model": lambda: with_blocks(True),
+        "compiles": True,
     },
     "a compiled model": {"model": compiled_whole},
     "a count and a penalty": {"model": tagger(with_penalty, CountingTagger)},
@@ -268,6 +302,9 @@ def run(folder, name):
         "log": {key: [row[key] for row in trainer.state.log_history if key in row] for key in keys},
     }
     if ranks > 1:
-        assert bool(torch._dynamo.utils.counters.pop("stats", None)) == args.torch_compile
+        compiled = bool(torch._dynamo.utils.counters.pop("stats", None))
+        assert compiled == case.get("compiles", args.torch_compile)
+        assert not torch._dynamo.utils.counters["graph_break"]
+        torch.compiler.reset()
     if args.process_index == 0:
         torch.save(seen, folder / f"{ranks}-{name}.pt")

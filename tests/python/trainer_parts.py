@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.utils.checkpoint import checkpoint
-from trainer_losses import CountingTagger, entropy, llama, over_count, rows, t5
+from trainer_losses import CountingTagger, entropy, llama, over_count, rows, t5, with_blocks
 
 import aliquot
 from aliquot.transformers import Trainer, TrainingArguments
@@ -135,10 +135,10 @@ def refusals(folder):
     def total(logits, labels, _count):
         return entropy(logits, labels, reduction="sum")
 
-    def error(loss, kind=Trainer, **named):
+    def error(loss, kind=Trainer, build=CountingTagger, **named):
         try:
             args = arguments(folder, per_device_train_batch_size=3, max_steps=1, **named)
-            kind(CountingTagger(loss), args, train_dataset=rows(6)).train()
+            kind(build(loss), args, train_dataset=rows(6)).train()
         except aliquot.Error as raised:
             return str(raised)
         return ""
@@ -156,6 +156,7 @@ def refusals(folder):
         ],
         "reentrant": error(lambda x, y, _: checkpoint(entropy, x, y, use_reentrant=True)),
         "divided late": error(total, Dividing),
+        "compiled": error(True, build=with_blocks, torch_compile_backend="eager"),
         "jit": error(over_count, enable_jit_checkpoint=True),
     }
 

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core._batches import tensors_among
 from .._engine import Error
+from ._compiled import LossFinder
 from ._counts import IGNORED, Count, LabelCounts, Origins, denominator
 
 _Function = Callable[..., Any]
@@ -90,7 +90,7 @@ def is_collective(function: _Function) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("torch.distributed")
 
 
-class LossTerms(TorchFunctionMode):
+class LossTerms(LossFinder):
     """The terms of the loss of one part of a batch, which will be multiplied by `weight`."""
 
     def __init__(self, labels: LabelCounts, weight: float, expects_sum: bool) -> None:
@@ -172,6 +172,8 @@ class LossTerms(TorchFunctionMode):
         return _Term(_Kind.UNKNOWN)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return super().__torch_function__(func, types, args, kwargs)
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
         if name in _DIVIDES and len(args) == 2 and self._is_empty_mean(*args):
             args = (args[0], args[1] + 1)
