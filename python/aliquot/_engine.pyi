@@ -202,6 +202,7 @@ def prepare(
     options: Options,
     on_sharded: Callable[[Runtime], ExampleSpec | None],
     previous: Runtime | None,
+    without_moments: set[str],
     /,
 ) -> Runtime: ...
 

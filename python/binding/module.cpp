@@ -120,7 +120,7 @@ std::shared_ptr<Runtime> prepare(
     std::vector<OptimizerSpec> optimizers, const WeightHints& hints,
     const std::optional<TensorHints>& tensor_hints, const std::function<at::Tensor()>& example,
     at::Device device, const std::set<std::string>& packed, const Options& options,
-    const OnSharded& on_sharded, Runtime* previous) {
+    const OnSharded& on_sharded, Runtime* previous, const std::set<std::string>& without_moments) {
   const py::gil_scoped_release unlocked;
   const auto backend = [&](const std::vector<int>& ranks) -> BackendPtr {
     return to_shared(device_group(ranks)->getBackend(device.type()));
@@ -130,6 +130,7 @@ std::shared_ptr<Runtime> prepare(
     return example();
   };
   ModelSpec spec{parameters, buffers, std::move(optimizers), hints, {}, nullptr, device, packed};
+  spec.without_moments = without_moments;
   if (tensor_hints) spec.tensor_hints = *tensor_hints;
   if (example) spec.example = run_example;
   return prepare_runtime({&group, to_shared(std::move(store)), backend}, spec, options, on_sharded,

@@ -71,7 +71,8 @@ std::vector<bool> Handover::write_weights(Shards& shards) {
   return written;
 }
 
-void Handover::move_unit(const Layout::Unit& unit, Runtime& to) {
+void Handover::move_unit(const Layout::Unit& unit, Runtime& to,
+                         const std::set<std::string>& without_moments) {
   FusedOptimizer& fused = *from_.optimizer().fused;
   ShardedModel& model = to.model();
   const bool keeps_gradients = from_.policy().why_gradients_are_hidden() == nullptr;
@@ -80,10 +81,12 @@ void Handover::move_unit(const Layout::Unit& unit, Runtime& to) {
     if (found == places_.end()) continue;
     const int now = found->second;
     model.table().stepped[now] = old_.table().stepped[before];
-    FusedOptimizer::State state{fused.progress(before).step};
-    for (int moment = 0; moment < fused.progress(before).moments; ++moment)
-      state.moments.push_back(fused.read_moment(before, moment));
-    to.optimizer().fused->write_state(now, state);
+    if (!without_moments.contains(model.name(now))) {
+      FusedOptimizer::State state{fused.progress(before).step};
+      for (int moment = 0; moment < fused.progress(before).moments; ++moment)
+        state.moments.push_back(fused.read_moment(before, moment));
+      to.optimizer().fused->write_state(now, state);
+    }
     if (!keeps_gradients || !old_.shards().reducer().has(before)) continue;
     // Every rank brings the whole, as the gradient is the mean over ranks.
     model.gradients().resume(
@@ -91,7 +94,7 @@ void Handover::move_unit(const Layout::Unit& unit, Runtime& to) {
   }
 }
 
-void Handover::finish(Runtime& to) {
+void Handover::finish(Runtime& to, const std::set<std::string>& without_moments) {
   Residency& residency = old_.weights().residency();
   for (const auto& [before, now] : places_) {
     if (lies_in(old_.weights().user_tensor(before), residency.storage(before)))
@@ -113,7 +116,7 @@ void Handover::finish(Runtime& to) {
 
   ShardStore& store = old_.shards().store();
   for (int unit = 0; unit < std::ssize(store.layout().units()); ++unit) {
-    move_unit(store.layout().units()[unit], to);
+    move_unit(store.layout().units()[unit], to, without_moments);
     to.model().gradients().send_taken();
     old_.shards().world_barrier(kShardAgain);
     store.finish_writes();

@@ -21,11 +21,12 @@ class Handover {
   std::vector<bool> write_weights(Shards& shards);
   /// Once `to` has the parameters: gives it the moments, the gradients and the counts. The old
   /// runtime has no state after that.
-  void finish(Runtime& to);
+  void finish(Runtime& to, const std::set<std::string>& without_moments);
 
  private:
   void require_equal_starts(const ParameterTable& table) const;
-  void move_unit(const Layout::Unit& unit, Runtime& to);
+  void move_unit(const Layout::Unit& unit, Runtime& to,
+                 const std::set<std::string>& without_moments);
 
   Runtime& from_;
   ShardedModel& old_ = from_.model();

@@ -126,7 +126,7 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   auto runtime = std::make_shared<Runtime>(config, std::move(preparation), std::move(model),
                                            spec.optimizers, all_have, swap_tier);
   shards->world_barrier(kPrepare);
-  if (handover != nullptr) handover->finish(*runtime);
+  if (handover != nullptr) handover->finish(*runtime, spec.without_moments);
   return runtime;
 }
 

@@ -90,6 +90,8 @@ struct ModelSpec {
   std::optional<at::Device> device = std::nullopt;
   /// Names of frozen parameters whose elements may be packed codes, whatever their dtype says.
   std::set<std::string> packed = {};
+  /// If the model is being sharded again: the names of the parameters whose optimizer has gone.
+  std::set<std::string> without_moments = {};
 };
 
 }  // namespace aliquot

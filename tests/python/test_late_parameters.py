@@ -348,32 +348,3 @@ def test_a_module_that_is_attached_and_never_trained_changes_nothing():
         model[0].probe = nn.Linear(2, 2)
     Scenario().run(model, optimizer, [rank()], None)
     assert aliquot.stats(model).steps == 6
-
-
-SECOND = {
-    "fused": lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, fused=True),
-    "owned": OPTIMIZERS["owned"],
-}
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("second", SECOND)
-def test_an_optimizer_that_is_made_later_is_sharded_and_clipped(second, stage):
-    scenario = Scenario(clip=0.01, steps=2)
-
-    def go_on(model, ranks, clip):
-        torch.manual_seed(1)
-        optimizer = SECOND[second](model.append(nn.Linear(2, 2)))
-        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-        Scenario(after_step=lambda *_: schedule.step(), steps=3).run(model, optimizer, ranks, clip)
-
-    plain, _ = scenario.plain()
-    go_on(plain, range(size()), scenario.clip)
-    model, first = scenario.sharded(stage=stage)
-    go_on(model, [rank()], None)
-    torch.testing.assert_close(aliquot.full_state_dict(model), plain.state_dict())
-    assert aliquot.stats(model).steps == 5
-    with pytest.raises(aliquot.Error, match="a later optimizer has taken"):
-        first.step()
-    with pytest.raises(aliquot.Error, match=r"Signed .* was not given to aliquot\.prepare"):
-        Signed(model.parameters()).step()

@@ -137,7 +137,7 @@ def test_what_the_shards_cannot_follow_raises():
         (mean.data_ptr, "no memory of its own"),
         (mean.t_, "no memory of its own"),
         (lambda: mean.numpy().fill(0), "read-only"),
-        (plain_step, "was taken before aliquot.prepare"),
+        (plain_step, "was taken before the optimizer was prepared"),
     ]:
         with pytest.raises((aliquot.Error, ValueError), match=message):
             use()

@@ -183,7 +183,7 @@ def load(
     path = read_path("folder", folder)
     model = unwrap(model)
     prepared = _drain_whole(model, "aliquot.load()")
-    drivers = _optimizer.drivers_of(prepared, optimizer)
+    drivers = _optimizer.adopted_drivers(prepared, optimizer)
     modules = _module_state.Restoration(model)
     state = _engine.TrainingState(modules.entries)
     state.open = modules.open

@@ -5,7 +5,7 @@ import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -64,6 +64,22 @@ class Buffers:
         ]
 
 
+_left_over: list[tuple[_engine.Runtime, torch.Tensor]] = []
+
+
+def _give_back(runtime: _engine.Runtime, tensor: torch.Tensor) -> None:
+    if _engine.absence_of(tensor) == _engine.Absence.WEIGHT:
+        runtime.give_back(tensor, tensor.detach().clone())
+
+
+def give_back_left_over() -> None:
+    """Frees the runtimes that were kept for the tensors that only an optimizer had."""
+    while _left_over:
+        # One that cannot be read, as after a failure, says so when it is used.
+        with contextlib.suppress(RuntimeError):
+            _give_back(*_left_over.pop())
+
+
 class Prepared:
     """One model's engine. It lasts as long as any of the model's modules or optimizers."""
 
@@ -78,19 +94,22 @@ class Prepared:
         self.optimizers: list[weakref.ref[Any]] = []
         # None while it runs. It is given what has changed, for errors.
         self._reshard: Callable[..., None] | None = reshard
+        # By a parameter's id: the fused optimizer's driver whose moments the engine has for it.
+        self.moment_owners: dict[int, weakref.ref[Any]] = {}
         self.track(runtime, model, parameters)
         self.optimizer_sharded = self.trained = False
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()
         self.zero_grad_calls = 0
-        self.unfused_state_bytes: dict[int, int] = {}
+        self.unfused_state_bytes = weakref.WeakKeyDictionary[Any, int]()
         self.stepped_by: list[weakref.ref[Any]] = []
 
     def track(self, runtime: _engine.Runtime, model: nn.Module, parameters: Named) -> None:
         self.runtime = runtime
         self.names = {id(parameter): name for name, parameter in reversed(parameters)}
-        self._outside = [each for name, each in parameters if not is_in_model(name)]
+        self.outside = [each for name, each in parameters if not is_in_model(name)]
+        self.moment_owners = {k: v for k, v in self.moment_owners.items() if k in self.names}
         self.wrappers = {
             id(each): (name, wrapper, dict(wrapper.parts("")))
             for name, each in model.named_parameters()
@@ -101,11 +120,11 @@ class Prepared:
 
     def __del__(self) -> None:
         """Tensors that only an optimizer had are the program's, and outlive the model."""
-        for each in () if sys.is_finalizing() else self._outside:
-            # One that cannot be read, as after a failure, says so when it is used.
-            with contextlib.suppress(RuntimeError):
-                if _engine.absence_of(each) == _engine.Absence.WEIGHT:
-                    self.runtime.give_back(each, each.detach().clone())
+        for each in () if sys.is_finalizing() else self.outside:
+            try:
+                _give_back(self.runtime, each)
+            except RuntimeError:  # The collector may run in another model's pass.
+                _left_over.append((self.runtime, each))
 
     def late_parameters(self) -> list[tuple[str, nn.Parameter]]:
         """The trainable parameters that the model has gained, and no engine has."""
@@ -274,12 +293,14 @@ def follow_changes_of(parameters: list[torch.Tensor]) -> None:
         prepared.follow_changes(has_gradient)
 
 
-def parameters_of(model: nn.Module, optimizers: list[Optimizer]) -> Named:
-    """The engine's parameters: the model's, and then the tensors that only optimizers have."""
+def parameters_of(
+    model: nn.Module, optimizers: list[Optimizer], more: Iterable[torch.Tensor] = ()
+) -> Named:
+    """The engine's parameters: the model's, the tensors that only optimizers have, and `more`."""
     own = _quantised.parameters_of(model)
     known = {id(each) for _, each in own} | set(map(id, model.parameters()))
     held = (each for it in optimizers for group in it.param_groups for each in group["params"])
-    outside = {id(each): each for each in held if id(each) not in known}
+    outside = {id(each): each for each in (*held, *more) if id(each) not in known}
     return own + [
         (f"{_engine.OUTSIDE_MODEL}{index}", each) for index, each in enumerate(outside.values())
     ]

@@ -80,7 +80,7 @@ class Driver(abc.ABC):
 
     @property
     def is_running(self) -> bool:
-        """Whether code of the optimizer's is running that may step optimizers of its own."""
+        """Whether the optimizer's own code is running, which may step optimizers of its own."""
         return False
 
     @abc.abstractmethod
@@ -185,7 +185,7 @@ class Driver(abc.ABC):
         self.residence.settle(tensors)
         sizes = self.prepared.unfused_state_bytes
         here = (each for each in tensors if not self.residence.has(each))
-        sizes[id(self)] = sum(each.numel() * each.itemsize for each in here)
+        sizes[self] = sum(each.numel() * each.itemsize for each in here)
         self.prepared.runtime.count_unfused_state(sum(sizes.values()))
 
     @contextlib.contextmanager

@@ -137,10 +137,32 @@ class FusedDriver(_PerParameterDriver):
         assert self.traits.algorithm is not None
         return _engine.moment_names(self.traits.algorithm)
 
+    def _claim(self, parameters: list[torch.Tensor]) -> None:
+        """The engine has one place for a parameter's moments, which another may have filled."""
+        owners, own = self.prepared.moment_owners, weakref.ref(self)
+        for each in [p for p in parameters if owners.setdefault(id(p), own) is not own]:
+            other = owners[id(each)]()
+            if self.prepared.runtime.fused_progress([each])[0][1]:
+                if other is not None and other.optimizer is not None:
+                    raise Error(
+                        f"another optimizer has moments for '{self.prepared.names[id(each)]}', "
+                        "and there is a place for only one's; pop its entry of that one's `state`"
+                    )
+                self.prepared.runtime.write_optimizer_state([each], [(0, [])])
+            if other is not None:
+                other._parameters.pop(id(each), None)
+            owners[id(each)] = own
+
+    def take_changed_state(self) -> None:
+        self._claim([p for p in parameters_of(self.optimizer) if id(p) in self.prepared.names])
+        super().take_changed_state()
+
     def own_state(self) -> State:
         return {}
 
     def resume(self, settings: dict[str, Any], state: State) -> None:
+        loaded = map(id, parameters_of(self.optimizer))
+        self.prepared.moment_owners.update(dict.fromkeys(loaded, weakref.ref(self)))
         self.load_settings(settings)
         self._show_view()
 
@@ -161,6 +183,7 @@ class FusedDriver(_PerParameterDriver):
         return int(entry.get("step", bool(moments))), moments
 
     def _read_on_cpu(self, parameter: torch.Tensor) -> Entry:
+        self._claim([parameter])
         step, moments = self.prepared.runtime.read_optimizer_state(parameter)
         return self._entry(torch.tensor(1.0 * step), moments)
 
@@ -169,6 +192,7 @@ class FusedDriver(_PerParameterDriver):
 
     def _store_whole(self, state: State) -> None:
         parameters = parameters_of(self.optimizer)
+        self._claim(parameters)
         states = [self._for_engine(state.get(each, {})) for each in parameters]
         self.prepared.runtime.write_optimizer_state(parameters, states)
         self._show_view()
@@ -178,6 +202,7 @@ class FusedDriver(_PerParameterDriver):
             dtype = torch.float32 if parameter.dtype in HALVES else parameter.dtype
             return Like(torch.empty(parameter.shape, dtype=dtype, device="meta"), False)
 
+        self._claim(parameters)
         step = Like(torch.empty((), device="meta"), True)
         progress = zip(parameters, self.prepared.runtime.fused_progress(parameters), strict=True)
         return [self._entry(step, [like(p)] * moments) for p, (_, moments) in progress]
@@ -198,6 +223,7 @@ class FusedDriver(_PerParameterDriver):
         # A program may pad the moments first, and then the parameter.
         complete = complete and all(t.shape == parameter.shape for t in self._for_engine(entry)[1])
         stored = self._for_engine(entry if complete else {})
+        self._claim([parameter])
         self.prepared.runtime.write_optimizer_state([parameter], [stored])
         return complete or all(value is None for value in entry.values())
 
@@ -211,6 +237,11 @@ class OwnedDriver(_PerParameterDriver):
     """An unfused optimizer whose step sees, on each rank, the gradients that the rank owns."""
 
     _shard: State
+    _stepping = False
+
+    @property
+    def is_running(self) -> bool:
+        return self._stepping
 
     def own_state(self) -> State:
         return self._shard
@@ -242,7 +273,7 @@ class OwnedDriver(_PerParameterDriver):
         step: Any = self.plain.step
         step = step.__wrapped__ if getattr(step, "hooked", False) else step
         stepped = [each for each in parameters_of(self.optimizer) if each.grad is not None]
-        with replaced(self.optimizer, state=self._shard):
+        with replaced(self.optimizer, state=self._shard), replaced(self, _stepping=True):
             for batch in self.residence.batches(stepped):
                 gradients: list[Any] = [each.grad for each in batch]
                 self.residence.use(gradients, batch + _tensors_of(map(self._shard.get, batch)))

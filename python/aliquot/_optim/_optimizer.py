@@ -18,7 +18,6 @@ from ._custom_driver import CustomDriver
 from ._drivers import HALVES, STEP_HOOKS, Driver
 from ._known_drivers import FusedDriver, OwnedDriver
 from ._lamb import Lamb
-from ._state import ShardedState
 from ._walk import parameters_of
 
 # Exact classes only: a subclass may step in its own way.
@@ -93,10 +92,10 @@ def _refusing_plain_steps(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def refusing(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.state, ShardedState):
+        if not self._driver.is_running:
             raise Error(
-                "this `step` was taken before aliquot.prepare, and knows nothing of the shards; "
-                "call optimizer.step() itself"
+                "this `step` was taken before the optimizer was prepared, and knows nothing of the "
+                "shards; call optimizer.step() itself"
             )
         return method(self, *args, **kwargs)
 
@@ -126,6 +125,8 @@ def _with_master_weights(name: str, method: Callable[..., Any]) -> Callable[...,
 @functools.cache
 def _prepared_class(plain: Any, custom: bool) -> Any:
     members: dict[str, Any] = {"__module__": plain.__module__}
+    # `type(optimizer)(parameters)` makes a plain one.
+    members["__new__"] = lambda _, *args, **kwargs: plain(*args, **kwargs)
     for name in dir(plain) if custom else ():
         method = inspect.getattr_static(plain, name)
         inherited = method is inspect.getattr_static(Optimizer, name, None)
@@ -190,7 +191,8 @@ class _Retired:
         )
 
 
-def retire(optimizer: Optimizer) -> None:
+def retire(optimizer: Any) -> None:
+    optimizer._driver.prepared.unfused_state_bytes.pop(optimizer._driver, None)
     vars(optimizer).update(_driver=_Retired(), state={})
 
 
@@ -212,10 +214,43 @@ def as_list(optimizer: object) -> list[Optimizer]:
     return optimizers
 
 
+def is_late(optimizer: Optimizer, prepared: Prepared) -> bool:
+    """Whether it trains a model that was prepared with others."""
+    if is_prepared(optimizer) or not prepared.trained:
+        return False
+    held = {id(each) for each in parameters_of(optimizer) if each.requires_grad}
+    late = (id(each) for _, each in prepared.late_parameters())
+    return not (held.isdisjoint(prepared.names) and held.isdisjoint(late))
+
+
+def adopt_late(optimizer: Optimizer, models: list[Prepared]) -> None:
+    """Collective. `models` are those for which it `is_late`."""
+    plain = type(optimizer)
+    is_torchs = getattr(torch.optim, plain.__name__, None) is plain
+    if len(models) > 1 or not is_torchs or _traits.replaced_step(optimizer) is not None:
+        raise Error(
+            f"this {plain.__name__} trains a prepared model, and was not given to aliquot.prepare; "
+            "give it to that call. Only torch's own optimizers, each for one model and with its "
+            "own step, can come later"
+        )
+    models[0].shard_again("an optimizer was made", optimizer)
+
+
+def adopted_drivers(prepared: Prepared, optimizer: object) -> list[Driver]:
+    """Collective. As `drivers_of`, for a call that may be a late optimizer's first."""
+    for each in as_list(optimizer):
+        if is_late(each, prepared):
+            adopt_late(each, [prepared])
+    return drivers_of(prepared, optimizer)
+
+
 def drivers_of(prepared: Prepared, optimizer: object) -> list[Driver]:
     """Raises unless the `optimizer` argument was prepared with this model."""
     optimizers = as_list(optimizer)
     drivers = [each._driver for each in optimizers if isinstance(each, _PreparedOptimizer)]
     if len(drivers) < len(optimizers) or any(each.prepared is not prepared for each in drivers):
-        raise Error("this call needs the optimizer that was prepared with this model")
+        raise Error(
+            "this call needs the optimizer that was prepared with this model, or a later one that "
+            "has taken a step"
+        )
     return drivers

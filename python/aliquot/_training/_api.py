@@ -95,7 +95,7 @@ def train_step(
     may have different numbers of micro-batches, or none. Gradients are cleared before and after.
     """
     prepared = find(model)
-    drivers = _optimizer.drivers_of(prepared, optimizer)
+    drivers = _optimizer.adopted_drivers(prepared, optimizer)
     if not drivers:
         raise Error("train_step needs the optimizer that was prepared with this model")
     prepared.follow_changes()

@@ -104,6 +104,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         Error: The ranks differ, or one does not arrive.
     """
     settings = read_options(options)
+    _model.give_back_left_over()
     _model.check_model(model)
     wrapped, model = model, _ddp.unwrap(model)
     example = None if options.get("example") is None else _example.as_example(options["example"])
@@ -171,6 +172,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
             settings,
             on_sharded,
             None,
+            set(),
         )
         undo.pop_all()
     free_buckets()

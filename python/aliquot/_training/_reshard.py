@@ -56,6 +56,11 @@ class Resharder:
     def __call__(self, prepared: Prepared, change: str, joining: Optimizer | None) -> None:
         """Collective."""
         self._refuse_fixed_layouts(change)
+        if joining is not None and self._options.get("update_in_backward"):
+            raise Error(
+                f"{change} after aliquot.prepare, and with update_in_backward= the first one has "
+                "already used the gradients; give it to aliquot.prepare"
+            )
         if (model := prepared.model()) is None:
             raise Error(f"{change} after the prepared model was freed; keep the model")
         settings = read_options(self._options)
@@ -71,7 +76,10 @@ class Resharder:
         finish_quantising(model, self._device)
         parameters = [
             (name, each)
-            for name, each in _model.parameters_of(model, optimizers)
+            # The optimizer that is to take the others may be yet to step.
+            for name, each in _model.parameters_of(
+                model, optimizers, prepared.outside if joining else ()
+            )
             if _model.owner_of(each) in (None, prepared)
         ]
         _unshare(prepared, parameters)
@@ -79,6 +87,7 @@ class Resharder:
         quantised.adapt(optimizers, contextlib.ExitStack())
         drivers = [each._driver for each in staying]
         states = [each.leave() for each in drivers]
+        owners = {key for key, owner in prepared.moment_owners.items() if owner() in drivers}
         job = _job.join(self._device, settings)
 
         def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
@@ -116,4 +125,5 @@ class Resharder:
                 settings,
                 on_sharded,
                 prepared.runtime,
+                {name for name, each in parameters if id(each) not in owners},
             )
