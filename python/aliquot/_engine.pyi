@@ -207,6 +207,7 @@ def prepare(
 ) -> Runtime: ...
 
 OUTSIDE_MODEL: str
+INTERCEPT_KEY: str
 
 class Absence(enum.Enum):
     WEIGHT = ...

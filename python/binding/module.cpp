@@ -5,6 +5,7 @@
 #include "binding.h"
 #include "dispatch/layer.h"
 #include "engine/device.h"
+#include "internals/keys.h"
 #include "kernels/device.h"
 #include "kernels/kernels.h"
 #include "memory/resident.h"
@@ -206,6 +207,7 @@ RuntimeClass bind_runtime(py::module_& module) {
 PYBIND11_MODULE(_engine, module) {
   aliquot::bind_errors(module);
   aliquot::set_interrupt_check(aliquot::raise_pending_signals);
+  module.attr("INTERCEPT_KEY") = c10::toString(aliquot::kInterceptKey);
   module.def("intercept_this_thread", &aliquot::intercept_this_thread);
   module.def("built_with_cuda", &aliquot::built_with_cuda);
   module.def("kernels_name", [] {

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from reference import Scenario, Turn, assert_same_weights, rank
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import aliquot
 from aliquot._core import _regions
@@ -50,6 +51,26 @@ def test_compiled_blocks(when, place):
     aliquot.prepare(model, optimizer, unit_bytes=4096, **PLACES[place])
     scenario.run(compile_blocks(model), optimizer, [rank()], scenario.clip)
     assert_same_weights(model, scenario.plain()[0])
+
+
+def with_a_branch(model, turn):
+    x = turn.numbers(6, WIDTH)
+    return torch.cond(x.sum() > 0, lambda x: model(x), lambda x: -model[0](x), (x,)).sum()
+
+
+def with_flex_attention(model, turn):
+    with torch.no_grad():  # It has no backward on a CPU.
+        x, bias = turn.numbers(1, 2, 6, WIDTH), model[0][0].weight
+        x = flex_attention(x, x, x, lambda score, _b, _h, _q, key: score * bias[key])
+    return model(x).square().mean()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("loss", [with_a_branch, with_flex_attention])
+@pytest.mark.parametrize("options", [{"transport": "c10d"}, {"tile_bytes": "64KiB"}], ids=str)
+def test_higher_order_operators_find_the_weights_that_their_functions_capture(loss, options):
+    Scenario(blocks, loss, steps=2).check(**options)
 
 
 def train_whole(backend):

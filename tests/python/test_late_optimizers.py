@@ -67,7 +67,7 @@ def test_the_first_ones_moments_are_freed():
     def state_bytes(first):
         model, _ = Scenario(optimizer=first, steps=1).sharded()
         Scenario(steps=1).run(model, torch.optim.SGD(model.parameters()), [rank()], None)
-        return aliquot.stats(model).optimizer_bytes
+        return aliquot.stats(model).memory["host"]["optimizer"]
 
     stateless = state_bytes(lambda model: torch.optim.SGD(model.parameters()))
     assert state_bytes(adamw) == state_bytes(OPTIMIZERS["owned"]) == stateless

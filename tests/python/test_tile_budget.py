@@ -295,15 +295,6 @@ def test_compiled_code_runs_eagerly_while_a_model_may_be_tiled():
 
 
 @pytest.mark.ranks(1)
-def test_higher_order_operators_still_find_the_weights_that_their_functions_capture():
-    def loss(model, turn):
-        x = turn.numbers(6, 9)
-        return torch.cond(x.sum() > 0, lambda x: model(x), lambda x: -model(x), (x,)).sum()
-
-    Scenario(lambda: nn.Linear(9, 2), loss, steps=2).check(tile_bytes="64KiB")
-
-
-@pytest.mark.ranks(1)
 def test_outputs_that_are_held_over_a_step_do_not_copy_a_large_weight_with_no_disk():
     model, optimizer = Scenario(lambda: nn.Linear(64, 60000)).prepared(
         memory="128MiB", unit_bytes=None

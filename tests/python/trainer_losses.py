@@ -304,7 +304,9 @@ def run(folder, name):
     if ranks > 1:
         compiled = bool(torch._dynamo.utils.counters.pop("stats", None))
         assert compiled == case.get("compiles", args.torch_compile)
-        assert not torch._dynamo.utils.counters["graph_break"]
+        breaks = torch._dynamo.utils.counters.pop("graph_break", {})
+        # Transformers' own checkpointing breaks the graph at this variable.
+        assert all("CompileableContextVar" in each for each in breaks), (name, breaks)
         torch.compiler.reset()
     if args.process_index == 0:
         torch.save(seen, folder / f"{ranks}-{name}.pt")
