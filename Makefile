@@ -23,7 +23,7 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-all test-cpp test-python test-install sanitize lint format generate bench \
 	bench-checkpoints bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
-	bench-papers bench-host bench-allocators bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
+	bench-papers bench-turns bench-host bench-allocators bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -156,6 +156,9 @@ bench-kernels:
 	cmake -S . -B $(BUILD)/core -G Ninja -DALIQUOT_ENGINE=OFF -DALIQUOT_BENCHMARKS=ON --log-level=WARNING
 	cmake --build $(BUILD)/core --target core_benchmarks
 	$(BUILD)/core/benchmarks/cpp/core_benchmarks $(ARGS)
+
+bench-turns: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/turns.py $(ARGS)
 
 bench-host: setup
 	$(BIN)/python benchmarks/host_time.py $(ARGS)
