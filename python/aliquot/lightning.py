@@ -193,8 +193,12 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
                 "options and parameters, by the same SGD, Adam, AdamW or Lamb; build a new one, "
                 "and load a checkpoint"
             )
+        prepared = _model.find(module)
+        for each in prepared.live_optimizers():
+            if each not in self.optimizers:
+                _optimizer.retire(each)
         for each, algorithm in zip(self.optimizers, algorithms, strict=True):
-            _optimizer.adopt(each, _model.find(module), _traits.StepTraits(algorithm=algorithm))
+            _optimizer.adopt(each, prepared, _traits.StepTraits(algorithm=algorithm))
 
     def _is_prepared(self) -> bool:
         return self.lightning_module is not None and _model.is_prepared(self.lightning_module)
