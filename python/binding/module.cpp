@@ -175,6 +175,8 @@ RuntimeClass bind_runtime(py::module_& module) {
       .def("is_gathered", [](Runtime& self) { return self.model().weights().edits().is_open(); })
       .def("tiles", [](const Runtime& self) { return self.config().tiling; })
       .def("follow_optimizer", &Runtime::follow_optimizer)
+      .def("before_clearing_gradients",
+           forward_to(&Runtime::passes, &Passes::before_clearing_gradients), Unlocked())
       .def("gradients_cleared", forward_to(&Runtime::passes, &Passes::gradients_cleared),
            Unlocked())
       .def("grad_norm", forward_to(&Runtime::view, &FullView::grad_norm), Unlocked())

@@ -5,6 +5,7 @@
 
 #include "engine/scope.h"
 #include "engine/state_options.h"
+#include "gradients/layer.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -49,6 +50,12 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
       run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
                           activation_policy_of(config).recompute);
   if (model.params().device().is_cpu() && model.params().traits().trained) pooling_.emplace();
+}
+
+void Passes::before_clearing_gradients() {
+  // Ranks that may be steps apart must not meet here for another model's sake.
+  if (policy_.why_gradients_are_hidden() == nullptr)
+    serve_gradients_before("optimizer.zero_grad()", std::nullopt);
 }
 
 void Passes::gradients_cleared() {

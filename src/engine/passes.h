@@ -25,6 +25,8 @@ class Passes {
   /// Collective if an asynchronous schedule has micro-batches in flight, which it finishes. It must
   /// come before anything looks at the model's state.
   void drain(const std::function<void()>& step, const std::string& call);
+  /// Before the user's `zero_grad()`: waits if another rank may yet read any model's gradients.
+  void before_clearing_gradients();
   /// After the user's `zero_grad()`.
   void gradients_cleared();
 

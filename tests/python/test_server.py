@@ -186,6 +186,10 @@ def test_a_tight_budget_changes_no_weight(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_backward_has_the_weights_that_forward_had(tmp_path):
+    # Nor do the ranks wait for each other because another model has gradients.
+    other = nn.Linear(9, 9)
+    aliquot.prepare(other, torch.optim.SGD(other.parameters()))
+    other(torch.ones(9)).sum().backward()
     model = nn.Linear(9, 9)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     aliquot.prepare(model, optimizer, staleness=4, timeout=60)

@@ -160,7 +160,7 @@ class Driver(abc.ABC):
         raise NotImplementedError
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        _engine.serve_gradients_before("optimizer.zero_grad()", None)
+        self.prepared.runtime.before_clearing_gradients()
         self.plain.zero_grad(self.optimizer, *args, **kwargs)
         self.prepared.zero_grad_calls += 1
         self.prepared.runtime.gradients_cleared()
