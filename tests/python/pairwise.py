@@ -3,8 +3,9 @@
 The axes are the job's size, the stage, the transport, and each of the test's own arguments. Beside
 an argument, stages 0 to 2 count as one value, as do all sizes above one, and the transport is left
 out. On one rank the stage and the transport change little, so a case there covers no pair with
-them, unless the test has no other size. Ties are broken by the test's name, so tests differ in the
-rest.
+them, unless the test has no other size. A case on more than two ranks, or on several hosts, costs
+the most, so it is drawn only for a value that no other has. Ties are broken by the test's name, so
+tests differ in the rest.
 """
 
 import itertools
@@ -27,6 +28,8 @@ def pairs_of(values, alone_counts):
         if name in crossed
     ]
     pairs = {(), *((axis,) for axis in [*own, *crossed.items()])}
+    if crossed.get("job_size", 1) not in (1, 2):
+        return pairs
     pairs.update(itertools.combinations(own, 2), itertools.combinations(crossed.items(), 2))
     return pairs | set(itertools.product(own, coarse))
 

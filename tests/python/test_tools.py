@@ -46,7 +46,7 @@ def test_pairwise_cases_cover_their_pairs_and_are_few():
     assert len(drawn) < len(cases) / 4
 
     def pairs(some):
-        several = [case for case in some if case["job_size"] > 1]
+        several = [case for case in some if case["job_size"] == 2]
         layouts = [[(name, case[name]) for name in names[1:]] for case in several]
         return {pair for layout in layouts for pair in itertools.combinations(layout, 2)} | {
             (case["model"], case["stage"] == 3) for case in several
@@ -54,3 +54,4 @@ def test_pairwise_cases_cover_their_pairs_and_are_few():
 
     assert pairs(drawn) == pairs(cases.values())
     assert {case["model"] for case in drawn if case["job_size"] == 1} == set("abcde")
+    assert sum(case["job_size"] == 3 for case in drawn) == 1
