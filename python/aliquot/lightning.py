@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._checkpoint._save_load import load, save
-from ._core import _model
+from ._core import _launch_options, _model
 from ._core._options import read_options
 from ._engine import Error, OptionError
 from ._optim import _optimizer, _traits
@@ -110,6 +110,7 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
             raise OptionError(
                 f'state_dict_type={state_dict_type!r}; it must be "full" or "sharded"'
             )
+        options = _launch_options.over(options)
         _adapting.refuse_split_models(options, "Lightning")
         read_options(options)
         super().__init__()

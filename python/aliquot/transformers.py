@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,16 +12,17 @@ from torch import nn
 
 from ._checkpoint import _zero_checkpoint
 from ._checkpoint._save_load import load, save
-from ._core import _model, _tensor
+from ._core import _model
 from ._core._attributes import replaced
 from ._core._options import read_options
 from ._engine import Error, Launch, OptionError
+from ._stand_in import _transformers
 from ._trainer._compiled import compile_blocks
 from ._trainer._config import TrainerConfig
 from ._trainer._loss import GlobalLoss
 from ._training import _adapting
 from ._training._api import stats
-from ._training._prepare import prepare
+from ._training._prepare import prepare, prepare_with
 
 __all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
 
@@ -39,7 +39,9 @@ if _lacking := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer
         f"Trainer.{_lacking[0]}"
     )
 
-_making_trainer = ContextVar("making_trainer", default=False)
+# Arguments of Transformers' own class, such as TRL's, would have DeepSpeed partition the model.
+_transformers.adapt_config(transformers.integrations.deepspeed)
+_transformers.adapt_models(transformers.modeling_utils)
 
 
 def __getattr__(name: str) -> Any:
@@ -67,7 +69,7 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
     @property
     def place_model_on_device(self) -> Any:
         """Read by the constructor of every Trainer, and by nothing else."""
-        if not _making_trainer.get():
+        if not _adapting.in_own_trainer.get():
             raise OptionError(
                 "these TrainingArguments are Aliquot's, and this Trainer is not, so it would train "
                 "without Aliquot; import Trainer from aliquot.transformers, or for a subclass "
@@ -129,17 +131,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._aliquot_loss: GlobalLoss | None = None
         if hasattr(self, "_precompute_ref_logps"):
             _adapting.wrap_method(self, "_precompute_ref_logps", self._with_prepared_model)
-        token = _making_trainer.set(True)
-        try:
+        with _adapting.as_own_trainer():
             super().__init__(*given, **named)
-        finally:
-            _making_trainer.reset(token)
         self._start_config()
 
     def create_accelerator_and_postprocess(self) -> None:
         _take_over(self.args)
         self._aliquot_config = TrainerConfig(self.args)
-        super().create_accelerator_and_postprocess()
+        with _adapting.as_own_trainer():
+            super().create_accelerator_and_postprocess()
         _adapting.wrap_method(self.accelerator, "prepare_model", self._prepare_other_model)
         if self.args.world_size > 1:
             one_pass = self._aliquot_config.updates_in_backward
@@ -165,9 +165,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if evaluation_mode and model is not self.model and not _model.is_prepared(model):
             self._start_config()
             _adapting.refuse_partitioned(model)
-            options = self._aliquot_config.options_for_frozen(model)
-            _adapting.round_like(model, self.model, options)
-            prepare(model, None, **options)
+            trained = {name for name, each in self.model.named_parameters() if each.requires_grad}
+            prepare_with(model, None, self._aliquot_config.options_for_frozen(model), trained)
         if _model.is_prepared(model):
             vars(model)["_is_accelerate_prepared"] = True
         return plain(model, device_placement, evaluation_mode)
@@ -261,10 +260,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the whole model, in the compute dtype, for `from_pretrained`."""
         self._read_weights_option()
-        if not self._is_prepared():
-            return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
-        with _adapting.state_dicts_on_cpu(self.model, _saved_parameters(self.model)):
-            super().save_model(output_dir, _internal_call)
+        super().save_model(output_dir, _internal_call)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict()}
@@ -303,15 +299,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             load(folder, self.model)
         else:
             super()._load_best_model()
-
-
-def _saved_parameters(model: nn.Module) -> list[Any]:
-    """All of them, or what a PEFT model's file may hold: the adapters and the embeddings."""
-    if not (adapters := list(getattr(model, "peft_config", ()))):
-        return list(model.parameters())
-    named, parts = model.named_parameters(), (*adapters, "bias")
-    own = [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
-    return own + [p for layer in _tensor.embeddings_of(model) for p in layer.parameters()]
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]

@@ -7,6 +7,7 @@
 #include "init/deferred.h"
 #include "init/quantising.h"
 #include "internals/keys.h"
+#include "state_dict/held_values.h"
 #include "state_dict/initial_weights.h"
 
 namespace aliquot {
@@ -21,6 +22,12 @@ void bind_state(py::module_& module) {
       .def(py::init<OptimizerSpec>())
       .def_readwrite("settings", &OptimizerState::settings)
       .def_readwrite("states", &OptimizerState::states);
+  py::class_<BaseHints>(module, "BaseHints")
+      .def(py::init<std::string>())
+      .def("find", [](BaseHints& self, const std::string& name, const WeightFiles& files,
+                      const std::string& key) { self.found.emplace(name, files.tensors.at(key)); })
+      .def_readwrite("made", &BaseHints::made)
+      .def_readwrite("rebuilt", &BaseHints::rebuilt);
   py::class_<TrainingState>(module, "TrainingState")
       .def(py::init<NamedTensors>())
       .def_readonly("entries", &TrainingState::entries)
@@ -29,6 +36,7 @@ void bind_state(py::module_& module) {
       .def_readwrite("optimizers", &TrainingState::optimizers)
       .def_readwrite("extra", &TrainingState::extra)
       .def_readwrite("random", &TrainingState::random)
+      .def_readwrite("base", &TrainingState::base)
       .def_readwrite("problem", &TrainingState::problem)
       .def_readwrite("open", &TrainingState::open);
 }
@@ -89,6 +97,11 @@ void bind_weights(py::module_& module) {
       .def("read", read, Unlocked())
       .def("defer", read_later, Unlocked());
   bind_sources(module);
+  const auto write = [](const NamedTensors& tensors, std::map<std::string, std::string> metadata,
+                        const std::string& path) {
+    write_held(tensors, std::move(metadata), path);
+  };
+  module.def("write_safetensors", write, Unlocked());
   module.def("is_checkpoint", [](const std::string& path) { return is_checkpoint(path); });
   py::class_<WeightHints::Made>(module, "Made")
       .def(py::init<at::Tensor, std::function<at::Tensor()>>());
@@ -97,6 +110,7 @@ void bind_weights(py::module_& module) {
       .def_readwrite("renamed", &WeightHints::renamed)
       .def_readwrite("made", &WeightHints::made)
       .def_readwrite("optional", &WeightHints::optional)
+      .def_readwrite("as_trained", &WeightHints::as_trained)
       .def_readwrite("spent", &WeightHints::spent)
       .def_readwrite("files", &WeightHints::files);
   module.def("begin_empty_weights", &begin_empty_weights, Unlocked());

@@ -183,6 +183,8 @@ RuntimeClass bind_runtime(py::module_& module) {
       .def("show_gradients", forward_to(&Runtime::view, &FullView::show_gradients), Unlocked())
       .def("full_grad", forward_to(&Runtime::view, &FullView::full_grad), Unlocked())
       .def("full_state_dict", forward_to(&Runtime::view, &FullView::full_state_dict), Unlocked())
+      .def("can_hold", &Runtime::can_hold, Unlocked())
+      .def("keep_gathered", &Runtime::keep_gathered, Unlocked())
       .def("enter_gathered", forward_to(&Runtime::view, &FullView::enter_gathered), Unlocked())
       .def("leave_gathered", forward_to(&Runtime::view, &FullView::leave_gathered), Unlocked())
       .def("try_to_share_buffers", forward_to(&Runtime::view, &FullView::try_to_share_buffers),

@@ -3,6 +3,7 @@
 
 #include "binding.h"
 #include "gradients/layer.h"
+#include "init/deferred.h"
 #include "params/held_weights.h"
 #include "tiles/tiled_tensor.h"
 
@@ -10,10 +11,15 @@ namespace aliquot {
 namespace {
 
 /// Why a tensor may have no memory to point to.
-enum class Absence : uint8_t { kNone, kWeight, kGradient, kTiled };
+enum class Absence : uint8_t { kNone, kWeight, kGradient, kTiled, kDeferred };
+
+/// `is_deferred` waits for a lock, whose holder may be waiting for the GIL.
+bool is_put_off(const at::Tensor& tensor) {
+  return is_installed(Place::kDeferredInit) && without_gil([&] { return is_deferred(tensor); });
+}
 
 Absence absence_of(const at::Tensor& tensor) {
-  if (!has_descriptor(tensor)) return Absence::kNone;
+  if (!has_descriptor(tensor)) return is_put_off(tensor) ? Absence::kDeferred : Absence::kNone;
   if (const std::optional<Tag> tag = find_tag(tensor))
     return tag->gradient ? Absence::kGradient
                          : (tag->non_local ? Absence::kNone : Absence::kWeight);
@@ -26,7 +32,8 @@ void bind_raw_access(py::module_& module) {
   py::enum_<Absence>(module, "Absence")
       .value("WEIGHT", Absence::kWeight)
       .value("GRADIENT", Absence::kGradient)
-      .value("TILED", Absence::kTiled);
+      .value("TILED", Absence::kTiled)
+      .value("DEFERRED", Absence::kDeferred);
   module.def("absence_of", [](const at::Tensor& tensor) {
     const Absence absence = absence_of(tensor);
     return absence == Absence::kNone ? std::nullopt : std::optional(absence);
@@ -40,6 +47,11 @@ void bind_raw_access(py::module_& module) {
     if (!tag || !params || absence_of(bytes) != Absence::kWeight) return std::nullopt;
     const at::Tensor& meta = params->weights().local_meta(tag->parameter);
     return view_storage(bytes.storage(), meta.scalar_type(), meta);
+  });
+  module.def("deferred_in", [](py::handle storage) -> std::optional<at::Tensor> {
+    if (!THPStorage_Check(storage.ptr())) return std::nullopt;
+    const at::Tensor bytes = whole_storage(THPStorage_Unpack(storage.ptr()));
+    return is_put_off(bytes) ? std::optional(bytes) : std::nullopt;
   });
   module.def("is_locked_weight", &is_locked_weight);
   const auto expose = [](const at::Tensor& tensor, bool to_array) {

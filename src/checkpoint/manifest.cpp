@@ -18,6 +18,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Optimizer, name, groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Progress, steps, skipped_steps,
                                                 skipped_in_a_row, loss_scale_log2, clean_steps,
                                                 shared_steps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Base::Tensor, type, checksum, name)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Base, path, tensors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, id, unix_time, stage, precision, progress, files,
                                    model, optimizers, tensors)
 
@@ -55,9 +57,16 @@ std::string find_contradiction(const Manifest& manifest) {
     if ((unclaimed -= type.bytes()) < 0)
       return concat("its files are too small to hold '", key, "'");
   }
+  for (const auto& [key, tensor] : manifest.base.tensors) {
+    if (tensor.type.shape.size() > kMostDimensions || !is_possible(tensor.type) ||
+        manifest.tensors.contains(key) || !key.starts_with("model/")) {
+      return concat("'", key, "' cannot be in its base");
+    }
+  }
   std::set<std::string> names;
   for (const Manifest::Entry& entry : manifest.model) {
-    if (entry.names.empty() || !manifest.tensors.contains(entry.key())) {
+    if (entry.names.empty() ||
+        (!manifest.tensors.contains(entry.key()) && !manifest.base.tensors.contains(entry.key()))) {
       return "the model has an entry with no tensor";
     }
     for (const std::string& name : entry.names) {
@@ -83,7 +92,7 @@ bool includes_run(const Lineage& lineage, const SaveRun& run) {
 std::map<std::string, Shape> Manifest::parameter_shapes() const {
   std::map<std::string, Shape> shapes;
   for (const Entry& entry : model) {
-    if (entry.parameter) shapes[entry.key()] = tensors.at(entry.key()).shape;
+    if (entry.parameter) shapes[entry.key()] = type(entry.key()).shape;
   }
   return shapes;
 }
@@ -91,7 +100,8 @@ std::map<std::string, Shape> Manifest::parameter_shapes() const {
 std::string format_manifest(const Manifest& manifest) {
   Json json = manifest;
   json["lineage"] = manifest.lineage;
-  json["aliquot_format"] = kFormat;
+  if (manifest.format() > 1) json["base"] = manifest.base;
+  json["aliquot_format"] = manifest.format();
   json["checksum"] = to_hex(checksum(json.dump()));
   // A line for each member of the long lists, which is as readable as indenting and far smaller.
   std::string text;
@@ -115,9 +125,9 @@ Manifest parse_manifest(std::string_view text, const Path& path) {
   if (!json.contains("aliquot_format") || !json["aliquot_format"].is_number_unsigned()) {
     fail(path.string(), " is not the manifest of an Aliquot checkpoint");
   }
-  if (json["aliquot_format"] != kFormat) {
+  if (json["aliquot_format"] < 1 || json["aliquot_format"] > kFormat) {
     fail(path.string(), " is in checkpoint format ", json["aliquot_format"],
-         ", and this version of Aliquot reads format ", kFormat, "; upgrade Aliquot");
+         ", and this version of Aliquot reads formats up to ", kFormat, "; upgrade Aliquot");
   }
   const Json declared = json["checksum"];
   json.erase("checksum");
@@ -127,6 +137,7 @@ Manifest parse_manifest(std::string_view text, const Path& path) {
   try {
     auto manifest = json.get<Manifest>();
     manifest.lineage = json.value("lineage", Lineage());
+    manifest.base = json.value("base", Manifest::Base());
     const std::string contradiction = find_contradiction(manifest);
     if (!contradiction.empty()) fail(path.string(), " is damaged: ", contradiction);
     return manifest;

@@ -8,7 +8,8 @@
 
 namespace aliquot {
 
-inline constexpr int kFormat = 1;
+/// The latest that can be read.
+inline constexpr int kFormat = 2;
 inline constexpr const char* kManifestName = "manifest.json";
 
 /// 0, 1, 2..., which an empty `TensorType::order` stands for.
@@ -81,6 +82,21 @@ struct Manifest {
     int64_t shared_steps = 0;
   };
 
+  /// See [Note: a base].
+  struct Base {
+    struct Tensor {
+      TensorType type;
+      std::string checksum;
+      /// In the base's files. Empty if it is not just a cast of a tensor there.
+      std::string name;
+    };
+
+    /// Empty if the model came from no files.
+    std::string path;
+    /// By key.
+    std::map<std::string, Tensor> tensors = {};
+  };
+
   /// Drawn anew for each save, and repeated in its files.
   std::string id;
   int64_t unix_time = 0;
@@ -94,7 +110,14 @@ struct Manifest {
   std::map<std::string, TensorType> tensors = {};
   /// Empty in a checkpoint of the first release.
   Lineage lineage = {};
+  Base base = {};
 
+  /// The earliest that can describe it, so that earlier releases open what they can.
+  int format() const { return base.tensors.empty() ? 1 : 2; }
+  /// Of a key in `tensors` or in the base.
+  const TensorType& type(const std::string& key) const {
+    return base.tensors.contains(key) ? base.tensors.at(key).type : tensors.at(key);
+  }
   /// The run that ends with this checkpoint.
   SaveRun origin() const { return lineage.empty() ? SaveRun{id, 1} : lineage.back(); }
   /// By key.

@@ -1,10 +1,8 @@
 #include "checkpoint/merge.h"
 
-#include <ATen/ops/isinf.h>
-
 #include "base/error.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/tensors.h"
+#include "checkpoint/tensor_file.h"
 #include "config/config.h"
 #include "io/json.h"
 #include "shard/arithmetic.h"
@@ -23,12 +21,6 @@ struct Hub {
   std::map<std::string, std::string> metadata = {};
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hub, weights_file, configs, names, adapter)
-
-struct Output {
-  Source source;
-  std::vector<std::string> names;
-  at::ScalarType type;
-};
 
 Hub read_hub(Reader& reader) {
   const std::string text = reader.read_text(keys::kHub);
@@ -65,9 +57,11 @@ std::vector<Output> choose_outputs(Reader& reader, const Hub& hub, const MergeOp
   for (const Manifest::Entry& entry : reader.manifest().model) {
     if (entry.hidden || (options.trainable_only && !hub.adapter && !entry.trainable())) continue;
     Source source = source_of(reader, entry.key());
-    source.read = [&reader, read = source.read](Range range, void* out) {
-      with_advice(reader.path(), [&] { read(range, out); });
-    };
+    if (!reader.is_in_base(entry.key())) {
+      source.read = [&reader, read = source.read](Range range, void* out) {
+        with_advice(reader.path(), [&] { read(range, out); });
+      };
+    }
     const bool castable = entry.parameter && !entry.packed;
     Output output{source, {}, merged_type(source, castable, entry.keep_fp32, options)};
     for (const std::string& name : entry.names) {
@@ -87,53 +81,15 @@ std::vector<Output> choose_outputs(Reader& reader, const Hub& hub, const MergeOp
   return outputs;
 }
 
-at::Tensor convert(const at::Tensor& saved, const Output& output, const Scratch& scratch) {
-  if (saved.scalar_type() == output.type) return saved;
-  at::Tensor converted = scratch.view(saved.numel(), output.type).copy_(saved);
-  const bool may_overflow =
-      output.type == at::kHalf &&
-      !std::isfinite(converted.max().item<double>() - converted.min().item<double>());
-  if (may_overflow && !at::isinf(converted).equal(at::isinf(saved))) {
-    fail("'", output.names.front(), "' has numbers too large for fp16; use bf16 or fp32");
-  }
-  return converted;
-}
-
 /// Says how much it wrote.
-std::string write_weights(std::vector<Output> outputs, const Hub& hub, const Path& path,
+std::string write_weights(std::vector<Output> outputs, Hub hub, const Path& path,
                           const OnProgress& progress) {
-  // The format allows no padding, so this is what keeps every tensor aligned.
-  std::ranges::stable_sort(outputs, std::greater(),
-                           [](const Output& each) { return c10::elementSize(each.type); });
-  SafetensorsHeader header{{}, hub.metadata};
-  header.metadata["format"] = "pt";
-  for (const Output& output : outputs) {
-    for (const std::string& name : output.names) {
-      header.tensors.push_back({name, dtype_name(output.type, name), output.source.type.shape});
-    }
-  }
-  const std::string start = header.lay_out();
-  const int64_t total = header.tensors.back().bytes.end;
-  NewFile file(path, total);
-  int64_t done = std::ssize(start);
-  file.write(0, start.data(), done);
-  const std::array<Scratch, 2> scratch;
-  auto first = header.tensors.begin();
-  for (const Output& output : outputs) {
-    const auto last = first + std::ssize(output.names);
-    const Source source = output.source.in_order({});
-    for (const Range range : source.chunks({0, source.type.count()})) {
-      const at::Tensor chunk = convert(source.chunk(range, scratch[0]), output, scratch[1]);
-      const int64_t bytes = range.size() * chunk.element_size();
-      for (auto each = first; each != last; ++each, done += bytes) {
-        file.write(each->bytes.begin + range.begin * chunk.element_size(), chunk.data_ptr(), bytes);
-      }
-      if (progress) progress(done, total);
-    }
-    first = last;
-  }
-  file.finish();
-  return concat(header.tensors.size(), " tensors, ", format_bytes(total));
+  size_t count = 0;
+  for (const Output& output : outputs) count += output.names.size();
+  hub.metadata["format"] = "pt";
+  const int64_t bytes =
+      write_tensor_file(std::move(outputs), std::move(hub.metadata), path, progress);
+  return concat(count, " tensors, ", format_bytes(bytes));
 }
 
 /// Transformers takes the type to load in from the config, and from each config inside it.

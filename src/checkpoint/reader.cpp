@@ -9,6 +9,7 @@
 namespace aliquot {
 
 const TensorType& Reader::type(const std::string& key) const {
+  if (is_in_base(key)) return manifest_.type(key);
   if (!has(key)) fail((path_ / kManifestName).string(), " is damaged: it lacks '", key, "'");
   return manifest_.tensors.at(key);
 }

@@ -20,6 +20,8 @@ class Reader {
   const Path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
   bool has(const std::string& key) const { return manifest_.tensors.contains(key); }
+  /// `source_of` reads such a key, and this class does not.
+  bool is_in_base(const std::string& key) const { return manifest_.base.tensors.contains(key); }
   const TensorType& type(const std::string& key) const;
 
   void read(const Slice& wanted, void* out);

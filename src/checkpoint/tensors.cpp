@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "checkpoint/base_files.h"
 #include "memory/buffer.h"
 
 namespace aliquot {
@@ -85,6 +86,7 @@ Source Source::in_order(const Shape& order) const {
 }
 
 Source source_of(Reader& reader, const std::string& key) {
+  if (reader.is_in_base(key)) return base_source(reader, key);
   const auto read = [&reader, key](Range range, void* out) { reader.read({key, range}, out); };
   return {key, reader.type(key), read};
 }
@@ -102,6 +104,27 @@ Source source_of(const std::string& name, const at::Tensor& tensor, const Shape&
     std::memcpy(out, data + range.begin * flat.itemsize(), range.size() * flat.itemsize());
   };
   return {name, {dtype_name(tensor.scalar_type(), name), tensor.sizes().vec(), order}, read};
+}
+
+Source mapped(const Source& source, at::ScalarType type,
+              std::function<at::Tensor(const at::Tensor&)> function) {
+  const auto read = [source, function = std::move(function)](Range range, void* out) {
+    const at::ScalarType from = scalar_type(source.type.dtype, source.name);
+    for (const Range piece : split(range, 128 * kKiB)) {
+      const at::Tensor given = at::empty({piece.size()}, from);
+      source.read(piece, given.data_ptr());
+      const at::Tensor result = function(given);
+      std::memcpy(static_cast<std::byte*>(out) + (piece.begin - range.begin) * result.itemsize(),
+                  result.const_data_ptr(), result.nbytes());
+      trim_heap_after(static_cast<int64_t>(given.nbytes() + result.nbytes()));
+    }
+  };
+  return {source.name, {dtype_name(type, source.name), source.type.shape, source.type.order}, read};
+}
+
+Source cast(const Source& source, at::ScalarType type) {
+  if (scalar_type(source.type.dtype, source.name) == type) return source;
+  return mapped(source, type, [type](const at::Tensor& values) { return values.to(type); });
 }
 
 Document read_document(Reader& reader, const std::string& key, bool large) {

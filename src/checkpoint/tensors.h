@@ -62,6 +62,11 @@ Source source_of(Reader& reader, const std::string& key);
 Source source_of(const FileTensor& tensor);
 Source source_of(const std::string& name, const at::Tensor& tensor, const Shape& order = {});
 
+/// `source` with `function`, which works element by element and gives a `type`, applied to it.
+Source mapped(const Source& source, at::ScalarType type,
+              std::function<at::Tensor(const at::Tensor&)> function);
+Source cast(const Source& source, at::ScalarType type);
+
 /// Without `large`, the document lacks the tensors that have dimensions.
 Document read_document(Reader& reader, const std::string& key, bool large = true);
 

@@ -18,7 +18,7 @@ std::string describe_model(const Manifest& manifest) {
   int64_t tied = 0;
   for (const Manifest::Entry& entry : manifest.model) {
     if (!entry.parameter) continue;
-    const int64_t count = manifest.tensors.at(entry.key()).count();
+    const int64_t count = manifest.type(entry.key()).count();
     elements += count;
     trainable += entry.trainable() ? count : 0;
     tied += entry.names.size() > 1 ? 1 : 0;
@@ -26,6 +26,12 @@ std::string describe_model(const Manifest& manifest) {
   }
   return concat(elements, " parameters (", trainable, " trainable) in ", parameters, " tensors (",
                 tied, " tied); ", std::ssize(manifest.model) - parameters, " buffers");
+}
+
+std::string describe_base(const Manifest::Base& base) {
+  if (base.tensors.empty()) return "";
+  return concat("\n  base:      ", base.tensors.size(), " frozen tensors are left out",
+                base.path.empty() ? "" : ", and are those of " + base.path + " (not checked)");
 }
 
 std::string describe_extra(Reader& reader) {
@@ -56,13 +62,14 @@ std::string describe(Reader& reader) {
                                  [](const Path& path) { return path.filename().string(); });
 
   return concat(reader.path().string(), " is sound.",  //
-                "\n  saved:     ", std::put_time(&when, "%F %T UTC"), ", in format ", kFormat, ", ",
+                "\n  saved:     ", std::put_time(&when, "%F %T UTC"), ", in format ",
+                manifest.format(), ", ",
                 format_bytes(bytes),  //
                 "\n  job:       ranks: ", manifest.files.size(), ", stage ", manifest.stage, ", ",
-                manifest.precision, ", after ", manifest.progress.steps, " steps",       //
-                "\n  model:     ", describe_model(manifest),                             //
-                "\n  optimizer: ", optimizers.empty() ? "none" : list_some(optimizers),  //
-                "\n  extra:     ", describe_extra(reader),                               //
+                manifest.precision, ", after ", manifest.progress.steps, " steps",          //
+                "\n  model:     ", describe_model(manifest), describe_base(manifest.base),  //
+                "\n  optimizer: ", optimizers.empty() ? "none" : list_some(optimizers),     //
+                "\n  extra:     ", describe_extra(reader),                                  //
                 "\n  older:     ", older.empty() ? "none" : list_some(older) + " (not checked)");
 }
 

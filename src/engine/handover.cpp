@@ -55,8 +55,7 @@ Locations Handover::locations() const {
   return old_.shards().store().policy().locations;
 }
 
-std::vector<bool> Handover::write_weights(Shards& shards) {
-  std::vector<bool> written(shards.layout().parameters().size());
+void Handover::write_weights(Shards& shards, std::vector<bool>& written) {
   for (const auto& [before, now] : places_) {
     // A parameter that is frozen for now keeps its master weight.
     if (old_.weights().has_master(before))
@@ -68,7 +67,6 @@ std::vector<bool> Handover::write_weights(Shards& shards) {
       shards.store().write_weights(now, exact_weights(old_.shards(), old_.weights(), before));
   }
   old_.gradients().detach();
-  return written;
 }
 
 void Handover::move_unit(const Layout::Unit& unit, Runtime& to,

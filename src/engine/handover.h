@@ -17,8 +17,8 @@ class Handover {
   bool was_trained() const { return old_.params().traits().trained; }
   /// Where the state is now, and stays.
   Locations locations() const;
-  /// Writes the master weights to the new shards, and gives the parameters that it has them for.
-  std::vector<bool> write_weights(Shards& shards);
+  /// Writes the master weights to the new shards, and marks their parameters as `written`.
+  void write_weights(Shards& shards, std::vector<bool>& written);
   /// Once `to` has the parameters: gives it the moments, the gradients and the counts. The old
   /// runtime has no state after that.
   void finish(Runtime& to, const std::set<std::string>& without_moments);

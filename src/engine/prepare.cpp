@@ -11,6 +11,7 @@
 #include "model/agreement.h"
 #include "precision/half_matmuls.h"
 #include "solver/memory.h"
+#include "state_dict/deferred_reads.h"
 #include "state_dict/initial_weights.h"
 
 namespace aliquot {
@@ -49,17 +50,44 @@ std::shared_ptr<Tier> open_swap_tier(const std::shared_ptr<Shards>& shards, cons
   return {shards, tier};
 }
 
-/// Collective. Fills in the shards of the parameters that the `weights` option provides, and lets
-/// the other ranks read this one's shards.
-void start_shards(const std::shared_ptr<Shards>& shards, std::optional<InitialWeights>& initial) {
+/// The parameters among `names` that are cast from fp32 to bf16.
+std::set<int> cast_to_bf16(const std::set<std::string>& names, const ParameterTable& table,
+                           const Layout& layout) {
+  std::set<int> found;
+  for (int parameter = 0; parameter < table.size(); ++parameter) {
+    if (names.contains(table.names[parameter].front()) &&
+        table.tensors[parameter].scalar_type() == at::kFloat &&
+        layout.parameters()[parameter].format == Format::kBF16) {
+      found.insert(parameter);
+    }
+  }
+  return found;
+}
+
+/// Collective. Fills in the shards of the parameters that files provide, and lets the other ranks
+/// read this one's shards.
+ShardedParams::Start start_shards(const std::shared_ptr<Shards>& shards, const ModelSpec& spec,
+                                  const ParameterTable& table, Communicator& world,
+                                  std::optional<InitialWeights>& initial) {
+  ShardedParams::Start start{initial ? initial->provided : std::vector<bool>(table.size())};
+  // A new head on a model from a file must not wait for the whole model's random numbers.
+  if (initial) start.fidelity = Tape::Fidelity::kQuick;
+  start.as_trained = cast_to_bf16(spec.hints.as_trained, table, shards->layout());
+  const DeferredReads deferred(table, start.written, world);
+  for (int i = 0; i < table.size(); ++i) start.written[i] = start.written[i] || deferred.has(i);
+  const bool reads = std::ranges::count(start.written, true) > 0;
+
   shards->store().ensure_weights();
-  const auto read = [&] { initial->read(*shards); };
-  if (initial) run_collectively<OptionError>(*shards, kPrepare, read, "weights: ");
+  if (initial)
+    run_collectively<OptionError>(
+        *shards, kPrepare, [&] { initial->read(*shards); }, "weights: ");
+  if (reads) run_collectively(*shards, kPrepare, [&] { deferred.read(*shards, start.as_trained); });
   shards->communicator().sequencer().add_service(shards->mesh().world().model, shards);
   shards->barrier(kPrepare);
-  if (!initial) return;
+  if (!reads) return start;
   share_restored_weights(*shards);
   shards->barrier(kPrepare);
+  return start;
 }
 
 /// Collective. Does all of preparing but for the budget. `handover` may be null.
@@ -100,18 +128,17 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   mesh->end_preparing();
   reserve_disk_space(*shards, policy.locations, config.memory ? 0 : blueprint.moments, kPrepare);
   const std::shared_ptr<Tier> swap_tier = open_swap_tier(shards, config);
-  start_shards(shards, initial);
+  ShardedParams::Start start = start_shards(shards, spec, blueprint.table, world, initial);
 
   if (blueprint.mixed) speed_up_half_matmuls();
   if (!config.moves_model && blueprint.device.is_cpu() && world.rank() == 0)
     mention_idle_accelerator();
   move.commit();
-  std::vector<bool> written = initial ? initial->provided : std::vector<bool>();
-  if (handover != nullptr) written = handover->write_weights(*shards);
+  if (handover != nullptr) handover->write_weights(*shards, start.written);
   const bool trained = !spec.optimizers.empty() || (handover != nullptr && handover->was_trained());
   const bool fp16 = config.precision == Format::kF16;
   const auto params = ShardedParams::create(
-      shards, blueprint.table.tensors, {trained, blueprint.mixed, trained && fp16, fp16}, written);
+      shards, blueprint.table.tensors, {trained, blueprint.mixed, trained && fp16, fp16}, start);
   ShardedModel model(blueprint.table, mesh, shards, params,
                      mesh->is_flat() ? nullptr : std::make_unique<Replicas>(*shards, layout_of));
   for (const NamedTensor& buffer : spec.buffers) make_real(buffer.tensor);
@@ -167,8 +194,8 @@ std::shared_ptr<Runtime> prepare_runtime(const Job& job, const ModelSpec& spec,
     blueprint =
         make_blueprint(spec, options, previous ? previous->model().table() : ParameterTable());
     std::optional<Handover> handover;
-    if (previous != nullptr)
-      blueprint.locations = handover.emplace(*previous, blueprint.table).locations();
+    if (previous != nullptr && handover.emplace(*previous, blueprint.table).was_trained())
+      blueprint.locations = handover->locations();
     // Gives autograd's fields to a tensor that never wanted a gradient; its hooks are looked up.
     for (const at::Tensor& tensor : blueprint.table.tensors) tensor.mutable_grad();
     // Parameters that have no memory have no values to go back to.

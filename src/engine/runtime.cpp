@@ -1,8 +1,10 @@
 #include "engine/runtime.h"
 
 #include "checkpoint/preemption.h"
+#include "engine/offload.h"
 #include "internals/nodes.h"
 #include "internals/storage.h"
+#include "memory/resident.h"
 #include "model/agreement.h"
 #include "params/weight_locks.h"
 
@@ -123,6 +125,27 @@ RankLayout Runtime::layout() const {
           .pipeline_size = grid.pipeline_ranks(),
           .tensor_rank = place.tensor,
           .tensor_size = grid.tensor};
+}
+
+bool Runtime::can_hold(const std::vector<at::Tensor>& parameters) {
+  const ShardStore& store = model_.shards().store();
+  const Communicator& world = model_.mesh()->world();
+  const at::Device device = store.device();
+  int64_t room = device.is_cpu()
+                     ? available_bytes() / std::ssize(world.hosts().local_ranks(world.rank()))
+                     : device_headroom(device, resident_bytes(device));
+  if (const std::optional<Fit>& fit = preparation_.fit; fit && config_.memory)
+    room = std::min(room, *config_.memory - store.ledger()->held().total() - fit->uncounted);
+  for (const at::Tensor& parameter : parameters)
+    room -= 2 * static_cast<int64_t>(parameter.nbytes());
+  return room >= 0;
+}
+
+bool Runtime::keep_gathered(bool keep) {
+  const EngineScope scope;
+  Residency& residency = model_.weights().residency();
+  if (residency.fetcher() == nullptr || (keep && !can_hold(model_.table().tensors))) return false;
+  return residency.keep_gathered(keep);
 }
 
 Stats Runtime::stats() {

@@ -90,6 +90,11 @@ class Runtime {
   bool owns(const at::Tensor& parameter) const {
     return optimizer_.unfused.owners().owns(model_.table().index_of(parameter));
   }
+  /// Whether this rank has room for whole copies of the parameters, and as much again for the rest
+  /// of a pass: in its budget, or else in what its device has free.
+  bool can_hold(const std::vector<at::Tensor>& parameters);
+  /// Residency::keep_gathered, if the whole model fits.
+  bool keep_gathered(bool keep);
   RankLayout layout() const;
   /// Waits for the last step's norm.
   Stats stats();

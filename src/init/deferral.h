@@ -12,8 +12,7 @@ namespace aliquot::deferring {
 
 inline constexpr const char* kNoMemory =
     "this tensor is a parameter made under aliquot.empty_weights(), or a copy of one, and has no "
-    "memory until aliquot.prepare. Torch's operators work on it; printing, NumPy, tolist(), "
-    "torch.save, deepcopy of .data and other threads do not";
+    "memory until aliquot.prepare. Until then C++ extensions and other threads cannot read it";
 
 /// A storage whose contents the tape can make.
 struct Tracked {
@@ -22,6 +21,8 @@ struct Tracked {
   uint64_t hash = 0;
   bool deferred = false;
   bool has_memory = true;
+  /// How often operators have had it replayed since its model was built.
+  int later_replays = 0;
 };
 
 class DeferredInitLayer final : public Layer {

@@ -25,6 +25,9 @@ constexpr size_t kLargestConstant = 64 * kKiB;
 /// runs first. Past this that takes minutes, which `weights=` is meant to spare.
 constexpr int64_t kMostDrawsToCatchUp = int64_t{1} << 30;
 
+/// After so many, a tensor keeps its memory. Adapters that start from a weight read it a few times.
+constexpr int kMostReplays = 8;
+
 /// How many blocks of `empty_weights` this thread is in.
 thread_local int building = 0;
 
@@ -74,6 +77,7 @@ class DeferredCall {
       return false;
     }
     const HiddenFrom inside(Place::kDeferredInit);
+    if (building == 0 && !some) keep_what_is_in_use();
     if (!(some && skip_write()) && !(any_deferred && skip_copy())) run(some, next);
     return true;
   }
@@ -107,6 +111,16 @@ class DeferredCall {
  private:
   /// Running statistics are left out: no schema says that they are written.
   static bool writes(const Operand& use) { return use.usage >= Usage::kUpdate; }
+
+  /// A model that runs without being prepared would be read from its files again in every pass.
+  void keep_what_is_in_use() const {
+    if (call_.name() == "aten::clone" || call_.name() == "aten::_to_copy") return;
+    for (const Operand& use : uses_) {
+      Tracked* tracked = is_deferred(use.tensor) ? find_tracked(use.tensor) : nullptr;
+      if (tracked != nullptr && !tracked->has_memory && ++tracked->later_replays > kMostReplays)
+        make_real(use.tensor);
+    }
+  }
 
   void catch_up_after_the_block() const {
     if (deferral().tape.skipped_draws() > kMostDrawsToCatchUp) return;

@@ -35,17 +35,26 @@ at::Tensor defer_read(const FileTensor& tensor) {
   const at::Tensor like = at::empty(tensor.shape, at::dtype(type).device(at::kMeta));
   const c10::Storage storage = new_storage(static_cast<int64_t>(like.nbytes()), at::kCPU);
   deferring::Tracked& tracked = deferring::track(storage, -1);
-  state.tape.set_source(tracked.version.storage, [tensor, times = write_times(tensor)] {
+  Source source = source_of(tensor);
+  for (const auto& [file, bytes] : tensor.pieces) source.name += " of " + file.string();
+  source.read = [tensor, read = source.read, times = write_times(tensor)](Range range, void* out) {
     if (write_times(tensor) != times) {
       fail(tensor.pieces.front().first.string(),
            " has changed or gone since it was loaded under aliquot.empty_weights(); leave it as it "
            "is until aliquot.prepare has read it");
     }
-    return source_of(tensor).whole().storage();
-  });
+    read(range, out);
+  };
+  state.tape.set_source(tracked.version.storage, std::move(source));
   deferring::drop_memory(tracked, storage);
   state.activate();
   return view_storage(storage, type, like);
+}
+
+std::optional<Source> deferred_source(const at::Tensor& tensor) {
+  const deferring::DeferralLock lock(deferring::deferral().mutex);
+  if (!is_deferred(tensor)) return std::nullopt;
+  return deferring::deferral().tape.source_of(deferred_version(tensor), tensor);
 }
 
 void defer_together(const std::vector<at::Tensor>& tensors) {

@@ -6,12 +6,15 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "io/weight_files.h"
+#include "checkpoint/tensors.h"
 
 namespace aliquot {
 
 /// A deferred tensor on the CPU. Reading it throws if its file has changed meanwhile.
 at::Tensor defer_read(const FileTensor& tensor);
+/// Nothing unless `tensor` is deferred, and is such a tensor or a cast of one. The source's name
+/// says which file it is in, and how it was cast.
+std::optional<Source> deferred_source(const at::Tensor& tensor);
 
 /// `defer` for tensors that come of one computation, which one replay then serves.
 void defer_together(const std::vector<at::Tensor>& tensors);

@@ -74,7 +74,27 @@ int Tape::record(const Call& call, std::vector<Operand> operands, bool skipped) 
 
 c10::Storage Tape::first_contents(int storage, const c10::Storage& like) const {
   const auto source = sources_.find(storage);
-  return source == sources_.end() ? allocate_like(like, true) : source->second();
+  return source == sources_.end() ? allocate_like(like, true) : source->second.whole().storage();
+}
+
+std::optional<Source> Tape::source_of(Version version, const at::Tensor& like) const {
+  std::optional<Source> source;
+  if (version.step < 0) {
+    if (sources_.contains(version.storage)) source = sources_.at(version.storage);
+  } else if (const Step& step = steps_[version.step];
+             step.results == std::vector{version.storage} &&
+             (step.call.name() == "aten::_to_copy" || step.call.name() == "aten::clone")) {
+    const torch::jit::Stack stack = step.call.bind([](size_t, const at::Tensor& x) { return x; });
+    source = source_of(step.operands.front().version, stack.front().toTensor());
+    if (source && step.call.name() == "aten::_to_copy" && !stack[1].isNone()) {
+      source = cast(*source, stack[1].toScalarType());
+      source->name += " as " + source->type.dtype;
+    }
+  }
+  const bool same = source && source->type.order.empty() && like.is_contiguous() &&
+                    like.storage_offset() == 0 && like.sizes() == source->type.shape &&
+                    like.scalar_type() == scalar_type(source->type.dtype, source->name);
+  return same ? source : std::nullopt;
 }
 
 void Tape::run(int number, Contents& live) {

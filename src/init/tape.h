@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "checkpoint/tensors.h"
 #include "graph/recorded_call.h"
 
 namespace aliquot {
@@ -41,10 +42,10 @@ class Tape {
   using Contents = std::map<Version, c10::Storage>;
 
   int new_storage_number() { return storages_++; }
-  /// `read` gives a new storage with what `storage` holds before any step writes it.
-  void set_source(int storage, std::function<c10::Storage()> read) {
-    sources_[storage] = std::move(read);
-  }
+  /// What `storage` holds before any step writes it.
+  void set_source(int storage, Source source) { sources_[storage] = std::move(source); }
+  /// `version` as `like` sees it, if it is a source that steps have only copied and cast.
+  std::optional<Source> source_of(Version version, const at::Tensor& like) const;
   /// Replaying one of `versions` makes them all, and keeps the others until the next replay.
   void join(const std::vector<Version>& versions) {
     for (const Version& version : versions) joined_[version] = versions;
@@ -96,7 +97,7 @@ class Tape {
 
   std::vector<Step> steps_;
   int storages_ = 0;
-  std::unordered_map<int, std::function<c10::Storage()>> sources_;
+  std::unordered_map<int, Source> sources_;
   std::map<Version, std::vector<Version>> joined_;
   /// What the last replay made beside what it was asked for.
   Contents spare_;

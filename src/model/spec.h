@@ -74,6 +74,9 @@ struct WeightHints {
   std::set<std::string> spent = {};
   /// Where the tensors lie, if the engine cannot find that out from the path.
   std::optional<WeightFiles> files = std::nullopt;
+  /// Parameters of a reference model, which must be rounded as its trained twin's are: a master
+  /// weight's ties round away from zero, and a frozen weight's to even.
+  std::set<std::string> as_trained = {};
 };
 
 struct ModelSpec {

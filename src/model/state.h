@@ -17,6 +17,16 @@ struct OptimizerState {
   std::vector<Document> states = {};
 };
 
+/// Where the model's frozen parameters may have come from, by their names. See [Note: a base].
+struct BaseHints {
+  std::string path;
+  std::map<std::string, FileTensor> found = {};
+  /// Computes a parameter from several of the files' tensors.
+  std::map<std::string, std::function<at::Tensor()>> made = {};
+  /// Those that the program is trusted to build again, as it does quantised ones.
+  std::set<std::string> rebuilt = {};
+};
+
 struct TrainingState {
   /// The dense tensors of the model's state_dict, parameters as themselves.
   NamedTensors entries;
@@ -32,6 +42,8 @@ struct TrainingState {
 
   /// For saving: why this rank's state could not be put in this form, so that all ranks raise it.
   std::string problem = {};
+  /// For saving. All ranks have one, or none does.
+  std::optional<BaseHints> base = std::nullopt;
   /// For loading: names whose module may take a tensor of any shape, or one where it now has none.
   std::set<std::string> open = {};
   /// For loading: is given what was read before anything changes, and may throw to refuse it.

@@ -7,13 +7,13 @@ namespace aliquot {
 
 // Eviction need not wait for a unit's read: reads are served in the order they were asked for, so
 // it ends before the block's next one begins. A copy from a tier waits when it is destroyed.
-Fetcher::Fetcher(Shards& shards)
+Fetcher::Fetcher(Shards& shards, bool keeps_all)
     : shards_(shards),
       layout_(shards.layout()),
       block_bytes_(gather_block_bytes(layout_)),
       pool_(shards.store().ledger(), shards.store().device()),
       order_(
-          layout_, shards.store().policy().served ? INT64_MAX : gather_budget(layout_),
+          layout_, keeps_all ? INT64_MAX : gather_budget(layout_),
           [this](int unit) { start(unit); }, [this](int unit) { units_.erase(unit); }),
       acquired_(layout_.parameters().size()) {}
 

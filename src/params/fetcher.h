@@ -12,7 +12,8 @@ namespace aliquot {
 /// as a FetchOrder says. Not thread-safe.
 class Fetcher {
  public:
-  explicit Fetcher(Shards& shards);
+  /// With `keeps_all`, a unit stays until the shards change.
+  Fetcher(Shards& shards, bool keeps_all);
   Fetcher(const Fetcher&) = delete;
   Fetcher& operator=(const Fetcher&) = delete;
 

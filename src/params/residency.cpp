@@ -28,7 +28,7 @@ void Residency::follow_store() {
   if (layout.units().empty() || (!offloaded_ && store.is_whole(StateKind::kWeights, 0))) {
     fetcher_ = nullptr;
   } else if (!fetcher_) {
-    fetcher_ = std::make_unique<Fetcher>(tensors_.shards());
+    fetcher_ = std::make_unique<Fetcher>(tensors_.shards(), store.policy().served);
   }
   if (fetcher_) fetcher_->prefetch_up_to(tiled_over_);
 }
@@ -39,6 +39,25 @@ void Residency::tile_units_over(int64_t bytes) {
   // Its pool keeps the blocks of the units that were gathered before.
   if (!any_in_use()) fetcher_ = nullptr;
   follow_store();
+  leave_gathered_units();
+}
+
+bool Residency::keep_gathered(bool keep) {
+  const std::lock_guard lock(mutex_);
+  if (!fetcher_ || keep == (set_aside_ != nullptr)) return false;
+  if (std::ranges::count(slots_, State::kUnsharded, &Slot::state) > 0) return false;
+  fetcher_->clear();
+  if (keep) {
+    set_aside_ = std::exchange(fetcher_, std::make_unique<Fetcher>(tensors_.shards(), true));
+    fetcher_->prefetch_up_to(tiled_over_);
+  } else {
+    fetcher_ = std::move(set_aside_);
+    leave_gathered_units();
+  }
+  return true;
+}
+
+void Residency::leave_gathered_units() {
   for (int parameter = 0; fetcher_ && parameter < tensors_.count(); ++parameter) {
     if (!tensors_.is_empty(parameter) && slots_[parameter].state == State::kSharded)
       redirect(parameter, {});

@@ -71,6 +71,9 @@ class Residency {
   /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
   /// weights and their low bits a bucket at a time, to the device or a tier that the store has.
   void relocate(Locations locations);
+  /// Until it is called with false, every unit that is gathered is kept. Does nothing while a
+  /// weight is in use. Gives whether it changed anything.
+  bool keep_gathered(bool keep);
   /// Null where weights are never all-gathered or read from a tier.
   const Fetcher* fetcher() const { return fetcher_.get(); }
 
@@ -98,6 +101,8 @@ class Residency {
   };
 
   void follow_store();
+  /// Lets go of the gathered units that storages still point to.
+  void leave_gathered_units();
   void gather(int parameter);
   /// "parameter 'x' is sharded".
   std::string absence(int parameter) const;
@@ -108,6 +113,8 @@ class Residency {
   bool offloaded_ = false;
   int64_t tiled_over_ = INT64_MAX;
   std::unique_ptr<Fetcher> fetcher_;
+  /// The usual one, while `fetcher_` keeps all.
+  std::unique_ptr<Fetcher> set_aside_;
   std::weak_ptr<ShardedParams> owner_;
   FairMutex mutex_;
   std::vector<Slot> slots_;

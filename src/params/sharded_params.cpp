@@ -55,24 +55,21 @@ ShardedParams::~ShardedParams() {
 
 std::shared_ptr<ShardedParams> ShardedParams::create(const std::shared_ptr<Shards>& shards,
                                                      const std::vector<at::Tensor>& parameters,
-                                                     Traits traits,
-                                                     const std::vector<bool>& loaded) {
+                                                     Traits traits, const Start& start) {
   auto params = std::make_shared<ShardedParams>(shards, parameters, traits);
   Weights& weights = params->weights_;
-  // A new head on a model from a file must not wait for the whole model's random numbers.
-  const auto fidelity = loaded.empty() ? Tape::Fidelity::kExact : Tape::Fidelity::kQuick;
-
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
     const at::Tensor& tensor = weights.user_tensor(parameter);
-    if (loaded.empty() || !loaded[parameter]) {
-      const at::Tensor value = first_value(*shards, weights, parameter, fidelity);
+    if (!start.written[parameter]) {
+      at::Tensor value = first_value(*shards, weights, parameter, start.fidelity);
+      if (value.defined() && start.as_trained.contains(parameter)) value = round_as_trained(value);
       if (value.defined()) shards->store().write_weights(parameter, value);
     }
     const auto bytes = static_cast<int64_t>(tensor.nbytes());
     weights.take_over(parameter, params);
     trim_heap_after(bytes);
   }
-  finish_deferred(fidelity);
+  finish_deferred(start.fidelity);
   weights.refuse_lost_writes();
   trim_heap();
   params->gradients_.attach(params);

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "dispatch/layer.h"
+#include "init/tape.h"
 #include "params/buffer_backup.h"
 #include "params/gradients.h"
 #include "params/weights.h"
@@ -30,11 +31,20 @@ class ShardedParams {
     bool fp16 = false;
   };
 
+  /// Where the first weights come from.
+  struct Start {
+    /// By parameter: whether the shards have it already.
+    std::vector<bool> written;
+    Tape::Fidelity fidelity = Tape::Fidelity::kExact;
+    /// Frozen fp32 parameters that are to compute as trained ones of the same values do.
+    std::set<int> as_trained = {};
+  };
+
   /// Collective over the job. Writes rank 0's weights to the shards, and frees the parameters' own
-  /// memory. `loaded` marks those that a file has put in the shards; it is empty if none was read.
+  /// memory.
   static std::shared_ptr<ShardedParams> create(const std::shared_ptr<Shards>& shards,
                                                const std::vector<at::Tensor>& parameters,
-                                               Traits traits, const std::vector<bool>& loaded);
+                                               Traits traits, const Start& start);
   /// The parameters of all prepared models that are alive in this process. Thread-safe.
   static std::vector<std::shared_ptr<ShardedParams>> all();
 

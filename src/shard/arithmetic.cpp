@@ -167,6 +167,11 @@ at::Tensor widen(const Values& values) {
   return wide;
 }
 
+at::Tensor round_as_trained(const at::Tensor& values) {
+  const at::Tensor bits = values.view(at::kInt);
+  return bits.bitwise_or(bits.bitwise_and(0xFFFF).eq(0x8000)).view(at::kFloat);
+}
+
 void assign(const Values& out, const at::Tensor& value) {
   if (out.low_bits.defined()) {
     sum(out, {{{value.to(out.stored.device(), at::kFloat).contiguous()}}});

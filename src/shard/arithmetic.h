@@ -58,6 +58,9 @@ at::Tensor sums_of_squares(const std::vector<Addend>& addends);
 /// Joins a tensor and its low bits into a new tensor of the `exact_type`.
 at::Tensor widen(const Values& values);
 
+/// fp32 values whose cast to bf16 is the weight that a master of `values` has: ties are moved off.
+at::Tensor round_as_trained(const at::Tensor& values);
+
 void assign(const Values& out, const at::Tensor& value);
 
 /// Rewrites the low bits of `before` to go with `after`: unchanged elements keep their master

@@ -52,7 +52,8 @@ class Checkpointer {
   std::vector<StateEntry> state_entries(const NamedTensors& named) const;
   Manifest describe(const TrainingState& state, const std::vector<StateEntry>& entries) const;
 
-  Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries);
+  Contents collect(const TrainingState& state, const std::vector<StateEntry>& entries,
+                   const Manifest::Base& base);
   /// Collective. Adds the gradients that have been accumulated and not yet stepped.
   void collect_gradients(const TrainingState& state, const std::vector<StateEntry>& entries,
                          Contents& contents);

@@ -6,6 +6,7 @@
 #include "io/json.h"
 #include "memory/meter.h"
 #include "model/agreement.h"
+#include "state_dict/base.h"
 #include "state_dict/checkpointer.h"
 #include "state_dict/matching.h"
 
@@ -112,11 +113,25 @@ struct Loading {
     }
   }
 
+  /// Throws if a parameter that the model does not hold already is not in the base's files either.
+  void plan_base() {
+    for (const StateEntry& entry : entries) {
+      if (!entry.parameter || !shards.local_shard(entry.index).held) continue;
+      const std::string key = saved[entry.index]->key();
+      if (!reader.is_in_base(key) || holding.contains(entry.index)) continue;
+      const Source source = source_of(reader, key);
+      source.read({0, 0}, nullptr);
+      fills.push_back(
+          {entry.index, StateKind::kWeights, part_of(source, shards.local_shard(entry.index))});
+    }
+  }
+
   /// Reads all but the `fills` and the `gradients`, and checks those.
   void read_and_check() {
     for (const StateEntry& entry : entries) {
-      if (entry.parameter && shards.local_shard(entry.index).held)
-        plan_fill(entry.index, StateKind::kWeights, saved[entry.index]->key());
+      if (!entry.parameter || !shards.local_shard(entry.index).held) continue;
+      const std::string key = saved[entry.index]->key();
+      if (!reader.is_in_base(key)) plan_fill(entry.index, StateKind::kWeights, key);
     }
     // What is a buffer now may have been a parameter then.
     const std::set<const Manifest::Entry*> buffers(saved.begin() + model.table().size(),
@@ -140,6 +155,7 @@ struct Loading {
 
     std::vector<Slice> wanted;
     for (const auto& [parameter, state_kind, source] : fills) {
+      if (reader.is_in_base(source.name)) continue;
       const Shape order = shard_order(model, parameter);
       const LocalShard& shard = shards.local_shard(parameter);
       for (const Range range : ranges_to_restore(store, parameter, order, source)) {
@@ -220,6 +236,8 @@ struct Loading {
 
   /// The checkpoint's entry for each of `entries`.
   std::vector<const Manifest::Entry*> saved = {};
+  /// The parameters that have their values in the checkpoint's base already.
+  std::set<int> holding = {};
   std::vector<Fill> fills = {};
   /// By parameter: the key of its gradient, if one was saved.
   std::map<int, std::string> gradients = {};
@@ -286,6 +304,8 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
     refuse_weights_only(loading->reader);
     match_optimizers(loading->reader, describe(state, renamed).optimizers);
   });
+  loading->holding = holding_base(model_, loading->saved, loading->reader.manifest().base);
+  run_collectively(shards(), kLoad, [&] { loading->plan_base(); });
   checking([&] { loading->read_and_check(); });
   if (state.review) run_collectively(shards(), kLoad, [&] { state.review(loading->result); });
 

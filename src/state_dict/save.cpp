@@ -9,6 +9,7 @@
 #include "memory/pooling.h"
 #include "memory/resident.h"
 #include "model/agreement.h"
+#include "state_dict/base.h"
 #include "state_dict/checkpointer.h"
 
 namespace aliquot {
@@ -123,11 +124,13 @@ Manifest Checkpointer::describe(const TrainingState& state,
   return manifest;
 }
 
-Contents Checkpointer::collect(const TrainingState& state, const std::vector<StateEntry>& entries) {
+Contents Checkpointer::collect(const TrainingState& state, const std::vector<StateEntry>& entries,
+                               const Manifest::Base& base) {
   const ShardStore& store = shards().store();
   const int rank = model_.rank();
   Contents contents;
   for (const StateEntry& entry : entries) {
+    if (base.tensors.contains(entry.key())) continue;
     if (entry.parameter) {
       contents.add_shards(entry.key(), shards(), StateKind::kWeights, entry.index,
                           shard_order(model_, entry.index),
@@ -219,7 +222,8 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
   model_.synchronize(kSave, {concat("keep=", options.keep ? concat(*options.keep) : "None"),
                              concat("background=", std::boolalpha, options.background),
                              concat("the model has ", entries.size(), " tensors"),
-                             concat("there are ", state.optimizers.size(), " optimizers")});
+                             concat("there are ", state.optimizers.size(), " optimizers"),
+                             concat("a base is ", state.base ? "" : "not ", "left out")});
   policy_.before_save();
   if (!model_.mesh()->is_flat()) {
     const std::string stepped(model_.table().stepped.begin(), model_.table().stepped.end());
@@ -228,6 +232,7 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
     }
   }
   Manifest manifest = describe(state, entries);
+  if (state.base) manifest.base = find_base(model_, entries, *state.base);
 
   const int rank = model_.rank();
   // The process may change its directory while a background save runs.
@@ -236,7 +241,7 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
   std::optional<Claim> claim;
   const auto gather = [&] {
     if (!state.problem.empty()) fail(state.problem);
-    contents = collect(state, entries);
+    contents = collect(state, entries, manifest.base);
   };
   run_collectively(shards(), kSave, gather, kNothingSaved);
   collect_gradients(state, entries, contents);

@@ -22,6 +22,7 @@ from torch import nn
 from .. import _engine
 from .._core._model import plain_name
 from .._core._quantised import is_wrapper, plain_tensors
+from .._core._tensor import embeddings_of
 from .._engine import OptionError
 from . import _zero_checkpoint
 from ._entries import Entries
@@ -108,11 +109,11 @@ def describe(model: nn.Module, entries: Entries) -> dict[str, Any]:
     return found and found | {"adapter": adapter}
 
 
-def _only_pretrained(model: nn.Module) -> Any:
+def only_pretrained(model: nn.Module) -> Any:
     """The model itself, or the one Transformers model that it wraps."""
     if _is_pretrained(model):
         return model
-    found = {id(inner): inner for child in model.children() if (inner := _only_pretrained(child))}
+    found = {id(inner): inner for child in model.children() if (inner := only_pretrained(child))}
     return next(iter(found.values())) if len(found) == 1 else None
 
 
@@ -222,6 +223,52 @@ def _locate_in_pretrained(
     )
 
 
+def locate(
+    model: nn.Module, entries: Mapping[str, object], files: _engine.WeightSources
+) -> _Whereabouts:
+    """Where a Transformers folder has the model's entries, if not under their own names."""
+    inner = only_pretrained(model)
+    # The file may be of a wrapper around the Transformers model.
+    if inner is None or not (inner is model or set(files.names()).isdisjoint(entries)):
+        return _Whereabouts()
+    return _locate_in_pretrained(model, inner, entries, files)
+
+
+def saved_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those that are trained, and those that a PEFT model's file may hold beside them."""
+    if not (adapters := list(getattr(model, "peft_config", ()))):
+        return [each for each in model.parameters() if each.requires_grad]
+    named, parts = model.named_parameters(), (*adapters, "bias")
+    own = [p for name, p in named if p.requires_grad or any(part in name for part in parts)]
+    return own + [p for layer in embeddings_of(model) for p in layer.parameters()]
+
+
+def _with_own_rows(read: Callable[[], torch.Tensor], own: torch.Tensor) -> torch.Tensor:
+    rows, grown = read(), own.detach().to("cpu", copy=True)
+    _engine.make_real(grown)
+    grown[: len(rows)] = rows
+    return grown
+
+
+def _grown_embeddings(
+    model: nn.Module, entries: Mapping[str, Any], find: Callable[[str], Stored | None]
+) -> dict[str, Stored]:
+    """Those to which `resize_token_embeddings` has added rows, which keep their initialisation."""
+    own = {id(p) for layer in embeddings_of(only_pretrained(model)) for p in layer.parameters()}
+    grown = {}
+    for name, each in entries.items():
+        if id(each) not in own or (stored := find(name)) is None or not stored.like.dim():
+            continue
+        if len(stored.like) < len(each) and stored.like.shape[1:] == each.shape[1:]:
+            make = functools.partial(_with_own_rows, stored.read, each)
+            grown[name] = Stored(torch.empty(each.shape, dtype=each.dtype, device="meta"), make)
+            if os.environ.get("RANK", "0") == "0":
+                _engine.notice(
+                    f"weights: the last {len(each) - len(stored.like)} rows of '{name}' are new"
+                )
+    return grown
+
+
 def _unquantised_dtype(model: nn.Module, inner: Any) -> torch.dtype | None:
     given = None if inner is None else getattr(inner.config, "dtype", None)
     plain = (each for each in model.parameters() if type(each) is nn.Parameter)
@@ -236,10 +283,25 @@ def _transposed_weights(model: nn.Module) -> set[str]:
     return {plain_name(f"{name}.weight") for name in found}
 
 
+def download_if_named(path: bytes) -> bytes:
+    """The folder of a model on the hub, for a `weights` option like "org/model" that is no path."""
+    name, hub = os.fsdecode(path), sys.modules.get("huggingface_hub")
+    named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".safetensors")
+    if hub is None or not named or os.path.lexists(name.partition("/")[0]):
+        return path
+    try:
+        patterns = ["*.json", "model*.safetensors"]
+        return os.fsencode(hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise OptionError(
+            f"weights: there is no folder {name}, and the hub says: {error}"
+        ) from error
+
+
 def weight_hints(model: nn.Module, path: bytes) -> tuple[_engine.WeightHints, Callable[[], None]]:
     """How the model's tensors are found at `path`, which is the `weights` option; and what to call
     once they have been read."""
-    saved, inner = Entries(model), _only_pretrained(model)
+    saved, inner = Entries(model), only_pretrained(model)
     flat = {plain_name(name): value for name, value in saved.flat.items()}
     quantised = QuantisedWeights(saved, _unquantised_dtype(model, inner))
     entries = {name: value for name, value in flat.items() if id(value) in saved.registered}
@@ -251,10 +313,8 @@ def weight_hints(model: nn.Module, path: bytes) -> tuple[_engine.WeightHints, Ca
     except _engine.Error as error:
         raise OptionError(f"weights: {error}") from None
     keys, at = set(files.names()), _Whereabouts()
-    # The file may be of a wrapper around the Transformers model.
-    if is_pretrained and (inner is model or keys.isdisjoint(entries)):
+    if is_pretrained and (at := locate(model, wanted, files)).renamed:
         _refuse_derived_adapters(model)
-        at = _locate_in_pretrained(model, inner, wanted, files)
 
     def find(name: str) -> Stored | None:
         if name in at.made or (key := at.renamed.get(name, name)) not in keys:
@@ -262,6 +322,9 @@ def weight_hints(model: nn.Module, path: bytes) -> tuple[_engine.WeightHints, Ca
         return Stored(files.meta(key), functools.partial(files.read, key))
 
     for name in quantised.follow(find, _transposed_weights(model)):
+        at.spent.add(at.renamed.pop(name, name))
+    for name, stored in _grown_embeddings(model, entries, find).items():
+        at.made[name] = stored
         at.spent.add(at.renamed.pop(name, name))
     entries |= quantised.entries
     hints = _engine.WeightHints([(name, entries[name]) for name in flat if name in entries])
@@ -275,7 +338,7 @@ def weight_hints(model: nn.Module, path: bytes) -> tuple[_engine.WeightHints, Ca
 
 def adopt_generation_config(model: nn.Module, path: bytes) -> None:
     """As `from_pretrained` does, so that a merged folder stops on the tokens that the first did."""
-    inner = _only_pretrained(model)
+    inner = only_pretrained(model)
     own = getattr(inner, "generation_config", None)
     if own is None or own != type(own).from_model_config(inner.config):
         return

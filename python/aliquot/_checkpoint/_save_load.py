@@ -20,7 +20,7 @@ from .._core._ddp import unwrap
 from .._core._options import PathLike, read_path
 from .._engine import Error, OptionError
 from .._optim import _optimizer
-from . import _document, _hub, _module_state, _optimizer_state
+from . import _base, _document, _hub, _module_state, _optimizer_state
 from ._entries import Entries
 
 _Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -74,6 +74,7 @@ def save(
     *,
     keep: int | None = None,
     background: bool = False,
+    exclude_frozen: bool = False,
 ) -> Path:
     """Add a checkpoint to `folder`, and return its path. All ranks call it.
 
@@ -86,6 +87,7 @@ def save(
         extra: Plain data and tensors, such as a scheduler's `state_dict()`; `load` returns it.
         keep: How many of this run's checkpoints to keep, this one included. None keeps all.
         background: Return once the state is copied; see `wait_for_save`.
+        exclude_frozen: Leave out frozen parameters, as is done for a PEFT model's base.
     """
     _signal_handlers.refuse_inside("aliquot.save()")
     path, keep = _read_arguments(folder, keep, extra)
@@ -96,6 +98,7 @@ def save(
     drivers = _optimizer.drivers_of(prepared, optimizer)
     for each in drivers:
         each.take_changed_state()
+    state.base = _base.hints_for(model, prepared, entries, exclude_frozen)
     try:
         state.modules = _module_state.export(entries.flat)
         state.hub = _document.encode(_hub.describe(model, entries), "the model's config")

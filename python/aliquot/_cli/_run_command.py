@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -9,20 +10,42 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._core import _text
+from .._core import _launch_options, _text
 from .._engine import OptionError
 from .._training import _adapting
-from . import _hostfile, _run_signals
+from . import _accelerate_file, _hostfile, _option_flags, _run_signals
 from ._hostfile import MOST_KIB, MOST_SLOTS, Slots
 
 _DEFAULT_HOSTFILE = "/job/hostfile"
 _LOCAL = "localhost"
-_PASSED_ON = ("NCCL_", "GLOO_", "UCX_", "PYTHON", "OMP_NUM_THREADS", "DS_ACCELERATOR")
+_PASSED_ON = (
+    "NCCL_",
+    "GLOO_",
+    "UCX_",
+    "PYTHON",
+    "OMP_NUM_THREADS",
+    "DS_ACCELERATOR",
+    "ACCELERATE_",
+    _launch_options.VARIABLE,
+)
+_STAND_IN = str(Path(__file__).parents[1] / "_stand_in" / "site")
+_CORES = "the ranks divide the cores that this command may use, which taskset chooses"
+_NEEDLESS = {
+    "no_ssh_check": "ssh reports its own failure",
+    "bind_cores_to_rank": _CORES,
+    "bind_core_list": _CORES,
+}
+_ELASTIC = "start the script with torchrun, which has restarts"
+_REFUSED = {
+    "autotuning": "choose a layout with aliquot plan, or give --memory",
+    **dict.fromkeys(("elastic_training", "min_elastic_nodes", "max_elastic_nodes"), _ELASTIC),
+}
 
 
 def _whole(least: int, most: int) -> Any:
@@ -44,24 +67,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": _whole(1, MOST_SLOTS), "default": -1, "metavar": "N"}
     flag: dict[str, Any] = {"action": "store_true"}
     add("--num_gpus", "--num_accelerators", **count, help="ranks a host; by default one a GPU")
-    add("--num_nodes", **count, help="how many of the hostfile's hosts to use")
+    add("--config_file", metavar="FILE", help="accelerate's YAML file")
+    add("--num_processes", **count, help="ranks in all, as for accelerate launch")
+    add("--num_nodes", "--num_machines", **count, help="how many of the hostfile's hosts to use")
     add("-H", "--hostfile", help=f"lines like 'worker-0 slots=8'; by default {_DEFAULT_HOSTFILE}")
     add("-i", "--include", default="", help="hosts and slots, like worker-0@worker-1:0,2")
     add("-e", "--exclude", default="", help="as --include, to leave out")
-    add("--master_addr", default="", help="of the first host; by default its name")
-    add("--master_port", type=_whole(1, 65535), default=-1, help="29500, or on one host a free one")
+    add(
+        "--master_addr",
+        "--main_process_ip",
+        default="",
+        help="of the first host; by default its name",
+    )
+    add(
+        "--master_port",
+        "--main_process_port",
+        type=_whole(1, 65535),
+        default=-1,
+        help="29500, or on one host a free one",
+    )
     add("-m", "--module", **flag, help="SCRIPT is a module, as for python -m")
     add("--no_python", **flag, help="SCRIPT is a program")
     add("--no_local_rank", **flag, help="do not give the script --local_rank=N")
     add("--no_ssh", **flag, help="start only this host's ranks; each host runs this command")
-    add("--node_rank", type=_whole(0, MOST_SLOTS), default=-1, help="with --no_ssh: which host")
+    add(
+        "--node_rank",
+        "--machine_rank",
+        type=_whole(0, MOST_SLOTS),
+        default=-1,
+        help="with --no_ssh: which host",
+    )
     add("--ssh_port", type=_whole(1, 65535), default=-1, help="of the other hosts")
     add("--force_multi", **flag, help="use ssh even for one host")
+    add("--enable_each_rank_log", metavar="FOLDER", help="also write each rank's output there")
+    add("--save_pid", **flag, help="write this process's id to /tmp/ID.deepspeed while it runs")
+    add("--launcher_args", default="", help="more arguments for ssh")
+    add("--venv_script", help="a shell script that the other hosts source first")
+    for needless in _NEEDLESS:
+        add(f"--{needless}", **flag if needless != "bind_core_list" else {}, help=argparse.SUPPRESS)
+    for refused in _REFUSED:
+        add(f"--{refused}", **flag if refused == "elastic_training" else {}, help=argparse.SUPPRESS)
+    _option_flags.add_arguments(parser)
     add("--launcher", default="pdsh", help=argparse.SUPPRESS)
     add("--signals_on_stdin", **flag, help=argparse.SUPPRESS)
     add("--log_level", help=argparse.SUPPRESS)
-    for needless in (["--no_ssh_check"], ["--bind_cores_to_rank"], ["-q", "--quiet"]):
-        add(*needless, **flag, help=argparse.SUPPRESS)
+    add("-q", "--quiet", **flag, help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -144,10 +194,19 @@ def _run_here(flags: argparse.Namespace, slots: list[int], node: int, nodes: int
         raise OptionError(f"cannot start {script}: there is no such program")
     _share_this_host(slots)
     os.environ.update(LOCAL_SIZE=str(len(slots)), CROSS_RANK=str(node), CROSS_SIZE=str(nodes))
+    others = [
+        each for each in os.environ.get("PYTHONPATH", "").split(":") if each not in ("", _STAND_IN)
+    ]
+    # accelerate launch lets a script import from the current folder.
+    os.environ["PYTHONPATH"] = ":".join(
+        [_STAND_IN, *others, *[os.getcwd()] * bool(flags.config_file)]
+    )
     where = [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={flags.master_addr}"]
     where += [f"--master-port={flags.master_port if flags.master_port > 0 else 29500}"]
     if nodes == 1 and flags.master_port < 0:
         where = ["--standalone", "--local-addr=127.0.0.1"]
+    if flags.enable_each_rank_log not in (None, "None"):
+        where += [f"--log-dir={flags.enable_each_rank_log}", "--tee=3"]
     parsed = torchrun.parse_args([*where, f"--nproc-per-node={len(slots)}", "script"])
     python = [os.environ.get("PYTHON_EXEC", sys.executable), "-u", *["-m"] * flags.module]
     parsed.no_python = True
@@ -184,7 +243,10 @@ def _remote_command(flags: argparse.Namespace, hosts: Slots, node: int, env: dic
     words += ["--signals_on_stdin", f"--node_rank={node}", f"--num_nodes={len(hosts)}"]
     words += [f"--master_addr={flags.master_addr}", f"--master_port={flags.master_port}"]
     words += [f"--{name}" for name in ("module", "no_python", "no_local_rank") if vars(flags)[name]]
-    return f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(words + flags.command)}"
+    if flags.enable_each_rank_log:
+        words += [f"--enable_each_rank_log={flags.enable_each_rank_log}"]
+    first = f". {shlex.quote(os.path.abspath(flags.venv_script))} && " if flags.venv_script else ""
+    return f"{first}cd {shlex.quote(os.getcwd())} && exec {shlex.join(words + flags.command)}"
 
 
 def _run_over_ssh(flags: argparse.Namespace, hosts: Slots, settings: dict[str, str]) -> int:
@@ -192,6 +254,7 @@ def _run_over_ssh(flags: argparse.Namespace, hosts: Slots, settings: dict[str, s
     # With a terminal, the far side is sent SIGHUP when its ssh ends.
     ssh = ["ssh", "-tt", "-o", "BatchMode=yes", "-o", "LogLevel=ERROR"]
     ssh += ["-p", str(flags.ssh_port)] if flags.ssh_port > 0 else []
+    ssh += shlex.split(flags.launcher_args)
     if not shutil.which("ssh"):
         raise OptionError("cannot run ssh: there is no such program; see --no_ssh")
     with contextlib.ExitStack() as stack:
@@ -226,6 +289,46 @@ def run(flags: argparse.Namespace) -> int:
         )
     if flags.module and flags.no_python:
         raise OptionError("give --module or --no_python, not both")
+    for name, remedy in _REFUSED.items():
+        if vars(flags)[name]:
+            raise OptionError(f"Aliquot has no --{name}; {remedy}")
+    for name, why in _NEEDLESS.items():
+        if vars(flags)[name]:
+            print(f"aliquot: --{name} is needless, as {why}", file=sys.stderr)
+    _take_options(flags)
+    with _saved_pid() if flags.save_pid else contextlib.nullcontext():
+        return _start(flags)
+
+
+def _take_options(flags: argparse.Namespace) -> None:
+    """Those of accelerate's launcher and of `prepare`, which reach the ranks as variables."""
+    variables, options = (
+        _accelerate_file.read(flags.config_file, flags) if flags.config_file else ({}, {})
+    )
+    if flags.num_processes > 0:
+        flags.num_gpus, rest = divmod(flags.num_processes, max(flags.num_nodes, 1))
+        flags.no_local_rank = True
+        if rest:
+            raise OptionError(f"--num_nodes does not divide {flags.num_processes} processes")
+    if options := _option_flags.read(flags, options):
+        variables[_launch_options.VARIABLE] = json.dumps(options)
+    os.environ.update(variables)
+
+
+@contextlib.contextmanager
+def _saved_pid() -> Iterator[None]:
+    """Where DeepSpeed's launcher writes it."""
+    path = Path(f"/tmp/{os.getpid()}.deepspeed")
+    path.unlink(missing_ok=True)
+    with path.open("x") as file:
+        file.write(str(os.getpid()))
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _start(flags: argparse.Namespace) -> int:
     hosts, from_file = _hosts(flags)
     nodes = len(hosts) if from_file else max(flags.num_nodes, 1)
     if nodes > 1 and flags.no_ssh and not 0 <= flags.node_rank < nodes:
@@ -237,6 +340,9 @@ def run(flags: argparse.Namespace) -> int:
     settings = _settings_files()
     if not flags.no_ssh and (nodes > 1 or flags.force_multi):
         return _run_over_ssh(flags, hosts, settings)
+    for name in ("launcher_args", "venv_script"):
+        if vars(flags)[name]:
+            print(f"aliquot: --{name} is needless, as no host is reached by ssh", file=sys.stderr)
     os.environ.update(settings)
     node = flags.node_rank if nodes > 1 else 0
     return _run_here(flags, list(hosts.values())[node if from_file else 0], node, nodes)

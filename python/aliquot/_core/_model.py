@@ -93,11 +93,13 @@ class Prepared:
         self.model = weakref.ref(model)
         self.optimizers: list[weakref.ref[Any]] = []
         # None while it runs. It is given what has changed, for errors.
-        self._reshard: Callable[..., None] | None = reshard
+        self.reshard: Callable[..., None] | None = reshard
         # By a parameter's id: the fused optimizer's driver whose moments the engine has for it.
         self.moment_owners: dict[int, weakref.ref[Any]] = {}
         self.track(runtime, model, parameters)
         self.optimizer_sharded = self.trained = False
+        # What the option `weights` named.
+        self.weights_path: bytes | None = None
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()
@@ -139,14 +141,14 @@ class Prepared:
         A new parameter that no optimizer has is a change only if `late` holds of it. The program
         may yet prepare its module by itself, or never train it.
         """
-        if self._reshard is not None and (change := self._change(late)) is not None:
+        if self.reshard is not None and (change := self._change(late)) is not None:
             self.shard_again(change)
 
     def shard_again(self, change: str, joining: Optimizer | None = None) -> None:
         """Collective. `joining` takes the place of the optimizers that have its parameters."""
-        reshard = self._reshard
+        reshard = self.reshard
         assert reshard is not None
-        with replaced(self, _reshard=None):
+        with replaced(self, reshard=None):
             reshard(self, change, joining)
 
     def _change(self, late: Callable[[torch.Tensor], bool]) -> str | None:

@@ -1,7 +1,11 @@
-"""Stands in front of other libraries' code, where that has no hook."""
+"""Stands in front of other libraries' code, where that has no hook.
+
+It imports nothing of Aliquot's, as a rank also runs it by its path before torch is loaded.
+"""
 
 import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -11,20 +15,21 @@ from typing import Any
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     """From now on, a call of the method is `around(method, *arguments)`."""
-    method = getattr(owner, name)
+    static = inspect.getattr_static(owner, name)
+    method = static.__func__ if isinstance(static, classmethod) else getattr(owner, name)
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(method, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    setattr(owner, name, classmethod(wrapper) if isinstance(static, classmethod) else wrapper)
 
 
 class _ImportWatcher:
     """A finder that leaves the finding to the others."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, Callable[[Any], None]] = {}
+        self.waiting: dict[str, list[Callable[[Any], None]]] = {}
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
@@ -41,7 +46,7 @@ class _ImportWatcher:
 
     def _run(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         execute(module)
-        if action := self.waiting.pop(module.__name__, None):
+        for action in self.waiting.pop(module.__name__, ()):
             action(module)
 
 
@@ -56,4 +61,4 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        _watcher().waiting[name] = action
+        _watcher().waiting.setdefault(name, []).append(action)

@@ -61,12 +61,39 @@ def _weight_pointer(tensor: torch.Tensor) -> torch.Tensor:
     return _engine.expose_weight(tensor, False)
 
 
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    _engine.make_real(tensor)
+    return tensor
+
+
+def _real_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return _real(_copy(tensor))
+
+
 # By method: what it is called on in place of a tensor that has no memory.
 _READERS: dict[str, dict[Absence, _Reader]] = {
-    "numpy": {Absence.WEIGHT: _weight_array, Absence.GRADIENT: _copy, Absence.TILED: _tiled_array},
-    "tolist": {Absence.WEIGHT: _copy, Absence.GRADIENT: _copy, Absence.TILED: _copy},
-    "data_ptr": {Absence.WEIGHT: _weight_pointer, Absence.TILED: _within_budget},
-    "__dlpack__": {Absence.WEIGHT: _weight_pointer, Absence.TILED: _within_budget},
+    "numpy": {
+        Absence.WEIGHT: _weight_array,
+        Absence.GRADIENT: _copy,
+        Absence.TILED: _tiled_array,
+        Absence.DEFERRED: _real,
+    },
+    "tolist": {
+        Absence.WEIGHT: _copy,
+        Absence.GRADIENT: _copy,
+        Absence.TILED: _copy,
+        Absence.DEFERRED: _real_copy,
+    },
+    "data_ptr": {
+        Absence.WEIGHT: _weight_pointer,
+        Absence.TILED: _within_budget,
+        Absence.DEFERRED: _real,
+    },
+    "__dlpack__": {
+        Absence.WEIGHT: _weight_pointer,
+        Absence.TILED: _within_budget,
+        Absence.DEFERRED: _real,
+    },
     "__reduce_ex__": {Absence.GRADIENT: _copy, Absence.TILED: _whole},
     "__deepcopy__": {Absence.GRADIENT: _copy, Absence.TILED: _whole},
 }
@@ -86,13 +113,15 @@ def _wrap_method(name: str, readers: dict[Absence, _Reader]) -> None:
 
 
 def _locked_weight_in(storage: object) -> torch.Tensor | None:
-    weight = _engine.weight_in(storage)
-    return weight if weight is not None and _engine.is_locked_weight(weight) else None
+    """A weight that is sharded or deferred."""
+    if (weight := _engine.weight_in(storage)) is None:
+        return _engine.deferred_in(storage)
+    return weight if _engine.is_locked_weight(weight) else None
 
 
 def _readable(storage: Any) -> Any:
     weight = _locked_weight_in(storage)
-    return storage if weight is None else _copy(weight).untyped_storage()
+    return storage if weight is None else _real_copy(weight).untyped_storage()
 
 
 def _storage_address(method: Callable[..., int], storage: torch.UntypedStorage) -> int:
@@ -120,11 +149,17 @@ def _wrap_storages() -> None:
 
 
 @functools.cache
-def allow_from_now_on() -> None:
-    """NumPy, lists, kernels, DLPack, pickle and deepcopy are given memory to read."""
+def read_from_now_on() -> None:
+    """NumPy, lists, DLPack, pickle and deepcopy are given memory to read."""
     for name, readers in _READERS.items():
         _wrap_method(name, readers)
     _wrap_storages()
+
+
+@functools.cache
+def allow_from_now_on() -> None:
+    """So are kernels, and clipping."""
+    read_from_now_on()
     _regions.hold_from_now_on()
     _clipping.reduce_first_from_now_on()
 

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from .._core._model import Prepared
-from .._engine import Algorithm, Error, Materialization, OptionError
+from .._engine import Algorithm, Error, Materialization, OptionError, Options
 from . import _traits
 from ._custom_driver import CustomDriver
 from ._drivers import HALVES, STEP_HOOKS, Driver
@@ -45,6 +46,12 @@ def native_algorithm(optimizer: Optimizer) -> Algorithm | None:
     dtypes = {each.dtype for each in parameters_of(optimizer) if each.requires_grad}
     known = dtypes <= {torch.float32, *HALVES}
     return algorithm if known or algorithm == Algorithm.LAMB else None
+
+
+def is_sharded(settings: Options) -> bool:
+    """Whether the ranks divide an optimizer's state. There must be a process group."""
+    splits_model = settings.pipeline > 1 or settings.tensor > 1
+    return splits_model or (settings.stage > 0 and dist.get_world_size() > 1)
 
 
 def examine(optimizer: Optimizer, sharded: bool) -> _traits.StepTraits:

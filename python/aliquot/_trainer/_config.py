@@ -2,15 +2,10 @@
 
 from typing import Any
 
+from .._core import _launch_options
 from .._engine import OptionError
 from .._training._adapting import read_own_options, refuse_split_models
 from ..deepspeed._config import AUTO, Config
-
-# The options that say where weights lie and how they compute.
-_OF_WEIGHTS = (
-    *("stage", "precision", "device", "offload", "offload_dir", "shard_within", "host_copy"),
-    *("compress", "transport", "unit_bytes", "timeout"),
-)
 
 
 def _listed(names: Any) -> list[str]:
@@ -22,7 +17,7 @@ class TrainerConfig(Config):
 
     def __init__(self, args: Any) -> None:
         self._args, self._has_deepspeed = args, bool(args.deepspeed)
-        self._own = read_own_options(getattr(args, "aliquot", None))
+        self._own = _launch_options.over(read_own_options(getattr(args, "aliquot", None)))
         super().__init__(args.deepspeed or {"gradient_clipping": AUTO})
         if args.save_on_each_node:
             raise OptionError("save_on_each_node: checkpoints need a folder that all ranks share")
@@ -89,10 +84,7 @@ class TrainerConfig(Config):
         # The user's names are those of the trained model, which this one need not have.
         known = {name for name, _ in (*model.named_modules(), *model.named_parameters())}
         kept = [name for name in _listed(options.get("keep_fp32")) if name in known]
-        frozen = {name: options[name] for name in _OF_WEIGHTS if name in options}
-        if frozen.get("offload") != "disk":
-            frozen.pop("offload_dir", None)
-        return frozen | {"keep_fp32": kept}
+        return _launch_options.of_weights(options) | {"keep_fp32": kept}
 
     @property
     def updates_in_backward(self) -> bool:

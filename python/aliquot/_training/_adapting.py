@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +18,18 @@ from .._optim._walk import parameters_of
 from ._api import stats
 
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+in_own_trainer = ContextVar("in_own_trainer", default=False)
+"""While `aliquot.transformers.Trainer` makes itself, or its Accelerator."""
+
+
+@contextlib.contextmanager
+def as_own_trainer() -> Iterator[None]:
+    token = in_own_trainer.set(True)
+    try:
+        yield
+    finally:
+        in_own_trainer.reset(token)
 
 
 def local_rank() -> int:
@@ -62,8 +75,7 @@ def refuse_split_models(options: Mapping[str, Any], loop: str) -> None:
 def refuse_partitioned(model: nn.Module) -> None:
     if any(hasattr(each, "ds_id") for each in model.parameters()):
         raise OptionError(
-            "DeepSpeed itself has already partitioned this model; remove any HfDeepSpeedConfig, "
-            "and import TrainingArguments from aliquot.transformers"
+            "DeepSpeed itself has already partitioned this model; start the script with aliquot run"
         )
 
 
@@ -73,27 +85,6 @@ def is_fp16(options: Mapping[str, Any]) -> bool:
 
 def is_bf16(options: Mapping[str, Any]) -> bool:
     return options["precision"] in ("bf16", torch.bfloat16)
-
-
-def round_like(reference: nn.Module, policy: nn.Module, options: Mapping[str, Any]) -> None:
-    """Before `prepare` casts a copy of a trained model to bf16, so that the two come out equal.
-
-    A trained weight's ties round away from zero, and a frozen one's to even. Of weights that were
-    once fp16, one in eight is a tie.
-    """
-    named = dict(reference.named_parameters())
-    cast = all(each.dtype == torch.float32 for each in named.values()) and not is_empty(reference)
-    if not cast or not is_bf16(options):
-        return
-    kept = tuple(f"{name}." for name in options["keep_fp32"])
-    for name, trained in policy.named_parameters():
-        if (
-            trained.requires_grad
-            and type(named.get(name)) is nn.Parameter
-            and not f"{name}.".startswith(kept)
-        ):
-            bits = named[name].detach().view(torch.int32)
-            bits |= (bits & 0xFFFF) == 0x8000
 
 
 def drop_other_gradients(model: nn.Module, optimizer: Optimizer) -> None:
@@ -126,24 +117,3 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     """All-gathers a sharded weight only for this copy, and without the other ranks' programs."""
     return _quantised.rebuilt(tensor, lambda part: part.detach().to("cpu", copy=True))
-
-
-@contextlib.contextmanager
-def state_dicts_on_cpu(model: nn.Module, wanted: list[Any]) -> Iterator[None]:
-    """Each `state_dict` of the model or a part of it has whole copies of those parameters."""
-    copies: dict[int, torch.Tensor | None] = dict.fromkeys(map(id, wanted))
-
-    def replace(module: nn.Module, entries: dict[str, Any], prefix: str, _: Any) -> None:
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if id(parameter) in copies and prefix + name in entries:
-                if copies[id(parameter)] is None:
-                    copies[id(parameter)] = copy_to_cpu(parameter)
-                entries[prefix + name] = copies[id(parameter)]
-                if quantised := _quantised.recognise(parameter, module):
-                    scales = quantised.parts(prefix + name)[1:]
-                    entries.update((key, copy_to_cpu(x)) for key, x in scales if key in entries)
-
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_state_dict_post_hook(replace))
-        yield

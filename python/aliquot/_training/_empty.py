@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules import module as modules
 
 from .. import _engine
-from .._checkpoint import _quantised_weights
-from .._core import _quantised
+from .._checkpoint import _quantised_weights, _streaming
+from .._core import _quantised, _raw_access
 from ._deferred_files import deferring_reads
 
 _Layers = weakref.WeakValueDictionary[int, nn.Module]
@@ -45,6 +45,8 @@ def empty_weights() -> Iterator[None]:
     `prepare` runs that one parameter at a time, or reads `weights=` instead, so no rank ever holds
     the whole model.
     """
+    _raw_access.read_from_now_on()
+    _streaming.stream_from_now_on()
     # These quantise in `Module.to`, which calls no hook.
     layers: _Layers = weakref.WeakValueDictionary()
     on_parameter = functools.partial(_on_parameter, layers)

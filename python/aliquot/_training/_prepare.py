@@ -1,22 +1,20 @@
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from .. import _engine
 from .._checkpoint import _hub, _optimizer_state, _quantised_weights, _zero_checkpoint
 from .._core import (
-    _backward,
     _ddp,
     _device,
-    _eager,
     _example,
     _job,
+    _launch_options,
     _model,
-    _raw_access,
     _tensor,
 )
 from .._core._options import read_options
@@ -24,6 +22,7 @@ from .._engine import OptionError
 from .._optim import _drivers, _optimizer
 from .._optim._walk import parameters_of
 from . import _late_optimizers
+from ._attach import attach
 from ._quantised_layers import QuantisedLayers, finish_quantising
 from ._reshard import Resharder
 
@@ -103,6 +102,15 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         OptionError: An option, the model or the optimizer cannot be taken. Nothing has changed.
         Error: The ranks differ, or one does not arrive.
     """
+    trained = bool(_optimizer.as_list(optimizer))
+    prepare_with(model, optimizer, _launch_options.over(options, trained), set())
+    return model, optimizer
+
+
+def prepare_with(
+    model: nn.Module, optimizer: object, options: Mapping[str, Any], as_trained: set[str]
+) -> None:
+    """`as_trained` names the parameters of a reference model whose twins are trained."""
     settings = read_options(options)
     _model.give_back_left_over()
     _model.check_model(model)
@@ -119,15 +127,16 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
     _refuse_another_models(model, optimizers)
     weights, hints, after_reading = settings.weights, _engine.WeightHints([]), lambda: None
     if weights is not None:
+        weights = _hub.download_if_named(weights)
         has_own = _zero_checkpoint.has_safetensors(weights)
         settings.weights = weights if has_own else _zero_checkpoint.follow_latest(weights)
         hints, after_reading = _hub.weight_hints(model, settings.weights)
     held = _example.held_before(model, example, device) if settings.memory else 0
     job = _job.join(device, settings)
 
-    splits_model = settings.pipeline > 1 or settings.tensor > 1
-    sharded = splits_model or (settings.stage > 0 and dist.get_world_size() > 1)
-    resharder = Resharder(options, device, held)
+    hints.as_trained = as_trained
+    sharded = _optimizer.is_sharded(settings)
+    resharder = Resharder(dict(options), device, held)
 
     def on_sharded(runtime: _engine.Runtime) -> _engine.ExampleSpec | None:
         quantised.follow_parts()
@@ -137,13 +146,8 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         prepared.trained, prepared.optimizer_sharded = bool(optimizers), sharded
         # An error's traceback may keep `prepared`, and the engine's hooks last as the runtime does.
         undo.callback(delattr, prepared, "runtime")
-        if runtime.scales_loss():
-            _backward.scale_from_now_on()
-        _model.register(model, prepared, undo)
-        _raw_access.allow_from_now_on()
-        if runtime.tiles():
-            _eager.run_eagerly_while(prepared, undo)
-            _raw_access.untile_storages_from_now_on()
+        prepared.weights_path = weights and os.path.abspath(weights)
+        attach(model, prepared, undo)
         if settings.memory is None:
             return None
         return profiling.enter_context(_example.describe(wrapped, example, held))
@@ -183,4 +187,3 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         _hub.adopt_generation_config(model, weights)
     for each, traits in runs:
         _optimizer.adopt(each, _model.find(model), traits)
-    return wrapped, optimizer

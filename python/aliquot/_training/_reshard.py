@@ -13,6 +13,7 @@ from .._core._options import read_options
 from .._engine import Error
 from .._optim import _drivers, _optimizer
 from .._optim._walk import storage_of
+from ._attach import attach
 from ._quantised_layers import QuantisedLayers, finish_quantising
 
 # Weights are not read twice, and an example is not kept.
@@ -94,7 +95,7 @@ class Resharder:
             quantised.follow_parts()
             quantised.share_settings(runtime)
             prepared.track(runtime, model, parameters)
-            _model.register(model, prepared, contextlib.ExitStack())
+            attach(model, prepared, contextlib.ExitStack())
             while drivers:
                 drivers.pop(0).rejoin(states.pop(0))
             for each, traits in new:

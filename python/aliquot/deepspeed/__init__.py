@@ -1,16 +1,20 @@
 """DeepSpeed's interface over Aliquot's engine: `import aliquot.deepspeed as deepspeed`."""
 
 import argparse
+import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from .._engine import OptionError
+from .._engine import OptionError, notice
 from .._training._adapting import read_own_options, refuse_partitioned
-from . import checkpointing, comm, lr_schedules, ops, pipe, utils, zero
+from . import _names, checkpointing, comm, lr_schedules, ops, pipe, utils, zero
 from ._config import Config
+from ._version import VERSION
 from .accelerator import get_accelerator
 from .comm import init_distributed
 from .engine import DeepSpeedEngine
@@ -29,11 +33,17 @@ __all__ = [
     "lr_schedules",
     "ops",
     "pipe",
+    "tp_model_init",
     "utils",
     "zero",
 ]
-__version__ = "0.20.3"
-"""The release of DeepSpeed whose defaults Aliquot follows, for scripts that compare it."""
+__version__ = VERSION
+
+
+@functools.cache
+def _say_once() -> None:
+    if sys.modules.get("deepspeed") is sys.modules[__name__] and dist.get_rank() == 0:
+        notice("Aliquot stands in for DeepSpeed")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -42,6 +52,16 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument("--deepspeed", action="store_true", help="for the script's own use")
     group.add_argument("--deepspeed_config", metavar="FILE", help="a DeepSpeed config")
     return parser
+
+
+def tp_model_init(model: nn.Module, tp_size: int, dtype: Any, config: Any = None) -> nn.Module:
+    """Gives the model as it is: `initialize` splits it, by the config's `autotp_size`."""
+    if config is None or Config(config).options().get("tensor", 1) != tp_size:
+        raise OptionError(
+            f"tp_model_init needs the config, with tensor_parallel.autotp_size of {tp_size}; that "
+            "key is enough, without this call"
+        )
+    return model
 
 
 def initialize(
@@ -89,8 +109,12 @@ def initialize(
     read = Config(from_args if config is None else config)
     options = read_own_options(aliquot)
     init_distributed(distributed_port=distributed_port, timeout=options.get("timeout"))
+    _say_once()
     kind = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     engine = kind(model, read, options, optimizer, model_parameters, lr_scheduler, collate_fn)
     if training_data is not None:
         engine._set_training_data(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+_names.complete_package({comm: dist})

@@ -11,10 +11,8 @@ from torch import nn
 
 from .._checkpoint import _zero_checkpoint
 from .._checkpoint._save_load import load, save
-from .._core import _model
 from .._core._options import read_path
 from .._engine import Error
-from .._training._adapting import copy_to_cpu
 
 
 def _folder(name: str, value: object) -> Path:
@@ -35,13 +33,19 @@ def _replace(path: Path, write: Any) -> None:
 
 
 def save_tag(
-    save_dir: Any, tag: str, module: nn.Module, optimizer: Any, extra: dict[str, Any], latest: bool
+    save_dir: Any,
+    tag: str,
+    module: nn.Module,
+    optimizer: Any,
+    extra: dict[str, Any],
+    latest: bool,
+    exclude_frozen: bool,
 ) -> None:
     """Collective. With `latest`, the file of that name then holds the tag."""
     folder = _folder("save_dir", save_dir)
     if _zero_checkpoint.is_one(os.fsencode(folder / tag)):
         raise Error(f"{folder / tag} is a checkpoint of DeepSpeed's; choose another tag or folder")
-    save(folder / tag, module, optimizer, extra, keep=1)
+    save(folder / tag, module, optimizer, extra, keep=1, exclude_frozen=exclude_frozen)
     if latest and dist.get_rank() == 0:
         _replace(folder / "latest", lambda file: file.write(os.fsencode(tag)))
     dist.barrier()
@@ -89,28 +93,7 @@ def load_tag(path: str, module: nn.Module, optimizer: Any, strict: bool) -> dict
         ) from None
 
 
-def save_16bit_model(
-    module: nn.Module, save_dir: Any, name: str, frozen_too: bool, collective: bool
-) -> None:
-    """The device holds one whole tensor at a time. `collective`: reading one takes all ranks."""
+def save_state_dict(entries: dict[str, Any], save_dir: Any, name: str) -> None:
     path = _folder("save_dir", save_dir) / name
-    runtime, writes = _model.find(module).drain("save_16bit_model()"), dist.get_rank() == 0
-
-    def copy_on_rank_0(key: str, value: torch.Tensor) -> torch.Tensor | None:
-        if not collective:
-            return copy_to_cpu(value) if writes else None
-        (whole,) = runtime.full_state_dict([(key, value)])
-        return whole.to(value.dtype) if writes else None
-
-    copies: dict[int, Any] = {}
-    entries = {}
-    for key, value in module.state_dict(keep_vars=True).items():
-        if not torch.is_tensor(value):
-            entries[key] = value
-        elif frozen_too or value.requires_grad or not isinstance(value, torch.nn.Parameter):
-            if id(value) not in copies:
-                copies[id(value)] = copy_on_rank_0(key, value)
-            entries[key] = copies[id(value)]
-    if writes:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path, lambda file: torch.save(entries, file))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _replace(path, lambda file: torch.save(entries, file))

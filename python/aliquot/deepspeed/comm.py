@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._core import _job
+from .._core import _job, _launch_options
 from .._core._options import read_options
 from .._engine import OptionError
 from .._training import _adapting
@@ -34,15 +34,12 @@ def init_distributed(
         if rank >= 0 and world_size > 0:
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-        _job.make_process_group(device, read_options({"timeout": timeout}).timeout)
+        _job.make_process_group(
+            device,
+            read_options({"timeout": _launch_options.given().get("timeout", timeout)}).timeout,
+        )
 
 
 def get_local_rank() -> int:
     """This rank's place among those of its host."""
     return _adapting.local_rank()
-
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(dist, name)

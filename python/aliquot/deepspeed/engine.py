@@ -10,14 +10,35 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from .._core import _launch_options
 from .._core._options import read_options
 from .._engine import Error, OptionError
 from .._training import _adapting
 from .._training._api import layout, stats
-from .._training._prepare import prepare
+from .._training._prepare_again import prepare_or_reuse
 from . import _saving
 from ._accumulation import Accumulation
 from ._config import Config
+from ._snapshots import Snapshots
+
+
+class _NoHooks(nn.Module):
+    """What TRL takes ZeRO-3's hooks off for a rollout, and puts them back on. There are none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forward_hooks: list[Any] = []
+        self.backward_hooks: list[Any] = []
+
+    @property
+    def module(self) -> nn.Module:
+        return self
+
+    def ds_external_parameters(self) -> list[Any]:
+        return []
+
+    def _register_deepspeed_module(self, module: nn.Module) -> None:
+        pass
 
 
 class DeepSpeedEngine(nn.Module):
@@ -46,13 +67,15 @@ class DeepSpeedEngine(nn.Module):
         configured: dict[str, Any] = config.options() | {"device": self.device}
         if configured["precision"] == "fp32":
             configured["precision"] = None  # With neither 16-bit dtype on, DeepSpeed casts nothing.
-        configured |= self._layout_options(module) | dict(options)
+        configured |= self._layout_options(module)
+        trained = optimizer is not None or config.get("optimizer.type") is not None
+        configured |= _launch_options.over(options, trained)
         self._options = config.with_fp32_layers(configured, module)
         settings = read_options(self._options)
         if settings.pipeline > 1 and type(self) is DeepSpeedEngine:
             raise OptionError("a pipeline needs a PipelineModule, or aliquot.train_step")
         ranks = max(1, self.world_size // (settings.pipeline * settings.tensor))
-        self._rows, self._micro_rows, self._passes = config.batch_sizes(ranks)
+        self._rows, self._micro_rows, self._passes = config.batch_sizes(ranks, settings.tensor)
 
         self.module = module
         parameters = module.parameters() if parameters is None else parameters
@@ -64,9 +87,14 @@ class DeepSpeedEngine(nn.Module):
             scheduler = config.make_scheduler(optimizer)
         self.optimizer: Any = optimizer
         self.lr_scheduler: Any = scheduler(optimizer) if callable(scheduler) else scheduler
-        prepare(module, optimizer, **self._options)
+        prepare_or_reuse(module, optimizer, self._options)
+        if optimizer is not None:
+            vars(optimizer).update(overflow=False, parameter_offload=_NoHooks())
 
         self.dp_world_size = layout(module).data_size
+        # A whole weight takes all ranks if the model is split, or if it changes at any time.
+        collective = self.dp_world_size < self.world_size or settings.staleness is not None
+        self._snapshots = Snapshots(module, collective)
         self._skips = _adapting.Skips(module)
         self._managed = config.get("managed_gradient_accumulation", True)
         self._boundary: bool | None = None
@@ -122,6 +150,7 @@ class DeepSpeedEngine(nn.Module):
             if self.zero_optimization() or self.fp16_enabled() or self.bfloat16_enabled():
                 _adapting.drop_other_gradients(self.module, self.optimizer)
             self._skips.before_step()
+            self._snapshots.before_weights_change()
             self.optimizer.step()
             self.zero_grad()
             self._after_update(lr_kwargs)
@@ -133,6 +162,8 @@ class DeepSpeedEngine(nn.Module):
 
     def _after_update(self, lr_kwargs: Mapping[str, Any] | None) -> None:
         self._stepped = True
+        # Only fp16 skips steps as a matter of course, and asking waits for the device.
+        self.optimizer.overflow = self.fp16_enabled() and self._skips.happened()
         if self.lr_scheduler is not None and self.was_step_applied():
             self.lr_scheduler.step(**lr_kwargs or {})
         self.global_steps += 1
@@ -195,7 +226,7 @@ class DeepSpeedEngine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """`aliquot.save` into `save_dir/tag`, always with frozen parameters. All ranks call it."""
+        """`aliquot.save` into `save_dir/tag`. All ranks call it."""
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         done = self.micro_steps % self._passes if self._accumulation.under_way else 0
         extra = {
@@ -206,7 +237,15 @@ class DeepSpeedEngine(nn.Module):
             "client_state": dict(client_state or {}),
             "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
         }
-        _saving.save_tag(save_dir, tag, self.module, self.optimizer, extra, save_latest)
+        _saving.save_tag(
+            save_dir,
+            tag,
+            self.module,
+            self.optimizer,
+            extra,
+            save_latest,
+            exclude_frozen_parameters,
+        )
         return True
 
     def load_checkpoint(
@@ -224,6 +263,7 @@ class DeepSpeedEngine(nn.Module):
         """
         if (path := _saving.find_tag(load_dir, tag, self.module)) is None:
             return None, None
+        self._snapshots.before_weights_change()
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         if (extra := _saving.load_tag(path, self.module, optimizer, load_module_strict)) is None:
             return path, {}
@@ -256,14 +296,29 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """`torch.save` the whole `state_dict`, in the compute dtype, on rank 0."""
-        # A whole weight takes all ranks if the model is split, or if it changes at any time.
-        split = self.dp_world_size < self.world_size
-        collective = split or self._options.get("staleness") is not None
-        frozen_too = not exclude_frozen_parameters
-        _saving.save_16bit_model(self.module, save_dir, save_filename, frozen_too, collective)
+        if (entries := self._snapshots.take(not exclude_frozen_parameters)) is not None:
+            _saving.save_state_dict(entries, save_dir, save_filename)
         return True
 
     save_fp16_model = save_16bit_model
+
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        """For accelerate and Transformers: the whole `state_dict` on rank 0, and None elsewhere."""
+        return self._snapshots.take(not exclude_frozen_parameters)
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def _shows_gradients(self) -> bool:
+        return (
+            not self._options.get("update_in_backward") and self._options.get("staleness") is None
+        )
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return True
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None, **_: Any) -> None:  # type: ignore[override]
+        """Compile the module in place."""
+        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the accumulation count to suit."""

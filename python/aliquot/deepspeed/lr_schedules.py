@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from . import _values
 
 __all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+VALID_LR_SCHEDULES = list(__all__)
 
 _Rates = float | Sequence[float]
 

@@ -1,12 +1,46 @@
-"""DeepSpeed's helpers for data and for whole tensors."""
+"""DeepSpeed's helpers for data, logs and whole tensors."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
+from .. import _engine
 from .._core import _model
 from .._engine import Error
+
+logger = logging.getLogger("DeepSpeed")
+
+
+def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.INFO) -> None:
+    """Log on those ranks; -1 stands for all."""
+    rank = dist.get_rank() if dist.is_initialized() else -1
+    if not {-1, rank}.isdisjoint(ranks or ()) or rank == -1:
+        logger.log(level, "[Rank %d] %s", rank, message)
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    """With `force`, rank 0 logs what it holds."""
+    if force:
+        held = f"{_engine.format_bytes(_engine.resident_bytes())} in host memory"
+        if torch.accelerator.is_available():
+            held += f", {_engine.format_bytes(torch.accelerator.memory_allocated())} on the device"
+        log_dist(f"{message}: {held}", [0], logging.WARNING)
+
+
+def set_z3_leaf_modules(model: nn.Module, classes: list[Any], *_: Any, **__: Any) -> list[Any]:
+    """Gives the modules of those classes, and changes nothing: ranks may take different paths."""
+    names = {each if isinstance(each, str) else each.__name__ for each in classes}
+    return [each for each in model.modules() if type(each).__name__ in names]
+
+
+def clone_tensors_for_torch_save(item: Any, device: Any = "cpu") -> Any:
+    """Copies the tensors in nested lists, tuples and dicts."""
+    return tree_map_only(torch.Tensor, lambda each: each.detach().to(device, copy=True), item)
 
 
 class RepeatingLoader(Iterator[Any]):

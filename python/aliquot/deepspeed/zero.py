@@ -1,6 +1,7 @@
 """Building a model that is too big to build, and reading its whole parameters."""
 
 import contextlib
+import enum
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +14,18 @@ from .. import _engine
 from .._core import _model
 from .._training._api import gathered_only
 from .._training._empty import empty_weights
+
+
+class ZeroParamStatus(enum.Enum):
+    """For code that first asks whether a parameter has a `ds_status`, as none has."""
+
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+def register_external_parameter(module: nn.Module, parameter: torch.Tensor) -> None:
+    """Changes nothing: a weight works outside its module."""
 
 
 @contextlib.contextmanager
@@ -42,7 +55,9 @@ def GatheredParameters(
         _engine.make_real(parameter)
     with contextlib.ExitStack() as stack:
         for prepared, parameters in by_owner.items():
-            stack.enter_context(gathered_only(prepared, parameters))
+            # A rollout asks for the whole model only to be quick: weights work without.
+            needless = modifier_rank is None and not prepared.runtime.can_hold(parameters)
+            stack.enter_context(gathered_only(prepared, [] if needless else parameters))
         yield
     for parameter in sent:
         dist.broadcast(parameter.detach(), modifier_rank)

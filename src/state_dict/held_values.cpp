@@ -1,0 +1,36 @@
+#include "state_dict/held_values.h"
+
+#include <cstring>
+
+#include "base/transformed.h"
+#include "checkpoint/tensor_file.h"
+#include "dispatch/layer.h"
+#include "init/deferred.h"
+#include "internals/keys.h"
+
+namespace aliquot {
+
+Source source_of_held(const std::string& name, const at::Tensor& tensor) {
+  const auto flat = std::make_shared<at::Tensor>();
+  const auto read = [tensor, flat](Range range, void* out) {
+    const Intercepted by_operators;
+    const at::NoGradGuard no_grad;
+    if (!flat->defined()) *flat = value_of(tensor, Tape::Fidelity::kExact).reshape(-1);
+    const at::Tensor part = flat->slice(0, range.begin, range.end).to(at::kCPU, false, true);
+    announce_unseen_read(part);
+    std::memcpy(out, part.const_data_ptr(), part.nbytes());
+    if (range.end == flat->numel()) flat->reset();
+  };
+  return {name, {dtype_name(tensor.scalar_type(), name), tensor.sizes().vec()}, read};
+}
+
+void write_held(const NamedTensors& tensors, std::map<std::string, std::string> metadata,
+                const Path& path) {
+  intercept_this_thread();
+  const auto output_of = [](const NamedTensor& each) {
+    return Output{source_of_held(each.name, each.tensor), {each.name}, each.tensor.scalar_type()};
+  };
+  write_tensor_file(transformed(tensors, output_of), std::move(metadata), path);
+}
+
+}  // namespace aliquot
