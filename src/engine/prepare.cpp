@@ -57,7 +57,7 @@ std::set<int> cast_to_bf16(const std::set<std::string>& names, const ParameterTa
   for (int parameter = 0; parameter < table.size(); ++parameter) {
     if (names.contains(table.names[parameter].front()) &&
         table.tensors[parameter].scalar_type() == at::kFloat &&
-        layout.parameters()[parameter].format == Format::kBF16) {
+        layout.parameters()[parameter].format == Format::kBf16) {
       found.insert(parameter);
     }
   }

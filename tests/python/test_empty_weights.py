@@ -200,7 +200,7 @@ def test_tied_weights_train_as_one(stage, transport):
 def test_raw_reads_and_failed_initialisation_are_errors():
     model = empty(mlp)
     with pytest.raises(RuntimeError, match=r"made under aliquot\.empty_weights"):
-        model[0].weight.tolist()
+        torch._C.TensorBase.data_ptr(model[0].weight)  # As a C++ extension would.
     model[0].bias.data.uniform_(1, 0)
     with pytest.raises(aliquot.Error, match="aten::uniform_, put off by"):
         aliquot.prepare(model)

@@ -48,8 +48,7 @@ def test_an_empty_model_is_quantised_as_a_plain_one_is(kind, way, tmp_path):
         model = network(kind, safetensors.torch.load_file(file) if way == "loaded" else None)
     for part in contents(model.first.state_dict()).values():
         if part.nbytes > 1024:
-            with pytest.raises(RuntimeError, match="has no memory until"):
-                part.numpy()
+            assert aliquot._engine.is_deferred(part)
     if way != "weights":
         assert torch.equal(model(INPUT), expected(INPUT))
     if (kind, way) == ("wrapper", "weights"):

@@ -110,3 +110,63 @@ def test_what_cannot_be_launched_is_refused(hosts, flags, words, tmp_path):
     code, _, err = command("run", "--hostfile", tmp_path / "hosts", *flags, tmp_path / "none.py")
     assert code == 1
     assert words in err
+
+
+ZERO_3 = """# As accelerate config writes it
+compute_environment: LOCAL_MACHINE
+deepspeed_config:
+  gradient_accumulation_steps: 2
+  offload_optimizer_device: none
+  zero3_init_flag: true
+  zero_stage: 3
+distributed_type: DEEPSPEED
+downcast_bf16: 'no'
+mixed_precision: no
+num_machines: 1
+num_processes: 2
+tpu_env: []
+"""
+TRAINING = """
+import importlib.metadata, torch, deepspeed
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.moe.layer import MoE
+
+assert importlib.metadata.version("deepspeed") == deepspeed.__version__
+config = {"train_batch_size": 2, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
+engine, *_ = deepspeed.initialize(model=torch.nn.Linear(2, 1), config=config)
+assert (engine.zero_optimization_stage(), engine.bfloat16_enabled()) == (2, True)
+"""
+
+
+def test_aliquot_stands_in_with_accelerates_file_and_its_own_options(launch, tmp_path):
+    (tmp_path / "zero3.yaml").write_text(ZERO_3)
+    (tmp_path / "train.py").write_text(TRAINING + SCRIPT)
+    flags = ["--config_file", "zero3.yaml", "--stage", 2, "--precision=bf16", "--save_pid"]
+    done, ranks = launch(*flags, "--enable_each_rank_log", "logs", "train.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Aliquot stands in for DeepSpeed") == 1
+    assert [rank["arguments"] for rank in ranks] == [[], []]
+    wanted = {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": "3", "MIXED_PRECISION": "no"}
+    assert {name: ranks[1][f"ACCELERATE_{name}"] for name in wanted} == wanted
+    assert len(list((tmp_path / "logs").rglob("stderr.log"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        (ZERO_3.replace("zero_stage", "zero_stag"), [], "the nearest is 'zero_stage'"),
+        (ZERO_3.replace("num_machines: 1", "num_machines: 3"), [], "does not divide 2"),
+        (ZERO_3.replace("precision: no", "precision: fp8"), [], "bf16 or fp16"),
+        (ZERO_3.replace("DEEPSPEED", "XLA"), [], "make it DEEPSPEED"),
+        ('{"zero_optimization": {"stage": 3}}', [], "it is a DeepSpeed config"),
+        ("a: [", [], "not YAML"),
+        ("", [], "it is empty"),
+        (ZERO_3, ["--memory", "lots"], "memory="),
+        (ZERO_3, ["--autotuning", "run"], "aliquot plan"),
+    ],
+)
+def test_a_bad_file_or_option_is_refused(text, flags, words, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    code, _, err = command("run", "--config_file", tmp_path / "a.yaml", *flags, "none.py")
+    assert code == 1
+    assert words in err
