@@ -26,6 +26,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 ROWS = 12
 WORDS = ["a", "bee", "sea", "dog", "eerie", "fly", "go", "high", "ice", "jam", "key", "lamb"] * 3
+PROMPTS = [{"prompt": f"is it {word} "} for word in WORDS]
 TOKENS = torch.randint(3, 28, (3 * ROWS, 6), generator=torch.Generator().manual_seed(0))
 
 
@@ -50,6 +51,9 @@ def make_base(folder, _label):
     transformers.LlamaForCausalLM(llama).half().float().save_pretrained(folder / "base")
     llama.num_labels = 1
     transformers.LlamaForSequenceClassification(llama).save_pretrained(folder / "reward")
+    table([each | {"chosen": "yes", "rejected": "no"} for each in PROMPTS]).save_to_disk(
+        folder / "pairs"
+    )
     letters = ["<pad>", "<eos>", *"abcdefghijklmnopqrstuvwxyz ."]
     model = tokenizers.models.BPE({each: index for index, each in enumerate(letters)}, [])
     for name in ("base", "reward"):
@@ -92,13 +96,12 @@ def trl_trainer(kind, base, settings, adapters):
     if kind == "sft":
         texts = table([{"text": f"it is {word}"} for word in WORDS])
         return SFTTrainer(base, SFTConfig(**settings), train_dataset=texts, **adapters)
-    prompts = [{"prompt": f"is it {word} "} for word in WORDS]
     if kind == "dpo":
-        pairs = table([each | {"chosen": "yes", "rejected": "no"} for each in prompts])
+        pairs = datasets.load_from_disk(Path(base).with_name("pairs"))
         return DPOTrainer(base, args=DPOConfig(**settings), train_dataset=pairs, **adapters)
     args = GRPOConfig(**settings, num_generations=2, max_completion_length=3, beta=0.1)
     rewards = [first_letter] + [str(Path(base).with_name("reward"))] * (not args.bf16)
-    return GRPOTrainer(base, rewards, args, train_dataset=table(prompts), **adapters)
+    return GRPOTrainer(base, rewards, args, train_dataset=table(PROMPTS), **adapters)
 
 
 def trl(folder, label):

@@ -16,7 +16,7 @@ X = torch.arange(16.0).view(2, 8).sin()
 
 
 def network(shift=0.0):
-    """Only its last layer is trained. Its values are the same bits with any torch, for the sample."""
+    """Only its last layer is trained. Its values have the same bits with any torch."""
     model = nn.Sequential(nn.Linear(8, 12), nn.Linear(12, 8), nn.Linear(8, 2))
     for number, parameter in enumerate(model.parameters()):
         values = ((torch.arange(parameter.numel()) * 7 + number + shift) % 13 - 6) / 19

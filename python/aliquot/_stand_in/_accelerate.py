@@ -111,4 +111,4 @@ def adapt(accelerate: Any) -> None:
     accelerate.accelerator.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
     wrap(accelerate.Accelerator, "__init__", _with_own_config)
     wrap(accelerate.Accelerator, "prepare", _prepare)
-    _steps.adapt(accelerate.Accelerator)
+    _steps.adapt(accelerate.Accelerator, deepspeed.DeepSpeedOptimizerWrapper)

@@ -1,4 +1,4 @@
-"""Lets Lightning's and Fabric's `DeepSpeedStrategy` run on CPU ranks, which they refuse."""
+"""Lightning's and Fabric's `DeepSpeedStrategy`, on CPU ranks too, which they refuse."""
 
 import os
 from collections.abc import Callable
@@ -21,3 +21,8 @@ def adapt(module: Any) -> None:
         strategy._init_deepspeed_distributed()
 
     wrap(module.DeepSpeedStrategy, "setup_environment", set_up)
+
+
+def adapt_summary(module: Any) -> None:
+    """It would ask each parameter for its `ds_numel`."""
+    module.DeepSpeedSummary = module.ModelSummary

@@ -64,7 +64,7 @@ class _Steps:
         self._is_due = self._is_clipped = False
         self._engine.step()
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
+    def zero_grad(self) -> None:
         """A step clears the gradients itself, so this is for a loop that gives one up."""
         if self._is_due:
             self._engine.zero_grad()
@@ -79,7 +79,7 @@ def follow(accelerator: Any, engine: Any, optimizer: Any, default_limit: float |
     steps = _Steps(engine, default_limit)
     # It stays with the first model that was prepared, which may be one that is not trained.
     vars(wrapper).update({"engine": engine, _ATTRIBUTE: steps})
-    vars(optimizer).update(step=steps.step, zero_grad=steps.zero_grad)
+    setattr(optimizer, _ATTRIBUTE, steps)
 
 
 def _steps_of(accelerator: Any) -> _Steps | None:
@@ -121,7 +121,10 @@ def _get_state_dict(plain: Callable[..., Any], accelerator: Any, *given: Any, **
     return plain(accelerator, *given, **named)
 
 
-def adapt(accelerator: type) -> None:
+def adapt(accelerator: type, optimizer: type) -> None:
+    """`optimizer` is accelerate's wrapper of DeepSpeed's."""
+    wrap(optimizer, "step", lambda _, self: getattr(self, _ATTRIBUTE).step())
+    wrap(optimizer, "zero_grad", lambda _, self, *__, **___: getattr(self, _ATTRIBUTE).zero_grad())
     wrap(accelerator, "backward", _backward)
     wrap(accelerator, "clip_grad_norm_", _clip_grad_norm)
     wrap(accelerator, "clip_grad_value_", _clip_grad_value)

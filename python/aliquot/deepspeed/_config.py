@@ -17,6 +17,10 @@ from ._values import meant
 AUTO = "auto"
 _TIERS = {"none": None, "cpu": "host", "nvme": "disk", AUTO: AUTO}
 _NAMES = [*KEYS, *SECTIONS, *OLD_NAMES]
+_ADDED = (
+    *("steps_per_print", "zero_allow_untested_optimizer", "fp16.auto_cast"),
+    *(f"{ZERO}reduce_bucket_size", f"{ZERO}stage3_p", f"{ZERO}stage3_gather"),
+)
 
 
 def _switches(section: dict[str, Any]) -> list[Any]:
@@ -81,7 +85,9 @@ class Config:
             spelt = f"{section}.{name}" if section else name
             path = OLD_NAMES.get(spelt, spelt)
             if "." in name or (path not in KEYS and path not in SECTIONS):
-                if not _is_comment(name):
+                if path in KEYS and KEYS[path].needless:  # TRL writes some as dotted keys.
+                    self._needless.setdefault(KEYS[path].needless, []).append(spelt)
+                elif not _is_comment(name):
                     _check_unknown(section, name)
                     self._needless.setdefault("DeepSpeed ignores unknown keys", []).append(name)
                 continue
@@ -210,7 +216,13 @@ class Config:
         return {"keep_fp32": names} | options
 
     def notes(self) -> list[str]:
-        notes = [f"needless, as {why}: {', '.join(keys)}" for why, keys in self._needless.items()]
+        # accelerate marks its configs so. Their user can do nothing about what it and TRL add.
+        added = _ADDED if self.written.get("steps_per_print") == math.inf else ()
+        needless = {
+            why: [k for k in keys if not k.startswith(added)]
+            for why, keys in self._needless.items()
+        }
+        notes = [f"needless, as {why}: {', '.join(keys)}" for why, keys in needless.items() if keys]
         if "gradient_clipping" not in self._values:
             notes.append("gradient_clipping is not set, and DeepSpeed's default is 1.0")
         return notes + [f"training will refuse {each}" for each in self._refusals]

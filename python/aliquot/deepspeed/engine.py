@@ -316,7 +316,7 @@ class DeepSpeedEngine(nn.Module):
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return True
 
-    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None, **_: Any) -> None:  # type: ignore[override]
+    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None, **_: Any) -> None:
         """Compile the module in place."""
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 

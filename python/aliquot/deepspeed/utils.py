@@ -1,7 +1,7 @@
 """DeepSpeed's helpers for data, logs and whole tensors."""
 
-import logging
 from collections.abc import Iterable, Iterator
+from logging import INFO, WARNING, getLogger  # `logging` is also a submodule of this one.
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from .. import _engine
 from .._core import _model
 from .._engine import Error
 
-logger = logging.getLogger("DeepSpeed")
+logger = getLogger("DeepSpeed")
 
 
-def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.INFO) -> None:
+def log_dist(message: str, ranks: list[int] | None = None, level: int = INFO) -> None:
     """Log on those ranks; -1 stands for all."""
     rank = dist.get_rank() if dist.is_initialized() else -1
     if not {-1, rank}.isdisjoint(ranks or ()) or rank == -1:
@@ -29,7 +29,7 @@ def see_memory_usage(message: str, force: bool = False) -> None:
         held = f"{_engine.format_bytes(_engine.resident_bytes())} in host memory"
         if torch.accelerator.is_available():
             held += f", {_engine.format_bytes(torch.accelerator.memory_allocated())} on the device"
-        log_dist(f"{message}: {held}", [0], logging.WARNING)
+        log_dist(f"{message}: {held}", [0], WARNING)
 
 
 def set_z3_leaf_modules(model: nn.Module, classes: list[Any], *_: Any, **__: Any) -> list[Any]:

@@ -22,6 +22,8 @@ _ADAPTERS = {
     "transformers.integrations.deepspeed": "_transformers.adapt_config",
     "transformers.trainer": "_transformers.adapt_trainer",
     "lightning.pytorch.strategies.deepspeed": "_lightning.adapt",
+    "lightning.pytorch.utilities.model_summary.model_summary_deepspeed": "_lightning.adapt_summary",
+    "pytorch_lightning.utilities.model_summary.model_summary_deepspeed": "_lightning.adapt_summary",
     "lightning.fabric.strategies.deepspeed": "_lightning.adapt",
     "pytorch_lightning.strategies.deepspeed": "_lightning.adapt",
     "lightning_fabric.strategies.deepspeed": "_lightning.adapt",
