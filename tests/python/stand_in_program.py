@@ -232,7 +232,7 @@ def fit(folder, label):
             module = Regression()
             job = lightning.Trainer(
                 accelerator="cpu", devices=ranks(), max_epochs=epochs, gradient_clip_val=0.1,
-                strategy="deepspeed_stage_3" if ranks() > 1 else "auto", accumulate_grad_batches=2,
+                strategy="deepspeed_stage_3" if ranks() > 1 else "auto", accumulate_grad_batches=4,
                 use_distributed_sampler=False, logger=False, enable_checkpointing=False,
                 enable_progress_bar=False,
             )  # fmt: skip

@@ -107,7 +107,8 @@ def test_generate_gathers_each_weight_once_and_lets_go():
 @pytest.mark.ranks(1)
 def test_generate_keeps_no_weights_that_would_pass_the_budget(tmp_path):
     model = Talker()
-    model.extend(nn.Linear(256, 256) for _ in range(240))
-    aliquot.prepare(model, memory="48MiB", offload="disk", offload_dir=tmp_path)
+    model.extend(nn.Linear(256, 256) for _ in range(240))  # 64 MiB
+    options = {"offload": "disk", "offload_dir": tmp_path, "unit_bytes": "1MiB"}
+    aliquot.prepare(model, memory="96MiB", **options)
     model.generate(torch.ones(256), 2)
-    assert aliquot.stats(model).peak_bytes < 48 * MIB
+    assert aliquot.stats(model).peak_bytes < 32 * MIB

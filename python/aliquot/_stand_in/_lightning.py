@@ -23,6 +23,19 @@ def adapt(module: Any) -> None:
     wrap(module.DeepSpeedStrategy, "setup_environment", set_up)
 
 
+def _accumulate_in_lightning(plain: Callable[..., None], strategy: Any) -> None:
+    """The engine would divide the loss a second time, and not step on an epoch's last batches."""
+    plain(strategy)
+    strategy.config["gradient_accumulation_steps"] = 1
+    strategy.config.pop("train_batch_size", None)
+
+
+def adapt_trainer(module: Any) -> None:
+    adapt(module)
+    module.DeepSpeedStrategy.handles_gradient_accumulation = False
+    wrap(module.DeepSpeedStrategy, "_format_config", _accumulate_in_lightning)
+
+
 def adapt_summary(module: Any) -> None:
     """It would ask each parameter for its `ds_numel`."""
     module.DeepSpeedSummary = module.ModelSummary
