@@ -22,7 +22,7 @@ GIVEN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-all test-cpp test-python test-install sanitize lint format generate bench \
-	bench-checkpoints bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
+	bench-checkpoints bench-loading bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
 	bench-papers bench-turns bench-host bench-allocators bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
 
@@ -172,6 +172,9 @@ bench-scaling: setup
 bench-checkpoints: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \
 		benchmarks/checkpoints.py --folder $(BUILD) $(ARGS)
+
+bench-loading: setup
+	$(BIN)/python benchmarks/loading.py $(ARGS)
 
 bench-largest: setup
 	$(BIN)/python benchmarks/largest.py --folder $(BUILD) $(ARGS)

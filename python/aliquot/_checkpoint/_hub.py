@@ -11,6 +11,7 @@ import json
 import os
 import re
 import sys
+import typing
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -244,10 +245,11 @@ def saved_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _with_own_rows(read: Callable[[], torch.Tensor], own: torch.Tensor) -> torch.Tensor:
-    rows, grown = read(), own.detach().to("cpu", copy=True)
+    rows = read()
+    grown: Any = _engine.call_intercepted(lambda: own.detach().to("cpu", copy=True))
     _engine.make_real(grown)
     grown[: len(rows)] = rows
-    return grown
+    return typing.cast(torch.Tensor, grown)
 
 
 def _grown_embeddings(

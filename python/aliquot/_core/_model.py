@@ -120,9 +120,9 @@ class Prepared:
         self.buffers = Buffers(model)
         self._late = LateParameters(model, is_prepared_parameter)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Tensors that only an optimizer had are the program's, and outlive the model."""
-        for each in () if sys.is_finalizing() else self.outside:
+        for each in () if is_finalizing() else self.outside:
             try:
                 _give_back(self.runtime, each)
             except RuntimeError:  # The collector may run in another model's pass.

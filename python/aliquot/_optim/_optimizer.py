@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -212,6 +213,9 @@ def as_list(optimizer: object) -> list[Optimizer]:
     if optimizer is None:
         return []
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    # accelerate's wrapper only forwards to it, and would otherwise have to run whole.
+    wrapper = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", ())
+    optimizers = [each.optimizer if isinstance(each, wrapper) else each for each in optimizers]
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise OptionError(
