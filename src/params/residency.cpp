@@ -70,7 +70,7 @@ bool Residency::has_tiled_gradient(int parameter) const {
 }
 
 bool Residency::is_tiled(int parameter) const {
-  return has_tiled_gradient(parameter) && slots_[parameter].state == State::kSharded;
+  return has_tiled_gradient(parameter) && is_sharded(parameter);
 }
 
 at::Tensor Residency::read_tile(int parameter, Range elements) {

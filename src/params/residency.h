@@ -47,7 +47,9 @@ class Residency {
   bool has_tiled_gradient(int parameter) const;
   /// Whether it is tiled and has no memory now.
   bool is_tiled(int parameter) const;
-  /// Some consecutive elements of a tiled weight.
+  /// Whether it has no memory now, and no edits that the shards lack.
+  bool is_sharded(int parameter) const { return slots_[parameter].state == State::kSharded; }
+  /// Some consecutive elements of such a weight.
   at::Tensor read_tile(int parameter, Range elements);
 
   /// Whether an operator has used the weight since the last step or merge of its edits.

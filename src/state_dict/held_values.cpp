@@ -7,12 +7,35 @@
 #include "dispatch/layer.h"
 #include "init/deferred.h"
 #include "internals/keys.h"
+#include "params/sharded_params.h"
+#include "params/weight_locks.h"
 
 namespace aliquot {
+namespace {
+
+/// Those elements alone, where an operator would gather the weight's unit and prefetch the next.
+/// Undefined unless `tensor` is a weight that is only in the shards.
+at::Tensor from_shards(const at::Tensor& tensor, Range range) {
+  const std::optional<Tag> tag = find_tag(tensor);
+  if (!tag || tag->gradient || tag->non_local || !tensor.is_contiguous()) return {};
+  const std::shared_ptr<ShardedParams> params = tag->owner.lock();
+  if (!params || params->weights().local_meta(tag->parameter).dtype() != tensor.dtype()) return {};
+  const WeightReadLock lock;
+  const Unintercepted plain;
+  Residency& residency = params->weights().residency();
+  if (!residency.is_sharded(tag->parameter)) return {};
+  return residency.read_tile(tag->parameter, range.shifted(tensor.storage_offset())).cpu();
+}
+
+}  // namespace
 
 Source source_of_held(const std::string& name, const at::Tensor& tensor) {
   const auto flat = std::make_shared<at::Tensor>();
   const auto read = [tensor, flat](Range range, void* out) {
+    if (const at::Tensor part = from_shards(tensor, range); part.defined()) {
+      std::memcpy(out, part.const_data_ptr(), part.nbytes());
+      return;
+    }
     const Intercepted by_operators;
     const at::NoGradGuard no_grad;
     if (!flat->defined()) *flat = value_of(tensor, Tape::Fidelity::kExact).reshape(-1);
