@@ -1,7 +1,8 @@
-"""Reads the YAML file of `accelerate launch --config_file`."""
+"""Reads the YAML file and the flags of `accelerate launch`."""
 
 import argparse
 import os
+from collections.abc import Callable
 from typing import Any
 
 from .._core import _text
@@ -42,6 +43,7 @@ _KEYS = [
     *("rdzv_backend", "same_network", "tpu_env", "tpu_name", "tpu_use_cluster", "tpu_use_sudo"),
     *("tpu_vm", "tpu_zone", "use_cpu"),
 ]
+_FLAGS = ("num_processes", "mixed_precision", "gpu_ids", "dynamo_backend")
 _FSDP_STAGES = {"NO_SHARD": 0, "SHARD_GRAD_OP": 2, "HYBRID_SHARD_ZERO2": 2, "FALSE": 2}
 
 
@@ -96,11 +98,7 @@ def _take_hosts(
         flag: _text_of(key, deepspeed[key]) for key, flag in _HOST_FLAGS.items() if key in deepspeed
     }
     if not found.keys() & {"include", "exclude"} and unset >= {"include", "exclude", "num_gpus"}:
-        ranks = (
-            flags.num_processes
-            if flags.num_processes > 0
-            else _number(entries, "num_processes", -1, 1)
-        )
+        ranks = _number(entries, "num_processes", -1, 1)
         if ranks > 0 and ranks % nodes:
             raise OptionError(f"num_machines is {nodes}, which does not divide {ranks} processes")
         found["num_gpus"] = ranks // nodes if ranks > 0 else -1
@@ -110,11 +108,11 @@ def _take_hosts(
         flags.no_ssh = flags.no_ssh or standard or not over_ssh
         found["node_rank"] = _number(entries, "machine_rank", -1, 0)
         found["master_addr"] = _text_of("main_process_ip", entries.get("main_process_ip", ""))
-        found["master_port"] = _number(entries, "main_process_port", -1, 1)
+        found["master_port"] = _number(entries, "main_process_port", -1, 0) or -1
         if not found.keys() & {"include", "exclude"}:
             found["num_nodes"] = nodes
     vars(flags).update({name: value for name, value in found.items() if name in unset})
-    flags.no_local_rank, flags.num_processes = True, -1
+    flags.no_local_rank = True
 
 
 def _options_for_fsdp(fsdp: dict[str, Any]) -> dict[str, Any]:
@@ -148,6 +146,8 @@ def _read(
     _take_hosts(entries, deepspeed, flags)
 
     variables = {"ACCELERATE_MIXED_PRECISION": precision}
+    if flags.gradient_accumulation_steps:
+        variables[_VARIABLES["gradient_accumulation_steps"]] = flags.gradient_accumulation_steps
     if kind == "DEEPSPEED":
         variables["ACCELERATE_USE_DEEPSPEED"] = "true"
         variables |= {
@@ -162,6 +162,8 @@ def _read(
     }
     if variables.get("ACCELERATE_DYNAMO_BACKEND") == "false":
         variables["ACCELERATE_DYNAMO_BACKEND"] = "no"
+    # A script may import from the current folder.
+    variables["PYTHONPATH"] = ":".join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
     if entries.get("use_cpu") is True or kind == "MULTI_CPU":
         variables["DS_ACCELERATOR"] = "cpu"
     if (gpus := _text_of("gpu_ids", entries.get("gpu_ids", "all"))) != "all":
@@ -170,10 +172,34 @@ def _read(
     return variables, _options_for_fsdp(fsdp) if kind == "FSDP" else {}
 
 
-def read(path: str, flags: argparse.Namespace) -> tuple[dict[str, str], dict[str, Any]]:
+def add_arguments(add: Callable[..., None]) -> None:
+    """`add` is like a parser's `add_argument`."""
+    add("--config_file", metavar="FILE", help="accelerate's YAML file, whose keys are flags too")
+    for name in ("use_deepspeed", "multi_gpu"):
+        add(f"--{name}", action="store_const", const=True, help=argparse.SUPPRESS)
+    for name in (*_FLAGS, *_VARIABLES):
+        add(f"--{name}", help=argparse.SUPPRESS)
+
+
+def _with_flags(entries: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    entries = entries | {name: given[name] for name in _FLAGS if name in given}
+    if deepspeed := {name: given[name] for name in _VARIABLES if name in given}:
+        written = _section(entries.get("deepspeed_config"), "deepspeed_config")
+        entries["deepspeed_config"] = written | deepspeed
+    if flags.use_deepspeed or deepspeed.keys() & {"zero_stage", "deepspeed_config_file"}:
+        entries["distributed_type"] = "DEEPSPEED"
+    elif flags.multi_gpu:
+        entries["distributed_type"] = "MULTI_GPU"
+    return entries
+
+
+def read(flags: argparse.Namespace) -> tuple[dict[str, str], dict[str, Any]]:
     """Fills in the flags that are unset, and gives the ranks' variables and `prepare`'s options."""
-    text = _text.read(os.path.expanduser(path), MOST_KIB)
+    path = flags.config_file
+    text = None if path is None else _text.read(os.path.expanduser(path), MOST_KIB)
     try:
-        return _read(_parse(text), flags)
+        entries = _with_flags({} if text is None else _parse(text), flags)
+        return _read(entries, flags) if entries else ({}, {})
     except OptionError as error:
-        raise OptionError(f"{path}: {error}") from None
+        raise OptionError(f"{path}: {error}" if path else str(error)) from None

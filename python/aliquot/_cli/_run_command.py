@@ -67,8 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": _whole(1, MOST_SLOTS), "default": -1, "metavar": "N"}
     flag: dict[str, Any] = {"action": "store_true"}
     add("--num_gpus", "--num_accelerators", **count, help="ranks a host; by default one a GPU")
-    add("--config_file", metavar="FILE", help="accelerate's YAML file")
-    add("--num_processes", **count, help="ranks in all, as for accelerate launch")
+    _accelerate_file.add_arguments(add)
     add("--num_nodes", "--num_machines", **count, help="how many of the hostfile's hosts to use")
     add("-H", "--hostfile", help=f"lines like 'worker-0 slots=8'; by default {_DEFAULT_HOSTFILE}")
     add("-i", "--include", default="", help="hosts and slots, like worker-0@worker-1:0,2")
@@ -194,13 +193,8 @@ def _run_here(flags: argparse.Namespace, slots: list[int], node: int, nodes: int
         raise OptionError(f"cannot start {script}: there is no such program")
     _share_this_host(slots)
     os.environ.update(LOCAL_SIZE=str(len(slots)), CROSS_RANK=str(node), CROSS_SIZE=str(nodes))
-    others = [
-        each for each in os.environ.get("PYTHONPATH", "").split(":") if each not in ("", _STAND_IN)
-    ]
-    # accelerate launch lets a script import from the current folder.
-    os.environ["PYTHONPATH"] = ":".join(
-        [_STAND_IN, *others, *[os.getcwd()] * bool(flags.config_file)]
-    )
+    path = [_STAND_IN, *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
+    os.environ["PYTHONPATH"] = ":".join(dict.fromkeys(path))
     where = [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={flags.master_addr}"]
     where += [f"--master-port={flags.master_port if flags.master_port > 0 else 29500}"]
     if nodes == 1 and flags.master_port < 0:
@@ -302,14 +296,7 @@ def run(flags: argparse.Namespace) -> int:
 
 def _take_options(flags: argparse.Namespace) -> None:
     """Those of accelerate's launcher and of `prepare`, which reach the ranks as variables."""
-    variables, options = (
-        _accelerate_file.read(flags.config_file, flags) if flags.config_file else ({}, {})
-    )
-    if flags.num_processes > 0:
-        flags.num_gpus, rest = divmod(flags.num_processes, max(flags.num_nodes, 1))
-        flags.no_local_rank = True
-        if rest:
-            raise OptionError(f"--num_nodes does not divide {flags.num_processes} processes")
+    variables, options = _accelerate_file.read(flags)
     if options := _option_flags.read(flags, options):
         variables[_launch_options.VARIABLE] = json.dumps(options)
     os.environ.update(variables)

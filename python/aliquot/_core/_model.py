@@ -100,6 +100,8 @@ class Prepared:
         self.optimizer_sharded = self.trained = False
         # What the option `weights` named.
         self.weights_path: bytes | None = None
+        # The bytes that the process held before the model was built, if there is a budget.
+        self.held_before = 0
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()

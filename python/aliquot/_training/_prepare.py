@@ -3,6 +3,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -38,6 +39,16 @@ def _refuse_another_models(model: nn.Module, optimizers: list[Optimizer]) -> Non
             "the optimizer has no tensor that is a parameter of the model; make it from this "
             "model's parameters, or freeze the model if only other tensors are to be trained"
         )
+
+
+def held_before(
+    model: nn.Module, example: Any, device: torch.device, settings: _engine.Options
+) -> int:
+    """What a budget comes on top of. The launcher's has reference and reward models in it too."""
+    if "memory" not in _launch_options.given():
+        return _example.held_before(model, example, device) if settings.memory else 0
+    frozen = [each.held_before for each in _model.all_prepared() if not each.trained]
+    return min([_example.held_before(model, example, device), *frozen])
 
 
 @overload
@@ -131,7 +142,7 @@ def prepare_with(
         has_own = _zero_checkpoint.has_safetensors(weights)
         settings.weights = weights if has_own else _zero_checkpoint.follow_latest(weights)
         hints, after_reading = _hub.weight_hints(model, settings.weights)
-    held = _example.held_before(model, example, device) if settings.memory else 0
+    held = held_before(model, example, device, settings)
     job = _job.join(device, settings)
 
     hints.as_trained = as_trained
@@ -146,6 +157,7 @@ def prepare_with(
         prepared.trained, prepared.optimizer_sharded = bool(optimizers), sharded
         # An error's traceback may keep `prepared`, and the engine's hooks last as the runtime does.
         undo.callback(delattr, prepared, "runtime")
+        prepared.held_before = held
         prepared.weights_path = weights and os.path.abspath(weights)
         attach(model, prepared, undo)
         if settings.memory is None:

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._core import _example, _model
+from .._core import _model
 from .._core._options import read_options
 from .._engine import OptionError
 from .._optim import _optimizer
-from ._prepare import prepare_with
+from ._prepare import held_before, prepare_with
 from ._reshard import Resharder
 
 
@@ -28,7 +28,7 @@ def prepare_or_reuse(
     if optimizer is None or optimizer in prepared.live_optimizers():
         return
     settings, device = read_options(options), options["device"]
-    held = _example.held_before(model, None, device) if settings.memory else 0
+    held = held_before(model, None, device, settings)
     was = prepared.reshard, prepared.trained, prepared.optimizer_sharded
     prepared.reshard, prepared.trained = Resharder(dict(options), device, held), True
     prepared.optimizer_sharded = _optimizer.is_sharded(settings)
