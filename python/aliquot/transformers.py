@@ -11,8 +11,8 @@ import torch
 import transformers
 from torch import nn
 
-from ._checkpoint import _zero_checkpoint
-from ._checkpoint._save_load import load, save
+from ._checkpoint import _zero_checkpoint, _zero_groups, _zero_resume
+from ._checkpoint._save_load import load, load_deepspeeds, save
 from ._core import _model, _tensor
 from ._core._attributes import replaced
 from ._core._options import read_options
@@ -273,12 +273,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.is_in_train and Path(resume_from_checkpoint, _FOLDER).is_dir():
             return  # It is read with the optimizer's state, once the model is prepared.
-        latest = _zero_checkpoint.follow_latest(os.fsencode(resume_from_checkpoint))
-        if _zero_checkpoint.is_one(latest):
-            raise Error(
-                f"DeepSpeed wrote {resume_from_checkpoint}, and Aliquot reads only its weights; "
-                "start a new run from those, with aliquot merge or the option weights"
-            )
+        if _zero_checkpoint.to_resume(os.fsencode(resume_from_checkpoint)):
+            if not self.is_in_train:
+                self._wrap_model(self.model, training=False)
+                load(resume_from_checkpoint, self.model)
+            return
         self._read_weights_option()
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
@@ -290,6 +289,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             extra = load(Path(checkpoint, _FOLDER), self.model, self.optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
             self.optimizer.zero_grad()  # The Trainer takes an interrupted step again.
+        elif theirs := _zero_checkpoint.to_resume(os.fsencode(checkpoint)):
+            # The scheduler is in DeepSpeed's file if its engine stepped it.
+            apart, fit = Path(checkpoint, "scheduler.pt"), _zero_resume.Fit.TRAINABLE
+            inside = None if apart.is_file() else self.lr_scheduler
+            schedule = load_deepspeeds(theirs, self.model, self.optimizer, fit, inside)[
+                "lr_scheduler"
+            ]
+            if inside is None:
+                saved = torch.load(apart, "cpu", weights_only=True)
+                schedule = _zero_groups.with_empty_groups(saved, self.optimizer)
+            self.lr_scheduler.load_state_dict(schedule)
         elif all(Path(checkpoint, name).is_file() for name in plain):
             # Transformers would put the whole state on every rank's device.
             for name, part in plain.items():

@@ -7,6 +7,7 @@
 #include "init/deferred.h"
 #include "init/quantising.h"
 #include "internals/keys.h"
+#include "state_dict/external.h"
 #include "state_dict/initial_weights.h"
 
 namespace aliquot {
@@ -113,12 +114,43 @@ void bind_weights(py::module_& module) {
   module.def("make_real", &make_real, Unlocked());
 }
 
+void bind_external(py::module_& module, RuntimeClass runtime) {
+  using External = ExternalCheckpoint;
+  using Names = std::set<std::string>;
+  py::class_<External::Trained>(module, "Trained")
+      .def(py::init<at::Tensor, int64_t, std::vector<FileTensor>>());
+  py::class_<External>(module, "ExternalCheckpoint")
+      .def(py::init<std::string>())
+      .def_readwrite("entries", &External::entries)
+      .def_readwrite("weights", &External::weights)
+      .def_readwrite("optimizer", &External::optimizer)
+      .def_readwrite("trained", &External::trained)
+      .def_readwrite("steps", &External::steps)
+      .def_readwrite("skipped_steps", &External::skipped_steps)
+      .def_readwrite("loss_scale", &External::loss_scale)
+      .def_readwrite("clean_steps", &External::clean_steps)
+      .def_readwrite("problem", &External::problem);
+  const auto fit = [](Runtime& self, const External& checkpoint, const Names& optional,
+                      const Names& open) {
+    const EngineScope scope;
+    require_fit(self.model(), checkpoint, optional, open);
+  };
+  const auto load = [](Runtime& self, const External& checkpoint) {
+    refuse_nested_call(kLoad);
+    self.checkpointer()->wait_for_save();
+    const EngineScope scope;
+    load_external(self.model(), self.optimizer(), self.policy(), checkpoint);
+  };
+  runtime.def("require_fit", fit, Unlocked()).def("load_external", load, Unlocked());
+}
+
 }  // namespace
 
 // Paths cross as bytes, since a name need not be text.
 void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
   bind_state(module);
   bind_weights(module);
+  bind_external(module, runtime);
   const auto save = [](Runtime& self, const std::string& folder, const TrainingState& state,
                        std::optional<int64_t> keep, bool background) {
     return py::bytes(without_gil([&] {

@@ -4,13 +4,19 @@ import argparse
 import importlib
 from pathlib import Path
 
-import deepspeed as peer
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-# DeepSpeed would spend a minute compiling a transport of its own.
-peer.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+MIDWAY = 4
+
+
+def import_deepspeed(_folder, _label):
+    """Once, for all the ranks that are then forked."""
+    import deepspeed
+
+    # It would spend a minute compiling a transport of its own.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class Net(nn.Module):
@@ -31,20 +37,29 @@ class Net(nn.Module):
         return (self.head(hidden) - 5 * x[:, :1]).square().mean()
 
 
-def train(deepspeed, config, folder):
+def start(deepspeed, config):
     torch.manual_seed(0)
     model, data = Net(), TensorDataset(torch.randn(96, 9))
     trainable = [p for p in model.parameters() if p.requires_grad]
     groups = [{"params": [p for p in trainable if p.dim() == dim]} for dim in (1, 2)]
     engine, _, loader, _ = deepspeed.initialize(
-        model=model, model_parameters=groups, training_data=data, config=str(config)
+        model=model, model_parameters=groups, training_data=data, config=config
     )
-    rates, boundaries = [], []
+    return engine, loader
+
+
+def train(deepspeed, config, folder):
+    engine, loader = start(deepspeed, str(config))
+    model, rates, boundaries = engine.module, [], []
     for (x,) in loader:
         rates.append(list(map(float, engine.get_lr())))
         boundaries.append(engine.is_gradient_accumulation_boundary())
         engine.backward(engine(x))
         engine.step()
+        if boundaries[-1] and engine.global_steps == MIDWAY and deepspeed.__name__ == "deepspeed":
+            state = {"seen": {3, 4}, "best": torch.arange(3), "args": argparse.Namespace()}
+            lean = "lean" in config.name
+            engine.save_checkpoint(folder / "midway", None, state, exclude_frozen_parameters=lean)
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         weights = {name: value.clone() for name, value in model.state_dict().items()}
     engine.save_checkpoint(folder, client_state={"epoch": 1})

@@ -1,5 +1,6 @@
 """Against DeepSpeed itself: one script under both, its schedules, keys and checkpoints."""
 
+import itertools
 import json
 import os
 import pickle
@@ -8,6 +9,7 @@ import zipfile
 
 import pytest
 import torch
+from deepspeed_program import MIDWAY, Net, start
 from forked_ranks import run_jobs
 from safetensors.torch import load_file
 from saved import command, flip_a_byte, merge
@@ -25,11 +27,20 @@ BASE = {
     "optimizer": ADAM,
     "scheduler": {"type": "WarmupDecayLR", "params": WARMUP},
 }
-SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}, "zero_allow_untested_optimizer": True}
+
+
+def with_optimizer(kind, **params):
+    return {"optimizer": {"type": kind, "params": params}, "zero_allow_untested_optimizer": True}
+
+
+SGD = with_optimizer("SGD", lr=0.1, momentum=0.5)
+SUB_GROUPS = {"zero_optimization": {"stage": 3, "sub_group_size": 3}}
 CONFIGS = {
     **{f"stage{stage}": BASE | {"zero_optimization": {"stage": stage}} for stage in range(4)},
     "sgd": BASE | SGD | {"gradient_clipping": 0, "zero_optimization": {"stage": 2}},
     "aligned": BASE | {"zero_optimization": {"stage": 1, "parameter_alignment": True}},
+    "lean": BASE | with_optimizer("NAdam", lr=0.01, eps=1e-3) | SUB_GROUPS,
+    "half0": BASE | {"bf16": {"enabled": True}},
     "half2": BASE | {"bf16": {"enabled": True}, "zero_optimization": {"stage": 2}},
     "half3": BASE | {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}},
 }
@@ -42,7 +53,8 @@ def runs(tmp_path_factory):
     for name, config in CONFIGS.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
     modules = ("deepspeed", "aliquot.deepspeed")
-    return run_jobs(folder, *((2, [("deepspeed_program.run", module)]) for module in modules))
+    jobs = [(2, [("deepspeed_program.run", module)]) for module in modules]
+    return run_jobs(folder, (0, [("deepspeed_program.import_deepspeed", "")]), *jobs)
 
 
 def seen(runs, name, module="deepspeed"):
@@ -59,7 +71,7 @@ def test_one_script_gives_the_same_rates_and_weights(runs, name):
 
 
 @pytest.mark.parametrize("module", ["deepspeed", "aliquot.deepspeed"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "half0"])
 def test_merge_follows_latest_and_gives_the_master_weights(runs, name, module, tmp_path):
     merged = load_file(merge(runs / name / module, tmp_path / "model.safetensors"))
     weights = seen(runs, name, module)["weights"]
@@ -93,7 +105,7 @@ def read_into_shards(folder):
     torch.testing.assert_close(dict(aliquot.full_state_dict(model)), expected, rtol=0, atol=0)
 
     engine, *_ = aliquot.deepspeed.initialize(model=plain_net(), config=CONFIGS["stage3"])
-    with pytest.raises(aliquot.Error, match="load_module_only=True"):
+    with pytest.raises(aliquot.Error, match=r"2 parameter groups.*load_module_only=True"):
         engine.load_checkpoint(folder)
     engine.load_checkpoint(folder, load_module_only=True)
     loaded = dict(aliquot.full_state_dict(engine.module))
@@ -103,6 +115,94 @@ def read_into_shards(folder):
 @pytest.mark.parametrize("name", ["stage1", "stage2", "stage3"])
 def test_its_weights_are_read_on_another_rank_count(runs, name, on_ranks):
     on_ranks(3, read_into_shards, folder=runs / name / "deepspeed")
+
+
+def resume(runs, name, stage):
+    config = CONFIGS[name] | {"zero_optimization": {"stage": stage}}
+    engine, loader = start(aliquot.deepspeed, config)
+    folder, theirs = runs / name / "deepspeed" / "midway", seen(runs, name)
+    if name == "lean":
+        with pytest.raises(aliquot.Error, match="pass load_module_strict=False"):
+            engine.load_checkpoint(folder)
+    else:
+        nn.init.zeros_(engine.module.frozen.weight)
+    engine.module.scale.zero_()
+    _, state = engine.load_checkpoint(folder, load_module_strict=name != "lean")
+    assert state.pop("best").tolist() == [0, 1, 2]
+    assert state == {"global_steps": MIDWAY, "global_samples": 12 * MIDWAY, "seen": {3, 4}}
+    assert aliquot.stats(engine.module).steps == MIDWAY
+    for (x,) in itertools.islice(loader, engine.micro_steps, None):
+        assert engine.get_lr() == pytest.approx(theirs["rates"][3 * engine.global_steps])
+        engine.backward(engine(x))
+        engine.step()
+    assert [engine.global_steps, engine.global_samples] == theirs["counts"][:2]
+    ours = dict(aliquot.full_state_dict(engine.module))
+    close = {"rtol": 0, "atol": 2e-6 if name in EXACT else 4e-3, "check_dtype": False}
+    torch.testing.assert_close(ours, theirs["weights"], **close)
+
+
+@pytest.mark.parametrize(("name", "stage"), list(zip(CONFIGS, itertools.cycle([3, 2, 0, 1]))))
+def test_its_run_goes_on_at_another_stage_and_rank_count(runs, name, stage, on_ranks):
+    on_ranks(3, resume, runs=runs, name=name, stage=stage)
+
+
+def refuse_and_then_load(runs, damaged):
+    def prepared(kind, dims=(1, 2), **settings):
+        model = Net()
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        optimizer = kind(
+            [{"params": [p for p in trainable if p.dim() == d]} for d in dims], **settings
+        )
+        aliquot.prepare(model, optimizer, precision="bf16")
+        return model, optimizer
+
+    folder = runs / "half3" / "deepspeed"
+    for (model, optimizer), source, words in [
+        (prepared(torch.optim.SGD), folder, "another optimizer than SGD"),
+        (prepared(torch.optim.RAdam), folder, "another optimizer than RAdam"),
+        (prepared(torch.optim.Adam), folder, "its weight decay is decoupled"),
+        (prepared(torch.optim.AdamW, (2, 1)), folder, "'first.bias' and 2 more in group 0"),
+        (prepared(torch.optim.AdamW, (2, 1)), runs / "half0" / "deepspeed", "other parameters"),
+        (prepared(torch.optim.AdamW), damaged, "optim_states.pt: it is damaged"),
+    ]:
+        before = dict(aliquot.full_state_dict(model))
+        with pytest.raises(aliquot.Error, match=words):
+            aliquot.load(source, model, optimizer)
+        torch.testing.assert_close(dict(aliquot.full_state_dict(model)), before, rtol=0, atol=0)
+        assert not optimizer.state_dict()["state"]
+
+    # DeepSpeed drops an empty group. The masters and the moments come back bit for bit.
+    model, optimizer = prepared(torch.optim.AdamW, (3, 1, 2))
+    extra = aliquot.load(folder, model, optimizer)
+    assert extra["client_state"] == {"epoch": 1}
+    assert extra["lr_scheduler"] == {"last_batch_iteration": 7}
+    saved = [own_state(path) for path in sorted(folder.glob("*/*optim_states.pt"))]
+    state, master = optimizer.state[model.first.bias], aliquot.full_state_dict(model)["first.bias"]
+    held = master, state["exp_avg"], state["exp_avg_sq"]
+    for ours, *theirs in zip(held, *saved, strict=True):
+        assert torch.equal(ours, torch.cat([each[:4] for each in theirs])[:7])
+    assert state["step"] == 8
+
+    # A job that has moved over finds its own later checkpoints beside DeepSpeed's.
+    aliquot.save(damaged, model, optimizer, {"own": True})
+    assert aliquot.load(damaged, model, optimizer) == {"own": True}
+
+
+def own_state(path):
+    """A rank's masters and moments of the first sub-group, as torch reads them."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stubs = [(type("Stub", (), {"__init__": lambda *_: None}), name) for name in names]
+    with torch.serialization.safe_globals(stubs):
+        saved = torch.load(path)["optimizer_state_dict"]
+    state = saved["optimizer_state_dict"]["state"][0]
+    return saved["fp32_flat_groups"][0].detach(), state["exp_avg"], state["exp_avg_sq"]
+
+
+def test_load_takes_its_state_exactly_or_changes_nothing(runs, on_ranks, tmp_path):
+    damaged = shutil.copytree(runs / "half3" / "deepspeed", tmp_path / "copy")
+    path = next(damaged.glob("global*/*rank_1_*optim_states.pt"))
+    flip_a_byte(path, path.read_bytes().index(own_state(path)[2].numpy().tobytes()))
+    on_ranks(3, refuse_and_then_load, runs=runs, damaged=damaged)
 
 
 def replace_pickle(path, change):

@@ -3,13 +3,16 @@
 `torch.load(weights_only=True)` refuses the objects that DeepSpeed saves beside its tensors.
 """
 
+import importlib
 import io
 import math
 import os
 import pickle
+import re
 import struct
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -23,6 +26,7 @@ _MOST_PICKLE_BYTES = 256 << 20
 _STORAGES = {"UntypedStorage": torch.uint8} | {
     name: dtype for dtype, name in _dtype_to_storage_type_map().items() if name[0] != "Q"
 }
+_NUMPY = re.compile(r"numpy\._?core\.multiarray\.(scalar|_reconstruct)")
 
 Piece = tuple[bytes, int, int]
 """A file, and a range of its bytes."""
@@ -50,17 +54,36 @@ class Stored:
             raise ValueError("a tensor is larger than its storage")
         return self.file, begin, begin + count * width
 
+    def read(self) -> torch.Tensor:
+        """A new tensor. Its record's checksum is not verified."""
+        if self.numel() == 0:
+            return torch.empty(self.shape, dtype=self.dtype)
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        _, begin, end = self.piece(0, last + 1)
+        with open(self.file, "rb") as file:
+            file.seek(begin)
+            flat = torch.frombuffer(bytearray(file.read(end - begin)), dtype=self.dtype)
+        return flat.as_strided(self.shape, self.strides).clone()
+
 
 class Opaque:
     """Stands for an object of any other class, or the result of any other call."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
+    # The class or the function that the file names, its arguments, and the object's attributes.
+    maker = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any, **_: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
     def _ignore(self, *_: Any) -> None:
         pass
 
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    __setitem__ = append = extend = add = _ignore
 
     def __call__(self, *_: Any) -> "Opaque":
         return Opaque()
@@ -83,6 +106,12 @@ def _tensor(storage: Stored, offset: int, shape: Any, strides: Any, *rest: Any) 
 class _Reader(pickle._Unpickler):
     _KNOWN: ClassVar[dict[tuple[str, str], Any]] = {
         ("collections", "OrderedDict"): OrderedDict,
+        ("collections", "Counter"): lambda counts: Counter(dict(counts)),
+        ("collections", "defaultdict"): lambda *_: {},
+        ("__builtin__", "set"): lambda items: set(items),
+        ("__builtin__", "frozenset"): lambda items: frozenset(items),
+        ("__builtin__", "bytes"): lambda: b"",
+        ("_codecs", "encode"): lambda text, _: str.encode(text, "latin1"),
         ("torch", "Size"): _whole_numbers,
         ("torch._utils", "_rebuild_tensor_v2"): _tensor,
         ("torch._utils", "_rebuild_tensor_v3"): _tensor,
@@ -106,7 +135,7 @@ class _Reader(pickle._Unpickler):
             return _STORAGES[name]
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
-        return type("Opaque", (Opaque,), {})
+        return type("Opaque", (Opaque,), {"maker": f"{module}.{name}"})
 
     def persistent_load(self, pid: Any) -> Stored:
         _, dtype, key, *_ = pid
@@ -136,6 +165,49 @@ def load(path: bytes) -> Any:
             return _Reader(path, archive, folder).load()
     except Exception as error:  # A bad pickle raises all kinds.
         raise _damaged(path, error) from None
+
+
+class NotPlainError(ValueError):
+    """Its message names the class."""
+
+
+def _numpy_value(value: Opaque) -> Any:
+    """Numbers alone: an array of objects would be more pickles."""
+    if value.maker.endswith("scalar"):
+        (dtype, data), shape, fortran = value.arguments, (), False
+    else:
+        _, shape, dtype, fortran, data = value.state
+    code, byte_order = dtype.arguments[0], dtype.state[1]
+    if code[0] not in "biufc":
+        raise NotPlainError(f"NumPy value of type {code}")
+    numpy = importlib.import_module("numpy")
+    flat = numpy.frombuffer(data, byte_order + code)
+    return flat.reshape(shape, order="F" if fortran else "C").copy()[()]
+
+
+def to_plain(value: Any, read: Callable[[Stored], torch.Tensor]) -> Any:
+    """A part of what `load` gave, with its tensors read. Raises `NotPlainError` for an object."""
+    done: dict[int, Any] = {}  # A small pickle can name one list very many times.
+
+    def convert(each: Any) -> Any:
+        if isinstance(each, Stored):
+            return read(each)
+        if isinstance(each, Opaque) and _NUMPY.fullmatch(each.maker):
+            return _numpy_value(each)
+        if isinstance(each, Opaque) or callable(each):
+            raise NotPlainError(getattr(each, "maker", "") or "Python object")
+        if isinstance(each, dict):
+            return type(each)({once(key): once(item) for key, item in each.items()})
+        if isinstance(each, list | tuple | set | frozenset):
+            return type(each)(map(once, each))
+        return each
+
+    def once(each: Any) -> Any:
+        if id(each) not in done:
+            done[id(each)] = convert(each)
+        return done[id(each)]
+
+    return once(value)
 
 
 def verify_checksums(path: bytes, records: set[str]) -> None:

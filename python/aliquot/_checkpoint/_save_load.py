@@ -20,7 +20,7 @@ from .._core._ddp import unwrap
 from .._core._options import PathLike, read_path
 from .._engine import Error, OptionError
 from .._optim import _optimizer
-from . import _document, _hub, _module_state, _optimizer_state
+from . import _document, _hub, _module_state, _optimizer_state, _zero_checkpoint, _zero_resume
 from ._entries import Entries
 
 _Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -153,6 +153,20 @@ def wait_for_save(model: nn.Module) -> None:
     _model.find(model).runtime.wait_for_save()
 
 
+def load_deepspeeds(
+    path: bytes,
+    model: nn.Module,
+    optimizer: _Optimizers,
+    fit: _zero_resume.Fit,
+    scheduler: Any = None,
+) -> dict[Any, Any]:
+    """`load`, for a checkpoint that DeepSpeed wrote. `scheduler` is only checked against it."""
+    model = unwrap(model)
+    prepared = _drain_whole(model, "aliquot.load()")
+    drivers = _optimizer.adopted_drivers(prepared, optimizer)
+    return _zero_resume.load(path, model, prepared, drivers, fit, scheduler)
+
+
 @overload
 def load(
     folder: PathLike,
@@ -174,13 +188,15 @@ def load(
     does not fit raises and changes nothing.
 
     Args:
-        folder: One that `save` was given, or a single checkpoint that it returned.
+        folder: One that `save` was given, a single checkpoint that it returned, or DeepSpeed's.
         model: A prepared model.
         optimizer: As it was saved. None loads the weights and buffers alone.
         missing_ok: If the folder is fresh, return None instead of raising.
     """
     _signal_handlers.refuse_inside("aliquot.load()")
     path = read_path("folder", folder)
+    if theirs := _zero_checkpoint.to_resume(path):
+        return load_deepspeeds(theirs, model, optimizer, _zero_resume.Fit.TRAINABLE)
     model = unwrap(model)
     prepared = _drain_whole(model, "aliquot.load()")
     drivers = _optimizer.adopted_drivers(prepared, optimizer)

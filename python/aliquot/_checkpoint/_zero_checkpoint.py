@@ -1,5 +1,6 @@
 """Finds the model's tensors in the folder that DeepSpeed's `save_checkpoint` wrote."""
 
+import contextlib
 import math
 import os
 import re
@@ -28,6 +29,8 @@ _REFUSED = {
 }
 # Tensors whose elements are taken to lie end to end.
 _Run = list[Stored]
+Located = tuple[torch.Tensor, list[Piece]]
+"""A meta tensor, and where the bytes of the real one lie."""
 
 
 @dataclass
@@ -64,62 +67,87 @@ def follow_latest(path: bytes) -> bytes:
     return os.fsencode(latest.parent / tag)
 
 
-class _Found:
-    """The tensors so far, and the records that they lie in."""
+def to_resume(path: bytes) -> bytes | None:
+    """DeepSpeed's checkpoint that `path` is or names. Any of ours in the folder is later."""
+    with contextlib.suppress(OptionError):
+        if not _engine.is_checkpoint(path) and is_one(tag := follow_latest(path)):
+            return tag
+    return None
+
+
+class Records:
+    """Locates tensors, and notes the members of the archives that they lie in."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, tuple[torch.Tensor, list[Piece]]] = {}
-        self.records: dict[bytes, set[str]] = defaultdict(set)
+        self._used: set[tuple[bytes, str]] = set()
 
     def _span(self, run: _Run, first: int, count: int) -> Iterator[Piece]:
         for part in run:
             if (taken := min(count, part.numel() - first)) > 0:
-                self.records[part.file].add(part.record)
+                self._used.add((part.file, part.record))
                 yield part.piece(first, taken)
                 count -= taken
             first = max(0, first - part.numel())
         if count > 0:
             raise ValueError("the shards are smaller than the parameters")
 
-    def add_whole(self, name: str, tensor: Stored) -> None:
+    def whole(self, tensor: Stored) -> Located:
         meta = torch.empty_strided(tensor.shape, tensor.strides, dtype=tensor.dtype, device="meta")
-        self.tensors[name] = meta, list(self._span([tensor], 0, tensor.numel()))
+        return meta, list(self._span([tensor], 0, tensor.numel()))
 
-    def add(self, name: str, shape: Any, spans: list[tuple[_Run, int, int]]) -> None:
+    def _joined(self, shape: Any, spans: list[tuple[_Run, int, int]]) -> Located:
         (dtype,) = {part.dtype for run, _, _ in spans for part in run}
         pieces = [piece for span in spans for piece in self._span(*span)]
-        self.tensors[name] = torch.empty(shape, dtype=dtype, device="meta"), pieces
+        return torch.empty(shape, dtype=dtype, device="meta"), pieces
 
-    def add_partitioned(self, name: str, shape: Any, by_rank: list[_Run], first: int) -> int:
-        """A tensor as stage 3 partitions it. Returns the length of a rank's shard."""
-        count = math.prod(shape)
-        share = -(-count // len(by_rank))
-        counts = [max(0, min(share, count - rank * share)) for rank in range(len(by_rank))]
-        self.add(name, shape, [(run, first, n) for run, n in zip(by_rank, counts, strict=True)])
-        return share
-
-
-def _add_flat_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
-    """Stages 1 and 2 put a group's parameters end to end, and cut that."""
-    paddings = shards[0].get("param_alignment_paddings")
-    for index, shapes in enumerate(groups):
-        run = [shard["single_partition_of_fp32_groups"][index] for shard in shards]
-        first = 0
+    def end_to_end(self, shapes: Any, run: _Run, gaps: Any = None) -> dict[str, Located]:
+        """Up to stage 2, a group's parameters lie end to end, and the ranks have a part each."""
+        found, first = {}, 0
         for position, (name, shape) in enumerate(shapes.items()):
-            found.add(name, shape, [(run, first, math.prod(shape))])
-            first += math.prod(shape) + (paddings[index][position] if paddings else 0)
-        if sum(map(Stored.numel, run)) - first >= 2 * len(shards):
+            found[name] = self._joined(shape, [(run, first, math.prod(shape))])
+            first += math.prod(shape) + (gaps[position] if gaps else 0)
+        if sum(map(Stored.numel, run)) - first >= 2 * len(run):
             raise ValueError("the shards are larger than the parameters")
+        return found
 
-
-def _add_partitioned_groups(found: _Found, groups: Any, shards: list[Any]) -> None:
-    by_rank = [shard["fp32_flat_groups"] for shard in shards]
-    first = 0
-    for shapes in groups:
+    def partitioned(self, shapes: Any, by_rank: _Run) -> dict[str, Located]:
+        """At stage 3, each rank has its shard of every parameter, end to end."""
+        found, first = {}, 0
         for name, shape in shapes.items():
-            first += found.add_partitioned(name, shape, by_rank, first)
-    if any(sum(map(Stored.numel, run)) != first for run in by_rank):
-        raise ValueError("the shards are larger than the parameters")
+            count = math.prod(shape)
+            share = -(-count // len(by_rank))
+            counts = (max(0, min(share, count - rank * share)) for rank in range(len(by_rank)))
+            spans = [([own], first, n) for own, n in zip(by_rank, counts, strict=True)]
+            found[name] = self._joined(shape, spans)
+            first += share
+        if any(own.numel() != first for own in by_rank):
+            raise ValueError("the shards are larger than the parameters")
+        return found
+
+    def _read(self, tensor: Stored) -> torch.Tensor:
+        self._used.add((tensor.file, tensor.record))
+        return tensor.read()
+
+    def plain_items(self, values: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, str]]:
+        """The items that are plain data, with their tensors read, and for each of the others the
+        class of an object in it."""
+        plain, objects = {}, {}
+        for key, value in values.items():
+            try:
+                plain[key] = _pickles.to_plain(value, self._read)
+            except _pickles.NotPlainError as error:
+                objects[key] = str(error)
+        return plain, objects
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Verifies a rank's share of the checksums. All ranks must have used the same tensors."""
+        by_file = defaultdict(set)
+        for file, record in self._used:
+            by_file[file].add(record)
+        # Rotated by file, so that each rank gets some of the few large records that each has.
+        for turn, (file, records) in enumerate(sorted(by_file.items())):
+            if own := sorted(records)[(rank - turn) % ranks :: ranks]:
+                _pickles.verify_checksums(file, set(own))
 
 
 def _load_shards(folder: Path, names: list[str]) -> list[Any]:
@@ -148,58 +176,106 @@ def _second_names(module: dict[str, Stored], known: set[str]) -> dict[str, str]:
     return {name: same[0] for name, same in others.items() if len(same) == 1}
 
 
-def _find(folder: Path, names: list[str]) -> tuple[_Found, set[str], set[str]]:
-    shards = _load_shards(folder, names)
-    stage_3 = _MODEL not in names
-    by_rank = [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(shards))]
-    files = by_rank if stage_3 else [_MODEL]
-    if not files:
-        raise Error(f"{folder} has neither {_MODEL} nor the optim_states files with the weights")
-    states = [_pickles.load(os.fsencode(folder / name)) for name in files]
-    state, found = states[0], _Found()
-    module, groups = state["module"] or {}, state.get("param_shapes") or []
-    if groups and not shards:
-        raise Error(f"{folder} lacks the optim_states files, which have the master weights")
-    if shards:
-        (_add_partitioned_groups if stage_3 else _add_flat_groups)(found, groups, shards)
-    trainable, buffers = set(found.tensors), set(state["buffer_names"])
-
-    frozen = state.get("frozen_param_shapes") or {}
-    for name, shape in frozen.items() if stage_3 else ():
-        found.add_partitioned(name, shape, [[s["frozen_param_fragments"][name]] for s in states], 0)
-    module = {name: tensor for name, tensor in module.items() if isinstance(tensor, Stored)}
-    tied = _second_names(module, set(found.tensors)) | (state.get("shared_params") or {})
-    for name, tensor in module.items():
-        if name in found.tensors or name in tied:
-            continue
-        if stage_3 and name not in buffers:
-            raise Error(f"{folder} lacks '{name}', which was neither frozen nor in the optimizer")
-        found.add_whole(name, tensor)
-        if not shards and name not in buffers and name not in frozen:
-            trainable.add(name)
-    for name, other in tied.items():
-        if other in found.tensors:
-            found.tensors[name] = found.tensors[other]
-            trainable |= {name} if other in trainable else set()
-    return found, trainable, found.tensors.keys() - trainable - buffers
-
-
-def read(path: bytes) -> Model:
-    """Takes the master weights, where there are any, and verifies their checksums."""
-    folder, names = Path(os.fsdecode(path)), _names_in(path)
-    for pattern, why in _REFUSED.items():
-        if any(re.fullmatch(pattern, name) for name in names):
-            raise Error(f"Aliquot cannot read DeepSpeed's checkpoint {folder}, which {why}")
+@contextlib.contextmanager
+def expecting_its_form(folder: object) -> Iterator[None]:
+    """Around code that takes the files to hold what DeepSpeed puts there."""
     try:
-        found, trainable, frozen = _find(folder, names)
-        tensors = [_engine.FileTensor(plain_name(k), *v) for k, v in found.tensors.items()]
+        yield
     except Error:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise Error(
             f"{folder} is not as DeepSpeed saves a checkpoint, or mixes several: {error!r:.200}"
         ) from None
-    for file, records in found.records.items():
-        _pickles.verify_checksums(file, records)
-    files = _engine.WeightFiles(tensors)
-    return Model(files, set(map(plain_name, trainable)), set(map(plain_name, frozen)))
+
+
+class Checkpoint:
+    """Reads the pickles alone. Make and use it under `expecting_its_form`.
+
+    Attributes:
+        states: The model_states files: one, or at stage 3 one for each rank.
+        shards: The ZeRO optimizer's state_dict of each rank. Empty at stage 0.
+        tensors: The model's, by name, with the master weights where those are saved by name.
+    """
+
+    def __init__(self, path: bytes) -> None:
+        self.folder, names = Path(os.fsdecode(path)), _names_in(path)
+        for pattern, why in _REFUSED.items():
+            if any(re.fullmatch(pattern, name) for name in names):
+                raise Error(
+                    f"Aliquot cannot read DeepSpeed's checkpoint {self.folder}, which {why}"
+                )
+        self.shards = _load_shards(self.folder, names)
+        self.stage_3 = _MODEL not in names
+        by_rank = [f"zero_pp_rank_{rank}_{_MODEL}" for rank in range(len(self.shards))]
+        if not (files := by_rank if self.stage_3 else [_MODEL]):
+            raise Error(
+                f"{self.folder} has neither {_MODEL} nor the optim_states files with the weights"
+            )
+        self.states = [_pickles.load(os.fsencode(self.folder / name)) for name in files]
+        self.records = Records()
+        self.tensors: dict[str, Located] = {}
+        self._find_masters()
+        self.trainable = set(self.tensors)
+        self._find_the_rest()
+
+    def masters(self, index: int) -> _Run:
+        """Each rank's part of a flat buffer, which is a group, or at stage 3 a sub-group."""
+        key = "fp32_flat_groups" if self.stage_3 else "single_partition_of_fp32_groups"
+        return [shard[key][index] for shard in self.shards]
+
+    def split(self, index: int, by_rank: _Run) -> dict[str, Located]:
+        """By parameter, the values of a buffer that is laid out as `masters(index)` is."""
+        shapes = self.states[0]["param_shapes"][index]
+        if self.stage_3:
+            return self.records.partitioned(shapes, by_rank)
+        gaps = self.shards[0].get("param_alignment_paddings")
+        return self.records.end_to_end(shapes, by_rank, gaps[index] if gaps else None)
+
+    def _find_masters(self) -> None:
+        buffers = self.states[0].get("param_shapes") or []
+        if buffers and not self.shards:
+            raise Error(
+                f"{self.folder} lacks the optim_states files, which have the master weights"
+            )
+        for index in range(len(buffers)):
+            self.tensors |= self.split(index, self.masters(index))
+
+    def _find_the_rest(self) -> None:
+        state, tensors = self.states[0], self.tensors
+        buffers, frozen = set(state["buffer_names"]), state.get("frozen_param_shapes")
+        for name, shape in frozen.items() if frozen and self.stage_3 else ():
+            by_rank = [each["frozen_param_fragments"][name] for each in self.states]
+            tensors |= self.records.partitioned({name: shape}, by_rank)
+        module = {k: v for k, v in (state["module"] or {}).items() if isinstance(v, Stored)}
+        tied = _second_names(module, set(tensors)) | (state.get("shared_params") or {})
+        for name, tensor in module.items():
+            if name in tensors or (name in tied and (self.stage_3 or tied[name] in module)):
+                continue
+            if self.stage_3 and name not in buffers and tensor.shape == (0,):
+                if frozen is None:  # With exclude_frozen_parameters, second names are left in.
+                    continue
+                raise Error(
+                    f"{self.folder} lacks '{name}', which was neither frozen nor in the optimizer"
+                )
+            tensors[name] = self.records.whole(tensor)
+            if not self.shards and name not in buffers and name not in (frozen or ()):
+                self.trainable.add(name)
+        for name, other in tied.items():
+            if other in tensors:
+                tensors[name] = tensors[other]
+                self.trainable |= {name} if other in self.trainable else set()
+        self.frozen = tensors.keys() - self.trainable - buffers
+
+
+def files_of(tensors: dict[str, Located]) -> _engine.WeightFiles:
+    return _engine.WeightFiles([_engine.FileTensor(plain_name(k), *v) for k, v in tensors.items()])
+
+
+def read(path: bytes) -> Model:
+    """Takes the master weights, where there are any, and verifies their checksums."""
+    with expecting_its_form(os.fsdecode(path)):
+        saved = Checkpoint(path)
+        files = files_of(saved.tensors)
+    saved.records.verify()
+    return Model(files, set(map(plain_name, saved.trainable)), set(map(plain_name, saved.frozen)))

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._checkpoint import _zero_checkpoint
-from .._checkpoint._save_load import load, save
+from .._checkpoint import _zero_checkpoint, _zero_resume
+from .._checkpoint._save_load import load, load_deepspeeds, save
 from .._core import _model
 from .._core._options import read_path
 from .._engine import Error
@@ -61,23 +61,24 @@ def find_tag(load_dir: Any, tag: Any, module: nn.Module) -> str | None:
             f"load_checkpoint({str(found.parent.parent)!r}, tag={found.parent.name!r}), or give a "
             "new folder to start afresh"
         )
+    if _zero_checkpoint.is_one(os.fsencode(folder)):
+        raise Error(
+            f"{folder} is itself a checkpoint; call "
+            f"load_checkpoint({str(folder.parent)!r}, tag={folder.name!r})"
+        )
     load(folder, module, missing_ok=True)  # It raises for any other sign of a run.
     if dist.get_rank() == 0:
         print(f"aliquot: nothing is loaded, as there is no {folder}/latest", file=sys.stderr)
     return None
 
 
-def load_tag(path: str, module: nn.Module, optimizer: Any, strict: bool) -> dict[Any, Any] | None:
-    """Collective. Returns what was saved as `extra`, or None if DeepSpeed wrote the checkpoint."""
+def load_tag(
+    path: str, module: nn.Module, optimizer: Any, strict: bool, scheduler: Any
+) -> dict[Any, Any]:
+    """Collective. Returns what was saved as `extra`, or the same of a checkpoint of DeepSpeed's."""
     if _zero_checkpoint.is_one(os.fsencode(path)):
-        if optimizer is not None:
-            raise Error(
-                f"DeepSpeed wrote {path}, and Aliquot reads only its weights; pass "
-                "load_module_only=True to start from those with a new optimizer state"
-            )
-        files = _zero_checkpoint.read(os.fsencode(path)).files
-        module.load_state_dict({name: files.read(name) for name in files.names()}, strict)
-        return None
+        fit = _zero_resume.Fit.EXACT if strict else _zero_resume.Fit.ANY
+        return load_deepspeeds(os.fsencode(path), module, optimizer, fit, scheduler)
     try:
         return load(path, module, optimizer)
     except Error as error:

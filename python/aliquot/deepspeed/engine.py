@@ -225,15 +225,14 @@ class DeepSpeedEngine(nn.Module):
         if (path := _saving.find_tag(load_dir, tag, self.module)) is None:
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
-        if (extra := _saving.load_tag(path, self.module, optimizer, load_module_strict)) is None:
-            return path, {}
+        scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
+        extra = _saving.load_tag(path, self.module, optimizer, load_module_strict, scheduler)
         counts = {name: extra.get(name, 0) for name in ("global_steps", "global_samples")}
         client_state = counts | extra.get("client_state", {})
         if load_module_only:
             return path, client_state
-        schedule = extra.get("lr_scheduler") if load_lr_scheduler_states else None
-        if schedule and self.lr_scheduler is not None:
-            self.lr_scheduler.load_state_dict(schedule)
+        if scheduler is not None and (schedule := extra.get("lr_scheduler")):
+            scheduler.load_state_dict(schedule)
         done, of = extra.get("step_so_far", (0, 1))
         if optimizer is None:  # The gradients come with its state.
             done = 0
