@@ -311,6 +311,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         folder = Path(self.state.best_model_checkpoint, _FOLDER)
         if folder.is_dir():
             load(folder, self.model)
+        elif _zero_checkpoint.to_resume(os.fsencode(folder.parent)):
+            load(folder.parent, self.model)
         else:
             super()._load_best_model()
 

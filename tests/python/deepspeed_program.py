@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -11,12 +13,24 @@ from torch.utils.data import TensorDataset
 MIDWAY = 4
 
 
-def import_deepspeed(_folder, _label):
+def adam_kernel(_chunk, _flag, tensors, lr, beta1, beta2, eps, step, _mode, _corrects, decay):
+    for grad, weight, mean, square in zip(*tensors, strict=True):
+        mean.lerp_(grad, 1 - beta1)
+        square.lerp_(grad.square(), 1 - beta2)
+        spread = (square / (1 - beta2**step)).sqrt() + eps
+        weight.mul_(1 - lr * decay).addcdiv_(mean, spread, value=-lr / (1 - beta1**step))
+
+
+def import_libraries(_folder, _label):
     """Once, for all the ranks that are then forked."""
     import deepspeed
+    import trainer_program
 
-    # It would spend a minute compiling a transport of its own.
+    # It would spend minutes compiling a transport of its own, and FusedAdam's kernel.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    kernels = SimpleNamespace(multi_tensor_adam=adam_kernel)
+    deepspeed.ops.adam.fused_adam.FusedAdamBuilder.load = lambda _: kernels
+    trainer_program.build("peft")
 
 
 class Net(nn.Module):
@@ -76,3 +90,36 @@ def run(folder, module):
     for each in sorted(folder.glob("*.json")):
         config = Path(parser.parse_args(["--deepspeed_config", str(each)]).deepspeed_config)
         train(deepspeed, config, config.with_suffix("") / module)
+
+
+def run_trainer(folder, module):
+    """Trains adapters under DeepSpeed, or under Aliquot goes on from that run's second step."""
+    import accelerate
+    import peft
+    import transformers
+    from trainer_program import CONFIG, build, rows
+
+    import aliquot.transformers
+
+    theirs = module == "deepspeed"
+    if theirs:  # Accelerate starts DeepSpeed on several ranks only if they have accelerators.
+        backend = "gloo", accelerate.DistributedType.DEEPSPEED
+        accelerate.PartialState._prepare_backend = lambda *_: backend
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    library, out = transformers if theirs else aliquot.transformers, folder / "trainer"
+    zero = {"stage": 3 if theirs else 1, "stage3_gather_16bit_weights_on_model_save": True}
+    args = library.TrainingArguments(
+        out / module,
+        deepspeed=CONFIG | {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero},
+        per_device_train_batch_size=2,
+        max_steps=4,
+        save_steps=2,
+        learning_rate=0.01,
+        adam_epsilon=1e-3,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    # No adapter is a bias or a norm, so the Trainer's second group is empty.
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    trainer = library.Trainer(model, args, train_dataset=rows(16, 1))
+    trainer.train(None if theirs else str(out / "deepspeed" / "checkpoint-2"))

@@ -34,13 +34,15 @@ def with_optimizer(kind, **params):
 
 
 SGD = with_optimizer("SGD", lr=0.1, momentum=0.5)
+FUSED = with_optimizer("AdamW", lr=0.01, eps=1e-3, weight_decay=0.1)
 SUB_GROUPS = {"zero_optimization": {"stage": 3, "sub_group_size": 3}}
 CONFIGS = {
     **{f"stage{stage}": BASE | {"zero_optimization": {"stage": stage}} for stage in range(4)},
     "sgd": BASE | SGD | {"gradient_clipping": 0, "zero_optimization": {"stage": 2}},
-    "aligned": BASE | {"zero_optimization": {"stage": 1, "parameter_alignment": True}},
+    "aligned": BASE | FUSED | {"zero_optimization": {"stage": 1, "parameter_alignment": True}},
     "lean": BASE | with_optimizer("NAdam", lr=0.01, eps=1e-3) | SUB_GROUPS,
     "half0": BASE | {"bf16": {"enabled": True}},
+    "half0fused": BASE | FUSED | {"bf16": {"enabled": True}},
     "half2": BASE | {"bf16": {"enabled": True}, "zero_optimization": {"stage": 2}},
     "half3": BASE | {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}},
 }
@@ -53,8 +55,9 @@ def runs(tmp_path_factory):
     for name, config in CONFIGS.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
     modules = ("deepspeed", "aliquot.deepspeed")
-    jobs = [(2, [("deepspeed_program.run", module)]) for module in modules]
-    return run_jobs(folder, (0, [("deepspeed_program.import_deepspeed", "")]), *jobs)
+    calls = ("deepspeed_program.run", "deepspeed_program.run_trainer")
+    jobs = [(2, [(call, module) for call in calls]) for module in modules]
+    return run_jobs(folder, (0, [("deepspeed_program.import_libraries", "")]), *jobs)
 
 
 def seen(runs, name, module="deepspeed"):
@@ -71,7 +74,7 @@ def test_one_script_gives_the_same_rates_and_weights(runs, name):
 
 
 @pytest.mark.parametrize("module", ["deepspeed", "aliquot.deepspeed"])
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "half0"])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if "half0" not in name])
 def test_merge_follows_latest_and_gives_the_master_weights(runs, name, module, tmp_path):
     merged = load_file(merge(runs / name / module, tmp_path / "model.safetensors"))
     weights = seen(runs, name, module)["weights"]
@@ -144,6 +147,15 @@ def resume(runs, name, stage):
 @pytest.mark.parametrize(("name", "stage"), list(zip(CONFIGS, itertools.cycle([3, 2, 0, 1]))))
 def test_its_run_goes_on_at_another_stage_and_rank_count(runs, name, stage, on_ranks):
     on_ranks(3, resume, runs=runs, name=name, stage=stage)
+
+
+def test_a_trainer_resumes_what_transformers_saved_under_it(runs):
+    def adapters(module, step):
+        return load_file(runs / "trainer" / module / f"checkpoint-{step}/adapter_model.safetensors")
+
+    ours, theirs = adapters("aliquot.deepspeed", 4), adapters("deepspeed", 4)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+    assert not (runs / "trainer" / "aliquot.deepspeed" / "checkpoint-2").exists()
 
 
 def refuse_and_then_load(runs, damaged):

@@ -169,7 +169,7 @@ class SavedOptimizer:
         if "optimizer_state_dict" in wrapper:
             members = {name: each for name, each in members.items() if each.requires_grad}
         other = MisfitError(
-            f"has other parameters in group {index} than the optimizer, or has them in another order"
+            f"has other parameters in group {index} than the optimizer, or in another order"
         )
         if "fp32_groups_flat" in wrapper:
             flat = wrapper["fp32_groups_flat"][index]
