@@ -40,6 +40,7 @@ CONFIGS = {
     **{f"stage{stage}": BASE | {"zero_optimization": {"stage": stage}} for stage in range(4)},
     "sgd": BASE | SGD | {"gradient_clipping": 0, "zero_optimization": {"stage": 2}},
     "aligned": BASE | FUSED | {"zero_optimization": {"stage": 1, "parameter_alignment": True}},
+    "fused0": BASE | FUSED,
     "lean": BASE | with_optimizer("NAdam", lr=0.01, eps=1e-3) | SUB_GROUPS,
     "half0": BASE | {"bf16": {"enabled": True}},
     "half0fused": BASE | FUSED | {"bf16": {"enabled": True}},
@@ -110,6 +111,8 @@ def read_into_shards(folder):
     engine, *_ = aliquot.deepspeed.initialize(model=plain_net(), config=CONFIGS["stage3"])
     with pytest.raises(aliquot.Error, match=r"2 parameter groups.*load_module_only=True"):
         engine.load_checkpoint(folder)
+    with pytest.raises(aliquot.Error, match="tag='global_step8'"):
+        engine.load_checkpoint(folder / "global_step8")
     engine.load_checkpoint(folder, load_module_only=True)
     loaded = dict(aliquot.full_state_dict(engine.module))
     torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
@@ -134,6 +137,8 @@ def resume(runs, name, stage):
     assert state.pop("best").tolist() == [0, 1, 2]
     assert state == {"global_steps": MIDWAY, "global_samples": 12 * MIDWAY, "seen": {3, 4}}
     assert aliquot.stats(engine.module).steps == MIDWAY
+    master = aliquot.full_state_dict(engine.module)["second.weight"]
+    assert not torch.equal(master, master.bfloat16().float())
     for (x,) in itertools.islice(loader, engine.micro_steps, None):
         assert engine.get_lr() == pytest.approx(theirs["rates"][3 * engine.global_steps])
         engine.backward(engine(x))

@@ -69,8 +69,8 @@ def follow_latest(path: bytes) -> bytes:
 
 def to_resume(path: bytes) -> bytes | None:
     """DeepSpeed's checkpoint that `path` is or names. Any of ours in the folder is later."""
-    with contextlib.suppress(OptionError):
-        if not _engine.is_checkpoint(path) and is_one(tag := follow_latest(path)):
+    with contextlib.suppress(Error):  # Loading it as one of ours then says what is wrong.
+        if is_one(tag := follow_latest(path)) and not _engine.is_checkpoint(path):
             return tag
     return None
 

@@ -11,6 +11,7 @@ From stage 1 it saves their names. At stage 0 they are known by their order, as 
 """
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +43,15 @@ def _broadcasts(state: torch.Tensor, parameter: torch.Tensor) -> bool:
     if state.dim() != parameter.dim():
         return state.dim() == 0
     return all(own in (1, size) for own, size in zip(state.shape, parameter.shape, strict=True))
+
+
+def _share_step_count(of_group: int, entries: Collection[Entry]) -> None:
+    """FusedAdam steps a group by one count, which it keeps in the state of the last parameter
+    alone, or in older releases in the group."""
+    step = max([of_group, *(each.values.get("step", 0) for each in entries)])
+    for each in entries:
+        if each.tensors:
+            each.values["step"] = step
 
 
 def _some(names: set[str]) -> str:
@@ -78,11 +88,11 @@ class SavedOptimizer:
             find = self._by_name if saved.shards else self._by_order
             found = find(index, theirs["params"], members)
             renamed = _zero_groups.state_names(same)
-            for name, entry in found.items():
+            for entry in found.values():
                 entry.tensors = {renamed.get(k, k): v for k, v in entry.tensors.items()}
-                if entry.tensors and same.get("step"):  # An older FusedAdam counts by group.
-                    entry.values.setdefault("step", same["step"])
-                self.entries[name] = entry
+            if "step" in same and "step" not in ours:
+                _share_step_count(same["step"], found.values())
+            self.entries |= found
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return plain_name(self._driver.prepared.names[id(parameter)])
