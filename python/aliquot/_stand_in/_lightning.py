@@ -1,4 +1,4 @@
-"""Lets Lightning's and Fabric's `DeepSpeedStrategy` run on CPU ranks, which they refuse."""
+"""Lightning's and Fabric's `DeepSpeedStrategy`, on CPU ranks too, which they refuse."""
 
 import os
 from collections.abc import Callable
@@ -21,3 +21,21 @@ def adapt(module: Any) -> None:
         strategy._init_deepspeed_distributed()
 
     wrap(module.DeepSpeedStrategy, "setup_environment", set_up)
+
+
+def _accumulate_in_lightning(plain: Callable[..., None], strategy: Any) -> None:
+    """The engine would divide the loss a second time, and not step on an epoch's last batches."""
+    plain(strategy)
+    strategy.config["gradient_accumulation_steps"] = 1
+    strategy.config.pop("train_batch_size", None)
+
+
+def adapt_trainer(module: Any) -> None:
+    adapt(module)
+    module.DeepSpeedStrategy.handles_gradient_accumulation = False
+    wrap(module.DeepSpeedStrategy, "_format_config", _accumulate_in_lightning)
+
+
+def adapt_summary(module: Any) -> None:
+    """It would ask each parameter for its `ds_numel`."""
+    module.DeepSpeedSummary = module.ModelSummary
