@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._checkpoint import _zero_checkpoint, _zero_groups
 from .._core import _launch_options
 from .._core._patching import wrap
 from .._training import _adapting
@@ -46,6 +47,14 @@ def _train(plain: Callable[..., Any], trainer: Any, *given: Any, **named: Any) -
     return plain(trainer, *given, **named)
 
 
+def _load_scheduler(plain: Callable[..., Any], trainer: Any, checkpoint: str | None) -> None:
+    """A scheduler.pt that was saved under DeepSpeed lacks the optimizer's empty groups."""
+    plain(trainer, checkpoint)
+    if checkpoint is not None and _zero_checkpoint.to_resume(os.fsencode(checkpoint)):
+        state = _zero_groups.with_empty_groups(trainer.lr_scheduler.state_dict(), trainer.optimizer)
+        trainer.lr_scheduler.load_state_dict(state)
+
+
 @functools.cache
 def adapt_config(integration: Any) -> None:
     def keep(config: Any) -> None:
@@ -65,3 +74,4 @@ def adapt_models(modeling: Any) -> None:
 
 def adapt_trainer(module: Any) -> None:
     wrap(module.Trainer, "train", _train)
+    wrap(module.Trainer, "_load_optimizer_and_scheduler", _load_scheduler)
