@@ -168,6 +168,7 @@ class WeightHints:
     optional: set[str]
     spent: set[str]
     as_trained: set[str]
+    with_masters: bool
     files: WeightFiles | None
     def __init__(self, entries: _Named, /) -> None: ...
 

@@ -253,9 +253,7 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
                 each.load_state_dict(state)
 
     def teardown(self) -> None:
-        if not self._is_prepared():
+        if self._is_prepared():
+            _adapting.tear_down_around_module(self)
+        else:
             super().teardown()
-            return
-        # Lightning would move the module and the optimizers' state to the CPU.
-        for part in (self.cluster_environment, self.accelerator, self.checkpoint_io):
-            part.teardown()

@@ -112,6 +112,7 @@ void bind_weights(py::module_& module) {
       .def_readwrite("made", &WeightHints::made)
       .def_readwrite("optional", &WeightHints::optional)
       .def_readwrite("as_trained", &WeightHints::as_trained)
+      .def_readwrite("with_masters", &WeightHints::with_masters)
       .def_readwrite("spent", &WeightHints::spent)
       .def_readwrite("files", &WeightHints::files);
   module.def("begin_empty_weights", &begin_empty_weights, Unlocked());

@@ -140,7 +140,8 @@ void add_parameters(Blueprint& blueprint, const ModelSpec& model, const Paramete
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const at::Tensor& tensor = blueprint.table.tensors[i];
     ParameterSpec& spec = blueprint.specs[i];
-    spec.trainable = tensor.requires_grad() && !model.optimizers.empty();
+    spec.trainable =
+        tensor.requires_grad() && (!model.optimizers.empty() || model.hints.with_masters);
     blueprint.device = model.device.value_or(tensor.device());
     blueprint.fingerprint.push_back(
         concat(tensor.requires_grad() ? "" : "frozen ", "parameter '", spec.name, "' is ",

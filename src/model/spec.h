@@ -77,6 +77,8 @@ struct WeightHints {
   /// Parameters of a reference model, which must be rounded as its trained twin's are: a master
   /// weight's ties round away from zero, and a frozen weight's to even.
   std::set<std::string> as_trained = {};
+  /// Even without an optimizer, parameters that want gradients have master weights.
+  bool with_masters = false;
 };
 
 struct ModelSpec {

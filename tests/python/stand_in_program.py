@@ -124,12 +124,15 @@ def trl(folder, label):
         "disable_tqdm": True,
         "report_to": [],
     }
-    if ranks() > 1 and "tensor" not in ways:
+    if ranks() > 1 and not {"tensor", "flags"} & set(ways):
         settings["deepspeed"] = config(2 if "precomputed" in ways else 3)
     if "precomputed" in ways:
         settings["precompute_ref_log_probs"] = True
     lora = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}
-    with launched(**{"tensor": 2} if "tensor" in ways else {}), pick_tokens("bf16" not in ways):
+    with (
+        launched(**{"tensor": 2} if "tensor" in ways else {"stage": 3} if "flags" in ways else {}),
+        pick_tokens("bf16" not in ways),
+    ):
         torch.manual_seed(0)
         trainer = trl_trainer(kind, str(folder / "base"), settings, lora if "lora" in ways else {})
         resumed = str(folder / f"2-{name}" / "checkpoint-2") if label != name else None
@@ -168,6 +171,9 @@ def loop(folder, label):
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
         loader = torch.utils.data.DataLoader(TOKENS, ROWS // 2 // ranks())
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        schedule = accelerator.prepare(
+            torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5 ** (1 / ranks()))
+        )
         first = {
             k: v if plugin or ranks() > 1 else v.clone()
             for k, v in (accelerator.get_state_dict(model) or {}).items()
@@ -179,6 +185,7 @@ def loop(folder, label):
                     accelerator.clip_grad_norm_(model.parameters(), 3.0)
                 if index != 3:
                     optimizer.step()
+                schedule.step()
                 optimizer.zero_grad()
             if index == 1:
                 accelerator.save_state(out / "state")
@@ -188,21 +195,38 @@ def loop(folder, label):
             save_file(first, out / "first.safetensors")
 
 
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs).loss / self.args.gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
 def trainer(folder, label):
-    """It evaluates first, and trains twice."""
-    out = folder / f"{ranks()}-{label}"
-    with launched(stage=3):
+    """It saves and evaluates first, has its own step and optimizer, and trains twice.
+
+    On several ranks the first run resumes the plain one's checkpoint.
+    """
+    out, tensor = folder / f"{ranks()}-{label}", ranks() if "tensor" in label else 1
+    with launched(**{"tensor": 2} if tensor > 1 else {"stage": 2}):
         args = transformers.TrainingArguments(
-            out, per_device_train_batch_size=ROWS // ranks(), max_steps=2, optim="sgd",
-            learning_rate=0.1, save_strategy="no", disable_tqdm=True, report_to=[],
+            out, per_device_train_batch_size=ROWS * tensor // 2 // ranks(), max_steps=2,
+            gradient_accumulation_steps=2, save_steps=1, disable_tqdm=True, report_to=[],
         )  # fmt: skip
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
         rows = [{"input_ids": each, "labels": each} for each in TOKENS]
-        job = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:4])
-        job.evaluate()
-        job.train()
+        own = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), None
+        job = OwnStep(model, args, train_dataset=rows, eval_dataset=rows[:4], optimizers=own)
+        job.save_model(out / "first")
+        if tensor == 1:
+            job.evaluate()
+        resumed = ranks() > 1 and tensor == 1
+        job.train(str(folder / f"1-{label}" / "checkpoint-1") if resumed else None)
         job.train()
         job.save_model(out / "final")
+        predictions = torch.tensor(job.predict(rows[:11]).predictions)
+        if job.is_world_process_zero():
+            torch.save(predictions, out / "predictions.pt")
 
 
 class Regression(lightning.LightningModule):
@@ -242,3 +266,19 @@ def fit(folder, label):
     if job.is_global_zero:
         (out / "final").mkdir()
         save_file(module.state_dict(), out / "final" / "model.safetensors")
+
+
+def fabric(folder, label):
+    with launched(), mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="test"):
+        strategy = "deepspeed_stage_3" if ranks() > 1 else "auto"
+        job = lightning.Fabric(accelerator="cpu", devices=ranks(), strategy=strategy)
+        job.launch()
+        layers = Regression().layers
+        model, optimizer = job.setup(layers, torch.optim.SGD(layers.parameters(), 0.001))
+        for rows in TOKENS.float().split(ROWS):
+            job.backward(100 * model(rows[job.global_rank :: ranks()]).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+    if job.is_global_zero:
+        (final := folder / f"{ranks()}-{label}" / "final").mkdir(parents=True)
+        save_file(layers.state_dict(), final / "model.safetensors")

@@ -8,10 +8,17 @@ from forked_ranks import run_jobs
 from safetensors.torch import load_file
 
 KINDS = ("sft", "dpo", "grpo")
-EXACT = [*KINDS, *(f"{kind} lora" for kind in KINDS), "sft tensor", "dpo lora precomputed"]
+EXACT = ["sft", "dpo flags", "grpo", *(f"{kind} lora" for kind in KINDS), "dpo precomputed"]
 HALF = [f"{kind} bf16" for kind in KINDS]
 RESUMED = ["sft", "dpo lora", "grpo"]
-OTHERS = [("loop", "loop"), ("loop", "loop with a config"), ("trainer", "twice"), ("fit", "fit")]
+OTHERS = [
+    ("loop", "loop"),
+    ("loop", "loop with a config"),
+    ("trainer", "twice"),
+    ("trainer", "tensor"),
+    ("fit", "fit"),
+    ("fabric", "fabric"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +78,7 @@ def test_a_reference_starts_equal_to_its_policy(runs):
     assert logged(runs / "2-dpo bf16", "rewards/chosen")[0] == 0
 
 
-@pytest.mark.parametrize(("name", "models"), [("sft lora", 1), ("dpo", 2), ("grpo", 3)])
+@pytest.mark.parametrize(("name", "models"), [("sft lora", 1), ("dpo flags", 2), ("grpo", 3)])
 def test_reference_and_reward_models_are_sharded_as_the_policy_is(runs, name, models):
     assert seen(runs / f"2-{name}")["shares"] == pytest.approx([0.5] * models, abs=0.1)
 
@@ -87,3 +94,8 @@ def test_a_checkpoint_of_adapters_leaves_out_their_base(runs):
 def test_a_whole_state_dict_keeps_its_values(runs):
     ours, plain = (load_file(runs / f"{ranks}-loop" / "first.safetensors") for ranks in (2, 1))
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-7)
+
+
+def test_tensor_parallel_ranks_predict_each_row_once(runs):
+    ours, plain = (torch.load(runs / f"{ranks}-tensor" / "predictions.pt") for ranks in (2, 1))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4)

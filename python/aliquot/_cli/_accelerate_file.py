@@ -106,6 +106,12 @@ def _take_hosts(
         over_ssh = "hostfile" in found or "hostfile" not in unset
         standard = deepspeed.get("deepspeed_multinode_launcher") == "standard"
         flags.no_ssh = flags.no_ssh or standard or not over_ssh
+        if (
+            flags.no_ssh
+            and "node_rank" in unset
+            and entries.get("rdzv_backend", "static") != "static"
+        ):
+            raise OptionError("machines are numbered by hand here; give each its --machine_rank")
         found["node_rank"] = _number(entries, "machine_rank", -1, 0)
         found["master_addr"] = _text_of("main_process_ip", entries.get("main_process_ip", ""))
         found["master_port"] = _number(entries, "main_process_port", -1, 0) or -1

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +29,10 @@ _PASSED_ON = (
     "NCCL_",
     "GLOO_",
     "UCX_",
+    "ACCELERATE_",
     "PYTHON",
     "OMP_NUM_THREADS",
     "DS_ACCELERATOR",
-    "ACCELERATE_",
-    _launch_options.VARIABLE,
 )
 _STAND_IN = str(Path(__file__).parents[1] / "_stand_in" / "site")
 _CORES = "the ranks divide the cores that this command may use, which taskset chooses"
@@ -180,6 +180,21 @@ def _share_this_host(slots: list[int]) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // len(slots))))
 
 
+@contextlib.contextmanager
+def _noting_idleness(node: int) -> Iterator[None]:
+    """A script that trains with DistributedDataParallel runs too, and nothing else would say so."""
+    with tempfile.TemporaryDirectory() as folder:
+        (idle := Path(folder, "idle")).touch()
+        os.environ[_launch_options.IDLE_VARIABLE] = str(idle)
+        yield
+        if idle.exists() and node == 0:
+            print(
+                "aliquot: the script gave Aliquot no model. For accelerate or a Trainer, add "
+                '--stage 3 to this command; for Lightning, use strategy="deepspeed"',
+                file=sys.stderr,
+            )
+
+
 def _run_here(flags: argparse.Namespace, slots: list[int], node: int, nodes: int) -> int:
     # Here, so that the other commands need not load torchrun.
     from torch.distributed import run as torchrun
@@ -213,7 +228,7 @@ def _run_here(flags: argparse.Namespace, slots: list[int], node: int, nodes: int
     parsed.training_script_args += [each.replace("$", "$$") for each in arguments]
     parsed.signals_to_handle = ",".join(number.name for number in _run_signals.ENDING)
     try:
-        with _run_signals.passing_to_ranks(with_children=flags.no_python):
+        with _run_signals.passing_to_ranks(with_children=flags.no_python), _noting_idleness(node):
             if flags.signals_on_stdin:
                 _run_signals.take_from_stdin()
             torchrun.run(parsed)
@@ -289,17 +304,18 @@ def run(flags: argparse.Namespace) -> int:
     for name, why in _NEEDLESS.items():
         if vars(flags)[name]:
             print(f"aliquot: --{name} is needless, as {why}", file=sys.stderr)
-    _take_options(flags)
+    variables = _take_options(flags)
     with _saved_pid() if flags.save_pid else contextlib.nullcontext():
-        return _start(flags)
+        return _start(flags, variables)
 
 
-def _take_options(flags: argparse.Namespace) -> None:
+def _take_options(flags: argparse.Namespace) -> dict[str, str]:
     """Those of accelerate's launcher and of `prepare`, which reach the ranks as variables."""
     variables, options = _accelerate_file.read(flags)
     if options := _option_flags.read(flags, options):
         variables[_launch_options.VARIABLE] = json.dumps(options)
     os.environ.update(variables)
+    return variables
 
 
 @contextlib.contextmanager
@@ -315,7 +331,7 @@ def _saved_pid() -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def _start(flags: argparse.Namespace) -> int:
+def _start(flags: argparse.Namespace, variables: dict[str, str]) -> int:
     hosts, from_file = _hosts(flags)
     nodes = len(hosts) if from_file else max(flags.num_nodes, 1)
     if nodes > 1 and flags.no_ssh and not 0 <= flags.node_rank < nodes:
@@ -324,7 +340,7 @@ def _start(flags: argparse.Namespace) -> int:
         raise OptionError("with no hostfile, several hosts need --master_addr")
     first = next(iter(hosts)).rpartition("@")[2]
     flags.master_addr = flags.master_addr or (first if nodes > 1 else "127.0.0.1")
-    settings = _settings_files()
+    settings = _settings_files() | variables
     if not flags.no_ssh and (nodes > 1 or flags.force_multi):
         return _run_over_ssh(flags, hosts, settings)
     for name in ("launcher_args", "venv_script"):

@@ -39,10 +39,6 @@ class Job:
 _current: Job | None = None
 
 
-def has_joined() -> bool:
-    return _current is not None
-
-
 def _leave() -> None:
     # The interpreter sets this when an exception ends the program, but also at a prompt.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

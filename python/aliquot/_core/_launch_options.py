@@ -1,11 +1,14 @@
 """The options of `prepare` that `aliquot run` was given, which override the script's."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 VARIABLE = "ALIQUOT_OPTIONS"
+# Names a file of the launcher's, which a rank removes once it has prepared a model.
+IDLE_VARIABLE = "ALIQUOT_IDLE_FILE"
 # The options that say where weights lie and how they compute.
 _OF_WEIGHTS = (
     *("stage", "precision", "device", "offload", "offload_dir", "shard_within", "host_copy"),
@@ -27,3 +30,8 @@ def of_weights(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def over(options: Mapping[str, Any], trained: bool = True) -> dict[str, Any]:
     return dict(options) | (given() if trained else of_weights(given()))
+
+
+def tell_launcher() -> None:
+    with contextlib.suppress(KeyError, OSError):
+        os.remove(os.environ.pop(IDLE_VARIABLE))

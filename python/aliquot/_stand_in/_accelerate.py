@@ -1,24 +1,26 @@
 """accelerate drives `aliquot.deepspeed`, on CPU ranks too, and takes the launcher's options."""
 
-import atexit
 import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from .. import _engine
-from .._core import _job, _launch_options
+from .._core import _launch_options
 from .._core._patching import wrap
+from .._engine import Error
 from .._training import _adapting
-from . import _steps
+from . import _steps, _tensor_parallel
 
 _ON = "ACCELERATE_USE_DEEPSPEED"
+_ROWS = "train_micro_batch_size_per_gpu"
 # A comment in a config that is Aliquot's own, for a script that has none.
 _OWN = "_made_by_aliquot"
 
 
-def is_asked_for() -> bool:
+def _is_on() -> bool:
     return os.environ.get(_ON, "").lower() == "true"
 
 
@@ -37,7 +39,7 @@ def _keep_deepspeed_on_cpus(
     **named: Any,
 ) -> None:
     """`cpu=True` would turn it off, and say nothing."""
-    if cpu and is_asked_for():
+    if cpu and _is_on():
         os.environ["DS_ACCELERATOR"], cpu = "cpu", False
     plain(state, mixed_precision, cpu, **named)
 
@@ -51,53 +53,75 @@ def _complete_config(plain: Callable[..., None], config: Any, *given: Any, **nam
         config.config.setdefault("tensor_parallel", {})["autotp_size"] = tensor
 
 
-def _mention_if_idle() -> None:
-    if not _job.has_joined() and os.environ.get("RANK") == "0":
-        _engine.notice(
-            "accelerate had no DeepSpeed config, so Aliquot trained nothing; for it to, add "
-            "--stage 3 to aliquot run"
-        )
-
-
 def _with_own_config(
     plain: Callable[..., None], accelerator: Any, *given: Any, **named: Any
 ) -> None:
     """The launcher's options are meant for a script without a DeepSpeed config too."""
-    from accelerate import DeepSpeedPlugin
+    from accelerate import DeepSpeedPlugin, state
 
-    has_one = is_asked_for() or named.get("deepspeed_plugin") or named.get("deepspeed_plugins")
-    if _launch_options.given() and not has_one and not _adapting.in_own_trainer.get():
-        config = {
-            _OWN: True,
-            "zero_optimization": {"stage": 3},
-            "gradient_accumulation_steps": "auto",
-        }
+    has_one = _is_on() or named.get("deepspeed_plugin") or named.get("deepspeed_plugins")
+    if not _launch_options.given() or has_one or _adapting.in_own_trainer.get():
+        return plain(accelerator, *given, **named)
+    if not state.AcceleratorState._shared_state.get("deepspeed_plugins"):
+        config = {_OWN: True, "zero_optimization": {"stage": 3}}
+        config |= dict.fromkeys((_ROWS, "gradient_accumulation_steps"), "auto")
         named["deepspeed_plugin"] = DeepSpeedPlugin(hf_ds_config=config)
-    plain(accelerator, *given, **named)
-    if accelerator.deepspeed_plugin is None:
-        atexit.unregister(_mention_if_idle)
-        atexit.register(_mention_if_idle)
+    try:
+        plain(accelerator, *given, **named)
+    finally:
+        os.environ.pop(_ON, None)  # Or later arguments of a Trainer's would make another config.
+
+
+def _sort(given: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Models, optimizers and schedulers. accelerate would keep the last of each, or ignore one."""
+    from accelerate.utils import DummyOptim, DummyScheduler
+
+    kinds = (nn.Module, (Optimizer, DummyOptim), (LRScheduler, DummyScheduler))
+    models, optimizers, schedulers = ([x for x in given if isinstance(x, kind)] for kind in kinds)
+    if len(optimizers) > len(models) or max(len(optimizers), len(schedulers)) > 1:
+        raise Error(
+            "under aliquot run, accelerator.prepare takes one model with one optimizer, in one "
+            "call, and one scheduler. For more, call aliquot.prepare(model, [optimizers]) before "
+            "it, and start the script with no options or DeepSpeed config"
+        )
+    return models, optimizers, schedulers
 
 
 def _prepare(plain: Callable[..., Any], accelerator: Any, *given: Any, **named: Any) -> Any:
-    plugin = accelerator.deepspeed_plugin
-    if plugin is None or not any(isinstance(each, torch.nn.Module) for each in given):
+    from accelerate.utils import convert_outputs_to_fp32
+
+    if (plugin := accelerator.deepspeed_plugin) is None:
         return plain(accelerator, *given, **named)
-    config, own = plugin.deepspeed_config, _OWN in plugin.deepspeed_config
-    if own:
-        config["train_micro_batch_size_per_gpu"] = 1  # The script's loaders decide.
-    if not (by_default := config["gradient_clipping"] == "auto"):
+    models, optimizers, schedulers = _sort(given)
+    by_ranks = accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
+    is_torchs = any(isinstance(each, LRScheduler) for each in schedulers)
+    if is_torchs and by_ranks and _launch_options.given().get("tensor", 1) > 1:
+        raise Error(
+            "accelerate steps a scheduler once for each rank, and with --tensor several ranks share "
+            "a batch; do not give the scheduler to accelerator.prepare, or remove --tensor"
+        )
+    if not models:
+        given = tuple(
+            accelerator.prepare_scheduler(x) if isinstance(x, LRScheduler) else x for x in given
+        )
+        return plain(accelerator, *given, **named)
+
+    config = plugin.deepspeed_config
+    is_own, by_default = _OWN in config, config.get("gradient_clipping") == "auto"
+    if is_own and config[_ROWS] == "auto":
+        config[_ROWS] = 1  # The script's loaders decide, and it need not have given one yet.
+    config.update({"gradient_clipping": 0} if by_default else {})
+    try:
         result = plain(accelerator, *given, **named)
-    else:
-        config["gradient_clipping"] = 0
-        try:
-            result = plain(accelerator, *given, **named)
-        finally:
-            config["gradient_clipping"] = "auto"
-    for optimizer in result if isinstance(result, tuple) else ():
-        if isinstance(optimizer, torch.optim.Optimizer):
-            engine = next(each for each in result if isinstance(each, torch.nn.Module))
-            _steps.follow(accelerator, engine, optimizer, 1.0 if by_default and not own else None)
+    finally:
+        config.update({"gradient_clipping": "auto"} if by_default else {})
+    results = result if isinstance(result, tuple) else (result,)
+    engine = next(each for each in results if isinstance(each, nn.Module))
+    if is_own and accelerator.mixed_precision != "no":
+        engine.forward = convert_outputs_to_fp32(engine.forward)
+    if optimizers:
+        optimizer = next(each for each in results if isinstance(each, Optimizer))
+        _steps.follow(accelerator, engine, optimizer, 1.0 if by_default and not is_own else None)
     return result
 
 
@@ -111,4 +135,5 @@ def adapt(accelerate: Any) -> None:
     accelerate.accelerator.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
     wrap(accelerate.Accelerator, "__init__", _with_own_config)
     wrap(accelerate.Accelerator, "prepare", _prepare)
+    wrap(accelerate.Accelerator, "gather_for_metrics", _tensor_parallel.gather_for_metrics)
     _steps.adapt(accelerate.Accelerator, deepspeed.DeepSpeedOptimizerWrapper)

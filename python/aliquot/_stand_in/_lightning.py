@@ -1,26 +1,32 @@
-"""Lightning's and Fabric's `DeepSpeedStrategy`, on CPU ranks too, which they refuse."""
+"""Has Lightning's and Fabric's `DeepSpeedStrategy` train as their other strategies do."""
 
+import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from .._core import _launch_options
+from .._core._attributes import replaced
 from .._core._patching import wrap
-from .._training._adapting import refuse_split_models
+from .._training._adapting import refuse_split_models, tear_down_around_module
+from .._training._prepare_again import may_be_trained
 
 
-def adapt(module: Any) -> None:
-    def set_up(plain: Callable[..., None], strategy: Any) -> None:
-        refuse_split_models(_launch_options.given(), "Lightning")
-        if strategy.root_device.type != "cpu":
-            return plain(strategy)
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        strategy.accelerator.setup_device(strategy.root_device)
-        module.reset_seed()
-        (getattr(strategy, "set_world_ranks", None) or strategy._set_world_ranks)()
-        strategy._init_deepspeed_distributed()
+def _set_up_environment(module: Any, plain: Callable[..., None], strategy: Any) -> None:
+    """On CPU ranks too, which it refuses."""
+    refuse_split_models(_launch_options.given(), "Lightning")
+    if strategy.root_device.type != "cpu":
+        return plain(strategy)
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    lenient = {"CUDAAccelerator": object, "_validate_device_index_selection": lambda _: None}
+    with replaced(module, **lenient):
+        plain(strategy)
 
-    wrap(module.DeepSpeedStrategy, "setup_environment", set_up)
+
+def _clip_only_if_asked(plain: Callable[..., None], strategy: Any) -> None:
+    strategy.config.setdefault("gradient_clipping", 0)
+    plain(strategy)
 
 
 def _accumulate_in_lightning(plain: Callable[..., None], strategy: Any) -> None:
@@ -30,10 +36,30 @@ def _accumulate_in_lightning(plain: Callable[..., None], strategy: Any) -> None:
     strategy.config.pop("train_batch_size", None)
 
 
+def _set_up(plain: Callable[..., None], strategy: Any, trainer: Any) -> None:
+    if trainer.state.fn == "validate":
+        may_be_trained.add(strategy.lightning_module)
+    plain(strategy, trainer)
+
+
+def adapt_fabric(module: Any) -> None:
+    strategy = module.DeepSpeedStrategy
+    wrap(strategy, "setup_environment", functools.partial(_set_up_environment, module))
+    wrap(strategy, "_format_config", _clip_only_if_asked)
+
+
 def adapt_trainer(module: Any) -> None:
-    adapt(module)
-    module.DeepSpeedStrategy.handles_gradient_accumulation = False
-    wrap(module.DeepSpeedStrategy, "_format_config", _accumulate_in_lightning)
+    adapt_fabric(module)
+    strategy = module.DeepSpeedStrategy
+    strategy.handles_gradient_accumulation = False
+    wrap(strategy, "_format_config", _accumulate_in_lightning)
+    wrap(strategy, "setup", _set_up)
+    strategy.teardown = tear_down_around_module
+    # It is meant for DeepSpeed's hooks, and takes the program's and Aliquot's too.
+    module.remove_module_hooks = lambda _: None
+    # DeepSpeed's ignores the Trainer's and the module's calls.
+    plugins = sys.modules[module.__name__.replace("strategies.deepspeed", "plugins.precision")]
+    del plugins.DeepSpeedPrecision.clip_gradients
 
 
 def adapt_summary(module: Any) -> None:

@@ -12,8 +12,10 @@ import torch
 
 from .._core._patching import wrap
 from .._engine import Error
+from .._optim._walk import parameters_of
 
 _ATTRIBUTE = "_aliquot_steps"
+_UNDIVIDED = "_aliquot_leaves_losses_undivided"
 _MOST_PASSES_BEFORE_A_STEP = 1000
 
 
@@ -44,7 +46,7 @@ class _Steps:
         self._is_clipped = self._is_clipped or math.isfinite(limit)
         if (limit, order) == (self._engine.gradient_clipping(), 2):
             limit = math.inf  # The step clips, in the pass that updates.
-        if math.isinf(limit) and not self._engine._shows_gradients():
+        if math.isinf(limit) and not self._engine.shows_gradients():
             return self._engine.get_global_grad_norm()
         return torch.nn.utils.clip_grad_norm_(parameters, limit, order)
 
@@ -52,23 +54,31 @@ class _Steps:
         self._is_clipped = True
         torch.nn.utils.clip_grad_value_(parameters, limit)
 
-    def step(self) -> None:
+    def _has_step_to_take(self, ends_step: bool) -> bool:
+        """The loop may have called the loss's own `backward`."""
+        has_gradients = (each.grad is not None for each in parameters_of(self._engine.optimizer))
+        return self._is_due or (ends_step and any(has_gradients))
+
+    def step(self, ends_step: bool) -> None:
         self._has_stepped = True
-        if not self._is_due:
+        if not self._has_step_to_take(ends_step):
             return
         if self._default_limit and not self._is_clipped and not self._engine.gradient_clipping():
-            groups = self._engine.optimizer.param_groups
-            self.clip_grad_norm(
-                [p for each in groups for p in each["params"]], self._default_limit, 2
-            )
+            self.clip_grad_norm(parameters_of(self._engine.optimizer), self._default_limit, 2)
         self._is_due = self._is_clipped = False
+        self._engine.set_gradient_accumulation_boundary(True)
         self._engine.step()
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, ends_step: bool) -> None:
         """A step clears the gradients itself, so this is for a loop that gives one up."""
-        if self._is_due:
+        if self._has_step_to_take(ends_step and self._engine.gradient_accumulation_steps() == 1):
             self._engine.zero_grad()
         self._is_due = self._is_clipped = False
+
+
+def leave_losses_undivided(accelerator: Any) -> None:
+    """A Trainer divides them by the accumulation count itself."""
+    setattr(accelerator, _UNDIVIDED, True)
 
 
 def follow(accelerator: Any, engine: Any, optimizer: Any, default_limit: float | None) -> None:
@@ -88,6 +98,7 @@ def _steps_of(accelerator: Any) -> _Steps | None:
 
 def _backward(plain: Callable[..., None], accelerator: Any, loss: Any, **named: Any) -> None:
     if (steps := _steps_of(accelerator)) is not None:
+        named.setdefault("scale_wrt_gas", not hasattr(accelerator, _UNDIVIDED))
         steps.backward(loss, accelerator.sync_gradients, **named)
     elif accelerator.deepspeed_plugin is not None:
         raise Error("give the model and its optimizer to one call of accelerator.prepare")
@@ -121,10 +132,20 @@ def _get_state_dict(plain: Callable[..., Any], accelerator: Any, *given: Any, **
     return plain(accelerator, *given, **named)
 
 
+def _step(_plain: object, optimizer: Any, closure: object = None) -> None:
+    if closure is not None:
+        raise Error("under aliquot run, optimizer.step() takes no closure; call backward before it")
+    getattr(optimizer, _ATTRIBUTE).step(optimizer.gradient_state.sync_gradients)
+
+
+def _zero_grad(_plain: object, optimizer: Any, set_to_none: object = None) -> None:
+    getattr(optimizer, _ATTRIBUTE).zero_grad(optimizer.gradient_state.sync_gradients)
+
+
 def adapt(accelerator: type, optimizer: type) -> None:
     """`optimizer` is accelerate's wrapper of DeepSpeed's."""
-    wrap(optimizer, "step", lambda _, self: getattr(self, _ATTRIBUTE).step())
-    wrap(optimizer, "zero_grad", lambda _, self, *__, **___: getattr(self, _ATTRIBUTE).zero_grad())
+    wrap(optimizer, "step", _step)
+    wrap(optimizer, "zero_grad", _zero_grad)
     wrap(accelerator, "backward", _backward)
     wrap(accelerator, "clip_grad_norm_", _clip_grad_norm)
     wrap(accelerator, "clip_grad_value_", _clip_grad_value)

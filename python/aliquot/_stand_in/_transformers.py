@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._checkpoint import _zero_checkpoint, _zero_groups
 from .._core import _launch_options
 from .._core._patching import wrap
 from .._training import _adapting
@@ -40,21 +39,6 @@ def _resize(plain: Callable[..., Any], model: Any, *given: Any, **named: Any) ->
         return plain(model, *given, **named)
 
 
-def _train(plain: Callable[..., Any], trainer: Any, *given: Any, **named: Any) -> Any:
-    """After an evaluation or a run it would keep that engine, and give it no new optimizer."""
-    if trainer.is_deepspeed_enabled:
-        trainer.model_wrapped = trainer.model
-    return plain(trainer, *given, **named)
-
-
-def _load_scheduler(plain: Callable[..., Any], trainer: Any, checkpoint: str | None) -> None:
-    """A scheduler.pt that was saved under DeepSpeed lacks the optimizer's empty groups."""
-    plain(trainer, checkpoint)
-    if checkpoint is not None and _zero_checkpoint.to_resume(os.fsencode(checkpoint)):
-        state = _zero_groups.with_empty_groups(trainer.lr_scheduler.state_dict(), trainer.optimizer)
-        trainer.lr_scheduler.load_state_dict(state)
-
-
 @functools.cache
 def adapt_config(integration: Any) -> None:
     def keep(config: Any) -> None:
@@ -70,8 +54,3 @@ def adapt_models(modeling: Any) -> None:
     for name in ("from_pretrained", "_from_config"):
         wrap(modeling.PreTrainedModel, name, _build)
     wrap(modeling.PreTrainedModel, "resize_token_embeddings", _resize)
-
-
-def adapt_trainer(module: Any) -> None:
-    wrap(module.Trainer, "train", _train)
-    wrap(module.Trainer, "_load_optimizer_and_scheduler", _load_scheduler)

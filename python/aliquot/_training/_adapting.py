@@ -117,3 +117,9 @@ def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     """All-gathers a sharded weight only for this copy, and without the other ranks' programs."""
     return _quantised.rebuilt(tensor, lambda part: part.detach().to("cpu", copy=True))
+
+
+def tear_down_around_module(strategy: Any) -> None:
+    """Lightning's own `teardown` would move the module and the optimizers' state to the CPU."""
+    for part in (strategy.cluster_environment, strategy.accelerator, strategy.checkpoint_io):
+        part.teardown()

@@ -119,9 +119,16 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
 
 
 def prepare_with(
-    model: nn.Module, optimizer: object, options: Mapping[str, Any], as_trained: set[str]
+    model: nn.Module,
+    optimizer: object,
+    options: Mapping[str, Any],
+    as_trained: set[str],
+    with_masters: bool = False,
 ) -> None:
-    """`as_trained` names the parameters of a reference model whose twins are trained."""
+    """`as_trained` names the parameters of a reference model whose twins are trained.
+
+    `with_masters`: an optimizer may come later, and is to find the weights unrounded.
+    """
     settings = read_options(options)
     _model.give_back_left_over()
     _model.check_model(model)
@@ -145,7 +152,7 @@ def prepare_with(
     held = held_before(model, example, device, settings)
     job = _job.join(device, settings)
 
-    hints.as_trained = as_trained
+    hints.as_trained, hints.with_masters = as_trained, with_masters
     sharded = _optimizer.is_sharded(settings)
     resharder = Resharder(dict(options), device, held)
 
@@ -192,6 +199,7 @@ def prepare_with(
         )
         undo.pop_all()
     free_buckets()
+    _launch_options.tell_launcher()
     _quantised_weights.forget_origins(model)
     _late_optimizers.adopt_from_now_on()
     _ddp.idle_later_wrappers(_model.owner_of)

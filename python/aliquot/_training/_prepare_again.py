@@ -1,5 +1,6 @@
 """DeepSpeed may be initialised twice with one model, as to evaluate it and then to train it."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,9 @@ from .._optim import _optimizer
 from ._prepare import held_before, prepare_with
 from ._reshard import Resharder
 
+may_be_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""These keep their master weights when they are initialised with no optimizer."""
+
 
 def prepare_or_reuse(
     model: nn.Module, optimizer: Optimizer | None, options: Mapping[str, Any]
@@ -20,7 +24,8 @@ def prepare_or_reuse(
     """Collective. A model without an optimizer computes as a trained copy of it would."""
     if not _model.is_prepared(model):
         frozen = model.named_parameters() if optimizer is None else ()
-        prepare_with(model, optimizer, options, {name for name, p in frozen if p.requires_grad})
+        as_trained = {name for name, each in frozen if each.requires_grad}
+        prepare_with(model, optimizer, options, as_trained, model in may_be_trained)
         return
     prepared = _model.find(model)
     if prepared.model() is not model:

@@ -307,7 +307,8 @@ class DeepSpeedEngine(nn.Module):
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 
-    def _shows_gradients(self) -> bool:
+    def shows_gradients(self) -> bool:
+        """Not DeepSpeed's: whether `.grad` can be read between `backward` and `step`."""
         return (
             not self._options.get("update_in_backward") and self._options.get("staleness") is None
         )

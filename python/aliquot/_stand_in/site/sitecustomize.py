@@ -20,13 +20,13 @@ _ADAPTERS = {
     "accelerate": "_accelerate.adapt",
     "transformers.modeling_utils": "_transformers.adapt_models",
     "transformers.integrations.deepspeed": "_transformers.adapt_config",
-    "transformers.trainer": "_transformers.adapt_trainer",
+    "transformers.trainer": "_trainer.adapt",
     "lightning.pytorch.strategies.deepspeed": "_lightning.adapt_trainer",
     "lightning.pytorch.utilities.model_summary.model_summary_deepspeed": "_lightning.adapt_summary",
     "pytorch_lightning.utilities.model_summary.model_summary_deepspeed": "_lightning.adapt_summary",
-    "lightning.fabric.strategies.deepspeed": "_lightning.adapt",
+    "lightning.fabric.strategies.deepspeed": "_lightning.adapt_fabric",
     "pytorch_lightning.strategies.deepspeed": "_lightning.adapt_trainer",
-    "lightning_fabric.strategies.deepspeed": "_lightning.adapt",
+    "lightning_fabric.strategies.deepspeed": "_lightning.adapt_fabric",
 }
 
 
