@@ -1,4 +1,4 @@
-"""What `aliquot.plan` says of three models under many layouts, beside what they then take.
+"""What `aliquot.plan` says of several models under many layouts, beside what they then take.
 
 For two ranks of one thread. Each figure is what was planned, over what was measured.
 """
@@ -6,6 +6,7 @@ For two ranks of one thread. Each figure is what was planned, over what was meas
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes
 import functools
 import gc
@@ -46,6 +47,28 @@ def llama(scale: int) -> Built:
     return transformers.LlamaForCausalLM(config), (next_word, tokens)
 
 
+def lora(scale: int, bits: int | None = None) -> Built:
+    """That Llama in bf16 or quantised, with PEFT's fp32 adapters on every linear layer."""
+    import peft
+    import transformers
+
+    base: Any
+    base, example = llama(scale)
+    four = {"load_in_4bit": True, "bnb_4bit_compute_dtype": torch.bfloat16}
+    four |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    settings = {4: four, 8: {"load_in_8bit": True}}
+    base = type(base).from_pretrained(
+        None,
+        config=base.config,
+        state_dict=base.state_dict(),
+        dtype=torch.bfloat16,
+        quantization_config=transformers.BitsAndBytesConfig(**settings[bits]) if bits else None,
+        device_map="cpu",
+    )
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
+    return model.train(), example
+
+
 def gpt2(scale: int) -> Built:
     """Mostly activations, with dropout and a tied head."""
     import transformers
@@ -68,7 +91,9 @@ def unet(scale: int) -> Built:
     return model, (loss_fn, torch.randn(2, 1, 32, 32, 32))
 
 
-MODELS = {"llama": llama, "gpt2": gpt2, "unet": unet}
+MODELS: dict[str, Callable[[int], Built]] = {"llama": llama, "gpt2": gpt2, "unet": unet}
+MODELS |= {"lora": lora}
+MODELS |= {f"lora-{bits}bit": functools.partial(lora, bits=bits) for bits in (4, 8)}
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("llama", {"stage": 0}),
     ("llama", {"stage": 1, "precision": "bf16", "batch": 4}),
@@ -87,6 +112,22 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("unet", {"stage": 3, "activations": "recompute"}),
     ("unet", {"stage": 2, "offload": "optimizer-disk"}),
     ("unet", {"pipeline": 2, "batch": 4}),
+]
+HALF = {"precision": "bf16"}
+TUNING_CASES: list[tuple[str, dict[str, Any]]] = [
+    ("lora-4bit", HALF | {"stage": 3, "offload": "disk", "ref_model": "copy"}),
+    ("llama", {"stage": 3, "offload": "disk", "ref_model": "copy"}),
+    ("llama", {"stage": 3, "ref_model": "copy"}),
+    ("llama", HALF | {"stage": 2, "ref_model": "copy"}),
+    ("lora", HALF | {"stage": 3}),
+    ("lora", HALF | {"stage": 1, "activations": "recompute", "ref_model": "copy"}),
+    ("lora", HALF | {"tensor": 2}),
+    ("lora", HALF | {"pipeline": 2, "batch": 4}),
+    ("lora-4bit", HALF | {"stage": 3}),
+    ("lora-4bit", HALF | {"stage": 2, "activations": "recompute"}),
+    ("lora-4bit", HALF | {"pipeline": 2, "batch": 4}),
+    ("lora-8bit", HALF | {"stage": 3}),
+    ("lora-8bit", HALF | {"stage": 0, "activations": "recompute"}),
 ]
 PLAIN: dict[str, Any] = {"precision": "fp32", "stage": 3, "pipeline": 1, "tensor": 1}
 PLAIN |= {"offload": "none", "activations": "keep"}
@@ -123,13 +164,28 @@ def traffic_of(model: nn.Module) -> torch.Tensor:
     return torch.tensor([stats.bytes_within_host, stats.bytes_between_hosts, disk])
 
 
-def measure(build: Callable[[], Built], layout: aliquot.Forecast, steps: int) -> Measured:
+def loss_with_reference(reference: Any, model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """With no `reference`, that is the model with its adapters off."""
+    loss = next_word(model, tokens)
+    with torch.no_grad(), contextlib.nullcontext() if reference else model.disable_adapter():
+        fixed = next_word(reference or model, tokens)
+    return nn.functional.softplus(loss - fixed)
+
+
+def measure(
+    build: Callable[[], Built], layout: aliquot.Forecast, steps: int, with_reference: bool = False
+) -> Measured:
     """Collective."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     before = resident_bytes("VmRSS")
     torch.manual_seed(0)
     model, (loss_fn, batch) = build()
+    reference = None
+    if layout.reference_options is not None:
+        reference, _ = aliquot.prepare(build()[0].eval(), **layout.reference_options)
+    if with_reference:
+        loss_fn = functools.partial(loss_with_reference, reference)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     aliquot.prepare(model, optimizer, example=(loss_fn, batch), **layout.options)
 
@@ -142,15 +198,19 @@ def measure(build: Callable[[], Built], layout: aliquot.Forecast, steps: int) ->
     seconds = [step() for _ in range(2 + steps)][-max(steps, 1) :]
     process = torch.tensor(resident_bytes("VmHWM") - before)
     dist.barrier()
-    traffic = -traffic_of(model)
+    models = [model, *filter(None, [reference])]
+    traffic = -torch.stack([traffic_of(each) for each in models]).sum(0)
     with aliquot.record(model) as peaks:
         step()
-    traffic += traffic_of(model)
+    traffic += torch.stack([traffic_of(each) for each in models]).sum(0)
+    # A recording leaves out the other model's weights and buffers, which are there all the time.
+    tiers = aliquot.stats(reference).memory if reference else {}
+    held = sum(sum(kinds.values()) for tier, kinds in tiers.items() if tier != "disk")
     dist.all_reduce(traffic)
     dist.all_reduce(process, dist.ReduceOp.MAX)
     means = (traffic / dist.get_world_size()).tolist()
     return Measured(
-        max(peak.bytes for peak in peaks),
+        max(peak.bytes for peak in peaks) + held,
         int(process),
         dict(zip(("within_host", "between_hosts", "disk"), means, strict=True)),
         statistics.median(seconds),
@@ -166,13 +226,13 @@ def main() -> None:
     if dist.get_rank() == 0:
         print("| | layout | MiB | planned | process | MiB moved | planned | s/step | planned |")
         print("|---|---|" + "---:|" * 7)
-    for name, options in CASES:
+    for name, options in CASES + TUNING_CASES:
         if name not in arguments.models:
             continue
         build = functools.partial(MODELS[name], 4)
         disk = {"offload_dir": arguments.folder} if "offload" in options else {}
         planned = forecast(build, device="here", **options, **disk)
-        real = measure(build, planned, 5)
+        real = measure(build, planned, 5, "ref_model" in options)
         moved = sum(real.traffic.values())
         cells = [
             name,

@@ -308,14 +308,17 @@ class Plan:
     text: str
     json: str
 
-def plan_built(
-    build: Callable[[], tuple[_Named, _Named, TensorHints, Callable[[], torch.Tensor]]],
-    name: str,
-    sequence: int | None,
-    cluster: Cluster,
-    options: PlanOptions,
-    /,
+_Tensors: TypeAlias = tuple[_Named, _Named, set[str]]
+_Built: TypeAlias = tuple[
+    _Tensors, TensorHints, Callable[[], torch.Tensor], int, int, bool, _Tensors | None
+]
+_Source: TypeAlias = tuple[Callable[[str], _Built], str, int | None]
+
+def plan_built(source: _Source, cluster: Cluster, options: PlanOptions, /) -> Plan: ...
+def plan_largest_built(
+    of_size: Callable[[int], _Source], least_bytes: float, cluster: Cluster, options: PlanOptions, /
 ) -> Plan: ...
+def proportions_of(parameters: int, /) -> tuple[int, int, int, int, int]: ...
 def plan_size(parameters: int, cluster: Cluster, options: PlanOptions, /) -> Plan: ...
 def plan_largest(cluster: Cluster, options: PlanOptions, /) -> Plan: ...
 def nearest(word: str, candidates: list[str], /) -> str: ...

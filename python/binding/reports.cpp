@@ -2,20 +2,45 @@
 #include "binding.h"
 #include "engine/recording.h"
 #include "plan/questions.h"
+#include "plan/transformer.h"
 
 namespace aliquot {
 namespace {
 
-using Built = std::tuple<NamedTensors, NamedTensors, TensorHints, std::function<at::Tensor()>>;
+/// Parameters, buffers, and the names of packed parameters.
+using Tensors = std::tuple<NamedTensors, NamedTensors, std::set<std::string>>;
+/// In the order of PlannedModel's fields.
+using Built = std::tuple<Tensors, TensorHints, std::function<at::Tensor()>, int64_t, int64_t, bool,
+                         std::optional<Tensors>>;
+/// In the order of ModelSource's fields.
+using Source =
+    std::tuple<std::function<Built(const std::string&)>, std::string, std::optional<int64_t>>;
 
-Plan plan_built(const std::function<Built()>& build, const std::string& name,
-                std::optional<int64_t> sequence, const Cluster& cluster,
-                const PlanOptions& options) {
-  const auto describe = [&] {
-    const auto [parameters, buffers, hints, example] = build();
-    return ModelSpec{parameters, buffers, {}, {}, hints, example};
+ModelSpec spec_of(const Tensors& tensors) {
+  const auto& [parameters, buffers, packed] = tensors;
+  return {.parameters = parameters, .buffers = buffers, .optimizers = {}, .packed = packed};
+}
+
+ModelSource source_of(const Source& source) {
+  const auto describe = [build = std::get<0>(source)](const std::string& precision) {
+    const auto [own, hints, example, weights, elements, runs_reference, theirs] = build(precision);
+    PlannedModel model{spec_of(own), weights, elements, runs_reference};
+    model.spec.tensor_hints = hints;
+    model.spec.example = example;
+    if (theirs) model.reference = spec_of(*theirs);
+    return model;
   };
-  return plan_model({describe, name, sequence, forget_last_error}, cluster, options);
+  return {describe, std::get<1>(source), std::get<2>(source), forget_last_error};
+}
+
+Plan plan_built(const Source& source, const Cluster& cluster, const PlanOptions& options) {
+  return plan_model(source_of(source), cluster, options);
+}
+
+Plan plan_largest_built(const std::function<Source(int64_t)>& of_size, double least_bytes,
+                        const Cluster& cluster, const PlanOptions& options) {
+  return plan_largest_of({[&](int64_t size) { return source_of(of_size(size)); }, least_bytes},
+                         cluster, options);
 }
 
 }  // namespace
@@ -54,6 +79,11 @@ void bind_reports(py::module_& module) {
   module.def("plan_size", py::overload_cast<int64_t, const Cluster&, const PlanOptions&>(&plan),
              Unlocked());
   module.def("plan_largest", &plan_largest, Unlocked());
+  module.def("plan_largest_built", &plan_largest_built, Unlocked());
+  module.def("proportions_of", [](int64_t parameters) {
+    const Proportions own = proportions_of(parameters);
+    return std::tuple(own.width, own.layers, own.heads, own.hidden, own.vocabulary);
+  });
 
   const auto finish = [](Recording& self) {
     return c10::fmap(self.finish(),

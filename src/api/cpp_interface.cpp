@@ -136,14 +136,14 @@ Engine prepare(torch::nn::Module& model, const Options& options, const Example& 
 
 Plan plan(const std::function<ModelAndExample()>& build, const Cluster& cluster,
           const PlanOptions& options) {
-  const auto describe = [&] {
+  const auto describe = [&](const std::string&) {
     const ModelAndExample built = build();
     if (!built.model || !built.example)
       fail<OptionError>("the function that builds the model must give it and its example");
     ModelSpec spec{
         listed(built.model->named_parameters()), listed(built.model->named_buffers()), {}};
     spec.example = [built] { return built.example().value; };
-    return spec;
+    return PlannedModel{spec};
   };
   return plan_model({describe, "a module"}, cluster, options);
 }

@@ -25,18 +25,6 @@ namespace {
 
 constexpr size_t kLeastSharedBytes = 64 * kKiB;
 
-void name_layers(ModelTrace& model) {
-  std::string layer;
-  for (int op = 0; op < model.forward_calls; ++op) {
-    const Trace::Operator& traced = model.trace.operators[op];
-    if (!traced.parameters.empty()) {
-      layer = layer_named(model.blueprint.table.names[traced.parameters.front()],
-                          traced.name.starts_with("aten::embedding"));
-    }
-    model.layers.push_back(layer);
-  }
-}
-
 /// Also marks the terms of a tied parameter's gradient, which autograd adds up before it gives one.
 void mark_gradient(ModelTrace& model, int value, int parameter) {
   const int maker = model.trace.values[value].maker;
@@ -54,7 +42,9 @@ class ModelTracer final : public Layer {
       : Layer(Place::kActivations), model_(model), costs_(costs), accelerator_(accelerator) {}
 
   void trace() {
-    const PassScope with_casts(model_.blueprint.mixed ? std::make_shared<CastLayer>() : nullptr);
+    const bool mixed =
+        model_.blueprint.mixed || (model_.reference && model_.reference->blueprint.mixed);
+    const PassScope with_casts(mixed ? std::make_shared<CastLayer>() : nullptr);
     const PassScope traced(*this);
     // In malloc's heap, the graph's nodes would keep freed tensors' memory from being used again.
     Meter own_pages(at::kCPU);
@@ -63,7 +53,7 @@ class ModelTracer final : public Layer {
       own_pages.stop();
       Meter::release_cached_pages();
     });
-    const at::Tensor loss = model_.spec.example();
+    const at::Tensor loss = model_.built.spec.example();
     check_loss(loss);
     if (!loss.requires_grad()) {
       fail<OptionError>(
@@ -77,7 +67,6 @@ class ModelTracer final : public Layer {
     torch::autograd::backward({loss}, {at::ones_like(loss)});
     tracer_.notice_frees();
 
-    name_layers(model_);
     model_.gradient_of.resize(model_.trace.values.size(), -1);
     for (const auto& [value, parameter] : gradients_) mark_gradient(model_, value, parameter);
     for (const Trace::Value& value : model_.trace.values) {
@@ -87,7 +76,9 @@ class ModelTracer final : public Layer {
 
   void run(Call& call, const Next& next) override {
     if (accelerator_ && run_as_accelerator(call)) return;
-    call.is_primitive() ? run_primitive(call, next) : next(call);
+    // A wrapper's work is that of the operators which it calls on its parts.
+    const bool works = call.is_primitive() && !call.keys.has(c10::DispatchKey::Python);
+    works ? run_primitive(call, next) : next(call);
   }
 
   SavedHooks saved_tensor_hooks() override {
@@ -170,18 +161,38 @@ class ModelTracer final : public Layer {
     return origin_;
   }
 
+  /// Names the layer of a forward call that uses those parameters, of the model and the reference.
+  void name_layer(const Call& call, const std::vector<int>& own, const std::vector<int>& theirs) {
+    const auto named = [&](const Blueprint& blueprint, int parameter) {
+      return layer_named(blueprint.table.names[parameter],
+                         call.name().starts_with("aten::embedding"));
+    };
+    std::string layer = model_.layers.empty() ? "" : model_.layers.back();
+    if (!own.empty()) layer = named(model_.blueprint, own.front());
+    if (!theirs.empty())
+      layer = "the reference's " + named(model_.reference.value().blueprint, theirs.front());
+    model_.layers.push_back(std::move(layer));
+  }
+
   void run_primitive(Call& call, const Next& next) {
     const HiddenFrom inside(place());
     const Operands operands(call);
     bool plain = operands.tensors.size() == call.operands().size();
     ModelTrace::Call& own = model_.calls.emplace_back(ModelTrace::Call{next_origin()});
     std::vector<int> parameters;
+    std::vector<int> of_reference;
     for (const Operand& operand : operands.tensors) {
       // A weight with an owner is of a prepared model that the planned one calls.
       if (!operand.tag || !operand.tag->owner.expired()) continue;
+      if (const int beyond = operand.tag->parameter - model_.blueprint.table.size(); beyond >= 0) {
+        of_reference.push_back(beyond);
+        continue;
+      }
       parameters.push_back(operand.tag->parameter);
       note_summed_dim(own, call, operand);
     }
+    if (model_.forward_calls == 0) name_layer(call, parameters, of_reference);
+    if (!of_reference.empty()) model_.reference.value().uses.push_back(std::move(of_reference));
     torch::jit::Stack arguments(call.arguments().begin(), call.arguments().end());
     Trace::Operator& traced = tracer_.record(call, operands, std::move(parameters), [&] {
       undo_.before(call, operands);
@@ -228,8 +239,9 @@ class ModelTracer final : public Layer {
 };
 
 /// Gives the weights fake data as `prepare` would leave them: of the compute dtype, and tagged,
-/// though with no owner. Dropping the result gives a model that was built earlier its own again.
-std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
+/// though with no owner, and numbered from `first`. Dropping the result gives a model that was
+/// built earlier its own again.
+std::shared_ptr<void> fake_weights(const Blueprint& blueprint, int first) {
   const Unintercepted plain;
   const std::vector<at::Tensor>& tensors = blueprint.table.tensors;
   const auto own = c10::fmap(tensors, [](const at::Tensor& each) { return each.variable_data(); });
@@ -242,7 +254,7 @@ std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
     const at::Tensor& tensor = tensors[parameter];
     const auto type = static_cast<at::ScalarType>(blueprint.specs[parameter].type);
     const at::Tensor user = fake_like(tensor, type);
-    describe_storage(user.storage(), Tag{.owner = {}, .parameter = parameter});
+    describe_storage(user.storage(), Tag{.owner = {}, .parameter = first + parameter});
     point_storage(user.storage(), fake_like(tensor, type));
     tensor.set_data(user);
   }
@@ -251,11 +263,11 @@ std::shared_ptr<void> fake_weights(const Blueprint& blueprint) {
 
 void trace_for_cuts(ModelTrace& model, const ModelSource& source) {
   const Blueprint& blueprint = model.blueprint;
+  const ModelSpec& spec = model.built.spec;
   const std::vector<Split> whole(blueprint.specs.size());
   try {
-    model.graph =
-        trace_operator_graph({model.spec.example, blueprint.table.tensors, whole,
-                              model.spec.buffers, blueprint.mixed, blueprint.device, is_large});
+    model.graph = trace_operator_graph({spec.example, blueprint.table.tensors, whole, spec.buffers,
+                                        blueprint.mixed, blueprint.device, is_large});
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
     const size_t begin = text.find(kCannotSplit);
@@ -273,21 +285,32 @@ ModelTrace trace_model(const ModelSource& source, const Hardware& hardware,
   const c10::AutoGradMode with_gradients(true);
   FakeTensorLayer fake_layer(source.forget_error);
   const Intercepted users_code;
-  ModelTrace model{source.build(), {}};
-  model.spec.optimizers = {{"AdamW", {}}};
-  model.blueprint = make_blueprint(model.spec, {.precision = precision_name(hardware.precision)});
-  for (const ParameterSpec& spec : model.blueprint.specs) model.parameter_count += spec.numel();
+  const Options precision{.precision = precision_name(hardware.precision)};
+  ModelTrace model{source.build(precision.precision), {}};
+  PlannedModel& built = model.built;
+  built.spec.optimizers = {{"AdamW", {}}};
+  model.blueprint = make_blueprint(built.spec, precision);
+  if (built.reference) model.reference = {make_blueprint(*built.reference, precision)};
+  model.parameter_count = built.quantised_weights - built.quantised_elements;
+  for (const ParameterSpec& spec : model.blueprint.specs) {
+    model.parameter_count += spec.numel();
+    model.trained_count += spec.trainable ? spec.numel() : 0;
+  }
   if (model.parameter_count == 0) fail<OptionError>("the model has no parameters");
   model.blueprint.moments = options.optimizer_floats;
   model.blueprint.device = hardware.device;
-  if (options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1)
+  if (!built.runs_reference &&
+      options.pipeline.value_or(options.fewest ? 2 : hardware.cluster.ranks) > 1)
     trace_for_cuts(model, source);
 
-  const auto fakes = fake_weights(model.blueprint);
+  const auto fakes = fake_weights(model.blueprint, 0);
+  const auto references_fakes =
+      model.reference ? fake_weights(model.reference->blueprint, model.blueprint.table.size())
+                      : nullptr;
   intercept_saved_tensors();
   OperatorCosts costs(hardware, source.forget_error);
   ModelTracer(model, costs, !hardware.device.is_cpu()).trace();
-  model.spec.example = nullptr;
+  built.spec.example = nullptr;
   return model;
 }
 

@@ -9,10 +9,24 @@
 
 namespace aliquot {
 
+/// What a source builds.
+struct PlannedModel {
+  /// Its parameters, buffers, hints for tensor parallelism, and example.
+  ModelSpec spec;
+  /// The weights of quantised layers, and the elements of the codes and scales that stand for them.
+  int64_t quantised_weights = 0;
+  int64_t quantised_elements = 0;
+  /// The example also runs a reference's forward pass, without gradients.
+  bool runs_reference = false;
+  /// That reference, which is prepared by itself with no optimizer. Unset if it is the model with
+  /// its adapters off.
+  std::optional<ModelSpec> reference = std::nullopt;
+};
+
 /// Where a model comes from, whichever language it is written in.
 struct ModelSource {
-  /// Gives its parameters, buffers, hints for tensor parallelism, and example.
-  std::function<ModelSpec()> build;
+  /// Is given the name of the plan's precision.
+  std::function<PlannedModel(const std::string&)> build;
   /// What the plan calls the model, and the tokens in a row if it is known to have any.
   std::string name = {};
   std::optional<int64_t> sequence = std::nullopt;
@@ -35,9 +49,18 @@ struct ModelTrace {
     int64_t operand_bytes = 0;
   };
 
+  /// A reference model with weights of its own.
+  struct Reference {
+    Blueprint blueprint;
+    /// The parameters of each of its calls that has any, in order.
+    std::vector<std::vector<int>> uses = {};
+  };
+
   /// Its tensors have the right shapes, and no data.
-  ModelSpec spec;
+  PlannedModel built;
   Blueprint blueprint;
+  /// Its calls are among the trace's forward ones, where they have no `parameters`.
+  std::optional<Reference> reference = std::nullopt;
   /// Where pipeline cuts may lie. If there is no graph, `why_whole` has the reason.
   std::optional<OperatorGraph> graph = std::nullopt;
   std::string why_whole = {};
@@ -53,7 +76,9 @@ struct ModelTrace {
 
   /// The size of what the pass reads and did not make: the micro-batch, and buffers.
   int64_t lasting_bytes = 0;
+  /// A quantised layer counts for the weights that it had.
   int64_t parameter_count = 0;
+  int64_t trained_count = 0;
 };
 
 /// An error in the model's own code comes out as it is.

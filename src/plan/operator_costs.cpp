@@ -29,6 +29,24 @@ at::Tensor real_like(const at::Tensor& tensor, at::Device device) {
       .as_strided(tensor.sizes(), tensor.strides());
 }
 
+/// `work_of`, which knows torch's own operators; or that of bitsandbytes' 4-bit matmul. For more
+/// than a few rows, that dequantises its whole weight and calls `linear`, on a GPU too.
+std::pair<OperatorWork, int64_t> work_and_dequantised(const Call& call, Arguments arguments) {
+  OperatorWork work = work_of(call, arguments);
+  if (call.name() != "bitsandbytes::gemm_4bit") return {work, 0};
+  const at::Tensor& input = arguments[0].toTensor();
+  const at::Tensor& result = call.results()[0].toTensor();
+  const int64_t weights = input.size(-1) * result.size(-1);
+  const auto named = [&](const char* name) {
+    return arguments[call.op.schema().argumentIndexWithName(name).value()];
+  };
+  const int64_t scales = named("absmax_8bit").isTensor() ? weights / named("blocksize").toInt() : 0;
+  const int64_t bytes = weights * input.element_size() + scales * int64_t{sizeof(float)};
+  work.flops = 2 * static_cast<double>(result.numel()) * static_cast<double>(input.size(-1));
+  work.bytes += 2 * bytes;
+  return {work, bytes};
+}
+
 }  // namespace
 
 std::optional<double> OperatorCosts::time(const c10::OperatorHandle& op,
@@ -53,7 +71,7 @@ std::optional<double> OperatorCosts::time(const c10::OperatorHandle& op,
 }
 
 std::pair<double, int64_t> OperatorCosts::of(const Call& call, Arguments arguments) {
-  const OperatorWork work = work_of(call, arguments);
+  const auto [work, dequantised] = work_and_dequantised(call, arguments);
   double seconds = work.flops / hardware_.cluster.flops +
                    static_cast<double>(work.bytes) / hardware_.cluster.memory_bandwidth;
 
@@ -66,8 +84,8 @@ std::pair<double, int64_t> OperatorCosts::of(const Call& call, Arguments argumen
     }
     seconds = entry->second.value_or(seconds);
   }
-  if (!hardware_.device.is_cpu()) return {std::max(seconds, kSecondsBetweenOperators), 0};
-  return {seconds + kSecondsBetweenOperators, work.cpu_scratch_bytes};
+  if (!hardware_.device.is_cpu()) return {std::max(seconds, kSecondsBetweenOperators), dequantised};
+  return {seconds + kSecondsBetweenOperators, work.cpu_scratch_bytes + dequantised};
 }
 
 }  // namespace aliquot

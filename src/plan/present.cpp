@@ -58,16 +58,25 @@ OrderedJson keywords_of(const Options& options) {
 }
 
 // JSON's strings and objects are Python's too.
-std::string call_of(const Options& options) {
-  std::string call = "model, optimizer = aliquot.prepare(model, optimizer";
+std::string arguments_of(const Options& options) {
+  std::string text;
   const OrderedJson keywords = keywords_of(options);
   for (const auto& entry : keywords.items())
-    call += concat(", ", entry.key(), "=", dumped(entry.value()));
-  return call +
+    text += concat(", ", entry.key(), "=", dumped(entry.value()));
+  return text;
+}
+
+std::string call_of(const Options& options, const ModelTrace& model) {
+  std::string call;
+  if (model.reference) {
+    call = concat("reference, _ = aliquot.prepare(reference",
+                  arguments_of(reference_options(options)), ")\n");
+  }
+  return call + "model, optimizer = aliquot.prepare(model, optimizer" + arguments_of(options) +
          (options.pipeline > 1 || options.memory ? ", example=(loss_fn, micro_batch))" : ")");
 }
 
-OrderedJson data_of(const Forecast& forecast) {
+OrderedJson data_of(const Forecast& forecast, const ModelTrace& model) {
   const Options& options = forecast.options;
   return {{"stage", options.stage},
           {"pipeline", options.pipeline},
@@ -89,6 +98,8 @@ OrderedJson data_of(const Forecast& forecast) {
           {"seconds", forecast.seconds},
           {"fits", forecast.fits},
           {"options", keywords_of(options)},
+          {"reference_options",
+           model.reference ? keywords_of(reference_options(options)) : OrderedJson()},
           {"call", forecast.call}};
 }
 
@@ -101,6 +112,8 @@ std::string json_of(const Plan& plan, const PlanInputs& inputs) {
   const std::optional<int64_t> sequence = inputs.source.sequence;
   OrderedJson data{{"model", inputs.source.name},
                    {"parameters", plan.parameters},
+                   {"trained_parameters", inputs.model.trained_count},
+                   {"quantised_parameters", inputs.model.built.quantised_weights},
                    {"precision", precision_name(inputs.hardware.precision)},
                    {"batch", batch_of(inputs)},
                    {"micro_batch", inputs.options.micro_batch},
@@ -113,9 +126,28 @@ std::string json_of(const Plan& plan, const PlanInputs& inputs) {
   for_each_figure([&](const char* name, auto member) { data["cluster"][name] = cluster.*member; });
   for (size_t stage = 0; stage < plan.model_state_bytes.size(); ++stage)
     data["model_state_bytes"][concat(stage)] = plan.model_state_bytes.at(stage);
-  for (const Forecast& forecast : plan.layouts) data["layouts"].push_back(data_of(forecast));
+  for (const Forecast& forecast : plan.layouts)
+    data["layouts"].push_back(data_of(forecast, inputs.model));
   data["notes"] = inputs.notes;
   return dumped(data, 2);
+}
+
+/// Nothing, if all parameters are trained and there is no reference.
+std::string describe_tuning(const ModelTrace& model) {
+  std::vector<std::string> facts;
+  if (model.trained_count < model.parameter_count)
+    facts.push_back(format_count(model.trained_count) + " parameters are trained");
+  if (model.built.quantised_weights > 0)
+    facts.push_back(format_count(model.built.quantised_weights) + " are quantised");
+  if (model.reference) {
+    int64_t bytes = 0;
+    for (const ParameterSpec& spec : model.reference->blueprint.specs)
+      bytes += spec.numel() * spec.element_bytes;
+    facts.push_back("the reference has " + format_bytes(bytes) + " of weights");
+  } else if (model.built.runs_reference) {
+    facts.emplace_back("the reference is the model with its adapters off");
+  }
+  return facts.empty() ? "" : "\nTuning:  " + join_words(facts, "and");
 }
 
 std::string describe_inputs(const Plan& plan, const PlanInputs& inputs) {
@@ -125,7 +157,7 @@ std::string describe_inputs(const Plan& plan, const PlanInputs& inputs) {
   const std::optional<int64_t> sequence = inputs.source.sequence;
   std::string text =
       concat("Model:   ", printable(inputs.source.name), ", with ", format_count(plan.parameters),
-             " parameters in ", precision_name(hardware.precision),
+             " parameters in ", precision_name(hardware.precision), describe_tuning(inputs.model),
              "\nBatch:   ", counted(batch_of(inputs), "row"),
              sequence ? " of " + counted(*sequence, "token") : "", " a step, in micro-batches of ",
              inputs.options.micro_batch, "\nCluster: ", counted(cluster.ranks, "rank"), " (",
@@ -245,7 +277,7 @@ std::string format_count(int64_t count) {
 }
 
 void present(Plan& plan, const PlanInputs& inputs) {
-  for (Forecast& forecast : plan.layouts) forecast.call = call_of(forecast.options);
+  for (Forecast& forecast : plan.layouts) forecast.call = call_of(forecast.options, inputs.model);
   plan.json = json_of(plan, inputs);
   plan.text = describe_inputs(plan, inputs) + "\n" + table_of(plan);
   for (const std::string& note : inputs.notes) plan.text += "Left out: " + printable(note) + "\n";

@@ -10,6 +10,7 @@ namespace aliquot {
 /// What a plan was made for.
 struct PlanInputs {
   const ModelSource& source;
+  const ModelTrace& model;
   const Hardware& hardware;
   const PlanOptions& options;
   /// What a rank needs beside a forecast's peak.

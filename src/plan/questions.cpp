@@ -100,7 +100,7 @@ Plan plan_on(const ModelSource& source, Hardware hardware, const PlanOptions& op
   Plan plan{model.parameter_count, hardware.cluster};
   plan.layouts = search.layouts();
   plan.model_state_bytes = search.state_bytes();
-  present(plan, {source, hardware, options, hardware.overhead_bytes() + model.lasting_bytes,
+  present(plan, {source, model, hardware, options, hardware.overhead_bytes() + model.lasting_bytes,
                  search.notes()});
   if (!finding.empty()) plan.text = finding + "\n\n" + plan.text;
   if (options.files.report || options.files.trace) {
@@ -123,6 +123,12 @@ Plan plan(int64_t parameters, const Cluster& cluster, const PlanOptions& options
 }
 
 Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
+  return plan_largest_of({[&](int64_t size) { return transformer_of(size, options); }}, cluster,
+                         options);
+}
+
+Plan plan_largest_of(const ModelFamily& family, const Cluster& cluster,
+                     const PlanOptions& options) {
   check_plan_options(options);
   if (options.fewest)
     fail<OptionError>("largest is for a given cluster, and fewest for a given model; ask for one");
@@ -130,7 +136,8 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
   Hardware untimed = hardware;
   untimed.here = false;
   // Sizes go down from one that cannot fit, in steps of 1%. They have three figures.
-  const double bytes = (hardware.precision == Format::kF32 ? 8 : 6) + 4 * options.optimizer_floats;
+  const int trained = (hardware.precision == Format::kF32 ? 8 : 6) + 4 * options.optimizer_floats;
+  const double bytes = family.least_bytes > 0 ? family.least_bytes : trained;
   const double most =
       std::min<double>(kMostParametersPlanned,
                        hardware.cluster.ranks * capacity_for_state(hardware, options) / bytes);
@@ -140,8 +147,7 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
     return std::llround(std::floor(size / unit) * unit);
   };
   const auto fits = [&](int64_t step) {
-    const ModelTrace model =
-        trace_model(transformer_of(size_at(step - 1), options), untimed, options);
+    const ModelTrace model = trace_model(family.of_size(size_at(step - 1)), untimed, options);
     return LayoutSearch(model, untimed, options).any_fits();
   };
   const auto steps = std::llround(std::log(kFewestParametersPlanned / most) / std::log(0.99)) + 2;
@@ -151,7 +157,7 @@ Plan plan_largest(const Cluster& cluster, const PlanOptions& options) {
                       "try a smaller sequence or micro_batch");
   }
   const int64_t size = size_at(*step - 1);
-  return plan_on(transformer_of(size, options), hardware, options,
+  return plan_on(family.of_size(size), hardware, options,
                  concat("The largest model that fits has ", format_count(size), " parameters",
                         size == kMostParametersPlanned ? ", where the search stops." : "."));
 }

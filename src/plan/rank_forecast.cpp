@@ -33,7 +33,23 @@ BytesMoved all_reducing(const Hosts& hosts, int rank, const std::vector<int>& pe
   return spread_over(hosts, rank, peers, 2 * bytes * (count - 1) / count);
 }
 
+/// One call's use of its weights.
+void use_weights(FetchOrder& order, const std::vector<int>& parameters, bool backward) {
+  for (const int parameter : parameters) {
+    order.approach(parameter, backward);
+    order.acquire(parameter);
+  }
+  for (const int parameter : parameters) order.release(parameter);
+}
+
 }  // namespace
+
+Options reference_options(const Options& options) {
+  Options own{.stage = options.stage, .precision = options.precision};
+  own.offload = options.offload;
+  if (own.offload == "disk") own.offload_dir = options.offload_dir;
+  return own;
+}
 
 int64_t Parallelism::overhead_bytes() const {
   // Tiling runs under `memory`, which keeps a margin.
@@ -67,6 +83,50 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
   replica_sums_ = replica_sums_ * (1.0 / hosts_.ranks());
 }
 
+std::optional<RankForecaster::Reference> RankForecaster::shard_reference() const {
+  if (!model_.reference) return std::nullopt;
+  const std::vector<ParameterSpec>& specs = model_.reference->blueprint.specs;
+  const Arrangement whole{grid_, std::vector(specs.size(), ParameterPlacement{{0}, {}})};
+  Reference own{layout_at(whole, specs, rank_, std::nullopt, Cut::kEven, !on_cpu_)};
+  FetchOrder order(
+      own.layout, gather_budget(own.layout),
+      [&](int unit) { own.fetched += static_cast<double>(own.layout.units()[unit].bytes()); },
+      [](int) {});
+  // The first round records the order that the second prefetches by. No step drops what is left.
+  for (int round = 0; round < 2; ++round) {
+    own.fetched = 0;
+    for (const std::vector<int>& parameters : model_.reference->uses)
+      use_weights(order, parameters, false);
+  }
+  return own;
+}
+
+int64_t RankForecaster::state_bytes(const Policy& policy) const {
+  return predict_state(layout_, policy, 0, model_.blueprint.moments).total() +
+         (reference_ ? predict_state(reference_->layout, policy, 0, 0).total() : 0);
+}
+
+Policy RankForecaster::policy_of(const Config& config) const {
+  Policy policy = config.policy_on(hosts_);
+  policy.locations = locations_of(config, hardware_.device);
+  return policy;
+}
+
+BytesMoved RankForecaster::add_reference(Cost& cost, const Config& config) const {
+  if (!reference_) return {};
+  const auto& [layout, fetched] = *reference_;
+  const Policy policy = policy_of(resolve(reference_options(config.given)));
+  const auto whole = static_cast<double>(predict_state(layout, zero_preset(0), 0, 0).total());
+  const StepPrediction step =
+      predict_step(layout, policy, 0, 0, setting(layout), {1, fetched / std::max(1.0, whole)});
+  for (const Kind kind : {Kind::kWeights, Kind::kBuffers}) cost.lasting[kind] += step.device[kind];
+  cost.host_bytes += step.host.total();
+  cost.disk_bytes += step.disk.total();
+  return fetching(fetched, policy) +
+         BytesMoved{.host = static_cast<double>(step.host_traffic.read),
+                    .disk = static_cast<double>(step.disk_traffic.read)};
+}
+
 const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
   const bool recomputing = activation_policy_of(config).recompute;
   const auto [entry, fresh] = fetched_.try_emplace(recomputing);
@@ -85,12 +145,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
       layout_, gather_budget(layout_),
       [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
   const auto use = [&](int64_t call) {
-    const std::vector<int>& parameters = model_.trace.operators[call].parameters;
-    for (const int parameter : parameters) {
-      order.approach(parameter, backward);
-      order.acquire(parameter);
-    }
-    for (const int parameter : parameters) order.release(parameter);
+    use_weights(order, model_.trace.operators[call].parameters, backward);
   };
   // The first round records the order that the second prefetches by.
   for (int round = 0; round < 2; ++round) {
@@ -117,6 +172,18 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
 BytesMoved RankForecaster::among_data_ranks(double bytes) const {
   const double ranks = hosts_.ranks();
   return {bytes * (ranks - hosts_.count()) / ranks, bytes * (hosts_.count() - 1) / ranks};
+}
+
+BytesMoved RankForecaster::gathering(double bytes) const {
+  // A CPU copies what it has received once more.
+  return among_data_ranks(bytes) +
+         BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu_ ? 2 : 1) * bytes : 0};
+}
+
+BytesMoved RankForecaster::fetching(double bytes, const Policy& policy) const {
+  const bool in_place =
+      setting(layout_).shared_memory && policy.locations.weights == Location::kDevice;
+  return policy.weights == Placement::kSharded && !in_place ? gathering(bytes) : BytesMoved{};
 }
 
 BytesMoved RankForecaster::to_pipeline_rank(double bytes, int pipeline_rank) const {
@@ -157,9 +224,9 @@ const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
   return entry->second;
 }
 
-RankSetting RankForecaster::setting() const {
+RankSetting RankForecaster::setting(const Layout& layout) const {
   const bool shared = on_cpu_ && hosts_.count() == 1 && hosts_.ranks() > 1;
-  const auto [capacity, send, receive] = transport_sizes(layout_, hosts_);
+  const auto [capacity, send, receive] = transport_sizes(layout, hosts_);
   // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
   int64_t bytes = shared ? 2 * capacity : send + receive;
   if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (on_cpu_ ? 3 : 1) * send;
@@ -195,8 +262,9 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   const auto [in_forward, in_backward] = fetched(config);
   const StepShape shape{micro_batches_, (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
-      predict_step(layout_, policy, 0, model_.blueprint.moments, setting(), shape);
+      predict_step(layout_, policy, 0, model_.blueprint.moments, setting(layout_), shape);
   cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu_, false).bytes;
+  cost.of_reference = add_reference(cost, config);
   cost.pass = &pass(activations.recompute);
   cost.outcome = &outcome(config);
   const Simulator::Outcome& one = *cost.outcome;
@@ -220,8 +288,8 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   // Swaps in flight hold at most what is swapped, and keeping all would take no more.
   peak[Kind::kActivations] +=
       std::min(one.swapped, unplanned_headroom(one.largest_swapped, !on_cpu_)) / 2;
-  cost.host_bytes = step.host.total() + (on_cpu_ ? 0 : in_flight * one.swapped);
-  cost.disk_bytes = step.disk.total() + (on_cpu_ ? in_flight * one.swapped : 0);
+  cost.host_bytes += step.host.total() + (on_cpu_ ? 0 : in_flight * one.swapped);
+  cost.disk_bytes += step.disk.total() + (on_cpu_ ? in_flight * one.swapped : 0);
   if (parallelism_.tiles != nullptr) peak[Kind::kActivations] += add_tiles(cost, peak.total());
   const auto [op, backward] = one.peak_moment();
   cost.peak = {peak.total(), peak.by_name(),
@@ -231,21 +299,13 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
 
 RankForecaster::Cost RankForecaster::cost(const Config& config) {
   const auto passes = static_cast<double>(micro_batches_);
-  Policy policy = config.policy_on(hosts_);
-  policy.locations = locations_of(config, hardware_.device);
+  const Policy policy = policy_of(config);
   Cost cost;
   const StepPrediction step = add_memory(cost, config, policy);
 
   // What each forward pass and each backward pass moves beside its operators.
-  std::array<BytesMoved, 2> beside{};
-  const auto gathering = [&](double bytes) {
-    // A CPU copies what it has received once more.
-    return among_data_ranks(bytes) +
-           BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu_ ? 2 : 1) * bytes : 0};
-  };
-  const bool fetching = !setting().shared_memory || policy.locations.weights != Location::kDevice;
-  for (size_t way = 0; way < 2 && policy.weights == Placement::kSharded && fetching; ++way)
-    beside.at(way) = gathering(fetched(config).at(way));
+  std::array<BytesMoved, 2> beside{cost.of_reference};
+  for (size_t way = 0; way < 2; ++way) beside.at(way) += fetching(fetched(config).at(way), policy);
   const auto in_passes = [&](const TierTraffic& traffic) {
     return static_cast<double>(traffic.read + traffic.written - traffic.in_update) / passes;
   };

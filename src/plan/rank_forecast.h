@@ -31,6 +31,10 @@ struct Parallelism {
   const TiledPass* tiles = nullptr;
 };
 
+/// What a reference model is prepared with, beside a model that has `options`: those that say where
+/// weights lie and how they compute.
+Options reference_options(const Options& options);
+
 /// Predicts the memory, traffic and time of one pipeline rank, from its first data-parallel rank.
 class RankForecaster {
  public:
@@ -59,6 +63,8 @@ class RankForecaster {
     /// The most that stored tiles take in memory, and what a pass moves of them.
     int64_t cached_tiles = 0;
     BytesMoved paging = {};
+    /// What a forward pass moves of a reference's weights.
+    BytesMoved of_reference = {};
 
     std::vector<Pass> passes = {};
     /// The collectives that follow the last pass.
@@ -72,23 +78,39 @@ class RankForecaster {
   RankForecaster(const Parallelism& parallelism, int pipeline_rank);
 
   int rank() const { return rank_; }
-  const Layout& layout() const { return layout_; }
+  /// The rank's weights, gradients and optimizer state, with a reference's weights.
+  int64_t state_bytes(const Policy& policy) const;
   Cost cost(const Config& config);
 
  private:
   /// The bytes of weights that a forward pass all-gathers, and that its backward pass does.
   using Fetched = std::array<double, 2>;
 
+  /// A reference model's shards, which are laid out and moved apart from the trained model's.
+  struct Reference {
+    Layout layout;
+    /// The bytes of weights that its forward pass all-gathers.
+    double fetched = 0;
+  };
+
+  std::optional<Reference> shard_reference() const;
+  /// Adds what the reference holds to `cost`, and gives what each of its passes moves.
+  BytesMoved add_reference(Cost& cost, const Config& config) const;
+  Policy policy_of(const Config& config) const;
   const RankPass& pass(bool recomputing);
   const Simulator::Outcome& outcome(const Config& config);
   const Fetched& fetched(const Config& config);
-  RankSetting setting() const;
+  RankSetting setting(const Layout& layout) const;
   /// Gives what tiles add to the `peak` of all else.
   int64_t add_tiles(Cost& cost, int64_t peak) const;
   StepPrediction add_memory(Cost& cost, const Config& config, const Policy& policy);
 
   /// What the mean data-parallel rank sends in a reduce-scatter or all-gather of `bytes`.
   BytesMoved among_data_ranks(double bytes) const;
+  /// What an all-gather of `bytes` moves.
+  BytesMoved gathering(double bytes) const;
+  /// What a pass moves to use `bytes` of weights, beside reading them from a tier.
+  BytesMoved fetching(double bytes, const Policy& policy) const;
   /// What the mean rank sends for a point-to-point message to another pipeline rank.
   BytesMoved to_pipeline_rank(double bytes, int pipeline_rank) const;
 
@@ -102,6 +124,7 @@ class RankForecaster {
   const int rank_;
   const Hosts hosts_;
   const Layout layout_;
+  const std::optional<Reference> reference_ = shard_reference();
   std::vector<const StageWork*> stages_;
   /// The unsharded bytes of all units.
   double weight_bytes_ = 0;

@@ -13,6 +13,9 @@ namespace {
 
 constexpr int kLongestPipelineTried = 64;
 constexpr const char* kUsualOffloadDir = "scratch";
+constexpr const char* kNotWithReference =
+    "pipelines and tensor parallelism are not planned with a reference model, and a Trainer takes "
+    "neither";
 
 /// Orders those that fit from the quickest, and then the others from the smallest.
 auto preference(const Forecast& each) {
@@ -104,8 +107,14 @@ Config LayoutSearch::base(int pipeline, int tensor) const {
 }
 
 const std::vector<Split>& LayoutSearch::splits(const Config& config) {
+  if (config.tensor > 1 && model_.built.runs_reference) fail<OptionError>(kNotWithReference);
+  if (config.tensor > 1 && model_.built.quantised_weights > 0) {
+    fail<OptionError>(
+        "tensor parallelism does not divide a quantised layer's work, and stage 3 shards its "
+        "weights");
+  }
   if (!splits_.contains(config.tensor))
-    splits_.emplace(config.tensor, splits_of(model_.spec, model_.blueprint, config));
+    splits_.emplace(config.tensor, splits_of(model_.built.spec, model_.blueprint, config));
   return splits_.at(config.tensor);
 }
 
@@ -116,6 +125,7 @@ const StagePlan& LayoutSearch::cuts(const Config& config) {
   StagePlan plan;
   plan.users.assign(specs_.size(), {0});
   if (config.pipeline.ranks > 1) {
+    if (model_.built.runs_reference) fail<OptionError>(kNotWithReference);
     if (!model_.graph) fail<OptionError>(model_.why_whole);
     const Grid grid{1, std::vector(config.pipeline.ranks, 1)};
     const Hosts hosts{std::vector<std::string>(config.pipeline.ranks)};
@@ -207,6 +217,8 @@ std::vector<Config> LayoutSearch::memory_options(const Config& parallelism, int 
 
 TiledLayout LayoutSearch::tiled(const Config& parallelism, int stage) {
   if (options_.activations || parallelism.pipeline.ranks > 1 || parallelism.tensor > 1) return {};
+  if (model_.reference)
+    return {.why_not = "tiling, as memory= does not count a reference model's weights"};
   return search_tiles(divide(parallelism), memory_options(parallelism, stage),
                       options_.offload_dir.value_or(kUsualOffloadDir));
 }
@@ -273,9 +285,7 @@ std::array<int64_t, 4> LayoutSearch::state_bytes() {
   for (int rank = 0; rank < given.shape.pipeline_ranks(); ++rank) {
     const RankForecaster forecaster(given, rank);
     for (int stage = 0; stage < std::ssize(most); ++stage) {
-      const Footprint state =
-          predict_state(forecaster.layout(), zero_preset(stage), 0, model_.blueprint.moments);
-      most.at(stage) = std::max(most.at(stage), state.total());
+      most.at(stage) = std::max(most.at(stage), forecaster.state_bytes(zero_preset(stage)));
     }
   }
   return most;

@@ -11,7 +11,6 @@
 
 #include <bit>
 #include <cmath>
-#include <functional>
 
 #include "base/error.h"
 
@@ -19,34 +18,6 @@ namespace aliquot {
 namespace {
 
 constexpr int64_t kUsualSequence = 2048;
-
-struct Proportions {
-  int64_t width = 0;
-  int64_t layers = 0;
-  int64_t heads = 0;
-  int64_t hidden = 0;
-  int64_t vocabulary = 0;
-  int64_t rest = 0;
-};
-
-/// GPT-3's: 12 w^2 parameters a layer, a layer for every 128 of the width, and 50,257 tokens. The
-/// MLP's width and then the vocabulary take up what rounding leaves.
-Proportions proportions_of(int64_t parameters) {
-  const double ideal = std::cbrt(static_cast<double>(parameters) * 128 / 12);
-  const double aim = std::min(ideal, std::sqrt(static_cast<double>(parameters) / 32));
-  const auto step = std::min<int64_t>(1024, std::bit_floor(static_cast<uint64_t>(aim / 2)));
-  Proportions own{.width = std::llround(aim / static_cast<double>(step)) * step};
-  const int64_t width = own.width;
-  own.heads = width % 64 == 0 ? width / 64 : 1;
-  const int64_t in_layers =
-      parameters - width * (1 + std::min<int64_t>(50'257, parameters / 3 / width));
-  own.layers = std::max<int64_t>(1, (in_layers + 6 * width * width) / (12 * width * width));
-  own.hidden = (in_layers / own.layers - 4 * width * width - 2 * width) / (2 * width);
-  const int64_t left = parameters - width - own.layers * 2 * width * (2 * width + 1 + own.hidden);
-  own.vocabulary = left / width;
-  own.rest = left % width;
-  return own;
-}
 
 at::Tensor transformer_loss(const std::map<std::string, at::Tensor>& weights,
                             const Proportions& own, const at::Tensor& tokens) {
@@ -108,15 +79,37 @@ ModelSpec build_transformer(const Proportions& own, int64_t rows, int64_t sequen
 
 }  // namespace
 
-ModelSource transformer_of(int64_t parameters, const PlanOptions& options) {
+// GPT-3's: 12 w^2 parameters a layer, a layer for every 128 of the width, and 50,257 tokens. The
+// MLP's width and then the vocabulary take up what rounding leaves.
+Proportions proportions_of(int64_t parameters) {
   if (parameters < kFewestParametersPlanned || parameters > kMostParametersPlanned) {
     fail<OptionError>("parameters=", parameters,
                       " is not from 1e4 to 1e13; write a billion as 1B or 1e9");
   }
+  const double ideal = std::cbrt(static_cast<double>(parameters) * 128 / 12);
+  const double aim = std::min(ideal, std::sqrt(static_cast<double>(parameters) / 32));
+  const auto step = std::min<int64_t>(1024, std::bit_floor(static_cast<uint64_t>(aim / 2)));
+  Proportions own{.width = std::llround(aim / static_cast<double>(step)) * step};
+  const int64_t width = own.width;
+  own.heads = width % 64 == 0 ? width / 64 : 1;
+  const int64_t in_layers =
+      parameters - width * (1 + std::min<int64_t>(50'257, parameters / 3 / width));
+  own.layers = std::max<int64_t>(1, (in_layers + 6 * width * width) / (12 * width * width));
+  own.hidden = (in_layers / own.layers - 4 * width * width - 2 * width) / (2 * width);
+  const int64_t left = parameters - width - own.layers * 2 * width * (2 * width + 1 + own.hidden);
+  own.vocabulary = left / width;
+  own.rest = left % width;
+  return own;
+}
+
+ModelSource transformer_of(int64_t parameters, const PlanOptions& options) {
   const Proportions own = proportions_of(parameters);
   const int64_t sequence = options.sequence.value_or(kUsualSequence);
-  return {std::bind_front(build_transformer, own, options.micro_batch, sequence),
-          concat("a GPT of ", counted(own.layers, "layer"), " and width ", own.width), sequence};
+  const auto build = [own, rows = options.micro_batch, sequence](const std::string&) {
+    return PlannedModel{build_transformer(own, rows, sequence)};
+  };
+  return {build, concat("a GPT of ", counted(own.layers, "layer"), " and width ", own.width),
+          sequence};
 }
 
 }  // namespace aliquot

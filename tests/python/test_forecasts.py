@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from forecasts import CASES, MODELS, forecast, measure
+from forecasts import CASES, MODELS, TUNING_CASES, forecast, measure
 
 
 def case_name(value):
@@ -13,7 +13,7 @@ def case_name(value):
 def check(name, options, folder, scale=2):
     build = functools.partial(MODELS[name], scale)
     planned = forecast(build, device="cpu", offload_dir=str(folder), **options)
-    real = measure(build, planned, 0)
+    real = measure(build, planned, 0, "ref_model" in options)
     assert planned.peak.bytes == pytest.approx(real.peak_bytes, rel=0.1)
     assert sum(real.traffic.values()) > 0
     for link, moved in real.traffic.items():
@@ -23,6 +23,16 @@ def check(name, options, folder, scale=2):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("name", "options"), CASES, ids=case_name)
 def test_on_one_host(name, options, tmp_path):
+    check(name, options, tmp_path)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*TUNING_CASES[:2], *(pytest.param(*it, marks=pytest.mark.slow) for it in TUNING_CASES[2:])],
+    ids=case_name,
+)
+def test_adapters_quantised_bases_and_references(name, options, tmp_path):
     check(name, options, tmp_path)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from saved import command
+from test_tensor_models import gemma_4
 from torch import nn
 
 import aliquot
@@ -44,6 +45,15 @@ def test_hugging_face_folders(name, tmp_path):
     assert plan.parameters == kind.from_config(config).num_parameters()
     assert {(each.pipeline, each.tensor) for each in plan.layouts} == {(1, 1), (2, 1), (1, 2)}
     assert aliquot.plan(config, ranks=2).layouts == plan.layouts
+
+
+@pytest.mark.parametrize("with_vision", [False, True])
+def test_a_configuration_that_differs_by_layer(with_vision, tmp_path):
+    model = gemma_4(with_vision)
+    model.config.save_pretrained(tmp_path)
+    plan = aliquot.plan(tmp_path, ranks=2, tensor=2, sequence=16)
+    assert plan.parameters == model.num_parameters()
+    assert plan.model_state_bytes[0] < 0.75 * 14 * plan.parameters
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

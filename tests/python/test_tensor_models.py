@@ -1,5 +1,7 @@
 """Unedited Transformers models are split by their own plans, or by the ones that are built in."""
 
+import re
+
 import pytest
 import test_libraries
 import torch
@@ -75,6 +77,44 @@ def test_other_families(name):
 def test_families_that_the_tables_cover_only_in_part(start):
     whole = test_libraries.family(next(n for n in test_libraries.FAMILIES if n.startswith(start)))
     SplitScenario(**vars(whole) | {"steps": 2}).check()
+
+
+def gemma_4(with_vision=False):
+    """Its two layers differ in their key/value heads, and in the size of a head."""
+    import transformers
+
+    text = DECODER | {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_k_eq_v": True}
+    text |= {"num_global_key_value_heads": 1, "global_head_dim": 8}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"vocab_size_per_layer_input": 53, "hidden_size_per_layer_input": 4}
+    if not with_vision:
+        return transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**text))
+    vision = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 1, "head_dim": 8}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4}
+    vision |= {"patch_size": 2, "pooling_kernel_size": 2}
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision, image_token_id=52)
+    return transformers.Gemma4ForConditionalGeneration(config)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("with_vision", [False, True])
+def test_heads_that_differ_by_layer(with_vision):
+    def loss(model, turn):
+        ids, image = turn.tokens(2, 7) % 52, {}
+        if with_vision:
+            ids[:, 1] = 52
+            image["pixel_values"] = turn.tokens(2, 4, 12) % 8 / 8
+            image["image_position_ids"] = torch.tensor([[[0, 0], [0, 1], [1, 0], [1, 1]]] * 2)
+        return model(input_ids=ids, labels=ids, **image).loss
+
+    scenario = SplitScenario(lambda: gemma_4(with_vision), loss, steps=2)
+    model, _ = scenario.check()
+    if not with_vision:
+        # The second layer has one key/value head, so its k_proj stays whole.
+        is_split = re.compile(r"embed_tokens\.|mlp|[qo]_proj|0\.self_attn\.[kv]_proj").search
+        sizes = {name: each.numel() for name, each in model.named_parameters()}
+        percent = 100 * sum(sizes[name] for name in filter(is_split, sizes)) // sum(sizes.values())
+        assert f" {percent}% of the weights are split" in aliquot.stats(model).plan
 
 
 @pytest.mark.ranks(3)

@@ -4,13 +4,23 @@ import argparse
 import contextlib
 import re
 import sys
+from typing import Any
 
 from .._engine import OptionError
 from .._plan import _figures
-from .._plan._plan import CLUSTER, SETTINGS, plan
+from .._plan._plan import KEYWORDS, plan
 
 _DEVICES = "v100, a100-40gb, a100-80gb (the default), h100, h200, l4, l40s, rtx-4090, cpu"
-# By group: each flag's metavar, of which N is a whole number and None a switch, and its help.
+_TUNING = "fine-tuning (TRL's spelling, as in --lora_r, works too)"
+# How a flag is read, by its metavar. Any other takes one string.
+_READING: dict[str | None, dict[str, Any]] = {
+    None: {"action": "store_true"},
+    "N": {"type": int},
+    "P": {"type": float},
+    "MODULE": {"nargs": "+"},
+    "MODEL": {"nargs": "?", "const": "copy"},
+}
+# By group: each flag's metavar, of which None is a switch, and its help.
 _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
     "the question": {
         "parameters": ("COUNT", "in place of MODEL: a Transformer of this size, as 7.5B or 7.5e9"),
@@ -24,6 +34,21 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "precision": ("NAME", "bf16 (the default), fp16 or fp32"),
         "optimizer_floats": ("N", "fp32 values of state a parameter; Adam's 2 by default"),
         "classic": (None, "count the ZeRO paper's 16 bytes a parameter in place of 14"),
+    },
+    _TUNING: {
+        "lora_r": ("N", "the rank of LoRA's adapters, which alone are trained"),
+        "lora_target_modules": ("MODULE", "names, or all-linear; by default PEFT's for the model"),
+        "lora_modules_to_save": ("MODULE", "those to train whole beside the adapters"),
+        "lora_dropout": ("P", "0 by default"),
+        "half_adapters": (None, "the adapters are in --precision, and not in PEFT's fp32"),
+        "load_in_4bit": (None, "the base is quantised to 4 bits by bitsandbytes"),
+        "load_in_8bit": (None, "or to 8 bits"),
+        "use_bnb_nested_quant": (None, "the scales of a 4-bit base are quantised too"),
+        "ref_model": (
+            "MODEL",
+            "a frozen reference, as in DPO and GRPO; or copy, the default, for the model itself, "
+            "which with LoRA is its base with the adapters off",
+        ),
     },
     "the cluster (each figure replaces the preset's)": {
         "device": ("PRESET", f"{_DEVICES}; or here, which measures this machine"),
@@ -73,11 +98,10 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     for title, flags in _FLAGS.items():
         group = command.add_argument_group(title)
         for name, (metavar, summary) in flags.items():
-            if metavar is None:
-                group.add_argument(_flag(name), action="store_true", help=summary)
-            else:
-                kind = int if metavar == "N" else str
-                group.add_argument(_flag(name), metavar=metavar, type=kind, help=summary)
+            reading = _READING.get(metavar, {}) | ({"metavar": metavar} if metavar else {})
+            group.add_argument(_flag(name), help=summary, **reading)
+            if title == _TUNING:
+                group.add_argument(f"--{name}", help=argparse.SUPPRESS, **reading)
     command.add_argument(
         "--tensor-plan",
         metavar="PATTERN=STYLE",
@@ -88,7 +112,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> bytes:
     given = vars(arguments)
-    options = {name: given[name] for name in (*CLUSTER, *SETTINGS, "largest", "report", "trace")}
+    options = {name: given[name] for name in KEYWORDS}
     if arguments.tensor_plan:
         options["tensor_plan"] = dict(each.partition("=")[::2] for each in arguments.tensor_plan)
     model = arguments.model

@@ -1,9 +1,10 @@
 """Turns what a user gives `plan` into a function that builds a model and its example."""
 
-import functools
+import copy
 import importlib
 import inspect
 import json
+import numbers
 import os
 import re
 import runpy
@@ -15,8 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._core import _text
+from .. import _engine
+from .._core import _tensor, _text
 from .._engine import OptionError
+from . import _figures
+from ._tuning import Tuning
 
 _LARGEST_CONFIG_KIB = 16 << 10
 _MOST_LAYERS = 2048
@@ -26,13 +30,25 @@ _PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneratio
 
 
 class Source(NamedTuple):
-    build: Callable[[], Any]
+    # Is given the dtype of the plan's precision.
+    build: Callable[[torch.dtype], Any]
     name: str
     micro_batch: int = 1
     sequence: int | None = None
 
 
-def source_of(model: object, micro_batch: int | None, sequence: int | None) -> Source:
+def is_count(model: object) -> bool:
+    return isinstance(model, numbers.Real) or (isinstance(model, str) and _figures.is_count(model))
+
+
+def source_of(
+    model: object, micro_batch: int | None, sequence: int | None, tuning: Tuning
+) -> Source:
+    rows = micro_batch or 1
+    if is_count(model):
+        config = _llama_of(_figures.count("parameters", model))
+        name = f"a Llama of {config.num_hidden_layers} layers and width {config.hidden_size}"
+        return _from_config(config, name, rows, sequence, tuning)
     if isinstance(model, nn.Module):
         raise OptionError(
             "plan takes a function that builds the model, so that its weights need no memory: "
@@ -41,16 +57,36 @@ def source_of(model: object, micro_batch: int | None, sequence: int | None) -> S
     if isinstance(model, str | os.PathLike):
         text = os.path.expanduser(os.fsdecode(model))
         if os.path.exists(text) or not (named := _FUNCTION.fullmatch(text)):
-            return _from_config(_read_config(text), text, micro_batch or 1, sequence)
+            return _from_config(_read_config(text), text, rows, sequence, tuning)
         model = _find_function(**named.groupdict())
     if hasattr(model, "model_type") and hasattr(model, "to_dict"):
-        return _from_config(model, type(model).__name__, micro_batch or 1, sequence)
+        return _from_config(model, type(model).__name__, rows, sequence, tuning)
     if not callable(model):
         raise OptionError(
             f"the model is a {type(model).__name__}; it must be a count of parameters, a Hugging "
             "Face name, folder or configuration, or a function that builds a model and an example"
         )
-    return _from_function(model, {"micro_batch": micro_batch, "sequence": sequence})
+    if tuning.given():
+        raise OptionError(
+            f"{tuning.given()[0]} is for a count or a Hugging Face model; a function adds its own "
+            "adapters, and quantises its own model"
+        )
+    return _from_function(model, {"micro_batch": micro_batch, "sequence": sequence}, tuning.trained)
+
+
+def _llama_of(parameters: int) -> Any:
+    """The GPT of that size, with the weights of its MLPs in three matrices in place of two."""
+    width, layers, heads, hidden, vocabulary = _engine.proportions_of(parameters)
+    return _transformers().LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        intermediate_size=2 * round(hidden / 3),
+        vocab_size=vocabulary,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
 
 
 def _find_function(place: str, name: str) -> object:
@@ -71,12 +107,15 @@ def _find_function(place: str, name: str) -> object:
     return names[name]
 
 
-def _from_function(function: Callable[..., Any], sizes: dict[str, int | None]) -> Source:
+def _from_function(
+    function: Callable[..., Any], sizes: dict[str, int | None], trained: bool
+) -> Source:
+    """A reference is offered the sizes of the trained model, and need not take them."""
     name = f"{getattr(function, '__name__', type(function).__name__)}()"
     takes = inspect.signature(function).parameters
     given = {}
     for key, value in sizes.items():
-        if key not in takes and value is not None:
+        if key not in takes and value is not None and trained:
             raise OptionError(
                 f"{key}={value} would change nothing, as {name} has no argument of that name; "
                 f"give it one, or leave {key} out"
@@ -85,7 +124,7 @@ def _from_function(function: Callable[..., Any], sizes: dict[str, int | None]) -
             usual = {"micro_batch": 1, "sequence": _USUAL_SEQUENCE}[key]
             own = takes[key].default
             given[key] = value or (own if isinstance(own, int) else usual)
-    return Source(functools.partial(function, **given), name, **given)
+    return Source(lambda _: function(**given), name, **given)
 
 
 def _transformers() -> Any:
@@ -170,14 +209,14 @@ def _check_positions(model: nn.Module, sequence: int | None) -> None:
             )
 
 
-def _from_config(config: Any, name: str, rows: int, sequence: int | None) -> Source:
+def _from_config(config: Any, name: str, rows: int, sequence: int | None, tuning: Tuning) -> Source:
     _check_depth(config.to_dict())
     kind = _model_class(config)
     labelled = kind.__name__.endswith(_PREDICTS_TOKENS)
     if kind.main_input_name == "input_ids":
-        longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+        longest = _tensor.count_in(config.get_text_config(), 0, "max_position_embeddings")
         # RoBERTa's first two positions are not used.
-        usual = longest - longest % 8 if isinstance(longest, int) and longest > 8 else None
+        usual = longest - longest % 8 if longest > 8 else None
         sequence = sequence or min(_USUAL_SEQUENCE, usual or _USUAL_SEQUENCE)
         shape, dtype = [rows, sequence], torch.long
     elif kind.main_input_name == "pixel_values" and sequence is None:
@@ -198,12 +237,16 @@ def _from_config(config: Any, name: str, rows: int, sequence: int | None) -> Sou
             inputs["decoder_input_ids"] = batch
         return model(**inputs)[0].float().mean()
 
-    def build() -> Any:
+    config = copy.deepcopy(config)
+    quantisation, left_out = tuning.take_quantisation(config)
+
+    def build(precision: torch.dtype) -> Any:
         try:
-            model = kind(config)
+            model = tuning.base(kind, config, quantisation, precision)
         except Exception as error:
             raise OptionError(f"Transformers could not build {name}: {error}") from error
         _check_positions(model, sequence)
-        return model, (loss_fn, torch.full(shape, 3, dtype=dtype))
+        return tuning.with_adapters(model), (loss_fn, torch.full(shape, 3, dtype=dtype))
 
-    return Source(build, f"{name} ({kind.__name__})", rows, sequence)
+    remark = f", without its {left_out} quantisation" if left_out else ""
+    return Source(build, f"{name} ({kind.__name__}{remark})", rows, sequence)

@@ -1,19 +1,17 @@
 """`plan`, its options and its result."""
 
 import json
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from .. import _engine
-from .._core import _example, _model, _options, _quantised, _tensor
+from .._core import _options
 from .._engine import OptionError
 from .._training._record import Peak, report_files
-from . import _figures
-from ._models import source_of
+from . import _figures, _tuning
+from ._builder import Builder
+from ._models import is_count
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class Forecast:
     seconds: float
     fits: bool
     options: dict[str, Any]
+    reference_options: dict[str, Any] | None
     call: str
 
 
@@ -45,6 +44,8 @@ class Plan:
     """Layouts that fit come first, from the quickest. As a string it is the table."""
 
     parameters: int
+    trained_parameters: int
+    quantised_parameters: int
     cluster: dict[str, Any]
     model_state_bytes: dict[int, int]
     layouts: list[Forecast] = field(repr=False)
@@ -82,6 +83,7 @@ SETTINGS: _Readers = {
     "classic": _options.read_flag,
     "fewest": _options.read_flag,
 }
+KEYWORDS = [*CLUSTER, *SETTINGS, *_tuning.READERS, "ref_model", "largest", "report", "trace"]
 
 
 def _read(given: dict[str, Any]) -> tuple[_engine.Cluster, _engine.PlanOptions]:
@@ -89,28 +91,12 @@ def _read(given: dict[str, Any]) -> tuple[_engine.Cluster, _engine.PlanOptions]:
     settings.files = report_files(given.pop("report", None), given.pop("trace", None))
     for name, value in given.items():
         if name not in CLUSTER and name not in SETTINGS:
-            nearest = _engine.nearest(name, [*CLUSTER, *SETTINGS, "largest", "report", "trace"])
+            nearest = _engine.nearest(name, KEYWORDS)
             raise OptionError(f"plan has no option '{name}'; the nearest is '{nearest}'")
         if value is not None:
             target = cluster if name in CLUSTER else settings
             setattr(target, name, (CLUSTER | SETTINGS)[name](name, value))
     return cluster, settings
-
-
-def _describe(
-    build: Callable[[], Any], name: str
-) -> tuple[_model.Named, _model.Named, _engine.TensorHints, Callable[[], torch.Tensor]]:
-    built = build()
-    if not isinstance(built, tuple | list) or len(built) != 2:
-        raise OptionError(
-            f"{name} returned a {type(built).__name__}; it must return the model and its example: "
-            "model, (loss_fn, micro_batch)"
-        )
-    model = built[0]
-    _model.check_model(model)
-    example = _example.runner(model, _example.as_example(built[1]))
-    parameters = _quantised.parameters_of(model)
-    return parameters, _model.Buffers(model).current(), _tensor.hints(model), example
 
 
 def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan:
@@ -126,6 +112,12 @@ def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan
         fewest: In place of `ranks`: find the fewest on which the model fits.
         batch, micro_batch, sequence: Rows of a step over all ranks, rows of a pass, and tokens a
             row. A function is given the last two if it has arguments of those names.
+        lora_r, lora_target_modules, lora_modules_to_save, lora_dropout: Add PEFT's LoRA to a count
+            or a Hugging Face model. A function adds its own.
+        half_adapters: The adapters are in the plan's precision, and not in PEFT's fp32.
+        load_in_4bit, load_in_8bit, use_bnb_nested_quant: Quantise that base with bitsandbytes.
+        ref_model: A frozen model that runs each micro-batch too, as in DPO and GRPO: any `model`,
+            or True or "copy" for this one, which with PEFT is its base with the adapters off.
         device: A preset, such as "h100" or "cpu"; or "here", which measures this machine.
         ranks, ranks_per_host, device_memory, host_memory, disk_space, flops, memory_bandwidth,
             within_host, between_hosts, to_host, to_disk: Each replaces the preset's figure.
@@ -140,21 +132,30 @@ def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan
     Raises:
         OptionError: An option or the model cannot be taken.
     """
-    cluster, settings = _read(dict(options))
+    given = dict(options)
+    tuning, ref_model = _tuning.read(given), given.pop("ref_model", None)
+    cluster, settings = _read(given)
     if _options.read_flag("largest", largest) == (model is not None):
         raise OptionError("plan needs either a model or largest, and not both")
-    if model is None:
-        made = _engine.plan_largest(cluster, settings)
-    elif isinstance(model, numbers.Real) or (isinstance(model, str) and _figures.is_count(model)):
-        made = _engine.plan_size(_figures.count("parameters", model), cluster, settings)
-    else:
-        given = None if options.get("micro_batch") is None else settings.micro_batch
-        build, name, settings.micro_batch, sequence = source_of(model, given, settings.sequence)
-        name = name.encode(errors="replace").decode()
-        made = _engine.plan_built(lambda: _describe(build, name), name, sequence, cluster, settings)
+    rows = None if options.get("micro_batch") is None else settings.micro_batch
+    plain = tuning == _tuning.Tuning() and (ref_model is None or ref_model is False)
+    with Builder(rows, settings.sequence, tuning, ref_model) as builder:
+        if model is None and plain:
+            made = _engine.plan_largest(cluster, settings)
+        elif model is None:
+            least = tuning.least_bytes()
+            made = _engine.plan_largest_built(builder.source, least, cluster, settings)
+        elif is_count(model) and plain:
+            made = _engine.plan_size(_figures.count("parameters", model), cluster, settings)
+        else:
+            source = builder.source(model)
+            settings.micro_batch = builder.micro_batch
+            made = _engine.plan_built(source, cluster, settings)
     data = json.loads(made.json)
     return Plan(
         data["parameters"],
+        data["trained_parameters"],
+        data["quantised_parameters"],
         data["cluster"],
         {int(stage): count for stage, count in data["model_state_bytes"].items()},
         [Forecast(**each | {"peak": Peak(**each["peak"])}) for each in data["layouts"]],
