@@ -92,8 +92,8 @@ std::optional<RankForecaster::Reference> RankForecaster::shard_reference() const
       own.layout, gather_budget(own.layout),
       [&](int unit) { own.fetched += static_cast<double>(own.layout.units()[unit].bytes()); },
       [](int) {});
-  // The first round records the order that the second prefetches by. No step drops what is left.
-  for (int round = 0; round < 2; ++round) {
+  // No step drops what is left, so a pass prefetches for the next. The third is like all after it.
+  for (int round = 0; round < 3; ++round) {
     own.fetched = 0;
     for (const std::vector<int>& parameters : model_.reference->uses)
       use_weights(order, parameters, false);

@@ -14,8 +14,7 @@ namespace {
 constexpr int kLongestPipelineTried = 64;
 constexpr const char* kUsualOffloadDir = "scratch";
 constexpr const char* kNotWithReference =
-    "pipelines and tensor parallelism are not planned with a reference model, and a Trainer takes "
-    "neither";
+    "pipelines and tensor parallelism are not planned with a reference model";
 
 /// Orders those that fit from the quickest, and then the others from the smallest.
 auto preference(const Forecast& each) {

@@ -35,8 +35,14 @@ TensorShares shares_of(const ModelTrace& model, const std::vector<Split>& splits
     // A replicated input's gradient is all-reduced, once for consecutive layers that read it.
     for (const int value : trace.operators[op].reads) {
       if (shares.values[value] < 1 || !trace.values[value].requires_grad) continue;
-      if (std::exchange(last_shared, value) != value)
-        shares.summed_backward[op] += trace.values[value].bytes;
+      const int64_t bytes = trace.values[value].bytes;
+      // One that is only sliced, as a LoRA adapter's output is, has its gradient all-gathered.
+      const int64_t result_bytes = trace.operators[op].result_bytes;
+      if (call.tiling == TilingRule::kPointwise && result_bytes > 0 && bytes >= result_bytes) {
+        shares.summed_backward[op] += bytes / 2;
+      } else if (std::exchange(last_shared, value) != value) {
+        shares.summed_backward[op] += bytes;
+      }
     }
   }
   for (int op = model.forward_calls; op < std::ssize(model.calls); ++op) {

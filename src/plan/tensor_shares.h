@@ -13,7 +13,7 @@ struct TensorShares {
   std::vector<double> values;
   /// By forward call: the bytes that it all-reduces.
   std::vector<int64_t> summed_forward;
-  /// By forward call: the bytes that its backward all-reduces.
+  /// By forward call: the bytes that its backward all-reduces. An all-gather counts half.
   std::vector<int64_t> summed_backward;
 };
 

@@ -73,7 +73,7 @@ def test_a_4_bit_layer_takes_the_time_and_the_memory_of_its_whole_weight():
     plain, quantised = planned(torch.nn.Linear), planned(quantising.four_bits)
     assert quantised.seconds == pytest.approx(plain.seconds, rel=0.02)
     more = quantised.peak.by_kind["activations"] - plain.peak.by_kind["activations"]
-    assert more == pytest.approx(2 * 4096 * 4096, rel=0.03)
+    assert more == pytest.approx((2 + 4 / 64) * 4096 * 4096, rel=0.01)
 
 
 @pytest.mark.parametrize("kind", quantising.KINDS)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _engine
 from .._core import _example, _model, _quantised, _tensor
 from .._engine import OptionError
 from .._training._quantised_layers import QuantisedLayers, finish_quantising

@@ -115,6 +115,9 @@ class Tuning:
             return model  # type: ignore[no-any-return]
         import peft
 
+        for wanted in self.lora_modules_to_save or ():
+            if not any(name.endswith(wanted) for name, _ in model.named_modules()):
+                raise OptionError(f"lora_modules_to_save has {wanted!r}, and no module ends so")
         targets = self.lora_target_modules
         config = peft.LoraConfig(
             r=self.lora_r,
@@ -126,9 +129,10 @@ class Tuning:
         try:
             adapted: nn.Module = peft.get_peft_model(model, config)
         except ValueError as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
             names = {name.rpartition(".")[2] for name, _ in _linear_layers(model)}
             raise OptionError(
-                f"PEFT could not add the adapters: {str(error).splitlines()[0]} For "
+                f"PEFT could not add the adapters: {reason}. For "
                 f"lora_target_modules give all-linear, or some of {', '.join(sorted(names))}"
             ) from error
         for parameter in adapted.parameters() if self.half_adapters else ():
