@@ -56,7 +56,7 @@ def lora(scale: int, bits: int | None = None) -> Built:
     base, example = llama(scale)
     four = {"load_in_4bit": True, "bnb_4bit_compute_dtype": torch.bfloat16}
     four |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    settings = {4: four, 8: {"load_in_8bit": True}}
+    settings: dict[int, dict[str, Any]] = {4: four, 8: {"load_in_8bit": True}}
     base = type(base).from_pretrained(
         None,
         config=base.config,

@@ -98,7 +98,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     for title, flags in _FLAGS.items():
         group = command.add_argument_group(title)
         for name, (metavar, summary) in flags.items():
-            reading = _READING.get(metavar, {}) | ({"metavar": metavar} if metavar else {})
+            reading: dict[str, Any] = _READING.get(metavar, {}) | (
+                {"metavar": metavar} if metavar else {}
+            )
             group.add_argument(_flag(name), help=summary, **reading)
             if title == _TUNING:
                 group.add_argument(f"--{name}", help=argparse.SUPPRESS, **reading)
