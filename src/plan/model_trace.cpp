@@ -35,6 +35,15 @@ void mark_gradient(ModelTrace& model, int value, int parameter) {
   for (const int term : traced.reads) mark_gradient(model, term, parameter);
 }
 
+/// The work of such a call is that of the operators which the wrapper calls on its parts.
+bool has_frozen_wrapper(const Call& call) {
+  bool found = false;
+  for_each_tensor(call.arguments(), [&](size_t, const at::Tensor& tensor) {
+    found = found || (tensor.key_set().has(c10::DispatchKey::Python) && !tensor.requires_grad());
+  });
+  return found;
+}
+
 /// Traces the primitives of the example's forward and backward pass.
 class ModelTracer final : public Layer {
  public:
@@ -76,9 +85,7 @@ class ModelTracer final : public Layer {
 
   void run(Call& call, const Next& next) override {
     if (accelerator_ && run_as_accelerator(call)) return;
-    // A wrapper's work is that of the operators which it calls on its parts.
-    const bool works = call.is_primitive() && !call.keys.has(c10::DispatchKey::Python);
-    works ? run_primitive(call, next) : next(call);
+    call.is_primitive() && !has_frozen_wrapper(call) ? run_primitive(call, next) : next(call);
   }
 
   SavedHooks saved_tensor_hooks() override {

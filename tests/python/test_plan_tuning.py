@@ -116,6 +116,13 @@ def test_a_count_takes_adapters():
     assert plan.model_state_bytes[0] < 2.5e6
 
 
+def test_the_largest_model_is_larger_with_a_quantised_base():
+    options = SMALL | {"largest": True, "device_memory": "40MiB", "activations": "keep"}
+    plan = aliquot.plan(lora_r=4, load_in_4bit=True, **options)
+    assert plan.layouts[0].fits
+    assert plan.parameters > 5 * aliquot.plan(**options).parameters
+
+
 def test_a_quantisation_that_cannot_be_sharded_is_said_to_be_left_out():
     plan = aliquot.plan(config(quantization_config={"quant_method": "fp8"}), **SMALL)
     assert "without its fp8 quantisation" in str(plan)
