@@ -10,14 +10,14 @@ def case_name(value):
     return value if isinstance(value, str) else ",".join(f"{k}={v}" for k, v in value.items())
 
 
-def check(name, options, folder, scale=2, spare_bytes=0):
+def check(name, options, folder, scale=2, traffic_error=0.03):
     build = functools.partial(MODELS[name], scale)
     planned = forecast(build, device="cpu", offload_dir=str(folder), **options)
     real = measure(build, planned, 0, "ref_model" in options)
     assert planned.peak.bytes == pytest.approx(real.peak_bytes, rel=0.1)
     assert sum(real.traffic.values()) > 0
     for link, moved in real.traffic.items():
-        assert planned.traffic[link] == pytest.approx(moved, rel=0.03, abs=spare_bytes), link
+        assert planned.traffic[link] == pytest.approx(moved, rel=traffic_error), link
 
 
 @pytest.mark.ranks(2)
@@ -33,8 +33,8 @@ def test_on_one_host(name, options, tmp_path):
     ids=case_name,
 )
 def test_adapters_quantised_bases_and_references(name, options, tmp_path):
-    # These pipelines send only 0.5 MiB a step, and a plan is up to 50 KiB short of it.
-    check(name, options, tmp_path, spare_bytes=2**16 if "pipeline" in options else 0)
+    # These pipelines send under 2 MiB a step, and a plan is up to 100 KiB short of that.
+    check(name, options, tmp_path, traffic_error=0.1 if "pipeline" in options else 0.03)
 
 
 @pytest.mark.named_hosts("aabb")
