@@ -11,8 +11,8 @@ BIN := $(abspath $(VENV))/bin
 # uv reads neither pip's settings nor, unless told to, the system's certificates.
 INDEX := $(or $(PIP_INDEX_URL),$(shell $(PYTHON) -m pip config get global.index-url 2>/dev/null))
 CERTIFICATES := $(or $(SSL_CERT_FILE),$(PIP_CERT),$(wildcard /etc/ssl/certs/ca-certificates.crt))
-INSTALL := $(if $(CERTIFICATES),SSL_CERT_FILE=$(CERTIFICATES)) \
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(if $(INDEX),--index-url $(INDEX))
+TRUST := $(if $(CERTIFICATES),SSL_CERT_FILE=$(CERTIFICATES))
+INSTALL := $(TRUST) $(BIN)/uv pip install --quiet --python $(BIN)/python $(if $(INDEX),--index-url $(INDEX))
 SOURCES := CMakeLists.txt $(shell find cmake include src python/binding -type f)
 CXX_FILES := $(shell find benchmarks cmake examples include python src tests \
 	-name '*.cpp' -o -name '*.h' -o -name '*.cu')
@@ -21,7 +21,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 GIVEN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo demo-3d test test-all test-cpp test-python test-install sanitize lint format generate bench \
+.PHONY: setup demo demo-3d test test-all test-cpp test-python test-install wheel test-wheel sanitize lint format generate bench \
 	bench-checkpoints bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
 	bench-papers bench-turns bench-host bench-allocators bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
@@ -114,8 +114,8 @@ gpu-build:
 	mkdir -p $(GPU_BUILD)/site && cp -r python/aliquot $(GPU_BUILD)/site
 	cmake --install $(GPU_BUILD)/engine --prefix $(GPU_BUILD)/site/aliquot >/dev/null
 ifeq ($(GPU),late)
-	cmake -S tests/device -B $(GPU_BUILD)/simulator -DCMAKE_PREFIX_PATH=$(GPU_BUILD)/site/aliquot \
-		--log-level=WARNING
+	cmake -S tests/device -B $(GPU_BUILD)/simulator --log-level=WARNING -UAliquot_DIR \
+		-DCMAKE_PREFIX_PATH="$$($(WITH_GPU_BUILD) -c 'import aliquot; print(aliquot.cmake_prefix_path)')"
 	cmake --build $(GPU_BUILD)/simulator
 endif
 
@@ -124,8 +124,27 @@ headers:
 	tools/system_packages.sh $(PYTHON)
 	mkdir -p .headers && cp -r /usr/include/nlohmann /usr/include/xxhash.h .headers
 
+# A wheel in dist for each of PYTHONS, with the engine for all of TORCHES. It needs no `make setup`.
+TORCHES ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
+PYTHONS ?= $(PYTHON)
+WHEEL_TOOLS := $(abspath $(BUILD))/wheel-tools
+WITH_WHEEL_TOOLS := $(TRUST) $(if $(INDEX),UV_DEFAULT_INDEX=$(INDEX)) PATH="$(WHEEL_TOOLS)/bin:$$PATH"
+
+$(WHEEL_TOOLS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(WHEEL_TOOLS) && $(WHEEL_TOOLS)/bin/pip install --quiet uv
+	$(WITH_WHEEL_TOOLS) uv pip install --quiet --python $(WHEEL_TOOLS)/bin/python --group wheel
+	touch $@
+
+wheel: $(WHEEL_TOOLS)/.installed
+	$(WITH_WHEEL_TOOLS) python tools/build_wheel.py $(TORCHES) --build $(BUILD) --reuse $(VENV) \
+		--python $(foreach each,$(PYTHONS),$(or $(shell command -v $(each)),$(each))) $(ARGS)
+
+WHEEL ?= $(wildcard dist/*.whl)
+test-wheel: $(WHEEL_TOOLS)/.installed
+	$(WITH_WHEEL_TOOLS) python tools/check_install.py wheel $(WHEEL) $(ARGS)
+
 test-install:
-	$(PYTHON) tools/check_install.py --torch '$(TORCH)' $(ARGS)
+	$(PYTHON) tools/check_install.py source --torch '$(TORCH)' $(ARGS)
 
 comma := ,
 sanitize: $(VENV)/.dependencies

@@ -23,7 +23,6 @@ get_target_property(core_sources aliquot_core SOURCES)
 list(REMOVE_ITEM sources ${core_sources} ${with_all_operators})
 list(FILTER sources EXCLUDE REGEX "^src/kernels/")
 aliquot_add_by_folder(aliquot ${sources})
-target_include_directories(aliquot INTERFACE $<INSTALL_INTERFACE:include>)
 target_include_directories(aliquot PRIVATE include src)
 if(NOT EXISTS "${ALIQUOT_TORCH_INCLUDE}/gloo/context.h")
   target_include_directories(aliquot SYSTEM BEFORE PRIVATE cmake/gloo_declarations)
@@ -49,14 +48,26 @@ file(CONFIGURE OUTPUT CMakeFiles/aliquot.dir/cmake_pch.hxx.gch.sum
      CONTENT "${ALIQUOT_TORCH_VERSION} ${tensor_header} ${precompiled}\n")
 set_source_files_properties(${with_all_operators} PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -UAT_PER_OPERATOR_HEADERS)
-set_target_properties(aliquot PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${ALIQUOT_TORCH_LIB}")
+
+# The package has a folder for each release of torch, and picks one when it is imported.
+set(prefix "")
+if(ALIQUOT_PYTHON)
+  set(prefix "_engines/${ALIQUOT_TORCH_VERSION}/")
+  set_property(TARGET aliquot PROPERTY INSTALL_RPATH "$ORIGIN/../../../../torch/lib")
+endif()
+if(NOT ALIQUOT_RELOCATABLE)
+  set(fallback_torch_dir "${ALIQUOT_TORCH_DIR}")
+  set_property(TARGET aliquot APPEND PROPERTY INSTALL_RPATH "${ALIQUOT_TORCH_LIB}")
+endif()
+set(served_releases ${ALIQUOT_TORCH_VERSION} ${ALIQUOT_TORCH_PATCHES})
 
 configure_file(cmake/AliquotConfig.cmake.in AliquotConfig.cmake @ONLY)
-install(TARGETS aliquot EXPORT AliquotTargets LIBRARY DESTINATION lib)
-install(EXPORT AliquotTargets NAMESPACE Aliquot:: DESTINATION lib/cmake/Aliquot)
+install(TARGETS aliquot EXPORT AliquotTargets LIBRARY DESTINATION ${prefix}lib
+        INCLUDES DESTINATION ${prefix}include)
+install(EXPORT AliquotTargets NAMESPACE Aliquot:: DESTINATION ${prefix}lib/cmake/Aliquot)
 install(FILES "${PROJECT_BINARY_DIR}/AliquotConfig.cmake" cmake/FindAliquotTorch.cmake
-        DESTINATION lib/cmake/Aliquot)
-install(DIRECTORY include/ DESTINATION include)
+        DESTINATION ${prefix}lib/cmake/Aliquot)
+install(DIRECTORY include/ DESTINATION ${prefix}include)
 
 if(ALIQUOT_PYTHON)
   # With the pybind11 that torch ships, as tensors and stores cross between the two.
@@ -69,7 +80,13 @@ if(ALIQUOT_PYTHON)
   target_compile_definitions(_engine PRIVATE ${torch_definitions})
   target_link_libraries(_engine PRIVATE aliquot "${ALIQUOT_TORCH_PYTHON}")
   set_target_properties(_engine PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
-  file(CONFIGURE OUTPUT _built_with.py CONTENT "TORCH = \"@ALIQUOT_TORCH_VERSION@\"\n" @ONLY)
-  install(TARGETS _engine LIBRARY DESTINATION .)
+  install(TARGETS _engine LIBRARY DESTINATION ${prefix})
+
+  # Only this file tells a nightly build or a fork from the release whose number its headers have.
+  file(READ "${ALIQUOT_TORCH_DIR}/version.py" about_torch)
+  string(REGEX REPLACE ".*\n__version__ = ['\"]([^+'\"]*).*" "\\1" version "\n${about_torch}")
+  string(REGEX REPLACE ".*\ngit_version = ['\"]([^'\"]*).*" "\\1" commit "\n${about_torch}")
+  file(CONFIGURE OUTPUT _built_with.py
+       CONTENT "ENGINES = {'@version@': ('@commit@', '@ALIQUOT_TORCH_VERSION@')}\n" @ONLY)
   install(FILES "${PROJECT_BINARY_DIR}/_built_with.py" DESTINATION .)
 endif()

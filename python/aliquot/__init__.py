@@ -3,7 +3,7 @@
 model, optimizer = aliquot.prepare(model, optimizer, stage=3, precision="bf16")
 """
 
-from . import _torch_check  # noqa: F401  (must come before anything loads the engine)
+from . import _pick_engine  # noqa: F401  (must come before anything imports the engine)
 from ._checkpoint._save_load import load, save, save_if_preempted, wait_for_save
 from ._core import _higher_order  # noqa: F401
 from ._engine import Error, OptionError

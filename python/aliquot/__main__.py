@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch.distributed as dist
 
 from . import _engine
-from ._built_with import TORCH
+from ._built_with import ENGINES
 from ._checkpoint import _zero_checkpoint
 from ._cli import _plan_command, _run_command
+from ._pick_engine import TORCH
 from .deepspeed._config import Config
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -68,6 +69,7 @@ def _version() -> str:
     return (
         f"aliquot {importlib.metadata.version('aliquot')}\n"
         f"built against: torch {TORCH}\n"
+        f"runs on: torch {', '.join(ENGINES)}\n"
         f"vector instructions: {_engine.kernels_name()}\n"
         f"CUDA kernels: {'built' if _engine.built_with_cuda() else 'not built'}\n"
         f"back ends: {', '.join(backends)}"

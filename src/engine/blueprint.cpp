@@ -1,6 +1,6 @@
 #include "engine/blueprint.h"
 
-#include <torch/version.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <map>
 
@@ -15,6 +15,12 @@
 
 namespace aliquot {
 namespace {
+
+/// Not TORCH_VERSION, since one build of the engine may serve several patch releases.
+std::string loaded_torch_version() {
+  const uint64_t version = aoti_torch_abi_version();
+  return concat(version >> 56, ".", (version >> 48) & 0xff, ".", (version >> 40) & 0xff);
+}
 
 /// `first` is null if all parameters are to be moved to one device.
 void check_parameter(const NamedTensor& named, const NamedTensor* first) {
@@ -190,7 +196,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options,
   require_matches("cuts", config.pipeline.cuts, names);
   chosen_kernels();  // Throws for a bad ALIQUOT_KERNELS, before anything has changed.
   blueprint.fingerprint = fingerprint_of(options);
-  blueprint.fingerprint.push_back(concat("the version of torch is ", TORCH_VERSION));
+  blueprint.fingerprint.push_back(concat("the version of torch is ", loaded_torch_version()));
   add_parameters(blueprint, model, prepared);
   refuse_overlaps(blueprint);
   add_optimizers(blueprint, model);
