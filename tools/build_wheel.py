@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import re
 import runpy
 import shutil
@@ -114,7 +115,7 @@ def fetch(release: Version, python: Python, build: Path, reuse: Path | None) -> 
     site = build / f"torch-{release}"
     for folder in [*(reuse.glob("lib/python*/site-packages") if reuse else ()), site]:
         if (folder / f"torch-{release}.dist-info" / "RECORD").exists():
-            return Torch(release, folder)
+            return Torch(release, folder.resolve())
     where = ("--python", python.executable, "--target", str(site))
     tool("uv", "pip", "install", "--quiet", "--no-deps", *where, f"torch=={release}")
     return Torch(release, site)
@@ -194,6 +195,8 @@ def main() -> None:
     parser.add_argument("--reuse", type=Path, help="an environment whose torch need not be fetched")
     arguments = parser.parse_args()
     releases, build = sorted(set(arguments.releases)), arguments.build.resolve()
+    # As scikit-build-core names it, so that ccache has what `make setup` compiled.
+    os.environ.setdefault("CXX", "g++")
     pythons = [Python.at(each) for each in arguments.python]
     newest = max(pythons, key=lambda python: Version(python.version))
     reuse = arguments.reuse and arguments.reuse.resolve()
@@ -209,7 +212,7 @@ def main() -> None:
         if engines and engines[-1].fits(torch):
             engines[-1].served.append(torch)
         else:
-            engines.append(Engine(build / f"wheel-{torch.release}", [torch]))
+            engines.append(Engine((build / f"wheel-{torch.release}").resolve(), [torch]))
             engines[-1].build(newest)
 
     arguments.out.mkdir(parents=True, exist_ok=True)
