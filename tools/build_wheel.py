@@ -159,7 +159,8 @@ def assemble(
          *settings, "--out-dir", work / "bare", ROOT)  # fmt: skip
     tool("wheel", "unpack", "--dest", work / "tree", *work.glob("bare/*.whl"))
     (tree,) = (work / "tree").iterdir()
-    package, table = tree / "aliquot", {}
+    package = tree / "aliquot"
+    table: dict[str, tuple[str, str]] = {}
     for engine in engines:
         engine.build(python)
         install = ["cmake", "--install", str(engine.folder), "--strip", "--prefix", str(package)]

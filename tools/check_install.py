@@ -29,7 +29,8 @@ class User:
     def __init__(self, folder: Path, python: str) -> None:
         self.folder, self.bin = folder, folder / "env" / "bin"
         self.variables = os.environ | {"SKBUILD_BUILD_DIR": "build"}
-        for name in ("VIRTUAL_ENV", "PYTHONPATH"):
+        self.variables["PYTHONWARNINGS"] = "ignore:Failed to initialize NumPy"
+        for name in ("VIRTUAL_ENV", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
             self.variables.pop(name, None)
         self.run(python, "-m", "venv", "env")
 
@@ -72,9 +73,7 @@ class User:
         self.run("cmake", "-S", "cpp", "-B", "cpp/build", f"-DCMAKE_PREFIX_PATH={prefix}")
         self.run("cmake", "--build", "cpp/build")
         launch = ("run", "--num_gpus", "2", "--no_python", "--no_local_rank", "cpp/build/train")
-        print(
-            "C++:", self.run(self.bin / "aliquot", *launch).splitlines()[-1], end="\n\n", flush=True
-        )
+        print(self.run(self.bin / "aliquot", *launch), flush=True)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ CASES: list[dict[str, Any]] = [
     {"stage": 2, "transport": "c10d"},
     {"stage": 3, "memory": "2GiB"},
     {"pipeline": 2},
-    {"tensor": 2},
+    {"tensor": 2, "tensor_plan": {"0": "column", "2": "row"}},
 ]
 CONFIG = """{
   "train_batch_size": 8, "zero_optimization": {"stage": 3},
