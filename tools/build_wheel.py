@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch_abi
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,12 +45,12 @@ class Python:
     @staticmethod
     def at(command: str) -> Python:
         program = (
-            "import sys; print(sys.executable, *sys.version_info[:3], sys.abiflags, sep='\\n')"
+            "import sys; print(sys.executable, *sys.version_info[:2], sys.abiflags, sep='\\n')"
         )
         said = subprocess.check_output([command, "-c", program], text=True)
-        executable, major, minor, patch, flags = said.splitlines()
+        executable, major, minor, flags = said.splitlines()
         name = f"cp{major}{minor}"
-        return Python(executable, f"{major}.{minor}.{patch}", f"{name}-{name}{flags}")
+        return Python(executable, f"{major}.{minor}", f"{name}-{name}{flags}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,8 @@ class Torch:
 
     def runs_on(self, python: Python) -> bool:
         (installed,) = importlib.metadata.distributions(name="torch", path=[str(self.site)])
-        return python.version in SpecifierSet(installed.metadata["Requires-Python"])
+        classifiers = installed.metadata.get_all("Classifier", [])
+        return f"Programming Language :: Python :: {python.version}" in classifiers
 
 
 @dataclass
@@ -110,15 +110,19 @@ class Engine:
         return not found
 
 
-def fetch(release: Version, python: Python, build: Path, reuse: Path | None) -> Torch:
+def fetch(release: Version, pythons: list[Python], build: Path, reuse: Path | None) -> Torch:
     """Its headers are the same for every Python, so one copy serves them all."""
     site = build / f"torch-{release}"
     for folder in [*(reuse.glob("lib/python*/site-packages") if reuse else ()), site]:
         if (folder / f"torch-{release}.dist-info" / "RECORD").exists():
             return Torch(release, folder.resolve())
-    where = ("--python", python.executable, "--target", str(site))
-    tool("uv", "pip", "install", "--quiet", "--no-deps", *where, f"torch=={release}")
-    return Torch(release, site)
+    install = [sys.executable, "-m", "uv", "pip", "install", "--no-deps", "--target", str(site)]
+    for python in pythons:
+        command = [*install, "--python", python.executable, f"torch=={release}"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode == 0:
+            return Torch(release, site)
+    sys.exit(f"torch {release} could not be fetched for any of the Pythons given:\n{result.stderr}")
 
 
 def requirement(releases: list[Version]) -> str:
@@ -199,13 +203,12 @@ def main() -> None:
     # As scikit-build-core names it, so that ccache has what `make setup` compiled.
     os.environ.setdefault("CXX", "g++")
     pythons = [Python.at(each) for each in arguments.python]
-    newest = max(pythons, key=lambda python: Version(python.version))
     reuse = arguments.reuse and arguments.reuse.resolve()
-    torches = [fetch(release, newest, build, reuse) for release in releases]
+    torches = [fetch(release, pythons, build, reuse) for release in releases]
     for python in pythons:
         if not any(torch.runs_on(python) for torch in torches):
             parser.error(
-                f"none of these releases runs on Python {python.version}; add an older one"
+                f"none of these releases runs on Python {python.version}; add one that does"
             )
 
     engines: list[Engine] = []
@@ -214,7 +217,7 @@ def main() -> None:
             engines[-1].served.append(torch)
         else:
             engines.append(Engine((build / f"wheel-{torch.release}").resolve(), [torch]))
-            engines[-1].build(newest)
+            engines[-1].build(next(filter(torch.runs_on, pythons), pythons[0]))
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     # The same for every Python, as resolvers read it from any one of a version's wheels.

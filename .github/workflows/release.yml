@@ -41,7 +41,7 @@ jobs:
       - name: Build the wheels and the source archive
         run: |
           make wheel PYTHON=python3.12 ARGS="--platform manylinux_2_28_x86_64" \
-            PYTHONS="python3.10 python3.11 python3.12 python3.13 python3.14"
+            PYTHONS="python3.10 python3.11 python3.12 python3.13 python3.14 python3.15"
           build/wheel-tools/bin/uv build --sdist --python python3.12
       - uses: actions/upload-artifact@v4
         with:
@@ -56,7 +56,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.11", "3.12", "3.13", "3.14"]
+        python: ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
     env:
       PYTHON_VERSION: ${{ matrix.python }}
       # The disk cannot hold every torch's CUDA libraries at once.
