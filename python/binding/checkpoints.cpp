@@ -7,6 +7,8 @@
 #include "init/deferred.h"
 #include "init/quantising.h"
 #include "internals/keys.h"
+#include "state_dict/external.h"
+#include "state_dict/held_values.h"
 #include "state_dict/initial_weights.h"
 
 namespace aliquot {
@@ -21,6 +23,12 @@ void bind_state(py::module_& module) {
       .def(py::init<OptimizerSpec>())
       .def_readwrite("settings", &OptimizerState::settings)
       .def_readwrite("states", &OptimizerState::states);
+  py::class_<BaseHints>(module, "BaseHints")
+      .def(py::init<std::string>())
+      .def("find", [](BaseHints& self, const std::string& name, const WeightFiles& files,
+                      const std::string& key) { self.found.emplace(name, files.tensors.at(key)); })
+      .def_readwrite("made", &BaseHints::made)
+      .def_readwrite("rebuilt", &BaseHints::rebuilt);
   py::class_<TrainingState>(module, "TrainingState")
       .def(py::init<NamedTensors>())
       .def_readonly("entries", &TrainingState::entries)
@@ -29,6 +37,7 @@ void bind_state(py::module_& module) {
       .def_readwrite("optimizers", &TrainingState::optimizers)
       .def_readwrite("extra", &TrainingState::extra)
       .def_readwrite("random", &TrainingState::random)
+      .def_readwrite("base", &TrainingState::base)
       .def_readwrite("problem", &TrainingState::problem)
       .def_readwrite("open", &TrainingState::open);
 }
@@ -89,6 +98,11 @@ void bind_weights(py::module_& module) {
       .def("read", read, Unlocked())
       .def("defer", read_later, Unlocked());
   bind_sources(module);
+  const auto write = [](const NamedTensors& tensors, std::map<std::string, std::string> metadata,
+                        const std::string& path) {
+    write_held(tensors, std::move(metadata), path);
+  };
+  module.def("write_safetensors", write, Unlocked());
   module.def("is_checkpoint", [](const std::string& path) { return is_checkpoint(path); });
   py::class_<WeightHints::Made>(module, "Made")
       .def(py::init<at::Tensor, std::function<at::Tensor()>>());
@@ -97,6 +111,7 @@ void bind_weights(py::module_& module) {
       .def_readwrite("renamed", &WeightHints::renamed)
       .def_readwrite("made", &WeightHints::made)
       .def_readwrite("optional", &WeightHints::optional)
+      .def_readwrite("as_trained", &WeightHints::as_trained)
       .def_readwrite("spent", &WeightHints::spent)
       .def_readwrite("files", &WeightHints::files);
   module.def("begin_empty_weights", &begin_empty_weights, Unlocked());
@@ -113,12 +128,43 @@ void bind_weights(py::module_& module) {
   module.def("make_real", &make_real, Unlocked());
 }
 
+void bind_external(py::module_& module, RuntimeClass runtime) {
+  using External = ExternalCheckpoint;
+  using Names = std::set<std::string>;
+  py::class_<External::Trained>(module, "Trained")
+      .def(py::init<at::Tensor, int64_t, std::vector<FileTensor>>());
+  py::class_<External>(module, "ExternalCheckpoint")
+      .def(py::init<std::string>())
+      .def_readwrite("entries", &External::entries)
+      .def_readwrite("weights", &External::weights)
+      .def_readwrite("optimizer", &External::optimizer)
+      .def_readwrite("trained", &External::trained)
+      .def_readwrite("steps", &External::steps)
+      .def_readwrite("skipped_steps", &External::skipped_steps)
+      .def_readwrite("loss_scale", &External::loss_scale)
+      .def_readwrite("clean_steps", &External::clean_steps)
+      .def_readwrite("problem", &External::problem);
+  const auto fit = [](Runtime& self, const External& checkpoint, const Names& optional,
+                      const Names& open) {
+    const EngineScope scope;
+    require_fit(self.model(), checkpoint, optional, open);
+  };
+  const auto load = [](Runtime& self, const External& checkpoint) {
+    refuse_nested_call(kLoad);
+    self.checkpointer()->wait_for_save();
+    const EngineScope scope;
+    load_external(self.model(), self.optimizer(), self.policy(), checkpoint);
+  };
+  runtime.def("require_fit", fit, Unlocked()).def("load_external", load, Unlocked());
+}
+
 }  // namespace
 
 // Paths cross as bytes, since a name need not be text.
 void bind_checkpoints(py::module_& module, RuntimeClass runtime) {
   bind_state(module);
   bind_weights(module);
+  bind_external(module, runtime);
   const auto save = [](Runtime& self, const std::string& folder, const TrainingState& state,
                        std::optional<int64_t> keep, bool background) {
     return py::bytes(without_gil([&] {

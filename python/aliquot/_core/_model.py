@@ -93,11 +93,15 @@ class Prepared:
         self.model = weakref.ref(model)
         self.optimizers: list[weakref.ref[Any]] = []
         # None while it runs. It is given what has changed, for errors.
-        self._reshard: Callable[..., None] | None = reshard
+        self.reshard: Callable[..., None] | None = reshard
         # By a parameter's id: the fused optimizer's driver whose moments the engine has for it.
         self.moment_owners: dict[int, weakref.ref[Any]] = {}
         self.track(runtime, model, parameters)
         self.optimizer_sharded = self.trained = False
+        # What the option `weights` named.
+        self.weights_path: bytes | None = None
+        # The bytes that the process held before the model was built, if there is a budget.
+        self.held_before = 0
         self.pipelined = runtime.layout()[3] > 1
         self.buffers_may_differ = False
         self.training_thread = threading.get_ident()
@@ -118,9 +122,9 @@ class Prepared:
         self.buffers = Buffers(model)
         self._late = LateParameters(model, is_prepared_parameter)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Tensors that only an optimizer had are the program's, and outlive the model."""
-        for each in () if sys.is_finalizing() else self.outside:
+        for each in () if is_finalizing() else self.outside:
             try:
                 _give_back(self.runtime, each)
             except RuntimeError:  # The collector may run in another model's pass.
@@ -139,14 +143,14 @@ class Prepared:
         A new parameter that no optimizer has is a change only if `late` holds of it. The program
         may yet prepare its module by itself, or never train it.
         """
-        if self._reshard is not None and (change := self._change(late)) is not None:
+        if self.reshard is not None and (change := self._change(late)) is not None:
             self.shard_again(change)
 
     def shard_again(self, change: str, joining: Optimizer | None = None) -> None:
         """Collective. `joining` takes the place of the optimizers that have its parameters."""
-        reshard = self._reshard
+        reshard = self.reshard
         assert reshard is not None
-        with replaced(self, _reshard=None):
+        with replaced(self, reshard=None):
             reshard(self, change, joining)
 
     def _change(self, late: Callable[[torch.Tensor], bool]) -> str | None:
