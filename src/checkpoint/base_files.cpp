@@ -40,7 +40,8 @@ Source base_source(const Reader& reader, const std::string& key) {
       fail(reader.path().string(), " leaves out the frozen '", key.substr(key.find('/') + 1),
            "', and that cannot be read from its base: ", error.what(), ". Build the model",
            base.path.empty() ? "" : " from what " + base.path + " held,",
-           " as it was built then, and load the checkpoint into it; or take the trained weights "
+           " as it was built then, in that precision, and load the checkpoint into it; or take the "
+           "trained weights "
            "alone, with aliquot merge --trainable-only");
     }
     (*opened)->read(range, out);

@@ -18,7 +18,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Optimizer, name, groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Manifest::Progress, steps, skipped_steps,
                                                 skipped_in_a_row, loss_scale_log2, clean_steps,
                                                 shared_steps)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Base::Tensor, type, checksum, name)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Base::Tensor, type, checksum, bf16_checksum, name)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Base, path, tensors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, id, unix_time, stage, precision, progress, files,
                                    model, optimizers, tensors)

@@ -87,6 +87,8 @@ struct Manifest {
     struct Tensor {
       TensorType type;
       std::string checksum;
+      /// Of an fp32 tensor's cast to bf16, for a job that resumes in that. Otherwise empty.
+      std::string bf16_checksum;
       /// In the base's files. Empty if it is not just a cast of a tensor there.
       std::string name;
     };

@@ -79,6 +79,7 @@ void Handover::move_unit(const Layout::Unit& unit, Runtime& to,
     if (found == places_.end()) continue;
     const int now = found->second;
     model.table().stepped[now] = old_.table().stepped[before];
+    model.weights().set_changed(now, old_.weights().has_changed(before));
     if (!without_moments.contains(model.name(now))) {
       FusedOptimizer::State state{fused.progress(before).step};
       for (int moment = 0; moment < fused.progress(before).moments; ++moment)

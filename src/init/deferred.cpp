@@ -114,7 +114,7 @@ class DeferredCall {
 
   /// A model that runs without being prepared would be read from its files again in every pass.
   void keep_what_is_in_use() const {
-    if (call_.name() == "aten::clone" || call_.name() == "aten::_to_copy") return;
+    if (call_.name() == "aten::clone") return;
     for (const Operand& use : uses_) {
       Tracked* tracked = is_deferred(use.tensor) ? find_tracked(use.tensor) : nullptr;
       if (tracked != nullptr && !tracked->has_memory && ++tracked->later_replays > kMostReplays)

@@ -7,19 +7,12 @@
 #include "checkpoint/tensors.h"
 #include "init/deferral.h"
 #include "init/deferred.h"
+#include "init/held_file.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
 
 namespace aliquot {
 namespace {
-
-/// When each of the tensor's files was last written; the earliest time for one that is gone.
-std::vector<std::filesystem::file_time_type> write_times(const FileTensor& tensor) {
-  return transformed(tensor.pieces, [](const auto& piece) {
-    std::error_code error;
-    return std::filesystem::last_write_time(piece.first, error);
-  });
-}
 
 Tape::Version deferred_version(const at::Tensor& tensor) {
   return deferring::find_tracked(tensor)->version;
@@ -35,17 +28,7 @@ at::Tensor defer_read(const FileTensor& tensor) {
   const at::Tensor like = at::empty(tensor.shape, at::dtype(type).device(at::kMeta));
   const c10::Storage storage = new_storage(static_cast<int64_t>(like.nbytes()), at::kCPU);
   deferring::Tracked& tracked = deferring::track(storage, -1);
-  Source source = source_of(tensor);
-  for (const auto& [file, bytes] : tensor.pieces) source.name += " of " + file.string();
-  source.read = [tensor, read = source.read, times = write_times(tensor)](Range range, void* out) {
-    if (write_times(tensor) != times) {
-      fail(tensor.pieces.front().first.string(),
-           " has changed or gone since it was loaded under aliquot.empty_weights(); leave it as it "
-           "is until aliquot.prepare has read it");
-    }
-    read(range, out);
-  };
-  state.tape.set_source(tracked.version.storage, std::move(source));
+  state.tape.set_source(tracked.version.storage, held_source(tensor));
   deferring::drop_memory(tracked, storage);
   state.activate();
   return view_storage(storage, type, like);

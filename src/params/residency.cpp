@@ -45,7 +45,9 @@ void Residency::tile_units_over(int64_t bytes) {
 bool Residency::keep_gathered(bool keep) {
   const std::lock_guard lock(mutex_);
   if (!fetcher_ || keep == (set_aside_ != nullptr)) return false;
-  if (std::ranges::count(slots_, State::kUnsharded, &Slot::state) > 0) return false;
+  const bool in_use = std::ranges::count(slots_, State::kUnsharded, &Slot::state) > 0;
+  stops_keeping_ = in_use && !keep;
+  if (in_use) return false;
   fetcher_->clear();
   if (keep) {
     set_aside_ = std::exchange(fetcher_, std::make_unique<Fetcher>(tensors_.shards(), true));
@@ -172,6 +174,7 @@ void Residency::reshard(int parameter) {
   if (fetcher_) fetcher_->release(parameter);
   if (slot.state == State::kUnsharded) slot.state = State::kSharded;
   relock_storage(slot.storage);
+  if (stops_keeping_) keep_gathered(false);
 }
 
 bool Residency::any_in_use() const {

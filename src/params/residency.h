@@ -73,8 +73,8 @@ class Residency {
   /// Collective, outside any operator, and before there is a gradient or a moment. Moves the
   /// weights and their low bits a bucket at a time, to the device or a tier that the store has.
   void relocate(Locations locations);
-  /// Until it is called with false, every unit that is gathered is kept. Does nothing while a
-  /// weight is in use. Gives whether it changed anything.
+  /// Until it is called with false, every unit that is gathered is kept. While a weight is in use
+  /// it does not begin, and it ends once none is. Gives whether it changed anything.
   bool keep_gathered(bool keep);
   /// Null where weights are never all-gathered or read from a tier.
   const Fetcher* fetcher() const { return fetcher_.get(); }
@@ -117,6 +117,7 @@ class Residency {
   std::unique_ptr<Fetcher> fetcher_;
   /// The usual one, while `fetcher_` keeps all.
   std::unique_ptr<Fetcher> set_aside_;
+  bool stops_keeping_ = false;
   std::weak_ptr<ShardedParams> owner_;
   FairMutex mutex_;
   std::vector<Slot> slots_;

@@ -207,6 +207,7 @@ void Weights::refresh_after_edits(const std::vector<int>& parameters) {
   const WeightWriteLock alone;
   residency_.invalidate();
   for (const int parameter : parameters) {
+    changed_[parameter] = true;
     edits_.drop(parameter);
     if (edits_.find(parameter) == nullptr) numpy_.update(parameter);
     residency_.forget_use(parameter);

@@ -45,6 +45,9 @@ class Weights : public WeightTensors {
   void refresh(const std::vector<int>& parameters);
   /// After edits were written to the shards: `parameters` have the shards' values again.
   void refresh_after_edits(const std::vector<int>& parameters);
+  /// Whether it may no longer have the values that the program built it with.
+  bool has_changed(int parameter) const { return changed_[parameter]; }
+  void set_changed(int parameter, bool changed) { changed_[parameter] = changed; }
 
  private:
   /// Whether the user tensor has left its storage, or views it in another way.
@@ -64,6 +67,7 @@ class Weights : public WeightTensors {
   /// By parameter: the storage, locked and without data, of a non-local one's user tensor.
   std::vector<c10::Storage> placeholders_;
   std::vector<std::shared_ptr<MaterializedWeight>> materialized_;
+  std::vector<bool> changed_ = std::vector<bool>(count());
 };
 
 }  // namespace aliquot

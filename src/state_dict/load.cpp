@@ -317,6 +317,7 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   shards().barrier(kLoad);
   const std::vector<int> all = model_.table().indices_of(model_.table().tensors);
   model_.weights().refresh(all);
+  for (const int parameter : loading->holding) model_.weights().set_changed(parameter, false);
   model_.params().buffer_backup().reset();
   if (problem) fail("the model is now partly loaded, and must be loaded again: ", *problem);
   if (resuming) loading->resume_gradients();

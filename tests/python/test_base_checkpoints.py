@@ -96,3 +96,24 @@ def test_format_2_opens_in_a_model_that_is_built_as_it_was(tmp_path):
     assert "4 frozen tensors are left out" in command("verify", sample)[1]
     trained = merge(sample, tmp_path / f"{rank()}.safetensors", "--trainable-only")
     assert set(safetensors.torch.load_file(trained)) == {"2.weight", "2.bias"}
+
+
+@pytest.mark.ranks(2)
+def test_what_the_program_could_not_build_again_is_saved(tmp_path):
+    model, optimizer = start(network(), 1)
+    with torch.no_grad():
+        model[0].bias.add_(1)
+    path = aliquot.save(tmp_path / "edited", model, optimizer, exclude_frozen=True)
+    assert stored(path) == {"0.bias", "2.weight", "2.bias"}
+    in_bf16 = start(network(), precision="bf16")
+    aliquot.load(path, *in_bf16)
+    assert stored(aliquot.save(tmp_path / "edited", *in_bf16, exclude_frozen=True)) == stored(path)
+
+    resumed = start(network(3))
+    aliquot.load(aliquot.save(tmp_path / "whole", model, optimizer), *resumed)
+    assert len(stored(aliquot.save(tmp_path / "whole", *resumed, exclude_frozen=True))) == 6
+
+    base = write_base(tmp_path / "base.safetensors")
+    from_file = start(network(), weights=base)
+    on_rank_0(base.unlink)
+    assert len(stored(aliquot.save(tmp_path / "gone", *from_file, exclude_frozen=True))) == 6

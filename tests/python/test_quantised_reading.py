@@ -77,7 +77,7 @@ def test_a_file_that_changes_before_prepare_is_refused(tmp_path):
     with aliquot.empty_weights():
         model = network("nf4", safetensors.torch.load_file(file))
     os.utime(file, (0, 0))
-    with pytest.raises(aliquot.Error, match=r"plain\.safetensors has changed or gone"):
+    with pytest.raises(aliquot.Error, match=r"plain\.safetensors has changed since"):
         aliquot.prepare(model)
 
 

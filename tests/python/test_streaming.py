@@ -69,13 +69,14 @@ def test_a_model_that_is_never_prepared_works_and_stops_reading_its_file(tmp_pat
     file, copy = tmp_path / "two.safetensors", tmp_path / "copy"
     safetensors.torch.save_file(expected := values(2, 4), file)
     model = loaded(file, 2, 4)
+    file.unlink()  # As save_pretrained does, in the folder that the model came from.
     safetensors.torch.save_file(model.state_dict(), copy)
     torch.testing.assert_close(safetensors.torch.load_file(copy), expected)
     torch.save(model.state_dict(), copy)
     torch.testing.assert_close(torch.load(copy), expected)
     assert model[0].tolist() == expected["0"].tolist()
     sums = [[each.sum().item() for each in model] for _ in range(10)]
-    file.unlink()
+    assert not any(map(aliquot._engine.is_deferred, model))
     assert [each.sum().item() for each in model] == sums[0]
 
 
@@ -102,6 +103,23 @@ def test_generate_gathers_each_weight_once_and_lets_go():
     assert after.bytes_received - before.bytes_received == pytest.approx(whole / 2, rel=0.1)
     assert sum(after.memory["host"].values()) == sum(before.memory["host"].values())
     torch.distributed.barrier()
+
+
+class Greedy(Talker):
+    def generate(self, x, tokens):
+        x = super().generate(x + torch.rand(()), tokens)
+        if aliquot.stats(self).gathered_bytes > 3 * MIB:
+            raise torch.OutOfMemoryError
+        return x
+
+
+@pytest.mark.ranks(2)
+def test_generate_that_runs_out_of_memory_goes_without_the_kept_weights():
+    model, _ = aliquot.prepare(Greedy(), transport="c10d", unit_bytes="256KiB")
+    torch.manual_seed(0)
+    expected = Talker.generate(model, torch.ones(256) + torch.rand(()), 2)
+    torch.manual_seed(0)
+    assert torch.equal(model.generate(torch.ones(256), 2), expected)
 
 
 @pytest.mark.ranks(1)

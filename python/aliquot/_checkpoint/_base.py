@@ -16,9 +16,7 @@ from ._entries import Entries
 
 def _source_of(inner: Any) -> Path | None:
     """The folder that `from_pretrained` read. Nothing is downloaded."""
-    if not (name := getattr(inner, "name_or_path", None)):
-        return None
-    if os.path.isdir(name):
+    if os.path.isdir(name := inner.name_or_path):
         return Path(name)
     revision = getattr(inner.config, "_commit_hash", None)
     with contextlib.suppress(ValueError):  # It is no name of the hub's.
@@ -45,14 +43,16 @@ def _find(model: nn.Module, entries: Entries, path: bytes) -> _engine.BaseHints:
 
 
 def hints_for(
-    model: nn.Module, prepared: Prepared, entries: Entries, exclude_frozen: bool
+    model: nn.Module, prepared: Prepared, entries: Entries, exclude_frozen: bool | None
 ) -> _engine.BaseHints | None:
     """None if the checkpoint is to hold all the parameters."""
-    if not exclude_frozen and not getattr(model, "peft_config", None):
+    if not (getattr(model, "peft_config", None) if exclude_frozen is None else exclude_frozen):
         return None
-    if source := prepared.weights_path or _source_of(_hub.only_pretrained(model)):
-        with contextlib.suppress(_engine.Error):  # It has no safetensors files, or is gone.
+    inner, hints = _hub.only_pretrained(model), _engine.BaseHints("")
+    if not prepared.weights_path and not getattr(inner, "name_or_path", None):
+        hints.rebuilt = set(map(plain_name, entries.flat)) if exclude_frozen else set()
+    elif source := prepared.weights_path or _source_of(inner):
+        # Whatever keeps this rank from the files, the parameters can be saved instead.
+        with contextlib.suppress(Exception):
             return _find(model, entries, os.fsencode(os.path.abspath(source)))
-    hints = _engine.BaseHints("")
-    hints.rebuilt = set(map(plain_name, entries.flat)) if exclude_frozen and not source else set()
     return hints

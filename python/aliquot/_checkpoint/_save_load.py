@@ -82,7 +82,7 @@ def save(
     *,
     keep: int | None = None,
     background: bool = False,
-    exclude_frozen: bool = False,
+    exclude_frozen: bool | None = None,
 ) -> Path:
     """Add a checkpoint to `folder`, and return its path. All ranks call it.
 
@@ -95,7 +95,7 @@ def save(
         extra: Plain data and tensors, such as a scheduler's `state_dict()`; `load` returns it.
         keep: How many of this run's checkpoints to keep, this one included. None keeps all.
         background: Return once the state is copied; see `wait_for_save`.
-        exclude_frozen: Leave out frozen parameters, as is done for a PEFT model's base.
+        exclude_frozen: Whether to leave out frozen parameters; by default, a PEFT model's base.
     """
     _signal_handlers.refuse_inside("aliquot.save()")
     path, keep = _read_arguments(folder, keep, extra)

@@ -1,25 +1,44 @@
 """Keeps the weights that a model's `generate` gathers until it returns, where they all fit."""
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
+from .. import _engine
 from . import _model
 from ._patching import wrap
 
+_inside = contextvars.ContextVar("inside_generate", default=False)
+
+
+def _keeping_weights(runtime: _engine.Runtime, device: torch.device, run: Callable[[], Any]) -> Any:
+    if not runtime.keep_gathered(True):
+        return run()
+    generator = torch if device.type == "cpu" else torch.get_device_module(device)
+    state = generator.get_rng_state()
+    try:
+        return run()
+    except torch.OutOfMemoryError:
+        generator.set_rng_state(state)  # A long rollout needs the room that the weights took.
+    finally:
+        runtime.keep_gathered(False)
+    return run()
+
 
 def _generate(generate: Callable[..., Any], module: nn.Module, *given: Any, **named: Any) -> Any:
-    kept = _model.is_prepared(module) and (runtime := _model.find(module).runtime).keep_gathered(
-        True
-    )
+    run = functools.partial(generate, module, *given, **named)
+    if _inside.get() or not _model.is_prepared(module):
+        return run()
+    token = _inside.set(True)
     try:
-        return generate(module, *given, **named)
+        return _keeping_weights(_model.find(module).runtime, next(module.parameters()).device, run)
     finally:
-        if kept:
-            runtime.keep_gathered(False)
+        _inside.reset(token)
 
 
 @functools.cache

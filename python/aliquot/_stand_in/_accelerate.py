@@ -97,8 +97,8 @@ def _prepare(plain: Callable[..., Any], accelerator: Any, *given: Any, **named: 
     is_torchs = any(isinstance(each, LRScheduler) for each in schedulers)
     if is_torchs and by_ranks and _launch_options.given().get("tensor", 1) > 1:
         raise Error(
-            "accelerate steps a scheduler once for each rank, and with --tensor several ranks share "
-            "a batch; do not give the scheduler to accelerator.prepare, or remove --tensor"
+            "accelerate steps a scheduler once for each rank, and with --tensor several ranks "
+            "share a batch; do not give the scheduler to accelerator.prepare, or remove --tensor"
         )
     if not models:
         given = tuple(

@@ -13,6 +13,7 @@ import torch
 from .._core._patching import wrap
 from .._engine import Error
 from .._optim._walk import parameters_of
+from ..deepspeed._snapshots import as_views
 
 _ATTRIBUTE = "_aliquot_steps"
 _UNDIVIDED = "_aliquot_leaves_losses_undivided"
@@ -129,7 +130,8 @@ def _clip_grad_value(
 def _get_state_dict(plain: Callable[..., Any], accelerator: Any, *given: Any, **named: Any) -> Any:
     if (steps := _steps_of(accelerator)) is not None:
         steps.require_a_step()
-    return plain(accelerator, *given, **named)
+    with as_views():
+        return plain(accelerator, *given, **named)
 
 
 def _step(_plain: object, optimizer: Any, closure: object = None) -> None:

@@ -14,6 +14,7 @@ from .._core._attributes import replaced
 from .._core._patching import wrap
 from .._engine import OptionError
 from .._training._prepare_again import may_be_trained
+from ..deepspeed._snapshots import as_views
 from . import _steps
 
 
@@ -88,7 +89,7 @@ def _train(module: Any, plain: Callable[..., Any], trainer: Any, *given: Any, **
 def _save_model(plain: Callable[..., None], trainer: Any, *given: Any, **named: Any) -> None:
     """Before there is an engine too."""
     has_engine = trainer.is_deepspeed_enabled and trainer.deepspeed is not None
-    with replaced(trainer, is_deepspeed_enabled=has_engine):
+    with replaced(trainer, is_deepspeed_enabled=has_engine), as_views():
         plain(trainer, *given, **named)
 
 

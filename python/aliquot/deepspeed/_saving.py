@@ -45,7 +45,7 @@ def save_tag(
     folder = _folder("save_dir", save_dir)
     if _zero_checkpoint.is_one(os.fsencode(folder / tag)):
         raise Error(f"{folder / tag} is a checkpoint of DeepSpeed's; choose another tag or folder")
-    save(folder / tag, module, optimizer, extra, keep=1, exclude_frozen=exclude_frozen)
+    save(folder / tag, module, optimizer, extra, keep=1, exclude_frozen=exclude_frozen or None)
     if latest and dist.get_rank() == 0:
         _replace(folder / "latest", lambda file: file.write(os.fsencode(tag)))
     dist.barrier()

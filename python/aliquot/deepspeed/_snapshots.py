@@ -1,6 +1,9 @@
-"""State dicts that keep their values, as DeepSpeed's copies do, and take memory only then."""
+"""Whole state dicts on rank 0, which keep their values while training goes on."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,12 +14,24 @@ from .._checkpoint._hub import saved_parameters
 from .._core import _model
 from .._training._adapting import copy_to_cpu
 
+_as_views = ContextVar("as_views", default=False)
+
+
+@contextlib.contextmanager
+def as_views() -> Iterator[None]:
+    """For a library's call that without DeepSpeed gives the live weights, and is mostly saved.
+
+    A tensor then shows the weight, so saving holds one at a time, and gets a copy before a step.
+    """
+    token = _as_views.set(True)
+    try:
+        yield
+    finally:
+        _as_views.reset(token)
+
 
 class Snapshots:
-    """One module's. A tensor of one shows the weight, and is given a copy before that changes.
-
-    So a state dict that is only saved passes through memory one tensor at a time.
-    """
+    """One module's."""
 
     def __init__(self, module: nn.Module, collective: bool) -> None:
         """`collective`: reading a whole weight takes all ranks, so it is copied at once."""
@@ -33,7 +48,7 @@ class Snapshots:
             if self._collective:
                 (whole,) = runtime.full_state_dict([(name, value)])
                 return whole.to(value.dtype) if first else None
-            if not isinstance(value, nn.Parameter):
+            if not _as_views.get() or not isinstance(value, nn.Parameter):
                 return copy_to_cpu(value) if first else None
             shown = value.detach()
             self._shown += [weakref.ref(shown)] if value.requires_grad else []

@@ -19,7 +19,7 @@ from .._training._prepare_again import prepare_or_reuse
 from . import _saving
 from ._accumulation import Accumulation
 from ._config import Config
-from ._snapshots import Snapshots
+from ._snapshots import Snapshots, as_views
 
 
 class _NoHooks(nn.Module):
@@ -295,7 +295,9 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """`torch.save` the whole `state_dict`, in the compute dtype, on rank 0."""
-        if (entries := self._snapshots.take(not exclude_frozen_parameters)) is not None:
+        with as_views():
+            entries = self._snapshots.take(not exclude_frozen_parameters)
+        if entries is not None:
             _saving.save_state_dict(entries, save_dir, save_filename)
         return True
 
@@ -376,4 +378,5 @@ class DeepSpeedEngine(nn.Module):
         """Changes nothing: weights are resharded after their use."""
 
     def destroy(self) -> None:
-        """Changes nothing: the memory is freed with the model and the optimizer."""
+        """The memory is freed with the model and the optimizer."""
+        self._snapshots.before_weights_change()
