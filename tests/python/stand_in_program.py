@@ -222,6 +222,7 @@ def trainer(folder, label):
             job.evaluate()
         resumed = ranks() > 1 and tensor == 1
         job.train(str(folder / f"1-{label}" / "checkpoint-1") if resumed else None)
+        args.output_dir = out / "again"
         job.train()
         job.save_model(out / "final")
         predictions = torch.tensor(job.predict(rows[:11]).predictions)

@@ -165,6 +165,21 @@ def test_what_does_not_fit_is_listed_and_may_be_left_out(tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_a_vocabulary_may_have_grown(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 10}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
+    saved = seeded(lambda: transformers.LlamaForCausalLM(config)).state_dict()
+    with aliquot.empty_weights():
+        model = transformers.LlamaForCausalLM(config)
+        model.resize_token_embeddings(13, mean_resizing=False)
+    aliquot.prepare(model, weights=write(saved, tmp_path / "w.safetensors"))
+    assert torch.equal(model.lm_head.weight[:10], saved["lm_head.weight"])
+    assert 0.005 < model.lm_head.weight[10:].std() < 0.05
+
+
+@pytest.mark.ranks(2)
 def test_tied_names_that_differ_in_the_file_are_refused(tmp_path):
     tensors = seeded(Varied).state_dict()
     tensors["third.weight"] = tensors["third.weight"] + (torch.arange(49).view(7, 7) == 48)
@@ -188,7 +203,7 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
     torch.save(mlp().state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
     (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
     for path, message in [
-        ("openai-community/gpt2", "there is no file or folder openai-community/gpt2"),
+        ("gpt2", "there is no file or folder gpt2"),
         (tmp_path / "pickled", "pickled weights"),
         (tmp_path / "pickled" / "pytorch_model.bin", "zip file such as torch.save writes"),
         (tmp_path / "pointer", "Git LFS pointer"),

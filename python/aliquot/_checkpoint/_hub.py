@@ -287,16 +287,17 @@ def _transposed_weights(model: nn.Module) -> set[str]:
 
 def download_if_named(path: bytes) -> bytes:
     """The folder of a model on the hub, for a `weights` option like "org/model" that is no path."""
-    name, hub = os.fsdecode(path), sys.modules.get("huggingface_hub")
+    name = os.fsdecode(path)
     named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".safetensors")
-    if hub is None or not named or os.path.lexists(name.partition("/")[0]):
+    if not named or os.path.lexists(name.partition("/")[0]):
         return path
     try:
+        hub = importlib.import_module("huggingface_hub")
         patterns = ["*.json", "model*.safetensors"]
         return os.fsencode(hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
         raise OptionError(
-            f"weights: there is no folder {name}, and the hub says: {error}"
+            f"weights: there is no folder {name}, and it cannot be downloaded: {error}"
         ) from error
 
 

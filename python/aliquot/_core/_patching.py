@@ -5,7 +5,6 @@ It imports nothing of Aliquot's, as a rank also runs it by its path before torch
 
 import functools
 import importlib.util
-import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -15,14 +14,20 @@ from typing import Any
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     """From now on, a call of the method is `around(method, *arguments)`."""
-    static = inspect.getattr_static(owner, name)
-    method = static.__func__ if isinstance(static, classmethod) else getattr(owner, name)
+    setattr(owner, name, _wrapper(getattr(owner, name), around))
 
+
+def wrap_classmethod(owner: type, name: str, around: Callable[..., Any]) -> None:
+    """As `wrap`; the first argument is the class that it is called on."""
+    setattr(owner, name, classmethod(_wrapper(getattr(owner, name).__func__, around)))
+
+
+def _wrapper(method: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(method, *args, **kwargs)
 
-    setattr(owner, name, classmethod(wrapper) if isinstance(static, classmethod) else wrapper)
+    return wrapper
 
 
 class _ImportWatcher:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import _launch_options
-from .._core._patching import wrap
+from .._core._patching import wrap, wrap_classmethod
 from .._training import _adapting
 from .._training._empty import empty_weights
 
@@ -52,5 +52,5 @@ def adapt_config(integration: Any) -> None:
 @functools.cache
 def adapt_models(modeling: Any) -> None:
     for name in ("from_pretrained", "_from_config"):
-        wrap(modeling.PreTrainedModel, name, _build)
+        wrap_classmethod(modeling.PreTrainedModel, name, _build)
     wrap(modeling.PreTrainedModel, "resize_token_embeddings", _resize)

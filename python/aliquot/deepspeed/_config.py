@@ -246,7 +246,7 @@ class Config:
         for note in notes if speak else ():
             print(f"aliquot: {self.name}: {note}", file=sys.stderr)
 
-    def batch_sizes(self, ranks: int, tensor: int) -> tuple[int, int, int]:
+    def batch_sizes(self, ranks: int, tensor: int = 1) -> tuple[int, int, int]:
         """Rows of a step, rows of a micro-batch, and a rank's micro-batches in a step."""
         total, rows, passes = map(self.get, BATCH)
         if rows and passes and total == rows * passes * ranks * tensor:
