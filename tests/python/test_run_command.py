@@ -159,6 +159,7 @@ def test_aliquot_stands_in_with_accelerates_file_and_its_own_options(launch, tmp
         (ZERO_3.replace("precision: no", "precision: fp8"), [], "bf16 or fp16"),
         (ZERO_3.replace("DEEPSPEED", "XLA"), [], "make it DEEPSPEED"),
         ('{"zero_optimization": {"stage": 3}}', [], "it is a DeepSpeed config"),
+        (ZERO_3.replace("flag: true", "flag: ture"), [], "one of true, false"),
         ("a: [", [], "not YAML"),
         ("", [], "it is empty"),
         (ZERO_3, ["--memory", "lots"], "memory="),

@@ -43,6 +43,15 @@ _KEYS = [
     *("rdzv_backend", "same_network", "tpu_env", "tpu_name", "tpu_use_cluster", "tpu_use_sudo"),
     *("tpu_vm", "tpu_zone", "use_cpu"),
 ]
+_TIERS, _SWITCH = ("none", "cpu", "nvme"), ("true", "false")
+_CHOICES = {
+    "deepspeed_multinode_launcher": ("standard", "pdsh", "nossh"),
+    "offload_optimizer_device": _TIERS,
+    "offload_param_device": _TIERS,
+    "zero3_init_flag": _SWITCH,
+    "zero3_save_16bit_model": _SWITCH,
+    "zero_stage": ("0", "1", "2", "3"),
+}
 _FLAGS = ("num_processes", "mixed_precision", "gpu_ids", "dynamo_backend")
 _FSDP_STAGES = {"NO_SHARD": 0, "SHARD_GRAD_OP": 2, "HYBRID_SHARD_ZERO2": 2, "FALSE": 2}
 
@@ -63,7 +72,7 @@ def _parse(text: str) -> dict[str, Any]:
     import yaml
 
     try:
-        parsed = yaml.safe_load(text)
+        parsed = yaml.safe_load(text.replace("\N{NO-BREAK SPACE}", " "))  # As web pages have.
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise OptionError(f"it is not YAML: {error}") from None
     if isinstance(parsed, dict) and "zero_optimization" in parsed:
@@ -104,7 +113,7 @@ def _take_hosts(
         found["num_gpus"] = ranks // nodes if ranks > 0 else -1
     if nodes > 1:
         over_ssh = "hostfile" in found or "hostfile" not in unset
-        standard = deepspeed.get("deepspeed_multinode_launcher") == "standard"
+        standard = deepspeed.get("deepspeed_multinode_launcher") in ("standard", "nossh")
         flags.no_ssh = flags.no_ssh or standard or not over_ssh
         if (
             flags.no_ssh
@@ -149,6 +158,11 @@ def _read(
         raise OptionError(f"mixed_precision is {precision!r:.80}; it must be 'no', bf16 or fp16")
     keys = [*_VARIABLES, *_HOST_FLAGS, "deepspeed_multinode_launcher"]
     deepspeed = _section(entries.get("deepspeed_config"), "deepspeed_config", keys)
+    for key in sorted(deepspeed.keys() & _CHOICES.keys()):
+        deepspeed[key] = _text_of(key, deepspeed[key]).lower()
+        if deepspeed[key] not in _CHOICES[key]:
+            choices = ", ".join(_CHOICES[key])
+            raise OptionError(f"{key} is {deepspeed[key]!r:.80}; it must be one of {choices}")
     _take_hosts(entries, deepspeed, flags)
 
     variables = {"ACCELERATE_MIXED_PRECISION": precision}
