@@ -343,3 +343,34 @@ def test_tied_layers_of_two_classes_each_run_their_own():
     expected = ((x @ tied.T @ middle.T + bias) @ tied - x).square().mean()
     assert again is tied
     assert engine.train_batch(iter([(x, x)])).item() == pytest.approx(expected.item(), abs=1e-6)
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_is_evaluated_first_trains_from_its_unrounded_weights():
+    from aliquot._training._prepare_again import may_be_trained
+
+    config = {"train_batch_size": 2, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
+    trained = []
+    for evaluated in (False, True):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(8, 8), torch.ones(8)
+        if evaluated:
+            may_be_trained.add(model)
+            deepspeed.initialize(model=model, config=config)[0](x)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine.backward(engine(x).sum())
+        engine.step()
+        trained.append(aliquot.full_state_dict(model))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_the_engines_whole_state_dict_is_a_copy():
+    config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}}
+    engine, *_ = deepspeed.initialize(model=torch.nn.Linear(8, 8), config=config)
+    whole, before = engine._zero3_consolidated_16bit_state_dict(), engine.weight.clone()
+    assert (whole is None) == (engine.global_rank > 0)
+    if whole is not None:
+        assert torch.equal(whole["weight"].neg_(), -before)
+    assert torch.equal(engine.weight, before)
