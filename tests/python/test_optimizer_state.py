@@ -161,7 +161,8 @@ class OwnSgd(optim.SGD):
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.Adagrad, OwnSgd])
 def test_a_scaler_is_not_told_that_the_step_unscales(kind):
     scenario = Scenario(optimizer=lambda model: kind(model.parameters(), fused=True))
-    assert scenario.fresh()[1]._step_supports_amp_scaling
+    # Torch 2.11's Adagrad does not say so yet.
+    assert kind is optim.Adagrad or scenario.fresh()[1]._step_supports_amp_scaling
     assert not scenario.prepared()[1]._step_supports_amp_scaling
 
 

@@ -64,6 +64,17 @@ def test_safetensors_writes_one_weight_at_a_time(tmp_path):
     assert safetensors.safe_open(file, "pt").metadata() == {"a": "b"}
 
 
+@pytest.mark.ranks(2)
+def test_tied_weights_are_told_apart_without_being_gathered(tmp_path):
+    model, file = tables(1, 2**13), tmp_path / "tied.safetensors"
+    model.load_state_dict(values(1, 2**13))
+    model.append(model[0])
+    aliquot.prepare(model, transport="c10d")
+    on_rank_0(lambda: safetensors.torch.save_model(model, file))
+    assert aliquot.stats(model).peak_gathered_bytes == 0
+    torch.testing.assert_close(safetensors.torch.load_file(file), values(1, 2**13), rtol=0, atol=0)
+
+
 @pytest.mark.ranks(1)
 def test_a_model_that_is_never_prepared_works_and_stops_reading_its_file(tmp_path):
     file, copy = tmp_path / "two.safetensors", tmp_path / "copy"

@@ -6,6 +6,7 @@ Torch has no hook that runs before a locked storage refuses its pointer, so its 
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ _COMPARE_ADDRESSES = (
     "transformers",
     "accelerate",
     "peft",
+)
+# And these functions of theirs for a tensor's, to tell whether tied tensors overlap.
+_FIND_OVERLAPS = (
+    *("_end_ptr", "_find_disjoint", "_find_identical"),
+    *("_filter_shared_not_shared", "_is_complete"),
 )
 
 
@@ -99,11 +105,21 @@ _READERS: dict[str, dict[Absence, _Reader]] = {
 }
 
 
+def _only_compares(caller: FrameType, tensor: torch.Tensor, absence: Absence) -> bool:
+    """Whether a tensor that has no memory need not be given any, as it is only being saved."""
+    if not caller.f_globals.get("__name__", "").startswith(_COMPARE_ADDRESSES):
+        return False
+    has_none = absence == Absence.DEFERRED or _engine.is_locked_weight(tensor)
+    return has_none and caller.f_code.co_name in _FIND_OVERLAPS
+
+
 def _wrap_method(name: str, readers: dict[Absence, _Reader]) -> None:
     def read(method: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         absence = None if torch.compiler.is_compiling() else _engine.absence_of(tensor)
         if absence is None or absence not in readers:
             return method(tensor, *args, **kwargs)
+        if name == "data_ptr" and _only_compares(sys._getframe(2), tensor, absence):
+            return tensor.untyped_storage()._cdata + tensor.storage_offset() * tensor.itemsize
         result = method(readers[absence](tensor), *args, **kwargs)
         if name == "numpy" and absence == Absence.GRADIENT:
             result.flags.writeable = False  # It is of a copy, so a write would be lost.
