@@ -8,20 +8,20 @@ namespace aliquot {
 namespace {
 
 /// Parameters, buffers, and the names of packed parameters.
-using Tensors = std::tuple<NamedTensors, NamedTensors, std::set<std::string>>;
+using GivenTensors = std::tuple<NamedTensors, NamedTensors, std::set<std::string>>;
 /// In the order of PlannedModel's fields.
-using Built = std::tuple<Tensors, TensorHints, std::function<at::Tensor()>, int64_t, int64_t, bool,
-                         std::optional<Tensors>>;
+using Built = std::tuple<GivenTensors, TensorHints, std::function<at::Tensor()>, int64_t, int64_t,
+                         bool, std::optional<GivenTensors>>;
 /// In the order of ModelSource's fields.
-using Source =
+using GivenModel =
     std::tuple<std::function<Built(const std::string&)>, std::string, std::optional<int64_t>>;
 
-ModelSpec spec_of(const Tensors& tensors) {
+ModelSpec spec_of(const GivenTensors& tensors) {
   const auto& [parameters, buffers, packed] = tensors;
   return {.parameters = parameters, .buffers = buffers, .optimizers = {}, .packed = packed};
 }
 
-ModelSource source_of(const Source& source) {
+ModelSource model_source_of(const GivenModel& source) {
   const auto describe = [build = std::get<0>(source)](const std::string& precision) {
     const auto [own, hints, example, weights, elements, runs_reference, theirs] = build(precision);
     PlannedModel model{spec_of(own), weights, elements, runs_reference};
@@ -33,14 +33,15 @@ ModelSource source_of(const Source& source) {
   return {describe, std::get<1>(source), std::get<2>(source), forget_last_error};
 }
 
-Plan plan_built(const Source& source, const Cluster& cluster, const PlanOptions& options) {
-  return plan_model(source_of(source), cluster, options);
+Plan plan_built(const GivenModel& source, const Cluster& cluster, const PlanOptions& options) {
+  return plan_model(model_source_of(source), cluster, options);
 }
 
-Plan plan_largest_built(const std::function<Source(int64_t)>& of_size, double least_bytes,
+Plan plan_largest_built(const std::function<GivenModel(int64_t)>& of_size, double least_bytes,
                         const Cluster& cluster, const PlanOptions& options) {
-  return plan_largest_of({[&](int64_t size) { return source_of(of_size(size)); }, least_bytes},
-                         cluster, options);
+  return plan_largest_of(
+      {[&](int64_t size) { return model_source_of(of_size(size)); }, least_bytes}, cluster,
+      options);
 }
 
 }  // namespace

@@ -104,10 +104,11 @@ TEST(Checkpoint, AManifestMayBeReformattedButNotFromTheFuture) {
   const TempFolder scratch;
   Json json = Json::parse(contents_of(save_numbers(scratch.path, 1) / kManifestName));
   EXPECT_EQ(parse_manifest("\xef\xbb\xbf" + json.dump(1, '\t') + "\r\n", "m").stage, 3);
-  json["aliquot_format"] = 2;
-  EXPECT_EQ(error_of([&] { parse_manifest(json.dump(), "m"); }),
-            "m is in checkpoint format 2, and this version of Aliquot reads format 1; upgrade "
-            "Aliquot");
+  json["aliquot_format"] = 3;
+  EXPECT_EQ(
+      error_of([&] { parse_manifest(json.dump(), "m"); }),
+      "m is in checkpoint format 3, and this version of Aliquot reads formats up to 2; upgrade "
+      "Aliquot");
 }
 
 TEST(Checkpoint, DebrisGoesUnlessASaveIsStillAtWork) {
