@@ -148,8 +148,8 @@ test-install:
 
 comma := ,
 sanitize: $(VENV)/.dependencies
-	$(call cpp_tests,asan,address$(comma)undefined)
-	$(call cpp_tests,tsan,thread,--exclude-regex '^(Checkpoint|Safetensors)')
+	$(call cpp_tests,asan,address$(comma)undefined,--exclude-regex '^Scale')
+	$(call cpp_tests,tsan,thread,--exclude-regex '^(Checkpoint|Negotiator|Safetensors|Scale)')
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -8,6 +8,7 @@ add_library(aliquot_core STATIC
   src/base/layout.cpp
   src/base/patterns.cpp
   src/base/process_wide.cpp
+  src/base/rank_set.cpp
   src/base/sizes.cpp
   src/io/checksum.cpp
   src/io/direct_file.cpp
@@ -42,9 +43,15 @@ add_library(aliquot_core STATIC
   src/memory/cgroup.cpp
   src/memory/mapping.cpp
   src/memory/metered_pages.cpp
+  src/comm/aggregator.cpp
   src/comm/coordinator.cpp
+  src/comm/launch_order.cpp
+  src/comm/local_channel.cpp
   src/comm/local_links.cpp
-  src/comm/local_control_channel.cpp
+  src/comm/negotiator.cpp
+  src/comm/rank_tree.cpp
+  src/comm/request.cpp
+  src/comm/stall_inspector.cpp
   src/comm/outboxes.cpp
   src/comm/shared_memory.cpp
   src/comm/sequencer.cpp

@@ -146,7 +146,7 @@ RuntimeClass bind_runtime(py::module_& module) {
   const auto all_gather = [](Runtime& self, const std::string& call, const std::string& own,
                              bool in_step_group) {
     Shards& shards = self.model().shards();
-    const Subgroup group = in_step_group ? shards.mesh().step_group() : shards.mesh().job();
+    const Communicator& group = in_step_group ? shards.mesh().step_group() : shards.mesh().job();
     return as_bytes(without_gil([&] { return shards.all_gather_object(group, call, own); }));
   };
   module.attr("OUTSIDE_MODEL") = kOutsideModel;

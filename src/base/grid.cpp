@@ -1,7 +1,9 @@
 #include "base/grid.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <set>
 
@@ -73,10 +75,24 @@ std::vector<int> Grid::tensor_group(int rank) const {
   return ranks;
 }
 
-std::vector<int> Grid::step_group(int rank) const {
+std::vector<int> Grid::group(int rank, Dims dims) const {
+  using Coordinates = std::array<int, 4>;
+  constexpr std::array kDims{Dims::kReplicate, Dims::kShard, Dims::kPipeline, Dims::kTensor};
+  std::map<Coordinates, int> sizes;
+  std::vector<Coordinates> all(size());
+  for (int each = 0; each < size(); ++each) {
+    const Place at = place(each);
+    all[each] = {shard_groups.empty() ? 0 : shard_groups[each], 0, at.pipeline_rank, at.tensor};
+    const bool across_replicas = (dims | kDataDims) == (dims | Dims::kShard);
+    all[each][1] =
+        across_replicas ? sizes[all[each]]++ : at.data * replicas[at.pipeline_rank] + at.replica;
+    for (size_t dim = 0; dim < kDims.size(); ++dim) {
+      if ((dims | kDims.at(dim)) == dims) all[each].at(dim) = 0;
+    }
+  }
   std::vector<int> ranks;
-  for (int other = 0; other < size(); ++other) {
-    if (!local_sgd || shard_groups[other] == shard_groups[rank]) ranks.push_back(other);
+  for (int each = 0; each < size(); ++each) {
+    if (all[each] == all[rank]) ranks.push_back(each);
   }
   return ranks;
 }

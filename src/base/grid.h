@@ -1,12 +1,26 @@
 // The device mesh: a rank's place on the data, pipeline and tensor axes. An unused one has size 1.
 #pragma once
 
+#include <cstdint>
 #include <tuple>
 #include <vector>
 
 #include "base/hosts.h"
 
 namespace aliquot {
+
+/// A set of the mesh's dimensions.
+enum class Dims : uint8_t { kReplicate = 1, kShard = 2, kPipeline = 4, kTensor = 8 };
+
+constexpr Dims operator|(Dims a, Dims b) {
+  return static_cast<Dims>(static_cast<unsigned>(a) | static_cast<unsigned>(b));
+}
+
+/// The ranks that hold the same parameters.
+inline constexpr Dims kDataDims = Dims::kReplicate | Dims::kShard;
+/// The ranks that have one pipeline rank.
+inline constexpr Dims kStageDims = kDataDims | Dims::kTensor;
+inline constexpr Dims kAllDims = kStageDims | Dims::kPipeline;
 
 /// The mesh index counts through the tensor axis fastest and the pipeline axis slowest, so that the
 /// ranks that communicate most are neighbours.
@@ -46,11 +60,16 @@ struct Grid {
   Place place(int rank) const;
   int rank(Place place) const;
 
+  /// The ranks that differ from `rank` only along `dims`, in order. Along the replicate dimension,
+  /// those are the ranks with its index in the other shard groups.
+  std::vector<int> group(int rank, Dims dims) const;
+  /// The dimensions that hold one version of the model.
+  Dims step_dims() const {
+    return local_sgd ? Dims::kShard | Dims::kPipeline | Dims::kTensor : kAllDims;
+  }
   /// The ranks that hold the same parameters as `rank` and shard them with it; in order.
   std::vector<int> data_group(int rank) const;
   std::vector<int> tensor_group(int rank) const;
-  /// The ranks that hold one version of the model: all, but under local SGD. In order.
-  std::vector<int> step_group(int rank) const;
   /// The size of the replicate group: the data-parallel ranks of all shard groups together.
   int data_ranks(int pipeline_rank) const { return data * replicas[pipeline_rank]; }
   /// The first rank of each shard group.

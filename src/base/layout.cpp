@@ -12,7 +12,7 @@ namespace {
 
 // Torch aligns its own tensors so, and BLAS results depend on alignment.
 constexpr int64_t kParameterAlignmentBytes = 64;
-constexpr int64_t kSliceAlignment = 16;
+constexpr int64_t kSmallestSlice = 16;
 // However tiny the units, a large tensor is not exchanged in tiny buckets.
 constexpr int64_t kSmallestBucketBytes = 64 * kKiB;
 // Biases and norms are used out of order with their neighbours, so they get small units of their
@@ -29,9 +29,9 @@ int64_t ParameterSpec::numel() const {
 Layout::Layout(const std::vector<ParameterSpec>& specs, int ranks, int64_t unit_bytes, Cut cut)
     : ranks_(ranks), unit_bytes_(unit_bytes) {
   pack(specs);
-  if (cut == Cut::kWholeTensors) assign_owners();
-  // The sole owner of a bucket receives all of it from every other rank.
-  const int64_t bucket_bytes = cut == Cut::kEven ? unit_bytes : unit_bytes / std::max(1, ranks - 1);
+  if (cut != Cut::kEven) assign_owners();
+  const int64_t bucket_bytes =
+      cut == Cut::kWholeTensorsSummedByOwner ? unit_bytes / std::max(1, ranks - 1) : unit_bytes;
   for (int unit = 0; unit < std::ssize(units_); ++unit) {
     cut_buckets(unit, std::max(bucket_bytes, kSmallestBucketBytes));
   }
@@ -68,11 +68,17 @@ void Layout::assign_owners() {
   }
 }
 
+int64_t Layout::granule(const Unit& unit) const {
+  const int64_t slice = std::max(kSmallestSlice, kParameterAlignmentBytes / unit.element_bytes);
+  return slice * (unit.owner >= 0 ? 1 : ranks_);
+}
+
 void Layout::cut_buckets(int unit_index, int64_t bucket_bytes) {
   Unit& unit = units_[unit_index];
   if (unit.size == 0) return;
   const int64_t count = (unit.bytes() + bucket_bytes - 1) / bucket_bytes;
-  const int64_t step = round_up((unit.size + count - 1) / count, kSliceAlignment);
+  unit.size = round_up(unit.size, granule(unit));
+  const int64_t step = round_up((unit.size + count - 1) / count, granule(unit));
   for (const Range elements : split({0, unit.size}, step)) {
     const int index = static_cast<int>(buckets_.size());
     Bucket bucket{unit_index, elements};
@@ -94,13 +100,8 @@ Range Layout::slice(int bucket, int rank) const {
   if (const int owner = units_[unit].owner; owner >= 0) {
     return rank == owner ? range : Range{range.begin, range.begin};
   }
-  // Turned by the unit's number, so that rounding does not favour the same rank every time.
-  const int place = (rank + unit) % ranks_;
-  const auto bound = [&](int at) {
-    const int64_t offset = round_up(range.size() * at / ranks_, kSliceAlignment);
-    return range.begin + std::min(offset, range.size());
-  };
-  return {bound(place), bound(place + 1)};
+  const int64_t length = range.size() / ranks_;
+  return Range{0, length}.shifted(range.begin + rank * length);
 }
 
 Range Layout::piece(int span, int rank) const {
@@ -132,7 +133,7 @@ int64_t Layout::receive_bytes() const {
   for (const Bucket& bucket : buckets_) {
     const Unit& unit = units_[bucket.unit];
     const int64_t size = bucket.range.size();
-    const int64_t slice = unit.owner >= 0 ? size : size / ranks_ + 1 + kSliceAlignment;
+    const int64_t slice = unit.owner >= 0 ? size : size / ranks_;
     most = std::max(most, slice * (ranks_ - 1) * unit.element_bytes);
   }
   return most;
@@ -141,9 +142,10 @@ int64_t Layout::receive_bytes() const {
 int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, bool accelerator) {
   int64_t total = 0;
   for (const auto& spec : specs) total += spec.numel() * spec.element_bytes;
-  // On a CPU, a gradient should still be in the cache when it is summed.
-  const int64_t largest = accelerator ? 64 * kMiB : 8 * kMiB;
-  return std::clamp(total / (int64_t{16} * ranks), 4 * kKiB, largest);
+  // On a CPU, a gradient should still be in the cache when it is summed. Accelerators pay for
+  // latency in proportion to their number, and many of them have room for larger buffers.
+  const int64_t largest = accelerator ? std::clamp(ranks, 4, 16) * 16 * kMiB : 8 * kMiB;
+  return std::clamp(total / 16, 4 * kKiB, largest);
 }
 
 }  // namespace aliquot

@@ -2,8 +2,9 @@
 // planner predicts from it.
 //
 // A unit is a flat run of parameters that are all-gathered and reduced together. It is cut into
-// buckets, so that no exchange is larger than a fixed buffer, and each bucket into one slice a
-// rank. A rank's shard of a unit is its slices, end to end. All ranges count the unit's elements.
+// buckets, so that no exchange is larger than a fixed buffer, and each bucket into equal slices,
+// one a rank and in rank order, as NCCL's collectives need; the unit is padded for that.
+// A rank's shard of a unit is its slices, end to end. All ranges count the unit's elements.
 #pragma once
 
 #include <string>
@@ -29,6 +30,9 @@ enum class Cut : uint8_t {
   kEven,
   /// Each unit belongs to one rank, for optimizers that need whole tensors.
   kWholeTensors,
+  /// As kWholeTensors, for an owner that is sent every rank's gradients and adds them up itself.
+  /// Its buckets are smaller, so that all of those fit its buffer.
+  kWholeTensorsSummedByOwner,
 };
 
 class Layout {
@@ -84,13 +88,16 @@ class Layout {
   /// Where `range`, which lies in `slice(bucket, rank)`, lies in that rank's shard.
   Range in_shard(int bucket, int rank, Range range) const;
 
-  /// The most bytes that a rank sends, and receives, when one bucket is exchanged.
+  /// The most bytes that a rank sends when one bucket is exchanged, and the most that it receives
+  /// if it adds up the gradients itself.
   int64_t send_bytes() const;
   int64_t receive_bytes() const;
 
  private:
   void pack(const std::vector<ParameterSpec>& specs);
   void assign_owners();
+  /// What the size of a bucket of this unit is a multiple of.
+  int64_t granule(const Unit& unit) const;
   void cut_buckets(int unit, int64_t bucket_bytes);
 
   int ranks_;
@@ -101,8 +108,8 @@ class Layout {
   std::vector<Span> spans_;
 };
 
-/// A unit size that is large enough to hide the latency of a collective, and small beside a rank's
-/// share of the model.
+/// A unit size that is large enough to hide the latency of a collective, and small beside the
+/// model. It never falls as `ranks` grow.
 int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, bool accelerator);
 
 }  // namespace aliquot

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "base/launch.h"
-#include "comm/control_channel.h"
+#include "comm/channel.h"
 #include "comm/transport.h"
 
 namespace c10d {
@@ -41,10 +41,15 @@ AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, 
 /// Collective. A Gloo back end with connections of its own.
 BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout);
 
-/// Collective. A control channel between hosts, on a Gloo back end whose sockets no child process
-/// shares.
-std::unique_ptr<ControlChannel> make_gloo_control_channel(const StorePtr& store, int rank, int size,
-                                                          Seconds timeout);
+/// Whether a channel tells its listener of a rank that has gone, which takes a thread for each
+/// peer.
+enum class Closures : uint8_t { kReported, kIgnored };
+
+/// Collective. A channel between hosts, on a Gloo back end whose sockets no child process shares.
+/// `peers` are in ascending order, and must each list this rank too.
+std::unique_ptr<Channel> make_gloo_channel(const StorePtr& store, int rank, int size,
+                                           const std::vector<int>& peers, Closures closures,
+                                           Seconds timeout);
 
 /// A back end for an accelerator, which torch.distributed does not list and so never shuts down.
 struct DeviceBackend {
@@ -57,11 +62,13 @@ void connect_backend(const DeviceBackend& which);
 /// Ends the back ends' transfers and watchdogs, without waiting for other ranks.
 void abort_backends(const std::vector<DeviceBackend>& all);
 
-/// The buffers are bytes on the device of the tensors that will be sent. Errors call the ranks by
-/// `job_ranks`.
-std::unique_ptr<Transport> make_c10d_transport(BackendPtr backend, at::Tensor send_buffer,
-                                               at::Tensor receive_buffer, Alarm& alarm,
-                                               std::vector<int> job_ranks);
+/// Errors call the ranks by `job_ranks`. One rank needs no `backend`.
+std::unique_ptr<PairwiseTransport> make_gloo_transport(BackendPtr backend, TransportBuffers buffers,
+                                                       Alarm& alarm, std::vector<int> job_ranks);
+/// NCCL's own collectives, or those of another accelerator's back end. Each orders the current
+/// stream, and none blocks the thread.
+std::unique_ptr<PairwiseTransport> make_device_transport(BackendPtr backend,
+                                                         TransportBuffers buffers);
 
 /// `group` is the process group that an operator of torch.distributed was given.
 int process_group_size(const c10::IValue& group);

@@ -1,96 +1,117 @@
 #include "comm/coordinator.h"
 
 #include <algorithm>
-#include <numeric>
+#include <limits>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/transformed.h"
 
 namespace aliquot {
+namespace {
 
-std::vector<int> first_ranks(int count) {
-  std::vector<int> ranks(count);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
+bool same_work(const Request& a, const Request& b) {
+  return same_call(a, b) && a.payload == b.payload;
 }
 
-int rank_among(const std::vector<int>& ranks, int rank) {
-  return static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
+}  // namespace
+
+// A subtree's sums go to its first rank, so they are added up as if no rank had differed.
+void Coordinator::add(const Proposal& proposal) {
+  for (Request request : proposal.requests) {
+    for (const int rank : std::exchange(request.ranks, {}).list()) {
+      request.ranks = RankSet::of(rank);
+      enqueue(ranks_[rank], request, proposal.unordered);
+      request.sums.clear();
+    }
+  }
 }
 
-bool same_call(const Request& a, const Request& b) {
-  return a.kind == b.kind && a.service == b.service && a.label == b.label;
-}
-
-void Coordinator::enqueue(Request request) {
-  const bool is_users = request.kind == RequestKind::kUserCollective ||
-                        request.kind == RequestKind::kUserSubgroupCollective;
-  RankState& rank = ranks_[request.rank];
-  rank.user_collective = is_users ? request.label : "";
+void Coordinator::enqueue(RankState& rank, Request request, bool unordered) {
+  if (request.kind == RequestKind::kDisplace) {
+    for (Request& each : rank.queue) each.position = kNoPosition;
+    for (Unordered& each : rank.unordered) each.request.position = kNoPosition;
+  }
+  if (unordered) {
+    rank.away = false;
+    rank.unordered.push_back({std::move(request), rank.enqueued});
+    ++unordered_;
+    return;
+  }
+  absent_ -= rank.queue.empty() ? 1 : 0;
   ++rank.enqueued;
   rank.queue.push_back(std::move(request));
 }
 
-void Coordinator::enqueue_unordered(Request request) {
-  RankState& rank = ranks_[request.rank];
-  rank.away = false;
-  rank.unordered.push_back({std::move(request), rank.enqueued});
+Request Coordinator::take_head(RankState& rank) {
+  Request head = std::move(rank.queue.front());
+  rank.queue.pop_front();
+  absent_ += rank.queue.empty() ? 1 : 0;
+  return head;
 }
 
-// Rounds shorten all queues alike. So a rank with more in its queue than came before the request is
-// past that place, or waiting at a fence; and no fence is released before its rank's unordered
-// requests are served.
-std::vector<int> Coordinator::lagging_behind(int rank) const {
-  const int64_t before = std::ssize(ranks_[rank].queue) - ranks_[rank].since();
-  std::vector<int> ranks;
-  for (int other = 0; other < std::ssize(ranks_); ++other) {
-    const RankState& state = ranks_[other];
-    if (state.unordered.empty() && !state.away && std::ssize(state.queue) <= before) {
-      ranks.push_back(other);
+std::vector<const Request*> Coordinator::asked_later() const {
+  std::vector<const Request*> found;
+  for (const RankState& rank : ranks_) {
+    for (const auto& [request, enqueued] : rank.unordered) {
+      const auto same = [&, &wanted = request](auto* other) { return same_work(wanted, *other); };
+      if (!same(&rank.unordered.front().request) && std::ranges::none_of(found, same))
+        found.push_back(&request);
     }
   }
-  return ranks;
+  return found;
 }
 
-bool Coordinator::is_asked_later(const Request& request) const {
-  const auto same = [&](const Unordered& other) {
-    return same_call(other.request, request) && other.request.payload == request.payload;
-  };
-  return std::ranges::any_of(ranks_, [&](const RankState& rank) {
-    const std::deque<Unordered>& queue = rank.unordered;
-    return !queue.empty() && !same(queue.front()) && std::ranges::any_of(queue, same);
-  });
-}
-
+// Rounds shorten all queues alike. So a rank with more in its queue than came before a request is
+// past that place, or waiting at a fence; and no fence is released before its rank's unordered
+// requests are served. The others lag behind it.
 Response Coordinator::take_unordered(Clock::time_point now) {
+  const auto may_lag = [](const RankState& rank) { return rank.unordered.empty() && !rank.away; };
+  int64_t shortest = std::numeric_limits<int64_t>::max();
+  for (const RankState& rank : ranks_) {
+    if (may_lag(rank)) shortest = std::min<int64_t>(shortest, std::ssize(rank.queue));
+  }
   const bool impatient = deadline_ && now >= *deadline_;
-  std::vector<int> ready;
-  std::vector<int> early;
+  std::optional<std::vector<const Request*>> later;
+  std::vector<RankState*> ready;
+  std::vector<RankState*> early;
   bool holding = false;
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    if (ranks_[rank].unordered.empty()) continue;
-    const Request& head = ranks_[rank].unordered.front().request;
-    const bool common = head.kind == RequestKind::kCoalesced;
-    const std::vector<int> lagging = common ? lagging_behind(rank) : std::vector<int>();
-    if (!lagging.empty() && !impatient) {
+  int64_t farthest = -1;
+  for (RankState& rank : ranks_) {
+    if (rank.unordered.empty()) continue;
+    const Request& head = rank.unordered.front().request;
+    if (head.kind != RequestKind::kCoalesced) {
+      ready.push_back(&rank);
+      continue;
+    }
+    const int64_t before = std::ssize(rank.queue) - rank.since();
+    if (shortest <= before && !impatient) {
       holding = true;
       continue;
     }
-    for (const int other : lagging) ranks_[other].away = true;
+    farthest = std::max(farthest, before);
+    if (!later) later = asked_later();
     // A rank that has got ahead lets the others catch up.
-    (common && is_asked_later(head) ? early : ready).push_back(rank);
+    const auto same = [&](const Request* other) { return same_work(head, *other); };
+    (std::ranges::any_of(*later, same) ? early : ready).push_back(&rank);
   }
-  Response response{Response::Type::kUnordered};
-  for (const int rank : ready.empty() ? early : ready) {
-    response.requests.push_back(std::move(ranks_[rank].unordered.front().request));
-    ranks_[rank].unordered.pop_front();
+  for (RankState& rank : ranks_)
+    rank.away = rank.away || (may_lag(rank) && std::ssize(rank.queue) <= farthest);
+
+  std::vector<Request> requests;
+  for (RankState* rank : ready.empty() ? early : ready) {
+    requests.push_back(std::move(rank->unordered.front().request));
+    rank->unordered.pop_front();
+    --unordered_;
   }
-  if (!holding || !response.requests.empty()) {
+  if (!holding || !requests.empty()) {
     deadline_.reset();
   } else if (!deadline_) {
     deadline_ = now + kPatience;
   }
-  return response;
+  return {Response::Type::kUnordered, merge_equal(std::move(requests))};
 }
 
 // A thread that evaluates in a loop always has a request waiting.
@@ -109,18 +130,11 @@ std::optional<Response> Coordinator::next(Clock::time_point now) {
     return response;
   }
   unordered_in_a_row_ = 0;
-  for (auto entry = retired_.begin(); entry != retired_.end(); ++entry) {
-    if (entry->second < ranks_.size()) continue;
-    return Response{Response::Type::kDrop,
-                    {Request{.service = retired_.extract(entry).key(), .rank = -1}}};
-  }
   for (RankState& rank : ranks_) {
-    if (!yielding_ || !rank.is_at(RequestKind::kYieldingSyncPoint)) continue;
-    Response response{Response::Type::kFences, {std::move(rank.queue.front())}};
-    rank.queue.pop_front();
-    return response;
+    if (yielding_ && rank.is_at(RequestKind::kYieldingSyncPoint))
+      return respond_to_heads({take_head(rank)});
   }
-  if (!absent().empty()) return std::nullopt;
+  if (absent_ > 0) return std::nullopt;
 
   RequestKind weakest = RequestKind::kLeave;
   bool unanimous = true;
@@ -138,22 +152,25 @@ std::optional<Response> Coordinator::next(Clock::time_point now) {
                      (weakest == RequestKind::kUserCollective && any_at(RequestKind::kLeave)))) {
     return conflict();
   }
-  if (weakest == RequestKind::kInterrupt) return interrupt();
-  const bool work = weakest == RequestKind::kWork || weakest == RequestKind::kCollective;
-  Response response{work ? Response::Type::kRound : Response::Type::kFences};
-  for (RankState& rank : ranks_) {
-    if (rank.queue.front().kind != weakest) continue;
-    response.requests.push_back(std::move(rank.queue.front()));
-    rank.queue.pop_front();
+  return weakest == RequestKind::kInterrupt ? interrupt() : take_heads(weakest);
+}
+
+Response Coordinator::take_heads(RequestKind kind) {
+  std::vector<Request> requests;
+  std::vector<std::vector<double>> terms(ranks_.size());
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    if (!ranks_[rank].is_at(kind)) continue;
+    terms[rank] = std::exchange(requests.emplace_back(take_head(ranks_[rank])).sums, {});
   }
-  return response;
+  requests.front().sums = sum_in_tree_order(terms);
+  return respond_to_heads(merge_equal(std::move(requests)));
 }
 
 Response Coordinator::interrupt() {
-  std::optional<Request> chosen;
+  std::vector<Request> interrupts;
   for (const RankState& rank : ranks_) {
     if (rank.is_at(RequestKind::kInterrupt)) {
-      if (!chosen || rank.queue.front().payload < chosen->payload) chosen = rank.queue.front();
+      interrupts.push_back(rank.queue.front());
     } else if (!rank.is_at(RequestKind::kSyncPoint) &&
                !rank.is_at(RequestKind::kOptionalSyncPoint)) {
       Response refusal = conflict();
@@ -163,12 +180,8 @@ Response Coordinator::interrupt() {
       return refusal;
     }
   }
-  for (RankState& rank : ranks_) rank.queue.pop_front();
-  return {Response::Type::kInterrupt, {chosen.value()}};
-}
-
-Response Coordinator::conflict() const {
-  return {Response::Type::kConflict, {Request{.label = describe_conflict(), .rank = -1}}};
+  for (RankState& rank : ranks_) take_head(rank);
+  return respond_to_heads(std::move(interrupts));
 }
 
 std::vector<int> Coordinator::absent() const {
@@ -177,22 +190,25 @@ std::vector<int> Coordinator::absent() const {
   return ranks;
 }
 
-std::string Coordinator::describe_conflict() const {
+Response Coordinator::conflict() const {
+  std::map<std::string, std::set<int>> models_by_label;
+  for (const RankState& rank : ranks_)
+    models_by_label[rank.queue.front().label].insert(rank.queue.front().service);
   std::map<std::string, std::vector<int>> ranks_by_action;
-  const auto heads = transformed(ranks_, [](const RankState& rank) { return rank.queue.front(); });
-  for (const Request& request : heads) {
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    const Request& request = ranks_[rank].queue.front();
     std::string action =
         request.kind == RequestKind::kLeave ? "exited" : concat("called ", request.label);
-    const bool several_models = std::ranges::any_of(heads, [&](const Request& other) {
-      return other.label == request.label && other.service != request.service;
-    });
-    if (several_models) action += concat(" for prepared model number ", request.service);
-    ranks_by_action[action].push_back(job_ranks_[request.rank]);
+    if (models_by_label[request.label].size() > 1)
+      action += concat(" for prepared model number ", std::abs(request.service));
+    ranks_by_action[action].push_back(job_ranks_[rank]);
   }
   const auto parts = transformed(
       ranks_by_action, [](auto& each) { return concat(name_ranks(each.second), " ", each.first); });
-  return concat(join_words(parts, "while"),
-                "; all ranks must make the same collective calls, in the same order");
+  const std::string why =
+      concat(join_words(parts, "while"),
+             "; all ranks must make the same collective calls, in the same order");
+  return {Response::Type::kConflict, {Request{.label = why}}};
 }
 
 }  // namespace aliquot

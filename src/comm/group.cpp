@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
-#include "comm/chunked_transport.h"
+#include "base/codec.h"
+#include "base/transformed.h"
 #include "comm/private_sockets.h"
+#include "io/checksum.h"
 
 namespace aliquot {
 namespace {
@@ -13,13 +15,19 @@ std::vector<Group*>& all_groups() {
   return *kGroups;
 }
 
-/// Two groups share at most one rank, unless one contains the other. So three numbers name one.
-std::string name_of(const char* use, const std::vector<int>& ranks) {
-  return concat(use, "/", ranks.front(), "/", ranks.back(), "/", ranks.size());
+StorePtr group_store(const StorePtr& store, const char* use, const std::vector<int>& ranks) {
+  return prefix_store(store, concat(use, "/", name_of_ranks(ranks)));
 }
 
-StorePtr group_store(const StorePtr& store, const char* use, const std::vector<int>& ranks) {
-  return prefix_store(store, name_of(use, ranks));
+AllGather preparing_all_gather(const StorePtr& store, const char* use, int rank,
+                               const std::vector<int>& ranks, Seconds timeout) {
+  return store_all_gather(group_store(store, use, ranks), rank, static_cast<int>(ranks.size()),
+                          timeout, "the other ranks in prepare()", ranks);
+}
+
+std::unique_ptr<Channel> private_local_channel(LocalLinks links) {
+  for (const Descriptor& link : links) keep_from_children(link.get());
+  return make_local_channel(std::move(links));
 }
 
 /// Called before a rank leaves, as the others may then abort transfers that it still needs.
@@ -30,72 +38,96 @@ void finish_queued_work(at::Device device, const Alarm& alarm) try {
 
 }  // namespace
 
-Group::Group(int rank, const std::vector<int>& job_ranks, Links links, Seconds timeout,
-             Sequencer* job, Sequencer::Worker worker)
-    : links_(std::move(links)),
-      sequencer_(rank, job_ranks, std::move(links_.control), job, worker),
+std::string name_of_ranks(const std::vector<int>& ranks) {
+  return to_hex(checksum(encode(ranks)));
+}
+
+Group::Group(int rank, const std::vector<int>& job_ranks, Links links, Seconds timeout, Group* root)
+    : root_(root != nullptr ? *root : *this),
+      links_(std::move(links)),
+      sequencer_(rank, job_ranks, std::move(links_.control),
+                 root != nullptr ? &root->sequencer_ : nullptr),
       timeout_(timeout) {}
 
-Group::Links Group::link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
-                         bool local_allowed, Seconds timeout) {
+Group::Links Group::link(Links links, const StorePtr& store, int rank,
+                         const std::vector<int>& job_ranks, Seconds timeout) {
   const int size = static_cast<int>(job_ranks.size());
-  const AllGather all_gather = store_all_gather(group_store(store, "links", job_ranks), rank, size,
-                                                timeout, "the other ranks in prepare()", job_ranks);
-  std::vector<std::string> names = all_gather((local_allowed ? "+" : "-") + host_name());
-  const bool local =
-      size == 1 || std::ranges::all_of(names, [](auto& vote) { return vote.starts_with('+'); });
-  for (std::string& name : names) name.erase(0, 1);
-  Hosts hosts(names);
-  std::optional<LocalLinks> links;
-  if (hosts.count() == 1)
-    links = size == 1 ? LocalLinks(1) : link_local_ranks(rank, size, all_gather);
-  if (links && local) {
-    for (const Descriptor& link : *links) keep_from_children(link.get());
+  const std::vector<int> neighbours = RankTree(rank, size).neighbours();
+  std::optional<LocalLinks> sockets;
+  if (size == 1) {
+    sockets.emplace(1);
+  } else if (links.hosts.count() == 1) {
+    sockets = link_local_ranks(rank, size, neighbours,
+                               preparing_all_gather(store, "links", rank, job_ranks, timeout));
   }
-  return {std::move(hosts), links.has_value(), local,
-          links && local ? make_local_control_channel(std::move(*links))
-                         : make_gloo_control_channel(group_store(store, "control", job_ranks), rank,
-                                                     size, timeout)};
+  links.one_host = sockets.has_value();
+  links.control = sockets && (links.local || size == 1)
+                      ? private_local_channel(std::move(*sockets))
+                      : make_gloo_channel(group_store(store, "control", job_ranks), rank, size,
+                                          neighbours, Closures::kReported, timeout);
+  return links;
 }
 
 Group& Group::connect(const StorePtr& store, int rank, int size, bool local_allowed,
                       Seconds timeout) {
-  Links links = link(fresh_prefix_store(store), rank, first_ranks(size), local_allowed, timeout);
-  return *all_groups().emplace_back(new Group(rank, first_ranks(size), std::move(links), timeout));
+  const StorePtr own = fresh_prefix_store(store);
+  const std::vector<int> ranks = first_ranks(size);
+  std::vector<std::string> names = preparing_all_gather(
+      own, "hosts", rank, ranks, timeout)((local_allowed ? "+" : "-") + host_name());
+  const bool local = std::ranges::all_of(names, [](auto& vote) { return vote.starts_with('+'); });
+  for (std::string& name : names) name.erase(0, 1);
+  Links links = link({Hosts(names), local}, own, rank, ranks, timeout);
+  return *all_groups().emplace_back(new Group(rank, ranks, std::move(links), timeout));
 }
 
-Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Sequencer::Worker worker,
-                    Seconds timeout) {
+Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Seconds timeout) {
   if (std::ssize(ranks) == size()) return *this;
-  // One rank has no communicator.
-  if (ranks.size() == 1) worker = Sequencer::Worker::kOwn;
-  if (const auto found = children_.find({ranks, worker}); found != children_.end())
-    return *found->second;
+  if (const auto found = children_.find(ranks); found != children_.end()) return *found->second;
   const int own = rank_among(ranks, rank());
-  Links links = link(store, own, ranks, links_.local, timeout);
-  auto* made = new Group(own, ranks, std::move(links), timeout_, &sequencer_, worker);
+  const Hosts theirs(
+      transformed(ranks, [&](int each) { return std::to_string(hosts().of(each)); }));
+  auto* made = new Group(own, ranks, link({theirs, links_.local}, store, own, ranks, timeout),
+                         timeout_, this);
   const std::lock_guard lock(mutex_);
-  return *(children_[{ranks, worker}] = made);
+  return *(children_[ranks] = made);
+}
+
+void Group::connect_mailbox(const StorePtr& store, Seconds timeout) {
+  if (mailbox_) return;
+  const std::vector<int>& ranks = sequencer_.job_ranks();
+  std::optional<LocalLinks> sockets;
+  if (links_.local && one_host()) {
+    sockets =
+        link_local_ranks(rank(), size(), ranks,
+                         preparing_all_gather(store, "mailbox links", rank(), ranks, timeout));
+  }
+  mailbox_ = std::make_unique<Mailbox>(
+      sequencer_, sockets ? private_local_channel(std::move(*sockets))
+                          : make_gloo_channel(group_store(store, "mailbox", ranks), rank(), size(),
+                                              ranks, Closures::kIgnored, timeout));
 }
 
 void Group::leave_all(const std::optional<std::string>& cause) {
-  for (Group* group : all_groups()) {
+  std::vector<Group*> groups = all_groups();
+  std::erase_if(groups, [](const Group* group) { return group->process_.forked(); });
+  for (Group* group : groups) {
     if (cause) group->sequencer_.abandon(concat("rank ", group->rank(), " ", *cause));
   }
-  // Several exit handlers may call this, and a back end is aborted once.
-  static std::atomic<bool> left = false;
-  const bool again = left.exchange(true);
+  // Several exit handlers may call this.
   std::vector<DeviceBackend> backends;
-  for (Group* group : all_groups()) {
-    if (again || group->process_.forked()) continue;
-    for (const DeviceBackend& each : group->device_backends()) {
+  for (Group* group : groups) {
+    for (const DeviceBackend& each : group->backends_to_abort()) {
       backends.push_back(each);
       finish_queued_work(each.device, group->sequencer_.alarm());
     }
+    group->watchdog_.disarm();
   }
   // Newest first: that is where another rank may be waiting for this one.
-  std::for_each(all_groups().rbegin(), all_groups().rend(),
-                [](Group* group) { group->sequencer_.leave(group->timeout_); });
+  std::for_each(groups.rbegin(), groups.rend(), [](Group* group) {
+    group->sequencer_.leave(group->timeout_);
+    if (group->mailbox_) group->mailbox_->stop();
+    group->watchdog_.join();
+  });
   abort_backends(backends);
 }
 
@@ -118,9 +150,11 @@ void Group::launch_user_collective(const UserCommunicator& communicator, const s
   if (group == nullptr || communicator.size > group->size() || group->device_backends().empty()) {
     return launch();
   }
-  group->sequencer_.launch_in_order(communicator.name, communicator.size,
-                                    std::max(communicator.timeout, group->timeout_),
-                                    "the other ranks in " + label, launch);
+  group->launch_order_.launch_directly([&] {
+    group->sequencer_.launch_in_order(communicator.name, communicator.size,
+                                      std::max(communicator.timeout, group->timeout_),
+                                      "the other ranks in " + label, launch);
+  });
 }
 
 BackendPtr Group::device_backend(const std::vector<c10::DeviceIndex>& devices, at::DeviceType type,
@@ -129,7 +163,7 @@ BackendPtr Group::device_backend(const std::vector<c10::DeviceIndex>& devices, a
     return found->second.backend;
   }
   DeviceBackend made{nullptr, at::Device(type, devices[rank()])};
-  sequencer_.launch_in_order(name_of("a back end", sequencer_.job_ranks()), size(), timeout,
+  sequencer_.launch_in_order(name_of_ranks(sequencer_.job_ranks()), size(), timeout,
                              "the other ranks in prepare()", [&] {
                                made.backend = make();
                                connect_backend(made);
@@ -147,36 +181,16 @@ std::vector<DeviceBackend> Group::device_backends() {
   return all;
 }
 
+std::vector<DeviceBackend> Group::backends_to_abort() {
+  return aborted_.exchange(true) ? std::vector<DeviceBackend>() : device_backends();
+}
+
 const BackendPtr& Group::gloo(const StorePtr& store, Seconds timeout) {
   if (!gloo_) {
     gloo_ = connect_gloo(group_store(store, "tensors", sequencer_.job_ranks()), rank(), size(),
                          timeout);
   }
   return gloo_;
-}
-
-std::vector<std::string> Communicator::pass_fence(const Request& fence,
-                                                  std::span<const Communicator> beside) const {
-  const std::string what = "the other ranks in " + fence.label;
-  const auto enqueue_to = [&](const Communicator& other) {
-    return other.sequencer().enqueue({fence.kind, other.model, fence.label});
-  };
-  while (true) {
-    std::vector<std::pair<const Communicator*, Sequencer::WorkHandle>> others;
-    for (const Communicator& other : beside) {
-      if (other.group != group) others.emplace_back(&other, enqueue_to(other));
-    }
-    const Sequencer::WorkHandle handle = sequencer().enqueue(fence);
-    wait(handle, what);
-    for (auto& [other, its] : others) {
-      // An interrupt that is over may have been left in that group's queues.
-      for (other->wait(its, what); its->interrupted_for && !handle->interrupted_for;)
-        other->wait(its = enqueue_to(*other), what);
-    }
-    if (handle->interrupted_for) sequencer().handle_interrupt(*handle->interrupted_for);
-    if (!handle->interrupted_for || fence.kind == RequestKind::kInterrupt)
-      return std::move(handle->payloads);
-  }
 }
 
 int Group::register_model(Seconds timeout) {

@@ -1,18 +1,21 @@
 // [Note: groups]
 // A Group owns the connections among some ranks, and their Sequencer. The *root* group has all
-// ranks of the job, and a *job rank* is a rank's number there. Its *children* are the shard groups
-// and the tensor-parallel groups. A Communicator is one model's handle on a Group, as a
+// ranks of the job, and a *job rank* is a rank's number there. Its *children* are the groups along
+// the meshes' axes. A Communicator is one model's handle on a Group, as a
 // ProcessGroup is in torch.distributed.
 #pragma once
 
-#include "base/codec.h"
 #include "base/home_process.h"
 #include "base/hosts.h"
-#include "base/transformed.h"
 #include "comm/c10d.h"
-#include "comm/sequencer.h"
+#include "comm/launch_order.h"
+#include "comm/mailbox.h"
+#include "comm/watchdog.h"
 
 namespace aliquot {
+
+/// A short name, for a store's keys.
+std::string name_of_ranks(const std::vector<int>& ranks);
 
 /// All models on the same ranks share one Group, so that work for one model can never wait behind a
 /// sync point of another.
@@ -41,10 +44,17 @@ class Group {
   bool one_host() const { return links_.one_host; }
   Sequencer& sequencer() { return sequencer_; }
 
-  /// For the root group. Collective among `ranks` the first time. `store` is a fresh PrefixStore,
-  /// which all ranks of the job have made together.
-  Group& child(const StorePtr& store, const std::vector<int>& ranks, Sequencer::Worker worker,
-               Seconds timeout);
+  Group& root() { return root_; }
+
+  // For the root group. `store` is a fresh PrefixStore, which all ranks of the job have made
+  // together.
+  /// Collective among `ranks` the first time.
+  Group& child(const StorePtr& store, const std::vector<int>& ranks, Seconds timeout);
+  /// Collective the first time.
+  void connect_mailbox(const StorePtr& store, Seconds timeout);
+  Mailbox& mailbox() { return *mailbox_; }
+  LaunchOrder& launch_order() { return launch_order_; }
+  Watchdog& watchdog() { return watchdog_; }
 
   /// Collective the first time. The Gloo back end that carries CPU tensors.
   const BackendPtr& gloo(const StorePtr& store, Seconds timeout);
@@ -58,20 +68,25 @@ class Group {
  private:
   struct Links {
     Hosts hosts;
-    bool one_host = false;
+    /// Whether all ranks allow Unix sockets.
     bool local = false;
+    bool one_host = false;
     /// Moved into the Sequencer.
-    std::unique_ptr<ControlChannel> control;
+    std::unique_ptr<Channel> control = nullptr;
   };
 
-  static Links link(const StorePtr& store, int rank, const std::vector<int>& job_ranks,
-                    bool local_allowed, Seconds timeout);
+  /// Fills in the rest of `links`.
+  static Links link(Links links, const StorePtr& store, int rank, const std::vector<int>& job_ranks,
+                    Seconds timeout);
   Group(int rank, const std::vector<int>& job_ranks, Links links, Seconds timeout,
-        Sequencer* job = nullptr, Sequencer::Worker worker = Sequencer::Worker::kOwn);
+        Group* root = nullptr);
   /// The back ends of this group and of its children.
   std::vector<DeviceBackend> device_backends();
+  /// Gives none after the first time, as a back end is aborted once.
+  std::vector<DeviceBackend> backends_to_abort();
 
   HomeProcess process_;
+  Group& root_;
   Links links_;
   Sequencer sequencer_;
   BackendPtr gloo_;
@@ -79,52 +94,12 @@ class Group {
   int models_ = 0;
   /// Guards `children_` and `device_backends_`. Only the thread that prepares adds to them.
   std::mutex mutex_;
-  std::map<std::pair<std::vector<int>, Sequencer::Worker>, Group*> children_;
+  std::map<std::vector<int>, Group*> children_;
   std::map<std::vector<c10::DeviceIndex>, DeviceBackend> device_backends_;
-};
-
-/// One model's handle on a Group; see [Note: groups].
-struct Communicator {
-  Group* group = nullptr;
-  int model = 0;
-  Seconds timeout{};
-
-  int rank() const { return group->rank(); }
-  int size() const { return group->size(); }
-  Sequencer& sequencer() const { return group->sequencer(); }
-  const std::vector<int>& job_ranks() const { return sequencer().job_ranks(); }
-  const Hosts& hosts() const { return group->hosts(); }
-  int job_rank() const { return job_ranks()[rank()]; }
-
-  void wait(const Sequencer::WorkHandle& handle, std::string_view what) const {
-    sequencer().wait(handle, timeout, what);
-  }
-
-  /// Waits at a fence, and gives its payloads. It handles interrupts meanwhile; a fence that is one
-  /// ends with its handler. The same fence is put to the groups `beside`, unless they are this one.
-  std::vector<std::string> pass_fence(const Request& fence,
-                                      std::span<const Communicator> beside = {}) const;
-
-  /// Collective: a sync point. Waits until all ranks have made `call` and all work enqueued before
-  /// it is done, and gives every rank's `value`.
-  template <class T>
-  std::vector<T> all_gather_object(const std::string& call, const T& value,
-                                   RequestKind kind = RequestKind::kSyncPoint) const {
-    return transformed(pass_fence({kind, model, call, encode(value)}), decode<T>);
-  }
-
-  /// An optional `all_gather_object`: gives nothing if the other ranks are doing something else.
-  template <class T>
-  std::vector<T> try_all_gather_object(const std::string& call, const T& value) const {
-    return all_gather_object(call, value, RequestKind::kOptionalSyncPoint);
-  }
-
-  /// Collective; see SharedMemory::create.
-  SharedMemory::Attempt share_memory(int64_t bytes, const std::string& call) const {
-    return SharedMemory::create(
-        rank(), size(), bytes,
-        [&](const std::string& text) { return all_gather_object(call, text); }, timeout);
-  }
+  std::atomic<bool> aborted_ = false;
+  std::unique_ptr<Mailbox> mailbox_;
+  LaunchOrder launch_order_;
+  Watchdog watchdog_{sequencer_, [this] { abort_backends(backends_to_abort()); }};
 };
 
 }  // namespace aliquot

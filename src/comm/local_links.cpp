@@ -40,16 +40,15 @@ bool all_agree(const AllGather& all_gather, bool yes) {
 }
 
 /// Every rank has connected and said who it is by now, so nothing here has to wait.
-bool accept_ranks(const Descriptor& listener, LocalLinks& links) {
+void accept_ranks(const Descriptor& listener, int own, LocalLinks& links) {
   while (
       Descriptor link{::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)}) {
     int rank = 0;
-    if (same_user(link) && ::recv(link.get(), &rank, sizeof(rank), 0) == sizeof(rank) && rank > 0 &&
-        rank < std::ssize(links)) {
+    if (same_user(link) && ::recv(link.get(), &rank, sizeof(rank), 0) == sizeof(rank) &&
+        rank > own && rank < std::ssize(links)) {
       links[rank] = std::move(link);
     }
   }
-  return std::ranges::all_of(links.begin() + 1, links.end(), &Descriptor::operator bool);
 }
 
 /// A one-byte message that can carry one descriptor.
@@ -69,29 +68,25 @@ struct Envelope {
 
 }  // namespace
 
-std::optional<LocalLinks> link_local_ranks(int rank, int size, const AllGather& all_gather) {
-  Descriptor socket = new_socket();
-  std::string name;
-  bool ready = static_cast<bool>(socket);
-  if (rank == 0) {
-    std::random_device random;
-    name = concat("aliquot-", std::hex, random(), random(), random(), random());
-    ready = ready && ::bind(socket.get(), Address(name).get(), sizeof(sockaddr_un)) == 0 &&
-            ::listen(socket.get(), SOMAXCONN) == 0;
-  }
-  name = all_gather(name).front();
-  if (rank != 0) {
-    ready = ready && ::connect(socket.get(), Address(name).get(), sizeof(sockaddr_un)) == 0 &&
-            same_user(socket) &&
-            ::send(socket.get(), &rank, sizeof(rank), MSG_NOSIGNAL) == sizeof(rank);
+std::optional<LocalLinks> link_local_ranks(int rank, int size, const std::vector<int>& peers,
+                                           const AllGather& all_gather) {
+  const Descriptor listener = new_socket();
+  std::random_device random;
+  const std::string name = concat("aliquot-", std::hex, random(), random(), random(), random());
+  bool ready = listener && ::bind(listener.get(), Address(name).get(), sizeof(sockaddr_un)) == 0 &&
+               ::listen(listener.get(), SOMAXCONN) == 0;
+  const std::vector<std::string> names = all_gather(name);
+  LocalLinks links(size);
+  for (const int peer : peers) {
+    if (peer >= rank) continue;
+    const Descriptor& link = links[peer] = new_socket();
+    ready = ready && ::connect(link.get(), Address(names[peer]).get(), sizeof(sockaddr_un)) == 0 &&
+            same_user(link) &&
+            ::send(link.get(), &rank, sizeof(rank), MSG_NOSIGNAL) == sizeof(rank);
   }
   if (!all_agree(all_gather, ready)) return std::nullopt;
-  LocalLinks links(size);
-  if (rank == 0) {
-    ready = accept_ranks(socket, links);
-  } else {
-    links[0] = std::move(socket);
-  }
+  accept_ranks(listener, rank, links);
+  ready = std::ranges::all_of(peers, [&](int peer) { return peer == rank || links[peer]; });
   if (!all_agree(all_gather, ready)) return std::nullopt;
   return links;
 }

@@ -1,33 +1,19 @@
 // [Note: the mesh]
-// A model's ranks form a Grid of pipeline x data x tensor ranks, like a DeviceMesh. The ranks with
-// one pipeline rank and one tensor rank hold the same parameters: they are a *replicate group*.
-// ZeRO shards state within a *shard group*. That is the whole replicate group, unless HSDP
-// (`shard_within`) or local SGD divides it into several, each with a replica of the state. A shard
-// group is known by its *leader*, the lowest of its job ranks. A *step group* has the ranks that
-// hold one version of the whole model: the job, unless local SGD divides that into several.
+// A model's ranks form a Grid with named dimensions, like a DeviceMesh: replicate, shard, pipeline
+// and tensor. An Axis is this rank's group along some of them.
+//
+// The ranks with one pipeline rank and one tensor rank hold the same parameters: they are a
+// *replicate group* (kDataDims). ZeRO shards state within a *shard group*. That is the whole
+// replicate group, unless HSDP (`shard_within`) or local SGD divides it into several, each with a
+// replica of the state. A shard group is known by its *leader*, the lowest of its job ranks. A
+// *step group* has the ranks that hold one version of the whole model: the job, unless local SGD
+// divides that into several.
 #pragma once
 
 #include "base/grid.h"
 #include "comm/p2p.h"
 
 namespace aliquot {
-
-/// Collectives among the tensor-parallel ranks, for the thread that is running the model. They wait
-/// for their result. `call` names the call site: ranks that are at different ones, or whose tensors
-/// do not match, get an error. Tensors are on the model's device, and autograd sees nothing.
-class TensorGroup {
- public:
-  virtual ~TensorGroup() = default;
-
-  virtual int rank() const = 0;
-  virtual int size() const = 0;
-
-  /// Gives a new tensor with the same bits on every rank: summed in rank order, in fp32 at least.
-  virtual at::Tensor all_reduce(const at::Tensor& tensor, const std::string& call) = 0;
-  /// Gives each rank's tensor, contiguous. Sizes may differ. This rank's may be a view of `tensor`.
-  virtual std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const std::string& call) = 0;
-  virtual std::vector<std::string> all_gather(const std::string& text, const std::string& call) = 0;
-};
 
 /// The ranks that a model is prepared on.
 struct Job {
@@ -37,77 +23,46 @@ struct Job {
   std::function<BackendPtr(const std::vector<int>& ranks)> device_backend;
 };
 
-/// Any set of the job's ranks that can have sync points, whether or not it has a Group of its own.
-class Subgroup {
- public:
-  using Gather =
-      std::function<std::vector<std::string>(const std::string& call, const std::string& text)>;
-
-  Subgroup(std::vector<int> ranks, int rank, Gather gather)
-      : ranks_(std::move(ranks)), rank_(rank), gather_(std::move(gather)) {}
-  explicit Subgroup(const Communicator& communicator);
-
-  /// Job ranks, in ascending order.
-  const std::vector<int>& ranks() const { return ranks_; }
-  int rank() const { return rank_; }
-  /// The index of a job rank in `ranks`.
-  size_t place_of(int rank) const { return rank_among(ranks_, rank); }
-
-  /// Collective: a sync point. Gives every rank's `value`, in the order of `ranks`.
-  template <class T>
-  std::vector<T> all_gather_object(const std::string& call, const T& value) const {
-    return transformed(gather_(call, encode(value)), decode<T>);
-  }
-
- private:
-  std::vector<int> ranks_;
-  int rank_;
-  Gather gather_;
-};
-
-class ChunkedTransport;
-
-/// One model's groups along each axis; see [Note: the mesh].
+/// One model's axes; see [Note: the mesh].
 class Mesh {
  public:
-  /// What the transports of P2P and of the tensor groups hold, and have moved.
+  /// What the axes' transports and P2P hold, and have moved.
   struct Usage {
     bool shared_memory = false;
     int64_t buffer_bytes = 0;
     Traffic traffic = {};
   };
 
-  /// Collective. `may_share` allows shared memory. A flat mesh connects nothing and sends nothing.
-  Mesh(const Job& job, const Communicator& world, Grid grid, at::Device device, bool may_share);
+  /// Collective. `may_share` allows shared memory. Beside the axes that every model on the grid
+  /// needs, it has `more`, with sync points alone. A flat mesh connects nothing and sends nothing.
+  Mesh(const Job& job, Communicator world, Grid grid, const std::vector<Dims>& more,
+       at::Device device, bool may_share);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
 
   const Grid& grid() const { return grid_; }
-  Grid::Place place() const { return grid_.place(world_.rank()); }
+  Grid::Place place() const { return place_; }
   /// Whether a shard group has only a part of the model.
   bool splits_model() const { return grid_.pipeline_ranks() > 1 || grid_.tensor > 1; }
   /// Whether all ranks are one shard group.
   bool is_flat() const { return !splits_model() && grid_.shard_groups.empty(); }
 
-  const Communicator& world() const { return world_; }
-  /// This rank's shard group. In a flat mesh it is `world`.
-  const Communicator& data() const { return data_; }
+  /// Null unless the mesh has that axis.
+  const Axis* find(Dims dims) const;
+  /// A sync point of an axis lets the work of the axes within it go on, and waits for that work.
+  const Axis& operator[](Dims dims) const { return axes_.at(dims); }
+  /// All ranks. It has collectives on tensors unless the mesh is flat.
+  const Axis& job() const { return (*this)[kAllDims]; }
+  /// It has collectives on tensors if the mesh splits the model.
+  const Axis& step_group() const { return (*this)[grid_.step_dims()]; }
+  /// This rank's shard group, whose collectives on tensors are its Shards'.
+  const Axis& data() const { return (*this)[Dims::kShard]; }
   /// Only for a mesh with several tensor-parallel ranks.
-  TensorGroup& tensor() const { return *tensor_; }
+  const Axis& tensor() const { return (*this)[Dims::kTensor]; }
+  /// All ranks, with fences that leave the other axes alone.
+  const Communicator& world() const { return world_; }
   /// A flat mesh has no P2P.
   P2P& p2p() const { return *p2p_; }
-  /// Tensor collectives over the whole job. A flat mesh has none.
-  TensorGroup& world_collectives() const { return *world_collectives_; }
-  /// Tensor collectives over the step group, for a mesh that splits the model.
-  TensorGroup& step_collectives() const { return *step_collectives_; }
-
-  /// Collective over the whole job. Gives every rank's `value`. Unlike a sync point of `world`, it
-  /// lets the child groups' work go on without this rank, and waits for that work.
-  template <class T>
-  std::vector<T> all_gather_object(const std::string& call, const T& value) const {
-    return job().all_gather_object(call, value);
-  }
-  void barrier(const std::string& call) const { all_gather_object(call, false); }
 
   /// Communicator::try_all_gather_object, over the whole job.
   std::vector<std::string> try_all_gather_object(const std::string& call,
@@ -115,53 +70,50 @@ class Mesh {
 
   /// What all ranks of the step group run, on their training threads, when one interrupts them.
   void on_interrupt(std::function<void()> handler) const {
-    step_.sequencer().on_interrupt(step_.model, std::move(handler));
+    step_group().sequencer().on_interrupt(world_.model, std::move(handler));
   }
   /// Waits until the step group is at sync points, and runs a handler with it: another model's, if
   /// some rank interrupts for that with a lower `priority`.
-  void interrupt(const std::string& call, const std::string& priority) const;
+  void interrupt(const std::string& call, const std::string& priority) const {
+    step_group().pass_fence({RequestKind::kInterrupt, world_.model, call, priority});
+  }
   /// Before this rank waits outside the engine: waits until no other has a reason to interrupt it.
-  void allow_interrupts(const std::string& call) const;
-
-  /// All ranks, with the sync points of `all_gather_object`. It must not outlive the mesh.
-  Subgroup job() const { return with_children(world_); }
-  /// This rank's step group, whose sync points are like the job's. It must not outlive the mesh.
-  Subgroup step_group() const { return with_children(step_); }
-  /// All ranks that have this pipeline rank. It must not outlive the mesh.
-  Subgroup stage_group() const;
-  /// This rank's replicate group. It must not outlive the mesh.
-  Subgroup replicate_group() const;
+  void allow_interrupts(const std::string& call) const {
+    step_group().pass_fence({RequestKind::kOptionalSyncPoint, world_.model, call});
+  }
 
   bool may_share_memory(const Communicator& communicator) const;
-  /// Collective over `communicator`, one of this mesh's. Only before `end_preparing`.
-  BackendPtr backend(const Job& job, const Communicator& communicator);
-  /// Collective over `communicator`, and only before `end_preparing`. Tells a c10d transport of
-  /// `capacity` about the hosts, and gives it shared memory within this host if that is allowed.
-  /// Gives this rank's part of that memory, in bytes.
-  int64_t set_hosts(const Communicator& communicator, Transport& transport, int64_t capacity);
+  /// Collective over `communicator`, one of this mesh's, and only before `end_preparing`. Connects
+  /// by Gloo or by the accelerator's back end. On several hosts, ranks share memory within each if
+  /// that is allowed; `shared_bytes` is set to this rank's part of it.
+  std::unique_ptr<PairwiseTransport> connect(const Job& job, const Communicator& communicator,
+                                             TransportBuffers buffers, int64_t& shared_bytes);
   /// Lets go of the store.
   void end_preparing() { store_ = nullptr; }
 
   Usage usage() const;
 
  private:
-  Subgroup with_children(const Communicator& parent) const;
+  /// The axes that the grid needs, and whether each has collectives on tensors.
+  std::map<Dims, bool> needed_axes() const;
+  std::shared_ptr<Launcher> make_launcher(const Job& job, Group& group);
+  /// Null if this host's ranks share no memory.
+  std::unique_ptr<Transport> connect_host(const Communicator& communicator, int64_t capacity);
+  void after_sync_point(const Axis& axis, const std::string& call);
 
-  Grid grid_;
-  Communicator world_;
-  Communicator data_;
-  Communicator step_;
-  /// Each group once that has this rank and is smaller than the job.
-  std::vector<Communicator> children_;
-  std::shared_ptr<TensorGroup> tensor_;
-  std::shared_ptr<TensorGroup> world_collectives_;
-  std::shared_ptr<TensorGroup> step_collectives_;
-  std::shared_ptr<P2P> p2p_;
-  std::vector<std::shared_ptr<ChunkedTransport>> chunked_transports_;
-  at::Device device_;
-  bool may_share_;
+  const Grid grid_;
+  const Communicator world_;
+  const Grid::Place place_ = grid_.place(world_.rank());
+  const at::Device device_;
+  const bool may_share_;
   StorePtr store_;
+  std::map<Dims, Axis> axes_;
+  std::map<const Group*, std::shared_ptr<Launcher>> launchers_;
+  std::unique_ptr<P2P> p2p_;
+  /// Without the traffic.
+  Usage buffers_;
   std::map<const Group*, int> intra_host_transports_;
+  std::shared_ptr<void> launching_directly_;
 };
 
 }  // namespace aliquot

@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/codec.h"
 #include "base/interface.h"
 #include "base/transformed.h"
 #include "comm/c10d.h"
@@ -16,26 +17,46 @@ namespace {
        error.what_without_backtrace());
 }
 
-/// The store's own wait neither says who is missing nor lets Ctrl-C through.
-void await_keys(
-    c10d::Store& store, const std::vector<std::string>& keys, Seconds timeout,
-    const std::string& waiting, const std::vector<int>& job_ranks,
+/// Waits for `key`, which is set once all of `arrivals` are. The store's own wait neither says who
+/// is missing nor lets Ctrl-C through.
+void await_key(
+    c10d::Store& store, const std::string& key, const std::vector<std::string>& arrivals,
+    Seconds timeout, const std::string& waiting, const std::vector<int>& job_ranks,
     const std::function<void()>& meanwhile = [] {}) {
   const auto start = Clock::now();
-  for (Seconds pause{1e-3}; !store.check(keys); pause = std::min(pause * 1.5, Seconds(0.05))) {
+  for (Seconds pause{1e-3}; !store.check({key}); pause = std::min(pause * 1.5, Seconds(0.05))) {
     check_interrupt();
     meanwhile();
     if (Clock::now() - start > timeout) {
       std::vector<int> missing;
-      for (int rank = 0; rank < std::ssize(keys); ++rank) {
-        if (!store.check({keys[rank]})) missing.push_back(job_ranks[rank]);
+      for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
+        if (!store.check({arrivals[rank]})) missing.push_back(job_ranks[rank]);
       }
-      if (missing.empty()) return;
-      fail(name_ranks(missing), " had not arrived after timeout=", timeout.count(), " seconds",
-           waiting);
+      if (store.check({key})) return;
+      fail(missing.empty() ? "the last rank" : name_ranks(missing),
+           " had not arrived after timeout=", timeout.count(), " seconds", waiting);
     }
     std::this_thread::sleep_for(pause);
   }
+}
+
+/// An all-gather under `name`. The last rank to arrive joins the texts, so that each other asks the
+/// store for one key, in a job of any size.
+std::vector<std::string> gather_at(
+    c10d::Store& store, const std::string& name, const std::string& text, int rank, Seconds timeout,
+    const std::string& waiting, const std::vector<int>& job_ranks,
+    const std::function<void()>& meanwhile = [] {}) {
+  const auto keys = transformed(first_ranks(static_cast<int>(job_ranks.size())),
+                                [&](int peer) { return concat(name, "/", peer); });
+  store.set(keys[rank], encode(text));
+  if (store.add(name + "/count", 1) == std::ssize(keys)) {
+    const auto text_of = [](auto& value) {
+      return decode<std::string>(std::string(value.begin(), value.end()));
+    };
+    store.set(name + "/all", encode(transformed(store.multiGet(keys), text_of)));
+  }
+  await_key(store, name + "/all", keys, timeout, waiting, job_ranks, meanwhile);
+  return decode<std::vector<std::string>>(store.get_to_str(name + "/all"));
 }
 
 /// A PrefixStore that no earlier start of the job has used. torchrun's store outlives a restart,
@@ -47,14 +68,11 @@ StorePtr store_of_this_start(const StorePtr& store, const Launch& launch, Second
   try {
     std::string name = concat(rendezvous->add("drawn", 1));
     if (launch.rank != 0) {
-      await_keys(*rendezvous, {name}, timeout, waiting, {0});
+      await_key(*rendezvous, name, {name}, timeout, waiting, {0});
       name = rendezvous->get_to_str(name);
     }
-    const auto arrivals =
-        transformed(first_ranks(launch.size), [&](int rank) { return concat(name, "/", rank); });
-    rendezvous->set(arrivals[launch.rank], "here");
     int64_t told = 0;
-    await_keys(*rendezvous, arrivals, timeout, waiting, first_ranks(launch.size), [&] {
+    gather_at(*rendezvous, name, "", launch.rank, timeout, waiting, first_ranks(launch.size), [&] {
       if (launch.rank != 0) return;
       for (const int64_t drawn = rendezvous->add("drawn", 0); told < drawn;)
         rendezvous->set(concat(++told), name);
@@ -105,14 +123,8 @@ AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, 
   return [=, store = std::move(store), what = std::move(what),
           calls = std::make_shared<int>(0)](const std::string& text) {
     const std::string waiting = concat(" (rank ", job_ranks[rank], " was waiting for ", what, ")");
-    const int call = (*calls)++;
-    const auto keys =
-        transformed(first_ranks(size), [&](int peer) { return concat(call, "/", peer); });
     try {
-      store->set(keys[rank], "=" + text);
-      await_keys(*store, keys, timeout, waiting, job_ranks);
-      return transformed(store->multiGet(keys),
-                         [](auto& value) { return std::string(value.begin() + 1, value.end()); });
+      return gather_at(*store, concat((*calls)++), text, rank, timeout, waiting, job_ranks);
     } catch (const c10::Error& error) {
       fail_without_store(waiting, error);
     }

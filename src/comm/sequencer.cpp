@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/codec.h"
 #include "base/transformed.h"
 
 namespace aliquot {
@@ -30,46 +29,49 @@ void check_interrupt() {
 }
 
 /// Lasts for one wait. Where ranks wait in different groups, no one queue shows who is holding up
-/// the job, so each tells the root group's rank 0 when it is idle. It is used without any lock.
+/// the job, so each tells the root group when it is idle. It is used without any lock.
 class Sequencer::IdleReporter {
  public:
-  IdleReporter(Sequencer& job, bool may_give_up) : job_(job), may_give_up_(may_give_up) {}
+  IdleReporter(Sequencer& job, Waiter waiter) : job_(job), waiter_(waiter) {}
   IdleReporter(const IdleReporter&) = delete;
   IdleReporter& operator=(const IdleReporter&) = delete;
   ~IdleReporter() { report(false); }
 
+  bool is_programs() const { return waiter_ != Waiter::kBackground; }
   void report(bool idle) {
     if (idle == idle_ || !job_.has_children_) return;
     idle_ = idle;
     standstills_ = job_.standstills_;
-    job_.tell_rank_0({idle ? kIdle : kBusy});
+    job_.negotiate([&](Negotiator& job) { job.count_idle(idle ? 1 : -1); });
   }
-  bool gives_up() const { return may_give_up_ && idle_ && job_.standstills_ != standstills_; }
+  bool gives_up() const {
+    return waiter_ == Waiter::kProgramUnlessStuck && idle_ && job_.standstills_ != standstills_;
+  }
 
  private:
   Sequencer& job_;
-  bool may_give_up_;
+  Waiter waiter_;
   bool idle_ = false;
   int64_t standstills_ = 0;
 };
 
-Sequencer::Sequencer(int rank, std::vector<int> job_ranks, std::unique_ptr<ControlChannel> control,
-                     Sequencer* job, Worker worker)
+Sequencer::Sequencer(int rank, std::vector<int> job_ranks, std::unique_ptr<Channel> control,
+                     Sequencer* job)
     : job_(job != nullptr ? *job : *this),
       job_ranks_(std::move(job_ranks)),
       rank_(rank),
       size_(static_cast<int>(job_ranks_.size())),
-      uses_jobs_worker_(worker == Worker::kJobs),
       control_(std::move(control)),
-      coordinator_(rank == 0 ? job_ranks_ : std::vector<int>()),
-      stall_inspector_(rank == 0 ? size_ : 0) {
+      negotiator_(rank, job_ranks_,
+                  [this](int to, const std::string& message) { control_->send(to, message, {}); }) {
   control_->start(*this);
   worker_ = std::thread([this] { work(); });
   if (job == nullptr) return;
   Lock lock(job_.mutex_);
   job_.children_.push_back(this);
   job_.has_children_ = true;
-  const std::optional<std::string> failure = job_.failure_;
+  job_.negotiator_.expect_idle_reports();
+  const std::optional<std::string> failure = job_.cause_of_failure();
   lock.unlock();
   if (failure) abandon(*failure);
 }
@@ -80,16 +82,17 @@ void Sequencer::add_service(int id, std::shared_ptr<Service> service) {
 }
 
 void Sequencer::retire_service(int id) {
-  if (!home_.forked()) tell_rank_0({kRetire, Request{.service = id}});
+  if (!home_.forked()) negotiate([&](Negotiator& negotiator) { negotiator.retire(id); });
 }
 
-Sequencer::WorkHandle Sequencer::submit(const Message& message, std::any attachment) {
-  auto handle = std::make_shared<Work>(Work{std::move(attachment)});
+Sequencer::WorkHandle Sequencer::submit(Request request, bool unordered, std::any attachment) {
+  auto handle = std::make_shared<Work>(Work{std::move(attachment), false, unordered});
   if (home_.forked()) return handle;
   const Lock lock(mutex_);
-  if (failure_) return handle;
-  (message.type == kEnqueue ? enqueued_ : unordered_).push_back(handle);
-  send(0, message);
+  if (cause_of_failure()) return handle;
+  (unordered ? unordered_ : enqueued_).push_back(handle);
+  negotiator_.submit(std::move(request), unordered);
+  wake();
   return handle;
 }
 
@@ -98,16 +101,31 @@ bool Sequencer::done(const WorkHandle& handle) {
   return handle->done;
 }
 
-void Sequencer::complete(const WorkHandle& handle) {
+void Sequencer::complete(Work& work) {
   const Lock lock(mutex_);
-  handle->done = true;
+  work.done = true;
   progress_.notify_all();
 }
 
-void Sequencer::tell_rank_0(const Message& message) {
+void Sequencer::count_transfers(int change) {
   const Lock lock(mutex_);
-  if (message.type == kInquire) suspects_.reset();
-  if (!failure_) send(0, message);
+  transfers_ += change;
+  ++responses_done_;
+}
+
+void Sequencer::negotiate(const std::function<void(Negotiator&)>& change) {
+  const Lock lock(mutex_);
+  change(negotiator_);
+  wake();
+}
+
+void Sequencer::wake() {
+  standstills_ = negotiator_.standstills();
+  if (negotiator_.may_respond()) work_ready_.notify_one();
+  if (!cause_of_failure()) return;
+  alarm_.raise();
+  work_ready_.notify_all();
+  progress_.notify_all();
 }
 
 std::vector<Sequencer*> Sequencer::children() {
@@ -117,11 +135,18 @@ std::vector<Sequencer*> Sequencer::children() {
 
 void Sequencer::await(const WorkHandle& handle, Clock::time_point deadline, IdleReporter& reporter,
                       Lock& lock) {
-  const auto over = [&] { return handle->done || failure_.has_value(); };
+  const auto over = [&] { return handle->done || cause_of_failure().has_value(); };
   int64_t seen = responses_done_;
+  Clock::time_point urged = Clock::now();
   while (!progress_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod), over) &&
          Clock::now() < deadline && !reporter.gives_up()) {
-    const bool idle = std::exchange(seen, responses_done_) == responses_done_ && !serving_;
+    if (handle->unordered && Clock::now() > urged + Coordinator::kPatience) {
+      urged = Clock::now();
+      negotiator_.urge();
+      wake();
+    }
+    if (!reporter.is_programs()) continue;
+    const bool idle = std::exchange(seen, responses_done_) == responses_done_ && transfers_ == 0;
     lock.unlock();
     reporter.report(idle);
     try {
@@ -134,22 +159,22 @@ void Sequencer::await(const WorkHandle& handle, Clock::time_point deadline, Idle
   }
 }
 
-bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view what,
-                     bool may_give_up) {
+bool Sequencer::wait_as(Waiter waiter, const WorkHandle& handle, Seconds timeout,
+                        std::string_view what) {
   if (home_.forked()) {
     fail("a forked process, such as a DataLoader's worker, cannot wait for ", what,
          "; give it a copy of the model made with aliquot.full_state_dict");
   }
   const auto start = Clock::now();
-  IdleReporter reporter(job_, may_give_up);
+  IdleReporter reporter(job_, waiter);
   Lock lock(mutex_);
-  const auto pending = [&] { return !handle->done && !failure_; };
+  const auto pending = [&] { return !handle->done && !cause_of_failure(); };
   // Ask who is at fault a little early, so that the error comes within the timeout.
   const Seconds inquiry = std::min(timeout / 4, kLongestInquiry);
   await(handle, after(start, timeout - inquiry), reporter, lock);
   if (pending() && !reporter.gives_up()) {
     lock.unlock();
-    job_.tell_rank_0({kInquire});
+    job_.negotiate(&Negotiator::inquire);
     lock.lock();
     await(handle, after(start, timeout - inquiry / 10), reporter, lock);
   }
@@ -157,7 +182,7 @@ bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view
   if (pending()) {
     lock.unlock();
     Lock of_job(job_.mutex_);
-    const std::string suspects = job_.suspects_.value_or("rank 0 has stopped responding");
+    const std::string suspects = job_.negotiator_.suspects();
     of_job.unlock();
     lock.lock();
     record_failure(concat(suspects, " after timeout=", timeout.count(), " seconds"));
@@ -165,7 +190,7 @@ bool Sequencer::wait(const WorkHandle& handle, Seconds timeout, std::string_view
   // A response that came before the failure may still be carried out.
   progress_.wait_for(lock, kGrace, [&] { return handle->done || !working_; });
   if (handle->done) return true;
-  fail(failure_.value_or(""), " (rank ", job_.rank_, " was waiting for ", what, ")");
+  fail(cause_of_failure().value_or(""), " (rank ", job_.rank_, " was waiting for ", what, ")");
 }
 
 void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeout,
@@ -175,7 +200,7 @@ void Sequencer::launch_in_order(const std::string& key, int count, Seconds timeo
   Lock lock(job_.mutex_);
   job_.launch_slots_.emplace(key, handle);
   lock.unlock();
-  job_.tell_rank_0({kLaunchSlot, Request{.label = key}, {}, count});
+  job_.negotiate([&](Negotiator& job) { job.ask_for_launch_slot(key, count); });
   job_.wait(handle, timeout, what);
   try {
     launch();
@@ -192,17 +217,18 @@ void Sequencer::abandon(const std::string& cause) {
   record_failure(cause);
 }
 
-bool Sequencer::failed() {
+std::optional<std::string> Sequencer::failure() {
   const Lock lock(mutex_);
-  return failure_.has_value();
+  return cause_of_failure();
+}
+
+Sequencer::WorkHandle Sequencer::last_enqueued() {
+  const Lock lock(mutex_);
+  return enqueued_.empty() ? nullptr : enqueued_.back();
 }
 
 void Sequencer::drain(Seconds timeout, std::string_view what) {
-  Lock lock(mutex_);
-  if (enqueued_.empty()) return;
-  const WorkHandle last = enqueued_.back();
-  lock.unlock();
-  wait(last, timeout, what);
+  if (const WorkHandle last = last_enqueued()) wait(last, timeout, what);
 }
 
 void Sequencer::on_interrupt(int id, std::function<void()> handler) {
@@ -237,9 +263,10 @@ void Sequencer::leave(Seconds timeout) {
       transformed(all, [](Sequencer* each) { return each->enqueue({RequestKind::kLeave}); });
   for (size_t i = 0; i < all.size(); ++i) {
     Sequencer& each = *all[i];
-    IdleReporter reporter(*this, false);
+    IdleReporter reporter(*this, Waiter::kProgram);
     Lock lock(each.mutex_);
-    for (int64_t seen = -1; seen != each.responses_done_ && !handles[i]->done && !each.failure_;) {
+    for (int64_t seen = -1;
+         seen != each.responses_done_ && !handles[i]->done && !each.cause_of_failure();) {
       seen = each.responses_done_;
       each.await(handles[i], after(Clock::now(), timeout), reporter, lock);
     }
@@ -258,98 +285,24 @@ void Sequencer::stop() {
 }
 
 void Sequencer::record_failure(const std::string& cause) {
-  if (failure_) return;
-  failure_ = cause;
-  const Message message{kFailure, Request{.label = cause}};
-  if (rank_ != 0) send(0, message);
-  for (int peer = 1; rank_ == 0 && peer < size_; ++peer) send(peer, message);
-  alarm_.raise();
-  work_ready_.notify_all();
-  progress_.notify_all();
+  negotiator_.fail(cause);
+  wake();
 }
 
-void Sequencer::send(int to, const Message& message) {
-  if (to == rank_) return process(rank_, message);
-  control_->send(to, encode(message));
-}
-
-void Sequencer::on_message(int from, const std::string& message) {
+Channel::Body Sequencer::on_message(int from, const std::string& message) {
   const Lock lock(mutex_);
   try {
-    process(from, decode<Message>(message));
+    negotiator_.receive(from, message);
   } catch (const Error& error) {
-    record_failure(concat("rank ", job_ranks_[from], ": ", error.what()));
+    negotiator_.fail(concat("rank ", job_ranks_[from], ": ", error.what()));
   }
+  wake();
+  return {};
 }
 
 void Sequencer::on_closed(int from) {
   const Lock lock(mutex_);
   record_failure(concat("rank ", job_ranks_[from], " died, or the link to it broke"));
-}
-
-void Sequencer::process(int from, Message message) {
-  message.request.rank = from;
-  switch (message.type) {
-    case kEnqueue:
-      if (message.request.kind == RequestKind::kYieldingSyncPoint) work_ready_.notify_one();
-      coordinator_.enqueue(std::move(message.request));
-      if (coordinator_.absent().empty() || coordinator_.deadline()) work_ready_.notify_one();
-      return;
-    case kEnqueueUnordered:
-      coordinator_.enqueue_unordered(std::move(message.request));
-      return work_ready_.notify_one();
-    case kRetire:
-      coordinator_.retire(message.request.service);
-      return work_ready_.notify_one();
-    case kResponse:
-      responses_.push_back(std::move(message.response));
-      return work_ready_.notify_one();
-    case kChildResponse:
-      message.type = kResponse;
-      for (const int rank : message.response.child) send(rank, message);
-      return;
-    case kLaunchSlot:
-      return match_launch_slot(std::move(message.request), message.count);
-    case kInquire:
-      for (const int peer : stall_inspector_.inquire(from)) send(peer, {kPing});
-      return report_suspects();
-    case kPing:
-      return send(0, {kPong});
-    case kPong:
-      stall_inspector_.pong(from);
-      return report_suspects();
-    case kIdle:
-      stall_inspector_.count_idle(from, 1);
-      if (!stall_inspector_.all_idle()) return;
-      for (int peer = 0; peer < size_; ++peer) send(peer, {kStandstill});
-      return;
-    case kBusy:
-      return stall_inspector_.count_idle(from, -1);
-    case kStandstill:
-      ++standstills_;
-      return;
-    case kSuspects:
-      suspects_ = message.request.label;
-      return;
-    case kFailure:
-      return record_failure(message.request.label);
-  }
-}
-
-void Sequencer::match_launch_slot(Request request, int count) {
-  const auto waiting = awaiting_launch_.try_emplace(request.label).first;
-  waiting->second.push_back(std::move(request));
-  if (std::ssize(waiting->second) < count) return;
-  for (const Request& each : waiting->second)
-    send(each.rank, {kResponse, {}, Response{Response::Type::kLaunchSlot, {each}}});
-  awaiting_launch_.erase(waiting);
-}
-
-void Sequencer::report_suspects() {
-  const std::string text = stall_inspector_.diagnose(coordinator_, has_children_);
-  for (const int rank : stall_inspector_.ranks_to_answer()) {
-    send(rank, {kSuspects, Request{.label = text}});
-  }
 }
 
 }  // namespace aliquot

@@ -1,4 +1,4 @@
-// The Sequencer's worker thread, which carries out rank 0's responses one at a time.
+// The Sequencer's worker thread, which carries out the responses one at a time.
 #include <algorithm>
 #include <utility>
 
@@ -6,89 +6,41 @@
 
 namespace aliquot {
 
-// Rank 0 decides only when its worker is free, so that requests made meanwhile share a response.
-std::optional<Response> Sequencer::next_response() {
-  std::optional<Response> response;
-  if (!responses_.empty()) {
-    response = std::move(responses_.front());
-    responses_.pop_front();
-  } else if (rank_ == 0 && !failure_ && (response = coordinator_.next()) && !uses_jobs_worker_) {
-    for (int peer = 1; peer < size_; ++peer) send(peer, {kResponse, {}, *response});
-  }
-  return response;
-}
-
 void Sequencer::work() {
   Lock lock(mutex_);
   try {
     while (true) {
       std::optional<Response> response;
-      while (!(response = next_response()) && !failure_) {
-        if (const auto deadline = coordinator_.deadline()) {
+      while (!(response = negotiator_.next(Clock::now())) && !cause_of_failure()) {
+        if (const auto deadline = negotiator_.deadline()) {
           work_ready_.wait_until(lock, *deadline);
         } else {
           work_ready_.wait(lock);
         }
       }
       if (!response) break;
-      if (uses_jobs_worker_) {
-        hand_to_job(std::move(*response), lock);
-        continue;
-      }
-      serving_ = true;
-      response->child.empty() ? carry_out(*response, lock) : carry_out_for_child(*response, lock);
-      serving_ = false;
+      ++transfers_;
+      carry_out(*response, lock);
+      --transfers_;
     }
   } catch (const std::exception& error) {
     if (!lock) lock.lock();
     // A rank that broke off may only have been leaving a job that had already failed.
     const bool link = dynamic_cast<const LinkError*>(&error) != nullptr;
-    if (link) work_ready_.wait_for(lock, kGrace, [&] { return failure_.has_value(); });
+    if (link) work_ready_.wait_for(lock, kGrace, [&] { return cause_of_failure().has_value(); });
     record_failure(link ? error.what() : concat("rank ", job_.rank_, " failed: ", error.what()));
   }
-  const std::string cause = failure_.value_or("");
+  const std::string cause = cause_of_failure().value_or("");
   lock.unlock();
   end_work(cause);
 }
 
 void Sequencer::end_work(const std::string& cause) {
   job_.abandon(cause);
-  std::vector<Sequencer*> children = job_.children();
-  for (Sequencer* child : children) child->abandon(cause);
-  children.push_back(this);
-  for (Sequencer* each : children) {
-    if ((each->uses_jobs_worker_ ? &job_ : each) != this) continue;
-    const Lock lock(each->mutex_);
-    each->working_ = false;
-    each->progress_.notify_all();
-  }
-}
-
-void Sequencer::hand_to_job(Response response, Lock& lock) {
-  response.child = job_ranks_;
-  paused_ = true;
-  lock.unlock();
-  job_.tell_rank_0({kChildResponse, {}, std::move(response)});
-  lock.lock();
-  work_ready_.wait(lock, [&] { return !paused_ || failure_; });
-}
-
-void Sequencer::carry_out_for_child(const Response& response, Lock& lock) {
-  const auto found = std::ranges::find_if(children_, [&](const Sequencer* child) {
-    return child->uses_jobs_worker_ && child->job_ranks_ == response.child;
-  });
-  if (found == children_.end())
-    fail("it was given work for ", name_ranks(response.child), " too early");
-  Sequencer& child = **found;
-  lock.unlock();
-  {
-    Lock of_child(child.mutex_);
-    child.serving_ = true;
-    child.carry_out(response, of_child);
-    child.serving_ = false;
-  }
-  child.resume();
-  lock.lock();
+  for (Sequencer* child : job_.children()) child->abandon(cause);
+  const Lock lock(mutex_);
+  working_ = false;
+  progress_.notify_all();
 }
 
 void Sequencer::grant_launch_slot(const std::string& key, Lock& lock) {
@@ -96,7 +48,7 @@ void Sequencer::grant_launch_slot(const std::string& key, Lock& lock) {
   ++responses_done_;
   paused_ = true;
   progress_.notify_all();
-  work_ready_.wait(lock, [&] { return !paused_ || failure_; });
+  work_ready_.wait(lock, [&] { return !paused_ || cause_of_failure(); });
 }
 
 void Sequencer::resume() {
@@ -117,7 +69,7 @@ void Sequencer::carry_out(const Response& response, Lock& lock) {
 
   std::deque<WorkHandle>& queue =
       response.type == Response::Type::kUnordered ? unordered_ : enqueued_;
-  const auto mine = [&](const Request& request) { return request.rank == rank_; };
+  const auto mine = [&](const Request& request) { return request.ranks.contains(rank_); };
   const auto as_first = [&](const Request& request) { return same_call(request, first); };
   const bool interrupts = response.type == Response::Type::kInterrupt;
   const bool included = interrupts || std::ranges::any_of(response.requests, mine);
@@ -138,8 +90,11 @@ void Sequencer::carry_out(const Response& response, Lock& lock) {
       service.serve(requests, std::ranges::any_of(requests, mine) ? own_work->attachment : none);
       lock.lock();
     }
-  } else if (std::ranges::count_if(response.requests, as_first) == size_) {
-    for (const Request& request : response.requests) own_work->payloads.push_back(request.payload);
+  } else if (count_ranks(response.requests) == size_ &&
+             std::ranges::all_of(response.requests, as_first)) {
+    for (const Request& request : response.requests)
+      own_work->payloads.push_back({request.ranks, request.payload});
+    own_work->sums = first.sums;
   }
 
   ++responses_done_;

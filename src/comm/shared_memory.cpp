@@ -6,7 +6,7 @@
 #include <sys/statvfs.h>
 
 #include "base/error.h"
-#include "base/sizes.h"
+#include "base/rank_set.h"
 #include "io/file.h"
 
 namespace aliquot {
@@ -37,7 +37,7 @@ std::string check_space(const std::string& folder, int64_t bytes) {
 SharedMemory::Attempt SharedMemory::create(int rank, int size, int64_t bytes,
                                            const AllGather& all_gather, Seconds timeout,
                                            const std::string& folder) {
-  const auto links = link_local_ranks(rank, size, all_gather);
+  const auto links = link_local_ranks(rank, size, first_ranks(rank == 0 ? size : 1), all_gather);
   if (!links) return {nullptr, "the ranks cannot reach each other on this host"};
 
   Descriptor file;

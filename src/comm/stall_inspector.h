@@ -1,61 +1,44 @@
 #pragma once
 
-#include <algorithm>
-#include <set>
-#include <utility>
-
-#include "base/error.h"
 #include "comm/coordinator.h"
 
 namespace aliquot {
 
 /// Finds out who is holding up the job, so that a timeout can name that rank. Shortly before its
 /// timeout a rank inquires, and rank 0 pings all ranks to tell the frozen from the late. Runs on
-/// rank 0, under the Sequencer's lock.
+/// rank 0. Not thread-safe.
 class StallInspector {
  public:
-  explicit StallInspector(int size) : idle_(size) {}
+  /// A rank's answer to a ping.
+  struct Status {
+    /// It is known to have no thread that waits for other ranks.
+    bool busy = false;
+    /// The user's collective that it may be stuck in, if that was its last request.
+    std::string user_collective = {};
 
-  /// Gives the ranks to ping: those that do not owe a pong already.
-  std::vector<int> inquire(int rank) {
-    inquirers_.insert(rank);
-    std::vector<int> to_ping;
-    for (int peer = 1; peer < std::ssize(idle_); ++peer) {
-      if (silent_.insert(peer).second) to_ping.push_back(peer);
-    }
-    return to_ping;
-  }
-  void pong(int rank) { silent_.erase(rank); }
+    auto fields() { return std::tie(busy, user_collective); }
+  };
 
-  /// Counts the threads of `rank` that wait, in any group, while nothing happens there.
-  void count_idle(int rank, int change) { idle_[rank] += change; }
-  bool all_idle() const { return std::ranges::count(idle_, 0) == 0; }
+  /// Errors call the ranks by `job_ranks`.
+  explicit StallInspector(std::vector<int> job_ranks)
+      : job_ranks_(std::move(job_ranks)), statuses_(job_ranks_.size()) {}
 
-  /// The start of a timeout's message. Ranks report idle threads only if the job `has_children`.
-  std::string diagnose(const Coordinator& coordinator, bool has_children) const {
-    if (!silent_.empty()) {
-      return concat(name_ranks({silent_.begin(), silent_.end()}), " stopped responding");
-    }
-    std::vector<int> absent;
-    for (int rank = 0; has_children && rank < std::ssize(idle_); ++rank) {
-      if (idle_[rank] == 0 && !inquirers_.contains(rank)) absent.push_back(rank);
-    }
-    if (absent.empty()) absent = coordinator.absent();
-    if (absent.empty()) return "an exchange between the ranks has not finished";
-    const std::string& call = coordinator.last_user_collective(absent.front());
-    return concat(name_ranks(absent), call.empty() ? "" : concat(", last seen in ", call, ","),
-                  " had not arrived");
-  }
+  /// Gives whether to ping the ranks, which is so unless some owe a pong already.
+  bool inquire(const RankSet& ranks);
+  void pong(int rank, Status status);
 
+  /// The start of a timeout's message.
+  std::string diagnose(const Coordinator& coordinator) const;
   /// The ranks that have inquired. They are told again after each pong, until none is missing.
-  std::set<int> ranks_to_answer() {
-    return silent_.empty() ? std::exchange(inquirers_, {}) : inquirers_;
-  }
+  RankSet ranks_to_answer();
 
  private:
-  std::vector<int> idle_;
-  std::set<int> silent_;
-  std::set<int> inquirers_;
+  std::string name(const std::vector<int>& ranks) const;
+
+  std::vector<int> job_ranks_;
+  std::vector<Status> statuses_;
+  RankSet silent_;
+  RankSet inquirers_;
 };
 
 }  // namespace aliquot

@@ -1,7 +1,7 @@
 // Decides, before anything is changed, where each part of a model goes.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/communicator.h"
 #include "engine/blueprint.h"
 #include "pipeline/cutting.h"
 

@@ -84,7 +84,7 @@ class Fitter {
 
   Fit without_example() {
     const size_t index =
-        std::ranges::max(mesh_.all_gather_object(kPrepare, &roomy_state() - states_.data()));
+        std::ranges::max(mesh_.job().all_gather_object(kPrepare, &roomy_state() - states_.data()));
     const StateOption& state = states_[index];
     trim_heap();
     const int64_t other = held_now() - private_bytes(shards_) + allowance();
@@ -121,7 +121,7 @@ class Fitter {
   }
 
   int64_t agreed_least(int64_t own) {
-    return std::ranges::min(mesh_.all_gather_object(kPrepare, own));
+    return std::ranges::min(mesh_.job().all_gather_object(kPrepare, own));
   }
   int64_t held_now() const { return resident_bytes(store_.device()) - example_.held_before; }
   int64_t allowance() const {
@@ -263,11 +263,11 @@ class Fitter {
   /// Throws on all ranks what the rank that is `missing` the most has to say.
   [[noreturn]] void fail_as_neediest(int64_t missing, const std::string& why,
                                      const StateOption& state, int64_t activations) {
-    const std::vector<int64_t> needs = mesh_.all_gather_object(kPrepare, missing);
+    const std::vector<int64_t> needs = mesh_.job().all_gather_object(kPrepare, missing);
     const auto neediest = std::ranges::max_element(needs) - needs.begin();
     fail<OptionError>(
         needs.size() > 1 ? concat("on rank ", neediest, ", ") : "",
-        mesh_.all_gather_object(kPrepare, why + remedies(state, activations))[neediest]);
+        mesh_.job().all_gather_object(kPrepare, why + remedies(state, activations))[neediest]);
   }
 
   /// Those that would lower a part that is not negligible.

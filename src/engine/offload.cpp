@@ -42,7 +42,7 @@ int64_t share_of_host(const Mesh& mesh, const ShardStore& store, int64_t wants,
   const Claim own{std::max<int64_t>(wants, 1),
                   store.tiers().account(Location::kHost)->ledger->held().total(),
                   available_bytes()};
-  const std::vector<Claim> all = mesh.all_gather_object(call, own);
+  const std::vector<Claim> all = mesh.job().all_gather_object(call, own);
   Claim host{.free = INT64_MAX};
   for (const int rank : mesh.world().hosts().local_ranks(mesh.world().rank())) {
     host = {host.wants + all[rank].wants, host.holds + all[rank].holds,

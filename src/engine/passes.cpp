@@ -1,7 +1,6 @@
 #include "engine/passes.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "engine/scope.h"
 #include "engine/state_options.h"
@@ -40,15 +39,15 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
                const Config& config, const std::shared_ptr<Tier>& swap_tier)
     : model_(model),
       policy_(policy),
+      tensor_parallel_(run_tensor_parallel(model.shared_params(), model.mesh(),
+                                           arranged.arrangement.placements,
+                                           activation_policy_of(config).recompute)),
       manager_(make_manager(model.params(), config, swap_tier)),
       executor_(
           {model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
            config.pipeline.schedule,
            config.steps<config::Delayed>() && std::get<config::Delayed>(config.step).vertical_sync,
-           manager_.get()}) {
-  tensor_parallel_ =
-      run_tensor_parallel(model.shared_params(), model.mesh(), arranged.arrangement.placements,
-                          activation_policy_of(config).recompute);
+           manager_.get(), tensor_parallel_.get()}) {
   if (model.params().device().is_cpu() && model.params().traits().trained) pooling_.emplace();
 }
 
@@ -80,9 +79,8 @@ void Passes::step_on(double terms, const std::function<void()>& step) {
 
 std::function<void(double)> Passes::stage_update(const std::function<void()>& step) {
   return [this, &step](double own) {
-    const std::vector<double> terms =
-        model_.shards().all_gather_object(model_.mesh()->replicate_group(), kTrainStep, own);
-    step_on(std::accumulate(terms.begin(), terms.end(), 0.0), step);
+    const Communicator& replicas = (*model_.mesh())[kDataDims];
+    step_on(model_.shards().all_reduce_numbers(replicas, kTrainStep, {own}).front(), step);
   };
 }
 

@@ -42,7 +42,7 @@ class Passes {
 
   ShardedModel& model_;
   StepPolicy& policy_;
-  std::shared_ptr<void> tensor_parallel_;
+  std::shared_ptr<ReplicaCheck> tensor_parallel_;
   std::optional<Pooling> pooling_;
   std::shared_ptr<ActivationManager> manager_;
   Executor executor_;

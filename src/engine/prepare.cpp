@@ -18,7 +18,7 @@ namespace aliquot {
 namespace {
 
 /// Gives whether this rank shares memory with any other of its shard group.
-bool connect(Shards& shards, Mesh& mesh, const Job& job) {
+bool connect(Shards& shards, const Mesh& mesh, const Job& job) {
   const Communicator& communicator = shards.communicator();
   if (communicator.size() > 1 && mesh.may_share_memory(communicator)) {
     const auto obstacle = shards.use_shared_memory();
@@ -26,8 +26,21 @@ bool connect(Shards& shards, Mesh& mesh, const Job& job) {
     if (communicator.rank() == 0)
       notice(concat("too little shared memory (", *obstacle, "); using c10d"));
   }
-  shards.use_c10d(communicator.size() > 1 ? mesh.backend(job, communicator) : nullptr);
+  shards.use_c10d(job);
   return shards.has_intra_host_transport();
+}
+
+/// The axes that only some options have sync points on.
+std::vector<Dims> axes_for_options(const Config& config) {
+  if (config.steps<config::Delayed>()) return {kDataDims, kStageDims};
+  return config.precision == Format::kF16 ? std::vector{kDataDims} : std::vector<Dims>();
+}
+
+Cut cut_for(const Blueprint& blueprint) {
+  const Policy& policy = blueprint.config.policy;
+  if (!blueprint.unfused || policy.optimizer != Placement::kSharded) return Cut::kEven;
+  const bool natively = !blueprint.device.is_cpu() && !policy.compress_gradients;
+  return natively ? Cut::kWholeTensors : Cut::kWholeTensorsSummedByOwner;
 }
 
 std::string name_transport(const Mesh& mesh, bool shard_group_shares) {
@@ -101,26 +114,25 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
     std::ranges::copy(initial->fingerprint, std::back_inserter(blueprint.fingerprint));
   }
   Communicator world{job.group, 0, Seconds(config.timeout)};
-  require_agreement(Subgroup(world), kPrepare,
+  require_agreement(world, kPrepare,
                     world.all_gather_object(kPrepare, hash_fingerprint(blueprint.fingerprint)),
                     blueprint.fingerprint);
   const Arranged arranged = arrange(world, spec, blueprint);
   const Arrangement& arrangement = arranged.arrangement;
   world.model = job.group->register_model(world.timeout);
-  const auto mesh =
-      std::make_shared<Mesh>(job, world, arrangement.grid, blueprint.device, config.shared_memory);
+  const auto mesh = std::make_shared<Mesh>(job, world, arrangement.grid, axes_for_options(config),
+                                           blueprint.device, config.shared_memory);
 
-  const bool by_owner = blueprint.unfused && config.policy.optimizer == Placement::kSharded;
   const auto layout_of = [&](int rank) {
-    return layout_at(arrangement, blueprint.specs, rank, config.unit_bytes,
-                     by_owner ? Cut::kWholeTensors : Cut::kEven, !blueprint.device.is_cpu());
+    return layout_at(arrangement, blueprint.specs, rank, config.unit_bytes, cut_for(blueprint),
+                     !blueprint.device.is_cpu());
   };
   Layout layout = layout_of(world.rank());
   Policy policy = config.policy_on(mesh->data().hosts());
   policy.locations = locations_to_measure_in(blueprint, layout);
-  const auto shards =
-      std::make_shared<Shards>(mesh, local_shards_at(arrangement, blueprint.specs, world.rank()),
-                               std::move(layout), policy, blueprint.device, config.offload_dir);
+  const auto shards = std::make_shared<Shards>(
+      mesh, Dims::kShard, local_shards_at(arrangement, blueprint.specs, world.rank()),
+      std::move(layout), policy, blueprint.device, config.offload_dir);
   Preparation preparation{
       arranged, name_transport(*mesh, connect(*shards, *mesh, job)),
       predict_data_parallel(Layout(blueprint.specs, 1, kMiB << 20, Cut::kEven), blueprint.moments),

@@ -93,14 +93,14 @@ std::vector<FusedOptimizer::Progress> Runtime::fused_progress(
   const std::vector<int> indices = model_.table().indices_of(parameters);
   auto progress = transformed(indices, [&](int each) { return optimizer_.fused->progress(each); });
   if (!model_.mesh()->splits_model()) return progress;
-  const Subgroup group = model_.mesh()->step_group();
+  const Communicator& group = model_.mesh()->step_group();
   require_agreement(
       group, call, shards.all_gather_object(group, call, hash_fingerprint({encode(indices)})),
       transformed(indices,
                   [&](int each) { return concat("'", model_.name(each), "' is looked up"); }));
   const auto all = shards.all_gather_object(group, call, progress);
   for (size_t i = 0; i < indices.size(); ++i)
-    progress[i] = all[group.place_of(shards.local_shard(indices[i]).sources.front())][i];
+    progress[i] = all[group.rank_of(shards.local_shard(indices[i]).sources.front())][i];
   return progress;
 }
 
@@ -109,9 +109,9 @@ std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {
   refuse_nested_call(call);
   const Stopwatch watch(model_.shards().times().wait);
   std::set<int> arrived;
-  for (const std::vector<int>& of_rank :
-       model_.mesh()->all_gather_object(call, poll_signals(signals))) {
-    arrived.insert(of_rank.begin(), of_rank.end());
+  for (const auto& [ranks, theirs] :
+       model_.mesh()->job().all_gather_distinct(call, poll_signals(signals))) {
+    arrived.insert(theirs.begin(), theirs.end());
   }
   return {arrived.begin(), arrived.end()};
 }
@@ -167,7 +167,7 @@ Stats Runtime::stats() {
     stats.gathered_bytes = fetcher->bytes();
     stats.peak_gathered_bytes = fetcher->peak_bytes();
   }
-  const Traffic traffic = shards.transport().traffic() + model_.mesh()->usage().traffic;
+  const Traffic traffic = shards.traffic() + model_.mesh()->usage().traffic;
   stats.hosts = model_.mesh()->world().hosts().count();
   stats.bytes_sent = traffic.sent;
   stats.bytes_within_host = traffic.sent - traffic.between_hosts;

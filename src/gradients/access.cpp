@@ -13,7 +13,6 @@ namespace {
 
 constexpr const char* kUseOfGrad = "an operator on .grad";
 /// Among `partial_norms`: the rank's shard group has no such gradient.
-constexpr double kNoGradient = -1;
 
 }  // namespace
 
@@ -160,18 +159,22 @@ void GradientAccess::serve() {
   if (own.passes == Use::kOwnPasses) own.passes = gradients.passes();
   own.reduced = gradients.are_reduced();
   own.out_of_memory = gradients.faults().ran_out_of_memory();
-  const Subgroup group = model_.mesh()->step_group();
-  const std::vector<Use> uses = model_.shards().all_gather_object(group, kUseOfGrad, own);
+  const Communicator& group = model_.mesh()->step_group();
+  const auto distinct = model_.shards().all_gather_distinct(group, kUseOfGrad, own);
+  const std::vector<Use> uses = transformed(distinct, &RankValue<Use>::value);
+  // The first rank that has each.
+  const std::vector<int> ranks =
+      transformed(distinct, [&](auto& each) { return group.job_ranks()[each.ranks.front()]; });
 
   const auto is_read = [](const Use& use) {
     return use.type == Use::Type::kNorms || use.type == Use::Type::kGather;
   };
   const bool reads = std::ranges::any_of(uses, is_read);
-  if (!reads) require_one_edit(group, uses);
+  if (!reads) require_one_edit(ranks, uses);
   if (!std::ranges::all_of(uses, &Use::reduced)) {
     std::optional<int> out_of_memory;
     if (const auto first = std::ranges::find_if(uses, &Use::out_of_memory); first != uses.end())
-      out_of_memory = group.ranks()[first - uses.begin()];
+      out_of_memory = ranks[first - uses.begin()];
     policy_.finish_gradients(kUseOfGrad, out_of_memory);
   }
   if (!has_norms(2)) take_norms(2);
@@ -191,13 +194,13 @@ void GradientAccess::serve() {
   const auto ahead = std::ranges::max_element(uses, {}, &Use::passes);
   if (ahead->passes == fewest) return;
   gradients.refuse_more_passes(
-      concat("rank ", group.rank(), " read .grad between two backward passes, when rank ",
-             group.ranks()[ahead - uses.begin()],
+      concat("rank ", group.job_rank(), " read .grad between two backward passes, when rank ",
+             ranks[ahead - uses.begin()],
              " had made more of them, so it saw those too; read gradients after the step's last "
              "backward pass, or on all ranks"));
 }
 
-void GradientAccess::serve_reads(const Subgroup& group, const std::vector<Use>& uses) {
+void GradientAccess::serve_reads(const Communicator& group, const std::vector<Use>& uses) {
   std::set<int> parameters;
   for (const Use& use : uses) {
     if (use.type == Use::Type::kGather) parameters.insert(use.parameter);
@@ -211,16 +214,16 @@ void GradientAccess::serve_reads(const Subgroup& group, const std::vector<Use>& 
   if (!parameters.empty()) model_.shards().barrier(group, kUseOfGrad);
 }
 
-void GradientAccess::require_one_edit(const Subgroup& group, const std::vector<Use>& uses) const {
+void GradientAccess::require_one_edit(const std::vector<int>& ranks,
+                                      const std::vector<Use>& uses) const {
   const auto other = std::ranges::find_if(
       uses, [&](const Use& use) { return use.description != uses.front().description; });
   if (other == uses.end()) return;
   const auto action = [](const Use& use) {
     return use.description.empty() ? "does not" : use.description;
   };
-  fail("all ranks must edit .grad alike, as it is their mean, but rank ", group.ranks().front(),
-       " ", action(uses.front()), ", and rank ", group.ranks()[other - uses.begin()], " ",
-       action(*other),
+  fail("all ranks must edit .grad alike, as it is their mean, but rank ", ranks.front(), " ",
+       action(uses.front()), ", and rank ", ranks[other - uses.begin()], " ", action(*other),
        ". Draw random numbers from one seed. If the ranks use different parameters, call "
        "aliquot.grad_norm(model) first, which gives all of them a .grad");
 }
@@ -229,22 +232,28 @@ void GradientAccess::take_norms(double order) {
   Shards& shards = model_.shards();
   if (norms_at_ != model_.gradients().reductions()) norms_.clear();
   norms_at_ = model_.gradients().reductions();
-  std::vector<double> own = partial_norms(shards, order);
-  for (int parameter = 0; parameter < std::ssize(own); ++parameter) {
-    if (!shards.local_shard(parameter).counted) own[parameter] = 0;
-    if (!shards.reducer().has(parameter)) own[parameter] = kNoGradient;
+  const int count = model_.table().size();
+  // The partial norms; then by parameter, how many ranks have a gradient.
+  std::vector<double> sums = partial_norms(shards, order);
+  for (int parameter = 0; parameter < count; ++parameter) {
+    const bool has = shards.reducer().has(parameter);
+    if (!has || !shards.local_shard(parameter).counted) sums[parameter] = 0;
+    sums.push_back(has ? 1 : 0);
   }
-  const auto all = shards.all_gather_object(model_.mesh()->step_group(), kUseOfGrad, own);
-  std::vector<double>& norms = norms_[order] = std::vector<double>(own.size());
-  for (int parameter = 0; parameter < std::ssize(own); ++parameter) {
-    bool exists = false;
-    for (const std::vector<double>& of_rank : all) {
-      if (of_rank[parameter] == kNoGradient) continue;
-      exists = true;
-      norms[parameter] = add_partial_norm(norms[parameter], of_rank[parameter], order);
+  const Communicator& group = model_.mesh()->step_group();
+  if (std::isinf(order)) {
+    for (const auto& [ranks, theirs] : shards.all_gather_distinct(group, kUseOfGrad, sums)) {
+      for (size_t i = 0; i < sums.size(); ++i)
+        sums[i] = add_partial_norm(sums[i], theirs[i], order);
     }
-    if (!std::isinf(order)) norms[parameter] = std::pow(norms[parameter], 1 / order);
-    if (exists && own[parameter] == kNoGradient) model_.gradients().show(parameter);
+  } else {
+    sums = shards.all_reduce_numbers(group, kUseOfGrad, sums);
+  }
+  std::vector<double>& norms = norms_[order] = std::vector<double>(count);
+  for (int parameter = 0; parameter < count; ++parameter) {
+    norms[parameter] = std::isinf(order) ? sums[parameter] : std::pow(sums[parameter], 1 / order);
+    if (sums[count + parameter] > 0 && !shards.reducer().has(parameter))
+      model_.gradients().show(parameter);
   }
 }
 

@@ -77,8 +77,9 @@ class GradientAccess {
   void request(Use use);
   /// Collective: the handler of an interrupt.
   void serve();
-  void serve_reads(const Subgroup& group, const std::vector<Use>& uses);
-  void require_one_edit(const Subgroup& group, const std::vector<Use>& uses) const;
+  void serve_reads(const Communicator& group, const std::vector<Use>& uses);
+  /// `ranks` has a job rank for each use.
+  void require_one_edit(const std::vector<int>& ranks, const std::vector<Use>& uses) const;
   /// Collective.
   void take_norms(double order);
 

@@ -85,8 +85,7 @@ at::Tensor digest_of(const at::Tensor& tensor) {
 
 uint64_t digest_of_all(const std::vector<at::Tensor>& tensors) {
   DigestSum sum;
-  for (size_t i = 0; i < tensors.size(); ++i)
-    sum.add(digest_of(tensors[i]), checksum(concat(i, tensors[i].sizes())));
+  sum.add_all(tensors);
   return sum.take();
 }
 
@@ -104,26 +103,31 @@ void DigestSum::add(uint64_t hash, uint64_t place) {
 void DigestSum::add(const at::Tensor& digest, uint64_t place) {
   if (digest.is_cpu()) return add(static_cast<uint64_t>(*digest.const_data_ptr<int64_t>()), place);
   if (waiting_.size() == kMostWaitingDigests ||
-      (!waiting_.empty() && waiting_.back().first.device() != digest.device())) {
-    read_waiting();
+      (!waiting_.empty() && waiting_.back().device() != digest.device())) {
+    start_reading();
   }
-  waiting_.emplace_back(digest, place);
+  waiting_.push_back(digest);
+  places_.push_back(place);
 }
 
-void DigestSum::read_waiting() {
+void DigestSum::add_all(const std::vector<at::Tensor>& tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i)
+    add(digest_of(tensors[i]), checksum(concat(i, tensors[i].sizes())));
+}
+
+void DigestSum::start_reading() {
   if (waiting_.empty()) return;
   const Unintercepted plain;
-  const auto digests = transformed(waiting_, [](const auto& each) { return each.first; });
-  // They may have been made on any stream.
-  synchronize(digests.front().device());
-  const at::Tensor hashes = at::stack(digests).cpu();
-  for (size_t i = 0; i < waiting_.size(); ++i)
-    add(static_cast<uint64_t>(hashes.const_data_ptr<int64_t>()[i]), waiting_[i].second);
-  waiting_.clear();
+  reading_.emplace_back(AsyncRead(at::stack(std::exchange(waiting_, {}))),
+                        std::exchange(places_, {}));
 }
 
 uint64_t DigestSum::take() {
-  read_waiting();
+  start_reading();
+  for (const auto& [hashes, places] : std::exchange(reading_, {})) {
+    const auto* hash = hashes.get().const_data_ptr<int64_t>();
+    for (const uint64_t place : places) add(static_cast<uint64_t>(*hash++), place);
+  }
   return std::exchange(total_, 0);
 }
 

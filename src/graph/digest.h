@@ -1,6 +1,7 @@
 #pragma once
 
 #include "dispatch/call.h"
+#include "memory/async_read.h"
 
 namespace aliquot {
 
@@ -20,14 +21,19 @@ class DigestSum {
   /// One hash counts differently at each `place`.
   void add(uint64_t hash, uint64_t place);
   void add(const at::Tensor& digest, uint64_t place);
+  /// Hashes the elements and shapes of `tensors`.
+  void add_all(const std::vector<at::Tensor>& tensors);
+  /// Starts to copy the digests so far to the host; see AsyncRead.
+  void start_reading();
   /// Gives the sum, and begins a new one.
   uint64_t take();
 
  private:
-  void read_waiting();
-
   uint64_t total_ = 0;
-  std::vector<std::pair<at::Tensor, uint64_t>> waiting_;
+  /// Digests on a device, and their places; first those that are yet to be read.
+  std::vector<at::Tensor> waiting_;
+  std::vector<uint64_t> places_;
+  std::vector<std::pair<AsyncRead, std::vector<uint64_t>>> reading_;
 };
 
 }  // namespace aliquot

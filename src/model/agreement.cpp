@@ -38,6 +38,12 @@ void copy_buffers(const NamedTensors& buffers, at::Device device, bool source,
   }
 }
 
+void copy_buffers_from_first(Shards& shards, const Axis& ranks, const NamedTensors& buffers,
+                             const std::string& call) {
+  copy_buffers(buffers, shards.store().device(), ranks.rank() == 0,
+               [&](const at::Tensor& packed) { return ranks.broadcast(packed, 0, call); });
+}
+
 /// The ranks of a tensor-parallel group must take their buffers from one pipeline.
 int first_by_coordinate(const Grid& grid, const std::vector<int>& ranks) {
   return std::ranges::min(ranks, {}, [&](int rank) {
@@ -51,14 +57,14 @@ uint64_t hash_fingerprint(const std::vector<std::string>& fingerprint) {
   return std::hash<std::string>()(encode(fingerprint));
 }
 
-void require_agreement(const Subgroup& subgroup, const std::string& call,
+void require_agreement(const Communicator& subgroup, const std::string& call,
                        const std::vector<uint64_t>& hashes,
                        const std::vector<std::string>& fingerprint) {
   const auto differs = [&](uint64_t hash) { return hash != hashes.front(); };
   const auto other = std::ranges::find_if(hashes, differs) - hashes.begin();
   if (other == std::ssize(hashes)) return;
-  const std::vector<int>& ranks = subgroup.ranks();
-  const bool asked = subgroup.rank() == ranks[0] || subgroup.rank() == ranks[other];
+  const std::vector<int>& ranks = subgroup.job_ranks();
+  const bool asked = subgroup.job_rank() == ranks[0] || subgroup.job_rank() == ranks[other];
   const auto all =
       subgroup.all_gather_object(call, asked ? fingerprint : std::vector<std::string>());
   const auto [first, second] = std::ranges::mismatch(all[0], all[other]);
@@ -75,7 +81,7 @@ void require_agreement(Shards& shards, const std::string& call,
   require_agreement(shards.mesh().job(), call, hashes, fingerprint);
 }
 
-std::optional<std::string> first_error(Shards& shards, const Subgroup& ranks,
+std::optional<std::string> first_error(Shards& shards, const Communicator& ranks,
                                        const std::string& call, const std::function<void()>& body) {
   std::string own;
   try {
@@ -85,10 +91,9 @@ std::optional<std::string> first_error(Shards& shards, const Subgroup& ranks,
   } catch (const std::exception& error) {
     own = error.what();
   }
-  const std::vector<std::string> all = shards.all_gather_object(ranks, call, own);
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (!all[rank].empty())
-      return rank == 0 ? all[rank] : concat("on rank ", ranks.ranks()[rank], ", ", all[rank]);
+  for (const auto& [of, error] : shards.all_gather_distinct(ranks, call, own)) {
+    if (error.empty()) continue;
+    return of.front() == 0 ? error : concat("on rank ", ranks.job_ranks()[of.front()], ", ", error);
   }
   return std::nullopt;
 }
@@ -97,6 +102,9 @@ void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool 
   const Mesh& mesh = shards.mesh();
   const int me = mesh.world().rank();
   const std::vector<int>& group = shards.communicator().job_ranks();
+  if (buffers.empty()) return;
+  if (all_replicas && !mesh.is_flat() && !mesh.splits_model())
+    return copy_buffers_from_first(shards, mesh.job(), buffers, "the sharing of buffers");
   const int root = first_by_coordinate(mesh.grid(), group);
   std::vector<int> roots{root};
   if (all_replicas && !mesh.grid().shard_groups.empty()) {
@@ -107,9 +115,11 @@ void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool 
   copy_buffers(buffers, shards.store().device(), me == roots.front(), [&](at::Tensor packed) {
     const std::string key = "the first shard group's buffers";
     for (const int other : std::span(roots).subspan(1)) {
-      if (me == roots.front()) mesh.p2p().send(other, key, {{}, {packed}});
+      if (me == roots.front()) mesh.p2p().send_in_order(other, key, {{}, {packed}});
       if (me == other) packed = mesh.p2p().receive(key, key).tensors.at(0);
     }
+    // Only some of the group's ranks have launched anything; see [Note: launch order].
+    if (roots.size() > 1) shards.barrier(key);
     shards.broadcast(packed, static_cast<int>(std::ranges::find(group, root) - group.begin()));
     return packed;
   });
@@ -120,10 +130,7 @@ void copy_buffers_from_rank_0(Shards& shards, const NamedTensors& buffers, const
   const Mesh& mesh = shards.mesh();
   const bool all = !in_step_group || !mesh.grid().local_sgd;
   if (!mesh.splits_model()) return copy_buffers_from_leader(shards, buffers, all);
-  TensorGroup& group = all ? mesh.world_collectives() : mesh.step_collectives();
-  copy_buffers(buffers, shards.store().device(), group.rank() == 0, [&](const at::Tensor& packed) {
-    return group.all_gather(group.rank() == 0 ? packed : packed.narrow(0, 0, 0), call)[0];
-  });
+  copy_buffers_from_first(shards, all ? mesh.job() : mesh.step_group(), buffers, call);
 }
 
 }  // namespace aliquot

@@ -10,7 +10,7 @@ uint64_t hash_fingerprint(const std::vector<std::string>& fingerprint);
 
 /// Collective. `hashes` has each rank's `hash_fingerprint`. If they differ, throws on all ranks
 /// with the first line that does.
-void require_agreement(const Subgroup& subgroup, const std::string& call,
+void require_agreement(const Communicator& subgroup, const std::string& call,
                        const std::vector<uint64_t>& hashes,
                        const std::vector<std::string>& fingerprint);
 /// Collective over the job. Exchanges the hashes itself.
@@ -19,7 +19,7 @@ void require_agreement(Shards& shards, const std::string& call,
 
 /// Collective. Runs `body`, and gives on all ranks what it threw on the first rank
 /// where it did.
-std::optional<std::string> first_error(Shards& shards, const Subgroup& ranks,
+std::optional<std::string> first_error(Shards& shards, const Communicator& ranks,
                                        const std::string& call, const std::function<void()>& body);
 /// Collective over the job.
 inline std::optional<std::string> first_error(Shards& shards, const std::string& call,

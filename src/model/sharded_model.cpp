@@ -44,13 +44,13 @@ void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
 
 }  // namespace
 
-SyncReport ShardedModel::synchronize(const Subgroup& ranks, const std::string& call,
+SyncReport ShardedModel::synchronize(const Communicator& ranks, const std::string& call,
                                      const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   return agree_and_merge(ranks, call, fingerprint);
 }
 
-SyncReport ShardedModel::agree_and_merge(const Subgroup& ranks, const std::string& call,
+SyncReport ShardedModel::agree_and_merge(const Communicator& ranks, const std::string& call,
                                          const std::vector<std::string>& fingerprint) {
   end_pass();
   if (weights().edits().is_open() && mesh_->splits_model()) {
@@ -72,35 +72,43 @@ SyncReport ShardedModel::agree_and_merge(const Subgroup& ranks, const std::strin
       gradients().any_taken(),
       gradients().faults().losses_were_finite(),
       gradients().faults().ran_out_of_memory()};
-  std::vector<uint64_t> hashes;
+  const auto messages = shards().all_gather_distinct(ranks, call, own);
+  const auto each_ranks = [&](auto member) { return transformed(by_rank(messages), member); };
   std::vector<RankEdits> edits;
+  bool agreed = true;
   SyncReport report;
-  for (SyncMessage& message : shards().all_gather_object(ranks, call, own)) {
-    const int sender = ranks.ranks()[hashes.size()];
+  for (const auto& [senders, message] : messages) {
+    const int sender = ranks.job_ranks()[senders.front()];
     if (message.has_gradients && !report.with_gradients) report.with_gradients = sender;
     if (!message.losses_finite && !report.with_bad_loss) report.with_bad_loss = sender;
     if (message.out_of_memory && !report.out_of_memory) report.out_of_memory = sender;
     exposed.insert(message.exposed.begin(), message.exposed.end());
-    hashes.push_back(message.fingerprint);
-    edits.push_back(std::move(message.edits));
+    agreed = agreed && message.fingerprint == own.fingerprint;
+    if (!message.edits.buffered.empty() || !message.edits.merged.empty())
+      edits.push_back(message.edits);
   }
   for (SyncListener* listener : listeners_) listener->on_arrival();
-  require_agreement(ranks, call, hashes, fingerprint);
+  if (!agreed) require_agreement(ranks, call, each_ranks(&SyncMessage::fingerprint), fingerprint);
   for (SyncListener* listener : listeners_) listener->on_edits(edits);
-  const auto buffered_at = [&](int rank) { return edits[ranks.place_of(rank)].buffered; };
-  const auto of_group = c10::fmap(shards().communicator().job_ranks(), buffered_at);
-  const bool trained = gradients().any_taken();
-  ending_job_on_error(*mesh_, [&] {
-    merge_edits(shards(), weights(), of_group, trained, call);
-    spread_edits(shards(), weights(), ranks, edits, trained, call);
-  });
+  if (!edits.empty()) merge_and_spread(ranks, each_ranks(&SyncMessage::edits), call);
   params_->allow_merging_early(true);
   weights().numpy().require_equal_copies(ranks, exposed, call);
   for (SyncListener* listener : listeners_) listener->after_sync();
   return report;
 }
 
-SyncReport ShardedModel::flush_and_synchronize(const Subgroup& ranks, const std::string& call,
+void ShardedModel::merge_and_spread(const Communicator& ranks, const std::vector<RankEdits>& edits,
+                                    const std::string& call) const {
+  const auto buffered_at = [&](int rank) { return edits[ranks.rank_of(rank)].buffered; };
+  const auto of_group = c10::fmap(shards().communicator().job_ranks(), buffered_at);
+  const bool trained = gradients().any_taken();
+  ending_job_on_error(*mesh_, [&] {
+    merge_edits(shards(), weights(), of_group, trained, call);
+    spread_edits(shards(), weights(), ranks, edits, trained, call);
+  });
+}
+
+SyncReport ShardedModel::flush_and_synchronize(const Communicator& ranks, const std::string& call,
                                                const std::vector<std::string>& fingerprint) {
   for (const SyncListener* listener : listeners_) listener->before_sync(call);
   gradients().flush();
@@ -149,10 +157,10 @@ at::Tensor ShardedModel::full_tensor(int parameter, const std::function<at::Tens
   const LocalShard& shard = shards().local_shard(parameter);
   const bool source = shard.counted && shards().communicator().rank() == 0;
   const std::vector<at::Tensor> all =
-      mesh_->step_collectives().all_gather(source ? local() : at::empty({0}, meta.options()), call);
-  const Subgroup group = mesh_->step_group();
+      mesh_->step_group().all_gather(source ? local() : at::empty({0}, meta.options()), call);
+  const Communicator& group = mesh_->step_group();
   const auto parts =
-      c10::fmap(shard.sources, [&](int holder) { return all[group.place_of(holder)]; });
+      c10::fmap(shard.sources, [&](int holder) { return all[group.rank_of(holder)]; });
   if (shard.split.is_whole()) return parts.front().as_strided(meta.sizes(), meta.strides());
   return shard.join(parts);
 }

@@ -25,10 +25,11 @@ class SyncListener {
   /// Throws if this rank is in no state for the user's `call`. Nothing has changed yet.
   virtual void before_sync(const std::string& /*call*/) const {}
   /// Whether these ranks' copies of the weights must be equal now, so that they can be compared.
-  virtual bool copies_are_equal(const Subgroup& /*ranks*/) const { return true; }
+  virtual bool copies_are_equal(const Communicator& /*ranks*/) const { return true; }
   /// All ranks have arrived, and so have queued all their earlier work on the device.
   virtual void on_arrival() {}
-  /// The ranks agree on the call. `edits` has each one's in-place writes, which are not yet merged.
+  /// The ranks agree on the call. `edits` has the in-place writes that any has made, not yet
+  /// merged.
   virtual void on_edits(const std::vector<RankEdits>& /*edits*/) {}
   /// The edits are merged. What this throws, it throws on all the ranks.
   virtual void after_sync() {}
@@ -72,14 +73,14 @@ class ShardedModel {
   void listen(SyncListener& listener) { listeners_.push_back(&listener); }
   /// Collective over `ranks`. Ends the running pass, throws unless the ranks have the same
   /// `fingerprint`, and merges their in-place writes to the weights.
-  SyncReport synchronize(const Subgroup& ranks, const std::string& call,
+  SyncReport synchronize(const Communicator& ranks, const std::string& call,
                          const std::vector<std::string>& fingerprint = {});
   /// Collective over the job.
   void synchronize(const std::string& call, const std::vector<std::string>& fingerprint = {}) {
     synchronize(mesh_->job(), call, fingerprint);
   }
   /// Collective over `ranks`. As `synchronize`, after this rank has sent all of its gradients.
-  SyncReport flush_and_synchronize(const Subgroup& ranks, const std::string& call,
+  SyncReport flush_and_synchronize(const Communicator& ranks, const std::string& call,
                                    const std::vector<std::string>& fingerprint);
   /// Collective, after such a sync point. Finishes the shard group's gradient reduction.
   void finish_gradients(const std::string& call) const;
@@ -103,8 +104,11 @@ class ShardedModel {
 
  private:
   /// All of `synchronize` that follows the listeners' `before_sync`.
-  SyncReport agree_and_merge(const Subgroup& ranks, const std::string& call,
+  SyncReport agree_and_merge(const Communicator& ranks, const std::string& call,
                              const std::vector<std::string>& fingerprint);
+  /// `edits` are by rank.
+  void merge_and_spread(const Communicator& ranks, const std::vector<RankEdits>& edits,
+                        const std::string& call) const;
 
   ParameterTable table_;
   std::shared_ptr<Mesh> mesh_;

@@ -83,8 +83,7 @@ void run(Shards& shards, std::vector<PieceTask>& tasks, const at::Tensor& factor
 }
 
 /// LAMB's second half: each tensor moves by lr * |weight| / |direction|, or by lr if either is 0.
-void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& ranks,
-                 const std::string& call) {
+void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const AllReduce& all_reduce) {
   std::erase_if(tasks, [](auto& task) { return task.update.rule != Rule::kLambMeasure; });
   std::vector<Squares> own(shards.layout().parameters().size());
   const bool whole = shards.store().policy().optimizer == Placement::kWhole;
@@ -94,10 +93,11 @@ void finish_lamb(Shards& shards, std::vector<PieceTask>& tasks, const Subgroup& 
     // Copies take one group's sums, as their own would differ by rounding.
     if (counts && shards.local_shard(task.parameter).counted) own[task.parameter] += task.squares;
   }
-  const auto all = alone ? std::vector(1, own) : shards.all_gather_object(ranks, call, own);
+  std::vector<double> sums;
+  for (const Squares& each : own) sums.insert(sums.end(), {each.weight, each.direction});
+  if (!alone) sums = all_reduce(sums);
   for (PieceTask& task : tasks) {
-    Squares total;
-    for (const auto& of_rank : all) total += of_rank[task.parameter];
+    const Squares total{sums[size_t{2} * task.parameter], sums[size_t{2} * task.parameter + 1]};
     task.update.rule = Rule::kLambApply;
     if (total.weight > 0 && total.direction > 0) {
       task.update.rate *= static_cast<float>(std::sqrt(total.weight / total.direction));
@@ -118,8 +118,8 @@ std::vector<int> take_gradients(Reducer& reducer, const std::vector<ParameterGro
   return taken;
 }
 
-void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgroup& ranks,
-                          const std::string& call, const at::Tensor& factor) {
+void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const AllReduce& all_reduce,
+                          const at::Tensor& factor) {
   ShardStore& store = shards_.store();
   if (factor.defined()) progress_before_ = progress_;
   std::vector<PieceTask> tasks;
@@ -144,7 +144,7 @@ void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const Subgr
     const Stopwatch watch(shards_.times().update);
     run(shards_, tasks, factor);
   }
-  if (lamb) finish_lamb(shards_, tasks, ranks, call);
+  if (lamb) finish_lamb(shards_, tasks, all_reduce);
 }
 
 void FusedOptimizer::step_span(const ParameterGroup& group, int span, const Values& gradients,

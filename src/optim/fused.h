@@ -1,7 +1,7 @@
 #pragma once
 
+#include "optim/norm.h"
 #include "optim/settings.h"
-#include "shard/shards.h"
 
 namespace aliquot {
 
@@ -28,8 +28,8 @@ class FusedOptimizer {
 
   /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
   /// `factor` is a clip factor on the device (NaN skips the update), or undefined.
-  void step(const std::vector<ParameterGroup>& groups, const Subgroup& ranks,
-            const std::string& call, const at::Tensor& factor = {});
+  void step(const std::vector<ParameterGroup>& groups, const AllReduce& all_reduce,
+            const at::Tensor& factor = {});
   /// Takes back the last step's counts, as its `factor` turned out to be NaN.
   void uncount_step() { progress_ = progress_before_; }
   /// On the worker: updates what this rank holds of a span as the next step would. Not for LAMB.

@@ -37,7 +37,7 @@ void InBackwardUpdate::on_sum(int span, const Values& sum, double factor) {
 
 // All ranks have brought these spans, so the round had one bucket.
 void InBackwardUpdate::after_round() {
-  apply_waiting([&](const auto& parts) { shards_.gatherer().fill(parts); });
+  apply_waiting([](const std::function<void()>& fill) { fill(); });
 }
 
 void InBackwardUpdate::apply_stored(const std::set<int>& parameters, const std::string& call) {
@@ -48,7 +48,8 @@ void InBackwardUpdate::apply_stored(const std::set<int>& parameters, const std::
   }
   for (const auto& [bucket, spans] : by_bucket) {
     for (const int span : spans) shards_.reducer().spend(span);
-    apply_waiting([&](const auto& parts) { shards_.fill(parts, "the other ranks' gradients"); });
+    apply_waiting(
+        [&](const auto& fill) { shards_.run_together("the other ranks' gradients", fill); });
   }
   // No rank may fetch from a shard that is being updated.
   shards_.barrier(call);
@@ -56,12 +57,13 @@ void InBackwardUpdate::apply_stored(const std::set<int>& parameters, const std::
 }
 
 void InBackwardUpdate::apply_waiting(
-    const std::function<void(const std::vector<at::Tensor>&)>& fill) {
+    const std::function<void(const std::function<void()>&)>& on_worker) {
   if (waiting_.empty()) return;
   const int first = waiting_.begin()->first;
-  fill(transformed(first_ranks(layout_.ranks()), [&](int rank) {
-    return in_bucket(first, layout_.slice(layout_.spans()[first].bucket, rank));
-  }));
+  const int bucket = layout_.spans()[first].bucket;
+  on_worker([&shards = shards_, bucket, whole = in_bucket(first, layout_.buckets()[bucket].range)] {
+    shards.gatherer().fill(bucket, whole);
+  });
   for (const auto& [span, factor] : std::exchange(waiting_, {}))
     apply(span, {in_bucket(span, layout_.spans()[span].range)}, factor);
 }

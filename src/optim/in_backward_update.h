@@ -28,8 +28,9 @@ class InBackwardUpdate {
   void after_round();
 
  private:
-  /// Applies the waiting spans, once `fill` has all-gathered each rank's part of their bucket.
-  void apply_waiting(const std::function<void(const std::vector<at::Tensor>&)>& fill);
+  /// Applies the waiting spans, once their bucket has been all-gathered by a call that it gives to
+  /// `on_worker`.
+  void apply_waiting(const std::function<void(const std::function<void()>&)>& on_worker);
   void apply(int span, const Values& gradients, double factor);
   /// A view of `bucket_`, for a range of the span's bucket.
   at::Tensor in_bucket(int span, Range range) const;

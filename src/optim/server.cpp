@@ -1,6 +1,6 @@
 #include "optim/server.h"
 
-#include <ATen/ops/from_blob.h>
+#include <ATen/ops/tensor.h>
 
 #include "io/checksum.h"
 
@@ -22,8 +22,8 @@ ParameterServer::ParameterServer(std::shared_ptr<Shards> shards,
 void ParameterServer::step(const Push& push, const std::string& call) {
   Sequencer& sequencer = communicator_.sequencer();
   const Sequencer::WorkHandle pushed =
-      sequencer.enqueue_unordered({RequestKind::kWork, communicator_.model, call, encode(push)},
-                                  StreamPoint(shards_->store().device()));
+      shards_->submit({RequestKind::kWork, communicator_.model, call, encode(push)}, true,
+                      StreamPoint(shards_->store().device()));
   steps_.push_back(sequencer.enqueue({RequestKind::kSyncPoint, shards_->communicator().model, call,
                                       encode(checksum(encode(push.groups)))}));
   {
@@ -36,11 +36,9 @@ void ParameterServer::step(const Push& push, const std::string& call) {
     steps_.pop_front();
     communicator_.wait(
         oldest, concat("the other ranks to come within staleness=", staleness_, " in ", call));
-    const std::vector<std::string>& hashes = oldest->payloads;
-    const auto other = std::ranges::find_if(hashes, [&](auto& hash) { return hash != hashes[0]; });
-    if (other == hashes.end()) continue;
+    if (oldest->payloads.size() == 1) continue;
     const std::string cause = concat(
-        "the ranks differ in ", call, ": rank 0 and rank ", other - hashes.begin(),
+        "the ranks differ in ", call, ": rank 0 and rank ", oldest->payloads[1].ranks.front(),
         " had other learning rates or optimizer settings at the same step; all must have the same");
     sequencer.abandon(cause);
     fail(cause);
@@ -52,8 +50,15 @@ ParameterServer::Report ParameterServer::take_report() {
   return std::exchange(report_, {});
 }
 
-void ParameterServer::serve(std::span<const Request> requests, const std::any& attachment) {
-  shards_->work(std::any_cast<StreamPoint>(&attachment), [&] {
+void ParameterServer::serve(std::span<const Request> merged, const std::any& attachment) {
+  std::vector<Request> by_rank;
+  for (const Request& request : merged) {
+    for (const int rank : request.ranks.list())
+      by_rank.emplace_back(request).ranks = RankSet::of(rank);
+  }
+  std::ranges::sort(by_rank, {}, [](const Request& request) { return request.ranks.front(); });
+  shards_->work(merged, std::any_cast<StreamPoint>(&attachment), [&] {
+    std::span<const Request> requests = by_rank;
     while (!requests.empty()) {
       const size_t taken = std::min<size_t>(requests.size(), communicator_.size() - arrivals_);
       add(requests.first(taken));
@@ -66,12 +71,12 @@ void ParameterServer::add(std::span<const Request> requests) {
   const auto pushes = transformed(requests, [](auto& each) { return decode<Push>(each.payload); });
   for (size_t i = 0; i < pushes.size(); ++i) {
     count_ += pushes[i].count;
-    if (pushes[i].abandoned) out_of_memory_ = requests[i].rank;
+    if (pushes[i].abandoned) out_of_memory_ = requests[i].ranks.front();
   }
   std::vector<Request> round(requests.size());
   for (size_t bucket = 0; bucket < shards_->layout().buckets().size(); ++bucket) {
     for (size_t i = 0; i < round.size(); ++i) {
-      round[i] = {.payload = encode(pushes[i].gradients[bucket]), .rank = requests[i].rank};
+      round[i] = {.payload = encode(pushes[i].gradients[bucket]), .ranks = requests[i].ranks};
     }
     shards_->reduce(round);
   }
@@ -91,16 +96,16 @@ void ParameterServer::add(std::span<const Request> requests) {
 }
 
 void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
-  const std::string call = "an update";
+  const AllReduce among_workers = std::bind_front(&ParameterServer::all_reduce, this);
   Reducer& reducer = shards_->reducer();
   reducer.finish_reduction(communicator_.job_ranks());
   reducer.scale(communicator_.size() / count_);
-  Report::Update done{gradient_norm(*shards_, workers(), call)};
+  Report::Update done{gradient_norm(*shards_, among_workers)};
   std::vector<int> changed;
   if (done.norm.first_not_finite < 0) {
     reducer.clip(done.clip_factor = clip_factor(done.norm, max_norm_));
     changed = take_gradients(reducer, groups);
-    optimizer_->step(groups, workers(), call);
+    optimizer_->step(groups, among_workers);
     shards_->gatherer().invalidate();
   }
   const std::lock_guard lock(mutex_);
@@ -108,19 +113,15 @@ void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   report_.changed.insert(report_.changed.end(), changed.begin(), changed.end());
 }
 
-Subgroup ParameterServer::workers() {
-  const auto gather = [this](const std::string& /*call*/, const std::string& text) {
-    std::vector<std::string> texts(communicator_.size(), text);
-    const at::Device device = shards_->store().device();
-    const auto here = transformed(texts, [](std::string& each) {
-      return at::from_blob(each.data(), {std::ssize(each)}, at::kByte);
-    });
-    const auto there = transformed(here, [&](const at::Tensor& each) { return each.to(device); });
-    shards_->gatherer().fill(there);
-    for (size_t rank = 0; rank < here.size(); ++rank) here[rank].copy_(there[rank]);
-    return texts;
-  };
-  return {communicator_.job_ranks(), communicator_.job_rank(), gather};
+std::vector<double> ParameterServer::all_reduce(const std::vector<double>& terms) {
+  const int size = communicator_.size();
+  if (size == 1) return terms;
+  const at::Tensor own = at::tensor(terms, at::kDouble).to(shards_->store().device());
+  const at::Tensor all = own.new_empty({size * own.numel()});
+  shards_->transport().all_gather(all, own);
+  return sum_in_tree_order(transformed(all.cpu().chunk(size), [](const at::Tensor& row) {
+    return std::vector(row.const_data_ptr<double>(), row.const_data_ptr<double>() + row.numel());
+  }));
 }
 
 }  // namespace aliquot

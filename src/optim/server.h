@@ -50,8 +50,8 @@ class ParameterServer final : public Service {
  private:
   void add(std::span<const Request> requests);
   void update(const std::vector<ParameterGroup>& groups);
-  /// All ranks' worker threads, which exchange values of one size over the transport.
-  Subgroup workers();
+  /// Among all ranks' worker threads, with the bits that a sync point would give.
+  std::vector<double> all_reduce(const std::vector<double>& terms);
 
   std::shared_ptr<Shards> shards_;
   std::shared_ptr<FusedOptimizer> optimizer_;

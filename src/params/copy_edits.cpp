@@ -28,12 +28,12 @@ bool is_alike_everywhere(const Grid& grid, const std::vector<int>& ranks,
 }
 
 /// Under local SGD, step groups may each make an edit in their own way, which may change nothing.
-bool is_made_in_every_step_group(const Grid& grid, const Subgroup& subgroup,
+bool is_made_in_every_step_group(const Grid& grid, const Communicator& subgroup,
                                  const std::vector<RankEdits>& all, int parameter,
                                  const CopyEdit& edit) {
   std::map<int, bool> made;
   for (size_t place = 0; place < all.size(); ++place) {
-    const int rank = subgroup.ranks()[place];
+    const int rank = subgroup.job_ranks()[place];
     made[grid.shard_groups[rank]] |=
         edit.hashes.contains(rank) || all[place].touched.contains(parameter);
   }
@@ -79,11 +79,11 @@ at::Tensor pass_on_edit(Shards& shards, Weights& weights, int parameter, const C
 
 }  // namespace
 
-void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
+void spread_edits(Shards& shards, Weights& weights, const Communicator& subgroup,
                   const std::vector<RankEdits>& all, bool trained, const std::string& call) {
   std::map<int, CopyEdit> edits;
   for (size_t place = 0; place < all.size(); ++place) {
-    const int rank = subgroup.ranks()[place];
+    const int rank = subgroup.job_ranks()[place];
     for (const EditReport& report : all[place].buffered) {
       CopyEdit& edit = edits[report.parameter];
       edit.hashes[rank] = report.hash;
@@ -98,7 +98,7 @@ void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
         grid.local_sgd && is_made_in_every_step_group(grid, subgroup, all, parameter, edit);
     const std::vector<int>& leaders =
         apart ? local_shard.step_leaders : local_shard.replica_leaders;
-    if (leaders.size() < 2 || is_alike_everywhere(grid, subgroup.ranks(), local_shard, edit))
+    if (leaders.size() < 2 || is_alike_everywhere(grid, subgroup.job_ranks(), local_shard, edit))
       continue;
     std::string objection;
     const at::Tensor value =

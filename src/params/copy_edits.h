@@ -19,7 +19,7 @@ struct RankEdits {
 
 /// Collective, once each data-parallel group has merged its edits. `all` is by rank in the process
 /// group. Throws on all ranks by the rules of `merge_edits`.
-void spread_edits(Shards& shards, Weights& weights, const Subgroup& subgroup,
+void spread_edits(Shards& shards, Weights& weights, const Communicator& subgroup,
                   const std::vector<RankEdits>& all, bool trained, const std::string& call);
 
 }  // namespace aliquot

@@ -44,7 +44,7 @@ void NumpyWatch::scan(int parameter) {
   if (!exported || !has_array(parameter)) take(parameter);
 }
 
-void NumpyWatch::require_equal_copies(const Subgroup& group, const std::set<int>& parameters,
+void NumpyWatch::require_equal_copies(const Communicator& group, const std::set<int>& parameters,
                                       const std::string& call) {
   if (parameters.empty()) return;
   exposed_.insert(parameters.begin(), parameters.end());
@@ -60,8 +60,9 @@ void NumpyWatch::require_equal_copies(const Subgroup& group, const std::set<int>
       if (all[rank][index] == 0) continue;
       if (!first) first = rank;
       if (all[rank][index] == all[*first][index]) continue;
-      fail("a write through a NumPy array has left rank ", group.ranks()[*first], " and rank ",
-           group.ranks()[rank], " with different values of parameter '", tensors_.name(parameter),
+      fail("a write through a NumPy array has left rank ", group.job_ranks()[*first], " and rank ",
+           group.job_ranks()[rank], " with different values of parameter '",
+           tensors_.name(parameter),
            "'; make it on all ranks, or make the array and write to it inside a "
            "`with aliquot.gathered(model):` that all ranks enter");
     }

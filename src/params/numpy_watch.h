@@ -40,7 +40,7 @@ class NumpyWatch {
   std::set<int> take_exposed() { return std::exchange(exposed_, {}); }
   /// Collective. Throws on all ranks if their copies of one of `parameters` differ; they then count
   /// as exposed, so that the next sync point compares them again.
-  void require_equal_copies(const Subgroup& group, const std::set<int>& parameters,
+  void require_equal_copies(const Communicator& group, const std::set<int>& parameters,
                             const std::string& call);
 
  private:

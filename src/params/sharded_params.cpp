@@ -1,6 +1,7 @@
 #include "params/sharded_params.h"
 
 #include "base/process_wide.h"
+#include "graph/digest.h"
 #include "init/deferred.h"
 #include "params/edits.h"
 #include "params/parameter_layer.h"
@@ -22,15 +23,19 @@ at::Tensor first_value(Shards& shards, const Weights& weights, int parameter,
   const Mesh& mesh = shards.mesh();
   // Every rank replays a deferred initialisation, so that their generators advance alike.
   at::Tensor value = value_of(tensor, fidelity);
+  // Ranks that used one seed, or read one file, need send nothing.
+  const bool alike =
+      mesh.world().size() == 1 ||
+      mesh.world().all_gather_distinct("prepare()", digest_of_all({value})).size() == 1;
   if (mesh.is_flat()) {
     value = weights.flatten(parameter, value);
+    if (alike) return value;
     // The original may be a mapped file, or shared with a model that is not being prepared.
     if (mesh.world().rank() != 0 && !is_deferred(tensor)) value = value.new_empty(value.sizes());
     shards.broadcast(value, 0);
     return value;
   }
-  if (mesh.world().rank() != 0) value = value.new_empty({0});
-  value = mesh.world_collectives().all_gather(value, "prepare()").front();
+  if (!alike) value = mesh.job().broadcast(value, 0, "prepare()");
   return shards.local_shard(parameter).held ? weights.local_elements(parameter, value)
                                             : at::Tensor();
 }

@@ -54,11 +54,6 @@ StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
           stage,           std::move(ranks),     concat(round_, "/", micro_batch)};
 }
 
-OperatorLog Executor::receive_log(int stage, int64_t micro_batch, const std::string& what) {
-  const std::string key = key_of(micro_batch, "log", stage - 1);
-  return decode<OperatorLog>(setting_.mesh.p2p().receive(key, what).text);
-}
-
 int64_t Executor::passes_in_flight(int64_t micro_batches) const {
   return whole_passes_in_flight(setting_.schedule, shape_, micro_batches)[place_.pipeline_rank];
 }
@@ -92,8 +87,12 @@ int64_t Executor::open(CallState& state) {
   const auto own = static_cast<int64_t>(state.input.count);
   // Ranks that only accumulate gradients need no sync point.
   if (!setting_.mesh.splits_model() && !async_) return own;
-  const Opening opening = open_call(setting_.mesh, state.input.count, state.input.data,
-                                    tied_hook_refusal(state), state.call);
+  // An asynchronous schedule updates the weights before the call ends.
+  if (!setting_.params.device().is_cpu() && !async_) state.batch.emplace();
+  const Opening opening =
+      open_call(setting_.mesh, state.input.count, state.input.data, tied_hook_refusal(state),
+                state.call, state.batch ? &*state.batch : nullptr);
+  if (state.batch && setting_.replica_check != nullptr) setting_.replica_check->put_off();
   state.seed = opening.seed;
   if (shape_.stages() > 1) {
     register_buffers(storage_records_, state.input.buffers());
@@ -124,11 +123,33 @@ std::string Executor::tied_hook_refusal(const CallState& state) const {
   return "";
 }
 
+void Executor::read_results(CallState& state) const {
+  std::optional<AsyncRead> loss;
+  if (state.total.defined()) loss.emplace(state.total);
+  if (state.batch) {
+    state.batch->start_reading();
+    for (auto& [key, sum] : state.given) sum.start_reading();
+    if (setting_.replica_check != nullptr) setting_.replica_check->resume();
+    const Stopwatch watch(setting_.params.shards().times().wait);
+    synchronize(setting_.params.device());
+  }
+  if (loss) state.totals.loss = loss->get().item<double>();
+}
+
 void Executor::close(CallState& state) {
+  read_results(state);
+  if (state.batch) compare_batches(setting_.mesh, state.batch->take(), state.call);
+  try {
+    if (state.batch && setting_.replica_check != nullptr) setting_.replica_check->compare();
+  } catch (const Error& error) {
+    abandon_stages(concat(state.call, " raised ", error.what()));
+    throw;
+  }
   if (shape_.stages() == 1) return;
+  learn_pushes(state);
   broadcast_buffers(setting_.mesh, storage_records_, state.input.buffers(),
                     setting_.params.device(), state.call);
-  compare_inputs(setting_.mesh, std::move(state.given), state.call);
+  compare_inputs(setting_.mesh, shape_.stages(), std::move(state.given), state.call);
 }
 
 /// 2BW's calls end in the middle of a batch's backward passes.
@@ -170,7 +191,7 @@ LossTotals Executor::evaluate(const StepInput& input, const std::string& call) {
 
 void Executor::drain(const StepInput& input, const std::string& call) {
   if (!is_streaming()) return;
-  setting_.mesh.barrier(call);
+  setting_.mesh.job().barrier(call);
   CallState state{input, call};
   run(async_->drain(), state);
   stashes_.clear();
@@ -193,9 +214,9 @@ void Executor::run(const std::vector<Program>& programs, CallState& state) try {
     in_flight_.clear();
   }
   changes_when_left_ = setting_.params.gradients().changes();
-  if (state.total.defined()) state.totals.loss = state.total.item<double>();
 } catch (const std::exception& error) {
   abandon_stages(concat(state.call, " raised ", first_line_of(error)));
+  if (setting_.replica_check != nullptr) setting_.replica_check->resume();
   for (auto& [key, pass] : in_flight_)
     std::ranges::move(pass.result.exposed, std::back_inserter(still_exposed_));
   in_flight_.clear();
@@ -218,16 +239,20 @@ void Executor::perform(const Action& action, std::span<const Action> later, Call
     const Phase phase(Lane::kPasses, Activity::kForward, "forward", describe_pass(action));
     forward(action, state);
   } else if (action.kind == Action::Kind::kSendActivations) {
-    setting_.mesh.p2p().send(rank_of(action.stage + 1, action.micro_batch),
-                             key_of(action.micro_batch, "log", action.stage),
-                             {encode(std::exchange(in_flight_.at(key).result.operator_log, {}))});
+    send_activations(action, in_flight_.at(key).result);
+  } else if (action.kind == Action::Kind::kReceiveActivations ||
+             action.kind == Action::Kind::kReceiveGradients) {
+    start_receive(action);
   } else if (action.kind == Action::Kind::kSendGradients) {
     send_gradients(action, in_flight_.at(key));
   } else if (is_backward) {
     const Phase phase(Lane::kPasses, Activity::kBackward, "backward", describe_pass(action));
     backward(action, state);
+    // A rank that waits to gather a partitioned activation must learn that this one is past that.
+    if (setting_.replica_check != nullptr && !setting_.params.device().is_cpu())
+      setting_.mesh.tensor().sequencer().enqueue(
+          {RequestKind::kOptionalSyncPoint, 0, "a backward pass"});
   }
-  // P2P messages are buffered as they arrive, so receiving is part of the pass that needs them.
   // Each backward pass's gradients get reduction rounds of their own, so that a rank never waits
   // for a peer to reach a later pass, which might be waiting for this rank.
   const Communicator& peers = setting_.mesh.data();
@@ -247,10 +272,11 @@ void Executor::forward(const Action& action, CallState& state) {
     pass.result.loss = program.run();
   } else {
     OperatorLog operator_log;
+    std::map<int, at::Tensor> pushed;
     if (stage > 0) {
       const Stopwatch watch(setting_.params.shards().times().wait);
-      operator_log =
-          receive_log(stage, micro_batch, concat("the forward pass of stage ", stage - 1));
+      operator_log = receive_activations(stage, micro_batch,
+                                         concat("the forward pass of stage ", stage - 1), pushed);
     }
     const HiddenFrom replica_sync(Place::kReplicaSync);
     const auto rng = fork_rng(checksum(concat(state.seed, " ", micro_batch - state.first)),
@@ -258,7 +284,10 @@ void Executor::forward(const Action& action, CallState& state) {
     StageRun::Setting setting = setting_for(stage, micro_batch);
     setting.data = state.input.data;
     setting.given = &state.given;
+    setting.to_push = pushes_[{state.training, stage}];
+    setting.pushed = &pushed;
     pass.result = StageRun::run(setting, std::move(operator_log), program);
+    state.fetched[stage - 1].merge(pass.result.fetched);
     // loss_fn itself may have added a hook.
     if (const std::string refusal = tied_hook_refusal(state); !refusal.empty()) fail(refusal);
   }
@@ -347,7 +376,8 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
        stage += shape_.pipeline_ranks()) {
     const bool again = dry_run_logs_.contains(stage);
     OperatorLog& earlier = dry_run_logs_[stage];
-    if (!again && stage > 0) earlier = receive_log(stage, 0, "the example");
+    std::map<int, at::Tensor> none;
+    if (!again && stage > 0) earlier = receive_activations(stage, 0, "the example", none);
     StageRun::Setting setting = setting_for(stage, 0);
     setting.exposes = !again && place_.replica == 0;
     StageResult result = StageRun::run(setting, earlier, program);
@@ -356,7 +386,8 @@ at::Tensor Executor::dry_run(const LossProgram& program, const NamedTensors& buf
     for (const at::Tensor& output : result.outputs) add(output.sum(at::kFloat));
     if (!setting.exposes || is_last(stage)) continue;
     for (int replica = 0; replica < shape_.replicas[shape_.pipeline_rank_of(stage + 1)]; ++replica)
-      p2p.send(rank_of(stage + 1, replica), key_of(0, "log", stage), {encode(result.operator_log)});
+      p2p.send(rank_of(stage + 1, replica), key_of(0, "log", stage),
+               {encode(ActivationHeader{result.operator_log})});
     in_flight_[{0, stage}].result.exposed = std::move(result.exposed);
   }
   return total.defined() ? total : at::zeros({});

@@ -9,6 +9,7 @@
 #include "pipeline/stage_run.h"
 #include "pipeline/stash.h"
 #include "schedule/async_schedule.h"
+#include "tensor/replica_check.h"
 
 namespace aliquot {
 
@@ -60,6 +61,8 @@ class Executor {
     bool vertical_sync = false;
     /// Null unless activations are recomputed or offloaded.
     ActivationManager* manager = nullptr;
+    /// Null without tensor parallelism.
+    ReplicaCheck* replica_check = nullptr;
   };
 
   explicit Executor(const Setting& setting);
@@ -95,6 +98,14 @@ class Executor {
   void abandon_stages(const std::string& cause) const;
 
  private:
+  /// The header of a P2P message to the next stage.
+  struct ActivationHeader {
+    OperatorLog operator_log;
+    /// The numbers of the message's tensors; see `learn_pushes`.
+    std::vector<int> pushed = {};
+
+    auto fields() { return std::tie(operator_log, pushed); }
+  };
   /// The header of a P2P message of gradients. The message to the previous stage is always sent,
   /// and announces those that skip a stage.
   struct GradientHeader {
@@ -134,14 +145,22 @@ class Executor {
     LossTotals totals = {};
     at::Tensor total = {};
     InputDigests given = {};
+    /// Set if the checks that would wait for the accelerator are put off to `close`: the digests of
+    /// the micro-batches' tensors there.
+    std::optional<DigestSum> batch = std::nullopt;
+    /// By stage: the numbers of its tensors that the next has read on this rank.
+    std::map<int, std::set<int>> fetched = {};
   };
 
   /// Starts a call, and gives the most micro-batches that any pipeline has.
   int64_t open(CallState& state);
   /// Empty, or why a hook on a weight that several stages use cannot be given its gradient.
   std::string tied_hook_refusal(const CallState& state) const;
-  /// Ends a call that had forward passes: broadcasts written buffers, and compares stages' inputs.
+  /// Ends a call that had forward passes: reads the loss, broadcasts written buffers, and compares
+  /// the ranks' inputs.
   void close(CallState& state);
+  /// The one wait of a call for the accelerator, which brings the loss and all digests.
+  void read_results(CallState& state) const;
   void run(const std::vector<Program>& programs, CallState& state);
   void perform(const Action& action, std::span<const Action> later, CallState& state);
   void forward(const Action& action, CallState& state);
@@ -161,8 +180,15 @@ class Executor {
   int rank_of(int stage, int64_t micro_batch) const;
   std::string key_of(int64_t micro_batch, const std::string& what, int stage) const;
   StageRun::Setting setting_for(int stage, int64_t micro_batch);
-  /// The log of the stages before `stage`, which is not the first.
-  OperatorLog receive_log(int stage, int64_t micro_batch, const std::string& what);
+  /// For a kReceiveActivations or a kReceiveGradients.
+  void start_receive(const Action& action);
+  void send_activations(const Action& action, StageResult& result);
+  /// Gives the log of the stages before `stage`, which is not the first, and fills in `pushed`.
+  OperatorLog receive_activations(int stage, int64_t micro_batch, const std::string& what,
+                                  std::map<int, at::Tensor>& pushed);
+  /// Collective. A stage gets the tensors that it reads as it comes to them, which on accelerators
+  /// is through host memory. So those that it read of the stage before are pushed in the next call.
+  void learn_pushes(const CallState& state);
 
   Setting setting_;
   PipelineShape shape_;
@@ -177,6 +203,8 @@ class Executor {
   std::map<int, OperatorLog> dry_run_logs_;
   /// By stage: the bytes that its dry run exposed to later stages.
   std::map<int, int64_t> exposed_bytes_;
+  /// By whether the call trains, and by stage: the numbers of the tensors to push.
+  std::map<std::pair<bool, int>, std::set<int>> pushes_;
   /// Tells one call's P2P messages from another's. An asynchronous schedule's calls share one.
   int64_t round_ = 0;
 

@@ -15,10 +15,10 @@ void Executor::agree_on_divisor(double own_count, CallState& state) {
   if (state.totals.divisor > 0) return;
   state.totals.divisor = 1;
   if (!setting_.params.traits().loss_scaled) return;
-  const std::vector<double> counts = setting_.params.shards().all_gather_object(
-      setting_.mesh.replicate_group(), state.call, own_count);
   // A power of two, so that dividing by it rounds nothing.
-  state.totals.divisor = std::exp2(std::ilogb(std::max(1.0, std::ranges::max(counts))));
+  const auto exponents = setting_.params.shards().all_gather_distinct(
+      setting_.mesh[kDataDims], state.call, std::ilogb(std::max(1.0, own_count)));
+  state.totals.divisor = std::exp2(std::ranges::max(exponents, {}, &RankValue<int>::value).value);
 }
 
 Seeds Executor::seed_from_loss(InFlightPass& pass, CallState& state) {
@@ -82,10 +82,13 @@ void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   }
   // The previous stage's message comes last, as it announces the others.
   for (auto& [stage, load] : by_stage) {
-    if (stage + 1 < action.stage) to_previous.shortcuts.push_back({action.stage, stage});
+    const bool skips = stage + 1 < action.stage;
+    if (skips) to_previous.shortcuts.push_back({action.stage, stage});
     load.second.text = encode(load.first);
     const auto key = key_of(action.micro_batch, concat("gradients", action.stage, "/"), stage);
-    setting_.mesh.p2p().send(rank_of(stage, action.micro_batch), key, std::move(load.second));
+    // The schedule has a place only for transfers between neighbours.
+    std::invoke(skips ? &P2P::send : &P2P::send_in_order, setting_.mesh.p2p(),
+                rank_of(stage, action.micro_batch), key, std::move(load.second));
   }
   if (!pass.split_backward) in_flight_.erase({action.micro_batch, action.stage});
 }

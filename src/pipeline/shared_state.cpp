@@ -15,14 +15,85 @@
 namespace aliquot {
 namespace {
 
-struct Declaration {
-  int64_t micro_batches = 0;
-  uint64_t data = 0;
-  int64_t draw = 0;
-  std::string refusal = {};
-
-  auto fields() { return std::tie(micro_batches, data, draw, refusal); }
+/// Shows whether ranks' digests match, at a cost that does not grow with the job: they are given
+/// weights that cancel out if so, and are summed modulo 2^64, in halves that doubles hold exactly.
+struct Balance {
+  static std::vector<double> terms(std::initializer_list<uint64_t> weighted) {
+    std::vector<double> halves;
+    for (const uint64_t each : weighted)
+      halves.insert(halves.end(),
+                    {static_cast<double>(each >> 32), static_cast<double>(each & UINT32_MAX)});
+    return halves;
+  }
+  static bool holds(const std::vector<double>& sums, size_t index = 0) {
+    return (static_cast<uint64_t>(sums[2 * index]) << 32) +
+               static_cast<uint64_t>(sums[2 * index + 1]) ==
+           0;
+  }
 };
+
+/// What all ranks of a pipeline must have been given alike.
+struct GivenBatch {
+  int64_t micro_batches = 0;
+  uint64_t digest = 0;
+};
+
+/// The ranks that have this rank's `data_rank`, starting with the first of them.
+std::vector<int> ranks_of_pipeline(const Mesh& mesh) {
+  const Grid& grid = mesh.grid();
+  std::vector<int> ranks;
+  Grid::Place at{mesh.place().data};
+  for (; at.pipeline_rank < grid.pipeline_ranks(); ++at.pipeline_rank) {
+    for (at.replica = 0; at.replica < grid.replicas[at.pipeline_rank]; ++at.replica) {
+      for (at.tensor = 0; at.tensor < grid.tensor; ++at.tensor) ranks.push_back(grid.rank(at));
+    }
+  }
+  return ranks;
+}
+
+/// Collective. Gives the most micro-batches that any pipeline has.
+int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& refusal,
+                         const std::string& call) {
+  struct Declaration {
+    int64_t micro_batches = 0;
+    std::string refusal = {};
+
+    auto fields() { return std::tie(micro_batches, refusal); }
+  };
+  const std::vector<int> pipeline = ranks_of_pipeline(mesh);
+  const uint64_t weight = mesh.world().rank() == pipeline.front() ? 1 - pipeline.size() : 1;
+  std::vector<double> sums =
+      Balance::terms({weight * checksum(concat(mesh.place().data, " ", encode(own)))});
+  int64_t most = 0;
+  for (const auto& [ranks, declared] :
+       mesh.job().all_gather_and_sum(call, Declaration{own.micro_batches, refusal}, sums)) {
+    if (!declared.refusal.empty()) fail(declared.refusal);
+    most = std::max(most, declared.micro_batches);
+  }
+  if (Balance::holds(sums)) return most;
+  const std::vector<GivenBatch> all = mesh.job().all_gather_object(call, own);
+  const Grid& grid = mesh.grid();
+  for (int rank = 0; rank < grid.size(); ++rank) {
+    const int first = grid.rank({.data = grid.place(rank).data});
+    const bool as_many = all[rank].micro_batches == all[first].micro_batches;
+    if (as_many && all[rank].digest == all[first].digest) continue;
+    fail(name_ranks({first, rank}), " have one data_rank, but ", call, " was given ",
+         as_many ? "different data" : "different numbers of micro-batches",
+         " on them; divide the data by aliquot.layout(model).data_rank, shuffle it alike, and do "
+         "not change it in loss_fn");
+  }
+  return most;
+}
+
+/// Collective. A number that the pipeline's first rank has drawn; all draw one.
+std::string share_draw(const Mesh& mesh, const std::string& call) {
+  std::string draw = concat(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>());
+  const std::vector<int> pipeline = ranks_of_pipeline(mesh);
+  if (mesh.world().rank() != pipeline.front())
+    return mesh.p2p().receive("seed", "the other ranks in " + call).text;
+  for (const int rank : std::span(pipeline).subspan(1)) mesh.p2p().send(rank, "seed", {draw});
+  return draw;
+}
 
 struct BufferUse {
   std::string name;
@@ -32,11 +103,10 @@ struct BufferUse {
 };
 
 struct InputReport {
-  std::string processor;
   std::vector<InputDigests::key_type> keys = {};
   std::vector<uint64_t> digests = {};
 
-  auto fields() { return std::tie(processor, keys, digests); }
+  auto fields() { return std::tie(keys, digests); }
 };
 
 /// By pipeline rank: the buffers that it wrote in this rank's pipeline. Checks all pipelines.
@@ -79,43 +149,49 @@ void overwrite(StorageRecords& storage_records, const at::Tensor& buffer, const 
 }  // namespace
 
 Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor> data,
-                  const std::string& refusal, const std::string& call) {
+                  const std::string& refusal, const std::string& call, DigestSum* later) {
   const Unintercepted plain;
   std::erase_if(data, [](const at::Tensor& each) { return !is_plain(each) || find_tag(each); });
-  const bool staged = mesh.grid().pipeline_ranks() > 1;
-  const Declaration own{static_cast<int64_t>(micro_batches), digest_of_all(data),
-                        staged ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>() : 0,
-                        refusal};
-  const std::vector<Declaration> all = mesh.all_gather_object(call, own);
-  const Grid& grid = mesh.grid();
-  Opening opening;
-  for (int rank = 0; rank < grid.size(); ++rank) {
-    if (!all[rank].refusal.empty()) fail(all[rank].refusal);
-    const int first = grid.rank({.data = grid.place(rank).data});
-    const bool as_many = all[rank].micro_batches == all[first].micro_batches;
-    if (!as_many || all[rank].data != all[first].data) {
-      fail(name_ranks({first, rank}), " have one data_rank, but ", call, " was given ",
-           as_many ? "different data" : "different numbers of micro-batches",
-           " on them; divide the data by aliquot.layout(model).data_rank, shuffle it alike, and do "
-           "not change it in loss_fn");
-    }
-    opening.micro_batches = std::max(opening.micro_batches, all[rank].micro_batches);
+  std::string shapes;
+  std::vector<at::Tensor> now;
+  std::vector<at::Tensor> on_device;
+  for (const at::Tensor& each : data) {
+    shapes += concat(each.sizes());
+    (later != nullptr && !each.is_cpu() ? on_device : now).push_back(each);
   }
-  const int data_rank = mesh.place().data;
-  opening.seed = checksum(concat(all[grid.rank({.data = data_rank})].draw, " ", data_rank));
-  return opening;
+  const GivenBatch own{static_cast<int64_t>(micro_batches), digest_of_all(now) + checksum(shapes)};
+  const int64_t most = agree_on_batches(mesh, own, refusal, call);
+  if (later != nullptr) later->add_all(on_device);
+  const std::string draw = mesh.grid().pipeline_ranks() > 1 ? share_draw(mesh, call) : "0";
+  return {most, checksum(concat(draw, " ", mesh.place().data))};
 }
 
-void compare_inputs(const Mesh& mesh, InputDigests digests, const std::string& call) {
-  InputReport own{at::get_cpu_capability()};
-  for (auto& entry : digests) {
-    own.keys.push_back(entry.first);
-    own.digests.push_back(entry.second.take());
+void compare_batches(const Mesh& mesh, uint64_t digest, const std::string& call) {
+  agree_on_batches(mesh, {0, digest}, "", call);
+}
+
+void compare_inputs(const Mesh& mesh, int stages, InputDigests digests, const std::string& call) {
+  InputReport own;
+  // Of the integers, and of all.
+  std::array<uint64_t, 2> weighted{};
+  for (auto& [key, sum] : digests) {
+    const auto [stage, reader, floating] = key;
+    own.keys.push_back(key);
+    const uint64_t digest = own.digests.emplace_back(sum.take());
+    const auto weight_at = [&, which = reader](int later) {
+      return checksum(encode(std::array{mesh.place().data, mesh.place().tensor, which, later})) | 1;
+    };
+    uint64_t weight = stage == reader ? 0 : weight_at(stage);
+    for (int later = reader + 1; stage == reader && later < stages; ++later)
+      weight -= weight_at(later);
+    weighted = {weighted[0] + (floating == 0 ? weight * digest : 0), weighted[1] + weight * digest};
   }
-  const std::vector<InputReport> all = mesh.all_gather_object(call, own);
+  std::vector<double> sums = Balance::terms({weighted[0], weighted[1]});
   // Processors of two kinds may round a table of sines differently.
   const bool alike =
-      std::ranges::all_of(all, [&](auto& each) { return each.processor == own.processor; });
+      mesh.job().all_gather_and_sum(call, at::get_cpu_capability(), sums).size() == 1;
+  if (Balance::holds(sums, alike ? 1 : 0)) return;
+  const std::vector<InputReport> all = mesh.job().all_gather_object(call, own);
 
   // A stage's replicas take its micro-batches round-robin, so their digests add up.
   std::map<std::tuple<int, int, int, int>, uint64_t> totals;
@@ -152,10 +228,10 @@ std::shared_ptr<void> fork_rng(uint64_t seed, at::Device device) {
   return restore;
 }
 
-void align_generators(TensorGroup& group, at::Device device, const std::string& call) {
+void align_generators(const Communicator& group, at::Device device, const std::string& call) {
   const Unintercepted plain;
   const std::string own = group.rank() == 0 ? random_states(device) : "";
-  set_random_states(device, group.all_gather(own, call).front());
+  set_random_states(device, group.all_gather_object(call, own).front());
 }
 
 void register_buffers(StorageRecords& storage_records, const NamedTensors& buffers) {
@@ -178,7 +254,12 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
   }
   const Grid& grid = mesh.grid();
   const Grid::Place place = mesh.place();
-  for (const auto& [pipeline_rank, names] : find_writers(mesh, mesh.all_gather_object(call, own))) {
+  auto uses = mesh.job().all_gather_distinct(call, own);
+  const auto writes = [](auto& each) {
+    return std::ranges::any_of(each.value, &BufferUse::written);
+  };
+  if (std::ranges::none_of(uses, writes)) uses.clear();
+  for (const auto& [pipeline_rank, names] : find_writers(mesh, by_rank(uses))) {
     const std::string key = concat("buffers/", pipeline_rank);
     const int source = grid.rank({place.data, pipeline_rank, 0, place.tensor});
     if (source != mesh.world().rank()) {
@@ -196,10 +277,9 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
     message.tensors = transformed(names, [&](const std::string& name) {
       return by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true);
     });
-    for (int rank = 0; rank < grid.size(); ++rank) {
-      const Grid::Place other = grid.place(rank);
-      if (rank != source && other.data == place.data && other.tensor == place.tensor)
-        mesh.p2p().send(rank, key, message);
+    for (const int rank : ranks_of_pipeline(mesh)) {
+      if (rank != source && grid.place(rank).tensor == place.tensor)
+        mesh.p2p().send_in_order(rank, key, message);
     }
   }
   for (const auto& [name, buffer] : buffers) {

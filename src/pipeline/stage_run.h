@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "aliquot/loss.h"
 #include "base/placement.h"
@@ -32,6 +33,10 @@ struct StageResult {
   std::vector<std::shared_ptr<void>> exposed;
   /// The size of the tensors for later stages, even in a dry run that does not expose them.
   int64_t exposed_bytes = 0;
+  /// By number: the bytes of those in `Setting::to_push`.
+  std::map<int, at::Tensor> to_push;
+  /// The numbers of the tensors that this stage has read of the one before.
+  std::set<int> fetched;
   std::map<int, BaseTensors::Outlet> outlets;
   std::shared_ptr<BaseTensors::Arrivals> arrivals;
   /// Set by a dry run: the tensors that later stages might send gradients for.
@@ -64,6 +69,10 @@ class StageRun final : private Layer {
     InputDigests* given = nullptr;
     /// False for a repeated dry run, as later stages get their tensors from another.
     bool exposes = true;
+    /// The numbers of the tensors that the next stage is expected to read.
+    std::set<int> to_push = {};
+    /// By number: the bytes that the stage before has sent unasked. Null in a dry run.
+    std::map<int, at::Tensor>* pushed = nullptr;
   };
 
   /// Runs the stage's forward pass. `operator_log` covers the earlier stages.
@@ -105,6 +114,8 @@ class StageRun final : private Layer {
   bool ends_before(const ProgramCall& called);
   void run_own(Call& call, const Next& next, const ProgramCall& called);
   void fetch(const at::Tensor& tensor, const std::string& reader);
+  /// Gives the bytes of a tensor that an earlier stage has made.
+  at::Tensor receive(const StorageRecord& stored, int64_t size, const std::string& reader);
   StorageRecord& claim(const at::Tensor& tensor, int stage);
   StorageRecord& claim_written(const at::Tensor& tensor, int stage);
   void number_views(const Call& call);

@@ -23,17 +23,7 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
   }
   const Unintercepted plain;
   const c10::Storage& storage = tensor.storage();
-  const at::Tensor bytes = whole_storage(
-      allocate_storage(static_cast<int64_t>(storage.nbytes()), setting_.params.device()));
-  const Stopwatch watch(setting_.params.shards().times().wait);
-  if (!setting_.p2p.get(setting_.ranks[stored->writer],
-                        concat(setting_.key, "/", stored->writer, "/", stored->number), bytes,
-                        concat("a tensor of stage ", stored->writer))) {
-    refuse_to_split(
-        reader, " in stage ", setting_.stage, " reads a tensor that stage ", stored->writer,
-        " has split among its tensor-parallel ranks, and the example's did not; pass an "
-        "example= that takes this way through the model");
-  }
+  const at::Tensor bytes = receive(*stored, static_cast<int64_t>(storage.nbytes()), reader);
   unlock_storage(storage);
   if (storage.data() == nullptr) {
     move_memory(bytes.to(storage.device()).storage(), storage);
@@ -41,6 +31,25 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
     whole_storage(storage).copy_(bytes);
   }
   stored->absent = false;
+}
+
+at::Tensor StageRun::receive(const StorageRecord& stored, int64_t size, const std::string& reader) {
+  if (stored.writer + 1 == setting_.stage && setting_.pushed != nullptr) {
+    result_.fetched.insert(stored.number);
+    const auto pushed = setting_.pushed->extract(stored.number);
+    if (pushed && pushed.mapped().numel() == size) return pushed.mapped();
+  }
+  at::Tensor bytes = whole_storage(allocate_storage(size, setting_.params.device()));
+  const Stopwatch watch(setting_.params.shards().times().wait);
+  if (!setting_.p2p.get(setting_.ranks[stored.writer],
+                        concat(setting_.key, "/", stored.writer, "/", stored.number), bytes,
+                        concat("a tensor of stage ", stored.writer))) {
+    refuse_to_split(
+        reader, " in stage ", setting_.stage, " reads a tensor that stage ", stored.writer,
+        " has split among its tensor-parallel ranks, and the example's did not; pass an "
+        "example= that takes this way through the model");
+  }
+  return bytes;
 }
 
 void StageRun::digest_inputs(const ProgramCall& called, int reader) {
@@ -111,15 +120,17 @@ void StageRun::end_stage() {
   });
   const Unintercepted plain;
   const at::Device device = setting_.params.device();
-  for (size_t number = 0; number < storages_.size(); ++number) {
+  for (int number = 0; number < std::ssize(storages_); ++number) {
     const c10::Storage storage(storages_[number].lock());
     if (!storage || !is_own(storage)) continue;
     const at::Tensor bytes = whole_storage(storage);
     if (is_split(bytes)) continue;
     result_.exposed_bytes += bytes.numel();
     if (!setting_.exposes) continue;
+    const at::Tensor there = bytes.to(device);
     result_.exposed.push_back(
-        setting_.p2p.expose(concat(setting_.key, "/", stage, "/", number), bytes.to(device)));
+        setting_.p2p.expose(concat(setting_.key, "/", stage, "/", number), there));
+    if (setting_.to_push.contains(number)) result_.to_push[number] = there;
   }
   result_.operator_log.back().bases = bases_.count();
   result_.outlets = bases_.outlets(stage, std::bind_front(&StageRun::owner_of, this));

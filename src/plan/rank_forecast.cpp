@@ -117,8 +117,8 @@ BytesMoved RankForecaster::add_reference(Cost& cost, const Config& config) const
   const auto& [layout, fetched] = *reference_;
   const Policy policy = policy_of(resolve(reference_options(config.given)));
   const auto whole = static_cast<double>(predict_state(layout, zero_preset(0), 0, 0).total());
-  const StepPrediction step =
-      predict_step(layout, policy, 0, 0, setting(layout), {1, fetched / std::max(1.0, whole)});
+  const StepPrediction step = predict_step(layout, policy, 0, 0, setting(layout, policy),
+                                           {1, fetched / std::max(1.0, whole)});
   for (const Kind kind : {Kind::kWeights, Kind::kBuffers}) cost.lasting[kind] += step.device[kind];
   cost.host_bytes += step.host.total();
   cost.disk_bytes += step.disk.total();
@@ -182,7 +182,7 @@ BytesMoved RankForecaster::gathering(double bytes) const {
 
 BytesMoved RankForecaster::fetching(double bytes, const Policy& policy) const {
   const bool in_place =
-      setting(layout_).shared_memory && policy.locations.weights == Location::kDevice;
+      setting(layout_, policy).shared_memory && policy.locations.weights == Location::kDevice;
   return policy.weights == Placement::kSharded && !in_place ? gathering(bytes) : BytesMoved{};
 }
 
@@ -224,16 +224,15 @@ const Simulator::Outcome& RankForecaster::outcome(const Config& config) {
   return entry->second;
 }
 
-RankSetting RankForecaster::setting(const Layout& layout) const {
+RankSetting RankForecaster::setting(const Layout& layout, const Policy& policy) const {
   const bool shared = on_cpu_ && hosts_.count() == 1 && hosts_.ranks() > 1;
-  const auto [capacity, send, receive] = transport_sizes(layout, hosts_);
+  const auto [capacity, send, receive, bucket] = transport_sizes(layout, hosts_, policy, !on_cpu_);
   // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
-  int64_t bytes = shared ? 2 * capacity : send + receive;
+  int64_t bytes = shared ? 2 * capacity : send + receive + bucket;
   if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (on_cpu_ ? 3 : 1) * send;
   const bool splits = grid_.pipeline_ranks() > 1 || grid_.tensor > 1;
-  const int chunked_transports =
-      (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
-  return {!on_cpu_, shared, bytes + 2 * chunk_capacity(!on_cpu_) * chunked_transports};
+  const int axes = (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
+  return {!on_cpu_, shared, bytes + (on_cpu_ ? 2 * kChunkBytes * axes : 0)};
 }
 
 int64_t RankForecaster::add_tiles(Cost& cost, int64_t peak) const {
@@ -262,7 +261,7 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   const auto [in_forward, in_backward] = fetched(config);
   const StepShape shape{micro_batches_, (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
-      predict_step(layout_, policy, 0, model_.blueprint.moments, setting(layout_), shape);
+      predict_step(layout_, policy, 0, model_.blueprint.moments, setting(layout_, policy), shape);
   cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu_, false).bytes;
   cost.of_reference = add_reference(cost, config);
   cost.pass = &pass(activations.recompute);

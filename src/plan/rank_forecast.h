@@ -100,7 +100,7 @@ class RankForecaster {
   const RankPass& pass(bool recomputing);
   const Simulator::Outcome& outcome(const Config& config);
   const Fetched& fetched(const Config& config);
-  RankSetting setting(const Layout& layout) const;
+  RankSetting setting(const Layout& layout, const Policy& policy) const;
   /// Gives what tiles add to the `peak` of all else.
   int64_t add_tiles(Cost& cost, int64_t peak) const;
   StepPrediction add_memory(Cost& cost, const Config& config, const Policy& policy);

@@ -1,7 +1,6 @@
 #include "shard/all_gatherer.h"
 
 #include "base/transformed.h"
-#include "comm/coordinator.h"
 #include "shard/eight_bits.h"
 #include "solver/memory.h"
 
@@ -29,46 +28,112 @@ AllGatherer::Pass AllGatherer::pass_over(const Read& read, int bucket, Range ran
   pass.targets.resize(hosts_.ranks());
   for (int owner = 0; owner < hosts_.ranks(); ++owner)
     pass.sizes.push_back(intersect(range, layout_.slice(bucket, owner)).size());
-  pass.compressed = read.version >= 0 && proxy_.store.policy().compress_weights &&
-                    suits_eight_bits(layout_, read.unit);
+  pass.compressed = compresses(read);
   return pass;
 }
 
-void AllGatherer::read(const Read& read, const std::vector<int>& readers, const at::Tensor& into) {
+bool AllGatherer::compresses(const Read& read) const {
+  return read.version >= 0 && proxy_.store.policy().compress_weights && hosts_.count() > 1 &&
+         suits_eight_bits(layout_, read.unit);
+}
+
+// NCCL would connect a lone reader to every rank, so all accelerators gather what any of them
+// reads.
+bool AllGatherer::is_plain_all_gather(const Read& read, const RankSet& readers) const {
   const ShardStore& store = proxy_.store;
-  const bool in_place = read.to_buffer && store.coincide(read.state_kind, read.to, read.unit);
-  if (in_place && hosts_.ranks() == 1) return;
-  const bool copying = read.version >= 0 && !copy_versions_.empty();
-  const bool copied =
-      copying && std::exchange(copy_versions_[read.unit], read.version) == read.version;
-  const auto width = static_cast<int64_t>(c10::elementSize(store.type(read.state_kind, read.unit)));
+  if (hosts_.ranks() == 1 || !needs_no_proxies() || compresses(read) ||
+      (read.version >= 0 && !copy_versions_.empty())) {
+    return false;
+  }
+  return !store.device().is_cpu() ||
+         (readers.size() == hosts_.ranks() && !(read.to_buffer && store.is_offloaded(read.to)));
+}
+
+void AllGatherer::read(const Read& read, const RankSet& readers, const at::Tensor& into) {
+  if (read.to_buffer && hosts_.ranks() == 1 &&
+      proxy_.store.coincide(read.state_kind, read.to, read.unit)) {
+    return;
+  }
+  const bool copied = read.version >= 0 && !copy_versions_.empty() &&
+                      std::exchange(copy_versions_[read.unit], read.version) == read.version;
+  const bool plain = is_plain_all_gather(read, readers);
   for (const int bucket : layout_.units()[read.unit].buckets) {
-    const Range wanted = intersect(layout_.buckets()[bucket].range, {read.begin, read.end});
-    for (const Range range : split(wanted, proxy_.capacity / width)) {
-      Pass pass = pass_over(read, bucket, range);
-      if (copying) pass.kept = part(host_copy_.tensor, copy_places_[bucket]);
-      pass.landed = copied;
-      Leases leases;
-      const auto lease = [&](StateKind state_kind, Range piece, Access access) {
-        return leases.emplace_back(store.lease(state_kind, false, bucket, piece, access)).tensor();
-      };
-      for (int owner = 0; owner < hosts_.ranks(); ++owner) {
-        const Range piece = intersect(range, layout_.slice(bucket, owner));
-        if (piece.empty()) continue;
-        at::Tensor& target = pass.targets[owner];
-        if (into.defined()) target = part(into, piece.shifted(-read.begin));
-        if (read.to_buffer && !(owner == me_ && in_place))
-          target = lease(read.to, piece, Access::kWrite);
-        if (owner != me_) continue;
-        pass.source = lease(read.state_kind, piece, Access::kRead);
-        if (target.defined()) target.copy_(pass.source);
-      }
-      spread(pass, readers);
+    const Range all = layout_.buckets()[bucket].range;
+    const Range wanted = intersect(all, {read.begin, read.end});
+    if (plain && wanted == all) {
+      gather_bucket(read, bucket, into);
+    } else if (!wanted.empty()) {
+      read_in_passes(read, bucket, readers.list(), into, copied);
     }
   }
 }
 
-void AllGatherer::fill(const std::vector<at::Tensor>& parts) {
+void AllGatherer::gather_bucket(const Read& read, int bucket, const at::Tensor& into) {
+  const ShardStore& store = proxy_.store;
+  const Range all = layout_.buckets()[bucket].range;
+  Lease source =
+      store.lease(read.state_kind, false, bucket, layout_.slice(bucket, me_), Access::kRead);
+  Lease target =
+      read.to_buffer ? store.lease(read.to, false, bucket, all, Access::kWrite) : Lease();
+  at::Tensor whole = into.defined() ? part(into, all.shifted(-read.begin)) : target.tensor();
+  if (!whole.defined())
+    whole = Slicer(proxy_.bucket.tensor).take(all.size(), store.type(read.state_kind, read.unit));
+  const at::Tensor own = source.tensor();
+  const int owner = layout_.units()[read.unit].owner;
+  if (owner < 0) return proxy_.transport->all_gather(whole, own);
+  if (owner == me_ && own.data_ptr() != whole.data_ptr()) whole.copy_(own);
+  proxy_.transport->broadcast(whole, owner);
+}
+
+void AllGatherer::read_in_passes(const Read& read, int bucket, const std::vector<int>& readers,
+                                 const at::Tensor& into, bool copied) {
+  const ShardStore& store = proxy_.store;
+  const bool in_place = read.to_buffer && store.coincide(read.state_kind, read.to, read.unit);
+  const auto width = static_cast<int64_t>(c10::elementSize(store.type(read.state_kind, read.unit)));
+  const Range wanted = intersect(layout_.buckets()[bucket].range, {read.begin, read.end});
+  for (const Range range : split(wanted, proxy_.capacity / width)) {
+    Pass pass = pass_over(read, bucket, range);
+    if (read.version >= 0 && !copy_versions_.empty())
+      pass.kept = part(host_copy_.tensor, copy_places_[bucket]);
+    pass.landed = copied;
+    Leases leases;
+    const auto lease = [&](StateKind state_kind, Range piece, Access access) {
+      return leases.emplace_back(store.lease(state_kind, false, bucket, piece, access)).tensor();
+    };
+    for (int owner = 0; owner < hosts_.ranks(); ++owner) {
+      const Range piece = intersect(range, layout_.slice(bucket, owner));
+      if (piece.empty()) continue;
+      at::Tensor& target = pass.targets[owner];
+      if (into.defined()) target = part(into, piece.shifted(-read.begin));
+      if (read.to_buffer && !(owner == me_ && in_place))
+        target = lease(read.to, piece, Access::kWrite);
+      if (owner != me_) continue;
+      pass.source = lease(read.state_kind, piece, Access::kRead);
+      if (target.defined()) target.copy_(pass.source);
+    }
+    spread(pass, readers);
+  }
+}
+
+void AllGatherer::fill(int bucket, const at::Tensor& whole) {
+  const Layout::Bucket& entry = layout_.buckets()[bucket];
+  const auto slice_of = [&](int rank) {
+    return part(whole, layout_.slice(bucket, rank).shifted(-entry.range.begin));
+  };
+  if (const int owner = layout_.units()[entry.unit].owner; owner >= 0)
+    return broadcast(whole, owner);
+  if (needs_no_proxies()) return proxy_.transport->all_gather(whole, slice_of(me_));
+  fill_through_proxies(transformed(first_ranks(hosts_.ranks()), slice_of));
+}
+
+void AllGatherer::broadcast(const at::Tensor& tensor, int root) {
+  if (needs_no_proxies()) return proxy_.transport->broadcast(tensor, root);
+  std::vector<at::Tensor> parts(hosts_.ranks(), tensor.narrow(0, 0, 0));
+  parts[root] = tensor;
+  fill_through_proxies(parts);
+}
+
+void AllGatherer::fill_through_proxies(const std::vector<at::Tensor>& parts) {
   const auto sizes = transformed(parts, &at::Tensor::numel);
   const int64_t senders = std::max<int64_t>(1, hosts_.ranks() - std::ranges::count(sizes, 0));
   const int64_t most = proxy_.capacity / parts.front().element_size() / senders;
@@ -90,8 +155,8 @@ int64_t AllGatherer::landing_bytes(const Pass& pass, int proxy) const {
 
 /// Whether a host with these readers takes the other hosts' pieces through its proxies.
 bool AllGatherer::is_proxied(const Pass& pass, const std::vector<int>& readers) const {
-  return hosts_.count() > 1 &&
-         (pass.kept.defined() || readers.size() > (pass.compressed ? 0U : 1U));
+  return pass.kept.defined() || (pass.compressed && !readers.empty()) ||
+         (readers.size() > 1 && !needs_no_proxies());
 }
 
 void AllGatherer::spread(const Pass& pass, const std::vector<int>& readers) {
@@ -137,7 +202,7 @@ void AllGatherer::send_and_land(const Pass& pass, const Readers& readers,
     }
     transfer.counts[owner] = into.defined() ? into.numel() : 0;
   }
-  proxy_.transport.exchange(transfer);
+  proxy_.transport->exchange(transfer);
 }
 
 void AllGatherer::pass_on(const Pass& pass, const std::vector<int>& readers,
@@ -152,7 +217,7 @@ void AllGatherer::pass_on(const Pass& pass, const std::vector<int>& readers,
   for (const int local_rank : hosts_.local_ranks(me_)) {
     if (reading && local_rank != me_) transfer.counts[local_rank] = landing_bytes(pass, local_rank);
   }
-  std::vector<at::Tensor> received = proxy_.transport.exchange(transfer);
+  std::vector<at::Tensor> received = proxy_.transport->exchange(transfer);
   if (!reading) return;
   received[me_] = own;
   for (const int local_rank : hosts_.local_ranks(me_)) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/rank_set.h"
 #include "shard/proxy.h"
 
 namespace aliquot {
@@ -25,12 +26,14 @@ class AllGatherer {
 
   explicit AllGatherer(ProxyBuffers& proxy);
 
-  /// `readers` are in ascending order, and `into` is defined on those ranks.
-  void read(const Read& read, const std::vector<int>& readers, const at::Tensor& into);
+  /// `into` is defined on the `readers`.
+  void read(const Read& read, const RankSet& readers, const at::Tensor& into);
   /// The worker has changed the weights, so the host copy is out of date.
   void invalidate() { std::ranges::fill(copy_versions_, -1); }
-  /// All-gathers in place. `parts` are flat and by rank, and each rank fills in the others'.
-  void fill(const std::vector<at::Tensor>& parts);
+  /// All-gathers in place a flat tensor that has one bucket's elements.
+  void fill(int bucket, const at::Tensor& whole);
+  /// `tensor` is flat.
+  void broadcast(const at::Tensor& tensor, int root);
 
  private:
   /// One exchange, and a second from the proxies to their local ranks.
@@ -52,6 +55,19 @@ class AllGatherer {
   /// The ranks that read, by host.
   using Readers = std::vector<std::vector<int>>;
 
+  /// Whether the transport's own all-gather and broadcast cross between hosts no more than they
+  /// must.
+  bool needs_no_proxies() const {
+    return !proxy_.store.device().is_cpu() || hosts_.count() == 1 || hosts_.largest() == 1;
+  }
+  bool compresses(const Read& read) const;
+  /// Whether a whole bucket takes one call of the transport's.
+  bool is_plain_all_gather(const Read& read, const RankSet& readers) const;
+  void gather_bucket(const Read& read, int bucket, const at::Tensor& into);
+  void read_in_passes(const Read& read, int bucket, const std::vector<int>& readers,
+                      const at::Tensor& into, bool copied);
+  /// `parts` are by rank, and each rank fills in the others'.
+  void fill_through_proxies(const std::vector<at::Tensor>& parts);
   Pass pass_over(const Read& read, int bucket, Range range) const;
   int64_t landing_bytes(const Pass& pass, int proxy) const;
   bool is_proxied(const Pass& pass, const std::vector<int>& readers) const;

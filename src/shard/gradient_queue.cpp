@@ -296,9 +296,10 @@ void GradientQueue::send_local_sums(const std::string& call) {
     if (local_[parameter].state == Reducer::State::kNone) continue;
     mine[layout_.parameters()[parameter].unit] = '1';
   }
-  const std::vector<std::string> all = shards_.all_gather_object(call, mine);
+  const auto all = shards_.all_gather_distinct(shards_.communicator(), call, mine);
   for (int unit = 0; unit < std::ssize(mine); ++unit) {
-    if (std::ranges::any_of(all, [&](auto& has) { return has[unit] == '1'; })) send_local_sum(unit);
+    if (std::ranges::any_of(all, [&](auto& has) { return has.value[unit] == '1'; }))
+      send_local_sum(unit);
   }
   shards_.barrier(call);
 }

@@ -3,6 +3,8 @@
 // is the *proxy* (see Hosts). In a reduce-scatter the proxy sums its local ranks' gradients and
 // sends the owner one term; in an all-gather it takes the owner's slice and passes it on. Only what
 // crosses hosts is ever quantized.
+//
+// NCCL knows the hosts itself, so accelerators have proxies only to quantize, or for a host copy.
 #pragma once
 
 #include "comm/transport.h"
@@ -14,7 +16,8 @@ namespace aliquot {
 struct ProxyBuffers {
   ShardStore& store;
   const Hosts& hosts;
-  Transport& transport;
+  /// The one for the collective at hand; see [Note: launch order].
+  Transport* transport = nullptr;
   /// The most bytes of a state buffer in one exchange.
   int64_t capacity = 0;
   /// Scratch for elements that are not quantized. Like the other two buffers, it holds them for one
@@ -24,6 +27,8 @@ struct ProxyBuffers {
   Buffer leaving = {};
   /// Scratch for quantized gradients that are received.
   Buffer arriving = {};
+  /// On an accelerator: scratch for one whole bucket.
+  Buffer bucket = {};
 };
 
 /// Hands out consecutive views of a flat tensor.

@@ -16,6 +16,19 @@ bool may_compress(const ProxyBuffers& proxy, int bucket) {
 
 }  // namespace
 
+std::vector<int> ReduceScatterer::Round::spans_of(int rank) const {
+  std::vector<int> spans;
+  for (const auto& [span, ranks] : holders) {
+    if (ranks.contains(rank)) spans.push_back(span);
+  }
+  return spans;
+}
+
+double ReduceScatterer::Round::factor_of(int rank) const {
+  return std::ranges::find_if(factors, [&](auto& each) { return each.ranks.contains(rank); })
+      ->value;
+}
+
 ReduceScatterer::ReduceScatterer(ProxyBuffers& proxy)
     : proxy_(proxy), residual_places_(layout_.buckets().size()) {
   int64_t size = 0;
@@ -56,7 +69,7 @@ bool ReduceScatterer::sums_first(const Round& round, int host) const {
 std::vector<int> ReduceScatterer::spans_on(const Round& round, int host) const {
   std::set<int> spans;
   for (const int rank : hosts_.members(host)) {
-    spans.insert(round.spans[rank].begin(), round.spans[rank].end());
+    for (const int span : round.spans_of(rank)) spans.insert(span);
   }
   return {spans.begin(), spans.end()};
 }
@@ -80,15 +93,16 @@ void ReduceScatterer::send_pieces(const Round& round, int owner,
 /// Adds the pieces that `rank` has for `owner`. Another rank's are the next in `received`.
 void ReduceScatterer::add_pieces(const Round& round, int rank, int owner, Slicer& received,
                                  Addends& addends) const {
-  for (size_t i = 0; i < round.spans[rank].size(); ++i) {
-    const int span = round.spans[rank][i];
+  const std::vector<int> spans = round.spans_of(rank);
+  for (size_t i = 0; i < spans.size(); ++i) {
+    const int span = spans[i];
     std::vector<Addend>& terms = addends[span];
     const Range piece = layout_.piece(span, owner);
     if (piece.empty()) continue;
     const at::Tensor elements =
         rank == me_ ? part(round.own[i], piece.shifted(-layout_.spans()[span].range.begin))
                     : received.take(piece.size());
-    terms.push_back({{elements}, round.factors[rank]});
+    terms.push_back({{elements}, round.factor_of(rank)});
   }
 }
 
@@ -100,10 +114,10 @@ void ReduceScatterer::sum_within_host(const Round& round, Transfer& onward) {
     for (const int owner : hosts_.proxied_by(local_rank))
       send_pieces(round, owner, transfer.send[local_rank]);
     for (const int owner : proxied_)
-      transfer.counts[local_rank] += count(round.spans[local_rank], owner);
+      transfer.counts[local_rank] += count(round.spans_of(local_rank), owner);
   }
   const std::vector<at::Tensor> received =
-      hosts_.largest() > 1 ? proxy_.transport.exchange(transfer) : transfer.into;
+      hosts_.largest() > 1 ? proxy_.transport->exchange(transfer) : transfer.into;
   if (!sums_first(round, home)) return;
 
   std::vector<Slicer> unread(received.begin(), received.end());
@@ -130,6 +144,32 @@ void ReduceScatterer::sum_within_host(const Round& round, Transfer& onward) {
 }
 
 ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
+  const bool native = !proxy_.store.device().is_cpu() && hosts_.ranks() > 1 && !compresses(round);
+  return native ? reduce_natively(round) : exchange_terms(round);
+}
+
+ReduceScatterer::Addends ReduceScatterer::reduce_natively(const Round& round) {
+  const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
+  const at::ScalarType type = exact_type(proxy_.store.type(StateKind::kGradients, bucket.unit));
+  const at::Tensor whole = Slicer(proxy_.bucket.tensor).take(bucket.range.size(), type);
+  const auto place = [&](Range range) { return part(whole, range.shifted(-bucket.range.begin)); };
+  Addends addends;
+  auto own = round.own.begin();
+  for (const auto& [span, ranks] : round.holders) {
+    // A sum of nothing is -0, which changes no other term.
+    std::vector<Addend> terms;
+    if (ranks.contains(me_)) terms.push_back({{*own++}, round.factor_of(me_)});
+    sum({place(layout_.spans()[span].range)}, terms);
+    std::vector<Addend>& total = addends[span];
+    if (const Range piece = layout_.piece(span, me_); !piece.empty())
+      total.push_back({{place(piece)}});
+  }
+  const int owner = layout_.units()[bucket.unit].owner;
+  owner < 0 ? proxy_.transport->reduce_scatter(whole) : proxy_.transport->reduce(whole, owner);
+  return addends;
+}
+
+ReduceScatterer::Addends ReduceScatterer::exchange_terms(const Round& round) {
   const int home = hosts_.of(me_);
   const bool compressed = compresses(round);
   Transfer transfer(hosts_.ranks(),
@@ -144,7 +184,7 @@ ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
     const int host = hosts_.of(peer);
     if (host == home || !sums_first(round, home)) send_pieces(round, peer, transfer.send[peer]);
     if (host == home || !sums_first(round, host)) {
-      transfer.counts[peer] = count(round.spans[peer], me_);
+      transfer.counts[peer] = count(round.spans_of(peer), me_);
     } else if (hosts_.proxy(host, me_) == peer) {
       transfer.counts[peer] = count(sums[peer] = spans_on(round, host), me_);
       if (!compressed || transfer.counts[peer] == 0) continue;
@@ -154,7 +194,7 @@ ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
       transfer.counts[peer] = transfer.into[peer].numel();
     }
   }
-  const std::vector<at::Tensor> received = proxy_.transport.exchange(transfer);
+  const std::vector<at::Tensor> received = proxy_.transport->exchange(transfer);
 
   Addends addends;
   Slicer plain(proxy_.plain.tensor);

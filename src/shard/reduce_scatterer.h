@@ -2,28 +2,34 @@
 
 #include <map>
 
+#include "base/rank_set.h"
 #include "shard/proxy.h"
 
 namespace aliquot {
 
-/// The transfers of a reduce-scatter: brings each rank's gradients to their owners, who add them.
-/// Another host's come as one sum, rounded to the gradients' dtype; see [Note: hierarchical
-/// collectives]. For the worker; all ranks make the same calls.
+/// The transfers of a reduce-scatter. Between CPUs, each rank's gradients go to their owners, who
+/// add them; another host's come as one sum, rounded to the gradients' dtype (see [Note:
+/// hierarchical collectives]). Accelerators use their back end's own reduce-scatter, in fp32 at
+/// least. For the worker; all ranks make the same calls.
 class ReduceScatterer {
  public:
   /// The gradients of one bucket.
   struct Round {
     int bucket = 0;
-    /// By rank: the spans that it has, in order.
-    std::vector<std::vector<int>> spans = {};
-    /// By rank: the factor that its gradients need.
-    std::vector<double> factors = {};
+    /// By span: the ranks that have a gradient for it.
+    std::map<int, RankSet> holders = {};
+    /// The factors that the ranks' gradients need.
+    std::vector<RankValue<double>> factors = {};
     /// This rank's gradients, one for each of its spans.
     std::vector<at::Tensor> own = {};
     /// Some gradients were sparse. Their zeros' signs must arrive, so they are not quantized.
     bool sparse = false;
     /// What a gradient of 1 is in these elements.
     double scale = 1;
+
+    /// In order.
+    std::vector<int> spans_of(int rank) const;
+    double factor_of(int rank) const;
   };
   /// By span, in a fixed order. Valid until the transport's next exchange.
   using Addends = std::map<int, std::vector<Addend>>;
@@ -36,6 +42,8 @@ class ReduceScatterer {
   Addends scatter(const Round& round);
 
  private:
+  Addends reduce_natively(const Round& round);
+  Addends exchange_terms(const Round& round);
   bool compresses(const Round& round) const;
   bool sums_first(const Round& round, int host) const;
   std::vector<int> spans_on(const Round& round, int host) const;

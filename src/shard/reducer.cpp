@@ -28,29 +28,26 @@ Reducer::Reducer(ShardStore& store)
       layout_(store.layout()),
       damping_(damping_for(layout_)),
       incoming_factor_(1 / (damping_ * layout_.ranks())),
-      claims_(layout_.parameters().size(),
-              {std::vector<bool>(layout_.ranks()), std::vector<bool>(layout_.ranks())}),
+      claims_(layout_.parameters().size()),
       sums_(layout_.spans().size()) {}
 
 void Reducer::set_loss_scale(double loss_scale) {
   incoming_factor_ = 1 / (loss_scale * damping_ * layout_.ranks());
 }
 
-void Reducer::clear(int rank, int parameter) {
+void Reducer::clear(const RankSet& ranks, int parameter) {
   Claims& claims = claims_[parameter];
-  if (claims.holding[rank]) {
-    for (int other = 0; other < layout_.ranks(); ++other) {
-      if (claims.holding[other]) claims.must_drop[other] = true;
-    }
-    claims.dropped_by = rank;
+  if (const RankSet holders = claims.holding & ranks; !holders.empty()) {
+    claims.must_drop |= claims.holding;
+    claims.dropped_by = holders.front();
     drop(parameter);
   }
-  claims.must_drop[rank] = false;
+  claims.must_drop = claims.must_drop - ranks;
   claims.unfinished = true;
 }
 
 void Reducer::drop(int parameter) {
-  claims_[parameter].holding.assign(layout_.ranks(), false);
+  claims_[parameter].holding = {};
   for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {};
   if (std::exchange(claims_[parameter].unapplied, false)) discard_residual(parameter);
 }
@@ -66,21 +63,23 @@ void Reducer::discard_residuals() {
 
 void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Tensor>& own,
                      ReduceScatterer& scatterer) {
-  std::vector<Contribution> contributions(layout_.ranks());
-  for (const Request& request : requests) {
-    contributions[request.rank] = decode<Contribution>(request.payload);
-    for (const int parameter : contributions[request.rank].cleared) clear(request.rank, parameter);
+  const auto contributions = transformed(requests, [](const Request& request) {
+    return RankValue<Contribution>{request.ranks, decode<Contribution>(request.payload)};
+  });
+  for (const auto& [ranks, contribution] : contributions) {
+    for (const int parameter : contribution.cleared) clear(ranks, parameter);
   }
   for (const int parameter : std::exchange(stale_in_scatterer_, {}))
     scatterer.clear_residuals(parameter);
 
   std::map<int, ReduceScatterer::Round> by_bucket;
-  std::vector<double> factors;
-  for (int rank = 0; rank < layout_.ranks(); ++rank) {
-    const Contribution& contribution = contributions[rank];
-    factors.push_back(contribution.factor * damping_);
+  std::vector<RankValue<double>> factors;
+  bool last = applier_ && count_ranks(requests) == layout_.ranks();
+  for (const auto& [ranks, contribution] : contributions) {
+    factors.push_back({ranks, contribution.factor * damping_});
+    last = last && contribution.last;
     for (const int parameter : contribution.zeroed) {
-      claims_[parameter].holding[rank] = true;
+      claims_[parameter].holding |= ranks;
       for (const int span : layout_.parameters()[parameter].spans) {
         if (sums_[span].state == State::kNone) sums_[span].state = State::kZero;
       }
@@ -88,18 +87,17 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
     for (size_t i = 0; i < contribution.spans.size(); ++i) {
       const Layout::Span& span = layout_.spans()[contribution.spans[i]];
       Claims& claims = claims_[span.parameter];
-      if (claims.must_drop[rank]) continue;
-      claims.holding[rank] = true;
+      const RankSet holders = ranks - claims.must_drop;
+      if (holders.empty()) continue;
+      claims.holding |= holders;
       claims.unapplied = claims.unfinished = true;
       claims.sparse_dims = contribution.sparse_dims[i];
       ReduceScatterer::Round& round = by_bucket[span.bucket];
-      round.spans.resize(layout_.ranks());
-      round.spans[rank].push_back(contribution.spans[i]);
+      round.holders[contribution.spans[i]] |= holders;
       round.sparse = round.sparse || claims.sparse_dims > 0;
-      if (rank == store_.rank() && !own.empty()) round.own.push_back(own[i]);
+      if (holders.contains(store_.rank()) && !own.empty()) round.own.push_back(own[i]);
     }
   }
-  const bool last = applier_ && std::ranges::all_of(contributions, &Contribution::last);
   for (auto& [bucket, round] : by_bucket) {
     round.bucket = bucket;
     round.factors = factors;
@@ -109,7 +107,7 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
 }
 
 void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer) {
-  const std::vector<int>& spans = round.spans[store_.rank()];
+  const std::vector<int> spans = round.spans_of(store_.rank());
   const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
   Lease local;
   if (store_.policy().gradients == Placement::kWhole && !spans.empty()) {
@@ -131,9 +129,8 @@ void Reducer::apply_in_backward(Applier applier) {
 
 void Reducer::apply(const ReduceScatterer::Round& round, ReduceScatterer::Addends& by_span) {
   const auto type = store_.type(StateKind::kGradients, layout_.buckets()[round.bucket].unit);
-  for (const int span : round.spans.front()) {
-    const auto has_it = [&](auto& spans) { return std::ranges::binary_search(spans, span); };
-    if (sums_[span].state >= State::kNative || !std::ranges::all_of(round.spans, has_it)) continue;
+  for (const auto& [span, holders] : round.holders) {
+    if (sums_[span].state >= State::kNative || holders.size() < layout_.ranks()) continue;
     const int64_t size = layout_.piece(span, store_.rank()).size();
     const Values total{Slicer(applied_.tensor).take(size, type)};
     sums_[span] = {State::kNative, incoming_factor_, sum(total, by_span[span])};
@@ -207,7 +204,7 @@ bool Reducer::add_in_place(int parameter, const std::function<void(at::Tensor, b
   store_.ensure(StateKind::kGradients, entry.unit);
   adder(store_.read(StateKind::kGradients, entry.unit, entry.range), adding);
   for (const int span : entry.spans) sums_[span] = {State::kNative, incoming_factor_};
-  claims_[parameter].holding[0] = true;
+  claims_[parameter].holding = RankSet::of(0);
   claims_[parameter].sparse_dims = 0;
   return true;
 }
@@ -220,24 +217,20 @@ void Reducer::expect(int parameter, int sparse_dims) {
 }
 
 bool Reducer::was_cleared_unevenly() const {
-  return std::ranges::any_of(claims_, [](const Claims& claims) {
-    return std::count(claims.must_drop.begin(), claims.must_drop.end(), true) > 0;
-  });
+  return std::ranges::any_of(claims_, [](const Claims& each) { return !each.must_drop.empty(); });
 }
 
 void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
   for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
     Claims& claims = claims_[parameter];
-    const auto kept_by = std::find(claims.must_drop.begin(), claims.must_drop.end(), true);
-    if (kept_by != claims.must_drop.end()) {
+    if (!claims.must_drop.empty()) {
       fail("rank ", job_ranks[claims.dropped_by], " cleared the gradient of '",
-           layout_.parameters()[parameter].name, "' but rank ",
-           job_ranks[kept_by - claims.must_drop.begin()],
+           layout_.parameters()[parameter].name, "' but rank ", job_ranks[claims.must_drop.front()],
            " kept it; gradients are summed as they are made, so all ranks must call "
            "optimizer.zero_grad() at the same points. Unlike model.zero_grad(), that also waits "
            "for a rank that is reading them");
     }
-    if (has(parameter)) claims.holding.assign(layout_.ranks(), true);
+    if (has(parameter)) claims.holding = RankSet::all(layout_.ranks());
     claims.unfinished = false;
   }
   for (int span = 0; span < std::ssize(sums_); ++span) {

@@ -4,7 +4,7 @@
 #include <set>
 #include <span>
 
-#include "comm/coordinator.h"
+#include "comm/request.h"
 #include "shard/reduce_scatterer.h"
 
 namespace aliquot {
@@ -137,15 +137,15 @@ class Reducer {
   /// One rank's part cannot be taken back out of a sum. So the first rank to drop a gradient drops
   /// it for all, and the others that had a part in it must follow before the next step.
   struct Claims {
-    std::vector<bool> holding;
-    std::vector<bool> must_drop;
+    RankSet holding;
+    RankSet must_drop;
     int dropped_by = 0;
     int sparse_dims = 0;
     bool unapplied = false;
     bool unfinished = false;
   };
 
-  void clear(int rank, int parameter);
+  void clear(const RankSet& ranks, int parameter);
   void discard_residual(int parameter);
   void reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer);
   /// Removes the spans that it applies from `by_span`.

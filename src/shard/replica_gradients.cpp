@@ -14,7 +14,7 @@ struct StoredGradient {
 };
 
 /// Gives those of this rank's parameters that have a gradient in some group.
-std::map<int, StoredGradient> agree_on_totals(Shards& shards, const Subgroup& subgroup,
+std::map<int, StoredGradient> agree_on_totals(Shards& shards, const Communicator& subgroup,
                                               bool changed, const std::string& call,
                                               const std::set<int>* only) {
   struct Report {
@@ -26,21 +26,22 @@ std::map<int, StoredGradient> agree_on_totals(Shards& shards, const Subgroup& su
   const Reducer& reducer = shards.reducer();
   const auto& parameters = shards.layout().parameters();
   for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
-    if (shards.communicator().rank() != 0) break;
     if (!shards.local_shard(parameter).is_shared() || !reducer.has(parameter)) continue;
     const Reducer::Sum& sum = reducer.sum_of(parameters[parameter].spans.front());
     if (sum.spent || (only != nullptr && !only->contains(parameter))) continue;
     own.gradients.push_back({parameter, sum.state == Reducer::State::kWidened,
                              reducer.sparse_dims(parameter), std::abs(sum.factor)});
   }
-  const std::vector<Report> all = shards.all_gather_object(subgroup, call, own);
+  const auto all = shards.all_gather_distinct(subgroup, call, own);
   std::map<int, StoredGradient> totals;
-  if (std::ranges::none_of(all, &Report::changed)) return totals;
-  for (size_t place = 0; place < all.size(); ++place) {
-    for (const StoredGradient& stored : all[place].gradients) {
+  if (std::ranges::none_of(all, [](auto& each) { return each.value.changed; })) return totals;
+  for (const RankValue<Report>& report : all) {
+    const auto reports = [&](int leader) {
+      return report.ranks.contains(subgroup.rank_of(leader));
+    };
+    for (const StoredGradient& stored : report.value.gradients) {
       const LocalShard& local_shard = shards.local_shard(stored.parameter);
-      const int leader = subgroup.ranks()[place];
-      if (!local_shard.held || std::ranges::count(local_shard.step_leaders, leader) == 0) continue;
+      if (!local_shard.held || std::ranges::none_of(local_shard.step_leaders, reports)) continue;
       StoredGradient& total = totals.try_emplace(stored.parameter, stored).first->second;
       total.wide = total.wide || stored.wide;
       total.sparse_dims = std::min(total.sparse_dims, stored.sparse_dims);
@@ -65,23 +66,27 @@ void measure_drift(const Grid& grid, const std::vector<int>& ranks,
   }
 }
 
-/// Kernels need not be deterministic, but tensor-parallel ranks that made the same pass have nearly
-/// the same gradients for what they all hold.
-void require_little_drift(const Mesh& mesh, const at::Tensor& drift) {
+}  // namespace
+
+// Kernels need not be deterministic, but tensor-parallel ranks that made the same pass have nearly
+// the same gradients for what they all hold.
+void ReplicaGradients::require_little_drift() {
   constexpr double kMostDrift = 0.02;
-  if (!drift.defined() || !((drift[0] / drift[1]).item<double>() > kMostDrift * kMostDrift)) return;
-  if (!drift.isfinite().all().item<bool>()) return;
+  const std::optional<AsyncRead> drift = std::exchange(drift_, std::nullopt);
+  if (!drift) return;
+  const auto* squares = drift->get().const_data_ptr<double>();
+  if (!std::isfinite(squares[0] + squares[1]) ||
+      !(squares[0] / squares[1] > kMostDrift * kMostDrift))
+    return;
   const std::string cause =
       "the tensor-parallel ranks have not made the same pass, as their gradients differ. Give the "
       "ranks of one aliquot.layout(model).data_rank the same batches, and the same seeds for "
       "Python's and NumPy's random numbers";
-  mesh.world().sequencer().abandon(cause);
+  shards_.mesh().world().sequencer().abandon(cause);
   fail(cause);
 }
 
-}  // namespace
-
-void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std::string& call,
+void ReplicaGradients::combine(const Communicator& subgroup, bool changed, const std::string& call,
                                const std::function<void()>& finish_reduction,
                                const std::set<int>* only) {
   const auto totals = agree_on_totals(shards_, subgroup, changed, call, only);
@@ -136,7 +141,9 @@ void ReplicaGradients::combine(const Subgroup& subgroup, bool changed, const std
                  .write = write,
                  .inspect = inspect,
                  .gradient_scale = scale});
-  require_little_drift(mesh, drift);
+  require_little_drift();
+  if (drift.defined()) drift_.emplace(drift);
+  if (shards_.store().device().is_cpu()) require_little_drift();
   for (const auto& [parameter, total] : totals) {
     const auto first = mesh.grid().place(shards_.local_shard(parameter).step_leaders.front());
     for (const int span : parameters[parameter].spans) {

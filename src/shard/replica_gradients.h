@@ -1,5 +1,6 @@
 #pragma once
 
+#include "memory/async_read.h"
 #include "shard/replicas.h"
 
 namespace aliquot {
@@ -15,12 +16,16 @@ class ReplicaGradients {
   /// rank since the last time. If only other groups had a gradient for some parameter, all ranks of
   /// this shard group call `finish_reduction`, which must store its zeros. Leaves out the gradients
   /// that are spent, and any that are not in `only`.
-  void combine(const Subgroup& subgroup, bool changed, const std::string& call,
+  void combine(const Communicator& subgroup, bool changed, const std::string& call,
                const std::function<void()>& finish_reduction, const std::set<int>* only = nullptr);
+  /// Ends the job if tensor-parallel ranks' gradients differed in the last `combine`. That checks
+  /// it itself on a CPU, but does not wait for an accelerator: call this at the next sync point.
+  void require_little_drift();
 
  private:
   Shards& shards_;
   Replicas& replicas_;
+  std::optional<AsyncRead> drift_;
 };
 
 }  // namespace aliquot

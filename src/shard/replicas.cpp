@@ -82,7 +82,8 @@ void Replicas::add_batches(bool averages, const std::function<Layout(int leader)
         const int root = ranks.size() > 2 ? ranks[series.batches % ranks.size()] : -1;
         series = {batches_.size(), series.batches + 1};
         const std::string key = concat("parameter ", parameter, " from ", range.begin);
-        batches_.push_back({key, ranks, root, averages, compressible});
+        batches_.push_back(
+            {key, ranks, root, averages, compressible, !compressible && is_replicate_axis(ranks)});
       }
       Batch& batch = batches_[series.open];
       batch.runs.push_back({{span, range.shifted(entry.range.begin), range}, parameter});
@@ -99,6 +100,12 @@ bool Replicas::is_compressible(int parameter, const std::vector<int>& ranks) con
          suits_eight_bits(entry) && !groups.empty() && !grid_.local_sgd &&
          std::ranges::any_of(ranks, [&](int rank) { return groups[rank] != groups[me_]; }) &&
          std::ranges::any_of(ranks, [&](int rank) { return !hosts.together(rank, me_); });
+}
+
+bool Replicas::is_replicate_axis(std::vector<int> ranks) const {
+  const Axis* axis = shards_.mesh().find(Dims::kReplicate);
+  std::ranges::sort(ranks);
+  return axis != nullptr && ranks.size() > 2 && ranks == axis->job_ranks();
 }
 
 bool Replicas::rounds_term_of(const Batch& batch, int rank) const {
@@ -135,11 +142,11 @@ double Replicas::share() const {
 at::ScalarType Replicas::type_of(const Batch& batch) const {
   const int parameter = batch.runs.front().parameter;
   const auto type = static_cast<at::ScalarType>(shards_.layout().parameters()[parameter].type);
-  return grid_.shard_groups.empty() || grid_.local_sgd ? exact_type(type) : type;
+  return grid_.shard_groups.empty() || grid_.local_sgd || batch.native ? exact_type(type) : type;
 }
 
 int64_t Replicas::bytes_of(const Batch& batch) const {
-  const size_t terms = batch.root == me_ ? batch.ranks.size() : 2;
+  const size_t terms = batch.root == me_ && !batch.native ? batch.ranks.size() : 2;
   // Two bytes an element cover a term's 8-bit form with its scales.
   const size_t width = c10::elementSize(type_of(batch)) + (batch.compressible ? 2 : 0);
   return batch.size * static_cast<int64_t>(terms * width);
@@ -154,10 +161,14 @@ int64_t Replicas::peak_bytes() const {
                          static_cast<int64_t>(residuals_.tensor.nbytes()));
 }
 
-at::Tensor Replicas::quantize_own(const InFlight& in_flight) {
+int64_t Replicas::quantized_bytes(const InFlight& in_flight) {
   int64_t size = 0;
   for (const Run& run : in_flight.runs) size += eight_bit_bytes(run.range.size());
-  at::Tensor bytes = in_flight.own.new_empty({size}, at::kByte);
+  return size;
+}
+
+at::Tensor Replicas::quantize_own(const InFlight& in_flight) {
+  at::Tensor bytes = in_flight.own.new_empty({quantized_bytes(in_flight)}, at::kByte);
   Slicer all_codes(bytes);
   Slicer all_values(in_flight.own);
   for (const Run& run : in_flight.runs) {
@@ -180,18 +191,48 @@ void Replicas::send(InFlight& in_flight) {
       store.ledger()->record(Kind::kBuffers, bytes_of(batch) / batch.size * size, true);
   Slicer own(in_flight.own);
   for (const Run& run : in_flight.runs) in_flight.terms.read(run, own.take(run.range.size()));
-  const bool quantized = in_flight.compressed && rounds_term_of(batch, me_);
-  const at::Tensor term = quantized ? quantize_own(in_flight) : in_flight.own;
-  for (const int rank : batch.ranks) {
-    if (rank == me_ || (batch.root >= 0 && rank != batch.root)) continue;
-    p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {term}});
+  if (batch.native) {
+    in_flight.own = shards_.mesh()[Dims::kReplicate].all_reduce(
+        in_flight.own, concat("a sum of the replicas' ", in_flight.terms.what));
+    return in_flight.addends.push_back({{in_flight.own}});
   }
+  const auto is_quantized = [&](int rank) {
+    return in_flight.compressed && rounds_term_of(batch, rank);
+  };
+  std::vector<int> to;
+  std::map<int, bool> from;
+  for (const int rank : batch.ranks) {
+    if (rank != me_ && (batch.root < 0 || batch.root == rank)) to.push_back(rank);
+    if (rank != me_ && (batch.root < 0 || batch.root == me_)) from[rank] = is_quantized(rank);
+  }
+  exchange(in_flight, is_quantized(me_) ? quantize_own(in_flight) : in_flight.own, to, from);
 }
 
-at::Tensor Replicas::receive(const InFlight& in_flight, int from, bool quantized) {
+void Replicas::exchange(InFlight& in_flight, const at::Tensor& tensor, const std::vector<int>& to,
+                        const std::map<int, bool>& from) {
+  const at::Tensor& own = in_flight.own;
+  if (own.is_cpu()) {
+    for (const int rank : to)
+      p2p_.send(rank, concat(in_flight.batch.key, " at ", me_), {{}, {tensor}});
+    return;
+  }
+  std::vector<PeerTensor> receives;
+  for (const auto& [rank, quantized] : from) {
+    in_flight.received[rank] = quantized ? own.new_empty({quantized_bytes(in_flight)}, at::kByte)
+                                         : own.new_empty(own.sizes());
+    receives.push_back({rank, in_flight.received[rank]});
+  }
+  const auto sends = transformed(to, [&](int rank) { return PeerTensor{rank, tensor}; });
+  shards_.mesh().job().send_and_receive(sends, receives).order_before_current();
+}
+
+at::Tensor Replicas::receive(InFlight& in_flight, int from, bool quantized) {
   const std::string& name = shards_.layout().parameters()[in_flight.runs.front().parameter].name;
   const std::string what = concat("the other replicas' ", in_flight.terms.what, " of '", name, "'");
-  at::Tensor received = p2p_.receive(concat(in_flight.batch.key, " at ", from), what).tensors.at(0);
+  at::Tensor received =
+      in_flight.own.is_cpu()
+          ? p2p_.receive(concat(in_flight.batch.key, " at ", from), what).tensors.at(0)
+          : std::move(in_flight.received.extract(from).mapped());
   if (!quantized) return received;
   at::Tensor term = in_flight.own.new_empty(in_flight.own.sizes());
   Slicer codes(received);
@@ -204,7 +245,9 @@ at::Tensor Replicas::receive(const InFlight& in_flight, int from, bool quantized
 
 void Replicas::collect(InFlight& in_flight) {
   const Batch& batch = in_flight.batch;
-  if (batch.root >= 0 && batch.root != me_) return;
+  if (batch.native) return;
+  if (batch.root >= 0 && batch.root != me_)
+    return exchange(in_flight, {}, {}, {{batch.root, in_flight.compressed}});
   std::vector<at::Tensor> unrounded;
   for (const int rank : batch.ranks) {
     const bool quantized = in_flight.compressed && rounds_term_of(batch, rank);
@@ -217,9 +260,9 @@ void Replicas::collect(InFlight& in_flight) {
   aliquot::sum({in_flight.own}, in_flight.addends);
   in_flight.addends.assign(1, Addend{{in_flight.own}});
   const at::Tensor total = in_flight.compressed ? quantize_own(in_flight) : in_flight.own;
-  for (const int rank : batch.ranks) {
-    if (rank != me_) p2p_.send(rank, concat(batch.key, " at ", me_), {{}, {total}});
-  }
+  std::vector<int> others = batch.ranks;
+  std::erase(others, me_);
+  exchange(in_flight, total, others, {});
 }
 
 void Replicas::finish(InFlight in_flight) {
@@ -246,7 +289,8 @@ void Replicas::sum(const Terms& terms) {
                             });
     if (!runs.empty()) batches.push_back({batch, terms, std::move(runs), compressed});
   }
-  const int64_t lead = grid_.shard_groups.empty() ? 0 : kLead;
+  // An accelerator's launches must be in one order on all ranks, whichever batches each has.
+  const int64_t lead = grid_.shard_groups.empty() || !shards_.store().device().is_cpu() ? 0 : kLead;
   const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(batches); };
   for (int64_t next = 0; next < std::ssize(batches) + 2 * lead; ++next) {
     if (is_there(next)) send(batches[next]);

@@ -13,7 +13,9 @@
 
 namespace aliquot {
 
-/// All-reduces over the owners of each element of the replicated parameters, by P2P.
+/// All-reduces over the owners of each element of the replicated parameters. CPUs do so by P2P.
+/// Accelerators launch their sends and receives directly, or an all-reduce where more than two
+/// owners make up the replicate axis.
 class Replicas {
  public:
   /// Elements of one parameter that have the same owners, as this rank holds them.
@@ -67,6 +69,8 @@ class Replicas {
     int root = -1;
     bool averages = false;
     bool compressible = false;
+    /// Whether it is one all-reduce along the replicate axis.
+    bool native = false;
     std::vector<Run> runs = {};
     int64_t size = 0;
   };
@@ -81,10 +85,12 @@ class Replicas {
     /// What `Terms::write` is to be given, for all runs end to end.
     std::vector<Addend> addends = {};
     Ledger::Entry counted = {};
+    /// On an accelerator, by sender: what has been received and not yet taken.
+    std::map<int, at::Tensor> received = {};
   };
 
   void add_batches(bool averages, const std::function<Layout(int leader)>& layout_of);
-  /// 16-bit parameters' terms travel in fp32, but for HSDP's gradients.
+  /// 16-bit parameters' terms travel in fp32, but for HSDP's gradients that an owner adds up.
   at::ScalarType type_of(const Batch& batch) const;
   /// What a batch in flight holds on this rank, with the terms that it receives.
   int64_t bytes_of(const Batch& batch) const;
@@ -92,12 +98,18 @@ class Replicas {
   /// Whether the term of `rank` crosses hosts on its way to being summed, in a compressible batch.
   bool rounds_term_of(const Batch& batch, int rank) const;
   void allocate_residuals();
+  bool is_replicate_axis(std::vector<int> ranks) const;
+  static int64_t quantized_bytes(const InFlight& in_flight);
   /// Gives `own` in 8 bits, and rounds it in place to what the receivers will make of those.
   static at::Tensor quantize_own(const InFlight& in_flight);
   void send(InFlight& in_flight);
   void collect(InFlight& in_flight);
   void finish(InFlight in_flight);
-  at::Tensor receive(const InFlight& in_flight, int from, bool quantized);
+  /// Sends `tensor` to the ranks `to`, and readies a `receive` from each of `from`, which says
+  /// whether that will be quantized.
+  void exchange(InFlight& in_flight, const at::Tensor& tensor, const std::vector<int>& to,
+                const std::map<int, bool>& from);
+  at::Tensor receive(InFlight& in_flight, int from, bool quantized);
 
   Shards& shards_;
   const Grid& grid_ = shards_.mesh().grid();

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include "comm/chunked_transport.h"
 #include "comm/outboxes.h"
 #include "internals/streams.h"
 
@@ -11,7 +10,7 @@ namespace {
 
 constexpr const char* kReduce = "reduce";
 constexpr const char* kRead = "read";
-constexpr const char* kFill = "broadcast";
+constexpr const char* kTogether = "exchange";
 
 using Read = AllGatherer::Read;
 
@@ -21,14 +20,15 @@ void end_job(const Communicator& communicator, const std::string& cause) {
 
 }  // namespace
 
-Shards::Shards(std::shared_ptr<Mesh> mesh, std::vector<LocalShard> local_shards, Layout layout,
-               Policy policy, at::Device device, const std::optional<std::filesystem::path>& folder)
+Shards::Shards(std::shared_ptr<Mesh> mesh, Dims dims, std::vector<LocalShard> local_shards,
+               Layout layout, Policy policy, at::Device device,
+               const std::optional<std::filesystem::path>& folder)
     : mesh_(std::move(mesh)),
-      communicator_(mesh_->data()),
+      communicator_((*mesh_)[dims]),
       local_shards_(std::move(local_shards)),
       store_(std::move(layout), policy, communicator_.rank(), device, folder,
              std::bind_front(end_job, communicator_)),
-      capacity_(transport_sizes(store_.layout(), communicator_.hosts()).capacity) {
+      sizes_(transport_sizes(store_.layout(), communicator_.hosts(), policy, !device.is_cpu())) {
   count_buffer(mesh_->usage().buffer_bytes);
   if (!device.is_cpu()) {
     stream_ = new_stream(device, Priority::kHigh);
@@ -58,31 +58,32 @@ SharedMemory::Attempt Shards::share_weight_memory(Location location,
 std::optional<std::string> Shards::use_shared_memory() {
   const std::string call = "prepare()";
   const int size = communicator_.size();
-  const int64_t outboxes = Outboxes::bytes_needed(size, capacity_);
+  const int64_t outboxes = Outboxes::bytes_needed(size, sizes_.capacity);
   const SharedMemory::Attempt attempt = communicator_.share_memory(outboxes, call);
   if (!attempt.memory) return attempt.obstacle;
   const auto weights = share_weight_memory(store_.policy().locations.weights, call);
   if (!weights.obstacle.empty()) return weights.obstacle;
   if (weights.memory) store_.share_weights(weights.memory);
   shared_memory_ = true;
-  transport_ = make_shared_memory_transport(attempt.memory, communicator_.rank(), size, capacity_,
-                                            communicator_.sequencer().alarm());
+  transport_ = make_shared_memory_transport(attempt.memory, communicator_.rank(), size,
+                                            sizes_.capacity, communicator_.sequencer().alarm());
   count_buffer(outboxes / size);
-  make_proxy(capacity_);
+  make_proxy(sizes_.capacity);
   return std::nullopt;
 }
 
-void Shards::use_c10d(BackendPtr backend) {
-  const auto [capacity, send, receive] = transport_sizes(layout(), communicator_.hosts());
-  Buffer both = store_.new_buffer(send + receive);
-  transport_ = make_c10d_transport(std::move(backend), both.tensor.narrow(0, 0, send),
-                                   both.tensor.narrow(0, send, receive),
-                                   communicator_.sequencer().alarm(), communicator_.job_ranks());
+void Shards::use_c10d(const Job& job) {
+  Buffer both = store_.new_buffer(sizes_.send + sizes_.receive);
+  int64_t shared_bytes = 0;
+  transport_ = mesh_->connect(
+      job, communicator_,
+      {store_.device(), std::max(sizes_.send, sizes_.capacity),
+       both.tensor.narrow(0, 0, sizes_.send), both.tensor.narrow(0, sizes_.send, sizes_.receive)},
+      shared_bytes);
   entries_.push_back(std::move(both.entry));
-  const int64_t shared_bytes = mesh_->set_hosts(communicator_, *transport_, send);
   has_intra_host_transport_ = shared_bytes > 0;
   count_buffer(shared_bytes);
-  make_proxy(send);
+  make_proxy(sizes_.send);
 }
 
 void Shards::make_proxy(int64_t buffer_bytes) {
@@ -92,10 +93,10 @@ void Shards::make_proxy(int64_t buffer_bytes) {
   const auto scratch = [&](bool needed) {
     return store_.new_buffer(needed && hosts.count() > 1 ? buffer_bytes : 0);
   };
-  proxy_.emplace(
-      ProxyBuffers{store_, hosts, *transport_, capacity_,
-                   scratch(compressing || hosts.local_ranks(communicator_.rank()).size() > 1),
-                   scratch(compressing), scratch(policy.compress_gradients)});
+  proxy_.emplace(ProxyBuffers{
+      store_, hosts, transport_.get(), sizes_.capacity,
+      scratch(compressing || hosts.local_ranks(communicator_.rank()).size() > 1),
+      scratch(compressing), scratch(policy.compress_gradients), store_.new_buffer(sizes_.bucket)});
   gatherer_.emplace(*proxy_);
   scatterer_.emplace(*proxy_);
   buffer_bytes_ = store_.ledger()->held()[Kind::kBuffers];
@@ -125,17 +126,26 @@ void Shards::relocate(Locations locations, const std::string& call) {
   barrier(call);
 }
 
+Sequencer::WorkHandle Shards::submit(Request request, bool unordered, std::any attachment) {
+  Sequencer& sequencer = communicator_.sequencer();
+  if (stream_ && communicator_.size() > 1) {
+    return communicator_.group->root().launch_order().enqueue(
+        sequencer, communicator_.timeout, std::move(request), unordered, std::move(attachment));
+  }
+  return unordered ? sequencer.enqueue_unordered(std::move(request), std::move(attachment))
+                   : sequencer.enqueue(std::move(request), std::move(attachment));
+}
+
 Sequencer::WorkHandle Shards::enqueue(const char* label, std::string payload,
-                                      std::vector<at::Tensor> tensors) {
-  return communicator_.sequencer().enqueue(
-      {RequestKind::kWork, communicator_.model, label, std::move(payload)},
-      Attachment{point_past_user_p2p(store_.device()), std::move(tensors)});
+                                      std::vector<at::Tensor> tensors, std::function<void()> body) {
+  return submit(
+      {RequestKind::kWork, communicator_.model, label, std::move(payload)}, false,
+      Attachment{point_past_user_p2p(store_.device()), std::move(tensors), std::move(body)});
 }
 
 Sequencer::WorkHandle Shards::start_read(const Read& read, at::Tensor into, RequestKind kind) {
-  return communicator_.sequencer().enqueue_unordered(
-      {kind, communicator_.model, kRead, encode(read)},
-      Attachment{point_past_user_p2p(store_.device()), {std::move(into)}});
+  return submit({kind, communicator_.model, kRead, encode(read)}, true,
+                Attachment{point_past_user_p2p(store_.device()), {std::move(into)}});
 }
 
 void Shards::wait(const Sequencer::WorkHandle& handle, std::string_view what) const {
@@ -149,24 +159,24 @@ void Shards::follow(const Sequencer::WorkHandle& handle) {
 
 Sequencer::WorkHandle Shards::contribute(const Contribution& contribution,
                                          std::vector<at::Tensor> gradients) {
-  return enqueue(kReduce, encode(contribution), std::move(gradients));
+  if (!contribution.spans.empty())
+    return enqueue(kReduce, encode(contribution), std::move(gradients));
+  // It launches nothing, so this rank's next launch need not wait for it.
+  Request request{RequestKind::kWork, communicator_.model, kReduce, encode(contribution)};
+  if (stream_) request.position = communicator_.group->root().launch_order().no_position();
+  return communicator_.sequencer().enqueue(std::move(request),
+                                           Attachment{point_past_user_p2p(store_.device()), {}});
 }
 
 Sequencer::WorkHandle Shards::start_fetch(int unit, at::Tensor into) {
-  // Served together, a host's ranks share the bytes that cross, both ways of a link are busy, and a
-  // disk is read once. Accelerators have links even on one host.
   const Policy& policy = store_.policy();
-  const bool crosses =
-      communicator_.hosts().count() > 1 ? !policy.host_copy : stream_ && communicator_.size() > 1;
-  const bool from_disk = communicator_.size() > 1 && policy.locations.weights == Location::kDisk;
-  const bool together = (crosses || from_disk) && !policy.served;
   // A server's ranks are at different steps. Its updates invalidate the host copy themselves, and
   // any other change comes before a sync point.
   const int64_t version = policy.served ? sync_points_ : version_;
   // A prefetched unit may never be waited for.
   if (stream_) record_stream(*stream_, into.storage());
   return start_read({.unit = unit, .end = layout().units()[unit].size, .version = version},
-                    std::move(into), together ? RequestKind::kCoalesced : RequestKind::kWork);
+                    std::move(into), policy.served ? RequestKind::kWork : RequestKind::kCoalesced);
 }
 
 at::Tensor Shards::read(StateKind state_kind, int unit, Range range) {
@@ -207,20 +217,36 @@ void Shards::all_gather(StateKind from, StateKind to, int unit) {
 void Shards::broadcast(const at::Tensor& tensor, int root) {
   if (communicator_.size() == 1 || tensor.numel() == 0) return;
   const at::Tensor bytes = tensor.view({-1}).view(at::kByte);
-  std::vector<at::Tensor> parts(communicator_.size(), bytes.narrow(0, 0, 0));
-  parts[root] = bytes;
-  fill(std::move(parts), concat("tensors from rank ", communicator_.job_ranks()[root]));
+  run_together(concat("tensors from rank ", communicator_.job_ranks()[root]),
+               [=, this] { gatherer_->broadcast(bytes, root); });
 }
 
-void Shards::fill(std::vector<at::Tensor> parts, std::string_view what) {
-  if (communicator_.size() == 1) return;
+void Shards::run_together(std::string_view what, std::function<void()> body) {
   const Stopwatch watch(times_.wait);
-  wait(enqueue(kFill, {}, std::move(parts)), what);
+  wait(enqueue(kTogether, {}, {}, std::move(body)), what);
 }
 
-void Shards::work(const StreamPoint* ready, const std::function<void()>& body) {
-  worker_ = std::this_thread::get_id();
-  run_on_worker(store_.device(), stream_, [&] {
+void Shards::run_for(std::span<const Request> requests, const std::function<void()>& body) {
+  if (communicator_.size() == 1 || keeps_launch_order(requests, communicator_.size())) {
+    proxy_->transport = transport_.get();
+    return run_on_worker(store_.device(), stream_, body);
+  }
+  Group& root = communicator_.group->root();
+  const auto wait = [&](const Sequencer::WorkHandle& handle) {
+    root.sequencer().wait_in_background(handle, communicator_.timeout, "the other ranks' shards");
+  };
+  const auto staged = make_mailbox_transport(
+      root.mailbox(), wait, concat("shards of ", communicator_.model, " from "),
+      communicator_.rank(), communicator_.job_ranks(), {store_.device(), sizes_.capacity});
+  if (communicator_.hosts().count() > 1) staged->set_hosts(communicator_.hosts(), nullptr);
+  proxy_->transport = staged.get();
+  run_on_worker(store_.device(), stream_, body);
+  through_host_.add(staged->traffic());
+}
+
+void Shards::work(std::span<const Request> requests, const StreamPoint* ready,
+                  const std::function<void()>& body) {
+  run_for(requests, [&] {
     if (ready != nullptr) ready->order_before_current();
     body();
     await(StreamPoint(store_.device()), communicator_.sequencer().alarm());
@@ -233,28 +259,27 @@ void Shards::serve(std::span<const Request> requests, const std::any& attachment
   const std::vector<at::Tensor>& tensors = own != nullptr ? own->tensors : none;
   const std::string& label = requests.front().label;
   const Phase phase(Lane::kTransfers, Activity::kTransfer,
-                    label == kReduce ? "sum" : (label == kRead ? "gather" : kFill));
-  run_on_worker(store_.device(), stream_, [&] {
+                    label == kReduce ? "sum" : (label == kRead ? "gather" : kTogether));
+  run_for(requests, [&] {
     if (own != nullptr) own->ready.order_before_current();
     if (label == kReduce) {
       reducer_.reduce(requests, tensors, *scatterer_);
       if (after_round_) after_round_();
-    } else if (label == kFill) {
-      gatherer_->fill(tensors);
-    } else {
+    } else if (label == kRead) {
       serve_reads(requests, tensors.empty() ? at::Tensor() : tensors.front());
+    } else if (own != nullptr) {
+      own->body();
     }
     if (own != nullptr) *own->done = StreamPoint(store_.device());
   });
 }
 
 void Shards::serve_reads(std::span<const Request> requests, const at::Tensor& into) {
-  std::map<std::string, std::vector<int>> readers;
-  for (const Request& request : requests) readers[request.payload].push_back(request.rank);
-  for (auto& [payload, ranks] : readers) {
-    std::ranges::sort(ranks);
-    const bool mine = std::ranges::binary_search(ranks, communicator_.rank());
-    gatherer_->read(decode<Read>(payload), ranks, mine ? into : at::Tensor());
+  std::map<std::string, RankSet> readers;
+  for (const Request& request : requests) readers[request.payload] |= request.ranks;
+  for (const auto& [payload, ranks] : readers) {
+    gatherer_->read(decode<Read>(payload), ranks,
+                    ranks.contains(communicator_.rank()) ? into : at::Tensor());
   }
 }
 

@@ -26,15 +26,15 @@ struct PhaseTimes {
 /// there. Waits and sync points order the two streams, and no thread waits for the device.
 class Shards final : public Service {
  public:
-  /// `folder` is the disk tier's.
-  Shards(std::shared_ptr<Mesh> mesh, std::vector<LocalShard> local_shards, Layout layout,
+  /// The shard group is the mesh's axis `dims`. `folder` is the disk tier's.
+  Shards(std::shared_ptr<Mesh> mesh, Dims dims, std::vector<LocalShard> local_shards, Layout layout,
          Policy policy, at::Device device, const std::optional<std::filesystem::path>& folder);
   ~Shards() override;
 
   /// Collective. Connects the ranks by shared memory, or gives the reason why it cannot.
   std::optional<std::string> use_shared_memory();
-  /// Collective. Connects the ranks by `backend`, if shared memory is not used.
-  void use_c10d(BackendPtr backend);
+  /// Collective. Connects the ranks by c10d, if shared memory is not used.
+  void use_c10d(const Job& job);
 
   /// Collective; see ShardStore::relocate. Sharded weights that come into memory exist once if the
   /// ranks share memory. A failure on the way ends the job.
@@ -47,7 +47,7 @@ class Shards final : public Service {
   const Layout& layout() const { return store_.layout(); }
   ShardStore& store() { return store_; }
   Reducer& reducer() { return reducer_; }
-  const Transport& transport() const { return *transport_; }
+  Traffic traffic() const { return transport_->traffic() + through_host_.total(); }
   /// Whether the ranks of this host share memory, though the group is on several hosts.
   bool has_intra_host_transport() const { return has_intra_host_transport_; }
   RankSetting setting() const { return {!store_.device().is_cpu(), shared_memory_, buffer_bytes_}; }
@@ -81,73 +81,85 @@ class Shards final : public Service {
   void all_gather(StateKind from, StateKind to, int unit);
   /// Collective, straight after a sync point. `tensor` is contiguous, on the device.
   void broadcast(const at::Tensor& tensor, int root);
-  /// Collective, straight after a sync point. See AllGatherer::fill; errors say `what` was awaited.
-  void fill(std::vector<at::Tensor> parts, std::string_view what);
+  /// Collective, straight after a sync point. Runs `body` on the worker, where it may use
+  /// `gatherer` and `transport`, and waits for that; errors say `what` was awaited.
+  void run_together(std::string_view what, std::function<void()> body);
 
-  /// Collective: a sync point, which gives every rank's `value`. What any rank has written to its
-  /// state before is then there for the others to read.
+  // The sync points of Communicator, over the shard group or over `ranks` that include it. What any
+  // rank has written to its state before one is then there for the others to read.
+  template <class T>
+  auto all_gather_distinct(const Communicator& ranks, const std::string& call, const T& value) {
+    return between_streams(ranks, [&] { return ranks.all_gather_distinct(call, value); });
+  }
+  template <class T>
+  std::vector<T> all_gather_object(const Communicator& ranks, const std::string& call,
+                                   const T& value) {
+    return by_rank(all_gather_distinct(ranks, call, value));
+  }
   template <class T>
   std::vector<T> all_gather_object(const std::string& call, const T& value) {
-    return between_streams([&] { return communicator_.all_gather_object(call, value); });
+    return all_gather_object(communicator_, call, value);
   }
-  /// An optional sync point; see Communicator::try_all_gather_object.
-  template <class T>
-  std::vector<T> try_all_gather_object(const std::string& call, const T& value) {
-    return between_streams([&] { return communicator_.try_all_gather_object(call, value); });
-  }
-
-  /// A sync point of a subgroup that includes the shard group.
-  template <class T>
-  std::vector<T> all_gather_object(const Subgroup& subgroup, const std::string& call,
-                                   const T& value) {
-    return between_streams([&] { return subgroup.all_gather_object(call, value); });
-  }
-  /// A sync point of the whole job.
   template <class T>
   std::vector<T> world_all_gather_object(const std::string& call, const T& value) {
     return all_gather_object(mesh_->job(), call, value);
   }
-
-  void barrier(const std::string& call) { all_gather_object(call, false); }
-  void barrier(const Subgroup& subgroup, const std::string& call) {
-    all_gather_object(subgroup, call, false);
+  template <class T>
+  std::vector<T> try_all_gather_object(const std::string& call, const T& value) {
+    return between_streams(communicator_,
+                           [&] { return communicator_.try_all_gather_object(call, value); });
   }
-  void world_barrier(const std::string& call) { world_all_gather_object(call, false); }
+  /// There must be a term.
+  std::vector<double> all_reduce_numbers(const Communicator& ranks, const std::string& call,
+                                         const std::vector<double>& terms) {
+    return between_streams(ranks, [&] { return ranks.all_reduce_numbers(call, terms); });
+  }
+  void barrier(const Communicator& ranks, const std::string& call) {
+    all_gather_distinct(ranks, call, false);
+  }
+  void barrier(const std::string& call) { barrier(communicator_, call); }
+  void world_barrier(const std::string& call) { barrier(mesh_->job(), call); }
 
   void serve(std::span<const Request> requests, const std::any& attachment) override;
-  /// On the worker, for another service of the group's. Runs `body` after `ready`, unless that is
+  /// Enqueues a request, of any service of the group's, whose work may use the transport.
+  Sequencer::WorkHandle submit(Request request, bool unordered, std::any attachment);
+  /// On the worker, for another service's `requests`. Runs `body` after `ready`, unless that is
   /// null, and returns once the device is done.
-  void work(const StreamPoint* ready, const std::function<void()>& body);
+  void work(std::span<const Request> requests, const StreamPoint* ready,
+            const std::function<void()>& body);
   /// Only inside `work`. Runs a reduction round; the requests' payloads are Contributions.
   void reduce(std::span<const Request> requests) { reducer_.reduce(requests, {}, *scatterer_); }
   /// `hook` runs on the worker after each round of `contribute`, when the transport is free again.
   void after_rounds(std::function<void()> hook) { after_round_ = std::move(hook); }
-  /// Only inside `work`, or the hook of `after_rounds`.
+  /// Only inside `work`, `run_together`, or the hook of `after_rounds`.
   AllGatherer& gatherer() { return *gatherer_; }
+  Transport& transport() { return *proxy_->transport; }
 
  private:
   struct Attachment {
     StreamPoint ready;
     std::vector<at::Tensor> tensors;
+    std::function<void()> body = nullptr;
     /// The worker sets it.
     std::shared_ptr<StreamPoint> done = std::make_shared<StreamPoint>(at::kCPU);
   };
 
+  /// `sync_point` gives nothing if the ranks did not meet.
   template <class SyncPoint>
-  auto between_streams(const SyncPoint& sync_point) {
-    // The parameter server's exchanges are in order on the worker's stream, and are no sync points.
-    if (std::this_thread::get_id() == worker_) return sync_point();
+  std::invoke_result_t<SyncPoint> between_streams(const Communicator& ranks, const SyncPoint& sync_point) {
     const Stopwatch watch(times_.wait);
     if (stream_) point_past_user_p2p(store_.device()).order_before(*stream_);
     auto values = sync_point();
     if (!values.empty()) ++sync_points_;
     if (stream_) StreamPoint(*stream_).order_before_current();
-    if (stream_ && std::ssize(values) == mesh_->world().size()) user_p2p_pending = false;
+    if (stream_ && !values.empty() && ranks.size() == mesh_->world().size())
+      user_p2p_pending = false;
     return values;
   }
 
   Sequencer::WorkHandle enqueue(const char* label, std::string payload,
-                                std::vector<at::Tensor> tensors);
+                                std::vector<at::Tensor> tensors,
+                                std::function<void()> body = nullptr);
   Sequencer::WorkHandle start_read(const AllGatherer::Read& read, at::Tensor into,
                                    RequestKind kind);
 
@@ -155,6 +167,8 @@ class Shards final : public Service {
   SharedMemory::Attempt share_weight_memory(Location location, const std::string& call) const;
   /// Ends connecting. `buffer_bytes` is the size of the transport's send buffer.
   void make_proxy(int64_t buffer_bytes);
+  /// Runs `body` on the worker, with the transport that `requests` allow.
+  void run_for(std::span<const Request> requests, const std::function<void()>& body);
   void count_buffer(int64_t bytes) {
     entries_.push_back(store_.ledger()->record(Kind::kBuffers, bytes));
   }
@@ -165,8 +179,10 @@ class Shards final : public Service {
   std::vector<LocalShard> local_shards_;
   ShardStore store_;
   Reducer reducer_{store_};
-  int64_t capacity_;
+  TransportSizes sizes_;
   std::unique_ptr<Transport> transport_;
+  /// What has gone through host memory in its place; see [Note: launch order].
+  TrafficMeter through_host_;
   std::optional<ProxyBuffers> proxy_;
   std::optional<AllGatherer> gatherer_;
   std::optional<ReduceScatterer> scatterer_;
@@ -175,8 +191,6 @@ class Shards final : public Service {
   std::function<void()> after_round_;
   int64_t version_ = 0;
   int64_t sync_points_ = 0;
-  /// The thread that runs `work`.
-  std::atomic<std::thread::id> worker_;
   bool shared_memory_ = false;
   bool has_intra_host_transport_ = false;
   std::vector<Ledger::Entry> entries_;

@@ -196,19 +196,26 @@ int64_t staging_bytes(const Layout& layout) {
   return round_up(bytes, kBlockBytes) + kRoundingBytes;
 }
 
-TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts) {
-  const int64_t capacity = std::max(layout.send_bytes(), 64 * kKiB);
-  if (hosts.count() == 1)
-    return {capacity, layout.ranks() > 1 ? capacity : 0, layout.receive_bytes()};
-  // A proxy passes on up to a whole bucket, whose pieces are padded.
-  const int64_t bytes = round_up(std::max(capacity, layout.receive_bytes()), kProxyAlignment) +
-                        4 * kProxyAlignment * layout.ranks();
-  return {capacity, bytes, bytes};
-}
-
-// On a CPU, a piece should still be in the cache when the other rank reads it.
-int64_t chunk_capacity(bool accelerator) {
-  return accelerator ? 32 * kMiB : 512 * kKiB;
+TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts, const Policy& policy,
+                               bool accelerator) {
+  TransportSizes sizes{std::max(layout.send_bytes(), 64 * kKiB)};
+  if (layout.ranks() == 1) return sizes;
+  for (const Layout::Bucket& bucket : layout.buckets()) {
+    const Layout::Unit& unit = layout.units()[bucket.unit];
+    const int64_t width = unit.trainable && is_half(unit.format) ? 4 : unit.element_bytes;
+    if (accelerator) sizes.bucket = std::max(sizes.bucket, bucket.range.size() * width);
+  }
+  const int64_t terms = !accelerator || policy.compress_gradients ? layout.receive_bytes() : 0;
+  const bool shrinks = policy.compress_gradients || policy.compress_weights || policy.host_copy;
+  if (hosts.count() > 1 && (!accelerator || shrinks)) {
+    // A proxy passes on up to a whole bucket, whose pieces are padded.
+    sizes.send = sizes.receive = round_up(std::max(sizes.capacity, terms), kProxyAlignment) +
+                                 4 * kProxyAlignment * layout.ranks();
+  } else if (!accelerator) {
+    sizes.send = sizes.capacity;
+    sizes.receive = terms;
+  }
+  return sizes;
 }
 
 StepPrediction predict_step(const Layout& layout, const Policy& policy, int rank, int moments,

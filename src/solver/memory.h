@@ -69,18 +69,22 @@ inline int staging_threads(const Policy& policy) {
 /// The pieces in a proxy's buffer start at multiples of this, so that any dtype may view them.
 inline constexpr int64_t kProxyAlignment = 16;
 
-/// The buffers through which a data-parallel group exchanges buckets.
+/// The buffers through which a shard group exchanges buckets.
 struct TransportSizes {
   /// The most that a rank sends in one exchange.
   int64_t capacity = 0;
-  /// The staging buffers of a c10d transport.
+  /// The staging buffers of a c10d transport. An accelerator has none, but for its proxies.
   int64_t send = 0;
   int64_t receive = 0;
+  /// An accelerator's buffer for a whole bucket, which has gradients in fp32 at least.
+  int64_t bucket = 0;
 };
-TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts);
+TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts, const Policy& policy,
+                               bool accelerator);
 
-/// The most that the chunked transport moves at a time between stages or tensor-parallel ranks.
-int64_t chunk_capacity(bool accelerator);
+/// The most that tensor-parallel CPU ranks move at a time. It should still be in the cache when the
+/// other rank reads it.
+inline constexpr int64_t kChunkBytes = 512 * kKiB;
 
 /// What a prediction must know of how a rank is connected.
 struct RankSetting {

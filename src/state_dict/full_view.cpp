@@ -27,7 +27,9 @@ FullView::FullView(ShardedModel& model, ShardedOptimizer& optimizer, StepPolicy&
 double FullView::grad_norm() {
   const std::string call = "aliquot.grad_norm()";
   const double norm =
-      gradient_norm(model_.shards(), policy_.reduce_gradients(call, {}), call).value;
+      gradient_norm(model_.shards(),
+                    all_reduce_among(model_.shards(), policy_.reduce_gradients(call, {}), call))
+          .value;
   if (model_.mesh()->splits_model()) show_gradients();
   return norm;
 }
@@ -39,11 +41,11 @@ void FullView::show_gradients() {
 at::Tensor FullView::full_grad(const std::string& name) {
   const std::string call = "aliquot.full_grad()";
   const int index = model_.table().index_of(name);
-  const Subgroup ranks =
+  const Communicator& ranks =
       policy_.reduce_gradients(call, {concat("the parameter is '", model_.name(index), "'")});
   const std::vector<bool> has =
       model_.shards().all_gather_object(ranks, call, model_.shards().reducer().has(index));
-  if (!has[ranks.place_of(model_.shards().local_shard(index).sources.front())]) return {};
+  if (!has[ranks.rank_of(model_.shards().local_shard(index).sources.front())]) return {};
   at::Tensor whole = model_.full_tensor(
       index, [&] { return read_gradient(model_.shards(), index); }, call);
   model_.shards().barrier(ranks, call);
@@ -98,7 +100,7 @@ void FullView::try_to_share_buffers(const NamedTensors& buffers) {
   const std::vector<std::string> hashes = all ? model_.mesh()->try_all_gather_object(call, own)
                                               : model_.shards().try_all_gather_object(call, own);
   if (hashes.empty()) return;
-  require_agreement(all ? model_.mesh()->job() : Subgroup(model_.shards().communicator()), call,
+  require_agreement(all ? model_.mesh()->job() : model_.shards().communicator(), call,
                     c10::fmap(hashes, decode<uint64_t>), fingerprint);
   copy_buffers_from_leader(model_.shards(), buffers, all);
 }
@@ -111,10 +113,10 @@ FusedOptimizer::State FullView::read_optimizer_state(const at::Tensor& parameter
   if (policy_.updates_in_background()) model_.shards().barrier(call);
   FusedOptimizer::Progress progress = optimizer_.fused->progress(index);
   if (model_.mesh()->splits_model()) {
-    const Subgroup group = model_.mesh()->step_group();
+    const Communicator& group = model_.mesh()->step_group();
     const auto all = model_.shards().all_gather_object(
         group, concat(call, " for '", model_.name(index), "'"), progress);
-    progress = all[group.place_of(model_.shards().local_shard(index).sources.front())];
+    progress = all[group.rank_of(model_.shards().local_shard(index).sources.front())];
   }
   FusedOptimizer::State state{progress.step};
   state.moments.reserve(progress.moments);

@@ -48,10 +48,10 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
     EditSource source = EditSource::kRounded;
   };
   std::map<int, Versions> edited;
-  const Subgroup group = shards.mesh().step_group();
+  const Communicator& group = shards.mesh().step_group();
   const auto all = shards.all_gather_object(group, kLeaveGathered, own);
-  for (const int rank : group.ranks()) {
-    for (const GatheredEdit& edit : all[group.place_of(rank)]) {
+  for (const int rank : group.job_ranks()) {
+    for (const GatheredEdit& edit : all[group.rank_of(rank)]) {
       Versions& versions = edited[edit.parameter];
       if (versions.hashes.insert(edit.hash).second) versions.editors.push_back(rank);
       versions.source = std::min(versions.source, edit.source);
@@ -65,8 +65,8 @@ void send_edits_to_holders(Shards& shards, Weights& weights, std::map<int, Whole
       const at::Tensor given = editor == shards.mesh().world().rank()
                                    ? values_of(parameter)
                                    : at::empty({0}, weights.local_meta(parameter).options());
-      const at::Tensor value = shards.mesh().step_collectives().all_gather(
-          given, kLeaveGathered)[group.place_of(editor)];
+      const at::Tensor value =
+          shards.mesh().step_group().all_gather(given, kLeaveGathered)[group.rank_of(editor)];
       if (!first.defined()) first = value;
       if (!first.is_same(value) && !are_same_edit(first, value))
         fail(different_edits(versions.editors.front(), editor, weights.name(parameter)));
@@ -86,7 +86,7 @@ void FullView::materialize_weights() {
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
     if (weights.has_master(parameter)) masters.insert(parameter);
   }
-  const Subgroup group = shards.mesh().step_group();
+  const Communicator& group = shards.mesh().step_group();
   for (auto& more : shards.all_gather_object(group, kEnterGathered, masters)) masters.merge(more);
   for (int parameter = 0; parameter < weights.count(); ++parameter) {
     const ParameterPlacement& placement = placements_[parameter];

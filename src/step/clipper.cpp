@@ -20,31 +20,31 @@ GradientClipper::GradientClipper(ShardedModel& model, FusedOptimizer& fused, Set
   model.listen(*this);
 }
 
-bool GradientClipper::may_clip_on_device(const OptimizerSpec& optimizer) const {
+bool GradientClipper::may_clip_on_device(const Communicator& ranks,
+                                         const OptimizerSpec& optimizer) const {
   const auto is_lamb = [](auto& group) { return group.settings.algorithm == Algorithm::kLamb; };
   const auto lacks_kernels = [](const Layout::Unit& unit) {
     return unit.trainable && unit.format == Format::kOther;
   };
   const Policy& policy = model_.shards().store().policy();
   // The next backward pass needs the dynamic loss scale, and to know which residuals to keep.
-  const bool has_residuals = policy.compress_gradients && model_.mesh()->data().hosts().count() > 1;
+  const Mesh& mesh = *model_.mesh();
+  const bool has_residuals = policy.compress_gradients && mesh.job().hosts().count() > 1;
   if (!settings_.all_have_kernels || settings_.optimizers > 1 || loss_scale_.dynamic() ||
-      has_residuals || forbids_skips_ || optimizer.unfused_step || !model_.mesh()->is_flat() ||
-      policy.locations.farthest() != Location::kDevice ||
-      std::ranges::any_of(optimizer.groups, is_lamb) ||
-      std::ranges::any_of(model_.shards().layout().units(), lacks_kernels)) {
+      forbids_skips_ || optimizer.unfused_step || ranks.group != mesh.step_group().group ||
+      std::ranges::any_of(optimizer.groups, is_lamb)) {
     return false;
   }
-  bool any = false;
-  for (int parameter = 0; parameter < model_.table().size(); ++parameter) {
-    if (!model_.shards().reducer().has(parameter)) continue;
-    if (!model_.table().optimized[parameter]) return false;
-    any = true;
-  }
-  return any;
+  bool may = !has_residuals && policy.locations.farthest() == Location::kDevice &&
+             std::ranges::none_of(model_.shards().layout().units(), lacks_kernels);
+  for (int parameter = 0; parameter < model_.table().size(); ++parameter)
+    may = may && (!model_.shards().reducer().has(parameter) || model_.table().optimized[parameter]);
+  // Stages differ in their parameters, and shard groups in their hosts.
+  return mesh.is_flat() ? may
+                        : model_.shards().all_gather_distinct(ranks, kStep, may).size() == 1 && may;
 }
 
-bool GradientClipper::clip(const Subgroup& ranks, const OptimizerSpec& optimizer,
+bool GradientClipper::clip(const Communicator& ranks, const OptimizerSpec& optimizer,
                            const SyncReport& report) {
   const auto& groups = optimizer.groups;
   const auto first = std::ranges::find_if(groups, [](auto& of) { return !of.parameters.empty(); });
@@ -58,22 +58,22 @@ bool GradientClipper::clip(const Subgroup& ranks, const OptimizerSpec& optimizer
   return shared_.takes_step = clip_new_gradients(ranks, optimizer, report);
 }
 
-bool GradientClipper::clip_new_gradients(const Subgroup& ranks, const OptimizerSpec& optimizer,
+bool GradientClipper::clip_new_gradients(const Communicator& ranks, const OptimizerSpec& optimizer,
                                          const SyncReport& report) {
-  const bool logs = ranks.rank() == ranks.ranks().front();
+  const bool logs = ranks.rank() == 0;
   if (const auto rank = std::exchange(out_of_memory_, std::nullopt)) {
     count_out_of_memory(*rank, logs);
     return false;
   }
   Shards& shards = model_.shards();
   const std::optional<double> max_norm = settings_.max_norm;
-  if (may_clip_on_device(optimizer)) {
+  if (may_clip_on_device(ranks, optimizer)) {
     const auto norm = std::make_shared<AsyncNorm>(shards, max_norm);
     if (max_norm) shards.reducer().scale_later([=] { return clip_factor(norm->get(), max_norm); });
     pending_ = {norm, model_.table().stepped};
     return true;
   }
-  const GradientNorm norm = gradient_norm(shards, ranks, kStep);
+  const GradientNorm norm = gradient_norm(shards, all_reduce_among(shards, ranks, kStep));
   const bool finite = norm.first_not_finite < 0;
   if (finite && report.with_bad_loss) {
     count_skip(concat("the loss on rank ", *report.with_bad_loss, " is not finite"), kLookForNan,
@@ -111,7 +111,7 @@ void GradientClipper::wait_for_norm() {
     fused_.uncount_step();
     model_.table().stepped = std::move(pending->stepped_before);
   }
-  count_step(norm, clip_factor(norm, settings_.max_norm), model_.rank() == 0);
+  count_step(norm, clip_factor(norm, settings_.max_norm), model_.mesh()->step_group().rank() == 0);
 }
 
 void GradientClipper::count_step(const GradientNorm& norm, double clip_factor, bool logs) {

@@ -31,7 +31,7 @@ class GradientClipper final : public SyncListener {
 
   /// Collective, once the gradients are reduced. Gives false if the step must be skipped. Where it
   /// can, it gives true at once and leaves the decision to the device; see `device_factor`.
-  bool clip(const Subgroup& ranks, const OptimizerSpec& optimizer, const SyncReport& report);
+  bool clip(const Communicator& ranks, const OptimizerSpec& optimizer, const SyncReport& report);
   /// The clip factor on the device, or NaN to skip the step. Undefined unless a norm is pending.
   at::Tensor device_factor() const { return pending_ ? pending_->norm->factor() : at::Tensor(); }
   /// Waits for an asynchronous norm, if one is pending, and counts its step.
@@ -73,9 +73,10 @@ class GradientClipper final : public SyncListener {
     int64_t uses = 0;
   };
 
-  bool clip_new_gradients(const Subgroup& ranks, const OptimizerSpec& optimizer,
+  bool clip_new_gradients(const Communicator& ranks, const OptimizerSpec& optimizer,
                           const SyncReport& report);
-  bool may_clip_on_device(const OptimizerSpec& optimizer) const;
+  /// Collective.
+  bool may_clip_on_device(const Communicator& ranks, const OptimizerSpec& optimizer) const;
   void count_skip(const std::string& cause, const std::string& remedy, bool logs);
 
   ShardedModel& model_;

@@ -9,9 +9,9 @@ class Delayed final : public Synchronous {
  public:
   using Synchronous::Synchronous;
 
-  Subgroup ranks() const override {
+  const Communicator& ranks() const override {
     const Mesh& mesh = *model().mesh();
-    return mesh.grid().pipeline_ranks() > 1 ? mesh.stage_group() : mesh.job();
+    return mesh.grid().pipeline_ranks() > 1 ? mesh[kStageDims] : mesh.job();
   }
 
   const char* why_gradients_are_hidden() const override {

@@ -56,10 +56,10 @@ class HybridInBackward final : public InBackward {
     // So that the shard group's rounds go on without this rank meanwhile.
     shards.communicator().sequencer().enqueue({RequestKind::kOptionalSyncPoint, 0, call});
     const Communicator& world = shards.mesh().world();
-    const auto all = world.all_gather_object(call, waiting_, RequestKind::kYieldingSyncPoint);
+    const auto all = world.all_gather_distinct(call, waiting_, RequestKind::kYieldingSyncPoint);
     std::set<int> common = all.empty() ? std::set<int>() : waiting_;
-    for (const std::set<int>& theirs : all)
-      std::erase_if(common, [&](int each) { return !theirs.contains(each); });
+    for (const RankValue<std::set<int>>& theirs : all)
+      std::erase_if(common, [&](int each) { return !theirs.value.contains(each); });
     if (common.empty()) return false;
     try {
       shards.barrier(call);

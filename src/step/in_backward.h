@@ -118,7 +118,7 @@ class InBackward : public Synchronous {
          "loss_fn that returns a mean, and go on from a checkpoint");
   }
 
-  void skip_step(const Subgroup& /*group*/, int rank, const std::string& /*call*/) override {
+  void skip_step(const Communicator& /*group*/, int rank, const std::string& /*call*/) override {
     fail("rank ", rank,
          " ran out of memory, and update_in_backward cannot skip a step; load a checkpoint, and "
          "use smaller batches");

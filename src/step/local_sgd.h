@@ -14,8 +14,8 @@ class LocalSgd final : public Step {
   LocalSgd(ShardedModel& model, ShardedOptimizer& optimizer, int64_t period)
       : Step(model, optimizer), period_(period) {}
 
-  bool copies_are_equal(const Subgroup& group) const override {
-    return group.ranks() == this->ranks().ranks();
+  bool copies_are_equal(const Communicator& group) const override {
+    return group.group == this->ranks().group;
   }
 
   void on_edits(const std::vector<RankEdits>& edits) override {

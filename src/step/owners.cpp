@@ -95,7 +95,7 @@ void Owners::send_part(int parameter, int to, const at::Tensor& flat) const {
   P2P& p2p = model_.mesh()->p2p();
   const std::string what = concat("rank ", to, " to take a part of '", model_.name(parameter), "'");
   p2p.receive(part_key("ready", parameter, to), what);
-  p2p.send(to, part_key("part", parameter, model_.rank()), {{}, {flat}});
+  p2p.send_in_order(to, part_key("part", parameter, model_.rank()), {{}, {flat}});
   p2p.flush(what);
 }
 

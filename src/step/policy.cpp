@@ -70,10 +70,10 @@ void StepPolicy::step(StepCall step) {
   optimizer_.clipper.raise_fault();
 }
 
-Subgroup StepPolicy::reduce_gradients(const std::string& call,
-                                      const std::vector<std::string>& fingerprint) {
+const Communicator& StepPolicy::reduce_gradients(const std::string& call,
+                                                 const std::vector<std::string>& fingerprint) {
   if (const char* why = why_gradients_are_hidden()) fail(call, why);
-  Subgroup group = model_.mesh()->step_group();
+  const Communicator& group = model_.mesh()->step_group();
   finish_gradients(call, model_.flush_and_synchronize(group, call, fingerprint).out_of_memory);
   return group;
 }
@@ -86,14 +86,12 @@ void StepPolicy::mark_updated(int parameter) {
 LossTotals all_reduce_losses(const ShardedModel& model, const LossTotals& own,
                              const std::string& call) {
   const Stopwatch watch(model.shards().times().wait);
-  const std::vector<LossTotals> by_rank = model.mesh()->all_gather_object(call, own);
-  LossTotals all;
-  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
-    if (model.mesh()->grid().place(rank).tensor > 0) continue;
-    const LossTotals& totals = by_rank[rank];
-    all = {all.loss + totals.loss, all.count + totals.count, all.means + totals.means,
-           all.sums + totals.sums, std::max(all.divisor, totals.divisor)};
-  }
+  std::vector<double> sums{own.loss, own.count, static_cast<double>(own.means),
+                           static_cast<double>(own.sums)};
+  if (model.mesh()->place().tensor > 0) sums.assign(sums.size(), 0);
+  const auto divisors = model.mesh()->job().all_gather_and_sum(call, own.divisor, sums);
+  const LossTotals all{sums[0], sums[1], std::llround(sums[2]), std::llround(sums[3]),
+                       std::ranges::max(divisors, {}, &RankValue<double>::value).value};
   if (all.means > 0 && all.sums > 0)
     fail(
         "loss_fn returned a mean for some micro-batches and (sum, count) for others; use one form");

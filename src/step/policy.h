@@ -42,7 +42,7 @@ class StepPolicy : public SyncListener {
   StepPolicy(ShardedModel& model, ShardedOptimizer& optimizer);
 
   /// The ranks that take a step together.
-  virtual Subgroup ranks() const { return model_.mesh()->step_group(); }
+  virtual const Communicator& ranks() const { return model_.mesh()->step_group(); }
   /// Whether shards may change between sync points, so that no rank may look at them alone.
   virtual bool updates_in_background() const { return false; }
   /// The most that a step's own communication buffers take on the device.
@@ -56,7 +56,8 @@ class StepPolicy : public SyncListener {
   virtual void mark_updated(int parameter);
   /// Collective. Finishes the gradients for a reader, and gives the ranks that they are reduced
   /// over. Throws if the policy never has such gradients.
-  Subgroup reduce_gradients(const std::string& call, const std::vector<std::string>& fingerprint);
+  const Communicator& reduce_gradients(const std::string& call,
+                                       const std::vector<std::string>& fingerprint);
 
   /// Null, or the end of a sentence that says why the program cannot have the reduced gradients.
   virtual const char* why_gradients_are_hidden() const { return nullptr; }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "activations/manager.h"
-#include "comm/services.h"
 #include "optim/server.h"
 #include "step/policy.h"
 
@@ -19,7 +18,7 @@ class Served final : public StepPolicy {
   }
 
   bool updates_in_background() const override { return true; }
-  bool copies_are_equal(const Subgroup& /*ranks*/) const override { return false; }
+  bool copies_are_equal(const Communicator& /*ranks*/) const override { return false; }
 
   void on_edits(const std::vector<RankEdits>& edits) override {
     follow_server();

@@ -10,11 +10,15 @@ Synchronous::Synchronous(ShardedModel& model, ShardedOptimizer& optimizer)
     replica_gradients_.emplace(model.shards(), *model.replicas());
 }
 
+void Synchronous::on_arrival() {
+  if (replica_gradients_) replica_gradients_->require_little_drift();
+}
+
 int64_t Synchronous::buffer_bytes() const {
   return model().replicas() != nullptr ? model().replicas()->peak_bytes() : 0;
 }
 
-SyncReport Synchronous::finish_reduction(const Subgroup& group, const std::string& call,
+SyncReport Synchronous::finish_reduction(const Communicator& group, const std::string& call,
                                          const std::vector<std::string>& fingerprint) {
   const SyncReport report = model().flush_and_synchronize(group, call, fingerprint);
   skip_if_lost(group, report.out_of_memory, call);
@@ -22,7 +26,7 @@ SyncReport Synchronous::finish_reduction(const Subgroup& group, const std::strin
   return report;
 }
 
-void Synchronous::skip_if_lost(const Subgroup& group, std::optional<int> out_of_memory,
+void Synchronous::skip_if_lost(const Communicator& group, std::optional<int> out_of_memory,
                                const std::string& call) {
   if (!out_of_memory) return;
   Shards& shards = model().shards();
@@ -33,19 +37,19 @@ void Synchronous::skip_if_lost(const Subgroup& group, std::optional<int> out_of_
 }
 
 void Synchronous::finish_gradients(const std::string& call, std::optional<int> out_of_memory) {
-  const Subgroup group = model().mesh()->step_group();
+  const Communicator& group = model().mesh()->step_group();
   skip_if_lost(group, out_of_memory, call);
   model().finish_gradients(call);
   all_reduce_copies(group, call);
 }
 
-void Synchronous::skip_step(const Subgroup& group, int rank, const std::string& call) {
+void Synchronous::skip_step(const Communicator& group, int rank, const std::string& call) {
   optimizer().clipper.skip_next_step(rank);
   model().gradients().clear_all();
   model().shards().barrier(group, call);
 }
 
-void Synchronous::all_reduce_copies(const Subgroup& group, const std::string& call) {
+void Synchronous::all_reduce_copies(const Communicator& group, const std::string& call) {
   Gradients& gradients = model().gradients();
   const bool changed = std::exchange(all_reduced_at_, gradients.changes()) != gradients.changes();
   if (replica_gradients_)
@@ -74,7 +78,7 @@ void Synchronous::scale_gradients(double factor) {
 }
 
 void Synchronous::update(const StepCall& step) {
-  const Subgroup group = ranks();
+  const Communicator& group = ranks();
   const SyncReport report = finish_reduction(group, kStep, step.fingerprint);
   all_reduce_copies(group, kStep);
   const bool takes_step = optimizer().clipper.clip(group, step.optimizer, report);
@@ -86,7 +90,7 @@ void Synchronous::update(const StepCall& step) {
   if (takes_step) apply_gradients(group, step);
 }
 
-void Synchronous::apply_gradients(const Subgroup& group, const StepCall& step) {
+void Synchronous::apply_gradients(const Communicator& group, const StepCall& step) {
   Shards& shards = model().shards();
   const std::vector<int> changed = take_gradients(shards.reducer(), step.groups);
   for (const int parameter : changed) mark_updated(parameter);
@@ -98,7 +102,8 @@ void Synchronous::apply_gradients(const Subgroup& group, const StepCall& step) {
   });
   model().all_gather_gradients(stored);
   if (shards.store().policy().optimizer == Placement::kWhole) shards.barrier(kStep);
-  optimizer().fused->step(step.groups, group, kStep, optimizer().clipper.device_factor());
+  optimizer().fused->step(step.groups, all_reduce_among(shards, group, kStep),
+                          optimizer().clipper.device_factor());
   model().publish_weights(changed, kStep);
 }
 

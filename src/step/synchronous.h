@@ -10,6 +10,7 @@ class Synchronous : public StepPolicy {
  public:
   Synchronous(ShardedModel& model, ShardedOptimizer& optimizer);
 
+  void on_arrival() override;
   int64_t buffer_bytes() const override;
   void finish_gradients(const std::string& call, std::optional<int> out_of_memory) override;
   bool begin_batch(const StepInput& /*input*/) const override {
@@ -24,20 +25,20 @@ class Synchronous : public StepPolicy {
   virtual void scale_gradients(double factor);
   /// Collective over `group`, once a rank has given up its gradients as `rank` ran out of memory.
   /// All give up theirs, and the next step is skipped.
-  virtual void skip_step(const Subgroup& group, int rank, const std::string& call);
+  virtual void skip_step(const Communicator& group, int rank, const std::string& call);
   /// Collective over `group`. Each data group then has its reduced gradients.
-  SyncReport finish_reduction(const Subgroup& group, const std::string& call,
+  SyncReport finish_reduction(const Communicator& group, const std::string& call,
                               const std::vector<std::string>& fingerprint = {});
   ReplicaGradients& replica_gradients() { return replica_gradients_.value(); }
 
  private:
   /// Collective. Calls `skip_step` if a rank that ran `out_of_memory` has lost gradients.
-  void skip_if_lost(const Subgroup& group, std::optional<int> out_of_memory,
+  void skip_if_lost(const Communicator& group, std::optional<int> out_of_memory,
                     const std::string& call);
   /// Collective, straight after `finish_reduction`. Gives all data groups that hold a copy of a
   /// parameter the same, total gradient.
-  void all_reduce_copies(const Subgroup& group, const std::string& call);
-  void apply_gradients(const Subgroup& group, const StepCall& step);
+  void all_reduce_copies(const Communicator& group, const std::string& call);
+  void apply_gradients(const Communicator& group, const StepCall& step);
 
   /// Empty unless replicas step together.
   std::optional<ReplicaGradients> replica_gradients_;

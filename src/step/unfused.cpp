@@ -96,7 +96,7 @@ void UnfusedOptimizer::count_state(int64_t bytes) {
   state_ = shards_.store().ledger()->record(Kind::kOptimizer, bytes, true);
 }
 
-void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Subgroup& ranks) {
+void UnfusedOptimizer::step(const OptimizerSpec& optimizer, const Communicator& ranks) {
   {
     const Stopwatch watch(shards_.times().update);
     materialize(optimizer, ranks, kStep);
@@ -115,7 +115,7 @@ at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
   if (own.numel() == 0) return own;
   if (shards_.mesh().splits_model()) {
     const at::Tensor given = owners_.is_source(parameter) ? own : own.narrow(0, 0, 0);
-    for (const at::Tensor& each : shards_.mesh().step_collectives().all_gather(given, call_)) {
+    for (const at::Tensor& each : shards_.mesh().step_group().all_gather(given, call_)) {
       if (each.numel() > 0 && !owners_.is_source(parameter)) own.copy_(each);
     }
   } else if (const int owner = shards_.layout().unit_of(parameter).owner; owner >= 0) {
@@ -125,8 +125,8 @@ at::Tensor UnfusedOptimizer::from_source(int parameter, const at::Tensor& own) {
 }
 
 at::Tensor UnfusedOptimizer::broadcast(int parameter, const at::Tensor& bytes,
-                                       const Subgroup& step_ranks, const std::string& call) {
-  const Subgroup& ranks = ranks_ ? *ranks_ : step_ranks;
+                                       const Communicator& step_ranks, const std::string& call) {
+  const Communicator& ranks = ranks_ ? *ranks_ : step_ranks;
   const int64_t size = bytes.numel();
   const std::vector<std::string> fingerprint{
       concat("the optimizer needs ", size, " bytes that come from '", model_.name(parameter), "'")};
@@ -269,7 +269,7 @@ void UnfusedOptimizer::materialize_one(const GradientInfo& info) {
   held.tensor.mutable_grad() = sparse ? sparse_rows(dense, info.sparse_dims) : dense;
 }
 
-void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Subgroup& ranks,
+void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Communicator& ranks,
                                    const std::string& call) {
   ShardStore& store = shards_.store();
   const std::vector<int> parameters = model_.table().indices_of(optimizer);
@@ -284,7 +284,7 @@ void UnfusedOptimizer::materialize(const OptimizerSpec& optimizer, const Subgrou
   model_.all_gather_gradients(with_gradients);
   // The optimizer may read from any rank, so all state buffers must be there.
   shards_.barrier(call);
-  if (materialization_ != Materialization::kOwned && ranks.ranks().size() > 1) {
+  if (materialization_ != Materialization::kOwned && ranks.job_ranks().size() > 1) {
     const std::string own = random_states(store.device());
     if (const std::string first = all_gather(own).front(); first != own) {
       own_random_states_ = own;
@@ -377,8 +377,8 @@ std::vector<int> UnfusedOptimizer::write_back(Purpose purpose) {
   {
     const auto put_back = c10::make_scope_exit([&] { cancel(); });
     // An optimizer may read parameters that it has no gradient for, so the shards change only now.
-    const Subgroup ranks =
-        materialization_ == Materialization::kOwned ? Subgroup(shards_.communicator()) : *ranks_;
+    const Communicator& ranks =
+        materialization_ == Materialization::kOwned ? shards_.communicator() : *ranks_;
     for (const auto& of_rank : shards_.all_gather_object(ranks, call_, find_changes(purpose))) {
       for (const auto [type, parameter] : of_rank) all[type].insert(parameter);
     }

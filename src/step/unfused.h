@@ -35,11 +35,12 @@ class UnfusedOptimizer final : public SyncListener {
   void take_over(const UnfusedOptimizer& earlier, const std::map<int, int>& places);
 
   /// Collective, once the gradients are reduced and clipped. Materializes, steps and writes back.
-  void step(const OptimizerSpec& optimizer, const Subgroup& ranks);
+  void step(const OptimizerSpec& optimizer, const Communicator& ranks);
 
   /// Collective, once the gradients are reduced. If all ranks run the same code, torch's generators
   /// give the first rank's values until the parameters are written back.
-  void materialize(const OptimizerSpec& optimizer, const Subgroup& ranks, const std::string& call);
+  void materialize(const OptimizerSpec& optimizer, const Communicator& ranks,
+                   const std::string& call);
   /// Collective. Stores the weights, and clears the gradients that the optimizer cleared. Gives the
   /// parameters that may have changed, on any rank of the data group.
   std::vector<int> write_back(Purpose purpose);
@@ -52,7 +53,7 @@ class UnfusedOptimizer final : public SyncListener {
   std::vector<std::string> all_gather(const std::string& text);
   /// Gives `bytes` as the owner of `parameter` has them, on any device; other ranks may pass a
   /// placeholder. While nothing is materialized, it is collective over `step_ranks`.
-  at::Tensor broadcast(int parameter, const at::Tensor& bytes, const Subgroup& step_ranks,
+  at::Tensor broadcast(int parameter, const at::Tensor& bytes, const Communicator& step_ranks,
                        const std::string& call);
   std::vector<at::Tensor> materialized() const;
 
@@ -86,7 +87,7 @@ class UnfusedOptimizer final : public SyncListener {
   std::map<int, WeakStorage> masters_;
 
   /// Set while parameters are materialized.
-  std::optional<Subgroup> ranks_;
+  std::optional<Communicator> ranks_;
   Materialization materialization_ = Materialization::kOwned;
   std::string call_;
   std::list<Materialized> materialized_;

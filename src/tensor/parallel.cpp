@@ -159,10 +159,10 @@ std::array<InstalledLayer, 3> install_tensor_parallel_layers() {
           InstalledLayer(process_layer<NondeterminismLayer>())};
 }
 
-std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<ShardedParams>& params,
-                                          const std::shared_ptr<Mesh>& mesh,
-                                          const std::vector<ParameterPlacement>& placements,
-                                          bool recomputing) {
+std::shared_ptr<ReplicaCheck> run_tensor_parallel(const std::shared_ptr<ShardedParams>& params,
+                                                  const std::shared_ptr<Mesh>& mesh,
+                                                  const std::vector<ParameterPlacement>& placements,
+                                                  bool recomputing) {
   if (mesh->grid().tensor == 1) return nullptr;
   auto tp_group = std::make_shared<TensorParallelGroup>(mesh, placements, recomputing);
   params->tp_group = tp_group;
@@ -180,7 +180,7 @@ std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<ShardedParams>& 
   }
   // The last sharded matrix is taken for the model's output head.
   if (head >= 0) tp_group->mark_head(head);
-  return kept;
+  return {kept, &tp_group->replicas()};
 }
 
 }  // namespace aliquot

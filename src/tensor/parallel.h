@@ -7,13 +7,15 @@
 
 namespace aliquot {
 
-/// While the result lives, operators on the model's sharded weights run on local shards.
-/// `placements` is indexed by parameter. With `recomputing`, the ranks partition the activations
-/// that are kept to recompute from.
-std::shared_ptr<void> run_tensor_parallel(const std::shared_ptr<ShardedParams>& params,
-                                          const std::shared_ptr<Mesh>& mesh,
-                                          const std::vector<ParameterPlacement>& placements,
-                                          bool recomputing);
+class ReplicaCheck;
+
+/// Null without tensor parallelism. While the result lives, operators on the model's sharded
+/// weights run on local shards. `placements` is indexed by parameter. With `recomputing`, the ranks
+/// partition the activations that are kept to recompute from.
+std::shared_ptr<ReplicaCheck> run_tensor_parallel(const std::shared_ptr<ShardedParams>& params,
+                                                  const std::shared_ptr<Mesh>& mesh,
+                                                  const std::vector<ParameterPlacement>& placements,
+                                                  bool recomputing);
 
 /// Whether `tensor` is an activation of which this rank has only a shard.
 bool is_split(const at::Tensor& tensor);

@@ -43,6 +43,7 @@ class PartitionedActivations::Partitioned final : public Allocation {
     Grid::Place place = mesh_.place();
     const int own = place.tensor;
     const int ranks = mesh_.grid().tensor;
+    if (!into.is_cpu() && all_gather(into)) return std::make_unique<FinishedCopy>();
     slice_of(into, own, ranks).copy_(own_);
     for (int distance = 1; distance < ranks; ++distance) {
       place.tensor = (own + distance) % ranks;
@@ -52,6 +53,20 @@ class PartitionedActivations::Partitioned final : public Allocation {
   }
 
  private:
+  /// False unless all ranks want it here. An accelerator's `fetch` passes through host memory.
+  bool all_gather(const at::Tensor& into) const {
+    const std::string call = "a gather of a partitioned activation";
+    const Axis& ranks = mesh_.tensor();
+    if (ranks.all_gather_distinct(call, key_, RequestKind::kOptionalSyncPoint).size() != 1)
+      return false;
+    const auto slices = transformed(first_ranks(ranks.size()),
+                                    [&](int rank) { return slice_of(into, rank, ranks.size()); });
+    const auto shapes = transformed(slices, [](auto& slice) { return slice.sizes().vec(); });
+    const std::vector<at::Tensor> parts = ranks.all_gather(own_, shapes, call);
+    for (size_t rank = 0; rank < parts.size(); ++rank) slices[rank].copy_(parts[rank]);
+    return true;
+  }
+
   /// Retries, since until the next collective the other rank may have yet to expose its slice.
   void fetch(int from, const at::Tensor& into) const {
     const auto deadline = std::chrono::steady_clock::now() + kLongestWaitForSlice;
@@ -89,10 +104,16 @@ std::shared_ptr<void> PartitionedActivations::partition(const at::Tensor& whole)
   return value;
 }
 
-std::vector<std::shared_ptr<void>> PartitionedActivations::before_collective() {
+std::shared_ptr<void> PartitionedActivations::before_collective() {
   const std::lock_guard lock(mutex_);
   ++collectives_;
-  return std::exchange(retired_, {});
+  return {
+      nullptr, [this, retired = std::exchange(retired_, {})](void*) mutable {
+        Sequencer& group = mesh_->tensor().sequencer();
+        if (!retired.empty()) leaving_.emplace_back(group.last_enqueued(), std::move(retired));
+        while (!leaving_.empty() && (!leaving_.front().first || group.done(leaving_.front().first)))
+          leaving_.pop_front();
+      }};
 }
 
 }  // namespace aliquot

@@ -9,7 +9,7 @@
 namespace aliquot {
 
 /// One model's partitioned activations. Ranks may choose differently what to recompute, so they
-/// read each other's slices by one-sided gets and not by an all-gather.
+/// read each other's slices by one-sided gets. Accelerators all-gather one that all want at once.
 class PartitionedActivations : public std::enable_shared_from_this<PartitionedActivations> {
  public:
   explicit PartitionedActivations(std::shared_ptr<Mesh> mesh) : mesh_(std::move(mesh)) {}
@@ -18,9 +18,9 @@ class PartitionedActivations : public std::enable_shared_from_this<PartitionedAc
   /// Recomputing then keeps only this rank's slice, which is exposed while the result lives.
   std::shared_ptr<void> partition(const at::Tensor& whole);
 
-  /// Gives the slices that this rank is done with. Another may lag and still get them, so the
-  /// caller holds the result until the collective is over.
-  [[nodiscard]] std::vector<std::shared_ptr<void>> before_collective();
+  /// The caller holds the result over the collective. The slices that this rank is done with stay
+  /// until all ranks have come to that, as one that lags may still get them.
+  [[nodiscard]] std::shared_ptr<void> before_collective();
 
  private:
   class Partitioned;
@@ -32,6 +32,8 @@ class PartitionedActivations : public std::enable_shared_from_this<PartitionedAc
   std::atomic<int64_t> collectives_ = 0;
   std::mutex mutex_;
   std::vector<std::shared_ptr<void>> retired_;
+  /// Retired slices, each lot with the request that shows when all ranks are past them, or null.
+  std::deque<std::pair<Sequencer::WorkHandle, std::vector<std::shared_ptr<void>>>> leaving_;
 };
 
 }  // namespace aliquot

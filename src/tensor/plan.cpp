@@ -43,10 +43,10 @@ using TensorsByName = std::unordered_map<std::string, at::Tensor>;
 /// Applies `style` to the parameter `name`. `layer` is null if nothing is known of its module.
 SplitAttempt attempt(const TensorsByName& tensors, const std::string& name, const Style& style,
                      const TensorHints::Layer* layer, int ranks) {
-  if (style.axis == Style::Axis::kWhole || ranks == 1) return {};
+  if (style.axis == Style::Along::kWhole || ranks == 1) return {};
   const at::Tensor& tensor = tensors.at(name);
-  const bool of_inputs = style.axis == Style::Axis::kRow ||
-                         (style.axis == Style::Axis::kVocabulary && layer && layer->embedding);
+  const bool of_inputs = style.axis == Style::Along::kRow ||
+                         (style.axis == Style::Along::kVocabulary && layer && layer->embedding);
   if (tensor.dim() == 2) {
     const bool transposed = style.transposed || (layer != nullptr && layer->transposed);
     const int dim = of_inputs == transposed ? 0 : 1;

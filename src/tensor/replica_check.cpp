@@ -96,16 +96,30 @@ void ReplicaCheck::add_gradient(const at::Tensor& whole) {
   });
 }
 
+void ReplicaCheck::add_inputs(const std::vector<at::Tensor>& inputs) {
+  const std::lock_guard lock(mutex_);
+  for (const at::Tensor& input : inputs) exact_.add(digest_of(input), ++exact_count_);
+}
+
+void ReplicaCheck::resume() {
+  const std::lock_guard lock(mutex_);
+  put_off_ = false;
+  exact_.start_reading();
+  floats_.start_reading();
+}
+
 void ReplicaCheck::compare() {
+  if (put_off_) return;
+  resume();
   std::unique_lock lock(mutex_);
   const ReplicaHashes own{exact_.take(), floats_.take(), std::exchange(float_count_, 0)};
   exact_count_ = 0;
   lock.unlock();
-  const std::vector<std::string> all =
-      mesh_->tensor().all_gather(encode(own), "a comparison of the tensor-parallel ranks' data");
-  const auto first = decode<ReplicaHashes>(all.front());
+  const std::vector<ReplicaHashes> all =
+      mesh_->tensor().all_gather_object("a comparison of the tensor-parallel ranks' data", own);
+  const ReplicaHashes& first = all.front();
   for (size_t rank = 1; rank < all.size(); ++rank) {
-    const auto other = decode<ReplicaHashes>(all[rank]);
+    const ReplicaHashes& other = all[rank];
     // Code that only one rank runs, as for a metric, may have made it leave tensors out.
     const bool same_floats = other.float_count != first.float_count || other.floats == first.floats;
     if (other.exact == first.exact && same_floats) continue;

@@ -26,13 +26,23 @@ class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
   /// Hashes a replicated gradient inside a backward pass, which then ends with `compare`.
   void add_gradient(const at::Tensor& whole);
 
-  /// Collective. Throws on all ranks unless they have added the same since the last time.
+  /// Hashes tensors that must have the same bits, whatever kernels made them.
+  void add_inputs(const std::vector<at::Tensor>& inputs);
+
+  /// Collective. Throws on all ranks unless they have added the same since the last time. It waits
+  /// for the device; or, while comparing is put off, does nothing.
   void compare();
+  /// Puts comparing off until `resume`.
+  void put_off() { put_off_ = true; }
+  bool is_put_off() const { return put_off_; }
+  /// Also starts to copy the hashes to the host; see AsyncRead.
+  void resume();
 
  private:
   void add(const at::Tensor& whole);
 
   std::shared_ptr<Mesh> mesh_;
+  std::atomic<bool> put_off_ = false;
   std::mutex mutex_;
   /// `exact_` covers scalars, shapes and integer tensors, and `floats_` floating-point tensors.
   DigestSum exact_;

@@ -46,8 +46,10 @@ void ReplicaSync::before(const Call& call, int parameter) {
 void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device device) {
   const std::string call = "the start of a tensor-parallel pass";
   const std::string own = random_states(device);
+  if (replicas_.is_put_off()) replicas_.add_inputs(inputs);
+  const uint64_t given = replicas_.is_put_off() ? 0 : digest_of_all(inputs);
   const std::vector<std::string> digests =
-      group_.all_gather(to_hex(digest_of_all(inputs)) + to_hex(checksum(own)), call);
+      group_.all_gather_object(call, to_hex(given) + to_hex(checksum(own)));
   for (const std::string& digest : digests) {
     if (digest.compare(0, kHexDigits, digests.front(), 0, kHexDigits) == 0) continue;
     fail("the ", group_.size(),
@@ -57,7 +59,7 @@ void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device d
   }
   replicas_.compare();
   if (std::ranges::count(digests, digests.front()) == std::ssize(digests)) return;
-  const std::string common = group_.all_gather(group_.rank() == 0 ? own : "", call).front();
+  const std::string common = group_.all_gather_object(call, group_.rank() == 0 ? own : "").front();
   set_random_states(device, common);
   if (replacements_.size() == kMostReplacements) replacements_.pop_front();
   replacements_.emplace_back(own, common);

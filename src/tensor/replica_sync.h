@@ -12,7 +12,7 @@ namespace aliquot {
 /// first matmul, norm or embedding after a backward pass, and whenever that one runs again.
 class ReplicaSync {
  public:
-  ReplicaSync(TensorGroup& group, ReplicaCheck& replicas) : group_(group), replicas_(replicas) {}
+  ReplicaSync(const Axis& group, ReplicaCheck& replicas) : group_(group), replicas_(replicas) {}
 
   /// Call before `call`, which uses `parameter`. Collective if that begins a pass: all ranks get
   /// the first one's RNG state, and all throw if their inputs differ, or their last pass did.
@@ -23,7 +23,7 @@ class ReplicaSync {
   void begin_pass(const std::vector<at::Tensor>& inputs, at::Device device);
   void repeat_replacement(at::Device device) const;
 
-  TensorGroup& group_;
+  const Axis& group_;
   ReplicaCheck& replicas_;
   std::atomic<bool> due_ = true;
   const c10::OperatorName* first_operator_ = nullptr;

@@ -10,16 +10,16 @@
 namespace aliquot {
 namespace {
 
-using Axis = Style::Axis;
+using Along = Style::Along;
 
-const std::map<std::string, Axis> kTransformersStyles{
-    {"colwise", Axis::kColumn},
-    {"colwise_rep", Axis::kColumn},
-    {"colwise_gather_output", Axis::kColumn},
-    {"rowwise", Axis::kRow},
-    {"rowwise_rep", Axis::kRow},
-    {"rowwise_split_input", Axis::kRow},
-    {"embedding_rowwise", Axis::kVocabulary},
+const std::map<std::string, Along> kTransformersStyles{
+    {"colwise", Along::kColumn},
+    {"colwise_rep", Along::kColumn},
+    {"colwise_gather_output", Along::kColumn},
+    {"rowwise", Along::kRow},
+    {"rowwise_rep", Along::kRow},
+    {"rowwise_split_input", Along::kRow},
+    {"embedding_rowwise", Along::kVocabulary},
 };
 
 /// The heads among which queries are sharded. They go by key/value group, so that a query is with
@@ -36,42 +36,42 @@ std::optional<Style> style_by_name(const std::string& name, const TensorHints::L
       return name == ending || name.ends_with('.' + ending);
     });
   };
-  const auto by_heads = [](Axis axis, std::vector<int64_t> parts, int64_t heads) {
+  const auto by_heads = [](Along axis, std::vector<int64_t> parts, int64_t heads) {
     return heads > 0 ? Style{axis, std::move(parts), heads} : Style{};
   };
   const int64_t groups = layer.key_value_heads > 0 ? layer.key_value_heads : layer.heads;
 
   if (is({"q_proj", "crossattention.q_attn", "self.query", "attention.query", "SelfAttention.q",
           "EncDecAttention.q"})) {
-    return by_heads(Axis::kColumn, {1}, query_blocks(layer, ranks));
+    return by_heads(Along::kColumn, {1}, query_blocks(layer, ranks));
   }
   if (is({"k_proj", "self.key", "attention.key", "SelfAttention.k", "EncDecAttention.k"}) ||
       is({"v_proj", "self.value", "attention.value", "SelfAttention.v", "EncDecAttention.v"})) {
-    return by_heads(Axis::kColumn, {1}, groups);
+    return by_heads(Along::kColumn, {1}, groups);
   }
-  if (is({"crossattention.c_attn"})) return by_heads(Axis::kColumn, {1, 1}, groups);
+  if (is({"crossattention.c_attn"})) return by_heads(Along::kColumn, {1, 1}, groups);
   if (is({"qkv_proj", "attn.c_attn"}))
-    return by_heads(Axis::kColumn, {layer.heads, groups, groups}, groups);
+    return by_heads(Along::kColumn, {layer.heads, groups, groups}, groups);
   if (is({"o_proj", "self_attn.out_proj", "encoder_attn.out_proj", "attn.c_proj",
           "crossattention.c_proj", "attention.output.dense", "crossattention.output.dense",
           "SelfAttention.o", "EncDecAttention.o"})) {
-    return by_heads(Axis::kRow, {1}, query_blocks(layer, ranks));
+    return by_heads(Along::kRow, {1}, query_blocks(layer, ranks));
   }
 
   if (is({"gate_proj", "up_proj", "mlp.c_fc", "intermediate.dense", "DenseReluDense.wi",
           "DenseReluDense.wi_0", "DenseReluDense.wi_1", "dense_h_to_4h"})) {
-    return Style{Axis::kColumn};
+    return Style{Along::kColumn};
   }
-  if (is({"gate_up_proj"})) return Style{Axis::kColumn, {1, 1}};
+  if (is({"gate_up_proj"})) return Style{Along::kColumn, {1, 1}};
   if (is({"down_proj", "mlp.c_proj", "output.dense", "DenseReluDense.wo", "dense_4h_to_h"}))
-    return Style{Axis::kRow};
+    return Style{Along::kRow};
   return std::nullopt;
 }
 
-std::optional<Axis> own_axis(const std::string& name, const TensorHints& hints) {
+std::optional<Along> own_axis(const std::string& name, const TensorHints& hints) {
   for (const auto& [pattern, word] : hints.own_plan) {
     if (::fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
-    return kTransformersStyles.contains(word) ? kTransformersStyles.at(word) : Axis::kWhole;
+    return kTransformersStyles.contains(word) ? kTransformersStyles.at(word) : Along::kWhole;
   }
   return std::nullopt;
 }
@@ -105,7 +105,7 @@ Style parse_style(const std::string& pattern, const std::string& text) {
                       axes.at(static_cast<size_t>(kTransformersStyles.at(word))), '"');
   }
   check_choice(option, word, axes);
-  Style style{static_cast<Axis>(std::ranges::find(axes, word) - axes.begin())};
+  Style style{static_cast<Along>(std::ranges::find(axes, word) - axes.begin())};
   while (words >> word) {
     const std::vector<int64_t> counts = parse_counts(word.substr(word.find('=') + 1));
     if (word == "transposed") {
@@ -125,12 +125,12 @@ Style parse_style(const std::string& pattern, const std::string& text) {
 
 std::optional<Style> known_style(const TensorHints::Layer& layer, const TensorHints& hints,
                                  int ranks) {
-  if (layer.vocabulary) return Style{Axis::kVocabulary};
+  if (layer.vocabulary) return Style{Along::kVocabulary};
   // PEFT moves the layer that it adapts down by one name.
   constexpr std::string_view kAdapted = ".base_layer";
   const std::string name = layer.name.substr(
       0, layer.name.size() - (layer.name.ends_with(kAdapted) ? kAdapted.size() : 0));
-  const std::optional<Axis> own = own_axis(name, hints);
+  const std::optional<Along> own = own_axis(name, hints);
   std::optional<Style> named = layer.embedding ? std::nullopt : style_by_name(name, layer, ranks);
   if (!own || (named && named->axis == *own)) return named;
   const bool attends =

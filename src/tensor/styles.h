@@ -8,9 +8,9 @@
 namespace aliquot {
 
 struct Style {
-  enum class Axis : uint8_t { kWhole, kColumn, kRow, kVocabulary };
+  enum class Along : uint8_t { kWhole, kColumn, kRow, kVocabulary };
 
-  Axis axis = Axis::kWhole;
+  Along axis = Along::kWhole;
   /// The proportions of the projections fused in the layer, as in QKV. Each is sharded by itself.
   std::vector<int64_t> parts = {1};
   /// How many indivisible blocks each of `parts` has; 0 if it can be cut anywhere.

@@ -90,15 +90,11 @@ at::Tensor TensorParallelGroup::join(const at::Tensor& part, const Split& split)
     const Unintercepted plain;
     const NoAutocast no_autocast;
     const auto retired = partitioned_->before_collective();
-    const std::vector<at::Tensor> parts =
-        mesh_->tensor().all_gather(data, "a gather from the tensor-parallel ranks");
     std::vector<int64_t> sizes = data.sizes().vec();
-    for (int rank = 0; rank < size(); ++rank) {
-      sizes[split.dim] = split.length(rank);
-      if (parts[rank].sizes() == sizes) continue;
-      fail("tensor-parallel rank ", rank, " has a part of shape ", parts[rank].sizes(), ", not ",
-           c10::IntArrayRef(sizes), "; these ranks must run the same code on the same data");
-    }
+    std::vector<std::vector<int64_t>> shapes(size(), sizes);
+    for (int each = 0; each < size(); ++each) shapes[each][split.dim] = split.length(each);
+    const std::vector<at::Tensor> parts =
+        mesh_->tensor().all_gather(data, shapes, "a gather from the tensor-parallel ranks");
     sizes[split.dim] = total_length(split);
     whole = LocalShard{.whole_shape = sizes, .split = split}.join(parts).contiguous();
   }

@@ -45,8 +45,9 @@ TEST(Messages, NameRanksAndChoices) {
 }
 
 TEST(Codec, RoundTripsAndRefusesEveryCutMessage) {
-  const Response response{Response::Type::kFences,
-                          {{RequestKind::kSyncPoint, 7, "label", std::string("\0x", 2), 3}}};
+  const Response response{
+      Response::Type::kFences,
+      {{RequestKind::kSyncPoint, 7, "label", std::string("\0x", 2), RankSet::of(3)}}};
   const std::string text = encode(response);
   EXPECT_EQ(decode<Response>(text).requests.at(0).payload, response.requests[0].payload);
   EXPECT_EQ(encode(decode<Response>(text)), text);

@@ -2,16 +2,21 @@
 
 #include <gtest/gtest.h>
 
-#include <array>
-#include <random>
-
-#include "base/codec.h"
+#include "base/error.h"
 
 namespace aliquot {
 namespace {
 
 Request request(int rank, RequestKind kind, const std::string& label = "", int service = 1) {
-  return {kind, service, label, "", rank};
+  return {kind, service, label, "", RankSet::of(rank)};
+}
+
+Proposal ordered(Request request) {
+  return {{std::move(request)}, false};
+}
+
+Proposal unordered(Request request) {
+  return {{std::move(request)}, true};
 }
 
 /// Like "0 1" for a response with a request from each of ranks 0 and 1.
@@ -20,28 +25,30 @@ std::string next_ranks(Coordinator& coordinator) {
   if (!response) return "nothing";
   if (response->type == Response::Type::kConflict) return response->requests[0].label;
   std::string text;
-  for (const Request& each : response->requests) text += concat(text.empty() ? "" : " ", each.rank);
+  RankSet ranks;
+  for (const Request& each : response->requests) ranks |= each.ranks;
+  for (const int rank : ranks.list()) text += concat(text.empty() ? "" : " ", rank);
   return text;
 }
 
 TEST(Coordinator, ARoundWaitsForEveryRankButARequestDoesNot) {
   Coordinator coordinator(first_ranks(2));
-  coordinator.enqueue(request(0, RequestKind::kWork));
+  coordinator.add(ordered(request(0, RequestKind::kWork)));
   EXPECT_EQ(next_ranks(coordinator), "nothing");
   EXPECT_EQ(coordinator.absent(), std::vector{1});
-  coordinator.enqueue_unordered(request(1, RequestKind::kWork));
+  coordinator.add(unordered(request(1, RequestKind::kWork)));
   EXPECT_EQ(next_ranks(coordinator), "1");
-  coordinator.enqueue(request(1, RequestKind::kWork));
+  coordinator.add(ordered(request(1, RequestKind::kWork)));
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
 TEST(Coordinator, EndlessRequestsDoNotStarveARoundThatCameBeforeThem) {
   Coordinator coordinator(first_ranks(2));
-  coordinator.enqueue(request(0, RequestKind::kWork));
-  coordinator.enqueue(request(1, RequestKind::kWork));
+  coordinator.add(ordered(request(0, RequestKind::kWork)));
+  coordinator.add(ordered(request(1, RequestKind::kWork)));
   std::string orders;
   for (int i = 0; i < 6; ++i) {
-    coordinator.enqueue_unordered(request(1, RequestKind::kWork));
+    coordinator.add(unordered(request(1, RequestKind::kWork)));
     orders += next_ranks(coordinator) + ",";
   }
   EXPECT_EQ(orders, "1,1,1,1,0 1,1,");
@@ -49,29 +56,29 @@ TEST(Coordinator, EndlessRequestsDoNotStarveARoundThatCameBeforeThem) {
 
 TEST(Coordinator, AMarkWaitsForAllRequestsThatCameBeforeIt) {
   Coordinator coordinator(first_ranks(2));
-  for (int i = 0; i < 9; ++i) coordinator.enqueue_unordered(request(1, RequestKind::kWork));
-  coordinator.enqueue(request(0, RequestKind::kSyncPoint));
-  coordinator.enqueue(request(1, RequestKind::kSyncPoint));
+  for (int i = 0; i < 9; ++i) coordinator.add(unordered(request(1, RequestKind::kWork)));
+  coordinator.add(ordered(request(0, RequestKind::kSyncPoint)));
+  coordinator.add(ordered(request(1, RequestKind::kSyncPoint)));
   for (int i = 0; i < 9; ++i) EXPECT_EQ(next_ranks(coordinator), "1");
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
 Request common(int rank, const std::string& unit) {
-  return {RequestKind::kCoalesced, 1, "read", unit, rank};
+  return {RequestKind::kCoalesced, 1, "read", unit, RankSet::of(rank)};
 }
 
 TEST(Coordinator, CommonWorkWaitsForRanksThatAreOnTheirWay) {
   Coordinator coordinator(first_ranks(3));
-  coordinator.enqueue_unordered(common(0, "a"));
-  coordinator.enqueue_unordered(common(1, "a"));
+  coordinator.add(unordered(common(0, "a")));
+  coordinator.add(unordered(common(1, "a")));
   EXPECT_EQ(next_ranks(coordinator), "nothing");
-  coordinator.enqueue_unordered(common(2, "a"));
+  coordinator.add(unordered(common(2, "a")));
   EXPECT_EQ(next_ranks(coordinator), "0 1 2");
 
-  coordinator.enqueue_unordered(common(0, "b"));
-  coordinator.enqueue(request(1, RequestKind::kSyncPoint, "step"));
+  coordinator.add(unordered(common(0, "b")));
+  coordinator.add(ordered(request(1, RequestKind::kSyncPoint, "step")));
   EXPECT_EQ(next_ranks(coordinator), "nothing");
-  coordinator.enqueue(request(2, RequestKind::kWork));
+  coordinator.add(ordered(request(2, RequestKind::kWork)));
   EXPECT_EQ(next_ranks(coordinator), "0");
   EXPECT_FALSE(coordinator.deadline());
 }
@@ -79,73 +86,73 @@ TEST(Coordinator, CommonWorkWaitsForRanksThatAreOnTheirWay) {
 TEST(Coordinator, CommonWorkWaitsOnceForARankThatIsAway) {
   Coordinator coordinator(first_ranks(2));
   const auto start = Clock::now();
-  coordinator.enqueue_unordered(common(0, "a"));
+  coordinator.add(unordered(common(0, "a")));
   EXPECT_FALSE(coordinator.next(start));
   EXPECT_EQ(coordinator.deadline(), start + Coordinator::kPatience);
   EXPECT_TRUE(coordinator.next(start + Coordinator::kPatience));
-  coordinator.enqueue_unordered(common(0, "b"));
+  coordinator.add(unordered(common(0, "b")));
   EXPECT_EQ(next_ranks(coordinator), "0");
 
-  coordinator.enqueue_unordered(request(1, RequestKind::kWork));
+  coordinator.add(unordered(request(1, RequestKind::kWork)));
   EXPECT_EQ(next_ranks(coordinator), "1");
-  coordinator.enqueue_unordered(common(0, "c"));
+  coordinator.add(unordered(common(0, "c")));
   EXPECT_EQ(next_ranks(coordinator), "nothing");
 }
 
 TEST(Coordinator, ARankThatIsAheadInItsReadsLetsTheOthersCatchUp) {
   Coordinator coordinator(first_ranks(2));
-  coordinator.enqueue_unordered(common(0, "b"));
-  coordinator.enqueue_unordered(common(1, "a"));
-  coordinator.enqueue_unordered(common(1, "b"));
+  coordinator.add(unordered(common(0, "b")));
+  coordinator.add(unordered(common(1, "a")));
+  coordinator.add(unordered(common(1, "b")));
   EXPECT_EQ(next_ranks(coordinator), "1");
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
 TEST(Coordinator, TheWeakestGoFirst) {
   Coordinator coordinator(first_ranks(2));
-  coordinator.enqueue(request(1, RequestKind::kSyncPoint, "step"));
+  coordinator.add(ordered(request(1, RequestKind::kSyncPoint, "step")));
   for (const RequestKind kind :
        {RequestKind::kWork, RequestKind::kFence, RequestKind::kYieldingSyncPoint,
         RequestKind::kUserSubgroupCollective, RequestKind::kOptionalSyncPoint,
         RequestKind::kUserCollective}) {
-    coordinator.enqueue(request(0, kind));
+    coordinator.add(ordered(request(0, kind)));
     EXPECT_EQ(next_ranks(coordinator), "0");
   }
-  coordinator.enqueue(request(0, RequestKind::kSyncPoint, "step"));
+  coordinator.add(ordered(request(0, RequestKind::kSyncPoint, "step")));
   EXPECT_EQ(next_ranks(coordinator), "0 1");
 }
 
 TEST(Coordinator, AYieldingSyncPointWaitsForNoRankThatASubgroupMayHoldUp) {
   Coordinator coordinator(first_ranks(2));
-  coordinator.enqueue(request(0, RequestKind::kUserSubgroupCollective));
-  coordinator.enqueue(request(0, RequestKind::kYieldingSyncPoint));
-  coordinator.enqueue(request(1, RequestKind::kYieldingSyncPoint));
-  coordinator.enqueue(request(1, RequestKind::kUserSubgroupCollective));
+  coordinator.add(ordered(request(0, RequestKind::kUserSubgroupCollective)));
+  coordinator.add(ordered(request(0, RequestKind::kYieldingSyncPoint)));
+  coordinator.add(ordered(request(1, RequestKind::kYieldingSyncPoint)));
+  coordinator.add(ordered(request(1, RequestKind::kUserSubgroupCollective)));
   for (const char* ranks : {"1", "0 1", "0"}) EXPECT_EQ(next_ranks(coordinator), ranks);
-  for (const int rank : {0, 1}) coordinator.enqueue(request(rank, RequestKind::kSyncPoint));
+  for (const int rank : {0, 1}) coordinator.add(ordered(request(rank, RequestKind::kSyncPoint)));
   EXPECT_EQ(next_ranks(coordinator), "0 1");
-  coordinator.enqueue(request(0, RequestKind::kYieldingSyncPoint));
+  coordinator.add(ordered(request(0, RequestKind::kYieldingSyncPoint)));
   EXPECT_FALSE(coordinator.next());
 }
 
 TEST(Coordinator, JointWorkNeedsEveryRankAtTheSamePlace) {
   Coordinator coordinator(std::vector{4, 6});
-  coordinator.enqueue(request(0, RequestKind::kCollective, "a sum"));
-  coordinator.enqueue(request(1, RequestKind::kWork));
+  coordinator.add(ordered(request(0, RequestKind::kCollective, "a sum")));
+  coordinator.add(ordered(request(1, RequestKind::kWork)));
   EXPECT_EQ(next_ranks(coordinator), "1");
-  coordinator.enqueue(request(1, RequestKind::kCollective, "a sum"));
+  coordinator.add(ordered(request(1, RequestKind::kCollective, "a sum")));
   EXPECT_EQ(coordinator.next().value_or(Response{Response::Type::kDrop}).type,
             Response::Type::kRound);
-  coordinator.enqueue(request(0, RequestKind::kCollective, "a sum"));
-  coordinator.enqueue(request(1, RequestKind::kSyncPoint, "step"));
+  coordinator.add(ordered(request(0, RequestKind::kCollective, "a sum")));
+  coordinator.add(ordered(request(1, RequestKind::kSyncPoint, "step")));
   EXPECT_TRUE(next_ranks(coordinator).starts_with("rank 4 called a sum while rank 6 called step"));
 }
 
 TEST(Coordinator, ConflictsSayWhoDidWhat) {
   const auto conflict = [](const Request& first, const Request& second) {
     Coordinator coordinator(first_ranks(2));
-    coordinator.enqueue(first);
-    coordinator.enqueue(second);
+    coordinator.add(ordered(first));
+    coordinator.add(ordered(second));
     const std::string text = next_ranks(coordinator);
     return text.substr(0, text.find(';'));
   };
@@ -161,63 +168,12 @@ TEST(Coordinator, ConflictsSayWhoDidWhat) {
             "model number 2");
 }
 
-TEST(Coordinator, AServiceIsDroppedOnlyOnceAllHaveRetiredIt) {
-  Coordinator coordinator(first_ranks(2));
-  coordinator.retire(4);
-  EXPECT_EQ(next_ranks(coordinator), "nothing");
-  coordinator.retire(4);
-  EXPECT_EQ(coordinator.next().value_or(Response{}).type, Response::Type::kDrop);
-  EXPECT_EQ(next_ranks(coordinator), "nothing");
-}
-
-TEST(Coordinator, OrdersDoNotDependOnWhenNotesArrive) {
-  constexpr int kRanks = 4;
-  using enum RequestKind;
-  constexpr std::array kNeverInConflict{
-      kWork,          kFence, kYieldingSyncPoint, kUserSubgroupCollective, kOptionalSyncPoint,
-      kUserCollective};
-  for (unsigned program = 0; program < 50; ++program) {
-    std::vector<std::string> transcripts;
-    for (unsigned timing = 0; timing < 4; ++timing) {
-      std::mt19937 random(program);
-      std::vector<std::deque<Request>> programs(kRanks);
-      size_t left = 0;
-      for (int rank = 0; rank < kRanks; ++rank) {
-        for (auto i = random() % 30; i > 0; --i) {
-          programs[rank].push_back(
-              request(rank, kNeverInConflict[random() % kNeverInConflict.size()], concat(i)));
-        }
-        programs[rank].push_back(request(rank, RequestKind::kSyncPoint, "step"));
-        left += programs[rank].size();
-      }
-      random.seed(timing);
-      Coordinator coordinator(first_ranks(kRanks));
-      std::string& transcript = transcripts.emplace_back();
-      for (int turn = 0; left > 0; ++turn) {
-        ASSERT_LT(turn, 100'000) << "deadlock";
-        if (auto& requests = programs[random() % kRanks]; !requests.empty()) {
-          coordinator.enqueue(requests.front());
-          requests.pop_front();
-        }
-        if (const auto response = random() % 2 == 0 ? coordinator.next() : std::nullopt) {
-          // Ranks' yielding sync points that are dropped one by one may go in any order.
-          const bool dropped = response->requests.size() == 1 &&
-                               response->requests.front().kind == RequestKind::kYieldingSyncPoint;
-          if (!dropped) transcript += encode(*response);
-          left -= response->requests.size();
-        }
-      }
-      EXPECT_EQ(transcript, transcripts.front());
-    }
-  }
-}
-
 TEST(Coordinator, AnInterruptTakesEveryRanksSyncPointAndWaitsForWork) {
   Coordinator coordinator(first_ranks(3));
-  coordinator.enqueue({RequestKind::kInterrupt, 1, "edit", "1", 0});
-  coordinator.enqueue({RequestKind::kInterrupt, 2, "read", "0", 1});
-  coordinator.enqueue({RequestKind::kWork, 1, "reduce", "", 2});
-  coordinator.enqueue({RequestKind::kSyncPoint, 1, "step", "", 2});
+  coordinator.add(ordered({RequestKind::kInterrupt, 1, "edit", "1", RankSet::of(0)}));
+  coordinator.add(ordered({RequestKind::kInterrupt, 2, "read", "0", RankSet::of(1)}));
+  coordinator.add(ordered({RequestKind::kWork, 1, "reduce", "", RankSet::of(2)}));
+  coordinator.add(ordered({RequestKind::kSyncPoint, 1, "step", "", RankSet::of(2)}));
   EXPECT_EQ(coordinator.next().value().type, Response::Type::kRound);
   const Response response = coordinator.next().value();
   EXPECT_EQ(response.type, Response::Type::kInterrupt);

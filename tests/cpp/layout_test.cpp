@@ -70,6 +70,18 @@ TEST(Layout, ALargeTensorIsExchangedInBoundedBuckets) {
   EXPECT_LE(layout.send_bytes(), 8 * kMiB);
 }
 
+TEST(Layout, UnitsAndBucketsDoNotShrinkAsRanksAreAdded) {
+  const std::vector specs(200, bf16(40 * kMiB));
+  for (const bool accelerator : {false, true}) {
+    int64_t before = 0;
+    for (int ranks = 1; ranks <= 1024; ranks *= 2) {
+      const int64_t unit_bytes = default_unit_bytes(specs, ranks, accelerator);
+      EXPECT_GE(unit_bytes, std::exchange(before, unit_bytes));
+      EXPECT_GT(Layout(specs, ranks, unit_bytes, Cut::kEven).send_bytes(), unit_bytes / 2);
+    }
+  }
+}
+
 TEST(Layout, WholeTensorsAreSpreadEvenly) {
   const Layout layout(std::vector(12, bf16(4096)), 3, 1, Cut::kWholeTensors);
   for (int rank = 0; rank < 3; ++rank) {

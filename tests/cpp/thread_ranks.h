@@ -4,7 +4,8 @@
 #include <barrier>
 #include <thread>
 
-#include "comm/control_channel.h"
+#include "comm/channel.h"
+#include "comm/rank_tree.h"
 
 namespace aliquot {
 
@@ -13,9 +14,10 @@ struct Rank {
   int size;
   AllGather all_gather;
 
-  std::unique_ptr<ControlChannel> control_channel() const {
-    return make_local_control_channel(
-        link_local_ranks(rank, size, all_gather).value_or(LocalLinks()));
+  std::unique_ptr<Channel> control_channel() const {
+    return make_local_channel(
+        link_local_ranks(rank, size, RankTree(rank, size).neighbours(), all_gather)
+            .value_or(LocalLinks()));
   }
 };
 

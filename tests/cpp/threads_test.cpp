@@ -8,8 +8,8 @@
 
 #include "base/codec.h"
 #include "base/sizes.h"
+#include "comm/launch_order.h"
 #include "comm/outboxes.h"
-#include "comm/sequencer.h"
 #include "comm/shared_memory.h"
 #include "errors.h"
 #include "thread_ranks.h"
@@ -42,11 +42,13 @@ class Letters final : public Service {
     }
     outboxes_.publish();
     for (const Request& request : requests) {
-      const std::byte* block = outboxes_.from(request.rank);
       const int letter = decode<int>(request.payload);
-      EXPECT_EQ(std::count(block, block + share, static_cast<std::byte>(letter + place_.rank)),
-                share);
-      if (request.label == "posted") transcript += concat(request.rank, static_cast<char>(letter));
+      for (const int rank : request.ranks.list()) {
+        const std::byte* block = outboxes_.from(rank);
+        EXPECT_EQ(std::count(block, block + share, static_cast<std::byte>(letter + place_.rank)),
+                  share);
+        if (request.label == "posted") transcript += concat(rank, static_cast<char>(letter));
+      }
     }
   }
 
@@ -91,7 +93,7 @@ std::string stress(int size) {
       }
       // Larger than a socket's buffer.
       const std::string payload(step == 7 ? kMiB : 8, static_cast<char>(step));
-      EXPECT_EQ(call(sequencer, "step", payload)->payloads, std::vector(size, payload));
+      EXPECT_EQ(by_rank(call(sequencer, "step", payload)->payloads), std::vector(size, payload));
     }
     reader.join();
     sequencer.retire_service(1);
@@ -150,8 +152,7 @@ TEST(Threads, ATimeoutNamesTheRankThatIsAbsentOrSilent) {
 }
 
 /// Four ranks, in the parts {0, 1} and {2, 3}.
-void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& body,
-                  Sequencer::Worker worker = Sequencer::Worker::kOwn) {
+void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& body) {
   run_ranks(4, [&](const Rank& place) {
     const int first = place.rank / 2 * 2;
     const Rank in_pair{place.rank % 2, 2, [&](const std::string& text) {
@@ -159,7 +160,7 @@ void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& bo
                          return std::vector{all[first], all[first + 1]};
                        }};
     Sequencer job(place.rank, first_ranks(4), place.control_channel());
-    Sequencer pair(in_pair.rank, {first, first + 1}, in_pair.control_channel(), &job, worker);
+    Sequencer pair(in_pair.rank, {first, first + 1}, in_pair.control_channel(), &job);
     call(job, "start");
     body(job, pair);
     place.all_gather("");
@@ -168,14 +169,12 @@ void run_in_pairs(const std::function<void(Sequencer& job, Sequencer& pair)>& bo
 }
 
 TEST(Threads, AConflictInOnePartEndsTheOthersAndNamesRanksOfTheJob) {
-  const auto body = [](Sequencer& job, Sequencer& pair) {
+  run_in_pairs([](Sequencer& job, Sequencer& pair) {
     if (job.rank() == 0) return;
     const std::string error = error_of([&] { call(pair, job.rank() == 3 ? "save" : "step"); });
     EXPECT_TRUE(error.starts_with("rank 3 called save while rank 2 called step")) << error;
     EXPECT_TRUE(error.find(concat("(rank ", job.rank(), " was waiting")) != std::string::npos);
-  };
-  run_in_pairs(body, Sequencer::Worker::kOwn);
-  run_in_pairs(body, Sequencer::Worker::kJobs);
+  });
 }
 
 /// Writes down what it serves. It has no lock, so ThreadSanitizer sees two threads in it at once.
@@ -183,39 +182,55 @@ class LaunchLog final : public Service {
  public:
   void serve(std::span<const Request> requests, const std::any& /*attachment*/) override {
     text += requests.front().label;
-    threads.insert(std::this_thread::get_id());
   }
 
   std::string text;
-  std::set<std::thread::id> threads;
 };
 
-TEST(Threads, TheJobsWorkItsPartsAndTurnsFallIntoOneOrder) {
+TEST(Threads, LaunchSlotsFallIntoTheOrderOfTheResponses) {
   std::array<std::string, 4> texts;
-  const auto body = [&](Sequencer& job, Sequencer& pair) {
+  run_in_pairs([&](Sequencer& job, Sequencer& pair) {
+    const auto log = std::make_shared<LaunchLog>();
+    job.add_service(1, log);
+    call(job, "ready");
+    for (int step = 0; step < 100; ++step) {
+      const auto read = job.enqueue_unordered({RequestKind::kWork, 1, "j"});
+      job.launch_in_order("all", 4, kPatience, "a turn", [&] { log->text += "J"; });
+      pair.launch_in_order(concat(job.rank() / 2), 2, kPatience, "a turn",
+                           [&] { log->text += "P"; });
+      job.wait(read, kPatience, "a read");
+    }
+    call(job, "end");
+    texts.at(job.rank()) = log->text;
+  });
+  EXPECT_EQ(texts[0], texts[1]);
+  EXPECT_EQ(texts[2], texts[3]);
+  for (std::string& text : texts) std::erase(text, 'P');
+  EXPECT_EQ(texts[0], texts[2]);
+  EXPECT_EQ(std::ranges::count(texts[0], 'J'), 100);
+}
+
+TEST(Threads, WorkersAndDirectLaunchesKeepTheProgramsOrder) {
+  run_in_pairs([&](Sequencer& job, Sequencer& pair) {
     const auto log = std::make_shared<LaunchLog>();
     job.add_service(1, log);
     pair.add_service(1, log);
     call(job, "ready");
-    for (int step = 0; step < 100; ++step) {
-      const auto of_job = job.enqueue_unordered({RequestKind::kWork, 1, "j"});
-      const auto of_pair = pair.enqueue_unordered({RequestKind::kWork, 1, "p"});
-      job.launch_in_order("all", 4, kPatience, "a turn", [&] { log->text += "J"; });
-      pair.launch_in_order(concat(job.rank() / 2), 2, kPatience, "a turn",
-                           [&] { log->text += "P"; });
-      job.wait(of_job, kPatience, "a read");
-      pair.wait(of_pair, kPatience, "a read");
+    LaunchOrder order;
+    const auto allowed = order.allow_direct_launches();
+    std::mt19937 random(0);
+    std::string program;
+    for (int launch = 0; launch < 300; ++launch) {
+      const char who = program.append(1, launch == 299 ? 'd' : "jpd"[random() % 3]).back();
+      if (who == 'd') {
+        order.launch_directly([&] { log->text += who; });
+      } else {
+        order.enqueue(who == 'j' ? job : pair, kPatience, {RequestKind::kWork, 1, {who}}, false,
+                      {});
+      }
     }
-    call(job, "end");
-    EXPECT_EQ(log->threads.size(), 1);
-    texts.at(job.rank()) = log->text;
-  };
-  run_in_pairs(body, Sequencer::Worker::kJobs);
-  EXPECT_EQ(texts[0], texts[1]);
-  EXPECT_EQ(texts[2], texts[3]);
-  for (std::string& text : texts) std::erase_if(text, [](char c) { return c == 'p' || c == 'P'; });
-  EXPECT_EQ(texts[0], texts[2]);
-  EXPECT_EQ(std::ranges::count(texts[0], 'J'), 100);
+    EXPECT_EQ(log->text, program);
+  });
 }
 
 TEST(Threads, ATurnEndsWithItsErrorOrTheTimeoutAndAFailedJobHoldsNone) {

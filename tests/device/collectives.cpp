@@ -1,10 +1,8 @@
 #include "collectives.h"
 
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/DeviceGuard.h>
-
-#include <set>
-#include <thread>
 
 #include "allocators.h"
 #include "places.h"
@@ -21,7 +19,8 @@ struct Launches {
   std::mutex mutex;
   /// By a rank's number in the job: the collectives that it shares with this rank.
   std::map<uint64_t, int64_t> shared_with;
-  std::set<std::thread::id> threads;
+  /// The end of the last collective, or group of transfers. They run one at a time, as NCCL's may.
+  Clock last{};
   std::atomic<int64_t> open_backends = 0;
 
   static Launches& get() {
@@ -32,7 +31,6 @@ struct Launches {
   /// Counts one on these ranks, and gives its number among those shared with each.
   std::vector<int64_t> add(const std::vector<uint64_t>& ranks) {
     const std::lock_guard lock(mutex);
-    threads.insert(std::this_thread::get_id());
     std::vector<int64_t> numbers;
     numbers.reserve(ranks.size());
     for (const uint64_t rank : ranks) numbers.push_back(++shared_with[rank]);
@@ -85,6 +83,10 @@ class GlooLink {
       if (from[peer].numel() > 0) works.push_back(gloo->send(outgoing, peer, 0));
     }
     to[rank].view(-1).copy_(from[rank].view(-1));
+    finish(works);
+  }
+
+  void finish(const std::vector<WorkHandle>& works) {
     {
       const std::lock_guard lock(mutex_);
       transfers_ = works;
@@ -92,6 +94,16 @@ class GlooLink {
     for (const WorkHandle& work : works) {
       TORCH_CHECK(!aborted_ && work->wait(), "the back end was aborted");
     }
+  }
+
+  /// Sums each rank's part for this one into `out`. Like a ring, it starts after this rank.
+  void sum(const TensorVector& parts, const at::Tensor& out) {
+    TensorVector terms;
+    for (size_t peer = 0; peer < parts.size(); ++peer) terms.push_back(at::empty_like(out));
+    exchange(parts, terms);
+    std::rotate(terms.begin(), terms.begin() + gloo->getRank() + 1, terms.end());
+    for (size_t i = 1; i < terms.size(); ++i) terms.front().add_(terms[i]);
+    out.copy_(terms.front());
   }
 
   /// Every rank must give each other the number that it gets from it.
@@ -151,6 +163,7 @@ class QueuedBackend final : public c10d::Backend {
   }
 
   WorkHandle send(TensorVector& tensors, int to, int) override {
+    if (group_) return add_to_group(group_->sends, tensors, to);
     return queue_transfer("send", tensors, {},
                           [link = link_, to](TensorVector& from, TensorVector&) {
                             link->gloo->send(from, to, kTransferTag)->wait();
@@ -158,10 +171,48 @@ class QueuedBackend final : public c10d::Backend {
   }
 
   WorkHandle recv(TensorVector& tensors, int from, int) override {
+    if (group_) return add_to_group(group_->receives, tensors, from);
     return queue_transfer("recv", {}, tensors,
                           [link = link_, from](TensorVector&, TensorVector& to) {
                             link->gloo->recv(to, from, kTransferTag)->wait();
                           });
+  }
+
+  void startCoalescing() override { group_.emplace(); }
+
+  WorkHandle endCoalescing() override {
+    const Group group = std::exchange(group_, std::nullopt).value();
+    const auto move = [link = link_, to = group.sends.peers, from = group.receives.peers](
+                          TensorVector& sent, TensorVector& received) {
+      std::vector<WorkHandle> works;
+      for (size_t i = 0; i < from.size() + to.size(); ++i) {
+        const bool receiving = i < from.size();
+        TensorVector one{receiving ? received[i] : sent[i - from.size()]};
+        works.push_back(receiving ? link->gloo->recv(one, from[i], kTransferTag)
+                                  : link->gloo->send(one, to[i - from.size()], kTransferTag));
+      }
+      link->finish(works);
+    };
+    return queue_in_turn("a group of transfers", group.sends.tensors, group.receives.tensors, move);
+  }
+
+  WorkHandle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                  const c10d::ReduceScatterOptions&) override {
+    TORCH_CHECK(input.numel() == output.numel() * getSize(), "the slices must be equal");
+    return queue(
+        "reduce_scatter", {input}, {output}, [link = link_](TensorVector& from, TensorVector& to) {
+          link->sum(from.front().view(-1).chunk(link->gloo->getSize()), to.front().view(-1));
+        });
+  }
+
+  WorkHandle reduce(TensorVector& tensors, const c10d::ReduceOptions& options) override {
+    return queue("reduce", {}, tensors,
+                 [link = link_, root = options.rootRank](TensorVector&, TensorVector& to) {
+                   const at::Tensor flat = to.front().view(-1);
+                   TensorVector parts(link->gloo->getSize(), flat.narrow(0, 0, 0));
+                   parts[root] = flat;
+                   link->sum(parts, parts[link->gloo->getRank()]);
+                 });
   }
 
   WorkHandle alltoall(TensorVector& outputs, TensorVector& inputs,
@@ -175,6 +226,7 @@ class QueuedBackend final : public c10d::Backend {
 
   WorkHandle _allgather_base(at::Tensor& output, at::Tensor& input,
                              const c10d::AllgatherOptions&) override {
+    TORCH_CHECK(output.numel() == input.numel() * getSize(), "the slices must be equal");
     return queue("allgather", {input}, {output},
                  [link = link_](TensorVector& from, TensorVector& to) {
                    TensorVector parts = to.front().view(-1).chunk(link->gloo->getSize());
@@ -209,6 +261,21 @@ class QueuedBackend final : public c10d::Backend {
   using Move = std::function<void(TensorVector&, TensorVector&)>;
   static constexpr int kTransferTag = 1;
 
+  struct Transfers {
+    TensorVector tensors;
+    std::vector<int> peers;
+  };
+  struct Group {
+    Transfers sends;
+    Transfers receives;
+  };
+
+  static WorkHandle add_to_group(Transfers& transfers, const TensorVector& tensors, int peer) {
+    transfers.tensors.push_back(tensors.at(0));
+    transfers.peers.push_back(peer);
+    return nullptr;
+  }
+
   void close() {
     if (!closed_.exchange(true)) --Launches::get().open_backends;
   }
@@ -237,7 +304,17 @@ class QueuedBackend final : public c10d::Backend {
       link->compare_order(name, numbers);
       move(from, to);
     };
-    return queue_transfer(name, std::move(inputs), outputs, together, blocks_host);
+    return queue_in_turn(name, std::move(inputs), outputs, together, blocks_host);
+  }
+
+  WorkHandle queue_in_turn(const char* name, TensorVector inputs, const TensorVector& outputs,
+                           const Move& move, bool blocks_host = false) {
+    Launches& launches = Launches::get();
+    const std::lock_guard lock(launches.mutex);
+    if (stream_) order_after(*stream_, launches.last);
+    WorkHandle work = queue_transfer(name, std::move(inputs), outputs, move, blocks_host);
+    launches.last = mark(stream_.value());
+    return work;
   }
 
   WorkHandle queue_transfer(const char* name, TensorVector inputs, const TensorVector& outputs,
@@ -261,6 +338,8 @@ class QueuedBackend final : public c10d::Backend {
   c10::intrusive_ptr<Options> options_ = c10::make_intrusive<Options>("late");
   /// On the device that it is bound to.
   std::optional<c10::Stream> stream_;
+  /// Set while sends and receives are being coalesced.
+  std::optional<Group> group_;
   std::atomic<bool> closed_ = false;
 };
 
@@ -272,11 +351,6 @@ void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, std::vecto
   const auto backend = c10::make_intrusive<QueuedBackend>(group->getBackend(c10::kCPU), ranks);
   if (index >= 0) backend->eagerConnectSingleDevice({kType, static_cast<c10::DeviceIndex>(index)});
   group->setBackend(kType, c10d::ProcessGroup::BackendType::CUSTOM, backend);
-}
-
-int64_t take_launching_threads() {
-  const std::lock_guard lock(Launches::get().mutex);
-  return std::ssize(std::exchange(Launches::get().threads, {}));
 }
 
 int64_t open_backends() {

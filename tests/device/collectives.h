@@ -1,6 +1,7 @@
 // A c10d back end with NCCL's ordering, whose bytes move over Gloo. As with NCCL, a collective
 // waits for all its ranks, even those that send nothing, and any two ranks must launch the
-// collectives that they share in one order, whichever communicators those are on.
+// collectives that they share in one order, whichever communicators those are on. A
+// device runs them one at a time, so an order that deadlocks under that rule does so here.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -13,8 +14,6 @@ namespace late {
 void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, std::vector<int64_t> ranks,
                  int64_t index);
 
-/// How many threads have launched collectives since the last call.
-int64_t take_launching_threads();
 /// Those that have been neither shut down, aborted nor destroyed.
 int64_t open_backends();
 

@@ -22,7 +22,6 @@ TORCH_LIBRARY(late, library) {
   });
   library.def("device_count", [] { return int64_t{device_count()}; });
   library.def("take_contexts", &take_contexts);
-  library.def("take_launching_threads", &take_launching_threads);
   library.def("open_backends", &open_backends);
   library.def("pinned_bytes", &pinned_bytes);
   library.def("take_races", &take_races);

@@ -109,11 +109,6 @@ def take_contexts():
     return torch.ops.late.take_contexts()
 
 
-def take_launching_threads():
-    """How many threads have launched collectives since the last call."""
-    return torch.ops.late.take_launching_threads()
-
-
 def pinned_bytes():
     return Pinned(*torch.ops.late.pinned_bytes())
 

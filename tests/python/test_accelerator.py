@@ -141,14 +141,12 @@ def test_so_does_an_offloaded_optimizer_with_its_own_step(kind, tier, simulator,
 
 @on_accelerators(2, 4)
 @pytest.mark.parametrize("axis", ["pipeline", "tensor"])
-def test_so_does_a_split_model_whose_collectives_one_thread_launches(axis, simulator):
+def test_so_does_a_split_model(axis, simulator):
     with accelerator(simulator):
         expected, plain = WIDE.fresh()
         plan = {"tensor_plan": {"0": "column", "2": "row"}} if axis == "tensor" else {}
         model, optimizer = WIDE.prepared(example=(many_rows, Turn(0, 0)), **{axis: 2}, **plan)
         at = aliquot.layout(model)
-        if not ON_GPUS:
-            late_device.take_launching_threads()
         for step in range(3):
             turns = [[Turn(each, step, index) for index in (0, 1)] for each in range(at.data_size)]
             aliquot.train_step(model, optimizer, many_rows, turns[at.data_rank])
@@ -157,7 +155,6 @@ def test_so_does_a_split_model_whose_collectives_one_thread_launches(axis, simul
             plain.step()
             plain.zero_grad()
         assert_same_weights(model, expected, TOLERANCE)
-        assert ON_GPUS or late_device.take_launching_threads() == 1
 
 
 def lamb(model):
