@@ -72,6 +72,9 @@ struct Options {
   /// Where to train: "auto" (this rank's GPU if there is one), "cpu", "cuda", or one such as
   /// "cuda:1". Unset, it is where the model is.
   std::optional<std::string> device = std::nullopt;
+  /// At stages 1 and 2, the new weights arrive during the next forward pass. As at stage 3, only
+  /// operators may then read their memory.
+  bool overlap_param_gather = false;
 };
 
 /// Where the pictures of a run or a plan go.

@@ -51,6 +51,8 @@ struct Policy {
   bool byte_moments = false;
   /// A gradient that all ranks reduce together is applied at once, and never stored.
   bool optimizer_in_backward = false;
+  /// The all-gather of unsharded weights after an update is waited for only as each is used.
+  bool overlap_param_gather = false;
   /// For predictions: larger units are tiled, and never whole; see Residency::tile_units_over.
   int64_t tiled_units_over = INT64_MAX;
 };

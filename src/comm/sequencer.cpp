@@ -12,6 +12,7 @@ constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
 constexpr Seconds kLongestInquiry{2};
 
 std::atomic<void (*)()> interrupt_check = nullptr;
+thread_local bool is_engine_thread = false;
 
 Clock::time_point after(Clock::time_point start, Seconds span) {
   constexpr Seconds kForever{1e9};
@@ -22,6 +23,10 @@ Clock::time_point after(Clock::time_point start, Seconds span) {
 
 void set_interrupt_check(void (*check)()) {
   interrupt_check = check;
+}
+
+void mark_engine_thread() {
+  is_engine_thread = true;
 }
 
 void check_interrupt() {
@@ -37,7 +42,6 @@ class Sequencer::IdleReporter {
   IdleReporter& operator=(const IdleReporter&) = delete;
   ~IdleReporter() { report(false); }
 
-  bool is_programs() const { return waiter_ != Waiter::kBackground; }
   void report(bool idle) {
     if (idle == idle_ || !job_.has_children_) return;
     idle_ = idle;
@@ -45,7 +49,7 @@ class Sequencer::IdleReporter {
     job_.negotiate([&](Negotiator& job) { job.count_idle(idle ? 1 : -1); });
   }
   bool gives_up() const {
-    return waiter_ == Waiter::kProgramUnlessStuck && idle_ && job_.standstills_ != standstills_;
+    return waiter_ == Waiter::kUnlessStuck && idle_ && job_.standstills_ != standstills_;
   }
 
  private:
@@ -145,7 +149,7 @@ void Sequencer::await(const WorkHandle& handle, Clock::time_point deadline, Idle
       negotiator_.urge();
       wake();
     }
-    if (!reporter.is_programs()) continue;
+    if (is_engine_thread) continue;
     const bool idle = std::exchange(seen, responses_done_) == responses_done_ && transfers_ == 0;
     lock.unlock();
     reporter.report(idle);
@@ -263,7 +267,7 @@ void Sequencer::leave(Seconds timeout) {
       transformed(all, [](Sequencer* each) { return each->enqueue({RequestKind::kLeave}); });
   for (size_t i = 0; i < all.size(); ++i) {
     Sequencer& each = *all[i];
-    IdleReporter reporter(*this, Waiter::kProgram);
+    IdleReporter reporter(*this, Waiter::kPatient);
     Lock lock(each.mutex_);
     for (int64_t seen = -1;
          seen != each.responses_done_ && !handles[i]->done && !each.cause_of_failure();) {

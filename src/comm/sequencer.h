@@ -29,6 +29,9 @@ class Service {
 /// A thread that waits for other ranks calls `check` now and then. If it throws, the job ends.
 void set_interrupt_check(void (*check)());
 void check_interrupt();
+/// The calling thread is the engine's own, and the program may be busy while it waits. So its waits
+/// neither look for interrupts nor count the rank as idle.
+void mark_engine_thread();
 
 /// All members may be called from any thread. After a failure, every wait throws. The sequencers of
 /// a root group and of its children fail together.
@@ -87,15 +90,11 @@ class Sequencer final : private Channel::Listener {
   void drain(Seconds timeout, std::string_view what);
   /// Throws if the job has failed or `timeout` passes, naming the rank at fault and `what`.
   void wait(const WorkHandle& handle, Seconds timeout, std::string_view what) {
-    wait_as(Waiter::kProgram, handle, timeout, what);
+    wait_as(Waiter::kPatient, handle, timeout, what);
   }
   /// As `wait`, but gives false if the job has child groups and all ranks wait for each other.
   bool wait_unless_stuck(const WorkHandle& handle, Seconds timeout, std::string_view what) {
-    return wait_as(Waiter::kProgramUnlessStuck, handle, timeout, what);
-  }
-  /// As `wait`, for a thread of the engine's own, while the program may be busy.
-  void wait_in_background(const WorkHandle& handle, Seconds timeout, std::string_view what) {
-    wait_as(Waiter::kBackground, handle, timeout, what);
+    return wait_as(Waiter::kUnlessStuck, handle, timeout, what);
   }
 
   /// Waits until `count` of the job's ranks have called this with `key`, and calls `launch` on this
@@ -115,7 +114,7 @@ class Sequencer final : private Channel::Listener {
   void leave(Seconds timeout);
 
  private:
-  enum class Waiter : uint8_t { kProgram, kProgramUnlessStuck, kBackground };
+  enum class Waiter : uint8_t { kPatient, kUnlessStuck };
   class IdleReporter;
   using Lock = std::unique_lock<std::mutex>;
   /// How long to let a message that is already on its way arrive.

@@ -7,6 +7,7 @@
 namespace aliquot {
 
 void Sequencer::work() {
+  mark_engine_thread();
   Lock lock(mutex_);
   try {
     while (true) {

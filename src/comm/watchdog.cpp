@@ -47,6 +47,7 @@ bool Watchdog::streams_are_idle() try {
 }
 
 void Watchdog::run() {
+  mark_engine_thread();
   std::unique_lock lock(mutex_);
   const auto disarmed = [&] { return !armed_; };
   while (!job_.failed()) {
@@ -56,7 +57,7 @@ void Watchdog::run() {
     const Watched oldest = watched_.front();
     lock.unlock();
     try {
-      oldest.group->wait_in_background(oldest.handle, oldest.timeout, oldest.what);
+      oldest.group->wait(oldest.handle, oldest.timeout, oldest.what);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job has the cause
     }
     lock.lock();

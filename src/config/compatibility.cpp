@@ -83,6 +83,9 @@ std::vector<CompatibilityRule> declare_rules() {
   const Feature staged_memory{"`memory` with `pipeline`", "memory",
                               ALIQUOT_WHEN(options.memory && options.pipeline > 1)};
   const Feature in_backward = ALIQUOT_SET(update_in_backward);
+  const Feature overlapping = ALIQUOT_SET(overlap_param_gather);
+  const Feature stage_1_or_2{"`stage` 1 or 2", "stage",
+                             ALIQUOT_WHEN(options.stage == 1 || options.stage == 2)};
   const Feature local_sgd = ALIQUOT_SET(average_every);
   const Feature served = ALIQUOT_SET(staleness);
   const Feature delayed{"PipeDream's schedules", "schedule",
@@ -129,6 +132,10 @@ std::vector<CompatibilityRule> declare_rules() {
 
       {host_copy, kExcludes, {stage_below_3}, "every rank has all the weights already",
        "use stage=3"},
+      {overlapping, kNeeds, {stage_1_or_2}, "only those all-gather the weights after a step",
+       set_that},
+      {overlapping, kExcludes, {offloading, in_backward},
+       "the weights are not all-gathered into the device's memory after a step"},
       {compressed_weights, kExcludes, {stage_below_3},
        "only stage 3 gathers the weights that a pass uses", R"(use compress="gradients")"},
       {uneven_replicas, kExcludes, {interleaving, pipedream_2bw},

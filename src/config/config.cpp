@@ -58,6 +58,7 @@ Policy resolve_policy(const Options& options) {
   policy.host_copy = options.host_copy;
   policy.compress_weights = options.compress && options.compress != "gradients";
   policy.compress_gradients = options.compress && options.compress != "weights";
+  policy.overlap_param_gather = options.overlap_param_gather;
   policy.byte_moments = options.moments == "8bit";
   policy.optimizer_in_backward = options.update_in_backward;
   return policy;

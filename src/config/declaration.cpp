@@ -112,6 +112,7 @@ const std::vector<OptionSpec>& option_specs() {
        Domain{.above = -1, .description = "a number of steps of at least 0"}},
       {"moments", &Options::moments, Kind::kChoice, one_of({"fp32", "8bit"})},
       {"update_in_backward", &Options::update_in_backward, Kind::kFlag},
+      {"overlap_param_gather", &Options::overlap_param_gather, Kind::kFlag},
       // The ranks compare the type of device that each parameter ends up on.
       {"device", &Options::device, Kind::kDevice, {}, /*may_differ_by_rank=*/true},
   };

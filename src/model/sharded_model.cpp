@@ -32,6 +32,15 @@ std::set<int> units_of(const Layout& layout, const std::vector<int>& parameters)
   return units;
 }
 
+bool gathers_after_update(const Policy& policy) {
+  return policy.optimizer != Placement::kWhole && policy.weights == Placement::kWhole;
+}
+
+/// A memory budget may have offloaded the weights, and then they are read from their tier.
+bool is_gathering_late(const ShardStore& store) {
+  return store.policy().overlap_param_gather && !store.is_offloaded(StateKind::kWeights);
+}
+
 /// For work that throws on a shard group's ranks, while the other groups would wait for them.
 void ending_job_on_error(const Mesh& mesh, const std::function<void()>& body) {
   try {
@@ -130,23 +139,31 @@ bool ShardedModel::owns(int parameter) const {
          (owner < 0 || owner == shards().communicator().rank());
 }
 
-void ShardedModel::all_gather_gradients(const std::vector<int>& parameters) const {
-  if (shards().store().policy().optimizer != Placement::kWhole) return;
-  for (const int unit : units_of(shards().layout(), parameters)) {
-    shards().all_gather(StateKind::kGradients, StateKind::kLocal, unit);
-  }
+std::map<int, Sequencer::WorkHandle> ShardedModel::all_gather_gradients(
+    const std::vector<int>& parameters) const {
+  std::map<int, Sequencer::WorkHandle> handles;
+  if (shards().store().policy().optimizer != Placement::kWhole) return handles;
+  for (const int unit : units_of(shards().layout(), parameters))
+    handles[unit] = shards().all_gather(StateKind::kGradients, StateKind::kLocal, unit);
+  return handles;
 }
 
-void ShardedModel::publish_weights(const std::vector<int>& parameters,
-                                   const std::string& call) const {
-  const Policy& policy = shards().store().policy();
-  if (policy.optimizer != Placement::kWhole && policy.weights == Placement::kWhole) {
-    shards().barrier(call);
-    for (const int unit : units_of(shards().layout(), parameters)) {
-      shards().all_gather(StateKind::kWeights, StateKind::kWeights, unit);
-    }
-  }
+void ShardedModel::start_publishing(int unit) {
+  const ShardStore& store = shards().store();
+  if (!gathers_after_update(store.policy()) || is_gathering_late(store)) return;
+  shards().all_gather_weights(unit);
+  published_.insert(unit);
+}
+
+void ShardedModel::publish_weights(const std::vector<int>& parameters, const std::string& call) {
+  const ShardStore& store = shards().store();
+  std::set<int> units;
+  if (gathers_after_update(store.policy())) units = units_of(shards().layout(), parameters);
+  for (const int unit : std::exchange(published_, {})) units.erase(unit);
+  // Every rank's shards must be ready for one-sided reads, and a sync point waits for all work.
   shards().barrier(call);
+  for (const int unit : units) shards().all_gather_weights(unit);
+  if (!units.empty() && !is_gathering_late(store)) shards().barrier(call);
   weights().refresh(parameters);
 }
 

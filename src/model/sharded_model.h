@@ -89,10 +89,13 @@ class ShardedModel {
 
   /// Whether this rank is among those that give the parameter to an unfused optimizer.
   bool owns(int parameter) const;
-  /// Collective, before an update. An optimizer that is not sharded needs whole gradients.
-  void all_gather_gradients(const std::vector<int>& parameters) const;
+  /// Collective, before an update. An optimizer that is not sharded needs whole gradients. Gives
+  /// their all-gathers, by unit.
+  std::map<int, Sequencer::WorkHandle> all_gather_gradients(const std::vector<int>& parameters) const;
+  /// Collective, once this rank has updated its shard of a unit. May start to all-gather it.
+  void start_publishing(int unit);
   /// Collective, after this rank has updated its shards. All ranks then see the new weights.
-  void publish_weights(const std::vector<int>& parameters, const std::string& call) const;
+  void publish_weights(const std::vector<int>& parameters, const std::string& call);
 
   /// A tensor of the parameter's full shape, from the flat local shards that `local` gives on the
   /// ranks where it is called. If the mesh splits the model it is collective over the step group,
@@ -116,6 +119,8 @@ class ShardedModel {
   std::shared_ptr<ShardedParams> params_;
   std::unique_ptr<Replicas> replicas_;
   std::vector<SyncListener*> listeners_;
+  /// The units that `start_publishing` is all-gathering.
+  std::set<int> published_;
 };
 
 }  // namespace aliquot

@@ -119,16 +119,28 @@ std::vector<int> take_gradients(Reducer& reducer, const std::vector<ParameterGro
 }
 
 void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const AllReduce& all_reduce,
-                          const at::Tensor& factor) {
+                          const at::Tensor& factor, const UnitHooks& hooks) {
   ShardStore& store = shards_.store();
   if (factor.defined()) progress_before_ = progress_;
-  std::vector<PieceTask> tasks;
-  bool lamb = false;
+  const bool lamb = std::ranges::count(groups, Algorithm::kLamb, &ParameterGroup::algorithm) > 0;
+  // A unit's all-gather can overlap with the other units' updates, unless both need the staging
+  // buffer.
+  const Policy& policy = store.policy();
+  const bool by_unit = !lamb && policy.weights == Placement::kWhole && store.layout().ranks() > 1 &&
+                       policy.locations.farthest() == Location::kDevice;
+  struct Round {
+    std::set<int> units;
+    std::vector<PieceTask> tasks;
+  };
+  std::map<int, Round> rounds;
+  if (lamb) rounds[0] = {};
   for (const ParameterGroup& group : groups) {
-    lamb = lamb || group.algorithm == Algorithm::kLamb;
     const int moments = moment_count(group.rule());
     for (const int parameter : group.parameters) {
       if (!shards_.reducer().has(parameter)) continue;
+      const int unit = store.layout().parameters()[parameter].unit;
+      auto& [units, tasks] = rounds[by_unit ? unit : 0];
+      units.insert(unit);
       Progress& progress = progress_[parameter];
       if (moments > 0) progress = {progress.step + 1, std::max(progress.moments, moments)};
       const Update update = prepare_update(store, group, parameter, progress.step);
@@ -140,11 +152,15 @@ void FusedOptimizer::step(const std::vector<ParameterGroup>& groups, const AllRe
       }
     }
   }
-  {
-    const Stopwatch watch(shards_.times().update);
-    run(shards_, tasks, factor);
+  for (auto& [first, round] : rounds) {
+    std::ranges::for_each(round.units, hooks.before);
+    {
+      const Stopwatch watch(shards_.times().update);
+      run(shards_, round.tasks, factor);
+    }
+    if (lamb) finish_lamb(shards_, round.tasks, all_reduce);
+    std::ranges::for_each(round.units, hooks.after);
   }
-  if (lamb) finish_lamb(shards_, tasks, all_reduce);
 }
 
 void FusedOptimizer::step_span(const ParameterGroup& group, int span, const Values& gradients,

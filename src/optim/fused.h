@@ -23,13 +23,19 @@ class FusedOptimizer {
     int moments = 0;
   };
 
+  /// What a step calls before and after it updates each unit, in one order on all ranks.
+  struct UnitHooks {
+    std::function<void(int unit)> before;
+    std::function<void(int unit)> after;
+  };
+
   explicit FusedOptimizer(Shards& shards)
       : shards_(shards), progress_(shards.layout().parameters().size()) {}
 
   /// Collective, inside a step. Updates those of the groups' parameters that have a gradient.
   /// `factor` is a clip factor on the device (NaN skips the update), or undefined.
   void step(const std::vector<ParameterGroup>& groups, const AllReduce& all_reduce,
-            const at::Tensor& factor = {});
+            const at::Tensor& factor, const UnitHooks& hooks);
   /// Takes back the last step's counts, as its `factor` turned out to be NaN.
   void uncount_step() { progress_ = progress_before_; }
   /// On the worker: updates what this rank holds of a span as the next step would. Not for LAMB.

@@ -299,6 +299,7 @@ void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bo
                gradient.is_sparse() ? static_cast<int>(gradient.sparse_dim()) : 0, last);
   }
   if (in_backward_) in_backward_->after_gradient(parameter);
+  if (on_queued_ && in_backward()) on_queued_(parameter);
 }
 
 void Gradients::resume(int parameter, const at::Tensor& gradient) {

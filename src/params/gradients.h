@@ -42,6 +42,9 @@ class Gradients {
     in_backward_ = std::move(guard);
   }
 
+  /// `hook` runs in backward once a gradient is queued, and may make collective calls.
+  void after_each_gradient(std::function<void(int parameter)> hook) { on_queued_ = std::move(hook); }
+
   /// The factor that the shards' gradients carry.
   double loss_scale() const { return loss_scale_; }
   void set_loss_scale(double scale);
@@ -156,6 +159,7 @@ class Gradients {
   StepFaults faults_;
   /// Null unless the optimizer runs in backward.
   std::unique_ptr<InBackwardGuard> in_backward_;
+  std::function<void(int parameter)> on_queued_;
   std::vector<Slot> slots_;
   /// The parameter of each accumulator node, or -1 where that is non-local.
   std::unordered_map<const torch::autograd::Node*, int> nodes_;

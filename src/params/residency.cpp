@@ -24,7 +24,9 @@ void Residency::follow_store() {
   const ShardStore& store = tensors_.shards().store();
   const Layout& layout = store.layout();
   offloaded_ = store.is_offloaded(StateKind::kWeights);
-  guarded_ = offloaded_ || (store.policy().weights == Placement::kSharded && layout.ranks() > 1);
+  const Policy& policy = store.policy();
+  const bool travel = policy.weights == Placement::kSharded || policy.overlap_param_gather;
+  guarded_ = offloaded_ || (travel && layout.ranks() > 1);
   if (layout.units().empty() || (!offloaded_ && store.is_whole(StateKind::kWeights, 0))) {
     fetcher_ = nullptr;
   } else if (!fetcher_) {
@@ -85,7 +87,9 @@ at::Tensor Residency::read_tile(int parameter, Range elements) {
 
 std::string Residency::absence(int parameter) const {
   return concat("parameter '", tensors_.name(parameter), "' is ",
-                offloaded_ ? "offloaded" : "sharded");
+                offloaded_   ? "offloaded"
+                : overlaps() ? "all-gathered in the background"
+                             : "sharded");
 }
 
 std::string Residency::refusal(int parameter) const {
@@ -94,8 +98,10 @@ std::string Residency::refusal(int parameter) const {
       ", and this code reads its memory directly, as a C++ extension does, or runs on a "
       "thread that has not called the model. Pass the weight to a Python torch.autograd.Function "
       "or a custom operator that calls the code, run it inside "
-      "`with aliquot.gathered(model):`, or use ",
-      offloaded_ ? "offload_optimizer= in place of offload=" : "stage=2");
+      "`with aliquot.gathered(model):`, or ",
+      offloaded_   ? "use offload_optimizer= in place of offload="
+      : overlaps() ? "leave out overlap_param_gather"
+                   : "use stage=2");
 }
 
 std::string Residency::withheld_refusal(int parameter) const {
@@ -140,6 +146,8 @@ void Residency::unshard(int parameter, bool counts_as_use) {
     require_available(parameter);
     if (counts_as_use) slot.used.store(true, std::memory_order_relaxed);
     if (guarded_ && first && slot.state == State::kSharded) gather(parameter);
+    if (guarded_ && slot.state == State::kResident)
+      tensors_.shards().await_weights(tensors_.shards().layout().parameters()[parameter].unit);
   } catch (...) {
     --slot.users;
     throw;

@@ -14,7 +14,7 @@ class ShardedParams;
 /// Decides what memory each local tensor's storage points to, and whether it may be read. The
 /// storage stays the same, so views of a parameter follow it.
 ///
-/// Sharded or offloaded weights are *guarded*: their storages are locked except between `unshard`
+/// Weights that are sharded, offloaded or all-gathered in the background are *guarded*: their storages are locked except between `unshard`
 /// and `reshard`, even in shared memory, so that code which bypasses the dispatcher fails loudly.
 ///
 /// For the training thread, but `unshard`, `reshard`, `withhold` and `redirect` are thread-safe.
@@ -102,6 +102,7 @@ class Residency {
     std::atomic<bool> withheld = false;
   };
 
+  bool overlaps() const { return tensors_.shards().store().policy().overlap_param_gather; }
   void follow_store();
   /// Lets go of the gathered units that storages still point to.
   void leave_gathered_units();

@@ -46,7 +46,28 @@ void Reducer::clear(const RankSet& ranks, int parameter) {
   claims.unfinished = true;
 }
 
+void Reducer::before_change(int parameter) {
+  if (claims_[parameter].early != Early::kCurrent) return;
+  await_early_();
+  claims_[parameter].early = Early::kOutdated;
+}
+
+void Reducer::all_reduce_early(const std::set<int>& parameters, std::function<void()> await) {
+  for (const int parameter : parameters) claims_[parameter].early = Early::kCurrent;
+  await_early_ = std::move(await);
+}
+
+std::set<int> Reducer::all_reduced_early() const {
+  std::set<int> parameters;
+  for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
+    if (early(parameter) != Early::kNo) parameters.insert(parameter);
+  }
+  return parameters;
+}
+
 void Reducer::drop(int parameter) {
+  before_change(parameter);
+  claims_[parameter].early = Early::kNo;
   claims_[parameter].holding = {};
   for (const int span : layout_.parameters()[parameter].spans) sums_[span] = {};
   if (std::exchange(claims_[parameter].unapplied, false)) discard_residual(parameter);
@@ -89,6 +110,7 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
       Claims& claims = claims_[span.parameter];
       const RankSet holders = ranks - claims.must_drop;
       if (holders.empty()) continue;
+      before_change(span.parameter);
       claims.holding |= holders;
       claims.unapplied = claims.unfinished = true;
       claims.sparse_dims = contribution.sparse_dims[i];
@@ -201,6 +223,7 @@ bool Reducer::add_in_place(int parameter, const std::function<void(at::Tensor, b
   const Sum& before = sums_[entry.spans.front()];
   const bool adding = before.state >= State::kNative && !before.from_other_stages;
   if (adding && before.factor != incoming_factor_) return false;
+  before_change(parameter);
   store_.ensure(StateKind::kGradients, entry.unit);
   adder(store_.read(StateKind::kGradients, entry.unit, entry.range), adding);
   for (const int span : entry.spans) sums_[span] = {State::kNative, incoming_factor_};
@@ -221,6 +244,7 @@ bool Reducer::was_cleared_unevenly() const {
 }
 
 void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
+  await_early_();
   for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
     Claims& claims = claims_[parameter];
     if (!claims.must_drop.empty()) {
@@ -248,6 +272,14 @@ void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
 bool Reducer::has(int parameter) const {
   const auto& spans = layout_.parameters()[parameter].spans;
   return !spans.empty() && sums_[spans.front()].state != State::kNone;
+}
+
+bool Reducer::is_stored(int parameter) const {
+  const auto stored = [&](int span) {
+    return sums_[span].state >= State::kNative && !sums_[span].awaits_factor;
+  };
+  return has(parameter) && claims_[parameter].must_drop.empty() &&
+         std::ranges::all_of(layout_.parameters()[parameter].spans, stored);
 }
 
 void Reducer::scale(double factor) {

@@ -55,6 +55,9 @@ class Reducer {
     bool awaits_factor = false;
   };
 
+  /// Whether a gradient was all-reduced over its replicas before the step, and has grown since.
+  enum class Early : uint8_t { kNo, kCurrent, kOutdated };
+
   /// Applies the gradient `values` times `factor` to this rank's piece of a span.
   using Applier = std::function<void(int span, const Values& values, double factor)>;
 
@@ -93,6 +96,8 @@ class Reducer {
   void finish_reduction(const std::vector<int>& job_ranks);
 
   bool has(int parameter) const;
+  /// Whether all of the gradient is in the shards, and no rank has yet to drop it.
+  bool is_stored(int parameter) const;
   int sparse_dims(int parameter) const { return claims_[parameter].sparse_dims; }
   const Sum& sum_of(int span) const { return sums_[span]; }
   void scale(double factor);
@@ -125,6 +130,17 @@ class Reducer {
   /// Records that the caller has written the replicas' sum to the span's shard, on all ranks.
   void replace(int span, Sum sum) { sums_[span] = std::move(sum); }
 
+  /// The replicas' sum is on its way into these gradients' shards. `await` must wait for that, on
+  /// any thread; it is called before they are used. All ranks must call it together.
+  void all_reduce_early(const std::set<int>& parameters, std::function<void()> await);
+  Early early(int parameter) const { return claims_[parameter].early; }
+  /// The parameters whose `early` is not kNo.
+  std::set<int> all_reduced_early() const;
+  /// Once all replicas have the same gradients.
+  void forget_early() {
+    for (Claims& claims : claims_) claims.early = Early::kNo;
+  }
+
   /// This rank's elements of a span's sum, without its factor.
   Lease lease_sum(int span, Access access = Access::kRead) const;
   /// By parameter: the sum of the gradient's squares over this rank's shard.
@@ -143,9 +159,11 @@ class Reducer {
     int sparse_dims = 0;
     bool unapplied = false;
     bool unfinished = false;
+    Early early = Early::kNo;
   };
 
   void clear(const RankSet& ranks, int parameter);
+  void before_change(int parameter);
   void discard_residual(int parameter);
   void reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatterer& scatterer);
   /// Removes the spans that it applies from `by_span`.
@@ -166,6 +184,7 @@ class Reducer {
   std::set<int> stale_in_scatterer_;
   std::set<int> stale_in_replicas_;
   std::function<double()> late_factor_;
+  std::function<void()> await_early_ = [] {};
   Applier applier_;
   Buffer applied_;
 };

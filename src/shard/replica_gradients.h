@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/background.h"
 #include "memory/async_read.h"
 #include "shard/replicas.h"
 
@@ -18,14 +19,40 @@ class ReplicaGradients {
   /// that are spent, and any that are not in `only`.
   void combine(const Communicator& subgroup, bool changed, const std::string& call,
                const std::function<void()>& finish_reduction, const std::set<int>* only = nullptr);
+  /// An optional sync point of the job, for backward. Gives the parameters that all ranks have among
+  /// their `own`, or nothing if some rank is elsewhere.
+  std::optional<std::set<int>> find_common(const std::set<int>& own, const std::string& call) const;
+  /// Collective over the job, for HSDP in backward. Starts to average the gradients that have been
+  /// sent for `parameters`, which are not offloaded. `combine` then leaves out those that have not
+  /// grown since; it averages the others again, which changes nothing in what all groups share.
+  void start_early(const std::set<int>& parameters, const std::string& call);
   /// Ends the job if tensor-parallel ranks' gradients differed in the last `combine`. That checks
   /// it itself on a CPU, but does not wait for an accelerator: call this at the next sync point.
   void require_little_drift();
 
  private:
+  /// How a parameter's gradient is stored, in one group or, once combined, in all.
+  struct Stored {
+    int parameter = 0;
+    bool wide = false;
+    int sparse_dims = 0;
+    double factor = 0;
+    Reducer::Early early = Reducer::Early::kNo;
+
+    auto fields() { return std::tie(parameter, wide, sparse_dims, factor, early); }
+  };
+  using Totals = std::map<int, Stored>;
+
+  /// Gives those of this rank's parameters whose gradients are to be all-reduced.
+  Totals agree_on_totals(const Communicator& subgroup, bool changed, const std::string& call,
+                         const std::set<int>* only) const;
+  /// Tells the Reducer of the totals, and gives the all-reduce that writes their elements.
+  Replicas::Terms take_over(const Totals& totals);
+
   Shards& shards_;
   Replicas& replicas_;
   std::optional<AsyncRead> drift_;
+  Background background_{shards_.mesh().world(), shards_.store().device()};
 };
 
 }  // namespace aliquot

@@ -52,7 +52,7 @@ void Replicas::add_batches(bool averages, const std::function<Layout(int leader)
     size_t open = 0;
     size_t batches = 0;
   };
-  std::map<std::tuple<std::vector<int>, int, bool>, Series> all_series;
+  std::map<std::tuple<std::vector<int>, int, bool, int>, Series> all_series;
   for (int parameter = 0; parameter < std::ssize(shards_.layout().parameters()); ++parameter) {
     const Layout::Parameter& entry = shards_.layout().parameters()[parameter];
     const auto& leaders = averages ? replicate_group : shards_.local_shard(parameter).step_leaders;
@@ -77,13 +77,15 @@ void Replicas::add_batches(bool averages, const std::function<Layout(int leader)
       }
       if (span < 0) continue;
       const bool compressible = is_compressible(parameter, ranks);
-      Series& series = all_series[{ranks, entry.type, compressible}];
+      const bool native = !compressible && is_replicate_axis(ranks);
+      // The order of NCCL's sum depends on an element's place in the tensor, which must not depend
+      // on which parameters are summed together.
+      Series& series = all_series[{ranks, entry.type, compressible, native ? parameter : -1}];
       if (series.batches == 0 || batches_[series.open].size + range.size() > most) {
         const int root = ranks.size() > 2 ? ranks[series.batches % ranks.size()] : -1;
         series = {batches_.size(), series.batches + 1};
         const std::string key = concat("parameter ", parameter, " from ", range.begin);
-        batches_.push_back(
-            {key, ranks, root, averages, compressible, !compressible && is_replicate_axis(ranks)});
+        batches_.push_back({key, ranks, root, averages, compressible, native});
       }
       Batch& batch = batches_[series.open];
       batch.runs.push_back({{span, range.shifted(entry.range.begin), range}, parameter});

@@ -183,6 +183,7 @@ at::Tensor Shards::read(StateKind state_kind, int unit, Range range) {
   // A gradient buffer that aliases the local one is whole, but has the sum only in this shard.
   const bool here = state_kind == StateKind::kGradients ? communicator_.size() == 1
                                                         : store_.is_whole(state_kind, unit);
+  if (state_kind == StateKind::kWeights) await_weights(unit);
   if (here) return store_.read(state_kind, unit, range);
   const c10::InferenceMode ordinary(false);
   at::Tensor into = at::empty(
@@ -209,9 +210,27 @@ Lease Shards::lease_gradients(const ShardStore::Piece& piece, at::Device where) 
   return store_.lease(StateKind::kGradients, wide, piece, Access::kRead, where);
 }
 
-void Shards::all_gather(StateKind from, StateKind to, int unit) {
+Sequencer::WorkHandle Shards::all_gather(StateKind from, StateKind to, int unit) {
   store_.ensure(to, unit);
-  enqueue(kRead, encode(Read{from, unit, 0, layout().units()[unit].size, true, to}), {});
+  return enqueue(kRead, encode(Read{from, unit, 0, layout().units()[unit].size, true, to}), {});
+}
+
+void Shards::all_gather_weights(int unit) {
+  Sequencer::WorkHandle handle = all_gather(StateKind::kWeights, StateKind::kWeights, unit);
+  if (!store_.policy().overlap_param_gather) return;
+  const std::lock_guard lock(arriving_mutex_);
+  arriving_[unit] = std::move(handle);
+}
+
+void Shards::await_weights(int unit) {
+  if (!store_.policy().overlap_param_gather) return;
+  std::unique_lock lock(arriving_mutex_);
+  const Sequencer::WorkHandle handle = arriving_[unit];
+  lock.unlock();
+  if (!handle) return;
+  if (communicator_.sequencer().done(handle)) return follow(handle);
+  const Stopwatch watch(times_.gather);
+  wait(handle, "the other ranks' new weights");
 }
 
 void Shards::broadcast(const at::Tensor& tensor, int root) {
@@ -233,7 +252,7 @@ void Shards::run_for(std::span<const Request> requests, const std::function<void
   }
   Group& root = communicator_.group->root();
   const auto wait = [&](const Sequencer::WorkHandle& handle) {
-    root.sequencer().wait_in_background(handle, communicator_.timeout, "the other ranks' shards");
+    root.sequencer().wait(handle, communicator_.timeout, "the other ranks' shards");
   };
   const auto staged = make_mailbox_transport(
       root.mailbox(), wait, concat("shards of ", communicator_.model, " from "),

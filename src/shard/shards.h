@@ -78,7 +78,11 @@ class Shards final : public Service {
 
   /// Collective, straight after a sync point. Fills the unsharded buffer `to` with every rank's
   /// slices of `from`, and is done by the next sync point.
-  void all_gather(StateKind from, StateKind to, int unit);
+  Sequencer::WorkHandle all_gather(StateKind from, StateKind to, int unit);
+  /// As `all_gather`, for a unit's unsharded weights. Until the next sync point, whatever uses them
+  /// but `read` must first call `await_weights`, which is thread-safe.
+  void all_gather_weights(int unit);
+  void await_weights(int unit);
   /// Collective, straight after a sync point. `tensor` is contiguous, on the device.
   void broadcast(const at::Tensor& tensor, int root);
   /// Collective, straight after a sync point. Runs `body` on the worker, where it may use
@@ -189,6 +193,9 @@ class Shards final : public Service {
   /// The buffers of the mesh, the transport, the proxy, the all-gather and the reduce-scatter.
   int64_t buffer_bytes_ = 0;
   std::function<void()> after_round_;
+  /// By unit: its latest `all_gather_weights`.
+  std::map<int, Sequencer::WorkHandle> arriving_;
+  std::mutex arriving_mutex_;
   int64_t version_ = 0;
   int64_t sync_points_ = 0;
   bool shared_memory_ = false;

@@ -53,13 +53,7 @@ class HybridInBackward final : public InBackward {
     const std::string call = "update_in_backward's all-reduce";
     Shards& shards = model().shards();
     model().gradients().send_taken();
-    // So that the shard group's rounds go on without this rank meanwhile.
-    shards.communicator().sequencer().enqueue({RequestKind::kOptionalSyncPoint, 0, call});
-    const Communicator& world = shards.mesh().world();
-    const auto all = world.all_gather_distinct(call, waiting_, RequestKind::kYieldingSyncPoint);
-    std::set<int> common = all.empty() ? std::set<int>() : waiting_;
-    for (const RankValue<std::set<int>>& theirs : all)
-      std::erase_if(common, [&](int each) { return !theirs.value.contains(each); });
+    const std::set<int> common = replica_gradients().find_common(waiting_, call).value_or(std::set<int>());
     if (common.empty()) return false;
     try {
       shards.barrier(call);
@@ -68,6 +62,7 @@ class HybridInBackward final : public InBackward {
       in_backward_update().apply_stored(common, call);
     } catch (const std::exception& error) {
       // Some gradients may have been applied, and the other ranks would wait for the rest.
+      const Communicator& world = shards.mesh().world();
       world.sequencer().abandon(concat("rank ", world.rank(), " failed: ", error.what()));
       throw;
     }

@@ -6,6 +6,7 @@
 #include "model/agreement.h"
 #include "model/state.h"
 #include "step/delayed.h"
+#include "step/hybrid.h"
 #include "step/hybrid_in_backward.h"
 #include "step/local_sgd.h"
 #include "step/served.h"
@@ -28,9 +29,13 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
     notice(concat("all ranks are one group, so average_every= has nothing to average",
                   model.mesh()->grid().data > 1 ? "; shard_within= can divide them" : ""));
   }
-  if (in_backward && !model.mesh()->grid().shard_groups.empty())
-    return std::make_unique<HybridInBackward>(model, optimizer);
+  const bool hybrid = !model.mesh()->grid().shard_groups.empty();
+  if (in_backward && hybrid) return std::make_unique<HybridInBackward>(model, optimizer);
   if (in_backward) return std::make_unique<InBackward>(model, optimizer);
+  if (hybrid && !model.mesh()->splits_model() &&
+      model.shards().store().policy().gradients == Placement::kSharded) {
+    return std::make_unique<Hybrid>(model, optimizer);
+  }
   return std::make_unique<Synchronous>(model, optimizer);
 }
 

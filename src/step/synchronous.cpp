@@ -32,8 +32,10 @@ void Synchronous::skip_if_lost(const Communicator& group, std::optional<int> out
   Shards& shards = model().shards();
   const bool lost =
       model().gradients().faults().was_abandoned() || shards.reducer().was_cleared_unevenly();
-  if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) > 0)
+  if (std::ranges::count(shards.all_gather_object(group, call, int{lost}), 1) > 0 ||
+      shards.all_gather_distinct(group, call, shards.reducer().all_reduced_early()).size() > 1) {
     skip_step(group, *out_of_memory, call);
+  }
 }
 
 void Synchronous::finish_gradients(const std::string& call, std::optional<int> out_of_memory) {
@@ -100,10 +102,14 @@ void Synchronous::apply_gradients(const Communicator& group, const StepCall& ste
     const auto is_spent = [&](int span) { return shards.reducer().sum_of(span).spent; };
     return std::ranges::all_of(shards.layout().parameters()[parameter].spans, is_spent);
   });
-  model().all_gather_gradients(stored);
-  if (shards.store().policy().optimizer == Placement::kWhole) shards.barrier(kStep);
+  const auto gathers = model().all_gather_gradients(stored);
+  const auto await_gradients = [&](int unit) {
+    const Stopwatch watch(shards.times().wait);
+    if (gathers.contains(unit)) shards.wait(gathers.at(unit), "the other ranks' gradients");
+  };
   optimizer().fused->step(step.groups, all_reduce_among(shards, group, kStep),
-                          optimizer().clipper.device_factor());
+                          optimizer().clipper.device_factor(),
+                          {await_gradients, [&](int unit) { model().start_publishing(unit); }});
   model().publish_weights(changed, kStep);
 }
 

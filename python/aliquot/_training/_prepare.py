@@ -106,6 +106,7 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         staleness: Lossy. A parameter server lets a rank be so many steps ahead of the slowest.
         moments: "fp32" (the default), or the lossy "8bit" for Adam's and AdamW's.
         update_in_backward: Each weight is updated as its gradient is made, and none is kept.
+        overlap_param_gather: At stages 1 and 2, new weights arrive during the next forward pass.
         example: `(loss_fn, micro_batch)`, which `memory` and `pipeline` run to see the model. With
             it, `memory` plans ahead, and refuses at once what cannot fit.
 
