@@ -66,7 +66,7 @@ install(TARGETS aliquot EXPORT AliquotTargets LIBRARY DESTINATION ${prefix}lib
         INCLUDES DESTINATION ${prefix}include)
 install(EXPORT AliquotTargets NAMESPACE Aliquot:: DESTINATION ${prefix}lib/cmake/Aliquot)
 install(FILES "${PROJECT_BINARY_DIR}/AliquotConfig.cmake" cmake/FindAliquotTorch.cmake
-        DESTINATION ${prefix}lib/cmake/Aliquot)
+        cmake/nccl_backend.cpp DESTINATION ${prefix}lib/cmake/Aliquot)
 install(DIRECTORY include/ DESTINATION ${prefix}include)
 
 if(ALIQUOT_PYTHON)

@@ -94,6 +94,8 @@ struct Forecast {
   double bubble = 0;
   double seconds = 0;
   bool fits = false;
+  /// How many a rank takes part in during a step; see Stats::collectives.
+  int64_t collectives = 0;
 };
 
 struct Plan {

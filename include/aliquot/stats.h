@@ -63,6 +63,9 @@ struct Stats {
   int64_t bytes_within_host = 0;
   int64_t bytes_between_hosts = 0;
   int64_t bytes_received = 0;
+  /// The collectives on tensors that it has taken part in. CPU ranks count each exchange of one
+  /// that they make in chunks or in phases.
+  int64_t collectives = 0;
   int64_t disk_bytes_read = 0;
   int64_t disk_bytes_written = 0;
   /// Time that the training thread spent in the engine: "gather", "reduce", "wait", "update",

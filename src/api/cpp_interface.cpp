@@ -1,8 +1,7 @@
 // include/aliquot/aliquot.h and plan.h: describes torch::nn modules to a Runtime or the planner.
-#include <cstdlib>
-
 #include "aliquot/aliquot.h"
 #include "api/cpp_document.h"
+#include "api/cpp_job.h"
 #include "api/cpp_optimizer.h"
 #include "checkpoint/preemption.h"
 #include "engine/device.h"
@@ -32,25 +31,6 @@ NamedTensors entries_of(const torch::nn::Module& model) {
 [[noreturn]] void leave_stage() {
   struct StageEnd {};
   throw StageEnd();  // NOLINT(hicpp-exception-baseclass)
-}
-
-const Job& join_job(const Config& config) {
-  static const Job* const kJob = [&] {
-    const Launch launch = read_launch();
-    const Seconds timeout(config.timeout);
-    auto* job =
-        new Job{nullptr, open_store(launch, timeout), [](const std::vector<int>&) -> BackendPtr {
-                  fail<OptionError>("from C++, several ranks can train only a model on the CPU");
-                }};
-    job->group =
-        &Group::connect(job->store, launch.rank, launch.size, config.shared_memory, timeout);
-    std::atexit([] {
-      Group::leave_all(std::nullopt);
-      Saving::wait_for_all();
-    });
-    return job;
-  }();
-  return *kJob;
 }
 
 /// A libtorch optimizer's own step has no hook, and knows nothing of master weights or clipping.
@@ -111,8 +91,8 @@ Engine::Engine(torch::nn::Module& model, torch::optim::Optimizer* optimizer, con
     if (!config.memory) return std::nullopt;
     return ExampleSpec{leave_stage, [] { return 0; }, held};
   };
-  state_.reset(
-      new State{model, adapted, prepare_runtime(join_job(config), spec, options, measured)});
+  state_.reset(new State{model, adapted,
+                         prepare_runtime(join_job(config, device), spec, options, measured)});
   buffers.commit();
   finish_deferred(Tape::Fidelity::kQuick);
   state_->runtime->follow_optimizer(

@@ -17,8 +17,8 @@ class Background {
   /// Gets behind the last piece. The accelerator's stream is current for as long as the result
   /// lives.
   [[nodiscard]] c10::OptionalStreamGuard enter(std::string_view what) const;
-  /// Inside `enter`. If `body` throws, the job ends. The result waits for it, and orders the current
-  /// stream after it; any thread may call that, also once this object is gone.
+  /// Inside `enter`. If `body` throws, the job ends. The result waits for it, and orders the
+  /// current stream after it; any thread may call that, also once this object is gone.
   std::function<void()> start(std::function<void()> body, std::string what);
 
  private:

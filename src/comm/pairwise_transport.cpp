@@ -26,7 +26,7 @@ void PairwiseTransport::send_and_receive(const std::vector<PeerTensor>& sends,
 
 // Before each step a rank has the slices of the `distance` ranks from itself on, around the ring.
 void PairwiseTransport::all_gather(const at::Tensor& whole, const at::Tensor& own) {
-  if (has_intra_host_transport()) return Transport::all_gather(whole, own);
+  if (has_two_levels()) return Transport::all_gather(whole, own);
   count({.collectives = 1});
   if (const at::Tensor place = slices(whole, rank()); own.data_ptr() != place.data_ptr())
     place.copy_(own);

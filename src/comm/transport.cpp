@@ -106,6 +106,7 @@ void Transport::all_reduce(const at::Tensor& out, const at::Tensor& own) {
 
 void Transport::set_hosts(const Hosts& hosts, std::unique_ptr<Transport> intra_host) {
   local_ranks_ = hosts.local_ranks(rank_);
+  two_levels_ = hosts.largest() > 1;
   intra_host_ = std::move(intra_host);
 }
 

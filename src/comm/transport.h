@@ -106,7 +106,8 @@ class Transport {
                          int64_t& offset);
   /// `count` equal slices of `whole`, from that of rank `first` on.
   at::Tensor slices(const at::Tensor& whole, int first, int count = 1) const;
-  bool has_intra_host_transport() const { return intra_host_ != nullptr; }
+  /// Whether the ranks are on several hosts, of which some has several. The same on all ranks.
+  bool has_two_levels() const { return two_levels_; }
   /// The traffic of `bytes` that go to `peer`.
   Traffic sending(int peer, int64_t bytes) const;
   /// The traffic of one collective in which each rank sends `bytes` around a ring.
@@ -126,6 +127,7 @@ class Transport {
   const int64_t capacity_;
   /// The ranks of this host; empty if there is no other host.
   std::vector<int> local_ranks_;
+  bool two_levels_ = false;
   std::unique_ptr<Transport> intra_host_;
   TrafficMeter traffic_;
 };

@@ -173,6 +173,7 @@ Stats Runtime::stats() {
   stats.bytes_within_host = traffic.sent - traffic.between_hosts;
   stats.bytes_between_hosts = traffic.between_hosts;
   stats.bytes_received = traffic.received;
+  stats.collectives = traffic.collectives;
   const PhaseTimes& times = shards.times();
   for (const PhaseTotal* total : {&times.gather, &times.reduce, &times.wait, &times.update})
     stats.seconds[total->name] = total->seconds;

@@ -91,7 +91,8 @@ class ShardedModel {
   bool owns(int parameter) const;
   /// Collective, before an update. An optimizer that is not sharded needs whole gradients. Gives
   /// their all-gathers, by unit.
-  std::map<int, Sequencer::WorkHandle> all_gather_gradients(const std::vector<int>& parameters) const;
+  std::map<int, Sequencer::WorkHandle> all_gather_gradients(
+      const std::vector<int>& parameters) const;
   /// Collective, once this rank has updated its shard of a unit. May start to all-gather it.
   void start_publishing(int unit);
   /// Collective, after this rank has updated its shards. All ranks then see the new weights.

@@ -105,7 +105,8 @@ void ParameterServer::update(const std::vector<ParameterGroup>& groups) {
   if (done.norm.first_not_finite < 0) {
     reducer.clip(done.clip_factor = clip_factor(done.norm, max_norm_));
     changed = take_gradients(reducer, groups);
-    optimizer_->step(groups, among_workers);
+    const auto nothing = [](int /*unit*/) {};
+    optimizer_->step(groups, among_workers, {}, {nothing, nothing});
     shards_->gatherer().invalidate();
   }
   const std::lock_guard lock(mutex_);

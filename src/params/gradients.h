@@ -43,7 +43,9 @@ class Gradients {
   }
 
   /// `hook` runs in backward once a gradient is queued, and may make collective calls.
-  void after_each_gradient(std::function<void(int parameter)> hook) { on_queued_ = std::move(hook); }
+  void after_each_gradient(std::function<void(int parameter)> hook) {
+    on_queued_ = std::move(hook);
+  }
 
   /// The factor that the shards' gradients carry.
   double loss_scale() const { return loss_scale_; }

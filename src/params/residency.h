@@ -14,8 +14,9 @@ class ShardedParams;
 /// Decides what memory each local tensor's storage points to, and whether it may be read. The
 /// storage stays the same, so views of a parameter follow it.
 ///
-/// Weights that are sharded, offloaded or all-gathered in the background are *guarded*: their storages are locked except between `unshard`
-/// and `reshard`, even in shared memory, so that code which bypasses the dispatcher fails loudly.
+/// Weights that are sharded, offloaded or all-gathered in the background are *guarded*: their
+/// storages are locked except between `unshard` and `reshard`, even in shared memory, so that code
+/// which bypasses the dispatcher fails loudly.
 ///
 /// For the training thread, but `unshard`, `reshard`, `withhold` and `redirect` are thread-safe.
 class Residency {

@@ -94,6 +94,7 @@ OrderedJson data_of(const Forecast& forecast, const ModelTrace& model) {
           {"tile_bytes", forecast.tile_bytes},
           {"tiled_bytes", forecast.tiled_bytes},
           {"traffic", forecast.traffic},
+          {"collectives", forecast.collectives},
           {"bubble", forecast.bubble},
           {"seconds", forecast.seconds},
           {"fits", forecast.fits},

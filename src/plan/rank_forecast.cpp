@@ -1,6 +1,7 @@
 #include "plan/rank_forecast.h"
 
 #include "engine/offload.h"
+#include "plan/latency.h"
 #include "solver/budget.h"
 #include "solver/fetch_order.h"
 #include "tiles/workspace.h"
@@ -8,8 +9,10 @@
 namespace aliquot {
 namespace {
 
-/// The latency of one collective or point-to-point message.
-constexpr double kLatencySeconds = 1e-4;
+/// The sync points of a plain step.
+constexpr int kSyncPointsInAStep = 3;
+/// How many all-gathers are asked for at once, as the gather budget allows.
+constexpr int kPrefetched = 2;
 /// The time that a stage takes to skip one operator of an earlier stage.
 constexpr double kSkippingSeconds = 1e-5;
 
@@ -69,7 +72,10 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
     stages_.push_back(&parallelism.stages[stage]);
   for (const Layout::Unit& unit : layout_.units()) {
     weight_bytes_ += static_cast<double>(unit.bytes());
-    gradient_bytes_ += static_cast<double>(unit.trainable ? unit.bytes() : 0);
+    if (!unit.trainable) continue;
+    trainable_.add(unit);
+    wide_gradient_bytes_ +=
+        static_cast<double>(unit.size * std::max<int64_t>(4, unit.element_bytes));
   }
   const auto shards = local_shards_at(parallelism.arrangement, parallelism.specs, rank_);
   for (size_t i = 0; i < shards.size(); ++i) {
@@ -90,11 +96,10 @@ std::optional<RankForecaster::Reference> RankForecaster::shard_reference() const
   Reference own{layout_at(whole, specs, rank_, std::nullopt, Cut::kEven, !on_cpu_)};
   FetchOrder order(
       own.layout, gather_budget(own.layout),
-      [&](int unit) { own.fetched += static_cast<double>(own.layout.units()[unit].bytes()); },
-      [](int) {});
+      [&](int unit) { own.fetched.add(own.layout.units()[unit]); }, [](int) {});
   // No step drops what is left, so a pass prefetches for the next. The third is like all after it.
   for (int round = 0; round < 3; ++round) {
-    own.fetched = 0;
+    own.fetched = {};
     for (const std::vector<int>& parameters : model_.reference->uses)
       use_weights(order, parameters, false);
   }
@@ -118,7 +123,7 @@ BytesMoved RankForecaster::add_reference(Cost& cost, const Config& config) const
   const Policy policy = policy_of(resolve(reference_options(config.given)));
   const auto whole = static_cast<double>(predict_state(layout, zero_preset(0), 0, 0).total());
   const StepPrediction step = predict_step(layout, policy, 0, 0, setting(layout, policy),
-                                           {1, fetched / std::max(1.0, whole)});
+                                           {1, fetched.bytes / std::max(1.0, whole)});
   for (const Kind kind : {Kind::kWeights, Kind::kBuffers}) cost.lasting[kind] += step.device[kind];
   cost.host_bytes += step.host.total();
   cost.disk_bytes += step.disk.total();
@@ -143,7 +148,7 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
   bool backward = false;
   FetchOrder order(
       layout_, gather_budget(layout_),
-      [&](int unit) { bytes.at(backward ? 1 : 0) += layout_.units()[unit].bytes(); }, [](int) {});
+      [&](int unit) { bytes.at(backward ? 1 : 0).add(layout_.units()[unit]); }, [](int) {});
   const auto use = [&](int64_t call) {
     use_weights(order, model_.trace.operators[call].parameters, backward);
   };
@@ -174,20 +179,31 @@ BytesMoved RankForecaster::among_data_ranks(double bytes) const {
   return {bytes * (ranks - hosts_.count()) / ranks, bytes * (hosts_.count() - 1) / ranks};
 }
 
-BytesMoved RankForecaster::gathering(double bytes) const {
+BytesMoved RankForecaster::gathering(Volume volume) const {
   // A CPU copies what it has received once more.
-  return among_data_ranks(bytes) +
-         BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu_ ? 2 : 1) * bytes : 0};
+  return among_data_ranks(volume.bytes) +
+         one_collective(hardware_, hosts_, CollectiveKind::kAllGather) * volume.buckets +
+         BytesMoved{.memory = hosts_.ranks() > 1 ? (on_cpu_ ? 2 : 1) * volume.bytes : 0};
 }
 
-BytesMoved RankForecaster::fetching(double bytes, const Policy& policy) const {
+BytesMoved RankForecaster::reducing() const {
+  // An accelerator first copies its gradients to a bucket in fp32.
+  const double sent = on_cpu_ || hosts_.ranks() == 1 ? trainable_.bytes : wide_gradient_bytes_;
+  const double copied = on_cpu_ || hosts_.ranks() == 1 ? 0 : trainable_.bytes + sent;
+  return among_data_ranks(sent) +
+         one_collective(hardware_, hosts_, CollectiveKind::kReduceScatter) * trainable_.buckets +
+         BytesMoved{.memory = copied + sent * (1 + 2.0 / hosts_.ranks())};
+}
+
+BytesMoved RankForecaster::fetching(Volume weights, const Policy& policy) const {
   const bool in_place =
       setting(layout_, policy).shared_memory && policy.locations.weights == Location::kDevice;
-  return policy.weights == Placement::kSharded && !in_place ? gathering(bytes) : BytesMoved{};
+  return policy.weights == Placement::kSharded && !in_place ? gathering(weights) : BytesMoved{};
 }
 
 BytesMoved RankForecaster::to_pipeline_rank(double bytes, int pipeline_rank) const {
   BytesMoved moved;
+  moved.latency = kMessageSeconds;
   for (int data = 0; data < grid_.data; ++data) {
     const std::vector<int> pair{grid_.rank({data, pipeline_rank_}),
                                 grid_.rank({data, pipeline_rank})};
@@ -230,9 +246,15 @@ RankSetting RankForecaster::setting(const Layout& layout, const Policy& policy) 
   // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
   int64_t bytes = shared ? 2 * capacity : send + receive + bucket;
   if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (on_cpu_ ? 3 : 1) * send;
-  const bool splits = grid_.pipeline_ranks() > 1 || grid_.tensor > 1;
-  const int axes = (splits ? 1 : 0) + (grid_.tensor > 1 && grid_.tensor < grid_.size() ? 1 : 0);
-  return {!on_cpu_, shared, bytes + (on_cpu_ ? 2 * kChunkBytes * axes : 0)};
+  // An axis has two outboxes, or a buffer and, where ranks share a host, outboxes too.
+  const auto buffers_of = [&](Dims dims) {
+    const Hosts hosts = hosts_among(parallelism_.hosts, grid_.group(rank_, dims));
+    if (!on_cpu_ || hosts.ranks() == 1) return int64_t{0};
+    return kChunkBytes * ((hosts.count() > 1 ? 1 : 0) + (hosts.local_ranks(0).size() > 1 ? 2 : 0));
+  };
+  if (grid_.pipeline_ranks() > 1 || grid_.tensor > 1) bytes += buffers_of(kAllDims);
+  if (grid_.tensor < grid_.size()) bytes += buffers_of(Dims::kTensor);
+  return {!on_cpu_, shared, bytes};
 }
 
 int64_t RankForecaster::add_tiles(Cost& cost, int64_t peak) const {
@@ -259,7 +281,8 @@ int64_t RankForecaster::add_tiles(Cost& cost, int64_t peak) const {
 StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
   const ActivationPolicy activations = activation_policy_of(config);
   const auto [in_forward, in_backward] = fetched(config);
-  const StepShape shape{micro_batches_, (in_forward + in_backward) / std::max(1.0, weight_bytes_)};
+  const StepShape shape{micro_batches_,
+                        (in_forward.bytes + in_backward.bytes) / std::max(1.0, weight_bytes_)};
   const StepPrediction step =
       predict_step(layout_, policy, 0, model_.blueprint.moments, setting(layout_, policy), shape);
   cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu_, false).bytes;
@@ -316,10 +339,9 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   beside[0] += cost.paging * (1.0 / 3);
   beside[1] += cost.paging * (2.0 / 3);
 
-  const BytesMoved summing = among_data_ranks(gradient_bytes_) +
-                             BytesMoved{.memory = gradient_bytes_ * (1 + 2.0 / hosts_.ranks())};
+  const BytesMoved summing = reducing();
   const bool local = policy.gradients == Placement::kWhole;
-  beside[1] += local ? BytesMoved{.memory = 3 * gradient_bytes_} : summing;
+  beside[1] += local ? BytesMoved{.memory = 3 * trainable_.bytes} : summing;
 
   double refetched = 0;
   for (const Simulator::Replay& replay : cost.outcome->replayed)
@@ -329,6 +351,8 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   cost.moved = (beside[0] + beside[1] + swapping) * passes;
 
   const std::vector<int> peers = grid_.tensor_group(rank_);
+  const BytesMoved all_reduce =
+      one_collective(hardware_, hosts_among(parallelism_.hosts, peers), CollectiveKind::kAllReduce);
   const double chunk = 1.0 / static_cast<double>(stages_.size());
   for (const StageWork* work : stages_) {
     Pass& own = cost.passes.emplace_back(
@@ -338,9 +362,13 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
         all_reducing(parallelism_.hosts, rank_, peers, work->summed_forward),
         all_reducing(parallelism_.hosts, rank_, peers,
                      work->summed_backward + refetched * chunk / 2)};
-    for (const auto& [stage, bytes] : work->sent)
-      between.at(stage > own.stage ? 0 : 1) +=
-          to_pipeline_rank(bytes, stage % grid_.pipeline_ranks());
+    for (BytesMoved& each : between) each += all_reduce * work->sums;
+    for (const auto& [stage, bytes] : work->sent) {
+      BytesMoved& way = between.at(stage > own.stage ? 0 : 1);
+      way += to_pipeline_rank(bytes, stage % grid_.pipeline_ranks());
+      // Only neighbours' transfers have a place in the order of launches.
+      if (!on_cpu_ && std::abs(stage - own.stage) > 1) way.host += 2 * static_cast<double>(bytes);
+    }
     cost.moved += (between[0] + between[1]) * passes;
 
     own.recomputing = cost.outcome->seconds * chunk;
@@ -350,10 +378,11 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
                                own.seconds.backward_input + own.seconds.backward_weight};
     for (size_t way = 0; way < 2; ++way) {
       const BytesMoved moved = beside.at(way) * chunk;
-      const double blocked = between.at(way).seconds(hardware_) +
-                             kLatencySeconds * static_cast<double>(work->sums + work->sent.size());
+      const double blocked = between.at(way).seconds(hardware_);
       const double working = moved.working_seconds(hardware_);
-      const double crossing = moved.link_seconds(hardware_);
+      const double crossing =
+          std::max(moved.link_seconds(hardware_),
+                   moved.collectives * negotiation_seconds(hosts_.ranks()) / kPrefetched);
       own.moving.at(way) = blocked + std::max(working, crossing);
       own.waiting.at(way) = blocked + std::max(working, crossing - computing.at(way));
     }
@@ -362,8 +391,9 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   }
 
   BytesMoved closing = replica_sums_;
-  if (policy.weights == Placement::kWhole) closing += gathering(gradient_bytes_);
-  cost.closing_seconds = closing.seconds(hardware_);
+  if (policy.weights == Placement::kWhole) closing += gathering(trainable_);
+  cost.closing_seconds =
+      closing.seconds(hardware_) + kSyncPointsInAStep * negotiation_seconds(grid_.size());
   if (local && hosts_.ranks() > 1) {
     // Between hosts the reduction overlaps with the last backward pass.
     const PassTimes& last = cost.passes.front().seconds;

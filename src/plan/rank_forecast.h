@@ -83,14 +83,24 @@ class RankForecaster {
   Cost cost(const Config& config);
 
  private:
-  /// The bytes of weights that a forward pass all-gathers, and that its backward pass does.
-  using Fetched = std::array<double, 2>;
+  /// Whole units. Each of their buckets takes a collective.
+  struct Volume {
+    double bytes = 0;
+    double buckets = 0;
+
+    void add(const Layout::Unit& unit) {
+      bytes += static_cast<double>(unit.bytes());
+      buckets += static_cast<double>(unit.buckets.size());
+    }
+  };
+  /// The weights that a forward pass all-gathers, and that its backward pass does.
+  using Fetched = std::array<Volume, 2>;
 
   /// A reference model's shards, which are laid out and moved apart from the trained model's.
   struct Reference {
     Layout layout;
-    /// The bytes of weights that its forward pass all-gathers.
-    double fetched = 0;
+    /// The weights that its forward pass all-gathers.
+    Volume fetched = {};
   };
 
   std::optional<Reference> shard_reference() const;
@@ -107,10 +117,12 @@ class RankForecaster {
 
   /// What the mean data-parallel rank sends in a reduce-scatter or all-gather of `bytes`.
   BytesMoved among_data_ranks(double bytes) const;
-  /// What an all-gather of `bytes` moves.
-  BytesMoved gathering(double bytes) const;
-  /// What a pass moves to use `bytes` of weights, beside reading them from a tier.
-  BytesMoved fetching(double bytes, const Policy& policy) const;
+  /// What the all-gathers of `volume` move.
+  BytesMoved gathering(Volume volume) const;
+  /// What the reduce-scatters of all gradients move.
+  BytesMoved reducing() const;
+  /// What a pass moves to use these weights, beside reading them from a tier.
+  BytesMoved fetching(Volume weights, const Policy& policy) const;
   /// What the mean rank sends for a point-to-point message to another pipeline rank.
   BytesMoved to_pipeline_rank(double bytes, int pipeline_rank) const;
 
@@ -128,8 +140,9 @@ class RankForecaster {
   std::vector<const StageWork*> stages_;
   /// The unsharded bytes of all units.
   double weight_bytes_ = 0;
-  /// The unsharded bytes of the trainable units.
-  double gradient_bytes_ = 0;
+  /// The trainable units, and their bytes in fp32 at least.
+  Volume trainable_;
+  double wide_gradient_bytes_ = 0;
   /// The all-reduce of gradients of parameters that several stages or tensor-parallel ranks hold.
   BytesMoved replica_sums_;
   /// Caches, by the parts of the activation policy that each depends on.

@@ -48,6 +48,7 @@ Forecast StepForecaster::summarise(const Config& config, const Costs& costs) con
                       {"between_hosts", whole(moved.between_hosts)},
                       {"host", whole(moved.host)},
                       {"disk", whole(moved.disk)}};
+  forecast.collectives = whole(moved.collectives);
   forecast.seconds =
       static_cast<double>(parallelism_.micro_batches) * pace_of(costs) + closing + updating;
   if (const TiledPass* tiles = parallelism_.tiles) {

@@ -38,8 +38,8 @@ void ReplicaGradients::require_little_drift() {
   fail(cause);
 }
 
-ReplicaGradients::Totals ReplicaGradients::agree_on_totals(const Communicator& subgroup, bool changed,
-                                                           const std::string& call,
+ReplicaGradients::Totals ReplicaGradients::agree_on_totals(const Communicator& subgroup,
+                                                           bool changed, const std::string& call,
                                                            const std::set<int>* only) const {
   using enum Reducer::Early;
   struct Report {

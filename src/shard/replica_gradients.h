@@ -19,8 +19,8 @@ class ReplicaGradients {
   /// that are spent, and any that are not in `only`.
   void combine(const Communicator& subgroup, bool changed, const std::string& call,
                const std::function<void()>& finish_reduction, const std::set<int>* only = nullptr);
-  /// An optional sync point of the job, for backward. Gives the parameters that all ranks have among
-  /// their `own`, or nothing if some rank is elsewhere.
+  /// An optional sync point of the job, for backward. Gives the parameters that all ranks have
+  /// among their `own`, or nothing if some rank is elsewhere.
   std::optional<std::set<int>> find_common(const std::set<int>& own, const std::string& call) const;
   /// Collective over the job, for HSDP in backward. Starts to average the gradients that have been
   /// sent for `parameters`, which are not offloaded. `combine` then leaves out those that have not

@@ -150,7 +150,8 @@ class Shards final : public Service {
 
   /// `sync_point` gives nothing if the ranks did not meet.
   template <class SyncPoint>
-  std::invoke_result_t<SyncPoint> between_streams(const Communicator& ranks, const SyncPoint& sync_point) {
+  std::invoke_result_t<SyncPoint> between_streams(const Communicator& ranks,
+                                                  const SyncPoint& sync_point) {
     const Stopwatch watch(times_.wait);
     if (stream_) point_past_user_p2p(store_.device()).order_before(*stream_);
     auto values = sync_point();

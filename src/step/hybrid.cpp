@@ -34,7 +34,8 @@ void Hybrid::on_gradient(int parameter) {
   progress_.bytes_since_sync_point = 0;
 
   const std::string call = "the all-reduce between shard groups";
-  const std::optional<std::set<int>> common = replica_gradients().find_common(progress_.ready, call);
+  const std::optional<std::set<int>> common =
+      replica_gradients().find_common(progress_.ready, call);
   progress_.ranks_differ = !common;
   if (!common || common->empty()) return;
   replica_gradients().start_early(*common, call);

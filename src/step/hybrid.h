@@ -4,9 +4,9 @@
 
 namespace aliquot {
 
-/// HSDP's step. In the backward pass that is likely to be a step's last, the shard groups all-reduce
-/// each part of the gradients while they make the next. They agree on the parts at optional sync
-/// points, so they may take different paths, and the step does the rest.
+/// HSDP's step. In the backward pass that is likely to be a step's last, the shard groups
+/// all-reduce each part of the gradients while they make the next. They agree on the parts at
+/// optional sync points, so they may take different paths, and the step does the rest.
 class Hybrid final : public Synchronous {
  public:
   Hybrid(ShardedModel& model, ShardedOptimizer& optimizer);

@@ -53,7 +53,8 @@ class HybridInBackward final : public InBackward {
     const std::string call = "update_in_backward's all-reduce";
     Shards& shards = model().shards();
     model().gradients().send_taken();
-    const std::set<int> common = replica_gradients().find_common(waiting_, call).value_or(std::set<int>());
+    const std::set<int> common =
+        replica_gradients().find_common(waiting_, call).value_or(std::set<int>());
     if (common.empty()) return false;
     try {
       shards.barrier(call);

@@ -2,9 +2,11 @@
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/tensor.h>
+#include <aliquot/backend.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "allocators.h"
+#include "comm/c10d.h"
 #include "places.h"
 #include "queues.h"
 
@@ -107,13 +109,14 @@ class GlooLink {
   }
 
   /// Every rank must give each other the number that it gets from it.
-  void compare_order(const char* name, const std::vector<int64_t>& numbers) {
+  bool compare_order(const char* name, const std::vector<int64_t>& numbers) {
     const at::Tensor own = at::tensor(numbers);
     const at::Tensor theirs = own.clone();
     exchange(own.split(1), theirs.split(1));
     if (!own.equal(theirs)) {
       report(c10::str("two ranks launch ", name, " and another collective in different orders"));
     }
+    return own.equal(theirs);
   }
 
   void abort() {
@@ -300,9 +303,13 @@ class QueuedBackend final : public c10d::Backend {
   WorkHandle queue(const char* name, TensorVector inputs, const TensorVector& outputs,
                    const Move& move, bool blocks_host = false) {
     const auto numbers = Launches::get().add(options_->global_ranks_in_group);
-    const auto together = [=, link = link_](TensorVector& from, TensorVector& to) {
-      link->compare_order(name, numbers);
-      move(from, to);
+    // Collectives that are out of order move nothing, as they would never end.
+    const auto in_order = std::make_shared<bool>();
+    queue_transfer(name, {}, {}, [=, link = link_](TensorVector&, TensorVector&) {
+      *in_order = link->compare_order(name, numbers);
+    });
+    const auto together = [=](TensorVector& from, TensorVector& to) {
+      if (*in_order) move(from, to);
     };
     return queue_in_turn(name, std::move(inputs), outputs, together, blocks_host);
   }
@@ -351,6 +358,17 @@ void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, std::vecto
   const auto backend = c10::make_intrusive<QueuedBackend>(group->getBackend(c10::kCPU), ranks);
   if (index >= 0) backend->eagerConnectSingleDevice({kType, static_cast<c10::DeviceIndex>(index)});
   group->setBackend(kType, c10d::ProcessGroup::BackendType::CUSTOM, backend);
+}
+
+void register_with_aliquot() {
+  aliquot::register_backend(kType, [](const aliquot::BackendSettings& settings) {
+    const aliquot::BackendPtr gloo =
+        aliquot::connect_gloo(aliquot::to_shared(settings.store), settings.rank,
+                              static_cast<int>(settings.ranks.size()), settings.timeout);
+    std::vector<int64_t> ranks(settings.ranks.begin(), settings.ranks.end());
+    return c10::make_intrusive<QueuedBackend>(
+        c10::intrusive_ptr<c10d::Backend>::reclaim_copy(gloo.get()), ranks);
+  });
 }
 
 int64_t open_backends() {

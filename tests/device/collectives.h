@@ -14,6 +14,9 @@ namespace late {
 void add_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, std::vector<int64_t> ranks,
                  int64_t index);
 
+/// Gives the C++ interface such back ends.
+void register_with_aliquot();
+
 /// Those that have been neither shut down, aborted nor destroyed.
 int64_t open_backends();
 

@@ -13,6 +13,7 @@ namespace late {
 TORCH_LIBRARY(late, library) {
   library.def("adopt_cpu_kernels", &adopt_cpu_kernels);
   library.def("add_backend", &add_backend);
+  library.def("register_with_aliquot", &register_with_aliquot);
   library.def("default_generator", [] { return default_generator(); });
   library.def("use_kernels", &use_kernels);
   library.def("set_capacity", &set_capacity);

@@ -31,6 +31,7 @@ class Forecast:
     tile_bytes: int
     tiled_bytes: int
     traffic: dict[str, int]
+    collectives: int
     bubble: float
     seconds: float
     fits: bool

@@ -62,6 +62,7 @@ class Stats:
     bytes_within_host: int
     bytes_between_hosts: int
     bytes_received: int
+    collectives: int
     disk_bytes_read: int
     disk_bytes_written: int
     seconds: dict[str, float]
