@@ -44,6 +44,7 @@ class Options:
     staleness: int | None
     moments: str
     update_in_backward: bool
+    overlap_param_gather: bool
     device: str | None
     # End of what `make generate` writes.
     def check(self) -> None: ...
