@@ -139,6 +139,7 @@ class Measured(NamedTuple):
     peak_bytes: int
     process_bytes: int
     traffic: dict[str, float]
+    collectives: float
     seconds: float
 
 
@@ -161,7 +162,9 @@ def resident_bytes(field: str) -> int:
 def traffic_of(model: nn.Module) -> torch.Tensor:
     stats = aliquot.stats(model)
     disk = stats.disk_bytes_read + stats.disk_bytes_written
-    return torch.tensor([stats.bytes_within_host, stats.bytes_between_hosts, disk])
+    return torch.tensor(
+        [stats.bytes_within_host, stats.bytes_between_hosts, disk, stats.collectives]
+    )
 
 
 def loss_with_reference(reference: Any, model: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -208,11 +211,12 @@ def measure(
     held = sum(sum(kinds.values()) for tier, kinds in tiers.items() if tier != "disk")
     dist.all_reduce(traffic)
     dist.all_reduce(process, dist.ReduceOp.MAX)
-    means = (traffic / dist.get_world_size()).tolist()
+    *means, collectives = (traffic / dist.get_world_size()).tolist()
     return Measured(
         max(peak.bytes for peak in peaks) + held,
         int(process),
         dict(zip(("within_host", "between_hosts", "disk"), means, strict=True)),
+        collectives,
         statistics.median(seconds),
     )
 

@@ -145,7 +145,8 @@ int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, b
   // On a CPU, a gradient should still be in the cache when it is summed. Accelerators pay for
   // latency in proportion to their number, and many of them have room for larger buffers.
   const int64_t largest = accelerator ? std::clamp(ranks, 4, 16) * 16 * kMiB : 8 * kMiB;
-  return std::clamp(total / 16, 4 * kKiB, largest);
+  // A small model's buffers are several units. Two ranks have little latency to hide.
+  return std::clamp(total / (ranks > 2 ? 16 : 32), 4 * kKiB, largest);
 }
 
 }  // namespace aliquot

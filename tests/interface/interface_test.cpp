@@ -1,5 +1,6 @@
 // The C++ interface against plain libtorch. Every rank of a job runs all of these.
 #include <aliquot/aliquot.h>
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
@@ -25,7 +26,8 @@ struct Experts : torch::nn::Module {
 
   /// Each rank takes its own expert, and the last layer's weight is used outside its module.
   torch::Tensor loss(int rank, int step) {
-    const torch::Tensor x = torch::arange(45.0).add(7 * rank + step).sin().view({5, 9});
+    const torch::Tensor x =
+        torch::arange(45.0).add(7 * rank + step).sin().view({5, 9}).to(layers[0]->weight.device());
     return layers[(rank + step) % 3](x).tanh().matmul(layers[3]->weight).square().mean();
   }
 
@@ -97,6 +99,38 @@ TEST(Interface, EveryStageAndOptimizerGivesPlainWeights) {
       expect_plain_weights(engine, make);
     }
   }
+}
+
+/// Calls an operator of the simulated accelerator's.
+std::vector<c10::IValue> control_simulator(const std::string& name, std::vector<c10::IValue> stack = {}) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(("late::" + name).c_str(), "").callBoxed(stack);
+  return stack;
+}
+
+// In a process of its own, as autograd counts the devices at its first backward pass.
+TEST(Accelerators, SeveralRanksGivePlainWeights) {
+  const char* simulator = std::getenv("SIMULATOR");
+  if (simulator == nullptr) GTEST_SKIP();
+  ASSERT_NE(dlopen(simulator, RTLD_NOW), nullptr);
+  control_simulator("adopt_cpu_kernels");
+  const MakeOptimizer make = optimizers().front();
+  const auto train = [&](int stage) {
+    Experts model;
+    model.to(torch::Device(torch::kPrivateUse1, 0));
+    const auto optimizer = make(model.parameters());
+    aliquot::Engine engine = aliquot::prepare(model, *optimizer, {.stage = stage, .unit_bytes = 400});
+    for (int step = 0; step < 4; ++step) {
+      model.loss(engine.layout().data_rank, step).backward();
+      engine.step();
+      engine.zero_grad();
+    }
+    EXPECT_GT(engine.stats().collectives, 0);
+    expect_plain_weights(engine, make);
+  };
+  EXPECT_THROW(train(3), aliquot::OptionError);
+  control_simulator("register_with_aliquot");
+  for (const int stage : {1, 3}) train(stage);
+  EXPECT_TRUE(control_simulator("take_races").front().toList().empty());
 }
 
 TEST(Interface, TrainStepTakesMeansAndSums) {

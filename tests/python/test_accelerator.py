@@ -112,6 +112,7 @@ OPTIONS = {
     "server with offload": {"staleness": 0, "offload": "host"},
     "server with an offloaded optimizer": {"staleness": 0, "offload_optimizer": "host"},
     "hybrid": {"shard_within": 1},
+    "overlapped gather": {"stage": 2, "overlap_param_gather": True},
 }
 
 
@@ -191,7 +192,10 @@ def test_the_kernels_give_the_cpus_bits(precision, simulator):
 
 @on_accelerators(1, 2)
 @pytest.mark.parametrize(
-    "options", [{"stage": stage} for stage in range(4)] + [{"activations": "swap"}], ids=str
+    "options",
+    [{"stage": stage} for stage in range(4)]
+    + [{"activations": "swap"}, {"shard_within": 1}, {"stage": 1, "overlap_param_gather": True}],
+    ids=str,
 )
 def test_a_steady_step_waits_only_for_the_step_before(options, simulator):
     def build():

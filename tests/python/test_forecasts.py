@@ -14,10 +14,12 @@ def check(name, options, folder, scale=2, traffic_error=0.03):
     build = functools.partial(MODELS[name], scale)
     planned = forecast(build, device="cpu", offload_dir=str(folder), **options)
     real = measure(build, planned, 0, "ref_model" in options)
-    assert planned.peak.bytes == pytest.approx(real.peak_bytes, rel=0.1)
+    assert planned.peak.bytes == pytest.approx(real.peak_bytes, rel=0.1), (planned.peak, real)
     assert sum(real.traffic.values()) > 0
     for link, moved in real.traffic.items():
         assert planned.traffic[link] == pytest.approx(moved, rel=traffic_error), link
+    if planned.pipeline == planned.tensor == 1:
+        assert planned.collectives == pytest.approx(real.collectives, rel=0.03)
 
 
 @pytest.mark.ranks(2)

@@ -149,6 +149,50 @@ def test_checkpoints_hold_one_copy(tmp_path):
     assert_identical(resumed.train(4).weights(), first.train(4).weights())
 
 
+@pytest.mark.named_hosts("ab", "abab", MIXED)
+@pytest.mark.parametrize("passes", [1, 3])
+def test_the_groups_sum_during_the_last_backward_pass(passes):
+    sent = []
+
+    def backward(loss, model, _turn):
+        loss.backward()
+        sent.append(aliquot.stats(model).bytes_between_hosts)
+
+    scenario = stack(40, 24, steps=3)
+    scenario.passes = lambda rank, step: passes
+    expected, _ = scenario.plain()
+    scenario.backward = backward
+    scenario.after_step = lambda model, *_: sent.append(aliquot.stats(model).bytes_between_hosts)
+    model, _ = scenario.sharded(shard_within="host")
+    assert_same_weights(model, expected, 1e-4)
+    before, *earlier_passes, last_pass, step = sent[-passes - 2 :]
+    assert set(earlier_passes) <= {before}
+    assert step - before == sent[passes], "as much as in the first step, which sums at its end"
+    assert last_pass - before > 0.7 * (step - before)
+
+
+@pytest.mark.named_hosts("abab")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_may_have_more_passes_than_any_before(precision):
+    scenario = Scenario(passes=lambda rank, step: 1 + step * (rank == 3), clip=0.3)
+    model, _ = scenario.sharded(shard_within="host", precision=precision)
+    assert_same_weights(model, scenario.plain()[0], 5e-6 if precision == "fp32" else 2e-2)
+    for value in aliquot.full_state_dict(model).values():
+        assert_same_on_all_ranks(value)
+
+
+@pytest.mark.ranks(2)
+def test_one_group_cannot_clear_what_is_summed_already():
+    model, optimizer = Scenario(steps=1).sharded(shard_within=1)
+    regression(model, Turn(rank(), 1)).backward()
+    if rank() == 1:
+        model.zero_grad()
+    with pytest.raises(aliquot.Error, match=r"rank 1 cleared the gradient of .* rank 0 kept it"):
+        optimizer.step()
+    optimizer.zero_grad()
+    Scenario(steps=2).run(model, optimizer, [rank()], None)
+
+
 def tied_words():
     class Tied(test_transparency.Decoder):
         def forward(self, input_ids):

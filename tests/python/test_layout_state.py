@@ -72,6 +72,7 @@ def test_a_rank_holds_its_part_and_one_parameter_while_preparing():
 
     options = {"pipeline": 2, "cuts": ["16"], "tensor": 2, "tensor_plan": {"*": "row"}}
     aliquot.prepare(wide(8), **options)
+    torch.manual_seed(rank())
     model, layer = wide(1024), 4 * 2**20
     with peak_growth() as growth:
         aliquot.prepare(model, **options)

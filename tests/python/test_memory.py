@@ -43,7 +43,7 @@ def held(model):
 @pytest.mark.ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("precision", FORMULAS)
 def test_model_state_follows_each_stages_formula(precision, stage, transport):
-    model, _ = stack(101, 8).sharded(stage=stage, transport=transport, precision=precision)
+    model, _ = stack(161, 8).sharded(stage=stage, transport=transport, precision=precision)
     whole, divided = FORMULAS[precision][stage]
     stats = aliquot.stats(model)
     state = sum(held(model)[kind] for kind in STATE)
@@ -159,7 +159,7 @@ def test_gradients_are_freed_while_backward_runs(stage, transport):
 
 @pytest.mark.ranks(3)
 def test_traffic_is_the_minimum(stage, transport):
-    scenario = stack(101, 40)
+    scenario = stack(161, 40)
     model, optimizer = scenario.sharded(stage=stage, transport=transport, precision="bf16")
     before = aliquot.stats(model).bytes_sent
     scenario.run(model, optimizer, [rank()], None)

@@ -61,6 +61,15 @@ def test_the_cpp_interface_matches_plain_libtorch(built, tmp_path, monkeypatch):
     assert torchrun(3, "--no-python", built / "interface_test").count("[  PASSED  ]") == 3
 
 
+@pytest.mark.cmake("tests/interface")
+@pytest.mark.cmake("tests/device")
+def test_the_cpp_interface_trains_on_several_accelerators(builds, monkeypatch):
+    monkeypatch.setenv("SIMULATOR", str(builds["tests/device"].finish() / "liblate.so"))
+    program = builds["tests/interface"].finish() / "interface_test"
+    output = torchrun(2, "--no-python", program, "--gtest_filter=Accelerators.*")
+    assert output.count("[  PASSED  ] 1 test") == 2
+
+
 @pytest.mark.parametrize("launch", [forked, pytest.param(torchrun, marks=pytest.mark.slow)])
 def test_finetune_from_scratch_saves_and_resumes(launch, tmp_path):
     arguments = [

@@ -1,0 +1,93 @@
+"""Accelerators on several axes, whose collectives are launched in the program's order."""
+
+import late_device
+import pytest
+from devices import accelerator, on_accelerators
+from processes import HERE, Job
+from reference import Scenario, adamw, assert_same_weights, size, to_device
+from staged import Staged, squares, tower
+from test_accelerator import TOLERANCE, check, simulated_only
+from test_two_levels import PLAN
+
+import aliquot
+
+SPLIT = {"tensor": 2, "tensor_plan": PLAN}
+
+
+def on_device(**fields):
+    """The same shapes in every step."""
+    fields = {"loss": squares, "batch": lambda turn: turn.numbers(3, 9)} | fields
+    return Staged(lambda: to_device(tower()), tolerance=TOLERANCE, **fields)
+
+
+@simulated_only
+@on_accelerators(8)
+def test_a_steady_step_on_three_axes_waits_only_for_its_loss(simulator):
+    with accelerator(simulator):
+        scenario = on_device(optimizer=adamw, clip=0.5)
+        model, optimizer, _ = scenario.check(pipeline=2, stage=3, timeout=120, **SPLIT)
+        batches = scenario.batches(aliquot.layout(model).data_rank, 9)
+        aliquot.train_step(model, optimizer, squares, batches)
+        late_device.take_waits()
+        aliquot.train_step(model, optimizer, squares, batches)
+        waits = late_device.take_waits()
+        assert waits == late_device.Waits(streams=1, queries=waits.queries), waits
+
+
+@on_accelerators(4)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pipeline": 4},
+        {"pipeline": 2, "schedule": "interleaved"},
+        {"pipeline": 2, "schedule": "zero-bubble", **SPLIT},
+        {"pipeline": 2, "schedule": "gpipe", "shard_within": 1},
+        {"pipeline": 2, "replicas": [1, 3]},
+        {"activations": "recompute", **SPLIT},
+    ],
+    ids=str,
+)
+def test_each_layout_gives_plain_pytorchs_weights(options, simulator):
+    with accelerator(simulator):
+        on_device(clip=0.5).check(**options)
+
+
+@on_accelerators(4)
+@pytest.mark.parametrize("options", [{"pipeline": 2}, SPLIT], ids=str)
+def test_data_parallel_ranks_may_have_other_numbers_of_batches(options, simulator):
+    with accelerator(simulator):
+        on_device(count=lambda pipeline, step: 1 + (pipeline + step) % 3).check(**options)
+
+
+@on_accelerators(4)
+def test_they_may_take_other_paths_between_tensor_parallel_collectives(simulator):
+    def loss(model, batch):
+        x, first = batch
+        for index in range(4):
+            x = model[(first + index) % 6](x)
+        return x.square().mean()
+
+    with accelerator(simulator):
+        on_device(loss=loss, batch=lambda turn: (turn.numbers(3, 9), turn.rank * turn.step)).check(
+            **SPLIT
+        )
+
+
+@on_accelerators(3, 4)
+def test_replicas_all_reduce_beside_backward(simulator):
+    with accelerator(simulator):
+        check(Scenario(optimizer=adamw, clip=0.2), shard_within=1)
+        scenario = Scenario(passes=lambda rank, step: 1 + step * (rank == 1))
+        model, _ = scenario.sharded(shard_within=2 - size() % 2)
+        assert_same_weights(model, scenario.plain()[0], TOLERANCE)
+
+
+@simulated_only
+@pytest.mark.cmake("tests/device")
+@pytest.mark.parametrize(
+    ("fault", "message"), [("dies", "rank 1 died"), ("sleeps", "rank 1 had not arrived")]
+)
+def test_a_rank_that_waits_for_its_device_learns_of_a_fault(fault, message, built):
+    with Job(2, [HERE / "device_fault_program.py", built, fault]) as job:
+        assert job.wait(0, 60) != 0
+        assert message in job.output(0)
