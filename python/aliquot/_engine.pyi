@@ -217,7 +217,7 @@ class ExampleSpec:
 def prepare(
     group: Group,
     store: Store,
-    device_group: Callable[[list[int]], dist.ProcessGroup],
+    device_group: Callable[[list[int], float], dist.ProcessGroup],
     parameters: _Named,
     buffers: _Named,
     optimizers: list[OptimizerSpec],

@@ -117,15 +117,16 @@ py::dict as_dict(const Stats& stats) {
 
 std::shared_ptr<Runtime> prepare(
     Group& group, TorchStore store,
-    const std::function<c10::intrusive_ptr<c10d::ProcessGroup>(std::vector<int>)>& device_group,
+    const std::function<c10::intrusive_ptr<c10d::ProcessGroup>(std::vector<int>, double)>&
+        device_group,
     const NamedTensors& parameters, const NamedTensors& buffers,
     std::vector<OptimizerSpec> optimizers, const WeightHints& hints,
     const std::optional<TensorHints>& tensor_hints, const std::function<at::Tensor()>& example,
     at::Device device, const std::set<std::string>& packed, const Options& options,
     const OnSharded& on_sharded, Runtime* previous, const std::set<std::string>& without_moments) {
   const py::gil_scoped_release unlocked;
-  const auto backend = [&](const std::vector<int>& ranks) -> BackendPtr {
-    return to_shared(device_group(ranks)->getBackend(device.type()));
+  const auto backend = [&](const std::vector<int>& ranks, Seconds timeout) -> BackendPtr {
+    return to_shared(device_group(ranks, timeout.count())->getBackend(device.type()));
   };
   const auto run_example = [&] {
     forget_last_error();

@@ -48,8 +48,8 @@ Job join_job(const Config& config, at::Device device) {
                                          "link the program to Aliquot::nccl"
                                        : "call aliquot::register_backend first");
   }
-  job.device_backend = [store = job.store, own = job.group->rank(), device,
-                        timeout = Seconds(config.timeout)](const std::vector<int>& ranks) {
+  job.device_backend = [store = job.store, own = job.group->rank(), device](
+                           const std::vector<int>& ranks, Seconds timeout) {
     static std::map<std::vector<int>, int> made;
     const std::string name = concat("aliquot-", name_of_ranks(ranks), "-", made[ranks]++);
     const c10::DeviceGuard guard(device);

@@ -13,15 +13,28 @@ std::string describe_tensor(const TensorHeader& header) {
   return concat(header.type, at::IntArrayRef(header.sizes));
 }
 
+Launcher::Collective summing(const at::Tensor& total, const at::Tensor& own,
+                             const std::string& call) {
+  return {call, "sums " + describe_tensor(header_of(own)), [=](Transport& transport) {
+            if (own.numel() > 0) transport.all_reduce(total.view({-1}), own.view({-1}));
+          }};
+}
+
 }  // namespace
 
 at::Tensor Axis::all_reduce(const at::Tensor& tensor, const std::string& call) const {
   const AsOnNewThread plain;
+  at::Tensor total = at::empty(tensor.sizes(), tensor.options());
+  launcher_->launch(summing(total, dense_data(tensor), call));
+  return total;
+}
+
+at::Tensor Axis::start_all_reduce(const at::Tensor& tensor, const std::string& call,
+                                  StreamPoint& end) const {
+  const AsOnNewThread plain;
   const at::Tensor own = dense_data(tensor);
   at::Tensor total = at::empty(own.sizes(), own.options());
-  launcher_->launch({call, "sums " + describe_tensor(header_of(own)), [=](Transport& transport) {
-                       if (own.numel() > 0) transport.all_reduce(total.view({-1}), own.view({-1}));
-                     }});
+  end = launcher_->start(summing(total, own, call), {total, own});
   return total;
 }
 

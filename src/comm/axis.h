@@ -16,6 +16,10 @@ class Axis : public Communicator {
 
   /// Gives a new tensor, with the same bits on every rank.
   at::Tensor all_reduce(const at::Tensor& tensor, const std::string& call) const;
+  /// As `all_reduce`; see Launcher::start. Sets `end`, which must come before any use of the
+  /// result.
+  at::Tensor start_all_reduce(const at::Tensor& tensor, const std::string& call,
+                              StreamPoint& end) const;
   /// Gives each rank's tensor, contiguous. `shapes` has theirs, by rank.
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor,
                                      const std::vector<std::vector<int64_t>>& shapes,

@@ -111,7 +111,9 @@ void Group::leave_all(const std::optional<std::string>& cause) {
   std::vector<Group*> groups = all_groups();
   std::erase_if(groups, [](const Group* group) { return group->process_.forked(); });
   for (Group* group : groups) {
-    if (cause) group->sequencer_.abandon(concat("rank ", group->rank(), " ", *cause));
+    if (!cause) continue;
+    group->watchdog_.explain(*cause);
+    group->sequencer_.abandon(concat("rank ", group->rank(), " ", *cause));
   }
   // Several exit handlers may call this.
   std::vector<DeviceBackend> backends;

@@ -128,17 +128,16 @@ class DirectLauncher final : public Launcher {
     launch_now([&] { collective.body(*transport_); });
   }
 
+  StreamPoint start(Collective collective, const std::vector<at::Tensor>& tensors) override {
+    return beside_current_stream(tensors, [&] { launch(std::move(collective)); });
+  }
+
   StreamPoint send_and_receive(const std::vector<PeerTensor>& sends,
                                const std::vector<PeerTensor>& receives) override {
-    StreamPoint(device_).order_before(transfer_stream_);
-    const c10::StreamGuard beside(transfer_stream_);
-    launch_now([&] { transport_->send_and_receive(sends, receives); });
-    for (const std::vector<PeerTensor>* all : {&sends, &receives}) {
-      for (const auto& [peer, tensor] : *all) {
-        if (tensor.numel() > 0) record_stream(transfer_stream_, tensor.storage());
-      }
-    }
-    return StreamPoint(transfer_stream_);
+    std::vector<at::Tensor> tensors = transformed(sends, &PeerTensor::tensor);
+    for (const PeerTensor& each : receives) tensors.push_back(each.tensor);
+    return beside_current_stream(
+        tensors, [&] { launch_now([&] { transport_->send_and_receive(sends, receives); }); });
   }
 
   void restart() override { expectation_.restart(); }
@@ -154,6 +153,17 @@ class DirectLauncher final : public Launcher {
   const Transport& transport() const override { return *transport_; }
 
  private:
+  StreamPoint beside_current_stream(const std::vector<at::Tensor>& tensors,
+                                    const std::function<void()>& launch) const {
+    StreamPoint(device_).order_before(transfer_stream_);
+    const c10::StreamGuard beside(transfer_stream_);
+    launch();
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.numel() > 0) record_stream(transfer_stream_, tensor.storage());
+    }
+    return StreamPoint(transfer_stream_);
+  }
+
   void launch_now(const std::function<void()>& launch) {
     const c10::DeviceGuard guard(device_);
     root_.watchdog().note_launch(current_stream(device_));
@@ -169,6 +179,11 @@ class DirectLauncher final : public Launcher {
 };
 
 }  // namespace
+
+StreamPoint Launcher::start(Collective collective, const std::vector<at::Tensor>& /*tensors*/) {
+  launch(std::move(collective));
+  return StreamPoint(at::kCPU);
+}
 
 StreamPoint Launcher::send_and_receive(const std::vector<PeerTensor>& /*sends*/,
                                        const std::vector<PeerTensor>& /*receives*/) {

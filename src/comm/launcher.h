@@ -20,6 +20,9 @@ class Launcher : public Service {
   /// Collective. The current stream may then use the results. If the ranks differ it throws on all
   /// of them, or ends the job.
   virtual void launch(Collective collective) = 0;
+  /// As `launch`, but an accelerator's current stream goes on. Gives the collective's end, before
+  /// which torch will not reuse `tensors`.
+  virtual StreamPoint start(Collective collective, const std::vector<at::Tensor>& tensors);
   /// For an accelerator; not collective. Launches the transfers as one group, behind the current
   /// stream, which goes on. Gives their end. The peers must make theirs at the same place in an
   /// order that all ranks share.

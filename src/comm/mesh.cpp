@@ -107,9 +107,12 @@ std::unique_ptr<PairwiseTransport> Mesh::connect(const Job& job, const Communica
         group.size() > 1 ? group.gloo(store_, communicator.timeout) : nullptr, std::move(buffers),
         group.sequencer().alarm(), communicator.job_ranks());
   } else {
+    // The engine's timeout runs out first, as that names the rank at fault.
+    constexpr Seconds kLater{30};
     const BackendPtr backend = group.device_backend(
         communicator.all_gather_object("prepare()", device_.index()), device_.type(),
-        [&] { return job.device_backend(communicator.job_ranks()); }, communicator.timeout);
+        [&] { return job.device_backend(communicator.job_ranks(), communicator.timeout + kLater); },
+        communicator.timeout);
     transport = make_device_transport(backend, std::move(buffers));
   }
   shared_bytes = 0;

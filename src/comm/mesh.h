@@ -20,7 +20,7 @@ struct Job {
   Group* group = nullptr;
   StorePtr store;
   /// Collective over these ranks. Makes a new back end, for a model that is not on a CPU.
-  std::function<BackendPtr(const std::vector<int>& ranks)> device_backend;
+  std::function<BackendPtr(const std::vector<int>& ranks, Seconds timeout)> device_backend;
 };
 
 /// One model's axes; see [Note: the mesh].
@@ -41,6 +41,7 @@ class Mesh {
   Mesh& operator=(const Mesh&) = delete;
 
   const Grid& grid() const { return grid_; }
+  at::Device device() const { return device_; }
   Grid::Place place() const { return place_; }
   /// Whether a shard group has only a part of the model.
   bool splits_model() const { return grid_.pipeline_ranks() > 1 || grid_.tensor > 1; }

@@ -5,7 +5,7 @@
 namespace aliquot {
 namespace {
 
-constexpr std::chrono::milliseconds kWatchPeriod{200};
+constexpr std::chrono::milliseconds kWatchPeriod{50};
 /// How long the device may take to finish after a failure, before it is taken to be stuck.
 constexpr std::chrono::seconds kTimeToFinish{2};
 
@@ -27,6 +27,15 @@ void Watchdog::watch(Sequencer& group, Sequencer::WorkHandle handle, Seconds tim
 void Watchdog::forget_done() {
   while (!watched_.empty() && watched_.front().group->done(watched_.front().handle))
     watched_.pop_front();
+}
+
+void Watchdog::explain(const std::string& error) {
+  const std::optional<std::string> cause = job_.failure();
+  const std::lock_guard lock(mutex_);
+  if (cause && !streams_.empty() && error.find(*cause) == std::string::npos &&
+      !std::exchange(explained_, true)) {
+    notice(concat("rank ", job_.rank(), " cannot finish its collectives: ", *cause));
+  }
 }
 
 void Watchdog::disarm() {
@@ -62,9 +71,13 @@ void Watchdog::run() {
     }
     lock.lock();
   }
+  if (!armed_ || streams_are_idle()) return;
+  // At once, since NCCL's own watchdog may end the process.
+  lock.unlock();
+  explain("");
+  lock.lock();
   if (disarming_.wait_for(lock, kTimeToFinish, disarmed) || streams_are_idle()) return;
   lock.unlock();
-  notice(concat("rank ", job_.rank(), " gives up its collectives: ", job_.failure().value_or("")));
   abort_();
 }
 

@@ -18,6 +18,8 @@ class Watchdog {
   /// Fails the job as `group.wait` would, unless `handle` is done in time.
   void watch(Sequencer& group, Sequencer::WorkHandle handle, Seconds timeout, std::string what);
 
+  /// Prints why the job has failed, unless the program's `error` says so: it may be the device's.
+  void explain(const std::string& error);
   /// From now on a failure is the process's own end, and calls for nothing.
   void disarm();
   /// Once the job has been left.
@@ -41,6 +43,7 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable disarming_;
   bool armed_ = true;
+  bool explained_ = false;
   std::deque<Watched> watched_;
   std::vector<c10::Stream> streams_;
   /// Starts at the first launch.

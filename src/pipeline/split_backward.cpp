@@ -14,7 +14,8 @@ namespace {
 bool has_separable_matmul(const Node& node) {
   const std::string name = node.name();
   return name == "AddmmBackward0" || name == "MmBackward0" || name == "ConvolutionBackward0" ||
-         name == "BmmBackward0" || name == "LinearBackward0";
+         name == "BmmBackward0" || name == "LinearBackward0" ||
+         name == "ColumnParallelLinearBackward";
 }
 
 /// Each node under `edges`, and whether an inlet lies under it.

@@ -302,7 +302,13 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
   const int64_t in_flight = held_under(splits_backward ? Schedule::k1F1B : parallelism_.schedule);
   const int64_t awaiting_dw = held_under(parallelism_.schedule) - in_flight;
   Footprint peak = cost.lasting;
-  peak[Kind::kActivations] = one.peak + (in_flight - 1) * one.carried +
+  // An interleaved rank holds some micro-batches at only a part of its stages.
+  const int64_t at_stages =
+      chunks == 1 ? in_flight
+                  : std::clamp<int64_t>(passes_in_flight(parallelism_.schedule, parallelism_.shape,
+                                                         micro_batches_)[pipeline_rank_],
+                                        chunks, in_flight * chunks);
+  peak[Kind::kActivations] = one.peak + (at_stages - chunks) * one.carried / chunks +
                              awaiting_dw * stages_.front()->split_backward_bytes;
   // A quicker stage may have sent the gradients of all of them.
   for (const StageWork* work : stages_)

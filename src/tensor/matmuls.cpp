@@ -1,4 +1,5 @@
 // Sharding rules for matmuls and attention.
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/arange.h>
 #include <c10/util/ScopeExit.h>
 
@@ -6,6 +7,7 @@
 #include "graph/move_aside.h"
 #include "internals/keys.h"
 #include "internals/storage.h"
+#include "tensor/late_weight_gradient.h"
 #include "tensor/rules.h"
 
 namespace aliquot {
@@ -63,6 +65,17 @@ at::Tensor run_with_forked_rng(const SplitCall& call, at::Generator generator) {
   return call.run();
 }
 
+at::Tensor run_linear(SplitCall& call, const at::Tensor& input, const at::Tensor& weight) {
+  const std::optional<uint64_t> later = call.tp_group().during_all_reduce_of(input);
+  const at::Tensor bias = call.tensor(2);
+  const bool casts = input.dtype() != weight.dtype() || !input.is_floating_point() ||
+                     (bias.defined() && bias.dtype() != weight.dtype()) ||
+                     at::autocast::is_autocast_enabled(input.device().type());
+  if (!later || !is_recorded(weight) || input.dim() < 2 || casts) return call.run();
+  call.set(1, without_history(weight));
+  return with_late_weight_gradient(call.run(), input, weight, *later);
+}
+
 }  // namespace
 
 bool split_matmul(SplitCall& call) {
@@ -98,7 +111,7 @@ bool split_matmul(SplitCall& call) {
   if (!left_part.defined() || !right_part.defined()) return false;
   if (label != kContracted) {
     if (bias.defined() && !fit({call, bias_position}).defined()) return false;
-    const at::Tensor result = call.run();
+    const at::Tensor result = linear ? run_linear(call, left_part, right_part) : call.run();
     return call.finish({call.from_local(result, stretched(*split, result.dim() + label))});
   }
 

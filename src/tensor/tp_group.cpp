@@ -1,5 +1,7 @@
 #include "tensor/tp_group.h"
 
+#include <ATen/SequenceNumber.h>
+
 #include "base/error.h"
 #include "internals/backward.h"
 #include "internals/keys.h"
@@ -9,6 +11,8 @@
 
 namespace aliquot {
 namespace {
+
+constexpr const char* kSum = "a sum over the tensor-parallel ranks";
 
 /// A weight's memory can be read only by an operator.
 at::Tensor readable_data(const at::Tensor& tensor) {
@@ -55,7 +59,7 @@ at::Tensor TensorParallelGroup::sum(const at::Tensor& term) {
   {
     const Unintercepted plain;
     const auto retired = partitioned_->before_collective();
-    total = mesh_->tensor().all_reduce(data, "a sum over the tensor-parallel ranks");
+    total = mesh_->tensor().all_reduce(data, kSum);
   }
   if (!is_recorded(term)) return total;
   auto slice = std::make_shared<std::shared_ptr<void>>();
@@ -74,13 +78,46 @@ at::Tensor TensorParallelGroup::share(const at::Tensor& whole) {
   at::Tensor shared = without_history(whole);
   NodePtr node = last_shared_ ? last_shared_->lock() : NodePtr();
   // A weight's edge is the same in every pass, and passes must not come to share nodes.
-  if (!node || node->next_edge(0) != gradient_edge(whole) || find_tag(whole)) {
-    node = node_before("SharedInputBackward", whole, &TensorParallelGroup::sum);
+  const bool overlaps = !mesh_->device().is_cpu();
+  const auto input_of = [&](const NodePtr& last) {
+    return (overlaps ? last->next_edge(0).function : last)->next_edge(0);
+  };
+  if (!node || input_of(node) != gradient_edge(whole) || find_tag(whole)) {
+    node = overlaps ? overlapping_sum_node(whole)
+                    : node_before("SharedInputBackward", whole, &TensorParallelGroup::sum);
     node->add_input_metadata(shared);
     last_shared_.emplace(node);
   }
   set_gradient_edge(shared, {node, 0});
   return shared;
+}
+
+NodePtr TensorParallelGroup::overlapping_sum_node(const at::Tensor& whole) {
+  const auto end = std::make_shared<StreamPoint>(at::kCPU);
+  const NodePtr wait = node_before("AllReduceWaitBackward", whole, [end](auto&, auto& total) {
+    end->order_before_current();
+    return total;
+  });
+  wait->add_input_metadata(whole);
+  // It leaves a number between the two nodes'.
+  at::sequence_number::get_and_increment();
+  const auto start = [end, tp_group = shared_from_this()](TensorList given) -> TensorList {
+    if (!given[0].defined()) return given;
+    // Anomaly detection reads each node's results.
+    if (is_recorded(given[0]) || torch::autograd::AnomalyMode::is_enabled())
+      return {tp_group->sum(given[0])};
+    const at::Tensor data = readable_data(given[0]);
+    const Unintercepted plain;
+    const auto retired = tp_group->partitioned_->before_collective();
+    return {tp_group->mesh_->tensor().start_all_reduce(data, kSum, *end)};
+  };
+  return make_node("SharedInputBackward", {Edge(wait, 0)}, start);
+}
+
+std::optional<uint64_t> TensorParallelGroup::during_all_reduce_of(const at::Tensor& shared) const {
+  const NodePtr node = last_shared_ ? last_shared_->lock() : NodePtr();
+  if (!node || mesh_->device().is_cpu() || shared.grad_fn() != node) return std::nullopt;
+  return node->sequence_nr() - 1;
 }
 
 at::Tensor TensorParallelGroup::join(const at::Tensor& part, const Split& split) {

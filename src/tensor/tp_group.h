@@ -40,6 +40,9 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
   at::Tensor sum(const at::Tensor& term);
   /// Identity in forward, all-reduce in backward. For a replicated input of a sharded operator.
   at::Tensor share(const at::Tensor& whole);
+  /// If `shared` is from the last `share` and its all-reduce can overlap with compute: the sequence
+  /// number for nodes that are to run meanwhile.
+  std::optional<uint64_t> during_all_reduce_of(const at::Tensor& shared) const;
   /// Collective. All-gather in forward, slice in backward. The result is contiguous.
   at::Tensor join(const at::Tensor& part, const Split& split);
   /// Slice in forward, all-gather in backward. The result may be a view.
@@ -54,6 +57,9 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
  private:
   using WeakNode = std::conditional_t<std::is_same_v<NodePtr, std::shared_ptr<Node>>,
                                       std::weak_ptr<Node>, c10::weak_intrusive_ptr<Node>>;
+
+  /// The backward of `share`, in two nodes: one starts the all-reduce, and one waits for it.
+  NodePtr overlapping_sum_node(const at::Tensor& whole);
 
   /// Held here because a group lives as long as any of its sharded activations or autograd nodes.
   std::array<InstalledLayer, 3> layers_ = install_tensor_parallel_layers();

@@ -102,7 +102,8 @@ TEST(Interface, EveryStageAndOptimizerGivesPlainWeights) {
 }
 
 /// Calls an operator of the simulated accelerator's.
-std::vector<c10::IValue> control_simulator(const std::string& name, std::vector<c10::IValue> stack = {}) {
+std::vector<c10::IValue> control_simulator(const std::string& name,
+                                           std::vector<c10::IValue> stack = {}) {
   c10::Dispatcher::singleton().findSchemaOrThrow(("late::" + name).c_str(), "").callBoxed(stack);
   return stack;
 }
@@ -118,7 +119,8 @@ TEST(Accelerators, SeveralRanksGivePlainWeights) {
     Experts model;
     model.to(torch::Device(torch::kPrivateUse1, 0));
     const auto optimizer = make(model.parameters());
-    aliquot::Engine engine = aliquot::prepare(model, *optimizer, {.stage = stage, .unit_bytes = 400});
+    aliquot::Engine engine =
+        aliquot::prepare(model, *optimizer, {.stage = stage, .unit_bytes = 400});
     for (int step = 0; step < 4; ++step) {
       model.loss(engine.layout().data_rank, step).backward();
       engine.step();

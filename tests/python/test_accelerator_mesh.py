@@ -2,9 +2,11 @@
 
 import late_device
 import pytest
+import reference
+import torch
 from devices import accelerator, on_accelerators
 from processes import HERE, Job
-from reference import Scenario, adamw, assert_same_weights, size, to_device
+from reference import Scenario, Turn, adamw, assert_same_weights, size
 from staged import Staged, squares, tower
 from test_accelerator import TOLERANCE, check, simulated_only
 from test_two_levels import PLAN
@@ -17,7 +19,7 @@ SPLIT = {"tensor": 2, "tensor_plan": PLAN}
 def on_device(**fields):
     """The same shapes in every step."""
     fields = {"loss": squares, "batch": lambda turn: turn.numbers(3, 9)} | fields
-    return Staged(lambda: to_device(tower()), tolerance=TOLERANCE, **fields)
+    return Staged(lambda: tower().to(reference.DEVICE), tolerance=TOLERANCE, **fields)
 
 
 @simulated_only
@@ -71,6 +73,30 @@ def test_they_may_take_other_paths_between_tensor_parallel_collectives(simulator
         on_device(loss=loss, batch=lambda turn: (turn.numbers(3, 9), turn.rank * turn.step)).check(
             **SPLIT
         )
+
+
+@on_accelerators(2)
+def test_a_weights_gradient_is_made_while_its_inputs_is_all_reduced(simulator):
+    with accelerator(simulator):
+        model, _ = on_device().prepared(**SPLIT)
+        loss = model(Turn(0, 0).numbers(3, 9)).sum()
+        with torch.autograd.profiler.profile() as profile:
+            loss.backward()
+        order = ["SharedInputBackward", "LinearWeightBackward", "AllReduceWaitBackward"]
+        names = [event.name for event in profile.function_events if event.name in order]
+        assert names[:15] == order * 5
+
+
+@on_accelerators(2)
+def test_gradients_of_gradients_pass_through_that(simulator):
+    def penalised(model, x):
+        (slope,) = torch.autograd.grad(
+            model(x).square().sum(), model[0].down.bias, create_graph=True
+        )
+        return slope.square().mean() / 1e4
+
+    with accelerator(simulator):
+        on_device(loss=penalised, steps=1).check(**SPLIT)
 
 
 @on_accelerators(3, 4)

@@ -159,7 +159,7 @@ def test_gradients_are_freed_while_backward_runs(stage, transport):
 
 @pytest.mark.ranks(3)
 def test_traffic_is_the_minimum(stage, transport):
-    scenario = stack(161, 40)
+    scenario = stack(101, 40)
     model, optimizer = scenario.sharded(stage=stage, transport=transport, precision="bf16")
     before = aliquot.stats(model).bytes_sent
     scenario.run(model, optimizer, [rank()], None)
@@ -167,5 +167,6 @@ def test_traffic_is_the_minimum(stage, transport):
     dist.all_reduce(sent)
     passes = sent.item() / scenario.steps / (2 * count(model) * (size() - 1))
     expected = 2 if stage < 3 else {"auto": 1, "c10d": 3}[transport]
-    assert expected * 0.95 < passes < expected * 1.01
+    # Backward finds the last units of forward still there, and a unit is padded to equal slices.
+    assert expected * 0.93 < passes < expected * 1.01
     assert aliquot.stats(model).transport == {"auto": "shared memory", "c10d": "c10d"}[transport]

@@ -10,6 +10,7 @@ from reference import Scenario, adamw, assert_identical
 from saved import Run
 from staged import Staged
 from test_two_levels import PLAN
+from test_weight_access import read_in_cpp
 
 import aliquot
 
@@ -57,9 +58,9 @@ def test_whatever_follows_a_step_sees_its_weights(tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_a_pointer_is_refused_with_a_remedy():
+def test_an_extension_that_reads_them_is_refused_with_a_remedy():
     model, _ = Scenario(steps=1).sharded(**OVERLAP)
     with pytest.raises(RuntimeError, match=r"in the background.*leave out overlap_param_gather"):
-        model[0].weight.data_ptr()
+        read_in_cpp(model[0].weight)
     with aliquot.gathered(model):
-        assert model[0].weight.data_ptr() != 0
+        assert torch.equal(read_in_cpp(model[0].weight), model[0].weight)

@@ -25,15 +25,15 @@ class Job:
     group: _engine.Group
     device: torch.device
     _own_store: Store | None
-    _timeout: datetime.timedelta
 
     @property
     def store(self) -> Store:
         return self._own_store or dist.distributed_c10d._get_default_store()
 
-    def device_group(self, ranks: list[int]) -> dist.ProcessGroup:
+    def device_group(self, ranks: list[int], seconds: float) -> dist.ProcessGroup:
         """Collective over `ranks`. A new group, whose backend the engine keeps for itself."""
-        return _backends.make_private_group(self.store, ranks, self.device, self._timeout)
+        timeout = datetime.timedelta(seconds=seconds)
+        return _backends.make_private_group(self.store, ranks, self.device, timeout)
 
 
 _current: Job | None = None

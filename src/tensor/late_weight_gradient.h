@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace aliquot {
+
+/// `result` is `linear(input, weight)`, computed with the weight detached. Gives an alias of it
+/// whose backward also makes the weight's gradient, in a node that has this `sequence_number`.
+/// Autograd runs the nodes with higher ones first, and so those can start the all-reduce of the
+/// input's gradient, as with Megatron's asynchronous all-reduce.
+at::Tensor with_late_weight_gradient(const at::Tensor& result, const at::Tensor& input,
+                                     const at::Tensor& weight, uint64_t sequence_number);
+
+}  // namespace aliquot
