@@ -93,6 +93,5 @@ def join(device: torch.device, options: _engine.Options) -> Job:
             atexit.register(_leave)
             # A rank that multiprocessing has forked runs its finalizers, and not atexit's.
             multiprocessing.util.Finalize(None, _leave, exitpriority=0)
-        timeout = datetime.timedelta(seconds=options.timeout)
-        _current = Job(weakref.ref(world), group, device, store, timeout)
+        _current = Job(weakref.ref(world), group, device, store)
     return replace(_current, device=_with_index(device))
