@@ -1,5 +1,8 @@
 // The only file that sees ProcessGroupGloo. Torch does not ship Gloo's headers, so where they are
 // missing the build supplies cmake/gloo_declarations: the class only points to Gloo's types.
+#include <sched.h>
+
+#include <future>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -18,6 +21,15 @@ std::string host_of(c10d::Store* store) {
   return process_environment("MASTER_ADDR").value_or("");
 }
 
+/// Gloo's event loop spins for as long as another thread holds a connection's lock, and so must not
+/// preempt that thread on waking. It inherits SCHED_BATCH, which says just that, from this one.
+c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> start_event_loop(Seconds timeout) {
+  const sched_param priority{};
+  sched_setscheduler(0, SCHED_BATCH, &priority);
+  return c10d::ProcessGroupGloo::Options::create_default(
+      std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+}
+
 }  // namespace
 
 BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout) {
@@ -25,8 +37,7 @@ BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeo
   choose_gloo_interface(host_of(store.get()),
                         store_all_gather(prefix_store(store, "addresses"), rank, size, timeout,
                                          "a Gloo group, which numbers its ranks from 0"));
-  auto options = c10d::ProcessGroupGloo::Options::create_default(
-      std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+  const auto options = std::async(std::launch::async, start_event_loop, timeout).get();
   // Sending and receiving use none of its threads.
   options->threads = 1;
   return to_shared(c10::make_intrusive<c10d::ProcessGroupGloo>(
