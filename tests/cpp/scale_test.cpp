@@ -33,7 +33,8 @@ struct SteadyStep {
 };
 
 SteadyStep steady_step(const std::vector<ParameterSpec>& specs, int ranks) {
-  const Layout layout(specs, ranks, default_unit_bytes(specs, ranks, true), Cut::kEven);
+  const Layout layout(specs, ranks, default_unit_bytes(specs, ranks, Link::kAccelerator),
+                      Cut::kEven);
   SteadyStep step;
   const auto fetch = [&](int unit) {
     step.program.push_back({{RequestKind::kCoalesced, 1, "read", encode(unit)}, true, true});
