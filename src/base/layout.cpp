@@ -139,14 +139,15 @@ int64_t Layout::receive_bytes() const {
   return most;
 }
 
-int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, Link link) {
+int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks,
+                           Interconnect interconnect) {
   int64_t total = 0;
   for (const auto& spec : specs) total += spec.numel() * spec.element_bytes;
   // In shared memory, a gradient should still be in the cache when it is summed. Each of Gloo's
   // messages wakes several threads. Accelerators pay for latency in proportion to their number, and
   // many of them have room for larger buffers.
-  int64_t largest = link == Link::kGloo && ranks > 1 ? 32 * kMiB : 8 * kMiB;
-  if (link == Link::kAccelerator) largest = std::clamp(ranks, 4, 16) * 16 * kMiB;
+  int64_t largest = interconnect == Interconnect::kGloo && ranks > 1 ? 32 * kMiB : 8 * kMiB;
+  if (interconnect == Interconnect::kAccelerator) largest = std::clamp(ranks, 4, 16) * 16 * kMiB;
   // A small model's buffers are several units. Two ranks have little latency to hide.
   return std::clamp(total / (ranks > 2 ? 16 : 32), 4 * kKiB, largest);
 }

@@ -110,10 +110,11 @@ class Layout {
 
 /// What carries a shard group's collectives. Gloo under a memory budget counts as shared memory, as
 /// buffers then matter more than latency.
-enum class Link : uint8_t { kSharedMemory, kGloo, kAccelerator };
+enum class Interconnect : uint8_t { kSharedMemory, kGloo, kAccelerator };
 
 /// A unit size that is large enough to hide the latency of a collective, and small beside the
 /// model. It never falls as `ranks` grow.
-int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks, Link link);
+int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks,
+                           Interconnect interconnect);
 
 }  // namespace aliquot

@@ -127,9 +127,10 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
     const auto is_near = [&](int other) { return world.hosts().together(rank, other); };
     const bool near =
         config.shared_memory && std::ranges::all_of(arrangement.grid.data_group(rank), is_near);
-    const Link on_cpu = near || config.memory ? Link::kSharedMemory : Link::kGloo;
+    const Interconnect on_cpu =
+        near || config.memory ? Interconnect::kSharedMemory : Interconnect::kGloo;
     return layout_at(arrangement, blueprint.specs, rank, config.unit_bytes, cut_for(blueprint),
-                     blueprint.device.is_cpu() ? on_cpu : Link::kAccelerator);
+                     blueprint.device.is_cpu() ? on_cpu : Interconnect::kAccelerator);
   };
   Layout layout = layout_of(world.rank());
   Policy policy = config.policy_on(mesh->data().hosts());

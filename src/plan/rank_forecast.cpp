@@ -66,7 +66,7 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
       rank_(grid_.data_group(grid_.rank({.pipeline_rank = pipeline_rank})).front()),
       hosts_(hosts_among(parallelism.hosts, grid_.data_group(rank_))),
       layout_(layout_at(parallelism.arrangement, parallelism.specs, rank_, std::nullopt, Cut::kEven,
-                        link())) {
+                        interconnect())) {
   for (size_t stage = pipeline_rank; stage < parallelism.stages.size();
        stage += grid_.pipeline_ranks())
     stages_.push_back(&parallelism.stages[stage]);
@@ -89,16 +89,17 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
   replica_sums_ = replica_sums_ * (1.0 / hosts_.ranks());
 }
 
-Link RankForecaster::link() const {
-  if (!on_cpu_) return Link::kAccelerator;
-  return hosts_.count() == 1 || parallelism_.tiles != nullptr ? Link::kSharedMemory : Link::kGloo;
+Interconnect RankForecaster::interconnect() const {
+  if (!on_cpu_) return Interconnect::kAccelerator;
+  return hosts_.count() == 1 || parallelism_.tiles != nullptr ? Interconnect::kSharedMemory
+                                                              : Interconnect::kGloo;
 }
 
 std::optional<RankForecaster::Reference> RankForecaster::shard_reference() const {
   if (!model_.reference) return std::nullopt;
   const std::vector<ParameterSpec>& specs = model_.reference->blueprint.specs;
   const Arrangement whole{grid_, std::vector(specs.size(), ParameterPlacement{{0}, {}})};
-  Reference own{layout_at(whole, specs, rank_, std::nullopt, Cut::kEven, link())};
+  Reference own{layout_at(whole, specs, rank_, std::nullopt, Cut::kEven, interconnect())};
   FetchOrder order(
       own.layout, gather_budget(own.layout),
       [&](int unit) { own.fetched.add(own.layout.units()[unit]); }, [](int) {});

@@ -103,7 +103,7 @@ class RankForecaster {
     Volume fetched = {};
   };
 
-  Link link() const;
+  Interconnect interconnect() const;
   std::optional<Reference> shard_reference() const;
   /// Adds what the reference holds to `cost`, and gives what each of its passes moves.
   BytesMoved add_reference(Cost& cost, const Config& config) const;

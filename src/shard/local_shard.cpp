@@ -75,11 +75,11 @@ std::vector<LocalShard> local_shards_at(const Arrangement& arrangement,
 }
 
 Layout layout_at(const Arrangement& arrangement, std::vector<ParameterSpec> specs, int rank,
-                 std::optional<int64_t> unit_bytes, Cut cut, Link link) {
+                 std::optional<int64_t> unit_bytes, Cut cut, Interconnect interconnect) {
   const std::vector<LocalShard> local_shards = local_shards_at(arrangement, specs, rank);
   for (size_t i = 0; i < specs.size(); ++i) specs[i].shape = local_shards[i].shape();
   const int ranks = static_cast<int>(arrangement.grid.data_group(rank).size());
-  const int64_t bytes = unit_bytes.value_or(default_unit_bytes(specs, ranks, link));
+  const int64_t bytes = unit_bytes.value_or(default_unit_bytes(specs, ranks, interconnect));
   return {specs, ranks, std::min(bytes, kMiB << 20), cut};
 }
 

@@ -42,6 +42,6 @@ std::vector<LocalShard> local_shards_at(const Arrangement& arrangement,
 
 /// The layout of the shard group of `rank`. Parameters have the same indices on all ranks.
 Layout layout_at(const Arrangement& arrangement, std::vector<ParameterSpec> specs, int rank,
-                 std::optional<int64_t> unit_bytes, Cut cut, Link link);
+                 std::optional<int64_t> unit_bytes, Cut cut, Interconnect interconnect);
 
 }  // namespace aliquot

@@ -72,10 +72,11 @@ TEST(Layout, ALargeTensorIsExchangedInBoundedBuckets) {
 
 TEST(Layout, UnitsAndBucketsDoNotShrinkAsRanksAreAdded) {
   const std::vector specs(200, bf16(40 * kMiB));
-  for (const Link link : {Link::kSharedMemory, Link::kGloo, Link::kAccelerator}) {
+  for (const Interconnect interconnect :
+       {Interconnect::kSharedMemory, Interconnect::kGloo, Interconnect::kAccelerator}) {
     int64_t before = 0;
     for (int ranks = 1; ranks <= 1024; ranks *= 2) {
-      const int64_t unit_bytes = default_unit_bytes(specs, ranks, link);
+      const int64_t unit_bytes = default_unit_bytes(specs, ranks, interconnect);
       EXPECT_GE(unit_bytes, std::exchange(before, unit_bytes));
       EXPECT_GT(Layout(specs, ranks, unit_bytes, Cut::kEven).send_bytes(), unit_bytes / 2);
     }

@@ -33,7 +33,7 @@ struct SteadyStep {
 };
 
 SteadyStep steady_step(const std::vector<ParameterSpec>& specs, int ranks) {
-  const Layout layout(specs, ranks, default_unit_bytes(specs, ranks, Link::kAccelerator),
+  const Layout layout(specs, ranks, default_unit_bytes(specs, ranks, Interconnect::kAccelerator),
                       Cut::kEven);
   SteadyStep step;
   const auto fetch = [&](int unit) {
