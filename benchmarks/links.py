@@ -21,13 +21,15 @@ from typing import Any
 import hosts
 
 WARM_UP_STEPS = 2
-ENGINE = re.compile(r"fsdp2|deepspeed-[0-3]|aliquot-[0-3](-copy|-hybrid)?(-compress)?")
+ENGINE = re.compile(r"fsdp2|deepspeed-[0-3]|aliquot-[0-3](-copy|-hybrid|-overlap)?(-compress)?")
 DEFAULT_ENGINES = [
     "fsdp2",
     "deepspeed-3",
     "aliquot-2",
+    "aliquot-2-overlap",
     "aliquot-3",
     "aliquot-3-copy",
+    "aliquot-3-hybrid",
     "aliquot-3-compress",
 ]
 
