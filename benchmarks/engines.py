@@ -20,6 +20,7 @@ ALIQUOT_OPTIONS: dict[str, dict[str, Any]] = {
     "c10d": {"transport": "c10d"},
     "copy": {"host_copy": True},
     "hybrid": {"shard_within": "host"},
+    "overlap": {"overlap_param_gather": True},
     "compress": {"compress": "both"},
     "8bit": {"moments": "8bit"},
     "early": {"update_in_backward": True, "max_grad_norm": None},

@@ -1,5 +1,11 @@
 // Aliquot::nccl compiles this into the user's program, as it needs CUDA's headers and
 // libtorch_cuda, which the engine does without.
+
+// Some of torch's classes have members that exist only without NDEBUG, and torch was built with it.
+#ifndef NDEBUG
+#define NDEBUG
+#endif
+
 #include <aliquot/backend.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>

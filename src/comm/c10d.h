@@ -38,8 +38,12 @@ StorePtr prefix_store(const StorePtr& store, const std::string& prefix);
 AllGather store_all_gather(StorePtr store, int rank, int size, Seconds timeout, std::string what,
                            std::vector<int> job_ranks = {});
 
+/// Whether all pairs of ranks connect at the start, or each only when it first talks.
+enum class Connections : uint8_t { kAll, kLazy };
+
 /// Collective. A Gloo back end with connections of its own.
-BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout);
+BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout,
+                        Connections connections = Connections::kAll);
 
 /// Whether a channel tells its listener of a rank that has gone, which takes a thread for each
 /// peer.

@@ -151,7 +151,7 @@ class GlooChannel final : public Channel {
   std::vector<std::thread> threads_;
 };
 
-/// Gloo may be set to connect two ranks only when they first talk.
+/// Makes the connections that are lazy.
 void greet(c10d::Backend& gloo, const std::vector<int>& peers) {
   std::vector<at::Tensor> byte{at::zeros({1}, at::kByte)};
   for (const int peer : peers) {
@@ -167,7 +167,8 @@ std::unique_ptr<Channel> make_gloo_channel(const StorePtr& store, int rank, int 
                                            Seconds timeout) {
   BackendPtr gloo;
   keep_connections_from_children([&] {
-    gloo = connect_gloo(store, rank, size, timeout);
+    gloo = connect_gloo(store, rank, size, timeout,
+                        std::ssize(peers) + 1 < size ? Connections::kLazy : Connections::kAll);
     greet(*gloo, peers);
   });
   // A receive from any rank is not told when one of them dies.

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "internals/storage.h"
 #include "memory/phase.h"
 
 namespace aliquot {
@@ -159,14 +160,15 @@ class DirectLauncher final : public Launcher {
     const c10::StreamGuard beside(transfer_stream_);
     launch();
     for (const at::Tensor& tensor : tensors) {
-      if (tensor.numel() > 0) record_stream(transfer_stream_, tensor.storage());
+      if (tensor.numel() > 0) record_stream(transfer_stream_, allocation_of(tensor.storage()));
     }
     return StreamPoint(transfer_stream_);
   }
 
   void launch_now(const std::function<void()>& launch) {
     const c10::DeviceGuard guard(device_);
-    root_.watchdog().note_launch(current_stream(device_));
+    const auto launching = root_.watchdog().note_launch(current_stream(device_));
+    if (const std::optional<std::string> cause = root_.sequencer().failure()) fail(*cause);
     root_.launch_order().launch_directly(launch);
   }
 

@@ -180,7 +180,9 @@ void Mailbox::answer_get(int reader, const Header& request) {
   copier_.run([=, this] {
     try {
       make_current(device);
-      run_on_worker(device, new_stream(device, Priority::kNormal), [&] {
+      if (!copy_streams_.contains(device.index()))
+        copy_streams_.emplace(device.index(), new_stream(device, Priority::kNormal));
+      run_on_worker(device, copy_streams_.at(device.index()), [&] {
         found->ready.order_before_current();
         reply(found->bytes.cpu());
       });

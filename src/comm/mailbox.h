@@ -77,6 +77,8 @@ class Mailbox final : private Channel::Listener {
   std::map<std::string, at::Tensor> destinations_;
   int64_t gets_ = 0;
   std::map<std::string, std::weak_ptr<Exposure>> exposures_;
+  /// The copier's. Taking a new one each time would come round to NCCL's, in torch's pool.
+  std::map<c10::DeviceIndex, c10::Stream> copy_streams_;
   /// Copies exposed tensors off an accelerator, which the channel's thread must not wait for.
   c10::ThreadPool copier_{1};
 };

@@ -101,6 +101,7 @@ Sequencer::WorkHandle Sequencer::submit(Request request, bool unordered, std::an
 }
 
 bool Sequencer::done(const WorkHandle& handle) {
+  if (home_.forked()) return handle->done;
   const Lock lock(mutex_);
   return handle->done;
 }

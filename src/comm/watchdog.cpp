@@ -11,10 +11,12 @@ constexpr std::chrono::seconds kTimeToFinish{2};
 
 }  // namespace
 
-void Watchdog::note_launch(c10::Stream stream) {
+std::shared_ptr<void> Watchdog::note_launch(c10::Stream stream) {
   const std::lock_guard lock(mutex_);
   if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
   if (armed_ && !thread_.joinable()) thread_ = std::thread([this] { run(); });
+  ++launching_;
+  return {nullptr, [this](void*) { --launching_; }};
 }
 
 void Watchdog::watch(Sequencer& group, Sequencer::WorkHandle handle, Seconds timeout,
@@ -48,9 +50,9 @@ void Watchdog::join() {
   if (thread_.joinable()) thread_.join();
 }
 
-bool Watchdog::streams_are_idle() try {
+bool Watchdog::is_idle() try {
   make_current(streams_.front().device());
-  return std::ranges::all_of(streams_, &c10::Stream::query);
+  return launching_ == 0 && std::ranges::all_of(streams_, &c10::Stream::query);
 } catch (const c10::Error&) {
   return false;
 }
@@ -71,12 +73,13 @@ void Watchdog::run() {
     }
     lock.lock();
   }
-  if (!armed_ || streams_are_idle()) return;
+  // Nothing more is launched once the job has failed.
+  if (!armed_ || is_idle()) return;
   // At once, since NCCL's own watchdog may end the process.
   lock.unlock();
   explain("");
   lock.lock();
-  if (disarming_.wait_for(lock, kTimeToFinish, disarmed) || streams_are_idle()) return;
+  if (disarming_.wait_for(lock, kTimeToFinish, disarmed) || is_idle()) return;
   lock.unlock();
   abort_();
 }

@@ -13,8 +13,9 @@ class Watchdog {
  public:
   Watchdog(Sequencer& job, std::function<void()> abort) : job_(job), abort_(std::move(abort)) {}
 
-  /// A collective, or a transfer, has been launched and `stream` waits for it.
-  void note_launch(c10::Stream stream);
+  /// A collective, or a transfer, is being launched for as long as the result lives, which may
+  /// block. `stream` then waits for it.
+  [[nodiscard]] std::shared_ptr<void> note_launch(c10::Stream stream);
   /// Fails the job as `group.wait` would, unless `handle` is done in time.
   void watch(Sequencer& group, Sequencer::WorkHandle handle, Seconds timeout, std::string what);
 
@@ -36,7 +37,7 @@ class Watchdog {
   void run();
   /// Needs the lock.
   void forget_done();
-  bool streams_are_idle();
+  bool is_idle();
 
   Sequencer& job_;
   const std::function<void()> abort_;
@@ -44,6 +45,7 @@ class Watchdog {
   std::condition_variable disarming_;
   bool armed_ = true;
   bool explained_ = false;
+  std::atomic<int> launching_ = 0;
   std::deque<Watched> watched_;
   std::vector<c10::Stream> streams_;
   /// Starts at the first launch.

@@ -12,7 +12,6 @@ namespace aliquot {
 namespace {
 
 constexpr const char* kUseOfGrad = "an operator on .grad";
-/// Among `partial_norms`: the rank's shard group has no such gradient.
 
 }  // namespace
 

@@ -124,6 +124,15 @@ void point_storage(const c10::Storage& storage, const at::Tensor& memory) {
   set_address(storage_id(storage)->_mutable_data_ptr_no_checks(), data);
 }
 
+c10::Storage allocation_of(const c10::Storage& storage) {
+  std::unique_lock lock(pointer_mutex());
+  const Context* context = context_of(storage_id(storage));
+  if (context == nullptr || !context->memory.defined()) return storage;
+  const c10::Storage pointed_to = context->memory.storage();
+  lock.unlock();
+  return allocation_of(pointed_to);
+}
+
 void detach_storage(const c10::Storage& storage, const at::Tensor& memory) {
   const c10::Device device = storage.device();
   c10::DataPtr own = swap_pointer(memory.clone().storage(), {nullptr, device});

@@ -58,6 +58,8 @@ class Gradients {
 
   /// The backward passes that have made gradients on this rank since the last step.
   int64_t passes() const { return passes_; }
+  /// See GradientQueue::forget_passes.
+  void forget_passes() { queue_.forget_passes(); }
   /// The next backward pass throws `why`, unless a step or a clearing comes first.
   void refuse_more_passes(std::string why) { why_no_more_passes_ = std::move(why); }
 

@@ -87,8 +87,9 @@ int64_t Executor::open(CallState& state) {
   const auto own = static_cast<int64_t>(state.input.count);
   // Ranks that only accumulate gradients need no sync point.
   if (!setting_.mesh.splits_model() && !async_) return own;
-  // An asynchronous schedule updates the weights before the call ends.
-  if (!setting_.params.device().is_cpu() && !async_) state.batch.emplace();
+  // The batches can be compared afterwards, unless weights are updated before the call ends.
+  const bool updates = async_ || setting_.params.shards().store().policy().optimizer_in_backward;
+  if (!setting_.params.device().is_cpu() && !updates) state.batch.emplace();
   const Opening opening =
       open_call(setting_.mesh, state.input.count, state.input.data, tied_hook_refusal(state),
                 state.call, state.batch ? &*state.batch : nullptr);
@@ -138,7 +139,12 @@ void Executor::read_results(CallState& state) const {
 
 void Executor::close(CallState& state) {
   read_results(state);
-  if (state.batch) compare_batches(setting_.mesh, state.batch->take(), state.call);
+  try {
+    if (state.batch) compare_batches(setting_.mesh, state.batch->take(), state.call);
+  } catch (const Error&) {
+    if (setting_.replica_check != nullptr) setting_.replica_check->discard();
+    throw;
+  }
   try {
     if (state.batch && setting_.replica_check != nullptr) setting_.replica_check->compare();
   } catch (const Error& error) {

@@ -45,7 +45,8 @@ void Executor::learn_pushes(const CallState& state) {
   for (const auto& [ranks, theirs] : setting_.mesh.job().all_gather_distinct(state.call, own)) {
     for (const auto [stage, number] : theirs) read[stage].insert(number);
   }
-  for (auto& [stage, numbers] : read) pushes_[{state.training, stage}] = std::move(numbers);
+  for (int stage = 0; stage < shape_.stages(); ++stage)
+    pushes_[{state.training, stage}] = std::move(read[stage]);
 }
 
 }  // namespace aliquot

@@ -35,6 +35,8 @@ class GradientQueue {
   void flush();
   /// Collective, straight after a sync point that followed a `flush`. Finishes the reduction.
   void finish(const std::string& call);
+  /// The next step expects no number of passes, as the first does not.
+  void forget_passes() { std::ranges::fill(most_passes_, 0); }
   /// For the parameter server, in place of `finish`: this rank's gradients, by bucket. They stay in
   /// the local buffer until they are cleared.
   std::vector<Contribution> local_sums() const;

@@ -9,10 +9,6 @@
 namespace aliquot {
 namespace {
 
-/// Under HSDP the whole model passes, and the link must not wait for the sums. So each phase of a
-/// sum runs this many batches ahead of the next.
-constexpr int64_t kLead = 2;
-
 /// Elements of a parameter, counted from its start, and the job rank that owns them.
 struct Owned {
   Range range;
@@ -154,11 +150,18 @@ int64_t Replicas::bytes_of(const Batch& batch) const {
   return batch.size * static_cast<int64_t>(terms * width);
 }
 
+// Under HSDP the whole model passes, and the link must not wait for the sums. But an accelerator's
+// launches must be in one order on all ranks, whichever batches each has.
+int64_t Replicas::phase_lead() const {
+  return grid_.shard_groups.empty() || !shards_.store().device().is_cpu() ? 0 : 2;
+}
+
 int64_t Replicas::peak_bytes() const {
   if (grid_.shard_groups.empty()) return 0;
   auto sizes = transformed(batches_, [&](const Batch& batch) { return bytes_of(batch); });
   std::ranges::sort(sizes, std::greater());
-  sizes.resize(2 * kLead + 1);
+  // An accelerator may still be using the batch before.
+  sizes.resize(std::max<int64_t>(2 * phase_lead() + 1, 2));
   return std::accumulate(sizes.begin(), sizes.end(),
                          static_cast<int64_t>(residuals_.tensor.nbytes()));
 }
@@ -291,8 +294,7 @@ void Replicas::sum(const Terms& terms) {
                             });
     if (!runs.empty()) batches.push_back({batch, terms, std::move(runs), compressed});
   }
-  // An accelerator's launches must be in one order on all ranks, whichever batches each has.
-  const int64_t lead = grid_.shard_groups.empty() || !shards_.store().device().is_cpu() ? 0 : kLead;
+  const int64_t lead = phase_lead();
   const auto is_there = [&](int64_t index) { return index >= 0 && index < std::ssize(batches); };
   for (int64_t next = 0; next < std::ssize(batches) + 2 * lead; ++next) {
     if (is_there(next)) send(batches[next]);

@@ -97,6 +97,8 @@ class Replicas {
   bool is_compressible(int parameter, const std::vector<int>& ranks) const;
   /// Whether the term of `rank` crosses hosts on its way to being summed, in a compressible batch.
   bool rounds_term_of(const Batch& batch, int rank) const;
+  /// How many batches each phase of a sum runs ahead of the next.
+  int64_t phase_lead() const;
   void allocate_residuals();
   bool is_replicate_axis(std::vector<int> ranks) const;
   static int64_t quantized_bytes(const InFlight& in_flight);

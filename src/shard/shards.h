@@ -76,8 +76,8 @@ class Shards final : public Service {
   /// all-gathered. The piece's gradient is these values times its Reducer::Sum's factor.
   Lease lease_gradients(const ShardStore::Piece& piece, at::Device where) const;
 
-  /// Collective, straight after a sync point. Fills the unsharded buffer `to` with every rank's
-  /// slices of `from`, and is done by the next sync point.
+  /// Collective, with only such calls since a sync point. Fills the unsharded buffer `to` with
+  /// every rank's slices of `from`, and is done by the next sync point.
   Sequencer::WorkHandle all_gather(StateKind from, StateKind to, int unit);
   /// As `all_gather`, for a unit's unsharded weights. Until the next sync point, whatever uses them
   /// but `read` must first call `await_weights`, which is thread-safe.

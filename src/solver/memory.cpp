@@ -202,7 +202,8 @@ TransportSizes transport_sizes(const Layout& layout, const Hosts& hosts, const P
   if (layout.ranks() == 1) return sizes;
   for (const Layout::Bucket& bucket : layout.buckets()) {
     const Layout::Unit& unit = layout.units()[bucket.unit];
-    const int64_t width = unit.trainable && is_half(unit.format) ? 4 : unit.element_bytes;
+    // A frozen unit may thaw.
+    const int64_t width = is_half(unit.format) ? 4 : unit.element_bytes;
     if (accelerator) sizes.bucket = std::max(sizes.bucket, bucket.range.size() * width);
   }
   const int64_t terms = !accelerator || policy.compress_gradients ? layout.receive_bytes() : 0;

@@ -312,6 +312,7 @@ std::optional<TrainingState> Checkpointer::load(const Path& folder, const Traini
   // A pipeline trains only through train_step, which begins by clearing them.
   if (model_.mesh()->grid().pipeline_ranks() > 1) loading->gradients.clear();
   if (resuming) policy_.before_resume(checkpoint, !loading->gradients.empty());
+  policy_.forget_passes();
   const auto problem = first_error(shards(), kLoad, [&] { loading->apply(optimizer_); });
   share_restored_weights(shards());
   shards().barrier(kLoad);

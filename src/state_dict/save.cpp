@@ -225,6 +225,7 @@ Path Checkpointer::save(const Path& folder, const TrainingState& state,
                              concat("there are ", state.optimizers.size(), " optimizers"),
                              concat("a base is ", state.base ? "" : "not ", "left out")});
   policy_.before_save();
+  policy_.forget_passes();
   if (!model_.mesh()->is_flat()) {
     const std::string stepped(model_.table().stepped.begin(), model_.table().stepped.end());
     for (const std::string& of_rank : shards().world_all_gather_object(kSave, stepped)) {

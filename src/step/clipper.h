@@ -53,7 +53,7 @@ class GradientClipper final : public SyncListener {
   /// Collective over the job, with no reduction under way. All ranks take the lowest loss scale.
   void share_loss_scale(const std::string& call);
   /// The steps, taken or skipped, of all the optimizers together.
-  int64_t optimizer_steps() const { return stats_.steps + shared_.uses; }
+  int64_t optimizer_steps() const { return stats_.steps + shared_.uses + (pending_ ? 1 : 0); }
   /// Only the counts, the norms and the loss scale are filled in.
   Stats stats() const;
   Manifest::Progress progress() const;

@@ -13,6 +13,10 @@ class Hybrid final : public Synchronous {
   ~Hybrid() override { model().gradients().after_each_gradient(nullptr); }
 
   void step(StepCall step) override;
+  void forget_passes() override {
+    most_passes_.clear();
+    progress_ = {};
+  }
 
  private:
   /// What a step has had so far.

@@ -80,6 +80,9 @@ class StepPolicy : public SyncListener {
   virtual void before_reading_weights(const std::string& /*call*/) {}
   /// Collective over the job. Leaves all replicas with the one state that a checkpoint holds.
   virtual void before_save() {}
+  /// On saving and on resuming. When gradients are summed depends on the passes of earlier steps,
+  /// which a checkpoint does not hold.
+  virtual void forget_passes() { model_.gradients().forget_passes(); }
   /// Null, or why gradients that have not been stepped cannot be saved.
   virtual const char* why_gradients_cannot_be_saved() const { return nullptr; }
   /// Collective over the job, at the start of a load. Whether any rank has applied a part of a

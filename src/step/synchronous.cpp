@@ -53,9 +53,10 @@ void Synchronous::skip_step(const Communicator& group, int rank, const std::stri
 
 void Synchronous::all_reduce_copies(const Communicator& group, const std::string& call) {
   Gradients& gradients = model().gradients();
-  const bool changed = std::exchange(all_reduced_at_, gradients.changes()) != gradients.changes();
+  const bool changed = all_reduced_at_ != gradients.changes();
   if (replica_gradients_)
     replica_gradients_->combine(group, changed, call, [&] { gradients.finish(call); });
+  all_reduced_at_ = gradients.changes();
   gradients.mark_reduced();
 }
 

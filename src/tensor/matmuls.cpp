@@ -69,11 +69,14 @@ at::Tensor run_linear(SplitCall& call, const at::Tensor& input, const at::Tensor
   const std::optional<uint64_t> later = call.tp_group().during_all_reduce_of(input);
   const at::Tensor bias = call.tensor(2);
   const bool casts = input.dtype() != weight.dtype() || !input.is_floating_point() ||
-                     (bias.defined() && bias.dtype() != weight.dtype()) ||
                      at::autocast::is_autocast_enabled(input.device().type());
-  if (!later || !is_recorded(weight) || input.dim() < 2 || casts) return call.run();
+  const bool plain_bias = !bias.defined() || (bias.dtype() == weight.dtype() &&
+                                              bias.sizes() == weight.sizes().slice(0, 1));
+  if (!later || !is_recorded(weight) || input.dim() < 2 || casts || !plain_bias) return call.run();
+  call.set(0, without_history(input));
   call.set(1, without_history(weight));
-  return with_late_weight_gradient(call.run(), input, weight, *later);
+  if (bias.defined()) call.set(2, without_history(bias));
+  return with_late_weight_gradient(call.run(), input, weight, bias, *later);
 }
 
 }  // namespace

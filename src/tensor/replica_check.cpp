@@ -108,6 +108,13 @@ void ReplicaCheck::resume() {
   floats_.start_reading();
 }
 
+void ReplicaCheck::discard() {
+  const std::lock_guard lock(mutex_);
+  exact_.take();
+  floats_.take();
+  exact_count_ = float_count_ = 0;
+}
+
 void ReplicaCheck::compare() {
   if (put_off_) return;
   resume();

@@ -32,6 +32,8 @@ class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
   /// Collective. Throws on all ranks unless they have added the same since the last time. It waits
   /// for the device; or, while comparing is put off, does nothing.
   void compare();
+  /// In place of `compare`.
+  void discard();
   /// Puts comparing off until `resume`.
   void put_off() { put_off_ = true; }
   bool is_put_off() const { return put_off_; }

@@ -6,10 +6,11 @@ import reference
 import torch
 from devices import accelerator, on_accelerators
 from processes import HERE, Job
-from reference import Scenario, Turn, adamw, assert_same_weights, size
+from reference import Scenario, Turn, adamw, assert_same_weights, rank, size
 from staged import Staged, squares, tower
 from test_accelerator import TOLERANCE, check, simulated_only
 from test_two_levels import PLAN
+from torch import nn
 
 import aliquot
 
@@ -90,13 +91,79 @@ def test_a_weights_gradient_is_made_while_its_inputs_is_all_reduced(simulator):
 @on_accelerators(2)
 def test_gradients_of_gradients_pass_through_that(simulator):
     def penalised(model, x):
-        (slope,) = torch.autograd.grad(
-            model(x).square().sum(), model[0].down.bias, create_graph=True
-        )
-        return slope.square().mean() / 1e4
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().mean()
 
     with accelerator(simulator):
         on_device(loss=penalised, steps=1).check(**SPLIT)
+
+
+@on_accelerators(2)
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_unequal_batches_are_refused_and_change_nothing(in_backward, simulator):
+    with accelerator(simulator):
+        scenario = on_device(
+            loss=lambda model, x: model(x).square().mean(), count=lambda *_: 1, steps=1
+        )
+        model, optimizer = scenario.prepared(update_in_backward=in_backward, **SPLIT)
+        with pytest.raises(aliquot.Error, match="differ"):
+            aliquot.train_step(model, optimizer, scenario.loss, scenario.batches(rank(), 0))
+        scenario.train(model, optimizer)
+        assert_same_weights(model, scenario.plain(1)[0], TOLERANCE)
+
+
+class Skipping(nn.Module):
+    """Its first layer's result is gathered, and is used after the last layer too."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(9, 9) for _ in range(3))
+
+    def forward(self, x):
+        x = self.a(x)
+        return self.c(self.b(x.cumsum(-1).tanh())) + x
+
+
+@on_accelerators(4)
+def test_a_gathered_activation_keeps_its_memory_until_it_is_sent(simulator):
+    with accelerator(simulator) as device:
+        scenario = on_device(count=lambda *_: 12, steps=2)
+        scenario.build = lambda: Skipping().to(device)
+        model, _, _ = scenario.check(pipeline=2, cuts=["b"], tensor=2, tensor_plan={"a": "column"})
+        losses = [aliquot.eval_step(model, squares, scenario.batches(0, 0)) for _ in range(3)]
+        assert losses == [losses[0]] * 3
+
+
+@on_accelerators(3)
+def test_a_tensor_may_skip_a_stage_more_often_than_torch_has_streams(simulator):
+    with accelerator(simulator) as device:
+        scenario = on_device(count=lambda *_: 13)
+        scenario.build = lambda: Skipping().to(device)
+        scenario.check(pipeline=3, cuts=["b", "c"], schedule="gpipe")
+
+
+@on_accelerators(2)
+def test_local_sgd_averages_after_the_same_steps_as_on_a_cpu(simulator):
+    def weights():
+        model, _ = Scenario(steps=5).sharded(shard_within=1, average_every=3)
+        return aliquot.full_state_dict(model)
+
+    expected = weights()
+    with accelerator(simulator):
+        torch.testing.assert_close(weights(), expected, atol=TOLERANCE, rtol=0)
+
+
+@on_accelerators(2)
+def test_a_large_half_precision_weight_may_thaw(simulator):
+    def build():
+        return nn.Sequential(nn.Linear(9, 4096).requires_grad_(False), nn.Linear(4096, 2))
+
+    with accelerator(simulator):
+        scenario = Scenario(build, steps=2, after_step=lambda model, *_: model.requires_grad_())
+        model, _ = scenario.sharded(precision="bf16", unit_bytes="1MiB")
+        first = scenario.fresh()[0][0].weight.detach().bfloat16().float().cpu()
+        assert not torch.equal(aliquot.full_state_dict(model)["0.weight"], first)
 
 
 @on_accelerators(3, 4)

@@ -187,10 +187,23 @@ def test_one_group_cannot_clear_what_is_summed_already():
     regression(model, Turn(rank(), 1)).backward()
     if rank() == 1:
         model.zero_grad()
-    with pytest.raises(aliquot.Error, match=r"rank 1 cleared the gradient of .* rank 0 kept it"):
-        optimizer.step()
+    for _ in range(2):
+        with pytest.raises(aliquot.Error, match=r"rank 1 cleared the gradient of .* rank 0 kept"):
+            optimizer.step()
     optimizer.zero_grad()
     Scenario(steps=2).run(model, optimizer, [rank()], None)
+
+
+@pytest.mark.named_hosts("ab")
+@pytest.mark.parametrize("options", [{"shard_within": 1}, {"stage": 1}], ids=str)
+def test_resuming_is_exact_though_steps_get_more_passes(options, tmp_path):
+    first = Scenario(steps=2).sharded(**options)
+    aliquot.save(tmp_path, *first)
+    second = Scenario().prepared(**options)
+    aliquot.load(tmp_path, *second)
+    for pair in (first, second):
+        Scenario(steps=2, passes=lambda *_: 2).run(*pair, [rank()], None)
+    assert_identical(aliquot.full_state_dict(first[0]), aliquot.full_state_dict(second[0]))
 
 
 def tied_words():

@@ -158,6 +158,17 @@ def test_a_slow_link_costs_what_its_bytes_take():
     assert layout.seconds == pytest.approx(8 * layout.traffic["between_hosts"] / 125e6, rel=0.02)
 
 
+def test_more_ranks_cost_latency_and_no_more_collectives():
+    few, many = (
+        aliquot.plan("8B", **ONE_LAYOUT | {"ranks": ranks, "device": "h100"}).layouts[0]
+        for ranks in (16, 1024)
+    )
+    assert 100 < many.collectives == few.collectives < 300
+    # Each goes round a ring of 896 steps within hosts and 127 between them.
+    assert many.seconds > many.collectives * (896 * 1.9e-6 + 127 * 4e-6) > few.seconds
+    assert aliquot.plan("8B", ranks=1024, device="h100").layouts[0].seconds < 0.8 * many.seconds
+
+
 def test_the_largest_model_fits_and_a_larger_does_not():
     cluster = {"device": "l4", "ranks": 2, "offload": "none", "sequence": 512}
     plan = aliquot.plan(largest=True, **cluster)
