@@ -15,7 +15,7 @@ RUNTIME = ["model", "step", "gradients", "state_dict", "engine"]
 WITH_TORCH = [*STATE, *LAYERS, *PARALLEL, *RUNTIME, "plan", "api"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]
 # Plain data that the public interface shares with the engine.
-SHARED_HEADERS = {"aliquot/error.h", "aliquot/loss.h", "aliquot/options.h", "aliquot/stats.h"}
+SHARED_HEADERS = {f"aliquot/{name}.h" for name in ("backend", "error", "loss", "options", "stats")}
 INTERNALS = re.compile(
     r"unsafeGet\w+|_unsafe_get_target|_no_checks|(?:c10|autograd)::impl\b|at::detail\b"
     r"|torch/csrc/autograd/(?!autograd\.h)\S+\.h"

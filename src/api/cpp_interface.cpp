@@ -1,7 +1,8 @@
 // include/aliquot/aliquot.h and plan.h: describes torch::nn modules to a Runtime or the planner.
+#include <cstdlib>
+
 #include "aliquot/aliquot.h"
 #include "api/cpp_document.h"
-#include "api/cpp_job.h"
 #include "api/cpp_optimizer.h"
 #include "checkpoint/preemption.h"
 #include "engine/device.h"
@@ -31,6 +32,23 @@ NamedTensors entries_of(const torch::nn::Module& model) {
 [[noreturn]] void leave_stage() {
   struct StageEnd {};
   throw StageEnd();  // NOLINT(hicpp-exception-baseclass)
+}
+
+Job join_job(const Config& config, at::Device device) {
+  static const Job* const kJob = [&] {
+    const Launch launch = read_launch();
+    const Seconds timeout(config.timeout);
+    auto* job = new Job{nullptr, open_store(launch, timeout), nullptr};
+    job->group =
+        &Group::connect(job->store, launch.rank, launch.size, config.shared_memory, timeout);
+    std::atexit([] {
+      Group::leave_all(std::nullopt);
+      Saving::wait_for_all();
+    });
+    return job;
+  }();
+  if (device.is_cpu() || kJob->group->size() == 1) return *kJob;
+  return {kJob->group, kJob->store, registered_backend(kJob->store, kJob->group->rank(), device)};
 }
 
 /// A libtorch optimizer's own step has no hook, and knows nothing of master weights or clipping.

@@ -45,8 +45,8 @@ enum class Connections : uint8_t { kAll, kLazy };
 BackendPtr connect_gloo(const StorePtr& store, int rank, int size, Seconds timeout,
                         Connections connections = Connections::kAll);
 
-/// Whether a channel tells its listener of a rank that has gone, which takes a thread for each
-/// peer.
+/// Whether a channel tells its listener of a rank that has gone. That takes a thread for each peer,
+/// so it is for a few peers, and connects to no other rank.
 enum class Closures : uint8_t { kReported, kIgnored };
 
 /// Collective. A channel between hosts, on a Gloo back end whose sockets no child process shares.
@@ -60,6 +60,11 @@ struct DeviceBackend {
   BackendPtr backend;
   at::Device device;
 };
+
+/// Collective over these job ranks. Makes a new back end for an accelerator.
+using BackendMaker = std::function<BackendPtr(const std::vector<int>& ranks, Seconds timeout)>;
+/// The one that a C++ program has given to `register_backend`. Throws if it has given none.
+BackendMaker registered_backend(const StorePtr& store, int job_rank, at::Device device);
 
 /// Collective. Makes the communicator now, and not in the first transfer.
 void connect_backend(const DeviceBackend& which);

@@ -168,7 +168,7 @@ std::unique_ptr<Channel> make_gloo_channel(const StorePtr& store, int rank, int 
   BackendPtr gloo;
   keep_connections_from_children([&] {
     gloo = connect_gloo(store, rank, size, timeout,
-                        std::ssize(peers) + 1 < size ? Connections::kLazy : Connections::kAll);
+                        closures == Closures::kReported ? Connections::kLazy : Connections::kAll);
     greet(*gloo, peers);
   });
   // A receive from any rank is not told when one of them dies.

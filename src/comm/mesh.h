@@ -19,8 +19,8 @@ namespace aliquot {
 struct Job {
   Group* group = nullptr;
   StorePtr store;
-  /// Collective over these ranks. Makes a new back end, for a model that is not on a CPU.
-  std::function<BackendPtr(const std::vector<int>& ranks, Seconds timeout)> device_backend;
+  /// For a model that is not on a CPU.
+  BackendMaker device_backend;
 };
 
 /// One model's axes; see [Note: the mesh].

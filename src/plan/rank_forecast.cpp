@@ -424,6 +424,9 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
               : predict_updated_bytes(layout_, policy, moments, micro_batches_) /
                     hardware_.cluster.memory_bandwidth;
   cost.update_seconds = std::max(stepping, updating.link_seconds(hardware_));
+  // The all-gather overlaps with the update; see FusedOptimizer::step.
+  if (policy.weights == Placement::kWhole && policy.locations.farthest() == Location::kDevice)
+    cost.closing_seconds -= std::min(stepping, gathering(trainable_).link_seconds(hardware_));
   cost.moved += closing + updating;
   return cost;
 }

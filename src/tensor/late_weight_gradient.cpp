@@ -1,7 +1,5 @@
 #include "tensor/late_weight_gradient.h"
 
-#include <torch/csrc/autograd/saved_variable.h>
-
 #include "internals/keys.h"
 #include "internals/nodes.h"
 

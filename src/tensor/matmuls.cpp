@@ -65,9 +65,9 @@ at::Tensor run_with_forked_rng(const SplitCall& call, at::Generator generator) {
   return call.run();
 }
 
-at::Tensor run_linear(SplitCall& call, const at::Tensor& input, const at::Tensor& weight) {
+at::Tensor run_linear(SplitCall& call, const at::Tensor& input, const at::Tensor& weight,
+                      const at::Tensor& bias) {
   const std::optional<uint64_t> later = call.tp_group().during_all_reduce_of(input);
-  const at::Tensor bias = call.tensor(2);
   const bool casts = input.dtype() != weight.dtype() || !input.is_floating_point() ||
                      at::autocast::is_autocast_enabled(input.device().type());
   const bool plain_bias = !bias.defined() || (bias.dtype() == weight.dtype() &&
@@ -113,8 +113,10 @@ bool split_matmul(SplitCall& call) {
   const at::Tensor right_part = fit(right);
   if (!left_part.defined() || !right_part.defined()) return false;
   if (label != kContracted) {
-    if (bias.defined() && !fit({call, bias_position}).defined()) return false;
-    const at::Tensor result = linear ? run_linear(call, left_part, right_part) : call.run();
+    const at::Tensor bias_part = bias.defined() ? fit({call, bias_position}) : bias;
+    if (bias.defined() && !bias_part.defined()) return false;
+    const at::Tensor result =
+        linear ? run_linear(call, left_part, right_part, bias_part) : call.run();
     return call.finish({call.from_local(result, stretched(*split, result.dim() + label))});
   }
 

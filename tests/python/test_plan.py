@@ -154,7 +154,8 @@ def test_the_bubble_is_the_formulas():
 def test_a_slow_link_costs_what_its_bytes_take():
     options = ONE_LAYOUT | {"ranks": 16, "between_hosts": "1Gbit/s"}
     layout = aliquot.plan("1B", **options).layouts[0]
-    assert layout.traffic["between_hosts"] == pytest.approx(3 * 2e9 / 16, rel=0.06)
+    # Two all-gathers in bf16, and a reduce-scatter in fp32.
+    assert layout.traffic["between_hosts"] == pytest.approx((2 + 2 + 4) * 1e9 / 16, rel=0.06)
     assert layout.seconds == pytest.approx(8 * layout.traffic["between_hosts"] / 125e6, rel=0.02)
 
 
