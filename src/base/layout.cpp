@@ -147,7 +147,7 @@ int64_t default_unit_bytes(const std::vector<ParameterSpec>& specs, int ranks,
   // messages wakes several threads. Accelerators pay for latency in proportion to their number, and
   // many of them have room for larger buffers.
   int64_t largest = interconnect == Interconnect::kGloo && ranks > 1 ? 32 * kMiB : 8 * kMiB;
-  if (interconnect == Interconnect::kAccelerator) largest = std::clamp(ranks, 4, 16) * 16 * kMiB;
+  if (interconnect == Interconnect::kAccelerator) largest = 16 * kMiB * std::clamp(ranks, 4, 16);
   // A small model's buffers are several units. Two ranks have little latency to hide.
   return std::clamp(total / (ranks > 2 ? 16 : 32), 4 * kKiB, largest);
 }

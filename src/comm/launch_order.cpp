@@ -16,7 +16,7 @@ Sequencer::WorkHandle LaunchOrder::enqueue(Sequencer& group, Seconds timeout, Re
     change_to(&group);
     request.position = positions_[&group];
   }
-  const Sequencer::WorkHandle handle =
+  Sequencer::WorkHandle handle =
       unordered ? group.enqueue_unordered(std::move(request), std::move(attachment))
                 : group.enqueue(std::move(request), std::move(attachment));
   if (group_ == &group) {

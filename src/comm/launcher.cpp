@@ -29,16 +29,16 @@ std::string find_mismatch(const Communicator& communicator, std::span<const Requ
 }
 
 /// What a Launcher leaves with its request.
-struct Attempt {
+struct PendingCollective {
   std::function<void(Transport&)> body = nullptr;
   std::string mismatch = {};
 };
-using AttemptPtr = std::shared_ptr<Attempt>;
+using PendingPtr = std::shared_ptr<PendingCollective>;
 
 Sequencer::WorkHandle announce(const Communicator& communicator, const std::string& call,
-                               const Intent& intent, const AttemptPtr& attempt) {
+                               const Intent& intent, const PendingPtr& pending) {
   return communicator.sequencer().enqueue(
-      {RequestKind::kCollective, communicator.model, call, encode(intent)}, attempt);
+      {RequestKind::kCollective, communicator.model, call, encode(intent)}, pending);
 }
 
 class WorkerLauncher final : public Launcher {
@@ -47,23 +47,24 @@ class WorkerLauncher final : public Launcher {
       : communicator_(std::move(communicator)), transport_(std::move(transport)) {}
 
   void launch(Collective collective) override {
-    const auto attempt = std::make_shared<Attempt>(Attempt{std::move(collective.body)});
+    const auto pending =
+        std::make_shared<PendingCollective>(PendingCollective{std::move(collective.body)});
     const Phase phase(Lane::kEngine, Activity::kWait, "wait");
-    communicator_.wait(announce(communicator_, collective.call, {collective.description}, attempt),
+    communicator_.wait(announce(communicator_, collective.call, {collective.description}, pending),
                        "the other ranks in " + collective.call);
     // Its tensors are freed on this thread, as that may need Python.
-    attempt->body = nullptr;
-    if (!attempt->mismatch.empty()) fail(attempt->mismatch);
+    pending->body = nullptr;
+    if (!pending->mismatch.empty()) fail(pending->mismatch);
   }
 
   void serve(std::span<const Request> requests, const std::any& attachment) override {
-    Attempt& attempt = *std::any_cast<const AttemptPtr&>(attachment);
-    attempt.mismatch = find_mismatch(communicator_, requests);
-    if (!attempt.mismatch.empty()) return;
+    PendingCollective& pending = *std::any_cast<const PendingPtr&>(attachment);
+    pending.mismatch = find_mismatch(communicator_, requests);
+    if (!pending.mismatch.empty()) return;
     const Phase phase(Lane::kTransfers, Activity::kTransfer, "exchange");
     run_on_worker(at::kCPU, std::nullopt, [&] {
       const at::AutoDispatchBelowADInplaceOrView plain;
-      attempt.body(*transport_);
+      pending.body(*transport_);
     });
   }
 
@@ -115,15 +116,15 @@ class DirectLauncher final : public Launcher {
     const std::string what = "the other ranks in " + collective.call;
     const size_t hash = std::hash<std::string>()(collective.call + collective.description);
     const bool expected = expectation_.is_met_by(hash);
-    const auto attempt = std::make_shared<Attempt>();
+    const auto pending = std::make_shared<PendingCollective>();
     const Sequencer::WorkHandle handle =
-        announce(communicator_, collective.call, {collective.description, expected}, attempt);
+        announce(communicator_, collective.call, {collective.description, expected}, pending);
     if (expected && !communicator_.sequencer().failed()) {
       root_.watchdog().watch(communicator_.sequencer(), handle, communicator_.timeout, what);
     } else {
       const Phase phase(Lane::kEngine, Activity::kWait, "wait");
       communicator_.wait(handle, what);
-      if (!attempt->mismatch.empty()) fail(attempt->mismatch);
+      if (!pending->mismatch.empty()) fail(pending->mismatch);
     }
     expectation_.record(hash);
     launch_now([&] { collective.body(*transport_); });
@@ -148,7 +149,7 @@ class DirectLauncher final : public Launcher {
     const auto launched = [](const Request& each) { return decode<Intent>(each.payload).launched; };
     if (!mismatch.empty() && std::ranges::any_of(requests, launched))
       communicator_.sequencer().abandon(mismatch);
-    std::any_cast<const AttemptPtr&>(attachment)->mismatch = mismatch;
+    std::any_cast<const PendingPtr&>(attachment)->mismatch = mismatch;
   }
 
   const Transport& transport() const override { return *transport_; }

@@ -155,7 +155,7 @@ void Executor::close(CallState& state) {
   learn_pushes(state);
   broadcast_buffers(setting_.mesh, storage_records_, state.input.buffers(),
                     setting_.params.device(), state.call);
-  compare_inputs(setting_.mesh, shape_.stages(), std::move(state.given), state.call);
+  compare_inputs(setting_.mesh, shape_.stages(), state.given, state.call);
 }
 
 /// 2BW's calls end in the middle of a batch's backward passes.

@@ -170,7 +170,7 @@ void compare_batches(const Mesh& mesh, uint64_t digest, const std::string& call)
   agree_on_batches(mesh, {0, digest}, "", call);
 }
 
-void compare_inputs(const Mesh& mesh, int stages, InputDigests digests, const std::string& call) {
+void compare_inputs(const Mesh& mesh, int stages, InputDigests& digests, const std::string& call) {
   InputReport own;
   // Of the integers, and of all.
   std::array<uint64_t, 2> weighted{};

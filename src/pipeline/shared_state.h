@@ -32,7 +32,7 @@ void compare_batches(const Mesh& mesh, uint64_t digest, const std::string& call)
 using InputDigests = std::map<std::array<int, 3>, DigestSum>;
 
 /// Collective. Throws on all ranks if the `stages` of some pipeline disagree.
-void compare_inputs(const Mesh& mesh, int stages, InputDigests digests, const std::string& call);
+void compare_inputs(const Mesh& mesh, int stages, InputDigests& digests, const std::string& call);
 
 /// Like `torch.random.fork_rng`: seeds torch's generators while the result lasts. They are restored
 /// as stages draw unequal amounts, and ranks that shuffle their data alike must go on doing so.

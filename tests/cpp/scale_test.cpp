@@ -2,8 +2,6 @@
 // Negotiator, without tensors.
 #include <gtest/gtest.h>
 
-#include <ranges>
-
 #include "base/codec.h"
 #include "simulated_job.h"
 #include "solver/fetch_order.h"
@@ -46,12 +44,12 @@ SteadyStep steady_step(const std::vector<ParameterSpec>& specs, int ranks) {
     order.acquire(parameter);
     order.release(parameter);
   };
-  const auto parameters = std::views::iota(0, static_cast<int>(specs.size()));
+  const auto count = static_cast<int>(specs.size());
   // The first step teaches the order to prefetch in.
   for (int round = 0; round < 2; ++round) {
     step = {};
-    for (const int parameter : parameters) use(parameter, false);
-    for (const int parameter : parameters | std::views::reverse) {
+    for (int parameter = 0; parameter < count; ++parameter) use(parameter, false);
+    for (int parameter = count - 1; parameter >= 0; --parameter) {
       use(parameter, true);
       if (parameter != layout.unit_of(parameter).parameters.front()) continue;
       for (const int bucket : layout.unit_of(parameter).buckets) {

@@ -30,7 +30,7 @@ class SimulatedJob {
         for (const int end : {rank, to})
           loads[end] = {loads[end].messages + 1, loads[end].bytes + std::ssize(message)};
         places_[to].inbox[rank].push_back(message);
-        events_.push_back({to, rank});
+        events_.emplace_back(to, rank);
       });
     }
   }
@@ -39,7 +39,7 @@ class SimulatedJob {
   bool run(const std::function<const Program&(int rank)>& program_of) {
     for (int rank = 0; rank < std::ssize(places_); ++rank) {
       places_[rank].next = 0;
-      events_.push_back({rank, rank});
+      events_.emplace_back(rank, rank);
     }
     while (!events_.empty()) {
       std::swap(events_[random_() % events_.size()], events_.back());
@@ -55,7 +55,7 @@ class SimulatedJob {
         negotiators[rank].submit(step.request, step.unordered);
         ++place.unserved;
         place.waiting = step.awaited || step.request.kind == RequestKind::kSyncPoint;
-        if (!place.waiting) events_.push_back({rank, rank});
+        if (!place.waiting) events_.emplace_back(rank, rank);
       }
       take_responses(rank);
     }
@@ -81,7 +81,8 @@ class SimulatedJob {
       for (const Request& request : response->requests)
         place.unserved -= request.ranks.contains(rank) ? 1 : 0;
     }
-    if (place.unserved == 0 && std::exchange(place.waiting, false)) events_.push_back({rank, rank});
+    if (place.unserved == 0 && std::exchange(place.waiting, false))
+      events_.emplace_back(rank, rank);
   }
 
   std::mt19937 random_;
