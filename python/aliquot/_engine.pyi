@@ -48,6 +48,7 @@ class Options:
     device: str | None
     # End of what `make generate` writes.
     def check(self) -> None: ...
+    def check_each(self) -> None: ...
 
 class OptionKind:
     name: str

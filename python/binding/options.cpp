@@ -55,6 +55,10 @@ void bind_options(py::module_& module) {
   bind_declaration(module);
   py::class_<Options> options(module, "Options");
   options.def(py::init<>()).def("check", [](const Options& self) { resolve(self); });
+  options.def("check_each", [](const Options& self) {
+    check_domains(self);
+    zero_preset(self.stage);
+  });
   for (const OptionSpec& spec : option_specs()) {
     if (spec.kind == OptionKind::kPath) {
       bind_path(options, spec);

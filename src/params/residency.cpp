@@ -93,15 +93,15 @@ std::string Residency::absence(int parameter) const {
 }
 
 std::string Residency::refusal(int parameter) const {
-  return concat(
-      absence(parameter),
-      ", and this code reads its memory directly, as a C++ extension does, or runs on a "
-      "thread that has not called the model. Pass the weight to a Python torch.autograd.Function "
-      "or a custom operator that calls the code, run it inside "
-      "`with aliquot.gathered(model):`, or ",
-      offloaded_   ? "use offload_optimizer= in place of offload="
-      : overlaps() ? "leave out overlap_param_gather"
-                   : "use stage=2");
+  return concat(absence(parameter),
+                ", and this code reads its memory directly, as a C++ extension does, or runs on a "
+                "thread that has not called the model. Call the model on that thread, pass the "
+                "weight to a Python torch.autograd.Function "
+                "or a custom operator that calls the code, run it inside "
+                "`with aliquot.gathered(model):`, or ",
+                offloaded_   ? "use offload_optimizer= in place of offload="
+                : overlaps() ? "leave out overlap_param_gather"
+                             : "use stage=2");
 }
 
 std::string Residency::withheld_refusal(int parameter) const {

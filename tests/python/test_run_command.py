@@ -112,6 +112,11 @@ def test_what_cannot_be_launched_is_refused(hosts, flags, words, tmp_path):
     assert words in err
 
 
+def test_a_flag_may_need_an_option_that_the_script_gives(tmp_path):
+    code, _, err = command("run", "--overlap_param_gather", tmp_path / "none.py")
+    assert code == 1 and "there is no script" in err
+
+
 ZERO_3 = """# As accelerate config writes it
 compute_environment: LOCAL_MACHINE
 deepspeed_config:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from .. import _engine
-from .._core._options import read_options
+from .._core._options import read_each_option
 
 _KINDS = {name: kind.name for name, (kind, _) in _engine.option_specs().items()}
 _TEXT = ("CHOICE", "PRECISION", "DEVICE", "PATH")
@@ -34,5 +34,5 @@ def read(flags: argparse.Namespace, defaults: dict[str, Any]) -> dict[str, Any]:
     """Raises now for a value that every rank would refuse."""
     given = {name: vars(flags)[name] for name in _KINDS if vars(flags)[name] is not None}
     options = defaults | {name: _value(_KINDS[name], value) for name, value in given.items()}
-    read_options(options)
+    read_each_option(options)
     return options

@@ -139,6 +139,13 @@ READERS = {name: _READER_OF_KIND[kind.name] for name, (kind, _) in _SPECS.items(
 
 def read_options(given: Mapping[str, Any]) -> _engine.Options:
     """An option that is None keeps its default."""
+    options = read_each_option(given)
+    options.check()
+    return options
+
+
+def read_each_option(given: Mapping[str, Any]) -> _engine.Options:
+    """For options that others will join: it does not check that they go together."""
     options = _engine.Options()
     for name, value in given.items():
         if name in READERS:
@@ -147,5 +154,5 @@ def read_options(given: Mapping[str, Any]) -> _engine.Options:
         elif name != "example":  # `prepare` reads that itself.
             nearest = _engine.nearest(name, [*READERS, "example"])
             raise OptionError(f"prepare has no option '{name}'; the nearest is '{nearest}'")
-    options.check()
+    options.check_each()
     return options
