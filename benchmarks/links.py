@@ -48,22 +48,23 @@ def time_steps(
 ) -> dict[str, float]:
     """The median times of a step and of `bare`, and the bytes that the hosts send in a step.
 
-    The two take turns, so that they meet the same noise.
+    The two take turns, so that they meet the same noise. A timed step follows another, and so pays
+    for what that has left in flight.
     """
     import torch
     import torch.distributed as dist
 
-    for each in [bare, *[step] * WARM_UP_STEPS]:
+    for each in [*[step] * WARM_UP_STEPS, bare]:
         seconds_of(each)
     before = hosts.sent_bytes()
-    times = [(seconds_of(step), seconds_of(bare)) for _ in range(steps)]
+    times = [[seconds_of(each) for each in (step, step, bare)][1:] for _ in range(steps)]
     sent = [torch.zeros((), dtype=torch.int64) for _ in range(2)]
     dist.all_gather(sent, torch.tensor(hosts.sent_bytes() - before))
     return {
         "seconds": statistics.median(seconds for seconds, _ in times),
         "compute": statistics.median(seconds for _, seconds in times),
-        "most": max(map(int, sent)) / steps,
-        "both": sum(map(int, sent)) / steps,
+        "most": max(map(int, sent)) / (2 * steps),
+        "both": sum(map(int, sent)) / (2 * steps),
     }
 
 

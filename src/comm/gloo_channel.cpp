@@ -151,6 +151,31 @@ class GlooChannel final : public Channel {
   std::vector<std::thread> threads_;
 };
 
+/// A connection for each direction. Gloo sends once the receiver has said that it is ready, and on
+/// a single connection that word would wait behind the receiver's own tensors.
+class DuplexChannel final : public Channel {
+ public:
+  DuplexChannel(int rank, std::unique_ptr<Channel> up, std::unique_ptr<Channel> down)
+      : rank_(rank), up_(std::move(up)), down_(std::move(down)) {}
+
+  void start(Listener& listener) override {
+    up_->start(listener);
+    down_->start(listener);
+  }
+  void send(int to, const std::string& message, Body body) override {
+    (to > rank_ ? up_ : down_)->send(to, message, std::move(body));
+  }
+  void stop() override {
+    up_->stop();
+    down_->stop();
+  }
+
+ private:
+  const int rank_;
+  const std::unique_ptr<Channel> up_;
+  const std::unique_ptr<Channel> down_;
+};
+
 /// Makes the connections that are lazy.
 void greet(c10d::Backend& gloo, const std::vector<int>& peers) {
   std::vector<at::Tensor> byte{at::zeros({1}, at::kByte)};
@@ -165,15 +190,20 @@ void greet(c10d::Backend& gloo, const std::vector<int>& peers) {
 std::unique_ptr<Channel> make_gloo_channel(const StorePtr& store, int rank, int size,
                                            const std::vector<int>& peers, Closures closures,
                                            Seconds timeout) {
-  BackendPtr gloo;
-  keep_connections_from_children([&] {
-    gloo = connect_gloo(store, rank, size, timeout,
-                        closures == Closures::kReported ? Connections::kLazy : Connections::kAll);
-    greet(*gloo, peers);
-  });
-  // A receive from any rank is not told when one of them dies.
-  return std::make_unique<GlooChannel>(
-      std::move(gloo), closures == Closures::kReported ? peers : std::vector{kAnyPeer});
+  const bool reported = closures == Closures::kReported;
+  const auto connect = [&](const char* name) {
+    BackendPtr gloo;
+    keep_connections_from_children([&] {
+      gloo = connect_gloo(prefix_store(store, name), rank, size, timeout,
+                          reported ? Connections::kLazy : Connections::kAll);
+      greet(*gloo, peers);
+    });
+    // A receive from any rank is not told when one of them dies.
+    return std::make_unique<GlooChannel>(std::move(gloo), reported ? peers : std::vector{kAnyPeer});
+  };
+  std::unique_ptr<Channel> first = connect("up");
+  if (reported) return first;
+  return std::make_unique<DuplexChannel>(rank, std::move(first), connect("down"));
 }
 
 }  // namespace aliquot

@@ -1,6 +1,7 @@
 #include "shard/replicas.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <numeric>
 
@@ -30,6 +31,16 @@ std::vector<Owned> owners_in(const Layout& layout, const std::vector<int>& ranks
   return owners;
 }
 
+/// The same on all ranks. Between CPUs each batch costs round trips, and several are held at once.
+int64_t batch_elements(const Shards& shards) {
+  if (!shards.mesh().device().is_cpu()) return 8 * kMiB;
+  int64_t total = 0;
+  for (int parameter = 0; parameter < std::ssize(shards.layout().parameters()); ++parameter)
+    total += c10::multiply_integers(shards.local_shard(parameter).whole_shape);
+  const int64_t steps = shards.mesh().grid().shard_groups.empty() ? 1 : total / (4 * kMiB);
+  return 128 * kKiB * std::clamp<int64_t>(steps, 1, 4);
+}
+
 }  // namespace
 
 Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layout_of)
@@ -42,7 +53,7 @@ Replicas::Replicas(Shards& shards, const std::function<Layout(int leader)>& layo
 void Replicas::add_batches(bool averages, const std::function<Layout(int leader)>& layout_of) {
   const Grid::Place place = shards_.mesh().place();
   const std::vector<int> replicate_group = grid_.leaders(place.pipeline_rank, place.tensor);
-  const int64_t most = shards_.store().device().is_cpu() ? 128 * kKiB : 8 * kMiB;
+  const int64_t most = batch_elements(shards_);
   std::map<int, std::pair<Layout, std::vector<int>>> by_leader;
   struct Series {
     size_t open = 0;
