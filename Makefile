@@ -23,7 +23,7 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-all test-cpp test-python test-install wheel test-wheel sanitize lint format generate bench \
 	bench-checkpoints bench-loading bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
-	bench-papers bench-turns bench-host bench-allocators bench-kernels bench-scaling bench-gpu test-gpu gpu-build headers pictures clean
+	bench-papers bench-turns bench-host bench-allocators bench-kernels bench-scaling bench-ranks bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.installed
@@ -187,6 +187,10 @@ bench-allocators: setup
 
 bench-scaling: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/scaling.py $(ARGS)
+
+RANKS ?= 16
+bench-ranks: setup
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) benchmarks/ranks.py
 
 bench-checkpoints: setup
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \
