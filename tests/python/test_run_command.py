@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from processes import base_environment, free_port
@@ -113,7 +114,8 @@ def test_what_cannot_be_launched_is_refused(hosts, flags, words, tmp_path):
 
 
 def test_a_flag_may_need_an_option_that_the_script_gives(tmp_path):
-    code, _, err = command("run", "--overlap_param_gather", tmp_path / "none.py")
+    with mock.patch.dict(os.environ):
+        code, _, err = command("run", "--overlap_param_gather", tmp_path / "none.py")
     assert code == 1 and "there is no script" in err
 
 
