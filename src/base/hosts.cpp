@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/interface.h"
 #include "base/launch.h"
+#include "base/transformed.h"
 
 namespace aliquot {
 
@@ -41,6 +42,10 @@ std::vector<int> Hosts::proxied_by(int rank) const {
     if (!together(rank, owner) && proxy(of(rank), owner) == rank) owners.push_back(owner);
   }
   return owners;
+}
+
+Hosts Hosts::among(const std::vector<int>& ranks) const {
+  return Hosts(transformed(ranks, [&](int rank) { return std::to_string(of(rank)); }));
 }
 
 }  // namespace aliquot

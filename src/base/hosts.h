@@ -16,6 +16,9 @@ class Hosts {
   /// `names` has each rank's `host_name`.
   explicit Hosts(const std::vector<std::string>& names);
 
+  /// The hosts of some of these ranks, which it numbers from 0 in that order.
+  Hosts among(const std::vector<int>& ranks) const;
+
   int count() const { return static_cast<int>(members_.size()); }
   int ranks() const { return static_cast<int>(hosts_.size()); }
   int of(int rank) const { return hosts_[rank]; }

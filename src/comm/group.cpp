@@ -84,10 +84,9 @@ Group& Group::child(const StorePtr& store, const std::vector<int>& ranks, Second
   if (std::ssize(ranks) == size()) return *this;
   if (const auto found = children_.find(ranks); found != children_.end()) return *found->second;
   const int own = rank_among(ranks, rank());
-  const Hosts theirs(
-      transformed(ranks, [&](int each) { return std::to_string(hosts().of(each)); }));
-  auto* made = new Group(own, ranks, link({theirs, links_.local}, store, own, ranks, timeout),
-                         timeout_, this);
+  auto* made =
+      new Group(own, ranks, link({hosts().among(ranks), links_.local}, store, own, ranks, timeout),
+                timeout_, this);
   const std::lock_guard lock(mutex_);
   return *(children_[ranks] = made);
 }

@@ -120,7 +120,7 @@ void copy_buffers_from_leader(Shards& shards, const NamedTensors& buffers, bool 
     }
     // Only some of the group's ranks have launched anything; see [Note: launch order].
     if (roots.size() > 1) shards.barrier(key);
-    shards.broadcast(packed, static_cast<int>(std::ranges::find(group, root) - group.begin()));
+    shards.broadcast(packed, rank_among(group, root));
     return packed;
   });
 }

@@ -16,10 +16,6 @@ constexpr int kPrefetched = 2;
 /// The time that a stage takes to skip one operator of an earlier stage.
 constexpr double kSkippingSeconds = 1e-5;
 
-Hosts hosts_among(const Hosts& all, const std::vector<int>& ranks) {
-  return Hosts(c10::fmap(ranks, [&](int rank) { return std::to_string(all.of(rank)); }));
-}
-
 /// Sends `bytes` in equal parts to each of `peers` but `rank` itself.
 BytesMoved spread_over(const Hosts& hosts, int rank, const std::vector<int>& peers, double bytes) {
   BytesMoved moved;
@@ -64,7 +60,7 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
     : parallelism_(parallelism),
       pipeline_rank_(pipeline_rank),
       rank_(grid_.data_group(grid_.rank({.pipeline_rank = pipeline_rank})).front()),
-      hosts_(hosts_among(parallelism.hosts, grid_.data_group(rank_))),
+      hosts_(parallelism.hosts.among(grid_.data_group(rank_))),
       layout_(layout_at(parallelism.arrangement, parallelism.specs, rank_, std::nullopt, Cut::kEven,
                         interconnect())) {
   for (size_t stage = pipeline_rank; stage < parallelism.stages.size();
@@ -252,15 +248,16 @@ RankSetting RankForecaster::setting(const Layout& layout, const Policy& policy) 
   // Shared memory has two outboxes. A proxy has a buffer, and on a CPU outboxes too.
   int64_t bytes = shared ? 2 * capacity : send + receive + bucket;
   if (hosts_.count() > 1 && hosts_.local_ranks(0).size() > 1) bytes += (on_cpu_ ? 3 : 1) * send;
+  if (!on_cpu_) return {true, false, bytes};
   // An axis has two outboxes, or a buffer and, where ranks share a host, outboxes too.
   const auto buffers_of = [&](Dims dims) {
-    const Hosts hosts = hosts_among(parallelism_.hosts, grid_.group(rank_, dims));
-    if (!on_cpu_ || hosts.ranks() == 1) return int64_t{0};
+    const Hosts hosts = parallelism_.hosts.among(grid_.group(rank_, dims));
+    if (hosts.ranks() == 1) return int64_t{0};
     return kChunkBytes * ((hosts.count() > 1 ? 1 : 0) + (hosts.local_ranks(0).size() > 1 ? 2 : 0));
   };
   if (grid_.pipeline_ranks() > 1 || grid_.tensor > 1) bytes += buffers_of(kAllDims);
   if (grid_.tensor < grid_.size()) bytes += buffers_of(Dims::kTensor);
-  return {!on_cpu_, shared, bytes};
+  return {false, shared, bytes};
 }
 
 int64_t RankForecaster::add_tiles(Cost& cost, int64_t peak) const {
@@ -299,21 +296,20 @@ StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, cons
 
   // Zero-bubble has 1F1B's passes in flight, and more that are between dI and dW.
   const int chunks = parallelism_.shape.chunks;
-  const auto held_under = [&](Schedule schedule) {
-    const int64_t passes =
-        passes_in_flight(schedule, parallelism_.shape, micro_batches_)[pipeline_rank_];
+  const auto passes_under = [&](Schedule schedule) {
+    return passes_in_flight(schedule, parallelism_.shape, micro_batches_)[pipeline_rank_];
+  };
+  const auto micro_batches_in = [&](int64_t passes) {
     return std::min((passes + chunks - 1) / chunks, micro_batches_);
   };
-  const bool splits_backward = parallelism_.schedule == Schedule::kZeroBubble;
-  const int64_t in_flight = held_under(splits_backward ? Schedule::k1F1B : parallelism_.schedule);
-  const int64_t awaiting_dw = held_under(parallelism_.schedule) - in_flight;
+  const int64_t all_passes = passes_under(parallelism_.schedule);
+  const int64_t before_di =
+      parallelism_.schedule == Schedule::kZeroBubble ? passes_under(Schedule::k1F1B) : all_passes;
+  const int64_t in_flight = micro_batches_in(before_di);
+  const int64_t awaiting_dw = micro_batches_in(all_passes) - in_flight;
   Footprint peak = cost.lasting;
   // An interleaved rank holds some micro-batches at only a part of its stages.
-  const int64_t at_stages =
-      chunks == 1 ? in_flight
-                  : std::clamp<int64_t>(passes_in_flight(parallelism_.schedule, parallelism_.shape,
-                                                         micro_batches_)[pipeline_rank_],
-                                        chunks, in_flight * chunks);
+  const int64_t at_stages = std::clamp<int64_t>(before_di, chunks, in_flight * chunks);
   peak[Kind::kActivations] = one.peak + (at_stages - chunks) * one.carried / chunks +
                              awaiting_dw * stages_.front()->split_backward_bytes;
   // A quicker stage may have sent the gradients of all of them.
@@ -364,7 +360,7 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
 
   const std::vector<int> peers = grid_.tensor_group(rank_);
   const BytesMoved all_reduce =
-      one_collective(hardware_, hosts_among(parallelism_.hosts, peers), CollectiveKind::kAllReduce);
+      one_collective(hardware_, parallelism_.hosts.among(peers), CollectiveKind::kAllReduce);
   const double chunk = 1.0 / static_cast<double>(stages_.size());
   for (const StageWork* work : stages_) {
     Pass& own = cost.passes.emplace_back(

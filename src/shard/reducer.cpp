@@ -23,6 +23,12 @@ double damping_for(const Layout& layout) {
 
 }  // namespace
 
+std::string describe_uneven_clear(const std::string& name, int dropper, int keeper) {
+  return concat("rank ", dropper, " cleared the gradient of '", name, "' but rank ", keeper,
+                " kept it; gradients are summed as they are made, so all ranks must call "
+                "optimizer.zero_grad() at the same points");
+}
+
 Reducer::Reducer(ShardStore& store)
     : store_(store),
       layout_(store.layout()),
@@ -248,11 +254,9 @@ void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
   for (int parameter = 0; parameter < std::ssize(claims_); ++parameter) {
     Claims& claims = claims_[parameter];
     if (!claims.must_drop.empty()) {
-      fail("rank ", job_ranks[claims.dropped_by], " cleared the gradient of '",
-           layout_.parameters()[parameter].name, "' but rank ", job_ranks[claims.must_drop.front()],
-           " kept it; gradients are summed as they are made, so all ranks must call "
-           "optimizer.zero_grad() at the same points. Unlike model.zero_grad(), that also waits "
-           "for a rank that is reading them");
+      fail(describe_uneven_clear(layout_.parameters()[parameter].name, job_ranks[claims.dropped_by],
+                                 job_ranks[claims.must_drop.front()]),
+           ". Unlike model.zero_grad(), that also waits for a rank that is reading them");
     }
     if (has(parameter)) claims.holding = RankSet::all(layout_.ranks());
     claims.unfinished = false;

@@ -27,6 +27,9 @@ struct Contribution {
   auto fields() { return std::tie(cleared, zeroed, spans, sparse_dims, factor, last); }
 };
 
+/// The error for a gradient that the job rank `dropper` has cleared, and `keeper` has not.
+std::string describe_uneven_clear(const std::string& name, int dropper, int keeper);
+
 /// Accumulates reduce-scattered gradients in their owners' shards, and knows which parameters have
 /// one. Every rank sees every round, so all state but the elements is the same on all ranks.
 ///

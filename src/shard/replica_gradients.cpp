@@ -79,12 +79,8 @@ ReplicaGradients::Totals ReplicaGradients::agree_on_totals(const Communicator& s
     }
   }
   for (const auto& [parameter, ranks] : with_early) {
-    if (const RankSet without = RankSet::all(subgroup.size()) - ranks; !without.empty()) {
-      fail("rank ", without.front(), " cleared the gradient of '", parameters[parameter].name,
-           "' but rank ", ranks.front(),
-           " kept it; gradients are summed as they are made, so all ranks must call "
-           "optimizer.zero_grad() at the same points");
-    }
+    if (const RankSet without = RankSet::all(subgroup.size()) - ranks; !without.empty())
+      fail(describe_uneven_clear(parameters[parameter].name, without.front(), ranks.front()));
     if (totals.at(parameter).early == kCurrent) totals.erase(parameter);
   }
   for (auto& [parameter, total] : totals) total.factor = total.factor > 0 ? total.factor : 1;
