@@ -13,6 +13,8 @@ Sequencer::WorkHandle LaunchOrder::enqueue(Sequencer& group, Seconds timeout, Re
                                            bool unordered, std::any attachment) {
   const std::lock_guard lock(mutex_);
   if (direct_launchers_ > 0) {
+    for (const auto& [other, announced] : std::exchange(unconfirmed_, {}))
+      other->wait(announced, timeout, "the other ranks to launch their collectives");
     change_to(&group);
     request.position = positions_[&group];
   }
@@ -31,6 +33,11 @@ void LaunchOrder::launch_directly(const std::function<void()>& launch) {
   const std::lock_guard lock(mutex_);
   change_to(nullptr);
   launch();
+}
+
+void LaunchOrder::note_unconfirmed(Sequencer& group, Sequencer::WorkHandle announced) {
+  const std::lock_guard lock(mutex_);
+  unconfirmed_[&group] = std::move(announced);
 }
 
 void LaunchOrder::restart(Sequencer& group) {

@@ -11,7 +11,8 @@
 // each request carries its *position*: how many launches on other communicators have come since its
 // group's last sync point. A worker launches on the communicator only if all ranks of its group
 // have asked at one position. Ranks that have taken different paths are served through host memory,
-// which has no such rule.
+// which has no such rule. Copying there waits for the device, so a rank asks for nothing until the
+// other ranks of its direct collectives are known to be launching those too.
 #pragma once
 
 #include <array>
@@ -35,6 +36,8 @@ class LaunchOrder {
   int64_t no_position() const { return direct_launchers_ > 0 ? kNoPosition : kAnyPosition; }
   /// Calls `launch`, which may launch on any communicator, after all that was enqueued here.
   void launch_directly(const std::function<void()>& launch);
+  /// Inside `launch_directly`. `announced` is done once all ranks of `group` are launching this.
+  void note_unconfirmed(Sequencer& group, Sequencer::WorkHandle announced);
   /// After a sync point of `group`: the positions of its ranks are equal again.
   void restart(Sequencer& group);
 
@@ -45,6 +48,7 @@ class LaunchOrder {
   std::atomic<int> direct_launchers_ = 0;
   std::recursive_mutex mutex_;
   std::map<Sequencer*, int64_t> positions_;
+  std::map<Sequencer*, Sequencer::WorkHandle> unconfirmed_;
   /// The group of the latest requests, its timeout, and the last of those in each of its queues.
   Sequencer* group_ = nullptr;
   Seconds timeout_{};

@@ -112,22 +112,12 @@ class DirectLauncher final : public Launcher {
         transport_(std::move(transport)),
         transfer_stream_(new_stream(device, Priority::kHigh)) {}
 
+  // The announcement comes after any wait for this rank's turn, so that a launch is sure to follow.
   void launch(Collective collective) override {
-    const std::string what = "the other ranks in " + collective.call;
-    const size_t hash = std::hash<std::string>()(collective.call + collective.description);
-    const bool expected = expectation_.is_met_by(hash);
-    const auto pending = std::make_shared<PendingCollective>();
-    const Sequencer::WorkHandle handle =
-        announce(communicator_, collective.call, {collective.description, expected}, pending);
-    if (expected && !communicator_.sequencer().failed()) {
-      root_.watchdog().watch(communicator_.sequencer(), handle, communicator_.timeout, what);
-    } else {
-      const Phase phase(Lane::kEngine, Activity::kWait, "wait");
-      communicator_.wait(handle, what);
-      if (!pending->mismatch.empty()) fail(pending->mismatch);
-    }
-    expectation_.record(hash);
-    launch_now([&] { collective.body(*transport_); });
+    launch_now([&] {
+      announce_launch(collective);
+      collective.body(*transport_);
+    });
   }
 
   StreamPoint start(Collective collective, const std::vector<at::Tensor>& tensors) override {
@@ -155,6 +145,24 @@ class DirectLauncher final : public Launcher {
   const Transport& transport() const override { return *transport_; }
 
  private:
+  void announce_launch(const Collective& collective) {
+    const std::string what = "the other ranks in " + collective.call;
+    const size_t hash = std::hash<std::string>()(collective.call + collective.description);
+    const bool expected = expectation_.is_met_by(hash);
+    const auto pending = std::make_shared<PendingCollective>();
+    const Sequencer::WorkHandle handle =
+        announce(communicator_, collective.call, {collective.description, expected}, pending);
+    if (expected && !communicator_.sequencer().failed()) {
+      root_.watchdog().watch(communicator_.sequencer(), handle, communicator_.timeout, what);
+      root_.launch_order().note_unconfirmed(communicator_.sequencer(), handle);
+    } else {
+      const Phase phase(Lane::kEngine, Activity::kWait, "wait");
+      communicator_.wait(handle, what);
+      if (!pending->mismatch.empty()) fail(pending->mismatch);
+    }
+    expectation_.record(hash);
+  }
+
   StreamPoint beside_current_stream(const std::vector<at::Tensor>& tensors,
                                     const std::function<void()>& launch) const {
     StreamPoint(device_).order_before(transfer_stream_);
