@@ -10,7 +10,7 @@ from pathlib import Path
 TORCH_FREE = ["base", "io", "schedule", "solver", "config", "report", "kernels"]
 STATE = ["internals", "memory", "comm", "shard", "optim", "checkpoint"]
 LAYERS = ["dispatch", "graph", "init", "precision", "params", "tiles", "activations"]
-PARALLEL = ["tensor", "pipeline"]
+PARALLEL = ["tensor", "context", "experts", "pipeline"]
 RUNTIME = ["model", "step", "gradients", "state_dict", "engine"]
 WITH_TORCH = [*STATE, *LAYERS, *PARALLEL, *RUNTIME, "plan", "api"]
 ORDER = [*TORCH_FREE, *WITH_TORCH]

@@ -75,6 +75,12 @@ struct Options {
   /// At stages 1 and 2, the new weights arrive during the next forward pass. As at stage 3, only
   /// operators may then read their memory.
   bool overlap_param_gather = false;
+  /// How many ranks share each sample, along its sequence or its longest spatial dimension.
+  int context = 1;
+  /// How many data-parallel ranks divide the experts of a mixture among them.
+  std::optional<int> experts = std::nullopt;
+  /// The modules, by name, that hold experts, beside those that the model's own plan names.
+  std::vector<std::string> expert_modules = {};
 };
 
 /// Where the pictures of a run or a plan go.

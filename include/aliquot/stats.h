@@ -15,6 +15,10 @@ struct RankLayout {
   int pipeline_size = 1;
   int tensor_rank = 0;
   int tensor_size = 1;
+  int context_rank = 0;
+  int context_size = 1;
+  int expert_rank = 0;
+  int expert_size = 1;
 };
 
 /// Bytes by kind: "weights", "master", "gradients", "optimizer", "buffers" and "activations".
@@ -49,6 +53,8 @@ struct Stats {
   int64_t divided_operators = 0;
   int64_t undivided_operators = 0;
   int64_t peak_tiled_bytes = 0;
+  /// Under `context`: the operators that have had to gather the other ranks' parts, by name.
+  std::vector<std::string> gathering_operators;
   /// Under a budget: what was chosen, and why.
   std::string plan;
   /// What each rank needs for the same model under plain data parallelism.

@@ -45,6 +45,9 @@ class Options:
     moments: str
     update_in_backward: bool
     overlap_param_gather: bool
+    context: int
+    experts: int | None
+    expert_modules: list[str]
     device: str | None
     # End of what `make generate` writes.
     def check(self) -> None: ...

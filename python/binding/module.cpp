@@ -102,6 +102,7 @@ py::dict as_dict(const Stats& stats) {
       "peak_bytes"_a = stats.peak_bytes, "divided_operators"_a = stats.divided_operators,
       "undivided_operators"_a = stats.undivided_operators,
       "peak_tiled_bytes"_a = stats.peak_tiled_bytes,
+      "gathering_operators"_a = stats.gathering_operators,
       "peak_activation_bytes"_a = stats.peak_activation_bytes, "plan"_a = stats.plan,
       "data_parallel"_a = stats.data_parallel, "gathered_bytes"_a = stats.gathered_bytes,
       "peak_gathered_bytes"_a = stats.peak_gathered_bytes, "bytes_sent"_a = stats.bytes_sent,
@@ -201,7 +202,8 @@ RuntimeClass bind_runtime(py::module_& module) {
            [](const Runtime& self) {
              const RankLayout at = self.layout();
              return py::make_tuple(at.data_rank, at.data_size, at.pipeline_rank, at.pipeline_size,
-                                   at.tensor_rank, at.tensor_size);
+                                   at.tensor_rank, at.tensor_size, at.context_rank, at.context_size,
+                                   at.expert_rank, at.expert_size);
            })
       .def("stats",
            [](Runtime& self) { return as_dict(without_gil([&] { return self.stats(); })); });

@@ -32,6 +32,22 @@ void assign_shard_groups(Grid& grid, const std::function<int(int rank, int index
   if (!several) grid.shard_groups.clear();
 }
 
+std::vector<int> context_group(const Grid& grid, int rank) {
+  Grid::Place at = grid.place(rank);
+  const int first = grid.data_rank(at) * grid.context;
+  std::vector<int> ranks;
+  for (at.data = first; at.data < first + grid.context; ++at.data) ranks.push_back(grid.rank(at));
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+std::vector<int> expert_group(const Grid& grid, int rank) {
+  const std::vector<int> ranks = grid.data_group(rank);
+  const auto own = std::ranges::find(ranks, rank);
+  const auto first = own - (own - ranks.begin()) % grid.experts;
+  return {first, first + grid.experts};
+}
+
 }  // namespace
 
 int Grid::size() const {
@@ -76,6 +92,8 @@ std::vector<int> Grid::tensor_group(int rank) const {
 }
 
 std::vector<int> Grid::group(int rank, Dims dims) const {
+  if (dims == Dims::kContext) return context_group(*this, rank);
+  if (dims == Dims::kExpert) return expert_group(*this, rank);
   using Coordinates = std::array<int, 4>;
   constexpr std::array kDims{Dims::kReplicate, Dims::kShard, Dims::kPipeline, Dims::kTensor};
   std::map<Coordinates, int> sizes;

@@ -10,7 +10,15 @@
 namespace aliquot {
 
 /// A set of the mesh's dimensions.
-enum class Dims : uint8_t { kReplicate = 1, kShard = 2, kPipeline = 4, kTensor = 8 };
+enum class Dims : uint8_t {
+  kReplicate = 1,
+  kShard = 2,
+  kPipeline = 4,
+  kTensor = 8,
+  /// These two group the data-parallel ranks in other ways, and join no other dimension.
+  kContext = 16,
+  kExpert = 32,
+};
 
 constexpr Dims operator|(Dims a, Dims b) {
   return static_cast<Dims>(static_cast<unsigned>(a) | static_cast<unsigned>(b));
@@ -26,7 +34,7 @@ inline constexpr Dims kAllDims = kStageDims | Dims::kPipeline;
 /// ranks that communicate most are neighbours.
 struct Grid {
   struct Place {
-    /// Which pipeline. All its ranks are given the same batches.
+    /// Which pipeline. All its ranks are given the same batches, as are its `context` neighbours.
     int data = 0;
     /// A pipeline rank runs one stage, or several if they are interleaved.
     int pipeline_rank = 0;
@@ -50,15 +58,23 @@ struct Grid {
   /// Local SGD: a shard group is of whole pipelines, and the ranks that have its number step on
   /// their own until they are averaged.
   bool local_sgd = false;
+  /// How many neighbouring pipelines share each sample. To ZeRO they are data-parallel ranks.
+  int context = 1;
+  /// How many neighbouring ranks of a shard group divide the experts.
+  int experts = 1;
 
   auto fields() {
-    return std::tie(data, replicas, tensor, rank_by_index, index_by_rank, shard_groups, local_sgd);
+    return std::tie(data, replicas, tensor, rank_by_index, index_by_rank, shard_groups, local_sgd,
+                    context, experts);
   }
 
   int pipeline_ranks() const { return static_cast<int>(replicas.size()); }
   int size() const;
   Place place(int rank) const;
   int rank(Place place) const;
+  /// Which batches the ranks at `place` are given, and how many different ones there are.
+  int data_rank(Place place) const { return place.data / context; }
+  int data_size() const { return data / context; }
 
   /// The ranks that differ from `rank` only along `dims`, in order. Along the replicate dimension,
   /// those are the ranks with its index in the other shard groups.

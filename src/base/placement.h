@@ -8,7 +8,7 @@
 
 namespace aliquot {
 
-/// How one dimension of a tensor is divided among the tensor-parallel ranks. A rank's local shard
+/// How one dimension of a tensor is divided among the ranks of an axis. A rank's local shard
 /// is its runs, end to end.
 struct Split {
   struct Run {
@@ -42,6 +42,26 @@ struct Split {
     return total;
   }
 };
+
+/// The global length of the sharded dimension.
+inline int64_t total_length(const Split& split) {
+  int64_t total = 0;
+  for (const Split::Run& run : split.runs) total += run.length;
+  return total;
+}
+
+/// `split` moved to `dim`, with each run `factor` times as long.
+inline Split stretched(const Split& split, int64_t dim, int64_t factor = 1) {
+  Split result{static_cast<int>(dim), split.runs};
+  for (Split::Run& run : result.runs) run.length *= factor;
+  return result;
+}
+
+/// Appends `run`, merged with the last run if it can be, so that equal shardings compare equal.
+inline void append_run(Split& split, Split::Run run) {
+  if (split.runs.empty() || split.runs.back().rank != run.rank) return split.runs.push_back(run);
+  split.runs.back().length += run.length;
+}
 
 struct ParameterPlacement {
   /// The pipeline ranks that keep the parameter, in order: several if it is tied between stages.

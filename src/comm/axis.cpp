@@ -30,7 +30,7 @@ at::Tensor Axis::all_reduce(const at::Tensor& tensor, const std::string& call) c
 }
 
 at::Tensor Axis::start_all_reduce(const at::Tensor& tensor, const std::string& call,
-                                  StreamPoint& end) const {
+                                  Await& end) const {
   const AsOnNewThread plain;
   const at::Tensor own = dense_data(tensor);
   at::Tensor total = at::empty(own.sizes(), own.options());
@@ -83,6 +83,15 @@ at::Tensor Axis::broadcast(const at::Tensor& tensor, int root, const std::string
                        if (value.numel() > 0) transport.broadcast(flat_bytes(value), root);
                      }});
   return value;
+}
+
+Await Axis::start_all_to_all(const AllToAll& parts, const std::string& call,
+                             const std::string& description) const {
+  const AsOnNewThread plain;
+  std::vector<at::Tensor> tensors = parts.send;
+  tensors.insert(tensors.end(), parts.receive.begin(), parts.receive.end());
+  return launcher_->start(
+      {call, description, [parts](Transport& transport) { transport.all_to_all(parts); }}, tensors);
 }
 
 StreamPoint Axis::send_and_receive(std::vector<PeerTensor> sends,

@@ -18,8 +18,7 @@ class Axis : public Communicator {
   at::Tensor all_reduce(const at::Tensor& tensor, const std::string& call) const;
   /// As `all_reduce`; see Launcher::start. Sets `end`, which must come before any use of the
   /// result.
-  at::Tensor start_all_reduce(const at::Tensor& tensor, const std::string& call,
-                              StreamPoint& end) const;
+  at::Tensor start_all_reduce(const at::Tensor& tensor, const std::string& call, Await& end) const;
   /// Gives each rank's tensor, contiguous. `shapes` has theirs, by rank.
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor,
                                      const std::vector<std::vector<int64_t>>& shapes,
@@ -28,7 +27,10 @@ class Axis : public Communicator {
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const std::string& call) const;
   /// Gives the root's tensor, contiguous. The other ranks' give only its shape and dtype.
   at::Tensor broadcast(const at::Tensor& tensor, int root, const std::string& call) const;
-  /// Sends, receives, or an all-to-all; see Launcher::send_and_receive. Tensors are contiguous.
+  /// Starts an all-to-all; see Launcher::start. All ranks give the same `description`.
+  Await start_all_to_all(const AllToAll& parts, const std::string& call,
+                         const std::string& description) const;
+  /// Sends and receives; see Launcher::send_and_receive. Tensors are contiguous.
   StreamPoint send_and_receive(std::vector<PeerTensor> sends,
                                std::vector<PeerTensor> receives) const;
 

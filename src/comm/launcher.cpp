@@ -25,7 +25,7 @@ std::string find_mismatch(const Communicator& communicator, std::span<const Requ
   };
   return concat("the ranks differ in ", requests[0].label, ": ", describe(requests[0]), ", but ",
                 describe(requests[1]),
-                "; tensor-parallel ranks must run the same code on the same batch");
+                "; ranks that compute a pass together must run the same code on the same batch");
 }
 
 /// What a Launcher leaves with its request.
@@ -46,15 +46,19 @@ class WorkerLauncher final : public Launcher {
   WorkerLauncher(Communicator communicator, std::unique_ptr<Transport> transport)
       : communicator_(std::move(communicator)), transport_(std::move(transport)) {}
 
-  void launch(Collective collective) override {
+  void launch(Collective collective) override { start(std::move(collective), {})(); }
+
+  Await start(Collective collective, const std::vector<at::Tensor>& /*tensors*/) override {
     const auto pending =
         std::make_shared<PendingCollective>(PendingCollective{std::move(collective.body)});
-    const Phase phase(Lane::kEngine, Activity::kWait, "wait");
-    communicator_.wait(announce(communicator_, collective.call, {collective.description}, pending),
-                       "the other ranks in " + collective.call);
-    // Its tensors are freed on this thread, as that may need Python.
-    pending->body = nullptr;
-    if (!pending->mismatch.empty()) fail(pending->mismatch);
+    return [communicator = communicator_, pending, what = "the other ranks in " + collective.call,
+            handle = announce(communicator_, collective.call, {collective.description}, pending)] {
+      const Phase phase(Lane::kEngine, Activity::kWait, "wait");
+      communicator.wait(handle, what);
+      // Its tensors are freed on this thread, as that may need Python.
+      pending->body = nullptr;
+      if (!pending->mismatch.empty()) fail(pending->mismatch);
+    };
   }
 
   void serve(std::span<const Request> requests, const std::any& attachment) override {
@@ -120,8 +124,9 @@ class DirectLauncher final : public Launcher {
     });
   }
 
-  StreamPoint start(Collective collective, const std::vector<at::Tensor>& tensors) override {
-    return beside_current_stream(tensors, [&] { launch(std::move(collective)); });
+  Await start(Collective collective, const std::vector<at::Tensor>& tensors) override {
+    const StreamPoint end = beside_current_stream(tensors, [&] { launch(std::move(collective)); });
+    return [end] { end.order_before_current(); };
   }
 
   StreamPoint send_and_receive(const std::vector<PeerTensor>& sends,
@@ -190,11 +195,6 @@ class DirectLauncher final : public Launcher {
 };
 
 }  // namespace
-
-StreamPoint Launcher::start(Collective collective, const std::vector<at::Tensor>& /*tensors*/) {
-  launch(std::move(collective));
-  return StreamPoint(at::kCPU);
-}
 
 StreamPoint Launcher::send_and_receive(const std::vector<PeerTensor>& /*sends*/,
                                        const std::vector<PeerTensor>& /*receives*/) {

@@ -4,6 +4,9 @@
 
 namespace aliquot {
 
+/// Orders the current stream after a collective that has been started. On a CPU it waits for that.
+using Await = std::function<void()>;
+
 /// Runs the collectives that the program itself orders, on one group's Transport, and makes sure
 /// that all ranks mean the same one. For the thread that is running the model.
 class Launcher : public Service {
@@ -20,9 +23,9 @@ class Launcher : public Service {
   /// Collective. The current stream may then use the results. If the ranks differ it throws on all
   /// of them, or ends the job.
   virtual void launch(Collective collective) = 0;
-  /// As `launch`, but an accelerator's current stream goes on. Gives the collective's end, before
-  /// which torch will not reuse `tensors`.
-  virtual StreamPoint start(Collective collective, const std::vector<at::Tensor>& tensors);
+  /// As `launch`, but the caller and its stream go on. Torch will not reuse `tensors` before the
+  /// collective has ended.
+  virtual Await start(Collective collective, const std::vector<at::Tensor>& tensors) = 0;
   /// For an accelerator; not collective. Launches the transfers as one group, behind the current
   /// stream, which goes on. Gives their end. The peers must make theirs at the same place in an
   /// order that all ranks share.

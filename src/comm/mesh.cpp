@@ -23,7 +23,7 @@ Mesh::Mesh(const Job& job, Communicator world, Grid grid, const std::vector<Dims
   for (const auto& [dims, group] : groups) {
     Communicator communicator{group, world_.model, world_.timeout};
     for (const auto& [others, inner] : groups) {
-      if (inner != group && (others | dims) == dims &&
+      if (inner != group && lies_within(others, dims) &&
           std::ranges::count(communicator.subgroups, inner) == 0) {
         communicator.subgroups.push_back(inner);
       }
@@ -46,9 +46,18 @@ std::map<Dims, bool> Mesh::needed_axes() const {
   std::map<Dims, bool> needed{{Dims::kShard, false}, {kAllDims, !is_flat()}};
   needed.try_emplace(grid_.step_dims(), splits_model());
   if (grid_.tensor > 1) needed[Dims::kTensor] = true;
+  if (grid_.context > 1) needed[Dims::kContext] = true;
+  if (grid_.experts > 1) needed[Dims::kExpert] = true;
   // CPU ranks sum their replicas by P2P, which keeps a slow link busy.
   if (!grid_.shard_groups.empty() && !device_.is_cpu()) needed[Dims::kReplicate] = true;
   return needed;
+}
+
+bool Mesh::lies_within(Dims inner, Dims outer) const {
+  const auto regroups = [](Dims dims) { return dims == Dims::kContext || dims == Dims::kExpert; };
+  if (regroups(outer) || !regroups(inner)) return (inner | outer) == outer;
+  return std::ranges::includes(grid_.group(world_.rank(), outer),
+                               grid_.group(world_.rank(), inner));
 }
 
 const Axis* Mesh::find(Dims dims) const {

@@ -1,6 +1,7 @@
 // [Note: the mesh]
 // A model's ranks form a Grid with named dimensions, like a DeviceMesh: replicate, shard, pipeline
-// and tensor. An Axis is this rank's group along some of them.
+// and tensor. An Axis is this rank's group along some of them. The context and expert axes are
+// groups of neighbours among the data-parallel ranks.
 //
 // The ranks with one pipeline rank and one tensor rank hold the same parameters: they are a
 // *replicate group* (kDataDims). ZeRO shards state within a *shard group*. That is the whole
@@ -45,8 +46,10 @@ class Mesh {
   Grid::Place place() const { return place_; }
   /// Whether a shard group has only a part of the model.
   bool splits_model() const { return grid_.pipeline_ranks() > 1 || grid_.tensor > 1; }
-  /// Whether all ranks are one shard group.
-  bool is_flat() const { return !splits_model() && grid_.shard_groups.empty(); }
+  /// Whether some ranks compute each pass together, so that none can give one up alone.
+  bool shares_passes() const { return splits_model() || grid_.context > 1 || grid_.experts > 1; }
+  /// Whether all ranks are one shard group, and it is the only axis.
+  bool is_flat() const { return !shares_passes() && grid_.shard_groups.empty(); }
 
   /// Null unless the mesh has that axis.
   const Axis* find(Dims dims) const;
@@ -97,6 +100,7 @@ class Mesh {
  private:
   /// The axes that the grid needs, and whether each has collectives on tensors.
   std::map<Dims, bool> needed_axes() const;
+  bool lies_within(Dims inner, Dims outer) const;
   std::shared_ptr<Launcher> make_launcher(const Job& job, Group& group);
   /// Null if this host's ranks share no memory.
   std::unique_ptr<Transport> connect_host(const Communicator& communicator, int64_t capacity);

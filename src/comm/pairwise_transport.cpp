@@ -24,6 +24,18 @@ void PairwiseTransport::send_and_receive(const std::vector<PeerTensor>& sends,
   transfer_counted(sends, receives);
 }
 
+void PairwiseTransport::all_to_all(const AllToAll& parts) {
+  if (has_two_levels() && buffers_.device.is_cpu()) return Transport::all_to_all(parts);
+  std::vector<PeerTensor> sends;
+  std::vector<PeerTensor> receives;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    sends.push_back({peer, parts.send[peer]});
+    receives.push_back({peer, parts.receive[peer]});
+  }
+  send_and_receive(sends, receives);
+}
+
 // Before each step a rank has the slices of the `distance` ranks from itself on, around the ring.
 void PairwiseTransport::all_gather(const at::Tensor& whole, const at::Tensor& own) {
   if (has_two_levels()) return Transport::all_gather(whole, own);

@@ -40,6 +40,21 @@ std::vector<at::Tensor> Transport::exchange(const Transfer& transfer) {
   return intra_host_ ? move_on_both(transfer) : move(transfer);
 }
 
+void Transport::all_to_all(const AllToAll& parts) {
+  for (const Range range : split({0, parts.longest}, capacity_ / std::max(1, size_ - 1))) {
+    Transfer transfer(size_, at::kByte);
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      if (parts.send[peer].numel() > range.begin)
+        transfer.send[peer] = {parts.send[peer].slice(0, range.begin, range.end)};
+      if (parts.receive[peer].numel() <= range.begin) continue;
+      transfer.into[peer] = parts.receive[peer].slice(0, range.begin, range.end);
+      transfer.counts[peer] = transfer.into[peer].numel();
+    }
+    exchange(transfer);
+  }
+}
+
 void Transport::all_gather(const at::Tensor& whole, const at::Tensor& own) {
   const auto parts = transformed(first_ranks(size_), [&](int rank) { return slices(whole, rank); });
   if (own.data_ptr() != parts[rank_].data_ptr()) parts[rank_].copy_(own);

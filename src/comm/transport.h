@@ -26,6 +26,15 @@ struct Transfer {
   std::vector<at::Tensor> into;
 };
 
+/// An all-to-all of any size, as one rank sees it. The tensors are flat bytes, by rank, and this
+/// rank's own are left alone.
+struct AllToAll {
+  std::vector<at::Tensor> send = {};
+  std::vector<at::Tensor> receive = {};
+  /// The most that any rank sends to any other.
+  int64_t longest = 0;
+};
+
 /// A flat, contiguous tensor that goes to another rank, or comes from it.
 struct PeerTensor {
   int peer = 0;
@@ -81,6 +90,7 @@ class Transport {
   /// All-to-all. Gives what came from each rank, valid until the next call. A tensor that goes to
   /// several ranks takes space in the buffers once.
   std::vector<at::Tensor> exchange(const Transfer& transfer);
+  virtual void all_to_all(const AllToAll& parts);
   /// `whole` has an equal slice for each rank. `own` may be this rank's.
   virtual void all_gather(const at::Tensor& whole, const at::Tensor& own);
   /// All-gathers in place. `parts` are by rank, and of any sizes.
@@ -151,6 +161,7 @@ class PairwiseTransport : public Transport {
   void send_and_receive(const std::vector<PeerTensor>& sends,
                         const std::vector<PeerTensor>& receives);
 
+  void all_to_all(const AllToAll& parts) override;
   /// Bruck's algorithm: each rank sends what it would directly, but in log(size) messages.
   void all_gather(const at::Tensor& whole, const at::Tensor& own) override;
   /// Down a RankTree.

@@ -79,7 +79,13 @@ std::vector<CompatibilityRule> declare_rules() {
       "`compress` of weights", "compress",
       ALIQUOT_WHEN(options.compress && options.compress != "gradients")};
 
-  const Feature tile_bytes{"`tile_bytes`", "tile_bytes", ALIQUOT_WHEN(options.tile_bytes > 0)};
+  const Feature context{"`context`", "context", ALIQUOT_WHEN(options.context > 1)};
+  const Feature experts = ALIQUOT_SET(experts);
+  const Feature expert_modules{"`expert_modules`", "expert_modules",
+                               ALIQUOT_WHEN(!options.expert_modules.empty())};
+  const Feature tile_bytes{"`tile_bytes` without `context`", "tile_bytes",
+                           ALIQUOT_WHEN(options.tile_bytes > 0 && options.context == 1)};
+  const Feature no_tiles{"`tile_bytes=0`", "tile_bytes", ALIQUOT_WHEN(options.tile_bytes == 0)};
   const Feature staged_memory{"`memory` with `pipeline`", "memory",
                               ALIQUOT_WHEN(options.memory && options.pipeline > 1)};
   const Feature in_backward = ALIQUOT_SET(update_in_backward);
@@ -143,6 +149,18 @@ std::vector<CompatibilityRule> declare_rules() {
        R"(make them equal, or use schedule="1f1b" or "pipedream")"},
       {tile_bytes, kExcludes, {pipeline, tensor},
        "a tensor is either cut into tiles on one rank or passed between ranks, but not both"},
+      {context, kExcludes, {no_tiles}, "a rank's part of a tensor is made of tiles", "leave tile_bytes unset"},
+      {context, kExcludes, {local_sgd, served},
+       "the ranks that share a sample must have the same weights at every step"},
+      {context, kExcludes, {chosen_replicas}, "the replicas would take all the ranks that are left",
+       "give a number for each stage"},
+      {expert_modules, kNeeds, {experts}, "it names what those ranks divide", set_that},
+      {experts, kExcludes, {served, delayed},
+       "a token must meet the version of an expert that its own rank would use"},
+      {experts, kExcludes, {replicas},
+       "a stage's replicas are at different micro-batches, so their tokens cannot meet"},
+      {experts, kExcludes, {in_backward},
+       "an expert's gradient comes from one rank, and is not applied until all have brought one"},
       {offloading, kExcludes, {unfused_in_cpp}, own_state, use_fused},
       {offloading_optimizer, kExcludes, {unfused_in_cpp}, own_state, use_fused},
       {byte_moments, kExcludes, {not_adam},

@@ -102,6 +102,8 @@ Config resolve(const Options& options) {
   std::optional<config::Activations> activations;
   if (options.activations)
     activations = enumerator<config::Activations>(activations_names(), *options.activations);
+  const bool tiles_by_default = options.context > 1 || (options.memory && !activations &&
+                                                        pipeline.ranks == 1 && options.tensor == 1);
   return {.given = options,
           .step = resolve_step(options, pipeline.schedule),
           .policy = policy,
@@ -109,9 +111,7 @@ Config resolve(const Options& options) {
           .offload_dir = options.offload_dir,
           .activations = activations,
           .memory = options.memory,
-          .tiling = options.tile_bytes ? *options.tile_bytes > 0
-                                       : options.memory && !activations && pipeline.ranks == 1 &&
-                                             options.tensor == 1,
+          .tiling = options.tile_bytes ? *options.tile_bytes > 0 : tiles_by_default,
           .tile_bytes = options.tile_bytes == 0 ? std::nullopt : options.tile_bytes,
           .precision = precision,
           .keep_fp32 = options.keep_fp32,
@@ -120,6 +120,9 @@ Config resolve(const Options& options) {
           .pipeline = pipeline,
           .tensor = options.tensor,
           .tensor_plan = options.tensor_plan,
+          .context = options.context,
+          .experts = options.experts,
+          .expert_modules = options.expert_modules,
           .shared_memory = options.transport == "auto",
           .unit_bytes = options.unit_bytes,
           .timeout = options.timeout,

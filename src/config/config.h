@@ -92,6 +92,9 @@ struct Config {
   int tensor = 1;
   std::vector<std::pair<std::string, std::string>> tensor_plan;
 
+  int context = 1;
+  std::optional<int> experts;
+  std::vector<std::string> expert_modules;
   /// Whether the CPU ranks of a host may use shared memory in place of c10d.
   bool shared_memory = true;
   std::optional<int64_t> unit_bytes;

@@ -113,6 +113,9 @@ const std::vector<OptionSpec>& option_specs() {
       {"moments", &Options::moments, Kind::kChoice, one_of({"fp32", "8bit"})},
       {"update_in_backward", &Options::update_in_backward, Kind::kFlag},
       {"overlap_param_gather", &Options::overlap_param_gather, Kind::kFlag},
+      {"context", &Options::context, Kind::kCount, positive("at least 1")},
+      {"experts", &Options::experts, Kind::kCount, positive("at least 1")},
+      {"expert_modules", &Options::expert_modules, Kind::kNames},
       // The ranks compare the type of device that each parameter ends up on.
       {"device", &Options::device, Kind::kDevice, {}, /*may_differ_by_rank=*/true},
   };

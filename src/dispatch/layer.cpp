@@ -117,6 +117,11 @@ void announce_weights_change() {
   Next::Frame().for_each([](Layer& layer) { layer.before_weights_change(); });
 }
 
+at::Tensor own_term_of(at::Tensor gradient) {
+  Next::Frame().for_each([&](Layer& layer) { gradient = layer.own_term_of(gradient); });
+  return gradient;
+}
+
 bool is_installed(Place place) {
   return (installed_places & only(place)) != 0;
 }

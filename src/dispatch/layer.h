@@ -43,6 +43,8 @@ enum class Place : uint8_t {
   kAutocastFp32,
   /// Casts arguments whose dtypes differ.
   kCast,
+  /// Splits a model's inputs among the context-parallel ranks, and checks that those agree.
+  kContextParallel,
   /// Recomputes, swaps, profiles or traces what autograd saves.
   kActivations,
   /// Divides operators whose tensors are too large for the budget.
@@ -96,6 +98,8 @@ class Layer {
   virtual void before_unseen_read(const at::Tensor& /*tensor*/) {}
   /// The weights of a prepared model are about to change in their shards.
   virtual void before_weights_change() {}
+  /// What this rank may contribute to the mean over data-parallel ranks, in place of `gradient`.
+  virtual at::Tensor own_term_of(const at::Tensor& gradient) { return gradient; }
 
  private:
   Place place_;
@@ -169,6 +173,8 @@ void intercept_saved_tensors();
 void announce_unseen_write(const at::Tensor& tensor);
 void announce_unseen_read(const at::Tensor& tensor);
 void announce_weights_change();
+/// Passes `gradient` through the method of this name of each of them.
+at::Tensor own_term_of(at::Tensor gradient);
 /// Whether an InstalledLayer holds that place.
 bool is_installed(Place place);
 

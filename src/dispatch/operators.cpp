@@ -77,6 +77,11 @@ class OperatorTable : public std::unordered_map<std::string, OperatorInfo> {
 
     add_tiling_rules();
 
+    set(&OperatorInfo::splits_input, InputRule::kSpatial,
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution");
+    set(&OperatorInfo::splits_input, InputRule::kTokens, "embedding");
+    set(&OperatorInfo::splits_input, InputRule::kRows, "linear matmul layer_norm rms_norm");
+
     add(SaveRule::kRelu, "relu relu_");
     add(SaveRule::kLeakyRelu, "leaky_relu leaky_relu_");
     add(SaveRule::kShape,

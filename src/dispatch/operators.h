@@ -121,6 +121,17 @@ enum class TilingRule : uint8_t {
   kAttention,
 };
 
+/// Along which dimensions context parallelism may split a layer's input.
+enum class InputRule : uint8_t {
+  kNone,
+  /// Those that a convolution slides over.
+  kSpatial,
+  /// The last of an embedding's indices.
+  kTokens,
+  /// Those before the features.
+  kRows,
+};
+
 /// What an operator's backward needs of the floating-point tensors that it saves;
 /// activations/encoding.cpp keeps no more.
 enum class SaveRule : uint8_t {
@@ -138,6 +149,7 @@ struct OperatorInfo {
   CastRule cast = CastRule::kNone;
   ShardingRule sharding = ShardingRule::kNone;
   TilingRule tiling = TilingRule::kNone;
+  InputRule splits_input = InputRule::kNone;
   SaveRule saves = SaveRule::kAll;
   CostRule cost = CostRule::kMemoryBound;
   /// Its result or a sum inside it may pass fp16's range, so it runs in fp32, as under autocast.

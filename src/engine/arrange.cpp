@@ -108,6 +108,12 @@ void place_on_hosts(Grid& grid, const Hosts& hosts, const Config& config) {
     grid.divide_by(size);
   }
   grid.local_sgd = grid.local_sgd && !grid.shard_groups.empty();
+  for (const int leader : grid.leaders(0, 0)) {
+    const auto ranks = static_cast<int>(grid.data_group(leader).size());
+    if (ranks % grid.experts == 0) continue;
+    fail<OptionError>("experts=", grid.experts, " does not divide the ", counted(ranks, "rank"),
+                      " of a group of shard_within; use ", divisors_of(ranks));
+  }
 }
 
 Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts& hosts) {
@@ -159,6 +165,8 @@ Grid make_grid(const Config& config, int ranks) {
   const std::string those = counted(ranks, "rank");
   const std::string times = config.tensor > 1 ? concat(" times tensor=", config.tensor) : "";
   Grid grid{1, config.pipeline.replicas, config.tensor};
+  grid.context = config.context;
+  grid.experts = config.experts.value_or(1);
   if (grid.replicas.empty()) {
     if (config.pipeline.ranks > left)
       fail<OptionError>("pipeline=", config.pipeline.ranks, times, " is more than ", those);
@@ -171,6 +179,13 @@ Grid make_grid(const Config& config, int ranks) {
                       divisors_of(left));
   }
   grid.data = static_cast<int>(left / workers);
+  for (const auto& [name, size] : {std::pair("context", grid.context), {"experts", grid.experts}}) {
+    if (grid.data % size == 0) continue;
+    fail<OptionError>(
+        name, "=", size, " does not divide ", counted(grid.data, "data-parallel rank"),
+        grid.data < ranks ? concat(", which is what pipeline= and tensor= leave of ", ranks) : "",
+        "; use ", divisors_of(grid.data));
+  }
   return grid;
 }
 

@@ -73,7 +73,7 @@ class Fitter {
                                  : tile_sizes_to_try(agreed_least(nominal_room(roomy_state())));
     }
     // 0 stands for running whole.
-    if (!config_.tile_bytes) sizes.insert(sizes.begin(), 0);
+    if (!config_.tile_bytes && config_.context == 1) sizes.insert(sizes.begin(), 0);
     for (size_t i = 0;; ++i) {
       const bool last = i + 1 == sizes.size();
       const std::optional<Choices> choices = try_tiles(sizes[i], last);
@@ -315,7 +315,7 @@ class Fitter {
         tiles.tier = store_.tiers().has(Location::kHost) ? Location::kHost : Location::kDisk;
     } else if (const auto nearest = std::ranges::find_if(
                    states_, [&](const StateOption& each) { return nominal_room(each) > 0; });
-               nearest != states_.end()) {
+               nearest != states_.end() && config_.context == 1) {
       // For larger batches. Which state is chosen depends on timings, so none may be assumed.
       set_tiles(nominal_room(*nearest));
     }

@@ -2,9 +2,11 @@
 
 #include <cmath>
 
+#include "context/parallel.h"
 #include "engine/scope.h"
 #include "engine/state_options.h"
 #include "gradients/layer.h"
+#include "solver/tile_sizes.h"
 #include "tensor/parallel.h"
 
 namespace aliquot {
@@ -14,20 +16,32 @@ double mean_of(const LossTotals& all) {
   return all.count > 0 ? all.loss / all.count : std::nan("");
 }
 
-std::shared_ptr<ActivationManager> make_manager(ShardedParams& params, const Config& config,
-                                                const std::shared_ptr<Tier>& swap_tier) {
+std::shared_ptr<tiles::Tiler> make_tiler(const ShardedModel& model, const Config& config,
+                                         const std::shared_ptr<Tier>& swap_tier) {
+  ShardedParams& params = model.params();
   const ActivationPolicy activations = activation_policy_of(config);
-  if (!config.memory && !config.tiling && activations == ActivationPolicy{}) return nullptr;
-  std::shared_ptr<tiles::Tiler> tiler;
-  if (config.tiling) {
-    const bool speaks = params.shards().mesh().world().rank() == 0;
-    const auto workspace = std::make_shared<tiles::Workspace>(params.device(), swap_tier, speaks);
-    workspace->tile_bytes = config.tile_bytes.value_or(0);
+  // With neither, tiles serve only to share samples.
+  const bool saves_memory = config.memory || config.tile_bytes;
+  const auto workspace = std::make_shared<tiles::Workspace>(
+      params.device(), saves_memory || activations.swap ? swap_tier : nullptr, model.rank() == 0);
+  workspace->context = run_context_parallel(model.mesh());
+  workspace->tile_bytes =
+      config.tile_bytes.value_or(saves_memory ? 0 : context_tile_size(params.device().is_cpu()));
+  workspace->recomputes = workspace->context && activations.recompute;
+  workspace->stores_products = !saves_memory && activations == ActivationPolicy{};
+  if (saves_memory)
     params.weights().residency().tile_units_over(
         tiled_units_over(params.shards().store(), workspace->tile_bytes));
-    tiler = tiles::Tiler::create(params, workspace);
-  }
-  auto manager = ActivationManager::create(params, params.device(), activations,
+  return tiles::Tiler::create(params, workspace);
+}
+
+std::shared_ptr<ActivationManager> make_manager(const ShardedModel& model, const Config& config,
+                                                const std::shared_ptr<Tier>& swap_tier) {
+  const ShardedParams& params = model.params();
+  const ActivationPolicy activations = activation_policy_of(config);
+  if (!config.memory && !config.tiling && activations == ActivationPolicy{}) return nullptr;
+  const auto tiler = config.tiling ? make_tiler(model, config, swap_tier) : nullptr;
+  auto manager = ActivationManager::create(params, model.mesh()->device(), activations,
                                            activations.swap ? swap_tier : nullptr, tiler);
   manager->whole_passes = config.pipeline.schedule == Schedule::kGPipe && config.pipeline.ranks > 1;
   return manager;
@@ -42,7 +56,7 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
       tensor_parallel_(run_tensor_parallel(model.shared_params(), model.mesh(),
                                            arranged.arrangement.placements,
                                            activation_policy_of(config).recompute)),
-      manager_(make_manager(model.params(), config, swap_tier)),
+      manager_(make_manager(model, config, swap_tier)),
       executor_(
           {model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
            config.pipeline.schedule,

@@ -7,6 +7,7 @@
 #include "memory/resident.h"
 #include "model/agreement.h"
 #include "params/weight_locks.h"
+#include "tiles/context_group.h"
 
 namespace aliquot {
 
@@ -119,12 +120,20 @@ std::vector<int> Runtime::agree_on_signals(const std::vector<int>& signals) {
 RankLayout Runtime::layout() const {
   const Grid& grid = model_.mesh()->grid();
   const Grid::Place place = model_.mesh()->place();
-  return {.data_rank = place.data,
-          .data_size = grid.data,
+  const auto rank_on = [&](Dims dims) {
+    const Axis* axis = model_.mesh()->find(dims);
+    return axis != nullptr ? axis->rank() : 0;
+  };
+  return {.data_rank = grid.data_rank(place),
+          .data_size = grid.data_size(),
           .pipeline_rank = place.pipeline_rank,
           .pipeline_size = grid.pipeline_ranks(),
           .tensor_rank = place.tensor,
-          .tensor_size = grid.tensor};
+          .tensor_size = grid.tensor,
+          .context_rank = rank_on(Dims::kContext),
+          .context_size = grid.context,
+          .expert_rank = rank_on(Dims::kExpert),
+          .expert_size = grid.experts};
 }
 
 bool Runtime::can_hold(const std::vector<at::Tensor>& parameters) {
@@ -200,6 +209,7 @@ Stats Runtime::stats() {
     stats.divided_operators = workspace.divided_operators;
     stats.undivided_operators = workspace.undivided_operators;
     stats.peak_tiled_bytes = workspace.cache.peak_stored_bytes();
+    if (workspace.context) stats.gathering_operators = workspace.context->gathering_operators();
   }
   if (const std::optional<Fit>& fit = preparation_.fit) {
     stats.plan += (stats.plan.empty() ? "" : "\n") + fit->explanation;

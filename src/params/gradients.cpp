@@ -72,7 +72,7 @@ void Gradients::hook(int parameter, bool is_user) {
         // A dry run takes the memory that a real one will.
         if (current_pass().dry_run && gradients[0].defined() &&
             !weights_.residency().has_tiled_gradient(parameter))
-          announce_unseen_read(gradients[0]);
+          announce_unseen_read(own_term_of(gradients[0]));
         if (current_pass().dry_run) return TensorList(1);
         before_accumulation(parameter, is_user);
         const double scale = current_pass().loss_scale;
@@ -264,7 +264,8 @@ void Gradients::after_accumulation(int parameter, bool is_user) {
   }
 }
 
-void Gradients::take(int parameter, const at::Tensor& gradient, double scale, bool is_user) {
+void Gradients::take(int parameter, const at::Tensor& given, double scale, bool is_user) {
+  const at::Tensor gradient = own_term_of(given);
   const at::Tensor& meta = is_user ? weights_.user_meta(parameter) : weights_.local_meta(parameter);
   if (gradient.sizes() != meta.sizes()) weights_.notice_raw_edits();
   const LocalShard& local_shard = shards_.local_shard(parameter);

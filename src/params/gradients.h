@@ -151,7 +151,7 @@ class Gradients {
   void before_clearing(int parameter);
   void take_assigned();
   /// Queues a gradient that carries `scale`. It has the user shape if `is_user`, else the local.
-  void take(int parameter, const at::Tensor& gradient, double scale, bool is_user = true);
+  void take(int parameter, const at::Tensor& given, double scale, bool is_user = true);
 
   Shards& shards_;
   Weights& weights_;

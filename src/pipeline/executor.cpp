@@ -49,9 +49,17 @@ StageRun::Setting Executor::setting_for(int stage, int64_t micro_batch) {
   std::vector<int> ranks(shape_.stages());
   for (int each = 0; each < shape_.stages(); ++each) ranks[each] = rank_of(each, micro_batch);
   ranks[stage] = setting_.mesh.world().rank();
-  return {setting_.params, setting_.mesh.p2p(),  storage_records_,
-          setting_.plan,   setting_.arrangement, runs_++,
-          stage,           std::move(ranks),     concat(round_, "/", micro_batch)};
+  StageRun::Setting setting{
+      setting_.params, setting_.mesh.p2p(),  storage_records_,
+      setting_.plan,   setting_.arrangement, runs_++,
+      stage,           std::move(ranks),     concat(round_, "/", micro_batch)};
+  setting.workspace = workspace();
+  return setting;
+}
+
+std::shared_ptr<tiles::Workspace> Executor::workspace() const {
+  const ActivationManager* manager = setting_.manager;
+  return manager != nullptr && manager->tiler ? manager->tiler->workspace() : nullptr;
 }
 
 int64_t Executor::passes_in_flight(int64_t micro_batches) const {
@@ -86,7 +94,7 @@ int64_t Executor::open(CallState& state) {
   missing_.erase(missing_.lower_bound(state.first), missing_.end());
   const auto own = static_cast<int64_t>(state.input.count);
   // Ranks that only accumulate gradients need no sync point.
-  if (!setting_.mesh.splits_model() && !async_) return own;
+  if (!setting_.mesh.splits_model() && setting_.mesh.grid().context == 1 && !async_) return own;
   // The batches can be compared afterwards, unless weights are updated before the call ends.
   const bool updates = async_ || setting_.params.shards().store().policy().optimizer_in_backward;
   if (!setting_.params.device().is_cpu() && !updates) state.batch.emplace();
@@ -97,8 +105,11 @@ int64_t Executor::open(CallState& state) {
   state.seed = opening.seed;
   if (shape_.stages() > 1) {
     register_buffers(storage_records_, state.input.buffers());
-  } else if (setting_.mesh.grid().tensor > 1) {
-    align_generators(setting_.mesh.tensor(), setting_.params.device(), state.call);
+  } else {
+    for (const Dims dims : {Dims::kTensor, Dims::kContext}) {
+      if (const Axis* axis = setting_.mesh.find(dims))
+        align_generators(*axis, setting_.params.device(), state.call);
+    }
   }
   if (shape_.stages() == 1 && !async_) return own;
   // All pipelines run the same programs, so that their gradient reductions pair up.

@@ -114,8 +114,10 @@ class Executor {
     /// Pairs of stages, from and to, between which gradients skip a stage.
     std::vector<std::array<int, 2>> shortcuts = {};
     std::vector<int> bases = {};
+    /// For each of those: how context-parallel ranks share the gradient, of which a part is sent.
+    std::vector<Split> splits = {};
 
-    auto fields() { return std::tie(count, shortcuts, bases); }
+    auto fields() { return std::tie(count, shortcuts, bases, splits); }
   };
 
   /// One micro-batch in one stage, from forward until backward has ended.
@@ -180,6 +182,8 @@ class Executor {
   int rank_of(int stage, int64_t micro_batch) const;
   std::string key_of(int64_t micro_batch, const std::string& what, int stage) const;
   StageRun::Setting setting_for(int stage, int64_t micro_batch);
+  /// Null if nothing is tiled.
+  std::shared_ptr<tiles::Workspace> workspace() const;
   /// For a kReceiveActivations or a kReceiveGradients.
   void start_receive(const Action& action);
   void send_activations(const Action& action, StageResult& result);

@@ -6,6 +6,7 @@
 #include "params/scaled_backward.h"
 #include "pipeline/executor.h"
 #include "pipeline/fused_accumulation.h"
+#include "tiles/local_tensor.h"
 
 namespace aliquot {
 
@@ -52,12 +53,14 @@ Seeds Executor::receive_gradients(const Action& action, InFlightPass& pass) {
                         " did not keep");
       }
       seeds.edges.push_back(outlet->second.edge);
-      seeds.gradients.push_back(message.tensors[i].to(outlet->second.device));
+      seeds.gradients.push_back(tiles::from_local(workspace(), message.tensors[i], header.splits[i])
+                                    .to(outlet->second.device));
     }
     return header;
   };
   pass.header = receive(action.stage + 1);
   pass.header.bases.clear();
+  pass.header.splits.clear();
   for (const auto& [from, to] : pass.header.shortcuts) {
     if (to == action.stage) receive(from);
   }
@@ -78,7 +81,10 @@ void Executor::send_gradients(const Action& action, InFlightPass& pass) {
   for (const auto& [base, arrival] : std::exchange(*pass.result.arrivals, {})) {
     if (!arrival.gradient.defined()) continue;
     by_stage[arrival.stage].first.bases.push_back(base);
-    by_stage[arrival.stage].second.tensors.push_back(arrival.gradient.to(device).contiguous());
+    const Split& split =
+        by_stage[arrival.stage].first.splits.emplace_back(tiles::split_of(arrival.gradient));
+    by_stage[arrival.stage].second.tensors.push_back(
+        tiles::to_local(workspace(), arrival.gradient, split).to(device));
   }
   // The previous stage's message comes last, as it announces the others.
   for (auto& [stage, load] : by_stage) {

@@ -76,7 +76,8 @@ struct Describer {
     if (!tensor.defined()) return {ResultKind::kUndefined};
     if (const int same = find([&](auto& each) { return each.is_same(tensor); }); same >= 0)
       return {ResultKind::kTensor, same};
-    if (!is_plain(tensor) || tensor.is_neg()) refuse_to_split(called.name, kSpecialResult);
+    if (!(is_plain(tensor) || is_tiled(tensor)) || tensor.is_neg())
+      refuse_to_split(called.name, kSpecialResult);
     const auto is_alike = [&](const at::Tensor& other) {
       return other.dtype() == tensor.dtype() && other.is_conj() == tensor.is_conj();
     };
@@ -106,7 +107,7 @@ struct Describer {
   void make(const at::Tensor& base) {
     TensorMeta& meta = record.made.emplace_back(tensor_meta_of(base));
     meta.on = find([&](auto& each) { return storage_id(each) == storage_id(base); });
-    if (meta.on < 0 && travels_inline(base) && !is_split(base)) {
+    if (meta.on < 0 && travels_inline(base) && !is_split(base) && !is_tiled(base)) {
       meta.contents = bytes_as_text(whole_storage(base.storage()));
     }
     tensors.push_back(base);
@@ -188,12 +189,12 @@ uint64_t signature_of(const Call& call, const ProgramCall& called,
     codec::write(text, number);
     codec::write(text, tensor.scalar_type());
     codec::write(text, is_recorded(tensor));
-    if (!is_plain(tensor)) continue;
+    if (!is_plain(tensor) && !is_tiled(tensor)) continue;
     for (const int64_t size : tensor.sizes()) codec::write(text, size);
     // Hosts may round differently, which must not count for a table that each has computed.
     const bool exact = tensor.numel() == 1 || c10::isIntegralType(tensor.scalar_type(), true);
-    if (number < 0 && exact && tensor.is_cpu() && tensor.is_contiguous() && !find_tag(tensor) &&
-        !is_split(tensor)) {
+    if (number < 0 && exact && tensor.is_cpu() && tensor.is_contiguous() &&
+        !has_descriptor(tensor)) {
       text.append(static_cast<const char*>(tensor.const_data_ptr()),
                   std::min(tensor.nbytes(), kMostSignedBytes));
     }

@@ -9,6 +9,7 @@
 
 #include <variant>
 
+#include "comm/tensors.h"
 #include "pipeline/base_tensors.h"
 #include "pipeline/program_call.h"
 #include "tensor/geometry.h"
@@ -61,13 +62,25 @@ struct OperatorRecord {
   auto fields() { return std::tie(signature, written, made, results, random, random_start); }
 };
 
+/// A storage that a stage's context-parallel ranks share, of which each exposes its part.
+struct SharedStorage {
+  int number = 0;
+  /// Of that part.
+  TensorHeader local;
+  Split split;
+
+  auto fields() { return std::tie(number, local, split); }
+};
+
 /// The records of one stage's operators, in order.
 struct StageLog {
   std::vector<OperatorRecord> operators;
   /// How many bases had been numbered when the stage ended.
   int bases = 0;
 
-  auto fields() { return std::tie(operators, bases); }
+  std::vector<SharedStorage> shared = {};
+
+  auto fields() { return std::tie(operators, bases, shared); }
 };
 
 using OperatorLog = std::vector<StageLog>;

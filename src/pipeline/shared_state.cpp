@@ -38,17 +38,27 @@ struct GivenBatch {
   uint64_t digest = 0;
 };
 
-/// The ranks that have this rank's `data_rank`, starting with the first of them.
-std::vector<int> ranks_of_pipeline(const Mesh& mesh) {
-  const Grid& grid = mesh.grid();
+/// The ranks of the pipelines from `first` to before `end`, starting with the first of them.
+std::vector<int> ranks_of_pipelines(const Grid& grid, int first, int end) {
   std::vector<int> ranks;
-  Grid::Place at{mesh.place().data};
-  for (; at.pipeline_rank < grid.pipeline_ranks(); ++at.pipeline_rank) {
-    for (at.replica = 0; at.replica < grid.replicas[at.pipeline_rank]; ++at.replica) {
-      for (at.tensor = 0; at.tensor < grid.tensor; ++at.tensor) ranks.push_back(grid.rank(at));
+  for (Grid::Place at{first}; at.data < end; ++at.data) {
+    for (at.pipeline_rank = 0; at.pipeline_rank < grid.pipeline_ranks(); ++at.pipeline_rank) {
+      for (at.replica = 0; at.replica < grid.replicas[at.pipeline_rank]; ++at.replica) {
+        for (at.tensor = 0; at.tensor < grid.tensor; ++at.tensor) ranks.push_back(grid.rank(at));
+      }
     }
   }
   return ranks;
+}
+
+int data_rank_of(const Mesh& mesh) {
+  return mesh.grid().data_rank(mesh.place());
+}
+
+/// The ranks that have this rank's `data_rank`.
+std::vector<int> ranks_with_batch(const Mesh& mesh) {
+  const int first = data_rank_of(mesh) * mesh.grid().context;
+  return ranks_of_pipelines(mesh.grid(), first, first + mesh.grid().context);
 }
 
 /// Collective. Gives the most micro-batches that any pipeline has.
@@ -60,10 +70,10 @@ int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& re
 
     auto fields() { return std::tie(micro_batches, refusal); }
   };
-  const std::vector<int> pipeline = ranks_of_pipeline(mesh);
+  const std::vector<int> pipeline = ranks_with_batch(mesh);
   const uint64_t weight = mesh.world().rank() == pipeline.front() ? 1 - pipeline.size() : 1;
   std::vector<double> sums =
-      Balance::terms({weight * checksum(concat(mesh.place().data, " ", encode(own)))});
+      Balance::terms({weight * checksum(concat(data_rank_of(mesh), " ", encode(own)))});
   int64_t most = 0;
   for (const auto& [ranks, declared] :
        mesh.job().all_gather_and_sum(call, Declaration{own.micro_batches, refusal}, sums)) {
@@ -74,7 +84,7 @@ int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& re
   const std::vector<GivenBatch> all = mesh.job().all_gather_object(call, own);
   const Grid& grid = mesh.grid();
   for (int rank = 0; rank < grid.size(); ++rank) {
-    const int first = grid.rank({.data = grid.place(rank).data});
+    const int first = grid.rank({.data = grid.data_rank(grid.place(rank)) * grid.context});
     const bool as_many = all[rank].micro_batches == all[first].micro_batches;
     if (as_many && all[rank].digest == all[first].digest) continue;
     fail(name_ranks({first, rank}), " have one data_rank, but ", call, " was given ",
@@ -88,7 +98,7 @@ int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& re
 /// Collective. A number that the pipeline's first rank has drawn; all draw one.
 std::string share_draw(const Mesh& mesh, const std::string& call) {
   std::string draw = concat(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>());
-  const std::vector<int> pipeline = ranks_of_pipeline(mesh);
+  const std::vector<int> pipeline = ranks_with_batch(mesh);
   if (mesh.world().rank() != pipeline.front())
     return mesh.p2p().receive("seed", "the other ranks in " + call).text;
   for (const int rank : std::span(pipeline).subspan(1)) mesh.p2p().send(rank, "seed", {draw});
@@ -163,7 +173,7 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor
   const int64_t most = agree_on_batches(mesh, own, refusal, call);
   if (later != nullptr) later->add_all(on_device);
   const std::string draw = mesh.grid().pipeline_ranks() > 1 ? share_draw(mesh, call) : "0";
-  return {most, checksum(concat(draw, " ", mesh.place().data))};
+  return {most, checksum(concat(draw, " ", data_rank_of(mesh)))};
 }
 
 void compare_batches(const Mesh& mesh, uint64_t digest, const std::string& call) {
@@ -277,7 +287,7 @@ void broadcast_buffers(const Mesh& mesh, StorageRecords& storage_records,
     message.tensors = transformed(names, [&](const std::string& name) {
       return by_name.at(name).detach().to(device, by_name.at(name).scalar_type(), false, true);
     });
-    for (const int rank : ranks_of_pipeline(mesh)) {
+    for (const int rank : ranks_of_pipelines(grid, place.data, place.data + 1)) {
       if (rank != source && grid.place(rank).tensor == place.tensor)
         mesh.p2p().send_in_order(rank, key, message);
     }

@@ -155,6 +155,9 @@ void StageRun::run_everywhere(Call& call, const Next& next, const ProgramCall& c
   std::vector<StorageId> given;
   for_each_tensor(call.arguments(),
                   [&](size_t, const at::Tensor& tensor) { given.push_back(storage_id(tensor)); });
+  // Every stage must make the same kind of tensor, whether or not its own pass has begun.
+  std::optional<HiddenFrom> untiled;
+  if (!call.has_descriptors()) untiled.emplace(Place::kTiles);
   next(call);
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {
     if (!is_plain(result)) return;

@@ -13,6 +13,7 @@
 #include "pipeline/rng_handoff.h"
 #include "pipeline/shared_state.h"
 #include "pipeline/stage_plan.h"
+#include "tiles/workspace.h"
 
 namespace aliquot {
 
@@ -73,6 +74,8 @@ class StageRun final : private Layer {
     std::set<int> to_push = {};
     /// By number: the bytes that the stage before has sent unasked. Null in a dry run.
     std::map<int, at::Tensor>* pushed = nullptr;
+    /// Null if nothing is tiled.
+    std::shared_ptr<tiles::Workspace> workspace = nullptr;
   };
 
   /// Runs the stage's forward pass. `operator_log` covers the earlier stages.

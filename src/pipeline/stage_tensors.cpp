@@ -6,6 +6,7 @@
 #include "io/checksum.h"
 #include "pipeline/stage_run.h"
 #include "tensor/parallel.h"
+#include "tiles/local_tensor.h"
 
 namespace aliquot {
 
@@ -23,6 +24,16 @@ void StageRun::fetch(const at::Tensor& tensor, const std::string& reader) {
   }
   const Unintercepted plain;
   const c10::Storage& storage = tensor.storage();
+  const std::vector<SharedStorage>& shared = result_.operator_log[stored->writer].shared;
+  if (const auto found = std::ranges::find(shared, stored->number, &SharedStorage::number);
+      found != shared.end()) {
+    const auto& [number, local, split] = *found;
+    const at::Tensor part =
+        receive(*stored, local.bytes(), reader).view(local.type).view(local.sizes);
+    tiles::take_elements(storage, tiles::from_local(setting_.workspace, part, split));
+    stored->absent = false;
+    return;
+  }
   const at::Tensor bytes = receive(*stored, static_cast<int64_t>(storage.nbytes()), reader);
   unlock_storage(storage);
   if (storage.data() == nullptr) {
@@ -113,9 +124,12 @@ void StageRun::end_stage() {
     return stored != nullptr && stored->writer == stage && !stored->buffer;
   };
   const bool gathers = setting_.plan.ends[stage].gathers && setting_.arrangement.grid.tensor > 1;
+  // Of tiled tensors, only those that the program holds are worth computing for later stages.
+  std::map<StorageId, at::Tensor> held;
   bases_.for_each_alive([&](const at::Tensor& base) {
     if (!is_own(base)) return;
     if (gathers) make_whole(base);
+    if (is_tiled(base)) held.emplace(storage_id(base), base);
     if (setting_.given == nullptr && base.requires_grad()) result_.outputs.push_back(base);
   });
   const Unintercepted plain;
@@ -123,8 +137,15 @@ void StageRun::end_stage() {
   for (int number = 0; number < std::ssize(storages_); ++number) {
     const c10::Storage storage(storages_[number].lock());
     if (!storage || !is_own(storage)) continue;
-    const at::Tensor bytes = whole_storage(storage);
-    if (is_split(bytes)) continue;
+    at::Tensor bytes = whole_storage(storage);
+    if (const auto tiled = held.find(storage_id(storage)); tiled != held.end()) {
+      const at::Tensor all = tiles::storage_as_tensor(tiled->second);
+      const Split split = tiles::split_of(all);
+      const at::Tensor part = tiles::to_local(setting_.workspace, all, split);
+      result_.operator_log.back().shared.push_back({number, header_of(part), split});
+      bytes = flat_bytes(part);
+    }
+    if (is_split(bytes) || is_tiled(bytes)) continue;
     result_.exposed_bytes += bytes.numel();
     if (!setting_.exposes) continue;
     const at::Tensor there = bytes.to(device);

@@ -16,6 +16,11 @@ inline int64_t tile_size_for(int64_t room) {
   return std::max(room / kTilesInRoom / kMiB * kMiB, kSmallestTileBytes);
 }
 
+/// Under context parallelism with no budget.
+inline int64_t context_tile_size(bool on_cpu) {
+  return (on_cpu ? 32 : 256) * kMiB;
+}
+
 /// The size beyond which a weight is tiled too. `unit_bytes` is the Layout's.
 inline int64_t tiled_weight_size(int64_t tile_bytes, int64_t unit_bytes) {
   return std::max(2 * tile_bytes, unit_bytes);

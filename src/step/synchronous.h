@@ -14,7 +14,7 @@ class Synchronous : public StepPolicy {
   int64_t buffer_bytes() const override;
   void finish_gradients(const std::string& call, std::optional<int> out_of_memory) override;
   bool begin_batch(const StepInput& /*input*/) const override {
-    return !model().mesh()->splits_model();
+    return !model().mesh()->shares_passes();
   }
   LossTotals end_batch(const LossTotals& own, const StepOnMean& step) override;
   bool divide_gradients(double count) override;

@@ -182,21 +182,4 @@ at::Tensor restride(const at::Tensor& contiguous, const Geometry& view) {
   return unexpanded == sizes ? tensor : tensor.expand(sizes);
 }
 
-int64_t total_length(const Split& split) {
-  int64_t total = 0;
-  for (const Split::Run& run : split.runs) total += run.length;
-  return total;
-}
-
-Split stretched(const Split& split, int64_t dim, int64_t factor) {
-  Split result{static_cast<int>(dim), split.runs};
-  for (Split::Run& run : result.runs) run.length *= factor;
-  return result;
-}
-
-void append_run(Split& split, Split::Run run) {
-  if (split.runs.empty() || split.runs.back().rank != run.rank) return split.runs.push_back(run);
-  split.runs.back().length += run.length;
-}
-
 }  // namespace aliquot

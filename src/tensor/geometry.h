@@ -44,11 +44,4 @@ std::optional<Window> locate(const Geometry& whole, const Split& split, const Ge
 /// Like as_strided from the start of a contiguous tensor, but cheaper in backward where it can be.
 at::Tensor restride(const at::Tensor& contiguous, const Geometry& view);
 
-/// The global length of the sharded dimension.
-int64_t total_length(const Split& split);
-/// `split` moved to `dim`, with each run `factor` times as long.
-Split stretched(const Split& split, int64_t dim, int64_t factor = 1);
-/// Appends `run`, merged with the last run if it can be, so that equal shardings compare equal.
-void append_run(Split& split, Split::Run run);
-
 }  // namespace aliquot

@@ -87,9 +87,14 @@ void ReplicaCheck::add_arguments(const Call& call) {
 
 void ReplicaCheck::add_gradient(const at::Tensor& whole) {
   if (!whole.defined()) return;
+  compare_after_backward();
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;
   add(whole.is_sparse() ? whole._values() : whole);
+}
+
+void ReplicaCheck::compare_after_backward() {
+  const std::lock_guard lock(mutex_);
   backward_end_.arm([self = shared_from_this()] {
     self->kernels_before_ = nondeterministic_kernels;
     self->compare();
@@ -123,14 +128,14 @@ void ReplicaCheck::compare() {
   exact_count_ = 0;
   lock.unlock();
   const std::vector<ReplicaHashes> all =
-      mesh_->tensor().all_gather_object("a comparison of the tensor-parallel ranks' data", own);
+      ranks().all_gather_object(concat("a comparison of the ", kind(), " ranks' data"), own);
   const ReplicaHashes& first = all.front();
   for (size_t rank = 1; rank < all.size(); ++rank) {
     const ReplicaHashes& other = all[rank];
     // Code that only one rank runs, as for a metric, may have made it leave tensors out.
     const bool same_floats = other.float_count != first.float_count || other.floats == first.floats;
     if (other.exact == first.exact && same_floats) continue;
-    fail("tensor-parallel ranks 0 and ", rank,
+    fail(kind(), " ranks 0 and ", rank,
          " compute one pass together, but a tensor or number in it differs between them, such as "
          "labels, a mask, a loss's weight or a random number. Choose and shuffle data by "
          "aliquot.layout(model).data_rank, give those ranks the same seeds for Python and NumPy, "

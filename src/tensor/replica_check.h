@@ -1,6 +1,6 @@
-// A replicated tensor must have the same bits on every tensor-parallel rank. Any difference that
-// matters reaches a sharded operator as an argument or a gradient, or a weight as its gradient. So
-// those are hashed, and the ranks compare the hashes.
+// A replicated tensor must have the same bits on every tensor- or context-parallel rank. Any
+// difference that matters reaches a sharded operator as an argument or a gradient, or a weight as
+// its gradient. So those are hashed, and the ranks compare the hashes.
 #pragma once
 
 #include <mutex>
@@ -15,7 +15,14 @@ namespace aliquot {
 /// The hashes of one model's replicated tensors. Thread-safe.
 class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
  public:
-  explicit ReplicaCheck(std::shared_ptr<Mesh> mesh) : mesh_(std::move(mesh)) {}
+  /// `dims` is the tensor axis, or the context axis.
+  ReplicaCheck(std::shared_ptr<Mesh> mesh, Dims dims) : mesh_(std::move(mesh)), dims_(dims) {}
+
+  const Axis& ranks() const { return (*mesh_)[dims_]; }
+  /// What messages call them.
+  std::string kind() const {
+    return dims_ == Dims::kTensor ? "tensor-parallel" : "context-parallel";
+  }
 
   /// Call for every operator that runs on replicated tensors. After a nondeterministic kernel on an
   /// accelerator the ranks may differ by rounding, so floating-point tensors are left out.
@@ -26,6 +33,8 @@ class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
   /// Hashes a replicated gradient inside a backward pass, which then ends with `compare`.
   void add_gradient(const at::Tensor& whole);
 
+  /// Inside a backward pass, which then ends with `compare`.
+  void compare_after_backward();
   /// Hashes tensors that must have the same bits, whatever kernels made them.
   void add_inputs(const std::vector<at::Tensor>& inputs);
 
@@ -44,6 +53,7 @@ class ReplicaCheck : public std::enable_shared_from_this<ReplicaCheck> {
   void add(const at::Tensor& whole);
 
   std::shared_ptr<Mesh> mesh_;
+  Dims dims_;
   std::atomic<bool> put_off_ = false;
   std::mutex mutex_;
   /// `exact_` covers scalars, shapes and integer tensors, and `floats_` floating-point tensors.

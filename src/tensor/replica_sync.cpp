@@ -44,7 +44,7 @@ void ReplicaSync::before(const Call& call, int parameter) {
 }
 
 void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device device) {
-  const std::string call = "the start of a tensor-parallel pass";
+  const std::string call = concat("the start of a ", replicas_.kind(), " pass");
   const std::string own = random_states(device);
   if (replicas_.is_put_off()) replicas_.add_inputs(inputs);
   const uint64_t given = replicas_.is_put_off() ? 0 : digest_of_all(inputs);
@@ -52,8 +52,8 @@ void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device d
       group_.all_gather_object(call, to_hex(given) + to_hex(checksum(own)));
   for (const std::string& digest : digests) {
     if (digest.compare(0, kHexDigits, digests.front(), 0, kHexDigits) == 0) continue;
-    fail("the ", group_.size(),
-         " tensor-parallel ranks compute one pass together, but were given different inputs; "
+    fail("the ", group_.size(), " ", replicas_.kind(),
+         " ranks compute one pass together, but were given different inputs; "
          "choose and shuffle data by aliquot.layout(model).data_rank and .data_size, not by "
          "the rank in the job");
   }

@@ -8,11 +8,12 @@
 
 namespace aliquot {
 
-/// Synchronises one model's tensor-parallel ranks at the start of each pass. A pass begins at the
-/// first matmul, norm or embedding after a backward pass, and whenever that one runs again.
+/// Synchronises one model's tensor- or context-parallel ranks at the start of each pass. A pass
+/// begins at the first matmul, norm or embedding after a backward pass, and whenever that one runs
+/// again.
 class ReplicaSync {
  public:
-  ReplicaSync(const Axis& group, ReplicaCheck& replicas) : group_(group), replicas_(replicas) {}
+  explicit ReplicaSync(ReplicaCheck& replicas) : group_(replicas.ranks()), replicas_(replicas) {}
 
   /// Call before `call`, which uses `parameter`. Collective if that begins a pass: all ranks get
   /// the first one's RNG state, and all throw if their inputs differ, or their last pass did.

@@ -6,6 +6,7 @@
 #include "internals/storage.h"
 #include "internals/tensors.h"
 #include "tensor/parallel.h"
+#include "tiles/local_tensor.h"
 
 namespace aliquot {
 
@@ -77,6 +78,7 @@ void make_whole(const at::Tensor& tensor) {
   const Unintercepted plain;
   const at::Tensor whole = state->sharded.collect();
   *state = {};
+  if (is_tiled(whole)) return tiles::take_elements(storage_of(tensor), whole);
   point_storage(storage_of(tensor), whole);
   unlock_storage(storage_of(tensor));
 }

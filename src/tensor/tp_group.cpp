@@ -8,6 +8,7 @@
 #include "internals/storage.h"
 #include "shard/local_shard.h"
 #include "tensor/geometry.h"
+#include "tiles/local_tensor.h"
 
 namespace aliquot {
 namespace {
@@ -17,6 +18,7 @@ constexpr const char* kSum = "a sum over the tensor-parallel ranks";
 /// A weight's memory can be read only by an operator.
 at::Tensor readable_data(const at::Tensor& tensor) {
   const at::Tensor data = without_history(tensor);
+  if (is_tiled(data)) return data;
   return find_tag(data) ? data.clone(at::MemoryFormat::Contiguous) : data.contiguous();
 }
 
@@ -59,11 +61,12 @@ at::Tensor TensorParallelGroup::sum(const at::Tensor& term) {
   {
     const Unintercepted plain;
     const auto retired = partitioned_->before_collective();
-    total = mesh_->tensor().all_reduce(data, kSum);
+    total = tiles::map_local(
+        data, [&](const at::Tensor& own) { return mesh_->tensor().all_reduce(own, kSum); });
   }
   if (!is_recorded(term)) return total;
   auto slice = std::make_shared<std::shared_ptr<void>>();
-  if (recomputing_ && !in_backward()) *slice = partitioned_->partition(total);
+  if (recomputing_ && !in_backward() && !is_tiled(total)) *slice = partitioned_->partition(total);
   const auto backward = [slice](TensorParallelGroup& tp_group, const at::Tensor& whole) {
     if (!torch::autograd::get_current_graph_task_keep_graph()) slice->reset();
     tp_group.replicas().add_gradient(whole);
@@ -93,9 +96,9 @@ at::Tensor TensorParallelGroup::share(const at::Tensor& whole) {
 }
 
 NodePtr TensorParallelGroup::overlapping_sum_node(const at::Tensor& whole) {
-  const auto end = std::make_shared<StreamPoint>(at::kCPU);
+  const auto end = std::make_shared<Await>([] {});
   const NodePtr wait = node_before("AllReduceWaitBackward", whole, [end](auto&, auto& total) {
-    end->order_before_current();
+    (*end)();
     return total;
   });
   wait->add_input_metadata(whole);
@@ -104,7 +107,7 @@ NodePtr TensorParallelGroup::overlapping_sum_node(const at::Tensor& whole) {
   const auto start = [end, tp_group = shared_from_this()](TensorList given) -> TensorList {
     if (!given[0].defined()) return given;
     // Anomaly detection reads each node's results.
-    if (is_recorded(given[0]) || torch::autograd::AnomalyMode::is_enabled())
+    if (is_recorded(given[0]) || is_tiled(given[0]) || torch::autograd::AnomalyMode::is_enabled())
       return {tp_group->sum(given[0])};
     const at::Tensor data = readable_data(given[0]);
     const Unintercepted plain;
@@ -127,13 +130,16 @@ at::Tensor TensorParallelGroup::join(const at::Tensor& part, const Split& split)
     const Unintercepted plain;
     const NoAutocast no_autocast;
     const auto retired = partitioned_->before_collective();
-    std::vector<int64_t> sizes = data.sizes().vec();
-    std::vector<std::vector<int64_t>> shapes(size(), sizes);
-    for (int each = 0; each < size(); ++each) shapes[each][split.dim] = split.length(each);
-    const std::vector<at::Tensor> parts =
-        mesh_->tensor().all_gather(data, shapes, "a gather from the tensor-parallel ranks");
-    sizes[split.dim] = total_length(split);
-    whole = LocalShard{.whole_shape = sizes, .split = split}.join(parts).contiguous();
+    const auto gather = [&](const at::Tensor& own) {
+      std::vector<int64_t> sizes = own.sizes().vec();
+      std::vector<std::vector<int64_t>> shapes(size(), sizes);
+      for (int each = 0; each < size(); ++each) shapes[each][split.dim] = split.length(each);
+      const std::vector<at::Tensor> parts =
+          mesh_->tensor().all_gather(own, shapes, "a gather from the tensor-parallel ranks");
+      sizes[split.dim] = total_length(split);
+      return LocalShard{.whole_shape = sizes, .split = split}.join(parts).contiguous();
+    };
+    whole = tiles::map_local(data, gather, split.dim);
   }
   if (is_recorded(part)) give_history(whole, slicing_node("JoinPartsBackward", part, split));
   return whole;

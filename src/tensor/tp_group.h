@@ -67,8 +67,8 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
   std::vector<ParameterPlacement> placements_;
   bool recomputing_;
   std::vector<bool> heads_ = std::vector<bool>(placements_.size());
-  std::shared_ptr<ReplicaCheck> replicas_ = std::make_shared<ReplicaCheck>(mesh_);
-  ReplicaSync replica_sync_{mesh_->tensor(), *replicas_};
+  std::shared_ptr<ReplicaCheck> replicas_ = std::make_shared<ReplicaCheck>(mesh_, Dims::kTensor);
+  ReplicaSync replica_sync_{*replicas_};
   std::shared_ptr<PartitionedActivations> partitioned_ =
       std::make_shared<PartitionedActivations>(mesh_);
   /// The node of the last `share`. Queries, keys and values share an input, and so one all-reduce.

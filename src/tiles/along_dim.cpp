@@ -128,7 +128,10 @@ Results softmax(const RuleCall& call) {
   const int64_t dim = at::maybe_wrap_dim(call["dim"].toInt(), self->dim());
   const TileKernel kernel(call, positions);
   const at::ScalarType type = kernel(miniatures)[0].scalar_type();
-  if (!rows_fit(self, dim)) {
+  const auto is_cut = [dim](const NodePtr& node) {
+    return node->sharding.is_split() && node->sharding.split.dim == dim;
+  };
+  if (std::ranges::any_of(nodes, is_cut) || !rows_fit(self, dim)) {
     return call.give(call.is_backward()
                          ? softmax_backward_in_two_sweeps(call, nodes, Dims().set(dim), type)
                          : softmax_in_two_sweeps(call, self, Dims().set(dim), type));

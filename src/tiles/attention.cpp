@@ -1,5 +1,5 @@
-// Fused attention, as square blocks of queries and keys whose results are merged as in
-// an online softmax.
+#include "tiles/attention.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -7,7 +7,6 @@
 
 #include <cmath>
 
-#include "tiles/attention_blocks.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"
 #include "tiles/stored.h"
@@ -18,130 +17,69 @@ namespace {
 /// The tensors of a block's rows that backward holds at once, and of its scores.
 constexpr int64_t kRowTensors = 6;
 constexpr int64_t kScoreTensors = 3;
-/// Below this, the log-sum-exp of a row that is all masked is too coarse to merge blocks by.
-constexpr double kSwallowingScore = -1e3;
-
-/// A block of one of the operands: some samples, and some of its rows.
-Box block_of(const Node& node, Range samples, Range rows) {
-  return {samples, {0, node.sizes[1]}, rows, {0, node.sizes[3]}};
+TileGrid grid_for(const Attention& attention, at::IntArrayRef sizes) {
+  return {box_of(sizes), {attention.samples, sizes[1], attention.rows, sizes[3]}};
 }
 
-struct Attention {
-  explicit Attention(const RuleCall& call)
-      : query(stored(call.node("query"))),
-        key(stored(call.node("key"))),
-        value(stored(call.node("value"))),
-        causal(call["is_causal"].toBool()),
-        scale(call["scale"].toOptional<double>().value_or(
-            1 / std::sqrt(static_cast<double>(query->sizes[3])))),
-        options(query->options.dtype(math_type(query->type()))) {
-    at::Tensor given = call.tensor(call["attn_mask"].isNone() ? "attn_bias" : "attn_mask");
-    while (given.defined() && given.dim() < 4) given = given.unsqueeze(0);
-    if (given.defined() && given.stride(1) == 0) given = given.narrow(1, 0, 1);
-    if (given.defined()) mask = node_of(given);
-    const int64_t most = Session::workspace().working_bytes();
-    while (samples > 1 && block_bytes() > most) samples = ceil_div(samples, 2);
-    while (rows > 1 && block_bytes() > most) rows = ceil_div(rows, 2);
-  }
+bool is_shared(const std::vector<NodePtr>& nodes) {
+  return std::ranges::any_of(nodes,
+                             [](const NodePtr& node) { return node && node->sharding.group; });
+}
 
-  int64_t block_bytes() const {
-    const int64_t score_heads = !AttentionBlock::is_fused(query->options) ? query->sizes[1]
-                                : mask                                    ? mask->sizes[1]
-                                                                          : 0;
-    const int64_t width = (query->sizes[1] + key->sizes[1]) * value->sizes[3];
-    return samples * rows * (kRowTensors * width + kScoreTensors * score_heads * rows) *
-           static_cast<int64_t>(options.dtype().itemsize());
-  }
+/// Calls `visit` with the blocks of `nodes` for each block of the rows in `all`.
+void for_each_block(const Attention& attention, const std::vector<NodePtr>& nodes, Range samples,
+                    Range all, const std::function<void(Range, const Tiles&)>& visit) {
+  const Sweep sweep{{all},
+                    [&](const Box& box) {
+                      Regions regions;
+                      for (const NodePtr& node : nodes)
+                        regions.push_back({node, block_of(*node, samples, box[0])});
+                      return regions;
+                    },
+                    [&](const Box&) { return attention.block_bytes() / 2; }};
+  sweep.run(TileGrid(sweep.domain, {attention.rows}),
+            [&](const Box& box, const Tiles& tiles) { visit(box[0], tiles); });
+}
 
-  TileGrid grid_for(at::IntArrayRef sizes) const {
-    return {box_of(sizes), {samples, sizes[1], rows, sizes[3]}};
-  }
+at::Tensor merge_blocks(const Attention& attention, const Box& box,
+                        Tiles (AttentionBlock::*attend)() const) {
+  AttentionBlock block{read(attention.query, block_of(*attention.query, box[0], box[2]))};
+  Shape sizes = sizes_of(box);
+  sizes[3] = attention.value->sizes[3];
+  const OnlineSoftmax softmax(sizes, attention.options);
+  const int64_t length = attention.key->sizes[2];
+  const Range all{0, attention.causal ? std::min(length, box[2].end) : length};
+  for_each_block(attention, {attention.key, attention.value}, box[0], all,
+                 [&](Range keys, const Tiles& tiles) {
+                   block.key = tiles[0];
+                   block.value = tiles[1];
+                   if (attention.mask_block(block, box[0], box[2], keys))
+                     softmax.add((block.*attend)());
+                 });
+  return softmax.finish();
+}
 
-  /// Sets a block's mask. False if none of its queries sees any of its keys.
-  bool mask_block(AttentionBlock& block, Range of_samples, Range queries, Range keys) const {
-    if (causal && keys.begin >= queries.end) return false;
-    block.causal = causal && keys.begin == queries.begin;
-    block.scale = scale;
-    if (!mask) return true;
-    Box box{of_samples, {0, mask->sizes[1]}, queries, keys};
-    for (size_t dim = 0; dim < box.size(); ++dim) {
-      if (mask->sizes[dim] == 1) box[dim] = {0, 1};
-    }
-    block.mask = read(mask, box);
-    // Asking an accelerator would make the host wait for it.
-    return !block.mask.is_cpu() || block.mask.max().item<double>() != -HUGE_VAL;
-  }
-
-  /// Calls `visit` with the blocks of `nodes` for each block of rows from `first` to before `end`.
-  void for_each_block(const std::vector<NodePtr>& nodes, Range of_samples, Range all,
-                      const std::function<void(Range, const Tiles&)>& visit) const {
-    const Sweep sweep{{all},
-                      [&](const Box& box) {
-                        Regions regions;
-                        for (const NodePtr& node : nodes)
-                          regions.push_back({node, block_of(*node, of_samples, box[0])});
-                        return regions;
-                      },
-                      [&](const Box&) { return block_bytes() / 2; }};
-    sweep.run(TileGrid(sweep.domain, {rows}),
-              [&](const Box& box, const Tiles& tiles) { visit(box[0], tiles); });
-  }
-
-  /// A block of the output, with the log-sum-exp as one more column.
-  at::Tensor forward(const Box& box) const {
-    at::Tensor result = merge(box, &AttentionBlock::forward);
-    const bool swallowed = mask && AttentionBlock::is_fused(query->options) &&
+/// The output, with the log-sum-exp as one more column.
+NodePtr attention_by_blocks(const Attention& attention) {
+  const auto fill = [attention](const Box& box) {
+    at::Tensor result = merge_blocks(attention, box, &AttentionBlock::forward);
+    const bool swallowed = attention.mask && AttentionBlock::is_fused(attention.query->options) &&
                            result.select(3, -1).min().item<double>() < kSwallowingScore;
-    return swallowed ? merge(box, &AttentionBlock::forward_by_heads) : result;
-  }
-
-  at::Tensor merge(const Box& box, Tiles (AttentionBlock::*attend)() const) const {
-    AttentionBlock block{read(query, block_of(*query, box[0], box[2]))};
-    Shape sizes = sizes_of(box);
-    at::Tensor result = at::zeros(sizes, options);
-    const at::Tensor output = result.narrow(3, 0, sizes[3] - 1);
-    const at::Tensor shift = result.narrow(3, sizes[3] - 1, 1).fill_(-HUGE_VAL);
-    at::Tensor sum = at::zeros(shift.sizes(), options);
-    const Range all{0, causal ? std::min(key->sizes[2], box[2].end) : key->sizes[2]};
-    for_each_block({key, value}, box[0], all, [&](Range keys, const Tiles& tiles) {
-      block.key = tiles[0];
-      block.value = tiles[1];
-      if (!mask_block(block, box[0], box[2], keys)) return;
-      const Tiles own = (block.*attend)();
-      const at::Tensor most = shift.maximum(own[1]);
-      const at::Tensor finite = most.masked_fill(most == -HUGE_VAL, 0);
-      const at::Tensor added = (own[1] - finite).exp_().mul_(own[2]);
-      sum.mul_((shift - finite).exp_()).add_(added);
-      // Unless a row has seen no key, its sum is at least 1.
-      output.lerp_(own[0], added / sum.clamp_min(1));
-      shift.copy_(most);
-    });
-    shift.add_(sum.log_()).masked_fill_(shift == -HUGE_VAL, 0);
-    return result;
-  }
-
-  NodePtr query;
-  NodePtr key;
-  NodePtr value;
-  NodePtr mask;
-  bool causal;
-  double scale;
-  at::TensorOptions options;
-  /// Of a block.
-  int64_t samples = query->sizes[0];
-  int64_t rows = std::max(query->sizes[2], key->sizes[2]);
-};
+    return swallowed ? merge_blocks(attention, box, &AttentionBlock::forward_by_heads) : result;
+  };
+  Shape sizes = attention.query->sizes;
+  sizes[3] = attention.value->sizes[3] + 1;
+  StoredNode::Source source{{attention.query, attention.key, attention.value}, fill};
+  if (attention.mask) source.inputs.push_back(attention.mask);
+  return std::make_shared<StoredNode>(sizes, attention.options, grid_for(attention, sizes), source);
+}
 
 Results attention_forward(const RuleCall& call, const Attention& attention) {
   const at::Tensor query = call.tensor("query");
   const int64_t width = attention.value->sizes[3];
-  Shape sizes(query.sizes());
-  sizes[3] = width + 1;
-  StoredNode::Source source{{attention.query, attention.key, attention.value},
-                            [attention](const Box& box) { return attention.forward(box); }};
-  if (attention.mask) source.inputs.push_back(attention.mask);
-  const NodePtr both =
-      std::make_shared<StoredNode>(sizes, attention.options, attention.grid_for(sizes), source);
+  const NodePtr both = is_shared({attention.query, attention.key, attention.value, attention.mask})
+                           ? ring_attention(attention)
+                           : attention_by_blocks(attention);
   const NodePtr output = cast(narrow(both, 3, {0, width}), query.scalar_type());
   torch::jit::Stack results{
       tensor_of(output, call.name().find("efficient") == std::string_view::npos
@@ -161,17 +99,14 @@ Results attention_forward(const RuleCall& call, const Attention& attention) {
 
 // One pass over the pairs of blocks gives all three gradients: those of a block of keys are added
 // up in memory, and those of the queries in their pages.
-Results attention_backward(const RuleCall& call, const Attention& attention) {
+std::vector<NodePtr> gradients_by_blocks(const Attention& attention,
+                                         std::vector<NodePtr> of_queries) {
   const Shape& sizes = attention.query->sizes;
-  const at::Tensor saved = call.tensor("logsumexp");
-  const NodePtr lse =
-      narrow(reshape(node_of(saved), {sizes[0], sizes[1], saved.size(2), 1}), 2, {0, sizes[2]});
-  const std::vector<NodePtr> of_queries{attention.query, stored(node_of(call.tensor(0))),
-                                        call.node("out"), lse};
+  of_queries.insert(of_queries.begin(), attention.query);
   std::vector<std::shared_ptr<StoredNode>> gradients;
   for (const NodePtr& node : {attention.query, attention.key, attention.value}) {
     gradients.push_back(std::make_shared<StoredNode>(
-        node->sizes, attention.options, attention.grid_for(node->sizes), StoredNode::Source()));
+        node->sizes, attention.options, grid_for(attention, node->sizes), StoredNode::Source()));
   }
   for (const Range samples : split({0, sizes[0]}, attention.samples)) {
     const auto zeros_for = [&](size_t which, Range rows) {
@@ -188,7 +123,7 @@ Results attention_backward(const RuleCall& call, const Attention& attention) {
       std::vector<NodePtr> nodes = of_queries;
       if (keys.begin > 0) nodes.push_back(gradients[0]);
       const Range all{attention.causal ? std::min(keys.begin, sizes[2]) : 0, sizes[2]};
-      attention.for_each_block(nodes, samples, all, [&](Range queries, const Tiles& tiles) {
+      for_each_block(attention, nodes, samples, all, [&](Range queries, const Tiles& tiles) {
         block.query = tiles[0];
         if (!attention.mask_block(block, samples, queries, keys)) {
           if (keys.begin == 0) write(0, queries, zeros_for(0, queries));
@@ -203,8 +138,21 @@ Results attention_backward(const RuleCall& call, const Attention& attention) {
       write(2, keys, totals[1]);
     }
   }
+  return {gradients.begin(), gradients.end()};
+}
+
+Results attention_backward(const RuleCall& call, const Attention& attention) {
+  const Shape& sizes = attention.query->sizes;
+  const at::Tensor saved = call.tensor("logsumexp");
+  const NodePtr lse =
+      narrow(reshape(node_of(saved), {sizes[0], sizes[1], saved.size(2), 1}), 2, {0, sizes[2]});
+  const std::vector<NodePtr> of_queries{stored(node_of(call.tensor(0))), call.node("out"), lse};
+  const bool shared =
+      is_shared({attention.query, attention.key, attention.value, attention.mask}) ||
+      is_shared(of_queries);
   torch::jit::Stack results;
-  for (const std::shared_ptr<StoredNode>& gradient : gradients) {
+  for (const NodePtr& gradient : shared ? ring_attention_backward(attention, of_queries)
+                                        : gradients_by_blocks(attention, of_queries)) {
     results.emplace_back(tensor_of(cast(gradient, attention.query->type()),
                                    dense_strides(gradient->sizes, {0, 2, 1, 3})));
   }
@@ -213,6 +161,75 @@ Results attention_backward(const RuleCall& call, const Attention& attention) {
 }
 
 }  // namespace
+
+Attention::Attention(const RuleCall& call)
+    : query(stored(call.node("query"))),
+      key(stored(call.node("key"))),
+      value(stored(call.node("value"))),
+      causal(call["is_causal"].toBool()),
+      scale(call["scale"].toOptional<double>().value_or(
+          1 / std::sqrt(static_cast<double>(query->sizes[3])))),
+      options(query->options.dtype(math_type(query->type()))) {
+  at::Tensor given = call.tensor(call["attn_mask"].isNone() ? "attn_bias" : "attn_mask");
+  while (given.defined() && given.dim() < 4) given = given.unsqueeze(0);
+  if (given.defined() && given.stride(1) == 0) given = given.narrow(1, 0, 1);
+  if (given.defined()) mask = node_of(given);
+  const int64_t most = Session::workspace().working_bytes();
+  while (samples > 1 && block_bytes() > most) samples = ceil_div(samples, 2);
+  while (rows > 1 && block_bytes() > most) rows = ceil_div(rows, 2);
+}
+
+int64_t Attention::block_bytes() const {
+  const int64_t score_heads = !AttentionBlock::is_fused(query->options) ? query->sizes[1]
+                              : mask                                    ? mask->sizes[1]
+                                                                        : 0;
+  const int64_t width = (query->sizes[1] + key->sizes[1]) * value->sizes[3];
+  return samples * rows * (kRowTensors * width + kScoreTensors * score_heads * rows) *
+         static_cast<int64_t>(options.dtype().itemsize());
+}
+
+Box Attention::mask_box(Range of_samples, Range queries, Range keys) const {
+  Box box{of_samples, {0, mask->sizes[1]}, queries, keys};
+  for (size_t dim = 0; dim < box.size(); ++dim) {
+    if (mask->sizes[dim] == 1) box[dim] = {0, 1};
+  }
+  return box;
+}
+
+bool Attention::mask_block(AttentionBlock& block, Range of_samples, Range queries,
+                           Range keys) const {
+  if (causal && keys.begin >= queries.end) return false;
+  block.causal = causal && keys.begin == queries.begin;
+  block.scale = scale;
+  if (!mask) return true;
+  block.mask = read(mask, mask_box(of_samples, queries, keys));
+  // Asking an accelerator would make the host wait for it.
+  return !block.mask.is_cpu() || block.mask.max().item<double>() != -HUGE_VAL;
+}
+
+// The two columns are each row's shift, and the sum of its shifted exponentials.
+OnlineSoftmax::OnlineSoftmax(Shape sizes, at::TensorOptions options)
+    : state(at::zeros({sizes[0], sizes[1], sizes[2], sizes[3] + 2}, options)) {
+  state.select(3, -2).fill_(-HUGE_VAL);
+}
+
+void OnlineSoftmax::add(const Tiles& block) const {
+  const at::Tensor shift = state.narrow(3, -2, 1);
+  const at::Tensor sum = state.narrow(3, -1, 1);
+  const at::Tensor most = shift.maximum(block[1]);
+  const at::Tensor finite = most.masked_fill(most == -HUGE_VAL, 0);
+  const at::Tensor added = (block[1] - finite).exp_().mul_(block[2]);
+  sum.mul_((shift - finite).exp_()).add_(added);
+  // Unless a row has seen no key, its sum is at least 1.
+  state.slice(3, 0, -2).lerp_(block[0], added / sum.clamp_min(1));
+  shift.copy_(most);
+}
+
+at::Tensor OnlineSoftmax::finish() const {
+  const at::Tensor shift = state.narrow(3, -2, 1);
+  shift.add_(state.narrow(3, -1, 1).log()).masked_fill_(shift == -HUGE_VAL, 0);
+  return state.slice(3, 0, -1);
+}
 
 Results attention(const RuleCall& call) {
   const at::Tensor query = call.tensor("query");

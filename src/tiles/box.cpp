@@ -38,6 +38,18 @@ Box hull(const Box& one, const Box& other) {
   return both;
 }
 
+Box relative_to(Box box, const Box& outer) {
+  for (size_t dim = 0; dim < box.size(); ++dim) box[dim] = box[dim].shifted(-outer[dim].begin);
+  return box;
+}
+
+Shape row_major_extents(at::IntArrayRef sizes, int64_t most) {
+  Shape extents(sizes);
+  for (size_t dim = sizes.size(); dim-- > 0; most /= std::max<int64_t>(sizes[dim], 1))
+    extents[dim] = std::max<int64_t>(std::min(sizes[dim], most), 1);
+  return extents;
+}
+
 Dims dims_between(int64_t first, int64_t end) {
   Dims dims;
   for (int64_t dim = first; dim < end; ++dim) dims.set(dim);
@@ -141,6 +153,12 @@ Box TileGrid::cover(const Box& box) const {
   for (size_t dim = 0; dim < cuts_.size(); ++dim)
     covering[dim] = {cuts_[dim][covering[dim].begin], cuts_[dim][covering[dim].end]};
   return covering;
+}
+
+TileGrid TileGrid::cut_at(size_t dim, std::vector<int64_t> cuts) const {
+  TileGrid grid = *this;
+  grid.cuts_[dim] = std::move(cuts);
+  return grid;
 }
 
 TileGrid TileGrid::refined(size_t dim, int64_t extent) const {

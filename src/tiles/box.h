@@ -21,6 +21,10 @@ int64_t volume(const Box& box);
 Box overlap(const Box& one, const Box& other);
 /// The smallest box that holds both.
 Box hull(const Box& one, const Box& other);
+/// `box` as it is counted from the start of `outer`.
+Box relative_to(Box box, const Box& outer);
+/// The extents of tiles of at most `most` elements, each of them one piece of a row-major tensor.
+Shape row_major_extents(at::IntArrayRef sizes, int64_t most);
 /// The dimensions from `first` to before `end`.
 Dims dims_between(int64_t first, int64_t end);
 
@@ -63,6 +67,8 @@ class TileGrid {
   std::vector<int64_t> touching(const Box& box) const;
   /// The smallest box of whole tiles that holds `box`.
   Box cover(const Box& box) const;
+  /// The same grid with other `cuts` along `dim`.
+  TileGrid cut_at(size_t dim, std::vector<int64_t> cuts) const;
   /// The same grid with each tile cut again along `dim`, into pieces of at most `extent`.
   TileGrid refined(size_t dim, int64_t extent) const;
 

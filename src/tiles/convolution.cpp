@@ -2,11 +2,17 @@
 // transposed one, and the other way round. Channels are never cut.
 #include <ATen/native/ConvUtils.h>
 
+#include <ATen/ops/zeros.h>
+#include "base/transformed.h"
 #include "tiles/convolution_kernels.h"
+#include "tiles/distributed.h"
 #include "tiles/joins.h"
+#include "tiles/leaf.h"
+#include "tiles/partial_sum.h"
 #include "tiles/reduce.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"
+#include "tiles/views.h"
 
 namespace aliquot::tiles {
 namespace {
@@ -171,8 +177,8 @@ NodePtr transposed(std::vector<NodePtr> inputs, Window window, int64_t groups, c
 
 /// The gradients of the weight of a direct convolution from `input` to `output`, and with `biased`
 /// the sum of each of the output's channels.
-Tiles parameter_gradients(const Convolution& convolution, const NodePtr& input,
-                          const NodePtr& output, bool biased) {
+std::vector<NodePtr> parameter_gradients(const Convolution& convolution, const NodePtr& input,
+                                         const NodePtr& output, bool biased) {
   const Window& window = convolution.window;
   const NodePtr weight = constant(convolution.weight.sizes(), input->options, 0);
   const NodePtr source = window.pad(input, output->sizes, 0);
@@ -192,14 +198,25 @@ Tiles parameter_gradients(const Convolution& convolution, const NodePtr& input,
            3 * weight->bytes();
   };
   sweep.whole.set(1);
+  Recipe reads{{source, output}};
+  reads.whole = sweep.whole;
+  const Sharding sharding = infer_sharding(output->sizes, reads);
   Tiles totals;
-  sweep.run([&](const Box& box, const Tiles& tiles) {
+  sweep_own_part(sweep, sharding, [&](const Box& box, const Tiles& tiles) {
     Tiles shares{weight_gradient(window.patch(with_channels_of(*source, box), tiles), tiles.back(),
                                  weight->sizes, window.stride, convolution.groups)};
     if (biased) shares.push_back(sum_over(tiles.back(), dims_between(0, output->dim()).reset(1)));
     add_to(totals, shares);
   });
-  return totals;
+  if (totals.empty()) {
+    totals = {at::zeros(weight->sizes, weight->options.dtype(wide_type(weight->type())))};
+    if (biased) totals.push_back(totals[0].new_zeros({output->sizes[1]}));
+  }
+  if (biased) totals[1] = totals[1].flatten();
+  return transformed(totals, [&](const at::Tensor& total) -> NodePtr {
+    return sharding.is_split() ? std::make_shared<PartialSum>(sharding.group, fixed(total))
+                               : fixed(total);
+  });
 }
 
 Results convolution_backward(const RuleCall& call, const Convolution& convolution) {
@@ -207,18 +224,18 @@ Results convolution_backward(const RuleCall& call, const Convolution& convolutio
   const NodePtr gradient = call.node("grad_output");
   const at::ScalarType type = gradient->type();
   torch::jit::Stack results(3, at::Tensor());
-  Tiles totals;
+  std::vector<NodePtr> totals;
   if (wanted[1]) {
     const NodePtr input = node_of(convolution.input);
     totals = convolution.transposed ? parameter_gradients(convolution, gradient, input, false)
                                     : parameter_gradients(convolution, input, gradient, wanted[2]);
-    results[1] = totals[0].to(type);
+    results[1] = tensor_of(cast(totals[0], type));
   }
   if (wanted[2]) {
     const Dims others = dims_between(0, gradient->dim()).reset(1);
-    const at::Tensor sum =
-        totals.size() > 1 ? totals[1] : read(sums({gradient}, others, 1, std::identity())[0]);
-    results[2] = sum.flatten().to(type, false, /*copy=*/true);
+    const NodePtr sum =
+        totals.size() > 1 ? totals[1] : sums({gradient}, others, 1, std::identity())[0];
+    results[2] = tensor_of(cast(reshape(sum, {gradient->sizes[1]}), type));
   }
   if (!wanted[0]) return results;
   const Shape sizes(convolution.input.sizes());

@@ -5,14 +5,15 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/transformed.h"
 #include "tiles/session.h"
 
 namespace aliquot::tiles {
 
-Evaluation::Evaluation(const Regions& wanted) : wanted_(wanted.size()) {
+Evaluation::Evaluation(const Regions& wanted) : wanted_(wanted) {
   find_items(wanted);
   std::vector<bool> scheduled(items_.size());
-  for (size_t use = 0; use < wanted_; ++use) schedule(uses_[use].item, scheduled);
+  for (size_t use = 0; use < wanted_.size(); ++use) schedule(uses_[use].item, scheduled);
   add_up_costs();
 }
 
@@ -88,6 +89,10 @@ void Evaluation::add_up_costs() {
   }
 }
 
+Regions Evaluation::regions() const {
+  return transformed(items_, &Item::region);
+}
+
 void Evaluation::prefetch() const {
   for (const size_t item : order_) {
     const auto& [node, box] = items_[item].region;
@@ -121,7 +126,7 @@ Tiles Evaluation::run() const {
     results[item] = volume(box) == 0 ? at::empty(sizes_of(box), node->options)
                                      : node->compute(box, take(items_[item].sources));
   }
-  return take({0, static_cast<int64_t>(wanted_)});
+  return take({0, std::ssize(wanted_)});
 }
 
 }  // namespace aliquot::tiles

@@ -17,6 +17,9 @@ class Evaluation {
   /// See Cost::work.
   double work() const { return work_; }
 
+  const Regions& wanted() const { return wanted_; }
+  /// All that it computes or reads, each box once.
+  Regions regions() const;
   void prefetch() const;
   /// Throws, naming the operator, unless the budget has room for `working_bytes` and `more`.
   void require_room(int64_t more) const;
@@ -41,9 +44,9 @@ class Evaluation {
   void add_up_costs();
 
   std::vector<Item> items_;
-  /// The first `wanted_` are the results.
+  /// The first are for `wanted_`.
   std::vector<Use> uses_;
-  size_t wanted_;
+  Regions wanted_;
   std::vector<size_t> order_;
   int64_t working_bytes_ = 0;
   int64_t read_bytes_ = 0;

@@ -224,10 +224,12 @@ Results embedding(const RuleCall& call) {
   }
   if (call["scale_grad_by_freq"].toBool()) return std::nullopt;
   const int64_t rows = call["num_weights"].toInt();
-  return call.give(
-      put_rows(constant({rows, width}, table.options(), 0),
-               {0, row_numbers(indices, rows), reshape(node_of(table), {indices.numel(), width}),
-                true, call["padding_idx"].toInt()}));
+  const Put put{0, row_numbers(indices, rows), reshape(node_of(table), {indices.numel(), width}),
+                true, call["padding_idx"].toInt()};
+  const Sharding& shared = put.values->sharding;
+  return call.give(shared.is_split() && shared.split.dim == 0
+                       ? sum_shared_rows({rows, width}, put)
+                       : put_rows(constant({rows, width}, table.options(), 0), put));
 }
 
 Results indexing(const RuleCall& call) {

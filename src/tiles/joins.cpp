@@ -1,6 +1,7 @@
 #include "tiles/joins.h"
 
 #include <ATen/ops/empty_strided.h>
+#include "tiles/context_group.h"
 
 namespace aliquot::tiles {
 
@@ -66,7 +67,18 @@ NodePtr concatenate(const std::vector<NodePtr>& nodes, int64_t dim) {
     }
     return result;
   };
-  return lazy(sizes, nodes.front()->options, {nodes, regions, kernel});
+  Recipe recipe{nodes, regions, kernel};
+  Sharding& sharding = recipe.sharding.emplace(infer_sharding(sizes, recipe));
+  // Parts that are joined along their split stay where they are.
+  Split joined{static_cast<int>(dim)};
+  for (const NodePtr& node : nodes) {
+    if (node->sharding.split.dim != dim) break;
+    for (const Split::Run& run : node->sharding.split.runs) append_run(joined, run);
+  }
+  if (sharding.group && total_length(joined) == sizes[dim] &&
+      joined.runs.size() <= most_runs(sharding.group->size()))
+    sharding.split = std::move(joined);
+  return lazy(sizes, nodes.front()->options, std::move(recipe));
 }
 
 }  // namespace aliquot::tiles

@@ -1,6 +1,7 @@
 // Matrix products. Any of the batch, the rows, the columns and the inner dimension may be cut.
 #include <ATen/ExpandUtils.h>
 
+#include "tiles/distributed.h"
 #include "tiles/joins.h"
 #include "tiles/reduce.h"
 #include "tiles/rules.h"
@@ -49,7 +50,9 @@ NodePtr multiplied(const NodePtr& left, const NodePtr& right, const at::Scalar& 
                        : total.baddbmm_(in[0], in[1], 1, alpha);
     }
   };
-  if (in_parts.sweep().choose_extents().back() < left->sizes.back())
+  const Split shared = infer_sharding(in_parts.domain, in_parts.reads).split;
+  if ((!shared.is_whole() && shared.dim == inner) ||
+      extents_for_parts(in_parts.sweep(), shared).back() < left->sizes.back())
     return cast(reshape(reduce(in_parts)[0], sizes), left->type());
 
   return product({left, right}, [&](const std::vector<NodePtr>& factors) {

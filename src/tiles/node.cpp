@@ -39,6 +39,11 @@ Cost Node::cost(const Box& box) const {
                   (cuts_rows ? kRowWork * static_cast<double>(rows) : 0)};
 }
 
+LazyNode::LazyNode(at::IntArrayRef sizes, at::TensorOptions options, Recipe given)
+    : Node(sizes, options), recipe(std::move(given)) {
+  sharding = recipe.sharding ? *recipe.sharding : infer_sharding(sizes, recipe);
+}
+
 Box LazyNode::widen(const Box& box) const {
   Box wide = box;
   for (size_t dim = 0; dim < wide.size(); ++dim) {
@@ -83,7 +88,10 @@ Input broadcast(NodePtr node, at::IntArrayRef sizes, Dims whole) {
 
 Recipe reading(std::vector<Input> inputs) {
   Recipe recipe;
-  for (const Input& input : inputs) recipe.inputs.push_back(input.node);
+  for (const Input& input : inputs) {
+    recipe.inputs.push_back(input.node);
+    recipe.follows.push_back(input.follows);
+  }
   recipe.regions = [inputs = std::move(inputs)](const Box& box) {
     Regions regions;
     for (const auto& [node, follows] : inputs) {
@@ -122,7 +130,10 @@ NodePtr elementwise(const std::vector<NodePtr>& inputs, at::ScalarType type,
 
 NodePtr cast(const NodePtr& node, at::ScalarType type) {
   if (node->type() == type) return node;
-  return elementwise({node}, type, [](const Tiles& tiles) { return tiles[0]; });
+  NodePtr result = elementwise({node}, type, [](const Tiles& tiles) { return tiles[0]; });
+  if (node->sharding.term && c10::isFloatingType(type))
+    result->sharding.term = cast(node->sharding.term, type);
+  return result;
 }
 
 NodePtr on_device(const NodePtr& node, at::Device device) {

@@ -17,7 +17,8 @@
 #include <functional>
 #include <memory>
 
-#include "tiles/box.h"
+#include <optional>
+#include "tiles/sharding.h"
 
 namespace aliquot::tiles {
 
@@ -73,6 +74,8 @@ class Node {
   const int64_t number;
   /// The operator that made it and the module that was running, for messages.
   const std::shared_ptr<const std::string> origin;
+  /// Set by whatever makes the node.
+  Sharding sharding;
 };
 
 /// How to compute any box of a lazy node.
@@ -90,12 +93,15 @@ struct Recipe {
   bool is_view = false;
   /// More scratch space, in multiples of what it writes.
   double unfolding = 0;
+  /// For the first of `inputs`; see Input::follows.
+  std::vector<Shape> follows = {};
+  /// Unless it is set, it is inferred from the inputs'.
+  std::optional<Sharding> sharding = std::nullopt;
 };
 
 class LazyNode final : public Node {
  public:
-  LazyNode(at::IntArrayRef sizes, at::TensorOptions options, Recipe recipe)
-      : Node(sizes, options), recipe(std::move(recipe)) {}
+  LazyNode(at::IntArrayRef sizes, at::TensorOptions options, Recipe given);
 
   Box widen(const Box& box) const override;
   Regions regions(const Box& box) const override;

@@ -65,7 +65,8 @@ class PageCache {
   /// In memory, and of those the bytes that could be freed. Thread-safe.
   int64_t bytes() const { return account_->held().total(); }
   int64_t evictable_bytes() const { return account_->held()[Kind::kActivations]; }
-  /// The most that all pages would have taken, had they stayed in memory.
+  /// What all pages would take, had they stayed in memory; and the most that they would have.
+  int64_t stored_bytes() const { return stored_->held().total(); }
   int64_t peak_stored_bytes() const { return stored_->peak(); }
 
  private:

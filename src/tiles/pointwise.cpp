@@ -12,7 +12,8 @@ namespace {
 
 /// A call whose operands have become nodes.
 struct Pointwise {
-  explicit Pointwise(const RuleCall& call) : kernel(call, positions_in(call)) {
+  explicit Pointwise(const RuleCall& call)
+      : kernel(call, positions_in(call)), adds(call.name() == "add" || call.name() == "add_") {
     for (const size_t position : positions_in(call)) {
       const at::Tensor tensor = call.tensor(position);
       // An `out=` of other sizes is resized, not broadcast.
@@ -40,10 +41,18 @@ struct Pointwise {
     recipe.kernel = [kernel = kernel, index](const Box&, const Tiles& tiles) {
       return kernel(tiles)[index];
     };
-    return lazy(sizes, small.options(), std::move(recipe));
+    NodePtr node = lazy(sizes, small.options(), std::move(recipe));
+    // As when a weight is used twice.
+    if (adds && nodes.size() == 2 && nodes[0]->sharding.term && nodes[1]->sharding.term) {
+      node->sharding.term =
+          elementwise({nodes[0]->sharding.term, nodes[1]->sharding.term}, node->type(),
+                      [kernel = kernel](const Tiles& in) { return kernel(in)[0]; });
+    }
+    return node;
   }
 
   TileKernel kernel;
+  bool adds;
   Shape sizes;
   std::vector<NodePtr> nodes;
   Tiles miniatures;

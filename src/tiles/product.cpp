@@ -28,7 +28,9 @@ NodePtr product(std::vector<NodePtr> inputs,
                 const std::function<NodePtr(const std::vector<NodePtr>&)>& make) {
   NodePtr node = make(inputs);
   const Workspace& workspace = Session::workspace();
-  if (node->bytes() <= Session::largest_whole()) return node;
+  if (node->bytes() <= Session::largest_whole())
+    return node->sharding.is_split() ? stored(node) : node;
+  if (workspace.stores_products) return stored(node);
   int64_t largest = 1;
   for (const NodePtr& input : inputs) largest = std::max(largest, input->bytes());
   const double growth = static_cast<double>(node->bytes()) / static_cast<double>(largest);

@@ -8,6 +8,8 @@
 #include <ATen/ops/ones.h>
 
 #include "base/error.h"
+#include "tiles/context_group.h"
+#include "tiles/distributed.h"
 #include "tiles/leaf.h"
 #include "tiles/rules.h"
 #include "tiles/session.h"
@@ -76,12 +78,17 @@ NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
   const Shape order = memory_order(tensor.strides());
   Shape sizes;
   for (const int64_t dim : order) sizes.push_back(tensor.size(dim));
+  // Ranks that share the tensor all draw every number.
+  const Sharding shared = sharding_of(tensor);
+  const auto keep_own_part = [&](const NodePtr& all) -> NodePtr {
+    NodePtr node = permute(all, inverse(order));
+    return shared.is_split() ? snapshot(with_split(node, shared.group, shared.split)) : node;
+  };
   if (!draws_in_order(draw, generator)) {
     const int64_t whole = 3 * bytes_of(sizes, tensor);
-    if (whole <= workspace.bounds.most / 2) {
+    if (whole / 2 <= workspace.largest_bare()) {
       workspace.make_room(whole);
-      return permute(snapshot(fixed(draw(tensor.numel(), generator).to(type).view(sizes))),
-                     inverse(order));
+      return keep_own_part(snapshot(fixed(draw(tensor.numel(), generator).to(type).view(sizes))));
     }
     static std::once_flag said;
     std::call_once(said, notice,
@@ -89,25 +96,25 @@ NodePtr drawn(const at::Tensor& tensor, at::ScalarType type, const Draw& draw,
                           "kernel numbers its pieces otherwise: its random numbers have the same ",
                           "distribution as in plain PyTorch, but not the same values"));
   }
-  Shape extents = sizes;
-  int64_t room =
-      std::max<int64_t>(workspace.tile_bytes / kDrawnTilesInAPage / tensor.element_size(), 1);
-  for (size_t dim = sizes.size(); dim-- > 0;) {
-    extents[dim] = std::min(sizes[dim], room);
-    room = std::max<int64_t>(room / sizes[dim], 1);
-  }
-  const TileGrid grid(box_of(sizes), extents);
+  const TileGrid grid(
+      box_of(sizes),
+      row_major_extents(sizes, workspace.tile_bytes / kDrawnTilesInAPage / tensor.element_size()));
   const at::TensorOptions options = tensor.options().dtype(type);
   Stream stream{at::empty({0}, options), tensor.numel()};
   const bool redraws = repeatable && workspace.bounds.free_bytes && !workspace.cache.has_tier();
   const auto node = std::make_shared<StoredNode>(
       sizes, options, grid,
       redraws ? redrawing(grid, stream, draw, generator) : StoredNode::Source());
+  const Split in_order =
+      stretched(shared.split, order.empty() ? 0 : inverse(order)[shared.split.dim]);
   for (int64_t number = 0; !redraws && number < grid.count(); ++number) {
     workspace.make_room();
-    node->write(grid.tile(number), stream.next(draw, generator, grid.tile(number)));
+    const Box tile = grid.tile(number);
+    const at::Tensor numbers = stream.next(draw, generator, tile);
+    if (!shared.is_split() || !parts_of(tile, in_order, shared.group->rank()).empty())
+      node->write(tile, numbers);
   }
-  return permute(node, inverse(order));
+  return redraws ? permute(node, inverse(order)) : keep_own_part(node);
 }
 
 at::Generator generator_of(const RuleCall& call, at::Device device) {

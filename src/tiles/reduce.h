@@ -7,6 +7,8 @@ namespace aliquot::tiles {
 /// A loop over a domain that adds up partial results along some of its dimensions, in a fixed
 /// order. Sums, statistics, losses and weight gradients are all of this kind.
 struct Reduction {
+  using Step = std::function<void(Tiles& totals, const Box&, const Tiles&)>;
+
   Shape domain;
   Dims reduced;
   /// Its inputs and regions say what a box of the domain reads; `whole` and `scratch` apply too.
@@ -15,7 +17,10 @@ struct Reduction {
   at::TensorOptions options;
   int results = 1;
   /// Adds a box's share to `totals`, which is empty at first.
-  std::function<void(Tiles& totals, const Box&, const Tiles&)> step = nullptr;
+  Step step = nullptr;
+
+  /// Joins another rank's totals to `totals`, which are not empty. Null if they are sums.
+  std::function<void(Tiles& totals, const Tiles& others)> merge = nullptr;
 
   Sweep sweep() const;
 };
@@ -23,9 +28,12 @@ struct Reduction {
 /// A reduction of broadcast inputs, which still needs its step.
 Reduction reduction_of(const std::vector<NodePtr>& inputs, Dims dims, int results, double scratch);
 
-/// A stored node for each result.
+/// Collective. A stored node for each result, or a partial sum.
 std::vector<NodePtr> reduce(const Reduction& reduction);
 
+/// A step that joins each box's own totals by the reduction's `merge`.
+Reduction::Step merging(const Reduction& reduction,
+                        std::function<Tiles(const Box&, const Tiles&)> totals_of);
 /// A step that adds `shares` to `totals`, in the wide type.
 void add_to(Tiles& totals, const Tiles& shares);
 /// The type that sums of `type` are kept in.

@@ -12,7 +12,7 @@ namespace {
 
 using Transform = std::function<at::Tensor(const at::Tensor&)>;
 
-NodePtr transformed(const NodePtr& node, const Transform& transform) {
+NodePtr mapped(const NodePtr& node, const Transform& transform) {
   return elementwise({node}, node->type(),
                      [transform](const Tiles& in) { return transform(in[0]); });
 }
@@ -23,39 +23,43 @@ NodePtr sum_of(const NodePtr& node, Dims dims, const Transform& term) {
 
 NodePtr extreme(const NodePtr& node, Dims dims, bool greatest) {
   Reduction reduction = reduction_of({node}, dims, 1, /*scratch=*/1);
-  reduction.step = [=](Tiles& totals, const Box&, const Tiles& in) {
-    const at::Tensor own =
-        greatest ? in[0].amax(listed(dims), true) : in[0].amin(listed(dims), true);
-    totals = {totals.empty() ? own : greatest ? own.maximum(totals[0]) : own.minimum(totals[0])};
+  reduction.merge = [greatest](Tiles& totals, const Tiles& others) {
+    totals = {greatest ? others[0].maximum(totals[0]) : others[0].minimum(totals[0])};
   };
+  reduction.step = merging(reduction, [=](const Box&, const Tiles& in) {
+    return Tiles{greatest ? in[0].amax(listed(dims), true) : in[0].amin(listed(dims), true)};
+  });
   return reduce(reduction)[0];
 }
 
 /// The extremes along `dim`, and the first index of each. NaN beats any number.
 std::vector<NodePtr> extreme_with_index(const NodePtr& node, int64_t dim, bool greatest) {
   Reduction reduction = reduction_of({node}, Dims().set(dim), 2, /*scratch=*/1);
-  reduction.step = [=, wide = wide_type(node->type())](Tiles& totals, const Box& box,
-                                                       const Tiles& in) {
-    const auto [values, indices] = greatest ? in[0].max(dim, true) : in[0].min(dim, true);
-    const Tiles own{values.to(wide), (indices + box[dim].begin).to(wide)};
-    if (totals.empty()) {
-      totals = own;
-      return;
-    }
-    const at::Tensor wins = (greatest ? own[0] > totals[0] : own[0] < totals[0])
-                                .logical_or_(own[0].isnan().logical_and_(~totals[0].isnan()));
-    totals = {own[0].where(wins, totals[0]), own[1].where(wins, totals[1])};
+  reduction.merge = [greatest](Tiles& totals, const Tiles& others) {
+    const auto beats = [&](const at::Tensor& one, const at::Tensor& other) {
+      return (greatest ? one > other : one < other)
+          .logical_or_(one.isnan().logical_and_(~other.isnan()));
+    };
+    const at::Tensor wins =
+        beats(others[0], totals[0]) | (~beats(totals[0], others[0]) & (others[1] < totals[1]));
+    totals = {others[0].where(wins, totals[0]), others[1].where(wins, totals[1])};
   };
+  reduction.step =
+      merging(reduction, [=, wide = wide_type(node->type())](const Box& box, const Tiles& in) {
+        const auto [values, indices] = greatest ? in[0].max(dim, true) : in[0].min(dim, true);
+        return Tiles{values.to(wide), (indices + box[dim].begin).to(wide)};
+      });
   return reduce(reduction);
 }
 
 NodePtr product_over(const NodePtr& node, Dims dims) {
   Reduction reduction = reduction_of({node}, dims, 1, /*scratch=*/1);
-  reduction.step = [dims](Tiles& totals, const Box&, const Tiles& in) {
+  reduction.merge = [](Tiles& totals, const Tiles& others) { totals = {others[0] * totals[0]}; };
+  reduction.step = merging(reduction, [dims](const Box&, const Tiles& in) {
     at::Tensor own = in[0].to(wide_type(in[0].scalar_type()));
     for (const int64_t dim : listed(dims)) own = own.prod(dim, true);
-    totals = {totals.empty() ? own : own * totals[0]};
-  };
+    return Tiles{own};
+  });
   return reduce(reduction)[0];
 }
 
@@ -65,8 +69,8 @@ NodePtr norm_over(const NodePtr& node, Dims dims, double order) {
   if (std::isinf(order)) return extreme(size, dims, order > 0);
   if (order == 0)
     return sum_of(size, dims, [](const at::Tensor& x) { return (x != 0).to(x.dtype()); });
-  return transformed(sum_of(size, dims, [order](const at::Tensor& x) { return x.pow(order); }),
-                     [order](const at::Tensor& sum) { return sum.pow(1 / order); });
+  return mapped(sum_of(size, dims, [order](const at::Tensor& x) { return x.pow(order); }),
+                [order](const at::Tensor& sum) { return sum.pow(1 / order); });
 }
 
 /// For `var`, `std`, `var_mean` and `std_mean`.
@@ -78,10 +82,10 @@ std::vector<NodePtr> spread(const RuleCall& call, const NodePtr& node, Dims dims
   // In fp32 the mean of equal numbers may differ from them, and their deviation would not be 0.
   const std::vector<NodePtr> found = moments(cast(node, at::kDouble), dims);
   const bool root = call.name().starts_with("std");
-  return {transformed(found[1],
-                      [=](const at::Tensor& squares) {
-                        return root ? (squares / freedom).sqrt_() : squares / freedom;
-                      }),
+  return {mapped(found[1],
+                 [=](const at::Tensor& squares) {
+                   return root ? (squares / freedom).sqrt_() : squares / freedom;
+                 }),
           found[0]};
 }
 
@@ -92,8 +96,8 @@ std::vector<NodePtr> reduced(const RuleCall& call, const NodePtr& node, Dims dim
   const bool greatest = name.ends_with("max");
   if (name == "sum") return {sum_of(node, dims, std::identity())};
   if (name == "mean") {
-    return {transformed(sum_of(node, dims, std::identity()),
-                        [count](const at::Tensor& sum) { return sum / count; })};
+    return {mapped(sum_of(node, dims, std::identity()),
+                   [count](const at::Tensor& sum) { return sum / count; })};
   }
   if (name == "aminmax") return {extreme(node, dims, false), extreme(node, dims, true)};
   if (name == "prod") return {product_over(node, dims)};

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 
+#include "tiles/distributed.h"
 #include "tiles/leaf.h"
 #include "tiles/session.h"
 #include "tiles/stored.h"
@@ -13,23 +14,11 @@ namespace {
 
 constexpr int64_t kIndexBytes = sizeof(int64_t);
 
-/// From the least of some indices to just after the greatest.
-Range span_of(const at::Tensor& indices) {
-  return {indices.min().item<int64_t>(), indices.max().item<int64_t>() + 1};
-}
-
 /// The places in `indices` of those that lie in `range`.
 at::Tensor hits_in(const at::Tensor& indices, Range range, int64_t skipped = -1) {
   return ((indices >= range.begin) & (indices < range.end) & (indices != skipped))
       .nonzero()
       .squeeze(1);
-}
-
-c10::List<std::optional<at::Tensor>> along(int64_t dim, const at::Tensor& indices) {
-  c10::List<std::optional<at::Tensor>> list;
-  list.resize(dim);
-  list.push_back(indices);
-  return list;
 }
 
 /// How many rows of `node` along `dim` are read at a time.
@@ -45,6 +34,34 @@ Dims whole_rows(const Node& node, int64_t dim) {
 
 }  // namespace
 
+Range span_of(const at::Tensor& indices) {
+  return {indices.min().item<int64_t>(), indices.max().item<int64_t>() + 1};
+}
+
+c10::List<std::optional<at::Tensor>> along(int64_t dim, const at::Tensor& indices) {
+  c10::List<std::optional<at::Tensor>> list;
+  list.resize(dim);
+  list.push_back(indices);
+  return list;
+}
+
+at::Tensor rows_to_put_in(const at::Tensor& tile) {
+  return tile.to(math_type(tile.scalar_type()), false, /*copy=*/true, at::MemoryFormat::Contiguous);
+}
+
+void put_in_tile(at::Tensor& tile, Range rows, const Put& how, const at::Tensor& indices,
+                 const std::function<at::Tensor(Range)>& values) {
+  const at::Tensor hits = hits_in(indices, rows, how.skipped);
+  if (hits.numel() == 0) return;
+  const Range needed = span_of(hits);
+  const at::Tensor places = indices.index_select(0, hits) - rows.begin;
+  const at::Tensor picked =
+      values(needed).index(along(how.dim, hits - needed.begin)).to(tile.dtype());
+  // Of the two, each device has one that adds in a fixed order.
+  how.accumulate&& tile.is_cpu() ? tile.index_add_(how.dim, places, picked)
+                                 : tile.index_put_(along(how.dim, places), picked, how.accumulate);
+}
+
 Range require_indices(const NodePtr& index, Range allowed, int64_t size) {
   Range all{INT64_MAX, INT64_MIN};
   Sweep::over(index).run(
@@ -58,8 +75,10 @@ Range require_indices(const NodePtr& index, Range allowed, int64_t size) {
 NodePtr take_rows(const NodePtr& source, int64_t dim, const NodePtr& index) {
   Shape sizes = source->sizes;
   sizes[dim] = index->sizes[0];
+  const Sharding& shared = source->sharding;
+  if (shared.is_split() && shared.split.dim == dim) return take_shared_rows(source, dim, index);
   const int64_t rows = rows_at_once(*source, dim);
-  if (rows >= source->sizes[dim] || is_in_memory(source)) {
+  if (rows >= source->sizes[dim] || shared.group || is_in_memory(source)) {
     Recipe recipe = reading({broadcast(source, sizes, Dims().set(dim)), {index, {dim}}});
     recipe.kernel = [dim](const Box&, const Tiles& in) { return in[0].index(along(dim, in[1])); };
     return lazy(sizes, source->options, std::move(recipe));
@@ -85,6 +104,8 @@ NodePtr take_rows(const NodePtr& source, int64_t dim, const NodePtr& index) {
 
 NodePtr put_rows(const NodePtr& base, const Put& put) {
   if (put.values->bytes() == 0) return base;
+  if (put.values->sharding.group || put.index->sharding.group || base->sharding.group)
+    return put_shared_rows(base, put);
   const int64_t dim = put.dim;
   // Each run of the index, and the rows that it reaches.
   std::vector<std::pair<Range, Range>> runs;
@@ -99,23 +120,17 @@ NodePtr put_rows(const NodePtr& base, const Put& put) {
   recipe.inputs.insert(recipe.inputs.end(), {put.index, values});
   recipe.whole = whole_rows(*base, dim);
   recipe.scratch = 0.5;
-  recipe.kernel = [=, index = put.index, accumulate = put.accumulate, skipped = put.skipped](
-                      const Box& box, const Tiles& in) {
-    const at::ScalarType type = math_type(in[0].scalar_type());
-    at::Tensor result = in[0].to(type, false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  recipe.kernel = [=, index = put.index,
+                   how = Put{dim, nullptr, nullptr, put.accumulate, put.skipped}](const Box& box,
+                                                                                  const Tiles& in) {
+    at::Tensor result = rows_to_put_in(in[0]);
     for (const auto& [run, reached] : runs) {
       if (intersect(reached, box[dim]).empty()) continue;
-      const at::Tensor indices = read(index, {run});
-      const at::Tensor hits = hits_in(indices, box[dim], skipped);
-      if (hits.numel() == 0) continue;
-      const Range needed = span_of(hits);
-      Box part = box;
-      part[dim] = needed.shifted(run.begin);
-      const at::Tensor rows = indices.index_select(0, hits) - box[dim].begin;
-      const at::Tensor picked = read(values, part).index(along(dim, hits - needed.begin)).to(type);
-      // Of the two, each device has one that adds in a fixed order.
-      accumulate&& result.is_cpu() ? result.index_add_(dim, rows, picked)
-                                   : result.index_put_(along(dim, rows), picked, accumulate);
+      put_in_tile(result, box[dim], how, read(index, {run}), [&, first = run.begin](Range needed) {
+        Box part = box;
+        part[dim] = needed.shifted(first);
+        return read(values, part);
+      });
     }
     return result;
   };
@@ -123,7 +138,7 @@ NodePtr put_rows(const NodePtr& base, const Put& put) {
 }
 
 NodePtr positions_in(const NodePtr& mask) {
-  const NodePtr flat = reshape(mask, {c10::multiply_integers(mask->sizes)});
+  const NodePtr flat = reshape(replicated(mask), {c10::multiply_integers(mask->sizes)});
   const int64_t at_once = std::max<int64_t>(Session::workspace().tile_bytes / 2 / kIndexBytes, 1);
   std::vector<int64_t> cuts{0};
   std::map<int64_t, Range> sources;

@@ -24,6 +24,23 @@ struct Put {
 /// Like `index_add` or `index_copy`.
 NodePtr put_rows(const NodePtr& base, const Put& put);
 
+/// For a `source` or `values` that context-parallel ranks share. The two above call these.
+NodePtr take_shared_rows(const NodePtr& source, int64_t dim, const NodePtr& index);
+NodePtr put_shared_rows(const NodePtr& base, const Put& put);
+/// Adds values that are split along `put.dim` to zeros of `sizes`, as a partial sum.
+NodePtr sum_shared_rows(at::IntArrayRef sizes, Put put);
+
+/// From the least of some indices to just after the greatest.
+Range span_of(const at::Tensor& indices);
+/// For `index`, which then picks along `dim`.
+c10::List<std::optional<at::Tensor>> along(int64_t dim, const at::Tensor& indices);
+/// A copy of a tile for `put_in_tile`.
+at::Tensor rows_to_put_in(const at::Tensor& tile);
+/// Puts in `tile`, which has `rows`, the values of those `indices` that lie there. `values` gives
+/// them by a range of places in `indices`.
+void put_in_tile(at::Tensor& tile, Range rows, const Put& how, const at::Tensor& indices,
+                 const std::function<at::Tensor(Range)>& values);
+
 /// The row-major positions of a mask's true elements.
 NodePtr positions_in(const NodePtr& mask);
 

@@ -1,6 +1,7 @@
 #include "tiles/rule_call.h"
 
 #include <ATen/ops/empty_strided.h>
+#include "tiles/distributed.h"
 
 namespace aliquot::tiles {
 namespace {
@@ -55,7 +56,22 @@ at::Tensor RuleCall::written() const {
   return found == op.schema().arguments().end() ? at::Tensor() : tensor(found->name());
 }
 
-Results RuleCall::give(const NodePtr& node, at::IntArrayRef strides) const {
+std::vector<SharedShape> shared_shapes(ConstArguments values) {
+  std::vector<SharedShape> shapes;
+  for_each_tensor(values, [&](size_t, const at::Tensor& tensor) {
+    if (Sharding own = sharding_of(tensor); own.is_split())
+      shapes.push_back({Shape(tensor.sizes()), std::move(own)});
+  });
+  return shapes;
+}
+
+Results RuleCall::give(NodePtr node, at::IntArrayRef strides) const {
+  if (!node->sharding.is_split() && !node->sharding.term) {
+    std::vector<SharedShape> shapes = shared_shapes(arguments);
+    shapes.insert(shapes.end(), outer.begin(), outer.end());
+    const auto like = std::ranges::find(shapes, node->sizes, &SharedShape::sizes);
+    if (like != shapes.end()) node = with_split(node, like->sharding.group, like->sharding.split);
+  }
   const at::Tensor target = written();
   if (!target.defined()) return {{tensor_of(node, strides)}};
   if (target.sizes() != node->sizes) return std::nullopt;

@@ -10,6 +10,15 @@ namespace aliquot::tiles {
 /// An operator's results. Empty if a rule cannot divide this call, and has changed nothing.
 using Results = std::optional<torch::jit::Stack>;
 
+/// The sizes of a tensor that context-parallel ranks share, and how they do.
+struct SharedShape {
+  Shape sizes;
+  Sharding sharding;
+};
+
+/// Those of the tensors among `values` that are split.
+std::vector<SharedShape> shared_shapes(ConstArguments values);
+
 /// One call of an operator, as its rule sees it. Arguments are found by their names in the schema.
 class RuleCall {
  public:
@@ -35,11 +44,13 @@ class RuleCall {
   at::Tensor written() const;
 
   /// The results of an operator that has one: `node` is put in the written argument, or else in a
-  /// new tensor.
-  Results give(const NodePtr& node, at::IntArrayRef strides = {}) const;
+  /// new tensor. If it has no split, it takes that of an operand of its sizes, or of `outer`.
+  Results give(NodePtr node, at::IntArrayRef strides = {}) const;
 
   const c10::OperatorHandle& op;
   const ConstArguments arguments;
+  /// Of the operands of a decomposed operator that has made this call.
+  std::span<const SharedShape> outer = {};
 };
 
 /// Runs a call's own operator on tiles, and keeps none of the call's other tensors alive.

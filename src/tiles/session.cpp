@@ -34,6 +34,7 @@ Session::Session(std::shared_ptr<Workspace> workspace, const std::string& what,
                  std::optional<int64_t> largest_whole)
     : outer_(innermost_session),
       workspace_(std::move(workspace)),
+      what_(what),
       origin_(std::make_shared<const std::string>(what + workspace_->progress.place())),
       number_(outer_ != nullptr ? outer_->number_ : ++sessions_begun),
       largest_whole_(largest_whole.value_or(workspace_->tile_bytes)) {

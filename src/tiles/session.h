@@ -24,6 +24,7 @@ class Session {
 
   /// These are of the innermost session, of which there must be one.
   static Workspace& workspace() { return *current().workspace_; }
+  static const std::string& what() { return current().what_; }
   static std::shared_ptr<const std::string> origin() { return current().origin_; }
   /// Larger results are tiled.
   static int64_t largest_whole() { return current().largest_whole_; }
@@ -46,6 +47,7 @@ class Session {
   at::AutoDispatchBelowADInplaceOrView no_autograd_;
   Session* outer_;
   std::shared_ptr<Workspace> workspace_;
+  std::string what_;
   std::shared_ptr<const std::string> origin_;
   int64_t number_;
   int64_t largest_whole_;

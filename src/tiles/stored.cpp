@@ -3,6 +3,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 
+#include "tiles/distributed.h"
+#include "tiles/exchange.h"
 #include "tiles/session.h"
 
 namespace aliquot::tiles {
@@ -36,35 +38,28 @@ bool owns_its_memory(const at::Tensor& tile) {
          tile.nbytes() == tile.storage().nbytes();
 }
 
-std::shared_ptr<StoredNode> store_copy_of(const NodePtr& node) {
-  const Sweep sweep = Sweep::over(node);
-  const auto fill = [sweep](const Box& tile) {
-    at::Tensor result;
-    sweep.run(TileGrid(tile, sizes_of(tile)),
-              [&](const Box&, const Tiles& tiles) { result = tiles[0]; });
-    return result;
-  };
-  return std::make_shared<StoredNode>(node->sizes, node->options,
-                                      TileGrid(sweep.domain, sweep.choose_extents()),
-                                      StoredNode::Source{{node}, fill, sweep.regions});
-}
-
 }  // namespace
 
 StoredNode::StoredNode(at::IntArrayRef sizes, at::TensorOptions options, TileGrid grid,
-                       Source source)
+                       Source source, const std::vector<Box>& parts)
     : Node(sizes, options),
       workspace_(Session::workspace().shared_from_this()),
       grid_(std::move(grid)),
       page_grid_(pages_of(grid_, *this, workspace_->tile_bytes)),
       pages_(page_grid_.count()),
       source_(std::move(source)),
-      recomputes_(source_.fill && !workspace_->cache.has_tier() && workspace_->bounds.free_bytes &&
-                  (c10::GradMode::is_enabled() ||
-                   bytes() > workspace_->bounds.most / kKeptGradientDivisor)),
-      filled_(grid_.count()),
-      unfilled_(grid_.count()) {
+      filled_(grid_.count(), true) {
   for (PagePtr& page : pages_) page = std::make_shared<Page>();
+  for (const Box& part : parts) {
+    own_bytes_ += bytes(part);
+    if (volume(part) == 0) continue;
+    for (const int64_t tile : grid_.touching(part)) filled_[tile] = false;
+  }
+  unfilled_ = own_tiles_ = std::ranges::count(filled_, false);
+  if (own_tiles_ == 0) source_ = {};
+  recomputes_ =
+      source_.fill && workspace_->drops_pages() &&
+      (c10::GradMode::is_enabled() || own_bytes_ > workspace_->bounds.most / kKeptGradientDivisor);
 }
 
 StoredNode::~StoredNode() {
@@ -94,10 +89,11 @@ void StoredNode::write(const Box& tile, const at::Tensor& values) {
 
 void StoredNode::fill(int64_t tile) {
   if (std::exchange(session_, Session::number()) != session_) fills_ = 0;
-  const double times = static_cast<double>(++fills_) / static_cast<double>(grid_.count());
+  const double times = static_cast<double>(++fills_) / static_cast<double>(own_tiles_);
   if (workspace_->note_thrashing(times)) fills_ = 0;
   const Box box = grid_.tile(tile);
   const int64_t tiles_before = workspace_->computed_tiles;
+  const LocalReads local;
   const at::Tensor values = source_.fill(box);
   if (recomputes_) {
     // Each tile that had to be computed for this one counts.
@@ -154,7 +150,7 @@ void StoredNode::complete_inputs() {
 
 void StoredNode::complete() {
   // Its first pages would be gone before its last were made.
-  if (recomputes_ && bytes() > workspace_->bounds.most / 2) return;
+  if (recomputes_ && own_bytes_ > workspace_->bounds.most / 2) return;
   for (int64_t tile = 0; source_.fill && unfilled_ > 0 && tile < grid_.count(); ++tile) {
     if (filled_[tile]) continue;
     if (source_.regions && tile + 1 < grid_.count() && workspace_->cache.has_tier()) {
@@ -166,9 +162,32 @@ void StoredNode::complete() {
 }
 
 void StoredNode::seal() {
-  TORCH_INTERNAL_ASSERT(!recomputes_ || unfilled_ == grid_.count());
+  TORCH_INTERNAL_ASSERT(!recomputes_ || unfilled_ == own_tiles_);
   recomputes_ = false;
   complete();
+}
+
+std::shared_ptr<StoredNode> store(at::IntArrayRef sizes, at::TensorOptions options,
+                                  at::IntArrayRef extents, StoredNode::Source source,
+                                  const Sharding& sharding) {
+  TileGrid grid = grid_for_parts(box_of(sizes), extents, sharding.split);
+  if (!sharding.is_split())
+    return std::make_shared<StoredNode>(sizes, options, std::move(grid), std::move(source));
+  return std::make_shared<DistributedNode>(sizes, options, std::move(grid), std::move(source),
+                                           sharding);
+}
+
+std::shared_ptr<StoredNode> stored_copy(const NodePtr& node) {
+  const Sweep sweep = Sweep::over(node);
+  const Sharding& sharding = node->sharding;
+  const auto fill = [sweep](const Box& tile) {
+    at::Tensor result;
+    sweep.run(TileGrid(tile, sizes_of(tile)),
+              [&](const Box&, const Tiles& tiles) { result = tiles[0]; });
+    return result;
+  };
+  return store(node->sizes, node->options, extents_for_parts(sweep, sharding.split),
+               {{node}, fill, sweep.regions, borrow_for_parts(sweep, sharding)}, sharding);
 }
 
 NodePtr stored(const NodePtr& node) {
@@ -177,11 +196,11 @@ NodePtr stored(const NodePtr& node) {
     const auto* lazy_node = dynamic_cast<const LazyNode*>(each.get());
     computes = computes || (lazy_node != nullptr && !lazy_node->recipe.is_view);
   });
-  return computes && node->bytes() > 0 ? store_copy_of(node) : node;
+  return computes && node->bytes() > 0 ? stored_copy(node) : node;
 }
 
 std::shared_ptr<StoredNode> snapshot(const NodePtr& node) {
-  std::shared_ptr<StoredNode> copy = store_copy_of(node);
+  std::shared_ptr<StoredNode> copy = stored_copy(node);
   copy->seal();
   return copy;
 }

@@ -10,7 +10,7 @@ namespace aliquot::tiles {
 ///
 /// Once all tiles exist it lets go of its inputs, unless there is no tier: its pages may then be
 /// dropped, and are computed again.
-class StoredNode final : public Node {
+class StoredNode : public Node {
  public:
   /// How to compute a tile of the grid.
   struct Source {
@@ -18,10 +18,13 @@ class StoredNode final : public Node {
     std::function<at::Tensor(const Box&)> fill = nullptr;
     /// What `fill` reads, if that is one evaluation.
     std::function<Regions(const Box&)> regions = nullptr;
+    /// What it has borrowed from other ranks.
+    std::shared_ptr<void> loan = nullptr;
   };
 
   /// With no `fill`, each tile must be written before it is read.
-  StoredNode(at::IntArrayRef sizes, at::TensorOptions options, TileGrid grid, Source source);
+  StoredNode(at::IntArrayRef sizes, at::TensorOptions options, TileGrid grid, Source source)
+      : StoredNode(sizes, options, std::move(grid), std::move(source), {box_of(sizes)}) {}
   ~StoredNode() override;
 
   at::Tensor compute(const Box& box, const Tiles& tiles) override;
@@ -38,6 +41,11 @@ class StoredNode final : public Node {
   /// The same, and lets go of the inputs for good.
   void seal();
 
+ protected:
+  /// Only the tiles in `parts` are ever computed or written.
+  StoredNode(at::IntArrayRef sizes, at::TensorOptions options, TileGrid grid, Source source,
+             const std::vector<Box>& parts);
+
  private:
   void fill(int64_t tile);
   at::Tensor page(int64_t index);
@@ -47,16 +55,25 @@ class StoredNode final : public Node {
   TileGrid page_grid_;
   std::vector<PagePtr> pages_;
   Source source_;
+  /// The size of its parts, and their tiles.
+  int64_t own_bytes_ = 0;
+  int64_t own_tiles_ = 0;
   /// Whether pages may be dropped and computed again.
-  bool recomputes_;
-  /// By tile: whether it has ever been computed.
+  bool recomputes_ = false;
+  /// By tile: whether it has ever been computed, or is not to be.
   std::vector<bool> filled_;
-  int64_t unfilled_;
+  int64_t unfilled_ = 0;
   /// How many tiles have been computed in the session of this number.
   int64_t fills_ = 0;
   int64_t session_ = -1;
 };
 
+/// A stored node, of which this rank keeps its part if `sharding` has a split.
+std::shared_ptr<StoredNode> store(at::IntArrayRef sizes, at::TensorOptions options,
+                                  at::IntArrayRef extents, StoredNode::Source source,
+                                  const Sharding& sharding);
+/// Collective, as are those below. A stored node with the elements of `node`, and its split.
+std::shared_ptr<StoredNode> stored_copy(const NodePtr& node);
 /// A node with the elements of `node` that computes each of them once; `node` unless it is lazy.
 NodePtr stored(const NodePtr& node);
 /// A stored copy of `node` as it is now, which reads it no more.

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "tiles/exchange.h"
 #include "tiles/session.h"
 
 namespace aliquot::tiles {
@@ -97,6 +98,8 @@ void Sweep::run(const TileGrid& grid, const Visit& visit) const {
       evaluation.prefetch();
       if (next) next->prefetch();
     }
+    const Loan loan = borrow_on_all(evaluation.wanted());
+    const LocalReads local;
     visit(box, evaluation.run());
     ++workspace.computed_tiles;
     workspace.progress.tick();

@@ -16,7 +16,8 @@ struct Sweep {
   Shape choose_extents() const;
 
   using Visit = std::function<void(const Box&, const Tiles&)>;
-  /// Calls `visit` for each tile in order, while the next one's pages are being read.
+  /// Calls `visit` for each tile in order, while the next one's pages are being read. Collective if
+  /// it reads what context-parallel ranks share, which each then reads all of.
   void run(const TileGrid& grid, const Visit& visit) const;
   void run(const Visit& visit) const { run(TileGrid(domain, choose_extents()), visit); }
 

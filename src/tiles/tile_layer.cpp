@@ -31,8 +31,15 @@ struct Handover {
   /// Set while autocast prepares a call that computes with this one's weights.
   std::shared_ptr<Tiler> autocasts_for = nullptr;
 
+  /// The operands of a decomposed operator that are split.
+  std::vector<SharedShape> shared = {};
+
   int64_t largest_whole() const {
-    return tiler ? tiler->largest_whole(in_pass) : workspace->tile_bytes;
+    int64_t largest = tiler ? tiler->largest_whole(in_pass) : workspace->tile_bytes;
+    // Or it would be filled by gathering those.
+    for (const SharedShape& each : shared)
+      largest = std::min(largest, c10::multiply_integers(each.sizes) - 1);
+    return largest;
   }
 };
 thread_local const Handover* handover = nullptr;
@@ -48,7 +55,8 @@ void run_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::shared_ptr<Workspace> workspace = handover->workspace;
   const Session session(workspace, op.operator_name().name, handover->largest_whole());
   const size_t count = op.schema().arguments().size();
-  const RuleCall call(op, Arguments(*stack).last(count));
+  RuleCall call(op, Arguments(*stack).last(count));
+  call.outer = handover->shared;
   const Rule rule = rule_for(info_of(op).tiling);
   const bool has_out = std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out);
   Results results = rule.divide != nullptr && (!has_out || rule.divide == pointwise)
@@ -159,6 +167,14 @@ class TileLayer final : public Layer {
     preserve_leaves([&](const at::Tensor& read) { return lies_in(read, storage_of(tensor)); });
   }
 
+  at::Tensor own_term_of(const at::Tensor& gradient) override {
+    const std::shared_ptr<Workspace> workspace = workspace_of(gradient);
+    if (!workspace || !workspace->context) return gradient;
+    const Session session(workspace, "taking a gradient");
+    const NodePtr term = node_of(gradient)->sharding.term;
+    return term ? tensor_of(term, strides_like(gradient.sizes(), gradient)) : gradient;
+  }
+
   void before_weights_change() override {
     if (any_leaves())
       preserve_leaves([](const at::Tensor& read) { return find_tag(read).has_value(); });
@@ -177,8 +193,7 @@ class TileLayer final : public Layer {
   static bool is_too_large(Demand demand, const Handover& own) {
     const bool inside = handover != nullptr && handover->decomposes;
     if (inside && handover->tiled) return demand.result > own.largest_whole();
-    if ((!own.tiler || own.bare) &&
-        demand.result + demand.scratch <= own.workspace->bounds.most / 4)
+    if ((!own.tiler || own.bare) && demand.result + demand.scratch <= own.workspace->largest_bare())
       return false;
     return !own.tiler || own.tiler->divides(demand, own.in_pass);
   }
@@ -198,6 +213,8 @@ class TileLayer final : public Layer {
     if (!inside) own.bare = call.info.cost == CostRule::kAllocation;
     own.tiled = own.tiled || tiled != nullptr;
     own.decomposes = call.info.tiling == TilingRule::kDecomposes;
+    if (own.decomposes && tiled)
+      std::ranges::move(shared_shapes(call.arguments()), std::back_inserter(own.shared));
     return own;
   }
 
@@ -257,6 +274,20 @@ std::shared_ptr<Tiler> tiler_at_work(const Call& call) {
   const bool computes = call.info.cost != CostRule::kMemoryBound ||
                         call.info.cast != CastRule::kNone || call.info.has_statistics;
   return computes ? Tiler::with_weight_in(call).first : nullptr;
+}
+
+at::Tensor split_copy(const std::shared_ptr<Tiler>& tiler, const at::Tensor& tensor,
+                      const Split& split) {
+  const std::shared_ptr<Workspace>& workspace = tiler->workspace();
+  const Handover given{.workspace = workspace,
+                       .tiler = tiler,
+                       .in_pass = c10::GradMode::is_enabled(),
+                       .tiled = true,
+                       .decomposes = true,
+                       .shared = {{Shape(tensor.sizes()), {workspace->context, split}}}};
+  const auto restore = c10::make_scope_exit([outer = handover] { handover = outer; });
+  handover = &given;
+  return tensor.clone();
 }
 
 int64_t divided_operators() {

@@ -4,7 +4,10 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "base/error.h"
+#include "internals/backward.h"
 #include "internals/storage.h"
+#include "tiles/context_group.h"
+#include "tiles/distributed.h"
 #include "tiles/leaf.h"
 #include "tiles/session.h"
 #include "tiles/stored.h"
@@ -14,7 +17,8 @@ namespace aliquot::tiles {
 namespace {
 
 constexpr const char* kRawAccessRefusal =
-    "this tensor is too large for the budget, or one of too many, and exists only as tiles, but "
+    "this tensor is too large for the budget, or one of too many, or is shared by context= ranks, "
+    "and exists only as tiles, but "
     "this code reads its memory directly, as a C++ extension does, or runs in a thread or process "
     "that has not called the model. Call aliquot.untile(tensor) first, which makes it whole, or "
     "give prepare tile_bytes=0";
@@ -83,19 +87,39 @@ NodePtr node_of(const at::Tensor& tensor) {
                      });
 }
 
-at::Tensor tensor_of(const NodePtr& node, at::IntArrayRef strides) {
+Sharding sharding_of(const at::Tensor& tensor) {
+  const std::optional<TiledInfo> storage = find_info<TiledInfo>(tensor);
+  if (!storage) return {};
+  const std::lock_guard lock(Session::mutex());
+  const auto& [node, strides] = (*storage)->contents;
+  return node->type() == tensor.scalar_type()
+             ? sharding_of_view(*node, strides, Geometry::of(tensor))
+             : Sharding();
+}
+
+void make_tiled(const c10::Storage& storage, TiledStorage tiled) {
+  describe_storage(storage, std::make_shared<TiledStorage>(std::move(tiled)));
+  lock_storage(storage, kRawAccessRefusal);
+}
+
+at::Tensor tensor_of(NodePtr node, at::IntArrayRef strides) {
   Workspace& workspace = Session::workspace();
   const Shape layout = strides.empty() ? row_major_strides(node->sizes) : Shape(strides);
-  if (node->bytes() <= Session::largest_whole() || node->options.device() != workspace.device)
+  const Sharding own = node->sharding;
+  const bool is_shared = node->bytes() > 0 && (own.is_split() || (own.term && in_backward()));
+  if ((node->bytes() <= Session::largest_whole() && !is_shared) ||
+      node->options.device() != workspace.device)
     return whole_copy(node, layout);
+  if (own.remote && !is_shared && node->dim() > 0) {
+    const int64_t dim = longest_dim(node->sizes, Dims().set());
+    node = with_split(node, own.group, even_split(dim, node->sizes[dim], own.group->size()));
+  }
   bound_pending_work(node);
   const c10::Storage storage = new_storage(node->bytes(), workspace.device);
-  describe_storage(storage, std::make_shared<TiledStorage>(
-                                TiledStorage{workspace.shared_from_this(), {node, layout}}));
   at::Tensor tensor = at::empty({0}, node->options);
   set_storage(tensor, storage);
   set_geometry(tensor, node->sizes, layout, 0);
-  lock_storage(storage, kRawAccessRefusal);
+  make_tiled(storage, {workspace.shared_from_this(), {node, layout}});
   return tensor;
 }
 
@@ -121,7 +145,7 @@ void assign(const at::Tensor& tensor, const NodePtr& node) {
 }
 
 NodePtr settled(const NodePtr& node) {
-  if (node->bytes() > Session::largest_whole() / 4) return node;
+  if (node->bytes() > Session::largest_whole() / 4 || node->sharding.is_split()) return node;
   return fixed(whole_copy(node, row_major_strides(node->sizes)));
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/process_wide.h"
 #include "internals/backward.h"
+#include "params/sharded_params.h"
 
 namespace aliquot::tiles {
 namespace {
@@ -138,9 +139,18 @@ std::shared_ptr<Workspace> Tiler::workspace_of(const ShardedParams& params) {
   return nullptr;
 }
 
+bool Tiler::is_model_gathered() const {
+  const ShardedParams* params = params_;
+  return params != nullptr && const_cast<ShardedParams*>(params)->weights().edits().is_open();
+}
+
 bool Tiler::divides(Demand demand, bool in_pass) {
   const std::lock_guard lock(mutex_);
   const int64_t bytes = demand.result + demand.scratch;
+  // Ranks that share a sample must decide alike, and so by shapes alone.
+  if (workspace_->context)
+    return demand.result > workspace_->tile_bytes ||
+           (!workspace_->stores_products && bytes > workspace_->working_bytes());
   const bool measuring = in_pass && trigger_ == Trigger::kMeasure;
   if (measuring && demand.result > workspace_->tile_bytes &&
       demand.result > workspace_->bounds.free_bytes())
@@ -183,7 +193,7 @@ bool Tiler::is_pass_crowded() {
 int64_t Tiler::largest_whole(bool in_pass) {
   const std::lock_guard lock(mutex_);
   const int64_t tile_bytes = workspace_->tile_bytes;
-  if (!workspace_->bounds.free_bytes) return tile_bytes;
+  if (!workspace_->bounds.free_bytes || workspace_->context) return tile_bytes;
   // An evaluation's pages could not be computed again, so with no tier they would save nothing.
   const bool crowded = in_pass ? is_pass_crowded()
                                : workspace_->cache.has_tier() && held_.bytes() > evaluation_limit();

@@ -65,6 +65,8 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   bool has_overflowed() const { return overflowed_; }
   /// For a measured pass that does not fit.
   void forget_measurements();
+  /// Whether the program is inside `gathered`.
+  bool is_model_gathered() const;
   /// Another model may come to have its address.
   void forget_model() { params_ = nullptr; }
 
@@ -109,6 +111,11 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
 /// That of the model whose weights a call computes with, if any. Copies and updates of them do not
 /// count, but autocast's casts for such a call do.
 std::shared_ptr<Tiler> tiler_at_work(const Call& call);
+
+/// A clone of `tensor`, which autograd sees, that the tiler's context-parallel ranks share by
+/// `split`.
+at::Tensor split_copy(const std::shared_ptr<Tiler>& tiler, const at::Tensor& tensor,
+                      const Split& split);
 
 /// How many operators this thread has divided. Such a one must not be recomputed whole.
 int64_t divided_operators();

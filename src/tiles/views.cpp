@@ -222,7 +222,11 @@ NodePtr strided(const Contents& contents, const Geometry& view) {
   for (size_t dim = 0; same && dim < view.sizes.size(); ++dim)
     same = view.sizes[dim] == 1 || view.strides[dim] == contents.strides[dim];
   if (same) return node;
-  const auto map = std::make_shared<ViewMap>(contents, view, Session::workspace().tile_bytes);
+  // What is read in vain of another rank's part would have to be sent.
+  const auto map = std::make_shared<ViewMap>(
+      contents, view, node->sharding.remote ? 0 : Session::workspace().tile_bytes);
+  Sharding sharding = sharding_of_view(*node, contents.strides, view);
+  if (node->sharding.term) sharding.term = strided({node->sharding.term, contents.strides}, view);
   const auto regions = [map, node](const Box& box) {
     std::vector<ViewMap::Piece> pieces;
     map->find_pieces(box, pieces);
@@ -240,7 +244,11 @@ NodePtr strided(const Contents& contents, const Geometry& view) {
     return result;
   };
   return lazy(view.sizes, node->options,
-              {.inputs = {node}, .regions = regions, .kernel = kernel, .is_view = true});
+              {.inputs = {node},
+               .regions = regions,
+               .kernel = kernel,
+               .is_view = true,
+               .sharding = std::move(sharding)});
 }
 
 std::optional<Contents> overwritten(const Contents& contents, const Geometry& view,

@@ -10,6 +10,8 @@ namespace {
 
 /// With no budget, pages beyond this many tiles go to the tier, if there is one.
 constexpr int64_t kUnbudgetedTiles = 16;
+/// Recomputing with no budget keeps this share of the pages.
+constexpr int64_t kRecomputedDivisor = 3;
 /// A dry run gives up sooner, so that the passes after it have a margin.
 constexpr double kMostRecomputationsMeasured = 6;
 constexpr double kMostRecomputations = 48;
@@ -19,6 +21,10 @@ constexpr int64_t kIdleDivisor = 4;
 }  // namespace
 
 int64_t Workspace::excess(int64_t coming) const {
+  if (!bounds.free_bytes && recomputes) {
+    return cache.evictable_bytes() - more_cache_ -
+           std::max(kCachedTiles * tile_bytes, cache.stored_bytes() / kRecomputedDivisor);
+  }
   if (!bounds.free_bytes)
     return cache.has_tier() ? cache.bytes() - kUnbudgetedTiles * tile_bytes : -INT32_MAX;
   const int64_t wanted = std::max(kReservedTiles * tile_bytes, coming + tile_bytes);
@@ -83,8 +89,9 @@ int64_t Workspace::relieve(int64_t bytes) {
 }
 
 bool Workspace::note_thrashing(double times) {
-  if (times <= (measuring_ ? kMostRecomputationsMeasured : kMostRecomputations)) return false;
-  if (measuring_) {
+  const bool may_grow = measuring_ || !bounds.free_bytes;
+  if (times <= (may_grow ? kMostRecomputationsMeasured : kMostRecomputations)) return false;
+  if (may_grow) {
     more_cache_ = std::max(more_cache_, cache.evictable_bytes()) * 5 / 4 + tile_bytes;
     require(more_cache_, [] { return "with no offload_dir=, tiles must stay in memory"; });
     return true;

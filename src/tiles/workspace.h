@@ -4,6 +4,7 @@
 
 #include "tiles/page_cache.h"
 #include "tiles/progress.h"
+#include "tiles/sharding.h"
 
 namespace aliquot::tiles {
 
@@ -39,6 +40,14 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   int64_t working_bytes() const { return kWorkingTiles * tile_bytes; }
   /// What tiling needs beside the ordinary tensors.
   int64_t least_bytes() const { return (kReservedTiles + kCachedTiles) * tile_bytes + more_cache_; }
+
+  /// The largest tensor that stays ordinary though it is not the model's, or is only allocated. The
+  /// bounds are measured, and ranks that share a sample must decide alike.
+  int64_t largest_bare() const {
+    return context && bounds.free_bytes ? working_bytes() : bounds.most / 4;
+  }
+  /// Whether pages that can be computed again are dropped when there are too many.
+  bool drops_pages() const { return !cache.has_tier() && (bounds.free_bytes || recomputes); }
 
   /// Evicts pages until `bytes` and the reserve are free, as far as it can.
   void make_room(int64_t bytes = 0);
@@ -78,6 +87,12 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   /// Larger results are tiled. Set between passes, as are the bounds.
   int64_t tile_bytes = 0;
   Bounds bounds;
+  /// Null without context parallelism.
+  std::shared_ptr<ContextGroup> context;
+  /// With no budget: whether most pages are dropped and computed again; and whether memory matters
+  /// so little that all matmuls and convolutions are stored.
+  bool recomputes = false;
+  bool stores_products = false;
   PageCache cache;
   Progress progress;
   /// What the largest operator that was skipped needs, and what it is.

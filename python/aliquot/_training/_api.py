@@ -38,6 +38,10 @@ class Layout:
     pipeline_size: int
     tensor_rank: int
     tensor_size: int
+    context_rank: int
+    context_size: int
+    expert_rank: int
+    expert_size: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Stats:
     divided_operators: int
     undivided_operators: int
     peak_tiled_bytes: int
+    gathering_operators: list[str]
     plan: str
     data_parallel: dict[str, int]
     gathered_bytes: int
@@ -133,7 +138,7 @@ def _work(
             return read_loss(loss_fn(model, batches[index]))
 
     at = layout(model)
-    data = data_in(batches) if at.pipeline_size * at.tensor_size > 1 else []
+    data = data_in(batches) if at.pipeline_size * at.tensor_size * at.context_size > 1 else []
     return _engine.StepInput(len(batches), loss_of, leave, data, prepared.buffers.current)
 
 

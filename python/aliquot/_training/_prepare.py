@@ -99,6 +99,9 @@ def prepare(model: nn.Module, optimizer: object = None, **options: Any) -> tuple
         vertical_sync: For "pipedream": all stages use one version of the weights for a micro-batch.
         tensor: The tensor-parallel degree: how many ranks shard each large layer.
         tensor_plan: How to split modules, by name pattern. Transformers models need none.
+        context: How many ranks share each sample, along its sequence or longest spatial dimension.
+        experts: How many data-parallel ranks divide a mixture's experts. Tokens travel to them.
+        expert_modules: Name patterns of the modules that hold experts, if not "experts".
         shard_within: HSDP. "host" or a number of ranks: each such group shards a copy of the state.
         host_copy: ZeRO++'s hpZ. At stage 3 each host keeps the weights, which cross once a step.
         compress: Lossy. "weights", "gradients" or "both" cross between hosts in 8 bits.

@@ -1,0 +1,100 @@
+#include "context/parallel.h"
+
+#include "internals/backward.h"
+#include "params/sharded_params.h"
+#include "tensor/replica_sync.h"
+#include "tiles/local_tensor.h"
+#include "tiles/tiler.h"
+
+namespace aliquot {
+namespace {
+
+class ContextLayer final : public Layer {
+ public:
+  ContextLayer() : Layer(Place::kContextParallel) {}
+
+  void run(Call& call, const Next& next) override;
+};
+
+/// Ordinary tensors must be equal on all ranks, and so must the generators.
+struct CheckedGroup final : tiles::ContextGroup {
+  explicit CheckedGroup(const std::shared_ptr<Mesh>& mesh)
+      : ContextGroup(mesh), replicas(std::make_shared<ReplicaCheck>(mesh, Dims::kContext)) {}
+
+  InstalledLayer layer{process_layer<ContextLayer>()};
+  std::shared_ptr<ReplicaCheck> replicas;
+  ReplicaSync replica_sync{*replicas};
+};
+
+/// How to split `input`, for a layer that is given it whole. Without runs if it has no sequence
+/// and no spatial dimension.
+Split split_for(const Call& call, const at::Tensor& input, int ranks) {
+  const auto among = [&](int64_t first, int64_t end, const auto& make) {
+    if (first < 0 || first >= end) return Split();
+    const int64_t dim = tiles::longest_dim(input.sizes(), tiles::dims_between(first, end));
+    return make(dim, input.size(dim), ranks);
+  };
+  const int64_t dims = input.dim();
+  const c10::IValue& second = call.arguments()[1];
+  switch (call.info.splits_input) {
+    case InputRule::kSpatial:
+      return among(dims - second.toTensor().dim() + 2, dims, tiles::even_split);
+    case InputRule::kTokens:
+      return among(dims > 1 ? dims - 1 : -1, dims, tiles::zigzag_split);
+    case InputRule::kRows:
+      return among(dims > 2 ? 0 : -1, dims - (second.isList() ? std::ssize(second.toListRef()) : 1),
+                   tiles::zigzag_split);
+    case InputRule::kNone:
+      break;
+  }
+  return {};
+}
+
+/// Splits the input of a layer of the model, unless it is split already.
+void split_input(Call& call) {
+  const size_t position = call.info.splits_input == InputRule::kTokens ? 1 : 0;
+  const at::Tensor input = call.arguments()[position].toTensor();
+  if (find_tag(input) || !(is_plain(input) || is_tiled(input)) || input.numel() == 0 ||
+      !tiles::split_of(input).is_whole() || call.keys.has_any(kWrapperKeys)) {
+    return;
+  }
+  const std::shared_ptr<tiles::Tiler> tiler = tiles::tiler_at_work(call);
+  if (!tiler || !tiler->workspace()->context) return;
+  // Inside `gathered`, a rank may run the model by itself.
+  const auto [params, parameter] = call.first_weight();
+  if (tiler->is_model_gathered()) return;
+  auto& group = dynamic_cast<CheckedGroup&>(*tiler->workspace()->context);
+  const Split split = split_for(call, input, group.size());
+  if (split.is_whole()) return;
+  group.replica_sync.before(call, parameter);
+  if (!in_backward()) group.replicas->add_arguments(call);
+  call.rewrite()[position] = tiles::split_copy(tiler, input, split);
+}
+
+void ContextLayer::run(Call& call, const Next& next) {
+  if (call.info.splits_input != InputRule::kNone) split_input(call);
+  if (!call.is_primitive() || !call.info.reads_data()) return next(call);
+  std::shared_ptr<tiles::ContextGroup> shared;
+  for (const Operand& operand : call.operands()) {
+    if (!shared) shared = tiles::context_of(operand.tensor);
+  }
+  if (!shared) {
+    ReplicaCheck::note_kernel(call);
+    return next.opaque(call);
+  }
+  auto& group = dynamic_cast<CheckedGroup&>(*shared);
+  group.replicas->add_arguments(call);
+  if (in_backward()) {
+    group.replica_sync.note_backward();
+    group.replicas->compare_after_backward();
+  }
+  next.opaque(call);
+}
+
+}  // namespace
+
+std::shared_ptr<tiles::ContextGroup> run_context_parallel(const std::shared_ptr<Mesh>& mesh) {
+  return mesh->grid().context > 1 ? std::make_shared<CheckedGroup>(mesh) : nullptr;
+}
+
+}  // namespace aliquot
