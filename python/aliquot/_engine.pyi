@@ -193,7 +193,18 @@ class LayerHints:
     ) -> None: ...
 
 class TensorHints:
-    def __init__(self, layers: list[LayerHints], own_plan: list[tuple[str, str]], /) -> None: ...
+    def __init__(
+        self, layers: list[LayerHints], own_plan: list[tuple[str, str]], own_experts: list[str], /
+    ) -> None: ...
+
+class ExpertModule:
+    name: str
+    count: int
+    children: list[str]
+
+class ListedPass:
+    def call(self, expert: int, tokens: torch.Tensor, /) -> torch.Tensor: ...
+    def finish(self, results: list[torch.Tensor], /) -> list[torch.Tensor]: ...
 
 CANNOT_SPLIT: str
 
@@ -299,6 +310,19 @@ class Runtime:
     ) -> bytes: ...
     def back_up_buffers(self, buffers: _Named, /) -> None: ...
     def tiles(self) -> bool: ...
+    def expert_modules(self) -> list[tuple[ExpertModule, list[torch.Tensor]]]: ...
+    def run_stacked(
+        self,
+        name: str,
+        tokens: torch.Tensor,
+        experts: torch.Tensor,
+        weights: torch.Tensor,
+        run: Callable[..., torch.Tensor],
+        /,
+    ) -> torch.Tensor: ...
+    def listed_pass(
+        self, name: str, run: Callable[[int, torch.Tensor], torch.Tensor], /
+    ) -> ListedPass: ...
     def scales_loss(self) -> bool: ...
     def require_fit(
         self, checkpoint: ExternalCheckpoint, optional: set[str], open: set[str], /

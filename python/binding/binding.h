@@ -75,6 +75,7 @@ void bind_regions(py::module_& module);
 void bind_options(py::module_& module);
 void bind_reports(py::module_& module);
 void bind_passes(py::module_& module, RuntimeClass runtime);
+void bind_experts(py::module_& module, RuntimeClass runtime);
 void bind_optimizers(py::module_& module, RuntimeClass runtime);
 void bind_checkpoints(py::module_& module, RuntimeClass runtime);
 

@@ -75,7 +75,8 @@ void bind_settings(py::module_& module) {
   py::class_<TensorHints::Layer>(module, "LayerHints")
       .def(py::init<std::string, bool, bool, bool, int64_t, int64_t>());
   py::class_<TensorHints>(module, "TensorHints")
-      .def(py::init<decltype(TensorHints::layers), decltype(TensorHints::own_plan)>());
+      .def(py::init<decltype(TensorHints::layers), decltype(TensorHints::own_plan),
+                    decltype(TensorHints::own_experts)>());
 }
 
 void bind_job(py::module_& module) {
@@ -229,6 +230,7 @@ PYBIND11_MODULE(_engine, module) {
   aliquot::bind_job(module);
   const auto runtime = aliquot::bind_runtime(module);
   aliquot::bind_passes(module, runtime);
+  aliquot::bind_experts(module, runtime);
   aliquot::bind_optimizers(module, runtime);
   aliquot::bind_checkpoints(module, runtime);
   aliquot::bind_reports(module);

@@ -4,6 +4,7 @@
 // A unit is a flat run of parameters that are all-gathered and reduced together. It is cut into
 // buckets, so that no exchange is larger than a fixed buffer, and each bucket into equal slices,
 // one a rank and in rank order, as NCCL's collectives need; the unit is padded for that.
+// A bucket of experts has slices only for the ranks that are their home.
 // A rank's shard of a unit is its slices, end to end. All ranges count the unit's elements.
 #pragma once
 
@@ -14,6 +15,20 @@
 
 namespace aliquot {
 
+/// Which experts a parameter has; see [Note: expert parallelism].
+struct ExpertSpec {
+  /// How many its layer has; 0 for any other parameter.
+  int count = 0;
+  /// -1 if it has a slice of each, along its first dimension.
+  int index = -1;
+
+  bool is_stacked() const { return count > 0 && index < 0; }
+};
+
+/// Those of `count` experts that rank `home` of an expert group of `ranks` has, and the inverse.
+Range experts_at(int home, int count, int ranks);
+int home_of_expert(int expert, int count, int ranks);
+
 struct ParameterSpec {
   std::string name;
   std::vector<int64_t> shape;
@@ -22,6 +37,7 @@ struct ParameterSpec {
   Format format = Format::kF32;
   int64_t element_bytes = 4;
   bool trainable = true;
+  ExpertSpec expert = {};
 
   int64_t numel() const;
 };
@@ -53,6 +69,8 @@ class Layout {
     int owner = -1;
     std::vector<int> parameters = {};
     std::vector<int> buckets = {};
+    /// Whether it has one parameter of stacked experts, or parameters of one expert.
+    bool of_experts = false;
 
     int64_t bytes() const { return size * element_bytes; }
   };
@@ -61,6 +79,10 @@ class Layout {
     int unit = 0;
     Range range = {};
     std::vector<int> spans = {};
+    /// The rank in each expert group that has a slice of it, or -1 if every rank may.
+    int home = -1;
+    /// Where a slice lies in its rank's shard, and how long it is unless the bucket ends sooner.
+    Range in_shard = {};
   };
 
   /// The part of one parameter that lies in one bucket.
@@ -70,9 +92,12 @@ class Layout {
     Range range = {};
   };
 
-  Layout(const std::vector<ParameterSpec>& specs, int ranks, int64_t unit_bytes, Cut cut);
+  /// `expert_ranks` divides `ranks`.
+  Layout(const std::vector<ParameterSpec>& specs, int ranks, int64_t unit_bytes, Cut cut,
+         int expert_ranks = 1);
 
   int ranks() const { return ranks_; }
+  int expert_ranks() const { return expert_ranks_; }
   int64_t unit_bytes() const { return unit_bytes_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<Unit>& units() const { return units_; }
@@ -99,8 +124,12 @@ class Layout {
   /// What the size of a bucket of this unit is a multiple of.
   int64_t granule(const Unit& unit) const;
   void cut_buckets(int unit, int64_t bucket_bytes);
+  void cut_experts(int unit, int64_t bucket_bytes);
+  /// Cuts `all` into buckets of `step`.
+  void add_buckets(int unit, Range all, int64_t step, int home);
 
   int ranks_;
+  int expert_ranks_;
   int64_t unit_bytes_;
   std::vector<Parameter> parameters_;
   std::vector<Unit> units_;

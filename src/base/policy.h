@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/kinds.h"
+#include "base/layout.h"
 
 namespace aliquot {
 
@@ -55,6 +56,14 @@ struct Policy {
   bool overlap_param_gather = false;
   /// For predictions: larger units are tiled, and never whole; see Residency::tile_units_over.
   int64_t tiled_units_over = INT64_MAX;
+
+  /// Experts stay at their homes at every stage.
+  Placement weights_of(const Layout::Unit& unit) const {
+    return unit.of_experts ? optimizer : weights;
+  }
+  Placement gradients_of(const Layout::Unit& unit) const {
+    return unit.of_experts ? optimizer : gradients;
+  }
 };
 
 /// The placements of a ZeRO stage. Throws OptionError unless `stage` is 0 to 3.

@@ -46,7 +46,8 @@ void share_restored_weights(Shards& shards) {
   const Policy& policy = shards.store().policy();
   if (policy.weights != Placement::kWhole || policy.optimizer == Placement::kWhole) return;
   for (int unit = 0; unit < std::ssize(shards.layout().units()); ++unit) {
-    shards.all_gather(StateKind::kWeights, StateKind::kWeights, unit);
+    if (policy.weights_of(shards.layout().units()[unit]) == Placement::kWhole)
+      shards.all_gather(StateKind::kWeights, StateKind::kWeights, unit);
   }
 }
 

@@ -30,6 +30,7 @@ bool is_uneven(const std::optional<std::vector<int>>& replicas) {
 
 std::vector<CompatibilityRule> declare_rules() {
   const Feature stage_below_3{"`stage` 0, 1 or 2", "stage", ALIQUOT_WHEN(options.stage < 3)};
+  const Feature stage_0{"`stage` 0", "stage", ALIQUOT_WHEN(options.stage == 0)};
   const Feature fp16{"fp16", "precision", ALIQUOT_WHEN(options.precision == "fp16")};
   const Feature max_grad_norm = ALIQUOT_SET(max_grad_norm);
   const Feature weights = ALIQUOT_SET(weights);
@@ -155,8 +156,9 @@ std::vector<CompatibilityRule> declare_rules() {
       {context, kExcludes, {chosen_replicas}, "the replicas would take all the ranks that are left",
        "give a number for each stage"},
       {expert_modules, kNeeds, {experts}, "it names what those ranks divide", set_that},
-      {experts, kExcludes, {served, delayed},
+      {experts, kExcludes, {local_sgd, served, delayed},
        "a token must meet the version of an expert that its own rank would use"},
+      {experts, kExcludes, {stage_0}, "that keeps every expert and its state on every rank", "use stage=1, 2 or 3"},
       {experts, kExcludes, {replicas},
        "a stage's replicas are at different micro-batches, so their tokens cannot meet"},
       {experts, kExcludes, {in_backward},

@@ -21,6 +21,8 @@ enum class Place : uint8_t {
   kGradients,
   /// Runs one pipeline stage's operators, and skips those of the stages before.
   kPipelineStage,
+  /// Runs a layer's experts, which the pipeline sees as one operator.
+  kExperts,
   /// GPipe's running statistics for batch normalisation.
   kBatchStatistics,
   /// PipeDream's weight stashing.

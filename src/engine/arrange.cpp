@@ -59,6 +59,17 @@ StagePlan cut_in_order(const ModelSpec& model, const Blueprint& blueprint) {
   return plan;
 }
 
+void require_uncut(const StagePlan& plan, const Blueprint& blueprint) {
+  for (const ExpertModule& module : blueprint.experts) {
+    const auto differs = [&](int each) {
+      return plan.users[each] != plan.users[module.uncut.front()];
+    };
+    if (std::ranges::any_of(module.uncut, differs))
+      fail<OptionError>("cuts divides the layer of '", module.name,
+                        "', which experts= runs as one; cut between layers");
+  }
+}
+
 /// Stages that update at different times cannot keep copies of a parameter.
 void forward_tied(StagePlan& plan, int pipeline_ranks) {
   for (int parameter = 0; parameter < std::ssize(plan.users); ++parameter) {
@@ -140,6 +151,7 @@ Arranged decide(const ModelSpec& model, const Blueprint& blueprint, const Hosts&
     grid.replicas = std::move(cutting.replicas);
   } else {
     plan = cut_in_order(model, blueprint);
+    require_uncut(plan, blueprint);
   }
   check_shape(config.pipeline.schedule, {grid.replicas, config.pipeline.chunks});
   place_on_hosts(grid, hosts, config);
@@ -195,7 +207,8 @@ std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
   const std::vector<Split> by_name =
       plan_splits(model.parameters, config.tensor, config.tensor_plan, model.tensor_hints);
   for (size_t i = 0; i < by_name.size(); ++i) {
-    splits[blueprint.table.index_of(model.parameters[i].tensor)] = by_name[i];
+    const int parameter = blueprint.table.index_of(model.parameters[i].tensor);
+    if (blueprint.specs[parameter].expert.count == 0) splits[parameter] = by_name[i];
   }
   return splits;
 }
@@ -203,6 +216,7 @@ std::vector<Split> splits_of(const ModelSpec& model, const Blueprint& blueprint,
 CuttingRequest request_cuts(const Blueprint& blueprint, const std::vector<Split>& splits,
                             const Grid& grid, const Hosts& hosts, const Config& config) {
   CuttingRequest request;
+  for (const ExpertModule& module : blueprint.experts) request.uncut.push_back(module.uncut);
   request.partition = {.schedule = config.pipeline.schedule,
                        .pipeline_ranks = config.pipeline.ranks,
                        .chunks = config.pipeline.chunks,

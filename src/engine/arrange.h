@@ -10,6 +10,8 @@ namespace aliquot {
 struct Arranged {
   Arrangement arrangement;
   StagePlan stages;
+  /// Each rank has its own, from the blueprint.
+  std::vector<ExpertModule> experts = {};
 
   auto fields() { return std::tie(arrangement, stages); }
 };

@@ -200,6 +200,7 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options,
   blueprint.fingerprint.push_back(concat("the version of torch is ", loaded_torch_version()));
   add_parameters(blueprint, model, prepared);
   refuse_overlaps(blueprint);
+  if (config.experts) add_experts(blueprint, model);
   add_optimizers(blueprint, model);
   const bool host_tier = has_host_tier(blueprint.device);
   ModelTraits traits{model.example != nullptr, host_tier, std::ssize(model.optimizers)};
@@ -211,6 +212,24 @@ Blueprint make_blueprint(const ModelSpec& model, const Options& options,
   blueprint.fingerprint.emplace_back(host_tier ? "there is a host tier" : "there is no host tier");
   std::ranges::move(describe_buffers(model.buffers), std::back_inserter(blueprint.fingerprint));
   return blueprint;
+}
+
+void add_experts(Blueprint& blueprint, const ModelSpec& model) {
+  const Config& config = blueprint.config;
+  blueprint.experts =
+      find_experts(blueprint.specs, config.expert_modules, model.tensor_hints.own_experts);
+  if (blueprint.experts.empty() && config.experts > 1) {
+    fail<OptionError>("experts=", *config.experts,
+                      " would divide nothing, as the model has no module called \"experts\"; "
+                      R"(name those that hold them, like expert_modules=["*.moe.ffns"])");
+  }
+  for (size_t i = 0; i < blueprint.specs.size(); ++i) {
+    const ParameterSpec& spec = blueprint.specs[i];
+    if (spec.expert.count == 0) continue;
+    if (spec.expert.is_stacked() && !blueprint.table.tensors[i].is_contiguous())
+      fail<OptionError>("experts= cannot divide '", spec.name,
+                        "', which is not contiguous; make it so before prepare");
+  }
 }
 
 OptimizerTraits traits_of(const OptimizerSpec& optimizer) {

@@ -4,6 +4,7 @@
 #include "base/patterns.h"
 #include "config/compatibility.h"
 #include "config/config.h"
+#include "experts/modules.h"
 #include "model/parameter_table.h"
 
 namespace aliquot {
@@ -26,11 +27,16 @@ struct Blueprint {
   std::optional<Locations> locations = std::nullopt;
   /// All that the ranks must agree on, as lines that an error can quote.
   std::vector<std::string> fingerprint = {};
+  /// None unless `experts` is set.
+  std::vector<ExpertModule> experts = {};
 };
 
 /// Throws OptionError.
 Blueprint make_blueprint(const ModelSpec& model, const Options& options,
                          const ParameterTable& prepared = {});
+
+/// Finds the experts, and marks their parameters. Throws OptionError.
+void add_experts(Blueprint& blueprint, const ModelSpec& model);
 
 /// What the compatibility rules ask about the optimizer, as it now stands.
 OptimizerTraits traits_of(const OptimizerSpec& optimizer);

@@ -56,12 +56,16 @@ Passes::Passes(ShardedModel& model, StepPolicy& policy, const Arranged& arranged
       tensor_parallel_(run_tensor_parallel(model.shared_params(), model.mesh(),
                                            arranged.arrangement.placements,
                                            activation_policy_of(config).recompute)),
+      experts_(arranged.experts.empty()
+                   ? nullptr
+                   : std::make_shared<ExpertParallel>(model.shared_params(), model.mesh(),
+                                                      arranged.experts)),
       manager_(make_manager(model, config, swap_tier)),
       executor_(
           {model.params(), *model.mesh(), arranged.arrangement, arranged.stages,
            config.pipeline.schedule,
            config.steps<config::Delayed>() && std::get<config::Delayed>(config.step).vertical_sync,
-           manager_.get(), tensor_parallel_.get()}) {
+           manager_.get(), tensor_parallel_.get(), experts_.get()}) {
   if (model.params().device().is_cpu() && model.params().traits().trained) pooling_.emplace();
 }
 

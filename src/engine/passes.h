@@ -32,6 +32,8 @@ class Passes {
 
   /// Null if activations are left to autograd.
   ActivationManager* manager() const { return manager_.get(); }
+  /// Null without expert parallelism.
+  const std::shared_ptr<ExpertParallel>& experts() const { return experts_; }
   Executor& executor() { return executor_; }
 
  private:
@@ -43,6 +45,7 @@ class Passes {
   ShardedModel& model_;
   StepPolicy& policy_;
   std::shared_ptr<ReplicaCheck> tensor_parallel_;
+  std::shared_ptr<ExpertParallel> experts_;
   std::optional<Pooling> pooling_;
   std::shared_ptr<ActivationManager> manager_;
   Executor executor_;

@@ -117,7 +117,8 @@ std::shared_ptr<Runtime> shard_model(const Job& job, const ModelSpec& spec, Blue
   require_agreement(world, kPrepare,
                     world.all_gather_object(kPrepare, hash_fingerprint(blueprint.fingerprint)),
                     blueprint.fingerprint);
-  const Arranged arranged = arrange(world, spec, blueprint);
+  Arranged arranged = arrange(world, spec, blueprint);
+  arranged.experts = blueprint.experts;
   const Arrangement& arrangement = arranged.arrangement;
   world.model = job.group->register_model(world.timeout);
   const auto mesh = std::make_shared<Mesh>(job, world, arrangement.grid, axes_for_options(config),

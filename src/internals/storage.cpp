@@ -109,9 +109,11 @@ std::optional<StorageInfo> detail::copy_storage_info(StorageId storage) {
   return context->info;
 }
 
-void point_storage(const c10::Storage& storage, const at::Tensor& memory) {
+void point_storage(const c10::Storage& storage, const at::Tensor& memory, int64_t first) {
   at::Tensor previous = memory;
-  void* data = memory.defined() ? memory.data_ptr() : nullptr;
+  void* data = memory.defined()
+                   ? static_cast<std::byte*>(memory.data_ptr()) - first * memory.element_size()
+                   : nullptr;
   const std::lock_guard lock(pointer_mutex());
   Context* context = context_of(storage_id(storage));
   if (context == nullptr) return;

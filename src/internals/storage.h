@@ -87,7 +87,8 @@ c10::Storage new_storage(int64_t bytes, at::Device device);
 
 /// Points a storage with a descriptor to `memory`, which it keeps alive. Views follow, and versions
 /// stay. Its earlier memory stays alive too if a NumPy array was made of it.
-void point_storage(const c10::Storage& storage, const at::Tensor& memory);
+/// If `memory` stands for the elements from `first` on, no others may be touched.
+void point_storage(const c10::Storage& storage, const at::Tensor& memory, int64_t first = 0);
 /// The storage that owns the memory that `storage` points to, which torch's allocator knows.
 c10::Storage allocation_of(const c10::Storage& storage);
 

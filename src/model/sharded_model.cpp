@@ -32,8 +32,9 @@ std::set<int> units_of(const Layout& layout, const std::vector<int>& parameters)
   return units;
 }
 
-bool gathers_after_update(const Policy& policy) {
-  return policy.optimizer != Placement::kWhole && policy.weights == Placement::kWhole;
+bool gathers_after_update(const ShardStore& store, int unit) {
+  return store.policy().optimizer != Placement::kWhole &&
+         store.placement(StateKind::kWeights, unit) == Placement::kWhole;
 }
 
 /// A memory budget may have offloaded the weights, and then they are read from their tier.
@@ -150,15 +151,15 @@ std::map<int, Sequencer::WorkHandle> ShardedModel::all_gather_gradients(
 
 void ShardedModel::start_publishing(int unit) {
   const ShardStore& store = shards().store();
-  if (!gathers_after_update(store.policy()) || is_gathering_late(store)) return;
+  if (!gathers_after_update(store, unit) || is_gathering_late(store)) return;
   shards().all_gather_weights(unit);
   published_.insert(unit);
 }
 
 void ShardedModel::publish_weights(const std::vector<int>& parameters, const std::string& call) {
   const ShardStore& store = shards().store();
-  std::set<int> units;
-  if (gathers_after_update(store.policy())) units = units_of(shards().layout(), parameters);
+  std::set<int> units = units_of(shards().layout(), parameters);
+  std::erase_if(units, [&](int unit) { return !gathers_after_update(store, unit); });
   for (const int unit : std::exchange(published_, {})) units.erase(unit);
   // Every rank's shards must be ready for one-sided reads, and a sync point waits for all work.
   shards().barrier(call);

@@ -127,6 +127,21 @@ void Gradients::add(int parameter, const at::Tensor& gradient) {
   take(parameter, gradient, current_pass().loss_scale);
 }
 
+void Gradients::add_slice(int parameter, Range elements, const at::Tensor& gradient) {
+  const std::lock_guard lock(mutex_);
+  const Unintercepted plain;
+  before_accumulation(parameter, false);
+  placeholders_.put(parameter, owner_);
+  if (!wanted_) return;
+  announce_unseen_read(gradient);
+  note_taken(parameter);
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const at::Tensor flat =
+      gradient.to(weights_.user_meta(parameter).scalar_type()).contiguous().view({-1});
+  const auto pieces = [&](Range range) { return part(flat, range.shifted(-elements.begin)); };
+  queue_.add_slice(parameter, elements, pieces, loss_scale_ / current_pass().loss_scale, false);
+}
+
 bool Gradients::add_in_place(int parameter, const GradientQueue::Adder& adder) {
   const std::lock_guard lock(mutex_);
   const Unintercepted plain;

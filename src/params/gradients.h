@@ -34,6 +34,8 @@ class Gradients {
   int unwatched(torch::autograd::Node* accumulator) const;
   /// Inside a backward pass, takes the gradient of an `unwatched` parameter in place of its node.
   void add(int parameter, const at::Tensor& gradient);
+  /// Like `add`, for some `elements` of a contiguous parameter of experts.
+  void add_slice(int parameter, Range elements, const at::Tensor& gradient);
   /// Like `add`, but lets `adder` write into the sum. False, with nothing done, unless that is at
   /// hand; see GradientQueue::add_in_place.
   bool add_in_place(int parameter, const GradientQueue::Adder& adder);

@@ -49,12 +49,14 @@ void HeldWeights::hold(const at::Tensor& tensor, Use use) {
              (use == Use::kUnknown && residency.is_tiled(parameter))) {
     return;
   }
+  const bool of_experts = params->shards().layout().unit_of(parameter).of_experts;
   const auto is_same = [&](const Held& held) {
-    return held.params == params && held.parameter == parameter;
+    return held.params == params && held.parameter == parameter &&
+           (!of_experts || held.tensor.is_same(tensor));
   };
   if (std::ranges::any_of(held_, is_same)) return;
   if (!lock_) lock_.emplace();
-  residency.unshard(parameter);
+  residency.unshard(parameter, true, tensor);
   Held& held = held_.emplace_back(Held{params, parameter, tensor});
   // A kernel that writes a weight does so at every call. A checksum takes a pass over the weight,
   // and waits for the device, so it is taken ever more seldom.

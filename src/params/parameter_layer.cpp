@@ -35,7 +35,7 @@ class Unsharded {
   // Delegating makes the destructor run if an `unshard` throws.
   explicit Unsharded(const WeightUses& uses) : Unsharded() {
     for (const WeightUse& use : uses) {
-      if (!use.whole) use.params->weights().residency().unshard(use.parameter);
+      if (!use.whole) use.params->weights().residency().unshard(use.parameter, true, use.tensor);
       uses_ = {uses.data(), uses_.size() + 1};
     }
   }

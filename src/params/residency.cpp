@@ -26,13 +26,23 @@ void Residency::follow_store() {
   offloaded_ = store.is_offloaded(StateKind::kWeights);
   const Policy& policy = store.policy();
   const bool travel = policy.weights == Placement::kSharded || policy.overlap_param_gather;
-  guarded_ = offloaded_ || (travel && layout.ranks() > 1);
-  if (layout.units().empty() || (!offloaded_ && store.is_whole(StateKind::kWeights, 0))) {
+  const bool has_experts = std::ranges::any_of(layout.units(), &Layout::Unit::of_experts);
+  guarded_ = offloaded_ || ((travel || has_experts) && layout.ranks() > 1);
+  const auto needs_fetcher = [&](int parameter) {
+    return is_fetched(parameter) && !layout.unit_of(parameter).of_experts;
+  };
+  if (std::ranges::none_of(first_ranks(tensors_.count()), needs_fetcher)) {
     fetcher_ = nullptr;
   } else if (!fetcher_) {
     fetcher_ = std::make_unique<Fetcher>(tensors_.shards(), store.policy().served);
   }
   if (fetcher_) fetcher_->prefetch_up_to(tiled_over_);
+}
+
+bool Residency::is_fetched(int parameter) const {
+  const ShardStore& store = tensors_.shards().store();
+  return offloaded_ ||
+         !store.is_whole(StateKind::kWeights, store.layout().parameters()[parameter].unit);
 }
 
 void Residency::tile_units_over(int64_t bytes) {
@@ -129,14 +139,16 @@ void Residency::attach(int parameter, c10::Storage storage,
 void Residency::redirect(int parameter, const at::Tensor& buffer) {
   const std::lock_guard lock(mutex_);
   Slot& slot = slots_[parameter];
-  slot.state = buffer.defined() ? State::kBuffered : fetcher_ ? State::kSharded : State::kResident;
+  slot.state = buffer.defined()        ? State::kBuffered
+               : is_fetched(parameter) ? State::kSharded
+                                       : State::kResident;
   slot.unit = nullptr;
   point_storage(slot.storage,
                 slot.state == State::kResident ? tensors_.read_shards(parameter) : buffer);
   if (slot.state == State::kSharded) relock_storage(slot.storage);
 }
 
-void Residency::unshard(int parameter, bool counts_as_use) {
+void Residency::unshard(int parameter, bool counts_as_use, const at::Tensor& view) {
   Slot& slot = slots_[parameter];
   std::unique_lock lock(mutex_, std::defer_lock);
   if (guarded_) lock.lock();
@@ -145,7 +157,11 @@ void Residency::unshard(int parameter, bool counts_as_use) {
   try {
     require_available(parameter);
     if (counts_as_use) slot.used.store(true, std::memory_order_relaxed);
-    if (guarded_ && first && slot.state == State::kSharded) gather(parameter);
+    if (guarded_ && tensors_.shards().layout().unit_of(parameter).of_experts) {
+      gather_experts(parameter, view);
+    } else if (guarded_ && first && slot.state == State::kSharded) {
+      gather(parameter);
+    }
     if (guarded_ && slot.state == State::kResident)
       tensors_.shards().await_weights(tensors_.shards().layout().parameters()[parameter].unit);
   } catch (...) {
@@ -174,12 +190,35 @@ void Residency::gather(int parameter) {
   point_storage(slot.storage, part(unit, tensors_.shards().layout().parameters()[parameter].range));
 }
 
+// A layer uses few of its experts, and other ones each time, so they are neither kept nor
+// prefetched.
+void Residency::gather_experts(int parameter, const at::Tensor& view) {
+  Slot& slot = slots_[parameter];
+  if (slot.state != State::kSharded && slot.state != State::kUnsharded) return;
+  const Layout::Parameter& entry = tensors_.shards().layout().parameters()[parameter];
+  const bool is_part =
+      view.defined() && view.numel() > 0 && view.element_size() == entry.element_bytes;
+  Range wanted = is_part ? extent_of(view) : Range{0, entry.numel()};
+  if (slot.state == State::kUnsharded) {
+    wanted = {std::min(wanted.begin, slot.elements.begin), std::max(wanted.end, slot.elements.end)};
+    if (wanted == slot.elements) return;
+  }
+  const Unintercepted plain;
+  slot.memory.push_back(
+      tensors_.shards().read(StateKind::kWeights, entry.unit, wanted.shifted(entry.range.begin)));
+  point_storage(slot.storage, slot.memory.back(), wanted.begin);
+  slot.elements = wanted;
+  slot.state = State::kUnsharded;
+}
+
 void Residency::reshard(int parameter) {
   Slot& slot = slots_[parameter];
   std::unique_lock lock(mutex_, std::defer_lock);
   if (guarded_) lock.lock();
   if (--slot.users > 0 || !guarded_) return;
   if (fetcher_) fetcher_->release(parameter);
+  if (slot.state == State::kUnsharded && !slot.memory.empty()) point_storage(slot.storage, {});
+  slot.memory.clear();
   if (slot.state == State::kUnsharded) slot.state = State::kSharded;
   relock_storage(slot.storage);
   if (stops_keeping_) keep_gathered(false);

@@ -35,7 +35,8 @@ class Residency {
   std::string refusal(int parameter) const;
 
   /// Makes the weight readable until `reshard`, and all-gathers its unit if need be. Calls nest.
-  void unshard(int parameter, bool counts_as_use = true);
+  /// Of experts, only the elements from the first of `view` to its last are, if that is given.
+  void unshard(int parameter, bool counts_as_use = true, const at::Tensor& view = {});
   void reshard(int parameter);
   bool any_in_use() const;
   bool is_in_use(int parameter) const { return slots_[parameter].users > 0; }
@@ -96,6 +97,10 @@ class Residency {
     State state = State::kSharded;
     /// The start of the gathered unit that the storage last pointed into, if it still does.
     const void* unit = nullptr;
+    /// For experts that are unsharded: which elements are, and the memory of those that were
+    /// before.
+    Range elements = {};
+    std::vector<at::Tensor> memory = {};
     /// Atomic, as a weight that is not guarded is used without the mutex.
     std::atomic<int> users = 0;
     std::atomic<uint64_t> raw_uses = 0;
@@ -108,6 +113,9 @@ class Residency {
   /// Lets go of the gathered units that storages still point to.
   void leave_gathered_units();
   void gather(int parameter);
+  void gather_experts(int parameter, const at::Tensor& view);
+  /// Whether the weight's storage cannot simply point into the shards.
+  bool is_fetched(int parameter) const;
   /// "parameter 'x' is sharded".
   std::string absence(int parameter) const;
   std::string withheld_refusal(int parameter) const;

@@ -18,15 +18,47 @@ struct Gap {
   int begin = 0;
 };
 
+/// The graph's, less those from the first use of each `uncut` set to its last.
+std::vector<bool> allowed_beginnings(const OperatorGraph& graph,
+                                     const std::vector<std::vector<int>>& uncut) {
+  std::vector<bool> allowed = graph.may_begin;
+  std::map<int, size_t> set_of;
+  for (size_t set = 0; set < uncut.size(); ++set) {
+    for (const int parameter : uncut[set]) set_of[parameter] = set;
+  }
+  std::map<size_t, int> last_use;
+  for (int op = 0; op < std::ssize(graph.operators); ++op) {
+    for (const int parameter : graph.operators[op].parameters) {
+      if (!set_of.contains(parameter)) continue;
+      int& last = last_use.try_emplace(set_of.at(parameter), op).first->second;
+      std::fill(allowed.begin() + std::exchange(last, op) + 1, allowed.begin() + op + 1, false);
+    }
+  }
+  return allowed;
+}
+
+/// Such a set is one operator when the model runs, so no stage can end by counting from it.
+void keep_uncut(StagePlan& plan, const std::vector<int>& parameters) {
+  const auto used =
+      std::ranges::find_if(parameters, [&](int each) { return !plan.users[each].empty(); });
+  for (const int parameter : parameters) {
+    if (used != parameters.end() && plan.users[parameter].empty())
+      plan.users[parameter] = plan.users[*used];
+    for (StagePlan::End& end : plan.ends) {
+      if (end.parameter == parameter) end = {.gathers = true};
+    }
+  }
+}
+
 /// Between each two uses of weights, the allowed cut that sends the fewest bytes.
-std::vector<Gap> find_gaps(const OperatorGraph& graph) {
+std::vector<Gap> find_gaps(const OperatorGraph& graph, const std::vector<std::vector<int>>& uncut) {
+  const std::vector<bool> may_begin = allowed_beginnings(graph, uncut);
   const auto count = static_cast<int>(graph.operators.size());
   const auto crossing = bytes_across_cuts(graph, count, std::vector(graph.values.size(), true));
   std::vector<Gap> gaps;
   Gap best{-1, -1};
   for (int op = 0; op < count; ++op) {
-    if (graph.may_begin[op] && (best.begin < 0 || crossing[op] < crossing[best.begin]))
-      best.begin = op;
+    if (may_begin[op] && (best.begin < 0 || crossing[op] < crossing[best.begin])) best.begin = op;
     if (graph.operators[op].parameters.empty()) continue;
     if (best.anchor >= 0 && best.begin >= 0) gaps.push_back(best);
     best = {op, -1};
@@ -115,7 +147,9 @@ std::vector<int> locate(const OperatorGraph& graph, const std::vector<Gap>& gaps
     }
     for (int between = gaps[layer - 1].begin; between < op; ++between) {
       if (graph.operators[between].parameters.empty()) continue;
-      refuse("which lies inside a checkpointed function, or between two uses of a buffer");
+      refuse(
+          "which lies inside a checkpointed function or a layer of experts, or between two uses of "
+          "a buffer");
     }
     cuts.push_back(layer);
   }
@@ -165,7 +199,7 @@ std::string describe_stages(const OperatorGraph& graph, const std::vector<Gap>& 
 }  // namespace
 
 Cutting choose_cuts(const OperatorGraph& graph, const CuttingRequest& request) {
-  const std::vector<Gap> gaps = find_gaps(graph);
+  const std::vector<Gap> gaps = find_gaps(graph, request.uncut);
   PartitionRequest wanted = request.partition;
   const int stages = wanted.pipeline_ranks * wanted.chunks;
   if (std::ssize(gaps) + 1 < stages) {
@@ -186,6 +220,7 @@ Cutting choose_cuts(const OperatorGraph& graph, const CuttingRequest& request) {
   }
   const PartsUsing users(graph, chosen, request.parameters.size());
   plan.users = users.parameters;
+  for (const std::vector<int>& parameters : request.uncut) keep_uncut(plan, parameters);
   place_unused(plan.users);
   plan.gradient_bytes.resize(plan.stages());
   for (int value = 0; value < std::ssize(graph.values); ++value) {

@@ -21,6 +21,8 @@ struct NamedCut {
 };
 
 struct CuttingRequest {
+  /// Sets of parameters that no cut may lie among.
+  std::vector<std::vector<int>> uncut = {};
   /// `partition.cuts` is ignored; `named` gives the user's cuts.
   PartitionRequest partition;
   /// `names` and `parameters` are indexed by parameter.

@@ -105,6 +105,7 @@ int64_t Executor::open(CallState& state) {
   state.seed = opening.seed;
   if (shape_.stages() > 1) {
     register_buffers(storage_records_, state.input.buffers());
+    if (setting_.experts != nullptr) setting_.experts->set_in_lockstep(opening.even);
   } else {
     for (const Dims dims : {Dims::kTensor, Dims::kContext}) {
       if (const Axis* axis = setting_.mesh.find(dims))

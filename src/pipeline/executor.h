@@ -4,6 +4,7 @@
 
 #include "activations/manager.h"
 #include "comm/mesh.h"
+#include "experts/parallel.h"
 #include "pipeline/batch_norm.h"
 #include "pipeline/split_backward.h"
 #include "pipeline/stage_run.h"
@@ -63,6 +64,8 @@ class Executor {
     ActivationManager* manager = nullptr;
     /// Null without tensor parallelism.
     ReplicaCheck* replica_check = nullptr;
+    /// Null without expert parallelism.
+    ExpertParallel* experts = nullptr;
   };
 
   explicit Executor(const Setting& setting);

@@ -61,9 +61,9 @@ std::vector<int> ranks_with_batch(const Mesh& mesh) {
   return ranks_of_pipelines(mesh.grid(), first, first + mesh.grid().context);
 }
 
-/// Collective. Gives the most micro-batches that any pipeline has.
-int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& refusal,
-                         const std::string& call) {
+/// Collective. Gives the numbers of micro-batches that the pipelines have.
+std::set<int64_t> agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& refusal,
+                                   const std::string& call) {
   struct Declaration {
     int64_t micro_batches = 0;
     std::string refusal = {};
@@ -74,13 +74,13 @@ int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& re
   const uint64_t weight = mesh.world().rank() == pipeline.front() ? 1 - pipeline.size() : 1;
   std::vector<double> sums =
       Balance::terms({weight * checksum(concat(data_rank_of(mesh), " ", encode(own)))});
-  int64_t most = 0;
+  std::set<int64_t> counts;
   for (const auto& [ranks, declared] :
        mesh.job().all_gather_and_sum(call, Declaration{own.micro_batches, refusal}, sums)) {
     if (!declared.refusal.empty()) fail(declared.refusal);
-    most = std::max(most, declared.micro_batches);
+    counts.insert(declared.micro_batches);
   }
-  if (Balance::holds(sums)) return most;
+  if (Balance::holds(sums)) return counts;
   const std::vector<GivenBatch> all = mesh.job().all_gather_object(call, own);
   const Grid& grid = mesh.grid();
   for (int rank = 0; rank < grid.size(); ++rank) {
@@ -92,7 +92,7 @@ int64_t agree_on_batches(const Mesh& mesh, GivenBatch own, const std::string& re
          " on them; divide the data by aliquot.layout(model).data_rank, shuffle it alike, and do "
          "not change it in loss_fn");
   }
-  return most;
+  return counts;
 }
 
 /// Collective. A number that the pipeline's first rank has drawn; all draw one.
@@ -170,10 +170,10 @@ Opening open_call(const Mesh& mesh, size_t micro_batches, std::vector<at::Tensor
     (later != nullptr && !each.is_cpu() ? on_device : now).push_back(each);
   }
   const GivenBatch own{static_cast<int64_t>(micro_batches), digest_of_all(now) + checksum(shapes)};
-  const int64_t most = agree_on_batches(mesh, own, refusal, call);
+  const std::set<int64_t> counts = agree_on_batches(mesh, own, refusal, call);
   if (later != nullptr) later->add_all(on_device);
   const std::string draw = mesh.grid().pipeline_ranks() > 1 ? share_draw(mesh, call) : "0";
-  return {most, checksum(concat(draw, " ", data_rank_of(mesh)))};
+  return {*counts.rbegin(), checksum(concat(draw, " ", data_rank_of(mesh))), counts.size() == 1};
 }
 
 void compare_batches(const Mesh& mesh, uint64_t digest, const std::string& call) {

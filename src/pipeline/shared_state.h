@@ -16,6 +16,8 @@ struct Opening {
   int64_t micro_batches = 0;
   /// The RNG seed that this pipeline's stages share.
   uint64_t seed = 0;
+  /// Whether all were given as many.
+  bool even = true;
 };
 
 /// Collective. With several stages, takes one number from torch's generator. Throws on all ranks if

@@ -60,7 +60,7 @@ void AllGatherer::read(const Read& read, const RankSet& readers, const at::Tenso
   for (const int bucket : layout_.units()[read.unit].buckets) {
     const Range all = layout_.buckets()[bucket].range;
     const Range wanted = intersect(all, {read.begin, read.end});
-    if (plain && wanted == all) {
+    if (plain && wanted == all && layout_.buckets()[bucket].home < 0) {
       gather_bucket(read, bucket, into);
     } else if (!wanted.empty()) {
       read_in_passes(read, bucket, readers.list(), into, copied);
@@ -122,8 +122,10 @@ void AllGatherer::fill(int bucket, const at::Tensor& whole) {
   };
   if (const int owner = layout_.units()[entry.unit].owner; owner >= 0)
     return broadcast(whole, owner);
-  if (needs_no_proxies()) return proxy_.transport->all_gather(whole, slice_of(me_));
-  fill_through_proxies(transformed(first_ranks(hosts_.ranks()), slice_of));
+  if (needs_no_proxies() && entry.home < 0)
+    return proxy_.transport->all_gather(whole, slice_of(me_));
+  const std::vector<at::Tensor> slices = transformed(first_ranks(hosts_.ranks()), slice_of);
+  needs_no_proxies() ? proxy_.transport->all_gather_uneven(slices) : fill_through_proxies(slices);
 }
 
 void AllGatherer::broadcast(const at::Tensor& tensor, int root) {

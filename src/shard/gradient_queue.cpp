@@ -1,5 +1,6 @@
 #include "shard/gradient_queue.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include "report/recorder.h"
 #include "solver/memory.h"
 
@@ -35,7 +36,7 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
   if (gradient.is_cpu() && shards_.store().is_offloaded(StateKind::kGradients)) {
     trim_heap_after(static_cast<int64_t>(gradient.nbytes()));
   }
-  if (shards_.store().policy().gradients == Placement::kWhole) {
+  if (is_unsharded(parameter)) {
     return add_locally(
         parameter, [&](Range range) { return part(gradient, range); }, factor, sparse_dims);
   }
@@ -66,11 +67,24 @@ void GradientQueue::add(int parameter, at::Tensor gradient, double factor, int s
 }
 
 void GradientQueue::add_in_pieces(int parameter, const Pieces& pieces, double factor, bool last) {
-  if (shards_.store().policy().gradients == Placement::kWhole)
-    return add_locally(parameter, pieces, factor, 0);
+  if (is_unsharded(parameter)) return add_locally(parameter, pieces, factor, 0);
+  add_slice(parameter, {0, layout_.parameters()[parameter].numel()}, pieces, factor, last);
+}
+
+bool GradientQueue::is_unsharded(int parameter) const {
+  return shards_.store().policy().gradients_of(layout_.unit_of(parameter)) == Placement::kWhole;
+}
+
+void GradientQueue::add_slice(int parameter, Range elements, const Pieces& pieces, double factor,
+                              bool last) {
   const Layout::Parameter& entry = layout_.parameters()[parameter];
   for (const int span : entry.spans) {
-    at::Tensor values = pieces(layout_.spans()[span].range.shifted(-entry.range.begin));
+    const Range all = layout_.spans()[span].range.shifted(-entry.range.begin);
+    const Range given = intersect(all, elements);
+    if (given.empty()) continue;
+    at::Tensor values = pieces(given);
+    if (given != all)
+      values = at::constant_pad_nd(values, {given.begin - all.begin, all.end - given.end});
     const auto bytes = static_cast<int64_t>(values.nbytes());
     const auto batch = open_.insert(open_.end(), Batch{entry.unit, factor, last, bytes});
     batch->gradients[parameter] = {std::move(values), 0,
@@ -86,7 +100,7 @@ bool GradientQueue::add_in_place(int parameter, const Adder& adder) {
   ShardStore& store = shards_.store();
   if (store.is_offloaded(StateKind::kGradients)) return false;
   const Layout::Parameter& entry = layout_.parameters()[parameter];
-  if (store.policy().gradients == Placement::kWhole) {
+  if (is_unsharded(parameter)) {
     prepare_local(parameter);
     Local& local = local_[parameter];
     adder(store.read(StateKind::kLocal, entry.unit, entry.range),

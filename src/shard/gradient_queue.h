@@ -26,6 +26,8 @@ class GradientQueue {
   void add(int parameter, at::Tensor gradient, double factor, int sparse_dims, bool last);
   /// The same for a dense gradient that is too large to be whole, and has a unit to itself.
   void add_in_pieces(int parameter, const Pieces& pieces, double factor, bool last);
+  /// The same for some `elements` of a sharded gradient, such as a few experts'.
+  void add_slice(int parameter, Range elements, const Pieces& pieces, double factor, bool last);
   /// Lets `adder` accumulate an fp32 parameter's gradient in place. False, with nothing done,
   /// unless the whole accumulator is on this rank's device.
   bool add_in_place(int parameter, const Adder& adder);
@@ -73,6 +75,7 @@ class GradientQueue {
 
   /// The local buffer may be the memory of the last sum, which a slower rank may still be reading.
   void wait_for_readers(int parameter);
+  bool is_unsharded(int parameter) const;
   void prepare_local(int parameter);
   void add_locally(int parameter, const Pieces& pieces, double factor, int sparse_dims);
   void count_local_pass(int parameter);

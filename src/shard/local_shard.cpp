@@ -80,7 +80,7 @@ Layout layout_at(const Arrangement& arrangement, std::vector<ParameterSpec> spec
   for (size_t i = 0; i < specs.size(); ++i) specs[i].shape = local_shards[i].shape();
   const int ranks = static_cast<int>(arrangement.grid.data_group(rank).size());
   const int64_t bytes = unit_bytes.value_or(default_unit_bytes(specs, ranks, interconnect));
-  return {specs, ranks, std::min(bytes, kMiB << 20), cut};
+  return {specs, ranks, std::min(bytes, kMiB << 20), cut, arrangement.grid.experts};
 }
 
 }  // namespace aliquot

@@ -61,9 +61,22 @@ bool ReduceScatterer::compresses(const Round& round) const {
   return !round.sparse && may_compress(proxy_, round.bucket);
 }
 
+bool ReduceScatterer::has_proxies(const Round& round) const {
+  return hosts_.count() > 1 && (proxy_.store.device().is_cpu() || compresses(round));
+}
+
+/// Whether the one rank that has a slice of the bucket is the only one to bring gradients for it.
+bool ReduceScatterer::stays_at_home(const Round& round) const {
+  const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
+  return std::ranges::all_of(round.holders, [&](const auto& each) {
+    return each.second.size() == 1 &&
+           layout_.slice(round.bucket, each.second.front()) == bucket.range;
+  });
+}
+
 /// Whether `host` sums its gradients before it sends them, or else each rank sends its own.
 bool ReduceScatterer::sums_first(const Round& round, int host) const {
-  return hosts_.count() > 1 && (hosts_.members(host).size() > 1 || compresses(round));
+  return has_proxies(round) && (hosts_.members(host).size() > 1 || compresses(round));
 }
 
 std::vector<int> ReduceScatterer::spans_on(const Round& round, int host) const {
@@ -144,7 +157,15 @@ void ReduceScatterer::sum_within_host(const Round& round, Transfer& onward) {
 }
 
 ReduceScatterer::Addends ReduceScatterer::scatter(const Round& round) {
-  const bool native = !proxy_.store.device().is_cpu() && hosts_.ranks() > 1 && !compresses(round);
+  if (stays_at_home(round)) {
+    Addends addends;
+    Slicer nothing{at::Tensor()};
+    for (const auto& [span, ranks] : round.holders) addends[span];
+    add_pieces(round, me_, me_, nothing, addends);
+    return addends;
+  }
+  const bool native = !proxy_.store.device().is_cpu() && hosts_.ranks() > 1 && !compresses(round) &&
+                      layout_.buckets()[round.bucket].home < 0;
   return native ? reduce_natively(round) : exchange_terms(round);
 }
 
@@ -174,7 +195,7 @@ ReduceScatterer::Addends ReduceScatterer::exchange_terms(const Round& round) {
   const bool compressed = compresses(round);
   Transfer transfer(hosts_.ranks(),
                     proxy_.store.type(StateKind::kGradients, layout_.buckets()[round.bucket].unit));
-  if (hosts_.count() > 1) sum_within_host(round, transfer);
+  if (has_proxies(round)) sum_within_host(round, transfer);
 
   // By rank: the spans of the sum that it sends for its host.
   std::map<int, std::vector<int>> sums;

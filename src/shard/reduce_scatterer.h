@@ -45,6 +45,8 @@ class ReduceScatterer {
   Addends reduce_natively(const Round& round);
   Addends exchange_terms(const Round& round);
   bool compresses(const Round& round) const;
+  bool has_proxies(const Round& round) const;
+  bool stays_at_home(const Round& round) const;
   bool sums_first(const Round& round, int host) const;
   std::vector<int> spans_on(const Round& round, int host) const;
   int64_t count(const std::vector<int>& spans, int owner) const;

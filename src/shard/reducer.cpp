@@ -117,6 +117,8 @@ void Reducer::reduce(std::span<const Request> requests, const std::vector<at::Te
       const RankSet holders = ranks - claims.must_drop;
       if (holders.empty()) continue;
       before_change(span.parameter);
+      // No rank may come to bring those of the experts that had no tokens.
+      if (layout_.unit_of(span.parameter).of_experts) expect(span.parameter, 0);
       claims.holding |= holders;
       claims.unapplied = claims.unfinished = true;
       claims.sparse_dims = contribution.sparse_dims[i];
@@ -138,7 +140,8 @@ void Reducer::reduce_bucket(ReduceScatterer::Round round, bool last, ReduceScatt
   const std::vector<int> spans = round.spans_of(store_.rank());
   const Layout::Bucket& bucket = layout_.buckets()[round.bucket];
   Lease local;
-  if (store_.policy().gradients == Placement::kWhole && !spans.empty()) {
+  if (store_.policy().gradients_of(layout_.units()[bucket.unit]) == Placement::kWhole &&
+      !spans.empty()) {
     local = store_.lease(StateKind::kLocal, false, round.bucket, bucket.range, Access::kRead);
     round.own = transformed(spans, [&](int span) {
       return part(local.tensor(), layout_.spans()[span].range.shifted(-bucket.range.begin));
@@ -266,7 +269,8 @@ void Reducer::finish_reduction(const std::vector<int>& job_ranks) {
     if (sums_[span].state != State::kZero) continue;
     const int unit = layout_.buckets()[layout_.spans()[span].bucket].unit;
     // The parameter server calls this on the worker, which does not own the local buffer.
-    if (store_.policy().gradients == Placement::kWhole && !store_.policy().served)
+    if (store_.policy().gradients_of(layout_.units()[unit]) == Placement::kWhole &&
+        !store_.policy().served)
       store_.overlay_gradients(unit);
     store_.ensure(StateKind::kGradients, unit);
     add({{span, {}}});

@@ -110,15 +110,27 @@ at::Tensor ShardStore::coded(StateKind state_kind, const at::Tensor& values) con
   return bytes;
 }
 
-Placement ShardStore::placement(StateKind state_kind) const {
-  if (state_kind == StateKind::kWeights) return policy_.weights;
+std::optional<Range> ShardStore::find_weights(int unit, Range range) const {
+  if (is_whole(StateKind::kWeights, unit)) return range;
+  std::optional<int64_t> first;
+  for (const int bucket : layout_.units()[unit].buckets) {
+    const Range wanted = intersect(range, layout_.buckets()[bucket].range);
+    if (wanted.empty()) continue;
+    if (intersect(wanted, layout_.slice(bucket, rank_)) != wanted) return std::nullopt;
+    if (!first) first = layout_.in_shard(bucket, rank_, wanted).begin;
+  }
+  return Range{0, range.size()}.shifted(first.value_or(0));
+}
+
+Placement ShardStore::placement(StateKind state_kind, int unit) const {
+  if (state_kind == StateKind::kWeights) return policy_.weights_of(layout_.units()[unit]);
   if (state_kind == StateKind::kLocal || state_kind == StateKind::kLocalLowBits)
     return Placement::kWhole;
   return kind_of(state_kind) == Kind::kGradients ? Placement::kSharded : policy_.optimizer;
 }
 
 ShardStore::Slot ShardStore::make_slot(StateKind state_kind, int unit) {
-  const bool whole = placement(state_kind) == Placement::kWhole || layout_.ranks() == 1;
+  const bool whole = placement(state_kind, unit) == Placement::kWhole || layout_.ranks() == 1;
   const int64_t size = whole ? layout_.units()[unit].size : layout_.shard_size(unit, rank_);
   const Kind kind = kind_of(state_kind);
   if (!is_offloaded(state_kind)) {
@@ -139,8 +151,9 @@ void ShardStore::replace(StateKind state_kind, int unit, Slot fresh) {
   Slot& present = slot(state_kind, unit);
   for (const int bucket : layout_.units()[unit].buckets) {
     if (!present.exists()) break;
-    const Range range = placement(state_kind) == Placement::kWhole ? layout_.buckets()[bucket].range
-                                                                   : layout_.slice(bucket, rank_);
+    const Range range = placement(state_kind, unit) == Placement::kWhole
+                            ? layout_.buckets()[bucket].range
+                            : layout_.slice(bucket, rank_);
     Lease both;
     both.values_ = {borrow(both, fresh, state_kind, bucket, range, Access::kWrite, device_)};
     const at::Tensor from =
@@ -270,7 +283,7 @@ std::vector<ShardStore::Piece> ShardStore::pieces(int parameter, Placement place
 
 void ShardStore::write_weights(int parameter, const at::Tensor& value) {
   const int unit = layout_.parameters()[parameter].unit;
-  if (policy_.weights != policy_.optimizer && layout_.ranks() > 1) {
+  if (placement(StateKind::kWeights, unit) != policy_.optimizer && layout_.ranks() > 1) {
     for (const Piece& piece : pieces(parameter, policy_.weights)) {
       // Through temporary low bits, so that every rank rounds as the owner does.
       Lease all = lease(StateKind::kWeights, false, piece, Access::kWrite);
@@ -287,7 +300,8 @@ void ShardStore::write_weights(int parameter, const at::Tensor& value) {
 }
 
 void ShardStore::write(StateKind state_kind, int parameter, const at::Tensor& value) {
-  for (const Piece& piece : pieces(parameter, placement(state_kind))) {
+  for (const Piece& piece :
+       pieces(parameter, placement(state_kind, layout_.parameters()[parameter].unit))) {
     const at::Tensor elements = coded(state_kind, part(value, piece.in_parameter));
     lease(state_kind, false, piece, Access::kWrite).tensor().copy_(elements);
   }

@@ -107,6 +107,14 @@ class ShardStore {
   /// Whether all of a unit can be read here.
   bool is_whole(StateKind state_kind, int unit) const { return slot(state_kind, unit).whole; }
   bool is_offloaded(StateKind state_kind) const;
+  Placement placement(StateKind state_kind, int unit) const;
+  /// Where these elements of a unit's weights lie in its buffer, if this rank has them in one
+  /// piece.
+  std::optional<Range> find_weights(int unit, Range range) const;
+  /// Whether it has them so, and on the device.
+  bool is_at_hand(int unit, Range range) const {
+    return !is_offloaded(StateKind::kWeights) && find_weights(unit, range);
+  }
   /// Whether two buffers are the same memory.
   bool coincide(StateKind one, StateKind other, int unit) const;
 
@@ -126,7 +134,7 @@ class ShardStore {
   /// Waits for what leases are writing back, and throws if that failed.
   void finish_writes();
 
-  /// Reads an unsharded buffer: a view, or a copy if the buffer is offloaded.
+  /// Reads a range of a buffer as it is held: a view, or a copy if the buffer is offloaded.
   at::Tensor read(StateKind state_kind, int unit, Range range) const;
   /// Starts to read an unsharded buffer that is offloaded.
   std::unique_ptr<Copy> start_copy(StateKind state_kind, int unit, Range range,
@@ -160,7 +168,7 @@ class ShardStore {
   Slot& slot(StateKind state_kind, int unit) {
     return slots_[unit][static_cast<size_t>(state_kind)];
   }
-  Placement placement(StateKind state_kind) const;
+
   Slot make_slot(StateKind state_kind, int unit);
   /// Copies over what this rank holds, if the buffer exists.
   void replace(StateKind state_kind, int unit, Slot fresh);

@@ -185,6 +185,10 @@ at::Tensor Shards::read(StateKind state_kind, int unit, Range range) {
                                                         : store_.is_whole(state_kind, unit);
   if (state_kind == StateKind::kWeights) await_weights(unit);
   if (here) return store_.read(state_kind, unit, range);
+  if (state_kind == StateKind::kWeights && layout().units()[unit].of_experts) {
+    if (const std::optional<Range> own = store_.find_weights(unit, range))
+      return store_.read(state_kind, unit, *own);
+  }
   const c10::InferenceMode ordinary(false);
   at::Tensor into = at::empty(
       {range.size()}, at::TensorOptions(store_.type(state_kind, unit)).device(store_.device()));

@@ -16,7 +16,8 @@ int64_t predict_pool(const Layout& layout, const Policy& policy) {
   const std::vector<int64_t> blocks = gather_block_bytes(layout);
   std::map<int64_t, std::vector<int64_t>> by_block;
   for (size_t unit = 0; unit < blocks.size(); ++unit) {
-    if (blocks[unit] > 0 && layout.units()[unit].bytes() <= policy.tiled_units_over)
+    if (blocks[unit] > 0 && !layout.units()[unit].of_experts &&
+        layout.units()[unit].bytes() <= policy.tiled_units_over)
       by_block[blocks[unit]].push_back(layout.units()[unit].bytes());
   }
   int64_t bytes = 0;
@@ -102,9 +103,13 @@ Footprint predict_state(const Layout& layout, const Policy& policy, int rank, in
   Footprint bytes;
   for (int index = 0; index < std::ssize(layout.units()); ++index) {
     const Layout::Unit& unit = layout.units()[index];
+    Policy own = policy;
+    own.weights = policy.weights_of(unit);
+    own.gradients = policy.gradients_of(unit);
+    own.separate_sums = policy.separate_sums && own.gradients == Placement::kWhole;
     const Footprint of_unit = predict_state({unit.size, layout.shard_size(index, rank), unit.format,
                                              unit.element_bytes, unit.trainable},
-                                            policy, moments, passes);
+                                            own, moments, passes);
     for (const Kind kind : kStateKinds) bytes[kind] += of_unit[kind];
   }
   return bytes;
@@ -147,7 +152,8 @@ std::vector<int64_t> gather_block_bytes(const Layout& layout) {
   };
   std::map<uint64_t, int64_t> largest;
   for (const Layout::Unit& unit : layout.units()) {
-    largest[size_class(unit)] = std::max(largest[size_class(unit)], unit.bytes());
+    if (!unit.of_experts)
+      largest[size_class(unit)] = std::max(largest[size_class(unit)], unit.bytes());
   }
   return transformed(layout.units(), [&](auto& unit) { return largest[size_class(unit)]; });
 }
@@ -157,14 +163,14 @@ int64_t gradient_budget(const Layout& layout) {
 }
 
 int64_t predict_waiting_gradients(const Layout& layout, const Policy& policy) {
-  if (policy.gradients == Placement::kWhole) return 0;
   int64_t largest = 0;
   int64_t all = 0;
   for (const Layout::Unit& unit : layout.units()) {
-    if (!unit.trainable) continue;
-    largest = std::max(largest,
-                       unit.bytes() > policy.tiled_units_over ? layout.unit_bytes() : unit.bytes());
-    all += unit.bytes();
+    if (!unit.trainable || policy.gradients_of(unit) == Placement::kWhole) continue;
+    const bool stacked = layout.parameters()[unit.parameters.front()].expert.is_stacked();
+    const int64_t bytes = unit.bytes() / (stacked ? layout.expert_ranks() : 1);
+    largest = std::max(largest, bytes > policy.tiled_units_over ? layout.unit_bytes() : bytes);
+    all += bytes;
   }
   return std::min(all, gradient_budget(layout) + largest);
 }

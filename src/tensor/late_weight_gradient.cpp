@@ -2,6 +2,7 @@
 
 #include "internals/keys.h"
 #include "internals/nodes.h"
+#include "tensor/tp_group.h"
 
 namespace aliquot {
 namespace {
@@ -63,11 +64,7 @@ at::Tensor with_late_weight_gradient(const at::Tensor& result, const at::Tensor&
                 bias.defined() ? gradient_edge(bias) : Edge()});
   node->saved = {weight, /*is_output=*/false};
   // The result may be a view, whose history would be its base's.
-  at::Tensor alias;
-  {
-    const Unintercepted plain;
-    alias = result.tensor_data();
-  }
+  at::Tensor alias = new_alias(result);
   give_history(alias, NodePtr(std::move(node)));
   return alias;
 }

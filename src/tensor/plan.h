@@ -24,6 +24,8 @@ struct TensorHints {
   std::vector<Layer> layers = {};
   /// Patterns for whole names of modules, and styles in Transformers' words.
   std::vector<std::pair<std::string, std::string>> own_plan = {};
+  /// Patterns for the modules that the model's own plan names as experts.
+  std::vector<std::string> own_experts = {};
 };
 
 /// The sharding of each of `parameters`, where a tied one stands under each of its names. All are

@@ -24,11 +24,17 @@ at::Tensor readable_data(const at::Tensor& tensor) {
 
 }  // namespace
 
+at::Tensor new_alias(const at::Tensor& tensor) {
+  const Unintercepted plain;
+  return tensor.tensor_data();
+}
+
 at::Tensor without_history(const at::Tensor& tensor) {
   if (tensor._fw_grad(0).defined())
-    fail("forward-mode differentiation cannot pass through split layers; use tensor=1");
-  const Unintercepted plain;
-  return tensor.requires_grad() ? tensor.tensor_data() : tensor;
+    fail(
+        "forward-mode differentiation cannot pass through split layers or experts; leave tensor= "
+        "and experts= out");
+  return tensor.requires_grad() ? new_alias(tensor) : tensor;
 }
 
 const Split* TensorParallelGroup::split_of(int parameter) const {
@@ -149,10 +155,7 @@ at::Tensor TensorParallelGroup::take(const at::Tensor& whole, const Split& split
   const LocalShard own{.whole_shape = whole.sizes().vec(), .split = split, .tensor_rank = rank()};
   at::Tensor part = own.take(without_history(whole));
   if (!is_recorded(whole)) return part;
-  {
-    const Unintercepted plain;
-    part = part.tensor_data();
-  }
+  part = new_alias(part);
   const auto backward = [split](auto& group, auto& given) { return group.join(given, split); };
   give_history(part, node_before("TakePartBackward", whole, backward));
   return part;

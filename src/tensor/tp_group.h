@@ -75,7 +75,9 @@ class TensorParallelGroup : public std::enable_shared_from_this<TensorParallelGr
   std::optional<WeakNode> last_shared_;
 };
 
-/// An alias of `tensor` that shares its version counter, and has no autograd history.
+/// A new tensor on the storage of `tensor` that shares its version counter, and has no history.
+at::Tensor new_alias(const at::Tensor& tensor);
+/// The same, or `tensor` itself if it has none.
 at::Tensor without_history(const at::Tensor& tensor);
 
 }  // namespace aliquot

@@ -147,7 +147,7 @@ class BorrowingLeaf final : public Node {
     if (in_shards_) return;
     if (const std::shared_ptr<ShardedParams> params = tag_ ? tag_->owner.lock() : nullptr) {
       const int parameter = tag_->parameter;
-      params->weights().residency().unshard(parameter, false);
+      params->weights().residency().unshard(parameter, false, tensor_);
       Session::hold({nullptr, [params, parameter](void*) {
                        params->weights().residency().reshard(parameter);
                      }});

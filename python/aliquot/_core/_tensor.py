@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from .. import _engine
+from . import _experts
 
 # A module's configuration, and which of that one's layers the module is in.
 _Setting = tuple[object, int | None]
@@ -72,4 +73,4 @@ def hints(model: nn.Module) -> _engine.TensorHints:
             heads = count_in(*setting, "num_attention_heads")
             kv = count_in(*setting, "num_key_value_heads", "num_kv_heads")
             layers.append(_engine.LayerHints(name, transposed, embedding, vocabulary, heads, kv))
-    return _engine.TensorHints(layers, own_plan)
+    return _engine.TensorHints(layers, own_plan, _experts.own_plan(model))

@@ -5,7 +5,7 @@ import contextlib
 from torch import nn
 
 from .._checkpoint import _streaming
-from .._core import _backward, _eager, _generation, _model, _raw_access
+from .._core import _backward, _eager, _experts, _generation, _model, _raw_access
 
 
 def attach(model: nn.Module, prepared: _model.Prepared, undo: contextlib.ExitStack) -> None:
@@ -16,6 +16,7 @@ def attach(model: nn.Module, prepared: _model.Prepared, undo: contextlib.ExitSta
     _raw_access.allow_from_now_on()
     _streaming.stream_from_now_on()
     _generation.gather_once_a_call(model)
+    _experts.attach(model, prepared.runtime, undo)
     if prepared.runtime.tiles():
         _eager.run_eagerly_while(prepared, undo)
         _raw_access.untile_storages_from_now_on()

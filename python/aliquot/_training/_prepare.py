@@ -192,7 +192,7 @@ def prepare_with(
             _model.Buffers(model).current(),
             specs,
             hints,
-            _tensor.hints(model) if settings.tensor > 1 else None,
+            _tensor.hints(model) if settings.tensor > 1 or settings.experts else None,
             None if example is None else quantised.following(_example.runner(wrapped, example)),
             device,
             quantised.packed_names(parameters),

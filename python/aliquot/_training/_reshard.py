@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _engine
-from .._core import _device, _example, _job, _model
+from .._core import _device, _example, _job, _model, _tensor
 from .._core._model import Prepared
 from .._core._options import read_options
 from .._engine import Error
@@ -119,7 +119,7 @@ class Resharder:
                 [each.describe() for each in drivers]
                 + [_drivers.describe(each, traits, each.step) for each, traits in new],
                 _engine.WeightHints([]),
-                None,
+                _tensor.hints(model) if settings.experts else None,
                 None,
                 self._device,
                 quantised.packed_names(parameters),
