@@ -32,7 +32,7 @@ std::unique_ptr<StepPolicy> make_step_policy(ShardedModel& model, ShardedOptimiz
   const bool hybrid = !model.mesh()->grid().shard_groups.empty();
   if (in_backward && hybrid) return std::make_unique<HybridInBackward>(model, optimizer);
   if (in_backward) return std::make_unique<InBackward>(model, optimizer);
-  if (hybrid && !model.mesh()->splits_model() &&
+  if (hybrid && !model.mesh()->shares_passes() &&
       model.shards().store().policy().gradients == Placement::kSharded) {
     return std::make_unique<Hybrid>(model, optimizer);
   }

@@ -16,7 +16,7 @@ def test_two_by_two_by_two():
         pipeline=2, tensor=2, stage=3, schedule="zero-bubble", unit_bytes=4096, timeout=120
     )
     assert aliquot.layout(model) == aliquot.Layout(
-        rank() // 2 % 2, 2, rank() // 4, 2, rank() % 2, 2
+        rank() // 2 % 2, 2, rank() // 4, 2, rank() % 2, 2, 0, 1, 0, 1
     )
 
 

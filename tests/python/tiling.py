@@ -20,6 +20,31 @@ class Applies(nn.Module):
         return results if isinstance(results, tuple | list) else [results]
 
 
+class AppliesToShared(Applies):
+    """Gives it tensors that context-parallel ranks share, each along the dimension that `dim` picks."""
+
+    def __init__(self, function, shapes, dtype, dim, zigzag=False):
+        super().__init__(function, shapes, dtype)
+        self.dim, self.zigzag = dim, zigzag
+        self.one = nn.Parameter(torch.ones(1, 1, 1, dtype=dtype), requires_grad=False)
+        self.zero = nn.Parameter(torch.zeros(1, 1, dtype=dtype), requires_grad=False)
+
+    def share(self, x):
+        if x.dim() == 0:
+            return x
+        moved = x.movedim(self.dim(x), -1)
+        rows = moved.reshape(-1, 1, moved.shape[-1])
+        if self.zigzag:
+            tokens = torch.zeros(rows.shape[1:], dtype=torch.long, device=x.device)
+            rows = rows + nn.functional.embedding(tokens, self.zero)[..., 0]
+        shared = nn.functional.conv1d(rows, self.one).view(moved.shape).movedim(-1, self.dim(x))
+        return shared.clone(memory_format=torch.contiguous_format)
+
+    def forward(self):
+        results = self.function(*(self.share(weight.tanh() * 2) for weight in self.weights))
+        return results if isinstance(results, tuple | list) else [results]
+
+
 def run(model):
     """The results and the random state after them. A backward pass weighs each element."""
     torch.manual_seed(1)
@@ -39,12 +64,21 @@ def strides(tensor):
     return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
-def check(function, shapes, tile_bytes, dtype=torch.float64, tolerance=1e-9, whole=0, **options):
-    """`whole` is how many operators may run undivided."""
+def check(
+    function,
+    shapes,
+    tile_bytes,
+    dtype=torch.float64,
+    tolerance=1e-9,
+    whole=0,
+    kind=Applies,
+    **options,
+):
+    """`whole` is how many operators may run undivided, unless it is None."""
 
     def build():
         torch.manual_seed(0)
-        return Applies(function, shapes, dtype).to(to_device(torch.zeros(())).device)
+        return kind(function, shapes, dtype).to(to_device(torch.zeros(())).device)
 
     plain, model = build(), build()
     expected, state = run(plain)
@@ -52,7 +86,7 @@ def check(function, shapes, tile_bytes, dtype=torch.float64, tolerance=1e-9, who
     results, own_state = run(model)
     stats = aliquot.stats(model)
     assert stats.divided_operators > 0
-    assert stats.undivided_operators == whole
+    assert whole in (None, stats.undivided_operators)
     assert torch.equal(own_state, state)
     close = {"atol": tolerance, "rtol": tolerance, "equal_nan": True}
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
@@ -64,3 +98,4 @@ def check(function, shapes, tile_bytes, dtype=torch.float64, tolerance=1e-9, who
         assert (gradient is None) == (weight.grad is None)
         if gradient is not None:
             torch.testing.assert_close(gradient.cpu().to(dtype), weight.grad.cpu(), **close)
+    return stats
