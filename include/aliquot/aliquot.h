@@ -22,6 +22,7 @@
 #include <memory>
 
 #include "aliquot/error.h"
+#include "aliquot/experts.h"
 #include "aliquot/loss.h"
 #include "aliquot/options.h"
 #include "aliquot/plan.h"

@@ -56,11 +56,16 @@ struct PlanOptions {
   std::optional<int> stage = std::nullopt;
   std::optional<int> pipeline = std::nullopt;
   std::optional<int> tensor = std::nullopt;
+  /// Searched only if the batch is too small for all ranks, or nothing else fits.
+  std::optional<int> context = std::nullopt;
+  /// 1 shards experts like any other weights.
+  std::optional<int> experts = std::nullopt;
   /// "none", "optimizer-host", "host", "optimizer-disk" or "disk".
   std::optional<std::string> offload = std::nullopt;
   std::optional<std::string> activations = std::nullopt;
   std::string schedule = "1f1b";
   std::vector<std::pair<std::string, std::string>> tensor_plan = {};
+  std::vector<std::string> expert_modules = {};
   /// The folder that the call names. With "here", its disk is measured.
   std::optional<std::string> offload_dir = std::nullopt;
 
@@ -102,8 +107,8 @@ struct Plan {
   int64_t parameters = 0;
   /// With all its figures.
   Cluster cluster;
-  /// By stage: a rank's weights, gradients and optimizer state, with `pipeline` and `tensor` as
-  /// they were given, or else 1.
+  /// By stage: a rank's weights, gradients and optimizer state, with the parallelism that was
+  /// given, or else none.
   std::array<int64_t, 4> model_state_bytes = {};
   /// Those that fit, from the quickest; then the others, from the smallest. Never empty.
   std::vector<Forecast> layouts = {};

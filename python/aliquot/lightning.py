@@ -19,6 +19,7 @@ from ._training import _adapting
 from ._training._api import full_state_dict
 from ._training._empty import empty_weights
 from ._training._prepare import prepare
+from ._training._shared_batches import context_in
 
 try:
     import lightning.pytorch as pl
@@ -118,6 +119,12 @@ class Strategy(pl.strategies.DDPStrategy):  # type: ignore[misc]
         # The loads that Lightning asks for before setup, which wait for the engine.
         self._waiting: list[tuple[Mapping[str, Any], bool]] | None = None
         self._requeue: _Requeue | None = None
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        """The ranks that share each sample get the same part of the data."""
+        context = context_in(self._options, self.world_size)
+        return {"num_replicas": self.world_size // context, "rank": self.global_rank // context}
 
     def setup_environment(self) -> None:
         super().setup_environment()

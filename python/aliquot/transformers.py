@@ -1,5 +1,6 @@
 """Transformers' `Trainer` over Aliquot's engine. Every other name is Transformers' own."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from ._stand_in import _transformers
 from ._trainer._compiled import compile_blocks
 from ._trainer._config import TrainerConfig
 from ._trainer._loss import GlobalLoss
-from ._training import _adapting
+from ._training import _adapting, _shared_batches
 from ._training._api import stats
 from ._training._prepare import prepare, prepare_with
 
@@ -141,10 +142,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         with _adapting.as_own_trainer():
             super().create_accelerator_and_postprocess()
         _adapting.wrap_method(self.accelerator, "prepare_model", self._prepare_other_model)
+        if (context := self._aliquot_config.context) > 1:
+            self._share_batches(context)
         if self.args.world_size > 1:
             one_pass = self._aliquot_config.updates_in_backward
-            self._aliquot_loss = self._aliquot_loss or GlobalLoss(self, one_pass)
+            self._aliquot_loss = self._aliquot_loss or GlobalLoss(self, one_pass, context)
             self._aliquot_loss.attach(self.accelerator)
+
+    def _share_batches(self, context: int) -> None:
+        _shared_batches.refuse_generating(self, "context=")
+        sharing = context, self.accelerator
+        gather = functools.partial(_shared_batches.gather_each_row_once, *sharing)
+        _adapting.wrap_method(self.accelerator, "gather_for_metrics", gather)
+        _adapting.wrap_method(self, "gather_function", gather)
+        by_parts = functools.partial(_shared_batches.prepare_loader, *sharing)
+        _adapting.wrap_method(self.accelerator, "prepare_data_loader", by_parts)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return int(super().get_total_train_batch_size(args)) // self._aliquot_config.context
 
     def _start_config(self) -> None:
         """Once Transformers' constructor has run; a subclass's may go on to prepare models."""

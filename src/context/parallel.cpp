@@ -26,33 +26,13 @@ struct CheckedGroup final : tiles::ContextGroup {
   ReplicaSync replica_sync{*replicas};
 };
 
-/// How to split `input`, for a layer that is given it whole. Without runs if it has no sequence
-/// and no spatial dimension.
-Split split_for(const Call& call, const at::Tensor& input, int ranks) {
-  const auto among = [&](int64_t first, int64_t end, const auto& make) {
-    if (first < 0 || first >= end) return Split();
-    const int64_t dim = tiles::longest_dim(input.sizes(), tiles::dims_between(first, end));
-    return make(dim, input.size(dim), ranks);
-  };
-  const int64_t dims = input.dim();
-  const c10::IValue& second = call.arguments()[1];
-  switch (call.info.splits_input) {
-    case InputRule::kSpatial:
-      return among(dims - second.toTensor().dim() + 2, dims, tiles::even_split);
-    case InputRule::kTokens:
-      return among(dims > 1 ? dims - 1 : -1, dims, tiles::zigzag_split);
-    case InputRule::kRows:
-      return among(dims > 2 ? 0 : -1, dims - (second.isList() ? std::ssize(second.toListRef()) : 1),
-                   tiles::zigzag_split);
-    case InputRule::kNone:
-      break;
-  }
-  return {};
+size_t position_of_input(const Call& call) {
+  return call.info.splits_input == InputRule::kTokens ? 1 : 0;
 }
 
 /// Splits the input of a layer of the model, unless it is split already.
 void split_input(Call& call) {
-  const size_t position = call.info.splits_input == InputRule::kTokens ? 1 : 0;
+  const size_t position = position_of_input(call);
   const at::Tensor input = call.arguments()[position].toTensor();
   if (find_tag(input) || !(is_plain(input) || is_tiled(input)) || input.numel() == 0 ||
       !tiles::split_of(input).is_whole() || call.keys.has_any(kWrapperKeys)) {
@@ -64,7 +44,7 @@ void split_input(Call& call) {
   const auto [params, parameter] = call.first_weight();
   if (tiler->is_model_gathered()) return;
   auto& group = dynamic_cast<CheckedGroup&>(*tiler->workspace()->context);
-  const Split split = split_for(call, input, group.size());
+  const Split split = split_of_input(call, group.size());
   if (split.is_whole()) return;
   group.replica_sync.before(call, parameter);
   if (!in_backward()) group.replicas->add_arguments(call);
@@ -92,6 +72,30 @@ void ContextLayer::run(Call& call, const Next& next) {
 }
 
 }  // namespace
+
+Split split_of_input(const Call& call, int ranks) {
+  if (call.info.splits_input == InputRule::kNone) return {};
+  const at::Tensor& input = call.arguments()[position_of_input(call)].toTensor();
+  const auto among = [&](int64_t first, int64_t end, const auto& make) {
+    if (first < 0 || first >= end) return Split();
+    const int64_t dim = tiles::longest_dim(input.sizes(), tiles::dims_between(first, end));
+    return make(dim, input.size(dim), ranks);
+  };
+  const int64_t dims = input.dim();
+  const c10::IValue& second = call.arguments()[1];
+  switch (call.info.splits_input) {
+    case InputRule::kSpatial:
+      return among(dims - second.toTensor().dim() + 2, dims, tiles::even_split);
+    case InputRule::kTokens:
+      return among(dims > 1 ? dims - 1 : -1, dims, tiles::zigzag_split);
+    case InputRule::kRows:
+      return among(dims > 2 ? 0 : -1, dims - (second.isList() ? std::ssize(second.toListRef()) : 1),
+                   tiles::zigzag_split);
+    case InputRule::kNone:
+      break;
+  }
+  return {};
+}
 
 std::shared_ptr<tiles::ContextGroup> run_context_parallel(const std::shared_ptr<Mesh>& mesh) {
   return mesh->grid().context > 1 ? std::make_shared<CheckedGroup>(mesh) : nullptr;

@@ -87,11 +87,17 @@ std::string describe_run(Runtime& runtime, const Stats& before, double seconds) 
   const Options& options = runtime.config().given;
   const RankLayout at = runtime.layout();
   const Stats stats = runtime.stats();
-  return concat("stage=", options.stage, ", precision=", options.precision, "; ", at.data_size,
-                " data-parallel x ", at.pipeline_size, " pipeline x ", at.tensor_size,
-                " tensor-parallel ranks; transport: ", stats.transport, "\n", seconds,
-                " s were recorded.", describe_tiles_and_disk(before, stats),
-                stats.plan.empty() ? "" : "\n", stats.plan);
+  return concat(
+      "stage=", options.stage, ", precision=", options.precision, "; ", at.data_size,
+      " data-parallel x ", at.pipeline_size, " pipeline x ", at.tensor_size, " tensor-parallel",
+      at.context_size > 1 ? concat(" x ", at.context_size, " context-parallel") : "", " ranks",
+      at.expert_size > 1 ? concat(", with experts over ", at.expert_size) : "",
+      "; transport: ", stats.transport, "\n", seconds, " s were recorded.",
+      describe_tiles_and_disk(before, stats),
+      stats.gathering_operators.empty() ? ""
+                                        : "\nThese operators gathered a sample that ranks share: " +
+                                              join_words(stats.gathering_operators, "and") + ".",
+      stats.plan.empty() ? "" : "\n", stats.plan);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <c10/util/Synchronized.h>
 #include "base/error.h"
 #include "graph/move_aside.h"
 #include "internals/keys.h"
@@ -16,6 +17,12 @@ constexpr const char* kOperator = "aliquot::experts";
 
 /// What this thread's next call of that operator is to do.
 thread_local const std::function<TensorList()>* body_of_call = nullptr;
+
+c10::Synchronized<std::set<ExpertParallel*>>& living_experts() {
+  // Never destroyed, as a model may outlive the process's statics.
+  static auto* all = new c10::Synchronized<std::set<ExpertParallel*>>;
+  return *all;
+}
 
 class ExpertLayer final : public Layer {
  public:
@@ -60,6 +67,28 @@ ExpertParallel::ExpertParallel(const std::shared_ptr<ShardedParams>& params,
       shares_generators_(mesh->grid().context > 1),
       modules_(std::move(modules)) {
   if (const Axis* axis = mesh->find(Dims::kExpert)) ranks_ = {mesh, axis};
+  living_experts().withLock([&](auto& all) { all.insert(this); });
+}
+
+ExpertParallel::~ExpertParallel() {
+  living_experts().withLock([&](auto& all) { all.erase(this); });
+}
+
+std::pair<std::shared_ptr<ExpertParallel>, int> ExpertParallel::of(const at::Tensor& parameter) {
+  const std::optional<Tag> tag = parameter.defined() ? find_tag(parameter) : std::nullopt;
+  const std::shared_ptr<ShardedParams> params = tag ? tag->owner.lock() : nullptr;
+  std::pair<std::shared_ptr<ExpertParallel>, int> found;
+  if (!tag || !params) return found;
+  living_experts().withLock([&](const auto& all) {
+    for (ExpertParallel* each : all) {
+      if (each->params_.lock() != params) continue;
+      for (int module = 0; module < std::ssize(each->modules_); ++module) {
+        if (std::ranges::count(each->modules_[module].parameters, tag->parameter) > 0)
+          found = {each->weak_from_this().lock(), module};
+      }
+    }
+  });
+  return found;
 }
 
 int ExpertParallel::find(const std::string& name) const {

@@ -60,6 +60,13 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
   ExpertParallel(const std::shared_ptr<ShardedParams>& params, const std::shared_ptr<Mesh>& mesh,
                  std::vector<ExpertModule> modules);
 
+  ExpertParallel(const ExpertParallel&) = delete;
+  ExpertParallel& operator=(const ExpertParallel&) = delete;
+  ~ExpertParallel();
+
+  /// Whose experts have `parameter`, and the index of their module. Null if nobody's have.
+  static std::pair<std::shared_ptr<ExpertParallel>, int> of(const at::Tensor& parameter);
+
   const std::vector<ExpertModule>& modules() const { return modules_; }
   /// The index of the module of that name. Throws if there is none.
   int find(const std::string& name) const;

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "activations/saved.h"
+#include "context/parallel.h"
 #include "graph/costs.h"
 #include "graph/tracer.h"
 #include "graph/undo.h"
@@ -42,6 +43,29 @@ bool has_frozen_wrapper(const Call& call) {
     found = found || (tensor.key_set().has(c10::DispatchKey::Python) && !tensor.requires_grad());
   });
   return found;
+}
+
+/// For ModelTrace::Call::needed_of_others. Backward needs as much again for the gradients.
+int64_t bytes_needed_of_others(const Call& call, ConstArguments arguments) {
+  const bool backward = call.name().ends_with("_backward");
+  const auto tensor = [&](size_t i) { return arguments[i + (backward ? 1 : 0)].toTensor(); };
+  int64_t bytes = 0;
+  if (call.info.cost == CostRule::kConvolution) {
+    const at::Tensor input = tensor(0);
+    const int64_t dim = tiles::longest_dim(input.sizes(), tiles::dims_between(2, input.dim()));
+    const auto setting = [&](size_t i) {
+      const at::DimVector all = arguments[i + (backward ? 1 : 0)].toDimVector();
+      return all[std::min<size_t>(dim - 2, all.size() - 1)];
+    };
+    const int64_t reach = (tensor(1).size(dim) - 1) * setting(5) + 1;
+    const int64_t planes = std::max<int64_t>(reach - setting(3), 0);
+    bytes = planes * static_cast<int64_t>(input.nbytes()) / std::max<int64_t>(input.size(dim), 1);
+  } else if (call.info.cost == CostRule::kCpuFlashAttention) {
+    bytes = static_cast<int64_t>(tensor(1).nbytes() + tensor(2).nbytes());
+    // In a zigzag, a rank's queries see all of the others' first runs, and half of their second.
+    if (/*is_causal*/ arguments[backward ? 7 : 4].toBool()) bytes = bytes * 3 / 4;
+  }
+  return backward ? 2 * bytes : bytes;
 }
 
 /// Traces the primitives of the example's forward and backward pass.
@@ -85,7 +109,15 @@ class ModelTracer final : public Layer {
 
   void run(Call& call, const Next& next) override {
     if (accelerator_ && run_as_accelerator(call)) return;
+    const bool splits =
+        model_.forward_calls == 0 && call.info.splits_input != InputRule::kNone &&
+        std::ranges::any_of(call.operands(),
+                            [](const Operand& each) { return each.tag.has_value(); }) &&
+        !split_of_input(call, 2).is_whole();
+    const size_t first = model_.calls.size();
     call.is_primitive() && !has_frozen_wrapper(call) ? run_primitive(call, next) : next(call);
+    for (size_t i = first; splits && i < model_.calls.size(); ++i)
+      model_.calls[i].splits_input = true;
   }
 
   SavedHooks saved_tensor_hooks() override {
@@ -214,6 +246,7 @@ class ModelTracer final : public Layer {
     if (call.info.reads_data() || call.info.tiling != TilingRule::kNone)
       own.tiling = call.info.tiling;
     own.flops = work_of(call, arguments).flops;
+    own.needed_of_others = bytes_needed_of_others(call, arguments);
     own.operand_bytes = bytes_in(arguments) + bytes_in(call.results());
     std::tie(traced.seconds, own.scratch_bytes) = costs_.of(call, arguments);
   }

@@ -47,6 +47,13 @@ struct ModelTrace {
     double flops = 0;
     /// Of its arguments and results.
     int64_t operand_bytes = 0;
+    /// Whether `context` splits its input, if that is whole; and the bytes of halos, or of keys and
+    /// values, that a rank would get from the others if there were very many.
+    bool splits_input = false;
+    int64_t needed_of_others = 0;
+    /// What a rank sends for it; see `local_trace`. The second counts again in backward.
+    int64_t sent_in_context = 0;
+    int64_t sent_to_experts = 0;
   };
 
   /// A reference model with weights of its own.

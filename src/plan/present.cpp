@@ -42,6 +42,9 @@ OrderedJson keywords_of(const Options& options) {
   if (options.schedule != Options().schedule) keywords["schedule"] = options.schedule;
   if (options.tensor > 1) keywords["tensor"] = options.tensor;
   for (const auto& [pattern, style] : options.tensor_plan) keywords["tensor_plan"][pattern] = style;
+  if (options.context > 1) keywords["context"] = options.context;
+  if (options.experts) keywords["experts"] = *options.experts;
+  if (!options.expert_modules.empty()) keywords["expert_modules"] = options.expert_modules;
   if (options.offload) keywords["offload"] = *options.offload;
   if (options.offload_optimizer) keywords["offload_optimizer"] = *options.offload_optimizer;
   if (options.offload_dir) keywords["offload_dir"] = *options.offload_dir;
@@ -81,6 +84,8 @@ OrderedJson data_of(const Forecast& forecast, const ModelTrace& model) {
   return {{"stage", options.stage},
           {"pipeline", options.pipeline},
           {"tensor", options.tensor},
+          {"context", options.context},
+          {"experts", options.experts.value_or(1)},
           {"offload", offload_name(options)},
           {"activations", activations_name(forecast)},
           {"data_size", forecast.data_size},
@@ -184,7 +189,8 @@ std::string describe_inputs(const Plan& plan, const PlanInputs& inputs) {
 /// offload nor recompute.
 std::vector<const Forecast*> layouts_to_list(const Plan& plan) {
   const auto parallelism = [](const Forecast& each) {
-    return each.options.pipeline * each.options.tensor;
+    return each.options.pipeline * each.options.tensor * each.options.context *
+           each.options.experts.value_or(1);
   };
   const int simplest = parallelism(std::ranges::min(plan.layouts, {}, parallelism));
   std::vector<const Forecast*> listed;
@@ -218,6 +224,18 @@ std::string table_of(const Plan& plan) {
                     concat(std::lround(100 * each->bubble), "%"), rounded(each->seconds),
                     each->fits ? "yes" : "no"});
   }
+  // The axes that few layouts have get a column only if one that is listed has them.
+  const auto add_column = [&](const char* name, const auto& degree_of) {
+    if (std::ranges::none_of(listed, [&](const Forecast* each) { return degree_of(*each) > 1; }))
+      return;
+    const auto column = std::ranges::find(rows.front(), "offload") - rows.front().begin();
+    for (size_t row = 0; row < rows.size(); ++row) {
+      rows[row].insert(rows[row].begin() + column,
+                       row == 0 ? name : concat(degree_of(*listed[row - 1])));
+    }
+  };
+  add_column("context", [](const Forecast& each) { return each.options.context; });
+  add_column("experts", [](const Forecast& each) { return each.options.experts.value_or(1); });
   std::vector<std::string> lines(rows.size());
   std::string above;
   for (size_t column = 0; column < rows.front().size(); ++column) {
@@ -258,7 +276,7 @@ std::string advice_of(const Forecast& best, const PlanInputs& inputs) {
     text += concat("# A rank also keeps ", join_words(places, "and"),
                    too_much ? ", which is more than there is room for.\n" : ".\n");
   }
-  if (best.micro_batches > 1 || best.options.pipeline > 1) {
+  if (best.micro_batches > 1 || best.options.pipeline > 1 || best.options.context > 1) {
     text += concat("# Give aliquot.train_step ", counted(best.micro_batches, "micro-batch"),
                    best.data_size == 1 ? ", the same on every rank.\n"
                                        : concat(" of this rank's part of the data, one of ",

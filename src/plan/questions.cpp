@@ -40,6 +40,10 @@ void check_plan_options(const PlanOptions& options) {
                                  .schedule = options.schedule,
                                  .tensor = options.tensor.value_or(2),
                                  .tensor_plan = options.tensor_plan});
+  Options axes{.stage = options.stage.value_or(3)};
+  axes.context = options.context.value_or(1);
+  if (options.experts != 1) axes.experts = options.experts;
+  resolve(axes);
   if (is_asynchronous(config.pipeline.schedule)) {
     fail<OptionError>("schedule=\"", options.schedule,
                       "\" changes the result, and plans cover only the schedules that do not");
@@ -66,7 +70,8 @@ std::optional<int64_t> least_that(const std::function<bool(int64_t)>& will_do, i
 /// `hardware`.
 int fewest_ranks(LayoutSearch& search, const ModelTrace& model, Hardware& hardware,
                  const PlanOptions& options) {
-  const int group = options.pipeline.value_or(1) * options.tensor.value_or(1);
+  const int group = options.pipeline.value_or(1) * options.tensor.value_or(1) *
+                    std::lcm(options.context.value_or(1), options.experts.value_or(1));
   const int host = std::lcm(hardware.cluster.ranks_per_host, group);
   const Layout whole(model.blueprint.specs, 1, kMiB << 20, Cut::kEven);
   const auto state =

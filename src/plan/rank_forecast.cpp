@@ -46,6 +46,7 @@ void use_weights(FetchOrder& order, const std::vector<int>& parameters, bool bac
 Options reference_options(const Options& options) {
   Options own{.stage = options.stage, .precision = options.precision};
   own.offload = options.offload;
+  own.context = options.context;
   if (own.offload == "disk") own.offload_dir = options.offload_dir;
   return own;
 }
@@ -68,7 +69,11 @@ RankForecaster::RankForecaster(const Parallelism& parallelism, int pipeline_rank
     stages_.push_back(&parallelism.stages[stage]);
   for (const Layout::Unit& unit : layout_.units()) {
     weight_bytes_ += static_cast<double>(unit.bytes());
-    if (!unit.trainable) continue;
+    if (unit.of_experts) {
+      expert_bytes_ += static_cast<double>(unit.bytes());
+      trained_expert_bytes_ += unit.trainable ? static_cast<double>(unit.bytes()) : 0;
+    }
+    if (!unit.trainable || unit.of_experts) continue;
     trainable_.add(unit);
     wide_gradient_bytes_ +=
         static_cast<double>(unit.size * std::max<int64_t>(4, unit.element_bytes));
@@ -152,7 +157,9 @@ const RankForecaster::Fetched& RankForecaster::fetched(const Config& config) {
       layout_, gather_budget(layout_),
       [&](int unit) { bytes.at(backward ? 1 : 0).add(layout_.units()[unit]); }, [](int) {});
   const auto use = [&](int64_t call) {
-    use_weights(order, model_.trace.operators[call].parameters, backward);
+    std::vector<int> gathered = model_.trace.operators[call].parameters;
+    std::erase_if(gathered, [&](int each) { return parallelism_.specs[each].expert.count > 0; });
+    use_weights(order, gathered, backward);
   };
   // The first round records the order that the second prefetches by.
   for (int round = 0; round < 2; ++round) {
@@ -195,6 +202,25 @@ BytesMoved RankForecaster::reducing() const {
   return among_data_ranks(sent) +
          one_collective(hardware_, hosts_, CollectiveKind::kReduceScatter) * trainable_.buckets +
          BytesMoved{.memory = copied + sent * (1 + 2.0 / hosts_.ranks())};
+}
+
+BytesMoved RankForecaster::among_homes(double bytes) const {
+  const std::vector<int> all = grid_.data_group(rank_);
+  std::vector<int> peers;
+  for (size_t i = 0; i < all.size(); i += grid_.experts) peers.push_back(all[i]);
+  const double own = bytes / grid_.experts;
+  return all_reducing(parallelism_.hosts, rank_, peers, own / 2) + BytesMoved{.memory = own};
+}
+
+BytesMoved RankForecaster::dispatching(const StageWork& work) const {
+  // Tokens and their weights go, and results come back. The ranks first exchange their counts.
+  constexpr double kAllToAlls = 3;
+  const std::vector<int> peers = grid_.group(rank_, Dims::kExpert);
+  const BytesMoved each =
+      one_collective(hardware_, parallelism_.hosts.among(peers), CollectiveKind::kReduceScatter);
+  return spread_over(parallelism_.hosts, rank_, peers, static_cast<double>(work.sent_to_experts)) +
+         (each * kAllToAlls + BytesMoved{.latency = negotiation_seconds(grid_.experts)}) *
+             work.expert_layers;
 }
 
 BytesMoved RankForecaster::fetching(Volume weights, const Policy& policy) const {
@@ -257,6 +283,7 @@ RankSetting RankForecaster::setting(const Layout& layout, const Policy& policy) 
   };
   if (grid_.pipeline_ranks() > 1 || grid_.tensor > 1) bytes += buffers_of(kAllDims);
   if (grid_.tensor < grid_.size()) bytes += buffers_of(Dims::kTensor);
+  bytes += buffers_of(Dims::kContext) + buffers_of(Dims::kExpert);
   return {false, shared, bytes};
 }
 
@@ -284,8 +311,8 @@ int64_t RankForecaster::add_tiles(Cost& cost, int64_t peak) const {
 StepPrediction RankForecaster::add_memory(Cost& cost, const Config& config, const Policy& policy) {
   const ActivationPolicy activations = activation_policy_of(config);
   const auto [in_forward, in_backward] = fetched(config);
-  const StepShape shape{micro_batches_,
-                        (in_forward.bytes + in_backward.bytes) / std::max(1.0, weight_bytes_)};
+  const StepShape shape{micro_batches_, (in_forward.bytes + in_backward.bytes + 2 * expert_bytes_) /
+                                            std::max(1.0, weight_bytes_)};
   const StepPrediction step =
       predict_step(layout_, policy, 0, model_.blueprint.moments, setting(layout_, policy), shape);
   cost.lasting = state_option(layout_, policy, 0, step, activations.swap && on_cpu_, false).bytes;
@@ -336,6 +363,12 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   // What each forward pass and each backward pass moves beside its operators.
   std::array<BytesMoved, 2> beside{cost.of_reference};
   for (size_t way = 0; way < 2; ++way) beside.at(way) += fetching(fetched(config).at(way), policy);
+  if (expert_bytes_ > 0) {
+    if (grid_.experts < hosts_.ranks()) {
+      for (BytesMoved& way : beside) way += among_homes(expert_bytes_);
+    }
+    beside[1] += among_homes(trained_expert_bytes_);
+  }
   const auto in_passes = [&](const TierTraffic& traffic) {
     return static_cast<double>(traffic.read + traffic.written - traffic.in_update) / passes;
   };
@@ -365,12 +398,12 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
   for (const StageWork* work : stages_) {
     Pass& own = cost.passes.emplace_back(
         Pass{static_cast<int>(work - parallelism_.stages.data()), work->seconds});
-    // Tensor-parallel collectives and pipeline messages do not overlap with compute.
+    // Tensor-parallel collectives, tokens and pipeline messages do not overlap with compute.
     std::array<BytesMoved, 2> between{
         all_reducing(parallelism_.hosts, rank_, peers, work->summed_forward),
         all_reducing(parallelism_.hosts, rank_, peers,
                      work->summed_backward + refetched * chunk / 2)};
-    for (BytesMoved& each : between) each += all_reduce * work->sums;
+    for (BytesMoved& each : between) each += all_reduce * work->sums + dispatching(*work);
     for (const auto& [stage, bytes] : work->sent) {
       BytesMoved& way = between.at(stage > own.stage ? 0 : 1);
       way += to_pipeline_rank(bytes, stage % grid_.pipeline_ranks());
@@ -385,7 +418,11 @@ RankForecaster::Cost RankForecaster::cost(const Config& config) {
     const std::array computing{own.seconds.forward,
                                own.seconds.backward_input + own.seconds.backward_weight};
     for (size_t way = 0; way < 2; ++way) {
-      const BytesMoved moved = beside.at(way) * chunk;
+      const BytesMoved in_context =
+          spread_over(parallelism_.hosts, rank_, grid_.group(rank_, Dims::kContext),
+                      static_cast<double>(work->sent_in_context.at(way)));
+      cost.moved += in_context * passes;
+      const BytesMoved moved = beside.at(way) * chunk + in_context;
       const double blocked = between.at(way).seconds(hardware_);
       const double working = moved.working_seconds(hardware_);
       const double crossing =

@@ -10,7 +10,7 @@
 
 namespace aliquot {
 
-/// A model on the data, pipeline and tensor axes of a cluster: all of a layout that does not depend
+/// A model on the axes of a cluster: all of a layout that does not depend
 /// on the ZeRO stage, the offloading or the activation policy.
 struct Parallelism {
   /// What a rank needs on its device beside a forecast's peak.
@@ -122,6 +122,10 @@ class RankForecaster {
   BytesMoved gathering(Volume volume) const;
   /// What the reduce-scatters of all gradients move.
   BytesMoved reducing() const;
+  /// What goes between the ranks that shard one home's experts, for `bytes` of all experts.
+  BytesMoved among_homes(double bytes) const;
+  /// The all-to-alls of one pass's tokens, one way.
+  BytesMoved dispatching(const StageWork& work) const;
   /// What a pass moves to use these weights, beside reading them from a tier.
   BytesMoved fetching(Volume weights, const Policy& policy) const;
   /// What the mean rank sends for a point-to-point message to another pipeline rank.
@@ -141,6 +145,9 @@ class RankForecaster {
   std::vector<const StageWork*> stages_;
   /// The unsharded bytes of all units.
   double weight_bytes_ = 0;
+  /// Those of experts, which no other figure here includes: all, and the trainable ones.
+  double expert_bytes_ = 0;
+  double trained_expert_bytes_ = 0;
   /// The trainable units, and their bytes in fp32 at least.
   Volume trainable_;
   double wide_gradient_bytes_ = 0;

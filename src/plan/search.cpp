@@ -7,11 +7,13 @@
 #include "comm/sequencer.h"
 #include "config/declaration.h"
 #include "engine/arrange.h"
+#include "plan/local_trace.h"
 
 namespace aliquot {
 namespace {
 
 constexpr int kLongestPipelineTried = 64;
+constexpr int kLargestContextTried = 64;
 constexpr const char* kUsualOffloadDir = "scratch";
 constexpr const char* kNotWithReference =
     "pipelines and tensor parallelism are not planned with a reference model";
@@ -90,19 +92,52 @@ std::string offload_name(const Options& options) {
 
 LayoutSearch::LayoutSearch(const ModelTrace& model, const Hardware& hardware,
                            const PlanOptions& options)
-    : model_(model), hardware_(hardware), options_(options), specs_(model.blueprint.specs) {
-  for (ParameterSpec& spec : specs_) {
-    // fp16 has the whole master weight that the paper counts.
-    if (options.classic && is_half(spec.format)) spec.format = Format::kF16;
+    : model_(model), hardware_(hardware), options_(options) {
+  if (options.experts == 1) return;
+  try {
+    std::vector<ParameterSpec> specs = model.blueprint.specs;
+    const auto counts = transformed(
+        find_experts(specs, options.expert_modules, model.built.spec.tensor_hints.own_experts),
+        &ExpertModule::count);
+    if (!counts.empty()) expert_count_ = std::ranges::min(counts);
+  } catch (const OptionError& error) {
+    if (!options.expert_modules.empty()) throw;
+    notes_.insert(error.what());
   }
 }
 
-Config LayoutSearch::base(int pipeline, int tensor) const {
-  Options options{
-      .precision = precision_name(hardware_.precision), .pipeline = pipeline, .tensor = tensor};
-  if (pipeline > 1) options.schedule = options_.schedule;
-  if (tensor > 1) options.tensor_plan = options_.tensor_plan;
+LayoutSearch::Degrees LayoutSearch::given() const {
+  return {options_.pipeline.value_or(1), options_.tensor.value_or(1), options_.context.value_or(1),
+          options_.experts.value_or(1)};
+}
+
+Config LayoutSearch::base(Degrees degrees) const {
+  Options options{.precision = precision_name(hardware_.precision),
+                  .pipeline = degrees.pipeline,
+                  .tensor = degrees.tensor};
+  options.context = degrees.context;
+  if (degrees.pipeline > 1) options.schedule = options_.schedule;
+  if (degrees.tensor > 1) options.tensor_plan = options_.tensor_plan;
+  if (degrees.experts > 1) {
+    options.experts = degrees.experts;
+    options.expert_modules = options_.expert_modules;
+  }
   return resolve(options);
+}
+
+const LayoutSearch::Local& LayoutSearch::local(const Config& config) {
+  const std::pair key(config.context, config.experts.value_or(1));
+  if (const auto found = locals_.find(key); found != locals_.end()) return found->second;
+  Local own{key == std::pair(1, 1)
+                ? std::shared_ptr<const ModelTrace>(std::shared_ptr<void>(), &model_)
+                : std::make_shared<const ModelTrace>(local_trace(model_, config)),
+            {}};
+  own.specs = own.model->blueprint.specs;
+  for (ParameterSpec& spec : own.specs) {
+    // fp16 has the whole master weight that the paper counts.
+    if (options_.classic && is_half(spec.format)) spec.format = Format::kF16;
+  }
+  return locals_.emplace(key, std::move(own)).first->second;
 }
 
 const std::vector<Split>& LayoutSearch::splits(const Config& config) {
@@ -119,61 +154,83 @@ const std::vector<Split>& LayoutSearch::splits(const Config& config) {
 
 // With no budget and no replicas, `prepare` cuts a model alike on any cluster.
 const StagePlan& LayoutSearch::cuts(const Config& config) {
-  if (const auto found = cuts_.find(config.pipeline.ranks); found != cuts_.end())
-    return found->second;
+  const std::pair key(config.pipeline.ranks, config.experts.has_value());
+  if (const auto found = cuts_.find(key); found != cuts_.end()) return found->second;
   StagePlan plan;
-  plan.users.assign(specs_.size(), {0});
+  const Blueprint& blueprint = local(config).model->blueprint;
+  plan.users.assign(blueprint.specs.size(), {0});
   if (config.pipeline.ranks > 1) {
     if (model_.built.runs_reference) fail<OptionError>(kNotWithReference);
     if (!model_.graph) fail<OptionError>(model_.why_whole);
     const Grid grid{1, std::vector(config.pipeline.ranks, 1)};
     const Hosts hosts{std::vector<std::string>(config.pipeline.ranks)};
-    const std::vector<Split> whole(specs_.size());
-    plan =
-        choose_cuts(*model_.graph, request_cuts(model_.blueprint, whole, grid, hosts, config)).plan;
+    const std::vector<Split> whole(blueprint.specs.size());
+    plan = choose_cuts(*model_.graph, request_cuts(blueprint, whole, grid, hosts, config)).plan;
   }
-  return cuts_.emplace(config.pipeline.ranks, std::move(plan)).first->second;
+  return cuts_.emplace(key, std::move(plan)).first->second;
 }
 
 Parallelism LayoutSearch::divide(const Config& config) {
   check_interrupt();
-  Parallelism own{model_, hardware_, specs_, hardware_.hosts(), config.pipeline.schedule};
+  const auto& [model, specs] = local(config);
+  Parallelism own{*model, hardware_, specs, hardware_.hosts(), config.pipeline.schedule};
   Grid grid = make_grid(config, own.hosts.ranks());
   grid.order_by_host(own.hosts);
   own.shape = {grid.replicas, config.pipeline.chunks};
-  own.shares = shares_of(model_, splits(config));
-  own.stages = divide_into_stages(model_, own.shares, cuts(config));
+  own.shares = shares_of(*model, splits(config));
+  own.stages = divide_into_stages(*model, own.shares, cuts(config));
   own.arrangement = {grid, placements_of(cuts(config), splits(config), config.pipeline.ranks)};
-  const int64_t rows = options_.micro_batch * grid.data;
+  const int64_t rows = options_.micro_batch * grid.data_size();
   const int64_t batch = options_.batch.value_or(options_.micro_batch * own.hosts.ranks());
   own.micro_batches = (batch + rows - 1) / rows;
   return own;
 }
 
-std::vector<Config> LayoutSearch::parallelisms() {
+void LayoutSearch::add_parallelisms(std::vector<Config>& found, Degrees degrees) {
+  const int shard_ranks = hardware_.cluster.ranks / degrees.tensor / degrees.pipeline;
+  if (shard_ranks % degrees.context != 0 || shard_ranks % degrees.experts != 0) return;
+  const Config config = base(degrees);
+  splits(config);
+  cuts(config);
+  const int64_t rows = options_.micro_batch * (shard_ranks / degrees.context);
+  if (options_.batch.value_or(rows) % rows != 0) {
+    notes_.insert(concat("layouts whose data-parallel ranks cannot share batch=",
+                         options_.batch.value_or(rows), " equally"));
+    return;
+  }
+  found.push_back(config);
+  if (options_.experts || degrees.experts > 1 || options_.stage == 0) return;
+  degrees.experts = std::min(expert_count_, shard_ranks);
+  while (degrees.experts > 1 && shard_ranks % degrees.experts != 0) --degrees.experts;
+  if (degrees.experts > 1) add_parallelisms(found, degrees);
+}
+
+std::vector<Config> LayoutSearch::parallelisms(bool further) {
   const int ranks = hardware_.cluster.ranks;
-  const int fixed = options_.pipeline.value_or(1);
+  const Degrees fixed = given();
   // What was asked for must be possible. What is only tried need not be.
-  make_grid(base(fixed, options_.tensor.value_or(1)), ranks);
-  splits(base(1, options_.tensor.value_or(1)));
-  cuts(base(fixed, 1));
+  const Config asked = base(fixed);
+  make_grid(asked, ranks);
+  splits(asked);
+  cuts(asked);
+  local(asked);
+  if (further && (options_.context || !has_sample_to_split(model_))) return {};
   std::vector<Config> found;
-  for (const int tensor : degrees(options_.tensor, ranks / fixed, hardware_.local_ranks())) {
-    for (const int pipeline : degrees(options_.pipeline, ranks / tensor, kLongestPipelineTried)) {
+  for (const int tensor :
+       degrees(options_.tensor, ranks / fixed.pipeline, hardware_.local_ranks())) {
+    // The one axis that is searched beside `tensor`.
+    const std::vector<int> tried =
+        further ? degrees(std::nullopt, ranks / tensor / fixed.pipeline, kLargestContextTried)
+                : degrees(options_.pipeline, ranks / tensor, kLongestPipelineTried);
+    for (const int degree : tried) {
+      Degrees own = fixed;
+      own.tensor = tensor;
+      (further ? own.context : own.pipeline) = degree;
       try {
-        const Config config = base(pipeline, tensor);
-        splits(config);
-        cuts(config);
-        const int64_t rows = options_.micro_batch * (ranks / tensor / pipeline);
-        if (options_.batch.value_or(rows) % rows == 0) {
-          found.push_back(config);
-        } else {
-          notes_.insert(concat("layouts whose data-parallel ranks cannot share batch=",
-                               *options_.batch, " equally"));
-        }
+        if (!further || degree > 1) add_parallelisms(found, own);
       } catch (const OptionError& error) {
         // Only the first is worth saying, as larger degrees fail for the same reason.
-        if (pipeline <= 2 && tensor <= 2) notes_.insert(error.what());
+        if (degree <= 2 && tensor <= 2) notes_.insert(error.what());
         break;
       }
     }
@@ -184,7 +241,8 @@ std::vector<Config> LayoutSearch::parallelisms() {
 std::vector<int> LayoutSearch::stages(const Config& parallelism) const {
   if (options_.stage) return {*options_.stage};
   const bool alone = parallelism.pipeline.ranks * parallelism.tensor == hardware_.cluster.ranks;
-  return alone ? std::vector{3} : std::vector{0, 1, 2, 3};
+  if (alone) return {3};
+  return parallelism.experts ? std::vector{1, 2, 3} : std::vector{0, 1, 2, 3};
 }
 
 std::vector<Config> LayoutSearch::memory_options(const Config& parallelism, int stage) const {
@@ -225,30 +283,37 @@ TiledLayout LayoutSearch::tiled(const Config& parallelism, int stage) {
 Timeline LayoutSearch::picture(const Forecast& layout) {
   const Config config = resolve(layout.options);
   if (layout.tile_bytes == 0) return StepForecaster(divide(config)).picture(config);
-  return picture_tiles(divide(config), tiled(base(1, 1), layout.options.stage));
+  return picture_tiles(
+      divide(config),
+      tiled(base({1, 1, config.context, config.experts.value_or(1)}), layout.options.stage));
+}
+
+void LayoutSearch::add_layouts(std::vector<Forecast>& found, const Config& parallelism) {
+  const bool simplest = found.empty();
+  StepForecaster forecaster(divide(parallelism));
+  for (const int stage : stages(parallelism)) {
+    const std::vector<Config> tried = memory_options(parallelism, stage);
+    std::vector<Forecast> estimates;
+    // Offloading and recomputing cost time, so they are tried only if the first does not fit.
+    for (size_t i = 0; i < tried.size() && (i == 0 || !estimates.front().fits); ++i)
+      estimates.push_back(forecaster.estimate(tried[i]));
+    const auto best = std::ranges::min_element(estimates, {}, preference);
+    found.push_back(forecaster.forecast(tried[best - estimates.begin()]));
+    if (simplest && best != estimates.begin()) found.push_back(forecaster.forecast(tried.front()));
+    if (best->fits) continue;
+    const TiledLayout with_tiles = tiled(parallelism, stage);
+    if (with_tiles.forecast) found.push_back(*with_tiles.forecast);
+    if (with_tiles.forecast || !with_tiles.why_not.empty()) why_not_tiled_ = with_tiles.why_not;
+  }
 }
 
 std::vector<Forecast> LayoutSearch::layouts() {
   std::vector<Forecast> found;
-  std::string why_not_tiled;
-  for (const Config& parallelism : parallelisms()) {
-    const bool simplest = found.empty();
-    StepForecaster forecaster(divide(parallelism));
-    for (const int stage : stages(parallelism)) {
-      const std::vector<Config> tried = memory_options(parallelism, stage);
-      std::vector<Forecast> estimates;
-      // Offloading and recomputing cost time, so they are tried only if the first does not fit.
-      for (size_t i = 0; i < tried.size() && (i == 0 || !estimates.front().fits); ++i)
-        estimates.push_back(forecaster.estimate(tried[i]));
-      const auto best = std::ranges::min_element(estimates, {}, preference);
-      found.push_back(forecaster.forecast(tried[best - estimates.begin()]));
-      if (simplest && best != estimates.begin())
-        found.push_back(forecaster.forecast(tried.front()));
-      if (best->fits) continue;
-      const TiledLayout with_tiles = tiled(parallelism, stage);
-      if (with_tiles.forecast) found.push_back(*with_tiles.forecast);
-      if (with_tiles.forecast || !with_tiles.why_not.empty()) why_not_tiled = with_tiles.why_not;
-    }
+  for (const Config& parallelism : parallelisms(false)) add_layouts(found, parallelism);
+  const int64_t rows = options_.micro_batch * hardware_.cluster.ranks;
+  const auto fits_whole = [](const Forecast& each) { return each.fits && each.tile_bytes == 0; };
+  if (options_.batch.value_or(rows) < rows || std::ranges::none_of(found, fits_whole)) {
+    for (const Config& parallelism : parallelisms(true)) add_layouts(found, parallelism);
   }
   if (found.empty()) {
     fail<OptionError>(
@@ -257,14 +322,15 @@ std::vector<Forecast> LayoutSearch::layouts() {
         "; use a multiple of ", options_.micro_batch * hardware_.cluster.ranks);
   }
   std::ranges::stable_sort(found, {}, preference);
-  if (!found.front().fits && !why_not_tiled.empty()) notes_.insert(why_not_tiled);
+  if (!found.front().fits && !why_not_tiled_.empty()) notes_.insert(why_not_tiled_);
   return found;
 }
 
 bool LayoutSearch::any_fits() {
-  std::vector<Config> all = parallelisms();
+  std::vector<Config> all = parallelisms(false);
   // The state is spread alike in all, and tensor parallelism leaves the least beside it.
   std::ranges::stable_sort(all, std::greater(), &Config::tensor);
+  std::ranges::reverse_copy(parallelisms(true), std::back_inserter(all));
   for (const Config& parallelism : all) {
     StepForecaster forecaster(divide(parallelism));
     // Lower stages only hold more, but for a few buffers.
@@ -278,11 +344,10 @@ bool LayoutSearch::any_fits() {
 }
 
 std::array<int64_t, 4> LayoutSearch::state_bytes() {
-  const Parallelism given =
-      divide(base(options_.pipeline.value_or(1), options_.tensor.value_or(1)));
+  const Parallelism asked = divide(base(given()));
   std::array<int64_t, 4> most{};
-  for (int rank = 0; rank < given.shape.pipeline_ranks(); ++rank) {
-    const RankForecaster forecaster(given, rank);
+  for (int rank = 0; rank < asked.shape.pipeline_ranks(); ++rank) {
+    const RankForecaster forecaster(asked, rank);
     for (int stage = 0; stage < std::ssize(most); ++stage) {
       most.at(stage) = std::max(most.at(stage), forecaster.state_bytes(zero_preset(stage)));
     }

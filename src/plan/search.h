@@ -33,8 +33,29 @@ class LayoutSearch {
   const std::set<std::string>& notes() const { return notes_; }
 
  private:
-  /// One for each pair of `pipeline` and `tensor` that the model and the batch allow.
-  std::vector<Config> parallelisms();
+  /// How many ranks each axis has.
+  struct Degrees {
+    int pipeline = 1;
+    int tensor = 1;
+    int context = 1;
+    int experts = 1;
+  };
+  /// The model under one pair of `context` and `experts`.
+  struct Local {
+    std::shared_ptr<const ModelTrace> model;
+    /// In the formats that `classic` counts them in.
+    std::vector<ParameterSpec> specs;
+  };
+
+  /// As the options have them, or else 1.
+  Degrees given() const;
+  /// One for each combination of degrees that the model and the batch allow: those with the given
+  /// `context`, or those with a `further` one.
+  std::vector<Config> parallelisms(bool further);
+  /// Adds `degrees` as they are, and with as many `experts` as can be. Throws OptionError.
+  void add_parallelisms(std::vector<Config>& found, Degrees degrees);
+  /// Adds the layouts of one parallelism.
+  void add_layouts(std::vector<Forecast>& found, const Config& parallelism);
   /// `parallelism` at that ZeRO stage, with each `offload` and `activations`; the quickest first.
   std::vector<Config> memory_options(const Config& parallelism, int stage) const;
   /// What tiling makes of that ZeRO stage; nothing where `prepare` would not tile.
@@ -43,7 +64,9 @@ class LayoutSearch {
   Parallelism divide(const Config& config);
   /// The ZeRO stages that are worth trying.
   std::vector<int> stages(const Config& parallelism) const;
-  Config base(int pipeline, int tensor) const;
+  Config base(Degrees degrees) const;
+  /// Cached; throws OptionError.
+  const Local& local(const Config& config);
   /// Each parameter's tensor-parallel sharding. Cached; throws OptionError.
   const std::vector<Split>& splits(const Config& config);
   /// The pipeline's stages. Cached; throws OptionError.
@@ -52,9 +75,13 @@ class LayoutSearch {
   const ModelTrace& model_;
   const Hardware& hardware_;
   const PlanOptions& options_;
-  std::vector<ParameterSpec> specs_;
+  /// The fewest experts that a layer has, or 0.
+  int expert_count_ = 0;
+  std::map<std::pair<int, int>, Local> locals_;
   std::map<int, std::vector<Split>> splits_;
-  std::map<int, StagePlan> cuts_;
+  /// By the ranks, and whether experts are divided.
+  std::map<std::pair<int, bool>, StagePlan> cuts_;
+  std::string why_not_tiled_;
   std::set<std::string> notes_;
 };
 

@@ -265,6 +265,10 @@ std::vector<StageWork> divide_into_stages(const ModelTrace& model, const TensorS
     const int stage = stage_of(model.calls[call].origin);
     StageWork& own = stages[stage];
     const double seconds = traced.seconds * shares.calls[call];
+    own.sent_in_context.at(call < model.forward_calls ? 0 : 1) +=
+        scaled_bytes(model.calls[call].sent_in_context, shares.calls[call]);
+    own.sent_to_experts += model.calls[call].sent_to_experts;
+    own.expert_layers += model.calls[call].sent_to_experts > 0 ? 1 : 0;
     if (call >= model.forward_calls) {
       (makes_weights_gradient(model, call) ? own.seconds.backward_weight
                                            : own.seconds.backward_input) += seconds;

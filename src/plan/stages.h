@@ -24,6 +24,11 @@ struct StageWork {
   int64_t summed_backward = 0;
   /// The number of all-reduces in forward.
   int sums = 0;
+  /// Bytes that go to the ranks which share the sample, in forward and in backward.
+  std::array<int64_t, 2> sent_in_context = {};
+  /// Bytes of tokens that travel in forward, and as many in backward; and their layers.
+  int64_t sent_to_experts = 0;
+  int expert_layers = 0;
   /// What a split backward holds between dI and dW: its matmuls' inputs and gradients.
   int64_t split_backward_bytes = 0;
   /// The values that go to later stages, and are kept until the backward pass.

@@ -31,7 +31,7 @@ StepForecaster::Costs StepForecaster::costs(const Config& config) {
 
 Forecast StepForecaster::summarise(const Config& config, const Costs& costs) const {
   Forecast forecast{
-      config.given, {}, parallelism_.arrangement.grid.data, parallelism_.micro_batches};
+      config.given, {}, parallelism_.arrangement.grid.data_size(), parallelism_.micro_batches};
   BytesMoved moved;
   double closing = 0;
   double updating = 0;

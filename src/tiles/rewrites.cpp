@@ -2,6 +2,7 @@
 
 #include <ATen/ops/max_pool1d_with_indices.h>
 
+#include <ATen/ops/_unsafe_view.h>
 #include "tiles/box.h"
 
 namespace aliquot::tiles {
@@ -32,6 +33,36 @@ void pool_globally(Call& call) {
   call.finish({values.view(sizes), indices.view(sizes)});
 }
 
+/// The CPU's `repeat` copies small tensors' memory itself.
+void repeat_by_expanding(Call& call) {
+  const at::Tensor self = call.arguments()[0].toTensor();
+  const Shape repeats = call.arguments()[1].toDimVector();
+  const int64_t added = std::ssize(repeats) - self.dim();
+  at::Tensor spread = self;
+  Shape expanded;
+  Shape sizes;
+  for (int64_t dim = 0; dim < std::ssize(repeats); ++dim) {
+    const int64_t size = dim < added ? 1 : self.size(dim - added);
+    if (dim < added) spread = spread.unsqueeze(std::ssize(expanded));
+    if (repeats[dim] != 1 && size != 1) {
+      spread = spread.unsqueeze(std::ssize(expanded));
+      expanded.append({repeats[dim], size});
+    } else {
+      expanded.push_back(repeats[dim] * size);
+    }
+    sizes.push_back(repeats[dim] * size);
+  }
+  call.finish(
+      {at::_unsafe_view(spread.expand(expanded).clone(at::MemoryFormat::Contiguous), sizes)});
+}
+
+bool is_valid_repeat(const Call& call) {
+  if (call.name() != "aten::repeat") return false;
+  const Shape repeats = call.arguments()[1].toDimVector();
+  return std::ssize(repeats) >= call.arguments()[0].toTensor().dim() &&
+         std::ranges::all_of(repeats, [](int64_t each) { return each >= 0; });
+}
+
 }  // namespace
 
 bool run_as_other_operators(Call& call) {
@@ -39,6 +70,8 @@ bool run_as_other_operators(Call& call) {
     pool_with_indices(call);
   } else if (is_global_max_pool(call)) {
     pool_globally(call);
+  } else if (is_valid_repeat(call)) {
+    repeat_by_expanding(call);
   } else {
     return false;
   }

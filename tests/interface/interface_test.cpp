@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/container/modulelist.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
@@ -341,6 +342,65 @@ TEST(Interface, PipelinesAndTensorSplitsGivePlainWeights) {
     }
     EXPECT_FALSE(weights["0.weight"].allclose(tower()->parameters().front(), 1e-5, 1e-6));
   }
+}
+
+/// Five stacked experts, and then four in a list.
+struct Mixture : torch::nn::Module {
+  Mixture() {
+    torch::manual_seed(0);
+    router = register_module("router", torch::nn::Linear(9, 5));
+    const auto stack = register_module("stack", std::make_shared<torch::nn::Module>());
+    up = stack->register_parameter("up", torch::randn({5, 9, 64}) / 3);
+    down = stack->register_parameter("down", torch::randn({5, 64, 9}) / 8);
+    register_module("list", list);
+    for (int i = 0; i < 4; ++i) list->push_back(torch::nn::Linear(9, 9));
+  }
+
+  torch::Tensor loss(const torch::Tensor& x) {
+    const auto [weights, experts] = router(x).flatten(0, 1).softmax(-1).topk(2);
+    const torch::Tensor hidden = aliquot::run_experts(
+        {down, up}, {x.flatten(0, 1), experts, weights},
+        [](const auto& own, const auto& tokens) { return tokens.mm(own[1]).tanh().mm(own[0]); });
+    const auto run = [&](int64_t number, const torch::Tensor& tokens) {
+      return list[number]->as<torch::nn::Linear>()->forward(tokens);
+    };
+    return aliquot::run_experts(*list, {hidden, experts % 4, weights}, run).square().mean();
+  }
+
+  torch::nn::Linear router = nullptr;
+  torch::nn::ModuleList list;
+  torch::Tensor up;
+  torch::Tensor down;
+};
+
+TEST(Interface, SharedSamplesAndExpertsGivePlainWeights) {
+  const auto batch = [](int rank) { return torch::arange(63.0).add(rank).sin().view({1, 7, 9}); };
+  std::vector<int64_t> sent;
+  for (const auto& [context, experts] : {std::pair(1, 1), {1, 3}, {3, 1}, {3, 3}}) {
+    aliquot::Options options{.transport = "c10d"};
+    options.context = context;
+    if (experts > 1) options.experts = experts;
+    if (experts > 1) options.expert_modules = {"stack", "list"};
+    Mixture model;
+    optim::SGD optimizer(model.parameters(), 0.5);
+    aliquot::Engine engine = aliquot::prepare(model, optimizer, options);
+    const aliquot::RankLayout at = engine.layout();
+    EXPECT_EQ(std::pair(at.context_size, at.expert_size), std::pair(context, experts));
+    const int64_t before = engine.stats().bytes_sent;
+    model.loss(batch(at.data_rank)).backward();
+    engine.step();
+    sent.push_back(engine.stats().bytes_sent - before);
+
+    Mixture plain;
+    for (int rank = 0; rank < at.data_size; ++rank)
+      (plain.loss(batch(rank)) / at.data_size).backward();
+    optim::SGD(plain.parameters(), 0.5).step();
+    const auto weights = engine.full_state_dict();
+    for (const auto& item : plain.named_parameters())
+      EXPECT_TRUE(weights[item.key()].allclose(item.value(), 1e-5, 1e-6)) << item.key();
+    EXPECT_FALSE(weights["stack.up"].allclose(Mixture().up, 1e-5, 1e-6));
+  }
+  EXPECT_LT(sent[1], sent[0] / 2);
 }
 
 TEST(Interface, APlanSaysWhatARecordingFinds) {

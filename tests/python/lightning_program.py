@@ -101,6 +101,21 @@ def run(folder, label):
         torch.save({"weights": dict(weights), "losses": losses}, out / "seen.pt")
 
 
+def run_shared(folder, _label):
+    """Lightning adds the sampler. On several ranks, pairs of them share each sequence."""
+    parts = max(1, ranks() // 2)
+    own = {"strategy": Strategy(context=2), "plugins": TorchElasticEnvironment()}
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=ranks(), max_epochs=2, **quiet | (own if ranks() > 1 else {})
+    )
+    sequences = torch.randn(12, 13, 9, generator=torch.Generator().manual_seed(1))
+    trainer.fit(model := Net(), DataLoader(sequences, 12 // parts))
+    weights = aliquot.full_state_dict(model) if ranks() > 1 else model.state_dict()
+    if trainer.is_global_zero:
+        torch.save(dict(weights), folder / f"{ranks()}-shared.pt")
+
+
 class Warned(Net):
     """Slurm's warning reaches one rank, in the middle of the second step."""
 

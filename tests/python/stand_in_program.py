@@ -109,10 +109,10 @@ def trl(folder, label):
     name = label.removesuffix(" resumed")
     kind, *ways = name.split()
     out = folder / f"{ranks()}-{name}"
-    tensor = 2 if "tensor" in ways and ranks() > 1 else 1
+    axes = {axis: 2 for axis in ("tensor", "context") if axis in ways and ranks() > 1}
     settings = {
         "output_dir": out,
-        "per_device_train_batch_size": ROWS * tensor // ranks(),
+        "per_device_train_batch_size": ROWS * 2 ** len(axes) // ranks(),
         "max_steps": 3,
         "learning_rate": 0.01,
         "adam_epsilon": 1e-2,
@@ -124,13 +124,13 @@ def trl(folder, label):
         "disable_tqdm": True,
         "report_to": [],
     }
-    if ranks() > 1 and not {"tensor", "flags"} & set(ways):
+    if ranks() > 1 and not axes and "flags" not in ways:
         settings["deepspeed"] = config(2 if "precomputed" in ways else 3)
     if "precomputed" in ways:
         settings["precompute_ref_log_probs"] = True
     lora = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}
     with (
-        launched(**{"tensor": 2} if "tensor" in ways else {"stage": 3} if "flags" in ways else {}),
+        launched(**{"stage": 3} if "flags" in ways else axes),
         pick_tokens("bf16" not in ways),
     ):
         torch.manual_seed(0)

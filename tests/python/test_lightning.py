@@ -13,11 +13,13 @@ def runs(tmp_path_factory):
     def calls(labels):
         return [("lightning_program.run", label) for label in labels]
 
+    shared = "lightning_program.run_shared", None
     return run_jobs(
         tmp_path_factory.mktemp("runs"),
-        (1, [*calls(NAMES), ("lightning_program.run_alone", None)]),
+        (1, [*calls(NAMES), ("lightning_program.run_alone", None), shared]),
         (2, [*calls([*NAMES, "half"]), ("lightning_program.run_requeued", None)]),
         (3, calls(f"{name}:2-{name}" for name in RESUMED)),
+        (4, [shared]),
     )
 
 
@@ -34,6 +36,10 @@ def test_weights_and_losses_are_those_of_one_process(runs, name):
 @pytest.mark.parametrize("name", RESUMED)
 def test_so_they_are_after_a_resume_on_three_ranks(runs, name):
     assert_same(runs, f"3-{name}", name)
+
+
+def test_ranks_that_share_a_sample_are_given_the_same_batches(runs):
+    torch.testing.assert_close(*(torch.load(runs / f"{ranks}-shared.pt") for ranks in (4, 1)))
 
 
 def test_bf16_trains_near_fp32(runs):

@@ -42,7 +42,11 @@ def batches(ranks, first):
         yield {"data": data, "target": [labels[..., ::n, ::n, ::n] for n in (1, 2, 4)]}
 
 
-def run(base, ranks, epochs, checkpoint=None):
+def run(base, ranks, epochs, checkpoint=None, context=1):
+    def own_turns(first):
+        """Ranks that share samples take turns to load them."""
+        return itertools.islice(batches(ranks, first), rank() % context, None, context)
+
     class Short(base):
         def _build_loss(self):
             loss = super()._build_loss()
@@ -50,10 +54,14 @@ def run(base, ranks, epochs, checkpoint=None):
             return loss
 
         def get_dataloaders(self):
-            return batches(ranks, 3 * self.current_epoch), batches(ranks, 100)
+            return own_turns(3 * self.current_epoch), own_turns(100)
 
     configurations = {"3d": CONFIGURATION | {"architecture": NETWORK}}
-    plans = {"dataset_name": NAME, "plans_name": f"{len(ranks)}-ranks", "continue_training": False}
+    plans = {
+        "dataset_name": NAME,
+        "plans_name": f"{len(ranks)}-{context}",
+        "continue_training": False,
+    }
     torch.manual_seed(0)
     trainer = Short(
         plans | {"configurations": configurations}, "3d", 0, DATASET, torch.device("cpu")
@@ -73,7 +81,8 @@ def contents(path):
 
 
 @pytest.mark.ranks(2)
-def test_training_and_resuming():
+@pytest.mark.parametrize("context", [1, 2])
+def test_training_and_resuming(context):
     with tempfile.TemporaryDirectory() as own, mock.patch.dict(os.environ):
         dist.broadcast_object_list(shared := [own])
         (data := Path(own, NAME, "data")).mkdir(parents=True)
@@ -85,14 +94,15 @@ def test_training_and_resuming():
         import aliquot.nnunet
 
         class Sharded(aliquot.nnunet.Trainer):
-            options = {"transport": "c10d", "unit_bytes": 1024}  # noqa: RUF012
+            options = {"transport": "c10d", "unit_bytes": 1024, "context": context}  # noqa: RUF012
 
         with mock.patch.object(dist, "is_initialized", lambda: False):
             expected = run(nnUNetTrainer, range(size()), 2, run(nnUNetTrainer, range(size()), 1))
         os.environ["nnUNet_results"] = shared[0]  # noqa: SIM112
-        first = run(Sharded, [rank()], 1)
+        rows = range(size()) if context > 1 else [rank()]
+        first = run(Sharded, rows, 1, None, context)
         dist.barrier()
-        got = run(Sharded, [rank()], 2, first)
+        got = run(Sharded, rows, 2, first, context)
         dist.barrier()
         torch.testing.assert_close(contents(got), contents(expected), atol=2e-4, rtol=1e-4)
         dist.barrier()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 KINDS = ("sft", "dpo", "grpo")
 EXACT = ["sft", "dpo flags", "grpo", *(f"{kind} lora" for kind in KINDS), "dpo precomputed"]
+EXACT += ["sft context", "dpo lora context"]
 HALF = [f"{kind} bf16" for kind in KINDS]
 RESUMED = ["sft", "dpo lora", "grpo"]
 OTHERS = [

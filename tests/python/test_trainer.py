@@ -14,6 +14,8 @@ NAMES = ["config", "recipes", "best", "peft", "generate", "stock"]
 RESUMED = ["config", "recipes", "peft"]
 ON_THREE = ["t5", "a sum", "a subclass", "a stream", "one row left", "one pass"]
 
+SHARED = ["t5", "a sum", "a function of the count", "a stream"]
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
@@ -29,6 +31,7 @@ def runs(tmp_path_factory):
         (1, calls("parts", ["weights_option", "late_auto"])),
         (2, calls("program", [*NAMES, "half"]) + calls("losses", CASES) + parts),
         (3, calls("program", resumed) + calls("losses", ON_THREE)),
+        (4, calls("program", ["context"]) + calls("losses", (f"{x} in context" for x in SHARED))),
     )
 
 
@@ -55,6 +58,15 @@ def test_weights_logs_and_predictions_are_those_of_one_process(runs, name):
 @pytest.mark.parametrize("name", [*RESUMED, "best"])
 def test_so_they_are_after_a_resume_on_three_ranks(runs, name):
     assert_same_outcome(runs / f"3-{name}", runs / f"1-{name}")
+
+
+def test_so_they_are_where_ranks_share_each_sample(runs):
+    assert_same_outcome(runs / "4-context", runs / "1-config")
+    for name in SHARED:
+        ours, plain = (
+            torch.load(runs / f"{each}.pt") for each in (f"4-{name} in context", f"1-{name}")
+        )
+        torch.testing.assert_close(ours, plain, rtol=2e-5, atol=2e-6)
 
 
 def test_bf16_trains_near_fp32_and_saves_bf16(runs):

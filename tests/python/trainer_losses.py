@@ -271,14 +271,16 @@ def rows(count):
 
 def run(folder, name):
     """Transformers' own Trainer on one rank, and ours on more. The last batch has 5 rows."""
-    case, ranks = CASES[name], int(os.environ["WORLD_SIZE"])
+    label, (name, shared, _) = name, name.partition(" in context")
+    case, ranks, context = CASES[name], int(os.environ["WORLD_SIZE"]), 2 if shared else 1
     library = aliquot.transformers if ranks > 1 else transformers
     settings = {"gradient_accumulation_steps": 2} | case.get("args", {})
     settings |= case.get("ours", {}) if ranks > 1 else {"use_cpu": True}
+    settings |= {"aliquot": {"context": context}} if shared else {}
     args = library.TrainingArguments(
         folder,
-        per_device_train_batch_size=ROWS // ranks,
-        per_device_eval_batch_size=ROWS // ranks,
+        per_device_train_batch_size=ROWS * context // ranks,
+        per_device_eval_batch_size=ROWS * context // ranks,
         num_train_epochs=2,
         optim="sgd",
         learning_rate=0.05,
@@ -309,4 +311,4 @@ def run(folder, name):
         assert all("CompileableContextVar" in each for each in breaks), (name, breaks)
         torch.compiler.reset()
     if args.process_index == 0:
-        torch.save(seen, folder / f"{ranks}-{name}.pt")
+        torch.save(seen, folder / f"{ranks}-{label}.pt")

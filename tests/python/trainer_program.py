@@ -69,6 +69,7 @@ def run(folder, label):
     ours = ranks > 1
     library = aliquot.transformers if ours else transformers
     name, _, resumed = label.partition(":")
+    context = 2 if name == "context" else 1
     out = folder / f"{ranks}-{name}"
     seq2seq = "Seq2Seq" if name == "generate" else ""
     own = {"predict_with_generate": True, "generation_max_length": 6} if seq2seq else {}
@@ -77,13 +78,15 @@ def run(folder, label):
     if ours:
         own |= {"aliquot": {"stage": 2}} if name == "best" else {"deepspeed": CONFIG}
         own |= {"deepspeed": CONFIG | RECIPES} if name == "recipes" else {}
+    if name == "context":
+        own["aliquot"] = {"context": context}
     if name == "stock" and ours:
         own["deepspeed"] = CONFIG | {"zero_optimization": {"stage": 1}}
     arguments = getattr(transformers if name == "stock" else library, f"{seq2seq}TrainingArguments")
     args = arguments(
         output_dir=out,
-        per_device_train_batch_size=6 // ranks,
-        per_device_eval_batch_size=6 // ranks,
+        per_device_train_batch_size=6 * context // ranks,
+        per_device_eval_batch_size=6 * context // ranks,
         gradient_accumulation_steps=2,
         num_train_epochs=2,
         learning_rate=0.01,

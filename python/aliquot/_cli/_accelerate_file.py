@@ -150,7 +150,8 @@ def _read(
     for key in ("parallelism_config", "megatron_lm_config", "fp8_config"):
         if entries.get(key):
             raise OptionError(
-                f"Aliquot does not take {key}; remove it. It has --tensor and --memory"
+                f"Aliquot does not take {key}; remove it. It has --tensor, --context, --experts "
+                "and --memory"
             )
     precision = _text_of("mixed_precision", entries.get("mixed_precision", "no")).lower()
     precision = {"false": "no"}.get(precision, "fp16" if entries.get("fp16") is True else precision)

@@ -69,6 +69,8 @@ _FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "stage": ("N", "0 to 3"),
         "pipeline": ("N", "stages"),
         "tensor": ("N", "ranks that shard each layer"),
+        "context": ("N", "ranks that share each sample"),
+        "experts": ("N", "ranks that divide a layer's experts; 1 shards them like other weights"),
         "offload": ("WHAT", "none, optimizer-host, host, optimizer-disk or disk"),
         "activations": ("HOW", "keep, recompute or swap"),
         "schedule": ("NAME", "1f1b (the default; not searched), gpipe, interleaved, zero-bubble"),
@@ -109,6 +111,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         metavar="PATTERN=STYLE",
         action="append",
         help="an entry of prepare's tensor_plan, as '*.fc1=column'; may be repeated",
+    )
+    command.add_argument(
+        "--expert-modules",
+        metavar="PATTERN",
+        action="append",
+        help="an entry of prepare's expert_modules; may be repeated",
     )
 
 

@@ -12,12 +12,16 @@ IDLE_VARIABLE = "ALIQUOT_IDLE_FILE"
 # The options that say where weights lie and how they compute.
 _OF_WEIGHTS = (
     *("stage", "precision", "device", "offload", "offload_dir", "shard_within", "host_copy"),
-    *("compress", "transport", "unit_bytes", "timeout", "tensor"),
+    *("compress", "transport", "unit_bytes", "timeout", "tensor", "context"),
 )
 
 
 def given() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(VARIABLE, "{}")))
+
+
+def set_default(name: str, value: object) -> None:
+    os.environ[VARIABLE] = json.dumps({name: value} | given())
 
 
 def of_weights(options: Mapping[str, Any]) -> dict[str, Any]:

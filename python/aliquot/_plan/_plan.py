@@ -21,6 +21,8 @@ class Forecast:
     stage: int
     pipeline: int
     tensor: int
+    context: int
+    experts: int
     offload: str
     activations: str
     data_size: int
@@ -66,7 +68,8 @@ def _positive(name: str, value: object) -> int:
 
 _Readers = dict[str, Callable[[str, object], object]]
 _RATES = ("memory_bandwidth", "within_host", "between_hosts", "to_host", "to_disk")
-_OF_PREPARE = ("stage", "precision", "pipeline", "tensor", "activations", "schedule")
+_OF_PREPARE = ("stage", "precision", "pipeline", "tensor", "context", "experts", "activations")
+_NOT_SEARCHED = ("schedule", "tensor_plan", "expert_modules", "offload_dir")
 
 CLUSTER: _Readers = {
     "device": lambda name, value: _options.read_text(name, value).lower(),
@@ -78,7 +81,7 @@ CLUSTER: _Readers = {
 }
 SETTINGS: _Readers = {
     **dict.fromkeys(("batch", "micro_batch", "sequence"), _positive),
-    **{name: _options.READERS[name] for name in (*_OF_PREPARE, "tensor_plan", "offload_dir")},
+    **{name: _options.READERS[name] for name in (*_OF_PREPARE, *_NOT_SEARCHED)},
     "offload": _options.read_text,
     "optimizer_floats": _options.read_count,
     "classic": _options.read_flag,
@@ -124,8 +127,11 @@ def plan(model: object = None, *, largest: bool = False, **options: Any) -> Plan
             within_host, between_hosts, to_host, to_disk: Each replaces the preset's figure.
         stage, pipeline, tensor, activations: As for `prepare`. Those left out are searched.
             Tiling is tried where nothing else fits, unless `activations` is given.
+        context, experts: Likewise. `context` is tried if the batch is too small for all ranks, or
+            nothing fits without tiling. `experts=1` shards experts like other weights.
         offload: Searched likewise: "none", "optimizer-host", "host", "optimizer-disk" or "disk".
-        precision, schedule, tensor_plan, offload_dir: As for `prepare`; bf16 by default.
+        precision, schedule, tensor_plan, expert_modules, offload_dir: As for `prepare`; bf16 by
+            default.
         optimizer_floats: fp32 values of optimizer state a parameter; Adam's 2 by default.
         classic: Count the ZeRO paper's 16 bytes a parameter in place of 14.
         report, trace: Files for the first layout's pictures, as for `record`.

@@ -1,5 +1,6 @@
 """accelerate drives `aliquot.deepspeed`, on CPU ranks too, and takes the launcher's options."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._core import _launch_options
 from .._core._patching import wrap
 from .._engine import Error
-from .._training import _adapting
-from . import _steps, _tensor_parallel
+from .._training import _adapting, _shared_batches
+from . import _steps
 
 _ON = "ACCELERATE_USE_DEEPSPEED"
 _ROWS = "train_micro_batch_size_per_gpu"
@@ -48,9 +49,24 @@ def _complete_config(plain: Callable[..., None], config: Any, *given: Any, **nam
     plain(config, *given, **named)
     # A Trainer then gives its max_grad_norm, and accelerate DeepSpeed's default.
     config.config.setdefault("gradient_clipping", "auto")
-    # The libraries give tensor-parallel ranks the same batches by this key.
-    if tensor := _launch_options.given().get("tensor"):
-        config.config.setdefault("tensor_parallel", {})["autotp_size"] = tensor
+    if _launch_options.given().get("context"):
+        _launch_options.set_default("tensor", _ranks_of_a_batch(config.config))
+    launch = _launch_options.given()
+    # The libraries give consecutive ranks the same batches by this key.
+    if sharing := launch.get("tensor", 0) * launch.get("context", 1):
+        config.config.setdefault("tensor_parallel", {})["autotp_size"] = sharing
+
+
+def _ranks_of_a_batch(config: dict[str, Any]) -> int:
+    return max(1, int(config.get("tensor_parallel", {}).get("autotp_size", 1)))
+
+
+def _gather_for_metrics(
+    plain: Callable[..., Any], accelerator: Any, *given: Any, **named: Any
+) -> Any:
+    sharing = _ranks_of_a_batch(getattr(accelerator.deepspeed_plugin, "deepspeed_config", {}))
+    own = functools.partial(plain, accelerator)
+    return _shared_batches.gather_each_row_once(sharing, accelerator, own, *given, **named)
 
 
 def _with_own_config(
@@ -95,11 +111,13 @@ def _prepare(plain: Callable[..., Any], accelerator: Any, *given: Any, **named: 
     models, optimizers, schedulers = _sort(given)
     by_ranks = accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
     is_torchs = any(isinstance(each, LRScheduler) for each in schedulers)
-    if is_torchs and by_ranks and _launch_options.given().get("tensor", 1) > 1:
-        raise Error(
-            "accelerate steps a scheduler once for each rank, and with --tensor several ranks "
-            "share a batch; do not give the scheduler to accelerator.prepare, or remove --tensor"
-        )
+    for name in ("tensor", "context"):
+        if is_torchs and by_ranks and _launch_options.given().get(name, 1) > 1:
+            raise Error(
+                f"accelerate steps a scheduler once for each rank, and with --{name} several ranks "
+                f"share a batch; do not give the scheduler to accelerator.prepare, or remove "
+                f"--{name}"
+            )
     if not models:
         given = tuple(
             accelerator.prepare_scheduler(x) if isinstance(x, LRScheduler) else x for x in given
@@ -135,5 +153,5 @@ def adapt(accelerate: Any) -> None:
     accelerate.accelerator.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
     wrap(accelerate.Accelerator, "__init__", _with_own_config)
     wrap(accelerate.Accelerator, "prepare", _prepare)
-    wrap(accelerate.Accelerator, "gather_for_metrics", _tensor_parallel.gather_for_metrics)
+    wrap(accelerate.Accelerator, "gather_for_metrics", _gather_for_metrics)
     _steps.adapt(accelerate.Accelerator, deepspeed.DeepSpeedOptimizerWrapper)

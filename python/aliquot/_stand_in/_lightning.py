@@ -9,6 +9,7 @@ from typing import Any
 from .._core import _launch_options
 from .._core._attributes import replaced
 from .._core._patching import wrap
+from .._engine import OptionError
 from .._training._adapting import refuse_split_models, tear_down_around_module
 from .._training._prepare_again import may_be_trained
 
@@ -16,6 +17,11 @@ from .._training._prepare_again import may_be_trained
 def _set_up_environment(module: Any, plain: Callable[..., None], strategy: Any) -> None:
     """On CPU ranks too, which it refuses."""
     refuse_split_models(_launch_options.given(), "Lightning")
+    if _launch_options.given().get("context", 1) > 1:
+        raise OptionError(
+            "Lightning's DeepSpeedStrategy gives each rank its own batch; for --context, use "
+            "aliquot.lightning.Strategy"
+        )
     if strategy.root_device.type != "cpu":
         return plain(strategy)
     os.environ["DS_ACCELERATOR"] = "cpu"

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from .._checkpoint import _zero_checkpoint, _zero_groups
+from .._core import _launch_options
 from .._core._attributes import replaced
 from .._core._patching import wrap
-from .._engine import OptionError
 from .._training._prepare_again import may_be_trained
+from .._training._shared_batches import refuse_generating
 from ..deepspeed._snapshots import as_views
 from . import _steps
 
@@ -25,11 +26,9 @@ def _init(plain: Callable[..., None], trainer: Any, *given: Any, **named: Any) -
     if trainer.train_dataset is not None:
         may_be_trained.add(trainer.model)
     config = trainer.accelerator.deepspeed_plugin.deepspeed_config
-    tensor = config.get("tensor_parallel", {}).get("autotp_size", 1)
-    if tensor > 1 and hasattr(trainer.args, "num_generations"):
-        raise OptionError(
-            f"tensor={tensor} needs ranks to share each batch, and this trainer has each rank "
-            "generate its own; remove it, and use --stage 3 or --memory"
+    if config.get("tensor_parallel", {}).get("autotp_size", 1) > 1:
+        refuse_generating(
+            trainer, "context=" if "context" in _launch_options.given() else "tensor="
         )
 
 

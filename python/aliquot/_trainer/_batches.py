@@ -43,12 +43,15 @@ def remember_last_rows(loader: Any) -> Any:
     return loader
 
 
-def parts_of(inputs: Any, loader: Any, accelerator: Any, one_pass: bool) -> list[Part]:
+def parts_of(
+    inputs: Any, loader: Any, accelerator: Any, sharing: int, one_pass: bool
+) -> list[Part]:
     """Cuts the batch that `loader` gave last. Only its last batch is ever cut.
 
-    Unless `one_pass`, parts have the same numbers of rows on all ranks, as a loss may gather them.
+    `sharing` ranks have each batch. Unless `one_pass`, parts have the same numbers of rows on all
+    ranks, as a loss may gather them.
     """
-    ranks = accelerator.num_processes
+    ranks = accelerator.num_processes // sharing
     if loader is None or not loader.end_of_dataloader:
         return [Part(inputs)]
     sampler = loader
@@ -62,7 +65,7 @@ def parts_of(inputs: Any, loader: Any, accelerator: Any, one_pass: bool) -> list
         return [Part(inputs)]
     if real in (0, rows * ranks):
         return [Part(inputs)]
-    first = accelerator.process_index * rows
+    first = accelerator.process_index // sharing * rows
 
     def part(begin: int, end: int) -> Part:
         weight = (end - begin) * ranks / real if first + begin < real else 0.0

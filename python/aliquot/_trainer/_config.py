@@ -5,6 +5,7 @@ from typing import Any
 from .._core import _launch_options
 from .._engine import OptionError
 from .._training._adapting import read_own_options, refuse_split_models
+from .._training._shared_batches import context_in
 from ..deepspeed._config import AUTO, Config
 
 
@@ -18,13 +19,18 @@ class TrainerConfig(Config):
     def __init__(self, args: Any) -> None:
         self._args, self._has_deepspeed = args, bool(args.deepspeed)
         self._own = _launch_options.over(read_own_options(getattr(args, "aliquot", None)))
+        self.context = context_in(self._own, args.world_size)
         super().__init__(args.deepspeed or {"gradient_clipping": AUTO})
         if args.save_on_each_node:
             raise OptionError("save_on_each_node: checkpoints need a folder that all ranks share")
         rows, passes = args.per_device_train_batch_size, args.gradient_accumulation_steps
         if not args.auto_find_batch_size:
             self._match("train_micro_batch_size_per_gpu", rows, "per_device_train_batch_size")
-            self._match("train_batch_size", rows * passes * args.world_size, "the whole batch")
+            self._match(
+                "train_batch_size",
+                rows * passes * args.world_size // self.context,
+                "the whole batch",
+            )
         self._match("gradient_accumulation_steps", passes, "gradient_accumulation_steps")
         self._match("gradient_clipping", args.max_grad_norm, "max_grad_norm")
         self._values.setdefault("gradient_clipping", args.max_grad_norm)

@@ -46,9 +46,12 @@ class GlobalLoss:
     It wraps the object's methods, and so also what a subclass has in their place.
     """
 
-    def __init__(self, trainer: Any, one_pass: bool) -> None:
-        """`one_pass`: a step may not have one more backward pass for a loader's last batch."""
-        self._trainer, self._one_pass = trainer, one_pass
+    def __init__(self, trainer: Any, one_pass: bool, sharing: int) -> None:
+        """`one_pass`: a step may not have one more backward pass for a loader's last batch.
+
+        `sharing` consecutive ranks have each batch.
+        """
+        self._trainer, self._one_pass, self._sharing = trainer, one_pass, sharing
         # Training counts the labels of a step's batches first, and a collator may be random.
         self._counted: tuple[Any, list[Part]] = (None, [])
         self._parts: list[Part] = []
@@ -91,7 +94,7 @@ class GlobalLoss:
             *earlier, last = batch_samples
             loader = accelerator.gradient_state.active_dataloader
             loader = loader if self._loader is None else self._loader
-            self._counted = last, parts_of(last, loader, accelerator, self._one_pass)
+            self._counted = last, parts_of(last, loader, accelerator, self._sharing, self._one_pass)
             parts = [*map(Part, earlier), *self._counted[1]]
         with _LocalCount():
             counts = [plain([part.inputs], device) for part in parts]
@@ -133,7 +136,9 @@ class GlobalLoss:
         results = []
         with replaced(self, _parts=parts, _terms=None, _watch=None):
             for labels, part in zip(own, parts, strict=True):
-                self._terms = LossTerms(LabelCounts(labels, everyones), part.weight, expects_sum)
+                self._terms = LossTerms(
+                    LabelCounts(labels, everyones), part.weight, expects_sum, self._sharing
+                )
                 self._watch = contextlib.ExitStack()
                 with self._weighted_smoother(self._terms), self._watch:
                     results.append(step(part.inputs))
@@ -208,7 +213,7 @@ class GlobalLoss:
         """Predictions are of the batch as it came, as the Trainer drops the repeated ones."""
         accelerator = self._trainer.accelerator
         loader = accelerator.gradient_state.active_dataloader
-        parts = parts_of(inputs, loader, accelerator, one_pass=False)
+        parts = parts_of(inputs, loader, accelerator, self._sharing, one_pass=False)
 
         def whole(part: Any) -> Any:
             loss, *rest = plain(model, part, prediction_loss_only, *more, **named)

@@ -93,10 +93,14 @@ def is_collective(function: _Function) -> bool:
 class LossTerms(LossFinder):
     """The terms of the loss of one part of a batch, which will be multiplied by `weight`."""
 
-    def __init__(self, labels: LabelCounts, weight: float, expects_sum: bool) -> None:
-        """`expects_sum`: Transformers would add the ranks' losses up, and not average them."""
+    def __init__(self, labels: LabelCounts, weight: float, expects_sum: bool, sharing: int) -> None:
+        """`expects_sum`: Transformers would add the ranks' losses up, and not average them.
+
+        `sharing` ranks have this part, and `labels` counts it for each.
+        """
         super().__init__()
         self._labels, self.weight, self._expects_sum = labels, weight, expects_sum
+        self._sharing = sharing
         self._terms: Any = WeakIdKeyDictionary()
         self.origins = Origins()
 
@@ -128,7 +132,7 @@ class LossTerms(LossFinder):
         for term in self._terms[loss]:
             self._require_correctable(term, loss)
             if self.weight and term.kind in (_Kind.SUM, _Kind.MEAN):
-                share = 1 if term.kind is _Kind.SUM else term.own / term.total
+                share = 1 / self._sharing if term.kind is _Kind.SUM else term.own / term.total
                 result = result + term.value() * (share * scale - 1)
         kinds = {term.kind for term in self._terms[loss]}
         changed = kinds & {_Kind.SUM, _Kind.MEAN, _Kind.CORRECTED}

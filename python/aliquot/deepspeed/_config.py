@@ -246,11 +246,11 @@ class Config:
         for note in notes if speak else ():
             print(f"aliquot: {self.name}: {note}", file=sys.stderr)
 
-    def batch_sizes(self, ranks: int, tensor: int = 1) -> tuple[int, int, int]:
+    def batch_sizes(self, ranks: int, sharing: int = 1) -> tuple[int, int, int]:
         """Rows of a step, rows of a micro-batch, and a rank's micro-batches in a step."""
         total, rows, passes = map(self.get, BATCH)
-        if rows and passes and total == rows * passes * ranks * tensor:
-            total = None  # Transformers and accelerate count tensor-parallel ranks too.
+        if rows and passes and total == rows * passes * ranks * sharing:
+            total = None  # Transformers and accelerate count the ranks that share a batch too.
         if total is None and rows is None:
             raise OptionError(f"{self.name}: {BATCH[0]} or {BATCH[1]} must be a number")
         passes = passes or (total // (rows * ranks) if total and rows else 1)

@@ -158,7 +158,11 @@ _add(
     refused="Aliquot does not change the data or the batch size",
     anything="data_efficiency curriculum_learning elasticity",
 )
-KEYS["sequence_parallel_size"] = Key(_values.count, refused="sequences are not sharded", harmless=1)
+KEYS["sequence_parallel_size"] = Key(
+    _values.count,
+    refused="give all ranks of a group whole sequences, and use --context",
+    harmless=1,
+)
 KEYS["data_parallel_size"] = Key(_values.count, needless="it follows from the number of ranks")
 KEYS["gradient_allreduce_op"] = Key(
     _values.one_of("mean", "sum"), refused="gradients are averaged over the ranks", harmless="mean"

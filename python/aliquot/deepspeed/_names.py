@@ -39,7 +39,7 @@ _HOMES = {
 # By a part of the name.
 _REMEDIES = {
     "inference": "run the model as it is, or after aliquot.prepare(model) if it is too large",
-    "moe": "train the model's own experts, as Transformers has them",
+    "moe": "train the model's own experts, as Transformers has them, with experts=",
     "sequence": "a long sequence fits on one rank with `aliquot run --memory`",
     "profiling": "use torch.profiler, or aliquot.record",
     "estimate_zero": "use `aliquot plan`",

@@ -74,8 +74,9 @@ class DeepSpeedEngine(nn.Module):
         settings = read_options(self._options)
         if settings.pipeline > 1 and type(self) is DeepSpeedEngine:
             raise OptionError("a pipeline needs a PipelineModule, or aliquot.train_step")
-        ranks = max(1, self.world_size // (settings.pipeline * settings.tensor))
-        self._rows, self._micro_rows, self._passes = config.batch_sizes(ranks, settings.tensor)
+        sharing = settings.tensor * settings.context
+        ranks = max(1, self.world_size // (settings.pipeline * sharing))
+        self._rows, self._micro_rows, self._passes = config.batch_sizes(ranks, sharing)
 
         self.module = module
         parameters = module.parameters() if parameters is None else parameters
