@@ -22,7 +22,7 @@ GIVEN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo demo-3d test test-all test-cpp test-python test-install wheel test-wheel sanitize lint format generate bench \
-	bench-checkpoints bench-loading bench-largest bench-inputs bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
+	bench-checkpoints bench-loading bench-largest bench-inputs bench-axes bench-stages bench-pipeline bench-links bench-convergence bench-forecasts \
 	bench-papers bench-turns bench-host bench-allocators bench-kernels bench-scaling bench-ranks bench-gpu test-gpu gpu-build headers pictures clean
 .NOTPARALLEL:
 
@@ -204,6 +204,9 @@ bench-largest: setup
 
 bench-inputs: setup
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/inputs.py --folder $(BUILD) $(ARGS)
+
+bench-axes: setup
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/axes.py $(ARGS)
 
 bench-stages: setup
 	$(BIN)/python benchmarks/stages.py $(ARGS)

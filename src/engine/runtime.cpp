@@ -171,6 +171,10 @@ Stats Runtime::stats() {
   stats.predicted = step.device.by_name();
   stats.data_parallel = preparation_.data_parallel.by_name();
   stats.plan = preparation_.arranged.stages.explanation;
+  if (const auto& experts = preparation_.arranged.experts; !experts.empty()) {
+    stats.plan += concat(stats.plan.empty() ? "" : "\n", "experts: those of ",
+                         list_some(transformed(experts, &ExpertModule::name), 3));
+  }
 
   if (const Fetcher* fetcher = model_.weights().residency().fetcher()) {
     stats.gathered_bytes = fetcher->bytes();

@@ -16,9 +16,10 @@ def runs(tmp_path_factory):
     shared = "lightning_program.run_shared", None
     return run_jobs(
         tmp_path_factory.mktemp("runs"),
-        (1, [*calls(NAMES), ("lightning_program.run_alone", None), shared]),
+        (1, [*calls(NAMES), ("lightning_program.run_alone", None)]),
         (2, [*calls([*NAMES, "half"]), ("lightning_program.run_requeued", None)]),
         (3, calls(f"{name}:2-{name}" for name in RESUMED)),
+        (1, [shared]),
         (4, [shared]),
     )
 

@@ -19,7 +19,7 @@ def volume():
 
 def rows_of(kind):
     def build():
-        model = layers(kind, count=8, width=4096).build()
+        model = layers(kind, count=8, width=2**16).build()
         return model, (lambda own, x: own(x).mean(), torch.randn(64, 9))
 
     return build
@@ -35,7 +35,7 @@ def test_ranks_that_share_a_sequence_divide_its_activations_and_share_the_state(
 
 
 def test_a_batch_of_one_volume_is_shared_and_only_halos_and_weights_are_sent():
-    plan = aliquot.plan(volume, device="a100", ranks=4, batch=1, stage=0, precision="fp32")
+    plan = aliquot.plan(volume, device="h100", ranks=4, batch=1, stage=0, precision="fp32")
     best = plan.layouts[0]
     assert (best.context, best.data_size) == (4, 1)
     assert "context=4" in best.call and " context " in plan.text
@@ -51,7 +51,7 @@ def test_context_is_searched_only_where_it_is_needed():
 
 @pytest.mark.parametrize("kind", [Stacked, listed])
 def test_experts_stay_at_home_where_that_is_quicker(kind):
-    fixed = {"device": "a100", "ranks": 4, "pipeline": 1, "tensor": 1, "stage": 3}
+    fixed = {"device": "h100", "ranks": 4, "pipeline": 1, "tensor": 1, "stage": 3}
     best, other = aliquot.plan(rows_of(kind), **fixed).layouts
     assert (best.experts, other.experts, best.options["experts"]) == (4, 1, 4)
     assert best.traffic["within_host"] < other.traffic["within_host"] / 10

@@ -15,6 +15,7 @@ RESUMED = ["config", "recipes", "peft"]
 ON_THREE = ["t5", "a sum", "a subclass", "a stream", "one row left", "one pass"]
 
 SHARED = ["t5", "a sum", "a function of the count", "a stream"]
+SHARED += ["a stream that ends within a step"]
 
 
 @pytest.fixture(scope="module")

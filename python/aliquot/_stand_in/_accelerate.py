@@ -61,12 +61,15 @@ def _ranks_of_a_batch(config: dict[str, Any]) -> int:
     return max(1, int(config.get("tensor_parallel", {}).get("autotp_size", 1)))
 
 
-def _gather_for_metrics(
-    plain: Callable[..., Any], accelerator: Any, *given: Any, **named: Any
+def _with_shared_batches(
+    around: Callable[..., Any],
+    plain: Callable[..., Any],
+    accelerator: Any,
+    *given: Any,
+    **named: Any,
 ) -> Any:
     sharing = _ranks_of_a_batch(getattr(accelerator.deepspeed_plugin, "deepspeed_config", {}))
-    own = functools.partial(plain, accelerator)
-    return _shared_batches.gather_each_row_once(sharing, accelerator, own, *given, **named)
+    return around(sharing, accelerator, functools.partial(plain, accelerator), *given, **named)
 
 
 def _with_own_config(
@@ -153,5 +156,9 @@ def adapt(accelerate: Any) -> None:
     accelerate.accelerator.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
     wrap(accelerate.Accelerator, "__init__", _with_own_config)
     wrap(accelerate.Accelerator, "prepare", _prepare)
-    wrap(accelerate.Accelerator, "gather_for_metrics", _gather_for_metrics)
+    for name, around in (
+        ("gather_for_metrics", _shared_batches.gather_each_row_once),
+        ("prepare_data_loader", _shared_batches.prepare_loader),
+    ):
+        wrap(accelerate.Accelerator, name, functools.partial(_with_shared_batches, around))
     _steps.adapt(accelerate.Accelerator, deepspeed.DeepSpeedOptimizerWrapper)

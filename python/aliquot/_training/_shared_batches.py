@@ -1,10 +1,15 @@
 """Consecutive ranks that share each batch, in libraries that count every rank apart."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.utils.data import IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
 from .._core._attributes import replaced
 from .._core._options import read_options
+from .._core._patching import wrap
 from .._engine import OptionError
 
 
@@ -50,20 +55,64 @@ def gather_each_row_once(
         return plain(*given, **named)
 
 
+class _Dispatching:
+    """accelerate's state, as a loader that deals out rank 0's batches is to see it."""
+
+    def __init__(self, state: Any, sharing: int, plain_slice: Callable[..., Any]) -> None:
+        self.device, self.process_index = state.device, state.process_index
+        self.num_processes = state.num_processes // sharing
+        self._part, self._plain_slice = state.process_index // sharing, plain_slice
+
+    def own_rows(self, batch: Any, rows: slice, **named: Any) -> Any:
+        """`rows` counts by the rank, unless it is for the batch's first rows."""
+        count = rows.stop - rows.start
+        own = slice(self._part * count, (self._part + 1) * count) if rows.start else rows
+        return self._plain_slice(batch, own, **named | {"process_index": self._part})
+
+
+@functools.cache
+def _sharing_by_dataset() -> Any:
+    """Resuming makes a new dispatching loader of the same dataset."""
+    from accelerate.data_loader import DataLoaderDispatcher
+
+    known: Any = WeakIdKeyDictionary()
+
+    def init(
+        plain: Callable[..., None], loader: Any, dataset: Any, *more: Any, **named: Any
+    ) -> None:
+        sharing = known.get(dataset, 1)
+        plain(loader, dataset, *more, **named)
+        if sharing > 1:
+            loader.state = _Dispatching(loader.state, sharing, loader.slice_fn)
+            loader.slice_fn = loader.state.own_rows
+
+    wrap(DataLoaderDispatcher, "__init__", init)
+    return known
+
+
 def prepare_loader(
-    sharing: int, accelerator: Any, plain: Callable[..., Any], loader: Any, *more: Any, **named: Any
+    sharing: int,
+    accelerator: Any,
+    plain: Callable[..., Any],
+    data_loader: Any,
+    *more: Any,
+    **named: Any,
 ) -> Any:
     """Calls `plain`, which is accelerate's `prepare_data_loader`."""
+    if sharing == 1:
+        return plain(data_loader, *more, **named)
     import accelerate
 
     inner, part = accelerate.accelerator.prepare_data_loader, accelerator.process_index // sharing
     # A Trainer seeds a loader's workers by their rank, and a collator may be random.
-    if "rank" in (seeding := getattr(getattr(loader, "worker_init_fn", None), "keywords", {})):
+    if "rank" in (seeding := getattr(data_loader.worker_init_fn, "keywords", {})):
         seeding["rank"] = part
     own = {"num_processes": accelerator.num_processes // sharing, "process_index": part}
 
     def by_parts(*given: Any, **settings: Any) -> Any:
-        return inner(*given, **settings | own | {"dispatch_batches": False})
+        return inner(*given, **settings | own | {"torch_device_mesh": None})
 
+    if isinstance(data_loader.dataset, IterableDataset) or accelerator.dispatch_batches:
+        _sharing_by_dataset()[data_loader.dataset] = sharing
     with replaced(accelerate.accelerator, prepare_data_loader=by_parts):
-        return plain(loader, *more, **named)
+        return plain(data_loader, *more, **named)
