@@ -71,7 +71,6 @@ def train(workload: str, ranks: int, cap: int, size: int) -> Trial | None:
     try:
         aliquot.prepare(model, optimizer, memory=cap, context=ranks, example=(loss_fn, batch))
         print(
-            f"@P {(status('VmHWM') - before) / MIB} now {(status('VmRSS') - before) / MIB} shm {status('RssShmem') / MIB}\n",
             end="",
             flush=True,
         )

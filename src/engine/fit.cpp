@@ -183,6 +183,7 @@ class Fitter {
     }
     // A rank that stopped early would leave the others waiting in the model's own collectives.
     const bool gives_up = !last && mesh_.world().size() == 1;
+    if (manager_.tiler) manager_.tiler->workspace()->may_give_up = !last && !gives_up;
     const Attempt attempt{tile_bytes > 0 ? tiles::Trigger::kLarge : tiles::Trigger::kMeasure,
                           limits(gives_up ? room : std::max(room, kLeastRoomToMeasure)), gives_up};
     const bool hopeless =
@@ -191,7 +192,9 @@ class Fitter {
     std::optional<PassProfile> profile = measure_example(executor_, model_, example_, attempt);
     const int64_t outputs = example_.output_bytes();
     gave_up_ = gave_up_ || !profile;
-    const bool ran_as_asked = profile && !(manager_.tiler && manager_.tiler->has_overflowed());
+    const bool ran_as_asked =
+        profile && !(manager_.tiler && (manager_.tiler->has_overflowed() ||
+                                        manager_.tiler->workspace()->has_given_up()));
     if (agreed_least(ran_as_asked ? 1 : 0) == 0) return std::nullopt;
     const int64_t beside = executor_.bytes_between_stages(config_.pipeline.usual_micro_batches()) +
                            (profile->divided > 0 ? manager_.tiler->workspace()->least_bytes() : 0);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 
+#include <ATen/ops/zeros.h>
 #include "tiles/distributed.h"
 #include "tiles/exchange.h"
 #include "tiles/session.h"
@@ -94,7 +95,8 @@ void StoredNode::fill(int64_t tile) {
   const Box box = grid_.tile(tile);
   const int64_t tiles_before = workspace_->computed_tiles;
   const LocalReads local;
-  const at::Tensor values = source_.fill(box);
+  const bool is_lost = filled_[tile] && workspace_->has_given_up();
+  const at::Tensor values = is_lost ? at::zeros(sizes_of(box), options) : source_.fill(box);
   if (recomputes_) {
     // Each tile that had to be computed for this one counts.
     const auto work = static_cast<double>(workspace_->computed_tiles - tiles_before);

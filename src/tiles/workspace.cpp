@@ -92,7 +92,10 @@ bool Workspace::note_thrashing(double times) {
   const bool may_grow = measuring_ || !bounds.free_bytes;
   if (times <= (may_grow ? kMostRecomputationsMeasured : kMostRecomputations)) return false;
   if (may_grow) {
-    more_cache_ = std::max(more_cache_, cache.evictable_bytes()) * 5 / 4 + tile_bytes;
+    const int64_t grown = std::max(more_cache_, cache.evictable_bytes()) * 5 / 4 + tile_bytes;
+    const int64_t added = grown + kCachedTiles * tile_bytes - cache.evictable_bytes();
+    if (measuring_ && may_give_up && added > bounds.free_bytes()) return has_given_up_ = true;
+    more_cache_ = grown;
     require(more_cache_, [] { return "with no offload_dir=, tiles must stay in memory"; });
     return true;
   }
@@ -107,6 +110,7 @@ void Workspace::set_measuring(bool measuring) {
   measuring_ = measuring;
   if (!measuring) return;
   more_cache_ = 0;
+  has_given_up_ = false;
   skipped = {};
   demand_ = 0;
 }

@@ -80,6 +80,9 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   /// follows. Turning it on forgets what was measured before.
   void set_measuring(bool measuring);
 
+  /// Whether a dry run has given up: its pages did not fit, and those that it has dropped now read
+  /// as zeros. It cannot stop instead, as other ranks would wait for it.
+  bool has_given_up() const { return has_given_up_; }
   /// The most that was asked for at once since the last call. Thread-safe.
   int64_t take_demand() { return demand_.exchange(0); }
 
@@ -93,6 +96,8 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   /// so little that all matmuls and convolutions are stored.
   bool recomputes = false;
   bool stores_products = false;
+  /// Whether the next dry run may give up, and not grow beyond the bounds.
+  bool may_give_up = false;
   PageCache cache;
   Progress progress;
   /// What the largest operator that was skipped needs, and what it is.
@@ -107,6 +112,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   int64_t excess(int64_t coming) const;
 
   bool measuring_ = false;
+  bool has_given_up_ = false;
   int64_t more_cache_ = 0;
   /// What `prefetch` may allocate before it must evict.
   int64_t spare_ = 0;
