@@ -70,11 +70,6 @@ def train(workload: str, ranks: int, cap: int, size: int) -> Trial | None:
     start = time.perf_counter()
     try:
         aliquot.prepare(model, optimizer, memory=cap, context=ranks, example=(loss_fn, batch))
-        print(
-            end="",
-            flush=True,
-        )
-        reset_peak()
         aliquot.train_step(model, optimizer, loss_fn, [batch])
     except RuntimeError as error:
         if not re.search("not fit|would do|out of memory", str(error)):

@@ -28,11 +28,15 @@ int64_t Workspace::excess(int64_t coming) const {
   if (!bounds.free_bytes)
     return cache.has_tier() ? cache.bytes() - kUnbudgetedTiles * tile_bytes : -INT32_MAX;
   const int64_t wanted = std::max(kReservedTiles * tile_bytes, coming + tile_bytes);
-  return std::min(wanted - bounds.free_bytes(),
-                  cache.evictable_bytes() - kCachedTiles * tile_bytes - more_cache_);
+  return std::min(
+      wanted - bounds.free_bytes(),
+      cache.evictable_bytes() - (has_given_up_ ? 0 : kCachedTiles * tile_bytes + more_cache_));
 }
 
 void Workspace::make_room(int64_t bytes) {
+  if (measuring_ && may_give_up && !cache.has_tier() &&
+      bounds.free_bytes() + cache.evictable_bytes() < bytes + least_bytes() - working_bytes())
+    has_given_up_ = true;
   const int64_t over = excess(bytes);
   spare_ = (over > 0 ? cache.evict(over) : 0) - over;
   cache.write_ahead(tile_bytes - spare_);
