@@ -101,6 +101,6 @@ class Trainer(nnUNetTrainer):  # type: ignore[misc]
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
         """Each rank predicts other cases, so they cannot share them."""
-        network = getattr(self.network, "module", self.network)
+        network: Any = getattr(self.network, "module", self.network)
         with gathered(network) if self._context > 1 else contextlib.nullcontext():
             super().perform_actual_validation(save_probabilities)

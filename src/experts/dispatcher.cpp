@@ -1,7 +1,6 @@
 #include "experts/dispatcher.h"
 
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 #include "base/error.h"
 #include "comm/tensors.h"

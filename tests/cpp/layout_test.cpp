@@ -101,5 +101,27 @@ TEST(Plan, StateFollowsEachStagesFormula) {
   EXPECT_EQ(predict_data_parallel(layout, 2).total(), 16 * kSize);
 }
 
+TEST(Layout, AnExpertLiesOnItsHomesAlone) {
+  constexpr int kExperts = 5;
+  constexpr int64_t kEach = 777;
+  ParameterSpec stacked = bf16(kExperts * kEach);
+  stacked.shape = {kExperts, kEach};
+  stacked.expert = {kExperts};
+  for (const auto& [ranks, expert_ranks] : {std::pair(3, 3), {6, 3}, {8, 8}, {4, 1}}) {
+    const Layout layout({bf16(100), stacked}, ranks, 1024, Cut::kEven, expert_ranks);
+    expect_exact_shares(layout);
+    const Layout::Parameter& entry = layout.parameters()[1];
+    for (const int span : entry.spans) {
+      for (int rank = 0; rank < ranks; ++rank) {
+        const Range piece = layout.piece(span, rank);
+        if (piece.empty()) continue;
+        const Range own = experts_at(rank % expert_ranks, kExperts, expert_ranks);
+        EXPECT_GE(piece.begin - entry.range.begin, own.begin * kEach);
+        EXPECT_LE(piece.end - entry.range.begin, own.end * kEach);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace aliquot

@@ -224,7 +224,7 @@ def test_one_rank_may_run_the_model_alone_inside_gathered():
 def test_ranks_that_were_given_different_samples_are_refused(differs):
     model, _ = IMAGING.prepared(context=2)
     x = volumes(Turn(rank() if differs == "inputs" else 0, 1))
-    with pytest.raises((aliquot.Error, RuntimeError), match="context-parallel ranks.*data_rank"):
+    with pytest.raises((aliquot.Error, RuntimeError), match=r"context-parallel ranks.*data_rank"):
         (model(x) - Turn(rank(), 0).numbers(14)).square().mean().backward()
     dist.barrier()
 

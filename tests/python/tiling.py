@@ -21,7 +21,7 @@ class Applies(nn.Module):
 
 
 class AppliesToShared(Applies):
-    """Gives it tensors that context-parallel ranks share, each along the dimension that `dim` picks."""
+    """Gives it tensors that the ranks share, each along the dimension that `dim` picks."""
 
     def __init__(self, function, shapes, dtype, dim, zigzag=False):
         super().__init__(function, shapes, dtype)
