@@ -82,7 +82,7 @@ class Trainer(nnUNetTrainer):  # type: ignore[misc]
         super().initialize()
         # A Dice over the batch sums over all ranks, and so has each sample several times.
         for part in self.loss.modules() if self._context > 1 else ():
-            if getattr(part, "ddp", False) and getattr(part, "batch_dice", False):
+            if vars(part).get("ddp") and vars(part).get("batch_dice"):
                 part.smooth *= self._context
 
     def on_train_start(self) -> None:

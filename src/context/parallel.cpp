@@ -1,5 +1,6 @@
 #include "context/parallel.h"
 
+#include "context/lineage.h"
 #include "internals/backward.h"
 #include "params/sharded_params.h"
 #include "tensor/replica_sync.h"
@@ -46,8 +47,12 @@ void split_input(Call& call) {
   auto& group = dynamic_cast<CheckedGroup&>(*tiler->workspace()->context);
   const Split split = split_of_input(call, group.size());
   if (split.is_whole()) return;
-  group.replica_sync.before(call, parameter);
-  if (!in_backward()) group.replicas->add_arguments(call);
+  const std::vector<at::Tensor> lineage = lineage_of_operands(call);
+  group.replica_sync.before(call, parameter, lineage);
+  if (!in_backward()) {
+    group.replicas->add_arguments(call);
+    group.replicas->add_inputs(lineage);
+  }
   call.rewrite()[position] = tiles::split_copy(tiler, input, split);
 }
 
@@ -60,10 +65,11 @@ void ContextLayer::run(Call& call, const Next& next) {
   }
   if (!shared) {
     ReplicaCheck::note_kernel(call);
-    return next.opaque(call);
+    return run_noting_lineage(call, next);
   }
   auto& group = dynamic_cast<CheckedGroup&>(*shared);
   group.replicas->add_arguments(call);
+  group.replicas->add_inputs(lineage_of_operands(call));
   if (in_backward()) {
     group.replica_sync.note_backward();
     group.replicas->compare_after_backward();

@@ -20,10 +20,9 @@ bool is_layer(const Call& call) {
 
 }  // namespace
 
-void ReplicaSync::before(const Call& call, int parameter) {
+void ReplicaSync::before(const Call& call, int parameter, std::vector<at::Tensor> inputs) {
   const bool again = first_operator_ == &call.op.operator_name() && first_parameter_ == parameter;
   if (!(due_ || again) || !is_layer(call)) return;
-  std::vector<at::Tensor> inputs;
   at::Device device = at::kCPU;
   for (const auto& [tensor, position, usage, tag] : call.operands()) {
     if (tag) {

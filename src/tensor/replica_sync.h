@@ -17,7 +17,8 @@ class ReplicaSync {
 
   /// Call before `call`, which uses `parameter`. Collective if that begins a pass: all ranks get
   /// the first one's RNG state, and all throw if their inputs differ, or their last pass did.
-  void before(const Call& call, int parameter);
+  /// `inputs` stand for those of the call that cannot be hashed.
+  void before(const Call& call, int parameter, std::vector<at::Tensor> inputs = {});
   void note_backward() { due_ = true; }
 
  private:

@@ -24,6 +24,21 @@ int64_t dim_followed(at::IntArrayRef sizes, const Recipe& recipe, size_t index) 
   return dim == Input::kAll || recipe.whole[dim] ? Input::kAll : dim;
 }
 
+/// After how many indices the ranks' turns repeat, as they do where a batch has been flattened.
+int64_t shortest_period(const Split& split) {
+  std::vector<Split::Run> cycle = split.runs;
+  if (cycle.size() > 1 && cycle.front().rank == cycle.back().rank) {
+    cycle.front().length += cycle.back().length;
+    cycle.pop_back();
+  }
+  const int64_t runs = std::ssize(cycle);
+  for (int64_t shift = 1; shift < runs; ++shift) {
+    if (runs % shift == 0 && std::equal(cycle.begin() + shift, cycle.end(), cycle.begin()))
+      return total_length(split) / (runs / shift);
+  }
+  return total_length(split);
+}
+
 }  // namespace
 
 Split even_split(int64_t dim, int64_t size, int ranks) {
@@ -96,14 +111,16 @@ Sharding sharding_of_view(const Node& node, at::IntArrayRef strides, const Geome
   Sharding found{own.group, {}, own.remote, !own.remote};
   if (!own.is_split() || c10::multiply_integers(view.sizes) == 0) return found;
   const int64_t step = strides[own.split.dim];
-  const int64_t period = step * node.sizes[own.split.dim];
+  const int64_t period = step * shortest_period(own.split);
 
   // A step of whole periods stays on a rank. Of the other dimensions, the outermost is split.
   int64_t outer = -1;
+  int64_t inner = -1;
   int64_t inner_extent = 0;
   for (const int64_t dim : memory_order(view.strides)) {
     if (view.sizes[dim] == 1 || view.strides[dim] % period == 0) continue;
     if (outer >= 0) inner_extent += (view.sizes[dim] - 1) * view.strides[dim];
+    if (outer >= 0 && inner < 0) inner = dim;
     if (outer < 0) outer = dim;
   }
   if (outer < 0) return found;
@@ -129,6 +146,10 @@ Sharding sharding_of_view(const Node& node, at::IntArrayRef strides, const Geome
     append_run(found.split, {count, own.split.runs[end - ends.begin()].rank});
     index += count;
   }
+  // A few whole samples would not divide evenly.
+  const int ranks = own.group->size();
+  if (!within_runs && inner >= 0 && size < 2 * int64_t{ranks} && view.sizes[inner] > size)
+    found.split = even_split(inner, view.sizes[inner], ranks);
   found.aligned = !own.remote || (own.aligned && within_runs);
   return found;
 }

@@ -279,6 +279,7 @@ std::shared_ptr<Tiler> tiler_at_work(const Call& call) {
 at::Tensor split_copy(const std::shared_ptr<Tiler>& tiler, const at::Tensor& tensor,
                       const Split& split) {
   const std::shared_ptr<Workspace>& workspace = tiler->workspace();
+  tiler->evaluates_shared = !c10::GradMode::is_enabled();
   const Handover given{.workspace = workspace,
                        .tiler = tiler,
                        .in_pass = c10::GradMode::is_enabled(),

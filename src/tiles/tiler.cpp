@@ -124,6 +124,8 @@ std::pair<std::shared_ptr<Tiler>, WeightUse> Tiler::with_weight_in(const Call& c
 
 std::shared_ptr<Tiler> Tiler::with_tiled_results() {
   for (const std::shared_ptr<Tiler>& tiler : living_tilers()) {
+    if (tiler->evaluates_shared) return tiler;
+    if (tiler->workspace_->context) continue;
     const std::lock_guard lock(tiler->mutex_);
     for (const auto& [storage, followed] : tiler->followed_) {
       if (followed.tiled && !storage.expired()) return tiler;

@@ -42,6 +42,7 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   /// That of the model whose weights, or copies of them, a call is given; or null.
   static std::pair<std::shared_ptr<Tiler>, WeightUse> with_weight_in(const Call& call);
   /// For a call that belongs to none: that of a model whose tiled results the program holds.
+  /// Ranks that share a sample may hold different ones, so they go by `evaluates_shared`.
   static std::shared_ptr<Tiler> with_tiled_results();
 
   /// A forked process has none of the threads that copy, so it tiles nothing of its parent's.
@@ -78,6 +79,9 @@ class Tiler : public std::enable_shared_from_this<Tiler> {
   int64_t nominal_room = 0;
   /// What could be allocated if all that can leave memory did.
   std::function<int64_t()> reachable_bytes;
+
+  /// Whether the last sample that the ranks split was for an evaluation.
+  std::atomic<bool> evaluates_shared = false;
 
  private:
   struct Followed {

@@ -1,5 +1,7 @@
 """Ranks that share each sample, against plain PyTorch."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -241,3 +243,49 @@ def test_ranks_that_were_given_different_samples_are_refused(differs):
 def test_what_cannot_be_done_is_refused(options, error):
     with pytest.raises(aliquot.OptionError, match=error):
         IMAGING.prepared(**options)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("rows", [2, 3])
+def test_the_samples_of_a_batch_are_each_split_and_no_row_travels(rows):
+    def sent(rows, length):
+        scenario = Staged(lambda: nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))))
+        model, _ = scenario.prepared(stage=1, transport="c10d", context=size())
+        before = aliquot.stats(model).bytes_sent
+        model(Turn(0, 0).numbers(rows, length, 16)).square().mean().item()
+        return aliquot.stats(model).bytes_sent - before
+
+    assert sent(rows, 601) == sent(1, 601) < 1024
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("differs", ["labels", "input", None])
+def test_data_that_is_tiled_before_it_is_split_is_compared_too(differs):
+    model, _ = Staged(lambda: nn.Conv1d(3, 3, 3, padding=1)).prepared(context=2, tile_bytes=512)
+
+    def one_hot(name):
+        labels = Turn(rank() if differs == name else 0, 0).tokens(1, 300) % 3
+        return F.one_hot(labels, 3).float().mT
+
+    def run():
+        first = model(Turn(0, 0).numbers(1, 3, 300))
+        ((first + model(one_hot("input"))) * one_hot("labels")).mean().backward()
+
+    with pytest.raises(RuntimeError, match="data_rank") if differs else contextlib.nullcontext():
+        run()
+    assert aliquot.stats(model).divided_operators > 0
+    dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_may_keep_the_result_of_an_evaluation():
+    scenario = Staged(lambda: nn.Conv1d(1, 2, 3, padding=1))
+    model, _ = scenario.prepared(context=2, memory="1GiB", tile_bytes="4KiB", example=None)
+    kept = []
+    for step in range(3):
+        x = Turn(0, step).numbers(1, 1, 2**13) / 2
+        with torch.no_grad():
+            kept.append(model(x))
+            torch.testing.assert_close(kept[-1].mean(), scenario.fresh()[0](x).mean())
+        if rank() > 0:
+            kept.clear()

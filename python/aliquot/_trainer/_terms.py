@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core._batches import tensors_among
 from .._engine import Error
+from .._training._shared_batches import refuse_gathered_rows
 from ._compiled import LossFinder
 from ._counts import IGNORED, Count, LabelCounts, Origins, denominator
 
@@ -181,6 +182,8 @@ class LossTerms(LossFinder):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
         if name in _DIVIDES and len(args) == 2 and self._is_empty_mean(*args):
             args = (args[0], args[1] + 1)
+        if self._sharing > 1 and is_collective(func) and "gather" in name:
+            refuse_gathered_rows(tensors_among(args))
         result = func(*args, **kwargs)
         given = list(tensors_among(args[:1] if name in _CASTS | _SHAPES else args))
         if is_collective(func):

@@ -1,16 +1,22 @@
 """Consecutive ranks that share each batch, in libraries that count every rank apart."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core._attributes import replaced
 from .._core._options import read_options
 from .._core._patching import wrap
-from .._engine import OptionError
+from .._engine import Error, OptionError
+
+
+_for_metrics = ContextVar("for_metrics", default=False)
 
 
 def context_in(options: Mapping[str, Any], ranks: int) -> int:
@@ -26,6 +32,15 @@ def refuse_generating(trainer: Any, option: str) -> None:
         raise OptionError(
             f"{option} needs ranks to share each batch, and this trainer has each rank generate "
             "its own; remove it, and use --stage 3 or --memory"
+        )
+
+
+def refuse_gathered_rows(tensors: Iterable[torch.Tensor]) -> None:
+    """For those that a loss gathers from all ranks, as a contrastive one does its embeddings."""
+    if not _for_metrics.get() and any(x.is_floating_point() and x.dim() > 1 for x in tensors):
+        raise Error(
+            "the loss gathers rows from all ranks, and under context= it would get each several "
+            "times; use accelerator.gather_for_metrics, or leave context= out"
         )
 
 
@@ -48,10 +63,10 @@ def gather_each_row_once(
     def objects(own: Any) -> Any:
         return gather_object([] if accelerator.process_index % sharing else own)
 
-    with (
-        replaced(accelerator, gather=tensors),
-        replaced(accelerate.accelerator, gather_object=objects),
-    ):
+    with contextlib.ExitStack() as undo:
+        undo.callback(_for_metrics.reset, _for_metrics.set(True))
+        undo.enter_context(replaced(accelerator, gather=tensors))
+        undo.enter_context(replaced(accelerate.accelerator, gather_object=objects))
         return plain(*given, **named)
 
 
