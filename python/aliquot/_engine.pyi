@@ -203,7 +203,7 @@ class ExpertModule:
     children: list[str]
 
 class ListedPass:
-    def call(self, expert: int, tokens: torch.Tensor, /) -> torch.Tensor: ...
+    def call(self, expert: int, tokens: torch.Tensor, state: str, /) -> torch.Tensor: ...
     def finish(self, results: list[torch.Tensor], /) -> list[torch.Tensor]: ...
 
 CANNOT_SPLIT: str
@@ -318,10 +318,15 @@ class Runtime:
         experts: torch.Tensor,
         weights: torch.Tensor,
         run: Callable[..., torch.Tensor],
+        state: str,
         /,
     ) -> torch.Tensor: ...
     def listed_pass(
-        self, name: str, run: Callable[[int, torch.Tensor], torch.Tensor], /
+        self,
+        name: str,
+        run: Callable[[int, torch.Tensor], torch.Tensor],
+        serve: Callable[[int, torch.Tensor, str], torch.Tensor | None],
+        /,
     ) -> ListedPass: ...
     def scales_loss(self) -> bool: ...
     def require_fit(

@@ -33,17 +33,21 @@ void bind_experts(py::module_& module, RuntimeClass runtime) {
       .def(
           "run_stacked",
           [of](Runtime& self, const std::string& name, const at::Tensor& tokens,
-               const at::Tensor& experts, const at::Tensor& weights, const RunStacked& run) {
+               const at::Tensor& experts, const at::Tensor& weights, const RunStacked& run,
+               const std::string& state) {
             return of(self).run_stacked(
                 of(self).find(name), {tokens, experts, weights},
                 [&](Range some, const TensorList& slices, const auto& rows) {
                   return run(some.begin, some.end, slices, rows.tokens, rows.experts, rows.weights);
-                });
+                },
+                state);
           },
           Unlocked())
       .def("listed_pass",
-           [of](Runtime& self, const std::string& name, ExpertParallel::RunListed run) {
-             return Listed(self.passes().experts(), of(self).find(name), std::move(run));
+           [of](Runtime& self, const std::string& name, decltype(ExpertParallel::Listed::run) run,
+                decltype(ExpertParallel::Listed::serve) serve) {
+             return Listed(self.passes().experts(), of(self).find(name),
+                           {std::move(run), std::move(serve)});
            });
 }
 

@@ -85,7 +85,10 @@ at::Tensor run_experts(const torch::nn::Module& list, const Routing& routing,
     fail("run_experts needs the list '", owner->modules()[module].name,
          "' itself, and parameters in each of its children");
   }
-  ExpertParallel::ListedPass pass(owner, module, expert);
+  ExpertParallel::ListedPass pass(
+      owner, module, {expert, [&](int number, const at::Tensor& tokens, const std::string&) {
+                        return std::optional(expert(number, tokens));
+                      }});
   const at::Tensor total =
       weighted_sum(count, routing, [&](int64_t number, const at::Tensor& some) {
         return pass.call(static_cast<int>(number), some);

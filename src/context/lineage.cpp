@@ -46,7 +46,12 @@ bool has_exact_elements(const Operand& operand) {
 void run_noting_lineage(Call& call, const Next& next) {
   // The call takes its arguments from the stack.
   const std::vector<Operand> operands(call.operands().begin(), call.operands().end());
-  const std::string scalars = name_and_scalars(call);
+  std::string scalars = name_and_scalars(call);
+  for (const c10::IValue& argument : call.arguments()) {
+    if (!argument.isGenerator() || !argument.toGenerator().defined()) continue;
+    const Unintercepted plain;
+    scalars += concat(digest_of_all({argument.toGenerator().get_state()}));
+  }
   next.opaque(call);
   TensorList tiled;
   for_each_tensor(call.results(), [&](size_t, const at::Tensor& result) {

@@ -219,9 +219,10 @@ void add_experts(Blueprint& blueprint, const ModelSpec& model) {
   blueprint.experts =
       find_experts(blueprint.specs, config.expert_modules, model.tensor_hints.own_experts);
   if (blueprint.experts.empty() && config.experts > 1) {
-    fail<OptionError>("experts=", *config.experts,
-                      " would divide nothing, as the model has no module called \"experts\"; "
-                      R"(name those that hold them, like expert_modules=["*.moe.ffns"])");
+    fail<OptionError>(
+        "experts=", *config.experts,
+        " would divide nothing, as the model has no module called \"experts\"; "
+        "give expert_modules a pattern, such as *.moe.ffns, for those that hold them");
   }
   for (size_t i = 0; i < blueprint.specs.size(); ++i) {
     const ParameterSpec& spec = blueprint.specs[i];

@@ -100,6 +100,11 @@ at::Tensor TokenDispatcher::all_to_all(const at::Tensor& sent, const Counts& cou
 TensorList TokenDispatcher::finish(const TensorList& results,
                                    std::function<void()> before_backward) {
   if (!is_needed_) return results;
+  if (results.empty()) {
+    fail(call_,
+         " travel, and the module that calls those experts gives no floating-point tensor; "
+         "return its result, alone or in a tuple, a dict or a dataclass");
+  }
   torch::autograd::edge_list edges =
       transformed(results, [](const at::Tensor& each) { return gradient_edge(each); });
   edges.push_back(std::exchange(last_, {}));

@@ -4,8 +4,10 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
+#include <ATen/SavedTensorHooks.h>
 #include "base/error.h"
 #include "comm/tensors.h"
+#include "experts/generators.h"
 #include "experts/parallel.h"
 #include "experts/shared_tokens.h"
 #include "internals/tensors.h"
@@ -21,12 +23,22 @@ struct Passed {
   TensorHeader header = {};
   bool needs_gradient = false;
 
-  auto fields() { return std::tie(expert, to, header, needs_gradient); }
+  /// Of the expert; and of the caller's generators, which go with a call and come back changed.
+  std::string state = {};
+  std::string generators = {};
+
+  auto fields() { return std::tie(expert, to, header, needs_gradient, state, generators); }
 };
 
-/// Collective. Gives the tensors that come to this rank, by sender, and the experts that they are
-/// for; or nothing if no rank has any. `tensors` are those of `own`, in the order of the receivers.
-std::optional<std::map<int, std::pair<int, at::Tensor>>> pass_round(
+/// A checkpointed function has hooks of its own, and would save another rank's tensors.
+std::string hooks_in_force() {
+  return concat(" ", at::SavedTensorDefaultHooks::get_tls_state().stack.size());
+}
+
+/// Collective. Gives the tensors that come to this rank, by sender, each with its
+/// description; or nothing if no rank has any. `tensors` are those of `own`, in the order of the
+/// receivers.
+std::optional<std::map<int, std::pair<Passed, at::Tensor>>> pass_round(
     const Axis& ranks, TokenDispatcher& dispatcher, const std::vector<Passed>& own,
     const TensorList& tensors, at::Device device, const std::string& layer) {
   const auto all = ranks.all_gather_object(concat("a call of an expert of '", layer, "'"), own);
@@ -35,7 +47,7 @@ std::optional<std::map<int, std::pair<int, at::Tensor>>> pass_round(
     for (const Passed& each : of_rank) types.insert(each.header.type);
   }
   if (types.empty()) return std::nullopt;
-  std::map<int, std::pair<int, at::Tensor>> received;
+  std::map<int, std::pair<Passed, at::Tensor>> received;
   for (const at::ScalarType type : types) {
     TokenDispatcher::Counts counts(ranks.size(), std::vector<int64_t>(ranks.size()));
     bool has_gradient = false;
@@ -57,7 +69,7 @@ std::optional<std::map<int, std::pair<int, at::Tensor>>> pass_round(
         if (each.header.type != type || each.to != ranks.rank()) continue;
         // A copy, as the model may write to it.
         const at::Tensor part = parts[from].view(each.header.sizes).clone();
-        received[from] = {each.expert, each.needs_gradient ? part : part.detach()};
+        received[from] = {each, each.needs_gradient ? part : part.detach()};
       }
     }
   }
@@ -66,6 +78,13 @@ std::optional<std::map<int, std::pair<int, at::Tensor>>> pass_round(
 
 }  // namespace
 
+ExpertParallel::ListedPass::ListedPass(std::shared_ptr<ExpertParallel> owner, int module,
+                                       Listed code)
+    : owner_(std::move(owner)),
+      module_(module),
+      code_(std::move(code)),
+      modes_(owner_->modes() + hooks_in_force()) {}
+
 bool ExpertParallel::ListedPass::travels() {
   if (!std::exchange(has_met_, true) && owner_->size() > 1 &&
       !owner_->meet(module_, {"listed"}).empty())
@@ -73,10 +92,13 @@ bool ExpertParallel::ListedPass::travels() {
   return dispatcher_.has_value();
 }
 
-at::Tensor ExpertParallel::ListedPass::call(int expert, const at::Tensor& input) {
+at::Tensor ExpertParallel::ListedPass::call(int expert, const at::Tensor& input,
+                                            const std::string& state) {
   const auto body = [&]() -> TensorList {
     const at::Tensor whole = SharedTokens().take(input);
-    return {travels() ? round(expert, whole).value() : run_(expert, whole)};
+    const bool may_travel = owner_->modes() + hooks_in_force() == modes_ && travels();
+    const at::Tensor served = may_travel ? round(expert, whole, state).value() : at::Tensor();
+    return {served.defined() ? served : code_.run(expert, whole)};
   };
   return owner_->as_one_operator(module_, {input}, body).front();
 }
@@ -84,33 +106,45 @@ at::Tensor ExpertParallel::ListedPass::call(int expert, const at::Tensor& input)
 TensorList ExpertParallel::ListedPass::finish(const TensorList& results) {
   return owner_->as_one_operator(module_, results, [&] {
     if (!travels()) return results;
-    while (round(-1, {})) {
+    while (round(-1, {}, "")) {
     }
     return owner_->finish(module_, *dispatcher_, results);
   });
 }
 
-std::optional<at::Tensor> ExpertParallel::ListedPass::round(int expert, const at::Tensor& input) {
+std::optional<at::Tensor> ExpertParallel::ListedPass::round(int expert, const at::Tensor& input,
+                                                            const std::string& state) {
   const ExpertModule& list = owner_->modules_[module_];
   std::vector<Passed> own;
   TensorList tensors;
-  const auto add = [&](int number, int to, const at::Tensor& tensor) {
-    own.push_back({number, to, header_of(tensor), is_recorded(tensor)});
+  BorrowedGenerators generators(owner_->device_);
+  const auto add = [&](int number, int to, const at::Tensor& tensor, std::string of_expert,
+                       std::string drawn) {
+    own.push_back({number, to, header_of(tensor), is_recorded(tensor), std::move(of_expert),
+                   std::move(drawn)});
     tensors.push_back(tensor);
   };
   const auto pass = [&] {
     return pass_round(*owner_->ranks_, dispatcher_.value(), std::exchange(own, {}),
                       std::exchange(tensors, {}), owner_->device_, list.name);
   };
-  if (expert >= 0) add(expert, home_of_expert(expert, list.count, owner_->size()), input);
+  if (expert >= 0)
+    add(expert, home_of_expert(expert, list.count, owner_->size()), input, state,
+        generators.states());
   const auto calls = pass();
   if (!calls) return std::nullopt;
   for (const auto& [from, call] : *calls) {
-    const std::shared_ptr<void> apart = owner_->own_random_numbers();
-    add(call.first, from, run_(call.first, call.second));
+    const auto& [asked, tokens] = call;
+    generators.set(asked.generators);
+    const std::optional<at::Tensor> result = code_.serve(asked.expert, tokens, asked.state);
+    const std::string drawn = generators.states();
+    if (result) add(asked.expert, from, *result, "", drawn == asked.generators ? "" : drawn);
   }
-  const auto results = pass().value();
-  return results.empty() ? at::Tensor() : results.begin()->second.second;
+  const auto results = pass();
+  if (!results || results->empty()) return at::Tensor();
+  const auto& [answer, result] = results->begin()->second;
+  if (!answer.generators.empty()) generators.keep(answer.generators);
+  return result;
 }
 
 }  // namespace aliquot

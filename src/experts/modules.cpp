@@ -72,6 +72,8 @@ ExpertModule listed_module(std::vector<ParameterSpec>& specs, std::string name,
     }
     if (children.front().ends_with(".0")) break;
   }
+  if (std::ranges::count(children, name + ".experts") > 0)
+    refuse_module(name, concat("it is the layer around '", name, ".experts'"));
   ExpertModule module{name, static_cast<int>(children.size()), children, all};
   for (const int parameter : all) {
     const auto child = std::ranges::find(children, child_holding(name, specs[parameter].name));
@@ -94,8 +96,15 @@ std::vector<ExpertModule> find_experts(std::vector<ParameterSpec>& specs,
   if (all.empty()) all = {"experts", "*.experts"};
   std::map<std::string, std::vector<int>> by_module;
   for (int parameter = 0; parameter < std::ssize(specs); ++parameter) {
-    const std::string module = module_matching(specs[parameter].name, all);
-    if (!module.empty()) by_module[module].push_back(parameter);
+    const std::string& name = specs[parameter].name;
+    std::string module = module_matching(name, all);
+    if (module.empty()) continue;
+    // PEFT wraps the module once for each parameter that it adapts, and its own are no experts.
+    const auto is_wrapped = [&](const ParameterSpec& each) {
+      return each.name.starts_with(module + ".base_layer.");
+    };
+    while (std::ranges::any_of(specs, is_wrapped)) module += ".base_layer";
+    if (name.starts_with(module + ".")) by_module[module].push_back(parameter);
   }
   std::vector<ExpertModule> modules;
   for (const auto& [name, parameters] : by_module) {

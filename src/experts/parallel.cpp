@@ -4,9 +4,9 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <ATen/autocast_mode.h>
 #include <c10/util/Synchronized.h>
 #include "base/error.h"
-#include "graph/move_aside.h"
 #include "internals/keys.h"
 #include "tensor/parallel.h"
 
@@ -47,16 +47,6 @@ const c10::OperatorHandle& experts_operator() {
   return kHandle;
 }
 
-/// If experts have drawn from a generator, the ranks have drawn different numbers of numbers.
-std::shared_ptr<void> keeping_generators_equal(at::Device device) {
-  const Unintercepted plain;
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  return {nullptr, [generator, before = generator.get_state()](void*) mutable {
-            const Unintercepted unseen;
-            generator.set_state(before);
-          }};
-}
-
 }  // namespace
 
 ExpertParallel::ExpertParallel(const std::shared_ptr<ShardedParams>& params,
@@ -64,7 +54,7 @@ ExpertParallel::ExpertParallel(const std::shared_ptr<ShardedParams>& params,
     : layer_(process_layer<ExpertLayer>()),
       params_(params),
       device_(mesh->device()),
-      shares_generators_(mesh->grid().context > 1),
+
       modules_(std::move(modules)) {
   if (const Axis* axis = mesh->find(Dims::kExpert)) ranks_ = {mesh, axis};
   living_experts().withLock([&](auto& all) { all.insert(this); });
@@ -134,8 +124,7 @@ std::vector<ExpertParallel::Arrival> ExpertParallel::meet(int module, Arrival ow
   const auto is_hooked = [&](int each) { return has_gradient_hooks(weights.user_tensor(each)); };
   if (c10::GradMode::is_enabled() && std::ranges::any_of(modules_[module].parameters, is_hooked))
     own.terms.clear();
-  if (!own.terms.empty())
-    own.terms += concat(" ", module, " ", c10::GradMode::is_enabled(), " ", trains(module));
+  if (!own.terms.empty()) own.terms += concat(" ", module, " ", modes(), " ", trains(module));
   const Stopwatch watch(params()->shards().times().wait);
   std::vector<Arrival> all =
       ranks_ ? ranks_->try_all_gather_object("a layer of experts", own) : std::vector{own};
@@ -172,13 +161,11 @@ TensorList ExpertParallel::finish(int module, TokenDispatcher& dispatcher,
   });
 }
 
-std::shared_ptr<void> ExpertParallel::own_random_numbers() const {
-  if (!shares_generators_) return nullptr;
-  std::shared_ptr<void> restore = keeping_generators_equal(device_);
-  const Unintercepted plain;
-  move_aside(at::globalContext().defaultGenerator(device_),
-             concat("experts of rank ", rank(), " ", runs_++));
-  return restore;
+std::string ExpertParallel::modes() const {
+  const at::DeviceType type = device_.type();
+  return concat(c10::GradMode::is_enabled(), " ",
+                at::autocast::is_autocast_enabled(type) ? at::autocast::get_autocast_dtype(type)
+                                                        : at::ScalarType::Undefined);
 }
 
 }  // namespace aliquot

@@ -30,16 +30,23 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
   /// `experts`, whose numbers count from the first of those; or no slices, to run as it is.
   using RunStacked =
       std::function<at::Tensor(Range experts, const TensorList& slices, const Routed&)>;
-  /// The model's code for one of a list of experts.
-  using RunListed = std::function<at::Tensor(int expert, const at::Tensor& input)>;
+  /// The model's code for a list of experts.
+  struct Listed {
+    std::function<at::Tensor(int expert, const at::Tensor& input)> run;
+    /// The same for any rank's call, at the expert's home. It gives nothing if the expert's `state`
+    /// is not the caller's, or if the call would change it.
+    std::function<std::optional<at::Tensor>(int expert, const at::Tensor& input,
+                                            const std::string& state)>
+        serve;
+  };
 
   /// One forward pass of the code that calls a list's experts, whichever of them it likes.
   class ListedPass {
    public:
-    ListedPass(std::shared_ptr<ExpertParallel> owner, int module, RunListed run)
-        : owner_(std::move(owner)), module_(module), run_(std::move(run)) {}
+    ListedPass(std::shared_ptr<ExpertParallel> owner, int module, Listed code);
 
-    at::Tensor call(int expert, const at::Tensor& input);
+    /// `state` describes all but its weights that the expert depends on.
+    at::Tensor call(int expert, const at::Tensor& input, const std::string& state = "");
     /// Serves the other ranks until they too have finished. Gives what to use for `results`, the
     /// floating-point tensors that the code gives.
     TensorList finish(const TensorList& results);
@@ -47,12 +54,15 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
    private:
     /// Whether tokens travel; the first time, the ranks meet to decide that.
     bool travels();
-    /// Each rank's next call, if it has one. Gives this rank's result, or nothing if none had any.
-    std::optional<at::Tensor> round(int expert, const at::Tensor& input);
+    /// Each rank's next call, if it has one. Gives nothing if none had any; or else this
+    /// rank's result, which is undefined if the home would not compute it.
+    std::optional<at::Tensor> round(int expert, const at::Tensor& input, const std::string& state);
 
     std::shared_ptr<ExpertParallel> owner_;
     int module_;
-    RunListed run_;
+    Listed code_;
+    /// The modes that calls are served under. A call under others is computed here.
+    std::string modes_;
     bool has_met_ = false;
     std::optional<TokenDispatcher> dispatcher_;
   };
@@ -71,8 +81,9 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
   /// The index of the module of that name. Throws if there is none.
   int find(const std::string& name) const;
 
-  /// The weighted sum of each token's experts.
-  at::Tensor run_stacked(int module, const Routed& routed, const RunStacked& run);
+  /// The weighted sum of each token's experts. `state` describes all else that `run` depends on.
+  at::Tensor run_stacked(int module, const Routed& routed, const RunStacked& run,
+                         const std::string& state = "");
 
   /// While pipelines have different numbers of micro-batches, their ranks cannot wait to meet.
   void set_in_lockstep(bool in_lockstep) { in_lockstep_ = in_lockstep; }
@@ -100,13 +111,17 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
   bool trains(int module) const;
   /// Throws if the model has gone.
   std::shared_ptr<ShardedParams> params() const;
-  /// While the result lives, experts may draw numbers that other ranks do not.
-  std::shared_ptr<void> own_random_numbers() const;
+  /// This thread's grad mode and autocast.
+  std::string modes() const;
+  /// Tries the module's code, whenever its `terms` are new; see weighted_sum.h.
+  bool is_weighted_sum(int module, const Routed& routed, const RunStacked& run,
+                       const std::string& terms);
   int size() const { return ranks_ ? ranks_->size() : 1; }
   int rank() const { return ranks_ ? ranks_->rank() : 0; }
 
   /// For rows of tokens. Undefined if they do not travel.
-  at::Tensor dispatch_and_combine(int module, const Routed& rows, const RunStacked& run) const;
+  at::Tensor dispatch_and_combine(int module, const Routed& rows, const RunStacked& run,
+                                  const std::string& terms) const;
   /// Runs this rank's experts on rows with one expert each, whose numbers are on the host.
   at::Tensor run_own(int module, const Routed& rows, const RunStacked& run) const;
   /// A view of some experts of a stacked parameter, whose gradient goes to their shards alone.
@@ -117,11 +132,11 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
   at::Device device_;
   /// Null for a group of one.
   std::shared_ptr<const Axis> ranks_;
-  /// Whether other ranks rely on this one's random numbers being theirs.
-  bool shares_generators_;
+
   std::vector<ExpertModule> modules_;
   bool in_lockstep_ = true;
-  mutable int64_t runs_ = 0;
+  /// By module: the terms that it was last tried under, and whether it gave a weighted sum.
+  std::map<int, std::pair<std::string, bool>> tried_;
 };
 
 }  // namespace aliquot

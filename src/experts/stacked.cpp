@@ -8,6 +8,7 @@
 #include "dispatch/pass_context.h"
 #include "experts/parallel.h"
 #include "experts/shared_tokens.h"
+#include "experts/weighted_sum.h"
 #include "internals/keys.h"
 #include "internals/tensors.h"
 #include "tensor/tp_group.h"
@@ -42,14 +43,18 @@ at::Tensor inverse_of(const at::Tensor& order) {
 
 }  // namespace
 
-at::Tensor ExpertParallel::run_stacked(int module, const Routed& routed, const RunStacked& run) {
+at::Tensor ExpertParallel::run_stacked(int module, const Routed& routed, const RunStacked& run,
+                                       const std::string& state) {
   const auto& [tokens, experts, weights] = routed;
   const auto body = [&]() -> TensorList {
+    const std::string terms =
+        concat(state, routed.tokens.dtype(), routed.weights.dtype(), routed.tokens.size(-1));
+    if (!is_weighted_sum(module, routed, run, terms)) return {run({}, {}, routed)};
     const auto as_rows = [](const at::Tensor& each) { return each.flatten(0, -2); };
     const SharedTokens shared(as_rows(routed.tokens));
     const Routed rows{shared.take(as_rows(routed.tokens)), shared.take(as_rows(routed.experts)),
                       shared.take(as_rows(routed.weights))};
-    at::Tensor result = dispatch_and_combine(module, rows, run);
+    at::Tensor result = dispatch_and_combine(module, rows, run, terms);
     if (!result.defined() && !shared.is_split()) return {run({}, {}, routed)};
     if (!result.defined()) result = run({}, {}, rows);
     return {shared.give_back(result).view(routed.tokens.sizes())};
@@ -64,17 +69,45 @@ at::Tensor ExpertParallel::run_stacked(int module, const Routed& routed, const R
   return as_one_operator(module, {tokens, experts, weights}, body).front();
 }
 
+bool ExpertParallel::is_weighted_sum(int module, const Routed& routed, const RunStacked& run,
+                                     const std::string& terms) {
+  std::string key;
+  {
+    const at::NoGradGuard as_in_the_trial;
+    key = terms + modes();
+  }
+  if (const auto known = tried_.find(module); known != tried_.end() && known->second.first == key)
+    return known->second.second;
+  const ExpertModule& stack = modules_[module];
+  const int64_t first =
+      std::min<int64_t>(experts_at(rank(), stack.count, size()).begin, stack.count - 1);
+  const Range expert{first, first + 1};
+  const auto run_one = [&](const at::Tensor& tokens, const at::Tensor& weights) {
+    return run(expert,
+               transformed(stack.parameters, [&](int each) { return slice_of(each, expert); }),
+               {tokens, weights.new_zeros(weights.sizes(), at::kLong), weights});
+  };
+  const std::optional<bool> scales = scales_by_weights(run_one, routed.tokens, routed.weights);
+  if (scales == false && !tried_.contains(module) && rank() == 0) {
+    notice(concat("the weights of '", stack.name,
+                  "' travel in place of its tokens, as it draws random numbers, or does not give "
+                  "each token's weighted sum in the tokens' dtype"));
+  }
+  if (scales) tried_[module] = {key, *scales};
+  return scales.value_or(true);
+}
+
 at::Tensor ExpertParallel::dispatch_and_combine(int module, const Routed& rows,
-                                                const RunStacked& run) const {
+                                                const RunStacked& run,
+                                                const std::string& terms) const {
   const int count = modules_[module].count;
   const int64_t width = rows.tokens.size(1);
   const int64_t choices = rows.experts.size(1);
   const at::Tensor numbers = ordinary(rows.experts.to(at::kCPU, at::kLong).contiguous()).view({-1});
   const std::optional<std::vector<int64_t>> counts = count_tokens(numbers, count);
   const std::vector<Arrival> all =
-      meet(module, {counts ? concat(rows.tokens.dtype(), rows.weights.dtype(), width) : "",
-                    counts.value_or(std::vector<int64_t>()), is_recorded(rows.tokens),
-                    is_recorded(rows.weights)});
+      meet(module, {counts ? terms : "", counts.value_or(std::vector<int64_t>()),
+                    is_recorded(rows.tokens), is_recorded(rows.weights)});
   if (all.empty()) return {};
 
   TokenDispatcher::Counts sent(size(), std::vector<int64_t>(size()));
@@ -114,7 +147,7 @@ at::Tensor ExpertParallel::dispatch_and_combine(int module, const Routed& rows,
 at::Tensor ExpertParallel::run_own(int module, const Routed& rows, const RunStacked& run) const {
   const ExpertModule& stack = modules_[module];
   if (rows.tokens.size(0) == 0) return rows.tokens;
-  const std::shared_ptr<void> apart = own_random_numbers();
+
   const auto run_some = [&](Range experts, const at::Tensor& places) {
     const auto picked = [&](const at::Tensor& all) {
       return places.defined() ? all.index_select(0, places.to(all.device())) : all;

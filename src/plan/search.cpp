@@ -202,7 +202,11 @@ void LayoutSearch::add_parallelisms(std::vector<Config>& found, Degrees degrees)
   if (options_.experts || degrees.experts > 1 || options_.stage == 0) return;
   degrees.experts = std::min(expert_count_, shard_ranks);
   while (degrees.experts > 1 && shard_ranks % degrees.experts != 0) --degrees.experts;
-  if (degrees.experts > 1) add_parallelisms(found, degrees);
+  try {
+    if (degrees.experts > 1) add_parallelisms(found, degrees);
+  } catch (const OptionError& error) {
+    notes_.insert(error.what());
+  }
 }
 
 std::vector<Config> LayoutSearch::parallelisms(bool further) {

@@ -54,7 +54,8 @@ void ReplicaSync::begin_pass(const std::vector<at::Tensor>& inputs, at::Device d
     fail("the ", group_.size(), " ", replicas_.kind(),
          " ranks compute one pass together, but were given different inputs; "
          "choose and shuffle data by aliquot.layout(model).data_rank and .data_size, not by "
-         "the rank in the job");
+         "the rank in the job, and seed random inputs alike. To run the model on one rank, or on "
+         "other inputs on each, do that inside aliquot.gathered(model)");
   }
   replicas_.compare();
   if (std::ranges::count(digests, digests.front()) == std::ssize(digests)) return;

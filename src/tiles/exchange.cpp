@@ -98,7 +98,7 @@ int& LocalReads::depth() {
 }
 
 std::string collective_name() {
-  return concat(Session::what(), " on a tensor that the context= ranks share");
+  return concat(Session::what(), " (of a tensor that the context= ranks share, and must all read)");
 }
 
 Delivery start_delivery(const ContextGroup& group, std::span<const Parcel> parcels,

@@ -1,6 +1,8 @@
 """Experts that stay on their ranks, against plain PyTorch."""
 
 import copy
+import dataclasses
+import functools
 
 import pytest
 import torch
@@ -281,3 +283,111 @@ def test_experts_of_another_name_are_found_by_a_pattern():
     with pytest.raises(aliquot.OptionError, match="cannot divide 'router'"):
         scenario.prepared(experts=2, expert_modules=["router"])
     scenario.check(experts=2, expert_modules=["ffns"])
+
+
+class Normalizing(Stacked):
+    def forward(self, x, numbers, weights):
+        return super().forward(x, numbers, weights / weights.sum(-1, keepdim=True))
+
+
+class Dropping(Stacked):
+    def forward(self, x, numbers, weights):
+        return nn.functional.dropout(super().forward(x, numbers, weights), 0.3)
+
+
+class WithGains(Stacked):
+    def __init__(self):
+        super().__init__()
+        self.gains = [1.0, 2.0, 3.0, 4.0, 5.0]
+
+    def forward(self, x, numbers, weights):
+        return super().forward(x, numbers, weights * torch.tensor(self.gains)[numbers])
+
+
+class Penalized(nn.Linear):
+    def forward(self, x):
+        result = super().forward(x)
+        self.penalty = result.square().mean()
+        return result
+
+
+class Scaled(nn.Linear):
+    scale = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def each_of_five(make):
+    return lambda: nn.ModuleList(make() for _ in range(5))
+
+
+def checkpointing(model, x):
+    experts = list(model.experts)
+    for expert in experts:
+        expert._call_impl = functools.partial(checkpoint, expert._call_impl, use_reentrant=False)
+    result = model(x)
+    for expert in experts:
+        del expert._call_impl
+    return result
+
+
+def penalizing(model, x):
+    return model(x) + sum(vars(each).pop("penalty", 0) for each in model.experts)
+
+
+def scaling(model, x):
+    for expert in model.experts:
+        expert.scale = float(x[0, 0])
+    return model(x)
+
+
+UNUSUAL = {
+    "weights that are normalized": (Normalizing, nn.Module.__call__),
+    "dropout in a stack": (Dropping, nn.Module.__call__),
+    "a number for each expert": (WithGains, nn.Module.__call__),
+    "dropout in a list": (
+        each_of_five(lambda: nn.Sequential(nn.Linear(9, 9), nn.Dropout(0.3))),
+        nn.Module.__call__,
+    ),
+    "a checkpoint for each expert": (listed, checkpointing),
+    "an expert that keeps a loss": (each_of_five(lambda: Penalized(9, 9)), penalizing),
+    "an attribute for each batch": (each_of_five(lambda: Scaled(9, 9)), scaling),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:the weights of")
+@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize("context", [1, 2])
+def test_experts_that_are_not_pure_functions_give_plain_pytorchs_weights(name, context):
+    make, call = UNUSUAL[name]
+
+    def train(model, optimizer, parts):
+        for step in range(2):
+            for part in parts:
+                torch.manual_seed(10 * step + part)
+                (
+                    call(model, Turn(part, step).numbers(7, 9)).square().mean() / len(parts)
+                ).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    scenario = Staged(lambda: Routed(make()))
+    ours = train(*scenario.prepared(experts=2, context=context, example=None), [rank() // context])
+    assert_same_weights(ours, train(*scenario.fresh(), range(2 // context)), 1e-5)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:the weights of")
+def test_lora_on_stacked_experts_leaves_their_homes_as_they_are():
+    import peft
+
+    def build():
+        stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=stacks)
+        return peft.get_peft_model(mixture(), lora)
+
+    model, *_ = dataclasses.replace(text(), build=build).check(experts=2)
+    assert "mlp.experts.base_layer" in aliquot.stats(model).plan

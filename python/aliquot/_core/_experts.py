@@ -1,6 +1,7 @@
 """Sends a model's calls of its experts through the engine, which runs them at their own ranks."""
 
 import contextlib
+import dataclasses
 import inspect
 import threading
 import warnings
@@ -10,13 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from .. import _engine
 from . import _model
 from ._attributes import replaced
 
 _Forward = Callable[..., Any]
+_OF_ANY_MODULE = vars(nn.Module()).keys() - {"training"}
 
 
 def own_plan(model: nn.Module) -> list[str]:
@@ -28,6 +30,38 @@ def own_plan(model: nn.Module) -> list[str]:
         for pattern, style in plan.items()
         if style == "ep_dispatch_experts"
     ]
+
+
+def _attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
+    """Of the module and those in it, but for what torch and this file have put there."""
+    for part in module.modules():
+        for key, value in vars(part).items():
+            if key not in _OF_ANY_MODULE and key != "forward":
+                yield key, value
+
+
+def _state_of(module: nn.Module, *arguments: object) -> str:
+    """All that a rank can tell another of what its result depends on, beside tensors."""
+
+    def text(value: object) -> object:
+        if value is None or isinstance(value, (bool, int, float, str)):
+            return value
+        return len(value) if isinstance(value, (list, tuple, dict)) else type(value).__name__
+
+    return repr([*((key, text(x)) for key, x in _attributes(module)), *map(text, arguments)])
+
+
+def _why_tied_to_rank(module: nn.Module) -> str | None:
+    """What one rank's copy of the module has that another's does not stand for."""
+    if any(torch.is_tensor(value) for _, value in _attributes(module)):
+        return "it has tensors that are neither parameters nor buffers"
+    if module.training and next(module.buffers(), None) is not None:
+        return "it has buffers, which are each rank's own"
+    inner = [part for part in module.modules() if part is not module]
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(getattr(part, kind) for part in inner for kind in hooks):
+        return "modules in it have hooks, which are to see this rank's tokens"
+    return None
 
 
 class _Wrapper:
@@ -90,7 +124,9 @@ class _Stacked(_Wrapper):
             why = "it is not called with tokens, their experts' numbers and weights for those"
             return self.stay(why, args, kwargs)
         if not set(self._stacks) <= dict(self.module.named_parameters()).keys():
-            return self.stay("they are parametrized", args, kwargs)
+            return self.stay("they are parametrized, as by LoRA", args, kwargs)
+        if why := _why_tied_to_rank(self.module) or self._why_not_narrowed():
+            return self.stay(why, args, kwargs)
 
         def run_some(first: int, end: int, slices: list[torch.Tensor], *routed: Any) -> Any:
             given = dict(zip(places, routed, strict=True))
@@ -100,7 +136,18 @@ class _Stacked(_Wrapper):
                 return self.__wrapped__(*own[0], **own[1])
 
         tokens, experts, weights = (leaves[i] for i in places)
-        return runtime.run_stacked(self._name, tokens, experts, weights, run_some)
+        state = _state_of(self.module, *(x for x in leaves if not torch.is_tensor(x)))
+        return runtime.run_stacked(self._name, tokens, experts, weights, run_some, state)
+
+    def _why_not_narrowed(self) -> str | None:
+        """A home numbers its experts from 0, and only the stacked parameters follow that."""
+        others = [x for key, x in self.module.named_parameters() if key not in self._stacks]
+        tables = [x for _, x in _attributes(self.module) if isinstance(x, (list, tuple, dict))]
+        counted = [*tables, *(part._modules for part in self.module.modules())]
+        counted += [each for each in self.module.buffers() if each.dim()]
+        if others or any(len(each) == self._count for each in counted):
+            return "it has more than stacked parameters, such as a layer or a value for each expert"
+        return None
 
     @contextlib.contextmanager
     def _narrowed(
@@ -115,17 +162,11 @@ class _Stacked(_Wrapper):
                 type(value) is int and value == self._count and "expert" in key and "dim" not in key
             ):
                 sizes[key] = end - first
-        buffers = {
-            key: each[first:end]
-            for key, each in self.module.named_buffers()
-            if each.shape[:1] == (self._count,)
-        }
         with contextlib.ExitStack() as undo:
             undo.enter_context(replaced(self.module, **sizes))
-            for key, value in (*zip(self._stacks, slices, strict=True), *buffers.items()):
+            for key, value in zip(self._stacks, slices, strict=True):
                 path, _, last = key.rpartition(".")
-                owner = self.module.get_submodule(path)
-                table: dict[str, Any] = owner._buffers if key in buffers else owner._parameters
+                table: dict[str, Any] = self.module.get_submodule(path)._parameters
                 undo.callback(table.__setitem__, last, table[last])
                 table[last] = value
             yield
@@ -154,9 +195,34 @@ class _Listed(_Wrapper):
             return self.__wrapped__(*args, **kwargs)
         if kwargs or len(args) != 1 or not torch.is_tensor(args[0]):
             return self.stay("an expert is not called with one tensor", args, kwargs)
-        if next(self.module.buffers(), None) is not None and self.module.training:
-            return self.stay("its experts have buffers, which are each rank's own", args, kwargs)
-        return running.call(self._index, args[0])
+        if why := _why_tied_to_rank(self.module):
+            return self.stay(f"an expert cannot be run elsewhere: {why}", args, kwargs)
+        return running.call(self._index, args[0], _state_of(self.module))
+
+    def serve(self, tokens: torch.Tensor, state: str) -> Any:
+        """None if the caller is to run its own copy."""
+        if _why_tied_to_rank(self.module) or _state_of(self.module) != state:
+            return None
+        before = [(part, dict(vars(part))) for part in self.module.modules()]
+        result = self.__wrapped__(tokens)
+        if _state_of(self.module) == state:
+            return result
+        for part, attributes in before:
+            vars(part).clear()
+            vars(part).update(attributes)
+        return None
+
+
+def _map_floats(result: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Also changes, in place, the fields of dataclasses that torch cannot flatten."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(leaf, field.name, _map_floats(getattr(leaf, field.name), change))
+        return change(leaf) if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf
+
+    return tree_map(of_leaf, result)
 
 
 class _Caller(_Wrapper):
@@ -168,23 +234,31 @@ class _Caller(_Wrapper):
 
     def run(self, runtime: _engine.Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = id(runtime), self._name
-        running = _running.passes[key] = runtime.listed_pass(self._name, self._run_expert)
+        running = _running.passes[key] = runtime.listed_pass(
+            self._name, self._run_expert, self._serve
+        )
         try:
-            leaves, structure = tree_flatten(self.__wrapped__(*args, **kwargs))
+            result = self.__wrapped__(*args, **kwargs)
         finally:
             del _running.passes[key]
-        places = [i for i, x in enumerate(leaves) if torch.is_tensor(x) and x.is_floating_point()]
-        tied = dict(zip(places, running.finish([leaves[i] for i in places]), strict=True))
-        return tree_unflatten([tied.get(i, each) for i, each in enumerate(leaves)], structure)
+        own: list[torch.Tensor] = []
+        _map_floats(result, lambda each: own.append(each) or each)  # type: ignore[func-returns-value]
+        tied = iter(running.finish(own))
+        return _map_floats(result, lambda _: next(tied))
 
     def _run_expert(self, index: int, tokens: torch.Tensor) -> torch.Tensor:
         result = self._experts[index].__wrapped__(tokens)
         if not torch.is_tensor(result):
             raise _engine.Error(
-                f"an expert of '{self._name}' gave a {type(result).__name__}; under experts= each "
-                "must give one tensor"
+                f"expert {index} of '{self._name}' gave a {type(result).__name__}; under experts= "
+                "each must give one tensor"
             )
         return result
+
+    def _serve(self, index: int, tokens: torch.Tensor, state: str) -> torch.Tensor | None:
+        """Of any other result, the caller's own copy raises."""
+        result = self._experts[index].serve(tokens, state)
+        return result if torch.is_tensor(result) else None
 
 
 def _unwrap(module: nn.Module) -> None:
