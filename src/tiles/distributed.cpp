@@ -90,7 +90,7 @@ Shape extents_for_parts(Sweep sweep, const Split& split) {
 }
 
 TileGrid grid_for_parts(const Box& box, at::IntArrayRef extents, const Split& split) {
-  const TileGrid grid(box, extents);
+  TileGrid grid(box, extents);
   if (split.is_whole()) return grid;
   std::vector<int64_t> cuts{0};
   for (const Split::Run& run : split.runs) cuts.push_back(cuts.back() + run.length);

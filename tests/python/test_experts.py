@@ -222,9 +222,10 @@ def test_an_expert_lives_on_one_rank_and_is_never_sent(kind, stage):
 @KINDS
 def test_only_the_offloaded_experts_that_have_tokens_are_read(kind, tmp_path):
     model, _ = layers(kind, 32, 2048).prepared(experts=size(), offload="disk", offload_dir=tmp_path)
-    before = aliquot.stats(model).disk_bytes_read
-    with torch.no_grad():
-        model(Turn(0, 0).numbers(1, 9))
+    for _ in range(2):  # The first pass also tries an expert of each stack.
+        before = aliquot.stats(model).disk_bytes_read
+        with torch.no_grad():
+            model(Turn(0, 0).numbers(1, 9))
     experts = sum(each.nbytes for name, each in model.named_parameters() if "experts" in name)
     assert aliquot.stats(model).disk_bytes_read - before < 3 / 32 * experts
 

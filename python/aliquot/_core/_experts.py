@@ -121,8 +121,8 @@ class _Stacked(_Wrapper):
         # The tokens come first, and either of the other two next.
         places[1:] = sorted(places[1:], key=lambda i: leaves[i].is_floating_point())
         if [leaves[i].is_floating_point() for i in places] != [True, False, True]:
-            why = "it is not called with tokens, their experts' numbers and weights for those"
-            return self.stay(why, args, kwargs)
+            form = "it is not called with tokens, their experts' numbers and weights for those"
+            return self.stay(form, args, kwargs)
         if not set(self._stacks) <= dict(self.module.named_parameters()).keys():
             return self.stay("they are parametrized, as by LoRA", args, kwargs)
         if why := _why_tied_to_rank(self.module) or self._why_not_narrowed():
@@ -143,7 +143,7 @@ class _Stacked(_Wrapper):
         """A home numbers its experts from 0, and only the stacked parameters follow that."""
         others = [x for key, x in self.module.named_parameters() if key not in self._stacks]
         tables = [x for _, x in _attributes(self.module) if isinstance(x, (list, tuple, dict))]
-        counted = [*tables, *(part._modules for part in self.module.modules())]
+        counted: list[Any] = [*tables, *(part._modules for part in self.module.modules())]
         counted += [each for each in self.module.buffers() if each.dim()]
         if others or any(len(each) == self._count for each in counted):
             return "it has more than stacked parameters, such as a layer or a value for each expert"

@@ -15,7 +15,6 @@ from .._core._options import read_options
 from .._core._patching import wrap
 from .._engine import Error, OptionError
 
-
 _for_metrics = ContextVar("for_metrics", default=False)
 
 
