@@ -2,8 +2,9 @@
 
 `sequence` and `volume`: the largest sample that 1 rank and 4 train on, under one cap a rank and
 with no disk. The models are those of inputs.py. A trial trains for one step with the cap as its
-`memory`. It passes if, on every rank, the kernel's high-water mark of resident memory, above what
-the process held before, is within the cap.
+`memory` and the sample as its `example`. It passes if, on every rank, the kernel's high-water mark
+of resident memory, above what the process held before, is within the cap. The search on 4 ranks
+stops at 4 times one rank's size.
 
 `experts`: the bytes that a rank sends in a step of a Mixtral with 64 experts and 512 tokens a rank.
 """
@@ -29,6 +30,7 @@ from largest import MIB, Trial, reset_peak, search, status
 import aliquot
 
 RANKS = 4
+CAPS = {"sequence": 160, "volume": 128}
 
 
 def on_ranks(ranks: int, function: Callable[[], Any]) -> list[Any]:
@@ -67,21 +69,14 @@ def train(workload: str, ranks: int, cap: int, size: int) -> Trial | None:
     before = reset_peak()
     model, loss_fn = build(workload)
     optimizer = torch.optim.SGD(model.parameters())
-    start = time.perf_counter()
     try:
         aliquot.prepare(model, optimizer, memory=cap, context=ranks, example=(loss_fn, batch))
         aliquot.train_step(model, optimizer, loss_fn, [batch])
     except RuntimeError as error:
         if not re.search("not fit|would do|out of memory", str(error)):
             raise
-        print(f"@{ranks} {size} {str(error)[:200]}\n", end="", flush=True)
         return None
-    print(
-        f"@{ranks} {size} {(status('VmHWM') - before) / MIB} {time.perf_counter() - start}\n",
-        end="",
-        flush=True,
-    )
-    return Trial(size, 0, status("VmHWM") - before, time.perf_counter() - start)
+    return Trial(size, 0, status("VmHWM") - before, 0)
 
 
 def trial(workload: str, ranks: int, cap: int, size: int) -> Trial | None:
@@ -91,18 +86,19 @@ def trial(workload: str, ranks: int, cap: int, size: int) -> Trial | None:
 
 
 def compare_samples(workload: str, cap: int) -> None:
-    print("| input | ranks | tokens or voxels | x one rank | peak, MiB | s/step |")
+    print("| input | ranks | tokens or voxels | x one rank | peak, MiB |")
     unit = 1 if workload == "sequence" else torch.Size(inputs.SLAB).numel()
     first = None
     for ranks in (1, RANKS):
-        start = ranks * first.blocks if first else 2048 if workload == "sequence" else 16
-        best = search(partial(trial, workload, ranks, cap), start, 2**30)
+        start = ranks * first.blocks if first else 8192 if workload == "sequence" else 16
+        best = search(partial(trial, workload, ranks, cap), start, start if first else 2**30)
         if best is None:
             raise SystemExit(f"no {workload} fits the cap on {ranks} ranks")
         first = first or best
         print(
-            f"| {workload} | {ranks} | {best.blocks * unit:,} | {best.blocks / first.blocks:.2f} "
-            f"| {best.peak / MIB:.0f} | {best.seconds:.0f} |",
+            f"| {workload} | {ranks} | {best.blocks * unit:,} | {best.blocks / first.blocks:.2f}"
+            f"{' or more' if best.blocks == RANKS * first.blocks else ''} "
+            f"| {best.peak / MIB:.0f} |",
             flush=True,
         )
 
@@ -140,7 +136,7 @@ def compare_experts() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["sequence", "volume", "experts"])
-    parser.add_argument("--cap", type=int, default=160, help="in MiB")
+    parser.add_argument("--cap", type=int, help="in MiB")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.optim.SGD(torch.nn.Linear(1, 1).parameters())  # This imports much more of torch.
@@ -149,7 +145,7 @@ def main() -> None:
             compare_experts()
         else:
             build(name)  # Every rank would import its library again.
-            compare_samples(name, arguments.cap * MIB)
+            compare_samples(name, (arguments.cap or CAPS[name]) * MIB)
 
 
 if __name__ == "__main__":

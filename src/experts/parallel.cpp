@@ -55,6 +55,7 @@ ExpertParallel::ExpertParallel(const std::shared_ptr<ShardedParams>& params,
       params_(params),
       device_(mesh->device()),
 
+      shares_samples_(mesh->grid().context > 1),
       modules_(std::move(modules)) {
   if (const Axis* axis = mesh->find(Dims::kExpert)) ranks_ = {mesh, axis};
   living_experts().withLock([&](auto& all) { all.insert(this); });

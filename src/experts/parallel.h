@@ -133,6 +133,7 @@ class ExpertParallel : public std::enable_shared_from_this<ExpertParallel> {
   /// Null for a group of one.
   std::shared_ptr<const Axis> ranks_;
 
+  bool shares_samples_;
   std::vector<ExpertModule> modules_;
   bool in_lockstep_ = true;
   /// By module: the terms that it was last tried under, and whether it gave a weighted sum.

@@ -51,7 +51,10 @@ at::Tensor ExpertParallel::run_stacked(int module, const Routed& routed, const R
         concat(state, routed.tokens.dtype(), routed.weights.dtype(), routed.tokens.size(-1));
     if (!is_weighted_sum(module, routed, run, terms)) return {run({}, {}, routed)};
     const auto as_rows = [](const at::Tensor& each) { return each.flatten(0, -2); };
-    const SharedTokens shared(as_rows(routed.tokens));
+    SharedTokens shared(as_rows(routed.tokens));
+    if (!shared.is_split()) shared = SharedTokens(as_rows(routed.weights));
+    // A home would round each rank's copy of one token differently.
+    if (shares_samples_ && !shared.is_split()) return {run({}, {}, routed)};
     const Routed rows{shared.take(as_rows(routed.tokens)), shared.take(as_rows(routed.experts)),
                       shared.take(as_rows(routed.weights))};
     at::Tensor result = dispatch_and_combine(module, rows, run, terms);

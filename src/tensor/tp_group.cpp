@@ -17,7 +17,7 @@ constexpr const char* kSum = "a sum over the tensor-parallel ranks";
 
 /// A weight's memory can be read only by an operator.
 at::Tensor readable_data(const at::Tensor& tensor) {
-  const at::Tensor data = without_history(tensor);
+  at::Tensor data = without_history(tensor);
   if (is_tiled(data)) return data;
   return find_tag(data) ? data.clone(at::MemoryFormat::Contiguous) : data.contiguous();
 }

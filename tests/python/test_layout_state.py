@@ -57,7 +57,7 @@ def test_all_start_from_rank_0s_weights_and_keep_their_shapes(layout, transport)
 @pytest.mark.ranks(4)
 def test_ranks_count_through_the_tensor_axis_first():
     def place(layout):
-        return tuple(vars(aliquot.layout(Climb(layout).model)).values())
+        return tuple(vars(aliquot.layout(Climb(layout).model)).values())[:6]
 
     assert place("both") == (0, 1, rank() // 2, 2, rank() % 2, 2)
     assert place("pipeline") == (rank() % 2, 2, rank() // 2, 2, 0, 1)

@@ -240,7 +240,11 @@ def test_counts_as_people_write_them(text):
         ("1B", {"schedule": "pipedream"}, "changes the result"),
         ("1B", {"classic": True, "precision": "fp32"}, "mixed precision"),
         ("1B", {"optimizer_floats": 4}, "optimizer_floats=4 is not from 0 to 3"),
-        ("1B", {"ranks": 6, "batch": 4, "pipeline": 1, "tensor": 1}, "use a multiple of 6"),
+        (
+            "1B",
+            {"ranks": 6, "batch": 4, "pipeline": 1, "tensor": 1, "context": 1},
+            "use a multiple of 6",
+        ),
         ("1B", {"fewest": True, "device": "cpu"}, "needs ranks_per_host"),
         ("1B", {"fewest": True, "ranks": 2}, "leave ranks=2 out"),
         ("1B", {"fewest": True, "device_memory": "1MB"}, "no layout fits on up to"),

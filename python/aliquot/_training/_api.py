@@ -38,10 +38,10 @@ class Layout:
     pipeline_size: int
     tensor_rank: int
     tensor_size: int
-    context_rank: int
-    context_size: int
-    expert_rank: int
-    expert_size: int
+    context_rank: int = 0
+    context_size: int = 1
+    expert_rank: int = 0
+    expert_size: int = 1
 
 
 @dataclass(frozen=True)
