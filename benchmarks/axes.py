@@ -4,7 +4,8 @@
 with no disk. The models are those of inputs.py. A trial trains for one step with the cap as its
 `memory` and the sample as its `example`. It passes if, on every rank, the kernel's high-water mark
 of resident memory, above what the process held before, is within the cap. The search on 4 ranks
-stops at 4 times one rank's size.
+stops at 4 times one rank's size. Ranks use c10d, as that mark would count memory that they share
+once for each.
 
 `experts`: the bytes that a rank sends in a step of a Mixtral with 64 experts and 512 tokens a rank.
 """
@@ -70,7 +71,8 @@ def train(workload: str, ranks: int, cap: int, size: int) -> Trial | None:
     model, loss_fn = build(workload)
     optimizer = torch.optim.SGD(model.parameters())
     try:
-        aliquot.prepare(model, optimizer, memory=cap, context=ranks, example=(loss_fn, batch))
+        options = {"memory": cap, "context": ranks, "transport": "c10d"}
+        aliquot.prepare(model, optimizer, example=(loss_fn, batch), **options)
         aliquot.train_step(model, optimizer, loss_fn, [batch])
     except RuntimeError as error:
         if not re.search("not fit|would do|out of memory", str(error)):
