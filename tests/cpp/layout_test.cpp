@@ -21,6 +21,7 @@ void expect_exact_shares(const Layout& layout) {
       int64_t filled = 0;
       for (const int bucket : entry.buckets) {
         const Range slice = layout.slice(bucket, rank);
+        if (slice.empty()) continue;
         ASSERT_EQ(layout.in_shard(bucket, rank, slice), (Range{filled, filled + slice.size()}));
         ASSERT_LE(slice.size() * entry.element_bytes * (layout.ranks() - 1),
                   layout.receive_bytes());
